@@ -1,0 +1,181 @@
+"""Element types and their promotion.
+
+A weak type is that of a Python scalar: it has a kind, but takes its width from what it meets.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from functrace.core.errors import located
+from functrace.core.settings import config
+
+DType = Any  # a numpy.dtype, or KEY
+
+
+class KeyDType:
+    """The element type of typed random keys. A key is stored as one uint64: high word first."""
+
+    name, kind, itemsize = "key<fry>", "k", 8
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        return "KEY"
+
+
+KEY = KeyDType()
+bool_ = np.dtype(np.bool_)
+int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+float16, float32, float64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
+bfloat16 = np.dtype(ml_dtypes.bfloat16)
+complex64, complex128 = np.dtype(np.complex64), np.dtype(np.complex128)
+# The type of the gradient of an integer: it has a shape and no data.
+float0 = np.dtype([("float0", np.void, 0)])
+
+BOOL: frozenset[DType] = frozenset([bool_])
+SIGNED: frozenset[DType] = frozenset([int8, int16, int32, int64])
+UNSIGNED: frozenset[DType] = frozenset([uint8, uint16, uint32, uint64])
+HALF: frozenset[DType] = frozenset([float16, bfloat16])
+FLOATING = HALF | {float32, float64}
+COMPLEX: frozenset[DType] = frozenset([complex64, complex128])
+INTEGER = SIGNED | UNSIGNED
+INEXACT = FLOATING | COMPLEX
+REAL = INTEGER | FLOATING
+NUMBER = INTEGER | INEXACT
+NUMERIC = NUMBER | BOOL
+ANY = NUMERIC | {KEY}
+
+_NARROW: dict[DType, DType] = {int64: int32, uint64: uint32, float64: float32}
+_NARROW[complex128] = complex64
+_PYTHON: dict[Any, DType] = {bool: bool_, int: int64, float: float64, complex: complex128}
+
+# Each type's next wider types. The Python classes stand for the weak types.
+_WIDER: dict[str, tuple[str, ...]] = {
+    "bool": ("int",),
+    "int": ("uint8", "int8"),
+    "uint8": ("int16", "uint16"),
+    "uint16": ("int32", "uint32"),
+    "uint32": ("int64", "uint64"),
+    "uint64": ("float",),
+    "int8": ("int16",),
+    "int16": ("int32",),
+    "int32": ("int64",),
+    "int64": ("float",),
+    "float": ("bfloat16", "float16", "complex"),
+    "bfloat16": ("float32",),
+    "float16": ("float32",),
+    "float32": ("float64", "complex64"),
+    "float64": ("complex128",),
+    "complex": ("complex64",),
+    "complex64": ("complex128",),
+    "complex128": (),
+}
+_WEAK = {"int": int64, "float": float64, "complex": complex128}
+
+
+def canonicalize(dtype: DType) -> DType:
+    """The default-width form of a type: 64-bit types narrow unless `enable_x64` is set."""
+    return dtype if config.enable_x64 else _NARROW.get(dtype, dtype)
+
+
+def resolve(spec: Any) -> DType:
+    """The type that a `dtype=` argument asks for. Python's classes mean the default width."""
+    if spec is KEY:
+        return KEY
+    if isinstance(spec, type) and spec in _PYTHON:
+        return canonicalize(_PYTHON[spec])
+    dtype = np.dtype(spec).newbyteorder("=") if not isinstance(spec, np.dtype) else spec
+    if dtype not in NUMERIC:
+        names = ", ".join(sorted(str(known) for known in NUMERIC))
+        raise TypeError(located(f"Arrays of type {dtype} are not supported.", f"Use: {names}."))
+    return dtype
+
+
+def default_int() -> DType:
+    return canonicalize(int64)
+
+
+def default_float() -> DType:
+    return canonicalize(float64)
+
+
+def storage(dtype: DType) -> np.dtype:
+    """The NumPy type of the bytes in memory."""
+    return uint64 if dtype is KEY else dtype
+
+
+def to_inexact(dtype: DType) -> DType:
+    """The floating or complex type in which to compute a real-valued function of `dtype`."""
+    if dtype in INEXACT:
+        return dtype
+    return float64 if dtype.itemsize == 8 else float32
+
+
+def to_complex(dtype: DType) -> DType:
+    return complex128 if to_inexact(dtype) in (float64, complex128) else complex64
+
+
+def to_real(dtype: DType) -> DType:
+    """The type of the real part."""
+    return {complex64: float32, complex128: float64}.get(dtype, dtype)
+
+
+def unsigned_like(dtype: DType) -> DType:
+    return np.dtype(f"uint{8 * dtype.itemsize}")
+
+
+def signed_like(dtype: DType) -> DType:
+    return np.dtype(f"int{8 * dtype.itemsize}")
+
+
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """The least and greatest values of a real type; infinite for floats."""
+    if dtype in INTEGER:
+        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return (False, True) if dtype in BOOL else (-np.inf, np.inf)
+
+
+@functools.cache
+def _at_least(name: str) -> frozenset[str]:
+    return frozenset([name]).union(*map(_at_least, _WIDER[name]))
+
+
+def _join(names: Iterable[str]) -> str:
+    common = frozenset.intersection(*map(_at_least, names))
+    return next(name for name in common if _at_least(name) == common)
+
+
+def _weak_name(dtype: DType) -> str:
+    kinds = {"int": INTEGER, "float": FLOATING, "complex": COMPLEX, "bool": BOOL}
+    return next(name for name, members in kinds.items() if dtype in members)
+
+
+def promote(*operands: tuple[DType, bool]) -> tuple[DType, bool]:
+    """The common (dtype, weak) of some (dtype, weak) pairs."""
+    return _promote(operands, config.enable_x64, config.numpy_dtype_promotion == "strict")
+
+
+@functools.cache
+def _promote(
+    operands: tuple[tuple[DType, bool], ...], x64: bool, strict: bool
+) -> tuple[DType, bool]:
+    dtypes = {dtype for dtype, _ in operands}
+    all_weak = all(weak for _, weak in operands)
+    if len(dtypes) == 1:
+        return operands[0][0], all_weak
+    if KEY in dtypes:
+        raise TypeError(located("A random key cannot be combined with numbers."))
+    name = _join(_weak_name(d) if weak and not all_weak else d.name for d, weak in operands)
+    result = _WEAK[name] if name in _WEAK else np.dtype(name)
+    if not x64 and (name in _WEAK or not dtypes & _NARROW.keys()):
+        result = _NARROW.get(result, result)
+    if strict and any(not weak and dtype != result for dtype, weak in operands):
+        problem = f"Types {sorted(map(str, dtypes))} do not mix under strict dtype promotion."
+        raise ValueError(located(problem, "Convert one of them with .astype(...)."))
+    return result, all_weak or name in _WEAK

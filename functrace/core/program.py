@@ -1,0 +1,190 @@
+"""The IR: an immutable, typed list of equations with no free variables."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from functrace.core.array import Constant
+from functrace.core.errors import Source
+from functrace.core.types import ArrayType
+
+if TYPE_CHECKING:
+    from functrace.core.tracing import Primitive
+
+Result = TypeVar("Result")
+
+
+class Var:
+    """A value that is defined once, as an input or by an equation. Compares by identity."""
+
+    __slots__ = ("type",)
+
+    def __init__(self, type: ArrayType) -> None:
+        self.type = type
+
+
+class Literal:
+    """A scalar constant. Compares by its bits, so 0.0 and -0.0 differ and NaN equals itself."""
+
+    __slots__ = ("array", "bits", "type", "value")
+
+    def __init__(self, value: Any, type: ArrayType) -> None:
+        self.array, self.type = Constant(value, type), type
+        self.value, self.bits = value[()], value.tobytes()
+
+    def __eq__(self, other: object) -> bool:
+        same_kind = isinstance(other, Literal) and self.type.dtype == other.type.dtype
+        return same_kind and self.bits == other.bits  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash(self.bits)
+
+
+Atom = Var | Literal
+
+
+class Equation(NamedTuple):
+    """`results = primitive(*operands, **params)`. Parameters are static and hashable."""
+
+    primitive: "Primitive"
+    operands: tuple[Atom, ...]
+    results: tuple[Var, ...]
+    params: Mapping[str, Any]
+    source: Source
+
+    def bodies(self) -> Iterator["Program"]:
+        """The programs among the parameters."""
+        for value in self.params.values():
+            if isinstance(value, Program):
+                yield value
+            elif isinstance(value, tuple) and value and isinstance(value[0], Program):
+                yield from value
+
+    def map_bodies(self, change: Callable[["Program"], "Program"]) -> dict[str, Any]:
+        """The parameters, with `change` applied to each program among them."""
+
+        def changed(value: Any) -> Any:
+            if isinstance(value, tuple) and value and isinstance(value[0], Program):
+                return tuple(map(change, value))
+            return change(value) if isinstance(value, Program) else value
+
+        return {name: changed(value) for name, value in self.params.items()}
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether it must run even if unused, and in order with others of its kind."""
+        return self.primitive.has_effects or any(body.has_effects for body in self.bodies())
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A pure function from arrays to arrays."""
+
+    inputs: tuple[Var, ...]
+    equations: tuple[Equation, ...]
+    outputs: tuple[Atom, ...]
+    _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False, init=False)
+
+    @property
+    def input_types(self) -> list[ArrayType]:
+        return [var.type for var in self.inputs]
+
+    @property
+    def output_types(self) -> list[ArrayType]:
+        return [atom.type for atom in self.outputs]
+
+    @property
+    def has_effects(self) -> bool:
+        return self.derive("effects", lambda: any(e.has_effects for e in self.equations))
+
+    def uses(self, primitive: "Primitive") -> bool:
+        """Whether `primitive` occurs here or in any body."""
+
+        def found(equation: Equation) -> bool:
+            inside = (body.uses(primitive) for body in equation.bodies())
+            return equation.primitive is primitive or any(inside)
+
+        return self.derive(primitive, lambda: any(map(found, self.equations)))
+
+    def derive(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        """A fact about this program or a rewrite of it, computed once and freed with it."""
+        if key not in self._derived:
+            self._derived[key] = compute()
+        return self._derived[key]
+
+    def check(self) -> None:
+        """Raise TypeError unless every variable is defined once, before use, with its type."""
+        defined = set(self.inputs)
+        if len(defined) != len(self.inputs):
+            raise TypeError(f"An input is repeated in:\n{self}")
+
+        def require_defined(atoms: Sequence[Atom]) -> None:
+            if any(isinstance(atom, Var) and atom not in defined for atom in atoms):
+                raise TypeError(f"A variable is used before it is defined in:\n{self}")
+
+        for equation in self.equations:
+            require_defined(equation.operands)
+            operand_types = [operand.type for operand in equation.operands]
+            expected = equation.primitive.result_types(operand_types, equation.params)
+            found = [var.type for var in equation.results]
+            if len(found) != len(expected) or not all(map(ArrayType.matches, found, expected)):
+                raise TypeError(f"{equation.primitive} gives {expected}, not {found}, in:\n{self}")
+            if not defined.isdisjoint(equation.results):
+                raise TypeError(f"A result of {equation.primitive} is defined twice in:\n{self}")
+            defined.update(equation.results)
+            for body in equation.bodies():
+                body.check()
+        require_defined(self.outputs)
+
+    def __repr__(self) -> str:
+        return _Printer().program(self, "")
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.names: dict[Var, str] = {}
+
+    def atom(self, atom: Atom) -> str:
+        if isinstance(atom, Literal):
+            return str(atom.value)
+        return self.names.setdefault(atom, f"v{len(self.names)}")
+
+    def typed(self, variables: Sequence[Var]) -> str:
+        return ", ".join(f"{self.atom(var)}: {var.type}" for var in variables)
+
+    def parameter(self, value: Any, indent: str) -> str:
+        if isinstance(value, Program):
+            return self.program(value, indent)
+        if isinstance(value, tuple) and value and isinstance(value[0], Program):
+            return f"({', '.join(self.program(body, indent) for body in value)})"
+        return getattr(value, "__name__", None) or str(value)
+
+    def program(self, program: Program, indent: str) -> str:
+        lines, inner = [f"program({self.typed(program.inputs)}) {{"], indent + "  "
+        for equation in program.equations:
+            results = f"{self.typed(equation.results)} = " if equation.results else ""
+            arguments = [self.atom(operand) for operand in equation.operands]
+            arguments += [f"{k}={self.parameter(v, inner)}" for k, v in equation.params.items()]
+            lines.append(f"{inner}{results}{equation.primitive}({', '.join(arguments)})")
+        lines.append(f"{inner}return {', '.join(map(self.atom, program.outputs))}")
+        return "\n".join([*lines, indent + "}"])
+
+
+def needed_equations(
+    equations: Sequence[Equation], outputs: Sequence[Atom], *, effects: bool = True
+) -> tuple[list[Equation], set[Atom]]:
+    """The equations that `outputs` (and `effects`) depend on, and every atom that they read."""
+    live, kept = set(outputs), []
+    for equation in reversed(equations):
+        if not live.isdisjoint(equation.results) or effects and equation.has_effects:
+            kept.append(equation)
+            live.update(equation.operands)
+    return kept[::-1], live
+
+
+def without_dead_code(program: Program) -> Program:
+    """`program` less the equations that nothing needs. Its inputs all stay."""
+    kept, _ = needed_equations(program.equations, program.outputs)
+    if len(kept) == len(program.equations):
+        return program
+    return Program(program.inputs, tuple(kept), program.outputs)

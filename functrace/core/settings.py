@@ -1,0 +1,150 @@
+"""Settings: process-wide values, their environment variables, and per-thread overrides."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+_PRECISIONS = {
+    **dict.fromkeys(["float32", "highest"], "float32"),
+    **dict.fromkeys(["tensorfloat32", "high", "bfloat16_3x"], "tensorfloat32"),
+    **dict.fromkeys(["bfloat16", "fastest"], "tensorfloat32"),
+    "default": None,
+}
+
+
+def _flag(value: Any) -> bool:
+    spelling = str(value).strip().lower()
+    if spelling not in ("true", "1", "yes", "on", "false", "0", "no", "off"):
+        raise ValueError("expected True or False")
+    return spelling in ("true", "1", "yes", "on")
+
+
+def _one_of(*choices: str | None) -> Callable[[Any], str | None]:
+    def parse(value: Any) -> str | None:
+        if value not in choices:
+            raise ValueError(f"expected one of {', '.join(map(repr, choices))}")
+        return value
+
+    return parse
+
+
+def _device(value: Any) -> str | None:
+    return _one_of(None, "cpu", "cuda")("cuda" if value == "gpu" else value or None)
+
+
+def _count(value: Any) -> int:
+    if not str(value).strip().isdigit() or int(value) < 1:
+        raise ValueError("expected a whole number, at least 1")
+    return int(value)
+
+
+def _folder(value: Any) -> str | None:
+    return os.path.expanduser(os.fspath(value)) if value else None
+
+
+def parse_precision(value: Any) -> str | None:
+    """Reduce every spelling of a product's precision to "float32", "tensorfloat32" or None."""
+    if value is None:
+        return None
+    return _PRECISIONS[_one_of(*_PRECISIONS)(str(getattr(value, "name", value)).lower()) or ""]
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _default_cache_dir() -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(home, "functrace")
+
+
+@dataclass(frozen=True)
+class Setting:
+    default: Any
+    parse: Callable[[Any], Any]
+
+
+SETTINGS = {
+    "device": Setting(None, _device),
+    "cpu_code": Setting("simd", _one_of("simd", "numba")),
+    "num_threads": Setting(_usable_cores(), _count),
+    "cache_dir": Setting(_default_cache_dir(), _folder),
+    "enable_x64": Setting(False, _flag),
+    "default_matmul_precision": Setting(None, parse_precision),
+    "deterministic": Setting(False, _flag),
+    "debug_nans": Setting(False, _flag),
+    "disable_jit": Setting(False, _flag),
+    "log_compiles": Setting(False, _flag),
+    "check_programs": Setting(False, _flag),
+    "numpy_rank_promotion": Setting("allow", _one_of("allow", "warn", "raise")),
+    "numpy_dtype_promotion": Setting("standard", _one_of("standard", "strict")),
+}
+_ALIASES = {"compilation_cache_dir": "cache_dir", "platform_name": "device", "platforms": "device"}
+
+
+def _bare_name(name: str) -> str:
+    bare = name.removeprefix("functrace_").removeprefix("jax_")
+    return _ALIASES.get(bare, bare)
+
+
+def _parse(name: str, value: Any) -> tuple[str, Any]:
+    bare = _bare_name(name)
+    if bare not in SETTINGS:
+        raise AttributeError(f"Unknown setting {name!r}. The settings are: {', '.join(SETTINGS)}.")
+    try:
+        return bare, SETTINGS[bare].parse(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Bad value {value!r} for the setting {name!r}: {error}.") from None
+
+
+class Config(threading.local):
+    """The settings, as attributes.
+
+    Process-wide values are class attributes and a thread's overrides are instance attributes, so
+    that reading a setting costs one attribute lookup.
+    """
+
+    # Caches key on these two, which together name the current values of all settings.
+    shared_key: str = ""
+    thread_key: str = ""
+
+    def update(self, name: str, value: Any) -> None:
+        """Set a setting for the whole process. A `functrace_` or `jax_` prefix is optional."""
+        setattr(Config, *_parse(name, value))
+        Config.shared_key = repr([getattr(Config, setting) for setting in SETTINGS])
+
+    def read(self, name: str) -> Any:
+        """The current value of a setting."""
+        return getattr(self, name)
+
+    @contextlib.contextmanager
+    def override(self, name: str, value: Any) -> Iterator[None]:
+        """Change a setting for this thread, until the end of a `with` block."""
+        bare, parsed = _parse(name, value)
+        before = dict(vars(self))
+        vars(self)[bare] = parsed
+        self.thread_key = repr([(key, vars(self)[key]) for key in SETTINGS if key in vars(self)])
+        try:
+            yield
+        finally:
+            vars(self).clear()
+            vars(self).update(before)
+
+
+def _prefixed(bare: str) -> property:
+    return property(lambda self: getattr(self, bare))
+
+
+config: Any = Config()
+for _name, _setting in SETTINGS.items():
+    setattr(Config, _name, _setting.default)
+for _name in [*SETTINGS, *_ALIASES]:
+    for _spelling in {_name, f"jax_{_name}", f"functrace_{_name}"} - set(SETTINGS):
+        setattr(Config, _spelling, _prefixed(_bare_name(_name)))
+    if (_text := os.environ.get(f"FUNCTRACE_{_name.upper()}")) is not None:
+        config.update(_name, _text)

@@ -1,0 +1,437 @@
+"""Primitives, and the one tracer that records them.
+
+Calling a primitive runs it at once, or appends an equation to the innermost trace. A value from
+outside a trace becomes an extra input of its program (a capture), so nested transforms cannot
+confuse each other's variables.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import (
+    ARRAY_CLASS,
+    Array,
+    ConcreteArray,
+    Constant,
+    HostArray,
+    common_device,
+    to_device,
+)
+from functrace.core.devices import CPU
+from functrace.core.errors import (
+    LeakedTracerError,
+    Source,
+    TracedValueError,
+    located,
+    origin,
+    user_source,
+)
+from functrace.core.program import Atom, Equation, Literal, Program, Var, needed_equations
+from functrace.core.settings import config
+from functrace.core.types import ArrayType
+
+
+class Linear(NamedTuple):
+    """Stands for an operand that a transpose rule must return the cotangent of."""
+
+    type: ArrayType
+
+
+@dataclass(eq=False, repr=False)
+class Primitive:
+    """An operation of the IR, with its rules. A zero tangent or cotangent is None throughout.
+
+    infer(*types, **params): the result's type; raises on bad operands.
+    impl(xp, *buffers, **params): the result, computed with NumPy or CuPy. It must not write to
+        its operands.
+    jvp(tangents, result, *operands, **params): the result's tangent; some tangent is not zero.
+        An operation that is `linear` in all of its inexact operands together needs none.
+    transpose(cotangent, *operands, **params): a cotangent for each operand that is a `Linear`,
+        and None for the others.
+    batch(batched, *operands, **params): the result with a leading batch axis. Each operand
+        flagged in `batched` has one too, and at least one is flagged.
+    decompose(*operands, **params): the same result from simpler primitives, for the compiler; or
+        None to decline. A primitive that the compiler can neither lower nor decompose runs
+        through `impl`.
+
+    With `multiple_results`, each result, tangent of a result and cotangent above is a list.
+    A primitive with `runs_programs` has `impl(*arrays, **params)` return finished arrays.
+    """
+
+    name: str
+    infer: Callable[..., Any]
+    impl: Callable[..., Any]
+    jvp: Callable[..., Any] | None = None
+    transpose: Callable[..., Any] | None = None
+    batch: Callable[..., Any] | None = None
+    decompose: Callable[..., Any] | None = None
+    linear: bool = False
+    pointwise: bool = False
+    multiple_results: bool = False
+    runs_programs: bool = False
+    has_effects: bool = False
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *operands: Array, **params: Any) -> Any:
+        results = self.bind(operands, params)
+        return results if self.multiple_results else results[0]
+
+    def result_types(
+        self, types: Sequence[ArrayType], params: Mapping[str, Any]
+    ) -> list[ArrayType]:
+        inferred = self.infer(*types, **params)
+        return list(inferred) if self.multiple_results else [inferred]
+
+    def bind(self, operands: Sequence[Array], params: Mapping[str, Any]) -> list[Array]:
+        """Run or record this primitive. Always returns a list."""
+        trace = state.trace
+        if trace is not None:
+            return trace.record(self, operands, params)
+        concrete = [x if isinstance(x, ConcreteArray) else _outside_trace(x) for x in operands]
+        types = self.result_types([x.type for x in concrete], params)
+        if self.runs_programs:
+            return self.impl(*concrete, **params)
+        return self._run(concrete, params, types)
+
+    def _run(
+        self, operands: list[ConcreteArray], params: Mapping[str, Any], types: list[ArrayType]
+    ) -> list[Array]:
+        device = common_device(operands, self.name)
+        if device is not CPU:
+            operands = [to_device(x, device) for x in operands]
+        xp, wrap = device.xp, ARRAY_CLASS[device]
+        with np.errstate(all="ignore"):
+            buffers = self.impl(xp, *[x.buffer for x in operands], **params)
+            results: list[Array] = [
+                wrap(xp.asarray(buffer, dtypes.storage(type.dtype)), type)
+                for buffer, type in zip(buffers if self.multiple_results else [buffers], types)
+            ]
+        for result in results:
+            assert result.buffer.shape == result.type.shape, f"{self} broke its type rule"
+        if config.debug_nans and any(_has_nan(x) for x in results):
+            raise FloatingPointError(located(f"{self.name} produced a NaN."))
+        return results
+
+
+def _has_nan(x: Array) -> bool:
+    return x.dtype in dtypes.INEXACT and bool((x.buffer != x.buffer).any())
+
+
+class Tracer(Array):
+    """The stand-in for an array while a function is traced."""
+
+    __slots__ = ("trace", "var", "wide")
+
+    def __init__(self, trace: "Trace", var: Var) -> None:
+        self.trace, self.var, self.type = trace, var, var.type
+        # Where this stands for a Python float or complex: the same value in double precision.
+        self.wide: Array | None = None
+
+    def host_value(self, purpose: str, *, discrete: bool = False) -> np.ndarray:
+        discrete = discrete or self.dtype not in dtypes.INEXACT
+        return _value_of(self, _Request(purpose, self.type, discrete)).host_value(purpose)
+
+    def __deepcopy__(self, memo: Any) -> "Tracer":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Traced<{self.type}>"
+
+
+class Input(NamedTuple):
+    """An input of a trace.
+
+    With a `link` to the caller's value, Python code can branch on what is computed from it. It
+    cannot turn a `differentiated` one into a float, as that would silently drop the gradient.
+    """
+
+    type: ArrayType
+    link: Array | None = None
+    differentiated: bool = False
+
+
+class Traced(NamedTuple):
+    """A program whose first inputs stand for `captures`, the outside values that it read."""
+
+    program: Program
+    captures: list[Array]
+
+
+class _State(threading.local):
+    trace: "Trace | None" = None
+    # A custom rule runs after the traces that it closed over have ended. These take their place.
+    substitutes: Mapping[Var, Array] = {}
+
+
+state = _State()
+
+
+class Trace:
+    """Collects the equations of one function. Subclasses may rewrite them as they arrive."""
+
+    def __init__(
+        self, name: str = "a transform", describe: Callable[[int], str] = "number {}".format
+    ) -> None:
+        """For errors: `name` says who is tracing, and `describe` names an input by position."""
+        self.name, self.describe = name, describe
+        self.active = False
+        self.equations: list[Equation] = []
+        self.inputs: dict[Var, Input] = {}
+        self.captures: dict[Var, Array] = {}
+        self.source: Source | None = None
+        self._captured: dict[Any, Var] = {}
+        self._values: dict[Var, ConcreteArray] = {}
+
+    def run(
+        self, function: Callable[..., Sequence[Array]], inputs: Sequence[ArrayType | Input]
+    ) -> Traced:
+        """Record `function(*inputs)`, which returns a list of arrays."""
+        for spec in inputs:
+            spec = spec if isinstance(spec, Input) else Input(spec)
+            self.inputs[Var(spec.type)] = spec
+        self.source, outer = user_source(), state.trace
+        state.trace, self.active = self, True
+        try:
+            results = function(*[Tracer(self, var) for var in self.inputs])
+            outputs = tuple(map(self.atom, results))
+            program = Program((*self.captures, *self.inputs), tuple(self.equations), outputs)
+            traced = Traced(program, list(self.captures.values()))
+        finally:
+            # A tracer that outlives its trace must not keep the caller's arrays alive.
+            state.trace, self.active = outer, False
+            self.inputs, self.captures, self._captured, self._values = {}, {}, {}, {}
+        if config.check_programs:
+            program.check()
+        return traced
+
+    def atom(self, x: Array) -> Atom:
+        """What stands for `x` in this trace's equations."""
+        key: Any
+        if isinstance(x, Tracer):
+            if x.trace is self:
+                return x.var
+            if x.var in state.substitutes or not x.trace.active:
+                return self.atom(_substitute(x))
+            key = x.var
+        elif isinstance(x, HostArray) and not x.type.ndim:
+            return Literal(x.buffer, x.type)
+        else:
+            key = id(x)
+        var = self._captured.get(key)
+        if var is None:
+            var = self._captured[key] = Var(x.type)
+            self.captures[var] = x
+        return var
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
+    ) -> list[Array]:
+        atoms = tuple(map(self.atom, operands))
+        results = tuple(map(Var, primitive.result_types([atom.type for atom in atoms], params)))
+        self.equations.append(Equation(primitive, atoms, results, params, user_source()))
+        return [Tracer(self, var) for var in results]
+
+    def compute(self, var: Var, request: "_Request") -> ConcreteArray:
+        """Evaluate just the equations that `var` depends on."""
+        if not request.discrete:
+            self._refuse_gradient_loss(var, request)
+            request = request._replace(discrete=True)
+        values, needed, pending = self._values, [], {var} - self._values.keys()
+        for equation in reversed(self.equations):
+            if not pending:
+                break
+            if not pending.isdisjoint(equation.results):
+                needed.append(equation)
+                pending.difference_update(equation.results)
+                pending.update(x for x in equation.operands if type(x) is Var and x not in values)
+        for source in [*self.captures, *self.inputs] if pending else []:
+            if source in pending:
+                values[source] = _value_of(self._outer_value(source, request), request)
+        with suspended():
+            for equation in reversed(needed):
+                operands = [values[x] if isinstance(x, Var) else x.array for x in equation.operands]
+                values.update(zip(equation.results, bind_equation(equation, operands)))
+        return values[var]
+
+    def _refuse_gradient_loss(self, var: Var, request: "_Request") -> None:
+        smooth = [
+            equation
+            for equation in self.equations
+            if equation.primitive.name != "stop_gradient"
+            and any(result.type.dtype in dtypes.INEXACT for result in equation.results)
+        ]
+        _, sources = needed_equations(smooth, [var], effects=False)
+        for position, (source, spec) in enumerate(self.inputs.items()):
+            if source in sources and spec.differentiated:
+                raise TracedValueError(
+                    located(
+                        f"{request.purpose} would drop the gradient of a {request.type} array.",
+                        f"It depends on the argument {self.describe(position)} ({spec.type}), "
+                        f"which {self.name} differentiates.",
+                        "Use functrace.numpy in place of NumPy or math, return the value with "
+                        "has_aux=True, or apply lax.stop_gradient to it first.",
+                    )
+                )
+        for source in [*self.captures, *self.inputs]:
+            if source in sources and source.type.dtype in dtypes.INEXACT:
+                _value_of(self._outer_value(source, request), request)
+
+    def _outer_value(self, source: Var, request: "_Request") -> Array:
+        value = self.captures[source] if source in self.captures else self.inputs[source].link
+        if value is None:
+            argument = self.describe(list(self.inputs).index(source))
+            raise TracedValueError(
+                located(
+                    f"{request.purpose} needs the value of a {request.type} array, "
+                    f"but {self.name} traces without values.",
+                    f"It depends on the argument {argument} ({source.type}).",
+                    "Branch with lax.cond(...), select with numpy.where(...), "
+                    "or make the argument static with jit's static_argnums.",
+                )
+            )
+        return value
+
+
+class _Request(NamedTuple):
+    purpose: str
+    type: ArrayType
+    discrete: bool
+
+
+def _value_of(x: Array, request: _Request) -> ConcreteArray:
+    if isinstance(x, ConcreteArray):
+        return x
+    assert isinstance(x, Tracer)
+    if x.var in state.substitutes or not x.trace.active:
+        return _value_of(_substitute(x), request)
+    return x.trace.compute(x.var, request)
+
+
+def _substitute(x: Tracer) -> Array:
+    if x.var in state.substitutes:
+        return state.substitutes[x.var]
+    made = next((e.source for e in x.trace.equations if x.var in e.results), None)
+    raise LeakedTracerError(
+        located(
+            f"A traced {x.type} array leaked out of {x.trace.name} and was used afterwards.",
+            f"It was made at {made}" if made else f"It was an argument at {x.trace.source}",
+            "Return it from the function; do not store it in a global, an attribute or a list.",
+        )
+    )
+
+
+def _outside_trace(x: Array) -> ConcreteArray:
+    if not isinstance(x, Tracer):
+        raise TypeError(located(f"A primitive's operand must be an Array, not {type(x).__name__}."))
+    if x.trace.active and x.var not in state.substitutes:
+        return _value_of(x, _Request("Evaluation while tracing", x.type, discrete=False))
+    value = _substitute(x)
+    return value if isinstance(value, ConcreteArray) else _outside_trace(value)
+
+
+def require_concrete(x: Array) -> ConcreteArray:
+    """`x` for a caller that runs outside any trace. Raises if it is a leaked tracer."""
+    return x if isinstance(x, ConcreteArray) else _outside_trace(x)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Run primitives at once, although a trace is in progress."""
+    outer, state.trace = state.trace, None
+    try:
+        yield
+    finally:
+        state.trace = outer
+
+
+def trace(function: Callable[..., Sequence[Array]], inputs: Sequence[ArrayType | Input]) -> Traced:
+    """Record a function from arrays to a list of arrays."""
+    return Trace().run(function, inputs)
+
+
+def trace_closed(
+    function: Callable[..., Sequence[Array]],
+    inputs: Sequence[ArrayType | Input],
+    recorder: Trace | None = None,
+) -> Program:
+    """Record a function that reads no tracer but its arguments. Its constants are embedded."""
+    program, captures = (recorder or Trace()).run(function, inputs)
+    if not captures:
+        return program
+    source = user_source()
+    constants = [
+        Equation(constant, (), (var,), {"value": Embedded(require_concrete(x))}, source)
+        for var, x in zip(program.inputs, captures)
+    ]
+    inputs_left = program.inputs[len(captures) :]
+    return Program(inputs_left, (*constants, *program.equations), program.outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Embedded:
+    """An array as the parameter of an equation."""
+
+    array: ConcreteArray
+
+    def __repr__(self) -> str:
+        return str(self.array.type)
+
+
+constant = Primitive(
+    "constant",
+    infer=lambda *, value: [value.array.type],
+    impl=lambda *, value: [value.array],
+    multiple_results=True,
+    runs_programs=True,
+)
+
+
+def bind_equation(equation: Equation, operands: list[Any]) -> Sequence[Any]:
+    return equation.primitive.bind(operands, equation.params)
+
+
+def interpret(
+    program: Program,
+    arguments: Sequence[Any],
+    step: Callable[[Equation, list[Any]], Sequence[Any]] = bind_equation,
+    literal: Callable[[Constant], Any] = lambda array: array,
+) -> list[Any]:
+    """Walk a program forwards. By default this evaluates it, at once or into the current trace.
+
+    A transform passes its own kind of value as `arguments`, a `step` that maps an equation's
+    operands to its results, and the way to make such a value from a `literal`.
+    """
+    values = dict(zip(program.inputs, arguments, strict=True))
+    dying = program.derive("last uses", lambda: _last_uses(program))
+    outer = origin.source
+    try:
+        for equation, dead in zip(program.equations, dying):
+            origin.source = equation.source
+            operands = [
+                values[x] if type(x) is Var else literal(x.array)  # type: ignore[union-attr]
+                for x in equation.operands
+            ]
+            values.update(zip(equation.results, step(equation, operands), strict=True))
+            for var in dead:
+                del values[var]
+    finally:
+        origin.source = outer
+    return [values[x] if isinstance(x, Var) else literal(x.array) for x in program.outputs]
+
+
+def _last_uses(program: Program) -> list[list[Var]]:
+    """For each equation, the variables that nothing after it reads."""
+    seen, dying = set(program.outputs), []
+    for equation in reversed(program.equations):
+        touched = dict.fromkeys((*equation.results, *equation.operands))
+        dying.append([x for x in touched if isinstance(x, Var) and x not in seen])
+        seen.update(touched)
+    return dying[::-1]

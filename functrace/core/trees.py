@@ -1,0 +1,63 @@
+"""Pytrees, on optree. None is an empty node, and dictionaries flatten in sorted key order."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import optree
+
+NAMESPACE = "functrace"
+Tree = optree.PyTreeSpec
+
+
+def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Tree]:
+    return optree.tree_flatten(tree, is_leaf, namespace=NAMESPACE)
+
+
+def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+    return flatten(tree, is_leaf)[0]
+
+
+def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    return optree.tree_map(function, tree, *others, namespace=NAMESPACE)
+
+
+def leaf_paths(structure: Tree) -> list[str]:
+    """The path of each leaf as Python would index it, such as `['layers'][0].weight`."""
+    return [accessor.codify("") for accessor in structure.accessors()]
+
+
+def expand_prefix(prefix: Any, structure: Tree) -> list[Any]:
+    """One entry of `prefix` for each leaf of `structure`. In a prefix, None is a leaf.
+
+    Raises ValueError if it is not a prefix.
+    """
+    entries, outline = flatten(prefix, lambda node: node is None)
+    subtrees = outline.flatten_up_to(structure.unflatten([0] * structure.num_leaves))
+    return [entry for entry, subtree in zip(entries, subtrees) for _ in leaves(subtree)]
+
+
+class Partial(functools.partial):  # type: ignore[type-arg]
+    """`functools.partial` as a pytree: its arguments are leaves, so it can cross a transform."""
+
+    def __new__(cls, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Partial":
+        # functools would merge a nested partial's arguments into ours.
+        inner = _Opaque(func) if isinstance(func, functools.partial) else func
+        return super().__new__(cls, inner, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Opaque:
+    function: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+optree.register_pytree_node(
+    Partial,  # type: ignore[arg-type]
+    lambda partial: ((partial.args, partial.keywords), partial.func),  # type: ignore[attr-defined]
+    lambda func, children: Partial(func, *children[0], **children[1]),  # type: ignore[arg-type,index]
+    namespace=NAMESPACE,
+)

@@ -1,0 +1,72 @@
+"""The static type of an array."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from functrace.core.dtypes import DType
+from functrace.core.errors import ShapeError, located
+
+Shape = tuple[int, ...]
+
+
+class ArrayType:
+    """A shape, an element type and a weak flag. Interned, so equal types are the same object."""
+
+    __slots__ = ("dtype", "ndim", "shape", "size", "weak_type")
+    shape: Shape
+    dtype: DType
+    weak_type: bool
+    ndim: int
+    size: int
+
+    def __new__(cls, shape: Shape, dtype: DType, weak_type: bool = False) -> "ArrayType":
+        known = _INTERNED.get((shape, dtype, weak_type))
+        if known is not None:
+            return known
+        self = super().__new__(cls)
+        self.shape, self.dtype, self.weak_type = tuple(map(int, shape)), dtype, bool(weak_type)
+        if any(length < 0 for length in self.shape):
+            raise ShapeError(located(f"The shape {self.shape} has a negative length."))
+        self.ndim, self.size = len(shape), math.prod(self.shape)
+        return _INTERNED.setdefault((self.shape, dtype, self.weak_type), self)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def with_shape(self, shape: Sequence[int]) -> "ArrayType":
+        return ArrayType(tuple(shape), self.dtype, self.weak_type)
+
+    def matches(self, other: "ArrayType") -> bool:
+        """Equality, leaving weakness aside: it affects promotion and never the data."""
+        return self.shape == other.shape and self.dtype == other.dtype
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrayType, (self.shape, self.dtype, self.weak_type)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+_INTERNED: dict[tuple[Shape, DType, bool], ArrayType] = {}
+
+
+def broadcast_shapes(*shapes: Sequence[int], name: str = "broadcasting") -> Shape:
+    """The shape that NumPy's broadcasting gives. `name` is the operation, for the error."""
+    rank = max(map(len, shapes), default=0)
+    result = [1] * rank
+    for shape in shapes:
+        for axis, length in enumerate(shape, rank - len(shape)):
+            if length != 1 and result[axis] not in (1, length):
+                listed = " and ".join(str(tuple(shape)) for shape in shapes)
+                raise ShapeError(
+                    located(
+                        f"{name} got operands of incompatible shapes {listed}.",
+                        "Counting from the last axis, lengths must be equal or 1.",
+                        "Reshape an operand, or add an axis to it with x[..., None].",
+                    )
+                )
+            if length != 1:
+                result[axis] = length
+    return tuple(result)

@@ -1,0 +1,6 @@
+"""Layer 2 (internal): the primitives, each with its type rule, eager form and first-order rules.
+
+Importing this package also gives `Array` its arithmetic operators, which the rules use.
+"""
+
+from functrace.primitives import operators as operators

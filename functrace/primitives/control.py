@@ -1,0 +1,128 @@
+"""Control-flow primitives: types, and their meaning as Python loops.
+
+Their transformation rules live in `transforms`, and their native forms in `kernels`.
+"""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.errors import located
+from functrace.core.program import Program
+from functrace.core.tracing import Primitive, interpret
+from functrace.core.types import ArrayType
+from functrace.primitives.calls import check_arguments
+from functrace.primitives.movement import reshaped, slice_axis, stacked, zeros
+from functrace.primitives.pointwise import select
+from functrace.primitives.reductions import reduced
+
+Item = TypeVar("Item")
+
+
+class LoopOperands(NamedTuple, Generic[Item]):
+    """The operands of a loop, or the inputs of its body, by role. A while loop has no `slices`."""
+
+    fixed: list[Item]
+    carries: list[Item]
+    slices: list[Item]
+
+
+def loop_operands(
+    items: Sequence[Item], fixed: int, carries: int | None = None
+) -> LoopOperands[Item]:
+    end = len(items) if carries is None else fixed + carries
+    return LoopOperands(list(items[:fixed]), list(items[fixed:end]), list(items[end:]))
+
+
+def _require_equal(what: str, found: Sequence[ArrayType], expected: Sequence[ArrayType]) -> None:
+    if len(found) != len(expected) or not all(map(ArrayType.matches, found, expected)):
+        raise TypeError(located(f"{what} gives {list(found)}, not {list(expected)}."))
+
+
+def _cond_type(index: ArrayType, *types: ArrayType, branches: Sequence[Program]) -> list[ArrayType]:
+    _require_equal("The index of cond", [index], [ArrayType((), dtypes.int32)])
+    for branch in branches:
+        check_arguments("cond", branch, types)
+        _require_equal("A branch of cond", branch.output_types, branches[0].output_types)
+    return [
+        ArrayType(same[0].shape, same[0].dtype, all(type.weak_type for type in same))
+        for same in zip(*(branch.output_types for branch in branches))
+    ]
+
+
+def run_cond(index: Array, *operands: Array, branches: Sequence[Program]) -> list[Array]:
+    return interpret(branches[int(index)], operands)
+
+
+# Runs `branches[index]`. The caller keeps the int32 index in range.
+cond = Primitive("cond", _cond_type, run_cond, multiple_results=True, runs_programs=True)
+
+
+def _while_type(*types: ArrayType, test: Program, body: Program, fixed: int) -> list[ArrayType]:
+    check_arguments("while", test, types)
+    check_arguments("while", body, types)
+    _require_equal("The body of while", body.output_types, types[fixed:])
+    (going,) = test.output_types
+    if going.dtype != dtypes.bool_ or any(
+        t.shape[: going.ndim] != going.shape for t in types[fixed:]
+    ):
+        raise TypeError(located(f"The test of while gives {going} for carries {types[fixed:]}."))
+    return body.output_types
+
+
+def advance_lanes(going: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
+    """The carries after one step of a while loop: lanes that have finished keep their values."""
+    if not going.ndim:
+        return list(new)
+    widened = lambda x: reshaped(going, going.shape + (1,) * (x.ndim - going.ndim))
+    return [select(widened(x), x, before) for x, before in zip(new, old)]
+
+
+def any_lane(going: Array) -> Array:
+    return reduced(going, "or", range(going.ndim))
+
+
+def run_while(*operands: Array, test: Program, body: Program, fixed: int) -> list[Array]:
+    constants, carries, _ = loop_operands(operands, fixed)
+    while any_lane(going := interpret(test, constants + carries)[0]):
+        carries = advance_lanes(going, interpret(body, constants + carries), carries)
+    return carries
+
+
+# `test` and `body` both take the `fixed` operands, then the carries. Under vmap the test gives one
+# flag a lane, and its shape leads every carry's; the loop runs until no lane is going.
+while_ = Primitive("while", _while_type, run_while, multiple_results=True, runs_programs=True)
+
+
+def _scan_type(
+    *types: ArrayType, body: Program, fixed: int, carries: int, length: int, reverse: bool
+) -> list[ArrayType]:
+    constants, initial, sequences = loop_operands(types, fixed, carries)
+    if any(sequence.shape[:1] != (length,) for sequence in sequences):
+        raise TypeError(located(f"A scan of length {length} cannot run over {sequences}."))
+    slices = [sequence.with_shape(sequence.shape[1:]) for sequence in sequences]
+    check_arguments("scan", body, constants + initial + slices)
+    final, emitted = body.output_types[:carries], body.output_types[carries:]
+    _require_equal("The body of scan", final, initial)
+    return final + [type.with_shape((length, *type.shape)) for type in emitted]
+
+
+def run_scan(
+    *operands: Array, body: Program, fixed: int, carries: int, length: int, reverse: bool
+) -> list[Array]:
+    constants, state, sequences = loop_operands(operands, fixed, carries)
+    if not length:
+        return state + [zeros(t.with_shape((0, *t.shape))) for t in body.output_types[carries:]]
+    direction, emitted = -1 if reverse else 1, []
+    for step in range(length)[::direction]:
+        slices = [reshaped(slice_axis(x, 0, step, step + 1), x.shape[1:]) for x in sequences]
+        results = interpret(body, constants + state + slices)
+        state = results[:carries]
+        emitted.append(results[carries:])
+    return state + [stacked(values[::direction]) for values in zip(*emitted)]
+
+
+# `body` takes the `fixed` operands, the `carries` and one slice of each other operand. It returns
+# the new carries, then values that the scan stacks.
+scan = Primitive("scan", _scan_type, run_scan, multiple_results=True, runs_programs=True)

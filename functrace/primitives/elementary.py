@@ -1,0 +1,173 @@
+"""Pointwise primitives for powers, exponentials, trigonometry and the error function.
+
+Each derivative is written so that it keeps its relative accuracy in the tails.
+"""
+
+import importlib
+import math
+from typing import Any
+
+import numpy as np
+
+from functrace.core.array import Array
+from functrace.core.dtypes import COMPLEX, FLOATING, INEXACT, INTEGER, NUMBER
+from functrace.core.tracing import Primitive
+from functrace.primitives.pointwise import Rule, abs_, like, maximum, pointwise, select, ufunc
+
+
+def special(name: str) -> Rule:
+    """The eager form of a function from SciPy's `special` module, or CuPy's twin of it."""
+
+    def impl(xp: Any, *buffers: Any) -> Any:
+        module = importlib.import_module("scipy.special" if xp is np else "cupyx.scipy.special")
+        return getattr(module, name)(*buffers)
+
+    return impl
+
+
+def _unary(name: str, function: str, jvp: Rule) -> Primitive:
+    return pointwise(name, INEXACT, ufunc(function), [jvp])
+
+
+def _power_by_squaring(x: Any, exponent: int) -> Any:
+    result, square = None, x
+    for position, bit in enumerate(reversed(f"{abs(exponent):b}")):
+        square = square * square if position else square
+        if bit == "1":
+            result = square if result is None else result * square
+    return result
+
+
+def _integer_power(x: Any, *, exponent: int) -> Any:
+    # The reciprocal comes last for accuracy. Its operand overflows only where the result is
+    # subnormal or zero.
+    power = _power_by_squaring(x, exponent)
+    return 1 / power if exponent < 0 else power
+
+
+def _integer_power_jvp(t: Array, out: Array, x: Array, *, exponent: int) -> Array:
+    if exponent == 1:
+        return t
+    return t * (exponent * (x if exponent == 2 else integer_pow(x, exponent=exponent - 1)))
+
+
+# The exponent is not zero, and is positive for integers.
+integer_pow: Primitive = pointwise(
+    "integer_pow",
+    NUMBER,
+    lambda xp, x, *, exponent: _integer_power(x, exponent=exponent),
+    [_integer_power_jvp],
+    exact=True,
+    decompose=_integer_power,
+)
+
+
+def _pow_base_jvp(t: Array, out: Array, x: Array, y: Array) -> Array:
+    # At x = y = 0 the slope is 0, not 0 * inf. Only x is replaced, so mixed partials stay right.
+    base = select((x == 0) & (y == 0), like(x, 1), x)
+    return t * (y * pow_(base, y - 1))
+
+
+def _pow_exponent_jvp(t: Array, out: Array, x: Array, y: Array) -> Array:
+    return t * (out * log(select(x == 0, like(x, 1), x)))
+
+
+pow_: Primitive = pointwise("pow", INEXACT, ufunc("power"), [_pow_base_jvp, _pow_exponent_jvp])
+sqrt = _unary("sqrt", "sqrt", lambda t, out, x: t * (0.5 / out))
+rsqrt = pointwise(
+    "rsqrt", INEXACT, lambda xp, x: 1 / xp.sqrt(x), [lambda t, out, x: t * (-0.5 * out * out * out)]
+)
+cbrt = pointwise("cbrt", FLOATING, ufunc("cbrt"), [lambda t, out, x: t / (3 * out * out)])
+exp = _unary("exp", "exp", lambda t, out, x: t * out)
+exp2 = _unary("exp2", "exp2", lambda t, out, x: t * (math.log(2) * out))
+expm1 = _unary("expm1", "expm1", lambda t, out, x: t * exp(x))
+log: Primitive = _unary("log", "log", lambda t, out, x: t / x)
+log2 = _unary("log2", "log2", lambda t, out, x: t / (math.log(2) * x))
+log10 = _unary("log10", "log10", lambda t, out, x: t * math.log10(math.e) / x)
+log1p = _unary("log1p", "log1p", lambda t, out, x: t / (1 + x))
+
+sin: Primitive = _unary("sin", "sin", lambda t, out, x: t * cos(x))
+cos: Primitive = _unary("cos", "cos", lambda t, out, x: t * -sin(x))
+tan = _unary("tan", "tan", lambda t, out, x: t * (1 + out * out))
+asin = _unary("asin", "arcsin", lambda t, out, x: t * rsqrt((1 - x) * (1 + x)))
+acos = _unary("acos", "arccos", lambda t, out, x: t * -rsqrt((1 - x) * (1 + x)))
+atan = _unary("atan", "arctan", lambda t, out, x: t / (1 + x * x))
+
+
+def _over_squared_norm(numerator: Array, x: Array, y: Array) -> Array:
+    """numerator / (x**2 + y**2), scaled so that the squares neither overflow nor vanish."""
+    scale = maximum(abs_(x), abs_(y))
+    return numerator / scale / ((x / scale) ** 2 + (y / scale) ** 2) / scale
+
+
+atan2 = pointwise(
+    "atan2",
+    FLOATING,
+    ufunc("arctan2"),
+    [
+        lambda t, out, y, x: t * _over_squared_norm(x, x, y),
+        lambda t, out, y, x: t * _over_squared_norm(-y, x, y),
+    ],
+)
+
+sinh: Primitive = _unary("sinh", "sinh", lambda t, out, x: t * cosh(x))
+cosh: Primitive = _unary("cosh", "cosh", lambda t, out, x: t * sinh(x))
+tanh: Primitive = _unary("tanh", "tanh", lambda t, out, x: t * sech_squared(x))
+
+
+def _asinh_jvp(t: Array, out: Array, x: Array) -> Array:
+    if x.dtype in COMPLEX:
+        return t * rsqrt(1 + x * x)
+    scale = select(abs_(x) > 1, abs_(x), like(x, 1))
+    return t * (rsqrt((1 / scale) ** 2 + (x / scale) ** 2) / scale)
+
+
+asinh = _unary("asinh", "arcsinh", _asinh_jvp)
+acosh = _unary("acosh", "arccosh", lambda t, out, x: t * (rsqrt(x - 1) * rsqrt(x + 1)))
+atanh = _unary("atanh", "arctanh", lambda t, out, x: t / ((1 - x) * (1 + x)))
+
+
+def _sech_squared(x: Any, exp: Any, negative: Any) -> Any:
+    small = exp(2 * negative(x))
+    return 4 * small / ((1 + small) * (1 + small))
+
+
+def _sech_squared_impl(xp: Any, x: Any) -> Any:
+    return _sech_squared(x, xp.exp, lambda x: xp.where(x.real < 0, x, -x))
+
+
+# The slope of tanh. As 1 - tanh(x)**2 it would lose all its digits by |x| = 9 in float32.
+sech_squared: Primitive = pointwise(
+    "sech_squared",
+    INEXACT,
+    _sech_squared_impl,
+    [lambda t, out, x: t * (-2 * tanh(x) * out)],
+    decompose=lambda x: (
+        1 / cosh(x) ** 2 if x.dtype in COMPLEX else _sech_squared(x, exp, lambda x: -abs_(x))
+    ),
+)
+logistic = pointwise(
+    "logistic",
+    INEXACT,
+    lambda xp, x: 1 / (1 + xp.exp(-x)),
+    [lambda t, out, x: t * (0.25 * sech_squared(0.5 * x))],
+    decompose=lambda x: 1 / (1 + exp(-x)),
+)
+
+_GAUSSIAN_SCALE = 2 / math.sqrt(math.pi)
+erf = pointwise(
+    "erf", FLOATING, special("erf"), [lambda t, out, x: t * (_GAUSSIAN_SCALE * exp(-x * x))]
+)
+erfc = pointwise(
+    "erfc", FLOATING, special("erfc"), [lambda t, out, x: t * (-_GAUSSIAN_SCALE * exp(-x * x))]
+)
+
+
+def integer_array_power(x: Array, y: Array) -> Array:
+    """x ** y for integer arrays, wrapping. A negative exponent gives the truncated quotient."""
+    assert x.dtype in INTEGER
+    result, square = like(x, 1), x
+    for bit in range(8 * x.dtype.itemsize - (x.dtype.kind == "i")):
+        result = select((y >> bit) & 1 != 0, result * square, result)
+        square = square * square
+    return select((y < 0) & (abs_(x) != 1), like(x, 0), result)

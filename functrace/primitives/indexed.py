@@ -1,0 +1,234 @@
+"""Gather and scatter.
+
+Their k index arrays share a shape S and address the first k axes of `x`; the elements read or
+written have shape S + x.shape[k:]. An index out of range (negative ones included) reads zero and
+writes nothing, which makes gather and scatter-add exact transposes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.errors import NotLinearError, located
+from functrace.core.tracing import Linear, Primitive
+from functrace.core.types import ArrayType
+from functrace.primitives.movement import (
+    batch_all,
+    broadcast_to,
+    full,
+    iota,
+    move_axis,
+    or_zeros,
+    positions,
+    require_shapes,
+    reshaped,
+    zeros,
+)
+from functrace.primitives.pointwise import converted, like, require_known, select
+from functrace.primitives.reductions import UFUNCS, argsort
+
+
+def _gather_type(x: ArrayType, *indices: ArrayType) -> ArrayType:
+    if any(index.dtype not in dtypes.INTEGER for index in indices):
+        raise TypeError(located(f"Indices must be integers, not {list(indices)}."))
+    if not 0 < len(indices) <= x.ndim or len({index.shape for index in indices}) != 1:
+        require_shapes(False, f"The indices {list(indices)} do not suit a {x} array.")
+    return x.with_shape(indices[0].shape + x.shape[len(indices) :])
+
+
+def _inside(indices: Sequence[Any], shape: Sequence[int]) -> Any:
+    """Where every index is in range. Works on arrays and on buffers."""
+    inside = None
+    for index, length in zip(indices, shape):
+        valid = index >= 0
+        if length <= dtypes.limits(index.dtype)[1]:
+            valid = valid & (index < length)
+        inside = valid if inside is None else inside & valid
+    return inside
+
+
+def _gather_impl(xp: Any, x: Any, *indices: Any) -> Any:
+    if not x.size:
+        return xp.zeros(indices[0].shape + x.shape[len(indices) :], x.dtype)
+    inside = _inside(indices, x.shape)
+    if xp is np and inside.all():
+        return x[tuple(index.astype(np.intp, copy=False) for index in indices)]
+    found = x[tuple(xp.where(inside, index.astype(np.intp), 0) for index in indices)]
+    inside = inside.reshape(inside.shape + (1,) * (x.ndim - len(indices)))
+    return xp.where(inside, found, xp.zeros((), x.dtype))
+
+
+def _gather_transpose(cotangent: Array, x: Linear, *indices: Array) -> list[Array | None]:
+    require_known("gather", *indices)
+    spread = scatter(zeros(x.type), cotangent, *indices, combine="add", unique=False)
+    return [spread, *[None] * len(indices)]
+
+
+def _gather_batch(batched: Sequence[bool], x: Array, *indices: Array) -> Array:
+    if not any(batched[1:]):
+        found = gather(move_axis(x, 0, len(indices)), *indices)
+        return move_axis(found, indices[0].ndim, 0)
+    spread = batch_all(batched[1:], indices)
+    return gather(x, positions(spread[0].shape, 0), *spread) if batched[0] else gather(x, *spread)
+
+
+gather: Primitive = Primitive(
+    "gather",
+    infer=_gather_type,
+    impl=_gather_impl,
+    linear=True,
+    transpose=_gather_transpose,
+    batch=_gather_batch,
+)
+
+
+def _scatter_type(
+    x: ArrayType, updates: ArrayType, *indices: ArrayType, combine: str, unique: bool
+) -> ArrayType:
+    expected = _gather_type(x, *indices)
+    if not updates.matches(expected):
+        require_shapes(False, f"scatter needs updates of type {expected}, not {updates}.")
+    if combine != "set" and x.dtype not in (
+        dtypes.NUMBER if combine in ("add", "mul") else dtypes.REAL
+    ):
+        raise TypeError(located(f"scatter by {combine} does not accept {x.dtype}."))
+    return ArrayType(x.shape, x.dtype, x.weak_type and updates.weak_type)
+
+
+def _scatter_impl(xp: Any, x: Any, updates: Any, *indices: Any, combine: str, unique: bool) -> Any:
+    if xp is not np:  # CuPy lacks most combinations of type and operation, and has no last writer
+        buffers = [buffer.get() for buffer in (x, updates, *indices)]
+        return _scatter_impl(np, *buffers, combine=combine, unique=unique)
+    inside = np.asarray(_inside(indices, x.shape))
+    result = x.astype(np.float32) if x.dtype in dtypes.HALF and combine != "set" else x.copy()
+    places, values = tuple(index[inside].astype(np.intp) for index in indices), updates[inside]
+    if combine == "set":
+        result[places] = values
+    elif unique:
+        result[places] = getattr(np, UFUNCS[combine])(result[places], values)
+    else:
+        getattr(np, UFUNCS[combine]).at(result, places, values.astype(result.dtype, copy=False))
+    return result
+
+
+def last_writers(shape: Sequence[int], indices: Sequence[Array]) -> list[Array]:
+    """`indices`, with each one that a later one repeats moved out of range."""
+    count = indices[0].size
+    dtype = dtypes.int32 if count < 2**31 else dtypes.int64
+    order = reshaped(iota(size=count, dtype=dtype), indices[0].shape)
+    nobody = full(shape[: len(indices)], -1, dtype)
+    last = gather(scatter(nobody, order, *indices, combine="max", unique=False), *indices)
+    first = indices[0] if indices[0].dtype.kind == "i" else converted(indices[0], dtypes.int64)
+    return [select(last == order, first, like(first, -1)), *indices[1:]]
+
+
+def _scatter_jvp(
+    tangents: list[Any],
+    out: Array,
+    x: Array,
+    updates: Array,
+    *indices: Array,
+    combine: str,
+    unique: bool,
+) -> Array:
+    x_dot, updates_dot = or_zeros(tangents[0], x.type), or_zeros(tangents[1], updates.type)
+
+    def add_into(base: Array, values: Array) -> Array:
+        return scatter(base, values, *indices, combine="add", unique=unique)
+
+    if combine in ("add", "set"):
+        return scatter(x_dot, updates_dot, *indices, combine=combine, unique=unique)
+    if combine == "mul":
+        factors = scatter(
+            full(x.shape, 1, x.dtype), updates, *indices, combine="mul", unique=unique
+        )
+        if tangents[1] is None:
+            return x_dot * factors
+        others = gather(x, *indices)
+        if not unique:
+            others = others * _product_of_other_writers(x.shape, updates, indices)
+        return add_into(x_dot * factors, updates_dot * others)
+    kept, won = x == out, updates == gather(out, *indices)  # ties share the tangent evenly
+    ties = add_into(converted(kept, x.dtype), converted(won, x.dtype))
+    return add_into(select(kept, x_dot, like(x, 0)), select(won, updates_dot, like(x, 0))) / ties
+
+
+def _product_of_other_writers(
+    shape: Sequence[int], updates: Array, indices: Sequence[Array]
+) -> Array:
+    """For each update, the product of the others at its place. Division would fail at zeros.
+
+    Sorted by place, it is the running product from the left times the one from the right.
+    """
+    count, trailing = indices[0].size, updates.shape[indices[0].ndim :]
+    place = full((count,), 0, dtypes.int64)
+    for index, length in zip(indices, shape):
+        place = place * length + converted(reshaped(index, (count,)), dtypes.int64)
+    place = select(reshaped(_inside(indices, shape), (count,)), place, like(place, -1))
+    order = argsort(place, axis=0, dtype=dtypes.int64)
+    place, values = gather(place, order), gather(reshaped(updates, (count, *trailing)), order)
+    position, one = iota(size=count, dtype=dtypes.int64), like(updates, 1)
+
+    def neighbour(products: Array, offset: int) -> Array:
+        source = position + offset
+        same = (gather(place, source) == place) & (source >= 0) & (source < count)
+        return select(reshaped(same, (count, *[1] * len(trailing))), gather(products, source), one)
+
+    others = one
+    for direction in (-1, 1):
+        running = neighbour(values, direction)
+        for doubling in range(max(count - 1, 0).bit_length()):
+            running = running * neighbour(running, direction << doubling)
+        others = others * running
+    unsorted = scatter(zeros(values.type), others, order, combine="set", unique=True)
+    return reshaped(unsorted, updates.shape)
+
+
+def _scatter_transpose(
+    cotangent: Array, x: Any, updates: Any, *indices: Array, combine: str, unique: bool
+) -> list[Array | None]:
+    require_known("scatter", *indices)
+    if combine not in ("add", "set"):
+        raise NotLinearError(located(f"Cannot transpose a scatter by {combine}: it is not linear."))
+    results: list[Array | None] = [None] * (2 + len(indices))
+    if isinstance(x, Linear):
+        blank = zeros(updates.type)
+        erased = lambda: scatter(cotangent, blank, *indices, combine="set", unique=unique)
+        results[0] = cotangent if combine == "add" else erased()
+    if isinstance(updates, Linear):
+        repeats = combine == "set" and not unique and indices[0].size > 1
+        results[1] = gather(
+            cotangent, *(last_writers(cotangent.shape, indices) if repeats else indices)
+        )
+    return results
+
+
+def _scatter_batch(batched: Sequence[bool], *operands: Array, **params: Any) -> Array:
+    x, updates, *indices = batch_all(batched, operands)
+    return scatter(x, updates, positions(indices[0].shape, 0), *indices, **params)
+
+
+# `combine` is "set", "add", "mul", "min" or "max". Among repeated indices the last "set" wins.
+# `unique` promises that no index in range is repeated.
+scatter: Primitive = Primitive(
+    "scatter",
+    infer=_scatter_type,
+    impl=_scatter_impl,
+    jvp=_scatter_jvp,
+    transpose=_scatter_transpose,
+    batch=_scatter_batch,
+)
+
+
+def take_along(x: Array, indices: Array, axis: int) -> Array:
+    """out[..., j, ...] = x[..., indices[..., j, ...], ...]. Both agree on their other axes."""
+    along = [indices if i == axis else positions(indices.shape, i) for i in range(x.ndim)]
+    return gather(x, *along)
+
+
+def put_row(x: Array, row: Array, index: Array) -> Array:
+    """`x` with `x[index]` replaced by `row`, for a scalar index."""
+    return scatter(x, broadcast_to(row, x.shape[1:]), index, combine="set", unique=True)

@@ -1,0 +1,323 @@
+"""Primitives that move elements without changing them, and shorthands that skip no-ops."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import scalar
+from functrace.core.dtypes import DType
+from functrace.core.errors import ShapeError, located
+from functrace.core.tracing import Linear, Primitive
+from functrace.core.types import ArrayType, Shape
+
+Axes = tuple[int, ...]
+Padding = tuple[tuple[int, int, int], ...]  # for each axis: before, after, between elements
+
+
+def require_shapes(condition: bool, problem: str, *advice: str) -> None:
+    if not condition:
+        raise ShapeError(located(problem, *advice))
+
+
+def shifted(axes: Sequence[int]) -> Axes:
+    """The same axes once a batch axis stands before them."""
+    return tuple(axis + 1 for axis in axes)
+
+
+def replaced(shape: Sequence[Any], axis: int, *lengths: Any) -> tuple[Any, ...]:
+    """`shape` with `lengths` in place of one axis."""
+    return (*shape[:axis], *lengths, *shape[axis + 1 :])
+
+
+iota = Primitive(
+    "iota",
+    infer=lambda *, size, dtype: ArrayType((size,), dtype),
+    impl=lambda xp, *, size, dtype: xp.arange(size).astype(dtype),
+)
+
+
+def _broadcast_type(x: ArrayType, *, shape: Shape) -> ArrayType:
+    fits = x.ndim <= len(shape) and all(a in (1, b) for a, b in zip(x.shape[::-1], shape[::-1]))
+    require_shapes(fits, f"An array of shape {x.shape} cannot be broadcast to shape {shape}.")
+    return x.with_shape(shape)
+
+
+broadcast = Primitive(
+    "broadcast",
+    infer=_broadcast_type,
+    impl=lambda xp, x, *, shape: xp.broadcast_to(x, shape),
+    linear=True,
+    # The transpose pass sums every cotangent down to its operand's shape.
+    transpose=lambda cotangent, x, *, shape: [cotangent],
+    batch=lambda batched, x, *, shape: broadcast_to(
+        align_batched(x, len(shape)), (x.shape[0], *shape)
+    ),
+)
+
+
+def _reshape_type(x: ArrayType, *, shape: Shape) -> ArrayType:
+    if math.prod(shape) != x.size:
+        problem = f"An array of shape {x.shape} cannot be reshaped to {shape}."
+        raise ShapeError(located(problem, f"The new lengths must multiply to {x.size}."))
+    return x.with_shape(shape)
+
+
+reshape = Primitive(
+    "reshape",
+    infer=_reshape_type,
+    impl=lambda xp, x, *, shape: x.reshape(shape),
+    linear=True,
+    transpose=lambda cotangent, x, *, shape: [reshaped(cotangent, x.type.shape)],
+    batch=lambda batched, x, *, shape: reshaped(x, (x.shape[0], *shape)),
+)
+
+
+def inverse_permutation(axes: Sequence[int]) -> Axes:
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+def _transpose_type(x: ArrayType, *, axes: Axes) -> ArrayType:
+    valid = sorted(axes) == list(range(x.ndim))
+    require_shapes(valid, f"{axes} is not a permutation of the axes of a {x} array.")
+    return x.with_shape([x.shape[axis] for axis in axes])
+
+
+transpose = Primitive(
+    "transpose",
+    infer=_transpose_type,
+    impl=lambda xp, x, *, axes: x.transpose(axes),
+    linear=True,
+    transpose=lambda cotangent, x, *, axes: [permuted(cotangent, inverse_permutation(axes))],
+    batch=lambda batched, x, *, axes: permuted(x, (0, *shifted(axes))),
+)
+
+flip: Primitive = Primitive(
+    "flip",
+    infer=lambda x, *, axes: x,
+    impl=lambda xp, x, *, axes: xp.flip(x, axes) if axes else x,
+    linear=True,
+    transpose=lambda cotangent, x, *, axes: [flip(cotangent, axes=axes)],
+    batch=lambda batched, x, *, axes: flip(x, axes=shifted(axes)),
+)
+
+
+def _slice_type(x: ArrayType, *, starts: Axes, steps: Axes, shape: Shape) -> ArrayType:
+    inside = len(starts) == len(steps) == len(shape) == x.ndim and all(
+        count == 0 or step > 0 and start >= 0 and start + (count - 1) * step < length
+        for start, step, count, length in zip(starts, steps, shape, x.shape)
+    )
+    if not inside:
+        problem = f"A slice of shape {shape} from {starts} by {steps} leaves a {x} array."
+        raise ShapeError(located(problem))
+    return x.with_shape(shape)
+
+
+def _strided(starts: Sequence[int], steps: Sequence[int], shape: Shape) -> tuple[Any, ...]:
+    return (*(np.s_[a : a + n * s : s] for a, s, n in zip(starts, steps, shape)), ...)
+
+
+def _slice_transpose(
+    cotangent: Array, x: Linear, *, starts: Axes, steps: Axes, shape: Shape
+) -> list[Array | None]:
+    if 0 in shape:
+        return [None]
+    padding = tuple(
+        (start, length - start - (count - 1) * step - 1, step - 1)
+        for start, step, count, length in zip(starts, steps, shape, x.type.shape)
+    )
+    return [padded(cotangent, padding)]
+
+
+slice_: Primitive = Primitive(
+    "slice",
+    infer=_slice_type,
+    impl=lambda xp, x, *, starts, steps, shape: x[_strided(starts, steps, shape)],
+    linear=True,
+    transpose=_slice_transpose,
+    batch=lambda batched, x, *, starts, steps, shape: slice_(
+        x, starts=(0, *starts), steps=(1, *steps), shape=(x.shape[0], *shape)
+    ),
+)
+
+
+def _pad_type(x: ArrayType, *, padding: Padding) -> ArrayType:
+    valid = len(padding) == x.ndim and all(min(widths) >= 0 for widths in padding)
+    require_shapes(valid, f"The padding {padding} does not suit a {x} array.")
+    pairs = zip(x.shape, padding)
+    return x.with_shape([a + b + n + max(n - 1, 0) * gap for n, (a, b, gap) in pairs])
+
+
+def _unpadding(padding: Padding) -> tuple[Axes, Axes]:
+    return tuple(widths[0] for widths in padding), tuple(widths[2] + 1 for widths in padding)
+
+
+def _pad_impl(xp: Any, x: Any, *, padding: Padding) -> Any:
+    result = xp.zeros(_pad_type(ArrayType(x.shape, x.dtype), padding=padding).shape, x.dtype)
+    result[_strided(*_unpadding(padding), x.shape)] = x
+    return result
+
+
+def _pad_transpose(cotangent: Array, x: Linear, *, padding: Padding) -> list[Array]:
+    starts, steps = _unpadding(padding)
+    return [slice_(cotangent, starts=starts, steps=steps, shape=x.type.shape)]
+
+
+# Pads with zeros, so that it is linear. Other fill values come from a select.
+pad = Primitive(
+    "pad",
+    infer=_pad_type,
+    impl=_pad_impl,
+    linear=True,
+    transpose=_pad_transpose,
+    batch=lambda batched, x, *, padding: padded(x, ((0, 0, 0), *padding)),
+)
+
+
+def _concat_type(*parts: ArrayType, axis: int) -> ArrayType:
+    outlines = {(part.ndim, replaced(part.shape, axis), part.dtype) for part in parts}
+    if len(outlines) != 1 or not 0 <= axis < parts[0].ndim:
+        problem = f"Cannot concatenate {', '.join(map(str, parts))} along axis {axis}."
+        raise ShapeError(located(problem, "All other axes, and the types, must be equal."))
+    shape = replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    return ArrayType(shape, parts[0].dtype, all(part.weak_type for part in parts))
+
+
+def _concat_transpose(cotangent: Array, *parts: Any, axis: int) -> list[Array | None]:
+    pieces = split(cotangent, axis=axis, sizes=tuple(part.type.shape[axis] for part in parts))
+    return [piece if isinstance(part, Linear) else None for piece, part in zip(pieces, parts)]
+
+
+concat = Primitive(
+    "concat",
+    infer=_concat_type,
+    impl=lambda xp, *parts, axis: xp.concatenate(parts, axis),
+    linear=True,
+    transpose=_concat_transpose,
+    batch=lambda batched, *parts, axis: concatenated(batch_all(batched, parts), axis + 1),
+)
+
+
+def _split_type(x: ArrayType, *, axis: int, sizes: Axes) -> list[ArrayType]:
+    valid = sum(sizes) == x.shape[axis]
+    require_shapes(valid, f"Pieces of lengths {sizes} do not make up axis {axis} of a {x} array.")
+    return [x.with_shape(replaced(x.shape, axis, size)) for size in sizes]
+
+
+def _split_transpose(
+    cotangents: list[Array | None], x: Linear, *, axis: int, sizes: Axes
+) -> list[Array]:
+    pieces = map(or_zeros, cotangents, _split_type(x.type, axis=axis, sizes=sizes))
+    return [concatenated(list(pieces), axis)]
+
+
+def _split_to_slices(x: Array, *, axis: int, sizes: Axes) -> list[Array]:
+    ends = itertools.accumulate(sizes)
+    return [slice_axis(x, axis, end - size, end) for end, size in zip(ends, sizes)]
+
+
+# Slices would do, but their transpose is a sum of padded arrays, and this one's is one concat.
+split: Primitive = Primitive(
+    "split",
+    infer=_split_type,
+    impl=lambda xp, x, *, axis, sizes: xp.split(x, list(itertools.accumulate(sizes))[:-1], axis),
+    linear=True,
+    transpose=_split_transpose,
+    batch=lambda batched, x, *, axis, sizes: split(x, axis=axis + 1, sizes=sizes),
+    decompose=_split_to_slices,
+    multiple_results=True,
+)
+
+
+def broadcast_to(x: Array, shape: Sequence[int]) -> Array:
+    return x if x.shape == tuple(shape) else broadcast(x, shape=tuple(shape))
+
+
+def reshaped(x: Array, shape: Sequence[int]) -> Array:
+    return x if x.shape == tuple(shape) else reshape(x, shape=tuple(shape))
+
+
+def permuted(x: Array, axes: Sequence[int]) -> Array:
+    return x if tuple(axes) == tuple(range(x.ndim)) else transpose(x, axes=tuple(axes))
+
+
+def padded(x: Array, padding: Sequence[tuple[int, int, int]]) -> Array:
+    return pad(x, padding=tuple(padding)) if any(map(any, padding)) else x
+
+
+def concatenated(parts: Sequence[Array], axis: int) -> Array:
+    return parts[0] if len(parts) == 1 and parts[0].ndim else concat(*parts, axis=axis)
+
+
+def stacked(parts: Sequence[Array], axis: int = 0) -> Array:
+    return concatenated([with_unit_axes(part, [axis]) for part in parts], axis)
+
+
+def move_axis(x: Array, source: int, destination: int) -> Array:
+    axes = list(range(x.ndim))
+    axes.insert(destination % x.ndim, axes.pop(source))
+    return permuted(x, axes)
+
+
+def swap_last(x: Array) -> Array:
+    """The transpose of each matrix."""
+    return move_axis(x, -1, -2)
+
+
+def with_unit_axes(x: Array, axes: Sequence[int]) -> Array:
+    """`x` with new axes of length 1, at these positions of the result."""
+    lengths = iter(x.shape)
+    return reshaped(x, [1 if i in axes else next(lengths) for i in range(x.ndim + len(axes))])
+
+
+def slice_axis(x: Array, axis: int, start: int, stop: int, step: int = 1) -> Array:
+    """`x[start:stop:step]` along one axis, for bounds that lie inside it."""
+    count = len(range(start, stop, step))
+    if count == x.shape[axis]:
+        return x
+    starts, steps = replaced([0] * x.ndim, axis, start), replaced([1] * x.ndim, axis, step)
+    return slice_(x, starts=starts, steps=steps, shape=replaced(x.shape, axis, count))
+
+
+def pad_axis(x: Array, axis: int, before: int, after: int, between: int = 0) -> Array:
+    return padded(x, replaced([(0, 0, 0)] * x.ndim, axis, (before, after, between)))
+
+
+def full(shape: Sequence[int], value: Any, dtype: DType, weak: bool = False) -> Array:
+    return broadcast_to(scalar(value, dtype, weak), shape)
+
+
+def zeros(type: ArrayType) -> Array:
+    return full(type.shape, 0, type.dtype, type.weak_type)
+
+
+def or_zeros(x: Array | None, type: ArrayType) -> Array:
+    """A tangent or cotangent, with None made into real zeros."""
+    return zeros(type) if x is None else x
+
+
+def positions(shape: Sequence[int], axis: int, dtype: DType = None) -> Array:
+    """An array of this shape whose every element is its own index along `axis`."""
+    if dtype is None:
+        dtype = dtypes.int32 if shape[axis] < 2**31 else dtypes.int64
+    line = iota(size=shape[axis], dtype=dtype)
+    return broadcast_to(reshaped(line, [shape[axis]] + [1] * (len(shape) - axis - 1)), shape)
+
+
+def align_batched(x: Array, rank: int) -> Array:
+    """Give each item of a batched array `rank` axes, so that it broadcasts as the item would."""
+    return reshaped(x, (x.shape[0], *[1] * (rank + 1 - x.ndim), *x.shape[1:]))
+
+
+def batch_size(batched: Sequence[bool], operands: Sequence[Array]) -> int:
+    return next(x.shape[0] for x, flag in zip(operands, batched) if flag)
+
+
+def batch_all(batched: Sequence[bool], operands: Sequence[Array]) -> list[Array]:
+    """The operands of a batch rule, with the unbatched ones repeated along the batch axis."""
+    size = batch_size(batched, operands)
+    return [x if flag else broadcast_to(x, (size, *x.shape)) for x, flag in zip(operands, batched)]

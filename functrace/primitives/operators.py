@@ -1,0 +1,240 @@
+"""NumPy-style arithmetic on arrays and Python scalars: promotion, then a primitive.
+
+Also attaches these as the operators of `Array`.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import (
+    as_array,
+    dtype_and_weakness,
+    from_numpy,
+    is_array_like,
+    is_python_scalar,
+    scalar,
+)
+from functrace.core.dtypes import BOOL, COMPLEX, INTEGER, DType
+from functrace.core.errors import ShapeError, located
+from functrace.core.settings import config
+from functrace.core.tracing import Tracer
+from functrace.core.types import ArrayType
+from functrace.primitives import elementary
+from functrace.primitives import pointwise as ops
+from functrace.primitives.movement import full
+from functrace.primitives.pointwise import converted, like, select
+
+Binary = Callable[[Any, Any], Array]
+
+
+def cast(x: Any, dtype: DType, weak: bool = False) -> Array:
+    """An array, NumPy array or Python scalar as this type, rounded once from its own precision."""
+    if is_python_scalar(x):
+        lossy = isinstance(x, complex) and dtype not in COMPLEX
+        if not lossy and not (isinstance(x, float) and dtype in INTEGER):
+            return scalar(x, dtype, weak)
+        x = scalar(x, dtypes.complex128 if lossy else dtypes.float64)
+    elif isinstance(x, (np.ndarray, np.generic)):
+        own = dtypes.resolve(x.dtype.newbyteorder("="))
+        x = from_numpy(x, dtype if dtype in dtypes.INEXACT and own not in COMPLEX else own)
+    return converted(as_array(x), dtype, weak)
+
+
+def promote(*operands: Any, to: Callable[[DType], DType] | None = None) -> list[Array]:
+    """The operands as arrays of their common type, which `to` may widen further."""
+    dtype, weak = dtypes.promote(*map(dtype_and_weakness, operands))
+    dtype = to(dtype) if to else dtype
+    if config.numpy_rank_promotion != "allow":
+        _check_ranks(operands)
+    # A weak operand of the right type needs no conversion: the result is strong if any is.
+    return [
+        x if isinstance(x, Array) and x.type.dtype == dtype else cast(x, dtype, weak)
+        for x in operands
+    ]
+
+
+def _check_ranks(operands: tuple[Any, ...]) -> None:
+    shapes = [shape for x in operands if (shape := getattr(x, "shape", ()))]
+    if len(set(map(len, shapes))) > 1:
+        message = located(f"Operands of shapes {shapes} differ in rank (numpy_rank_promotion).")
+        if config.numpy_rank_promotion == "raise":
+            raise ShapeError(message)
+        warnings.warn(message, stacklevel=2)
+
+
+def to_number(dtype: DType) -> DType:
+    """Booleans count as integers."""
+    return dtypes.default_int() if dtype in BOOL else dtype
+
+
+def is_wide_scalar(type: ArrayType) -> bool:
+    """Whether this is the type in which a Python float or complex crosses into a trace."""
+    return type.weak_type and not type.ndim and dtypes.canonicalize(type.dtype) != type.dtype
+
+
+def narrowed(x: Array) -> Array:
+    """How the user sees a traced Python scalar: at the default width, until it meets a wider one."""
+    if not is_wide_scalar(x.type):
+        return x
+    result = converted(x, dtypes.canonicalize(x.dtype), weak=True)
+    if isinstance(result, Tracer):
+        result.wide = x
+    return result
+
+
+def add(x: Any, y: Any) -> Array:
+    x, y = promote(x, y)
+    return ops.or_(x, y) if x.dtype in BOOL else ops.add(x, y)
+
+
+def subtract(x: Any, y: Any) -> Array:
+    return ops.sub(*promote(x, y))
+
+
+def multiply(x: Any, y: Any) -> Array:
+    x, y = promote(x, y)
+    return ops.and_(x, y) if x.dtype in BOOL else ops.mul(x, y)
+
+
+def true_divide(x: Any, y: Any) -> Array:
+    return ops.div(*promote(x, y, to=dtypes.to_inexact))
+
+
+def _truncated_and_wrapped(x: Array, y: Array) -> tuple[Array, Array]:
+    """C's remainder, and where flooring must correct it."""
+    rest = ops.rem(x, y)
+    return rest, (rest != 0) & ((rest < 0) != (y < 0))
+
+
+def remainder(x: Any, y: Any) -> Array:
+    x, y = promote(x, y, to=to_number)
+    if x.dtype in INTEGER:
+        y = select(y == 0, like(y, 1), y)
+    rest, wrapped = _truncated_and_wrapped(x, y)
+    return select(wrapped, rest + y, rest)
+
+
+def floor_divide(x: Any, y: Any) -> Array:
+    x, y = promote(x, y, to=to_number)
+    rest, wrapped = _truncated_and_wrapped(x, y)
+    if x.dtype in INTEGER:
+        quotient = ops.div(x, y)
+        return select(wrapped, quotient - 1, quotient)
+    quotient = ops.round_((x - rest) / y)
+    return select(wrapped, quotient - 1, quotient)
+
+
+def divmod_(x: Any, y: Any) -> tuple[Array, Array]:
+    return floor_divide(x, y), remainder(x, y)
+
+
+def power(x: Any, y: Any) -> Array:
+    if isinstance(y, (int, np.integer)) and not isinstance(y, bool):
+        (x,) = promote(x, to=to_number)
+        if y < 0 and x.dtype in INTEGER:
+            problem = f"An integer array cannot be raised to the negative power {y}."
+            raise TypeError(located(problem, "Convert it to a floating type first."))
+        if y == 0:
+            return full(x.shape, 1, x.dtype, x.weak_type)
+        if x.dtype in INTEGER or abs(y) <= 16:  # each further squaring doubles the error
+            return elementary.integer_pow(x, exponent=int(y))
+        y = int(y)
+    small_whole = type(y) is float and y in (1.0, 2.0, 3.0, 4.0)
+    x, exponent = promote(x, y, to=to_number)
+    if x.dtype in INTEGER:
+        return elementary.integer_array_power(x, exponent)
+    if small_whole:
+        return elementary.integer_pow(x, exponent=int(y))
+    return elementary.pow_(x, exponent)
+
+
+def _ordering(primitive: Callable[[Array, Array], Array]) -> Binary:
+    def compare(x: Any, y: Any) -> Array:
+        x, y = promote(x, y)
+        if x.dtype not in COMPLEX:
+            return primitive(x, y)
+        a, b = ops.real(x), ops.real(y)
+        return select(a == b, primitive(ops.imag(x), ops.imag(y)), primitive(a, b))
+
+    return compare
+
+
+def _promoting(primitive: Any, to: Callable[[DType], DType] | None = None) -> Binary:
+    return lambda x, y: primitive(*promote(x, y, to=to))
+
+
+equal, not_equal = _promoting(ops.eq), _promoting(ops.ne)
+less, less_equal, greater, greater_equal = map(_ordering, (ops.lt, ops.le, ops.gt, ops.ge))
+bitwise_and, bitwise_or, bitwise_xor = map(_promoting, (ops.and_, ops.or_, ops.xor))
+left_shift = _promoting(ops.shift_left, to_number)
+right_shift = _promoting(ops.shift_right, to_number)
+
+
+def absolute(x: Any) -> Array:
+    x = as_array(x)
+    return x if x.dtype.kind in "ub" else ops.abs_(x)
+
+
+def where(condition: Any, x: Any, y: Any) -> Array:
+    return select(cast(condition, dtypes.bool_), *promote(x, y))
+
+
+def _in_double_precision(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Arithmetic among traced Python scalars keeps double precision, as it would untraced."""
+
+    def apply(*operands: Any) -> Any:
+        for x in operands:
+            if x.wide is None if type(x) is Tracer else not is_python_scalar(x):
+                return function(*operands)
+        result = function(*(x.wide if type(x) is Tracer else x for x in operands))
+        return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
+
+    return apply
+
+
+def attach_operator(name: str, function: Callable[..., Any], *, reflected: bool = True) -> None:
+    """Make `function` the binary operator `__name__` of Array."""
+
+    def forward(x: Array, y: Any) -> Any:
+        if is_array_like(y):
+            return function(x, y)
+        if isinstance(y, (list, tuple)):  # Python would answer == by identity, and * by repeating
+            as_array(y, "The other operand")
+        return NotImplemented
+
+    def backward(x: Array, y: Any) -> Any:
+        return function(y, x) if is_array_like(y) else NotImplemented
+
+    setattr(Array, f"__{name}__", forward)
+    if reflected:
+        setattr(Array, f"__r{name}__", backward)
+
+
+_ARITHMETIC = {
+    "add": add,
+    "sub": subtract,
+    "mul": multiply,
+    "truediv": true_divide,
+    "floordiv": floor_divide,
+    "mod": remainder,
+    "divmod": divmod_,
+    "pow": power,
+}
+_BITWISE = {"and": bitwise_and, "or": bitwise_or, "xor": bitwise_xor}
+_BITWISE |= {"lshift": left_shift, "rshift": right_shift}
+_COMPARISONS = {"eq": equal, "ne": not_equal, "lt": less, "le": less_equal}
+_COMPARISONS |= {"gt": greater, "ge": greater_equal}
+for _name, _function in _ARITHMETIC.items():
+    attach_operator(_name, _in_double_precision(_function))  # type: ignore[arg-type]
+for _name, _binary in _BITWISE.items():
+    attach_operator(_name, _binary)
+for _name, _binary in _COMPARISONS.items():
+    attach_operator(_name, _in_double_precision(_binary), reflected=False)
+for _name, _unary in {"neg": ops.neg, "abs": absolute, "pos": lambda x: x}.items():
+    setattr(Array, f"__{_name}__", _in_double_precision(_unary))  # type: ignore[arg-type]
+setattr(Array, "__invert__", lambda x: ops.not_(x))  # noqa: B010

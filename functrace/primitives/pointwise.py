@@ -1,0 +1,383 @@
+"""Pointwise primitives: arithmetic, comparisons, bits and conversions.
+
+Operands share one element type and broadcast as in NumPy. The passes widen a tangent to the
+result's shape and sum a cotangent down to its operand's, so the rules here ignore shapes.
+
+For complex numbers a cotangent is transposed without conjugation, as in JAX.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import scalar
+from functrace.core.dtypes import ANY, BOOL, COMPLEX, FLOATING, HALF, INTEGER, NUMBER, REAL, DType
+from functrace.core.errors import NotLinearError, located
+from functrace.core.tracing import Linear, Primitive
+from functrace.core.types import ArrayType, broadcast_shapes
+from functrace.primitives.movement import align_batched
+
+Rule = Callable[..., Any]
+
+
+def _common_shape(name: str, types: Sequence[ArrayType]) -> tuple[int, ...]:
+    shape = types[0].shape
+    if all(other.shape == shape or not other.ndim for other in types):
+        return shape
+    return broadcast_shapes(*(type.shape for type in types), name=name)
+
+
+def pointwise(
+    name: str,
+    accepts: frozenset[DType],
+    impl: Rule,
+    jvp: Sequence[Rule | None] = (),
+    *,
+    result: Callable[[DType], DType] | None = None,
+    infer: Rule | None = None,
+    exact: bool = False,
+    **rules: Any,
+) -> Primitive:
+    """Declare a pointwise primitive.
+
+    `jvp` has a rule `(tangent, out, *operands, **params)` for each operand; none sees a zero
+    tangent, and None stands for a zero derivative. `result` maps the operands' element type to
+    the result's. Half precision is computed in float32 and rounded, unless `impl` is `exact`.
+    """
+
+    def infer_type(*types: ArrayType, **params: Any) -> ArrayType:
+        dtype = types[0].dtype
+        if dtype not in accepts or any(other.dtype != dtype for other in types):
+            listed = " and ".join(str(type.dtype) for type in types)
+            raise TypeError(located(f"{name} does not accept {listed}.", "Use .astype(...)."))
+        dtype = result(dtype) if result else dtype
+        weak = dtype != dtypes.bool_ and all(type.weak_type for type in types)
+        return ArrayType(_common_shape(name, types), dtype, weak)
+
+    def rounded_impl(xp: Any, *buffers: Any, **params: Any) -> Any:
+        if buffers[0].dtype in HALF:
+            buffers = tuple(buffer.astype(np.float32) for buffer in buffers)
+        return impl(xp, *buffers, **params)
+
+    def sum_of_partials(tangents: list[Any], out: Array, *operands: Array, **params: Any) -> Any:
+        terms = [
+            rule(tangent, out, *operands, **params)
+            for rule, tangent in zip(jvp, tangents)
+            if rule and tangent is not None
+        ]
+        return functools.reduce(add, terms) if terms else None
+
+    def batch(batched: Sequence[bool], *operands: Array, **params: Any) -> Array:
+        rank = max(x.ndim - flag for x, flag in zip(operands, batched))
+        aligned = [align_batched(x, rank) if flag else x for x, flag in zip(operands, batched)]
+        return primitive(*aligned, **params)
+
+    rules = {"jvp": rules.pop("joint_jvp", sum_of_partials), "batch": batch, **rules}
+    evaluate = impl if exact else rounded_impl
+    primitive = Primitive(name, infer or infer_type, evaluate, pointwise=True, **rules)
+    return primitive
+
+
+def ufunc(name: str) -> Rule:
+    """The eager form of a function that NumPy and CuPy both have."""
+    return lambda xp, *buffers: getattr(xp, name)(*buffers)
+
+
+def like(x: Array, value: Any) -> Array:
+    """A scalar of the same element type as `x`."""
+    return scalar(value, x.dtype, x.weak_type)
+
+
+def converted(x: Array, dtype: DType, weak: bool = False) -> Array:
+    """`x` with this element type and weakness."""
+    if x.dtype == dtype and x.weak_type == weak:
+        return x
+    wide = getattr(x, "wide", None) if dtype in (dtypes.float64, dtypes.complex128) else None
+    return convert(x if wide is None else wide, dtype=dtype, weak=weak)
+
+
+def _only_linear(operands: Sequence[Any], *cotangents: Callable[[], Array]) -> list[Array | None]:
+    return [make() if isinstance(x, Linear) else None for x, make in zip(operands, cotangents)]
+
+
+def require_known(name: str, *operands: Any) -> None:
+    """In a transpose rule: raise if the operation is not linear in these operands."""
+    if any(isinstance(x, Linear) for x in operands):
+        raise NotLinearError(
+            located(f"Cannot transpose a function that is not linear: see {name}.")
+        )
+
+
+def _mul_transpose(cotangent: Array, x: Any, y: Any) -> list[Array | None]:
+    require_known("mul", y if isinstance(x, Linear) else x)
+    return _only_linear((x, y), lambda: mul(cotangent, y), lambda: mul(x, cotangent))
+
+
+def _div_transpose(cotangent: Array, x: Any, y: Any) -> list[Array | None]:
+    require_known("div", y)
+    return [div(cotangent, y), None]
+
+
+def _integer_rem(xp: Any, x: Any, y: Any) -> Any:
+    """The remainder has the sign of x; x % 0 is x."""
+    harmless = (y == 0) | (y == -1) if y.dtype.kind == "i" else y == 0
+    y_safe = xp.where(harmless, xp.ones_like(y), y)
+    floored = x % y_safe
+    truncated = xp.where((floored != 0) & ((x < 0) != (y_safe < 0)), floored - y_safe, floored)
+    return xp.where(y == 0, x, truncated)
+
+
+def _div_impl(xp: Any, x: Any, y: Any) -> Any:
+    """Integers round towards zero; x / 0 has all bits set."""
+    if x.dtype not in INTEGER:
+        return x / y
+    quotient = (x - _integer_rem(xp, x, y)) // xp.where(y == 0, xp.ones_like(y), y)
+    return xp.where(y == 0, ~xp.zeros_like(y), quotient)
+
+
+add: Primitive = pointwise(
+    "add",
+    NUMBER,
+    ufunc("add"),
+    [lambda t, out, x, y: t, lambda t, out, x, y: t],
+    transpose=lambda t, x, y: _only_linear((x, y), lambda: t, lambda: t),
+)
+neg: Primitive = pointwise(
+    "neg", NUMBER, ufunc("negative"), linear=True, transpose=lambda t, x: [neg(t)]
+)
+sub: Primitive = pointwise(
+    "sub",
+    NUMBER,
+    ufunc("subtract"),
+    [lambda t, out, x, y: t, lambda t, out, x, y: neg(t)],
+    transpose=lambda t, x, y: _only_linear((x, y), lambda: t, lambda: neg(t)),
+)
+mul: Primitive = pointwise(
+    "mul",
+    NUMBER,
+    ufunc("multiply"),
+    [lambda t, out, x, y: mul(t, y), lambda t, out, x, y: mul(x, t)],
+    transpose=_mul_transpose,
+)
+div: Primitive = pointwise(
+    "div",
+    NUMBER,
+    _div_impl,
+    # Not -x / y**2: the square can overflow or vanish when the derivative does not.
+    [lambda t, out, x, y: div(t, y), lambda t, out, x, y: mul(t, neg(div(out, y)))],
+    transpose=_div_transpose,
+)
+rem = pointwise(
+    "rem",
+    REAL,
+    lambda xp, x, y: _integer_rem(xp, x, y) if x.dtype in INTEGER else xp.fmod(x, y),
+    [lambda t, out, x, y: t, lambda t, out, x, y: -t * round_((x - out) / y)],
+)
+
+
+def _extremum_rules(wins: Callable[[Array, Array], Array]) -> list[Rule]:
+    """The winner takes the tangent, and a tie shares it evenly."""
+
+    def share(t: Array, x: Array, y: Array) -> Array:
+        return select(wins(x, y), t, select(eq(x, y), t * 0.5, like(t, 0)))
+
+    return [lambda t, out, x, y: share(t, x, y), lambda t, out, x, y: share(t, y, x)]
+
+
+maximum = pointwise("max", REAL | BOOL, ufunc("maximum"), _extremum_rules(lambda x, y: gt(x, y)))
+minimum = pointwise("min", REAL | BOOL, ufunc("minimum"), _extremum_rules(lambda x, y: lt(x, y)))
+
+
+def _abs_jvp(t: Array, out: Array, x: Array) -> Array:
+    if x.dtype in COMPLEX:
+        return real(t * conj(x / select(out == 0, like(out, 1), out)))
+    return select(x >= 0, t, -t)
+
+
+def _sign_impl(xp: Any, x: Any) -> Any:
+    return xp.where((x == 0) | (x != x), x, xp.sign(x))
+
+
+abs_ = pointwise("abs", NUMBER, ufunc("absolute"), [_abs_jvp], result=dtypes.to_real)
+sign = pointwise("sign", REAL, _sign_impl)
+floor = pointwise("floor", FLOATING, ufunc("floor"))
+ceil = pointwise("ceil", FLOATING, ufunc("ceil"))
+round_: Primitive = pointwise("round", FLOATING, ufunc("rint"))  # ties go to the even neighbour
+
+
+def _comparison(name: str, function: str, accepts: frozenset[DType]) -> Primitive:
+    return pointwise(name, accepts, ufunc(function), result=lambda dtype: dtypes.bool_)
+
+
+eq, ne = _comparison("eq", "equal", ANY), _comparison("ne", "not_equal", ANY)
+lt, le = _comparison("lt", "less", REAL | BOOL), _comparison("le", "less_equal", REAL | BOOL)
+
+
+def gt(x: Array, y: Array) -> Array:
+    return lt(y, x)
+
+
+def ge(x: Array, y: Array) -> Array:
+    return le(y, x)
+
+
+and_ = pointwise("and", INTEGER | BOOL, ufunc("bitwise_and"))
+or_ = pointwise("or", INTEGER | BOOL, ufunc("bitwise_or"))
+xor = pointwise("xor", INTEGER | BOOL, ufunc("bitwise_xor"))
+not_ = pointwise("not", INTEGER | BOOL, ufunc("invert"))
+
+
+def _shift(xp: Any, x: Any, count: Any, *, left: bool) -> Any:
+    """A count that is negative, or the width or more, shifts everything out."""
+    last = x.dtype.type(8 * x.dtype.itemsize - 1)
+    inside = (count >= 0) & (count <= last)
+    moved = (xp.left_shift if left else xp.right_shift)(x, xp.where(inside, count, last))
+    return moved if not left and x.dtype.kind == "i" else xp.where(inside, moved, x.dtype.type(0))
+
+
+shift_left = pointwise("shift_left", INTEGER, functools.partial(_shift, left=True))
+# Arithmetic for signed types, logical for unsigned ones.
+shift_right = pointwise("shift_right", INTEGER, functools.partial(_shift, left=False))
+
+
+def _select_type(condition: ArrayType, x: ArrayType, y: ArrayType) -> ArrayType:
+    if condition.dtype != dtypes.bool_ or x.dtype != y.dtype:
+        problem = f"select needs a boolean and two equal types, not {condition}, {x} and {y}."
+        raise TypeError(located(problem))
+    shape = _common_shape("select", (condition, x, y))
+    return ArrayType(shape, x.dtype, x.weak_type and y.weak_type)
+
+
+def _select_jvp(tangents: list[Any], out: Array, condition: Array, x: Array, y: Array) -> Array:
+    return select(condition, *(like(out, 0) if t is None else t for t in tangents[1:]))
+
+
+def _select_transpose(t: Array, condition: Any, x: Any, y: Any) -> list[Array | None]:
+    require_known("select", condition)
+    taken = lambda: select(condition, t, like(t, 0))
+    return [None, *_only_linear((x, y), taken, lambda: select(condition, like(t, 0), t))]
+
+
+select: Primitive = pointwise(
+    "select",
+    ANY,
+    ufunc("where"),
+    infer=_select_type,
+    exact=True,
+    joint_jvp=_select_jvp,
+    transpose=_select_transpose,
+)
+
+
+def _convert_type(x: ArrayType, *, dtype: DType, weak: bool) -> ArrayType:
+    if (x.dtype is dtypes.KEY) != (dtype is dtypes.KEY):
+        problem = f"Cannot convert {x.dtype} to {dtype}."
+        raise TypeError(located(problem, "Use random.key_data or random.wrap_key_data."))
+    return ArrayType(x.shape, dtype, weak)
+
+
+def _convert_impl(xp: Any, x: Any, *, dtype: DType, weak: bool) -> Any:
+    """Floats saturate on the way to integers, and NaN gives 0."""
+    if x.dtype in COMPLEX and dtype in REAL:
+        x = x.real
+    if x.dtype == dtypes.storage(dtype):
+        return x
+    if x.dtype in HALF or dtype == dtypes.bfloat16:
+        x = x.astype(np.float32)
+    if x.dtype in FLOATING and dtype in INTEGER:
+        least, greatest = dtypes.limits(dtype)
+        too_great = x >= float(greatest + 1)
+        inside = xp.where(too_great | (x != x), x.dtype.type(0), xp.maximum(x, float(least)))
+        return xp.where(too_great, dtype.type(greatest), inside.astype(dtype))
+    return x.astype(dtype)
+
+
+convert: Primitive = pointwise(
+    "convert",
+    ANY,
+    _convert_impl,
+    infer=_convert_type,
+    exact=True,
+    linear=True,
+    transpose=lambda t, x, *, dtype, weak: [converted(t, x.type.dtype, x.type.weak_type)],
+)
+
+
+def _bitcast_type(x: ArrayType, *, dtype: DType) -> ArrayType:
+    if x.dtype.itemsize != dtype.itemsize or {x.dtype, dtype} & (BOOL | COMPLEX):
+        raise TypeError(located(f"Cannot reinterpret the bits of {x.dtype} as {dtype}."))
+    return ArrayType(x.shape, dtype)
+
+
+bitcast = pointwise(
+    "bitcast",
+    ANY,
+    lambda xp, x, *, dtype: x.view(dtypes.storage(dtype)),
+    infer=_bitcast_type,
+    exact=True,
+)
+
+stop_gradient = pointwise("stop_gradient", ANY, lambda xp, x: x, exact=True, decompose=lambda x: x)
+
+
+def _complex_impl(xp: Any, x: Any, y: Any) -> Any:
+    result = xp.empty(np.broadcast_shapes(x.shape, y.shape), dtypes.to_complex(x.dtype))
+    result.real, result.imag = x, y
+    return result
+
+
+complex_: Primitive = pointwise(
+    "complex",
+    FLOATING - HALF,
+    _complex_impl,
+    result=dtypes.to_complex,
+    linear=True,
+    transpose=lambda t, x, y: _only_linear((x, y), lambda: real(t), lambda: neg(imag(t))),
+)
+real: Primitive = pointwise(
+    "real",
+    COMPLEX,
+    lambda xp, x: x.real,
+    result=dtypes.to_real,
+    linear=True,
+    transpose=lambda t, x: [complex_(t, like(t, 0))],
+)
+imag: Primitive = pointwise(
+    "imag",
+    COMPLEX,
+    lambda xp, x: x.imag,
+    result=dtypes.to_real,
+    linear=True,
+    transpose=lambda t, x: [complex_(like(t, 0), neg(t))],
+)
+
+
+def conj(x: Array) -> Array:
+    """The complex conjugate; a real array is its own."""
+    return complex_(real(x), neg(imag(x))) if x.dtype in COMPLEX else x
+
+
+def threefry_rounds(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Threefry-2x32 with 20 rounds (Salmon et al., 2011), on anything that acts as uint32."""
+    schedule = (key[0], key[1], key[0] ^ key[1] ^ 0x1BD11BDA)
+    a, b = counter[0] + key[0], counter[1] + key[1]
+    for group in range(1, 6):
+        for distance in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            a = a + b
+            b = (b << distance | b >> 32 - distance) ^ a
+        a, b = a + schedule[group % 3], b + (schedule[(group + 1) % 3] + group)
+    return a, b
+
+
+def _threefry_impl(xp: Any, key: Any, counter: Any) -> Any:
+    words = [((x >> 32).astype(np.uint32), x.astype(np.uint32)) for x in (key, counter)]
+    high, low = threefry_rounds(*words)
+    return high.astype(np.uint64) << 32 | low.astype(np.uint64)
+
+
+# Hashes a counter under a key. Each of the three holds two 32-bit words, high word first.
+threefry = pointwise("threefry", frozenset([dtypes.uint64]), _threefry_impl)

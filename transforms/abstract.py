@@ -1,0 +1,109 @@
+"""Tracing a function for its types or its program, without running it."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from functrace.core import dtypes, trees
+from functrace.core.array import Array
+from functrace.core.conversion import dtype_and_weakness, is_array_like
+from functrace.core.errors import located
+from functrace.core.types import ArrayType
+from functrace.transforms.staging import Staged, by_position, leaf_name, name_of, stage, wraps
+
+
+class ShapeDtypeStruct:
+    """A shape and an element type, standing in for an array that has no data."""
+
+    __slots__ = ("dtype", "shape", "sharding", "weak_type")
+
+    def __init__(
+        self, shape: Sequence[int], dtype: Any, *, sharding: Any = None, weak_type: bool = False
+    ) -> None:
+        self.shape, self.weak_type, self.sharding = tuple(shape), weak_type, sharding
+        self.dtype = dtypes.resolve(dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("A scalar has no len().")
+        return self.shape[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShapeDtypeStruct) and leaf_type(self) is leaf_type(other)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
+
+    def __repr__(self) -> str:
+        weak = ", weak_type=True" if self.weak_type else ""
+        return f"ShapeDtypeStruct(shape={self.shape}, dtype={self.dtype.name}{weak})"
+
+
+def leaf_type(leaf: Any) -> ArrayType:
+    """The type of an array, a scalar, or anything else that has a shape and a dtype."""
+    if isinstance(leaf, Array):
+        return leaf.type
+    if is_array_like(leaf):
+        return ArrayType(tuple(getattr(leaf, "shape", ())), *dtype_and_weakness(leaf))
+    if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
+        weak = getattr(leaf, "weak_type", False)
+        return ArrayType(tuple(leaf.shape), dtypes.resolve(leaf.dtype), weak)
+    problem = f"Expected an array, a scalar or a ShapeDtypeStruct, not {type(leaf).__name__}."
+    raise TypeError(located(problem, "Close over other arguments with functools.partial."))
+
+
+def _stage_abstractly(
+    transform: str,
+    fun: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    static: Sequence[int] = (),
+) -> Staged:
+    fixed = {position % len(args): args[position] for position in static}
+    traced = tuple(None if position in fixed else arg for position, arg in enumerate(args))
+    leaves, tree = trees.flatten((traced, kwargs))
+
+    def flat(*inputs: Array) -> Any:
+        args, kwargs = tree.unflatten(inputs)
+        return fun(*(fixed.get(position, arg) for position, arg in enumerate(args)), **kwargs)
+
+    describe = functools.partial(leaf_name, fun, by_position(traced, kwargs))
+    return stage(flat, list(map(leaf_type, leaves)), f"{transform} of `{name_of(fun)}`", describe)
+
+
+def result_shapes(staged: Staged) -> Any:
+    types = staged.program.output_types
+    return staged.tree.unflatten(
+        [ShapeDtypeStruct(type.shape, type.dtype, weak_type=type.weak_type) for type in types]
+    )
+
+
+def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The shapes and types of `fun(*args, **kwargs)`, found without computing anything."""
+    return result_shapes(_stage_abstractly("eval_shape", fun, args, kwargs))
+
+
+def make_jaxpr(
+    fun: Callable[..., Any], static_argnums: int | Sequence[int] = (), return_shape: bool = False
+) -> Callable[..., Any]:
+    """A function that returns the program that `fun` traces to, for printing.
+
+    Arrays that `fun` closes over appear as its first inputs.
+    """
+    static = [static_argnums] if isinstance(static_argnums, int) else static_argnums
+
+    @wraps(fun)
+    def make_program(*args: Any, **kwargs: Any) -> Any:
+        staged = _stage_abstractly("make_jaxpr", fun, args, kwargs, static)
+        return (staged.program, result_shapes(staged)) if return_shape else staged.program
+
+    return make_program

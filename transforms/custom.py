@@ -1,0 +1,471 @@
+"""Functions with a derivative rule of their own: custom_jvp and custom_vjp.
+
+Both become a `custom_call`, whose `rule(primals, tangents)` returns results and their tangents.
+The rule of a custom_vjp runs `fwd` and emits a `linear_call` whose transpose is `bwd`.
+
+A rule is Python code that runs only when a derivative is taken. By then the tracers that it closes
+over are dead. So each call first rehearses the rule to find them, makes them operands, and lets
+the operands stand in for them when the rule runs for real.
+"""
+
+import contextlib
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from functrace.core import dtypes, trees
+from functrace.core.array import Array
+from functrace.core.conversion import as_array
+from functrace.core.errors import NotLinearError, located
+from functrace.core.program import Equation, Program, Var
+from functrace.core.tracing import Input, Linear, Tracer, interpret, state, trace, trace_closed
+from functrace.core.trees import Tree
+from functrace.core.types import ArrayType
+from functrace.primitives.calls import custom_call, linear_call
+from functrace.primitives.movement import broadcast_to, or_zeros
+from functrace.primitives.operators import cast
+from functrace.primitives.pointwise import add
+from functrace.primitives.reductions import sum_over
+from functrace.transforms.batching import BATCH_RULES, Axis, batch_program, evaluate_batched
+from functrace.transforms.forward import (
+    JVP_RULES,
+    Flags,
+    Tangents,
+    evaluate_jvp,
+    flagged,
+    presence,
+    present,
+    spread,
+)
+from functrace.transforms.staging import name_of, stage, wraps
+from functrace.transforms.transpose import TRANSPOSE_RULES, evaluate_transpose
+
+Rule = Callable[[Sequence[Array], Tangents], tuple[Sequence[Array], Tangents]]
+
+
+class _Rehearsal(threading.local):
+    active = False
+
+
+_rehearsal = _Rehearsal()
+
+
+def is_float0(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype == dtypes.float0
+
+
+class _Closure:
+    """Lets operands stand in for the tracers that a rule closes over."""
+
+    def __init__(self, captured: Sequence[Array]) -> None:
+        places = {x.var: i for i, x in enumerate(captured) if isinstance(x, Tracer)}
+        # Inside another rule, the Python code still names the tracers that were replaced there.
+        self.constants: dict[Var, Array] = {}
+        for dead, living in state.substitutes.items():
+            if not isinstance(living, Tracer):
+                self.constants[dead] = living
+            elif living.var in places:
+                places[dead] = places[living.var]
+        self.places, self.count = places, len(captured)
+
+    @contextlib.contextmanager
+    def bound_to(self, operands: Sequence[Array]) -> Iterator[None]:
+        outer = state.substitutes
+        mine = {var: operands[place] for var, place in self.places.items()}
+        living = {v: x for v, x in mine.items() if not isinstance(x, Tracer) or x.var is not v}
+        state.substitutes = {**outer, **self.constants, **living}
+        try:
+            yield
+        finally:
+            state.substitutes = outer
+
+
+def _tracers_read_by(rehearse: Callable[..., None], types: Sequence[ArrayType]) -> list[Array]:
+    def quietly(*arguments: Array) -> list[Array]:
+        # A rule that fails here fails again if it is ever needed, and the user sees it then.
+        with contextlib.suppress(Exception):
+            rehearse(*arguments)
+        return []
+
+    _rehearsal.active = True
+    try:
+        return [x for x in trace(quietly, types).captures if isinstance(x, Tracer)]
+    finally:
+        _rehearsal.active = False
+
+
+def _user_tangent(tangent: Array | None, type: ArrayType) -> Any:
+    if type.dtype not in dtypes.INEXACT:
+        return np.zeros(type.shape, dtypes.float0)
+    return or_zeros(tangent, type)
+
+
+def _conform(what: str, values: Any, tree: Tree, types: Sequence[ArrayType]) -> list[Any]:
+    """Flatten what a rule returned. None is a zero, and may stand for a whole subtree."""
+    try:
+        leaves = trees.expand_prefix(values, tree)
+        given = trees.leaves(values)
+        if len(given) != len(present(leaves)):
+            raise ValueError
+    except ValueError:
+        found = trees.flatten(values)[1]
+        raise TypeError(located(f"{what} must have the structure {tree}, not {found}.")) from None
+    conformed: list[Array | None] = []
+    for position, (leaf, type) in enumerate(zip(leaves, types)):
+        if leaf is None or is_float0(leaf):
+            conformed.append(None)
+            continue
+        found_type = as_array(leaf).type
+        if found_type.shape != type.shape and not (found_type.weak_type and not found_type.ndim):
+            path = trees.leaf_paths(tree)[position]
+            raise TypeError(located(f"{what}{path} must have type {type}, not {found_type}."))
+        value = cast(leaf, type.dtype, type.weak_type)
+        conformed.append(_living(broadcast_to(value, type.shape)))
+    return conformed
+
+
+def _only_inexact(tangents: Tangents) -> list[Array | None]:
+    return [t if t is not None and t.dtype in dtypes.INEXACT else None for t in tangents]
+
+
+class _Call:
+    """One call of a custom function: its arguments' structure, and its result's."""
+
+    def __init__(
+        self, static: Mapping[int, Any], in_tree: Tree, out_tree: Tree, body: Program
+    ) -> None:
+        self.static, self.in_tree, self.out_tree = static, in_tree, out_tree
+        self.out_types = body.output_types
+        self.closure = _Closure([])
+
+    def results(self, what: str, values: Any) -> list[Array]:
+        return _conform(what, values, self.out_tree, self.out_types)
+
+
+def _merge(static: Mapping[int, Any], dynamic: Sequence[Any]) -> list[Any]:
+    remaining = iter(dynamic)
+    return [
+        static[i] if i in static else next(remaining) for i in range(len(static) + len(dynamic))
+    ]
+
+
+class _CustomFunction:
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        nondiff_argnums: Sequence[int] = (),
+        nondiff_argnames: Sequence[str] = (),
+    ) -> None:
+        wraps(fun)(self)
+        self._fun = fun
+        named = [list(inspect.signature(fun).parameters).index(name) for name in nondiff_argnames]
+        self._nondiff = sorted({*nondiff_argnums, *named})
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def _apply_rule(
+        self, call: _Call, captured: Sequence[Array], primals: Sequence[Array], tangents: Tangents
+    ) -> tuple[Sequence[Array], Tangents]:
+        raise NotImplementedError
+
+    def _positional(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+        """Rules take every argument by position, defaults included."""
+        try:
+            bound = inspect.signature(self._fun, follow_wrapped=False).bind(*args, **kwargs)
+        except ValueError:  # a builtin with no signature
+            return args
+        bound.apply_defaults()
+        if passed := [name for name in bound.kwargs if name in kwargs]:
+            problem = f"`{name_of(self._fun)}` has a custom rule, so {passed} must be positional."
+            raise TypeError(located(problem))
+        return bound.args
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args = self._positional(args, kwargs)
+        static = {position: args[position] for position in self._nondiff}
+        leaves, in_tree = trees.flatten(tuple(x for i, x in enumerate(args) if i not in static))
+        primals = [as_array(leaf, f"An argument of `{name_of(self._fun)}`") for leaf in leaves]
+        flat = lambda *inputs: self._fun(*_merge(static, in_tree.unflatten(inputs)))
+        if state.trace is None or _rehearsal.active:
+            return flat(*primals)
+
+        name = f"the custom function `{name_of(self._fun)}`"
+        body, captured, out_tree = stage(flat, [Input(x.type, x) for x in primals], name)
+        call, in_types = _Call(static, in_tree, out_tree, body), [x.type for x in primals]
+
+        def rehearse(*inputs: Array) -> None:
+            self._apply_rule(call, [], inputs, _only_inexact(inputs))
+
+        known = {x.var for x in captured if isinstance(x, Tracer)}
+        extra = [x for x in _tracers_read_by(rehearse, in_types) if x.var not in known]
+        unread = tuple(Var(x.type) for x in extra)
+        body = Program(unread + body.inputs, body.equations, body.outputs)
+        call.closure = _Closure(extra + captured)
+        rule = functools.partial(self._rule, call, body)
+        rule.__name__ = name_of(self._fun)  # type: ignore[attr-defined]
+        return out_tree.unflatten(custom_call(*extra, *captured, *primals, body=body, rule=rule))
+
+    def _rule(
+        self, call: _Call, body: Program, primals: Sequence[Array], tangents: Tangents
+    ) -> tuple[Sequence[Array], Tangents]:
+        count = call.closure.count
+        terms = []
+        if any(presence(tangents[:count])):  # the rule says nothing of closed-over values
+            others = [None] * (len(primals) - count)
+            results, by_body = evaluate_jvp(body, primals, [*tangents[:count], *others])
+            terms.append(by_body)
+        if any(presence(tangents[count:])):
+            with call.closure.bound_to(primals):
+                results, by_rule = self._apply_rule(
+                    call, primals[:count], primals[count:], tangents[count:]
+                )
+            terms.append(_only_inexact(by_rule))
+        sums = [present(parts) for parts in zip(*terms)]
+        return results, [functools.reduce(add, parts) if parts else None for parts in sums]
+
+
+class custom_jvp(_CustomFunction):
+    """A function whose forward derivative is given by a rule. Reverse mode transposes that rule.
+
+    >>> @custom_jvp
+    ... def square(x):
+    ...     return x * x
+    >>> @square.defjvp
+    ... def square_jvp(primals, tangents):
+    ...     return square(*primals), 2 * primals[0] * tangents[0]
+
+    Arguments in `nondiff_argnums` may be any Python value, and go first to the rule.
+    """
+
+    _jvp: Callable[..., Any] | None = None
+
+    def defjvp(self, jvp: Callable[..., Any], symbolic_zeros: bool = False) -> Callable[..., Any]:
+        """Set the rule `jvp(*nondiff, primals, tangents) -> (result, its tangent)`."""
+        if symbolic_zeros:
+            raise NotImplementedError(located("symbolic_zeros=True is not supported."))
+        self._jvp = jvp
+        return jvp
+
+    def defjvps(self, *jvps: Callable[..., Any] | None) -> None:
+        """Set a rule `(tangent, result, *primals)` for each argument; None is a zero derivative."""
+        if self._nondiff:
+            raise TypeError(located("defjvps cannot be used with nondiff_argnums."))
+
+        def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+            result = self(*primals)
+            terms = [rule(t, result, *primals) for rule, t in zip(jvps, tangents) if rule]
+            total = lambda *parts: functools.reduce(lambda a, b: a + b, parts)
+            return result, trees.map_leaves(total, *terms) if terms else None
+
+        self.defjvp(jvp)
+
+    def _apply_rule(
+        self, call: _Call, captured: Sequence[Array], primals: Sequence[Array], tangents: Tangents
+    ) -> tuple[Sequence[Array], Tangents]:
+        name = f"The jvp rule of `{name_of(self._fun)}`"
+        if self._jvp is None:
+            raise AttributeError(located(f"{name} is missing.", "Set it with .defjvp(...)."))
+        given = [_user_tangent(t, x.type) for t, x in zip(tangents, primals)]
+        unflatten = call.in_tree.unflatten
+        pair = self._jvp(*call.static.values(), unflatten(primals), unflatten(given))
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            raise TypeError(located(f"{name} must return (result, tangent)."))
+        return call.results(f"{name}: its result", pair[0]), call.results(
+            f"{name}: its tangent", pair[1]
+        )
+
+
+class custom_vjp(_CustomFunction):
+    """A function whose reverse derivative is given by a rule: see `defvjp`.
+
+    Forward mode works too, by transposing the backward rule, provided that it is linear.
+    Arguments in `nondiff_argnums` may be any Python value, and go first to the backward rule.
+    """
+
+    _pair: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def defvjp(
+        self,
+        fwd: Callable[..., Any],
+        bwd: Callable[..., Any],
+        symbolic_zeros: bool = False,
+        optimize_remat: bool = False,
+    ) -> None:
+        """Set `fwd(*args) -> (result, residuals)` and `bwd(*nondiff, residuals, cotangent)`, which
+        returns a tuple of one cotangent for each argument."""
+        if symbolic_zeros:
+            raise NotImplementedError(located("symbolic_zeros=True is not supported."))
+        self._pair = fwd, bwd
+
+    def _apply_rule(
+        self, call: _Call, captured: Sequence[Array], primals: Sequence[Array], tangents: Tangents
+    ) -> tuple[Sequence[Array], Tangents]:
+        name = name_of(self._fun)
+        if self._pair is None:
+            raise AttributeError(located(f"`{name}` has no vjp rule.", "Set it with .defvjp(...)."))
+        fwd, bwd = self._pair
+        pair = fwd(*_merge(call.static, call.in_tree.unflatten(primals)))
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            raise TypeError(
+                located(f"The forward rule of `{name}` must return (result, residuals).")
+            )
+        results = call.results(f"The forward rule of `{name}`: its result", pair[0])
+        saved, saved_tree = trees.flatten(pair[1])
+        is_array = [isinstance(leaf, Array) for leaf in saved]
+        known = [*captured, *map(_living, flagged(saved, is_array))]
+        saved = [None if flag else leaf for leaf, flag in zip(saved, is_array)]
+        in_types, nonzero, count = [x.type for x in primals], presence(tangents), len(captured)
+        inexact = [type.dtype in dtypes.INEXACT for type in call.out_types]
+
+        def backward(known: Sequence[Array], cotangents: Tangents) -> Tangents:
+            arrays = spread(known[count:], is_array)
+            residuals = saved_tree.unflatten(
+                [a if flag else s for a, s, flag in zip(arrays, saved, is_array)]
+            )
+            given = map(_user_tangent, spread(cotangents, inexact), call.out_types)
+            with call.closure.bound_to(known):
+                returned = bwd(
+                    *call.static.values(), residuals, call.out_tree.unflatten(list(given))
+                )
+                returned = tuple(returned) if isinstance(returned, list) else returned
+                what = f"The backward rule of `{name}`: its tuple of cotangents"
+                return flagged(_conform(what, returned, call.in_tree, in_types), nonzero)
+
+        backward.__name__ = name
+        if _rehearsal.active:
+            backward(known, flagged(results, inexact))
+        out_types = tuple(flagged(call.out_types, inexact))
+        linear = linear_call(
+            *known, *present(tangents), known=len(known), backward=backward, types=out_types
+        )
+        return results, spread(linear, inexact)
+
+
+def _living(x: Array) -> Array:
+    """A rule may return or save a closed-over tracer as it is, without any primitive seeing it."""
+    while isinstance(x, Tracer) and x.var in state.substitutes:
+        x = state.substitutes[x.var]
+    if _rehearsal.active and state.trace:
+        state.trace.atom(x)
+    return x
+
+
+def _on_batch(
+    function: Callable[..., Tangents], axis: Axis, arguments: Tangents, batched: Sequence[bool]
+) -> list[Array | None]:
+    """Map a function of arrays and Nones. Every result is batched."""
+    there, found = presence(arguments), []
+
+    def flat(*inputs: Array) -> list[Array]:
+        results = function(*spread(inputs, there))
+        found.extend(presence(results))
+        return present(results)
+
+    flags = flagged(batched, there)
+    inputs = [
+        Input(x.type.with_shape(x.shape[1:])) if flag else Input(x.type, x)
+        for x, flag in zip(present(arguments), flags)
+    ]
+    program, captures = trace(flat, inputs)
+    flags = [False] * len(captures) + flags
+    results, mapped = evaluate_batched(program, axis, captures + present(arguments), flags)
+    return spread([x if flag else axis.repeat(x) for x, flag in zip(results, mapped)], found)
+
+
+def _batch_custom_call(
+    axis: Axis, batched: Flags, *operands: Array, body: Program, rule: Rule
+) -> tuple[list[Array], Flags]:
+    everything, count = (True,) * len(body.outputs), len(operands)
+
+    @functools.wraps(rule, updated=())
+    def batched_rule(primals: Sequence[Array], tangents: Tangents) -> tuple[Any, Tangents]:
+        def both(*values: Any) -> Tangents:
+            results, out_tangents = rule(values[:count], values[count:])
+            return [*results, *out_tangents]
+
+        values = _on_batch(both, axis, [*primals, *tangents], batched + batched)
+        return values[: len(everything)], values[len(everything) :]
+
+    mapped_body, _ = batch_program(body, axis, batched, everything)
+    return custom_call(*operands, body=mapped_body, rule=batched_rule), everything
+
+
+def _batch_linear_call(
+    axis: Axis,
+    batched: Flags,
+    *operands: Array,
+    known: int,
+    backward: Any,
+    types: Sequence[ArrayType],
+) -> tuple[list[Array], Flags]:
+    everything = (True,) * len(types)
+
+    @functools.wraps(backward)
+    def batched_backward(saved: Sequence[Array], cotangents: Tangents) -> Tangents:
+        one = lambda *values: backward(values[:known], values[known:])
+        results = _on_batch(one, axis, [*saved, *cotangents], batched[:known] + everything)
+        pairs = zip(results, batched[known:])
+        return [x if x is None or flag else sum_over(x, [0]) for x, flag in pairs]
+
+    mapped = tuple(map(axis.added_to, types))
+    return linear_call(*operands, known=known, backward=batched_backward, types=mapped), everything
+
+
+def _transpose_linear_call(
+    cotangents: Tangents, *operands: Any, known: int, backward: Any, types: Sequence[ArrayType]
+) -> Tangents:
+    return [*[None] * known, *backward(operands[:known], cotangents)]
+
+
+def _transpose_body(cotangents: Tangents, *operands: Any, body: Program, rule: Rule) -> Tangents:
+    return evaluate_transpose(body, operands, cotangents)
+
+
+JVP_RULES[custom_call] = lambda primals, tangents, *, body, rule: rule(primals, tangents)
+BATCH_RULES[custom_call] = _batch_custom_call
+TRANSPOSE_RULES[custom_call] = _transpose_body
+BATCH_RULES[linear_call] = _batch_linear_call
+TRANSPOSE_RULES[linear_call] = _transpose_linear_call
+
+
+def _run_forwards(
+    operands: Sequence[Array], *, known: int, backward: Any, types: Sequence[ArrayType]
+) -> list[Array]:
+    """A linear_call's value: the transpose of its transpose."""
+    found: list[bool] = []
+
+    def flat(*cotangents: Array) -> list[Array]:
+        results = backward(operands[:known], cotangents)
+        found.extend(presence(results))
+        return present(results)
+
+    program, captures = trace(flat, types)
+    arguments = [*captures, *map(Linear, types)]
+    try:
+        results = evaluate_transpose(program, arguments, flagged(operands[known:], found))
+    except NotLinearError as error:
+        raise NotLinearError(
+            f"Forward mode of the custom_vjp function `{backward.__name__}` needs a backward rule "
+            f"that is linear in its cotangent. Use reverse mode, or custom_jvp.\n  {error}"
+        ) from None
+    return list(map(or_zeros, results[len(captures) :], types))
+
+
+def expand_linear_calls(program: Program) -> Program:
+    """`program`, with each linear_call in it or in its bodies made into ordinary equations."""
+    if not program.uses(linear_call):
+        return program
+
+    def step(equation: Equation, operands: list[Array]) -> Sequence[Array]:
+        if equation.primitive is linear_call:
+            return _run_forwards(operands, **equation.params)
+        return equation.primitive.bind(operands, equation.map_bodies(expand_linear_calls))
+
+    expanded = lambda *arguments: interpret(program, arguments, step)
+    return program.derive("expanded", lambda: trace_closed(expanded, program.input_types))

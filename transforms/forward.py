@@ -1,0 +1,113 @@
+"""Forward mode: evaluate a program together with its tangents.
+
+A zero tangent is None, and only inexact values have any other kind. Each tangent has its
+primal's shape and element type.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.errors import located
+from functrace.core.program import Equation, Program
+from functrace.core.tracing import Primitive, interpret, trace_closed
+from functrace.primitives.movement import broadcast_to, or_zeros
+
+Item = TypeVar("Item")
+Tangents = Sequence[Array | None]
+Flags = tuple[bool, ...]
+
+# For primitives with bodies: rule(primals, tangents, **params) -> (results, their tangents).
+JVP_RULES: dict[Primitive, Callable[..., tuple[Sequence[Array], Tangents]]] = {}
+
+
+def present(values: Iterable[Item | None]) -> list[Item]:
+    """The values that are not None."""
+    return [value for value in values if value is not None]
+
+
+def presence(values: Iterable[Any]) -> Flags:
+    return tuple(value is not None for value in values)
+
+
+def flagged(values: Iterable[Item], flags: Iterable[bool]) -> list[Item]:
+    return [value for value, flag in zip(values, flags, strict=True) if flag]
+
+
+def spread(values: Iterable[Item], flags: Iterable[bool]) -> list[Item | None]:
+    """The inverse of `present`: `values` at the flagged places, and None at the others."""
+    remaining = iter(values)
+    return [next(remaining) if flag else None for flag in flags]
+
+
+def _first_order_jvp(
+    equation: Equation, primals: list[Array], tangents: list[Array | None]
+) -> tuple[Sequence[Array], Tangents]:
+    primitive, params = equation.primitive, equation.params
+    results = primitive.bind(primals, params)
+    if not any(result.dtype in dtypes.INEXACT for result in results):
+        return results, [None] * len(results)
+    if primitive.linear:
+        operands = [
+            or_zeros(tangent, primal.type) if primal.dtype in dtypes.INEXACT else primal
+            for primal, tangent in zip(primals, tangents)
+        ]
+        return results, primitive.bind(operands, params)
+    if primitive.jvp is None:
+        problem = f"The primitive {primitive} has no derivative rule."
+        raise NotImplementedError(located(problem, "Wrap its use in custom_jvp or custom_vjp."))
+    if primitive.multiple_results:
+        return results, primitive.jvp(tangents, results, *primals, **params)
+    tangent = primitive.jvp(tangents, results[0], *primals, **params)
+    return results, [tangent if tangent is None else broadcast_to(tangent, results[0].shape)]
+
+
+def _step(equation: Equation, duals: list[Any]) -> list[tuple[Array, Array | None]]:
+    primals, tangents = [dual[0] for dual in duals], [dual[1] for dual in duals]
+    if not any(presence(tangents)):
+        return [(x, None) for x in equation.primitive.bind(primals, equation.params)]
+    if rule := JVP_RULES.get(equation.primitive):
+        results, out_tangents = rule(primals, tangents, **equation.params)
+    else:
+        results, out_tangents = _first_order_jvp(equation, primals, tangents)
+    for result, tangent in zip(results, out_tangents, strict=True):
+        assert tangent is None or tangent.type.matches(result.type), f"jvp of {equation.primitive}"
+    return list(zip(results, out_tangents))
+
+
+def evaluate_jvp(
+    program: Program, primals: Sequence[Array], tangents: Tangents
+) -> tuple[list[Array], list[Array | None]]:
+    """The program's outputs, and their tangents."""
+    duals = interpret(
+        program, list(zip(primals, tangents, strict=True)), _step, lambda x: (x, None)
+    )
+    return [dual[0] for dual in duals], [dual[1] for dual in duals]
+
+
+def jvp_program(
+    program: Program, nonzero: Flags, force: Flags | None = None
+) -> tuple[Program, Flags]:
+    """A program from (inputs, nonzero tangents) to (outputs, nonzero tangents), and which those are.
+
+    Outputs flagged in `force` get a tangent even where it is zero.
+    """
+
+    def build() -> tuple[Program, Flags]:
+        count, found = len(program.inputs), []
+
+        def both(*arguments: Array) -> list[Array]:
+            outputs, tangents = evaluate_jvp(
+                program, arguments[:count], spread(arguments[count:], nonzero)
+            )
+            for position, forced in enumerate(force or ()):
+                if forced:
+                    tangents[position] = or_zeros(tangents[position], outputs[position].type)
+            found.extend(presence(tangents))
+            return outputs + present(tangents)
+
+        types = program.input_types
+        return trace_closed(both, types + flagged(types, nonzero)), tuple(found)
+
+    return program.derive(("jvp", nonzero, force), build)

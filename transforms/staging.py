@@ -1,0 +1,121 @@
+"""The boundary between the user's functions on pytrees and programs on flat lists of arrays."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from functrace.core import dtypes, trees
+from functrace.core.array import Array
+from functrace.core.conversion import as_array, is_array_like, is_python_scalar, scalar
+from functrace.core.errors import located
+from functrace.core.program import Program
+from functrace.core.tracing import Input, Trace, Tracer
+from functrace.core.trees import Tree
+from functrace.core.types import ArrayType
+from functrace.primitives.operators import narrowed
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def wraps(function: Any) -> Callable[[Any], Any]:
+    """Give a transformed function the name, docstring and signature of `function`."""
+    if not callable(function):
+        raise TypeError(located(f"Expected a function, but got {type(function).__name__}."))
+    return functools.wraps(function, updated=())
+
+
+def positional_names(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def argument_name(function: Any, position: int | str) -> str:
+    if isinstance(position, str):
+        return position
+    names = positional_names(function)
+    return names[position] if position < len(names) else f"args[{position}]"
+
+
+def leaf_name(function: Any, arguments: dict[Any, Any], leaf: int) -> str:
+    """The name of one leaf, such as `batch['x']`, among arguments keyed by position or keyword."""
+    names = [
+        argument_name(function, key) + path
+        for key, value in arguments.items()
+        for path in trees.leaf_paths(trees.flatten(value)[1])
+    ]
+    return names[leaf]
+
+
+def by_position(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Any, Any]:
+    """The arguments keyed by position or keyword, in the order that `(args, kwargs)` flattens."""
+    return dict(enumerate(args)) | dict(sorted(kwargs.items()))
+
+
+def argument_array(leaf: Any, describe: Callable[[], str]) -> Array:
+    """A leaf of an argument, as an array. Python floats stay in double precision.
+
+    A function traced by `stage` sees such an input through `narrowed`.
+    """
+    if isinstance(leaf, Array):
+        return leaf.wide if isinstance(leaf, Tracer) and leaf.wide is not None else leaf
+    if is_python_scalar(leaf) and isinstance(leaf, (float, complex)):
+        return scalar(leaf, dtypes.float64 if isinstance(leaf, float) else dtypes.complex128, True)
+    if not is_array_like(leaf):
+        raise TypeError(
+            located(
+                f"The argument {describe()} is a {type(leaf).__name__}, not an array or a scalar.",
+                "Mark it with jit's static_argnums, close over it, or register it as a pytree.",
+            )
+        )
+    return as_array(leaf)
+
+
+def argument_arrays(leaves: Sequence[Any], describe: Callable[[int], str]) -> list[Array]:
+    return [argument_array(leaf, functools.partial(describe, i)) for i, leaf in enumerate(leaves)]
+
+
+class Staged(NamedTuple):
+    """A traced function. `program` takes `captures`, then the inputs; its outputs fill `tree`."""
+
+    program: Program
+    captures: list[Array]
+    tree: Tree
+
+
+def flatten_result(result: Any, name: str) -> tuple[list[Array], Tree]:
+    leaves, tree = trees.flatten(result)
+    for position, leaf in enumerate(leaves):
+        if not is_array_like(leaf):
+            where = f"result{trees.leaf_paths(tree)[position]}"
+            problem = f"In {name}, {where} is a {type(leaf).__name__}, not an array or a scalar."
+            raise TypeError(located(problem, "Return only arrays, and pytrees of them."))
+    return [as_array(leaf) for leaf in leaves], tree
+
+
+def stage(
+    function: Callable[..., Any],
+    inputs: Sequence[ArrayType | Input],
+    name: str,
+    describe: Callable[[int], str] = "number {}".format,
+) -> Staged:
+    """Trace a function of flat arrays that returns a pytree.
+
+    For errors, `name` is like "jit of `step`", and `describe` names an input by its position.
+    """
+    found: list[Tree] = []
+
+    def flat(*arguments: Array) -> list[Array]:
+        leaves, tree = flatten_result(function(*map(narrowed, arguments)), name)
+        found.append(tree)
+        return leaves
+
+    program, captures = Trace(name, describe).run(flat, inputs)
+    return Staged(program, captures, found[0])

@@ -1,0 +1,89 @@
+"""Transpose a linear program: run it backwards, from cotangents of outputs to those of inputs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from functrace.core.array import Array
+from functrace.core.errors import NotLinearError, located, origin
+from functrace.core.program import Atom, Equation, Literal, Program, Var
+from functrace.core.tracing import Linear, Primitive, interpret, trace_closed
+from functrace.primitives.movement import or_zeros
+from functrace.primitives.pointwise import add
+from functrace.primitives.reductions import sum_to_shape
+from functrace.transforms.forward import Flags, Tangents, flagged, presence, present, spread
+from functrace.transforms.unzip import negated, unzip
+
+# For primitives with bodies. The form is that of `Primitive.transpose`.
+TRANSPOSE_RULES: dict[Primitive, Callable[..., Tangents]] = {}
+
+
+def _pull_back(equation: Equation, cotangents: list[Array | None], operands: list[Any]) -> Tangents:
+    primitive = equation.primitive
+    rule = TRANSPOSE_RULES.get(primitive, primitive.transpose)
+    if rule is None:
+        problem = f"Cannot transpose a function that is not linear: it applies {primitive}."
+        raise NotLinearError(located(problem))
+    given = cotangents if primitive.multiple_results else cotangents[0]
+    return rule(given, *operands, **equation.params)
+
+
+def evaluate_transpose(
+    program: Program, arguments: Sequence[Array | Linear], cotangents: Tangents
+) -> list[Array | None]:
+    """The cotangent of each `Linear` argument. The other arguments, and zeros, get None."""
+    linear = tuple(isinstance(x, Linear) for x in arguments)
+    halves = unzip(program, linear, force=(True,) * len(program.outputs))
+    residuals = interpret(halves.known, flagged(arguments, negated(linear)))
+    body, known = halves.unknown, dict(zip(halves.unknown.inputs, residuals))
+    totals: dict[Atom, Array] = {}
+
+    def accumulate(atoms: Sequence[Atom], terms: Tangents) -> None:
+        for atom, term in zip(atoms, terms, strict=True):
+            if term is not None and isinstance(atom, Var) and atom not in known:
+                term = sum_to_shape(term, atom.type.shape)
+                assert term.dtype == atom.type.dtype, "a transpose rule changed the type"
+                totals[atom] = add(totals[atom], term) if atom in totals else term
+
+    def operand(atom: Atom) -> Array | Linear:
+        if isinstance(atom, Literal):
+            return atom.array
+        return known[atom] if atom in known else Linear(atom.type)
+
+    accumulate(body.outputs, cotangents)
+    outer = origin.source
+    try:
+        for equation in reversed(body.equations):
+            incoming = [totals.pop(result, None) for result in equation.results]
+            if any(presence(incoming)):
+                origin.source = equation.source
+                operands = list(map(operand, equation.operands))
+                accumulate(equation.operands, _pull_back(equation, incoming, operands))
+    finally:
+        origin.source = outer
+    return spread([totals.get(var) for var in body.inputs[len(residuals) :]], linear)
+
+
+def transpose_program(
+    program: Program, linear: Flags, nonzero: Flags, force: Flags | None = None
+) -> tuple[Program, Flags]:
+    """A program from (inputs that are not linear, nonzero cotangents) to the nonzero cotangents of
+    the inputs, and which inputs those are. Inputs flagged in `force` get one even if it is zero."""
+
+    def build() -> tuple[Program, Flags]:
+        types, found = program.input_types, []
+        known_types = flagged(types, negated(linear))
+
+        def backward(*values: Array) -> list[Array]:
+            known = iter(values)
+            arguments = [Linear(t) if flag else next(known) for t, flag in zip(types, linear)]
+            results = evaluate_transpose(program, arguments, spread(known, nonzero))
+            for position, forced in enumerate(force or ()):
+                if forced:
+                    results[position] = or_zeros(results[position], types[position])
+            found.extend(presence(results))
+            return present(results)
+
+        inputs = known_types + flagged(program.output_types, nonzero)
+        return trace_closed(backward, inputs), tuple(found)
+
+    return program.derive(("transpose", linear, nonzero, force), build)
