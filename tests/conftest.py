@@ -1,0 +1,29 @@
+"""Options and settings for the whole suite."""
+
+import os
+import shutil
+import tempfile
+
+import functrace as ft
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--table",
+        action="append",
+        metavar="AREA",
+        help="import and run only tests/ops/table_AREA.py among the operation tables",
+    )
+    parser.addoption(
+        "--thorough",
+        action="store_true",
+        help="run every sample of every operation through every transform and emitter",
+    )
+
+
+def pytest_configure(config):
+    ft.config.update("check_programs", True)
+    if "FUNCTRACE_CACHE_DIR" not in os.environ:  # workers and subprocesses inherit the folder
+        folder = os.environ["FUNCTRACE_CACHE_DIR"] = tempfile.mkdtemp(prefix="functrace-tests-")
+        ft.config.update("cache_dir", folder)
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
