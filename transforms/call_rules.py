@@ -1,4 +1,4 @@
-"""The rules shared by primitives that mean `body(*operands)`: transform the body, and call again."""
+"""The rules shared by primitives that mean `body(*operands)`: transform the body and call again."""
 
 from collections.abc import Sequence
 from typing import Any

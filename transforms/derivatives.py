@@ -279,7 +279,7 @@ def check_differentiable(
             raise TypeError(
                 located(
                     f"{transform} needs floating or complex arguments, but {name()} is {dtype}.",
-                    "Convert it (write 3.0 for 3), leave it out of argnums, or pass allow_int=True.",
+                    "Convert it (write 3.0 for 3), leave it out of argnums, or set allow_int=True.",
                 )
             )
 

@@ -89,7 +89,7 @@ def evaluate_jvp(
 def jvp_program(
     program: Program, nonzero: Flags, force: Flags | None = None
 ) -> tuple[Program, Flags]:
-    """A program from (inputs, nonzero tangents) to (outputs, nonzero tangents), and which those are.
+    """A program from (inputs, nonzero tangents) to (outputs, nonzero tangents), and their flags.
 
     Outputs flagged in `force` get a tangent even where it is zero.
     """

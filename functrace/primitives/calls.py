@@ -1,4 +1,4 @@
-"""Primitives that call a program. Their rules rewrite that program, so they live in `transforms`."""
+"""Primitives that call a program. Their rules rewrite that program, so are in `transforms`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -78,7 +78,7 @@ def is_wide_scalar(type: ArrayType) -> bool:
 
 
 def narrowed(x: Array) -> Array:
-    """How the user sees a traced Python scalar: at the default width, until it meets a wider one."""
+    """How the user sees a traced Python scalar: at the default width until it meets a wider."""
     if not is_wide_scalar(x.type):
         return x
     result = converted(x, dtypes.canonicalize(x.dtype), weak=True)

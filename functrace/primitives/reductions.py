@@ -220,7 +220,7 @@ cumulative: Primitive = Primitive(
 
 
 def ordered_bits(x: Array, *, nan_first: bool = False) -> Array:
-    """Unsigned integers that sort as `x` does. NaN is greatest or least, and the zeros are equal."""
+    """Unsigned integers that sort as `x` does. NaN is greatest or least; the zeros are equal."""
     if x.dtype in BOOL:
         return converted(x, dtypes.uint8)
     unsigned = dtypes.unsigned_like(x.dtype)

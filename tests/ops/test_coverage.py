@@ -1,0 +1,60 @@
+"""The table reaches every primitive, and its checks notice a wrong rule."""
+
+import dataclasses
+import importlib
+import pkgutil
+
+import numpy as np
+import pytest
+
+import functrace as ft
+import functrace.primitives
+from functrace.core.tracing import Primitive
+from functrace.primitives import elementary
+
+from . import checks
+from .spec import OpSpec
+from .test_ops import table_rows
+
+
+def declared_primitives():
+    """Those that compute. The ones that run programs have tests of their own."""
+    for module in pkgutil.iter_modules(functrace.primitives.__path__, "functrace.primitives."):
+        for value in vars(importlib.import_module(module.name)).values():
+            if isinstance(value, Primitive) and not value.runs_programs and not value.has_effects:
+                yield value
+
+
+def primitives_in(program):
+    for equation in program.equations:
+        yield equation.primitive
+        for body in equation.bodies():
+            yield from primitives_in(body)
+
+
+def test_every_primitive_is_reached_by_a_row(pytestconfig):
+    if pytestconfig.getoption("table"):
+        pytest.skip("needs every table")
+    missing = set(declared_primitives())
+    for row in table_rows(pytestconfig):
+        case = checks.first_case(row.spec)
+        with checks.precision_of(case.dtype):
+            for job in checks.plain_jobs([case]) + checks.gradient_jobs(case):
+                missing -= set(primitives_in(ft.make_jaxpr(job.function)(*job.values)))
+    assert not missing
+
+
+BROKEN_RULES = {
+    "impl": (lambda xp, x: xp.sin(x) * 1.0001, checks.check_values),
+    "jvp": (lambda t, out, x: t[0] * out, lambda spec: checks.check_derivatives(spec, False)),
+    "batch": (lambda batched, x: x, lambda spec: checks.check_vmap(spec, False)),
+}
+
+
+@pytest.mark.parametrize("rule", BROKEN_RULES)
+def test_a_wrong_rule_is_noticed(rule):
+    wrong, check = BROKEN_RULES[rule]
+    row = lambda primitive: OpSpec("sin", primitive, np.sin, lambda make: [(make(3, 5),)])
+    check(row(elementary.sin))
+    with pytest.raises(AssertionError):
+        check(row(dataclasses.replace(elementary.sin, **{rule: wrong})))
