@@ -1,0 +1,276 @@
+"""Elementwise functions. Unlike `functrace.numpy`, these do not promote arrays."""
+
+import builtins
+import enum
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from functrace.core import dtypes, trees
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike, as_array, dtype_and_weakness, is_array_like
+from functrace.core.dtypes import COMPLEX, FLOATING, INTEGER, DType
+from functrace.core.errors import located
+from functrace.lax._arguments import same_type
+from functrace.primitives import elementary, operators
+from functrace.primitives import pointwise as ops
+from functrace.primitives.movement import positions, require_shapes, with_unit_axes
+from functrace.primitives.pointwise import converted, like
+from functrace.primitives.reductions import reduced
+
+
+def _named(function: Any, name: str, meaning: str) -> Any:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Elementwise {meaning}."
+    return function
+
+
+def _unary(name: str, apply: Callable[[Array], Array], meaning: str) -> Callable[[Any], Array]:
+    return _named(lambda x: apply(as_array(x, f"The operand of lax.{name}")), name, meaning)
+
+
+def _binary(
+    name: str, apply: Callable[[Array, Array], Array], meaning: str
+) -> Callable[[Any, Any], Array]:
+    return _named(lambda x, y: apply(*same_type(name, x, y)), name, meaning)
+
+
+def _require(x: Array, accepted: frozenset[DType], name: str) -> None:
+    if x.dtype not in accepted:
+        raise TypeError(located(f"lax.{name} does not accept {x.dtype}.", "Use .astype(...)."))
+
+
+def _extremum(
+    primitive: Callable[[Array, Array], Array], wins: Callable[[Array, Array], Array]
+) -> Callable[[Array, Array], Array]:
+    return lambda x, y: ops.select(wins(x, y), x, y) if x.dtype in COMPLEX else primitive(x, y)
+
+
+def _sign(x: Array) -> Array:
+    if x.dtype not in COMPLEX:
+        return ops.sign(x)
+    size = ops.abs_(x)
+    return x / ops.select(size == 0, like(size, 1), size)
+
+
+def _is_finite(x: Array) -> Array:
+    _require(x, FLOATING, "is_finite")
+    return ops.abs_(x) < np.inf
+
+
+def _reinterpreted(x: Array, dtype: DType) -> Array:
+    return x if x.dtype == dtype else ops.bitcast(x, dtype=dtype)
+
+
+def _shift_right_as(kind: Callable[[DType], DType]) -> Callable[[Array, Array], Array]:
+    def shift(x: Array, count: Array) -> Array:
+        _require(x, INTEGER, "shift_right")
+        moved = ops.shift_right(*(_reinterpreted(a, kind(x.dtype)) for a in (x, count)))
+        return _reinterpreted(moved, x.dtype)
+
+    return shift
+
+
+neg = _unary("neg", ops.neg, "-x")
+abs = _unary("abs", operators.absolute, "|x|")
+sign = _unary("sign", _sign, "x / |x|, or x where that is zero or NaN")
+floor = _unary("floor", ops.floor, "rounding down")
+ceil = _unary("ceil", ops.ceil, "rounding up")
+is_finite = _unary("is_finite", _is_finite, "test for being neither infinite nor NaN")
+square = _unary("square", lambda x: integer_pow(x, 2), "x * x")
+reciprocal = _unary("reciprocal", lambda x: integer_pow(x, -1), "1 / x")
+sqrt = _unary("sqrt", elementary.sqrt, "square root")
+rsqrt = _unary("rsqrt", elementary.rsqrt, "1 / sqrt(x)")
+cbrt = _unary("cbrt", elementary.cbrt, "cube root")
+exp = _unary("exp", elementary.exp, "e ** x")
+exp2 = _unary("exp2", elementary.exp2, "2 ** x")
+expm1 = _unary("expm1", elementary.expm1, "exp(x) - 1, accurate near zero")
+log = _unary("log", elementary.log, "natural logarithm")
+log1p = _unary("log1p", elementary.log1p, "log(1 + x), accurate near zero")
+logistic = _unary("logistic", elementary.logistic, "1 / (1 + exp(-x))")
+sin = _unary("sin", elementary.sin, "sine")
+cos = _unary("cos", elementary.cos, "cosine")
+tan = _unary("tan", elementary.tan, "tangent")
+asin = _unary("asin", elementary.asin, "inverse sine")
+acos = _unary("acos", elementary.acos, "inverse cosine")
+atan = _unary("atan", elementary.atan, "inverse tangent")
+sinh = _unary("sinh", elementary.sinh, "hyperbolic sine")
+cosh = _unary("cosh", elementary.cosh, "hyperbolic cosine")
+tanh = _unary("tanh", elementary.tanh, "hyperbolic tangent")
+asinh = _unary("asinh", elementary.asinh, "inverse hyperbolic sine")
+acosh = _unary("acosh", elementary.acosh, "inverse hyperbolic cosine")
+atanh = _unary("atanh", elementary.atanh, "inverse hyperbolic tangent")
+erf = _unary("erf", elementary.erf, "error function")
+erfc = _unary("erfc", elementary.erfc, "1 - erf(x), accurate in the tail")
+real = _unary("real", ops.real, "real part of a complex array")
+imag = _unary("imag", ops.imag, "imaginary part of a complex array")
+conj = _unary(
+    "conj",
+    lambda x: ops.conj(x) if x.dtype in COMPLEX else ops.complex_(x, like(x, 0)),
+    "complex conjugate; the result is complex even for a real array",
+)
+bitwise_not = _unary("bitwise_not", ops.not_, "~x")
+
+add = _binary("add", ops.add, "x + y")
+sub = _binary("sub", ops.sub, "x - y")
+div = _binary("div", ops.div, "x / y; integers round towards zero")
+rem = _binary("rem", ops.rem, "remainder, with the sign of x")
+max = _binary("max", _extremum(ops.maximum, operators.greater), "maximum; NaN wins")
+min = _binary("min", _extremum(ops.minimum, operators.less), "minimum; NaN wins")
+atan2 = _binary("atan2", elementary.atan2, "angle whose tangent is x / y")
+complex = _binary("complex", ops.complex_, "x + iy")
+eq = _binary("eq", ops.eq, "x == y")
+ne = _binary("ne", ops.ne, "x != y")
+lt = _binary("lt", operators.less, "x < y")
+le = _binary("le", operators.less_equal, "x <= y")
+gt = _binary("gt", operators.greater, "x > y")
+ge = _binary("ge", operators.greater_equal, "x >= y")
+bitwise_and = _binary("bitwise_and", ops.and_, "x & y")
+bitwise_or = _binary("bitwise_or", ops.or_, "x | y")
+bitwise_xor = _binary("bitwise_xor", ops.xor, "x ^ y")
+shift_left = _binary("shift_left", ops.shift_left, "x << y")
+shift_right_arithmetic = _binary(
+    "shift_right_arithmetic", _shift_right_as(dtypes.signed_like), "x >> y, repeating the top bit"
+)
+shift_right_logical = _binary(
+    "shift_right_logical", _shift_right_as(dtypes.unsigned_like), "x >> y, filling with zeros"
+)
+
+
+def mul(x: ArrayLike, y: ArrayLike, *, out_dtype: Any = None) -> Array:
+    """Elementwise x * y, computed in `out_dtype` if that is given."""
+    if out_dtype is None:
+        return ops.mul(*same_type("mul", x, y))
+    return ops.mul(convert_element_type(x, out_dtype), convert_element_type(y, out_dtype))
+
+
+def pow(x: ArrayLike, y: ArrayLike) -> Array:
+    """Elementwise x ** y, for an inexact x. The exponent may be an integer array."""
+    if dtype(y) in INTEGER:
+        x = as_array(x)
+        return elementary.pow_(x, operators.cast(y, x.dtype, x.weak_type))
+    return elementary.pow_(*same_type("pow", x, y))
+
+
+def integer_pow(x: ArrayLike, y: int) -> Array:
+    """Elementwise x ** y, for a static integer y."""
+    return operators.power(x, operator.index(y))
+
+
+class RoundingMethod(enum.IntEnum):
+    """Where `round` sends a value that lies halfway between two integers."""
+
+    AWAY_FROM_ZERO = 0
+    TO_NEAREST_EVEN = 1
+
+
+def round(x: ArrayLike, rounding_method: RoundingMethod = RoundingMethod.AWAY_FROM_ZERO) -> Array:
+    """Elementwise rounding to the nearest integer."""
+    x = as_array(x)
+    nearest = ops.round_(x)
+    if RoundingMethod(rounding_method) is RoundingMethod.TO_NEAREST_EVEN:
+        return nearest
+    tie_went_inwards = ops.abs_(x) - ops.abs_(nearest) == 0.5
+    return ops.select(tie_went_inwards, nearest + ops.sign(x), nearest)
+
+
+def clamp(min: ArrayLike, x: ArrayLike, max: ArrayLike) -> Array:
+    """`x`, kept between two bounds. At a bound, the derivative is zero."""
+    low, x, high = same_type("clamp", min, x, max)
+    bounded = ops.minimum(ops.maximum(x, low), high)
+    if x.dtype not in FLOATING:
+        return bounded
+    edge = ops.select(x > high, high, ops.select((x < low) & (low < high), low, _frozen(bounded)))
+    return ops.select((low < x) & (x < high), x, ops.select(bounded != bounded, bounded, edge))
+
+
+def select(pred: ArrayLike, on_true: ArrayLike, on_false: ArrayLike) -> Array:
+    """`on_true` where the boolean `pred` holds, and `on_false` elsewhere."""
+    return select_n(operators.cast(pred, dtypes.bool_), on_false, on_true)
+
+
+def select_n(which: ArrayLike, *cases: ArrayLike) -> Array:
+    """Elementwise `cases[which]`. `which` is a scalar, or has the shape of every case."""
+    if not cases:
+        raise ValueError(located("lax.select_n needs at least one case."))
+    which, choices = as_array(which, "which"), same_type("select", *cases)
+    if which.dtype not in INTEGER and (which.dtype != dtypes.bool_ or len(cases) > 2):
+        raise TypeError(located(f"A {which.dtype} array cannot choose among {len(cases)} cases."))
+    shapes = [x.shape for x in choices]
+    require_shapes(
+        len(set(shapes)) == 1 and which.shape in ((), shapes[0]),
+        f"lax.select got a choice of shape {which.shape} among cases of shapes {shapes}.",
+        "Broadcast them to one shape, or use functrace.numpy.where.",
+    )
+    result = choices[0]
+    for position, choice in enumerate(choices[1:], 1):
+        reached = which if which.dtype == dtypes.bool_ else which >= position
+        result = ops.select(reached, choice, result)
+    return result
+
+
+def _frozen(x: Array) -> Array:
+    return ops.stop_gradient(x) if x.dtype in dtypes.INEXACT else x
+
+
+def stop_gradient(x: Any) -> Any:
+    """A pytree with the same values, through which no derivative flows."""
+    return trees.map_leaves(
+        lambda leaf: _frozen(as_array(leaf)) if is_array_like(leaf) else leaf, x
+    )
+
+
+def dtype(x: Any) -> DType:
+    """The element type that `x` has as an array."""
+    return dtype_and_weakness(x)[0]
+
+
+def convert_element_type(operand: ArrayLike, new_dtype: Any) -> Array:
+    """The same values in another element type. Floats saturate on the way to integers."""
+    return operators.cast(operand, dtypes.resolve(new_dtype))
+
+
+def bitcast_convert_type(operand: ArrayLike, new_dtype: Any) -> Array:
+    """The same bits in another real type.
+
+    A narrower type adds a last axis, least significant part first; a wider one consumes it.
+    """
+    x, target = as_array(operand), dtypes.resolve(new_dtype)
+    if x.itemsize == target.itemsize:
+        return _reinterpreted(x, target)
+    narrow, wide = sorted((x.dtype, target), key=lambda dtype: dtype.itemsize)
+    count, word = wide.itemsize // narrow.itemsize, dtypes.unsigned_like(wide)
+    if not {narrow, wide} <= dtypes.REAL:
+        raise TypeError(located(f"Cannot reinterpret the bits of {x.dtype} as {target}."))
+    offsets = positions((count,), 0, word) * (8 * narrow.itemsize)
+    bits = converted(_reinterpreted(x, dtypes.unsigned_like(x.dtype)), word)
+    if target == narrow:
+        parts = with_unit_axes(bits, [x.ndim]) >> offsets
+        return _reinterpreted(converted(parts, dtypes.unsigned_like(target)), target)
+    problem = f"To become {target}, a {x.type} array needs a last axis of length {count}."
+    require_shapes(x.shape[-1:] == (count,), problem)
+    return _reinterpreted(reduced(bits << offsets, "add", [x.ndim - 1]), target)
+
+
+def reduce_precision(operand: ArrayLike, exponent_bits: int, mantissa_bits: int) -> Array:
+    """Round to a narrower float format, ties to even, keeping the type. Subnormals become zero."""
+    x = as_array(operand)
+    _require(x, FLOATING, "reduce_precision")
+    if exponent_bits < 1 or mantissa_bits < 0:
+        problem = f"No format has {exponent_bits} exponent and {mantissa_bits} mantissa bits."
+        raise ValueError(located(problem))
+    info, rounded = ml_dtypes.finfo(x.dtype), x
+    dropped = builtins.max(info.nmant - mantissa_bits, 0)
+    if dropped:
+        bits = ops.bitcast(x, dtype=dtypes.unsigned_like(x.dtype))
+        bits = bits + (bits >> dropped & 1) + ((1 << dropped - 1) - 1)
+        rounded = ops.bitcast(bits >> dropped << dropped, dtype=x.dtype)
+    if exponent_bits < info.nexp:
+        bias, size = 2 ** (exponent_bits - 1) - 1, ops.abs_(rounded)
+        rounded = ops.select(size >= 2.0 ** (bias + 1), rounded * np.inf, rounded)
+        rounded = ops.select(size < 2.0 ** (1 - bias), rounded * 0, rounded)
+    # Subtracting an exact zero keeps the value, its sign too, and gives it the derivative of x.
+    return ops.select(_is_finite(x), _frozen(rounded) - (_frozen(x) - x), x)

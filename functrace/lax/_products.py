@@ -1,0 +1,109 @@
+"""Dense products."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike
+from functrace.core.errors import located
+from functrace.lax._arguments import distinct_axes
+from functrace.primitives.movement import require_shapes
+from functrace.primitives.operators import promote
+from functrace.primitives.pointwise import converted
+from functrace.primitives.products import contract
+
+AxisPairs = tuple[Sequence[int], Sequence[int]]
+DotDimensionNumbers = tuple[AxisPairs, AxisPairs]
+
+
+class Precision(enum.Enum):
+    """How exactly a GPU multiplies float32 matrices.
+
+    HIGHEST is full float32, HIGH allows TF32, and DEFAULT follows `default_matmul_precision`.
+    """
+
+    DEFAULT = 0
+    HIGH = 1
+    HIGHEST = 2
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Precision | None":
+        spellings = {
+            cls.DEFAULT: (None, "default", "bfloat16", "fastest"),
+            cls.HIGH: ("high", "bfloat16_3x", "tensorfloat32"),
+            cls.HIGHEST: ("highest", "float32"),
+        }
+        return next((member for member, names in spellings.items() if value in names), None)
+
+
+PrecisionLike = str | Precision | tuple[str, str] | tuple[Precision, Precision] | None
+
+
+def in_preferred_type(
+    product: Callable[[Array, Array], Array], lhs: ArrayLike, rhs: ArrayLike, preferred: Any
+) -> Array:
+    """A product with this result type, accumulated at least that widely."""
+    a, b = promote(lhs, rhs)
+    if preferred is None:
+        return product(a, b)
+    preferred = dtypes.resolve(preferred)
+    if (
+        a.dtype in dtypes.COMPLEX
+        and preferred not in dtypes.COMPLEX
+        or (a.dtype in dtypes.FLOATING and preferred not in dtypes.INEXACT)
+    ):
+        raise TypeError(located(f"preferred_element_type {preferred} cannot hold {a.dtype}."))
+    working = dtypes.promote((a.dtype, False), (preferred, False))[0]
+    return converted(product(converted(a, working), converted(b, working)), preferred)
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: DotDimensionNumbers,
+    precision: PrecisionLike = None,
+    preferred_element_type: Any = None,
+) -> Array:
+    """A contraction, given ((lhs summed, rhs summed), (lhs batch, rhs batch)) axes.
+
+    The result has the batch axes, then the other axes of `lhs`, then those of `rhs`.
+    """
+
+    def product(a: Array, b: Array) -> Array:
+        summed, batch = (
+            (distinct_axes(left, a.ndim), distinct_axes(right, b.ndim))
+            for left, right in dimension_numbers
+        )
+        for side, x in enumerate((a, b)):
+            distinct_axes(summed[side] + batch[side], x.ndim)
+        return contract(a, b, summed, batch, precision)
+
+    return in_preferred_type(product, lhs, rhs, preferred_element_type)
+
+
+def dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    *,
+    dimension_numbers: DotDimensionNumbers | None = None,
+    precision: PrecisionLike = None,
+    preferred_element_type: Any = None,
+) -> Array:
+    """The product of vectors or matrices, or `dot_general` if `dimension_numbers` is given."""
+    a, b = promote(lhs, rhs)
+    if dimension_numbers is None:
+        problem = f"lax.dot needs vectors or matrices, not shapes {a.shape} and {b.shape}."
+        require_shapes({a.ndim, b.ndim} <= {1, 2}, problem, "Use lax.dot_general.")
+        dimension_numbers = (((a.ndim - 1,), (0,)), ((), ()))
+    return dot_general(a, b, dimension_numbers, precision, preferred_element_type)
+
+
+def batch_matmul(lhs: ArrayLike, rhs: ArrayLike, precision: PrecisionLike = None) -> Array:
+    """The products of two stacks of matrices with equal leading shapes."""
+    a, b = promote(lhs, rhs)
+    problem = f"batch_matmul cannot multiply shapes {a.shape} and {b.shape}."
+    require_shapes(a.ndim == b.ndim >= 2, problem)
+    batch = range(a.ndim - 2)
+    return contract(a, b, ([a.ndim - 1], [a.ndim - 2]), (batch, batch), precision)

@@ -1,0 +1,235 @@
+"""Reading and replacing rectangular blocks, at static or computed positions."""
+
+import builtins
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.errors import located
+from functrace.lax._arguments import (
+    integer_array,
+    one_axis,
+    other_axes,
+    per_axis,
+    same_type,
+)
+from functrace.lax._shapes import expand_dims, squeeze, unstack
+from functrace.primitives.indexed import gather, scatter
+from functrace.primitives.movement import (
+    broadcast_to,
+    inverse_permutation,
+    permuted,
+    positions,
+    replaced,
+    require_shapes,
+    slice_,
+    slice_axis,
+)
+from functrace.primitives.pointwise import converted, like, maximum, minimum, select
+
+Starts = ArrayLike | Sequence[ArrayLike]
+
+
+def slice(
+    operand: ArrayLike,
+    start_indices: Sequence[int],
+    limit_indices: Sequence[int],
+    strides: Sequence[int] | None = None,
+) -> Array:
+    """`operand[start:limit:stride, ...]`, for static bounds that lie inside it."""
+    x = as_array(operand)
+    starts = per_axis(start_indices, x.ndim, "start_indices")
+    limits = per_axis(limit_indices, x.ndim, "limit_indices")
+    steps = per_axis(strides, x.ndim, "strides", least=1)
+    inside = all(start <= limit <= length for start, limit, length in zip(starts, limits, x.shape))
+    require_shapes(inside, f"A slice from {starts} to {limits} does not fit a {x.type} array.")
+    shape = tuple(len(range(*bounds)) for bounds in zip(starts, limits, steps))
+    return x if shape == x.shape else slice_(x, starts=starts, steps=steps, shape=shape)
+
+
+def slice_in_dim(
+    operand: ArrayLike,
+    start_index: int | None,
+    limit_index: int | None,
+    stride: int = 1,
+    axis: int = 0,
+) -> Array:
+    """`slice` along one axis. A negative bound counts from the end."""
+    x = as_array(operand)
+    axis = one_axis(axis, x.ndim)
+
+    def bound(index: int | None, default: int) -> int:
+        index = default if index is None else operator.index(index)
+        return index + x.shape[axis] if index < 0 else index
+
+    starts = replaced([0] * x.ndim, axis, bound(start_index, 0))
+    limits = replaced(x.shape, axis, bound(limit_index, x.shape[axis]))
+    return slice(x, starts, limits, replaced([1] * x.ndim, axis, stride))
+
+
+def index_in_dim(operand: ArrayLike, index: int, axis: int = 0, keepdims: bool = True) -> Array:
+    """The slice at one static index along an axis."""
+    x, index = as_array(operand), operator.index(index)
+    length = x.shape[one_axis(axis, x.ndim)]
+    if not -length <= index < length:
+        raise IndexError(located(f"Index {index} is outside axis {axis} of a {x.type} array."))
+    row = slice_in_dim(x, index % length, index % length + 1, axis=axis)
+    return row if keepdims else squeeze(row, [axis])
+
+
+def signed_index(index: Array, length: int) -> Array:
+    """`index` in a signed type that holds both its values and any position along this length."""
+    if index.dtype == dtypes.uint64:
+        index = minimum(index, like(index, dtypes.limits(dtypes.int64)[1]))
+    wide = length >= 2**31 or index.itemsize == 8 or index.dtype == dtypes.uint32
+    return converted(index, dtypes.int64 if wide else dtypes.int32)
+
+
+def clamped(index: Array, last: int) -> Array:
+    return minimum(maximum(index, like(index, 0)), like(index, last))
+
+
+def _block_starts(
+    x: Array, start_indices: Any, sizes: Sequence[int], wrap: bool | Sequence[bool]
+) -> list[int | Array]:
+    """Where a block starts along each axis, once moved to lie inside `x`."""
+    if isinstance(start_indices, Array):
+        start_indices = unstack(start_indices)
+    wraps = list(wrap) if isinstance(wrap, Sequence) else [wrap] * x.ndim
+    require_shapes(
+        len(start_indices) == len(wraps) == len(sizes) == x.ndim
+        and all(map(operator.le, sizes, x.shape)),
+        f"A block of shape {tuple(sizes)} with {len(start_indices)} start indices does not fit a "
+        f"{x.type} array.",
+    )
+    starts: list[int | Array] = []
+    for start, size, length, wrapped in zip(start_indices, sizes, x.shape, wraps):
+        if isinstance(start, (int, np.integer)):
+            start = int(start) + (length if wrapped and start < 0 else 0)
+            starts.append(min(max(start, 0), length - size))
+            continue
+        start = integer_array(start, "A start index")
+        require_shapes(not start.ndim, f"A start index must be a scalar, not {start.type}.")
+        if size == length:
+            starts.append(0)
+            continue
+        start = signed_index(start, length)
+        start = select(start < 0, start + length, start) if wrapped else start
+        starts.append(clamped(start, length - size))
+    return starts
+
+
+def _block_indices(starts: Sequence[int | Array], sizes: Sequence[int]) -> list[Array]:
+    indices = []
+    for axis, (start, size) in enumerate(zip(starts, sizes)):
+        line = positions(replaced([1] * len(sizes), axis, size), axis)
+        if isinstance(start, Array):
+            line = start if size == 1 else start + line
+        elif start:
+            line = start + line
+        indices.append(broadcast_to(line, sizes))
+    return indices
+
+
+def dynamic_slice(
+    operand: ArrayLike,
+    start_indices: Starts,
+    slice_sizes: Sequence[int],
+    *,
+    allow_negative_indices: bool | Sequence[bool] = True,
+) -> Array:
+    """A block of static shape at a computed position, moved as needed to lie inside `operand`."""
+    x = as_array(operand)
+    sizes = per_axis(slice_sizes, x.ndim, "slice_sizes")
+    starts = _block_starts(x, start_indices, sizes, allow_negative_indices)
+    for axis, start in enumerate(starts):
+        if isinstance(start, int):
+            x = slice_axis(x, axis, start, start + sizes[axis])
+    moving = [axis for axis, start in enumerate(starts) if isinstance(start, Array)]
+    if not moving:
+        return x
+    order = [*moving, *other_axes(x.ndim, moving)]
+    indices = _block_indices([starts[axis] for axis in moving], [sizes[axis] for axis in moving])
+    return permuted(gather(permuted(x, order), *indices), inverse_permutation(order))
+
+
+def dynamic_update_slice(
+    operand: ArrayLike,
+    update: ArrayLike,
+    start_indices: Starts,
+    *,
+    allow_negative_indices: bool | Sequence[bool] = True,
+) -> Array:
+    """`operand` with a block replaced by `update`, moved as needed to lie inside it."""
+    x, block = same_type("dynamic_update_slice", operand, update)
+    starts = _block_starts(x, start_indices, block.shape, allow_negative_indices)
+    partial = [axis for axis in range(x.ndim) if block.shape[axis] != x.shape[axis]]
+    if not partial:
+        return block
+    # Whole axes in front are counted through. Transposing them away would stop an update in place.
+    addressed = builtins.slice(partial[-1] + 1)
+    indices = _block_indices(starts[addressed], block.shape[addressed])
+    return scatter(x, block, *indices, combine="set", unique=True)
+
+
+def dynamic_slice_in_dim(
+    operand: ArrayLike,
+    start_index: ArrayLike,
+    slice_size: int,
+    axis: int = 0,
+    *,
+    allow_negative_indices: bool = True,
+) -> Array:
+    """`dynamic_slice` along one axis."""
+    x = as_array(operand)
+    axis = one_axis(axis, x.ndim)
+    starts, sizes = replaced([0] * x.ndim, axis, start_index), replaced(x.shape, axis, slice_size)
+    return dynamic_slice(x, starts, sizes, allow_negative_indices=allow_negative_indices)
+
+
+def dynamic_index_in_dim(
+    operand: ArrayLike,
+    index: ArrayLike,
+    axis: int = 0,
+    keepdims: bool = True,
+    *,
+    allow_negative_indices: bool = True,
+) -> Array:
+    """The slice at one computed index along an axis."""
+    wrap = allow_negative_indices
+    row = dynamic_slice_in_dim(operand, index, 1, axis, allow_negative_indices=wrap)
+    return row if keepdims else squeeze(row, [axis])
+
+
+def dynamic_update_slice_in_dim(
+    operand: ArrayLike,
+    update: ArrayLike,
+    start_index: ArrayLike,
+    axis: int,
+    *,
+    allow_negative_indices: bool = True,
+) -> Array:
+    """`dynamic_update_slice` along one axis."""
+    x = as_array(operand)
+    starts = replaced([0] * x.ndim, one_axis(axis, x.ndim), start_index)
+    return dynamic_update_slice(x, update, starts, allow_negative_indices=allow_negative_indices)
+
+
+def dynamic_update_index_in_dim(
+    operand: ArrayLike,
+    update: ArrayLike,
+    index: ArrayLike,
+    axis: int,
+    *,
+    allow_negative_indices: bool = True,
+) -> Array:
+    """Replace the slice at one computed index. `update` may lack the axis."""
+    x, row = same_type("dynamic_update_index_in_dim", operand, update)
+    row = row if row.ndim == x.ndim else expand_dims(row, [axis])
+    wrap = allow_negative_indices
+    return dynamic_update_slice_in_dim(x, row, index, axis, allow_negative_indices=wrap)

@@ -1,0 +1,106 @@
+"""Sorting and selection. Each finds indices and then gathers, which supplies the derivatives."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.errors import located
+from functrace.lax._arguments import one_axis
+from functrace.primitives.indexed import take_along
+from functrace.primitives.movement import (
+    concatenated,
+    positions,
+    require_shapes,
+    slice_axis,
+    with_unit_axes,
+)
+from functrace.primitives.pointwise import converted, imag, like, real, select
+from functrace.primitives.reductions import argsort, ordered_bits, reduced
+
+# Up to this many winners are found by one fused pass each, which is cheaper than a sort.
+_MOST_PASSES = 16
+
+
+def sort(
+    operand: ArrayLike | Sequence[ArrayLike],
+    dimension: int = -1,
+    is_stable: bool = True,
+    num_keys: int = 1,
+) -> Any:
+    """Sort an array, or several together by the first `num_keys` in turn. Always stable."""
+    several = isinstance(operand, Sequence)
+    arrays = [as_array(x) for x in (operand if isinstance(operand, Sequence) else [operand])]
+    if not 1 <= num_keys <= len(arrays):
+        raise ValueError(located(f"num_keys must be from 1 to {len(arrays)}, not {num_keys}."))
+    shapes = [x.shape for x in arrays]
+    require_shapes(len(set(shapes)) == 1, f"Cannot sort arrays of shapes {shapes} together.")
+    axis = one_axis(dimension, arrays[0].ndim)
+    keys = [
+        part
+        for key in arrays[:num_keys]
+        for part in ((real(key), imag(key)) if key.dtype in dtypes.COMPLEX else (key,))
+    ]
+    order = argsort(keys.pop(), axis=axis, dtype=dtypes.int32)
+    for key in reversed(keys):
+        refinement = argsort(take_along(key, order, axis), axis=axis, dtype=dtypes.int32)
+        order = take_along(order, refinement, axis)
+    results = tuple(take_along(x, order, axis) for x in arrays)
+    return results if several else results[0]
+
+
+def sort_key_val(
+    keys: ArrayLike, values: ArrayLike, dimension: int = -1, is_stable: bool = True
+) -> tuple[Array, Array]:
+    """Sort `keys`, and move `values` along with them."""
+    return sort((keys, values), dimension, is_stable)
+
+
+def _first_k(operand: ArrayLike, k: int, axis: int, *, greatest: bool) -> tuple[Array, Array]:
+    x, k = as_array(operand), operator.index(k)
+    axis = one_axis(axis, x.ndim)
+    require_shapes(0 <= k <= x.shape[axis], f"Cannot take k={k} along axis {axis} of {x.type}.")
+    if x.dtype not in dtypes.REAL | dtypes.BOOL:
+        raise TypeError(located(f"Elements of type {x.dtype} have no order."))
+    rank = ~ordered_bits(x) if greatest else ordered_bits(x)
+    if 0 < k <= _MOST_PASSES and rank.itemsize <= 4:
+        packed = converted(rank, dtypes.int64) << 31 | positions(x.shape, axis, dtypes.int64)
+        winners, beaten = [], like(packed, dtypes.limits(dtypes.int64)[1])
+        for _ in range(k):
+            left = select(packed > winners[-1], packed, beaten) if winners else packed
+            winners.append(with_unit_axes(reduced(left, "min", [axis]), [axis]))
+        indices = converted(concatenated(winners, axis) & 2**31 - 1, dtypes.int32)
+    else:
+        indices = slice_axis(argsort(rank, axis=axis, dtype=dtypes.int32), axis, 0, k)
+    return take_along(x, indices, axis), indices
+
+
+def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> tuple[Array, Array]:
+    """The k greatest values in falling order, and their indices. Ties go to the lower index."""
+    return _first_k(operand, k, axis, greatest=True)
+
+
+def approx_max_k(
+    operand: ArrayLike,
+    k: int,
+    reduction_dimension: int = -1,
+    recall_target: float = 0.95,
+    reduction_input_size_override: int = -1,
+    aggregate_to_topk: bool = True,
+) -> tuple[Array, Array]:
+    """`top_k`. The answer is exact, so it meets every recall target with just k candidates."""
+    return _first_k(operand, k, reduction_dimension, greatest=True)
+
+
+def approx_min_k(
+    operand: ArrayLike,
+    k: int,
+    reduction_dimension: int = -1,
+    recall_target: float = 0.95,
+    reduction_input_size_override: int = -1,
+    aggregate_to_topk: bool = True,
+) -> tuple[Array, Array]:
+    """The k least values in rising order, and their indices. Exact, like `approx_max_k`."""
+    return _first_k(operand, k, reduction_dimension, greatest=False)
