@@ -1,0 +1,1 @@
+"""The CPU back ends: explicit vectors through LLVM, and plain Numba source."""

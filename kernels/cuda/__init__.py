@@ -1,0 +1,1 @@
+"""The CUDA back end: fused CUDA C through NVRTC, replayed as a graph."""

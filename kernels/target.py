@@ -1,0 +1,47 @@
+"""What the target-neutral passes need to know of a back end, and what a back end gives back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from functrace.core.dtypes import DType
+from functrace.kernels.plan import Layout
+from functrace.kernels.scalars import Node
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """Apart from the first four fields, these are costs and limits: any values give right results."""
+
+    # The element types that `Product` steps may have. Other products become kernels.
+    product_types: frozenset[DType]
+    # Whether a `Product` can read an operand (batch, rows, columns, layout) where it lies.
+    # If not, the operand is copied to row-major order first.
+    reads_layout: Callable[[tuple[int, ...], int, int, Layout], bool]
+    # Whether a colliding kernel runs in grid order. If not, plain stores never collide.
+    ordered_scatter: bool
+    # The width of the panels in which products want their right operand (dtype, n), or 0.
+    panel_width: Callable[[DType, int], int]
+
+    # How many scalar operations cost as much as one more launch.
+    launch_cost: int
+    # Fusion leaves a kernel `enough_rows` grid points, unless none has over `longest_row` elements.
+    enough_rows: int
+    longest_row: int
+    # How many chunks a reduction of (rows, width) over its rows is split into; 0 for a plain one.
+    chunk_count: Callable[[int, int], int]
+    # A loop runs inside one kernel if a lane has at most this many scalars in any one value.
+    widest_lane: int
+    # Above this many lanes, a loop that streams through memory is better run step by step.
+    most_streaming_lanes: int
+    # Expansions that replace "call" nodes, by function name and element type.
+    functions: Mapping[tuple[str, DType], Callable[..., Node]] = field(default_factory=dict)
+
+
+class Code(Protocol):
+    """A plan, compiled."""
+
+    source: str
+
+    def run(self, addresses: Sequence[int]) -> None:
+        """Run it, or queue it on the device's default stream, with this address table."""
