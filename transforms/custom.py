@@ -147,7 +147,7 @@ class _Call:
         return _conform(what, values, self.out_tree, self.out_types)
 
 
-def _merge(static: Mapping[int, Any], dynamic: Sequence[Any]) -> list[Any]:
+def _merge(static: Mapping[int, Any], dynamic: Any) -> list[Any]:
     remaining = iter(dynamic)
     return [
         static[i] if i in static else next(remaining) for i in range(len(static) + len(dynamic))
@@ -174,7 +174,7 @@ class _CustomFunction:
     ) -> tuple[Sequence[Array], Tangents]:
         raise NotImplementedError
 
-    def _positional(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Rules take every argument by position, defaults included."""
         try:
             bound = inspect.signature(self._fun, follow_wrapped=False).bind(*args, **kwargs)
@@ -215,6 +215,7 @@ class _CustomFunction:
         self, call: _Call, body: Program, primals: Sequence[Array], tangents: Tangents
     ) -> tuple[Sequence[Array], Tangents]:
         count = call.closure.count
+        results: Sequence[Array]
         terms = []
         if any(presence(tangents[:count])):  # the rule says nothing of closed-over values
             others = [None] * (len(primals) - count)
@@ -360,7 +361,8 @@ def _on_batch(
     function: Callable[..., Tangents], axis: Axis, arguments: Tangents, batched: Sequence[bool]
 ) -> list[Array | None]:
     """Map a function of arrays and Nones. Every result is batched."""
-    there, found = presence(arguments), []
+    there = presence(arguments)
+    found: list[bool] = []
 
     def flat(*inputs: Array) -> list[Array]:
         results = function(*spread(inputs, there))
@@ -446,7 +448,7 @@ def _run_forwards(
         return present(results)
 
     program, captures = trace(flat, types)
-    arguments = [*captures, *map(Linear, types)]
+    arguments: list[Array | Linear] = [*captures, *map(Linear, types)]
     try:
         results = evaluate_transpose(program, arguments, flagged(operands[known:], found))
     except NotLinearError as error:

@@ -128,7 +128,8 @@ def _trace_jvp(
 ) -> tuple[Program, list[Array], list[bool]]:
     """A program from (known values, nonzero tangents) to (outputs, nonzero tangents of the result),
     those known values, and which of the result's tangents are nonzero."""
-    values, found = subject.captures + subject.primals, []
+    values = subject.captures + subject.primals
+    found: list[bool] = []
 
     def both(*arguments: Array) -> list[Array]:
         tangents = [None] * len(subject.captures) + spread(arguments[len(values) :], nonzero)
@@ -174,7 +175,7 @@ def _pullback(subject: _Subject, linearized: _Linearized) -> Callable[[Any], Any
 
     def pull_back(residuals: list[Array], cotangent: Any) -> Any:
         cotangents = flagged(_accept("cotangent", cotangent, out_tree, result_types), nonzero)
-        arguments = [*map(as_array, residuals), *map(Linear, flagged(types, inexact))]
+        arguments: list[Any] = [*map(as_array, residuals), *map(Linear, flagged(types, inexact))]
         results = evaluate_transpose(linear, arguments, cotangents)[len(residuals) :]
         return _deliver(spread(results, inexact), in_tree, types)
 

@@ -95,7 +95,8 @@ def jvp_program(
     """
 
     def build() -> tuple[Program, Flags]:
-        count, found = len(program.inputs), []
+        count = len(program.inputs)
+        found: list[bool] = []
 
         def both(*arguments: Array) -> list[Array]:
             outputs, tangents = evaluate_jvp(

@@ -67,7 +67,7 @@ def jacfwd(
         _require_real("jacfwd", f"arguments to `{name_of(fun)}`", types, holomorphic)
 
         def column(*tangents: Array) -> tuple[Any, Any]:
-            _, tangent, *aux = jvp(call, primals, in_tree.unflatten(tangents), has_aux)
+            _, tangent, *aux = jvp(call, primals, tuple(in_tree.unflatten(tangents)), has_aux)
             return tangent, aux
 
         size = sum(type.size for type in types)

@@ -70,7 +70,8 @@ def transpose_program(
     the inputs, and which inputs those are. Inputs flagged in `force` get one even if it is zero."""
 
     def build() -> tuple[Program, Flags]:
-        types, found = program.input_types, []
+        types = program.input_types
+        found: list[bool] = []
         known_types = flagged(types, negated(linear))
 
         def backward(*values: Array) -> list[Array]:

@@ -58,6 +58,6 @@ class _Opaque:
 optree.register_pytree_node(
     Partial,  # type: ignore[arg-type]
     lambda partial: ((partial.args, partial.keywords), partial.func),  # type: ignore[attr-defined]
-    lambda func, children: Partial(func, *children[0], **children[1]),  # type: ignore[arg-type,index]
+    lambda func, children: Partial(func, *children[0], **children[1]),  # type: ignore
     namespace=NAMESPACE,
 )

@@ -141,7 +141,7 @@ def power(x: Any, y: Any) -> Array:
             raise TypeError(located(problem, "Convert it to a floating type first."))
         if y == 0:
             return full(x.shape, 1, x.dtype, x.weak_type)
-        if x.dtype in INTEGER or abs(y) <= 16:  # each further squaring doubles the error
+        if x.dtype in INTEGER or abs(int(y)) <= 16:  # each further squaring doubles the error
             return elementary.integer_pow(x, exponent=int(y))
         y = int(y)
     small_whole = type(y) is float and y in (1.0, 2.0, 3.0, 4.0)
@@ -169,7 +169,8 @@ def _promoting(primitive: Any, to: Callable[[DType], DType] | None = None) -> Bi
 
 
 equal, not_equal = _promoting(ops.eq), _promoting(ops.ne)
-less, less_equal, greater, greater_equal = map(_ordering, (ops.lt, ops.le, ops.gt, ops.ge))
+less, less_equal = _ordering(ops.lt), _ordering(ops.le)
+greater, greater_equal = _ordering(ops.gt), _ordering(ops.ge)
 bitwise_and, bitwise_or, bitwise_xor = map(_promoting, (ops.and_, ops.or_, ops.xor))
 left_shift = _promoting(ops.shift_left, to_number)
 right_shift = _promoting(ops.shift_right, to_number)

@@ -213,8 +213,10 @@ def _comparison(name: str, function: str, accepts: frozenset[DType]) -> Primitiv
     return pointwise(name, accepts, ufunc(function), result=lambda dtype: dtypes.bool_)
 
 
-eq, ne = _comparison("eq", "equal", ANY), _comparison("ne", "not_equal", ANY)
-lt, le = _comparison("lt", "less", REAL | BOOL), _comparison("le", "less_equal", REAL | BOOL)
+eq: Primitive = _comparison("eq", "equal", ANY)
+ne: Primitive = _comparison("ne", "not_equal", ANY)
+lt: Primitive = _comparison("lt", "less", REAL | BOOL)
+le: Primitive = _comparison("le", "less_equal", REAL | BOOL)
 
 
 def gt(x: Array, y: Array) -> Array:
