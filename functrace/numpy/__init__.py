@@ -1,0 +1,25 @@
+"""NumPy's functions, for arrays that can be differentiated, mapped and compiled.
+
+Each module below lists its public names in its own `__all__`.
+"""
+
+# ruff: noqa: F401, F403
+from numpy import e, euler_gamma, inf, nan, newaxis, pi
+
+from functrace.numpy import _methods
+from functrace.numpy._conversion import *
+from functrace.numpy._creation import *
+from functrace.numpy._dtypes import *
+from functrace.numpy._elementwise import *
+from functrace.numpy._floats import *
+from functrace.numpy._joining import *
+from functrace.numpy._matmul import *
+from functrace.numpy._reductions import *
+from functrace.numpy._selection import *
+from functrace.numpy._shapes import *
+from functrace.numpy._triangles import *
+
+# Modules that build on the names above go below this line, in the order of their dependencies.
+# isort: off
+
+__all__ = [_name for _name in dir() if not _name.startswith("_")]

@@ -1,0 +1,105 @@
+"""Reading the arguments that many NumPy functions share: axes, shapes, `out` and `device`."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from functrace.core.array import Array, ConcreteArray, Constant, to_device
+from functrace.core.devices import Device, current_device, device_named
+from functrace.core.errors import located
+from functrace.core.tracing import state
+from functrace.core.types import Shape
+
+Axis = int | Iterable[int] | None
+
+
+def static_int(value: Any, name: str) -> int:
+    """An argument that decides a shape, and so must be known while tracing."""
+    if type(value) is int:
+        return value
+    if isinstance(value, Array) and not value.ndim and value.dtype.kind in "iu":
+        return int(value.host_value(f"The argument `{name}`", discrete=True))
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(located(f"`{name}` must be an integer, not {value!r}.")) from None
+
+
+def static_ints(values: Any, name: str) -> tuple[int, ...]:
+    """One integer or several, as a tuple."""
+    if isinstance(values, (Array, np.ndarray)) and values.ndim == 1:
+        values = static_values(values, name).tolist()
+    if isinstance(values, (tuple, list, range)):
+        return tuple([static_int(value, name) for value in values])
+    return (static_int(values, name),)
+
+
+def static_values(values: Any, name: str) -> np.ndarray:
+    """The values of an argument that decides a shape, at their own precision."""
+    if isinstance(values, Array):
+        return values.host_value(f"The argument `{name}`", discrete=True)
+    if isinstance(values, (tuple, list)):
+        return np.array([static_values(value, name) for value in values])
+    return np.asarray(values)
+
+
+def static_shape(shape: Any) -> Shape:
+    return static_ints(shape, "shape")
+
+
+def normalize_axis(axis: Any, ndim: int, name: str = "axis") -> int:
+    """An axis counted from the front."""
+    axis = static_int(axis, name)
+    if not -ndim <= axis < ndim:
+        problem = f"{name} {axis} is out of bounds for array of dimension {ndim}."
+        raise np.exceptions.AxisError(located(problem))
+    return axis % ndim
+
+
+def normalize_axes(axes: Axis, ndim: int, name: str = "axis") -> tuple[int, ...]:
+    """Distinct axes counted from the front, in the order given. None means all of them."""
+    if axes is None:
+        return tuple(range(ndim))
+    result = tuple([normalize_axis(axis, ndim, name) for axis in static_ints(axes, name)])
+    if len(set(result)) != len(result):
+        raise ValueError(located(f"`{name}` has a repeated axis: {axes}."))
+    return result
+
+
+def refuse_out(out: Any, name: str) -> None:
+    if out is not None:
+        problem = f"{name} cannot write into `out`, since arrays are immutable."
+        raise NotImplementedError(located(problem, "Use the value that it returns."))
+
+
+def require_choice(value: Any, name: str, *choices: Any) -> None:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(located(f"`{name}` must be one of {listed}, not {value!r}."))
+
+
+def as_device(device: Any) -> Device:
+    """The device that a `device` argument names: itself, by name, or as a sharding."""
+    if isinstance(device, str):
+        return device_named(device)
+    found = list(getattr(device, "device_set", [device]))
+    if len(found) != 1 or not isinstance(found[0], Device):
+        raise TypeError(located(f"`device` must be one device, not {device!r}."))
+    return found[0]
+
+
+def placed(x: Array, device: Any = None) -> Array:
+    """A new array on `device`, or on the default one. A traced program runs on one device."""
+    if device is not None:
+        target = as_device(device)
+        return to_device(x, target) if isinstance(x, ConcreteArray) and not state.trace else x
+    return to_device(x, current_device()) if type(x) is Constant and not state.trace else x
+
+
+def named(function: Callable[..., Any], name: str, doc: str) -> Callable[..., Any]:
+    """Give a function that a factory made its public name and docstring."""
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function

@@ -1,0 +1,193 @@
+"""Making arrays from other data, and changing their element type."""
+
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array, ConcreteArray, CudaArray
+from functrace.core.conversion import (
+    PYTHON_SCALARS,
+    as_array,
+    dtype_and_weakness,
+    from_numpy,
+    is_array_like,
+)
+from functrace.core.devices import CUDA
+from functrace.core.dtypes import DType
+from functrace.core.errors import located
+from functrace.core.tracing import state
+from functrace.core.types import ArrayType
+from functrace.numpy._arguments import named, placed, require_choice
+from functrace.primitives import pointwise as ops
+from functrace.primitives.movement import reshaped, stacked
+from functrace.primitives.operators import cast
+
+__all__ = [
+    "array", "asarray", "ascontiguousarray", "astype", "copy", "frombuffer", "fromfile",
+    "fromiter", "fromstring",
+]  # fmt: skip
+
+_SEQUENCES = (list, tuple, range)
+_SCALAR_CLASSES = frozenset(PYTHON_SCALARS)
+
+
+def _from_foreign(x: Any) -> Any:
+    """A private copy of another library's array, or a NumPy view of it."""
+    if is_array_like(x):
+        return x
+    if hasattr(x, "__cuda_array_interface__"):
+        data = CUDA.xp.asarray(x)
+        dtype = dtypes.canonicalize(dtypes.resolve(data.dtype))
+        return CudaArray(data.astype(dtype, order="C"), ArrayType(data.shape, dtype))
+    values = np.asarray(x)
+    if values.dtype.kind in "OSU":
+        raise TypeError(located(f"Cannot make an array of numbers from {x!r}."))
+    return values
+
+
+def _from_nested(items: Any, dtype: DType | None) -> Array:
+    """An array from nested sequences, whose leaves may be arrays and tracers."""
+    leaves, shape = [items], []
+    while (classes := set(map(type, leaves))) and all(issubclass(c, _SEQUENCES) for c in classes):
+        lengths = set(map(len, leaves))
+        if len(lengths) > 1:
+            raise ValueError(located(f"The nested sequences differ in length: {sorted(lengths)}."))
+        leaves = list(itertools.chain.from_iterable(leaves))
+        shape.append(lengths.pop())
+    if classes <= _SCALAR_CLASSES:
+        dtype = dtype or dtypes.promote(*(dtype_and_weakness(c()) for c in classes or [float]))[0]
+        with np.errstate(over="ignore"):
+            values = np.array(leaves, dtype).reshape(shape)
+        return from_numpy(values, dtype, borrow=True)
+    leaves = [
+        _from_nested(x, dtype) if isinstance(x, _SEQUENCES) else _from_foreign(x) for x in leaves
+    ]
+    dtype = dtype or dtypes.promote(*set(map(dtype_and_weakness, leaves)))[0]
+    if all(isinstance(x, (np.ndarray, np.generic, *PYTHON_SCALARS)) for x in leaves):
+        values = np.array(leaves, dtype)
+        return from_numpy(values.reshape(*shape, *values.shape[1:]), dtype, borrow=True)
+    joined = stacked([cast(x, dtype) for x in leaves])
+    return reshaped(joined, (*shape, *joined.shape[1:]))
+
+
+def _warn_if_imaginary_is_lost(source: DType, target: DType) -> None:
+    if source in dtypes.COMPLEX and target in dtypes.REAL:
+        message = "Converting complex values to a real type discards the imaginary part."
+        warnings.warn(located(message), np.exceptions.ComplexWarning, stacklevel=3)
+
+
+def _duplicate(x: Array) -> Array:
+    """`x` in memory of its own, so that it outlives the donation of the original."""
+    if isinstance(x, ConcreteArray) and not state.trace:
+        return type(x)(x.buffer.copy(), x.type)
+    return x
+
+
+def asarray(
+    a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None, device: Any = None
+) -> Array:
+    """`a` as an array. It may be a scalar, any library's array, or nested sequences of those."""
+    if order is not None:
+        require_choice(order, "order", "K", "A", "C", "F")
+    dtype = None if dtype is None else dtypes.resolve(dtype)
+    if copy is False and not isinstance(a, Array):
+        problem = f"Cannot make an array from a {type(a).__name__} with copy=False."
+        raise ValueError(located(problem, "Use from_dlpack to share its memory."))
+    if isinstance(a, _SEQUENCES):
+        return placed(_from_nested(a, dtype), device)
+    source = _from_foreign(a)
+    if dtype is None:
+        result = as_array(source)
+    else:
+        _warn_if_imaginary_is_lost(dtype_and_weakness(source)[0], dtype)
+        result = cast(source, dtype)
+    return placed(_duplicate(result) if copy and isinstance(a, Array) else result, device)
+
+
+def array(
+    object: Any,
+    dtype: Any = None,
+    copy: bool | None = True,
+    order: Any = "K",
+    ndmin: int = 0,
+    *,
+    device: Any = None,
+) -> Array:
+    """A new array holding `object`, with at least `ndmin` axes."""
+    result = asarray(object, dtype, order, copy=copy or None, device=device)
+    return reshaped(result, (1,) * (ndmin - result.ndim) + result.shape)
+
+
+def ascontiguousarray(a: Any, dtype: Any = None) -> Array:
+    """`a` as an array with at least one axis. Memory layout never affects a result."""
+    return array(a, dtype, copy=None, ndmin=1)
+
+
+def copy(a: Any, order: Any = None) -> Array:
+    """A copy of `a` that shares no memory with it."""
+    return asarray(as_array(a, "`a`"), order=order, copy=True)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = False, device: Any = None) -> Array:
+    """`x` converted to `dtype`. Floats round towards zero, and saturate, on the way to integers."""
+    if not is_array_like(x):
+        as_array(x, "`x`")
+    return asarray(x, float if dtype is None else dtype, copy=copy or None, device=device)
+
+
+def _reinterpreted(x: Array, dtype: DType) -> Array:
+    """A view between real types. Memory is little-endian."""
+    if x.itemsize == dtype.itemsize:
+        return x if x.dtype == dtype else ops.bitcast(x, dtype=dtype)
+    bits, unsigned = _reinterpreted(x, dtypes.unsigned_like(x.dtype)), dtypes.unsigned_like(dtype)
+    if x.itemsize > dtype.itemsize:
+        shifts = range(0, 8 * x.itemsize, 8 * dtype.itemsize)
+        pieces = stacked([ops.converted(bits >> shift, unsigned) for shift in shifts], x.ndim)
+        return _reinterpreted(_merge_last_axes(pieces), dtype)
+    ratio, wide = dtype.itemsize // x.itemsize, ops.converted(bits, unsigned)
+    result = wide[..., ::ratio]
+    for piece in range(1, ratio):
+        result = result | wide[..., piece::ratio] << 8 * x.itemsize * piece
+    return _reinterpreted(result, dtype)
+
+
+def _merge_last_axes(x: Array) -> Array:
+    return reshaped(x, (*x.shape[:-2], x.shape[-2] * x.shape[-1]))
+
+
+def view(x: Array, dtype: Any = None, type: None = None) -> Array:
+    """The bytes of `x` read as `dtype`. If the widths differ, the last axis changes length."""
+    require_choice(type, "type", None)
+    dtype = x.dtype if dtype is None else dtypes.resolve(dtype)
+    if dtype == x.dtype:
+        return x
+    if dtype.itemsize != x.itemsize and (not x.ndim or x.shape[-1] * x.itemsize % dtype.itemsize):
+        problem = f"The last axis of a {x.type} array is not a whole number of {dtype} elements."
+        raise ValueError(located(problem))
+    if not x.ndim:
+        return reshaped(view(reshaped(x, (1,)), dtype), ())
+    if x.dtype in dtypes.COMPLEX:
+        return view(_merge_last_axes(stacked([ops.real(x), ops.imag(x)], x.ndim)), dtype)
+    if dtype in dtypes.COMPLEX:
+        parts = view(x, dtypes.to_real(dtype))
+        return ops.complex_(parts[..., ::2], parts[..., 1::2])
+    if dtype in dtypes.BOOL:
+        return view(x, dtypes.uint8) != 0
+    return _reinterpreted(ops.converted(x, dtypes.uint8) if x.dtype in dtypes.BOOL else x, dtype)
+
+
+def _reader(read: Callable[..., np.ndarray]) -> Callable[..., Array]:
+    def function(source: Any, /, dtype: Any = float, *args: Any, **kwargs: Any) -> Array:
+        # In stored bytes, Python's float is a double whatever the default width is.
+        return asarray(read(source, np.dtype(dtype), *args, **kwargs), dtype)
+
+    return named(function, read.__name__, f"The array that `numpy.{read.__name__}` reads.")
+
+
+frombuffer, fromfile, fromiter, fromstring = map(
+    _reader, (np.frombuffer, np.fromfile, np.fromiter, np.fromstring)
+)

@@ -1,0 +1,226 @@
+"""Arrays that are filled with one value, or with evenly spaced ones."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array, ConcreteArray, Constant
+from functrace.core.conversion import as_array, dtype_and_weakness, from_numpy, is_python_scalar
+from functrace.core.errors import located
+from functrace.numpy._arguments import (
+    normalize_axis,
+    placed,
+    require_choice,
+    static_int,
+    static_shape,
+    static_values,
+)
+from functrace.numpy._conversion import asarray
+from functrace.numpy._dtypes import result_type
+from functrace.primitives import elementary, movement
+from functrace.primitives import pointwise as ops
+from functrace.primitives.movement import broadcast_to, move_axis, positions, reshaped
+from functrace.primitives.operators import cast, power, promote
+from functrace.transforms.vmap import vmap
+
+__all__ = [
+    "arange", "empty", "empty_like", "fromfunction", "full", "full_like", "geomspace", "indices",
+    "linspace", "logspace", "meshgrid", "ones", "ones_like", "zeros", "zeros_like",
+]  # fmt: skip
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:
+    """An array of this shape, filled with a value or with copies of an array."""
+    if is_python_scalar(fill_value):
+        value = as_array(fill_value) if dtype is None else cast(fill_value, dtypes.resolve(dtype))
+    else:
+        value = asarray(fill_value, dtype)
+    return placed(broadcast_to(value, static_shape(shape)), device)
+
+
+def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
+    """An array of zeros."""
+    return full(shape, 0, float if dtype is None else dtype, device=device)
+
+
+def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
+    """An array of ones."""
+    return full(shape, 1, float if dtype is None else dtype, device=device)
+
+
+def empty(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
+    """An array of zeros: memory is never left uninitialized."""
+    return zeros(shape, dtype, device=device)
+
+
+def full_like(
+    a: Any, fill_value: Any, dtype: Any = None, shape: Any = None, *, device: Any = None
+) -> Array:
+    """An array filled with a value, with the shape, type and device of `a` unless overridden."""
+    if not (hasattr(a, "shape") and hasattr(a, "dtype")):
+        a = as_array(a, "`a`")
+    if dtype is None:
+        element_type = result_type(a, return_weak_type_flag=True)
+    else:
+        element_type = dtypes.resolve(dtype), False
+    if device is None and isinstance(a, ConcreteArray) and type(a) is not Constant:
+        device = a.device
+    value = placed(cast(fill_value, *element_type), device)
+    return broadcast_to(value, a.shape if shape is None else static_shape(shape))
+
+
+def zeros_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None) -> Array:
+    """Zeros, with the shape and type of `a` unless overridden."""
+    return full_like(a, 0, dtype, shape, device=device)
+
+
+def ones_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None) -> Array:
+    """Ones, with the shape and type of `a` unless overridden."""
+    return full_like(a, 1, dtype, shape, device=device)
+
+
+def empty_like(
+    prototype: Any, dtype: Any = None, shape: Any = None, *, device: Any = None
+) -> Array:
+    """The same as `zeros_like`: memory is never left uninitialized."""
+    return full_like(prototype, 0, dtype, shape, device=device)
+
+
+def arange(
+    start: Any, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
+) -> Array:
+    """The values from `start` up to, but without, `stop`. One argument alone is `stop`."""
+    given = [bound for bound in (start, stop, step) if bound is not None]
+    dtype = result_type(*given) if dtype is None else dtypes.resolve(dtype)
+    start, stop = (0, start) if stop is None else (start, stop)
+    named = {"start": start, "stop": stop, "step": 1 if step is None else step}
+    first, last, stride = (static_values(value, name).item() for name, value in named.items())
+    if not stride:
+        raise ValueError(located("The `step` of arange must not be zero."))
+    if not all(bound.real % 1 == 0 and abs(bound) < 2**30 for bound in (first, last, stride)) or (
+        dtype in dtypes.COMPLEX
+    ):
+        # Each value is rounded once, so errors do not build up along the range.
+        return placed(from_numpy(np.arange(first, last, stride), dtype), device)
+    count = len(range(int(first), int(last), int(stride)))
+    if (first, stride) == (0, 1) and dtype in dtypes.INTEGER:
+        return placed(movement.iota(size=count, dtype=dtype), device)
+    values = positions((count,), 0)
+    values = values if stride == 1 else values * int(stride)
+    return placed(cast(values + int(first) if first else values, dtype), device)
+
+
+def _spaced(start: Any, stop: Any, num: int, endpoint: bool, dtype: Any) -> tuple[Array, Array]:
+    """Evenly spaced values of an inexact type along a new first axis, and their step."""
+    num = static_int(num, "num")
+    if num < 0:
+        raise ValueError(located(f"`num` must not be negative, but is {num}."))
+    intervals = num - bool(endpoint)
+    if all(is_python_scalar(x) or isinstance(x, np.generic) for x in (start, stop)):
+        wide = [np.asarray(x).item() for x in (start, stop)]
+        values, step = np.linspace(*wide, num, endpoint, retstep=True)  # type: ignore[call-overload]
+        return from_numpy(values, dtype), cast(step, dtype)
+    start, stop = cast(start, dtype), cast(stop, dtype)
+    step = (stop - start) / intervals if intervals > 0 else (stop - start) * math.nan
+    count = cast(positions((num, *[1] * step.ndim), 0), dtypes.to_real(dtype))
+    fraction = count / max(intervals, 1)
+    return start * (1 - fraction) + stop * fraction, step
+
+
+def _spacing_types(start: Any, stop: Any, dtype: Any) -> tuple[Any, Any]:
+    """The type of the result, and the one in which to compute it."""
+    natural = dtypes.to_inexact(dtypes.promote(*map(dtype_and_weakness, (start, stop)))[0])
+    result = natural if dtype is None else dtypes.resolve(dtype)
+    if result not in dtypes.INEXACT:
+        return result, dtypes.float64
+    return result, result_type(result, natural, dtypes.float32)
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    device: Any = None,
+) -> Any:
+    """`num` evenly spaced values from `start` to `stop`; with `retstep`, their spacing too."""
+    dtype, working = _spacing_types(start, stop, dtype)
+    values, step = _spaced(start, stop, num, endpoint, working)
+    if dtype in dtypes.INTEGER:
+        values, step = ops.floor(values), cast(step, dtypes.default_float())
+    values = move_axis(cast(values, dtype), 0, normalize_axis(axis, values.ndim))
+    return (placed(values, device), placed(step, device)) if retstep else placed(values, device)
+
+
+def logspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    base: Any = 10.0,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Array:
+    """`base` raised to `num` evenly spaced powers from `start` to `stop`."""
+    dtype, working = _spacing_types(start, stop, dtype)
+    return cast(power(base, linspace(start, stop, num, endpoint, dtype=working, axis=axis)), dtype)
+
+
+def geomspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
+) -> Array:
+    """`num` values from `start` to `stop`, each a constant multiple of the one before."""
+    dtype, working = _spacing_types(start, stop, dtype)
+    wide = result_type(working, dtypes.float64)  # exp magnifies the rounding of the exponent
+    start, stop = promote(cast(start, wide), cast(stop, wide))
+    exponents, _ = _spaced(0.0, elementary.log(stop / start), num, endpoint, wide)
+    values = start * elementary.exp(exponents)
+    if endpoint and num > 1:
+        values = ops.select(positions(values.shape, 0) == num - 1, stop, values)
+    return move_axis(cast(values, dtype), 0, normalize_axis(axis, values.ndim))
+
+
+def meshgrid(
+    *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+) -> list[Array]:
+    """The coordinates of every point of a grid. With "xy" the first two axes are exchanged."""
+    require_choice(indexing, "indexing", "xy", "ij")
+    lines = [as_array(x, "Each coordinate vector") for x in xi]
+    if any(line.ndim != 1 for line in lines):
+        raise ValueError(located(f"meshgrid needs vectors, not {[x.type for x in lines]}."))
+    axes = list(range(len(lines)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    grids = [
+        reshaped(line, movement.replaced([1] * len(lines), axis, line.size))
+        for line, axis in zip(lines, axes)
+    ]
+    return grids if sparse else [broadcast_to(x, [lines[i].size for i in axes]) for x in grids]
+
+
+def indices(dimensions: Sequence[int], dtype: Any = None, sparse: bool = False) -> Any:
+    """The index of every element of a shape: `indices(shape)[k]` counts along axis k."""
+    dtype = int if dtype is None else dtype
+    lines = [arange(length, dtype=dtype) for length in static_shape(dimensions)]
+    grids = meshgrid(*lines, sparse=sparse, indexing="ij")
+    if sparse:
+        return tuple(grids)
+    return movement.stacked(grids) if grids else zeros(0, dtype)
+
+
+def fromfunction(
+    function: Callable[..., Any], shape: Any, *, dtype: Any = float, **kwargs: Any
+) -> Any:
+    """The array whose element (i, j, ...) is `function(i, j, ..., **kwargs)`, a scalar call."""
+    shape = static_shape(shape)
+    mapped = lambda *index: function(*index, **kwargs)
+    for axis in reversed(range(len(shape))):
+        mapped = vmap(mapped, tuple(0 if i == axis else None for i in range(len(shape))))
+    return mapped(*(arange(length, dtype=dtype) for length in shape))

@@ -1,0 +1,211 @@
+"""The names of the element types, and questions about them."""
+
+import builtins
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy import (
+    character,
+    complexfloating,
+    dtype,
+    flexible,
+    floating,
+    generic,
+    inexact,
+    integer,
+    number,
+    object_,
+    signedinteger,
+    unsignedinteger,
+)
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import dtype_and_weakness, is_array_like
+from functrace.core.dtypes import DType
+from functrace.core.errors import located
+from functrace.numpy._conversion import asarray
+
+__all__ = [
+    "ComplexWarning", "bfloat16", "bool", "bool_", "can_cast", "cdouble", "character", "complex64",
+    "complex128", "complex_", "complexfloating", "csingle", "double", "dtype", "finfo", "flexible",
+    "float4_e2m1fn", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
+    "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "float32", "float64", "float_", "floating",
+    "generic", "iinfo", "inexact", "int4", "int8", "int16", "int32", "int64", "int_", "integer",
+    "iscomplexobj", "isdtype", "isrealobj", "isscalar", "issubdtype", "ndarray", "number",
+    "object_", "promote_types", "result_type", "signedinteger", "single", "uint", "uint4", "uint8",
+    "uint16", "uint32", "uint64", "unsignedinteger",
+]  # fmt: skip
+
+ComplexWarning = np.exceptions.ComplexWarning
+ndarray = Array
+
+
+class ScalarType(type):
+    """The class of `float32` and its like: each serves as a dtype, and makes an array if called."""
+
+    _dtype: np.dtype
+    _default_width: builtins.bool
+
+    @property
+    def dtype(cls) -> np.dtype:
+        return dtypes.canonicalize(cls._dtype) if cls._default_width else cls._dtype
+
+    __numpy_dtype__ = dtype
+
+    def __call__(cls, x: Any = 0) -> Array:
+        return asarray(x, cls.dtype)
+
+    def __eq__(cls, other: object) -> builtins.bool:
+        return (
+            cls.dtype == other
+            if isinstance(other, (ScalarType, np.dtype))
+            else (cls.dtype.type is other)
+        )
+
+    def __hash__(cls) -> int:
+        return hash(cls._dtype.type)
+
+    def __instancecheck__(cls, instance: Any) -> builtins.bool:
+        return isinstance(instance, cls.dtype.type)
+
+
+def _scalar_type(name: str, default_width_of: str = "") -> Any:
+    fields = {
+        "_dtype": np.dtype(default_width_of or getattr(ml_dtypes, name, name)),
+        "_default_width": builtins.bool(default_width_of),
+        "__module__": "functrace.numpy",
+        "__doc__": f"The element type {name}. Calling it converts a value to an array.",
+    }
+    return ScalarType(name, (), fields)
+
+
+bool = bool_ = _scalar_type("bool")
+int8, int16, int32, int64 = (_scalar_type(f"int{bits}") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (_scalar_type(f"uint{bits}") for bits in (8, 16, 32, 64))
+float16, float32, float64 = (_scalar_type(f"float{bits}") for bits in (16, 32, 64))
+bfloat16, complex64, complex128 = map(_scalar_type, ("bfloat16", "complex64", "complex128"))
+single, double, csingle, cdouble = float32, float64, complex64, complex128
+int_, uint = _scalar_type("int_", "int64"), _scalar_type("uint", "uint64")
+float_, complex_ = _scalar_type("float_", "float64"), _scalar_type("complex_", "complex128")
+# These can be compared and given to finfo or iinfo, but no array can have them as its type.
+int4, uint4, float4_e2m1fn = map(_scalar_type, ("int4", "uint4", "float4_e2m1fn"))
+float8_e4m3fn, float8_e4m3fnuz, float8_e4m3b11fnuz, float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu = (
+    _scalar_type(f"float8_{layout}")
+    for layout in ("e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+)
+
+
+class extended(np.generic):
+    """The abstract class of the element types that NumPy lacks."""
+
+
+class prng_key(extended):
+    """The abstract class of the element types of random keys."""
+
+
+_ABSTRACT = (generic, number, integer, signedinteger, unsignedinteger, inexact, floating)
+_ABSTRACT += (complexfloating, flexible, character, extended, prng_key)  # type: ignore[assignment]
+
+
+def _named_dtype(spec: Any) -> DType:
+    """The type that a class, a string or an array names, whether arrays may have it or not."""
+    spec = spec.dtype if isinstance(spec, (Array, np.ndarray, np.generic)) else spec
+    return spec if spec is dtypes.KEY else np.dtype(spec)
+
+
+def _class_of(spec: Any) -> type:
+    if any(spec is kind for kind in _ABSTRACT):
+        return spec
+    named = _named_dtype(spec)
+    return prng_key if named is dtypes.KEY else named.type
+
+
+def issubdtype(arg1: Any, arg2: Any) -> builtins.bool:
+    """Whether the type `arg1` is `arg2`, or belongs to that abstract class."""
+    kind, parent = _class_of(arg1), _class_of(arg2)
+    if kind is not parent and kind.__module__.startswith("ml_dtypes"):
+        # NumPy places these outside its hierarchy of numbers.
+        by_prefix = {"int": signedinteger, "uin": unsignedinteger, "com": complexfloating}
+        kind = by_prefix.get(kind.__name__[:3], floating)
+    return issubclass(kind, parent)
+
+
+_KINDS = {
+    "bool": np.bool_,
+    "signed integer": signedinteger,
+    "unsigned integer": unsignedinteger,
+    "integral": integer,
+    "real floating": floating,
+    "complex floating": complexfloating,
+    "numeric": number,
+}
+
+
+def isdtype(dtype: Any, kind: Any) -> builtins.bool:
+    """Whether `dtype` is of a kind: a type, a name such as "integral", or a tuple of those."""
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, one) for one in kind)
+    if isinstance(kind, str) and kind not in _KINDS:
+        raise ValueError(located(f"Unknown `kind` {kind!r}.", f"Use one of {list(_KINDS)}."))
+    return issubdtype(dtype, _KINDS[kind] if isinstance(kind, str) else np.dtype(kind))
+
+
+def _promotion_operand(x: Any) -> tuple[DType, builtins.bool]:
+    if not isinstance(x, type) and is_array_like(x):
+        return dtype_and_weakness(x)
+    if x is None or x is int or x is float or x is complex:
+        return dtypes.resolve(x or float), x is not None
+    if not isinstance(x, type) and hasattr(x, "dtype"):
+        return dtypes.resolve(x.dtype), getattr(x, "weak_type", False)
+    return dtypes.resolve(x), False
+
+
+def result_type(*args: Any, return_weak_type_flag: builtins.bool = False) -> Any:
+    """The type that arithmetic on these arrays, scalars or types gives."""
+    if not args:
+        raise ValueError(located("result_type needs at least one array or dtype."))
+    promoted = dtypes.promote(*map(_promotion_operand, args))
+    return promoted if return_weak_type_flag else promoted[0]
+
+
+def promote_types(a: Any, b: Any) -> DType:
+    """The type to which arithmetic converts the types `a` and `b`."""
+    return result_type(a, b)
+
+
+def can_cast(from_: Any, to: Any, casting: Any = "safe") -> builtins.bool:
+    """Whether NumPy's rule `casting` allows a conversion between two types."""
+    return np.can_cast(_named_dtype(from_), _named_dtype(to), casting)
+
+
+def _limits_dtype(spec: Any) -> DType:
+    return result_type(spec) if isinstance(spec, (int, float, complex)) else _named_dtype(spec)
+
+
+def finfo(dtype: Any) -> Any:
+    """The limits and precision of a floating type, or of an array's type."""
+    return ml_dtypes.finfo(_limits_dtype(dtype))
+
+
+def iinfo(int_type: Any) -> Any:
+    """The limits of an integer type, or of an array's type."""
+    return ml_dtypes.iinfo(_limits_dtype(int_type))
+
+
+def iscomplexobj(x: Any) -> builtins.bool:
+    """Whether the type of `x` is complex, whatever its values."""
+    return x is not None and result_type(x if is_array_like(x) else asarray(x)) in dtypes.COMPLEX
+
+
+def isrealobj(x: Any) -> builtins.bool:
+    """Whether the type of `x` is not complex."""
+    return not iscomplexobj(x)
+
+
+def isscalar(element: Any) -> builtins.bool:
+    """Whether `element` is a scalar or an array with no axes."""
+    if isinstance(element, (Array, np.ndarray)):
+        return not element.ndim
+    return np.isscalar(element)

@@ -1,0 +1,324 @@
+"""Elementwise arithmetic, logic and elementary functions."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import as_array
+from functrace.core.dtypes import BOOL, COMPLEX, HALF, INEXACT, INTEGER
+from functrace.core.errors import located
+from functrace.numpy._arguments import named
+from functrace.primitives import elementary, movement, operators
+from functrace.primitives import pointwise as ops
+from functrace.primitives.operators import cast, promote, to_number
+from functrace.primitives.pointwise import converted, like, select
+
+__all__ = [
+    "abs", "absolute", "acos", "acosh", "angle", "arccos", "arccosh", "arcsin", "arcsinh",
+    "arctan", "arctan2", "arctanh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_count",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_right_shift", "cbrt", "conj",
+    "conjugate", "cos", "cosh", "deg2rad", "degrees", "divide", "divmod", "equal", "exp", "exp2",
+    "expm1", "fabs", "float_power", "floor_divide", "fmax", "fmin", "fmod", "gcd", "greater",
+    "greater_equal", "heaviside", "hypot", "imag", "invert", "lcm", "left_shift", "less",
+    "less_equal", "log", "log1p", "log2", "log10", "logical_not", "mod", "not_equal", "positive",
+    "pow", "power", "rad2deg", "radians", "real", "reciprocal", "remainder", "right_shift", "sign",
+    "sin", "sinc", "sinh", "sqrt", "square", "tan", "tanh", "true_divide",
+    "add", "subtract", "multiply", "negative", "maximum", "minimum", "logaddexp", "logaddexp2", "logical_and", "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor",
+]  # fmt: skip
+
+
+def inexact(*operands: Any) -> list[Array]:
+    """The operands in their common floating or complex type."""
+    return promote(*operands, to=dtypes.to_inexact)
+
+
+def _unary(name: str, primitive: Callable[[Array], Array], meaning: str) -> Callable[..., Array]:
+    def function(x: Any, /) -> Array:
+        ready = isinstance(x, Array) and x.type.dtype in INEXACT
+        return primitive(x if ready else inexact(x)[0])
+
+    return named(function, name, f"The {meaning} of each element.")
+
+
+def _binary(name: str, operator: Callable[[Any, Any], Any], formula: str) -> Callable[..., Any]:
+    def function(x1: Any, x2: Any, /) -> Any:
+        return operator(x1, x2)
+
+    return named(function, name, f"`{formula}`, elementwise.")
+
+
+def rounded_once(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Make a formula of several steps take any numbers, and do half precision in float32."""
+
+    @functools.wraps(function)
+    def apply(*operands: Any) -> Array:
+        arrays = inexact(*operands)
+        if arrays[0].dtype not in HALF:
+            return function(*arrays)
+        return converted(function(*(converted(x, dtypes.float32) for x in arrays)), arrays[0].dtype)
+
+    return apply
+
+
+sqrt = _unary("sqrt", elementary.sqrt, "square root")
+cbrt = _unary("cbrt", elementary.cbrt, "real cube root")
+exp = _unary("exp", elementary.exp, "exponential")
+exp2 = _unary("exp2", elementary.exp2, "base-2 exponential")
+expm1 = _unary("expm1", elementary.expm1, "value exp(x) - 1, accurate near zero,")
+log = _unary("log", elementary.log, "natural logarithm")
+log2 = _unary("log2", elementary.log2, "base-2 logarithm")
+log10 = _unary("log10", elementary.log10, "base-10 logarithm")
+log1p = _unary("log1p", elementary.log1p, "value log(1 + x), accurate near zero,")
+sin = _unary("sin", elementary.sin, "sine")
+cos = _unary("cos", elementary.cos, "cosine")
+tan = _unary("tan", elementary.tan, "tangent")
+asin = arcsin = _unary("arcsin", elementary.asin, "inverse sine")
+acos = arccos = _unary("arccos", elementary.acos, "inverse cosine")
+atan = arctan = _unary("arctan", elementary.atan, "inverse tangent")
+sinh = _unary("sinh", elementary.sinh, "hyperbolic sine")
+cosh = _unary("cosh", elementary.cosh, "hyperbolic cosine")
+tanh = _unary("tanh", elementary.tanh, "hyperbolic tangent")
+asinh = arcsinh = _unary("arcsinh", elementary.asinh, "inverse hyperbolic sine")
+acosh = arccosh = _unary("arccosh", elementary.acosh, "inverse hyperbolic cosine")
+atanh = arctanh = _unary("arctanh", elementary.atanh, "inverse hyperbolic tangent")
+fabs = _unary("fabs", ops.abs_, "floating-point magnitude")
+reciprocal = _unary("reciprocal", lambda x: 1 / x, "reciprocal")
+radians = deg2rad = _unary(
+    "deg2rad", rounded_once(lambda x: x * (math.pi / 180)), "angle in radians"
+)
+degrees = rad2deg = _unary(
+    "rad2deg", rounded_once(lambda x: x * (180 / math.pi)), "angle in degrees"
+)
+
+add = _binary("add", operators.add, "x1 + x2")
+subtract = _binary("subtract", operators.subtract, "x1 - x2")
+multiply = _binary("multiply", operators.multiply, "x1 * x2")
+divide = true_divide = _binary("true_divide", operators.true_divide, "x1 / x2")
+floor_divide = _binary("floor_divide", operators.floor_divide, "x1 // x2")
+mod = remainder = _binary("remainder", operators.remainder, "x1 % x2")
+divmod = _binary("divmod", operators.divmod_, "(x1 // x2, x1 % x2)")
+pow = power = _binary("power", operators.power, "x1 ** x2")
+equal = _binary("equal", operators.equal, "x1 == x2")
+not_equal = _binary("not_equal", operators.not_equal, "x1 != x2")
+less = _binary("less", operators.less, "x1 < x2")
+less_equal = _binary("less_equal", operators.less_equal, "x1 <= x2")
+greater = _binary("greater", operators.greater, "x1 > x2")
+greater_equal = _binary("greater_equal", operators.greater_equal, "x1 >= x2")
+bitwise_and = _binary("bitwise_and", operators.bitwise_and, "x1 & x2")
+bitwise_or = _binary("bitwise_or", operators.bitwise_or, "x1 | x2")
+bitwise_xor = _binary("bitwise_xor", operators.bitwise_xor, "x1 ^ x2")
+bitwise_left_shift = left_shift = _binary("left_shift", operators.left_shift, "x1 << x2")
+bitwise_right_shift = right_shift = _binary("right_shift", operators.right_shift, "x1 >> x2")
+
+
+def _logical(name: str, primitive: Callable[[Array, Array], Array], formula: str) -> Any:
+    on_truth = lambda x, y: primitive(cast(x, dtypes.bool_), cast(y, dtypes.bool_))
+    return _binary(name, on_truth, formula)
+
+
+logical_and = _logical("logical_and", ops.and_, "bool(x1) and bool(x2)")
+logical_or = _logical("logical_or", ops.or_, "bool(x1) or bool(x2)")
+logical_xor = _logical("logical_xor", ops.xor, "bool(x1) != bool(x2)")
+
+
+def logical_not(x: Any, /) -> Array:
+    """`not x`, elementwise."""
+    return ops.not_(cast(x, dtypes.bool_))
+
+
+def invert(x: Any, /) -> Array:
+    """`~x`, elementwise."""
+    return ops.not_(as_array(x))
+
+
+def negative(x: Any, /) -> Array:
+    """`-x`, elementwise."""
+    return ops.neg(as_array(x))
+
+
+def positive(x: Any, /) -> Array:
+    """`+x`, elementwise."""
+    return as_array(x)
+
+
+def absolute(x: Any, /) -> Array:
+    """The magnitude of each element."""
+    return operators.absolute(x)
+
+
+def square(x: Any, /) -> Array:
+    """`x * x`, elementwise."""
+    return operators.power(x, 2)
+
+
+def sign(x: Any, /) -> Array:
+    """-1, 0 or 1 for each element; `x / |x|` for a complex one."""
+    x = as_array(x)
+    if x.dtype not in COMPLEX:
+        return ops.sign(x)
+    magnitude = ops.abs_(x)
+    magnitude = select(magnitude == 0, like(magnitude, 1), magnitude)
+    return ops.complex_(ops.real(x) / magnitude, ops.imag(x) / magnitude)
+
+
+def real(val: Any, /) -> Array:
+    """The real part of each element."""
+    x = as_array(val)
+    return ops.real(x) if x.dtype in COMPLEX else x
+
+
+def imag(val: Any, /) -> Array:
+    """The imaginary part of each element."""
+    x = as_array(val)
+    return ops.imag(x) if x.dtype in COMPLEX else movement.zeros(x.type)
+
+
+def conjugate(x: Any, /) -> Array:
+    """The complex conjugate of each element."""
+    return ops.conj(as_array(x))
+
+
+def arctan2(x1: Any, x2: Any, /) -> Array:
+    """The angle of the point (x2, x1), between -pi and pi."""
+    return elementary.atan2(*inexact(x1, x2))
+
+
+def angle(z: Any, deg: bool = False) -> Array:
+    """The angle of each complex number, in radians or degrees."""
+    result = arctan2(imag(z), real(z))
+    return degrees(result) if deg else result
+
+
+abs, conj, atan2 = absolute, conjugate, arctan2
+bitwise_invert = bitwise_not = invert
+
+
+def float_power(x: Any, y: Any, /) -> Array:
+    """`x ** y`, elementwise, in a floating type."""
+    return elementary.pow_(*inexact(x, y))
+
+
+def fmod(x1: Any, x2: Any, /) -> Array:
+    """The remainder of a division that rounds towards zero: it has the sign of `x1`."""
+    x, y = promote(x1, x2, to=to_number)
+    return ops.rem(x, select(y == 0, like(y, 1), y) if y.dtype in INTEGER else y)
+
+
+def maximum(x: Any, y: Any, /) -> Array:
+    """The greater of each pair. A NaN wins, and a tie shares the gradient."""
+    x, y = promote(x, y)
+    return select((x > y) | (x != x), x, y) if x.dtype in COMPLEX else ops.maximum(x, y)
+
+
+def minimum(x: Any, y: Any, /) -> Array:
+    """The lesser of each pair. A NaN wins, and a tie shares the gradient."""
+    x, y = promote(x, y)
+    return select((x < y) | (x != x), x, y) if x.dtype in COMPLEX else ops.minimum(x, y)
+
+
+def fmax(x1: Any, x2: Any) -> Array:
+    """The greater of each pair. A number wins over NaN."""
+    x, y = promote(x1, x2)
+    return select((x > y) | (y != y), x, y)
+
+
+def fmin(x1: Any, x2: Any) -> Array:
+    """The lesser of each pair. A number wins over NaN."""
+    x, y = promote(x1, x2)
+    return select((x < y) | (y != y), x, y)
+
+
+def heaviside(x1: Any, x2: Any, /) -> Array:
+    """0 where `x1` is negative, 1 where it is positive, and `x2` where it is zero."""
+    x, at_zero = inexact(x1, x2)
+    return select(x == 0, at_zero, select(x < 0, like(x, 0), ops.sign(x)))
+
+
+@rounded_once
+def hypot(x1: Array, x2: Array, /) -> Array:
+    """`sqrt(x1**2 + x2**2)`, without overflow or underflow in the squares."""
+    if x1.dtype in COMPLEX:
+        raise ValueError(located("hypot needs real arguments.", "Take their abs first."))
+    a, b = ops.abs_(x1), ops.abs_(x2)
+    infinite, largest = (a == math.inf) | (b == math.inf), ops.stop_gradient(ops.maximum(a, b))
+    special, one = infinite | (largest == 0), like(a, 1)
+    scale = select(special, one, largest)
+    squares = (select(special, one, x1) / scale) ** 2 + (select(special, one, x2) / scale) ** 2
+    return select(infinite, like(a, math.inf), largest * elementary.sqrt(squares))
+
+
+def _log_of_sum(x: Array, y: Array, power: Callable[[Array], Array], unit: float) -> Array:
+    # Each branch of the selects is the whole smooth function, so derivatives hold at a tie too.
+    first = x > y
+    high, low = select(first, x, y), select(first, y, x)
+    gap = select((x == y) & (ops.abs_(x) == math.inf), like(x, 0), low - high)
+    excess = elementary.log1p(power(gap))
+    result = high + (excess if unit == 1 else excess * unit)
+    if result.dtype not in COMPLEX:
+        return result
+    half_turn = math.pi * unit
+    return ops.complex_(real(result), (imag(result) + half_turn) % (2 * half_turn) - half_turn)
+
+
+@rounded_once
+def logaddexp(x1: Array, x2: Array, /) -> Array:
+    """`log(exp(x1) + exp(x2))`, without overflow."""
+    return _log_of_sum(x1, x2, elementary.exp, 1)
+
+
+@rounded_once
+def logaddexp2(x1: Array, x2: Array, /) -> Array:
+    """`log2(2**x1 + 2**x2)`, without overflow."""
+    return _log_of_sum(x1, x2, elementary.exp2, math.log2(math.e))
+
+
+@rounded_once
+def sinc(x: Array, /) -> Array:
+    """`sin(pi x) / (pi x)`, and 1 at zero."""
+    # Near zero the derivatives of the quotient cancel, so the Taylor series takes over there.
+    turned = math.pi * x
+    near = ops.abs_(turned) < 1
+    small, large = select(near, turned, like(x, 0)), select(near, like(x, 1), turned)
+    squared, series = small * small, like(x, 1)
+    for n in range(12 if dtypes.to_real(x.dtype) == dtypes.float32 else 20, 0, -2):
+        series = 1 - squared * series * (1 / (n * (n + 1)))
+    return select(near, series, elementary.sin(large) / large)
+
+
+def _integers(name: str, *operands: Any) -> list[Array]:
+    arrays = promote(*operands)
+    if arrays[0].dtype not in INTEGER:
+        raise ValueError(located(f"{name} needs integers, not {arrays[0].dtype}."))
+    return arrays
+
+
+def gcd(x1: Any, x2: Any) -> Array:
+    """The greatest common divisor of each pair."""
+    a, b = _integers("gcd", x1, x2)
+    # Euclid's algorithm needs at most 1.44 steps a bit. As x rem 0 is x, further steps idle.
+    for _ in range(6 * a.itemsize + 1):
+        a = ops.rem(a, b)
+        b = ops.rem(b, a)
+    return absolute(a | b)
+
+
+def lcm(x1: Any, x2: Any) -> Array:
+    """The least common multiple of each pair."""
+    a, b = _integers("lcm", x1, x2)
+    return absolute(a * ops.div(b, ops.maximum(gcd(a, b), like(a, 1))))
+
+
+def bitwise_count(x: Any, /) -> Array:
+    """The number of ones in the binary form of each element's magnitude."""
+    x = as_array(x)
+    if x.dtype in BOOL:
+        return converted(x, dtypes.uint8)
+    bits = converted(absolute(*_integers("bitwise_count", x)), dtypes.unsigned_like(x.dtype))
+    ones = dtypes.limits(bits.dtype)[1]
+    for width in (1, 2, 4):  # add neighbouring fields, until each byte holds its own count
+        mask = ones // ((1 << width) + 1)
+        bits = (bits & mask) + (bits >> width & mask)
+    return converted(bits * (ones // 255) >> 8 * (x.itemsize - 1), dtypes.uint8)

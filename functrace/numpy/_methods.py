@@ -1,0 +1,74 @@
+"""Attaches NumPy's methods and properties to `Array`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import functrace.numpy
+from functrace.core.array import Array
+from functrace.core.errors import located
+from functrace.core.tracing import state
+from functrace.numpy import _conversion, _elementwise, _floats, _joining, _matmul, _shapes
+from functrace.numpy._arguments import named
+from functrace.primitives.operators import attach_operator
+
+# Each of these methods is the function of the same name, with the array as first argument.
+_FORWARDED = (
+    "all", "any", "argmax", "argmin", "argpartition", "argsort", "choose", "clip", "conj",
+    "conjugate", "copy", "cumprod", "cumsum", "diagonal", "dot", "max", "mean", "min", "nonzero",
+    "prod", "ptp", "ravel", "repeat", "round", "searchsorted", "sort", "squeeze", "std", "sum",
+    "swapaxes", "take", "trace", "var",
+)  # fmt: skip
+
+
+def _forward(name: str) -> Callable[..., Any]:
+    def method(self: Array, *args: Any, **kwargs: Any) -> Any:
+        return getattr(functrace.numpy, name)(self, *args, **kwargs)
+
+    return named(method, name, f"See `functrace.numpy.{name}`.")
+
+
+def _astype(self: Array, dtype: Any, copy: bool = False, device: Any = None) -> Array:
+    """The array converted to `dtype`."""
+    return _conversion.astype(self, dtype, copy=copy, device=device)
+
+
+def _reshape(self: Array, *shape: Any, order: str = "C") -> Array:
+    """The same elements in a new shape, given as a tuple or as separate lengths."""
+    return _shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
+
+
+def _transpose(self: Array, *axes: Any) -> Array:
+    """The array with its axes reversed, or in the order given."""
+    return _shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+
+def _iterate(self: Array) -> Iterator[Array]:
+    if not self.ndim:
+        raise TypeError(located("A scalar array cannot be iterated over."))
+    if state.trace:  # the gradient of one split is one concatenation
+        return iter(_joining.unstack(self))
+    return map(self.__getitem__, range(self.shape[0]))
+
+
+def _round(self: Array, ndigits: int | None = None) -> Array:
+    rounded = _floats.round(self, ndigits or 0)
+    return _conversion.astype(rounded, int) if ndigits is None else rounded
+
+
+_ATTRIBUTES = {
+    **{name: _forward(name) for name in _FORWARDED},
+    "astype": _astype,
+    "flatten": _shapes.ravel,
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "view": _conversion.view,
+    "T": property(_shapes.transpose),
+    "mT": property(_shapes.matrix_transpose),
+    "real": property(_elementwise.real),
+    "imag": property(_elementwise.imag),
+    "__iter__": _iterate,
+    "__round__": _round,
+}
+for _name, _attribute in _ATTRIBUTES.items():
+    setattr(Array, _name, _attribute)
+attach_operator("matmul", _matmul.matmul)

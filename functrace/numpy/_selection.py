@@ -1,0 +1,82 @@
+"""Choosing elementwise between arrays, and comparing whole arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import functrace.numpy
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import as_array
+from functrace.core.errors import ShapeError, located
+from functrace.numpy import _reductions
+from functrace.numpy._conversion import asarray
+from functrace.numpy._elementwise import absolute, inexact, maximum, minimum
+from functrace.numpy._floats import isfinite, isnan
+from functrace.primitives import operators
+
+__all__ = ["allclose", "array_equal", "array_equiv", "clip", "isclose", "select", "where"]
+
+
+def where(
+    condition: Any, x: Any = None, y: Any = None, /, *, size: Any = None, fill_value: Any = None
+) -> Any:
+    """`x` where `condition` holds and `y` elsewhere. With one argument, the same as `nonzero`."""
+    if x is None and y is None:
+        return functrace.numpy.nonzero(condition, size=size, fill_value=fill_value)
+    if x is None or y is None:
+        raise ValueError(located("where needs both `x` and `y`, or neither."))
+    if size is not None or fill_value is not None:
+        raise ValueError(located("`size` and `fill_value` apply only to where(condition)."))
+    return operators.where(condition, x, y)
+
+
+def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Array:
+    """For each element the first choice whose condition holds, or else `default`."""
+    if len(condlist) != len(choicelist) or not len(condlist):
+        problem = f"select got {len(condlist)} conditions and {len(choicelist)} choices."
+        raise ValueError(located(problem, "Give as many of one as of the other, and at least one."))
+    result, *choices = operators.promote(default, *choicelist)
+    for condition, choice in reversed(list(zip(condlist, choices))):
+        result = operators.where(condition, choice, result)
+    return result
+
+
+def clip(arr: Any, /, min: Any = None, max: Any = None) -> Array:
+    """`arr` limited to the interval from `min` to `max`. Either bound may be None."""
+    x = as_array(arr, "`arr`")
+    x = x if min is None else maximum(min, x)
+    x = x if max is None else minimum(max, x)
+    if x.dtype in dtypes.COMPLEX:
+        raise ValueError(located("clip needs real values.", "Clip the two parts separately."))
+    return x
+
+
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+    """Where `|a - b| <= atol + rtol * |b|`. An infinity is close only to itself."""
+    if as_array(a, "`a`").dtype is dtypes.KEY:
+        return a == b
+    a, b = inexact(a, b)
+    close = (absolute(a - b) <= atol + rtol * absolute(b)) & isfinite(a) & isfinite(b) | (a == b)
+    return close | isnan(a) & isnan(b) if equal_nan else close
+
+
+def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+    """Whether `isclose` holds everywhere."""
+    return _reductions.all(isclose(a, b, rtol, atol, equal_nan))
+
+
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Array:
+    """Whether two arrays have the same shape and elements."""
+    a, b = asarray(a1), asarray(a2)
+    if a.shape != b.shape:
+        return asarray(False)
+    return _reductions.all((a == b) | isnan(a) & isnan(b) if equal_nan else a == b)
+
+
+def array_equiv(a1: Any, a2: Any) -> Array:
+    """Whether two arrays broadcast together and then have the same elements."""
+    a, b = asarray(a1), asarray(a2)
+    try:
+        return _reductions.all(a == b)
+    except ShapeError:
+        return asarray(False)

@@ -1,0 +1,201 @@
+"""Rearranging the elements of one array."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from functrace.core import types
+from functrace.core.array import Array
+from functrace.core.conversion import as_array
+from functrace.core.errors import ShapeError, located
+from functrace.core.types import Shape
+from functrace.numpy._arguments import (
+    Axis,
+    normalize_axes,
+    normalize_axis,
+    require_choice,
+    static_int,
+    static_ints,
+    static_shape,
+)
+from functrace.primitives import movement
+from functrace.primitives.movement import permuted, require_shapes, reshaped
+
+__all__ = [
+    "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_shapes",
+    "broadcast_to", "expand_dims", "flip", "fliplr", "flipud", "matrix_transpose", "moveaxis",
+    "ndim", "permute_dims", "ravel", "reshape", "rollaxis", "rot90", "shape", "size", "squeeze",
+    "swapaxes", "transpose",
+]  # fmt: skip
+
+
+def shape(a: Any) -> Shape:
+    """The lengths of the axes of an array, a scalar or nested sequences."""
+    if isinstance(a, (list, tuple)):
+        return (len(a), *shape(a[0])) if a else (0,)
+    return tuple(a.shape) if hasattr(a, "shape") else as_array(a, "`a`").shape
+
+
+def ndim(a: Any) -> int:
+    """The number of axes."""
+    return len(shape(a))
+
+
+def size(a: Any, axis: Axis = None) -> int:
+    """The number of elements, in all or along `axis`."""
+    lengths = shape(a)
+    return math.prod(lengths[i] for i in normalize_axes(axis, len(lengths)))
+
+
+def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Array:
+    """The same elements in a new shape, one of whose lengths may be -1 to be inferred."""
+    a, lengths = as_array(a, "`a`"), static_shape(shape)
+    if -1 in lengths:
+        known = -math.prod(lengths)
+        if lengths.count(-1) > 1 or known <= 0 or a.size % known:
+            problem = f"An array of shape {a.shape} cannot be reshaped to {lengths}."
+            advice = f"One length may be -1, and the others must divide {a.size}."
+            raise ShapeError(located(problem, advice))
+        lengths = movement.replaced(lengths, lengths.index(-1), a.size // known)
+    if order == "C":
+        return reshaped(a, lengths)
+    require_choice(order, "order", "C", "F")
+    return transpose(reshaped(transpose(a), lengths[::-1]))
+
+
+def ravel(a: Any, order: str = "C") -> Array:
+    """The elements along one axis."""
+    return reshape(a, (size(a),), order)
+
+
+def transpose(a: Any, axes: Sequence[int] | None = None) -> Array:
+    """`a` with its axes in the order `axes`, or reversed."""
+    a = as_array(a, "`a`")
+    order = range(a.ndim)[::-1] if axes is None else normalize_axes(axes, a.ndim, "axes")
+    return permuted(a, order)
+
+
+def permute_dims(a: Any, /, axes: Sequence[int]) -> Array:
+    """`a` with its axes in the order `axes`."""
+    return transpose(a, axes)
+
+
+def matrix_transpose(x: Any, /) -> Array:
+    """`x` with its last two axes exchanged."""
+    x = as_array(x, "`x`")
+    require_shapes(x.ndim >= 2, f"A matrix transpose needs two axes, but got a {x.type} array.")
+    return movement.swap_last(x)
+
+
+def swapaxes(a: Any, axis1: int, axis2: int) -> Array:
+    """`a` with two axes exchanged."""
+    a = as_array(a, "`a`")
+    i, j = normalize_axis(axis1, a.ndim, "axis1"), normalize_axis(axis2, a.ndim, "axis2")
+    return permuted(a, [{i: j, j: i}.get(axis, axis) for axis in range(a.ndim)])
+
+
+def moveaxis(a: Any, source: Axis, destination: Axis) -> Array:
+    """`a` with the axes `source` moved to `destination`. The others keep their order."""
+    a = as_array(a, "`a`")
+    moved = normalize_axes(source, a.ndim, "source")
+    places = normalize_axes(destination, a.ndim, "destination")
+    if len(moved) != len(places):
+        raise ValueError(
+            located(f"`source` {source} and `destination` {destination} differ in length.")
+        )
+    origins, others = dict(zip(places, moved)), (i for i in range(a.ndim) if i not in moved)
+    return permuted(a, [origins[i] if i in origins else next(others) for i in range(a.ndim)])
+
+
+def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
+    """`a` with `axis` moved to stand before the axis `start`."""
+    a = as_array(a, "`a`")
+    axis = normalize_axis(axis, a.ndim)
+    start = start if start == a.ndim else normalize_axis(start, a.ndim, "start")
+    return movement.move_axis(a, axis, start - (start > axis))
+
+
+def squeeze(a: Any, axis: Axis = None) -> Array:
+    """`a` without these axes of length 1, or without all such axes."""
+    a = as_array(a, "`a`")
+    units = [i for i, length in enumerate(a.shape) if length == 1]
+    dropped = units if axis is None else normalize_axes(axis, a.ndim)
+    if not set(dropped) <= set(units):
+        raise ShapeError(
+            located(f"Cannot squeeze axis {axis} of shape {a.shape}: its length is not 1.")
+        )
+    return reshaped(a, [length for i, length in enumerate(a.shape) if i not in dropped])
+
+
+def expand_dims(a: Any, axis: int | Sequence[int]) -> Array:
+    """`a` with new axes of length 1 at these positions of the result."""
+    a, axes = as_array(a, "`a`"), static_ints(axis, "axis")
+    return movement.with_unit_axes(a, normalize_axes(axes, a.ndim + len(axes)))
+
+
+def with_rank(x: Any, rank: int) -> Array:
+    """`x` with leading axes of length 1 added, until it has at least `rank` axes."""
+    x = as_array(x)
+    return reshaped(x, (1,) * (rank - x.ndim) + x.shape)
+
+
+def _one_or_list(arrays: list[Array]) -> Any:
+    return arrays[0] if len(arrays) == 1 else arrays
+
+
+def atleast_1d(*arys: Any) -> Any:
+    """Each argument with at least one axis."""
+    return _one_or_list([with_rank(x, 1) for x in arys])
+
+
+def atleast_2d(*arys: Any) -> Any:
+    """Each argument with at least two axes. A vector becomes a row."""
+    return _one_or_list([with_rank(x, 2) for x in arys])
+
+
+def atleast_3d(*arys: Any) -> Any:
+    """Each argument with at least three axes: (n,) becomes (1, n, 1), and (m, n) (m, n, 1)."""
+    matrices = [with_rank(x, 2) for x in arys]
+    return _one_or_list([expand_dims(x, 2) if x.ndim == 2 else x for x in matrices])
+
+
+def broadcast_shapes(*shapes: Any) -> Shape:
+    """The shape to which these shapes broadcast."""
+    return types.broadcast_shapes(*map(static_shape, shapes))
+
+
+def broadcast_to(array: Any, shape: Any) -> Array:
+    """`array` repeated along new axes, and along its axes of length 1, to fill `shape`."""
+    return movement.broadcast_to(as_array(array, "`array`"), static_shape(shape))
+
+
+def broadcast_arrays(*args: Any) -> list[Array]:
+    """The arguments, broadcast to their common shape."""
+    arrays = [as_array(x) for x in args]
+    common = types.broadcast_shapes(*(x.shape for x in arrays))
+    return [movement.broadcast_to(x, common) for x in arrays]
+
+
+def flip(m: Any, axis: Axis = None) -> Array:
+    """`m` in reverse order along these axes, or along all."""
+    m = as_array(m, "`m`")
+    axes = tuple(sorted(i for i in normalize_axes(axis, m.ndim) if m.shape[i] > 1))
+    return movement.flip(m, axes=axes) if axes else m
+
+
+def fliplr(m: Any) -> Array:
+    """`m` reversed along its second axis."""
+    return flip(m, 1)
+
+
+def flipud(m: Any) -> Array:
+    """`m` reversed along its first axis."""
+    return flip(m, 0)
+
+
+def rot90(m: Any, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Array:
+    """`m` after `k` quarter turns, from the first of `axes` towards the second."""
+    m, turns = as_array(m, "`m`"), static_int(k, "k") % 4
+    first, second = normalize_axes(axes, m.ndim, "axes")
+    flipped = flip(m, [(), (second,), (first, second), (first,)][turns])
+    return swapaxes(flipped, first, second) if turns % 2 else flipped
