@@ -75,6 +75,12 @@ class Equation(NamedTuple):
         """Whether it must run even if unused, and in order with others of its kind."""
         return self.primitive.has_effects or any(body.has_effects for body in self.bodies())
 
+    def without_effects(self) -> "Equation":
+        """The form in which to compute its results a second time."""
+        if not self.has_effects:
+            return self
+        return self._replace(params=self.map_bodies(Program.without_effects))
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -96,6 +102,15 @@ class Program:
     @property
     def has_effects(self) -> bool:
         return self.derive("effects", lambda: any(e.has_effects for e in self.equations))
+
+    def without_effects(self) -> "Program":
+        """This program less the effects that its outputs do not depend on, at any depth."""
+
+        def build() -> Program:
+            kept, _ = needed_equations(self.equations, self.outputs, effects=False)
+            return Program(self.inputs, tuple(e.without_effects() for e in kept), self.outputs)
+
+        return self.derive("without effects", build) if self.has_effects else self
 
     def uses(self, primitive: "Primitive") -> bool:
         """Whether `primitive` occurs here or in any body."""

@@ -249,7 +249,7 @@ class Trace:
             if not pending:
                 break
             if not pending.isdisjoint(equation.results):
-                needed.append(equation)
+                needed.append(equation.without_effects())  # they run with the whole program
                 pending.difference_update(equation.results)
                 pending.update(x for x in equation.operands if type(x) is Var and x not in values)
         for source in [*self.captures, *self.inputs] if pending else []:

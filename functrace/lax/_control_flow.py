@@ -1,0 +1,371 @@
+"""Loops and branches whose bodies are traced once and compiled."""
+
+import builtins
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from functrace.core import dtypes, trees
+from functrace.core.array import Array
+from functrace.core.conversion import as_array, is_array_like
+from functrace.core.errors import ShapeError, located
+from functrace.core.settings import config
+from functrace.core.tracing import Tracer
+from functrace.core.types import ArrayType
+from functrace.lax._bodies import (
+    leaf_arrays,
+    leaf_names,
+    require_functions,
+    require_same_types,
+    stage_loop_body,
+    value_without_jit,
+    widened_like,
+)
+from functrace.primitives.movement import (
+    concatenated,
+    flip,
+    reshaped,
+    slice_axis,
+    stacked,
+)
+from functrace.primitives.operators import cast, promote
+from functrace.primitives.pointwise import converted, like, maximum, minimum
+from functrace.transforms import control
+from functrace.transforms.bodies import rewired, sharing_inputs
+from functrace.transforms.staging import Staged, argument_arrays, name_of, stage
+from functrace.transforms.vmap import vmap
+
+_NOTHING = trees.flatten(None)[1]
+_NO_OPERAND: Any = object()
+
+
+def _sequences(construct: str, xs: Any, length: Any) -> tuple[list[Array], trees.Tree, int]:
+    """The leaves of `xs`, its structure, and the length that they share."""
+    leaves, tree = trees.flatten(xs)
+    arrays = leaf_arrays(construct, "xs", leaves, tree)
+    lengths = {x.shape[:1] for x in arrays}
+    lengths |= set() if length is None else {(operator.index(length),)}
+    if not lengths:
+        raise ValueError(located(f"{construct} has nothing to run over.", "Give xs, or length."))
+    if len(lengths) > 1 or () in lengths or min(lengths) < (0,):
+        found = [f"{name} is {x.type}" for name, x in zip(leaf_names("xs", tree), arrays)]
+        found += [] if length is None else [f"length is {length}"]
+        problem = f"{construct} needs leading axes of one length, but {', and '.join(found)}."
+        raise ShapeError(located(problem))
+    return arrays, tree, lengths.pop()[0]
+
+
+def _check_unroll(unroll: Any) -> None:
+    if unroll is not None and operator.index(unroll) < 0:
+        raise ValueError(located(f"unroll must be a boolean or a count, not {unroll}."))
+
+
+def _scan(
+    construct: str, function: Any, step: Any, init: Any, xs: Any, length: Any, reverse: bool = False
+) -> tuple[Any, Any]:
+    sequences, tree, length = _sequences(construct, xs, length)
+    if config.disable_jit and length:
+        direction, carry, ys = -1 if reverse else 1, trees.map_leaves(as_array, init), []
+        for i in range(length)[::direction]:
+            rows = [reshaped(slice_axis(x, 0, i, i + 1), x.shape[1:]) for x in sequences]
+            carry, y = step(carry, tree.unflatten(rows))
+            ys.append(y)
+        return carry, trees.map_leaves(lambda *rows: stacked(promote(*rows)), *ys[::direction])
+    slices = [x.type.with_shape(x.shape[1:]) for x in sequences]
+    body = stage_loop_body(construct, function, step, init, slices, tree)
+    operands, carries = body.captures + body.sorted_carries(body.initial, 0), sum(body.changing)
+    results = control.scan(
+        *operands,
+        *sequences,
+        body=body.step(),
+        fixed=len(operands) - carries,
+        carries=carries,
+        length=length,
+        reverse=bool(reverse),
+    )
+    return body.final(results[:carries]), body.emitted.unflatten(results[carries:])
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+) -> tuple[Any, Any]:
+    """Run `carry, y = f(carry, x)` for each slice `x` along the first axis of `xs`.
+
+    Returns the last carry and the `y`s, stacked in the order of `xs` even when `reverse` is set.
+    All three may be pytrees. `unroll` has no effect: a step of a native loop costs only its work.
+    """
+    require_functions("scan", f)
+    _check_unroll(unroll)
+
+    def step(carry: Any, x: Any) -> tuple[Any, Any]:
+        result = f(carry, x)
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            problem = f"In scan, `{name_of(f)}` must return a pair (carry, y), not {result!r}."
+            raise TypeError(located(problem, "Return (carry, None) if there is nothing to stack."))
+        return result[0], result[1]
+
+    return _scan("scan", f, step, init, xs, length, reverse)
+
+
+def _flag(result: Any, function: Any) -> Array:
+    flag = as_array(result) if is_array_like(result) else None
+    if flag is None or flag.ndim or flag.dtype != dtypes.bool_:
+        found = repr(result) if flag is None else flag.type
+        problem = f"In while_loop, `{name_of(function)}` must return a boolean scalar, not {found}."
+        raise TypeError(located(problem))
+    return flag
+
+
+def _while(construct: str, function: Any, cond_fun: Any, body_fun: Any, carry: Any) -> Any:
+    going = lambda carry: _flag(cond_fun(carry), cond_fun)
+    if config.disable_jit:
+        carry = trees.map_leaves(as_array, carry)
+        while flag := value_without_jit(going(carry)):
+            carry = body_fun(carry)
+        if flag is not None:
+            return carry
+    step = lambda carry, _: (body_fun(carry), None)
+    body = stage_loop_body(construct, function, step, carry, [], _NOTHING)
+    test, test_captures, _ = stage(
+        lambda *leaves: going(body.carry.unflatten(leaves)),
+        [x.type for x in body.initial],
+        f"{construct} of `{name_of(cond_fun)}`",
+        lambda i: leaf_names("carry", body.carry)[i],
+    )
+    test = rewired(test, body.sorted_carries(test.inputs, len(test_captures)))
+    test, advance = sharing_inputs([test, body.step()], [len(test_captures), len(body.captures)])
+    operands = test_captures + body.captures + body.sorted_carries(body.initial, 0)
+    fixed = len(operands) - sum(body.changing)
+    return body.final(control.while_(*operands, test=test, body=advance, fixed=fixed))
+
+
+def while_loop(
+    cond_fun: Callable[[Any], Any],
+    body_fun: Callable[[Any], Any],
+    init_val: Any,
+    *,
+    max_steps: int | None = None,
+) -> Any:
+    """Repeat `value = body_fun(value)` while `cond_fun(value)` holds, and return the last value.
+
+    Reverse mode keeps 32 values and recomputes the others, so n steps take O(n log n) time. With
+    `max_steps`, the loop also ends after that many steps, and reverse mode takes time and memory
+    in proportion to `max_steps`.
+    """
+    require_functions("while_loop", cond_fun, body_fun)
+    if max_steps is None:
+        return _while("while_loop", body_fun, cond_fun, body_fun, init_val)
+    if not config.disable_jit:  # settle the carry's types, so that the two branches agree
+        plain = lambda carry, _: (body_fun(carry), None)
+        body = stage_loop_body("while_loop", body_fun, plain, init_val, [], _NOTHING)
+        init_val = body.carry.unflatten(body.initial)
+
+    def step(carry: Any, _: None) -> tuple[Any, None]:
+        return cond(_flag(cond_fun(carry), cond_fun), body_fun, lambda same: same, carry), None
+
+    return _scan("while_loop", body_fun, step, init_val, None, max_steps)[0]
+
+
+class _Counted(NamedTuple):
+    """The carry of a fori_loop."""
+
+    i: Array
+    value: Any
+
+
+def fori_loop(
+    lower: Any,
+    upper: Any,
+    body_fun: Callable[[Any, Any], Any],
+    init_val: Any,
+    *,
+    unroll: int | bool | None = None,
+) -> Any:
+    """Repeat `value = body_fun(i, value)` for `i` in `range(lower, upper)`.
+
+    It is a `scan` if the bounds are known while tracing, and a `while_loop` if they are not.
+    """
+    require_functions("fori_loop", body_fun)
+    _check_unroll(unroll)
+    start, stop = promote(lower, upper)
+    if start.ndim or stop.ndim or start.dtype not in dtypes.INTEGER:
+        problem = f"fori_loop needs integer scalars as bounds, not {start.type} and {stop.type}."
+        raise TypeError(located(problem))
+    start = converted(start, start.dtype, start.weak_type and stop.weak_type)
+    advance = lambda pair: _Counted(pair.i + 1, body_fun(pair.i, pair.value))
+    init = _Counted(start, init_val)
+    if isinstance(lower, Tracer) or isinstance(upper, Tracer):
+        return _while("fori_loop", body_fun, lambda pair: pair.i < stop, advance, init).value
+    step, length = lambda pair, _: (advance(pair), None), max(int(upper) - int(lower), 0)
+    return _scan("fori_loop", body_fun, step, init, None, length)[0].value
+
+
+def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> Any:
+    """Apply `f` to each slice along the first axis of `xs` in turn, and stack the results.
+
+    With `batch_size`, each step is a `vmap` over that many slices; 0 means all of them.
+    """
+    require_functions("map", f)
+    each = lambda g, xs: _scan("map", f, lambda _, x: (None, g(x)), None, xs, None)[1]
+    sequences, tree, length = _sequences("map", xs, None)
+    if batch_size is None:
+        return each(f, xs)
+    if batch_size < 0:
+        raise ValueError(located(f"map's batch_size must not be negative, but is {batch_size}."))
+    if not 0 < batch_size < length:
+        return vmap(f)(xs)
+    steps = length // batch_size
+    whole = steps * batch_size
+    batches = [
+        reshaped(slice_axis(x, 0, 0, whole), (steps, batch_size, *x.shape[1:])) for x in sequences
+    ]
+    ys = each(vmap(f), tree.unflatten(batches))
+    ys = trees.map_leaves(lambda y: reshaped(y, (whole, *y.shape[2:])), ys)
+    if whole == length:
+        return ys
+    rest = vmap(f)(tree.unflatten([slice_axis(x, 0, whole, length) for x in sequences]))
+    return trees.map_leaves(lambda *parts: concatenated(parts, 0), ys, rest)
+
+
+def _branch(
+    construct: str, index: Array, branches: dict[str, Callable[..., Any]], operands: Sequence[Any]
+) -> Any:
+    """Call the branch at an int32 `index` that is in range. The keys name branches for errors."""
+    functions, labels = list(branches.values()), list(branches)
+    require_functions(construct, *functions)
+    if (chosen := value_without_jit(index)) is not None:
+        return functions[chosen](*operands)
+    leaves, tree = trees.flatten(tuple(operands))
+    describe = lambda i: leaf_names("operands", tree)[i]
+    arrays = argument_arrays(leaves, describe)
+
+    def staged(function: Any, widest: Sequence[ArrayType] = ()) -> Staged:
+        def flat(*inputs: Array) -> Any:
+            result = function(*tree.unflatten(inputs))
+            if not widest:
+                return result
+            found, structure = trees.flatten(result)
+            return structure.unflatten(builtins.map(widened_like, found, widest))
+
+        name = f"{construct} of `{name_of(function)}`"
+        return stage(flat, [x.type for x in arrays], name, describe)
+
+    traced = [staged(function) for function in functions]
+    for label, other in zip(labels, traced):
+        if other.tree != traced[0].tree:
+            problem = f"The branches of {construct} return different structures."
+            found = f"{labels[0]} gives {traced[0].tree}, but {label} gives {other.tree}."
+            raise TypeError(located(problem, found))
+    columns = zip(*(branch.program.output_types for branch in traced))
+    widest = [max(column, key=lambda type: type.dtype.itemsize) for column in columns]
+    traced = [
+        branch
+        if all(builtins.map(ArrayType.matches, branch.program.output_types, widest))
+        else staged(function, widest)
+        for function, branch in zip(functions, traced)
+    ]
+    results = [(f"in {label}", b.program.output_types) for label, b in zip(labels, traced)]
+    for other_results in results[1:]:
+        problem = f"The branches of {construct} return different types."
+        require_same_types(problem, "result", traced[0].tree, results[0], other_results)
+    programs = sharing_inputs([b.program for b in traced], [len(b.captures) for b in traced])
+    captures = [x for branch in traced for x in branch.captures]
+    outputs = control.cond(index, *captures, *arrays, branches=tuple(programs))
+    return traced[0].tree.unflatten(outputs)
+
+
+def _operands(construct: str, operands: Sequence[Any], operand: Any) -> Sequence[Any]:
+    if operand is not _NO_OPERAND and operands:
+        raise TypeError(located(f"{construct} takes operands by position or operand=, not both."))
+    return operands if operand is _NO_OPERAND else (operand,)
+
+
+def cond(
+    pred: Any,
+    true_fun: Callable[..., Any],
+    false_fun: Callable[..., Any],
+    *operands: Any,
+    operand: Any = _NO_OPERAND,
+) -> Any:
+    """`true_fun(*operands)` if the scalar `pred` is true or nonzero, else `false_fun(*operands)`.
+
+    Under `vmap`, a branch that a lane does not take affects neither its values nor its gradients.
+    """
+    flag = as_array(pred, "The predicate of cond")
+    if flag.ndim:
+        problem = f"The predicate of cond must be a scalar, not {flag.type}."
+        raise TypeError(located(problem, "Use numpy.where(...) to choose element by element."))
+    index = cast(cast(flag, dtypes.bool_), dtypes.int32)
+    branches = {"false_fun": false_fun, "true_fun": true_fun}
+    return _branch("cond", index, branches, _operands("cond", operands, operand))
+
+
+def switch(
+    index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = _NO_OPERAND
+) -> Any:
+    """`branches[index](*operands)`. An index out of range takes the nearest branch."""
+    number = as_array(index, "The index of switch")
+    if number.ndim or number.dtype not in dtypes.INTEGER:
+        problem = f"The index of switch must be an integer scalar, not {number.type}."
+        raise TypeError(located(problem))
+    labelled = {f"branch {i}": branch for i, branch in enumerate(branches)}
+    if not labelled:
+        raise ValueError(located("switch needs at least one branch."))
+    last = min(len(labelled) - 1, dtypes.limits(number.dtype)[1])
+    number = cast(minimum(maximum(number, like(number, 0)), like(number, last)), dtypes.int32)
+    return _branch("switch", number, labelled, _operands("switch", operands, operand))
+
+
+def _interleaved(first: Array, second: Array, axis: int) -> Array:
+    """Alternate elements along an axis. `first` is as long as `second`, or one longer."""
+    first, second = promote(first, second)
+    count, shape = second.shape[axis], list(second.shape)
+    shape[axis] *= 2
+    pairs = reshaped(stacked([slice_axis(first, axis, 0, count), second], axis + 1), shape)
+    if first.shape[axis] == count:
+        return pairs
+    return concatenated([pairs, slice_axis(first, axis, count, count + 1)], axis)
+
+
+def associative_scan(
+    fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0
+) -> Any:
+    """Every prefix of `elems` along `axis`, combined by an associative `fn`, in O(log n) rounds.
+
+    `fn(a, b)` gets many pairs at once, along `axis`. With `reverse` the prefixes start at the end.
+    """
+    require_functions("associative_scan", fn)
+    leaves, tree = trees.flatten(elems)
+    arrays = leaf_arrays("associative_scan", "elems", leaves, tree)
+    if not arrays:
+        return elems
+    axis += arrays[0].ndim if axis < 0 else 0
+    if any(not 0 <= axis < x.ndim or x.shape[axis] != arrays[0].shape[axis] for x in arrays):
+        problem = f"associative_scan needs one length along axis {axis} of all its arrays"
+        raise ShapeError(located(f"{problem}, but got {[x.type for x in arrays]}."))
+
+    def combine(earlier: list[Array], later: list[Array]) -> list[Array]:
+        return list(tree.flatten_up_to(fn(tree.unflatten(earlier), tree.unflatten(later))))  # type: ignore[arg-type]
+
+    def part(xs: list[Array], start: int, stop: int, step: int = 1) -> list[Array]:
+        return [slice_axis(x, axis, start, stop, step) for x in xs]
+
+    def prefixes(xs: list[Array]) -> list[Array]:
+        """Scan the sums of pairs, which gives every second prefix, then fill in the others."""
+        length = xs[0].shape[axis]
+        if length < 2:
+            return xs
+        odd = prefixes(combine(part(xs, 0, length - 1, 2), part(xs, 1, length, 2)))
+        even = part(xs, 0, 1)
+        if length > 2:
+            others = combine(part(odd, 0, (length - 1) // 2), part(xs, 2, length, 2))
+            even = [concatenated(promote(*pair), axis) for pair in zip(even, others)]
+        return [_interleaved(a, b, axis) for a, b in zip(even, odd)]
+
+    ordered = lambda xs: [flip(x, axes=(axis,)) for x in xs] if reverse else xs
+    return tree.unflatten(ordered(prefixes(ordered(arrays))))

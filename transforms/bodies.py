@@ -1,0 +1,95 @@
+"""What the rules of loops, branches and checkpoints share: ways to rebuild a body."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from functrace.core.array import Array
+from functrace.core.program import Atom, Equation, Program, Var, without_dead_code
+from functrace.core.tracing import bind_equation, interpret, trace_closed
+from functrace.core.types import ArrayType
+from functrace.transforms.compiled import compiled_call
+from functrace.transforms.forward import Flags
+
+Rewrite = TypeVar("Rewrite")
+
+
+def either(*patterns: Sequence[bool]) -> Flags:
+    """The places that any of the patterns flags."""
+    return tuple(map(any, zip(*patterns, strict=True)))
+
+
+def carry_fixed_point(
+    carries: Sequence[bool], rewrite: Callable[[Flags], tuple[Rewrite, Sequence[bool]]]
+) -> tuple[Rewrite, Flags]:
+    """Grow a set of flagged carries until a step of the loop flags no other.
+
+    `rewrite(flags)` returns the rewritten body and the flags of its outputs, carries first. The
+    result is the last such body, and the flags of its outputs.
+    """
+    flags = tuple(carries)
+    while True:
+        body, outputs = rewrite(flags)
+        grown = either(flags, outputs[: len(flags)])
+        if grown == flags:
+            return body, (*flags, *outputs[len(flags) :])
+        flags = grown
+
+
+def rewired(
+    program: Program, inputs: Iterable[Var] | None = None, outputs: Iterable[Atom] | None = None
+) -> Program:
+    """The same equations between other inputs or outputs, less those no longer needed."""
+    return without_dead_code(
+        Program(
+            program.inputs if inputs is None else tuple(inputs),
+            program.equations,
+            program.outputs if outputs is None else tuple(outputs),
+        )
+    )
+
+
+def unread(types: Iterable[ArrayType]) -> list[Var]:
+    """Inputs for operands that a body is given and does not use."""
+    return list(map(Var, types))
+
+
+def sharing_inputs(programs: Sequence[Program], own: Sequence[int]) -> list[Program]:
+    """Make programs take the same operands. Program k has `own[k]` leading inputs to itself; each
+    result takes all of those, in order, and then the inputs that they had in common."""
+    groups = [program.inputs[:count] for program, count in zip(programs, own)]
+
+    def inputs(number: int) -> list[Var]:
+        leading = [
+            var if k == number else Var(var.type) for k, group in enumerate(groups) for var in group
+        ]
+        return [*leading, *programs[number].inputs[own[number] :]]
+
+    return [rewired(program, inputs(number)) for number, program in enumerate(programs)]
+
+
+def inline_jit_calls(program: Program) -> Program:
+    """`program` with its calls of jitted functions opened, so that each value's origin shows."""
+    if not any(equation.primitive is compiled_call for equation in program.equations):
+        return program
+
+    def step(equation: Equation, operands: list[Array]) -> Sequence[Array]:
+        if equation.primitive is compiled_call:
+            return interpret(equation.params["body"], operands, step)
+        return bind_equation(equation, operands)
+
+    opened = lambda *arguments: interpret(program, arguments, step)
+    return program.derive("inlined", lambda: trace_closed(opened, program.input_types))
+
+
+def splice(equations: Iterable[Equation], names: dict[Atom, Atom]) -> list[Equation]:
+    """Copies of a body's equations for another program, in which `names` gives their operands.
+
+    The copies define new variables, which are added to `names`.
+    """
+    copies = []
+    for equation in equations:
+        operands = tuple(names[x] if isinstance(x, Var) else x for x in equation.operands)
+        results = tuple(Var(var.type) for var in equation.results)
+        names.update(zip(equation.results, results))
+        copies.append(equation._replace(operands=operands, results=results))
+    return copies
