@@ -21,5 +21,20 @@ from functrace.numpy._triangles import *
 
 # Modules that build on the names above go below this line, in the order of their dependencies.
 # isort: off
+from functrace.numpy._sorting import *
+from functrace.numpy._tensor_products import *
+from functrace.numpy._einsum import *
+from functrace.numpy._searching import *
+from functrace.numpy._sets import *
+from functrace.numpy._editing import *
+from functrace.numpy._functional import *
+from functrace.numpy._statistics import *
+from functrace.numpy._quantiles import *
+from functrace.numpy._nan_reductions import *
+from functrace.numpy._padding import *
+from functrace.numpy._sampled import *
+from functrace.numpy._signals import *
+from functrace.numpy._index_arrays import *
+from functrace.numpy._packed_bits import *
 
 __all__ = [_name for _name in dir() if not _name.startswith("_")]

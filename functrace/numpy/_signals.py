@@ -1,0 +1,117 @@
+"""Convolution of vectors, and the windows used to taper them."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike
+from functrace.numpy._arguments import require_choice, static_int
+from functrace.numpy._matmul import in_preferred_type
+from functrace.primitives.elementary import cos, exp, sqrt
+from functrace.primitives.movement import full, iota, pad_axis, require_shapes
+from functrace.primitives.operators import promote
+from functrace.primitives.pointwise import conj, sign
+from functrace.primitives.products import contract
+from functrace.primitives.special import bessel_i0e
+from functrace.primitives.windows import unfold
+
+__all__ = ["bartlett", "blackman", "convolve", "correlate", "hamming", "hanning", "i0", "kaiser"]
+
+# A product may copy the overlapping windows, so a long kernel is applied in parts of this size.
+_MOST_UNFOLDED = 2**25
+
+
+def _vectors(a: ArrayLike, v: ArrayLike, element_type: Any) -> list[Array]:
+    arrays = promote(a, v, to=dtypes.to_inexact if element_type is None else None)
+    shapes = [x.shape for x in arrays]
+    problem = f"`a` and `v` must be nonempty vectors, but have shapes {shapes}."
+    require_shapes(all(x.ndim == 1 and x.size for x in arrays), problem)
+    return arrays
+
+
+def _slide(signal: Array, kernel: Array, mode: str, precision: Any) -> Array:
+    """The dot product of `kernel` with each window of the signal, which is no shorter."""
+    size = kernel.size
+    margins = {"full": (size - 1, size - 1), "same": (size // 2, (size - 1) // 2), "valid": (0, 0)}
+    require_choice(mode, "mode", *margins)
+    windows = unfold(pad_axis(signal, 0, *margins[mode]), axis=0, size=size, stride=1, dilation=1)
+    step = max(_MOST_UNFOLDED // len(windows), 1)
+    parts = (
+        contract(windows[:, i : i + step], kernel[i : i + step], ([1], [0]), precision=precision)
+        for i in range(0, size, step)
+    )
+    return functools.reduce(operator.add, parts)
+
+
+def convolve(
+    a: ArrayLike,
+    v: ArrayLike,
+    mode: str = "full",
+    *,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+) -> Array:
+    """out[k] = sum of a[j] * v[k - j]: at every overlap, the middle ones, or the complete ones."""
+    a, v = _vectors(a, v, preferred_element_type)
+    slide = functools.partial(_slide, mode=mode, precision=precision)
+    signal, kernel = (a, v) if a.size >= v.size else (v, a)
+    return in_preferred_type(slide, signal, kernel[::-1], preferred_element_type)
+
+
+def correlate(
+    a: ArrayLike,
+    v: ArrayLike,
+    mode: str = "valid",
+    *,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+) -> Array:
+    """out[k] = sum of a[j + k] * conj(v[j]), for the overlaps that `mode` names."""
+    a, v = _vectors(a, v, preferred_element_type)
+    slide = functools.partial(_slide, mode=mode, precision=precision)
+    if a.size >= v.size:
+        return in_preferred_type(slide, a, conj(v), preferred_element_type)
+    return in_preferred_type(slide, conj(v), a, preferred_element_type)[::-1]
+
+
+def _window(length: int, profile: Callable[[Array], Array]) -> Array:
+    """`profile` at evenly spaced points from -1 to 1."""
+    length, dtype = static_int(length, "M"), dtypes.default_float()
+    if length <= 1:
+        return full((max(length, 0),), 1, dtype)
+    return profile((2 * iota(size=length, dtype=dtype) - (length - 1)) / (length - 1))
+
+
+def bartlett(M: int) -> Array:
+    """The triangular window of `M` points."""
+    return _window(M, lambda t: 1 - abs(t))
+
+
+def hanning(M: int) -> Array:
+    """The raised-cosine window of `M` points that falls to zero."""
+    return _window(M, lambda t: 0.5 + 0.5 * cos(math.pi * t))
+
+
+def hamming(M: int) -> Array:
+    """The raised-cosine window of `M` points that falls to 0.08."""
+    return _window(M, lambda t: 0.54 + 0.46 * cos(math.pi * t))
+
+
+def blackman(M: int) -> Array:
+    """The three-term cosine window of `M` points."""
+    return _window(M, lambda t: 0.42 + 0.5 * cos(math.pi * t) + 0.08 * cos(2 * math.pi * t))
+
+
+def i0(x: ArrayLike) -> Array:
+    """The modified Bessel function of the first kind and order 0."""
+    (x,) = promote(x, to=dtypes.to_inexact)
+    return exp(x * sign(x)) * bessel_i0e(x)  # unlike abs, this has the slope 0 at 0
+
+
+def kaiser(M: int, beta: ArrayLike) -> Array:
+    """The Bessel-function window of `M` points. A greater `beta` makes it narrower."""
+    return _window(M, lambda t: i0(beta * sqrt((1 - t) * (1 + t))) / i0(beta))

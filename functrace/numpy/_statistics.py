@@ -1,0 +1,210 @@
+"""Weighted means, covariances and histograms."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.errors import located
+from functrace.numpy._arguments import normalize_axes
+from functrace.numpy._conversion import asarray
+from functrace.numpy._creation import linspace
+from functrace.numpy._searching import searchsorted, tally
+from functrace.numpy._shapes import ravel
+from functrace.primitives.elementary import sqrt
+from functrace.primitives.movement import (
+    broadcast_to,
+    concatenated,
+    full,
+    permuted,
+    require_shapes,
+    reshaped,
+    stacked,
+    with_unit_axes,
+)
+from functrace.primitives.operators import cast, promote
+from functrace.primitives.pointwise import complex_, conj, converted, imag, like, real, select
+
+__all__ = [
+    "average", "corrcoef", "cov", "histogram", "histogram2d", "histogram_bin_edges", "histogramdd",
+]  # fmt: skip
+
+
+def weights_along(weights: Array, shape: Sequence[int], axes: Sequence[int]) -> Array:
+    """Weights for a whole array, or for just its `axes` in that order, broadcast to its shape."""
+    if weights.shape == tuple(shape):
+        return weights
+    problem = f"`weights` of shape {weights.shape} do not suit shape {shape} and axes {axes}."
+    require_shapes(weights.shape == tuple(shape[axis] for axis in axes), problem)
+    ordered = permuted(weights, sorted(range(len(axes)), key=axes.__getitem__))
+    others = [axis for axis in range(len(shape)) if axis not in axes]
+    return broadcast_to(with_unit_axes(ordered, others), shape)
+
+
+def average(
+    a: ArrayLike,
+    axis: Any = None,
+    weights: ArrayLike | None = None,
+    returned: bool = False,
+    keepdims: bool = False,
+) -> Any:
+    """The weighted mean, and if `returned` also the sum of the weights."""
+    x = as_array(a, "`a`")
+    axes = normalize_axes(axis, x.ndim)
+    if weights is None:
+        mean = x.mean(axis, keepdims=keepdims)
+        total = full(mean.shape, math.prod(x.shape[i] for i in axes), mean.dtype)
+    else:
+        x, w = promote(x, weights, to=dtypes.to_inexact)
+        w = weights_along(w, x.shape, axes)
+        total = w.sum(axis, keepdims=keepdims)
+        mean = (x * w).sum(axis, keepdims=keepdims) / total
+    return (mean, total) if returned else mean
+
+
+def _variables_as_rows(x: Array, rowvar: bool) -> Array:
+    require_shapes(x.ndim <= 2, f"A covariance needs data of at most two axes, not {x.shape}.")
+    return reshaped(x, (1, x.size)) if x.ndim < 2 else x if rowvar else x.T
+
+
+def cov(
+    m: ArrayLike,
+    y: ArrayLike | None = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+    fweights: ArrayLike | None = None,
+    aweights: ArrayLike | None = None,
+    dtype: Any = None,
+) -> Array:
+    """The covariance matrix of the variables in the rows (or else the columns) of `m` and `y`.
+
+    `fweights` says how often each observation was made, and `aweights` how much it matters.
+    """
+    arrays = promote(*([m] if y is None else [m, y]), to=dtypes.to_inexact)
+    x = concatenated([_variables_as_rows(array, rowvar) for array in arrays], 0)
+    if dtype is not None:
+        if dtypes.resolve(dtype) not in dtypes.INEXACT:
+            raise ValueError(located(f"A covariance's dtype must be inexact, not {dtype}."))
+        x = converted(x, dtypes.resolve(dtype))
+    if fweights is not None and as_array(fweights, "`fweights`").dtype not in dtypes.INTEGER:
+        raise TypeError(located("`fweights` must be integers.", "Use `aweights` for others."))
+    count, wide = x.shape[1], dtypes.float32 if x.dtype in dtypes.HALF else dtypes.to_real(x.dtype)
+    frequency, importance = (
+        full((count,), 1, wide) if w is None else abs(weights_along(cast(w, wide), (count,), (0,)))
+        for w in (fweights, aweights)
+    )
+    w = frequency * importance
+    ddof = (0 if bias else 1) if ddof is None else ddof
+    freedom = (w.sum() - ddof * ((w * importance).sum() / w.sum())).clip(0)
+    centered = x - (x * w).sum(1, keepdims=True) / w.sum()
+    return converted((centered * w) @ conj(centered).T / freedom, x.dtype).squeeze()
+
+
+def corrcoef(
+    x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, dtype: Any = None
+) -> Array:
+    """Pearson's correlation coefficients of the variables, which are laid out as for `cov`."""
+    covariance = cov(x, y, rowvar, dtype=dtype)
+    if not covariance.ndim:
+        return covariance / covariance
+    deviation = sqrt(covariance.diagonal().real)
+    scaled = covariance / deviation[:, None] / deviation
+    if scaled.dtype in dtypes.COMPLEX:
+        return complex_(real(scaled).clip(-1, 1), imag(scaled).clip(-1, 1))
+    return scaled.clip(-1, 1)
+
+
+def histogram_bin_edges(
+    a: ArrayLike, bins: Any = 10, range: Any = None, weights: ArrayLike | None = None
+) -> Array:
+    """The edges of `bins` equal bins that span `range`, or else the data. Edges pass through."""
+    if isinstance(bins, str):
+        problem = f"Choosing bins by a rule ({bins!r}) is not supported."
+        raise NotImplementedError(located(problem, "Give their number or their edges."))
+    (x,) = promote(a, to=dtypes.to_inexact)
+    if isinstance(bins, (list, tuple)) or np.ndim(bins):
+        return asarray(bins, x.dtype)
+    if int(bins) < 1:
+        raise ValueError(located(f"The number of `bins` must be positive, not {bins}."))
+    if range is None:
+        range = (x.min(), x.max()) if x.size else (0, 1)
+    require_shapes(len(range) == 2, f"`range` must be a (low, high) pair, not {range}.")
+    low, high = (cast(bound, x.dtype) for bound in range)
+    margin = converted(low == high, x.dtype) * 0.5
+    return linspace(low - margin, high + margin, int(bins) + 1, dtype=x.dtype)
+
+
+def _bin_index(x: Array, edges: Array) -> Array:
+    """Bins hold their lower edge, and the last its upper one too. Outliers get an index outside."""
+    index = searchsorted(edges, x, "right") - 1
+    return select(x == edges[-1], like(index, edges.size - 2), index)
+
+
+def _histogram(
+    columns: Sequence[Array], bins: Any, ranges: Any, weights: Any, density: bool | None
+) -> tuple[Array, list[Array]]:
+    problem = f"`bins` and `range` need one item for each of the {len(columns)} coordinates."
+    require_shapes(len(bins) == len(ranges) == len(columns), problem)
+    edges = list(map(histogram_bin_edges, columns, bins, ranges))
+    counts = tally([e.size - 1 for e in edges], list(map(_bin_index, columns, edges)), weights)
+    if density:
+        counts = converted(
+            counts, dtypes.promote((counts.dtype, False), (edges[0].dtype, False))[0]
+        )
+        counts = counts / counts.sum()
+        for axis, e in enumerate(edges, 1):
+            counts = counts / reshaped(e[1:] - e[:-1], (e.size - 1, *[1] * (len(edges) - axis)))
+    return counts, edges
+
+
+def histogram(
+    a: ArrayLike,
+    bins: Any = 10,
+    range: Any = None,
+    weights: ArrayLike | None = None,
+    density: bool | None = None,
+) -> tuple[Array, Array]:
+    """The count, total weight or `density` of the elements in each bin, and the bins' edges."""
+    x, *w = promote(*([a] if weights is None else [a, weights]), to=dtypes.to_inexact)
+    counts, (edges,) = _histogram([x], [bins], [range], w[0] if w else None, density)
+    return converted(counts, x.dtype), edges
+
+
+def histogramdd(
+    sample: ArrayLike,
+    bins: Any = 10,
+    range: Any = None,
+    weights: ArrayLike | None = None,
+    density: bool | None = None,
+) -> tuple[Array, list[Array]]:
+    """The histogram of points that are the rows of `sample`, and the edges for each coordinate."""
+    (points,) = promote(sample, to=dtypes.to_inexact)
+    require_shapes(points.ndim == 2, f"histogramdd needs `sample` of two axes: {points.shape}.")
+    rank = points.shape[1]
+    if weights is not None:
+        points, weights = promote(points, weights)
+    bins = bins if isinstance(bins, (list, tuple)) or np.ndim(bins) else [bins] * rank
+    return _histogram(
+        list(points.T), bins, [None] * rank if range is None else range, weights, density
+    )
+
+
+def histogram2d(
+    x: ArrayLike,
+    y: ArrayLike,
+    bins: Any = 10,
+    range: Any = None,
+    weights: ArrayLike | None = None,
+    density: bool | None = None,
+) -> tuple[Array, Array, Array]:
+    """The histogram of the points (x, y), and the edges for each coordinate."""
+    if (isinstance(bins, (list, tuple)) or np.ndim(bins)) and len(bins) != 2:
+        bins = [bins, bins]
+    points = stacked([ravel(coordinate) for coordinate in promote(x, y)], 1)
+    counts, (x_edges, y_edges) = histogramdd(points, bins, range, weights, density)
+    return counts, x_edges, y_edges
