@@ -1,8 +1,39 @@
 """functrace: grad, vmap and jit for NumPy-style Python, on the CPU and on CUDA."""
 
+import importlib
+import importlib.util
+from types import ModuleType
+
+from functrace import numpy  # also gives Array its methods
+from functrace._contexts import (
+    debug_nans,
+    default_matmul_precision,
+    disable_jit,
+    enable_x64,
+    ensure_compile_time_eval,
+    log_compiles,
+    named_call,
+    named_scope,
+    numpy_dtype_promotion,
+    numpy_rank_promotion,
+)
+from functrace._placement import (
+    block_until_ready,
+    default_backend,
+    default_device,
+    device_count,
+    device_get,
+    device_put,
+    devices,
+    local_devices,
+)
 from functrace.core.array import Array
+from functrace.core.devices import Device
+from functrace.core.dtypes import float0
 from functrace.core.settings import config
 from functrace.transforms.abstract import ShapeDtypeStruct, eval_shape, make_jaxpr
+from functrace.transforms.abstract import leaf_type as typeof
+from functrace.transforms.closures import closure_convert, custom_gradient
 from functrace.transforms.custom import custom_jvp, custom_vjp
 from functrace.transforms.derivatives import (
     grad,
@@ -17,15 +48,33 @@ from functrace.transforms.jit import jit
 from functrace.transforms.vmap import vmap
 
 __version__ = "0.1.0"
+__version_info__ = tuple(map(int, __version__.split(".")))  # noqa: RUF048
 jacobian = jacrev
+local_device_count = device_count
 
 __all__ = [
     "Array",
+    "Device",
     "ShapeDtypeStruct",
+    "block_until_ready",
+    "closure_convert",
     "config",
+    "custom_gradient",
     "custom_jvp",
     "custom_vjp",
+    "debug_nans",
+    "default_backend",
+    "default_device",
+    "default_matmul_precision",
+    "device_count",
+    "device_get",
+    "device_put",
+    "devices",
+    "disable_jit",
+    "enable_x64",
+    "ensure_compile_time_eval",
     "eval_shape",
+    "float0",
     "grad",
     "hessian",
     "jacfwd",
@@ -35,8 +84,27 @@ __all__ = [
     "jvp",
     "linear_transpose",
     "linearize",
+    "local_device_count",
+    "local_devices",
+    "log_compiles",
     "make_jaxpr",
+    "named_call",
+    "named_scope",
+    "numpy",
+    "numpy_dtype_promotion",
+    "numpy_rank_promotion",
+    "typeof",
     "value_and_grad",
     "vjp",
     "vmap",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Submodules load on first use, which keeps `import functrace` quick."""
+    if not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(
+        f"module 'functrace' has no attribute {name!r}. "
+        "If JAX has that name, it is a part of JAX that functrace does not provide."
+    )

@@ -99,7 +99,7 @@ def _tracers_read_by(rehearse: Callable[..., None], types: Sequence[ArrayType]) 
         _rehearsal.active = False
 
 
-def _user_tangent(tangent: Array | None, type: ArrayType) -> Any:
+def user_tangent(tangent: Array | None, type: ArrayType) -> Any:
     if type.dtype not in dtypes.INEXACT:
         return np.zeros(type.shape, dtypes.float0)
     return or_zeros(tangent, type)
@@ -272,7 +272,7 @@ class custom_jvp(_CustomFunction):
         name = f"The jvp rule of `{name_of(self._fun)}`"
         if self._jvp is None:
             raise AttributeError(located(f"{name} is missing.", "Set it with .defjvp(...)."))
-        given = [_user_tangent(t, x.type) for t, x in zip(tangents, primals)]
+        given = [user_tangent(t, x.type) for t, x in zip(tangents, primals)]
         unflatten = call.in_tree.unflatten
         pair = self._jvp(*call.static.values(), unflatten(primals), unflatten(given))
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
@@ -329,7 +329,7 @@ class custom_vjp(_CustomFunction):
             residuals = saved_tree.unflatten(
                 [a if flag else s for a, s, flag in zip(arrays, saved, is_array)]
             )
-            given = map(_user_tangent, spread(cotangents, inexact), call.out_types)
+            given = map(user_tangent, spread(cotangents, inexact), call.out_types)
             with call.closure.bound_to(known):
                 returned = bwd(
                     *call.static.values(), residuals, call.out_tree.unflatten(list(given))

@@ -7,7 +7,7 @@ import importlib.util
 import os
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -20,10 +20,19 @@ class Device:
     """A place where arrays live and computations run: the CPU, or the process's CUDA device."""
 
     name: str
+    id: ClassVar[int] = 0
+    process_index: ClassVar[int] = 0
 
     @property
     def platform(self) -> str:
         return "gpu" if self.name == "cuda" else "cpu"
+
+    @property
+    def device_kind(self) -> str:
+        """The model of a GPU, or the word cpu."""
+        if self.name == "cpu":
+            return "cpu"
+        return self.xp.cuda.runtime.getDeviceProperties(self.xp.cuda.Device().id)["name"].decode()
 
     @functools.cached_property
     def xp(self) -> Any:

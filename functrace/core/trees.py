@@ -1,5 +1,6 @@
 """Pytrees, on optree. None is an empty node, and dictionaries flatten in sorted key order."""
 
+import collections
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,16 +12,43 @@ NAMESPACE = "functrace"
 Tree = optree.PyTreeSpec
 
 
+def _with_sorted_keys(node: Tree) -> Tree:
+    if node.type is dict:
+        return optree.tree_structure(dict.fromkeys(node.entries(), 0))
+    if node.type is collections.defaultdict:
+        factory = node.unflatten(node.entries()).default_factory
+        return optree.tree_structure(node.type(factory, dict.fromkeys(node.entries(), 0)))
+    return node
+
+
+def in_sorted_order(structure: Tree) -> Tree:
+    """An equal structure that rebuilds its dictionaries in sorted key order, as JAX does.
+
+    optree restores the order of insertion, but ignores it when comparing. A function that loops
+    over a dictionary would then depend on which of two equal structures it was traced for.
+    """
+    flat = structure.num_nodes == structure.num_leaves + 1 and structure.type is tuple
+    return structure if flat else structure.transform(_with_sorted_keys)
+
+
 def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Tree]:
-    return optree.tree_flatten(tree, is_leaf, namespace=NAMESPACE)
+    found, structure = optree.tree_flatten(tree, is_leaf, namespace=NAMESPACE)
+    return found, in_sorted_order(structure)
 
 
 def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
-    return flatten(tree, is_leaf)[0]
+    return optree.tree_leaves(tree, is_leaf, namespace=NAMESPACE)
 
 
-def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    return optree.tree_map(function, tree, *others, namespace=NAMESPACE)
+def map_leaves(
+    function: Callable[..., Any],
+    tree: Any,
+    *others: Any,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> Any:
+    found, structure = flatten(tree, is_leaf)
+    rows = zip(found, *map(structure.flatten_up_to, others))
+    return structure.unflatten([function(*row) for row in rows])
 
 
 def leaf_paths(structure: Tree) -> list[str]:

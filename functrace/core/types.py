@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from functrace.core.dtypes import DType
+import numpy as np
+
+from functrace.core.dtypes import DType, resolve
 from functrace.core.errors import ShapeError, located
 
 Shape = tuple[int, ...]
@@ -24,6 +26,7 @@ class ArrayType:
         known = _INTERNED.get((shape, dtype, weak_type))
         if known is not None:
             return known
+        dtype = dtype if isinstance(dtype, np.dtype) else resolve(dtype)
         self = super().__new__(cls)
         self.shape, self.dtype, self.weak_type = tuple(map(int, shape)), dtype, bool(weak_type)
         if any(length < 0 for length in self.shape):

@@ -1,0 +1,92 @@
+"""Context managers that change a setting or the way of tracing. Each is also a decorator."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from functrace.core.array import Array, ConcreteArray
+from functrace.core.errors import located
+from functrace.core.program import Atom
+from functrace.core.settings import config
+from functrace.core.tracing import Primitive, Trace, state, suspended
+
+Context = AbstractContextManager[None]
+
+
+def disable_jit(disable: bool = True) -> Context:
+    """Run jitted functions and control flow as plain Python, one operation at a time."""
+    return config.override("disable_jit", disable)
+
+
+def enable_x64(new_val: bool = True) -> Context:
+    """Make the default types 64 bits wide."""
+    return config.override("enable_x64", new_val)
+
+
+def debug_nans(new_val: bool = True) -> Context:
+    """Raise FloatingPointError at the operation that makes a NaN."""
+    return config.override("debug_nans", new_val)
+
+
+def log_compiles(new_val: bool = True) -> Context:
+    """Log each compilation."""
+    return config.override("log_compiles", new_val)
+
+
+def default_matmul_precision(new_val: Any) -> Context:
+    """Choose "float32" or "tensorfloat32" for the float32 products that do not say."""
+    return config.override("default_matmul_precision", new_val)
+
+
+def numpy_dtype_promotion(new_val: str) -> Context:
+    """Choose "standard", or "strict" to refuse to mix arrays of different types."""
+    return config.override("numpy_dtype_promotion", new_val)
+
+
+def numpy_rank_promotion(new_val: str) -> Context:
+    """Choose to "allow", "warn" of or "raise" on broadcasting between different ranks."""
+    return config.override("numpy_rank_promotion", new_val)
+
+
+class _EvaluatingTrace(Trace):
+    """Runs what has values at once, and leaves the rest to the trace around it."""
+
+    def __init__(self, outer: Trace) -> None:
+        super().__init__(outer.name)
+        self.outer = outer
+
+    def atom(self, x: Array) -> Atom:
+        return self.outer.atom(x)
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
+    ) -> list[Array]:
+        if not all(isinstance(x, ConcreteArray) for x in operands):
+            return self.outer.record(primitive, operands, params)
+        with suspended():
+            return primitive.bind(operands, params)
+
+
+@contextlib.contextmanager
+def ensure_compile_time_eval() -> Iterator[None]:
+    """While tracing, compute at once whatever does not depend on a traced value."""
+    outer = state.trace
+    state.trace = outer and _EvaluatingTrace(outer)
+    try:
+        yield
+    finally:
+        state.trace = outer
+
+
+@contextlib.contextmanager
+def named_scope(name: str) -> Iterator[None]:
+    """In JAX, a label for profiles. Here equations carry their source line, so it adds nothing."""
+    if not isinstance(name, str):
+        raise TypeError(located(f"named_scope needs a string, not {type(name).__name__}."))
+    yield
+
+
+def named_call(fun: Callable[..., Any], *, name: str | None = None) -> Callable[..., Any]:
+    """`fun`, run within a `named_scope`."""
+    return named_scope(name or getattr(fun, "__name__", "call"))(fun)

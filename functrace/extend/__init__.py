@@ -1,0 +1,5 @@
+"""Ways to extend functrace."""
+
+from functrace.extend import core
+
+__all__ = ["core"]

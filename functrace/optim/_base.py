@@ -1,0 +1,118 @@
+"""The interface of an optimizer, and the ways to combine several."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from functrace import numpy as jnp
+from functrace.core.array import Array
+from functrace.tree_util import tree_leaves, tree_map
+
+Params = Updates = OptState = Any  # pytrees of arrays
+Schedule = Callable[[Any], Any]
+ScalarOrSchedule = float | Array | Schedule
+
+
+class GradientTransformation(NamedTuple):
+    """Two pure functions: `init(params)` gives a state, and `update(updates, state, params=None)`
+    gives the new updates and the new state."""
+
+    init: Callable[[Any], Any]
+    update: Callable[..., tuple[Any, Any]]
+
+
+class EmptyState(NamedTuple):
+    """The state of a transformation that remembers nothing."""
+
+
+def map_present(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Map over leaves. A None in `tree`, as for a frozen parameter, stays None."""
+    apply = lambda leaf, *rest: None if leaf is None else function(leaf, *rest)
+    return tree_map(apply, tree, *others, is_leaf=lambda node: node is None)
+
+
+def first_count() -> Array:
+    return jnp.zeros((), jnp.int32)
+
+
+def next_count(count: Array) -> Array:
+    """One more, stopping at the greatest integer rather than wrapping."""
+    return jnp.where(count < jnp.iinfo(count.dtype).max, count + 1, count)
+
+
+def stateless(function: Callable[[Any, Any], Any]) -> GradientTransformation:
+    """The transformation that replaces the updates by `function(updates, params)`."""
+    update = lambda updates, state, params=None: (function(updates, params), state)
+    return GradientTransformation(lambda params: EmptyState(), update)
+
+
+def identity() -> GradientTransformation:
+    """Leave the updates as they are."""
+    return stateless(lambda updates, params: updates)
+
+
+def _takes_extra_arguments(transformation: GradientTransformation) -> bool:
+    parameters = inspect.signature(transformation.update).parameters.values()
+    return any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def chain(*transformations: GradientTransformation) -> GradientTransformation:
+    """Apply transformations in turn. The state is the tuple of theirs.
+
+    Further keyword arguments of `update` go to those whose `update` takes `**kwargs`.
+    """
+    takes_extra = list(map(_takes_extra_arguments, transformations))
+
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if len(state) != len(transformations):
+            raise ValueError(
+                f"A chain of {len(transformations)} got a state of {len(state)} parts. "
+                "Pass the state from this optimizer's own init or update."
+            )
+        states = []
+        for step, own, flag in zip(transformations, state, takes_extra):
+            updates, own = step.update(updates, own, params, **(extra if flag else {}))
+            states.append(own)
+        return updates, tuple(states)
+
+    init = lambda params: tuple(step.init(params) for step in transformations)
+    return GradientTransformation(init, update)
+
+
+class MaskedNode(NamedTuple):
+    """Takes the place of a subtree that a mask leaves out."""
+
+
+class MaskedState(NamedTuple):
+    inner_state: Any
+
+
+def masked(inner: GradientTransformation, mask: Any) -> GradientTransformation:
+    """Apply `inner` where `mask` is true, and pass the other updates through.
+
+    `mask` is a prefix of the parameters with Python booleans as leaves, or a function that makes
+    one from the parameters or the updates.
+    """
+
+    def flags_for(tree: Any) -> Any:
+        # A pytree of flags may be callable too, if it has the class of a model.
+        return mask(tree) if all(map(callable, tree_leaves(mask))) and callable(mask) else mask
+
+    def chosen(flags: Any, tree: Any) -> Any:
+        return tree_map(lambda flag, subtree: subtree if flag else MaskedNode(), flags, tree)
+
+    def update(updates: Any, state: MaskedState, params: Any = None) -> tuple[Any, MaskedState]:
+        flags = flags_for(updates)
+        params = None if params is None else chosen(flags, params)
+        changed, inner_state = inner.update(chosen(flags, updates), state.inner_state, params)
+        merged = tree_map(lambda flag, new, old: new if flag else old, flags, changed, updates)
+        return merged, MaskedState(inner_state)
+
+    init = lambda params: MaskedState(inner.init(chosen(flags_for(params), params)))
+    return GradientTransformation(init, update)
+
+
+def apply_updates(params: Any, updates: Any) -> Any:
+    """`params + updates`, leaf by leaf, in the types of the parameters."""
+    add = lambda param, update: jnp.asarray(param + update).astype(jnp.asarray(param).dtype)
+    return map_present(add, params, updates)

@@ -1,0 +1,184 @@
+"""The steps that first-order optimizers are chained from."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from functrace import numpy as jnp
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.errors import located
+from functrace.optim._base import (
+    GradientTransformation,
+    ScalarOrSchedule,
+    Schedule,
+    first_count,
+    identity,
+    map_present,
+    masked,
+    next_count,
+    stateless,
+)
+from functrace.tree_util import tree_leaves, tree_map
+
+
+def _squared_magnitude(x: Any) -> Array:
+    x = jnp.asarray(x)
+    return x.real**2 + x.imag**2 if x.dtype in dtypes.COMPLEX else x * x
+
+
+def _zeros(params: Any, dtype: Any = None) -> Any:
+    # Not weakly typed, or the state would change its type at the first step.
+    return tree_map(lambda x: jnp.zeros(jnp.shape(x), dtype or jnp.result_type(x)), params)
+
+
+def _stored_as(tree: Any, dtype: Any) -> Any:
+    return tree if dtype is None else tree_map(lambda x: x.astype(dtype), tree)
+
+
+def global_norm(updates: Any) -> Array:
+    """The Euclidean norm of all the leaves together."""
+    return jnp.sqrt(sum(_squared_magnitude(x).sum() for x in tree_leaves(updates)))
+
+
+def clip_by_global_norm(max_norm: float | Array) -> GradientTransformation:
+    """Shrink the updates by a common factor, so that their `global_norm` is at most `max_norm`."""
+
+    def clip(updates: Any, params: Any) -> Any:
+        total = sum(_squared_magnitude(x).sum() for x in tree_leaves(updates))
+        within = jnp.sqrt(total) <= max_norm
+        # The inner choice keeps the derivative finite when every update is zero.
+        factor = jnp.where(within, 1, max_norm / jnp.sqrt(jnp.where(within, 1, total)))
+        return tree_map(lambda x: (x * factor).astype(jnp.result_type(x)), updates)
+
+    return stateless(clip)
+
+
+def clip(max_delta: float | Array) -> GradientTransformation:
+    """Limit each element to the range from `-max_delta` to `max_delta`."""
+    limit = lambda x: jnp.clip(x, -max_delta, max_delta)
+    return stateless(lambda updates, params: tree_map(limit, updates))
+
+
+def scale(step_size: float | Array) -> GradientTransformation:
+    """Multiply the updates by a constant."""
+    return stateless(lambda updates, params: tree_map(lambda x: step_size * x, updates))
+
+
+class ScaleByScheduleState(NamedTuple):
+    count: Array  # type: ignore[assignment]
+
+
+class WeightDecaySchedule(NamedTuple):
+    count: Array  # type: ignore[assignment]
+
+
+def _scheduled(
+    state_class: Any, schedule: Schedule, apply: Callable[[Any, Any, Any], Any]
+) -> GradientTransformation:
+    """Replace the updates by `apply(schedule(steps so far), updates, params)`."""
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        return apply(schedule(state.count), updates, params), state_class(next_count(state.count))
+
+    return GradientTransformation(lambda params: state_class(first_count()), update)
+
+
+def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
+    """Multiply the updates by `step_size_fn(steps so far)`."""
+
+    def apply(factor: Any, updates: Any, params: Any) -> Any:
+        return tree_map(lambda x: jnp.asarray(factor, jnp.result_type(x)) * x, updates)
+
+    return _scheduled(ScaleByScheduleState, step_size_fn, apply)
+
+
+def scale_by_learning_rate(
+    learning_rate: ScalarOrSchedule | None = None, *, flip_sign: bool = True
+) -> GradientTransformation:
+    """Multiply by minus the learning rate, so that adding the updates descends."""
+    if learning_rate is None:
+        return identity()
+    sign = -1 if flip_sign else 1
+    if callable(learning_rate):
+        return scale_by_schedule(lambda count: sign * learning_rate(count))
+    return scale(sign * learning_rate)
+
+
+def add_decayed_weights(
+    weight_decay: ScalarOrSchedule = 0.0, mask: Any = None
+) -> GradientTransformation:
+    """Add `weight_decay * params` to the updates, wherever `mask` (see `masked`) is true."""
+
+    def apply(rate: Any, updates: Any, params: Any) -> Any:
+        if params is None:
+            problem = "Weight decay needs the parameters."
+            raise ValueError(located(problem, "Call update(grads, state, params)."))
+        return map_present(lambda update, param: update + rate * param, updates, params)
+
+    if callable(weight_decay):
+        decay = _scheduled(WeightDecaySchedule, weight_decay, apply)
+    else:
+        decay = stateless(lambda updates, params: apply(weight_decay, updates, params))
+    return decay if mask is None else masked(decay, mask)
+
+
+class TraceState(NamedTuple):
+    trace: Any
+
+
+def trace(
+    decay: float | Array, nesterov: bool = False, accumulator_dtype: Any = None
+) -> GradientTransformation:
+    """Momentum: t = g + decay * t. The update is t, or with `nesterov`, g + decay * t."""
+
+    def update(updates: Any, state: TraceState, params: Any = None) -> tuple[Any, TraceState]:
+        advance = lambda old: map_present(lambda g, t: g + decay * t, updates, old)
+        new = advance(state.trace)
+        return advance(new) if nesterov else new, TraceState(_stored_as(new, accumulator_dtype))
+
+    init = lambda params: TraceState(_zeros(params, accumulator_dtype))
+    return GradientTransformation(init, update)
+
+
+class ScaleByAdamState(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    mu: Any
+    nu: Any
+
+
+def _unbiased(average: Any, decay: Any, count: Array) -> Any:
+    """Undo the pull of a running average towards the zero that it started from."""
+    weight = 1 - decay**count
+    return tree_map(lambda x: x / weight.astype(jnp.result_type(x)), average)
+
+
+def scale_by_adam(
+    b1: float | Array = 0.9,
+    b2: float | Array = 0.999,
+    eps: float | Array = 1e-8,
+    eps_root: float | Array = 0.0,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = False,
+) -> GradientTransformation:
+    """Replace g by m / (sqrt(v + eps_root) + eps), for unbiased running means m of g and v of g².
+
+    To differentiate through it where a gradient is exactly zero, make `eps_root` positive.
+    """
+
+    def update(updates: Any, state: ScaleByAdamState, params: Any = None) -> tuple[Any, Any]:
+        count = next_count(state.count)
+        blend = lambda new, old: (1 - b1) * new + b1 * old
+        mu = map_present(blend, updates, state.mu)
+        nu = map_present(lambda g, v: (1 - b2) * _squared_magnitude(g) + b2 * v, updates, state.nu)
+        if nesterov:
+            ahead = _unbiased(mu, b1, next_count(count))
+            mean = tree_map(blend, _unbiased(updates, b1, count), ahead)
+        else:
+            mean = _unbiased(mu, b1, count)
+        ratio = lambda m, v: m / (jnp.sqrt(v + eps_root) + eps)
+        new_state = ScaleByAdamState(count, _stored_as(mu, mu_dtype), nu)
+        return tree_map(ratio, mean, _unbiased(nu, b2, count)), new_state
+
+    init = lambda params: ScaleByAdamState(first_count(), _zeros(params, mu_dtype), _zeros(params))
+    return GradientTransformation(init, update)
