@@ -17,6 +17,7 @@ from functrace.numpy._matmul import *
 from functrace.numpy._reductions import *
 from functrace.numpy._selection import *
 from functrace.numpy._shapes import *
+from functrace.numpy._taking import *
 from functrace.numpy._triangles import *
 
 # Modules that build on the names above go below this line, in the order of their dependencies.

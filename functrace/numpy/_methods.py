@@ -7,8 +7,17 @@ import functrace.numpy
 from functrace.core.array import Array
 from functrace.core.errors import located
 from functrace.core.tracing import state
-from functrace.numpy import _conversion, _elementwise, _floats, _joining, _matmul, _shapes
+from functrace.numpy import (
+    _conversion,
+    _elementwise,
+    _floats,
+    _indexing,
+    _joining,
+    _matmul,
+    _shapes,
+)
 from functrace.numpy._arguments import named
+from functrace.numpy._updates import At
 from functrace.primitives.operators import attach_operator
 
 # Each of these methods is the function of the same name, with the array as first argument.
@@ -42,6 +51,11 @@ def _transpose(self: Array, *axes: Any) -> Array:
     return _shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
 
+def _compress(self: Array, condition: Any, *args: Any, **kwargs: Any) -> Array:
+    """See `functrace.numpy.compress`."""
+    return functrace.numpy.compress(condition, self, *args, **kwargs)
+
+
 def _iterate(self: Array) -> Iterator[Array]:
     if not self.ndim:
         raise TypeError(located("A scalar array cannot be iterated over."))
@@ -66,6 +80,9 @@ _ATTRIBUTES = {
     "mT": property(_shapes.matrix_transpose),
     "real": property(_elementwise.real),
     "imag": property(_elementwise.imag),
+    "at": property(At),
+    "compress": _compress,
+    "__getitem__": _indexing.getitem,
     "__iter__": _iterate,
     "__round__": _round,
 }
