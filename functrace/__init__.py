@@ -33,6 +33,8 @@ from functrace.core.dtypes import float0
 from functrace.core.settings import config
 from functrace.transforms.abstract import ShapeDtypeStruct, eval_shape, make_jaxpr
 from functrace.transforms.abstract import leaf_type as typeof
+from functrace.transforms.callbacks import pure_callback
+from functrace.transforms.checkpoint import checkpoint
 from functrace.transforms.closures import closure_convert, custom_gradient
 from functrace.transforms.custom import custom_jvp, custom_vjp
 from functrace.transforms.derivatives import (
@@ -50,6 +52,7 @@ from functrace.transforms.vmap import vmap
 __version__ = "0.1.0"
 __version_info__ = tuple(map(int, __version__.split(".")))  # noqa: RUF048
 jacobian = jacrev
+remat = checkpoint
 local_device_count = device_count
 
 __all__ = [
@@ -57,6 +60,7 @@ __all__ = [
     "Device",
     "ShapeDtypeStruct",
     "block_until_ready",
+    "checkpoint",
     "closure_convert",
     "config",
     "custom_gradient",
@@ -93,6 +97,8 @@ __all__ = [
     "numpy",
     "numpy_dtype_promotion",
     "numpy_rank_promotion",
+    "pure_callback",
+    "remat",
     "typeof",
     "value_and_grad",
     "vjp",

@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from functrace.core.array import Array
-from functrace.core.program import Atom, Equation, Program, Var, without_dead_code
+from functrace.core.program import Atom, Equation, Program, Var, needed_equations, without_dead_code
 from functrace.core.tracing import bind_equation, interpret, trace_closed
 from functrace.core.types import ArrayType
+from functrace.transforms.call_rules import unzip_call
 from functrace.transforms.compiled import compiled_call
 from functrace.transforms.forward import Flags
+from functrace.transforms.unzip import Halves
 
 Rewrite = TypeVar("Rewrite")
 
@@ -48,6 +50,11 @@ def rewired(
     )
 
 
+def dependencies(program: Program, outputs: Sequence[Atom]) -> set[Atom]:
+    """Every atom of `program` that `outputs` depend on."""
+    return needed_equations(program.equations, outputs, effects=False)[1]
+
+
 def unread(types: Iterable[ArrayType]) -> list[Var]:
     """Inputs for operands that a body is given and does not use."""
     return list(map(Var, types))
@@ -79,6 +86,16 @@ def inline_jit_calls(program: Program) -> Program:
 
     opened = lambda *arguments: interpret(program, arguments, step)
     return program.derive("inlined", lambda: trace_closed(opened, program.input_types))
+
+
+def unzipping_as_call(parameter: str) -> Callable[[Equation, Flags], Halves]:
+    """An unzip rule that leaves plain calls of the program in `parameter`, to be transposed."""
+
+    def rule(equation: Equation, unknown: Flags) -> Halves:
+        params = {"body": equation.params[parameter], "name": equation.primitive.name}
+        return unzip_call(equation._replace(primitive=compiled_call, params=params), unknown)
+
+    return rule
 
 
 def splice(equations: Iterable[Equation], names: dict[Atom, Atom]) -> list[Equation]:

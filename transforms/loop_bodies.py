@@ -1,5 +1,6 @@
 """Transforming the body of a scan or a while loop, whose carries feed back into it."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -8,7 +9,7 @@ from functrace.core.program import Program
 from functrace.primitives.control import LoopOperands, loop_operands
 from functrace.primitives.movement import or_zeros
 from functrace.transforms.batching import Axis, batch_program
-from functrace.transforms.bodies import carry_fixed_point, rewired
+from functrace.transforms.bodies import carry_fixed_point, dependencies, rewired
 from functrace.transforms.forward import Flags, Tangents, flagged, jvp_program, presence, spread
 from functrace.transforms.unzip import Unzipped, unzip
 
@@ -59,8 +60,8 @@ def jvp_of_loop(
     )
     flags = _with_carries(given, fixed, nonzero[:carries])
     filled = [or_zeros(t, x.type) for t, x in flagged(zip(tangents, primals), flags)]
-    inputs = sum(_by_role(both.inputs, flags, fixed, carries), [])
-    outputs = sum(_by_role(both.outputs, nonzero, 0, carries), [])
+    inputs = itertools.chain(*_by_role(both.inputs, flags, fixed, carries))
+    outputs = itertools.chain(*_by_role(both.outputs, nonzero, 0, carries))
     operands = _by_role([*primals, *filled], flags, fixed, carries)
     return JointLoop(rewired(both, inputs, outputs), operands, nonzero, carries)
 
@@ -76,6 +77,16 @@ def unzipped_loop(
 
     halves, outputs = carry_fixed_point(unknown[fixed : fixed + carries], split)
     return halves, _with_carries(unknown, fixed, outputs[:carries])
+
+
+def outputs_with_cotangents(body: Program, fixed: int, carries: int, nonzero: Flags) -> Flags:
+    """Which outputs of the body have a cotangent at some step."""
+
+    def step(flags: Flags) -> tuple[None, Flags]:
+        read = dependencies(body, flagged(body.outputs, flags + nonzero[carries:]))
+        return None, tuple(var in read for var in body.inputs[fixed : fixed + carries])
+
+    return carry_fixed_point(nonzero[:carries], step)[1] + nonzero[carries:]
 
 
 def batched_loop(

@@ -2,9 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-from functrace.core.program import Atom, Equation, Program, Var, needed_equations
+from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.tracing import constant
 from functrace.primitives import movement
 from functrace.primitives.calls import custom_call
@@ -128,8 +128,3 @@ def saving_only(halves: Unzipped, saved: Collection[Atom]) -> Unzipped:
     )
     known = rewired(halves.known, outputs=(*known_outputs(halves), *wanted))
     return Unzipped(known, unknown, halves.unknown_outputs, len(wanted))
-
-
-def dependencies(program: Program, outputs: Sequence[Atom]) -> set[Atom]:
-    """Every atom of `program` that `outputs` depend on."""
-    return needed_equations(program.equations, outputs, effects=False)[1]

@@ -74,78 +74,64 @@ def _invariants(body: Program, fixed: Sequence[Var]) -> tuple[set[Atom], list[Va
     return invariant, hoisted
 
 
+def _hoisting(equation: Equation, also: Sequence[Var] = ()) -> tuple[list[Equation], list[Atom]]:
+    """The scan, preceded by its invariant work; and the outside form of some invariant values."""
+    body, fixed = equation.params["body"], equation.params["fixed"]
+    _, hoisted = _invariants(body, body.inputs[:fixed])
+    outside: dict[Atom, Atom] = dict(zip(body.inputs[:fixed], equation.operands))
+    before = splice(needed_equations(body.equations, [*hoisted, *also], effects=False)[0], outside)
+    moved = set(hoisted)
+    left = [step for step in body.equations if moved.isdisjoint(step.results)]
+    left, read = needed_equations(left, body.outputs)
+    constants = [var for var in (*hoisted, *body.inputs[:fixed]) if var in read]
+    body = Program((*constants, *body.inputs[fixed:]), tuple(left), body.outputs)
+    loop = equation._replace(
+        operands=(*(outside[var] for var in constants), *equation.operands[fixed:]),
+        params={**equation.params, "body": body, "fixed": len(constants)},
+    )
+    return [*before, loop], [outside[var] for var in also]
+
+
 def _unzip(equation: Equation, unknown: Flags) -> Halves:
     """Two scans. The first stacks as little as it can for the second: never a value that is the
     same at each step or a slice of an operand, and nothing that is cheaper to compute again."""
     fixed, carries, length = (equation.params[name] for name in ("fixed", "carries", "length"))
-    halves, unknown = unzipped_loop(
-        inline_jit_calls(equation.params["body"]), unknown, fixed, carries
-    )
+    body = inline_jit_calls(equation.params["body"])
+    halves, unknown = unzipped_loop(body, unknown, fixed, carries)
     if all(halves.unknown_outputs) and not halves.known.has_effects:
-        return (), (equation,)  # an earlier split already chose what this one recomputes
-    is_known = loop_operands(negated(unknown), fixed, carries)
-    known_counts = sum(is_known.fixed), sum(is_known.carries)
-    inputs = loop_operands(halves.known.inputs, *known_counts)
-    known_operands = flagged(equation.operands, negated(unknown))
-    results = flagged(equation.results, negated(halves.unknown_outputs))
+        return (), (equation,)  # an earlier split has already chosen what this one recomputes
 
-    # For values of the body: the same value outside the loop, or the array of all its steps.
-    operands = loop_operands(known_operands, *known_counts)
-    outside: dict[Atom, Atom] = dict(zip(inputs.fixed, operands.fixed))
-    stacks: dict[Atom, Atom] = dict(
-        zip(known_outputs(halves)[known_counts[1] :], results[known_counts[1] :])
-    )
-    stacks.update(zip(inputs.slices, operands.slices))
-    invariant, hoisted = _invariants(halves.known, inputs.fixed)
+    def half(body: Program, operands: Any, results: Any, fixed: int, carries: int) -> Equation:
+        params = {**equation.params, "body": body, "fixed": fixed, "carries": carries}
+        return Equation(scan, tuple(operands), tuple(results), params, equation.source)
+
+    known_fixed, known_carries, _ = map(sum, loop_operands(negated(unknown), fixed, carries))
+    operands = flagged(equation.operands, negated(unknown))
+    results = flagged(equation.results, negated(halves.unknown_outputs))
+    # For a value of the body: the array that holds it for all of the steps.
+    stacks: dict[Atom, Atom] = dict([*zip(known_outputs(halves), results)][known_carries:])
+    stacks.update([*zip(halves.known.inputs, operands)][known_fixed + known_carries :])
+    invariant, hoisted = _invariants(halves.known, halves.known.inputs[:known_fixed])
     saved = smallest_to_save(halves, free=invariant | stacks.keys())
     halves = saving_only(halves, {*saved, *hoisted, *(stacks.keys() - invariant)})
 
-    present = {var for step in halves.known.equations for var in step.results}
-    hoisted = [var for var in hoisted if var in present]
-    before = splice(needed_equations(halves.known.equations, hoisted, effects=False)[0], outside)
     constants = [var for var in residuals_of(halves) if var in invariant]
     varying = [var for var in residuals_of(halves) if var not in invariant]
-    new_stacks = {
-        var: Var(var.type.with_shape((length, *var.type.shape)))
-        for var in varying
-        if var not in stacks
-    }
-    stacks.update(new_stacks)
+    extra = [var for var in varying if var not in stacks]
+    stacks.update({var: Var(Axis(length).added_to(var.type)) for var in extra})
+    body = Program(halves.known.inputs, halves.known.equations, (*known_outputs(halves), *extra))
+    results = [*results, *(stacks[var] for var in extra)]  # type: ignore[list-item]
+    first, outside = _hoisting(half(body, operands, results, known_fixed, known_carries), constants)
 
-    moved = set(hoisted)
-    known_body = Program(
-        (*hoisted, *halves.known.inputs),
-        tuple(step for step in halves.known.equations if moved.isdisjoint(step.results)),
-        (*known_outputs(halves), *new_stacks),
+    own_inputs = halves.unknown.inputs[halves.residual_count :]
+    second = half(
+        rewired(halves.unknown, (*constants, *own_inputs, *varying)),
+        (*outside, *flagged(equation.operands, unknown), *(stacks[var] for var in varying)),
+        flagged(equation.results, halves.unknown_outputs),
+        len(constants) + fixed - known_fixed,
+        carries - known_carries,
     )
-    first = equation._replace(
-        operands=(*(outside[var] for var in hoisted), *known_operands),
-        results=(*results, *new_stacks.values()),
-        params={
-            **equation.params,
-            "body": rewired(known_body),
-            "fixed": len(hoisted) + known_counts[0],
-            "carries": known_counts[1],
-        },
-    )
-    second = equation._replace(
-        operands=(
-            *(outside[var] for var in constants),
-            *flagged(equation.operands, unknown),
-            *(stacks[var] for var in varying),
-        ),
-        results=tuple(flagged(equation.results, halves.unknown_outputs)),
-        params={
-            **equation.params,
-            "body": rewired(
-                halves.unknown,
-                (*constants, *halves.unknown.inputs[halves.residual_count :], *varying),
-            ),
-            "fixed": len(constants) + fixed - known_counts[0],
-            "carries": carries - known_counts[1],
-        },
-    )
-    return [*before, first], [second]
+    return first, _hoisting(second)[0]
 
 
 JVP_RULES[scan], UNZIP_RULES[scan], BATCH_RULES[scan] = _jvp, _unzip, _batch

@@ -5,6 +5,7 @@ carry, but products of thin matrices are left for one large product after the lo
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,9 +25,9 @@ from functrace.primitives.movement import (
 from functrace.primitives.pointwise import add
 from functrace.primitives.products import matmul
 from functrace.transforms.batching import Axis, evaluate_batched
-from functrace.transforms.bodies import carry_fixed_point, rewired
-from functrace.transforms.forward import Flags, Tangents, flagged, presence, present, spread
-from functrace.transforms.residuals import dependencies
+from functrace.transforms.bodies import rewired
+from functrace.transforms.forward import Tangents, flagged, presence, present, spread
+from functrace.transforms.loop_bodies import outputs_with_cotangents
 from functrace.transforms.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.unzip import negated
 
@@ -96,16 +97,6 @@ def _summed_product(left: Array, right: Array, product: Equation) -> Array:
     return matmul(swap_last(as_rows(swap_last(left))), as_rows(right), **product.params)
 
 
-def _reached_carries(body: Program, fixed: int, carries: int, nonzero: Flags) -> Flags:
-    """Which outputs of the body have a cotangent at some step."""
-
-    def step(flags: Flags) -> tuple[None, Flags]:
-        read = dependencies(body, flagged(body.outputs, flags + nonzero[carries:]))
-        return None, tuple(var in read for var in body.inputs[fixed : fixed + carries])
-
-    return carry_fixed_point(nonzero[:carries], step)[1] + nonzero[carries:]
-
-
 def _summing_scan(
     body: Program, operands: tuple[list[Array], ...], sums: int, length: int, reverse: bool
 ) -> list[Array]:
@@ -121,7 +112,7 @@ def _summing_scan(
     factors = [x for group in products for term in group for x in term.equation.operands]
     sources = dict.fromkeys(_behind_views(x, producers)[0] for x in factors)
     to_stack = [source for source in sources if source not in stacks]
-    parts = rewired(body, outputs=(*sum(added, []), *body.outputs[sums:], *to_stack))
+    parts = rewired(body, outputs=(*itertools.chain(*added), *body.outputs[sums:], *to_stack))
     in_carry = [bool(group) for group in added]
     total_types = flagged(body.output_types[:sums], in_carry)
 
@@ -170,7 +161,7 @@ def _transpose(
     # Unzipping has left only linear carries, although some start from a known zero.
     is_linear = tuple(isinstance(x, Linear) for x in operands)
     linear = (*is_linear[:fixed], *[True] * carries, *is_linear[fixed + carries :])
-    nonzero = _reached_carries(body, fixed, carries, presence(cotangents))
+    nonzero = outputs_with_cotangents(body, fixed, carries, presence(cotangents))
     force = (*[False] * fixed, *nonzero[:carries], *[False] * (len(operands) - fixed - carries))
     backward, found = transpose_program(body, linear, nonzero, force)
 

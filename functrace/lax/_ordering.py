@@ -1,0 +1,20 @@
+"""Limits on how the compiler may rearrange a computation."""
+
+from typing import Any
+
+from functrace.core import trees
+from functrace.lax._bodies import leaf_arrays
+from functrace.transforms.checkpoint import barrier
+
+
+def optimization_barrier(operand: Any, /) -> Any:
+    """`operand`, a pytree, unchanged. All of it is computed before any of the result is used, and
+    the compiler neither fuses nor shares work across the barrier."""
+    leaves, tree = trees.flatten(operand)
+    arrays = leaf_arrays("optimization_barrier", "operand", leaves, tree)
+    return tree.unflatten(barrier(*arrays) if arrays else [])
+
+
+def depends(inputs: Any, dependencies: Any) -> Any:
+    """`inputs` unchanged, but not used before `dependencies` have been computed."""
+    return optimization_barrier((inputs, dependencies))[0]

@@ -1,0 +1,25 @@
+"""Primitives that change no value, and only tell the compiler or a transform something."""
+
+from functrace.core.dtypes import ANY
+from functrace.core.tracing import Primitive
+from functrace.primitives.pointwise import pointwise
+
+# Returns its operands. Equal barriers are never merged, and no result is used before every
+# operand has been computed.
+barrier = Primitive(
+    "barrier",
+    infer=lambda *operands: operands,
+    impl=lambda xp, *buffers: buffers,
+    multiple_results=True,
+)
+
+# Gives a value a `label`, by which the policy of a checkpoint can choose to save it.
+labelled = pointwise(
+    "labelled",
+    ANY,
+    lambda xp, x, *, label: x,
+    [lambda t, out, x, *, label: t],
+    exact=True,
+    transpose=lambda t, x, *, label: [t],
+    decompose=lambda x, *, label: x,
+)

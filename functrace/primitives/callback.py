@@ -1,0 +1,45 @@
+"""Primitives that call Python from a program, compiled or not."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from functrace.core.array import Array, HostArray
+from functrace.core.tracing import Primitive
+from functrace.core.types import ArrayType
+
+
+def _host_copies(xp: Any, buffers: Sequence[Any], types: Sequence[ArrayType]) -> list[Array]:
+    """Python may keep its arguments, and compiled code reuses the memory that they came in."""
+    copy = np.array if xp is np else xp.asnumpy
+    return [HostArray(copy(buffer), type) for buffer, type in zip(buffers, types, strict=True)]
+
+
+def _call(
+    xp: Any,
+    *buffers: Any,
+    function: Callable[..., Sequence[np.ndarray]],
+    takes: Sequence[ArrayType],
+    **params: Any,
+) -> Sequence[np.ndarray]:
+    return function(*_host_copies(xp, buffers, takes))
+
+
+# `function` maps arrays of the types `takes` to new NumPy arrays of the types `gives`. It may be
+# skipped if its results are unused, or run again. `vmap_method` says how to batch it.
+callback = Primitive(
+    "callback",
+    infer=lambda *operands, function, takes, gives, vmap_method: gives,
+    impl=_call,
+    multiple_results=True,
+)
+
+# `function` takes arrays of the types `takes` and returns []. It runs once, in program order.
+effect = Primitive(
+    "effect",
+    infer=lambda *operands, function, takes: [],
+    impl=_call,
+    multiple_results=True,
+    has_effects=True,
+)

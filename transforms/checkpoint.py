@@ -1,0 +1,153 @@
+"""checkpoint: a call whose intermediate values reverse mode computes again instead of saving."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from functrace.core import trees
+from functrace.core.array import Array
+from functrace.core.errors import located
+from functrace.core.program import Atom, Equation, Program, Var
+from functrace.core.tracing import Input, Linear
+from functrace.primitives.barrier import barrier
+from functrace.primitives.calls import calling
+from functrace.transforms.batching import BATCH_RULES
+from functrace.transforms.bodies import inline_jit_calls, rewired
+from functrace.transforms.call_rules import register_call_rules
+from functrace.transforms.forward import (
+    JVP_RULES,
+    Flags,
+    Tangents,
+    flagged,
+    presence,
+    present,
+    spread,
+)
+from functrace.transforms.residuals import known_outputs, residuals_of, saving_only
+from functrace.transforms.staging import (
+    argument_arrays,
+    by_position,
+    leaf_name,
+    name_of,
+    positional_names,
+    stage,
+    wraps,
+)
+from functrace.transforms.transpose import TRANSPOSE_RULES, transpose_program
+from functrace.transforms.unzip import UNZIP_RULES, Halves, negated, unzip
+
+# policy(primitive, *operand types, **params): whether that equation's results may be saved.
+Policy = Callable[..., bool]
+
+checkpoint_call = calling("checkpoint")
+
+
+def _unzip(equation: Equation, unknown: Flags) -> Halves:
+    halves = unzip(inline_jit_calls(equation.params["body"]), unknown)
+    if all(halves.unknown_outputs) and not halves.known.has_effects:
+        return (), (equation,)
+    policy = equation.params["policy"]
+    saveable = {
+        var
+        for step in halves.known.equations
+        if policy and policy(step.primitive, *(x.type for x in step.operands), **step.params)
+        for var in step.results
+    }
+    halves = saving_only(halves, saveable)
+    operands = flagged(equation.operands, negated(unknown))
+    outside: dict[Var, Atom] = dict(zip(halves.known.inputs, operands))
+    saved = {var: Var(var.type) for var in residuals_of(halves) if var not in outside}
+    outside.update(saved)
+    known_body = rewired(halves.known, outputs=(*known_outputs(halves), *saved))
+    first = equation._replace(
+        operands=tuple(operands),
+        results=(*flagged(equation.results, negated(halves.unknown_outputs)), *saved.values()),
+        params={**equation.params, "body": known_body},
+    )
+    second = equation._replace(
+        operands=(
+            *map(outside.__getitem__, residuals_of(halves)),
+            *flagged(equation.operands, unknown),
+        ),
+        results=tuple(flagged(equation.results, halves.unknown_outputs)),
+        params={**equation.params, "body": halves.unknown},
+    )
+    return [first], [second]
+
+
+def _transpose(cotangents: Tangents, *operands: Any, body: Program, **params: Any) -> Tangents:
+    linear = tuple(isinstance(x, Linear) for x in operands)
+    backward, nonzero = transpose_program(body, linear, presence(cotangents))
+    inputs = [*flagged(operands, negated(linear)), *present(cotangents)]
+    # Else the compiler would find the same work in the forward pass, and keep its results.
+    inputs = barrier(*inputs) if params["prevent_cse"] else inputs
+    return spread(checkpoint_call(*inputs, body=backward, **params), nonzero)
+
+
+register_call_rules(checkpoint_call)
+UNZIP_RULES[checkpoint_call], TRANSPOSE_RULES[checkpoint_call] = _unzip, _transpose
+
+
+def _past_barrier(values: Tangents) -> Tangents:
+    return spread(barrier(*present(values)), presence(values))
+
+
+def _unzip_barrier(equation: Equation, unknown: Flags) -> Halves:
+    def part(flags: Flags) -> list[Equation]:
+        operands, results = flagged(equation.operands, flags), flagged(equation.results, flags)
+        return [equation._replace(operands=tuple(operands), results=tuple(results))]
+
+    return part(negated(unknown)), part(unknown)
+
+
+JVP_RULES[barrier] = lambda primals, tangents: (barrier(*primals), _past_barrier(tangents))
+TRANSPOSE_RULES[barrier] = lambda cotangents, *operands: _past_barrier(cotangents)
+BATCH_RULES[barrier] = lambda axis, batched, *operands: (barrier(*operands), batched)
+UNZIP_RULES[barrier] = _unzip_barrier
+
+
+def checkpoint(
+    fun: Callable[..., Any] | None = None,
+    *,
+    prevent_cse: bool = True,
+    policy: Policy | None = None,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+) -> Callable[..., Any]:
+    """`fun`, except that reverse mode saves only its arguments and computes the rest again.
+
+    A `policy` from `checkpoint_policies` allows some intermediate values to be saved too. With
+    `prevent_cse=False` the compiler may reuse the forward pass, which it cannot do across a scan.
+    Arguments in `static_argnums` or `static_argnames` reach `fun` as they are, untraced.
+    """
+    if fun is None:
+        options = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+        return functools.partial(checkpoint, prevent_cse=prevent_cse, policy=policy, **options)  # type: ignore[arg-type]
+    numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
+    names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
+
+    @wraps(fun)
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        if not all(-len(args) <= number < len(args) for number in numbers):
+            problem = f"static_argnums={static_argnums}, but there are {len(args)} arguments."
+            raise ValueError(located(problem, "Pass static arguments by position."))
+        named = (
+            [i for i, name in enumerate(positional_names(fun)) if name in names] if names else []
+        )
+        static = {*names, *named, *(number % len(args) for number in numbers)}
+        given = by_position(args, kwargs)
+        dynamic = {key: value for key, value in given.items() if key not in static}
+        leaves, tree = trees.flatten(list(dynamic.values()))
+        describe = functools.partial(leaf_name, fun, dynamic)
+        arrays = argument_arrays(leaves, describe)
+
+        def flat(*inputs: Array) -> Any:
+            values = given | dict(zip(dynamic, tree.unflatten(inputs)))
+            return fun(*(values[i] for i in range(len(args))), **{k: values[k] for k in kwargs})
+
+        name, inputs = f"checkpoint of `{name_of(fun)}`", [Input(x.type, x) for x in arrays]
+        body, captures, out_tree = stage(flat, inputs, name, describe)
+        params = {"body": body, "policy": policy, "prevent_cse": bool(prevent_cse)}
+        return out_tree.unflatten(checkpoint_call(*captures, *arrays, **params))
+
+    return checkpointed

@@ -1,0 +1,89 @@
+"""jvp, unzip and vmap of the while loop."""
+
+from collections.abc import Sequence
+
+from functrace.core.array import Array
+from functrace.core.program import Equation, Program, Var
+from functrace.core.tracing import trace_closed
+from functrace.primitives.control import while_
+from functrace.primitives.reductions import reduced
+from functrace.transforms.batching import BATCH_RULES, Axis, batch_program
+from functrace.transforms.bodies import rewired, unread
+from functrace.transforms.forward import JVP_RULES, Flags, Tangents, flagged
+from functrace.transforms.lanes import lane_by_lane, on_active_lanes, on_all_lanes
+from functrace.transforms.loop_bodies import batched_loop, jvp_of_loop, unzipped_loop
+from functrace.transforms.unzip import UNZIP_RULES, Halves, negated, unzip
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Tangents, *, test: Program, body: Program, fixed: int
+) -> tuple[Sequence[Array], Tangents]:
+    joint = jvp_of_loop(body, primals, tangents, fixed, len(body.outputs))
+    constants, initial, _ = joint.operands
+    inputs = (
+        *test.inputs[:fixed],
+        *unread(x.type for x in constants[fixed:]),
+        *test.inputs[fixed:],
+        *unread(x.type for x in initial[joint.carries :]),
+    )
+    test = rewired(test, inputs)
+    results = while_(*constants, *initial, test=test, body=joint.body, fixed=len(constants))
+    return joint.separate(results)
+
+
+def _unzip(equation: Equation, unknown: Flags) -> Halves:
+    """A loop over the known carries alone, and the whole loop again. The number of steps is not
+    known in advance, so there is nowhere to stack residuals."""
+    test, body, fixed = (equation.params[name] for name in ("test", "body", "fixed"))
+    halves, unknown = unzipped_loop(body, unknown, fixed, len(body.outputs))
+    tests = unzip(test, unknown)
+    if tests.unknown_outputs[0]:
+        return (), (equation,)
+    results = flagged(equation.results, negated(unknown[fixed:]))
+    first = equation._replace(
+        operands=tuple(flagged(equation.operands, negated(unknown))),
+        results=tuple(results),
+        params={
+            "test": tests.known,
+            "body": rewired(halves.known, outputs=halves.known.outputs[: len(results)]),
+            "fixed": unknown[:fixed].count(False),
+        },
+    )
+    pairs = zip(equation.results, unknown[fixed:])
+    whole = equation._replace(results=tuple(x if flag else Var(x.type) for x, flag in pairs))
+    return [first], [whole.without_effects()]
+
+
+def _batch(
+    axis: Axis, batched: Flags, *operands: Array, test: Program, body: Program, fixed: int
+) -> tuple[list[Array], Flags]:
+    count = len(body.outputs)
+    everything = (True,) * count
+    # A test that already has lanes gains an axis, as its shape must lead the carries'.
+    if not test.output_types[0].ndim:
+        mapped, (constants, initial, _), flags = batched_loop(
+            body, axis, operands, batched, fixed, count
+        )
+        mapped_test, (differs,) = batch_program(test, axis, batched[:fixed] + flags)
+        if not differs:
+            return while_(*constants, *initial, test=mapped_test, body=mapped, fixed=fixed), flags
+    if test.has_effects or body.has_effects:
+        one_lane = lambda *inputs: while_(*inputs, test=test, body=body, fixed=fixed)
+        return lane_by_lane(one_lane, axis, operands, batched), everything
+    flags = batched[:fixed] + everything
+    inputs = [
+        axis.repeat(x) if now and not was else x for x, was, now in zip(operands, batched, flags)
+    ]
+
+    def step(*inputs: Array) -> list[Array]:
+        (going,) = on_all_lanes(test, axis, inputs, flags)
+        return on_active_lanes(
+            body, axis, reduced(going, "or", range(1, going.ndim)), inputs, flags
+        )
+
+    mapped_test, _ = batch_program(test, axis, flags, (True,))
+    mapped = trace_closed(step, [x.type for x in inputs])
+    return while_(*inputs, test=mapped_test, body=mapped, fixed=fixed), everything
+
+
+JVP_RULES[while_], UNZIP_RULES[while_], BATCH_RULES[while_] = _jvp, _unzip, _batch
