@@ -12,6 +12,8 @@ from functrace.numpy._creation import *
 from functrace.numpy._dtypes import *
 from functrace.numpy._elementwise import *
 from functrace.numpy._floats import *
+from functrace.numpy._grids import *
+from functrace.numpy._interchange import *
 from functrace.numpy._joining import *
 from functrace.numpy._matmul import *
 from functrace.numpy._reductions import *
@@ -19,6 +21,7 @@ from functrace.numpy._selection import *
 from functrace.numpy._shapes import *
 from functrace.numpy._taking import *
 from functrace.numpy._triangles import *
+from functrace.numpy._ufuncs import *
 
 # Modules that build on the names above go below this line, in the order of their dependencies.
 # isort: off

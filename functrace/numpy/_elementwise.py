@@ -26,7 +26,6 @@ __all__ = [
     "less_equal", "log", "log1p", "log2", "log10", "logical_not", "mod", "not_equal", "positive",
     "pow", "power", "rad2deg", "radians", "real", "reciprocal", "remainder", "right_shift", "sign",
     "sin", "sinc", "sinh", "sqrt", "square", "tan", "tanh", "true_divide",
-    "add", "subtract", "multiply", "negative", "maximum", "minimum", "logaddexp", "logaddexp2", "logical_and", "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor",
 ]  # fmt: skip
 
 

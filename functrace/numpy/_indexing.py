@@ -62,7 +62,7 @@ def index_array(index: Any) -> Array:
     if isinstance(index, (np.ndarray, np.generic, int)):
         values = np.asarray(index)
         if values.dtype.kind in "iu":
-            fits = not values.size or -(2**31) <= values.min() and values.max() < 2**31
+            fits = not values.size or values.min() >= -(2**31) and values.max() < 2**31
             return from_numpy(values, dtypes.int32 if fits else dtypes.int64)
         index = from_numpy(values, dtypes.resolve(values.dtype))
     elif isinstance(index, (list, tuple, range)):
@@ -172,7 +172,7 @@ def resolve(shape: Shape, items: list[Any], mode: Any = None, wrap: bool = True)
 def _known_in_range(index: Array, length: int) -> bool:
     if not isinstance(index, HostArray):
         return False
-    return not index.size or 0 <= index.buffer.min() and index.buffer.max() < length
+    return not index.size or index.buffer.min() >= 0 and index.buffer.max() < length
 
 
 def in_range(index: Array, length: int, *, wrap: bool, clip: bool) -> Array:

@@ -180,7 +180,7 @@ def compress(
     fill_value: Any = 0,
     out: None = None,
 ) -> Array:
-    """The slices along `axis` at which `condition` holds. Under jit, give their number as `size`."""
+    """The slices along `axis` at which `condition` holds. Under jit, `size` is needed."""
     refuse_out(out, "compress")
     x, chosen = ravel(a) if axis is None else as_array(a, "`a`"), asarray(condition, bool)
     axis = normalize_axis(axis or 0, x.ndim)
@@ -206,7 +206,7 @@ def compress(
 
 
 def extract(condition: Any, arr: Any, *, size: int | None = None, fill_value: Any = 0) -> Array:
-    """The elements at which `condition` holds, in order. Under jit, give their number as `size`."""
+    """The elements at which `condition` holds, in order. Under jit, `size` is needed."""
     return compress(ravel(asarray(condition)), arr, size=size, fill_value=fill_value)
 
 

@@ -1,0 +1,21 @@
+"""Sharing memory with other array libraries. To export, give an Array to their `from_dlpack`."""
+
+from typing import Any
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.numpy import _interchange
+
+__all__ = ["from_dlpack", "is_supported_dtype"]
+
+
+def from_dlpack(external_array: Any, device: Any = None, copy: bool | None = None) -> Array:
+    """An array that shares the memory of `external_array`, as `numpy.from_dlpack` gives."""
+    return _interchange.from_dlpack(external_array, device=device, copy=copy)
+
+
+def is_supported_dtype(dtype: Any) -> bool:
+    """Whether arrays of this type can be exchanged."""
+    return dtype is not dtypes.KEY and np.dtype(dtype) in dtypes.NUMERIC
