@@ -1,0 +1,43 @@
+"""Primitives whose meaning is their decomposition into simpler ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from functrace.core.array import Array, CudaArray, HostArray
+from functrace.core.tracing import Primitive, suspended
+from functrace.core.types import ArrayType
+from functrace.primitives.pointwise import add, converted
+
+
+def bilinear(
+    name: str, infer: Callable[..., ArrayType], decompose: Callable[..., Array], **rules: Any
+) -> Primitive:
+    """Declare a primitive that is linear in each of its first two operands.
+
+    `decompose` may return a wider type, which is then rounded. It serves eager calls too.
+    """
+
+    def rounded(*operands: Array, **params: Any) -> Array:
+        type = infer(*(x.type for x in operands), **params)
+        return converted(decompose(*operands, **params), type.dtype, type.weak_type)
+
+    def impl(xp: Any, *buffers: Any, **params: Any) -> Any:
+        wrap = HostArray if xp is np else CudaArray
+        with suspended():
+            result = rounded(*(wrap(x, ArrayType(x.shape, x.dtype)) for x in buffers), **params)
+        return result.buffer
+
+    def jvp(
+        tangents: list[Any], out: Array, a: Array, b: Array, *rest: Array, **params: Any
+    ) -> Any:
+        if tangents[0] is None:
+            return primitive(a, tangents[1], *rest, **params)
+        left = primitive(tangents[0], b, *rest, **params)
+        return (
+            left if tangents[1] is None else add(left, primitive(a, tangents[1], *rest, **params))
+        )
+
+    primitive = Primitive(name, infer, impl, jvp=jvp, decompose=rounded, **rules)
+    return primitive
