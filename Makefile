@@ -1,0 +1,38 @@
+# Each target makes and fills .venv by itself.
+PYTHON ?= python3
+BIN := .venv/bin
+
+# The extra that suits this machine's NVIDIA driver: cuda12, cuda13, or nothing without one.
+CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n -e 's/.*CUDA.* Version: *12\..*/cuda12/p' \
+	-e 's/.*CUDA.* Version: *1[3-9]\..*/cuda13/p')
+COMMA := ,
+
+.PHONY: demo test test-thorough lint bench
+
+demo: .venv/examples.installed
+	$(BIN)/python examples/digits_mlp.py
+
+test: .venv/dev.installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+test-thorough: .venv/dev.installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --thorough
+
+lint: .venv/dev.installed
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+bench: .venv/dev.installed
+	$(BIN)/python benchmarks/compare.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/examples.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e ".[examples$(if $(CUDA),$(COMMA)$(CUDA))]"
+	touch $@
+
+.venv/dev.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e ".[examples,dev,$(or $(CUDA),nvrtc)]"
+	touch $@
