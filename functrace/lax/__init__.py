@@ -1,5 +1,6 @@
 """Lower-level array operations, under the names of `jax.lax`."""
 
+from functrace.lax import linalg
 from functrace.lax._control_flow import (
     associative_scan,
     cond,
@@ -40,6 +41,7 @@ from functrace.lax._elementwise import (
     cbrt,
     ceil,
     clamp,
+    clz,
     complex,
     conj,
     convert_element_type,
@@ -69,6 +71,8 @@ from functrace.lax._elementwise import (
     mul,
     ne,
     neg,
+    nextafter,
+    population_count,
     pow,
     real,
     reciprocal,
@@ -91,6 +95,8 @@ from functrace.lax._elementwise import (
     tan,
     tanh,
 )
+from functrace.lax._fourier import FftType, fft
+from functrace.lax._hadamard import hadamard_transform
 from functrace.lax._indexed import (
     GatherDimensionNumbers,
     GatherScatterMode,
@@ -100,6 +106,7 @@ from functrace.lax._indexed import (
     masked_scatter,
     scatter,
     scatter_add,
+    scatter_apply,
     scatter_max,
     scatter_min,
     scatter_mul,
@@ -110,6 +117,7 @@ from functrace.lax._products import (
     DotDimensionNumbers,
     Precision,
     PrecisionLike,
+    addmm,
     batch_matmul,
     dot,
     dot_general,
@@ -117,6 +125,7 @@ from functrace.lax._products import (
 from functrace.lax._reductions import (
     argmax,
     argmin,
+    cumlogsumexp,
     cummax,
     cummin,
     cumprod,
@@ -167,6 +176,7 @@ from functrace.lax._slicing import (
     slice_in_dim,
 )
 from functrace.lax._sorting import approx_max_k, approx_min_k, sort, sort_key_val, top_k
+from functrace.lax._sparse_products import block_masked_mm, gather_mm, ragged_dot, segmented_mm
 from functrace.lax._special import (
     bessel_i0e,
     bessel_i1e,
@@ -180,11 +190,13 @@ from functrace.lax._special import (
     zeta,
 )
 from functrace.lax._windows import padtype_to_pads, reduce_window
+from functrace.transforms.implicit import custom_linear_solve, custom_root
 
 __all__ = [
     "ConvDimensionNumbers",
     "ConvGeneralDilatedDimensionNumbers",
     "DotDimensionNumbers",
+    "FftType",
     "GatherDimensionNumbers",
     "GatherScatterMode",
     "Precision",
@@ -195,6 +207,7 @@ __all__ = [
     "acos",
     "acosh",
     "add",
+    "addmm",
     "approx_max_k",
     "approx_min_k",
     "argmax",
@@ -215,6 +228,7 @@ __all__ = [
     "bitwise_not",
     "bitwise_or",
     "bitwise_xor",
+    "block_masked_mm",
     "broadcast",
     "broadcast_in_dim",
     "broadcast_shapes",
@@ -223,6 +237,7 @@ __all__ = [
     "cbrt",
     "ceil",
     "clamp",
+    "clz",
     "collapse",
     "complex",
     "concatenate",
@@ -239,10 +254,13 @@ __all__ = [
     "convert_element_type",
     "cos",
     "cosh",
+    "cumlogsumexp",
     "cummax",
     "cummin",
     "cumprod",
     "cumsum",
+    "custom_linear_solve",
+    "custom_root",
     "depends",
     "digamma",
     "div",
@@ -264,13 +282,16 @@ __all__ = [
     "exp2",
     "expand_dims",
     "expm1",
+    "fft",
     "floor",
     "fori_loop",
     "full",
     "full_like",
     "gather",
+    "gather_mm",
     "ge",
     "gt",
+    "hadamard_transform",
     "igamma",
     "igammac",
     "imag",
@@ -281,6 +302,7 @@ __all__ = [
     "is_finite",
     "le",
     "lgamma",
+    "linalg",
     "log",
     "log1p",
     "logistic",
@@ -292,12 +314,15 @@ __all__ = [
     "mul",
     "ne",
     "neg",
+    "nextafter",
     "number_of_elements",
     "optimization_barrier",
     "pad",
     "padtype_to_pads",
     "polygamma",
+    "population_count",
     "pow",
+    "ragged_dot",
     "real",
     "reciprocal",
     "reduce",
@@ -318,10 +343,12 @@ __all__ = [
     "scan",
     "scatter",
     "scatter_add",
+    "scatter_apply",
     "scatter_max",
     "scatter_min",
     "scatter_mul",
     "scatter_sub",
+    "segmented_mm",
     "select",
     "select_n",
     "shift_left",

@@ -40,5 +40,8 @@ from functrace.numpy._sampled import *
 from functrace.numpy._signals import *
 from functrace.numpy._index_arrays import *
 from functrace.numpy._packed_bits import *
+from functrace.numpy._printing_and_files import *
+from functrace.numpy._polynomials import *
+from functrace.numpy import fft, linalg
 
 __all__ = [_name for _name in dir() if not _name.startswith("_")]

@@ -1,0 +1,43 @@
+"""Lower-level linear algebra, under the names of `jax.lax.linalg`."""
+
+from functrace.lax._linalg import (
+    EighImplementation,
+    EigImplementation,
+    SvdAlgorithm,
+    cholesky,
+    cholesky_update,
+    eig,
+    eigh,
+    householder_product,
+    lu,
+    lu_pivots_to_permutation,
+    ormqr,
+    qdwh,
+    qr,
+    schur,
+    svd,
+    symmetric_product,
+    triangular_solve,
+    tridiagonal_solve,
+)
+
+__all__ = [
+    "EigImplementation",
+    "EighImplementation",
+    "SvdAlgorithm",
+    "cholesky",
+    "cholesky_update",
+    "eig",
+    "eigh",
+    "householder_product",
+    "lu",
+    "lu_pivots_to_permutation",
+    "ormqr",
+    "qdwh",
+    "qr",
+    "schur",
+    "svd",
+    "symmetric_product",
+    "triangular_solve",
+    "tridiagonal_solve",
+]

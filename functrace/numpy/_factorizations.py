@@ -1,0 +1,222 @@
+"""The matrix factorizations of `numpy.linalg`, and what follows from singular values."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.errors import located
+from functrace.numpy._arguments import require_choice
+from functrace.primitives import linalg, spectral
+from functrace.primitives.indexed import take_along
+from functrace.primitives.matrices import (
+    adjoint,
+    as_column,
+    as_row,
+    as_vector,
+    hermitian_part,
+    masked,
+    product,
+    squared_magnitude,
+    take_rows,
+)
+from functrace.primitives.movement import flip, require_shapes, slice_axis, swap_last
+from functrace.primitives.operators import cast, promote, where
+from functrace.primitives.pointwise import converted
+from functrace.primitives.reductions import argsort, reduced, sum_over
+from functrace.transforms.custom import custom_jvp
+
+
+class EigResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class QRResult(NamedTuple):
+    Q: Array
+    R: Array
+
+
+class SVDResult(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
+
+
+def inexact(*operands: Any) -> list[Array]:
+    """The operands in their common floating or complex type, which is not weak."""
+    return [converted(x, x.dtype) for x in promote(*operands, to=dtypes.to_inexact)]
+
+
+def as_matrices(name: str, a: Any, *, square: bool) -> Array:
+    (a,) = inexact(a)
+    linalg.require_matrices(name, a.type, square=square)
+    return a
+
+
+def cholesky(a: Any, *, upper: bool = False, symmetrize_input: bool = True) -> Array:
+    """The lower L with a = L L^H, or its adjoint; NaN unless `a` is positive definite."""
+    a = as_matrices("cholesky", a, square=True)
+    factor = linalg.cholesky(hermitian_part(a) if symmetrize_input else a)
+    return adjoint(factor) if upper else factor
+
+
+def qr(a: Any, mode: str = "reduced") -> Any:
+    """An orthonormal Q and an upper triangular R with a = Q R; R alone for mode "r"."""
+    require_choice(mode, "mode", "reduced", "complete", "full", "r")
+    q, r = linalg.qr(as_matrices("qr", a, square=False), full=mode == "complete")
+    return r if mode == "r" else QRResult(q, r)
+
+
+def eig(a: Any) -> EigResult:
+    """The complex eigenvalues of a square matrix, and its right eigenvectors as columns."""
+    return EigResult(*spectral.eig(as_matrices("eig", a, square=True), left=False, right=True))
+
+
+def eigvals(a: Any) -> Array:
+    """The complex eigenvalues of a square matrix."""
+    return spectral.eig(as_matrices("eigvals", a, square=True), left=False, right=False)[0]
+
+
+def _hermitian(name: str, a: Any, triangle: str | None, symmetrize: bool) -> Array:
+    require_choice(triangle, "UPLO", None, "L", "U")
+    a = as_matrices(name, a, square=True)
+    return hermitian_part(a) if symmetrize else adjoint(a) if triangle == "U" else a
+
+
+def eigh(a: Any, UPLO: str | None = None, symmetrize_input: bool = True) -> EighResult:
+    """The ascending eigenvalues of a Hermitian matrix, and its eigenvectors as columns."""
+    return EighResult(*spectral.eigh(_hermitian("eigh", a, UPLO, symmetrize_input), vectors=True))
+
+
+def eigvalsh(a: Any, UPLO: str | None = "L", *, symmetrize_input: bool = True) -> Array:
+    """The ascending eigenvalues of a Hermitian matrix."""
+    return spectral.eigh(_hermitian("eigvalsh", a, UPLO, symmetrize_input), vectors=False)[0]
+
+
+def subset(x: Array, axis: int, bounds: tuple[int, int] | None, count: int) -> Array:
+    """The part of an axis of `count` values or vectors that `subset_by_index` asks for."""
+    if bounds is None:
+        return x
+    if len(bounds) != 2 or not 0 <= bounds[0] < bounds[1] <= count:
+        problem = f"`subset_by_index` must be a range within (0, {count}), not {bounds}."
+        raise ValueError(located(problem))
+    return slice_axis(x, axis % x.ndim, *bounds) if bounds[1] - bounds[0] < count else x
+
+
+def _svd_from_eigenvalues(a: Array, vectors: bool) -> list[Array]:
+    values, *basis = spectral.eigh(hermitian_part(a), vectors=vectors)
+    last = values.ndim - 1
+    order = flip(argsort(abs(values), axis=last, dtype=dtypes.int32), axes=(last,))
+    values = take_along(values, order, last)
+    if not vectors:
+        return [abs(values)]
+    u = swap_last(take_rows(swap_last(basis[0]), order))
+    return [abs(values), u, adjoint(where(as_row(values) < 0, -u, u))]
+
+
+def svd(
+    a: Any,
+    full_matrices: bool = True,
+    compute_uv: bool = True,
+    hermitian: bool = False,
+    subset_by_index: tuple[int, int] | None = None,
+) -> Any:
+    """U, the descending singular values S, and Vh, with a = (U * S) @ Vh; or S alone."""
+    a, vectors = as_matrices("svd", a, square=hermitian), bool(compute_uv)
+    if hermitian:
+        values, *bases = _svd_from_eigenvalues(a, vectors)
+    else:
+        values, *bases = spectral.svd(a, vectors=vectors, full=vectors and bool(full_matrices))
+    part = lambda x, axis: subset(x, axis, subset_by_index, values.shape[-1])
+    if not vectors:
+        return part(values, -1)
+    return SVDResult(part(bases[0], -1), part(values, -1), part(bases[1], -2))
+
+
+def svdvals(x: Any, /) -> Array:
+    """The singular values, in descending order."""
+    return svd(x, compute_uv=False)
+
+
+def _cutoff(values: Array, ratio: Any) -> Array:
+    largest = reduced(values, "max", [values.ndim - 1])
+    return as_column(largest * cast(ratio, values.dtype))
+
+
+def _epsilon(a: Array) -> float:
+    return float(np.finfo(a.dtype).eps)
+
+
+def matrix_rank(M: Any, rtol: Any = None, *, hermitian: bool = False, tol: Any = None) -> Array:
+    """How many singular values exceed `rtol` times the largest, or else exceed `tol`."""
+    (a,) = inexact(M)
+    if a.ndim < 2:
+        return converted(reduced(a != 0, "or", range(a.ndim)), dtypes.int32)
+    if rtol is not None and tol is not None:
+        raise ValueError(located("matrix_rank takes `rtol` or `tol`, not both."))
+    values = svd(a, compute_uv=False, hermitian=hermitian)
+    ratio = max(a.shape[-2:]) * _epsilon(a) if rtol is None else rtol
+    cutoff = _cutoff(values, ratio) if tol is None else as_column(cast(tol, values.dtype))
+    above = converted(values > cutoff, dtypes.default_int())
+    return sum_over(above, [above.ndim - 1])
+
+
+def _reciprocals(values: Array, kept: Array) -> Array:
+    return as_column(masked(kept, 1 / where(kept, values, 1)))
+
+
+def _pseudo_inverse(a: Array, ratio: Array, hermitian: bool) -> Array:
+    u, values, vh = svd(a, full_matrices=False, hermitian=hermitian)
+    return product(adjoint(vh), _reciprocals(values, values > _cutoff(values, ratio)) * adjoint(u))
+
+
+_pinv = custom_jvp(_pseudo_inverse, nondiff_argnums=(2,))
+
+
+@_pinv.defjvp
+def _pinv_jvp(hermitian: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Golub and Pereyra's formula holds at constant rank, even with repeated singular values."""
+    (a, ratio), t = primals, tangents[0]
+    if hermitian:
+        a, t = hermitian_part(a), hermitian_part(t)
+    p = _pinv(a, ratio, hermitian)
+    left, right = product(p, adjoint(p), adjoint(t)), product(adjoint(t), adjoint(p), p)
+    return p, left + right - product(product(p, t) + product(left, a), p) - product(p, a, right)
+
+
+def pinv(a: Any, rtol: Any = None, hermitian: bool = False, *, rcond: Any = None) -> Array:
+    """The pseudo-inverse, ignoring singular values up to `rtol` times the largest."""
+    a = as_matrices("pinv", a, square=hermitian)
+    if rtol is not None and rcond is not None:
+        raise ValueError(located("pinv takes `rtol` or `rcond`, not both."))
+    ratio = next(x for x in (rtol, rcond, 10 * max(a.shape[-2:]) * _epsilon(a)) if x is not None)
+    return _pinv(a, cast(ratio, dtypes.to_real(a.dtype)), hermitian)
+
+
+def lstsq(
+    a: Any, b: Any, rcond: Any = None, *, numpy_resid: bool = False
+) -> tuple[Array, Array, Array, Array]:
+    """The shortest x that minimizes |b - a x|, the squared residuals, the rank of `a` and its
+    singular values. With `numpy_resid`, residuals are empty unless `a` is tall and of full rank."""
+    a, b = inexact(a, b)
+    fits = a.ndim == 2 and b.ndim in (1, 2) and len(a) == len(b)
+    require_shapes(
+        fits, f"lstsq needs shapes (m, n) and (m,) or (m, k), not {a.shape} and {b.shape}."
+    )
+    ratio = max(a.shape) * _epsilon(a) if rcond is None else where(rcond < 0, _epsilon(a), rcond)
+    u, values, vh = svd(a, full_matrices=False)
+    kept = (values > 0) & (values >= _cutoff(values, ratio))
+    sides = as_column(b) if b.ndim == 1 else b
+    x = product(adjoint(vh), _reciprocals(values, kept) * product(adjoint(u), sides))
+    rank = sum_over(converted(kept, dtypes.default_int()), [0])
+    residuals = sum_over(squared_magnitude(sides - product(a, x)), [0])
+    if numpy_resid and (a.shape[0] <= a.shape[1] or rank < a.shape[1]):
+        residuals = slice_axis(residuals, 0, 0, 0)
+    return as_vector(x) if b.ndim == 1 else x, residuals, rank, values

@@ -1,0 +1,89 @@
+"""The discrete Fourier transform along some axes, on SciPy's pocketfft or cuFFT."""
+
+import functools
+import importlib
+from typing import Any
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.errors import located
+from functrace.core.settings import config
+from functrace.core.tracing import Linear, Primitive
+from functrace.core.types import ArrayType
+from functrace.primitives.movement import Axes, positions, replaced, require_shapes, shifted
+from functrace.primitives.operators import where
+from functrace.primitives.pointwise import conj
+
+OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
+_SMALLEST_THREADED = 1 << 15
+
+
+def _fft_type(x: ArrayType, *, kind: str, axes: Axes, length: int, norm: str) -> ArrayType:
+    if x.dtype not in (dtypes.FLOATING - dtypes.HALF if kind == "rfft" else dtypes.COMPLEX):
+        raise TypeError(located(f"{kind} does not accept {x.dtype}.", "Use .astype(...)."))
+    half = length // 2 + 1
+    fits = x.shape[axes[-1]] == (half if kind == "irfft" else length)
+    require_shapes(fits, f"A {x} array does not suit an {kind} of length {length}.")
+    shape = replaced(x.shape, axes[-1], half if kind == "rfft" else length)
+    return ArrayType(shape, (dtypes.to_real if kind == "irfft" else dtypes.to_complex)(x.dtype))
+
+
+@functools.cache
+def _scipy_function(name: str) -> Any:
+    return getattr(importlib.import_module("scipy.fft"), name)
+
+
+def _fft_impl(xp: Any, x: Any, *, kind: str, axes: Axes, length: int, norm: str) -> Any:
+    if not x.size:
+        type = _fft_type(
+            ArrayType(x.shape, x.dtype), kind=kind, axes=axes, length=length, norm=norm
+        )
+        return xp.zeros(type.shape, type.dtype)
+    if xp is not np:
+        return _on_gpu(xp, x, kind, axes, length, norm)
+    workers = config.num_threads if x.size >= _SMALLEST_THREADED else 1
+    if len(axes) == 1:
+        return _scipy_function(kind)(x, length, axes[0], norm, workers=workers)
+    lengths = [*(x.shape[axis] for axis in axes[:-1]), length]
+    return _scipy_function(f"{kind}n")(x, lengths, axes, norm, workers=workers)
+
+
+def _on_gpu(xp: Any, x: Any, kind: str, axes: Axes, length: int, norm: str) -> Any:
+    if kind != "irfft":
+        return getattr(xp.fft, f"{kind}n")(x, axes=axes, norm=norm)
+    # cuFFT's result is undefined unless the terms that are their own mirror images are real.
+    x = xp.fft.ifftn(x, axes=axes[:-1], norm=norm) if axes[:-1] else x.copy()
+    for place in [0] if length % 2 else [0, length // 2]:
+        x.imag[(slice(None),) * axes[-1] + (place,)] = 0
+    return xp.fft.irfft(x, length, axes[-1], norm)
+
+
+def _fft_transpose(
+    t: Array, x: Linear, *, kind: str, axes: Axes, length: int, norm: str
+) -> list[Array]:
+    if kind in ("fft", "ifft"):  # the matrix is symmetric
+        return [fft(t, kind=kind, axes=axes, length=length, norm=norm)]
+    params = {"axes": axes, "length": length, "norm": OPPOSITE_NORM[norm]}
+
+    def weighted(half: Array, weight: float) -> Array:
+        """Most terms of a half spectrum stand for their mirror images too."""
+        place = positions(half.shape, axes[-1])
+        return where((place == 0) | (2 * place == length), half, weight * half)
+
+    if kind == "rfft":
+        return [fft(weighted(conj(t), 0.5), kind="irfft", **params)]
+    return [weighted(conj(fft(t, kind="rfft", **params)), 2)]
+
+
+# `kind` is "fft", "ifft", "rfft" or "irfft", and `norm` is as in NumPy. The real forms halve the
+# last of `axes`, whose whole `length` the operand of "irfft" does not determine.
+fft: Primitive = Primitive(
+    "fft",
+    infer=_fft_type,
+    impl=_fft_impl,
+    linear=True,
+    transpose=_fft_transpose,
+    batch=lambda batched, x, *, axes, **params: fft(x, axes=shifted(axes), **params),
+)

@@ -1,0 +1,142 @@
+"""Primitives for eigenvalues and singular values. Each gives the values first, then any vectors.
+
+The derivative of a vector is not finite where its value is repeated; that of the values is.
+"""
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.errors import located
+from functrace.core.tracing import Primitive
+from functrace.core.types import ArrayType
+from functrace.primitives import lapack
+from functrace.primitives import pointwise as ops
+from functrace.primitives.linalg import factorization, lu, lu_solve, matrix_type
+from functrace.primitives.matrices import (
+    adjoint,
+    as_column,
+    as_row,
+    diagonal,
+    grid,
+    masked,
+    product,
+    real_part,
+)
+from functrace.primitives.operators import where
+from functrace.primitives.pointwise import conj, converted
+from functrace.primitives.reductions import arg_reduce, sum_over
+
+
+def _inverse_gaps(values: Array) -> Array:
+    """1 / (values[j] - values[i]) in row i and column j, and zero on the diagonal."""
+    gaps = as_row(values) - as_column(values)
+    apart = ops.ne(*grid(gaps.shape))
+    return masked(apart, 1 / where(apart, gaps, 1))
+
+
+def _column_sums(x: Array) -> Array:
+    return sum_over(x, [x.ndim - 2])
+
+
+def _projected_diagonal(left: Array, t: Array, right: Array) -> Array:
+    """The real diagonal of left^H t right, with one matrix product."""
+    return real_part(_column_sums(conj(left) * product(t, right)))
+
+
+def _values_type(a: ArrayType) -> ArrayType:
+    return matrix_type(a, min(a.shape[-2:]), dtype=dtypes.to_real(a.dtype))
+
+
+def _eigh_jvp(
+    tangents: list[Array], results: list[Array], a: Array, *, vectors: bool
+) -> list[Array]:
+    values, basis = results if vectors else eigh(a, vectors=True)
+    if not vectors:
+        return [_projected_diagonal(basis, tangents[0], basis)]
+    inner = product(adjoint(basis), tangents[0], basis)
+    return [real_part(diagonal(inner)), product(basis, inner * _inverse_gaps(values))]
+
+
+# Ascending eigenvalues, from the lower triangle. Its derivative assumes a Hermitian tangent.
+eigh: Primitive = factorization(
+    "eigh",
+    lambda a, *, vectors: [_values_type(a), a][: 1 + vectors],
+    lapack.eigh,
+    square=True,
+    jvp=_eigh_jvp,
+)
+
+
+def _svd_types(a: ArrayType, *, vectors: bool, full: bool) -> list[ArrayType]:
+    height, width = a.shape[-2:]
+    left, right = (height, width) if full else [min(height, width)] * 2
+    bases = [matrix_type(a, height, left), matrix_type(a, right, width)]
+    return [_values_type(a), *(bases if vectors else [])]
+
+
+def _svd_jvp(
+    tangents: list[Array], results: list[Array], a: Array, *, vectors: bool, full: bool
+) -> list[Array]:
+    (t,), (height, width) = tangents, a.shape[-2:]
+    values, u, vh = results if vectors else svd(a, vectors=True, full=False)
+    v = adjoint(vh)
+    if not vectors:
+        return [_projected_diagonal(u, t, v)]
+    if full and height != width:
+        problem = f"The full SVD of a {a.type} matrix is not unique, so it has no derivative."
+        raise NotImplementedError(located(problem, "Pass full_matrices=False."))
+    t_v = product(t, v)
+    inner = product(adjoint(u), t_v)
+    # The Hermitian part turns U and V together, and the skew part turns them oppositely.
+    reciprocal = lambda x: masked(x != 0, 1 / where(x != 0, x, 1))
+    together = (inner + adjoint(inner)) * (0.5 * _inverse_gaps(values))
+    opposite = (inner - adjoint(inner)) * (0.5 * reciprocal(as_row(values) + as_column(values)))
+    phase = masked(ops.eq(*grid(inner.shape)), opposite)  # free to go to either; U takes it all
+    u_dot, v_dot = product(u, together + opposite + phase), product(v, together - opposite + phase)
+    if height > width:
+        u_dot = u_dot + (t_v - product(u, inner)) * as_row(reciprocal(values))
+    if width > height:
+        outside = product(adjoint(t), u) - product(v, adjoint(inner))
+        v_dot = v_dot + outside * as_row(reciprocal(values))
+    return [real_part(diagonal(inner)), u_dot, adjoint(v_dot)]
+
+
+# Descending singular values, then U and the adjoint of V.
+svd: Primitive = factorization("svd", _svd_types, lapack.svd, square=False, jvp=_svd_jvp)
+
+
+def _eig_types(a: ArrayType, *, left: bool, right: bool) -> list[ArrayType]:
+    dtype = dtypes.to_complex(a.dtype)
+    return [matrix_type(a, a.shape[-1], dtype=dtype), *[ArrayType(a.shape, dtype)] * (left + right)]
+
+
+def _normalized_tangent(basis: Array, tangent: Array) -> Array:
+    """Remove the change in each vector's length, and in the phase of its largest element."""
+    largest = arg_reduce(abs(basis), op="max", axis=basis.ndim - 2, dtype=dtypes.int32)
+    pick = lambda x: _column_sums(masked(grid(basis.shape)[0] == as_row(largest), x))
+    stretch = ops.real(_column_sums(conj(basis) * tangent))
+    return tangent - basis * as_row(ops.complex_(stretch, ops.imag(pick(tangent) / pick(basis))))
+
+
+def _eig_jvp(
+    tangents: list[Array], results: list[Array], a: Array, *, left: bool, right: bool
+) -> list[Array]:
+    if left:
+        problem = "Left eigenvectors have no derivative rule."
+        raise NotImplementedError(located(problem, "Pass compute_left_eigenvectors=False."))
+    values, basis = results if right else eig(a, left=False, right=True)
+    factors, _, permutation = lu(basis)
+    inner = lu_solve(factors, permutation, product(converted(tangents[0], basis.dtype), basis))
+    if not right:
+        return [diagonal(inner)]
+    turn = product(basis, inner * _inverse_gaps(values))
+    return [diagonal(inner), _normalized_tangent(basis, turn)]
+
+
+# Eigenvalues, then the `left` and `right` eigenvectors: of length 1, with the largest element real.
+eig: Primitive = factorization("eig", _eig_types, lapack.eig, square=True, jvp=_eig_jvp)
+
+# Gives T and Z with a = Z T Z^H. For real matrices T may have blocks of 2 on its diagonal.
+schur = factorization("schur", lambda a: [a, a], lapack.schur, square=True)
+
+# The principal square root of a complex matrix.
+matrix_root = factorization("matrix_root", lambda a: [a], lapack.matrix_root, square=True)

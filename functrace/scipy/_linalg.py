@@ -1,0 +1,306 @@
+"""The factorizations and solves of `scipy.linalg`.
+
+Arrays are immutable and failure gives NaN, so `overwrite_*` and `check_finite` change nothing.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import as_array
+from functrace.core.errors import located
+from functrace.lax import linalg as lax_linalg
+from functrace.lax._control_flow import fori_loop
+from functrace.numpy import linalg as numpy_linalg
+from functrace.numpy._arguments import require_choice
+from functrace.numpy._factorizations import as_matrices, inexact
+from functrace.numpy._linear_systems import solve_general, solve_stacks
+from functrace.primitives import linalg
+from functrace.primitives.matrices import (
+    adjoint,
+    as_column,
+    corner,
+    grid,
+    hermitian_part,
+    identity,
+    lower_part,
+    masked,
+    product,
+    take_rows,
+    upper_part,
+)
+from functrace.primitives.movement import broadcast_to, require_shapes, swap_last
+from functrace.primitives.pointwise import conj, converted, stop_gradient
+from functrace.primitives.small_matrices import reflect, reflector
+from functrace.transforms.implicit import custom_linear_solve
+
+_TRANSPOSITIONS = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
+
+
+def _transposition(trans: int | str) -> int:
+    require_choice(trans, "trans", *_TRANSPOSITIONS)
+    return _TRANSPOSITIONS[trans]
+
+
+def _solve(name: str, solver: Any, a: Any, b: Any) -> Array:
+    """Here a stack of vectors is allowed too, with one for each matrix."""
+    a, b = as_array(a, "`a`"), as_array(b, "`b`")
+    vectors = b.ndim == 1 or b.ndim == a.ndim - 1 and b.shape[-1] == a.shape[-1]
+    return solve_stacks(name, solver, a, b, vectors=vectors)
+
+
+def cholesky(
+    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> Array:
+    """The upper U with a = U^H U, or the `lower` factor, from the same triangle of `a`."""
+    a = as_matrices("cholesky", a, square=True)
+    return linalg.cholesky(a) if lower else adjoint(linalg.cholesky(adjoint(a)))
+
+
+def cho_factor(
+    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Array, bool]:
+    """The Cholesky factor and `lower`, for `cho_solve`."""
+    return cholesky(a, lower), lower
+
+
+def _solve_factored(factor: Array, b: Array, *, lower: bool) -> Array:
+    factor = factor if lower else adjoint(factor)
+    b = linalg.divide_left(factor, b, lower=True)
+    return linalg.divide_left(conj(factor), b, lower=True, transposed=True)
+
+
+def cho_solve(
+    c_and_lower: tuple[Any, bool], b: Any, overwrite_b: bool = False, check_finite: bool = True
+) -> Array:
+    """The x with a x = b, from the result of `cho_factor(a)`."""
+    factor, lower = c_and_lower
+    return _solve("cho_solve", functools.partial(_solve_factored, lower=lower), factor, b)
+
+
+def solve_triangular(
+    a: Any,
+    b: Any,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    overwrite_b: bool = False,
+    debug: Any = None,
+    check_finite: bool = True,
+) -> Array:
+    """The x with a x = b, for a triangular a. `trans` takes its transpose "T" or adjoint "C"."""
+    trans, shape = (
+        _transposition(trans),
+        {"lower": bool(lower), "unit_diagonal": bool(unit_diagonal)},
+    )
+    solver = lambda a, b: linalg.divide_left(
+        conj(a) if trans == 2 else a, b, transposed=trans != 0, **shape
+    )
+    return _solve("solve_triangular", solver, a, b)
+
+
+def solve(
+    a: Any,
+    b: Any,
+    lower: bool = False,
+    overwrite_a: bool = False,
+    overwrite_b: bool = False,
+    debug: bool = False,
+    check_finite: bool = True,
+    assume_a: str = "gen",
+) -> Array:
+    """The x with a x = b. With assume_a="pos" it uses the Cholesky factor of one triangle."""
+    require_choice(assume_a, "assume_a", "gen", "sym", "her", "pos")
+
+    def definite(a: Array, b: Array) -> Array:
+        solver = functools.partial(_solve_factored, cholesky(stop_gradient(a), lower), lower=lower)
+        transposed = lambda _, b: conj(solver(conj(b)))
+        return custom_linear_solve(lambda x: product(a, x), b, lambda _, b: solver(b), transposed)
+
+    return _solve("solve", definite if assume_a == "pos" else solve_general, a, b)
+
+
+def inv(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Array:
+    """The inverse of a square matrix."""
+    return numpy_linalg.inv(a)
+
+
+def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Array:
+    """The determinant of a square matrix."""
+    return numpy_linalg.det(a)
+
+
+def lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> tuple[Array, ...]:
+    """L and U in one matrix, and the row swaps, for `lu_solve`."""
+    return lax_linalg.lu(a)[:2]
+
+
+def lu_solve(
+    lu_and_piv: Sequence[Any],
+    b: Any,
+    trans: int = 0,
+    overwrite_b: bool = False,
+    check_finite: bool = True,
+) -> Array:
+    """The x with a x = b, from `lu_factor(a)`; `trans` is as in `solve_triangular`."""
+    (factors, pivots), trans = lu_and_piv, _transposition(trans)
+
+    def solver(factors: Array, b: Array) -> Array:
+        permutation = lax_linalg.lu_pivots_to_permutation(pivots, factors.shape[-1])
+        permutation = broadcast_to(permutation, factors.shape[:-1])
+        factors = conj(factors) if trans == 2 else factors
+        return linalg.lu_solve(factors, permutation, b, transposed=trans != 0)
+
+    return _solve("lu_solve", solver, factors, b)
+
+
+def lu(
+    a: Any, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> tuple[Array, ...]:
+    """P, L and U with a = P L U; with `permute_l`, the product P L and U."""
+    factors, _, permutation = lax_linalg.lu(a)
+    *stack, height, width = factors.shape
+    size = min(height, width)
+    left = lower_part(corner(factors, height, size), strict=True)
+    left, right = left + identity(left.shape, left.dtype), upper_part(corner(factors, size, width))
+    p = swap_last(
+        take_rows(identity((*stack, height, height), dtypes.to_real(left.dtype)), permutation)
+    )
+    return (product(converted(p, left.dtype), left), right) if permute_l else (p, left, right)
+
+
+def qr(
+    a: Any,
+    overwrite_a: bool = False,
+    lwork: Any = None,
+    mode: str = "full",
+    pivoting: bool = False,
+    check_finite: bool = True,
+) -> tuple[Array, ...]:
+    """Q (unless the mode is "r") and R, then with `pivoting` the order of the columns."""
+    require_choice(mode, "mode", "full", "r", "economic")
+    results = lax_linalg.qr(a, pivoting=pivoting, full_matrices=mode != "economic")
+    return results[1:] if mode == "r" else results
+
+
+def qr_multiply(
+    a: Any,
+    c: Any,
+    mode: str = "right",
+    pivoting: bool = False,
+    conjugate: bool = False,
+    overwrite_a: bool = False,
+    overwrite_c: bool = False,
+) -> tuple[Array, ...]:
+    """c Q, or Q c in the mode "left", then the other results of the economic `qr`."""
+    require_choice(mode, "mode", "left", "right")
+    a, c = inexact(a, c)
+    q, *others = qr(a, mode="economic", pivoting=pivoting)
+    q = conj(q) if conjugate else q
+    return q @ c if mode == "left" else c @ q, *others
+
+
+def svd(
+    a: Any,
+    full_matrices: bool = True,
+    compute_uv: bool = True,
+    overwrite_a: bool = False,
+    check_finite: bool = True,
+    lapack_driver: str = "gesdd",
+) -> Any:
+    """U, the singular values and the adjoint of V; or the values alone."""
+    require_choice(lapack_driver, "lapack_driver", "gesdd", "gesvd")
+    return lax_linalg.svd(a, full_matrices=full_matrices, compute_uv=compute_uv)
+
+
+def eigh(
+    a: Any,
+    b: Any = None,
+    lower: bool = True,
+    eigvals_only: bool = False,
+    overwrite_a: bool = False,
+    overwrite_b: bool = False,
+    turbo: bool = True,
+    eigvals: tuple[int, int] | None = None,
+    type: int = 1,
+    check_finite: bool = True,
+) -> Any:
+    """The ascending w and the v with a v = w b v, for the Hermitian parts of `a` and of a positive
+    definite `b`. `eigvals` gives the first and last to keep."""
+    require_choice(type, "type", 1)
+    if b is not None:
+        a, b = inexact(a, b)
+        factor = numpy_linalg.cholesky(b)
+        for _ in range(2):
+            a = adjoint(solve_triangular(factor, a, lower=True))
+    kept = slice(None) if eigvals is None else slice(eigvals[0], eigvals[1] + 1)
+    if eigvals_only:
+        return numpy_linalg.eigvalsh(a)[..., kept]
+    values, vectors = numpy_linalg.eigh(a)
+    vectors = vectors if b is None else solve_triangular(factor, vectors, "C", lower=True)
+    return values[..., kept], vectors[..., kept]
+
+
+def eigh_tridiagonal(
+    d: Any,
+    e: Any,
+    *,
+    eigvals_only: bool = False,
+    select: str = "a",
+    select_range: tuple[int, int] | None = None,
+    tol: float | None = None,
+    key: Any = None,
+) -> Any:
+    """`eigh` of the matrix with `d` on its diagonal and `e` above it, built densely."""
+    require_choice(select, "select", "a", "i")
+    d, e = inexact(d, e)
+    fits = d.ndim == 1 and e.shape == (len(d) - 1,)
+    require_shapes(fits, f"`d` and `e` need shapes (n,) and (n - 1,), not {d.shape} and {e.shape}.")
+    if select == "i" and select_range is None:
+        raise ValueError(located('select="i" needs `select_range`.'))
+    row, column = grid((len(d), len(d)))
+    band = masked(row == column, d).at[:-1, 1:].add(masked((row == column)[1:, 1:], 2 * e))
+    return eigh(band, eigvals_only=eigvals_only, eigvals=select_range if select == "i" else None)
+
+
+def schur(a: Any, output: str = "real") -> tuple[Array, ...]:
+    """T and Z with a = Z T Z^H. In the "real" form T may have blocks of 2 on its diagonal."""
+    require_choice(output, "output", "real", "complex")
+    a = as_matrices("schur", a, square=True)
+    return lax_linalg.schur(a if output == "real" else converted(a, dtypes.to_complex(a.dtype)))
+
+
+def hessenberg(
+    a: Any, *, calc_q: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> Any:
+    """H, which is zero below its first subdiagonal, and with `calc_q` the Q with a = Q H Q^H."""
+    a = as_matrices("hessenberg", a, square=True)
+
+    def clear_column(j: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        vector, tau = reflector(as_column(pair[0][..., j]), converted(j + 1, dtypes.int32))
+        h, q_adjoint = (reflect(x, vector, conj(tau)) for x in pair)
+        return adjoint(reflect(adjoint(h), vector, conj(tau))), q_adjoint
+
+    start, steps = (a, identity(a.shape, a.dtype)), a.shape[-1] - 1
+    h, q_adjoint = fori_loop(0, steps, clear_column, start) if steps > 0 else start
+    row, column = grid(a.shape)
+    h = masked(row <= column + 1, h)
+    return (h, adjoint(q_adjoint)) if calc_q else h
+
+
+def polar(
+    a: Any,
+    side: str = "right",
+    *,
+    method: str = "qdwh",
+    eps: float | None = None,
+    max_iterations: int | None = None,
+) -> tuple[Array, Array]:
+    """An isometry U and a positive P with a = U P, or a = P U for the side "left", from the SVD."""
+    require_choice(side, "side", "right", "left")
+    require_choice(method, "method", "qdwh", "svd")
+    a = as_matrices("polar", a, square=False)
+    u, stretch, _, _ = lax_linalg.qdwh(a)
+    return u, stretch if side == "right" else hermitian_part(product(a, adjoint(u)))
