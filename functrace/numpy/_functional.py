@@ -11,6 +11,7 @@ from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
 from functrace.core.types import broadcast_shapes
 from functrace.numpy._arguments import normalize_axes, normalize_axis
+from functrace.numpy._conversion import asarray
 from functrace.primitives.movement import broadcast_to, require_shapes, reshaped, with_unit_axes
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import select, stop_gradient
@@ -97,7 +98,7 @@ def vectorize(
             raise TypeError(located(problem))
         cores = dict(zip(places, inputs or [()] * len(places)))
         cores = {i: names for i, names in cores.items() if names or args[i] is not None}
-        arrays = [as_array(args[i], f"Argument {i}") for i in cores]
+        arrays = [asarray(args[i]) for i in cores]
         lengths: dict[str, int] = {}
         for x, (i, names) in zip(arrays, cores.items()):
             _record_lengths(f"argument {i}", x.shape[max(x.ndim - len(names), 0) :], names, lengths)
@@ -105,8 +106,8 @@ def vectorize(
         def on_items(*items: Array) -> Any:
             given = dict(zip(cores, items))
             results = pyfunc(*(given.get(i, arg) for i, arg in enumerate(args)), **kwargs)
-            scalars: list[CoreAxes] = [()] * (len(results) if isinstance(results, tuple) else 1)
-            _check_results(results, outputs or scalars, lengths)
+            if outputs is not None:
+                _check_results(results, outputs, lengths)
             return results
 
         return _map_over_loop_axes(on_items, arrays, list(cores.values()))

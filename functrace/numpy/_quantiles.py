@@ -18,7 +18,7 @@ from functrace.primitives.movement import (
     positions,
     reshaped,
 )
-from functrace.primitives.operators import cast, promote, true_divide
+from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import ceil, converted, floor, like, select
 from functrace.primitives.reductions import cumulative
 
@@ -50,7 +50,7 @@ def _weighted_rank(weights: Array, q: Array) -> Array:
 
 
 def _quantiles(
-    a: Any, q: Any, axis: Any, method: str, keepdims: bool, weights: Any, skip_nan: bool
+    a: Any, q: Any, whole: int, axis: Any, method: str, keepdims: bool, weights: Any, skip_nan: bool
 ) -> Array:
     (x,) = promote(a, to=dtypes.to_inexact)
     if x.dtype in dtypes.COMPLEX:
@@ -71,9 +71,9 @@ def _quantiles(
     if weights is not None:
         w = _as_rows(weights_along(cast(weights, dtype), x.shape, axes), axes)
         w = take_along(w, order, last)
-        rank = _weighted_rank(select(positions(w.shape, last) < count, w, like(w, 0)), q)
-    else:
-        rank = q * count - 1 if method == "inverted_cdf" else q * (count - 1)
+        rank = _weighted_rank(select(positions(w.shape, last) < count, w, like(w, 0)), q / whole)
+    else:  # dividing last keeps a whole-numbered position exact
+        rank = q * count / whole - 1 if method == "inverted_cdf" else q * (count - 1) / whole
 
     def element(position: Array) -> Array:
         index = converted(position.clip(0, count - 1), dtypes.default_int())
@@ -100,9 +100,7 @@ def _quantile_function(name: str, whole: int, skip_nan: bool) -> Callable[..., A
         weights: ArrayLike | None = None,
     ) -> Array:
         refuse_out(out, name)
-        if whole != 1:
-            q = q / whole if isinstance(q, (int, float)) else true_divide(q, whole)
-        return _quantiles(a, q, axis, method, keepdims, weights, skip_nan)
+        return _quantiles(a, q, whole, axis, method, keepdims, weights, skip_nan)
 
     doc = f"The values below which `q` parts in {whole} of the elements lie."
     return named(function, name, doc + " NaNs are left out." if skip_nan else doc)

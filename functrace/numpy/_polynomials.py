@@ -1,0 +1,202 @@
+"""Polynomials, as vectors of coefficients with the highest power first."""
+
+import math
+import operator
+from typing import Any
+
+import ml_dtypes
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.errors import located
+from functrace.core.types import broadcast_shapes
+from functrace.numpy import linalg
+from functrace.numpy._arguments import static_int
+from functrace.numpy._editing import trim_zeros
+from functrace.numpy._searching import counting
+from functrace.numpy._shapes import ravel
+from functrace.numpy._signals import convolve
+from functrace.numpy._sorting import sorting_order
+from functrace.primitives.elementary import sqrt
+from functrace.primitives.indexed import gather
+from functrace.primitives.movement import (
+    broadcast_to,
+    concatenated,
+    full,
+    pad_axis,
+    require_shapes,
+    reshaped,
+    stacked,
+)
+from functrace.primitives.operators import promote, to_number, where
+from functrace.primitives.pointwise import converted
+
+__all__ = [
+    "poly", "polyadd", "polyder", "polydiv", "polyfit", "polyint", "polymul", "polysub", "polyval",
+    "roots", "vander",
+]  # fmt: skip
+
+
+def _order(value: int, name: str) -> int:
+    value = static_int(value, name)
+    if value < 0:
+        raise ValueError(located(f"`{name}` cannot be negative, but is {value}."))
+    return value
+
+
+def _epsilon(x: Array) -> float:
+    return float(ml_dtypes.finfo(x.dtype).eps)
+
+
+def polyval(p: ArrayLike, x: ArrayLike, *, unroll: int = 16) -> Array:
+    """The value at `x`, by Horner's rule. It is unrolled in full, whatever `unroll` is."""
+    p, x = promote(p, x)
+    if not len(p):
+        return full(broadcast_shapes(p.shape[1:], x.shape), 0, x.dtype)
+    value, *coefficients = p
+    for coefficient in coefficients:
+        value = value * x + coefficient
+    return broadcast_to(value, broadcast_shapes(value.shape, x.shape))
+
+
+def _of_equal_length(a1: ArrayLike, a2: ArrayLike) -> list[Array]:
+    arrays = promote(a1, a2)
+    return [pad_axis(x, 0, max(map(len, arrays)) - len(x), 0) for x in arrays]
+
+
+def polyadd(a1: ArrayLike, a2: ArrayLike) -> Array:
+    """The sum of two polynomials."""
+    return operator.add(*_of_equal_length(a1, a2))
+
+
+def polysub(a1: ArrayLike, a2: ArrayLike) -> Array:
+    """The difference of two polynomials."""
+    return operator.sub(*_of_equal_length(a1, a2))
+
+
+def polymul(a1: ArrayLike, a2: ArrayLike, *, trim_leading_zeros: bool = False) -> Array:
+    """The product of two polynomials. Trimming needs the values, so it fails under `jit`."""
+    factors = promote(a1, a2, to=dtypes.to_inexact)
+    factors = [trim_zeros(x, "f") if trim_leading_zeros else x for x in factors]
+    a, b = (x if x.size else full((1,), 0, x.dtype) for x in factors)
+    return convolve(a, b)
+
+
+def polydiv(u: ArrayLike, v: ArrayLike, *, trim_leading_zeros: bool = False) -> tuple[Array, Array]:
+    """The quotient and the remainder. The remainder is as long as `u`, unless it is trimmed."""
+    rest, divisor = promote(u, v, to=dtypes.to_inexact)
+    length, quotient = len(rest), []
+    while len(rest) >= len(divisor):
+        quotient.append(rest[0] / divisor[0])
+        rest = rest[1:] - pad_axis(quotient[-1] * divisor[1:], 0, 0, len(rest) - len(divisor))
+    if trim_leading_zeros:
+        noise = math.sqrt(_epsilon(rest))
+        rest = rest[len(rest) - len(trim_zeros(abs(rest) >= noise, "f")) :]
+    else:
+        rest = pad_axis(rest, 0, length - len(rest), 0)
+    return stacked(quotient) if quotient else full((1,), 0, rest.dtype), rest
+
+
+def _countdown(like: Array) -> Array:
+    """len(like), ..., 2, 1."""
+    return converted(len(like) - counting(len(like)), like.dtype)
+
+
+def polyder(p: ArrayLike, m: int = 1) -> Array:
+    """The derivative of order `m`."""
+    (p,) = promote(p, to=dtypes.to_inexact)
+    for _ in range(_order(m, "m")):
+        p = p[:-1] * _countdown(p[:-1])
+    return p
+
+
+def polyint(p: ArrayLike, m: int = 1, k: ArrayLike | None = None) -> Array:
+    """The antiderivative of order `m`. `k` is the constant of every integration, or of each."""
+    p, constants = promote(p, 0 if k is None else k, to=dtypes.to_inexact)
+    problem = f"polyint needs 1 or {m} constants in `k`, not shape {constants.shape}."
+    require_shapes(constants.shape in ((), (1,), (_order(m, "m"),)), problem)
+    for constant in broadcast_to(constants, (m,)):
+        p = concatenated([p / _countdown(p), ravel(constant)], 0)
+    return p
+
+
+def poly(seq_of_zeros: ArrayLike) -> Array:
+    """The monic polynomial with these roots, or the characteristic one of a square matrix."""
+    (x,) = promote(seq_of_zeros, to=dtypes.to_inexact)
+    require_shapes(x.ndim <= 2, f"poly needs a vector or a square matrix, not shape {x.shape}.")
+    zeros = linalg.eigvals(x) if x.ndim == 2 else ravel(x)
+    p = full((1,), 1, zeros.dtype)
+    for zero in zeros:
+        p = pad_axis(p, 0, 0, 1) - pad_axis(p * zero, 0, 1, 0)
+    return p if zeros.size else reshaped(p, ())
+
+
+def roots(p: ArrayLike, *, strip_zeros: bool = True) -> Array:
+    """The complex roots: the eigenvalues of the companion matrix.
+
+    Under `jit` use `strip_zeros=False`, and each leading zero gives a last root of NaN.
+    """
+    (p,) = promote(p, to=dtypes.to_inexact)
+    require_shapes(p.ndim <= 1, f"roots needs a vector, not shape {p.shape}.")
+    p = trim_zeros(ravel(p), "f") if strip_zeros else ravel(p)
+    degree = p.size - 1
+    if degree < 1:
+        return full((0,), 0, dtypes.to_complex(p.dtype))
+    # Moving leading zeros to the end multiplies by a power of x, which adds roots at zero.
+    leading, place = ((p != 0).cumsum() == 0).sum(), counting(degree)
+    p = gather(p, counting(p.size) + leading)
+    top = -p[1:] / where(p[0] == 0, 1, p[0])
+    found = linalg.eigvals(where(place[:, None] == 0, top, place[:, None] == place + 1))
+    found = gather(found, sorting_order([found == 0], 0))
+    return where(place < degree - leading, found, complex(math.nan, math.nan))
+
+
+def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Array:
+    """The matrix whose `N` columns are the powers of `x`, by default the highest first."""
+    (x,) = promote(x, to=to_number)
+    require_shapes(x.ndim == 1, f"vander needs a vector, not shape {x.shape}.")
+    exponents = counting(x.size if N is None else _order(N, "N"))
+    factors = where(exponents == 0, 1, x[:, None])
+    powers = factors.cumprod(1, dtype=x.dtype)
+    return powers if increasing else powers[:, ::-1]
+
+
+def polyfit(
+    x: ArrayLike,
+    y: ArrayLike,
+    deg: int,
+    rcond: float | None = None,
+    full: bool = False,
+    w: ArrayLike | None = None,
+    cov: bool | str = False,
+) -> Any:
+    """The least-squares polynomial of degree `deg` through (x, y), for each column of `y`.
+
+    `w` multiplies the residuals. With `full`, also the squared residual, rank, singular values and
+    `rcond`; with `cov`, the coefficients' covariance, scaled by the residual unless "unscaled".
+    """
+    x, y, w = promote(x, y, 1 if w is None else w, to=dtypes.to_inexact)
+    fits = x.ndim == 1 and x.size > 0 and y.ndim in (1, 2) and len(y) == x.size
+    problem = f"polyfit got `x`, `y` and `w` of shapes {x.shape}, {y.shape} and {w.shape}."
+    require_shapes(fits and w.shape in ((), x.shape), problem, "Their first axes must agree.")
+    if rcond is None:
+        rcond = x.size * _epsilon(x)
+    per_row = (slice(None), *[None] * (y.ndim - 1))
+    w = broadcast_to(w, x.shape)
+    design = vander(x, _order(deg, "deg") + 1) * w[:, None]
+    norms = sqrt((abs(design) ** 2).sum(0))  # columns of one length are better conditioned
+    design = design / norms
+    solution, residual, rank, singular_values = linalg.lstsq(design, y * w[per_row], rcond)
+    coefficients = solution / norms[per_row]
+    if full:
+        return coefficients, residual, rank, singular_values, as_array(rcond)
+    if not cov:
+        return coefficients
+    covariance = linalg.inv(design.T @ design) / (norms[:, None] * norms)
+    covariance = covariance if y.ndim == 1 else covariance[..., None]
+    if cov == "unscaled":
+        return coefficients, covariance
+    if x.size <= deg + 1:
+        raise ValueError(located("polyfit needs more points than coefficients to scale `cov`."))
+    return coefficients, covariance * (residual / (x.size - deg - 1))
