@@ -17,12 +17,12 @@ from functrace.core.errors import located
 from functrace.core.tracing import trace_closed
 from functrace.core.types import broadcast_shapes
 from functrace.primitives.control import while_
-from functrace.primitives.elementary import exp, log, log1p, special, sqrt
+from functrace.primitives.elementary import exp, log, special, sqrt
 from functrace.primitives.movement import broadcast_to, full
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import converted, minimum, pointwise
 from functrace.primitives.reductions import reduced
-from functrace.primitives.special import by_precision, digamma, lgamma
+from functrace.primitives.special import by_precision, digamma, lgamma, xlog1py, xlogy
 
 _DEEPEST = 1e7
 
@@ -36,9 +36,7 @@ def _count_down(
     step: Callable[..., Sequence[Array]], depth: Array, fixed: list[Array], state: list[Array]
 ) -> list[Array]:
     """Repeat `state = step(k, *fixed, *state)` for k from the greatest `depth` down to 1."""
-    depth = converted(
-        where(depth < _DEEPEST, depth, where(depth == depth, _DEEPEST, 0)), dtypes.int32
-    )
+    depth = converted(where(depth > _DEEPEST, _DEEPEST, depth), dtypes.int32)  # NaN gives 0
     operands = [*fixed, reduced(depth, "max", range(depth.ndim)), *state]
     types, place = [x.type for x in operands], len(fixed)
 
@@ -106,14 +104,9 @@ def _gamma_slope_in_a(a: Array, x: Array) -> Array:
     return converted(front * expansion.slope, a.dtype)
 
 
-def _times_log(factor: Array, x: Array, logarithm: Callable[[Array], Array], root: float) -> Array:
-    """factor * logarithm(x), which is 0 where the factor is 0 and the logarithm is singular."""
-    return factor * logarithm(where((factor == 0) & (x == root), root + 1, x))
-
-
 def _gamma_density(a: Array, x: Array) -> Array:
     wide_a, wide_x = _doubles(a, x)
-    density = exp(_times_log(wide_a - 1, wide_x, log, 0) - wide_x - lgamma(wide_a))
+    density = exp(xlogy(wide_a - 1, wide_x) - wide_x - lgamma(wide_a))
     return converted(where(x == math.inf, 0, density), a.dtype)
 
 
@@ -149,7 +142,7 @@ def _beta_step(k: Array, a: Array, b: Array, x: Array, f: Array) -> list[Array]:
 
 def _log_beta_density(a: Array, b: Array, x: Array, drop: int) -> Array:
     """The logarithm of x**(a - drop) * (1 - x)**(b - drop) / beta(a, b)."""
-    powers = _times_log(a - drop, x, log, 0) + _times_log(b - drop, -x, log1p, -1)
+    powers = xlogy(a - drop, x) + xlog1py(b - drop, -x)
     return powers + (lgamma(a + b) - lgamma(a) - lgamma(b))
 
 

@@ -61,6 +61,17 @@ def widening_halves(function: Callable[..., Array]) -> Callable[..., Array]:
     return widened
 
 
+def _times_logarithm(logarithm: Primitive, pole: float, x: Array, y: Array) -> Array:
+    """x * logarithm(y), and 0 where x is 0."""
+    # Only a y that would spoil the product is replaced, so the slope in x is right at x = 0.
+    spoils = (x == 0) & ~((y > pole) & (y < math.inf))
+    return x * logarithm(where(spoils, pole + 1, y))
+
+
+xlogy = functools.partial(_times_logarithm, log, 0)
+xlog1py = functools.partial(_times_logarithm, log1p, -1)
+
+
 def _unary(name: str, impl: Rule, slope: Rule, decompose: Rule) -> Primitive:
     jvp = lambda t, out, x: t * slope(out, x)
     return pointwise(name, FLOATING, impl, [jvp], decompose=widening_halves(decompose))

@@ -1,0 +1,161 @@
+"""Activation functions.
+
+Each is a few pointwise operations, so it fuses with its neighbours. A branch is a select between
+two exact forms, which makes every derivative right at the joint.
+"""
+
+import math
+
+import functrace.numpy as jnp
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.errors import ShapeError, located
+from functrace.primitives.elementary import erfc, exp, expm1, log, log1p, logistic, sqrt, tanh
+from functrace.primitives.operators import where
+from functrace.primitives.special import widening_halves
+from functrace.scipy.special._support import either, inexact
+
+
+def identity(x: ArrayLike) -> Array:
+    """x itself."""
+    return as_array(x)
+
+
+def relu(x: ArrayLike) -> Array:
+    """max(x, 0), with slope 0 at 0."""
+    x = as_array(x)
+    return where(x <= 0, 0, x)
+
+
+def relu6(x: ArrayLike) -> Array:
+    """min(max(x, 0), 6), with slope 0 at both corners."""
+    x = as_array(x)
+    return where(x >= 6, 6.0, relu(x))
+
+
+def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 1e-2) -> Array:
+    """x where x >= 0, else negative_slope * x."""
+    x = as_array(x)
+    return where(x >= 0, x, x * negative_slope)
+
+
+def hard_tanh(x: ArrayLike) -> Array:
+    """x clipped to [-1, 1], with slope 1 at both corners."""
+    x = as_array(x)
+    return where(x > 1, 1, where(x < -1, -1, x))
+
+
+def hard_sigmoid(x: ArrayLike) -> Array:
+    """relu6(x + 3) / 6."""
+    return relu6(as_array(x) + 3.0) / 6
+
+
+def hard_silu(x: ArrayLike) -> Array:
+    """x * hard_sigmoid(x)."""
+    return hard_sigmoid(x) * x
+
+
+def sigmoid(x: ArrayLike) -> Array:
+    """1 / (1 + exp(-x))."""
+    return logistic(*inexact(x))
+
+
+def silu(x: ArrayLike) -> Array:
+    """x * sigmoid(x)."""
+    return widening_halves(lambda x: x * logistic(x))(*inexact(x))
+
+
+@widening_halves
+def _softplus(x: Array) -> Array:
+    positive = x > 0
+    return where(positive, x, 0) + log1p(exp(where(positive, -x, x)))
+
+
+def softplus(x: ArrayLike) -> Array:
+    """log(1 + exp(x))."""
+    return _softplus(*inexact(x))
+
+
+def log_sigmoid(x: ArrayLike) -> Array:
+    """log(sigmoid(x)), which is -softplus(-x)."""
+    return -_softplus(-inexact(x)[0])
+
+
+def mish(x: ArrayLike) -> Array:
+    """x * tanh(softplus(x))."""
+    return widening_halves(lambda x: x * tanh(_softplus(x)))(*inexact(x))
+
+
+def log1mexp(x: ArrayLike) -> Array:
+    """log(1 - exp(-x)), for x >= 0."""
+    (x,) = inexact(x)
+    return either(x < math.log(2), x, lambda x: log(-expm1(-x)), lambda x: log1p(-exp(-x)), 1)
+
+
+def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
+    """x where x > 0, else alpha * (exp(x) - 1)."""
+    (x,) = inexact(x)
+    positive = x > 0
+    return where(positive, x, expm1(where(positive, 0, x)) * alpha)
+
+
+def celu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
+    """x where x > 0, else alpha * (exp(x / alpha) - 1)."""
+    (x,) = inexact(x)
+    positive = x > 0
+    return where(positive, x, expm1(where(positive, 0, x) / alpha) * alpha)
+
+
+def selu(x: ArrayLike) -> Array:
+    """The multiple of `elu` that preserves mean 0 and variance 1 (Klambauer et al., 2017)."""
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+@widening_halves
+def _gelu(x: Array, *, approximate: bool) -> Array:
+    if not approximate:
+        return 0.5 * x * erfc(-math.sqrt(0.5) * x)
+    # (1 + tanh(u)) / 2 is sigmoid(2 * u), which is cheaper and does not cancel for negative u.
+    slope = math.sqrt(8 / math.pi)
+    return x * logistic(x * (slope + slope * 0.044715 * x**2))
+
+
+def gelu(x: ArrayLike, approximate: bool = True) -> Array:
+    """x times the normal distribution function of x, or by default its approximation by tanh."""
+    return _gelu(*inexact(x), approximate=approximate)
+
+
+def glu(x: ArrayLike, axis: int = -1) -> Array:
+    """The first half of `x` along an axis, times the sigmoid of the second."""
+    x = as_array(x)
+    if x.shape[axis] % 2:
+        raise ShapeError(located(f"glu needs an axis of even length, not {x.shape[axis]}."))
+    value, gate = jnp.split(x, 2, axis)
+    return value * sigmoid(gate)
+
+
+def soft_sign(x: ArrayLike) -> Array:
+    """x / (1 + |x|)."""
+    (x,) = inexact(x)
+    # The second form has no difference in its slope, which would cancel for large x.
+    outer = lambda x: jnp.sign(x) * (1 - 1 / (1 + abs(x)))
+    return either(abs(x) < 1, x, lambda x: x / (1 + abs(x)), outer, 1)
+
+
+def squareplus(x: ArrayLike, b: ArrayLike = 4) -> Array:
+    """(x + sqrt(x**2 + b)) / 2."""
+    x, b = inexact(x, b)
+    negative = x < 0
+    larger = sqrt(x * x + b) + where(negative, -x, x)
+    return 0.5 * where(negative, b / where(negative, larger, 1), larger)
+
+
+def sparse_plus(x: ArrayLike) -> Array:
+    """0 up to -1, x from 1, and (x + 1)**2 / 4 between."""
+    (x,) = inexact(x)
+    return where(x <= -1, 0, where(x >= 1, x, (x + 1) ** 2 / 4))
+
+
+def sparse_sigmoid(x: ArrayLike) -> Array:
+    """(x + 1) / 2 clipped to [0, 1]: the derivative of `sparse_plus`."""
+    return 0.5 * jnp.clip(as_array(x) + 1.0, 0.0, 2.0)

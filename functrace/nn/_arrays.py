@@ -1,0 +1,103 @@
+"""Functions that work along an axis: normalization, one-hot codes and block-scaled products."""
+
+import operator
+from typing import Any
+
+import functrace.numpy as jnp
+from functrace import lax
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.errors import ShapeError, located
+from functrace.primitives.movement import positions, with_unit_axes
+from functrace.scipy.special._logarithms import (
+    Axis,
+    listed_axes,
+    logsumexp,
+    masked_log_softmax,
+    masked_softmax,
+)
+from functrace.scipy.special._support import inexact
+
+
+def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
+    """exp(x) / sum(exp(x)) along `axis`. Elements outside `where` take no part, and give 0.
+
+    A row that is all -inf, or that holds +inf, gives NaN.
+    """
+    return masked_softmax(x, axis, where)
+
+
+def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
+    """x - logsumexp(x) along `axis`. Elements outside `where` take no part, and give -inf."""
+    return masked_log_softmax(x, axis, where)
+
+
+def logmeanexp(
+    x: ArrayLike, axis: Axis = None, where: ArrayLike | None = None, keepdims: bool = False
+) -> Array:
+    """log(mean(exp(x))) over the elements in `where`, without overflow."""
+    total = logsumexp(x, axis, keepdims=keepdims, where=where)
+    count = jnp.sum(jnp.ones_like(x, total.dtype), axis, keepdims=keepdims, where=where)
+    return total - jnp.log(count)
+
+
+def standardize(
+    x: ArrayLike,
+    axis: Axis = -1,
+    mean: ArrayLike | None = None,
+    variance: ArrayLike | None = None,
+    epsilon: ArrayLike = 1e-5,
+    where: ArrayLike | None = None,
+    *,
+    algorithm: str = "fast",
+) -> Array:
+    """(x - mean) / sqrt(variance + epsilon). The moments default to those of x along `axis`.
+
+    The "fast" variance is mean(x**2) - mean**2; the "stable" one is mean((x - mean)**2).
+    """
+    if algorithm not in ("fast", "stable"):
+        raise ValueError(located(f"`algorithm` must be 'fast' or 'stable', not {algorithm!r}."))
+    (x,) = inexact(x)
+    average = lambda values: jnp.mean(values, axis, keepdims=True, where=where)
+    centre = average(x) if mean is None else as_array(mean)
+    if variance is None and algorithm == "fast":
+        variance = jnp.maximum(average(x**2) - centre**2, 0)
+    elif variance is None:
+        variance = average((x - centre) ** 2)
+    return (x - centre) * lax.rsqrt(jnp.add(variance, epsilon))
+
+
+def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: int = -1) -> Array:
+    """A new axis that is 1 at each index in `x` and 0 elsewhere. Indices out of range give zeros.
+
+    >>> one_hot(1, 3).tolist()
+    [0.0, 1.0, 0.0]
+    """
+    x = jnp.asarray(x)
+    (axis,) = listed_axes(axis, x.ndim + 1)
+    line = [operator.index(num_classes)] + [1] * (x.ndim - axis)
+    return (with_unit_axes(x, [axis]) == positions(line, 0)).astype(
+        float if dtype is None else dtype
+    )
+
+
+def scaled_matmul(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    lhs_scales: ArrayLike,
+    rhs_scales: ArrayLike,
+    preferred_element_type: Any = dtypes.float32,
+) -> Array:
+    """The product of (B, M, K) and (B, N, K) over K, where each block of K has its own scale."""
+
+    def expanded(values: ArrayLike, scales: ArrayLike) -> Array:
+        x, scales = as_array(values), as_array(scales)
+        if x.ndim != 3 or scales.shape[:-1] != x.shape[:2] or x.shape[2] % scales.shape[2]:
+            raise ShapeError(
+                located(f"Scales of {scales.type} do not divide {x.type} into blocks.")
+            )
+        return x * jnp.repeat(scales.astype(dtypes.float32), x.shape[2] // scales.shape[2], axis=2)
+
+    operands = expanded(lhs, lhs_scales), expanded(rhs, rhs_scales)
+    return jnp.einsum("bmk,bnk->bmn", *operands).astype(preferred_element_type)

@@ -1,0 +1,181 @@
+"""The samplers that turn bits into numbers directly, and the argument handling that all share."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike, as_array, dtype_and_weakness, is_python_scalar
+from functrace.core.dtypes import DType
+from functrace.core.errors import ShapeError, located
+from functrace.core.types import Shape, broadcast_shapes
+from functrace.primitives.elementary import log, log1p
+from functrace.primitives.operators import cast, where
+from functrace.primitives.pointwise import bitcast, complex_, converted, like, maximum, rem
+from functrace.primitives.special import erf_inv
+from functrace.random._keys import (
+    ShapeLike,
+    as_shape,
+    bits,
+    folded,
+    hashes,
+    requested_dtype,
+    subkeys,
+)
+
+
+def float_dtype(name: str, dtype: Any) -> DType:
+    return requested_dtype(name, dtype, dtypes.float64, dtypes.FLOATING)
+
+
+def sample_shape(name: str, shape: ShapeLike | None, *parameters: Shape) -> Shape:
+    """The shape of a draw whose parameters have these shapes. They must broadcast to it."""
+    if shape is None:
+        return broadcast_shapes(*parameters, name=name)
+    shape = as_shape(shape)
+    if broadcast_shapes(shape, *parameters, name=name) != shape:
+        listed = " and ".join(map(str, parameters))
+        problem = f"The parameters of {name}, of shapes {listed}, do not broadcast to {shape}."
+        raise ShapeError(located(problem, "`shape` is that of the whole result."))
+    return shape
+
+
+def prepared(name: str, shape: ShapeLike | None, dtype: Any, *parameters: ArrayLike) -> list[Any]:
+    """The shape and floating type of a draw, then its parameters as arrays of that type."""
+    dtype = float_dtype(name, dtype)
+    arrays = [cast(parameter, dtype) for parameter in parameters]
+    return [sample_shape(name, shape, *(x.shape for x in arrays)), dtype, *arrays]
+
+
+def check_mode(name: str, mode: str | None, *choices: str) -> None:
+    if mode is not None and mode not in choices:
+        raise ValueError(located(f"The mode of {name} must be one of {choices}, not {mode!r}."))
+
+
+def unit_interval(words: Array, dtype: DType) -> Array:
+    """Hashes as floats in [0, 1): the bits become the fraction of a number in [1, 2)."""
+    info, unsigned = ml_dtypes.finfo(dtype), dtypes.unsigned_like(dtype)
+    source = dtypes.uint8 if info.nmant < 8 else unsigned
+    fraction = converted(folded(words, source), unsigned) >> 8 * source.itemsize - info.nmant
+    exponent_of_one = (1 << info.nexp - 1) - 1
+    return bitcast(fraction | exponent_of_one << info.nmant, dtype=dtype) - 1
+
+
+def standard_normal(words: Array, dtype: DType) -> Array:
+    """Hashes as normal variates, through the inverse of erf on (-1, 1)."""
+    above_minus_one = float(ml_dtypes.finfo(dtype).epsneg) - 1
+    return math.sqrt(2) * erf_inv(unit_interval(words, dtype) * 2 + above_minus_one)
+
+
+def uniform(
+    key: ArrayLike,
+    shape: ShapeLike = (),
+    dtype: Any = None,
+    minval: ArrayLike = 0.0,
+    maxval: ArrayLike = 1.0,
+) -> Array:
+    """Floats that are uniform in [minval, maxval)."""
+    shape, dtype, low, high = prepared("uniform", shape, dtype, minval, maxval)
+    unit = unit_interval(hashes(key, as_shape(shape)), dtype)
+    if is_python_scalar(minval) and is_python_scalar(maxval) and (minval, maxval) == (0, 1):
+        return unit
+    return maximum(low, unit * (high - low) + low)
+
+
+def normal(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
+    """Normal variates of mean 0 and variance 1. Complex ones share that variance evenly."""
+    dtype = requested_dtype("normal", dtype, dtypes.float64, dtypes.INEXACT)
+    if dtype in dtypes.COMPLEX:
+        parts = [normal(part, shape, dtypes.to_real(dtype)) / math.sqrt(2) for part in subkeys(key)]
+        return complex_(*parts)
+    return standard_normal(hashes(key, as_shape(shape)), dtype)
+
+
+def _coarse_and_fine(key: ArrayLike, shape: Shape, dtype: DType) -> tuple[Array, Array]:
+    """A uniform variate, and a second that fills the gap between two values of the first."""
+    coarse, fine = uniform(key, (2, *shape), dtype)
+    return coarse, fine * float(ml_dtypes.finfo(dtype).eps)
+
+
+def bernoulli(
+    key: ArrayLike, p: ArrayLike = 0.5, shape: ShapeLike | None = None, mode: str = "low"
+) -> Array:
+    """True with probability `p`. Mode "high" draws twice the bits, which a tiny `p` needs."""
+    check_mode("bernoulli", mode, "low", "high")
+    dtype = dtype_and_weakness(p)[0]
+    if dtype not in dtypes.FLOATING:
+        raise TypeError(located(f"The argument `p` of bernoulli must be floating, not {dtype}."))
+    size, dtype, p = prepared("bernoulli", shape, dtype, p)
+    if mode != "high":
+        return uniform(key, size, dtype) < p
+    coarse, fine = _coarse_and_fine(key, size, dtype)
+    return fine < p - coarse
+
+
+def _two_sided_exponential(key: ArrayLike, shape: Shape, dtype: DType) -> Array:
+    """-log(1 - u), where two words of bits give u's distance from the nearer of 0 and 1."""
+    words = bits(key, (2, *shape), dtypes.unsigned_like(dtype))
+    unit = 0.5 ** (8 * dtype.itemsize)
+    near_one = words[0] >> 8 * dtype.itemsize - 1 == 1
+    wide = dtypes.float64 if dtype == dtypes.float64 else dtypes.float32
+    high, low = converted(where(near_one, ~words, words), wide)
+    distance = (high + (low + 0.5) * unit) * unit
+    return converted(-where(near_one, log(distance), log1p(-distance)), dtype)
+
+
+def gumbel(
+    key: ArrayLike, shape: ShapeLike = (), dtype: Any = None, mode: str | None = None
+) -> Array:
+    """Variates of density exp(-x - exp(-x)). Modes "high" and "highest" reach further out."""
+    check_mode("gumbel", mode, "low", "high", "highest")
+    shape, dtype = as_shape(shape), float_dtype("gumbel", dtype)
+    tiny = float(ml_dtypes.finfo(dtype).tiny)
+    if mode == "highest":
+        return -log(_two_sided_exponential(key, shape, dtype) + tiny)
+    if mode == "high":
+        coarse, fine = _coarse_and_fine(key, shape, dtype)
+        return -log(-log1p(-where(coarse < 0.5, coarse + fine + tiny, coarse)))
+    return -log(-log(uniform(key, shape, dtype) + tiny))
+
+
+def _bound(value: ArrayLike, least: int, greatest: int, dtype: DType) -> tuple[Array, Any]:
+    """A bound of randint, clipped to these limits, and where it was above them."""
+    if isinstance(value, int):
+        return cast(min(max(value, least), greatest), dtype), value > greatest
+    x = as_array(value, "A bound of randint")
+    x = x if x.dtype in dtypes.INTEGER else converted(x, dtypes.default_int())
+    own_least, own_greatest = dtypes.limits(x.dtype)
+    if own_least < least:
+        x = maximum(x, like(x, least))
+    above = x > greatest if own_greatest > greatest else False
+    return converted(x if above is False else where(above, greatest, x), dtype), above
+
+
+def randint(
+    key: ArrayLike, shape: ShapeLike, minval: ArrayLike, maxval: ArrayLike, dtype: Any = None
+) -> Array:
+    """Integers that are uniform in [minval, maxval). An empty range gives `minval`."""
+    dtype = dtypes.default_int() if dtype is None else dtypes.resolve(dtype)
+    if dtype not in dtypes.INTEGER:
+        raise TypeError(located(f"The dtype of randint must be an integer type, not {dtype}."))
+    working = dtype if dtype.itemsize >= 4 else dtypes.int32
+    unsigned = dtypes.unsigned_like(working)
+    low, _ = _bound(minval, *dtypes.limits(dtype), working)
+    high, inclusive = _bound(maxval, *dtypes.limits(dtype), working)
+    shape = sample_shape("randint", shape, low.shape, high.shape)
+    # A span of the whole type wraps to 0, and a remainder by 0 keeps all the bits.
+    span = converted(high - low, unsigned) + cast(inclusive, unsigned)
+    span = where(high > low, span, 1)
+    # Two words are reduced as one number of twice the width, which shrinks the modulo bias.
+    upper, lower = (rem(bits(part, shape, unsigned), span) for part in subkeys(key))
+    root = rem(like(span, 1 << 4 * unsigned.itemsize), span)
+    offset = rem(upper * rem(root * root, span) + lower, span)
+    return converted(low + converted(offset, working), dtype)
+
+
+def rademacher(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
+    """-1 or 1, with equal probability."""
+    dtype = requested_dtype("rademacher", dtype, dtypes.int64, dtypes.NUMBER - dtypes.UNSIGNED)
+    return 2 * converted(bernoulli(key, 0.5, shape), dtype) - 1

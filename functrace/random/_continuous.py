@@ -1,0 +1,218 @@
+"""Continuous distributions that are a fixed function of uniform or normal variates.
+
+Each is differentiable in its parameters through that function.
+"""
+
+import math
+from typing import Any
+
+import ml_dtypes
+
+import functrace.numpy as jnp
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.errors import ShapeError, located
+from functrace.primitives.elementary import erf, erfc
+from functrace.primitives.operators import cast, promote
+from functrace.primitives.pointwise import stop_gradient
+from functrace.primitives.special import erf_inv, ndtri
+from functrace.random._basic import float_dtype, normal, prepared, rademacher, sample_shape, uniform
+from functrace.random._keys import ShapeLike, as_shape, requested_dtype, subkeys
+
+_ROOT_TWO = math.sqrt(2)
+_TAIL = 3.0  # beyond this many standard deviations, erf is too near 1 to be inverted well
+
+
+def exponential(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
+    """Variates of density exp(-x) on x >= 0."""
+    return -jnp.log1p(-uniform(key, shape, float_dtype("exponential", dtype)))
+
+
+def cauchy(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
+    """Variates of density 1 / (pi * (1 + x**2))."""
+    dtype = float_dtype("cauchy", dtype)
+    return jnp.tan(math.pi * (uniform(key, shape, dtype, float(ml_dtypes.finfo(dtype).eps)) - 0.5))
+
+
+def laplace(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
+    """Variates of density exp(-|x|) / 2."""
+    dtype = float_dtype("laplace", dtype)
+    u = uniform(key, shape, dtype, float(ml_dtypes.finfo(dtype).epsneg) - 1)
+    return jnp.sign(u) * jnp.log1p(-abs(u))
+
+
+def logistic(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
+    """Variates whose distribution function is the sigmoid."""
+    dtype = float_dtype("logistic", dtype)
+    u = uniform(key, shape, dtype, float(ml_dtypes.finfo(dtype).tiny))
+    return jnp.log(u) - jnp.log1p(-u)
+
+
+def lognormal(
+    key: ArrayLike, sigma: ArrayLike = 1.0, shape: ShapeLike | None = None, dtype: Any = None
+) -> Array:
+    """The exponential of a normal variate of standard deviation `sigma`."""
+    size, dtype, sigma = prepared("lognormal", shape, dtype, sigma)
+    return jnp.exp(normal(key, size, dtype) * sigma)
+
+
+def pareto(
+    key: ArrayLike, b: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
+) -> Array:
+    """Variates of density b / x**(b + 1) on x >= 1."""
+    size, dtype, b = prepared("pareto", shape, dtype, b)
+    return jnp.exp(exponential(key, size, dtype) / b)
+
+
+def rayleigh(
+    key: ArrayLike, scale: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
+) -> Array:
+    """The length of a normal vector in the plane, whose parts have this standard deviation."""
+    size, dtype, scale = prepared("rayleigh", shape, dtype, scale)
+    return jnp.sqrt(-2 * jnp.log(positive_uniform(key, size, dtype))) * scale
+
+
+def positive_uniform(key: ArrayLike, shape: ShapeLike, dtype: Any) -> Array:
+    """Uniform in (0, 1], for a logarithm: the draw of 0 stands for 1."""
+    u = uniform(key, shape, dtype)
+    return jnp.where(u == 0, 1, u)
+
+
+def weibull_min(
+    key: ArrayLike,
+    scale: ArrayLike,
+    concentration: ArrayLike,
+    shape: ShapeLike = (),
+    dtype: Any = None,
+) -> Array:
+    """Variates that exceed x with probability exp(-(x / scale)**concentration)."""
+    draw = exponential(key, shape, float_dtype("weibull_min", dtype))
+    return draw ** (1 / cast(concentration, draw.dtype)) * cast(scale, draw.dtype)
+
+
+def maxwell(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
+    """The length of a standard normal vector in three dimensions."""
+    vector = normal(key, (*as_shape(shape), 3), float_dtype("maxwell", dtype))
+    return jnp.sqrt((vector * vector).sum(-1))
+
+
+def double_sided_maxwell(
+    key: ArrayLike, loc: ArrayLike, scale: ArrayLike, shape: ShapeLike = (), dtype: Any = None
+) -> Array:
+    """loc + scale * a Maxwell variate of random sign. The parameters' axes follow `shape`."""
+    own, dtype, loc, scale = prepared("double_sided_maxwell", None, dtype, loc, scale)
+    size = (*(as_shape(shape) or own), *own)
+    for_length, for_sign = subkeys(key)
+    return rademacher(for_sign, size, dtype) * maxwell(for_length, size, dtype) * scale + loc
+
+
+def triangular(
+    key: ArrayLike,
+    left: ArrayLike,
+    mode: ArrayLike,
+    right: ArrayLike,
+    shape: ShapeLike | None = None,
+    dtype: Any = None,
+) -> Array:
+    """Variates whose density rises in a line from `left` to `mode`, then falls to `right`."""
+    size, dtype, start, peak, end = prepared("triangular", shape, dtype, left, mode, right)
+    u, width = uniform(key, size, dtype), end - start
+    rising = u * width < peak - start
+    distance = jnp.sqrt(width * jnp.where(rising, u * (peak - start), (1 - u) * (end - peak)))
+    return jnp.where(rising, start + distance, end - distance)
+
+
+def wald(
+    key: ArrayLike, mean: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
+) -> Array:
+    """The inverse Gaussian distribution of shape 1, by Michael, Schucany and Haas (1976)."""
+    size, dtype, centre = prepared("wald", shape, dtype, mean)
+    for_roots, for_choice = subkeys(key)
+    half = 0.5 * centre * normal(for_roots, size, dtype) ** 2
+    ratio = 1 + half + jnp.sqrt(half) * jnp.sqrt(half + 2)  # the roots are mean / it and mean * it
+    smaller = uniform(for_choice, size, dtype) <= ratio / (1 + ratio)
+    return jnp.where(smaller, centre / ratio, centre * ratio)
+
+
+def _central_quantile(u: Array, lower: Array, upper: Array) -> Array:
+    low, high = erf(lower / _ROOT_TWO), erf(upper / _ROOT_TWO)
+    return _ROOT_TWO * erf_inv(u * (high - low) + low)
+
+
+def _tail_quantile(u: Array, near: Array, far: Array) -> Array:
+    """The same for 0 < near < far, from the mass beyond each bound."""
+    most, least = erfc(near / _ROOT_TWO), erfc(far / _ROOT_TWO)
+    return -ndtri(0.5 * (most + u * (least - most)))
+
+
+def truncated_normal(
+    key: ArrayLike,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    shape: ShapeLike | None = None,
+    dtype: Any = None,
+) -> Array:
+    """Standard normal variates, conditioned to lie strictly between `lower` and `upper`."""
+    size, dtype, low, high = prepared("truncated_normal", shape, dtype, lower, upper)
+    u = uniform(key, size, dtype)
+    known = isinstance(lower, int | float) and isinstance(upper, int | float)
+    if known and lower <= _TAIL and upper >= -_TAIL:
+        result = _central_quantile(u, low, high)
+    else:
+        right, left = low > _TAIL, high < -_TAIL
+        near = jnp.where(right, low, jnp.where(left, -high, 1))
+        far = jnp.where(right, high, jnp.where(left, -low, 2))
+        tail = _tail_quantile(u, near, far)
+        bounds = jnp.where(right | left, -1, low), jnp.where(right | left, 1, high)
+        result = jnp.where(right, tail, jnp.where(left, -tail, _central_quantile(u, *bounds)))
+    least = jnp.nextafter(stop_gradient(low), math.inf)
+    return jnp.clip(result, least, jnp.nextafter(stop_gradient(high), -math.inf))
+
+
+def _square_root(cov: Array, method: str) -> Array:
+    """A matrix whose product with its transpose is `cov`."""
+    if method == "cholesky":
+        return jnp.linalg.cholesky(cov)
+    if method == "svd":
+        vectors, values, _ = jnp.linalg.svd(cov)
+    elif method == "eigh":
+        values, vectors = jnp.linalg.eigh(cov)
+    else:
+        raise ValueError(located(f"`method` must be 'cholesky', 'svd' or 'eigh', not {method!r}."))
+    return vectors * jnp.sqrt(values)[..., None, :]
+
+
+def multivariate_normal(
+    key: ArrayLike,
+    mean: ArrayLike,
+    cov: ArrayLike,
+    shape: ShapeLike | None = None,
+    dtype: Any = None,
+    method: str = "cholesky",
+) -> Array:
+    """Normal vectors of this mean and covariance. `shape` leaves out the vectors' own axis.
+
+    A singular covariance needs the method "svd".
+    """
+    mean, cov = promote(as_array(mean), as_array(cov), to=dtypes.to_inexact)
+    if not mean.ndim or cov.shape[-2:] != mean.shape[-1:] * 2:
+        problem = f"multivariate_normal got a `mean` of {mean.type} and a `cov` of {cov.type}."
+        raise ShapeError(located(problem, "Their shapes must be (..., n) and (..., n, n)."))
+    size = sample_shape("multivariate_normal", shape, mean.shape[:-1], cov.shape[:-2])
+    dtype = float_dtype("multivariate_normal", mean.dtype if dtype is None else dtype)
+    noise = normal(key, (*size, mean.shape[-1]), dtype)
+    return mean + jnp.einsum("...ij,...j->...i", _square_root(cov, method), noise)
+
+
+def orthogonal(
+    key: ArrayLike, n: int, shape: ShapeLike = (), dtype: Any = None, m: int | None = None
+) -> Array:
+    """Uniformly distributed n by m matrices whose rows or columns are orthonormal."""
+    dtype = requested_dtype("orthogonal", dtype, dtypes.float64, dtypes.INEXACT)
+    m = n if m is None else m
+    working = dtypes.float32 if dtype in dtypes.HALF else dtype
+    q, r = jnp.linalg.qr(normal(key, (*as_shape(shape), max(n, m), min(n, m)), working))
+    # QR's own choice of signs would bias the result.
+    tall = (q * jnp.sign(jnp.diagonal(r, axis1=-2, axis2=-1))[..., None, :]).astype(dtype)
+    return tall if n >= m else jnp.swapaxes(tall, -1, -2)

@@ -1,0 +1,109 @@
+"""Shuffling, and choosing among alternatives."""
+
+import math
+import operator
+
+import functrace.numpy as jnp
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.errors import located
+from functrace.primitives.movement import replaced
+from functrace.primitives.operators import promote
+from functrace.random._basic import gumbel, randint, sample_shape, uniform
+from functrace.random._keys import ShapeLike, as_shape, bits, subkeys
+
+
+def _checked_axis(name: str, axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise ValueError(located(f"The axis {axis} of {name} is out of range for {ndim} axes."))
+    return axis % ndim
+
+
+def _shuffled(key: ArrayLike, x: Array, axis: int) -> Array:
+    # Ties among 32-bit sort keys keep their order, so sort until size**3 outcomes are told apart.
+    for _ in range(math.ceil(3 * math.log(max(x.size, 1)) / math.log(2**32 - 1))):
+        key, this_round = subkeys(key)
+        order = jnp.argsort(bits(this_round, x.shape, dtypes.uint32), axis=axis)
+        x = jnp.take_along_axis(x, order, axis)
+    return x
+
+
+def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool = False) -> Array:
+    """`x` shuffled along an axis, or a shuffled `arange(x)` if it is an integer.
+
+    With `independent`, each line along the axis gets its own order.
+    """
+    x = as_array(x, "The argument `x` of permutation")
+    x = x if x.ndim else jnp.arange(operator.index(x))
+    axis = _checked_axis("permutation", axis, x.ndim)
+    if independent or x.ndim == 1:
+        return _shuffled(key, x, axis)
+    return jnp.take(x, _shuffled(key, jnp.arange(x.shape[axis]), 0), axis)
+
+
+def _best(scores: Array, count: int) -> Array:
+    """The places of the `count` highest scores along the first axis, best first."""
+    if count > len(scores):
+        problem = f"Cannot draw {count} of {len(scores)} items without replacement."
+        raise ValueError(located(problem, "Draw fewer, or pass replace=True."))
+    return jnp.argsort(-scores, axis=0)[:count]
+
+
+def choice(
+    key: ArrayLike,
+    a: ArrayLike,
+    shape: ShapeLike = (),
+    replace: bool = True,
+    p: ArrayLike | None = None,
+    axis: int = 0,
+    mode: str | None = None,
+) -> Array:
+    """Items of `a` along an axis, or of `arange(a)`, drawn with probabilities in proportion to `p`.
+
+    `mode` is that of `gumbel`, which serves weighted draws without replacement.
+    """
+    items, shape = as_array(a, "The argument `a` of choice"), as_shape(shape)
+    axis = _checked_axis("choice", axis, items.ndim) if items.ndim else 0
+    size, count = items.shape[axis] if items.ndim else operator.index(items), math.prod(shape)
+    if count and size <= 0 or not replace and count > size:
+        problem = f"Cannot draw {count} of {size} items with replace={replace}."
+        raise ValueError(located(problem))
+    if p is None:
+        picks = randint(key, shape, 0, size) if replace else permutation(key, size)[:count]
+    else:
+        (weights,) = promote(p, to=dtypes.to_inexact)
+        if weights.shape != (size,):
+            problem = f"The argument `p` of choice must have shape ({size},), not {weights.shape}."
+            raise ValueError(located(problem))
+        if replace:
+            totals = jnp.cumsum(weights)
+            picks = jnp.searchsorted(totals, totals[-1] * (1 - uniform(key, shape, totals.dtype)))
+        else:
+            picks = _best(gumbel(key, (size,), weights.dtype, mode) + jnp.log(weights), count)
+    picks = picks.reshape(shape)
+    return jnp.take(items, picks, axis) if items.ndim else picks.astype(int)
+
+
+def categorical(
+    key: ArrayLike,
+    logits: ArrayLike,
+    axis: int = -1,
+    shape: ShapeLike | None = None,
+    replace: bool = True,
+    mode: str | None = None,
+) -> Array:
+    """Indices along `axis`, drawn with probabilities `softmax(logits, axis)`.
+
+    The other axes of `logits` must broadcast to `shape`, whose extra leading axes count the draws.
+    """
+    logits = as_array(logits, "The argument `logits` of categorical")
+    axis = _checked_axis("categorical", axis, logits.ndim)
+    shape = sample_shape("categorical", shape, replaced(logits.shape, axis))
+    extra = len(shape) - (logits.ndim - 1)
+    full = (*shape[extra : extra + axis], logits.shape[axis], *shape[extra + axis :])
+    if replace:
+        noise = gumbel(key, (*shape[:extra], *full), logits.dtype, mode)
+        return jnp.argmax(noise + logits, axis=extra + axis)
+    scores = jnp.moveaxis(logits + gumbel(key, full, logits.dtype, mode), axis, 0)
+    return _best(scores, math.prod(shape[:extra])).reshape(shape)

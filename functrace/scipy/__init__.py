@@ -1,0 +1,16 @@
+"""SciPy's functions for functrace arrays. Each submodule loads when it is first used."""
+
+import importlib
+from types import ModuleType
+
+__all__ = ["fft", "linalg", "sparse", "special", "stats"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,190 @@
+"""Sums of exponentials, and logarithms that need care at 0."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike
+from functrace.core.errors import located
+from functrace.core.types import broadcast_shapes
+from functrace.primitives import operators, special
+from functrace.primitives.elementary import exp, expm1, log, log1p, logistic
+from functrace.primitives.movement import broadcast_to, reshaped, with_unit_axes
+from functrace.primitives.pointwise import converted, real, stop_gradient
+from functrace.primitives.reductions import reduced
+from functrace.primitives.special import polynomial
+from functrace.scipy.special._support import either, inexact
+from functrace.transforms.custom import custom_jvp
+
+Axis = int | Sequence[int] | None
+
+
+def listed_axes(axis: Axis, ndim: int) -> list[int]:
+    given = list(range(ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis])
+    axes = sorted({int(a) % ndim for a in given if -ndim <= a < ndim})
+    if len(axes) != len(given):
+        raise ValueError(located(f"axis={axis} does not name distinct axes among {ndim}."))
+    return axes
+
+
+def _along(op: str, x: Array, axes: Sequence[int]) -> Array:
+    return with_unit_axes(reduced(x, op, axes), axes)
+
+
+def _widened(x: Array) -> Array:
+    return converted(x, dtypes.float32) if x.dtype in dtypes.HALF else x
+
+
+def _rounded(result: Array, x: Array) -> Array:
+    return converted(result, x.dtype) if x.dtype in dtypes.HALF else result
+
+
+def _peak(x: Array, axes: Sequence[int]) -> Array:
+    """The shift that prevents overflow. It cancels, so it needs no derivative."""
+    return _along("max", stop_gradient(real(x) if x.dtype in dtypes.COMPLEX else x), axes)
+
+
+def _masked(x: Array, mask: ArrayLike | None, fill: float) -> Array:
+    return x if mask is None else operators.where(mask, x, fill)
+
+
+def logsumexp(
+    a: ArrayLike,
+    axis: Axis = None,
+    b: ArrayLike | None = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
+    where: ArrayLike | None = None,
+) -> Any:
+    """log(sum(b * exp(a))) over the elements in `where`, without overflow.
+
+    With `return_sign`, gives the logarithm of the sum's size, and its sign.
+    """
+    a, *weights = inexact(a) if b is None else inexact(a, b)
+    x = _masked(_widened(a), where, -math.inf)
+    for weight in weights:
+        x = _masked(
+            broadcast_to(x, broadcast_shapes(x.shape, weight.shape)), weight != 0, -math.inf
+        )
+    axes = listed_axes(axis, x.ndim)
+    peak = _peak(x, axes)
+    peak = operators.where(abs(peak) < math.inf, peak, 0)
+    terms = exp(x - peak)
+    total = _along("add", terms * _masked(weights[0], where, 0) if weights else terms, axes)
+    shape = [n for i, n in enumerate(total.shape) if keepdims or i not in axes]
+    finish = lambda result: reshaped(_rounded(result, a), shape)
+    if not return_sign:
+        return finish(log(total) + peak)
+    size = abs(total)
+    sign = operators.where(size == math.inf, total > 0, total / operators.where(size == 0, 1, size))
+    return finish(log(size) + peak), finish(operators.where(total == -math.inf, -1, sign))
+
+
+# With a rule of its own, the backward pass keeps only the result.
+@functools.partial(custom_jvp, nondiff_argnums=(0,))
+def _softmax(axes: Sequence[int], x: Array, mask: ArrayLike | None) -> Array:
+    wide = _masked(_widened(x), mask, -math.inf)
+    terms = exp(wide - _peak(wide, axes))
+    return _rounded(_masked(terms / _along("add", terms, axes), mask, 0), x)
+
+
+@_softmax.defjvp
+def _softmax_jvp(axes: Sequence[int], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    result = _softmax(axes, *primals)
+    y, t = _widened(result), _masked(_widened(tangents[0]), primals[1], 0)
+    return result, _rounded(y * (t - _along("add", y * t, axes)), result)
+
+
+def _logits(x: ArrayLike, mask: ArrayLike | None) -> Array:
+    (x,) = inexact(x)
+    return broadcast_to(x, broadcast_shapes(x.shape, getattr(mask, "shape", ())))
+
+
+def masked_softmax(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Array:
+    x = _logits(x, mask)
+    return _softmax(listed_axes(axis, x.ndim), x, mask)
+
+
+def masked_log_softmax(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Array:
+    x = _logits(x, mask)
+    wide, axes = _masked(_widened(x), mask, -math.inf), listed_axes(axis, x.ndim)
+    shifted = wide - _peak(wide, axes)
+    return _rounded(_masked(shifted - log(_along("add", exp(shifted), axes)), mask, -math.inf), x)
+
+
+def softmax(x: ArrayLike, /, *, axis: Axis = None) -> Array:
+    """exp(x) / sum(exp(x)), over all axes unless told otherwise."""
+    return masked_softmax(x, axis, None)
+
+
+def log_softmax(x: ArrayLike, /, *, axis: Axis = None) -> Array:
+    """x - logsumexp(x), over all axes unless told otherwise."""
+    return masked_log_softmax(x, axis, None)
+
+
+def expit(x: ArrayLike) -> Array:
+    """1 / (1 + exp(-x))."""
+    return logistic(*inexact(x))
+
+
+def logit(x: ArrayLike) -> Array:
+    """log(x / (1 - x)): the inverse of `expit`."""
+    (x,) = inexact(x)
+    central = lambda p: log1p((2 * p - 1) / (1 - p))
+    return either(x > 0.25, x, central, lambda p: log(p) - log1p(-p), 0.25)
+
+
+def xlogy(x: ArrayLike, y: ArrayLike) -> Array:
+    """x * log(y), and 0 where x is 0."""
+    return special.xlogy(*inexact(x, y))
+
+
+def xlog1py(x: ArrayLike, y: ArrayLike) -> Array:
+    """x * log(1 + y), and 0 where x is 0."""
+    return special.xlog1py(*inexact(x, y))
+
+
+def entr(x: ArrayLike) -> Array:
+    """-x * log(x), which is 0 at 0 and -inf below."""
+    (x,) = inexact(x)
+    return operators.where(x < 0, -math.inf, -xlogy(x, x))
+
+
+def rel_entr(p: ArrayLike, q: ArrayLike) -> Array:
+    """p * log(p / q), which is 0 at p = 0 and inf outside its domain."""
+    p, q = inexact(p, q)
+    outside = (p <= 0) | (q <= 0)
+    safe_p, safe_q = operators.where(outside, 1, p), operators.where(outside, 1, q)
+    edge = operators.where((p != p) | (q != q), math.nan, math.inf)
+    edge = operators.where((p == 0) & (q >= 0), 0, edge)
+    return operators.where(outside, edge, safe_p * (log(safe_p) - log(safe_q)))
+
+
+def kl_div(p: ArrayLike, q: ArrayLike) -> Array:
+    """rel_entr(p, q) - p + q."""
+    p, q = inexact(p, q)
+    return rel_entr(p, q) - p + q
+
+
+def _box_cox(logarithm: Array, power: Array) -> Array:
+    exponent = operators.where((power == 0) & (abs(logarithm) == math.inf), 0, logarithm) * power
+    small = abs(exponent) < 1e-3
+    series = polynomial(operators.where(small, exponent, 0), [1, 1 / 2, 1 / 6, 1 / 24, 1 / 120])
+    return operators.where(
+        small, logarithm * series, expm1(exponent) / operators.where(small, 1, power)
+    )
+
+
+def boxcox(x: ArrayLike, lmbda: ArrayLike) -> Array:
+    """(x**lmbda - 1) / lmbda, which is log(x) at lmbda = 0."""
+    x, power = inexact(x, lmbda)
+    return _box_cox(log(x), power)
+
+
+def boxcox1p(x: ArrayLike, lmbda: ArrayLike) -> Array:
+    """boxcox(1 + x, lmbda), accurate for small x."""
+    x, power = inexact(x, lmbda)
+    return _box_cox(log1p(x), power)

@@ -1,0 +1,59 @@
+"""What the special functions share: promotion, branches that differentiate, and long series."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from functrace import lax
+from functrace.core import dtypes, trees
+from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike
+from functrace.core.errors import located
+from functrace.primitives.movement import zeros
+from functrace.primitives.operators import cast, promote, where
+from functrace.primitives.pointwise import converted
+
+Function = Callable[[Array], Array]
+
+
+def inexact(*operands: ArrayLike) -> list[Array]:
+    """The operands in their common floating or complex type."""
+    return promote(*operands, to=dtypes.to_inexact)
+
+
+def in_double(function: Callable[..., Any], *, real: bool = True) -> Callable[..., Any]:
+    """Compute in double precision, for formulas that cancel or exponentiate large numbers."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def widened(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        operands = inexact(*bound.args)
+        dtype = operands[0].dtype
+        if real and dtype in dtypes.COMPLEX:
+            raise TypeError(located(f"{function.__name__} does not accept {dtype}."))
+        wide = dtypes.complex128 if dtype in dtypes.COMPLEX else dtypes.float64
+        leaves, tree = trees.flatten(
+            function(*(converted(x, wide) for x in operands), **bound.kwargs)
+        )
+        narrow = lambda x: dtypes.to_complex(dtype) if x.dtype in dtypes.COMPLEX else dtype
+        return tree.unflatten([converted(x, narrow(x)) for x in leaves])
+
+    return widened
+
+
+def either(condition: Array, x: Array, first: Function, second: Function, safe: float) -> Array:
+    """first(x) where `condition` holds, else second(x). Both must be smooth at `safe`.
+
+    The branch not taken sees `safe`, so that it cannot put a NaN into the gradient.
+    """
+    return where(condition, first(where(condition, x, safe)), second(where(condition, safe, x)))
+
+
+def power_series(x: Array, coefficients: Sequence[float]) -> Array:
+    """The sum of coefficients[k] * x**k, as a loop, so that a long series is a short program."""
+    table = cast(np.array(coefficients), x.dtype)
+    return lax.scan(lambda total, c: (total * x + c, None), zeros(x.type), table, reverse=True)[0]
