@@ -31,7 +31,7 @@ _VMAP_METHODS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _PureCall:
     """The user's function on flat arrays, with its results checked against `gives`."""
 

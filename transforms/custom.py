@@ -219,7 +219,8 @@ class _CustomFunction:
         terms = []
         if any(presence(tangents[:count])):  # the rule says nothing of closed-over values
             others = [None] * (len(primals) - count)
-            results, by_body = evaluate_jvp(body, primals, [*tangents[:count], *others])
+            once = body.without_effects() if any(presence(tangents[count:])) else body
+            results, by_body = evaluate_jvp(once, primals, [*tangents[:count], *others])
             terms.append(by_body)
         if any(presence(tangents[count:])):
             with call.closure.bound_to(primals):

@@ -28,6 +28,7 @@ from functrace.transforms.batching import Axis, evaluate_batched
 from functrace.transforms.bodies import rewired
 from functrace.transforms.forward import Tangents, flagged, presence, present, spread
 from functrace.transforms.loop_bodies import outputs_with_cotangents
+from functrace.transforms.sparse_sums import scattering_into_sums
 from functrace.transforms.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.unzip import negated
 
@@ -111,6 +112,8 @@ def _summing_scan(
     stacks: dict[Atom, Array] = dict(zip(body.inputs[fixed + carries :], sequences))
     factors = [x for group in products for term in group for x in term.equation.operands]
     sources = dict.fromkeys(_behind_views(x, producers)[0] for x in factors)
+    shared = zip(body.inputs, constants)
+    stacks.update({var: Axis(length).repeat(x) for var, x in shared if var in sources})
     to_stack = [source for source in sources if source not in stacks]
     parts = rewired(body, outputs=(*itertools.chain(*added), *body.outputs[sums:], *to_stack))
     in_carry = [bool(group) for group in added]
@@ -128,7 +131,7 @@ def _summing_scan(
         *map(zeros, total_types),
         *initial,
         *sequences,
-        body=trace_closed(step, types),
+        body=scattering_into_sums(trace_closed(step, types)),
         fixed=fixed,
         carries=len(total_types) + carries,
         length=length,

@@ -15,7 +15,7 @@ from functrace.core.conversion import scalar
 from functrace.core.errors import NotLinearError, located
 from functrace.core.program import Program
 from functrace.core.tracing import Linear, Primitive, interpret, trace, trace_closed
-from functrace.primitives.control import advance_lanes, any_lane, cond, while_
+from functrace.primitives.control import advance_lanes, any_lane, cond, loop_operands, while_
 from functrace.primitives.indexed import gather, put_row
 from functrace.primitives.movement import or_zeros, zeros
 from functrace.primitives.pointwise import add, bitcast, converted, like, maximum
@@ -24,6 +24,7 @@ from functrace.transforms.batching import BATCH_RULES, Axis
 from functrace.transforms.bodies import rewired, sharing_inputs
 from functrace.transforms.forward import Tangents, flagged, presence, spread
 from functrace.transforms.loop_bodies import outputs_with_cotangents, unzipped_loop
+from functrace.transforms.sparse_sums import scattering_into_sums
 from functrace.transforms.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.unzip import negated, unzip
 
@@ -130,15 +131,21 @@ def _transpose(
     totals = [zeros(x.type) for x in flagged(operands[:fixed], found[:fixed])]
     final = [or_zeros(*pair) for pair in flagged(zip(cotangents, body.output_types), nonzero)]
 
-    def pull_back(state: Sequence[Array], values: Sequence[Array]) -> list[Array]:
-        results = interpret(backward, [*constants, *state, *values[len(totals) :]])
-        return [*map(add, values[: len(totals)], results), *results[len(totals) :]]
+    count = len(constants) + len(initial)
+
+    def summing(*inputs: Array) -> list[Array]:
+        known, sums, carried = loop_operands(inputs, count, len(totals))
+        results = interpret(backward, known + carried)
+        return [*map(add, sums, results), *results[len(sums) :]]
+
+    types = [x.type for x in (*constants, *initial, *totals, *final)]
+    pull_back = scattering_into_sums(trace_closed(summing, types))
 
     results = _walk_back(
         lambda *state: interpret(tests.known, [*constants, *state])[0],
         lambda *state: interpret(known_step, [*constants, *state]),
         initial,
-        pull_back,
+        lambda state, values: interpret(pull_back, [*constants, *state, *values]),
         totals + final,
     )
     return [x if flag else None for x, flag in zip(spread(results, found), given)]

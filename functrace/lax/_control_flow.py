@@ -9,6 +9,7 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like
 from functrace.core.errors import ShapeError, located
+from functrace.core.program import Atom, Program
 from functrace.core.settings import config
 from functrace.core.tracing import Tracer
 from functrace.core.types import ArrayType
@@ -32,6 +33,7 @@ from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import converted, like, maximum, minimum
 from functrace.transforms import control
 from functrace.transforms.bodies import rewired, sharing_inputs
+from functrace.transforms.forward import flagged
 from functrace.transforms.staging import Staged, argument_arrays, name_of, stage
 from functrace.transforms.vmap import vmap
 
@@ -232,6 +234,22 @@ def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> A
     return trees.map_leaves(lambda *parts: concatenated(parts, 0), ys, rest)
 
 
+def _choose(index: Array, branches: Sequence[Program], operands: Sequence[Array]) -> list[Array]:
+    """Bind cond. An operand that every branch returns as it is goes round it, so that an enclosing
+    loop can see that it does not change."""
+
+    def forwarded(branch: Program) -> list[int | None]:
+        places: dict[Atom, int] = {var: place for place, var in enumerate(branch.inputs)}
+        return [places.get(atom) for atom in branch.outputs]
+
+    columns = zip(*builtins.map(forwarded, branches))
+    places = [column[0] if len(set(column)) == 1 else None for column in columns]
+    computed = [place is None for place in places]
+    branches = tuple(rewired(b, outputs=flagged(b.outputs, computed)) for b in branches)
+    results = iter(control.cond(index, *operands, branches=branches))
+    return [next(results) if place is None else operands[place] for place in places]
+
+
 def _branch(
     construct: str, index: Array, branches: dict[str, Callable[..., Any]], operands: Sequence[Any]
 ) -> Any:
@@ -275,8 +293,7 @@ def _branch(
         require_same_types(problem, "result", traced[0].tree, results[0], other_results)
     programs = sharing_inputs([b.program for b in traced], [len(b.captures) for b in traced])
     captures = [x for branch in traced for x in branch.captures]
-    outputs = control.cond(index, *captures, *arrays, branches=tuple(programs))
-    return traced[0].tree.unflatten(outputs)
+    return traced[0].tree.unflatten(_choose(index, programs, captures + arrays))
 
 
 def _operands(construct: str, operands: Sequence[Any], operand: Any) -> Sequence[Any]:

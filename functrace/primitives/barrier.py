@@ -11,6 +11,7 @@ barrier = Primitive(
     infer=lambda *operands: operands,
     impl=lambda xp, *buffers: buffers,
     multiple_results=True,
+    mergeable=False,
 )
 
 # Gives a value a `label`, by which the policy of a checkpoint can choose to save it.
