@@ -1,0 +1,225 @@
+"""Linear algebra beyond the operation table: failure, singularity, small forms and solvers."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+import functrace as ft
+import functrace.numpy as jnp
+import functrace.scipy.linalg as sla
+from functrace import lax
+from functrace.primitives import linalg
+from functrace.scipy.sparse.linalg import bicgstab, cg, gmres
+from functrace.test_util import check_grads
+
+
+@pytest.fixture(autouse=True)
+def double_precision():
+    with ft.config.override("enable_x64", True):
+        yield
+
+
+def draw(*shape, kind=float, seed=0):
+    rng = np.random.default_rng(seed)
+    return rng.normal(size=shape) + (1j * rng.normal(size=shape) if kind is complex else 0)
+
+
+def definite(*shape, kind=float):
+    x = draw(*shape, kind=kind)
+    return x @ x.conj().swapaxes(-1, -2) + shape[-1] * np.eye(shape[-1])
+
+
+def assert_close(found, expected, tolerance=1e-10):
+    np.testing.assert_allclose(np.asarray(found), np.asarray(expected), tolerance, tolerance)
+
+
+def assert_small_form_agrees(primitive, *operands, **params):
+    operands = list(map(jnp.asarray, operands))
+    results = (ft.tree.leaves(f(*operands, **params)) for f in (primitive.decompose, primitive))
+    for found, expected in zip(*results, strict=True):
+        assert found.type.matches(expected.type)
+        assert_close(found, expected)
+
+
+@pytest.mark.parametrize("kind", [float, complex])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 4, 4), (7, 7), (3, 5, 2), (2, 5), (8, 6), (6, 8)])
+def test_small_forms_agree_with_lapack(shape, kind):
+    a = draw(*shape, kind=kind)
+    for matrix in (a, a * (np.arange(shape[-1]) != 0), np.triu(a), a * 0):
+        assert_small_form_agrees(linalg.lu, matrix)
+        for full in (False, True):
+            assert_small_form_agrees(linalg.qr, matrix, full=full)
+    square = definite(*shape[:-1], shape[-2], kind=kind)
+    for matrix in (square, np.tril(square), square - 2 * np.abs(square).max() * np.eye(shape[-2])):
+        assert_small_form_agrees(linalg.cholesky, matrix)
+    for lower, transposed, unit in np.ndindex(2, 2, 2):
+        form = {"lower": bool(lower), "transposed": bool(transposed), "unit_diagonal": bool(unit)}
+        assert_small_form_agrees(linalg.triangular_solve, square, a, **form)
+
+
+def test_small_forms_stay_short_and_leave_large_matrices_alone():
+    for size in (4, 32):
+        solve = lambda a: linalg.lu.decompose(a)
+        assert str(ft.make_jaxpr(solve)(draw(size, size))).count("\n") < 250
+    assert linalg.lu.decompose(jnp.eye(33)) is None
+    assert linalg.cholesky.decompose(jnp.eye(33)) is None
+
+
+@pytest.mark.parametrize("compile", [lambda f: f, ft.jit])
+@pytest.mark.parametrize("size", [3, 40])
+def test_failure_spoils_only_its_own_matrix(size, compile):
+    good = definite(size, size)
+    factors = np.asarray(compile(jnp.linalg.cholesky)(np.stack([good, -good])))
+    assert_close(factors, [np.linalg.cholesky(good), np.tril(good * np.nan)])
+    inverses = np.asarray(compile(jnp.linalg.inv)(np.stack([good, good * 0])))
+    assert_close(inverses[0], np.linalg.inv(good))
+    assert not np.isfinite(inverses[1]).any()
+    for name in ("eigvalsh", "svdvals", "eigvals"):
+        values = np.asarray(compile(getattr(jnp.linalg, name))(np.stack([good, good * np.inf])))
+        assert_close(np.sort(values[0].real), np.linalg.eigvalsh(good))
+        assert np.isnan(values[1]).all()
+
+
+def cofactors(a):
+    minor = lambda i, j: np.linalg.det(np.delete(np.delete(a, i, 0), j, 1))
+    return np.array([[(-1) ** (i + j) * minor(i, j) for j in range(len(a))] for i in range(len(a))])
+
+
+@pytest.mark.parametrize("size", [3, 4, 7])
+def test_gradient_of_det_at_singular_matrices(size):
+    a, index = draw(size, size), np.arange(size)
+    for matrix in (
+        a * (index != 0),
+        a * (index[:, None] != 1),
+        a[:, np.maximum(index, 1)],
+        a * (index > 1),
+        np.eye(size, k=1),
+        a * 0,
+    ):
+        assert_close(ft.grad(jnp.linalg.det)(matrix), cofactors(matrix))
+    assert [float(x) for x in jnp.linalg.slogdet(a * (index != 0))] == [0, -np.inf]
+
+
+def test_derivatives_at_repeated_singular_values():
+    for function in (jnp.linalg.det, jnp.linalg.inv, sla.expm):
+        check_grads(function, [jnp.eye(4)], 2)
+    check_grads(jnp.linalg.pinv, [jnp.eye(4, 3)], 2)
+    assert_close(ft.grad(lambda a: jnp.linalg.eigh(a)[0].sum())(jnp.eye(3)), np.eye(3))
+
+
+def test_norm_has_the_gradients_of_jax_at_kinks():
+    slope = ft.grad(jnp.linalg.norm)
+    for order, expected in {None: np.nan, 1: 1, 3: np.nan, np.inf: 1 / 6}.items():
+        assert_close(slope(np.zeros(3), order), np.full(3, expected))
+    assert_close(slope(np.array([2.0, -2, 0]), np.inf), [0.5, -0.5, 0])
+
+
+def test_full_svd_refuses_a_derivative():
+    with pytest.raises(NotImplementedError, match="full_matrices=False"):
+        ft.grad(lambda a: jnp.linalg.svd(a)[0].sum())(draw(3, 2))
+
+
+def test_left_eigenvectors_and_schur_forms():
+    a = draw(4, 4)
+    values, left, _ = map(np.asarray, lax.linalg.eig(a))
+    assert_close(left.conj().T @ a, values[:, None] * left.conj().T)
+    for output in ("real", "complex"):
+        t, z = map(np.asarray, sla.schur(a, output))
+        assert_close(z @ np.triu(t, -1 if output == "real" else 0) @ z.conj().T, a)
+
+
+def test_options_select_triangles_and_subsets():
+    a = draw(4, 4)
+    for triangle in "LU":
+        found = jnp.linalg.eigvalsh(a, triangle, symmetrize_input=False)
+        assert_close(found, np.linalg.eigvalsh(a, triangle))
+    assert_close(
+        lax.linalg.eigh(a + a.T, subset_by_index=(1, 3))[1], np.linalg.eigvalsh(a + a.T)[1:3]
+    )
+    assert_close(jnp.linalg.slogdet(a, method="qr"), np.linalg.slogdet(a))
+    assert_close(sla.expm(np.triu(a), upper_triangular=True), scipy.linalg.expm(np.triu(a)))
+    assert np.isnan(sla.expm(100 * a, max_squarings=2)).all()
+    assert jnp.linalg.lstsq(a, a[0], numpy_resid=True)[1].shape == (0,)
+    assert_close(jnp.linalg.lstsq(a[:, :2], a[0])[1], np.linalg.lstsq(a[:, :2], a[0])[1])
+
+
+@pytest.mark.parametrize(
+    "name", ["dft", "hadamard", "helmert", "hilbert", "invhilbert", "pascal", "invpascal"]
+)
+def test_named_matrices(name):
+    assert_close(getattr(sla, name)(4), getattr(scipy.linalg, name)(4))
+
+
+def untraceable(function, result):
+    """A solver that no derivative can see through."""
+    return lambda *xs: ft.pure_callback(function, result, *xs, vmap_method="sequential")
+
+
+def test_custom_linear_solve_never_differentiates_its_solver():
+    def solve(a, b):
+        run = untraceable(np.linalg.solve, b)
+        x, aux = lax.custom_linear_solve(
+            lambda x: {"x": a @ x["x"]},
+            {"x": b},
+            lambda _, b: ({"x": run(a, b["x"])}, 7),
+            lambda vecmat, b: ({"x": run(ft.jacfwd(vecmat)(b)["x"]["x"], b["x"])}, 7),
+            has_aux=True,
+        )
+        return x["x"] * aux
+
+    a, b = jnp.asarray(draw(3, 3) + 3 * np.eye(3)), jnp.asarray(draw(3))
+    check_grads(solve, [a, b], 2)
+    assert_close(
+        ft.jit(ft.vmap(solve, (0, None)))(jnp.stack([a, 7 * a]), b)[1], np.linalg.solve(a, b)
+    )
+    assert_close(ft.jacrev(solve, 1)(a, b), 7 * np.linalg.inv(a))
+
+
+def test_custom_linear_solve_names_its_faults():
+    halve = lambda b: lax.custom_linear_solve(lambda x: 2 * x, b, lambda _, b: b / 2)
+    assert_close(ft.jvp(halve, (1.0,), (3.0,))[1], 1.5)
+    with pytest.raises(TypeError, match="transpose_solve"):
+        ft.grad(halve)(1.0)
+    with pytest.raises(TypeError, match="`solve` must return"):
+        lax.custom_linear_solve(lambda x: x, jnp.ones(2), lambda _, b: b[0])
+
+
+def test_custom_root_counts_closed_over_values_once():
+    def cube_root(a):
+        solve = lambda f, guess: (jnp.cbrt(a), 1)
+        return lax.custom_root(lambda x: x**3 - a, 1.0, solve, lambda g, y: y / g(1.0), True)[0]
+
+    a = np.array([2.0, 8.0])
+    assert_close(ft.vmap(ft.grad(cube_root))(a), a ** (-2 / 3) / 3)
+    assert_close(
+        ft.jit(ft.hessian(lambda a: ft.vmap(cube_root)(a).sum()))(a),
+        np.diag(-2 / 9 * a ** (-5 / 3)),
+    )
+
+
+@pytest.mark.parametrize("kind", [float, complex])
+@pytest.mark.parametrize("solver", [cg, bicgstab, gmres])
+def test_iterative_solvers(solver, kind):
+    a, b = definite(6, 6, kind=kind), draw(6, kind=kind)
+    a = a if solver is cg else a + draw(6, 6, seed=1)
+    options = {"restart": 4} if solver is gmres else {}
+
+    def solve(a, b):
+        return solver(a, b, b, tol=1e-12, M=lambda x: x / 9, **options)[0]
+
+    gradient = lambda f: ft.jit(ft.value_and_grad(lambda a, b: f(a, b)[0].real, (0, 1)))(a, b)
+    ft.tree.map(assert_close, gradient(solve), gradient(jnp.linalg.solve))
+
+
+@pytest.mark.parametrize("solver", [cg, bicgstab, gmres])
+def test_iterative_solvers_on_pytrees_that_converge_at_once(solver):
+    double = lambda x: ft.tree.map(lambda leaf: 2 * leaf, x)
+    solve = lambda s: solver(double, {"a": s, "b": s * jnp.ones((2, 2))})[0]
+    found = ft.vmap(solve)(jnp.array([0.0, 4.0]))
+    assert_close(found["a"], [0, 2])
+    assert_close(found["b"], [np.zeros((2, 2)), np.full((2, 2), 2)])
+
+
+def test_one_step_of_cg_is_steepest_descent():
+    a, b = definite(5, 5), draw(5)
+    assert_close(cg(a, b, maxiter=1)[0], b * (b @ b) / (b @ a @ b))
