@@ -1,1 +1,1 @@
-"""The CUDA back end: fused CUDA C through NVRTC, replayed as a graph."""
+"""The CUDA back end: kernels as CUDA C through NVRTC, products by cuBLAS, a plan as one graph."""

@@ -1,0 +1,42 @@
+"""The CUDA back end, as the compiler sees it. Compiling needs NVRTC, but no GPU."""
+
+import functools
+
+from functrace.kernels.cuda import blas, driver
+from functrace.kernels.cuda.memory import pool
+from functrace.kernels.cuda.runtime import CudaCode
+from functrace.kernels.plan import Plan
+from functrace.kernels.target import Code, Target
+
+__all__ = ["build", "pool", "target"]
+
+_WIDEST_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
+_CHUNK_ELEMENTS = 4096
+
+
+def _chunk_count(rows: int, width: int) -> int:
+    """A chunk is a block. A few for each processor fill the device, and are quick to add up."""
+    most = 4 * driver.limits().processors
+    chunks = min(rows * width // _CHUNK_ELEMENTS, most)
+    return chunks if width <= _WIDEST_PARTIAL_SUM and rows > most and chunks > 2 else 0
+
+
+@functools.cache
+def target() -> Target:
+    processors = driver.limits().processors
+    return Target(
+        product_types=frozenset(blas.ELEMENT_TYPES),
+        reads_layout=blas.reads_layout,
+        ordered_scatter=False,
+        panel_width=lambda dtype, n: 0,
+        launch_cost=processors << 14,
+        enough_rows=processors,
+        longest_row=1 << 14,
+        chunk_count=_chunk_count,
+        widest_lane=32,
+        most_streaming_lanes=1 << 62,
+    )
+
+
+def build(plan: Plan) -> Code:
+    return CudaCode(plan)

@@ -1,0 +1,245 @@
+"""The CUDA driver, through ctypes: its symbols are versioned, and a call costs a microsecond.
+
+All work goes to the default stream of the first device's primary context, which CuPy uses too.
+"""
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+from functrace.core.devices import why_cuda_is_unusable
+from functrace.core.errors import DeviceError
+
+Handle = int
+
+_OUT_OF_MEMORY = 2
+_CONDITIONAL_NODE = 13
+WHILE, SWITCH = 1, 2
+_SWITCH_SINCE = 12_080
+
+
+class Limits(NamedTuple):
+    architecture: int  # 90 for compute capability 9.0
+    processors: int
+    registers: int  # of one block
+    memory: int
+    has_conditional_nodes: bool
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    if reason := why_cuda_is_unusable():
+        raise DeviceError(f"This program was compiled for CUDA, but {reason}.")
+    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+
+
+def symbol(name: str) -> Any:
+    return getattr(_library(), name)
+
+
+def fail(name: str, status: int) -> None:
+    text = c_char_p()
+    symbol("cuGetErrorString")(status, byref(text))
+    error = MemoryError if status == _OUT_OF_MEMORY else DeviceError
+    raise error(f"{name} failed: {(text.value or b'unknown error').decode()} (status {status}).")
+
+
+def call(name: str, *arguments: Any) -> None:
+    if status := symbol(name)(*arguments):
+        fail(name, status)
+
+
+def create(name: str, *arguments: Any) -> Handle:
+    """Call a function whose first argument receives a handle."""
+    result = c_void_p()
+    call(name, byref(result), *arguments)
+    return result.value or 0
+
+
+@functools.cache
+def _primary_context() -> c_void_p:
+    return c_void_p(create("cuDevicePrimaryCtxRetain", 0))
+
+
+class _Thread(threading.local):
+    entered = False
+
+    def enter(self) -> None:
+        """Make the context current on this thread."""
+        call("cuCtxSetCurrent", _primary_context())
+        self.entered = True
+
+
+thread = _Thread()
+
+
+@functools.cache
+def limits() -> Limits:
+    """The device's. Without one, code is still compiled, for an H100."""
+    if why_cuda_is_unusable():
+        return Limits(90, 132, 65_536, 80 << 30, has_conditional_nodes=True)
+
+    def attribute(number: int) -> int:
+        call("cuDeviceGetAttribute", byref(value := c_int()), number, 0)
+        return value.value
+
+    major, minor, processors, registers = map(attribute, (75, 76, 16, 12))
+    call("cuDeviceTotalMem_v2", byref(memory := c_size_t()), 0)
+    call("cuDriverGetVersion", byref(version := c_int()))
+    conditional = version.value >= _SWITCH_SINCE
+    return Limits(10 * major + minor, processors, registers, memory.value, conditional)
+
+
+def load_functions(image: bytes, names: Sequence[str]) -> list[Handle]:
+    """Load compiled code. It stays on the device, as unloading would wait for all queued work."""
+    thread.enter()
+    module = c_void_p(create("cuModuleLoadData", image))
+    return [create("cuModuleGetFunction", module, name.encode()) for name in names]
+
+
+class _Geometry(ctypes.Structure):
+    _fields_ = (("grid", c_uint * 3), ("block", c_uint * 3), ("shared_bytes", c_uint))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("geometry", _Geometry),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
+
+
+class _KernelNode(ctypes.Structure):
+    _fields_ = (
+        ("function", c_void_p),
+        ("geometry", _Geometry),
+        ("parameters", c_void_p),
+        ("extra", c_void_p),
+    )
+
+
+class _ConditionalNode(ctypes.Structure):
+    _fields_ = (
+        ("type", c_int * 4),
+        ("handle", c_uint64),
+        ("kind", c_int),
+        ("size", c_uint),
+        ("bodies", ctypes.POINTER(c_void_p)),
+        ("context", c_void_p),
+        ("reserved", c_uint64 * 26),
+    )
+
+
+class Call:
+    """A function with its launch geometry and arguments, all of them 8-byte `words`.
+
+    Each of the first `scalars` words is one parameter, and the rest together are the last.
+    """
+
+    def __init__(
+        self,
+        function: Handle,
+        grid: tuple[int, int],
+        block: int,
+        scalars: int,
+        words: Sequence[int],
+    ) -> None:
+        self.function = c_void_p(function)
+        self.geometry = _Geometry((*grid, 1), (block, 1, 1), 0)
+        self.words = (c_uint64 * len(words))(*words)
+        start = ctypes.addressof(self.words)
+        self.parameters = (c_void_p * (scalars + 1))(*range(start, start + 8 * scalars + 8, 8))
+
+    @functools.cached_property
+    def launch(self) -> Any:
+        """Queues it with the current `words`, and returns the driver's status."""
+        config = byref(_LaunchConfig(self.geometry))
+        launch = symbol("cuLaunchKernelEx")
+        return functools.partial(launch, config, self.function, self.parameters, None)
+
+    def run(self) -> None:
+        if status := self.launch():
+            fail("A kernel launch", status)
+
+
+def _handles(nodes: Sequence[Handle]) -> tuple[Any, c_size_t]:
+    return (c_void_p * len(nodes))(*nodes) if nodes else None, c_size_t(len(nodes))
+
+
+class Graph:
+    """A graph under construction. Each method adds work that runs `after` some nodes."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = c_void_p(handle)
+
+    def add_call(self, after: Sequence[Handle], kernel: Call) -> list[Handle]:
+        node = _KernelNode(kernel.function, kernel.geometry, ctypes.addressof(kernel.parameters))
+        return [create("cuGraphAddKernelNode", self.handle, *_handles(after), byref(node))]
+
+    def add_captured(self, after: Sequence[Handle], queue: Any) -> list[Handle]:
+        """Add whatever `queue(stream)` puts on that stream, and return its last nodes."""
+        stream, (nodes, count), relaxed = _capture_stream(), _handles(after), 2
+        call("cuStreamBeginCaptureToGraph", stream, self.handle, nodes, None, count, relaxed)
+        try:
+            queue(stream.value)
+            last, edges = ctypes.POINTER(c_void_p)(), c_void_p()
+            found = byref(c_int()), None, None, byref(last), byref(edges), byref(count)
+            call("cuStreamGetCaptureInfo_v3", stream, *found)
+            return last[: count.value]
+        finally:
+            call("cuStreamEndCapture", stream, byref(c_void_p()))
+
+    def condition(self) -> Handle:
+        """A value that kernels can set, and that one conditional node of this graph obeys."""
+        return create("cuGraphConditionalHandleCreate", self.handle, _primary_context(), 0, 0)
+
+    def add_conditional(
+        self, after: Sequence[Handle], kind: int, condition: Handle, size: int
+    ) -> tuple[list[Handle], list["Graph"]]:
+        """A WHILE or SWITCH node, and its bodies, which are still empty."""
+        node = _ConditionalNode(
+            (_CONDITIONAL_NODE,), condition, kind, size, None, _primary_context()
+        )
+        added = create("cuGraphAddNode", self.handle, *_handles(after), byref(node))
+        return [added], list(map(Graph, node.bodies[:size]))
+
+
+@functools.cache
+def _capture_stream() -> c_void_p:
+    non_blocking = 1
+    return c_void_p(create("cuStreamCreate", non_blocking))
+
+
+class Executable:
+    """The graph that `fill(graph)` builds, ready to launch."""
+
+    _handle = None
+
+    def __init__(self, fill: Any) -> None:
+        self._destroy = symbol("cuGraphExecDestroy")
+        graph = Graph(create("cuGraphCreate", 0))
+        try:
+            fill(graph)
+            self._handle = c_void_p(create("cuGraphInstantiateWithFlags", graph.handle, c_uint64()))
+        finally:
+            call("cuGraphDestroy", graph.handle)
+        self._launch = functools.partial(symbol("cuGraphLaunch"), self._handle, None)
+
+    def run(self) -> None:
+        if status := self._launch():
+            fail("A graph launch", status)
+
+    def __del__(self) -> None:
+        if self._handle:  # the driver waits for launches in flight before it frees the graph
+            self._destroy(self._handle)
+
+
+def read_integer(address: int, size: int) -> int:
+    """Wait for the queued work, and read an unsigned integer of `size` bytes."""
+    call("cuMemcpyDtoH_v2", byref(value := c_uint64()), c_uint64(address), c_size_t(size))
+    return value.value

@@ -1,0 +1,472 @@
+"""Prints a kernel of the loop IR as CUDA C, under a mapping of its work to threads.
+
+A value that differs between a thread's lanes is an array, and consecutive statements on such values
+share one unrolled loop. Threads beyond the end of the grid or of a shared loop repeat its last
+element and keep their results to themselves, so that every thread reaches every barrier.
+"""
+
+import contextlib
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from functrace.core.dtypes import FLOATING, HALF
+from functrace.kernels.cuda import expressions
+from functrace.kernels.cuda.expressions import c_type, combined, combiner, held_as, literal
+from functrace.kernels.cuda.mapping import WARP, Mapping, Spread, is_packed
+from functrace.kernels.loops import Kernel, Loop, Statement, Store, walk, work_of
+from functrace.kernels.scalars import INDEX, Node, reachable, unwrapped_bounds
+from functrace.primitives.reductions import identity
+
+_LONGEST_INLINED_INDEX = 60
+
+
+class Value(NamedTuple):
+    text: str
+    varies: bool = False  # between lanes; the text then mentions the lane `l`
+
+
+class Lanes(NamedTuple):
+    variable: Node
+    count: int
+    width: int
+
+
+class Scope(NamedTuple):
+    """Where statements are being printed."""
+
+    lanes: Lanes | None = None
+    shared: bool = False  # inside a loop that the team shares
+    live: tuple[str, ...] = ()  # this thread does not merely repeat the last grid point
+    inside: tuple[str, ...] = ()  # nor the last pass of the shared loop
+    loops: tuple[Node, ...] = ()
+    passes: tuple[tuple[str, int], ...] = ()  # for each loop, this thread's pass and their count
+
+
+class Total(NamedTuple):
+    """The registers in which a thread accumulates a partial store."""
+
+    store: Store
+    name: str
+    loops: tuple[Node, ...]
+
+
+def _guarded(conditions: Sequence[str], statement: str) -> str:
+    return f"if ({' && '.join(conditions)}) {statement}" if conditions else statement
+
+
+def _counter_type(limit: int) -> str:
+    return "int32" if limit < 2**31 else "int64"
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel, mapping: Mapping, overwritten: frozenset[int]) -> None:
+        self.kernel, self.mapping = kernel, mapping
+        self.lines: list[str] = []
+        self.depth = 1
+        self.values: dict[Node, Value] = {}
+        self.scope = Scope()
+        self.numbers = itertools.count()
+        # The open loop over lanes, and the nodes that it computes.
+        self.run: list[str] = []
+        self.pending: set[Node] = set()
+        self.totals: list[Total] = []
+        self.declarations: list[str] = []
+        self.finishing: Total | None = None
+        statements = list(walk(mapping.statements))
+        self.uses = Counter(x for s in statements if not isinstance(s, Loop) for x in s.operands)
+        stored = [s.slot for s in statements if isinstance(s, Store) and not s.partial]
+        # One member must not overwrite what another has yet to read, or to write.
+        self.fenced = mapping.team > 1 and bool(overwritten or len(set(stored)) < len(stored))
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self.numbers)}"
+
+    def line(self, text: str) -> None:
+        """Add a line ahead of the open loop over lanes."""
+        self.lines.append("  " * self.depth + text)
+
+    def each_lane(self, text: str) -> None:
+        (self.run.append if self.scope.lanes else self.line)(text)
+
+    def close_run(self) -> None:
+        if self.run:
+            assert self.scope.lanes
+            header = f"LANES({self.scope.lanes.count})"
+            body = [f"{header} {{", *(f"  {text}" for text in self.run), "}"]
+            for text in body if len(self.run) > 1 else [f"{header} {self.run[0]}"]:
+                self.line(text)
+        self.run, self.pending = [], set()
+
+    @contextlib.contextmanager
+    def within(self, scope: Scope, header: str = "", unroll: int = 0) -> Iterator[None]:
+        """Print in another scope. Under a `header` it is a C block, whose names end with it."""
+        self.close_run()
+        outer, self.scope, values = self.scope, scope, self.values
+        if header:
+            if unroll:
+                self.line(f"#pragma unroll {unroll}")
+            self.line(f"{header} {{")
+            self.depth, self.values = self.depth + 1, dict(values)
+        yield
+        self.close_run()
+        self.scope = outer
+        if header:
+            self.depth, self.values = self.depth - 1, values
+            self.line("}")
+
+    def value(self, node: Node) -> Value:
+        return (
+            Value(literal(node.param, held_as(node))) if node.op == "const" else self.values[node]
+        )
+
+    def text(self, node: Node) -> str:
+        return self.value(node).text
+
+    def declare(self, prefix: str, type: str, text: str, varies: bool, const: str = "") -> Value:
+        name = self.fresh(prefix)
+        if not varies:
+            self.line(f"{const}{type} {name} = {text};")
+            return Value(name)
+        assert self.scope.lanes
+        self.line(f"{type} {name}[{self.scope.lanes.count}];")
+        self.run.append(f"{name}[l] = {text};")
+        return Value(f"{name}[l]", True)
+
+    def define(self, node: Node, text: str, varies: bool) -> None:
+        prefix = "i" if node.op == "variable" else "v"
+        self.values[node] = self.declare(prefix, c_type(held_as(node)), text, varies, "const ")
+        if varies:
+            self.pending.add(node)
+
+    def bind(self, variable: Node, first: str) -> None:
+        """Start a loop variable at `first`, forgetting what was known of its other values."""
+        for node in [node for node in self.values if variable in node.free]:
+            del self.values[node]
+        lanes = self.scope.lanes
+        if lanes and lanes.variable is variable:
+            self.define(variable, first, True)
+            self.close_run()
+        elif first.isidentifier():
+            self.values[variable] = Value(first)
+        else:
+            self.define(variable, first, False)
+
+    def statements(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            if isinstance(statement, Loop):
+                self.loop(statement)
+            elif isinstance(statement, Store):
+                self.store(statement)
+            elif statement not in self.values:
+                (self.load if statement.op == "load" else self.compute)(statement)
+
+    def compute(self, node: Node) -> None:
+        operands = [self.value(x) for x in node.operands]
+        text = expressions.expression(node, [x.text for x in operands])
+        varies = any(x.varies for x in operands)
+        if (
+            node.dtype == INDEX
+            and node.op in ("add", "sub", "mul")
+            and len(text) <= _LONGEST_INLINED_INDEX
+            and all(held_as(x) == held_as(node) for x in node.operands)
+            and unwrapped_bounds(node)
+        ):
+            self.values[node] = Value(f"({text})", varies)
+            if not self.pending.isdisjoint(node.operands):
+                self.pending.add(node)
+        else:
+            self.define(node, text, varies)
+
+    def packs(self, slot: int, index: Node) -> Lanes | None:
+        lanes, size = self.scope.lanes, self.kernel.slots[slot].size
+        return lanes if lanes and is_packed(index, size, lanes.variable, lanes.width) else None
+
+    def load(self, node: Node) -> None:
+        index, *mask = node.operands
+        element, zero = f"s{node.param}[{self.text(index)}]", literal(0, node.dtype)
+        if lanes := self.packs(node.param, index):
+            if index in self.pending:
+                self.close_run()
+            name, place = self.fresh("v"), self.text(index)
+            self.line(f"{c_type(node.dtype)} {name}[{lanes.count}]{' = {}' * len(mask)};")
+            inside = [f"{place} >= 0", f"{place} < {self.kernel.slots[node.param].size}"]
+            transfer = f"load<{lanes.width}>({name} + l, s{node.param} + {place});"
+            self.line(f"PACKS({lanes.count}, {lanes.width}) {_guarded(mask and inside, transfer)}")
+            element = f"{name}[l]"
+            if not mask:
+                self.values[node] = Value(element, True)
+                return
+        text = f"{self.text(mask[0])} ? {element} : {zero}" if mask else element
+        self.define(node, text, any(self.value(x).varies for x in node.operands))
+
+    def barrier(self) -> None:
+        if self.fenced and not self.scope.shared:
+            self.close_run()
+            in_warp = self.mapping.team <= WARP and not self.mapping.interleaved
+            self.line("__syncwarp();" if in_warp else "__syncthreads();")
+
+    def owner(self) -> list[str]:
+        """The conditions under which this thread is the one to store a value."""
+        alone = self.mapping.team == 1 or self.scope.shared
+        return [*self.scope.live, *self.scope.inside, *([] if alone else ["member == 0"])]
+
+    def store(self, store: Store) -> None:
+        if store.partial:
+            return self.write_total(self.finishing) if self.finishing else self.add_to_total(store)
+        self.barrier()
+        dtype, index, value = store.value.dtype, self.text(store.index), self.text(store.value)
+        conditions = self.owner() + ([self.text(store.mask)] if store.mask else [])
+        element, lanes = f"s{store.slot}[{index}]", self.packs(store.slot, store.index)
+        if store.combine and self.kernel.colliding:
+            update = expressions.atomic_update(store.combine, dtype, f"&{element}", value)
+            self.each_lane(_guarded(conditions, update))
+        elif store.combine:
+            update = f"{element} = {combined(store.combine, dtype, element, value)};"
+            self.each_lane(_guarded(conditions, update))
+        elif lanes and not (store.mask and self.value(store.mask).varies):
+            is_array = value.endswith("[l]") and value.removesuffix("[l]").isidentifier()
+            if not is_array or held_as(store.value) != dtype:
+                value = self.declare("v", c_type(dtype), value, True).text
+            self.close_run()
+            transfer = f"store<{lanes.width}>(s{store.slot} + {index}, &{value});"
+            self.line(f"PACKS({lanes.count}, {lanes.width}) {_guarded(conditions, transfer)}")
+        else:
+            self.each_lane(_guarded(conditions, f"{element} = {value};"))
+
+    def accumulate(self, op: str, total: str, value: Node, conditions: Sequence[str]) -> None:
+        text = combined(op, value.dtype, total, self.text(value))
+        is_product = value.op == "mul" and value.dtype in FLOATING - HALF
+        if op == "add" and is_product and not self.uses[value]:
+            a, b = map(self.text, value.operands)
+            text = f"fma{'f' * (value.dtype.itemsize == 4)}({a}, {b}, {total})"
+        self.each_lane(_guarded(conditions, f"{total} = {text};"))
+
+    def add_to_total(self, store: Store) -> None:
+        assert store.combine
+        name, dtype, scope = self.fresh("total"), store.value.dtype, self.scope
+        self.totals.append(Total(store, name, scope.loops))
+        count = math.prod(count for _, count in scope.passes)
+        start = literal(identity(store.combine, dtype), dtype)
+        self.declarations += [
+            f"{c_type(dtype)} {name}[{count}];",
+            f"LANES({count}) {name}[l] = {start};",
+        ]
+        conditions = [*scope.live, *([self.text(store.mask)] if store.mask else [])]
+        self.accumulate(store.combine, f"{name}[{self.place_in_total()}]", store.value, conditions)
+
+    def place_in_total(self) -> str:
+        place = "0"
+        for text, count in self.scope.passes:
+            place = text if place == "0" else f"({place}) * {count} + {text}"
+        return place
+
+    def across(self, op: str, value: str, node: Node, *, teams: bool) -> str:
+        """`value` combined over the members of a team, or over the teams of a block."""
+        m = self.mapping
+        count, other = (m.teams_per_block, m.team) if teams else (m.team, m.teams_per_block)
+        step = other if teams != m.interleaved else 1
+        function = f"combine<{count}, {step}, {m.block}>"
+        return f"{function}({value}, {combiner(op, node.dtype)})" if count > 1 else value
+
+    def write_total(self, total: Total) -> None:
+        store = total.store
+        assert store.combine
+        dtype, index = store.value.dtype, self.text(store.index)
+        value = f"{total.name}[{self.place_in_total()}]"
+        value = self.across(store.combine, value, store.value, teams=True)
+        value = self.declare("v", c_type(dtype), value, bool(self.scope.lanes)).text
+        width = self.kernel.slots[store.slot].size // self.kernel.chunks
+        element = f"s{store.slot}[blockIdx.x * {width}ll + {index}]"
+        conditions = ["team == 0", *self.owner()]
+        if self.fills_row(store.slot):
+            self.each_lane(_guarded(conditions, f"{element} = {value};"))
+        else:
+            update = expressions.atomic_update(store.combine, dtype, f"&{element}", value)
+            self.each_lane(_guarded([*conditions, f"(uint64){index} < {width}"], update))
+
+    def fills_row(self, slot: int) -> bool:
+        totals = [total for total in self.totals if total.store.slot == slot]
+        count = sum(math.prod(v.extent for v in total.loops) for total in totals)
+        exact = count * self.kernel.chunks == self.kernel.slots[slot].size
+        return exact and not any(total.store.mask for total in totals)
+
+    def finish_totals(self) -> None:
+        """Give this block's row of each partial slot the sum of its threads' totals."""
+        for slot, store in {total.store.slot: total.store for total in self.totals}.items():
+            if store.combine and not self.fills_row(slot):
+                dtype, size, _ = self.kernel.slots[slot]
+                width, start = size // self.kernel.chunks, identity(store.combine, dtype)
+                self.line(f"for (int32 k = threadIdx.x; k < {width}; k += blockDim.x)")
+                self.line(f"  s{slot}[blockIdx.x * {width}ll + k] = {literal(start, dtype)};")
+                self.line("__syncthreads();")
+        self.fenced = False
+        for total in self.totals:
+            self.finishing = total
+            needed = reachable([total.store.index])
+            body: list[Statement] = [x for x in needed if x.op not in ("const", "variable")]
+            body.append(total.store)
+            for variable in reversed(total.loops):
+                body = [Loop(variable, body)]
+            self.statements(body)
+
+    def loop(self, loop: Loop) -> None:
+        has_stores = any(isinstance(s, Store) for s in walk(loop.body))
+        reductions = [node for node in loop.reductions if node not in self.values]
+        if not (has_stores or reductions or loop.carries):
+            return
+        varies, spread = bool(self.scope.lanes), self.mapping.spreads.get(loop.variable)
+        if spread and (spread.members > 1 and self.scope.shared or spread.lanes > 1 and varies):
+            spread = None
+        totals = {}
+        for node in reductions:
+            start = literal(identity(node.param[0], node.dtype), node.dtype)
+            totals[node] = self.declare("r", c_type(node.dtype), start, varies)
+        states = [
+            self.declare("c", c_type(c.state.dtype), self.text(c.initial), False)
+            for c in loop.carries
+        ]
+        sharing = bool(spread and spread.members > 1)
+        if sharing and has_stores:
+            self.barrier()
+        with self.spread_passes(loop, spread) if spread else self.serial_passes(loop, states):
+            self.values.update(zip((carry.state for carry in loop.carries), states))
+            self.statements(loop.body)
+            for node, total in totals.items():
+                conditions = self.scope.inside if sharing else ()
+                self.accumulate(node.param[0], total.text, node.operands[0], conditions)
+            following = [
+                self.declare("n", c_type(c.state.dtype), self.text(c.next), False, "const ")
+                for c in loop.carries
+            ]
+            for state, value in zip(states, following):
+                self.line(f"{state.text} = {value.text};")
+        for node, total in totals.items() if sharing else ():
+            everyone = self.across(node.param[0], total.text, node, teams=False)
+            self.each_lane(f"{total.text} = {everyone};")
+        self.close_run()
+        self.values.update(totals)
+        self.values.update(zip((carry.result for carry in loop.carries), states))
+
+    @contextlib.contextmanager
+    def serial_passes(self, loop: Loop, states: Sequence[Value]) -> Iterator[None]:
+        variable, name, scope = loop.variable, self.fresh("i"), self.scope
+        more = states[0].text if loop.open_ended else f"{name} < {variable.extent}"
+        type = c_type(held_as(variable))
+        scope = scope._replace(
+            loops=(*scope.loops, variable), passes=(*scope.passes, (name, variable.extent))
+        )
+        unroll = 1 if loop.open_ended else self.unrolling(loop, variable.extent, 1)
+        with self.within(scope, f"for ({type} {name} = 0; {more}; ++{name})", unroll):
+            self.bind(variable, name)
+            yield
+
+    def unrolling(self, loop: Loop, trips: int, lanes: int) -> int:
+        """Enough passes to overlap their loads. Totals stay in registers only if all unroll."""
+        work = work_of(loop.body) * lanes * (self.scope.lanes.count if self.scope.lanes else 1)
+        has_totals = any(isinstance(s, Store) and s.partial for s in walk(loop.body))
+        if trips * work <= 256 or trips <= 4 and work <= 256 or has_totals and trips <= WARP:
+            return trips
+        return min(trips, 8 if work <= 32 else 4 if work <= 256 else 1)
+
+    @contextlib.contextmanager
+    def spread_passes(self, loop: Loop, spread: Spread) -> Iterator[None]:
+        variable, scope, (members, width, trips, resident) = loop.variable, self.scope, spread
+        step, lane = members * width, "l" if spread.lanes > 1 else "0"
+        header, unroll, type = "", 0, _counter_type(trips * step)
+        if resident:
+            trip = "0" if trips == 1 else lane if width == 1 else f"l / {width}"
+            place = lane
+        else:
+            trip = self.fresh("t")
+            header = f"for ({type} {trip} = 0; {trip} < {trips}; ++{trip})"
+            unroll, place = self.unrolling(loop, trips, width), f"{trip} * {width} + {lane}"
+        terms = [f"{trip} * {step}"] * (trip != "0") + [f"member * {width}"] * (members > 1)
+        first, inside = " + ".join(terms) or "0", scope.inside
+        if trips * step > variable.extent:
+            inside = (*inside, f"{first} < {variable.extent}")
+            first = f"minimum<{type}>({first}, {variable.extent - width})"
+        scope = scope._replace(
+            lanes=Lanes(variable, spread.lanes, width) if spread.lanes > 1 else scope.lanes,
+            shared=scope.shared or members > 1,
+            inside=inside,
+            loops=(*scope.loops, variable),
+            passes=(*scope.passes, (place, trips * width)),
+        )
+        with self.within(scope, header, unroll):
+            if header or variable not in self.values:
+                self.bind(variable, f"{first} + l % {width}" if width > 1 else first)
+            yield
+
+    def grid(self) -> None:
+        m, chunks = self.mapping, self.kernel.chunks
+        per_block = m.teams_per_block
+        type = _counter_type(m.teams + m.blocks * per_block)
+        ways = ("%", "/") if m.interleaved else ("/", "%")
+        side = per_block if m.interleaved else m.team
+        if m.team > 1:
+            self.line(f"const int32 team = threadIdx.x {ways[0]} {side};")
+            self.line(f"const int32 member = threadIdx.x {ways[1]} {side};")
+        else:
+            self.line("const int32 team = threadIdx.x;")
+        start, header, unroll = f"blockIdx.x * ({type}){per_block}", "", 0
+        if chunks:
+            header = (
+                f"for ({type} first = {start}; first < {m.teams}; first += {chunks * per_block})"
+            )
+            start, unroll = "first", 4 if work_of(m.statements) * m.width <= 128 else 1
+        mark = len(self.lines)
+        with self.within(Scope(), header, unroll), self.within(self.locate(type, start)):
+            if m.width > 1:
+                self.bind(m.digits[0].variable, f"{self.text(m.digits[0].variable)} + l")
+            self.statements(m.statements)
+        self.lines[mark:mark] = [f"  {text}" for text in self.declarations]
+        self.finish_totals()
+
+    def locate(self, type: str, start: str) -> Scope:
+        """Turn this team's number into values of the grid variables."""
+        m, below = self.mapping, 1
+        terms: dict[Node, list[str]] = {}
+        self.line(f"const u{type} point = {start} + team;")
+        for digit in m.digits:
+            text = "point" if below == 1 else f"point / {below}"
+            below *= digit.count
+            text = text if digit is m.digits[-1] else f"{text} % {digit.count}"
+            text = text if digit.weight == 1 else f"{text} * {digit.weight}"
+            wide = digit.count * digit.weight >= 2**31 and type == "int32"
+            terms.setdefault(digit.variable, []).append(
+                text.replace("point", "(uint64)point", wide)
+            )
+        live = [f"point < {m.teams}"] if m.teams % m.teams_per_block else []
+        reach = {d.variable: d.count * d.weight for d in m.digits}
+        live += [f"{' + '.join(terms[v])} < {v.extent}" for v in terms if reach[v] > v.extent]
+        if live and m.team == 1 and not self.kernel.chunks:
+            self.line(f"if (!({' && '.join(live)})) return;")
+            live = []
+        elif live:
+            self.line(f"const bool live = {' && '.join(live)};")
+        for variable, parts in terms.items():
+            self.define(
+                variable, f"live ? {' + '.join(parts)} : 0" if live else " + ".join(parts), False
+            )
+        lanes = Lanes(m.digits[0].variable, m.width, m.width) if m.width > 1 else None
+        return Scope(lanes, live=("live",) if live else ())
+
+
+def emit(
+    name: str, kernel: Kernel, mapping: Mapping, overwritten: frozenset[int], copies: int
+) -> str:
+    """The source of a kernel. Its `overwritten` slots are loaded from memory that it also stores
+    to. One launch can run it on up to `copies` sets of buffers, one for each blockIdx.y."""
+    printer, count = _Printer(kernel, mapping, overwritten), len(kernel.slots)
+    for number, slot in enumerate(kernel.slots):
+        type = f"{'' if slot.written else 'const '}{c_type(slot.dtype)}*"
+        origin = "outputs" if slot.written or number in overwritten else "inputs"
+        place = f"blockIdx.y * {count} + {number}" if copies > 1 else number
+        printer.line(f"{type} s{number} = ({type})SLOT({origin}, {place});  // [{slot.size}]")
+    printer.grid()
+    return "\n".join(
+        [f"KERNEL({name}, {mapping.block}, {count * copies}) {{", *printer.lines, "}\n"]
+    )

@@ -1,0 +1,179 @@
+"""Building the CUDA graph of some steps, loops and branches included."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+from functrace.kernels.cuda import blas, driver
+from functrace.kernels.cuda.compiler import Function, compile_functions, support_functions
+from functrace.kernels.cuda.driver import Call, Graph, Handle
+from functrace.kernels.cuda.mapping import BLOCK, ceil_div
+from functrace.kernels.cuda.ordering import Task, order, uses
+from functrace.kernels.cuda.prelude import MOST_WORDS
+from functrace.kernels.plan import (
+    Branch,
+    Buffer,
+    Launch,
+    Product,
+    Repeat,
+    Step,
+    While,
+    all_steps,
+    bodies_of,
+)
+
+# A pass of a WHILE node costs as much as several small kernels, so its body holds several passes.
+_UNROLLED_STEPS = 96
+COUNTER_BYTES = 16
+
+Nodes = list[Handle]
+
+
+def unrolled_passes(loop: Repeat) -> int:
+    """How many passes of a loop its graph spells out, each with a counter of its own."""
+    steps = all_steps(loop.body)
+    size = sum(_UNROLLED_STEPS if isinstance(s, Repeat) else 1 for s in steps)
+    passes = max(_UNROLLED_STEPS // max(size, 1), 1)
+    return loop.count if loop.count <= 2 * passes else passes
+
+
+class Compiled:
+    """What all the graphs of a plan share."""
+
+    def __init__(self) -> None:
+        self.functions: dict[str, Function] = {}  # by kernel text
+        self._orders: dict[int, tuple[Sequence[Step], list[Task]]] = {}
+
+    def tasks_of(self, steps: Sequence[Step]) -> list[Task]:
+        if id(steps) not in self._orders:
+            self._orders[id(steps)] = steps, order(steps)
+            for body in (body for step in steps for body in bodies_of(step)):
+                self.tasks_of(body)
+        return self._orders[id(steps)][1]
+
+    def compile(self) -> None:
+        """Make one function for each kernel text, to serve all the tasks that were asked for."""
+        alike: dict[str, list[Task]] = {}
+        for task in (task for _, tasks in self._orders.values() for task in tasks):
+            if isinstance(task.steps[0], Launch):
+                alike.setdefault(task.steps[0].kernel.text, []).append(task)
+        for text, tasks in alike.items():
+            launches = [step for task in tasks for step in task.steps if isinstance(step, Launch)]
+            overwritten = frozenset(slot for step in launches for slot in _overwritten(step))
+            copies = max(len(task.steps) for task in tasks)
+            self.functions[text] = Function(launches[0].kernel, overwritten, copies)
+        compile_functions(self.functions.values())
+
+
+def _overwritten(launch: Launch) -> list[int]:
+    """The loaded slots whose memory the launch also stores to."""
+    used = list(uses(launch))
+    stored = {buffer for buffer, writes in used if writes}
+    return [slot for slot, (buffer, writes) in enumerate(used) if buffer in stored and not writes]
+
+
+def support_call(name: str, threads: int, *words: int) -> Call:
+    return Call(support_functions()[name], (1, 1), threads, len(words) - 1, words)
+
+
+def kernel_call(function: Function, copies: int, table: int, slots: Sequence[int]) -> Call:
+    words = [0, 0, table, *slots, *[0] * (function.slot_count - len(slots))]
+    return Call(function.handle, (function.blocks, copies), function.block, 3, words)
+
+
+class Builder:
+    """`place` gives a buffer's address, or its odd code in the `table`. `counters` has the address
+    of the counters of each loop, by its counter buffer."""
+
+    def __init__(
+        self,
+        compiled: Compiled,
+        place: Callable[[Buffer], int],
+        table: int,
+        counters: Mapping[Buffer, int],
+    ) -> None:
+        self.compiled, self._place, self.table, self.counters = compiled, place, table, counters
+        self.current_counters: dict[Buffer, int] = {}
+
+    def place(self, buffer: Buffer) -> int:
+        return self.current_counters.get(buffer) or self._place(buffer)
+
+    def steps(self, graph: Graph, after: Nodes, steps: Sequence[Step]) -> Nodes:
+        """Add the steps, and return the nodes that nothing among them follows."""
+        tasks = self.compiled.tasks_of(steps)
+        ends: dict[Task, Nodes] = {}
+        for task in tasks:
+            before = [node for other in task.after for node in ends[other]] if task.after else after
+            ends[task] = self.task(graph, list(dict.fromkeys(before)), task)
+        followed = {other for task in tasks for other in task.after}
+        last = [node for task in tasks if task not in followed for node in ends[task]]
+        return list(dict.fromkeys(last)) or after
+
+    def task(self, graph: Graph, after: Nodes, task: Task) -> Nodes:
+        step = task.steps[0]
+        if isinstance(step, Launch):
+            function = self.compiled.functions[step.kernel.text]
+            slots = list(map(self.place, task.buffers))
+            return graph.add_call(after, kernel_call(function, len(task.steps), self.table, slots))
+        if isinstance(step, Product):
+            blas.prepare(task.workspace)
+            addresses = list(map(self.place, step.buffers))
+            queue = functools.partial(blas.multiply, step, addresses, task.workspace)
+            return graph.add_captured(after, queue)
+        if isinstance(step, Repeat):
+            return self.repeat(graph, after, step)
+        if isinstance(step, While):
+            return self.while_loop(graph, after, step)
+        assert isinstance(step, Branch)
+        return self.branch(graph, after, step)
+
+    def passes(self, graph: Graph, after: Nodes, loop: Repeat, count: int) -> Nodes:
+        for number in range(count):
+            counter = self.counters[loop.counter] + number * COUNTER_BYTES
+            self.current_counters[loop.counter] = counter
+            after = self.steps(graph, after, loop.body)
+        return after
+
+    def repeat(self, graph: Graph, after: Nodes, loop: Repeat) -> Nodes:
+        passes, counters = unrolled_passes(loop), self.counters[loop.counter]
+        if not passes:
+            return after
+        after = graph.add_call(after, support_call("set_counters", passes, counters, 0))
+        if passes == loop.count:
+            return self.passes(graph, after, loop, passes)
+        condition, left_over = graph.condition(), loop.count % passes
+        after = graph.add_call(after, support_call("set_condition", 1, condition, 1))
+        after, (body,) = graph.add_conditional(after, driver.WHILE, condition, 1)
+        advance = support_call(
+            "advance_counters", passes, condition, counters, loop.count - left_over
+        )
+        body.add_call(self.passes(body, [], loop, passes), advance)
+        return self.passes(graph, after, loop, left_over)
+
+    def while_loop(self, graph: Graph, after: Nodes, loop: While) -> Nodes:
+        condition = graph.condition()
+        test = support_call("set_by_flag", 1, self.table, condition, self.place(loop.flag))
+        after, (body,) = graph.add_conditional(
+            graph.add_call(after, test), driver.WHILE, condition, 1
+        )
+        body.add_call(self.steps(body, [], loop.body), test)
+        return after
+
+    def branch(self, graph: Graph, after: Nodes, branch: Branch) -> Nodes:
+        condition = graph.condition()
+        choice = support_call("set_by_index", 1, self.table, condition, self.place(branch.index))
+        after = graph.add_call(after, choice)
+        after, bodies = graph.add_conditional(after, driver.SWITCH, condition, len(branch.cases))
+        for body, case in zip(bodies, branch.cases):
+            self.steps(body, [], case)
+        return after
+
+    def copies(self, graph: Graph, after: Nodes, copies: Sequence[tuple[int, int, int]]) -> Nodes:
+        """Each copy is (where to, where from, how many bytes)."""
+        for start in range(0, len(copies), MOST_WORDS // 3):
+            some = copies[start : start + MOST_WORDS // 3]
+            words = [word for copy in some for word in copy]
+            blocks = min(ceil_div(max(words[2::3]), 16 * BLOCK), 8 * driver.limits().processors)
+            words = [self.table, *words, *[0] * (MOST_WORDS - len(words))]
+            call = Call(support_functions()["copy"], (blocks, len(some)), BLOCK, 1, words)
+            after = graph.add_call(after, call)
+        return after

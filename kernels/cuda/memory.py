@@ -1,0 +1,47 @@
+"""Device memory. It comes from CuPy's pool, so eager and compiled code share what either frees.
+
+Memory may be freed while queued work still uses it: its next user queues on the same stream.
+"""
+
+import functools
+
+from functrace.core.devices import CUDA
+from functrace.kernels.cuda import driver
+from functrace.kernels.memory import Block, Pool
+
+
+def allocate(size: int) -> Block:
+    cupy = CUDA.xp
+    try:
+        pointer = cupy.cuda.alloc(size)
+    except (MemoryError, OverflowError):
+        held, total = cupy.get_default_memory_pool().used_bytes(), driver.limits().memory
+        raise MemoryError(
+            f"Cannot allocate {size:,} bytes on the GPU: {held:,} of its {total:,} are held."
+        ) from None
+    return pointer.ptr, pointer
+
+
+@functools.cache
+def pool() -> Pool:
+    return Pool(allocate, driver.limits().memory // 16)
+
+
+class _Arena:
+    """The scratch memory of every graph. They can share it, as they run one after another."""
+
+    def __init__(self) -> None:
+        self.release()
+
+    def release(self) -> None:
+        self.size, self.address, self._owner = 0, 0, None
+
+    def grow(self, size: int) -> None:
+        # Graphs are built again when the arena moves, so it grows with room to spare.
+        size += min(size // 2, 16 << 20) + (1 << 20)
+        self.release()
+        self.address, self._owner = pool().allocate_anew(size)
+        self.size = size
+
+
+ARENA = _Arena()

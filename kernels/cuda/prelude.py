@@ -1,0 +1,182 @@
+"""The device functions that emitted kernels call. They stand in for CUDA's headers, which would
+take longer to compile than most kernels do."""
+
+PRELUDE = r"""
+typedef unsigned char uint8;
+typedef unsigned short uint16;
+typedef unsigned int uint32;
+typedef unsigned long long uint64;
+typedef signed char int8;
+typedef short int16;
+typedef int int32;
+typedef long long int64;
+typedef uint16 float16;
+typedef uint16 bfloat16;
+
+#define INLINE __device__ __forceinline__
+// A thread holds several values of one loop variable at once: its lanes.
+#define PACKS(lanes, width) _Pragma("unroll") for (int l = 0; l < lanes; l += width)
+#define LANES(lanes) PACKS(lanes, 1)
+
+// A slot's address; or, if odd, twice its place in the table of addresses plus one.
+template <int N> struct Slots { uint64 at[N]; };
+
+// Addresses count from `inputs` or `outputs`, two null pointers. Only for what it derives from
+// a restricted parameter does the compiler move loads past stores.
+#define KERNEL(name, threads, count) \
+  extern "C" __global__ void __launch_bounds__(threads) name( \
+      const char* __restrict__ inputs, char* __restrict__ outputs, \
+      const uint64* __restrict__ table, const __grid_constant__ Slots<count> slots)
+#define SLOT(origin, k) (origin + (slots.at[k] & 1 ? table[slots.at[k] >> 1] : slots.at[k]))
+
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
+
+template <int N, class T> INLINE void load(T* lanes, const T* from) {
+  const Pack<T, N> pack = *(const Pack<T, N>*)from;
+  LANES(N) lanes[l] = pack.at[l];
+}
+
+template <int N, class T> INLINE void store(T* to, const T* lanes) {
+  Pack<T, N> pack;
+  LANES(N) pack.at[l] = lanes[l];
+  *(Pack<T, N>*)to = pack;
+}
+
+template <class To, class From> INLINE To bitcast(From x) {
+  To y;
+  memcpy(&y, &x, sizeof(To));
+  return y;
+}
+
+INLINE float from_bfloat16(bfloat16 x) { return bitcast<float>((uint32)x << 16); }
+
+INLINE float from_float16(float16 x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
+  return y;
+}
+
+INLINE float16 to_float16(float x) {
+  float16 y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+}
+
+// These give NaN if either operand is NaN.
+template <class T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+
+#if __CUDA_ARCH__ >= 800
+INLINE bfloat16 to_bfloat16(float x) {
+  bfloat16 y;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y) : "f"(x));
+  return y;
+}
+
+template <> INLINE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+template <> INLINE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#else
+INLINE bfloat16 to_bfloat16(float x) {
+  const uint32 bits = bitcast<uint32>(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+#endif
+
+template <int BLOCK> INLINE uint64* shared_words() {
+  __shared__ uint64 words[BLOCK];
+  return words;
+}
+
+// Combines x over COUNT threads, STEP apart, in a block of BLOCK. All three are powers of two.
+// Every thread of the block must call this, and each gets the result of its own group.
+template <int COUNT, int STEP, int BLOCK, class T, class Op> INLINE T combine(T x, Op op) {
+  constexpr int END = COUNT * STEP, FAR = STEP < 32 ? 32 : STEP;
+#pragma unroll
+  for (int distance = STEP; distance < END && distance < 32; distance *= 2)
+    x = op(x, (T)__shfl_xor_sync(~0u, x, distance));
+  if constexpr (END > FAR) {
+    T* parts = (T*)shared_words<BLOCK>();
+    const int first = threadIdx.x & ~(END - FAR);
+    __syncthreads();
+    if constexpr (STEP == 1) {
+      if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = x;
+      __syncthreads();
+      return combine<END / 32, 1, BLOCK>(parts[first / 32 + threadIdx.x % (END / 32)], op);
+    } else {
+      parts[threadIdx.x] = x;
+      __syncthreads();
+      x = parts[first];
+#pragma unroll
+      for (int offset = FAR; offset < END; offset += FAR) x = op(x, parts[first + offset]);
+    }
+  }
+  return x;
+}
+
+// *place = op(*place, x) as one step, by exchanging the aligned word that holds the element.
+template <class Word, class T, class Op> INLINE void atomic_update(T* place, T x, Op op) {
+  const int shift = (uint64)place % sizeof(Word) * 8;
+  Word* word = (Word*)((char*)place - shift / 8);
+  const Word mask = ~(Word)0 >> 8 * (sizeof(Word) - sizeof(T)) << shift;
+  for (Word seen = *(volatile Word*)word;;) {
+    const T value = op(bitcast<T>(seen >> shift), x);
+    Word bits = 0;
+    memcpy(&bits, &value, sizeof(T));
+    const Word expected = seen;
+    seen = atomicCAS(word, expected, (expected & ~mask) | bits << shift);
+    if (seen == expected) return;
+  }
+}
+"""
+
+# How many 8-byte words fit, with a few more, in the 4 KiB of a kernel's parameters.
+MOST_WORDS = 480
+
+# The kernels of the runtime itself.
+SUPPORT = f"constexpr int WORDS = {MOST_WORDS};\n"
+SUPPORT += r"""
+extern "C" __device__ void cudaGraphSetConditional(uint64 handle, uint32 value);
+
+extern "C" __global__ void set_condition(uint64 handle, uint64 value) {
+  cudaGraphSetConditional(handle, value);
+}
+
+extern "C" __global__ void set_by_flag(const uint64* table, uint64 handle, Slots<1> slots) {
+  cudaGraphSetConditional(handle, *(const bool*)SLOT(0, 0));
+}
+
+extern "C" __global__ void set_by_index(const uint64* table, uint64 handle, Slots<1> slots) {
+  cudaGraphSetConditional(handle, *(const int32*)SLOT(0, 0));
+}
+
+// Thread k keeps the counter of the k-th unrolled pass of a loop. Counters are 16 bytes apart.
+extern "C" __global__ void set_counters(int64* counters, int64 first) {
+  counters[2 * threadIdx.x] = first + threadIdx.x;
+}
+
+extern "C" __global__ void advance_counters(uint64 handle, int64* counters, int64 end) {
+  const int64 next = counters[2 * threadIdx.x] += blockDim.x;
+  if (threadIdx.x == 0) cudaGraphSetConditional(handle, next < end);
+}
+
+extern "C" __global__ void write_table(uint64* table, const __grid_constant__ Slots<WORDS> words) {
+  table[threadIdx.x] = words.at[threadIdx.x];
+}
+
+// Each blockIdx.y has three words: where to, where from, and how many bytes.
+extern "C" __global__ void copy(const uint64* table, const __grid_constant__ Slots<WORDS> slots) {
+  char* to = (char*)SLOT(0, 3 * blockIdx.y);
+  const char* from = (const char*)SLOT(0, 3 * blockIdx.y + 1);
+  const int64 size = slots.at[3 * blockIdx.y + 2], thread = blockIdx.x * blockDim.x + threadIdx.x;
+  for (int64 k = thread; k < size / 16; k += gridDim.x * blockDim.x)
+    ((int4*)to)[k] = ((const int4*)from)[k];
+  if (thread < size % 16) to[size - 1 - thread] = from[size - 1 - thread];
+}
+"""

@@ -1,0 +1,253 @@
+"""Running a plan on the GPU: as one graph, or in segments between the steps that need the host.
+
+A graph holds its buffers' addresses, but each call may bring new ones. So a few graphs are kept,
+one for each set of addresses. If a call matches none of them, the entries of the address table that
+have been seen to move get a level of indirection, and one graph serves from then on: kernels find
+those addresses in a table on the device. cuBLAS cannot, so its moving operands are staged at fixed
+places.
+"""
+
+import functools
+import itertools
+import operator
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from functrace.core.devices import CUDA
+from functrace.kernels.cuda import blas, driver, graphs
+from functrace.kernels.cuda.compiler import support_functions
+from functrace.kernels.cuda.graphs import Builder, Compiled
+from functrace.kernels.cuda.mapping import ceil_div
+from functrace.kernels.cuda.memory import ARENA, pool
+from functrace.kernels.cuda.ordering import Task, uses
+from functrace.kernels.cuda.prelude import MOST_WORDS, PRELUDE
+from functrace.kernels.library import run_library_call
+from functrace.kernels.memory import Lease
+from functrace.kernels.plan import (
+    ALIGNMENT,
+    Buffer,
+    Launch,
+    LibraryCall,
+    Plan,
+    Product,
+    Repeat,
+    Step,
+    While,
+    all_steps,
+    bodies_of,
+    buffers_of,
+)
+
+_MOST_GRAPHS = 4
+_PATIENCE = 3  # after this many rounds of graphs, every entry counts as moving
+
+# Runs some steps, given the address table and the address of the scratch memory (0 for the arena).
+Runner = Callable[[Sequence[int], int], None]
+
+# Guards the arena, cuBLAS's handle, the capture stream and the arguments of direct launches.
+# A garbage collection inside it can run any code, so it must be re-entrant.
+_lock = threading.RLock()
+
+
+def _address(buffer: Buffer, addresses: Sequence[int], scratch: int) -> int:
+    return scratch + buffer.offset if buffer.entry is None else addresses[buffer.entry]
+
+
+def _places(buffers: Sequence[Buffer], addresses: Sequence[int], scratch: int) -> list[int]:
+    return [_address(buffer, addresses, scratch) for buffer in buffers]
+
+
+def _picker(entries: Sequence[int]) -> Callable[[Sequence[int]], tuple[int, ...]]:
+    if len(entries) > 1:
+        return operator.itemgetter(*entries)
+    return lambda addresses: tuple(addresses[entry] for entry in entries)
+
+
+class _Segment:
+    """Steps that need no help from the host, as a graph."""
+
+    def __init__(self, steps: Sequence[Step], compiled: Compiled, scratch_size: int) -> None:
+        self.steps, self.compiled, self.scratch_size = steps, compiled, scratch_size
+        used = [pair for step in steps for pair in uses(step)]
+        self.sizes = {b.entry: b.size for b, _ in used if b.entry is not None}
+        self.written = {buffer.entry for buffer, writes in used if writes}
+        products = [step for step in all_steps(steps) if isinstance(step, Product)]
+        self.multiplied = {buffer.entry for step in products for buffer in step.buffers}
+        self.rounds = 0
+        self._arrange([])
+
+    def _arrange(self, moving: list[int]) -> None:
+        """Lay out the arena beyond the plan's scratch: the table, staged buffers and counters."""
+        self.moving, self.fixed = moving, sorted(self.sizes.keys() - set(moving))
+        self.pick_moving, self.pick_fixed = _picker(moving), _picker(self.fixed)
+        self.graphs: dict[
+            tuple[int, int, tuple[int, ...]], tuple[driver.Executable, list[Any]]
+        ] = {}
+        self.arena_size = self.scratch_size
+
+        def reserve(size: int) -> int:
+            start = ceil_div(self.arena_size, ALIGNMENT) * ALIGNMENT
+            self.arena_size = start + size
+            return start
+
+        self.table = reserve(8 * len(moving))
+        self.staged = {e: reserve(self.sizes[e]) for e in moving if e in self.multiplied}
+        self.counters = {
+            step.counter: reserve(graphs.COUNTER_BYTES * graphs.unrolled_passes(step))
+            for step in all_steps(self.steps)
+            if isinstance(step, Repeat)
+        }
+
+    def _make_room(self, scratch: int, fixed: tuple[int, ...]) -> None:
+        """Forget all graphs, having learnt from them which entries move."""
+        seen = [fixed, *(key[-1] for key in self.graphs)]
+        moved = [entry for entry, *places in zip(self.fixed, *seen) if len(set(places)) > 1]
+        self.rounds += bool(moved)
+        self._arrange(sorted(self.moving + (moved if self.rounds <= _PATIENCE else self.fixed)))
+
+    def run(self, addresses: Sequence[int], scratch: int) -> None:
+        with _lock:
+            fixed = self.pick_fixed(addresses)
+            found = self.graphs.get((ARENA.address, scratch, fixed))
+            if found is None or ARENA.size < self.arena_size:
+                if len(self.graphs) >= _MOST_GRAPHS:
+                    self._make_room(scratch, fixed)
+                if ARENA.size < self.arena_size:
+                    ARENA.grow(self.arena_size)
+                found = self._build(addresses, scratch or ARENA.address)
+                self.graphs[ARENA.address, scratch, self.pick_fixed(addresses)] = found
+            graph, table_writes = found
+            if table_writes:
+                moving = self.pick_moving(addresses)
+                for call, pack, start in table_writes:
+                    pack(*moving[start : start + MOST_WORDS])
+                    call.run()
+            graph.run()
+
+    def _build(self, addresses: Sequence[int], scratch: int) -> tuple[driver.Executable, list[Any]]:
+        arena, table = ARENA.address, ARENA.address + self.table
+        codes = {entry: 2 * number + 1 for number, entry in enumerate(self.moving)}
+        staged = {entry: arena + offset for entry, offset in self.staged.items()}
+        places = [staged.get(e) or codes.get(e) or address for e, address in enumerate(addresses)]
+        counters = {counter: arena + offset for counter, offset in self.counters.items()}
+        builder = Builder(self.compiled, lambda b: _address(b, places, scratch), table, counters)
+        inward = [(staged[e], codes[e], self.sizes[e]) for e in staged]
+        outward = [(codes[e], staged[e], self.sizes[e]) for e in staged if e in self.written]
+
+        def fill(graph: driver.Graph) -> None:
+            after = builder.copies(graph, [], inward)
+            builder.copies(graph, builder.steps(graph, after, self.steps), outward)
+
+        table_writes = []
+        for start in range(0, len(self.moving), MOST_WORDS):
+            count = min(MOST_WORDS, len(self.moving) - start)
+            words = [table + 8 * start, *[0] * MOST_WORDS]
+            call = driver.Call(support_functions()["write_table"], (1, 1), count, 1, words)
+            table_writes.append((call, _packer(call, 1, count), start))
+        return driver.Executable(fill), table_writes
+
+
+def _packer(call: driver.Call, first: int, count: int) -> Callable[..., None]:
+    """A function that overwrites some of a call's words."""
+    return functools.partial(struct.Struct(f"{count}Q").pack_into, call.words, 8 * first)
+
+
+class _Launch:
+    """One launch, which needs no graph."""
+
+    def __init__(self, task: Task, text: str, compiled: Compiled) -> None:
+        self.task, self.text, self.compiled, self.buffers = task, text, compiled, task.buffers
+        entries = [buffer.entry for buffer in self.buffers if buffer.entry is not None]
+        self.pick = _picker(entries) if len(entries) == len(self.buffers) else None
+
+    @functools.cached_property
+    def ready(self) -> tuple[Callable[..., None], driver.Call]:
+        call = graphs.kernel_call(self.compiled.functions[self.text], len(self.task.steps), 0, [])
+        return _packer(call, 3, len(self.buffers)), call
+
+    def run(self, addresses: Sequence[int], scratch: int) -> None:
+        places = self.pick(addresses) if self.pick else _places(self.buffers, addresses, scratch)
+        with _lock:
+            pack, call = self.ready
+            pack(*places)
+            if status := call.launch():
+                driver.fail("A kernel launch", status)
+
+
+def _multiply(step: Product, addresses: Sequence[int], scratch: int) -> None:
+    with _lock:
+        blas.multiply(step, _places(step.buffers, addresses, scratch), 0, None)
+
+
+def _in_turn(runners: Sequence[Runner], addresses: Sequence[int], scratch: int) -> None:
+    for runner in runners:
+        runner(addresses, scratch)
+
+
+def _on_host(step: Step, bodies: Sequence[Runner], addresses: Sequence[int], scratch: int) -> None:
+    places = _places(buffers_of(step), addresses, scratch)
+    if isinstance(step, LibraryCall):
+        run_library_call(step, places, CUDA)
+    elif isinstance(step, Repeat):
+        for number in range(step.count):
+            graphs.support_call("set_counters", 1, places[0], number).run()
+            bodies[0](addresses, scratch)
+    elif isinstance(step, While):
+        while driver.read_integer(places[0], 1):
+            bodies[0](addresses, scratch)
+    else:
+        bodies[driver.read_integer(places[0], 4)](addresses, scratch)
+
+
+def _needs_host(step: Step) -> bool:
+    if bodies_of(step) and not driver.limits().has_conditional_nodes:
+        return True
+    return any(isinstance(inner, LibraryCall) for inner in all_steps([step]))
+
+
+class CudaCode:
+    """A plan, compiled. Nothing touches the device until it first runs."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._compiled, self._scratch_size = Compiled(), plan.scratch_size
+        # Other programs can run between its segments, so such a plan cannot use the arena.
+        self._has_own_scratch = any(map(_needs_host, plan.steps))
+        self._idle_scratch: list[Lease] = []
+        self._runner = self._link(plan.steps)
+        self._compiled.compile()
+        sources = [function.source for function in self._compiled.functions.values()]
+        self.source = "\n".join([PRELUDE.lstrip(), *sources])
+
+    def _link(self, steps: Sequence[Step]) -> Runner:
+        runners: list[Runner] = []
+        for on_host, run in itertools.groupby(steps, _needs_host):
+            some = list(run)
+            if not on_host:
+                runners.append(self._link_segment(some))
+            for step in some if on_host else ():
+                bodies = list(map(self._link, bodies_of(step)))
+                runners.append(functools.partial(_on_host, step, bodies))
+        return runners[0] if len(runners) == 1 else functools.partial(_in_turn, runners)
+
+    def _link_segment(self, steps: Sequence[Step]) -> Runner:
+        (task, *others), step = self._compiled.tasks_of(steps), steps[0]
+        in_arena = 0 if self._has_own_scratch else self._scratch_size
+        if not others and not in_arena and isinstance(step, Launch):
+            return _Launch(task, step.kernel.text, self._compiled).run
+        if not others and not in_arena and isinstance(step, Product):
+            return functools.partial(_multiply, step)
+        return _Segment(steps, self._compiled, in_arena).run
+
+    def run(self, addresses: Sequence[int]) -> None:
+        if not driver.thread.entered:
+            driver.thread.enter()
+        if not self._has_own_scratch:
+            return self._runner(addresses, 0)
+        try:
+            lease = self._idle_scratch.pop()
+        except IndexError:
+            lease = pool().bin(self._scratch_size).lease()
+        self._runner(addresses, lease.block[0])
+        self._idle_scratch.append(lease)
