@@ -209,6 +209,12 @@ def test_archives_hold_arrays_by_name(tmp_path):
         assert_array_equal(archive["b"], B)
 
 
+@pytest.mark.parametrize("dtype", [np.int16, np.float32, np.complex64, np.bool_])
+def test_byteswap(dtype):
+    x = B.astype(dtype)
+    assert np.asarray(jnp.asarray(x).byteswap()).tobytes() == x.byteswap().tobytes()
+
+
 def test_print_options_apply():
     third = jnp.ones(1) / 3
     with jnp.printoptions(precision=2):

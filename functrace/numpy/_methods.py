@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import functrace.numpy
+from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located
 from functrace.core.tracing import state
@@ -56,6 +57,13 @@ def _compress(self: Array, condition: Any, *args: Any, **kwargs: Any) -> Array:
     return functrace.numpy.compress(condition, self, *args, **kwargs)
 
 
+def _byteswap(self: Array) -> Array:
+    """The array with the bytes of each element, or of each part of a complex one, reversed."""
+    width = dtypes.to_real(self.dtype).itemsize
+    raw = self.ravel().view(dtypes.uint8).reshape(self.nbytes // width, width)
+    return raw[:, ::-1].ravel().view(self.dtype).reshape(self.shape)
+
+
 def _iterate(self: Array) -> Iterator[Array]:
     if not self.ndim:
         raise TypeError(located("A scalar array cannot be iterated over."))
@@ -72,6 +80,7 @@ def _round(self: Array, ndigits: int | None = None) -> Array:
 _ATTRIBUTES = {
     **{name: _forward(name) for name in _FORWARDED},
     "astype": _astype,
+    "byteswap": _byteswap,
     "flatten": _shapes.ravel,
     "reshape": _reshape,
     "transpose": _transpose,
