@@ -95,7 +95,11 @@ def test_patches_and_local_convolution():
 @pytest.mark.parametrize(("op", "start"), [("max", -np.inf), ("min", np.inf), ("add", 0.0)])
 @pytest.mark.parametrize(
     "window",
-    [((1, 2, 2), (1, 2, 2), "VALID"), ((1, 3, 3), (2, 2, 1), "SAME"), ((1, 5, 4), (1, 1, 1), "SAME")],
+    [
+        ((1, 2, 2), (1, 2, 2), "VALID"),
+        ((1, 3, 3), (2, 2, 1), "SAME"),
+        ((1, 5, 4), (1, 1, 1), "SAME"),
+    ],
 )
 def test_pooling_with_ties(op, start, window):
     pool = lambda lax, _, x: lax.reduce_window(x, start, getattr(lax, op), *window)

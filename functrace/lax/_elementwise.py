@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from functrace import numpy as jnp
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array, dtype_and_weakness, is_array_like
@@ -74,6 +75,18 @@ def _shift_right_as(kind: Callable[[DType], DType]) -> Callable[[Array, Array], 
     return shift
 
 
+def _population_count(x: Array) -> Array:
+    _require(x, INTEGER, "population_count")
+    return converted(jnp.bitwise_count(_reinterpreted(x, dtypes.unsigned_like(x.dtype))), x.dtype)
+
+
+def _leading_zeros(x: Array) -> Array:
+    _require(x, INTEGER, "clz")
+    for doubling in range((8 * x.itemsize - 1).bit_length()):  # set all bits below the highest
+        x = x | x >> (1 << doubling)
+    return _population_count(~x)
+
+
 neg = _unary("neg", ops.neg, "-x")
 abs = _unary("abs", operators.absolute, "|x|")
 sign = _unary("sign", _sign, "x / |x|, or x where that is zero or NaN")
@@ -113,6 +126,8 @@ conj = _unary(
     "complex conjugate; the result is complex even for a real array",
 )
 bitwise_not = _unary("bitwise_not", ops.not_, "~x")
+population_count = _unary("population_count", _population_count, "number of set bits")
+clz = _unary("clz", _leading_zeros, "number of zeros above the highest set bit")
 
 add = _binary("add", ops.add, "x + y")
 sub = _binary("sub", ops.sub, "x - y")
@@ -121,6 +136,7 @@ rem = _binary("rem", ops.rem, "remainder, with the sign of x")
 max = _binary("max", _extremum(ops.maximum, operators.greater), "maximum; NaN wins")
 min = _binary("min", _extremum(ops.minimum, operators.less), "minimum; NaN wins")
 atan2 = _binary("atan2", elementary.atan2, "angle whose tangent is x / y")
+nextafter = _binary("nextafter", jnp.nextafter, "neighbour of x in the direction of y")
 complex = _binary("complex", ops.complex_, "x + iy")
 eq = _binary("eq", ops.eq, "x == y")
 ne = _binary("ne", ops.ne, "x != y")

@@ -13,6 +13,7 @@ from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.dtypes import DType
 from functrace.core.errors import TracedValueError, located
 from functrace.lax._arguments import distinct_axes, integer_array, other_axes, per_axis, same_type
+from functrace.lax._control_flow import fori_loop
 from functrace.lax._shapes import unstack
 from functrace.lax._slicing import clamped, signed_index
 from functrace.primitives import indexed
@@ -28,7 +29,7 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.operators import cast, remainder
 from functrace.primitives.pointwise import and_, converted, like, neg, select
-from functrace.primitives.reductions import cumulative, sum_over
+from functrace.primitives.reductions import cumulative, reduced, sum_over
 
 
 class GatherScatterMode(enum.Enum):
@@ -226,6 +227,25 @@ scatter_sub = _scatter_by("scatter_sub", "add", "decreased by its update", neg)
 scatter_mul = _scatter_by("scatter_mul", "mul", "multiplied by its update")
 scatter_min = _scatter_by("scatter_min", "min", "lowered to its update, where that is less")
 scatter_max = _scatter_by("scatter_max", "max", "raised to its update, where that is greater")
+
+
+def scatter_apply(
+    operand: ArrayLike,
+    scatter_indices: ArrayLike,
+    func: Callable[[Array], Array],
+    dimension_numbers: ScatterDimensionNumbers,
+    *,
+    update_shape: Sequence[int] = (),
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    mode: Mode = None,
+) -> Array:
+    """Apply the elementwise `func` to each element once for every window that covers it."""
+    x = as_array(operand)
+    none, ones = full(x.shape, 0, dtypes.int32), full(update_shape, 1, dtypes.int32)
+    visits = scatter_add(none, scatter_indices, ones, dimension_numbers, mode=mode)
+    most = reduced(visits, "max", range(x.ndim))
+    return fori_loop(0, most, lambda i, x: select(i < visits, cast(func(x), x.dtype), x), x)
 
 
 def index_take(src: ArrayLike, idxs: Sequence[ArrayLike], axes: Sequence[int]) -> Array:

@@ -6,10 +6,11 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.conversion import ArrayLike
+from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
-from functrace.lax._arguments import distinct_axes
-from functrace.primitives.movement import require_shapes
+from functrace.lax._arguments import distinct_axes, static_scalar
+from functrace.numpy import matmul
+from functrace.primitives.movement import broadcast_to, require_shapes
 from functrace.primitives.operators import promote
 from functrace.primitives.pointwise import converted
 from functrace.primitives.products import contract
@@ -107,3 +108,14 @@ def batch_matmul(lhs: ArrayLike, rhs: ArrayLike, precision: PrecisionLike = None
     require_shapes(a.ndim == b.ndim >= 2, problem)
     batch = range(a.ndim - 2)
     return contract(a, b, ([a.ndim - 1], [a.ndim - 2]), (batch, batch), precision)
+
+
+def addmm(
+    c: ArrayLike, a: ArrayLike, b: ArrayLike, alpha: ArrayLike = 1.0, beta: ArrayLike = 1.0
+) -> Array:
+    """alpha * (a @ b) + beta * c, with `c` broadcast to the shape of the product."""
+    c, a, b = promote(c, a, b)
+    product = as_array(matmul(a, b))
+    terms = ((product, alpha), (broadcast_to(c, product.shape), beta))
+    first, second = (x if static_scalar(factor) == 1 else x * factor for x, factor in terms)
+    return first + second

@@ -11,7 +11,9 @@ from functrace.core.errors import located
 from functrace.core.program import Program
 from functrace.core.tracing import interpret, trace
 from functrace.lax._arguments import distinct_axes, one_axis, other_axes, same_type, static_scalar
+from functrace.lax._control_flow import associative_scan
 from functrace.lax._shapes import pad
+from functrace.numpy import logaddexp
 from functrace.primitives.movement import (
     broadcast_to,
     permuted,
@@ -141,6 +143,8 @@ def reduce(
 
 def _delayed(totals: Array, axis: int, reverse: bool, first: Any) -> Array:
     """Running totals moved one place on, so that each leaves out its own element."""
+    if not totals.size:
+        return totals
     widths = (-1, 1, 0) if reverse else (1, -1, 0)
     config = replaced([(0, 0, 0)] * totals.ndim, axis, widths)
     return pad(totals, cast(first, totals.dtype, totals.weak_type), config)
@@ -162,3 +166,15 @@ def _running(name: str, op: str, meaning: str) -> Callable[..., Array]:
 
 cumsum, cumprod = _running("cumsum", "add", "sum"), _running("cumprod", "mul", "product")
 cummax, cummin = _running("cummax", "max", "maximum"), _running("cummin", "min", "minimum")
+
+
+def cumlogsumexp(
+    operand: ArrayLike, axis: int = 0, reverse: bool = False, *, exclusive: bool = False
+) -> Array:
+    """log(cumsum(exp(x))), without overflow. An `exclusive` one leaves out each element itself."""
+    x = as_array(operand)
+    if x.dtype not in dtypes.INEXACT:
+        raise TypeError(located(f"lax.cumlogsumexp does not accept {x.dtype}."))
+    axis, wide = one_axis(axis, x.ndim), cast(x, dtypes.float32) if x.dtype in dtypes.HALF else x
+    totals = cast(associative_scan(logaddexp, wide, reverse, axis), x.dtype, x.weak_type)
+    return _delayed(totals, axis, reverse, -math.inf) if exclusive else totals

@@ -6,9 +6,23 @@ from typing import Any
 import numpy as np
 
 from functrace.core.array import Array, CudaArray, HostArray
+from functrace.core.settings import config
 from functrace.core.tracing import Primitive, suspended
 from functrace.core.types import ArrayType
 from functrace.primitives.pointwise import add, converted
+
+
+def eager_form(function: Callable[..., Array]) -> Callable[..., Any]:
+    """A primitive's `impl`, from a function of arrays."""
+
+    def impl(xp: Any, *buffers: Any, **params: Any) -> Any:
+        wrap = HostArray if xp is np else CudaArray
+        with suspended(), config.override("device", "cpu" if xp is np else "cuda"):
+            return function(
+                *(wrap(x, ArrayType(x.shape, x.dtype)) for x in buffers), **params
+            ).buffer
+
+    return impl
 
 
 def bilinear(
@@ -23,12 +37,6 @@ def bilinear(
         type = infer(*(x.type for x in operands), **params)
         return converted(decompose(*operands, **params), type.dtype, type.weak_type)
 
-    def impl(xp: Any, *buffers: Any, **params: Any) -> Any:
-        wrap = HostArray if xp is np else CudaArray
-        with suspended():
-            result = rounded(*(wrap(x, ArrayType(x.shape, x.dtype)) for x in buffers), **params)
-        return result.buffer
-
     def jvp(
         tangents: list[Any], out: Array, a: Array, b: Array, *rest: Array, **params: Any
     ) -> Any:
@@ -39,5 +47,5 @@ def bilinear(
             left if tangents[1] is None else add(left, primitive(a, tangents[1], *rest, **params))
         )
 
-    primitive = Primitive(name, infer, impl, jvp=jvp, decompose=rounded, **rules)
+    primitive = Primitive(name, infer, eager_form(rounded), jvp=jvp, decompose=rounded, **rules)
     return primitive

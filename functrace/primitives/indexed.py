@@ -5,6 +5,7 @@ written have shape S + x.shape[k:]. An index out of range (negative ones include
 writes nothing, which makes gather and scatter-add exact transposes.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import NotLinearError, located
+from functrace.core.settings import config
 from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import (
@@ -50,12 +52,26 @@ def _inside(indices: Sequence[Any], shape: Sequence[int]) -> Any:
     return inside
 
 
+def _numpy_places(indices: Sequence[Any], shape: Sequence[int]) -> tuple[Any, ...] | None:
+    """Host indices as NumPy wants them, if all are in range. Broadcast ones are not expanded."""
+    places = []
+    for index, length in zip(indices, shape):
+        compact = index[(*[slice(None if stride else 1) for stride in index.strides], ...)]
+        compact = compact.astype(np.intp, copy=False)
+        if not compact.size or compact.view(np.uintp).max() >= length:  # negatives become huge
+            return None
+        places.append(
+            compact if compact.size == index.size else np.broadcast_to(compact, index.shape)
+        )
+    return tuple(places)
+
+
 def _gather_impl(xp: Any, x: Any, *indices: Any) -> Any:
     if not x.size:
         return xp.zeros(indices[0].shape + x.shape[len(indices) :], x.dtype)
+    if xp is np and (places := _numpy_places(indices, x.shape)):
+        return x[places]
     inside = _inside(indices, x.shape)
-    if xp is np and inside.all():
-        return x[tuple(index.astype(np.intp, copy=False) for index in indices)]
     found = x[tuple(xp.where(inside, index.astype(np.intp), 0) for index in indices)]
     inside = inside.reshape(inside.shape + (1,) * (x.ndim - len(indices)))
     return xp.where(inside, found, xp.zeros((), x.dtype))
@@ -98,19 +114,87 @@ def _scatter_type(
     return ArrayType(x.shape, x.dtype, x.weak_type and updates.weak_type)
 
 
+def _combine_atomically(xp: Any, rows: Any, places: Any, values: Any, combine: str) -> Any:
+    """`ufunc.at`, within what CuPy has: int32, uint32, uint64 and the two wide floats."""
+    dtype, at = rows.dtype, getattr(xp, UFUNCS[combine]).at
+    if dtype in dtypes.COMPLEX:
+        parts = rows.view(dtypes.to_real(dtype))
+        at(parts, places, xp.ascontiguousarray(values).view(parts.dtype))
+    elif dtype in dtypes.FLOATING and combine != "add":  # an atomic extreme may lose a NaN
+        nans = (rows != rows).astype(np.uint32)
+        xp.maximum.at(nans, places, (values != values).astype(np.uint32))
+        at(rows, places, xp.where(values != values, dtype.type(0), values))
+        return xp.where(nans != 0, dtype.type(np.nan), rows)
+    elif dtype == dtypes.int64:  # flipping the top bit keeps the order among unsigned integers
+        top = np.uint64(0 if combine == "add" else 1 << 63)
+        rows = rows.view(np.uint64) ^ top
+        at(rows, places, values.astype(np.uint64) ^ top)
+        return (rows ^ top).view(dtype)
+    else:
+        rows = rows.astype(np.int32) if dtype.itemsize < 4 else rows
+        at(rows, places, values.astype(rows.dtype, copy=False))
+    return rows.astype(dtype, copy=False)
+
+
+def scatter_in_parallel(
+    xp: Any, x: Any, updates: Any, indices: Sequence[Any], combine: str, unique: bool
+) -> Any:
+    """A scatter that never waits for the device, nor relies on the order of its writes."""
+    if not x.size or not updates.size:
+        return x
+    dtype, count, places = x.dtype, math.prod(x.shape[: len(indices)]), 0
+    if dtype in dtypes.HALF:
+        half = (
+            a.view(np.uint16) if combine == "set" else a.astype(np.float32) for a in (x, updates)
+        )
+        x, updates = half
+    for index, length in zip(indices, x.shape):
+        places = places * length + index.astype(np.int64)
+    # Writes out of range land in a spare row.
+    places = xp.where(_inside(indices, x.shape), places, np.int64(count)).reshape(-1)
+    rows = xp.zeros((count + 1, x.size // count), x.dtype)
+    rows[:count], values = x.reshape(count, -1), updates.reshape(places.size, -1)
+    if combine == "set":
+        if not unique:
+            order, last = xp.arange(places.size, dtype=np.uint64), xp.zeros(count + 1, np.uint64)
+            xp.maximum.at(last, places, order)
+            places = xp.where(last[places] == order, places, np.int64(count))
+        rows[places] = values
+        rows = rows.view(dtype)
+    elif unique:
+        rows[places] = getattr(xp, UFUNCS[combine])(rows[places], values)
+    else:
+        rows = _combine_atomically(xp, rows, places, values, combine)
+    return rows[:count].reshape(x.shape)
+
+
 def _scatter_impl(xp: Any, x: Any, updates: Any, *indices: Any, combine: str, unique: bool) -> Any:
-    if xp is not np:  # CuPy lacks most combinations of type and operation, and has no last writer
+    if xp is not np:
+        # CuPy has no atomic product, and its atomic sums come in no fixed order.
+        unordered = combine == "add" and x.dtype in dtypes.INEXACT and config.deterministic
+        if unique or combine != "mul" and not unordered:
+            return scatter_in_parallel(xp, x, updates, indices, combine, unique)
         buffers = [buffer.get() for buffer in (x, updates, *indices)]
         return _scatter_impl(np, *buffers, combine=combine, unique=unique)
-    inside = np.asarray(_inside(indices, x.shape))
-    result = x.astype(np.float32) if x.dtype in dtypes.HALF and combine != "set" else x.copy()
-    places, values = tuple(index[inside].astype(np.intp) for index in indices), updates[inside]
+    result = x.astype(np.float32 if x.dtype in dtypes.HALF and combine != "set" else x.dtype, "C")
+    places, values = _numpy_places(indices, x.shape), updates
+    if places is None or combine == "set" and not unique:  # flat, the last writer is well defined
+        inside = np.asarray(_inside(indices, x.shape))
+        places, values = tuple(index[inside].astype(np.intp) for index in indices), updates[inside]
     if combine == "set":
         result[places] = values
     elif unique:
         result[places] = getattr(np, UFUNCS[combine])(result[places], values)
-    else:
-        getattr(np, UFUNCS[combine]).at(result, places, values.astype(result.dtype, copy=False))
+    elif values.size:  # ufunc.at is several times faster on vectors
+        rows, width = (
+            np.ravel_multi_index(places, x.shape[: len(places)]),
+            values.size // places[0].size,
+        )
+        flat, values = (
+            np.add.outer(rows * width, np.arange(width)),
+            np.asarray(values, result.dtype),
+        )
+        getattr(np, UFUNCS[combine]).at(result.reshape(-1), flat.ravel(), values.ravel())
     return result
 
 
