@@ -110,6 +110,7 @@ def test_weak_carries_take_the_type_of_the_step():
     assert lax.cond(False, lambda: xs[0], lambda: 0.1).item() == 0.1
     a, b = lax.fori_loop(0, 2, lambda i, s: (s[1], s[1] + 0.5), (0, 0))
     assert (a, b) == (0.5, 1.0)
+    assert lax.fori_loop(np.int8(0), np.int8(20), lambda i, _: i * i, 0) == 361
 
 
 @pytest.mark.parametrize(
@@ -296,6 +297,7 @@ class TestCheckpoint:
             return lax.scan(step, jnp.ones(10), length=7)[0].sum()
 
         assert stacked_shapes(loss, normal(10, 40)) == [(7, 10)]
+        assert not list(equations(ft.make_jaxpr(ft.grad(loss))(normal(10, 40)), "barrier"))
 
     @pytest.mark.parametrize("prevent_cse", [False, True])
     def test_static_arguments_and_the_barrier(self, prevent_cse):

@@ -84,6 +84,14 @@ def _transpose(cotangents: Tangents, *operands: Any, body: Program, **params: An
     return spread(checkpoint_call(*inputs, body=backward, **params), nonzero)
 
 
+def without_barriers(linear: Program) -> Program:
+    """The body of a backward loop, with checkpoints that will need no barrier: the forward pass is
+    in another loop, and a barrier would hide which values are the same at every step."""
+    relaxed = lambda e: e._replace(params={**e.params, "prevent_cse": False})
+    equations = (relaxed(e) if e.primitive is checkpoint_call else e for e in linear.equations)
+    return Program(linear.inputs, tuple(equations), linear.outputs)
+
+
 register_call_rules(checkpoint_call)
 UNZIP_RULES[checkpoint_call], TRANSPOSE_RULES[checkpoint_call] = _unzip, _transpose
 

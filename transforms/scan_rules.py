@@ -9,6 +9,7 @@ from functrace.primitives.control import loop_operands, scan
 from functrace.primitives.movement import move_axis
 from functrace.transforms.batching import BATCH_RULES, Axis
 from functrace.transforms.bodies import inline_jit_calls, rewired, splice
+from functrace.transforms.checkpoint import without_barriers
 from functrace.transforms.forward import JVP_RULES, Flags, Tangents, flagged
 from functrace.transforms.loop_bodies import batched_loop, jvp_of_loop, unzipped_loop
 from functrace.transforms.residuals import (
@@ -125,7 +126,7 @@ def _unzip(equation: Equation, unknown: Flags) -> Halves:
 
     own_inputs = halves.unknown.inputs[halves.residual_count :]
     second = half(
-        rewired(halves.unknown, (*constants, *own_inputs, *varying)),
+        rewired(without_barriers(halves.unknown), (*constants, *own_inputs, *varying)),
         (*outside, *flagged(equation.operands, unknown), *(stacks[var] for var in varying)),
         flagged(equation.results, halves.unknown_outputs),
         len(constants) + fixed - known_fixed,

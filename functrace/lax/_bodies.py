@@ -140,8 +140,8 @@ def stage_loop_body(
     def promoted(leaf: Any, x: Array, new: ArrayType) -> Array:
         if not x.weak_type or x.dtype == new.dtype or new.dtype is dtypes.KEY:
             return x
-        dtype, weak = dtypes.promote((x.dtype, True), (new.dtype, new.weak_type))
-        return x if dtype == x.dtype else cast(leaf, dtype, weak)  # `leaf` has all its digits
+        dtype, _ = dtypes.promote((x.dtype, True), (new.dtype, new.weak_type))
+        return x if dtype == x.dtype else cast(leaf, dtype)  # `leaf` has all its digits
 
     while True:
         staged: Staged = stage(flat, [*(x.type for x in initial), *slices], name, describe)

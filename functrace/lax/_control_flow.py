@@ -200,11 +200,15 @@ def fori_loop(
         raise TypeError(located(problem))
     start = converted(start, start.dtype, start.weak_type and stop.weak_type)
     advance = lambda pair: _Counted(pair.i + 1, body_fun(pair.i, pair.value))
-    init = _Counted(start, init_val)
     if isinstance(lower, Tracer) or isinstance(upper, Tracer):
-        return _while("fori_loop", body_fun, lambda pair: pair.i < stop, advance, init).value
-    step, length = lambda pair, _: (advance(pair), None), max(int(upper) - int(lower), 0)
-    return _scan("fori_loop", body_fun, step, init, None, length)[0].value
+        going = lambda pair: pair.i < stop
+        return _while("fori_loop", body_fun, going, advance, _Counted(start, init_val)).value
+    steps = range(int(lower), int(upper))
+    # Known bounds count as Python integers, unless they were made wide on purpose.
+    plain = start.itemsize <= 4 and steps.stop < 2**31
+    init = _Counted(steps.start if plain else start, init_val)
+    step = lambda pair, _: (advance(pair), None)
+    return _scan("fori_loop", body_fun, step, init, None, len(steps))[0].value
 
 
 def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> Any:
