@@ -108,16 +108,16 @@ def _conformed(x: Value, type: ArrayType) -> Value:
     """Parts have the full shape, and are never weak: a Python scalar must not widen them."""
     if not isinstance(x, Parts):
         return ops.converted(broadcast_to(x, type.shape), type.dtype, type.weak_type)
-    part = ArrayType(type.shape, dtypes.to_real(type.dtype))
-    return Parts(*(ops.converted(broadcast_to(p, part.shape), part.dtype) for p in x[:2]), x.packed)
+    dtype = dtypes.to_real(type.dtype)
+    re, im = (ops.converted(broadcast_to(part, type.shape), dtype) for part in (x.re, x.im))
+    return Parts(re, im, x.packed)
 
 
 def _on_each_part(primitive: Primitive) -> Callable[..., Parts]:
     def apply(*operands: Value, **params: Any) -> Parts:
-        part = lambda i: primitive(
-            *(x[i] if isinstance(x, Parts) else x for x in operands), **params
-        )
-        return Parts(part(0), part(1))
+        re = primitive(*(x.re if isinstance(x, Parts) else x for x in operands), **params)
+        im = primitive(*(x.im if isinstance(x, Parts) else x for x in operands), **params)
+        return Parts(re, im)
 
     return apply
 

@@ -23,6 +23,7 @@ from functrace.primitives.matrices import (
     identity,
     masked,
     product,
+    real_part,
     take_rows,
     upper_part,
 )
@@ -37,7 +38,7 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import conj, converted, like
-from functrace.primitives.small_matrices import reflect
+from functrace.primitives.small_matrices import reflect, reflector
 from functrace.transforms.implicit import custom_linear_solve
 
 
@@ -208,6 +209,38 @@ def householder_product(a: Any, taus: Any) -> Array:
     """The product of the reflections 1 - tau v v^H, where each v lies below the diagonal of `a`."""
     a = as_matrices("householder_product", a, square=False)
     return ormqr(a, taus, identity(a.shape, a.dtype))
+
+
+def hessenberg(a: Any) -> tuple[Array, Array]:
+    """The Hessenberg form, with its reflections' vectors below the subdiagonal; and their taus."""
+    a = as_matrices("hessenberg", a, square=True)
+    size, (row, column) = a.shape[-1], grid(a.shape)
+
+    def clear_column(state: Sequence[Array], j: Array) -> tuple[Any, Array]:
+        h, vectors = state
+        vector, tau = reflector(as_column(h[..., j]), j + 1)
+        for _ in range(2):
+            h = adjoint(reflect(h, vector, conj(tau)))
+        return (h, where(column == j, vector, vectors)), tau[..., 0, 0]
+
+    (h, vectors), taus = scan(clear_column, (a, a), positions((max(size - 1, 0),), 0))
+    return where(row > column + 1, vectors, h), move_axis(taus, 0, -1)
+
+
+def tridiagonal(a: Any, *, lower: bool = True) -> tuple[Array, Array, Array, Array]:
+    """Reduce a Hermitian matrix, given by one triangle. The results are `a` with that triangle
+    replaced by the bands and the reflections' vectors, the two real bands, and the taus."""
+    a = as_matrices("tridiagonal", a, square=True)
+    if not lower:  # the same steps, from the opposite corner
+        packed, *lines = tridiagonal(a[..., ::-1, ::-1])
+        middle, beside, taus = (line[..., ::-1] for line in lines)
+        return packed[..., ::-1, ::-1], middle, beside, taus
+    row, column = grid(a.shape)
+    packed, taus = hessenberg(
+        where(row == column, real_part(a), where(row > column, a, adjoint(a)))
+    )
+    middle, beside = (real_part(diagonal(x)) for x in (packed, packed[..., 1:, :]))
+    return where(row >= column, packed, a), middle, beside, taus
 
 
 def qdwh(

@@ -8,6 +8,7 @@ from functrace.lax._linalg import (
     cholesky_update,
     eig,
     eigh,
+    hessenberg,
     householder_product,
     lu,
     lu_pivots_to_permutation,
@@ -18,6 +19,7 @@ from functrace.lax._linalg import (
     svd,
     symmetric_product,
     triangular_solve,
+    tridiagonal,
     tridiagonal_solve,
 )
 
@@ -29,6 +31,7 @@ __all__ = [
     "cholesky_update",
     "eig",
     "eigh",
+    "hessenberg",
     "householder_product",
     "lu",
     "lu_pivots_to_permutation",
@@ -39,5 +42,6 @@ __all__ = [
     "svd",
     "symmetric_product",
     "triangular_solve",
+    "tridiagonal",
     "tridiagonal_solve",
 ]

@@ -12,7 +12,6 @@ from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.errors import located
 from functrace.lax import linalg as lax_linalg
-from functrace.lax._control_flow import fori_loop
 from functrace.numpy import linalg as numpy_linalg
 from functrace.numpy._arguments import require_choice
 from functrace.numpy._factorizations import as_matrices, inexact
@@ -20,7 +19,6 @@ from functrace.numpy._linear_systems import solve_general, solve_stacks
 from functrace.primitives import linalg
 from functrace.primitives.matrices import (
     adjoint,
-    as_column,
     corner,
     grid,
     hermitian_part,
@@ -33,7 +31,6 @@ from functrace.primitives.matrices import (
 )
 from functrace.primitives.movement import broadcast_to, require_shapes, swap_last
 from functrace.primitives.pointwise import conj, converted, stop_gradient
-from functrace.primitives.small_matrices import reflect, reflector
 from functrace.transforms.implicit import custom_linear_solve
 
 _TRANSPOSITIONS = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
@@ -276,18 +273,12 @@ def hessenberg(
     a: Any, *, calc_q: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Any:
     """H, which is zero below its first subdiagonal, and with `calc_q` the Q with a = Q H Q^H."""
-    a = as_matrices("hessenberg", a, square=True)
-
-    def clear_column(j: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        vector, tau = reflector(as_column(pair[0][..., j]), converted(j + 1, dtypes.int32))
-        h, q_adjoint = (reflect(x, vector, conj(tau)) for x in pair)
-        return adjoint(reflect(adjoint(h), vector, conj(tau))), q_adjoint
-
-    start, steps = (a, identity(a.shape, a.dtype)), a.shape[-1] - 1
-    h, q_adjoint = fori_loop(0, steps, clear_column, start) if steps > 0 else start
-    row, column = grid(a.shape)
-    h = masked(row <= column + 1, h)
-    return (h, adjoint(q_adjoint)) if calc_q else h
+    packed, taus = lax_linalg.hessenberg(a)
+    row, column = grid(packed.shape)
+    h, q = masked(row <= column + 1, packed), identity(packed.shape, packed.dtype)
+    if not calc_q:
+        return h
+    return h, q.at[..., 1:, 1:].set(lax_linalg.householder_product(packed[..., 1:, :-1], taus))
 
 
 def polar(

@@ -102,6 +102,11 @@ def householder(a, taus):
     return q[:, : a.shape[1]]
 
 
+def reduce_to_bands(a, lower):
+    routine = scipy.linalg.lapack.zhetrd if a.dtype.kind == "c" else scipy.linalg.lapack.dsytrd
+    return routine(a, lower=lower)[:4]
+
+
 def least_squares(module, a, b):
     x, _, rank, values = module.lstsq(a, b)
     return x, rank.astype(np.int64) if module is np.linalg else rank, values
@@ -282,6 +287,14 @@ SPECS = [
         householder,
         lambda make: [(make(5, 3) / 2, make(2))],
         TYPES,
+    ),
+    OpSpec(
+        "lax.tridiagonal",
+        lambda a: [lax.linalg.tridiagonal(a, lower=lower) for lower in (True, False)],
+        lambda a: [reduce_to_bands(a, lower) for lower in (True, False)],
+        of(definite, [(3, 3), (5, 5)]),
+        TYPES,
+        tolerance=30,
     ),
     OpSpec(
         "lax.cholesky_update",

@@ -158,7 +158,8 @@ def _minimize_residual(apply: Map, residual: Array, size: int) -> Array:
     def extend(state: Any) -> Any:
         k, basis, columns, _ = state
         new = as_column(apply(basis[k]))
-        noise, overlaps = jnp.finfo(dtype).eps * jnp.linalg.norm(new), 0
+        noise = jnp.finfo(dtype).eps * jnp.linalg.norm(new)
+        overlaps = jnp.zeros((size + 1, 1), dtype)
         for _ in range(2):  # one pass of Gram-Schmidt loses orthogonality
             found = product(conj(basis), new)
             new, overlaps = new - product(basis.T, found), overlaps + found
