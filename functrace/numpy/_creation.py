@@ -153,8 +153,8 @@ def linspace(
     """`num` evenly spaced values from `start` to `stop`; with `retstep`, their spacing too."""
     dtype, working = _spacing_types(start, stop, dtype)
     values, step = _spaced(start, stop, num, endpoint, working)
-    if dtype in dtypes.INTEGER:
-        values, step = ops.floor(values), cast(step, dtypes.default_float())
+    values = ops.floor(values) if dtype in dtypes.INTEGER else values
+    step = cast(step, dtype if dtype in dtypes.INEXACT else dtypes.default_float())
     values = move_axis(cast(values, dtype), 0, normalize_axis(axis, values.ndim))
     return (placed(values, device), placed(step, device)) if retstep else placed(values, device)
 

@@ -12,7 +12,8 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import dtype_and_weakness
-from functrace.core.errors import ShapeError, located
+from functrace.core.errors import ShapeError, TracedValueError, located
+from functrace.core.tracing import trace_closed
 from functrace.core.types import Shape
 from functrace.numpy._arguments import named
 from functrace.numpy._conversion import asarray
@@ -32,6 +33,8 @@ from functrace.primitives.movement import broadcast_to, full, positions, reshape
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import converted, like, select
 from functrace.primitives.reductions import reduced
+from functrace.transforms import control
+from functrace.transforms.staging import stage
 
 _POINTWISE: dict[str, Callable[[Array, Array], Array]] = {
     "set": lambda old, new: new,
@@ -189,6 +192,22 @@ def _through_product(operator: Callable[[Array, Array], Array]) -> Callable[...,
     return apply
 
 
+def _repeated(step: Callable[[Any, Array], Array], turns: Array, x: Array) -> Array:
+    """`x = step(turn, x)` for each turn: unrolled if their number is known, else in a loop."""
+    try:
+        known = int(turns)
+    except TracedValueError:
+        types = [turns.type, turns.type, x.type]
+        advance = lambda end, turn, x: [turn + 1, step(turn, x)]
+        body, captures, _ = stage(advance, types, ".at[...].apply")
+        test = trace_closed(lambda *xs: [xs[-2] < xs[-3]], [y.type for y in captures] + types)
+        operands = [*captures, turns, like(turns, 0), x]
+        return control.while_(*operands, test=test, body=body, fixed=len(captures) + 1)[1]
+    for turn in range(known):
+        x = step(turn, x)
+    return x
+
+
 def _apply(x: Array, index: Any, function: Callable[[Array], Any], *options: Any) -> Array:
     """Apply `function` to each selected element, once for each time that it is selected."""
     mode, unique, wrap = options
@@ -207,9 +226,8 @@ def _apply(x: Array, index: Any, function: Callable[[Array], Any], *options: Any
     counts = read(
         write("add", zero, selection, one, parsed, False, wrap), selection, None, None, wrap
     )
-    for turn in range(int(reduced(counts, "max", range(counts.ndim)))):
-        x = step(x, turn < counts)
-    return x
+    turns = reduced(counts, "max", range(counts.ndim))
+    return _repeated(lambda turn, x: step(x, turn < counts), turns, x)
 
 
 def _method(name: str, function: Callable[..., Array], doc: str) -> Callable[..., Array]:
