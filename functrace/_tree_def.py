@@ -45,7 +45,8 @@ class PyTreeDef:
         if self.spec.is_leaf():
             return None
         root: Any = self.spec.one_level()
-        return root.walk(range(root.num_leaves), lambda kind, data, children: (kind, data))
+        kind, data = root.walk(range(root.num_leaves), lambda kind, data, children: (kind, data))
+        return kind, tuple(data) if kind is collections.OrderedDict else data
 
     def walk(
         self,

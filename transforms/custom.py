@@ -42,14 +42,20 @@ from functrace.transforms.forward import (
     present,
     spread,
 )
-from functrace.transforms.staging import name_of, stage, wraps
+from functrace.transforms.staging import flatten_result, name_of, stage, wraps
 from functrace.transforms.transpose import TRANSPOSE_RULES, evaluate_transpose
 
 Rule = Callable[[Sequence[Array], Tangents], tuple[Sequence[Array], Tangents]]
 
 
+# Rules call other custom functions, whose rules are rehearsed too. A rule that makes a new custom
+# function on each run would never end, so there is a limit.
+_MOST_REHEARSED = 8
+
+
 class _Rehearsal(threading.local):
     active = False
+    functions: list["_CustomFunction"]  # those whose rules this rehearsal has reached
 
 
 _rehearsal = _Rehearsal()
@@ -85,16 +91,16 @@ class _Closure:
             state.substitutes = outer
 
 
-def _tracers_read_by(rehearse: Callable[..., None], types: Sequence[ArrayType]) -> list[Array]:
-    def quietly(*arguments: Array) -> list[Array]:
-        # A rule that fails here fails again if it is ever needed, and the user sees it then.
-        with contextlib.suppress(Exception):
-            rehearse(*arguments)
+def _tracers_read_by(
+    function: "_CustomFunction", call: "_Call", types: Sequence[ArrayType]
+) -> list[Array]:
+    def rehearse(*primals: Array) -> list[Array]:
+        function._rehearse(call, primals)
         return []
 
-    _rehearsal.active = True
+    _rehearsal.active, _rehearsal.functions = True, []
     try:
-        return [x for x in trace(quietly, types).captures if isinstance(x, Tracer)]
+        return [x for x in trace(rehearse, types).captures if isinstance(x, Tracer)]
     finally:
         _rehearsal.active = False
 
@@ -137,10 +143,10 @@ class _Call:
     """One call of a custom function: its arguments' structure, and its result's."""
 
     def __init__(
-        self, static: Mapping[int, Any], in_tree: Tree, out_tree: Tree, body: Program
+        self, static: Mapping[int, Any], in_tree: Tree, out_tree: Tree, out_types: list[ArrayType]
     ) -> None:
-        self.static, self.in_tree, self.out_tree = static, in_tree, out_tree
-        self.out_types = body.output_types
+        self.static, self.in_tree = static, in_tree
+        self.out_tree, self.out_types = out_tree, out_types
         self.closure = _Closure([])
 
     def results(self, what: str, values: Any) -> list[Array]:
@@ -174,6 +180,14 @@ class _CustomFunction:
     ) -> tuple[Sequence[Array], Tangents]:
         raise NotImplementedError
 
+    def _rehearse(self, call: _Call, primals: Sequence[Array]) -> None:
+        if self in _rehearsal.functions or len(_rehearsal.functions) == _MOST_REHEARSED:
+            return
+        _rehearsal.functions.append(self)
+        # A rule that fails here fails again if it is ever needed, and the user sees it then.
+        with contextlib.suppress(Exception):
+            self._apply_rule(call, [], primals, _only_inexact(primals))
+
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Rules take every argument by position, defaults included."""
         try:
@@ -192,18 +206,20 @@ class _CustomFunction:
         leaves, in_tree = trees.flatten(tuple(x for i, x in enumerate(args) if i not in static))
         primals = [as_array(leaf, f"An argument of `{name_of(self._fun)}`") for leaf in leaves]
         flat = lambda *inputs: self._fun(*_merge(static, in_tree.unflatten(inputs)))
-        if state.trace is None or _rehearsal.active:
+        if state.trace is None:
             return flat(*primals)
 
         name = f"the custom function `{name_of(self._fun)}`"
+        if _rehearsal.active:
+            results, out_tree = flatten_result(flat(*primals), name)
+            self._rehearse(_Call(static, in_tree, out_tree, [x.type for x in results]), primals)
+            return out_tree.unflatten(results)
+
         body, captured, out_tree = stage(flat, [Input(x.type, x) for x in primals], name)
-        call, in_types = _Call(static, in_tree, out_tree, body), [x.type for x in primals]
-
-        def rehearse(*inputs: Array) -> None:
-            self._apply_rule(call, [], inputs, _only_inexact(inputs))
-
+        call = _Call(static, in_tree, out_tree, body.output_types)
         known = {x.var for x in captured if isinstance(x, Tracer)}
-        extra = [x for x in _tracers_read_by(rehearse, in_types) if x.var not in known]
+        read = _tracers_read_by(self, call, [x.type for x in primals])
+        extra = [x for x in read if x.var not in known]
         unread = tuple(Var(x.type) for x in extra)
         body = Program(unread + body.inputs, body.equations, body.outputs)
         call.closure = _Closure(extra + captured)

@@ -1,0 +1,130 @@
+"""Gradient transformations and schedules, against optax."""
+
+import numpy as np
+import pytest
+
+import functrace as ft
+import functrace.numpy as jnp
+from functrace import optim
+from functrace.test_util import check_grads
+
+optax = pytest.importorskip("optax")
+jax = pytest.importorskip("jax")
+
+OPTIMIZERS = {
+    "sgd": lambda o: o.sgd(0.1),
+    "momentum": lambda o: o.sgd(o.linear_schedule(0.1, 0.0, 3), 0.9),
+    "nesterov": lambda o: o.sgd(0.1, 0.9, nesterov=True, accumulator_dtype=np.float16),
+    "adam": lambda o: o.adam(0.1),
+    "nadam": lambda o: o.adam(0.1, 0.8, 0.9, 1e-2, 1e-1, np.float16, nesterov=True),
+    "adamw": lambda o: o.adamw(0.1),
+    "mask": lambda o: o.adamw(0.1, weight_decay=0.3, mask={"w": True, "rest": False}),
+    "scheduled": lambda o: o.adamw(
+        o.warmup_cosine_decay_schedule(0.01, 0.1, 2, 5),
+        weight_decay=o.linear_schedule(0.5, 0.1, 3),
+        mask=lambda params: {"w": params["w"].ndim > 1, "rest": [False, None, True]},
+    ),
+    "clipped": lambda o: o.chain(o.clip_by_global_norm(3.0), o.clip(1.0), o.sgd(0.1)),
+    "masked": lambda o: o.masked(o.adam(0.1), {"w": False, "rest": True}),
+}
+
+
+def draw(seed):
+    normal = lambda *shape: np.random.default_rng(seed).standard_normal(shape, np.float32)
+    return {"w": normal(3, 2) * seed / 2, "rest": [normal(2), None, normal()]}
+
+
+def history(library, optimizers, name, wrap=lambda f: f):
+    optimizer, params = OPTIMIZERS[name](optimizers), library.device_put(draw(1))
+
+    @wrap
+    def step(params, state, grads):
+        updates, state = optimizer.update(grads, state, params)
+        return optimizers.apply_updates(params, updates), state
+
+    state = optimizer.init(params)
+    for seed in range(5):
+        params, state = step(params, state, draw(seed))
+    leaves, structure = library.tree.flatten((params, state))
+    return list(map(np.asarray, leaves)), str(structure)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_parameters_and_states_match_optax(name):
+    expected, structure = history(jax, optax, name, jax.jit)
+    for wrap in (lambda f: f), ft.jit:
+        found, found_structure = history(ft, optim, name, wrap)
+        assert found_structure == structure
+        tolerance = 2e-3 if any(x.dtype == np.float16 for x in expected) else 1e-5
+        for a, b in zip(found, expected, strict=True):
+            np.testing.assert_allclose(a, b, tolerance, tolerance, strict=True)
+
+
+@pytest.mark.parametrize(
+    "name, arguments",
+    [
+        ("linear_schedule", (1.0, 0.1, 6, 2)),
+        ("polynomial_schedule", (1.0, 0.1, 2.5, 6)),
+        ("cosine_decay_schedule", (2.0, 8, 0.1, 2.0)),
+        ("warmup_constant_schedule", (0.0, 1.0, 4)),
+        ("warmup_cosine_decay_schedule", (0.1, 1.0, 3, 9, 0.05, 1.5)),
+        ("warmup_cosine_decay_schedule", (0.0, 1.0, 0, 9)),
+    ],
+)
+def test_schedules_match_optax(name, arguments):
+    ours, steps = getattr(optim, name)(*arguments), np.arange(12, dtype=np.int32)
+    expected = np.asarray(getattr(optax, name)(*arguments)(steps))
+    np.testing.assert_allclose([float(ours(int(step))) for step in steps], expected, 1e-5, 1e-6)
+    np.testing.assert_allclose(ft.vmap(ours)(steps), expected, 1e-5, 1e-6)
+
+
+def trained(learning_rate, start):
+    optimizer = optim.chain(optim.clip_by_global_norm(2.0), optim.adamw(learning_rate))
+    loss = lambda x: (x**4).sum()
+
+    def step(carry, _):
+        updates, state = optimizer.update(ft.grad(loss)(carry[0]), carry[1], carry[0])
+        return (optim.apply_updates(carry[0], updates), state), None
+
+    return loss(ft.lax.scan(step, (start, optimizer.init(start)), length=4)[0][0])
+
+
+def test_a_training_run_can_be_mapped_and_differentiated():
+    with ft.enable_x64():
+        rates, start = jnp.array([0.01, 0.1]), jnp.array([1.0, -0.5])
+        check_grads(trained, (rates[1], start), order=1)
+        looped = [float(trained(rate, start)) for rate in rates]
+        np.testing.assert_allclose(ft.vmap(trained, (0, None))(rates, start), looped, 1e-12)
+
+
+def test_a_jitted_step_keeps_its_types_and_traces_once():
+    optimizer, traces = optim.adamw(optim.cosine_decay_schedule(0.1, 9)), []
+    params = {"half": jnp.ones(2, jnp.bfloat16), "complex": jnp.full(2, 3 + 4j, jnp.complex64)}
+
+    @ft.jit
+    def step(params, state):
+        traces.append(None)
+        updates, state = optimizer.update(params, state, params)
+        return optim.apply_updates(params, updates), state
+
+    first, state = step(params, optimizer.init(params))
+    step(first, state)
+    assert len(traces) == 1
+    np.testing.assert_allclose(first["complex"], np.full(2, 2.94 + 3.92j), 1e-4)
+
+
+def test_clipping_zero_gradients_has_a_finite_derivative():
+    clip = lambda x: optim.clip_by_global_norm(1.0).update(x, optim.EmptyState())[0].sum()
+    np.testing.assert_array_equal(ft.grad(clip)(jnp.zeros(2)), [1, 1])
+
+
+def test_misuse():
+    optimizer, params = optim.adamw(0.1), {"w": jnp.ones(2)}
+    with pytest.raises(ValueError, match="needs the parameters"):
+        optimizer.update(params, optimizer.init(params))
+    with pytest.raises(ValueError, match="state of 2 parts"):
+        optimizer.update(params, optim.adam(0.1).init(params), params)
+    with pytest.raises(ValueError, match="'w'"):
+        optimizer.update({"v": jnp.ones(2)}, optimizer.init(params), params)
+    with pytest.raises(ValueError, match="at least one step"):
+        optim.warmup_cosine_decay_schedule(0.0, 1.0, 10, 10)
