@@ -173,3 +173,15 @@ def test_rounding_and_bits():
         ]
 
     agree(every, x, gradient=False)
+
+
+def test_shapes_of_results():
+    def shapes(lax):
+        convolution = ((2, 9, 8, 3), (3, 2, 3, 5), (2, 3), "VALID", NHWC)
+        return [
+            lax.conv_general_shape_tuple(*convolution),
+            lax.conv_transpose_shape_tuple(*convolution),
+            lax.reduce_window_shape_tuple((9, 8), (3, 2), (2, 1), [(1, 0), (0, 2)]),
+        ]
+
+    assert shapes(lax) == shapes(jax.lax)

@@ -19,7 +19,9 @@ from functrace.lax._convolution import (
     conv_general_dilated_local,
     conv_general_dilated_patches,
     conv_general_permutations,
+    conv_general_shape_tuple,
     conv_transpose,
+    conv_transpose_shape_tuple,
     conv_with_general_padding,
 )
 from functrace.lax._elementwise import (
@@ -189,7 +191,7 @@ from functrace.lax._special import (
     polygamma,
     zeta,
 )
-from functrace.lax._windows import padtype_to_pads, reduce_window
+from functrace.lax._windows import padtype_to_pads, reduce_window, reduce_window_shape_tuple
 from functrace.transforms.implicit import custom_linear_solve, custom_root
 
 __all__ = [
@@ -249,7 +251,9 @@ __all__ = [
     "conv_general_dilated_local",
     "conv_general_dilated_patches",
     "conv_general_permutations",
+    "conv_general_shape_tuple",
     "conv_transpose",
+    "conv_transpose_shape_tuple",
     "conv_with_general_padding",
     "convert_element_type",
     "cos",
@@ -334,6 +338,7 @@ __all__ = [
     "reduce_prod",
     "reduce_sum",
     "reduce_window",
+    "reduce_window_shape_tuple",
     "reduce_xor",
     "rem",
     "reshape",

@@ -35,7 +35,7 @@ def integer_array(x: Any, name: str) -> Array:
 
 def integers(values: Any) -> tuple[int, ...]:
     """A sequence of static integers as a tuple. A lone integer counts as a sequence of one."""
-    is_sequence = isinstance(values, Iterable) and getattr(values, "ndim", 1)
+    is_sequence = isinstance(values, Iterable) and getattr(values, "ndim", None) != 0
     return tuple(map(operator.index, values if is_sequence else [values]))
 
 

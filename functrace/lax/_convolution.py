@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
+from functrace.core.types import Shape
 from functrace.lax._arguments import per_axis
 from functrace.lax._elementwise import convert_element_type
 from functrace.lax._products import PrecisionLike, in_preferred_type
 from functrace.lax._shapes import pad, rev
-from functrace.lax._windows import Padding, explicit_padding
+from functrace.lax._windows import Padding, explicit_padding, result_shape
 from functrace.primitives import convolution
 from functrace.primitives.movement import (
     Axes,
@@ -60,7 +61,7 @@ def conv_dimension_numbers(
 ) -> ConvDimensionNumbers:
     """`dimension_numbers` in their explicit form. None means channels first."""
     axes = list(range(len(lhs_shape)))
-    specs = [axes] * 3 if dimension_numbers is None else dimension_numbers
+    specs: Any = [axes] * 3 if dimension_numbers is None else dimension_numbers
     specs = conv_general_permutations(specs) if isinstance(specs[0], str) else specs
     require_shapes(
         len(rhs_shape) == len(axes) >= 2 and all(sorted(spec) == axes for spec in specs),
@@ -303,3 +304,27 @@ def conv_general_dilated_local(
     _, rhs_spec, out_spec = specs
     y = contract(seen, w, ([out_spec[1]], [rhs_spec[1]]), (out_spec[2:], rhs_spec[2:]), precision)
     return permuted(move_axis(y, -2, 0), inverse_permutation(_channels_last(out_spec)))
+
+
+def conv_general_shape_tuple(
+    lhs_shape: Shape,
+    rhs_shape: Shape,
+    window_strides: Axes,
+    padding: Padding,
+    dimension_numbers: Any,
+) -> Shape:
+    """The shape of the result of `conv_general_dilated`."""
+    options = (window_strides, padding, None, None, dimension_numbers)
+    return result_shape(lambda x, w: conv_general_dilated(x, w, *options), lhs_shape, rhs_shape)
+
+
+def conv_transpose_shape_tuple(
+    lhs_shape: Shape,
+    rhs_shape: Shape,
+    window_strides: Axes,
+    padding: Padding,
+    dimension_numbers: Any,
+) -> Shape:
+    """The shape of the result of `conv_transpose`."""
+    options = (window_strides, padding, None, dimension_numbers)
+    return result_shape(lambda x, w: conv_transpose(x, w, *options), lhs_shape, rhs_shape)

@@ -67,7 +67,8 @@ def _first_k(operand: ArrayLike, k: int, axis: int, *, greatest: bool) -> tuple[
     rank = ~ordered_bits(x) if greatest else ordered_bits(x)
     if 0 < k <= _MOST_PASSES and rank.itemsize <= 4:
         packed = converted(rank, dtypes.int64) << 31 | positions(x.shape, axis, dtypes.int64)
-        winners, beaten = [], like(packed, dtypes.limits(dtypes.int64)[1])
+        winners: list[Array] = []
+        beaten = like(packed, dtypes.limits(dtypes.int64)[1])
         for _ in range(k):
             left = select(packed > winners[-1], packed, beaten) if winners else packed
             winners.append(with_unit_axes(reduced(left, "min", [axis]), [axis]))

@@ -9,6 +9,8 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.tracing import trace
+from functrace.core.types import ArrayType, Shape
 from functrace.lax._arguments import integers, other_axes, per_axis
 from functrace.lax._reductions import Monoid
 from functrace.lax._shapes import pad
@@ -23,7 +25,7 @@ from functrace.primitives.movement import (
     slice_axis,
     with_unit_axes,
 )
-from functrace.primitives.pointwise import like, select
+from functrace.primitives.pointwise import add, like, select
 from functrace.primitives.reductions import COMBINERS, reduced, sum_over
 from functrace.primitives.windows import unfold
 from functrace.transforms.custom import custom_jvp
@@ -151,3 +153,22 @@ def reduce_window(
     else:
         results = monoid.reduce([x for x, _ in unfolded], taps)
     return monoid.tree.unflatten(results)
+
+
+def result_shape(function: Callable[..., Array], *shapes: Sequence[int]) -> Shape:
+    """The shape that `function` gives for float arrays of these shapes."""
+    types = [ArrayType(integers(shape), dtypes.float32) for shape in shapes]
+    return trace(lambda *arrays: [function(*arrays)], types).program.output_types[0].shape
+
+
+def reduce_window_shape_tuple(
+    operand_shape: Sequence[int],
+    window_dimensions: Sequence[int],
+    window_strides: Sequence[int],
+    padding: Padding,
+    base_dilation: Sequence[int] | None = None,
+    window_dilation: Sequence[int] | None = None,
+) -> Shape:
+    """The shape of the result of `reduce_window`."""
+    window = (window_dimensions, window_strides, padding, base_dilation, window_dilation)
+    return result_shape(lambda x: reduce_window(x, 0.0, add, *window), operand_shape)

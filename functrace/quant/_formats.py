@@ -94,11 +94,12 @@ class Format(NamedTuple):
         """The values of the scales of a float mode."""
         return (E4M3.decode if self.mode == "nvfp4" else decode_exponent)(converted(scales, uint32))
 
-    def values(self, stored: Sequence[Array], dtype: DType) -> Array:
-        """The weights, laid out as `levels` are."""
+    def values(self, stored: Sequence[Array], dtype: DType, overall: Array | None = None) -> Array:
+        """The weights, laid out as `levels` are. `overall` multiplies every scale."""
         codes, *factors = stored
         factors = factors if self.mode == "affine" else [self.factor(factors[0])]
         scale, *bias = (reshaped(converted(x, dtype), (*x.shape, 1, 1)) for x in factors)
+        scale = scale if overall is None else scale * overall
         scaled = scale * converted(self.levels(codes), dtype)
         return scaled + bias[0] if bias else scaled
 
@@ -124,7 +125,10 @@ def _encode_floats(groups: Array, format: Format) -> tuple[Array, Array]:
     encode_scale = E4M3.encode if format.mode == "nvfp4" else encode_exponent
     scales = encode_scale(_over_group(abs_(groups), "max") / element.largest)
     factor = format.factor(scales)
-    codes = element.encode(select(factor == 0, like(groups, 0), groups / factor))
+    scaled = groups / factor
+    # MLX, whose codes these are, drops the sign of an exact zero in the 4-bit formats only.
+    vanishes = (factor == 0) | (scaled == 0) if element is E2M1 else factor == 0
+    codes = element.encode(select(vanishes, like(groups, 0), scaled))
     return codes, converted(scales, uint8)
 
 
@@ -190,7 +194,7 @@ def dequantize(
     dtype = own if dtype is None else dtypes.resolve(dtype)
     if dtype not in dtypes.FLOATING:
         raise TypeError(located(f"dtype must be a floating type, not {dtype}."))
-    values = format.values(stored, dtypes.float64 if dtypes.float64 in (own, dtype) else float32)
-    if global_scale is not None:
-        values = values * (_global_scale(global_scale, format) / _LARGEST_NVFP4)
+    overall = None if global_scale is None else _global_scale(global_scale, format) / _LARGEST_NVFP4
+    working = dtypes.float64 if dtypes.float64 in (own, dtype) else float32
+    values = format.values(stored, working, overall)
     return reshaped(converted(values, dtype), (*stored[0].shape[:-1], format.length(stored[0])))
