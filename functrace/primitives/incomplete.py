@@ -163,6 +163,11 @@ def _betainc(*operands: Array) -> Array:
     return converted(where(valid, result, math.nan), operands[0].dtype)
 
 
+def _betainc_impl(xp: Any, *buffers: Any) -> Any:
+    # SciPy's single-precision form loses digits, and can overflow.
+    return special("betainc")(xp, *(x.astype(dtypes.float64) for x in buffers))
+
+
 def _betainc_jvp(t: Array, out: Array, *operands: Array) -> Array:
     a, b, x = _doubles(*operands)
     return t * converted(exp(_log_beta_density(a, b, x, 1)), out.dtype)
@@ -176,7 +181,7 @@ def _no_parameter_derivative(*_: Any) -> NoReturn:
 betainc = pointwise(
     "betainc",
     FLOATING,
-    special("betainc"),
+    _betainc_impl,
     [_no_parameter_derivative, _no_parameter_derivative, _betainc_jvp],
     decompose=_betainc,
 )

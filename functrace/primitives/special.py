@@ -14,7 +14,9 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import FLOATING, HALF
 from functrace.core.tracing import Primitive
+from functrace.core.types import broadcast_shapes
 from functrace.primitives.elementary import erf, erfc, exp, log, log1p, sin, special, sqrt, tan
+from functrace.primitives.movement import broadcast_to, reshaped, slice_axis, stacked
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import (
     Rule,
@@ -136,10 +138,12 @@ def zeta(s: Array, q: Array) -> Array:
     negative = q < 0
     whole = where(negative, floor(q), 0)
     # The terms with q + k < 0 are a difference of two sums of positive terms.
-    fraction, beyond = where(negative, q - whole, 0.5), where(negative, 1 - q, 0.5)
-    mirrored = _zeta_of_positive(s, 1 - fraction) - _zeta_of_positive(s, beyond)
-    parity = rem(s, like(s, 2))
-    result = _zeta_of_positive(s, q - whole) + where(parity == 0, mirrored, -mirrored)
+    starts = [q - whole, where(negative, 1 - (q - whole), 0.5), where(negative, 1 - q, 0.5)]
+    shape = broadcast_shapes(s.shape, q.shape)
+    sums = _zeta_of_positive(s, stacked([broadcast_to(start, shape) for start in starts]))
+    result, near, far = (reshaped(slice_axis(sums, 0, i, i + 1), shape) for i in range(3))
+    parity = where(rem(s, like(s, 2)) == 0, like(s, 1), -1)
+    result = where(negative, (result + parity * near) - parity * far, result)
     result = where(negative & (s != floor(s)), math.nan, result)
     pole = (s == 1) | (q <= 0) & (q == floor(q))
     return where(s < 1, math.nan, where(pole, math.inf, result))

@@ -1,0 +1,37 @@
+"""The beta distribution, of density x**(a - 1) * (1 - x)**(b - 1) / beta(a, b) on [0, 1]."""
+
+import functrace.numpy as jnp
+from functrace.core.array import Array
+from functrace.scipy import special
+from functrace.scipy.stats._family import exp_of, log_density, log_of, only, probability, restricted
+
+__all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
+
+
+def _below(x: Array, a: Array, b: Array) -> Array:
+    outside, step = (x <= 0) | (x >= 1), x >= 1
+    return jnp.where(outside, step, special.betainc(a, b, jnp.where(outside, 0.5, x)))
+
+
+@log_density
+def logpdf(x: Array, a: Array, b: Array) -> Array:
+    """The logarithm of the density."""
+    form = lambda x: special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b)
+    return only(restricted(form, x, (x < 0) | (x > 1), 0.5), (a > 0) & (b > 0))
+
+
+@probability
+def cdf(x: Array, a: Array, b: Array) -> Array:
+    """P(X <= x)."""
+    return _below(x, a, b)
+
+
+@probability
+def sf(x: Array, a: Array, b: Array) -> Array:
+    """P(X > x)."""
+    return _below(1 - x, b, a)
+
+
+pdf = exp_of(logpdf)
+logcdf = log_of(cdf)
+logsf = log_of(sf)

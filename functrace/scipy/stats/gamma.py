@@ -1,0 +1,32 @@
+"""The gamma distribution, of density x**(a - 1) * exp(-x) / gamma(a) on x >= 0."""
+
+import functrace.numpy as jnp
+from functrace.core.array import Array
+from functrace.scipy import special
+from functrace.scipy.special._support import either
+from functrace.scipy.stats._family import exp_of, log_density, log_of, probability, restricted
+
+__all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
+
+
+@log_density
+def logpdf(x: Array, a: Array) -> Array:
+    """The logarithm of the density."""
+    return restricted(lambda x: special.xlogy(a - 1, x) - x - special.gammaln(a), x, x < 0, 1)
+
+
+@probability
+def cdf(x: Array, a: Array) -> Array:
+    """P(X <= x)."""
+    return either(x <= 0, x, jnp.zeros_like, lambda x: special.gammainc(a, x), 1)
+
+
+@probability
+def sf(x: Array, a: Array) -> Array:
+    """P(X > x)."""
+    return either(x <= 0, x, jnp.ones_like, lambda x: special.gammaincc(a, x), 1)
+
+
+pdf = exp_of(logpdf)
+logcdf = log_of(cdf)
+logsf = log_of(sf)
