@@ -171,7 +171,6 @@ def test_methods():
     assert round(jnp.float32(2.5)) == 2
 
 
-@pytest.mark.xfail(reason="the fields of Tracer hide the methods var and trace", strict=True)
 def test_tracers_have_every_method():
     assert not set(Tracer.__slots__) & set(dir(ft.Array))
     assert ft.jit(lambda x: x.var() + x.trace())(jnp.eye(2)) == 2.25

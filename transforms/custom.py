@@ -69,21 +69,21 @@ class _Closure:
     """Lets operands stand in for the tracers that a rule closes over."""
 
     def __init__(self, captured: Sequence[Array]) -> None:
-        places = {x.var: i for i, x in enumerate(captured) if isinstance(x, Tracer)}
+        places = {x.variable: i for i, x in enumerate(captured) if isinstance(x, Tracer)}
         # Inside another rule, the Python code still names the tracers that were replaced there.
         self.constants: dict[Var, Array] = {}
         for dead, living in state.substitutes.items():
             if not isinstance(living, Tracer):
                 self.constants[dead] = living
-            elif living.var in places:
-                places[dead] = places[living.var]
+            elif living.variable in places:
+                places[dead] = places[living.variable]
         self.places, self.count = places, len(captured)
 
     @contextlib.contextmanager
     def bound_to(self, operands: Sequence[Array]) -> Iterator[None]:
         outer = state.substitutes
         mine = {var: operands[place] for var, place in self.places.items()}
-        living = {v: x for v, x in mine.items() if not isinstance(x, Tracer) or x.var is not v}
+        living = {v: x for v, x in mine.items() if not isinstance(x, Tracer) or x.variable is not v}
         state.substitutes = {**outer, **self.constants, **living}
         try:
             yield
@@ -217,9 +217,9 @@ class _CustomFunction:
 
         body, captured, out_tree = stage(flat, [Input(x.type, x) for x in primals], name)
         call = _Call(static, in_tree, out_tree, body.output_types)
-        known = {x.var for x in captured if isinstance(x, Tracer)}
+        known = {x.variable for x in captured if isinstance(x, Tracer)}
         read = _tracers_read_by(self, call, [x.type for x in primals])
-        extra = [x for x in read if x.var not in known]
+        extra = [x for x in read if x.variable not in known]
         unread = tuple(Var(x.type) for x in extra)
         body = Program(unread + body.inputs, body.equations, body.outputs)
         call.closure = _Closure(extra + captured)
@@ -367,8 +367,8 @@ class custom_vjp(_CustomFunction):
 
 def _living(x: Array) -> Array:
     """A rule may return or save a closed-over tracer as it is, without any primitive seeing it."""
-    while isinstance(x, Tracer) and x.var in state.substitutes:
-        x = state.substitutes[x.var]
+    while isinstance(x, Tracer) and x.variable in state.substitutes:
+        x = state.substitutes[x.variable]
     if _rehearsal.active and state.trace:
         state.trace.atom(x)
     return x

@@ -65,7 +65,7 @@ class _Unknown:
 
     def bind(self, primitive: Primitive, staged: dict[str, Staged], **params: Any) -> Any:
         """Apply `primitive`, once every program takes everything that any of them captured."""
-        key = lambda x: x.var if isinstance(x, Tracer) else id(x)
+        key = lambda x: x.variable if isinstance(x, Tracer) else id(x)
         fixed = {key(x): x for part in staged.values() for x in part.captures}
         for name, (program, captures, _) in staged.items():
             own = dict(zip(map(key, captures), program.inputs))

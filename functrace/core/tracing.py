@@ -76,6 +76,7 @@ class Primitive:
     multiple_results: bool = False
     runs_programs: bool = False
     has_effects: bool = False
+    mergeable: bool = True  # whether two equal equations may be computed once
 
     def __repr__(self) -> str:
         return self.name
@@ -128,10 +129,10 @@ def _has_nan(x: Array) -> bool:
 class Tracer(Array):
     """The stand-in for an array while a function is traced."""
 
-    __slots__ = ("trace", "var", "wide")
+    __slots__ = ("owner", "variable", "wide")  # `trace` and `var` are methods of arrays
 
     def __init__(self, trace: "Trace", var: Var) -> None:
-        self.trace, self.var, self.type = trace, var, var.type
+        self.owner, self.variable, self.type = trace, var, var.type
         # Where this stands for a Python float or complex: the same value in double precision.
         self.wide: Array | None = None
 
@@ -216,11 +217,11 @@ class Trace:
         """What stands for `x` in this trace's equations."""
         key: Any
         if isinstance(x, Tracer):
-            if x.trace is self:
-                return x.var
-            if x.var in state.substitutes or not x.trace.active:
+            if x.owner is self:
+                return x.variable
+            if x.variable in state.substitutes or not x.owner.active:
                 return self.atom(_substitute(x))
-            key = x.var
+            key = x.variable
         elif isinstance(x, HostArray) and not x.type.ndim:
             return Literal(x.buffer, x.type)
         else:
@@ -310,19 +311,19 @@ def _value_of(x: Array, request: _Request) -> ConcreteArray:
     if isinstance(x, ConcreteArray):
         return x
     assert isinstance(x, Tracer)
-    if x.var in state.substitutes or not x.trace.active:
+    if x.variable in state.substitutes or not x.owner.active:
         return _value_of(_substitute(x), request)
-    return x.trace.compute(x.var, request)
+    return x.owner.compute(x.variable, request)
 
 
 def _substitute(x: Tracer) -> Array:
-    if x.var in state.substitutes:
-        return state.substitutes[x.var]
-    made = next((e.source for e in x.trace.equations if x.var in e.results), None)
+    if x.variable in state.substitutes:
+        return state.substitutes[x.variable]
+    made = next((e.source for e in x.owner.equations if x.variable in e.results), None)
     raise LeakedTracerError(
         located(
-            f"A traced {x.type} array leaked out of {x.trace.name} and was used afterwards.",
-            f"It was made at {made}" if made else f"It was an argument at {x.trace.source}",
+            f"A traced {x.type} array leaked out of {x.owner.name} and was used afterwards.",
+            f"It was made at {made}" if made else f"It was an argument at {x.owner.source}",
             "Return it from the function; do not store it in a global, an attribute or a list.",
         )
     )
@@ -331,7 +332,7 @@ def _substitute(x: Tracer) -> Array:
 def _outside_trace(x: Array) -> ConcreteArray:
     if not isinstance(x, Tracer):
         raise TypeError(located(f"A primitive's operand must be an Array, not {type(x).__name__}."))
-    if x.trace.active and x.var not in state.substitutes:
+    if x.owner.active and x.variable not in state.substitutes:
         return _value_of(x, _Request("Evaluation while tracing", x.type, discrete=False))
     value = _substitute(x)
     return value if isinstance(value, ConcreteArray) else _outside_trace(value)
