@@ -10,9 +10,9 @@ jax = pytest.importorskip("jax")
 
 UNARY = """abs negative square sign sqrt exp floor rint round reciprocal sinc fabs deg2rad angle
     real imag conj isnan nan_to_num sum prod mean var std max argmax cumsum cumprod any
-    count_nonzero ravel flip zeros_like ones_like array asarray copy atleast_2d""".split()
+    count_nonzero ravel flip zeros_like ones_like array asarray copy atleast_2d"""
 BINARY = """add multiply divide floor_divide mod power float_power fmod maximum fmax arctan2 hypot
-    logaddexp copysign heaviside less isclose dot linspace""".split()
+    logaddexp copysign heaviside less isclose dot linspace"""
 # JAX drops the weak flag in these few elementwise functions; here they follow the general rule.
 IRREGULAR_WEAKNESS = ("np.rint", "np.angle", "np.nan_to_num", "np.hypot", "np.heaviside")
 CALLS = [
@@ -90,12 +90,12 @@ def differences(calls):
 
 
 def test_unary_functions():
-    assert not differences(f"np.{name}({x})" for name in UNARY for x in "biuhnx")
+    assert not differences(f"np.{name}({x})" for name in UNARY.split() for x in "biuhnx")
 
 
 def test_binary_functions():
     pairs = ["b, b", "i, u", "i, x", "h, n", "h, f", "n, x"]
-    assert not differences(f"np.{name}({pair})" for name in BINARY for pair in pairs)
+    assert not differences(f"np.{name}({pair})" for name in BINARY.split() for pair in pairs)
 
 
 @pytest.mark.parametrize("call", CALLS)

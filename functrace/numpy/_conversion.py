@@ -180,7 +180,7 @@ def view(x: Array, dtype: Any = None, type: None = None) -> Array:
     return _reinterpreted(ops.converted(x, dtypes.uint8) if x.dtype in dtypes.BOOL else x, dtype)
 
 
-def _reader(read: Callable[..., np.ndarray]) -> Callable[..., Array]:
+def _reader(read: Any) -> Callable[..., Array]:
     def function(source: Any, /, dtype: Any = float, *args: Any, **kwargs: Any) -> Array:
         # In stored bytes, Python's float is a double whatever the default width is.
         return asarray(read(source, np.dtype(dtype), *args, **kwargs), dtype)

@@ -25,8 +25,8 @@ from functrace.primitives.movement import broadcast_to, flip, permuted, position
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import converted, like, select
 
-_MODES = {"clip": "clip", "fill": "fill", "drop": "fill", "fill_or_drop": "fill"}
-_MODES |= {"one_hot": "fill", "promise_in_bounds": None}
+_MODES = {"clip": "clip", "promise_in_bounds": None}
+_MODES |= dict.fromkeys(["fill", "drop", "fill_or_drop", "one_hot"], "fill")
 
 
 def parse_mode(mode: Any) -> str | None:
