@@ -174,3 +174,7 @@ def test_methods():
 def test_tracers_have_every_method():
     assert not set(Tracer.__slots__) & set(dir(ft.Array))
     assert ft.jit(lambda x: x.var() + x.trace())(jnp.eye(2)) == 2.25
+
+
+def test_iscomplexobj_takes_a_scalar_type():
+    assert jnp.iscomplexobj(jnp.complex64) and not jnp.iscomplexobj(jnp.float32)

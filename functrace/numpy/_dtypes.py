@@ -196,7 +196,8 @@ def iinfo(int_type: Any) -> Any:
 
 def iscomplexobj(x: Any) -> builtins.bool:
     """Whether the type of `x` is complex, whatever its values."""
-    return x is not None and result_type(x if is_array_like(x) else asarray(x)) in dtypes.COMPLEX
+    typed = is_array_like(x) or isinstance(x, type)  # a scalar type, such as complex64, counts
+    return x is not None and result_type(x if typed else asarray(x)) in dtypes.COMPLEX
 
 
 def isrealobj(x: Any) -> builtins.bool:
