@@ -46,7 +46,7 @@ from functrace.transforms.derivatives import (
     vjp,
 )
 from functrace.transforms.jacobians import hessian, jacfwd, jacrev
-from functrace.transforms.jit import jit
+from functrace.transforms.jit import clear_caches, jit
 from functrace.transforms.vmap import vmap
 
 __version__ = "0.1.0"
@@ -62,6 +62,7 @@ __all__ = [
     "block_until_ready",
     "checkpoint",
     "closure_convert",
+    "clear_caches",
     "config",
     "custom_gradient",
     "custom_jvp",

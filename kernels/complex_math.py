@@ -194,6 +194,7 @@ def atanh(z: Parts) -> Parts:
 # The form of each pointwise primitive whose operands are complex.
 POINTWISE: dict[object, Callable[..., Parts | Array]] = {
     ops.add: add,
+    ops.accumulate: add,
     ops.sub: subtract,
     ops.mul: multiply,
     ops.div: divide,

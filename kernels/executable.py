@@ -30,10 +30,13 @@ def backend_for(device: Device) -> Any:
 class Executable:
     """A program compiled for one device. The arguments numbered in `donated` may be overwritten."""
 
-    def __init__(self, program: Program, device: Device, donated: frozenset[int]) -> None:
+    def __init__(
+        self, program: Program, signature: Program, device: Device, donated: frozenset[int]
+    ) -> None:
+        """`program` is simplified and real. Callers see the types of `signature`: the same bytes."""
         self._backend, self.device = backend_for(device), device
         target = self._backend.target()
-        self.plan: Plan = make_plan(prepare(program, target), program, target, donated)
+        self.plan: Plan = make_plan(prepare(program, target), signature, target, donated)
         self.code = self._backend.build(self.plan)
         self._results: list[Any] | None = None
 
@@ -50,7 +53,7 @@ class Executable:
 
     def __call__(self, arguments: Sequence[ConcreteArray]) -> list[ConcreteArray]:
         """The arguments must be on this device, and of the program's input types."""
-        layout = self._results or self._get_ready()
+        layout = self._get_ready() if self._results is None else self._results
         addresses = [*map(_address_of, arguments), *map(_address_of, self._constants)]
         results, kind, new, spent = [], self._class, object.__new__, []
         for type, bin, donor in layout:

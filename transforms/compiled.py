@@ -1,17 +1,50 @@
 """The call that runs its body as compiled code."""
 
+import logging
+import time
 from collections.abc import Sequence
 
 from functrace.core.array import Array, ConcreteArray, common_device, to_device
+from functrace.core.devices import Device
 from functrace.core.program import Program
-from functrace.core.tracing import interpret
+from functrace.core.settings import config
+from functrace.core.tracing import interpret, suspended
+from functrace.kernels.complex_parts import without_complex
+from functrace.kernels.executable import Executable
 from functrace.primitives.calls import calling
 from functrace.transforms.call_rules import register_call_rules
+from functrace.transforms.simplify import simplify
+
+_logger = logging.getLogger("functrace")
+
+
+def executable_for(
+    program: Program, name: str, device: Device, donated: frozenset[int] = frozenset()
+) -> Executable:
+    """Compile `program`, once for each choice of device and emitter."""
+
+    def build() -> Executable:
+        start = time.perf_counter()
+        with suspended():
+            simple = simplify(without_complex(simplify(program)))
+            executable = Executable(simple, program, device, donated)
+        if config.log_compiles:
+            seconds = time.perf_counter() - start
+            _logger.warning(
+                "Compiled %s%s for %s in %.3f s", name, program.input_types, device, seconds
+            )
+        return executable
+
+    key = ("executable", device, donated, config.cpu_code, config.deterministic)
+    return program.derive(key, build)
 
 
 def _run(*operands: ConcreteArray, body: Program, name: str) -> Sequence[Array]:
     device = common_device(operands, name)
-    return interpret(body, [to_device(x, device) for x in operands])
+    placed = [to_device(x, device) for x in operands]
+    if config.debug_nans:  # op by op, so that the first NaN raises at its own line
+        return interpret(body, placed)
+    return executable_for(body, name, device)(placed)
 
 
 compiled_call = calling("jit", _run)

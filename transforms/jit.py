@@ -1,14 +1,38 @@
 """jit: trace a function once for each signature, and run it as compiled code."""
 
 import functools
+import operator
+import struct
+import sys
 import types
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from functrace.core import trees
+from functrace.core.array import (
+    ARRAY_CLASS,
+    Array,
+    ConcreteArray,
+    common_device,
+    to_device,
+)
+from functrace.core.conversion import dtype_and_weakness, from_numpy
+from functrace.core.devices import CUDA, Device, device_named
+from functrace.core.errors import located
 from functrace.core.settings import config
-from functrace.transforms.compiled import compiled_call
+from functrace.core.tracing import Tracer, require_concrete, state
+from functrace.core.trees import Tree
+from functrace.core.types import ArrayType
+from functrace.kernels.executable import Executable
+from functrace.transforms.abstract import leaf_type, result_shapes
+from functrace.transforms.compiled import compiled_call, executable_for
 from functrace.transforms.staging import (
-    argument_arrays,
+    Staged,
+    argument_array,
+    argument_name,
     by_position,
     leaf_name,
     name_of,
@@ -17,40 +41,305 @@ from functrace.transforms.staging import (
     wraps,
 )
 
+_MOST_SIGNATURES = 1024  # for one function
+_type_of = operator.attrgetter("type")
+_all_caches: "weakref.WeakSet[Jitted]" = weakref.WeakSet()
+
+
+def clear_caches() -> None:
+    """Forget what every jitted function has traced and compiled. The disk cache stays."""
+    for function in list(_all_caches):
+        function.clear_cache()
+
+
+def _identity_of(value: Any) -> Hashable:
+    """A key that tells apart what Python calls equal: 1, 1.0 and True, or 0.0 and -0.0."""
+    if isinstance(value, (tuple, frozenset)):
+        return type(value), type(value).__mro__[-2](map(_identity_of, value))
+    if isinstance(value, (float, complex, np.inexact)):
+        return type(value), struct.pack("dd", value.real, value.imag)
+    fields = getattr(value, "__dataclass_fields__", None)
+    if fields and not isinstance(value, type):
+        plain = (getattr(value, name, None) for name in fields)
+        return value, tuple(_identity_of(x) for x in plain if isinstance(x, (int, float, complex)))
+    return type(value), value
+
+
+def _selected(fun: Any, numbers: Any, names: Any) -> frozenset[int | str]:
+    """The chosen arguments, each by its position and by its name."""
+    chosen: set[int | str] = set()
+    for given, kind in (numbers, int), (names, str):
+        listed = [given] if isinstance(given, (int, np.integer, str)) else list(given or ())
+        if not all(isinstance(item, (int, np.integer) if kind is int else str) for item in listed):
+            what = "argnums must be integers" if kind is int else "argnames must be strings"
+            raise TypeError(located(f"jit's {what}, not {given!r}."))
+        chosen.update(map(kind, listed))
+    for position, name in enumerate(positional_names(fun)):
+        if position in chosen or name in chosen:
+            chosen |= {position, name}
+    return frozenset(chosen)
+
+
+def _includes(chosen: frozenset[int | str], key: int | str, count: int) -> bool:
+    return key in chosen or isinstance(key, int) and key - count in chosen
+
+
+class _Signature(NamedTuple):
+    """A call's arguments, flattened, with None in the place of each static one."""
+
+    leaves: list[Any]
+    tree: Tree
+    static: dict[Any, Any]
+    static_key: Hashable
+
+
+class _Ready(NamedTuple):
+    """All that a repeat call needs."""
+
+    executable: Executable
+    captures: list[ConcreteArray]
+    tree: Tree
+
+
+def _make_ready(executable: Executable, staged: Staged) -> _Ready:
+    captures = [to_device(require_concrete(x), executable.device) for x in staged.captures]
+    return _Ready(executable, captures, staged.tree)
+
+
+class Compiled:
+    """A function compiled for one signature."""
+
+    def __init__(self, lowered: "Lowered", device: Device) -> None:
+        self._lowered = lowered
+        self._executable = lowered._owner._compile(lowered._staged, lowered._signature, device)
+
+    def as_text(self) -> str:
+        """The generated code."""
+        return self._executable.code.source
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run it. Static arguments are left out."""
+        executable, captures, tree = _make_ready(self._executable, self._lowered._staged)
+        arrays = [argument_array(leaf, lambda: "") for leaf in trees.leaves((args, kwargs))]
+        expected, found = self._lowered._types, [x.type for x in arrays]
+        if len(found) != len(expected) or not all(map(ArrayType.matches, found, expected)):
+            raise TypeError(located(f"This function was compiled for {expected}, not {found}."))
+        placed = [to_device(require_concrete(x), executable.device) for x in arrays]
+        return tree.unflatten(executable(captures + placed))
+
+
+class Lowered:
+    """A function traced for one signature."""
+
+    def __init__(self, owner: "Jitted", signature: _Signature, types: list[ArrayType]) -> None:
+        self._owner, self._signature, self._types = owner, signature, types
+        self._staged = owner._trace(signature, types)
+
+    def as_text(self) -> str:
+        """The IR."""
+        return str(self._staged.program)
+
+    def compile(self, device: str | None = None) -> Compiled:
+        """Compile for the default device, or for "cpu" or "cuda". Compiling needs no GPU."""
+        if device is None:
+            arrays = [x for x in self._signature.leaves if isinstance(x, ConcreteArray)]
+            return Compiled(self, common_device(arrays, "jit"))
+        return Compiled(self, CUDA if device == "cuda" else device_named(device))
+
 
 class Jitted:
+    """What `jit` returns."""
+
     def __init__(
-        self, fun: Any, static_argnums: Any = (), static_argnames: Any = (), **rest: Any
+        self,
+        fun: Any,
+        static: frozenset[int | str],
+        donated: frozenset[int | str],
+        device: Device | None,
     ) -> None:
         wraps(fun)(self)
-        listed = lambda x: [x] if isinstance(x, (int, str)) else list(x or ())
-        self.fun, self.static = fun, {*listed(static_argnums), *listed(static_argnames)}
-        for i, name in enumerate(positional_names(fun)):
-            if i in self.static or name in self.static:
-                self.static |= {i, name}
+        self._fun, self._static, self._donated, self._device = fun, static, donated, device
+        self._traces: dict[Hashable, Staged] = {}
+        self._ready: dict[Hashable, _Ready] = {}
+        _all_caches.add(self)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if config.disable_jit:
-            return self.fun(*args, **kwargs)
-        given = by_position(args, kwargs)
-        dynamic = {k: v for k, v in given.items() if k not in self.static}
-        leaves, tree = trees.flatten(list(dynamic.values()))
-        describe = functools.partial(leaf_name, self.fun, dynamic)
-        arrays = argument_arrays(leaves, describe)
+    def __reduce__(self) -> Any:
+        module = sys.modules.get(getattr(self, "__module__", ""))
+        if getattr(module, getattr(self, "__qualname__", ""), None) is self:
+            return self.__qualname__  # type: ignore[attr-defined]
+        return Jitted, (self._fun, self._static, self._donated, self._device)
 
-        def flat(*xs: Any) -> Any:
-            values = given | dict(zip(dynamic, tree.unflatten(xs)))
-            return self.fun(
-                *(values[i] for i in range(len(args))), **{k: values[k] for k in kwargs}
+    def __repr__(self) -> str:
+        return f"jit({name_of(self._fun)})"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # This is the hot path: a repeat call with arrays that are already on one device.
+        if self._static:
+            leaves, tree, _, static_key = self._flatten(args, kwargs)
+        else:
+            (leaves, tree), static_key = trees.flatten_call((args, kwargs)), None
+        try:
+            key = (
+                tree,
+                static_key,
+                config.shared_key,
+                config.thread_key,
+                *map(type, leaves),
+                *map(_type_of, leaves),
             )
+            ready = self._ready.get(key)
+        except AttributeError:
+            ready = None
+        if ready is None or state.trace is not None:
+            return self._call_in_general(args, kwargs)
+        executable, captures, out_tree = ready
+        return out_tree.unflatten(executable(captures + leaves if captures else leaves))
 
-        name = name_of(self.fun)
-        body, captures, out = stage(flat, [x.type for x in arrays], f"jit of `{name}`", describe)
-        return out.unflatten(compiled_call(*captures, *arrays, body=body, name=name))
+    def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Signature:
+        given = by_position(args, kwargs) if self._static else {}
+        static = {k: v for k, v in given.items() if _includes(self._static, k, len(args))}
+        for key, value in static.items():
+            try:
+                hash(value)
+            except TypeError:
+                name = argument_name(self._fun, key)
+                problem = (
+                    f"The static argument {name} is a {type(value).__name__}, which has no hash."
+                )
+                remedy = (
+                    "Pass a tuple or a frozen dataclass, or leave an array out of static_argnums."
+                )
+                raise ValueError(located(problem, remedy)) from None
+        if static:
+            args = tuple(None if i in static else arg for i, arg in enumerate(args))
+            kwargs = {name: None if name in static else arg for name, arg in kwargs.items()}
+        static_key = (
+            tuple((k, _identity_of(v)) for k, v in static.items()) if self._static else None
+        )
+        return _Signature(*trees.flatten_call((args, kwargs)), static, static_key)
+
+    def _describe(self, signature: _Signature, leaf: int) -> str:
+        return leaf_name(self._fun, by_position(*signature.tree.unflatten(signature.leaves)), leaf)
+
+    def _call_in_general(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if config.disable_jit:
+            return self._fun(*args, **kwargs)
+        signature, tracing = self._flatten(args, kwargs), state.trace is not None
+        arrays = [
+            # A NumPy argument is only read during the call, unless a trace keeps it.
+            from_numpy(x, dtype_and_weakness(x)[0], borrow=True)
+            if type(x) is np.ndarray and not tracing
+            else argument_array(x, functools.partial(self._describe, signature, position))
+            for position, x in enumerate(signature.leaves)
+        ]
+        types = list(map(_type_of, arrays))
+        if tracing or config.debug_nans:
+            program, captures, tree = self._trace(signature, types)
+            return tree.unflatten(
+                compiled_call(*captures, *arrays, body=program, name=name_of(self._fun))
+            )
+        concrete = list(map(require_concrete, arrays))
+        device = self._device or common_device(concrete, f"jit of `{name_of(self._fun)}`")
+        placed = [to_device(x, device) for x in concrete]
+        key = (*self._key(signature), *[ARRAY_CLASS[device]] * len(types), *types)
+        ready = self._ready.get(key)
+        if ready is None:
+            staged = self._trace(signature, types)
+            ready = _make_ready(self._compile(staged, signature, device), staged)
+            if not any(isinstance(x, Tracer) for x in staged.captures):
+                _remember(self._ready, key, ready)
+        return ready.tree.unflatten(ready.executable(ready.captures + placed))
+
+    def _key(self, signature: _Signature) -> tuple[Hashable, ...]:
+        return signature.tree, signature.static_key, config.shared_key, config.thread_key
+
+    def _trace(self, signature: _Signature, types: Sequence[ArrayType]) -> Staged:
+        key = (*self._key(signature), *types)
+        if staged := self._traces.get(key):
+            return staged
+
+        def flat(*inputs: Array) -> Any:
+            args, kwargs = trees.in_sorted_order(signature.tree).unflatten(inputs)
+            static = signature.static
+            args = [static.get(position, arg) for position, arg in enumerate(args)]
+            return self._fun(*args, **{name: static.get(name, arg) for name, arg in kwargs.items()})
+
+        describe = functools.partial(self._describe, signature)
+        staged = stage(flat, types, f"jit of `{name_of(self._fun)}`", describe)
+        if not any(isinstance(x, Tracer) for x in staged.captures):
+            _remember(self._traces, key, staged)
+        return staged
+
+    def _donated_inputs(self, signature: _Signature, first: int) -> frozenset[int]:
+        if not self._donated:
+            return frozenset()
+        args, kwargs = signature.tree.unflatten(range(first, first + len(signature.leaves)))
+        given = by_position(args, kwargs).items()
+        return frozenset(
+            trees.leaves([v for k, v in given if _includes(self._donated, k, len(args))])
+        )
+
+    def _compile(self, staged: Staged, signature: _Signature, device: Device) -> Executable:
+        donated = self._donated_inputs(signature, len(staged.captures))
+        return executable_for(staged.program, name_of(self._fun), device, donated)
+
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        """Trace for these arguments, which may be `ShapeDtypeStruct`s."""
+        signature = self._flatten(args, kwargs)
+        types = [
+            leaf_type(x)
+            if hasattr(x, "shape") and not isinstance(x, Array)
+            else argument_array(x, functools.partial(self._describe, signature, position)).type
+            for position, x in enumerate(signature.leaves)
+        ]
+        return Lowered(self, signature, types)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The shapes and types of the result."""
+        return result_shapes(self.lower(*args, **kwargs)._staged)
+
+    def clear_cache(self) -> None:
+        """Forget what this function has traced and compiled."""
+        self._traces.clear()
+        self._ready.clear()
 
 
-def jit(fun: Any = None, **options: Any) -> Any:
-    return functools.partial(jit, **options) if fun is None else Jitted(fun, **options)
+def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(cache) >= _MOST_SIGNATURES:
+        cache.clear()
+    cache[key] = value
+
+
+def jit(
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    static_argnums: int | Sequence[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+    donate_argnums: int | Sequence[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+    keep_unused: bool = False,
+    device: Device | None = None,
+    backend: str | None = None,
+    inline: bool = False,
+) -> Any:
+    """Compile `fun` for each signature that it is called with. Also works as `@jit(options)`.
+
+    A static argument is any hashable value; each new one compiles again. A donated argument's
+    memory may be reused for a result, and it must not be used after the call. `keep_unused` and
+    `inline` change no result, and are accepted for JAX's sake.
+    """
+
+    def decorate(fun: Callable[..., Any]) -> Jitted:
+        static = _selected(fun, static_argnums, static_argnames)
+        donated = _selected(fun, donate_argnums, donate_argnames)
+        if both := static & donated:
+            raise ValueError(
+                located(f"An argument cannot be both static and donated: {set(both)}.")
+            )
+        return Jitted(fun, static, donated, device_named(backend) if backend else device)
+
+    return decorate if fun is None else decorate(fun)

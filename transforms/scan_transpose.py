@@ -22,7 +22,7 @@ from functrace.primitives.movement import (
     transpose,
     zeros,
 )
-from functrace.primitives.pointwise import add
+from functrace.primitives.pointwise import accumulate, add
 from functrace.primitives.products import matmul
 from functrace.transforms.batching import Axis, evaluate_batched
 from functrace.transforms.bodies import rewired
@@ -70,7 +70,7 @@ def _terms(total: Atom, producers: dict[Atom, Equation]) -> Iterator[Atom | _Pro
         elif equation.primitive is matmul and _is_thin(equation):
             yield _Product(equation, views)
         elif (
-            equation.primitive is add
+            equation.primitive in (add, accumulate)
             and not views
             and all(x.type.matches(atom.type) for x in equation.operands)
         ):

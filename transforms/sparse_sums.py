@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functrace.core.program import Atom, Equation, Literal, Program, Var, without_dead_code
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import broadcast
-from functrace.primitives.pointwise import add
+from functrace.primitives.pointwise import accumulate, add
 
 
 def _is_zeros(equation: Equation) -> bool:
@@ -33,7 +33,7 @@ def scattering_into_sums(program: Program) -> Program:
 
     for equation in program.equations:
         operands, results = equation.operands, equation.results
-        if equation.primitive is add and all(x.type.matches(results[0].type) for x in operands):
+        if equation.primitive in (add, accumulate) and all(x.type.matches(results[0].type) for x in operands):
             total, term = operands if sparse.get(operands[1]) else operands[::-1]
             if sparse.get(term) and total is not term:
                 onto(total, sparse[term], results[0])

@@ -8,7 +8,7 @@ from functrace.core.errors import NotLinearError, located, origin
 from functrace.core.program import Atom, Equation, Literal, Program, Var
 from functrace.core.tracing import Linear, Primitive, interpret, trace_closed
 from functrace.primitives.movement import or_zeros
-from functrace.primitives.pointwise import add
+from functrace.primitives.pointwise import accumulate
 from functrace.primitives.reductions import sum_to_shape
 from functrace.transforms.forward import Flags, Tangents, flagged, presence, present, spread
 from functrace.transforms.unzip import negated, unzip
@@ -37,19 +37,19 @@ def evaluate_transpose(
     body, known = halves.unknown, dict(zip(halves.unknown.inputs, residuals))
     totals: dict[Atom, Array] = {}
 
-    def accumulate(atoms: Sequence[Atom], terms: Tangents) -> None:
+    def collect(atoms: Sequence[Atom], terms: Tangents) -> None:
         for atom, term in zip(atoms, terms, strict=True):
             if term is not None and isinstance(atom, Var) and atom not in known:
                 term = sum_to_shape(term, atom.type.shape)
                 assert term.dtype == atom.type.dtype, "a transpose rule changed the type"
-                totals[atom] = add(totals[atom], term) if atom in totals else term
+                totals[atom] = accumulate(totals[atom], term) if atom in totals else term
 
     def operand(atom: Atom) -> Array | Linear:
         if isinstance(atom, Literal):
             return atom.array
         return known[atom] if atom in known else Linear(atom.type)
 
-    accumulate(body.outputs, cotangents)
+    collect(body.outputs, cotangents)
     outer = origin.source
     try:
         for equation in reversed(body.equations):
@@ -57,7 +57,7 @@ def evaluate_transpose(
             if any(presence(incoming)):
                 origin.source = equation.source
                 operands = list(map(operand, equation.operands))
-                accumulate(equation.operands, _pull_back(equation, incoming, operands))
+                collect(equation.operands, _pull_back(equation, incoming, operands))
     finally:
         origin.source = outer
     return spread([totals.get(var) for var in body.inputs[len(residuals) :]], linear)

@@ -6,6 +6,7 @@ result's shape and sum a cotangent down to its operand's, so the rules here igno
 For complex numbers a cotangent is transposed without conjugation, as in JAX.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -146,6 +147,9 @@ add: Primitive = pointwise(
     [lambda t, out, x, y: t, lambda t, out, x, y: t],
     transpose=lambda t, x, y: _only_linear((x, y), lambda: t, lambda: t),
 )
+# Adds the parts of a derivative. Unlike `add`, it may lose the sign of a zero, so the compiler can
+# drop the zeros that the transpose of a slice pads with.
+accumulate: Primitive = dataclasses.replace(add, name="accumulate")
 neg: Primitive = pointwise(
     "neg", NUMBER, ufunc("negative"), linear=True, transpose=lambda t, x: [neg(t)]
 )

@@ -1,0 +1,132 @@
+"""Rewriting a program by rules, as it is traced again.
+
+A rule `(*operands, **params)` returns an equal result built from ordinary operations, or None if it
+does not apply. What it builds is rewritten in turn. Equal equations are recorded once.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from functrace.core.array import Array
+from functrace.core.program import Atom, Equation, Literal, Program, Var, without_dead_code
+from functrace.core.tracing import Primitive, Trace, Tracer, interpret, state, trace_closed
+
+Rule = Callable[..., Any]
+
+
+class RuleSet:
+    """Rules by the primitive that they rewrite."""
+
+    def __init__(self) -> None:
+        self.rules: dict[Primitive, list[Rule]] = {}
+
+    def __call__(self, *primitives: Primitive) -> Callable[[Rule], Rule]:
+        """A decorator that adds a rule for these primitives. Earlier rules are tried first."""
+
+        def add(rule: Rule) -> Rule:
+            for primitive in primitives:
+                self.rules.setdefault(primitive, []).append(rule)
+            return rule
+
+        return add
+
+
+class Rewriter(Trace):
+    def __init__(self, rules: RuleSet) -> None:
+        super().__init__()
+        self.rules = rules.rules
+        self.producers: dict[Atom, Equation] = {}
+        self.readers: dict[Atom, int] = {}
+        self.recorded: dict[Any, list[Array]] = {}
+
+    def rewritten(
+        self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
+    ) -> Any:
+        """The result of the first rule that applies, or None."""
+        for rule in self.rules.get(primitive, ()):
+            if (result := rule(*operands, **params)) is not None:
+                return result
+        return None
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
+    ) -> list[Array]:
+        key: Any = (primitive, tuple(map(self.atom, operands)), tuple(params.items()))
+        try:
+            results = self.recorded.get(key)
+        except TypeError:  # a user's primitive may have parameters that cannot be hashed
+            key = results = None
+        if results is None:
+            replacement = self.rewritten(primitive, operands, params)
+            if replacement is None:
+                results = super().record(primitive, operands, params)
+                equation = self.equations[-1]
+                self.producers.update(dict.fromkeys(equation.results, equation))
+                if equation.has_effects or not primitive.mergeable:
+                    return results
+            else:
+                results = list(replacement) if primitive.multiple_results else [replacement]
+                if primitive.runs_programs or primitive.has_effects or not primitive.mergeable:
+                    return results
+            if key is not None:
+                self.recorded[key] = results
+        return results
+
+    def apply(self, program: Program) -> Program:
+        """The rewritten program, with no dead code."""
+        return without_dead_code(
+            trace_closed(lambda *inputs: self.inline(program, inputs), program.input_types, self)
+        )
+
+    def inline(self, program: Program, arguments: Sequence[Array]) -> list[Array]:
+        counts: dict[Atom, int] = {}
+        for atoms in (*(equation.operands for equation in program.equations), program.outputs):
+            for atom in atoms:
+                counts[atom] = counts.get(atom, 0) + 1
+
+        def step(equation: Equation, operands: list[Array]) -> list[Array]:
+            results = equation.primitive.bind(operands, equation.params)
+            for old, new in zip(equation.results, results):
+                atom = self.atom(new)
+                self.readers[atom] = self.readers.get(atom, 0) + counts.get(old, 0)
+            return results
+
+        return interpret(program, arguments, step)
+
+
+def _current() -> Rewriter:
+    assert isinstance(state.trace, Rewriter)
+    return state.trace
+
+
+class Production(NamedTuple):
+    operands: list[Array]
+    params: Mapping[str, Any]
+
+
+def produced_by(x: Array, primitive: Primitive) -> Production | None:
+    """In a rule: the operands and parameters with which `primitive` made `x`, if it did."""
+    rewriter = _current()
+    equation = rewriter.producers.get(x.variable) if isinstance(x, Tracer) else None
+    if equation is None or equation.primitive is not primitive:
+        return None
+    operands = [Tracer(rewriter, x) if isinstance(x, Var) else x.array for x in equation.operands]
+    return Production(operands, equation.params)
+
+
+def already_recorded(primitive: Primitive, *operands: Array) -> Array | None:
+    """In a rule: the result of this operation, which has no parameters, if there is one yet."""
+    rewriter = _current()
+    results = rewriter.recorded.get((primitive, tuple(map(rewriter.atom, operands)), ()))
+    return results[0] if results else None
+
+
+def has_one_reader(x: Array) -> bool:
+    """In a rule: an estimate, good for choosing between equal forms."""
+    return isinstance(x, Tracer) and _current().readers.get(x.variable, 1) <= 1
+
+
+def literal_value(x: Array) -> Any:
+    """In a rule: the NumPy scalar that `x` is known to be, or None."""
+    atom = _current().atom(x)
+    return atom.value if isinstance(atom, Literal) else None

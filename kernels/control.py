@@ -1,0 +1,144 @@
+"""Loops for the planner: invariant work moves out, and each loop becomes a kernel or a repetition."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.errors import user_source
+from functrace.core.program import Atom, Equation, Program, Var, needed_equations
+from functrace.core.tracing import Primitive, constant, interpret, trace_closed
+from functrace.core.types import ArrayType
+from functrace.kernels import internal
+from functrace.kernels.access import VIEWS
+from functrace.kernels.lanes import lower_loop
+from functrace.kernels.scalar_ops import cost_of
+from functrace.kernels.target import Target
+from functrace.primitives import movement
+from functrace.primitives.control import advance_lanes, any_lane, loop_operands, while_
+from functrace.primitives.indexed import gather, put_row
+from functrace.primitives.pointwise import like, maximum, minimum
+
+
+def _is_cheaper_than_a_load(equation: Equation) -> bool:
+    if equation.primitive in VIEWS or equation.primitive is movement.iota:
+        return True
+    grows = sum(x.type.size for x in equation.operands) * 4 < sum(
+        x.type.size for x in equation.results
+    )
+    return equation.primitive.pointwise and grows and cost_of(equation.primitive.name) == 1
+
+
+def _split_invariant(body: Program, fixed: int) -> tuple[Program, Program] | None:
+    """A program from the fixed inputs to what the loop can reuse, and a body that takes that first."""
+    invariant: set[Atom] = set(body.inputs[:fixed])
+    before, inside, moved = [], [], set()
+    for equation in body.equations:
+        # The loop may run no pass at all, so nothing that could hang, or be seen, may move.
+        risky = equation.has_effects or equation.primitive is while_ or any(equation.bodies())
+        fixed_operands = all(x in invariant or not isinstance(x, Var) for x in equation.operands)
+        stays = risky or not fixed_operands or not equation.primitive.mergeable
+        if not stays:
+            before.append(equation)
+            invariant.update(equation.results)
+        if stays or _is_cheaper_than_a_load(equation) or equation.primitive is constant:
+            inside.append(equation)
+        else:
+            moved.update(equation.results)
+    inside, read = needed_equations(inside, body.outputs)
+    passed = tuple(var for e in before for var in e.results if var in moved and var in read)
+    if not passed:
+        return None
+    outside = Program(body.inputs[:fixed], tuple(needed_equations(before, passed)[0]), passed)
+    return outside, Program(passed + body.inputs, tuple(inside), body.outputs)
+
+
+def hoist(operands: Sequence[Array], params: Any) -> tuple[Sequence[Array], Any]:
+    """Do the invariant work of a loop's body and test. Returns its new operands and parameters."""
+    for role in ("body", "test"):
+        if role in params and (parts := _split_invariant(params[role], params["fixed"])):
+            values = interpret(parts[0], operands[: params["fixed"]])
+            changed = {**params, role: parts[1], "fixed": len(values) + params["fixed"]}
+            for other in {"body", "test"} & params.keys() - {role}:
+                unread, program = tuple(Var(x.type) for x in values), params[other]
+                changed[other] = Program(
+                    unread + program.inputs, program.equations, program.outputs
+                )
+            operands, params = [*values, *operands], changed
+    return operands, params
+
+
+def as_kernel(target: Target, primitive: Primitive, *operands: Array, **params: Any) -> Any:
+    """The loop's results from one kernel, or None if it does not fit in one."""
+    inputs = tuple(Var(x.type) for x in operands)
+    types = tuple(primitive.result_types([x.type for x in operands], params))
+    if not types or not all(type.size for type in types):
+        return None
+    results = tuple(map(Var, types))
+    lowered = lower_loop(Equation(primitive, inputs, results, params, user_source()), target)
+    if lowered is None:
+        return None
+    kernel, variables = lowered
+    read = [var for var in inputs if var in variables]
+    places = tuple(map([*read, *results].index, variables))
+    needed = [x for x, var in zip(operands, inputs) if var in read]
+    return internal.kernel_call(*needed, kernel=kernel, places=places, types=types)
+
+
+def scan_by_steps(
+    finish: Callable[[Program], Program],
+    *operands: Array,
+    body: Program,
+    fixed: int,
+    carries: int,
+    length: int,
+    reverse: bool,
+) -> list[Array]:
+    """Sequences are read, and stacked results written, in place. `finish` prepares the new body."""
+    constants, initial, sequences = loop_operands(operands, fixed, carries)
+    stacks = [
+        internal.uninitialized(type=type.with_shape((length, *type.shape)))
+        for type in body.output_types[carries:]
+    ]
+
+    def step(*inputs: Array) -> list[Array]:
+        shared, state, rest = loop_operands(inputs, fixed + len(sequences), carries)
+        # Clamping changes nothing, but it tells the kernels that no guard is needed.
+        time = minimum(maximum(rest[-1], like(rest[-1], 0)), like(rest[-1], length - 1))
+        time = length - 1 - time if reverse else time
+        slices = [
+            gather(x, time) if x.size else movement.zeros(x.type.with_shape(x.shape[1:]))
+            for x in shared[fixed:]
+        ]
+        results = interpret(body, shared[:fixed] + state + slices)
+        pairs = zip(rest[:-1], results[carries:], strict=True)
+        return results[:carries] + [
+            put_row(stack, y, time) if y.size else stack for stack, y in pairs
+        ]
+
+    arguments = constants + sequences + initial + stacks
+    program = trace_closed(step, [*(x.type for x in arguments), ArrayType((), dtypes.int64)])
+    return internal.repeat(
+        *arguments, body=finish(program), fixed=fixed + len(sequences), count=length
+    )
+
+
+def while_by_steps(
+    finish: Callable[[Program], Program], *operands: Array, test: Program, body: Program, fixed: int
+) -> list[Array]:
+    """The test runs once before the loop and then at the end of each pass, where it can fuse."""
+    constants, initial, _ = loop_operands(operands, fixed)
+    count = 2 if test.output_types[0].ndim else 1
+
+    def flags(arguments: list[Array]) -> list[Array]:
+        (going,) = interpret(test, arguments)
+        return [any_lane(going), going][:count]
+
+    def step(*inputs: Array) -> list[Array]:
+        shared, going, state = loop_operands(inputs, fixed, count)
+        state = advance_lanes(going[-1], interpret(body, shared + state), state)
+        return flags(shared + state) + state
+
+    arguments = constants + flags(list(operands)) + initial
+    program = trace_closed(step, [x.type for x in arguments])
+    return internal.repeat_while(*arguments, body=finish(program), fixed=fixed)[count:]

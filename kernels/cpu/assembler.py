@@ -1,0 +1,246 @@
+"""Writing LLVM IR as text, already in SSA form so that no pass has to clean it up."""
+
+import contextlib
+import itertools
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+
+class Value(NamedTuple):
+    """A register or a constant: one `element`, or a vector of `lanes` of them."""
+
+    name: str
+    element: str
+    lanes: int = 0
+
+    @property
+    def type(self) -> str:
+        return type_name(self.element, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+Integer = Value | int
+
+
+def type_name(element: str, lanes: int) -> str:
+    return f"<{lanes} x {element}>" if lanes else element
+
+
+def constant(number: Any, element: str = "i64", lanes: int = 0) -> Value:
+    is_float = element in ("float", "double")
+    text = "0x" + struct.pack(">d", number).hex() if is_float else str(int(number))
+    return Value(f"splat ({element} {text})" if lanes else text, element, lanes)
+
+
+def constants(numbers: Iterable[int], element: str) -> Value:
+    items = [f"{element} {int(number)}" for number in numbers]
+    return Value(f"<{', '.join(items)}>", element, len(items))
+
+
+def integer(x: Integer) -> Value:
+    return x if isinstance(x, Value) else constant(x)
+
+
+def _suffix(value: Value) -> str:
+    element = {"float": "f32", "double": "f64", "ptr": "p0"}.get(value.element, value.element)
+    return f"v{value.lanes}{element}" if value.lanes else element
+
+
+class Function:
+    """One function, written from top to bottom."""
+
+    def __init__(self, name: str, parameters: Sequence[str], result: str = "void") -> None:
+        self.name, self.result = name, result
+        self.arguments = [Value(f"%a{i}", element) for i, element in enumerate(parameters)]
+        self.declarations: dict[str, str] = {}
+        self.lines: list[str] = []
+        self.block = "entry"
+        self._allocations: list[str] = []
+        self._numbers = itertools.count()
+
+    def text(self, exported: bool) -> str:
+        linkage, parameters = "" if exported else "internal ", ", ".join(map(str, self.arguments))
+        head = f"define {linkage}{self.result} @{self.name}({parameters}) nounwind {{"
+        return "\n".join([head, "entry:", *self._allocations, *self.lines, "}"])
+
+    def fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def do(self, instruction: str) -> None:
+        self.lines.append("  " + instruction)
+
+    def emit(self, instruction: str, element: str, lanes: int = 0) -> Value:
+        name = f"%v{next(self._numbers)}"
+        self.lines.append(f"  {name} = {instruction}")
+        return Value(name, element, lanes)
+
+    def binary(self, op: str, a: Integer, b: Integer) -> Value:
+        a = integer(a)
+        b = b if isinstance(b, Value) else constant(b, a.element, a.lanes)
+        return self.emit(f"{op} {a}, {b.name}", "i1" if "cmp" in op else a.element, a.lanes)
+
+    def affine(self, *terms: tuple[Integer, int], offset: Integer = 0) -> Value:
+        """offset + sum(value * factor)."""
+        for value, factor in terms:
+            if factor:
+                term = value if factor == 1 else self.binary("mul", value, factor)
+                offset = term if offset == 0 else self.binary("add", term, offset)
+        return integer(offset)
+
+    def digits(self, number: Value, bases: Sequence[int]) -> list[Value]:
+        """`number` in a mixed radix, most significant digit first."""
+        digits = []
+        for base in bases[:0:-1]:
+            digits.append(self.binary("urem", number, base))
+            number = self.binary("udiv", number, base)
+        return [number, *digits[::-1]][: len(bases)]
+
+    def least(self, a: Integer, b: Integer) -> Value:
+        return self.select(self.binary("icmp slt", a, b), integer(a), integer(b))
+
+    def select(self, condition: Value, a: Value, b: Value) -> Value:
+        return self.emit(f"select {condition}, {a}, {b}", a.element, a.lanes)
+
+    def cast(self, op: str, x: Value, element: str) -> Value:
+        return self.emit(f"{op} {x} to {type_name(element, x.lanes)}", element, x.lanes)
+
+    def shuffle(self, a: Value, lanes: Sequence[int], b: Value | None = None) -> Value:
+        return self.emit(
+            f"shufflevector {a}, {b or a}, {constants(lanes, 'i32')}", a.element, len(lanes)
+        )
+
+    def splat(self, x: Value, lanes: int) -> Value:
+        if x.lanes or not lanes:
+            return x
+        if not x.name.startswith("%"):
+            return Value(f"splat ({x})", x.element, lanes)
+        type = type_name(x.element, lanes)
+        one = self.emit(f"insertelement {type} poison, {x}, i32 0", x.element, lanes)
+        return self.emit(
+            f"shufflevector {one}, {type} poison, <{lanes} x i32> zeroinitializer", x.element, lanes
+        )
+
+    def extract(self, x: Value, lane: Integer) -> Value:
+        return self.emit(f"extractelement {x}, {integer(lane)}", x.element)
+
+    def any_lane(self, flags: Value) -> Value:
+        if not flags.lanes:
+            return flags
+        return self.binary(
+            "icmp ne", self.emit(f"bitcast {flags} to i{flags.lanes}", f"i{flags.lanes}"), 0
+        )
+
+    def allocate(self, element: str, count: int) -> Value:
+        name = self.fresh("%stack")
+        self._allocations.append(f"  {name} = alloca {element}, i64 {count}, align 64")
+        return Value(name, "ptr")
+
+    def at(self, pointer: Value, element: str, index: Integer) -> Value:
+        if index == 0:
+            return pointer
+        index = integer(index)
+        return self.emit(f"getelementptr {element}, {pointer}, {index}", "ptr", index.lanes)
+
+    def load(
+        self, pointer: Value, element: str, lanes: int = 0, mask: Value | None = None
+    ) -> Value:
+        """Lanes that are masked off read nothing and give zero."""
+        if mask is None and not pointer.lanes:
+            return self.emit(
+                f"load {type_name(element, lanes)}, {pointer}, align 1", element, lanes
+            )
+        zero, mask = constant(0, element, lanes), mask or constant(1, "i1", lanes)
+        name = f"llvm.masked.{'gather' if pointer.lanes else 'load'}.{_suffix(zero)}.{_suffix(pointer)}"
+        return self.call(name, pointer, _alignment(element), mask, zero, returns=zero)
+
+    def store(self, pointer: Value, x: Value, mask: Value | None = None) -> None:
+        if mask is None and not pointer.lanes:
+            self.do(f"store {x}, {pointer}, align 1")
+        else:
+            name = f"llvm.masked.{'scatter' if pointer.lanes else 'store'}.{_suffix(x)}.{_suffix(pointer)}"
+            self.call(name, x, pointer, _alignment(x.element), mask or constant(1, "i1", x.lanes))
+
+    def word(self, table: Value, index: int, element: str = "ptr") -> Value:
+        return self.load(self.at(table, "i64", index), element)
+
+    def call(self, name: str, *arguments: Integer, returns: Value | None = None) -> Value:
+        """The result has the type of `returns`."""
+        values, type = list(map(integer, arguments)), returns.type if returns else "void"
+        self.declarations[name] = f"declare {type} @{name}({', '.join(x.type for x in values)})"
+        instruction = f"call {type} @{name}({', '.join(map(str, values))})"
+        if returns:
+            return self.emit(instruction, returns.element, returns.lanes)
+        self.do(instruction)
+        return Value("", "void")
+
+    def intrinsic(self, name: str, *arguments: Value) -> Value:
+        return self.call(f"llvm.{name}.{_suffix(arguments[0])}", *arguments, returns=arguments[0])
+
+    def start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.block = label
+
+    def jump(self, label: str) -> None:
+        self.do(f"br label %{label}")
+
+    def branch(self, condition: Value, yes: str, no: str) -> None:
+        self.do(f"br {condition}, label %{yes}, label %{no}")
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        inside, after = self.fresh("then"), self.fresh("after")
+        self.branch(condition, inside, after)
+        self.start(inside)
+        yield
+        self.jump(after)
+        self.start(after)
+
+    def return_if(self, condition: Value, label: str) -> None:
+        """Leave by the block `label`, which the caller writes."""
+        self.branch(condition, label, onward := self.fresh("onward"))
+        self.start(onward)
+
+    def iterate(
+        self, initial: Sequence[Value], body: Callable[..., tuple[Value, Sequence[Value]]]
+    ) -> Sequence[Value]:
+        """Run `again, values = body(*values)` at least once, and return the last values."""
+        head, after, before = self.fresh("loop"), self.fresh("after"), self.block
+        self.jump(head)
+        self.start(head)
+        place = len(self.lines)
+        self.lines += [""] * len(initial)
+        current = [x._replace(name=self.fresh("%v")) for x in initial]
+        again, following = body(*current)
+        for offset, (x, first, later) in enumerate(zip(current, initial, following, strict=True)):
+            sources = f"[{first.name}, %{before}], [{later.name}, %{self.block}]"
+            self.lines[place + offset] = f"  {x.name} = phi {x.type} {sources}"
+        self.branch(again, head, after)
+        self.start(after)
+        return following
+
+    def loop(
+        self, start: Integer, stop: Integer, step: int, body: Callable[..., Any], *initial: Value
+    ) -> Sequence[Value]:
+        """`values = body(i, *values)` for i in a range, which must not be empty."""
+
+        def counted(i: Value, *values: Value) -> tuple[Value, Sequence[Value]]:
+            following, later = body(i, *values) or (), self.binary("add nuw nsw", i, step)
+            return self.binary("icmp slt", later, stop), (later, *following)
+
+        return self.iterate((integer(start), *initial), counted)[1:]
+
+
+def _alignment(element: str) -> Value:
+    return constant({"float": 4, "double": 8}.get(element) or int(element[1:]) // 8, "i32")
+
+
+def module_text(functions: Sequence[Function]) -> str:
+    """Only the last function is exported."""
+    declarations = {name: text for f in functions for name, text in f.declarations.items()}
+    for function in functions:
+        declarations.pop(function.name, None)
+    texts = [function.text(function is functions[-1]) for function in functions]
+    return "\n\n".join(["\n".join(declarations.values()), *texts]) + "\n"

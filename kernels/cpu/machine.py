@@ -1,0 +1,114 @@
+"""This processor, and turning LLVM IR into running code for it."""
+
+import ctypes
+import ctypes.util
+import functools
+import os
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from functrace.kernels.cache import cached
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+llvm.initialize_native_asmparser()
+
+
+class Processor(NamedTuple):
+    name: str
+    features: str
+    vector_bytes: int  # 0 if the vector emitter does not know this processor
+    registers: int
+
+
+@functools.cache
+def processor() -> Processor:
+    """FUNCTRACE_CPU_FEATURES, such as "-avx512f", changes what is detected."""
+    name, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    for change in filter(None, os.environ.get("FUNCTRACE_CPU_FEATURES", "").split(",")):
+        features.update(
+            {f: change[0] == "+" for f in features if f.startswith(change[1:].rstrip("f"))}
+        )
+    has = lambda *names: all(map(features.get, names))
+    if has("avx512f", "avx512bw", "avx512dq", "avx512vl"):
+        vectors = 64, 32
+    elif has("avx2", "fma", "f16c"):
+        vectors = 32, 16
+    else:
+        vectors = (16, 32) if llvm.get_process_triple().startswith(("aarch64", "arm64")) else (0, 0)
+    return Processor(name, features.flatten(), *vectors)
+
+
+def _new_machine() -> Any:
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(
+        cpu=processor().name, features=processor().features, opt=1, jit=True
+    )
+
+
+_machine = functools.cache(_new_machine)
+
+
+def cache_key(*ingredients: str) -> list[str]:
+    return [llvm.get_process_triple(), str(llvm.llvm_version_info), repr(processor()), *ingredients]
+
+
+def emit_object(text: str) -> bytes:
+    """No optimisation pass runs: the emitters write the code that they want."""
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
+    module.verify()
+    return _machine().emit_object(module)
+
+
+def compile_module(text: str) -> bytes:
+    return cached(cache_key(text), lambda: emit_object(text))
+
+
+class Library:
+    """Loaded object code. Its functions live as long as it does."""
+
+    def __init__(self, code: bytes) -> None:
+        empty = llvm.parse_assembly("", llvm.create_context())
+        self._engine = llvm.create_mcjit_compiler(empty, _new_machine())  # it owns its machine
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        return self._engine.get_function_address(name)
+
+    def publish(self, *names: str) -> None:
+        """Let code that is loaded later call these functions, for the life of the process."""
+        keep_for_ever(self)
+        for name in names:
+            publish(name, self.address(name))
+
+
+def publish(name: str, address: int) -> None:
+    llvm.add_symbol(name, address)
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def keep_for_ever(value: Any) -> None:
+    """Worker threads outlive the teardown of modules, so what they use must never be freed."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+@functools.cache
+def c_library() -> ctypes.CDLL:
+    """The maths and system functions that the interpreter has already loaded."""
+    return ctypes.CDLL("ucrtbase") if os.name == "nt" else ctypes.CDLL(None)
+
+
+@functools.cache
+def maths_symbol(name: str) -> str:
+    """The symbol by which emitted code calls a function of C's maths library."""
+    library = (
+        c_library() if hasattr(c_library(), name) else ctypes.CDLL(ctypes.util.find_library("m"))
+    )
+    publish(f"functrace_{name}", address_of(getattr(library, name)))
+    return f"functrace_{name}"

@@ -1,0 +1,164 @@
+"""Vector forms of C's maths functions, as expansions into scalar nodes.
+
+Rare arguments that an expansion cannot serve go to the C library through a "patch" node:
+`patch(condition, value, *arguments)` is the function `param` where the condition holds.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from functrace.core.dtypes import DType, float32, float64, signed_like
+from functrace.kernels.scalars import Node
+
+# Minimax fits. Where there is none, a Taylor series runs to the precision of the type.
+_EXP_32 = [0.49999994, 0.1666652, 0.041668393, 0.008368756, 0.0013814517]
+_LOG_32 = [-0.49999988, 0.33333325, -0.25001583, 0.20001975, -0.16609082, 0.14181812]
+_LOG_32 += [-0.13242984, 0.12904505, -0.07621871]
+_TANH_32 = (
+    [1, 0.1337972, 0.0034940366, 2.0583515e-05, 1.3319114e-08],
+    [1, 0.46713036, 0.025871081, 0.00032830963, 7.7620376e-07],
+)
+_ERF_32 = (
+    [1.1283791, 0.19040695, 0.052748792, 0.0037656392, 0.0002848835, 2.0500872e-06],
+    [1, 0.5020765, 0.114109315, 0.014969261, 0.0011625414, 3.8091755e-05],
+)
+# Each constant as a sum of terms of the type, so that multiples of it can be taken away exactly.
+_LN2 = {float32: (0.693359375, -2.12194440e-4), float64: (math.log(2), 2.3190468138462996e-17)}
+_HALF_PI = {
+    float32: (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15),
+    float64: (math.pi / 2, 6.123233995736766e-17, -1.4973849048591698e-33),
+}
+
+
+def _fma(a: Node, b: Node | float, c: Node | float) -> Node:
+    operands = (x if isinstance(x, Node) else a.graph.const(x, a.dtype) for x in (a, b, c))
+    return a.graph.apply("fma", *operands)
+
+
+def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    total = _fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in coefficients[-3::-1]:
+        total = _fma(total, x, coefficient)
+    return total
+
+
+def _clamp(x: Node, low: float, high: float) -> Node:
+    return x.at_least(low).at_most(high)
+
+
+def _patch(name: str, condition: Node, value: Node, *arguments: Node) -> Node:
+    return value.graph.node("patch", value.dtype, (condition, value, *arguments), name)
+
+
+def _nearest_multiple(x: Node, parts: Sequence[float]) -> tuple[Node, Node]:
+    """(k, r) with x = k * sum(parts) + r. Adding a large constant rounds k, and leaves its bits."""
+    magic = x.graph.const(1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype)
+    shifted, integers = _fma(x, 1 / sum(parts), magic), signed_like(x.dtype)
+    for part in parts:
+        x = _fma(shifted - magic, -part, x)
+    return shifted.bits_as(integers) - np.array(magic.param, magic.dtype).view(integers).item(), x
+
+
+def _power_of_two(k: Node, dtype: DType) -> Node:
+    info = np.finfo(dtype)
+    return (k + (info.maxexp - 1) << info.nmant).bits_as(dtype)
+
+
+def _exp_series(r: Node, *, fitted: bool) -> Node:
+    """(exp(r) - 1 - r) / r**2."""
+    terms = 7 if r.dtype == float32 else 12
+    taylor = [1 / math.factorial(n + 2) for n in range(terms)]
+    return _polynomial(r, _EXP_32 if fitted and r.dtype == float32 else taylor)
+
+
+def exp(x: Node) -> Node:
+    k, r = _nearest_multiple(
+        _clamp(x, *(-104, 89) if x.dtype == float32 else (-746, 710)), _LN2[x.dtype]
+    )
+    y = _fma(_fma(_exp_series(r, fitted=True), r, 1), r, 1)
+    # Scaling in two steps gets overflow and subnormal results right.
+    return y * _power_of_two(k >> 1, x.dtype) * _power_of_two(k - (k >> 1), x.dtype)
+
+
+def expm1(x: Node) -> Node:
+    k, r = _nearest_multiple(_clamp(x, -50, 80), _LN2[x.dtype])
+    scale = _power_of_two(k, x.dtype)
+    y = _fma(_fma(r * r, _exp_series(r, fitted=False), r), scale, scale - 1)
+    return _patch("expm1", x > 80, x.equals(0).choose(x, y), x)
+
+
+def log(x: Node) -> Node:
+    info, integers = np.finfo(x.dtype), signed_like(x.dtype)
+    subnormal = x < float(info.tiny)
+    # Measured from the square root of a half, the mantissa lies in [0.707, 1.414).
+    origin = np.array(math.sqrt(0.5), x.dtype).view(integers).item()
+    bits = subnormal.choose(x * 2.0**info.nmant, x).bits_as(integers) - origin
+    exponent = (bits >> info.nmant).to(np.dtype(np.int32)).to(x.dtype)
+    exponent = subnormal.choose(exponent - info.nmant, exponent)
+    m = ((bits & (1 << info.nmant) - 1) + origin).bits_as(x.dtype) - 1
+    if x.dtype == float32:
+        y = _fma(m * m, _polynomial(m, _LOG_32), m)
+    else:  # log(1 + m) = 2 atanh(s), arranged so that the rounding of s matters little
+        s = m / (m + 2)
+        y = _fma(s, _fma(s * s, _polynomial(s * s, [2 / n for n in range(3, 25, 2)]), -m), m)
+    y = _fma(exponent, math.log(2), y)
+    y = (x > 0).choose(y, (x < 0).choose(math.nan, x.graph.const(-math.inf, x.dtype)))
+    return (x < math.inf).choose(y, x)
+
+
+def log1p(x: Node) -> Node:
+    """The second term restores what rounding 1 + x lost."""
+    u = x + 1
+    corrected = ((u > 0) & (u < math.inf)).choose(log(u) + (x - (u - 1)) / u, log(u))
+    return u.equals(1).choose(x, corrected)
+
+
+def _odd_rational(x: Node, limit: float, fit: tuple[Sequence[float], Sequence[float]]) -> Node:
+    """The quotient passes 1 before the limit, so it saturates exactly."""
+    x = _clamp(x, -limit, limit)
+    return _clamp(x * _polynomial(x * x, fit[0]) / _polynomial(x * x, fit[1]), -1, 1)
+
+
+def tanh(x: Node) -> Node:
+    if x.dtype == float32:
+        return _odd_rational(x, 10.0, _TANH_32)
+    grown = expm1(x.unary("abs").at_most(20) * 2)
+    size = grown / (grown + 2)
+    return (x < 0).choose(-size, x.equals(0).choose(x, size))
+
+
+def _sine(name: str, quarter_turns: int) -> Callable[[Node], Node]:
+    def expand(x: Node) -> Node:
+        k, r = _nearest_multiple(x, _HALF_PI[x.dtype])
+        terms = range(1, 6 if x.dtype == float32 else 10)
+        odd = _polynomial(r * r, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
+        even = _polynomial(r * r, [1, *((-1) ** n / math.factorial(2 * n) for n in terms)])
+        quadrant = k + quarter_turns
+        y = (quadrant & 1).differs(0).choose(even, _fma(r * r * r, odd, r))
+        y = (quadrant & 2).differs(0).choose(-y, y)
+        y = y if quarter_turns else x.equals(0).choose(x, y)
+        return _patch(name, x.unary("abs") > (1e5 if x.dtype == float32 else 1e9), y, x)
+
+    return expand
+
+
+def power(x: Node, y: Node) -> Node:
+    """In float32, through float64 so that the error of the logarithm is not magnified."""
+    ordinary = (x > 0) & (x < math.inf) & (y.unary("abs") < math.inf)
+    return _patch("pow", ~ordinary, exp(log(x.to(float64)) * y.to(float64)).to(float32), x, y)
+
+
+_FOR_BOTH: dict[str, Callable[..., Node]] = {
+    "exp": exp,
+    "expm1": expm1,
+    "log": log,
+    "log1p": log1p,
+    "tanh": tanh,
+    "sin": _sine("sin", 0),
+    "cos": _sine("cos", 1),
+}
+FUNCTIONS = {(name, t): expand for name, expand in _FOR_BOTH.items() for t in (float32, float64)}
+FUNCTIONS["erf", float32] = lambda x: _odd_rational(x, 4.25, _ERF_32)
+FUNCTIONS["pow", float32] = power

@@ -1,0 +1,13 @@
+"""Where the runtime keeps its state, in 64-bit words. Python, Numba and emitted code share these."""
+
+# The pool. What threads contend for has a cache line to itself.
+BUSY, FUNCTION, ARGUMENTS, TASKS, SHARERS = range(5)
+FINISHED = 16
+THREADS, YIELD, ACQUIRE, RELEASE, THREAD_NAME, SAVE, RESTORE, CHECK_SIGNALS = range(32, 40)
+FIRST_SEAT, SEAT = 48, 16
+
+# A thread's seat in the pool.
+SHARES_LEFT, ASLEEP, LOCK = 0, 8, 9
+
+# The context of one call of a compiled program.
+STOPPED, CALLER, THREAD_STATE, CONTEXT_SIZE = range(4)

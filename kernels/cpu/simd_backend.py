@@ -1,0 +1,212 @@
+"""The vector back end: a plan becomes one native function, loops and branches included."""
+
+import ctypes
+import dataclasses
+import functools
+import struct
+from collections.abc import Sequence
+
+from functrace.core.errors import DeviceError
+from functrace.core.settings import config
+from functrace.kernels.cpu import maths, runtime
+from functrace.kernels.cpu import runtime_layout as layout
+from functrace.kernels.cpu.assembler import Function, Value, constant, module_text
+from functrace.kernels.cpu.callbacks import Callbacks, raise_failure
+from functrace.kernels.cpu.gemm import emit_product, panel_width
+from functrace.kernels.cpu.kernel_code import TaskFunction, emit_kernel
+from functrace.kernels.cpu.machine import Library, compile_module, processor
+from functrace.kernels.cpu.target import CPU_TARGET
+from functrace.kernels.loops import Loop, walk
+from functrace.kernels.memory import HOST_POOL, Pool
+from functrace.kernels.plan import (
+    Branch,
+    Buffer,
+    Launch,
+    LibraryCall,
+    Plan,
+    Product,
+    Repeat,
+    Step,
+    While,
+    all_steps,
+)
+from functrace.kernels.target import Target
+
+_WORK_OF_A_THREAD = 6000  # less is not worth waking one for
+_BRIEF_WORK = 2000  # a call this short keeps the interpreter lock
+_LARGEST_STACK_SCRATCH = 2048
+_ENDLESS = 1 << 62
+_Entry = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # it raises what a signal handler did
+
+
+@functools.cache
+def target() -> Target:
+    if not processor().vector_bytes:
+        raise DeviceError(
+            f"The vector emitter needs AVX2 or NEON, which this processor ({processor().name}) "
+            "lacks. Set FUNCTRACE_CPU_CODE=numba."
+        )
+    functions = {**CPU_TARGET.functions, **maths.FUNCTIONS}
+    return dataclasses.replace(CPU_TARGET, panel_width=panel_width, functions=functions)
+
+
+def pool() -> Pool:
+    return HOST_POOL
+
+
+class _Main:
+    """Writes `i64 main(ptr table)`. After the plan's entries, the table has the addresses of the
+    scratch memory and of the callback. The result is 0, or else the call was stopped."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.f = plan, Function("main", ["ptr"], "i64")
+        self.functions: dict[object, TaskFunction] = {}
+        self.library_calls: list[LibraryCall] = []
+        self.is_parallel = False
+        f, steps = self.f, list(all_steps(plan.steps))
+        self.context = f.allocate("i64", layout.CONTEXT_SIZE)
+        self.arguments = f.allocate(
+            "ptr", 1 + max((len(getattr(s, "buffers", ())) for s in steps), default=0)
+        )
+        self.scratch_is_on_stack = plan.scratch_size <= _LARGEST_STACK_SCRATCH
+        on_stack = f.allocate("i8", plan.scratch_size) if self.scratch_is_on_stack else None
+        self.scratch = on_stack or f.word(f.arguments[0], plan.table_size)
+        f.store(self.arguments, self.context)
+        f.store(f.at(self.context, "i64", layout.STOPPED), constant(0))
+        is_long = self._work(plan.steps) > _BRIEF_WORK or any(map(_polls, steps))
+        if is_long:
+            runtime.release_interpreter(f, self.context)
+        self._run(plan.steps)
+        f.jump("done")
+        f.start("done")
+        if is_long:
+            runtime.restore_interpreter(f, self.context)
+        f.do(f"ret {f.word(self.context, layout.STOPPED, 'i64')}")
+        self.text = module_text([*(task.function for task in self.functions.values()), f])
+
+    def _function(self, step: Launch | Product) -> TaskFunction:
+        key = step.kernel.text if isinstance(step, Launch) else step._replace(buffers=())
+        if key not in self.functions:
+            number = len(self.functions)
+            if isinstance(step, Launch):
+                self.functions[key] = emit_kernel(
+                    step.kernel, f"kernel{number}", processor().vector_bytes
+                )
+            else:
+                self.functions[key] = emit_product(step, f"product{number}")
+        return self.functions[key]
+
+    def _work(self, steps: Sequence[Step]) -> int:
+        total = 0
+        for step in steps:
+            if isinstance(step, (Launch, Product)):
+                total += 10 + self._function(step).work
+            elif isinstance(step, Branch):
+                total += max(map(self._work, step.cases))
+            elif isinstance(step, LibraryCall):
+                total += 1 << 17
+            else:
+                total += (step.count if isinstance(step, Repeat) else 100) * (
+                    1 + self._work(step.body)
+                )
+        return total
+
+    def _address(self, buffer: Buffer) -> Value:
+        if buffer.entry is None:
+            return self.f.at(self.scratch, "i8", buffer.offset)
+        return self.f.word(self.f.arguments[0], buffer.entry)
+
+    def _pass(self, buffers: Sequence[Buffer]) -> None:
+        for number, buffer in enumerate(buffers, 1):
+            self.f.store(self.f.at(self.arguments, "ptr", number), self._address(buffer))
+
+    def _run(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, (Launch, Product)):
+                self._launch(step)
+            elif isinstance(step, LibraryCall):
+                self._call_back(step)
+            elif isinstance(step, Branch):
+                index = self.f.load(self._address(step.index), "i32")
+                for number, case in enumerate(step.cases):
+                    with self.f.when(self.f.binary("icmp eq", index, number)):
+                        self._run(case)
+            elif isinstance(step, Repeat):
+                self.f.loop(0, step.count, 1, functools.partial(self._pass_of, step))
+            else:
+                self._while(step)
+
+    def _launch(self, step: Launch | Product) -> None:
+        function, tasks, work = self._function(step)
+        colliding = isinstance(step, Launch) and step.kernel.colliding
+        threads = 1 if colliding else min(tasks, work // _WORK_OF_A_THREAD)
+        self.is_parallel |= threads > 1
+        self._pass(step.buffers)
+        runtime.run_tasks(self.f, function.name, self.arguments, tasks, threads)
+        if _polls(step):
+            self._stop_if(self.f.word(self.context, layout.STOPPED, "i64"))
+
+    def _stop_if(self, stopped: Value) -> None:
+        self.f.return_if(self.f.binary("icmp ne", stopped, 0), "done")
+
+    def _call_back(self, step: LibraryCall) -> None:
+        f = self.f
+        self._stop_if(f.word(self.context, layout.STOPPED, "i64"))
+        self._pass(step.buffers)
+        callback, addresses = (
+            f.word(f.arguments[0], self.plan.table_size + 1),
+            f.at(self.arguments, "ptr", 1),
+        )
+        status = f.emit(
+            f"call i64 {callback.name}(i64 {len(self.library_calls)}, {addresses})", "i64"
+        )
+        self.library_calls.append(step)
+        status = f.binary("sub", status, 1)
+        f.store(f.at(self.context, "i64", layout.STOPPED), status)
+        self._stop_if(status)
+
+    def _pass_of(self, loop: Repeat | While, count: Value) -> None:
+        passes = loop.count if isinstance(loop, Repeat) else _ENDLESS
+        runtime.poll_now_and_then(self.f, self.context, count, self._work(loop.body), passes)
+        if isinstance(loop, Repeat):
+            self.f.store(self._address(loop.counter), count)
+        self._run(loop.body)
+
+    def _while(self, loop: While) -> None:
+        f = self.f
+        going = lambda: f.binary("icmp ne", f.load(self._address(loop.flag), "i8"), 0)
+
+        def one_pass(count: Value) -> tuple[Value, list[Value]]:
+            self._pass_of(loop, count)
+            return going(), [f.binary("add", count, 1)]
+
+        with f.when(going()):
+            f.iterate([constant(0)], one_pass)
+
+
+def _polls(step: Step) -> bool:
+    if isinstance(step, Launch):
+        return any(isinstance(s, Loop) and s.open_ended for s in walk(step.kernel.statements))
+    return isinstance(step, While)
+
+
+class SimdCode:
+    def __init__(self, plan: Plan) -> None:
+        self._threads, main = runtime.pool(), _Main(plan)
+        self.source, self._is_parallel = main.text, main.is_parallel
+        self._library = Library(compile_module(main.text))
+        self._entry = _Entry(self._library.address("main"))
+        self._callbacks = Callbacks(main.library_calls) if main.library_calls else None
+        self._callback = self._callbacks.address if self._callbacks else 0
+        self._scratch = None if main.scratch_is_on_stack else HOST_POOL.bin(plan.scratch_size)
+        self._pack = struct.Struct(f"{plan.table_size + 2}Q").pack
+
+    def run(self, addresses: Sequence[int]) -> None:
+        if self._is_parallel and self._threads.threads != config.num_threads:
+            self._threads.resize(config.num_threads)
+        scratch = self._scratch and self._scratch.lease()
+        if self._entry(self._pack(*addresses, scratch.block[0] if scratch else 0, self._callback)):
+            raise_failure()
+
+
+build = SimdCode

@@ -1,0 +1,30 @@
+"""The costs and limits that both CPU back ends share."""
+
+from functrace.core import dtypes
+from functrace.kernels.target import Target
+
+_FLOATS = frozenset([dtypes.float32, dtypes.float64])
+_LONGEST_RUN = 2048  # terms that one accumulator may add in turn
+
+
+def _chunk_count(rows: int, width: int) -> int:
+    """Enough to spread over any machine and to keep sums accurate, but few beside the rows."""
+    if rows * width < 1 << 13 or rows < 16:
+        return 0
+    for_threads = min(max(rows * width >> 15, 1), 32, rows // 16)
+    return max(for_threads, -(-rows // (_LONGEST_RUN * (16 if width == 1 else 1))))
+
+
+CPU_TARGET = Target(
+    product_types=_FLOATS,
+    reads_layout=lambda batch, rows, columns, layout: True,
+    ordered_scatter=True,
+    panel_width=lambda dtype, n: 0,
+    launch_cost=1024,
+    enough_rows=16,
+    longest_row=1 << 15,
+    chunk_count=_chunk_count,
+    widest_lane=64,
+    most_streaming_lanes=1 << 13,
+    functions={("rsqrt", dtype): lambda x: 1 / x.unary("sqrt") for dtype in _FLOATS},
+)

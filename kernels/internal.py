@@ -1,0 +1,55 @@
+"""Primitives that only the compiler makes. They have types, but no eager form and no rules."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from functrace.core.program import Program
+from functrace.core.tracing import Primitive
+from functrace.core.types import ArrayType, broadcast_shapes
+
+
+def _internal(name: str, infer: Callable[..., Any], **flags: Any) -> Primitive:
+    def impl(*operands: Any, **params: Any) -> Any:
+        raise AssertionError(f"{name} exists only in compiled code")
+
+    return Primitive(name, infer, impl, **flags)
+
+
+# Its operand, computed and stored in row-major order.
+copy = _internal("copy", lambda x: x, pointwise=True)
+
+# a * b + c, rounded once.
+fma = _internal(
+    "fma",
+    lambda a, b, c: c.with_shape(broadcast_shapes(a.shape, b.shape, c.shape)),
+    pointwise=True,
+)
+
+# Memory whose every element is written before it is read.
+uninitialized = _internal("uninitialized", lambda *, type: type, mergeable=False)
+
+# The first half of a reduction over the first `leading` axes: `chunks` partial results.
+partial_reduce = _internal(
+    "partial_reduce",
+    lambda x, *, op, leading, chunks: x.with_shape((chunks, math.prod(x.shape[leading:]))),
+)
+
+# a[*batch, m, k] times the first n columns of b[*batch, panels, k, panel width].
+panel_matmul = _internal("panel_matmul", lambda a, b, *, n: a.with_shape((*a.shape[:-1], n)))
+
+
+def _loop_type(*types: ArrayType, body: Program, **params: Any) -> list[ArrayType]:
+    return body.output_types
+
+
+# `body` maps (fixed operands, carries, the int64 number of the pass) to new carries, `count` times.
+repeat = _internal("repeat", _loop_type, multiple_results=True)
+
+# `body` maps (fixed operands, carries) to new carries while the first carry, a bool, is true.
+repeat_while = _internal("repeat_while", _loop_type, multiple_results=True)
+
+# A whole loop as one finished kernel, whose slots are the operands and results numbered in `places`.
+kernel_call = _internal(
+    "kernel_call", lambda *operands, kernel, places, types: types, multiple_results=True
+)

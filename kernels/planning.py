@@ -1,0 +1,354 @@
+"""From a prepared program to a plan: give every stored value a buffer, and every buffer a place.
+
+A value is written straight into the buffer where it must end up (a result, or a loop's carry)
+whenever that is free. A scatter or a loop takes over its operand's buffer if nothing else needs it.
+"""
+
+import bisect
+import math
+from collections.abc import Iterable, Sequence
+
+from functrace.core import dtypes
+from functrace.core.array import ConcreteArray
+from functrace.core.program import Atom, Equation, Literal, Program, Var
+from functrace.core.tracing import constant
+from functrace.core.types import ArrayType
+from functrace.kernels import internal
+from functrace.kernels.fusion import Operation, fuse
+from functrace.kernels.groups import Group, Write, lower_group
+from functrace.kernels.loops import Kernel, Store, walk
+from functrace.kernels.lowering import can_inline
+from functrace.kernels.merging import inputs_of, merge
+from functrace.kernels.plan import (
+    ALIGNMENT,
+    Branch,
+    Buffer,
+    Launch,
+    LibraryCall,
+    Plan,
+    Product,
+    Repeat,
+    Step,
+    While,
+    buffers_of,
+)
+from functrace.kernels.scalars import Node
+from functrace.kernels.target import Target
+from functrace.primitives.control import cond
+from functrace.primitives.indexed import scatter
+from functrace.primitives.movement import reshape
+from functrace.primitives.products import matmul
+
+_FOREVER = math.inf
+
+
+def _without_literal_operands(program: Program) -> Program:
+    """Steps other than kernels read only memory, so each literal that one needs is stored first."""
+    equations: list[Equation] = []
+
+    def stored(atom: Atom, equation: Equation | None) -> Atom:
+        if not isinstance(atom, Literal):
+            return atom
+        source = equation.source if equation else None
+        equations.append(Equation(internal.copy, (atom,), (Var(atom.type),), {}, source))  # type: ignore[arg-type]
+        return equations[-1].results[0]
+
+    for equation in program.equations:
+        fused = can_inline(equation) or equation.primitive is scatter
+        if not fused or equation.primitive is reshape:
+            equation = equation._replace(
+                operands=tuple(stored(x, equation) for x in equation.operands)
+            )
+        equations.append(equation)
+    outputs = tuple(stored(atom, None) for atom in program.outputs)
+    return Program(program.inputs, tuple(equations), outputs)
+
+
+def _may_overwrite(kernel: Kernel, loaded: int, stored: int) -> bool:
+    """Whether every element that is loaded from one slot is stored, later, to the other."""
+    loads: set[Node] = set()
+    stores: set[Node] = set()
+    for statement in walk(kernel.statements):
+        if isinstance(statement, Store) and statement.slot == stored:
+            stores.add(statement.index)
+        elif isinstance(statement, Node) and statement.op == "load" and statement.param == loaded:
+            if stores:
+                return False
+            loads.add(statement.operands[0])
+    return loads <= stores and kernel.slots[loaded][:2] == kernel.slots[stored][:2]
+
+
+def _replaced_operand(equation: Equation, position: int) -> Atom | None:
+    """The operand whose buffer a result would best take over."""
+    if equation.primitive is scatter:
+        return equation.operands[0]
+    if equation.primitive in (internal.repeat, internal.repeat_while):
+        return equation.operands[equation.params["fixed"] + position]
+    for branch in equation.params["branches"] if equation.primitive is cond else ():
+        origins = {var: (e, i) for e in branch.equations for i, var in enumerate(e.results)}
+        atom: Atom | None = branch.outputs[position]
+        while atom in origins:
+            atom = _replaced_operand(*origins[atom])  # type: ignore[index]
+        if atom in branch.inputs:
+            return equation.operands[1 + branch.inputs.index(atom)]
+    return None
+
+
+class _Memory:
+    """What all the bodies of one plan share."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.constants: dict[int, tuple[ConcreteArray, Buffer]] = {}
+        self.lifetimes: dict[Buffer, list[int]] = {}
+        self.clock = 0
+
+    def touch(self, buffers: Iterable[Buffer]) -> None:
+        """These are all in use at one moment, the latest so far."""
+        self.clock += 1
+        for buffer in buffers:
+            self.lifetimes.setdefault(buffer, [self.clock, 0])[1] = self.clock
+
+    def lay_out_scratch(self) -> int:
+        """Place the scratch buffers, each in the lowest gap that fits, and return the total size."""
+        scratch = [buffer for buffer in self.lifetimes if buffer.entry is None]
+        events = [(self.lifetimes[b][end], end, n) for n, b in enumerate(scratch) for end in (0, 1)]
+        gaps, total = [(0, 1 << 100)], 0
+        for _, is_end, number in sorted(events):
+            buffer = scratch[number]
+            size = -(-max(buffer.size, 1) // ALIGNMENT) * ALIGNMENT
+            if is_end:
+                start, end = buffer.offset, buffer.offset + size
+                at = bisect.bisect(gaps, (start, end))
+                end = gaps.pop(at)[1] if gaps[at][0] == end else end
+                if at and gaps[at - 1][1] == start:
+                    at -= 1
+                    start = gaps.pop(at)[0]
+                gaps.insert(at, (start, end))
+            else:
+                at = next(i for i, (start, end) in enumerate(gaps) if end - start >= size)
+                buffer.offset, end = gaps[at]
+                gaps[at : at + 1] = [(buffer.offset + size, end)] * (buffer.offset + size < end)
+                total = max(total, buffer.offset + size)
+        return total
+
+
+class _Body:
+    """Plans one program, whose outputs must end in `destinations`. It may overwrite `owned`."""
+
+    def __init__(
+        self,
+        memory: _Memory,
+        program: Program,
+        inputs: Sequence[Buffer],
+        owned: Iterable[Buffer],
+        destinations: Sequence[Buffer],
+    ) -> None:
+        self.memory, self.program = memory, _without_literal_operands(program)
+        self.destinations, self.owned = destinations, {*owned, *destinations}
+        self.steps: list[Step] = []
+        self.same: dict[Atom, Atom] = {}
+        for equation in self.program.equations:
+            if equation.primitive is reshape:
+                self.same[equation.results[0]] = self.memory_of(equation.operands[0])
+        groups, operations = fuse(self.program, memory.target)
+        self.tasks = merge(groups, operations, self.program.outputs, self.memory_of, memory.target)
+        self.last_use: dict[Atom, float] = {
+            self.memory_of(atom): time
+            for time, task in enumerate(self.tasks)
+            for atom in inputs_of(task)
+        }
+        self.last_use.update(dict.fromkeys(map(self.memory_of, self.program.outputs), _FOREVER))
+        self.now = -1
+        self.buffers: dict[Atom, Buffer] = {}
+        self.busy_until: dict[Buffer, float] = {}
+        for var, buffer in zip(program.inputs, inputs, strict=True):
+            self._assign(var, buffer)
+        self.wanted = dict(zip(map(self.memory_of, self.program.outputs[::-1]), destinations[::-1]))
+        for equation in reversed(self.program.equations):
+            for position, var in enumerate(equation.results):
+                if var in self.wanted and (operand := _replaced_operand(equation, position)):
+                    self.wanted.setdefault(self.memory_of(operand), self.wanted[var])
+
+    def memory_of(self, atom: Atom) -> Atom:
+        return self.same.get(atom, atom)
+
+    def buffer(self, atom: Atom) -> Buffer:
+        return self.buffers[self.memory_of(atom)]
+
+    def _assign(self, var: Var, buffer: Buffer) -> Buffer:
+        self.buffers[var] = buffer
+        until = max(self.now, self.last_use.get(var, -1))
+        self.busy_until[buffer] = max(until, self.busy_until.get(buffer, -1))
+        return buffer
+
+    def _fresh(self, type: ArrayType) -> Buffer:
+        buffer = Buffer(type.nbytes)
+        self.owned.add(buffer)
+        return buffer
+
+    def _create(self, var: Var, overwritable: Sequence[Buffer] = ()) -> Buffer:
+        """A buffer for a new value. The current step may write over those in `overwritable`."""
+        wanted = self.wanted.get(var)
+        if wanted and (self.busy_until.get(wanted, -1) < self.now or wanted in overwritable):
+            return self._assign(var, wanted)
+        scratch = [b for b in overwritable if b.entry is None and b not in self.destinations]
+        return self._assign(var, scratch[0] if scratch else self._fresh(var.type))
+
+    def _dies_now(self, buffer: Buffer) -> bool:
+        return buffer in self.owned and self.busy_until[buffer] <= self.now
+
+    def _take_over(self, var: Var, operand: Atom, in_use: Sequence[Buffer]) -> Buffer:
+        """A buffer for `var` that starts with the contents of `operand`, one of those `in_use`."""
+        buffer = self.buffer(operand)
+        taken = any(self.buffers.get(other) is buffer for other in self.created)
+        self.created.append(var)
+        if self._dies_now(buffer) and in_use.count(buffer) == 1 and not taken:
+            return self._assign(var, buffer)
+        self._copy(buffer, self._create(var), var.type)
+        return self.buffers[var]
+
+    def _add(self, step: Step) -> None:
+        self.memory.touch(buffers_of(step))
+        self.steps.append(step)
+
+    def _copy(self, source: Buffer, destination: Buffer, type: ArrayType) -> None:
+        if type.size:
+            flat = ArrayType((type.size,), type.dtype)
+            write = Write(Var(flat), Var(flat))
+            kernel, slots = lower_group(Group(0, [write], type.size, type.size), self.memory.target)
+            self._add(Launch(kernel, [destination if v is write.target else source for v in slots]))
+
+    def plan(self) -> list[Step]:
+        for self.now, task in enumerate(self.tasks):  # noqa: B020
+            self.created: list[Var] = []
+            if isinstance(task, Group):
+                self._launch(task)
+            else:
+                self._operate(task)
+        moves = [
+            (self.buffer(atom), destination, atom.type)
+            for atom, destination in zip(self.program.outputs, self.destinations, strict=True)
+            if self.buffer(atom) is not destination
+        ]
+        overwritten = {destination for _, destination, _ in moves}
+        for number, (source, destination, type) in enumerate(moves):
+            if source in overwritten:  # as when two carries swap
+                moves[number] = (spare := self._fresh(type)), destination, type
+                self._copy(source, spare, type)
+        for move in moves:
+            self._copy(*move)
+        return self.steps
+
+    def _launch(self, group: Group) -> None:
+        kernel, variables = lower_group(group, self.memory.target)
+        loaded = {n: self.buffer(v) for n, v in enumerate(variables) if not kernel.slots[n].written}
+        in_use = [*loaded.values(), *map(self.buffer, group.bases)]
+        dying = {n: b for n, b in loaded.items() if self._dies_now(b) and in_use.count(b) == 1}
+        for write in group.writes:
+            if write.equation and write.is_for(scatter):
+                self._take_over(write.target, write.equation.operands[0], in_use)
+            elif write.target not in self.buffers:  # else another part of a concat came first
+                slot = variables.index(write.target)
+                plain = dying.items() if write.equation is None else ()
+                free = [b for n, b in plain if _may_overwrite(kernel, n, slot)]
+                chosen = self._create(write.target, free)
+                dying = {n: b for n, b in dying.items() if b is not chosen}
+        sources = dict.fromkeys(e.source for e in group.members.values() if e.source)
+        self._add(Launch(kernel, list(map(self.buffer, variables)), tuple(sources)))
+
+    def _operate(self, operation: Operation) -> None:
+        equation, operands = operation.equation, list(map(self.buffer, operation.loads))
+        primitive, params = equation.primitive, equation.params
+        if primitive is constant:
+            array = params["value"].array
+            entry = self.memory.constants.setdefault(id(array), (array, Buffer(array.nbytes, -1)))
+            self._assign(equation.results[0], entry[1])
+        elif primitive.name == "barrier":
+            for var, buffer in zip(equation.results, operands):
+                self._assign(var, buffer)
+        elif primitive in (internal.repeat, internal.repeat_while):
+            self._loop(equation, operands)
+        elif primitive is cond:
+            self._branch(equation, operands)
+        else:
+            buffers = operands + list(map(self._create, equation.results))
+            if primitive is internal.uninitialized:
+                self.memory.touch(buffers)
+            elif primitive is internal.kernel_call:
+                chosen = [buffers[place] for place in params["places"]]
+                self._add(Launch(params["kernel"], chosen, (equation.source,)))
+            elif primitive in (matmul, internal.panel_matmul):
+                self._add(_product(operation, buffers))
+            else:
+                types = ([x.type for x in atoms] for atoms in (equation.operands, equation.results))
+                self._add(LibraryCall(primitive, params, *types, buffers, equation.source))  # type: ignore[call-arg,arg-type]
+
+    def _loop(self, equation: Equation, operands: list[Buffer]) -> None:
+        fixed, counted = equation.params["fixed"], equation.primitive is internal.repeat
+        pairs = zip(equation.results, equation.operands[fixed:], strict=True)
+        carries = [self._take_over(var, operand, operands) for var, operand in pairs]
+        inputs = operands[:fixed] + carries + [Buffer(dtypes.int64.itemsize)] * counted
+        self.memory.touch(inputs)
+        body = _Body(self.memory, equation.params["body"], inputs, carries, carries).plan()
+        self.memory.touch(inputs)
+        self._add(
+            Repeat(equation.params["count"], inputs[-1], body)
+            if counted
+            else While(carries[0], body)
+        )
+
+    def _branch(self, equation: Equation, operands: list[Buffer]) -> None:
+        dying = [b for b in operands[1:] if self._dies_now(b) and operands.count(b) == 1]
+        results: list[Buffer] = []
+        for position, var in enumerate(equation.results):
+            operand = _replaced_operand(equation, position)
+            kept = self.buffer(operand) if operand else None
+            reusable = kept in dying and kept not in results
+            results.append(self._assign(var, kept) if kept and reusable else self._create(var))
+        self.memory.touch(operands + results)
+        cases = [
+            _Body(self.memory, branch, operands[1:], dying, results).plan()
+            for branch in equation.params["branches"]
+        ]
+        self.memory.touch(operands + results)
+        self._add(Branch(operands[0], cases))
+
+
+def _product(operation: Operation, buffers: Sequence[Buffer]) -> Product:
+    equation, (a, b) = operation.equation, operation.layouts
+    *batch, m, n = equation.results[0].type.shape
+    if equation.primitive is internal.panel_matmul:
+        width, strides = equation.operands[1].type.shape[-1], b.batch_strides
+        b = b._replace(batch_strides=strides[:-1], panel=width, panel_stride=strides[-1])
+    type, precision = equation.operands[0].type, equation.params.get("precision", "float32")
+    return Product(type.dtype, precision, tuple(batch), m, n, type.shape[-1], a, b, buffers)
+
+
+def _match_donations(program: Program, donated: frozenset[int]) -> dict[int, int]:
+    """Give each result the first unused donated argument of its type."""
+    waiting: dict[tuple[object, object], list[int]] = {}
+    for number in sorted(donated, reverse=True):
+        type = program.inputs[number].type
+        waiting.setdefault((type.shape, type.dtype), []).append(number)
+    offers = (waiting.get((type.shape, type.dtype)) for type in program.output_types)
+    return {position: offer.pop() for position, offer in enumerate(offers) if offer}
+
+
+def make_plan(
+    prepared: Program, original: Program, target: Target, donated: frozenset[int]
+) -> Plan:
+    """`original` gives the types that callers see; `prepared` has the same bytes."""
+    memory, reuses = _Memory(target), _match_donations(original, donated)
+    arguments = [Buffer(type.nbytes, entry) for entry, type in enumerate(original.input_types)]
+    results = [
+        arguments[reuses[position]] if position in reuses else Buffer(type.nbytes, -1)
+        for position, type in enumerate(original.output_types)
+    ]
+    steps = _Body(memory, prepared, arguments, (), results).plan()
+    later = [*(buffer for _, buffer in memory.constants.values()), *results]
+    for entry, buffer in enumerate(later, len(arguments)):
+        buffer.entry = entry if buffer.entry == -1 else buffer.entry
+    constants = [array for array, _ in memory.constants.values()]
+    scratch_size = memory.lay_out_scratch()
+    return Plan(steps, original.input_types, constants, original.output_types, reuses, scratch_size)

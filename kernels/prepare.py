@@ -1,0 +1,132 @@
+"""Rewrite a simplified, real program into the primitives that fusion and planning know.
+
+Two passes. The first picks the form of each product and moves invariant work out of loops. The
+second lowers each loop and splits long reductions, which a loop that fits in a kernel must not
+have done to it.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.program import Atom, Equation, Program, Var, without_dead_code
+from functrace.core.rewriting import Rewriter, RuleSet
+from functrace.core.tracing import Primitive
+from functrace.kernels import control, internal
+from functrace.kernels.products import choose_product
+from functrace.kernels.reductions import cumulative_by_scan, split_reduction
+from functrace.kernels.target import Target
+from functrace.primitives import pointwise as ops
+from functrace.primitives.control import cond, scan, while_
+from functrace.primitives.indexed import last_writers, scatter
+from functrace.primitives.products import matmul
+from functrace.primitives.reductions import cumulative, reduce
+
+
+def _scatter_form(
+    target: Target, x: Array, updates: Array, *indices: Array, combine: str, unique: bool
+) -> Any:
+    if unique or indices[0].size == 1:
+        return None
+    if combine == "set":
+        if target.ordered_scatter:
+            return None
+        return scatter(x, updates, *last_writers(x.shape, indices), combine=combine, unique=True)
+    if x.dtype not in dtypes.HALF:
+        return None
+    wide = (ops.converted(value, dtypes.float32) for value in (x, updates))
+    return ops.converted(scatter(*wide, *indices, combine=combine, unique=False), x.dtype)
+
+
+def _widen_half_reduction(x: Array, **params: Any) -> Array | None:
+    if x.dtype not in dtypes.HALF:
+        return None
+    return ops.converted(reduce(ops.converted(x, dtypes.float32), **params), x.dtype)
+
+
+class _ChooseForms(Rewriter):
+    def __init__(self, target: Target) -> None:
+        rules = RuleSet()
+        rules(matmul)(functools.partial(choose_product, target))
+        rules(scatter)(functools.partial(_scatter_form, target))
+        rules(cumulative)(cumulative_by_scan)
+        rules(reduce)(_widen_half_reduction)
+        super().__init__(rules)
+        self.target = target
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
+    ) -> Any:
+        if primitive in (cond, scan, while_):
+            equation = Equation(primitive, (), (), params, None)  # type: ignore[arg-type]
+            params = equation.map_bodies(lambda body: _ChooseForms(self.target).apply(body))
+            if primitive is not cond:
+                operands, params = control.hoist(operands, params)
+        return super().record(primitive, operands, params)
+
+
+class _Lower(Rewriter):
+    def __init__(self, target: Target) -> None:
+        rules, finish = RuleSet(), functools.partial(_finish, target=target)
+        rules(reduce)(functools.partial(split_reduction, target))
+        for loop, by_steps in {scan: control.scan_by_steps, while_: control.while_by_steps}.items():
+            rules(loop)(functools.partial(control.as_kernel, target, loop))
+            rules(loop)(functools.partial(by_steps, finish))
+        super().__init__(rules)
+        self.finish = finish
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
+    ) -> Any:
+        if primitive is cond:
+            params = {"branches": tuple(map(self.finish, params["branches"]))}
+        return super().record(primitive, operands, params)
+
+
+def _finish(program: Program, target: Target) -> Program:
+    return _Lower(target).apply(program)
+
+
+def _with_fused_products(program: Program) -> Program:
+    """Round `a * b + c` once, where nothing else reads the product and so could disagree."""
+    readers: dict[Atom, int] = {}
+    for atoms in (*(equation.operands for equation in program.equations), program.outputs):
+        for atom in atoms:
+            readers[atom] = readers.get(atom, 0) + 1
+    products: dict[Atom, Equation] = {}
+    equations: list[Equation] = []
+
+    def negated(atom: Atom, like: Equation) -> Atom:
+        equations.append(
+            like._replace(primitive=ops.neg, operands=(atom,), results=(Var(atom.type),))
+        )
+        return equations[-1].results[0]
+
+    for equation in program.equations:
+        primitive = equation.primitive
+        if primitive is ops.mul and equation.results[0].type.dtype in (
+            dtypes.float32,
+            dtypes.float64,
+        ):
+            products[equation.results[0]] = equation
+        elif primitive in (ops.add, ops.accumulate, ops.sub):
+            size = equation.results[0].type.size
+            fusable = [
+                x in products and readers[x] == 1 and x.type.size == size for x in equation.operands
+            ]
+            if any(fusable):
+                side = 1 if fusable[1] else 0
+                (a, b), c = products[equation.operands[side]].operands, equation.operands[1 - side]
+                if primitive is ops.sub:
+                    a, c = (negated(a, equation), c) if side else (a, negated(c, equation))
+                equation = equation._replace(primitive=internal.fma, operands=(a, b, c))
+        elif primitive in (cond, scan, while_):
+            equation = equation._replace(params=equation.map_bodies(_with_fused_products))
+        equations.append(equation)
+    return without_dead_code(Program(program.inputs, tuple(equations), program.outputs))
+
+
+def prepare(program: Program, target: Target) -> Program:
+    return _finish(_with_fused_products(_ChooseForms(target).apply(program)), target)

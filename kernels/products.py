@@ -1,0 +1,76 @@
+"""The form in which a target computes a matrix product."""
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.rewriting import produced_by
+from functrace.kernels.access import VIEWS
+from functrace.kernels.internal import copy, panel_matmul
+from functrace.kernels.lowering import SHORT_AXIS
+from functrace.kernels.target import Target
+from functrace.primitives import movement
+from functrace.primitives.movement import (
+    broadcast_to,
+    move_axis,
+    pad_axis,
+    reshaped,
+    swap_last,
+    with_unit_axes,
+)
+from functrace.primitives.pointwise import converted
+from functrace.primitives.products import matmul
+from functrace.primitives.reductions import sum_over
+
+_TINY_PRODUCT = 512  # multiplications in one matrix of the batch
+_FEW_ROWS = 12
+
+
+def _as_sum(a: Array, b: Array) -> Array:
+    """A product as a reduction, which fuses. A transposed operand is walked in its own order."""
+    rank, larger = a.ndim, a if a.size >= b.size else b
+    turned = produced_by(larger, movement.transpose) is not None
+    if a.shape[-1] > SHORT_AXIS and turned and larger is a:  # (k, m, n)
+        terms = with_unit_axes(swap_last(a), [rank]) * with_unit_axes(b, [rank - 1])
+        return sum_over(terms, [rank - 2])
+    if a.shape[-1] > SHORT_AXIS and (turned or larger is a):  # (m, n, k)
+        terms = with_unit_axes(a, [rank - 1]) * with_unit_axes(swap_last(b), [rank - 2])
+        return sum_over(terms, [rank])
+    return sum_over(with_unit_axes(a, [rank]) * with_unit_axes(b, [rank - 2]), [rank - 1])
+
+
+def _is_row_major(x: Array) -> bool:
+    while made := produced_by(x, movement.reshape):
+        x = made.operands[0]
+    return not any(produced_by(x, view) for view in VIEWS)
+
+
+def _panels(b: Array, width: int) -> Array:
+    """Columns in groups of `width`, each group in one piece. Being an ordinary array, this is
+    shared between products, fused with what made `b`, and moved out of loops."""
+    made = produced_by(b, movement.broadcast)
+    source = made.operands[0] if made and made.operands[0].shape[-2:] == b.shape[-2:] else b
+    count = -(-b.shape[-1] // width)
+    whole = pad_axis(source, source.ndim - 1, 0, count * width - b.shape[-1])
+    panels = move_axis(reshaped(whole, (*source.shape[:-1], count, width)), -2, -3)
+    return broadcast_to(copy(panels), (*b.shape[:-2], *panels.shape[-3:]))
+
+
+def choose_product(target: Target, a: Array, b: Array, *, precision: str) -> Array | None:
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    as_sum = min(m, n) == 1 or k <= SHORT_AXIS or m * n * k <= _TINY_PRODUCT
+    if a.dtype in dtypes.HALF and (as_sum or a.dtype not in target.product_types):
+        wide = matmul(
+            converted(a, dtypes.float32), converted(b, dtypes.float32), precision=precision
+        )
+        return converted(wide, a.dtype)
+    if as_sum or a.dtype not in target.product_types:
+        return _as_sum(a, b)
+    width = target.panel_width(a.dtype, n)
+    if not width:
+        return None
+    if n == width and _is_row_major(b):
+        return panel_matmul(a, reshaped(b, (*b.shape[:-2], 1, k, n)), n=n)
+    if m <= _FEW_ROWS and n % width == 0 and _is_row_major(b):  # too little reuse to repay a copy
+        return panel_matmul(
+            a, move_axis(reshaped(b, (*b.shape[:-1], n // width, width)), -2, -3), n=n
+        )
+    return panel_matmul(a, _panels(b, width), n=n)
