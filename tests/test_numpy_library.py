@@ -121,6 +121,22 @@ def test_einsum_gives_one_result_in_every_order(optimize):
     assert_array_equal(found, B @ B.T @ B)
 
 
+def test_random_einsums_match_numpy():
+    draw = np.random.default_rng(1)
+    for _ in range(200):
+        lengths = dict(zip("abcde", draw.integers(1, 4, 5)))
+        terms = ["".join(draw.choice(list(lengths), draw.integers(4))) for _ in range(4)]
+        terms = terms[: draw.integers(1, 5)]
+        used = draw.permutation(sorted(set("".join(terms))))
+        subscripts = ",".join(terms) + "->" + "".join(used[: draw.integers(4)])
+        operands = []
+        for term in terms:
+            own = {label: 1 if draw.random() < 0.15 else n for label, n in lengths.items()}
+            operands.append(draw.integers(-3, 4, [own[label] for label in term], np.int32))
+        found = np.asarray(jnp.einsum(subscripts, *operands))
+        assert_array_equal(found, np.einsum(subscripts, *operands), subscripts, strict=True)
+
+
 def test_einsum_multiplies_the_cheapest_pair_first():
     operands = np.ones((50, 50)), np.ones((50, 50)), np.ones(50)
     assert jnp.einsum_path("ij,jk,k", *operands)[0] == [(1, 2), (0, 1)]
