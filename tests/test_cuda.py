@@ -1,0 +1,314 @@
+"""Each kind of CUDA kernel and step, against NumPy. Without a GPU they are compiled, not run."""
+
+import concurrent.futures
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import functrace as ft
+import functrace.numpy as jnp
+from functrace import lax
+from functrace.core.devices import why_cuda_is_unusable
+from functrace.core.errors import DeviceError
+
+pytest.importorskip("cuda.bindings.nvrtc")
+
+from functrace.kernels.cuda import compiler, driver
+from functrace.kernels.cuda.prelude import PRELUDE, SUPPORT
+
+needs_gpu = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as there is no GPU")
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 2e-5, "float64": 1e-12}
+# Enough elements for the mappings that are chosen once the device is full.
+MANY = driver.limits().processors * 4096
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def integers(high, *shape, dtype=np.int32):
+    return np.random.default_rng([high, *shape]).integers(0, high, shape).astype(dtype)
+
+
+def assert_close(got, expected):
+    for x, y in zip(ft.tree.leaves(got), ft.tree.leaves(expected), strict=True):
+        x, y = np.asarray(x), np.asarray(y)
+        assert x.shape == y.shape
+        if tolerance := TOLERANCES.get(x.dtype.name):
+            scale = np.abs(y[np.isfinite(y)]).max(initial=0)
+            np.testing.assert_allclose(x.astype(np.float64), y, tolerance, tolerance * scale)
+        else:
+            np.testing.assert_array_equal(x, y)
+
+
+def check(function, *arguments, reference=None, mentions=()):
+    """`function` takes the array module first, so by default it is its own reference."""
+    jitted = ft.jit(lambda *arrays: function(jnp, *arrays))
+    with ft.config.override("enable_x64", any(x.dtype.itemsize == 8 for x in arguments)):
+        source = jitted.lower(*arguments).compile(device="cuda").as_text()
+        for text in mentions:
+            assert text in source.removeprefix(PRELUDE.lstrip())
+        if reason := why_cuda_is_unusable():
+            pytest.skip(f"compiled but not run, as {reason}")
+        with ft.config.override("device", "cuda"):
+            got = jitted(*arguments)
+    wide = [x.astype(np.float64) if x.dtype.name in TOLERANCES else x for x in arguments]
+    assert_close(got, reference(*wide) if reference else function(np, *wide))
+
+
+def softmax(xp, x):
+    weights = xp.exp(x - x.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, BFLOAT16, np.int8])
+def test_pointwise_work_uses_packs(dtype):
+    x, bias = (4 * normal(MANY // 32, 64)).astype(dtype), (4 * normal(64)).astype(dtype)
+    check(lambda xp, x, b: xp.maximum(x + b, x), x, bias, mentions=["load<", "store<"])
+
+
+@pytest.mark.parametrize("size", [1, 31, 257, MANY + 1])
+def test_sizes_that_fill_no_block(size):
+    check(lambda xp, x: xp.tanh(x) * 2, normal(size))
+
+
+VIEWS = {
+    "unaligned slice": lambda xp, x: x[:, 1:-3] + x[:, 4:],
+    "pad": lambda xp, x: xp.pad(x, ((1, 2), (4, 8))) + 1,
+    "concatenate": lambda xp, x: xp.concatenate([x, 2 * x[:, :12]], 1),
+    "flip": lambda xp, x: x[::-1, ::-1] - x,
+    "transpose": lambda xp, x: x.T * 2,
+    "ragged transpose": lambda xp, x: x[3:, 1:].T * 2,
+    "batched transpose": lambda xp, x: x.reshape(2, -1, 64).transpose(0, 2, 1) * 2,
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_views(name):
+    check(VIEWS[name], normal(MANY // 64, 64))
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 7), (70, 10), (33, 100), (300, 384), (9, 1001), (140, 4096), (3, 40_000)]
+)
+def test_rows(shape):
+    check(softmax, normal(*shape))
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (100, 37), (3000, 10), (600, 768), (70, 9000)])
+def test_sums_along_each_axis(shape):
+    check(lambda xp, x: (x.sum(0), (x * x).sum(1), x.max(0), xp.abs(x).sum()), normal(*shape))
+
+
+@pytest.mark.parametrize("axes", [(1,), (0, 2), (0, 1)])
+def test_sums_over_middle_and_split_axes(axes):
+    check(lambda xp, x: x.sum(axes), normal(24, 90, 40))
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint32, np.int64, np.float64])
+def test_reductions_of_other_types(dtype):
+    x = integers(100, 50, 700).astype(dtype)
+    check(lambda xp, x: (x.max(1), x.min(0), x.argmax(1), (x == 0).any(0)), x)
+
+
+def test_nan_wins_a_maximum():
+    x = normal(40, 300)
+    x[7, 123] = np.nan
+    check(lambda xp, x: (x.max(1), x.min(0)), x)
+
+
+def test_rows_and_column_sums_in_one_pass():
+    def normalised(xp, x, gain):
+        centred = x - x.mean(1, keepdims=True)
+        y = centred / xp.sqrt((centred**2).mean(1, keepdims=True))
+        return y * gain, (y * x).sum(0), x.sum(0)
+
+    check(normalised, normal(301, 384), normal(384), mentions=["total"])
+
+
+def test_a_row_kernel_may_overwrite_its_input():
+    check(lambda xp, x, w: softmax(xp, x @ w) @ w.T, normal(150, 40), normal(40, 2048) / 8)
+
+
+@pytest.mark.parametrize("count", [50, MANY // 4])
+def test_nested_reductions(count):
+    nearest = lambda xp, x, c: ((x[:, None] - c) ** 2).sum(-1).min(1)
+    check(nearest, normal(count, 8), normal(40, 8))
+
+
+@pytest.mark.parametrize("op", ["add", "min", "max", "multiply"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, np.int8, np.int64])
+def test_colliding_scatters(op, dtype):
+    def expected(x, places, updates):
+        getattr(np, {"min": "minimum", "max": "maximum"}.get(op, op)).at(x, places, updates)
+        return x
+
+    updates = (2 * integers(2, 500, 3) - 1).astype(dtype)
+    scatter = lambda xp, x, places, updates: getattr(x.at[places], op)(updates)
+    x = integers(5, 11, 3, dtype=dtype)
+    check(scatter, x, integers(11, 500), updates, reference=expected, mentions=["atomic"])
+
+
+@needs_gpu
+@pytest.mark.parametrize("width", [(), (8,)])
+def test_a_deterministic_scatter_adds_in_order(width):
+    places, updates = integers(7, 5000), normal(5000, *width)
+    np.add.at(expected := np.zeros((7, *width), np.float32), places, updates)
+    with ft.config.override("deterministic", True):
+        got = ft.jit(lambda i, u: jnp.zeros((7, *width)).at[i].add(u))(places, updates)
+    np.testing.assert_array_equal(np.asarray(got), expected)
+
+
+def test_gather():
+    check(lambda xp, table, rows: table[rows] + 1, normal(50, 64), integers(50, MANY // 64))
+
+
+def test_indices_past_two_to_the_31():
+    def last_marked(xp, step):
+        place = jnp.arange(2**31 + 1024, dtype=jnp.int64)
+        return jnp.where(place % 1000 == step, place, 0).max()
+
+    check(last_marked, np.int64(600), reference=lambda step: 2_147_484_600)
+
+
+PRODUCTS = {
+    "plain": lambda xp, a, b: a[0] @ b[0],
+    "transposed": lambda xp, a, b: b[0].T @ a[0].T,
+    "sliced": lambda xp, a, b: a[1, 3:, 5:] @ b[2, 5:, :-1],
+    "batched": lambda xp, a, b: a @ b,
+    "broadcast": lambda xp, a, b: a[0] @ b,
+    "vector": lambda xp, a, b: (a[0] @ b[0, :, 0], a[0, 0] @ b[0]),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_product_layouts(name):
+    check(PRODUCTS[name], normal(3, 70, 90), normal(3, 90, 50))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.float64, np.int32])
+def test_product_types(dtype):
+    a, b = (3 * normal(64, 2000)).astype(dtype), (3 * normal(2000, 48)).astype(dtype)
+    check(lambda xp, a, b: a @ b, a, b)
+
+
+def recurrence(xp, w, xs):
+    def cell(h, x):
+        h = xp.tanh(h @ w + x)
+        return h, h.sum(1)
+
+    if xp is jnp:
+        return lax.scan(cell, jnp.zeros(xs.shape[1:]), xs)
+    h, sums = np.zeros(xs.shape[1:]), []
+    for x in xs:
+        h, total = cell(h, x)
+        sums.append(total)
+    return h, np.stack(sums)
+
+
+@pytest.mark.parametrize("length", [3, 173])
+def test_a_counted_loop_of_products(length):
+    check(recurrence, normal(64, 64) / 16, normal(length, 40, 64))
+
+
+def test_a_loop_inside_each_thread():
+    def decay(xp, rate):
+        return lax.scan(lambda y, _: (y * rate, y), jnp.ones_like(rate), None, length=50)[1]
+
+    rates = np.linspace(0.9, 1, 100, dtype=np.float32)
+    check(decay, rates, reference=lambda rate: rate ** np.arange(50)[:, None])
+
+
+@pytest.mark.parametrize("limit", [0.0, 1e6])
+def test_branches_and_counted_loops_in_a_while_loop(limit):
+    def grow(xp, x, w):
+        twice = lambda x: lax.fori_loop(0, 2, lambda _, x: x @ w, x)
+        body = lambda s: (
+            s[0] + 1,
+            lax.switch(s[0] % 3, [twice, lambda x: x, lambda x: -2 * x], s[1]),
+        )
+        return lax.while_loop(lambda s: jnp.abs(s[1]).sum() < limit, body, (0, x))
+
+    def expected(x, w):
+        count = 0
+        while np.abs(x).sum() < limit:
+            count, x = count + 1, [x @ w @ w, x, -2 * x][count % 3]
+        return count, x
+
+    check(grow, normal(40, 64), normal(64, 64) / 8, reference=expected)
+
+
+def test_library_calls_inside_loops():
+    def shuffle(xp, x):
+        step = lambda k, x: xp.sort(xp.cos(x * (k + 1))) + 0.5
+        if xp is np:
+            return step(2, step(1, step(0, x))) * 2
+        return lax.fori_loop(0, 3, step, x) * 2
+
+    check(shuffle, normal(200))
+
+
+def test_equal_kernels_share_a_launch():
+    leaves = [normal(MANY, seed=seed) for seed in range(5)]
+    check(lambda xp, *xs: [x * x for x in xs], *leaves * 8)
+
+
+@pytest.fixture
+def graphs_built(monkeypatch):
+    built, original = [], driver.Executable
+    monkeypatch.setattr(driver, "Executable", lambda fill: built.append(fill) or original(fill))
+    return built
+
+
+@needs_gpu
+@pytest.mark.parametrize("donated", [(), (0,)])
+def test_new_addresses_stop_needing_new_graphs(graphs_built, donated):
+    def step(xp, w, x):
+        y = xp.tanh(x @ w)
+        return w - 0.001 * (x.T @ y), y.sum(), y @ w
+
+    jitted = ft.jit(lambda w, x: step(jnp, w, x), donate_argnums=donated)
+    expected_w, kept, expected = normal(63, 63) / 8, [], []
+    w = jnp.asarray(expected_w)
+    for number in range(40):
+        x = jnp.asarray(batch := normal(81, 63, seed=number))
+        w, *others = jitted(w, x)
+        expected_w, *expected_others = step(np, expected_w.astype(np.float64), batch)
+        kept.append((x, others, [] if donated else w))  # so that no address comes back
+        expected.append((batch, expected_others, [] if donated else expected_w))
+    assert_close((w, kept), (expected_w, expected))
+    assert 0 < len(graphs_built) <= 9
+
+
+@needs_gpu
+def test_threads_share_a_function():
+    jitted = ft.jit(lambda x: softmax(jnp, x @ x.T).sum(0))
+    inputs = [normal(64, 64, seed=seed) / 8 for seed in range(64)]
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        got = list(threads.map(jitted, inputs))
+    assert_close(got, [softmax(np, x @ x.T).sum(0) for x in inputs])
+
+
+@needs_gpu
+def test_running_out_of_memory_is_survivable():
+    rows = driver.limits().memory // 1024
+    with pytest.raises(MemoryError, match=r"Cannot allocate [\d,]+ bytes .* are held"):
+        ft.jit(lambda x: jnp.ones((rows, 1)) * x)(normal(1024))
+    assert_close(ft.jit(lambda x: x + 1)(normal(3)), normal(3) + 1)
+
+
+def test_the_runtime_kernels_compile():
+    assert compiler.compile_source(PRELUDE + SUPPORT)
+
+
+def test_a_failed_compilation_shows_the_log_and_the_source():
+    with pytest.raises(RuntimeError, match=r'(?s)"missing" is undefined.*1  __global__ void k'):
+        compiler.compile_source("__global__ void k() { missing(); }")
+
+
+@pytest.mark.skipif(not why_cuda_is_unusable(), reason="there is a GPU")
+def test_running_without_a_gpu_names_what_is_missing():
+    with pytest.raises(DeviceError, match="compiled for CUDA, but"):
+        driver.thread.enter()
