@@ -22,7 +22,7 @@ from functrace.kernels.access import (
 )
 from functrace.kernels.groups import Group, Write
 from functrace.kernels.indices import Index, IndexGraph, Point, index_of, variables_of
-from functrace.kernels.internal import copy, panel_matmul, partial_reduce
+from functrace.kernels.internal import copy, panel_matmul, partial_reduce, routine_call
 from functrace.kernels.lowering import SHORT_AXIS, can_inline
 from functrace.kernels.plan import Layout
 from functrace.kernels.scalar_ops import cost_of
@@ -49,7 +49,7 @@ class Operation(NamedTuple):
     position: int
     equation: Equation
     loads: Sequence[Var]
-    layouts: Sequence[Layout] = ()
+    layouts: Sequence[Layout | None] = ()
 
 
 def rows_suffice(rows: int, group: Group, target: Target) -> bool:
@@ -136,17 +136,26 @@ class _Sweep:
 
     def _operation(self, position: int, equation: Equation) -> Operation:
         loads, layouts = _variables(equation.operands), []
-        if equation.primitive in (matmul, panel_matmul):
-            for number, matrix in enumerate(list(loads)):
-                source, layout = strided_source(self.producers, matrix)
-                *batch, rows, columns = matrix.type.shape
-                if not self.target.reads_layout(tuple(batch), rows, columns, layout):
-                    source, layout = strided_source({}, matrix)
-                loads[number] = source
+        if equation.primitive in (matmul, panel_matmul, routine_call):
+            for number, operand in enumerate(list(loads)):
+                loads[number], layout = self._where_it_lies(equation, number, operand)
                 layouts.append(layout)
         for var in loads:
             self._need(var, position)
         return Operation(position, equation, loads, layouts)
+
+    def _where_it_lies(
+        self, equation: Equation, number: int, operand: Var
+    ) -> tuple[Var, Layout | None]:
+        if operand.type.ndim < 2 or not operand.type.size:
+            return operand, None
+        source, layout = strided_source(self.producers, operand)
+        if equation.primitive is routine_call:
+            readable = equation.params["routine"].reads_layout(number, layout)
+        else:
+            *batch, rows, columns = operand.type.shape
+            readable = self.target.reads_layout(tuple(batch), rows, columns, layout)
+        return (source, layout) if readable else strided_source({}, operand)
 
     def _estimate_costs(self) -> None:
         """Find the cost of computing each value from stored ones, and where that beats a load."""

@@ -53,3 +53,8 @@ repeat_while = _internal("repeat_while", _loop_type, multiple_results=True)
 kernel_call = _internal(
     "kernel_call", lambda *operands, kernel, places, types: types, multiple_results=True
 )
+
+# A back end's own `plan.Routine`. Its working memory is a result that nothing reads.
+routine_call = _internal(
+    "routine_call", lambda *operands, routine, types: types, multiple_results=True
+)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from functrace.core.array import ConcreteArray
 from functrace.core.dtypes import DType
@@ -44,6 +44,10 @@ class Layout(NamedTuple):
     panel: int = 0
     panel_stride: int = 0
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return (*self.batch_strides, self.row_stride, self.column_stride)
+
 
 class Product(NamedTuple):
     """out[*batch, m, n] = a[*batch, m, k] @ b[*batch, k, n], with `out` row-major and apart from
@@ -71,6 +75,22 @@ class LibraryCall(NamedTuple):
     source: Source
 
 
+class Routine(Protocol):
+    """Code that one back end has ready, such as attention. Equal routines are interchangeable."""
+
+    def reads_layout(self, position: int, layout: Layout) -> bool:
+        """Whether it can read that operand where it lies. If not, it gets a row-major copy."""
+
+
+class RoutineCall(NamedTuple):
+    """Run a routine. Its results are row-major, and apart from its operands."""
+
+    routine: Routine
+    layouts: Sequence[Layout | None]  # of the operands; None for one with fewer than two axes
+    buffers: Sequence[Buffer]  # the operands', then the results'
+    source: Source
+
+
 class Repeat(NamedTuple):
     """Run `body` `count` times. The runner keeps the number of the pass, an int64, in `counter`,
     which only the body's steps read."""
@@ -94,7 +114,7 @@ class Branch(NamedTuple):
     cases: Sequence[Sequence["Step"]]
 
 
-Step = Launch | Product | LibraryCall | Repeat | While | Branch
+Step = Launch | Product | LibraryCall | RoutineCall | Repeat | While | Branch
 
 
 def bodies_of(step: Step) -> Sequence[Sequence[Step]]:

@@ -28,6 +28,7 @@ from functrace.kernels.plan import (
     Plan,
     Product,
     Repeat,
+    RoutineCall,
     Step,
     While,
     buffers_of,
@@ -278,6 +279,10 @@ class _Body:
             elif primitive is internal.kernel_call:
                 chosen = [buffers[place] for place in params["places"]]
                 self._add(Launch(params["kernel"], chosen, (equation.source,)))
+            elif primitive is internal.routine_call:
+                self._add(
+                    RoutineCall(params["routine"], operation.layouts, buffers, equation.source)
+                )
             elif primitive in (matmul, internal.panel_matmul):
                 self._add(_product(operation, buffers))
             else:
@@ -317,6 +322,7 @@ class _Body:
 
 def _product(operation: Operation, buffers: Sequence[Buffer]) -> Product:
     equation, (a, b) = operation.equation, operation.layouts
+    assert a and b
     *batch, m, n = equation.results[0].type.shape
     if equation.primitive is internal.panel_matmul:
         width, strides = equation.operands[1].type.shape[-1], b.batch_strides

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from functrace.core.dtypes import DType
+from functrace.core.tracing import Primitive
 from functrace.kernels.plan import Layout
 from functrace.kernels.scalars import Node
 
@@ -34,6 +35,8 @@ class Target:
     widest_lane: int
     # Above this many lanes, a loop that streams through memory is better run step by step.
     most_streaming_lanes: int
+    # Faster forms of composites: (*operands, **params) gives an equal result, or None to decline.
+    forms: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
     # Expansions that replace "call" nodes, by function name and element type.
     functions: Mapping[tuple[str, DType], Callable[..., Node]] = field(default_factory=dict)
 

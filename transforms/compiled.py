@@ -10,9 +10,10 @@ from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.core.tracing import interpret, suspended
 from functrace.kernels.complex_parts import without_complex
-from functrace.kernels.executable import Executable
+from functrace.kernels.executable import Executable, backend_for
 from functrace.primitives.calls import calling
 from functrace.transforms.call_rules import register_call_rules
+from functrace.transforms.composites import without_composites
 from functrace.transforms.simplify import simplify
 
 _logger = logging.getLogger("functrace")
@@ -26,7 +27,8 @@ def executable_for(
     def build() -> Executable:
         start = time.perf_counter()
         with suspended():
-            simple = simplify(without_complex(simplify(program)))
+            plain = without_composites(simplify(program), backend_for(device).target().forms)
+            simple = simplify(without_complex(simplify(plain)))
             executable = Executable(simple, program, device, donated)
         if config.log_compiles:
             seconds = time.perf_counter() - start

@@ -1,7 +1,8 @@
 """Simplify a program for compilation, whatever the target.
 
-Afterwards it has no calls, no primitive that decomposes, no computation on literals, no empty
-intermediate array, no repeated equation and no dead code. Broadcasts come as late as they can.
+Afterwards it has no calls, no primitive that decomposes (composites aside), no computation on
+literals, no empty intermediate array, no repeated equation and no dead code. Broadcasts come as
+late as they can.
 """
 
 from collections.abc import Mapping, Sequence
@@ -38,7 +39,7 @@ class _Simplifier(Rewriter):
 
     def _by_rule(self, primitive: Primitive, operands: Sequence[Array], params: Any) -> Any:
         result = super().rewritten(primitive, operands, params)
-        if result is None and primitive.decompose:
+        if result is None and primitive.decompose and not primitive.composite:
             return primitive.decompose(*operands, **params)
         return result
 

@@ -58,7 +58,7 @@ class Primitive:
         flagged in `batched` has one too, and at least one is flagged.
     decompose(*operands, **params): the same result from simpler primitives, for the compiler; or
         None to decline. A primitive that the compiler can neither lower nor decompose runs
-        through `impl`.
+        through `impl`. A `composite` is first offered to the back end, which may have a faster form.
 
     With `multiple_results`, each result, tangent of a result and cotangent above is a list.
     A primitive with `runs_programs` has `impl(*arrays, **params)` return finished arrays.
@@ -71,6 +71,7 @@ class Primitive:
     transpose: Callable[..., Any] | None = None
     batch: Callable[..., Any] | None = None
     decompose: Callable[..., Any] | None = None
+    composite: bool = False
     linear: bool = False
     pointwise: bool = False
     multiple_results: bool = False

@@ -237,7 +237,12 @@ def _kernel_gradient_batch(batched: Sequence[bool], x: Array, y: Array, **params
 
 # conv(x, w) is y. `precision` is as for matmul.
 conv: Primitive = bilinear(
-    "conv", _conv_type, _conv_by_patches, transpose=_conv_transpose, batch=_conv_batch
+    "conv",
+    _conv_type,
+    _conv_by_patches,
+    transpose=_conv_transpose,
+    batch=_conv_batch,
+    composite=True,
 )
 # conv_kernel_gradient(x, y) is shaped like w, whose spatial lengths are `window`.
 conv_kernel_gradient: Primitive = bilinear(
@@ -246,4 +251,5 @@ conv_kernel_gradient: Primitive = bilinear(
     _kernel_gradient_by_patches,
     transpose=_kernel_gradient_transpose,
     batch=_kernel_gradient_batch,
+    composite=True,
 )
