@@ -1,6 +1,7 @@
 """Each kind of CUDA kernel and step, against NumPy. Without a GPU they are compiled, not run."""
 
 import concurrent.futures
+import dataclasses
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +17,8 @@ pytest.importorskip("cuda.bindings.nvrtc")
 
 from functrace.kernels.cuda import compiler, driver
 from functrace.kernels.cuda.prelude import PRELUDE, SUPPORT
+from functrace.kernels.cuda.routines import SourceLaunch
+from functrace.kernels.internal import routine_call
 
 needs_gpu = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as there is no GPU")
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -253,6 +256,41 @@ def test_library_calls_inside_loops():
 def test_equal_kernels_share_a_launch():
     leaves = [normal(MANY, seed=seed) for seed in range(5)]
     check(lambda xp, *xs: [x * x for x in xs], *leaves * 8)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaleThenShift:
+    """A routine of one kernel of each kind, with working memory between them."""
+
+    size: int
+
+    def reads_layout(self, position, layout):
+        return False
+
+    def parts(self, layouts):
+        scale = """extern "C" __global__ void scale(const float* x, float by, float* y) {
+          y[threadIdx.x] = by * x[threadIdx.x];
+        }"""
+        shift = """KERNEL(shift, 256, 2) {
+          extern __shared__ float row[];
+          row[20000 + threadIdx.x] = ((const float*)SLOT(inputs, 0))[threadIdx.x];
+          __syncthreads();
+          ((float*)SLOT(outputs, 1))[threadIdx.x] = row[20000 + (threadIdx.x + 1) % blockDim.x];
+        }"""
+        return [
+            SourceLaunch(scale, "scale", (1,), (self.size,), [0, np.float32(3), 2]),
+            SourceLaunch(shift, "shift", (1,), (self.size,), [2, 1], 90_000, indirect=True),
+        ]
+
+
+def test_a_routine_of_hand_written_kernels():
+    def routine(x):
+        return routine_call(x, routine=ScaleThenShift(x.size), types=(x.type, x.type))[0]
+
+    expected = lambda x: 3 * np.roll(x, -1)
+    check(lambda xp, x: routine(x), normal(200), reference=expected, mentions=["void scale"])
+    jitted, inputs = ft.jit(routine), [normal(200, seed=seed) for seed in range(12)]
+    assert_close([*map(jitted, [*map(jnp.asarray, inputs)])], [*map(expected, inputs)])
 
 
 @pytest.fixture

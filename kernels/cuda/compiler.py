@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from functrace.kernels.cuda import driver
 from functrace.kernels.cuda.emitter import emit
 from functrace.kernels.cuda.mapping import map_in_order, map_kernel
 from functrace.kernels.cuda.prelude import PRELUDE, SUPPORT
+from functrace.kernels.cuda.routines import SourceLaunch
 from functrace.kernels.loops import Kernel
 
 # Starting NVRTC costs about as much as compiling this many characters of kernels.
@@ -54,14 +56,15 @@ def _run_nvrtc(source: str, options: Sequence[str], output: str) -> bytes:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def compile_source(source: str) -> bytes:
+def compile_source(source: str, options: Sequence[str] = ()) -> bytes:
     """Machine code for the device; or, if it is newer than NVRTC, PTX for its driver to finish."""
     nvrtc, architecture = _nvrtc(), driver.limits().architecture
     known = nvrtc.nvrtcGetSupportedArchs()[1]
     nearest = max((number for number in known if number <= architecture), default=architecture)
     kind, output = ("sm", "CUBIN") if nearest == architecture else ("compute", "PTX")
-    # The loop IR says where a product and a sum may round as one.
-    options = [f"-arch={kind}_{nearest}", "--fmad=false", "--std=c++17"]
+    chosen = {option.split("=")[0] for option in options}
+    defaults = {"-arch": f"{kind}_{nearest}", "--std": "c++17"}
+    options = [*(f"{key}={x}" for key, x in defaults.items() if key not in chosen), *options]
     ingredients = [f"NVRTC {nvrtc.nvrtcVersion()[1:]}", *options, source]
     return cache.cached(ingredients, lambda: _run_nvrtc(source, options, output))
 
@@ -98,7 +101,22 @@ class _Batch:
 _batches: dict[str, _Batch] = {}
 
 
-def compile_functions(functions: Iterable[Function]) -> None:
+# Hand-written kernels, each compiled by itself, by `_key`.
+_hand_written: dict[tuple[object, ...], _Batch] = {}
+
+
+def _key(launch: SourceLaunch) -> tuple[object, ...]:
+    return launch.source, launch.name, launch.indirect, launch.options
+
+
+def hand_written_handle(launch: SourceLaunch) -> driver.Handle:
+    handle = _hand_written[_key(launch)].handles[launch.name]
+    if launch.shared_bytes:
+        driver.allow_shared_bytes(handle, launch.shared_bytes)
+    return handle
+
+
+def compile_functions(functions: Iterable[Function], launches: Iterable[SourceLaunch]) -> None:
     sources = {f.name: f.source for f in functions if f.name not in _batches}
     total = sum(map(len, sources.values()))
     count = min(len(sources), config.num_threads, _MOST_BATCHES, 1 + total // _SMALLEST_BATCH)
@@ -107,13 +125,23 @@ def compile_functions(functions: Iterable[Function]) -> None:
         min(shares, key=lambda share: sum(map(len, share.values())))[name] = sources[name]
     cache_dir = config.cache_dir
 
-    def build(share: dict[str, str]) -> None:
+    def compile_here(source: str, options: Sequence[str]) -> bytes:
         with config.override("cache_dir", cache_dir):  # the caller's, on whichever thread
-            image = compile_source("\n".join([PRELUDE, *share.values()]))
+            return compile_source(source, options)
+
+    def build(share: dict[str, str]) -> None:
+        # The loop IR says where a product and a sum may round as one.
+        image = compile_here("\n".join([PRELUDE, *share.values()]), ["--fmad=false"])
         _batches.update(dict.fromkeys(share, _Batch(image, list(share))))
 
-    with ThreadPoolExecutor(max(count, 1)) as threads:
-        list(threads.map(build, shares))
+    def build_hand_written(launch: SourceLaunch) -> None:
+        image = compile_here(PRELUDE * launch.indirect + launch.source, launch.options)
+        _hand_written[_key(launch)] = _Batch(image, [launch.name])
+
+    new = {_key(launch): launch for launch in launches if _key(launch) not in _hand_written}
+    with ThreadPoolExecutor(config.num_threads) as threads:
+        started = [threads.map(build_hand_written, new.values()), threads.map(build, shares)]
+        list(itertools.chain(*started))
 
 
 @functools.cache

@@ -18,6 +18,7 @@ Handle = int
 
 _OUT_OF_MEMORY = 2
 _CONDITIONAL_NODE = 13
+_MOST_DYNAMIC_SHARED_BYTES = 8
 WHILE, SWITCH = 1, 2
 _SWITCH_SINCE = 12_080
 
@@ -26,6 +27,7 @@ class Limits(NamedTuple):
     architecture: int  # 90 for compute capability 9.0
     processors: int
     registers: int  # of one block
+    shared_bytes: int  # the most that one block can ask for
     memory: int
     has_conditional_nodes: bool
 
@@ -81,17 +83,17 @@ thread = _Thread()
 def limits() -> Limits:
     """The device's. Without one, code is still compiled, for an H100."""
     if why_cuda_is_unusable():
-        return Limits(90, 132, 65_536, 80 << 30, has_conditional_nodes=True)
+        return Limits(90, 132, 65_536, 227 << 10, 80 << 30, has_conditional_nodes=True)
 
     def attribute(number: int) -> int:
         call("cuDeviceGetAttribute", byref(value := c_int()), number, 0)
         return value.value
 
-    major, minor, processors, registers = map(attribute, (75, 76, 16, 12))
+    major, minor, processors, registers, shared = map(attribute, (75, 76, 16, 12, 97))
     call("cuDeviceTotalMem_v2", byref(memory := c_size_t()), 0)
     call("cuDriverGetVersion", byref(version := c_int()))
     conditional = version.value >= _SWITCH_SINCE
-    return Limits(10 * major + minor, processors, registers, memory.value, conditional)
+    return Limits(10 * major + minor, processors, registers, shared, memory.value, conditional)
 
 
 def load_functions(image: bytes, names: Sequence[str]) -> list[Handle]:
@@ -99,6 +101,11 @@ def load_functions(image: bytes, names: Sequence[str]) -> list[Handle]:
     thread.enter()
     module = c_void_p(create("cuModuleLoadData", image))
     return [create("cuModuleGetFunction", module, name.encode()) for name in names]
+
+
+def allow_shared_bytes(function: Handle, count: int) -> None:
+    """Above 48 KiB, a function must ask for its dynamic shared memory before it is launched."""
+    call("cuFuncSetAttribute", c_void_p(function), _MOST_DYNAMIC_SHARED_BYTES, count)
 
 
 class _Geometry(ctypes.Structure):
@@ -144,13 +151,14 @@ class Call:
     def __init__(
         self,
         function: Handle,
-        grid: tuple[int, int],
-        block: int,
+        grid: tuple[int, ...],
+        block: tuple[int, ...],
         scalars: int,
         words: Sequence[int],
+        shared_bytes: int = 0,
     ) -> None:
         self.function = c_void_p(function)
-        self.geometry = _Geometry((*grid, 1), (block, 1, 1), 0)
+        self.geometry = _Geometry((*grid, 1, 1)[:3], (*block, 1, 1)[:3], shared_bytes)
         self.words = (c_uint64 * len(words))(*words)
         start = ctypes.addressof(self.words)
         self.parameters = (c_void_p * (scalars + 1))(*range(start, start + 8 * scalars + 8, 8))

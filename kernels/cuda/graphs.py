@@ -4,17 +4,24 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from functrace.kernels.cuda import blas, driver
-from functrace.kernels.cuda.compiler import Function, compile_functions, support_functions
+from functrace.kernels.cuda.compiler import (
+    Function,
+    compile_functions,
+    hand_written_handle,
+    support_functions,
+)
 from functrace.kernels.cuda.driver import Call, Graph, Handle
 from functrace.kernels.cuda.mapping import BLOCK, ceil_div
 from functrace.kernels.cuda.ordering import Task, order, uses
 from functrace.kernels.cuda.prelude import MOST_WORDS
+from functrace.kernels.cuda.routines import Capture, Part, SourceLaunch, parts_of
 from functrace.kernels.plan import (
     Branch,
     Buffer,
     Launch,
     Product,
     Repeat,
+    RoutineCall,
     Step,
     While,
     all_steps,
@@ -41,6 +48,7 @@ class Compiled:
 
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}  # by kernel text
+        self.parts: dict[int, Sequence[Part]] = {}  # by the id of a RoutineCall
         self._orders: dict[int, tuple[Sequence[Step], list[Task]]] = {}
 
     def tasks_of(self, steps: Sequence[Step]) -> list[Task]:
@@ -56,12 +64,18 @@ class Compiled:
         for task in (task for _, tasks in self._orders.values() for task in tasks):
             if isinstance(task.steps[0], Launch):
                 alike.setdefault(task.steps[0].kernel.text, []).append(task)
+            elif isinstance(task.steps[0], RoutineCall):
+                self.parts[id(task.steps[0])] = parts_of(task.steps[0])
         for text, tasks in alike.items():
             launches = [step for task in tasks for step in task.steps if isinstance(step, Launch)]
             overwritten = frozenset(slot for step in launches for slot in _overwritten(step))
             copies = max(len(task.steps) for task in tasks)
             self.functions[text] = Function(launches[0].kernel, overwritten, copies)
-        compile_functions(self.functions.values())
+        compile_functions(self.functions.values(), self.hand_written)
+
+    @property
+    def hand_written(self) -> list[SourceLaunch]:
+        return [x for parts in self.parts.values() for x in parts if isinstance(x, SourceLaunch)]
 
 
 def _overwritten(launch: Launch) -> list[int]:
@@ -72,12 +86,12 @@ def _overwritten(launch: Launch) -> list[int]:
 
 
 def support_call(name: str, threads: int, *words: int) -> Call:
-    return Call(support_functions()[name], (1, 1), threads, len(words) - 1, words)
+    return Call(support_functions()[name], (1,), (threads,), len(words) - 1, words)
 
 
 def kernel_call(function: Function, copies: int, table: int, slots: Sequence[int]) -> Call:
     words = [0, 0, table, *slots, *[0] * (function.slot_count - len(slots))]
-    return Call(function.handle, (function.blocks, copies), function.block, 3, words)
+    return Call(function.handle, (function.blocks, copies), (function.block,), 3, words)
 
 
 class Builder:
@@ -119,12 +133,28 @@ class Builder:
             addresses = list(map(self.place, step.buffers))
             queue = functools.partial(blas.multiply, step, addresses, task.workspace)
             return graph.add_captured(after, queue)
+        if isinstance(step, RoutineCall):
+            for part in self.compiled.parts[id(step)]:
+                after = self.part(graph, after, part, list(map(self.place, step.buffers)))
+            return after
         if isinstance(step, Repeat):
             return self.repeat(graph, after, step)
         if isinstance(step, While):
             return self.while_loop(graph, after, step)
         assert isinstance(step, Branch)
         return self.branch(graph, after, step)
+
+    def part(self, graph: Graph, after: Nodes, part: Part, places: Sequence[int]) -> Nodes:
+        if isinstance(part, Capture):
+            return graph.add_captured(after, functools.partial(part.prepare(), places))
+        words = [
+            places[x] if isinstance(x, int) else int.from_bytes(x.tobytes(), "little")
+            for x in part.arguments
+        ]
+        scalars, words = (3, [0, 0, self.table, *words]) if part.indirect else (len(words), words)
+        handle = hand_written_handle(part)
+        call = Call(handle, part.grid, part.block, scalars, words, part.shared_bytes)
+        return graph.add_call(after, call)
 
     def passes(self, graph: Graph, after: Nodes, loop: Repeat, count: int) -> Nodes:
         for number in range(count):
@@ -174,6 +204,6 @@ class Builder:
             words = [word for copy in some for word in copy]
             blocks = min(ceil_div(max(words[2::3]), 16 * BLOCK), 8 * driver.limits().processors)
             words = [self.table, *words, *[0] * (MOST_WORDS - len(words))]
-            call = Call(support_functions()["copy"], (blocks, len(some)), BLOCK, 1, words)
+            call = Call(support_functions()["copy"], (blocks, len(some)), (BLOCK,), 1, words)
             after = graph.add_call(after, call)
         return after

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from functrace.kernels.cuda.blas import WORKSPACES
 from functrace.kernels.cuda.prelude import MOST_WORDS
-from functrace.kernels.plan import Buffer, Launch, Product, Step, all_steps, buffers_of
+from functrace.kernels.plan import Buffer, Launch, Product, RoutineCall, Step, all_steps, buffers_of
 
 
 @dataclass(eq=False)
@@ -29,6 +29,8 @@ def uses(step: Step) -> Iterator[tuple[Buffer, bool]]:
             yield from zip(inner.buffers, (slot.written for slot in inner.kernel.slots))
         elif isinstance(inner, Product):
             yield from zip(inner.buffers, (False, False, True))
+        elif isinstance(inner, RoutineCall):
+            yield from ((b, k >= len(inner.layouts)) for k, b in enumerate(inner.buffers))
         else:
             yield from ((buffer, True) for buffer in buffers_of(inner))
 

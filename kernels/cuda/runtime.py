@@ -3,8 +3,8 @@
 A graph holds its buffers' addresses, but each call may bring new ones. So a few graphs are kept,
 one for each set of addresses. If a call matches none of them, the entries of the address table that
 have been seen to move get a level of indirection, and one graph serves from then on: kernels find
-those addresses in a table on the device. cuBLAS cannot, so its moving operands are staged at fixed
-places.
+those addresses in a table on the device. Libraries cannot, so their moving operands are staged at
+fixed places.
 """
 
 import functools
@@ -23,6 +23,7 @@ from functrace.kernels.cuda.mapping import ceil_div
 from functrace.kernels.cuda.memory import ARENA, pool
 from functrace.kernels.cuda.ordering import Task, uses
 from functrace.kernels.cuda.prelude import MOST_WORDS, PRELUDE
+from functrace.kernels.cuda.routines import directly_addressed
 from functrace.kernels.library import run_library_call
 from functrace.kernels.memory import Lease
 from functrace.kernels.plan import (
@@ -33,6 +34,7 @@ from functrace.kernels.plan import (
     Plan,
     Product,
     Repeat,
+    RoutineCall,
     Step,
     While,
     all_steps,
@@ -73,10 +75,21 @@ class _Segment:
         used = [pair for step in steps for pair in uses(step)]
         self.sizes = {b.entry: b.size for b, _ in used if b.entry is not None}
         self.written = {buffer.entry for buffer, writes in used if writes}
-        products = [step for step in all_steps(steps) if isinstance(step, Product)]
-        self.multiplied = {buffer.entry for step in products for buffer in step.buffers}
         self.rounds = 0
         self._arrange([])
+
+    @functools.cached_property
+    def direct(self) -> set[int | None]:
+        """The entries that some step needs the very address of."""
+        buffers: list[Buffer] = []
+        for step in all_steps(self.steps):
+            if isinstance(step, Product):
+                buffers += step.buffers
+            for part in self.compiled.parts[id(step)] if isinstance(step, RoutineCall) else ():
+                buffers += [
+                    buffers_of(step)[k] for k in directly_addressed(part, len(buffers_of(step)))
+                ]
+        return {buffer.entry for buffer in buffers}
 
     def _arrange(self, moving: list[int]) -> None:
         """Lay out the arena beyond the plan's scratch: the table, staged buffers and counters."""
@@ -93,7 +106,7 @@ class _Segment:
             return start
 
         self.table = reserve(8 * len(moving))
-        self.staged = {e: reserve(self.sizes[e]) for e in moving if e in self.multiplied}
+        self.staged = {e: reserve(self.sizes[e]) for e in moving if e in self.direct}
         self.counters = {
             step.counter: reserve(graphs.COUNTER_BYTES * graphs.unrolled_passes(step))
             for step in all_steps(self.steps)
@@ -144,7 +157,7 @@ class _Segment:
         for start in range(0, len(self.moving), MOST_WORDS):
             count = min(MOST_WORDS, len(self.moving) - start)
             words = [table + 8 * start, *[0] * MOST_WORDS]
-            call = driver.Call(support_functions()["write_table"], (1, 1), count, 1, words)
+            call = driver.Call(support_functions()["write_table"], (1,), (count,), 1, words)
             table_writes.append((call, _packer(call, 1, count), start))
         return driver.Executable(fill), table_writes
 
@@ -218,6 +231,7 @@ class CudaCode:
         self._runner = self._link(plan.steps)
         self._compiled.compile()
         sources = [function.source for function in self._compiled.functions.values()]
+        sources += dict.fromkeys(launch.source for launch in self._compiled.hand_written)
         self.source = "\n".join([PRELUDE.lstrip(), *sources])
 
     def _link(self, steps: Sequence[Step]) -> Runner:
