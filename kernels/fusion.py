@@ -270,7 +270,8 @@ class _Sweep:
         (var,), primitive = equation.results, equation.primitive
         reads = self.reads.get(var, {})
         stored = var in self.needed and primitive is not movement.reshape or primitive is copy
-        if self._may_inline(equation, reads) and (not stored or primitive in _FREE):
+        obstacle = self._obstacle_to_inlining(equation, reads)
+        if not obstacle and (not stored or primitive in _FREE):
             for group, points in self.reads.pop(var, {}).items():
                 self._inline(equation, group, points)
             if not stored:
@@ -281,11 +282,11 @@ class _Sweep:
             return
         first = min(self.reads.get(var, {}), key=lambda group: group.position, default=None)
         if first and self._may_store_from(first, equation, reads[first]):
-            first.writes.append(Write(var, var))
+            first.writes.append(Write(var, var, reason=obstacle))
             first.rows = math.gcd(first.rows, var.type.size)
             self._inline(equation, first, reads.pop(first))
         else:
-            group, point, nest = self._start_group(position, Write(var, var))
+            group, point, nest = self._start_group(position, Write(var, var, reason=obstacle))
             self._inline(equation, group, {point: nest})
         self._load_everywhere(var)
 
@@ -298,28 +299,33 @@ class _Sweep:
         ]
         return any(group.position >= limit for limit in limits for group in groups)
 
-    def _may_inline(self, equation: Equation, reads: Reads) -> bool:
+    def _obstacle_to_inlining(self, equation: Equation, reads: Reads) -> str:
+        """Why the value's readers should not compute it themselves, or "" if they should."""
         (var,) = equation.results
         count = sum(map(len, reads.values()))
         if self._outlives_operand(equation, reads):
-            return False
+            return "its operand is updated in place before it is read"
         if any(len(group.members) >= MOST_MEMBERS for group in reads):
-            return False
+            return "its reader is as large as a kernel may be"
+        if count > _MOST_POINTS * (8 if equation.primitive in _FREE else 1):
+            return "it is read in too many places"
         if equation.primitive in _FREE:
-            return count <= 8 * _MOST_POINTS
-        if count > _MOST_POINTS or len(reads) > 1 and var not in self.cheap:
-            return False
+            return ""
+        if len(reads) > 1 and var not in self.cheap:
+            return "several kernels read it, and it is cheaper to load than to compute again"
         # A scatter that runs in order is not parallel, so little work should move into it.
         if self.costs[var] > 8 and self.target.ordered_scatter and any(g.colliding for g in reads):
-            return False
+            return "its reader is a scatter that runs on one thread"
         work = sum(_extent(_repeats(*read)) for points in reads.values() for read in points.items())
         if _is_long_reduction(equation):
             # Small results are stored for now. Merging may yet find them a better kernel.
             large = var.type.nbytes > _CACHED_BYTES or work < var.type.size
             fits = all(self._rows_after(group, points) for group, points in reads.items())
-            return large and fits and work <= var.type.size and count == 1
+            inlined = large and fits and work <= var.type.size and count == 1
+            return "" if inlined else "it is a reduction"
         repeated = self.costs[var] * (work - var.type.size)
-        return repeated <= _storage_cost(var) * var.type.size + 2 * work + self.target.launch_cost
+        saved = _storage_cost(var) * var.type.size + 2 * work + self.target.launch_cost
+        return "" if repeated <= saved else "its reader would compute each element many times"
 
     def _rows_after(self, group: Group, points: dict[Point, Nest]) -> int:
         """The group's rows once a reduction is computed at these points, or 0 if too few."""

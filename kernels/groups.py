@@ -26,6 +26,7 @@ class Write(NamedTuple):
     source: Atom
     equation: Equation | None = None
     offset: int = 0
+    reason: str = ""  # why its readers do not compute it themselves
 
     def is_for(self, primitive: object) -> bool:
         return self.equation is not None and self.equation.primitive is primitive
@@ -47,11 +48,18 @@ class Group:
     rows_are_fixed: bool = False
     chunks: int = 0
     colliding: bool = False
+    # For arrays that it writes: why it was not merged with a group that reads them.
+    refusals: dict[Var, str] = field(default_factory=dict)
 
     @property
     def bases(self) -> list[Atom]:
         """The arrays that its scatters start from."""
         return [w.equation.operands[0] for w in self.writes if w.equation and w.is_for(scatter)]
+
+    def why_stored(self, write: Write) -> str:
+        """Why a kernel that reads what `write` stores is not part of this one."""
+        own = f"{write.equation.primitive} writes it in pieces" if write.equation else write.reason
+        return "; ".join(filter(None, [own, self.refusals.get(write.target)]))
 
 
 class _GroupLowering(Lowering):

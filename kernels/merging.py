@@ -74,15 +74,17 @@ class _Merger:
         self.latest.update(dict.fromkeys([*large, kind], group))
 
     def _merge(self, one: Task, other: Group, most_arrays: int) -> Group | None:
-        if not isinstance(one, Group) or one is other or one.colliding or other.colliding:
+        if not isinstance(one, Group) or one is other:
             return None
         early, late = (one, other) if one.position <= other.position else (other, one)
-        if len(early.loads | late.loads) + len(early.writes) + len(late.writes) > most_arrays:
-            return None
-        rows = self._common_rows(early, late)
-        position = self._common_position(early, late) if rows else None
+        obstacle = self._obstacle(early, late, most_arrays)
+        position = None if obstacle else self._common_position(early, late)
         if position is None:
+            passed = late.loads.intersection(outputs_of(early))
+            early.refusals |= dict.fromkeys(passed, obstacle or "another step runs between them")
             return None
+        rows = math.gcd(early.rows, late.rows)
+        early.refusals |= late.refusals
         early.position, early.rows, early.work = position, rows, max(early.work, late.work)
         early.rows_are_fixed |= late.rows_are_fixed
         early.chunks = early.chunks or late.chunks
@@ -94,24 +96,30 @@ class _Merger:
         self.merged_into[late] = early
         return early
 
-    def _common_rows(self, early: Group, late: Group) -> int:
-        """The rows of the merged group, or 0 if the two cannot or should not share a kernel."""
+    def _obstacle(self, early: Group, late: Group, most_arrays: int) -> str:
+        """Why the two cannot or should not share a kernel, or "" if they may."""
+        if early.colliding or late.colliding:
+            return "one is a scatter whose indices may repeat"
+        if len(early.loads | late.loads) + len(early.writes) + len(late.writes) > most_arrays:
+            return "together they would use too many arrays"
         if len(early.members) + len(late.members) > MOST_MEMBERS:
-            return 0
+            return "together they would be too large"
         if early.chunks and late.chunks and early.chunks != late.chunks:
-            return 0
+            return "they split their sums differently"
         for reader, writer in (early, late), (late, early):
             replaced = set(map(self.memory_of, writer.bases))
             if replaced and not replaced.isdisjoint(map(self.memory_of, inputs_of(reader))):
-                return 0
+                return "one updates in place an array that the other reads"
         written = {write.target: write for write in early.writes}
         for atom in inputs_of(late):
             write = written.get(self.memory_of(atom))  # type: ignore[call-overload]
             plain = write and write.target is atom and write.equation is None
             if write and not (plain and atom not in late.bases and late.in_order[write.target]):
-                return 0
+                return "the reader does not take its elements in the order they are made"
         rows = math.gcd(early.rows, late.rows)
-        return rows if all(rows_suffice(rows, g, self.target) for g in (early, late)) else 0
+        if not all(rows_suffice(rows, group, self.target) for group in (early, late)):
+            return "one kernel would have too few independent rows to fill the machine"
+        return ""
 
     def _common_position(self, early: Group, late: Group) -> int | None:
         writers = self._others(self.writers, inputs_of(late), early, late)

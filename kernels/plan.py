@@ -1,7 +1,7 @@
 """A plan: the steps of a compiled program, in order, on buffers whose places are fixed."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from functrace.core.array import ConcreteArray
@@ -24,12 +24,22 @@ class Buffer:
     offset: int = 0
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a step came from, for `explain`. Origins are all equal, as they change no code."""
+
+    # The name and the user's line of each equation, in program order.
+    operations: Sequence[tuple[str, Source | None]] = field(default=(), compare=False)
+    # For each buffer that it writes: the array's type, and why a kernel that reads it is apart.
+    results: Mapping[Buffer, tuple[ArrayType, str]] = field(default_factory=dict, compare=False)
+
+
 class Launch(NamedTuple):
     """Run a kernel with one buffer for each slot."""
 
     kernel: Kernel
     buffers: Sequence[Buffer]
-    sources: Sequence[Source] = ()
+    origin: Origin = Origin()
 
 
 class Layout(NamedTuple):
@@ -62,6 +72,7 @@ class Product(NamedTuple):
     a_layout: Layout
     b_layout: Layout
     buffers: Sequence[Buffer]  # a, b, out
+    origin: Origin = Origin()
 
 
 class LibraryCall(NamedTuple):
@@ -135,6 +146,20 @@ def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
         yield step
         for body in bodies_of(step):
             yield from all_steps(body)
+
+
+def uses(step: Step) -> Iterator[tuple[Buffer, bool]]:
+    """Each buffer that a step or its bodies use, and whether they write to it."""
+    for inner in all_steps([step]):
+        if isinstance(inner, Launch):
+            yield from zip(inner.buffers, (slot.written for slot in inner.kernel.slots))
+        elif isinstance(inner, Product):
+            yield from zip(inner.buffers, (False, False, True))
+        elif isinstance(inner, (RoutineCall, LibraryCall)):
+            operands = inner.layouts if isinstance(inner, RoutineCall) else inner.operand_types
+            yield from ((buffer, k >= len(operands)) for k, buffer in enumerate(inner.buffers))
+        else:
+            yield from ((buffer, True) for buffer in buffers_of(inner))
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from functrace.kernels.plan import (
     Buffer,
     Launch,
     LibraryCall,
+    Origin,
     Plan,
     Product,
     Repeat,
@@ -111,7 +112,7 @@ class _Memory:
             self.lifetimes.setdefault(buffer, [self.clock, 0])[1] = self.clock
 
     def lay_out_scratch(self) -> int:
-        """Place the scratch buffers, each in the lowest gap that fits, and return the total size."""
+        """Place the scratch buffers, each in the lowest gap that fits. Returns their span."""
         scratch = [buffer for buffer in self.lifetimes if buffer.entry is None]
         events = [(self.lifetimes[b][end], end, n) for n, b in enumerate(scratch) for end in (0, 1)]
         gaps, total = [(0, 1 << 100)], 0
@@ -255,8 +256,14 @@ class _Body:
                 free = [b for n, b in plain if _may_overwrite(kernel, n, slot)]
                 chosen = self._create(write.target, free)
                 dying = {n: b for n, b in dying.items() if b is not chosen}
-        sources = dict.fromkeys(e.source for e in group.members.values() if e.source)
-        self._add(Launch(kernel, list(map(self.buffer, variables)), tuple(sources)))
+        equations = [*reversed(group.members.values()), *(w.equation for w in group.writes)]
+        reasons = {write.target: group.why_stored(write) for write in group.writes}
+        origin = self._origin(filter(None, equations), reasons)
+        self._add(Launch(kernel, list(map(self.buffer, variables)), origin))
+
+    def _origin(self, equations: Iterable[Equation], reasons: dict[Var, str]) -> Origin:
+        results = {self.buffer(var): (var.type, reason) for var, reason in reasons.items()}
+        return Origin([(e.primitive.name, e.source) for e in equations], results)
 
     def _operate(self, operation: Operation) -> None:
         equation, operands = operation.equation, list(map(self.buffer, operation.loads))
@@ -274,17 +281,18 @@ class _Body:
             self._branch(equation, operands)
         else:
             buffers = operands + list(map(self._create, equation.results))
+            origin = self._origin([equation], dict.fromkeys(equation.results, ""))
             if primitive is internal.uninitialized:
                 self.memory.touch(buffers)
             elif primitive is internal.kernel_call:
                 chosen = [buffers[place] for place in params["places"]]
-                self._add(Launch(params["kernel"], chosen, (equation.source,)))
+                self._add(Launch(params["kernel"], chosen, origin))
             elif primitive is internal.routine_call:
                 self._add(
                     RoutineCall(params["routine"], operation.layouts, buffers, equation.source)
                 )
             elif primitive in (matmul, internal.panel_matmul):
-                self._add(_product(operation, buffers))
+                self._add(_product(operation, buffers)._replace(origin=origin))
             else:
                 types = ([x.type for x in atoms] for atoms in (equation.operands, equation.results))
                 self._add(LibraryCall(primitive, params, *types, buffers, equation.source))  # type: ignore[call-arg,arg-type]

@@ -12,7 +12,7 @@ from functrace.kernels.cuda.compiler import (
 )
 from functrace.kernels.cuda.driver import Call, Graph, Handle
 from functrace.kernels.cuda.mapping import BLOCK, ceil_div
-from functrace.kernels.cuda.ordering import Task, order, uses
+from functrace.kernels.cuda.ordering import Task, order
 from functrace.kernels.cuda.prelude import MOST_WORDS
 from functrace.kernels.cuda.routines import Capture, Part, SourceLaunch, parts_of
 from functrace.kernels.plan import (
@@ -26,6 +26,7 @@ from functrace.kernels.plan import (
     While,
     all_steps,
     bodies_of,
+    uses,
 )
 
 # A pass of a WHILE node costs as much as several small kernels, so its body holds several passes.

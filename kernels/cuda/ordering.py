@@ -1,12 +1,20 @@
 """Which steps must wait for which, so that the others can run side by side or share a launch."""
 
 import bisect
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from functrace.kernels.cuda.blas import WORKSPACES
 from functrace.kernels.cuda.prelude import MOST_WORDS
-from functrace.kernels.plan import Buffer, Launch, Product, RoutineCall, Step, all_steps, buffers_of
+from functrace.kernels.plan import (
+    Buffer,
+    Launch,
+    Product,
+    Step,
+    all_steps,
+    buffers_of,
+    uses,
+)
 
 
 @dataclass(eq=False)
@@ -20,19 +28,6 @@ class Task:
     @property
     def buffers(self) -> list[Buffer]:
         return [buffer for step in self.steps for buffer in buffers_of(step)]
-
-
-def uses(step: Step) -> Iterator[tuple[Buffer, bool]]:
-    """Each buffer that a step or its bodies use, and whether they write to it."""
-    for inner in all_steps([step]):
-        if isinstance(inner, Launch):
-            yield from zip(inner.buffers, (slot.written for slot in inner.kernel.slots))
-        elif isinstance(inner, Product):
-            yield from zip(inner.buffers, (False, False, True))
-        elif isinstance(inner, RoutineCall):
-            yield from ((b, k >= len(inner.layouts)) for k, b in enumerate(inner.buffers))
-        else:
-            yield from ((buffer, True) for buffer in buffers_of(inner))
 
 
 def _conflicts(steps: Sequence[Step], workspaces: Sequence[int]) -> list[set[int]]:

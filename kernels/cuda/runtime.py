@@ -21,7 +21,7 @@ from functrace.kernels.cuda.compiler import support_functions
 from functrace.kernels.cuda.graphs import Builder, Compiled
 from functrace.kernels.cuda.mapping import ceil_div
 from functrace.kernels.cuda.memory import ARENA, pool
-from functrace.kernels.cuda.ordering import Task, uses
+from functrace.kernels.cuda.ordering import Task
 from functrace.kernels.cuda.prelude import MOST_WORDS, PRELUDE
 from functrace.kernels.cuda.routines import directly_addressed
 from functrace.kernels.library import run_library_call
@@ -40,6 +40,7 @@ from functrace.kernels.plan import (
     all_steps,
     bodies_of,
     buffers_of,
+    uses,
 )
 
 _MOST_GRAPHS = 4
