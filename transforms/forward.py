@@ -41,10 +41,23 @@ def spread(values: Iterable[Item], flags: Iterable[bool]) -> list[Item | None]:
     return [next(remaining) if flag else None for flag in flags]
 
 
+def _jvp_of_decomposition(
+    equation: Equation, primals: list[Array], tangents: Tangents
+) -> tuple[Sequence[Array], Tangents]:
+    def body(*operands: Array) -> list[Array]:
+        assert equation.primitive.decompose
+        results = equation.primitive.decompose(*operands, **equation.params)
+        return results if equation.primitive.multiple_results else [results]
+
+    return evaluate_jvp(trace_closed(body, [x.type for x in primals]), primals, tangents)
+
+
 def _first_order_jvp(
     equation: Equation, primals: list[Array], tangents: list[Array | None]
 ) -> tuple[Sequence[Array], Tangents]:
     primitive, params = equation.primitive, equation.params
+    if primitive.composite and primitive.jvp is None:
+        return _jvp_of_decomposition(equation, primals, tangents)
     results = primitive.bind(primals, params)
     if not any(result.dtype in dtypes.INEXACT for result in results):
         return results, [None] * len(results)

@@ -33,7 +33,7 @@ from functrace.nn._arrays import (
     softmax,
     standardize,
 )
-from functrace.nn._attention import dot_product_attention
+from functrace.nn._attention import dot_product_attention, flash_attention
 from functrace.numpy import tanh
 from functrace.scipy.special import logsumexp
 
@@ -43,6 +43,7 @@ __all__ = [
     "celu",
     "dot_product_attention",
     "elu",
+    "flash_attention",
     "gelu",
     "glu",
     "hard_sigmoid",

@@ -12,15 +12,14 @@ from functrace.core.types import ArrayType
 from functrace.primitives.pointwise import add, converted
 
 
-def eager_form(function: Callable[..., Array]) -> Callable[..., Any]:
+def eager_form(function: Callable[..., Any]) -> Callable[..., Any]:
     """A primitive's `impl`, from a function of arrays."""
 
     def impl(xp: Any, *buffers: Any, **params: Any) -> Any:
         wrap = HostArray if xp is np else CudaArray
         with suspended(), config.override("device", "cpu" if xp is np else "cuda"):
-            return function(
-                *(wrap(x, ArrayType(x.shape, x.dtype)) for x in buffers), **params
-            ).buffer
+            result = function(*(wrap(x, ArrayType(x.shape, x.dtype)) for x in buffers), **params)
+            return [x.buffer for x in result] if isinstance(result, list) else result.buffer
 
     return impl
 

@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.special as sp
 
-from functrace import nn
+from functrace import jvp, nn
 
 from .spec import FLOATS, OpSpec
 
@@ -146,6 +146,15 @@ SPECS = [
             ((*[ones(5, 2, 2)] * 3, ones(4, 5)), ValueError, "`bias`"),
             ((*[ones(5, 2, 2)] * 3, None, ones(5, 5)), TypeError, "must be boolean"),
         ],
+    ),
+    OpSpec(
+        "attention_tangent",
+        lambda q, k, v: jvp(nn.flash_attention, (q, k, v), (q, v, k))[1],
+        lambda q, k, v: (
+            sum(h * attention(q + h * q, k + h * v, v + h * k) for h in (1e-5, -1e-5)) / 2e-10
+        ),
+        lambda make: [heads(make)],
+        [np.dtype(np.float32)],
     ),
     OpSpec(
         "attention_masked",
