@@ -10,6 +10,7 @@ from functrace.core.array import ARRAY_CLASS, ConcreteArray, to_device
 from functrace.core.devices import CUDA, Device
 from functrace.core.program import Program
 from functrace.core.settings import config
+from functrace.kernels.guards import GuardedCode
 from functrace.kernels.memory import Lease
 from functrace.kernels.plan import Plan
 from functrace.kernels.planning import make_plan
@@ -37,7 +38,10 @@ class Executable:
         self._backend, self.device = backend_for(device), device
         target = self._backend.target()
         self.plan: Plan = make_plan(prepare(program, target), signature, target, donated)
-        self.code = self._backend.build(self.plan)
+        build = self._backend.build
+        self.code = (
+            GuardedCode(self.plan, build, device) if config.check_memory else build(self.plan)
+        )
         self._results: list[Any] | None = None
 
     def _get_ready(self) -> list[Any]:

@@ -37,7 +37,14 @@ def executable_for(
             )
         return executable
 
-    key = ("executable", device, donated, config.cpu_code, config.deterministic)
+    key = (
+        "executable",
+        device,
+        donated,
+        config.cpu_code,
+        config.deterministic,
+        config.check_memory,
+    )
     return program.derive(key, build)
 
 

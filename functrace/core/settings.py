@@ -81,6 +81,7 @@ SETTINGS = {
     "disable_jit": Setting(False, _flag),
     "log_compiles": Setting(False, _flag),
     "check_programs": Setting(False, _flag),
+    "check_memory": Setting(False, _flag),
     "numpy_rank_promotion": Setting("allow", _one_of("allow", "warn", "raise")),
     "numpy_dtype_promotion": Setting("standard", _one_of("standard", "strict")),
 }

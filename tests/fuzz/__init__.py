@@ -1,0 +1,1 @@
+"""A differential fuzzer of whole random programs. `python -m tests.fuzz --help` runs it."""

@@ -1,0 +1,133 @@
+"""The checks of one listing. Each returns what is wrong, or None."""
+
+import contextlib
+import ctypes
+import dataclasses
+import mmap
+import random
+from unittest import mock
+
+import numpy as np
+
+import functrace as ft
+import functrace.numpy as jnp
+from functrace.core.array import HostArray
+from functrace.core.devices import device_named
+from functrace.kernels.executable import backend_for
+from tests.fuzz.comparison import difference
+from tests.fuzz.namespace import NAMES, PLAIN_NAMES, load
+
+EMITTERS = {
+    "simd": {"device": "cpu", "cpu_code": "simd"},
+    "numba": {"device": "cpu", "cpu_code": "numba"},
+    "cuda": {"device": "cuda"},
+}
+
+
+def fenced(x, at_end):
+    """A copy of a host array that begins or ends at a page which no access survives."""
+    page, size = mmap.PAGESIZE, -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for offset in 0, page + size:
+        address = ctypes.c_void_p(memory.ctypes.data + offset)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    start = page + (size - x.nbytes) * at_end
+    copy = memory[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return HostArray(copy, x.type)
+
+
+def _other_costs(target, choice):
+    """Any costs must give right results, and with these small arrays go the ways of large ones."""
+    most_chunks = choice([0, 2, 3, 7])
+    return dataclasses.replace(
+        target,
+        launch_cost=choice([0, 1024, 1 << 20]),
+        enough_rows=choice([1, 4, 132]),
+        longest_row=choice([16, 64, 1 << 14]),
+        widest_lane=choice([1, 8, target.widest_lane]),
+        chunk_count=lambda rows, width: most_chunks * (rows > 8 and width <= 4096),
+    )
+
+
+@contextlib.contextmanager
+def _compiling(emitter, chance):
+    settings = EMITTERS[emitter] | {"check_memory": chance.random() < 0.5}
+    settings |= {"deterministic": chance.random() < 0.2, "check_programs": chance.random() < 0.1}
+    with contextlib.ExitStack() as stack:
+        for name, value in settings.items():
+            stack.enter_context(ft.config.override(name, value))
+        if chance.random() < 0.3:
+            backend = backend_for(device_named(settings["device"]))
+            target = _other_costs(backend.target(), chance.choice)
+            stack.enter_context(mock.patch.object(backend, "target", lambda: target))
+        yield
+
+
+@contextlib.contextmanager
+def _eagerly():
+    with ft.config.override("device", "cpu"), ft.disable_jit():
+        yield
+
+
+def check_compiled(listing, emitter, seed):
+    """Compiled code gives what eager code does, and leaves its arguments alone."""
+    chance = random.Random(seed)
+    with _eagerly():
+        plain, originals = load(listing, PLAIN_NAMES)
+        expected = plain(*originals)
+    with _compiling(emitter, chance):
+        function, arguments = load(listing, NAMES)
+        donated = [n for n, x in enumerate(listing.arguments) if x.passing == "donated"]
+        if emitter != "cuda" and hasattr(mmap, "PROT_READ"):
+            arguments = [fenced(x, chance.random() < 0.7) for x in arguments]
+        found = ft.jit(function, donate_argnums=donated)(*arguments)
+    for number, (x, original) in enumerate(zip(arguments, originals)):
+        if number not in donated and np.asarray(x).tobytes() != np.asarray(original).tobytes():
+            return f"argument {number} was overwritten"
+    with _eagerly():
+        return difference(found, expected, lambda: plain(*originals))
+
+
+def _flat(arrays):
+    return np.concatenate([np.ravel(x) for x in arrays])
+
+
+@np.errstate(all="ignore")
+def check_derivatives(listing, emitter, seed):
+    """For a smooth listing: jvp agrees with central differences, and vjp is its transpose."""
+    normal = np.random.default_rng(seed).normal
+    with _eagerly():
+        (function, arguments), (plain, _) = load(listing, NAMES), load(listing, PLAIN_NAMES)
+        varied = [n for n, x in enumerate(arguments) if x.dtype == np.float64]
+        if not varied or not any(x.dtype == "float64" for x in listing.results):
+            return None
+
+        def of_floats(function):
+            def restricted(*floats):
+                given = dict(enumerate(arguments)) | dict(zip(varied, floats))
+                return [x for x in function(*given.values()) if x.dtype == np.float64]
+
+            return restricted
+
+        like = lambda arrays: [jnp.array(normal(size=x.shape), "float64") for x in arrays]
+        point = [arguments[n] for n in varied]
+        direction = like(point)
+        results, tangents = ft.jvp(of_floats(function), point, direction)
+        weights = like(results)
+        cotangents = ft.vjp(of_floats(function), *point)[1](weights)
+        moved = lambda step: (x + step * v for x, v in zip(point, direction))
+        values = [_flat(of_floats(plain)(*moved(k * 1e-6))) for k in range(-2, 3)]
+
+    # Only where the four slopes agree is the function smooth enough for them to be believed.
+    slopes, found = np.diff(values, axis=0) / 1e-6, _flat(tangents)
+    expected, spread = slopes.mean(0), np.ptp(slopes, axis=0)
+    rounding = 1e-7 * (1 + abs(values[2]))
+    believed = (spread < 1e-3 * abs(expected) + rounding) & np.isfinite(found)
+    wrong = believed & (abs(found - expected) > 1e-5 * abs(expected) + 4 * spread + rounding)
+    if wrong.any():
+        return f"jvp gives {found[wrong][0]}, and differences give {expected[wrong][0]}"
+    forward, backward = found * _flat(weights), _flat(cotangents) * _flat(direction)
+    if abs(forward.sum() - backward.sum()) > 1e-8 * (1 + abs(forward).sum() + abs(backward).sum()):
+        return f"<Jv, w> is {forward.sum()}, and <v, J'w> is {backward.sum()}"
+    return None

@@ -1,0 +1,101 @@
+"""Whether two runs differ by more than rounding can explain.
+
+No fixed tolerance suits a random program. So the reference runs again with a little noise in the
+operands and results of each operation that rounds, and each element may differ by a few times as
+much as that noise has moved it. Operations that do not round get none, and must be exact.
+"""
+
+import contextlib
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import HostArray
+from functrace.core.tracing import Primitive
+
+_EXACT = {"select", "neg", "sign", "floor", "ceil", "round", "eq", "ne", "lt", "le", "bitcast"}
+_EXACT |= {"broadcast", "reshape", "transpose", "flip", "slice", "pad", "concat", "unfold", "iota"}
+_EXACT |= {"gather", "argsort", "arg_reduce", "barrier", "real", "imag", "complex", "stop_gradient"}
+_EXACT |= {"max", "min", "convert"}
+# Sums may be reordered, and the larger of the two zeros is either.
+_ANY_ZERO = {"reduce", "cumulative", "accumulate", "max", "min", "scatter", "fold"}
+_TRIALS, _MARGIN = 40, 4
+
+
+def _wide(x):
+    x = np.asarray(x)
+    return x.astype(np.complex128 if x.dtype in dtypes.COMPLEX else np.float64)
+
+
+def _shaken(x, random, rounds, any_zero):
+    if x.dtype not in dtypes.INEXACT:
+        return x
+    data, info = _wide(x.buffer), ml_dtypes.finfo(x.dtype)
+    if rounds:
+        noise = random.uniform(-1, 1, x.shape) + random.uniform(-1, 1)
+        if x.dtype in dtypes.COMPLEX:
+            noise = noise + 1j * random.uniform(-2, 2, x.shape)
+        step = np.maximum(abs(data) * float(info.eps), float(info.smallest_subnormal))
+        movable = np.isfinite(data) & (data != 0)
+        data = np.where(movable, data + noise * step * (1 if x.dtype in dtypes.HALF else 2), data)
+    if any_zero or rounds and x.dtype in dtypes.COMPLEX:
+        data = np.where((data == 0) & (random.random(x.shape) < 0.5), -data, data)
+    return HostArray(data.astype(x.dtype), x.type)
+
+
+@contextlib.contextmanager
+def _noise(seed):
+    random, run = np.random.default_rng(seed), Primitive._run
+
+    def noisy(primitive, operands, params, types):
+        name, op = primitive.name, params.get("op") or params.get("combine")
+        rounds = name not in _EXACT and op not in ("max", "min", "set")
+        any_zero = op != "set" and (name in _ANY_ZERO or rounds and not primitive.pointwise)
+        if not rounds and not any_zero:
+            return run(primitive, operands, params, types)
+        # Now and then an operand is left alone, as `x - x` or `pow(-1, 2)` would never recover.
+        operands = [_shaken(x, random, rounds and seed % 4 > 0, False) for x in operands]
+        results = run(primitive, operands, params, types)
+        return [_shaken(x, random, rounds, any_zero) for x in results]
+
+    with mock.patch.object(Primitive, "_run", noisy):
+        yield
+
+
+def _distance(x, y):
+    """Zero only where the two are the same, and infinite where just one is finite."""
+    x, y = np.asarray(x), np.asarray(y)
+    if x.dtype not in dtypes.INEXACT:
+        return np.where(x == y, 0, np.inf)
+    x, y = _wide(x), _wide(y)
+    if x.dtype in dtypes.COMPLEX:  # there is one complex infinity, and it shades into NaN
+        x, y = (np.where(np.isfinite(z), z, np.nan) for z in (x, y))
+    same = (x == y) | (np.isnan(x) & np.isnan(y))
+    other_zero = (x == 0) & (np.signbit(x.real) != np.signbit(y.real)) & np.isrealobj(x)
+    gap = np.nan_to_num(abs(x - y), nan=np.inf, posinf=np.inf)
+    return np.where(same, other_zero * 5e-324, gap)
+
+
+@np.errstate(all="ignore")
+def difference(found, expected, run_reference):
+    """A description of the first result that rounding cannot explain, or None."""
+    for number, (x, y) in enumerate(zip(found, expected, strict=True)):
+        if (x.shape, x.dtype) != (y.shape, y.dtype):
+            return f"result {number} is {x.type}, not {y.type}"
+    errors = list(map(_distance, found, expected))
+    allowed = [np.zeros_like(error) for error in errors]
+    for trial in range(_TRIALS + 1):
+        wrong = [error > _MARGIN * bound for error, bound in zip(errors, allowed)]
+        if not any(flags.any() for flags in wrong):
+            return None
+        with _noise(trial):
+            allowed = list(map(np.maximum, allowed, map(_distance, run_reference(), expected)))
+    number, flags = next((n, flags) for n, flags in enumerate(wrong) if flags.any())
+    place = tuple(map(int, np.argwhere(flags)[0]))
+    x, y = (np.asarray(results[number])[place] for results in (found, expected))
+    return (
+        f"result {number} has {x} at {place}, not {y} (noise {allowed[number][place]:.2g}); "
+        f"{flags.sum()} of {flags.size} are wrong"
+    )
