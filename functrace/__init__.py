@@ -17,6 +17,7 @@ from functrace._contexts import (
     numpy_dtype_promotion,
     numpy_rank_promotion,
 )
+from functrace._files.formats import load, save
 from functrace._placement import (
     block_until_ready,
     default_backend,
@@ -89,6 +90,7 @@ __all__ = [
     "jvp",
     "linear_transpose",
     "linearize",
+    "load",
     "local_device_count",
     "local_devices",
     "log_compiles",
@@ -100,6 +102,7 @@ __all__ = [
     "numpy_rank_promotion",
     "pure_callback",
     "remat",
+    "save",
     "typeof",
     "value_and_grad",
     "vjp",

@@ -1,0 +1,1 @@
+"""Arrays and pytrees in .npy, .npz and .safetensors files. Nothing here can unpickle."""

@@ -1,0 +1,105 @@
+"""`save` and `load`, and the choice of a format."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from functrace._files import checkpoints, numpy_formats
+from functrace._files.leaves import ROOT, named_leaves, on_device, restored_like
+from functrace._files.streams import File, created, name_of, opened, unreadable
+from functrace.core import dtypes, trees
+from functrace.core.array import Array
+from functrace.core.errors import located
+
+_FORMATS = ("npy", "npz", "safetensors")
+_PICKLE = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
+
+
+def _checked(format: Any) -> str:
+    name = str(format).lower().removeprefix(".")
+    if name not in _FORMATS:
+        raise ValueError(located(f"`format` must be one of {_FORMATS}, not {format!r}."))
+    return name
+
+
+def stored_format(file: File) -> str:
+    """The format that the first bytes of a file show, whatever its name."""
+    with opened(file) as stream:
+        position, start = stream.tell(), stream.read(64)
+        stream.seek(position)
+    if not isinstance(start, bytes):
+        raise TypeError(located("`file` is open as text.", "Open it with the mode 'rb'."))
+    if start.startswith(numpy_formats.NPY_MAGIC):
+        return "npy"
+    if start.startswith(numpy_formats.ZIP_MAGIC):
+        return "npz"
+    if start[8:].lstrip().startswith(b"{"):
+        return "safetensors"
+    if start.startswith(_PICKLE):
+        raise unreadable(name_of(file), "it is a pickle", numpy_formats.NEVER_UNPICKLED)
+    if start.startswith(b"version ") and b"git-lfs" in start:
+        raise unreadable(name_of(file), "it is a Git LFS pointer", "Run `git lfs pull`.")
+    reason = f"it starts with {start[:16]!r}" if start else "it is empty"
+    raise unreadable(name_of(file), reason, "It is not a whole .npy, .npz or .safetensors file.")
+
+
+def _require_storable(name: str, leaf: Any, format: str) -> None:
+    if not isinstance(leaf, (Array, np.ndarray, np.generic)) and not checkpoints.is_literal(leaf):
+        problem = f"The leaf {name!r} of `x` is a {type(leaf).__name__}, which cannot be saved."
+        raise TypeError(located(problem, "Leaves may be arrays, Python numbers and strings."))
+    if getattr(leaf, "dtype", None) is dtypes.KEY and format != "safetensors":
+        problem = f"The leaf {name!r} of `x` is a random key, which a .{format} file cannot hold."
+        raise TypeError(located(problem, "Save to a .safetensors file."))
+
+
+def save(file: File, x: Any, format: str | None = None) -> None:
+    """Write an array or a pytree to a path or a binary file.
+
+    `format` is "npy" (one array), "npz" or "safetensors". It defaults to the file's extension if
+    that is one of them, else to safetensors, which alone holds every leaf exactly: random keys,
+    weak types, Python numbers and strings too. A path keeps its old contents if the save fails.
+    """
+    extension = os.path.splitext(name_of(file))[1][1:].lower()
+    default = extension if extension in _FORMATS else "safetensors"
+    format = default if format is None else _checked(format)
+    leaves = named_leaves(x)
+    for name, leaf in leaves.items():
+        _require_storable(name, leaf, format)
+    if format == "npy" and not trees.flatten(x)[1].is_leaf():
+        problem = f"A .npy file holds one array, but `x` is a {type(x).__name__}."
+        raise TypeError(located(problem, "Save a pytree to a .safetensors or .npz file."))
+    with created(file) as stream:
+        if format == "npy":
+            numpy_formats.write_npy(stream, x, "`x`")
+        elif format == "npz":
+            numpy_formats.write_npz(stream, leaves)
+        else:
+            checkpoints.write_safetensors(stream, leaves)
+
+
+def _read(file: File, format: str) -> dict[str, Any]:
+    if format == "safetensors":
+        return checkpoints.read_safetensors(file)
+    if format == "npz":
+        with numpy_formats.Archive(file) as archive:
+            return dict(archive)
+    with opened(file) as stream:
+        return {ROOT: numpy_formats.read_npy(stream, name_of(file))}
+
+
+def load(file: File, format: str | None = None, *, like: Any = None) -> Any:
+    """Read an array from a .npy file, or a dictionary of arrays from a .npz or .safetensors file.
+
+    Arrays keep their stored types, 64-bit ones included. With `like`, a pytree of arrays or of
+    `ShapeDtypeStruct`s, the result has its structure, and the file must match it leaf for leaf.
+    The contents decide the format; `format` only insists on one. Nothing is ever unpickled.
+    """
+    found = stored_format(file)
+    if format is not None and _checked(format) != found:
+        raise unreadable(name_of(file), f"`format` is {format!r}, but it is a .{found} file")
+    stored = _read(file, found)
+    if like is not None:
+        return restored_like(like, stored, name_of(file))
+    arrays = {name: on_device(x) for name, x in stored.items()}
+    return arrays[ROOT] if found == "npy" else arrays
