@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from functrace.core.devices import CPU
+
 Block = tuple[int, Any]  # an address, and the object that owns the memory there
 
 _SMALL = 1 << 14
@@ -110,3 +112,4 @@ def _allocate_on_host(size: int) -> Block:
 
 
 HOST_POOL = Pool(_allocate_on_host, _physical_memory() // 8)
+CPU.reserves.append(HOST_POOL)

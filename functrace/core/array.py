@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.devices import CPU, CUDA, Device, current_device
+from functrace.core.devices import CPU, CUDA, Device, allocate_on_gpu, current_device, gpu_transfers
 from functrace.core.dtypes import DType
 from functrace.core.errors import DeviceError, located
 from functrace.core.types import ArrayType, Shape
@@ -270,7 +270,10 @@ class CudaArray(ConcreteArray):
         return data, data.data.ptr
 
     def host_value(self, purpose: str, *, discrete: bool = False) -> np.ndarray:
-        copy = self.buffer.get()
+        copy = np.empty(self.shape, dtypes.storage(self.dtype))
+        packed = CUDA.xp.ascontiguousarray(self.buffer) if self.holds("buffer") else None
+        address = self.address if packed is None else packed.data.ptr
+        gpu_transfers().download(copy.ctypes.data, address, copy.nbytes)
         copy.flags.writeable = False
         return copy
 
@@ -286,12 +289,16 @@ ARRAY_CLASS: dict[Device, type[ConcreteArray]] = {CPU: HostArray, CUDA: CudaArra
 
 
 def to_device(x: ConcreteArray, device: Device) -> ConcreteArray:
-    """`x`, placed on `device`."""
+    """`x`, placed on `device`. Its memory has been read by the time this returns."""
     if type(x) is ARRAY_CLASS[device]:
         return x
-    if device is CUDA:
-        return CudaArray(CUDA.xp.asarray(x.buffer, order="C"), x.type)
-    return HostArray(x.buffer.get() if x.device is CUDA else x.buffer, x.type)
+    if device is CPU:
+        return HostArray(x.host_value("A transfer") if x.device is CUDA else x.buffer, x.type)
+    moved, size = object.__new__(CudaArray), x.type.nbytes
+    moved.type, moved.memory = x.type, allocate_on_gpu(max(size, 1))
+    moved.address = moved.memory.ptr
+    gpu_transfers().upload(moved.address, x.buffer)
+    return moved
 
 
 def common_device(operands: Sequence[ConcreteArray], name: str) -> Device:
@@ -300,9 +307,11 @@ def common_device(operands: Sequence[ConcreteArray], name: str) -> Device:
     if CudaArray not in classes:
         return CPU if HostArray in classes else current_device()
     if HostArray in classes:
+        examples = (next(x for x in operands if type(x) is kind) for kind in ARRAY_CLASS.values())
+        found = " and ".join(f"{x.type} on {x.device}" for x in examples)
         raise DeviceError(
             located(
-                f"{name} got arrays on different devices: {CPU} and {CUDA}.",
+                f"{name} got arrays on different devices: {found}.",
                 "Move them to one device with functrace.device_put(x, device).",
             )
         )

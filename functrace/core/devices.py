@@ -3,16 +3,28 @@
 import ctypes
 import functools
 import importlib
-import importlib.util
 import os
 import warnings
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from functrace.core.errors import DeviceError
 from functrace.core.settings import config
+from functrace.core.transfers import Transfers
+
+_NO_DEVICE = 100  # the driver's status where there is no GPU, or all are hidden
+
+
+class Reserve(Protocol):
+    """Memory that no array uses, kept so that later work need not allocate."""
+
+    @property
+    def idle_bytes(self) -> int: ...
+
+    def release(self) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +32,7 @@ class Device:
     """A place where arrays live and computations run: the CPU, or the process's CUDA device."""
 
     name: str
+    reserves: list[Reserve] = field(default_factory=list, init=False)  # back ends add theirs
     id: ClassVar[int] = 0
     process_index: ClassVar[int] = 0
 
@@ -32,7 +45,38 @@ class Device:
         """The model of a GPU, or the word cpu."""
         if self.name == "cpu":
             return "cpu"
-        return self.xp.cuda.runtime.getDeviceProperties(self.xp.cuda.Device().id)["name"].decode()
+        return self.xp.cuda.runtime.getDeviceProperties(0)["name"].decode()
+
+    @property
+    def warp_size(self) -> int:
+        """How many threads run in lockstep: 1 on the CPU."""
+        return 1 if self.name == "cpu" else self.xp.cuda.Device(0).attributes["WarpSize"]
+
+    def memory_stats(self) -> dict[str, int]:
+        """Counts of bytes. `bytes_idle` is what `release_memory` would give back.
+
+        A GPU also has `bytes_in_use` by arrays, `bytes_reserved` from the driver, its `bytes_limit`,
+        and the size and use of the pinned host buffers through which data travels.
+        """
+        idle = sum(reserve.idle_bytes for reserve in self.reserves)
+        if self.name == "cpu":
+            return {"bytes_idle": idle}
+        pool = self.xp.get_default_memory_pool()
+        return {
+            "bytes_in_use": pool.used_bytes() - idle,
+            "bytes_idle": pool.free_bytes() + idle,
+            "bytes_reserved": pool.total_bytes(),
+            "bytes_limit": pool.get_limit() or self.xp.cuda.Device(0).mem_info[1],
+            **gpu_transfers().statistics(),
+        }
+
+    def release_memory(self) -> None:
+        """Give back the memory that is kept for reuse. Arrays and compiled functions stay valid."""
+        for reserve in self.reserves:
+            reserve.release()
+        if self.name == "cuda":
+            self.xp.get_default_memory_pool().free_all_blocks()
+            gpu_transfers().release()
 
     @functools.cached_property
     def xp(self) -> Any:
@@ -50,29 +94,71 @@ CPU, CUDA = Device("cpu"), Device("cuda")
 
 
 @functools.cache
-def _missing_gpu() -> str | None:
+def cuda_driver() -> ctypes.CDLL | None:
+    """NVIDIA's driver library, if it is installed."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+        return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
-        return "no NVIDIA driver is installed"
-    count = ctypes.c_int()
-    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return f"the driver finds no device (status {status})" if status or not count.value else None
+        return None
 
 
 @functools.cache
+def gpu_transfers() -> Transfers:
+    return Transfers(CUDA.xp.cuda.runtime, cuda_driver())
+
+
+def allocate_on_gpu(size: int) -> Any:
+    """A CuPy pointer to `size` bytes. Idle memory is given up before this fails."""
+    for _ in range(2):
+        try:
+            return CUDA.xp.cuda.alloc(size)
+        except (MemoryError, OverflowError):
+            for reserve in CUDA.reserves:
+                reserve.release()
+    stats = CUDA.memory_stats()
+    raise MemoryError(
+        f"Cannot allocate {size:,} bytes on the GPU: "
+        f"{stats['bytes_in_use']:,} of its {stats['bytes_limit']:,} are held."
+    )
+
+
+@functools.cache
+def _driver_status() -> int:
+    """0 if the driver starts and finds a GPU."""
+    if (driver := cuda_driver()) is None:
+        return _NO_DEVICE
+    count = ctypes.c_int()
+    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return status or (0 if count.value else _NO_DEVICE)
+
+
+def _missing_gpu() -> str | None:
+    if cuda_driver() is None:
+        return "no NVIDIA driver is installed"
+    if (status := _driver_status()) == _NO_DEVICE:
+        return "the NVIDIA driver finds no GPU; see nvidia-smi and CUDA_VISIBLE_DEVICES"
+    return f"the NVIDIA driver does not start (status {status}); see nvidia-smi" if status else None
+
+
+# What CUDA needs beyond the driver: each part's module, and a call that fails if it is broken.
+_SOFTWARE: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "CuPy": ("cupy", lambda cupy: cupy.cuda.runtime.getDeviceCount()),
+    "cuda-bindings": ("cuda.bindings.nvrtc", lambda nvrtc: None),
+    "NVRTC": ("cuda.bindings.nvrtc", lambda nvrtc: nvrtc.nvrtcVersion()),
+}
+
+
 def _missing_software() -> str | None:
-    try:
-        importlib.import_module("cupy")
-        importlib.import_module("cuda.bindings.nvrtc").nvrtcVersion()
-    except (ImportError, RuntimeError, OSError) as error:
-        return (
-            f"CuPy, cuda-bindings or NVRTC does not load ({error}); "
-            "install functrace with its cuda12 or cuda13 extra"
-        )
+    for part, (module, probe) in _SOFTWARE.items():
+        try:
+            probe(importlib.import_module(module))
+        except (ImportError, RuntimeError, OSError) as error:
+            remedy = "install functrace with the extra that suits the driver, cuda12 or cuda13"
+            return f"{part} does not load ({str(error).strip()}); {remedy}"
     return None
 
 
+@functools.cache
 def why_cuda_is_unusable() -> str | None:
     """The missing part, or None if CUDA works."""
     return _missing_gpu() or _missing_software()
@@ -80,12 +166,12 @@ def why_cuda_is_unusable() -> str | None:
 
 @functools.cache
 def _best_device() -> Device:
-    if _missing_gpu():
-        return CPU
-    if reason := _missing_software():
-        warnings.warn(f"A GPU is present, but {reason}. Using the CPU.", stacklevel=2)
-        return CPU
-    return CUDA
+    if (reason := why_cuda_is_unusable()) is None:
+        return CUDA
+    if _driver_status() != _NO_DEVICE:
+        quiet = "FUNCTRACE_DEVICE=cpu chooses it without this warning."
+        warnings.warn(f"A GPU is present, but {reason}. Using the CPU; {quiet}", stacklevel=2)
+    return CPU
 
 
 def device_named(name: str) -> Device:

@@ -5,8 +5,10 @@ import functools
 from functrace.kernels.cuda import blas, driver
 from functrace.kernels.cuda.memory import pool
 from functrace.kernels.cuda.runtime import CudaCode
+from functrace.kernels.cuda.user_kernel import user_kernel_form
 from functrace.kernels.plan import Plan
 from functrace.kernels.target import Code, Target
+from functrace.kernels.user_kernel import user_kernel
 
 __all__ = ["build", "pool", "target"]
 
@@ -35,6 +37,7 @@ def target() -> Target:
         chunk_count=_chunk_count,
         widest_lane=32,
         most_streaming_lanes=1 << 62,
+        forms={user_kernel: user_kernel_form},
     )
 
 

@@ -5,26 +5,20 @@ Memory may be freed while queued work still uses it: its next user queues on the
 
 import functools
 
-from functrace.core.devices import CUDA
+from functrace.core.devices import CUDA, allocate_on_gpu
 from functrace.kernels.cuda import driver
 from functrace.kernels.memory import Block, Pool
 
 
 def allocate(size: int) -> Block:
-    cupy = CUDA.xp
-    try:
-        pointer = cupy.cuda.alloc(size)
-    except (MemoryError, OverflowError):
-        held, total = cupy.get_default_memory_pool().used_bytes(), driver.limits().memory
-        raise MemoryError(
-            f"Cannot allocate {size:,} bytes on the GPU: {held:,} of its {total:,} are held."
-        ) from None
+    pointer = allocate_on_gpu(size)
     return pointer.ptr, pointer
 
 
 @functools.cache
 def pool() -> Pool:
-    return Pool(allocate, driver.limits().memory // 16)
+    CUDA.reserves.append(made := Pool(allocate, driver.limits().memory // 16))
+    return made
 
 
 class _Arena:

@@ -1,0 +1,137 @@
+"""Copies between the host and the GPU, queued on the default stream.
+
+The GPU reads pinned host memory several times as fast as the ordinary kind, and without holding up
+the host. So data travels in pieces through a pool of pinned buffers, and several threads fill or
+empty them. A scalar needs no buffer: its value is part of the queued command.
+"""
+
+import collections
+import concurrent.futures
+import ctypes
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from functrace.core.errors import DeviceError
+from functrace.core.settings import config
+
+_SMALLEST_BUFFER = 1 << 12
+_PIECE = 1 << 22
+_MOST_THREADS = 8
+# Of one size: at most this many bytes in this many buffers. Then a copy waits for an earlier one.
+_MOST_BYTES, _MOST_BUFFERS = 1 << 28, 256
+_LARGEST_SCALAR = 8
+_LARGEST_DIRECT_DOWNLOAD = 1 << 18
+_TO_DEVICE, _TO_HOST = 1, 2
+_WITHOUT_TIMING = 2
+
+
+class _Pinned(NamedTuple):
+    address: int
+    size: int
+    event: int  # recorded after the buffer's latest use
+
+
+class Transfers:
+    """`runtime` is CuPy's binding of the CUDA runtime, and `driver` is the driver's library."""
+
+    def __init__(self, runtime: Any, driver: Any) -> None:
+        self._runtime, self._set_words = runtime, driver.cuMemsetD32Async
+        self._set_words.argtypes = ctypes.c_uint64, ctypes.c_uint, ctypes.c_size_t, ctypes.c_void_p
+        self._lock = threading.RLock()
+        # By size, oldest first, which is the order in which the GPU finishes with them.
+        self._buffers: dict[int, collections.deque[_Pinned]] = {}
+        self._bytes = self._allocations = self._uses = 0
+        threads = min(config.num_threads, _MOST_THREADS)
+        self._threads = concurrent.futures.ThreadPoolExecutor(threads, "functrace-copy")
+
+    def upload(self, address: int, values: np.ndarray) -> None:
+        """Queue a copy of `values` to `address`, which has room for a whole number of 4-byte words.
+        They may be changed as soon as this returns."""
+        if values.nbytes <= _LARGEST_SCALAR:
+            return self._write_by_value(address, values.tobytes())
+        values = np.ascontiguousarray(values)
+        self._in_pieces(self._upload_piece, address, values.ctypes.data, values.nbytes)
+
+    def download(self, host: int, address: int, size: int) -> None:
+        """Wait for the queued work, and copy `size` bytes from `address` to `host`."""
+        if size > _LARGEST_DIRECT_DOWNLOAD:
+            self._in_pieces(self._download_piece, host, address, size)
+        elif size:
+            self._runtime.memcpy(host, address, size, _TO_HOST)
+
+    def _write_by_value(self, address: int, data: bytes) -> None:
+        for number, (word,) in enumerate(struct.iter_unpack("I", data + bytes(-len(data) % 4))):
+            # On a thread that has not used the GPU, the driver fails until the runtime has run.
+            if self._set_words(address + 4 * number, word, 1, None):
+                self._runtime.deviceSynchronize()
+                if status := self._set_words(address + 4 * number, word, 1, None):
+                    raise DeviceError(f"Writing a scalar to the GPU failed with status {status}.")
+
+    def _in_pieces(
+        self, copy: Callable[[int, int, int], None], target: int, source: int, size: int
+    ) -> None:
+        if size <= _PIECE:
+            return copy(target, source, size)
+        pieces = [
+            self._threads.submit(copy, target + start, source + start, min(_PIECE, size - start))
+            for start in range(0, size, _PIECE)
+        ]
+        try:
+            for piece in pieces:
+                piece.result()
+        finally:  # even after Ctrl-C, no thread may outlive the memory that it copies
+            concurrent.futures.wait([piece for piece in pieces if not piece.cancel()])
+
+    def _upload_piece(self, address: int, host: int, size: int) -> None:
+        buffer = self._take(size)
+        try:
+            ctypes.memmove(buffer.address, host, size)
+            self._runtime.memcpyAsync(address, buffer.address, size, _TO_DEVICE, 0)
+            self._runtime.eventRecord(buffer.event, 0)
+        finally:
+            self._buffers[buffer.size].append(buffer)
+
+    def _download_piece(self, host: int, address: int, size: int) -> None:
+        buffer = self._take(size)
+        try:
+            self._runtime.memcpy(buffer.address, address, size, _TO_HOST)
+            ctypes.memmove(host, buffer.address, size)
+        finally:
+            self._buffers[buffer.size].appendleft(buffer)
+
+    def _take(self, size: int) -> _Pinned:
+        """A buffer that neither the GPU nor another thread is using."""
+        size, runtime = max(1 << (size - 1).bit_length(), _SMALLEST_BUFFER), self._runtime
+        with self._lock:
+            self._uses += 1
+            waiting = self._buffers.setdefault(size, collections.deque())
+            is_full = len(waiting) >= min(_MOST_BYTES // size, _MOST_BUFFERS)
+            if not waiting or not is_full and runtime.eventQuery(waiting[0].event):
+                address = runtime.hostAlloc(size, 0)
+                self._bytes, self._allocations = self._bytes + size, self._allocations + 1
+                return _Pinned(address, size, runtime.eventCreateWithFlags(_WITHOUT_TIMING))
+            buffer = waiting.popleft()
+        runtime.eventSynchronize(buffer.event)
+        return buffer
+
+    def release(self) -> None:
+        """Free the pinned buffers, once the GPU has finished with them."""
+        with self._lock:
+            for waiting in self._buffers.values():
+                while waiting:
+                    buffer = waiting.pop()
+                    self._runtime.eventSynchronize(buffer.event)
+                    self._runtime.eventDestroy(buffer.event)
+                    self._runtime.freeHost(buffer.address)
+                    self._bytes -= buffer.size
+
+    def statistics(self) -> dict[str, int]:
+        return {
+            "pinned_bytes": self._bytes,
+            "pinned_allocations": self._allocations,
+            "pinned_uses": self._uses,
+        }
