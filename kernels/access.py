@@ -1,5 +1,6 @@
 """Which elements of its operands an equation reads to give one element of its result."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from functrace.core.program import Atom, Equation, Var
@@ -124,3 +125,43 @@ def strided_source(producers: Mapping[Var, Equation], matrix: Var) -> tuple[Var,
         if not equation or equation.primitive not in VIEWS or type(equation.operands[0]) is not Var:
             return found
         atom, point = equation.operands[0], VIEWS[equation.primitive](graph, equation, point)
+
+
+def _digits(extents: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """(extent, stride) pairs, with neighbours merged where they can be."""
+    digits: list[tuple[int, int]] = []
+    for extent, stride in zip(extents, strides):
+        if digits and digits[-1][1] == extent * stride:
+            digits[-1] = digits[-1][0] * extent, stride
+        elif extent > 1:
+            digits.append((extent, stride))
+    return digits
+
+
+def nested_source(producers: Mapping[Var, Equation], matrix: Var) -> tuple[Var, Layout] | None:
+    """As `strided_source`, for a matrix whose rows or columns merge several axes of a view."""
+    equation = producers.get(matrix)
+    if not equation or equation.primitive is not movement.reshape:
+        return None
+    (view,), parts = equation.operands, []
+    if type(view) is not Var or view.type.ndim < 2:
+        return None
+    source, layout = strided_source(producers, view)
+    end, shape = view.type.ndim, view.type.shape
+    for length in matrix.type.shape[::-1]:
+        start = next((i for i in range(end, -1, -1) if math.prod(shape[i:end]) == length), None)
+        if start is None:
+            return None
+        parts.insert(0, _digits(shape[start:end], layout.strides[start:end]) or [(1, 0)])
+        end = start
+    *batch, rows, columns = parts
+    if any(len(digits) > 1 for digits in batch) or len(rows) == len(columns) == 1:
+        return None
+    return source, Layout(
+        layout.offset,
+        tuple(digits[0][1] for digits in batch),
+        rows[-1][1],
+        columns[-1][1],
+        outer_rows=tuple(rows[:-1]),
+        outer_columns=tuple(columns[:-1]),
+    )

@@ -15,6 +15,7 @@ from functrace.kernels.access import (
     VIEWS,
     broadcast_point,
     concat_sources,
+    nested_source,
     pad_source,
     possible,
     reduced_point,
@@ -22,7 +23,13 @@ from functrace.kernels.access import (
 )
 from functrace.kernels.groups import Group, Write
 from functrace.kernels.indices import Index, IndexGraph, Point, index_of, variables_of
-from functrace.kernels.internal import copy, panel_matmul, partial_reduce, routine_call
+from functrace.kernels.internal import (
+    copy,
+    panel_matmul,
+    partial_matmul,
+    partial_reduce,
+    routine_call,
+)
 from functrace.kernels.lowering import SHORT_AXIS, can_inline
 from functrace.kernels.plan import Layout
 from functrace.kernels.scalar_ops import cost_of
@@ -33,6 +40,7 @@ from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.products import matmul
 from functrace.primitives.reductions import reduce
 
+PRODUCTS = frozenset([matmul, panel_matmul, partial_matmul])
 MOST_MEMBERS = 1000
 _MOST_POINTS = 32  # at which one value may be inlined; this also bounds the sweep's time
 _MOST_LEAVES = 8
@@ -136,7 +144,7 @@ class _Sweep:
 
     def _operation(self, position: int, equation: Equation) -> Operation:
         loads, layouts = _variables(equation.operands), []
-        if equation.primitive in (matmul, panel_matmul, routine_call):
+        if equation.primitive in PRODUCTS or equation.primitive is routine_call:
             for number, operand in enumerate(list(loads)):
                 loads[number], layout = self._where_it_lies(equation, number, operand)
                 layouts.append(layout)
@@ -154,6 +162,9 @@ class _Sweep:
             readable = equation.params["routine"].reads_layout(number, layout)
         else:
             *batch, rows, columns = operand.type.shape
+            nested = None if number else nested_source(self.producers, operand)
+            if nested and self.target.reads_nested(columns, nested[1]):
+                return nested
             readable = self.target.reads_layout(tuple(batch), rows, columns, layout)
         return (source, layout) if readable else strided_source({}, operand)
 

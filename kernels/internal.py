@@ -38,6 +38,11 @@ partial_reduce = _internal(
 # a[*batch, m, k] times the first n columns of b[*batch, panels, k, panel width].
 panel_matmul = _internal("panel_matmul", lambda a, b, *, n: a.with_shape((*a.shape[:-1], n)))
 
+# Terms whose sum over the first axis is a[*batch, m, k] @ b[*batch, k, n].
+partial_matmul = _internal(
+    "partial_matmul", lambda a, b, *, parts: a.with_shape((parts, *a.shape[:-1], b.shape[-1]))
+)
+
 
 def _loop_type(*types: ArrayType, body: Program, **params: Any) -> list[ArrayType]:
     return body.output_types

@@ -45,7 +45,11 @@ class Launch(NamedTuple):
 class Layout(NamedTuple):
     """Where a batch of matrices lies in a buffer, in elements. Strides are never negative; a batch
     stride may be 0. If `panel` is not 0, column j is column `j % panel` of the matrix that starts
-    `j // panel * panel_stride` further on."""
+    `j // panel * panel_stride` further on.
+
+    An axis may be nested: its index then has outer digits, each with an (extent, stride) of its
+    own, and `row_stride` or `column_stride` is that of the innermost digit.
+    """
 
     offset: int
     batch_strides: tuple[int, ...]
@@ -53,6 +57,8 @@ class Layout(NamedTuple):
     column_stride: int
     panel: int = 0
     panel_stride: int = 0
+    outer_rows: tuple[tuple[int, int], ...] = ()
+    outer_columns: tuple[tuple[int, int], ...] = ()
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -61,7 +67,10 @@ class Layout(NamedTuple):
 
 class Product(NamedTuple):
     """out[*batch, m, n] = a[*batch, m, k] @ b[*batch, k, n], with `out` row-major and apart from
-    both. Half precision accumulates in float32. No length is 0."""
+    both. Half precision accumulates in float32. No length is 0.
+
+    With several `parts`, `out` has a leading axis, over which it sums to the product.
+    """
 
     dtype: DType
     precision: str
@@ -72,6 +81,7 @@ class Product(NamedTuple):
     a_layout: Layout
     b_layout: Layout
     buffers: Sequence[Buffer]  # a, b, out
+    parts: int = 1
     origin: Origin = Origin()
 
 

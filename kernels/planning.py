@@ -14,7 +14,7 @@ from functrace.core.program import Atom, Equation, Literal, Program, Var
 from functrace.core.tracing import constant
 from functrace.core.types import ArrayType
 from functrace.kernels import internal
-from functrace.kernels.fusion import Operation, fuse
+from functrace.kernels.fusion import PRODUCTS, Operation, fuse
 from functrace.kernels.groups import Group, Write, lower_group
 from functrace.kernels.loops import Kernel, Store, walk
 from functrace.kernels.lowering import can_inline
@@ -39,7 +39,6 @@ from functrace.kernels.target import Target
 from functrace.primitives.control import cond
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import reshape
-from functrace.primitives.products import matmul
 
 _FOREVER = math.inf
 
@@ -231,7 +230,7 @@ class _Body:
         moves = [
             (self.buffer(atom), destination, atom.type)
             for atom, destination in zip(self.program.outputs, self.destinations, strict=True)
-            if self.buffer(atom) is not destination
+            if atom.type.size and self.buffer(atom) is not destination
         ]
         overwritten = {destination for _, destination, _ in moves}
         for number, (source, destination, type) in enumerate(moves):
@@ -243,6 +242,8 @@ class _Body:
         return self.steps
 
     def _launch(self, group: Group) -> None:
+        if not group.rows:  # only results can be empty, and they have their buffers
+            return
         kernel, variables = lower_group(group, self.memory.target)
         loaded = {n: self.buffer(v) for n, v in enumerate(variables) if not kernel.slots[n].written}
         in_use = [*loaded.values(), *map(self.buffer, group.bases)]
@@ -291,7 +292,7 @@ class _Body:
                 self._add(
                     RoutineCall(params["routine"], operation.layouts, buffers, equation.source)
                 )
-            elif primitive in (matmul, internal.panel_matmul):
+            elif primitive in PRODUCTS:
                 self._add(_product(operation, buffers)._replace(origin=origin))
             else:
                 types = ([x.type for x in atoms] for atoms in (equation.operands, equation.results))
@@ -331,12 +332,13 @@ class _Body:
 def _product(operation: Operation, buffers: Sequence[Buffer]) -> Product:
     equation, (a, b) = operation.equation, operation.layouts
     assert a and b
-    *batch, m, n = equation.results[0].type.shape
+    (*batch, m, k), n = equation.operands[0].type.shape, equation.results[0].type.shape[-1]
     if equation.primitive is internal.panel_matmul:
         width, strides = equation.operands[1].type.shape[-1], b.batch_strides
         b = b._replace(batch_strides=strides[:-1], panel=width, panel_stride=strides[-1])
     type, precision = equation.operands[0].type, equation.params.get("precision", "float32")
-    return Product(type.dtype, precision, tuple(batch), m, n, type.shape[-1], a, b, buffers)
+    parts = equation.params.get("parts", 1)
+    return Product(type.dtype, precision, tuple(batch), m, n, k, a, b, buffers, parts)
 
 
 def _match_donations(program: Program, donated: frozenset[int]) -> dict[int, int]:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from functrace.core import dtypes
-from functrace.core.array import Array
+from functrace.core.array import Array, HostArray
 from functrace.core.program import Atom, Equation, Program, Var, without_dead_code
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import Primitive
@@ -47,24 +47,38 @@ def _widen_half_reduction(x: Array, **params: Any) -> Array | None:
 
 
 class _ChooseForms(Rewriter):
-    def __init__(self, target: Target) -> None:
+    """In the body of a loop, the first `fixed` inputs are the same on every pass."""
+
+    def __init__(self, target: Target, fixed: int = 0) -> None:
         rules = RuleSet()
-        rules(matmul)(functools.partial(choose_product, target))
+        rules(matmul)(functools.partial(choose_product, target, self._is_invariant))
         rules(scatter)(functools.partial(_scatter_form, target))
         rules(cumulative)(cumulative_by_scan)
         rules(reduce)(_widen_half_reduction)
         super().__init__(rules)
-        self.target = target
+        self.target, self.fixed = target, fixed
+        self.invariant: set[Atom] = set()
+
+    def inline(self, program: Program, arguments: Sequence[Array]) -> list[Array]:
+        self.invariant.update(map(self.atom, arguments[: self.fixed]))
+        return super().inline(program, arguments)
+
+    def _is_invariant(self, x: Array) -> bool:
+        return self.atom(x) in self.invariant or not x.ndim and isinstance(x, HostArray)
 
     def record(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> Any:
         if primitive in (cond, scan, while_):
             equation = Equation(primitive, (), (), params, None)  # type: ignore[arg-type]
-            params = equation.map_bodies(lambda body: _ChooseForms(self.target).apply(body))
+            fixed = params.get("fixed", 0)
+            params = equation.map_bodies(lambda body: _ChooseForms(self.target, fixed).apply(body))
             if primitive is not cond:
                 operands, params = control.hoist(operands, params)
-        return super().record(primitive, operands, params)
+        results = super().record(primitive, operands, params)
+        if self.fixed and all(map(self._is_invariant, operands)):
+            self.invariant.update(map(self.atom, results))
+        return results
 
 
 class _Lower(Rewriter):

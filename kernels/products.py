@@ -1,10 +1,12 @@
 """The form in which a target computes a matrix product."""
 
+import math
+from collections.abc import Callable
+
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.rewriting import produced_by
-from functrace.kernels.access import VIEWS
-from functrace.kernels.internal import copy, panel_matmul
+from functrace.kernels.internal import copy, panel_matmul, partial_matmul
 from functrace.kernels.lowering import SHORT_AXIS
 from functrace.kernels.target import Target
 from functrace.primitives import movement
@@ -21,7 +23,6 @@ from functrace.primitives.products import matmul
 from functrace.primitives.reductions import sum_over
 
 _TINY_PRODUCT = 512  # multiplications in one matrix of the batch
-_FEW_ROWS = 12
 
 
 def _as_sum(a: Array, b: Array) -> Array:
@@ -37,15 +38,9 @@ def _as_sum(a: Array, b: Array) -> Array:
     return sum_over(with_unit_axes(a, [rank]) * with_unit_axes(b, [rank - 2]), [rank - 1])
 
 
-def _is_row_major(x: Array) -> bool:
-    while made := produced_by(x, movement.reshape):
-        x = made.operands[0]
-    return not any(produced_by(x, view) for view in VIEWS)
-
-
 def _panels(b: Array, width: int) -> Array:
     """Columns in groups of `width`, each group in one piece. Being an ordinary array, this is
-    shared between products, fused with what made `b`, and moved out of loops."""
+    shared between products, and moved out of loops."""
     made = produced_by(b, movement.broadcast)
     source = made.operands[0] if made and made.operands[0].shape[-2:] == b.shape[-2:] else b
     count = -(-b.shape[-1] // width)
@@ -54,7 +49,10 @@ def _panels(b: Array, width: int) -> Array:
     return broadcast_to(copy(panels), (*b.shape[:-2], *panels.shape[-3:]))
 
 
-def choose_product(target: Target, a: Array, b: Array, *, precision: str) -> Array | None:
+def choose_product(
+    target: Target, is_reused: Callable[[Array], bool], a: Array, b: Array, *, precision: str
+) -> Array | None:
+    """`is_reused` says whether an array is the same on every pass of an enclosing loop."""
     (m, k), n = a.shape[-2:], b.shape[-1]
     as_sum = min(m, n) == 1 or k <= SHORT_AXIS or m * n * k <= _TINY_PRODUCT
     if a.dtype in dtypes.HALF and (as_sum or a.dtype not in target.product_types):
@@ -64,13 +62,7 @@ def choose_product(target: Target, a: Array, b: Array, *, precision: str) -> Arr
         return converted(wide, a.dtype)
     if as_sum or a.dtype not in target.product_types:
         return _as_sum(a, b)
-    width = target.panel_width(a.dtype, n)
-    if not width:
-        return None
-    if n == width and _is_row_major(b):
-        return panel_matmul(a, reshaped(b, (*b.shape[:-2], 1, k, n)), n=n)
-    if m <= _FEW_ROWS and n % width == 0 and _is_row_major(b):  # too little reuse to repay a copy
-        return panel_matmul(
-            a, move_axis(reshaped(b, (*b.shape[:-1], n // width, width)), -2, -3), n=n
-        )
-    return panel_matmul(a, _panels(b, width), n=n)
+    if is_reused(b) and (width := target.panel_width(a.dtype, n)):
+        return panel_matmul(a, _panels(b, width), n=n)
+    parts = target.depth_parts(math.prod(a.shape[:-2]), m, n, k)
+    return sum_over(partial_matmul(a, b, parts=parts), [0]) if parts > 1 else None

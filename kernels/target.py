@@ -12,7 +12,7 @@ from functrace.kernels.scalars import Node
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """Apart from the first four fields, these are costs and limits: any values give right results."""
+    """What a back end can do, and then its costs and limits, which affect only speed."""
 
     # The element types that `Product` steps may have. Other products become kernels.
     product_types: frozenset[DType]
@@ -21,7 +21,7 @@ class Target:
     reads_layout: Callable[[tuple[int, ...], int, int, Layout], bool]
     # Whether a colliding kernel runs in grid order. If not, plain stores never collide.
     ordered_scatter: bool
-    # The width of the panels in which products want their right operand (dtype, n), or 0.
+    # The width of the panels in which to keep a right operand (dtype, n) for a loop, or 0.
     panel_width: Callable[[DType, int], int]
 
     # How many scalar operations cost as much as one more launch.
@@ -35,6 +35,10 @@ class Target:
     widest_lane: int
     # Above this many lanes, a loop that streams through memory is better run step by step.
     most_streaming_lanes: int
+    # Whether a `Product` can read a left operand (columns, layout) with nested axes.
+    reads_nested: Callable[[int, Layout], bool] = lambda columns, layout: False
+    # In how many parts to compute the sums of a product (batches, m, n, k).
+    depth_parts: Callable[[int, int, int, int], int] = lambda batches, m, n, k: 1
     # Faster forms of composites: (*operands, **params) gives an equal result, or None to decline.
     forms: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
     # Expansions that replace "call" nodes, by function name and element type.

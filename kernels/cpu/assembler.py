@@ -123,6 +123,17 @@ class Function:
             f"shufflevector {one}, {type} poison, <{lanes} x i32> zeroinitializer", x.element, lanes
         )
 
+    def transposed(self, rows: Sequence[Value]) -> list[Value]:
+        """Each round swaps one bit of the row's number with the same bit of the lane's."""
+        size, rows = len(rows), list(rows)
+        for bit in (1 << k for k in range(size.bit_length() - 1)):
+            low = [size + j - bit if j & bit else j for j in range(size)]
+            high = [size + j if j & bit else j + bit for j in range(size)]
+            for i in (i for i in range(size) if not i & bit):
+                a, b = rows[i], rows[i + bit]
+                rows[i], rows[i + bit] = self.shuffle(a, low, b), self.shuffle(a, high, b)
+        return rows
+
     def extract(self, x: Value, lane: Integer) -> Value:
         return self.emit(f"extractelement {x}, {integer(lane)}", x.element)
 
@@ -163,7 +174,21 @@ class Function:
             name = f"llvm.masked.{'scatter' if pointer.lanes else 'store'}.{_suffix(x)}.{_suffix(pointer)}"
             self.call(name, x, pointer, _alignment(x.element), mask or constant(1, "i1", x.lanes))
 
-    def word(self, table: Value, index: int, element: str = "ptr") -> Value:
+    def load_first(self, pointer: Value, element: str, lanes: int, count: int) -> Value:
+        mask = constants((k < count for k in range(lanes)), "i1") if count < lanes else None
+        return self.load(pointer, element, lanes, mask)
+
+    def store_first(self, pointer: Value, x: Value, count: int) -> None:
+        """A few narrower stores, since a masked one is very slow on some processors."""
+        self.store(pointer, x if count == x.lanes else self.shuffle(x, range(count)))
+
+    def table(self, numbers: Sequence[int]) -> Value:
+        """The address of some constant words."""
+        name, words = self.fresh(f"@{self.name}.table"), ", ".join(f"i64 {x}" for x in numbers)
+        self.declarations[name] = f"{name} = private constant [{len(numbers)} x i64] [{words}]"
+        return Value(name, "ptr")
+
+    def word(self, table: Value, index: Integer, element: str = "ptr") -> Value:
         return self.load(self.at(table, "i64", index), element)
 
     def call(self, name: str, *arguments: Integer, returns: Value | None = None) -> Value:

@@ -1,171 +1,255 @@
-"""Matrix products. Each gets a small driver, and all share a few register-tile routines.
+"""Matrix products: how each is cut into tasks and blocks, and its small driver.
 
-The right operand comes in panels one tile wide, and the left is read where it lies. A task never
-splits the sum, so results do not depend on the number of threads.
+A task copies a block of the right operand into panels one tile wide, unless it lies well already.
+The left operand is read where it lies, through tables of offsets, so the patches of a convolution
+are never stored. The order of each sum depends on the shapes alone, never on the threads.
 """
 
-import functools
 import math
+from collections.abc import Callable, Sequence
 
-from functrace.core.dtypes import DType
-from functrace.kernels.cpu.assembler import Function, Value, constant, constants, module_text
+from functrace.core.settings import config
+from functrace.kernels.cpu import tiles
+from functrace.kernels.cpu.assembler import Function, Integer, Value
 from functrace.kernels.cpu.instructions import element_of
-from functrace.kernels.cpu.kernel_code import TaskFunction
-from functrace.kernels.cpu.machine import Library, compile_module, processor
-from functrace.kernels.plan import Product
+from functrace.kernels.cpu.runtime import TaskFunction, task_function
+from functrace.kernels.cpu.runtime_layout import WORKSPACE_BYTES
+from functrace.kernels.plan import Layout, Product
 
-_PANEL_BYTES = 96 << 10  # of the right operand, reused from the second-level cache
-_DEEPEST_BLOCK = 512
-_ENOUGH_TASKS = 64
-
-
-def _lanes(dtype: DType) -> int:
-    return processor().vector_bytes // dtype.itemsize
-
-
-def panel_width(dtype: DType, n: int) -> int:
-    """The widest tile, unless a narrower one wastes much less on the last panel."""
-    lanes, widest = _lanes(dtype), processor().registers // 8
-    cost = lambda vectors: -(-n // (vectors * lanes)) * (vectors + 0.4)
-    return lanes * min(range(widest, 0, -1), key=cost)
+_DEPTH = 320  # of a block: a panel of the right operand then stays in the first-level cache
+_LONGEST_RUN = 2 * _DEPTH  # so that each part of a sum has a whole run
+_STRIPS = 16  # of a block of the left operand, which stays in the second-level cache
+_RIGHT_BLOCK_BYTES = 272 << 10
+_CLOSE_ROWS_BYTES = 512  # rows further apart than this crowd into a few cache sets
+_SMALLEST_TASK = 1 << 16  # multiplications
 
 
-def _tile_height(m: int, vectors: int) -> int:
-    tallest = min(8, (processor().registers - vectors - 1) // vectors, 6 if vectors == 4 else 8)
-    strips = -(-m // tallest)
-    return -(-m // strips) if strips <= 4 else tallest
+def reads_layout(batch: tuple[int, ...], rows: int, columns: int, layout: Layout) -> bool:
+    return 1 in (layout.row_stride, layout.column_stride)
 
 
-@functools.cache
-def _tile_routine(dtype: DType, height: int, vectors: int, ragged: bool) -> str:
-    """Compile `c[:rows, :columns] (+)= a[:rows, :depth] @ b[:depth]` for one panel b, in strips."""
-    element, lanes = element_of(dtype), _lanes(dtype)
-    name = f"functrace_tile_{element}_{height}x{vectors}{'_ragged' * ragged}"
-    f = Function(
-        name, ("ptr", "i64", "i64", "ptr", "i64", "ptr", "i64", "i64", "i64", "i64", "i64")
-    )
-    a, a_row, a_column, b, b_row, c, c_row, rows, columns, depth, adding = f.arguments
-    limit = f.splat(f.cast("trunc", columns, "i32"), lanes)
-    masks = [
-        f.binary("icmp slt", constants(range(j * lanes, (j + 1) * lanes), "i32"), limit)
-        if ragged
-        else None
-        for j in range(vectors)
-    ]
+def reads_nested(columns: int, layout: Layout) -> bool:
+    run = columns // math.prod(extent for extent, _ in layout.outer_columns)
+    in_runs = not layout.outer_columns or 4 <= run <= _LONGEST_RUN
+    return in_runs and 1 in (layout.row_stride, layout.column_stride)
 
-    def strip(top: Value) -> None:
-        # Past the last row, the tile repeats it, and stores the same values again.
-        numbers = [
-            f.least(f.binary("add", top, i), f.binary("sub", rows, 1)) for i in range(height)
-        ]
-        lines = [f.at(a, element, f.binary("mul", i, a_row)) for i in numbers]
 
-        def step(k: Value, *sums: Value) -> list[Value]:
-            row, along = f.at(b, element, f.binary("mul", k, b_row)), f.binary("mul", k, a_column)
-            right = [f.load(f.at(row, element, j * lanes), element, lanes) for j in range(vectors)]
-            updated = []
-            for i, line in enumerate(lines):
-                left = f.splat(f.load(f.at(line, element, along), element), lanes)
-                updated += [
-                    f.intrinsic("fma", left, x, sums[i * vectors + j]) for j, x in enumerate(right)
-                ]
-            return updated
+def depth_parts(batches: int, m: int, n: int, k: int) -> int:
+    """A small result of a long sum is added up from parts, which threads can share."""
+    affordable = (m + n) * k // (8 * m * n)
+    return max(1, min(32 // batches, k // (2 * _DEPTH), affordable))
 
-        sums = f.loop(0, depth, 1, step, *[constant(0, element, lanes)] * (height * vectors))
-        starts = [f.at(c, element, f.binary("mul", i, c_row)) for i in numbers]
-        places = [
-            (f.at(start, element, j * lanes), masks[j]) for start in starts for j in range(vectors)
-        ]
-        for test in "icmp eq", "icmp ne":
-            with f.when(f.binary(test, adding, 0)):
-                values = sums
-                if test == "icmp ne":
-                    values = [
-                        f.binary("fadd", x, f.load(p, element, lanes, m))
-                        for x, (p, m) in zip(sums, places)
-                    ]
-                for value, (place, mask) in zip(values, places):
-                    f.store(place, value, mask)
 
-    f.loop(0, rows, height, strip)
-    f.do("ret void")
-    Library(compile_module(module_text([f]))).publish(name)
-    return name
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def _even_block(length: int, most: int, multiple: int = 1) -> int:
     """A block length of at most about `most` that leaves the last block nearly full."""
-    blocks = -(-length // most)
-    return -(-length // (blocks * multiple)) * multiple
+    return _ceil(length, _ceil(length, most) * multiple) * multiple
+
+
+class _Blocking:
+    """A task computes `tall` rows of `wide` panels, `depth` terms of the sums at a time."""
+
+    def __init__(self, product: Product) -> None:
+        dtype, m, n, k = product.dtype, product.m, product.n, product.k
+        a, b, size = product.a_layout, product.b_layout, product.dtype.itemsize
+        self.width = b.panel or tiles.panel_width(dtype, n)
+        self.height, self.panels = tiles.tile_height(dtype, m, self.width), _ceil(n, self.width)
+        self.run = k // math.prod(extent for extent, _ in a.outer_columns)
+        unit = self.run if a.outer_columns else 1
+        self.part = _ceil(k // unit, product.parts) * unit
+        self.depth = _even_block(self.part, _DEPTH, unit)
+        self.turns_right = b.column_stride != 1
+        little_reuse = m <= 2 * self.height and k * n * size <= _RIGHT_BLOCK_BYTES
+        lies_well = b.panel or b.row_stride * size < _CLOSE_ROWS_BYTES or little_reuse
+        self.packs_right = self.turns_right or not lies_well
+        self.packs_left = (
+            a.row_stride == 1
+            and a.column_stride * size >= _CLOSE_ROWS_BYTES
+            and not (a.outer_rows or a.outer_columns)
+        )
+        self.panel_size = tiles.panel_size(dtype, self.depth, self.width)
+        self.strip_size = tiles.panel_size(dtype, self.depth, self.height)
+        self.tall, self.wide = self._cut(product)
+        assert self.wide * self.panel_size * size <= WORKSPACE_BYTES // 2
+
+    def _cut(self, product: Product) -> tuple[int, int]:
+        """Larger tasks fetch and pack less for each product; more tasks share out better."""
+        strips, others = _ceil(product.m, self.height), math.prod(product.batch) * product.parts
+        widest = max(1, _RIGHT_BLOCK_BYTES // (self.panel_size * product.dtype.itemsize))
+        threads = config.num_threads
+
+        def time(cut: tuple[int, int]) -> float:
+            rows, columns = cut[0] * self.height, cut[1] * self.width
+            tasks = others * _ceil(strips, cut[0]) * _ceil(self.panels, cut[1])
+            fetching = rows * (16 if self.packs_left else 6) + columns * (3 + 9 * self.packs_right)
+            each = (rows * columns + fetching) * self.part + _SMALLEST_TASK / 8
+            return each * (_ceil(tasks, threads) + (0.25 if threads > 1 else 0))
+
+        counts = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512]
+        heights = {_ceil(strips, count) for count in counts}
+        widths = {_even_block(self.panels, min(widest, _ceil(self.panels, c))) for c in counts}
+        tall, wide = min(((h, w) for h in sorted(heights) for w in sorted(widths)), key=time)
+        return tall * self.height, wide
+
+
+def _nested_offset(
+    f: Function, index: Value, length: int, outer: Sequence[tuple[int, int]], stride: int
+) -> Value:
+    extents, strides = zip(*outer)
+    digits = f.digits(index, (*extents, length // math.prod(extents)))
+    return f.affine(*zip(digits, (*strides, stride)))
+
+
+class _Driver:
+    def __init__(self, product: Product, name: str) -> None:
+        self.product, self.cut, self.f = product, _Blocking(product), task_function(name)
+        self.element, f, cut = element_of(product.dtype), self.f, self.cut
+        self.a, self.b, self.c = (f.word(f.arguments[0], number) for number in (1, 2, 3))
+        self.packed_right = f.arguments[3]
+        self.packed_left = f.at(f.arguments[3], "i8", WORKSPACE_BYTES // 2)
+        self.block_rows = _even_block(min(cut.tall, product.m), _STRIPS * cut.height, cut.height)
+        blocks = _ceil(product.m, cut.tall), _ceil(cut.panels, cut.wide)
+        self.counts = (product.parts, *product.batch, *blocks)
+
+    def task(self, number: Value) -> None:
+        f, cut, product = self.f, self.cut, self.product
+        a_layout, b_layout, m, n = product.a_layout, product.b_layout, product.m, product.n
+        part, *batch, block_row, block_column = f.digits(number, self.counts)
+        a, b = (
+            f.at(base, self.element, f.affine(*zip(batch, x.batch_strides), offset=x.offset))
+            for base, x in ((self.a, a_layout), (self.b, b_layout))
+        )
+        matrix = f.binary("udiv", number, self.counts[-2] * self.counts[-1])
+        top, left = f.affine((block_row, cut.tall)), f.affine((block_column, cut.wide * cut.width))
+        bottom = f.least(f.binary("add", top, cut.tall), m)
+        columns = f.least(f.binary("sub", n, left), cut.wide * cut.width)
+        c = f.at(self.c, self.element, f.affine((matrix, m * n), (left, 1)))
+        first, end = self._span_of(part)
+
+        def block(start: Value) -> None:
+            depth = f.least(f.binary("sub", end, start), cut.depth)
+            right, panel_stride = self._right(b, start, depth, left, columns)
+            segments = self._segments(start, depth)
+
+            def some_rows(row: Value) -> None:
+                rows = f.least(f.binary("sub", bottom, row), self.block_rows)
+                operand = self._left(a, row, rows, start, depth, segments)
+                out = f.at(c, self.element, f.affine((row, n)))
+                adding = f.binary("sub", start, first)
+                self._panels(operand, right, panel_stride, out, rows, columns, adding)
+
+            f.loop(top, bottom, self.block_rows, some_rows)
+
+        f.loop(first, end, cut.depth, block)
+
+    def _span_of(self, part: Value) -> tuple[Value, Value]:
+        """The terms of the sums that one part adds up: whole runs, and never none."""
+        f, unit = self.f, self.cut.run if self.product.a_layout.outer_columns else 1
+        count, parts = self.product.k // unit, self.product.parts
+        first, end = (
+            f.binary("udiv", f.affine((part, count), offset=k * count), parts) for k in (0, 1)
+        )
+        return f.affine((first, unit)), f.affine((end, unit))
+
+    def _right(
+        self, b: Value, start: Value, depth: Value, left: Value, columns: Value
+    ) -> tuple[tiles.Matrix, int]:
+        """The block's first panel, and the distance to the next."""
+        f, cut, layout = self.f, self.cut, self.product.b_layout
+        between = layout.panel_stride if layout.panel else cut.width * layout.column_stride
+        panel = f.binary("udiv", left, cut.width)
+        corner = f.at(b, self.element, f.affine((start, layout.row_stride), (panel, between)))
+        if not cut.packs_right:
+            return tiles.Matrix(corner, layout.row_stride), between
+        source = tiles.Matrix(
+            corner, layout.column_stride if cut.turns_right else layout.row_stride
+        )
+        places = self.packed_right, cut.width, cut.panel_size
+        tiles.pack(f, self.product.dtype, source, (depth, columns), *places, turned=cut.turns_right)
+        return tiles.Matrix(self.packed_right, tiles.packed_width(cut.width)), cut.panel_size
+
+    def _filled(self, most: int, count: Value, entry: Callable[[Value], Value]) -> Value:
+        f, table = self.f, self.f.allocate("i64", most)
+        f.loop(0, count, 1, lambda i: f.store(f.at(table, "i64", i), entry(i)))
+        return table
+
+    def _segments(self, start: Value, depth: Value) -> tuple[Value, Integer, Integer]:
+        f, run, layout = self.f, self.cut.run, self.product.a_layout
+        if not layout.outer_columns:
+            return f.table([0]), 1, depth
+
+        def entry(i: Value) -> Value:
+            k = f.affine((i, run), offset=start)
+            return _nested_offset(f, k, self.product.k, layout.outer_columns, 0)
+
+        count = f.binary("udiv", depth, run)
+        return self._filled(self.cut.depth // run, count, entry), count, run
+
+    def _left(
+        self,
+        a: Value,
+        row: Value,
+        rows: Value,
+        start: Value,
+        depth: Value,
+        segments: tuple[Value, Integer, Integer],
+    ) -> tiles.Left:
+        f, cut, layout = self.f, self.cut, self.product.a_layout
+        offset = f.affine(
+            (row, 0 if layout.outer_rows else layout.row_stride),
+            (start, 0 if layout.outer_columns else layout.column_stride),
+        )
+        corner, numbers = f.at(a, self.element, offset), range(self.block_rows)
+        if cut.packs_left:
+            source = tiles.Matrix(corner, layout.column_stride)
+            places = self.packed_left, cut.height, cut.strip_size
+            tiles.pack(f, self.product.dtype, source, (depth, rows), *places)
+            table = f.table([i // cut.height * cut.strip_size + i % cut.height for i in numbers])
+            return tiles.Left(self.packed_left, table, *segments, tiles.packed_width(cut.height))
+        if layout.outer_rows:
+
+            def entry(i: Value) -> Value:
+                m, index = self.product.m, f.binary("add", row, i)
+                return _nested_offset(f, index, m, layout.outer_rows, layout.row_stride)
+
+            table = self._filled(self.block_rows, rows, entry)
+        else:
+            table = f.table([i * layout.row_stride for i in numbers])
+        return tiles.Left(corner, table, *segments, layout.column_stride)
+
+    def _panels(
+        self,
+        a: tiles.Left,
+        b: tiles.Matrix,
+        panel_stride: int,
+        c: Value,
+        rows: Value,
+        columns: Value,
+        adding: Value,
+    ) -> None:
+        f, cut, n = self.f, self.cut, self.product.n
+
+        def one_panel(column: Value) -> None:
+            panel = f.affine((f.binary("udiv", column, cut.width), panel_stride))
+            right = b._replace(start=f.at(b.start, self.element, panel))
+            out = tiles.Matrix(f.at(c, self.element, column), n)
+            for width in sorted({min(n, cut.width), n % cut.width} - {0}):
+                test = "icmp sge" if width == cut.width else "icmp slt"
+                with f.when(f.binary(test, f.binary("sub", columns, column), cut.width)):
+                    tile = cut.height, width
+                    tiles.multiply_panel(f, self.product.dtype, tile, a, right, out, rows, adding)
+
+        f.loop(0, columns, cut.width, one_panel)
 
 
 def emit_product(product: Product, name: str) -> TaskFunction:
     """The arguments are the call's context, then the addresses of a, b and the result."""
-    dtype, m, n, k, a, b = (
-        product.dtype,
-        product.m,
-        product.n,
-        product.k,
-        product.a_layout,
-        product.b_layout,
-    )
-    assert b.column_stride == 1 and b.panel
-    element, width, batches = element_of(dtype), b.panel, math.prod(product.batch)
-    vectors, panels = width // _lanes(dtype), -(-n // width)
-    height = _tile_height(m, vectors)
-    depth = _even_block(k, min(_DEEPEST_BLOCK, _PANEL_BYTES // (width * dtype.itemsize)))
-    tall, wide = _even_block(m, 24 * height, height), _even_block(panels, 8)
-    count = lambda: batches * -(-m // tall) * -(-panels // wide)
-    while (
-        count() < _ENOUGH_TASKS
-        and (wide > 1 or tall > height)
-        and tall * wide * width * k > 1 << 17
-    ):
-        if wide > 1 and (wide * width >= tall or tall == height):
-            wide = -(-wide // 2)
-        else:
-            tall = -(-tall // (2 * height)) * height
-
-    f = Function(name, ("ptr", "i64", "i64"))
-    left, right, out = (f.word(f.arguments[0], number) for number in (1, 2, 3))
-
-    def task(number: Value) -> None:
-        *batch, block_row, block_column = f.digits(
-            number, (*product.batch, -(-m // tall), -(-panels // wide))
-        )
-        top, first = f.affine((block_row, tall)), f.affine((block_column, wide))
-        rows, end = (
-            f.least(f.binary("sub", m, top), tall),
-            f.least(f.binary("add", first, wide), panels),
-        )
-        out_strides = [m * n * math.prod(product.batch[i + 1 :]) for i in range(len(batch))]
-
-        def multiply(start: Value, panel: Value) -> None:
-            a_at = f.affine(
-                *zip(batch, a.batch_strides),
-                (top, a.row_stride),
-                (start, a.column_stride),
-                offset=a.offset,
-            )
-            b_at = f.affine(
-                *zip(batch, b.batch_strides),
-                (panel, b.panel_stride),
-                (start, b.row_stride),
-                offset=b.offset,
-            )
-            out_at = f.affine(*zip(batch, out_strides), (top, n), (panel, width))
-            columns = f.affine((panel, -width), offset=n)
-            arguments = (
-                *(f.at(left, element, a_at), a.row_stride, a.column_stride),
-                *(f.at(right, element, b_at), b.row_stride, f.at(out, element, out_at), n),
-                *(rows, f.least(columns, width), f.least(f.binary("sub", k, start), depth), start),
-            )
-            for ragged in {n < width, n % width > 0}:
-                with f.when(f.binary("icmp slt" if ragged else "icmp sge", columns, width)):
-                    f.call(_tile_routine(dtype, height, vectors, ragged), *arguments)
-
-        f.loop(0, k, depth, lambda start: f.loop(first, end, 1, functools.partial(multiply, start)))
-
-    f.loop(f.arguments[1], f.arguments[2], 1, task)
+    driver = _Driver(product, name)
+    f, vectors = driver.f, _ceil(product.n, tiles.lanes_of(product.dtype))
+    f.loop(f.arguments[1], f.arguments[2], 1, driver.task)
     f.do("ret void")
-    return TaskFunction(f, count(), batches * m * panels * vectors * k // 2)
+    work = math.prod(product.batch) * (product.m + 4) * vectors * product.k // 2
+    return TaskFunction(f, math.prod(driver.counts), work)

@@ -1,8 +1,6 @@
 """A kernel as an LLVM function with explicit vectors.
 
-The function is `void (ptr arguments, i64 first task, i64 end)`. The arguments are the call's
-context, then one address for each slot. How tasks are cut never depends on the number of threads,
-so neither do the results.
+How its tasks are cut never depends on the number of threads, so neither do the results.
 """
 
 import contextlib
@@ -12,26 +10,20 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from functrace.core.dtypes import BOOL, FLOATING, DType
-from functrace.kernels.cpu.assembler import Function, Integer, Value, constant, constants
+from functrace.kernels.cpu.assembler import Integer, Value, constant, constants
 from functrace.kernels.cpu.instructions import (
     arithmetic,
     compute,
     literal,
     stored_element_of,
 )
-from functrace.kernels.cpu.runtime import poll_now_and_then
+from functrace.kernels.cpu.runtime import TaskFunction, poll_now_and_then, task_function
 from functrace.kernels.cpu.vectorize import WIDEST_SHUFFLED_STRIDE, VectorPlan
 from functrace.kernels.loops import Kernel, Loop, Statement, Store, walk, work_of
 from functrace.kernels.scalars import Node, stride
 from functrace.primitives.reductions import identity
 
 _ENOUGH_TASKS = 64
-
-
-class TaskFunction(NamedTuple):
-    function: Function
-    tasks: int
-    work: int  # roughly, in vector instructions
 
 
 class _Vectors(NamedTuple):
@@ -45,7 +37,7 @@ class _Vectors(NamedTuple):
 class _Emitter:
     def __init__(self, kernel: Kernel, name: str, vector_bytes: int) -> None:
         self.kernel, self.plan = kernel, VectorPlan(kernel, vector_bytes)
-        self.f = Function(name, ("ptr", "i64", "i64"))
+        self.f = task_function(name)
         self.context = self.f.word(self.f.arguments[0], 0)
         self.slots = [self.f.word(self.f.arguments[0], n + 1) for n in range(len(kernel.slots))]
         # An integer that grows evenly from lane to lane is held as the value of lane 0.

@@ -7,6 +7,7 @@ import os
 import re
 import threading
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -15,12 +16,25 @@ from functrace.kernels.cache import cached
 from functrace.kernels.cpu import machine
 from functrace.kernels.cpu import runtime_layout as layout
 from functrace.kernels.cpu.assembler import Function, Value, constant
+from functrace.kernels.memory import HOST_POOL
 
 POOL = Value("@functrace_pool", "ptr")
 _ENTRIES = ("functrace_work", "functrace_run_tasks", "functrace_poll")
 _MOST_THREADS = 1024
 _WORK_BETWEEN_POLLS = 1 << 24
 _WORD = constant(0)
+
+
+class TaskFunction(NamedTuple):
+    function: Function
+    tasks: int
+    work: int  # roughly, in vector instructions
+
+
+def task_function(name: str) -> Function:
+    """`void (ptr arguments, i64 first task, i64 end, ptr workspace)`. The arguments are the call's
+    context, then the addresses of the step's buffers. The workspace is the running thread's own."""
+    return Function(name, ("ptr", "i64", "i64", "ptr"))
 
 
 def _self_contained(text: str) -> str:
@@ -97,7 +111,9 @@ class _Pool:
         with self._starting:
             while self._started < min(threads, _MOST_THREADS):
                 acquire(lock := new_lock(), 1)
-                self._words[layout.FIRST_SEAT + layout.SEAT * self._started + layout.LOCK] = lock
+                seat = self._words[layout.FIRST_SEAT + layout.SEAT * self._started :]
+                machine.keep_for_ever(workspace := HOST_POOL.bin(layout.WORKSPACE_BYTES).lease())
+                seat[layout.LOCK], seat[layout.WORKSPACE] = lock, workspace.block[0]
                 arguments = self._words.ctypes.data, self._started
                 threading.Thread(
                     target=self._work, args=arguments, daemon=True, name="functrace"
@@ -131,7 +147,7 @@ def run_tasks(f: Function, name: str, arguments: Value, tasks: int, most_threads
             _ENTRIES[1], _declare_pool(f), function, arguments, tasks, most_threads, returns=_WORD
         )
     else:
-        f.call(name, arguments, 0, tasks)
+        f.call(name, arguments, 0, tasks, f.word(f.word(arguments, 0), layout.WORKSPACE))
 
 
 def poll_now_and_then(f: Function, context: Value, count: Value, work: int, passes: int) -> None:

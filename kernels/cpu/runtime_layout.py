@@ -10,4 +10,7 @@ FIRST_SEAT, SEAT = 48, 16
 SHARES_LEFT, ASLEEP, LOCK = 0, 8, 9
 
 # The context of one call of a compiled program.
-STOPPED, CALLER, THREAD_STATE, CONTEXT_SIZE = range(4)
+STOPPED, CALLER, THREAD_STATE, CONTEXT_SIZE = 0, 1, 2, 11
+
+# In a worker's seat, and for the caller in its context: the address of memory for that thread alone.
+WORKSPACE, WORKSPACE_BYTES = 10, 1 << 20

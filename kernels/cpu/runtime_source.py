@@ -34,6 +34,7 @@ from functrace.kernels.cpu.runtime_layout import (
     THREAD_NAME,
     THREAD_STATE,
     THREADS,
+    WORKSPACE,
     YIELD,
 )
 
@@ -59,7 +60,8 @@ def _place(builder: Any, address: Any, index: Any) -> Any:
 
 def _generate_call(builder: Any, function: Any, *arguments: Any) -> Any:
     return builder.call(
-        builder.inttoptr(function, ir.FunctionType(_WORD, [_WORD] * 3).as_pointer()), arguments
+        builder.inttoptr(function, ir.FunctionType(_WORD, [_WORD] * len(arguments)).as_pointer()),
+        arguments,
     )
 
 
@@ -76,6 +78,12 @@ _store = _primitive(
 _swap = _primitive(lambda b, base, i, x, _: b.atomic_rmw("xchg", _place(b, base, i), x, "seq_cst"))
 _add = _primitive(lambda b, base, i, x, _: b.atomic_rmw("add", _place(b, base, i), x, "seq_cst"))
 call, _pause = _primitive(_generate_call), _primitive(_generate_pause)
+
+
+@intrinsic
+def run(context: Any, function: Any, arguments: Any, first: Any, end: Any, workspace: Any) -> Any:
+    return int64(*[int64] * 5), lambda _, builder, signature, words: _generate_call(builder, *words)
+
 
 helper: Any = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
@@ -97,7 +105,7 @@ def wait_for(base: int, index: int, least: int, pool: int) -> bool:
 
 
 @helper
-def take_shares(pool: int, me: int) -> None:
+def take_shares(pool: int, me: int, workspace: int) -> None:
     """A job's description is read only after one of its shares has been claimed."""
     for distance in range(get(pool, SHARERS)):
         owner = (me + distance) % get(pool, SHARERS)
@@ -111,7 +119,7 @@ def take_shares(pool: int, me: int) -> None:
                     get(pool, TASKS) * (share + 1) // shares,
                 )
                 if start < end:
-                    call(get(pool, FUNCTION), get(pool, ARGUMENTS), start, end)
+                    run(get(pool, FUNCTION), get(pool, ARGUMENTS), start, end, workspace)
                 _add(pool, FINISHED, 1, 0)
 
 
@@ -131,7 +139,7 @@ def work(pool: int, me: int) -> int:
     while True:
         idle += 1
         if wait_for(pool, seat + SHARES_LEFT, 1, pool):
-            take_shares(pool, me)
+            take_shares(pool, me, get(pool, seat + WORKSPACE))
             idle = 0
         elif idle > YIELDS_BEFORE_SLEEP:
             _swap(
@@ -143,9 +151,9 @@ def work(pool: int, me: int) -> int:
 
 
 def run_tasks(pool: int, function: int, arguments: int, tasks: int, most_threads: int) -> int:
-    threads = min(get(pool, THREADS), most_threads)
+    threads, workspace = min(get(pool, THREADS), most_threads), get(get(arguments, 0), WORKSPACE)
     if threads == 1 or _swap(pool, BUSY, 1, 0) != 0:  # another Python thread has the pool
-        return call(function, arguments, 0, tasks)
+        return run(function, arguments, 0, tasks, workspace)
     _store(pool, FUNCTION, function, 0)
     _store(pool, ARGUMENTS, arguments, 0)
     _store(pool, TASKS, tasks, 0)
@@ -156,7 +164,7 @@ def run_tasks(pool: int, function: int, arguments: int, tasks: int, most_threads
         _swap(pool, seat + SHARES_LEFT, SHARES, 0)
         if get(pool, seat + ASLEEP) != 0 and _swap(pool, seat + ASLEEP, 0, 0) != 0:
             call(get(pool, RELEASE), get(pool, seat + LOCK), 0, 0)
-    take_shares(pool, 0)
+    take_shares(pool, 0, workspace)
     waited = 0
     while not wait_for(pool, FINISHED, threads * SHARES, pool):
         waited += 1

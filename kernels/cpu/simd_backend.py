@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from functrace.core.errors import DeviceError
 from functrace.core.settings import config
-from functrace.kernels.cpu import maths, runtime
+from functrace.kernels.cpu import gemm, maths, runtime, tiles
 from functrace.kernels.cpu import runtime_layout as layout
 from functrace.kernels.cpu.assembler import Function, Value, constant, module_text
 from functrace.kernels.cpu.callbacks import Callbacks, raise_failure
-from functrace.kernels.cpu.gemm import emit_product, panel_width
-from functrace.kernels.cpu.kernel_code import TaskFunction, emit_kernel
+from functrace.kernels.cpu.kernel_code import emit_kernel
 from functrace.kernels.cpu.machine import Library, compile_module, processor
+from functrace.kernels.cpu.runtime import TaskFunction
 from functrace.kernels.cpu.target import CPU_TARGET
 from functrace.kernels.loops import Loop, walk
 from functrace.kernels.memory import HOST_POOL, Pool
@@ -26,6 +26,7 @@ from functrace.kernels.plan import (
     Plan,
     Product,
     Repeat,
+    RoutineCall,
     Step,
     While,
     all_steps,
@@ -47,7 +48,14 @@ def target() -> Target:
             "lacks. Set FUNCTRACE_CPU_CODE=numba."
         )
     functions = {**CPU_TARGET.functions, **maths.FUNCTIONS}
-    return dataclasses.replace(CPU_TARGET, panel_width=panel_width, functions=functions)
+    return dataclasses.replace(
+        CPU_TARGET,
+        reads_layout=gemm.reads_layout,
+        reads_nested=gemm.reads_nested,
+        depth_parts=gemm.depth_parts,
+        panel_width=tiles.panel_width,
+        functions=functions,
+    )
 
 
 def pool() -> Pool:
@@ -68,10 +76,15 @@ class _Main:
         self.arguments = f.allocate(
             "ptr", 1 + max((len(getattr(s, "buffers", ())) for s in steps), default=0)
         )
-        self.scratch_is_on_stack = plan.scratch_size <= _LARGEST_STACK_SCRATCH
+        # The caller's workspace follows the plan's scratch memory.
+        has_workspace = any(isinstance(step, (Product, RoutineCall)) for step in steps)
+        self.scratch_size = plan.scratch_size + layout.WORKSPACE_BYTES * has_workspace
+        self.scratch_is_on_stack = self.scratch_size <= _LARGEST_STACK_SCRATCH
         on_stack = f.allocate("i8", plan.scratch_size) if self.scratch_is_on_stack else None
         self.scratch = on_stack or f.word(f.arguments[0], plan.table_size)
         f.store(self.arguments, self.context)
+        workspace = f.at(self.scratch, "i8", plan.scratch_size)
+        f.store(f.at(self.context, "i64", layout.WORKSPACE), workspace)
         f.store(f.at(self.context, "i64", layout.STOPPED), constant(0))
         is_long = self._work(plan.steps) > _BRIEF_WORK or any(map(_polls, steps))
         if is_long:
@@ -93,7 +106,7 @@ class _Main:
                     step.kernel, f"kernel{number}", processor().vector_bytes
                 )
             else:
-                self.functions[key] = emit_product(step, f"product{number}")
+                self.functions[key] = gemm.emit_product(step, f"product{number}")
         return self.functions[key]
 
     def _work(self, steps: Sequence[Step]) -> int:
@@ -198,7 +211,7 @@ class SimdCode:
         self._entry = _Entry(self._library.address("main"))
         self._callbacks = Callbacks(main.library_calls) if main.library_calls else None
         self._callback = self._callbacks.address if self._callbacks else 0
-        self._scratch = None if main.scratch_is_on_stack else HOST_POOL.bin(plan.scratch_size)
+        self._scratch = None if main.scratch_is_on_stack else HOST_POOL.bin(main.scratch_size)
         self._pack = struct.Struct(f"{plan.table_size + 2}Q").pack
 
     def run(self, addresses: Sequence[int]) -> None:

@@ -1,0 +1,205 @@
+"""The inner routines of matrix products. Each is compiled once, and serves every shape."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from functrace.core.dtypes import DType
+from functrace.kernels.cpu.assembler import (
+    Function,
+    Integer,
+    Value,
+    constant,
+    constants,
+    module_text,
+)
+from functrace.kernels.cpu.instructions import element_of
+from functrace.kernels.cpu.machine import Library, compile_module, processor
+
+
+def lanes_of(dtype: DType) -> int:
+    return processor().vector_bytes // dtype.itemsize
+
+
+def panel_width(dtype: DType, n: int) -> int:
+    """How many columns a tile has: the same whole number of vectors for all panels but the last."""
+    vectors = -(-n // lanes_of(dtype))
+    return lanes_of(dtype) * -(-vectors // -(-vectors // (processor().registers // 8)))
+
+
+def tile_height(dtype: DType, m: int, width: int) -> int:
+    """A tile needs eight sums in flight to keep the processor busy, and a register for each."""
+    vectors = width // lanes_of(dtype)
+    tallest = min(8, (processor().registers - vectors - 1) // vectors)
+    cost = lambda height: -(-m // height) * (max(height, 8.5 / vectors) + 0.2)
+    return min(range(1, tallest + 1), key=cost)
+
+
+def _published(f: Function) -> str:
+    f.do("ret void")
+    Library(compile_module(module_text([f]))).publish(f.name)
+    return f.name
+
+
+class Left(NamedTuple):
+    """Element (i, s * run + j) is at `start + rows[i] + segments[s] + j * step`, for s < `count`."""
+
+    start: Value
+    rows: Value
+    segments: Value
+    count: Integer
+    run: Integer
+    step: Integer
+
+
+class Matrix(NamedTuple):
+    """A matrix whose rows are each in one piece."""
+
+    start: Value
+    row_stride: Integer
+
+
+@functools.cache
+def _tile_routine(dtype: DType, height: int, columns: int) -> str:
+    element, lanes = element_of(dtype), lanes_of(dtype)
+    kinds = ("ptr", "ptr", "ptr", "i64", "i64", "i64", "ptr", "i64", "ptr", "i64", "i64", "i64")
+    f = Function(f"functrace_tile_{element}_{height}x{columns}", kinds)
+    a, b, c = Left(*f.arguments[:6]), Matrix(*f.arguments[6:8]), Matrix(*f.arguments[8:10])
+    rows, adding = f.arguments[10:]
+    parts = [(first, min(lanes, columns - first)) for first in range(0, columns, lanes)]
+
+    def strip(top: Value) -> None:
+        # Past the last row, the tile repeats it, and stores the same values again.
+        last = f.binary("sub", rows, 1)
+        numbers = [f.least(f.binary("add", top, i), last) for i in range(height)]
+        lines = [f.at(a.start, element, f.word(a.rows, i, "i64")) for i in numbers]
+
+        def step(_: Value, along: Value, row: Value, *sums: Value) -> list[Value]:
+            right = [f.load_first(f.at(row, element, at), element, lanes, n) for at, n in parts]
+            totals, updated = iter(sums), []
+            for line in lines:
+                left = f.splat(f.load(f.at(line, element, along), element), lanes)
+                updated += [f.intrinsic("fma", left, x, next(totals)) for x in right]
+            return [f.binary("add", along, a.step), f.at(row, element, b.row_stride), *updated]
+
+        def segment(number: Value, *state: Value) -> Sequence[Value]:
+            return f.loop(0, a.run, 1, step, f.word(a.segments, number, "i64"), *state)[1:]
+
+        zeros = [constant(0, element, lanes)] * (height * len(parts))
+        sums = f.loop(0, a.count, 1, segment, b.start, *zeros)[1:]
+        starts = [f.at(c.start, element, f.binary("mul", i, c.row_stride)) for i in numbers]
+        places = [(f.at(start, element, at), n) for start in starts for at, n in parts]
+        for test in "icmp eq", "icmp ne":
+            with f.when(f.binary(test, adding, 0)):
+                values = [
+                    f.binary("fadd", x, f.load_first(place, element, lanes, n))
+                    if test == "icmp ne"
+                    else x
+                    for x, (place, n) in zip(sums, places)
+                ]
+                for value, (place, n) in zip(values, places):
+                    f.store_first(place, value, n)
+
+    f.loop(0, rows, height, strip)
+    return _published(f)
+
+
+def multiply_panel(
+    f: Function,
+    dtype: DType,
+    tile: tuple[int, int],
+    a: Left,
+    b: Matrix,
+    c: Matrix,
+    rows: Integer,
+    adding: Integer,
+) -> None:
+    """c = a @ b, or c += a @ b if `adding` is not 0. `tile` is (height, the columns of b)."""
+    f.call(_tile_routine(dtype, *tile), *a, *b, *c, rows, adding)
+
+
+def _below(f: Function, count: Value, lanes: int) -> Value:
+    limit = f.splat(f.cast("trunc", count, "i32"), lanes)
+    return f.binary("icmp slt", constants(range(lanes), "i32"), limit)
+
+
+def _whole_then_ragged(
+    f: Function, length: Value, step: int, span: int, move: Callable[[Value, Value | None], None]
+) -> None:
+    """`move(at, mask)` for every `step`, with a mask where `span` elements would pass the end."""
+
+    def one(at: Value) -> None:
+        left = f.binary("sub", length, at)
+        with f.when(f.binary("icmp sge", left, span)):
+            move(at, None)
+        with f.when(f.binary("icmp slt", left, span)):
+            move(at, _below(f, left, span))
+
+    f.loop(0, length, step, one)
+
+
+def packed_width(width: int) -> int:
+    """The row stride within a packed panel."""
+    return width if width > 8 else 1 << (width - 1).bit_length()
+
+
+@functools.cache
+def _packing_routine(dtype: DType, width: int, turned: bool) -> str:
+    element, span, lanes = element_of(dtype), packed_width(width), lanes_of(dtype)
+    name = f"functrace_pack_{element}_{width}{'_turned' * turned}"
+    f = Function(name, ("ptr", "i64", "i64", "i64", "ptr", "i64"))
+    source, stride, depth, columns, target, panel_stride = f.arguments
+
+    def place(k: Value, column: Value) -> Value:
+        panel = f.binary("mul", f.binary("udiv", column, width), panel_stride)
+        within = f.binary("urem", column, width) if turned else 0
+        return f.at(target, element, f.affine((k, span), (panel, 1), offset=within))
+
+    def copy_row(k: Value) -> None:
+        row = f.at(source, element, f.binary("mul", k, stride))
+
+        def move(column: Value, mask: Value | None) -> None:
+            f.store(place(k, column), f.load(f.at(row, element, column), element, span, mask))
+
+        _whole_then_ragged(f, columns, width, span, move)
+
+    def turn_columns(first: Value) -> None:
+        last = f.binary("sub", columns, 1)
+        numbers = (f.least(f.binary("add", first, j), last) for j in range(lanes))
+        lines = [f.at(source, element, f.binary("mul", j, stride)) for j in numbers]
+
+        def move(k: Value, mask: Value | None) -> None:
+            block = [f.load(f.at(line, element, k), element, lanes, mask) for line in lines]
+            corner = place(k, first)
+            for i, row in enumerate(f.transposed(block)):
+                f.store(f.at(corner, element, i * span), row)
+
+        _whole_then_ragged(f, depth, lanes, lanes, move)
+
+    if turned:
+        f.loop(0, columns, lanes, turn_columns)
+    else:
+        f.loop(0, depth, 1, copy_row)
+    return _published(f)
+
+
+def panel_size(dtype: DType, depth: int, width: int) -> int:
+    """Elements from one packed panel to the next. The odd size keeps them in separate cache sets."""
+    lanes = lanes_of(dtype)
+    return -(-depth // lanes) * lanes * packed_width(width) + 64 // dtype.itemsize
+
+
+def pack(
+    f: Function,
+    dtype: DType,
+    source: Matrix,
+    shape: tuple[Integer, Integer],
+    target: Value,
+    width: int,
+    panel_stride: int,
+    *,
+    turned: bool = False,
+) -> None:
+    """Copy a (depth, columns) matrix into panels. If `turned`, `source` is its transpose, and
+    `width` is a whole number of vectors."""
+    f.call(_packing_routine(dtype, width, turned), *source, *shape, target, panel_stride)
