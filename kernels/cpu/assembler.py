@@ -40,6 +40,13 @@ def constants(numbers: Iterable[int], element: str) -> Value:
     return Value(f"<{', '.join(items)}>", element, len(items))
 
 
+def _items(vector: Value) -> list[str]:
+    """The text of each element of a constant."""
+    if vector.name.startswith("splat"):
+        return [vector.name.removeprefix("splat (").removesuffix(")")] * vector.lanes
+    return vector.name[1:-1].split(", ")
+
+
 def integer(x: Integer) -> Value:
     return x if isinstance(x, Value) else constant(x)
 
@@ -108,6 +115,10 @@ class Function:
         return self.emit(f"{op} {x} to {type_name(element, x.lanes)}", element, x.lanes)
 
     def shuffle(self, a: Value, lanes: Sequence[int], b: Value | None = None) -> Value:
+        if not any(x.name.startswith("%") for x in (a, b or a)):
+            # Left to fold a mask itself, LLVM 22 can drop its zeros, and so read past an array.
+            items = [*_items(a), *_items(b or a)]
+            return Value(f"<{', '.join(items[lane] for lane in lanes)}>", a.element, len(lanes))
         return self.emit(
             f"shufflevector {a}, {b or a}, {constants(lanes, 'i32')}", a.element, len(lanes)
         )
@@ -181,6 +192,10 @@ class Function:
     def store_first(self, pointer: Value, x: Value, count: int) -> None:
         """A few narrower stores, since a masked one is very slow on some processors."""
         self.store(pointer, x if count == x.lanes else self.shuffle(x, range(count)))
+
+    def prefetch(self, pointer: Value) -> None:
+        """Start to bring a line into the second-level cache. Any address is safe."""
+        self.call("llvm.prefetch.p0", pointer, *(constant(x, "i32") for x in (0, 2, 1)))
 
     def table(self, numbers: Sequence[int]) -> Value:
         """The address of some constant words."""

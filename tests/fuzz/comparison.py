@@ -30,6 +30,7 @@ def _wide(x):
 
 
 def _shaken(x, random, rounds, any_zero):
+    """`rounds` is how many roundings' worth of noise to add."""
     if x.dtype not in dtypes.INEXACT:
         return x
     data, info = _wide(x.buffer), ml_dtypes.finfo(x.dtype)
@@ -39,7 +40,9 @@ def _shaken(x, random, rounds, any_zero):
             noise = noise + 1j * random.uniform(-2, 2, x.shape)
         step = np.maximum(abs(data) * float(info.eps), float(info.smallest_subnormal))
         movable = np.isfinite(data) & (data != 0)
-        data = np.where(movable, data + noise * step * (1 if x.dtype in dtypes.HALF else 2), data)
+        data = np.where(
+            movable, data + noise * step * (1 if x.dtype in dtypes.HALF else 2 * rounds), data
+        )
     if any_zero or rounds and x.dtype in dtypes.COMPLEX:
         data = np.where((data == 0) & (random.random(x.shape) < 0.5), -data, data)
     return HostArray(data.astype(x.dtype), x.type)
@@ -58,6 +61,9 @@ def _noise(seed):
         # Now and then an operand is left alone, as `x - x` or `pow(-1, 2)` would never recover.
         operands = [_shaken(x, random, rounds and seed % 4 > 0, False) for x in operands]
         results = run(primitive, operands, params, types)
+        terms = operands[0].shape[-1] if name == "matmul" else 1
+        terms = operands[0].size / max(types[0].size, 1) if name == "reduce" else terms
+        rounds *= 1 + terms**0.5 / 8
         return [_shaken(x, random, rounds, any_zero) for x in results]
 
     with mock.patch.object(Primitive, "_run", noisy):
