@@ -286,7 +286,9 @@ def stride(index: Node, variable: Node) -> int | None:
     """How much an integer node grows when `variable` grows by one, or None if that varies."""
     if variable not in index.free or index is variable:
         return int(index is variable)
-    if index.op not in ("add", "sub", "mul", "convert") or unwrapped_bounds(index) is None:
+    if index.op not in ("add", "sub", "mul", "convert") or index.dtype not in INTEGER:
+        return None
+    if unwrapped_bounds(index) is None:
         return None
     first = stride(index.operands[0], variable) if index.operands[0].dtype in INTEGER else None
     if first is None or index.op == "convert":

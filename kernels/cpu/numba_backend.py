@@ -10,7 +10,7 @@ import numba
 
 from functrace.core.dtypes import DType, bool_, int32, int64
 from functrace.kernels.cpu.callbacks import Callbacks, raise_failure
-from functrace.kernels.cpu.numba_kernels import Source, kernel_source, scalar_type
+from functrace.kernels.cpu.numba_kernels import Source, kernel_source, stored_type
 from functrace.kernels.cpu.target import CPU_TARGET
 from functrace.kernels.memory import HOST_POOL, Pool
 from functrace.kernels.plan import Branch, Buffer, Launch, LibraryCall, Plan, Product, Repeat, Step
@@ -61,7 +61,7 @@ class _Module(Source):
         return f"scratch + {buffer.offset}" if buffer.entry is None else f"table[{buffer.entry}]"
 
     def pointer(self, buffer: Buffer, dtype: DType) -> str:
-        return f"pointer({self.address(buffer)}, {scalar_type(dtype)})"
+        return f"pointer({self.address(buffer)}, {stored_type(dtype)})"
 
     def stop_if(self, depth: int, condition: str) -> None:
         self.line(depth, f"if {condition}:")

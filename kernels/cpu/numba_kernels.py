@@ -34,6 +34,15 @@ def scalar_type(dtype: DType) -> str:
     return "uint16" if dtype in HALF else "bool_" if dtype in BOOL else dtype.name
 
 
+def stored_type(dtype: DType) -> str:
+    """Numba's pointers cannot load or store a bool, so in memory it is a byte."""
+    return "uint8" if dtype in BOOL else scalar_type(dtype)
+
+
+def _loaded(place: str, dtype: DType) -> str:
+    return f"({place} != 0)" if dtype in BOOL else place
+
+
 def _literal(number: float, dtype: DType) -> str:
     if dtype in BOOL:
         return str(bool(number))
@@ -110,7 +119,7 @@ class _KernelSource(Source):
         op, dtype, operands = node.op, node.dtype, list(map(self.name, node.operands))
         if op == "load":
             guard = f" if {operands[1]} else {_literal(0, dtype)}" if operands[1:] else ""
-            return f"s{node.param}[{operands[0]}]{guard}"
+            return _loaded(f"s{node.param}[{operands[0]}]", dtype) + guard
         if op == "convert":
             source = node.operands[0].dtype
             name = f"from_{source}" if source in HALF else f"to_{dtype}" if dtype in HALF else dtype
@@ -131,7 +140,9 @@ class _KernelSource(Source):
         place = f"s{store.slot}[{index}]"
         if store.mask:
             self.line(depth, f"if {self.name(store.mask)}:")
-        value = _apply(store.combine, store.value.dtype, place, value) if store.combine else value
+        if store.combine:
+            dtype = store.value.dtype
+            value = _apply(store.combine, dtype, _loaded(place, dtype), value)
         self.line(depth + bool(store.mask), f"{place} = {value}")
 
     def loop(self, depth: int, loop: Loop) -> None:
