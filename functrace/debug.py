@@ -13,10 +13,11 @@ import numpy as np
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
-from functrace.core.errors import located
-from functrace.transforms.callbacks import call_for_effect
+from functrace.core.conversion import as_array
+from functrace.core.errors import CheckError, entry_point, located
+from functrace.transforms.callbacks import call_for_effect, call_unless
 
-__all__ = ["callback", "print"]
+__all__ = ["callback", "check", "print"]
 
 
 def callback(
@@ -40,18 +41,43 @@ def print(
     fmt: str, *args: Any, ordered: bool = False, partitioned: bool = False, **kwargs: Any
 ) -> None:
     """Print `fmt.format(*args, **kwargs)` with the values that the arguments have at run time."""
-    _check_fields(fmt, args, kwargs)
-
-    def printable(leaf: Any) -> Any:
-        return (
-            np.asarray(leaf) if isinstance(leaf, Array) and leaf.dtype is not dtypes.KEY else leaf
-        )
+    _check_fields("debug.print", fmt, args, kwargs)
 
     def show(args: Any, kwargs: Any) -> None:
-        args, kwargs = trees.map_leaves(printable, (args, kwargs))
-        builtins.print(fmt.format(*args, **kwargs))
+        builtins.print(_formatted(fmt, args, kwargs))
 
     call_for_effect(show, (args, kwargs), {})
+
+
+@entry_point
+def check(condition: Any, message: str = "A check failed.", /, *args: Any, **kwargs: Any) -> None:
+    """Raise `errors.CheckError` unless every element of `condition` is true at run time.
+
+    If there are more arguments, their run-time values fill `message.format(*args, **kwargs)`.
+    Compiled code tests the condition itself, and calls Python only if it fails.
+
+    >>> check(1 < 2, "expected {} to be the smaller", 1)
+    """
+    holds = as_array(condition, "The condition of debug.check")
+    if holds.dtype != dtypes.bool_:
+        problem = f"The condition of debug.check must be boolean, not {holds.type}."
+        raise TypeError(located(problem, "Compare it with something, as in `x != 0`."))
+    if args or kwargs or not isinstance(message, str):
+        _check_fields("debug.check", message, args, kwargs)
+
+    def fail(args: Any, kwargs: Any) -> None:
+        raise CheckError(located(_formatted(message, args, kwargs) if args or kwargs else message))
+
+    call_unless(holds.all(), fail, (args, kwargs), {})
+
+
+def _formatted(fmt: str, args: Any, kwargs: Any) -> str:
+    def printable(leaf: Any) -> Any:
+        is_data = isinstance(leaf, Array) and leaf.dtype is not dtypes.KEY
+        return np.asarray(leaf) if is_data else leaf
+
+    args, kwargs = trees.map_leaves(printable, (args, kwargs))
+    return fmt.format(*args, **kwargs)
 
 
 class _FieldChecker(string.Formatter):
@@ -62,12 +88,12 @@ class _FieldChecker(string.Formatter):
 
     def check_unused_args(self, used_args: Any, args: Any, kwargs: Any) -> None:
         if unused := [key for key in (*range(len(args)), *kwargs) if key not in used_args]:
-            problem = f"The format of debug.print has no field for the arguments {unused}."
-            raise ValueError(located(problem, 'Write debug.print("x = {}", x), not an f-string.'))
+            problem = f"The format has no field for the arguments {unused}."
+            raise ValueError(located(problem, 'Write "x = {}", x and not an f-string.'))
 
 
-def _check_fields(fmt: str, args: Any, kwargs: Any) -> None:
+def _check_fields(name: str, fmt: str, args: Any, kwargs: Any) -> None:
     if not isinstance(fmt, str):
-        problem = f"debug.print takes a format string first, not a {type(fmt).__name__}."
-        raise TypeError(located(problem, 'Write debug.print("{}", x).'))
+        problem = f"{name} takes a format string before the values, not a {type(fmt).__name__}."
+        raise TypeError(located(problem, 'Write "{}", x.'))
     _FieldChecker().vformat(fmt, args, kwargs)

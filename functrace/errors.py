@@ -1,19 +1,25 @@
 """The errors that functrace raises, under its own names and under JAX's."""
 
 from functrace.core.errors import (
+    CheckError,
     DeviceError,
+    KeyReuseWarning,
     LeakedTracerError,
     NotLinearError,
+    RecompilationWarning,
     ShapeError,
     TracedValueError,
 )
 
 __all__ = [
+    "CheckError",
     "ConcretizationTypeError",
     "DeviceError",
+    "KeyReuseWarning",
     "LeakedTracerError",
     "NonConcreteBooleanIndexError",
     "NotLinearError",
+    "RecompilationWarning",
     "ShapeError",
     "TracedValueError",
     "TracerArrayConversionError",

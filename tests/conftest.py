@@ -23,6 +23,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     ft.config.update("check_programs", True)
+    ft.config.update("traceback_filtering", "off")
     if "FUNCTRACE_CACHE_DIR" not in os.environ:  # workers and subprocesses inherit the folder
         folder = os.environ["FUNCTRACE_CACHE_DIR"] = tempfile.mkdtemp(prefix="functrace-tests-")
         ft.config.update("cache_dir", folder)

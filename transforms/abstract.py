@@ -8,9 +8,16 @@ from typing import Any
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import dtype_and_weakness, is_array_like
-from functrace.core.errors import located
+from functrace.core.errors import entry_point, located
 from functrace.core.types import ArrayType
-from functrace.transforms.staging import Staged, by_position, leaf_name, name_of, stage, wraps
+from functrace.transforms.staging import (
+    Staged,
+    by_position,
+    leaf_name,
+    name_of,
+    stage,
+    transform_of,
+)
 
 
 class ShapeDtypeStruct:
@@ -87,6 +94,7 @@ def result_shapes(staged: Staged) -> Any:
     )
 
 
+@entry_point
 def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The shapes and types of `fun(*args, **kwargs)`, found without computing anything."""
     return result_shapes(_stage_abstractly("eval_shape", fun, args, kwargs))
@@ -101,7 +109,7 @@ def make_jaxpr(
     """
     static = [static_argnums] if isinstance(static_argnums, int) else static_argnums
 
-    @wraps(fun)
+    @transform_of(fun)
     def make_program(*args: Any, **kwargs: Any) -> Any:
         staged = _stage_abstractly("make_jaxpr", fun, args, kwargs, static)
         return (staged.program, result_shapes(staged)) if return_shape else staged.program

@@ -31,7 +31,7 @@ from functrace.transforms.staging import (
     name_of,
     positional_names,
     stage,
-    wraps,
+    transform_of,
 )
 from functrace.transforms.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.unzip import UNZIP_RULES, Halves, negated, unzip
@@ -134,7 +134,7 @@ def checkpoint(
     numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
     names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
 
-    @wraps(fun)
+    @transform_of(fun)
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         if not all(-len(args) <= number < len(args) for number in numbers):
             problem = f"static_argnums={static_argnums}, but there are {len(args)} arguments."

@@ -4,8 +4,10 @@ import logging
 import time
 from collections.abc import Sequence
 
+from functrace.core import nans
 from functrace.core.array import Array, ConcreteArray, common_device, to_device
 from functrace.core.devices import Device
+from functrace.core.errors import located
 from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.core.tracing import interpret, suspended
@@ -26,7 +28,7 @@ def executable_for(
 
     def build() -> Executable:
         start = time.perf_counter()
-        with suspended():
+        with suspended(), config.override("debug_nans", False):  # folding may make a NaN
             plain = without_composites(simplify(program), backend_for(device).target().forms)
             simple = simplify(without_complex(simplify(plain)))
             executable = Executable(simple, program, device, donated)
@@ -51,9 +53,15 @@ def executable_for(
 def _run(*operands: ConcreteArray, body: Program, name: str) -> Sequence[Array]:
     device = common_device(operands, name)
     placed = [to_device(x, device) for x in operands]
-    if config.debug_nans:  # op by op, so that the first NaN raises at its own line
+    if nans.is_replaying():
         return interpret(body, placed)
-    return executable_for(body, name, device)(placed)
+    results = executable_for(body, name, device)(placed)
+    if config.debug_nans and any(map(nans.has_nan, results)):
+        with nans.replaying():
+            blame = nans.first_blame(interpret(body.without_effects(), placed))
+        reason = "No operation makes one when run alone: look at its arguments and constants."
+        raise FloatingPointError(blame or located(f"`{name}` returned a NaN.", reason))
+    return results
 
 
 compiled_call = calling("jit", _run)

@@ -21,7 +21,7 @@ import numpy as np
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
-from functrace.core.errors import NotLinearError, located
+from functrace.core.errors import NotLinearError, entry_point, located
 from functrace.core.program import Equation, Program, Var
 from functrace.core.tracing import Input, Linear, Tracer, interpret, state, trace, trace_closed
 from functrace.core.trees import Tree
@@ -200,6 +200,7 @@ class _CustomFunction:
             raise TypeError(located(problem))
         return bound.args
 
+    @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args = self._positional(args, kwargs)
         static = {position: args[position] for position in self._nondiff}

@@ -9,7 +9,7 @@ import numpy as np
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar
-from functrace.core.errors import located
+from functrace.core.errors import entry_point, located
 from functrace.core.program import Program
 from functrace.core.tracing import Input, Linear, interpret, trace
 from functrace.core.trees import Tree
@@ -25,7 +25,7 @@ from functrace.transforms.staging import (
     leaf_name,
     name_of,
     stage,
-    wraps,
+    transform_of,
 )
 from functrace.transforms.transpose import evaluate_transpose
 from functrace.transforms.unzip import unzip
@@ -173,6 +173,7 @@ def _pullback(subject: _Subject, linearized: _Linearized) -> Callable[[Any], Any
     in_tree, out_tree, result_types = subject.in_tree, subject.out_tree, subject.result_types
     _, linear, residuals, inexact, nonzero = linearized
 
+    @entry_point
     def pull_back(residuals: list[Array], cotangent: Any) -> Any:
         cotangents = flagged(_accept("cotangent", cotangent, out_tree, result_types), nonzero)
         arguments: list[Any] = [*map(as_array, residuals), *map(Linear, flagged(types, inexact))]
@@ -182,6 +183,7 @@ def _pullback(subject: _Subject, linearized: _Linearized) -> Callable[[Any], Any
     return trees.Partial(pull_back, residuals)
 
 
+@entry_point
 def jvp(
     fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> tuple[Any, ...]:
@@ -201,6 +203,7 @@ def jvp(
     return (result, tangent, aux) if has_aux else (result, tangent)
 
 
+@entry_point
 def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`fun(*primals)`, and a function from tangents to the result's tangent at that point."""
     subject = _trace_at("linearize", fun, dict(enumerate(primals)), fun, has_aux)
@@ -208,6 +211,7 @@ def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> 
     types, result_types = [x.type for x in subject.primals], subject.result_types
     in_tree, out_tree = subject.in_tree, subject.out_tree
 
+    @entry_point
     def push_forward(residuals: list[Array], *tangents: Any) -> Any:
         given = flagged(zip(_accept("tangent", tangents, in_tree, types), types), inexact)
         arguments = [*map(as_array, residuals), *(zeros(t) if x is None else x for x, t in given)]
@@ -219,6 +223,7 @@ def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> 
     return (result, function, aux) if has_aux else (result, function)
 
 
+@entry_point
 def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Reverse mode: `fun(*primals)`, and a function from its cotangent to the arguments'."""
     subject = _trace_at("vjp", fun, dict(enumerate(primals)), fun, has_aux)
@@ -228,6 +233,7 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[
     return (result, function, aux) if has_aux else (result, function)
 
 
+@entry_point
 def linear_transpose(fun: Callable[..., Any], *primals: Any) -> Callable[[Any], Any]:
     """The transpose of a linear function. Only the shapes and types of `primals` matter."""
     leaves, in_tree = trees.flatten(primals)
@@ -239,6 +245,7 @@ def linear_transpose(fun: Callable[..., Any], *primals: Any) -> Callable[[Any], 
             located("linear_transpose needs floating or complex arguments and results.")
         )
 
+    @entry_point
     def transposed(captures: list[Array], cotangent: Any) -> Any:
         cotangents = _accept("cotangent", cotangent, out_tree, program.output_types)
         results = evaluate_transpose(program, [*captures, *map(Linear, types)], cotangents)
@@ -312,7 +319,7 @@ def value_and_grad(
 ) -> Callable[..., Any]:
     """A function that returns both the value of `fun` and its gradient. See `grad`."""
 
-    @wraps(fun)
+    @transform_of(fun)
     def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
         chosen, call = choose_arguments(fun, argnums, args, kwargs)
         check_differentiable("grad", fun, chosen, holomorphic, allow_int)
@@ -344,7 +351,7 @@ def grad(
     """
     both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int)
 
-    @wraps(fun)
+    @transform_of(fun)
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, result = both(*args, **kwargs)
         return (result, value[1]) if has_aux else result

@@ -5,11 +5,11 @@ changed. Calls that trace to the same equations then share one program, and so o
 """
 
 import functools
-import threading
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from functrace.core import nans
 from functrace.core.array import Array
 from functrace.core.program import Atom, Program, Var
 from functrace.core.settings import config
@@ -21,7 +21,7 @@ from functrace.transforms.compiled import compiled_call
 def _parameters_key(params: Mapping[str, Any]) -> Hashable:
     def key(value: Any) -> Hashable:
         if isinstance(value, Program):
-            return value.derive("structure", lambda: _structure(value))
+            return value.derive("structure", lambda: structure_of(value))
         if isinstance(value, Embedded):
             return id(value.array)  # the cached program keeps the array alive
         return tuple(map(key, value)) if isinstance(value, tuple) else value
@@ -30,7 +30,7 @@ def _parameters_key(params: Mapping[str, Any]) -> Hashable:
     return tuple((name, key(value)) for name, value in params.items() if name != "rule")
 
 
-def _structure(program: Program) -> Hashable:
+def structure_of(program: Program) -> Hashable:
     """A value that is equal for programs that differ only in their variables' identities."""
     numbers: dict[Var, int] = {var: number for number, var in enumerate(program.inputs)}
 
@@ -42,7 +42,8 @@ def _structure(program: Program) -> Hashable:
         for e in program.equations
     )
     outputs = tuple((key(atom), atom.type) for atom in program.outputs)
-    return tuple(program.input_types), equations, outputs
+    lines = config.debug_nans and tuple(e.source for e in program.equations)  # an error names one
+    return tuple(program.input_types), equations, outputs, lines
 
 
 @dataclass(frozen=True)
@@ -58,26 +59,14 @@ def _program_for(call: _Call) -> Program:
     return trace_closed(lambda *operands: call.primitive(*operands, **call.params), call.types)
 
 
-class _Running(threading.local):
-    # Under debug_nans, for one, a compiled call interprets its program, which leads back here.
-    compiled = False
-
-
-_running = _Running()
-
-
 def _compile_when_eager(primitive: Primitive) -> None:
     in_python = primitive.impl
 
     def impl(*operands: Array, **params: Any) -> list[Array]:
-        if config.disable_jit or _running.compiled:
+        if config.disable_jit or nans.is_replaying():
             return in_python(*operands, **params)
         call = _Call(primitive, tuple(x.type for x in operands), _parameters_key(params), params)
-        _running.compiled = True
-        try:
-            return compiled_call(*operands, body=_program_for(call), name=primitive.name)
-        finally:
-            _running.compiled = False
+        return compiled_call(*operands, body=_program_for(call), name=primitive.name)
 
     primitive.impl = impl
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.errors import located
+from functrace.core.errors import located, origin
 from functrace.core.program import Equation, Program
 from functrace.core.tracing import Primitive, interpret, trace_closed
 from functrace.primitives.movement import broadcast_to, or_zeros
@@ -61,6 +61,7 @@ def _first_order_jvp(
     results = primitive.bind(primals, params)
     if not any(result.dtype in dtypes.INEXACT for result in results):
         return results, [None] * len(results)
+    origin.source = equation.source.derivative(primitive.name)
     if primitive.linear:
         operands = [
             or_zeros(tangent, primal.type) if primal.dtype in dtypes.INEXACT else primal

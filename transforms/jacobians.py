@@ -15,7 +15,7 @@ from functrace.primitives.pointwise import converted
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.custom import is_float0
 from functrace.transforms.derivatives import check_differentiable, choose_arguments, jvp, vjp
-from functrace.transforms.staging import name_of, wraps
+from functrace.transforms.staging import name_of, transform_of
 from functrace.transforms.vmap import vmap
 
 
@@ -57,7 +57,7 @@ def jacfwd(
 ) -> Callable[..., Any]:
     """A function that returns the Jacobian of `fun`, one forward pass for each input element."""
 
-    @wraps(fun)
+    @transform_of(fun)
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         chosen, call = choose_arguments(fun, argnums, args, kwargs)
         check_differentiable("jacfwd", fun, chosen, holomorphic, allow_int=False)
@@ -92,7 +92,7 @@ def jacrev(
 ) -> Callable[..., Any]:
     """A function that returns the Jacobian of `fun`, one backward pass for each output element."""
 
-    @wraps(fun)
+    @transform_of(fun)
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         chosen, call = choose_arguments(fun, argnums, args, kwargs)
         check_differentiable("jacrev", fun, chosen, holomorphic, allow_int)

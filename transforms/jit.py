@@ -19,9 +19,10 @@ from functrace.core.array import (
     common_device,
     to_device,
 )
+from functrace.core.axes import bindings
 from functrace.core.conversion import dtype_and_weakness, from_numpy
 from functrace.core.devices import CUDA, Device, device_named
-from functrace.core.errors import located
+from functrace.core.errors import entry_point, located
 from functrace.core.settings import config
 from functrace.core.tracing import Tracer, require_concrete, state
 from functrace.core.trees import Tree
@@ -29,6 +30,7 @@ from functrace.core.types import ArrayType
 from functrace.kernels.executable import Executable
 from functrace.transforms.abstract import leaf_type, result_shapes
 from functrace.transforms.compiled import compiled_call, executable_for
+from functrace.transforms.recompiling import Facts, History
 from functrace.transforms.staging import (
     Staged,
     argument_array,
@@ -42,6 +44,7 @@ from functrace.transforms.staging import (
 )
 
 _MOST_SIGNATURES = 1024  # for one function
+_MOST_FUNCTIONS = 256
 _type_of = operator.attrgetter("type")
 _all_caches: "weakref.WeakSet[Jitted]" = weakref.WeakSet()
 
@@ -50,6 +53,7 @@ def clear_caches() -> None:
     """Forget what every jitted function has traced and compiled. The disk cache stays."""
     for function in list(_all_caches):
         function.clear_cache()
+    _shared.clear()
 
 
 def _identity_of(value: Any) -> Hashable:
@@ -91,6 +95,20 @@ class _Signature(NamedTuple):
     tree: Tree
     static: dict[Any, Any]
     static_key: Hashable
+
+
+def _facts(names: list[str], signature: _Signature) -> Facts:
+    """What a signature whose leaves are types says of each argument."""
+    facts: Facts = {}
+    for key, value in by_position(*signature.tree.unflatten(signature.leaves)).items():
+        name = argument_name(names, key)
+        types, tree = trees.flatten(value)
+        facts[name] = tree, tree
+        for path, type in zip(trees.leaf_paths(tree), types):
+            facts[name + path] = type, type.as_seen
+        if key in signature.static:
+            facts[name] = _identity_of(signature.static[key]), signature.static[key]
+    return facts
 
 
 class _Ready(NamedTuple):
@@ -147,6 +165,28 @@ class Lowered:
         return Compiled(self, CUDA if device == "cuda" else device_named(device))
 
 
+class _Caches(NamedTuple):
+    traces: dict[Hashable, Staged]
+    ready: dict[Hashable, _Ready]
+    history: History
+
+
+_shared: "weakref.WeakKeyDictionary[Any, dict[Hashable, _Caches]]" = weakref.WeakKeyDictionary()
+
+
+def _caches_for(fun: Any, options: Hashable) -> _Caches:
+    """`jit(f)(x)` in a loop must not trace at every pass, so a function's caches outlive `jit(f)`.
+
+    Other callables may compare equal and yet differ, or be changed between two calls of `jit`.
+    """
+    fresh = _Caches({}, {}, History(name_of(fun)))
+    if type(fun) is not types.FunctionType:
+        return fresh
+    if len(_shared) >= _MOST_FUNCTIONS:  # a trace can refer to its function, and so keep it here
+        _shared.clear()
+    return _shared.setdefault(fun, {}).setdefault(options, fresh)
+
+
 class Jitted:
     """What `jit` returns."""
 
@@ -159,8 +199,7 @@ class Jitted:
     ) -> None:
         wraps(fun)(self)
         self._fun, self._static, self._donated, self._device = fun, static, donated, device
-        self._traces: dict[Hashable, Staged] = {}
-        self._ready: dict[Hashable, _Ready] = {}
+        self._traces, self._ready, self._history = _caches_for(fun, (static, donated, device))
         _all_caches.add(self)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -205,7 +244,7 @@ class Jitted:
             try:
                 hash(value)
             except TypeError:
-                name = argument_name(self._fun, key)
+                name = argument_name(positional_names(self._fun), key)
                 problem = (
                     f"The static argument {name} is a {type(value).__name__}, which has no hash."
                 )
@@ -224,6 +263,7 @@ class Jitted:
     def _describe(self, signature: _Signature, leaf: int) -> str:
         return leaf_name(self._fun, by_position(*signature.tree.unflatten(signature.leaves)), leaf)
 
+    @entry_point
     def _call_in_general(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if config.disable_jit:
             return self._fun(*args, **kwargs)
@@ -257,7 +297,7 @@ class Jitted:
         return signature.tree, signature.static_key, config.shared_key, config.thread_key
 
     def _trace(self, signature: _Signature, types: Sequence[ArrayType]) -> Staged:
-        key = (*self._key(signature), *types)
+        key = (*self._key(signature), bindings.mapped, *types)
         if staged := self._traces.get(key):
             return staged
 
@@ -268,7 +308,10 @@ class Jitted:
             return self._fun(*args, **{name: static.get(name, arg) for name, arg in kwargs.items()})
 
         describe = functools.partial(self._describe, signature)
-        staged = stage(flat, types, f"jit of `{name_of(self._fun)}`", describe)
+        outline = signature._replace(leaves=list(types))  # it must not keep the arrays alive
+        facts = functools.partial(_facts, positional_names(self._fun), outline)
+        with self._history.tracing((signature.tree, signature.static_key, *types), facts):
+            staged = stage(flat, types, f"jit of `{name_of(self._fun)}`", describe)
         if not any(isinstance(x, Tracer) for x in staged.captures):
             _remember(self._traces, key, staged)
         return staged
@@ -286,6 +329,7 @@ class Jitted:
         donated = self._donated_inputs(signature, len(staged.captures))
         return executable_for(staged.program, name_of(self._fun), device, donated)
 
+    @entry_point
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
         """Trace for these arguments, which may be `ShapeDtypeStruct`s."""
         signature = self._flatten(args, kwargs)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar, scalar
-from functrace.core.errors import located
+from functrace.core.errors import entry_point, located
 from functrace.core.program import Program
 from functrace.core.tracing import Input, Trace, Tracer
 from functrace.core.trees import Tree
@@ -29,6 +29,12 @@ def wraps(function: Any) -> Callable[[Any], Any]:
     return functools.wraps(function, updated=())
 
 
+def transform_of(function: Any) -> Callable[[Any], Any]:
+    """Decorates what a transform returns for `function`."""
+    name_after = wraps(function)
+    return lambda transformed: name_after(entry_point(transformed))
+
+
 def positional_names(function: Any) -> list[str]:
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -37,17 +43,17 @@ def positional_names(function: Any) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def argument_name(function: Any, position: int | str) -> str:
+def argument_name(names: Sequence[str], position: int | str) -> str:
+    """`names` are the function's `positional_names`."""
     if isinstance(position, str):
         return position
-    names = positional_names(function)
     return names[position] if position < len(names) else f"args[{position}]"
 
 
 def leaf_name(function: Any, arguments: dict[Any, Any], leaf: int) -> str:
     """The name of one leaf, such as `batch['x']`, among arguments keyed by position or keyword."""
     names = [
-        argument_name(function, key) + path
+        argument_name(positional_names(function), key) + path
         for key, value in arguments.items()
         for path in trees.leaf_paths(trees.flatten(value)[1])
     ]

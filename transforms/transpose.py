@@ -55,7 +55,7 @@ def evaluate_transpose(
         for equation in reversed(body.equations):
             incoming = [totals.pop(result, None) for result in equation.results]
             if any(presence(incoming)):
-                origin.source = equation.source
+                origin.source = equation.source.transposed()
                 operands = list(map(operand, equation.operands))
                 collect(equation.operands, _pull_back(equation, incoming, operands))
     finally:

@@ -8,6 +8,7 @@ import numpy as np
 
 from functrace.core import trees
 from functrace.core.array import Array
+from functrace.core.axes import mapping_over
 from functrace.core.errors import ShapeError, located
 from functrace.core.trees import Tree
 from functrace.primitives.movement import move_axis
@@ -18,7 +19,7 @@ from functrace.transforms.staging import (
     leaf_name,
     name_of,
     stage,
-    wraps,
+    transform_of,
 )
 
 
@@ -68,7 +69,8 @@ def vmap(
 
     `in_axes` gives the mapped axis of each positional argument, or None for one that is shared; it
     may be a prefix of their pytree. Keyword arguments are mapped along axis 0. `out_axes` says
-    where the mapped axis goes in each result.
+    where the mapped axis goes in each result. Collectives such as `lax.psum` find the axis by
+    its `axis_name`.
     """
     for what, axes in {"in_axes": in_axes, "out_axes": out_axes}.items():
         if not all(
@@ -77,7 +79,7 @@ def vmap(
             raise TypeError(located(f"vmap's {what} must hold integers and None, not {axes!r}."))
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
-    @wraps(fun)
+    @transform_of(fun)
     def mapped_function(*args: Any, **kwargs: Any) -> Any:
         leaves, in_tree = trees.flatten((args, kwargs))
         axes = _axis_of_each_leaf("in_axes", in_axes, in_tree.child(0))
@@ -95,7 +97,8 @@ def vmap(
         def one_slice(*slices: Array) -> Any:
             given = dict(zip(mapped, slices))
             args, kwargs = in_tree.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)])
-            return fun(*args, **kwargs)
+            with mapping_over(axis.name, axis.size):
+                return fun(*args, **kwargs)
 
         types = [x.type.with_shape(x.shape[1:]) for x in mapped.values()]
         name_input = lambda number: describe(list(mapped)[number])

@@ -1,23 +1,41 @@
 """Error classes, and finding the line of the user's code that an operation came from."""
 
+import functools
 import linecache
 import os
 import sys
 import threading
-from types import FrameType
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple, TypeVar
+
+from functrace.core.settings import config
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # An editable install maps these two packages to folders beside the main one.
 _SIBLINGS = [os.path.dirname(_PACKAGE[:-1]) + os.sep + name for name in ("kernels", "transforms")]
 _OUR_FOLDERS = (_PACKAGE, *(folder + os.sep for folder in _SIBLINGS))
+# Frames of these libraries lie between ours, or below them.
+_OUR_HELPERS = ("contextlib", "cupy", "llvmlite", "numba", "numpy", "opt_einsum", "optree", "scipy")
+_AT = "\n  at "
 
 
 class Source(NamedTuple):
-    """A line of the user's code."""
+    """A line of the user's code, and which part of its derivative is meant, if any."""
 
     filename: str
     line: int
+    derivative_of: str = ""  # the name of a primitive
+    backward: bool = False
+
+    def derivative(self, name: str) -> "Source":
+        return self if self.derivative_of else Source(self.filename, self.line, name, self.backward)
+
+    def transposed(self) -> "Source":
+        return Source(self.filename, self.line, self.derivative_of, True)
 
     def __str__(self) -> str:
         text = linecache.getline(self.filename, self.line).strip()
@@ -47,7 +65,54 @@ def user_source() -> Source:
 
 def located(problem: str, *advice: str) -> str:
     """An error message: what went wrong, the user's line, then why and what to do."""
-    return "\n  ".join([problem, f"at {user_source()}", *advice])
+    return "\n  ".join([f"{problem}{_AT}{user_source()}", *advice])
+
+
+def warn(category: type[Warning], problem: str, *advice: str) -> None:
+    """Issue a warning as from the user's line."""
+    source = user_source()
+    warnings.warn_explicit("\n  ".join([problem, *advice]), category, source.filename, source.line)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in _OUR_HELPERS or frame.f_code.co_filename.startswith(_OUR_FOLDERS)
+
+
+def hide_our_frames(error: Exception) -> None:
+    """Shorten the traceback to the user's frames.
+
+    An error of ours that does not name the user's line may be a bug, and keeps the frames that
+    led to it from the user's last.
+    """
+    if config.traceback_filtering == "off":
+        return
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    keeping = not any(isinstance(text, str) and _AT in text for text in error.args)
+    shortened = None
+    for entry in reversed(entries):
+        ours = _is_ours(entry.tb_frame)
+        keeping &= ours
+        if keeping or not ours:
+            shortened = TracebackType(shortened, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.__traceback__ = shortened
+
+
+def entry_point(function: Function) -> Function:
+    """For a function that runs the user's code: errors leave it without our frames."""
+
+    @functools.wraps(function)
+    def entered(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            hide_our_frames(error)
+            raise
+
+    return entered  # type: ignore[return-value]
 
 
 class ShapeError(TypeError, ValueError):
@@ -68,3 +133,15 @@ class DeviceError(RuntimeError):
 
 class NotLinearError(TypeError):
     """A function that had to be linear, in order to be transposed, is not."""
+
+
+class CheckError(AssertionError, ValueError):
+    """The condition of a `debug.check` was false."""
+
+
+class RecompilationWarning(UserWarning):
+    """A jitted function keeps being compiled for new arguments."""
+
+
+class KeyReuseWarning(UserWarning):
+    """One random key was used twice."""

@@ -78,6 +78,9 @@ SETTINGS = {
     "default_matmul_precision": Setting(None, parse_precision),
     "deterministic": Setting(False, _flag),
     "debug_nans": Setting(False, _flag),
+    "warn_recompiles": Setting(True, _flag),
+    "warn_key_reuse": Setting(True, _flag),
+    "traceback_filtering": Setting("auto", _one_of("auto", "off")),
     "disable_jit": Setting(False, _flag),
     "log_compiles": Setting(False, _flag),
     "check_programs": Setting(False, _flag),
@@ -85,7 +88,12 @@ SETTINGS = {
     "numpy_rank_promotion": Setting("allow", _one_of("allow", "warn", "raise")),
     "numpy_dtype_promotion": Setting("standard", _one_of("standard", "strict")),
 }
-_ALIASES = {"compilation_cache_dir": "cache_dir", "platform_name": "device", "platforms": "device"}
+_ALIASES = {
+    "compilation_cache_dir": "cache_dir",
+    "debug_key_reuse": "warn_key_reuse",
+    "platform_name": "device",
+    "platforms": "device",
+}
 
 
 def _bare_name(name: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from functrace.core import dtypes
+from functrace.core import dtypes, nans
 from functrace.core.array import (
     ARRAY_CLASS,
     Array,
@@ -28,6 +28,7 @@ from functrace.core.errors import (
     LeakedTracerError,
     Source,
     TracedValueError,
+    hide_our_frames,
     located,
     origin,
     user_source,
@@ -58,7 +59,7 @@ class Primitive:
         flagged in `batched` has one too, and at least one is flagged.
     decompose(*operands, **params): the same result from simpler primitives, for the compiler; or
         None to decline. A primitive that the compiler can neither lower nor decompose runs
-        through `impl`. A `composite` is first offered to the back end, which may have a faster form.
+        through `impl`. A `composite` is first offered to the back end, which may do it faster.
 
     With `multiple_results`, each result, tangent of a result and cotangent above is a list.
     A primitive with `runs_programs` has `impl(*arrays, **params)` return finished arrays.
@@ -83,7 +84,11 @@ class Primitive:
         return self.name
 
     def __call__(self, *operands: Array, **params: Any) -> Any:
-        results = self.bind(operands, params)
+        try:
+            results = self.bind(operands, params)
+        except Exception as error:
+            hide_our_frames(error)
+            raise
         return results if self.multiple_results else results[0]
 
     def result_types(
@@ -118,13 +123,9 @@ class Primitive:
             ]
         for result in results:
             assert result.buffer.shape == result.type.shape, f"{self} broke its type rule"
-        if config.debug_nans and any(_has_nan(x) for x in results):
-            raise FloatingPointError(located(f"{self.name} produced a NaN."))
+        if config.debug_nans:
+            nans.watch(self.name, self.pointwise, operands, results)
         return results
-
-
-def _has_nan(x: Array) -> bool:
-    return x.dtype in dtypes.INEXACT and bool((x.buffer != x.buffer).any())
 
 
 class Tracer(Array):
@@ -276,8 +277,8 @@ class Trace:
                 raise TracedValueError(
                     located(
                         f"{request.purpose} would drop the gradient of a {request.type} array.",
-                        f"It depends on the argument {self.describe(position)} ({spec.type}), "
-                        f"which {self.name} differentiates.",
+                        f"It depends on the argument {self.describe(position)} "
+                        f"({spec.type.as_seen}), which {self.name} differentiates.",
                         "Use functrace.numpy in place of NumPy or math, return the value with "
                         "has_aux=True, or apply lax.stop_gradient to it first.",
                     )
@@ -294,7 +295,7 @@ class Trace:
                 located(
                     f"{request.purpose} needs the value of a {request.type} array, "
                     f"but {self.name} traces without values.",
-                    f"It depends on the argument {argument} ({source.type}).",
+                    f"It depends on the argument {argument} ({source.type.as_seen}).",
                     "Branch with lax.cond(...), select with numpy.where(...), "
                     "or make the argument static with jit's static_argnums.",
                 )
@@ -323,7 +324,7 @@ def _substitute(x: Tracer) -> Array:
     made = next((e.source for e in x.owner.equations if x.variable in e.results), None)
     raise LeakedTracerError(
         located(
-            f"A traced {x.type} array leaked out of {x.owner.name} and was used afterwards.",
+            f"A traced {x.type.as_seen} array leaked out of {x.owner.name} and was used later.",
             f"It was made at {made}" if made else f"It was an argument at {x.owner.source}",
             "Return it from the function; do not store it in a global, an attribute or a list.",
         )

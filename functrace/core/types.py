@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from functrace.core.dtypes import DType, resolve
+from functrace.core.dtypes import DType, canonicalize, resolve
 from functrace.core.errors import ShapeError, located
 
 Shape = tuple[int, ...]
@@ -40,6 +40,12 @@ class ArrayType:
 
     def with_shape(self, shape: Sequence[int]) -> "ArrayType":
         return ArrayType(tuple(shape), self.dtype, self.weak_type)
+
+    @property
+    def as_seen(self) -> "ArrayType":
+        """The type that the user sees. A Python float enters a trace in double precision."""
+        is_scalar = self.weak_type and not self.ndim
+        return ArrayType((), canonicalize(self.dtype), True) if is_scalar else self
 
     def matches(self, other: "ArrayType") -> bool:
         """Equality, leaving weakness aside: it affects promotion and never the data."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like
-from functrace.core.errors import ShapeError, located
+from functrace.core.errors import ShapeError, entry_point, located
 from functrace.core.program import Atom, Program
 from functrace.core.settings import config
 from functrace.core.tracing import Tracer
@@ -88,6 +88,7 @@ def _scan(
     return body.final(results[:carries]), body.emitted.unflatten(results[carries:])
 
 
+@entry_point
 def scan(
     f: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
@@ -146,6 +147,7 @@ def _while(construct: str, function: Any, cond_fun: Any, body_fun: Any, carry: A
     return body.final(control.while_(*operands, test=test, body=advance, fixed=fixed))
 
 
+@entry_point
 def while_loop(
     cond_fun: Callable[[Any], Any],
     body_fun: Callable[[Any], Any],
@@ -180,6 +182,7 @@ class _Counted(NamedTuple):
     value: Any
 
 
+@entry_point
 def fori_loop(
     lower: Any,
     upper: Any,
@@ -211,6 +214,7 @@ def fori_loop(
     return _scan("fori_loop", body_fun, step, init, None, len(steps))[0].value
 
 
+@entry_point
 def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> Any:
     """Apply `f` to each slice along the first axis of `xs` in turn, and stack the results.
 
@@ -306,6 +310,7 @@ def _operands(construct: str, operands: Sequence[Any], operand: Any) -> Sequence
     return operands if operand is _NO_OPERAND else (operand,)
 
 
+@entry_point
 def cond(
     pred: Any,
     true_fun: Callable[..., Any],
@@ -326,6 +331,7 @@ def cond(
     return _branch("cond", index, branches, _operands("cond", operands, operand))
 
 
+@entry_point
 def switch(
     index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = _NO_OPERAND
 ) -> Any:
@@ -353,6 +359,7 @@ def _interleaved(first: Array, second: Array, axis: int) -> Array:
     return concatenated([pairs, slice_axis(first, axis, count, count + 1)], axis)
 
 
+@entry_point
 def associative_scan(
     fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0
 ) -> Any:

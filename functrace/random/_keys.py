@@ -18,6 +18,7 @@ from functrace.core.types import Shape
 from functrace.primitives.movement import iota, reshaped, slice_axis, stacked
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import bitcast, converted, threefry
+from functrace.random._reuse import spend
 
 ShapeLike = int | Sequence[int]
 _GENERATOR = "threefry2x32"
@@ -76,6 +77,7 @@ def key_word(key: ArrayLike) -> Array:
 
 def hashes(key: ArrayLike, shape: Shape) -> Array:
     """64 random bits for each element of `shape`."""
+    spend(key)
     counters = reshaped(iota(size=math.prod(shape), dtype=dtypes.uint64), shape)
     return threefry(key_word(key), counters)
 
@@ -87,6 +89,7 @@ def child(words: Array, index: int) -> Array:
 
 def subkeys(key: ArrayLike, count: int = 2) -> list[Array]:
     """The items of `split(key, count)` as typed keys, with no array in between."""
+    spend(key)
     word = key_word(key)
     return [bitcast(child(word, index), dtype=dtypes.KEY) for index in range(count)]
 
@@ -140,8 +143,8 @@ def fold_in(key: ArrayLike, data: ArrayLike) -> Array:
 
 
 def clone(key: ArrayLike) -> Array:
-    """The same key. It tells a reader that the key is used twice on purpose."""
-    return as_array(key, "The argument `key`")
+    """The same key. It tells a reader, and the warning, that it is used twice on purpose."""
+    return _same_kind(_words(key), key)
 
 
 def key_data(keys: ArrayLike) -> Array:

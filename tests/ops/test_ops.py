@@ -108,12 +108,21 @@ def jobs_for(row, emitter):
     return {wide: group for wide, group in jobs.items() if group}
 
 
-def test_jit(row, emitter):
+@contextlib.contextmanager
+def emitting(emitter, lower):
+    """Use this emitter. With no GPU, only compile what `lower()` gives, and skip the test."""
     if emitter == "cuda" and why_cuda_is_unusable():
-        pytest.skip(f"not run, as {why_cuda_is_unusable()}")
+        pytest.importorskip("cuda.bindings.nvrtc")
+        lower().compile(device="cuda")
+        pytest.skip(f"compiled but not run, as {why_cuda_is_unusable()}")
     with contextlib.ExitStack() as settings:
         for name, value in EMITTERS[emitter].items():
             settings.enter_context(ft.config.override(name, value))
+        yield
+
+
+def test_jit(row, emitter):
+    with emitting(emitter, None):
         for wide, jobs in jobs_for(row, emitter).items():
             with ft.config.override("enable_x64", wide):
                 checks.check_jit(jobs)

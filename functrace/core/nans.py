@@ -1,0 +1,100 @@
+"""`debug_nans`: blaming a NaN on the operation that made it.
+
+An eager operation raises as soon as its result has one. A compiled program is replayed only once a
+NaN has reached its results. The blame then travels with each NaN, so that one which the program
+discards is never accused.
+"""
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array, Constant
+from functrace.core.errors import located, user_source
+
+
+class _Blame(NamedTuple):
+    time: int
+    message: str
+
+
+class _Replay(threading.local):
+    blames: dict[int, _Blame] | None = None  # by the identity of each array that holds a NaN
+
+
+_replay = _Replay()
+_clock = itertools.count()
+
+
+def has_nan(x: Array) -> bool:
+    return x.dtype in dtypes.INEXACT and bool(_nans(x).any())
+
+
+def _nans(x: Array) -> Any:
+    return x.buffer != x.buffer
+
+
+def _accuse(name: str, pointwise: bool, operands: Sequence[Array], result: Array) -> _Blame:
+    source, advice = user_source(), []
+    where = f" in the derivative of {source.derivative_of}" if source.derivative_of else ""
+    where += " (backward pass)" if source.backward else ""
+    first = np.unravel_index(int(_nans(result).argmax()), result.shape)
+    place = f"Its {result.type} result has one at index {list(map(int, first))}"
+    if pointwise:
+        values = [np.broadcast_to(x.host_value(name), result.shape)[first] for x in operands]
+        listed = ", ".join(map(str, values))
+        advice.append(f"{place}, from {name}({listed})." if first else f"It was {name}({listed}).")
+        given = any(value != value for value in values)
+    else:
+        advice += [f"{place}."] * bool(first)
+        given = any(map(has_nan, operands))
+    if given:
+        advice.append("The NaN came in with an argument or a constant.")
+    elif where:
+        advice.append("Keep the operand away from that point, in branches of where() too.")
+    problem = f"{name} {'was given' if given else 'made'} a NaN{where}."
+    return _Blame(next(_clock), located(problem, *advice))
+
+
+def watch(name: str, pointwise: bool, operands: Sequence[Array], results: Sequence[Array]) -> None:
+    """Look at the results of the operation `name`, which has just run."""
+    if operands and all(type(x) is Constant and not x.ndim and has_nan(x) for x in operands):
+        return  # a NaN written out as a filler does no harm until something picks it
+    blames = _replay.blames
+    for result in filter(has_nan, results):
+        if blames is None:
+            raise FloatingPointError(_accuse(name, pointwise, operands, result).message)
+        inherited = [
+            blames[id(x)]
+            for x in operands
+            if id(x) in blames and (not pointwise or (_nans(x) & _nans(result)).any())
+        ]
+        blames[id(result)] = min(inherited or [_accuse(name, pointwise, operands, result)])
+        weakref.finalize(result, blames.pop, id(result), None)
+
+
+def is_replaying() -> bool:
+    return _replay.blames is not None
+
+
+@contextlib.contextmanager
+def replaying() -> Iterator[None]:
+    """Within this, operations record their NaNs for `first_blame` and do not raise."""
+    _replay.blames = {}
+    try:
+        yield
+    finally:
+        _replay.blames = None
+
+
+def first_blame(results: Sequence[Array]) -> str | None:
+    """While replaying: the message for the earliest NaN that reached these arrays."""
+    blames = _replay.blames or {}
+    found = [blames[id(x)] for x in results if id(x) in blames]
+    return min(found).message if found else None

@@ -1,0 +1,241 @@
+"""Short tracebacks, debug_nans, debug.check, and the two warnings."""
+
+import inspect
+import traceback
+import warnings
+
+import numpy as np
+import pytest
+
+import functrace as ft
+import functrace.numpy as jnp
+from functrace import debug, errors, lax, random
+
+from .ops.test_ops import EMITTERS, emitting
+
+
+def marked_line(function):
+    """`file:line` of the line of `function` that ends in "# here"."""
+    lines, first = inspect.getsourcelines(function)
+    (offset,) = (n for n, line in enumerate(lines) if line.rstrip().endswith("# here"))
+    return f"{__file__}:{first + offset}"
+
+
+def frames_of(function, *args):
+    with ft.config.override("traceback_filtering", "auto"), pytest.raises(Exception) as caught:
+        function(*args)
+    return traceback.extract_tb(caught.tb)[1:]
+
+
+def deeply(body):
+    loop = lambda x: lax.scan(lambda c, _: (lax.cond(True, body, body, c), None), x, length=2)[0]
+    return ft.jit(ft.vmap(ft.grad(ft.checkpoint(lambda x: loop(x).sum()))))
+
+
+@pytest.mark.parametrize("body", [lambda x: x + jnp.ones(5), lambda x: x[7], lambda x: {}["k"]])
+def test_a_traceback_has_the_users_frames_and_at_most_one_of_ours(body):
+    frames = frames_of(deeply(body), jnp.ones((2, 3)))
+    assert frames[-1].lineno == body.__code__.co_firstlineno
+    assert sum(frame.filename != __file__ for frame in frames) <= 1
+
+
+def test_an_eager_error_has_few_frames():
+    assert len(frames_of(lambda: jnp.ones(3) + jnp.ones(4))) <= 1 + 3
+
+
+def test_an_error_that_may_be_a_bug_of_ours_keeps_its_frames(monkeypatch):
+    monkeypatch.setattr("functrace.transforms.compiled.simplify", None)
+    assert frames_of(ft.jit(lambda x: x), 1.0)[-1].filename.endswith("compiled.py")
+
+
+def test_filtering_can_be_turned_off():
+    with ft.config.override("traceback_filtering", "off"), pytest.raises(TypeError) as caught:
+        deeply(lambda x: x + jnp.ones(5))(jnp.ones((2, 3)))
+    assert len(traceback.extract_tb(caught.tb)) > 20
+
+
+def test_a_python_float_argument_is_named_at_the_width_that_the_user_sees():
+    with pytest.raises(errors.TracedValueError, match=r"argument rate \(float32\[\]\)"):
+        ft.jit(lambda rate: 1 if rate > 0 else 2)(0.1)
+    with pytest.raises(errors.TracedValueError, match=r"argument rate \(float32\[\]\)"):
+        ft.grad(lambda rate: float(rate))(0.1)
+
+
+def forward_nan(x):
+    y = x - 2
+    z = jnp.log(y)  # here
+    return jnp.sum(z * z)
+
+
+def backward_nan(x):
+    y = (x - 1) ** 2
+    z = jnp.sqrt(y * 0 + y)  # here
+    return jnp.sum(z * 0)
+
+
+def in_scan(function):
+    return lambda x: lax.scan(lambda total, _: (total + function(x), None), 0.0, length=3)[0]
+
+
+SURROUNDINGS = {
+    "eager": lambda f: f,
+    "jit": ft.jit,
+    "jit of jit": lambda f: ft.jit(ft.jit(f)),
+    "vmap": lambda f: ft.jit(lambda x: ft.vmap(f)(x[None]).sum()),
+    "scan": in_scan,
+}
+
+
+@pytest.mark.parametrize("around", SURROUNDINGS.values(), ids=SURROUNDINGS)
+def test_debug_nans_names_the_line_and_the_operation(around):
+    x = jnp.array([3.0, 1.0])
+    with ft.debug_nans(), pytest.raises(FloatingPointError) as caught:
+        around(forward_nan)(x)
+    assert str(caught.value).startswith(f"log made a NaN.\n  at {marked_line(forward_nan)}")
+    assert "log(-1.0)" in str(caught.value)
+    for gradient in ft.grad(around(backward_nan)), ft.jit(ft.grad(around(backward_nan))):
+        with ft.debug_nans(), pytest.raises(FloatingPointError) as caught:
+            gradient(x)
+        assert "made a NaN in the derivative of sqrt (backward pass)" in str(caught.value)
+        assert marked_line(backward_nan) in str(caught.value)
+
+
+def test_debug_nans_applies_to_what_was_compiled_before():
+    compiled = ft.jit(forward_nan)
+    assert np.isnan(compiled(jnp.ones(2)))
+    with ft.debug_nans(), pytest.raises(FloatingPointError):
+        compiled(jnp.ones(2))
+
+
+def test_debug_nans_passes_over_a_nan_that_compiled_code_discards():
+    def function(x, y):
+        harmless = jnp.where(x > 0, jnp.log(x), 0.0)
+        return harmless + jnp.sqrt(y)  # here
+
+    x = jnp.array([-1.0, 1.0])
+    with ft.debug_nans():
+        assert ft.jit(function)(x, 4.0).tolist() == [2, 2]
+        with pytest.raises(FloatingPointError, match=f"sqrt made .*\n  at {marked_line(function)}"):
+            ft.jit(function)(x, -4.0)
+
+
+def test_debug_nans_tells_of_a_nan_in_the_arguments_and_does_not_repeat_effects():
+    calls = []
+
+    def function(x):
+        debug.callback(calls.append, x)
+        return x + 1
+
+    with ft.debug_nans(), pytest.raises(FloatingPointError, match="add was given a NaN"):
+        ft.jit(function)(np.array([1.0, np.nan]))
+    assert len(calls) == 1
+
+
+def checked_log(x):
+    debug.check(x > 0, "{name} is {}", x, name="x")  # here
+    return jnp.log(x)
+
+
+@pytest.mark.parametrize("emitter", EMITTERS)
+def test_check_raises_from_a_compiled_loop(emitter):
+    loop = lambda x, steps: lax.fori_loop(0, steps, lambda _, x: checked_log(x), x)
+    function = ft.jit(loop)
+    with emitting(emitter, lambda: function.lower(3.0, 2)):
+        np.testing.assert_allclose(function(3.0, 3), np.log(np.log(np.log(3))), 1e-5)
+        with pytest.raises(
+            errors.CheckError, match=rf"x is -2.36\d*\n  at {marked_line(checked_log)}"
+        ):
+            function(3.0, 4)
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, ft.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "transform",
+    [lambda f: f, ft.grad, lambda f: ft.grad(ft.checkpoint(f)), lambda f: ft.grad(ft.grad(f))],
+)
+def test_check_under_transforms_reports_the_first_failing_lane(outer, transform):
+    function, x = outer(ft.vmap(transform(checked_log))), jnp.array([1.0, 2.0, 4.0])
+    np.testing.assert_allclose(function(x), ft.vmap(transform(jnp.log))(x), 1e-6)
+    with pytest.raises(errors.CheckError, match=r"x is -1\.0"):
+        function(jnp.array([1.0, -1.0, -2.0]))
+
+
+def test_check_is_silent_in_lanes_that_do_not_reach_it():
+    branch = lambda x: lax.cond(x > 0, checked_log, jnp.abs, x)
+    loop = lambda x: lax.while_loop(lambda x: x > 0, checked_log, x)
+    for function, expected in (branch, [2, 0]), (loop, [-2, 0]):
+        assert ft.jit(ft.vmap(function))(jnp.array([-2.0, 1.0])).tolist() == expected
+
+
+def test_check_takes_arrays_and_plain_messages():
+    with pytest.raises(errors.CheckError, match=r"not in \{0, 1\}"):
+        ft.jit(lambda x: debug.check(x < 2, "not in {0, 1}"))(jnp.arange(3))
+    with pytest.raises(TypeError, match="must be boolean"):
+        debug.check(jnp.ones(()), "a float")
+
+
+def warnings_of(function):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        function()
+    return caught
+
+
+@pytest.mark.parametrize(
+    "arguments, name",
+    [
+        (lambda n: ({"x": np.ones(n), "y": 1.0}, 0), "batch['x']"),
+        (lambda n: ({"x": np.ones(1 + n % 2)}, n), "step"),
+        (lambda n: ([1.0] * n, 0), "batch"),
+    ],
+)
+def test_recompiling_warns_once_and_names_the_argument(arguments, name):
+    function = ft.jit(lambda batch, step: step, static_argnames="step")
+    assert not warnings_of(lambda: [function(*arguments(n % 4 + 1)) for n in range(12)])
+    (warning,) = warnings_of(lambda: [function(*arguments(n)) for n in range(1, 12)])
+    assert warning.category is errors.RecompilationWarning and warning.filename == __file__
+    assert f"argument {name} keeps changing" in str(warning.message)
+
+
+def test_no_warning_for_a_function_that_is_inlined_or_if_turned_off():
+    inner = ft.jit(lambda x: x.sum())
+    assert not warnings_of(ft.jit(lambda: [inner(jnp.ones(n)) for n in range(12)]))
+    with ft.config.override("warn_recompiles", False):
+        assert not warnings_of(lambda: [inner.lower(np.ones(n)) for n in range(12)])
+
+
+def test_jit_applied_again_to_a_function_does_not_trace_again():
+    traced = []
+    function = lambda x: traced.append(x) or x + 1
+    assert [ft.jit(function)(n).item() for n in range(3)] == [1, 2, 3]
+    assert len(traced) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda key: [random.normal(key), random.uniform(key), random.normal(key)],
+        lambda key: [random.split(key), random.randint(key, (), 0, 9)],
+        lambda key: [random.normal(keys[1]) for keys in [random.split(key)] * 2],
+        lambda key: [random.bernoulli(random.key_data(key)[:]), *map(random.bits, [key, key])],
+    ],
+)
+def test_a_reused_key_warns_once(function):
+    trace = lambda: ft.eval_shape(function, random.key(0))
+    with ft.config.override("warn_key_reuse", False):
+        assert not warnings_of(trace)
+    (warning,) = warnings_of(lambda: (trace(), trace()))
+    assert warning.category is errors.KeyReuseWarning
+    assert (warning.filename, warning.lineno) == (__file__, function.__code__.co_firstlineno)
+
+
+def test_proper_uses_of_keys_do_not_warn():
+    def function(key, x):
+        first, second, third, fourth = random.split(key, 4)
+        folded = [random.normal(random.fold_in(first, n)) for n in range(2)]
+        either = lax.cond(x > 0, lambda: random.normal(second), lambda: random.uniform(second))
+        again = ft.grad(ft.checkpoint(lambda x: jnp.sin(x * random.normal(third))))(x)
+        return folded, either, again, random.normal(random.clone(fourth)), random.normal(fourth)
+
+    for key in random.key(0), random.PRNGKey(0):
+        assert not warnings_of(lambda key=key: ft.eval_shape(function, key, 1.0))
