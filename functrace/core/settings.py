@@ -77,6 +77,7 @@ SETTINGS = {
     "enable_x64": Setting(False, _flag),
     "default_matmul_precision": Setting(None, parse_precision),
     "deterministic": Setting(False, _flag),
+    "cudnn": Setting(True, _flag),
     "debug_nans": Setting(False, _flag),
     "warn_recompiles": Setting(True, _flag),
     "warn_key_reuse": Setting(True, _flag),
