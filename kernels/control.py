@@ -17,7 +17,7 @@ from functrace.kernels.target import Target
 from functrace.primitives import movement
 from functrace.primitives.control import advance_lanes, any_lane, loop_operands, while_
 from functrace.primitives.indexed import gather, put_row
-from functrace.primitives.pointwise import like, maximum, minimum
+from functrace.primitives.pointwise import add, like, maximum, minimum, mul, sub
 
 
 def _is_cheaper_than_a_load(equation: Equation) -> bool:
@@ -29,10 +29,19 @@ def _is_cheaper_than_a_load(equation: Equation) -> bool:
     return equation.primitive.pointwise and grows and cost_of(equation.primitive.name) == 1
 
 
+def _only_counts(equation: Equation, counting: set[Atom]) -> bool:
+    """Whether it is index arithmetic on iotas, which kernels need to see to access memory well."""
+    primitive, operands = equation.primitive, equation.operands
+    is_simple = primitive in VIEWS or primitive in (movement.iota, add, sub, mul)
+    is_index = is_simple and equation.results[0].type.dtype in dtypes.INTEGER
+    return is_index and all(x in counting or not isinstance(x, Var) for x in operands)
+
+
 def _split_invariant(body: Program, fixed: int) -> tuple[Program, Program] | None:
     """A program from the fixed inputs to what the loop can reuse, and a body that takes that first."""
     invariant: set[Atom] = set(body.inputs[:fixed])
     before, inside, moved = [], [], set()
+    counting: set[Atom] = set()
     for equation in body.equations:
         # The loop may run no pass at all, so nothing that could hang, or be seen, may move.
         risky = equation.has_effects or equation.primitive is while_ or any(equation.bodies())
@@ -41,7 +50,10 @@ def _split_invariant(body: Program, fixed: int) -> tuple[Program, Program] | Non
         if not stays:
             before.append(equation)
             invariant.update(equation.results)
-        if stays or _is_cheaper_than_a_load(equation) or equation.primitive is constant:
+        if _only_counts(equation, counting):
+            counting.update(equation.results)
+        cheap = _is_cheaper_than_a_load(equation) or not counting.isdisjoint(equation.results)
+        if stays or cheap or equation.primitive is constant:
             inside.append(equation)
         else:
             moved.update(equation.results)

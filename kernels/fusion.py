@@ -44,6 +44,7 @@ PRODUCTS = frozenset([matmul, panel_matmul, partial_matmul])
 MOST_MEMBERS = 1000
 _MOST_POINTS = 32  # at which one value may be inlined; this also bounds the sweep's time
 _MOST_LEAVES = 8
+_CHEAP_CONCAT = 8  # operations for each element
 _CACHED_BYTES = 1 << 17
 _FREE = frozenset([*VIEWS, movement.iota])
 
@@ -78,14 +79,6 @@ def _reduced_count(equation: Equation) -> int:
 
 def _is_long_reduction(equation: Equation) -> bool:
     return equation.primitive is reduce and _reduced_count(equation) > SHORT_AXIS
-
-
-def _is_inlinable(equation: Equation) -> bool:
-    if equation.primitive is not movement.concat:
-        return can_inline(equation)
-    # Inlined, a concat computes every part for each element, unless its axis is unrolled.
-    type = equation.results[0].type
-    return type.shape[equation.params["axis"]] <= SHORT_AXIS or type.size <= 4 * SHORT_AXIS
 
 
 def _variables(atoms: Iterable[Atom]) -> list[Var]:
@@ -168,6 +161,16 @@ class _Sweep:
             readable = self.target.reads_layout(tuple(batch), rows, columns, layout)
         return (source, layout) if readable else strided_source({}, operand)
 
+    def _is_inlinable(self, equation: Equation) -> bool:
+        if equation.primitive is not movement.concat:
+            return can_inline(equation)
+        # Inlined, a concat computes every part for each element, unless its axis is unrolled.
+        (var,), parts = equation.results, equation.operands
+        if var.type.shape[equation.params["axis"]] <= SHORT_AXIS or var.type.size <= 4 * SHORT_AXIS:
+            return True
+        cost = sum(self.costs.get(x, 0) + 2 for x in _variables(parts))
+        return var not in self.needed and cost <= _CHEAP_CONCAT
+
     def _estimate_costs(self) -> None:
         """Find the cost of computing each value from stored ones, and where that beats a load."""
         readers: dict[Var, int] = {}
@@ -175,7 +178,7 @@ class _Sweep:
             for var in set(_variables(equation.operands)):
                 readers[var] = readers.get(var, 0) + 1
         leaves: dict[Var, frozenset[Var]] = {}
-        for equation in filter(_is_inlinable, self.program.equations):
+        for equation in filter(self._is_inlinable, self.program.equations):
             (var,), operands = equation.results, set(_variables(equation.operands))
             cost = sum(self.costs.get(x, 0) for x in operands if x in leaves)
             if equation.primitive is reduce:
@@ -201,7 +204,7 @@ class _Sweep:
         for position in reversed(range(len(self.program.equations))):
             equation = self.program.equations[position]
             if position not in self.operations and self._is_wanted(equation.results[0]):
-                if _is_inlinable(equation):
+                if equation.results[0] in self.costs:
                     self._place(position, equation)
                     continue
                 self._start_special_groups(position, equation)

@@ -327,6 +327,37 @@ def scatter_by_selecting(
     return ops.select(hit, spread if combine == "set" else COMBINERS[combine](x, spread), x)
 
 
+def _range_along(index: Array, axis: int) -> int | None:
+    """The start, if each element of `index` is a constant plus its own position along `axis`."""
+    if _counts_along(index, axis):
+        return 0
+    made = produced_by(_without_reshape(unbroadcast(index)), ops.add)
+    start = literal_value(made.operands[1]) if made else None
+    if not made or start is None or int(start) + index.shape[axis] > dtypes.limits(index.dtype)[1]:
+        return None
+    counter = broadcast_to(reshaped(made.operands[0], unbroadcast(index).shape), index.shape)
+    return int(start) if _counts_along(counter, axis) else None
+
+
+@rules(scatter)
+def update_most_by_selecting(
+    x: Array, updates: Array, *indices: Array, combine: str, unique: bool
+) -> Array | None:
+    """A box that fills most of an array is best written in one pass with the rest, which fuses."""
+    if indices[0].ndim != len(indices) or 2 * updates.size < x.size:
+        return None
+    inside, padding = full((), True, dtypes.bool_), [(0, 0, 0)] * x.ndim
+    for axis, index in enumerate(indices):
+        start, length = _range_along(index, axis), index.shape[axis]
+        if start is None or not 0 <= start <= x.shape[axis] - length:
+            return None
+        padding[axis] = (start, x.shape[axis] - length - start, 0)
+        place = positions((x.shape[axis], *[1] * (x.ndim - axis - 1)), 0, dtypes.int64)
+        inside = inside & (place >= start) & (place < start + length)
+    spread = movement.padded(updates, padding)
+    return ops.select(inside, spread if combine == "set" else COMBINERS[combine](x, spread), x)
+
+
 def folded(primitive: Any, operands: Sequence[Array], params: Any) -> np.ndarray | None:
     """The value of a pointwise operation on literals."""
     values = [literal_value(x) for x in operands]

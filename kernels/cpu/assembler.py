@@ -193,10 +193,6 @@ class Function:
         """A few narrower stores, since a masked one is very slow on some processors."""
         self.store(pointer, x if count == x.lanes else self.shuffle(x, range(count)))
 
-    def prefetch(self, pointer: Value) -> None:
-        """Start to bring a line into the second-level cache. Any address is safe."""
-        self.call("llvm.prefetch.p0", pointer, *(constant(x, "i32") for x in (0, 2, 1)))
-
     def table(self, numbers: Sequence[int]) -> Value:
         """The address of some constant words."""
         name, words = self.fresh(f"@{self.name}.table"), ", ".join(f"i64 {x}" for x in numbers)
@@ -237,6 +233,21 @@ class Function:
         yield
         self.jump(after)
         self.start(after)
+
+    def either(self, condition: Value, *cases: Callable[[], Sequence[Value]]) -> Sequence[Value]:
+        """The results of the first case if the condition holds, else those of the second."""
+        labels, after, ends = [self.fresh("case") for _ in cases], self.fresh("after"), []
+        self.branch(condition, *labels)
+        for label, case in zip(labels, cases):
+            self.start(label)
+            ends.append((case(), self.block))
+            self.jump(after)
+        self.start(after)
+        (firsts, first), (seconds, second) = ends
+        return [
+            self.emit(f"phi {a.type} [{a.name}, %{first}], [{b.name}, %{second}]", *a[1:])
+            for a, b in zip(firsts, seconds, strict=True)
+        ]
 
     def return_if(self, condition: Value, label: str) -> None:
         """Leave by the block `label`, which the caller writes."""

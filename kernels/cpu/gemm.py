@@ -16,9 +16,9 @@ from functrace.kernels.cpu.runtime import TaskFunction, task_function
 from functrace.kernels.cpu.runtime_layout import WORKSPACE_BYTES
 from functrace.kernels.plan import Layout, Product
 
-_DEPTH = 320  # of a block: a panel of the right operand then stays in the first-level cache
+_DEPTH = 400  # of a block: a panel of the right operand then stays in the first-level cache
 _LONGEST_RUN = 2 * _DEPTH  # so that each part of a sum has a whole run
-_STRIPS = 16  # of a block of the left operand, which stays in the second-level cache
+_STRIPS = 8  # of a block of the left operand, which stays in the second-level cache
 _RIGHT_BLOCK_BYTES = 272 << 10
 _CLOSE_ROWS_BYTES = 512  # rows further apart than this crowd into a few cache sets
 _SMALLEST_TASK = 1 << 16  # multiplications

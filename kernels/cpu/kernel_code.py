@@ -3,47 +3,34 @@
 How its tasks are cut never depends on the number of threads, so neither do the results.
 """
 
-import contextlib
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
-from functrace.core.dtypes import BOOL, FLOATING, DType
-from functrace.kernels.cpu.assembler import Integer, Value, constant, constants
-from functrace.kernels.cpu.instructions import (
-    arithmetic,
-    compute,
-    literal,
-    stored_element_of,
-)
+from functrace.core.dtypes import FLOATING, DType
+from functrace.kernels.cpu.accesses import Accesses
+from functrace.kernels.cpu.assembler import Value, constant
+from functrace.kernels.cpu.instructions import arithmetic, literal, stored_element_of
+from functrace.kernels.cpu.lane_values import Vectors
+from functrace.kernels.cpu.patterns import Edge, Turn, edges_of, shared_rows, still_needed
 from functrace.kernels.cpu.runtime import TaskFunction, poll_now_and_then, task_function
-from functrace.kernels.cpu.vectorize import WIDEST_SHUFFLED_STRIDE, VectorPlan
+from functrace.kernels.cpu.vectorize import VectorPlan
 from functrace.kernels.loops import Kernel, Loop, Statement, Store, walk, work_of
-from functrace.kernels.scalars import Node, stride
+from functrace.kernels.scalars import Node
 from functrace.primitives.reductions import identity
 
 _ENOUGH_TASKS = 64
+_TURNED_ROWS = 16  # a whole cache line of each row that is read across
 
 
-class _Vectors(NamedTuple):
-    """The loop that is running as vectors, of which the first `active` lanes are in range."""
-
-    variable: Node
-    lanes: int
-    active: int
-
-
-class _Emitter:
+class _Emitter(Accesses):
     def __init__(self, kernel: Kernel, name: str, vector_bytes: int) -> None:
-        self.kernel, self.plan = kernel, VectorPlan(kernel, vector_bytes)
-        self.f = task_function(name)
+        super().__init__(task_function(name), kernel)
+        self.plan = VectorPlan(kernel, vector_bytes)
         self.context = self.f.word(self.f.arguments[0], 0)
-        self.slots = [self.f.word(self.f.arguments[0], n + 1) for n in range(len(kernel.slots))]
-        # An integer that grows evenly from lane to lane is held as the value of lane 0.
-        self.values: dict[Node, Value] = {}
-        self.vectors: _Vectors | None = None
-        self.totals: dict[tuple[int, int], Value] = {}
+        # By the identity of a loop: the rows on the stack in which it leaves values, or finds them.
+        self.leaves: dict[int, dict[Node, Value]] = {}
+        self.finds: dict[int, dict[Node, Value]] = {}
         self.readers = Counter(
             operand
             for s in walk(kernel.statements)
@@ -52,7 +39,10 @@ class _Emitter:
             )
         )
         grid, lanes = kernel.grid, self.plan.grid_lanes
-        counts = [-(-v.extent // max(n, 1)) for v, n in zip(grid, lanes)]
+        self.steps = [max(n, 1) for n in lanes]
+        if self.plan.turn:
+            self.steps[self.plan.turn.depth] = max(lanes[-1], _TURNED_ROWS)
+        counts = [-(-v.extent // n) for v, n in zip(grid, self.steps)]
         enough = max(_ENOUGH_TASKS, 4 * kernel.chunks)
         depth = next((n for n in range(len(grid)) if math.prod(counts[:n]) >= enough), len(grid))
         self.outer_counts = counts[: min(depth, 1) if kernel.colliding else depth]
@@ -77,16 +67,27 @@ class _Emitter:
             return
         f, variable, lanes = self.f, self.kernel.grid[depth], self.plan.grid_lanes[depth]
 
+        turn, statements = self.plan.turn, self.kernel.levels[depth + 1]
+        is_last = depth == len(self.kernel.grid) - 1
+
         def body() -> Sequence[Value]:
-            self.run(self.kernel.levels[depth + 1])
+            if turn and is_last:
+                self._tiles(turn)
+            elif not turn or depth < turn.depth:
+                self.run(statements)
             self._grid(depth + 1, digits)
             return ()
 
-        if depth >= len(digits):
-            self._sweep(variable, lanes, body)
-        elif not lanes:
-            self.values[variable] = digits[depth]
+        def from_start(start: Value) -> None:
+            self.values[variable] = start
             body()
+
+        if lanes and depth >= len(digits):
+            self._sweep(variable, lanes, statements if is_last and not turn else (), body)
+        elif depth >= len(digits):
+            f.loop(0, variable.extent, self.steps[depth], from_start)
+        elif not lanes:
+            from_start(f.affine((digits[depth], self.steps[depth])))
         else:
             whole, rest = divmod(variable.extent, lanes)
             start = f.binary("mul nuw nsw", digits[depth], lanes)
@@ -95,7 +96,30 @@ class _Emitter:
                     with f.when(
                         f.binary(test, digits[depth], whole) if rest else constant(1, "i1")
                     ):
-                        self._as_vectors(_Vectors(variable, lanes, active), start, body)
+                        self._as_vectors(Vectors(variable, lanes, active), start, body)
+
+    def _tiles(self, turn: Turn) -> None:
+        """Run a block of values of the turned variable, for the vector of points now current."""
+        assert self.vectors
+        f, variable, lanes = self.f, self.kernel.grid[turn.depth], self.vectors.lanes
+        first, block = self.values[variable], self.steps[turn.depth]
+        rows = f.least(f.binary("sub", variable.extent, first), block)
+        tiles = {x: f.allocate(stored_element_of(x.dtype), block * lanes) for x in turn.loads}
+        row_of = lambda x, row: f.at(tiles[x], stored_element_of(x.dtype), f.affine((row, lanes)))
+
+        def fill(top: Value) -> None:
+            for load, index in turn.loads.items():
+                for row, vector in enumerate(self._turned_tile(load, index, top)):
+                    f.store(row_of(load, f.binary("add", top, row)), vector)
+
+        def one_row(row: Value) -> None:
+            self.values[variable] = f.binary("add", first, row)
+            found = {x: self._read(row_of(x, row), x.dtype, lanes) for x in tiles}
+            self.run([s for level in self.kernel.levels[turn.depth + 1 :] for s in level], found)
+
+        f.loop(0, rows, lanes, fill)
+        f.loop(0, rows, 1, one_row)
+        self.values[variable] = first
 
     def _chunk(self, chunk: Value) -> None:
         """One row of each partial slot. A sum at a fixed place stays a vector until the end."""
@@ -139,7 +163,7 @@ class _Emitter:
             fill(whole, rest)
 
     def _as_vectors(
-        self, vectors: _Vectors, start: Value, body: Callable[..., Sequence[Value]], *carried: Value
+        self, vectors: Vectors, start: Value, body: Callable[..., Sequence[Value]], *carried: Value
     ) -> Sequence[Value]:
         self.vectors, self.values[vectors.variable] = vectors, start
         results = body(*carried)
@@ -147,253 +171,84 @@ class _Emitter:
         return results
 
     def _sweep(
-        self, variable: Node, lanes: int, body: Callable[..., Sequence[Value]], *carried: Value
+        self,
+        variable: Node,
+        lanes: int,
+        statements: Sequence[Statement],
+        body: Callable[..., Sequence[Value]],
+        *carried: Value,
     ) -> Sequence[Value]:
-        """`carried = body(*carried)` for each value of `variable`: whole vectors, then a masked one."""
+        """`carried = body(*carried)`, which runs `statements`, for each value of `variable`: whole
+        vectors, then a masked one."""
+        f, rest = self.f, variable.extent % lanes if lanes else 0
+        whole = variable.extent - rest
+        edges = edges_of(statements, variable) if lanes and whole >= 4 * lanes else []
+        low, high = self._interior(edges, variable, lanes)
 
         def one_pass(at: Value, *carried: Value) -> Sequence[Value]:
-            if lanes:
-                return self._as_vectors(_Vectors(variable, lanes, lanes), at, body, *carried)
-            self.values[variable] = at
-            return body(*carried)
+            def given(decided: dict[Node, bool]) -> Sequence[Value]:
+                self.decided = decided
+                results = self._as_vectors(Vectors(variable, lanes, lanes), at, body, *carried)
+                self.decided = {}
+                return results
 
-        rest = variable.extent % lanes if lanes else 0
-        whole, results = variable.extent - rest, carried
-        if whole:
-            results = self.f.loop(0, whole, lanes or 1, one_pass, *results)  # type: ignore[assignment]
-        if rest:
-            return self._as_vectors(
-                _Vectors(variable, lanes, rest), constant(whole), body, *results
-            )
-        return results
+            if not lanes:
+                self.values[variable] = at
+                return body(*carried)
+            if not edges:
+                return given({})
+            inside = f.binary("and", f.binary("icmp sge", at, low), f.binary("icmp sle", at, high))
+            usual = {edge.condition: edge.usual for edge in edges}
+            return f.either(inside, lambda: given(usual), lambda: given({}))
 
-    def _step(self, node: Node) -> int | None:
-        """How much an integer grows from lane to lane; None if it is a true vector."""
-        if self.vectors is None or self.vectors.variable not in node.free:
-            return 0
-        step = stride(node, self.vectors.variable)
-        return 0 if step is None and not self.values[node].lanes else step
+        results = f.loop(0, whole, lanes or 1, one_pass, *carried) if whole else carried
+        if not rest:
+            return results
+        return self._as_vectors(Vectors(variable, lanes, rest), constant(whole), body, *results)
 
-    def value(self, node: Node, lanes: int = 0) -> Value:
-        """A node's value, widened to `lanes` if it is the same in all."""
-        if node.op == "const":
-            return literal(node.param, node.dtype, lanes)
-        value = self.values[node]
-        if self.vectors and not value.lanes and (step := self._step(node)):
-            return self._ramp(value, step)
-        return self.f.splat(value, lanes)
+    def _interior(self, edges: Sequence[Edge], variable: Node, lanes: int) -> tuple[Value, Value]:
+        """The first and last starts of a vector in which every edge is as usual."""
+        f, low, high = self.f, constant(0), constant(variable.extent)
+        self.values[variable] = constant(0)
+        for edge in edges:
+            margin, step = self._affine(edge.margin), edge.margin.factors.get(variable, 0)
+            failing = f.binary("icmp slt", margin, 0)
+            if step > 0:
+                start = f.binary("sdiv", f.binary("sub", step - 1, margin), step)
+                low = f.intrinsic("smax", low, start)
+            else:
+                end = f.binary("sub", f.binary("sdiv", margin, -step), lanes - 1) if step else high
+                high = f.intrinsic("smin", high, f.select(failing, constant(-1), end))
+        return low, high
 
-    def _ramp(self, first: Value, step: int) -> Value:
-        assert self.vectors
-        modulus = 1 << int(first.element[1:])
-        offsets = constants((k * step % modulus for k in range(self.vectors.lanes)), first.element)
-        return self.f.binary("add", self.f.splat(first, self.vectors.lanes), offsets)
-
-    def _first_lane(self, node: Node) -> Value:
-        return literal(node.param, node.dtype) if node.op == "const" else self.values[node]
-
-    def _narrow(self, node: Node, lanes: int) -> Value:
-        """An int64 whose bounds allow it, as a vector of int32: half the registers."""
-        if node.op == "const":
-            return constant(node.param, "i32", lanes)
-        value, step = self.f.cast("trunc", self.values[node], "i32"), self._step(node)
-        return self._ramp(value, step) if step else self.f.splat(value, lanes)
-
-    def _lanes_of(self, nodes: Sequence[Node]) -> int:
-        varying = self.vectors and any(self._step(node) != 0 for node in nodes)
-        return self.vectors.lanes if self.vectors and varying else 0
-
-    def _in_range(self, mask: Value | None = None) -> Value | None:
-        """`mask`, less the lanes past the end of the loop."""
-        if self.vectors is None or self.vectors.active == self.vectors.lanes:
-            return mask
-        active = constants((k < self.vectors.active for k in range(self.vectors.lanes)), "i1")
-        return active if mask is None else self.f.binary("and", mask, active)
-
-    def run(self, statements: Sequence[Statement]) -> None:
+    def run(self, statements: Sequence[Statement], found: Mapping[Node, Value] = {}) -> None:
+        """The values in `found` need not be computed."""
+        for early, late, nodes in () if self.vectors else shared_rows(statements):
+            if self.plan.lanes.get(id(early)) and self.plan.lanes.get(id(late)):
+                length = late.variable.extent + 2 * self.plan.native
+                rows = {x: self.f.allocate(stored_element_of(x.dtype), length) for x in nodes}
+                self.leaves[id(early)] = self.finds[id(late)] = rows
         stores = []
         for s in statements:
             if isinstance(s, Store):
                 stores.append(s)
             elif isinstance(s, Loop):
                 (self._sequential_loop if s.sequential else self._loop)(s)
+            elif s in found:
+                self.values[s] = found[s]
             else:
                 self.values[s] = self._load(s) if s.op == "load" else self._compute(s)
         for store in self._store_interleaved(stores):
             self._store(store)
 
-    def _compute(self, node: Node) -> Value:
-        lanes = self._lanes_of(node.operands)
-        if not lanes or self.vectors and stride(node, self.vectors.variable) is not None:
-            return compute(self.f, node, list(map(self._first_lane, node.operands)))
-        if (
-            node.dtype in BOOL
-            and node.op in ("lt", "le", "eq", "ne")
-            and all(map(_fits_32, node.operands))
-        ):
-            return compute(self.f, node, [self._narrow(x, lanes) for x in node.operands])
-        operands = [self.value(x, lanes) for x in node.operands]
-        if (
-            node.op in ("quot", "rem")
-            and node.operands[1].op != "const"
-            and (active := self._in_range())
-        ):
-            operands[1] = self.f.select(active, operands[1], literal(1, node.dtype, lanes))
-        return compute(self.f, node, operands)
-
-    def _read(
-        self, pointer: Value, dtype: DType, lanes: int = 0, mask: Value | None = None
-    ) -> Value:
-        value = self.f.load(pointer, stored_element_of(dtype), lanes, mask)
-        return self.f.binary("icmp ne", value, 0) if dtype in BOOL else value
-
-    def _write(self, pointer: Value, dtype: DType, value: Value, mask: Value | None = None) -> None:
-        self.f.store(pointer, self.f.cast("zext", value, "i8") if dtype in BOOL else value, mask)
-
-    def _address(self, slot: int, index: Integer) -> Value:
-        return self.f.at(self.slots[slot], stored_element_of(self.kernel.slots[slot].dtype), index)
-
-    def _addresses(self, slot: int, index: Node, lanes: int) -> Value:
-        return self._address(
-            slot, self._narrow(index, lanes) if _fits_32(index) else self.value(index, lanes)
-        )
-
-    def _span(
-        self, slot: int, index: Node, step: int, mask: Value | None
-    ) -> tuple[Value, list[int], Value | None]:
-        """For evenly spaced lanes: where they start in memory, each one's place from there, and
-        which of those places to touch."""
-        assert self.vectors
-        f, lanes, first = self.f, self.vectors.lanes, self.values[index]
-        if step == 1:
-            return self._address(slot, first), list(range(lanes)), mask
-        if step == -1:
-            places = list(range(lanes))[::-1]
-            return (
-                self._address(slot, f.binary("sub", first, lanes - 1)),
-                places,
-                mask and f.shuffle(mask, places),
-            )
-        wanted = [k // step if k % step == 0 else lanes for k in range(lanes * step)]
-        spread = f.shuffle(mask or constant(1, "i1", lanes), wanted, constant(0, "i1", lanes))
-        return self._address(slot, first), list(range(0, lanes * step, step)), spread
-
-    def _fetch(self, slot: int, index: Node, mask: Value | None) -> Value:
-        """A vector of elements."""
-        assert self.vectors
-        dtype, lanes, step = self.kernel.slots[slot].dtype, self.vectors.lanes, self._step(index)
-        if not step or not -1 <= step <= WIDEST_SHUFFLED_STRIDE:
-            return self._read(self._addresses(slot, index, lanes), dtype, lanes, mask)
-        pointer, places, mask = self._span(slot, index, step, mask)
-        span = self._read(pointer, dtype, lanes * abs(step), mask)
-        return span if step == 1 else self.f.shuffle(span, places)
-
-    def _load(self, node: Node) -> Value:
-        f, (index, *guard) = self.f, node.operands
-        if lanes := self._lanes_of([index]):
-            return self._fetch(
-                node.param, index, self._in_range(self.value(guard[0], lanes) if guard else None)
-            )
-        if not guard:
-            return self._read(self._address(node.param, self._first_lane(index)), node.dtype)
-        inside = self._first_lane(guard[0])
-        inside = f.extract(inside, 0) if inside.lanes else inside
-        found = self._read(
-            self._address(node.param, f.select(inside, self.values[index], constant(0))), node.dtype
-        )
-        return f.select(inside, found, literal(0, node.dtype))
-
-    def _store_interleaved(self, stores: list[Store]) -> list[Store]:
-        """Write as one vector the stores that fill each other's gaps, and return the others."""
-        if self.vectors is None:
-            return stores
-        lanes, families, rest = self.vectors.lanes, {}, []  # type: ignore[var-annotated]
-        for store in stores:
-            step, index = self._step(store.index), store.index
-            shifted = index.op == "add" and index.operands[1].op == "const"
-            base, offset = (index.operands[0], index.operands[1].param) if shifted else (index, 0)
-            if step and 1 < step <= 2 * WIDEST_SHUFFLED_STRIDE and not store.mask:
-                families.setdefault((store.slot, base, step, store.combine), {})[offset] = store
-            else:
-                rest.append(store)
-        for (slot, _, step, op), family in families.items():
-            first, dtype = min(family), self.kernel.slots[slot].dtype
-            if sorted(family) != list(range(first, first + step)):
-                rest += family.values()
-                continue
-            parts = [self.value(family[first + k].value, lanes) for k in range(step)]
-            while len(parts) > 1:
-                parts += parts[: len(parts) % 2]
-                parts = [
-                    self.f.shuffle(a, range(2 * a.lanes), b)
-                    for a, b in zip(parts[::2], parts[1::2])
-                ]
-            woven = self.f.shuffle(
-                parts[0], [k % step * lanes + k // step for k in range(step * self.vectors.active)]
-            )
-            pointer = self._address(slot, self.values[family[first].index])
-            if op:
-                woven = arithmetic(
-                    self.f, op, dtype, self._read(pointer, dtype, woven.lanes), woven
-                )
-            self._write(pointer, dtype, woven)
-        return rest
-
-    def _store(self, store: Store) -> None:
-        f, slot, op, dtype = self.f, store.slot, store.combine, store.value.dtype
-        if self.vectors and store.partial and store.index.op == "const":
-            self._add_to_total(store)
-        elif lanes := self._lanes_of([store.index]):
-            mask = self._in_range(store.mask and self.value(store.mask, lanes))
-            value, step = self.value(store.value, lanes), self._step(store.index)
-            value = (
-                arithmetic(f, op, dtype, self._fetch(slot, store.index, mask), value)
-                if op
-                else value
-            )
-            if not step or not -1 <= step <= WIDEST_SHUFFLED_STRIDE:
-                self._write(self._addresses(slot, store.index, lanes), dtype, value, mask)
-                return
-            pointer, places, mask = self._span(slot, store.index, step, mask)
-            order = places if step == -1 else [k // step for k in range(lanes * step)]
-            self._write(pointer, dtype, value if step == 1 else f.shuffle(value, order), mask)
-        else:
-            value = self._for_one_place(store)
-            with f.when(self.value(store.mask)) if store.mask else contextlib.nullcontext():
-                pointer = self._address(slot, self._first_lane(store.index))
-                value = arithmetic(f, op, dtype, self._read(pointer, dtype), value) if op else value
-                self._write(pointer, dtype, value)
-
-    def _for_one_place(self, store: Store) -> Value:
-        """The lanes of a store that all go to one place: combined, or else known to be equal."""
-        if self.vectors and store.partial and store.combine:
-            return self._across(
-                store.combine, store.value.dtype, self._or_identity(store.combine, store.value)
-            )
-        value = self.value(store.value)
-        return self.f.extract(value, 0) if value.lanes else value
-
-    def _add_to_total(self, store: Store) -> None:
-        assert self.vectors and store.combine
-        pointer, dtype = self.totals[store.slot, store.index.param], store.value.dtype
-        total, value = (
-            self._read(pointer, dtype, self.vectors.lanes),
-            self._or_identity(store.combine, store.value),
-        )
-        self._write(pointer, dtype, arithmetic(self.f, store.combine, dtype, total, value))
-
-    def _or_identity(self, op: str, node: Node) -> Value:
-        assert self.vectors
-        value, active = self.value(node, self.vectors.lanes), self._in_range()
-        neutral = literal(identity(op, node.dtype), node.dtype, value.lanes)
-        return self.f.select(active, value, neutral) if active else value
-
-    def _across(self, op: str, dtype: DType, vector: Value) -> Value:
-        while vector.lanes > 1:
-            half = vector.lanes // 2
-            parts = (self.f.shuffle(vector, range(start, start + half)) for start in (0, half))
-            vector = arithmetic(self.f, op, dtype, *parts)
-        return self.f.extract(vector, 0)
+    def _run_sharing_rows(self, loop: Loop, lanes: int) -> None:
+        f, at = self.f, self.values[loop.variable]
+        place = lambda x, row: f.at(row, stored_element_of(x.dtype), at)
+        rows = self.finds.get(id(loop), {})
+        found = {x: self._read(place(x, row), x.dtype, lanes) for x, row in rows.items()}
+        self.run(still_needed(loop, [*self.leaves.get(id(loop), ())], found), found)
+        for x, row in self.leaves.get(id(loop), {}).items():
+            f.store(place(x, row), self.value(x, lanes))
 
     def _loop(self, loop: Loop) -> None:
         own = 0 if self.vectors else self.plan.lanes.get(id(loop), 0)
@@ -409,6 +264,7 @@ class _Emitter:
                 and node.dtype in FLOATING
                 and self.readers[term] == 1
                 and term in loop.body
+                and term not in self.finds.get(id(loop), ())
             ):
                 return self.f.intrinsic(
                     "fma", *(self.value(x, total.lanes) for x in term.operands), total
@@ -416,7 +272,7 @@ class _Emitter:
             return arithmetic(self.f, op, node.dtype, total, self.value(term, total.lanes))
 
         def body(*totals: Value) -> Sequence[Value]:
-            self.run(loop.body)
+            self._run_sharing_rows(loop, own)
             return list(map(accumulate, loop.reductions, totals))
 
         starts = [
@@ -427,7 +283,8 @@ class _Emitter:
             )
             for r in loop.reductions
         ]
-        for node, total in zip(loop.reductions, self._sweep(loop.variable, own, body, *starts)):
+        totals = self._sweep(loop.variable, own, loop.body, body, *starts)
+        for node, total in zip(loop.reductions, totals):
             self.values[node] = self._across(node.param[0], node.dtype, total) if own else total
 
     def _sequential_loop(self, loop: Loop) -> None:
@@ -462,15 +319,6 @@ class _Emitter:
         else:
             finals = f.loop(0, loop.variable.extent, 1, one_pass, *starts)
         self.values.update(zip((carry.result for carry in carries), finals))
-
-
-def _fits_32(node: Node) -> bool:
-    return (
-        node.dtype.kind == "i"
-        and node.dtype.itemsize == 8
-        and node.low >= -(2**31)
-        and node.high < 2**31
-    )
 
 
 def emit_kernel(kernel: Kernel, name: str, vector_bytes: int) -> TaskFunction:

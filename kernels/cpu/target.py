@@ -11,7 +11,7 @@ def _chunk_count(rows: int, width: int) -> int:
     """Enough to spread over any machine and to keep sums accurate, but few beside the rows."""
     if rows * width < 1 << 13 or rows < 16:
         return 0
-    for_threads = min(max(rows * width >> 15, 1), 32, rows // 16)
+    for_threads = min(32, rows // 16)  # the kernel may do much else for each row
     return max(for_threads, -(-rows // (_LONGEST_RUN * (16 if width == 1 else 1))))
 
 

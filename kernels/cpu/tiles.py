@@ -16,6 +16,8 @@ from functrace.kernels.cpu.assembler import (
 from functrace.kernels.cpu.instructions import element_of
 from functrace.kernels.cpu.machine import Library, compile_module, processor
 
+_ROWS_AT_ONCE = 8
+
 
 def lanes_of(dtype: DType) -> int:
     return processor().vector_bytes // dtype.itemsize
@@ -155,18 +157,25 @@ def _packing_routine(dtype: DType, width: int, turned: bool) -> str:
         within = f.binary("urem", column, width) if turned else 0
         return f.at(target, element, f.affine((k, span), (panel, 1), offset=within))
 
-    def copy_row(k: Value) -> None:
-        row = f.at(source, element, f.binary("mul", k, stride))
+    def lines_from(first: Value, count: int, end: Value) -> list[Value]:
+        numbers = (
+            f.least(f.binary("add", first, j), f.binary("sub", end, 1)) for j in range(count)
+        )
+        return [f.at(source, element, f.binary("mul", j, stride)) for j in numbers]
+
+    def copy_rows(k: Value) -> None:
+        lines = lines_from(k, _ROWS_AT_ONCE, depth)
 
         def move(column: Value, mask: Value | None) -> None:
-            f.store(place(k, column), f.load(f.at(row, element, column), element, span, mask))
+            corner = place(k, column)
+            for i, line in enumerate(lines):
+                row = f.load(f.at(line, element, column), element, span, mask)
+                f.store(f.at(corner, element, i * span), row)
 
         _whole_then_ragged(f, columns, width, span, move)
 
     def turn_columns(first: Value) -> None:
-        last = f.binary("sub", columns, 1)
-        numbers = (f.least(f.binary("add", first, j), last) for j in range(lanes))
-        lines = [f.at(source, element, f.binary("mul", j, stride)) for j in numbers]
+        lines = lines_from(first, lanes, columns)
 
         def move(k: Value, mask: Value | None) -> None:
             block = [f.load(f.at(line, element, k), element, lanes, mask) for line in lines]
@@ -179,14 +188,14 @@ def _packing_routine(dtype: DType, width: int, turned: bool) -> str:
     if turned:
         f.loop(0, columns, lanes, turn_columns)
     else:
-        f.loop(0, depth, 1, copy_row)
+        f.loop(0, depth, _ROWS_AT_ONCE, copy_rows)
     return _published(f)
 
 
 def panel_size(dtype: DType, depth: int, width: int) -> int:
     """Elements from one packed panel to the next. The odd size keeps them in separate cache sets."""
-    lanes = lanes_of(dtype)
-    return -(-depth // lanes) * lanes * packed_width(width) + 64 // dtype.itemsize
+    block = max(lanes_of(dtype), _ROWS_AT_ONCE)
+    return -(-depth // block) * block * packed_width(width) + 64 // dtype.itemsize
 
 
 def pack(

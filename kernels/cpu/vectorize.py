@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from functrace.kernels.cpu.patterns import turned_loads
 from functrace.kernels.loops import Kernel, Loop, Statement, Store, walk
 from functrace.kernels.scalars import Node, stride
 
@@ -54,6 +55,10 @@ class VectorPlan:
         _, chosen = self._choose(body)
         self.lanes = {id(loop): self._length(loop) for loop in chosen}
         self.grid_lanes = [self.lanes.get(id(loop), 0) for loop in loops]
+        self.turn = turned_loads(kernel, self.native, WIDEST_SHUFFLED_STRIDE)
+        if self.turn:
+            self.lanes = {id(loops[-1]): self.native}
+            self.grid_lanes = [0] * (len(loops) - 1) + [self.native]
 
     @staticmethod
     def _points(grid: Sequence[Node], without: int) -> int:
