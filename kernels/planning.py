@@ -175,7 +175,7 @@ class _Body:
         return self.same.get(atom, atom)
 
     def buffer(self, atom: Atom) -> Buffer:
-        return self.buffers[self.memory_of(atom)]
+        return self.buffers[self.memory_of(atom)] if atom.type.size else Buffer(0)
 
     def _assign(self, var: Var, buffer: Buffer) -> Buffer:
         self.buffers[var] = buffer
@@ -242,7 +242,7 @@ class _Body:
         return self.steps
 
     def _launch(self, group: Group) -> None:
-        if not group.rows:  # only results can be empty, and they have their buffers
+        if not group.rows:  # an empty array has nothing to compute
             return
         kernel, variables = lower_group(group, self.memory.target)
         loaded = {n: self.buffer(v) for n, v in enumerate(variables) if not kernel.slots[n].written}

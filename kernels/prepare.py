@@ -20,22 +20,24 @@ from functrace.kernels.reductions import cumulative_by_scan, split_reduction
 from functrace.kernels.target import Target
 from functrace.primitives import pointwise as ops
 from functrace.primitives.control import cond, scan, while_
-from functrace.primitives.indexed import last_writers, scatter
+from functrace.primitives.indexed import gather, last_writers, scatter
 from functrace.primitives.products import matmul
-from functrace.primitives.reductions import cumulative, reduce
+from functrace.primitives.reductions import COMBINERS, cumulative, reduce
 
 
 def _scatter_form(
     target: Target, x: Array, updates: Array, *indices: Array, combine: str, unique: bool
 ) -> Any:
-    if unique or indices[0].size == 1:
-        return None
+    apart = unique or indices[0].size == 1
     if combine == "set":
-        if target.ordered_scatter:
+        if apart or target.ordered_scatter:
             return None
         return scatter(x, updates, *last_writers(x.shape, indices), combine=combine, unique=True)
     if x.dtype not in dtypes.HALF:
         return None
+    if apart:  # a store cannot do arithmetic in half precision
+        combined = COMBINERS[combine](gather(x, *indices), updates)
+        return scatter(x, combined, *indices, combine="set", unique=True)
     wide = (ops.converted(value, dtypes.float32) for value in (x, updates))
     return ops.converted(scatter(*wide, *indices, combine=combine, unique=False), x.dtype)
 
