@@ -26,38 +26,38 @@ _ERF_32 = (
 )
 # Each constant as a sum of terms of the type, so that multiples of it can be taken away exactly.
 _LN2 = {float32: (0.693359375, -2.12194440e-4), float64: (math.log(2), 2.3190468138462996e-17)}
-_HALF_PI = {
+HALF_PI = {
     float32: (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15),
     float64: (math.pi / 2, 6.123233995736766e-17, -1.4973849048591698e-33),
 }
 
 
-def _fma(a: Node, b: Node | float, c: Node | float) -> Node:
+def fma(a: Node, b: Node | float, c: Node | float) -> Node:
     operands = (x if isinstance(x, Node) else a.graph.const(x, a.dtype) for x in (a, b, c))
     return a.graph.apply("fma", *operands)
 
 
-def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
-    total = _fma(x, coefficients[-1], coefficients[-2])
+def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    total = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in coefficients[-3::-1]:
-        total = _fma(total, x, coefficient)
+        total = fma(total, x, coefficient)
     return total
 
 
-def _clamp(x: Node, low: float, high: float) -> Node:
+def clamp(x: Node, low: float, high: float) -> Node:
     return x.at_least(low).at_most(high)
 
 
-def _patch(name: str, condition: Node, value: Node, *arguments: Node) -> Node:
+def patch(name: str, condition: Node, value: Node, *arguments: Node) -> Node:
     return value.graph.node("patch", value.dtype, (condition, value, *arguments), name)
 
 
-def _nearest_multiple(x: Node, parts: Sequence[float]) -> tuple[Node, Node]:
+def nearest_multiple(x: Node, parts: Sequence[float]) -> tuple[Node, Node]:
     """(k, r) with x = k * sum(parts) + r. Adding a large constant rounds k, and leaves its bits."""
     magic = x.graph.const(1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype)
-    shifted, integers = _fma(x, 1 / sum(parts), magic), signed_like(x.dtype)
+    shifted, integers = fma(x, 1 / sum(parts), magic), signed_like(x.dtype)
     for part in parts:
-        x = _fma(shifted - magic, -part, x)
+        x = fma(shifted - magic, -part, x)
     return shifted.bits_as(integers) - np.array(magic.param, magic.dtype).view(integers).item(), x
 
 
@@ -70,26 +70,30 @@ def _exp_series(r: Node, *, fitted: bool) -> Node:
     """(exp(r) - 1 - r) / r**2."""
     terms = 7 if r.dtype == float32 else 12
     taylor = [1 / math.factorial(n + 2) for n in range(terms)]
-    return _polynomial(r, _EXP_32 if fitted and r.dtype == float32 else taylor)
+    return polynomial(r, _EXP_32 if fitted and r.dtype == float32 else taylor)
+
+
+def scaled_exp(k: Node, r: Node) -> Node:
+    """2**k * exp(r), for r within ln(2) / 2 of zero."""
+    y = fma(fma(_exp_series(r, fitted=True), r, 1), r, 1)
+    # Scaling in two steps gets overflow and subnormal results right.
+    return y * _power_of_two(k >> 1, r.dtype) * _power_of_two(k - (k >> 1), r.dtype)
 
 
 def exp(x: Node) -> Node:
-    k, r = _nearest_multiple(
-        _clamp(x, *(-104, 89) if x.dtype == float32 else (-746, 710)), _LN2[x.dtype]
-    )
-    y = _fma(_fma(_exp_series(r, fitted=True), r, 1), r, 1)
-    # Scaling in two steps gets overflow and subnormal results right.
-    return y * _power_of_two(k >> 1, x.dtype) * _power_of_two(k - (k >> 1), x.dtype)
+    limits = (-104, 89) if x.dtype == float32 else (-746, 710)
+    return scaled_exp(*nearest_multiple(clamp(x, *limits), _LN2[x.dtype]))
 
 
 def expm1(x: Node) -> Node:
-    k, r = _nearest_multiple(_clamp(x, -50, 80), _LN2[x.dtype])
+    k, r = nearest_multiple(clamp(x, -50, 80), _LN2[x.dtype])
     scale = _power_of_two(k, x.dtype)
-    y = _fma(_fma(r * r, _exp_series(r, fitted=False), r), scale, scale - 1)
-    return _patch("expm1", x > 80, x.equals(0).choose(x, y), x)
+    y = fma(fma(r * r, _exp_series(r, fitted=False), r), scale, scale - 1)
+    return patch("expm1", x > 80, x.equals(0).choose(x, y), x)
 
 
-def log(x: Node) -> Node:
+def log_parts(x: Node) -> tuple[Node, Node]:
+    """(k, y) with log(x) = k * log(2) + y, for a positive, finite x."""
     info, integers = np.finfo(x.dtype), signed_like(x.dtype)
     subnormal = x < float(info.tiny)
     # Measured from the square root of a half, the mantissa lies in [0.707, 1.414).
@@ -99,13 +103,21 @@ def log(x: Node) -> Node:
     exponent = subnormal.choose(exponent - info.nmant, exponent)
     m = ((bits & (1 << info.nmant) - 1) + origin).bits_as(x.dtype) - 1
     if x.dtype == float32:
-        y = _fma(m * m, _polynomial(m, _LOG_32), m)
+        y = fma(m * m, polynomial(m, _LOG_32), m)
     else:  # log(1 + m) = 2 atanh(s), arranged so that the rounding of s matters little
         s = m / (m + 2)
-        y = _fma(s, _fma(s * s, _polynomial(s * s, [2 / n for n in range(3, 25, 2)]), -m), m)
-    y = _fma(exponent, math.log(2), y)
+        y = fma(s, fma(s * s, polynomial(s * s, [2 / n for n in range(3, 25, 2)]), -m), m)
+    return exponent, y
+
+
+def with_logarithm_limits(x: Node, y: Node) -> Node:
     y = (x > 0).choose(y, (x < 0).choose(math.nan, x.graph.const(-math.inf, x.dtype)))
     return (x < math.inf).choose(y, x)
+
+
+def log(x: Node) -> Node:
+    exponent, rest = log_parts(x)
+    return with_logarithm_limits(x, fma(exponent, math.log(2), rest))
 
 
 def log1p(x: Node) -> Node:
@@ -117,8 +129,8 @@ def log1p(x: Node) -> Node:
 
 def _odd_rational(x: Node, limit: float, fit: tuple[Sequence[float], Sequence[float]]) -> Node:
     """The quotient passes 1 before the limit, so it saturates exactly."""
-    x = _clamp(x, -limit, limit)
-    return _clamp(x * _polynomial(x * x, fit[0]) / _polynomial(x * x, fit[1]), -1, 1)
+    x = clamp(x, -limit, limit)
+    return clamp(x * polynomial(x * x, fit[0]) / polynomial(x * x, fit[1]), -1, 1)
 
 
 def tanh(x: Node) -> Node:
@@ -129,17 +141,26 @@ def tanh(x: Node) -> Node:
     return (x < 0).choose(-size, x.equals(0).choose(x, size))
 
 
+def sine_and_cosine(r: Node) -> tuple[Node, Node]:
+    """For r within pi / 4 of zero."""
+    terms = range(1, 6 if r.dtype == float32 else 10)
+    odd = polynomial(r * r, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
+    even = polynomial(r * r, [1, *((-1) ** n / math.factorial(2 * n) for n in terms)])
+    return fma(r * r * r, odd, r), even
+
+
+def too_large_to_reduce(x: Node) -> Node:
+    return x.unary("abs") > (1e5 if x.dtype == float32 else 1e9)
+
+
 def _sine(name: str, quarter_turns: int) -> Callable[[Node], Node]:
     def expand(x: Node) -> Node:
-        k, r = _nearest_multiple(x, _HALF_PI[x.dtype])
-        terms = range(1, 6 if x.dtype == float32 else 10)
-        odd = _polynomial(r * r, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
-        even = _polynomial(r * r, [1, *((-1) ** n / math.factorial(2 * n) for n in terms)])
-        quadrant = k + quarter_turns
-        y = (quadrant & 1).differs(0).choose(even, _fma(r * r * r, odd, r))
+        k, r = nearest_multiple(x, HALF_PI[x.dtype])
+        (sine, cosine), quadrant = sine_and_cosine(r), k + quarter_turns
+        y = (quadrant & 1).differs(0).choose(cosine, sine)
         y = (quadrant & 2).differs(0).choose(-y, y)
         y = y if quarter_turns else x.equals(0).choose(x, y)
-        return _patch(name, x.unary("abs") > (1e5 if x.dtype == float32 else 1e9), y, x)
+        return patch(name, too_large_to_reduce(x), y, x)
 
     return expand
 
@@ -147,7 +168,7 @@ def _sine(name: str, quarter_turns: int) -> Callable[[Node], Node]:
 def power(x: Node, y: Node) -> Node:
     """In float32, through float64 so that the error of the logarithm is not magnified."""
     ordinary = (x > 0) & (x < math.inf) & (y.unary("abs") < math.inf)
-    return _patch("pow", ~ordinary, exp(log(x.to(float64)) * y.to(float64)).to(float32), x, y)
+    return patch("pow", ~ordinary, exp(log(x.to(float64)) * y.to(float64)).to(float32), x, y)
 
 
 _FOR_BOTH: dict[str, Callable[..., Node]] = {

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from functrace.core.errors import DeviceError
 from functrace.core.settings import config
-from functrace.kernels.cpu import gemm, maths, runtime, tiles
+from functrace.kernels.cpu import gemm, maths, rarer_maths, runtime, tiles
 from functrace.kernels.cpu import runtime_layout as layout
 from functrace.kernels.cpu.assembler import Function, Value, constant, module_text
 from functrace.kernels.cpu.callbacks import Callbacks, raise_failure
@@ -47,7 +47,7 @@ def target() -> Target:
             f"The vector emitter needs AVX2 or NEON, which this processor ({processor().name}) "
             "lacks. Set FUNCTRACE_CPU_CODE=numba."
         )
-    functions = {**CPU_TARGET.functions, **maths.FUNCTIONS}
+    functions = {**CPU_TARGET.functions, **maths.FUNCTIONS, **rarer_maths.FUNCTIONS}
     return dataclasses.replace(
         CPU_TARGET,
         reads_layout=gemm.reads_layout,
