@@ -128,7 +128,7 @@ def test_rows_and_column_sums_in_one_pass():
         y = centred / xp.sqrt((centred**2).mean(1, keepdims=True))
         return y * gain, (y * x).sum(0), x.sum(0)
 
-    check(normalised, normal(301, 384), normal(384), mentions=["total"])
+    check(normalised, normal(2001, 384), normal(384), mentions=["total"])
 
 
 def test_a_row_kernel_may_overwrite_its_input():
@@ -170,7 +170,7 @@ def test_gather():
 
 def test_indices_past_two_to_the_31():
     def last_marked(xp, step):
-        place = jnp.arange(2**31 + 1024, dtype=jnp.int64)
+        place = lax.iota(jnp.int64, 2**31 + 1024)
         return jnp.where(place % 1000 == step, place, 0).max()
 
     check(last_marked, np.int64(600), reference=lambda step: 2_147_484_600)

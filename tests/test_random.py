@@ -12,7 +12,7 @@ from functrace import random
 ROW = np.array([0.3, 1.0, 2.5, 9.0], np.float32)
 LOGITS = np.random.default_rng(0).normal(size=(3, 5, 4)).astype(np.float32)
 COVARIANCE = np.array([[2.0, 0.5], [0.5, 1.0]], np.float32)
-QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+QUICK = {"xla_backend_optimization_level": 0}
 
 # Each is a function of a `random` module and a key. Integers must be equal, and floats close.
 DRAWS = {

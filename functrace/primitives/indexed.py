@@ -120,11 +120,17 @@ def _combine_atomically(xp: Any, rows: Any, places: Any, values: Any, combine: s
     if dtype in dtypes.COMPLEX:
         parts = rows.view(dtypes.to_real(dtype))
         at(parts, places, xp.ascontiguousarray(values).view(parts.dtype))
-    elif dtype in dtypes.FLOATING and combine != "add":  # an atomic extreme may lose a NaN
-        nans = (rows != rows).astype(np.uint32)
-        xp.maximum.at(nans, places, (values != values).astype(np.uint32))
-        at(rows, places, xp.where(values != values, dtype.type(0), values))
-        return xp.where(nans != 0, dtype.type(np.nan), rows)
+    elif dtype in dtypes.FLOATING and combine != "add":
+        # CuPy's atomic extremes lose NaNs and round to float32, so compare the floats as integers.
+        unsigned = dtypes.unsigned_like(dtype).type
+        top, nan = unsigned(1 << 8 * dtype.itemsize - 1), ~unsigned(0) * unsigned(combine == "max")
+
+        def rank(x: Any) -> Any:
+            bits = x.view(unsigned)
+            return xp.where(x != x, nan, xp.where(bits < top, bits | top, ~bits))
+
+        at(ranks := rank(rows), places, rank(values))
+        return xp.where(ranks < top, ~ranks, ranks ^ top).view(dtype)
     elif dtype == dtypes.int64:  # flipping the top bit keeps the order among unsigned integers
         top = np.uint64(0 if combine == "add" else 1 << 63)
         rows = rows.view(np.uint64) ^ top

@@ -244,6 +244,11 @@ def _scaled_bessel(x: Array, order: int) -> Array:
     return where(size < start, near, far)
 
 
+def _vanishing(name: str) -> Callable[..., Any]:
+    """CuPy gives NaN at infinity, where the limit is 0."""
+    return lambda xp, x: xp.where(xp.isinf(x), 1 / x, special(name)(xp, x))
+
+
 def _i1e_slope(out: Array, x: Array) -> Array:
     tiny = abs(x) < by_precision(x, 1e-7, 1e-16)
     safe = where(tiny, 1, x)
@@ -252,10 +257,10 @@ def _i1e_slope(out: Array, x: Array) -> Array:
 
 bessel_i0e: Primitive = _unary(
     "bessel_i0e",
-    special("i0e"),
+    _vanishing("i0e"),
     lambda out, x: bessel_i1e(x) - sign(x) * out,
     lambda x: _scaled_bessel(x, 0),
 )
 bessel_i1e: Primitive = _unary(
-    "bessel_i1e", special("i1e"), _i1e_slope, lambda x: _scaled_bessel(x, 1)
+    "bessel_i1e", _vanishing("i1e"), _i1e_slope, lambda x: _scaled_bessel(x, 1)
 )

@@ -81,6 +81,8 @@ def expression(node: Node, operands: Sequence[str]) -> str:
             return f"to_{node.dtype.name}({operands[0]})"
         return cast(operands[0], types[0], held_as(node))
     dtype = max([*types, held_as(node)], key=lambda dtype: dtype.itemsize)
+    if op in ("shl", "shr") and node.operands[1].high >= 32:
+        dtype = node.dtype  # narrow registers do not allow so long a shift
     operands = [cast(x, source, dtype) for x, source in zip(operands, types)]
     may_wrap = node.dtype in INTEGER and unwrapped_bounds(node) is None
     return _operation(op, dtype, operands, may_wrap=may_wrap)
