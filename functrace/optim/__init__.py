@@ -1,5 +1,6 @@
 """Optimizers, as pure functions on pytrees. The names that optax has keep its interface."""
 
+from functrace.optim import tree, tree_utils
 from functrace.optim._base import (
     EmptyState,
     GradientTransformation,
@@ -15,7 +16,18 @@ from functrace.optim._base import (
     identity,
     masked,
 )
+from functrace.optim._cma_es import CMAESState, EvolutionStrategy, cma_es
 from functrace.optim._first_order import adam, adamw, sgd
+from functrace.optim._lbfgs import (
+    ScaleByLBFGSState,
+    ScaleByZoomLinesearchState,
+    ZoomLinesearchInfo,
+    lbfgs,
+    scale_by_lbfgs,
+    scale_by_zoom_linesearch,
+    value_and_grad_from_state,
+)
+from functrace.optim._minimize import minimize
 from functrace.optim._schedules import (
     constant_schedule,
     cosine_decay_schedule,
@@ -25,6 +37,7 @@ from functrace.optim._schedules import (
     warmup_constant_schedule,
     warmup_cosine_decay_schedule,
 )
+from functrace.optim._status import MinimizeResult, Status
 from functrace.optim._steps import (
     ScaleByAdamState,
     ScaleByScheduleState,
@@ -41,18 +54,25 @@ from functrace.optim._steps import (
 )
 
 __all__ = [
+    "CMAESState",
     "EmptyState",
+    "EvolutionStrategy",
     "GradientTransformation",
     "MaskedNode",
     "MaskedState",
+    "MinimizeResult",
     "OptState",
     "Params",
     "ScalarOrSchedule",
     "ScaleByAdamState",
+    "ScaleByLBFGSState",
     "ScaleByScheduleState",
+    "ScaleByZoomLinesearchState",
     "Schedule",
+    "Status",
     "TraceState",
     "Updates",
+    "ZoomLinesearchInfo",
     "adam",
     "adamw",
     "add_decayed_weights",
@@ -60,20 +80,28 @@ __all__ = [
     "chain",
     "clip",
     "clip_by_global_norm",
+    "cma_es",
     "constant_schedule",
     "cosine_decay_schedule",
     "global_norm",
     "identity",
     "join_schedules",
+    "lbfgs",
     "linear_schedule",
     "masked",
+    "minimize",
     "polynomial_schedule",
     "scale",
     "scale_by_adam",
+    "scale_by_lbfgs",
     "scale_by_learning_rate",
     "scale_by_schedule",
+    "scale_by_zoom_linesearch",
     "sgd",
     "trace",
+    "tree",
+    "tree_utils",
+    "value_and_grad_from_state",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",
 ]

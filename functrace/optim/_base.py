@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from functrace import numpy as jnp
 from functrace.core.array import Array
+from functrace.core.errors import located
 from functrace.tree_util import tree_leaves, tree_map
 
 Params = Updates = OptState = Any  # pytrees of arrays
@@ -38,6 +39,13 @@ def first_count() -> Array:
 def next_count(count: Array) -> Array:
     """One more, stopping at the greatest integer rather than wrapping."""
     return jnp.where(count < jnp.iinfo(count.dtype).max, count + 1, count)
+
+
+def require_params(params: Any, who: str) -> Any:
+    if params is None:
+        problem = f"{who} needs the parameters."
+        raise ValueError(located(problem, "Call update(grads, state, params)."))
+    return params
 
 
 def stateless(function: Callable[[Any, Any], Any]) -> GradientTransformation:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from functrace import numpy as jnp
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.errors import located
 from functrace.optim._base import (
     GradientTransformation,
     ScalarOrSchedule,
@@ -16,6 +15,7 @@ from functrace.optim._base import (
     map_present,
     masked,
     next_count,
+    require_params,
     stateless,
 )
 from functrace.tree_util import tree_leaves, tree_map
@@ -110,9 +110,7 @@ def add_decayed_weights(
     """Add `weight_decay * params` to the updates, wherever `mask` (see `masked`) is true."""
 
     def apply(rate: Any, updates: Any, params: Any) -> Any:
-        if params is None:
-            problem = "Weight decay needs the parameters."
-            raise ValueError(located(problem, "Call update(grads, state, params)."))
+        require_params(params, "Weight decay")
         return map_present(lambda update, param: update + rate * param, updates, params)
 
     if callable(weight_decay):

@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-__all__ = ["fft", "linalg", "sparse", "special", "stats"]
+__all__ = ["fft", "linalg", "optimize", "sparse", "special", "stats"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,0 +1,144 @@
+"""`minimize`: a whole solve as one compiled loop."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from functrace import numpy as jnp
+from functrace import random
+from functrace.core import trees
+from functrace.core.array import Array
+from functrace.core.dtypes import float0
+from functrace.core.errors import located
+from functrace.core.tracing import Tracer
+from functrace.optim._cma_es import default_population, first_state, spreads_for
+from functrace.optim._curvature import RecentPairs
+from functrace.optim._descent import descend
+from functrace.optim._evolution import evolve
+from functrace.optim._line_search import Point, Wolfe
+from functrace.optim._objective import Objective, trace_objective
+from functrace.optim._status import Goal, MinimizeResult, Status
+from functrace.optim._vectors import Box, as_vector, box_for, floating, largest, require_count
+from functrace.scipy.sparse.linalg import cg
+from functrace.transforms.custom import custom_jvp
+from functrace.transforms.derivatives import jvp
+from functrace.transforms.jit import jit
+
+_MEMORY_SIZE = 10
+_MOST_LBFGS_STEPS = 15_000
+
+
+def _result(x: Array, value: Array, counts: Any, status: Array, box: Box | None) -> MinimizeResult:
+    if box is not None:
+        status = jnp.where((box.lower <= box.upper).all(), status, Status.CROSSED_BOUNDS)
+    success = (status == Status.CONVERGED) | (status == Status.REACHED_TARGET)
+    return MinimizeResult(x, value, counts[0], counts[1], success, Status(status))
+
+
+@functools.partial(jit, static_argnums=0)
+def _by_lbfgs(objective: Objective, data: Any, box: Box | None, x: Array, goal: Goal) -> Any:
+    evaluate = lambda x: Point(x, *objective.value_and_gradient(data, x))
+    end = descend(evaluate, x, box, RecentPairs.empty(x, _MEMORY_SIZE), goal, Wolfe())
+    return _result(end.point.x, end.point.value, (end.iterations, end.evaluations), end.status, box)
+
+
+@functools.partial(jit, static_argnums=(0, 1))
+def _by_cma_es(
+    objective: Objective, population: int, data: Any, box: Box | None, x: Array, *rest: Any
+) -> MinimizeResult:
+    goal, key, spreads = rest
+    start = first_state(x, key, spreads, box, population)
+    state, status, *_ = evolve(lambda x: objective.value(data, x), start, goal)
+    counts = state.count, 1 + population * state.count
+    return _result(state.best_params, state.best_value, counts, status, box)
+
+
+def _with_implicit_derivative(solve: Callable[..., Any], objective: Objective) -> Any:
+    """Differentiate the minimum, not the path to it: the free gradient stays zero as data move."""
+    differentiable = custom_jvp(lambda *inputs: solve(*inputs))
+    both = objective.value_and_gradient
+
+    @differentiable.defjvp
+    def rule(inputs: Any, tangents: Any) -> tuple[MinimizeResult, MinimizeResult]:
+        result, (data, box), (data_dot, box_dot) = differentiable(*inputs), inputs[:2], tangents[:2]
+        x, held, x_dot = result.x, False, jnp.zeros_like(result.x)
+        if box is not None:
+            gradient = both(data, x)[1]
+            room = jnp.where(gradient > 0, x - box.lower, box.upper - x)
+            # CMA-ES comes close to a bound without landing on it.
+            held = room <= float(jnp.finfo(x.dtype).eps) ** 0.5 * largest(x)
+            x_dot = jnp.where(held, jnp.where(gradient > 0, *box_dot), 0)
+        value_dot, gradient_dot = jvp(both, (data, x), (data_dot, x_dot))[1]
+        free = lambda vector: jnp.where(held, 0, vector)
+        hessian_times = lambda v: free(jvp(lambda x: both(data, x)[1], (x,), (free(v),))[1])
+        tolerance = float(jnp.finfo(x.dtype).eps) ** 0.75
+        x_dot -= free(cg(hessian_times, free(gradient_dot), tol=tolerance)[0])
+        constant = trees.map_leaves(lambda leaf: np.zeros(leaf.shape, float0), result)
+        return result, constant._replace(x=x_dot, fun=value_dot)
+
+    return differentiable
+
+
+def _checked_goal(tol: Any, target: Any, max_steps: Any) -> Goal:
+    for name, value in ("tol", tol), ("max_steps", max_steps):
+        if value is not None and not isinstance(value, Tracer) and not value >= 0:
+            raise ValueError(located(f"{name} must be zero or more, not {value}."))
+    return Goal(tol, target, max_steps)
+
+
+def minimize(
+    fun: Callable[..., Any],
+    x0: Any,
+    method: str = "lbfgs",
+    *,
+    args: Any = (),
+    bounds: Any = None,
+    tol: Any = None,
+    max_steps: Any = None,
+    target: Any = None,
+    key: Any = None,
+    sigma: Any = None,
+    population_size: int | None = None,
+) -> MinimizeResult:
+    """Minimize `fun(x, *args)` over a pytree `x`, from `x0`, by "lbfgs" or "cma_es".
+
+    `bounds` is `(lower, upper)`, each None, a scalar or a prefix of `x0`; nothing is evaluated
+    outside them. `tol` limits the largest element of the gradient for L-BFGS, and the range of
+    recent values for CMA-ES. By default both go on until little more could be gained in the type of
+    `x0`, at any scale. `target` stops at a value, and `max_steps` counts iterations or generations.
+    `key`, `sigma` and `population_size` are for `cma_es`; the first two default to key(0) and 1.
+
+    The derivative of the result, in `args`, `bounds` or what `fun` closes over, is that of the
+    exact minimum, by the implicit function theorem. It means nothing if the solve did not converge.
+
+    >>> result = minimize(lambda x: (x[0] - 3) ** 2 + x[1] ** 2, jnp.ones(2), bounds=(0.5, 2.0))
+    >>> print(result.x, result.status)
+    [2.  0.5] converged
+    """
+    if method not in ("lbfgs", "cma_es"):
+        raise ValueError(located(f'method must be "lbfgs" or "cma_es", not {method!r}.'))
+    params = floating(x0, "x0")
+    (x, unravel), box = as_vector(params), box_for(bounds, params)
+    if method == "lbfgs":
+        for name, value in ("key", key), ("sigma", sigma), ("population_size", population_size):
+            if value is not None:
+                raise ValueError(located(f'{name} is for method="cma_es", not for "lbfgs".'))
+        most_steps, options = _MOST_LBFGS_STEPS, ()
+        solver = _by_lbfgs
+    else:
+        population = default_population(x.size) if population_size is None else population_size
+        require_count(population, "population_size", 2)
+        most_steps = min(1000 + int(150 * (x.size + 3) ** 2 / math.sqrt(population)), 10**7)
+        spreads = spreads_for(1.0 if sigma is None else sigma, params)
+        options = random.key(0) if key is None else key, spreads
+        solver = lambda objective, *rest: _by_cma_es(objective, population, *rest)
+    goal = _checked_goal(tol, target, most_steps if max_steps is None else max_steps)
+    objective, data = trace_objective(fun, args, x, unravel, gradient=method == "lbfgs")
+    solve, inputs = functools.partial(solver, objective), (data, box, x, goal, *options)
+    if any(isinstance(leaf, Tracer) for leaf in trees.leaves(inputs)):
+        solve = _with_implicit_derivative(solve, objective)
+    result = solve(*inputs)
+    return result._replace(x=unravel(result.x))
