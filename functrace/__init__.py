@@ -17,6 +17,7 @@ from functrace._contexts import (
     numpy_dtype_promotion,
     numpy_rank_promotion,
 )
+from functrace._explain import explain
 from functrace._files.formats import load, save
 from functrace._placement import (
     block_until_ready,
@@ -26,9 +27,11 @@ from functrace._placement import (
     device_get,
     device_put,
     devices,
+    local_device_count,
     local_devices,
 )
 from functrace.core.array import Array
+from functrace.core.axes import process_count, process_index
 from functrace.core.devices import Device
 from functrace.core.dtypes import float0
 from functrace.core.settings import config
@@ -54,7 +57,6 @@ __version__ = "0.1.0"
 __version_info__ = tuple(map(int, __version__.split(".")))  # noqa: RUF048
 jacobian = jacrev
 remat = checkpoint
-local_device_count = device_count
 
 __all__ = [
     "Array",
@@ -62,8 +64,8 @@ __all__ = [
     "ShapeDtypeStruct",
     "block_until_ready",
     "checkpoint",
-    "closure_convert",
     "clear_caches",
+    "closure_convert",
     "config",
     "custom_gradient",
     "custom_jvp",
@@ -80,6 +82,7 @@ __all__ = [
     "enable_x64",
     "ensure_compile_time_eval",
     "eval_shape",
+    "explain",
     "float0",
     "grad",
     "hessian",
@@ -100,6 +103,8 @@ __all__ = [
     "numpy",
     "numpy_dtype_promotion",
     "numpy_rank_promotion",
+    "process_count",
+    "process_index",
     "pure_callback",
     "remat",
     "save",

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from functrace.core import dtypes, trees
+from functrace.core import axes, dtypes, trees
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
 from functrace.core.conversion import as_array
 from functrace.core.devices import CPU, Device, current_device, device_named
@@ -21,15 +21,21 @@ def devices(backend: str | None = None) -> list[Device]:
 
 
 def local_devices(process_index: int | None = None, backend: str | None = None) -> list[Device]:
-    """As `devices`: a process sees only its own."""
-    if process_index not in (None, 0):
-        raise ValueError(located(f"There is no process with process_index={process_index}."))
+    """The same as `devices`."""
+    if process_index not in (None, axes.process_index()):
+        problem = f"process_index={process_index}, but this is process {axes.process_index()}."
+        raise ValueError(located(problem, "A process sees only its own devices."))
     return devices(backend)
 
 
-def device_count(backend: str | None = None) -> int:
+def local_device_count(backend: str | None = None) -> int:
     """The length of `devices(backend)`."""
     return len(devices(backend))
+
+
+def device_count(backend: str | None = None) -> int:
+    """The number of devices in the whole job: one for each process."""
+    return local_device_count(backend) * axes.process_count()
 
 
 def default_backend() -> str:

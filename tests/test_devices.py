@@ -1,4 +1,4 @@
-"""Choosing a device, moving data to and from it, its memory, and the tools that compare and time."""
+"""Choosing a device, moving data to and from it, its memory, and comparing and timing."""
 
 import concurrent.futures
 import time

@@ -8,6 +8,8 @@ from functrace.core.errors import located
 from functrace.core.program import Equation, Program
 from functrace.core.tracing import Primitive, interpret, trace_closed
 from functrace.core.types import ArrayType
+from functrace.primitives.calls import linear_call
+from functrace.primitives.collectives import over_slices, slice_index
 from functrace.primitives.movement import broadcast_to
 from functrace.transforms.forward import Flags
 
@@ -24,6 +26,19 @@ class Axis(NamedTuple):
     def repeat(self, x: Array) -> Array:
         return broadcast_to(x, (self.size, *x.shape))
 
+    def is_used_by(self, equation: Equation) -> bool:
+        """Whether it may have a collective over this axis, which no operand need have."""
+        if self.name is None:
+            return False
+        if equation.primitive in (over_slices, slice_index):
+            return equation.params["axis"].name == self.name
+        # The backward rule of a linear_call has not been traced yet.
+        return equation.primitive is linear_call or any(map(self.is_used_in, equation.bodies()))
+
+    def is_used_in(self, program: Program) -> bool:
+        found = lambda: any(map(self.is_used_by, program.equations))
+        return self.name is not None and program.derive(("uses axis", self.name), found)
+
 
 # For primitives with bodies: rule(axis, batched, *operands, **params) -> (results, batched).
 BATCH_RULES: dict[Primitive, Callable[..., tuple[Sequence[Array], Sequence[bool]]]] = {}
@@ -37,7 +52,7 @@ def evaluate_batched(
     def step(equation: Equation, pairs: list[Any]) -> list[tuple[Array, bool]]:
         primitive, params = equation.primitive, equation.params
         operands, flags = [pair[0] for pair in pairs], tuple(pair[1] for pair in pairs)
-        if not any(flags):
+        if not any(flags) and not axis.is_used_by(equation):
             return [(x, False) for x in primitive.bind(operands, params)]
         if rule := BATCH_RULES.get(primitive):
             return list(zip(*rule(axis, flags, *operands, **params), strict=True))

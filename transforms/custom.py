@@ -20,10 +20,20 @@ import numpy as np
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
+from functrace.core.axes import mapping_over
 from functrace.core.conversion import as_array
 from functrace.core.errors import NotLinearError, entry_point, located
 from functrace.core.program import Equation, Program, Var
-from functrace.core.tracing import Input, Linear, Tracer, interpret, state, trace, trace_closed
+from functrace.core.tracing import (
+    Input,
+    Linear,
+    Traced,
+    Tracer,
+    interpret,
+    state,
+    trace,
+    trace_closed,
+)
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.calls import custom_call, linear_call
@@ -32,6 +42,7 @@ from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import add
 from functrace.primitives.reductions import sum_over
 from functrace.transforms.batching import BATCH_RULES, Axis, batch_program, evaluate_batched
+from functrace.transforms.collective_rules import axis_marks
 from functrace.transforms.forward import (
     JVP_RULES,
     Flags,
@@ -91,16 +102,14 @@ class _Closure:
             state.substitutes = outer
 
 
-def _tracers_read_by(
-    function: "_CustomFunction", call: "_Call", types: Sequence[ArrayType]
-) -> list[Array]:
+def _rehearsed(function: "_CustomFunction", call: "_Call", types: Sequence[ArrayType]) -> Traced:
     def rehearse(*primals: Array) -> list[Array]:
         function._rehearse(call, primals)
         return []
 
     _rehearsal.active, _rehearsal.functions = True, []
     try:
-        return [x for x in trace(rehearse, types).captures if isinstance(x, Tracer)]
+        return trace(rehearse, types)
     finally:
         _rehearsal.active = False
 
@@ -219,10 +228,10 @@ class _CustomFunction:
         body, captured, out_tree = stage(flat, [Input(x.type, x) for x in primals], name)
         call = _Call(static, in_tree, out_tree, body.output_types)
         known = {x.variable for x in captured if isinstance(x, Tracer)}
-        read = _tracers_read_by(self, call, [x.type for x in primals])
-        extra = [x for x in read if x.variable not in known]
+        rehearsal, read = _rehearsed(self, call, [x.type for x in primals])
+        extra = [x for x in read if isinstance(x, Tracer) and x.variable not in known]
         unread = tuple(Var(x.type) for x in extra)
-        body = Program(unread + body.inputs, body.equations, body.outputs)
+        body = Program(unread + body.inputs, axis_marks(rehearsal) + body.equations, body.outputs)
         call.closure = _Closure(extra + captured)
         rule = functools.partial(self._rule, call, body)
         rule.__name__ = name_of(self._fun)  # type: ignore[attr-defined]
@@ -383,7 +392,8 @@ def _on_batch(
     found: list[bool] = []
 
     def flat(*inputs: Array) -> list[Array]:
-        results = function(*spread(inputs, there))
+        with mapping_over(axis.name, axis.size):
+            results = function(*spread(inputs, there))
         found.extend(presence(results))
         return present(results)
 

@@ -21,22 +21,24 @@ from functrace.core.array import (
 )
 from functrace.core.axes import bindings
 from functrace.core.conversion import dtype_and_weakness, from_numpy
-from functrace.core.devices import CUDA, Device, device_named
+from functrace.core.devices import Device, device_named
 from functrace.core.errors import entry_point, located
 from functrace.core.settings import config
 from functrace.core.tracing import Tracer, require_concrete, state
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.kernels.executable import Executable
-from functrace.transforms.abstract import leaf_type, result_shapes
+from functrace.transforms.abstract import leaf_type
 from functrace.transforms.compiled import compiled_call, executable_for
 from functrace.transforms.recompiling import Facts, History
+from functrace.transforms.stages import Lowered
 from functrace.transforms.staging import (
     Staged,
     argument_array,
     argument_name,
     by_position,
     leaf_name,
+    leaf_names,
     name_of,
     positional_names,
     stage,
@@ -96,11 +98,15 @@ class _Signature(NamedTuple):
     static: dict[Any, Any]
     static_key: Hashable
 
+    @property
+    def arguments(self) -> dict[Any, Any]:
+        return by_position(*self.tree.unflatten(self.leaves))
+
 
 def _facts(names: list[str], signature: _Signature) -> Facts:
     """What a signature whose leaves are types says of each argument."""
     facts: Facts = {}
-    for key, value in by_position(*signature.tree.unflatten(signature.leaves)).items():
+    for key, value in signature.arguments.items():
         name = argument_name(names, key)
         types, tree = trees.flatten(value)
         facts[name] = tree, tree
@@ -122,47 +128,6 @@ class _Ready(NamedTuple):
 def _make_ready(executable: Executable, staged: Staged) -> _Ready:
     captures = [to_device(require_concrete(x), executable.device) for x in staged.captures]
     return _Ready(executable, captures, staged.tree)
-
-
-class Compiled:
-    """A function compiled for one signature."""
-
-    def __init__(self, lowered: "Lowered", device: Device) -> None:
-        self._lowered = lowered
-        self._executable = lowered._owner._compile(lowered._staged, lowered._signature, device)
-
-    def as_text(self) -> str:
-        """The generated code."""
-        return self._executable.code.source
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run it. Static arguments are left out."""
-        executable, captures, tree = _make_ready(self._executable, self._lowered._staged)
-        arrays = [argument_array(leaf, lambda: "") for leaf in trees.leaves((args, kwargs))]
-        expected, found = self._lowered._types, [x.type for x in arrays]
-        if len(found) != len(expected) or not all(map(ArrayType.matches, found, expected)):
-            raise TypeError(located(f"This function was compiled for {expected}, not {found}."))
-        placed = [to_device(require_concrete(x), executable.device) for x in arrays]
-        return tree.unflatten(executable(captures + placed))
-
-
-class Lowered:
-    """A function traced for one signature."""
-
-    def __init__(self, owner: "Jitted", signature: _Signature, types: list[ArrayType]) -> None:
-        self._owner, self._signature, self._types = owner, signature, types
-        self._staged = owner._trace(signature, types)
-
-    def as_text(self) -> str:
-        """The IR."""
-        return str(self._staged.program)
-
-    def compile(self, device: str | None = None) -> Compiled:
-        """Compile for the default device, or for "cpu" or "cuda". Compiling needs no GPU."""
-        if device is None:
-            arrays = [x for x in self._signature.leaves if isinstance(x, ConcreteArray)]
-            return Compiled(self, common_device(arrays, "jit"))
-        return Compiled(self, CUDA if device == "cuda" else device_named(device))
 
 
 class _Caches(NamedTuple):
@@ -261,7 +226,7 @@ class Jitted:
         return _Signature(*trees.flatten_call((args, kwargs)), static, static_key)
 
     def _describe(self, signature: _Signature, leaf: int) -> str:
-        return leaf_name(self._fun, by_position(*signature.tree.unflatten(signature.leaves)), leaf)
+        return leaf_name(self._fun, signature.arguments, leaf)
 
     @entry_point
     def _call_in_general(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -339,11 +304,23 @@ class Jitted:
             else argument_array(x, functools.partial(self._describe, signature, position)).type
             for position, x in enumerate(signature.leaves)
         ]
-        return Lowered(self, signature, types)
+        staged, outline = self._trace(signature, types), signature._replace(leaves=types)
+        arrays = [x for x in signature.leaves if isinstance(x, ConcreteArray)]
+        return Lowered(
+            name_of(self._fun),
+            staged,
+            lambda: leaf_names(self._fun, outline.arguments),
+            self._donated_inputs(signature, len(staged.captures)),
+            self._device or common_device(arrays, "jit"),
+        )
+
+    def dynamic_leaves(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """The leaves of the arguments that are not static."""
+        return self._flatten(args, kwargs).leaves
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         """The shapes and types of the result."""
-        return result_shapes(self.lower(*args, **kwargs)._staged)
+        return self.lower(*args, **kwargs).out_info
 
     def clear_cache(self) -> None:
         """Forget what this function has traced and compiled."""

@@ -109,6 +109,8 @@ def on_active_lanes(
 ) -> list[Array]:
     """The program's outputs, batched. They mean nothing in lanes that are not `active`, and the
     caller must select other values there."""
+    if axis.is_used_in(program):  # a collective reads the idle lanes too
+        return on_all_lanes(program, axis, operands, batched)
     if program.uses(while_) or program.uses(callback):
         return _with_copies(program, axis, active, operands, batched)
     read = dependencies(program, [x for x in program.outputs if x.type.dtype in dtypes.INEXACT])

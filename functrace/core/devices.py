@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from functrace.core.axes import process_index
 from functrace.core.errors import DeviceError
 from functrace.core.settings import config
 from functrace.core.transfers import Transfers
@@ -34,7 +35,10 @@ class Device:
     name: str
     reserves: list[Reserve] = field(default_factory=list, init=False)  # back ends add theirs
     id: ClassVar[int] = 0
-    process_index: ClassVar[int] = 0
+
+    @property
+    def process_index(self) -> int:
+        return process_index()
 
     @property
     def platform(self) -> str:
@@ -55,8 +59,8 @@ class Device:
     def memory_stats(self) -> dict[str, int]:
         """Counts of bytes. `bytes_idle` is what `release_memory` would give back.
 
-        A GPU also has `bytes_in_use` by arrays, `bytes_reserved` from the driver, its `bytes_limit`,
-        and the size and use of the pinned host buffers through which data travels.
+        A GPU also has `bytes_in_use` by arrays, `bytes_reserved` from the driver, its
+        `bytes_limit`, and the size and use of the pinned host buffers through which data travels.
         """
         idle = sum(reserve.idle_bytes for reserve in self.reserves)
         if self.name == "cpu":
@@ -130,6 +134,11 @@ def _driver_status() -> int:
     count = ctypes.c_int()
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     return status or (0 if count.value else _NO_DEVICE)
+
+
+def has_started_cuda() -> bool:
+    """Once it has, a change to CUDA_VISIBLE_DEVICES has no effect."""
+    return bool(_driver_status.cache_info().currsize) and not _driver_status()
 
 
 def _missing_gpu() -> str | None:

@@ -34,6 +34,10 @@ class _Pinned(NamedTuple):
     size: int
     event: int  # recorded after the buffer's latest use
 
+    def view_like(self, array: Any) -> np.ndarray:
+        memory = (ctypes.c_char * self.size).from_address(self.address)
+        return np.ndarray(array.shape, array.dtype, memory)
+
 
 class Transfers:
     """`runtime` is CuPy's binding of the CUDA runtime, and `driver` is the driver's library."""
@@ -62,6 +66,20 @@ class Transfers:
             self._in_pieces(self._download_piece, host, address, size)
         elif size:
             self._runtime.memcpy(host, address, size, _TO_HOST)
+
+    def through_host(
+        self, source: Any, target: Any, work: Callable[[np.ndarray, np.ndarray], None]
+    ) -> None:
+        """Fill one row-major CuPy array from another, by `work` on their pinned stand-ins."""
+        given, made = self._take(source.nbytes), self._take(target.nbytes)
+        try:
+            self._runtime.memcpy(given.address, source.data.ptr, source.nbytes, _TO_HOST)
+            work(given.view_like(source), made.view_like(target))
+            self._runtime.memcpyAsync(target.data.ptr, made.address, target.nbytes, _TO_DEVICE, 0)
+            self._runtime.eventRecord(made.event, 0)
+        finally:
+            self._buffers[given.size].appendleft(given)
+            self._buffers[made.size].append(made)
 
     def _write_by_value(self, address: int, data: bytes) -> None:
         for number, (word,) in enumerate(struct.iter_unpack("I", data + bytes(-len(data) % 4))):

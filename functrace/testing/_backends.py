@@ -72,7 +72,7 @@ def assert_backends_agree(
     atol: float | None = None,
     backends: Sequence[str] | None = None,
 ) -> list[str]:
-    """Raise AssertionError unless `fun(*args)` is the same on each back end. Returns those that ran.
+    """Raise AssertionError unless `fun(*args)` is the same on each back end. Returns their names.
 
     By default they are all that this machine has of "cpu-eager", "cpu-simd", "cpu-numba",
     "cuda-eager" and "cuda". Each is compared with the first. One that is named in `backends` must

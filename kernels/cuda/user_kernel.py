@@ -34,7 +34,8 @@ namespace matching {
 template <class T> struct Kind { static constexpr int code = 0; };  // void, vectors and structs
 template <class T> struct Kind<const T> : Kind<T> {};
 template <class T> struct Kind<volatile T> : Kind<T> {};
-#define KIND(T, sign) template <> struct Kind<T> { static constexpr int code = sign * (int)sizeof(T); };
+#define KIND(T, sign) \
+  template <> struct Kind<T> { static constexpr int code = sign * (int)sizeof(T); };
 #define INTEGERS(T) KIND(signed T, 1) KIND(unsigned T, 1)
 KIND(float, -1) KIND(double, -1) KIND(bool, 1) KIND(char, 1)
 INTEGERS(char) INTEGERS(short) INTEGERS(int) INTEGERS(long) INTEGERS(long long)
@@ -48,7 +49,9 @@ template <class P> struct Parameter {
 };
 template <class T> struct Parameter<T*> {
   static constexpr bool is_pointer = true;
-  static constexpr bool takes(int code, bool, bool) { return !Kind<T>::code || Kind<T>::code == code; }
+  static constexpr bool takes(int code, bool, bool) {
+    return !Kind<T>::code || Kind<T>::code == code;
+  }
   template <class Buffer> static INLINE T* from(Buffer buffer) { return (T*)buffer.at; }
 };
 
@@ -57,12 +60,13 @@ template <class... P> struct Signature {
   static constexpr int slot(int place) {
     const bool is_pointer[] = {Parameter<P>::is_pointer..., false};
     int results = 0;  // up to and including this place
-    for (int k = 0, seen = 0; k <= place; k++) results += is_pointer[k] && ++seen > pointers - RESULTS;
+    for (int k = 0, seen = 0; k <= place; k++)
+      results += is_pointer[k] && ++seen > pointers - RESULTS;
     return is_pointer[place] && results ? count - RESULTS + results - 1 : place - results;
   }
   static constexpr bool takes(int wanted, int code, bool is_float, bool is_scalar) {
     int place = 0;
-    return (true && ... && (slot(place++) != wanted || Parameter<P>::takes(code, is_float, is_scalar)));
+    return (... && (slot(place++) != wanted || Parameter<P>::takes(code, is_float, is_scalar)));
   }
 };
 template <class... P> Signature<P...> signature(void (*)(P...));

@@ -1,0 +1,130 @@
+"""Collectives on NumPy arrays, through MPI."""
+
+import functools
+import hashlib
+import os
+import time
+from typing import Any
+
+import numpy as np
+
+from functrace.core.axes import Groups, Pattern
+from functrace.core.errors import ShapeError, located, user_source
+
+# A process that waits for others first yields its core, and after this many seconds it sleeps.
+_PATIENCE = 0.02
+_NAP = 0.0005
+_LONGEST_DESCRIPTION = 300
+_NAMES = {"gather": "all_gather", "scatter": "psum_scatter", "swap": "all_to_all"}
+_give_way = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
+
+
+def _wait(*requests: Any) -> None:
+    """MPI's own wait spins, which starves processes that share a core and shuts out Ctrl-C."""
+    start = time.perf_counter()
+    for request in requests:
+        while not request.Test():
+            if time.perf_counter() - start < _PATIENCE:
+                _give_way()
+            else:
+                time.sleep(_NAP)
+
+
+def _bytes(x: np.ndarray) -> np.ndarray:
+    return x.reshape(-1).view(np.uint8)
+
+
+@functools.lru_cache(maxsize=1024)
+def _fingerprint(pattern: Pattern | None, what: str) -> np.ndarray:
+    """A hash and its negative. Their maxima over all processes are these two only if all agree."""
+    digest = hashlib.blake2b(f"{pattern} {what}".encode(), digest_size=7).digest()
+    return int.from_bytes(digest, "little") * np.array([1, -1], np.int64)
+
+
+def _differences(texts: list[str]) -> list[str]:
+    """The texts, cut down to the place where they begin to differ."""
+    start = max(len(os.path.commonprefix(texts)) - _LONGEST_DESCRIPTION // 2, 0)
+    end = start + _LONGEST_DESCRIPTION
+    return ["..." * bool(start) + x[start:end] + "..." * (len(x) > end) for x in texts]
+
+
+class MpiWorld:
+    """`mpi` is the module `mpi4py.MPI`."""
+
+    def __init__(self, mpi: Any) -> None:
+        # A communicator of our own keeps these messages apart from the script's.
+        self._mpi, self._everyone = mpi, mpi.COMM_WORLD.Dup()
+        self.rank, self.size = self._everyone.rank, self._everyone.size
+        self._subgroups: dict[Groups | None, Any] = {None: self._everyone}
+
+    def require_agreement(self, pattern: Pattern | None, what: str) -> None:
+        """Wait for all processes. MPI itself would hang or mix up data if their calls differed."""
+        mine, largest = _fingerprint(pattern, what), np.empty(2, np.int64)
+        _wait(self._everyone.Iallreduce(mine, largest, self._mpi.MAX))
+        if largest[0] == -largest[1]:
+            return
+        name = pattern and _NAMES.get(pattern.op, f"p{pattern.op}")
+        doing = f"calls {name}{str(pattern).removeprefix(pattern.op)} {what}" if pattern else what
+        texts, sources = zip(*self._everyone.allgather((doing, str(user_source()))))
+        shown = _differences(list(texts))
+        lines = [
+            f"Process {rank} {shown[rank]}"
+            + (f" at {sources[rank]}" if text.startswith("calls") else "")
+            for rank, text in enumerate(texts)
+            if texts.index(text) == rank
+        ]
+        remedy = (
+            "All must make the same collective calls, in one order, with equal shapes and types."
+        )
+        raise ShapeError(located("The processes disagree about a collective.", *lines, remedy))
+
+    def _group(self, groups: Groups | None) -> Any:
+        if groups and groups not in self._subgroups:
+            mine = next(group for group in groups if self.rank in group)
+            self._subgroups[groups] = self._everyone.Split(
+                groups.index(mine), mine.index(self.rank)
+            )
+        return self._subgroups[groups]
+
+    def exchange(self, pattern: Pattern, what: str, sent: np.ndarray, received: np.ndarray) -> None:
+        self.require_agreement(pattern, what)
+        group, op = self._group(pattern.groups), pattern.op
+        if not sent.size:
+            return
+        if op == "sum":
+            group.Allreduce(sent, received, self._mpi.SUM)
+        elif op == "scatter":
+            group.Reduce_scatter_block(sent, received, self._mpi.SUM)
+        elif op == "gather":
+            group.Allgather(_bytes(sent), _bytes(received))
+        elif op == "swap":
+            group.Alltoall(_bytes(sent), _bytes(received))
+        elif op == "permute":
+            self._permute(dict(pattern.pairs), _bytes(sent), _bytes(received))
+        else:
+            self._extreme(group, op, sent, received)
+
+    def _permute(self, destinations: dict[int, int], sent: np.ndarray, into: np.ndarray) -> None:
+        sources, nobody = {to: source for source, to in destinations.items()}, self._mpi.PROC_NULL
+        if self.rank not in sources:
+            into[:] = 0
+        to, source = destinations.get(self.rank, nobody), sources.get(self.rank, nobody)
+        self._everyone.Sendrecv(sent, to, recvbuf=into, source=source)
+
+    def _extreme(self, group: Any, op: str, sent: np.ndarray, received: np.ndarray) -> None:
+        """MPI's maximum of floats may lose a NaN, and differ between processes at zero. So values
+        travel as signed integers in the same order, among which a NaN always wins."""
+        kind, bits = sent.dtype.kind, sent.view(f"i{sent.itemsize}")
+        limits = np.iinfo(bits.dtype)
+
+        def reordered(x: np.ndarray) -> np.ndarray:  # its own inverse
+            if kind == "f":
+                return np.where(x < 0, x ^ limits.max, x)
+            return x ^ limits.min if kind == "u" else x
+
+        keys = reordered(bits)
+        if kind == "f":
+            keys[np.isnan(sent)] = getattr(limits, op)
+        best = np.empty_like(keys)
+        group.Allreduce(keys, best, getattr(self._mpi, op.upper()))
+        received[...] = reordered(best).view(sent.dtype)

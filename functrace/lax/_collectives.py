@@ -1,0 +1,238 @@
+"""Operations among the members of a named axis: the slices of a vmap, or a job's processes.
+
+`axis_name` is a name or a tuple of them, the first varying slowest. `axis_index_groups` divides the
+members into groups of one size, each of which acts by itself.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from functrace.core import dtypes, trees
+from functrace.core.array import Array
+from functrace.core.axes import Groups, NamedAxis, Pattern, axis_named
+from functrace.core.conversion import as_array, is_python_scalar
+from functrace.core.errors import ShapeError, located
+from functrace.primitives.collectives import collective, member_index
+from functrace.primitives.movement import move_axis, replaced, reshaped
+from functrace.primitives.pointwise import converted
+
+IndexGroups = Sequence[Sequence[int]] | None
+
+
+def _axes(axis_name: Any) -> list[NamedAxis]:
+    names = axis_name if isinstance(axis_name, (tuple, list)) else [axis_name]
+    if len(set(names)) < len(names):
+        raise ValueError(located(f"axis_name={axis_name!r} repeats a name."))
+    return list(map(axis_named, names))
+
+
+def _only_axis(what: str, axis_name: Any) -> NamedAxis:
+    if len(axes := _axes(axis_name)) != 1:
+        raise NotImplementedError(located(f"{what} needs one axis name, not {axis_name!r}."))
+    return axes[0]
+
+
+def _groups(axis_name: Any, given: IndexGroups) -> Groups | None:
+    if given is None:
+        return None
+    size = _only_axis("axis_index_groups", axis_name).size
+    groups = tuple(tuple(map(operator.index, group)) for group in given)
+    if sorted(sum(groups, ())) != list(range(size)) or len(set(map(len, groups))) != 1:
+        problem = f"axis_index_groups={given} must divide range({size}) into groups of one size."
+        raise ValueError(located(problem))
+    return groups
+
+
+def _sizes(axis_name: Any, groups: Groups | None) -> list[int]:
+    return [len(groups[0])] if groups else [axis.size for axis in _axes(axis_name)]
+
+
+def _on_leaves(what: str, x: Any, function: Callable[[list[Array]], Sequence[Array]]) -> Any:
+    leaves, tree = trees.flatten(x)
+    return tree.unflatten(function([as_array(leaf, f"An operand of {what}") for leaf in leaves]))
+
+
+def _position(what: str, axis: int, rank: int) -> int:
+    if not -rank <= operator.index(axis) < rank:
+        raise ShapeError(located(f"{what}={axis} is out of range for {rank} axes."))
+    return axis % rank
+
+
+def _numeric(what: str, x: Array) -> Array:
+    is_sum = what.startswith("psum")
+    if x.dtype is dtypes.KEY or x.dtype in dtypes.COMPLEX and not is_sum:
+        raise TypeError(located(f"{what} does not accept {x.type}."))
+    return converted(x, dtypes.int32) if is_sum and x.dtype == dtypes.bool_ else x
+
+
+def _reduce(op: str, x: Any, axis_name: Any, groups: IndexGroups) -> Any:
+    def combine(arrays: list[Array]) -> list[Array]:
+        arrays, pattern = [_numeric(f"p{op}", x) for x in arrays], Pattern(op, checked)
+        # Slices combine first, which leaves less to send.
+        for axis in sorted(_axes(axis_name), key=lambda axis: axis.world is not None):
+            arrays = collective(arrays, axis, pattern)
+        return arrays
+
+    checked = _groups(axis_name, groups)
+    return _on_leaves(f"p{op}", x, combine)
+
+
+def psum(x: Any, axis_name: Any, *, axis_index_groups: IndexGroups = None) -> Any:
+    """The sum of the pytree `x` over the members. Booleans count as int32.
+
+    Its transpose is itself: in reverse mode, each member's `x` gets the sum of all cotangents.
+    """
+    is_mapped = not any(axis.world for axis in _axes(axis_name))
+    if is_mapped and all(map(is_python_scalar, trees.leaves(x))):  # as in psum(1, name)
+        count = math.prod(_sizes(axis_name, _groups(axis_name, axis_index_groups)))
+        return trees.map_leaves(lambda leaf: leaf * count, x)
+    return _reduce("sum", x, axis_name, axis_index_groups)
+
+
+def pmean(x: Any, axis_name: Any, *, axis_index_groups: IndexGroups = None) -> Any:
+    """The mean of the pytree `x` over the members."""
+    count = math.prod(_sizes(axis_name, _groups(axis_name, axis_index_groups)))
+
+    def mean(arrays: list[Array]) -> list[Array]:
+        # The sum of half-precision values can overflow although their mean does not.
+        wide = [converted(x, dtypes.float32) if x.dtype in dtypes.HALF else x for x in arrays]
+        means = [total / count for total in _reduce("sum", wide, axis_name, axis_index_groups)]
+        pairs = zip(arrays, means)
+        return [converted(y, x.dtype) if x.dtype in dtypes.HALF else y for x, y in pairs]
+
+    return _on_leaves("pmean", x, mean)
+
+
+def pmax(x: Any, axis_name: Any, *, axis_index_groups: IndexGroups = None) -> Any:
+    """The elementwise maximum of the pytree `x` over the members: NaN if any has one."""
+    return _reduce("max", x, axis_name, axis_index_groups)
+
+
+def pmin(x: Any, axis_name: Any, *, axis_index_groups: IndexGroups = None) -> Any:
+    """The elementwise minimum of the pytree `x` over the members: NaN if any has one."""
+    return _reduce("min", x, axis_name, axis_index_groups)
+
+
+def _members_placed(what: str, x: Array, axis: int, tiled: bool) -> Array:
+    """Move the leading axis, which runs over the members, to `axis`; or merge it into that axis."""
+    axis = _position(what, axis, x.ndim - tiled)
+    x = move_axis(x, 0, axis)
+    if not tiled:
+        return x
+    return reshaped(x, (*x.shape[:axis], math.prod(x.shape[axis : axis + 2]), *x.shape[axis + 2 :]))
+
+
+def _members_first(what: str, x: Array, axis: int, tiled: bool, count: int) -> Array:
+    """The inverse of `_members_placed`."""
+    axis = _position(what, axis, x.ndim)
+    if x.shape[axis] % count if tiled else x.shape[axis] != count:
+        wanted = f"a multiple of {count}" if tiled else f"{count}, or a multiple with tiled=True"
+        problem = f"{what}={axis} of {x.type} is shared among {count} members."
+        raise ShapeError(located(problem, f"Its length must be {wanted}."))
+    if tiled:
+        x = reshaped(x, replaced(x.shape, axis, count, x.shape[axis] // count))
+    return move_axis(x, axis, 0)
+
+
+def all_gather(
+    x: Any,
+    axis_name: Any,
+    *,
+    axis_index_groups: IndexGroups = None,
+    axis: int = 0,
+    tiled: bool = False,
+) -> Any:
+    """Every member's `x`, stacked along a new `axis`, or concatenated along it if `tiled`."""
+    groups, axes = _groups(axis_name, axis_index_groups), _axes(axis_name)
+    count = math.prod(_sizes(axis_name, groups))
+
+    def gathered(arrays: list[Array]) -> list[Array]:
+        for named in reversed(axes):
+            arrays = collective(arrays, named, Pattern("gather", groups))
+        flat = (reshaped(y, (count, *y.shape[len(axes) :])) for y in arrays)
+        return [_members_placed("all_gather's axis", y, axis, tiled) for y in flat]
+
+    return _on_leaves("all_gather", x, gathered)
+
+
+def psum_scatter(
+    x: Any,
+    axis_name: Any,
+    *,
+    scatter_dimension: int = 0,
+    axis_index_groups: IndexGroups = None,
+    tiled: bool = False,
+) -> Any:
+    """Of `psum(x)`, member i gets slice i along `scatter_dimension`, or block i if `tiled`."""
+    groups = _groups(axis_name, axis_index_groups)
+    sizes, what = _sizes(axis_name, groups), "psum_scatter's scatter_dimension"
+
+    def scattered(arrays: list[Array]) -> list[Array]:
+        arrays = [_numeric("psum_scatter", y) for y in arrays]
+        arrays = [
+            _members_first(what, y, scatter_dimension, tiled, math.prod(sizes)) for y in arrays
+        ]
+        arrays = [reshaped(y, replaced(y.shape, 0, *sizes)) for y in arrays]
+        for named in _axes(axis_name):
+            arrays = collective(arrays, named, Pattern("scatter", groups))
+        return arrays
+
+    return _on_leaves("psum_scatter", x, scattered)
+
+
+def all_to_all(
+    x: Any,
+    axis_name: Any,
+    split_axis: int,
+    concat_axis: int,
+    *,
+    axis_index_groups: IndexGroups = None,
+    tiled: bool = False,
+) -> Any:
+    """Member i gets slice i along `split_axis` of every member, stacked along `concat_axis`.
+
+    If `tiled`, it gets block i of each, concatenated.
+    """
+    axis, groups = _only_axis("all_to_all", axis_name), _groups(axis_name, axis_index_groups)
+    (count,) = _sizes(axis_name, groups)
+
+    def swapped(arrays: list[Array]) -> list[Array]:
+        sent = [_members_first("split_axis", y, split_axis, tiled, count) for y in arrays]
+        received = collective(sent, axis, Pattern("swap", groups))
+        return [_members_placed("concat_axis", y, concat_axis, tiled) for y in received]
+
+    return _on_leaves("all_to_all", x, swapped)
+
+
+def ppermute(x: Any, axis_name: Any, perm: Sequence[tuple[int, int]]) -> Any:
+    """Send `x` along each (source, destination) in `perm`. Who is sent nothing gets zeros."""
+    axis, pairs = _only_axis("ppermute", axis_name), list(perm)
+    wrapped = sorted((int(a) % axis.size, int(b) % axis.size) for a, b in pairs)
+    if any(len(set(ends)) < len(pairs) for ends in zip(*wrapped)):
+        problem = f"ppermute's perm={pairs} repeats a source or a destination."
+        raise ValueError(located(problem, f"The axis {axis} has {axis.size} members."))
+    pattern = Pattern("permute", pairs=tuple(wrapped))
+    return _on_leaves("ppermute", x, lambda arrays: collective(arrays, axis, pattern))
+
+
+def pshuffle(x: Any, axis_name: Any, perm: Sequence[int]) -> Any:
+    """Member i gets the `x` of member `perm[i]`."""
+    if sorted(perm) != list(range(axis_size(axis_name))):
+        raise ValueError(located(f"pshuffle's perm={perm} is not a permutation of the members."))
+    return ppermute(x, axis_name, [(source, place) for place, source in enumerate(perm)])
+
+
+def axis_index(axis_name: Any) -> Array:
+    """This member's number, an int32 scalar."""
+    first, *others = _axes(axis_name)
+    index = member_index(first)
+    for axis in others:
+        index = index * axis.size + member_index(axis)
+    return index
+
+
+def axis_size(axis_name: Any) -> int:
+    """The number of members, as a Python integer."""
+    return math.prod(_sizes(axis_name, None))

@@ -1,0 +1,205 @@
+"""Collectives: operations among the members of a named axis.
+
+Over an axis of vmap they become array operations when that vmap is applied. Over processes they
+become a few messages, each of which holds many operands. Messages are effects: every process sends
+them in program order, whether or not it uses their results.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array, Constant
+from functrace.core.axes import NamedAxis, Pattern
+from functrace.core.devices import gpu_transfers
+from functrace.core.errors import NotLinearError, TracedValueError, located
+from functrace.core.tracing import Linear, Primitive
+from functrace.core.types import ArrayType
+from functrace.primitives import movement
+from functrace.primitives.indexed import gather
+from functrace.primitives.movement import broadcast_to, move_axis, replaced, reshaped
+from functrace.primitives.pointwise import converted, like, select
+from functrace.primitives.reductions import reduced
+
+_LARGEST_MESSAGE = 1 << 26  # in bytes, unless one operand is larger
+_REDUCTIONS = {"sum": "add", "max": "max", "min": "min"}
+_TRANSPOSES = {"gather": "scatter", "scatter": "gather"}
+
+
+def group_size(axis: NamedAxis, pattern: Pattern) -> int:
+    return len(pattern.groups[0]) if pattern.groups else axis.size
+
+
+def _infer(*types: ArrayType, axis: NamedAxis, pattern: Pattern, place: int, **_: Any) -> Any:
+    def shape(x: ArrayType) -> tuple[int, ...]:
+        if pattern.op == "gather":
+            return (*x.shape[:place], group_size(axis, pattern), *x.shape[place:])
+        return replaced(x.shape, place) if pattern.op == "scatter" else x.shape
+
+    return [x.with_shape(shape(x)) for x in types]
+
+
+def collective(
+    operands: Sequence[Array], axis: NamedAxis, pattern: Pattern, place: int = 0
+) -> list[Array]:
+    """`place` is the position of the array axis that runs over the members, where there is one."""
+    if not operands:
+        return []
+    if axis.world and axis.size == 1:
+        alone = (as_array_operation(x, False, axis, pattern, place) for x in operands)
+        return [reshaped(x, x.shape[1:]) if differs else x for x, differs in alone]
+    primitive = over_processes if axis.world else over_slices
+    return primitive(*operands, axis=axis, pattern=pattern, place=place)
+
+
+def _on_present(values: Sequence[Array | None], **params: Any) -> list[Array | None]:
+    results = iter(collective([x for x in values if x is not None], **params))
+    return [None if x is None else next(results) for x in values]
+
+
+def _jvp(
+    tangents: Sequence[Array | None],
+    results: Sequence[Array],
+    *operands: Array,
+    pattern: Pattern,
+    **params: Any,
+) -> list[Array | None]:
+    if pattern.op not in ("max", "min"):
+        return _on_present(
+            tangents, pattern=dataclasses.replace(pattern, role="tangents"), **params
+        )
+    # As along an array's axis, members that tie share the derivative equally.
+    total = Pattern("sum", pattern.groups, role="tangents")
+    wins = [None if t is None else x == y for t, x, y in zip(tangents, operands, results)]
+    pairs = [(win, t) for win, t in zip(wins, tangents) if win is not None and t is not None]
+    counts = collective([converted(win, dtypes.int32) for win, _ in pairs], pattern=total, **params)
+    sums = collective([select(win, t, like(t, 0)) for win, t in pairs], pattern=total, **params)
+    means = (x / converted(count, x.dtype) for x, count in zip(sums, counts))
+    return [None if t is None else next(means) for t in tangents]
+
+
+def _transpose(
+    cotangents: Sequence[Array | None], *operands: Any, pattern: Pattern, **params: Any
+) -> list[Array | None]:
+    if pattern.op in ("max", "min"):
+        raise NotLinearError(located(f"Cannot transpose p{pattern.op}, which is not linear."))
+    op, pairs = _TRANSPOSES.get(pattern.op, pattern.op), tuple(x[::-1] for x in pattern.pairs)
+    wanted = [t if isinstance(x, Linear) else None for t, x in zip(cotangents, operands)]
+    return _on_present(wanted, pattern=Pattern(op, pattern.groups, pairs, "cotangents"), **params)
+
+
+def _numbers(values: Any) -> Array:
+    data = np.array(values, np.int32)
+    return Constant(data, ArrayType(data.shape, data.dtype))
+
+
+def as_array_operation(
+    x: Array, differs: bool, axis: NamedAxis, pattern: Pattern, place: int
+) -> tuple[Array, bool]:
+    """The result for all members. It has a leading axis over them if it `differs`, and so has `x`."""
+    x = x if differs else broadcast_to(x, (axis.size, *x.shape))
+    if pattern.groups:
+        # The groups become one more axis of the operand.
+        table, whole = np.transpose(pattern.groups), NamedAxis(axis.name, len(pattern.groups[0]))
+        x, differs = as_array_operation(
+            gather(x, _numbers(table)), True, whole, Pattern(pattern.op), place + 1
+        )
+        member, group = map(_numbers, np.unravel_index(np.argsort(table, axis=None), table.shape))
+        return gather(x, member, group) if differs else gather(x, group), True
+    if pattern.op in _REDUCTIONS:
+        return reduced(x, _REDUCTIONS[pattern.op], [0]), False
+    if pattern.op == "gather":
+        return move_axis(x, 0, place), False
+    if pattern.op == "scatter":
+        return move_axis(reduced(x, "add", [0]), place, 0), True
+    if pattern.op == "swap":
+        return move_axis(move_axis(x, place + 1, 0), 1, place + 1), True
+    sources = {destination: source for source, destination in pattern.pairs}
+    # A read beyond the end gives zeros.
+    return gather(x, _numbers([sources.get(k, axis.size) for k in range(axis.size)])), True
+
+
+def _unresolved(*operands: Any, axis: NamedAxis, **params: Any) -> NoReturn:
+    raise TracedValueError(
+        located(
+            f"A collective over vmap's axis {axis} has no value for one slice by itself.",
+            "It cannot decide a Python `if`, or be in a custom_vmap function, or in a branch or "
+            "loop that differs between slices and has effects. Compute it outside of those.",
+        )
+    )
+
+
+def _send(xp: Any, x: Any, *, axis: NamedAxis, pattern: Pattern, place: int, what: str) -> Any:
+    world, x = axis.world, xp.ascontiguousarray(x)
+    assert world
+    (type,) = _infer(ArrayType(x.shape, x.dtype), axis=axis, pattern=pattern, place=place)
+    result = xp.empty(type.shape, x.dtype)
+    if xp is np:
+        world.exchange(pattern, what, x, result)
+    else:
+        gpu_transfers().through_host(x, result, lambda *pair: world.exchange(pattern, what, *pair))
+    return [result]
+
+
+# `what` describes the contents, for processes to compare.
+_message = Primitive("message", _infer, _send, multiple_results=True, has_effects=True)
+
+
+def _bundles(operands: Sequence[Array]) -> Iterator[list[int]]:
+    """The positions of the operands in each message."""
+    for dtype in dict.fromkeys(x.dtype for x in operands):
+        bundle: list[int] = []
+        size = 0
+        for position, x in enumerate(operands):
+            if x.dtype != dtype:
+                continue
+            if bundle and size + x.nbytes > _LARGEST_MESSAGE:
+                yield bundle
+                bundle, size = [], 0
+            bundle.append(position)
+            size += x.nbytes
+        yield bundle
+
+
+def _as_messages(*operands: Array, axis: NamedAxis, pattern: Pattern, place: int) -> list[Array]:
+    """A message is flat, but for a leading axis over the members where the pattern has one."""
+    types = _infer(*(x.type for x in operands), axis=axis, pattern=pattern, place=place)
+    count, what = group_size(axis, pattern), ", ".join(str(x.type) for x in operands)
+    what += f" along axis {place}" if place else ""
+    is_sliced = pattern.op in ("scatter", "swap")
+
+    def packed(x: Array) -> Array:
+        # Half precision is summed in float32, as along an array's axis.
+        widens = x.dtype in dtypes.HALF and pattern.op in (*_REDUCTIONS, "scatter")
+        x = converted(x, dtypes.float32 if widens else x.dtype)
+        if is_sliced:
+            return reshaped(move_axis(x, place, 0), (count, x.size // count))
+        return reshaped(x, (x.size,))
+
+    def unpacked(x: Array, type: ArrayType) -> Array:
+        if x.ndim == 2:
+            x = move_axis(reshaped(x, (count, *replaced(type.shape, place))), 0, place)
+        return converted(reshaped(x, type.shape), type.dtype, type.weak_type)
+
+    parts, results = list(map(packed, operands)), {}
+    for bundle in _bundles(parts):
+        sent = movement.concatenated([parts[k] for k in bundle], int(is_sliced))
+        (received,) = _message(sent, axis=axis, pattern=pattern, place=0, what=what)
+        sizes = tuple(parts[k].shape[-1] for k in bundle)
+        results.update(zip(bundle, movement.split(received, axis=received.ndim - 1, sizes=sizes)))
+    return [unpacked(results[k], type) for k, type in enumerate(types)]
+
+
+over_slices = Primitive("collective", _infer, _unresolved, _jvp, _transpose, multiple_results=True)
+over_processes = dataclasses.replace(
+    over_slices, impl=_as_messages, decompose=_as_messages, runs_programs=True, has_effects=True
+)
+slice_index = Primitive("axis_index", lambda *, axis: ArrayType((), dtypes.int32), _unresolved)
+
+
+def member_index(axis: NamedAxis) -> Array:
+    # A process's number is data, not a literal, so that all processes compile the same code.
+    return reshaped(_numbers([axis.world.rank]), ()) if axis.world else slice_index(axis=axis)

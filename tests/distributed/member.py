@@ -1,0 +1,152 @@
+"""What each process of a test's job runs: `python -m tests.distributed.member NAME...`."""
+
+import functools
+import os
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+import functrace as ft
+import functrace.numpy as jnp
+from functrace import lax
+from functrace.distributed._world import MpiWorld
+
+from . import cases
+
+AXIS = "processes"
+
+
+def _agrees_with_vmap(function, run):
+    """Each process finds its slice of what one process finds for all."""
+    rank, (x, w) = ft.process_index(), cases.arguments(ft.process_count())
+    whole = ft.vmap(function, (0, None), axis_name=AXIS)(x, w)
+    cases.assert_same(ft, run(function)(x[rank], w), ft.tree.map(lambda y: y[rank], whole))
+
+
+def eager():
+    for case in cases.CASES:
+        _agrees_with_vmap(cases.with_gradients(ft, case, AXIS), lambda f: f)
+
+
+def compiled():
+    for case in cases.CASES:
+        _agrees_with_vmap(cases.with_gradients(ft, case, AXIS), ft.jit)
+
+
+def special_values():
+    rank, count = ft.process_index(), ft.process_count()
+    values = np.float32([np.nan if rank == count - 1 else rank, -0.0 if rank else 0.0, -rank - 1])
+    for run in ft.jit, lambda f: f:
+        largest, least = run(lambda x: (lax.pmax(x, AXIS), lax.pmin(x, AXIS)))(values)
+        np.testing.assert_array_equal([largest, least], [[np.nan, 0, -1], [np.nan, 0, -count]])
+        keys = run(lambda key: lax.all_gather(key, AXIS))(ft.random.key(rank))
+        assert ft.random.key_data(keys)[:, 1].tolist() == list(range(count))
+        moved = run(lambda x: lax.ppermute(x, AXIS, [(0, count - 1)]))(rank + 5)
+        assert moved == (5 if rank == count - 1 else 0)
+    assert lax.psum(rank + 0.5, AXIS) == count**2 / 2
+    assert lax.axis_index(AXIS) == rank and lax.axis_size(AXIS) == ft.device_count() == count
+    for groups in [[k] for k in range(count)], [list(range(count))[::-1]]:
+        (mine,) = (group for group in groups if rank in group)
+        assert lax.all_gather(rank, AXIS, axis_index_groups=groups).tolist() == mine
+
+
+def _loss(params, x, y):
+    hidden = jnp.tanh(x @ params["w"] + params["b"])
+    return jnp.mean((hidden @ params["v"] - y) ** 2)
+
+
+def _train(combine, params, xs, ys):
+    optimizer = ft.optim.adam(0.05)
+
+    def step(carry, batch):
+        loss, grads = combine(ft.value_and_grad(_loss)(carry[0], *batch))
+        updates, state = optimizer.update(grads, carry[1], carry[0])
+        return (ft.optim.apply_updates(carry[0], updates), state), (loss, grads)
+
+    (params, _), history = lax.scan(step, (params, optimizer.init(params)), (xs, ys))
+    return params, history
+
+
+def training():
+    """A compiled loop over shards matches one over whole batches, with one message for each step."""
+    rank, count, rng = ft.process_index(), ft.process_count(), np.random.default_rng(0)
+    normal = lambda *shape: rng.standard_normal(shape, np.float32)
+    params = {"w": normal(5, 16), "b": normal(16), "v": normal(16)}
+    xs, ys = normal(8, 12, 5), normal(8, 12)
+    expected = _train(lambda tree: tree, params, xs, ys)
+    sizes, exchange = [], MpiWorld.exchange
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(MpiWorld, "exchange", lambda *a: (sizes.append(a[3].size), exchange(*a)))
+        train = ft.jit(functools.partial(_train, lambda tree: lax.pmean(tree, AXIS)))
+        found = train(params, xs[:, rank::count], ys[:, rank::count])
+    cases.assert_same(ft, found, expected)
+    assert sizes == [1 + 5 * 16 + 16 + 16] * 8
+    for copies in ft.tree.leaves(lax.all_gather(found[0], AXIS)):
+        assert (copies == copies[0]).all()
+
+
+def order():
+    """An unused collective is still sent, and an equal one is sent again."""
+    rank, count = ft.process_index(), ft.process_count()
+
+    @ft.jit
+    def step(x):
+        sums = [lax.psum(x * factor, AXIS) for factor in (1, 10, 10 if rank else 100)]
+        return sums[2] if rank else sums[0] + sums[1]
+
+    assert step(1) == (100 + 10 * (count - 1) if rank else 11 * count)
+
+
+def disagreements():
+    rank = ft.process_index()
+    total = lambda x: lax.psum(x, AXIS)
+    for function in total, ft.jit(total):
+        with pytest.raises(ValueError, match=r"(?s)Process 0 .*\[2, 3\].*Process 1 .*\[3, 2\]"):
+            function(jnp.ones((3, 2) if rank else (2, 3)))
+    with pytest.raises(ValueError, match=r"(?s)Process 0 calls pmax.*Process 1 calls psum"):
+        (lax.psum if rank else lax.pmax)(1.0, AXIS)
+    with pytest.raises(ValueError, match=r"(?s)psum of cotangents.*psum of values"):
+        total(ft.grad(lambda x: [total(x), x][min(rank, 1)])(1.0))
+    assert total(1) == ft.process_count()
+
+
+def resources():
+    assert ft.config.num_threads == max(len(os.sched_getaffinity(0)) // ft.process_count(), 1)
+
+
+def on_the_gpu():
+    (gpu,) = ft.devices()
+    before = gpu.memory_stats()["pinned_uses"]
+    x = jnp.full(40 << 20, ft.process_index() + 1.0)
+    for total in ft.jit(lambda x: lax.pmean((x, 2 * x), AXIS))(x)[:1]:
+        assert total.device is gpu and (total == (ft.process_count() + 1) / 2).all()
+    assert gpu.memory_stats()["pinned_uses"] == before + 4
+
+
+def _fail_by(fault):
+    lax.psum(1, AXIS)
+    if ft.process_index() == 1:
+        fault()
+    ft.jit(lambda x: lax.fori_loop(0, 9, lambda _, y: lax.psum(y, AXIS), x))(1)
+
+
+def one_raises():
+    _fail_by(lambda: 1 / 0)
+
+
+def one_leaves():
+    _fail_by(sys.exit)
+
+
+def one_dies():
+    _fail_by(lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+if __name__ == "__main__":
+    ft.config.update("check_programs", True)
+    ft.distributed.initialize()
+    for name in sys.argv[1:]:
+        globals()[name]()
+    os.write(1, f"process {ft.process_index()} of {ft.process_count()} is done\n".encode())
