@@ -58,7 +58,7 @@ class Group:
 
     def why_stored(self, write: Write) -> str:
         """Why a kernel that reads what `write` stores is not part of this one."""
-        own = f"{write.equation.primitive} writes it in pieces" if write.equation else write.reason
+        own = "it is written in pieces" if write.equation else write.reason
         return "; ".join(filter(None, [own, self.refusals.get(write.target)]))
 
 

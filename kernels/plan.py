@@ -192,6 +192,14 @@ class Plan:
         return len(self.argument_types) + len(self.constants) + len(self.result_types)
 
     @property
+    def memory(self) -> dict[str, int]:
+        """The bytes that a call holds, by purpose. A result in `reuses` needs none of its own."""
+        own = [type for n, type in enumerate(self.result_types) if n not in self.reuses]
+        parts = {"arguments": self.argument_types, "constants": self.constants, "results": own}
+        sizes = {name: sum(x.nbytes for x in arrays) for name, arrays in parts.items()}  # type: ignore[attr-defined]
+        return sizes | {"scratch": self.scratch_size}
+
+    @property
     def kernels(self) -> list[Kernel]:
         """The kernel of each launch."""
         return [step.kernel for step in all_steps(self.steps) if isinstance(step, Launch)]

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import struct
 import sys
 import types
 import weakref
@@ -23,6 +22,7 @@ from functrace.core.axes import bindings
 from functrace.core.conversion import dtype_and_weakness, from_numpy
 from functrace.core.devices import Device, device_named
 from functrace.core.errors import entry_point, located
+from functrace.core.identities import nuances_of, nuances_of_tree
 from functrace.core.settings import config
 from functrace.core.tracing import Tracer, require_concrete, state
 from functrace.core.trees import Tree
@@ -47,6 +47,8 @@ from functrace.transforms.staging import (
 
 _MOST_SIGNATURES = 1024  # for one function
 _MOST_FUNCTIONS = 256
+# It has no Python frame, and so is quicker than finding that a type is not among the nodes.
+_is_concrete = type.__instancecheck__.__get__(ConcreteArray)
 _type_of = operator.attrgetter("type")
 _all_caches: "weakref.WeakSet[Jitted]" = weakref.WeakSet()
 
@@ -56,19 +58,6 @@ def clear_caches() -> None:
     for function in list(_all_caches):
         function.clear_cache()
     _shared.clear()
-
-
-def _identity_of(value: Any) -> Hashable:
-    """A key that tells apart what Python calls equal: 1, 1.0 and True, or 0.0 and -0.0."""
-    if isinstance(value, (tuple, frozenset)):
-        return type(value), type(value).__mro__[-2](map(_identity_of, value))
-    if isinstance(value, (float, complex, np.inexact)):
-        return type(value), struct.pack("dd", value.real, value.imag)
-    fields = getattr(value, "__dataclass_fields__", None)
-    if fields and not isinstance(value, type):
-        plain = (getattr(value, name, None) for name in fields)
-        return value, tuple(_identity_of(x) for x in plain if isinstance(x, (int, float, complex)))
-    return type(value), value
 
 
 def _selected(fun: Any, numbers: Any, names: Any) -> frozenset[int | str]:
@@ -165,6 +154,7 @@ class Jitted:
         wraps(fun)(self)
         self._fun, self._static, self._donated, self._device = fun, static, donated, device
         self._traces, self._ready, self._history = _caches_for(fun, (static, donated, device))
+        self._has_static_key = bool(static)  # or once a tree has come with numbers in its nodes
         _all_caches.add(self)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -181,10 +171,10 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # This is the hot path: a repeat call with arrays that are already on one device.
-        if self._static:
+        if self._has_static_key:
             leaves, tree, _, static_key = self._flatten(args, kwargs)
         else:
-            (leaves, tree), static_key = trees.flatten_call((args, kwargs)), None
+            (leaves, tree), static_key = trees.flatten_call((args, kwargs), _is_concrete), None
         try:
             key = (
                 tree,
@@ -220,10 +210,16 @@ class Jitted:
         if static:
             args = tuple(None if i in static else arg for i, arg in enumerate(args))
             kwargs = {name: None if name in static else arg for name, arg in kwargs.items()}
+        leaves, tree = trees.flatten_call((args, kwargs))
+        nuances = nuances_of_tree(tree)
+        if not self._static and nuances is None:
+            return _Signature(leaves, tree, static, None)
+        self._has_static_key = True
         static_key = (
-            tuple((k, _identity_of(v)) for k, v in static.items()) if self._static else None
+            nuances,
+            *((k, v if v == v else "nan", nuances_of(v)) for k, v in static.items()),
         )
-        return _Signature(*trees.flatten_call((args, kwargs)), static, static_key)
+        return _Signature(leaves, tree, static, static_key)
 
     def _describe(self, signature: _Signature, leaf: int) -> str:
         return leaf_name(self._fun, signature.arguments, leaf)

@@ -50,14 +50,18 @@ def argument_name(names: Sequence[str], position: int | str) -> str:
     return names[position] if position < len(names) else f"args[{position}]"
 
 
-def leaf_name(function: Any, arguments: dict[Any, Any], leaf: int) -> str:
-    """The name of one leaf, such as `batch['x']`, among arguments keyed by position or keyword."""
-    names = [
-        argument_name(positional_names(function), key) + path
+def leaf_names(function: Any, arguments: dict[Any, Any]) -> list[str]:
+    """The name of each leaf, such as `batch['x']`, of arguments keyed by position or keyword."""
+    names = positional_names(function)
+    return [
+        argument_name(names, key) + path
         for key, value in arguments.items()
         for path in trees.leaf_paths(trees.flatten(value)[1])
     ]
-    return names[leaf]
+
+
+def leaf_name(function: Any, arguments: dict[Any, Any], leaf: int) -> str:
+    return leaf_names(function, arguments)[leaf]
 
 
 def by_position(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Any, Any]:
