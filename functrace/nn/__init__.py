@@ -1,4 +1,4 @@
-"""Building blocks of neural networks: activations, softmax, attention and initializers."""
+"""Building blocks of neural networks: activations, layers, attention, losses and initializers."""
 
 from functrace.nn import initializers
 from functrace.nn._activations import (
@@ -34,16 +34,38 @@ from functrace.nn._arrays import (
     standardize,
 )
 from functrace.nn._attention import dot_product_attention, flash_attention
+from functrace.nn._layers import (
+    bias_add,
+    conv1d,
+    dropout,
+    embedding,
+    linear,
+    swiglu,
+    tied_embeddings,
+)
+from functrace.nn._logits import cross_entropy, sample_logits
+from functrace.nn._normalization import batch_norm, layer_norm, rms_norm
+from functrace.nn._positions import absolute_position, alibi_bias, rope
+from functrace.nn._recurrences import gated_delta_net, selective_scan
 from functrace.numpy import tanh
 from functrace.scipy.special import logsumexp
 
 swish, hard_swish = silu, hard_silu
 
 __all__ = [
+    "absolute_position",
+    "alibi_bias",
+    "batch_norm",
+    "bias_add",
     "celu",
+    "conv1d",
+    "cross_entropy",
     "dot_product_attention",
+    "dropout",
     "elu",
+    "embedding",
     "flash_attention",
+    "gated_delta_net",
     "gelu",
     "glu",
     "hard_sigmoid",
@@ -52,7 +74,9 @@ __all__ = [
     "hard_tanh",
     "identity",
     "initializers",
+    "layer_norm",
     "leaky_relu",
+    "linear",
     "log1mexp",
     "log_sigmoid",
     "log_softmax",
@@ -62,7 +86,11 @@ __all__ = [
     "one_hot",
     "relu",
     "relu6",
+    "rms_norm",
+    "rope",
+    "sample_logits",
     "scaled_matmul",
+    "selective_scan",
     "selu",
     "sigmoid",
     "silu",
@@ -73,6 +101,8 @@ __all__ = [
     "sparse_sigmoid",
     "squareplus",
     "standardize",
+    "swiglu",
     "swish",
     "tanh",
+    "tied_embeddings",
 ]
