@@ -63,11 +63,12 @@ class _Blocking:
         self.depth = _even_block(self.part, _DEPTH, unit)
         self.turns_right = b.column_stride != 1
         little_reuse = m <= 2 * self.height and k * n * size <= _RIGHT_BLOCK_BYTES
-        lies_well = b.panel or b.row_stride * size < _CLOSE_ROWS_BYTES or little_reuse
+        close = b.row_stride <= self.width or b.row_stride * size < _CLOSE_ROWS_BYTES and m < 64
+        lies_well = b.panel or close or little_reuse
         self.packs_right = self.turns_right or not lies_well
         self.packs_left = (
             a.row_stride == 1
-            and a.column_stride * size >= _CLOSE_ROWS_BYTES
+            and a.column_stride * size >= _CLOSE_ROWS_BYTES // (4 if self.panels > 2 else 1)
             and not (a.outer_rows or a.outer_columns)
         )
         self.panel_size = tiles.panel_size(dtype, self.depth, self.width)

@@ -1,6 +1,6 @@
 """The LLVM instructions for each scalar operation, on scalars or on vectors alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from functrace.core import dtypes
 from functrace.core.dtypes import BOOL, FLOATING, HALF, DType
 from functrace.kernels.cpu.assembler import Function, Value, constant
 from functrace.kernels.cpu.machine import maths_symbol
-from functrace.kernels.scalars import Node
+from functrace.kernels.scalars import Graph, Node, reachable
 
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT |= {"eq": "fcmp oeq", "ne": "fcmp une", "lt": "fcmp olt", "le": "fcmp ole"}
@@ -142,3 +142,15 @@ def compute(f: Function, node: Node, operands: Sequence[Value]) -> Value:
         result = f.binary(_UNSIGNED[op], a, b)
         return f.cast("zext", result, "i64") if small else result
     return arithmetic(f, op, dtype, *operands)
+
+
+def expanded(f: Function, expansion: Callable[[Node], Node], dtype: DType, x: Value) -> Value:
+    """A maths function, from its expansion into nodes."""
+    argument = Graph().node("state", dtype)
+    values, result = {argument: x}, expansion(argument)
+    for node in reachable([result], values):
+        if node.op == "const":
+            values[node] = literal(node.param, node.dtype, x.lanes)
+        else:
+            values[node] = compute(f, node, [values[operand] for operand in node.operands])
+    return values[result]

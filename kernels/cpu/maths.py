@@ -82,7 +82,10 @@ def scaled_exp(k: Node, r: Node) -> Node:
 
 def exp(x: Node) -> Node:
     limits = (-104, 89) if x.dtype == float32 else (-746, 710)
-    return scaled_exp(*nearest_multiple(clamp(x, *limits), _LN2[x.dtype]))
+    # Some processors are very slow to underflow, and masked scores would make them do so often.
+    vanishes = x < limits[0]
+    inside = vanishes.choose(0, x.at_most(limits[1]))
+    return vanishes.choose(0, scaled_exp(*nearest_multiple(inside, _LN2[x.dtype])))
 
 
 def expm1(x: Node) -> Node:

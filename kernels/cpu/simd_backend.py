@@ -5,10 +5,11 @@ import dataclasses
 import functools
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 from functrace.core.errors import DeviceError
 from functrace.core.settings import config
-from functrace.kernels.cpu import gemm, maths, rarer_maths, runtime, tiles
+from functrace.kernels.cpu import attention, gemm, maths, rarer_maths, runtime, tiles
 from functrace.kernels.cpu import runtime_layout as layout
 from functrace.kernels.cpu.assembler import Function, Value, constant, module_text
 from functrace.kernels.cpu.callbacks import Callbacks, raise_failure
@@ -37,6 +38,7 @@ _WORK_OF_A_THREAD = 6000  # less is not worth waking one for
 _BRIEF_WORK = 2000  # a call this short keeps the interpreter lock
 _LARGEST_STACK_SCRATCH = 2048
 _ENDLESS = 1 << 62
+_Work = Launch | Product | RoutineCall
 _Entry = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # it raises what a signal handler did
 
 
@@ -54,6 +56,7 @@ def target() -> Target:
         reads_nested=gemm.reads_nested,
         depth_parts=gemm.depth_parts,
         panel_width=tiles.panel_width,
+        forms=attention.FORMS,
         functions=functions,
     )
 
@@ -97,22 +100,24 @@ class _Main:
         f.do(f"ret {f.word(self.context, layout.STOPPED, 'i64')}")
         self.text = module_text([*(task.function for task in self.functions.values()), f])
 
-    def _function(self, step: Launch | Product) -> TaskFunction:
-        key = step.kernel.text if isinstance(step, Launch) else step._replace(buffers=())
+    def _function(self, step: _Work) -> TaskFunction:
+        key: Any = step.kernel.text if isinstance(step, Launch) else step._replace(buffers=())
+        key = (step.routine, *step.layouts) if isinstance(step, RoutineCall) else key
         if key not in self.functions:
             number = len(self.functions)
             if isinstance(step, Launch):
-                self.functions[key] = emit_kernel(
-                    step.kernel, f"kernel{number}", processor().vector_bytes
-                )
+                function = emit_kernel(step.kernel, f"kernel{number}", processor().vector_bytes)
+            elif isinstance(step, Product):
+                function = gemm.emit_product(step, f"product{number}")
             else:
-                self.functions[key] = gemm.emit_product(step, f"product{number}")
+                function = step.routine.emit(f"routine{number}", step.layouts)  # type: ignore[attr-defined]
+            self.functions[key] = function
         return self.functions[key]
 
     def _work(self, steps: Sequence[Step]) -> int:
         total = 0
         for step in steps:
-            if isinstance(step, (Launch, Product)):
+            if isinstance(step, _Work):
                 total += 10 + self._function(step).work
             elif isinstance(step, Branch):
                 total += max(map(self._work, step.cases))
@@ -135,7 +140,7 @@ class _Main:
 
     def _run(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            if isinstance(step, (Launch, Product)):
+            if isinstance(step, _Work):
                 self._launch(step)
             elif isinstance(step, LibraryCall):
                 self._call_back(step)
@@ -149,7 +154,7 @@ class _Main:
             else:
                 self._while(step)
 
-    def _launch(self, step: Launch | Product) -> None:
+    def _launch(self, step: _Work) -> None:
         function, tasks, work = self._function(step)
         colliding = isinstance(step, Launch) and step.kernel.colliding
         threads = 1 if colliding else min(tasks, work // _WORK_OF_A_THREAD)
