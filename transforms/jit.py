@@ -22,7 +22,7 @@ from functrace.core.axes import bindings
 from functrace.core.conversion import dtype_and_weakness, from_numpy
 from functrace.core.devices import Device, device_named
 from functrace.core.errors import entry_point, located
-from functrace.core.identities import nuances_of, nuances_of_tree
+from functrace.core.identities import identity_of, nuances_of_tree
 from functrace.core.settings import config
 from functrace.core.tracing import Tracer, require_concrete, state
 from functrace.core.trees import Tree
@@ -102,7 +102,7 @@ def _facts(names: list[str], signature: _Signature) -> Facts:
         for path, type in zip(trees.leaf_paths(tree), types):
             facts[name + path] = type, type.as_seen
         if key in signature.static:
-            facts[name] = _identity_of(signature.static[key]), signature.static[key]
+            facts[name] = identity_of(signature.static[key]), signature.static[key]
     return facts
 
 
@@ -217,7 +217,7 @@ class Jitted:
         self._has_static_key = True
         static_key = (
             nuances,
-            *((k, v if v == v else "nan", nuances_of(v)) for k, v in static.items()),
+            *((k, identity_of(v)) for k, v in static.items()),
         )
         return _Signature(leaves, tree, static, static_key)
 

@@ -24,7 +24,7 @@ def _parts(value: Any) -> Any:
     return [getattr(value, field.name, None) for field in fields if field.compare]
 
 
-def nuances_of(value: Any) -> Hashable:
+def _nuances(value: Any) -> Hashable:
     """What equality overlooks: the types within a value, and the signs of its zeros."""
     kind = type(value)
     if kind is int or kind is str or kind is bool or value is None:
@@ -32,17 +32,22 @@ def nuances_of(value: Any) -> Hashable:
     if isinstance(value, (float, complex, np.inexact)):
         return kind, math.copysign(1, value.real), math.copysign(1, value.imag)
     if isinstance(value, frozenset):
-        return frozenset((item, nuances_of(item)) for item in value)
+        return frozenset((item, _nuances(item)) for item in value)
     if isinstance(value, dict):
-        return frozenset((key, nuances_of(pair)) for key, pair in zip(value, value.items()))
+        return frozenset((key, _nuances(pair)) for key, pair in zip(value, value.items()))
     parts = _parts(value)
-    return kind if parts is None else (kind, *map(nuances_of, parts))
+    return kind if parts is None else (kind, *map(_nuances, parts))
+
+
+def identity_of(value: Any) -> Hashable:
+    """A key for a hashable value. One NaN is as good as another."""
+    return None if isinstance(value, float) and value != value else value, _nuances(value)
 
 
 def _node_data(tree: Tree) -> list[Any]:
     found: list[Any] = []
     tree.walk([None] * tree.num_leaves, lambda kind, data, children: found.append(data))
-    return list(filter(lambda data: data is not None, found))
+    return [data for data in found if data is not None]
 
 
 def _holds_number(value: Any) -> bool:
@@ -56,5 +61,5 @@ def _has_numbers(tree: Tree) -> bool:
 
 
 def nuances_of_tree(tree: Tree) -> Hashable:
-    """The same for a tree's keys and static fields; or None, quickly, if none is a number."""
-    return nuances_of(_node_data(tree)) if _has_numbers(tree) else None
+    """What equality overlooks in a tree's keys and static fields; None if none is a number."""
+    return _nuances(_node_data(tree)) if _has_numbers(tree) else None

@@ -89,8 +89,15 @@ log1p = _unary("log1p", "log1p", lambda t, out, x: t / (1 + x))
 sin: Primitive = _unary("sin", "sin", lambda t, out, x: t * cos(x))
 cos: Primitive = _unary("cos", "cos", lambda t, out, x: t * -sin(x))
 tan = _unary("tan", "tan", lambda t, out, x: t * (1 + out * out))
-asin = _unary("asin", "arcsin", lambda t, out, x: t * rsqrt((1 - x) * (1 + x)))
-acos = _unary("acos", "arccos", lambda t, out, x: t * -rsqrt((1 - x) * (1 + x)))
+
+
+def _one_less_square(x: Array) -> Array:
+    """1 - x**2. Factored, it is accurate near 1, but its own slope cancels near 0."""
+    return select(abs_(x) < 0.5, 1 - x * x, (1 - x) * (1 + x))
+
+
+asin = _unary("asin", "arcsin", lambda t, out, x: t * rsqrt(_one_less_square(x)))
+acos = _unary("acos", "arccos", lambda t, out, x: t * -rsqrt(_one_less_square(x)))
 atan = _unary("atan", "arctan", lambda t, out, x: t / (1 + x * x))
 
 
@@ -118,13 +125,14 @@ tanh: Primitive = _unary("tanh", "tanh", lambda t, out, x: t * sech_squared(x))
 def _asinh_jvp(t: Array, out: Array, x: Array) -> Array:
     if x.dtype in COMPLEX:
         return t * rsqrt(1 + x * x)
-    scale = select(abs_(x) > 1, abs_(x), like(x, 1))
-    return t * (rsqrt((1 / scale) ** 2 + (x / scale) ** 2) / scale)
+    large = abs_(x) > 1
+    inverse = 1 / select(large, abs_(x), like(x, 1))
+    return t * (rsqrt(1 + select(large, inverse, x) ** 2) * inverse)
 
 
 asinh = _unary("asinh", "arcsinh", _asinh_jvp)
 acosh = _unary("acosh", "arccosh", lambda t, out, x: t * (rsqrt(x - 1) * rsqrt(x + 1)))
-atanh = _unary("atanh", "arctanh", lambda t, out, x: t / ((1 - x) * (1 + x)))
+atanh = _unary("atanh", "arctanh", lambda t, out, x: t / _one_less_square(x))
 
 
 def _sech_squared(x: Any, exp: Any, negative: Any) -> Any:

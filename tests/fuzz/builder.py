@@ -13,6 +13,13 @@ MOST_ELEMENTS = 150_000
 _SHORT = [1, 2, 2, 3, 3, 4, 5, 6, 7, 8]
 _MEDIUM = [9, 12, 15, 16, 17, 24, 31, 32, 33, 40, 48, 64, 65]
 _LONG = [100, 128, 130, 256, 257, 300, 513, 1000, 1024, 4099, 10_000, 40_000, 70_001]
+_MIXTURES = [
+    [_SHORT] * 4,
+    [_SHORT] * 3 + [_MEDIUM] * 2,
+    [_SHORT] * 3 + [_MEDIUM, _LONG, _LONG],
+    [_SHORT, _MEDIUM, _MEDIUM, range(9, 70)],
+    [_SHORT, _MEDIUM, range(40, 300), range(40, 300), [64, 96, 128, 256, 1700, 2048]],
+]
 
 
 class Unsuitable(Exception):  # noqa: N818
@@ -34,7 +41,7 @@ class Builder:
         self.inputs, self.lines, self.scope = [], [], []
         self.depth, self.passes, self.lanes = 0, 1, 1
 
-        pools = [_SHORT] * 3 + self.choice([[_SHORT], [_MEDIUM] * 2, [_MEDIUM, _LONG, _LONG]])
+        pools = self.choice(_MIXTURES)
         self._lengths = [self.choice(_SHORT if smooth else pool) for pool in pools]
         self._lengths += [0] * self.chance(0.04)
         floats = ["float32"] * 8 + [*FLOATS, "float64", *COMPLEX]
