@@ -126,7 +126,7 @@ def test_memory_is_linear_at_16384_tokens():
         compiled = (
             ft.jit(functools.partial(with_gradients, is_causal=causal)).lower(*arrays).compile()
         )
-        assert compiled._executable.plan.scratch_size < 2**27
+        assert compiled.memory_analysis().temp_size_in_bytes < 2**27
 
 
 @pytest.mark.parametrize(
