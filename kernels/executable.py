@@ -1,27 +1,34 @@
 """Compiling a program for a device, and calling the result with arrays."""
 
+import functools
 import importlib
+import json
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from functrace.core.array import ARRAY_CLASS, ConcreteArray, to_device
 from functrace.core.devices import CUDA, Device
 from functrace.core.program import Program
 from functrace.core.settings import config
+from functrace.kernels.cache import cached
+from functrace.kernels.fingerprints import compiler_version, program_text
 from functrace.kernels.guards import GuardedCode
 from functrace.kernels.memory import Lease
 from functrace.kernels.plan import Plan
 from functrace.kernels.planning import make_plan
 from functrace.kernels.prepare import prepare
+from functrace.kernels.target import Code
 
+_Parts = tuple[Code, Sequence[ConcreteArray], Mapping[int, int]]  # the last two as in a `Plan`
 _address_of = operator.attrgetter("address")
 
 
 def backend_for(device: Device) -> Any:
     """A module with `target() -> Target`, `build(plan) -> Code` and `pool() -> Pool`.
 
+    One that also has `record(plan)`, `restore(record)` and `identity()` can be spared the passes.
     Back ends load on first use, as they bring in LLVM, Numba or CUDA.
     """
     name = "cuda.backend" if device is CUDA else f"cpu.{config.cpu_code}_backend"
@@ -36,22 +43,47 @@ class Executable:
     ) -> None:
         """`program` is simplified and real. Callers see the types of `signature`: the same bytes."""
         self._backend, self.device = backend_for(device), device
-        target = self._backend.target()
-        self.plan: Plan = make_plan(prepare(program, target), signature, target, donated)
-        build = self._backend.build
-        self.code = (
-            GuardedCode(self.plan, build, device) if config.check_memory else build(self.plan)
-        )
+        self._request = program, signature, self._backend.target(), donated
+        self.result_types = signature.output_types
+        self.code, self.constants, self.reuses = self._remembered(program) or self._built()
         self._results: list[Any] | None = None
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        program, signature, target, donated = self._request
+        return make_plan(prepare(program, target), signature, target, donated)
+
+    def _built(self) -> _Parts:
+        plan, build = self.plan, self._backend.build
+        code = GuardedCode(plan, build, self.device) if config.check_memory else build(plan)
+        return code, plan.constants, plan.reuses
+
+    def _remembered(self, program: Program) -> _Parts | None:
+        """By way of the disk cache, where a hit spares all the passes."""
+        is_able = hasattr(self._backend, "restore") and not config.check_memory
+        if not is_able or not (described := program_text(program)):
+            return None
+        (text, constants), (_, signature, target, donated) = described, self._request
+
+        def record() -> bytes:
+            numbers = {id(x): number for number, x in enumerate(constants)}
+            order = [numbers[id(x)] for x in self.plan.constants]
+            fields = self._backend.record(self.plan), order, list(self.plan.reuses.items())
+            return json.dumps(fields).encode()
+
+        facts = signature.input_types, self.result_types, sorted(donated), self._backend.identity()
+        key = [compiler_version(), repr(facts), target.costs, text]
+        saved, order, reuses = json.loads(cached(key, record))
+        return saved and (self._backend.restore(saved), [constants[n] for n in order], dict(reuses))
 
     def _get_ready(self) -> list[Any]:
         """What needs the device itself waits for the first call, so compiling does not."""
-        pool, plan = self._backend.pool(), self.plan
-        self._constants = [to_device(x, self.device) for x in plan.constants]
+        pool = self._backend.pool()
+        self._constants = [to_device(x, self.device) for x in self.constants]
         self._class = ARRAY_CLASS[self.device]
         self._results = [
-            (type, pool.bin(type.nbytes), plan.reuses.get(position))
-            for position, type in enumerate(plan.result_types)
+            (type, pool.bin(type.nbytes), self.reuses.get(position))
+            for position, type in enumerate(self.result_types)
         ]
         return self._results
 

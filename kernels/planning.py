@@ -6,7 +6,7 @@ whenever that is free. A scatter or a loop takes over its operand's buffer if no
 
 import bisect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from functrace.core import dtypes
 from functrace.core.array import ConcreteArray
@@ -14,6 +14,7 @@ from functrace.core.program import Atom, Equation, Literal, Program, Var
 from functrace.core.tracing import constant
 from functrace.core.types import ArrayType
 from functrace.kernels import internal
+from functrace.kernels.fingerprints import group_key
 from functrace.kernels.fusion import PRODUCTS, Operation, fuse
 from functrace.kernels.groups import Group, Write, lower_group
 from functrace.kernels.loops import Kernel, Store, walk
@@ -41,6 +42,7 @@ from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import reshape
 
 _FOREVER = math.inf
+_RESTING_STEPS = 8
 
 
 def _without_literal_operands(program: Program) -> Program:
@@ -103,6 +105,16 @@ class _Memory:
         self.constants: dict[int, tuple[ConcreteArray, Buffer]] = {}
         self.lifetimes: dict[Buffer, list[int]] = {}
         self.clock = 0
+        self.kernels: dict[Hashable, tuple[Kernel, list[int]]] = {}
+
+    def lowered(self, group: Group) -> tuple[Kernel, list[Var]]:
+        """As `lower_group`, but once for all the groups of one form, as in a stack of layers."""
+        key, variables = group_key(group)
+        if key not in self.kernels:
+            kernel, slots = lower_group(group, self.target)
+            self.kernels[key] = kernel, list(map(variables.index, slots))
+        kernel, places = self.kernels[key]
+        return kernel, [variables[place] for place in places]
 
     def touch(self, buffers: Iterable[Buffer]) -> None:
         """These are all in use at one moment, the latest so far."""
@@ -113,6 +125,8 @@ class _Memory:
     def lay_out_scratch(self) -> int:
         """Place the scratch buffers, each in the lowest gap that fits. Returns their span."""
         scratch = [buffer for buffer in self.lifetimes if buffer.entry is None]
+        for buffer in scratch:
+            self.lifetimes[buffer][1] += _RESTING_STEPS * (buffer.size <= self.target.resting_bytes)
         events = [(self.lifetimes[b][end], end, n) for n, b in enumerate(scratch) for end in (0, 1)]
         gaps, total = [(0, 1 << 100)], 0
         for _, is_end, number in sorted(events):
@@ -217,7 +231,7 @@ class _Body:
         if type.size:
             flat = ArrayType((type.size,), type.dtype)
             write = Write(Var(flat), Var(flat))
-            kernel, slots = lower_group(Group(0, [write], type.size, type.size), self.memory.target)
+            kernel, slots = self.memory.lowered(Group(0, [write], type.size, type.size))
             self._add(Launch(kernel, [destination if v is write.target else source for v in slots]))
 
     def plan(self) -> list[Step]:
@@ -244,7 +258,7 @@ class _Body:
     def _launch(self, group: Group) -> None:
         if not group.rows:  # an empty array has nothing to compute
             return
-        kernel, variables = lower_group(group, self.memory.target)
+        kernel, variables = self.memory.lowered(group)
         loaded = {n: self.buffer(v) for n, v in enumerate(variables) if not kernel.slots[n].written}
         in_use = [*loaded.values(), *map(self.buffer, group.bases)]
         dying = {n: b for n, b in loaded.items() if self._dies_now(b) and in_use.count(b) == 1}

@@ -35,6 +35,14 @@ class Target:
     widest_lane: int
     # Above this many lanes, a loop that streams through memory is better run step by step.
     most_streaming_lanes: int
+    # How many operations cost as much as storing and loading an element (size) of a large array.
+    storage_cost: Callable[[int], int] = lambda itemsize: 64
+    # How many more bytes a kernel may load to compute a value again, at no cost worth counting.
+    free_bytes: int = 256
+    # `longest_row`, for work that has reductions of its own and enough rows without merging.
+    longest_nest: int = 1 << 62
+    # Scratch buffers of up to this size are not reused at once, which would order their steps.
+    resting_bytes: int = 0
     # Whether a `Product` can read a left operand (columns, layout) with nested axes.
     reads_nested: Callable[[int, Layout], bool] = lambda columns, layout: False
     # In how many parts to compute the sums of a product (batches, m, n, k).
@@ -43,6 +51,11 @@ class Target:
     forms: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
     # Expansions that replace "call" nodes, by function name and element type.
     functions: Mapping[tuple[str, DType], Callable[..., Node]] = field(default_factory=dict)
+
+    @property
+    def costs(self) -> str:
+        """The fields that are plain numbers, for a cache's key."""
+        return repr([x for x in vars(self).values() if isinstance(x, (int, float))])
 
 
 class Code(Protocol):

@@ -1,8 +1,10 @@
 """The call that runs its body as compiled code."""
 
+import contextlib
+import gc
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from functrace.core import nans
 from functrace.core.array import Array, ConcreteArray, common_device, to_device
@@ -21,6 +23,18 @@ from functrace.transforms.simplify import simplify
 _logger = logging.getLogger("functrace")
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The passes make many objects and little garbage, so collections would only cost time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def executable_for(
     program: Program, name: str, device: Device, donated: frozenset[int] = frozenset()
 ) -> Executable:
@@ -28,7 +42,8 @@ def executable_for(
 
     def build() -> Executable:
         start = time.perf_counter()
-        with suspended(), config.override("debug_nans", False):  # folding may make a NaN
+        # Folding may make a NaN.
+        with suspended(), config.override("debug_nans", False), _collector_paused():
             plain = without_composites(simplify(program), backend_for(device).target().forms)
             simple = simplify(without_complex(simplify(plain)))
             executable = Executable(simple, program, device, donated)

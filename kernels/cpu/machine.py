@@ -4,6 +4,7 @@ import ctypes
 import ctypes.util
 import functools
 import os
+import re
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -56,10 +57,10 @@ def cache_key(*ingredients: str) -> list[str]:
 
 def emit_object(text: str) -> bytes:
     """No optimisation pass runs: the emitters write the code that they want."""
-    module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
-    module.verify()
-    return _machine().emit_object(module)
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
+        module.verify()
+        return _machine().emit_object(module)
 
 
 def compile_module(text: str) -> bytes:
@@ -70,7 +71,8 @@ class Library:
     """Loaded object code. Its functions live as long as it does."""
 
     def __init__(self, code: bytes) -> None:
-        empty = llvm.parse_assembly("", llvm.create_context())
+        # In the global context, as a collection might free one of its own before the engine.
+        empty = llvm.parse_assembly("")
         self._engine = llvm.create_mcjit_compiler(empty, _new_machine())  # it owns its machine
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
@@ -110,5 +112,11 @@ def maths_symbol(name: str) -> str:
     library = (
         c_library() if hasattr(c_library(), name) else ctypes.CDLL(ctypes.util.find_library("m"))
     )
-    publish(f"functrace_{name}", address_of(getattr(library, name)))
-    return f"functrace_{name}"
+    publish(f"functrace_c_{name}", address_of(getattr(library, name)))
+    return f"functrace_c_{name}"
+
+
+def provide_maths(text: str) -> None:
+    """Publish the C functions that some LLVM IR declares."""
+    for name in re.findall(r"^declare \w+ @functrace_c_(\w+)", text, re.M):
+        maths_symbol(name)

@@ -14,7 +14,13 @@ from functrace.kernels.cpu import runtime_layout as layout
 from functrace.kernels.cpu.assembler import Function, Value, constant, module_text
 from functrace.kernels.cpu.callbacks import Callbacks, raise_failure
 from functrace.kernels.cpu.kernel_code import emit_kernel
-from functrace.kernels.cpu.machine import Library, compile_module, processor
+from functrace.kernels.cpu.machine import (
+    Library,
+    cache_key,
+    compile_module,
+    processor,
+    provide_maths,
+)
 from functrace.kernels.cpu.runtime import TaskFunction
 from functrace.kernels.cpu.target import CPU_TARGET
 from functrace.kernels.loops import Loop, walk
@@ -38,6 +44,8 @@ _WORK_OF_A_THREAD = 6000  # less is not worth waking one for
 _BRIEF_WORK = 2000  # a call this short keeps the interpreter lock
 _LARGEST_STACK_SCRATCH = 2048
 _ENDLESS = 1 << 62
+# The LLVM IR, whether it uses the threads, the bytes of scratch to lease, and the table's size.
+_Listing = tuple[str, bool, int, int]
 _Work = Launch | Product | RoutineCall
 _Entry = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # it raises what a signal handler did
 
@@ -98,7 +106,9 @@ class _Main:
         if is_long:
             runtime.restore_interpreter(f, self.context)
         f.do(f"ret {f.word(self.context, layout.STOPPED, 'i64')}")
-        self.text = module_text([*(task.function for task in self.functions.values()), f])
+        text = module_text([*(task.function for task in self.functions.values()), f])
+        leased = 0 if self.scratch_is_on_stack else self.scratch_size
+        self.listing: _Listing = text, self.is_parallel, leased, plan.table_size
 
     def _function(self, step: _Work) -> TaskFunction:
         key: Any = step.kernel.text if isinstance(step, Launch) else step._replace(buffers=())
@@ -209,15 +219,17 @@ def _polls(step: Step) -> bool:
 
 
 class SimdCode:
-    def __init__(self, plan: Plan) -> None:
-        self._threads, main = runtime.pool(), _Main(plan)
-        self.source, self._is_parallel = main.text, main.is_parallel
-        self._library = Library(compile_module(main.text))
+    def __init__(self, listing: _Listing, library_calls: Sequence[LibraryCall] = ()) -> None:
+        self.source, self._is_parallel, scratch_size, table_size = listing
+        self._threads = runtime.pool()
+        tiles.provide_routines(self.source)
+        provide_maths(self.source)
+        self._library = Library(compile_module(self.source))
         self._entry = _Entry(self._library.address("main"))
-        self._callbacks = Callbacks(main.library_calls) if main.library_calls else None
+        self._callbacks = Callbacks(library_calls) if library_calls else None
         self._callback = self._callbacks.address if self._callbacks else 0
-        self._scratch = None if main.scratch_is_on_stack else HOST_POOL.bin(main.scratch_size)
-        self._pack = struct.Struct(f"{plan.table_size + 2}Q").pack
+        self._scratch = HOST_POOL.bin(scratch_size) if scratch_size else None
+        self._pack = struct.Struct(f"{table_size + 2}Q").pack
 
     def run(self, addresses: Sequence[int]) -> None:
         if self._is_parallel and self._threads.threads != config.num_threads:
@@ -227,4 +239,20 @@ class SimdCode:
             raise_failure()
 
 
-build = SimdCode
+def build(plan: Plan) -> SimdCode:
+    main = _Main(plan)
+    return SimdCode(main.listing, main.library_calls)
+
+
+def record(plan: Plan) -> _Listing | None:
+    """Plain data from which `restore` makes the code, unless that calls back into Python."""
+    calls_back = any(isinstance(step, LibraryCall) for step in all_steps(plan.steps))
+    return None if calls_back else _Main(plan).listing
+
+
+def identity() -> list[str]:
+    """All else that a record depends on."""
+    return cache_key(str(config.num_threads))
+
+
+restore = SimdCode

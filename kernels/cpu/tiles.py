@@ -1,8 +1,11 @@
 """The inner routines of matrix products. Each is compiled once, and serves every shape."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from functrace.core.dtypes import DType
 from functrace.kernels.cpu.assembler import (
@@ -37,12 +40,6 @@ def tile_height(dtype: DType, m: int, width: int) -> int:
     return min(range(1, tallest + 1), key=cost)
 
 
-def _published(f: Function) -> str:
-    f.do("ret void")
-    Library(compile_module(module_text([f]))).publish(f.name)
-    return f.name
-
-
 class Left(NamedTuple):
     """Element (i, s * run + j) is at `start + rows[i] + segments[s] + j * step`, for s < `count`."""
 
@@ -61,11 +58,10 @@ class Matrix(NamedTuple):
     row_stride: Integer
 
 
-@functools.cache
-def _tile_routine(dtype: DType, height: int, columns: int) -> str:
+def _tile_routine(name: str, dtype: DType, height: int, columns: int) -> Function:
     element, lanes = element_of(dtype), lanes_of(dtype)
     kinds = ("ptr", "ptr", "ptr", "i64", "i64", "i64", "ptr", "i64", "ptr", "i64", "i64", "i64")
-    f = Function(f"functrace_tile_{element}_{height}x{columns}", kinds)
+    f = Function(name, kinds)
     a, b, c = Left(*f.arguments[:6]), Matrix(*f.arguments[6:8]), Matrix(*f.arguments[8:10])
     rows, adding = f.arguments[10:]
     parts = [(first, min(lanes, columns - first)) for first in range(0, columns, lanes)]
@@ -103,7 +99,7 @@ def _tile_routine(dtype: DType, height: int, columns: int) -> str:
                     f.store_first(place, value, n)
 
     f.loop(0, rows, height, strip)
-    return _published(f)
+    return f
 
 
 def multiply_panel(
@@ -117,7 +113,7 @@ def multiply_panel(
     adding: Integer,
 ) -> None:
     """c = a @ b, or c += a @ b if `adding` is not 0. `tile` is (height, the columns of b)."""
-    f.call(_tile_routine(dtype, *tile), *a, *b, *c, rows, adding)
+    f.call(f"functrace_tile_{dtype}_{tile[0]}_{tile[1]}", *a, *b, *c, rows, adding)
 
 
 def _below(f: Function, count: Value, lanes: int) -> Value:
@@ -145,10 +141,8 @@ def packed_width(width: int) -> int:
     return width if width > 8 else 1 << (width - 1).bit_length()
 
 
-@functools.cache
-def _packing_routine(dtype: DType, width: int, turned: bool) -> str:
+def _packing_routine(name: str, dtype: DType, width: int, turned: int) -> Function:
     element, span, lanes = element_of(dtype), packed_width(width), lanes_of(dtype)
-    name = f"functrace_pack_{element}_{width}{'_turned' * turned}"
     f = Function(name, ("ptr", "i64", "i64", "i64", "ptr", "i64"))
     source, stride, depth, columns, target, panel_stride = f.arguments
 
@@ -189,7 +183,7 @@ def _packing_routine(dtype: DType, width: int, turned: bool) -> str:
         f.loop(0, columns, lanes, turn_columns)
     else:
         f.loop(0, depth, _ROWS_AT_ONCE, copy_rows)
-    return _published(f)
+    return f
 
 
 def panel_size(dtype: DType, depth: int, width: int) -> int:
@@ -211,4 +205,19 @@ def pack(
 ) -> None:
     """Copy a (depth, columns) matrix into panels. If `turned`, `source` is its transpose, and
     `width` is a whole number of vectors."""
-    f.call(_packing_routine(dtype, width, turned), *source, *shape, target, panel_stride)
+    f.call(f"functrace_pack_{dtype}_{width}_{turned:d}", *source, *shape, target, panel_stride)
+
+
+@functools.cache
+def _provide(name: str) -> None:
+    _, kind, dtype, *numbers = name.split("_")
+    write = _tile_routine if kind == "tile" else _packing_routine
+    f = write(name, np.dtype(dtype), *map(int, numbers))
+    f.do("ret void")
+    Library(compile_module(module_text([f]))).publish(name)
+
+
+def provide_routines(text: str) -> None:
+    """Compile and publish the routines that some LLVM IR declares. Their names say what they are."""
+    for name in re.findall(r"^declare void @(functrace_(?:tile|pack)_\w+)", text, re.M):
+        _provide(name)

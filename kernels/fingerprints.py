@@ -1,0 +1,116 @@
+"""Keys under which to remember compiled code: equal keys mean equal meanings."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from functrace.core.array import ConcreteArray
+from functrace.core.program import Atom, Equation, Literal, Program, Var
+from functrace.core.tracing import Embedded, constant
+from functrace.core.types import ArrayType
+from functrace.kernels import internal
+from functrace.kernels.groups import Group
+from functrace.kernels.lowering import can_inline
+from functrace.primitives.barrier import barrier
+from functrace.primitives.control import cond, scan, while_
+from functrace.primitives.indexed import scatter
+from functrace.primitives.products import matmul
+from functrace.primitives.reductions import cumulative
+
+# With those that inline, all that compile without calling back into Python.
+_NATIVE = {
+    barrier,
+    cond,
+    constant,
+    cumulative,
+    matmul,
+    scan,
+    scatter,
+    while_,
+    internal.routine_call,
+}
+
+
+def group_key(group: Group) -> tuple[Hashable, list[Var]]:
+    """A key that groups share if they differ only in their arrays, and those arrays in order."""
+    numbers: dict[Var, int] = {}
+
+    def name(atom: Atom) -> Hashable:
+        return atom if isinstance(atom, Literal) else numbers.setdefault(atom, len(numbers))
+
+    def describe(e: Equation | None) -> Hashable:
+        return e and (e.primitive, *map(name, (*e.results, *e.operands)), *e.params.items())
+
+    writes = [
+        (name(w.target), name(w.source), describe(w.equation), w.offset) for w in group.writes
+    ]
+    members = tuple(map(describe, group.members.values()))
+    types = tuple(var.type for var in numbers)
+    return (group.rows, group.chunks, group.colliding, *writes, members, types), list(numbers)
+
+
+class _OpaqueError(Exception):
+    """Part of the program has a meaning that no text can give."""
+
+
+class _Describer:
+    def __init__(self) -> None:
+        self.constants: dict[int, ConcreteArray] = {}
+
+    def value(self, x: Any) -> str:
+        if isinstance(x, (int, float, str, np.dtype, ArrayType)) or x is None:
+            return repr(x)
+        if isinstance(x, tuple):
+            return f"({','.join(map(self.value, x))})"
+        if isinstance(x, Program):
+            return self.program(x)
+        if isinstance(x, Embedded):  # its contents are read only when the code runs
+            self.constants.setdefault(id(x.array), x.array)
+            return f"constant{list(self.constants).index(id(x.array))}"
+        if dataclasses.is_dataclass(x):
+            fields = tuple(getattr(x, field.name) for field in dataclasses.fields(x))
+            return f"{type(x).__module__}.{type(x).__name__}{self.value(fields)}"
+        raise _OpaqueError
+
+    def program(self, program: Program) -> str:
+        names: dict[Atom, str] = {}
+
+        def defined(variables: tuple[Var, ...]) -> str:
+            names.update({var: str(len(names) + k) for k, var in enumerate(variables)})
+            return repr([var.type for var in variables])
+
+        def read(atoms: tuple[Atom, ...]) -> str:
+            return ",".join(
+                f"{x.type}{x.bits.hex()}" if isinstance(x, Literal) else names[x] for x in atoms
+            )
+
+        lines = [defined(program.inputs)]
+        for e in program.equations:
+            if e.primitive not in _NATIVE and not can_inline(e):
+                raise _OpaqueError
+            params = self.value(tuple(e.params.items())) if e.params else ""
+            lines.append(f"{e.primitive.name}({read(e.operands)}){params}{defined(e.results)}")
+        return "{" + ";".join([*lines, read(program.outputs)]) + "}"
+
+
+def program_text(program: Program) -> tuple[str, list[ConcreteArray]] | None:
+    """A text that settles a simplified program's code, if there is one, and its constants."""
+    describer = _Describer()
+    try:
+        return describer.program(program), list(describer.constants.values())
+    except _OpaqueError:
+        return None
+
+
+@functools.cache
+def compiler_version() -> str:
+    """Changes whenever the source of the compiler does, in a checkout too."""
+    kernels, core = Path(__file__).parent, Path(constant.impl.__code__.co_filename).parent
+    folders = kernels, kernels / "cpu", core, core.parent / "primitives"
+    files = [entry for folder in folders for entry in os.scandir(folder) if entry.is_file()]
+    return repr(sorted((x.path, x.stat().st_size, x.stat().st_mtime_ns) for x in files))
