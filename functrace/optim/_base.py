@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from functrace import numpy as jnp
+from functrace.core import trees
 from functrace.core.array import Array
 from functrace.core.errors import located
 from functrace.tree_util import tree_leaves, tree_map
@@ -29,7 +30,14 @@ class EmptyState(NamedTuple):
 def map_present(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Map over leaves. A None in `tree`, as for a frozen parameter, stays None."""
     apply = lambda leaf, *rest: None if leaf is None else function(leaf, *rest)
-    return tree_map(apply, tree, *others, is_leaf=lambda node: node is None)
+    leaves, structure = trees.flatten(tree, lambda node: node is None)
+    try:
+        rows = list(zip(leaves, *map(structure.flatten_up_to, others)))
+    except ValueError as error:
+        problem = "grads (or updates), params and the optimizer's state differ in structure."
+        remedy = "Make the state by init(params), and take the gradient of the same params."
+        raise ValueError(located(problem, str(error), remedy)) from None
+    return structure.unflatten([apply(*row) for row in rows])
 
 
 def first_count() -> Array:
@@ -59,9 +67,17 @@ def identity() -> GradientTransformation:
     return stateless(lambda updates, params: updates)
 
 
-def _takes_extra_arguments(transformation: GradientTransformation) -> bool:
-    parameters = inspect.signature(transformation.update).parameters.values()
+def takes_any_keyword(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
     return any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+
+
+def with_extra_args_support(tx: GradientTransformation) -> GradientTransformation:
+    """`tx`, with an `update` that accepts further keywords, and drops them if it has no use."""
+    if takes_any_keyword(tx.update):
+        return tx
+    update = lambda updates, state, params=None, **extra: tx.update(updates, state, params)
+    return GradientTransformation(tx.init, update)
 
 
 def chain(*transformations: GradientTransformation) -> GradientTransformation:
@@ -69,7 +85,7 @@ def chain(*transformations: GradientTransformation) -> GradientTransformation:
 
     Further keyword arguments of `update` go to those whose `update` takes `**kwargs`.
     """
-    takes_extra = list(map(_takes_extra_arguments, transformations))
+    steps = list(map(with_extra_args_support, transformations))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if len(state) != len(transformations):
@@ -78,8 +94,8 @@ def chain(*transformations: GradientTransformation) -> GradientTransformation:
                 "Pass the state from this optimizer's own init or update."
             )
         states = []
-        for step, own, flag in zip(transformations, state, takes_extra):
-            updates, own = step.update(updates, own, params, **(extra if flag else {}))
+        for step, own in zip(steps, state):
+            updates, own = step.update(updates, own, params, **extra)
             states.append(own)
         return updates, tuple(states)
 
@@ -95,6 +111,12 @@ class MaskedState(NamedTuple):
     inner_state: Any
 
 
+def labels_for(labels: Any, tree: Any) -> Any:
+    """`labels`, or what it gives for `tree` if it is a function."""
+    # A pytree of labels may be callable too, if it has the class of a model.
+    return labels(tree) if all(map(callable, tree_leaves(labels))) and callable(labels) else labels
+
+
 def masked(inner: GradientTransformation, mask: Any) -> GradientTransformation:
     """Apply `inner` where `mask` is true, and pass the other updates through.
 
@@ -102,17 +124,17 @@ def masked(inner: GradientTransformation, mask: Any) -> GradientTransformation:
     one from the parameters or the updates.
     """
 
-    def flags_for(tree: Any) -> Any:
-        # A pytree of flags may be callable too, if it has the class of a model.
-        return mask(tree) if all(map(callable, tree_leaves(mask))) and callable(mask) else mask
+    inner, flags_for = with_extra_args_support(inner), lambda tree: labels_for(mask, tree)
 
     def chosen(flags: Any, tree: Any) -> Any:
         return tree_map(lambda flag, subtree: subtree if flag else MaskedNode(), flags, tree)
 
-    def update(updates: Any, state: MaskedState, params: Any = None) -> tuple[Any, MaskedState]:
+    def update(updates: Any, state: MaskedState, params: Any = None, **extra: Any) -> Any:
         flags = flags_for(updates)
         params = None if params is None else chosen(flags, params)
-        changed, inner_state = inner.update(chosen(flags, updates), state.inner_state, params)
+        changed, inner_state = inner.update(
+            chosen(flags, updates), state.inner_state, params, **extra
+        )
         merged = tree_map(lambda flag, new, old: new if flag else old, flags, changed, updates)
         return merged, MaskedState(inner_state)
 
@@ -124,3 +146,9 @@ def apply_updates(params: Any, updates: Any) -> Any:
     """`params + updates`, leaf by leaf, in the types of the parameters."""
     add = lambda param, update: jnp.asarray(param + update).astype(jnp.asarray(param).dtype)
     return map_present(add, params, updates)
+
+
+def incremental_update(new_tensors: Any, old_tensors: Any, step_size: Any) -> Any:
+    """step_size * new + (1 - step_size) * old, as for the target network of a Q-learner."""
+    blend = lambda new, old: step_size * new + (1 - step_size) * old
+    return map_present(blend, new_tensors, old_tensors)

@@ -154,6 +154,8 @@ def first_state(
 ) -> CMAESState:
     x, unravel = as_vector(params)
     x, folding, zeros = projected(x, box), None, jnp.zeros_like(x)
+    # Candidates that round to the start would show nothing.
+    spreads = jnp.maximum(spreads, 100 * float(jnp.finfo(x.dtype).eps) * jnp.abs(x))
     if box is not None:
         spreads = jnp.minimum(spreads, _widest_spread(box))
         folding = Folding(box, jnp.where(box.upper > box.lower, spreads / 4, 0))
@@ -263,13 +265,13 @@ def next_state(state: CMAESState, values: Array) -> CMAESState:
     best = jnp.where(improved, candidates(state)[winner], best)
     best_value = jnp.where(improved, values[winner], state.best_value)
 
-    # Equal values give no order to learn from. Look further, unless they are all invalid and a
-    # valid point is known: then look closer to that.
+    # Equal values give no order to learn from. If they are all invalid and a valid point is known,
+    # look closer to that. If there has never been an order, look further.
     invalid = ~(values < jnp.inf).any()
     retreat = invalid & (best_value < jnp.inf)
     unordered = state._replace(
         centre=jnp.where(retreat, _unfolded(state.folding, best), state.centre),
-        sigma=jnp.where(retreat, state.sigma / 2, state.sigma * 1.5),
+        sigma=jnp.where(retreat, 0.5, jnp.where(state.sigma_path.any(), 1, 1.5)) * state.sigma,
     )
     level = invalid | (values == values[0]).all()
     bare = lambda state: state._replace(key=None, noise=None, factor=None, folding=None)

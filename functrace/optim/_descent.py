@@ -54,7 +54,7 @@ def descend(
     start = evaluate(projected(x, box))
     steepness = lambda point: size_of(free_gradient(point.x, point.gradient, box))
     tolerance = _tolerance(goal, steepness(start))
-    rules = rules._replace(noise=_NOISE_IN_ULPS * float(jnp.finfo(x.dtype).eps))
+    noise = _NOISE_IN_ULPS * float(jnp.finfo(x.dtype).eps)
     level = goal.at_limit_of_precision() if goal.tol is None else Status.CONVERGED
 
     def status_at(point: Point, iterations: Array, stuck: Any, settled: Any) -> Array:
@@ -72,7 +72,10 @@ def descend(
         blind_scale = unit_scale(free_gradient(old.x, old.gradient, box))
         scale = jnp.where(informed, state.curvature.scale, blind_scale)
         direction = state.curvature.direction(old.x, old.gradient, scale, box)
-        search = line_search(evaluate, old, direction, box, rules)
+        # Rises that pass for rounding errors must not add up.
+        low = old.value - state.lowest[0] <= noise * jnp.abs(old.value)
+        allowed = jnp.where(low, jnp.asarray(noise, x.dtype), 0)
+        search = line_search(evaluate, old, direction, box, rules._replace(noise=allowed))
         new, step = search.point, search.point.x - old.x
         now, iterations = (new.value, steepness(new)), state.iterations + 1
         idle = jnp.where((now[0] < state.lowest[0]) | (now[1] < state.lowest[1]), 0, state.idle + 1)

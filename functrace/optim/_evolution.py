@@ -8,6 +8,7 @@ from functrace import numpy as jnp
 from functrace.core.array import Array
 from functrace.optim._cma_es import CMAESState, candidates, next_state
 from functrace.optim._status import RUNNING, Goal, Status, first_reason
+from functrace.optim._vectors import largest
 from functrace.transforms.vmap import vmap
 
 
@@ -16,6 +17,7 @@ class Evolution(NamedTuple):
     status: Array
     reference: Array  # a value that all those of the last `calm` generations were close to
     calm: Array
+    idle: Array  # generations since the best value fell
 
 
 def evolve(evaluate: Callable[[Array], Array], state: CMAESState, goal: Goal) -> Evolution:
@@ -29,8 +31,10 @@ def evolve(evaluate: Callable[[Array], Array], state: CMAESState, goal: Goal) ->
     fixed = False if state.folding is None else jnp.equal(*state.folding.limits)
     level = goal.at_limit_of_precision() if goal.tol is None else Status.CONVERGED
 
-    def status_of(state: CMAESState, calm: Array) -> Array:
-        collapsed = fixed | (spreads(state) <= negligible + eps * jnp.abs(state.centre))
+    def status_of(state: CMAESState, calm: Array, idle: Array) -> Array:
+        # In a narrow valley, rounding hides the slope long before the widest spread has no effect.
+        blur = jnp.where(idle >= 4 * patience, eps**0.5 * largest(state.centre), 0)
+        collapsed = fixed | (spreads(state) <= negligible + blur + eps * jnp.abs(state.centre))
         runaway = state.sigma >= float(jnp.finfo(state.sigma.dtype).max) ** 0.7
         stopped = runaway | collapsed.all() | (state.count >= goal.max_steps)
         valid = state.best_value < jnp.inf
@@ -51,9 +55,11 @@ def evolve(evaluate: Callable[[Array], Array], state: CMAESState, goal: Goal) ->
         calm = jnp.where(close, old.calm + 1, 0)
         lowest = jnp.where(valid, values, jnp.inf).min()
         reference = jnp.where(close | ~valid.any(), old.reference, lowest)
-        return Evolution(state, status_of(state, calm), reference, calm)
+        idle = jnp.where(state.best_value < old.state.best_value, 0, old.idle + 1)
+        return Evolution(state, status_of(state, calm, idle), reference, calm, idle)
 
-    first, calm = evaluate(state.best_params), jnp.zeros((), jnp.int32)
+    first, zero = evaluate(state.best_params), jnp.zeros((), jnp.int32)
     state = state._replace(best_value=jnp.where(jnp.isnan(first), jnp.inf, first))
-    start = Evolution(state, status_of(state, calm), jnp.where(jnp.isinf(first), 0, first), calm)
+    reference = jnp.where(jnp.isinf(first), 0, first)
+    start = Evolution(state, status_of(state, zero, zero), reference, zero, zero)
     return lax.while_loop(lambda now: now.status == RUNNING, generation, start)

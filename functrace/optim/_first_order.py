@@ -1,8 +1,10 @@
-"""SGD, Adam and AdamW. A learning rate is a number, or a schedule of the steps taken so far."""
+"""First-order optimizers. A learning rate is a number, or a schedule of the steps taken so far."""
 
+import functools
 from typing import Any
 
 from functrace.core.array import Array
+from functrace.optim import _adaptive as adaptive
 from functrace.optim._base import GradientTransformation, ScalarOrSchedule, chain, identity
 from functrace.optim._steps import add_decayed_weights, scale_by_adam, scale_by_learning_rate, trace
 
@@ -58,5 +60,86 @@ def adamw(
     return chain(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
         add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate),
+    )
+
+
+nadam = functools.partial(adam, nesterov=True)
+nadamw = functools.partial(adamw, nesterov=True)
+
+
+def rmsprop(
+    learning_rate: ScalarOrSchedule,
+    decay: float | Array = 0.9,
+    eps: float | Array = 1e-8,
+    initial_scale: float | Array = 0.0,
+    eps_in_sqrt: bool = True,
+    centered: bool = False,
+    momentum: float | Array | None = None,
+    nesterov: bool = False,
+    bias_correction: bool = False,
+) -> GradientTransformation:
+    """RMSProp: the update is -learning_rate * g / sqrt(v + eps), for a running mean v of g².
+
+    If `centered`, v is the running variance. `momentum` applies after the learning rate.
+    """
+    scaling = adaptive.scale_by_stddev if centered else adaptive.scale_by_rms
+    return chain(
+        scaling(decay, eps, initial_scale, eps_in_sqrt, bias_correction),
+        scale_by_learning_rate(learning_rate),
+        identity() if momentum is None else trace(momentum, nesterov),
+    )
+
+
+def adagrad(
+    learning_rate: ScalarOrSchedule,
+    initial_accumulator_value: float | Array = 0.1,
+    eps: float | Array = 1e-7,
+) -> GradientTransformation:
+    """AdaGrad: the update is -learning_rate * g / sqrt(s + eps), for the sum s of all g² so far."""
+    direction = adaptive.scale_by_rss(initial_accumulator_value, eps)
+    return chain(direction, scale_by_learning_rate(learning_rate))
+
+
+def adamax(
+    learning_rate: ScalarOrSchedule,
+    b1: float | Array = 0.9,
+    b2: float | Array = 0.999,
+    eps: float | Array = 1e-8,
+) -> GradientTransformation:
+    """`adam` with a decaying maximum of |g| + eps in place of the root mean square."""
+    return chain(adaptive.scale_by_adamax(b1, b2, eps), scale_by_learning_rate(learning_rate))
+
+
+def lion(
+    learning_rate: ScalarOrSchedule,
+    b1: float | Array = 0.9,
+    b2: float | Array = 0.99,
+    mu_dtype: Any = None,
+    weight_decay: ScalarOrSchedule = 1e-3,
+    mask: Any = None,
+) -> GradientTransformation:
+    """Lion: the update is -learning_rate * (sign(b1 m + (1 - b1) g) + weight_decay * params)."""
+    return chain(
+        adaptive.scale_by_lion(b1, b2, mu_dtype),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_learning_rate(learning_rate),
+    )
+
+
+def lamb(
+    learning_rate: ScalarOrSchedule,
+    b1: float | Array = 0.9,
+    b2: float | Array = 0.999,
+    eps: float | Array = 1e-6,
+    eps_root: float | Array = 0.0,
+    weight_decay: ScalarOrSchedule = 0.0,
+    mask: Any = None,
+) -> GradientTransformation:
+    """LAMB: `adamw`, with the update of each leaf scaled to learning_rate times its own norm."""
+    return chain(
+        scale_by_adam(b1, b2, eps, eps_root),
+        add_decayed_weights(weight_decay, mask),
+        adaptive.scale_by_trust_ratio(),
         scale_by_learning_rate(learning_rate),
     )

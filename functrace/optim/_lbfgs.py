@@ -18,6 +18,7 @@ from functrace.optim._base import (
     first_count,
     next_count,
     require_params,
+    takes_any_keyword,
 )
 from functrace.optim._curvature import RecentPairs, free_gradient, unit_scale
 from functrace.optim._line_search import Point, Wolfe, line_search
@@ -107,9 +108,9 @@ def _updates_towards(aim: Array, params: Any, box: Box | None) -> Any:
 
 def _accepted_by(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
     """In a chain, some keywords may be meant for other transformations."""
-    parameters = inspect.signature(function).parameters if keywords else {}
-    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+    if not keywords or takes_any_keyword(function):
         return keywords
+    parameters = inspect.signature(function).parameters
     return {name: value for name, value in keywords.items() if name in parameters}
 
 

@@ -56,11 +56,13 @@ class Search(NamedTuple):
 def _interpolated(best: _Trial, other: _Trial) -> Array:
     """The next step inside a bracket, from a cubic and a parabola through its ends."""
     width = other.step - best.step
-    # In units of the width and of the first slope, so that nothing overflows when squared.
+    # In these units the cubic is -t + square t² + cube t³. Its root must not cancel or overflow.
     unit = -best.slope * width
     rise, end_slope = (other.value - best.value) / unit, other.slope * width / unit
     square, cube = 3 * rise + 2 - end_slope, end_slope - 1 - 2 * rise
-    cubic = 1 / (square + jnp.sqrt(square * square + 3 * cube))
+    size = jnp.maximum(jnp.abs(square), 1)
+    root = size * jnp.sqrt((square / size) ** 2 + 3 * (cube / size) / size)
+    cubic = jnp.where(square >= 0, 1 / (square + root), (root - square) / (3 * cube))
     parabola = 0.5 / (1 + rise)
     # After a steep rise the cubic stays too far out, so Moré and Thuente average the two.
     fraction = jnp.where((rise > 0) & (parabola < cubic), (cubic + parabola) / 2, cubic)

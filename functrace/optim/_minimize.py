@@ -1,6 +1,5 @@
 """`minimize`: a whole solve as one compiled loop."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -19,13 +18,12 @@ from functrace.optim._curvature import RecentPairs
 from functrace.optim._descent import descend
 from functrace.optim._evolution import evolve
 from functrace.optim._line_search import Point, Wolfe
-from functrace.optim._objective import Objective, trace_objective
+from functrace.optim._objective import Objective, compiled, trace_objective
 from functrace.optim._status import Goal, MinimizeResult, Status
 from functrace.optim._vectors import Box, as_vector, box_for, floating, largest, require_count
 from functrace.scipy.sparse.linalg import cg
 from functrace.transforms.custom import custom_jvp
 from functrace.transforms.derivatives import jvp
-from functrace.transforms.jit import jit
 
 _MEMORY_SIZE = 10
 _MOST_LBFGS_STEPS = 15_000
@@ -38,14 +36,12 @@ def _result(x: Array, value: Array, counts: Any, status: Array, box: Box | None)
     return MinimizeResult(x, value, counts[0], counts[1], success, Status(status))
 
 
-@functools.partial(jit, static_argnums=0)
 def _by_lbfgs(objective: Objective, data: Any, box: Box | None, x: Array, goal: Goal) -> Any:
     evaluate = lambda x: Point(x, *objective.value_and_gradient(data, x))
     end = descend(evaluate, x, box, RecentPairs.empty(x, _MEMORY_SIZE), goal, Wolfe())
     return _result(end.point.x, end.point.value, (end.iterations, end.evaluations), end.status, box)
 
 
-@functools.partial(jit, static_argnums=(0, 1))
 def _by_cma_es(
     objective: Objective, population: int, data: Any, box: Box | None, x: Array, *rest: Any
 ) -> MinimizeResult:
@@ -122,22 +118,21 @@ def minimize(
         raise ValueError(located(f'method must be "lbfgs" or "cma_es", not {method!r}.'))
     params = floating(x0, "x0")
     (x, unravel), box = as_vector(params), box_for(bounds, params)
+    objective, data = trace_objective(fun, args, x, unravel, gradient=method == "lbfgs")
     if method == "lbfgs":
         for name, value in ("key", key), ("sigma", sigma), ("population_size", population_size):
             if value is not None:
                 raise ValueError(located(f'{name} is for method="cma_es", not for "lbfgs".'))
-        most_steps, options = _MOST_LBFGS_STEPS, ()
-        solver = _by_lbfgs
+        solve, most_steps, options = compiled(_by_lbfgs, objective), _MOST_LBFGS_STEPS, []
     else:
         population = default_population(x.size) if population_size is None else population_size
         require_count(population, "population_size", 2)
         most_steps = min(1000 + int(150 * (x.size + 3) ** 2 / math.sqrt(population)), 10**7)
         spreads = spreads_for(1.0 if sigma is None else sigma, params)
-        options = random.key(0) if key is None else key, spreads
-        solver = lambda objective, *rest: _by_cma_es(objective, population, *rest)
+        options = [random.key(0) if key is None else key, spreads]
+        solve = compiled(_by_cma_es, objective, population)
     goal = _checked_goal(tol, target, most_steps if max_steps is None else max_steps)
-    objective, data = trace_objective(fun, args, x, unravel, gradient=method == "lbfgs")
-    solve, inputs = functools.partial(solver, objective), (data, box, x, goal, *options)
+    inputs = data, box, x, goal, *options
     if any(isinstance(leaf, Tracer) for leaf in trees.leaves(inputs)):
         solve = _with_implicit_derivative(solve, objective)
     result = solve(*inputs)

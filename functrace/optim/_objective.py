@@ -4,6 +4,7 @@ As with loops outside jit, the function is traced at every call, since only that
 it closes over has changed. The solver round it is traced and compiled once for each program.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,12 +18,13 @@ from functrace.core.tracing import interpret
 from functrace.transforms.derivatives import value_and_grad
 from functrace.transforms.eager_control import structure_of
 from functrace.transforms.forward import flagged, spread
+from functrace.transforms.jit import jit
 from functrace.transforms.staging import Staged, argument_arrays, name_of, stage
 
 
 @dataclass(frozen=True)
 class Objective:
-    """Equal objectives compute the same, so this can be a static argument of jit."""
+    """Equal objectives compute the same, so they can share a compiled solver."""
 
     structure: Hashable
     program: Program = field(compare=False)
@@ -35,6 +37,12 @@ class Objective:
             return value_and_grad(self.value, 1)(data, x)
         value, gradient = interpret(self.program, [*data, x])
         return value, gradient
+
+
+@functools.lru_cache(maxsize=128)
+def compiled(solver: Callable[..., Any], objective: Objective, *options: Hashable) -> Any:
+    """`solver` under jit, with the objective and the options as its first arguments."""
+    return jit(functools.partial(solver, objective, *options))
 
 
 def _has_custom_rules(program: Program) -> bool:

@@ -1,7 +1,7 @@
 """Schedules: functions from the number of steps taken so far to a value."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from functrace import numpy as jnp
@@ -84,3 +84,80 @@ def warmup_cosine_decay_schedule(
     fall = cosine_decay_schedule(peak_value - end_value, decay_steps - warmup_steps, 0.0, exponent)
     rise = linear_schedule(init_value, peak_value, warmup_steps)
     return join_schedules([rise, lambda count: end_value + fall(count)], [warmup_steps])
+
+
+def exponential_decay(
+    init_value: Any,
+    transition_steps: int,
+    decay_rate: Any,
+    transition_begin: int = 0,
+    staircase: bool = False,
+    end_value: Any = None,
+) -> Schedule:
+    """init * decay_rate ** p, where p rises by 1 in `transition_steps`: in jumps, if `staircase`.
+
+    The value goes no further than `end_value`. With no steps or a rate of zero, it is constant.
+    """
+    if transition_steps <= 0 or isinstance(decay_rate, (int, float)) and decay_rate == 0:
+        return constant_schedule(init_value)
+
+    def schedule(count: Any) -> Any:
+        done = jnp.maximum(count - max(transition_begin, 0), 0) / transition_steps
+        value = init_value * decay_rate ** (jnp.floor(done) if staircase else done)
+        if end_value is None:
+            return value
+        return jnp.where((value < end_value) == (decay_rate < 1), end_value, value)
+
+    return schedule
+
+
+def warmup_exponential_decay_schedule(
+    init_value: Any,
+    peak_value: Any,
+    warmup_steps: int,
+    transition_steps: int,
+    decay_rate: Any,
+    transition_begin: int = 0,
+    staircase: bool = False,
+    end_value: Any = None,
+) -> Schedule:
+    """Rise in a straight line to `peak_value`, then follow `exponential_decay`."""
+    fall = exponential_decay(
+        peak_value, transition_steps, decay_rate, transition_begin, staircase, end_value
+    )
+    rise = linear_schedule(init_value, peak_value, warmup_steps)
+    return join_schedules([rise, fall], [warmup_steps])
+
+
+def piecewise_constant_schedule(
+    init_value: Any, boundaries_and_scales: Mapping[int, float] | None = None
+) -> Schedule:
+    """`init_value`, times the scale of each boundary that has been reached."""
+    scales = sorted((boundaries_and_scales or {}).items())
+    if any(scale < 0 for _, scale in scales):
+        raise ValueError(located(f"boundaries_and_scales has a negative scale: {dict(scales)}."))
+
+    def schedule(count: Any) -> Any:
+        value = init_value
+        for boundary, scale in scales:
+            value = jnp.where(count < boundary, value, value * scale)
+        return value
+
+    return schedule
+
+
+def cosine_onecycle_schedule(
+    transition_steps: int,
+    peak_value: Any,
+    pct_start: float = 0.3,
+    div_factor: Any = 25.0,
+    final_div_factor: Any = 1e4,
+) -> Schedule:
+    """Cosines from peak / div_factor up to the peak, and down to that start / final_div_factor."""
+    if transition_steps <= 0:
+        raise ValueError(located(f"transition_steps must be positive, not {transition_steps}."))
+    top, start = int(pct_start * transition_steps), peak_value / div_factor
+    rise = cosine_decay_schedule(start, max(top, 1), alpha=div_factor)
+    last_share = 1 / (div_factor * final_div_factor)
+    fall = cosine_decay_schedule(peak_value, max(transition_steps - top, 1), alpha=last_share)
+    return join_schedules([rise, fall], [top])

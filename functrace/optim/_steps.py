@@ -6,45 +6,52 @@ from typing import Any, NamedTuple
 from functrace import numpy as jnp
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.errors import located
 from functrace.optim._base import (
     GradientTransformation,
     ScalarOrSchedule,
     Schedule,
     first_count,
     identity,
+    incremental_update,
     map_present,
     masked,
     next_count,
     require_params,
     stateless,
 )
+from functrace.optim.tree import zeros_like
 from functrace.tree_util import tree_leaves, tree_map
 
 
-def _squared_magnitude(x: Any) -> Array:
+def squared_magnitude(x: Any) -> Array:
     x = jnp.asarray(x)
     return x.real**2 + x.imag**2 if x.dtype in dtypes.COMPLEX else x * x
 
 
-def _zeros(params: Any, dtype: Any = None) -> Any:
-    # Not weakly typed, or the state would change its type at the first step.
-    return tree_map(lambda x: jnp.zeros(jnp.shape(x), dtype or jnp.result_type(x)), params)
-
-
-def _stored_as(tree: Any, dtype: Any) -> Any:
+def stored_as(tree: Any, dtype: Any) -> Any:
     return tree if dtype is None else tree_map(lambda x: x.astype(dtype), tree)
+
+
+def require_rates(**rates: Any) -> None:
+    """A running average with a decay of 1 never moves, and correcting its bias divides by zero."""
+    for name, rate in rates.items():
+        if isinstance(rate, (int, float)) and not 0 <= rate < 1:
+            raise ValueError(located(f"{name} must be at least 0 and less than 1, not {rate}."))
 
 
 def global_norm(updates: Any) -> Array:
     """The Euclidean norm of all the leaves together."""
-    return jnp.sqrt(sum(_squared_magnitude(x).sum() for x in tree_leaves(updates)))
+    return jnp.sqrt(sum(squared_magnitude(x).sum() for x in tree_leaves(updates)))
 
 
 def clip_by_global_norm(max_norm: float | Array) -> GradientTransformation:
     """Shrink the updates by a common factor, so that their `global_norm` is at most `max_norm`."""
+    if isinstance(max_norm, (int, float)) and not max_norm >= 0:
+        raise ValueError(located(f"max_norm must be zero or more, not {max_norm}."))
 
     def clip(updates: Any, params: Any) -> Any:
-        total = sum(_squared_magnitude(x).sum() for x in tree_leaves(updates))
+        total = sum(squared_magnitude(x).sum() for x in tree_leaves(updates))
         within = jnp.sqrt(total) <= max_norm
         # The inner choice keeps the derivative finite when every update is zero.
         factor = jnp.where(within, 1, max_norm / jnp.sqrt(jnp.where(within, 1, total)))
@@ -132,9 +139,9 @@ def trace(
     def update(updates: Any, state: TraceState, params: Any = None) -> tuple[Any, TraceState]:
         advance = lambda old: map_present(lambda g, t: g + decay * t, updates, old)
         new = advance(state.trace)
-        return advance(new) if nesterov else new, TraceState(_stored_as(new, accumulator_dtype))
+        return advance(new) if nesterov else new, TraceState(stored_as(new, accumulator_dtype))
 
-    init = lambda params: TraceState(_zeros(params, accumulator_dtype))
+    init = lambda params: TraceState(zeros_like(params, accumulator_dtype))
     return GradientTransformation(init, update)
 
 
@@ -144,7 +151,7 @@ class ScaleByAdamState(NamedTuple):
     nu: Any
 
 
-def _unbiased(average: Any, decay: Any, count: Array) -> Any:
+def unbiased(average: Any, decay: Any, count: Array) -> Any:
     """Undo the pull of a running average towards the zero that it started from."""
     weight = 1 - decay**count
     return tree_map(lambda x: x / weight.astype(jnp.result_type(x)), average)
@@ -163,20 +170,62 @@ def scale_by_adam(
 
     To differentiate through it where a gradient is exactly zero, make `eps_root` positive.
     """
+    require_rates(b1=b1, b2=b2)
 
     def update(updates: Any, state: ScaleByAdamState, params: Any = None) -> tuple[Any, Any]:
         count = next_count(state.count)
         blend = lambda new, old: (1 - b1) * new + b1 * old
         mu = map_present(blend, updates, state.mu)
-        nu = map_present(lambda g, v: (1 - b2) * _squared_magnitude(g) + b2 * v, updates, state.nu)
+        nu = map_present(lambda g, v: (1 - b2) * squared_magnitude(g) + b2 * v, updates, state.nu)
         if nesterov:
-            ahead = _unbiased(mu, b1, next_count(count))
-            mean = tree_map(blend, _unbiased(updates, b1, count), ahead)
+            ahead = unbiased(mu, b1, next_count(count))
+            mean = tree_map(blend, unbiased(updates, b1, count), ahead)
         else:
-            mean = _unbiased(mu, b1, count)
+            mean = unbiased(mu, b1, count)
         ratio = lambda m, v: m / (jnp.sqrt(v + eps_root) + eps)
-        new_state = ScaleByAdamState(count, _stored_as(mu, mu_dtype), nu)
-        return tree_map(ratio, mean, _unbiased(nu, b2, count)), new_state
+        new_state = ScaleByAdamState(count, stored_as(mu, mu_dtype), nu)
+        return tree_map(ratio, mean, unbiased(nu, b2, count)), new_state
 
-    init = lambda params: ScaleByAdamState(first_count(), _zeros(params, mu_dtype), _zeros(params))
+    init = lambda params: ScaleByAdamState(
+        first_count(), zeros_like(params, mu_dtype), zeros_like(params)
+    )
+    return GradientTransformation(init, update)
+
+
+def set_to_zero() -> GradientTransformation:
+    """Replace the updates by zeros, which freezes the parameters."""
+    return stateless(lambda updates, params: zeros_like(updates))
+
+
+class ZeroNansState(NamedTuple):
+    found_nan: Any
+
+
+def zero_nans() -> GradientTransformation:
+    """Replace NaN by zero. The state says which leaves had any at the last step."""
+
+    def update(updates: Any, state: ZeroNansState, params: Any = None) -> tuple[Any, Any]:
+        found = tree_map(lambda x: jnp.isnan(x).any(), updates)
+        return tree_map(lambda x: jnp.where(jnp.isnan(x), 0, x), updates), ZeroNansState(found)
+
+    init = lambda params: ZeroNansState(tree_map(lambda _: jnp.asarray(False), params))
+    return GradientTransformation(init, update)
+
+
+class EmaState(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    ema: Any
+
+
+def ema(
+    decay: float | Array, debias: bool = True, accumulator_dtype: Any = None
+) -> GradientTransformation:
+    """Replace the updates by their running mean, m = decay * m + (1 - decay) * g."""
+
+    def update(updates: Any, state: EmaState, params: Any = None) -> tuple[Any, EmaState]:
+        mean, count = incremental_update(updates, state.ema, 1 - decay), next_count(state.count)
+        new_state = EmaState(count, stored_as(mean, accumulator_dtype))
+        return unbiased(mean, decay, count) if debias else mean, new_state
+
+    init = lambda params: EmaState(first_count(), zeros_like(params, accumulator_dtype))
     return GradientTransformation(init, update)

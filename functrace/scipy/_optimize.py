@@ -1,6 +1,5 @@
 """BFGS, on the descent loop of `functrace.optim`."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,11 +9,10 @@ from functrace.core.errors import ShapeError, located
 from functrace.optim._curvature import DenseInverse, RecentPairs
 from functrace.optim._descent import descend
 from functrace.optim._line_search import Point, Wolfe
-from functrace.optim._objective import Objective, trace_objective
+from functrace.optim._objective import Objective, compiled, trace_objective
 from functrace.optim._status import Goal, Status, first_reason
 from functrace.optim._vectors import as_vector
 from functrace.transforms.custom import custom_jvp
-from functrace.transforms.jit import jit
 
 _LIMITED = "l-bfgs-experimental-do-not-rely-on-this"  # JAX's name for it
 
@@ -22,7 +20,7 @@ _LIMITED = "l-bfgs-experimental-do-not-rely-on-this"  # JAX's name for it
 class OptimizeResults(NamedTuple):
     """`status` is 0 for success, 1 at `maxiter`, 3 if no step helped, and -1 for NaN or infinity.
 
-    `jac` is the last gradient, and `hess_inv` the estimate of the inverse Hessian, if BFGS made one.
+    `jac` is the last gradient, and `hess_inv` is BFGS's estimate of the inverse Hessian.
     """
 
     x: Array
@@ -36,7 +34,6 @@ class OptimizeResults(NamedTuple):
     nit: Array
 
 
-@functools.partial(jit, static_argnums=(0, 1, 2))
 def _solve(
     objective: Objective, memory: int | None, norm: Any, data: Any, x: Array, goal: Goal, tries: Any
 ) -> OptimizeResults:
@@ -92,7 +89,7 @@ def minimize(
         raise TypeError(located(f"options has {sorted(left)}, which {method} does not take."))
     goal = Goal(gtol, None, 200 * x.size if maxiter is None else maxiter)
     objective, data = trace_objective(fun, args, x, unravel, gradient=True)
-    solve = custom_jvp(functools.partial(_solve, objective, memory, norm))
+    solve = custom_jvp(compiled(_solve, objective, memory, norm))
     solve.defjvp(_refuse_derivative)
     return solve(data, x, goal, tries)
 
