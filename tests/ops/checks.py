@@ -156,9 +156,9 @@ def assert_plausible_dtype(found, reference, tested):
         assert found == reference or is_wide(tested) and is_wide(found)
 
 
-def check_values(spec):
+def check_values(spec, element_types=None):
     """Eager results match the reference, and tracing predicts their types."""
-    for dtype in spec.dtypes:
+    for dtype in element_types or spec.dtypes:
         for number, case in enumerate(cases_of(spec, dtype)):
             with precision_of(dtype), noting(f"in sample {number}: {case}"):
                 with np.errstate(all="ignore"):
@@ -175,11 +175,11 @@ def check_values(spec):
 
 
 def check_derivatives(spec, full):
-    """Both modes in float64: to second order in all operands, and first order in each alone."""
+    """Both modes in float64. A `full` check goes to second order, and takes each operand alone."""
     complex_types = [dtype for dtype in spec.dtypes if np.dtype(dtype).kind == "c"]
     for dtype in dict.fromkeys([spec.dtypes[0], *complex_types[: 1 if full else 0]]):
         case = cases_of(spec, dtype)[0]
-        subsets = [case.inexact] + [[i] for i in case.inexact if len(case.inexact) > 1]
+        subsets = [case.inexact] + [[i] for i in case.inexact if full and len(case.inexact) > 1]
         with precision_of(np.float64):
             operands = placed(map(widened, case.values))
             for subset in filter(None, subsets):
@@ -188,7 +188,7 @@ def check_derivatives(spec, full):
                     given = dict(zip(subset, xs))
                     return case.smooth(*(given.get(i, x) for i, x in enumerate(operands)))
 
-                order, limit = 2 if subset is subsets[0] else 1, 1e-5 * spec.tolerance
+                order, limit = 2 if full and subset is subsets[0] else 1, 1e-5 * spec.tolerance
                 with noting(f"in operands {subset} of {case}"):
                     check_grads(
                         chosen, [operands[i] for i in subset], order, atol=limit, rtol=limit
@@ -206,10 +206,13 @@ def _stacked(lanes, axes):
 
 
 def check_vmap(spec, full):
-    """vmap equals a Python loop, for operands mapped first, last or not at all."""
+    """vmap equals a Python loop, for operands mapped first, last or not at all.
+
+    A `full` check has more layouts, and combines vmap with grad in both orders.
+    """
     case = first_case(spec)
     count, lanes = len(case.values), case.lanes()
-    layouts = [(0,) * count, (-1,) * count]
+    layouts = [(0,) * count] * full + [(-1,) * count]
     for i in range(count):
         layouts.append(tuple(0 if j == i else None for j in range(count)))
         if full:
@@ -223,7 +226,7 @@ def check_vmap(spec, full):
                 ]
                 found = ft.vmap(case, axes, axis_size=LANES)(*_stacked(shared, axes))
                 assert_same(found, _looped(case, shared), spec.tolerance)
-        if case.inexact and case.smooth(*placed(case.values)):
+        if full and case.inexact and case.smooth(*placed(case.values)):
             operands, expected = _stacked(lanes, layouts[0]), _looped(case.gradient, lanes)
             total = lambda *xs: reductions.sum_over(ft.vmap(case.loss)(*xs), [0])
             with noting(f"in vmap of grad of {case}"):
@@ -282,6 +285,10 @@ def surrounded_jobs(case):
 def together(jobs):
     """One jitted function for many jobs, since each compilation has a fixed cost."""
     return ft.jit(lambda operands: [job.function(*xs) for job, xs in zip(jobs, operands)])
+
+
+def lowering(jobs):
+    return lambda: together(jobs).lower([job.values for job in jobs])
 
 
 def check_jit(jobs):

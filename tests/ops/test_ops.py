@@ -1,8 +1,8 @@
 """Runs the checks of `checks.py` on the rows of every `table_*.py`.
 
-The primitives get every check, since all else is built from them. To keep the suite quick, other
-rows compile fewer samples, and take the slower emitters in a fixed rotation; `--thorough` lifts
-both limits.
+The primitives get every kind of check, since all else is built from them. To keep the suite quick,
+the other rows all get the first-order checks, and take the dearer ones in a fixed rotation.
+`--thorough` runs everything on every row; with `--table AREA` that is how to try a new one.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ EMITTERS = {
     "numba": {"device": "cpu", "cpu_code": "numba"},
     "cuda": {"device": "cuda"},
 }
-ROTATION = 8  # one library row in this many takes each slow emitter
+ROWS_IN_A_BATCH = 12  # a slow emitter compiles this many rows as one program
 
 
 class Row(NamedTuple):
@@ -36,9 +36,32 @@ class Row(NamedTuple):
     full: bool
     thorough: bool
 
-    def takes(self, emitter):
-        quick = emitter == "simd" or emitter == "cuda" and not why_cuda_is_unusable()
-        return self.full or quick or zlib.crc32(f"{self.id} {emitter}".encode()) % ROTATION == 0
+    def draw(self, purpose, count):
+        """A number below `count`, the same on every run."""
+        return zlib.crc32(f"{self.id} {purpose}".encode()) % count
+
+    def takes(self, check, one_in):
+        return self.full or self.draw(check, one_in) == 0
+
+    def dtypes(self, purpose):
+        """The first element type, and all of the others or one."""
+        first, *others = self.spec.dtypes
+        return [
+            first,
+            *(others if self.full or not others else [others[self.draw(purpose, len(others))]]),
+        ]
+
+
+def is_slow(emitter):
+    return emitter == "numba" or emitter == "cuda" and bool(why_cuda_is_unusable())
+
+
+def batches(rows, emitter):
+    """The rows that take this emitter, in the groups in which they are compiled."""
+    if not is_slow(emitter) or all(row.thorough for row in rows):
+        return [[row] for row in rows]
+    chosen = [row for row in rows if row.takes(emitter, 24)]
+    return [chosen[n : n + ROWS_IN_A_BATCH] for n in range(0, len(chosen), ROWS_IN_A_BATCH)]
 
 
 def table_rows(config):
@@ -66,22 +89,23 @@ def pytest_generate_tests(metafunc):
         return pytest.param(*values, id=name, marks=marks)
 
     if "emitter" in metafunc.fixturenames:
-        pairs = [(row, emitter) for row in rows for emitter in EMITTERS if row.takes(emitter)]
-        metafunc.parametrize("row, emitter", [parameter(f"{r.id}-{e}", r, e) for r, e in pairs])
+        name = lambda batch: batch[0].id + " and on" * (len(batch) > 1)
+        pairs = [(batch, emitter) for emitter in EMITTERS for batch in batches(rows, emitter)]
+        metafunc.parametrize("rows, emitter", [parameter(f"{name(b)}-{e}", b, e) for b, e in pairs])
     else:
         metafunc.parametrize("row", [parameter(row.id, row) for row in rows])
 
 
 def test_values(row):
-    checks.check_values(row.spec)
+    checks.check_values(row.spec, row.dtypes("values"))
 
 
 def test_derivatives(row):
-    checks.check_derivatives(row.spec, row.full)
+    checks.check_derivatives(row.spec, row.takes("derivatives", 8))
 
 
 def test_vmap(row):
-    checks.check_vmap(row.spec, row.full)
+    checks.check_vmap(row.spec, row.takes("vmap", 8))
 
 
 def test_bad_inputs(row):
@@ -89,31 +113,30 @@ def test_bad_inputs(row):
 
 
 def jobs_for(row, emitter):
-    """What to compile, grouped by whether it needs 64-bit mode."""
-    spec, jobs = row.spec, {False: [], True: []}
-    slow = emitter == "numba" or emitter == "cuda" and why_cuda_is_unusable()
-    everything = row.thorough or row.full and not slow
-    for position, dtype in enumerate(spec.dtypes):
-        cases, group = checks.cases_of(spec, dtype), jobs[checks.is_wide(dtype)]
-        if everything or position == 0 and not slow:
-            group += checks.plain_jobs(cases)
-        elif position == 0 or row.full:
-            group += checks.plain_jobs(cases[-1:])
-        elif position == 1 + zlib.crc32(row.id.encode()) % (len(spec.dtypes) - 1) and not slow:
-            group += checks.plain_jobs(cases[:1])
-        if position == 0 and (everything or not slow):
-            group += checks.gradient_jobs(cases[0])
-        if position == 0 and everything:
-            group += checks.surrounded_jobs(cases[0])
-    return {wide: group for wide, group in jobs.items() if group}
+    """Pairs of an element type and what to compile for it."""
+    if is_slow(emitter) and not row.thorough:
+        dtype = row.spec.dtypes[row.draw(emitter, len(row.spec.dtypes))]
+        yield dtype, checks.plain_jobs(checks.cases_of(row.spec, dtype)[-1:])
+        return
+    first, *others = row.spec.dtypes
+    cases = checks.cases_of(row.spec, first)
+    yield first, checks.plain_jobs(cases if row.takes("samples", 4) else cases[:1])
+    if row.takes("gradient", 6):
+        yield first, checks.gradient_jobs(cases[0])
+    if row.full:
+        yield first, checks.surrounded_jobs(cases[0])
+    for dtype in row.dtypes("jit")[1:] if others and row.takes("types", 4) else ():
+        cases = checks.cases_of(row.spec, dtype)
+        yield dtype, checks.plain_jobs(cases if row.thorough else cases[-1:])
 
 
 @contextlib.contextmanager
-def emitting(emitter, lower):
-    """Use this emitter. With no GPU, only compile what `lower()` gives, and skip the test."""
+def emitting(emitter, *lowerings):
+    """Use this emitter. With no GPU, only compile what each function lowers, and skip the test."""
     if emitter == "cuda" and why_cuda_is_unusable():
         pytest.importorskip("cuda.bindings.nvrtc")
-        lower().compile(device="cuda")
+        for lower in lowerings:
+            lower().compile(device="cuda")
         pytest.skip(f"compiled but not run, as {why_cuda_is_unusable()}")
     with contextlib.ExitStack() as settings:
         for name, value in EMITTERS[emitter].items():
@@ -121,8 +144,13 @@ def emitting(emitter, lower):
         yield
 
 
-def test_jit(row, emitter):
-    with emitting(emitter, None):
-        for wide, jobs in jobs_for(row, emitter).items():
-            with ft.config.override("enable_x64", wide):
+def test_jit(rows, emitter):
+    by_width = {}
+    for row in rows:
+        for dtype, jobs in jobs_for(row, emitter):
+            by_width.setdefault(checks.is_wide(dtype), []).extend(jobs)
+    lowerings = (ft.enable_x64(wide)(checks.lowering(jobs)) for wide, jobs in by_width.items())
+    with checks.noting(f"in {[row.id for row in rows]}"), emitting(emitter, *lowerings):
+        for wide, jobs in by_width.items():
+            with ft.enable_x64(wide):
                 checks.check_jit(jobs)
