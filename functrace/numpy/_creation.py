@@ -100,7 +100,7 @@ def arange(
     first, last, stride = (static_values(value, name).item() for name, value in named.items())
     if not stride:
         raise ValueError(located("The `step` of arange must not be zero."))
-    if not all(bound.real % 1 == 0 and abs(bound) < 2**30 for bound in (first, last, stride)) or (
+    if not all(bound.real % 1 == 0 and abs(bound) < 2**62 for bound in (first, last, stride)) or (
         dtype in dtypes.COMPLEX
     ):
         # Each value is rounded once, so errors do not build up along the range.
@@ -108,7 +108,8 @@ def arange(
     count = len(range(int(first), int(last), int(stride)))
     if (first, stride) == (0, 1) and dtype in dtypes.INTEGER:
         return placed(movement.iota(size=count, dtype=dtype), device)
-    values = positions((count,), 0)
+    fits = max(map(abs, (first, last, stride))) < 2**30
+    values = movement.iota(size=count, dtype=dtypes.int32 if fits else dtypes.int64)
     values = values if stride == 1 else values * int(stride)
     return placed(cast(values + int(first) if first else values, dtype), device)
 

@@ -10,9 +10,12 @@ from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.dtypes import BOOL, COMPLEX, HALF, INEXACT, INTEGER
 from functrace.core.errors import located
+from functrace.core.tracing import trace_closed
+from functrace.core.types import broadcast_shapes
 from functrace.numpy._arguments import named
 from functrace.primitives import elementary, movement, operators
 from functrace.primitives import pointwise as ops
+from functrace.primitives.control import while_
 from functrace.primitives.operators import cast, promote, to_number
 from functrace.primitives.pointwise import converted, like, select
 
@@ -297,11 +300,12 @@ def _integers(name: str, *operands: Any) -> list[Array]:
 def gcd(x1: Any, x2: Any) -> Array:
     """The greatest common divisor of each pair."""
     a, b = _integers("gcd", x1, x2)
-    # Euclid's algorithm needs at most 1.44 steps a bit. As x rem 0 is x, further steps idle.
-    for _ in range(6 * a.itemsize + 1):
-        a = ops.rem(a, b)
-        b = ops.rem(b, a)
-    return absolute(a | b)
+    shape = broadcast_shapes(a.shape, b.shape, name="gcd")
+    pair = [movement.broadcast_to(converted(x, x.dtype), shape) for x in (a, b)]
+    types = [x.type for x in pair]
+    test = trace_closed(lambda a, b: [b != 0], types)
+    euclid = trace_closed(lambda a, b: [b, ops.rem(a, b)], types)
+    return absolute(while_(*pair, test=test, body=euclid, fixed=0)[0])
 
 
 def lcm(x1: Any, x2: Any) -> Array:

@@ -277,6 +277,8 @@ def getitem(x: Array, index: Any) -> Array:
     if eager and _BASIC.issuperset(map(type, parts)) and x.size:
         # Python loops over rows make this the commonest eager operation; it needs no analysis.
         with contextlib.suppress(IndexError, TypeError):  # `resolve` words these errors
+            if type(x) is CudaArray:  # CuPy would round a bound that is not an integer
+                [part.indices(0) for part in parts if type(part) is slice]
             view = x.buffer[parts if ... in parts else (*parts, ...)]
             return type(x)(view, ArrayType(view.shape, x.dtype, x.weak_type))  # type: ignore[call-arg]
     return read(x, resolve(x.shape, index_items(index)))
