@@ -40,7 +40,7 @@ class World(Protocol):
     size: int
 
     def exchange(self, pattern: Pattern, what: str, sent: np.ndarray, received: np.ndarray) -> None:
-        """Fill `received`. Raises in every process unless all pass the same `pattern` and `what`."""
+        """Fill `received`. Raises everywhere unless all pass the same `pattern` and `what`."""
 
 
 class NamedAxis(NamedTuple):

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import os
 import time
 from typing import Any
@@ -43,7 +44,8 @@ def _fingerprint(pattern: Pattern | None, what: str) -> np.ndarray:
 
 def _differences(texts: list[str]) -> list[str]:
     """The texts, cut down to the place where they begin to differ."""
-    start = max(len(os.path.commonprefix(texts)) - _LONGEST_DESCRIPTION // 2, 0)
+    alike = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*texts))
+    start = max(len(list(alike)) - _LONGEST_DESCRIPTION // 2, 0)
     end = start + _LONGEST_DESCRIPTION
     return ["..." * bool(start) + x[start:end] + "..." * (len(x) > end) for x in texts]
 

@@ -99,7 +99,7 @@ def _numbers(values: Any) -> Array:
 def as_array_operation(
     x: Array, differs: bool, axis: NamedAxis, pattern: Pattern, place: int
 ) -> tuple[Array, bool]:
-    """The result for all members. It has a leading axis over them if it `differs`, and so has `x`."""
+    """The result, and whether it `differs` between members and so has a leading axis over them."""
     x = x if differs else broadcast_to(x, (axis.size, *x.shape))
     if pattern.groups:
         # The groups become one more axis of the operand.

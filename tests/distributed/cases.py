@@ -106,14 +106,9 @@ def in_a_while_loop(ft, name, x, w):
     return ft.lax.while_loop(going, lambda y: 2 * y + ft.lax.pmean(y * w, name), x)
 
 
+PLAIN = [sums_of_a_tree, complex_sums, extremes, gathers, scatters, swaps, permutations]
 CASES = [
-    sums_of_a_tree,
-    complex_sums,
-    extremes,
-    gathers,
-    scatters,
-    swaps,
-    permutations,
+    *PLAIN,
     in_a_scan,
     with_no_mapped_operand,
     in_a_branch,

@@ -4,6 +4,7 @@ import functools
 import os
 import signal
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -25,14 +26,22 @@ def _agrees_with_vmap(function, run):
     cases.assert_same(ft, run(function)(x[rank], w), ft.tree.map(lambda y: y[rank], whole))
 
 
-def eager():
-    for case in cases.CASES:
+def eager(chosen=cases.CASES):
+    for case in chosen:
         _agrees_with_vmap(cases.with_gradients(ft, case, AXIS), lambda f: f)
 
 
-def compiled():
-    for case in cases.CASES:
+def compiled(chosen=cases.CASES):
+    for case in chosen:
         _agrees_with_vmap(cases.with_gradients(ft, case, AXIS), ft.jit)
+
+
+def each_kind():
+    eager(cases.PLAIN)
+
+
+def control_flow():
+    compiled([cases.in_a_scan, cases.used_by_one_member, cases.in_a_checkpoint])
 
 
 def special_values():
@@ -52,7 +61,17 @@ def special_values():
         assert lax.all_gather(rank, AXIS, axis_index_groups=groups).tolist() == mine
 
 
-def _loss(params, x, y):
+def small_problem():
+    rng = np.random.default_rng(0)
+    normal = lambda *shape: rng.standard_normal(shape, np.float32)
+    return {"w": normal(5, 16), "b": normal(16), "v": normal(16)}, normal(8, 12, 5), normal(8, 12)
+
+
+def descend(params, grads):
+    return ft.tree.map(lambda p, g: p - 0.01 * g, params, grads)
+
+
+def loss_of_batch(params, x, y):
     hidden = jnp.tanh(x @ params["w"] + params["b"])
     return jnp.mean((hidden @ params["v"] - y) ** 2)
 
@@ -61,7 +80,7 @@ def _train(combine, params, xs, ys):
     optimizer = ft.optim.adam(0.05)
 
     def step(carry, batch):
-        loss, grads = combine(ft.value_and_grad(_loss)(carry[0], *batch))
+        loss, grads = combine(ft.value_and_grad(loss_of_batch)(carry[0], *batch))
         updates, state = optimizer.update(grads, carry[1], carry[0])
         return (ft.optim.apply_updates(carry[0], updates), state), (loss, grads)
 
@@ -70,11 +89,8 @@ def _train(combine, params, xs, ys):
 
 
 def training():
-    """A compiled loop over shards matches one over whole batches, with one message for each step."""
-    rank, count, rng = ft.process_index(), ft.process_count(), np.random.default_rng(0)
-    normal = lambda *shape: rng.standard_normal(shape, np.float32)
-    params = {"w": normal(5, 16), "b": normal(16), "v": normal(16)}
-    xs, ys = normal(8, 12, 5), normal(8, 12)
+    """A compiled loop over shards matches one over whole batches, with one message a step."""
+    rank, count, (params, xs, ys) = ft.process_index(), ft.process_count(), small_problem()
     expected = _train(lambda tree: tree, params, xs, ys)
     sizes, exchange = [], MpiWorld.exchange
     with pytest.MonkeyPatch.context() as patch:
@@ -120,8 +136,8 @@ def on_the_gpu():
     (gpu,) = ft.devices()
     before = gpu.memory_stats()["pinned_uses"]
     x = jnp.full(40 << 20, ft.process_index() + 1.0)
-    for total in ft.jit(lambda x: lax.pmean((x, 2 * x), AXIS))(x)[:1]:
-        assert total.device is gpu and (total == (ft.process_count() + 1) / 2).all()
+    mean, twice = ft.jit(lambda x: lax.pmean((x, 2 * x), AXIS))(x)
+    assert mean.device is gpu and (mean == 1.5).all() and (twice == 3).all()
     assert gpu.memory_stats()["pinned_uses"] == before + 4
 
 
@@ -140,8 +156,26 @@ def one_leaves():
     _fail_by(sys.exit)
 
 
-def one_dies():
-    _fail_by(lambda: os.kill(os.getpid(), signal.SIGKILL))
+def with_checkpoints():
+    """Eight steps of training. A run that starts from nothing loses process 1 in the fifth."""
+    rank, count, path = ft.process_index(), ft.process_count(), os.environ["CHECKPOINT"]
+    params, xs, ys = small_problem()
+    run, is_resumed = {"params": params, "step": jnp.int32(0)}, os.path.exists(path)
+    run = ft.load(path, like=run) if is_resumed else run
+
+    @ft.jit
+    def step(run, x, y):
+        grads = lax.pmean(ft.grad(loss_of_batch)(run["params"], x, y), AXIS)
+        return {"params": descend(run["params"], grads), "step": run["step"] + 1}
+
+    for index in range(int(run["step"]), len(xs)):
+        lax.psum(0, AXIS)  # the checkpoint is on disk
+        if index == 4 and rank == 1 and not is_resumed:
+            os.write(1, f"killed at {time.time()}\n".encode())
+            os.kill(os.getpid(), signal.SIGKILL)
+        run = step(run, xs[index, rank::count], ys[index, rank::count])
+        if rank == 0:
+            ft.save(path, run)
 
 
 if __name__ == "__main__":

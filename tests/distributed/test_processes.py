@@ -2,10 +2,13 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
+import time
 
+import numpy as np
 import pytest
 
 import functrace as ft
@@ -13,7 +16,7 @@ from functrace.core.devices import why_cuda_is_unusable
 from functrace.distributed import _resources
 
 from ..test_top_level import ROOT, run_python
-from . import member
+from . import cases, member
 
 MPIEXEC = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
 needs_mpi = pytest.mark.skipif(
@@ -44,9 +47,9 @@ def assert_members_pass(count, *names, device="cpu"):
 
 
 @needs_mpi
-@pytest.mark.parametrize(("count", "cases"), [(2, "compiled"), (3, "eager")])
-def test_processes_match_one_process(count, cases, pytestconfig):
-    every = ["eager", "compiled"] if pytestconfig.getoption("thorough") else [cases]
+@pytest.mark.parametrize(("count", "some"), [(2, "control_flow"), (3, "each_kind")])
+def test_processes_match_one_process(count, some, pytestconfig):
+    every = ["eager", "compiled"] if pytestconfig.getoption("thorough") else [some]
     others = "training", "special_values", "order", "disagreements", "resources"
     assert_members_pass(count, *every, *others)
 
@@ -63,8 +66,7 @@ def test_two_processes_share_a_gpu():
     ("fault", "messages"),
     [
         ("one_raises", ["ZeroDivisionError: division", "process 1 of 2 raised ZeroDivisionError"]),
-        ("one_leaves", ["ending the job"]),
-        ("one_dies", ["9"]),
+        ("one_leaves", ["Process 1 has ended", "ending the job"]),
     ],
 )
 def test_a_fault_in_one_process_ends_the_job(fault, messages):
@@ -73,11 +75,58 @@ def test_a_fault_in_one_process_ends_the_job(fault, messages):
     assert all(message in output for message in messages), output
 
 
+@needs_mpi
+def test_a_killed_job_ends_at_once_and_its_checkpoint_resumes(tmp_path, monkeypatch):
+    monkeypatch.setenv("CHECKPOINT", path := str(tmp_path / "run.safetensors"))
+    output = finish(job := launch(2, "-m", member.__name__, "with_checkpoints"))
+    assert time.time() - float(re.search(r"killed at (\S+)", output)[1]) < 10
+    assert job.returncode and "signal 9" in output and ft.load(path)["step"] == 4
+    assert_members_pass(2, "with_checkpoints")
+    params, xs, ys = member.small_problem()
+    for x, y in zip(xs, ys):
+        params = member.descend(params, ft.grad(member.loss_of_batch)(params, x, y))
+    cases.assert_same(
+        ft, ft.load(path, like={"params": params, "step": np.int32(0)})["params"], params
+    )
+
+
+@needs_mpi
+@pytest.mark.parametrize("count", [2, 3])
+def test_the_example_matches_training_on_whole_batches(count, tmp_path, monkeypatch, pytestconfig):
+    if not pytestconfig.getoption("thorough"):
+        pytest.skip("each process compiles a transformer, so this needs --thorough")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example, path = importlib.import_module("data_parallel"), tmp_path / "run.safetensors"
+    options = "--steps", 3, "--batch", 2, "--checkpoint", path
+    output = finish(job := launch(count, example.__file__, *options))
+    assert job.returncode == 0, output
+
+    model, optimizer = example.model, example.model.make_optimizer(3)
+    text = model.read_text()
+    alphabet, tokens = np.unique(list(text), return_inverse=True)
+    cuts = [rank * len(text) // count for rank in range(1, count)]
+    run = example.starting_point(len(alphabet), optimizer)
+    params, state, gradient = run["params"], run["state"], ft.jit(ft.grad(model.loss_fn))
+    for step in range(3):
+        key = ft.random.fold_in(run["key"], step)
+        batches = [
+            model.random_batch(ft.random.fold_in(key, rank), ft.device_put(shard), 2)
+            for rank, shard in enumerate(np.split(tokens, cuts))
+        ]
+        updates, state = optimizer.update(gradient(params, np.concatenate(batches)), state, params)
+        params = ft.optim.apply_updates(params, updates)
+    saved = ft.load(path, like=run)
+    # Adam's moments are the gradients' own. Its steps magnify the rounding of tiny ones.
+    cases.assert_same(ft, saved["state"], state)
+    for found, expected in zip(*map(ft.tree.leaves, (saved["params"], params))):
+        assert abs(found - expected).mean() < 1e-6
+
+
 def test_with_no_launcher_the_world_has_one_member():
     ft.distributed.initialize()
     try:
         assert (ft.distributed.process_index(), ft.distributed.process_count()) == (0, 1)
-        member.eager()
+        member.each_kind()
         member.special_values()
         with pytest.raises(ValueError, match="this is process 0 of 1"):
             ft.distributed.initialize(num_processes=2)
