@@ -244,3 +244,8 @@ def test_agrees_with_python_control_flow(case, stack, request):
         found = interpreted(staged, arguments)
     for a, b in zip(ft.tree.leaves(found), ft.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(np.asarray(a), np.asarray(b), 1e-9, 1e-11, equal_nan=False)
+
+
+def test_a_while_loop_mapped_over_no_lanes():
+    halve = lambda x: lax.while_loop(lambda x: x > 1, lambda x: x / 2, x)
+    assert ft.jit(ft.vmap(halve))(np.ones(0)).shape == (0,)
