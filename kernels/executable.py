@@ -1,9 +1,9 @@
 """Compiling a program for a device, and calling the result with arrays."""
 
+import collections
 import functools
 import importlib
 import json
-import operator
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,14 +15,14 @@ from functrace.core.settings import config
 from functrace.kernels.cache import cached
 from functrace.kernels.fingerprints import compiler_version, program_text
 from functrace.kernels.guards import GuardedCode
-from functrace.kernels.memory import Lease
+from functrace.kernels.memory import Bin, Lease
 from functrace.kernels.plan import Plan
 from functrace.kernels.planning import make_plan
 from functrace.kernels.prepare import prepare
 from functrace.kernels.target import Code
 
 _Parts = tuple[Code, Sequence[ConcreteArray], Mapping[int, int]]  # the last two as in a `Plan`
-_address_of = operator.attrgetter("address")
+_blank = object.__new__  # filling the slots of an array is quicker than calling its class
 
 
 def backend_for(device: Device) -> Any:
@@ -41,7 +41,7 @@ class Executable:
     def __init__(
         self, program: Program, signature: Program, device: Device, donated: frozenset[int]
     ) -> None:
-        """`program` is simplified and real. Callers see the types of `signature`: the same bytes."""
+        """`program` is simplified and real. Callers see its bytes in `signature`'s types."""
         self._backend, self.device = backend_for(device), device
         self._request = program, signature, self._backend.target(), donated
         self.result_types = signature.output_types
@@ -79,7 +79,10 @@ class Executable:
     def _get_ready(self) -> list[Any]:
         """What needs the device itself waits for the first call, so compiling does not."""
         pool = self._backend.pool()
-        self._constants = [to_device(x, self.device) for x in self.constants]
+        constants = [to_device(x, self.device) for x in self.constants]
+        self._constant_addresses = [x.address for x in constants]
+        self._constant_memory = [x.memory for x in constants]
+        self._donors = [*self.reuses.values()]
         self._class = ARRAY_CLASS[self.device]
         self._results = [
             (type, pool.bin(type.nbytes), self.reuses.get(position))
@@ -90,42 +93,41 @@ class Executable:
     def __call__(self, arguments: Sequence[ConcreteArray]) -> list[ConcreteArray]:
         """The arguments must be on this device, and of the program's input types."""
         layout = self._get_ready() if self._results is None else self._results
-        addresses = [*map(_address_of, arguments), *map(_address_of, self._constants)]
-        results, kind, new, spent = [], self._class, object.__new__, []
+        addresses, results, kind = [], [], self._class
+        for x in arguments:  # plain loops over slots are the quickest way, for few arrays or many
+            addresses.append(x.known_address or x.address)
+        addresses += self._constant_addresses
+        uses: Any = self._donors and collections.Counter(addresses)
         for type, bin, donor in layout:
-            result = new(kind)
             if donor is None:
                 lease = bin.lease()
             else:
-                lease = _own_memory(arguments[donor], addresses, bin)
+                lease = _own_memory(arguments[donor], uses[addresses[donor]] > 1, bin)
                 addresses[donor] = lease.block[0]
-                spent.append(arguments[donor])
-            result.type, result.memory = type, lease
-            result.address = address = lease.block[0]
+            result = _blank(kind)
+            result.type, result.memory, result.known_buffer = type, lease, None
+            result.known_address = address = lease.block[0]
             addresses.append(address)
             results.append(result)
-        for donated in spent:
-            donated.delete()
+        for donor in self._donors:
+            arguments[donor].delete()
         self.code.run(addresses)
         return results
 
 
-def _own_memory(donated: ConcreteArray, addresses: list[int], bin: Any) -> Lease:
+def _own_memory(donated: ConcreteArray, is_repeated: bool, bin: Bin) -> Lease:
     """Memory with the contents of `donated` that nothing else can see: its own, or else a copy."""
-    if type(donated.memory) is Lease and addresses.count(donated.address) == 1:
-        if donated.holds("buffer"):
-            del donated.buffer  # our own view of the memory must not count as a reader
+    if type(donated.memory) is Lease and not is_repeated:
+        donated.known_buffer = None  # our own view of the memory must not count as a reader
         if sys.getrefcount(donated.memory) <= _SOLE_OWNER:
             return donated.memory
-    copy = object.__new__(type(donated))
-    copy.type, copy.memory = donated.type, bin.lease()
-    copy.address = copy.memory.block[0]
-    copy.buffer[...] = donated.buffer
-    return copy.memory
+    lease = bin.lease()
+    type(donated)(None, donated.type, lease, lease.block[0]).buffer[...] = donated.buffer
+    return lease
 
 
 def _references_of_sole_owner() -> int:
-    probe = object.__new__(ConcreteArray)
+    probe = _blank(ConcreteArray)
     probe.memory = object()
     return sys.getrefcount(probe.memory)
 

@@ -18,33 +18,37 @@ _MOST_SMALL_BLOCKS = 1024  # of each size
 class Lease:
     """A block on loan. It goes back to its pool when the last array or view of it is gone."""
 
-    __slots__ = ("bin", "block")
-
-    def __init__(self, bin: "Bin", block: Block) -> None:
-        self.bin, self.block = bin, block
+    __slots__ = ("bin", "block")  # an `__init__` would double the time that it takes to make one
+    bin: "Bin"
+    block: Block
 
     def __del__(self) -> None:
         bin = self.bin
-        if bin.size > _SMALL:
-            bin.pool.keep(bin, self.block)
-        elif len(bin.free) < _MOST_SMALL_BLOCKS:
-            bin.free.append(self.block)
+        bin.free.append(self.block)
+        if len(bin.free) > bin.room:
+            bin.pool.make_room(bin)
 
 
 class Bin:
-    """The free blocks of one size. It needs no lock: a list's append and pop are atomic."""
+    """The free blocks of one size. It needs no lock: a list's append and pop are atomic.
 
-    __slots__ = ("free", "pool", "size")
+    It may hold `room` blocks without asking its pool, so a steady loop does no accounting.
+    """
+
+    __slots__ = ("free", "pool", "room", "size")
 
     def __init__(self, pool: "Pool", size: int) -> None:
-        self.pool, self.size = pool, size
+        self.pool, self.size, self.room = pool, size, 0
         self.free: list[Block] = []
 
     def lease(self) -> Lease:
         try:
-            return Lease(self, self.free.pop())
+            block = self.free.pop()
         except IndexError:
-            return Lease(self, self.pool.allocate_anew(self.size))
+            block = self.pool.allocate_anew(self.size)
+        lease = Lease()
+        lease.bin, lease.block = self, block
+        return lease
 
 
 class Pool:
@@ -53,7 +57,7 @@ class Pool:
     def __init__(self, allocate: Callable[[int], Block], limit: int) -> None:
         self._allocate, self.limit = allocate, limit
         self._bins: dict[int, Bin] = {}
-        self._unchecked = 0
+        self._promised = 0  # the bytes that all bins have room for
         self._trimming = threading.Lock()
 
     def bin(self, size: int) -> Bin:
@@ -73,16 +77,23 @@ class Pool:
             self.release()
             return self._allocate(size)
 
-    def keep(self, bin: Bin, block: Block) -> None:
-        bin.free.append(block)
-        self._unchecked += bin.size
+    def make_room(self, bin: Bin) -> None:
+        """Account for a bin that has outgrown its room, and free blocks if there are too many."""
+        if bin.size <= _SMALL:
+            del bin.free[_MOST_SMALL_BLOCKS:]
         # A collection can free a block in the middle of a trim, so this must not wait.
-        if self._unchecked > self.limit // 4 and self._trimming.acquire(blocking=False):
+        if self._trimming.acquire(blocking=False):
             try:
-                self._unchecked = 0
-                self._trim(bin)
+                self._fit(bin)
+                if self._promised > self.limit + self.limit // 4:
+                    self._trim(bin)
             finally:
                 self._trimming.release()
+
+    def _fit(self, bin: Bin) -> None:
+        count = len(bin.free)
+        self._promised += (count - bin.room) * bin.size
+        bin.room = count
 
     def _trim(self, newest: Bin) -> None:
         excess = self.idle_bytes - self.limit
@@ -90,6 +101,7 @@ class Pool:
             count = min(len(bin.free), max(0, -(-excess // bin.size)))
             del bin.free[:count]
             excess -= count * bin.size
+            self._fit(bin)
 
     def release(self) -> None:
         """Give back every block that is not in use."""

@@ -11,15 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from functrace.core import trees
-from functrace.core.array import (
-    ARRAY_CLASS,
-    Array,
-    ConcreteArray,
-    common_device,
-    to_device,
-)
+from functrace.core.array import Array, ConcreteArray, common_device
 from functrace.core.axes import bindings
-from functrace.core.conversion import dtype_and_weakness, from_numpy
 from functrace.core.devices import Device, device_named
 from functrace.core.errors import entry_point, located
 from functrace.core.identities import identity_of, nuances_of_tree
@@ -31,6 +24,14 @@ from functrace.kernels.executable import Executable
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.compiled import compiled_call, executable_for
 from functrace.transforms.recompiling import Facts, History
+from functrace.transforms.repeat_calls import (
+    CONCRETE,
+    Ready,
+    borrowed,
+    dynamic,
+    includes,
+    leaf_arrays,
+)
 from functrace.transforms.stages import Lowered
 from functrace.transforms.staging import (
     Staged,
@@ -47,8 +48,6 @@ from functrace.transforms.staging import (
 
 _MOST_SIGNATURES = 1024  # for one function
 _MOST_FUNCTIONS = 256
-# It has no Python frame, and so is quicker than finding that a type is not among the nodes.
-_is_concrete = type.__instancecheck__.__get__(ConcreteArray)
 _type_of = operator.attrgetter("type")
 _all_caches: "weakref.WeakSet[Jitted]" = weakref.WeakSet()
 
@@ -73,10 +72,6 @@ def _selected(fun: Any, numbers: Any, names: Any) -> frozenset[int | str]:
         if position in chosen or name in chosen:
             chosen |= {position, name}
     return frozenset(chosen)
-
-
-def _includes(chosen: frozenset[int | str], key: int | str, count: int) -> bool:
-    return key in chosen or isinstance(key, int) and key - count in chosen
 
 
 class _Signature(NamedTuple):
@@ -106,22 +101,9 @@ def _facts(names: list[str], signature: _Signature) -> Facts:
     return facts
 
 
-class _Ready(NamedTuple):
-    """All that a repeat call needs."""
-
-    executable: Executable
-    captures: list[ConcreteArray]
-    tree: Tree
-
-
-def _make_ready(executable: Executable, staged: Staged) -> _Ready:
-    captures = [to_device(require_concrete(x), executable.device) for x in staged.captures]
-    return _Ready(executable, captures, staged.tree)
-
-
 class _Caches(NamedTuple):
     traces: dict[Hashable, Staged]
-    ready: dict[Hashable, _Ready]
+    ready: dict[Hashable, Ready]
     history: History
 
 
@@ -154,7 +136,6 @@ class Jitted:
         wraps(fun)(self)
         self._fun, self._static, self._donated, self._device = fun, static, donated, device
         self._traces, self._ready, self._history = _caches_for(fun, (static, donated, device))
-        self._has_static_key = bool(static)  # or once a tree has come with numbers in its nodes
         _all_caches.add(self)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -170,31 +151,33 @@ class Jitted:
         return f"jit({name_of(self._fun)})"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # This is the hot path: a repeat call with arrays that are already on one device.
-        if self._has_static_key:
-            leaves, tree, _, static_key = self._flatten(args, kwargs)
-        else:
-            (leaves, tree), static_key = trees.flatten_call((args, kwargs), _is_concrete), None
+        # This is the hot path. It finds a repeat call with as few Python calls as it can.
+        if state.trace is not None:
+            return self._call_in_general(args, kwargs, None)
+        parts, tree = [config.shared_key, config.thread_key], None
         try:
-            key = (
-                tree,
-                static_key,
-                config.shared_key,
-                config.thread_key,
-                *map(type, leaves),
-                *map(_type_of, leaves),
-            )
+            arrays = dynamic(args, kwargs, self._static, parts) if kwargs or self._static else args
+            for x in arrays:
+                if type(x) not in CONCRETE:
+                    arrays, tree = leaf_arrays(arrays)
+                    parts.append(tree)
+                    break
+            for x in arrays:
+                parts.append(type(x))
+                parts.append(x.type)
+            key: Hashable = tuple(parts)
             ready = self._ready.get(key)
-        except AttributeError:
-            ready = None
-        if ready is None or state.trace is not None:
-            return self._call_in_general(args, kwargs)
-        executable, captures, out_tree = ready
-        return out_tree.unflatten(executable(captures + leaves if captures else leaves))
+            if ready is None and tree is not None and (nuances := nuances_of_tree(tree)):
+                ready = self._ready.get(key := (key, nuances))
+        except (TypeError, OverflowError):  # the general path says which argument is at fault
+            key = ready = None
+        if ready is None:
+            return self._call_in_general(args, kwargs, key)
+        return ready.run(arrays)
 
     def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Signature:
         given = by_position(args, kwargs) if self._static else {}
-        static = {k: v for k, v in given.items() if _includes(self._static, k, len(args))}
+        static = {k: v for k, v in given.items() if includes(self._static, k, len(args))}
         for key, value in static.items():
             try:
                 hash(value)
@@ -211,27 +194,20 @@ class Jitted:
             args = tuple(None if i in static else arg for i, arg in enumerate(args))
             kwargs = {name: None if name in static else arg for name, arg in kwargs.items()}
         leaves, tree = trees.flatten_call((args, kwargs))
-        nuances = nuances_of_tree(tree)
-        if not self._static and nuances is None:
-            return _Signature(leaves, tree, static, None)
-        self._has_static_key = True
-        static_key = (
-            nuances,
-            *((k, identity_of(v)) for k, v in static.items()),
-        )
+        static_key = (nuances_of_tree(tree), *((k, identity_of(v)) for k, v in static.items()))
         return _Signature(leaves, tree, static, static_key)
 
     def _describe(self, signature: _Signature, leaf: int) -> str:
         return leaf_name(self._fun, signature.arguments, leaf)
 
     @entry_point
-    def _call_in_general(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _call_in_general(self, args: Sequence[Any], kwargs: dict[str, Any], key: Hashable) -> Any:
+        """Trace and compile as needed. With a `key`, leave what a repeat of the call will need."""
         if config.disable_jit:
             return self._fun(*args, **kwargs)
         signature, tracing = self._flatten(args, kwargs), state.trace is not None
         arrays = [
-            # A NumPy argument is only read during the call, unless a trace keeps it.
-            from_numpy(x, dtype_and_weakness(x)[0], borrow=True)
+            borrowed(x)
             if type(x) is np.ndarray and not tracing
             else argument_array(x, functools.partial(self._describe, signature, position))
             for position, x in enumerate(signature.leaves)
@@ -244,21 +220,15 @@ class Jitted:
             )
         concrete = list(map(require_concrete, arrays))
         device = self._device or common_device(concrete, f"jit of `{name_of(self._fun)}`")
-        placed = [to_device(x, device) for x in concrete]
-        key = (*self._key(signature), *[ARRAY_CLASS[device]] * len(types), *types)
-        ready = self._ready.get(key)
-        if ready is None:
-            staged = self._trace(signature, types)
-            ready = _make_ready(self._compile(staged, signature, device), staged)
-            if not any(isinstance(x, Tracer) for x in staged.captures):
-                _remember(self._ready, key, ready)
-        return ready.tree.unflatten(ready.executable(ready.captures + placed))
-
-    def _key(self, signature: _Signature) -> tuple[Hashable, ...]:
-        return signature.tree, signature.static_key, config.shared_key, config.thread_key
+        staged = self._trace(signature, types)
+        ready = Ready(self._compile(staged, signature, device), staged, concrete)
+        if key and not any(isinstance(x, Tracer) for x in (*staged.captures, *arrays)):
+            _remember(self._ready, key, ready)
+        return ready.run(concrete)
 
     def _trace(self, signature: _Signature, types: Sequence[ArrayType]) -> Staged:
-        key = (*self._key(signature), bindings.mapped, *types)
+        settings = config.shared_key, config.thread_key, bindings.mapped
+        key = (signature.tree, signature.static_key, *settings, *types)
         if staged := self._traces.get(key):
             return staged
 
@@ -283,7 +253,7 @@ class Jitted:
         args, kwargs = signature.tree.unflatten(range(first, first + len(signature.leaves)))
         given = by_position(args, kwargs).items()
         return frozenset(
-            trees.leaves([v for k, v in given if _includes(self._donated, k, len(args))])
+            trees.leaves([v for k, v in given if includes(self._donated, k, len(args))])
         )
 
     def _compile(self, staged: Staged, signature: _Signature, device: Device) -> Executable:

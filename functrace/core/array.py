@@ -3,6 +3,7 @@
 Higher layers attach the operators and NumPy's methods to `Array`, since those bind primitives.
 """
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
@@ -129,20 +130,21 @@ class Array:
 class _Exposed:
     """Shows NumPy some memory, which stays alive as long as the view."""
 
+    __slots__ = ("__array_interface__", "owner")
+
     def __init__(self, owner: Any, address: int, type: ArrayType) -> None:
         self.owner = owner
         self.__array_interface__ = {
             "data": (address, False),
-            "shape": (type.nbytes,),
-            "typestr": "|u1",
+            "shape": type.shape,
+            "typestr": f"|V{type.dtype.itemsize}",  # the interface cannot name every type
             "version": 3,
         }
 
 
 def host_view(owner: Any, address: int, type: ArrayType) -> np.ndarray:
     """A writable NumPy view of row-major host memory that `owner` keeps alive."""
-    raw = np.asarray(_Exposed(owner, address, type))
-    return raw.view(dtypes.storage(type.dtype)).reshape(type.shape)
+    return np.asarray(_Exposed(owner, address, type)).view(dtypes.storage(type.dtype))
 
 
 def cuda_view(owner: Any, address: int, type: ArrayType) -> Any:
@@ -157,49 +159,48 @@ class ConcreteArray(Array):
 
     Eager operations use `buffer`, a NumPy or CuPy array with any strides. Compiled code uses
     `address`, the start of a row-major copy that `memory` keeps alive. Each is made from the
-    other on first use, so neither kind of caller pays for the other's.
+    other on first use, so neither kind of caller pays for the other's. Until then, `known_buffer`
+    or `memory` is None.
     """
 
-    __slots__ = ("address", "buffer", "memory")
+    __slots__ = ("known_address", "known_buffer", "memory")
     device: ClassVar[Device]
-    buffer: Any
-    address: int
+    known_buffer: Any
+    known_address: int
     memory: Any
 
-    def __init__(self, buffer: Any, type: ArrayType) -> None:
-        self.buffer, self.type = buffer, type
+    def __init__(self, buffer: Any, type: ArrayType, memory: Any = None, address: int = 0) -> None:
+        self.known_buffer, self.type = buffer, type
+        self.memory, self.known_address = memory, address
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("address", "buffer", "memory"):
-            raise AttributeError(f"'Array' object has no attribute {name!r}")
-        if self.is_deleted():
-            problem = f"This {self.type} array was deleted, or donated to a jitted function."
-            raise RuntimeError(located(problem, "Use that call's results, or do not donate it."))
-        if name == "buffer":
+    @property
+    def buffer(self) -> Any:
+        if self.known_buffer is None:
+            if self.memory is None:
+                problem = f"This {self.type} array was deleted, or donated to a jitted function."
+                remedy = "Use that call's results, or do not donate it."
+                raise RuntimeError(located(problem, remedy))
             view = cuda_view if self.device is CUDA else host_view
-            self.buffer = view(self.memory, self.address, self.type)
-        else:
-            self.memory, self.address = self._row_major()
-        return getattr(self, name)
+            self.known_buffer = view(self.memory, self.known_address, self.type)
+        return self.known_buffer
+
+    @property
+    def address(self) -> int:
+        if self.memory is None:
+            data, address = self._row_major()
+            if self.memory is None:  # another thread may be using a copy that it made meanwhile
+                self.known_address, self.memory, self.known_buffer = address, data, data
+        return self.known_address
 
     def _row_major(self) -> tuple[Any, int]:
         raise NotImplementedError
 
-    def holds(self, form: str) -> bool:
-        """Whether `buffer`, `memory` or `address` has been made."""
-        try:
-            object.__getattribute__(self, form)
-        except AttributeError:
-            return False
-        return True
-
     def is_deleted(self) -> bool:
-        return not self.holds("buffer") and not self.holds("memory")
+        return self.known_buffer is None and self.memory is None
 
     def delete(self) -> None:
         """Give up the data. Views that were already taken stay valid."""
-        for form in filter(self.holds, ConcreteArray.__slots__):
-            delattr(self, form)
+        self.known_address, self.memory, self.known_buffer = 0, None, None
 
     def is_ready(self) -> bool:
         """Whether the computation of this array has finished."""
@@ -242,8 +243,11 @@ class HostArray(ConcreteArray):
     def _row_major(self) -> tuple[Any, int]:
         data = self.buffer
         if not (data.flags.c_contiguous and data.flags.aligned):
-            data = self.buffer = np.array(data, order="C")
-        return data, data.ctypes.data
+            data = np.array(data, order="C")
+        try:
+            return data, ctypes.addressof(ctypes.c_char.from_buffer(data))
+        except (TypeError, ValueError):  # read-only, empty or bfloat16: this way is slower
+            return data, data.ctypes.data
 
     def host_value(self, purpose: str, *, discrete: bool = False) -> np.ndarray:
         view = self.buffer.view()
@@ -266,12 +270,12 @@ class CudaArray(ConcreteArray):
     def _row_major(self) -> tuple[Any, int]:
         data = self.buffer
         if not data.flags.c_contiguous or data.data.ptr % 16:  # kernels use 16-byte accesses
-            data = self.buffer = data.copy(order="C")
+            data = data.copy(order="C")
         return data, data.data.ptr
 
     def host_value(self, purpose: str, *, discrete: bool = False) -> np.ndarray:
         copy = np.empty(self.shape, dtypes.storage(self.dtype))
-        packed = CUDA.xp.ascontiguousarray(self.buffer) if self.holds("buffer") else None
+        packed = None if self.known_buffer is None else CUDA.xp.ascontiguousarray(self.buffer)
         address = self.address if packed is None else packed.data.ptr
         gpu_transfers().download(copy.ctypes.data, address, copy.nbytes)
         copy.flags.writeable = False
@@ -294,11 +298,9 @@ def to_device(x: ConcreteArray, device: Device) -> ConcreteArray:
         return x
     if device is CPU:
         return HostArray(x.host_value("A transfer") if x.device is CUDA else x.buffer, x.type)
-    moved, size = object.__new__(CudaArray), x.type.nbytes
-    moved.type, moved.memory = x.type, allocate_on_gpu(max(size, 1))
-    moved.address = moved.memory.ptr
-    gpu_transfers().upload(moved.address, x.buffer)
-    return moved
+    memory = allocate_on_gpu(max(x.type.nbytes, 1))
+    gpu_transfers().upload(memory.ptr, x.buffer)
+    return CudaArray(None, x.type, memory, memory.ptr)
 
 
 def common_device(operands: Sequence[ConcreteArray], name: str) -> Device:

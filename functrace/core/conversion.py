@@ -1,6 +1,7 @@
 """Turning Python scalars, NumPy arrays and pytree leaves into arrays."""
 
 import cmath
+import contextvars
 import functools
 from typing import Any
 
@@ -14,6 +15,12 @@ from functrace.core.types import ArrayType
 
 ArrayLike = Array | np.ndarray | np.bool_ | np.number | bool | int | float | complex
 PYTHON_SCALARS = (bool, int, float, complex)
+
+# `silently().run(f, *args)` calls f with NumPy's floating-point warnings off. NumPy keeps them
+# in a context variable, and copying a context takes a tenth of the time of `numpy.errstate`.
+_silent = contextvars.Context()
+_silent.run(np.seterr, all="ignore")
+silently = _silent.copy
 
 
 def is_python_scalar(x: Any) -> bool:
@@ -31,7 +38,8 @@ def dtype_and_weakness(x: Any) -> tuple[DType, bool]:
     if isinstance(x, Array):
         return x.type.dtype, x.type.weak_type
     if isinstance(x, (np.ndarray, np.generic)):
-        return dtypes.canonicalize(dtypes.resolve(x.dtype.newbyteorder("="))), False
+        own = x.dtype if x.dtype in dtypes.NUMERIC else dtypes.resolve(x.dtype.newbyteorder("="))
+        return dtypes.canonicalize(own), False
     for kind in PYTHON_SCALARS:
         if isinstance(x, kind):
             return dtypes.resolve(kind), kind is not bool
@@ -51,11 +59,11 @@ def _scalar(value: Any, dtype: DType, weak: bool) -> Constant:
         if not -(1 << max(bits, 32) - 1) <= value < 1 << max(bits, 32) - (dtype.kind == "i"):
             problem = f"The Python integer {value} does not fit in {dtype}."
             raise OverflowError(located(problem, "Ask for a wider type, such as dtype=int64."))
-        data = np.array(value % (1 << bits), dtypes.unsigned_like(dtype)).view(dtype)
+        least = -(1 << bits - 1) if dtype.kind == "i" else 0
+        data = np.array((value - least) % (1 << bits) + least, dtype)
     else:
         value = float(value) if isinstance(value, int) and dtype in dtypes.INEXACT else value
-        with np.errstate(all="ignore"):
-            data = np.array(value, dtypes.storage(dtype))
+        data = silently().run(np.array, value, dtypes.storage(dtype))
     return Constant(data, ArrayType((), dtype, weak))
 
 
@@ -67,8 +75,7 @@ def from_numpy(values: Any, dtype: DType, *, borrow: bool = False) -> Constant:
     if values.dtype == dtype:
         data = np.array(values, order="C", copy=None if borrow else True)
     else:
-        with np.errstate(all="ignore"):
-            data = np.asarray(values).astype(dtype, order="C")
+        data = silently().run(np.asarray(values).astype, dtype, "C")
     return Constant(data, ArrayType(data.shape, dtype))
 
 

@@ -89,7 +89,7 @@ def _shared(x: ConcreteArray) -> Any:
         problem = "A typed random key cannot be shared with another library."
         raise BufferError(located(problem, "Use random.key_data(key) to get its bits."))
     if not x.buffer.flags.c_contiguous or not getattr(x.buffer.flags, "writeable", True):
-        x.buffer = x.buffer.copy()
+        x.known_buffer = x.buffer.copy()
     return x.buffer
 
 

@@ -47,7 +47,8 @@ _ENDLESS = 1 << 62
 # The LLVM IR, whether it uses the threads, the bytes of scratch to lease, and the table's size.
 _Listing = tuple[str, bool, int, int]
 _Work = Launch | Product | RoutineCall
-_Entry = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # it raises what a signal handler did
+# It raises what a signal handler did. Bytes pass as a pointer, and sooner if left undeclared.
+_Entry = ctypes.PYFUNCTYPE(ctypes.c_int64)
 
 
 @functools.cache
@@ -230,12 +231,17 @@ class SimdCode:
         self._callback = self._callbacks.address if self._callbacks else 0
         self._scratch = HOST_POOL.bin(scratch_size) if scratch_size else None
         self._pack = struct.Struct(f"{table_size + 2}Q").pack
+        self._pack_entries = struct.Struct(f"{table_size}Q").pack
 
     def run(self, addresses: Sequence[int]) -> None:
         if self._is_parallel and self._threads.threads != config.num_threads:
             self._threads.resize(config.num_threads)
-        scratch = self._scratch and self._scratch.lease()
-        if self._entry(self._pack(*addresses, scratch.block[0] if scratch else 0, self._callback)):
+        if self._scratch is None and not self._callback:
+            table = self._pack_entries(*addresses)
+        else:
+            scratch = self._scratch and self._scratch.lease()
+            table = self._pack(*addresses, scratch.block[0] if scratch else 0, self._callback)
+        if self._entry(table):
             raise_failure()
 
 
