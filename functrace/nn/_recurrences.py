@@ -16,7 +16,7 @@ from functrace.nn._arguments import Axes, widened
 from functrace.primitives.pointwise import converted
 from functrace.transforms.checkpoint import checkpoint
 
-_CHUNK = 64
+_CHUNK = 32
 Advance = Callable[[Array, Sequence[Array]], tuple[Array, Array]]
 
 
@@ -36,8 +36,12 @@ def _in_chunks(
         padded = jnp.pad(x, [(0, chunks * size - time)] + [(0, 0)] * (x.ndim - 1))
         return padded.reshape(chunks, size, *x.shape[1:])
 
-    state, outputs = lax.scan(checkpoint(advance), state, [chunked(x) for x in inputs])
-    return jnp.moveaxis(lax.collapse(outputs, 0, 2)[:time], 0, axis), state
+    if 0 < time <= _CHUNK:
+        state, outputs = advance(state, inputs)
+    else:
+        state, outputs = lax.scan(checkpoint(advance), state, [chunked(x) for x in inputs])
+        outputs = lax.collapse(outputs, 0, 2)[:time]
+    return jnp.moveaxis(outputs, 0, axis), state
 
 
 def _initial(state: Array | None, shape: Sequence[int], dtype: Any) -> Array:
@@ -92,6 +96,20 @@ def selective_scan(
     return converted(y, dtype), last.mT
 
 
+def _unit_lower_inverse(a: Array) -> Array:
+    """The inverse of I plus the part of `a` below its diagonal, from products that a loop can hold.
+
+    The inverse of [[P, 0], [R, Q]] is [[P', 0], [-Q' R P', Q']], so each round doubles the size of
+    the diagonal blocks that are inverted.
+    """
+    row, column = jnp.indices(a.shape[-2:], sparse=True)
+    corners = lambda level: jnp.where((row > column) & ((row ^ column) >> level == 1), a, 0)
+    inverse = jnp.where(row == column, 1, -corners(0))
+    for level in range(1, (a.shape[-1] - 1).bit_length()):
+        inverse = inverse - inverse @ corners(level) @ inverse
+    return inverse
+
+
 def _delta_rule_chunk(state: Array, chunk: Sequence[Array]) -> tuple[Array, Array]:
     """Many steps of the gated delta rule at once, as matrix products (Yang et al., 2024).
 
@@ -106,9 +124,7 @@ def _delta_rule_chunk(state: Array, chunk: Sequence[Array]) -> tuple[Array, Arra
     since_start = jnp.exp(jnp.cumsum(g, -2))
     overlaps = beta * between * (k @ k.mT)
     errors = beta * (v - since_start * (k @ state))
-    writes = lax.linalg.triangular_solve(
-        overlaps, errors, left_side=True, lower=True, unit_diagonal=True
-    )
+    writes = _unit_lower_inverse(overlaps) @ errors
     outputs = since_start * (q @ state) + (between * (q @ k.mT)) @ writes
     state = since_start[..., -1:, :] * state + (between[..., -1, :, None] * k).mT @ writes
     return state, jnp.moveaxis(outputs, -2, 0)
