@@ -19,6 +19,9 @@ from functrace.primitives.control import advance_lanes, any_lane, loop_operands,
 from functrace.primitives.indexed import gather, put_row
 from functrace.primitives.pointwise import add, like, maximum, minimum, mul, sub
 
+_LARGE_CARRY = 1024  # elements
+_MOST_DOUBLED = 400  # equations
+
 
 def _is_cheaper_than_a_load(equation: Equation) -> bool:
     if equation.primitive in VIEWS or equation.primitive is movement.iota:
@@ -97,6 +100,29 @@ def as_kernel(target: Target, primitive: Primitive, *operands: Array, **params: 
     return internal.kernel_call(*needed, kernel=kernel, places=places, types=types)
 
 
+def _read_elsewhere(body: Program, fixed: int, carries: int) -> set[int]:
+    """The large carries whose new elements read old ones at other places, as a stencil's do.
+
+    They cannot be updated in place. Two steps in one pass write them out and back, with no copy.
+    """
+    large = [k for k in range(carries) if body.inputs[fixed + k].type.size >= _LARGE_CARRY]
+    in_place: set[Atom] = {body.inputs[fixed + k] for k in large}
+    shifted: set[Atom] = set()
+    for equation in body.equations if large else ():
+        primitive, operands = equation.primitive, equation.operands
+        if (
+            primitive.pointwise
+            or primitive in VIEWS
+            or primitive in (movement.pad, movement.concat)
+        ):
+            keeps_places = primitive.pointwise or primitive is movement.reshape
+            if not shifted.isdisjoint(operands):
+                shifted.update(equation.results)
+            elif not in_place.isdisjoint(operands):
+                (in_place if keeps_places else shifted).update(equation.results)
+    return {k for k in large if body.outputs[k] in shifted}
+
+
 def scan_by_steps(
     finish: Callable[[Program], Program],
     *operands: Array,
@@ -113,26 +139,39 @@ def scan_by_steps(
         for type in body.output_types[carries:]
     ]
 
-    def step(*inputs: Array) -> list[Array]:
-        shared, state, rest = loop_operands(inputs, fixed + len(sequences), carries)
-        # Clamping changes nothing, but it tells the kernels that no guard is needed.
-        time = minimum(maximum(rest[-1], like(rest[-1], 0)), like(rest[-1], length - 1))
+    shared, state = constants + sequences, initial + stacks
+    moving = _read_elsewhere(body, fixed, carries)
+    together = 2 if moving and length >= 8 and len(body.equations) <= _MOST_DOUBLED else 1
+
+    def step(shared: list[Array], state: list[Array], time: Array) -> list[Array]:
         time = length - 1 - time if reverse else time
         slices = [
             gather(x, time) if x.size else movement.zeros(x.type.with_shape(x.shape[1:]))
             for x in shared[fixed:]
         ]
-        results = interpret(body, shared[:fixed] + state + slices)
-        pairs = zip(rest[:-1], results[carries:], strict=True)
+        results = interpret(body, shared[:fixed] + state[:carries] + slices)
+        pairs = zip(state[carries:], results[carries:], strict=True)
         return results[:carries] + [
             put_row(stack, y, time) if y.size else stack for stack, y in pairs
         ]
 
-    arguments = constants + sequences + initial + stacks
-    program = trace_closed(step, [*(x.type for x in arguments), ArrayType((), dtypes.int64)])
-    return internal.repeat(
-        *arguments, body=finish(program), fixed=fixed + len(sequences), count=length
-    )
+    def repeated(state: list[Array], first: int, count: int, together: int) -> list[Array]:
+        def one_pass(*inputs: Array) -> list[Array]:
+            given, state, (number,) = loop_operands(inputs, len(shared), len(initial + stacks))
+            # Clamping changes nothing, but it tells the kernels that no guard is needed.
+            number = minimum(maximum(number, like(number, 0)), like(number, count - 1))
+            time = number if together == 1 and not first else number * together + first
+            if together == 2:
+                state = step(given, state, time)
+                state = [internal.copy(x) if k in moving else x for k, x in enumerate(state)]
+            return step(given, state, time + 1 if together == 2 else time)
+
+        types = [*(x.type for x in shared + state), ArrayType((), dtypes.int64)]
+        program = finish(trace_closed(one_pass, types))
+        return internal.repeat(*shared, *state, body=program, fixed=len(shared), count=count)
+
+    state = repeated(state, 0, length // together, together)
+    return repeated(state, length - 1, 1, 1) if length % together else state
 
 
 def while_by_steps(

@@ -65,12 +65,15 @@ def rows_suffice(rows: int, group: Group, target: Target) -> bool:
     """Whether a group may have this many rows, and still spread over the machine."""
     if rows == group.rows or group.rows_are_fixed:
         return rows == group.rows
-    return rows >= target.enough_rows or group.work // rows <= target.longest_row
+    is_nest = group.work > group.rows >= target.enough_rows
+    longest = min(target.longest_row, target.longest_nest) if is_nest else target.longest_row
+    return rows >= target.enough_rows or group.work // rows <= longest
 
 
-def _storage_cost(var: Var) -> int:
+def _storage_cost(var: Var, target: Target) -> int:
     """How many operations on an element cost as much as storing it and loading it again."""
-    return 24 if var.type.nbytes <= _CACHED_BYTES else 64
+    cached = var.type.nbytes <= _CACHED_BYTES
+    return 24 if cached else target.storage_cost(var.type.dtype.itemsize)
 
 
 def _reduced_count(equation: Equation) -> int:
@@ -79,6 +82,11 @@ def _reduced_count(equation: Equation) -> int:
 
 def _is_long_reduction(equation: Equation) -> bool:
     return equation.primitive is reduce and _reduced_count(equation) > SHORT_AXIS
+
+
+def _takes_rows(equation: Equation) -> bool:
+    is_gather = equation.primitive is gather
+    return is_gather and 16 * equation.operands[1].type.size <= equation.results[0].type.size
 
 
 def _variables(atoms: Iterable[Atom]) -> list[Var]:
@@ -186,9 +194,12 @@ class _Sweep:
             elif equation.primitive not in _FREE:
                 cost += cost_of(equation.primitive.name)
             mine = frozenset().union(*(leaves.get(x, [x]) for x in operands))
+            if _takes_rows(equation) and equation.operands[0] not in leaves:
+                mine = frozenset([var])  # no more traffic than if it were stored
             traffic = sum(min(x.type.size, 4 * var.type.size) * x.type.dtype.itemsize for x in mine)
             self.costs[var] = cost
-            if cost <= _storage_cost(var) and traffic <= 1.5 * var.type.nbytes + 256:
+            light = traffic <= 1.5 * var.type.nbytes + self.target.free_bytes
+            if light and cost <= _storage_cost(var, self.target):
                 self.cheap.add(var)
             inlined = var in self.cheap or readers.get(var) == 1 or equation.primitive in _FREE
             stored = var in self.needed and equation.primitive not in _FREE
@@ -295,7 +306,9 @@ class _Sweep:
             self._load_everywhere(var)
             return
         first = min(self.reads.get(var, {}), key=lambda group: group.position, default=None)
-        if first and self._may_store_from(first, equation, reads[first]):
+        # The parts of a concat share a position, so none of them comes before the others.
+        alone = first and sum(group.position == first.position for group in reads) == 1
+        if first and alone and self._may_store_from(first, equation, reads[first]):
             first.writes.append(Write(var, var, reason=obstacle))
             first.rows = math.gcd(first.rows, var.type.size)
             self._inline(equation, first, reads.pop(first))
@@ -338,7 +351,7 @@ class _Sweep:
             inlined = large and fits and work <= var.type.size and count == 1
             return "" if inlined else "it is a reduction"
         repeated = self.costs[var] * (work - var.type.size)
-        saved = _storage_cost(var) * var.type.size + 2 * work + self.target.launch_cost
+        saved = _storage_cost(var, self.target) * var.type.size + 2 * work + self.target.launch_cost
         return "" if repeated <= saved else "its reader would compute each element many times"
 
     def _rows_after(self, group: Group, points: dict[Point, Nest]) -> int:

@@ -6,6 +6,8 @@ have done to it.
 """
 
 import functools
+import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +23,7 @@ from functrace.kernels.target import Target
 from functrace.primitives import pointwise as ops
 from functrace.primitives.control import cond, scan, while_
 from functrace.primitives.indexed import gather, last_writers, scatter
+from functrace.primitives.movement import slice_
 from functrace.primitives.products import matmul
 from functrace.primitives.reductions import COMBINERS, cumulative, reduce
 
@@ -48,6 +51,28 @@ def _widen_half_reduction(x: Array, **params: Any) -> Array | None:
     return ops.converted(reduce(ops.converted(x, dtypes.float32), **params), x.dtype)
 
 
+def _with_narrowed_products(program: Program) -> Program:
+    """Compute just the columns of a product that are read, as in the gradient of part of a concat."""
+    products = {e.results[0]: e for e in program.equations if e.primitive is matmul}
+    slices = [e for e in program.equations if e.primitive is slice_ and e.operands[0] in products]
+    if not slices:
+        return program
+    readers, replacements = _reader_counts(program), {}
+    for e in slices:
+        product, shape = products[e.operands[0]], e.params["shape"]  # type: ignore[index]
+        (a, b), (whole,) = product.operands, product.results
+        if readers[whole] == 1 and shape[:-1] == whole.type.shape[:-1]:
+            params = {**e.params, "shape": (*b.type.shape[:-1], shape[-1])}
+            params["steps"] = (*[1] * (len(shape) - 1), e.params["steps"][-1])
+            part = Var(b.type.with_shape(params["shape"]))
+            replacements[e.results] = [
+                e._replace(operands=(b,), results=(part,), params=params),
+                product._replace(operands=(a, part), results=e.results),
+            ]
+    equations = [new for e in program.equations for new in replacements.get(e.results, [e])]
+    return without_dead_code(Program(program.inputs, tuple(equations), program.outputs))
+
+
 class _ChooseForms(Rewriter):
     """In the body of a loop, the first `fixed` inputs are the same on every pass."""
 
@@ -63,7 +88,7 @@ class _ChooseForms(Rewriter):
 
     def inline(self, program: Program, arguments: Sequence[Array]) -> list[Array]:
         self.invariant.update(map(self.atom, arguments[: self.fixed]))
-        return super().inline(program, arguments)
+        return super().inline(_with_narrowed_products(program), arguments)
 
     def _is_invariant(self, x: Array) -> bool:
         return self.atom(x) in self.invariant or not x.ndim and isinstance(x, HostArray)
@@ -105,12 +130,13 @@ def _finish(program: Program, target: Target) -> Program:
     return _Lower(target).apply(program)
 
 
+def _reader_counts(program: Program) -> Counter[Atom]:
+    return Counter(itertools.chain(program.outputs, *(e.operands for e in program.equations)))
+
+
 def _with_fused_products(program: Program) -> Program:
     """Round `a * b + c` once, where nothing else reads the product and so could disagree."""
-    readers: dict[Atom, int] = {}
-    for atoms in (*(equation.operands for equation in program.equations), program.outputs):
-        for atom in atoms:
-            readers[atom] = readers.get(atom, 0) + 1
+    readers = _reader_counts(program)
     products: dict[Atom, Equation] = {}
     equations: list[Equation] = []
 

@@ -10,9 +10,18 @@ import functrace.numpy as jnp
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
-from functrace.primitives.elementary import erfc, exp, expm1, log, log1p, logistic, sqrt, tanh
+from functrace.primitives.elementary import (
+    erfc,
+    exp,
+    expm1,
+    log,
+    log1p,
+    logistic,
+    sqrt,
+    tanh,
+    widening_halves,
+)
 from functrace.primitives.operators import where
-from functrace.primitives.special import widening_halves
 from functrace.scipy.special._support import either, inexact
 
 

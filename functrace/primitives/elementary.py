@@ -3,16 +3,29 @@
 Each derivative is written so that it keeps its relative accuracy in the tails.
 """
 
+import functools
 import importlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.dtypes import COMPLEX, FLOATING, INEXACT, INTEGER, NUMBER
+from functrace.core.dtypes import COMPLEX, FLOATING, HALF, INEXACT, INTEGER, NUMBER
 from functrace.core.tracing import Primitive
-from functrace.primitives.pointwise import Rule, abs_, like, maximum, pointwise, select, ufunc
+from functrace.primitives.pointwise import (
+    Rule,
+    abs_,
+    converted,
+    like,
+    maximum,
+    minimum,
+    pointwise,
+    select,
+    ufunc,
+)
 
 
 def special(name: str) -> Rule:
@@ -23,6 +36,20 @@ def special(name: str) -> Rule:
         return getattr(module, name)(*buffers)
 
     return impl
+
+
+def widening_halves(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Compute a function of half-precision operands in float32, and round once."""
+
+    @functools.wraps(function)
+    def widened(*operands: Array, **params: Any) -> Array:
+        dtype = operands[0].dtype
+        if dtype not in HALF:
+            return function(*operands, **params)
+        wide = [converted(x, dtypes.float32) for x in operands]
+        return converted(function(*wide, **params), dtype)
+
+    return widened
 
 
 def _unary(name: str, function: str, jvp: Rule) -> Primitive:
@@ -154,12 +181,33 @@ sech_squared: Primitive = pointwise(
         1 / cosh(x) ** 2 if x.dtype in COMPLEX else _sech_squared(x, exp, lambda x: -abs_(x))
     ),
 )
+
+
+def _logistic(x: Array) -> Array:
+    return 1 / (1 + exp(-x))
+
+
+def _logistic_slope(x: Array) -> Array:
+    """From the parts of the logistic function itself, which a backward pass needs as well."""
+    if x.dtype in COMPLEX:
+        return 0.25 * sech_squared(0.5 * x)
+    finite = minimum(exp(-x), like(x, np.finfo(x.dtype).max))
+    return _logistic(x) * (finite * _logistic(x))
+
+
+logistic_slope: Primitive = pointwise(
+    "logistic_slope",
+    INEXACT,
+    lambda xp, x: 0.25 * _sech_squared_impl(xp, 0.5 * x),
+    [lambda t, out, x: t * (-tanh(0.5 * x) * out)],
+    decompose=widening_halves(_logistic_slope),
+)
 logistic = pointwise(
     "logistic",
     INEXACT,
     lambda xp, x: 1 / (1 + xp.exp(-x)),
-    [lambda t, out, x: t * (0.25 * sech_squared(0.5 * x))],
-    decompose=lambda x: 1 / (1 + exp(-x)),
+    [lambda t, out, x: t * logistic_slope(x)],
+    decompose=widening_halves(_logistic),
 )
 
 _GAUSSIAN_SCALE = 2 / math.sqrt(math.pi)

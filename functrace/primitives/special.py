@@ -12,15 +12,25 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.dtypes import FLOATING, HALF
+from functrace.core.dtypes import FLOATING
 from functrace.core.tracing import Primitive
 from functrace.core.types import broadcast_shapes
-from functrace.primitives.elementary import erf, erfc, exp, log, log1p, sin, special, sqrt, tan
+from functrace.primitives.elementary import (
+    erf,
+    erfc,
+    exp,
+    log,
+    log1p,
+    sin,
+    special,
+    sqrt,
+    tan,
+    widening_halves,
+)
 from functrace.primitives.movement import broadcast_to, reshaped, slice_axis, stacked
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import (
     Rule,
-    converted,
     floor,
     like,
     pointwise,
@@ -47,20 +57,6 @@ def bernoulli_number(n: int) -> Fraction:
 
 def by_precision(x: Array, single: Any, double: Any) -> Any:
     return double if x.dtype == dtypes.float64 else single
-
-
-def widening_halves(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Compute a function of half-precision operands in float32, and round once."""
-
-    @functools.wraps(function)
-    def widened(*operands: Array, **params: Any) -> Array:
-        dtype = operands[0].dtype
-        if dtype not in HALF:
-            return function(*operands, **params)
-        wide = [converted(x, dtypes.float32) for x in operands]
-        return converted(function(*wide, **params), dtype)
-
-    return widened
 
 
 def _times_logarithm(logarithm: Primitive, pole: float, x: Array, y: Array) -> Array:

@@ -225,7 +225,7 @@ class _Emitter(Accesses):
         """The values in `found` need not be computed."""
         for early, late, nodes in () if self.vectors else shared_rows(statements):
             if self.plan.lanes.get(id(early)) and self.plan.lanes.get(id(late)):
-                length = late.variable.extent + 2 * self.plan.native
+                length = late.variable.extent + 4 * self.plan.native
                 rows = {x: self.f.allocate(stored_element_of(x.dtype), length) for x in nodes}
                 self.leaves[id(early)] = self.finds[id(late)] = rows
         stores = []

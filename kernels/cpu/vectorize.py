@@ -9,7 +9,8 @@ from functrace.kernels.scalars import Node, stride
 
 WIDEST_SHUFFLED_STRIDE = 4
 _ENOUGH_TASKS = 4
-_LONG_BODY = 120
+_SHORT_BODY, _LONG_BODY = 25, 120
+_HOT_WORK = 1 << 24
 
 
 def _access_cost(step: int | None, lanes: int) -> float:
@@ -45,7 +46,7 @@ class VectorPlan:
         nodes = [s for s in walk(kernel.statements) if isinstance(s, Node)]
         wide = sum(node.dtype.itemsize == 8 and node.dtype.kind == "f" for node in nodes)
         self.native = vector_bytes // (8 if 4 * wide > len(nodes) else 4)
-        self.colliding = kernel.colliding
+        self.colliding, self.is_hot = kernel.colliding, kernel.work >= _HOT_WORK
         loops: list[Loop] = []
         body = list(kernel.levels[-1])
         for variable, level in zip(kernel.grid[::-1], kernel.levels[-2::-1]):
@@ -65,13 +66,16 @@ class VectorPlan:
         return math.prod(variable.extent for n, variable in enumerate(grid) if n != without)
 
     def _length(self, loop: Loop) -> int:
-        """Two registers at a time hide latency, unless the body is long enough to do so itself."""
+        """Several registers at a time hide latency, but take longer to compile."""
         extent, statements = loop.variable.extent, sum(1 for _ in walk(loop.body))
-        double = statements < _LONG_BODY and (
-            extent % (2 * self.native) == 0 or extent > 8 * self.native
-        )
-        double &= not any(isinstance(s, Loop) for s in loop.body) or extent >= 16 * self.native
-        return 2 * self.native if double else min(self.native, 1 << (extent - 1).bit_length())
+        is_innermost = not any(isinstance(s, Loop) for s in loop.body)
+        longest = _LONG_BODY * (3 if self.is_hot and is_innermost else 1)
+        fits = lambda count: extent % (count * self.native) == 0 or extent > 4 * count * self.native
+        if self.is_hot and is_innermost and _SHORT_BODY < statements < _LONG_BODY and fits(4):
+            return 4 * self.native
+        if statements < longest and fits(2) and (is_innermost or extent >= 16 * self.native):
+            return 2 * self.native
+        return min(self.native, 1 << (extent - 1).bit_length())
 
     def _choose(self, statements: Sequence[Statement]) -> tuple[float, list[Loop]]:
         total, chosen = 0.0, []

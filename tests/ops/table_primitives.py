@@ -239,6 +239,7 @@ ELEMENTARY = [
     unary(elementary.atan, np.arctan, INEXACT, more=TAILS),
     unary(elementary.asinh, np.arcsinh, INEXACT, more=TAILS),
     unary(elementary.acosh, np.arccosh, INEXACT, low=1.1, high=4.0, more=TAILS),
+    unary(elementary.logistic_slope, lambda x: np.cosh(x / 2) ** -2 / 4, INEXACT, -2, 2, TAILS),
     unary(elementary.sech_squared, lambda x: np.cosh(x) ** -2, INEXACT, -1.2, 1.2, TAILS),
     unary(elementary.logistic, lambda x: 1 / (1 + np.exp(-x)), INEXACT, more=TAILS),
     unary(elementary.erf, scipy.special.erf, FLOATS, more=TAILS),

@@ -11,8 +11,9 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.primitives import elementary, special
+from functrace.primitives.elementary import widening_halves
 from functrace.primitives.operators import cast
-from functrace.primitives.special import ROOT_PI, polynomial, widening_halves
+from functrace.primitives.special import ROOT_PI, polynomial
 from functrace.scipy.special._support import either, in_double, inexact, power_series
 
 _ROOT_HALF = math.sqrt(0.5)
