@@ -66,7 +66,7 @@ def split_reduction(target: Target, x: Array, *, op: str, axes: Axes) -> Array |
     if not few and count <= _LONGEST_RUN * (_LANES if after == 1 else 1):
         return None
     size = min(_LONGEST_RUN if after == 1 else 256, target.longest_row, count // 2)
-    blocks = _in_blocks(reshaped(x, (before, count, after)), op, 1, max(size, 2))
+    blocks = _in_blocks(reshaped(x, (before, count, *x.shape[end:])), op, 1, max(size, 2))
     return reshaped(reduced(reduced(blocks, op, [2]), op, [1]), shape)
 
 

@@ -15,7 +15,7 @@ from functrace.core.errors import DeviceError
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
-from functrace.kernels.cuda import compiler, driver
+from functrace.kernels.cuda import compiler, driver, epilogues
 from functrace.kernels.cuda.prelude import PRELUDE, SUPPORT
 from functrace.kernels.cuda.routines import SourceLaunch
 from functrace.kernels.internal import routine_call
@@ -154,6 +154,32 @@ def test_colliding_scatters(op, dtype):
     check(scatter, x, integers(11, 500), updates, reference=expected, mentions=["atomic"])
 
 
+@pytest.mark.parametrize("op", ["add", "max"])
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_many_updates_of_a_small_array_meet_in_shared_memory(op, dtype):
+    def expected(x, places, updates):
+        {"add": np.add, "max": np.maximum}[op].at(x, places[places < 11], updates[places < 11])
+        return x
+
+    scatter = lambda xp, x, places, updates: getattr(x.at[places], op)(updates)
+    arrays = (
+        integers(5, 11, 3, dtype=dtype),
+        integers(12, 30_001),
+        integers(99, 30_001, 3, dtype=dtype),
+    )
+    check(scatter, *arrays, reference=expected, mentions=["__shared__"])
+
+
+def test_long_shifts_of_narrow_values():
+    shifts = lambda xp, x, wide: (x.astype(np.int64) >> 32, x.astype(np.int64) >> wide)
+    check(shifts, integers(200, 40, dtype=np.int8), integers(64, 40, dtype=np.int64))
+
+
+def test_sums_of_quotients():
+    divisors = np.float32(10) ** np.linspace(-44, 38, 300, dtype=np.float32)[:, None]
+    check(lambda xp, x, y: (x / y).sum(1), np.abs(normal(300, 500)) / 8 * divisors, divisors)
+
+
 @needs_gpu
 @pytest.mark.parametrize("width", [(), (8,)])
 def test_a_deterministic_scatter_adds_in_order(width):
@@ -186,15 +212,46 @@ PRODUCTS = {
 }
 
 
+@pytest.fixture(params=["own kernels", "cuBLAS"])
+def any_size(request, monkeypatch):
+    """Small products go each way."""
+    if request.param == "cuBLAS":
+        monkeypatch.setattr(epilogues, "is_small", lambda step: False)
+
+
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_product_layouts(name):
+def test_product_layouts(name, any_size):
     check(PRODUCTS[name], normal(3, 70, 90), normal(3, 90, 50))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.float64, np.int32])
-def test_product_types(dtype):
+def test_product_types(dtype, any_size):
     a, b = (3 * normal(64, 2000)).astype(dtype), (3 * normal(2000, 48)).astype(dtype)
     check(lambda xp, a, b: a @ b, a, b)
+
+
+def in_tf32(x):
+    """Values on which tensor cores make no error."""
+    return x.astype(np.float16).astype(np.float32)
+
+
+@pytest.mark.parametrize("precision", ["float32", "tensorfloat32"])
+@pytest.mark.parametrize(("m", "n", "k"), [(100, 25, 1000), (130, 1000, 10), (64, 96, 128)])
+def test_small_products_run_the_work_that_follows(m, n, k, precision):
+    def layers(xp, a, b, bias, turned_a, turned_b):
+        return xp.tanh(a @ b / 32 + bias), (c := turned_a.T @ turned_b.T), c * bias
+
+    operands = [in_tf32(normal(*shape)) for shape in [(m, k), (k, n), (n,), (k, m), (n, k)]]
+    with ft.config.override("default_matmul_precision", precision):
+        check(layers, *operands, mentions=["tanhf", "place / WIDTH"])
+
+
+def test_a_product_does_not_finish_over_its_own_operand():
+    def powers(xp, x, w):
+        step = lambda _, x: xp.sin(x @ w)
+        return lax.fori_loop(0, 2, step, x) if xp is jnp else step(1, step(0, x))
+
+    check(powers, normal(700, 256), normal(256, 256) / 16)
 
 
 def recurrence(xp, w, xs):
@@ -212,7 +269,7 @@ def recurrence(xp, w, xs):
 
 
 @pytest.mark.parametrize("length", [3, 173])
-def test_a_counted_loop_of_products(length):
+def test_a_counted_loop_of_products(length, any_size):
     check(recurrence, normal(64, 64) / 16, normal(length, 40, 64))
 
 
@@ -302,7 +359,7 @@ def graphs_built(monkeypatch):
 
 @needs_gpu
 @pytest.mark.parametrize("donated", [(), (0,)])
-def test_new_addresses_stop_needing_new_graphs(graphs_built, donated):
+def test_new_addresses_stop_needing_new_graphs(graphs_built, donated, any_size):
     def step(xp, w, x):
         y = xp.tanh(x @ w)
         return w - 0.001 * (x.T @ y), y.sum(), y @ w

@@ -68,6 +68,8 @@ def _fold_impl(xp: Any, x: Any, *, axis: int, length: int, stride: int, dilation
 
 def _fold_by_padding(x: Array, *, axis: int, length: int, stride: int, dilation: int) -> Array:
     count, size = x.shape[axis : axis + 2]
+    if not count:
+        return full((*x.shape[:axis], length, *x.shape[axis + 2 :]), 0, x.dtype)
     if dilation == 1 and (size <= stride or count == 1):  # the windows do not overlap
         pitch = max(size, stride)
         spaced = pad_axis(x, axis + 1, 0, pitch - size)

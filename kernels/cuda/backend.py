@@ -3,6 +3,7 @@
 import functools
 
 from functrace.kernels.cuda import blas, driver
+from functrace.kernels.cuda.forms import FORMS
 from functrace.kernels.cuda.memory import pool
 from functrace.kernels.cuda.runtime import CudaCode
 from functrace.kernels.cuda.user_kernel import user_kernel_form
@@ -13,14 +14,15 @@ from functrace.kernels.user_kernel import user_kernel
 __all__ = ["build", "pool", "target"]
 
 _WIDEST_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
-_CHUNK_ELEMENTS = 4096
+_LONGEST_PLAIN_SUM = 12_000
 
 
 def _chunk_count(rows: int, width: int) -> int:
     """A chunk is a block. A few for each processor fill the device, and are quick to add up."""
     most = 4 * driver.limits().processors
-    chunks = min(rows * width // _CHUNK_ELEMENTS, most)
-    return chunks if width <= _WIDEST_PARTIAL_SUM and rows > most and chunks > 2 else 0
+    worthwhile = width <= _WIDEST_PARTIAL_SUM and rows > most and rows * width > _LONGEST_PLAIN_SUM
+    # However few the terms, computing each may be a row's work, which needs all the processors.
+    return min(rows // 4, most) if worthwhile else 0
 
 
 @functools.cache
@@ -35,9 +37,13 @@ def target() -> Target:
         enough_rows=processors,
         longest_row=1 << 14,
         chunk_count=_chunk_count,
+        storage_cost=lambda itemsize: 48 + 8 * itemsize,
+        free_bytes=1 << 18,
+        longest_nest=2048,
+        resting_bytes=8 << 20,
         widest_lane=32,
         most_streaming_lanes=1 << 62,
-        forms={user_kernel: user_kernel_form},
+        forms={user_kernel: user_kernel_form, **FORMS},
     )
 
 

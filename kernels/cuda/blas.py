@@ -16,8 +16,8 @@ from functrace.kernels.plan import Layout, Product
 # cuBLAS's numbers for the element types.
 ELEMENT_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
 # Products that run at the same time need a workspace each.
-WORKSPACES = 2
-_WORKSPACE_BYTES = 32 << 20
+WORKSPACES = 4
+_WORKSPACE_BYTES = 16 << 20
 _COMPUTE_FLOAT32, _COMPUTE_FLOAT64, _COMPUTE_TF32 = 68, 70, 77
 _NO_REDUCED_PRECISION_SUMS = 16
 _ALLOCATION_FAILED = 3
@@ -35,7 +35,7 @@ def _matrix(rows: int, columns: int, layout: Layout) -> tuple[bool, int] | None:
     return None
 
 
-def _batch_stride(batch: tuple[int, ...], layout: Layout) -> int | None:
+def batch_stride(batch: tuple[int, ...], layout: Layout) -> int | None:
     """The distance between consecutive matrices, if it is always the same."""
     axes = [(n, stride) for n, stride in zip(batch, layout.batch_strides) if n > 1]
     even = all(outer == n * inner for (_, outer), (n, inner) in itertools.pairwise(axes))
@@ -43,7 +43,7 @@ def _batch_stride(batch: tuple[int, ...], layout: Layout) -> int | None:
 
 
 def reads_layout(batch: tuple[int, ...], rows: int, columns: int, layout: Layout) -> bool:
-    return _matrix(rows, columns, layout) is not None and _batch_stride(batch, layout) is not None
+    return _matrix(rows, columns, layout) is not None and batch_stride(batch, layout) is not None
 
 
 @functools.cache
@@ -86,7 +86,7 @@ def multiply(step: Product, addresses: list[int], workspace: int, stream: int | 
     element, wide = ELEMENT_TYPES[step.dtype], step.dtype == dtypes.float64
 
     def operand(address: int, rows: int, columns: int, layout: Layout) -> tuple[int, list[Any]]:
-        matrix, stride = _matrix(rows, columns, layout), _batch_stride(step.batch, layout)
+        matrix, stride = _matrix(rows, columns, layout), batch_stride(step.batch, layout)
         assert matrix and stride is not None
         start = c_void_p(address + layout.offset * step.dtype.itemsize)
         return int(matrix[0]), [start, element, matrix[1], *[c_int64(stride)] * (count > 1)]

@@ -1,48 +1,25 @@
 """Prints a kernel of the loop IR as CUDA C, under a mapping of its work to threads.
 
-A value that differs between a thread's lanes is an array, and consecutive statements on such values
-share one unrolled loop. Threads beyond the end of the grid or of a shared loop repeat its last
-element and keep their results to themselves, so that every thread reaches every barrier.
+Threads beyond the end of the grid or of a shared loop repeat its last element and keep their
+results to themselves, so that every thread reaches every barrier.
 """
 
 import contextlib
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from functrace.core.dtypes import FLOATING, HALF
+from functrace.core.dtypes import FLOATING, HALF, float32
 from functrace.kernels.cuda import expressions
 from functrace.kernels.cuda.expressions import c_type, combined, combiner, held_as, literal
 from functrace.kernels.cuda.mapping import WARP, Mapping, Spread, is_packed
-from functrace.kernels.loops import Kernel, Loop, Statement, Store, walk, work_of
-from functrace.kernels.scalars import INDEX, Node, reachable, unwrapped_bounds
+from functrace.kernels.cuda.writer import Lanes, Scope, Value, Writer
+from functrace.kernels.loops import Kernel, Loop, Slot, Statement, Store, walk, work_of
+from functrace.kernels.scalars import INDEX, Node, reachable, stride, unwrapped_bounds
 from functrace.primitives.reductions import identity
 
 _LONGEST_INLINED_INDEX = 60
-
-
-class Value(NamedTuple):
-    text: str
-    varies: bool = False  # between lanes; the text then mentions the lane `l`
-
-
-class Lanes(NamedTuple):
-    variable: Node
-    count: int
-    width: int
-
-
-class Scope(NamedTuple):
-    """Where statements are being printed."""
-
-    lanes: Lanes | None = None
-    shared: bool = False  # inside a loop that the team shares
-    live: tuple[str, ...] = ()  # this thread does not merely repeat the last grid point
-    inside: tuple[str, ...] = ()  # nor the last pass of the shared loop
-    loops: tuple[Node, ...] = ()
-    passes: tuple[tuple[str, int], ...] = ()  # for each loop, this thread's pass and their count
 
 
 class Total(NamedTuple):
@@ -61,98 +38,27 @@ def _counter_type(limit: int) -> str:
     return "int32" if limit < 2**31 else "int64"
 
 
-class _Printer:
+def _shares_divisor(node: Node) -> bool:
+    is_quotient = node.op == "div" and node.dtype == float32
+    return is_quotient and node.operands[1].free < node.free
+
+
+class _Printer(Writer):
     def __init__(self, kernel: Kernel, mapping: Mapping, overwritten: frozenset[int]) -> None:
+        super().__init__()
         self.kernel, self.mapping = kernel, mapping
-        self.lines: list[str] = []
-        self.depth = 1
-        self.values: dict[Node, Value] = {}
-        self.scope = Scope()
-        self.numbers = itertools.count()
-        # The open loop over lanes, and the nodes that it computes.
-        self.run: list[str] = []
-        self.pending: set[Node] = set()
         self.totals: list[Total] = []
         self.declarations: list[str] = []
         self.finishing: Total | None = None
         statements = list(walk(mapping.statements))
         self.uses = Counter(x for s in statements if not isinstance(s, Loop) for x in s.operands)
         stored = [s.slot for s in statements if isinstance(s, Store) and not s.partial]
+        loops = [s for s in statements if isinstance(s, Loop)]
+        self.terms = {x.operands[0] for s in loops for x in s.reductions if x.param[0] == "add"}
+        self.single_loads: Counter[int] = Counter()  # by slot, those that are not in packs
+        self.given: dict[int, str] = {}  # slots whose one element is in a register already
         # One member must not overwrite what another has yet to read, or to write.
         self.fenced = mapping.team > 1 and bool(overwritten or len(set(stored)) < len(stored))
-
-    def fresh(self, prefix: str) -> str:
-        return f"{prefix}{next(self.numbers)}"
-
-    def line(self, text: str) -> None:
-        """Add a line ahead of the open loop over lanes."""
-        self.lines.append("  " * self.depth + text)
-
-    def each_lane(self, text: str) -> None:
-        (self.run.append if self.scope.lanes else self.line)(text)
-
-    def close_run(self) -> None:
-        if self.run:
-            assert self.scope.lanes
-            header = f"LANES({self.scope.lanes.count})"
-            body = [f"{header} {{", *(f"  {text}" for text in self.run), "}"]
-            for text in body if len(self.run) > 1 else [f"{header} {self.run[0]}"]:
-                self.line(text)
-        self.run, self.pending = [], set()
-
-    @contextlib.contextmanager
-    def within(self, scope: Scope, header: str = "", unroll: int = 0) -> Iterator[None]:
-        """Print in another scope. Under a `header` it is a C block, whose names end with it."""
-        self.close_run()
-        outer, self.scope, values = self.scope, scope, self.values
-        if header:
-            if unroll:
-                self.line(f"#pragma unroll {unroll}")
-            self.line(f"{header} {{")
-            self.depth, self.values = self.depth + 1, dict(values)
-        yield
-        self.close_run()
-        self.scope = outer
-        if header:
-            self.depth, self.values = self.depth - 1, values
-            self.line("}")
-
-    def value(self, node: Node) -> Value:
-        return (
-            Value(literal(node.param, held_as(node))) if node.op == "const" else self.values[node]
-        )
-
-    def text(self, node: Node) -> str:
-        return self.value(node).text
-
-    def declare(self, prefix: str, type: str, text: str, varies: bool, const: str = "") -> Value:
-        name = self.fresh(prefix)
-        if not varies:
-            self.line(f"{const}{type} {name} = {text};")
-            return Value(name)
-        assert self.scope.lanes
-        self.line(f"{type} {name}[{self.scope.lanes.count}];")
-        self.run.append(f"{name}[l] = {text};")
-        return Value(f"{name}[l]", True)
-
-    def define(self, node: Node, text: str, varies: bool) -> None:
-        prefix = "i" if node.op == "variable" else "v"
-        self.values[node] = self.declare(prefix, c_type(held_as(node)), text, varies, "const ")
-        if varies:
-            self.pending.add(node)
-
-    def bind(self, variable: Node, first: str) -> None:
-        """Start a loop variable at `first`, forgetting what was known of its other values."""
-        for node in [node for node in self.values if variable in node.free]:
-            del self.values[node]
-        lanes = self.scope.lanes
-        if lanes and lanes.variable is variable:
-            self.define(variable, first, True)
-            self.close_run()
-        elif first.isidentifier():
-            self.values[variable] = Value(first)
-        else:
-            self.define(variable, first, False)
 
     def statements(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
@@ -167,6 +73,8 @@ class _Printer:
         operands = [self.value(x) for x in node.operands]
         text = expressions.expression(node, [x.text for x in operands])
         varies = any(x.varies for x in operands)
+        if node in self.terms and not self.uses[node] and _shares_divisor(node):
+            text = f"term_quotient({operands[0].text}, {operands[1].text})"
         if (
             node.dtype == INDEX
             and node.op in ("add", "sub", "mul")
@@ -184,7 +92,15 @@ class _Printer:
         lanes, size = self.scope.lanes, self.kernel.slots[slot].size
         return lanes if lanes and is_packed(index, size, lanes.variable, lanes.width) else None
 
+    def is_in_sequence(self, index: Node) -> bool:
+        """Whether this thread's next pass of the innermost loop takes the next element."""
+        loops = [v for v in self.scope.loops[-1:] if v not in self.mapping.spreads]
+        return any(stride(index, variable) == 1 for variable in loops)
+
     def load(self, node: Node) -> None:
+        if node.param in self.given:
+            self.values[node] = Value(self.given[node.param], bool(self.scope.lanes))
+            return
         index, *mask = node.operands
         element, zero = f"s{node.param}[{self.text(index)}]", literal(0, node.dtype)
         if lanes := self.packs(node.param, index):
@@ -199,6 +115,8 @@ class _Printer:
             if not mask:
                 self.values[node] = Value(element, True)
                 return
+        else:
+            self.single_loads[node.param] += 1 + self.is_in_sequence(index)
         text = f"{self.text(mask[0])} ? {element} : {zero}" if mask else element
         self.define(node, text, any(self.value(x).varies for x in node.operands))
 
@@ -221,6 +139,7 @@ class _Printer:
         conditions = self.owner() + ([self.text(store.mask)] if store.mask else [])
         element, lanes = f"s{store.slot}[{index}]", self.packs(store.slot, store.index)
         if store.combine and self.kernel.colliding:
+            element = f"own{store.slot}[{index}]" if self.mapping.private else element
             update = expressions.atomic_update(store.combine, dtype, f"&{element}", value)
             self.each_lane(_guarded(conditions, update))
         elif store.combine:
@@ -401,8 +320,7 @@ class _Printer:
             yield
 
     def grid(self) -> None:
-        m, chunks = self.mapping, self.kernel.chunks
-        per_block = m.teams_per_block
+        m, per_block = self.mapping, self.mapping.teams_per_block
         type = _counter_type(m.teams + m.blocks * per_block)
         ways = ("%", "/") if m.interleaved else ("/", "%")
         side = per_block if m.interleaved else m.team
@@ -412,24 +330,47 @@ class _Printer:
         else:
             self.line("const int32 team = threadIdx.x;")
         start, header, unroll = f"blockIdx.x * ({type}){per_block}", "", 0
-        if chunks:
-            header = (
-                f"for ({type} first = {start}; first < {m.teams}; first += {chunks * per_block})"
-            )
+        if m.persistent:
+            step = m.blocks * per_block
+            header = f"for ({type} first = {start}; first < {m.teams}; first += {step})"
             start, unroll = "first", 4 if work_of(m.statements) * m.width <= 128 else 1
         mark = len(self.lines)
-        with self.within(Scope(), header, unroll), self.within(self.locate(type, start)):
-            if m.width > 1:
-                self.bind(m.digits[0].variable, f"{self.text(m.digits[0].variable)} + l")
-            self.statements(m.statements)
+        with self.private_copies(), self.within(Scope(), header, unroll):
+            self.line(f"const u{type} point = {start} + team;")
+            self.point(type)
         self.lines[mark:mark] = [f"  {text}" for text in self.declarations]
         self.finish_totals()
 
-    def locate(self, type: str, start: str) -> Scope:
+    @contextlib.contextmanager
+    def private_copies(self) -> Iterator[None]:
+        """Let a block's colliding stores meet in shared memory, and then pass on their results."""
+        endings = []
+        for slot, op in self.mapping.private.items():
+            dtype, size, _ = self.kernel.slots[slot]
+            start = -0.0 if op == "add" and dtype in FLOATING else identity(op, dtype)
+            each = f"for (int32 k = threadIdx.x; k < {size}; k += blockDim.x)"
+            self.line(f"__shared__ {c_type(dtype)} own{slot}[{size}];")
+            self.line(f"{each} own{slot}[k] = {literal(start, dtype)};")
+            update = expressions.atomic_update(op, dtype, f"&s{slot}[k]", f"own{slot}[k]")
+            endings.append(f"{each} {update}")
+        if endings:
+            self.line("__syncthreads();")
+        yield
+        for text in endings and ["__syncthreads();", *endings]:
+            self.line(text)
+
+    def point(self, type: str) -> None:
+        """Run the statements for the team whose number is in the variable `point`."""
+        m = self.mapping
+        with self.within(self.locate(type)):
+            if m.width > 1:
+                self.bind(m.digits[0].variable, f"{self.text(m.digits[0].variable)} + l")
+            self.statements(m.statements)
+
+    def locate(self, type: str) -> Scope:
         """Turn this team's number into values of the grid variables."""
         m, below = self.mapping, 1
         terms: dict[Node, list[str]] = {}
-        self.line(f"const u{type} point = {start} + team;")
         for digit in m.digits:
             text = "point" if below == 1 else f"point / {below}"
             below *= digit.count
@@ -442,7 +383,7 @@ class _Printer:
         live = [f"point < {m.teams}"] if m.teams % m.teams_per_block else []
         reach = {d.variable: d.count * d.weight for d in m.digits}
         live += [f"{' + '.join(terms[v])} < {v.extent}" for v in terms if reach[v] > v.extent]
-        if live and m.team == 1 and not self.kernel.chunks:
+        if live and m.team == 1 and not m.persistent:
             self.line(f"if (!({' && '.join(live)})) return;")
             live = []
         elif live:
@@ -461,12 +402,28 @@ def emit(
     """The source of a kernel. Its `overwritten` slots are loaded from memory that it also stores
     to. One launch can run it on up to `copies` sets of buffers, one for each blockIdx.y."""
     printer, count = _Printer(kernel, mapping, overwritten), len(kernel.slots)
-    for number, slot in enumerate(kernel.slots):
-        type = f"{'' if slot.written else 'const '}{c_type(slot.dtype)}*"
-        origin = "outputs" if slot.written or number in overwritten else "inputs"
-        place = f"blockIdx.y * {count} + {number}" if copies > 1 else number
-        printer.line(f"{type} s{number} = ({type})SLOT({origin}, {place});  // [{slot.size}]")
     printer.grid()
-    return "\n".join(
-        [f"KERNEL({name}, {mapping.block}, {count * copies}) {{", *printer.lines, "}\n"]
-    )
+    lines = [f"KERNEL({name}, {mapping.block}, {count * copies}) {{"]
+    for number, slot in enumerate(kernel.slots):
+        place = f"blockIdx.y * {count} + {number}" if copies > 1 else str(number)
+        aligned = printer.single_loads[number] > 1
+        lines.append(f"  {pointer(f's{number}', slot, place, number in overwritten, aligned)}")
+    return "\n".join([*lines, *printer.lines, "}\n"])
+
+
+def emit_point(kernel: Kernel, mapping: Mapping, given: int, value: str) -> list[str]:
+    """The lines that one thread runs for the team numbered `point`, where all that it would load
+    from the slot `given` is the expression `value`."""
+    printer = _Printer(kernel, mapping, frozenset())
+    printer.given[given] = value
+    printer.point("int32")
+    return printer.lines
+
+
+def pointer(name: str, slot: Slot, place: str, overwritten: bool, aligned: bool = False) -> str:
+    """The declaration of a slot's address. If told that it is `aligned`, NVRTC joins adjacent
+    loads, but no longer moves them past stores."""
+    type = f"{'' if slot.written else 'const '}{c_type(slot.dtype)}*"
+    address = f"SLOT({'outputs' if slot.written or overwritten else 'inputs'}, {place})"
+    address = f"__builtin_assume_aligned({address}, 16)" if aligned else address
+    return f"{type} {name} = ({type}){address};  // [{slot.size}]"

@@ -12,7 +12,7 @@ from functrace.kernels.cuda.compiler import (
 )
 from functrace.kernels.cuda.driver import Call, Graph, Handle
 from functrace.kernels.cuda.mapping import BLOCK, ceil_div
-from functrace.kernels.cuda.ordering import Task, order
+from functrace.kernels.cuda.ordering import Task, order, overwritten_slots
 from functrace.kernels.cuda.prelude import MOST_WORDS
 from functrace.kernels.cuda.routines import Capture, Part, SourceLaunch, parts_of
 from functrace.kernels.plan import (
@@ -26,7 +26,6 @@ from functrace.kernels.plan import (
     While,
     all_steps,
     bodies_of,
-    uses,
 )
 
 # A pass of a WHILE node costs as much as several small kernels, so its body holds several passes.
@@ -50,6 +49,7 @@ class Compiled:
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}  # by kernel text
         self.parts: dict[int, Sequence[Part]] = {}  # by the id of a RoutineCall
+        self.workspaces: set[int] = set()
         self._orders: dict[int, tuple[Sequence[Step], list[Task]]] = {}
 
     def tasks_of(self, steps: Sequence[Step]) -> list[Task]:
@@ -65,11 +65,13 @@ class Compiled:
         for task in (task for _, tasks in self._orders.values() for task in tasks):
             if isinstance(task.steps[0], Launch):
                 alike.setdefault(task.steps[0].kernel.text, []).append(task)
+            elif isinstance(task.steps[0], Product):
+                self.workspaces.add(task.workspace)
             elif isinstance(task.steps[0], RoutineCall):
                 self.parts[id(task.steps[0])] = parts_of(task.steps[0])
         for text, tasks in alike.items():
             launches = [step for task in tasks for step in task.steps if isinstance(step, Launch)]
-            overwritten = frozenset(slot for step in launches for slot in _overwritten(step))
+            overwritten = frozenset(slot for step in launches for slot in overwritten_slots(step))
             copies = max(len(task.steps) for task in tasks)
             self.functions[text] = Function(launches[0].kernel, overwritten, copies)
         compile_functions(self.functions.values(), self.hand_written)
@@ -79,34 +81,26 @@ class Compiled:
         return [x for parts in self.parts.values() for x in parts if isinstance(x, SourceLaunch)]
 
 
-def _overwritten(launch: Launch) -> list[int]:
-    """The loaded slots whose memory the launch also stores to."""
-    used = list(uses(launch))
-    stored = {buffer for buffer, writes in used if writes}
-    return [slot for slot, (buffer, writes) in enumerate(used) if buffer in stored and not writes]
-
-
 def support_call(name: str, threads: int, *words: int) -> Call:
     return Call(support_functions()[name], (1,), (threads,), len(words) - 1, words)
 
 
-def kernel_call(function: Function, copies: int, table: int, slots: Sequence[int]) -> Call:
-    words = [0, 0, table, *slots, *[0] * (function.slot_count - len(slots))]
+def kernel_call(function: Function, copies: int, slots: Sequence[int]) -> Call:
+    words = [0, 0, 0, *slots, *[0] * (function.slot_count - len(slots))]
     return Call(function.handle, (function.blocks, copies), (function.block,), 3, words)
 
 
 class Builder:
-    """`place` gives a buffer's address, or its odd code in the `table`. `counters` has the address
+    """`place` gives a buffer's address, or its odd code (see `Slots`). `counters` has the address
     of the counters of each loop, by its counter buffer."""
 
     def __init__(
         self,
         compiled: Compiled,
         place: Callable[[Buffer], int],
-        table: int,
         counters: Mapping[Buffer, int],
     ) -> None:
-        self.compiled, self._place, self.table, self.counters = compiled, place, table, counters
+        self.compiled, self._place, self.counters = compiled, place, counters
         self.current_counters: dict[Buffer, int] = {}
 
     def place(self, buffer: Buffer) -> int:
@@ -128,9 +122,9 @@ class Builder:
         if isinstance(step, Launch):
             function = self.compiled.functions[step.kernel.text]
             slots = list(map(self.place, task.buffers))
-            return graph.add_call(after, kernel_call(function, len(task.steps), self.table, slots))
+            call = kernel_call(function, len(task.steps), slots)
+            return graph.add_call(after, call, waits=True)
         if isinstance(step, Product):
-            blas.prepare(task.workspace)
             addresses = list(map(self.place, step.buffers))
             queue = functools.partial(blas.multiply, step, addresses, task.workspace)
             return graph.add_captured(after, queue)
@@ -152,10 +146,10 @@ class Builder:
             places[x] if isinstance(x, int) else int.from_bytes(x.tobytes(), "little")
             for x in part.arguments
         ]
-        scalars, words = (3, [0, 0, self.table, *words]) if part.indirect else (len(words), words)
+        scalars, words = (3, [0, 0, 0, *words]) if part.indirect else (len(words), words)
         handle = hand_written_handle(part)
         call = Call(handle, part.grid, part.block, scalars, words, part.shared_bytes)
-        return graph.add_call(after, call)
+        return graph.add_call(after, call, waits=part.indirect)
 
     def passes(self, graph: Graph, after: Nodes, loop: Repeat, count: int) -> Nodes:
         for number in range(count):
@@ -182,7 +176,7 @@ class Builder:
 
     def while_loop(self, graph: Graph, after: Nodes, loop: While) -> Nodes:
         condition = graph.condition()
-        test = support_call("set_by_flag", 1, self.table, condition, self.place(loop.flag))
+        test = support_call("set_by_flag", 1, condition, self.place(loop.flag))
         after, (body,) = graph.add_conditional(
             graph.add_call(after, test), driver.WHILE, condition, 1
         )
@@ -191,7 +185,7 @@ class Builder:
 
     def branch(self, graph: Graph, after: Nodes, branch: Branch) -> Nodes:
         condition = graph.condition()
-        choice = support_call("set_by_index", 1, self.table, condition, self.place(branch.index))
+        choice = support_call("set_by_index", 1, condition, self.place(branch.index))
         after = graph.add_call(after, choice)
         after, bodies = graph.add_conditional(after, driver.SWITCH, condition, len(branch.cases))
         for body, case in zip(bodies, branch.cases):
@@ -204,7 +198,7 @@ class Builder:
             some = copies[start : start + MOST_WORDS // 3]
             words = [word for copy in some for word in copy]
             blocks = min(ceil_div(max(words[2::3]), 16 * BLOCK), 8 * driver.limits().processors)
-            words = [self.table, *words, *[0] * (MOST_WORDS - len(words))]
-            call = Call(support_functions()["copy"], (blocks, len(some)), (BLOCK,), 1, words)
+            words = [*words, *[0] * (MOST_WORDS - len(words))]
+            call = Call(support_functions()["copy"], (blocks, len(some)), (BLOCK,), 0, words)
             after = graph.add_call(after, call)
         return after

@@ -23,6 +23,9 @@ _MOST_LANES = 32
 _MOST_UNROLLED_WORK = 4096
 _TINY_LOOP = 4  # no loop this short is worth sharing
 _LONGEST_SERIAL_SUM = 4096  # a float32 sum in one thread loses accuracy as it grows
+_MOST_PRIVATE_BYTES = 40 << 10  # every GPU gives a block 48 KiB, and reductions need some
+_UPDATES_PER_COPY = 4  # of each element
+_FEWEST_COPIES = 16
 
 
 class Digit(NamedTuple):
@@ -57,6 +60,9 @@ class Mapping:
     block: int = BLOCK
     blocks: int = 1
     spreads: dict[Node, Spread] = field(default_factory=dict)  # by loop variable
+    persistent: bool = False  # each block takes several turns, until the grid is covered
+    # The slots of which each block has its own copy, with the way in which stores combine there.
+    private: dict[int, str] = field(default_factory=dict)
 
     @property
     def teams(self) -> int:
@@ -198,6 +204,12 @@ class _Chooser:
             for a in self.streamed(variable)
         )
 
+    def is_broadcast(self, variable: Node) -> bool:
+        """Whether a loop's passes read far apart, and every grid point reads the same."""
+        inside = [a for a in self.accesses if variable in a.index.free]
+        far = any(a.is_scattered(variable) for a in inside)
+        return far and self.points >= WARP and not any(self.fast in a.index.free for a in inside)
+
     def shareable(self, statements: Sequence[Statement]) -> Iterator[Loop]:
         """In each nest, the loop that a team would share."""
         for loop in _loops(statements):
@@ -241,7 +253,7 @@ class _Chooser:
         widest_sum = max((v.extent for loops in summed for v in loops), default=0)
         running = min(self.points, self.kernel.chunks * BLOCK or self.points)
         wanted = max(self.enough / running, main.extent / _LONGEST_SERIAL_SUM)
-        if gain < 0 and widest_sum <= WARP:
+        if (gain < 0 or self.is_broadcast(main)) and widest_sum <= WARP:
             mapping.interleaved = True
             side_by_side = min(8, _power_of_two(self.points))
             most = min(LARGEST_TEAM // side_by_side, _power_of_two(main.extent / 4))
@@ -317,6 +329,23 @@ class _Chooser:
         side_by_side = min(8, _power_of_two(mapping.teams)) if mapping.interleaved else 1
         mapping.block = max(block, WARP, mapping.team * side_by_side)
         mapping.blocks = chunks or ceil_div(mapping.teams, mapping.teams_per_block)
+        mapping.persistent = bool(chunks)
+        if self.kernel.colliding:
+            self.choose_private_copies(mapping)
+
+    def choose_private_copies(self, mapping: Mapping) -> None:
+        """Atomic updates of one element wait for each other, so a small target gets copies."""
+        stores = [a for a in self.accesses if a.store]
+        ways = {(a.store.slot, a.store.combine or "") for a in stores if a.store}
+        slots = [self.kernel.slots[slot] for slot, _ in ways]
+        size = sum(slot.size * slot.dtype.itemsize for slot in slots)
+        updates = self.points * sum(math.prod(v.extent for v in a.loops) for a in stores)
+        repaid = updates // (_UPDATES_PER_COPY * max(sum(slot.size for slot in slots), BLOCK))
+        blocks = min(mapping.blocks, 4 * self.limits.processors, repaid)
+        possible = len(dict(ways)) == len(ways) and all(op for _, op in ways)
+        whole_words = all(slot.dtype.itemsize >= 4 for slot in slots)
+        if possible and whole_words and size <= _MOST_PRIVATE_BYTES and blocks >= _FEWEST_COPIES:
+            mapping.blocks, mapping.persistent, mapping.private = blocks, True, dict(sorted(ways))
 
 
 def map_kernel(kernel: Kernel, limits: Limits) -> Mapping:

@@ -4,10 +4,15 @@ Memory may be freed while queued work still uses it: its next user queues on the
 """
 
 import functools
+import threading
 
 from functrace.core.devices import CUDA, allocate_on_gpu
 from functrace.kernels.cuda import driver
 from functrace.kernels.memory import Block, Pool
+
+# Guards the arena, cuBLAS's handle, the capture stream and the arguments of direct launches.
+# A garbage collection inside it can run any code, so it must be re-entrant.
+LOCK = threading.RLock()
 
 
 def allocate(size: int) -> Block:
@@ -27,8 +32,13 @@ class _Arena:
     def __init__(self) -> None:
         self.release()
 
+    @property
+    def idle_bytes(self) -> int:
+        return self.size
+
     def release(self) -> None:
-        self.size, self.address, self._owner = 0, 0, None
+        with LOCK:
+            self.size, self.address, self._owner = 0, 0, None
 
     def grow(self, size: int) -> None:
         # Graphs are built again when the arena moves, so it grows with room to spare.
@@ -39,3 +49,4 @@ class _Arena:
 
 
 ARENA = _Arena()
+CUDA.reserves.append(ARENA)

@@ -30,7 +30,14 @@ class Task:
         return [buffer for step in self.steps for buffer in buffers_of(step)]
 
 
-def _conflicts(steps: Sequence[Step], workspaces: Sequence[int]) -> list[set[int]]:
+def overwritten_slots(launch: Launch) -> list[int]:
+    """The loaded slots whose memory the launch also stores to."""
+    used = list(uses(launch))
+    stored = {buffer for buffer, writes in used if writes}
+    return [slot for slot, (buffer, writes) in enumerate(used) if buffer in stored and not writes]
+
+
+def conflicts_among(steps: Sequence[Step], workspaces: Sequence[int] = ()) -> list[set[int]]:
     """For each step, the earlier ones that write what it uses, or use what it writes."""
     used = [list(uses(step)) for step in steps]
     scratch = {b for pairs in used for b, _ in pairs if b.entry is None}
@@ -47,7 +54,7 @@ def _conflicts(steps: Sequence[Step], workspaces: Sequence[int]) -> list[set[int
     for number, (step, pairs) in enumerate(zip(steps, used)):
         read = {region for buffer, _ in pairs for region in regions(buffer)}
         written = {region for buffer, writes in pairs if writes for region in regions(buffer)}
-        if any(isinstance(inner, Product) for inner in all_steps([step])):
+        if workspaces and any(isinstance(inner, Product) for inner in all_steps([step])):
             mine = [workspaces[number]] if isinstance(step, Product) else range(WORKSPACES)
             written.update(("workspace", k) for k in mine)
         earlier = {writer[region] for region in read | written if region in writer}
@@ -66,7 +73,7 @@ def order(steps: Sequence[Step]) -> list[Task]:
     for step in steps:
         workspaces.append(products % WORKSPACES)
         products += isinstance(step, Product)
-    conflicts = _conflicts(steps, workspaces)
+    conflicts = conflicts_among(steps, workspaces)
 
     # Steps at one depth are independent of each other.
     depths: dict[Task, int] = {}

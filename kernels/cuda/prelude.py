@@ -18,16 +18,33 @@ typedef uint16 bfloat16;
 #define PACKS(lanes, width) _Pragma("unroll") for (int l = 0; l < lanes; l += width)
 #define LANES(lanes) PACKS(lanes, 1)
 
-// A slot's address; or, if odd, twice its place in the table of addresses plus one.
+// A slot's address; or, if odd, one more than the address of a word that holds it.
 template <int N> struct Slots { uint64 at[N]; };
+INLINE uint64 resolved(uint64 word) { return (uint32)word & 1 ? __ldg((uint64*)(word - 1)) : word; }
+
+// A kernel may start while the one before it still runs. This waits for that one's results, lets
+// the next one start, and gives 0. No load can move ahead of it, as no compiler knows that it is 0.
+INLINE uint32 once_ready(uint32 zero) {
+  uint32 unknown = 0;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 %0, %%clock;"
+               : "=r"(unknown) :: "memory");
+#endif
+  return unknown & zero;
+}
 
 // Addresses count from `inputs` or `outputs`, two null pointers. Only for what it derives from
 // a restricted parameter does the compiler move loads past stores.
+#define ORIGINS const char* __restrict__ inputs, char* __restrict__ outputs
 #define KERNEL(name, threads, count) \
-  extern "C" __global__ void __launch_bounds__(threads) name( \
-      const char* __restrict__ inputs, char* __restrict__ outputs, \
-      const uint64* __restrict__ table, const __grid_constant__ Slots<count> slots)
-#define SLOT(origin, k) (origin + (slots.at[k] & 1 ? table[slots.at[k] >> 1] : slots.at[k]))
+  INLINE void name##_body(ORIGINS, const Slots<count>& slots); \
+  extern "C" __global__ void __launch_bounds__(threads) \
+  name(ORIGINS, uint32 zero, const __grid_constant__ Slots<count> slots) { \
+    zero = once_ready(zero); \
+    name##_body(inputs + zero, outputs + zero, slots); \
+  } \
+  INLINE void name##_body(ORIGINS, const Slots<count>& slots)
+#define SLOT(origin, k) (origin + resolved(slots.at[k]))
 
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
 
@@ -60,6 +77,13 @@ INLINE float16 to_float16(float x) {
   float16 y;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
   return y;
+}
+
+// Within 2 units in the last place, which is less than a sum's own rounding. Unlike an exact
+// division, it has no branch, and quotients with one divisor share nearly all their work.
+INLINE float term_quotient(float x, float y) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
 }
 
 // These give NaN if either operand is NaN.
@@ -148,12 +172,12 @@ extern "C" __global__ void set_condition(uint64 handle, uint64 value) {
   cudaGraphSetConditional(handle, value);
 }
 
-extern "C" __global__ void set_by_flag(const uint64* table, uint64 handle, Slots<1> slots) {
-  cudaGraphSetConditional(handle, *(const bool*)SLOT(0, 0));
+extern "C" __global__ void set_by_flag(uint64 handle, uint64 flag) {
+  cudaGraphSetConditional(handle, *(const bool*)resolved(flag));
 }
 
-extern "C" __global__ void set_by_index(const uint64* table, uint64 handle, Slots<1> slots) {
-  cudaGraphSetConditional(handle, *(const int32*)SLOT(0, 0));
+extern "C" __global__ void set_by_index(uint64 handle, uint64 index) {
+  cudaGraphSetConditional(handle, *(const int32*)resolved(index));
 }
 
 // Thread k keeps the counter of the k-th unrolled pass of a loop. Counters are 16 bytes apart.
@@ -171,9 +195,9 @@ extern "C" __global__ void write_table(uint64* table, const __grid_constant__ Sl
 }
 
 // Each blockIdx.y has three words: where to, where from, and how many bytes.
-extern "C" __global__ void copy(const uint64* table, const __grid_constant__ Slots<WORDS> slots) {
-  char* to = (char*)SLOT(0, 3 * blockIdx.y);
-  const char* from = (const char*)SLOT(0, 3 * blockIdx.y + 1);
+extern "C" __global__ void copy(const __grid_constant__ Slots<WORDS> slots) {
+  char* to = (char*)resolved(slots.at[3 * blockIdx.y]);
+  const char* from = (const char*)resolved(slots.at[3 * blockIdx.y + 1]);
   const int64 size = slots.at[3 * blockIdx.y + 2], thread = blockIdx.x * blockDim.x + threadIdx.x;
   for (int64 k = thread; k < size / 16; k += gridDim.x * blockDim.x)
     ((int4*)to)[k] = ((const int4*)from)[k];

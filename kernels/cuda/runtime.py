@@ -11,19 +11,19 @@ import functools
 import itertools
 import operator
 import struct
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from functrace.core.devices import CUDA
 from functrace.kernels.cuda import blas, driver, graphs
 from functrace.kernels.cuda.compiler import support_functions
+from functrace.kernels.cuda.epilogues import with_small_products
 from functrace.kernels.cuda.graphs import Builder, Compiled
 from functrace.kernels.cuda.mapping import ceil_div
-from functrace.kernels.cuda.memory import ARENA, pool
+from functrace.kernels.cuda.memory import ARENA, LOCK, pool
 from functrace.kernels.cuda.ordering import Task
 from functrace.kernels.cuda.prelude import MOST_WORDS, PRELUDE
-from functrace.kernels.cuda.routines import directly_addressed
+from functrace.kernels.cuda.routines import Capture, directly_addressed
 from functrace.kernels.library import run_library_call
 from functrace.kernels.memory import Lease
 from functrace.kernels.plan import (
@@ -48,10 +48,6 @@ _PATIENCE = 3  # after this many rounds of graphs, every entry counts as moving
 
 # Runs some steps, given the address table and the address of the scratch memory (0 for the arena).
 Runner = Callable[[Sequence[int], int], None]
-
-# Guards the arena, cuBLAS's handle, the capture stream and the arguments of direct launches.
-# A garbage collection inside it can run any code, so it must be re-entrant.
-_lock = threading.RLock()
 
 
 def _address(buffer: Buffer, addresses: Sequence[int], scratch: int) -> int:
@@ -122,12 +118,13 @@ class _Segment:
         self._arrange(sorted(self.moving + (moved if self.rounds <= _PATIENCE else self.fixed)))
 
     def run(self, addresses: Sequence[int], scratch: int) -> None:
-        with _lock:
+        with LOCK:
             fixed = self.pick_fixed(addresses)
             found = self.graphs.get((ARENA.address, scratch, fixed))
             if found is None or ARENA.size < self.arena_size:
                 if len(self.graphs) >= _MOST_GRAPHS:
                     self._make_room(scratch, fixed)
+                self._prepare_libraries()  # which may run out of memory, and so release the arena
                 if ARENA.size < self.arena_size:
                     ARENA.grow(self.arena_size)
                 found = self._build(addresses, scratch or ARENA.address)
@@ -140,13 +137,20 @@ class _Segment:
                     call.run()
             graph.run()
 
+    def _prepare_libraries(self) -> None:
+        for workspace in self.compiled.workspaces:
+            blas.prepare(workspace)
+        for part in itertools.chain(*self.compiled.parts.values()):
+            if isinstance(part, Capture):
+                part.prepare()
+
     def _build(self, addresses: Sequence[int], scratch: int) -> tuple[driver.Executable, list[Any]]:
         arena, table = ARENA.address, ARENA.address + self.table
-        codes = {entry: 2 * number + 1 for number, entry in enumerate(self.moving)}
+        codes = {entry: table + 8 * number + 1 for number, entry in enumerate(self.moving)}
         staged = {entry: arena + offset for entry, offset in self.staged.items()}
         places = [staged.get(e) or codes.get(e) or address for e, address in enumerate(addresses)]
         counters = {counter: arena + offset for counter, offset in self.counters.items()}
-        builder = Builder(self.compiled, lambda b: _address(b, places, scratch), table, counters)
+        builder = Builder(self.compiled, lambda b: _address(b, places, scratch), counters)
         inward = [(staged[e], codes[e], self.sizes[e]) for e in staged]
         outward = [(codes[e], staged[e], self.sizes[e]) for e in staged if e in self.written]
 
@@ -178,12 +182,12 @@ class _Launch:
 
     @functools.cached_property
     def ready(self) -> tuple[Callable[..., None], driver.Call]:
-        call = graphs.kernel_call(self.compiled.functions[self.text], len(self.task.steps), 0, [])
+        call = graphs.kernel_call(self.compiled.functions[self.text], len(self.task.steps), [])
         return _packer(call, 3, len(self.buffers)), call
 
     def run(self, addresses: Sequence[int], scratch: int) -> None:
         places = self.pick(addresses) if self.pick else _places(self.buffers, addresses, scratch)
-        with _lock:
+        with LOCK:
             pack, call = self.ready
             pack(*places)
             if status := call.launch():
@@ -191,7 +195,7 @@ class _Launch:
 
 
 def _multiply(step: Product, addresses: Sequence[int], scratch: int) -> None:
-    with _lock:
+    with LOCK:
         blas.multiply(step, _places(step.buffers, addresses, scratch), 0, None)
 
 
@@ -229,7 +233,7 @@ class CudaCode:
         # Other programs can run between its segments, so such a plan cannot use the arena.
         self._has_own_scratch = any(map(_needs_host, plan.steps))
         self._idle_scratch: list[Lease] = []
-        self._runner = self._link(plan.steps)
+        self._runner = self._link(with_small_products(plan.steps))
         self._compiled.compile()
         sources = [function.source for function in self._compiled.functions.values()]
         sources += dict.fromkeys(launch.source for launch in self._compiled.hand_written)

@@ -1,0 +1,127 @@
+// A small matrix product, whose time goes to latency rather than to arithmetic.
+//
+// Nothing is staged: each thread loads the blocks that it multiplies, and the caches serve what
+// threads share. A warp computes 8 ROWS by 8 COLUMNS sums, and DEPTH_WARPS warps split the depth.
+// Their sums meet in shared memory, from where `finish` takes them, WIDTH adjacent ones at a time.
+//
+// Tensor cores do not mind which row, column or term goes where, so long as both operands agree.
+// So a thread takes adjacent ones, which it can load in packs along whichever axis is contiguous.
+
+constexpr int STEP = 16;  // the terms that a warp takes at once
+constexpr int HEIGHT = 8 * ROWS * ROW_WARPS, BREADTH = 8 * COLUMNS * COLUMN_WARPS;
+constexpr int TILES_DOWN = (M + HEIGHT - 1) / HEIGHT, TILES_ACROSS = (N + BREADTH - 1) / BREADTH;
+constexpr int THREADS = 32 * ROW_WARPS * COLUMN_WARPS * DEPTH_WARPS;
+constexpr int TURNS = (K + STEP * DEPTH_WARPS - 1) / (STEP * DEPTH_WARPS);
+
+// COUNT of an operand's LENGTH rows or columns, by 4 terms, in packs of ACROSS by ALONG.
+template <int LENGTH, int TILE, int STRIDE, int TERM_STRIDE, int ACROSS, int ALONG, int COUNT>
+INLINE void fetch(float (&block)[COUNT][4], const Element* matrix, int first, int first_term) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i += ACROSS) {
+#pragma unroll
+    for (int k = 0; k < 4; k += ALONG) {
+      const int place = first + i, term = first_term + k;
+      Element pack[ACROSS * ALONG] = {};
+      if ((LENGTH % TILE == 0 || place < LENGTH) && (K % (STEP * DEPTH_WARPS) == 0 || term < K))
+        load<ACROSS * ALONG>(pack, matrix + (place * STRIDE + term * TERM_STRIDE));
+      LANES(ACROSS * ALONG) block[i + l % ACROSS][k + l / ACROSS] = WIDEN(pack[l]);
+    }
+  }
+}
+
+#define FETCH_A(block, term) \
+  fetch<M, HEIGHT, A_STRIDE, A_TERM_STRIDE, A_ACROSS, A_ALONG>(block, a, row, term)
+#define FETCH_B(block, column, term) \
+  fetch<N, BREADTH, B_STRIDE, B_TERM_STRIDE, B_ACROSS, B_ALONG>(block, b, column, term)
+
+#if TENSOR_CORES
+INLINE uint32 to_tf32(float x) {
+  uint32 bits = bitcast<uint32>(x);  // which is exact for the 16-bit types
+  if (sizeof(Element) == 4) {
+#if __CUDA_ARCH__ >= 900
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#else
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
+  }
+  return bits;
+}
+
+// Adds STEP terms. `row` is this thread's first, and `column` its warp's.
+INLINE void add_terms(float (&sums)[ROWS][2 * COLUMNS], const Element* a, const Element* b,
+                      int row, int column, int term) {
+  const int lane = threadIdx.x % 32;
+  float x[ROWS][4], y[COLUMNS][4];
+  FETCH_A(x, term + lane % 4 * 4);
+  FETCH_B(y, column + lane / 4 * COLUMNS, term + lane % 4 * 4);
+#pragma unroll
+  for (int k = 0; k < 4; k += 2) {
+#pragma unroll
+    for (int i = 0; i < ROWS; i += 2) {
+      LANES(COLUMNS)
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+          "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(sums[i][l]), "+f"(sums[i][COLUMNS + l]), "+f"(sums[i + 1][l]),
+            "+f"(sums[i + 1][COLUMNS + l])
+          : "r"(to_tf32(x[i][k])), "r"(to_tf32(x[i + 1][k])), "r"(to_tf32(x[i][k + 1])),
+            "r"(to_tf32(x[i + 1][k + 1])), "r"(to_tf32(y[l][k])), "r"(to_tf32(y[l][k + 1])));
+    }
+  }
+}
+#else
+INLINE void add_terms(float (&sums)[ROWS][2 * COLUMNS], const Element* a, const Element* b,
+                      int row, int column, int term) {
+#pragma unroll
+  for (int part = 0; part < STEP && part < K; part += 4) {
+    float x[ROWS][4], y[2 * COLUMNS][4];
+    FETCH_A(x, term + part);
+    FETCH_B(y, column + threadIdx.x % 4 * 2 * COLUMNS, term + part);
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+#pragma unroll
+      for (int i = 0; i < ROWS; ++i) LANES(2 * COLUMNS) sums[i][l] = fmaf(x[i][k], y[l][k], sums[i][l]);
+    }
+  }
+}
+#endif
+
+// Calls finish(place, values) for each WIDTH elements of this block's tile of the row-major result.
+template <class Finish> INLINE void multiply(const Element* a, const Element* b, Finish finish) {
+  __shared__ __align__(16) float tile[DEPTH_WARPS][HEIGHT][BREADTH + 4];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int matrix = blockIdx.x / (TILES_DOWN * TILES_ACROSS);
+  const int top = blockIdx.x / TILES_ACROSS % TILES_DOWN * HEIGHT;
+  const int left = blockIdx.x % TILES_ACROSS * BREADTH;
+  const int layer = warp % DEPTH_WARPS;
+  const int column = warp / DEPTH_WARPS % COLUMN_WARPS * 8 * COLUMNS;
+  const int row = (warp / (DEPTH_WARPS * COLUMN_WARPS) * 8 + lane / 4) * ROWS;
+  a += A_OFFSET + matrix * A_BATCH_STRIDE;
+  b += B_OFFSET + matrix * B_BATCH_STRIDE;
+
+  float sums[ROWS][2 * COLUMNS] = {};
+#pragma unroll UNROLLED
+  for (int turn = 0; turn < TURNS; ++turn)
+    add_terms(sums, a, b, top + row, left + column, (turn * DEPTH_WARPS + layer) * STEP);
+#pragma unroll
+  for (int i = 0; i < ROWS; ++i)
+    store<2 * COLUMNS>(&tile[layer][row + i][column + lane % 4 * 2 * COLUMNS], sums[i]);
+  __syncthreads();
+
+#pragma unroll FINISH_UNROLLED
+  for (int first = 0; first < HEIGHT * BREADTH; first += THREADS * WIDTH) {
+    const int at = first + threadIdx.x * WIDTH, i = at / BREADTH, j = at % BREADTH;
+    const bool in_tile = HEIGHT * BREADTH % (THREADS * WIDTH) == 0 || i < HEIGHT;
+    if (in_tile && (M % HEIGHT == 0 || top + i < M) && (N % BREADTH == 0 || left + j < N)) {
+      float total[WIDTH], part[WIDTH];
+      load<WIDTH>(total, &tile[0][i][j]);
+#pragma unroll
+      for (int other = 1; other < DEPTH_WARPS; ++other) {
+        load<WIDTH>(part, &tile[other][i][j]);
+        LANES(WIDTH) total[l] += part[l];
+      }
+      Element values[WIDTH];
+      LANES(WIDTH) values[l] = NARROW(total[l]);
+      finish((matrix * M + top + i) * N + left + j, values);
+    }
+  }
+}
