@@ -26,6 +26,19 @@ OPTIMIZERS = {
     ),
     "clipped": lambda o: o.chain(o.clip_by_global_norm(3.0), o.clip(1.0), o.sgd(0.1)),
     "masked": lambda o: o.masked(o.adam(0.1), {"w": False, "rest": True}),
+    "adaptive": lambda o: o.chain(o.adagrad(1.0), o.adamax(1.0), o.ema(0.7), o.lamb(0.1)),
+    "partition": lambda o: o.multi_transform(
+        {"fast": o.lion(0.1), "slow": o.nadamw(0.01), "frozen": o.set_to_zero()},
+        {"w": "fast", "rest": ["slow", None, "frozen"]},
+    ),
+}
+# These keep the same information as optax's, in states of another layout.
+OTHER_STATES = {
+    "rmsprop": lambda o: o.rmsprop(0.1, momentum=0.5, initial_scale=0.2),
+    "centered": lambda o: o.rmsprop(0.1, 0.8, 0.1, 0.1, False, True, bias_correction=True),
+    "accumulated": lambda o: o.MultiSteps(o.adamw(0.1), 2),
+    "summed": lambda o: o.MultiSteps(o.sgd(0.1), lambda step: step + 2, use_grad_mean=False),
+    "injected": lambda o: o.inject_hyperparams(o.adamw)(o.linear_schedule(0.1, 0.0, 9), b1=0.5),
 }
 
 
@@ -35,7 +48,7 @@ def draw(seed):
 
 
 def history(library, optimizers, name, wrap=lambda f: f):
-    optimizer, params = OPTIMIZERS[name](optimizers), library.device_put(draw(1))
+    optimizer, params = (OPTIMIZERS | OTHER_STATES)[name](optimizers), library.device_put(draw(1))
 
     @wrap
     def step(params, state, grads):
@@ -60,6 +73,74 @@ def test_parameters_and_states_match_optax(name):
             np.testing.assert_allclose(a, b, tolerance, tolerance, strict=True)
 
 
+@pytest.mark.parametrize("name", OTHER_STATES)
+def test_parameters_match_optax(name):
+    found, expected = history(ft, optim, name)[0], history(jax, optax, name, jax.jit)[0]
+    for a, b in zip(found[:3], expected[:3]):
+        np.testing.assert_allclose(a, b, 1e-4, 1e-5, strict=True)
+
+
+def test_gradients_that_are_not_finite_are_skipped_or_zeroed():
+    def outputs(optimizer, gradients):
+        state, seen = optimizer.init(1.0), []
+        for gradient in gradients:
+            update, state = optimizer.update(jnp.asarray(gradient), state)
+            seen.append(float(update))
+        return seen
+
+    guarded = optim.apply_if_finite(optim.trace(0.5), max_consecutive_errors=1)
+    assert outputs(guarded, [2.0, np.nan, 2.0, np.inf, np.inf]) == [2, 0, 3, 0, np.inf]
+    assert outputs(optim.zero_nans(), [2.0, np.nan, np.inf]) == [2, 0, np.inf]
+
+
+def test_an_injected_learning_rate_can_be_changed_in_the_state():
+    optimizer = optim.inject_hyperparams(optim.sgd)(learning_rate=0.1)
+    state = optimizer.init(1.0)
+    state.hyperparams["learning_rate"] = 0.5
+    update, state = optimizer.update(4.0, state)
+    assert update == -2 and optim.tree_utils.tree_get(state, "learning_rate") == 0.5
+
+
+def test_tree_functions_match_optax():
+    x, y = draw(1), draw(2)
+    calls = [("add", x, y, x), ("sub", x, y), ("scale", 2, x), ("add_scale", x, 3, y)]
+    calls += [("vdot", x, y), ("norm", x), ("norm", x, 1, True), ("norm", x, "inf")]
+    for name, *arguments in calls:
+        found, expected = (getattr(o.tree, name)(*arguments) for o in (optim, optax))
+        for a, b in zip(ft.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+            np.testing.assert_allclose(a, b, 1e-5)
+    with pytest.raises(KeyError, match="filtering"):
+        optim.tree.get(optim.adam(optim.constant_schedule(0.1)).init(x), "count")
+
+
+LOGITS, SHARES = np.random.default_rng(0).random((2, 3, 4), np.float32)
+KEPT = np.array([[1, 1, 0, 1], [0, 0, 0, 0], [1, 1, 1, 1]], bool)
+
+
+@pytest.mark.parametrize(
+    "name, arguments",
+    [
+        ("l2_loss", (SHARES,)),
+        ("huber_loss", (9 * SHARES,)),
+        ("sigmoid_binary_cross_entropy", (SHARES,)),
+        ("softmax_cross_entropy", (SHARES, 0)),
+        ("softmax_cross_entropy", (SHARES, -1, KEPT)),
+        ("softmax_cross_entropy_with_integer_labels", (np.array([2, 0, 1, 1]), 0)),
+        ("softmax_cross_entropy_with_integer_labels", (np.array([3, 0, 1]), -1, KEPT)),
+        ("smooth_labels", (0.1,)),
+        ("cosine_similarity", (SHARES,)),
+    ],
+)
+def test_losses_and_their_gradients_match_optax(name, arguments):
+    def both(library, optimizers):
+        loss = lambda x: getattr(optimizers, name)(x, *arguments)
+        return lambda x: (loss(x), library.grad(lambda x: loss(x).sum())(x))
+
+    logits = 9 * LOGITS - 4
+    for a, b in zip(both(ft, optim)(logits), jax.jit(both(jax, optax))(logits)):
+        np.testing.assert_allclose(a, b, 1e-5, 1e-6, strict=True)
+
+
 @pytest.mark.parametrize(
     "name, arguments",
     [
@@ -69,11 +150,16 @@ def test_parameters_and_states_match_optax(name):
         ("warmup_constant_schedule", (0.0, 1.0, 4)),
         ("warmup_cosine_decay_schedule", (0.1, 1.0, 3, 9, 0.05, 1.5)),
         ("warmup_cosine_decay_schedule", (0.0, 1.0, 0, 9)),
+        ("exponential_decay", (1.0, 2, 0.5, 1, True, 0.1)),
+        ("exponential_decay", (1.0, 3, 2.0, 0, False, 5.0)),
+        ("warmup_exponential_decay_schedule", (0.0, 1.0, 3, 2, 0.8)),
+        ("piecewise_constant_schedule", (1.0, {7: 0.1, 3: 0.5})),
+        ("cosine_onecycle_schedule", (10, 2.0)),
     ],
 )
 def test_schedules_match_optax(name, arguments):
     ours, steps = getattr(optim, name)(*arguments), np.arange(12, dtype=np.int32)
-    expected = np.asarray(getattr(optax, name)(*arguments)(steps))
+    expected = jax.jit(jax.vmap(getattr(optax, name)(*arguments)))(steps)
     np.testing.assert_allclose([float(ours(int(step))) for step in steps], expected, 1e-5, 1e-6)
     np.testing.assert_allclose(ft.vmap(ours)(steps), expected, 1e-5, 1e-6)
 
@@ -128,3 +214,11 @@ def test_misuse():
         optimizer.update({"v": jnp.ones(2)}, optimizer.init(params), params)
     with pytest.raises(ValueError, match="at least one step"):
         optim.warmup_cosine_decay_schedule(0.0, 1.0, 10, 10)
+    with pytest.raises(ValueError, match="b2 must be"):
+        optim.adam(0.1, b2=1.0)
+    with pytest.raises(ValueError, match="max_norm must be"):
+        optim.clip_by_global_norm(-1.0)
+    with pytest.raises(ValueError, match="param_labels has"):
+        optim.partition({"a": optimizer}, {"w": "b"}).init(params)
+    with pytest.raises(ValueError, match="targets has"):
+        optim.l2_loss(jnp.ones(3), jnp.ones((3, 1)))
