@@ -60,6 +60,7 @@ def executable_for(
         donated,
         config.cpu_code,
         config.deterministic,
+        config.cudnn,
         config.check_memory,
     )
     return program.derive(key, build)

@@ -1,0 +1,31 @@
+// output[row, feature] = the sum over columns of patches[row, column] * kernel[feature, column].
+// A stage is one panel of patches for each team, then one of the kernel for each square.
+
+KERNEL(convolution_forward, BOUNDS, BUFFERS) {
+  const int first_feature = blockIdx.x % FEATURE_BLOCKS * SQUARES * 64;
+  const int group = blockIdx.x / FEATURE_BLOCKS % GROUPS, team = own_team();
+  const int top = (blockIdx.x / (FEATURE_BLOCKS * GROUPS) * TEAMS + team) * 64;
+  const auto panel = [](int stage, int i) { return (stage * (TEAMS + SQUARES) + i) * PANEL_BYTES; };
+  const auto input = READ(Input);
+  const auto kernel = READ(Kernel);
+
+  Square sums[SQUARES] = {};
+  pipeline((DEPTH + PANEL - 1) / PANEL, [&](int step, int stage) {
+    copy_tile<PANEL, 128>(panel(stage, team), [&](int row, int column) {
+      return patch_source(input, group, top + row, step * PANEL + column);
+    });
+    EACH(j, SQUARES) copy_tile<PANEL, THREADS>(panel(stage, TEAMS + j), [&](int row, int column) {
+      row += first_feature + 64 * j, column += step * PANEL;
+      return Source{kernel(0, group, row, column), row < FEATURES && column < DEPTH};
+    });
+  }, [&](int step, int stage) {
+    EACH(j, SQUARES) row_products<PANEL>(sums[j], panel(stage, team), panel(stage, TEAMS + j), true);
+    EACH(j, SQUARES) finish(sums[j]);
+  });
+
+  const auto output = WRITE(Output);
+  EACH(j, SQUARES) store_square(sums[j], team * SQUARE_BYTES, [&](int row, int feature) {
+    row += top, feature += first_feature + 64 * j;
+    return row < ROWS && feature < FEATURES ? output(0, row, group, feature) : nullptr;
+  });
+}

@@ -1,0 +1,38 @@
+// partial[share, column, feature] = the sum of patches[row, column] * output[row, feature] over one
+// share of the rows. A stage is 64 rows: a square of patches for each team, then those of `output`.
+
+constexpr int COLUMN_BLOCKS = (DEPTH + 64 * TEAMS - 1) / (64 * TEAMS), ROW_TILES = (ROWS + 63) / 64;
+
+KERNEL(convolution_kernel_gradient, BOUNDS, BUFFERS) {
+  const int team = own_team(), first_column = (blockIdx.x % COLUMN_BLOCKS * TEAMS + team) * 64;
+  const int number = blockIdx.x / COLUMN_BLOCKS;
+  const int first_feature = number % FEATURE_BLOCKS * SQUARES * 64;
+  const int group = number / FEATURE_BLOCKS % GROUPS, share = number / (FEATURE_BLOCKS * GROUPS);
+  const auto tile = [](int stage, int i) { return (stage * (TEAMS + SQUARES) + i) * SQUARE_BYTES; };
+  const auto input = READ(Input);
+  const auto output = READ(Output);
+
+  Square sums[SQUARES] = {};
+  pipeline((ROW_TILES - share + SHARES - 1) / SHARES, [&](int step, int stage) {
+    const int top = 64 * (step * SHARES + share);
+    copy_tile<64, 128>(tile(stage, team), [&](int row, int column) {
+      return patch_source(input, group, top + row, first_column + column);
+    });
+    EACH(j, SQUARES) copy_tile<64, THREADS>(tile(stage, TEAMS + j), [&](int row, int feature) {
+      row += top, feature += first_feature + 64 * j;
+      return Source{output(0, row, group, feature), row < ROWS && feature < FEATURES};
+    });
+  }, [&](int step, int stage) {
+    const Factor patches = transposed_factor(tile(stage, team));
+    EACH(j, SQUARES) add_product<FEATURES>(sums[j], patches, tile(stage, TEAMS + j));
+    EACH(j, SQUARES) finish(sums[j]);
+  });
+
+  const auto partial = WRITE(Partial);
+  EACH(j, SQUARES) EACH(pair, 16) {
+    const int column = first_column + Square::row(2 * pair);
+    const int feature = first_feature + 64 * j + Square::column(2 * pair);
+    if (column < DEPTH && feature < FEATURES)
+      store<2>(partial(share, column, group, feature), sums[j].at + 2 * pair);
+  }
+}

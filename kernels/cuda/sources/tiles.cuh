@@ -1,0 +1,222 @@
+// Matrix products on tensor cores, 64 rows at a time. A team is the four warps that share them.
+//
+// A tile is 64 rows in shared memory, stored as panels that are 128 bytes wide. A `Square` is
+// 64 x 64 sums in the registers of a team.
+
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+constexpr int THREADS = 128 * TEAMS;
+constexpr int CHUNK = 16 / sizeof(Element);  // the elements in one copy
+constexpr int PANEL = 8 * CHUNK, PANEL_BYTES = 64 * 128;
+constexpr int SQUARE_BYTES = 64 * 64 * sizeof(Element);
+
+// One of the kernel's buffers, as an array of four axes.
+template <class T, int NUMBER_, int64 OFFSET, int64 A, int64 B, int64 C, int64 D> struct Strided {
+  static constexpr int NUMBER = NUMBER_;
+  const char* start;
+  INLINE T* operator()(int a, int b, int c, int d) const {
+    return (T*)start + OFFSET + a * A + b * B + c * C + d * D;
+  }
+};
+#define READ(Array) Array{SLOT(inputs, Array::NUMBER)}
+#define WRITE(Array) Array{SLOT(outputs, Array::NUMBER)}
+
+INLINE int lane() { return threadIdx.x % 32; }
+INLINE int warp_top() { return threadIdx.x / 32 % 4 * 16; }  // a warp holds 16 rows of a square
+// The shuffle tells the compiler that a whole warp agrees.
+INLINE int own_team() { return TEAMS > 1 ? __shfl_sync(~0u, threadIdx.x / 128, 0) : 0; }
+
+// The exclusive or spreads each column of chunks over all the banks.
+INLINE int chunk_place(int tile, int row, int chunk) {
+  return tile + chunk / 8 * PANEL_BYTES + row * 128 + (chunk % 8 ^ row % 8) * 16;
+}
+
+INLINE Element& tile_element(int tile, int row, int column) {
+  return shared<Element>(chunk_place(tile, row, column / CHUNK) + column % CHUNK * sizeof(Element));
+}
+
+struct Source {
+  const Element* address;
+  bool exists;
+};
+
+// COPIERS threads start to fill a tile. `source(row, column)` says where that chunk comes from.
+template <int COLUMNS, int COPIERS, class Find> INLINE void copy_tile(int tile, Find source) {
+  const int top = threadIdx.x % COPIERS / 8, chunk = threadIdx.x % 8;
+  const int place = chunk_place(tile, top, chunk);
+  EACH(panel, COLUMNS / PANEL) EACH(pass, 512 / COPIERS) {
+    const Source from = source(top + pass * COPIERS / 8, panel * PANEL + chunk * CHUNK);
+    start_copy(place + panel * PANEL_BYTES + pass * COPIERS * 16, from.address, from.exists);
+  }
+}
+
+// Runs `use(step, stage)` for each step, while `load(step, stage)` fetches those ahead of it.
+template <class Load, class Use> INLINE void pipeline(int steps, Load load, Use use) {
+  EACH(step, STAGES - 1) {
+    if (step < steps) load(step, step);
+    end_copies();
+  }
+#pragma unroll 1
+  for (uint32 step = 0; (int)step < steps; ++step) {
+    await_copies<STAGES - 2>();
+    __syncthreads();
+    const int ahead = step + STAGES - 1;
+    if (ahead < steps) load(ahead, (step + STAGES - 1) % STAGES);
+    end_copies();
+    use(step, step % STAGES);
+  }
+  await_copies<0>();
+  __syncthreads();
+}
+
+// A thread holds parts of two rows, 8 apart. Four neighbouring threads hold the whole of them.
+struct Square {
+  float at[32];
+  static INLINE int half(int i) { return i / 2 % 2; }
+  static INLINE int row(int i) { return warp_top() + lane() / 4 + 8 * half(i); }
+  static INLINE int column(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
+};
+
+template <class Op> INLINE float across_row(float x, Op op) {
+  x = op(x, __shfl_xor_sync(~0u, x, 1));
+  return op(x, __shfl_xor_sync(~0u, x, 2));
+}
+
+INLINE float row_sum(float x) { return across_row(x, [](float a, float b) { return a + b; }); }
+
+// A square as the left operand of a product: four words for each step of 32 bytes.
+struct Factor {
+  static constexpr int STEPS = 32 / CHUNK;
+  uint32 at[4 * STEPS];
+};
+
+#if IS_HALF
+INLINE Factor factor(const Square& x) {
+  Factor result;
+  EACH(i, 16) result.at[i] = rounded_pair(x.at[2 * i], x.at[2 * i + 1]);
+  return result;
+}
+
+INLINE Factor transposed_factor(int tile) {
+  Factor result;
+  const int row = lane() % 8 + lane() / 16 * 8, chunk = warp_top() / 8 + lane() / 8 % 2;
+  EACH(k, 4) load_matrices<true>(result.at + 4 * k, chunk_place(tile, 16 * k + row, chunk));
+  return result;
+}
+#else
+// Tensor cores expect columns c and c + 4 in a thread, and get 2c and 2c + 1. The sum is the same,
+// since `add_product` takes the right operand's rows in that order too.
+INLINE Factor factor(const Square& x) {
+  Factor result;
+  EACH(i, 32) result.at[i] = bitcast<uint32>(x.at[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
+  return result;
+}
+
+INLINE Factor transposed_factor(int tile) {
+  Square x;
+  EACH(i, 32) x.at[i] = tile_element(tile, Square::column(i), Square::row(i));
+  return factor(x);
+}
+#endif
+
+#if SPLITS_FLOATS
+// Tensor cores read 11 bits of a float32. Its nearest such number and the rest carry 22 together.
+// An infinity or NaN goes into the rest, which is only ever multiplied by a leading part.
+template <int COUNT> INLINE void split(const uint32* words, uint32* leading, uint32* rest) {
+  EACH(i, COUNT) {
+    const float x = bitcast<float>(words[i]), largest = 0x1.ffcp127f;
+    leading[i] = (bitcast<uint32>(fminf(fmaxf(x, -largest), largest)) + 0x1000) & 0xffffe000;
+    rest[i] = bitcast<uint32>(x - bitcast<float>(leading[i]));
+  }
+}
+
+// Tensor cores also truncate as they add, so the long sum is kept out of them.
+INLINE void product_step(float* c, const uint32* a, const uint32* b) {
+  uint32 a_leading[4], a_rest[4], b_leading[2], b_rest[2];
+  split<4>(a, a_leading, a_rest);
+  split<2>(b, b_leading, b_rest);
+  float part[4] = {};
+  warp_product(part, a_rest, b_leading);
+  warp_product(part, a_leading, b_rest);
+  warp_product(part, a_leading, b_leading);
+  EACH(i, 4) c[i] += part[i];
+}
+#else
+INLINE void product_step(float* c, const uint32* a, const uint32* b) { warp_product(c, a, b); }
+#endif
+
+// The two products below may still be running when they return. This waits for all but the latest
+// PENDING, one of which must have made `c`.
+template <int PENDING = 0> INLINE void finish(Square& c) {
+#if TEAM_PRODUCTS
+  await_products<IS_HALF ? PENDING : 0>();
+  pin(c.at);
+#endif
+}
+
+// c (+)= a b^T, for the first DEPTH columns of two tiles.
+template <int DEPTH> INLINE void row_products(Square& c, int a, int b, bool adds = false) {
+  constexpr int STEPS = (DEPTH / CHUNK + 1) / 2;
+#if TEAM_PRODUCTS
+  pin(c.at);
+  begin_products();
+  EACH(k, STEPS) team_product(c.at, chunk_place(a, 0, 2 * k), chunk_place(b, 0, 2 * k), adds || k);
+  end_products();
+#else
+  if (!adds) c = {};
+#pragma unroll(SPLITS_FLOATS ? 1 : STEPS)
+  for (int k = 0; k < STEPS; ++k) {
+    uint32 left[4], right[4];
+    load_matrices<false>(left, chunk_place(a, warp_top() + lane() % 16, 2 * k + lane() / 16));
+    EACH(j, 4) {
+      const int row = 16 * j + lane() % 8 + lane() / 16 * 8;
+      load_matrices<false>(right, chunk_place(b, row, 2 * k + lane() / 8 % 2));
+      EACH(n, 2) product_step(c.at + 8 * j + 4 * n, left, right + 2 * n);
+    }
+  }
+#endif
+}
+
+// c += a b, for the first 64 columns of a tile. Those from COLUMNS on may be left out.
+template <int COLUMNS = 64> INLINE void add_product(Square& c, const Factor& a, int b) {
+#if IS_HALF && TEAM_PRODUCTS
+  pin(c.at);
+  begin_products();
+  EACH(k, 4) team_product(c.at, a.at + 4 * k, chunk_place(b, 16 * k, 0));
+  end_products();
+#else
+  EACH(k, Factor::STEPS) EACH(j, COLUMNS < 64 ? (COLUMNS + 15) / 16 : 4) {
+    uint32 right[4];
+#if IS_HALF
+    load_matrices<true>(right, chunk_place(b, 16 * k + lane() % 16, 2 * j + lane() / 16));
+#else
+    EACH(i, 4) {
+      const int row = 8 * k + lane() % 4 * 2 + i % 2, column = 16 * j + i / 2 * 8 + lane() / 4;
+      right[i] = bitcast<uint32>(tile_element(b, row, column));
+    }
+#endif
+    EACH(n, 2) product_step(c.at + 8 * j + 4 * n, a.at + 4 * k, right + 2 * n);
+  }
+#endif
+}
+
+// Rounds a square and stores what `destination(row, column)` gives an address for. It passes
+// through a tile that nothing else is using, so that each store is a whole chunk.
+template <class Find> INLINE void store_square(const Square& x, int tile, Find destination) {
+  __syncwarp();
+  EACH(pair, 16) {
+    Element* place = &tile_element(tile, Square::row(2 * pair), Square::column(2 * pair));
+#if IS_HALF
+    *(uint32*)place = rounded_pair(x.at[2 * pair], x.at[2 * pair + 1]);
+#else
+    store<2>(place, x.at + 2 * pair);
+#endif
+  }
+  __syncwarp();
+  EACH(panel, 64 / PANEL) EACH(pass, 4) {
+    const int row = warp_top() + 4 * pass + lane() / 8, chunk = 8 * panel + lane() % 8;
+    typedef Pack<uint32, 4> Chunk;
+    if (Element* to = destination(row, chunk * CHUNK))
+      *(Chunk*)to = shared<Chunk>(chunk_place(tile, row, chunk));
+  }
+}

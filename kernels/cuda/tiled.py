@@ -1,0 +1,172 @@
+"""Routines made of the tensor-core kernels in `sources`, which are specialized by macros."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import NamedTuple
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.dtypes import DType
+from functrace.core.types import ArrayType
+from functrace.kernels.cuda import driver
+from functrace.kernels.cuda.routines import SourceLaunch
+from functrace.kernels.internal import routine_call
+from functrace.kernels.plan import Layout
+from functrace.primitives.movement import pad_axis
+
+EDGE = 64  # the rows of a tile, and the rows and columns of a square of sums
+_TEAM_THREADS = 128
+_CHUNK_BYTES = 16
+_RESERVED_SHARED_BYTES = 1024  # what the driver takes for each block
+_ELEMENT_NAMES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32"}
+_C_TYPES = {"float32": "float", "bool": "uint8"}
+
+Macros = Mapping[str, object]
+
+
+def has_tensor_cores(dtype: DType) -> bool:
+    return dtype in _ELEMENT_NAMES and driver.limits().architecture >= 80
+
+
+def has_team_products() -> bool:
+    """Only this one architecture has the `wgmma` instructions."""
+    return driver.limits().architecture == 90
+
+
+def whole_chunks(x: Array) -> Array:
+    """`x`, with zeros that make its last axis a multiple of 16 bytes."""
+    return pad_axis(x, x.ndim - 1, 0, -x.shape[-1] % (_CHUNK_BYTES // x.dtype.itemsize))
+
+
+def lies_in_chunks(type: ArrayType, layout: Layout) -> bool:
+    """Whether each row is in one piece, and starts on a multiple of 16 bytes."""
+    starts = (layout.offset, *layout.strides[:-1])
+    aligned = all(start * type.dtype.itemsize % _CHUNK_BYTES == 0 for start in starts)
+    return aligned and layout.column_stride == 1
+
+
+def row_major_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def widening(dtype: DType) -> str:
+    """The name of the C function that makes a float of this type."""
+    return f"from_{dtype.name}" if dtype in dtypes.HALF else "float"
+
+
+class Tiling(NamedTuple):
+    teams: int  # of four warps, in a block
+    stages: int  # of the pipeline that fetches tiles
+    squares: int  # side by side in each of a team's results
+    shared_bytes: int
+    registers: int  # about how many a thread needs
+
+    @property
+    def resident(self) -> int:
+        """How many blocks a processor should hold at once. This caps their registers."""
+        limits = driver.limits()
+        room = limits.shared_bytes + _RESERVED_SHARED_BYTES
+        by_registers = limits.registers // (self.teams * _TEAM_THREADS * self.registers)
+        return min(by_registers, room // (self.shared_bytes + _RESERVED_SHARED_BYTES))
+
+
+def best_fit(tilings: Sequence[Tiling]) -> Tiling | None:
+    """The first of those that keep the most teams on a processor; None if none fits at all."""
+    best = max(tilings, key=lambda tiling: tiling.teams * tiling.resident)
+    return best if best.resident else None
+
+
+@functools.cache
+def _source(name: str) -> str:
+    return (resources.files(__package__) / "sources" / name).read_text()
+
+
+class TiledKernel(NamedTuple):
+    name: str  # also that of its file, whose first word names its family's header
+    blocks: int
+    threads: int
+    shared_bytes: int
+    header: str
+    options: tuple[str, ...]
+
+
+def tiled_kernel(
+    name: str, blocks: int, tiling: Tiling, dtype: DType, precision: str, macros: Macros
+) -> TiledKernel:
+    splits = dtype == dtypes.float32 and precision == "float32"
+    team_products = has_team_products() and not splits
+    common = {
+        "Element": _C_TYPES.get(dtype.name, dtype.name),
+        "ELEMENT_NAME": f'"{_ELEMENT_NAMES[dtype]}"',
+        "WIDE": widening(dtype),
+        "IS_HALF": dtype in dtypes.HALF,
+        "SPLITS_FLOATS": splits,
+        "TEAM_PRODUCTS": team_products,
+        "TEAMS": tiling.teams,
+        "STAGES": tiling.stages,
+        "SQUARES": tiling.squares,
+        "BOUNDS": f"THREADS, {tiling.resident}",
+    }
+    header = "".join(
+        f"#define {key} {int(value) if isinstance(value, bool) else value}\n"
+        for key, value in {**common, **macros}.items()
+    )
+    options = ("-default-device", *["-arch=sm_90a"] * team_products)
+    threads = tiling.teams * _TEAM_THREADS
+    return TiledKernel(name, blocks, threads, tiling.shared_bytes, header, options)
+
+
+def _declaration(name: str, number: int, type: ArrayType, layout: Layout | None) -> str:
+    """Declares the buffer `d_output` as `DOutput`. An axis of length 1 is broadcast."""
+    strides = layout.strides if layout else row_major_strides(type.shape)
+    strides = [stride if length > 1 else 0 for stride, length in zip(strides, type.shape)]
+    numbers = [number, layout.offset if layout else 0, *[0] * (4 - type.ndim), *strides]
+    arguments = ", ".join([_C_TYPES.get(type.dtype.name, type.dtype.name), *map(str, numbers)])
+    return f"typedef Strided<{arguments}> {name.title().replace('_', '')};\n"
+
+
+@dataclass(frozen=True)
+class _TiledRoutine:
+    kernels: tuple[TiledKernel, ...]
+    buffers: tuple[tuple[str, ArrayType], ...]
+    by_element: frozenset[str]
+
+    def __repr__(self) -> str:
+        return " + ".join(kernel.name for kernel in self.kernels)
+
+    def reads_layout(self, position: int, layout: Layout) -> bool:
+        name, type = self.buffers[position]
+        return name in self.by_element or lies_in_chunks(type, layout)
+
+    def parts(self, layouts: Sequence[Layout | None]) -> list[SourceLaunch]:
+        count = len(self.buffers)
+        declarations = [f"#define BUFFERS {count}\n"]
+        for number, (name, type) in enumerate(self.buffers):
+            layout = layouts[number] if number < len(layouts) else None
+            declarations.append(_declaration(name, number, type, layout))
+        absent = sorted(self.by_element - {name for name, _ in self.buffers})  # and never read
+        declarations += [_declaration(x, 0, ArrayType((), dtypes.int32), None) for x in absent]
+
+        def launch(kernel: TiledKernel) -> SourceLaunch:
+            library = map(_source, ["instructions.cuh", "tiles.cuh"])
+            own = map(_source, [f"{kernel.name.split('_')[0]}.cuh", f"{kernel.name}.cu"])
+            source = "".join([kernel.header, *library, *declarations, *own])
+            geometry = (kernel.blocks,), (kernel.threads,), range(count), kernel.shared_bytes
+            return SourceLaunch(source, kernel.name, *geometry, True, kernel.options)
+
+        return list(map(launch, self.kernels))
+
+
+def run_tiled(
+    kernels: Sequence[TiledKernel],
+    operands: Mapping[str, Array],
+    results: Mapping[str, ArrayType],
+    by_element: frozenset[str] = frozenset(),
+) -> list[Array]:
+    """Operands named in `by_element` may have any strides, or be absent."""
+    buffers = (*((name, x.type) for name, x in operands.items()), *results.items())
+    routine = _TiledRoutine(tuple(kernels), buffers, by_element)
+    return routine_call(*operands.values(), routine=routine, types=tuple(results.values()))
