@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from functrace.core import trees
-from functrace.core.array import Array, ConcreteArray, common_device
+from functrace.core.array import CONCRETE, Array, ConcreteArray, common_device
 from functrace.core.axes import bindings
 from functrace.core.devices import Device, device_named
 from functrace.core.errors import entry_point, located
+from functrace.core.evaluation import remember
 from functrace.core.identities import identity_of, nuances_of_tree
 from functrace.core.settings import config
 from functrace.core.tracing import Tracer, require_concrete, state
@@ -25,7 +26,6 @@ from functrace.transforms.abstract import leaf_type
 from functrace.transforms.compiled import compiled_call, executable_for
 from functrace.transforms.recompiling import Facts, History
 from functrace.transforms.repeat_calls import (
-    CONCRETE,
     Ready,
     borrowed,
     dynamic,
@@ -46,7 +46,6 @@ from functrace.transforms.staging import (
     wraps,
 )
 
-_MOST_SIGNATURES = 1024  # for one function
 _MOST_FUNCTIONS = 256
 _type_of = operator.attrgetter("type")
 _all_caches: "weakref.WeakSet[Jitted]" = weakref.WeakSet()
@@ -223,7 +222,7 @@ class Jitted:
         staged = self._trace(signature, types)
         ready = Ready(self._compile(staged, signature, device), staged, concrete)
         if key and not any(isinstance(x, Tracer) for x in (*staged.captures, *arrays)):
-            _remember(self._ready, key, ready)
+            remember(self._ready, key, ready)
         return ready.run(concrete)
 
     def _trace(self, signature: _Signature, types: Sequence[ArrayType]) -> Staged:
@@ -244,7 +243,7 @@ class Jitted:
         with self._history.tracing((signature.tree, signature.static_key, *types), facts):
             staged = stage(flat, types, f"jit of `{name_of(self._fun)}`", describe)
         if not any(isinstance(x, Tracer) for x in staged.captures):
-            _remember(self._traces, key, staged)
+            remember(self._traces, key, staged)
         return staged
 
     def _donated_inputs(self, signature: _Signature, first: int) -> frozenset[int]:
@@ -292,12 +291,6 @@ class Jitted:
         """Forget what this function has traced and compiled."""
         self._traces.clear()
         self._ready.clear()
-
-
-def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    if len(cache) >= _MOST_SIGNATURES:
-        cache.clear()
-    cache[key] = value
 
 
 def jit(

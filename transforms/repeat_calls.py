@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core import dtypes, trees
-from functrace.core.array import Array, ConcreteArray, Constant, CudaArray, HostArray, to_device
+from functrace.core.array import CONCRETE, Array, ConcreteArray, Constant, to_device
 from functrace.core.conversion import dtype_and_weakness, from_numpy, scalar
 from functrace.core.identities import identity_of
 from functrace.core.tracing import require_concrete
@@ -18,7 +18,6 @@ from functrace.core.types import ArrayType
 from functrace.kernels.executable import Executable
 from functrace.transforms.staging import Staged, argument_array
 
-CONCRETE = frozenset([HostArray, CudaArray, Constant])
 _PYTHON_FLOAT = ArrayType((), dtypes.float64, True)
 _NEVER_NODES = CONCRETE | {np.ndarray, float, int, bool}
 # It has no Python frame, and so is quicker than finding that a type is not among the nodes.

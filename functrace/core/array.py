@@ -290,6 +290,7 @@ class CudaArray(ConcreteArray):
 
 
 ARRAY_CLASS: dict[Device, type[ConcreteArray]] = {CPU: HostArray, CUDA: CudaArray}
+CONCRETE = frozenset([HostArray, Constant, CudaArray])  # quicker to look in than `isinstance`
 
 
 def to_device(x: ConcreteArray, device: Device) -> ConcreteArray:

@@ -15,6 +15,7 @@ from functrace.core.types import ArrayType
 
 ArrayLike = Array | np.ndarray | np.bool_ | np.number | bool | int | float | complex
 PYTHON_SCALARS = (bool, int, float, complex)
+_ARRAY_LIKE = (Array, *PYTHON_SCALARS, np.ndarray, np.generic)
 
 # `silently().run(f, *args)` calls f with NumPy's floating-point warnings off. NumPy keeps them
 # in a context variable, and copying a context takes a tenth of the time of `numpy.errstate`.
@@ -29,14 +30,15 @@ def is_python_scalar(x: Any) -> bool:
 
 
 def is_array_like(x: Any) -> bool:
-    known = isinstance(x, (Array, np.ndarray, np.generic, *PYTHON_SCALARS))
-    return known or hasattr(x, "__jax_array__")
+    return isinstance(x, _ARRAY_LIKE) or hasattr(x, "__jax_array__")
 
 
 def dtype_and_weakness(x: Any) -> tuple[DType, bool]:
     """How `x` takes part in type promotion."""
     if isinstance(x, Array):
         return x.type.dtype, x.type.weak_type
+    if type(x) is float or type(x) is int:
+        return dtypes.default_float() if type(x) is float else dtypes.default_int(), True
     if isinstance(x, (np.ndarray, np.generic)):
         own = x.dtype if x.dtype in dtypes.NUMERIC else dtypes.resolve(x.dtype.newbyteorder("="))
         return dtypes.canonicalize(own), False

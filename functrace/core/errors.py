@@ -45,9 +45,15 @@ class Source(NamedTuple):
 class _Origin(threading.local):
     # While an equation is replayed or rewritten, its line stands in for the Python stack.
     source: Source | None = None
+    messages = 0  # how many errors and warnings have been worded
 
 
 origin = _Origin()
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users(filename: str) -> bool:
+    return not filename.startswith(_OUR_FOLDERS) and not filename.endswith("contextlib.py")
 
 
 def user_source() -> Source:
@@ -56,20 +62,21 @@ def user_source() -> Source:
         return origin.source
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        filename = frame.f_code.co_filename
-        if not filename.startswith(_OUR_FOLDERS) and not filename.endswith("contextlib.py"):
-            return Source(filename, frame.f_lineno)
+        if _is_users(frame.f_code.co_filename):
+            return Source(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return Source("<unknown>", 0)
 
 
 def located(problem: str, *advice: str) -> str:
     """An error message: what went wrong, the user's line, then why and what to do."""
+    origin.messages += 1
     return "\n  ".join([f"{problem}{_AT}{user_source()}", *advice])
 
 
 def warn(category: type[Warning], problem: str, *advice: str) -> None:
     """Issue a warning as from the user's line."""
+    origin.messages += 1
     source = user_source()
     warnings.warn_explicit("\n  ".join([problem, *advice]), category, source.filename, source.line)
 

@@ -203,3 +203,16 @@ def without_dead_code(program: Program) -> Program:
     if len(kept) == len(program.equations):
         return program
     return Program(program.inputs, tuple(kept), program.outputs)
+
+
+def last_uses(program: Program) -> list[list[Var]]:
+    """For each equation, the variables that nothing after it reads."""
+    seen, dying = set(program.outputs), []
+    for equation in reversed(program.equations):
+        dead = []
+        for atom in equation.results + equation.operands:
+            if type(atom) is Var and atom not in seen:
+                seen.add(atom)
+                dead.append(atom)
+        dying.append(dead)
+    return dying[::-1]

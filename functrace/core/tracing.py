@@ -7,8 +7,8 @@ confuse each other's variables.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ import numpy as np
 from functrace.core import dtypes, nans
 from functrace.core.array import (
     ARRAY_CLASS,
+    CONCRETE,
     Array,
     ConcreteArray,
     Constant,
@@ -33,7 +34,16 @@ from functrace.core.errors import (
     origin,
     user_source,
 )
-from functrace.core.program import Atom, Equation, Literal, Program, Var, needed_equations
+from functrace.core.evaluation import Operation, remember, specialized
+from functrace.core.program import (
+    Atom,
+    Equation,
+    Literal,
+    Program,
+    Var,
+    last_uses,
+    needed_equations,
+)
 from functrace.core.settings import config
 from functrace.core.types import ArrayType
 
@@ -79,6 +89,12 @@ class Primitive:
     runs_programs: bool = False
     has_effects: bool = False
     mergeable: bool = True  # whether two equal equations may be computed once
+    # By the operands' types and the parameters. Only for a primitive that `is_plain`.
+    _inferred: dict[Hashable, ArrayType] = field(default_factory=dict, init=False)
+    _operations: dict[Hashable, Operation] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self.is_plain = not (self.multiple_results or self.runs_programs or self.has_effects)
 
     def __repr__(self) -> str:
         return self.name
@@ -94,29 +110,50 @@ class Primitive:
     def result_types(
         self, types: Sequence[ArrayType], params: Mapping[str, Any]
     ) -> list[ArrayType]:
-        inferred = self.infer(*types, **params)
-        return list(inferred) if self.multiple_results else [inferred]
+        if not self.is_plain:
+            inferred = self.infer(*types, **params)
+            return list(inferred) if self.multiple_results else [inferred]
+        key = (*types, *params.items())
+        type = self._inferred.get(key)
+        if type is None:
+            remember(self._inferred, key, type := self.infer(*types, **params))
+        return [type]
 
     def bind(self, operands: Sequence[Array], params: Mapping[str, Any]) -> list[Array]:
         """Run or record this primitive. Always returns a list."""
         trace = state.trace
         if trace is not None:
             return trace.record(self, operands, params)
-        concrete = [x if isinstance(x, ConcreteArray) else _outside_trace(x) for x in operands]
-        types = self.result_types([x.type for x in concrete], params)
-        if self.runs_programs:
-            return self.impl(*concrete, **params)
-        return self._run(concrete, params, types)
+        if not self.is_plain:
+            return self._run(operands, params, None)
+        parts, buffers = [config.shared_key, config.thread_key], []
+        if params:
+            parts += params.items()
+        for x in operands:
+            if type(x) not in CONCRETE:
+                return self._run(operands, params, None)
+            parts.append(type(x))
+            parts.append(x.type)
+            buffers.append(x.buffer)
+        operation = self._operations.get(key := tuple(parts))
+        return self._run(operands, params, key) if operation is None else [operation.run(buffers)]
 
-    def _run(
-        self, operands: list[ConcreteArray], params: Mapping[str, Any], types: list[ArrayType]
-    ) -> list[Array]:
+    def _run(self, given: Sequence[Array], params: Mapping[str, Any], key: Hashable) -> list[Array]:
+        """Run with every check. With a `key`, leave an `Operation` for the calls that repeat it."""
+        operands = list(map(require_concrete, given))
+        operand_types = [x.type for x in operands]
+        types = self.result_types(operand_types, params)
+        if self.runs_programs:
+            return self.impl(*operands, **params)
         device = common_device(operands, self.name)
+        xp, wrap = device.xp, ARRAY_CLASS[device]
+        function = specialized(self.impl, xp, operand_types, params)
+        if key and not config.debug_nans:
+            remember(self._operations, key, Operation(function, operands, types[0], device))
         if device is not CPU:
             operands = [to_device(x, device) for x in operands]
-        xp, wrap = device.xp, ARRAY_CLASS[device]
         with np.errstate(all="ignore"):
-            buffers = self.impl(xp, *[x.buffer for x in operands], **params)
+            buffers = function(*[x.buffer for x in operands])
             results: list[Array] = [
                 wrap(xp.asarray(buffer, dtypes.storage(type.dtype)), type)
                 for buffer, type in zip(buffers if self.multiple_results else [buffers], types)
@@ -237,10 +274,18 @@ class Trace:
     def record(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> list[Array]:
-        atoms = tuple(map(self.atom, operands))
-        results = tuple(map(Var, primitive.result_types([atom.type for atom in atoms], params)))
-        self.equations.append(Equation(primitive, atoms, results, params, user_source()))
-        return [Tracer(self, var) for var in results]
+        atoms, types = [], []
+        for x in operands:
+            atom = x.variable if type(x) is Tracer and x.owner is self else self.atom(x)
+            atoms.append(atom)
+            types.append(atom.type)
+        results, tracers = [], []
+        for result_type in primitive.result_types(types, params):
+            results.append(var := Var(result_type))
+            tracers.append(Tracer(self, var))
+        source = origin.source or user_source()
+        self.equations.append(Equation(primitive, tuple(atoms), tuple(results), params, source))
+        return tracers  # type: ignore[return-value]
 
     def compute(self, var: Var, request: "_Request") -> ConcreteArray:
         """Evaluate just the equations that `var` depends on."""
@@ -413,7 +458,7 @@ def interpret(
     operands to its results, and the way to make such a value from a `literal`.
     """
     values = dict(zip(program.inputs, arguments, strict=True))
-    dying = program.derive("last uses", lambda: _last_uses(program))
+    dying = program.derive("last uses", lambda: last_uses(program))
     outer = origin.source
     try:
         for equation, dead in zip(program.equations, dying):
@@ -428,13 +473,3 @@ def interpret(
     finally:
         origin.source = outer
     return [values[x] if isinstance(x, Var) else literal(x.array) for x in program.outputs]
-
-
-def _last_uses(program: Program) -> list[list[Var]]:
-    """For each equation, the variables that nothing after it reads."""
-    seen, dying = set(program.outputs), []
-    for equation in reversed(program.equations):
-        touched = dict.fromkeys((*equation.results, *equation.operands))
-        dying.append([x for x in touched if isinstance(x, Var) and x not in seen])
-        seen.update(touched)
-    return dying[::-1]

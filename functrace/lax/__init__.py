@@ -1,6 +1,7 @@
 """Lower-level array operations, under the names of `jax.lax`."""
 
-from functrace.lax import linalg
+from functrace.core import replay as _replay
+from functrace.lax import _collectives, linalg
 from functrace.lax._collectives import (
     all_gather,
     all_to_all,
@@ -407,3 +408,4 @@ __all__ = [
     "while_loop",
     "zeta",
 ]
+_replay.replay_public_functions(globals(), but=dir(_collectives))

@@ -1,5 +1,6 @@
 """Building blocks of neural networks: activations, layers, attention, losses and initializers."""
 
+from functrace.core import replay as _replay
 from functrace.nn import initializers
 from functrace.nn._activations import (
     celu,
@@ -106,3 +107,4 @@ __all__ = [
     "tanh",
     "tied_embeddings",
 ]
+_replay.replay_public_functions(globals())

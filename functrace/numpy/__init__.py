@@ -6,6 +6,7 @@ Each module below lists its public names in its own `__all__`.
 # ruff: noqa: F401, F403
 from numpy import e, euler_gamma, inf, nan, newaxis, pi
 
+from functrace.core import replay as _replay
 from functrace.numpy import _methods
 from functrace.numpy._conversion import *
 from functrace.numpy._creation import *
@@ -45,3 +46,4 @@ from functrace.numpy._polynomials import *
 from functrace.numpy import fft, linalg
 
 __all__ = [_name for _name in dir() if not _name.startswith("_")]
+_replay.replay_public_functions(globals(), but=["copy", "save", "savez", "savez_compressed"])

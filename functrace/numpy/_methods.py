@@ -7,6 +7,7 @@ import functrace.numpy
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.replay import replayed
 from functrace.core.tracing import state
 from functrace.numpy import (
     _conversion,
@@ -99,4 +100,4 @@ _ATTRIBUTES = {
 }
 for _name, _attribute in _ATTRIBUTES.items():
     setattr(Array, _name, _attribute)
-attach_operator("matmul", _matmul.matmul)
+attach_operator("matmul", replayed(_matmul.matmul))

@@ -9,6 +9,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.errors import located
+from functrace.core.replay import replayed
 from functrace.numpy import _elementwise, _reductions
 from functrace.numpy._arguments import (
     Axis,
@@ -213,8 +214,8 @@ bitwise_xor = _Associative(_elementwise.bitwise_xor, "xor", 0)
 logical_and = _Associative(_elementwise.logical_and, "and", True)
 logical_or = _Associative(_elementwise.logical_or, "or", False)
 logical_xor = _Associative(_elementwise.logical_xor, "xor", False)
-logaddexp = _LogOfSum(_elementwise.logaddexp, _elementwise.exp, _elementwise.log)
-logaddexp2 = _LogOfSum(_elementwise.logaddexp2, _elementwise.exp2, _elementwise.log2)
+logaddexp = _LogOfSum(replayed(_elementwise.logaddexp), _elementwise.exp, _elementwise.log)
+logaddexp2 = _LogOfSum(replayed(_elementwise.logaddexp2), _elementwise.exp2, _elementwise.log2)
 subtract = ufunc(_elementwise.subtract, 2, 1)
 negative = ufunc(_elementwise.negative, 1, 1)
 

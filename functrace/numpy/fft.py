@@ -1,5 +1,6 @@
 """Fourier transforms, under the names of `jax.numpy.fft`."""
 
+from functrace.core import replay as _replay
 from functrace.numpy._fourier import (
     fft,
     fft2,
@@ -41,3 +42,4 @@ __all__ = [
     "rfftfreq",
     "rfftn",
 ]
+_replay.replay_public_functions(globals())

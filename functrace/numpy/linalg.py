@@ -1,5 +1,6 @@
 """Linear algebra on stacks of matrices, under the names of `jax.numpy.linalg`."""
 
+from functrace.core import replay as _replay
 from functrace.numpy._array_api_products import cross, diagonal, multi_dot, outer, trace
 from functrace.numpy._factorizations import (
     cholesky,
@@ -61,3 +62,4 @@ __all__ = [
     "vecdot",
     "vector_norm",
 ]
+_replay.replay_public_functions(globals())

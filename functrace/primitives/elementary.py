@@ -14,6 +14,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import COMPLEX, FLOATING, HALF, INEXACT, INTEGER, NUMBER
+from functrace.core.evaluation import ByType
 from functrace.core.tracing import Primitive
 from functrace.primitives.pointwise import (
     Rule,
@@ -31,11 +32,11 @@ from functrace.primitives.pointwise import (
 def special(name: str) -> Rule:
     """The eager form of a function from SciPy's `special` module, or CuPy's twin of it."""
 
-    def impl(xp: Any, *buffers: Any) -> Any:
+    def choose(xp: Any, *types: Any) -> Any:
         module = importlib.import_module("scipy.special" if xp is np else "cupyx.scipy.special")
-        return getattr(module, name)(*buffers)
+        return getattr(module, name)
 
-    return impl
+    return ByType(choose)
 
 
 def widening_halves(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -57,12 +58,12 @@ def _unary(name: str, function: str, jvp: Rule) -> Primitive:
 
 
 def _power_by_squaring(x: Any, exponent: int) -> Any:
-    result, square = None, x
-    for position, bit in enumerate(reversed(f"{abs(exponent):b}")):
-        square = square * square if position else square
-        if bit == "1":
+    result, square, rest = None, x, abs(exponent)
+    while rest > 1:
+        if rest & 1:
             result = square if result is None else result * square
-    return result
+        square, rest = square * square, rest >> 1
+    return square if result is None else result * square
 
 
 def _integer_power(x: Any, *, exponent: int) -> Any:

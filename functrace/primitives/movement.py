@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import scalar
 from functrace.core.dtypes import DType
 from functrace.core.errors import ShapeError, located
+from functrace.core.evaluation import ByType
 from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType, Shape
 
@@ -70,7 +72,7 @@ def _reshape_type(x: ArrayType, *, shape: Shape) -> ArrayType:
 reshape = Primitive(
     "reshape",
     infer=_reshape_type,
-    impl=lambda xp, x, *, shape: x.reshape(shape),
+    impl=ByType(lambda xp, x, *, shape: operator.methodcaller("reshape", shape)),
     linear=True,
     transpose=lambda cotangent, x, *, shape: [reshaped(cotangent, x.type.shape)],
     batch=lambda batched, x, *, shape: reshaped(x, (x.shape[0], *shape)),
@@ -90,7 +92,7 @@ def _transpose_type(x: ArrayType, *, axes: Axes) -> ArrayType:
 transpose = Primitive(
     "transpose",
     infer=_transpose_type,
-    impl=lambda xp, x, *, axes: x.transpose(axes),
+    impl=ByType(lambda xp, x, *, axes: operator.methodcaller("transpose", axes)),
     linear=True,
     transpose=lambda cotangent, x, *, axes: [permuted(cotangent, inverse_permutation(axes))],
     batch=lambda batched, x, *, axes: permuted(x, (0, *shifted(axes))),
@@ -136,7 +138,7 @@ def _slice_transpose(
 slice_: Primitive = Primitive(
     "slice",
     infer=_slice_type,
-    impl=lambda xp, x, *, starts, steps, shape: x[_strided(starts, steps, shape)],
+    impl=ByType(lambda xp, x, **params: operator.itemgetter(_strided(**params))),
     linear=True,
     transpose=_slice_transpose,
     batch=lambda batched, x, *, starts, steps, shape: slice_(

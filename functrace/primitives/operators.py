@@ -21,6 +21,7 @@ from functrace.core.conversion import (
 )
 from functrace.core.dtypes import BOOL, COMPLEX, INTEGER, DType
 from functrace.core.errors import ShapeError, located
+from functrace.core.replay import replayed
 from functrace.core.settings import config
 from functrace.core.tracing import Tracer
 from functrace.core.types import ArrayType
@@ -47,7 +48,7 @@ def cast(x: Any, dtype: DType, weak: bool = False) -> Array:
 
 def promote(*operands: Any, to: Callable[[DType], DType] | None = None) -> list[Array]:
     """The operands as arrays of their common type, which `to` may widen further."""
-    dtype, weak = dtypes.promote(*map(dtype_and_weakness, operands))
+    dtype, weak = dtypes.promote(*[dtype_and_weakness(x) for x in operands])
     dtype = to(dtype) if to else dtype
     if config.numpy_rank_promotion != "allow":
         _check_ranks(operands)
@@ -202,7 +203,7 @@ def attach_operator(name: str, function: Callable[..., Any], *, reflected: bool 
     """Make `function` the binary operator `__name__` of Array."""
 
     def forward(x: Array, y: Any) -> Any:
-        if is_array_like(y):
+        if isinstance(y, Array) or is_array_like(y):
             return function(x, y)
         if isinstance(y, (list, tuple)):  # Python would answer == by identity, and * by repeating
             as_array(y, "The other operand")
@@ -221,10 +222,10 @@ _ARITHMETIC = {
     "sub": subtract,
     "mul": multiply,
     "truediv": true_divide,
-    "floordiv": floor_divide,
-    "mod": remainder,
-    "divmod": divmod_,
-    "pow": power,
+    "floordiv": replayed(floor_divide),
+    "mod": replayed(remainder),
+    "divmod": replayed(divmod_),
+    "pow": replayed(power),
 }
 _BITWISE = {"and": bitwise_and, "or": bitwise_or, "xor": bitwise_xor}
 _BITWISE |= {"lshift": left_shift, "rshift": right_shift}

@@ -8,6 +8,9 @@ For complex numbers a cotangent is transposed without conjugation, as in JAX.
 
 import dataclasses
 import functools
+import math
+import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +21,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import scalar
 from functrace.core.dtypes import ANY, BOOL, COMPLEX, FLOATING, HALF, INTEGER, NUMBER, REAL, DType
 from functrace.core.errors import NotLinearError, located
+from functrace.core.evaluation import ByType, specialized
 from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType, broadcast_shapes
 from functrace.primitives.movement import align_batched
@@ -59,10 +63,11 @@ def pointwise(
         weak = dtype != dtypes.bool_ and all(type.weak_type for type in types)
         return ArrayType(_common_shape(name, types), dtype, weak)
 
-    def rounded_impl(xp: Any, *buffers: Any, **params: Any) -> Any:
-        if buffers[0].dtype in HALF:
-            buffers = tuple(buffer.astype(np.float32) for buffer in buffers)
-        return impl(xp, *buffers, **params)
+    def rounded_impl(xp: Any, *types: ArrayType, **params: Any) -> Rule:
+        function = specialized(impl, xp, types, params)
+        if types[0].dtype not in HALF:
+            return function
+        return lambda *buffers: function(*[buffer.astype(np.float32) for buffer in buffers])
 
     def sum_of_partials(tangents: list[Any], out: Array, *operands: Array, **params: Any) -> Any:
         terms = [
@@ -78,14 +83,14 @@ def pointwise(
         return primitive(*aligned, **params)
 
     rules = {"jvp": rules.pop("joint_jvp", sum_of_partials), "batch": batch, **rules}
-    evaluate = impl if exact else rounded_impl
+    evaluate = impl if exact else ByType(rounded_impl)
     primitive = Primitive(name, infer or infer_type, evaluate, pointwise=True, **rules)
     return primitive
 
 
 def ufunc(name: str) -> Rule:
     """The eager form of a function that NumPy and CuPy both have."""
-    return lambda xp, *buffers: getattr(xp, name)(*buffers)
+    return ByType(lambda xp, *types: getattr(xp, name))
 
 
 def like(x: Array, value: Any) -> Array:
@@ -132,10 +137,8 @@ def _integer_rem(xp: Any, x: Any, y: Any) -> Any:
     return xp.where(y == 0, x, truncated)
 
 
-def _div_impl(xp: Any, x: Any, y: Any) -> Any:
-    """Integers round towards zero; x / 0 has all bits set."""
-    if x.dtype not in INTEGER:
-        return x / y
+def _integer_div(xp: Any, x: Any, y: Any) -> Any:
+    """The quotient rounds towards zero; x / 0 has all bits set."""
     quotient = (x - _integer_rem(xp, x, y)) // xp.where(y == 0, xp.ones_like(y), y)
     return xp.where(y == 0, ~xp.zeros_like(y), quotient)
 
@@ -170,7 +173,9 @@ mul: Primitive = pointwise(
 div: Primitive = pointwise(
     "div",
     NUMBER,
-    _div_impl,
+    ByType(
+        lambda xp, x, y: functools.partial(_integer_div, xp) if x.dtype in INTEGER else xp.divide
+    ),
     # Not -x / y**2: the square can overflow or vanish when the derivative does not.
     [lambda t, out, x, y: div(t, y), lambda t, out, x, y: mul(t, neg(div(out, y)))],
     transpose=_div_transpose,
@@ -245,9 +250,14 @@ def _shift(xp: Any, x: Any, count: Any, *, left: bool) -> Any:
     return moved if not left and x.dtype.kind == "i" else xp.where(inside, moved, x.dtype.type(0))
 
 
-shift_left = pointwise("shift_left", INTEGER, functools.partial(_shift, left=True))
+def _shifter(*, left: bool) -> ByType:
+    own = np.left_shift if left else np.right_shift  # NumPy's treat such counts that way
+    return ByType(lambda xp, x, y: own if xp is np else functools.partial(_shift, xp, left=left))
+
+
+shift_left = pointwise("shift_left", INTEGER, _shifter(left=True))
 # Arithmetic for signed types, logical for unsigned ones.
-shift_right = pointwise("shift_right", INTEGER, functools.partial(_shift, left=False))
+shift_right = pointwise("shift_right", INTEGER, _shifter(left=False))
 
 
 def _select_type(condition: ArrayType, x: ArrayType, y: ArrayType) -> ArrayType:
@@ -286,26 +296,33 @@ def _convert_type(x: ArrayType, *, dtype: DType, weak: bool) -> ArrayType:
     return ArrayType(x.shape, dtype, weak)
 
 
-def _convert_impl(xp: Any, x: Any, *, dtype: DType, weak: bool) -> Any:
+def _saturated(xp: Any, dtype: DType, x: Any) -> Any:
     """Floats saturate on the way to integers, and NaN gives 0."""
+    least, greatest = dtypes.limits(dtype)
+    too_great = x >= float(greatest + 1)
+    inside = xp.where(too_great | (x != x), x.dtype.type(0), xp.maximum(x, float(least)))
+    return xp.where(too_great, dtype.type(greatest), inside.astype(dtype))
+
+
+def _converter(xp: Any, x: ArrayType, *, dtype: DType, weak: bool) -> Rule:
+    if dtypes.storage(x.dtype) == dtypes.storage(dtype):
+        return lambda buffer: buffer
+    then = lambda between: _converter(xp, ArrayType((), between), dtype=dtype, weak=weak)
     if x.dtype in COMPLEX and dtype in REAL:
-        x = x.real
-    if x.dtype == dtypes.storage(dtype):
-        return x
-    if x.dtype in HALF or dtype == dtypes.bfloat16:
-        x = x.astype(np.float32)
+        rest = then(dtypes.to_real(x.dtype))
+        return lambda buffer: rest(buffer.real)
+    if x.dtype != dtypes.float32 != dtype and (x.dtype in HALF or dtype in HALF - {dtypes.float16}):
+        rest = then(dtypes.float32)
+        return lambda buffer: rest(buffer.astype(np.float32))
     if x.dtype in FLOATING and dtype in INTEGER:
-        least, greatest = dtypes.limits(dtype)
-        too_great = x >= float(greatest + 1)
-        inside = xp.where(too_great | (x != x), x.dtype.type(0), xp.maximum(x, float(least)))
-        return xp.where(too_great, dtype.type(greatest), inside.astype(dtype))
-    return x.astype(dtype)
+        return functools.partial(_saturated, xp, dtype)
+    return operator.methodcaller("astype", dtype)
 
 
 convert: Primitive = pointwise(
     "convert",
     ANY,
-    _convert_impl,
+    ByType(_converter),
     infer=_convert_type,
     exact=True,
     linear=True,
@@ -322,7 +339,7 @@ def _bitcast_type(x: ArrayType, *, dtype: DType) -> ArrayType:
 bitcast = pointwise(
     "bitcast",
     ANY,
-    lambda xp, x, *, dtype: x.view(dtypes.storage(dtype)),
+    ByType(lambda xp, x, *, dtype: operator.methodcaller("view", dtypes.storage(dtype))),
     infer=_bitcast_type,
     exact=True,
 )
@@ -367,23 +384,56 @@ def conj(x: Array) -> Array:
     return complex_(real(x), neg(imag(x))) if x.dtype in COMPLEX else x
 
 
+_ROTATIONS = (17, 29, 16, 24), (13, 15, 26, 6)  # in even and in odd groups of rounds
+_PARITY = 0x1BD11BDA
+_FEW_HASHES = 192  # with more, NumPy's hundred calls take less time than Python's long integers
+
+
 def threefry_rounds(key: tuple[Any, Any], counter: tuple[Any, Any]) -> tuple[Any, Any]:
     """Threefry-2x32 with 20 rounds (Salmon et al., 2011), on anything that acts as uint32."""
-    schedule = (key[0], key[1], key[0] ^ key[1] ^ 0x1BD11BDA)
+    schedule = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
     a, b = counter[0] + key[0], counter[1] + key[1]
     for group in range(1, 6):
-        for distance in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+        for distance in _ROTATIONS[group % 2]:
             a = a + b
             b = (b << distance | b >> 32 - distance) ^ a
         a, b = a + schedule[group % 3], b + (schedule[(group + 1) % 3] + group)
     return a, b
 
 
-def _threefry_impl(xp: Any, key: Any, counter: Any) -> Any:
+def _threefry_of_arrays(key: Any, counter: Any) -> Any:
     words = [((x >> 32).astype(np.uint32), x.astype(np.uint32)) for x in (key, counter)]
     high, low = threefry_rounds(*words)
     return high.astype(np.uint64) << 32 | low.astype(np.uint64)
 
 
+def _threefry_of_few(shape: tuple[int, ...], ones: int, key: Any, counter: Any) -> Any:
+    """The same rounds on Python integers that hold every element, in 64 bits each.
+
+    `ones` has a 1 in each element. Carries gather in the upper halves until they are masked away.
+    """
+    mask = ones * 0xFFFFFFFF
+    keys, counters = (
+        int.from_bytes(x.tobytes(), sys.byteorder) * (1 if x.ndim else ones) for x in (key, counter)
+    )
+    first, second = keys >> 32 & mask, keys & mask
+    schedule = (first, second, first ^ second ^ ones * _PARITY)
+    a, b = (counters >> 32 & mask) + first, (counters & mask) + second & mask
+    for group in range(1, 6):
+        for distance in _ROTATIONS[group % 2]:
+            a += b
+            b = ((b << 32 | b) >> 32 - distance ^ a) & mask
+        a, b = a + schedule[group % 3], b + schedule[(group + 1) % 3] + ones * group & mask
+    data = ((a & mask) << 32 | b).to_bytes(8 * math.prod(shape), sys.byteorder)
+    return np.ndarray(shape, np.uint64, bytearray(data))
+
+
+def _threefry_impl(xp: Any, key: ArrayType, counter: ArrayType) -> Rule:
+    shape, size = max((key.shape, key.size), (counter.shape, counter.size))
+    if xp is np and size <= _FEW_HASHES and {key.shape, counter.shape} <= {shape, ()}:
+        return functools.partial(_threefry_of_few, shape, (1 << 64 * size) // ((1 << 64) - 1))
+    return _threefry_of_arrays
+
+
 # Hashes a counter under a key. Each of the three holds two 32-bit words, high word first.
-threefry = pointwise("threefry", frozenset([dtypes.uint64]), _threefry_impl)
+threefry = pointwise("threefry", frozenset([dtypes.uint64]), ByType(_threefry_impl))

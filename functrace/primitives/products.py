@@ -33,7 +33,8 @@ def _matmul_impl(xp: Any, a: Any, b: Any, *, precision: str) -> Any:
     if a.dtype in dtypes.HALF:
         a, b = a.astype(np.float32), b.astype(np.float32)
     # BLAS cannot read a broadcast matrix, and NumPy's own loop is slow and sums naively.
-    a, b = (xp.ascontiguousarray(x) if 0 in x.strides[-2:] else x for x in (a, b))
+    a = xp.ascontiguousarray(a) if 0 in a.strides[-2:] else a
+    b = xp.ascontiguousarray(b) if 0 in b.strides[-2:] else b
     return a @ b
 
 

@@ -1,5 +1,6 @@
 """Primitives that work along axes: reductions, running reductions, argmax and argsort."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import BOOL, FLOATING, HALF, INEXACT, INTEGER, NUMBER, REAL, DType
 from functrace.core.errors import NotLinearError, located
+from functrace.core.evaluation import ByType
 from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType, Shape
 from functrace.primitives import pointwise as ops
@@ -71,20 +73,30 @@ def _accumulator(dtype: DType) -> DType:
     return dtype
 
 
-def _reduce_impl(xp: Any, x: Any, *, op: str, axes: Axes) -> Any:
-    if any(x.shape[axis] == 0 for axis in axes) or not x.size:
-        return xp.full(_kept(x.shape, axes), identity(op, x.dtype), x.dtype)
-    x = x.astype(np.float32) if x.dtype in HALF else x
+def _reduce_on_gpu(xp: Any, op: str, axes: Axes, x: Any) -> Any:
     if op == "add":
-        pairwise = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
-        return x.sum(axes, dtype=x.dtype if pairwise and xp is np else _accumulator(x.dtype))
+        return x.sum(axes, dtype=_accumulator(x.dtype))
     if op in _METHODS:
         return getattr(x, _METHODS[op])(axes)
-    if xp is np:
-        return getattr(np, UFUNCS[op]).reduce(x, axes)
     for axis in reversed(axes):  # CuPy has no bitwise reductions
         x = _running(xp, x, op, axis).take(-1, axis)
     return x
+
+
+def _reducer(xp: Any, x: ArrayType, *, op: str, axes: Axes) -> Callable[[Any], Any]:
+    dtype = x.dtype
+    if not x.size:
+        return lambda buffer: xp.full(_kept(buffer.shape, axes), identity(op, dtype), dtype)
+    if dtype in HALF:
+        widened = _reducer(xp, ArrayType(x.shape, dtypes.float32), op=op, axes=axes)
+        return lambda buffer: widened(buffer.astype(np.float32))
+    if xp is not np:
+        return functools.partial(_reduce_on_gpu, xp, op, axes)
+    over, wide = getattr(np, UFUNCS[op]).reduce, _accumulator(dtype)
+    if op != "add":
+        return lambda buffer: over(buffer, axes)
+    if_packed = dtype if axes == tuple(range(x.ndim - len(axes), x.ndim)) else wide
+    return lambda buffer: over(buffer, axes, if_packed if buffer.flags.c_contiguous else wide)
 
 
 def _running(xp: Any, x: Any, op: str, axis: int) -> Any:
@@ -147,7 +159,7 @@ def _reduce_transpose(cotangent: Array, x: Linear, *, op: str, axes: Axes) -> li
 reduce: Primitive = Primitive(
     "reduce",
     infer=_reduce_type,
-    impl=_reduce_impl,
+    impl=ByType(_reducer),
     jvp=_reduce_jvp,
     transpose=_reduce_transpose,
     batch=lambda batched, x, *, op, axes: reduce(x, op=op, axes=shifted(axes)),

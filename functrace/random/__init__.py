@@ -1,5 +1,6 @@
 """Random numbers from explicit keys. The same key gives the same bits as in JAX."""
 
+from functrace.core import replay as _replay
 from functrace.random._basic import bernoulli, gumbel, normal, rademacher, randint, uniform
 from functrace.random._continuous import (
     cauchy,
@@ -93,3 +94,4 @@ __all__ = [
     "weibull_min",
     "wrap_key_data",
 ]
+_replay.replay_public_functions(globals())

@@ -1,5 +1,6 @@
 """Linear algebra, under the names of `jax.scipy.linalg`."""
 
+from functrace.core import replay as _replay
 from functrace.scipy._linalg import (
     cho_factor,
     cho_solve,
@@ -78,3 +79,4 @@ __all__ = [
     "svd",
     "toeplitz",
 ]
+_replay.replay_public_functions(globals())

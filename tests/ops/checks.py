@@ -156,8 +156,13 @@ def assert_plausible_dtype(found, reference, tested):
         assert found == reference or is_wide(tested) and is_wide(found)
 
 
+def bits_of(result):
+    x = as_array(result)
+    return x.type, x.device, x.host_value("A test").tobytes()
+
+
 def check_values(spec, element_types=None):
-    """Eager results match the reference, and tracing predicts their types."""
+    """Eager results match the reference and repeat exactly, and tracing predicts their types."""
     for dtype in element_types or spec.dtypes:
         for number, case in enumerate(cases_of(spec, dtype)):
             with precision_of(dtype), noting(f"in sample {number}: {case}"):
@@ -169,6 +174,9 @@ def check_values(spec, element_types=None):
                     ours, theirs = to_numpy(as_array(ours)), np.asarray(theirs)
                     assert_plausible_dtype(ours.dtype, theirs.dtype, case.dtype)
                     assert_close(ours, theirs, spec.tolerance)
+                for _ in range(2):  # the second call is recorded, and the third replayed
+                    again = case(*operands)
+                assert list(map(bits_of, again)) == list(map(bits_of, found))
                 assert_same(operands, placed(case.values), 0)
                 outline = lambda results: [(y.shape, y.dtype) for y in results]
                 assert outline(ft.eval_shape(case, *operands)) == outline(map(as_array, found))

@@ -1,5 +1,6 @@
 """Special functions, all differentiable. Integer arguments are promoted to floats."""
 
+from functrace.core import replay as _replay
 from functrace.lax import bessel_i0e as i0e
 from functrace.lax import bessel_i1e as i1e
 from functrace.lax import betainc, digamma
@@ -105,3 +106,4 @@ __all__ = [
     "xlogy",
     "zeta",
 ]
+_replay.replay_public_functions(globals())
