@@ -98,10 +98,10 @@ def attend(layer, x, cache, position):
     return nn.linear(mixed.reshape(*x.shape[:2], -1), layer["out"]), cache
 
 
-def predict(params, tokens, caches=(None,) * LAYERS, position=None):
+def predict(params, tokens, caches=None, position=None):
     """Logits for (batch, time) tokens. With `caches`, time is 1 and the token is at `position`."""
     x, updated = nn.embedding(params["table"], tokens), []
-    for layer, cache in zip(params["layers"], caches):
+    for layer, cache in zip(params["layers"], caches or [None] * LAYERS):
         mixed, cache = attend(layer, nn.rms_norm(x, layer["attention_scale"]), cache, position)
         x = x + mixed
         h = nn.rms_norm(x, layer["mlp_scale"])
