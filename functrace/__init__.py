@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from functrace import numpy  # also gives Array its methods
 from functrace._contexts import (
@@ -17,8 +17,6 @@ from functrace._contexts import (
     numpy_dtype_promotion,
     numpy_rank_promotion,
 )
-from functrace._explain import explain
-from functrace._files.formats import load, save
 from functrace._placement import (
     block_until_ready,
     default_backend,
@@ -53,6 +51,11 @@ from functrace.transforms.jacobians import hessian, jacfwd, jacrev
 from functrace.transforms.jit import clear_caches, jit
 from functrace.transforms.vmap import vmap
 
+if TYPE_CHECKING:
+    from functrace._explain import explain
+    from functrace._files.formats import load, save
+
+_HOMES = {"explain": "_explain", "load": "_files.formats", "save": "_files.formats"}
 __version__ = "0.1.0"
 __version_info__ = tuple(map(int, __version__.split(".")))  # noqa: RUF048
 jacobian = jacrev
@@ -115,11 +118,17 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Submodules load on first use, which keeps `import functrace` quick."""
+def __getattr__(name: str) -> Any:
+    """Submodules and a few functions load on first use, which keeps `import functrace` quick."""
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     if not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(
         f"module 'functrace' has no attribute {name!r}. "
         "If JAX has that name, it is a part of JAX that functrace does not provide."
     )
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -25,12 +25,12 @@ from functrace.core.types import ArrayType, Shape
 VERSION = 1
 METADATA = "__metadata__"
 _RECORD = "functrace"
-_CODES = {
-    dtypes.bool_: "BOOL",
-    dtypes.bfloat16: "BF16",
-    dtypes.complex64: "C64",
-    **{dtype: f"{dtype.kind.upper()}{8 * dtype.itemsize}" for dtype in dtypes.INTEGER},
-    **{dtype: f"F{8 * dtype.itemsize}" for dtype in dtypes.FLOATING - {dtypes.bfloat16}},
+_CODES = {  # by the name of the type
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    **{dtype.name: f"{dtype.kind.upper()}{8 * dtype.itemsize}" for dtype in dtypes.INTEGER},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
 }
 # The types that safetensors lacks are stored as pairs of these, along a new last axis.
 _PAIRED = {"key": dtypes.uint32, "complex128": dtypes.float64}
@@ -49,7 +49,7 @@ def _pairing(x: Any) -> str | None:
 def _stored_type(name: str, x: Any) -> tuple[np.dtype, Shape]:
     if kind := _pairing(x):
         return _PAIRED[kind], (*x.shape, 2)
-    if (dtype := x.dtype.newbyteorder("=")) not in _CODES:
+    if (dtype := x.dtype.newbyteorder("=")).name not in _CODES:
         raise TypeError(located(f"{name!r} holds {x.dtype}, which a .safetensors file cannot."))
     return dtype, x.shape
 
@@ -84,7 +84,7 @@ def write_safetensors(stream: IO[bytes], leaves: Mapping[str, Any]) -> None:
     for name in order:
         dtype, shape = types[name]
         start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+        header[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     stream.write(len(text).to_bytes(8, "little") + text)

@@ -4,13 +4,13 @@ A weak type is that of a Python scalar: it has a kind, but takes its width from 
 """
 
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Set
+from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 
 from functrace.core.errors import located
+from functrace.core.narrow_floats import WithBfloat16, numpy_dtype
 from functrace.core.settings import config
 
 DType = Any  # a numpy.dtype, or KEY
@@ -33,7 +33,7 @@ bool_ = np.dtype(np.bool_)
 int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 float16, float32, float64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
-bfloat16 = np.dtype(ml_dtypes.bfloat16)
+bfloat16: np.dtype  # see __getattr__
 complex64, complex128 = np.dtype(np.complex64), np.dtype(np.complex128)
 # The type of the gradient of an integer: it has a shape and no data.
 float0 = np.dtype([("float0", np.void, 0)])
@@ -41,7 +41,7 @@ float0 = np.dtype([("float0", np.void, 0)])
 BOOL: frozenset[DType] = frozenset([bool_])
 SIGNED: frozenset[DType] = frozenset([int8, int16, int32, int64])
 UNSIGNED: frozenset[DType] = frozenset([uint8, uint16, uint32, uint64])
-HALF: frozenset[DType] = frozenset([float16, bfloat16])
+HALF: Set[DType] = WithBfloat16([float16])
 FLOATING = HALF | {float32, float64}
 COMPLEX: frozenset[DType] = frozenset([complex64, complex128])
 INTEGER = SIGNED | UNSIGNED
@@ -90,7 +90,7 @@ def resolve(spec: Any) -> DType:
         return KEY
     if isinstance(spec, type) and spec in _PYTHON:
         return canonicalize(_PYTHON[spec])
-    dtype = np.dtype(spec).newbyteorder("=") if not isinstance(spec, np.dtype) else spec
+    dtype = numpy_dtype(spec).newbyteorder("=") if not isinstance(spec, np.dtype) else spec
     if dtype not in NUMERIC:
         names = ", ".join(sorted(str(known) for known in NUMERIC))
         raise TypeError(located(f"Arrays of type {dtype} are not supported.", f"Use: {names}."))
@@ -179,3 +179,11 @@ def _promote(
         problem = f"Types {sorted(map(str, dtypes))} do not mix under strict dtype promotion."
         raise ValueError(located(problem, "Convert one of them with .astype(...)."))
     return result, all_weak or name in _WEAK
+
+
+if not TYPE_CHECKING:  # which would then accept any name
+
+    def __getattr__(name):
+        if name != "bfloat16":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return numpy_dtype(name)

@@ -57,5 +57,6 @@ class Operation:
     def run(self, buffers: list[Any]) -> Array:
         for position, type in self._misplaced:
             buffers[position] = to_device(Constant(buffers[position], type), self._device).buffer
-        result = self._asarray(silently().run(self._function, *buffers), self._storage)
+        call = silently().run
+        result = call(self._asarray, call(self._function, *buffers), self._storage)
         return self._class(result, self._type)

@@ -3,10 +3,9 @@
 import builtins
 import enum
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from functrace import numpy as jnp
@@ -15,6 +14,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array, dtype_and_weakness, is_array_like
 from functrace.core.dtypes import COMPLEX, FLOATING, INTEGER, DType
 from functrace.core.errors import located
+from functrace.core.narrow_floats import finfo
 from functrace.lax._arguments import same_type
 from functrace.primitives import elementary, operators
 from functrace.primitives import pointwise as ops
@@ -39,7 +39,7 @@ def _binary(
     return _named(lambda x, y: apply(*same_type(name, x, y)), name, meaning)
 
 
-def _require(x: Array, accepted: frozenset[DType], name: str) -> None:
+def _require(x: Array, accepted: Set[DType], name: str) -> None:
     if x.dtype not in accepted:
         raise TypeError(located(f"lax.{name} does not accept {x.dtype}.", "Use .astype(...)."))
 
@@ -278,7 +278,7 @@ def reduce_precision(operand: ArrayLike, exponent_bits: int, mantissa_bits: int)
     if exponent_bits < 1 or mantissa_bits < 0:
         problem = f"No format has {exponent_bits} exponent and {mantissa_bits} mantissa bits."
         raise ValueError(located(problem))
-    info, rounded = ml_dtypes.finfo(x.dtype), x
+    info, rounded = finfo(x.dtype), x
     dropped = builtins.max(info.nmant - mantissa_bits, 0)
     if dropped:
         bits = ops.bitcast(x, dtype=dtypes.unsigned_like(x.dtype))

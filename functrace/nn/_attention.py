@@ -7,14 +7,13 @@ import math
 import numbers
 from typing import Any
 
-import ml_dtypes
-
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
+from functrace.core.narrow_floats import finfo
 from functrace.core.types import Shape
 from functrace.primitives.attention import applied, attention
 from functrace.primitives.attention_blocks import Options
@@ -179,6 +178,6 @@ def flash_attention(
         output, blind = jnp.where(past[..., None], 0, output), blind | past
     if not return_residual:
         return output.reshape(shape)
-    lowest = -0.7 * float(ml_dtypes.finfo(logsum.dtype).max)  # what JAX gives a hidden score
+    lowest = -0.7 * float(finfo(logsum.dtype).max)  # what JAX gives a hidden score
     residual = jnp.where(blind, lowest, lax.stop_gradient(shift + logsum).swapaxes(1, 2))
     return output.reshape(shape), residual.astype(v.dtype).reshape(shape[:-1])

@@ -1,9 +1,9 @@
 """The names of the element types, and questions about them."""
 
 import builtins
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy import (
     character,
@@ -20,7 +20,7 @@ from numpy import (
     unsignedinteger,
 )
 
-from functrace.core import dtypes
+from functrace.core import dtypes, narrow_floats
 from functrace.core.array import Array
 from functrace.core.conversion import dtype_and_weakness, is_array_like
 from functrace.core.dtypes import DType
@@ -40,13 +40,18 @@ __all__ = [
 
 ComplexWarning = np.exceptions.ComplexWarning
 ndarray = Array
+_dtype_named = functools.cache(narrow_floats.numpy_dtype)
 
 
 class ScalarType(type):
     """The class of `float32` and its like: each serves as a dtype, and makes an array if called."""
 
-    _dtype: np.dtype
+    _dtype_name: str
     _default_width: builtins.bool
+
+    @property
+    def _dtype(cls) -> np.dtype:
+        return _dtype_named(cls._dtype_name)
 
     @property
     def dtype(cls) -> np.dtype:
@@ -73,7 +78,7 @@ class ScalarType(type):
 
 def _scalar_type(name: str, default_width_of: str = "") -> Any:
     fields = {
-        "_dtype": np.dtype(default_width_of or getattr(ml_dtypes, name, name)),
+        "_dtype_name": default_width_of or name,
         "_default_width": builtins.bool(default_width_of),
         "__module__": "functrace.numpy",
         "__doc__": f"The element type {name}. Calling it converts a value to an array.",
@@ -112,7 +117,7 @@ _ABSTRACT += (complexfloating, flexible, character, extended, prng_key)  # type:
 def _named_dtype(spec: Any) -> DType:
     """The type that a class, a string or an array names, whether arrays may have it or not."""
     spec = spec.dtype if isinstance(spec, (Array, np.ndarray, np.generic)) else spec
-    return spec if spec is dtypes.KEY else np.dtype(spec)
+    return spec if spec is dtypes.KEY else narrow_floats.numpy_dtype(spec)
 
 
 def _class_of(spec: Any) -> type:
@@ -186,12 +191,12 @@ def _limits_dtype(spec: Any) -> DType:
 
 def finfo(dtype: Any) -> Any:
     """The limits and precision of a floating type, or of an array's type."""
-    return ml_dtypes.finfo(_limits_dtype(dtype))
+    return narrow_floats.finfo(_limits_dtype(dtype))
 
 
 def iinfo(int_type: Any) -> Any:
     """The limits of an integer type, or of an array's type."""
-    return ml_dtypes.iinfo(_limits_dtype(int_type))
+    return narrow_floats.iinfo(_limits_dtype(int_type))
 
 
 def iscomplexobj(x: Any) -> builtins.bool:

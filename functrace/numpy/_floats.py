@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
-
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.dtypes import COMPLEX, FLOATING, HALF, INEXACT, DType
 from functrace.core.errors import located
+from functrace.core.narrow_floats import finfo
 from functrace.numpy._arguments import refuse_out, static_int
 from functrace.numpy._elementwise import imag, inexact, rounded_once
 from functrace.primitives import pointwise as ops
@@ -145,7 +144,7 @@ def nan_to_num(
     """`x` with NaN and the infinities replaced: by default with 0 and the extreme finite values."""
 
     def replace(x: Array) -> Array:
-        largest = float(ml_dtypes.finfo(x.dtype).max)
+        largest = float(finfo(x.dtype).max)
         result = select(x != x, cast(nan, x.dtype, x.weak_type), x)
         for value, sign in ((posinf, 1), (neginf, -1)):
             substitute = cast(sign * largest if value is None else value, x.dtype, x.weak_type)
@@ -189,7 +188,7 @@ def spacing(x: Any, /) -> Array:
 
 
 def _power_of_two(exponent: Array, dtype: DType) -> Array:
-    info = ml_dtypes.finfo(dtype)
+    info = finfo(dtype)
     biased = converted(exponent, dtypes.signed_like(dtype)) + (info.maxexp - 1)
     return ops.bitcast(biased << info.nmant, dtype=dtype)
 
@@ -206,7 +205,7 @@ def frexp(x: Any, /) -> tuple[Array, Array]:
     if x.dtype in HALF:
         mantissa, exponent = frexp(converted(x, dtypes.float32))
         return converted(mantissa, x.dtype), exponent
-    info, magnitude = ml_dtypes.finfo(x.dtype), ops.abs_(x)
+    info, magnitude = finfo(x.dtype), ops.abs_(x)
     subnormal = magnitude < float(info.smallest_normal)
     normal = select(subnormal, magnitude * 2.0**info.nmant, magnitude)
     exponent = converted(_bits(normal) >> info.nmant, dtypes.int32) - (info.maxexp - 2)
@@ -225,7 +224,7 @@ def ldexp(x1: Any, x2: Any, /) -> Array:
     if x.dtype in HALF:
         return converted(ldexp(converted(x, dtypes.float32), shift), x.dtype)
     mantissa, exponent = frexp(x)
-    reach = 2 * ml_dtypes.finfo(x.dtype).maxexp - 8
+    reach = 2 * finfo(x.dtype).maxexp - 8
     # Adding as floats cannot wrap round, and is exact wherever the sum is within reach.
     total = converted(shift, dtypes.float32) + converted(exponent, dtypes.float32)
     total = ops.minimum(ops.maximum(total, like(total, -reach)), like(total, reach))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import get_printoptions, iterable, printoptions, save, savez, set_printoptions
 
 import functrace.numpy
-from functrace.core import dtypes
+from functrace.core import dtypes, narrow_floats
 from functrace.core.array import ARRAY_CLASS, Array, ConcreteArray, CudaArray, HostArray
 from functrace.core.devices import CPU, CUDA, Device, current_device, why_cuda_is_unusable
 from functrace.core.dtypes import DType
@@ -96,7 +96,7 @@ def _shared(x: ConcreteArray) -> Any:
 def _to_dlpack(self: ConcreteArray, *, copy: bool | None = None, **options: Any) -> Any:
     # Equal scalars may share one buffer, which a consumer that writes would spoil for all.
     data = _shared(self).copy() if copy or self.size == 1 and copy is None else _shared(self)
-    is_bfloat16 = self.dtype == dtypes.bfloat16
+    is_bfloat16 = narrow_floats.is_bfloat16(self.dtype)
     options = {name: value for name, value in options.items() if value is not None}
     capsule = (data.view(np.uint16) if is_bfloat16 else data).__dlpack__(**options)
     if is_bfloat16:

@@ -4,12 +4,11 @@ import math
 import operator
 from typing import Any
 
-import ml_dtypes
-
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
+from functrace.core.narrow_floats import finfo
 from functrace.core.types import broadcast_shapes
 from functrace.numpy import linalg
 from functrace.numpy._arguments import static_int
@@ -46,7 +45,7 @@ def _order(value: int, name: str) -> int:
 
 
 def _epsilon(x: Array) -> float:
-    return float(ml_dtypes.finfo(x.dtype).eps)
+    return float(finfo(x.dtype).eps)
 
 
 def polyval(p: ArrayLike, x: ArrayLike, *, unroll: int = 16) -> Array:

@@ -11,7 +11,7 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from functrace.core.conversion import scalar
 from functrace.core.dtypes import ANY, BOOL, COMPLEX, FLOATING, HALF, INTEGER, NUMBER, REAL, DType
 from functrace.core.errors import NotLinearError, located
 from functrace.core.evaluation import ByType, specialized
+from functrace.core.narrow_floats import is_bfloat16
 from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType, broadcast_shapes
 from functrace.primitives.movement import align_batched
@@ -38,7 +39,7 @@ def _common_shape(name: str, types: Sequence[ArrayType]) -> tuple[int, ...]:
 
 def pointwise(
     name: str,
-    accepts: frozenset[DType],
+    accepts: Set[DType],
     impl: Rule,
     jvp: Sequence[Rule | None] = (),
     *,
@@ -218,7 +219,7 @@ ceil = pointwise("ceil", FLOATING, ufunc("ceil"))
 round_: Primitive = pointwise("round", FLOATING, ufunc("rint"))  # ties go to the even neighbour
 
 
-def _comparison(name: str, function: str, accepts: frozenset[DType]) -> Primitive:
+def _comparison(name: str, function: str, accepts: Set[DType]) -> Primitive:
     return pointwise(name, accepts, ufunc(function), result=lambda dtype: dtypes.bool_)
 
 
@@ -311,7 +312,7 @@ def _converter(xp: Any, x: ArrayType, *, dtype: DType, weak: bool) -> Rule:
     if x.dtype in COMPLEX and dtype in REAL:
         rest = then(dtypes.to_real(x.dtype))
         return lambda buffer: rest(buffer.real)
-    if x.dtype != dtypes.float32 != dtype and (x.dtype in HALF or dtype in HALF - {dtypes.float16}):
+    if x.dtype != dtypes.float32 != dtype and (x.dtype in HALF or is_bfloat16(dtype)):
         rest = then(dtypes.float32)
         return lambda buffer: rest(buffer.astype(np.float32))
     if x.dtype in FLOATING and dtype in INTEGER:

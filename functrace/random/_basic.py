@@ -3,13 +3,12 @@
 import math
 from typing import Any
 
-import ml_dtypes
-
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array, dtype_and_weakness, is_python_scalar
 from functrace.core.dtypes import DType
 from functrace.core.errors import ShapeError, located
+from functrace.core.narrow_floats import finfo
 from functrace.core.types import Shape, broadcast_shapes
 from functrace.primitives.elementary import log, log1p
 from functrace.primitives.operators import cast, where
@@ -56,7 +55,7 @@ def check_mode(name: str, mode: str | None, *choices: str) -> None:
 
 def unit_interval(words: Array, dtype: DType) -> Array:
     """Hashes as floats in [0, 1): the bits become the fraction of a number in [1, 2)."""
-    info, unsigned = ml_dtypes.finfo(dtype), dtypes.unsigned_like(dtype)
+    info, unsigned = finfo(dtype), dtypes.unsigned_like(dtype)
     source = dtypes.uint8 if info.nmant < 8 else unsigned
     fraction = converted(folded(words, source), unsigned) >> 8 * source.itemsize - info.nmant
     exponent_of_one = (1 << info.nexp - 1) - 1
@@ -65,7 +64,7 @@ def unit_interval(words: Array, dtype: DType) -> Array:
 
 def standard_normal(words: Array, dtype: DType) -> Array:
     """Hashes as normal variates, through the inverse of erf on (-1, 1)."""
-    above_minus_one = float(ml_dtypes.finfo(dtype).epsneg) - 1
+    above_minus_one = float(finfo(dtype).epsneg) - 1
     return math.sqrt(2) * erf_inv(unit_interval(words, dtype) * 2 + above_minus_one)
 
 
@@ -96,7 +95,7 @@ def normal(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
 def _coarse_and_fine(key: ArrayLike, shape: Shape, dtype: DType) -> tuple[Array, Array]:
     """A uniform variate, and a second that fills the gap between two values of the first."""
     coarse, fine = uniform(key, (2, *shape), dtype)
-    return coarse, fine * float(ml_dtypes.finfo(dtype).eps)
+    return coarse, fine * float(finfo(dtype).eps)
 
 
 def bernoulli(
@@ -131,7 +130,7 @@ def gumbel(
     """Variates of density exp(-x - exp(-x)). Modes "high" and "highest" reach further out."""
     check_mode("gumbel", mode, "low", "high", "highest")
     shape, dtype = as_shape(shape), float_dtype("gumbel", dtype)
-    tiny = float(ml_dtypes.finfo(dtype).tiny)
+    tiny = float(finfo(dtype).tiny)
     if mode == "highest":
         return -log(_two_sided_exponential(key, shape, dtype) + tiny)
     if mode == "high":

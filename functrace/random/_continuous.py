@@ -6,13 +6,12 @@ Each is differentiable in its parameters through that function.
 import math
 from typing import Any
 
-import ml_dtypes
-
 import functrace.numpy as jnp
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
+from functrace.core.narrow_floats import finfo
 from functrace.primitives.elementary import erf, erfc
 from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import stop_gradient
@@ -32,20 +31,20 @@ def exponential(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Arr
 def cauchy(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     """Variates of density 1 / (pi * (1 + x**2))."""
     dtype = float_dtype("cauchy", dtype)
-    return jnp.tan(math.pi * (uniform(key, shape, dtype, float(ml_dtypes.finfo(dtype).eps)) - 0.5))
+    return jnp.tan(math.pi * (uniform(key, shape, dtype, float(finfo(dtype).eps)) - 0.5))
 
 
 def laplace(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     """Variates of density exp(-|x|) / 2."""
     dtype = float_dtype("laplace", dtype)
-    u = uniform(key, shape, dtype, float(ml_dtypes.finfo(dtype).epsneg) - 1)
+    u = uniform(key, shape, dtype, float(finfo(dtype).epsneg) - 1)
     return jnp.sign(u) * jnp.log1p(-abs(u))
 
 
 def logistic(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     """Variates whose distribution function is the sigmoid."""
     dtype = float_dtype("logistic", dtype)
-    u = uniform(key, shape, dtype, float(ml_dtypes.finfo(dtype).tiny))
+    u = uniform(key, shape, dtype, float(finfo(dtype).tiny))
     return jnp.log(u) - jnp.log1p(-u)
 
 

@@ -6,7 +6,7 @@ i of any draw is the hash of i under the key, so a draw fuses into whatever cons
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from functrace.core import dtypes
@@ -29,7 +29,7 @@ def as_shape(shape: Any) -> Shape:
     return tuple(map(operator.index, lengths))
 
 
-def requested_dtype(name: str, dtype: Any, default: DType, allowed: frozenset[DType]) -> DType:
+def requested_dtype(name: str, dtype: Any, default: DType, allowed: Set[DType]) -> DType:
     """The type that the `dtype` argument of the sampler `name` asks for."""
     dtype = dtypes.canonicalize(default) if dtype is None else dtypes.resolve(dtype)
     if dtype not in allowed:

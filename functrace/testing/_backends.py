@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from functrace._placement import device_put
@@ -13,6 +12,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.devices import CPU, CUDA, why_cuda_is_unusable
 from functrace.core.errors import DeviceError, located
+from functrace.core.narrow_floats import finfo
 from functrace.core.settings import config
 from functrace.kernels.executable import backend_for
 from functrace.transforms.jit import jit
@@ -57,7 +57,7 @@ def _compare(
     if expected.dtype not in dtypes.INEXACT:
         return np.testing.assert_array_equal(x, y, err_msg=where)
     # Sums in another order lose a few digits, relative to the largest terms.
-    tolerance = float(ml_dtypes.finfo(expected.dtype).eps) ** 0.7
+    tolerance = float(finfo(expected.dtype).eps) ** 0.7
     x, y = (values.astype(np.result_type(np.float64, values.dtype)) for values in (x, y))
     scale = np.abs(y[np.isfinite(y)]).max(initial=0)
     rtol, atol = tolerance if rtol is None else rtol, tolerance * scale if atol is None else atol

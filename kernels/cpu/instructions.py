@@ -6,6 +6,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.dtypes import BOOL, FLOATING, HALF, DType
+from functrace.core.narrow_floats import is_bfloat16
 from functrace.kernels.cpu.assembler import Function, Value, constant
 from functrace.kernels.cpu.machine import maths_symbol
 from functrace.kernels.scalars import Graph, Node, reachable
@@ -65,7 +66,7 @@ def _to_bfloat16(f: Function, x: Value) -> Value:
 
 def _convert(f: Function, x: Value, source: Node, dtype: DType) -> Value:
     old, element = source.dtype, element_of(dtype)
-    if old == dtypes.bfloat16:
+    if is_bfloat16(old):
         return f.cast("bitcast", f.binary("shl", f.cast("zext", x, "i32"), 16), "float")
     if old == dtypes.float16:
         return f.cast("fpext", f.cast("bitcast", x, "half"), "float")
