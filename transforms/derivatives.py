@@ -1,7 +1,7 @@
 """jvp, vjp, grad and their relatives. Reverse mode is jvp, then unzip, then transpose."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,11 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar
 from functrace.core.errors import entry_point, located
+from functrace.core.evaluation import remember
 from functrace.core.program import Program
-from functrace.core.tracing import Input, Linear, interpret, trace
+from functrace.core.replay import replayed
+from functrace.core.structures import structure_of
+from functrace.core.tracing import Input, Linear, interpret, state, trace
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import full, zeros
@@ -30,6 +33,9 @@ from functrace.transforms.staging import (
 from functrace.transforms.transpose import evaluate_transpose
 from functrace.transforms.unzip import unzip
 
+_MOST_DIFFERENTIATORS = 64
+_differentiators: dict[Hashable, Callable[..., Any]] = {}
+
 
 class _Subject(NamedTuple):
     """A function traced at the point where it is to be differentiated."""
@@ -39,8 +45,7 @@ class _Subject(NamedTuple):
     primals: list[Array]
     in_tree: Tree
     out_tree: Tree
-    rebuild: Callable[[list[Array]], tuple[Any, Any]]  # the program's outputs -> (result, aux)
-    describe: Callable[[int], str]
+    rebuild: Any = None  # a function from the program's outputs to (result, aux)
 
     @property
     def result_types(self) -> list[ArrayType]:
@@ -83,7 +88,7 @@ def _trace_at(
         return result, aux_trees[0].unflatten(aux)
 
     out_tree = staged.tree.child(0)
-    return _Subject(staged.program, staged.captures, primals, in_tree, out_tree, rebuild, describe)
+    return _Subject(staged.program, staged.captures, primals, in_tree, out_tree, rebuild)
 
 
 def _accept(what: str, values: Any, tree: Tree, types: Sequence[ArrayType]) -> list[Array | None]:
@@ -292,7 +297,7 @@ def check_differentiable(
             )
 
 
-def _check_scalar_result(fun: Any, subject: _Subject, holomorphic: bool) -> ArrayType:
+def _check_scalar_result(fun: Any, subject: _Subject, holomorphic: bool) -> None:
     name, types = name_of(fun), subject.result_types
     if not subject.out_tree.is_leaf() or types[0].ndim:
         found = types[0] if subject.out_tree.is_leaf() else subject.out_tree.unflatten(types)
@@ -307,7 +312,31 @@ def _check_scalar_result(fun: Any, subject: _Subject, holomorphic: bool) -> Arra
         wanted = "complex" if holomorphic else "real floating"
         problem = f"grad needs a {wanted} result, but `{name}` returned {types[0].dtype}."
         raise TypeError(located(problem, "Convert it, or for a complex one set holomorphic=True."))
-    return types[0]
+
+
+def _differentiator(subject: _Subject) -> Callable[..., Any]:
+    """A function from (captures, primals) to the program's outputs and the first one's gradients.
+
+    A loop that calls `grad` outside jit traces equal programs, which share one that is replayed.
+    Programs with bodies or custom rules do not, as a rule is Python that may differ each time.
+    """
+    count, program = len(subject.captures), subject.program
+    is_shared = state.trace is None and all(e.primitive.is_plain for e in program.equations)
+    key = is_shared and (count, structure_of(program))
+    if known := _differentiators.get(key):
+        return known
+    flat_tree, out_tree = trees.flatten([0] * len(subject.primals))[1], subject.out_tree
+
+    def differentiate(*arrays: Array) -> tuple[list[Array], list[Any]]:
+        point = _Subject(program, [*arrays[:count]], [*arrays[count:]], flat_tree, out_tree)
+        linearized, (type,) = _linearize(point), point.result_types
+        one = full((), 1, type.dtype, type.weak_type)
+        return linearized.outputs, _pullback(point, linearized)(one)
+
+    if not is_shared:
+        return differentiate
+    remember(_differentiators, key, shared := replayed(differentiate), _MOST_DIFFERENTIATORS)
+    return shared
 
 
 def value_and_grad(
@@ -324,10 +353,9 @@ def value_and_grad(
         chosen, call = choose_arguments(fun, argnums, args, kwargs)
         check_differentiable("grad", fun, chosen, holomorphic, allow_int)
         subject = _trace_at("grad", fun, chosen, call, has_aux)
-        type = _check_scalar_result(fun, subject, holomorphic)
-        linearized = _linearize(subject)
-        gradients = _pullback(subject, linearized)(full((), 1, type.dtype, type.weak_type))
-        value, aux = subject.rebuild(linearized.outputs)
+        _check_scalar_result(fun, subject, holomorphic)
+        outputs, leaves = _differentiator(subject)(*subject.captures, *subject.primals)
+        (value, aux), gradients = subject.rebuild(outputs), subject.in_tree.unflatten(leaves)
         gradient = gradients[0] if isinstance(argnums, (int, np.integer)) else gradients
         return ((value, aux) if has_aux else value), gradient
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import FLOATING
@@ -164,6 +166,8 @@ _CENTRE = [1.50140941, 0.246640727, -0.00417768164, -0.00125372503, 0.0002185808
 _CENTRE += [-4.39150654e-06, -3.5233877e-06, 3.43273939e-07, 2.81022636e-08]
 _TAILS = [2.83297682, 1.00167406, 0.00943887047, -0.0076224613, 0.00573950773]
 _TAILS += [-0.00367342844, 0.00134934322, 0.000100950558, -0.000200214257]
+_CENTRE_ARRAYS = [np.array(c, np.float32) for c in _CENTRE]  # NumPy is slower with Python floats
+_FEW = 128  # so many normal variates are likely to have none in the tails
 
 
 def _single_erf_inv(y: Any, log1p: Rule, sqrt: Rule, where: Rule) -> Any:
@@ -179,6 +183,8 @@ def _single_erf_inv(y: Any, log1p: Rule, sqrt: Rule, where: Rule) -> Any:
 def _erf_inv_impl(xp: Any, y: Any) -> Any:
     if y.dtype == dtypes.float64:
         return special("erfinv")(xp, y)
+    if xp is np and 0 < y.size <= _FEW and (w := -np.log1p(-(y * y))).max() < 5:
+        return y * polynomial(w - 2.5, _CENTRE_ARRAYS)  # the same bits, with half of the calls
     return _single_erf_inv(y, xp.log1p, xp.sqrt, xp.where)
 
 
