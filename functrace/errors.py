@@ -15,6 +15,7 @@ __all__ = [
     "CheckError",
     "ConcretizationTypeError",
     "DeviceError",
+    "JaxRuntimeError",
     "KeyReuseWarning",
     "LeakedTracerError",
     "NonConcreteBooleanIndexError",
@@ -34,4 +35,5 @@ NonConcreteBooleanIndexError = TracedValueError
 TracerArrayConversionError = TracedValueError
 TracerBoolConversionError = TracedValueError
 TracerIntegerConversionError = TracedValueError
+JaxRuntimeError = RuntimeError
 UnexpectedTracerError = LeakedTracerError

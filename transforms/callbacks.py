@@ -37,7 +37,7 @@ _VMAP_METHODS = (
 
 
 @dataclass(frozen=True, eq=False)
-class _PureCall:
+class _TypedCall:
     """The user's function on flat arrays, with its results checked against `gives`."""
 
     function: Callable[..., Any]
@@ -76,7 +76,7 @@ def _types(operands: Sequence[Array]) -> tuple[ArrayType, ...]:
     return tuple(x.type for x in operands)
 
 
-def _bind(function: _PureCall, operands: Sequence[Array], vmap_method: str | None) -> list[Array]:
+def _bind(function: _TypedCall, operands: Sequence[Array], vmap_method: str | None) -> list[Array]:
     types = {"takes": _types(operands), "gives": function.gives}
     return callback(*operands, function=function, vmap_method=vmap_method, **types)
 
@@ -99,18 +99,38 @@ def pure_callback(
     """
     if vmap_method is not None and vmap_method not in _VMAP_METHODS:
         raise ValueError(located(f"vmap_method={vmap_method!r} is not one of {_VMAP_METHODS}."))
-    operands, in_tree = flatten_result((args, kwargs), "the arguments of pure_callback")
-    shapes, out_tree = trees.flatten(result_shape_dtypes)
+    operands, function = _typed_call(callback, result_shape_dtypes, (args, kwargs))
+    return function.out_tree.unflatten(_bind(function, operands, vmap_method))
+
+
+def io_callback(
+    callback: Callable[..., Any],
+    result_shape_dtypes: Any,
+    *args: Any,
+    ordered: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """As `pure_callback`, for a function with effects: it runs once, in program order.
+
+    Under `vmap` it runs once for each slice, if any of its arguments is mapped.
+    """
+    operands, function = _typed_call(callback, result_shape_dtypes, (args, kwargs))
+    results = effect(*operands, function=function, takes=_types(operands), gives=function.gives)
+    return function.out_tree.unflatten(results)
+
+
+def _typed_call(function: Any, results: Any, arguments: Any) -> tuple[list[Array], _TypedCall]:
+    operands, in_tree = flatten_result(arguments, "the arguments of a callback")
+    shapes, out_tree = trees.flatten(results)
     gives = tuple(ArrayType(type.shape, type.dtype) for type in map(leaf_type, shapes))
-    function = _PureCall(callback, in_tree, out_tree, gives)
-    return out_tree.unflatten(_bind(function, operands, vmap_method))
+    return operands, _TypedCall(function, in_tree, out_tree, gives)
 
 
 def _batch_callback(
     axis: Axis,
     batched: Flags,
     *operands: Array,
-    function: _PureCall,
+    function: _TypedCall,
     vmap_method: str | None,
     **_: Any,
 ) -> tuple[list[Array], Flags]:
@@ -169,7 +189,8 @@ def call_for_effect(function: Callable[..., Any], args: Any, kwargs: Any) -> Non
 def _batch_effect(
     axis: Axis, batched: Flags, *operands: Array, **params: Any
 ) -> tuple[list[Array], Flags]:
-    return lane_by_lane(lambda *inputs: effect(*inputs, **params), axis, operands, batched), ()
+    results = lane_by_lane(lambda *inputs: effect(*inputs, **params), axis, operands, batched)
+    return results, (True,) * len(results)
 
 
 def _call_if_failed(holds: Array, *operands: Array, function: _EffectCall) -> list[Array]:

@@ -35,10 +35,10 @@ callback = Primitive(
     multiple_results=True,
 )
 
-# `function` takes arrays of the types `takes` and returns []. It runs once, in program order.
+# The same, but it runs once, in program order, and most often gives nothing.
 effect = Primitive(
     "effect",
-    infer=lambda *operands, function, takes: [],
+    infer=lambda *operands, function, takes, gives=(): gives,
     impl=_call,
     multiple_results=True,
     has_effects=True,

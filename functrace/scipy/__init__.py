@@ -3,7 +3,18 @@
 import importlib
 from types import ModuleType
 
-__all__ = ["fft", "linalg", "optimize", "sparse", "special", "stats"]
+__all__ = [
+    "fft",
+    "integrate",
+    "interpolate",
+    "linalg",
+    "ndimage",
+    "optimize",
+    "signal",
+    "sparse",
+    "special",
+    "stats",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,0 +1,195 @@
+"""Optimizers as triples: `init(params)`, `update(step, grads, state)` and `get_params(state)`.
+
+The state holds the parameters, and the caller counts the steps. A step size is a number, or a
+function of that count.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import functrace.numpy as jnp
+from functrace import tree, tree_util
+from functrace.core.array import Array
+from functrace.optim import global_norm as l2_norm
+
+__all__ = [
+    "Optimizer", "OptimizerState", "adagrad", "adam", "adamax", "clip_grads", "constant",
+    "exponential_decay", "inverse_time_decay", "l2_norm", "make_schedule", "momentum", "nesterov",
+    "optimizer", "piecewise_constant", "polynomial_decay", "rmsprop", "rmsprop_momentum", "sgd",
+]  # fmt: skip
+
+Schedule = Callable[[Any], Any]
+
+
+class Optimizer(NamedTuple):
+    init_fn: Callable[..., Any]
+    update_fn: Callable[..., Any]
+    params_fn: Callable[..., Any]
+
+
+@tree_util.register_dataclass
+@dataclass(frozen=True)
+class OptimizerState:
+    """The state of each leaf of the parameters, and their structure."""
+
+    packed_state: list[Any]
+    tree_def: Any = field(metadata={"static": True})
+
+
+def optimizer(opt_maker: Callable[..., Any]) -> Callable[..., Optimizer]:
+    """Decorates a function that returns the triple for one array, to make it work on pytrees."""
+
+    @functools.wraps(opt_maker)
+    def make(*args: Any, **kwargs: Any) -> Optimizer:
+        init_leaf, update_leaf, leaf_params = opt_maker(*args, **kwargs)
+
+        def init(params: Any) -> OptimizerState:
+            leaves, structure = tree.flatten(params)
+            return OptimizerState(list(map(init_leaf, leaves)), structure)
+
+        def update(step: Any, grads: Any, state: OptimizerState) -> OptimizerState:
+            pairs = zip(state.tree_def.flatten_up_to(grads), state.packed_state)
+            return OptimizerState([update_leaf(step, *pair) for pair in pairs], state.tree_def)
+
+        def get_params(state: OptimizerState) -> Any:
+            return state.tree_def.unflatten(list(map(leaf_params, state.packed_state)))
+
+        return Optimizer(init, update, get_params)
+
+    return make
+
+
+@optimizer
+def _descent(step_size: Any, slots: int, direction: Callable[..., Sequence[Any]]) -> Any:
+    """`direction(count, gradient, *slots)` gives where to move against, then the new slots."""
+    rate = make_schedule(step_size)
+
+    def update(count: Any, gradient: Array, state: Sequence[Array]) -> tuple[Array, ...]:
+        move, *kept = direction(count, gradient, *state[1:])
+        return state[0] - rate(count) * move, *kept
+
+    return lambda x: (x, *[jnp.zeros_like(x)] * slots), update, lambda state: state[0]
+
+
+def sgd(step_size: Any) -> Optimizer:
+    """Gradient descent."""
+    return _descent(step_size, 0, lambda _, g: [g])
+
+
+def momentum(step_size: Any, mass: float) -> Optimizer:
+    """Descent along a velocity, of which the fraction `mass` outlasts each step."""
+    return _descent(step_size, 1, lambda _, g, velocity: [mass * velocity + g] * 2)
+
+
+def nesterov(step_size: Any, mass: float) -> Optimizer:
+    """`momentum`, looking one step ahead."""
+
+    def direction(_: Any, g: Array, velocity: Array) -> Any:
+        velocity = mass * velocity + g
+        return mass * velocity + g, velocity
+
+    return _descent(step_size, 1, direction)
+
+
+def adagrad(step_size: Any, momentum: float = 0.9) -> Optimizer:
+    """A running mean of the gradient over the root of its summed squares."""
+
+    def direction(_: Any, g: Array, squares: Array, mean: Array) -> Any:
+        squares += g * g
+        mean = momentum * mean + (1 - momentum) * g / jnp.sqrt(jnp.where(squares > 0, squares, 1))
+        return mean, squares, mean
+
+    return _descent(step_size, 2, direction)
+
+
+def rmsprop(step_size: Any, gamma: float = 0.9, eps: float = 1e-8) -> Optimizer:
+    """The gradient over the root of its running mean square."""
+
+    def direction(_: Any, g: Array, square: Array) -> Any:
+        square = gamma * square + (1 - gamma) * g * g
+        return g / jnp.sqrt(square + eps), square
+
+    return _descent(step_size, 1, direction)
+
+
+def rmsprop_momentum(
+    step_size: Any, gamma: float = 0.9, eps: float = 1e-8, momentum: float = 0.9
+) -> Optimizer:
+    """`rmsprop`, whose steps add to a velocity."""
+    rate = make_schedule(step_size)
+
+    def direction(count: Any, g: Array, square: Array, velocity: Array) -> Any:
+        square = gamma * square + (1 - gamma) * g * g
+        velocity = momentum * velocity + rate(count) * g / jnp.sqrt(square + eps)
+        return velocity, square, velocity
+
+    return _descent(1, 2, direction)
+
+
+def _unbiased(mean: Array, decay: float, count: Any) -> Array:
+    return mean / (1 - jnp.asarray(decay, mean.dtype) ** (count + 1))
+
+
+def adam(step_size: Any, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Optimizer:
+    """The running mean of the gradient over the root of its running mean square."""
+
+    def direction(count: Any, g: Array, mean: Array, square: Array) -> Any:
+        mean, square = b1 * mean + (1 - b1) * g, b2 * square + (1 - b2) * g * g
+        scale = jnp.sqrt(_unbiased(square, b2, count)) + eps
+        return _unbiased(mean, b1, count) / scale, mean, square
+
+    return _descent(step_size, 2, direction)
+
+
+def adamax(step_size: Any, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Optimizer:
+    """`adam` with a decaying maximum in place of the root mean square."""
+
+    def direction(count: Any, g: Array, mean: Array, largest: Array) -> Any:
+        mean, largest = b1 * mean + (1 - b1) * g, jnp.maximum(b2 * largest, abs(g))
+        return _unbiased(mean, b1, count) / (largest + eps), mean, largest
+
+    return _descent(step_size, 2, direction)
+
+
+def constant(step_size: Any) -> Schedule:
+    """The same step size throughout."""
+    return lambda count: step_size
+
+
+def make_schedule(scalar_or_schedule: Any) -> Schedule:
+    """A schedule as it is, or a number as a constant one."""
+    return scalar_or_schedule if callable(scalar_or_schedule) else constant(scalar_or_schedule)
+
+
+def exponential_decay(step_size: Any, decay_steps: Any, decay_rate: Any) -> Schedule:
+    """Shrinks by the factor `decay_rate` in every `decay_steps` steps."""
+    return lambda count: step_size * decay_rate ** (count / decay_steps)
+
+
+def inverse_time_decay(
+    step_size: Any, decay_steps: Any, decay_rate: Any, staircase: bool = False
+) -> Schedule:
+    """`step_size / (1 + decay_rate * periods)`, in whole periods if `staircase`."""
+    periods = lambda count: count // decay_steps if staircase else count / decay_steps
+    return lambda count: step_size / (1 + decay_rate * periods(count))
+
+
+def polynomial_decay(
+    step_size: Any, decay_steps: Any, final_step_size: Any, power: float = 1.0
+) -> Schedule:
+    """Falls to `final_step_size` as a power of the steps that remain."""
+    remaining = lambda count: 1 - jnp.minimum(count, decay_steps) / decay_steps
+    return lambda count: final_step_size + (step_size - final_step_size) * remaining(count) ** power
+
+
+def piecewise_constant(boundaries: Any, values: Any) -> Schedule:
+    """`values[k]`, once the count has passed k of the `boundaries`."""
+    return lambda count: jnp.asarray(values)[jnp.sum(count > jnp.asarray(boundaries))]
+
+
+def clip_grads(grad_tree: Any, max_norm: Any) -> Any:
+    """The gradients, scaled down if their joint norm exceeds `max_norm`."""
+    norm = l2_norm(grad_tree)
+    return tree.map(lambda g: jnp.where(norm < max_norm, g, g * (max_norm / norm)), grad_tree)

@@ -1,0 +1,7 @@
+"""What JAX keeps under this name and scripts rely on. Here it is as stable as the rest."""
+
+from functrace._contexts import enable_x64
+from functrace.experimental import ode
+from functrace.transforms.callbacks import io_callback
+
+__all__ = ["enable_x64", "io_callback", "ode"]
