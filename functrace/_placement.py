@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from functrace import sharding  # noqa: F401  (gives arrays their `sharding`)
 from functrace.core import axes, dtypes, trees
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
-from functrace.core.conversion import as_array
-from functrace.core.devices import CPU, Device, current_device, device_named
+from functrace.core.conversion import as_array, dtype_and_weakness, from_numpy
+from functrace.core.devices import CPU, CUDA, Device, current_device, device_named
 from functrace.core.errors import located
 from functrace.core.settings import config
 from functrace.core.tracing import require_concrete, state
-from functrace.sharding import SingleDeviceSharding
+from functrace.numpy._arguments import as_device
 
 
 def devices(backend: str | None = None) -> list[Device]:
@@ -43,23 +44,17 @@ def default_backend() -> str:
     return current_device().platform
 
 
-def _as_device(place: Any) -> Device:
-    if isinstance(place, str):
-        return device_named(place)
-    if isinstance(place, (Device, SingleDeviceSharding)):
-        return place if isinstance(place, Device) else place.device
-    problem = f"Expected a device, but got {type(place).__name__}."
-    raise TypeError(located(problem, 'Pass "cpu", "cuda" or an entry of functrace.devices().'))
-
-
 def default_device(device: Device | str | None) -> AbstractContextManager[None]:
     """Within a `with` block, put new arrays on `device`. None means the best one there is."""
-    return config.override("device", None if device is None else _as_device(device).name)
+    return config.override("device", None if device is None else as_device(device).name)
 
 
 def _put(leaf: Any, place: Any) -> Array:
+    device = None if place is None else as_device(place)
+    if type(leaf) is np.ndarray and (device or current_device()) is CUDA:
+        # The upload is a copy already.
+        return to_device(from_numpy(leaf, dtype_and_weakness(leaf)[0], borrow=True), CUDA)
     x = as_array(leaf, "What device_put moves")
-    device = None if place is None else _as_device(place)
     if state.trace is not None and not isinstance(x, ConcreteArray):
         return x
     x = require_concrete(x)

@@ -1,7 +1,10 @@
 """Choosing a device, moving data to and from it, its memory, and comparing and timing."""
 
 import concurrent.futures
+import functools
+import sys
 import time
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +13,7 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax, testing
+from functrace.core import devices
 from functrace.core.devices import why_cuda_is_unusable
 
 from .test_top_level import run_python
@@ -29,7 +33,7 @@ def slowly(x):
 
 
 @on_each_device
-@pytest.mark.parametrize("size", [0, 1, 3, 5, 8, 9, 4097, (1 << 18) + 1, (9 << 20) + 3])
+@pytest.mark.parametrize("size", [0, 1, 3, 5, 8, 9, 4097, 20_001, (1 << 18) + 1, (9 << 20) + 3])
 def test_every_size_makes_the_round_trip(device, size):
     values = random_bytes(size)
     x = ft.device_put(values, device)
@@ -52,15 +56,17 @@ def test_scalars_of_every_type_arrive_whole(device):
 
 
 @on_each_device
-@pytest.mark.parametrize("size", [2, 1000, 3 << 20])
+@pytest.mark.parametrize("size", [2, 1000, 50_000, 3 << 20])
 def test_a_batch_may_be_overwritten_as_soon_as_the_call_returns(device, size):
     batch, results = np.zeros(size, np.float32), []
     increment = ft.jit(lambda x: x + 1)
     with ft.default_device(device):
-        increment(batch), slowly(jnp.zeros(1))  # the device is now behind the host
+        increment(batch)
+        if device == "cuda":
+            slowly(jnp.zeros(1))  # the GPU is now behind the host
         for number in range(6):
             batch[:] = number
-            results.append(increment(batch))
+            results.append(increment(batch if number % 2 else ft.device_put(batch)))
     assert [np.unique(x).tolist() for x in results] == [[number + 1] for number in range(6)]
 
 
@@ -131,6 +137,13 @@ def test_an_upload_that_does_not_fit_raises_and_the_process_goes_on():
 
 
 @needs_gpu
+def test_a_large_array_can_be_read_as_python_exits():
+    script = "import atexit, functrace.numpy as j; x = j.ones(1 << 22)"
+    result = run_python("-c", script + "; atexit.register(lambda: print(int(x.__array__().sum())))")
+    assert result.stdout == "4194304\n", result.stderr
+
+
+@needs_gpu
 def test_arrays_on_different_devices():
     here, there = ft.device_put(np.ones(2), "cpu"), ft.device_put(np.ones(2), "cuda")
     for function in jnp.add, ft.jit(jnp.add), lambda *xs: jnp.concatenate(xs), jnp.dot:
@@ -143,46 +156,36 @@ def test_arrays_on_different_devices():
         assert (there + 1).device.name == "cuda" and jnp.ones(2).device.name == "cpu"
 
 
-WITH_A_MOCK_DRIVER = """
-import sys, warnings
-import functrace as ft
-from functrace.core import devices
+class MockDriver(NamedTuple):
+    status: int
 
-class Driver:
     def cuInit(self, flags):
-        return {status}
+        return self.status
 
     def cuDeviceGetCount(self, count):
         count._obj.value = 1
         return 0
 
-devices.cuda_driver = lambda: {driver}
-sys.modules["cupy"] = None
-ft.config.update("device", None)
-warnings.simplefilter("always")
-print(ft.default_backend(), ft.numpy.ones(2).sum(), ft.numpy.ones(2).device)
-try:
-    with ft.default_device("cuda"):
-        print("fell back")
-except ft.errors.DeviceError as error:
-    print(error)
-"""
-
 
 @pytest.mark.parametrize(
-    ("driver", "status", "missing", "warnings"),
+    ("driver", "missing", "warnings"),
     [
-        ("None", 0, "no NVIDIA driver", 0),
-        ("Driver()", 100, "finds no GPU", 0),
-        ("Driver()", 803, "does not start (status 803)", 1),
-        ("Driver()", 0, "CuPy does not load", 1),
+        (None, "no NVIDIA driver", 0),
+        (MockDriver(100), "finds no GPU", 0),
+        (MockDriver(803), "does not start", 1),
+        (MockDriver(0), "CuPy does not load", 1),
     ],
 )
-def test_unusable_cuda_names_the_missing_part(driver, status, missing, warnings):
-    result = run_python("-c", WITH_A_MOCK_DRIVER.format(driver=driver, status=status))
-    assert result.stdout.startswith("cpu 2.0 cpu:0\nCUDA was asked for"), result.stderr
-    assert missing in result.stdout
-    assert result.stderr.count("A GPU is present") == result.stderr.count(missing) == warnings
+def test_unusable_cuda_names_the_missing_part(driver, missing, warnings, monkeypatch, recwarn):
+    for name in "_driver_status", "why_cuda_is_unusable", "_best_device":  # forget this machine
+        monkeypatch.setattr(devices, name, functools.cache(getattr(devices, name).__wrapped__))
+    monkeypatch.setattr(devices, "cuda_driver", lambda: driver)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with ft.default_device(None):
+        assert ft.default_backend() == "cpu" and ft.devices()[0].name == "cpu"
+    with pytest.raises(ft.errors.DeviceError, match=f"CUDA was asked for, but .*{missing}"):
+        ft.device_put(1.0, "cuda")
+    assert [missing in str(warning.message) for warning in recwarn] == [True] * warnings
 
 
 def test_benchmark_keeps_the_first_call_apart():

@@ -299,7 +299,7 @@ def to_device(x: ConcreteArray, device: Device) -> ConcreteArray:
         return x
     if device is CPU:
         return HostArray(x.host_value("A transfer") if x.device is CUDA else x.buffer, x.type)
-    memory = allocate_on_gpu(max(x.type.nbytes, 1))
+    memory = allocate_on_gpu(max(x.type.nbytes, 8))
     gpu_transfers().upload(memory.ptr, x.buffer)
     return CudaArray(None, x.type, memory, memory.ptr)
 

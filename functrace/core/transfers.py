@@ -8,14 +8,12 @@ empty them. A scalar needs no buffer: its value is part of the queued command.
 import collections
 import concurrent.futures
 import ctypes
-import struct
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from functrace.core.errors import DeviceError
 from functrace.core.settings import config
 
 _SMALLEST_BUFFER = 1 << 12
@@ -23,8 +21,9 @@ _PIECE = 1 << 22
 _MOST_THREADS = 8
 # Of one size: at most this many bytes in this many buffers. Then a copy waits for an earlier one.
 _MOST_BYTES, _MOST_BUFFERS = 1 << 28, 256
-_LARGEST_SCALAR = 8
-_LARGEST_DIRECT_DOWNLOAD = 1 << 18
+_WORD = 8
+# Up to these sizes, the driver is quicker by itself.
+_LARGEST_DIRECT_UPLOAD, _LARGEST_DIRECT_DOWNLOAD = 1 << 14, 1 << 18
 _TO_DEVICE, _TO_HOST = 1, 2
 _WITHOUT_TIMING = 2
 
@@ -43,8 +42,8 @@ class Transfers:
     """`runtime` is CuPy's binding of the CUDA runtime, and `driver` is the driver's library."""
 
     def __init__(self, runtime: Any, driver: Any) -> None:
-        self._runtime, self._set_words = runtime, driver.cuMemsetD32Async
-        self._set_words.argtypes = ctypes.c_uint64, ctypes.c_uint, ctypes.c_size_t, ctypes.c_void_p
+        self._runtime, self._write_word = runtime, driver.cuStreamWriteValue64_v2
+        self._write_word.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint
         self._lock = threading.RLock()
         # By size, oldest first, which is the order in which the GPU finishes with them.
         self._buffers: dict[int, collections.deque[_Pinned]] = {}
@@ -53,12 +52,21 @@ class Transfers:
         self._threads = concurrent.futures.ThreadPoolExecutor(threads, "functrace-copy")
 
     def upload(self, address: int, values: np.ndarray) -> None:
-        """Queue a copy of `values` to `address`, which has room for a whole number of 4-byte words.
+        """Queue a copy of `values` to `address`, which has room for a whole number of 8-byte words.
         They may be changed as soon as this returns."""
-        if values.nbytes <= _LARGEST_SCALAR:
-            return self._write_by_value(address, values.tobytes())
-        values = np.ascontiguousarray(values)
-        self._in_pieces(self._upload_piece, address, values.ctypes.data, values.nbytes)
+        size = values.nbytes
+        if size <= _WORD:
+            word = int.from_bytes(values.tobytes(), "little")
+            # The driver declines on some GPUs, and on a thread that has yet to use the GPU.
+            if self._write_word(None, address, word, 0) == 0:
+                return
+        if size <= _LARGEST_DIRECT_UPLOAD:
+            # The driver reads ordinary memory before it returns. The caller's might be pinned.
+            values = values.copy()
+            self._runtime.memcpyAsync(address, values.ctypes.data, size, _TO_DEVICE, 0)
+        else:
+            values = np.ascontiguousarray(values)
+            self._in_pieces(self._upload_piece, address, values.ctypes.data, size)
 
     def download(self, host: int, address: int, size: int) -> None:
         """Wait for the queued work, and copy `size` bytes from `address` to `host`."""
@@ -81,24 +89,19 @@ class Transfers:
             self._buffers[given.size].appendleft(given)
             self._buffers[made.size].append(made)
 
-    def _write_by_value(self, address: int, data: bytes) -> None:
-        for number, (word,) in enumerate(struct.iter_unpack("I", data + bytes(-len(data) % 4))):
-            # On a thread that has not used the GPU, the driver fails until the runtime has run.
-            if self._set_words(address + 4 * number, word, 1, None):
-                self._runtime.deviceSynchronize()
-                if status := self._set_words(address + 4 * number, word, 1, None):
-                    raise DeviceError(f"Writing a scalar to the GPU failed with status {status}.")
-
     def _in_pieces(
         self, copy: Callable[[int, int, int], None], target: int, source: int, size: int
     ) -> None:
         if size <= _PIECE:
             return copy(target, source, size)
-        pieces = [
-            self._threads.submit(copy, target + start, source + start, min(_PIECE, size - start))
-            for start in range(0, size, _PIECE)
-        ]
+        pieces = []
         try:
+            for start in range(0, size, _PIECE):
+                where = target + start, source + start, min(_PIECE, size - start)
+                try:
+                    pieces.append(self._threads.submit(copy, *where))
+                except RuntimeError:  # Python is exiting, as when a last checkpoint is written
+                    copy(*where)
             for piece in pieces:
                 piece.result()
         finally:  # even after Ctrl-C, no thread may outlive the memory that it copies

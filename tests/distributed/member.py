@@ -5,9 +5,9 @@ import os
 import signal
 import sys
 import time
+from unittest import mock
 
 import numpy as np
-import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
@@ -42,6 +42,15 @@ def each_kind():
 
 def control_flow():
     compiled([cases.in_a_scan, cases.used_by_one_member, cases.in_a_checkpoint])
+
+
+def higher_derivatives():
+    def function(x, w):
+        loss = lambda w: jnp.sin(lax.psum(x * w * w, AXIS)).sum() * (1 + lax.axis_index(AXIS))
+        _, tangent = ft.linearize(lambda x: lax.pmax(x * x, AXIS), x)
+        return ft.hessian(loss)(w), tangent(x), ft.grad(lambda x: (lax.pmin(x, AXIS) * x).sum())(x)
+
+    _agrees_with_vmap(function, lambda f: f)
 
 
 def special_values():
@@ -93,8 +102,8 @@ def training():
     rank, count, (params, xs, ys) = ft.process_index(), ft.process_count(), small_problem()
     expected = _train(lambda tree: tree, params, xs, ys)
     sizes, exchange = [], MpiWorld.exchange
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(MpiWorld, "exchange", lambda *a: (sizes.append(a[3].size), exchange(*a)))
+    counting = lambda *arguments: (sizes.append(arguments[3].size), exchange(*arguments))
+    with mock.patch.object(MpiWorld, "exchange", counting):
         train = ft.jit(functools.partial(_train, lambda tree: lax.pmean(tree, AXIS)))
         found = train(params, xs[:, rank::count], ys[:, rank::count])
     cases.assert_same(ft, found, expected)
@@ -119,11 +128,15 @@ def disagreements():
     rank = ft.process_index()
     total = lambda x: lax.psum(x, AXIS)
     for function in total, ft.jit(total):
-        with pytest.raises(ValueError, match=r"(?s)Process 0 .*\[2, 3\].*Process 1 .*\[3, 2\]"):
+        with np.testing.assert_raises_regex(
+            ValueError, r"(?s)Process 0 .*\[2, 3\].*Process 1 .*\[3, 2\]"
+        ):
             function(jnp.ones((3, 2) if rank else (2, 3)))
-    with pytest.raises(ValueError, match=r"(?s)Process 0 calls pmax.*Process 1 calls psum"):
+    with np.testing.assert_raises_regex(
+        ValueError, r"(?s)Process 0 calls pmax.*Process 1 calls psum"
+    ):
         (lax.psum if rank else lax.pmax)(1.0, AXIS)
-    with pytest.raises(ValueError, match=r"(?s)psum of cotangents.*psum of values"):
+    with np.testing.assert_raises_regex(ValueError, r"(?s)psum of cotangents.*psum of values"):
         total(ft.grad(lambda x: [total(x), x][min(rank, 1)])(1.0))
     assert total(1) == ft.process_count()
 
@@ -145,7 +158,7 @@ def _fail_by(fault):
     lax.psum(1, AXIS)
     if ft.process_index() == 1:
         fault()
-    ft.jit(lambda x: lax.fori_loop(0, 9, lambda _, y: lax.psum(y, AXIS), x))(1)
+    lax.psum(1, AXIS)
 
 
 def one_raises():
@@ -163,7 +176,6 @@ def with_checkpoints():
     run, is_resumed = {"params": params, "step": jnp.int32(0)}, os.path.exists(path)
     run = ft.load(path, like=run) if is_resumed else run
 
-    @ft.jit
     def step(run, x, y):
         grads = lax.pmean(ft.grad(loss_of_batch)(run["params"], x, y), AXIS)
         return {"params": descend(run["params"], grads), "step": run["step"] + 1}

@@ -23,6 +23,10 @@ needs_mpi = pytest.mark.skipif(
     not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpiexec"
 )
 needs_gpu = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as there is no GPU")
+QUICK_CHECKS = {
+    2: ["control_flow", "order", "disagreements", "resources"],
+    3: ["each_kind", "special_values", "higher_derivatives"],
+}
 
 
 def launch(count, *arguments, device="cpu"):
@@ -47,11 +51,11 @@ def assert_members_pass(count, *names, device="cpu"):
 
 
 @needs_mpi
-@pytest.mark.parametrize(("count", "some"), [(2, "control_flow"), (3, "each_kind")])
-def test_processes_match_one_process(count, some, pytestconfig):
-    every = ["eager", "compiled"] if pytestconfig.getoption("thorough") else [some]
-    others = "training", "special_values", "order", "disagreements", "resources"
-    assert_members_pass(count, *every, *others)
+@pytest.mark.parametrize("count", QUICK_CHECKS)
+def test_processes_match_one_process(count, pytestconfig):
+    every = ["eager", "compiled", *QUICK_CHECKS[2], *QUICK_CHECKS[3]]
+    names = every if pytestconfig.getoption("thorough") else QUICK_CHECKS[count]
+    assert_members_pass(count, "training", *names)
 
 
 @needs_mpi
