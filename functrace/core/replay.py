@@ -22,7 +22,7 @@ from functrace.core.array import (
     common_device,
     to_device,
 )
-from functrace.core.conversion import silently
+from functrace.core.conversion import as_array, silently
 from functrace.core.devices import Device
 from functrace.core.errors import origin
 from functrace.core.evaluation import Function, remember, specialized
@@ -37,6 +37,7 @@ from functrace.core.program import (
 )
 from functrace.core.settings import config
 from functrace.core.tracing import Primitive, Trace, bind_equation, state
+from functrace.core.types import ArrayType
 
 _LARGEST_CONSTANT = 4096  # elements; anything larger is computed at each call, and not kept
 _MOST_SIGNATURES = 256  # for one function
@@ -146,7 +147,7 @@ class _Inliner(Trace):
 
 def _recorded(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A `Replay` of this call, and the way to rebuild its result; or else `_NEVER`."""
-    given = [*args, *kwargs.values()]
+    given = [as_array(x) if type(x) is np.ndarray else x for x in (*args, *kwargs.values())]
     arrays = [x for x in given if type(x) in CONCRETE]
     found: list[trees.Tree] = []
 
@@ -203,6 +204,14 @@ def _static_key(value: Any) -> Hashable:
     return (kind, value) if isinstance(value, (np.dtype, type)) else None
 
 
+def _is_data(x: np.ndarray) -> bool:
+    """Whether functions take this NumPy array as they would one of ours, and it is quick to copy.
+
+    They may read an index, a shape or a scalar, and may round a wider type just once.
+    """
+    return x.dtype is dtypes.default_float() and x.ndim > 0 and x.size <= _LARGEST_CONSTANT
+
+
 def replayed(function: Function) -> Function:
     """`function`, made quicker to repeat. It must be pure, and be the same when traced as not."""
     recordings: dict[Hashable, Any] = {}
@@ -216,9 +225,12 @@ def replayed(function: Function) -> Function:
             parts += kwargs
         for x in (*args, *kwargs.values()) if kwargs else args:
             kind = type(x)
-            if kind in CONCRETE:
+            if kind in CONCRETE and not x.is_deleted():
                 buffers.append(x.buffer)
                 x = x.type
+            elif kind is np.ndarray and _is_data(x):
+                buffers.append(np.array(x, order="C"))  # a result may be a view of it
+                x = ArrayType(x.shape, x.dtype)
             elif kind not in _PLAIN and (x := _static_key(x)) is None:
                 return function(*args, **kwargs)
             parts.append(kind)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -158,10 +158,16 @@ def _unpadding(padding: Padding) -> tuple[Axes, Axes]:
     return tuple(widths[0] for widths in padding), tuple(widths[2] + 1 for widths in padding)
 
 
-def _pad_impl(xp: Any, x: Any, *, padding: Padding) -> Any:
-    result = xp.zeros(_pad_type(ArrayType(x.shape, x.dtype), padding=padding).shape, x.dtype)
-    result[_strided(*_unpadding(padding), x.shape)] = x
-    return result
+def _padder(xp: Any, x: ArrayType, *, padding: Padding) -> Callable[[Any], Any]:
+    shape = _pad_type(ArrayType(x.shape, x.dtype), padding=padding).shape
+    inside = _strided(*_unpadding(padding), x.shape)
+
+    def with_zeros(buffer: Any) -> Any:
+        result = xp.zeros(shape, buffer.dtype)
+        result[inside] = buffer
+        return result
+
+    return with_zeros
 
 
 def _pad_transpose(cotangent: Array, x: Linear, *, padding: Padding) -> list[Array]:
@@ -173,7 +179,7 @@ def _pad_transpose(cotangent: Array, x: Linear, *, padding: Padding) -> list[Arr
 pad = Primitive(
     "pad",
     infer=_pad_type,
-    impl=_pad_impl,
+    impl=ByType(_padder),
     linear=True,
     transpose=_pad_transpose,
     batch=lambda batched, x, *, padding: padded(x, ((0, 0, 0), *padding)),

@@ -131,6 +131,8 @@ def _div_transpose(cotangent: Array, x: Any, y: Any) -> list[Array | None]:
 
 def _integer_rem(xp: Any, x: Any, y: Any) -> Any:
     """The remainder has the sign of x; x % 0 is x."""
+    if xp is np:
+        return np.where(y, np.fmod(x, y), x)
     harmless = (y == 0) | (y == -1) if y.dtype.kind == "i" else y == 0
     y_safe = xp.where(harmless, xp.ones_like(y), y)
     floored = x % y_safe
