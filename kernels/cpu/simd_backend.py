@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import functools
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -43,6 +44,7 @@ from functrace.kernels.target import Target
 _WORK_OF_A_THREAD = 6000  # less is not worth waking one for
 _BRIEF_WORK = 2000  # a call this short keeps the interpreter lock
 _LARGEST_STACK_SCRATCH = 2048
+_LONGEST_PART = 32  # launches
 _ENDLESS = 1 << 62
 # The LLVM IR, whether it uses the threads, the bytes of scratch to lease, and the table's size.
 _Listing = tuple[str, bool, int, int]
@@ -81,6 +83,7 @@ class _Main:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.f = plan, Function("main", ["ptr"], "i64")
         self.functions: dict[object, TaskFunction] = {}
+        self.parts: list[Function] = []
         self.library_calls: list[LibraryCall] = []
         self.is_parallel = False
         f, steps = self.f, list(all_steps(plan.steps))
@@ -107,7 +110,7 @@ class _Main:
         if is_long:
             runtime.restore_interpreter(f, self.context)
         f.do(f"ret {f.word(self.context, layout.STOPPED, 'i64')}")
-        text = module_text([*(task.function for task in self.functions.values()), f])
+        text = module_text([*(task.function for task in self.functions.values()), *self.parts, f])
         leased = 0 if self.scratch_is_on_stack else self.scratch_size
         self.listing: _Listing = text, self.is_parallel, leased, plan.table_size
 
@@ -150,6 +153,26 @@ class _Main:
             self.f.store(self.f.at(self.arguments, "ptr", number), self._address(buffer))
 
     def _run(self, steps: Sequence[Step]) -> None:
+        """LLVM's time grows with the square of a function's length, so long runs are cut up."""
+        for is_plain, run in itertools.groupby(steps, _is_plain):
+            some = list(run)
+            if not is_plain or len(some) <= _LONGEST_PART:
+                self._run_here(some)
+                continue
+            for start in range(0, len(some), _LONGEST_PART):
+                self._run_apart(some[start : start + _LONGEST_PART])
+
+    def _run_apart(self, steps: Sequence[Step]) -> None:
+        outer, part = self.f, Function(f"part{len(self.parts)}", ["ptr"] * 3)
+        given = outer.arguments[0], self.scratch, self.arguments
+        self.f, (_, self.scratch, self.arguments) = part, part.arguments
+        self._run_here(steps)
+        part.do("ret void")
+        self.parts.append(part)
+        self.f, (_, self.scratch, self.arguments) = outer, given
+        outer.call(part.name, *given)
+
+    def _run_here(self, steps: Sequence[Step]) -> None:
         for step in steps:
             if isinstance(step, _Work):
                 self._launch(step)
@@ -217,6 +240,10 @@ def _polls(step: Step) -> bool:
     if isinstance(step, Launch):
         return any(isinstance(s, Loop) and s.open_ended for s in walk(step.kernel.statements))
     return isinstance(step, While)
+
+
+def _is_plain(step: Step) -> bool:
+    return isinstance(step, _Work) and not _polls(step)
 
 
 class SimdCode:
