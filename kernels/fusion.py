@@ -44,7 +44,7 @@ PRODUCTS = frozenset([matmul, panel_matmul, partial_matmul])
 MOST_MEMBERS = 1000
 _MOST_POINTS = 32  # at which one value may be inlined; this also bounds the sweep's time
 _MOST_LEAVES = 8
-_CHEAP_CONCAT = 8  # operations for each element
+_CHEAP_CONCAT = 14  # operations for each element
 _CACHED_BYTES = 1 << 17
 _FREE = frozenset([*VIEWS, movement.iota])
 

@@ -7,7 +7,7 @@ registers. Independence is not analysed beforehand: lowering stops if a lane rea
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from functrace.core import dtypes
@@ -39,10 +39,10 @@ class _LaneLowering(Lowering):
         self.outer_flags: list[Node] = []
         self.numbers = itertools.count()
 
-    def reduction_range(self, point: Point, extent: int) -> Range:
+    def reduction_ranges(self, point: Point, extent: int) -> Iterator[Range]:
         if extent > self.target.widest_lane:
             raise _UnsuitableError
-        return Range((), list(map(Index, range(extent))))
+        yield Range((), list(map(Index, range(extent))))
 
     def value(self, frame: Frame, atom: Atom, point: Point) -> Node:
         if len(self.graph.nodes) > _MOST_NODES:

@@ -7,7 +7,7 @@ any set of equations lowers correctly, and the choice of that set affects only s
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from functrace.core import dtypes
@@ -216,9 +216,13 @@ class Lowering:
         place, valid = self.place(nodes, x.type.shape)
         return valid.choose((yield x, place + point[rank:]), self._zero(equation))
 
-    def reduction_range(self, point: Point, extent: int) -> Range:
+    def reduction_ranges(self, point: Point, extent: int) -> Iterator[Range]:
+        """The ways to walk a reduction, each more unrolled than the one before."""
         level = 1 + max((variable.param[0] for variable in variables_of(point)), default=0)
-        return self.range(level, extent, SHORT_AXIS if level == 1 else _SHORT_NESTED_AXIS)
+        yield (rolled := self.range(level, extent))
+        unrolled = self.range(level, extent, _SHORT_NESTED_AXIS)
+        if level > 1 and unrolled != rolled:
+            yield unrolled
 
     def reduced(self, op: str, variables: Sequence[Node], values: Sequence[Node]) -> Node:
         op = reduction_op(op, values[0].dtype)
@@ -228,14 +232,28 @@ class Lowering:
         return total
 
     def _reduce(self, equation: Equation, point: Point) -> Evaluation:
-        (x,), axes, values = equation.operands, equation.params["axes"], []
+        """Unrolling lets loads move out of the loops around, unless they vary with all of those."""
+        (x,), axes = equation.operands, equation.params["axes"]
         lengths = [x.type.shape[axis] for axis in axes]
-        variables, indices = self.reduction_range(point, math.prod(lengths))
-        for index in indices:
-            values.append(
-                (yield x, reduced_point(point, axes, self.graph.unflatten(index, lengths)))
-            )
+        for variables, indices in self.reduction_ranges(point, math.prod(lengths)):
+            values = []
+            for index in indices:
+                along = self.graph.unflatten(index, lengths)
+                values.append((yield x, reduced_point(point, axes, along)))
+            if 2 * SHORT_AXIS < math.prod(lengths) <= _SHORT_NESTED_AXIS and variables:
+                loops = variables_of(point).union(variables)
+                if any(node.op == "load" and loops <= node.free for node in reachable(values)):
+                    break
+        if equation.params["op"] == "add" and self.is_unseen_product(x):
+            values = [functools.reduce(self._add_product, values)]
         return self.reduced(equation.params["op"], variables, values)
+
+    def is_unseen_product(self, atom: Atom) -> bool:
+        """Whether this is a product that no kernel loads, so that all would sum it in one way."""
+        return False
+
+    def _add_product(self, total: Node, term: Node) -> Node:
+        return self.graph.apply("fma", *term.operands, total) if term.op == "mul" else total + term
 
     def position(self, point: Point, var: Var) -> Node:
         return self.graph.as_node(self.graph.flatten(point, var.type.shape))

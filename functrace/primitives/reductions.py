@@ -277,6 +277,7 @@ arg_reduce: Primitive = Primitive(
 )
 
 _LONGEST_COUNTED_SORT = 32
+_SHORTEST_PACKED_SORT = 256
 
 
 def _argsort_type(x: ArrayType, *, axis: int, dtype: DType) -> ArrayType:
@@ -296,11 +297,26 @@ def _argsort_by_counting(x: Array, *, axis: int, dtype: DType) -> Array | None:
     return sum_over(select(rank == row, column, full((), 0, dtype)), [axis + 1])
 
 
+def _argsort(xp: Any, x: Any, *, axis: int, dtype: DType) -> Any:
+    x, length = _comparable(x), x.shape[axis]
+    if xp is not np or x.dtype.itemsize != 4 or not _SHORTEST_PACKED_SORT <= length < 2**32:
+        return xp.argsort(x, axis, kind="stable")
+    # NumPy's vectorized sort is several times as fast, and stable once no two keys are equal.
+    keys = x = np.moveaxis(x, axis, -1)
+    if x.dtype.kind == "f":
+        bits = np.where(x != x, np.float32(np.nan), x + np.float32(0)).view(np.int32)
+        keys = bits ^ (bits >> 31 & 0x7FFFFFFF)
+    packed = keys.astype(np.uint64 if x.dtype.kind == "u" else np.int64, order="C") << 32
+    packed |= np.arange(length, dtype=packed.dtype)
+    packed.sort()
+    return np.moveaxis(packed.astype(np.uint32), -1, axis)
+
+
 # Stable and ascending, with NaN last.
 argsort: Primitive = Primitive(
     "argsort",
     infer=_argsort_type,
-    impl=lambda xp, x, *, axis, dtype: xp.argsort(_comparable(x), axis, kind="stable"),
+    impl=_argsort,
     batch=lambda batched, x, *, axis, dtype: argsort(x, axis=axis + 1, dtype=dtype),
     decompose=_argsort_by_counting,
 )

@@ -19,6 +19,7 @@ class Accesses(LaneValues):
         self.slots = [f.word(f.arguments[0], n + 1) for n in range(len(kernel.slots))]
         # For each partial sum at a fixed place, by slot and index: a vector of running totals.
         self.totals: dict[tuple[int, int], Value] = {}
+        self.padded: set[int] = set()  # partial slots with room for a vector past their end
 
     def _read(
         self, pointer: Value, dtype: DType, lanes: int = 0, mask: Value | None = None
@@ -28,6 +29,11 @@ class Accesses(LaneValues):
 
     def _write(self, pointer: Value, dtype: DType, value: Value, mask: Value | None = None) -> None:
         self.f.store(pointer, self.f.cast("zext", value, "i8") if dtype in BOOL else value, mask)
+
+    def _spilled(self, dtype: DType, vector: Value) -> Value:
+        pointer = self.f.allocate(stored_element_of(dtype), vector.lanes)
+        self._write(pointer, dtype, vector)
+        return pointer
 
     def _address(self, slot: int, index: Integer) -> Value:
         return self.f.at(self.slots[slot], stored_element_of(self.kernel.slots[slot].dtype), index)
@@ -93,7 +99,8 @@ class Accesses(LaneValues):
             step, index = self._step(store.index), store.index
             shifted = index.op == "add" and index.operands[1].op == "const"
             base, offset = (index.operands[0], index.operands[1].param) if shifted else (index, 0)
-            if step and 1 < step <= 2 * WIDEST_SHUFFLED_STRIDE and not store.mask:
+            is_plain = not (store.mask or self.kernel.colliding)
+            if step and 1 < step <= 2 * WIDEST_SHUFFLED_STRIDE and is_plain:
                 families.setdefault((store.slot, base, step, store.combine), {})[offset] = store
             else:
                 rest.append(store)
@@ -124,6 +131,15 @@ class Accesses(LaneValues):
         f, slot, op, dtype = self.f, store.slot, store.combine, store.value.dtype
         if self.vectors and store.partial and store.index.op == "const":
             self._add_to_total(store)
+        elif self.vectors and op and slot in self.padded and self._step(store.index) == 1:
+            # Whole vectors, as a load that follows a narrower store has to wait for it.
+            pointer = self._address(slot, self.values[store.index])
+            total = self._read(pointer, dtype, self.vectors.lanes)
+            self._write(
+                pointer, dtype, arithmetic(f, op, dtype, total, self._or_identity(op, store.value))
+            )
+        elif self.kernel.colliding and self.vectors and self._step(store.index) != 1:
+            self._store_in_turn(store)
         elif lanes := self._lanes_of([store.index]):
             mask = self._in_range(store.mask and self.value(store.mask, lanes))
             value, step = self.value(store.value, lanes), self._step(store.index)
@@ -148,6 +164,26 @@ class Accesses(LaneValues):
                 pointer = self._address(slot, self._first_lane(store.index))
                 value = arithmetic(f, op, dtype, self._read(pointer, dtype), value) if op else value
                 self._write(pointer, dtype, value)
+
+    def _store_in_turn(self, store: Store) -> None:
+        """Lanes that may meet go one by one. Those masked off go to a spare place, with no branch."""
+        assert self.vectors
+        f, dtype, (_, lanes, active) = self.f, store.value.dtype, self.vectors
+        element, spare = stored_element_of(dtype), f.allocate(stored_element_of(dtype), 1)
+        self._write(spare, dtype, literal(0, dtype))
+        places = self._address(store.slot, self.value(store.index, lanes))
+        if store.mask:
+            places = f.select(self.value(store.mask, lanes), places, f.splat(spare, lanes))
+        f.store(pointers := f.allocate("ptr", lanes), places)
+        values = self._spilled(dtype, self.value(store.value, lanes))
+
+        def one_lane(lane: Value) -> None:
+            place, value = f.word(pointers, lane), self._read(f.at(values, element, lane), dtype)
+            if store.combine:
+                value = arithmetic(f, store.combine, dtype, self._read(place, dtype), value)
+            self._write(place, dtype, value)
+
+        f.loop(0, active, 1, one_lane)
 
     def _for_one_place(self, store: Store) -> Value:
         """The lanes of a store that all go to one place: combined, or else known to be equal."""

@@ -134,15 +134,17 @@ class Function:
             f"shufflevector {one}, {type} poison, <{lanes} x i32> zeroinitializer", x.element, lanes
         )
 
+    def exchanged(self, a: Value, b: Value, bit: int) -> tuple[Value, Value]:
+        """The lanes of `a` whose numbers have this bit change places with those of `b` that lack it."""
+        low = [a.lanes + j - bit if j & bit else j for j in range(a.lanes)]
+        high = [a.lanes + j if j & bit else j + bit for j in range(a.lanes)]
+        return self.shuffle(a, low, b), self.shuffle(a, high, b)
+
     def transposed(self, rows: Sequence[Value]) -> list[Value]:
-        """Each round swaps one bit of the row's number with the same bit of the lane's."""
         size, rows = len(rows), list(rows)
         for bit in (1 << k for k in range(size.bit_length() - 1)):
-            low = [size + j - bit if j & bit else j for j in range(size)]
-            high = [size + j if j & bit else j + bit for j in range(size)]
             for i in (i for i in range(size) if not i & bit):
-                a, b = rows[i], rows[i + bit]
-                rows[i], rows[i + bit] = self.shuffle(a, low, b), self.shuffle(a, high, b)
+                rows[i], rows[i + bit] = self.exchanged(rows[i], rows[i + bit], bit)
         return rows
 
     def extract(self, x: Value, lane: Integer) -> Value:

@@ -123,9 +123,20 @@ class LaneValues:
         neutral = literal(identity(op, node.dtype), node.dtype, value.lanes)
         return self.f.select(active, value, neutral) if active else value
 
-    def _across(self, op: str, dtype: DType, vector: Value) -> Value:
-        while vector.lanes > 1:
+    def _folded(self, op: str, dtype: DType, vector: Value, lanes: int) -> Value:
+        while vector.lanes > lanes:
             half = vector.lanes // 2
             parts = (self.f.shuffle(vector, range(start, start + half)) for start in (0, half))
             vector = arithmetic(self.f, op, dtype, *parts)
-        return self.f.extract(vector, 0)
+        return vector
+
+    def _across(self, op: str, dtype: DType, vector: Value) -> Value:
+        return self.f.extract(self._folded(op, dtype, vector, 1), 0)
+
+    def _each_across(self, op: str, dtype: DType, vectors: Sequence[Value]) -> Value:
+        """A vector with `_across` of each, which has at least as many lanes as there are vectors."""
+        vectors, bit = [self._folded(op, dtype, x, len(vectors)) for x in vectors], 1
+        while len(vectors) > 1:
+            pairs = (self.f.exchanged(a, b, bit) for a, b in zip(vectors[::2], vectors[1::2]))
+            vectors, bit = [arithmetic(self.f, op, dtype, *pair) for pair in pairs], 2 * bit
+        return vectors[0]

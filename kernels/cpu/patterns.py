@@ -1,14 +1,11 @@
 """Patterns in a kernel's loops for which the vector emitter has a faster form."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from functrace.core.dtypes import BOOL, INTEGER
 from functrace.kernels.loops import Kernel, Loop, Statement, Store, walk
 from functrace.kernels.scalars import Node, reachable, stride, unwrapped_bounds
-
-_MOST_KEPT_BYTES = 64 << 10  # on the stack
-_WORTH_KEEPING = 10  # operations
 
 
 class Affine(NamedTuple):
@@ -74,40 +71,6 @@ def edges_of(body: Sequence[Statement], variable: Node) -> list[Edge]:
     edges = [edge for x in reachable(conditions) if x.dtype in BOOL and (edge := _as_edge(x))]
     moving = sum(variable in edge.condition.free for edge in edges)
     return edges if 20 * moving >= len(body) else []
-
-
-def shared_rows(statements: Sequence[Statement]) -> Iterator[tuple[Loop, Loop, list[Node]]]:
-    """Two loops over one variable, and the costly values that the second would compute again."""
-    loops = [s for s in statements if isinstance(s, Loop) and not s.sequential]
-    loops = [loop for loop in loops if not any(isinstance(s, Loop) for s in loop.body)]
-    room = _MOST_KEPT_BYTES
-    for position, late in enumerate(loops):
-        early = next((x for x in loops[:position][::-1] if x.variable is late.variable), None)
-        shared = {s for s in late.body if isinstance(s, Node)}
-        shared &= {s for s in early.body if isinstance(s, Node)} if early else set()
-        read = [x for s in late.body if s not in shared for x in s.operands]  # type: ignore[union-attr]
-        read += [node.operands[0] for node in late.reductions]
-        kept = []
-        for node in dict.fromkeys(x for x in read if x in shared and x.dtype.kind == "f"):
-            size = late.variable.extent * node.dtype.itemsize
-            work = [x for x in reachable([node]) if x in shared and x.dtype.kind == "f"]
-            if size <= room and sum(10 if x.op == "call" else 1 for x in work) >= _WORTH_KEEPING:
-                room -= size
-                kept.append(node)
-        if early and kept:
-            yield early, late, kept
-
-
-def still_needed(loop: Loop, wanted: list[Node], found: Container[Node]) -> Sequence[Statement]:
-    """The loop's body, less what only served to compute the values that are `found`."""
-    if not found:
-        return loop.body
-    needed, kept = {*wanted, *(node.operands[0] for node in loop.reductions)}, []
-    for s in reversed(loop.body):
-        if isinstance(s, Store) or isinstance(s, Node) and s in needed:
-            kept.append(s)
-            needed.update(() if isinstance(s, Node) and s in found else s.operands)
-    return kept[::-1]
 
 
 class Turn(NamedTuple):

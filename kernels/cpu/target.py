@@ -9,7 +9,7 @@ _LONGEST_RUN = 2048  # terms that one accumulator may add in turn
 
 def _chunk_count(rows: int, width: int) -> int:
     """Enough to spread over any machine and to keep sums accurate, but few beside the rows."""
-    if rows * width < 1 << 13 or rows < 16:
+    if rows * width < (1 << 15 if rows <= _LONGEST_RUN else 1 << 13) or rows < 16:
         return 0
     for_threads = min(32, rows // 16)  # the kernel may do much else for each row
     return max(for_threads, -(-rows // (_LONGEST_RUN * (16 if width == 1 else 1))))

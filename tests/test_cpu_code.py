@@ -1,0 +1,154 @@
+"""Each special form of the vector emitter, at sizes that reach it, against float64 NumPy."""
+
+import numpy as np
+import pytest
+import scipy.signal
+import scipy.special as sp
+
+import functrace as ft
+import functrace.numpy as jnp
+from functrace import lax
+from functrace.kernels import executable
+from functrace.kernels.plan import Product, all_steps
+
+
+@pytest.fixture(autouse=True)
+def vector_code():
+    with ft.config.override("device", "cpu"), ft.config.override("cpu_code", "simd"):
+        yield
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def check(function, oracle, *arrays):
+    wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in arrays]
+    found, expected = ft.tree.leaves(ft.jit(function)(*arrays)), ft.tree.leaves(oracle(*wide))
+    for x, y in zip(found, expected, strict=True):
+        np.testing.assert_allclose(x, y, rtol=0, atol=2e-6 * np.abs(y).max())
+
+
+def plan_of(function, *arrays):
+    return ft.jit(function).lower(*arrays).compile().executable.plan
+
+
+def check_with_either(function, *arrays):
+    check(lambda *a: function(jnp, *a), lambda *a: function(np, *a), *arrays)
+
+
+@pytest.mark.parametrize(
+    "m, k, n", [(7, 33, 5), (130, 450, 37), (9, 300, 301), (61, 5000, 13), (200, 131, 260)]
+)
+def test_products_in_every_orientation(m, k, n):
+    def products(xp, a, b, turned_a, turned_b):
+        return a @ b, turned_a.T @ b, a @ turned_b.T, (turned_a.T @ turned_b.T)[:, 1::2]
+
+    check_with_either(products, normal(m, k), normal(k, n), normal(k, m), normal(n, k))
+
+
+def test_product_with_nested_rows_and_columns():
+    subscripts = "akbl,kln->abn"
+    check_with_either(
+        lambda xp, *a: xp.einsum(subscripts, *a), normal(5, 7, 9, 12), normal(7, 12, 19)
+    )
+
+
+def test_convolution_stores_no_patches():
+    x, w = normal(3, 40, 41, 8), normal(5, 5, 8, 6)
+    conv = lambda x, w: lax.conv_general_dilated(
+        x, w, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    filters = lambda x, w: [scipy.signal.correlate(x, w[None, ..., k], "valid") for k in range(6)]
+    check(conv, lambda x, w: np.concatenate(filters(x, w), -1), x, w)
+    assert plan_of(conv, x, w).scratch_size < x.nbytes
+
+
+def test_only_the_columns_that_are_read_are_multiplied():
+    steps = all_steps(plan_of(lambda a, b: (a @ b)[:, 30:], normal(40, 50), normal(50, 70)).steps)
+    assert [step.n for step in steps if isinstance(step, Product)] == [40]
+
+
+@pytest.mark.parametrize("shape", [(1, 37, 53), (3, 16, 129), (2, 100, 17)])
+def test_transposes_and_edges(shape):
+    def moved(xp, x):
+        padded = xp.pad(x.swapaxes(1, 2), ((0, 0), (2, 1), (1, 3)))
+        return x.swapaxes(1, 2) * 2, padded, xp.roll(x, 3, 2) - xp.roll(x, (-1, -2), (1, 2))
+
+    check_with_either(moved, normal(*shape))
+
+
+@pytest.mark.parametrize("rows, width", [(1, 300), (13, 9), (37, 23), (3001, 123), (20, 1001)])
+def test_rows_that_are_kept_or_run_by_lane(rows, width):
+    def function(x, w):
+        return ft.nn.softmax(x), jnp.tanh(x @ w) @ x, (x * x).argmax(1), ft.nn.softmax(x @ w)
+
+    def oracle(x, w):
+        return sp.softmax(x, 1), np.tanh(x @ w) @ x, (x * x).argmax(1), sp.softmax(x @ w)
+
+    check(function, oracle, normal(rows, width), normal(width) / np.float32(width))
+
+
+@pytest.mark.parametrize("length", [9_000, 30_011, 70_000])
+def test_split_sum_in_a_kernel_that_has_a_single_row(length):
+    def step(xp, x, y):
+        z = x - x.max() / (y * y).sum() * y
+        return z, (z * z).sum()
+
+    check_with_either(step, normal(length), normal(length, 1)[:, 0])
+
+
+def test_colliding_updates_keep_their_order():
+    places = np.random.default_rng(0).integers(0, 60, 1003).astype(np.int32)
+
+    def function(x, places):
+        target = jnp.zeros(50).at[places]
+        return target.add(x * x[places]), target.set(x * x[places])
+
+    def oracle(x, places):
+        last = np.zeros(60)
+        last[places] = x * x[places]
+        return np.bincount(places, x * x[places])[:50], last[:50]
+
+    check(function, oracle, normal(1003), places)
+
+
+@pytest.mark.parametrize("steps, reverse", [(8, False), (11, True)])
+def test_stencil_loop(steps, reverse):
+    inner = lambda u, gain: gain * (u[2:, 1:-1] + u[1:-1, :-2])
+
+    def function(u, gains):
+        step = lambda u, gain: (u.at[1:-1, 1:-1].set(inner(u, gain)), u[5, 5])
+        return lax.scan(step, u, gains, reverse=reverse)
+
+    def oracle(u, gains):
+        seen = np.zeros(steps)
+        for k in range(steps)[:: -1 if reverse else 1]:
+            seen[k], u[1:-1, 1:-1] = u[5, 5], inner(u, gains[k])
+        return u, seen
+
+    check(function, oracle, normal(41, 67), normal(steps))
+
+
+def test_long_argsort_is_stable_with_nan_last():
+    x = np.round(normal(3, 700))
+    x[0, ::7], x[1, ::5], x[2, ::3] = np.nan, -np.nan, -np.inf
+    for keys in x, x.T, (9 * normal(700)).astype(np.int32), x.view(np.uint32):
+        axis = int(np.argmax(keys.shape))
+        np.testing.assert_array_equal(
+            jnp.argsort(keys, axis), np.argsort(keys, axis, kind="stable")
+        )
+
+
+def test_a_remembered_program_needs_no_plan_and_reads_its_own_constants(monkeypatch):
+    def summed(table, zero):
+        step = lambda total, row: (total + (row @ jnp.asarray(table)).sum(), None)
+        return ft.jit(lambda x: (lax.scan(step, 0.0, x)[0], 1 / (x[0, 0, 0] ** 2 * zero)))
+
+    x, table = normal(5, 30, 40), normal(40, 20)
+    summed(table, 0.0)(x)
+    assert summed(table, -0.0)(x)[1] == -np.inf
+    monkeypatch.setattr(executable, "make_plan", None)
+    total, infinity = summed(table + 1, 0.0)(x)
+    assert infinity == np.inf
+    np.testing.assert_allclose(total, (x @ (table + 1.0).astype(float)).sum(), rtol=1e-5)
