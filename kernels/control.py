@@ -17,7 +17,7 @@ from functrace.kernels.target import Target
 from functrace.primitives import movement
 from functrace.primitives.control import advance_lanes, any_lane, loop_operands, while_
 from functrace.primitives.indexed import gather, put_row
-from functrace.primitives.pointwise import add, like, maximum, minimum, mul, sub
+from functrace.primitives.pointwise import add, convert, like, maximum, minimum, mul, sub
 
 _LARGE_CARRY = 1024  # elements
 _MOST_DOUBLED = 400  # equations
@@ -26,6 +26,8 @@ _MOST_DOUBLED = 400  # equations
 def _is_cheaper_than_a_load(equation: Equation) -> bool:
     if equation.primitive in VIEWS or equation.primitive is movement.iota:
         return True
+    if equation.primitive is convert:
+        return equation.operands[0].type.nbytes < equation.results[0].type.nbytes
     grows = sum(x.type.size for x in equation.operands) * 4 < sum(
         x.type.size for x in equation.results
     )
