@@ -22,6 +22,7 @@ from functrace.kernels.prepare import prepare
 from functrace.kernels.target import Code
 
 _Parts = tuple[Code, Sequence[ConcreteArray], Mapping[int, int]]  # the last two as in a `Plan`
+_NONE: Mapping[int, Lease] = {}
 _blank = object.__new__  # filling the slots of an array is quicker than calling its class
 
 
@@ -82,7 +83,6 @@ class Executable:
         constants = [to_device(x, self.device) for x in self.constants]
         self._constant_addresses = [x.address for x in constants]
         self._constant_memory = [x.memory for x in constants]
-        self._donors = [*self.reuses.values()]
         self._class = ARRAY_CLASS[self.device]
         self._results = [
             (type, pool.bin(type.nbytes), self.reuses.get(position))
@@ -96,23 +96,32 @@ class Executable:
         addresses, results, kind = [], [], self._class
         for x in arguments:  # plain loops over slots are the quickest way, for few arrays or many
             addresses.append(x.known_address or x.address)
-        addresses += self._constant_addresses
-        uses: Any = self._donors and collections.Counter(addresses)
+        if self._constant_addresses:
+            addresses += self._constant_addresses
+        donations = self._take_donations(arguments, addresses) if self.reuses else _NONE
         for type, bin, donor in layout:
-            if donor is None:
-                lease = bin.lease()
-            else:
-                lease = _own_memory(arguments[donor], uses[addresses[donor]] > 1, bin)
-                addresses[donor] = lease.block[0]
             result = _blank(kind)
-            result.type, result.memory, result.known_buffer = type, lease, None
+            result.memory = lease = bin.lease() if donor is None else donations[donor]
             result.known_address = address = lease.block[0]
+            result.type, result.known_buffer = type, None
             addresses.append(address)
             results.append(result)
-        for donor in self._donors:
-            arguments[donor].delete()
+        if donations:
+            for donor in donations:
+                arguments[donor].delete()
         self.code.run(addresses)
         return results
+
+    def _take_donations(
+        self, arguments: Sequence[ConcreteArray], addresses: list[int]
+    ) -> dict[int, Lease]:
+        """The memory that each donor gives to a result. Its entry in `addresses` moves there."""
+        uses, leases = collections.Counter(addresses), {}
+        for _, bin, donor in self._results or ():
+            if donor is not None:
+                leases[donor] = _own_memory(arguments[donor], uses[addresses[donor]] > 1, bin)
+                addresses[donor] = leases[donor].block[0]
+        return leases
 
 
 def _own_memory(donated: ConcreteArray, is_repeated: bool, bin: Bin) -> Lease:

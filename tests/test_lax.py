@@ -25,7 +25,7 @@ def multiplications(monkeypatch):
 
     def count(function, *arguments):
         counts.clear()
-        with ft.config.override("disable_jit", True):
+        with ft.disable_jit(), ft.debug_nans(True):  # which looks up `impl` for every operation
             function(*arguments)
         return sum(counts)
 

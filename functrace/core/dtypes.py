@@ -134,6 +134,7 @@ def signed_like(dtype: DType) -> DType:
     return np.dtype(f"int{8 * dtype.itemsize}")
 
 
+@functools.cache
 def limits(dtype: DType) -> tuple[Any, Any]:
     """The least and greatest values of a real type; infinite for floats."""
     if dtype in INTEGER:

@@ -302,6 +302,8 @@ def _convert_type(x: ArrayType, *, dtype: DType, weak: bool) -> ArrayType:
 def _saturated(xp: Any, dtype: DType, x: Any) -> Any:
     """Floats saturate on the way to integers, and NaN gives 0."""
     least, greatest = dtypes.limits(dtype)
+    if xp is np and x.size and float(least) <= x.min() and x.max() < float(greatest + 1):
+        return x.astype(dtype)
     too_great = x >= float(greatest + 1)
     inside = xp.where(too_great | (x != x), x.dtype.type(0), xp.maximum(x, float(least)))
     return xp.where(too_great, dtype.type(greatest), inside.astype(dtype))

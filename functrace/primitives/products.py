@@ -1,7 +1,7 @@
 """The batched matrix product, and general contractions built from it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import ShapeError, located
+from functrace.core.evaluation import ByType
 from functrace.core.settings import config, parse_precision
 from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType
@@ -27,15 +28,17 @@ def _matmul_type(a: ArrayType, b: ArrayType, *, precision: str) -> ArrayType:
     return ArrayType((*a.shape[:-1], b.shape[-1]), a.dtype, a.weak_type and b.weak_type)
 
 
-def _matmul_impl(xp: Any, a: Any, b: Any, *, precision: str) -> Any:
+def _multiplier(xp: Any, a: ArrayType, b: ArrayType, *, precision: str) -> Callable[..., Any]:
+    def product(a: Any, b: Any) -> Any:
+        # BLAS cannot read a broadcast matrix, and NumPy's own loop is slow and sums naively.
+        a = xp.ascontiguousarray(a) if 0 in a.strides[-2:] else a
+        return a @ (xp.ascontiguousarray(b) if 0 in b.strides[-2:] else b)
+
     if not a.size or not b.size:
-        return xp.zeros((*a.shape[:-1], b.shape[-1]), a.dtype)
+        return lambda a, b: xp.zeros((*a.shape[:-1], b.shape[-1]), a.dtype)
     if a.dtype in dtypes.HALF:
-        a, b = a.astype(np.float32), b.astype(np.float32)
-    # BLAS cannot read a broadcast matrix, and NumPy's own loop is slow and sums naively.
-    a = xp.ascontiguousarray(a) if 0 in a.strides[-2:] else a
-    b = xp.ascontiguousarray(b) if 0 in b.strides[-2:] else b
-    return a @ b
+        return lambda a, b: product(a.astype(np.float32), b.astype(np.float32))
+    return product
 
 
 def _matmul_jvp(tangents: list[Any], out: Array, a: Array, b: Array, **params: Any) -> Array:
@@ -67,7 +70,7 @@ def _matmul_batch(batched: Sequence[bool], a: Array, b: Array, **params: Any) ->
 matmul: Primitive = Primitive(
     "matmul",
     infer=_matmul_type,
-    impl=_matmul_impl,
+    impl=ByType(_multiplier),
     jvp=_matmul_jvp,
     transpose=_matmul_transpose,
     batch=_matmul_batch,

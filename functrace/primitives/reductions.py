@@ -187,18 +187,22 @@ def _cumulative_type(x: ArrayType, *, op: str, axis: int, reverse: bool) -> Arra
     return x
 
 
-def _cumulative_impl(xp: Any, x: Any, *, op: str, axis: int, reverse: bool) -> Any:
-    x = xp.flip(x, axis) if reverse else x
-    x = x.astype(np.float32) if x.dtype in HALF else x
+def _running_reducer(
+    xp: Any, x: ArrayType, *, op: str, axis: int, reverse: bool
+) -> Callable[[Any], Any]:
     if not x.size:
-        result = x
-    elif op in ("add", "mul"):
-        result = x.cumsum(axis, _accumulator(x.dtype)) if op == "add" else x.cumprod(axis)
-    else:
-        result = (
-            getattr(np, UFUNCS[op]).accumulate(x, axis) if xp is np else _running(xp, x, op, axis)
-        )
-    return xp.flip(result, axis) if reverse else result
+        return lambda buffer: buffer
+    if reverse or x.dtype in HALF:
+        dtype = dtypes.float32 if x.dtype in HALF else x.dtype
+        forward = _running_reducer(xp, ArrayType(x.shape, dtype), op=op, axis=axis, reverse=False)
+        turn = (lambda buffer: xp.flip(buffer, axis)) if reverse else (lambda buffer: buffer)
+        return lambda buffer: turn(forward(turn(buffer.astype(dtype, copy=False))))
+    wide = _accumulator(x.dtype) if op == "add" else x.dtype
+    if xp is np:
+        return functools.partial(getattr(np, UFUNCS[op]).accumulate, axis=axis, dtype=wide)
+    if op in ("add", "mul"):
+        return lambda buffer: buffer.cumsum(axis, wide) if op == "add" else buffer.cumprod(axis)
+    return lambda buffer: _running(xp, buffer, op, axis)
 
 
 def _cumulative_jvp(
@@ -224,7 +228,7 @@ def _cumulative_transpose(t: Array, x: Linear, *, op: str, axis: int, reverse: b
 cumulative: Primitive = Primitive(
     "cumulative",
     infer=_cumulative_type,
-    impl=_cumulative_impl,
+    impl=ByType(_running_reducer),
     jvp=_cumulative_jvp,
     transpose=_cumulative_transpose,
     batch=lambda batched, x, *, axis, **params: cumulative(x, axis=axis + 1, **params),
