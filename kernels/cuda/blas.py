@@ -16,8 +16,8 @@ from functrace.kernels.plan import Layout, Product
 # cuBLAS's numbers for the element types.
 ELEMENT_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
 # Products that run at the same time need a workspace each.
-WORKSPACES = 4
-_WORKSPACE_BYTES = 16 << 20
+WORKSPACES = 2
+_WORKSPACE_BYTES = 32 << 20  # with less, deep products take several times as long
 _COMPUTE_FLOAT32, _COMPUTE_FLOAT64, _COMPUTE_TF32 = 68, 70, 77
 _NO_REDUCED_PRECISION_SUMS = 16
 _ALLOCATION_FAILED = 3

@@ -17,8 +17,7 @@ from functrace.core.errors import DeviceError
 Handle = int
 
 _OUT_OF_MEMORY = 2
-_KERNEL_NODE, _CONDITIONAL_NODE = 0, 13
-_PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # ports, type and padding
+_CONDITIONAL_NODE = 13
 _MOST_DYNAMIC_SHARED_BYTES = 8
 WHILE, SWITCH = 1, 2
 _SWITCH_SINCE = 12_080
@@ -31,11 +30,6 @@ class Limits(NamedTuple):
     shared_bytes: int  # the most that one block can ask for
     memory: int
     has_conditional_nodes: bool
-
-    @property
-    def starts_early(self) -> bool:
-        """Whether a kernel in a graph can be launched before the previous one has finished."""
-        return self.architecture >= 90 and self.has_conditional_nodes
 
 
 @functools.cache
@@ -185,27 +179,15 @@ def _handles(nodes: Sequence[Handle]) -> tuple[Any, c_size_t]:
     return (c_void_p * len(nodes))(*nodes) if nodes else None, c_size_t(len(nodes))
 
 
-def _is_kernel(node: Handle) -> bool:
-    call("cuGraphNodeGetType", c_void_p(node), byref(kind := c_int()))
-    return kind.value == _KERNEL_NODE
-
-
 class Graph:
     """A graph under construction. Each method adds work that runs `after` some nodes."""
 
     def __init__(self, handle: Handle) -> None:
         self.handle = c_void_p(handle)
 
-    def add_call(self, after: Sequence[Handle], kernel: Call, waits: bool = False) -> list[Handle]:
-        """A kernel that `waits` for its operands by itself can start early, which hides latency."""
+    def add_call(self, after: Sequence[Handle], kernel: Call) -> list[Handle]:
         node = _KernelNode(kernel.function, kernel.geometry, ctypes.addressof(kernel.parameters))
-        early = waits and limits().starts_early and len(after) == 1 and _is_kernel(after[0])
-        before = _handles([] if early else after)
-        added = [create("cuGraphAddKernelNode", self.handle, *before, byref(node))]
-        if early:
-            (source, one), (sink, _) = _handles(after), _handles(added)
-            call("cuGraphAddDependencies_v2", self.handle, source, sink, _PROGRAMMATIC_EDGE, one)
-        return added
+        return [create("cuGraphAddKernelNode", self.handle, *_handles(after), byref(node))]
 
     def add_captured(self, after: Sequence[Handle], queue: Any) -> list[Handle]:
         """Add whatever `queue(stream)` puts on that stream, and return its last nodes."""

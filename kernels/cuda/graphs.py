@@ -26,21 +26,33 @@ from functrace.kernels.plan import (
     While,
     all_steps,
     bodies_of,
+    buffers_of,
 )
 
 # A pass of a WHILE node costs as much as several small kernels, so its body holds several passes.
-_UNROLLED_STEPS = 96
+_UNROLLED_STEPS = 128
 COUNTER_BYTES = 16
 
 Nodes = list[Handle]
 
 
+def _nodes_in(steps: Sequence[Step]) -> int:
+    """About how many nodes the graph of these steps has."""
+    total = len(steps)
+    for step in steps:
+        size = sum(map(_nodes_in, bodies_of(step)))
+        total += size * (_passes(step.count, size) if isinstance(step, Repeat) else 1)
+    return total
+
+
+def _passes(count: int, size: int) -> int:
+    passes = max(_UNROLLED_STEPS // max(size, 1), 1)
+    return count if count <= 2 * passes else passes
+
+
 def unrolled_passes(loop: Repeat) -> int:
     """How many passes of a loop its graph spells out, each with a counter of its own."""
-    steps = all_steps(loop.body)
-    size = sum(_UNROLLED_STEPS if isinstance(s, Repeat) else 1 for s in steps)
-    passes = max(_UNROLLED_STEPS // max(size, 1), 1)
-    return loop.count if loop.count <= 2 * passes else passes
+    return _passes(loop.count, _nodes_in(loop.body))
 
 
 class Compiled:
@@ -86,8 +98,8 @@ def support_call(name: str, threads: int, *words: int) -> Call:
 
 
 def kernel_call(function: Function, copies: int, slots: Sequence[int]) -> Call:
-    words = [0, 0, 0, *slots, *[0] * (function.slot_count - len(slots))]
-    return Call(function.handle, (function.blocks, copies), (function.block,), 3, words)
+    words = [0, 0, *slots, *[0] * (function.slot_count - len(slots))]
+    return Call(function.handle, (function.blocks, copies), (function.block,), 2, words)
 
 
 class Builder:
@@ -123,7 +135,7 @@ class Builder:
             function = self.compiled.functions[step.kernel.text]
             slots = list(map(self.place, task.buffers))
             call = kernel_call(function, len(task.steps), slots)
-            return graph.add_call(after, call, waits=True)
+            return graph.add_call(after, call)
         if isinstance(step, Product):
             addresses = list(map(self.place, step.buffers))
             queue = functools.partial(blas.multiply, step, addresses, task.workspace)
@@ -146,10 +158,10 @@ class Builder:
             places[x] if isinstance(x, int) else int.from_bytes(x.tobytes(), "little")
             for x in part.arguments
         ]
-        scalars, words = (3, [0, 0, 0, *words]) if part.indirect else (len(words), words)
+        scalars, words = (2, [0, 0, *words]) if part.indirect else (len(words), words)
         handle = hand_written_handle(part)
         call = Call(handle, part.grid, part.block, scalars, words, part.shared_bytes)
-        return graph.add_call(after, call, waits=part.indirect)
+        return graph.add_call(after, call)
 
     def passes(self, graph: Graph, after: Nodes, loop: Repeat, count: int) -> Nodes:
         for number in range(count):
@@ -162,7 +174,9 @@ class Builder:
         passes, counters = unrolled_passes(loop), self.counters[loop.counter]
         if not passes:
             return after
-        after = graph.add_call(after, support_call("set_counters", passes, counters, 0))
+        is_read = any(loop.counter in buffers_of(step) for step in all_steps(loop.body))
+        if is_read or passes < loop.count:
+            after = graph.add_call(after, support_call("set_counters", passes, counters, 0))
         if passes == loop.count:
             return self.passes(graph, after, loop, passes)
         condition, left_over = graph.condition(), loop.count % passes

@@ -233,6 +233,12 @@ class _Chooser:
         along_loops = mapping.team > 1 and not mapping.interleaved
         if self.fast and not (sequential or along_loops or self.kernel.colliding):
             width = _pack_width(self.accesses, self.fast)
+            # What is loaded ahead of a loop stays in registers, once for each lane.
+            held = sum(
+                self.fast in a.index.free and not (a.loops or a.store) for a in self.accesses
+            )
+            while width > 1 and _loops(self.body) and width * held > 2 * _MOST_LANES:
+                width //= 2
             if self.points * mapping.team >= width * self.enough // 4:
                 mapping.width = width
         mapping.digits = self.digits(mapping)

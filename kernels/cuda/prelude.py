@@ -22,28 +22,12 @@ typedef uint16 bfloat16;
 template <int N> struct Slots { uint64 at[N]; };
 INLINE uint64 resolved(uint64 word) { return (uint32)word & 1 ? __ldg((uint64*)(word - 1)) : word; }
 
-// A kernel may start while the one before it still runs. This waits for that one's results, lets
-// the next one start, and gives 0. No load can move ahead of it, as no compiler knows that it is 0.
-INLINE uint32 once_ready(uint32 zero) {
-  uint32 unknown = 0;
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 %0, %%clock;"
-               : "=r"(unknown) :: "memory");
-#endif
-  return unknown & zero;
-}
-
 // Addresses count from `inputs` or `outputs`, two null pointers. Only for what it derives from
 // a restricted parameter does the compiler move loads past stores.
-#define ORIGINS const char* __restrict__ inputs, char* __restrict__ outputs
 #define KERNEL(name, threads, count) \
-  INLINE void name##_body(ORIGINS, const Slots<count>& slots); \
-  extern "C" __global__ void __launch_bounds__(threads) \
-  name(ORIGINS, uint32 zero, const __grid_constant__ Slots<count> slots) { \
-    zero = once_ready(zero); \
-    name##_body(inputs + zero, outputs + zero, slots); \
-  } \
-  INLINE void name##_body(ORIGINS, const Slots<count>& slots)
+  extern "C" __global__ void __launch_bounds__(threads) name( \
+      const char* __restrict__ inputs, char* __restrict__ outputs, \
+      const __grid_constant__ Slots<count> slots)
 #define SLOT(origin, k) (origin + resolved(slots.at[k]))
 
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };

@@ -18,14 +18,15 @@ from functrace.kernels.cuda.emitter import emit_point, pointer
 from functrace.kernels.cuda.expressions import c_type
 from functrace.kernels.cuda.mapping import WARP, Digit, Mapping, ceil_div
 from functrace.kernels.cuda.routines import SourceLaunch
-from functrace.kernels.loops import Kernel, Slot
+from functrace.kernels.loops import Kernel, Slot, work_of
 from functrace.kernels.plan import Layout, Product
 
 _STEP = 16  # as in product.cu
 _TENSOR_CORES_SINCE = 80
 _MOST_SHARED_BYTES = 48 << 10
-# The most multiplications that one processor may get, by tensor cores or not, and in 16 bits.
-_MOST_WORK = {"tensorfloat32": 5 << 20, "float32": 1 << 20, "half": 1 << 19}
+# The most multiplications that one processor may get, by the kind of arithmetic.
+_MOST_WORK = {"tensorfloat32": 1 << 20, "float32": 300_000, "half": 1 << 19}
+_THIN = 64  # if two lengths are this short, tensor cores wait for memory at any size
 _LONGEST_DEPTH = 2048  # beyond it, cuBLAS does better by spreading the terms over blocks
 
 
@@ -62,11 +63,12 @@ def _arithmetic(step: Product) -> str:
 
 
 def is_small(step: Product) -> bool:
-    work = math.prod(step.batch) * step.m * step.n * max(step.k, _STEP)
+    arithmetic, work = _arithmetic(step), math.prod(step.batch) * step.m * step.n * step.k
+    is_thin = arithmetic == "tensorfloat32" and sorted([step.m, step.n, step.k])[1] <= _THIN
     return (
         step.dtype != dtypes.float64
         and step.k <= _LONGEST_DEPTH
-        and work <= _MOST_WORK[_arithmetic(step)] * driver.limits().processors
+        and (is_thin or work <= _MOST_WORK[arithmetic] * driver.limits().processors)
         and all(buffer.size < 2**31 for buffer in step.buffers)
     )
 
@@ -80,22 +82,23 @@ def tilings(step: Product) -> Iterator[Tiling]:
             yield tiling
 
 
-def _cycles(step: Product, tiling: Tiling) -> float:
-    """A rough model of one processor's time."""
+def _cycles(step: Product, finishing: int, tiling: Tiling) -> float:
+    """A rough model of one processor's time, where each element needs `finishing` operations."""
     blocks = ceil_div(tiling.blocks(step), driver.limits().processors)
-    turns = ceil_div(step.k, _STEP * tiling.depth_warps)
+    turns, area = ceil_div(step.k, _STEP * tiling.depth_warps), tiling.height * tiling.breadth
     from_l2 = (min(tiling.height, step.m) + min(tiling.breadth, step.n)) * step.k / 12
-    per_turn = 8 * (tiling.rows + tiling.columns)
+    loading, latency = 8 * (tiling.rows + tiling.columns), 250
     if _arithmetic(step) == "float32":
-        per_turn = 16 * (tiling.rows + 2 * tiling.columns)
-    from_l1 = tiling.warps * turns * per_turn
-    gathering = tiling.depth_warps * tiling.height * tiling.breadth / 8
-    waiting = ceil_div(blocks * tiling.warps, 16) * (600 + 150 * turns)
-    return blocks * (max(from_l2, from_l1) + gathering) + waiting
+        loading, latency = 16 * (tiling.rows + 2 * tiling.columns), 1000
+    busy = max(from_l2, tiling.warps * turns * loading) + tiling.depth_warps * area / 8
+    waiting = 600 + latency * turns + 4 * finishing * area / (WARP * tiling.warps)
+    registers = 32 + 4 * tiling.rows * tiling.columns + 4 * (tiling.rows + tiling.columns)
+    at_once = max(driver.limits().registers // (WARP * tiling.warps * registers), 1)
+    return blocks * busy + ceil_div(blocks, at_once) * waiting
 
 
-def best_tiling(step: Product) -> Tiling:
-    return min(tilings(step), key=functools.partial(_cycles, step))
+def best_tiling(step: Product, finishing: int) -> Tiling:
+    return min(tilings(step), key=functools.partial(_cycles, step, finishing))
 
 
 class Epilogue(NamedTuple):
@@ -122,7 +125,8 @@ class SmallProduct:
         return True
 
     def parts(self, layouts: Sequence[Layout | None]) -> list[SourceLaunch]:
-        step, tiling = self.step, best_tiling(self.step)
+        finishing = work_of(self.epilogue.kernel.statements) if self.epilogue else 0
+        step, tiling = self.step, best_tiling(self.step, finishing)
         last = self.epilogue.kernel.grid[-1].extent if self.epilogue else step.n
         width = math.gcd(step.n, last, 4)
         macros = _macros(step, tiling) | {"WIDTH": width}
@@ -177,7 +181,6 @@ def _macros(step: Product, tiling: Tiling) -> dict[str, object]:
         "K": step.k,
         "TENSOR_CORES": int(on_tensor_cores),
         "UNROLLED": 4 if on_tensor_cores else 1,
-        "FINISH_UNROLLED": 4,
         "WIDEN": f"from_{step.dtype.name}" * half,
         "NARROW": f"to_{step.dtype.name}" * half,
     }

@@ -183,7 +183,7 @@ class _Launch:
     @functools.cached_property
     def ready(self) -> tuple[Callable[..., None], driver.Call]:
         call = graphs.kernel_call(self.compiled.functions[self.text], len(self.task.steps), [])
-        return _packer(call, 3, len(self.buffers)), call
+        return _packer(call, 2, len(self.buffers)), call
 
     def run(self, addresses: Sequence[int], scratch: int) -> None:
         places = self.pick(addresses) if self.pick else _places(self.buffers, addresses, scratch)

@@ -79,7 +79,8 @@ INLINE void add_terms(float (&sums)[ROWS][2 * COLUMNS], const Element* a, const 
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
 #pragma unroll
-      for (int i = 0; i < ROWS; ++i) LANES(2 * COLUMNS) sums[i][l] = fmaf(x[i][k], y[l][k], sums[i][l]);
+      for (int i = 0; i < ROWS; ++i)
+        LANES(2 * COLUMNS) sums[i][l] = fmaf(x[i][k], y[l][k], sums[i][l]);
     }
   }
 }
@@ -107,7 +108,7 @@ template <class Finish> INLINE void multiply(const Element* a, const Element* b,
     store<2 * COLUMNS>(&tile[layer][row + i][column + lane % 4 * 2 * COLUMNS], sums[i]);
   __syncthreads();
 
-#pragma unroll FINISH_UNROLLED
+#pragma unroll 2
   for (int first = 0; first < HEIGHT * BREADTH; first += THREADS * WIDTH) {
     const int at = first + threadIdx.x * WIDTH, i = at / BREADTH, j = at % BREADTH;
     const bool in_tile = HEIGHT * BREADTH % (THREADS * WIDTH) == 0 || i < HEIGHT;
