@@ -322,7 +322,7 @@ def test_the_neural_ode_example_learns_the_pendulum(tmp_path):
     pytest.importorskip("matplotlib")
     pytest.importorskip("tqdm")
     root, plot = Path(__file__).parent.parent, tmp_path / "fit.png"
-    command = [sys.executable, root / "examples" / "neural_ode.py", "--steps=150", f"--plot={plot}"]
+    command = [sys.executable, root / "examples" / "neural_ode.py", f"--plot={plot}"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(root), *sys.path])}
     output = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert float(output.stdout.split()[-1]) < 0.15  # predicting zero would score 0.6
