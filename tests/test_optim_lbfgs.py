@@ -1,5 +1,7 @@
 """L-BFGS as a gradient transformation, against dense BFGS, SciPy and optax."""
 
+import itertools
+
 import numpy as np
 import pytest
 from scipy.optimize import LbfgsInvHessProduct, rosen, rosen_der
@@ -57,7 +59,7 @@ def test_every_step_meets_the_strong_wolfe_conditions_and_the_value_never_rises(
     np.testing.assert_allclose(points[-1], 1, 1e-12)
     np.testing.assert_allclose(values, rosen(points.T), 1e-6, 1e-20)
     assert (np.diff(values) <= 0).all()
-    for old, new in zip(points[:25], points[1:]):
+    for old, new in itertools.pairwise(points[:25]):
         slope = rosen_der(old) @ (new - old)
         assert rosen(new) <= rosen(old) + 1e-4 * slope
         assert abs(rosen_der(new) @ (new - old)) <= -0.9 * slope

@@ -8,7 +8,7 @@ import scipy.optimize
 
 import functrace as ft
 import functrace.numpy as jnp
-from functrace import lax, optim
+from functrace import lax
 from functrace.optim import Status, minimize
 
 START = np.array([-0.6, 0.5])
@@ -160,6 +160,14 @@ def test_the_derivative_is_that_of_the_exact_minimum(method):
     # With x2 at its bound u: x0 = x1 = (a² + u - 9) / 2, and the value is (a² - u + 9)² / 2.
     expected = [[2, 0.5], [2, 0.5], [0, 1], [48, -12]]
     np.testing.assert_allclose(ft.jit(ft.jacrev(outcome))(np.array([2.0, 1])), expected, atol=1e-4)
+
+
+def test_python_floats_keep_their_precision_when_defaults_are_32_bit():
+    function = lambda x, where, a, n: ((x[where] - a * n) ** 2).sum()
+    solve = lambda a, x: minimize(function, x, args=(np.arange(2), a, 3)).x[0]
+    with ft.enable_x64(False):
+        np.testing.assert_allclose(solve(0.1, jnp.zeros(2, jnp.float64)), 0.3, 1e-14)
+        np.testing.assert_allclose(ft.grad(solve)(0.1, jnp.zeros(2)), 3, 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,8 @@ def scale_by_lbfgs(
         memory = state.memory.after(step, gradient - as_vector(state.updates)[0])
         blind_scale = jnp.minimum(1, unit_scale(free_gradient(x, gradient, state.box)))
         scale = jnp.where(memory.scale > 0, memory.scale, blind_scale)
-        direction = memory.direction(x, gradient, scale if scale_init_precond else 1, state.box)
+        scale = scale if scale_init_precond else jnp.ones_like(scale)
+        direction = memory.direction(x, gradient, scale, state.box)
         count = next_count(state.count)
         new_state = ScaleByLBFGSState(count, unravel(x), unravel(gradient), memory, state.box)
         return unravel(-direction), new_state

@@ -16,6 +16,7 @@ from functrace.core.errors import located
 from functrace.core.program import Program
 from functrace.core.structures import structure_of
 from functrace.core.tracing import interpret
+from functrace.primitives.operators import cast
 from functrace.transforms.derivatives import value_and_grad
 from functrace.transforms.forward import flagged, spread
 from functrace.transforms.jit import jit
@@ -29,13 +30,18 @@ class Objective:
     structure: Hashable
     program: Program = field(compare=False)
 
+    def _run(self, data: Sequence[Array], x: Array) -> list[Array]:
+        # A Python float is an input in double precision, which a transform may have narrowed.
+        pairs = zip(argument_arrays([*data, x], lambda _: "args"), self.program.input_types)
+        return interpret(self.program, [cast(a, type.dtype, type.weak_type) for a, type in pairs])
+
     def value(self, data: Sequence[Array], x: Array) -> Array:
-        return interpret(self.program, [*data, x])[0]
+        return self._run(data, x)[0]
 
     def value_and_gradient(self, data: Sequence[Array], x: Array) -> tuple[Array, Array]:
         if len(self.program.outputs) == 1:
             return value_and_grad(self.value, 1)(data, x)
-        value, gradient = interpret(self.program, [*data, x])
+        value, gradient = self._run(data, x)
         return value, gradient
 
 
