@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.narrow_floats import numpy_dtype
 from functrace.numpy import _interchange
 
 __all__ = ["from_dlpack", "is_supported_dtype"]
@@ -18,4 +17,4 @@ def from_dlpack(external_array: Any, device: Any = None, copy: bool | None = Non
 
 def is_supported_dtype(dtype: Any) -> bool:
     """Whether arrays of this type can be exchanged."""
-    return dtype is not dtypes.KEY and np.dtype(dtype) in dtypes.NUMERIC
+    return dtype is not dtypes.KEY and numpy_dtype(dtype) in dtypes.NUMERIC

@@ -192,3 +192,10 @@ print(repr(double(numpy.ones(1, ml_dtypes.bfloat16)).sum()))
 """
     result = run_python("-c", script)
     assert result.stdout == "False\nArray(2, dtype=bfloat16)\n", result.stderr
+
+
+@pytest.mark.parametrize("code", ["ft.load(sys.argv[1])['x'].dtype", "ft.numpy.dtype('bfloat16')"])
+def test_bfloat16_can_arrive_by_name_alone(code, tmp_path):
+    ft.save(path := tmp_path / "half.safetensors", {"x": jnp.ones(2, jnp.bfloat16)})
+    result = run_python("-c", f"import sys, functrace as ft; print({code})", path)
+    assert result.stdout == "bfloat16\n", result.stderr

@@ -16,7 +16,7 @@ import numpy as np
 import safetensors
 
 from functrace._files.streams import File, name_of, path_of, unreadable
-from functrace.core import dtypes
+from functrace.core import dtypes, narrow_floats
 from functrace.core.array import Array, Constant
 from functrace.core.conversion import is_python_scalar
 from functrace.core.errors import located
@@ -113,6 +113,8 @@ def _read_tensors(file: File) -> tuple[dict[str, np.ndarray], dict[str, str]]:
                 if (code := source.get_slice(name).get_dtype()) not in _CODES.values():
                     reason = f"{name!r} holds {code}, a type that functrace's arrays do not have"
                     raise unreadable(name_of(file), reason)
+                if code == _CODES["bfloat16"]:
+                    narrow_floats.register()
             return {name: source.get_tensor(name) for name in names}, source.metadata() or {}
     except safetensors.SafetensorError as error:
         raise unreadable(name_of(file), f"it is truncated or damaged ({error})") from None

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 
-def _library() -> Any:
+def register() -> Any:
+    """Make NumPy know the types, and return the module that has them."""
     return importlib.import_module("ml_dtypes")
 
 
@@ -22,7 +23,7 @@ def numpy_dtype(spec: Any) -> np.dtype:
     except TypeError:
         if not isinstance(spec, str):
             raise
-    _library()
+    register()
     return np.dtype(spec)
 
 
@@ -33,12 +34,12 @@ def is_bfloat16(dtype: Any) -> bool:
 
 def finfo(dtype: np.dtype) -> Any:
     """The limits and precision of a floating type."""
-    return (np if issubclass(dtype.type, np.inexact) else _library()).finfo(dtype)
+    return (np if issubclass(dtype.type, np.inexact) else register()).finfo(dtype)
 
 
 def iinfo(dtype: np.dtype) -> Any:
     """The limits of an integer type."""
-    return (np if issubclass(dtype.type, np.integer) else _library()).iinfo(dtype)
+    return (np if issubclass(dtype.type, np.integer) else register()).iinfo(dtype)
 
 
 class WithBfloat16(Set[Any]):

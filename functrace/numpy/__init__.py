@@ -4,8 +4,12 @@ Each module below lists its public names in its own `__all__`.
 """
 
 # ruff: noqa: F401, F403
+import typing as _typing
+
+import numpy as _np
 from numpy import e, euler_gamma, inf, nan, newaxis, pi
 
+from functrace.core import narrow_floats as _narrow_floats
 from functrace.core import replay as _replay
 from functrace.numpy import _methods
 from functrace.numpy._conversion import *
@@ -45,5 +49,20 @@ from functrace.numpy._printing_and_files import *
 from functrace.numpy._polynomials import *
 from functrace.numpy import fft, linalg
 
-__all__ = [_name for _name in dir() if not _name.startswith("_")]
+__all__ = [_name for _name in dir() if not _name.startswith("_")] + ["dtype"]
 _replay.replay_public_functions(globals(), but=["copy", "save", "savez", "savez_compressed"])
+
+if _typing.TYPE_CHECKING:
+    from numpy import dtype
+else:
+
+    def __getattr__(name):
+        """`dtype` is NumPy's class. Whoever asks for it may go on to call `dtype("bfloat16")`."""
+        if name != "dtype":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        _narrow_floats.register()
+        return _np.dtype
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -19,6 +19,7 @@ from functrace.core.conversion import (
 from functrace.core.devices import CUDA
 from functrace.core.dtypes import DType
 from functrace.core.errors import located
+from functrace.core.narrow_floats import numpy_dtype
 from functrace.core.tracing import state
 from functrace.core.types import ArrayType
 from functrace.numpy._arguments import named, placed, require_choice
@@ -183,7 +184,7 @@ def view(x: Array, dtype: Any = None, type: None = None) -> Array:
 def _reader(read: Any) -> Callable[..., Array]:
     def function(source: Any, /, dtype: Any = float, *args: Any, **kwargs: Any) -> Array:
         # In stored bytes, Python's float is a double whatever the default width is.
-        return asarray(read(source, np.dtype(dtype), *args, **kwargs), dtype)
+        return asarray(read(source, numpy_dtype(dtype), *args, **kwargs), dtype)
 
     return named(function, read.__name__, f"The array that `numpy.{read.__name__}` reads.")
 

@@ -8,7 +8,6 @@ import numpy as np
 from numpy import (
     character,
     complexfloating,
-    dtype,
     flexible,
     floating,
     generic,
@@ -29,7 +28,7 @@ from functrace.numpy._conversion import asarray
 
 __all__ = [
     "ComplexWarning", "bfloat16", "bool", "bool_", "can_cast", "cdouble", "character", "complex64",
-    "complex128", "complex_", "complexfloating", "csingle", "double", "dtype", "finfo", "flexible",
+    "complex128", "complex_", "complexfloating", "csingle", "double", "finfo", "flexible",
     "float4_e2m1fn", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
     "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "float32", "float64", "float_", "floating",
     "generic", "iinfo", "inexact", "int4", "int8", "int16", "int32", "int64", "int_", "integer",
