@@ -1,5 +1,7 @@
 """Kernels that users write. Without a GPU their CUDA C is compiled, and their twins are run."""
 
+import runpy
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ import functrace.numpy as jnp
 from functrace import lax
 from functrace.core.devices import why_cuda_is_unusable
 from functrace.runtime import LaunchConfig, custom_kernel
+
+from .test_top_level import ROOT
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -221,3 +225,8 @@ def test_faults_on_the_cpu():
 def test_impossible_geometry_is_refused(geometry):
     with pytest.raises(ValueError):
         LaunchConfig(*geometry)
+
+
+def test_the_example_fits_its_decays(capsys):
+    runpy.run_path(str(ROOT / "examples" / "custom_kernel.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) < 1e-4

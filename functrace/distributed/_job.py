@@ -1,6 +1,7 @@
 """Joining an MPI job and leaving it. A fault in one process must end the rest, not hang them."""
 
 import atexit
+import faulthandler
 import importlib
 import os
 import sys
@@ -24,6 +25,7 @@ _RANKS_ON_HOST = (
     "PALS_LOCAL_RANKID",
     "SLURM_LOCALID",
 )
+_STANDARD_ERROR = 2
 _TIME_TO_FORWARD_OUTPUT = 0.3  # an abort drops what the launcher has not yet passed on
 
 
@@ -45,7 +47,11 @@ def _is_launched() -> bool:
     return has_peers or _from_launcher(_RANKS) is not None or "mpi4py.MPI" in sys.modules
 
 
-def _load_mpi() -> Any:
+def _wait_for_all_processes(seconds: float) -> Any:
+    """Start MPI, and return mpi4py's module."""
+    # Some launchers let MPI wait for ever for a process that failed before it came this far. MPI
+    # holds the interpreter meanwhile, so only this watchdog, which prints the stack, can end it.
+    faulthandler.dump_traceback_later(seconds, file=_STANDARD_ERROR, exit=True)
     try:
         importlib.import_module("threadpoolctl")
         return importlib.import_module("mpi4py.MPI")
@@ -57,6 +63,8 @@ def _load_mpi() -> Any:
                 "library: the cluster's own, or `pip install mpich`.",
             )
         ) from None
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _abort(mpi: Any, reason: str) -> NoReturn:
@@ -90,12 +98,12 @@ def _end_job_on_faults(mpi: Any) -> None:
     atexit.register(on_exit)
 
 
-def _join(gpu: int | None) -> MpiWorld:
+def _join(gpu: int | None, seconds: float) -> MpiWorld:
     # An MPI library that knows of CUDA may start it, so the GPU is chosen first if possible.
     gpu = _from_launcher(_RANKS_ON_HOST) if gpu is None else gpu
     if gpu is not None:
         _resources.take_gpu(gpu)
-    mpi = _load_mpi()
+    mpi = _wait_for_all_processes(seconds)
     if mpi.COMM_WORLD.size == 1 and (launched := _from_launcher(_SIZES) or 1) > 1:
         problem = f"The launcher started {launched} processes, but MPI sees each one as alone."
         remedy = "Use the mpiexec of the library that mpi4py loads, or srun --mpi=pmi2 or pmix."
@@ -115,12 +123,15 @@ def initialize(
     num_processes: int | None = None,
     process_id: int | None = None,
     local_device_ids: Any = None,
+    *,
+    initialization_timeout: float = 300,
 ) -> None:
     """Bind the axis name "processes" to the MPI job. With no launcher, it has one member.
 
     Call it before making any array. Each process takes its share of its host's cores, and one GPU:
     the next in turn, or the one numbered in `local_device_ids`. From then on, an unhandled error in
-    any process ends the job. A second call does nothing.
+    any process ends the job. So does one that has not called this within `initialization_timeout`
+    seconds. A second call does nothing.
 
     The launcher connects the processes, so `coordinator_address` has no use, and `num_processes`
     and `process_id` are only checked against it.
@@ -132,7 +143,8 @@ def initialize(
             raise ValueError(located(problem, "Launch one process for each."))
         if gpus and not _is_launched():
             _resources.take_gpu(gpus[0])
-        set_world(_join(gpus[0] if gpus else None) if _is_launched() else _Alone())
+        gpu = gpus[0] if gpus else None
+        set_world(_join(gpu, initialization_timeout) if _is_launched() else _Alone())
     world = bindings.world
     assert world
     if num_processes not in (None, world.size) or process_id not in (None, world.rank):

@@ -80,6 +80,13 @@ def test_a_fault_in_one_process_ends_the_job(fault, messages):
 
 
 @needs_mpi
+def test_nobody_waits_for_ever_for_a_process_that_never_joins():
+    script = "import functrace; functrace.distributed.initialize(initialization_timeout=1)"
+    output = finish(job := launch(1, "-c", script, ":", "-n", 1, sys.executable, "-c", "1 / 0"))
+    assert job.returncode and "ZeroDivisionError" in output
+
+
+@needs_mpi
 def test_a_killed_job_ends_at_once_and_its_checkpoint_resumes(tmp_path, monkeypatch):
     monkeypatch.setenv("CHECKPOINT", path := str(tmp_path / "run.safetensors"))
     output = finish(job := launch(2, "-m", member.__name__, "with_checkpoints"))
