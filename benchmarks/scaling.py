@@ -48,6 +48,12 @@ def updates(count):
     return function, jnp.ones(100)
 
 
+def gradient(count):
+    """The gradient of `layers`, whose values live long."""
+    function, w = layers(count // 3)
+    return lambda w: ft.grad(function)(w).sum(), w
+
+
 def _leaves(count):
     return {f"w{n}": jnp.ones(8 + n % 3) for n in range(count)}
 
@@ -75,7 +81,6 @@ def stages(function, argument):
         "grad": lambda: ft.make_jaxpr(ft.grad(function))(argument),
         "vmap": lambda: ft.make_jaxpr(ft.vmap(function))(batch),
         "jit": lambda: ft.jit(function)(argument),
-        "jit of grad": lambda: ft.jit(ft.grad(function))(argument),
     }.items():
         start = time.process_time()
         work()
@@ -91,7 +96,7 @@ def main():
     options = parser.parse_args()
     ft.jit(ft.grad(layers(6)[0]))(layers(6)[1])  # loads the back end
     ft.config.update("cache_dir", None)
-    sizes = dict.fromkeys([chain, layers, updates], options.equations)
+    sizes = dict.fromkeys([chain, layers, updates, gradient], options.equations)
     for make, counts in (sizes | dict.fromkeys([tree, carries], options.leaves)).items():
         for count in counts if options.only in (None, make.__name__) else ():
             times = (f"{name} {x:6.2f}" for name, x in stages(*make(count)).items())

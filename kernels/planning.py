@@ -6,6 +6,7 @@ whenever that is free. A scatter or a loop takes over its operand's buffer if no
 
 import bisect
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
 from functrace.core import dtypes
@@ -67,18 +68,23 @@ def _without_literal_operands(program: Program) -> Program:
     return Program(program.inputs, tuple(equations), outputs)
 
 
-def _may_overwrite(kernel: Kernel, loaded: int, stored: int) -> bool:
-    """Whether every element that is loaded from one slot is stored, later, to the other."""
-    loads: set[Node] = set()
-    stores: set[Node] = set()
-    for statement in walk(kernel.statements):
-        if isinstance(statement, Store) and statement.slot == stored:
-            stores.add(statement.index)
-        elif isinstance(statement, Node) and statement.op == "load" and statement.param == loaded:
-            if stores:
-                return False
-            loads.add(statement.operands[0])
-    return loads <= stores and kernel.slots[loaded][:2] == kernel.slots[stored][:2]
+def _overwritable(kernel: Kernel) -> dict[int, list[int]]:
+    """For each stored slot, the slots whose every loaded element is stored, later, to it."""
+    loads: dict[int, set[Node]] = {}
+    stores: dict[int, set[Node]] = {}
+    times: dict[int, int] = {}  # of a slot's last load, or of its first store
+    for time, statement in enumerate(walk(kernel.statements)):
+        if isinstance(statement, Store):
+            stores.setdefault(statement.slot, set()).add(statement.index)
+            times.setdefault(statement.slot, time)
+        elif isinstance(statement, Node) and statement.op == "load":
+            loads.setdefault(statement.param, set()).add(statement.operands[0])
+            times[statement.param] = time
+    alike = lambda one, other: kernel.slots[one][:2] == kernel.slots[other][:2]
+    return {
+        slot: [n for n in loads if times[n] < times[slot] and loads[n] <= places and alike(n, slot)]
+        for slot, places in stores.items()
+    }
 
 
 def _replaced_operand(equation: Equation, position: int) -> Atom | None:
@@ -88,13 +94,23 @@ def _replaced_operand(equation: Equation, position: int) -> Atom | None:
     if equation.primitive in (internal.repeat, internal.repeat_while):
         return equation.operands[equation.params["fixed"] + position]
     for branch in equation.params["branches"] if equation.primitive is cond else ():
-        origins = {var: (e, i) for e in branch.equations for i, var in enumerate(e.results)}
-        atom: Atom | None = branch.outputs[position]
-        while atom in origins:
-            atom = _replaced_operand(*origins[atom])  # type: ignore[index]
-        if atom in branch.inputs:
-            return equation.operands[1 + branch.inputs.index(atom)]
+        number = _replaced_inputs(branch)[position]
+        if number is not None:
+            return equation.operands[1 + number]
     return None
+
+
+def _replaced_inputs(program: Program) -> list[int | None]:
+    """For each output, the number of the input that it is, after any updates in place."""
+
+    def find() -> list[int | None]:
+        numbers: dict[Atom | None, int | None] = {x: n for n, x in enumerate(program.inputs)}
+        for equation in program.equations:
+            for position, var in enumerate(equation.results):
+                numbers[var] = numbers.get(_replaced_operand(equation, position))
+        return list(map(numbers.get, program.outputs))
+
+    return program.derive("replaced inputs", find)
 
 
 class _Memory:
@@ -161,6 +177,7 @@ class _Body:
     ) -> None:
         self.memory, self.program = memory, _without_literal_operands(program)
         self.destinations, self.owned = destinations, {*owned, *destinations}
+        self.final = set(destinations)
         self.steps: list[Step] = []
         self.same: dict[Atom, Atom] = {}
         for equation in self.program.equations:
@@ -207,18 +224,16 @@ class _Body:
         wanted = self.wanted.get(var)
         if wanted and (self.busy_until.get(wanted, -1) < self.now or wanted in overwritable):
             return self._assign(var, wanted)
-        scratch = [b for b in overwritable if b.entry is None and b not in self.destinations]
+        scratch = [b for b in overwritable if b.entry is None and b not in self.final]
         return self._assign(var, scratch[0] if scratch else self._fresh(var.type))
 
     def _dies_now(self, buffer: Buffer) -> bool:
         return buffer in self.owned and self.busy_until[buffer] <= self.now
 
-    def _take_over(self, var: Var, operand: Atom, in_use: Sequence[Buffer]) -> Buffer:
+    def _take_over(self, var: Var, operand: Atom, in_use: Counter[Buffer]) -> Buffer:
         """A buffer for `var` that starts with the contents of `operand`, one of those `in_use`."""
         buffer = self.buffer(operand)
-        taken = any(self.buffers.get(other) is buffer for other in self.created)
-        self.created.append(var)
-        if self._dies_now(buffer) and in_use.count(buffer) == 1 and not taken:
+        if self._dies_now(buffer) and in_use[buffer] == 1:
             return self._assign(var, buffer)
         self._copy(buffer, self._create(var), var.type)
         return self.buffers[var]
@@ -236,7 +251,6 @@ class _Body:
 
     def plan(self) -> list[Step]:
         for self.now, task in enumerate(self.tasks):  # noqa: B020
-            self.created: list[Var] = []
             if isinstance(task, Group):
                 self._launch(task)
             else:
@@ -260,15 +274,15 @@ class _Body:
             return
         kernel, variables = self.memory.lowered(group)
         loaded = {n: self.buffer(v) for n, v in enumerate(variables) if not kernel.slots[n].written}
-        in_use = [*loaded.values(), *map(self.buffer, group.bases)]
-        dying = {n: b for n, b in loaded.items() if self._dies_now(b) and in_use.count(b) == 1}
+        in_use = Counter([*loaded.values(), *map(self.buffer, group.bases)])
+        dying = {n: b for n, b in loaded.items() if self._dies_now(b) and in_use[b] == 1}
+        overwritable = _overwritable(kernel) if dying else {}
         for write in group.writes:
             if write.equation and write.is_for(scatter):
                 self._take_over(write.target, write.equation.operands[0], in_use)
             elif write.target not in self.buffers:  # else another part of a concat came first
-                slot = variables.index(write.target)
-                plain = dying.items() if write.equation is None else ()
-                free = [b for n, b in plain if _may_overwrite(kernel, n, slot)]
+                slots = overwritable.get(variables.index(write.target), ())
+                free = [dying[n] for n in slots if n in dying and write.equation is None]
                 chosen = self._create(write.target, free)
                 dying = {n: b for n, b in dying.items() if b is not chosen}
         equations = [*reversed(group.members.values()), *(w.equation for w in group.writes)]
@@ -315,7 +329,8 @@ class _Body:
     def _loop(self, equation: Equation, operands: list[Buffer]) -> None:
         fixed, counted = equation.params["fixed"], equation.primitive is internal.repeat
         pairs = zip(equation.results, equation.operands[fixed:], strict=True)
-        carries = [self._take_over(var, operand, operands) for var, operand in pairs]
+        in_use = Counter(operands)
+        carries = [self._take_over(var, operand, in_use) for var, operand in pairs]
         inputs = operands[:fixed] + carries + [Buffer(dtypes.int64.itemsize)] * counted
         self.memory.touch(inputs)
         body = _Body(self.memory, equation.params["body"], inputs, carries, carries).plan()
@@ -327,13 +342,14 @@ class _Body:
         )
 
     def _branch(self, equation: Equation, operands: list[Buffer]) -> None:
-        dying = [b for b in operands[1:] if self._dies_now(b) and operands.count(b) == 1]
-        results: list[Buffer] = []
+        in_use, results = Counter(operands), []
+        dying = {b for b in operands[1:] if self._dies_now(b) and in_use[b] == 1}
+        free = set(dying)
         for position, var in enumerate(equation.results):
             operand = _replaced_operand(equation, position)
             kept = self.buffer(operand) if operand else None
-            reusable = kept in dying and kept not in results
-            results.append(self._assign(var, kept) if kept and reusable else self._create(var))
+            results.append(self._assign(var, kept) if kept and kept in free else self._create(var))
+            free.discard(results[-1])
         self.memory.touch(operands + results)
         cases = [
             _Body(self.memory, branch, operands[1:], dying, results).plan()

@@ -105,6 +105,11 @@ def simplify_scan(*operands: Array, body: Program, fixed: int, carries: int, **p
 
 
 @rules(while_)
+def while_without_lanes(*operands: Array, test: Program, body: Program, fixed: int) -> Any:
+    return None if test.output_types[0].size else operands[fixed:]
+
+
+@rules(while_)
 def simplify_while(*operands: Array, test: Program, body: Program, fixed: int) -> Any:
     if not test.output_types[0].size:  # mapped over no lanes
         return list(operands[fixed:])

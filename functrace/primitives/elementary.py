@@ -24,6 +24,7 @@ from functrace.primitives.pointwise import (
     maximum,
     minimum,
     pointwise,
+    real,
     select,
     ufunc,
 )
@@ -168,6 +169,10 @@ def _sech_squared(x: Any, exp: Any, negative: Any) -> Any:
     return 4 * small / ((1 + small) * (1 + small))
 
 
+def _towards_negative(x: Array) -> Array:
+    return select(real(x) < 0, x, -x) if x.dtype in COMPLEX else -abs_(x)
+
+
 def _sech_squared_impl(xp: Any, x: Any) -> Any:
     return _sech_squared(x, xp.exp, lambda x: xp.where(x.real < 0, x, -x))
 
@@ -178,9 +183,7 @@ sech_squared: Primitive = pointwise(
     INEXACT,
     _sech_squared_impl,
     [lambda t, out, x: t * (-2 * tanh(x) * out)],
-    decompose=lambda x: (
-        1 / cosh(x) ** 2 if x.dtype in COMPLEX else _sech_squared(x, exp, lambda x: -abs_(x))
-    ),
+    decompose=lambda x: _sech_squared(x, exp, _towards_negative),
 )
 
 

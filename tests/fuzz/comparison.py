@@ -13,7 +13,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import HostArray
-from functrace.core.tracing import Primitive
+from functrace.core.tracing import Primitive, state
 
 _EXACT = {"select", "neg", "sign", "floor", "ceil", "round", "eq", "ne", "lt", "le", "bitcast"}
 _EXACT |= {"broadcast", "reshape", "transpose", "flip", "slice", "pad", "concat", "unfold", "iota"}
@@ -50,23 +50,22 @@ def _shaken(x, random, rounds, any_zero):
 
 @contextlib.contextmanager
 def _noise(seed):
-    random, run = np.random.default_rng(seed), Primitive._run
+    random, bind = np.random.default_rng(seed), Primitive.bind
 
-    def noisy(primitive, operands, params, types):
+    def noisy(primitive, operands, params):
         name, op = primitive.name, params.get("op") or params.get("combine")
         rounds = name not in _EXACT and op not in ("max", "min", "set")
         any_zero = op != "set" and (name in _ANY_ZERO or rounds and not primitive.pointwise)
-        if not rounds and not any_zero:
-            return run(primitive, operands, params, types)
+        if state.trace is not None or primitive.runs_programs or not (rounds or any_zero):
+            return bind(primitive, operands, params)
         # Now and then an operand is left alone, as `x - x` or `pow(-1, 2)` would never recover.
         operands = [_shaken(x, random, rounds and seed % 4 > 0, False) for x in operands]
-        results = run(primitive, operands, params, types)
+        results = bind(primitive, operands, params)
         terms = operands[0].shape[-1] if name == "matmul" else 1
-        terms = operands[0].size / max(types[0].size, 1) if name == "reduce" else terms
-        rounds *= 1 + terms**0.5 / 8
-        return [_shaken(x, random, rounds, any_zero) for x in results]
+        terms = operands[0].size / max(results[0].size, 1) if name == "reduce" else terms
+        return [_shaken(x, random, rounds * (1 + terms**0.5 / 8), any_zero) for x in results]
 
-    with mock.patch.object(Primitive, "_run", noisy):
+    with mock.patch.object(Primitive, "bind", noisy):
         yield
 
 
@@ -84,6 +83,12 @@ def _distance(x, y):
     return np.where(same, other_zero * 5e-324, gap)
 
 
+def _unexplained(error, noise, expected):
+    """Where noise swamps a value, a pole may be within reach, and so may NaN."""
+    swamped = np.isinf(error) & (noise > 1 + abs(_wide(expected)))
+    return (error > _MARGIN * noise) & ~swamped
+
+
 @np.errstate(all="ignore")
 def difference(found, expected, run_reference):
     """A description of the first result that rounding cannot explain, or None."""
@@ -93,7 +98,7 @@ def difference(found, expected, run_reference):
     errors = list(map(_distance, found, expected))
     allowed = [np.zeros_like(error) for error in errors]
     for trial in range(_TRIALS + 1):
-        wrong = [error > _MARGIN * bound for error, bound in zip(errors, allowed)]
+        wrong = list(map(_unexplained, errors, allowed, expected))
         if not any(flags.any() for flags in wrong):
             return None
         with _noise(trial):

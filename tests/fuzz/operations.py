@@ -317,6 +317,10 @@ def attend(b):
     if b.chance(0.1):
         options.append(f"local_window_size=({b.integer(0, 9)}, {b.integer(0, 9)})")
     key, value = b.like(shape, query.dtype), b.like(shape, query.dtype)
+    if options != ["is_causal=False"]:  # a block that is all hidden is skipped, NaN and all
+        query, key, value = (
+            b.emit(f"jnp.nan_to_num({x}, 0, 0, 2, -2)") for x in (query, key, value)
+        )
     return b.emit(f"nn.dot_product_attention({query}, {key}, {value}, {', '.join(options)})")
 
 
