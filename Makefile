@@ -7,7 +7,7 @@ CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -n -e 's/.*CUDA.* Version: *12\..*/
 	-e 's/.*CUDA.* Version: *1[3-9]\..*/cuda13/p')
 COMMA := ,
 
-.PHONY: demo test test-thorough lint bench
+.PHONY: demo test test-thorough lint bench docs
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/digits_mlp.py
@@ -25,6 +25,9 @@ lint: .venv/dev.installed
 
 bench: .venv/dev.installed
 	$(BIN)/python benchmarks/compare.py
+
+docs: .venv/dev.installed
+	$(BIN)/python docs/make_api.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -14,6 +14,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from functrace.core.settings import config
+
 
 class _JaxAlias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Makes `jax.x.y` the very same module as `functrace.x.y`."""
@@ -21,6 +23,9 @@ class _JaxAlias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "jax":
             return None
+        if name == "jax":  # a script may have set such a variable just before this import
+            config.update_from_environment("JAX_")
+            config.update_from_environment("FUNCTRACE_")
         ours = "functrace" + name.removeprefix("jax")
         try:
             module = importlib.import_module(ours)

@@ -257,7 +257,8 @@ def replay_public_functions(namespace: dict[str, Any], but: Iterable[str] = ()) 
     wrappers: dict[Function, Function] = {}
     for name in sorted(set(namespace["__all__"]).difference(but)):
         function = namespace.get(name)
-        if type(function) is types.FunctionType and "device" not in function.__code__.co_varnames:
+        ours = type(function) is types.FunctionType and function.__module__.startswith("functrace")
+        if ours and "device" not in function.__code__.co_varnames:  # type: ignore[union-attr]
             if function not in wrappers:
                 wrappers[function] = wrapper = replayed(function)
                 wrapper.__module__ = namespace["__name__"]  # so that pickle finds it

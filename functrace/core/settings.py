@@ -32,7 +32,14 @@ def _one_of(*choices: str | None) -> Callable[[Any], str | None]:
 
 
 def _device(value: Any) -> str | None:
-    return _one_of(None, "cpu", "cuda")("cuda" if value == "gpu" else value or None)
+    first = value.partition(",")[0] if isinstance(value, str) else value  # JAX takes a list
+    return _one_of(None, "cpu", "cuda")("cuda" if first == "gpu" else first or None)
+
+
+def _always_on(value: Any) -> bool:
+    if not _flag(value):
+        raise ValueError("functrace has only the behaviour that True names")
+    return True
 
 
 def _count(value: Any) -> int:
@@ -77,7 +84,7 @@ SETTINGS = {
     "enable_x64": Setting(False, _flag),
     "default_matmul_precision": Setting(None, parse_precision),
     "deterministic": Setting(False, _flag),
-    "cudnn": Setting(True, _flag),
+    "cudnn": Setting(None, lambda value: None if value is None else _flag(value)),
     "debug_nans": Setting(False, _flag),
     "warn_recompiles": Setting(True, _flag),
     "warn_key_reuse": Setting(True, _flag),
@@ -88,6 +95,9 @@ SETTINGS = {
     "check_memory": Setting(False, _flag),
     "numpy_rank_promotion": Setting("allow", _one_of("allow", "warn", "raise")),
     "numpy_dtype_promotion": Setting("standard", _one_of("standard", "strict")),
+    # Scripts written for JAX set these to what is always so here.
+    "default_prng_impl": Setting("threefry2x32", _one_of("threefry2x32")),
+    "threefry_partitionable": Setting(True, _always_on),
 }
 _ALIASES = {
     "compilation_cache_dir": "cache_dir",
@@ -128,6 +138,12 @@ class Config(threading.local):
         setattr(Config, *_parse(name, value))
         Config.shared_key = repr([getattr(Config, setting) for setting in SETTINGS])
 
+    def update_from_environment(self, prefix: str) -> None:
+        """Take each setting from the variable that has its name in capitals after `prefix`."""
+        for name in [*SETTINGS, *_ALIASES]:
+            if (text := os.environ.get(prefix + name.upper())) is not None:
+                self.update(name, text)
+
     def read(self, name: str) -> Any:
         """The current value of a setting."""
         return getattr(self, name)
@@ -156,5 +172,4 @@ for _name, _setting in SETTINGS.items():
 for _name in [*SETTINGS, *_ALIASES]:
     for _spelling in {_name, f"jax_{_name}", f"functrace_{_name}"} - set(SETTINGS):
         setattr(Config, _spelling, _prefixed(_bare_name(_name)))
-    if (_text := os.environ.get(f"FUNCTRACE_{_name.upper()}")) is not None:
-        config.update(_name, _text)
+config.update_from_environment("FUNCTRACE_")

@@ -21,6 +21,7 @@ class ArrayType:
     weak_type: bool
     ndim: int
     size: int
+    sharding = None  # for libraries that ask `typeof(x)` how it is split: it never is
 
     def __new__(cls, shape: Shape, dtype: DType, weak_type: bool = False) -> "ArrayType":
         known = _INTERNED.get((shape, dtype, weak_type))

@@ -1,11 +1,11 @@
-"""Sharing arrays with other libraries: DLPack, buffers, files and the array API standard."""
+"""Sharing arrays with other libraries: DLPack, buffers and the array API standard."""
 
 import ctypes
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-from numpy import get_printoptions, iterable, printoptions, save, savez, set_printoptions
+from numpy import iterable
 
 import functrace.numpy
 from functrace.core import dtypes, narrow_floats
@@ -15,13 +15,9 @@ from functrace.core.dtypes import DType
 from functrace.core.errors import located
 from functrace.core.types import ArrayType
 from functrace.numpy._arguments import as_device, placed, require_choice
-from functrace.numpy._conversion import asarray
 from functrace.numpy._dtypes import isdtype
 
-__all__ = [
-    "__array_api_version__", "__array_namespace_info__", "array_repr", "array_str", "from_dlpack",
-    "get_printoptions", "iterable", "load", "printoptions", "save", "savez", "set_printoptions",
-]  # fmt: skip
+__all__ = ["__array_api_version__", "__array_namespace_info__", "from_dlpack", "iterable"]
 
 __array_api_version__ = "2024.12"
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", __array_api_version__)
@@ -169,22 +165,3 @@ class __array_namespace_info__:
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
         standard = sorted(dtypes.NUMERIC - dtypes.HALF, key=lambda dtype: dtype.num)
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
-
-
-def load(file: Any, *args: Any, **kwargs: Any) -> Any:
-    """As `numpy.load`, but one stored array comes back as an Array."""
-    loaded = np.load(file, *args, **kwargs)
-    if not isinstance(loaded, np.ndarray) or loaded.dtype.hasobject:
-        return loaded
-    # NumPy stores bfloat16 as two bytes of no type.
-    return asarray(loaded.view(dtypes.bfloat16) if loaded.dtype == "V2" else loaded)
-
-
-def array_repr(arr: Any, *args: Any, **kwargs: Any) -> str:
-    """As `numpy.array_repr`."""
-    return np.array_repr(np.asarray(arr), *args, **kwargs)
-
-
-def array_str(a: Any, *args: Any, **kwargs: Any) -> str:
-    """As `numpy.array_str`."""
-    return np.array_str(np.asarray(a), *args, **kwargs)

@@ -36,7 +36,9 @@ def test_every_primitive_is_reached_by_a_row(pytestconfig):
     if pytestconfig.getoption("table"):
         pytest.skip("needs every table")
     missing = set(declared_primitives())
-    for row in table_rows(pytestconfig):
+    for row in sorted(table_rows(pytestconfig), key=lambda row: not row.full):
+        if not missing:
+            break
         case = checks.first_case(row.spec)
         with checks.precision_of(case.dtype):
             for job in checks.plain_jobs([case]) + checks.gradient_jobs(case):
