@@ -3,6 +3,8 @@
 They have the form of those workloads, but no PyTorch versions. A loop's name ends in `_loop`.
 """
 
+import importlib
+
 import numpy as np
 from workloads import Inputs, cross_entropy, layer_norm, mlp
 
@@ -88,11 +90,12 @@ def residual_block(jx, gpu):
 @program
 def gaussian_process(jx, gpu):
     jnp, r = jx.numpy, Inputs()
+    linalg = importlib.import_module(f"{jx.__name__}.scipy.linalg")
 
     def loss(scales, x, y):
         distances = (((x[:, None] - x[None]) * scales) ** 2).sum(-1)
         factor = jnp.linalg.cholesky(jnp.exp(-distances / 2) + jnp.eye(len(x)))
-        weights = jx.scipy.linalg.cho_solve((factor, True), y)
+        weights = linalg.cho_solve((factor, True), y)
         return y @ weights / 2 + jnp.log(jnp.diag(factor)).sum()
 
     return jx.value_and_grad(loss), (1 + r.normal(5, scale=0.1), r.normal(413, 5), r.normal(413))

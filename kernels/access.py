@@ -143,11 +143,12 @@ def nested_source(producers: Mapping[Var, Equation], matrix: Var) -> tuple[Var, 
     equation = producers.get(matrix)
     if not equation or equation.primitive is not movement.reshape:
         return None
-    (view,), parts = equation.operands, []
+    (view,) = equation.operands
     if type(view) is not Var or view.type.ndim < 2:
         return None
     source, layout = strided_source(producers, view)
     end, shape = view.type.ndim, view.type.shape
+    parts: list[list[tuple[int, int]]] = []
     for length in matrix.type.shape[::-1]:
         start = next((i for i in range(end, -1, -1) if math.prod(shape[i:end]) == length), None)
         if start is None:

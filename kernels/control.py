@@ -1,4 +1,4 @@
-"""Loops for the planner: invariant work moves out, and each loop becomes a kernel or a repetition."""
+"""Loops for the planner: invariant work moves out, and each becomes a kernel or a repetition."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -43,9 +43,10 @@ def _only_counts(equation: Equation, counting: set[Atom]) -> bool:
 
 
 def _split_invariant(body: Program, fixed: int) -> tuple[Program, Program] | None:
-    """A program from the fixed inputs to what the loop can reuse, and a body that takes that first."""
+    """A program from the fixed inputs to what the loop can reuse, and a body that takes that."""
     invariant: set[Atom] = set(body.inputs[:fixed])
-    before, inside, moved = [], [], set()
+    before, inside = [], []
+    moved: set[Atom] = set()
     counting: set[Atom] = set()
     for equation in body.equations:
         # The loop may run no pass at all, so nothing that could hang, or be seen, may move.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from functrace.kernels.loops import Kernel, Loop, Statement, Store
-from functrace.kernels.plan import Branch, Launch, Product, Repeat, Step, While
+from functrace.kernels.plan import Branch, Launch, Product, Repeat, RoutineCall, Step, While
 from functrace.kernels.scalars import INDEX
 
 
@@ -58,4 +58,5 @@ def cost_of(step: Step) -> Cost:
         batch, m, n, k = math.prod(step.batch), step.m, step.n, step.k
         most = (batch * size * step.dtype.itemsize for size in (m * k, k * n, m * n))
         return Cost(sum(map(min, most, (b.size for b in step.buffers))), 2 * batch * m * n * k)
-    return Cost(sum(buffer.size for buffer in step.buffers), 0)
+    operations = getattr(step.routine, "operations", 0) if isinstance(step, RoutineCall) else 0
+    return Cost(sum(buffer.size for buffer in step.buffers), operations)

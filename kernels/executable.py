@@ -5,6 +5,7 @@ import functools
 import importlib
 import json
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,8 +33,22 @@ def backend_for(device: Device) -> Any:
     One that also has `record(plan)`, `restore(record)` and `identity()` can be spared the passes.
     Back ends load on first use, as they bring in LLVM, Numba or CUDA.
     """
-    name = "cuda.backend" if device is CUDA else f"cpu.{config.cpu_code}_backend"
-    return importlib.import_module(f"functrace.kernels.{name}")
+    if device is CUDA:
+        return importlib.import_module("functrace.kernels.cuda.backend")
+    emitter = "simd" if config.cpu_code == "simd" and _knows_vectors() else "numba"
+    return importlib.import_module(f"functrace.kernels.cpu.{emitter}_backend")
+
+
+@functools.cache
+def _knows_vectors() -> bool:
+    processor = importlib.import_module("functrace.kernels.cpu.machine").processor()
+    if not processor.vector_bytes:
+        warnings.warn(
+            f"This processor ({processor.name}) has neither AVX2 nor NEON, so functrace compiles "
+            "slower, scalar code through Numba. Set FUNCTRACE_CPU_CODE=numba to choose that.",
+            stacklevel=2,
+        )
+    return bool(processor.vector_bytes)
 
 
 class Executable:
@@ -44,6 +59,8 @@ class Executable:
     ) -> None:
         """`program` is simplified and real. Callers see its bytes in `signature`'s types."""
         self._backend, self.device = backend_for(device), device
+        # Without its equations or its cache, which holds this object.
+        signature = Program(signature.inputs, (), signature.outputs)
         self._request = program, signature, self._backend.target(), donated
         self.result_types = signature.output_types
         self.code, self.constants, self.reuses = self._remembered(program) or self._built()

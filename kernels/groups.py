@@ -76,7 +76,7 @@ class _GroupLowering(Lowering):
         self.grid = self.range(0, group.rows, self.unrolled)
 
     def is_unseen_product(self, atom: Atom) -> bool:
-        made = self.group.members.get(atom)  # type: ignore[call-overload]
+        made = self.group.members.get(atom) if isinstance(atom, Var) else None
         is_product = made and made.primitive is mul and atom.type.dtype in FLOATING - HALF
         return bool(is_product) and all(write.target is not atom for write in self.group.writes)
 

@@ -54,7 +54,7 @@ repeat = _internal("repeat", _loop_type, multiple_results=True)
 # `body` maps (fixed operands, carries) to new carries while the first carry, a bool, is true.
 repeat_while = _internal("repeat_while", _loop_type, multiple_results=True)
 
-# A whole loop as one finished kernel, whose slots are the operands and results numbered in `places`.
+# A whole loop as one finished kernel, whose slots are the operands and results at `places`.
 kernel_call = _internal(
     "kernel_call", lambda *operands, kernel, places, types: types, multiple_results=True
 )

@@ -145,7 +145,9 @@ class _LaneLowering(Lowering):
         time = index_of(step)
         if params.get("reverse"):
             time = combine([(time, -1)], params["length"] - 1)
-        slices = [functools.partial(lambda x, point: x((time, *point)), x) for x in sequences]
+        slices: list[Elements] = [
+            functools.partial(lambda x, point: x((time, *point)), x) for x in sequences
+        ]
         self.enclosing.append(step)
         outer_flags, self.outer_flags = self.outer_flags, self.outer_flags + states[: bool(test)]
         outputs = self._call(body, fixed + self._in_registers(types, states[bool(test) :]) + slices)
@@ -161,8 +163,8 @@ class _LaneLowering(Lowering):
         inside = (*starts, *nexts, *(x for store in fold.stores for x in store.operands))
         node = graph.node("fold", dtypes.bool_, inside, fold)
         node.free = free_variables(inside) - {step} | {*self.grid.variables, *self.enclosing}
-        for position, (state, start, following) in enumerate(zip(states, starts, nexts)):
-            result = graph.node("result", state.dtype, (node,), position)
+        for number, (state, start, following) in enumerate(zip(states, starts, nexts)):
+            result = graph.node("result", state.dtype, (node,), number)
             fold.carries.append(Carry(state, start, following, result))
         finals = [carry.result for carry in fold.carries[bool(test) :]]
         return self._in_registers(types, finals), node

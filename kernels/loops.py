@@ -33,7 +33,7 @@ class Store(NamedTuple):
     """
 
     slot: int
-    index: Node
+    index: Node  # type: ignore[assignment]
     value: Node
     combine: str | None = None
     mask: Node | None = None

@@ -66,7 +66,7 @@ class Range(NamedTuple):
 
 
 class Lowering:
-    """Builds the expressions of one kernel. `splits` maps a loop to the length of its inner part."""
+    """Builds the expressions of one kernel. `splits` gives the inner length of split loops."""
 
     def __init__(self, target: Target, splits: dict[LoopKey, int]) -> None:
         self.target, self.splits = target, splits

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from functrace.core.program import Atom, Var
 from functrace.kernels.fusion import MOST_MEMBERS, Operation, rows_suffice
-from functrace.kernels.groups import Group
+from functrace.kernels.groups import Group, Write
 from functrace.kernels.target import Target
 
 Task = Group | Operation
@@ -110,9 +110,9 @@ class _Merger:
             replaced = set(map(self.memory_of, writer.bases))
             if replaced and not replaced.isdisjoint(map(self.memory_of, inputs_of(reader))):
                 return "one updates in place an array that the other reads"
-        written = {write.target: write for write in early.writes}
+        written: dict[Atom, Write] = {write.target: write for write in early.writes}
         for atom in inputs_of(late):
-            write = written.get(self.memory_of(atom))  # type: ignore[call-overload]
+            write = written.get(self.memory_of(atom))
             plain = write and write.target is atom and write.equation is None
             if write and not (plain and atom not in late.bases and late.in_order[write.target]):
                 return "the reader does not take its elements in the order they are made"

@@ -97,7 +97,10 @@ class LibraryCall(NamedTuple):
 
 
 class Routine(Protocol):
-    """Code that one back end has ready, such as attention. Equal routines are interchangeable."""
+    """Code that one back end has ready, such as attention. Equal routines are interchangeable.
+
+    One may say how many `operations` it does, for `explain`.
+    """
 
     def reads_layout(self, position: int, layout: Layout) -> bool:
         """Whether it can read that operand where it lies. If not, it gets a row-major copy."""
@@ -116,7 +119,7 @@ class Repeat(NamedTuple):
     """Run `body` `count` times. The runner keeps the number of the pass, an int64, in `counter`,
     which only the body's steps read."""
 
-    count: int
+    count: int  # type: ignore[assignment]
     counter: Buffer
     body: Sequence["Step"]
 

@@ -52,7 +52,7 @@ def _widen_half_reduction(x: Array, **params: Any) -> Array | None:
 
 
 def _with_narrowed_products(program: Program) -> Program:
-    """Compute just the columns of a product that are read, as in the gradient of part of a concat."""
+    """Compute only the columns of a product that are read, as for one part of a concat."""
     products = {e.results[0]: e for e in program.equations if e.primitive is matmul}
     slices = [e for e in program.equations if e.primitive is slice_ and e.operands[0] in products]
     if not slices:
@@ -112,9 +112,10 @@ class _Lower(Rewriter):
     def __init__(self, target: Target) -> None:
         rules, finish = RuleSet(), functools.partial(_finish, target=target)
         rules(reduce)(functools.partial(split_reduction, target))
-        for loop, by_steps in {scan: control.scan_by_steps, while_: control.while_by_steps}.items():
+        for loop in scan, while_:
             rules(loop)(functools.partial(control.as_kernel, target, loop))
-            rules(loop)(functools.partial(by_steps, finish))
+        rules(scan)(functools.partial(control.scan_by_steps, finish))
+        rules(while_)(functools.partial(control.while_by_steps, finish))
         super().__init__(rules)
         self.finish = finish
 

@@ -17,7 +17,7 @@ The operations, none of which can trap:
     convert                              never to bool; from float to integer only when in range
     bitcast
     call                                 the C maths function `param`, such as "exp" or "atan2"
-    reduce(value)                        `param` is (op, variable): op over all the variable's values
+    reduce(value)                        `param` is (op, variable): op over the variable's values
 
 float16 and bfloat16 nodes are only loaded, stored, selected, bitcast, and converted to or from
 float32. Booleans take only the logical operations, eq, ne, select and convert.
@@ -37,7 +37,8 @@ INDEX = dtypes.int64
 _COMPARISONS = {"eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "le": operator.le}
 _COMMUTATIVE = frozenset(["add", "mul", "and", "or", "xor", "eq", "ne"])
 _EXACT: dict[str, Callable[..., Any]] = {
-    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg},
+    "neg": operator.neg,
+    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul},
     **{"and": operator.and_, "or": operator.or_, "xor": operator.xor},
     **{"shl": operator.lshift, "shr": operator.rshift, "min": min, "max": max},
     **_COMPARISONS,

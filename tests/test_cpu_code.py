@@ -1,5 +1,10 @@
 """Each special form of the vector emitter, at sizes that reach it, against float64 NumPy."""
 
+import os
+import platform
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import scipy.signal
@@ -152,3 +157,15 @@ def test_a_remembered_program_needs_no_plan_and_reads_its_own_constants(monkeypa
     total, infinity = summed(table + 1, 0.0)(x)
     assert infinity == np.inf
     np.testing.assert_allclose(total, (x @ (table + 1.0).astype(float)).sum(), rtol=1e-5)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it turns off a feature of x86")
+def test_a_processor_without_vectors_gets_numba_and_a_warning():
+    script = "import functrace as ft; print(ft.jit(lambda x: x * 3)(ft.numpy.arange(3)))"
+    settings = {"FUNCTRACE_CPU_FEATURES": "-avx512f,-avx2", "FUNCTRACE_DEVICE": "cpu"}
+    settings |= {"FUNCTRACE_CPU_CODE": "simd", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | settings, capture_output=True, text=True
+    )
+    assert done.stdout == "[0 3 6]\n"
+    assert "neither AVX2 nor NEON" in done.stderr

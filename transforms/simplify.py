@@ -97,7 +97,7 @@ def unroll_short_scan(*operands: Array, **params: Any) -> Any:
 
 @rules(scan)
 def simplify_scan(*operands: Array, body: Program, fixed: int, carries: int, **params: Any) -> Any:
-    constants, initial, sequences = loop_operands(operands, fixed, carries)
+    constants, _, sequences = loop_operands(operands, fixed, carries)
     simpler = _specialized(body, [*constants, *[None] * carries, *sequences])
     if simpler is body:
         return None

@@ -110,7 +110,9 @@ def produced_by(x: Array, primitive: Primitive) -> Production | None:
     equation = rewriter.producers.get(x.variable) if isinstance(x, Tracer) else None
     if equation is None or equation.primitive is not primitive:
         return None
-    operands = [Tracer(rewriter, x) if isinstance(x, Var) else x.array for x in equation.operands]
+    operands: list[Array] = [
+        Tracer(rewriter, x) if isinstance(x, Var) else x.array for x in equation.operands
+    ]
     return Production(operands, equation.params)
 
 
@@ -119,6 +121,11 @@ def already_recorded(primitive: Primitive, *operands: Array) -> Array | None:
     rewriter = _current()
     results = rewriter.recorded.get((primitive, tuple(map(rewriter.atom, operands)), ()))
     return results[0] if results else None
+
+
+def is_same(x: Array, y: Array) -> bool:
+    """In a rule: whether both stand for one value."""
+    return _current().atom(x) == _current().atom(y)
 
 
 def has_one_reader(x: Array) -> bool:

@@ -141,7 +141,7 @@ class Accesses(LaneValues):
         elif self.kernel.colliding and self.vectors and self._step(store.index) != 1:
             self._store_in_turn(store)
         elif lanes := self._lanes_of([store.index]):
-            mask = self._in_range(store.mask and self.value(store.mask, lanes))
+            mask = self._in_range(self.value(store.mask, lanes) if store.mask else None)
             value, step = self.value(store.value, lanes), self._step(store.index)
             value = (
                 arithmetic(f, op, dtype, self._fetch(slot, store.index, mask), value)
@@ -166,7 +166,7 @@ class Accesses(LaneValues):
                 self._write(pointer, dtype, value)
 
     def _store_in_turn(self, store: Store) -> None:
-        """Lanes that may meet go one by one. Those masked off go to a spare place, with no branch."""
+        """Lanes that may meet go one by one. Masked ones go to a spare place, with no branch."""
         assert self.vectors
         f, dtype, (_, lanes, active) = self.f, store.value.dtype, self.vectors
         element, spare = stored_element_of(dtype), f.allocate(stored_element_of(dtype), 1)

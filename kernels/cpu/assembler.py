@@ -135,7 +135,7 @@ class Function:
         )
 
     def exchanged(self, a: Value, b: Value, bit: int) -> tuple[Value, Value]:
-        """The lanes of `a` whose numbers have this bit change places with those of `b` that lack it."""
+        """Swap the lanes of `a` whose numbers have this bit with those of `b` that lack it."""
         low = [a.lanes + j - bit if j & bit else j for j in range(a.lanes)]
         high = [a.lanes + j if j & bit else j + bit for j in range(a.lanes)]
         return self.shuffle(a, low, b), self.shuffle(a, high, b)
@@ -177,14 +177,16 @@ class Function:
                 f"load {type_name(element, lanes)}, {pointer}, align 1", element, lanes
             )
         zero, mask = constant(0, element, lanes), mask or constant(1, "i1", lanes)
-        name = f"llvm.masked.{'gather' if pointer.lanes else 'load'}.{_suffix(zero)}.{_suffix(pointer)}"
+        kind = "gather" if pointer.lanes else "load"
+        name = f"llvm.masked.{kind}.{_suffix(zero)}.{_suffix(pointer)}"
         return self.call(name, pointer, _alignment(element), mask, zero, returns=zero)
 
     def store(self, pointer: Value, x: Value, mask: Value | None = None) -> None:
         if mask is None and not pointer.lanes:
             self.do(f"store {x}, {pointer}, align 1")
         else:
-            name = f"llvm.masked.{'scatter' if pointer.lanes else 'store'}.{_suffix(x)}.{_suffix(pointer)}"
+            kind = "scatter" if pointer.lanes else "store"
+            name = f"llvm.masked.{kind}.{_suffix(x)}.{_suffix(pointer)}"
             self.call(name, x, pointer, _alignment(x.element), mask or constant(1, "i1", x.lanes))
 
     def load_first(self, pointer: Value, element: str, lanes: int, count: int) -> Value:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.types import ArrayType
@@ -41,6 +43,17 @@ class _Routine:
     arrays: tuple[tuple[str, ArrayType], ...]
     queries: int  # in a block
     parts: int = 0  # of the keys' gradients; 0 for the forward pass
+
+    @property
+    def operations(self) -> int:
+        """Those of its products, for the scores inside the window."""
+        types, (_, left, right, *_) = dict(self.arrays), self.options
+        query, keys = types["query"], types["key"].shape[1]
+        rows = np.arange(query.shape[1])
+        first = 0 if left is None else np.maximum(rows - left, 0)
+        end = np.full_like(rows, keys) if right is None else np.minimum(rows + right + 1, keys)
+        scores = int(np.maximum(end - first, 0).sum())
+        return 2 * (5 if self.parts else 2) * scores * query.size // len(rows)
 
     def reads_layout(self, position: int, layout: Layout) -> bool:
         return layout.column_stride == 1
@@ -160,7 +173,7 @@ class _Blocks:
     def mix(
         self, weights: tiles.Matrix, count: Value, rows: tiles.Matrix, out: tiles.Matrix, *, by: str
     ) -> None:
-        """Add to each row of `out`, one for each key or query as `by` says, a weighted sum of `rows`."""
+        """Add a weighted sum of `rows` to each row of `out`: a key's or a query's, as `by` says."""
         most, length, depth = _KEYS, count, self.rows
         if by == "query":
             most, length, depth = self.routine.queries, self.rows, count

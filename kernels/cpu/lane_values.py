@@ -134,7 +134,7 @@ class LaneValues:
         return self.f.extract(self._folded(op, dtype, vector, 1), 0)
 
     def _each_across(self, op: str, dtype: DType, vectors: Sequence[Value]) -> Value:
-        """A vector with `_across` of each, which has at least as many lanes as there are vectors."""
+        """`_across` of each, as one vector. None may have fewer lanes than there are vectors."""
         vectors, bit = [self._folded(op, dtype, x, len(vectors)) for x in vectors], 1
         while len(vectors) > 1:
             pairs = (self.f.exchanged(a, b, bit) for a, b in zip(vectors[::2], vectors[1::2]))

@@ -153,7 +153,7 @@ class Loops(Accesses):
         return self._sweep(loop.variable, own, loop.body, body, *starts)
 
     def _by_lane(self, loop: Loop) -> None:
-        """Run a loop once for each lane, and then combine the parts of all their reductions at once."""
+        """Run a loop once for each lane, and then finish all their reductions at once."""
         f, outer, values, own = self.f, self.vectors, self.values, self.plan.lanes[id(loop)]
         assert outer
         inside = {*self.kept.get(id(loop), Rows([], [])).finds, loop.variable}

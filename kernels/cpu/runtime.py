@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import re
+import sys
 import threading
 from pathlib import Path
 from typing import NamedTuple
@@ -86,11 +87,10 @@ class _Pool:
         self.threads, self._started, self._starting = 1, 1, threading.Lock()
         words = self._words
         words[:], words[layout.THREADS] = 0, 1
-        give_way = (
-            ctypes.windll.kernel32.SwitchToThread
-            if os.name == "nt"
-            else machine.c_library().sched_yield
-        )  # type: ignore[attr-defined]
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = machine.c_library().sched_yield
         words[layout.YIELD] = machine.address_of(give_way)
         for word, name in {
             layout.ACQUIRE: "PyThread_acquire_lock",

@@ -1,4 +1,4 @@
-"""Where the runtime keeps its state, in 64-bit words. Python, Numba and emitted code share these."""
+"""Where the runtime keeps its state, in 64-bit words. Python, Numba and kernels share these."""
 
 # The pool. What threads contend for has a cache line to itself.
 BUSY, FUNCTION, ARGUMENTS, TASKS, SHARERS = range(5)
@@ -12,5 +12,5 @@ SHARES_LEFT, ASLEEP, LOCK = 0, 8, 9
 # The context of one call of a compiled program.
 STOPPED, CALLER, THREAD_STATE, CONTEXT_SIZE = 0, 1, 2, 11
 
-# In a worker's seat, and for the caller in its context: the address of memory for that thread alone.
+# In a worker's seat, and for the caller in its context: the address of that thread's own memory.
 WORKSPACE, WORKSPACE_BYTES = 10, 1 << 20

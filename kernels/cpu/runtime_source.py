@@ -80,12 +80,15 @@ _add = _primitive(lambda b, base, i, x, _: b.atomic_rmw("add", _place(b, base, i
 call, _pause = _primitive(_generate_call), _primitive(_generate_pause)
 
 
-@intrinsic
-def run(context: Any, function: Any, arguments: Any, first: Any, end: Any, workspace: Any) -> Any:
+def _typed_run(
+    context: Any, function: Any, arguments: Any, first: Any, end: Any, workspace: Any
+) -> Any:
     return int64(*[int64] * 5), lambda _, builder, signature, words: _generate_call(builder, *words)
 
 
-helper: Any = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+run: Any = intrinsic(_typed_run)
+_WITHOUT_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+helper: Any = njit(error_model="numpy", **_WITHOUT_WRAPPERS)
 
 
 @helper

@@ -8,7 +8,6 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from functrace.core.errors import DeviceError
 from functrace.core.settings import config
 from functrace.kernels.cpu import attention, gemm, maths, rarer_maths, runtime, tiles
 from functrace.kernels.cpu import runtime_layout as layout
@@ -55,11 +54,6 @@ _Entry = ctypes.PYFUNCTYPE(ctypes.c_int64)
 
 @functools.cache
 def target() -> Target:
-    if not processor().vector_bytes:
-        raise DeviceError(
-            f"The vector emitter needs AVX2 or NEON, which this processor ({processor().name}) "
-            "lacks. Set FUNCTRACE_CPU_CODE=numba."
-        )
     functions = {**CPU_TARGET.functions, **maths.FUNCTIONS, **rarer_maths.FUNCTIONS}
     return dataclasses.replace(
         CPU_TARGET,

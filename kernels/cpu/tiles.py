@@ -41,12 +41,12 @@ def tile_height(dtype: DType, m: int, width: int) -> int:
 
 
 class Left(NamedTuple):
-    """Element (i, s * run + j) is at `start + rows[i] + segments[s] + j * step`, for s < `count`."""
+    """Element (i, s * run + j) is at `start + rows[i] + starts[s] + j * step`, for s < `runs`."""
 
     start: Value
     rows: Value
-    segments: Value
-    count: Integer
+    starts: Value
+    runs: Integer
     run: Integer
     step: Integer
 
@@ -81,10 +81,10 @@ def _tile_routine(name: str, dtype: DType, height: int, columns: int) -> Functio
             return [f.binary("add", along, a.step), f.at(row, element, b.row_stride), *updated]
 
         def segment(number: Value, *state: Value) -> Sequence[Value]:
-            return f.loop(0, a.run, 1, step, f.word(a.segments, number, "i64"), *state)[1:]
+            return f.loop(0, a.run, 1, step, f.word(a.starts, number, "i64"), *state)[1:]
 
         zeros = [constant(0, element, lanes)] * (height * len(parts))
-        sums = f.loop(0, a.count, 1, segment, b.start, *zeros)[1:]
+        sums = f.loop(0, a.runs, 1, segment, b.start, *zeros)[1:]
         starts = [f.at(c.start, element, f.binary("mul", i, c.row_stride)) for i in numbers]
         places = [(f.at(start, element, at), n) for start in starts for at, n in parts]
         for test in "icmp eq", "icmp ne":
@@ -187,7 +187,7 @@ def _packing_routine(name: str, dtype: DType, width: int, turned: int) -> Functi
 
 
 def panel_size(dtype: DType, depth: int, width: int) -> int:
-    """Elements from one packed panel to the next. The odd size keeps them in separate cache sets."""
+    """Elements from one packed panel to the next. An odd size spreads them over the cache."""
     block = max(lanes_of(dtype), _ROWS_AT_ONCE)
     return -(-depth // block) * block * packed_width(width) + 64 // dtype.itemsize
 
@@ -218,6 +218,6 @@ def _provide(name: str) -> None:
 
 
 def provide_routines(text: str) -> None:
-    """Compile and publish the routines that some LLVM IR declares. Their names say what they are."""
+    """Compile and publish the routines that some LLVM IR declares, going by their names."""
     for name in re.findall(r"^declare void @(functrace_(?:tile|pack)_\w+)", text, re.M):
         _provide(name)
