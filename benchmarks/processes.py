@@ -1,101 +1,67 @@
-"""How the time to trace, transform and compile grows with the size of a program.
+"""How data-parallel training scales: one-thread CPU processes, each with a batch of a fixed size.
 
-    python benchmarks/scaling.py [--equations 10000 100000] [--leaves 1000 10000] [--only NAME]
-
-Times are processor seconds, with the disk cache off.
+It times the step of examples/data_parallel.py. Efficiency is one process's time over that of many.
 """
 
 import argparse
+import importlib
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
 import time
 
 import functrace as ft
-import functrace.numpy as jnp
-from functrace import lax
+
+EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
+WARM_UP_STEPS = 2
 
 
-def chain(count):
-    """Pointwise operations, each on the result of the one before."""
+def time_steps(steps, batch):
+    """As one process of a job: print the mean time of a step, and that of its message alone."""
+    ft.distributed.initialize()
+    sys.path.insert(0, str(EXAMPLES))
+    example = importlib.import_module("data_parallel")
+    shard = example.read_shard([], ft.process_index(), ft.process_count())
+    (alphabet_size, tokens), optimizer = example.tokenize(shard), example.model.make_optimizer(1000)
+    step = example.make_step(optimizer, batch)
+    run = example.starting_point(alphabet_size, optimizer)
+    average = ft.jit(lambda params: ft.lax.pmean(params, "processes"))
 
-    def function(x):
-        for step in range(count // 4):
-            x = abs(x * (1 + step / count) - 0.5) * 0.25
-        return x.sum()
+    def mean_time(advance, value):
+        for _ in range(WARM_UP_STEPS):
+            value = advance(value)
+        start = time.perf_counter()
+        for _ in range(steps):
+            value = advance(value)
+        return float(ft.lax.pmax((time.perf_counter() - start) / steps, "processes"))
 
-    return function, jnp.ones(64)
-
-
-def layers(count):
-    """Small products and reductions, so that there are many kernels."""
-
-    def function(w):
-        x = w
-        for _ in range(count // 6):
-            x = x @ w
-            x = jnp.tanh(x - x.sum(0)) + x
-        return x.sum()
-
-    return function, jnp.ones((16, 16)) / 16
-
-
-def updates(count):
-    """Writes into one array, as an unrolled Python loop makes them."""
-
-    def function(x):
-        for step in range(count // 4):
-            x = x.at[step % 100].set(x[step % 97] * 0.5)
-        return x.sum()
-
-    return function, jnp.ones(100)
-
-
-def _leaves(count):
-    return {f"w{n}": jnp.ones(8 + n % 3) for n in range(count)}
-
-
-def tree(count):
-    """The sum of squares of many parameters."""
-    return lambda tree: sum((x * x).sum() for x in tree.values()), _leaves(count)
-
-
-def carries(count):
-    """A loop that carries many parameters."""
-
-    def function(tree):
-        halve = lambda _, tree: ft.tree.map(lambda x: 0.5 * x, tree)
-        return sum(x[0] for x in lax.fori_loop(0, 3, halve, tree).values())
-
-    return function, _leaves(count)
-
-
-def stages(function, argument):
-    """The seconds that each stage takes. Each transform traces the function afresh."""
-    batch, seconds = ft.tree.map(lambda x: jnp.stack([x, x]), argument), {}
-    for name, work in {
-        "trace": lambda: ft.make_jaxpr(function)(argument),
-        "grad": lambda: ft.make_jaxpr(ft.grad(function))(argument),
-        "vmap": lambda: ft.make_jaxpr(ft.vmap(function))(batch),
-        "jit": lambda: ft.jit(function)(argument),
-        "jit of grad": lambda: ft.jit(ft.grad(function))(argument),
-    }.items():
-        start = time.process_time()
-        work()
-        seconds[name] = time.process_time() - start
-    return seconds
+    times = mean_time(lambda run: step(run, tokens)[0], run), mean_time(average, run["params"])
+    if ft.process_index() == 0:
+        print(*times)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--equations", type=int, nargs="*", default=[10_000, 100_000])
-    parser.add_argument("--leaves", type=int, nargs="*", default=[1000, 10_000])
-    parser.add_argument("--only", help="the name of one program")
+    parser.add_argument("--processes", type=int, nargs="+", default=[2, 4, 8], help="besides 1")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--batch", type=int, default=32, help="for each process")
+    parser.add_argument("--member", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    ft.jit(ft.grad(layers(6)[0]))(layers(6)[1])  # loads the back end
-    ft.config.update("cache_dir", None)
-    sizes = dict.fromkeys([chain, layers, updates], options.equations)
-    for make, counts in (sizes | dict.fromkeys([tree, carries], options.leaves)).items():
-        for count in counts if options.only in (None, make.__name__) else ():
-            times = (f"{name} {x:6.2f}" for name, x in stages(*make(count)).items())
-            print(f"{make.__name__:8} {count:7,}", *times, sep="   ", flush=True)
+    if options.member:
+        return time_steps(options.steps, options.batch)
+    launcher = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or "mpiexec"
+    environment = os.environ | {"FUNCTRACE_DEVICE": "cpu", "FUNCTRACE_NUM_THREADS": "1"}
+    print("| Processes | Step, ms | pmean alone, ms | Sequences a second | Efficiency |")
+    print("|---:|---:|---:|---:|---:|")
+    alone = None
+    for count in [1, *options.processes]:
+        command = [launcher, "-n", str(count), sys.executable, __file__, "--member", *sys.argv[1:]]
+        step, message = map(float, subprocess.check_output(command, env=environment).split()[-2:])
+        alone, rate = alone or step, count * options.batch / step
+        times = f"{step * 1e3:.1f} | {message * 1e3:.1f}"
+        print(f"| {count} | {times} | {rate:.0f} | {alone / step:.0%} |", flush=True)
 
 
 if __name__ == "__main__":
