@@ -117,6 +117,8 @@ class _Kernel:
         launch, threads = resolved(self._launch), None
         if not isinstance(launch, LaunchConfig):
             threads = gives[0].size if launch is None else operator.index(launch)
+            if threads < 0:
+                raise ValueError(located(f"launch={threads} is not a number of threads."))
             launch = LaunchConfig(-(-threads // _BLOCK), _BLOCK)
         geometry = launch.grid, launch.block, launch.shared_bytes
         guard = threads if self._is_guarded else None

@@ -215,6 +215,8 @@ def test_faults_on_the_cpu():
             saxpy_like(x, x)
         with pytest.raises(TypeError, match="returned a value"):
             custom_kernel(SOURCE, name="mark", out_shapes=x, cpu=lambda out: 1)()
+        with pytest.raises(ValueError, match="launch=-1"):
+            custom_kernel(SOURCE, name="mark", out_shapes=x, launch=-1)()
         with pytest.raises(TypeError, match="ShapeDtypeStruct"):
             custom_kernel(SOURCE, name="mark", out_shapes=(3,))()
 
