@@ -154,6 +154,7 @@ class Jitted:
         if state.trace is not None:
             return self._call_in_general(args, kwargs, None)
         parts, tree = [config.shared_key, config.thread_key], None
+        arrays: Sequence[Any]
         try:
             arrays = dynamic(args, kwargs, self._static, parts) if kwargs or self._static else args
             for x in arrays:
@@ -227,7 +228,7 @@ class Jitted:
 
     def _trace(self, signature: _Signature, types: Sequence[ArrayType]) -> Staged:
         settings = config.shared_key, config.thread_key, bindings.mapped
-        key = (signature.tree, signature.static_key, *settings, *types)
+        key: Any = (signature.tree, signature.static_key, *settings, *types)
         if staged := self._traces.get(key):
             return staged
 
@@ -249,7 +250,8 @@ class Jitted:
     def _donated_inputs(self, signature: _Signature, first: int) -> frozenset[int]:
         if not self._donated:
             return frozenset()
-        args, kwargs = signature.tree.unflatten(range(first, first + len(signature.leaves)))
+        numbered: Any = signature.tree.unflatten(range(first, first + len(signature.leaves)))
+        args, kwargs = numbered
         given = by_position(args, kwargs).items()
         return frozenset(
             trees.leaves([v for k, v in given if includes(self._donated, k, len(args))])

@@ -34,6 +34,7 @@ def dynamic(
 ) -> list[Any]:
     """The arguments that are not static, in the order that they flatten. The rest join `key`."""
     values, count = [], len(args)
+    place: Any
     for place, value in (*enumerate(args), *sorted(kwargs.items())) if kwargs else enumerate(args):
         key.append(place)
         if static and includes(static, place, count):

@@ -61,7 +61,7 @@ def _picker(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
     return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
-def can_replay(program: Program) -> bool:
+def _can_replay(program: Program) -> bool:
     """Whether every equation is only a function of buffers."""
     return not any(e.primitive.runs_programs or e.has_effects for e in program.equations)
 
@@ -148,7 +148,7 @@ class _Inliner(Trace):
 def _recorded(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A `Replay` of this call, and the way to rebuild its result; or else `_NEVER`."""
     given = [as_array(x) if type(x) is np.ndarray else x for x in (*args, *kwargs.values())]
-    arrays = [x for x in given if type(x) in CONCRETE]
+    arrays: list[Any] = [x for x in given if type(x) in CONCRETE]
     found: list[trees.Tree] = []
 
     def flat(*tracers: Array) -> list[Any]:
@@ -169,7 +169,9 @@ def _recorded(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -
         if not affected.isdisjoint(equation.operands):
             affected.update(equation.results)
     is_computed = program.outputs and (affected - set(program.inputs)).issuperset(program.outputs)
-    if not is_computed or not can_replay(program) or any(x.device is not device for x in arrays):
+    if not is_computed or not _can_replay(program) or any(x.device is not device for x in arrays):
+        return _NEVER
+    if any(x.size > _LARGEST_CONSTANT for x in constants):
         return _NEVER
     with config.override("device", device.name):
         replay = Replay(program, constants, device)  # type: ignore[arg-type]
@@ -194,7 +196,7 @@ def _call_and_record(
     return result, recording if origin.messages == messages else _NEVER
 
 
-def _static_key(value: Any) -> Hashable:
+def _static_key(value: Any) -> tuple[Any, ...] | None:
     """A key for an argument that is not an array, if nothing in it can change; else None."""
     kind = type(value)
     if kind is float:
@@ -256,7 +258,7 @@ def replay_public_functions(namespace: dict[str, Any], but: Iterable[str] = ()) 
     """
     wrappers: dict[Function, Function] = {}
     for name in sorted(set(namespace["__all__"]).difference(but)):
-        function = namespace.get(name)
+        function: Any = namespace.get(name)
         ours = type(function) is types.FunctionType and function.__module__.startswith("functrace")
         if ours and "device" not in function.__code__.co_varnames:  # type: ignore[union-attr]
             if function not in wrappers:
