@@ -17,6 +17,7 @@ from functrace.core.program import Atom, Equation, Program, Var, without_dead_co
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import Primitive
 from functrace.kernels import control, internal
+from functrace.kernels.in_place import with_readers_first
 from functrace.kernels.products import choose_product
 from functrace.kernels.reductions import cumulative_by_scan, split_reduction
 from functrace.kernels.target import Target
@@ -128,7 +129,7 @@ class _Lower(Rewriter):
 
 
 def _finish(program: Program, target: Target) -> Program:
-    return _Lower(target).apply(program)
+    return with_readers_first(_Lower(target).apply(program))
 
 
 def _reader_counts(program: Program) -> Counter[Atom]:

@@ -28,7 +28,7 @@ def restored_settings():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch, restored_settings):
-    """A page's blocks share one namespace. One marked `gpu` needs that, and `mpi` is only parsed."""
+    """Its blocks share one namespace. One marked `gpu` needs that, and `mpi` is only parsed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "manual", module := types.ModuleType("manual"))
     text = page.read_text("utf-8")
