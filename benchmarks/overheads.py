@@ -4,7 +4,7 @@
     python benchmarks/overheads.py --only calls --rounds 30
 
 The arrays are tiny, so the work itself takes no time. The rounds of the two libraries are
-interleaved, and each figure is the least of its rounds. JAX's results are not waited for.
+interleaved, and each figure is the least of its rounds. JAX's queued work is not timed.
 """
 
 import argparse
@@ -54,6 +54,7 @@ def names_for(library):
         return jx.numpy.mean((batch - 1) ** 2)
 
     return {
+        "wait": jx.block_until_ready,
         "jnp": jx.numpy,
         "nn": jx.nn,
         "random": jx.random,
@@ -73,16 +74,20 @@ def names_for(library):
     }
 
 
+def one_round(statement, names):
+    """Microseconds for a statement, in about a millisecond of repeats."""
+    timer = timeit.Timer(statement, globals=names)
+    count = 1 + int(1e-3 / min(timer.repeat(4, 1)))
+    seconds = min(timer.repeat(3, count))
+    names["wait"](eval(statement, names))  # or queued work would slow the other library's round
+    return seconds / count * 1e6
+
+
 def statement_times(statements, rounds):
     """Microseconds for each statement in each library."""
     spaces = list(map(names_for, LIBRARIES))
-    for statement in statements:
-        timers = [timeit.Timer(statement, globals=names) for names in spaces]
-        for timer in timers:
-            timer.timeit(4)
-        counts = [1 + int(1e-3 / timer.timeit(1)) for timer in timers]
-        times = [[t.timeit(n) / n * 1e6 for t, n in zip(timers, counts)] for _ in range(rounds)]
-        yield statement, *map(min, zip(*times))
+    times = [[[one_round(s, names) for names in spaces] for s in statements] for _ in range(rounds)]
+    return [(s, *least) for s, least in zip(statements, np.min(times, axis=0))]
 
 
 def start_times(rounds):

@@ -260,7 +260,7 @@ def replay_public_functions(namespace: dict[str, Any], but: Iterable[str] = ()) 
     for name in sorted(set(namespace["__all__"]).difference(but)):
         function: Any = namespace.get(name)
         ours = type(function) is types.FunctionType and function.__module__.startswith("functrace")
-        if ours and "device" not in function.__code__.co_varnames:  # type: ignore[union-attr]
+        if ours and "device" not in function.__code__.co_varnames:
             if function not in wrappers:
                 wrappers[function] = wrapper = replayed(function)
                 wrapper.__module__ = namespace["__name__"]  # so that pickle finds it
