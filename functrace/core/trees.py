@@ -36,9 +36,11 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
     return found, in_sorted_order(structure)
 
 
-def flatten_call(arguments: Any) -> tuple[list[Any], Tree]:
+def flatten_call(
+    arguments: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], Tree]:
     """`flatten` for a hot path. The structure is equal, but remembers the order of dictionaries."""
-    return optree.tree_flatten(arguments, None, namespace=NAMESPACE)
+    return optree.tree_flatten(arguments, is_leaf, namespace=NAMESPACE)
 
 
 def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
