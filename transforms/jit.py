@@ -24,7 +24,7 @@ from functrace.core.types import ArrayType
 from functrace.kernels.executable import Executable
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.compiled import compiled_call, executable_for
-from functrace.transforms.recompiling import Facts, History
+from functrace.transforms.recompiling import Facts, History, is_internal
 from functrace.transforms.repeat_calls import (
     Ready,
     borrowed,
@@ -114,7 +114,7 @@ def _caches_for(fun: Any, options: Hashable) -> _Caches:
 
     Other callables may compare equal and yet differ, or be changed between two calls of `jit`.
     """
-    fresh = _Caches({}, {}, History(name_of(fun)))
+    fresh = _Caches({}, {}, History(name_of(fun), watched=not is_internal(fun)))
     if type(fun) is not types.FunctionType:
         return fresh
     if len(_shared) >= _MOST_FUNCTIONS:  # a trace can refer to its function, and so keep it here

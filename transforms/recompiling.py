@@ -21,12 +21,18 @@ class _Nesting(threading.local):
 _nesting = _Nesting()
 
 
+def is_internal(fun: object) -> bool:
+    """Whether the library jits this function for itself, so that a user has nothing to change."""
+    module, name = (str(getattr(fun, field, "")) for field in ("__module__", "__name__"))
+    return module.startswith("functrace.") and name.startswith("_")
+
+
 class History:
     """The first signatures of one function. They are described only if there is a warning."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, watched: bool) -> None:
         self._name = name
-        self._signatures: dict[Hashable, Callable[[], Facts]] | None = {}
+        self._signatures: dict[Hashable, Callable[[], Facts]] | None = {} if watched else None
 
     @contextlib.contextmanager
     def tracing(self, signature: Hashable, facts: Callable[[], Facts]) -> Iterator[None]:
