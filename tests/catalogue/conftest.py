@@ -1,6 +1,7 @@
-"""Runs a property's computation as compiled code, on each emitter."""
+"""Fixtures: the slow oracles, and a way to run a property's computation on each emitter."""
 
 import contextlib
+import sys
 
 import numpy as np
 import pytest
@@ -15,6 +16,18 @@ from ..ops.test_ops import EMITTERS
 def thorough(request):
     if not request.config.getoption("thorough"):
         pytest.skip("needs --thorough")
+
+
+@pytest.fixture
+def torch(thorough):
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def transformers(torch, monkeypatch):
+    # It would take the checkout's kernels/ folder for the Hugging Face package of that name.
+    monkeypatch.setitem(sys.modules, "kernels", None)
+    return pytest.importorskip("transformers")
 
 
 @pytest.fixture(scope="module", params=EMITTERS)

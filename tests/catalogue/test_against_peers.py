@@ -1,5 +1,7 @@
 """The libraries that define these kernels, as oracles. They take long to import."""
 
+import importlib
+
 import numpy as np
 import pytest
 
@@ -13,12 +15,8 @@ normal = lambda *shape: np.random.default_rng(shape).standard_normal(shape, np.f
 
 
 @pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
-def model_code(name):
-    return pytest.importorskip(f"transformers.models.{name}.modeling_{name}")
+def model_code(transformers):
+    return lambda name: importlib.import_module(f"transformers.models.{name}.modeling_{name}")
 
 
 def test_layers(torch):
@@ -35,7 +33,7 @@ def test_layers(torch):
     close(nn.batch_norm(x, running=running, training=False)[0], layer.eval()(T(x)))
 
 
-def test_rope(torch):
+def test_rope(torch, model_code):
     x, angles = normal(1, 5, 2, 8), torch.outer(torch.arange(5.0), 1e4 ** -(torch.arange(4) / 4))
     angles, heads = torch.cat([angles, angles], -1)[None], torch.tensor(x)
     turned = model_code("llama").apply_rotary_pos_emb(heads, heads, angles.cos(), angles.sin(), 2)
@@ -43,14 +41,14 @@ def test_rope(torch):
 
 
 @pytest.mark.parametrize("heads", [1, 8, 12, 25])
-def test_alibi(torch, heads):
+def test_alibi(torch, model_code, heads):
     theirs = model_code("bloom").build_alibi_tensor(torch.ones(1, 6), heads, torch.float32)
     past = np.tri(6, dtype=bool)
     expected = nn.softmax(np.broadcast_to(theirs, (heads, 6, 6)), where=past)
     close(nn.softmax(nn.alibi_bias(heads, 6), where=past), expected)
 
 
-def test_gated_delta_net(torch):
+def test_gated_delta_net(torch, model_code):
     q, k, v = normal(3, 2, 100, 3, 8) / 3
     operands = q, k, v, -abs(normal(2, 100, 3)) / 5, np.asarray(nn.sigmoid(normal(2, 100, 3)))
     rule = model_code("qwen3_next").torch_recurrent_gated_delta_rule
@@ -59,8 +57,7 @@ def test_gated_delta_net(torch):
         close(ours, expected)
 
 
-def test_sampling(torch):
-    transformers = pytest.importorskip("transformers")
+def test_sampling(torch, transformers):
     logits = normal(1, 30)
     scores = transformers.TopKLogitsWarper(12)(None, torch.tensor(logits) / 1.5)
     survivors = np.flatnonzero(transformers.TopPLogitsWarper(0.8)(None, scores).isfinite())
@@ -74,3 +71,13 @@ def test_pagerank():
     graph = networkx.gnm_random_graph(200, 400, seed=0, directed=True)
     expected = networkx.pagerank(graph, tol=1e-13, max_iter=1000)
     close(algorithms.pagerank(np.array(graph.edges), 200), [expected[n] for n in range(200)], 1e-7)
+
+
+def test_kmeans():
+    cluster = pytest.importorskip("sklearn.cluster")
+    points = normal(500, 3)
+    theirs = cluster.KMeans(5, init=points[:5], n_init=1, tol=0).fit(points)
+    ours = algorithms.kmeans(points, points[:5])
+    np.testing.assert_array_equal(ours.labels, theirs.labels_)
+    close(ours.centers, theirs.cluster_centers_)
+    close(ours.inertia, theirs.inertia_)

@@ -89,11 +89,7 @@ def test_a_bad_traced_edge_gives_nan():
     assert jnp.isnan(ft.jit(lambda edges: pagerank(edges, 2))(np.array([[0, 2]]))).all()
 
 
-def test_against_scikit_learn():
-    cluster = pytest.importorskip("sklearn.cluster")
-    points = np.random.default_rng(0).standard_normal((500, 3), np.float32)
-    theirs = cluster.KMeans(5, init=points[:5], n_init=1, tol=0).fit(points)
-    ours = kmeans(points, points[:5])
-    np.testing.assert_array_equal(ours.labels, theirs.labels_)
-    close(ours.centers, theirs.cluster_centers_)
-    close(ours.inertia, theirs.inertia_)
+@pytest.mark.filterwarnings("error")
+def test_many_shapes_give_no_warning_about_our_own_compiling():
+    for rows in range(1, 10):
+        assert pairwise_sq_distances(np.ones((rows, 2)), np.zeros((1, 2))).sum() == 2 * rows

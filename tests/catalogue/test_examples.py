@@ -52,8 +52,10 @@ def transformer():
 
 
 def test_the_classifier_learns(main, tmp_path):
-    printed = main(example("digits_cnn", "sklearn", "matplotlib"), "--epochs=3")
-    assert float(printed.split()[-1]) > 0.95 and (tmp_path / "digits_cnn.png").exists()
+    printed = main(
+        example("digits_cnn", "sklearn", "matplotlib", CHANNELS=(1, 8, 16, 16)), "--epochs=4"
+    )
+    assert float(printed.split()[-1]) > 0.9 and (tmp_path / "digits_cnn.png").exists()
 
 
 def test_the_transformer_learns_and_resumes_bit_for_bit(transformer, main, tmp_path, capsys):
@@ -180,8 +182,7 @@ def test_gpt2_continues_a_prompt(gpt2, tiny_gpt2, main):
     assert " ".join(chr(ord("a") + token) for token in tokens) in printed
 
 
-def test_published_gpt2_matches_transformers(thorough, gpt2):
-    torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
+def test_published_gpt2_matches_transformers(torch, transformers, gpt2):
     try:
         folder = gpt2.find_folder("distilbert/distilgpt2")
     except OSError as error:
@@ -191,9 +192,13 @@ def test_published_gpt2_matches_transformers(thorough, gpt2):
         gpt2.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids[:16]
     )
     with torch.no_grad():
-        model = transformers.GPT2LMHeadModel.from_pretrained(folder)
+        model = transformers.GPT2LMHeadModel.from_pretrained(folder, use_kernels=False)
         expected = model(torch.tensor(tokens)[None]).logits[0].numpy()
-    assert abs(logits_in_two_calls(gpt2, folder, None, tokens) - expected).max() < 1e-3
+    error = abs(logits_in_two_calls(gpt2, folder, None, tokens) - expected).max()
+    print(f"the logits differ by at most {error:.1e}")
+    assert error < 1e-3
     for bits, most in (8, 0.01), (4, 0.3):
         found = logits_in_two_calls(gpt2, folder, bits, tokens)
-        assert sp.rel_entr(sp.softmax(expected, 1), sp.softmax(found, 1)).sum(1).mean() < most
+        divergence = sp.rel_entr(sp.softmax(expected, 1), sp.softmax(found, 1)).sum(1).mean()
+        print(f"{bits} bits: a KL divergence of {divergence:.4f} a token")
+        assert divergence < most

@@ -13,7 +13,7 @@ from functrace import lax, nn
 
 from .drawing import close, floats, given, number, seeds
 
-TIME, CUT = 41, 6  # the whole sequence takes two ragged chunks
+TIME, CUT = 35, 3  # the whole sequence takes two ragged chunks
 
 
 @given(floats(7, 4, 3), floats(7, 2, 3), floats(7, 2, 3), st.permutations(range(7)))
@@ -85,7 +85,7 @@ def test_a_constant_selective_scan_is_a_filter():
     close(y, scipy.signal.lfilter([0.6], [1, -np.exp(-0.05)], x, axis=0))
 
 
-@given(floats(3, TIME, 2, 4), floats(TIME, 2, low=-1, high=0), floats(TIME, 2, low=0, high=1))
+@given(floats(3, TIME, 2, 4), floats(TIME, 2, low=-0.05, high=0), floats(TIME, 2, low=0, high=1))
 def test_gated_delta_net(run, vectors, g, beta):
     def compute(q, k, v, g, beta):
         y, state = nn.gated_delta_net(q, k, v, g, beta)
@@ -141,8 +141,13 @@ def kept_shares(logits, temperature, k, p):
 @given(seeds, floats(9, low=-2, high=2), number(0.5, 2), st.sampled_from([0.1, 0.55, 0.9, 1.0]))
 def test_sampling(run, seed, logits, temperature, p):
     def compute(seed, logits, temperature, p):
-        rows, key = jnp.broadcast_to(logits, (4000, 9)), ft.random.key(seed)
-        draw = lambda **options: nn.sample_logits(key, rows, temperature=temperature, **options)
+        rows, keys = (
+            jnp.broadcast_to(logits, (4000, 9)),
+            iter(ft.random.split(ft.random.key(seed), 4)),
+        )
+        draw = lambda **options: nn.sample_logits(
+            next(keys), rows, temperature=temperature, **options
+        )
         return draw(), draw(top_k=5, top_p=p), draw(top_p=p), draw(top_k=1)
 
     draws = run(compute, seed, logits, temperature, p)

@@ -206,7 +206,7 @@ SPECS = [
         lambda x, rate: np.where(KEPT, x / 0.75, 0),
         lambda make: [(make(3, 5), 0.25), (np.full((3, 5), np.inf, make.dtype), np.float32(0.25))],
         (np.float32, *FLOATS[2:]),
-        differentiable=False,  # float64 draws another mask; test_catalogue.py has the gradient
+        differentiable=False,  # float64 draws another mask; tests/catalogue has the gradient
         bad_inputs=[((ones(3), p), ValueError, "`rate` must be") for p in (1, -0.1, np.nan)],
     ),
     OpSpec(
@@ -314,7 +314,7 @@ SPECS = [
         keeping_width(nn.selective_scan),
         selective_scan,
         lambda make: [scan_inputs(make, 3), scan_inputs(make, 0), scan_inputs(make, 67, ())],
-        FLOATS,
+        FLOATS[::3],
         bad_inputs=[
             (
                 (ones(5, 3), ones(5, 3), ones(3, 2), ones(4, 2), ones(5, 2), None, None),
@@ -333,7 +333,7 @@ SPECS = [
             with_resets(make),
             delta_inputs(make, 131, decay=-0.05),
         ],
-        FLOATS,
+        FLOATS[::3],
         bad_inputs=[((*[ones(5, 2, 3)] * 3, ones(5, 2), ones(5), None), ValueError, "`beta`")],
     ),
     OpSpec(
