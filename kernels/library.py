@@ -1,6 +1,8 @@
 """Running a `LibraryCall` step: a primitive's eager form, on the buffers of a compiled program."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,16 +11,20 @@ from functrace.core.array import cuda_view, host_view
 from functrace.core.devices import CUDA, Device
 from functrace.core.errors import origin
 from functrace.core.tracing import suspended
+from functrace.core.types import ArrayType
 from functrace.kernels.plan import LibraryCall
+
+
+@functools.lru_cache(maxsize=1024)
+def _view(address: int, type: ArrayType, device: Device) -> Any:
+    """It owns nothing, and a loop asks for the same few again and again."""
+    return (cuda_view if device is CUDA else host_view)(None, address, type)
 
 
 def run_library_call(step: LibraryCall, addresses: Sequence[int], device: Device) -> None:
     """`addresses` are those of `step.buffers`."""
-    view, count = cuda_view if device is CUDA else host_view, len(step.operand_types)
-    views = [
-        view(None, address, type)
-        for address, type in zip(addresses, [*step.operand_types, *step.result_types])
-    ]
+    types, count = (*step.operand_types, *step.result_types), len(step.operand_types)
+    views = [_view(address, type, device) for address, type in zip(addresses, types)]
     outer, origin.source = origin.source, step.source
     try:
         with np.errstate(all="ignore"), suspended():

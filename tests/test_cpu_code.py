@@ -1,5 +1,6 @@
 """Each special form of the vector emitter, at sizes that reach it, against float64 NumPy."""
 
+import functools
 import os
 import platform
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.signal
 import scipy.special as sp
 
@@ -14,7 +16,7 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.kernels import executable
-from functrace.kernels.plan import Product, all_steps
+from functrace.kernels.plan import LibraryCall, Product, all_steps
 
 
 @pytest.fixture(autouse=True)
@@ -169,3 +171,48 @@ def test_a_processor_without_vectors_gets_numba_and_a_warning():
     )
     assert done.stdout == "[0 3 6]\n"
     assert "neither AVX2 nor NEON" in done.stderr
+
+
+@pytest.mark.parametrize("size, columns", [(5, 1), (23, 7), (70, 45)])
+def test_middling_factorizations_need_no_library(size, columns):
+    def function(a, b):
+        definite = jnp.tril(a @ a.mT + size * jnp.eye(size)) + jnp.triu(a * np.nan, 1)
+        factor = lax.linalg.cholesky(definite, symmetrize_input=False)
+        solve = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=True)
+        return factor, solve(factor, b), solve(factor, b, transpose_a=True)
+
+    def oracle(a, b):
+        factor = np.linalg.cholesky(a @ a.mT + size * np.eye(size))
+        return factor, np.linalg.solve(factor, b), np.linalg.solve(factor.mT, b)
+
+    a, b = normal(3, size, size), normal(3, size, columns)
+    check(function, oracle, a, b)
+    assert not any(isinstance(step, LibraryCall) for step in plan_of(function, a, b).steps)
+    assert np.isnan(ft.jit(jnp.linalg.cholesky)(-a @ a.mT)[:, -1]).all()
+
+
+@pytest.mark.parametrize("shape", [(9, 9), (40, 17), (6, 33)])
+def test_middling_lu_agrees_with_lapack(shape):
+    a = normal(*shape).astype(np.float64)
+    a[:, 2] = 0
+    with ft.enable_x64():
+        factors, pivots, order = ft.jit(lax.linalg.lu)(a)
+    expected, swaps, _ = scipy.linalg.lapack.dgetrf(a)
+    np.testing.assert_allclose(factors, expected, atol=1e-12)
+    np.testing.assert_array_equal(pivots, swaps)
+    np.testing.assert_array_equal(order, np.argsort(scipy.linalg.lu(a, p_indices=True)[0]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])
+def test_sorting_and_selecting_with_a_heap(dtype):
+    x = np.round(5 * normal(3, 301)).astype(dtype)
+    if dtype != np.int8:
+        x[0, ::9], x[1] = np.nan, np.sort(x[1])
+    with ft.enable_x64():
+        function = lambda x: (jnp.argsort(x.T, 0).T, lax.top_k(x, 2)[1], lax.top_k(x, 45)[1])
+        found = ft.jit(function)(x)
+    falling = np.argsort(-np.nan_to_num(x.astype(float), nan=np.inf), kind="stable")
+    for places, expected in zip(
+        found, [np.argsort(x, kind="stable"), falling[:, :2], falling[:, :45]]
+    ):
+        np.testing.assert_array_equal(places, expected)

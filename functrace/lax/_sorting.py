@@ -11,17 +11,10 @@ from functrace.core.errors import located
 from functrace.lax._arguments import one_axis
 from functrace.primitives.indexed import take_along
 from functrace.primitives.movement import (
-    concatenated,
-    positions,
     require_shapes,
-    slice_axis,
-    with_unit_axes,
 )
-from functrace.primitives.pointwise import converted, imag, like, real, select
-from functrace.primitives.reductions import argsort, ordered_bits, reduced
-
-# Up to this many winners are found by one fused pass each, which is cheaper than a sort.
-_MOST_PASSES = 16
+from functrace.primitives.pointwise import imag, real
+from functrace.primitives.reductions import arg_least, argsort, ordered_bits
 
 
 def sort(
@@ -64,17 +57,7 @@ def _first_k(operand: ArrayLike, k: int, axis: int, *, greatest: bool) -> tuple[
     require_shapes(0 <= k <= x.shape[axis], f"Cannot take k={k} along axis {axis} of {x.type}.")
     if x.dtype not in dtypes.REAL | dtypes.BOOL:
         raise TypeError(located(f"Elements of type {x.dtype} have no order."))
-    rank = ~ordered_bits(x) if greatest else ordered_bits(x)
-    if 0 < k <= _MOST_PASSES and rank.itemsize <= 4:
-        packed = converted(rank, dtypes.int64) << 31 | positions(x.shape, axis, dtypes.int64)
-        winners: list[Array] = []
-        beaten = like(packed, dtypes.limits(dtypes.int64)[1])
-        for _ in range(k):
-            left = select(packed > winners[-1], packed, beaten) if winners else packed
-            winners.append(with_unit_axes(reduced(left, "min", [axis]), [axis]))
-        indices = converted(concatenated(winners, axis) & 2**31 - 1, dtypes.int32)
-    else:
-        indices = slice_axis(argsort(rank, axis=axis, dtype=dtypes.int32), axis, 0, k)
+    indices = arg_least(~ordered_bits(x) if greatest else x, axis=axis, count=k)
     return take_along(x, indices, axis), indices
 
 

@@ -123,6 +123,7 @@ triangular_solve: Primitive = Primitive(
     transpose=_solve_transpose,
     batch=_solve_batch,
     decompose=small_matrices.triangular_solve,
+    composite=True,
 )
 
 
@@ -159,6 +160,7 @@ cholesky = factorization(
     multiple_results=False,
     jvp=_cholesky_jvp,
     decompose=small_matrices.cholesky,
+    composite=True,
 )
 
 
@@ -191,7 +193,13 @@ def _lu_jvp(tangents: list[Array], results: list[Array], a: Array) -> list[Array
 
 # Gives L and U in one matrix, LAPACK's row swaps, and the permutation: a[permutation] = L U.
 lu = factorization(
-    "lu", _lu_types, lapack.lu, square=False, jvp=_lu_jvp, decompose=small_matrices.lu
+    "lu",
+    _lu_types,
+    lapack.lu,
+    square=False,
+    jvp=_lu_jvp,
+    decompose=small_matrices.lu,
+    composite=True,
 )
 
 

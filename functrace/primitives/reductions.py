@@ -280,8 +280,9 @@ arg_reduce: Primitive = Primitive(
     decompose=_arg_reduce_as_reductions,
 )
 
-_LONGEST_COUNTED_SORT = 32
+LONGEST_COUNTED_SORT = 32
 _SHORTEST_PACKED_SORT = 256
+_MOST_PASSES = 16  # so few winners are found by a fused pass each, which is cheaper than a sort
 
 
 def _argsort_type(x: ArrayType, *, axis: int, dtype: DType) -> ArrayType:
@@ -291,7 +292,7 @@ def _argsort_type(x: ArrayType, *, axis: int, dtype: DType) -> ArrayType:
 
 def _argsort_by_counting(x: Array, *, axis: int, dtype: DType) -> Array | None:
     """A short axis is sorted by comparing all pairs, which fuses and needs no library call."""
-    if x.shape[axis] > _LONGEST_COUNTED_SORT:
+    if x.shape[axis] > LONGEST_COUNTED_SORT:
         return None
     keys, pairs = ordered_bits(x), replaced(x.shape, axis, x.shape[axis], x.shape[axis])
     mine, other = with_unit_axes(keys, [axis + 1]), with_unit_axes(keys, [axis])
@@ -323,4 +324,30 @@ argsort: Primitive = Primitive(
     impl=_argsort,
     batch=lambda batched, x, *, axis, dtype: argsort(x, axis=axis + 1, dtype=dtype),
     decompose=_argsort_by_counting,
+    composite=True,
+)
+
+
+def _least_by_passes(x: Array, *, axis: int, count: int) -> Array:
+    if not 0 < count <= _MOST_PASSES or x.dtype.itemsize > 4:
+        return slice_axis(argsort(x, axis=axis, dtype=dtypes.int32), axis, 0, count)
+    packed = converted(ordered_bits(x), dtypes.int64) << 31 | positions(x.shape, axis, dtypes.int64)
+    winners: list[Array] = []
+    beaten = like(packed, dtypes.limits(dtypes.int64)[1])
+    for _ in range(count):
+        left = select(packed > winners[-1], packed, beaten) if winners else packed
+        winners.append(with_unit_axes(reduced(left, "min", [axis]), [axis]))
+    return converted(concatenated(winners, axis) & 2**31 - 1, dtypes.int32)
+
+
+# The first `count` of `argsort`.
+arg_least: Primitive = Primitive(
+    "arg_least",
+    infer=lambda x, *, axis, count: ArrayType(replaced(x.shape, axis, count), dtypes.int32),
+    impl=lambda xp, x, *, axis, count: _argsort(xp, x, axis=axis, dtype=dtypes.int32)[
+        (slice(None),) * axis + (slice(count),)
+    ],
+    batch=lambda batched, x, *, axis, count: arg_least(x, axis=axis + 1, count=count),
+    decompose=_least_by_passes,
+    composite=True,
 )

@@ -45,7 +45,7 @@ from functrace.primitives.operators import where
 from functrace.primitives.pointwise import conj, converted
 from functrace.primitives.reductions import arg_reduce, reduced
 
-_MOST_UNROLLED_STEPS = 4
+MOST_UNROLLED_STEPS = 4
 # Past this many element updates a matrix, the library's blocking outweighs the cost of calling it.
 _MOST_UPDATES = 32**3
 
@@ -53,12 +53,12 @@ Step = int | Array
 
 
 def _is_small(steps: int, *shape: int) -> bool:
-    return steps <= _MOST_UNROLLED_STEPS or steps * math.prod(shape) <= _MOST_UPDATES
+    return steps <= MOST_UNROLLED_STEPS or steps * math.prod(shape) <= _MOST_UPDATES
 
 
 def _repeat(step: Callable[[Step, Array], Array], count: int, x: Array) -> Array:
     """Replace x by step(j, x), for each j below `count`."""
-    if count <= _MOST_UNROLLED_STEPS:
+    if count <= MOST_UNROLLED_STEPS:
         for j in range(count):
             x = step(j, x)
         return x

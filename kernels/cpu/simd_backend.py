@@ -9,7 +9,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from functrace.core.settings import config
-from functrace.kernels.cpu import attention, gemm, maths, rarer_maths, runtime, tiles
+from functrace.kernels.cpu import (
+    attention,
+    factorizations,
+    gemm,
+    maths,
+    rarer_maths,
+    runtime,
+    sorting,
+    tiles,
+)
 from functrace.kernels.cpu import runtime_layout as layout
 from functrace.kernels.cpu.assembler import Function, Value, constant, module_text
 from functrace.kernels.cpu.callbacks import Callbacks, raise_failure
@@ -61,7 +70,7 @@ def target() -> Target:
         reads_nested=gemm.reads_nested,
         depth_parts=gemm.depth_parts,
         panel_width=tiles.panel_width,
-        forms=attention.FORMS,
+        forms=attention.FORMS | factorizations.FORMS | sorting.FORMS,
         functions=functions,
     )
 

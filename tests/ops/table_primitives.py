@@ -376,6 +376,13 @@ REDUCTIONS = [
     *(running(op, True, FLOATS[:1]) for op in ("add", "mul", "max")),
     ranking("argmax", reductions.arg_reduce, np.argmax, op="max"),
     ranking("argmin", reductions.arg_reduce, np.argmin, op="min"),
+    OpSpec(
+        "arg_least",
+        lambda x: reductions.arg_least(x, axis=1, count=min(2, x.shape[1])),
+        lambda x: np.argsort(x, axis=1, kind="stable")[:, :2],
+        along_axes,
+        REAL + BOOL,
+    ),
     ranking("argsort", reductions.argsort, functools.partial(np.argsort, kind="stable")),
 ]
 
