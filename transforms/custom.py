@@ -58,7 +58,6 @@ from functrace.transforms.transpose import TRANSPOSE_RULES, evaluate_transpose
 
 Rule = Callable[[Sequence[Array], Tangents], tuple[Sequence[Array], Tangents]]
 
-
 # Rules call other custom functions, whose rules are rehearsed too. A rule that makes a new custom
 # function on each run would never end, so there is a limit.
 _MOST_REHEARSED = 8
@@ -304,9 +303,8 @@ class custom_jvp(_CustomFunction):
         pair = self._jvp(*call.static.values(), unflatten(primals), unflatten(given))
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise TypeError(located(f"{name} must return (result, tangent)."))
-        return call.results(f"{name}: its result", pair[0]), call.results(
-            f"{name}: its tangent", pair[1]
-        )
+        results = call.results(f"{name}: its result", pair[0])
+        return results, call.results(f"{name}: its tangent", pair[1])
 
 
 class custom_vjp(_CustomFunction):

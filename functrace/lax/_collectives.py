@@ -12,7 +12,7 @@ from typing import Any
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.axes import Groups, NamedAxis, Pattern, axis_named
-from functrace.core.conversion import as_array, is_python_scalar
+from functrace.core.conversion import as_array, is_python_scalar, scalar
 from functrace.core.errors import ShapeError, located
 from functrace.primitives.collectives import collective, member_index
 from functrace.primitives.movement import move_axis, replaced, reshaped
@@ -154,7 +154,7 @@ def all_gather(
         flat = (reshaped(y, (count, *y.shape[len(axes) :])) for y in arrays)
         return [_members_placed("all_gather's axis", y, axis, tiled) for y in flat]
 
-    return _on_leaves("all_gather", x, gathered)
+    return _on_leaves("all_gather", x, gathered) if axes else x
 
 
 def psum_scatter(
@@ -179,7 +179,7 @@ def psum_scatter(
             arrays = collective(arrays, named, Pattern("scatter", groups))
         return arrays
 
-    return _on_leaves("psum_scatter", x, scattered)
+    return _on_leaves("psum_scatter", x, scattered) if sizes else x
 
 
 def all_to_all(
@@ -226,9 +226,8 @@ def pshuffle(x: Any, axis_name: Any, perm: Sequence[int]) -> Any:
 
 def axis_index(axis_name: Any) -> Array:
     """This member's number, an int32 scalar."""
-    first, *others = _axes(axis_name)
-    index = member_index(first)
-    for axis in others:
+    index = scalar(0, dtypes.int32)
+    for axis in _axes(axis_name):
         index = index * axis.size + member_index(axis)
     return index
 

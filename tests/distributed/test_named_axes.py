@@ -82,6 +82,12 @@ def test_two_names_at_once():
     np.testing.assert_array_equal(scattered, x.sum((0, 1))[np.asarray(index)])
 
 
+def test_no_names_at_all():
+    for collective in lax.psum, lax.pmean, lax.all_gather, lax.psum_scatter:
+        np.testing.assert_array_equal(collective(X, ()), X, strict=True)
+    assert (lax.axis_index(()), lax.axis_size(())) == (0, 1)
+
+
 def test_groups_and_partial_permutations():
     x, groups = np.arange(8.0, dtype=np.float32).reshape(4, 2), [[3, 0], [1, 2]]
 
