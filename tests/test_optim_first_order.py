@@ -159,7 +159,7 @@ def test_losses_and_their_gradients_match_optax(name, arguments):
 )
 def test_schedules_match_optax(name, arguments):
     ours, steps = getattr(optim, name)(*arguments), np.arange(12, dtype=np.int32)
-    expected = jax.jit(jax.vmap(getattr(optax, name)(*arguments)))(steps)
+    expected = jax.vmap(getattr(optax, name)(*arguments))(steps)
     np.testing.assert_allclose([float(ours(int(step))) for step in steps], expected, 1e-5, 1e-6)
     np.testing.assert_allclose(ft.vmap(ours)(steps), expected, 1e-5, 1e-6)
 

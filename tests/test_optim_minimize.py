@@ -148,7 +148,10 @@ def test_it_compiles_once_yet_sees_what_has_changed(caplog):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_the_derivative_is_that_of_the_exact_minimum(method):
+def test_the_derivative_is_that_of_the_exact_minimum(method, request):
+    if method == "cma_es" and not request.config.getoption("--thorough"):
+        pytest.skip("compiles slowly; pass --thorough")
+
     def outcome(inputs):
         function = lambda x: (
             (x[0] - inputs[0] ** 2) ** 2 + (x[1] - x[0]) ** 2 + (x[2] - x[0] - 9) ** 2
