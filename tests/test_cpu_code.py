@@ -216,3 +216,16 @@ def test_sorting_and_selecting_with_a_heap(dtype):
         found, [np.argsort(x, kind="stable"), falling[:, :2], falling[:, :45]]
     ):
         np.testing.assert_array_equal(places, expected)
+
+
+@pytest.mark.parametrize("shape", [(1,), (7,), (256,), (6, 45), (3, 40, 2)])
+def test_small_fourier_transforms_in_a_loop_need_no_library(shape):
+    def transforms(xp, x):
+        z, axes = xp.fft.fftn(x * (1 + 2j), norm="ortho"), range(x.ndim)
+        halves = xp.fft.rfftn(x, norm="forward"), xp.fft.irfftn(z, x.shape, axes)
+        return z, xp.fft.ifft(z, axis=0), *halves
+
+    function = lambda xs: lax.map(lambda x: transforms(jnp, x), xs)
+    oracle = lambda xs: [np.stack(parts) for parts in zip(*(transforms(np, x) for x in xs))]
+    check(function, oracle, xs := normal(3, *shape))
+    assert not any(isinstance(step, LibraryCall) for step in all_steps(plan_of(function, xs).steps))

@@ -6,14 +6,19 @@ from typing import Any
 from functrace.core.array import Array
 from functrace.core.program import Equation, Program
 from functrace.core.rewriting import Rewriter, Rule, RuleSet
-from functrace.core.tracing import Primitive
+from functrace.core.tracing import Primitive, Trace
+from functrace.primitives.control import scan, while_
+from functrace.primitives.fft import fft
+from functrace.primitives.small_fourier import by_products
 
 Forms = Mapping[Primitive, Rule]
+_FORMS_IN_LOOPS: Forms = {fft: by_products}
 
 
 def _has_composites(program: Program) -> bool:
     def found(equation: Equation) -> bool:
-        return equation.primitive.composite or any(map(_has_composites, equation.bodies()))
+        is_found = equation.primitive.composite or equation.primitive in _FORMS_IN_LOOPS
+        return is_found or any(map(_has_composites, equation.bodies()))
 
     return program.derive("has composites", lambda: any(map(found, program.equations)))
 
@@ -26,15 +31,18 @@ class _Expansion(Rewriter):
     def rewritten(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> Any:
+        form = self.forms.get(primitive)
+        if form and (result := form(*operands, **params)) is not None:
+            return result
         if primitive.composite and primitive.decompose:
-            form = self.forms.get(primitive)
-            result = form(*operands, **params) if form else None
-            return primitive.decompose(*operands, **params) if result is None else result
+            return primitive.decompose(*operands, **params)
         equation = Equation(primitive, (), (), params, None)  # type: ignore[arg-type]
         if not any(map(_has_composites, equation.bodies())):
             return None
-        expanded = equation.map_bodies(lambda body: without_composites(body, self.forms))
-        return primitive(*operands, **expanded)
+        forms = {**_FORMS_IN_LOOPS, **self.forms} if primitive in (scan, while_) else self.forms
+        expanded = equation.map_bodies(lambda body: without_composites(body, forms))
+        # Not through the rules again: a composite that has declined is still in the bodies.
+        return Trace.record(self, primitive, operands, expanded)
 
 
 def without_composites(program: Program, forms: Forms) -> Program:
