@@ -1,7 +1,7 @@
 """Which elements of its operands an equation reads to give one element of its result."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from functrace.core.program import Atom, Equation, Var
 from functrace.core.tracing import Primitive
@@ -9,6 +9,8 @@ from functrace.kernels.indices import ZERO, Index, IndexGraph, Point, combine, i
 from functrace.kernels.plan import Layout
 from functrace.primitives import movement
 from functrace.primitives.windows import unfold
+
+_DEEPEST_VIEW = 8
 
 
 def broadcast_point(point: Point, result_shape: Sequence[int], shape: Sequence[int]) -> Point:
@@ -166,3 +168,14 @@ def nested_source(producers: Mapping[Var, Equation], matrix: Var) -> tuple[Var, 
         outer_rows=tuple(rows[:-1]),
         outer_columns=tuple(columns[:-1]),
     )
+
+
+def viewed(producers: Mapping[Var, Equation], atom: Atom) -> Iterator[Var]:
+    """A variable, then what it is a view of, and so on, to a depth that keeps passes linear."""
+    for _ in range(_DEEPEST_VIEW):
+        if not isinstance(atom, Var):
+            return
+        yield atom
+        if atom not in producers or producers[atom].primitive not in VIEWS:
+            return
+        atom = producers[atom].operands[0]

@@ -20,6 +20,7 @@ from functrace.kernels.access import (
     possible,
     reduced_point,
     strided_source,
+    viewed,
 )
 from functrace.kernels.groups import Group, Write
 from functrace.kernels.indices import Index, IndexGraph, Point, index_of, variables_of
@@ -321,7 +322,8 @@ class _Sweep:
         """Whether a small part of an array would be read after a scatter could have replaced it."""
         limits = [
             self.overwritten[x]
-            for x in _variables(equation.operands)
+            for operand in (equation.operands if self.overwritten else ())
+            for x in viewed(self.producers, operand)
             if x in self.overwritten and equation.results[0].type.size < x.type.size
         ]
         return any(group.position >= limit for limit in limits for group in groups)

@@ -29,7 +29,15 @@ from functrace.primitives.movement import (
     reshaped,
     zeros,
 )
-from functrace.primitives.pointwise import converted, like, require_known, select
+from functrace.primitives.pointwise import (
+    converted,
+    like,
+    maximum,
+    minimum,
+    mul,
+    require_known,
+    select,
+)
 from functrace.primitives.reductions import UFUNCS, argsort
 
 
@@ -231,6 +239,11 @@ def _scatter_jvp(
 
     if combine in ("add", "set"):
         return scatter(x_dot, updates_dot, *indices, combine=combine, unique=unique)
+    if unique or indices[0].size == 1:  # touch only those places, as a loop's step must
+        op: Any = {"mul": mul, "min": minimum, "max": maximum}[combine]
+        old, old_dot = gather(x, *indices), None if tangents[0] is None else gather(x_dot, *indices)
+        new_dot = op.jvp([old_dot, tangents[1]], op(old, updates), old, updates)
+        return scatter(x_dot, new_dot, *indices, combine="set", unique=True)
     if combine == "mul":
         factors = scatter(
             full(x.shape, 1, x.dtype), updates, *indices, combine="mul", unique=unique
