@@ -63,13 +63,10 @@ def run(function, arrays, routines, precision=None):
 def check_attention(numbers, sizes, variant, routines=ATTENTION):
     (dtype, precision, tolerance), options = NUMBERS[numbers], variants(*sizes[:4])[variant]
     arrays = operands(*sizes, dtype)
-
-    def function(q, k, v, dy):  # with no gradient for the bias
-        output, pull_back = ft.vjp(functools.partial(nn.dot_product_attention, **options), q, k, v)
-        return [output, *pull_back(dy)]
-
-    found = run(function, arrays, routines, precision)
-    assert_all_close(found, reference(*arrays, **options)[:4], tolerance)
+    if variant == "key bias":
+        routines = routines[:1]  # the gradient of such a bias comes from the decomposition
+    found = run(functools.partial(with_gradients, **options), arrays, routines, precision)
+    assert_all_close(found, reference(*arrays, **options), tolerance)
 
 
 def test_attention_with_every_operand():
@@ -102,18 +99,28 @@ def test_attention_sizes(numbers, sizes):
     check_attention(numbers, sizes, "plain")
 
 
+def test_slices_of_one_projection_and_their_gradients_need_no_copy():
+    *inputs, dy = operands(2, 150, 150, 2, 1, 32, np.float16)
+    joined = lambda parts: np.concatenate([x.reshape(2, 150, -1) for x in parts], 2)
+
+    def attend(projection):
+        parts = (x.reshape(2, 150, -1, 32) for x in jnp.split(projection, [64, 96], 2))
+        return nn.dot_product_attention(*parts, is_causal=True)
+
+    function, arrays = lambda x, dy: ft.vjp(attend, x)[1](dy), [joined(inputs), dy]
+    assert not compiled(function, arrays)[1].kernels
+    expected = joined(reference(*inputs, dy, is_causal=True)[1:])
+    assert_all_close(run(function, arrays, ATTENTION), [expected], 2e-3)
+
+
 @needs_gpu
-def test_slices_of_one_projection_are_read_where_they_lie():
-    q, k, v, dy = operands(2, 150, 150, 2, 2, 32, np.float16)
-    fused = np.concatenate([x.reshape(2, 150, 64) for x in (q, k, v)], 2)
-
-    def function(fused, dy):
-        parts = (x.reshape(q.shape) for x in jnp.split(fused, 3, 2))
-        return with_gradients(*parts, dy, is_causal=True)
-
-    assert not compiled(function, [fused, dy])[1].kernels
-    found = run(function, [fused, dy], ATTENTION)
-    assert_all_close(found, reference(q, k, v, dy, is_causal=True), 2e-3)
+@pytest.mark.parametrize("numbers", ["bfloat16", "float32"])
+def test_huge_scores_pick_one_key(numbers):
+    dtype, precision, tolerance = NUMBERS[numbers]
+    q, k, v, dy = operands(1, 70, 90, 1, 1, 24, dtype)
+    arrays = [(q * 2**14).astype(dtype), (k * 2**14).astype(dtype), v, dy]
+    output, _, _, d_value = run(with_gradients, arrays, ATTENTION, precision)
+    assert_all_close([output, d_value], reference(*arrays)[::3], max(tolerance, 1e-5))
 
 
 @needs_gpu
@@ -122,13 +129,6 @@ def test_gradients_have_the_same_bits_on_every_run():
     with ft.config.override("cudnn", True), ft.config.override("deterministic", True):
         first, second = (run(with_gradients, arrays, ATTENTION) for _ in range(2))
     assert all(map(np.array_equal, first, second))
-
-
-@needs_gpu
-def test_the_gradient_of_a_bias_comes_from_the_decomposition():
-    arrays, options = operands(2, 70, 90, 2, 1, 16), variants(2, 70, 90, 2)["mask and bias"]
-    found = run(functools.partial(with_gradients, **options), arrays, ATTENTION[:1])
-    assert_all_close(found, reference(*arrays, **options), 2e-6)
 
 
 @needs_gpu
@@ -237,7 +237,7 @@ def test_float32_convolution_keeps_infinities_and_the_largest_numbers():
 def test_the_instructions_of_other_architectures(monkeypatch, check, numbers):
     if driver.limits().architecture != 90:
         pytest.skip("they are this device's own")
-    monkeypatch.setattr("functrace.kernels.cuda.tiled.has_team_products", lambda: False)
+    monkeypatch.setattr("functrace.kernels.cuda.tiled.has_team_products", lambda *_: False)
     check(numbers, *([(2, 200, 150, 2, 1, 40), "window"] if check is check_attention else ["deep"]))
 
 

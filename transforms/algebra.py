@@ -13,6 +13,7 @@ from functrace.core.rewriting import (
     RuleSet,
     already_recorded,
     has_one_reader,
+    is_same,
     literal_value,
     produced_by,
 )
@@ -144,6 +145,23 @@ def slice_within_concat(x: Array, *, starts: Axes, steps: Axes, shape: Shape) ->
 def drop_empty_parts(*parts: Array, axis: int) -> Array | None:
     kept = [part for part in parts if part.size]
     return concatenated(kept, axis) if len(kept) < max(len(parts), 2) else None
+
+
+@rules(movement.concat)
+def rejoin_slices(*parts: Array, axis: int) -> Array | None:
+    """Consecutive slices that make up the whole of one array."""
+    first, start = produced_by(parts[0], movement.slice_), 0
+    if not first:
+        return None
+    whole = first.operands[0]
+    for part in parts:
+        made = produced_by(part, movement.slice_)
+        if not made or not is_same(made.operands[0], whole) or max(made.params["steps"]) > 1:
+            return None
+        if made.params["starts"] != replaced([0] * whole.ndim, axis, start):
+            return None
+        start += part.shape[axis]
+    return whole if replaced(parts[0].shape, axis, start) == whole.shape else None
 
 
 @rules(movement.pad)

@@ -1,19 +1,24 @@
 """Attention and its gradients by our own tiled kernels. See `sources/attention.cuh`."""
 
+import itertools
 import math
 from collections.abc import Mapping
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.rewriting import is_same, produced_by
+from functrace.core.settings import config
 from functrace.core.types import ArrayType
-from functrace.kernels.cuda import tiled
+from functrace.kernels.cuda import driver, tiled
 from functrace.kernels.cuda.mapping import ceil_div
-from functrace.kernels.cuda.tiled import EDGE, TiledKernel, Tiling
+from functrace.kernels.cuda.tiled import EDGE, TiledKernel, Tiling, View
+from functrace.kernels.plan import Layout
+from functrace.primitives import movement
 from functrace.primitives.attention_blocks import Options
-from functrace.primitives.movement import slice_axis
+from functrace.primitives.movement import reshaped, slice_axis
 from functrace.primitives.pointwise import converted
 
-_BY_ELEMENT = frozenset(["bias", "mask", "lengths", "shift", "logsum", "d_logsum"])
+_BY_ELEMENT = frozenset(["bias", "mask", "lengths", "shift", "logsum", "d_logsum", "d_bias"])
 _LONGEST = 1 << 29  # sums of positions stay within an int32
 _SECTION_BYTES = 16 << 20  # of the tiles that stream past blocks that run together
 _STATISTICS = 3  # floats that the keys' kernel needs for each query
@@ -30,14 +35,14 @@ def _tiling(kind: str, length: int, query: Array) -> Tiling | None:
     squares = max(n for n in range(1, 4 // results + 1) if across % n == 0)
     stage_bytes = 2 * tile_bytes + (kind == "key_gradient") * _STATISTICS * EDGE * 4
     registers = max(
-        32 * (results * squares + scores + (1 if query.dtype in dtypes.HALF else 3)), 128
+        32 * (results * squares + scores + (1 if query.dtype in dtypes.HALF else 2)), 128
     )
     return tiled.best_fit(
         [
             Tiling(
                 teams, 2, squares, teams * owned * tile_bytes + 2 * stage_bytes, min(registers, 256)
             )
-            for teams in ([2, 1] if length > EDGE else [1])
+            for teams in ([1, 2] if length > EDGE else [1])
         ]
     )
 
@@ -45,7 +50,6 @@ def _tiling(kind: str, length: int, query: Array) -> Tiling | None:
 def _macros(options: Options, given: Mapping[str, Array]) -> tiled.Macros:
     _, queries, heads, width = given["query"].shape
     _, keys, key_heads, _ = given["key"].shape
-    is_plain = given["query"].dtype in dtypes.HALF and "bias" not in given
     return {
         "QUERIES": queries,
         "KEYS": keys,
@@ -55,13 +59,17 @@ def _macros(options: Options, given: Mapping[str, Array]) -> tiled.Macros:
         "LEFT": f"({queries if options.left is None else options.left})",
         "RIGHT": f"({keys if options.right is None else options.right})",
         "SCALE": f"(float){options.scale!r}",
-        "FOLDS_SCALE": is_plain and options.scale > 1e-30,
+        "FOLDS_SCALE": "bias" not in given and options.scale > 1e-30,
         "WIDE_BIAS": tiled.widening(given.get("bias", given["query"]).dtype),
-        **{f"HAS_{name.upper()}": name in given for name in sorted(_BY_ELEMENT)},
+        **{
+            f"HAS_{name.upper()}": name in given for name in ("bias", "mask", "lengths", "d_logsum")
+        },
     }
 
 
-def _kernel(kind: str, options: Options, given: Mapping[str, Array]) -> TiledKernel | None:
+def _kernel(
+    kind: str, options: Options, given: Mapping[str, Array], bias_gradient: bool = False
+) -> TiledKernel | None:
     own, streamed = (given[name] for name in ("query", "key")[:: -1 if "key" in kind else 1])
     batch, length, heads, width = own.shape
     tiling = _tiling(kind, length, given["query"])
@@ -71,7 +79,7 @@ def _kernel(kind: str, options: Options, given: Mapping[str, Array]) -> TiledKer
     room = max(_SECTION_BYTES * pairs // (2 * streamed.size * own.dtype.itemsize), 1)
     section = max(n for n in range(1, min(room, pairs, 1024) + 1) if pairs % n == 0)
     blocks = pairs * ceil_div(length, EDGE * tiling.teams) * ceil_div(width, EDGE * tiling.squares)
-    macros = {**_macros(options, given), "SECTION": section}
+    macros = {**_macros(options, given), "SECTION": section, "HAS_D_BIAS": bias_gradient}
     name = f"attention_{kind}"
     return tiled.tiled_kernel(name, blocks, tiling, own.dtype, options.precision, macros)
 
@@ -96,23 +104,61 @@ def forward(options: Options, **given: Array) -> list[Array] | None:
     kernel = _kernel("forward", options, operands)
     if kernel is None:
         return None
+    is_idle = queries <= EDGE // 4 and kernel.blocks < driver.limits().processors
+    if is_idle and given["query"].dtype == dtypes.float32:  # a few slow tiles, mostly of padding
+        return None
     per_row = ArrayType((batch, heads, queries), dtypes.float32)
     results = {"output": operands["query"].type, "shift": per_row, "logsum": per_row}
     output, *statistics = tiled.run_tiled([kernel], operands, results, _BY_ELEMENT - set(results))
     return [slice_axis(output, 3, 0, width), *statistics]
 
 
+def _side_by_side(inputs: Mapping[str, Array]) -> list[View]:
+    """If the inputs were split from one projection, their gradients are about to be joined again.
+    These views write them so at once."""
+    flat = [produced_by(x, movement.reshape) for x in inputs.values()]
+    cuts = [made and produced_by(made.operands[0], movement.slice_) for made in flat]
+    wholes = [made.operands[0] for made in cuts if made]
+    if len(wholes) < len(inputs) or not all(is_same(x, wholes[0]) for x in wholes):
+        return []
+    if len({x.shape[:2] for x in inputs.values()}) > 1:
+        return []
+    widths = [math.prod(x.shape[2:]) for x in inputs.values()]
+    total, starts = sum(widths), itertools.accumulate(widths, initial=0)
+    return [
+        View(name, x.type, "gradients", Layout(start, (x.shape[1] * total, total), x.shape[3], 1))
+        for (name, x), start in zip(inputs.items(), starts)
+    ]
+
+
+def _viewed(gradients: Array, view: View) -> Array:
+    start, shape = view.layout.offset, view.type.shape
+    return reshaped(slice_axis(gradients, 2, start, start + shape[2] * shape[3]), shape)
+
+
 def backward(options: Options, *, bias_gradient: bool, **given: Array) -> list[Array] | None:
-    if bias_gradient or not _suits(options, given["query"], given["key"]):
+    if not _suits(options, given["query"], given["key"]):
         return None
-    batch, queries, heads, width = given["query"].shape
+    (batch, queries, heads, width), keys = given["query"].shape, given["key"].shape[1]
+    # The gradient of a bias is added up atomically: in no fixed order, and slowly if it is small.
+    if bias_gradient and (config.deterministic or given["bias"].shape[2:] != (queries, keys)):
+        return None
     operands = _prepared(given)
-    for_queries = _kernel("query_gradient", options, operands)
+    for_queries = _kernel("query_gradient", options, operands, bias_gradient)
     for_keys = _kernel("key_gradient", options, operands)
     if for_queries is None or for_keys is None:
         return None
-    results = {f"d_{name}": operands[name].type for name in ("query", "key", "value")}
+    inputs = {f"d_{name}": operands[name] for name in ("query", "key", "value")}
+    views = _side_by_side(inputs)
+    results = {name: x.type for name, x in inputs.items()}
+    if views:
+        shape = (batch, queries, views[0].layout.batch_strides[1])
+        results = {"gradients": ArrayType(shape, given["query"].dtype)}
+    if bias_gradient:
+        results["d_bias"] = ArrayType(given["bias"].shape, dtypes.float32)
     tiles = (batch, heads, ceil_div(queries, EDGE), _STATISTICS * EDGE)
     results["statistics"] = ArrayType(tiles, dtypes.float32)
-    *gradients, _ = tiled.run_tiled([for_queries, for_keys], operands, results, _BY_ELEMENT)
-    return [slice_axis(x, 3, 0, width) for x in gradients]
+    *found, _ = tiled.run_tiled([for_queries, for_keys], operands, results, _BY_ELEMENT, views)
+    d_bias = [converted(found.pop(), given["bias"].dtype)] if bias_gradient else []
+    found = [_viewed(found[0], view) for view in views] or found
+    return [slice_axis(x, 3, 0, width) for x in found] + d_bias

@@ -20,7 +20,7 @@ from functrace.primitives.reductions import sum_over
 from functrace.primitives.windows import window_count
 
 _AXES = 3
-_PANEL_BYTES = EDGE * 128
+_PANEL_WIDTH = 128  # bytes
 _FEWEST_PAIRS = (
     16  # of a channel and a feature in a group; with fewer, tiles are nearly all padding
 )
@@ -122,9 +122,10 @@ def _macros(job: Convolution) -> dict[str, object]:
 def _tiling(job: Convolution, rows: int, stages: int, tile_bytes: int) -> Tiling | None:
     """For a result with this many rows. Larger blocks read each tile fewer times."""
     squares = 2 if ceil_div(job.features, EDGE) % 2 == 0 else 1
+    registers = 48 * squares + (32 if tiled.has_team_products(job.x.dtype, job.precision) else 64)
     return tiled.best_fit(
         [
-            Tiling(teams, stages, squares, stages * (teams + squares) * tile_bytes, 128)
+            Tiling(teams, stages, squares, stages * (teams + squares) * tile_bytes, registers)
             for teams in ([2, 1] if rows > EDGE else [1])
         ]
     )
@@ -136,7 +137,8 @@ def _blocks(job: Convolution, rows: int, tiling: Tiling) -> int:
 
 
 def forward(job: Convolution, w: Array) -> Array | None:
-    tiling = _tiling(job, job.rows, 3, _PANEL_BYTES)
+    is_shallow = job.depth * w.dtype.itemsize <= 2 * _PANEL_WIDTH
+    tiling = _tiling(job, job.rows, 2 if is_shallow else 3, EDGE * _PANEL_WIDTH)
     if tiling is None:
         return None
     blocks, dtype = _blocks(job, job.rows, tiling), w.dtype

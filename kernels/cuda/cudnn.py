@@ -183,6 +183,15 @@ def _as_it_lies(x: _Tensor, layout: Layout | None) -> _Tensor:
     return x._replace(strides=None if is_packed else tuple(strides))
 
 
+def _is_wanted() -> bool:
+    """Where our kernels have team products they match it, and are ready seconds sooner."""
+    if config.deterministic:  # its gradients add in no fixed order
+        return False
+    if config.cudnn is None:
+        return not tiled.has_team_products(dtypes.float16, "float32")
+    return bool(config.cudnn)
+
+
 def _run(
     method: str,
     operands: Sequence[Array],
@@ -190,11 +199,9 @@ def _run(
     order: Callable[[ArrayType], tuple[int, ...]],
     **params: Any,
 ) -> list[Array] | None:
-    # cuDNN's gradients add in no fixed order, and its indices have 32 bits.
     types = [x.type for x in operands]
-    if not config.cudnn or config.deterministic or not _library():
-        return None
-    if not all(0 < type.size < 1 << 29 for type in (*types, *results)):
+    fits_its_indices = all(0 < type.size < 1 << 29 for type in (*types, *results))
+    if not fits_its_indices or not _is_wanted() or not _library():
         return None
     tensors = (tuple(_Tensor(type, order(type)) for type in some) for some in (types, results))
     operation = _Operation(method, tuple(params.items()), *tensors)

@@ -4,7 +4,9 @@ Both name their memory by position among the step's buffers: the operands, then 
 address is a buffer's start, aligned to 16 bytes; an operand begins `Layout.offset` elements on.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from importlib import resources
 from typing import NamedTuple, Protocol, cast
 
 import numpy as np
@@ -55,6 +57,15 @@ class CudaRoutine(Routine, Protocol):
         """What to run, in order, on operands that lie as `layouts` say. It must not need a GPU."""
 
 
+@functools.cache
+def source_file(name: str) -> str:
+    return (resources.files(__package__) / "sources" / name).read_text()
+
+
+def defining(macros: Mapping[str, object]) -> str:
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items())
+
+
 def parts_of(step: RoutineCall) -> Sequence[Part]:
     return cast(CudaRoutine, step.routine).parts(step.layouts)
 
@@ -64,3 +75,19 @@ def directly_addressed(part: Part, buffer_count: int) -> Sequence[int]:
     if isinstance(part, Capture):
         return range(buffer_count)
     return [] if part.indirect else [x for x in part.arguments if isinstance(x, int)]
+
+
+_FILL = """
+KERNEL(fill_with_zeros, 256, 2) {
+  char* const to = SLOT(outputs, 0);
+  const uint64 size = slots.at[1], thread = blockIdx.x * (uint64)blockDim.x + threadIdx.x;
+  if (thread < size / 16) ((int4*)to)[thread] = int4{};
+  if (thread < size % 16) to[size - 1 - thread] = 0;
+}
+"""
+
+
+def zeroing(position: int, size: int) -> SourceLaunch:
+    """Fills the `size` bytes of one buffer."""
+    grid, arguments = (-(-size // (16 * 256)),), (position, np.uint64(size))
+    return SourceLaunch(_FILL, "fill_with_zeros", grid, (256,), arguments, indirect=True)

@@ -1,10 +1,8 @@
 """Routines made of the tensor-core kernels in `sources`, which are specialized by macros."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from typing import NamedTuple
 
 from functrace.core import dtypes
@@ -12,7 +10,7 @@ from functrace.core.array import Array
 from functrace.core.dtypes import DType
 from functrace.core.types import ArrayType
 from functrace.kernels.cuda import driver
-from functrace.kernels.cuda.routines import SourceLaunch
+from functrace.kernels.cuda.routines import SourceLaunch, source_file, zeroing
 from functrace.kernels.internal import routine_call
 from functrace.kernels.plan import Layout
 from functrace.primitives.movement import pad_axis
@@ -21,19 +19,23 @@ EDGE = 64  # the rows of a tile, and the rows and columns of a square of sums
 _TEAM_THREADS = 128
 _CHUNK_BYTES = 16
 _RESERVED_SHARED_BYTES = 1024  # what the driver takes for each block
-_ELEMENT_NAMES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32"}
+_ELEMENT_NAMES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
 _C_TYPES = {"float32": "float", "bool": "uint8"}
 
 Macros = Mapping[str, object]
 
 
 def has_tensor_cores(dtype: DType) -> bool:
-    return dtype in _ELEMENT_NAMES and driver.limits().architecture >= 80
+    return dtype.name in _ELEMENT_NAMES and driver.limits().architecture >= 80
 
 
-def has_team_products() -> bool:
+def _splits_floats(dtype: DType, precision: str) -> bool:
+    return dtype == dtypes.float32 and precision == "float32"
+
+
+def has_team_products(dtype: DType, precision: str) -> bool:
     """Only this one architecture has the `wgmma` instructions."""
-    return driver.limits().architecture == 90
+    return driver.limits().architecture == 90 and not _splits_floats(dtype, precision)
 
 
 def whole_chunks(x: Array) -> Array:
@@ -79,11 +81,6 @@ def best_fit(tilings: Sequence[Tiling]) -> Tiling | None:
     return best if best.resident else None
 
 
-@functools.cache
-def _source(name: str) -> str:
-    return (resources.files(__package__) / "sources" / name).read_text()
-
-
 class TiledKernel(NamedTuple):
     name: str  # also that of its file, whose first word names its family's header
     blocks: int
@@ -96,14 +93,13 @@ class TiledKernel(NamedTuple):
 def tiled_kernel(
     name: str, blocks: int, tiling: Tiling, dtype: DType, precision: str, macros: Macros
 ) -> TiledKernel:
-    splits = dtype == dtypes.float32 and precision == "float32"
-    team_products = has_team_products() and not splits
+    team_products = has_team_products(dtype, precision)
     common = {
         "Element": _C_TYPES.get(dtype.name, dtype.name),
-        "ELEMENT_NAME": f'"{_ELEMENT_NAMES[dtype]}"',
+        "ELEMENT_NAME": f'"{_ELEMENT_NAMES[dtype.name]}"',
         "WIDE": widening(dtype),
         "IS_HALF": dtype in dtypes.HALF,
-        "SPLITS_FLOATS": splits,
+        "SPLITS_FLOATS": _splits_floats(dtype, precision),
         "TEAM_PRODUCTS": team_products,
         "TEAMS": tiling.teams,
         "STAGES": tiling.stages,
@@ -128,11 +124,21 @@ def _declaration(name: str, number: int, type: ArrayType, layout: Layout | None)
     return f"typedef Strided<{arguments}> {name.title().replace('_', '')};\n"
 
 
+class View(NamedTuple):
+    """An array that the kernels know as `name`, and that lies in the result `within`."""
+
+    name: str
+    type: ArrayType
+    within: str
+    layout: Layout
+
+
 @dataclass(frozen=True)
 class _TiledRoutine:
     kernels: tuple[TiledKernel, ...]
     buffers: tuple[tuple[str, ArrayType], ...]
     by_element: frozenset[str]
+    views: tuple[View, ...]
 
     def __repr__(self) -> str:
         return " + ".join(kernel.name for kernel in self.kernels)
@@ -147,17 +153,23 @@ class _TiledRoutine:
         for number, (name, type) in enumerate(self.buffers):
             layout = layouts[number] if number < len(layouts) else None
             declarations.append(_declaration(name, number, type, layout))
-        absent = sorted(self.by_element - {name for name, _ in self.buffers})  # and never read
+        names = [name for name, _ in self.buffers]
+        for view in self.views:
+            number = names.index(view.within)
+            declarations.append(_declaration(view.name, number, view.type, view.layout))
+        absent = sorted(self.by_element - set(names))  # and never read
         declarations += [_declaration(x, 0, ArrayType((), dtypes.int32), None) for x in absent]
 
         def launch(kernel: TiledKernel) -> SourceLaunch:
-            library = map(_source, ["instructions.cuh", "tiles.cuh"])
-            own = map(_source, [f"{kernel.name.split('_')[0]}.cuh", f"{kernel.name}.cu"])
+            library = map(source_file, ["instructions.cuh", "tiles.cuh"])
+            own = map(source_file, [f"{kernel.name.split('_')[0]}.cuh", f"{kernel.name}.cu"])
             source = "".join([kernel.header, *library, *declarations, *own])
             geometry = (kernel.blocks,), (kernel.threads,), range(count), kernel.shared_bytes
             return SourceLaunch(source, kernel.name, *geometry, True, kernel.options)
 
-        return list(map(launch, self.kernels))
+        summed = [n for n in range(len(layouts), count) if names[n] in self.by_element]
+        cleared = [zeroing(number, self.buffers[number][1].nbytes) for number in summed]
+        return [*cleared, *map(launch, self.kernels)]
 
 
 def run_tiled(
@@ -165,8 +177,10 @@ def run_tiled(
     operands: Mapping[str, Array],
     results: Mapping[str, ArrayType],
     by_element: frozenset[str] = frozenset(),
+    views: Sequence[View] = (),
 ) -> list[Array]:
-    """Operands named in `by_element` may have any strides, or be absent."""
+    """Buffers named in `by_element` may be absent. Such an operand may have any strides, and such
+    a result starts as zeros, to be added to."""
     buffers = (*((name, x.type) for name, x in operands.items()), *results.items())
-    routine = _TiledRoutine(tuple(kernels), buffers, by_element)
+    routine = _TiledRoutine(tuple(kernels), buffers, by_element, tuple(views))
     return routine_call(*operands.values(), routine=routine, types=tuple(results.values()))

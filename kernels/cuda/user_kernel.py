@@ -19,9 +19,8 @@ from functrace.core.errors import located
 from functrace.core.types import ArrayType
 from functrace.kernels.cuda import driver
 from functrace.kernels.cuda.compiler import compile_source
-from functrace.kernels.cuda.mapping import BLOCK, ceil_div
 from functrace.kernels.cuda.prelude import PRELUDE
-from functrace.kernels.cuda.routines import Part, SourceLaunch
+from functrace.kernels.cuda.routines import Part, SourceLaunch, zeroing
 from functrace.kernels.internal import routine_call
 from functrace.kernels.plan import Layout
 from functrace.kernels.user_kernel import UserCall
@@ -106,15 +105,6 @@ _AS_DEVICE_CODE = """
 #define __grid_constant__
 """
 
-_FILL = """
-KERNEL(fill_with_zeros, 1024, 2) {
-  char* const to = SLOT(outputs, 0);
-  const uint64 size = slots.at[1], thread = blockIdx.x * (uint64)blockDim.x + threadIdx.x;
-  if (thread < size / 16) ((int4*)to)[thread] = int4{};
-  if (thread < size % 16) to[size - 1 - thread] = 0;
-}
-"""
-
 
 def _buffer(call: UserCall, slot: int, type: ArrayType) -> str:
     """How the buffer in `slot` reads as a scalar, and the check of the parameter that gets it."""
@@ -195,11 +185,6 @@ class _UserRoutine:
         return self.launches
 
 
-def _zeroing(slot: int, size: int) -> SourceLaunch:
-    grid = (ceil_div(size, 16 * BLOCK),)
-    return SourceLaunch(_FILL, "fill_with_zeros", grid, (BLOCK,), (slot, np.uint64(size)), 0, True)
-
-
 def user_kernel_form(*operands: Array, call: UserCall) -> list[Array]:
     if call.shared_bytes > (most := driver.limits().shared_bytes):
         problem = f"shared_bytes={call.shared_bytes:,}, but a block of this GPU can have {most:,}."
@@ -209,6 +194,6 @@ def user_kernel_form(*operands: Array, call: UserCall) -> list[Array]:
     launch = SourceLaunch(_wrapped(call), "user_kernel", *geometry, True, _options(call.source))
     _require_compiles(call, launch)
     sizes = enumerate((type.nbytes for type in call.gives), len(operands))
-    launches = [_zeroing(slot, size) for slot, size in sizes if size and call.zeroed]
+    launches = [zeroing(slot, size) for slot, size in sizes if size and call.zeroed]
     routine = _UserRoutine((*launches, launch) if all(call.grid) else tuple(launches))
     return routine_call(*operands, routine=routine, types=call.gives)

@@ -1,10 +1,10 @@
 // What the three attention kernels share. In each, a team owns 64 queries or keys of one head, and
-// the tiles of the other kind stream past it. No two blocks add to one result, so runs repeat.
+// the tiles of the other kind stream past it. Only `DBias` is added to by several blocks.
 
 constexpr int COLUMNS = (WIDTH + 63) / 64 * 64, TILE_BYTES = COLUMNS / 64 * SQUARE_BYTES;
 constexpr int SLICES = COLUMNS / 64 / SQUARES;  // blocks that share the columns of a wide result
 constexpr int QUERY_TILES = (QUERIES + 63) / 64;
-constexpr float LOG2_E = 1.4426950408889634f;
+constexpr float LOG2_E = 1.4426950408889634f, UNIT = FOLDS_SCALE ? SCALE : 1;
 #define INFINITE bitcast<float>(0x7f800000)
 
 // The heads of a section stay in the cache together. Within it, the lowest ranks start first.
@@ -50,7 +50,7 @@ INLINE void add_products(Square* sums, const Factor& a, int tile, int first_colu
 }
 
 // Turns products of queries and keys into scores, with -inf for those that are hidden.
-// If FOLDS_SCALE, they stay unscaled until `weight`, which then needs one instruction less.
+// They count in multiples of UNIT, which saves an instruction for each.
 struct Scoring {
   Bias bias;
   Mask mask;
@@ -80,18 +80,19 @@ struct Scoring {
 #define SCORING(batch) Scoring{READ(Bias), READ(Mask), batch, \
   HAS_LENGTHS ? max(0, min(*READ(Lengths)(0, 0, 0, batch), KEYS)) : KEYS}
 
-// What `weight` subtracts from a query's scores.
+// What `weight` subtracts from a query's scores: a shift in their own unit, so that huge ones
+// cancel exactly, and then a logarithm to base 2.
 struct Normalizer {
-  float first, second;
+  float shift, logsum;
 };
 
 INLINE Normalizer normalizer(float shift, float logsum) {
-  return FOLDS_SCALE ? Normalizer{(shift + logsum) * LOG2_E, 0} : Normalizer{shift, logsum};
+  const float near = shift / UNIT;
+  return {near, (logsum - __fmaf_rn(near, UNIT, -shift)) * LOG2_E};
 }
 
 INLINE float weight(float score, Normalizer by) {
-  if constexpr (FOLDS_SCALE) return quick_exp2(__fmaf_rn(score, SCALE * LOG2_E, -by.first));
-  else return quick_exp2((score - by.first - by.second) * LOG2_E);
+  return quick_exp2(__fmaf_rn(score - by.shift, UNIT * LOG2_E, -by.logsum));
 }
 
 // The part of a kernel in which teams own queries. Shared memory holds `OWNED` tiles for each team,
@@ -112,7 +113,8 @@ template <int OWNED> struct QueryBlock : Assignment<(QUERY_TILES + TEAMS - 1) / 
       copy_rows<THREADS>(tile(stage) + TILE_BYTES, value, batch, head, first, scoring.keys);
     }, [&](int step, int stage) {
       const int first = 64 * (span.first + step);
-      if (TEAMS == 1 || scoring.meets(top, first)) use(tile(stage), tile(stage) + TILE_BYTES, first);
+      if (TEAMS == 1 || scoring.meets(top, first))
+        use(tile(stage), tile(stage) + TILE_BYTES, first);
     });
   }
 };

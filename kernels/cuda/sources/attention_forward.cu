@@ -20,11 +20,11 @@ KERNEL(attention_forward, BOUNDS, BUFFERS) {
     EACH(h, 2) {
       const float before = peak[h];
       highest[h] = across_row(highest[h], [](float a, float b) { return fmaxf(a, b); });
-      peak[h] = fmaxf(before, FOLDS_SCALE ? highest[h] * SCALE : highest[h]);
-      kept[h] = quick_exp2((before - shift(h)) * LOG2_E);
+      peak[h] = fmaxf(before, highest[h]);
+      kept[h] = weight(before, {shift(h), 0});
       sum[h] *= kept[h];
     }
-    EACH(i, 32) sum[x.half(i)] += x.at[i] = weight(x.at[i], normalizer(shift(x.half(i)), 0));
+    EACH(i, 32) sum[x.half(i)] += x.at[i] = weight(x.at[i], {shift(x.half(i)), 0});
     EACH(j, SQUARES) EACH(i, 32) output[j].at[i] *= kept[x.half(i)];
     add_products(output, factor(x), values, block.first_column);
     EACH(j, SQUARES) finish(output[j]);
@@ -36,8 +36,8 @@ KERNEL(attention_forward, BOUNDS, BUFFERS) {
     const int row = top + Square::row(2 * h);
     inverse[h] = 1 / divisor;
     if (row < QUERIES && lane() % 4 == 0 && block.first_column == 0) {
-      *WRITE(Shift)(0, batch, head, row) = shift(h);
-      *WRITE(Logsum)(0, batch, head, row) = logf(divisor);
+      const float scaled = *WRITE(Shift)(0, batch, head, row) = shift(h) * UNIT;
+      *WRITE(Logsum)(0, batch, head, row) = logf(divisor) + __fmaf_rn(shift(h), UNIT, -scaled);
     }
   }
   EACH(j, SQUARES) EACH(i, 32) output[j].at[i] *= inverse[Square::half(i)];

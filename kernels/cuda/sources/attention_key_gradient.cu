@@ -30,7 +30,8 @@ KERNEL(attention_key_gradient, BOUNDS, BUFFERS) {
     copy_rows<THREADS>(tile, query, batch, head(step), top(step), QUERIES);
     copy_rows<THREADS>(tile + TILE_BYTES, d_output, batch, head(step), top(step), QUERIES);
     const float* saved = statistics(batch, head(step), top(step) / 64, 4 * chunk);
-    if (16 * chunk < STATISTICS_BYTES) start_copy(stage_statistics(stage) + 16 * chunk, saved, true);
+    if (16 * chunk < STATISTICS_BYTES)
+      start_copy(stage_statistics(stage) + 16 * chunk, saved, true);
   }, [&](int step, int stage) {
     if (TEAMS > 1 && !scoring.meets(top(step), first)) return;
     const int queries = stage_tile(stage), d_outputs = queries + TILE_BYTES;

@@ -30,14 +30,16 @@ KERNEL(attention_query_gradient, BOUNDS, BUFFERS) {
       return exists ? *x(0, batch, head, row) : blank;
     };
     by[h] = normalizer(statistic(READ(Shift), 0), statistic(READ(Logsum), INFINITE));
-    term[h] = row_term(READ(Output)(batch, row, head, 0), READ(DOutput)(batch, row, head, 0), exists);
+    const Element* output = READ(Output)(batch, row, head, 0);
+    term[h] = row_term(output, READ(DOutput)(batch, row, head, 0), exists);
     if constexpr (HAS_D_LOGSUM) term[h] -= statistic(READ(DLogsum), 0);
     if (top < QUERIES && lane() % 4 == 0 && block.first_column == 0) {
       float* saved = WRITE(Statistics)(batch, head, top / 64, within);
-      saved[0] = by[h].first, saved[64] = by[h].second, saved[128] = term[h];
+      saved[0] = by[h].shift, saved[64] = by[h].logsum, saved[128] = term[h];
     }
   }
 
+  const auto d_bias = WRITE(DBias);
   Square d_query[SQUARES] = {};
   block.visit(READ(Key), READ(Value), scoring, [&](int keys, int values, int first) {
     Square x, d_weights;
@@ -48,6 +50,13 @@ KERNEL(attention_query_gradient, BOUNDS, BUFFERS) {
     EACH(i, 32) x.at[i] = weight(x.at[i], by[x.half(i)]);
     finish(d_weights);
     EACH(i, 32) x.at[i] *= d_weights.at[i] - term[x.half(i)];
+#if HAS_D_BIAS
+    EACH(i, 32) {
+      const int query = top + x.row(i), key = first + x.column(i);
+      if (query < QUERIES && key < KEYS && block.first_column == 0 && x.at[i] != 0)
+        atomicAdd(d_bias(batch, head, query, key), x.at[i]);
+    }
+#endif
     add_products(d_query, factor(x), keys, block.first_column);
     EACH(j, SQUARES) finish(d_query[j]);
   });

@@ -19,7 +19,8 @@ KERNEL(convolution_forward, BOUNDS, BUFFERS) {
       return Source{kernel(0, group, row, column), row < FEATURES && column < DEPTH};
     });
   }, [&](int step, int stage) {
-    EACH(j, SQUARES) row_products<PANEL>(sums[j], panel(stage, team), panel(stage, TEAMS + j), true);
+    EACH(j, SQUARES)
+      row_products<PANEL>(sums[j], panel(stage, team), panel(stage, TEAMS + j), true);
     EACH(j, SQUARES) finish(sums[j]);
   });
 

@@ -3,6 +3,29 @@
 
 constexpr int COLUMN_BLOCKS = (DEPTH + 64 * TEAMS - 1) / (64 * TEAMS), ROW_TILES = (ROWS + 63) / 64;
 
+#if TEAM_PRODUCTS && !IS_HALF
+// Team products need a right operand of 32-bit elements transposed, so it is copied word by word,
+// with each 8 rows in the order that `factor` gives them: the even ones, then the odd.
+template <class Find> INLINE void copy_right(int tile, Find source) {
+  const int word = threadIdx.x % 4;
+  EACH(pass, 64 * 64 / THREADS) {
+    const int column = (threadIdx.x / 4 + pass * THREADS / 4) % 64, chunk = pass * THREADS / 256;
+    const Source from = source(chunk / 2 * 8 + chunk % 2 + 2 * word, column);
+    start_word_copy(chunk_place(tile, column, chunk) + 4 * word, from.address, from.exists);
+  }
+}
+
+INLINE void add_right(Square& c, const Factor& a, int b) {
+  pin(c.at);
+  begin_products();
+  EACH(k, Factor::STEPS) team_product(c.at, a.at + 4 * k, chunk_place(b, 0, 2 * k));
+  end_products();
+}
+#else
+#define copy_right copy_tile<64, THREADS>
+#define add_right add_product<FEATURES>
+#endif
+
 KERNEL(convolution_kernel_gradient, BOUNDS, BUFFERS) {
   const int team = own_team(), first_column = (blockIdx.x % COLUMN_BLOCKS * TEAMS + team) * 64;
   const int number = blockIdx.x / COLUMN_BLOCKS;
@@ -18,13 +41,13 @@ KERNEL(convolution_kernel_gradient, BOUNDS, BUFFERS) {
     copy_tile<64, 128>(tile(stage, team), [&](int row, int column) {
       return patch_source(input, group, top + row, first_column + column);
     });
-    EACH(j, SQUARES) copy_tile<64, THREADS>(tile(stage, TEAMS + j), [&](int row, int feature) {
+    EACH(j, SQUARES) copy_right(tile(stage, TEAMS + j), [&](int row, int feature) {
       row += top, feature += first_feature + 64 * j;
       return Source{output(0, row, group, feature), row < ROWS && feature < FEATURES};
     });
   }, [&](int step, int stage) {
     const Factor patches = transposed_factor(tile(stage, team));
-    EACH(j, SQUARES) add_product<FEATURES>(sums[j], patches, tile(stage, TEAMS + j));
+    EACH(j, SQUARES) add_right(sums[j], patches, tile(stage, TEAMS + j));
     EACH(j, SQUARES) finish(sums[j]);
   });
 

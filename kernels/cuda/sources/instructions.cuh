@@ -13,6 +13,11 @@ INLINE void start_copy(int place, const void* from, bool exists) {
                :: "r"(shared_address(place)), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
 
+INLINE void start_word_copy(int place, const void* from, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :: "r"(shared_address(place)), "l"(from), "r"(exists ? 4 : 0) : "memory");
+}
+
 INLINE void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING> INLINE void await_copies() {
@@ -40,7 +45,7 @@ template <bool TRANSPOSED> INLINE void load_matrices(uint32* x, int place) {
 #if IS_HALF
 #define STEP_NAME "k16.f32." ELEMENT_NAME "." ELEMENT_NAME
 #define WARP_STEP_NAME "k16.row.col.f32." ELEMENT_NAME "." ELEMENT_NAME
-#define NOT_TRANSPOSED ", 0, 0"
+#define IF_HALF(text) text
 
 INLINE uint32 rounded_pair(float low, float high) {
   uint32 pair;
@@ -50,7 +55,7 @@ INLINE uint32 rounded_pair(float low, float high) {
 #else
 #define STEP_NAME "k8.f32.tf32.tf32"
 #define WARP_STEP_NAME "k8.row.col.f32.tf32.tf32"
-#define NOT_TRANSPOSED ""
+#define IF_HALF(text) ""
 #endif
 
 // c[16, 8] += a[16, k] b[k, 8], for the k that fills 32 bytes, in the registers of one warp.
@@ -79,13 +84,13 @@ INLINE uint64 descriptor(int place) {
 // c[64, 64] (+)= a[64, k] b[64, k]^T
 INLINE void team_product(float* c, int a, int b, bool adds) {
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %34, 0; "
-               TEAM_PRODUCT "%32, %33, adds, 1, 1" NOT_TRANSPOSED "; }"
+               TEAM_PRODUCT "%32, %33, adds, 1, 1" IF_HALF(", 0, 0") "; }"
                : SUMS(c) : "l"(descriptor(a)), "l"(descriptor(b)), "r"((int)adds));
 }
 
-// c[64, 64] += a[64, 16] b[16, 64], for 16-bit elements only.
+// c[64, 64] += a[64, k] b[k, 64]. Only 16-bit elements can be read so: for others it is b[64, k]^T.
 INLINE void team_product(float* c, const uint32* a, int b) {
-  asm volatile(TEAM_PRODUCT "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+  asm volatile(TEAM_PRODUCT "{%32, %33, %34, %35}, %36, 1, 1, 1" IF_HALF(", 1") ";"
                : SUMS(c) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(b)));
 }
 

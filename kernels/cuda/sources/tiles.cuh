@@ -31,8 +31,14 @@ INLINE int chunk_place(int tile, int row, int chunk) {
   return tile + chunk / 8 * PANEL_BYTES + row * 128 + (chunk % 8 ^ row % 8) * 16;
 }
 
-INLINE Element& tile_element(int tile, int row, int column) {
-  return shared<Element>(chunk_place(tile, row, column / CHUNK) + column % CHUNK * sizeof(Element));
+INLINE int element_place(int tile, int row, int column) {
+  return chunk_place(tile, row, column / CHUNK) + column % CHUNK * sizeof(Element);
+}
+
+// The place of an element that is whole groups of 8 rows, and whole panels, further on. Said this
+// way, the distance becomes a constant in the instruction.
+INLINE int further(int place, int rows, int columns) {
+  return place + rows * 128 + columns / PANEL * PANEL_BYTES;
 }
 
 struct Source {
@@ -114,7 +120,10 @@ INLINE Factor factor(const Square& x) {
 
 INLINE Factor transposed_factor(int tile) {
   Square x;
-  EACH(i, 32) x.at[i] = tile_element(tile, Square::column(i), Square::row(i));
+  EACH(i, 32) {
+    const int place = element_place(tile, Square::column(i % 4), Square::row(i));
+    x.at[i] = shared<float>(further(place, i / 4 * 8, 0));
+  }
   return factor(x);
 }
 #endif
@@ -178,24 +187,32 @@ template <int DEPTH> INLINE void row_products(Square& c, int a, int b, bool adds
 }
 
 // c += a b, for the first 64 columns of a tile. Those from COLUMNS on may be left out.
-template <int COLUMNS = 64> INLINE void add_product(Square& c, const Factor& a, int b) {
+template <int COLUMNS> INLINE void add_product(Square& c, const Factor& a, int b) {
 #if IS_HALF && TEAM_PRODUCTS
   pin(c.at);
   begin_products();
   EACH(k, 4) team_product(c.at, a.at + 4 * k, chunk_place(b, 16 * k, 0));
   end_products();
-#else
-  EACH(k, Factor::STEPS) EACH(j, COLUMNS < 64 ? (COLUMNS + 15) / 16 : 4) {
+#elif IS_HALF
+  EACH(k, 4) EACH(j, COLUMNS < 64 ? (COLUMNS + 15) / 16 : 4) {
     uint32 right[4];
-#if IS_HALF
     load_matrices<true>(right, chunk_place(b, 16 * k + lane() % 16, 2 * j + lane() / 16));
-#else
-    EACH(i, 4) {
-      const int row = 8 * k + lane() % 4 * 2 + i % 2, column = 16 * j + i / 2 * 8 + lane() / 4;
-      right[i] = bitcast<uint32>(tile_element(b, row, column));
-    }
-#endif
     EACH(n, 2) product_step(c.at + 8 * j + 4 * n, a.at + 4 * k, right + 2 * n);
+  }
+#else
+  // Unrolled, split products take seconds to compile. So the words move down to meet the loop.
+  Factor left = a;
+#pragma unroll(SPLITS_FLOATS ? 1 : 8)
+  for (int k = 0; k < 8; ++k) {
+    EACH(n, COLUMNS < 64 ? (COLUMNS + 7) / 8 : 8) {
+      uint32 right[2];
+      EACH(i, 2) {
+        const int place = element_place(b, lane() % 4 * 2 + i, 8 * n % PANEL + lane() / 4);
+        right[i] = shared<uint32>(further(place, 8 * k, 8 * n));
+      }
+      product_step(c.at + 4 * n, left.at, right);
+    }
+    EACH(i, 28) left.at[i] = left.at[i + 4];
   }
 #endif
 }
@@ -205,7 +222,8 @@ template <int COLUMNS = 64> INLINE void add_product(Square& c, const Factor& a, 
 template <class Find> INLINE void store_square(const Square& x, int tile, Find destination) {
   __syncwarp();
   EACH(pair, 16) {
-    Element* place = &tile_element(tile, Square::row(2 * pair), Square::column(2 * pair));
+    const int row = Square::row(2 * pair), column = Square::column(2 * pair);
+    Element* place = &shared<Element>(element_place(tile, row, column));
 #if IS_HALF
     *(uint32*)place = rounded_pair(x.at[2 * pair], x.at[2 * pair + 1]);
 #else
