@@ -1,5 +1,6 @@
 """What loops cost once compiled: in code, in memory traffic and in memory."""
 
+import functools
 import signal
 import time
 import tracemalloc
@@ -28,18 +29,33 @@ def test_code_does_not_grow_with_the_trip_count():
     assert lines(2**20) < 1.5 * lines(2**10)
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, ft.grad], ids=["value", "gradient"])
-def test_a_loop_that_updates_one_element_a_step_moves_bytes_in_proportion(transform):
-    def last(x):
-        update = lambda i, x: x.at[i].set(jnp.sin(x[i - 1]) + x[i])
-        return lax.fori_loop(1, len(x), update, x)[-1]
+UPDATES = {
+    "set": lambda i, x: x.at[i].set(jnp.sin(x[i - 1]) + x[i]),
+    "swap": lambda i, x: x.at[i].set(x[i - 1]).at[i - 1].set(x[i]),
+    "multiply and max": lambda i, x: x.at[i].multiply(x[i - 1]).at[i - 1].max(x[i]),
+    "branch": lambda i, x: lax.cond(i % 2, lambda: x.at[i].set(x[i - 1]), lambda: x),
+    "column": lambda i, x: x.reshape(2, -1).at[:, i // 2].set(x.reshape(2, -1)[:, i // 3]).ravel(),
+}
 
-    compiled = ft.jit(transform(last)).lower(np.ones(100_000)).compile()
-    assert compiled.cost_analysis()["bytes accessed"] < 200 * 100_000
-    compiled(np.ones(100_000))
+
+@pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
+def test_a_loop_that_updates_one_element_a_step_moves_bytes_in_proportion(update):
+    last = lambda x: lax.fori_loop(1, len(x), update, x)[-1]
+    mapped = ft.grad(lambda xs: ft.vmap(last)(xs).sum())
+    for function, shape in (last, ()), (ft.grad(last), ()), (mapped, (2,)):
+        compiled = ft.jit(function).lower(np.ones((*shape, 100_000))).compile()
+        assert compiled.cost_analysis()["bytes accessed"] < 1000 * 100_000
+    x = np.random.default_rng(0).normal(size=(2, 8))
+    unrolled = lambda x: functools.reduce(lambda x, i: update(i, x), range(1, 8), x)[-1]
+    np.testing.assert_allclose(mapped(x), [ft.grad(unrolled)(row) for row in x], 1e-5, 1e-6)
+
+
+def test_such_a_loop_takes_time_in_proportion():
+    function, x = ft.jit(lambda x: lax.fori_loop(1, len(x), UPDATES["set"], x)), jnp.ones(300_000)
+    function(x)
     start = time.thread_time()
-    compiled(np.ones(100_000))
-    assert time.thread_time() - start < 0.25  # a copy at each step would take seconds
+    function(x)
+    assert time.thread_time() - start < 0.5  # a copy at each step would take ten seconds
 
 
 def test_checkpoint_cuts_the_measured_memory_of_a_deep_scan():

@@ -5,48 +5,88 @@ In a loop that costs the whole of `x` at each step, so reading n elements would 
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from functrace.core.program import Atom, Equation, Literal, Program, Var, without_dead_code
+from functrace.core.array import Array
+from functrace.core.program import Atom, Equation, Literal, Program, without_dead_code
+from functrace.core.tracing import bind_equation, interpret, trace_closed
+from functrace.core.types import Shape
+from functrace.primitives import movement
 from functrace.primitives.indexed import scatter
-from functrace.primitives.movement import broadcast
+from functrace.primitives.movement import broadcast_to, positions, reshaped
 from functrace.primitives.pointwise import accumulate, add
 
 
-def _is_zeros(equation: Equation) -> bool:
-    source = equation.operands[0] if equation.primitive is broadcast else None
-    return isinstance(source, Literal) and source.value == 0
+class _Term(NamedTuple):
+    """A scatter-add into an array that is seen with this shape."""
+
+    shape: Shape
+    updates: Array
+    indices: Sequence[Array]
+    unique: bool
+
+    def onto(self, total: Array) -> Array:
+        base = reshaped(total, self.shape)
+        summed = scatter(base, self.updates, *self.indices, combine="add", unique=self.unique)
+        return reshaped(summed, total.shape)
+
+    def transposed(self, axes: Sequence[int]) -> "_Term":
+        """With an index for every axis, the order of the axes is only that of the indices."""
+        shape, rank = self.updates.shape, self.indices[0].ndim
+        spread = lambda x: broadcast_to(reshaped(x, x.shape + (1,) * (len(shape) - rank)), shape)
+        whole = [positions(shape, axis, self.indices[0].dtype) for axis in range(rank, len(shape))]
+        every = [*map(spread, self.indices), *whole]
+        unique = self.unique or self.indices[0].size == 1
+        return _Term(
+            tuple(self.shape[a] for a in axes), self.updates, [every[a] for a in axes], unique
+        )
+
+
+# For each value that is zero but for some scatters: those scatters.
+_Sparse = dict[Atom, tuple[_Term, ...]]
+
+
+def _terms_of(equation: Equation, operands: list[Array], sparse: _Sparse) -> Sequence[_Term] | None:
+    """The scatters that make up the result of an equation other than a sum, if it is sparse."""
+    primitive, params = equation.primitive, equation.params
+    first = equation.operands[0] if equation.operands else None
+    if primitive is movement.broadcast and isinstance(first, Literal) and first.value == 0:
+        return ()
+    if first not in sparse:
+        return None
+    terms, (x, *others) = sparse[first], operands
+    if primitive is scatter and params["combine"] == "add":
+        return *terms, _Term(x.shape, others[0], others[1:], params["unique"])
+    if primitive is movement.reshape:
+        return terms
+    if primitive is movement.transpose and all(
+        term.shape == x.shape and 2 * term.updates.size <= x.size and term.indices[0].itemsize >= 4
+        for term in terms
+    ):
+        return [term.transposed(params["axes"]) for term in terms]
+    return None
 
 
 def scattering_into_sums(program: Program) -> Program:
     """`program` with each `total + scatter_add(zeros, ...)` made `scatter_add(total, ...)`."""
-    # For a value that is zero but for some scatters: those scatters.
-    sparse: dict[Atom, tuple[Equation, ...]] = {}
-    equations: list[Equation] = []
+    sparse: _Sparse = {}
 
-    def onto(total: Atom, scatters: Sequence[Equation], result: Var) -> None:
-        for count, term in enumerate(scatters, 1):
-            updated = result if count == len(scatters) else Var(result.type)
-            equations.append(
-                term._replace(operands=(total, *term.operands[1:]), results=(updated,))
-            )
-            total = updated
+    def step(equation: Equation, operands: list[Array]) -> Sequence[Array]:
+        atoms = equation.operands
+        if equation.primitive in (add, accumulate) and atoms[0].type.matches(atoms[1].type):
+            dense = 0 if sparse.get(atoms[1]) else 1
+            if terms := sparse.get(atoms[1 - dense]) if atoms[0] is not atoms[1] else None:
+                total = operands[dense]
+                for term in terms:
+                    total = term.onto(total)
+                if atoms[dense] in sparse:
+                    sparse[equation.results[0]] = sparse[atoms[dense]] + terms
+                return [total]
+        if (found := _terms_of(equation, operands, sparse)) is not None:
+            sparse[equation.results[0]] = tuple(found)
+        return bind_equation(equation, operands)
 
-    for equation in program.equations:
-        operands, results = equation.operands, equation.results
-        if equation.primitive in (add, accumulate) and all(x.type.matches(results[0].type) for x in operands):
-            total, term = operands if sparse.get(operands[1]) else operands[::-1]
-            if sparse.get(term) and total is not term:
-                onto(total, sparse[term], results[0])
-                if total in sparse:
-                    sparse[results[0]] = sparse[total] + sparse[term]
-                continue
-        if _is_zeros(equation):
-            sparse[results[0]] = ()
-        elif (
-            equation.primitive is scatter
-            and equation.params["combine"] == "add"
-            and operands[0] in sparse
-        ):
-            sparse[results[0]] = (*sparse[operands[0]], equation)
-        equations.append(equation)
-    return without_dead_code(Program(program.inputs, tuple(equations), program.outputs))
+    if not any(equation.primitive is scatter for equation in program.equations):
+        return program
+    rewritten = trace_closed(lambda *inputs: interpret(program, inputs, step), program.input_types)
+    return without_dead_code(rewritten)

@@ -1,6 +1,7 @@
 """Loops and branches whose bodies are traced once and compiled."""
 
 import builtins
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from functrace.core.conversion import as_array, is_array_like
 from functrace.core.errors import ShapeError, entry_point, located
 from functrace.core.program import Atom, Program
 from functrace.core.settings import config
-from functrace.core.tracing import Tracer
+from functrace.core.tracing import Tracer, interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.lax._bodies import (
     leaf_arrays,
@@ -242,6 +243,24 @@ def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> A
     return trees.map_leaves(lambda *parts: concatenated(parts, 0), ys, rest)
 
 
+def _passed_once(
+    branches: Sequence[Program], operands: list[Array]
+) -> tuple[Sequence[Program], list[Array]]:
+    """Branches that close over one array each bring it, and then none could update it in place."""
+    keys = [x.variable if isinstance(x, Tracer) else place for place, x in enumerate(operands)]
+    distinct = dict(zip(keys, operands))
+    if len(distinct) == len(operands):
+        return branches, operands
+
+    def run(branch: Program, *inputs: Array) -> list[Array]:
+        given = dict(zip(distinct, inputs))
+        return interpret(branch, [given[key] for key in keys])
+
+    types = [x.type for x in distinct.values()]
+    fewer = [trace_closed(functools.partial(run, branch), types) for branch in branches]
+    return fewer, list(distinct.values())
+
+
 def _choose(index: Array, branches: Sequence[Program], operands: Sequence[Array]) -> list[Array]:
     """Bind cond. An operand that every branch returns as it is goes round it, so that an enclosing
     loop can see that it does not change."""
@@ -301,7 +320,7 @@ def _branch(
         require_same_types(problem, "result", traced[0].tree, results[0], other_results)
     programs = sharing_inputs([b.program for b in traced], [len(b.captures) for b in traced])
     captures = [x for branch in traced for x in branch.captures]
-    return traced[0].tree.unflatten(_choose(index, programs, captures + arrays))
+    return traced[0].tree.unflatten(_choose(index, *_passed_once(programs, captures + arrays)))
 
 
 def _operands(construct: str, operands: Sequence[Any], operand: Any) -> Sequence[Any]:
