@@ -2,7 +2,10 @@
 
 import contextlib
 
+import numpy as np
+
 from functrace.core.dtypes import BOOL, DType
+from functrace.kernels.cpu import tiles
 from functrace.kernels.cpu.assembler import Function, Integer, Value, constant, constants
 from functrace.kernels.cpu.instructions import arithmetic, literal, stored_element_of
 from functrace.kernels.cpu.lane_values import LaneValues, fits_32
@@ -203,19 +206,28 @@ class Accesses(LaneValues):
         )
         self._write(pointer, dtype, arithmetic(self.f, store.combine, dtype, total, value))
 
-    def _turned_tile(self, load: Node, index: Affine, first_row: Value) -> list[Value]:
-        """What a load gives for a square of points: vectors along the lanes' variable, for as many
-        values of the variable along which it steps by one, from `first_row` more than it is now."""
+    def _turn_tile(self, load: Node, index: Affine, rows: Value, most: int) -> Value:
+        """The address of what a load gives for up to `most` values of the variable along which it
+        steps by one, from the present one on: a vector for each."""
         assert self.vectors
-        f, (variable, lanes, active), lines = self.f, self.vectors, []
-        corner, size = (
-            f.binary("add", self._affine(index), first_row),
-            self.kernel.slots[load.param].size,
-        )
-        kind = "i32" if max(size, load.operands[0].high, -load.operands[0].low) < 2**30 else "i64"
-        start = f.splat(f.cast("trunc", corner, kind) if kind == "i32" else corner, lanes)
-        for offset in range(0, active * index.factors[variable], index.factors[variable]):
-            places = f.binary("add", start, constants(range(offset, offset + lanes), kind))
-            pointer = self._address(load.param, f.binary("add", corner, offset))
-            lines.append(self._read(pointer, load.dtype, lanes, f.binary("icmp ult", places, size)))
-        return f.transposed(lines + lines[-1:] * (lanes - active))
+        f, (variable, lanes, active), element = self.f, self.vectors, stored_element_of(load.dtype)
+        corner, stride = self._affine(index), index.factors[variable]
+        source = tiles.Matrix(self._address(load.param, corner), stride)
+        if len(load.operands) > 1:  # guarded: first copy what lies inside the array
+            source, size = (
+                tiles.Matrix(f.allocate(element, lanes * most), most),
+                self.kernel.slots[load.param].size,
+            )
+
+            def copy_line(lane: Value) -> None:
+                start = f.affine((lane, stride), offset=corner)
+                places = f.binary("add", f.splat(start, most), constants(range(most), "i64"))
+                inside = f.binary("icmp ult", places, size)
+                line = self._read(self._address(load.param, start), load.dtype, most, inside)
+                f.store(f.at(source.start, element, f.affine((lane, most))), line)
+
+            f.loop(0, active, 1, copy_line)
+        tile = f.allocate(element, most * lanes)
+        same_size = np.dtype(f"f{load.dtype.itemsize}")
+        tiles.pack(f, same_size, source, (rows, active), tile, lanes, 0, turned=True)
+        return tile

@@ -6,6 +6,8 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+_FEWEST_LINES = 200  # that are worth a module of their own
+
 
 class Value(NamedTuple):
     """A register or a constant: one `element`, or a vector of `lanes` of them."""
@@ -68,9 +70,9 @@ class Function:
         self._allocations: list[str] = []
         self._numbers = itertools.count()
 
-    def text(self, exported: bool) -> str:
-        linkage, parameters = "" if exported else "internal ", ", ".join(map(str, self.arguments))
-        head = f"define {linkage}{self.result} @{self.name}({parameters}) nounwind {{"
+    def text(self) -> str:
+        parameters = ", ".join(map(str, self.arguments))
+        head = f"define {self.result} @{self.name}({parameters}) nounwind {{"
         return "\n".join([head, "entry:", *self._allocations, *self.lines, "}"])
 
     def fresh(self, prefix: str) -> str:
@@ -293,9 +295,19 @@ def _alignment(element: str) -> Value:
 
 
 def module_text(functions: Sequence[Function]) -> str:
-    """Only the last function is exported."""
     declarations = {name: text for f in functions for name, text in f.declarations.items()}
     for function in functions:
         declarations.pop(function.name, None)
-    texts = [function.text(function is functions[-1]) for function in functions]
-    return "\n\n".join(["\n".join(declarations.values()), *texts]) + "\n"
+    return "\n\n".join(["\n".join(declarations.values()), *(f.text() for f in functions)]) + "\n"
+
+
+def module_texts(functions: Sequence[Function], most: int) -> list[str]:
+    """Up to `most` modules of about equal size, which can be compiled side by side."""
+    count = min(most, len(functions), 1 + sum(len(f.lines) for f in functions) // _FEWEST_LINES)
+    shares: list[list[Function]] = [[] for _ in range(count)]
+    sizes = [0] * count
+    for function in sorted(functions, key=lambda f: -len(f.lines)):
+        lightest = sizes.index(min(sizes))
+        shares[lightest].append(function)
+        sizes[lightest] += len(function.lines)
+    return list(map(module_text, shares))

@@ -12,11 +12,12 @@ from functrace.kernels.cpu.instructions import literal, stored_element_of
 from functrace.kernels.cpu.lane_values import Vectors
 from functrace.kernels.cpu.loop_code import Loops
 from functrace.kernels.cpu.patterns import Turn
-from functrace.kernels.cpu.runtime import TaskFunction, task_function
+from functrace.kernels.cpu.runtime import TaskFunction, poll_now_and_then, task_function
 from functrace.kernels.loops import Kernel, Store, walk
 from functrace.primitives.reductions import identity
 
 _PARTIAL_BYTES_ON_STACK = 64 << 10
+_LONG_KERNEL = 1 << 32  # scalar operations: enough to keep Ctrl-C waiting
 _ENOUGH_TASKS = 64
 _TURNED_ROWS = 16  # a whole cache line of each row that is read across
 
@@ -47,6 +48,9 @@ class _Emitter(Loops):
         )
 
     def _unit(self, number: Value) -> None:
+        units = math.prod(self.outer_counts)
+        if self.kernel.work > _LONG_KERNEL:
+            poll_now_and_then(self.f, self.context, number, self.kernel.work // units // 16, units)
         if not self.kernel.grid:  # the one level has the stores, which must run within a chunk
             self.run(self.kernel.levels[0])
         self._grid(0, self.f.digits(number, self.outer_counts))
@@ -93,20 +97,14 @@ class _Emitter(Loops):
         f, variable, lanes = self.f, self.kernel.grid[turn.depth], self.vectors.lanes
         first, block = self.values[variable], self.steps[turn.depth]
         rows = f.least(f.binary("sub", variable.extent, first), block)
-        tiles = {x: f.allocate(stored_element_of(x.dtype), block * lanes) for x in turn.loads}
+        tiles = {x: self._turn_tile(x, index, rows, block) for x, index in turn.loads.items()}
         row_of = lambda x, row: f.at(tiles[x], stored_element_of(x.dtype), f.affine((row, lanes)))
-
-        def fill(top: Value) -> None:
-            for load, index in turn.loads.items():
-                for row, vector in enumerate(self._turned_tile(load, index, top)):
-                    f.store(row_of(load, f.binary("add", top, row)), vector)
 
         def one_row(row: Value) -> None:
             self.values[variable] = f.binary("add", first, row)
             found = {x: self._read(row_of(x, row), x.dtype, lanes) for x in tiles}
             self.run([s for level in self.kernel.levels[turn.depth + 1 :] for s in level], found)
 
-        f.loop(0, rows, lanes, fill)
         f.loop(0, rows, 1, one_row)
         self.values[variable] = first
 

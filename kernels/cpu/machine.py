@@ -5,15 +5,20 @@ import ctypes.util
 import functools
 import os
 import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
+from functrace.core.settings import config
 from functrace.kernels.cache import cached
+from functrace.kernels.locks import hold_during_fork
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 llvm.initialize_native_asmparser()
+hold_during_fork(llvm.ffi.lib._lock)  # any thread may take it, to free code
 
 
 class Processor(NamedTuple):
@@ -48,33 +53,62 @@ def _new_machine() -> Any:
     )
 
 
-_machine = functools.cache(_new_machine)
-
-
 def cache_key(*ingredients: str) -> list[str]:
     return [llvm.get_process_triple(), str(llvm.llvm_version_info), repr(processor()), *ingredients]
 
 
+def _generate(machine: Any, module: Any) -> bytes:
+    """As `machine.emit_object(module)`, but without llvmlite's one lock. LLVM needs none between
+    threads that each have their own machine and context."""
+    library = llvm.ffi.lib
+    unlocked = getattr(library.LLVMPY_TargetMachineEmitToMemory, "_cfn", None)
+    if unlocked is None:  # a release of llvmlite that is arranged otherwise
+        return machine.emit_object(module)
+    with llvm.ffi.OutputString() as error:
+        if not (code := unlocked(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    try:
+        start, size = library.LLVMPY_GetBufferStart(code), library.LLVMPY_GetBufferSize(code)
+        return ctypes.string_at(start, size)
+    finally:
+        library.LLVMPY_DisposeMemoryBuffer(code)
+
+
 def emit_object(text: str) -> bytes:
     """No optimisation pass runs: the emitters write the code that they want."""
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
+    with (
+        _new_machine() as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+    ):
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        return _machine().emit_object(module)
+        return _generate(machine, module)
 
 
-def compile_module(text: str) -> bytes:
-    return cached(cache_key(text), lambda: emit_object(text))
+def compile_modules(texts: Sequence[str]) -> list[bytes]:
+    """The object code of each, from the disk cache or else compiled side by side."""
+    cache_dir = config.cache_dir
+
+    def compile_one(text: str) -> bytes:
+        with config.override("cache_dir", cache_dir):  # the caller's, on whichever thread
+            return cached(cache_key(text), lambda: emit_object(text))
+
+    if len(texts) < 2 or config.num_threads == 1:
+        return list(map(compile_one, texts))
+    with ThreadPoolExecutor(config.num_threads) as threads:
+        return list(threads.map(compile_one, texts))
 
 
 class Library:
     """Loaded object code. Its functions live as long as it does."""
 
-    def __init__(self, code: bytes) -> None:
+    def __init__(self, *objects: bytes) -> None:
         # In the global context, as a collection might free one of its own before the engine.
         empty = llvm.parse_assembly("")
         self._engine = llvm.create_mcjit_compiler(empty, _new_machine())  # it owns its machine
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        for code in objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
     def address(self, name: str) -> int:

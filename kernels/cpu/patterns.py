@@ -80,8 +80,9 @@ class Turn(NamedTuple):
     loads: dict[Node, Affine]
 
 
-def turned_loads(kernel: Kernel, lanes: int, widest_stride: int) -> Turn | None:
-    """What is best read in square tiles and transposed in registers."""
+def turned_loads(kernel: Kernel, lanes: int, itemsize: int, widest_stride: int) -> Turn | None:
+    """What is best read in square tiles and transposed in registers. `lanes` elements of
+    `itemsize` fill one."""
     if len(kernel.grid) < 2 or kernel.colliding:
         return None
     last, statements = kernel.grid[-1], list(walk(kernel.statements))
@@ -92,7 +93,7 @@ def turned_loads(kernel: Kernel, lanes: int, widest_stride: int) -> Turn | None:
     ):
         return None
     loads = [s for s in kernel.levels[-1] if isinstance(s, Node) and s.op == "load"]
-    indices = {x: as_affine(x.operands[0]) for x in loads if x.dtype.itemsize >= 4}
+    indices = {x: as_affine(x.operands[0]) for x in loads if x.dtype.itemsize >= max(4, itemsize)}
     far = {x: i for x, i in indices.items() if i and i.factors.get(last, 0) > widest_stride}
     for depth, variable in enumerate(kernel.grid[:-1]):
         found = {x: index for x, index in far.items() if index.factors.get(variable) == 1}

@@ -143,6 +143,7 @@ def _declare_pool(f: Function) -> Value:
 def run_tasks(f: Function, name: str, arguments: Value, tasks: int, most_threads: int) -> None:
     if most_threads > 1:
         function = Value(f"@{name}", "ptr")
+        f.declarations[name] = f"declare void @{name}(ptr, i64, i64, ptr)"
         f.call(
             _ENTRIES[1], _declare_pool(f), function, arguments, tasks, most_threads, returns=_WORD
         )

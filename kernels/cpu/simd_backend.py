@@ -20,13 +20,13 @@ from functrace.kernels.cpu import (
     tiles,
 )
 from functrace.kernels.cpu import runtime_layout as layout
-from functrace.kernels.cpu.assembler import Function, Value, constant, module_text
+from functrace.kernels.cpu.assembler import Function, Value, constant, module_texts
 from functrace.kernels.cpu.callbacks import Callbacks, raise_failure
 from functrace.kernels.cpu.kernel_code import emit_kernel
 from functrace.kernels.cpu.machine import (
     Library,
     cache_key,
-    compile_module,
+    compile_modules,
     processor,
     provide_maths,
 )
@@ -53,9 +53,10 @@ _WORK_OF_A_THREAD = 6000  # less is not worth waking one for
 _BRIEF_WORK = 2000  # a call this short keeps the interpreter lock
 _LARGEST_STACK_SCRATCH = 2048
 _LONGEST_PART = 32  # launches
+_MOST_MODULES = 16
 _ENDLESS = 1 << 62
 # The LLVM IR, whether it uses the threads, the bytes of scratch to lease, and the table's size.
-_Listing = tuple[str, bool, int, int]
+_Listing = tuple[list[str], bool, int, int]
 _Work = Launch | Product | RoutineCall
 # It raises what a signal handler did. Bytes pass as a pointer, and sooner if left undeclared.
 _Entry = ctypes.PYFUNCTYPE(ctypes.c_int64)
@@ -113,9 +114,10 @@ class _Main:
         if is_long:
             runtime.restore_interpreter(f, self.context)
         f.do(f"ret {f.word(self.context, layout.STOPPED, 'i64')}")
-        text = module_text([*(task.function for task in self.functions.values()), *self.parts, f])
+        functions = [*(task.function for task in self.functions.values()), *self.parts, f]
+        texts = module_texts(functions, min(2 * config.num_threads - 1, _MOST_MODULES))
         leased = 0 if self.scratch_is_on_stack else self.scratch_size
-        self.listing: _Listing = text, self.is_parallel, leased, plan.table_size
+        self.listing: _Listing = texts, self.is_parallel, leased, plan.table_size
 
     def _function(self, step: _Work) -> TaskFunction:
         key: Any = step.kernel.text if isinstance(step, Launch) else step._replace(buffers=())
@@ -251,11 +253,14 @@ def _is_plain(step: Step) -> bool:
 
 class SimdCode:
     def __init__(self, listing: _Listing, library_calls: Sequence[LibraryCall] = ()) -> None:
-        self.source, self._is_parallel, scratch_size, table_size = listing
-        self._threads = runtime.pool()
-        tiles.provide_routines(self.source)
+        texts, self._is_parallel, scratch_size, table_size = listing
+        self.source, self._threads = "\n".join(texts), runtime.pool()
+        routines = tiles.missing_routines(self.source)
+        objects = compile_modules([*texts, *routines.values()])
+        for name, code in zip(routines, objects[len(texts) :]):
+            tiles.publish_routine(name, code)
         provide_maths(self.source)
-        self._library = Library(compile_module(self.source))
+        self._library = Library(*objects[: len(texts)])
         self._entry = _Entry(self._library.address("main"))
         self._callbacks = Callbacks(library_calls) if library_calls else None
         self._callback = self._callbacks.address if self._callbacks else 0

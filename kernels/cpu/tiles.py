@@ -1,6 +1,5 @@
 """The inner routines of matrix products. Each is compiled once, and serves every shape."""
 
-import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from functrace.kernels.cpu.assembler import (
     module_text,
 )
 from functrace.kernels.cpu.instructions import element_of
-from functrace.kernels.cpu.machine import Library, compile_module, processor
+from functrace.kernels.cpu.machine import Library, processor
 
 _ROWS_AT_ONCE = 8
 
@@ -208,16 +207,22 @@ def pack(
     f.call(f"functrace_pack_{dtype}_{width}_{turned:d}", *source, *shape, target, panel_stride)
 
 
-@functools.cache
-def _provide(name: str) -> None:
-    _, kind, dtype, *numbers = name.split("_")
-    write = _tile_routine if kind == "tile" else _packing_routine
-    f = write(name, np.dtype(dtype), *map(int, numbers))
-    f.do("ret void")
-    Library(compile_module(module_text([f]))).publish(name)
+_published: set[str] = set()
 
 
-def provide_routines(text: str) -> None:
-    """Compile and publish the routines that some LLVM IR declares, going by their names."""
+def missing_routines(text: str) -> dict[str, str]:
+    """The LLVM IR of each routine that `text` declares and that is not loaded yet, by its name."""
+    texts = {}
     for name in re.findall(r"^declare void @(functrace_(?:tile|pack)_\w+)", text, re.M):
-        _provide(name)
+        if name not in _published and name not in texts:
+            _, kind, dtype, *numbers = name.split("_")
+            write = _tile_routine if kind == "tile" else _packing_routine
+            f = write(name, np.dtype(dtype), *map(int, numbers))
+            f.do("ret void")
+            texts[name] = module_text([f])
+    return texts
+
+
+def publish_routine(name: str, code: bytes) -> None:
+    Library(code).publish(name)
+    _published.add(name)

@@ -72,7 +72,9 @@ class VectorPlan:
         self.lanes = {id(loop): self._length(loop) for loop in (*vectors, *by_lane)}
         self.nests = not all(map(_is_innermost, vectors))
         self.grid_lanes = [self.lanes.get(id(loop), 0) for loop in loops]
-        self.turn = turned_loads(kernel, self.native, WIDEST_SHUFFLED_STRIDE)
+        self.turn = turned_loads(
+            kernel, self.native, vector_bytes // self.native, WIDEST_SHUFFLED_STRIDE
+        )
         if self.turn:
             self.lanes = {id(loops[-1]): self.native}
             self.grid_lanes = [0] * (len(loops) - 1) + [self.native]
