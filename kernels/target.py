@@ -1,6 +1,6 @@
 """What the target-neutral passes need to know of a back end, and what a back end gives back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ class Target:
     """What a back end can do, and then its costs and limits, which affect only speed."""
 
     # The element types that `Product` steps may have. Other products become kernels.
-    product_types: frozenset[DType]
+    product_types: Set[DType]
     # Whether a `Product` can read an operand (batch, rows, columns, layout) where it lies.
     # If not, the operand is copied to row-major order first.
     reads_layout: Callable[[tuple[int, ...], int, int, Layout], bool]

@@ -72,7 +72,7 @@ def test_pointwise_work_uses_packs(dtype):
     check(lambda xp, x, b: xp.maximum(x + b, x), x, bias, mentions=["load<", "store<"])
 
 
-@pytest.mark.parametrize("size", [1, 31, 257, MANY + 1])
+@pytest.mark.parametrize("size", [1, 31, 257, MANY + 1, 3 * MANY + 1])
 def test_sizes_that_fill_no_block(size):
     check(lambda xp, x: xp.tanh(x) * 2, normal(size))
 
@@ -175,9 +175,21 @@ def test_long_shifts_of_narrow_values():
     check(shifts, integers(200, 40, dtype=np.int8), integers(64, 40, dtype=np.int64))
 
 
-def test_sums_of_quotients():
-    divisors = np.float32(10) ** np.linspace(-44, 38, 300, dtype=np.float32)[:, None]
-    check(lambda xp, x, y: (x / y).sum(1), np.abs(normal(300, 500)) / 8 * divisors, divisors)
+@pytest.mark.parametrize("octaves", [20, 70, 150])
+def test_quotients_that_share_a_divisor_are_rounded_correctly(octaves):
+    rng = np.random.default_rng(octaves)
+    spread = lambda *shape: 2.0 ** rng.integers(-octaves, octaves, shape)
+    with np.errstate(all="ignore"):
+        x = (normal(4096, 1024) * spread(4096, 1024)).astype(np.float32)
+        divisors = (rng.uniform(-0.2, 2, (4096, 1)) * spread(4096, 1)).astype(np.float32)
+        divisors[:9, 0] = [0, -0.0, np.inf, np.nan, 47, 3, 1, 2 - 2.0**-23, 1 + 2.0**-23]
+        x[:, :7], x[:, 8:9] = [0, -0.0, 1, 47, np.inf, np.nan, -0.0], divisors
+
+        def bits(xp, x, y):
+            quotients = x.astype(np.float32) / y.astype(np.float32)
+            return xp.where(quotients == quotients, quotients, np.float32(7)).view(np.int32)
+
+        check(bits, x, divisors, mentions=["divide<"])
 
 
 @needs_gpu
@@ -188,6 +200,26 @@ def test_a_deterministic_scatter_adds_in_order(width):
     with ft.config.override("deterministic", True):
         got = ft.jit(lambda i, u: jnp.zeros((7, *width)).at[i].add(u))(places, updates)
     np.testing.assert_array_equal(np.asarray(got), expected)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((5, 33), np.float32), ((3, 4096), np.int8), ((2, 20_001), np.float32), ((5000,), np.float16)],
+)
+def test_sorting_is_stable_with_nan_last(shape, dtype):
+    x = (30 * normal(*shape)).round().clip(-99, 99).astype(dtype)
+    x.flat[::17] = np.nan if dtype != np.int8 else -128
+    check(
+        lambda xp, x: (xp.argsort(x, stable=True), xp.argsort(x.T, 0, stable=True)),
+        x,
+        mentions=["sort_runs"],
+    )
+
+
+def test_the_gradient_of_a_long_sort():
+    x, weights = normal(100), normal(100, seed=1)
+    slopes = lambda xp, x, weights: ft.grad(lambda x: jnp.sort(x) @ weights)(x)
+    check(slopes, x, weights, reference=lambda x, weights: weights[x.argsort().argsort()])
 
 
 def test_gather():
@@ -236,7 +268,7 @@ def in_tf32(x):
 
 
 @pytest.mark.parametrize("precision", ["float32", "tensorfloat32"])
-@pytest.mark.parametrize(("m", "n", "k"), [(100, 25, 1000), (130, 1000, 10), (64, 96, 128)])
+@pytest.mark.parametrize(("m", "n", "k"), [(100, 25, 1000), (130, 1000, 25), (64, 96, 128)])
 def test_small_products_run_the_work_that_follows(m, n, k, precision):
     def layers(xp, a, b, bias, turned_a, turned_b):
         return xp.tanh(a @ b / 32 + bias), (c := turned_a.T @ turned_b.T), c * bias
@@ -281,8 +313,15 @@ def test_a_loop_inside_each_thread():
     check(decay, rates, reference=lambda rate: rate ** np.arange(50)[:, None])
 
 
+@pytest.fixture(params=["conditional nodes", "older driver"])
+def any_driver(request, monkeypatch):
+    if request.param == "older driver":
+        limits = driver.limits()._replace(has_conditional_nodes=False)
+        monkeypatch.setattr(driver, "limits", lambda: limits)
+
+
 @pytest.mark.parametrize("limit", [0.0, 1e6])
-def test_branches_and_counted_loops_in_a_while_loop(limit):
+def test_branches_and_counted_loops_in_a_while_loop(limit, any_driver):
     def grow(xp, x, w):
         twice = lambda x: lax.fori_loop(0, 2, lambda _, x: x @ w, x)
         body = lambda s: (
@@ -302,12 +341,12 @@ def test_branches_and_counted_loops_in_a_while_loop(limit):
 
 def test_library_calls_inside_loops():
     def shuffle(xp, x):
-        step = lambda k, x: xp.sort(xp.cos(x * (k + 1))) + 0.5
+        step = lambda k, x: xp.fft.fft(xp.cos(x * (k + 1))).real / 20
         if xp is np:
             return step(2, step(1, step(0, x))) * 2
         return lax.fori_loop(0, 3, step, x) * 2
 
-    check(shuffle, normal(200))
+    check(shuffle, normal(200) / 4)
 
 
 def test_equal_kernels_share_a_launch():

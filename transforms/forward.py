@@ -56,10 +56,11 @@ def _first_order_jvp(
     equation: Equation, primals: list[Array], tangents: list[Array | None]
 ) -> tuple[Sequence[Array], Tangents]:
     primitive, params = equation.primitive, equation.params
-    if primitive.composite and primitive.jvp is None:
+    is_smooth = any(result.type.dtype in dtypes.INEXACT for result in equation.results)
+    if is_smooth and primitive.composite and primitive.jvp is None:
         return _jvp_of_decomposition(equation, primals, tangents)
     results = primitive.bind(primals, params)
-    if not any(result.dtype in dtypes.INEXACT for result in results):
+    if not is_smooth:
         return results, [None] * len(results)
     origin.source = equation.source.derivative(primitive.name)
     if primitive.linear:

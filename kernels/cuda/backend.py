@@ -2,14 +2,17 @@
 
 import functools
 
+from functrace.core.dtypes import FLOATING
 from functrace.kernels.cuda import blas, driver
 from functrace.kernels.cuda.forms import FORMS
 from functrace.kernels.cuda.memory import pool
 from functrace.kernels.cuda.runtime import CudaCode
+from functrace.kernels.cuda.sorting import argsort_form
 from functrace.kernels.cuda.user_kernel import user_kernel_form
 from functrace.kernels.plan import Plan
 from functrace.kernels.target import Code, Target
 from functrace.kernels.user_kernel import user_kernel
+from functrace.primitives.reductions import argsort
 
 __all__ = ["build", "pool", "target"]
 
@@ -29,7 +32,7 @@ def _chunk_count(rows: int, width: int) -> int:
 def target() -> Target:
     processors = driver.limits().processors
     return Target(
-        product_types=frozenset(blas.ELEMENT_TYPES),
+        product_types=FLOATING,
         reads_layout=blas.reads_layout,
         ordered_scatter=False,
         panel_width=lambda dtype, n: 0,
@@ -43,7 +46,7 @@ def target() -> Target:
         resting_bytes=8 << 20,
         widest_lane=32,
         most_streaming_lanes=1 << 62,
-        forms={user_kernel: user_kernel_form, **FORMS},
+        forms={user_kernel: user_kernel_form, argsort: argsort_form, **FORMS},
     )
 
 

@@ -14,7 +14,7 @@ from functrace.kernels.cuda.memory import allocate
 from functrace.kernels.plan import Layout, Product
 
 # cuBLAS's numbers for the element types.
-ELEMENT_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
+_ELEMENT_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
 # Products that run at the same time need a workspace each.
 WORKSPACES = 2
 _WORKSPACE_BYTES = 32 << 20  # with less, deep products take several times as long
@@ -83,7 +83,7 @@ def multiply(step: Product, addresses: list[int], workspace: int, stream: int | 
     """Queue a product. Only one thread may be here at a time."""
     if max(step.m, step.n, step.k, count := math.prod(step.batch)) >= 2**31:
         raise DeviceError("A matrix product on CUDA needs every length to be below 2**31.")
-    element, wide = ELEMENT_TYPES[step.dtype], step.dtype == dtypes.float64
+    element, wide = _ELEMENT_TYPES[step.dtype.name], step.dtype == dtypes.float64
 
     def operand(address: int, rows: int, columns: int, layout: Layout) -> tuple[int, list[Any]]:
         matrix, stride = _matrix(rows, columns, layout), batch_stride(step.batch, layout)

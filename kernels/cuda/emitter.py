@@ -38,11 +38,6 @@ def _counter_type(limit: int) -> str:
     return "int32" if limit < 2**31 else "int64"
 
 
-def _shares_divisor(node: Node) -> bool:
-    is_quotient = node.op == "div" and node.dtype == float32
-    return is_quotient and node.operands[1].free < node.free
-
-
 class _Printer(Writer):
     def __init__(self, kernel: Kernel, mapping: Mapping, overwritten: frozenset[int]) -> None:
         super().__init__()
@@ -53,8 +48,6 @@ class _Printer(Writer):
         statements = list(walk(mapping.statements))
         self.uses = Counter(x for s in statements if not isinstance(s, Loop) for x in s.operands)
         stored = [s.slot for s in statements if isinstance(s, Store) and not s.partial]
-        loops = [s for s in statements if isinstance(s, Loop)]
-        self.terms = {x.operands[0] for s in loops for x in s.reductions if x.param[0] == "add"}
         self.single_loads: Counter[int] = Counter()  # by slot, those that are not in packs
         self.given: dict[int, str] = {}  # slots whose one element is in a register already
         # One member must not overwrite what another has yet to read, or to write.
@@ -73,9 +66,13 @@ class _Printer(Writer):
         operands = [self.value(x) for x in node.operands]
         text = expressions.expression(node, [x.text for x in operands])
         varies = any(x.varies for x in operands)
-        if node in self.terms and not self.uses[node] and _shares_divisor(node):
-            text = f"term_quotient({operands[0].text}, {operands[1].text})"
-        if (
+        if node.op == "div" and node.dtype == float32 and varies and not operands[1].varies:
+            assert self.scope.lanes
+            self.values[node] = quotients = self.declare("v", "float", operands[0].text, True)
+            self.close_run()
+            array = quotients.text.removesuffix("[l]")
+            self.line(f"divide<{self.scope.lanes.count}>({array}, {operands[1].text});")
+        elif (
             node.dtype == INDEX
             and node.op in ("add", "sub", "mul")
             and len(text) <= _LONGEST_INLINED_INDEX

@@ -336,8 +336,12 @@ class _Chooser:
         mapping.block = max(block, WARP, mapping.team * side_by_side)
         mapping.blocks = chunks or ceil_div(mapping.teams, mapping.teams_per_block)
         mapping.persistent = bool(chunks)
+        is_large = threads >= 8 * self.enough
         if self.kernel.colliding:
             self.choose_private_copies(mapping)
+        elif is_large and mapping.width == 1 and not (chunks or _loops(self.body)):
+            # Without packs, a thread needs several points to keep enough bytes in flight.
+            mapping.blocks, mapping.persistent = ceil_div(mapping.blocks, 4), True
 
     def choose_private_copies(self, mapping: Mapping) -> None:
         """Atomic updates of one element wait for each other, so a small target gets copies."""

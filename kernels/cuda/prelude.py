@@ -63,13 +63,6 @@ INLINE float16 to_float16(float x) {
   return y;
 }
 
-// Within 2 units in the last place, which is less than a sum's own rounding. Unlike an exact
-// division, it has no branch, and quotients with one divisor share nearly all their work.
-INLINE float term_quotient(float x, float y) {
-  asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
-  return x;
-}
-
 // These give NaN if either operand is NaN.
 template <class T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
@@ -96,6 +89,27 @@ INLINE bfloat16 to_bfloat16(float x) {
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 #endif
+
+// Divides N numbers by one, rounding correctly. Away from the ends of the range, a division is a
+// product with the reciprocal and one correction; so they can share that reciprocal, and the test.
+template <int N> INLINE void divide(float* lanes, float divisor) {
+  constexpr float LEAST = 0x1p-60f, GREATEST = 0x1p60f;
+  float largest = divisor;
+  uint32 smallest = ~0u;  // twice the bits, less one: which drops the sign, and puts zeros last
+  LANES(N) {
+    largest = maximum(largest, fabsf(lanes[l]));
+    smallest = minimum(smallest, 2 * bitcast<uint32>(lanes[l]) - 1);
+  }
+  if (divisor >= LEAST && largest <= GREATEST && smallest >= 2 * bitcast<uint32>(LEAST)) {
+    const float reciprocal = 1 / divisor;
+    LANES(N) {
+      const float near = lanes[l] * reciprocal;
+      lanes[l] = fmaf(-fmaf(near, divisor, -lanes[l]), reciprocal, near);
+    }
+  } else {
+    LANES(N) lanes[l] /= divisor;
+  }
+}
 
 template <int BLOCK> INLINE uint64* shared_words() {
   __shared__ uint64 words[BLOCK];

@@ -9,7 +9,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from typing import NamedTuple
 
 from functrace.core import dtypes
@@ -17,7 +16,7 @@ from functrace.kernels.cuda import blas, driver
 from functrace.kernels.cuda.emitter import emit_point, pointer
 from functrace.kernels.cuda.expressions import c_type
 from functrace.kernels.cuda.mapping import WARP, Digit, Mapping, ceil_div
-from functrace.kernels.cuda.routines import SourceLaunch
+from functrace.kernels.cuda.routines import SourceLaunch, defining, source_file
 from functrace.kernels.loops import Kernel, Slot, work_of
 from functrace.kernels.plan import Layout, Product
 
@@ -77,6 +76,8 @@ def tilings(step: Product) -> Iterator[Tiling]:
     for shape in itertools.product((2, 4), (1, 2, 4), (1, 2, 4), (1, 2), (1, 2, 4, 8, 16)):
         tiling = Tiling(*shape)
         shared = 4 * tiling.depth_warps * tiling.height * (tiling.breadth + 4)
+        if step.k <= 2 * _STEP:  # the operands may be staged
+            shared += 4 * (tiling.height + tiling.breadth) * (2 * _STEP + 4)
         idle = tiling.depth_warps // 2 * _STEP >= step.k
         if 4 <= tiling.warps <= 16 and shared <= _MOST_SHARED_BYTES and not idle:
             yield tiling
@@ -129,9 +130,8 @@ class SmallProduct:
         step, tiling = self.step, best_tiling(self.step, finishing)
         last = self.epilogue.kernel.grid[-1].extent if self.epilogue else step.n
         width = math.gcd(step.n, last, 4)
-        macros = _macros(step, tiling) | {"WIDTH": width}
-        source = [f"#define {name} {value}" for name, value in macros.items()]
-        source += [f"typedef {c_type(step.dtype)} Element;", _template(), *self._entry(width)]
+        source = [defining(_macros(step, tiling) | {"WIDTH": width}), source_file("product.cu")]
+        source += self._entry(width)
         geometry = (tiling.blocks(step),), (WARP * tiling.warps,)
         arguments, options = range(self.buffer_count), ("--fmad=false",)
         return [SourceLaunch("\n".join(source), "product", *geometry, arguments, 0, True, options)]
@@ -167,15 +167,11 @@ class SmallProduct:
         return [header, *(f"  {line}" for line in body), "}\n"]
 
 
-@functools.cache
-def _template() -> str:
-    return (resources.files(__package__) / "sources" / "product.cu").read_text()
-
-
 def _macros(step: Product, tiling: Tiling) -> dict[str, object]:
     on_tensor_cores, half = _arithmetic(step) != "float32", step.dtype in dtypes.HALF
     macros: dict[str, object] = {name.upper(): x for name, x in tiling._asdict().items()}
     macros |= {
+        "Element": c_type(step.dtype),
         "M": step.m,
         "N": step.n,
         "K": step.k,
@@ -197,5 +193,7 @@ def _macros(step: Product, tiling: Tiling) -> dict[str, object]:
         across = math.gcd(aligned, term_stride, length, count) if stride == 1 else 1
         own = {"OFFSET": layout.offset, "BATCH_STRIDE": batch_stride, "STRIDE": stride}
         own |= {"TERM_STRIDE": term_stride, "ACROSS": across, "ALONG": along}
+        # Short, unaligned rows would take each thread many loads, and each load many cache lines.
+        own["STAGED"] = int(term_stride == 1 and along == 1 and _STEP // 2 < step.k <= 2 * _STEP)
         macros |= {f"{side}_{name}": x for name, x in own.items()}
     return macros

@@ -1,7 +1,7 @@
 // A small matrix product, whose time goes to latency rather than to arithmetic.
 //
-// Nothing is staged: each thread loads the blocks that it multiplies, and the caches serve what
-// threads share. A warp computes 8 ROWS by 8 COLUMNS sums, and DEPTH_WARPS warps split the depth.
+// Each thread loads the blocks that it multiplies, and the caches serve what threads share. A warp
+// computes 8 ROWS by 8 COLUMNS sums, and DEPTH_WARPS warps split the depth.
 // Their sums meet in shared memory, from where `finish` takes them, WIDTH adjacent ones at a time.
 //
 // Tensor cores do not mind which row, column or term goes where, so long as both operands agree.
@@ -12,27 +12,54 @@ constexpr int HEIGHT = 8 * ROWS * ROW_WARPS, BREADTH = 8 * COLUMNS * COLUMN_WARP
 constexpr int TILES_DOWN = (M + HEIGHT - 1) / HEIGHT, TILES_ACROSS = (N + BREADTH - 1) / BREADTH;
 constexpr int THREADS = 32 * ROW_WARPS * COLUMN_WARPS * DEPTH_WARPS;
 constexpr int TURNS = (K + STEP * DEPTH_WARPS - 1) / (STEP * DEPTH_WARPS);
+constexpr int DEPTH = TURNS * STEP * DEPTH_WARPS;
 
-// COUNT of an operand's LENGTH rows or columns, by 4 terms, in packs of ACROSS by ALONG.
-template <int LENGTH, int TILE, int STRIDE, int TERM_STRIDE, int ACROSS, int ALONG, int COUNT>
-INLINE void fetch(float (&block)[COUNT][4], const Element* matrix, int first, int first_term) {
+// A block's TILE rows or columns of an operand, which has LENGTH of them, from the `first` on.
+template <int LENGTH, int TILE, int STRIDE, int TERM_STRIDE, int ACROSS, int ALONG> struct Operand {
+  const Element* matrix;
+  int first;
+
+  // Gets COUNT of them by 4 terms, in packs of ACROSS by ALONG. What lies outside is zero.
+  template <int COUNT>
+  INLINE void fetch(float (&block)[COUNT][4], int start, int first_term) const {
 #pragma unroll
-  for (int i = 0; i < COUNT; i += ACROSS) {
+    for (int i = 0; i < COUNT; i += ACROSS) {
 #pragma unroll
-    for (int k = 0; k < 4; k += ALONG) {
-      const int place = first + i, term = first_term + k;
-      Element pack[ACROSS * ALONG] = {};
-      if ((LENGTH % TILE == 0 || place < LENGTH) && (K % (STEP * DEPTH_WARPS) == 0 || term < K))
-        load<ACROSS * ALONG>(pack, matrix + (place * STRIDE + term * TERM_STRIDE));
-      LANES(ACROSS * ALONG) block[i + l % ACROSS][k + l / ACROSS] = WIDEN(pack[l]);
+      for (int k = 0; k < 4; k += ALONG) {
+        const int place = first + start + i, term = first_term + k;
+        Element pack[ACROSS * ALONG] = {};
+        if ((LENGTH % TILE == 0 || place < LENGTH) && (K == DEPTH || term < K))
+          load<ACROSS * ALONG>(pack, matrix + (place * STRIDE + term * TERM_STRIDE));
+        LANES(ACROSS * ALONG) block[i + l % ACROSS][k + l / ACROSS] = WIDEN(pack[l]);
+      }
     }
   }
-}
 
-#define FETCH_A(block, term) \
-  fetch<M, HEIGHT, A_STRIDE, A_TERM_STRIDE, A_ACROSS, A_ALONG>(block, a, row, term)
-#define FETCH_B(block, column, term) \
-  fetch<N, BREADTH, B_STRIDE, B_TERM_STRIDE, B_ACROSS, B_ALONG>(block, b, column, term)
+  // An aligned copy in shared memory, if STAGED. Each NAME has memory of its own.
+  template <bool STAGED, char NAME> INLINE auto staged() const {
+    if constexpr (STAGED) {
+      constexpr int PITCH = DEPTH + 4;
+      __shared__ __align__(16) Element copy[TILE * PITCH];
+      constexpr int AT_ONCE = THREADS / DEPTH, COUNT = (TILE + AT_ONCE - 1) / AT_ONCE;
+      const int term = threadIdx.x % DEPTH, start = threadIdx.x / DEPTH;
+      Element values[COUNT];  // a row beyond the last repeats it, and is never stored
+      LANES(COUNT) {
+        const int place = minimum(first + start + l * AT_ONCE, LENGTH - 1);
+        values[l] = matrix[place * STRIDE + minimum(term, K - 1)];
+      }
+      LANES(COUNT) {
+        const int i = start + l * AT_ONCE;
+        if (TILE % AT_ONCE == 0 || i < TILE) copy[i * PITCH + term] = term < K ? values[l] : 0;
+      }
+      return Operand<TILE, TILE, PITCH, 1, 1, 4>{copy, 0};
+    } else {
+      return *this;
+    }
+  }
+};
+
+using Left = Operand<M, HEIGHT, A_STRIDE, A_TERM_STRIDE, A_ACROSS, A_ALONG>;
+using Right = Operand<N, BREADTH, B_STRIDE, B_TERM_STRIDE, B_ACROSS, B_ALONG>;
 
 #if TENSOR_CORES
 INLINE uint32 to_tf32(float x) {
@@ -48,12 +75,12 @@ INLINE uint32 to_tf32(float x) {
 }
 
 // Adds STEP terms. `row` is this thread's first, and `column` its warp's.
-INLINE void add_terms(float (&sums)[ROWS][2 * COLUMNS], const Element* a, const Element* b,
-                      int row, int column, int term) {
+template <class A, class B>
+INLINE void add_terms(float (&sums)[ROWS][2 * COLUMNS], A a, B b, int row, int column, int term) {
   const int lane = threadIdx.x % 32;
   float x[ROWS][4], y[COLUMNS][4];
-  FETCH_A(x, term + lane % 4 * 4);
-  FETCH_B(y, column + lane / 4 * COLUMNS, term + lane % 4 * 4);
+  a.fetch(x, row, term + lane % 4 * 4);
+  b.fetch(y, column + lane / 4 * COLUMNS, term + lane % 4 * 4);
 #pragma unroll
   for (int k = 0; k < 4; k += 2) {
 #pragma unroll
@@ -69,13 +96,13 @@ INLINE void add_terms(float (&sums)[ROWS][2 * COLUMNS], const Element* a, const 
   }
 }
 #else
-INLINE void add_terms(float (&sums)[ROWS][2 * COLUMNS], const Element* a, const Element* b,
-                      int row, int column, int term) {
+template <class A, class B>
+INLINE void add_terms(float (&sums)[ROWS][2 * COLUMNS], A a, B b, int row, int column, int term) {
 #pragma unroll
   for (int part = 0; part < STEP && part < K; part += 4) {
     float x[ROWS][4], y[2 * COLUMNS][4];
-    FETCH_A(x, term + part);
-    FETCH_B(y, column + threadIdx.x % 4 * 2 * COLUMNS, term + part);
+    a.fetch(x, row, term + part);
+    b.fetch(y, column + threadIdx.x % 4 * 2 * COLUMNS, term + part);
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
 #pragma unroll
@@ -96,13 +123,14 @@ template <class Finish> INLINE void multiply(const Element* a, const Element* b,
   const int layer = warp % DEPTH_WARPS;
   const int column = warp / DEPTH_WARPS % COLUMN_WARPS * 8 * COLUMNS;
   const int row = (warp / (DEPTH_WARPS * COLUMN_WARPS) * 8 + lane / 4) * ROWS;
-  a += A_OFFSET + matrix * A_BATCH_STRIDE;
-  b += B_OFFSET + matrix * B_BATCH_STRIDE;
+  const auto rows = Left{a + A_OFFSET + matrix * A_BATCH_STRIDE, top}.staged<A_STAGED, 'a'>();
+  const auto columns = Right{b + B_OFFSET + matrix * B_BATCH_STRIDE, left}.staged<B_STAGED, 'b'>();
+  if (A_STAGED || B_STAGED) __syncthreads();
 
   float sums[ROWS][2 * COLUMNS] = {};
 #pragma unroll UNROLLED
   for (int turn = 0; turn < TURNS; ++turn)
-    add_terms(sums, a, b, top + row, left + column, (turn * DEPTH_WARPS + layer) * STEP);
+    add_terms(sums, rows, columns, row, column, (turn * DEPTH_WARPS + layer) * STEP);
 #pragma unroll
   for (int i = 0; i < ROWS; ++i)
     store<2 * COLUMNS>(&tile[layer][row + i][column + lane % 4 * 2 * COLUMNS], sums[i]);
