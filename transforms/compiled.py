@@ -15,6 +15,7 @@ from functrace.core.settings import config
 from functrace.core.tracing import interpret, suspended
 from functrace.kernels.complex_parts import without_complex
 from functrace.kernels.executable import Executable, backend_for
+from functrace.kernels.locks import COMPILING
 from functrace.primitives.calls import calling
 from functrace.transforms.call_rules import register_call_rules
 from functrace.transforms.composites import without_composites
@@ -43,7 +44,7 @@ def executable_for(
     def build() -> Executable:
         start = time.perf_counter()
         # Folding may make a NaN.
-        with suspended(), config.override("debug_nans", False), _collector_paused():
+        with COMPILING, suspended(), config.override("debug_nans", False), _collector_paused():
             plain = without_composites(simplify(program), backend_for(device).target().forms)
             simple = simplify(without_complex(simplify(plain)))
             executable = Executable(simple, program, device, donated)

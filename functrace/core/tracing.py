@@ -6,6 +6,7 @@ confuse each other's variables.
 """
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -145,6 +146,8 @@ class Primitive:
         types = self.result_types(operand_types, params)
         if self.runs_programs:
             return self.impl(*operands, **params)
+        if oversized := [type for type in types if type.nbytes > sys.maxsize]:
+            raise MemoryError(located(f"Cannot allocate a {oversized[0]} array."))
         device = common_device(operands, self.name)
         xp, wrap = device.xp, ARRAY_CLASS[device]
         function = specialized(self.impl, xp, operand_types, params)

@@ -1,14 +1,20 @@
 """The scalar back end: a plan as one readable Numba module, which runs on one thread."""
 
 import ctypes
+import inspect
 import math
+import re
 import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numba
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
 from functrace.core.dtypes import DType, bool_, int32, int64
+from functrace.kernels.cache import cached
+from functrace.kernels.cpu import machine, numba_support
 from functrace.kernels.cpu.callbacks import Callbacks, raise_failure
 from functrace.kernels.cpu.numba_kernels import Source, kernel_source, stored_type
 from functrace.kernels.cpu.target import CPU_TARGET
@@ -84,11 +90,9 @@ class _Module(Source):
                 self.stop_if(depth, f"{call} != 1 or addresses[-1]")  # the read keeps them alive
                 self.library_calls.append(step)
             elif isinstance(step, Branch):
+                index = f"{self.pointer(step.index, int32)}[0]"
                 for number, case in enumerate(step.cases):
-                    self.line(
-                        depth,
-                        f"{'elif' if number else 'if'} {self.pointer(step.index, int32)}[0] == {number}:",
-                    )
+                    self.line(depth, f"{'elif' if number else 'if'} {index} == {number}:")
                     self.run(depth + 1, case)
             else:
                 count = f"count{depth}"
@@ -131,19 +135,33 @@ class _Module(Source):
         )
 
 
-def _compile(text: str) -> Any:
+def _compile(text: str) -> bytes:
+    """Object code, which unlike Numba's own functions can be checked, cached and unloaded."""
     namespace: dict[str, Any] = {}
     exec(compile(text, "<functrace kernels>", "exec"), namespace)
     signature = numba.int64(numba.types.CPointer(numba.int64))
-    return numba.cfunc(signature, error_model="numpy")(namespace["main"])
+    function = numba.cfunc(signature, error_model="numpy")(namespace["main"])
+    return machine.emit_object(function.inspect_llvm().replace(function.native_name, "main"))
+
+
+def _load(text: str) -> machine.Library:
+    support = inspect.getsource(numba_support)
+    code = cached(machine.cache_key(numba.__version__, support, text), lambda: _compile(text))
+    with global_compiler_lock:
+        cpu_target.target_context.refresh()  # publishes Numba's allocator and BLAS
+    for name in set(re.findall(r'c_function\("(\w+)"', text)):
+        machine.maths_symbol(name)
+        machine.maths_symbol(name + "f")
+    return machine.Library(code)
 
 
 class NumbaCode:
     def __init__(self, plan: Plan) -> None:
         module = _Module(plan)
-        self.source, self._compiled = module.text, _compile(module.text)
+        self.source, self._library = module.text, _load(module.text)
         # This keeps the interpreter lock, and raises what a signal handler did.
-        self._entry = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(self._compiled.address)
+        prototype = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+        self._entry = prototype(self._library.address("main"))
         self._callbacks, self._scratch = (
             Callbacks(module.library_calls),
             HOST_POOL.bin(plan.scratch_size),

@@ -58,6 +58,12 @@ def _apply(op: str, dtype: DType, *operands: str) -> str:
     return expression if dtype in BOOL else f"{scalar_type(dtype)}({expression})"
 
 
+def _total_type(reduction: Node) -> DType:
+    """With one accumulator in place of a vector of them, a float32 sum needs a wider one."""
+    is_sum = reduction.dtype in FLOATING and reduction.param[0] == "add"
+    return dtypes.float64 if is_sum else reduction.dtype
+
+
 class Source:
     """Lines of Python, with the loop check that lets Ctrl-C through."""
 
@@ -102,6 +108,8 @@ class _KernelSource(Source):
             self.run(depth, level)
             for variable in kernel.grid[depth - 1 : depth]:
                 self.line(depth, f"for {self.name(variable)} in range({variable.extent}):")
+                if depth == 1 and kernel.work > _WORK_BETWEEN_POLLS:
+                    self.poll(2, self.name(variable), kernel.work // variable.extent)
         if partials:
             self.line(len(kernel.levels), "point += 1")
         return [*self.lines, "    return False"]
@@ -146,27 +154,16 @@ class _KernelSource(Source):
         self.line(depth + bool(store.mask), f"{place} = {value}")
 
     def loop(self, depth: int, loop: Loop) -> None:
-        """With one accumulator in place of a vector of them, a float32 sum needs a wider one."""
-        wide = lambda node: (
-            dtypes.float64 if node.dtype in FLOATING and node.param[0] == "add" else node.dtype
-        )
-        for node in loop.reductions:
-            self.line(
-                depth,
-                f"total_{self.name(node)} = {_literal(identity(node.param[0], node.dtype), wide(node))}",
-            )
+        totals = [(node, f"total_{self.name(node)}", node.param[0]) for node in loop.reductions]
+        for node, total, op in totals:
+            self.line(depth, f"{total} = {_literal(identity(op, node.dtype), _total_type(node))}")
         self.line(depth, f"for {self.name(loop.variable)} in range({loop.variable.extent}):")
         self.run(depth + 1, loop.body)
-        for node in loop.reductions:
-            total = f"total_{self.name(node)}"
-            self.line(
-                depth + 1,
-                f"{total} = {_apply(node.param[0], wide(node), total, self.name(node.operands[0]))}",
-            )
-        for node in loop.reductions:
-            self.line(
-                depth, f"{self.name(node)} = {scalar_type(node.dtype)}(total_{self.name(node)})"
-            )
+        for node, total, op in totals:
+            term = self.name(node.operands[0])
+            self.line(depth + 1, f"{total} = {_apply(op, _total_type(node), total, term)}")
+        for node, total, _ in totals:
+            self.line(depth, f"{self.name(node)} = {scalar_type(node.dtype)}({total})")
 
     def assign(self, depth: int, targets: Sequence[Node], values: Sequence[Node]) -> None:
         if targets:
@@ -179,10 +176,8 @@ class _KernelSource(Source):
         count = self.name(loop.variable)
         self.assign(depth, states, initial)
         self.line(depth, f"{count} = 0")
-        self.line(
-            depth,
-            f"while {self.name(states[0]) if loop.open_ended else f'{count} < {loop.variable.extent}'}:",
-        )
+        going = self.name(states[0]) if loop.open_ended else f"{count} < {loop.variable.extent}"
+        self.line(depth, f"while {going}:")
         self.poll(depth + 1, count, work_of(loop.body))
         self.run(depth + 1, loop.body)
         self.assign(depth + 1, states, following)

@@ -22,7 +22,7 @@ _MIXTURES = [
 ]
 
 
-class Unsuitable(Exception):  # noqa: N818
+class Unsuitable(Exception):
     """The operation cannot be drawn here."""
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import mmap
 import random
 from unittest import mock
@@ -13,6 +14,7 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace.core.array import HostArray
 from functrace.core.devices import device_named
+from functrace.core.tracing import interpret, trace_closed
 from functrace.kernels.executable import backend_for
 from tests.fuzz.comparison import difference
 from tests.fuzz.namespace import NAMES, PLAIN_NAMES, load
@@ -85,8 +87,15 @@ def check_compiled(listing, emitter, seed):
     for number, (x, original) in enumerate(zip(arguments, originals)):
         if number not in donated and np.asarray(x).tobytes() != np.asarray(original).tobytes():
             return f"argument {number} was overwritten"
-    with _eagerly():
-        return difference(found, expected, lambda: plain(*originals))
+    with ft.config.override("device", "cpu"):
+        program = functools.cache(lambda: trace_closed(plain, [x.type for x in originals]))
+
+        def primitive_by_primitive():
+            traced = program()
+            with ft.disable_jit():
+                return interpret(traced, originals)
+
+        return difference(found, expected, primitive_by_primitive)
 
 
 def _flat(arrays):

@@ -6,6 +6,7 @@ much as that noise has moved it. Operations that do not round get none, and must
 """
 
 import contextlib
+import math
 from unittest import mock
 
 import ml_dtypes
@@ -58,12 +59,11 @@ def _noise(seed):
         any_zero = op != "set" and (name in _ANY_ZERO or rounds and not primitive.pointwise)
         if state.trace is not None or primitive.runs_programs or not (rounds or any_zero):
             return bind(primitive, operands, params)
+        summed = params["axes"] if name == "reduce" else [-1] * (name == "matmul")
+        rounds *= 1 + math.prod(operands[0].shape[axis] for axis in summed) ** 0.5 / 8
         # Now and then an operand is left alone, as `x - x` or `pow(-1, 2)` would never recover.
-        operands = [_shaken(x, random, rounds and seed % 4 > 0, False) for x in operands]
-        results = bind(primitive, operands, params)
-        terms = operands[0].shape[-1] if name == "matmul" else 1
-        terms = operands[0].size / max(results[0].size, 1) if name == "reduce" else terms
-        return [_shaken(x, random, rounds * (1 + terms**0.5 / 8), any_zero) for x in results]
+        operands = [_shaken(x, random, rounds * (seed % 4 > 0), False) for x in operands]
+        return [_shaken(x, random, rounds, any_zero) for x in bind(primitive, operands, params)]
 
     with mock.patch.object(Primitive, "bind", noisy):
         yield
