@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from functrace.core.dtypes import DType, float32, float64, signed_like
+from functrace.core.dtypes import DType, float32, float64, signed_like, unsigned_like
 from functrace.kernels.scalars import Node
 
 # Minimax fits. Where there is none, a Taylor series runs to the precision of the type.
@@ -52,18 +52,24 @@ def patch(name: str, condition: Node, value: Node, *arguments: Node) -> Node:
     return value.graph.node("patch", value.dtype, (condition, value, *arguments), name)
 
 
-def nearest_multiple(x: Node, parts: Sequence[float]) -> tuple[Node, Node]:
-    """(k, r) with x = k * sum(parts) + r. Adding a large constant rounds k, and leaves its bits."""
-    magic = x.graph.const(1.5 * 2.0 ** np.finfo(x.dtype).nmant, x.dtype)
-    shifted, integers = fma(x, 1 / sum(parts), magic), signed_like(x.dtype)
+def nearest_multiple(x: Node, parts: Sequence[float], offset: int = 0) -> tuple[Node, Node]:
+    """With x = k * sum(parts) + r: an integer whose low bits are those of k + `offset`, and r.
+
+    Adding a large constant rounds k, and leaves it in the last bits of the sum.
+    """
+    magic = x.graph.const(1.5 * 2.0 ** np.finfo(x.dtype).nmant + offset, x.dtype)
+    shifted = fma(x, 1 / sum(parts), magic)
     for part in parts:
         x = fma(shifted - magic, -part, x)
-    return shifted.bits_as(integers) - np.array(magic.param, magic.dtype).view(integers).item(), x
+    return shifted.bits_as(unsigned_like(x.dtype)), x
 
 
-def _power_of_two(k: Node, dtype: DType) -> Node:
-    info = np.finfo(dtype)
-    return (k + (info.maxexp - 1) << info.nmant).bits_as(dtype)
+def _bias(dtype: DType) -> int:
+    return int(np.finfo(dtype).maxexp) - 1
+
+
+def _with_exponent(bits: Node, dtype: DType) -> Node:
+    return (bits << np.finfo(dtype).nmant).bits_as(dtype)
 
 
 def _exp_series(r: Node, *, fitted: bool) -> Node:
@@ -73,11 +79,13 @@ def _exp_series(r: Node, *, fitted: bool) -> Node:
     return polynomial(r, _EXP_32 if fitted and r.dtype == float32 else taylor)
 
 
-def scaled_exp(k: Node, r: Node) -> Node:
-    """2**k * exp(r), for r within ln(2) / 2 of zero."""
+def exponential(x: Node, ln2: Sequence[float], unit: float = 1.0) -> Node:
+    """exp(x * unit), for an x not far outside the type's range. `ln2` is log(2) / unit."""
+    k, r = nearest_multiple(x, ln2, 2 * _bias(x.dtype))
+    r = r * unit
     y = fma(fma(_exp_series(r, fitted=True), r, 1), r, 1)
     # Scaling in two steps gets overflow and subnormal results right.
-    return y * _power_of_two(k >> 1, r.dtype) * _power_of_two(k - (k >> 1), r.dtype)
+    return y * _with_exponent(k >> 1, x.dtype) * _with_exponent(k - (k >> 1), x.dtype)
 
 
 def exp(x: Node) -> Node:
@@ -85,12 +93,12 @@ def exp(x: Node) -> Node:
     # Some processors are very slow to underflow, and masked scores would make them do so often.
     vanishes = x < limits[0]
     inside = vanishes.choose(0, x.at_most(limits[1]))
-    return vanishes.choose(0, scaled_exp(*nearest_multiple(inside, _LN2[x.dtype])))
+    return vanishes.choose(0, exponential(inside, _LN2[x.dtype]))
 
 
 def expm1(x: Node) -> Node:
-    k, r = nearest_multiple(clamp(x, -50, 80), _LN2[x.dtype])
-    scale = _power_of_two(k, x.dtype)
+    k, r = nearest_multiple(clamp(x, -50, 80), _LN2[x.dtype], _bias(x.dtype))
+    scale = _with_exponent(k, x.dtype)
     y = fma(fma(r * r, _exp_series(r, fitted=False), r), scale, scale - 1)
     return patch("expm1", x > 80, x.equals(0).choose(x, y), x)
 

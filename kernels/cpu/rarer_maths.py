@@ -11,6 +11,7 @@ from functrace.kernels.cpu.maths import (
     clamp,
     exp,
     expm1,
+    exponential,
     fma,
     log,
     log1p,
@@ -18,7 +19,6 @@ from functrace.kernels.cpu.maths import (
     nearest_multiple,
     patch,
     polynomial,
-    scaled_exp,
     sine_and_cosine,
     too_large_to_reduce,
     with_logarithm_limits,
@@ -37,8 +37,8 @@ def _with_sign_of(size: Node, x: Node) -> Node:
 
 
 def exp2(x: Node) -> Node:
-    k, r = nearest_multiple(clamp(x, *(-152, 129) if x.dtype == float32 else (-1077, 1025)), [1.0])
-    return scaled_exp(k, r * math.log(2))
+    limits = (-152, 129) if x.dtype == float32 else (-1077, 1025)
+    return exponential(clamp(x, *limits), [1.0], math.log(2))
 
 
 def log2(x: Node) -> Node:
