@@ -40,7 +40,7 @@ def _conv_kernel_gradient(x: Array, y: Array, *, window: Shape, **params: Any) -
     return convolution.own_features(job, slice_axis(w, w.ndim - 2, 0, job.channels))
 
 
-FORMS = {
+FORMS: dict[Any, Any] = {
     attention_primitives.attention: by_name(_first_of(cudnn.attention_forward, attention.forward)),
     attention_primitives.attention_backward: by_name(
         _first_of(cudnn.attention_backward, attention.backward)
