@@ -12,6 +12,7 @@ from functrace.core.program import Atom, Equation, Literal, Program, without_dea
 from functrace.core.tracing import bind_equation, interpret, trace_closed
 from functrace.core.types import Shape
 from functrace.primitives import movement
+from functrace.primitives.control import cond
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import broadcast_to, positions, reshaped
 from functrace.primitives.pointwise import accumulate, add
@@ -73,6 +74,8 @@ def scattering_into_sums(program: Program) -> Program:
 
     def step(equation: Equation, operands: list[Array]) -> Sequence[Array]:
         atoms = equation.operands
+        if equation.primitive is cond:
+            return cond(*operands, **equation.map_bodies(scattering_into_sums))
         if equation.primitive in (add, accumulate) and atoms[0].type.matches(atoms[1].type):
             dense = 0 if sparse.get(atoms[1]) else 1
             if terms := sparse.get(atoms[1 - dense]) if atoms[0] is not atoms[1] else None:
@@ -86,7 +89,7 @@ def scattering_into_sums(program: Program) -> Program:
             sparse[equation.results[0]] = tuple(found)
         return bind_equation(equation, operands)
 
-    if not any(equation.primitive is scatter for equation in program.equations):
+    if not program.uses(scatter):
         return program
     rewritten = trace_closed(lambda *inputs: interpret(program, inputs, step), program.input_types)
     return without_dead_code(rewritten)
