@@ -55,7 +55,7 @@ def load_model(folder, bits=None):
     weights = {}
     for name, x in ft.load(folder / "model.safetensors").items():
         name, x = name.removeprefix("transformer."), x.astype(jnp.float32)
-        if name == "wte.weight":  # every logit reads this table, and 4 bits there ruin them
+        if name == "wte.weight":  # the logits come straight from this table, so it keeps 8 bits
             weights[name] = pack(x, 8) if bits else x
         elif name.startswith("h.") and x.ndim == 2:  # stored as (inputs, outputs)
             weights[name] = pack(x.T, bits) if bits else x.T

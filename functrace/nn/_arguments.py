@@ -7,10 +7,10 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.dtypes import DType
-from functrace.core.errors import ShapeError, located
+from functrace.core.errors import ShapeError, TracedValueError, located
 from functrace.lax._arguments import static_scalar
 from functrace.numpy._arguments import static_int
-from functrace.primitives.operators import cast, promote
+from functrace.primitives.operators import cast
 
 
 class Axes:
@@ -49,9 +49,10 @@ def widened(name: str, *operands: Array | None) -> tuple[list[Any], DType]:
 
     Sums in half precision lose too much, so the function `name` rounds only once, at its end.
     """
-    dtype = promote(*[x for x in operands if x is not None], to=dtypes.to_inexact)[0].dtype
-    if dtype not in dtypes.FLOATING:
-        raise TypeError(located(f"{name} needs real numbers, not {dtype}."))
+    common, _ = dtypes.promote(*[(x.dtype, x.weak_type) for x in operands if x is not None])
+    if common is dtypes.KEY or common in dtypes.COMPLEX:
+        raise TypeError(located(f"{name} needs real numbers, not {common}."))
+    dtype = dtypes.to_inexact(common)
     wide = dtypes.float32 if dtype in dtypes.HALF else dtype
     return [None if x is None else cast(x, wide) for x in operands], dtype
 
@@ -64,9 +65,12 @@ def count(value: Any, name: str, least: int = 1) -> int:
 
 
 def check_number(value: Any, name: str, valid: Callable[[Any], bool], wanted: str) -> Any:
-    """Check a scalar that may be traced. Returns its value if that is at hand, else None."""
-    Axes().check(value, name, "")
-    number = static_scalar(value)
-    if number is not None and not valid(number):
+    """Check a scalar, unless it is traced with no value. Returns it if it is static, else None."""
+    scalar, static = Axes().check(value, name, ""), static_scalar(value)
+    try:
+        number = scalar.host_value(f"`{name}`", discrete=True).item() if static is None else static
+    except TracedValueError:
+        return None
+    if not valid(number):
         raise ValueError(located(f"`{name}` must be {wanted}, not {number}."))
-    return number
+    return static

@@ -33,14 +33,14 @@ def cross_entropy(logits: ArrayLike, targets: ArrayLike) -> Array:
         labels = converted(labels, dtypes.int64 if labels.itemsize == 8 else dtypes.int32)
         # A select fuses with the softmax in both passes, where a gather's gradient would not.
         chosen = positions(scores.shape, scores.ndim - 1) == labels[..., None]
-        losses = -jnp.where(chosen, log_softmax(scores), 0).sum(-1)
+        losses = jnp.where(chosen, -log_softmax(scores), 0).sum(-1)
         known = (labels >= 0) & (labels < axes["classes"])
         return converted(jnp.where(known, losses, math.nan), dtype)
     shares = axes.check(targets, "targets", "... classes")
     (scores, shares), dtype = widened("cross_entropy", scores, shares)
     logs = log_softmax(scores)
     logs = jnp.where((shares == 0) & (logs == -math.inf), 0, logs)
-    return converted(-(shares * logs).sum(-1), dtype)
+    return converted((shares * -logs).sum(-1), dtype)
 
 
 def _nucleus(scores: Array, top_p: ArrayLike) -> Array:

@@ -224,3 +224,12 @@ def test_assert_ulp():
             assert_ulp(*arguments)
     with pytest.raises(AssertionError):
         assert_ulp(np.nan, np.nan, equal_nan=False)
+
+
+@pytest.mark.parametrize("kind", [float, np.float32, jnp.float32])
+def test_a_bad_value_raises_after_many_good_calls(kind):
+    key, x = ft.random.key(0), jnp.ones(3)
+    for _ in range(4):
+        nn.dropout(key, x, kind(0.5))
+    with pytest.raises(ValueError, match="`rate` must be"):
+        nn.dropout(key, x, kind(1))
