@@ -61,4 +61,11 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    try:
+        main(sys.argv[1:])
+    except Exception as error:  # report it from the script's first frame, as Python would
+        entry = error.__traceback__
+        while entry and entry.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>"):
+            entry = entry.tb_next
+        sys.excepthook(type(error), error.with_traceback(entry), entry)
+        sys.exit(1)
