@@ -336,7 +336,7 @@ class _Chooser:
         mapping.block = max(block, WARP, mapping.team * side_by_side)
         mapping.blocks = chunks or ceil_div(mapping.teams, mapping.teams_per_block)
         mapping.persistent = bool(chunks)
-        is_large = threads >= 8 * self.enough
+        is_large = threads >= 8 * self.enough and len(mapping.digits) == len(self.grid)  # untiled
         if self.kernel.colliding:
             self.choose_private_copies(mapping)
         elif is_large and mapping.width == 1 and not (chunks or _loops(self.body)):
