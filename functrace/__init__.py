@@ -25,6 +25,7 @@ from functrace._placement import (
     device_get,
     device_put,
     devices,
+    effects_barrier,
     local_device_count,
     local_devices,
 )
@@ -82,6 +83,7 @@ __all__ = [
     "device_put",
     "devices",
     "disable_jit",
+    "effects_barrier",
     "enable_x64",
     "ensure_compile_time_eval",
     "eval_shape",

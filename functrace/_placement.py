@@ -85,6 +85,10 @@ def device_get(x: Any) -> Any:
     return trees.map_leaves(fetch, x)
 
 
+def effects_barrier() -> None:
+    """Wait for pending callbacks. There are none, as each runs before its program returns."""
+
+
 def block_until_ready(x: Any) -> Any:
     """Wait for every array of the pytree `x`, and return `x`."""
     # A device finishes its work in order, so one array of each kind stands for the rest.

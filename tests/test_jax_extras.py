@@ -132,3 +132,12 @@ def test_io_callback_runs_in_order_even_if_its_result_is_unused():
 
     assert ft.jit(function)(7) == 5 and seen == [7, 7, 8]
     assert ft.vmap(lambda x: io_callback(note, x, x))(jnp.arange(2)).tolist() == [4, 5]
+
+
+def test_idioms_of_older_scripts():
+    x = jnp.array([3.0, -1.0])
+    assert np.take(x, [1]).tolist() == [-1]
+    assert ft.lax.cond(False, x, jnp.abs, 2 * x, jnp.negative).tolist() == [-6, 2]
+    assert ft.lax.broadcast_like(1.0, x).tolist() == [1, 1]
+    assert [e.primitive.name for e in ft.make_jaxpr(jnp.sin)(x).jaxpr.eqns] == ["sin"]
+    assert ft.typeof(x).sharding is None and ft.config.x64_enabled is False

@@ -147,6 +147,13 @@ def test_a_jax_script_trains_with_optax(tmp_path):
     result = run_python("-m", "functrace", tmp_path / "train.py", 200)
     assert result.stdout == "__main__ functrace False 1.50\n", result.stderr
     assert "has no counterpart of jax.experimental" in result.stderr and result.returncode == 1
+    assert "runpy" not in result.stderr
+
+
+def test_a_jax_script_may_set_jaxs_variables(tmp_path):
+    setting = "import os\nos.environ['JAX_ENABLE_X64'] = '1'\n"
+    (tmp_path / "wide.py").write_text(setting + "import jax\nprint(jax.numpy.ones(1).dtype)")
+    assert run_python("-m", "functrace", tmp_path / "wide.py").stdout == "float64\n"
 
 
 def test_the_digits_example_reaches_its_accuracy(tmp_path):

@@ -104,6 +104,7 @@ _ALIASES = {
     "debug_key_reuse": "warn_key_reuse",
     "platform_name": "device",
     "platforms": "device",
+    "x64_enabled": "enable_x64",
 }
 
 

@@ -341,6 +341,9 @@ def cond(
 
     Under `vmap`, a branch that a lane does not take affects neither its values nor its gradients.
     """
+    if not callable(true_fun) and len(operands) == 2:  # JAX's old form: each operand, then its use
+        first, use_first, second, use_second = true_fun, false_fun, *operands
+        return cond(pred, lambda: use_first(first), lambda: use_second(second))
     flag = as_array(pred, "The predicate of cond")
     if flag.ndim:
         problem = f"The predicate of cond must be a scalar, not {flag.type}."

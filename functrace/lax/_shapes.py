@@ -77,6 +77,11 @@ def broadcast(operand: ArrayLike, sizes: Sequence[int]) -> Array:
     return broadcast_to(x, (*integers(sizes), *x.shape))
 
 
+def broadcast_like(arr: ArrayLike, like_arr: ArrayLike) -> Array:
+    """`arr` repeated to the shape of `like_arr`."""
+    return broadcast_to(as_array(arr), as_array(like_arr).shape)
+
+
 def broadcast_to_rank(x: ArrayLike, rank: int) -> Array:
     """`x` with leading axes of length 1, up to this rank."""
     x = as_array(x)

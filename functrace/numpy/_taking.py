@@ -70,6 +70,8 @@ def take(
     clamps, negative indices included.
     """
     refuse_out(out, "take")
+    if mode == "raise":  # numpy.take passes it on, and on a TypeError does the work itself
+        raise TypeError(located("take cannot raise for an index out of range.", 'Use "fill".'))
     require_choice(mode, "mode", None, "fill", "wrap", "clip")
     x, index = ravel(a) if axis is None else as_array(a, "`a`"), _integer_indices(indices)
     axis = normalize_axis(axis or 0, x.ndim)
