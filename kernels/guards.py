@@ -36,7 +36,7 @@ class GuardedCode:
         self._plan, self._device = _without_shared_scratch(plan), device
         self._code = build(self._plan)
         self.source = self._code.source
-        arrays = (*plan.argument_types, *plan.constants, *self._plan.result_types)
+        arrays: list[Any] = [*plan.argument_types, *plan.constants, *self._plan.result_types]
         self._sizes = [array.nbytes for array in arrays]
         self._first_result = len(plan.argument_types) + len(plan.constants)
 

@@ -26,7 +26,7 @@ def _parts(value: Any) -> Any:
 
 def _nuances(value: Any) -> Hashable:
     """What equality overlooks: the types within a value, and the signs of its zeros."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is int or kind is str or kind is bool or value is None:
         return kind
     if isinstance(value, (float, complex, np.inexact)):

@@ -19,7 +19,17 @@ from functrace.kernels.cpu.callbacks import Callbacks, raise_failure
 from functrace.kernels.cpu.numba_kernels import Source, kernel_source, stored_type
 from functrace.kernels.cpu.target import CPU_TARGET
 from functrace.kernels.memory import HOST_POOL, Pool
-from functrace.kernels.plan import Branch, Buffer, Launch, LibraryCall, Plan, Product, Repeat, Step
+from functrace.kernels.plan import (
+    Branch,
+    Buffer,
+    Launch,
+    LibraryCall,
+    Plan,
+    Product,
+    Repeat,
+    Step,
+    While,
+)
 from functrace.kernels.target import Target
 
 _HEADER = """\
@@ -95,6 +105,7 @@ class _Module(Source):
                     self.line(depth, f"{'elif' if number else 'if'} {index} == {number}:")
                     self.run(depth + 1, case)
             else:
+                assert isinstance(step, (Repeat, While)), "this target offers no routines"
                 count = f"count{depth}"
                 self.line(depth, f"{count} = 0")
                 if isinstance(step, Repeat):

@@ -49,6 +49,14 @@ def _shaken(x, random, rounds, any_zero):
     return HostArray(data.astype(x.dtype), x.type)
 
 
+def _terms(name, operands, params):
+    """The most terms that an operation adds into one element."""
+    if name == "scatter":
+        return 1 if params["unique"] else operands[2].size
+    summed = {"reduce": params.get("axes"), "cumulative": [params.get("axis")], "matmul": [-1]}
+    return math.prod(operands[0].shape[axis] for axis in summed.get(name, ()))
+
+
 @contextlib.contextmanager
 def _noise(seed):
     random, bind = np.random.default_rng(seed), Primitive.bind
@@ -59,10 +67,11 @@ def _noise(seed):
         any_zero = op != "set" and (name in _ANY_ZERO or rounds and not primitive.pointwise)
         if state.trace is not None or primitive.runs_programs or not (rounds or any_zero):
             return bind(primitive, operands, params)
-        summed = params["axes"] if name == "reduce" else [-1] * (name == "matmul")
-        rounds *= 1 + math.prod(operands[0].shape[axis] for axis in summed) ** 0.5 / 8
+        terms = _terms(name, operands, params)
+        rounds *= 1 + terms**0.5 / 8
         # Now and then an operand is left alone, as `x - x` or `pow(-1, 2)` would never recover.
         operands = [_shaken(x, random, rounds * (seed % 4 > 0), False) for x in operands]
+        rounds += bool(rounds) * min(terms, 512) / 32  # small terms added in turn may all be lost
         return [_shaken(x, random, rounds, any_zero) for x in bind(primitive, operands, params)]
 
     with mock.patch.object(Primitive, "bind", noisy):

@@ -27,6 +27,7 @@ _FLOAT_UNARY += [
     "jnp.minimum({}, inf)",
     "jnp.nan_to_num({}, 0, 0, 9, -9)",
 ]
+_FLOAT_UNARY += ["jnp.arcsinh({})", "jnp.tan({})", "jnp.cosh({})", "jnp.exp2({})", "nn.silu({})"]
 _INTEGER_UNARY = ["~{}", "jnp.sign({})", "{} // 3", "{} % 5", "{} >> 2", "{} << 5", "{} & 7"]
 _INTEGER_UNARY += ["{} * 100", "{} + 120", "jnp.clip({}, 1, 6)", "lax.population_count({})"]
 
@@ -147,6 +148,18 @@ def rearrange(b, x=None):
     return b.emit(b.choice(forms))
 
 
+@operation(2)
+def stencil(b, x=None):
+    x = x or b.pick(NUMBERS, ndim=1)
+    require(x.dtype in NUMBERS and x.ndim and min(x.shape) > 2)
+    inner = ["1:-1"] * x.ndim
+    beside = lambda axis, part: f"{x}[{', '.join([*inner[:axis], part, *inner[axis + 1 :]])}]"
+    total = " + ".join(f"{beside(axis, ':-2')} - {beside(axis, '2:')}" for axis in range(x.ndim))
+    forms = [f"{x}.at[{', '.join(inner)}].{how}({total})" for how in ("set", "add")]
+    rolled = " + ".join(f"jnp.roll({x}, {b.choice([1, -1])}, {axis})" for axis in range(x.ndim))
+    return b.emit(b.choice([*forms, f"jnp.pad({total}, 1)", f"{rolled} - {x}"]))
+
+
 @operation(3)
 def pad(b):
     x = b.pick(NUMBERS, ndim=1)
@@ -251,6 +264,7 @@ def along_axis(b, x=None):
     axis = b.integer(0, x.ndim - 1)
     forms = ["jnp.cumsum({}, {})", "lax.cumsum({}, {}, reverse=True)", "lax.cummax({}, {})"]
     forms += ["jnp.argmax({}, {})", "jnp.argmin({}, {})", "jnp.sort({}, {})"]
+    forms += ["jnp.argsort({}, {})", "jnp.diff({}, axis={})"]
     forms += ["nn.softmax({}, {})", "nn.log_softmax({}, {})"] * 2 * (x.dtype in FLOATS)
     return b.emit(b.choice(forms).format(x, axis))
 
@@ -268,6 +282,25 @@ def product(b):
     shape = b.choice([(x.shape[-1], width)] * 2 + [(*x.shape[:-2], x.shape[-1], width)])
     result = b.emit(f"{x} @ {b.like(b.choice([shape] * 5 + [x.shape[-1:]]), x.dtype)}")
     return b.emit(f"abs({result} + {b.partner(result)})") if b.chance(0.3) else result
+
+
+def recur(b, x):
+    """A step of a recurrent layer."""
+    require(x.dtype in FLOATS and x.ndim and x.shape[-1] ** 2 <= b.room)
+    return b.emit(f"jnp.tanh({x} @ {b.like(x.shape[-1:] * 2, x.dtype)} / 16)")
+
+
+@operation(2)
+def contract(b):
+    x = b.pick(FLOATS, ndim=2)
+    require(x.ndim <= 5)
+    own = "abcde"[: x.ndim]
+    lengths = dict(zip(own, x.shape), z=b.length(100 * b.room // max(x.size, 1)))
+    shared = b.some(own) or own[-1:]
+    kept = [axis for axis in own if axis not in shared or b.chance(0.25)]
+    other, result = ("".join(b.shuffled([*axes, "z"])) for axes in (shared, kept))
+    y = b.like([lengths[axis] for axis in other], x.dtype)
+    return b.emit(f"jnp.einsum('{own},{other}->{result}', {x}, {y})")
 
 
 @operation(2)
@@ -325,3 +358,4 @@ def attend(b):
 
 
 KEEP_SHAPE = [unary, binary, binary, select, update, update, dynamic, rearrange, along_axis]
+KEEP_SHAPE += [stencil, recur]
