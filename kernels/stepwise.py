@@ -166,7 +166,7 @@ class Stepper:
         plan = self.plan
         named = {b.entry: b for step in plan.steps for b, _ in uses(step) if b.entry is not None}
         given = [to_device(x, self.device) for x in (*arguments, *plan.constants)]
-        sizes = [x.nbytes for x in (*given, *plan.result_types)]
+        sizes = [type.nbytes for type in (*(x.type for x in given), *plan.result_types)]
         table = [named.get(entry) or Buffer(size) for entry, size in enumerate(sizes)]
         for position, donor in plan.reuses.items():
             table[len(given) + position] = table[donor]

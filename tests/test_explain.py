@@ -37,7 +37,8 @@ def test_each_step_has_its_lines_code_cost_and_time(emitter):
     assert (line_offsets(product), line_offsets(last)) == ({1}, {2, 3})
     assert (product.operations, product.bytes) == (2 * 4 * N**3, 4 * 9 * N**2)
     assert 4 * 8 * N**2 <= last.bytes < 4 * 9 * N**2 and last.results == ["result"]
-    assert "tanh" in last.summary and "grid" in last.loops and last.code and last.code != report.steps[0].code
+    assert "tanh" in last.summary and "grid" in last.loops
+    assert last.code and last.code != report.steps[0].code
     assert all(0 < step.seconds < 10 for step in report.steps) and report.seconds > 0
     assert report.memory["arguments"] == 4 * 5 * N**2 and report.peak_bytes >= 4 * 9 * N**2
 

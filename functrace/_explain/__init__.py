@@ -46,7 +46,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanatio
         leaves = trees.leaves((args, kwargs)) if args or kwargs else None
         return Explanation(**vars(report_on(fun, leaves)))
     if isinstance(fun, MethodType) and isinstance(fun.__func__, Jitted):
-        fun, args = fun.__func__, (fun.__self__, *args)
+        args, fun = (fun.__self__, *args), fun.__func__
     jitted = fun if isinstance(fun, Jitted) else jit(fun)
     compiled = jitted.lower(*args, **kwargs).compile()
     return Explanation(**vars(report_on(compiled, jitted.dynamic_leaves(*args, **kwargs))))

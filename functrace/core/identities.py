@@ -24,7 +24,7 @@ def _parts(value: Any) -> Any:
     return [getattr(value, field.name, None) for field in fields if field.compare]
 
 
-def _nuances(value: Any) -> Hashable:
+def _nuances(value: Any) -> Any:
     """What equality overlooks: the types within a value, and the signs of its zeros."""
     kind: Any = type(value)
     if kind is int or kind is str or kind is bool or value is None:

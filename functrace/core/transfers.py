@@ -35,7 +35,7 @@ class _Pinned(NamedTuple):
 
     def view_like(self, array: Any) -> np.ndarray:
         memory = (ctypes.c_char * self.size).from_address(self.address)
-        return np.ndarray(array.shape, array.dtype, memory)
+        return np.ndarray(array.shape, array.dtype, memoryview(memory))
 
 
 class Transfers:

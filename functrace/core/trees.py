@@ -13,12 +13,13 @@ Tree = optree.PyTreeSpec
 
 
 def _with_sorted_keys(node: Tree) -> Tree:
-    if node.type is dict:
-        return optree.tree_structure(dict.fromkeys(node.entries(), 0))
-    if node.type is collections.defaultdict:
-        factory = node.unflatten(node.entries()).default_factory
-        return optree.tree_structure(node.type(factory, dict.fromkeys(node.entries(), 0)))
-    return node
+    if node.type is not dict and node.type is not collections.defaultdict:
+        return node
+    example: Any = dict.fromkeys(node.entries(), 0)
+    if node.type is not dict:
+        original: Any = node.unflatten(node.entries())
+        example = collections.defaultdict(original.default_factory, example)
+    return optree.tree_structure(example)
 
 
 def in_sorted_order(structure: Tree) -> Tree:

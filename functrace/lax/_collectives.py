@@ -226,7 +226,7 @@ def pshuffle(x: Any, axis_name: Any, perm: Sequence[int]) -> Any:
 
 def axis_index(axis_name: Any) -> Array:
     """This member's number, an int32 scalar."""
-    index = scalar(0, dtypes.int32)
+    index: Array = scalar(0, dtypes.int32)
     for axis in _axes(axis_name):
         index = index * axis.size + member_index(axis)
     return index

@@ -179,7 +179,7 @@ def while_loop(
 class _Counted(NamedTuple):
     """The carry of a fori_loop."""
 
-    i: Array
+    i: Any
     value: Any
 
 

@@ -184,7 +184,8 @@ def _as_messages(*operands: Array, axis: NamedAxis, pattern: Pattern, place: int
             x = move_axis(reshaped(x, (count, *replaced(type.shape, place))), 0, place)
         return converted(reshaped(x, type.shape), type.dtype, type.weak_type)
 
-    parts, results = list(map(packed, operands)), {}
+    parts = list(map(packed, operands))
+    results: dict[int, Array] = {}
     for bundle in _bundles(parts):
         sent = movement.concatenated([parts[k] for k in bundle], int(is_sliced))
         (received,) = _message(sent, axis=axis, pattern=pattern, place=0, what=what)

@@ -108,7 +108,8 @@ def _zeta_of_positive(s: Array | int, q: Array) -> Array:
     """The first terms of the sum, then the Euler-Maclaurin formula for the rest."""
     steps, orders = _stirling_plan(q)
     far = q + steps
-    factor, series = s / far, 0.5
+    factor = s / far
+    series: Any = 0.5
     for n in orders:
         series = series + float(bernoulli_number(n) / math.factorial(n)) * factor
         factor = factor * ((s + n - 1) / far) * ((s + n) / far)

@@ -155,8 +155,8 @@ def truncated_normal(
     """Standard normal variates, conditioned to lie strictly between `lower` and `upper`."""
     size, dtype, low, high = prepared("truncated_normal", shape, dtype, lower, upper)
     u = uniform(key, size, dtype)
-    known = isinstance(lower, int | float) and isinstance(upper, int | float)
-    if known and lower <= _TAIL and upper >= -_TAIL:
+    starts_early = isinstance(lower, int | float) and lower <= _TAIL
+    if starts_early and isinstance(upper, int | float) and upper >= -_TAIL:
         result = _central_quantile(u, low, high)
     else:
         right, left = low > _TAIL, high < -_TAIL

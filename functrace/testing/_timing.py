@@ -59,7 +59,8 @@ def benchmark(
         return (time.perf_counter() - start) / count
 
     block_until_ready((args, kwargs))
-    first, times = timed(1), []
+    first = timed(1)
+    times: list[float] = []
     end = time.perf_counter() + seconds / 2
     while len(times) < _FEWEST_CALLS or time.perf_counter() < end:
         times.append(timed(1))

@@ -435,4 +435,4 @@ def _backward(
     return [converted(x, query.dtype) for x in gradients]
 
 
-FORMS = {attention: by_name(_forward), attention_backward: by_name(_backward)}
+FORMS: dict[Any, Any] = {attention: by_name(_forward), attention_backward: by_name(_backward)}

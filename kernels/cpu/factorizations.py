@@ -6,6 +6,7 @@ Smaller ones unroll and fuse, and larger ones repay a call to LAPACK. A task tak
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
@@ -239,4 +240,8 @@ def _triangular_solve(
     return routine_call(a, b, routine=routine, types=(routine.type,))[0]
 
 
-FORMS = {linalg.lu: _lu, linalg.cholesky: _cholesky, linalg.triangular_solve: _triangular_solve}
+FORMS: dict[Any, Any] = {
+    linalg.lu: _lu,
+    linalg.cholesky: _cholesky,
+    linalg.triangular_solve: _triangular_solve,
+}

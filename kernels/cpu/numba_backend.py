@@ -1,6 +1,8 @@
 """The scalar back end: a plan as one readable Numba module, which runs on one thread."""
 
 import ctypes
+import dataclasses
+import functools
 import inspect
 import math
 import re
@@ -17,7 +19,7 @@ from functrace.kernels.cache import cached
 from functrace.kernels.cpu import machine, numba_support
 from functrace.kernels.cpu.callbacks import Callbacks, raise_failure
 from functrace.kernels.cpu.numba_kernels import Source, kernel_source, stored_type
-from functrace.kernels.cpu.target import CPU_TARGET
+from functrace.kernels.cpu.target import CPU_TARGET, chunk_count
 from functrace.kernels.memory import HOST_POOL, Pool
 from functrace.kernels.plan import (
     Branch,
@@ -46,8 +48,9 @@ from functrace.kernels.cpu.numba_support import (
 _PASS_WORK = 1 << 16  # assumed of one pass of a loop, to space the checks for Ctrl-C
 
 
+@functools.cache
 def target() -> Target:
-    return CPU_TARGET
+    return dataclasses.replace(CPU_TARGET, chunk_count=functools.partial(chunk_count, lanes=1))
 
 
 def pool() -> Pool:

@@ -5,6 +5,7 @@ It serves `top_k`, and sorts rows too short to repay a call to NumPy.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
@@ -128,4 +129,4 @@ def _argsort(x: Array, *, axis: int, dtype: DType) -> Array | None:
     return None if places is None else converted(places, dtype)
 
 
-FORMS = {arg_least: _arg_least, argsort: _argsort}
+FORMS: dict[Any, Any] = {arg_least: _arg_least, argsort: _argsort}

@@ -7,12 +7,15 @@ _FLOATS = frozenset([dtypes.float32, dtypes.float64])
 _LONGEST_RUN = 2048  # terms that one accumulator may add in turn
 
 
-def _chunk_count(rows: int, width: int) -> int:
-    """Enough to spread over any machine and to keep sums accurate, but few beside the rows."""
+def chunk_count(rows: int, width: int, lanes: int = 16) -> int:
+    """Enough to spread over any machine and to keep sums accurate, but few beside the rows.
+
+    A sum to one number has an accumulator for each of a vector's `lanes`.
+    """
     if rows * width < (1 << 15 if rows <= _LONGEST_RUN else 1 << 13) or rows < 16:
         return 0
     for_threads = min(32, rows // 16)  # the kernel may do much else for each row
-    return max(for_threads, -(-rows // (_LONGEST_RUN * (16 if width == 1 else 1))))
+    return max(for_threads, -(-rows // (_LONGEST_RUN * (lanes if width == 1 else 1))))
 
 
 CPU_TARGET = Target(
@@ -23,7 +26,7 @@ CPU_TARGET = Target(
     launch_cost=1024,
     enough_rows=16,
     longest_row=1 << 15,
-    chunk_count=_chunk_count,
+    chunk_count=chunk_count,
     widest_lane=64,
     most_streaming_lanes=1 << 13,
     functions={("rsqrt", dtype): lambda x: 1 / x.unary("sqrt") for dtype in _FLOATS},

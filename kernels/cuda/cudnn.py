@@ -122,7 +122,7 @@ def _build(module: Any, handle: Any, operation: _Operation) -> _Plan:
 
 @functools.cache
 def _plan(operation: _Operation) -> _Plan | None:
-    module, handle = _library() or ()
+    module, handle = _library()  # type: ignore[misc]  # it was loaded before any plan
     driver.thread.enter()
     try:
         with _lock:

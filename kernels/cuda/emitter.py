@@ -107,7 +107,9 @@ class _Printer(Writer):
             self.line(f"{c_type(node.dtype)} {name}[{lanes.count}]{' = {}' * len(mask)};")
             inside = [f"{place} >= 0", f"{place} < {self.kernel.slots[node.param].size}"]
             transfer = f"load<{lanes.width}>({name} + l, s{node.param} + {place});"
-            self.line(f"PACKS({lanes.count}, {lanes.width}) {_guarded(mask and inside, transfer)}")
+            self.line(
+                f"PACKS({lanes.count}, {lanes.width}) {_guarded(inside if mask else [], transfer)}"
+            )
             element = f"{name}[l]"
             if not mask:
                 self.values[node] = Value(element, True)

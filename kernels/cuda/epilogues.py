@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from functrace.core.errors import user_source
 from functrace.kernels.cuda.ordering import conflicts_among, overwritten_slots
 from functrace.kernels.cuda.products import Epilogue, SmallProduct, is_small
 from functrace.kernels.loops import Kernel, Loop, work_of
@@ -75,7 +76,7 @@ def _routine(product: Product, launch: Launch | None, mentions: Counter[Buffer])
         places = [0 if slot == given else buffers.index(x) for slot, (x, _) in enumerate(used)]
         epilogue = Epilogue(launch.kernel, given, places, frozenset(overwritten_slots(launch)))
     routine = SmallProduct(product, len(buffers), len(buffers) - 1 if stored else None, epilogue)
-    return RoutineCall(routine, [None] * len(read), buffers, None)
+    return RoutineCall(routine, [None] * len(read), buffers, user_source())
 
 
 def _rewritten(steps: Sequence[Step], mentions: Counter[Buffer]) -> list[Step]:

@@ -32,7 +32,7 @@ class Digit(NamedTuple):
     """One digit of a team's number: it takes `count` values, each worth `weight` in `variable`."""
 
     variable: Node
-    count: int
+    count: int  # type: ignore[assignment]
     weight: int
 
 
@@ -76,7 +76,7 @@ class Mapping:
 class Access(NamedTuple):
     """A load or store, with the variables of the loops around it."""
 
-    index: Node
+    index: Node  # type: ignore[assignment]
     itemsize: int
     size: int
     loops: tuple[Node, ...]
@@ -243,8 +243,8 @@ class _Chooser:
                 mapping.width = width
         mapping.digits = self.digits(mapping)
         self.choose_blocks(mapping)
-        for loop in shared if mapping.team > 1 else []:
-            mapping.spreads[loop.variable] = self.spread(mapping, loop.variable, mapping.team)
+        for variable in [loop.variable for loop in shared] if mapping.team > 1 else []:
+            mapping.spreads[variable] = self.spread(mapping, variable, mapping.team)
         for loop in walk(self.body):
             if isinstance(loop, Loop) and not sequential and not _loops(loop.body):
                 alone = self.spread(mapping, loop.variable, 1)

@@ -20,7 +20,7 @@ class Value(NamedTuple):
 
 class Lanes(NamedTuple):
     variable: Node
-    count: int
+    count: int  # type: ignore[assignment]
     width: int
 
 

@@ -14,7 +14,7 @@ from functrace.scipy.special._support import inexact
 
 class ModeResult(NamedTuple):
     mode: Array
-    count: Array
+    count: Array  # type: ignore[assignment]
 
 
 def _check_choice(name: str, choice: str, *supported: str) -> None:
