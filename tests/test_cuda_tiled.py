@@ -185,6 +185,7 @@ def convolved(x, w, dy, strides, padding, dilations, groups):
 CONVOLUTIONS = {
     "image": ((3, 9, 11, 3), (3, 3, 3, 10), (1, 1), [(1, 1)] * 2, (1, 1), 1),
     "deep": ((9, 14, 13, 72), (3, 2, 72, 128), (1, 1), [(1, 2), (0, 0)], (2, 1), 1),
+    "wide": ((2, 150, 128), (3, 128, 256), (1,), [(1, 1)], (1,), 1),
     "grouped": ((3, 401, 20), (3, 10, 140), (2,), [(2, 1)], (2,), 2),
     "volume": ((2, 4, 7, 5, 8), (2, 3, 2, 8, 6), (1, 2, 1), [(0, 1), (1, 1), (0, 0)], (1, 1, 1), 1),
 }
@@ -221,6 +222,16 @@ def test_convolution_of_an_image():
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolutions(name, numbers):
     check_convolution(numbers, name)
+
+
+@needs_gpu
+def test_tf32_convolution_rounds_to_the_nearest():
+    x = np.array([1 + 0.75 * 2**-10, -1 - 0.25 * 2**-10, np.inf, np.nan], "f").reshape(1, 1, 4)
+    w = x[..., :1]
+    function = lambda x, w: lax.conv(x, w, (1,), "VALID")
+    found = run(function, [x, w], ["convolution_forward"], "tensorfloat32")
+    up = 1 + 2**-10
+    np.testing.assert_array_equal(found[0, 0], [up * up, -up, np.inf, np.nan])
 
 
 @needs_gpu

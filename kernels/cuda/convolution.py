@@ -15,7 +15,7 @@ from functrace.kernels.cuda.mapping import ceil_div
 from functrace.kernels.cuda.tiled import EDGE, Tiling
 from functrace.primitives import movement
 from functrace.primitives.movement import Axes, move_axis, reshaped, slice_axis
-from functrace.primitives.pointwise import converted
+from functrace.primitives.pointwise import bitcast, converted, ne, select
 from functrace.primitives.reductions import sum_over
 from functrace.primitives.windows import window_count
 
@@ -110,6 +110,7 @@ def _macros(job: Convolution) -> dict[str, object]:
         "GROUPS": job.groups,
         "CHANNELS": job.channels,
         "FEATURES": job.features,
+        "COPIES_ARE_SCATTERED": job.channels * job.x.dtype.itemsize < _PANEL_WIDTH // 2,
         "Offset": "int" if padded_size < 1 << 30 else "int64",
         **{
             f"{name}_{axis}": value
@@ -119,14 +120,29 @@ def _macros(job: Convolution) -> dict[str, object]:
     }
 
 
+def _rounded(x: Array, precision: str) -> Array:
+    """Tensor cores truncate float32 to TF32, which is biased. This rounds it to the nearest first,
+    usually within the kernel that makes `x`."""
+    if x.dtype != dtypes.float32 or precision == "float32":
+        return x
+    bits = bitcast(x, dtype=dtypes.uint32)
+    bits = (bits + (bits >> 13 & 1) + 0xFFF) >> 13 << 13
+    return select(ne(x, x), x, bitcast(bits, dtype=x.dtype))
+
+
+def _squares(job: Convolution) -> int:
+    return 2 if ceil_div(job.features, EDGE) % 2 == 0 else 1
+
+
 def _tiling(job: Convolution, rows: int, stages: int, tile_bytes: int) -> Tiling | None:
     """For a result with this many rows. Larger blocks read each tile fewer times."""
-    squares = 2 if ceil_div(job.features, EDGE) % 2 == 0 else 1
+    squares = _squares(job)
     registers = 48 * squares + (32 if tiled.has_team_products(job.x.dtype, job.precision) else 64)
     return tiled.best_fit(
         [
             Tiling(teams, stages, squares, stages * (teams + squares) * tile_bytes, registers)
-            for teams in ([2, 1] if rows > EDGE else [1])
+            for teams in (2, 3, 1)
+            if teams <= ceil_div(rows, EDGE)
         ]
     )
 
@@ -138,15 +154,16 @@ def _blocks(job: Convolution, rows: int, tiling: Tiling) -> int:
 
 def forward(job: Convolution, w: Array) -> Array | None:
     is_shallow = job.depth * w.dtype.itemsize <= 2 * _PANEL_WIDTH
-    tiling = _tiling(job, job.rows, 2 if is_shallow else 3, EDGE * _PANEL_WIDTH)
+    tiling = _tiling(job, job.rows, 2 if is_shallow else 5 - _squares(job), EDGE * _PANEL_WIDTH)
     if tiling is None:
         return None
     blocks, dtype = _blocks(job, job.rows, tiling), w.dtype
     name = "convolution_forward"
     kernel = tiled.tiled_kernel(name, blocks, tiling, dtype, job.precision, _macros(job))
+    by_feature = reshaped(move_axis(w, -1, 0), (job.groups, job.features, job.depth))
     operands = {
-        "input": reshaped(job.x, (job.x.size,)),
-        "kernel": reshaped(move_axis(w, -1, 0), (job.groups, job.features, job.depth)),
+        "input": reshaped(_rounded(job.x, job.precision), (job.x.size,)),
+        "kernel": _rounded(by_feature, job.precision),
     }
     results = {"output": ArrayType((job.rows, job.groups, job.features), dtype)}
     (y,) = tiled.run_tiled([kernel], operands, results)
@@ -162,8 +179,8 @@ def kernel_gradient(job: Convolution, y: Array) -> Array | None:
     macros, name = _macros(job) | {"SHARES": shares}, "convolution_kernel_gradient"
     kernel = tiled.tiled_kernel(name, blocks * shares, tiling, y.dtype, job.precision, macros)
     operands = {
-        "input": reshaped(job.x, (job.x.size,)),
-        "output": reshaped(y, (job.rows, job.groups, job.features)),
+        "input": reshaped(_rounded(job.x, job.precision), (job.x.size,)),
+        "output": reshaped(_rounded(y, job.precision), (job.rows, job.groups, job.features)),
     }
     results = {"partial": ArrayType((shares, job.depth, job.groups, job.features), dtypes.float32)}
     (partial,) = tiled.run_tiled([kernel], operands, results)

@@ -101,6 +101,7 @@ def tiled_kernel(
         "IS_HALF": dtype in dtypes.HALF,
         "SPLITS_FLOATS": _splits_floats(dtype, precision),
         "TEAM_PRODUCTS": team_products,
+        "COPIES_ARE_SCATTERED": False,
         "TEAMS": tiling.teams,
         "STAGES": tiling.stages,
         "SQUARES": tiling.squares,

@@ -64,7 +64,8 @@ struct Scoring {
     const auto query = [&](int i) { return top + (TRANSPOSED ? x.column(i) : x.row(i)); };
     const auto key = [&](int i) { return first + (TRANSPOSED ? x.row(i) : x.column(i)); };
     const auto read = [&](auto array, int i) {
-      return *array(batch, head, min(query(i), QUERIES - 1), min(key(i), KEYS - 1));
+      const int row = QUERIES % 64 ? min(query(i), QUERIES - 1) : query(i);
+      return *array(batch, head, row, KEYS % 64 ? min(key(i), KEYS - 1) : key(i));
     };
     if constexpr (!FOLDS_SCALE)
       EACH(i, 32) x.at[i] = __fmaf_rn(x.at[i], SCALE, HAS_BIAS ? WIDE_BIAS(read(bias, i)) : 0.f);

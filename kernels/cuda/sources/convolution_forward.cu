@@ -14,7 +14,8 @@ KERNEL(convolution_forward, BOUNDS, BUFFERS) {
     copy_tile<PANEL, 128>(panel(stage, team), [&](int row, int column) {
       return patch_source(input, group, top + row, step * PANEL + column);
     });
-    EACH(j, SQUARES) copy_tile<PANEL, THREADS>(panel(stage, TEAMS + j), [&](int row, int column) {
+    if (TEAMS > 2 && team >= 2) return;
+    EACH(j, SQUARES) copy_tile<PANEL, SHARERS>(panel(stage, TEAMS + j), [&](int row, int column) {
       row += first_feature + 64 * j, column += step * PANEL;
       return Source{kernel(0, group, row, column), row < FEATURES && column < DEPTH};
     });

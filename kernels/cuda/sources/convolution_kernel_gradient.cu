@@ -8,8 +8,8 @@ constexpr int COLUMN_BLOCKS = (DEPTH + 64 * TEAMS - 1) / (64 * TEAMS), ROW_TILES
 // with each 8 rows in the order that `factor` gives them: the even ones, then the odd.
 template <class Find> INLINE void copy_right(int tile, Find source) {
   const int word = threadIdx.x % 4;
-  EACH(pass, 64 * 64 / THREADS) {
-    const int column = (threadIdx.x / 4 + pass * THREADS / 4) % 64, chunk = pass * THREADS / 256;
+  EACH(pass, 64 * 64 / SHARERS) {
+    const int column = (threadIdx.x / 4 + pass * SHARERS / 4) % 64, chunk = pass * SHARERS / 256;
     const Source from = source(chunk / 2 * 8 + chunk % 2 + 2 * word, column);
     start_word_copy(chunk_place(tile, column, chunk) + 4 * word, from.address, from.exists);
   }
@@ -22,7 +22,7 @@ INLINE void add_right(Square& c, const Factor& a, int b) {
   end_products();
 }
 #else
-#define copy_right copy_tile<64, THREADS>
+#define copy_right copy_tile<64, SHARERS>
 #define add_right add_product<FEATURES>
 #endif
 
@@ -41,6 +41,7 @@ KERNEL(convolution_kernel_gradient, BOUNDS, BUFFERS) {
     copy_tile<64, 128>(tile(stage, team), [&](int row, int column) {
       return patch_source(input, group, top + row, first_column + column);
     });
+    if (TEAMS > 2 && team >= 2) return;
     EACH(j, SQUARES) copy_right(tile(stage, TEAMS + j), [&](int row, int feature) {
       row += top, feature += first_feature + 64 * j;
       return Source{output(0, row, group, feature), row < ROWS && feature < FEATURES};

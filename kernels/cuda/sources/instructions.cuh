@@ -7,9 +7,16 @@ extern __shared__ __align__(1024) char shared_memory[];
 template <class T> INLINE T& shared(int place) { return *(T*)(shared_memory + place); }
 INLINE uint32 shared_address(int place) { return __cvta_generic_to_shared(shared_memory) + place; }
 
+// Copies that pass through the first cache share its lines. Others are faster past it.
+#if COPIES_ARE_SCATTERED
+#define COPY "cp.async.ca"
+#else
+#define COPY "cp.async.cg"
+#endif
+
 // Starts to copy 16 bytes, or to write zeros. Copies are awaited in the batches that they end.
 INLINE void start_copy(int place, const void* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+  asm volatile(COPY ".shared.global [%0], [%1], 16, %2;"
                :: "r"(shared_address(place)), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
 

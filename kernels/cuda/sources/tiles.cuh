@@ -48,6 +48,7 @@ struct Source {
 
 // COPIERS threads start to fill a tile. `source(row, column)` says where that chunk comes from.
 template <int COLUMNS, int COPIERS, class Find> INLINE void copy_tile(int tile, Find source) {
+  static_assert(512 % COPIERS == 0);
   const int top = threadIdx.x % COPIERS / 8, chunk = threadIdx.x % 8;
   const int place = chunk_place(tile, top, chunk);
   EACH(panel, COLUMNS / PANEL) EACH(pass, 512 / COPIERS) {
