@@ -9,12 +9,12 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from functrace.core import dtypes
+from functrace.core import dtypes, trees
 from functrace.core.array import Array, Constant
 from functrace.core.errors import located, user_source
 
@@ -98,3 +98,16 @@ def first_blame(results: Sequence[Array]) -> str | None:
     blames = _replay.blames or {}
     found = [blames[id(x)] for x in results if id(x) in blames]
     return min(found).message if found else None
+
+
+def as_one_operation(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function of the library. A NaN that it makes and then discards does not raise."""
+    if is_replaying() or any(map(callable, (*args, *kwargs.values()))):
+        return function(*args, **kwargs)
+    with contextlib.suppress(FloatingPointError):
+        return function(*args, **kwargs)
+    with replaying():
+        result = function(*args, **kwargs)
+        if blame := first_blame(trees.leaves(result)):
+            raise FloatingPointError(blame)
+    return result

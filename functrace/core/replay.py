@@ -26,6 +26,7 @@ from functrace.core.conversion import as_array, silently
 from functrace.core.devices import Device
 from functrace.core.errors import origin
 from functrace.core.evaluation import Function, remember, specialized
+from functrace.core.nans import as_one_operation
 from functrace.core.program import (
     Atom,
     Equation,
@@ -222,6 +223,8 @@ def replayed(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if state.trace is not None:
             return function(*args, **kwargs)
+        if config.debug_nans:
+            return as_one_operation(function, args, kwargs)
         parts, buffers = [config.shared_key, config.thread_key], []
         if kwargs:
             parts += kwargs
