@@ -58,6 +58,7 @@ def test_such_a_loop_takes_time_in_proportion():
     assert time.thread_time() - start < 0.5  # a copy at each step would take ten seconds
 
 
+@ft.default_device("cpu")  # tracemalloc sees only the host
 def test_checkpoint_cuts_the_measured_memory_of_a_deep_scan():
     def block(h, w):
         for _ in range(4):

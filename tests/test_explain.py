@@ -46,7 +46,7 @@ def test_each_step_has_its_lines_code_cost_and_time(emitter):
 def test_neighbours_say_why_they_are_apart():
     def smooth(x):
         y = jnp.exp(jnp.sin(x))
-        return jnp.sort(y[:, None] * y, axis=0) + 1
+        return jnp.linalg.eigvalsh(y[:, None] * y) + 1
 
     reasons = lambda report: " ".join(link.reason for s in report.steps for link in s.links)
     abstract = ft.ShapeDtypeStruct((4 * N,), np.float32)
@@ -67,7 +67,9 @@ def test_loops_and_branches_run_on_real_values_without_effects_or_donation():
     def function(x, steps, mode):
         def body(_, x):
             debug.callback(calls.append, x)
-            return lax.cond(x[0, 0] > 0, lambda: jnp.tanh(x @ x), lambda: jnp.sort(x))
+            return lax.cond(
+                x[0, 0] > 0, lambda: jnp.tanh(x @ x), lambda: x * jnp.linalg.eigvalsh(x)
+            )
 
         return lax.fori_loop(0, steps, body, x) if mode == "loop" else x
 
@@ -76,7 +78,7 @@ def test_loops_and_branches_run_on_real_values_without_effects_or_donation():
     assert not calls and (x == 1).all()
     timed = {step.kind: step.seconds for step in few.steps}
     assert timed["product"] > 0 and timed["branch"] > 0
-    assert [step.seconds for step in few.steps if "sort" in step.summary] == [None]
+    assert [step.seconds for step in few.steps if "eigh" in step.summary] == [None]
     (loop,) = (step for step in many.steps if step.kind == "loop")
     assert loop.seconds > 10 * timed["loop"]
     assert "| | case 1, product" in str(few) and few.memory["results"] == 0

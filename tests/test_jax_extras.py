@@ -86,7 +86,8 @@ def test_stax():
         def run(key):
             shape, params = init(key, (-1, 8, 8, 2))
             assert shape[1:] == (4,)
-            return params, apply(params, x, rng=library.random.fold_in(key, 0))
+            flat = library.tree.map(library.numpy.ravel, params)  # JAX's shapes vary by release
+            return flat, apply(params, x, rng=library.random.fold_in(key, 0))
 
         return library.jit(run)(library.random.key(1))
 

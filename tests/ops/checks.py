@@ -161,6 +161,13 @@ def bits_of(result):
     return x.type, x.device, x.host_value("A test").tobytes()
 
 
+def assert_repeats(case, operands):
+    """The second call is recorded, and the third replayed. A GPU repeats its bits only if asked."""
+    with ft.config.override("deterministic", True):
+        first, _, third = (list(map(bits_of, case(*operands))) for _ in range(3))
+    assert first == third
+
+
 def check_values(spec, element_types=None):
     """Eager results match the reference and repeat exactly, and tracing predicts their types."""
     for dtype in element_types or spec.dtypes:
@@ -174,9 +181,7 @@ def check_values(spec, element_types=None):
                     ours, theirs = to_numpy(as_array(ours)), np.asarray(theirs)
                     assert_plausible_dtype(ours.dtype, theirs.dtype, case.dtype)
                     assert_close(ours, theirs, spec.tolerance)
-                for _ in range(2):  # the second call is recorded, and the third replayed
-                    again = case(*operands)
-                assert list(map(bits_of, again)) == list(map(bits_of, found))
+                assert_repeats(case, operands)
                 assert_same(operands, placed(case.values), 0)
                 outline = lambda results: [(y.shape, y.dtype) for y in results]
                 assert outline(ft.eval_shape(case, *operands)) == outline(map(as_array, found))
