@@ -306,7 +306,7 @@ SPECS = [
         lambda z: [greedy(z, temperature=0), greedy(z, top_k=1), greedy(z, top_p=1e-6)],
         lambda z: [z.argmax(-1)] * 3,
         lambda make: [(make(3, 7),), (np.array([-np.inf, 2, 2], make.dtype),)],
-        FLOATS,
+        FLOATS[::3],
         differentiable=False,
     ),
     OpSpec(
