@@ -42,7 +42,7 @@ BINARY = {
     "logaddexp": (jnp.logaddexp, lambda x, y: mp.log(mp.exp(x) + mp.exp(y))),
     "xlogy": (special.xlogy, lambda x, y: x * mp.log(y)),
 }
-SIZES = [1e-30, 1e-9, 1e-4, 0.5, 1 - 2**-20, 1 + 2**-20, 3, 9, 20, 50, 80, 1e4, 1e18, 1e37]
+SIZES = [1e-30, 1e-9, 1e-4, 0.2, 0.5, 1 - 2**-20, 1 + 2**-20, 3, 9, 20, 50, 80, 1e4, 1e18, 1e37]
 POINTS = np.array([0, *SIZES, *(-x for x in SIZES)], np.float32)
 
 

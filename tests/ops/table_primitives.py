@@ -10,10 +10,12 @@ import operator
 import numpy as np
 import scipy.special
 
+import functrace as ft
 from functrace.core import dtypes
 from functrace.core.errors import ShapeError
 from functrace.primitives import elementary, indexed, movement, products, reductions, windows
 from functrace.primitives import pointwise as ops
+from functrace.primitives.barrier import labelled
 
 from .spec import COMPLEX, FLOATS, OpSpec
 from .spec import INTEGERS as COMMON_INTEGERS
@@ -503,4 +505,16 @@ def window_rows(size, stride, dilation, length):
 GEOMETRIES = [(3, 1, 1, 7), (3, 2, 2, 10), (2, 3, 1, 10), (17, 2, 1, 22), (5, 1, 2, 4)]
 WINDOWS = [row for geometry in GEOMETRIES for row in window_rows(*geometry)]
 
-SPECS = POINTWISE + ELEMENTARY + MOVEMENT + REDUCTIONS + INDEXED + PRODUCTS + WINDOWS
+ONE_ARRAY = lambda make: [(make(3, 5),)]
+MARKS = [
+    OpSpec("labelled", functools.partial(labelled, label="kept"), np.asarray, ONE_ARRAY),
+    OpSpec(
+        "callback",
+        lambda x: ft.pure_callback(np.negative, x, x, vmap_method="expand_dims"),
+        np.negative,
+        ONE_ARRAY,
+        differentiable=False,
+    ),
+]
+
+SPECS = POINTWISE + ELEMENTARY + MOVEMENT + REDUCTIONS + INDEXED + PRODUCTS + WINDOWS + MARKS

@@ -18,8 +18,10 @@ from .test_ops import table_rows
 
 
 def declared_primitives():
-    """Those that compute. The ones that run programs have tests of their own."""
+    """Those that compute. The ones that run programs or need a named axis have their own tests."""
     for module in pkgutil.iter_modules(functrace.primitives.__path__, "functrace.primitives."):
+        if module.name.endswith(".collectives"):
+            continue
         for value in vars(importlib.import_module(module.name)).values():
             if isinstance(value, Primitive) and not value.runs_programs and not value.has_effects:
                 yield value
