@@ -1,5 +1,6 @@
 """Listing the devices, and moving pytrees to and from them."""
 
+import copy
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -68,10 +69,11 @@ def device_put(
 
     With no device, arrays stay where they are and other leaves go to the default one. A traced
     value stays too, as a transformed function runs on the one device of its arguments.
-    `donate` and `may_alias` are hints that an immutable array has no need of.
+    With `may_alias=False` the result outlives a donation of `x`. `donate` is only a hint.
     """
     leaves, structure = trees.flatten(x)
-    return structure.unflatten(list(map(_put, leaves, trees.expand_prefix(device, structure))))
+    placed = map(_put, leaves, trees.expand_prefix(device, structure))
+    return structure.unflatten(list(map(copy.copy, placed) if may_alias is False else placed))
 
 
 def device_get(x: Any) -> Any:

@@ -1,6 +1,7 @@
 """The quick paths that repeated calls take, jitted or eager, must not change what they return."""
 
 import concurrent.futures
+import copy
 import pickle
 import warnings
 
@@ -50,6 +51,19 @@ def test_donating_a_scalar_spares_the_equal_ones():
     step = ft.jit(lambda count: count + 1, donate_argnums=0)
     assert [step(7).item() for _ in REPEATS] == [8] * len(REPEATS)
     assert (jnp.int32(1) + 7).item() == 8
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [copy.copy, copy.deepcopy, lambda x: x.flatten(), lambda x: ft.device_put(x, may_alias=False)],
+)
+def test_a_copy_outlives_the_donation_of_its_source(duplicate):
+    step = ft.jit(lambda x: x + 1, donate_argnums=0)
+    for _ in REPEATS:
+        x = step(jnp.zeros(3))
+        kept = duplicate(x)
+        assert step(x).tolist() == [2, 2, 2] and x.is_deleted()
+        assert kept.tolist() == ft.jit(duplicate)(kept).tolist() == [1, 1, 1]
 
 
 def test_threads_get_their_own_results():

@@ -61,6 +61,22 @@ def unhashable_static_argument():
     ft.jit(lambda x, widths: x, static_argnums=1)(1.0, [2, 3])  # here
 
 
+def misspelt_static_argument():
+    ft.jit(lambda x, *, train: x, static_argnames=["train", "training"])  # here
+
+
+def donation_past_the_last_argument():
+    ft.jit(lambda params, batch: params, donate_argnums=(0, -2, 2))  # here
+
+
+def mask_under_jit():
+    ft.jit(lambda scores: scores[scores > 0])(ones(3))  # here
+
+
+def numpy_table_under_jit():
+    ft.jit(lambda row: ones(3)[row])(1)  # here
+
+
 def string_argument():
     ft.jit(lambda x, mode: x)(1.0, "train")  # here
 
@@ -81,6 +97,10 @@ EXPECTED = {
     numpy_under_grad: (errors.TracerArrayConversionError, "argument weights", "functrace.numpy"),
     leaked_tracer: (errors.UnexpectedTracerError, "kept.append(x * 2)", "Return it"),
     unhashable_static_argument: (ValueError, "widths", "tuple"),
+    misspelt_static_argument: (ValueError, "['training']", "count from 0"),
+    donation_past_the_last_argument: (ValueError, "[2]", "count from 0"),
+    mask_under_jit: (errors.NonConcreteBooleanIndexError, "argument scores", "Keep shapes fixed"),
+    numpy_table_under_jit: (errors.TracerArrayConversionError, "argument row", "functrace.numpy"),
     string_argument: (TypeError, "argument mode", "static_argnums"),
     assignment: (TypeError, "immutable", ".at[i].set(y)"),
 }

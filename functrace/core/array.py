@@ -107,7 +107,7 @@ class Array:
         raise TypeError(located(problem, "Write `x = x.at[i].set(y)`."))
 
     def __copy__(self) -> "Array":
-        return self
+        return self.__deepcopy__({})  # another object, which outlives the donation of this one
 
     if TYPE_CHECKING:
 

@@ -344,8 +344,7 @@ class Trace:
                     f"{request.purpose} needs the value of a {request.type} array, "
                     f"but {self.name} traces without values.",
                     f"It depends on the argument {argument} ({source.type.as_seen}).",
-                    "Branch with lax.cond(...), select with numpy.where(...), "
-                    "or make the argument static with jit's static_argnums.",
+                    f"{request.remedy}, or make the argument static with jit's static_argnums.",
                 )
             )
         return value
@@ -355,6 +354,14 @@ class _Request(NamedTuple):
     purpose: str
     type: ArrayType
     discrete: bool
+
+    @property
+    def remedy(self) -> str:
+        if "NumPy" in self.purpose or self.purpose == "float()":
+            return "Use functrace.numpy in place of NumPy or math, also for an array to be indexed"
+        if "bool()" in self.purpose:
+            return "Branch with lax.cond(...), select with numpy.where(...)"
+        return "Keep shapes fixed with numpy.where(...) or `size=`, loop with lax.fori_loop(...)"
 
 
 def _value_of(x: Array, request: _Request) -> ConcreteArray:

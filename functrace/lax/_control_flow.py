@@ -200,8 +200,8 @@ def fori_loop(
     _check_unroll(unroll)
     start, stop = promote(lower, upper)
     if start.ndim or stop.ndim or start.dtype not in dtypes.INTEGER:
-        problem = f"fori_loop needs integer scalars as bounds, not {start.type} and {stop.type}."
-        raise TypeError(located(problem))
+        given = " and ".join(str(as_array(x).type.as_seen) for x in (lower, upper))
+        raise TypeError(located(f"fori_loop needs integer scalars as bounds, not {given}."))
     start = converted(start, start.dtype, start.weak_type and stop.weak_type)
     advance = lambda pair: _Counted(pair.i + 1, body_fun(pair.i, pair.value))
     if isinstance(lower, Tracer) or isinstance(upper, Tracer):

@@ -31,6 +31,12 @@ _FORWARDED = (
 )  # fmt: skip
 
 
+def _flatten(self: Array, order: str = "C") -> Array:
+    """As `ravel`, but never this same object, which a donation would delete."""
+    flat = _shapes.ravel(self, order)
+    return flat.__copy__() if flat is self else flat
+
+
 def _forward(name: str) -> Callable[..., Any]:
     def method(self: Array, *args: Any, **kwargs: Any) -> Any:
         return getattr(functrace.numpy, name)(self, *args, **kwargs)
@@ -82,7 +88,7 @@ _ATTRIBUTES = {
     **{name: _forward(name) for name in _FORWARDED},
     "astype": _astype,
     "byteswap": _byteswap,
-    "flatten": _shapes.ravel,
+    "flatten": _flatten,
     "reshape": _reshape,
     "transpose": _transpose,
     "view": _conversion.view,
