@@ -21,6 +21,14 @@ C_FUNCTIONS |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
 _MOVES_BITS = {"select", "convert", "bitcast", "copy"}
 
 
+def _rounded_to_odd(x: Node) -> Node:
+    """A float64 as a float32 whose last bit says if it is inexact, so it can be rounded again."""
+    nearest = x.to(dtypes.float32)
+    back, bits = nearest.to(x.dtype), nearest.bits_as(dtypes.uint32)
+    truncated = (back.unary("abs") > x.unary("abs")).choose(bits - 1, bits)
+    return back.differs(x).choose(truncated | 1, bits).bits_as(dtypes.float32)
+
+
 def convert(x: Node, dtype: DType) -> Node:
     if x.dtype == dtype:
         return x
@@ -29,7 +37,8 @@ def convert(x: Node, dtype: DType) -> Node:
     if dtype in BOOL:
         return x.differs(0)
     if dtype in HALF:
-        return x.to(dtypes.float32).to(dtype)
+        rounds_twice = x.dtype == dtypes.float64 and dtype == dtypes.float16
+        return (_rounded_to_odd(x) if rounds_twice else x.to(dtypes.float32)).to(dtype)
     if x.dtype not in FLOATING or dtype not in INTEGER:
         return x.to(dtype)
     least, greatest = dtypes.limits(dtype)

@@ -62,8 +62,11 @@ class Accesses(LaneValues):
                 places,
                 mask and f.shuffle(mask, places),
             )
-        wanted = [k // step if k % step == 0 else lanes for k in range(lanes * step)]
-        spread = f.shuffle(mask or constant(1, "i1", lanes), wanted, constant(0, "i1", lanes))
+        # Not one shuffle with zeros: LLVM 22 can lose those, and then touches the whole span.
+        spread = constants((k % step == 0 for k in range(lanes * step)), "i1")
+        if mask:
+            repeated = f.shuffle(mask, [k // step for k in range(lanes * step)])
+            spread = f.binary("and", repeated, spread)
         return self._address(slot, first), list(range(0, lanes * step, step)), spread
 
     def _fetch(self, slot: int, index: Node, mask: Value | None) -> Value:

@@ -136,6 +136,24 @@ def test_the_tail_of_a_strided_read_stays_inside_its_array(step):
             np.testing.assert_array_equal(ft.jit(sums)(fenced(jnp.array(x), at_end)), sums(x))
 
 
+@pytest.mark.parametrize(("length", "channels"), [(65, 2), (73, 2), (76, 3), (65, 4)])
+def test_the_tail_of_a_padded_and_strided_read_stays_inside_its_array(length, channels):
+    x = np.arange(65 * length * channels, dtype=np.float32).reshape(65, length, channels) % 7
+    spread = lambda xp, x: (xp.pad(x, [(0, 0), (1, 0), (0, 0)])[..., None] * xp.arange(2)) ** 2
+    with ft.config.override("device", "cpu"):
+        found = ft.jit(lambda x: spread(jnp, x))(fenced(jnp.array(x), at_end=True))
+    np.testing.assert_array_equal(found, spread(np, x))
+
+
+def test_float64_rounds_to_float16_once(cpu_code):
+    ties = 1 + np.array([1, 3]) * 2.0**-11
+    x = np.array([*(ties + 1e-12), *(ties - 1e-12), *ties, 65519.9999999, 1e300, 1e-300, math.nan])
+    x = np.concatenate([x, -x])
+    found = ft.jit(lambda x: x.astype("float16"))(jnp.array(x, "float64"))
+    with np.errstate(over="ignore"):
+        assert repr(found.tolist()) == repr(x.astype(np.float16).tolist())
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_updates_in_half_precision(cpu_code, dtype):
     x = np.arange(12).astype(dtype)

@@ -22,6 +22,7 @@ _EXACT |= {"gather", "argsort", "arg_reduce", "barrier", "real", "imag", "comple
 _EXACT |= {"max", "min", "convert"}
 # Sums may be reordered, and the larger of the two zeros is either.
 _ANY_ZERO = {"reduce", "cumulative", "accumulate", "max", "min", "scatter", "fold"}
+_FLUSHED = 1e-33  # on a GPU, attention's subnormal weights count as zero
 _TRIALS, _MARGIN = 40, 4
 
 
@@ -95,7 +96,7 @@ def _distance(x, y):
 def _unexplained(error, noise, expected):
     """Where noise swamps a value, a pole may be within reach, and so may NaN."""
     swamped = np.isinf(error) & (noise > 1 + abs(_wide(expected)))
-    return (error > _MARGIN * noise) & ~swamped
+    return (error > _MARGIN * noise + _FLUSHED * (noise > 1e-60)) & ~swamped
 
 
 @np.errstate(all="ignore")
