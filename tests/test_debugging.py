@@ -123,10 +123,8 @@ def test_debug_nans_passes_over_a_nan_inside_a_function_of_the_library():
     never = jnp.full(2, -jnp.inf)
     with ft.debug_nans():
         for _ in range(3):
-            assert (
-                jnp.isclose(never, never).all()
+            assert jnp.isclose(never, never).all()
             assert (ft.nn.softmax(never, where=False) == 0).all()
-            )
             with pytest.raises(FloatingPointError, match="sub made a NaN"):
                 ft.nn.softmax(never)
 
