@@ -16,6 +16,9 @@ from . import checks
 from .spec import OpSpec
 from .test_ops import table_rows
 
+# These mean nothing without a named axis or a Python function, so no row can hold them.
+TESTED_ELSEWHERE = ("axis_index", "callback", "collective", "labelled")
+
 
 def declared_primitives():
     """Those that compute. The ones that run programs or need a named axis have their own tests."""
@@ -37,7 +40,7 @@ def primitives_in(program):
 def test_every_primitive_is_reached_by_a_row(pytestconfig):
     if pytestconfig.getoption("table"):
         pytest.skip("needs every table")
-    missing = set(declared_primitives())
+    missing = {p for p in declared_primitives() if p.name not in TESTED_ELSEWHERE}
     for row in sorted(table_rows(pytestconfig), key=lambda row: not row.full):
         if not missing:
             break

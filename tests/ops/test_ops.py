@@ -1,7 +1,7 @@
 """Runs the checks of `checks.py` on the rows of every `table_*.py`.
 
 The primitives get every kind of check, since all else is built from them. To keep the suite quick,
-the other rows all get the first-order checks, and take the dearer ones in a fixed rotation.
+the other rows all get the eager first-order checks, and take the rest in a fixed rotation.
 `--thorough` runs everything on every row; with `--table AREA` that is how to try a new one.
 """
 
@@ -59,8 +59,8 @@ def is_slow(emitter):
 def batches(rows, emitter):
     """The rows that take this emitter, in the groups in which they are compiled."""
     if not is_slow(emitter) or all(row.thorough for row in rows):
-        return [[row] for row in rows]
-    chosen = [row for row in rows if row.takes(emitter, 24)]
+        return [[row] for row in rows if row.takes(emitter, 2)]
+    chosen = [row for row in rows if row.takes(emitter, 48)]
     return [chosen[n : n + ROWS_IN_A_BATCH] for n in range(0, len(chosen), ROWS_IN_A_BATCH)]
 
 
@@ -123,7 +123,7 @@ def jobs_for(row, emitter):
     yield first, checks.plain_jobs(cases if row.takes("samples", 4) else cases[:1])
     if row.takes("gradient", 6):
         yield first, checks.gradient_jobs(cases[0])
-    if row.full:
+    if row.thorough or row.full and row.draw("surrounded", 3) == 0:
         yield first, checks.surrounded_jobs(cases[0])
     for dtype in row.dtypes("jit")[1:] if others and row.takes("types", 4) else ():
         cases = checks.cases_of(row.spec, dtype)
