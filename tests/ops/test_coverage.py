@@ -16,7 +16,7 @@ from . import checks
 from .spec import OpSpec
 from .test_ops import table_rows
 
-# These mean nothing without a named axis or a Python function, so no row can hold them.
+# These mean nothing without a named axis, a checkpoint or a callback, and are tested with those.
 TESTED_ELSEWHERE = ("axis_index", "callback", "collective", "labelled")
 
 
