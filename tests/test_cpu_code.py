@@ -229,3 +229,13 @@ def test_small_fourier_transforms_in_a_loop_need_no_library(shape):
     oracle = lambda xs: [np.stack(parts) for parts in zip(*(transforms(np, x) for x in xs))]
     check(function, oracle, xs := normal(3, *shape))
     assert not any(isinstance(step, LibraryCall) for step in all_steps(plan_of(function, xs).steps))
+
+
+@pytest.mark.parametrize("width", [16, 37])
+def test_rows_added_out_of_range_are_dropped_whole(width):
+    table, rows = normal(50, width), normal(400, width)
+    places = np.random.default_rng(0).integers(0, 70, 400).astype(np.int32)
+    expected, kept = table.astype(np.float64), places < 50
+    np.add.at(expected, places[kept], rows[kept])
+    found = ft.jit(lambda table, places, rows: table.at[places].add(rows))(table, places, rows)
+    np.testing.assert_allclose(found, expected, atol=1e-5)

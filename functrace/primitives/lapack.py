@@ -157,6 +157,8 @@ def eigh(xp: Any, a: Any, *, vectors: bool) -> Sequence[Any]:
             return _each(one, a)
         return xp.linalg.eigh(a, "L") if vectors else [xp.linalg.eigvalsh(a, "L")]
 
+    if xp is np and np.isfinite(a).all():  # for a small matrix, `tril` takes longer than LAPACK
+        return whole(a)
     return _where_finite(xp, whole, xp.tril(a))
 
 

@@ -1,7 +1,5 @@
 """A kernel's loads and stores, as the best vector instructions for each one's stride."""
 
-import contextlib
-
 import numpy as np
 
 from functrace.core.dtypes import BOOL, DType
@@ -135,7 +133,10 @@ class Accesses(LaneValues):
 
     def _store(self, store: Store) -> None:
         f, slot, op, dtype = self.f, store.slot, store.combine, store.value.dtype
-        if self.vectors and store.partial and store.index.op == "const":
+        if store.mask and not self.value(store.mask).lanes:
+            with f.when(self.value(store.mask)):  # a masked store is slow on some processors
+                self._store(store._replace(mask=None))
+        elif self.vectors and store.partial and store.index.op == "const":
             self._add_to_total(store)
         elif self.vectors and op and slot in self.padded and self._step(store.index) == 1:
             # Whole vectors, as a load that follows a narrower store has to wait for it.
@@ -166,10 +167,10 @@ class Accesses(LaneValues):
             self._write(pointer, dtype, value if step == 1 else f.shuffle(value, order), mask)
         else:
             value = self._for_one_place(store)
-            with f.when(self.value(store.mask)) if store.mask else contextlib.nullcontext():
-                pointer = self._address(slot, self._first_lane(store.index))
-                value = arithmetic(f, op, dtype, self._read(pointer, dtype), value) if op else value
-                self._write(pointer, dtype, value)
+            assert not store.mask  # it varies from lane to lane only if the index does
+            pointer = self._address(slot, self._first_lane(store.index))
+            value = arithmetic(f, op, dtype, self._read(pointer, dtype), value) if op else value
+            self._write(pointer, dtype, value)
 
     def _store_in_turn(self, store: Store) -> None:
         """Lanes that may meet go one by one. Masked ones go to a spare place, with no branch."""
