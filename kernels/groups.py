@@ -19,6 +19,7 @@ from functrace.primitives.pointwise import mul
 
 _MOST_SPLITTING_ROUNDS = 4
 _LONG_ROW = 128
+_MOST_TINY_AXES = 3
 
 
 class Write(NamedTuple):
@@ -136,6 +137,10 @@ def lower_group(group: Group, target: Target) -> tuple[Kernel, list[Var]]:
         lowering = _GroupLowering(group, target, splits)
         stores = [store for write in group.writes for store in lowering.stores(write)]
         if not lowering.split_divided_loops(x for s in stores for x in s.store.operands):
+            break
+        # An array with many tiny axes, like a quantum state, is better walked by one flat index.
+        extents = [extent for _, _, extent in lowering.factors((0, (), group.rows))]
+        if sum(extent <= SHORT_AXIS for extent in extents) > _MOST_TINY_AXES:
             break
     slots, grid = lowering.slot_types(), lowering.grid.variables
     kernel = schedule(slots, grid, stores, chunks=group.chunks, colliding=group.colliding)

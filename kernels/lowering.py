@@ -79,17 +79,17 @@ class Lowering:
     def slot_types(self) -> list[Slot]:
         return [Slot(dtypes.storage(v.type.dtype), v.type.size, out) for v, out in self.slots]
 
-    def _factors(self, key: LoopKey) -> list[LoopKey]:
+    def factors(self, key: LoopKey) -> list[LoopKey]:
         level, position, extent = key
         if key not in self.splits:
             return [key]
         outer = (level, position, extent // self.splits[key])
-        return self._factors(outer) + self._factors((level, (*position, extent), self.splits[key]))
+        return self.factors(outer) + self.factors((level, (*position, extent), self.splits[key]))
 
     def range(self, level: int, extent: int, longest_unrolled: int = SHORT_AXIS) -> Range:
         variables: list[Node] = []
         choices, stride, copies = [], 1, 1
-        for key in reversed(self._factors((level, (), extent))):
+        for key in reversed(self.factors((level, (), extent))):
             length = key[2]
             if length == 1 or length <= longest_unrolled and copies * length <= _MOST_COPIES:
                 choices.append([(Index(k), stride) for k in range(length)])
