@@ -12,7 +12,9 @@ COMMA := ,
 demo: .venv/examples.installed
 	$(BIN)/python examples/digits_mlp.py
 
+# Many tests start Python afresh, so compile the bytecode even where Python is told not to.
 test: .venv/dev.installed
+	$(BIN)/python -m compileall -q functrace kernels transforms
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
 test-thorough: .venv/dev.installed
