@@ -105,7 +105,7 @@ def _convolution(
         channels, window = {"O": out_chan, "I": shape[image.index("C")]}, iter(filter_shape)
         lengths = [channels[axis] if axis in channels else next(window) for axis in kernel]
         make = W_init or glorot_normal(kernel.index("I"), kernel.index("O"))
-        bias_shape = (out_chan, *[1] * (len(result) - 1 - result.index("C")))
+        bias_shape = tuple(out_chan if axis == "C" else 1 for axis in result)
         params = make(for_weights, tuple(lengths)), (b_init or normal(1e-6))(for_bias, bias_shape)
         return _shape_after(functools.partial(apply, params), shape), params
 
