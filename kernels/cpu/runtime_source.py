@@ -121,8 +121,9 @@ def take_shares(pool: int, me: int, workspace: int) -> None:
                     get(pool, TASKS) * share // shares,
                     get(pool, TASKS) * (share + 1) // shares,
                 )
-                if start < end:
-                    run(get(pool, FUNCTION), get(pool, ARGUMENTS), start, end, workspace)
+                arguments = get(pool, ARGUMENTS)
+                if start < end and get(get(arguments, 0), STOPPED) == 0:  # by Ctrl-C
+                    run(get(pool, FUNCTION), arguments, start, end, workspace)
                 _add(pool, FINISHED, 1, 0)
 
 

@@ -117,6 +117,17 @@ def test_ctrl_c_stops_a_loop_within_a_second(cpu_code, name):
 
 
 @posix
+def test_ctrl_c_drops_the_lanes_that_have_not_begun():
+    def count(x):
+        return ft.lax.while_loop(lambda x: x > 0, lambda x: x + 1, x)
+
+    endless, x = ft.jit(ft.vmap(count)), jnp.ones(50_000, device=ft.devices("cpu")[0])
+    with ft.config.override("num_threads", 2):
+        endless(-x)
+        assert _seconds_to_stop(lambda: endless(x)) < 0.45
+
+
+@posix
 def test_ctrl_c_stops_one_long_kernel_within_a_second(cpu_code):
     x = jnp.arange(200_000.0)
     pairs = ft.jit(lambda x: jnp.sin(x[:, None] - x).max(1)).lower(x).compile()
@@ -128,9 +139,9 @@ def _growth(action, count):
     if not (statistics := Path("/proc/self/statm")).exists():
         pytest.skip("needs /proc")
     sizes = []
-    for batch in range(2):
-        for number in range(count):
-            action(batch * count + number)
+    for batch in min(count, 1000), count:
+        for number in range(batch):
+            action(number)
         gc.collect()
         sizes.append(int(statistics.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"))
     return sizes[1] - sizes[0]
