@@ -25,7 +25,7 @@ WIDER = {"float32": np.float64, "float64": np.longdouble}
 
 
 def vector_functions():
-    """(name, type) for each that can be measured: on some machines nothing is wider than float64."""
+    """(name, type) for each that can be measured: some machines have nothing beyond float64."""
     found = sorted((name, dtype.name) for name, dtype in simd_backend.target().functions)
     return [(name, type) for name, type in found if np.finfo(WIDER[type]).eps < np.finfo(type).eps]
 

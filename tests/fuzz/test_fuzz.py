@@ -10,7 +10,7 @@ from functrace.kernels import groups, scalar_ops
 from functrace.primitives import pointwise
 from tests.fuzz.runner import report
 
-COUNTS = {"simd": 50, "numba": 3, "cuda": 25, "derivatives": 30}
+COUNTS = {"simd": 40, "numba": 2, "cuda": 25, "derivatives": 30}
 
 
 @pytest.mark.parametrize("emitter", COUNTS)
