@@ -74,8 +74,15 @@ def assert_same_draws(ours, theirs):
             np.testing.assert_allclose(a.astype(complex), b.astype(complex), limit, limit / 10)
 
 
+def require_the_release_followed(jax):
+    if jax.__version_info__[:2] != (0, 10):
+        pytest.skip("these draws are those of JAX 0.10, and other releases differ from it")
+
+
 @pytest.mark.parametrize("name", DRAWS)
 def test_draws_are_those_of_jax(jax, name):
+    if name == "poisson large":
+        require_the_release_followed(jax)
     draw = DRAWS[name]
     expected = jax.jit(lambda key: draw(jax.random, key), compiler_options=QUICK)(
         jax.random.key(42)
@@ -85,6 +92,7 @@ def test_draws_are_those_of_jax(jax, name):
 
 
 def test_normal_is_within_a_few_ulp_of_jax(jax):
+    require_the_release_followed(jax)
     expected = np.asarray(jax.random.normal(jax.random.key(1), (200_000,)))
     draw = lambda key: random.normal(key, expected.shape)
     for sampler in draw, ft.jit(draw):
