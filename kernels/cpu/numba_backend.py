@@ -50,7 +50,9 @@ _PASS_WORK = 1 << 16  # assumed of one pass of a loop, to space the checks for C
 
 @functools.cache
 def target() -> Target:
-    return dataclasses.replace(CPU_TARGET, chunk_count=functools.partial(chunk_count, lanes=1))
+    # A wide lane unrolls to thousands of statements, which would take Numba minutes.
+    chunks = functools.partial(chunk_count, lanes=1)
+    return dataclasses.replace(CPU_TARGET, chunk_count=chunks, widest_lane=16)
 
 
 def pool() -> Pool:
