@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import carray, njit, types
-from numba.extending import intrinsic
+from numba import carray, extending, njit, types
 
 from functrace.kernels.cpu.machine import maths_symbol
 
-routine: Any = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+_WITHOUT_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+routine: Any = njit(error_model="numpy", **_WITHOUT_WRAPPERS)
+# Compiled code calls an intrinsic without its first parameter, which no annotation can say.
+intrinsic: Any = extending.intrinsic
 
 
 @intrinsic
@@ -87,7 +89,8 @@ def to_bfloat16(x: float) -> Any:
 
 @routine
 def from_float16(bits: int) -> Any:
-    exponent, fraction = np.int64(bits) >> 10 & 31, np.int64(bits) & 1023
+    whole: Any = np.int64(bits)
+    exponent, fraction = whole >> 10 & 31, whole & 1023
     if exponent == 31:
         size = math.nan if fraction else math.inf
     else:
