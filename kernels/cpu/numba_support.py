@@ -100,7 +100,7 @@ def from_float16(bits: int) -> Any:
 
 @routine
 def to_float16(x: float) -> Any:
-    bits = np.int64(bitcast(x, np.uint32))
+    bits: Any = np.int64(bitcast(x, np.uint32))
     sign, exponent = bits >> 16 & 0x8000, max((bits >> 23 & 255) - 127, -14)
     if not abs(x) < 65520:
         return np.uint16(sign | (0x7E00 if x != x else 0x7C00))
