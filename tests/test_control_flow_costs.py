@@ -59,6 +59,7 @@ def test_such_a_loop_takes_time_in_proportion():
 
 
 @ft.default_device("cpu")  # tracemalloc sees only the host
+@ft.config.override("num_threads", 1)  # and would count the memory of threads that start here
 def test_checkpoint_cuts_the_measured_memory_of_a_deep_scan():
     def block(h, w):
         for _ in range(4):
