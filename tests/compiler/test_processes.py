@@ -58,6 +58,15 @@ def work(n):
 def keep_busy():
     for n in range(10**9):
         work(n % 50)
+        if forked.is_set():
+            break
+    # At exit it stays in compiled code: optree aborts if Python ends a thread that is inside it.
+    total(x := jnp.ones((999, 500)))
+    settled.set()
+    while True:
+        total(x)
+
+forked, settled = threading.Event(), threading.Event()
 
 if __name__ == "__main__":
     assert work(0) == 499_500
@@ -65,6 +74,8 @@ if __name__ == "__main__":
     for method in "fork", "fork", "spawn":
         with multiprocessing.get_context(method).Pool(1) as pool:
             assert pool.map_async(work, [77, 78]).get(200) == [499_577, 499_578]
+    forked.set()
+    assert settled.wait(200)
     print("done")
 """
 
