@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import importlib
 import os
 import re
@@ -61,6 +62,7 @@ def _build() -> bytes:
         modules[-1].get_function(name).name = public
     for module in modules[1:]:
         modules[0].link_in(module)
+    gc.collect()  # Numba leaves so many objects that the caller would soon pause for this instead
     return machine.emit_object(str(modules[0]))
 
 
