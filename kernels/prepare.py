@@ -6,14 +6,12 @@ have done to it.
 """
 
 import functools
-import itertools
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array, HostArray
-from functrace.core.program import Atom, Equation, Program, Var, without_dead_code
+from functrace.core.program import Atom, Equation, Program, Var, reader_counts, without_dead_code
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import Primitive
 from functrace.kernels import control, internal
@@ -58,7 +56,7 @@ def _with_narrowed_products(program: Program) -> Program:
     slices = [e for e in program.equations if e.primitive is slice_ and e.operands[0] in products]
     if not slices:
         return program
-    readers, replacements = _reader_counts(program), {}
+    readers, replacements = reader_counts(program), {}
     for e in slices:
         product, shape = products[e.operands[0]], e.params["shape"]  # type: ignore[index]
         (a, b), (whole,) = product.operands, product.results
@@ -132,13 +130,9 @@ def _finish(program: Program, target: Target) -> Program:
     return with_readers_first(_Lower(target).apply(program))
 
 
-def _reader_counts(program: Program) -> Counter[Atom]:
-    return Counter(itertools.chain(program.outputs, *(e.operands for e in program.equations)))
-
-
 def _with_fused_products(program: Program) -> Program:
     """Round `a * b + c` once, where nothing else reads the product and so could disagree."""
-    readers = _reader_counts(program)
+    readers = reader_counts(program)
     products: dict[Atom, Equation] = {}
     equations: list[Equation] = []
 

@@ -1,5 +1,7 @@
 """The IR: an immutable, typed list of equations with no free variables."""
 
+import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -207,6 +209,11 @@ def without_dead_code(program: Program) -> Program:
     if len(kept) == len(program.equations):
         return program
     return Program(program.inputs, tuple(kept), program.outputs)
+
+
+def reader_counts(program: Program) -> Counter[Atom]:
+    """How often each atom is an operand or an output."""
+    return Counter(itertools.chain(program.outputs, *(e.operands for e in program.equations)))
 
 
 def last_uses(program: Program) -> list[list[Var]]:

@@ -8,7 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from functrace.core.array import Array
-from functrace.core.program import Atom, Equation, Literal, Program, Var, without_dead_code
+from functrace.core.program import (
+    Atom,
+    Equation,
+    Literal,
+    Program,
+    Var,
+    reader_counts,
+    without_dead_code,
+)
 from functrace.core.tracing import Primitive, Trace, Tracer, interpret, state, trace_closed
 
 Rule = Callable[..., Any]
@@ -79,10 +87,7 @@ class Rewriter(Trace):
         )
 
     def inline(self, program: Program, arguments: Sequence[Array]) -> list[Array]:
-        counts: dict[Atom, int] = {}
-        for atoms in (*(equation.operands for equation in program.equations), program.outputs):
-            for atom in atoms:
-                counts[atom] = counts.get(atom, 0) + 1
+        counts = reader_counts(program)
 
         def step(equation: Equation, operands: list[Array]) -> list[Array]:
             results = equation.primitive.bind(operands, equation.params)

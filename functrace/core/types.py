@@ -62,6 +62,11 @@ class ArrayType:
 _INTERNED: dict[tuple[Shape, DType, bool], ArrayType] = {}
 
 
+def ceil_div(total: int, size: int) -> int:
+    """How many pieces of `size` it takes to cover `total`."""
+    return -(-total // size)
+
+
 def broadcast_shapes(*shapes: Sequence[int], name: str = "broadcasting") -> Shape:
     """The shape that NumPy's broadcasting gives. `name` is the operation, for the error."""
     rank = max(map(len, shapes), default=0)
