@@ -123,10 +123,12 @@ class Executable:
             result.type, result.known_buffer = type, None
             addresses.append(address)
             results.append(result)
-        if donations:
-            for donor in donations:
-                arguments[donor].delete()
-        self.code.run(addresses)
+        try:
+            self.code.run(addresses)
+        finally:  # not sooner: a donor that is also another argument is read through its own memory
+            if donations:
+                for donor in donations:
+                    arguments[donor].delete()
         return results
 
     def _take_donations(

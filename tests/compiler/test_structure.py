@@ -98,6 +98,18 @@ def test_donation_spares_the_same_array_in_another_place():
     assert (result == 4999).all()
 
 
+def test_an_array_that_is_donated_and_also_read_keeps_its_memory_for_the_call():
+    def scribble(flag):
+        [ft.jit(jnp.negative)(np.ones(5000, "f")) for _ in range(8)]  # these take any freed block
+        return flag
+
+    def read_late(x, y):
+        return x + y[::-1] * ft.pure_callback(scribble, x[0], x[1])
+
+    x = ft.jit(lambda: jnp.arange(5000.0))()
+    assert (ft.jit(read_late, donate_argnums=0)(x, x) == 4999).all() and x.is_deleted()
+
+
 def test_donation_spares_a_numpy_argument():
     x = np.zeros(5000, np.float32)
     assert (ft.jit(lambda x: x + 1, donate_argnums=0)(x) == 1).all() and not x.any()
