@@ -36,6 +36,12 @@ def test_compiled_blocks(name, dtype, tolerance):
     assert_all_close(found, reference(*arrays, **VARIANTS[name]), tolerance)
 
 
+def test_the_widest_compiled_heads_fit_in_the_workspace():
+    arrays = operands(1, 260, 100, 1, 1, 256, np.float64)
+    with ft.enable_x64():
+        assert_all_close(ft.jit(with_gradients)(*arrays), reference(*arrays), 1e-12)
+
+
 @pytest.mark.parametrize("lowest", [-1e9, np.finfo(np.float32).min])
 def test_a_bias_that_swamps_the_scores_gives_equal_weights_in_the_gradient_too(lowest):
     q, k, v, dy = operands(1, 3, 8, 1, 1, 4)

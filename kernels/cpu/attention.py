@@ -18,6 +18,7 @@ from functrace.kernels.cpu import maths, tiles
 from functrace.kernels.cpu.assembler import Integer, Value, constant, constants
 from functrace.kernels.cpu.instructions import arithmetic, element_of, expanded, literal
 from functrace.kernels.cpu.runtime import TaskFunction, task_function
+from functrace.kernels.cpu.runtime_layout import WORKSPACE_BYTES
 from functrace.kernels.internal import routine_call
 from functrace.kernels.plan import Layout
 from functrace.primitives.attention import attention, attention_backward, by_name
@@ -31,6 +32,7 @@ from functrace.primitives.reductions import sum_over
 _KEYS = 96  # in a block
 _FEWEST_QUERIES = 6  # with fewer, most lanes would be idle
 _WIDEST_HEAD = 256  # so that all the blocks fit in a thread's workspace
+_WIDEST_ROW_BYTES = 1024  # of a head, for which a tall block of queries fits there too
 _ENOUGH_TASKS = 16
 
 
@@ -82,6 +84,7 @@ class _Blocks:
 
     def reserve(self, count: int) -> Value:
         start, self.used = self.used, self.used + -(-count * self.dtype.itemsize // 64) * 64
+        assert self.used <= WORKSPACE_BYTES
         return self.f.at(self.f.arguments[3], "i8", start)
 
     def matrix(self, rows: int, columns: int) -> tiles.Matrix:
@@ -376,8 +379,9 @@ def _block_of_queries(query: Array, key: Array) -> int:
         return 0
     if query.dtype not in dtypes.FLOATING or length + key.shape[1] >= 2**29:
         return 0
-    narrowest = tiles.panel_width(statistics_type(query.dtype), 1 << 10)
-    return max(narrowest, 64 if length > 256 else 32)
+    wide = statistics_type(query.dtype)
+    is_tall = length > 256 and width * wide.itemsize <= _WIDEST_ROW_BYTES
+    return max(tiles.panel_width(wide, 1 << 10), 64 if is_tall else 32)
 
 
 def _call(
