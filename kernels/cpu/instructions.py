@@ -1,5 +1,6 @@
 """The LLVM instructions for each scalar operation, on scalars or on vectors alike."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,6 +20,7 @@ _SIGNED = {"quot": "sdiv", "rem": "srem", "shr": "ashr", "lt": "icmp slt", "le":
 _UNSIGNED = {"quot": "udiv", "rem": "urem", "shr": "lshr", "lt": "icmp ult", "le": "icmp ule"}
 _INTRINSICS = {"fma": "fma", "sqrt": "sqrt", "abs": "fabs", "floor": "floor", "ceil": "ceil"}
 _INTRINSICS |= {"round": "nearbyint"}
+_NAN = re.compile("0x[7f]ff(?!0{13})")  # as `constant` spells one, with any payload
 
 
 def element_of(dtype: DType) -> str:
@@ -46,7 +48,7 @@ def arithmetic(f: Function, op: str, dtype: DType, a: Value, b: Value) -> Value:
         a, b = (b, a) if a.name.startswith("%") else (a, b)
         # One instruction, which keeps a NaN in b. Unless a is a constant, a NaN there needs more.
         winner = f.select(f.binary("fcmp olt" if op == "min" else "fcmp ogt", a, b), a, b)
-        surely_number = not a.name.startswith("%") and "f8000" not in a.name.lower()
+        surely_number = not a.name.startswith("%") and not _NAN.search(a.name)
         return winner if surely_number else f.select(f.binary("fcmp uno", a, a), a, winner)
     if dtype in FLOATING:
         return f.binary(_FLOAT[op], a, b)

@@ -48,6 +48,11 @@ def test_no_simplification_changes_a_bit(cpu_code):
         assert repr(np.asarray(x).tolist()) == repr(y.tolist()), text
 
 
+def test_a_constant_nan_of_any_payload_wins_a_maximum():
+    nan = np.array(0x7FFFFFFF, np.uint32).view(np.float32)
+    assert np.isnan(ft.jit(lambda x: [jnp.maximum(x, nan), jnp.minimum(nan, x)])(EDGES)).all()
+
+
 def test_a_product_with_zeros_keeps_nan():
     x = np.ones((40, 40), np.float32)
     x[3, 5] = math.inf
