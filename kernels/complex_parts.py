@@ -20,6 +20,7 @@ from functrace.core.types import ArrayType
 from functrace.kernels.complex_math import POINTWISE, Parts, multiply
 from functrace.primitives import control, indexed, movement, reductions, windows
 from functrace.primitives import pointwise as ops
+from functrace.primitives.barrier import barrier
 from functrace.primitives.movement import broadcast_to, concatenated, reshaped, slice_axis
 from functrace.primitives.products import matmul
 
@@ -91,7 +92,7 @@ def _step(equation: Equation, operands: list[Value]) -> Sequence[Value]:
 
     if primitive in (control.cond, control.while_, control.scan):
         return on_packed(primitive, equation.map_bodies(without_complex))
-    if not _touches_complex(equation) or primitive.name == "barrier":
+    if not _touches_complex(equation) or primitive is barrier:
         return on_packed(primitive, params)
     if primitive is constant:
         return on_packed(constant, {"value": Embedded(_packed_array(params["value"].array))})

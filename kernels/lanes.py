@@ -19,6 +19,7 @@ from functrace.kernels.lowering import Frame, Lowering, Range, can_inline
 from functrace.kernels.scalars import Node, free_variables
 from functrace.kernels.schedule import Fold, NestedStore, schedule
 from functrace.kernels.target import Target
+from functrace.primitives.barrier import barrier
 from functrace.primitives.control import cond, loop_operands, scan, while_
 
 Elements = Callable[[Point], Node]  # an array, as a function from a point to its element
@@ -88,7 +89,7 @@ class _LaneLowering(Lowering):
             operands = self._elements(frame, equation.operands)
             if equation.primitive is cond:
                 results = self._cond(equation, operands)
-            elif equation.primitive.name == "barrier":
+            elif equation.primitive is barrier:
                 results = operands
             else:
                 results, _ = self.loop(equation, operands)
@@ -173,7 +174,7 @@ class _LaneLowering(Lowering):
 def _fits(program: Program, most_elements: int, *, in_branch: bool = False) -> bool:
     for equation in program.equations:
         primitive = equation.primitive
-        if can_inline(equation) or primitive.name == "barrier":
+        if can_inline(equation) or primitive is barrier:
             continue
         stacks = primitive is scan and len(equation.results) > equation.params["carries"]
         # A loop in a branch that is not taken might never end.

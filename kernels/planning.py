@@ -38,6 +38,7 @@ from functrace.kernels.plan import (
 )
 from functrace.kernels.scalars import Node
 from functrace.kernels.target import Target
+from functrace.primitives.barrier import barrier
 from functrace.primitives.control import cond
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import reshape
@@ -301,7 +302,7 @@ class _Body:
             array = params["value"].array
             entry = self.memory.constants.setdefault(id(array), (array, Buffer(array.nbytes, -1)))
             self._assign(equation.results[0], entry[1])
-        elif primitive.name == "barrier":
+        elif primitive is barrier:
             for var, buffer in zip(equation.results, operands):
                 self._assign(var, buffer)
         elif primitive in (internal.repeat, internal.repeat_while):
