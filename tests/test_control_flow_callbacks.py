@@ -8,6 +8,7 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.custom_batching import custom_vmap, sequential_vmap
+from functrace.experimental import io_callback
 
 
 def in_scan(step, x):
@@ -164,3 +165,24 @@ def test_sequential_vmap_maps_what_has_no_rule():
     f = sequential_vmap(lambda x, y: ft.pure_callback(lambda a, b: float(a) - float(b), x, x, y))
     table = ft.vmap(ft.vmap(f, (0, None)), (None, 0))(jnp.arange(3.0), jnp.arange(2.0))
     assert_array_equal(table, [[0, 1, 2], [-1, 0, 1]])
+
+
+def drawing():
+    """A function that multiplies by 2 when first run, then by 3, and so on."""
+    factors = iter(np.arange(2, 100, dtype=np.float32))
+    return lambda x: x * io_callback(factors.__next__, np.float32(0))
+
+
+@pytest.mark.parametrize(
+    "repeated",
+    [in_checkpoint, lambda step, x: lax.while_loop(lambda y: y < 8, step, x, max_steps=5)],
+)
+def test_reverse_mode_sees_the_values_that_an_io_callback_gave(repeated):
+    step = drawing()
+    assert ft.value_and_grad(lambda x: repeated(step, x))(1.0) == (2 * 3 * 4, 2 * 3 * 4)
+    assert step(1.0) == 5
+
+
+def test_reverse_mode_refuses_to_repeat_an_io_callback():
+    with pytest.raises(NotImplementedError, match="max_steps"):
+        ft.grad(lambda x: in_while(drawing(), x))(1.0)

@@ -55,6 +55,11 @@ def dependencies(program: Program, outputs: Sequence[Atom]) -> set[Atom]:
     return needed_equations(program.equations, outputs, effects=False)[1]
 
 
+def repeats_an_effect(equation: Equation) -> bool:
+    """Whether computing its results a second time would, since they come from an `io_callback`."""
+    return equation.without_effects().has_effects
+
+
 def unread(types: Iterable[ArrayType]) -> list[Var]:
     """Inputs for operands that a body is given and does not use."""
     return list(map(Var, types))

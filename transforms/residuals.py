@@ -12,7 +12,7 @@ from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.pointwise import threefry
 from functrace.primitives.products import matmul
 from functrace.primitives.reductions import cumulative, reduce
-from functrace.transforms.bodies import rewired
+from functrace.transforms.bodies import repeats_an_effect, rewired
 from functrace.transforms.unzip import Unzipped
 
 # The compiler turns these into index arithmetic, so keeping their results never pays.
@@ -112,11 +112,11 @@ def smallest_to_save(halves: Unzipped, free: Collection[Atom]) -> set[Var]:
 
 
 def saving_only(halves: Unzipped, saved: Collection[Atom]) -> Unzipped:
-    """The same split, with residuals from among `saved` and the known inputs alone."""
+    """The same split, with residuals from among `saved`, the known inputs and what effects gave."""
     wanted, replayed = dict.fromkeys(residuals_of(halves)), []
     for equation in reversed(halves.known.equations):
         missing = any(var in wanted and var not in saved for var in equation.results)
-        if missing:
+        if missing and not repeats_an_effect(equation):
             replayed.append(equation)
             for var in equation.results:
                 wanted.pop(var, None)

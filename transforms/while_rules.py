@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from functrace.core.array import Array
+from functrace.core.errors import located
 from functrace.core.program import Equation, Program, Var
 from functrace.core.tracing import trace_closed
 from functrace.primitives.control import while_
 from functrace.primitives.reductions import reduced
 from functrace.transforms.batching import BATCH_RULES, Axis, batch_program
-from functrace.transforms.bodies import rewired, unread
+from functrace.transforms.bodies import repeats_an_effect, rewired, unread
 from functrace.transforms.forward import JVP_RULES, Flags, Tangents, flagged
 from functrace.transforms.lanes import lane_by_lane, on_active_lanes, on_all_lanes
 from functrace.transforms.loop_bodies import batched_loop, jvp_of_loop, unzipped_loop
@@ -34,6 +35,9 @@ def _jvp(
 def _unzip(equation: Equation, unknown: Flags) -> Halves:
     """A loop over the known carries alone, and the whole loop again. The number of steps is not
     known in advance, so there is nowhere to stack residuals."""
+    if repeats_an_effect(equation):
+        problem = "Reverse mode runs a while loop again, but this one reads from an io_callback."
+        raise NotImplementedError(located(problem, "Give while_loop max_steps, or use scan."))
     test, body, fixed = (equation.params[name] for name in ("test", "body", "fixed"))
     halves, unknown = unzipped_loop(body, unknown, fixed, len(body.outputs))
     tests = unzip(test, unknown)
