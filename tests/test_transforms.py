@@ -210,3 +210,8 @@ def test_check_grads_notices_a_wrong_second_derivative():
     for mode in "fwd", "rev":
         with pytest.raises(AssertionError):
             check_grads(f, (normal(3),), order=2, modes=[mode])
+
+
+def test_jacfwd_of_an_integer_result_has_no_data():
+    slopes, none = ft.jacfwd(lambda x: (2 * x, x.argsort()[:2]))(jnp.ones(3))
+    assert (slopes == 2 * np.eye(3)).all() and (none.shape, none.dtype) == ((2, 3), ft.float0)

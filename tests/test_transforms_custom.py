@@ -156,3 +156,9 @@ def test_closure_convert_makes_closed_over_values_arguments():
         return call(converted, x, *values)
 
     close(ft.jit(ft.grad(f, (0, 1)))(2.0, 3.0), (60.0, 40.0))
+
+
+def test_nondiff_argnums_may_count_from_the_end():
+    scaled = ft.custom_jvp(lambda a, x, b: a * x + b, nondiff_argnums=(0, -1))
+    scaled.defjvp(lambda a, b, primals, tangents: (scaled(a, *primals, b), (a - b) * tangents[0]))
+    assert ft.value_and_grad(scaled, 1)(5, 2.0, 1) == (11, 4)

@@ -123,11 +123,27 @@ def test_a_failed_trace_leaves_no_state_behind():
     assert not isinstance(jnp.ones(2) + 1, ft.core.Tracer)
 
 
+def with_one_rule():
+    product = ft.custom_jvp(lambda x, y: x * y)
+    product.defjvps(lambda tangent, result, x, y: tangent * y)
+    return product
+
+
+def compiled_difference():
+    return ft.jit(lambda y, x: y - x).lower(1.0, 2.0).compile()
+
+
 @pytest.mark.parametrize(
     "call, error, message",
     [
         (lambda: ft.jvp(jnp.sin, (ones(2),), (ones(3),)), ValueError, "tangent"),
         (lambda: ft.jvp(jnp.sin, 1.0, 1.0), TypeError, "tuples"),
+        (lambda: ft.jvp(lambda x: x * 2.0, (2,), (1.0,)), TypeError, "would be ignored"),
+        (lambda: ft.jacfwd(abs, holomorphic=True)(1j), TypeError, "complex results"),
+        (lambda: ft.make_jaxpr(jnp.sin, 1)(1.0), ValueError, "static_argnums"),
+        (lambda: ft.grad(with_one_rule(), 1)(1.0, 2.0), TypeError, "1 rules for 2"),
+        (lambda: compiled_difference()(y=1.0, x=2.0), TypeError, "structure"),
+        (lambda: compiled_difference()([1.0, 2.0]), TypeError, "structure"),
         (lambda: ft.vjp(jnp.sin, 1.0)[1]((1.0, 2.0)), TypeError, "structure"),
         (lambda: ft.grad(jnp.sin, 1)(1.0), TypeError, "argnums=1"),
         (lambda: ft.grad(jnp.sin, has_aux=True)(1.0), TypeError, "must return"),

@@ -16,6 +16,7 @@ from functrace.transforms.staging import (
     leaf_name,
     name_of,
     stage,
+    static_arguments,
     transform_of,
 )
 
@@ -75,7 +76,7 @@ def _stage_abstractly(
     kwargs: dict[str, Any],
     static: Sequence[int] = (),
 ) -> Staged:
-    fixed = {position % len(args): args[position] for position in static}
+    fixed = static_arguments("static_argnums", static, args)
     traced = tuple(None if position in fixed else arg for position, arg in enumerate(args))
     leaves, tree = trees.flatten((traced, kwargs))
 

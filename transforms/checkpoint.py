@@ -6,7 +6,6 @@ from typing import Any
 
 from functrace.core import trees
 from functrace.core.array import Array
-from functrace.core.errors import located
 from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.tracing import Input, Linear
 from functrace.primitives.barrier import barrier
@@ -31,6 +30,7 @@ from functrace.transforms.staging import (
     name_of,
     positional_names,
     stage,
+    static_arguments,
     transform_of,
 )
 from functrace.transforms.transpose import TRANSPOSE_RULES, transpose_program
@@ -136,13 +136,10 @@ def checkpoint(
 
     @transform_of(fun)
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        if not all(-len(args) <= number < len(args) for number in numbers):
-            problem = f"static_argnums={static_argnums}, but there are {len(args)} arguments."
-            raise ValueError(located(problem, "Pass static arguments by position."))
         named = (
             [i for i, name in enumerate(positional_names(fun)) if name in names] if names else []
         )
-        static = {*names, *named, *(number % len(args) for number in numbers)}
+        static = {*names, *named, *static_arguments("static_argnums", numbers, args)}
         given = by_position(args, kwargs)
         dynamic = {key: value for key, value in given.items() if key not in static}
         leaves, tree = trees.flatten(list(dynamic.values()))

@@ -53,7 +53,7 @@ from functrace.transforms.forward import (
     present,
     spread,
 )
-from functrace.transforms.staging import flatten_result, name_of, stage, wraps
+from functrace.transforms.staging import flatten_result, name_of, stage, static_arguments, wraps
 from functrace.transforms.transpose import TRANSPOSE_RULES, evaluate_transpose
 
 Rule = Callable[[Sequence[Array], Tangents], tuple[Sequence[Array], Tangents]]
@@ -211,7 +211,7 @@ class _CustomFunction:
     @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args = self._positional(args, kwargs)
-        static = {position: args[position] for position in self._nondiff}
+        static = static_arguments("nondiff_argnums", self._nondiff, args) if self._nondiff else {}
         leaves, in_tree = trees.flatten(tuple(x for i, x in enumerate(args) if i not in static))
         primals = [as_array(leaf, f"An argument of `{name_of(self._fun)}`") for leaf in leaves]
         flat = lambda *inputs: self._fun(*_merge(static, in_tree.unflatten(inputs)))
@@ -285,6 +285,9 @@ class custom_jvp(_CustomFunction):
             raise TypeError(located("defjvps cannot be used with nondiff_argnums."))
 
         def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+            if len(jvps) != len(primals):
+                problem = f"defjvps got {len(jvps)} rules for {len(primals)} arguments."
+                raise TypeError(located(problem, "Give None for one whose derivative is zero."))
             result = self(*primals)
             terms = [rule(t, result, *primals) for rule, t in zip(jvps, tangents) if rule]
             total = lambda *parts: functools.reduce(lambda a, b: a + b, parts)

@@ -99,6 +99,11 @@ def _accept(what: str, values: Any, tree: Tree, types: Sequence[ArrayType]) -> l
         raise TypeError(located(problem))
     accepted: list[Array | None] = []
     for position, (leaf, type) in enumerate(zip(leaves, types)):
+        if what == "tangent" and type.dtype not in dtypes.INEXACT and not is_float0(leaf):
+            name = what + trees.leaf_paths(tree)[position]
+            problem = f"The {name} would be ignored, since its primal has type {type}."
+            remedy = "Write 3.0 for 3, or give the tangent np.zeros(shape, functrace.float0)."
+            raise TypeError(located(problem, remedy))
         if type.dtype not in dtypes.INEXACT or is_float0(leaf):
             accepted.append(None)
             continue

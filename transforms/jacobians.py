@@ -41,12 +41,12 @@ def _blocks(x: Array, axis: int, types: Sequence[ArrayType]) -> list[Array]:
     ]
 
 
-def _require_real(transform: str, what: str, types: Sequence[ArrayType], holomorphic: bool) -> None:
+def _require_kind(transform: str, what: str, types: Sequence[ArrayType], holomorphic: bool) -> None:
     wanted = dtypes.COMPLEX if holomorphic else dtypes.FLOATING
     if wrong := [type for type in types if type.dtype not in wanted]:
         kind = "complex" if holomorphic else "real floating"
         problem = f"{transform} needs {kind} {what}, but one is {wrong[0]}."
-        raise TypeError(located(problem, "For a holomorphic function, set holomorphic=True."))
+        raise TypeError(located(problem, "Set holomorphic=True just if all values are complex."))
 
 
 def jacfwd(
@@ -64,17 +64,25 @@ def jacfwd(
         primals = tuple(chosen.values())
         leaves, in_tree = trees.flatten(primals)
         types = [leaf_type(leaf) for leaf in leaves]
-        _require_real("jacfwd", f"arguments to `{name_of(fun)}`", types, holomorphic)
+        _require_kind("jacfwd", f"arguments to `{name_of(fun)}`", types, holomorphic)
 
         def column(*tangents: Array) -> tuple[Any, Any]:
-            _, tangent, *aux = jvp(call, primals, tuple(in_tree.unflatten(tangents)), has_aux)
-            return tangent, aux
+            value, tangent, *aux = jvp(call, primals, tuple(in_tree.unflatten(tangents)), has_aux)
+            if holomorphic:
+                found = [x.type for x in trees.leaves(value)]
+                _require_kind("jacfwd", f"results from `{name_of(fun)}`", found, holomorphic)
+            # An integer has no tangent, so it stands in for its own.
+            return trees.map_leaves(lambda x, t: x if is_float0(t) else t, value, tangent), aux
 
         size = sum(type.size for type in types)
         columns, aux = vmap(column, out_axes=(0, None), axis_size=size)(*_basis(types))
 
         def by_argument(x: Array) -> Any:
-            blocks = in_tree.unflatten(_blocks(move_axis(x, 0, -1), x.ndim - 1, types))
+            blocks = in_tree.unflatten(
+                _blocks(move_axis(x, 0, -1), x.ndim - 1, types)
+                if x.dtype in dtypes.INEXACT
+                else [np.zeros(x.shape[1:] + type.shape, dtypes.float0) for type in types]
+            )
             return blocks[0] if isinstance(argnums, (int, np.integer)) else blocks
 
         result = trees.map_leaves(by_argument, columns)
@@ -99,7 +107,7 @@ def jacrev(
         value, pull_back, *aux = vjp(call, *chosen.values(), has_aux=has_aux)
         leaves, out_tree = trees.flatten(value)
         types = [leaf.type for leaf in leaves]
-        _require_real("jacrev", f"results from `{name_of(fun)}`", types, holomorphic)
+        _require_kind("jacrev", f"results from `{name_of(fun)}`", types, holomorphic)
         primals = tuple(chosen.values())
         inputs, in_tree = trees.flatten(
             primals[0] if isinstance(argnums, (int, np.integer)) else primals

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from functrace.core import trees
-from functrace.core.array import CONCRETE, Array, ConcreteArray, common_device
+from functrace.core.array import CONCRETE, Array, ConcreteArray, common_device, to_device
 from functrace.core.axes import bindings
 from functrace.core.devices import Device, device_named
 from functrace.core.errors import entry_point, located
@@ -235,9 +235,10 @@ class Jitted:
         types = list(map(_type_of, arrays))
         if tracing or config.debug_nans:
             program, captures, tree = self._trace(signature, types)
-            return tree.unflatten(
-                compiled_call(*captures, *arrays, body=program, name=name_of(self._fun))
-            )
+            operands = [*captures, *arrays]
+            if self._device and not tracing:
+                operands = [to_device(require_concrete(x), self._device) for x in operands]
+            return tree.unflatten(compiled_call(*operands, body=program, name=name_of(self._fun)))
         concrete = list(map(require_concrete, arrays))
         device = self._device or common_device(concrete, f"jit of `{name_of(self._fun)}`")
         staged = self._trace(signature, types)
@@ -293,9 +294,12 @@ class Jitted:
         ]
         staged, outline = self._trace(signature, types), signature._replace(leaves=types)
         arrays = [x for x in signature.leaves if isinstance(x, ConcreteArray)]
+        args = tuple(x for position, x in enumerate(args) if position not in signature.static)
+        kwargs = {name: x for name, x in kwargs.items() if name not in signature.static}
         return Lowered(
             name_of(self._fun),
             staged,
+            trees.flatten_call((args, kwargs))[1],
             lambda: leaf_names(self._fun, outline.arguments),
             self._donated_inputs(signature, len(staged.captures)),
             self._device or common_device(arrays, "jit"),

@@ -9,6 +9,7 @@ from functrace.core.array import ConcreteArray, to_device
 from functrace.core.devices import CUDA, Device, device_named
 from functrace.core.errors import entry_point, located
 from functrace.core.tracing import require_concrete
+from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.kernels.costs import total_cost
 from functrace.primitives.operators import cast
@@ -19,10 +20,14 @@ from functrace.transforms.staging import Staged, argument_array
 
 @dataclass(frozen=True, repr=False)
 class Lowered:
-    """A function traced for one signature. `leaf_names` names its arrays, in flat order."""
+    """A function traced for one signature. `leaf_names` names its arrays, in flat order.
+
+    `in_tree` is the structure of (args, kwargs), less the static ones.
+    """
 
     name: str
     staged: Staged
+    in_tree: Tree
     leaf_names: Callable[[], list[str]]
     donated: frozenset[int]
     device: Device
@@ -81,13 +86,8 @@ class Compiled:
 
     def inputs_for(self, leaves: Sequence[Any]) -> list[ConcreteArray]:
         """What the executable takes, given the leaves of the arguments that are not static."""
-        if len(leaves) != len(self._types):
-            problem = f"`{self.lowered.name}` was compiled for {len(self._types)} arrays"
-            raise TypeError(
-                located(f"{problem}, not {len(leaves)}.", "Leave out static arguments.")
-            )
         arrays = [*self.lowered.staged.captures]
-        for position, (leaf, type) in enumerate(zip(leaves, self._types)):
+        for position, (leaf, type) in enumerate(zip(leaves, self._types, strict=True)):
             name = lambda position=position: self.lowered.leaf_names()[position]
             x = argument_array(leaf, name)
             if x.type is not type and not x.type.as_seen.matches(type.as_seen):
@@ -99,5 +99,10 @@ class Compiled:
     @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run it. Static arguments are left out."""
-        results = self.executable(self.inputs_for(trees.leaves((args, kwargs))))
+        leaves, tree = trees.flatten_call((args, kwargs))
+        if tree != self.lowered.in_tree:
+            problem = f"`{self.lowered.name}` was compiled for (args, kwargs) of the structure"
+            remedy = "Pass the arguments as `lower` got them, but leave out the static ones."
+            raise TypeError(located(f"{problem} {self.lowered.in_tree}, not {tree}.", remedy))
+        results = self.executable(self.inputs_for(leaves))
         return self.lowered.staged.tree.unflatten(results)

@@ -69,6 +69,14 @@ def by_position(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Any, Any]:
     return dict(enumerate(args)) | dict(sorted(kwargs.items()))
 
 
+def static_arguments(option: str, positions: Sequence[int], args: Sequence[Any]) -> dict[int, Any]:
+    """The arguments at `positions`, which may count from the end, in order and by position."""
+    if not all(-len(args) <= position < len(args) for position in positions):
+        problem = f"{option}={tuple(positions)}, but there are {len(args)} positional arguments."
+        raise ValueError(located(problem, "Pass static arguments by position."))
+    return {place: args[place] for place in sorted(position % len(args) for position in positions)}
+
+
 def argument_array(leaf: Any, describe: Callable[[], str]) -> Array:
     """A leaf of an argument, as an array. Python floats stay in double precision.
 
