@@ -10,7 +10,7 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import cuda_view, host_view
 from functrace.core.devices import CUDA, Device
-from functrace.core.types import ArrayType
+from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.plan import ALIGNMENT, Plan, Repeat, all_steps, buffers_of
 from functrace.kernels.target import Code
 
@@ -49,7 +49,7 @@ class GuardedCode:
         starts, end = [], _GUARD
         for size in self._sizes:
             starts.append(end)
-            end += -(-size // ALIGNMENT) * ALIGNMENT + _GUARD
+            end += ceil_div(size, ALIGNMENT) * ALIGNMENT + _GUARD
         for position, donor in reuses.items():
             starts[first + position] = starts[donor]
         places = [slice(start, start + size) for start, size in zip(starts, self._sizes)]

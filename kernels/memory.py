@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core.devices import CPU
+from functrace.core.types import ceil_div
 
 Block = tuple[int, Any]  # an address, and the object that owns the memory there
 
@@ -63,7 +64,7 @@ class Pool:
     def bin(self, size: int) -> Bin:
         """Sizes round up by at most an eighth, so that similar arrays share blocks."""
         step = max(64, 1 << max(size.bit_length() - 4, 0))
-        size = max(-(-size // step), 1) * step
+        size = max(ceil_div(size, step), 1) * step
         return self._bins.get(size) or self._bins.setdefault(size, Bin(self, size))
 
     @property
@@ -98,7 +99,7 @@ class Pool:
     def _trim(self, newest: Bin) -> None:
         excess = self.idle_bytes - self.limit
         for bin in sorted(list(self._bins.values()), key=lambda bin: bin is newest):
-            count = min(len(bin.free), max(0, -(-excess // bin.size)))
+            count = min(len(bin.free), max(0, ceil_div(excess, bin.size)))
             del bin.free[:count]
             excess -= count * bin.size
             self._fit(bin)
@@ -120,7 +121,7 @@ def _allocate_on_host(size: int) -> Block:
         owner = np.empty(size + 64, np.uint8)
     except (MemoryError, ValueError, OverflowError):
         raise MemoryError(f"Cannot allocate {size:,} bytes of host memory.") from None
-    return -(-owner.ctypes.data // 64) * 64, owner
+    return ceil_div(owner.ctypes.data, 64) * 64, owner
 
 
 HOST_POOL = Pool(_allocate_on_host, _physical_memory() // 8)

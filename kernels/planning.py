@@ -13,7 +13,7 @@ from functrace.core import dtypes
 from functrace.core.array import ConcreteArray
 from functrace.core.program import Atom, Equation, Literal, Program, Var
 from functrace.core.tracing import constant
-from functrace.core.types import ArrayType
+from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels import internal
 from functrace.kernels.fingerprints import group_key
 from functrace.kernels.fusion import PRODUCTS, Operation, fuse
@@ -148,7 +148,7 @@ class _Memory:
         gaps, total = [(0, 1 << 100)], 0
         for _, is_end, number in sorted(events):
             buffer = scratch[number]
-            size = -(-max(buffer.size, 1) // ALIGNMENT) * ALIGNMENT
+            size = ceil_div(max(buffer.size, 1), ALIGNMENT) * ALIGNMENT
             if is_end:
                 start, end = buffer.offset, buffer.offset + size
                 at = bisect.bisect(gaps, (start, end))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.rewriting import produced_by
+from functrace.core.types import ceil_div
 from functrace.kernels.internal import copy, panel_matmul, partial_matmul
 from functrace.kernels.lowering import SHORT_AXIS
 from functrace.kernels.target import Target
@@ -43,7 +44,7 @@ def _panels(b: Array, width: int) -> Array:
     shared between products, and moved out of loops."""
     made = produced_by(b, movement.broadcast)
     source = made.operands[0] if made and made.operands[0].shape[-2:] == b.shape[-2:] else b
-    count = -(-b.shape[-1] // width)
+    count = ceil_div(b.shape[-1], width)
     whole = pad_axis(source, source.ndim - 1, 0, count * width - b.shape[-1])
     panels = move_axis(reshaped(whole, (*source.shape[:-1], count, width)), -2, -3)
     return broadcast_to(copy(panels), (*b.shape[:-2], *panels.shape[-3:]))

@@ -5,6 +5,7 @@ import math
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.tracing import trace_closed
+from functrace.core.types import ceil_div
 from functrace.kernels.internal import partial_reduce
 from functrace.kernels.target import Target
 from functrace.primitives.control import scan
@@ -42,7 +43,7 @@ def _in_blocks(x: Array, op: str, axis: int, size: int) -> Array:
     length = x.shape[axis]
     exact = [n for n in range(size, size // 2, -1) if length % n == 0]
     size = max(exact, key=lambda n: math.gcd(n, 64), default=size)
-    count = -(-length // size)
+    count = ceil_div(length, size)
     x = _padded_with_identity(x, op, axis, 0, count * size - length)
     return reshaped(x, replaced(x.shape, axis, count, size))
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.types import ArrayType
+from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.cpu import maths, tiles
 from functrace.kernels.cpu.assembler import Integer, Value, constant, constants
 from functrace.kernels.cpu.instructions import arithmetic, element_of, expanded, literal
@@ -77,20 +77,20 @@ class _Blocks:
         self.element, self.lanes = element_of(self.dtype), 2 * tiles.lanes_of(self.dtype)
         self.panel = tiles.panel_width(self.dtype, routine.queries)
         self.panel_size = tiles.panel_size(self.dtype, self.width, self.panel)
-        self.blocks, self.used = -(-self.length // routine.queries), 0
+        self.blocks, self.used = ceil_div(self.length, routine.queries), 0
         self.batch = self.head = self.top = self.rows = constant(0)
         self.key_rows, self.value_rows = (self.matrix(_KEYS, self.width) for _ in range(2))
         self.scores = self.matrix(_KEYS, routine.queries)
 
     def reserve(self, count: int) -> Value:
-        start, self.used = self.used, self.used + -(-count * self.dtype.itemsize // 64) * 64
+        start, self.used = self.used, self.used + ceil_div(count * self.dtype.itemsize, 64) * 64
         assert self.used <= WORKSPACE_BYTES
         return self.f.at(self.f.arguments[3], "i8", start)
 
     def matrix(self, rows: int, columns: int) -> tiles.Matrix:
         """Its rows are an odd number of cache lines apart, so they spread over the cache."""
         line = 64 // self.dtype.itemsize
-        pitch = (-(-columns // line) | 1) * line
+        pitch = (ceil_div(columns, line) | 1) * line
         return tiles.Matrix(self.reserve(rows * pitch), pitch)
 
     def strides(self, name: str) -> tuple[int, ...]:
@@ -147,7 +147,7 @@ class _Blocks:
 
     def turned(self, name: str) -> Value:
         """The block's rows of an array like the query, as panels of columns."""
-        panels = self.reserve(-(-self.routine.queries // self.panel) * self.panel_size)
+        panels = self.reserve(ceil_div(self.routine.queries, self.panel) * self.panel_size)
         source, shape = self.of_head(name, self.top, self.head), (self.width, self.rows)
         tiles.pack(
             self.f, self.dtype, source, shape, panels, self.panel, self.panel_size, turned=True

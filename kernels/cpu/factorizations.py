@@ -10,7 +10,7 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.types import ArrayType
+from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.cpu.assembler import Function, Integer, Value, constant, constants
 from functrace.kernels.cpu.instructions import element_of, literal
 from functrace.kernels.cpu.runtime import TaskFunction, task_function
@@ -30,7 +30,7 @@ class _Rows:
     def __init__(self, f: Function, type: ArrayType, width: int) -> None:
         self.f, self.dtype, self.element = f, type.dtype, element_of(type.dtype)
         self.height, self.width, native = type.shape[-2], width, lanes_of(type.dtype)
-        self.lanes = min(-(-width // native) * native, 1 << (width - 1).bit_length())
+        self.lanes = min(ceil_div(width, native) * native, 1 << (width - 1).bit_length())
 
     def _at(self, row: Integer, column: Integer = 0) -> Value:
         offset = self.f.affine((row, self.lanes), offset=column)
@@ -182,7 +182,7 @@ class _Substitution(_Routine):
         f, (*stack, size, columns), layout = task_function(name), self.type.shape, layouts[0]
         assert layout
         x = _Rows(f, self.type, min(columns, 4 * lanes_of(self.type.dtype)))
-        blocks = -(-columns // x.width)
+        blocks = ceil_div(columns, x.width)
         # An upper triangle is a lower one with its rows and columns in reverse.
         turned = lambda i: i if self.lower else f.binary("sub", size - 1, i)
 

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from functrace.core.settings import config
+from functrace.core.types import ceil_div
 from functrace.kernels.cpu import tiles
 from functrace.kernels.cpu.assembler import Function, Integer, Value
 from functrace.kernels.cpu.instructions import element_of
@@ -40,13 +41,9 @@ def depth_parts(batches: int, m: int, n: int, k: int) -> int:
     return max(1, min(32 // batches, k // (2 * _DEPTH), affordable))
 
 
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _even_block(length: int, most: int, multiple: int = 1) -> int:
     """A block length of at most about `most` that leaves the last block nearly full."""
-    return _ceil(length, _ceil(length, most) * multiple) * multiple
+    return ceil_div(length, ceil_div(length, most) * multiple) * multiple
 
 
 class _Blocking:
@@ -56,10 +53,10 @@ class _Blocking:
         dtype, m, n, k = product.dtype, product.m, product.n, product.k
         a, b, size = product.a_layout, product.b_layout, product.dtype.itemsize
         self.width = b.panel or tiles.panel_width(dtype, n)
-        self.height, self.panels = tiles.tile_height(dtype, m, self.width), _ceil(n, self.width)
+        self.height, self.panels = tiles.tile_height(dtype, m, self.width), ceil_div(n, self.width)
         self.run = k // math.prod(extent for extent, _ in a.outer_columns)
         unit = self.run if a.outer_columns else 1
-        self.part = _ceil(k // unit, product.parts) * unit
+        self.part = ceil_div(k // unit, product.parts) * unit
         self.depth = _even_block(self.part, _DEPTH, unit)
         self.turns_right = b.column_stride != 1
         little_reuse = m <= 2 * self.height and k * n * size <= _RIGHT_BLOCK_BYTES
@@ -78,20 +75,20 @@ class _Blocking:
 
     def _cut(self, product: Product) -> tuple[int, int]:
         """Larger tasks fetch and pack less for each product; more tasks share out better."""
-        strips, others = _ceil(product.m, self.height), math.prod(product.batch) * product.parts
+        strips, others = ceil_div(product.m, self.height), math.prod(product.batch) * product.parts
         widest = max(1, _RIGHT_BLOCK_BYTES // (self.panel_size * product.dtype.itemsize))
         threads = config.num_threads
 
         def time(cut: tuple[int, int]) -> float:
             rows, columns = cut[0] * self.height, cut[1] * self.width
-            tasks = others * _ceil(strips, cut[0]) * _ceil(self.panels, cut[1])
+            tasks = others * ceil_div(strips, cut[0]) * ceil_div(self.panels, cut[1])
             fetching = rows * (16 if self.packs_left else 6) + columns * (3 + 9 * self.packs_right)
             each = (rows * columns + fetching) * self.part + _SMALLEST_TASK / 8
-            return each * (_ceil(tasks, threads) + (0.25 if threads > 1 else 0))
+            return each * (ceil_div(tasks, threads) + (0.25 if threads > 1 else 0))
 
         counts = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512]
-        heights = {_ceil(strips, count) for count in counts}
-        widths = {_even_block(self.panels, min(widest, _ceil(self.panels, c))) for c in counts}
+        heights = {ceil_div(strips, count) for count in counts}
+        widths = {_even_block(self.panels, min(widest, ceil_div(self.panels, c))) for c in counts}
         tall, wide = min(((h, w) for h in sorted(heights) for w in sorted(widths)), key=time)
         return tall * self.height, wide
 
@@ -112,7 +109,7 @@ class _Driver:
         self.packed_right = f.arguments[3]
         self.packed_left = f.at(f.arguments[3], "i8", WORKSPACE_BYTES // 2)
         self.block_rows = _even_block(min(cut.tall, product.m), _STRIPS * cut.height, cut.height)
-        blocks = _ceil(product.m, cut.tall), _ceil(cut.panels, cut.wide)
+        blocks = ceil_div(product.m, cut.tall), ceil_div(cut.panels, cut.wide)
         self.counts = (product.parts, *product.batch, *blocks)
 
     def task(self, number: Value) -> None:
@@ -249,7 +246,7 @@ class _Driver:
 def emit_product(product: Product, name: str) -> TaskFunction:
     """The arguments are the call's context, then the addresses of a, b and the result."""
     driver = _Driver(product, name)
-    f, vectors = driver.f, _ceil(product.n, tiles.lanes_of(product.dtype))
+    f, vectors = driver.f, ceil_div(product.n, tiles.lanes_of(product.dtype))
     f.loop(f.arguments[1], f.arguments[2], 1, driver.task)
     f.do("ret void")
     work = math.prod(product.batch) * (product.m + 4) * vectors * product.k // 2

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from functrace.core.dtypes import DType
+from functrace.core.types import ceil_div
 from functrace.kernels.cpu.assembler import Value, constant
 from functrace.kernels.cpu.instructions import literal, stored_element_of
 from functrace.kernels.cpu.lane_values import Vectors
@@ -29,7 +30,7 @@ class _Emitter(Loops):
         self.steps = [max(n, 1) for n in lanes]
         if self.plan.turn:
             self.steps[self.plan.turn.depth] = max(lanes[-1], _TURNED_ROWS)
-        counts = [-(-v.extent // n) for v, n in zip(grid, self.steps)]
+        counts = [ceil_div(v.extent, n) for v, n in zip(grid, self.steps)]
         enough = max(_ENOUGH_TASKS, 4 * kernel.chunks)
         depth = next((n for n in range(len(grid)) if math.prod(counts[:n]) >= enough), len(grid))
         self.outer_counts = counts[: min(depth, 1) if kernel.colliding else depth]

@@ -1,6 +1,7 @@
 """The costs and limits that both CPU back ends share."""
 
 from functrace.core import dtypes
+from functrace.core.types import ceil_div
 from functrace.kernels.target import Target
 
 _FLOATS = frozenset([dtypes.float32, dtypes.float64])
@@ -15,7 +16,7 @@ def chunk_count(rows: int, width: int, lanes: int = 16) -> int:
     if rows * width < (1 << 15 if rows <= _LONGEST_RUN else 1 << 13) or rows < 16:
         return 0
     for_threads = min(32, rows // 16)  # the kernel may do much else for each row
-    return max(for_threads, -(-rows // (_LONGEST_RUN * (lanes if width == 1 else 1))))
+    return max(for_threads, ceil_div(rows, _LONGEST_RUN * (lanes if width == 1 else 1)))
 
 
 CPU_TARGET = Target(

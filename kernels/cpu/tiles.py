@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from functrace.core.dtypes import DType
+from functrace.core.types import ceil_div
 from functrace.kernels.cpu.assembler import (
     Function,
     Integer,
@@ -27,15 +28,16 @@ def lanes_of(dtype: DType) -> int:
 
 def panel_width(dtype: DType, n: int) -> int:
     """How many columns a tile has: the same whole number of vectors for all panels but the last."""
-    vectors = -(-n // lanes_of(dtype))
-    return lanes_of(dtype) * -(-vectors // -(-vectors // (processor().registers // 8)))
+    vectors = ceil_div(n, lanes_of(dtype))
+    panels = ceil_div(vectors, processor().registers // 8)
+    return lanes_of(dtype) * ceil_div(vectors, panels)
 
 
 def tile_height(dtype: DType, m: int, width: int) -> int:
     """A tile needs eight sums in flight to keep the processor busy, and a register for each."""
     vectors = width // lanes_of(dtype)
     tallest = min(8, (processor().registers - vectors - 1) // vectors)
-    cost = lambda height: -(-m // height) * (max(height, 8.5 / vectors) + 0.2)
+    cost = lambda height: ceil_div(m, height) * (max(height, 8.5 / vectors) + 0.2)
     return min(range(1, tallest + 1), key=cost)
 
 
@@ -188,7 +190,7 @@ def _packing_routine(name: str, dtype: DType, width: int, turned: int) -> Functi
 def panel_size(dtype: DType, depth: int, width: int) -> int:
     """Elements from one packed panel to the next. An odd size spreads them over the cache."""
     block = max(lanes_of(dtype), _ROWS_AT_ONCE)
-    return -(-depth // block) * block * packed_width(width) + 64 // dtype.itemsize
+    return ceil_div(depth, block) * block * packed_width(width) + 64 // dtype.itemsize
 
 
 def pack(

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from functrace.core.types import ceil_div
 from functrace.kernels.cpu.patterns import turned_loads
 from functrace.kernels.loops import Kernel, Loop, Statement, Store, walk
 from functrace.kernels.scalars import Node, stride
@@ -108,7 +109,7 @@ class VectorPlan:
             if id(loops[0]) in self._other_tasks and inner[0].vectors:  # fewer tasks to share
                 others, extent = self._other_tasks[id(loops[0])], loops[0].variable.extent
                 tasks = [
-                    min(_ENOUGH_TASKS, others * n) for n in (extent, -(-extent // self.native))
+                    min(_ENOUGH_TASKS, others * n) for n in (extent, ceil_div(extent, self.native))
                 ]
                 whole = whole._replace(cost=whole.cost * tasks[0] / tasks[1])
             choices.append(_cheapest(_total(stepwise), whole))
@@ -117,7 +118,7 @@ class VectorPlan:
     def _as_vectors(self, loop: Loop, cost_across: int) -> _Choice:
         """`cost_across` is that of combining the lanes of a reduction."""
         body = self._vector(loop.body, loop.variable, may_split=True)
-        cost = -(-loop.variable.extent // self.native) * (1 + body.cost)
+        cost = ceil_div(loop.variable.extent, self.native) * (1 + body.cost)
         return _Choice(cost + cost_across * len(loop.reductions), (loop,), body.by_lane)
 
     def _vector(self, statements: Sequence[Statement], variable: Node, may_split: bool) -> _Choice:
