@@ -29,9 +29,8 @@ class Loops(Accesses):
         self.context = f.word(f.arguments[0], 0)
         self.readers = Counter(reads_of(kernel.statements))
         self.rows: dict[Node, Value] = {}  # where each kept value's row now is
-        self.lane: tuple[Value, int] | None = (
-            None  # in a loop that runs by lane: which, of how many
-        )
+        # In a loop that runs by lane: which, of how many.
+        self.lane: tuple[Value, int] | None = None
 
     def run(self, statements: Sequence[Statement], found: Mapping[Node, Value] = {}) -> None:
         """The values in `found` need not be computed."""

@@ -12,6 +12,7 @@ from numba import carray, extending, njit, types
 
 from functrace.kernels.cpu.machine import maths_symbol
 
+# A function that only compiled code calls.
 _WITHOUT_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 routine: Any = njit(error_model="numpy", **_WITHOUT_WRAPPERS)
 # Compiled code calls an intrinsic without its first parameter, which no annotation can say.

@@ -22,6 +22,7 @@ from functrace.kernels.memory import HOST_POOL
 
 POOL = Value("@functrace_pool", "ptr")
 _ENTRIES = ("functrace_work", "functrace_run_tasks", "functrace_poll")
+_SOURCES = ("runtime", "runtime_source", "runtime_layout", "numba_support")
 _MOST_THREADS = 1024
 _WORK_BETWEEN_POLLS = 1 << 24
 _WORD = constant(0)
@@ -68,9 +69,7 @@ def _build() -> bytes:
 
 class _Pool:
     def __init__(self) -> None:
-        sources = (
-            Path(__file__).with_name(f"runtime{part}.py") for part in ("", "_source", "_layout")
-        )
+        sources = (Path(__file__).with_name(f"{name}.py") for name in _SOURCES)
         library = machine.Library(cached(machine.cache_key(*map(Path.read_text, sources)), _build))
         library.publish(*_ENTRIES)
         self._work = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library.address(_ENTRIES[0]))

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import cfunc, int64, njit
+from numba import cfunc, int64
 from numba.extending import intrinsic
 
+from functrace.kernels.cpu.numba_support import routine
 from functrace.kernels.cpu.runtime_layout import (
     ACQUIRE,
     ARGUMENTS,
@@ -87,16 +88,14 @@ def _typed_run(
 
 
 run: Any = intrinsic(_typed_run)
-_WITHOUT_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-helper: Any = njit(error_model="numpy", **_WITHOUT_WRAPPERS)
 
 
-@helper
+@routine
 def get(base: int, index: int) -> int:
     return _load(base, index, 0, 0)
 
 
-@helper
+@routine
 def wait_for(base: int, index: int, least: int, pool: int) -> bool:
     """Spin a little for a word to reach `least`, then give way to any thread that can run."""
     for _ in range(PAUSES_BETWEEN_YIELDS):
@@ -107,7 +106,7 @@ def wait_for(base: int, index: int, least: int, pool: int) -> bool:
     return False
 
 
-@helper
+@routine
 def take_shares(pool: int, me: int, workspace: int) -> None:
     """A job's description is read only after one of its shares has been claimed."""
     for distance in range(get(pool, SHARERS)):
@@ -127,7 +126,7 @@ def take_shares(pool: int, me: int, workspace: int) -> None:
                 _add(pool, FINISHED, 1, 0)
 
 
-@helper
+@routine
 def interrupted(pool: int, context: int) -> int:
     """Let Python handle signals, if this is the thread that called. An exception stops the call."""
     if get(context, STOPPED) == 0 and call(get(pool, THREAD_NAME), 0, 0, 0) == get(context, CALLER):
@@ -146,9 +145,8 @@ def work(pool: int, me: int) -> int:
             take_shares(pool, me, get(pool, seat + WORKSPACE))
             idle = 0
         elif idle > YIELDS_BEFORE_SLEEP:
-            _swap(
-                pool, seat + ASLEEP, 1, 0
-            )  # announce, then look again, so that no wake-up is lost
+            # Announce, then look again, so that no wake-up is lost.
+            _swap(pool, seat + ASLEEP, 1, 0)
             if get(pool, seat + SHARES_LEFT) <= 0 or _swap(pool, seat + ASLEEP, 0, 0) == 0:
                 call(get(pool, ACQUIRE), get(pool, seat + LOCK), 1, 0)
             idle = 0
