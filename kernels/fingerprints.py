@@ -1,20 +1,18 @@
-"""Keys under which to remember compiled code: equal keys mean equal meanings."""
+"""Texts under which to keep compiled code on disk: equal texts mean equal meanings."""
 
 import dataclasses
 import functools
 import os
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from functrace.core.array import ConcreteArray
-from functrace.core.program import Atom, Equation, Literal, Program, Var
+from functrace.core.program import Atom, Literal, Program, Var
 from functrace.core.tracing import Embedded, constant
 from functrace.core.types import ArrayType
 from functrace.kernels import internal
-from functrace.kernels.groups import Group
 from functrace.kernels.lowering import can_inline
 from functrace.primitives.barrier import barrier
 from functrace.primitives.control import cond, scan, while_
@@ -34,24 +32,6 @@ _NATIVE = {
     while_,
     internal.routine_call,
 }
-
-
-def group_key(group: Group) -> tuple[Hashable, list[Var]]:
-    """A key that groups share if they differ only in their arrays, and those arrays in order."""
-    numbers: dict[Var, int] = {}
-
-    def name(atom: Atom) -> Hashable:
-        return atom if isinstance(atom, Literal) else numbers.setdefault(atom, len(numbers))
-
-    def describe(e: Equation | None) -> Hashable:
-        return e and (e.primitive, *map(name, (*e.results, *e.operands)), *e.params.items())
-
-    writes = [
-        (name(w.target), name(w.source), describe(w.equation), w.offset) for w in group.writes
-    ]
-    members = tuple(map(describe, group.members.values()))
-    types = tuple(var.type for var in numbers)
-    return (group.rows, group.chunks, group.colliding, *writes, members, types), list(numbers)
 
 
 class _OpaqueError(Exception):

@@ -1,11 +1,13 @@
 """A group: equations that run as one kernel, and how it becomes that kernel."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from functrace.core.dtypes import FLOATING, HALF
 from functrace.core.program import Atom, Equation, Var
+from functrace.core.structures import Numbering
 from functrace.kernels.indices import Index, Point, combine
 from functrace.kernels.internal import partial_reduce
 from functrace.kernels.loops import Kernel, Store
@@ -59,6 +61,17 @@ class Group:
     def bases(self) -> list[Atom]:
         """The arrays that its scatters start from."""
         return [w.equation.operands[0] for w in self.writes if w.equation and w.is_for(scatter)]
+
+    def structure(self) -> tuple[Hashable, list[Var]]:
+        """A key that groups share if they differ only in their arrays, and those in order."""
+        numbers = Numbering()
+        writes = [(numbers.atom(w.target), numbers.atom(w.source), w.offset) for w in self.writes]
+        # Each equation of a write defines its target, which tells whose it is.
+        directing = numbers.equations(w.equation for w in self.writes if w.equation)
+        members = numbers.equations(self.members.values())
+        types = tuple(var.type for var in numbers)
+        key = self.rows, self.chunks, self.colliding, *writes, directing, members, types
+        return key, list(numbers)
 
     def why_stored(self, write: Write) -> str:
         """Why a kernel that reads what `write` stores is not part of this one."""

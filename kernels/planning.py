@@ -15,7 +15,6 @@ from functrace.core.program import Atom, Equation, Literal, Program, Var
 from functrace.core.tracing import constant
 from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels import internal
-from functrace.kernels.fingerprints import group_key
 from functrace.kernels.fusion import PRODUCTS, Operation, fuse
 from functrace.kernels.groups import Group, Write, lower_group
 from functrace.kernels.loops import Kernel, Store, walk
@@ -126,7 +125,7 @@ class _Memory:
 
     def lowered(self, group: Group) -> tuple[Kernel, list[Var]]:
         """As `lower_group`, but once for all the groups of one form, as in a stack of layers."""
-        key, variables = group_key(group)
+        key, variables = group.structure()
         if key not in self.kernels:
             kernel, slots = lower_group(group, self.target)
             self.kernels[key] = kernel, list(map(variables.index, slots))

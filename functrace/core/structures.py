@@ -1,9 +1,9 @@
 """Keys by which a program that was traced anew finds the work done for an equal one."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from functrace.core.program import Atom, Program, Var
+from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.settings import config
 from functrace.core.tracing import Embedded
 
@@ -20,21 +20,28 @@ def parameters_key(params: Mapping[str, Any]) -> Hashable:
     return tuple((name, key(value)) for name, value in params.items() if name != "rule")
 
 
+class Numbering(dict[Var, int]):
+    """Keys in which each variable is a number, given in order of first sight."""
+
+    def atom(self, atom: Atom) -> Hashable:
+        return self.setdefault(atom, len(self)) if type(atom) is Var else (atom, atom.type)
+
+    def equations(self, equations: Iterable[Equation]) -> Hashable:
+        key = self.atom
+        return tuple(
+            (
+                e.primitive,
+                *map(key, (*e.operands, *e.results)),
+                parameters_key(e.params) if e.params else (),
+            )
+            for e in equations
+        )
+
+
 def structure_of(program: Program) -> Hashable:
     """A value that is equal for programs that differ only in their variables' identities."""
-    numbers: dict[Atom, int] = {var: number for number, var in enumerate(program.inputs)}
-
-    def key(atom: Atom) -> Hashable:
-        return numbers.setdefault(atom, len(numbers)) if type(atom) is Var else (atom, atom.type)
-
-    equations = tuple(
-        (
-            e.primitive,
-            *map(key, (*e.operands, *e.results)),
-            parameters_key(e.params) if e.params else (),
-        )
-        for e in program.equations
-    )
-    outputs = tuple(map(key, program.outputs))
+    numbers = Numbering(zip(program.inputs, range(len(program.inputs))))
+    equations = numbers.equations(program.equations)
+    outputs = tuple(map(numbers.atom, program.outputs))
     lines = config.debug_nans and tuple(e.source for e in program.equations)  # an error names one
     return tuple(program.input_types), equations, outputs, lines
