@@ -15,11 +15,12 @@ from functrace.primitives.calls import calling
 from functrace.primitives.movement import or_zeros
 from functrace.primitives.operators import cast
 from functrace.transforms.batching import BATCH_RULES, Axis, evaluate_batched
-from functrace.transforms.bodies import either, rewired, unzipping_as_call
+from functrace.transforms.bodies import rewired, unzipping_as_call
 from functrace.transforms.forward import (
     JVP_RULES,
     Flags,
     Tangents,
+    either,
     evaluate_jvp,
     flagged,
     jvp_program,

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from functrace.core import dtypes
-from functrace.core.array import cuda_view, host_view
 from functrace.core.devices import CUDA, Device
 from functrace.core.types import ArrayType, ceil_div
+from functrace.kernels.memory import bytes_at
 from functrace.kernels.plan import ALIGNMENT, Plan, Repeat, all_steps, buffers_of
 from functrace.kernels.target import Code
 
@@ -40,10 +40,6 @@ class GuardedCode:
         self._sizes = [array.nbytes for array in arrays]
         self._first_result = len(plan.argument_types) + len(plan.constants)
 
-    def _bytes_at(self, address: int, size: int) -> Any:
-        view = cuda_view if self._device is CUDA else host_view
-        return view(None, address, ArrayType((size,), dtypes.uint8))
-
     def run(self, addresses: Sequence[int]) -> None:
         xp, first, reuses = self._device.xp, self._first_result, self._plan.reuses
         starts, end = [], _GUARD
@@ -54,7 +50,7 @@ class GuardedCode:
             starts[first + position] = starts[donor]
         places = [slice(start, start + size) for start, size in zip(starts, self._sizes)]
         arrays = [
-            (place, self._bytes_at(address, size))
+            (place, bytes_at(self._device, address, size))
             for place, address, size in zip(places, addresses, self._sizes)
         ]
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from functrace.core.devices import CPU
-from functrace.core.types import ceil_div
+from functrace.core import dtypes
+from functrace.core.array import cuda_view, host_view
+from functrace.core.devices import CPU, CUDA, Device
+from functrace.core.types import ArrayType, ceil_div
 
 Block = tuple[int, Any]  # an address, and the object that owns the memory there
 
@@ -108,6 +110,12 @@ class Pool:
         """Give back every block that is not in use."""
         for bin in list(self._bins.values()):
             bin.free.clear()
+
+
+def bytes_at(device: Device, address: int, size: int) -> Any:
+    """A NumPy or CuPy view of some memory, which it does not keep alive."""
+    view = cuda_view if device is CUDA else host_view
+    return view(None, address, ArrayType((size,), dtypes.uint8))
 
 
 def _physical_memory() -> int:

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from functrace.core import dtypes
-from functrace.core.array import ConcreteArray, cuda_view, host_view, to_device
+from functrace.core.array import ConcreteArray, to_device
 from functrace.core.devices import CUDA, Device
 from functrace.core.types import ArrayType
 from functrace.kernels.executable import backend_for
-from functrace.kernels.memory import Lease
+from functrace.kernels.memory import Lease, bytes_at
 from functrace.kernels.plan import (
     ALIGNMENT,
     Branch,
@@ -59,17 +59,13 @@ def _is_effect(step: Step) -> bool:
     return isinstance(step, LibraryCall) and step.primitive.has_effects
 
 
-def _bytes_type(size: int) -> ArrayType:
-    return ArrayType((size,), dtypes.uint8)
-
-
 def _alone(step: Step) -> tuple[Plan, list[Buffer]]:
     """A plan of one step, and the buffer for each entry of its address table."""
     counters = [inner.counter for inner in all_steps([step]) if isinstance(inner, Repeat)]
     places = {b: Buffer(b.size, None, n * ALIGNMENT) for n, b in enumerate(counters)}
     entries = list(dict.fromkeys(buffer for buffer, _ in uses(step) if buffer not in places))
     places |= {buffer: Buffer(buffer.size, entry) for entry, buffer in enumerate(entries)}
-    types = [_bytes_type(buffer.size) for buffer in entries]
+    types = [ArrayType((buffer.size,), dtypes.uint8) for buffer in entries]
     steps = _rebuilt([step], places.__getitem__)
     return Plan(steps, (), (), types, {}, len(counters) * ALIGNMENT), entries
 
@@ -99,9 +95,6 @@ class Stepper:
         shared = sum(itertools.takewhile(bool, map(operator.eq, lines, self._preamble)))
         return "\n".join(lines[shared:]).strip()
 
-    def _bytes_at(self, address: int, size: int) -> Any:
-        return (cuda_view if self.device is CUDA else host_view)(None, address, _bytes_type(size))
-
     def _address(self, buffer: Buffer) -> int:
         if buffer not in self._memory:
             self._memory[buffer] = self.backend.pool().bin(buffer.size).lease()
@@ -109,7 +102,7 @@ class Stepper:
         return self._memory[buffer].block[0]
 
     def _contents(self, buffer: Buffer) -> Any:
-        return self._bytes_at(self._address(buffer), buffer.size)
+        return bytes_at(self.device, self._address(buffer), buffer.size)
 
     def _snapshot(self, buffers: Iterable[Buffer]) -> Callable[[], None]:
         """A function that gives these buffers back the contents that they have now."""
@@ -171,7 +164,7 @@ class Stepper:
         for position, donor in plan.reuses.items():
             table[len(given) + position] = table[donor]
         for buffer, x in zip(table, given):
-            self._contents(buffer)[...] = self._bytes_at(x.address, x.nbytes)
+            self._contents(buffer)[...] = bytes_at(self.device, x.address, x.nbytes)
 
         restore = self._snapshot(table[donor] for donor in plan.reuses.values())
         whole = dataclasses.replace(plan, steps=_rebuilt(plan.steps, lambda buffer: buffer))

@@ -9,15 +9,10 @@ from functrace.core.tracing import bind_equation, interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.transforms.call_rules import unzip_call
 from functrace.transforms.compiled import compiled_call
-from functrace.transforms.forward import Flags
+from functrace.transforms.forward import Flags, either
 from functrace.transforms.unzip import Halves
 
 Rewrite = TypeVar("Rewrite")
-
-
-def either(*patterns: Sequence[bool]) -> Flags:
-    """The places that any of the patterns flags."""
-    return tuple(map(any, zip(*patterns, strict=True)))
 
 
 def carry_fixed_point(

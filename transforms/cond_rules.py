@@ -12,11 +12,12 @@ from functrace.primitives.control import advance_lanes, cond
 from functrace.primitives.movement import zeros
 from functrace.primitives.pointwise import require_known
 from functrace.transforms.batching import BATCH_RULES, Axis, batch_program
-from functrace.transforms.bodies import either, inline_jit_calls, rewired
+from functrace.transforms.bodies import inline_jit_calls, rewired
 from functrace.transforms.forward import (
     JVP_RULES,
     Flags,
     Tangents,
+    either,
     flagged,
     jvp_program,
     presence,

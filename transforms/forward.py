@@ -35,6 +35,11 @@ def flagged(values: Iterable[Item], flags: Iterable[bool]) -> list[Item]:
     return [value for value, flag in zip(values, flags, strict=True) if flag]
 
 
+def either(*patterns: Sequence[bool]) -> Flags:
+    """The places that any of the patterns flags."""
+    return tuple(map(any, zip(*patterns, strict=True)))
+
+
 def spread(values: Iterable[Item], flags: Iterable[bool]) -> list[Item | None]:
     """The inverse of `present`: `values` at the flagged places, and None at the others."""
     remaining = iter(values)

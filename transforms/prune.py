@@ -1,10 +1,8 @@
 """Dead code removal that reaches into loops and branches, and drops their unused operands."""
 
-from collections.abc import Sequence
-
 from functrace.core.program import Atom, Equation, Program
 from functrace.primitives.control import cond, loop_operands, scan, while_
-from functrace.transforms.forward import Flags, flagged
+from functrace.transforms.forward import Flags, either, flagged
 
 
 def pruned(program: Program, used: Flags) -> tuple[Program, Flags]:
@@ -29,17 +27,13 @@ def pruned(program: Program, used: Flags) -> tuple[Program, Flags]:
     return program.derive(("pruned", used), build)
 
 
-def _either(*patterns: Sequence[bool]) -> Flags:
-    return tuple(map(any, zip(*patterns, strict=True)))
-
-
 def _with_inputs(program: Program, kept: Flags) -> Program:
     return Program(tuple(flagged(program.inputs, kept)), program.equations, program.outputs)
 
 
 def _prune_cond(equation: Equation, wanted: Flags) -> Equation:
     branches, patterns = zip(*(pruned(branch, wanted) for branch in equation.params["branches"]))
-    read = _either(*patterns)
+    read = either(*patterns)
     return equation._replace(
         operands=tuple(flagged(equation.operands, (True, *read))),
         results=tuple(flagged(equation.results, wanted)),
@@ -55,8 +49,8 @@ def _prune_loop(equation: Equation, wanted: Flags) -> Equation:
         params["test"], tested = pruned(params["test"], (True,))
     while True:  # a carry is needed if anything needed reads it
         body, read = pruned(params["body"], wanted)
-        fixed, carries, slices = loop_operands(_either(read, tested), params["fixed"], count)
-        needed = _either(carries, wanted[:count])
+        fixed, carries, slices = loop_operands(either(read, tested), params["fixed"], count)
+        needed = either(carries, wanted[:count])
         if needed == wanted[:count]:
             break
         wanted = needed + wanted[count:]

@@ -111,8 +111,6 @@ def while_without_lanes(*operands: Array, test: Program, body: Program, fixed: i
 
 @rules(while_)
 def simplify_while(*operands: Array, test: Program, body: Program, fixed: int) -> Any:
-    if not test.output_types[0].size:  # mapped over no lanes
-        return list(operands[fixed:])
     known = [*operands[:fixed], *[None] * (len(operands) - fixed)]
     simpler = {"test": _specialized(test, known), "body": _specialized(body, known)}
     if simpler["test"] is test and simpler["body"] is body:
