@@ -30,6 +30,7 @@ UNARY |= {
     "softplus": (nn.softplus, lambda x: mp.log1p(mp.exp(x))),
     "log_sigmoid": (nn.log_sigmoid, lambda x: -mp.log1p(mp.exp(-x))),
     "silu": (nn.silu, lambda x: x * mp.sigmoid(x)),
+    "gelu": (nn.gelu, lambda x: x * mp.sigmoid(mp.sqrt(8 / mp.pi) * (x + 0.044715 * x**3))),
     "logit": (special.logit, lambda x: mp.log(x / (1 - x))),
     **{f"power {n}": (lambda x, n=n: x**n,) * 2 for n in (3, -1, -2, 2.5)},
 }

@@ -88,3 +88,17 @@ def test_initial_weights_are_those_of_jax(name):
 def test_a_fan_needs_two_axes():
     with pytest.raises(ValueError, match="no input and output axes"):
         nn.initializers.he_normal()(random.key(0), (5,))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("function", [nn.gelu, nn.squareplus, nn.sparse_plus])
+def test_rectifiers_are_straight_up_to_the_largest_number(function, dtype):
+    largest = float(np.finfo(dtype).max)
+    x = ft.numpy.array([-largest, -(largest**0.9), largest**0.9, largest], dtype)
+    forward = lambda f: lambda x: ft.jvp(f, (x,), (ft.numpy.full_like(x, 2),))[1] / 2
+    backward = lambda f: ft.vmap(ft.grad(f))
+    np.testing.assert_allclose(function(x), np.maximum(x, 0), atol=1e-4)
+    for slope in forward(function), backward(function), ft.jit(backward(function)):
+        np.testing.assert_array_equal(slope(x), [0, 0, 1, 1])
+    for curvature in forward(forward(function)), backward(ft.grad(function)):
+        np.testing.assert_array_equal(curvature(x), 0)

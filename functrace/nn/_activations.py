@@ -10,6 +10,9 @@ import functrace.numpy as jnp
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
+from functrace.core.narrow_floats import finfo
+from functrace.nn._gelu import approximate_gelu
+from functrace.numpy._elementwise import inexact
 from functrace.primitives.elementary import (
     erfc,
     exp,
@@ -22,7 +25,7 @@ from functrace.primitives.elementary import (
     widening_halves,
 )
 from functrace.primitives.operators import where
-from functrace.scipy.special._support import either, inexact
+from functrace.scipy.special._support import either
 
 
 def identity(x: ArrayLike) -> Array:
@@ -122,11 +125,7 @@ def selu(x: ArrayLike) -> Array:
 
 @widening_halves
 def _gelu(x: Array, *, approximate: bool) -> Array:
-    if not approximate:
-        return 0.5 * x * erfc(-math.sqrt(0.5) * x)
-    # (1 + tanh(u)) / 2 is sigmoid(2 * u), which is cheaper and does not cancel for negative u.
-    slope = math.sqrt(8 / math.pi)
-    return x * logistic(x * (slope + slope * 0.044715 * x**2))
+    return approximate_gelu(x) if approximate else 0.5 * x * erfc(-math.sqrt(0.5) * x)
 
 
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
@@ -151,18 +150,26 @@ def soft_sign(x: ArrayLike) -> Array:
     return either(abs(x) < 1, x, lambda x: x / (1 + abs(x)), outer, 1)
 
 
+@widening_halves
+def _squareplus(x: Array, b: Array) -> Array:
+    negative = x < 0
+    size = where(negative, -x, x)
+    huge = size > 0.5 * math.sqrt(finfo(x.dtype).max)  # its square may overflow, and b is lost
+    moderate = where(huge, 1, size)
+    larger = where(huge, size, 0.5 * (sqrt(moderate * moderate + b) + moderate))
+    return where(negative, 0.25 * b / where(negative, larger, 1), larger)
+
+
 def squareplus(x: ArrayLike, b: ArrayLike = 4) -> Array:
     """(x + sqrt(x**2 + b)) / 2."""
-    x, b = inexact(x, b)
-    negative = x < 0
-    larger = sqrt(x * x + b) + where(negative, -x, x)
-    return 0.5 * where(negative, b / where(negative, larger, 1), larger)
+    return _squareplus(*inexact(x, b))
 
 
 def sparse_plus(x: ArrayLike) -> Array:
     """0 up to -1, x from 1, and (x + 1)**2 / 4 between."""
     (x,) = inexact(x)
-    return where(x <= -1, 0, where(x >= 1, x, (x + 1) ** 2 / 4))
+    beyond = x >= 1
+    return where(beyond, x, where(beyond | (x <= -1), 0, x + 1) ** 2 / 4)
 
 
 def sparse_sigmoid(x: ArrayLike) -> Array:
