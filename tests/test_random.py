@@ -45,6 +45,8 @@ DRAWS = {
         for name in ["gamma", "loggamma", "lognormal", "pareto", "poisson", "rayleigh", "t"]
     },
     "poisson large": lambda r, k: r.poisson(k, 30.0, (20,)),
+    "binomial": lambda r, k: r.binomial(k, np.array([1, 5, 20, 100]), 0.3, (9, 4)),
+    "multinomial": lambda r, k: r.multinomial(k, 10, ROW / ROW.sum()),
     "wald": lambda r, k: r.wald(k, 0.7, (20,)),
     "geometric": lambda r, k: r.geometric(k, 0.2, (20,)),
     "beta": lambda r, k: r.beta(k, ROW, 2.0, (5, 4)),
@@ -132,6 +134,8 @@ CONTINUOUS = [
     ("f", (3.0, 7.0), stats.f(3, 7)),
     ("generalized_normal", (1.5,), stats.gennorm(1.5)),
     ("wald", (500.0,), stats.invgauss(500.0)),
+    ("truncated_normal", (20.0, np.inf), stats.truncnorm(20, np.inf)),
+    ("truncated_normal", (-12.1, -12.0), stats.truncnorm(-12.1, -12)),
     ("truncated_normal", (6.0, np.inf), stats.truncnorm(6, np.inf)),
     ("truncated_normal", (-9.0, -8.0), stats.truncnorm(-9, -8)),
 ]
@@ -212,3 +216,11 @@ BAD_CALLS = [
 def test_bad_calls_are_refused(call, error, pattern):
     with pytest.raises(error, match=pattern):
         call(random.key(0))
+
+
+@pytest.mark.parametrize("dtype, lower", [("float16", 5), ("float32", 11.5), ("float64", 40)])
+def test_a_truncated_normal_reaches_tails_whose_mass_underflows(dtype, lower):
+    u = np.asarray(random.uniform(random.key(0), (200,), dtype), float)
+    found = random.truncated_normal(random.key(0), lower, np.inf, (200,), dtype)
+    expected = stats.truncnorm(lower, np.inf).ppf(u)
+    np.testing.assert_allclose(found, expected, max(2e-5, np.finfo(dtype).eps))

@@ -12,7 +12,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
 from functrace.core.narrow_floats import finfo
-from functrace.primitives.elementary import erf, erfc
+from functrace.primitives.elementary import erf, erfc, widening_halves
 from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import stop_gradient
 from functrace.primitives.special import erf_inv, ndtri
@@ -139,10 +139,22 @@ def _central_quantile(u: Array, lower: Array, upper: Array) -> Array:
     return _ROOT_TWO * erf_inv(u * (high - low) + low)
 
 
+def _remote_quantile(u: Array, near: Array, far: Array) -> Array:
+    """Far out, (x**2 - near**2) / 2 is exponential, with the rate 1 + 1 / (near**2 + 3)."""
+    rate, width = 1 + 1 / (near * near + 3), jnp.minimum(far - near, 10)
+    within = -jnp.expm1(-rate * width * (near + 0.5 * width))
+    excess = -2 * jnp.log1p(-u * within) / (rate * near)
+    return near + excess / (1 + jnp.sqrt(1 + excess / near))
+
+
+@widening_halves
 def _tail_quantile(u: Array, near: Array, far: Array) -> Array:
     """The same for 0 < near < far, from the mass beyond each bound."""
-    most, least = erfc(near / _ROOT_TWO), erfc(far / _ROOT_TWO)
-    return -ndtri(0.5 * (most + u * (least - most)))
+    remote = near > (35 if u.dtype == dtypes.float64 else 11)  # that mass is about to underflow
+    bounds = jnp.where(remote, 1, near), jnp.where(remote, 2, far)
+    most, least = (erfc(bound / _ROOT_TWO) for bound in bounds)
+    exact = -ndtri(0.5 * (most + u * (least - most)))
+    return jnp.where(remote, _remote_quantile(u, near, far), exact)
 
 
 def truncated_normal(

@@ -28,13 +28,18 @@ def _unit(key: Array, like: Array) -> Array:
     return uniform(key, like.shape, dtypes.float32).astype(dtypes.float64)
 
 
-def _count_arrivals(key: ArrayLike, wait: Callable[[Array], Array], horizon: Array) -> Array:
-    """How many arrivals come before `horizon`. `wait` makes a gap from an exponential variate."""
+def _count_arrivals(
+    key: ArrayLike, wait: Callable[[Array], Array], horizon: Array, *, drawn: int
+) -> Array:
+    """How many arrivals come before `horizon`. `wait` makes a gap from an exponential variate.
+
+    Each round draws from subkey `drawn` and keeps the other, as JAX's stream for that sampler does.
+    """
 
     def arrive(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        (key, this_round), (_, time, count) = subkeys(state[0]), state
-        time = time + wait(-jnp.log(_unit(this_round, horizon)))
-        return key, time, count + (time < horizon)
+        keys, (_, time, count) = subkeys(state[0]), state
+        time = time + wait(-jnp.log(_unit(keys[drawn], horizon)))
+        return keys[1 - drawn], time, count + (time < horizon)
 
     zeros = jnp.zeros_like(horizon)
     start = wrap_key_data(key), zeros, zeros
@@ -79,7 +84,7 @@ def poisson(
     dtype = requested_dtype("poisson", dtype, dtypes.int64, dtypes.REAL)
     (mean,) = _wide_parameters("poisson", shape, lam)
     small, large = mean < _SMALL_MEAN, (mean >= _SMALL_MEAN) & (mean < math.inf)
-    few = _count_arrivals(key, lambda gap: gap, jnp.where(small, mean, 0))
+    few = _count_arrivals(key, lambda gap: gap, jnp.where(small, mean, 0), drawn=1)
     rate = jnp.where(large, mean, 1e5)
     b = 0.931 + 2.53 * jnp.sqrt(rate)
     squeeze, height = 0.9277 - 3.6224 / (b - 2), 1.1239 + 1.1328 / (b - 3.4)
@@ -112,7 +117,7 @@ def binomial(
     large = ordinary & (trials * rare >= _SMALL_MEAN)
     rate = -jnp.log1p(-jnp.where(ordinary, rare, 0.5))
     horizon = jnp.where(ordinary & ~large, trials + 0.5, 0)
-    few = _count_arrivals(key, lambda gap: jnp.ceil(gap / rate), horizon)
+    few = _count_arrivals(key, lambda gap: jnp.ceil(gap / rate), horizon, drawn=0)
     many = _many_successes(key, jnp.where(large, trials, 1e4), jnp.where(large, rare, 0.5))
     count = jnp.where(large, many, few)
     count = jnp.where(chance > 0.5, trials - count, count)

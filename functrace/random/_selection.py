@@ -8,16 +8,11 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
+from functrace.numpy._arguments import normalize_axis
 from functrace.primitives.movement import replaced
 from functrace.primitives.operators import promote
 from functrace.random._basic import gumbel, randint, sample_shape, uniform
 from functrace.random._keys import ShapeLike, as_shape, bits, subkeys
-
-
-def _checked_axis(name: str, axis: int, ndim: int) -> int:
-    if not -ndim <= axis < ndim:
-        raise ValueError(located(f"The axis {axis} of {name} is out of range for {ndim} axes."))
-    return axis % ndim
 
 
 def _shuffled(key: ArrayLike, x: Array, axis: int) -> Array:
@@ -36,7 +31,7 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool =
     """
     x = as_array(x, "The argument `x` of permutation")
     x = x if x.ndim else jnp.arange(operator.index(x))
-    axis = _checked_axis("permutation", axis, x.ndim)
+    axis = normalize_axis(axis, x.ndim)
     if independent or x.ndim == 1:
         return _shuffled(key, x, axis)
     return jnp.take(x, _shuffled(key, jnp.arange(x.shape[axis]), 0), axis)
@@ -64,7 +59,7 @@ def choice(
     `mode` is that of `gumbel`, which serves weighted draws without replacement.
     """
     items, shape = as_array(a, "The argument `a` of choice"), as_shape(shape)
-    axis = _checked_axis("choice", axis, items.ndim) if items.ndim else 0
+    axis = normalize_axis(axis, items.ndim) if items.ndim else 0
     size, count = items.shape[axis] if items.ndim else operator.index(items), math.prod(shape)
     if count and size <= 0 or not replace and count > size:
         problem = f"Cannot draw {count} of {size} items with replace={replace}."
@@ -98,7 +93,7 @@ def categorical(
     The other axes of `logits` must broadcast to `shape`, whose extra leading axes count the draws.
     """
     logits = as_array(logits, "The argument `logits` of categorical")
-    axis = _checked_axis("categorical", axis, logits.ndim)
+    axis = normalize_axis(axis, logits.ndim)
     shape = sample_shape("categorical", shape, replaced(logits.shape, axis))
     extra = len(shape) - (logits.ndim - 1)
     full = (*shape[extra : extra + axis], logits.shape[axis], *shape[extra + axis :])
