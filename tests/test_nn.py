@@ -102,3 +102,14 @@ def test_rectifiers_are_straight_up_to_the_largest_number(function, dtype):
         np.testing.assert_array_equal(slope(x), [0, 0, 1, 1])
     for curvature in forward(forward(function)), backward(ft.grad(function)):
         np.testing.assert_array_equal(curvature(x), 0)
+
+
+def test_logmeanexp_counts_further_than_float16():
+    assert nn.logmeanexp(np.full(70_000, 2, np.float16)) == pytest.approx(2, abs=0.01)
+
+
+def test_one_hot_along_a_named_axis():
+    hot = lambda count: ft.vmap(lambda x: nn.one_hot(x, count, axis="i"), axis_name="i")
+    assert hot(3)(np.array([2, 1, 2])).tolist() == [0, 1, 1]
+    with pytest.raises(ValueError, match="3 members"):
+        hot(4)(np.array([2, 1, 2]))

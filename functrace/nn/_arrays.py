@@ -1,7 +1,7 @@
 """Functions that work along an axis: normalization, one-hot codes and block-scaled products."""
 
-import operator
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, SupportsIndex
 
 import functrace.numpy as jnp
 from functrace import lax
@@ -9,10 +9,10 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
+from functrace.numpy._arguments import normalize_axis, static_int
 from functrace.primitives.movement import positions, with_unit_axes
 from functrace.scipy.special._logarithms import (
     Axis,
-    listed_axes,
     logsumexp,
     masked_log_softmax,
     masked_softmax,
@@ -38,8 +38,9 @@ def logmeanexp(
 ) -> Array:
     """log(mean(exp(x))) over the elements in `where`, without overflow."""
     total = logsumexp(x, axis, keepdims=keepdims, where=where)
-    count = jnp.sum(jnp.ones_like(x, total.dtype), axis, keepdims=keepdims, where=where)
-    return total - jnp.log(count)
+    count = jnp.sum(jnp.ones_like(x, int), axis, keepdims=keepdims, where=where)
+    wide = jnp.promote_types(total.dtype, dtypes.float32)  # float16 cannot count past 65,504
+    return (total - jnp.log(count.astype(wide))).astype(total.dtype)
 
 
 def standardize(
@@ -68,18 +69,23 @@ def standardize(
     return (x - centre) * lax.rsqrt(jnp.add(variance, epsilon))
 
 
-def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: int = -1) -> Array:
+def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: Hashable = -1) -> Array:
     """A new axis that is 1 at each index in `x` and 0 elsewhere. Indices out of range give zeros.
+
+    `axis` may be the name of a mapped axis, whose members are then the classes.
 
     >>> one_hot(1, 3).tolist()
     [0.0, 1.0, 0.0]
     """
-    x = jnp.asarray(x)
-    (axis,) = listed_axes(axis, x.ndim + 1)
-    line = [operator.index(num_classes)] + [1] * (x.ndim - axis)
-    return (with_unit_axes(x, [axis]) == positions(line, 0)).astype(
-        float if dtype is None else dtype
-    )
+    x, num_classes = jnp.asarray(x), static_int(num_classes, "num_classes")
+    dtype = float if dtype is None else dtype
+    if not isinstance(axis, SupportsIndex):
+        if (size := lax.axis_size(axis)) != num_classes:
+            raise ValueError(located(f"The axis {axis!r} has {size} members, not {num_classes}."))
+        return (x == lax.axis_index(axis)).astype(dtype)
+    place = normalize_axis(axis, x.ndim + 1)
+    classes = positions([num_classes] + [1] * (x.ndim - place), 0)
+    return (with_unit_axes(x, [place]) == classes).astype(dtype)
 
 
 def scaled_matmul(
