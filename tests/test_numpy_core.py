@@ -14,6 +14,9 @@ from functrace.core.tracing import Tracer
     [
         lambda xp: xp.arange(7, -5, -3),
         lambda xp: xp.arange(3, 3),
+        lambda xp: xp.arange(*np.array([0, 0.3, 0.1], np.float32)),
+        lambda xp: xp.arange(-2.5, 3, dtype=int),
+        lambda xp: xp.arange(0, 2**64, 2**62, dtype=xp.float32),
         lambda xp: xp.arange(1000, 1001, 0.001),
         lambda xp: xp.arange(2**40, 2**40 + 3, dtype=xp.int64),
         lambda xp: xp.linspace(0, 10, 11, dtype=int),

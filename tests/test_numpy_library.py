@@ -57,6 +57,8 @@ EAGER_CALLS = [
     lambda xp: xp.percentile(np.arange(101), np.arange(50, 57), method="lower"),
     lambda xp: xp.nanvar(WITH_NAN, ddof=1, where=np.arange(6) > 0),
     lambda xp: xp.nanmax(WITH_NAN[1:2], initial=3.0),
+    lambda xp: xp.kaiser(9, 100.0),
+    lambda xp: xp.apply_over_axes(xp.sum, B, [0, 0]),
 ]
 
 
@@ -236,3 +238,33 @@ def test_print_options_apply():
     with jnp.printoptions(precision=2):
         assert str(third) == jnp.array_str(third) == "[0.33]"
     assert jnp.array_repr(third, precision=1) == "array([0.3], dtype=float32)"
+
+
+HASHES = np.array([4_000_000_001, 7], np.uint32)
+
+
+@pytest.mark.parametrize(
+    "call, expected",
+    [
+        (lambda: jnp.geomspace(1, 256, 9, dtype=int), 2 ** np.arange(9)),
+        (lambda: jnp.mean(np.full(2, 2**24 + 1), dtype=int), np.array(2**24 + 1)),
+        (lambda: jnp.unravel_index(HASHES, (2, 5))[1], np.array([4, 2])),
+        (lambda: jnp.ravel_multi_index([HASHES], [5], "wrap"), np.array([1, 2])),
+        (lambda: jnp.unwrap(A, period=4), np.unwrap(A, period=4)),
+        (lambda: jnp.unwrap(A, period=7), np.unwrap(A, period=7)),
+        (lambda: jnp.quantile(jnp.full(4, 0.1), jnp.linspace(0, 1)), np.full(50, 0.1, np.float32)),
+        (lambda: jnp.round(WITH_NAN, 400), WITH_NAN),
+        (lambda: jnp.round(WITH_NAN, -50), WITH_NAN * 0),
+        (lambda: jnp.full(2, 3).at[jnp.array([0, 0])].apply(func=jnp.square), np.array([81, 3])),
+    ],
+)
+def test_results_that_must_be_exact(call, expected):
+    assert_array_equal(
+        call(), expected.astype(ft.dtypes.canonicalize_dtype(expected.dtype)), strict=True
+    )
+
+
+@pytest.mark.parametrize("call", [lambda: jnp.eye(3, k=1.5), lambda: jnp.histogram(A, 2.5)])
+def test_a_fraction_is_not_taken_for_a_count(call):
+    with pytest.raises(TypeError, match="must be an integer"):
+        call()

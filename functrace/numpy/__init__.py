@@ -50,7 +50,7 @@ from functrace.numpy._polynomials import *
 from functrace.numpy import fft, linalg
 
 __all__ = [_name for _name in dir() if not _name.startswith("_")] + ["dtype"]
-_replay.replay_public_functions(globals(), but=["copy", "save", "savez", "savez_compressed"])
+_replay.replay_public_functions(globals(), but=["copy", "save", "savez"])
 
 if _typing.TYPE_CHECKING:
     from numpy import dtype

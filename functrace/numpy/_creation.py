@@ -103,8 +103,15 @@ def arange(
     if not all(bound.real % 1 == 0 and abs(bound) < 2**62 for bound in (first, last, stride)) or (
         dtype in dtypes.COMPLEX
     ):
+        # Arrays count the steps at their own precision: float32(0.3) is 3 of float32(0.1).
+        own: list[Any] = [
+            x if is_python_scalar(x) else static_values(x, name)[()] for name, x in named.items()
+        ]
+        if dtype in dtypes.INTEGER:  # NumPy truncates the first two values, and steps by their gap
+            return placed(from_numpy(np.arange(*own, dtype=dtype), dtype), device)
         # Each value is rounded once, so errors do not build up along the range.
-        return placed(from_numpy(np.arange(first, last, stride), dtype), device)
+        exact = first + stride * np.arange(len(np.arange(*own)), dtype=float)
+        return placed(from_numpy(exact, dtype), device)
     count = len(range(int(first), int(last), int(stride)))
     if (first, stride) == (0, 1) and dtype in dtypes.INTEGER:
         return placed(movement.iota(size=count, dtype=dtype), device)
@@ -183,6 +190,9 @@ def geomspace(
     start, stop = promote(cast(start, wide), cast(stop, wide))
     exponents, _ = _spaced(0.0, elementary.log(stop / start), num, endpoint, wide)
     values = start * elementary.exp(exponents)
+    if dtype in dtypes.INTEGER:  # 99.99999999999997 stands for 100
+        whole = ops.round_(values)
+        values = ops.select(abs(values - whole) < 1e-14 * abs(whole), whole, values)
     if endpoint and num > 1:
         values = ops.select(positions(values.shape, 0) == num - 1, stop, values)
     return move_axis(cast(values, dtype), 0, normalize_axis(axis, values.ndim))

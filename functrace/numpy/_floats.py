@@ -75,6 +75,8 @@ def round(a: Any, decimals: int = 0, out: None = None) -> Array:
 
     @rounded_once
     def to_places(x: Array) -> Array:
+        if abs(decimals) > math.log10(finfo(x.dtype).max):  # the unit itself would overflow
+            return ops.stop_gradient(x if decimals > 0 else select(isfinite(x), x * 0, x))
         if decimals < 0:
             return ops.round_(x / unit) * unit
         scaled = x * unit

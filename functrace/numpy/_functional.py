@@ -10,7 +10,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
 from functrace.core.types import broadcast_shapes
-from functrace.numpy._arguments import normalize_axes, normalize_axis
+from functrace.numpy._arguments import normalize_axis, static_ints
 from functrace.numpy._conversion import asarray
 from functrace.primitives.movement import broadcast_to, require_shapes, reshaped, with_unit_axes
 from functrace.primitives.operators import cast
@@ -132,7 +132,7 @@ def apply_along_axis(
 def apply_over_axes(func: Callable[..., Any], a: ArrayLike, axes: Any) -> Array:
     """Apply the reduction `func(a, axis)` along each of `axes` in turn, and keep them all."""
     x = as_array(a, "`a`")
-    for axis in normalize_axes(axes, x.ndim, "axes"):
+    for axis in [normalize_axis(one, x.ndim) for one in static_ints(axes, "axes")]:
         result = as_array(func(x, axis), "The result of `func`")
         problem = f"apply_over_axes's `func` turned shape {x.shape} into {result.shape}."
         require_shapes(x.ndim - result.ndim in (0, 1), problem)

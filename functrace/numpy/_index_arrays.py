@@ -95,7 +95,14 @@ def _integers(x: Any, name: str, dtype: dtypes.DType) -> Array:
     x = as_array(x, f"`{name}`")
     if x.dtype not in dtypes.INTEGER:
         raise TypeError(located(f"`{name}` must hold integers, not {x.dtype}."))
-    return converted(x, dtypes.int64 if x.dtype == dtypes.int64 else dtype)
+    if x.dtype == dtypes.uint64:
+        x = x.clip(0, dtypes.limits(dtypes.int64)[1])
+    return converted(x, dtype if np.can_cast(x.dtype, dtype) else dtypes.int64)
+
+
+def _as_indices(position: Array, given: Any, dtype: dtypes.DType) -> Array:
+    """Positions in range need no more width than `dtype`, unless `given` asked for it."""
+    return position if as_array(given).itemsize == 8 else converted(position, dtype)
 
 
 def _index_type(shape: Sequence[int]) -> dtypes.DType:
@@ -106,7 +113,8 @@ def unravel_index(indices: ArrayLike, shape: Any) -> tuple[Array, ...]:
     """The index along each axis for flat indices, which may be negative and are clipped."""
     shape = static_ints(shape, "shape")
     size, position = math.prod(shape), _integers(indices, "indices", _index_type(shape))
-    return coordinates(select(position < 0, position + size, position).clip(0, size - 1), shape)
+    position = select(position < 0, position + size, position).clip(0, size - 1)
+    return coordinates(_as_indices(position, indices, _index_type(shape)), shape)
 
 
 def ravel_multi_index(
@@ -134,7 +142,7 @@ def ravel_multi_index(
             raise ValueError(located(f"`multi_index` has an index outside the dims {dims}."))
         if mode in ("wrap", "clip"):
             index = index % length if mode == "wrap" else index.clip(0, length - 1)
-        result = result * length + index
+        result = result * length + _as_indices(index, given, result.dtype)
     if dtype is None:
         return result
     dtype = dtypes.resolve(dtype)

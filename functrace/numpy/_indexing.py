@@ -190,7 +190,8 @@ def in_range(index: Array, length: int, *, wrap: bool, clip: bool) -> Array:
     return ops.minimum(index, like(index, max(length - 1, 0))) if clip else index
 
 
-def _fill_scalar(x: Array, fill_value: Any) -> Array:
+def fill_scalar(x: Array, fill_value: Any = None) -> Array:
+    """What stands for an element of `x` that could not be read."""
     if fill_value is not None:
         return reshaped(cast(fill_value, x.dtype, x.weak_type), ())
     if x.dtype in dtypes.INEXACT:
@@ -224,7 +225,7 @@ def gather_leading(
         return found
     inside = functools.reduce(operator.and_, checks)
     inside = reshaped(inside, inside.shape + (1,) * (x.ndim - len(indices)))
-    return select(inside, found, _fill_scalar(x, fill_value))
+    return select(inside, found, fill_scalar(x, fill_value))
 
 
 def _viewed(x: Array, picks: Sequence[Any]) -> Array:

@@ -24,9 +24,16 @@ from functrace.primitives.reductions import cumulative
 
 __all__ = ["median", "nanmedian", "nanpercentile", "nanquantile", "percentile", "quantile"]
 
+
+def _linear(low: Array, high: Array, fraction: Array) -> Array:
+    """Weights cannot overflow, but only the difference gives back a repeated value exactly."""
+    gap = high - low
+    return select(gap == 0, low + gap * fraction, low * (1 - fraction) + high * fraction)
+
+
 # Each method's result, from the elements on either side and the fraction of the way between them.
 _BLENDS: dict[str, Callable[[Array, Array, Array], Array]] = {
-    "linear": lambda low, high, fraction: low * (1 - fraction) + high * fraction,
+    "linear": _linear,
     "lower": lambda low, high, fraction: low,
     "higher": lambda low, high, fraction: high,
     "nearest": lambda low, high, fraction: select(fraction <= 0.5, low, high),

@@ -170,7 +170,7 @@ def mean(
     refuse_out(out, "mean")
     own = dtypes.to_inexact(as_array(a, "`a`").dtype)
     dtype = own if dtype is None else dtypes.resolve(dtype)
-    x = cast(a, _working(dtype if dtype in INEXACT else own))
+    x = cast(a, _working(dtype) if dtype in INEXACT else dtypes.float64)
     axes = normalize_axes(axis, x.ndim)
     total = reduce_with("add", x, axes, keepdims, where=where)
     return converted(total / _count(x, axes, where, keepdims), dtype)

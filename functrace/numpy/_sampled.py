@@ -162,7 +162,11 @@ def unwrap(
     p: ArrayLike, discont: ArrayLike | None = None, axis: int = -1, period: ArrayLike = 2 * math.pi
 ) -> Array:
     """Add multiples of `period` to remove the jumps of more than `discont`, or half a period."""
-    (x,) = promote(p, to=dtypes.to_inexact)
+    x = as_array(p, "`p`")
+    if x.dtype in dtypes.INTEGER and as_array(period).dtype in dtypes.INTEGER:
+        exact = unwrap(cast(x, dtypes.float64), discont, axis, period)
+        return cast(cast(exact, dtypes.int64), x.dtype)
+    (x,) = promote(x, to=dtypes.to_inexact)
     if x.dtype in dtypes.COMPLEX:
         raise ValueError(located("unwrap needs real numbers."))
     axis, period = normalize_axis(axis, x.ndim), cast(period, x.dtype, x.weak_type)

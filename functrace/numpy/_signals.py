@@ -114,4 +114,10 @@ def i0(x: ArrayLike) -> Array:
 
 def kaiser(M: int, beta: ArrayLike) -> Array:
     """The Bessel-function window of `M` points. A greater `beta` makes it narrower."""
-    return _window(M, lambda t: i0(beta * sqrt((1 - t) * (1 + t))) / i0(beta))
+    (peak,) = promote(beta, to=dtypes.to_inexact)
+
+    def profile(t: Array) -> Array:  # scaled, since either Bessel function alone may overflow
+        x = peak * sqrt((1 - t) * (1 + t))
+        return exp((x - peak) * sign(peak)) * (bessel_i0e(x) / bessel_i0e(peak))
+
+    return _window(M, profile)

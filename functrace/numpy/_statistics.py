@@ -10,7 +10,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
-from functrace.numpy._arguments import normalize_axes
+from functrace.numpy._arguments import normalize_axes, static_int
 from functrace.numpy._conversion import asarray
 from functrace.numpy._creation import linspace
 from functrace.numpy._searching import searchsorted, tally
@@ -129,14 +129,14 @@ def histogram_bin_edges(
     (x,) = promote(a, to=dtypes.to_inexact)
     if isinstance(bins, (list, tuple)) or np.ndim(bins):
         return asarray(bins, x.dtype)
-    if int(bins) < 1:
+    if (count := static_int(bins, "bins")) < 1:
         raise ValueError(located(f"The number of `bins` must be positive, not {bins}."))
     if range is None:
         range = (x.min(), x.max()) if x.size else (0, 1)
     require_shapes(len(range) == 2, f"`range` must be a (low, high) pair, not {range}.")
     low, high = (cast(bound, x.dtype) for bound in range)
     margin = converted(low == high, x.dtype) * 0.5
-    return linspace(low - margin, high + margin, int(bins) + 1, dtype=x.dtype)
+    return linspace(low - margin, high + margin, count + 1, dtype=x.dtype)
 
 
 def _bin_index(x: Array, edges: Array) -> Array:

@@ -5,6 +5,7 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
+from functrace.core.errors import located
 from functrace.numpy import _reductions
 from functrace.numpy._arguments import normalize_axes, placed, refuse_out, static_int
 from functrace.numpy._shapes import moveaxis, ravel
@@ -26,6 +27,8 @@ def _diagonal_and_column(rows: Any, columns: Any, k: Any) -> tuple[Array, Array]
     rows = static_int(rows, "N")
     columns = rows if columns is None else static_int(columns, "M")
     require_shapes(min(rows, columns) >= 0, f"The shape {(rows, columns)} has a negative length.")
+    if type(k) is not int and as_array(k, "`k`").dtype in dtypes.INEXACT:
+        raise TypeError(located(f"`k` must be an integer, not {as_array(k).dtype}."))
     crossing = positions((rows, 1), 0)
     return crossing if type(k) is int and not k else crossing + k, positions((columns,), 0)
 

@@ -208,9 +208,10 @@ def _repeated(step: Callable[[Any, Array], Array], turns: Array, x: Array) -> Ar
     return x
 
 
-def _apply(x: Array, index: Any, function: Callable[[Array], Any], *options: Any) -> Array:
+def _apply(
+    x: Array, index: Any, function: Callable[[Array], Any], mode: Any, unique: bool, wrap: bool
+) -> Array:
     """Apply `function` to each selected element, once for each time that it is selected."""
-    mode, unique, wrap = options
     selection = resolve(x.shape, index_items(index), mode, wrap)
     parsed = parse_mode(mode)
 
@@ -283,7 +284,18 @@ class IndexedArray:
     power = _method("power", _through_product(operators.power), "`x[index] **= values`.")
     min = _method("min", _combining("min"), "`x[index] = minimum(x[index], values)`.")
     max = _method("max", _combining("max"), "`x[index] = maximum(x[index], values)`.")
-    apply = _method("apply", _apply, "`x[index] = f(x[index])`, for an elementwise function f.")
+
+    def apply(
+        self,
+        func: Callable[[Array], Any],
+        *,
+        indices_are_sorted: bool = False,
+        unique_indices: bool = False,
+        mode: Any = None,
+        wrap_negative_indices: bool = True,
+    ) -> Array:
+        """`x[index] = func(x[index])`, for an elementwise function."""
+        return _apply(self.array, self.index, func, mode, unique_indices, wrap_negative_indices)
 
     def __repr__(self) -> str:
         return f"{self.array!r}.at[{self.index!r}]"
