@@ -106,3 +106,20 @@ def test_the_number_of_segments_comes_from_concrete_labels():
     assert ops.segment_sum(data, labels).tolist() == [1, 0, 2]
     with pytest.raises(TracedValueError, match="num_segments"):
         ft.jit(ops.segment_sum)(data, labels)
+
+
+@pytest.mark.parametrize(
+    "start, op, expected",
+    [(-np.inf, lax.max, [-1, 2]), (np.inf, lax.min, [-3, 2]), (0.0, lax.add, [-4, 2])],
+)
+def test_integers_pool_from_a_python_float(start, op, expected):
+    pooled = lax.reduce_window(np.array([-3, -1, 2], np.int8), start, op, [2], [2], "SAME")
+    assert (pooled.dtype, pooled.tolist()) == (np.int8, expected)
+
+
+def test_arguments_at_the_edge_of_their_domain():
+    assert lax.select_n(np.int8(100), *range(200)) == 100
+    assert np.isnan(lax.polygamma(np.array([1.5, -2]), 3.0)).all()
+    assert lax.full_like(ft.ShapeDtypeStruct((2,), np.int8), 3).tolist() == [3, 3]
+    with pytest.raises(ValueError, match="needs a dtype"):
+        lax.convert_element_type(1.0, None)

@@ -16,6 +16,7 @@ from functrace.core.dtypes import COMPLEX, FLOATING, INTEGER, DType
 from functrace.core.errors import located
 from functrace.core.narrow_floats import finfo
 from functrace.lax._arguments import same_type
+from functrace.numpy._arguments import named
 from functrace.primitives import elementary, operators
 from functrace.primitives import pointwise as ops
 from functrace.primitives.movement import positions, require_shapes, with_unit_axes
@@ -23,20 +24,15 @@ from functrace.primitives.pointwise import converted, like
 from functrace.primitives.reductions import reduced
 
 
-def _named(function: Any, name: str, meaning: str) -> Any:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"Elementwise {meaning}."
-    return function
-
-
 def _unary(name: str, apply: Callable[[Array], Array], meaning: str) -> Callable[[Any], Array]:
-    return _named(lambda x: apply(as_array(x, f"The operand of lax.{name}")), name, meaning)
+    function = lambda x: apply(as_array(x, f"The operand of lax.{name}"))
+    return named(function, name, f"Elementwise {meaning}.")
 
 
 def _binary(
     name: str, apply: Callable[[Array, Array], Array], meaning: str
 ) -> Callable[[Any, Any], Array]:
-    return _named(lambda x, y: apply(*same_type(name, x, y)), name, meaning)
+    return named(lambda x, y: apply(*same_type(name, x, y)), name, f"Elementwise {meaning}.")
 
 
 def _require(x: Array, accepted: Set[DType], name: str) -> None:
@@ -48,13 +44,6 @@ def _extremum(
     primitive: Callable[[Array, Array], Array], wins: Callable[[Array, Array], Array]
 ) -> Callable[[Array, Array], Array]:
     return lambda x, y: ops.select(wins(x, y), x, y) if x.dtype in COMPLEX else primitive(x, y)
-
-
-def _sign(x: Array) -> Array:
-    if x.dtype not in COMPLEX:
-        return ops.sign(x)
-    size = ops.abs_(x)
-    return x / ops.select(size == 0, like(size, 1), size)
 
 
 def _is_finite(x: Array) -> Array:
@@ -89,7 +78,7 @@ def _leading_zeros(x: Array) -> Array:
 
 neg = _unary("neg", ops.neg, "-x")
 abs = _unary("abs", operators.absolute, "|x|")
-sign = _unary("sign", _sign, "x / |x|, or x where that is zero or NaN")
+sign = _unary("sign", jnp.sign, "x / |x|, or x where that is zero or NaN")
 floor = _unary("floor", ops.floor, "rounding down")
 ceil = _unary("ceil", ops.ceil, "rounding up")
 is_finite = _unary("is_finite", _is_finite, "test for being neither infinite nor NaN")
@@ -221,8 +210,8 @@ def select_n(which: ArrayLike, *cases: ArrayLike) -> Array:
         f"lax.select got a choice of shape {which.shape} among cases of shapes {shapes}.",
         "Broadcast them to one shape, or use functrace.numpy.where.",
     )
-    result = choices[0]
-    for position, choice in enumerate(choices[1:], 1):
+    result, reachable = choices[0], choices[1 : dtypes.limits(which.dtype)[1] + 1]
+    for position, choice in enumerate(reachable, 1):
         reached = which if which.dtype == dtypes.bool_ else which >= position
         result = ops.select(reached, choice, result)
     return result
@@ -246,6 +235,8 @@ def dtype(x: Any) -> DType:
 
 def convert_element_type(operand: ArrayLike, new_dtype: Any) -> Array:
     """The same values in another element type. Floats saturate on the way to integers."""
+    if new_dtype is None:  # NumPy would read it as float64
+        raise ValueError(located("lax.convert_element_type needs a dtype, not None."))
     return operators.cast(operand, dtypes.resolve(new_dtype))
 
 

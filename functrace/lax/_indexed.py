@@ -5,17 +5,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
-from functrace.core.dtypes import DType
 from functrace.core.errors import TracedValueError, located
 from functrace.lax._arguments import distinct_axes, integer_array, other_axes, per_axis, same_type
 from functrace.lax._control_flow import fori_loop
 from functrace.lax._shapes import unstack
 from functrace.lax._slicing import clamped, signed_index
+from functrace.numpy._arguments import named
+from functrace.numpy._indexing import fill_scalar
 from functrace.primitives import indexed
 from functrace.primitives.movement import (
     broadcast_to,
@@ -135,11 +134,6 @@ class _Windows:
         return [broadcast_to(index, shape) for index in indices], inside
 
 
-def _missing_value(dtype: DType) -> Any:
-    """What stands for an element that could not be read."""
-    return np.nan if dtype in dtypes.INEXACT else dtypes.limits(dtype)[dtype.kind != "i"]
-
-
 def gather(
     operand: ArrayLike,
     start_indices: ArrayLike,
@@ -160,7 +154,7 @@ def gather(
     indices, inside = windows.indices(clip=not fills)
     found = indexed.gather(permuted(x, windows.order), *indices)
     if inside is not None:
-        fill = cast(_missing_value(x.dtype) if fill_value is None else fill_value, x.dtype, True)
+        fill = fill_scalar(x, fill_value)
         found = select(reshaped(inside, windows.batch + (1,) * x.ndim), found, fill)
     return permuted(reshaped(found, windows.outer_shape), windows.layout)
 
@@ -216,9 +210,7 @@ def _scatter_by(
             combine, x, starts, prepare(values), dimension_numbers, unique_indices, mode
         )
 
-    apply.__name__ = apply.__qualname__ = name
-    apply.__doc__ = f"`operand`, with the window at each index vector {meaning}."
-    return apply
+    return named(apply, name, f"`operand`, with the window at each index vector {meaning}.")
 
 
 scatter = _scatter_by("scatter", "set", "replaced by its update; the last writer wins")
@@ -283,8 +275,7 @@ def masked_scatter(x: ArrayLike, mask: ArrayLike, source: ArrayLike) -> Array:
         try:
             needed = int(sum_over(flags, [0]))
         except TracedValueError:
-            missing = full((), _missing_value(x.dtype), x.dtype)
-            values = select(reshaped(ranks, column) < len(source), values, missing)
+            values = select(reshaped(ranks, column) < len(source), values, fill_scalar(x))
         else:
             problem = f"mask selects {needed} places, but source has only {len(source)} entries."
             require_shapes(needed <= len(source), problem)

@@ -9,10 +9,9 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
 from functrace.lax._arguments import distinct_axes, static_scalar
-from functrace.numpy import matmul
+from functrace.numpy import _matmul, matmul, result_type
 from functrace.primitives.movement import broadcast_to, require_shapes
 from functrace.primitives.operators import promote
-from functrace.primitives.pointwise import converted
 from functrace.primitives.products import contract
 
 AxisPairs = tuple[Sequence[int], Sequence[int]]
@@ -45,19 +44,12 @@ PrecisionLike = str | Precision | tuple[str, str] | tuple[Precision, Precision] 
 def in_preferred_type(
     product: Callable[[Array, Array], Array], lhs: ArrayLike, rhs: ArrayLike, preferred: Any
 ) -> Array:
-    """A product with this result type, accumulated at least that widely."""
-    a, b = promote(lhs, rhs)
-    if preferred is None:
-        return product(a, b)
-    preferred = dtypes.resolve(preferred)
-    if (
-        a.dtype in dtypes.COMPLEX
-        and preferred not in dtypes.COMPLEX
-        or (a.dtype in dtypes.FLOATING and preferred not in dtypes.INEXACT)
-    ):
-        raise TypeError(located(f"preferred_element_type {preferred} cannot hold {a.dtype}."))
-    working = dtypes.promote((a.dtype, False), (preferred, False))[0]
-    return converted(product(converted(a, working), converted(b, working)), preferred)
+    """As in `numpy`, but `lax` refuses a result type of a lower kind than the operands'."""
+    if preferred is not None:
+        own, preferred = result_type(lhs, rhs), dtypes.resolve(preferred)
+        if any(own in kind and preferred not in kind for kind in (dtypes.INEXACT, dtypes.COMPLEX)):
+            raise TypeError(located(f"preferred_element_type {preferred} cannot hold {own}."))
+    return _matmul.in_preferred_type(product, lhs, rhs, preferred)
 
 
 def dot_general(

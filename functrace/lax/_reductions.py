@@ -6,7 +6,7 @@ from typing import Any
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
-from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.conversion import ArrayLike, as_array, dtype_and_weakness
 from functrace.core.errors import located
 from functrace.core.program import Program
 from functrace.core.tracing import interpret, trace
@@ -14,6 +14,7 @@ from functrace.lax._arguments import distinct_axes, one_axis, other_axes, same_t
 from functrace.lax._control_flow import associative_scan
 from functrace.lax._shapes import pad
 from functrace.numpy import logaddexp
+from functrace.numpy._arguments import named
 from functrace.primitives.movement import (
     broadcast_to,
     permuted,
@@ -32,9 +33,7 @@ def _reduction(name: str, op: str) -> Callable[[ArrayLike, Sequence[int]], Array
         x = as_array(operand)
         return reduced(x, op, distinct_axes(axes, x.ndim))
 
-    apply.__name__ = apply.__qualname__ = name
-    apply.__doc__ = f"Combine the elements along `axes` by `{op}`, in their own type."
-    return apply
+    return named(apply, name, f"Combine the elements along `axes` by `{op}`, in their own type.")
 
 
 reduce_sum, reduce_prod = _reduction("reduce_sum", "add"), _reduction("reduce_prod", "mul")
@@ -60,6 +59,14 @@ def argmin(operand: ArrayLike, axis: int, index_dtype: Any) -> Array:
     return _position_of("min", operand, axis, index_dtype)
 
 
+def _as_start(value: Any, operand: Any) -> Any:
+    """Pooling is written with -inf, inf or 0.0 for integers too. An infinity means their limit."""
+    if type(value) is not float or not (value.is_integer() or math.isinf(value)):
+        return value
+    dtype = dtype_and_weakness(operand)[0]
+    return cast(value, dtype) if dtype in dtypes.INTEGER else value
+
+
 class Monoid:
     """A user's associative function of two pytrees of scalars, with its operands and start values.
 
@@ -72,7 +79,7 @@ class Monoid:
         if not leaves or start_tree != self.tree:
             problem = f"lax.{name} needs one initial value for each operand, in the same structure."
             raise ValueError(located(problem, f"Got {self.tree} and {start_tree}."))
-        pairs = [same_type(name, *pair) for pair in zip(leaves, starts)]
+        pairs = [same_type(name, x, _as_start(start, x)) for x, start in zip(leaves, starts)]
         self.operands, self.starts = [x for x, _ in pairs], [start for _, start in pairs]
         require_shapes(
             all(x.shape == self.operands[0].shape and not start.ndim for x, start in pairs),
@@ -159,9 +166,8 @@ def _running(name: str, op: str, meaning: str) -> Callable[..., Array]:
         totals = cumulative(x, op=op, axis=axis, reverse=bool(reverse))
         return _delayed(totals, axis, reverse, identity(op, x.dtype)) if exclusive else totals
 
-    apply.__name__ = apply.__qualname__ = name
-    apply.__doc__ = f"The running {meaning}. An `exclusive` one leaves out each element itself."
-    return apply
+    doc = f"The running {meaning}. An `exclusive` one leaves out each element itself."
+    return named(apply, name, doc)
 
 
 cumsum, cumprod = _running("cumsum", "add", "sum"), _running("cumprod", "mul", "product")

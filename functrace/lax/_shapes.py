@@ -7,7 +7,7 @@ from typing import Any
 
 from functrace.core import dtypes, types
 from functrace.core.array import Array
-from functrace.core.conversion import ArrayLike, as_array, dtype_and_weakness
+from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
 from functrace.lax._arguments import (
     distinct_axes,
@@ -18,6 +18,7 @@ from functrace.lax._arguments import (
     same_type,
     static_scalar,
 )
+from functrace.numpy import result_type
 from functrace.primitives import movement
 from functrace.primitives.indexed import gather
 from functrace.primitives.movement import (
@@ -46,7 +47,11 @@ def full_like(
     x: ArrayLike, fill_value: ArrayLike, dtype: Any = None, shape: Sequence[int] | None = None
 ) -> Array:
     """`full` with the shape and type of `x`, unless they are given."""
-    element = dtype_and_weakness(x) if dtype is None else (dtypes.resolve(dtype), False)
+    element = (
+        result_type(x, return_weak_type_flag=True)
+        if dtype is None
+        else (dtypes.resolve(dtype), False)
+    )
     return full(getattr(x, "shape", ()) if shape is None else shape, cast(fill_value, *element))
 
 

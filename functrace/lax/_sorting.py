@@ -9,12 +9,10 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
 from functrace.lax._arguments import one_axis
+from functrace.numpy._sorting import sorting_order
 from functrace.primitives.indexed import take_along
-from functrace.primitives.movement import (
-    require_shapes,
-)
-from functrace.primitives.pointwise import imag, real
-from functrace.primitives.reductions import arg_least, argsort, ordered_bits
+from functrace.primitives.movement import require_shapes
+from functrace.primitives.reductions import arg_least, ordered_bits
 
 
 def sort(
@@ -31,15 +29,7 @@ def sort(
     shapes = [x.shape for x in arrays]
     require_shapes(len(set(shapes)) == 1, f"Cannot sort arrays of shapes {shapes} together.")
     axis = one_axis(dimension, arrays[0].ndim)
-    keys = [
-        part
-        for key in arrays[:num_keys]
-        for part in ((real(key), imag(key)) if key.dtype in dtypes.COMPLEX else (key,))
-    ]
-    order = argsort(keys.pop(), axis=axis, dtype=dtypes.int32)
-    for key in reversed(keys):
-        refinement = argsort(take_along(key, order, axis), axis=axis, dtype=dtypes.int32)
-        order = take_along(order, refinement, axis)
+    order = sorting_order(arrays[:num_keys][::-1], axis)
     results = tuple(take_along(x, order, axis) for x in arrays)
     return results if several else results[0]
 
