@@ -1,12 +1,14 @@
 """image, experimental and example_libraries, against JAX or closed forms."""
 
 import importlib
+import pickle
 
 import numpy as np
 import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
+from functrace.example_libraries import optimizers, stax
 from functrace.experimental import io_callback
 from functrace.experimental.ode import odeint
 
@@ -118,6 +120,29 @@ def test_odeint_maps_and_gives_nan_where_it_cannot_go_on():
     solve = lambda y0: odeint(lambda y, t: y * y, y0, jnp.array([0.0, 0.5, 2.0]), rtol=1e-6)
     found = ft.vmap(solve)(jnp.array([0.25, 1.0]))
     np.testing.assert_allclose(found, [[0.25, 2 / 7, 0.5], [1, 2, np.nan]], 1e-4)
+
+
+def test_odeint_takes_slopes_in_other_containers():
+    times = jnp.array([0.0, 1.0])
+    end = lambda a: odeint(lambda y, t: [y[1], -y[0]], jnp.array([a, 0.0]), times)[1, 0]
+    np.testing.assert_allclose(ft.grad(end)(1.0), np.cos(1), 1e-5)
+    with pytest.raises(TypeError, match="`y0` is real"):
+        odeint(lambda y, t: 1j * y, 1.0, times)
+    with pytest.raises(ValueError, match="2 slopes for 3"):
+        odeint(lambda y, t: y[:2], jnp.ones(3), times)
+
+
+def test_batch_norm_counts_axes_from_the_end():
+    (init, apply), x = stax.BatchNorm((0, -2)), RANDOM.normal(size=(3, 2, 4))
+    found = apply(init(ft.random.key(0), x.shape)[1], x)
+    np.testing.assert_allclose(found, (x - x.mean((0, 1))) / x.std((0, 1)), 1e-3)
+
+
+def test_an_unpacked_optimizer_state_survives_pickling():
+    init, update, get_params = optimizers.momentum(0.5, 0.5)
+    saved = pickle.dumps(optimizers.unpack_optimizer_state(update(0, {"w": 2.0}, init({"w": 3.0}))))
+    state = optimizers.pack_optimizer_state(pickle.loads(saved))
+    assert get_params(update(1, {"w": 0.0}, state)) == {"w": 1.5}
 
 
 def test_io_callback_runs_in_order_even_if_its_result_is_unused():

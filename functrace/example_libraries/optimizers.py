@@ -15,9 +15,10 @@ from functrace.core.array import Array
 from functrace.optim import global_norm as l2_norm
 
 __all__ = [
-    "Optimizer", "OptimizerState", "adagrad", "adam", "adamax", "clip_grads", "constant",
-    "exponential_decay", "inverse_time_decay", "l2_norm", "make_schedule", "momentum", "nesterov",
-    "optimizer", "piecewise_constant", "polynomial_decay", "rmsprop", "rmsprop_momentum", "sgd",
+    "JoinPoint", "Optimizer", "OptimizerState", "adagrad", "adam", "adamax", "clip_grads",
+    "constant", "exponential_decay", "inverse_time_decay", "l2_norm", "make_schedule", "momentum",
+    "nesterov", "optimizer", "pack_optimizer_state", "piecewise_constant", "polynomial_decay",
+    "rmsprop", "rmsprop_momentum", "sgd", "unpack_optimizer_state",
 ]  # fmt: skip
 
 Schedule = Callable[[Any], Any]
@@ -36,6 +37,24 @@ class OptimizerState:
 
     packed_state: list[Any]
     tree_def: Any = field(metadata={"static": True})
+
+
+@dataclass
+class JoinPoint:
+    """The state of one parameter, as a single leaf."""
+
+    subtree: Any
+
+
+def unpack_optimizer_state(opt_state: OptimizerState) -> Any:
+    """The state in the structure of the parameters, with a `JoinPoint` for each: fit to pickle."""
+    return opt_state.tree_def.unflatten(list(map(JoinPoint, opt_state.packed_state)))
+
+
+def pack_optimizer_state(marked_pytree: Any) -> OptimizerState:
+    """The inverse of `unpack_optimizer_state`."""
+    points, structure = tree.flatten(marked_pytree)
+    return OptimizerState([point.subtree for point in points], structure)
 
 
 def optimizer(opt_maker: Callable[..., Any]) -> Callable[..., Optimizer]:

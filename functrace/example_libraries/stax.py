@@ -9,23 +9,37 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import functrace.numpy as jnp
-from functrace import lax, nn, random
+from functrace import lax, random
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.nn import (
+    elu,
+    gelu,
+    leaky_relu,
+    log_softmax,
+    relu,
+    selu,
+    sigmoid,
+    softmax,
+    softplus,
+    standardize,
+)
 from functrace.nn.initializers import glorot_normal, normal, ones, zeros
+from functrace.numpy._arguments import normalize_axes
 from functrace.transforms.abstract import ShapeDtypeStruct, eval_shape
 
 __all__ = [
     "AvgPool", "BatchNorm", "Conv", "Conv1DTranspose", "ConvTranspose", "Dense", "Dropout", "Elu",
     "Exp", "FanInConcat", "FanInSum", "FanOut", "Flatten", "Gelu", "GeneralConv",
     "GeneralConvTranspose", "Identity", "LeakyRelu", "LogSoftmax", "MaxPool", "Relu", "Selu",
-    "Sigmoid", "Softmax", "Softplus", "SumPool", "Tanh", "elementwise", "glorot", "parallel",
-    "randn", "serial", "shape_dependent",
+    "Sigmoid", "Softmax", "Softplus", "SumPool", "Tanh", "elementwise", "elu", "gelu", "glorot",
+    "leaky_relu", "log_softmax", "logsoftmax", "parallel", "randn", "relu", "selu", "serial",
+    "shape_dependent", "sigmoid", "softmax", "softplus", "standardize",
 ]  # fmt: skip
 
 Layer = tuple[Callable[..., Any], Callable[..., Any]]
 Shape = tuple[int, ...]
-glorot, randn = glorot_normal, normal
+glorot, randn, logsoftmax = glorot_normal, normal, log_softmax
 
 
 def _fixed(function: Callable[..., Any], shape: Callable[..., Any] = lambda shape: shape) -> Layer:
@@ -47,11 +61,9 @@ def elementwise(fun: Callable[..., Array], **fun_kwargs: Any) -> Layer:
     return _fixed(functools.partial(fun, **fun_kwargs))
 
 
-Elu, Gelu, LeakyRelu, Relu, Selu = map(
-    elementwise, [nn.elu, nn.gelu, nn.leaky_relu, nn.relu, nn.selu]
-)
-Exp, Tanh, Sigmoid, Softplus = map(elementwise, [jnp.exp, jnp.tanh, nn.sigmoid, nn.softplus])
-Softmax, LogSoftmax, Identity = map(elementwise, [nn.softmax, nn.log_softmax, lambda x: x])
+Elu, Gelu, LeakyRelu, Relu, Selu = map(elementwise, [elu, gelu, leaky_relu, relu, selu])
+Exp, Tanh, Sigmoid, Softplus = map(elementwise, [jnp.exp, jnp.tanh, sigmoid, softplus])
+Softmax, LogSoftmax, Identity = map(elementwise, [softmax, log_softmax, lambda x: x])
 Flatten = _fixed(lambda x: x.reshape(len(x), -1), lambda s: (s[0], math.prod(s[1:])))
 FanInSum = _fixed(sum, lambda shapes: shapes[0])
 
@@ -158,12 +170,13 @@ def BatchNorm(
     axes = (axis,) if isinstance(axis, int) else tuple(axis)
 
     def init(key: Array, shape: Shape) -> Any:
-        kept = tuple(length for n, length in enumerate(shape) if n not in axes)
+        pooled = normalize_axes(axes, len(shape))
+        kept = tuple(length for n, length in enumerate(shape) if n not in pooled)
         parts = zip((center, scale), (beta_init, gamma_init), random.split(key))
         return shape, tuple(make(part, kept) if wanted else () for wanted, make, part in parts)
 
     def apply(params: Any, x: Array, **_: Any) -> Array:
-        z = nn.standardize(x, axes, epsilon=epsilon)
+        z = standardize(x, axes, epsilon=epsilon)
         z = z * jnp.expand_dims(params[1], axes) if scale else z
         return z + jnp.expand_dims(params[0], axes) if center else z
 

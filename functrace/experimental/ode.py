@@ -9,7 +9,7 @@ import functrace.numpy as jnp
 from functrace import lax, tree
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.errors import entry_point, located
+from functrace.core.errors import ShapeError, entry_point, located
 from functrace.flatten_util import ravel_pytree
 from functrace.transforms.closures import closure_convert
 from functrace.transforms.custom import custom_vjp
@@ -127,6 +127,19 @@ _differentiable_solve = custom_vjp(_solve, nondiff_argnums=(0, 1))
 _differentiable_solve.defvjp(_forward, _backward)
 
 
+def _like_state(slope: Any, y: Any) -> Any:
+    """`slope` in the structure and types of `y`, whose elements it may hold in other containers."""
+    outline = lambda x: (tree.structure(x), [jnp.asarray(a).type for a in tree.leaves(x)])
+    if outline(slope) == outline(y):
+        return slope
+    (given, _), (state, unravel) = ravel_pytree(slope), ravel_pytree(y)
+    if given.size not in (1, state.size):
+        raise ShapeError(located(f"`func` gave {given.size} slopes for {state.size} elements."))
+    if given.dtype in dtypes.COMPLEX and state.dtype not in dtypes.COMPLEX:
+        raise TypeError(located("`func` is complex, but `y0` is real.", "Make `y0` complex too."))
+    return unravel(jnp.broadcast_to(given, state.shape).astype(state.dtype))
+
+
 @entry_point
 def odeint(
     func: Callable[..., Any],
@@ -148,5 +161,6 @@ def odeint(
     if t.ndim != 1 or not t.size or t.dtype not in dtypes.FLOATING:
         raise TypeError(located(f"`t` must be a nonempty vector of floats, not {t.type}."))
     y0 = tree.map(lambda y: jnp.asarray(y, dtypes.to_inexact(jnp.result_type(y))), y0)
-    field, captured = closure_convert(lambda y, time: func(y, time, *args), y0, t[0])
+    slope = lambda y, time: _like_state(func(y, time, *args), y)
+    field, captured = closure_convert(slope, y0, t[0])
     return _differentiable_solve(field, _Limits(rtol, atol, mxstep, hmax), y0, t, tuple(captured))
