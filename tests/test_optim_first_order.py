@@ -101,6 +101,24 @@ def test_an_injected_learning_rate_can_be_changed_in_the_state():
     assert update == -2 and optim.tree_utils.tree_get(state, "learning_rate") == 0.5
 
 
+def test_injected_numbers_leave_the_types_of_the_state_alone():
+    optimizer, params = optim.inject_hyperparams(optim.adamw)(0.25), jnp.ones(2, jnp.bfloat16)
+    first = optimizer.init(params)
+    update, second = optimizer.update(params, first, params)
+    assert ft.tree.map(ft.typeof, second) == ft.tree.map(ft.typeof, first)
+    assert update.dtype == jnp.bfloat16 and update.tolist() == [-0.25, -0.25]
+
+
+def test_a_guarded_step_takes_python_numbers():
+    optimizer = optim.apply_if_finite(optim.sgd(0.5), 1)
+    assert optimizer.update(4.0, optimizer.init(1.0))[0] == -2
+
+
+def test_integer_logits_do_not_truncate_their_labels():
+    found = optim.sigmoid_binary_cross_entropy(2, 0.5)
+    np.testing.assert_allclose(found, np.logaddexp(0, 2) - 1, 1e-6)
+
+
 def test_tree_functions_match_optax():
     x, y = draw(1), draw(2)
     calls = [("add", x, y, x), ("sub", x, y), ("scale", 2, x), ("add_scale", x, 3, y)]

@@ -141,3 +141,10 @@ def test_misuse():
         optimizer.update(x, optimizer.init(x), x)
     with pytest.raises(ValueError, match="holds no value"):
         optim.value_and_grad_from_state(jnp.sum)(x, state=optim.adam(0.1).init(x))
+
+
+def test_parameters_may_be_named_like_fields_of_the_state():
+    params = {"value": 1.0, "grad": 2.0, "box": 3.0}
+    both = optim.value_and_grad_from_state(lambda p: sum(x * x for x in p.values()))
+    value, grad = both(params, state=optim.lbfgs(bounds=(None, 2.0)).init(params))
+    assert value == 9 and grad == {"value": 2, "grad": 4, "box": 4}

@@ -165,6 +165,22 @@ def test_the_derivative_is_that_of_the_exact_minimum(method, request):
     np.testing.assert_allclose(ft.jit(ft.jacrev(outcome))(np.array([2.0, 1])), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_whether_a_bound_holds_does_not_depend_on_other_elements(method, request):
+    if method == "cma_es" and not request.config.getoption("--thorough"):
+        pytest.skip("compiles slowly; pass --thorough")
+
+    def solution(aim):
+        function = lambda x: ((x - aim) ** 2).sum()
+        return minimize(function, np.ones(2), method, bounds=(0.0, None)).x
+
+    slopes = ft.jit(ft.jacfwd(solution))
+    if method == "lbfgs":
+        np.testing.assert_allclose(slopes(np.array([1e6, 1e-3])), np.eye(2), atol=1e-6)
+    np.testing.assert_allclose(slopes(np.array([2.0, -1])), np.diag([1, 0]), atol=1e-6)
+    np.testing.assert_allclose(slopes(np.array([-2.0, -1])), np.zeros((2, 2)), atol=1e-6)
+
+
 def test_python_floats_keep_their_precision_when_defaults_are_32_bit():
     function = lambda x, where, a, n: ((x[where] - a * n) ** 2).sum()
     solve = lambda a, x: minimize(function, x, args=(np.arange(2), a, 3)).x[0]

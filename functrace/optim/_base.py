@@ -89,10 +89,8 @@ def chain(*transformations: GradientTransformation) -> GradientTransformation:
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if len(state) != len(transformations):
-            raise ValueError(
-                f"A chain of {len(transformations)} got a state of {len(state)} parts. "
-                "Pass the state from this optimizer's own init or update."
-            )
+            problem = f"A chain of {len(transformations)} got a state of {len(state)} parts."
+            raise ValueError(located(problem, "Pass the state from this optimizer's own init."))
         states = []
         for step, own in zip(steps, state):
             updates, own = step.update(updates, own, params, **extra)

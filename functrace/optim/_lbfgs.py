@@ -238,6 +238,15 @@ def lbfgs(
     return GradientTransformation(steps.init, update)
 
 
+def _part_with(state: Any, *fields: str) -> Any:
+    """The outermost named tuple with these fields, or None. Parameters may have such names too."""
+    fits = lambda node: set(fields) <= set(getattr(node, "_fields", ()))
+    found = list(filter(fits, trees.flatten(state, fits)[0]))
+    if len(found) > 1:
+        raise ValueError(located(f"state has {len(found)} parts with {fields}, and needs one."))
+    return found[0] if found else None
+
+
 def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tuple[Array, Any]]:
     """`value_and_grad(value_fn)`, with a keyword `state` from which it takes both if it can.
 
@@ -246,17 +255,17 @@ def value_and_grad_from_state(value_fn: Callable[..., Any]) -> Callable[..., tup
     """
 
     def both(params: Any, *args: Any, state: Any, **kwargs: Any) -> tuple[Array, Any]:
-        value, grad = tree.get(state, "value"), tree.get(state, "grad")
-        if value is None or grad is None:
+        search, estimate = _part_with(state, "value", "grad"), _part_with(state, "memory", "box")
+        if search is None:
             problem = "state holds no value and gradient, as that of a line search would."
             raise ValueError(located(problem, "Use functrace.value_and_grad."))
 
         def compute() -> tuple[Array, Any]:
             x, unravel = as_vector(params)
-            inside = unravel(projected(x, tree.get(state, "box")))
+            inside = unravel(projected(x, None if estimate is None else estimate.box))
             fresh, gradient = value_and_grad(value_fn)(inside, *args, **kwargs)
-            return fresh.astype(value.dtype), gradient
+            return fresh.astype(search.value.dtype), gradient
 
-        return lax.cond(jnp.isfinite(value), lambda: (value, grad), compute)
+        return lax.cond(jnp.isfinite(search.value), lambda: (search.value, search.grad), compute)
 
     return both

@@ -20,10 +20,11 @@ from functrace.optim._evolution import evolve
 from functrace.optim._line_search import Point, Wolfe
 from functrace.optim._objective import Objective, compiled, trace_objective
 from functrace.optim._status import Goal, MinimizeResult, Status
-from functrace.optim._vectors import Box, as_vector, box_for, floating, largest, require_count
+from functrace.optim._vectors import Box, as_vector, box_for, floating, require_count
 from functrace.scipy.sparse.linalg import cg
 from functrace.transforms.custom import custom_jvp
 from functrace.transforms.derivatives import jvp
+from functrace.transforms.vmap import vmap
 
 _MEMORY_SIZE = 10
 _MOST_LBFGS_STEPS = 15_000
@@ -52,8 +53,11 @@ def _by_cma_es(
     return _result(state.best_params, state.best_value, counts, status, box)
 
 
-def _with_implicit_derivative(solve: Callable[..., Any], objective: Objective) -> Any:
-    """Differentiate the minimum, not the path to it: the free gradient stays zero as data move."""
+def _with_implicit_derivative(solve: Callable[..., Any], objective: Objective, lands: bool) -> Any:
+    """Differentiate the minimum, not the path to it: the free gradient stays zero as data move.
+
+    A solver that `lands` ends exactly on the bounds that hold it. CMA-ES only comes close.
+    """
     differentiable = custom_jvp(lambda *inputs: solve(*inputs))
     both = objective.value_and_gradient
 
@@ -61,17 +65,21 @@ def _with_implicit_derivative(solve: Callable[..., Any], objective: Objective) -
     def rule(inputs: Any, tangents: Any) -> tuple[MinimizeResult, MinimizeResult]:
         result, (data, box), (data_dot, box_dot) = differentiable(*inputs), inputs[:2], tangents[:2]
         x, held, x_dot = result.x, False, jnp.zeros_like(result.x)
+        hessian_times = lambda v: jvp(lambda x: both(data, x)[1], (x,), (v,))[1]
         if box is not None:
             gradient = both(data, x)[1]
             room = jnp.where(gradient > 0, x - box.lower, box.upper - x)
-            # CMA-ES comes close to a bound without landing on it.
-            held = room <= float(jnp.finfo(x.dtype).eps) ** 0.5 * largest(x)
+            held = room <= 0
+            if not lands:  # held if Newton's step along that element alone would cross its bound
+                curvature = jnp.diagonal(vmap(hessian_times)(jnp.eye(x.size, dtype=x.dtype)))
+                held |= jnp.abs(gradient) > jnp.abs(curvature) * room
             x_dot = jnp.where(held, jnp.where(gradient > 0, *box_dot), 0)
         value_dot, gradient_dot = jvp(both, (data, x), (data_dot, x_dot))[1]
         free = lambda vector: jnp.where(held, 0, vector)
-        hessian_times = lambda v: free(jvp(lambda x: both(data, x)[1], (x,), (free(v),))[1])
         tolerance = float(jnp.finfo(x.dtype).eps) ** 0.75
-        x_dot -= free(cg(hessian_times, free(gradient_dot), tol=tolerance)[0])
+        x_dot -= free(
+            cg(lambda v: free(hessian_times(free(v))), free(gradient_dot), tol=tolerance)[0]
+        )
         constant = trees.map_leaves(lambda leaf: np.zeros(leaf.shape, float0), result)
         return result, constant._replace(x=x_dot, fun=value_dot)
 
@@ -134,6 +142,6 @@ def minimize(
     goal = _checked_goal(tol, target, most_steps if max_steps is None else max_steps)
     inputs = data, box, x, goal, *options
     if any(isinstance(leaf, Tracer) for leaf in trees.leaves(inputs)):
-        solve = _with_implicit_derivative(solve, objective)
+        solve = _with_implicit_derivative(solve, objective, lands=method == "lbfgs")
     result = solve(*inputs)
     return result._replace(x=unravel(result.x))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from functrace import lax
 from functrace import numpy as jnp
+from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import is_array_like
 from functrace.core.errors import located
@@ -21,6 +22,7 @@ from functrace.optim._base import (
 )
 from functrace.optim._vectors import require_count
 from functrace.optim.tree import zeros_like
+from functrace.primitives.operators import cast
 from functrace.tree_util import tree_leaves, tree_map
 
 
@@ -68,7 +70,7 @@ def _update_if(
 
     def run() -> tuple[Any, Any]:
         results = with_extra_args_support(inner).update(updates, state, params, **extra)
-        return tree_map(lambda new, old: new.astype(jnp.result_type(old)), results, skipped)
+        return tree_map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), results, skipped)
 
     skipped = zeros_like(updates), state
     return lax.cond(flag, run, lambda: skipped)
@@ -164,6 +166,7 @@ def inject_hyperparams(
     """`inner_factory`, with its numbers in `state.hyperparams`, to be read or changed there.
 
     Any function among its arguments is a schedule, unless `static_args` names it, as for a mask.
+    Unless `hyperparam_dtype` says otherwise, the numbers leave the types of the updates alone.
     """
     signature = inspect.signature(inner_factory)
     static = {static_args} if isinstance(static_args, str) else set(static_args)
@@ -174,6 +177,11 @@ def inject_hyperparams(
         array = jnp.asarray(value)
         floating = jnp.issubdtype(array.dtype, jnp.floating)
         return array.astype(hyperparam_dtype if floating and hyperparam_dtype else array.dtype)
+
+    def passed(value: Array) -> Array:
+        """Weakly typed, like the Python float that it stands for."""
+        weak = hyperparam_dtype is None and value.dtype in dtypes.FLOATING
+        return cast(value, value.dtype, weak)
 
     @functools.wraps(inner_factory)
     def factory(*args: Any, **kwargs: Any) -> GradientTransformation:
@@ -186,7 +194,8 @@ def inject_hyperparams(
         def at(count: Array, values: Mapping[str, Any]) -> tuple[GradientTransformation, Any]:
             values = {**values, **{name: schedule(count) for name, schedule in schedules.items()}}
             values = {name: stored(value) for name, value in values.items()}
-            return with_extra_args_support(inner_factory(**{**bound.arguments, **values})), values
+            given = bound.arguments | {name: passed(value) for name, value in values.items()}
+            return with_extra_args_support(inner_factory(**given)), values
 
         def init(params: Any) -> InjectHyperparamsState:
             inner, values = at(first_count(), numbers)

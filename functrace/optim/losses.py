@@ -4,6 +4,7 @@ from typing import Any
 
 from functrace import nn
 from functrace import numpy as jnp
+from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import ShapeError, located
 
@@ -17,6 +18,13 @@ __all__ = [
     "softmax_cross_entropy_with_integer_labels",
     "squared_error",
 ]
+
+
+def _floats(x: Any, name: str) -> Array:
+    x = jnp.asarray(x)
+    if x.dtype in dtypes.COMPLEX:
+        raise TypeError(located(f"{name} must be real, not {x.dtype}."))
+    return x if x.dtype in dtypes.FLOATING else x.astype(float)
 
 
 def _errors(predictions: Any, targets: Any) -> Array:
@@ -44,7 +52,7 @@ def huber_loss(predictions: Any, targets: Any = None, *, delta: Any = 1.0) -> Ar
 
 def sigmoid_binary_cross_entropy(logits: Any, labels: Any) -> Array:
     """-y log σ(z) - (1 - y) log σ(-z), for labels y from 0 to 1."""
-    logits = jnp.asarray(logits)
+    logits = _floats(logits, "logits")
     labels = jnp.asarray(labels, logits.dtype)
     return -labels * nn.log_sigmoid(logits) - (1 - labels) * nn.log_sigmoid(-logits)
 
@@ -82,4 +90,4 @@ def cosine_similarity(
 ) -> Array:
     """The cosine of the angle between vectors, whose squared lengths are at least `epsilon`."""
     unit = lambda x: x / jnp.sqrt(jnp.maximum(jnp.sum(x * x, axis, keepdims=True), epsilon))
-    return (unit(predictions) * unit(targets)).sum(axis)
+    return (unit(_floats(predictions, "predictions")) * unit(_floats(targets, "targets"))).sum(axis)
