@@ -13,7 +13,7 @@ from typing import Any
 from functrace import lax
 from functrace.core.array import Array
 from functrace.core.tracing import Linear, Primitive
-from functrace.core.types import ArrayType
+from functrace.core.types import ArrayType, ceil_div
 from functrace.lax._sparse_products import FEW_ROWS
 from functrace.primitives.block_products import lane_indices, merge_lanes
 from functrace.primitives.composites import eager_form
@@ -54,9 +54,9 @@ class _Bands:
 
     def __init__(self, codes: Array, format: Format) -> None:
         self.rows, self.length = codes.shape[1], format.length(codes)
-        most = min(_LARGEST_BAND // self.length, -(-self.rows // _FEWEST_BANDS))
+        most = min(_LARGEST_BAND // self.length, ceil_div(self.rows, _FEWEST_BANDS))
         self.height = min(max(most, _FEWEST_ROWS_IN_BAND), self.rows)
-        self.count = -(-self.rows // self.height)
+        self.count = ceil_div(self.rows, self.height)
         self.numbers = positions((self.count,), 0)
 
     def read(self, stack: Array, owner: Array, band: Array) -> Array:
