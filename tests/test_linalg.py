@@ -223,3 +223,22 @@ def test_iterative_solvers_on_pytrees_that_converge_at_once(solver):
 def test_one_step_of_cg_is_steepest_descent():
     a, b = definite(5, 5), draw(5)
     assert_close(cg(a, b, maxiter=1)[0], b * (b @ b) / (b @ a @ b))
+
+
+def test_a_first_guess_does_not_enter_the_derivative():
+    a, b = definite(3, 3), draw(3)
+    guess = np.linalg.solve(a, b)
+    gradient = ft.grad(lambda b: 1e-30 * cg(a, b, guess, tol=1e-12, maxiter=4)[0].sum())(b)
+    assert_close(1e30 * gradient, np.linalg.solve(a, np.ones(3)))
+
+
+def test_what_scipy_forms_refuse():
+    with pytest.raises(TypeError, match="`b` is real"):
+        cg(definite(3, 3, kind=complex), draw(3))
+    with pytest.raises(ValueError, match="among 3 eigenvalues"):
+        sla.eigh(definite(3, 3), eigvals=(1, 3))
+
+
+def test_a_stack_of_systems_shares_a_matrix_of_sides():
+    a, b = draw(3, 3, 3), draw(3, 3, seed=1)
+    assert_close(sla.solve(a, b), np.linalg.solve(a, b))

@@ -15,7 +15,7 @@ from functrace.lax import linalg as lax_linalg
 from functrace.numpy import linalg as numpy_linalg
 from functrace.numpy._arguments import require_choice
 from functrace.numpy._factorizations import as_matrices, inexact
-from functrace.numpy._linear_systems import solve_general, solve_stacks
+from functrace.numpy._linear_systems import solve_stacks
 from functrace.primitives import linalg
 from functrace.primitives.matrices import (
     adjoint,
@@ -88,10 +88,8 @@ def solve_triangular(
     check_finite: bool = True,
 ) -> Array:
     """The x with a x = b, for a triangular a. `trans` takes its transpose "T" or adjoint "C"."""
-    trans, shape = (
-        _transposition(trans),
-        {"lower": bool(lower), "unit_diagonal": bool(unit_diagonal)},
-    )
+    trans = _transposition(trans)
+    shape = {"lower": bool(lower), "unit_diagonal": bool(unit_diagonal)}
     solver = lambda a, b: linalg.divide_left(
         conj(a) if trans == 2 else a, b, transposed=trans != 0, **shape
     )
@@ -116,7 +114,7 @@ def solve(
         transposed = lambda _, b: conj(solver(conj(b)))
         return custom_linear_solve(lambda x: product(a, x), b, lambda _, b: solver(b), transposed)
 
-    return _solve("solve", definite if assume_a == "pos" else solve_general, a, b)
+    return _solve("solve", definite, a, b) if assume_a == "pos" else numpy_linalg.solve(a, b)
 
 
 def inv(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Array:
@@ -232,6 +230,9 @@ def eigh(
         factor = numpy_linalg.cholesky(b)
         for _ in range(2):
             a = adjoint(solve_triangular(factor, a, lower=True))
+    size = as_matrices("eigh", a, square=True).shape[-1]
+    if eigvals is not None and not 0 <= eigvals[0] <= eigvals[1] < size:
+        raise ValueError(located(f"{eigvals} is not a range among {size} eigenvalues."))
     kept = slice(None) if eigvals is None else slice(eigvals[0], eigvals[1] + 1)
     if eigvals_only:
         return numpy_linalg.eigvalsh(a)[..., kept]
@@ -250,7 +251,10 @@ def eigh_tridiagonal(
     tol: float | None = None,
     key: Any = None,
 ) -> Any:
-    """`eigh` of the matrix with `d` on its diagonal and `e` above it, built densely."""
+    """`eigh` of the matrix with `d` on its diagonal and `e` above it, built densely.
+
+    The result has full precision, so it needs neither `tol` nor `key`.
+    """
     require_choice(select, "select", "a", "i")
     d, e = inexact(d, e)
     fits = d.ndim == 1 and e.shape == (len(d) - 1,)
@@ -289,7 +293,10 @@ def polar(
     eps: float | None = None,
     max_iterations: int | None = None,
 ) -> tuple[Array, Array]:
-    """An isometry U and a positive P with a = U P, or a = P U for the side "left", from the SVD."""
+    """An isometry U and a positive P with a = U P, or a = P U for the side "left".
+
+    Both methods use the SVD, which has full precision and needs no `eps` or `max_iterations`.
+    """
     require_choice(side, "side", "right", "left")
     require_choice(method, "method", "qdwh", "svd")
     a = as_matrices("polar", a, square=False)

@@ -1,7 +1,7 @@
 """Iterative solvers for A x = b, where A is a matrix or a linear function of a pytree.
 
 Each stops once |b - A x| <= max(tol |b|, atol), or after `maxiter` steps. `M` approximates the
-inverse of A. A derivative is another solve, so it is as accurate as the solver's convergence.
+inverse of A. A derivative is another solve, from zero, and is as accurate as that converges.
 """
 
 import functools
@@ -20,7 +20,7 @@ from functrace.primitives import linalg
 from functrace.primitives.matrices import adjoint, as_column, as_vector, product, real_part
 from functrace.primitives.movement import require_shapes
 from functrace.primitives.pointwise import conj, converted
-from functrace.transforms.implicit import custom_linear_solve
+from functrace.transforms.implicit import custom_linear_solve, custom_root
 
 Map = Callable[[Any], Any]
 
@@ -36,6 +36,14 @@ def _squared_norm(x: Any) -> Array:
 
 def _plus(x: Any, weight: Any, y: Any) -> Any:
     return trees.map_leaves(lambda a, b: converted(a + weight * b, a.dtype), x, y)
+
+
+def _residual(apply: Map, b: Any, x: Any) -> Any:
+    image = apply(x)
+    for given, found in zip(trees.leaves(b), trees.leaves(image)):
+        if jnp.iscomplexobj(found) and not jnp.iscomplexobj(given):
+            raise TypeError(located("`A` is complex, but `b` is real.", "Make `b` complex too."))
+    return _plus(b, -1, image)
 
 
 def _ratio(x: Array, y: Array) -> Array:
@@ -59,20 +67,31 @@ def _solve(
 ) -> Any:
     strong = lambda x: converted(x, dtypes.to_inexact(x.dtype))
     b = trees.map_leaves(lambda x: strong(jnp.asarray(x)), b)
-    x0 = trees.map_leaves(jnp.zeros_like, b) if x0 is None else x0
+    steps = 10 * sum(x.size for x in trees.leaves(b)) if maxiter is None else maxiter
+    apply, precondition = _as_map(A, "A"), (lambda x: x) if M is None else _as_map(M, "M")
+    real = all(x.dtype in dtypes.FLOATING for x in trees.leaves(b))
+    symmetric = real and method is _conjugate_gradients
+
+    def iterate(apply: Map, b: Any, x: Any) -> Any:
+        goal = jnp.maximum(tol**2 * _squared_norm(b), atol**2)
+        return method(apply, precondition, b, x, goal, steps)
+
+    def from_zero(b: Any) -> Any:
+        solve = lambda apply, b: iterate(apply, b, trees.map_leaves(jnp.zeros_like, b))
+        return custom_linear_solve(apply, b, solve, None if symmetric else solve, symmetric)
+
+    if x0 is None:
+        return from_zero(b)
     outline = lambda x: (trees.flatten(x)[1], [jnp.shape(leaf) for leaf in trees.leaves(x)])
     require_shapes(outline(x0) == outline(b), f"`x0` is {outline(x0)}, but `b` is {outline(b)}.")
     x0 = trees.map_leaves(lambda x, y: converted(jnp.asarray(x, y.dtype), y.dtype), x0, b)
-    steps = 10 * sum(x.size for x in trees.leaves(b)) if maxiter is None else maxiter
-    precondition = (lambda x: x) if M is None else _as_map(M, "M")
-
-    def solve(apply: Map, b: Any) -> Any:
-        goal = jnp.maximum(tol**2 * _squared_norm(b), atol**2)
-        return method(apply, precondition, b, x0, goal, steps)
-
-    real = all(x.dtype in dtypes.FLOATING for x in trees.leaves(b))
-    symmetric = real and method is _conjugate_gradients
-    return custom_linear_solve(_as_map(A, "A"), b, solve, None if symmetric else solve, symmetric)
+    # A guess at x is no guess at its derivative, which may be far smaller.
+    return custom_root(
+        lambda x: _residual(apply, b, x),
+        x0,
+        lambda _, x: iterate(apply, b, x),
+        lambda _, change: from_zero(trees.map_leaves(jnp.negative, change)),
+    )
 
 
 def _conjugate_gradients(
@@ -92,7 +111,7 @@ def _conjugate_gradients(
         turned = _plus(smoothed, new_weight / weight, direction)
         return step + 1, _plus(x, length, direction), residual, turned, new_weight, error
 
-    residual = _plus(b, -1, apply(x))
+    residual = _residual(apply, b, x)
     going = lambda state: (state[0] < steps) & (state[-1] > goal)
     return while_loop(going, advance, (0, x, residual, *measure(residual)))[1]
 
@@ -112,7 +131,7 @@ def cg(
 
 
 def _stabilized(apply: Map, precondition: Map, b: Any, x: Any, goal: Any, steps: Any) -> Any:
-    shadow = _plus(b, -1, apply(x))
+    shadow = _residual(apply, b, x)
 
     def advance(state: Any) -> Any:
         step, x, residual, direction, overlap = state
@@ -194,10 +213,10 @@ def _restarted(
         mapped = lambda line: join(precondition(apply(divide(line))))
         change = _minimize_residual(mapped, join(precondition(residual)), min(restart, cuts[-1]))
         x = _plus(x, 1, divide(change))
-        return step + 1, x, _plus(b, -1, apply(x))
+        return step + 1, x, _residual(apply, b, x)
 
     going = lambda state: (state[0] < steps) & (_squared_norm(state[2]) > goal)
-    return while_loop(going, advance, (0, x, _plus(b, -1, apply(x))))[1]
+    return while_loop(going, advance, (0, x, _residual(apply, b, x)))[1]
 
 
 def gmres(
