@@ -61,3 +61,16 @@ def test_a_zero_weight_has_a_finite_gradient():
 
 def test_bernoulli_numbers():
     np.testing.assert_allclose(special.bernoulli(12), sp.bernoulli(12), 1e-6)
+
+
+def test_derivatives_at_zero():
+    both = lambda f: [ft.grad(f)(0.0), ft.grad(ft.grad(f))(0.0)]
+    assert both(special.i0) == [0, 0.5] and both(special.i1) == [0.5, 0]
+    np.testing.assert_allclose(both(lambda x: special.expn(4, x)), [-0.5, 1], 1e-6)
+    np.testing.assert_allclose(ft.grad(special.i0)(1e-5), 5e-6, 1e-6)
+
+
+def test_a_series_that_cancels_is_nan_but_a_root_is_zero():
+    found = special.hyp1f1(np.array([-60.0, -1, -20]), 1.0, np.array([30.0, 1, 10]))
+    np.testing.assert_allclose(found, [np.nan, 0, sp.hyp1f1(-20, 1, 10)], 1e-5)
+    assert special.hyp2f1(12.0, -2.5, 1.0, 1.0) == sp.hyp2f1(12, -2.5, 1, 1) == -np.inf

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import functrace.numpy as jnp
-from functrace import tree_util
+from functrace import lax, tree_util
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
@@ -40,7 +40,7 @@ _EDGES: dict[str, Callable[[Array, int], Array]] = {
 
 def _rounded(x: Array) -> Array:
     """To the nearest integer, with halves going away from zero."""
-    return x if x.dtype in dtypes.INTEGER else jnp.sign(x) * jnp.floor(abs(x) + 0.5)
+    return x if x.dtype in dtypes.INTEGER else lax.round(x)
 
 
 def map_coordinates(

@@ -55,6 +55,8 @@ def fftconvolve(in1: ArrayLike, in2: ArrayLike, mode: str = "full", axes: Any = 
     """`convolve` by Fourier transforms, along `axes` or along all. Other axes broadcast."""
     a, b = _operands(in1, in2)
     axes = normalize_axes(axes, a.ndim)
+    if not axes:
+        return a * b
     first, second = ([x.shape[axis] for axis in axes] for x in (a, b))
     lengths = [_smooth_length(n + k - 1) for n, k in zip(first, second)]
     real = a.dtype not in dtypes.COMPLEX

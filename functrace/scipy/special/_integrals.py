@@ -1,10 +1,11 @@
 """The exponential, sine, cosine and dilogarithm integrals.
 
 Each is a power series near its singular point and a continued fraction or asymptotic series away
-from it. Derivatives are those of the expansions.
+from it. Derivatives are those of the expansions, but for E_n, whose slope is -E_(n-1).
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from functrace.core.array import Array
 from functrace.primitives.special import bernoulli_number, polynomial
 from functrace.scipy.special._logarithms import xlogy
 from functrace.scipy.special._support import either, in_double, power_series
+from functrace.transforms.custom import custom_jvp
 
 _DEPTH = 60
 _HUGE = 1e100  # stands for infinity, where the limit has long been reached
@@ -37,16 +39,28 @@ def _expn_series(n: Array, x: Array) -> Array:
     return ((1 - 2 * (k % 2)) * x[..., None] ** k * jnp.exp(-lax.lgamma(k + 1)) * weights).sum(-1)
 
 
-@in_double
-def expn(n: Array, x: Array) -> Array:
-    """The integral of exp(-x * t) / t**n over t > 1, for whole n >= 0."""
-    n = lax.stop_gradient(n)
+@custom_jvp
+def _expn(n: Array, x: Array) -> Array:
     order = jnp.maximum(n, 1)
     safe = jnp.where(x == 0, 1, jnp.minimum(x, _HUGE))
     near, far = lambda x: _expn_series(order, x), lambda x: _expn_fraction(order, x)
     result = jnp.where(n == 0, jnp.exp(-safe) / safe, either(safe < 2, safe, near, far, 2))
     result = jnp.where(x == 0, 1 / (order - 1), result)
     return jnp.where((n < 0) | (x < 0), math.nan, result)
+
+
+@_expn.defjvp
+def _expn_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    n, x = primals
+    first = n == 0  # E_(-1) is E_0 * (1 + 1 / x)
+    lower = _expn(jnp.where(first, n, n - 1), x) * (1 + first / jnp.where(first, x, 1))
+    return _expn(n, x), -lower * tangents[1]
+
+
+@in_double
+def expn(n: Array, x: Array) -> Array:
+    """The integral of exp(-x * t) / t**n over t > 1, for whole n >= 0."""
+    return _expn(lax.stop_gradient(n), x)
 
 
 @in_double

@@ -8,8 +8,8 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
-from functrace.core.errors import located
 from functrace.core.types import broadcast_shapes
+from functrace.numpy._arguments import normalize_axes
 from functrace.primitives import operators, special
 from functrace.primitives.elementary import exp, expm1, log, log1p, logistic
 from functrace.primitives.movement import broadcast_to, reshaped, with_unit_axes
@@ -23,11 +23,7 @@ Axis = int | Sequence[int] | None
 
 
 def listed_axes(axis: Axis, ndim: int) -> list[int]:
-    given = list(range(ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis])
-    axes = sorted({int(a) % ndim for a in given if -ndim <= a < ndim})
-    if len(axes) != len(given):
-        raise ValueError(located(f"axis={axis} does not name distinct axes among {ndim}."))
-    return axes
+    return sorted(normalize_axes(axis, ndim))
 
 
 def _along(op: str, x: Array, axes: Sequence[int]) -> Array:

@@ -9,26 +9,37 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.core.errors import located
-from functrace.scipy.special._gamma import poch
-from functrace.scipy.special._support import in_double, inexact
+from functrace.primitives.elementary import widening_halves
+from functrace.primitives.special import polynomial
+from functrace.scipy.special._gamma import gammasgn, poch
+from functrace.scipy.special._support import either, in_double, inexact
 
 _MOST_TERMS = 10**7
+_MOST_CANCELLATION = 1e12  # leaves four digits of a double
 
 
-def _unscaled(scaled: Callable[[Array], Array], x: ArrayLike) -> Array:
-    (x,) = inexact(x)
-    half = jnp.exp(abs(x) / 2)  # exp(|x|) overflows before the result does
-    return scaled(x) * half * half
+def _modified_bessel(order: int, scaled: Callable[[Array], Array], x: ArrayLike) -> Array:
+    """A series serves near 0, where the kinks of `scaled` and exp(|x|) would spoil derivatives."""
+
+    def near(x: Array) -> Array:
+        coefficients = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(9)]
+        return (x / 2) ** order * polynomial(x * x / 4, coefficients)
+
+    def far(x: Array) -> Array:
+        half = jnp.exp(abs(x) / 2)  # exp(|x|) overflows before the result does
+        return scaled(x) * half * half
+
+    return widening_halves(lambda x: either(abs(x) < 0.5, x, near, far, 0.5))(*inexact(x))
 
 
 def i0(x: ArrayLike) -> Array:
     """The modified Bessel function of the first kind and order 0."""
-    return _unscaled(lax.bessel_i0e, x)
+    return _modified_bessel(0, lax.bessel_i0e, x)
 
 
 def i1(x: ArrayLike) -> Array:
     """The modified Bessel function of the first kind and order 1."""
-    return _unscaled(lax.bessel_i1e, x)
+    return _modified_bessel(1, lax.bessel_i1e, x)
 
 
 @in_double
@@ -83,23 +94,26 @@ def _sum_series(ratio: Callable[[Array], Array], terms: Array, log_factor: Array
     """exp(log_factor) * (1 + ratio(0) + ratio(0) * ratio(1) + ...), to this many terms.
 
     The sum is rescaled as it goes, since it may overflow when the product does not. One that would
-    need too many terms gives NaN.
+    need too many terms gives NaN, and so does one whose terms cancel to mere rounding errors.
     """
 
-    def add_term(k: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        term, total, log_scale = state
+    def add_term(k: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        term, total, peak, log_scale = state
         step = ratio(k.astype(dtypes.float64))
         term = term * jnp.where((term == 0) & ~jnp.isfinite(step), 0, step)
         shrink = abs(term) > 2.0**300
         scale = jnp.where(shrink, 2.0**-300, jnp.ones_like(term))
-        return term * scale, (total + term) * scale, log_scale - jnp.log(scale)
+        peak = jnp.maximum(peak, abs(lax.stop_gradient(term)))
+        return term * scale, (total + term) * scale, peak * scale, log_scale - jnp.log(scale)
 
     feasible = terms <= _MOST_TERMS
     count = jnp.where(feasible, terms, 0).astype(dtypes.int32).max(initial=0)
-    ones = jnp.ones_like(terms)
-    _, total, log_scale = lax.fori_loop(0, count, add_term, (ones, ones, jnp.zeros_like(terms)))
+    start = (*[jnp.ones_like(terms)] * 3, jnp.zeros_like(terms))
+    _, total, peak, log_scale = lax.fori_loop(0, count, add_term, start)
+    # Measuring against the first term too lets a root be zero.
+    sound = peak <= _MOST_CANCELLATION * jnp.maximum(abs(total), jnp.exp(-log_scale))
     half = jnp.exp((log_scale + log_factor) / 2)
-    return jnp.where(feasible, total * half * half, math.nan)
+    return total * half * half * jnp.where(feasible & sound, 1, math.nan)
 
 
 def _is_polynomial(a: Array) -> Array:
@@ -108,7 +122,10 @@ def _is_polynomial(a: Array) -> Array:
 
 @in_double
 def hyp1f1(a: Array, b: Array, x: Array) -> Array:
-    """Kummer's confluent hypergeometric function. The cost grows with |x|."""
+    """Kummer's confluent hypergeometric function. The cost grows with |x|.
+
+    It is NaN where its series cancels to under four digits, as for a = -60 and x = 30.
+    """
     # Kummer's transformation avoids an alternating series.
     flip = (x < 0) & ~_is_polynomial(a)
     p, y = jnp.where(flip, b - a, a), jnp.where(flip, -x, x)
@@ -119,7 +136,11 @@ def hyp1f1(a: Array, b: Array, x: Array) -> Array:
 
 @in_double
 def hyp2f1(a: Array, b: Array, c: Array, x: Array) -> Array:
-    """Gauss's hypergeometric function, for x <= 1. The cost grows as x nears 1 or -inf."""
+    """Gauss's hypergeometric function, for x <= 1. The cost grows as x nears 1 or -inf.
+
+    It is NaN where its series needs over ten million terms, or cancels to under four digits. At
+    x = 1 the slope in x is given as 0, unless the function is a polynomial.
+    """
     finite = _is_polynomial(a) | _is_polynomial(b)
     beyond, flip = (x >= 1) & ~finite, (x < 0) & ~finite
     # Pfaff's transformation maps x < 0 into (0, 1).
@@ -137,4 +158,7 @@ def hyp2f1(a: Array, b: Array, c: Array, x: Array) -> Array:
     at_one = beyond & (x == 1) & (c - a - b > 0)
     r, s, t = (jnp.where(at_one, p, safe) for p, safe in ((a, 1), (b, 1), (c, 3)))
     gauss = poch(t - r, r) / poch(t - r - s, r)
-    return jnp.where(at_one, gauss, jnp.where(beyond, math.inf, series))
+    falls = (x == 1) & (gammasgn(a) * gammasgn(b) * gammasgn(c) < 0)
+    return jnp.where(
+        at_one, gauss, jnp.where(beyond, jnp.where(falls, -math.inf, math.inf), series)
+    )

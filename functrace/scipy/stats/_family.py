@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import functrace.numpy as jnp
+from functrace import lax
 from functrace.core.array import Array
 from functrace.scipy.special._support import inexact
 
@@ -40,9 +41,16 @@ def _decorator(apply: Function, **defaults: int) -> Callable[[Function], Functio
     return decorate
 
 
+def _log_density_with_edge(form: Function, x: Array, loc: Array, scale: Array) -> Array:
+    """For a support that begins or ends at 1, which rounding must not take loc + scale across."""
+    z = (x - loc) / scale
+    return form(z + lax.stop_gradient(jnp.where(x == loc + scale, 1 - z, 0))) - jnp.log(scale)
+
+
 log_density = _decorator(
     lambda form, x, loc, scale: form((x - loc) / scale) - jnp.log(scale), loc=0, scale=1
 )
+log_density_with_edge = _decorator(_log_density_with_edge, loc=0, scale=1)
 probability = _decorator(lambda form, x, loc, scale: form((x - loc) / scale), loc=0, scale=1)
 quantile = _decorator(
     lambda form, q, loc, scale: only(form(q) * scale + loc, (q >= 0) & (q <= 1)), loc=0, scale=1

@@ -6,9 +6,11 @@ from typing import Any
 
 import functrace.numpy as jnp
 from functrace import random, tree_util
+from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.core.errors import ShapeError, located
+from functrace.numpy._arguments import require_choice
 from functrace.scipy import linalg, special
 from functrace.scipy.special._support import inexact
 
@@ -44,6 +46,8 @@ class gaussian_kde:
         if data.ndim != 2 or self.n < 2 or shares.shape != (self.n,):
             problem = f"gaussian_kde got a `dataset` of {data.type} and `weights` of {shares.type}."
             raise ShapeError(located(problem, "Their shapes must be (d, n) and (n,), with n > 1."))
+        if self.dataset.dtype in dtypes.COMPLEX:
+            raise NotImplementedError(located("gaussian_kde does not support complex data."))
         self.weights = shares / shares.sum()
         self.neff = 1 / (self.weights**2).sum()
         centred = self.dataset - (self.dataset @ self.weights)[:, None]
@@ -54,10 +58,7 @@ class gaussian_kde:
     def _bandwidth(self, method: Any) -> Any:
         if method is not None and not isinstance(method, str):
             return method(self) if callable(method) else method
-        if method not in (None, "scott", "silverman"):
-            raise ValueError(
-                located(f"`bw_method` cannot be {method!r}: use 'scott' or 'silverman'.")
-            )
+        require_choice(method, "bw_method", None, "scott", "silverman")
         count = self.neff * (self.d + 2) / 4 if method == "silverman" else self.neff
         return count ** (-1 / (self.d + 4))
 
@@ -98,7 +99,11 @@ class gaussian_kde:
 
     def integrate_gaussian(self, mean: ArrayLike, cov: ArrayLike) -> Array:
         """The integral of the density times a normal density."""
-        kernels = _log_kernels(self._columns(mean), self.dataset, self.covariance + cov)
+        centre, spread = jnp.asarray(mean), jnp.atleast_2d(jnp.asarray(cov))
+        if centre.size != self.d or spread.shape != self.covariance.shape:
+            problem = f"`mean` is {centre.type} and `cov` is {spread.type}."
+            raise ShapeError(located(problem, f"The data have {self.d} dimensions."))
+        kernels = _log_kernels(centre.reshape(-1, 1), self.dataset, self.covariance + spread)
         return jnp.exp(kernels[0]) @ self.weights
 
     def integrate_kde(self, other: "gaussian_kde") -> Array:

@@ -7,7 +7,7 @@ import functrace.numpy as jnp
 from functrace import lax
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
-from functrace.core.errors import located
+from functrace.numpy._arguments import require_choice
 from functrace.primitives.movement import positions
 from functrace.scipy.special._support import inexact
 
@@ -15,11 +15,6 @@ from functrace.scipy.special._support import inexact
 class ModeResult(NamedTuple):
     mode: Array
     count: Array  # type: ignore[assignment]
-
-
-def _check_choice(name: str, choice: str, *supported: str) -> None:
-    if choice not in supported:
-        raise ValueError(located(f"`{name}` must be one of {supported}, not {choice!r}."))
 
 
 def _along_last(x: Array, axis: int | None) -> Array:
@@ -39,8 +34,8 @@ def rankdata(
     a: ArrayLike, method: str = "average", *, axis: int | None = None, nan_policy: str = "propagate"
 ) -> Array:
     """Ranks from 1, as floats. `method` says what tied elements get; a NaN spoils its whole row."""
-    _check_choice("method", method, "average", "min", "max", "dense", "ordinal")
-    _check_choice("nan_policy", nan_policy, "propagate")
+    require_choice(method, "method", "average", "min", "max", "dense", "ordinal")
+    require_choice(nan_policy, "nan_policy", "propagate")
     x = _along_last(jnp.asarray(a), axis)
     order = jnp.argsort(x, axis=-1)
     first, last = _runs(jnp.take_along_axis(x, order, -1))
@@ -61,7 +56,7 @@ def mode(
     a: ArrayLike, axis: int | None = 0, nan_policy: str = "propagate", keepdims: bool = False
 ) -> ModeResult:
     """The commonest value along an axis, the least if several tie, and how often it occurs."""
-    _check_choice("nan_policy", nan_policy, "propagate")
+    require_choice(nan_policy, "nan_policy", "propagate")
     x = jnp.atleast_1d(jnp.asarray(a))
     ordered = jnp.sort(_along_last(x, axis), axis=-1)
     if ordered.shape[-1]:
@@ -88,7 +83,7 @@ def sem(
     keepdims: bool = False,
 ) -> Array:
     """The standard error of the mean."""
-    _check_choice("nan_policy", nan_policy, "propagate", "omit")
+    require_choice(nan_policy, "nan_policy", "propagate", "omit")
     (x,) = inexact(a)
     kept = ~jnp.isnan(x) if nan_policy == "omit" else jnp.ones(x.shape, bool)
     variance = jnp.var(jnp.where(kept, x, 0), axis, ddof=ddof, keepdims=keepdims, where=kept)

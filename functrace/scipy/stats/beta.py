@@ -3,7 +3,14 @@
 import functrace.numpy as jnp
 from functrace.core.array import Array
 from functrace.scipy import special
-from functrace.scipy.stats._family import exp_of, log_density, log_of, only, probability, restricted
+from functrace.scipy.stats._family import (
+    exp_of,
+    log_density_with_edge,
+    log_of,
+    only,
+    probability,
+    restricted,
+)
 
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
 
@@ -13,7 +20,7 @@ def _below(x: Array, a: Array, b: Array) -> Array:
     return jnp.where(outside, step, special.betainc(a, b, jnp.where(outside, 0.5, x)))
 
 
-@log_density
+@log_density_with_edge
 def logpdf(x: Array, a: Array, b: Array) -> Array:
     """The logarithm of the density."""
     form = lambda x: special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b)

@@ -10,7 +10,8 @@ __all__ = ["logpmf", "pmf"]
 
 @shifted
 def logpmf(k: Array, n: Array, a: Array, b: Array) -> Array:
-    """The logarithm of the probability of k."""
+    """The logarithm of the probability of k, rounded down."""
+    k = jnp.floor(k)
 
     def form(k: Array) -> Array:
         ways = -special.betaln(n - k + 1, k + 1) - jnp.log1p(n)

@@ -17,8 +17,10 @@ def logpdf(x: Array, beta: Array) -> Array:
 @promoted
 def cdf(x: Array, beta: Array) -> Array:
     """P(X <= x)."""
-    tail = 0.5 * special.gammaincc(1 / beta, abs(x) ** beta)
-    return jnp.where(x < 0, tail, 1 - tail)
+    tail = 0.5 * special.gammaincc(1 / beta, abs(jnp.where(x == 0, 1, x)) ** beta)
+    # At 0 the chain rule would multiply zero by infinity, so the tangent stands in.
+    tangent = 0.5 + jnp.where(x == 0, x, 0) * pdf(0, beta)
+    return jnp.where(x == 0, tangent, jnp.where(x < 0, tail, 1 - tail))
 
 
 pdf = exp_of(logpdf)

@@ -5,7 +5,7 @@ from functrace.core.array import Array
 from functrace.scipy.stats._family import (
     at_least,
     exp_of,
-    log_density,
+    log_density_with_edge,
     log_of,
     probability,
     quantile,
@@ -15,7 +15,7 @@ from functrace.scipy.stats._family import (
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "ppf", "sf"]
 
 
-@log_density
+@log_density_with_edge
 def logpdf(x: Array, b: Array) -> Array:
     """The logarithm of the density."""
     return restricted(lambda x: jnp.log(b) - (b + 1) * jnp.log(x), x, x < 1, 1)

@@ -4,12 +4,18 @@ import math
 
 import functrace.numpy as jnp
 from functrace.core.array import Array
-from functrace.scipy.stats._family import at_least, exp_of, log_density, probability, quantile
+from functrace.scipy.stats._family import (
+    at_least,
+    exp_of,
+    log_density_with_edge,
+    probability,
+    quantile,
+)
 
 __all__ = ["cdf", "logpdf", "pdf", "ppf"]
 
 
-@log_density
+@log_density_with_edge
 def logpdf(x: Array) -> Array:
     """The logarithm of the density."""
     return jnp.where((x < 0) | (x > 1), -math.inf, 0 * jnp.sign(x))
