@@ -47,8 +47,10 @@ class Target:
     reads_nested: Callable[[int, Layout], bool] = lambda columns, layout: False
     # In how many parts to compute the sums of a product (batches, m, n, k).
     depth_parts: Callable[[int, int, int, int], int] = lambda batches, m, n, k: 1
-    # Faster forms of composites: (*operands, **params) gives an equal result, or None to decline.
+    # Faster forms of primitives: (*operands, **params) gives an equal result, or None to decline.
     forms: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
+    # More of them, for loops alone, which a library call would break up.
+    forms_in_loops: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
     # Expansions that replace "call" nodes, by function name and element type.
     functions: Mapping[tuple[str, DType], Callable[..., Node]] = field(default_factory=dict)
 

@@ -204,7 +204,14 @@ def test_a_deterministic_scatter_adds_in_order(width):
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((5, 33), np.float32), ((3, 4096), np.int8), ((2, 20_001), np.float32), ((5000,), np.float16)],
+    [
+        ((5, 33), np.float32),
+        ((3, 4096), np.int8),
+        ((2, 20_001), np.float32),
+        ((5000,), np.float16),
+        ((3, 9000), np.float64),
+        ((700_001,), np.float32),
+    ],
 )
 def test_sorting_is_stable_with_nan_last(shape, dtype):
     x = (30 * normal(*shape)).round().clip(-99, 99).astype(dtype)
@@ -214,6 +221,11 @@ def test_sorting_is_stable_with_nan_last(shape, dtype):
         x,
         mentions=["sort_runs"],
     )
+
+
+def test_both_halves_of_a_wide_key_count():
+    x = integers(9, 2, 500, dtype=np.int64) - 4 << 32 | integers(1 << 32, 2, 500, dtype=np.int64)
+    check(lambda xp, x: xp.argsort(x, stable=True), x, mentions=["sort_runs"])
 
 
 def test_the_gradient_of_a_long_sort():
@@ -341,12 +353,12 @@ def test_branches_and_counted_loops_in_a_while_loop(limit, any_driver):
 
 def test_library_calls_inside_loops():
     def shuffle(xp, x):
-        step = lambda k, x: xp.fft.fft(xp.cos(x * (k + 1))).real / 20
+        step = lambda k, x: xp.cos(x * k) + abs(xp.linalg.eigvals(x)).max() / 20
         if xp is np:
             return step(2, step(1, step(0, x))) * 2
         return lax.fori_loop(0, 3, step, x) * 2
 
-    check(shuffle, normal(200) / 4)
+    check(shuffle, normal(6, 6) / 4)
 
 
 def test_equal_kernels_share_a_launch():

@@ -45,7 +45,7 @@ def executable_for(
         start = time.perf_counter()
         # Folding may make a NaN.
         with COMPILING, suspended(), config.override("debug_nans", False), _collector_paused():
-            plain = without_composites(simplify(program), backend_for(device).target().forms)
+            plain = without_composites(simplify(program), backend_for(device).target())
             simple = simplify(without_complex(simplify(plain)))
             executable = Executable(simple, program, device, donated)
         if config.log_compiles:

@@ -5,28 +5,27 @@ from typing import Any
 
 from functrace.core.array import Array
 from functrace.core.program import Equation, Program
-from functrace.core.rewriting import Rewriter, Rule, RuleSet
+from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import Primitive, Trace
+from functrace.kernels.target import Target
 from functrace.primitives.control import scan, while_
-from functrace.primitives.fft import fft
-from functrace.primitives.small_fourier import by_products
-
-Forms = Mapping[Primitive, Rule]
-_FORMS_IN_LOOPS: Forms = {fft: by_products}
 
 
-def _has_composites(program: Program) -> bool:
+def _has_composites(program: Program, target: Target) -> bool:
     def found(equation: Equation) -> bool:
-        is_found = equation.primitive.composite or equation.primitive in _FORMS_IN_LOOPS
-        return is_found or any(map(_has_composites, equation.bodies()))
+        primitive = equation.primitive
+        if primitive.composite or primitive in target.forms or primitive in target.forms_in_loops:
+            return True
+        return any(_has_composites(body, target) for body in equation.bodies())
 
-    return program.derive("has composites", lambda: any(map(found, program.equations)))
+    return program.derive(("has composites", target), lambda: any(map(found, program.equations)))
 
 
 class _Expansion(Rewriter):
-    def __init__(self, forms: Forms) -> None:
+    def __init__(self, target: Target, in_loop: bool) -> None:
         super().__init__(RuleSet())
-        self.forms = forms
+        self.target, self.in_loop = target, in_loop
+        self.forms = {**target.forms, **target.forms_in_loops} if in_loop else target.forms
 
     def rewritten(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
@@ -37,13 +36,15 @@ class _Expansion(Rewriter):
         if primitive.composite and primitive.decompose:
             return primitive.decompose(*operands, **params)
         equation = Equation(primitive, (), (), params, None)  # type: ignore[arg-type]
-        if not any(map(_has_composites, equation.bodies())):
+        if not any(_has_composites(body, self.target) for body in equation.bodies()):
             return None
-        forms = {**_FORMS_IN_LOOPS, **self.forms} if primitive in (scan, while_) else self.forms
-        expanded = equation.map_bodies(lambda body: without_composites(body, forms))
+        in_loop = self.in_loop or primitive in (scan, while_)
+        expanded = equation.map_bodies(lambda body: without_composites(body, self.target, in_loop))
         # Not through the rules again: a composite that has declined is still in the bodies.
         return Trace.record(self, primitive, operands, expanded)
 
 
-def without_composites(program: Program, forms: Forms) -> Program:
-    return _Expansion(forms).apply(program) if _has_composites(program) else program
+def without_composites(program: Program, target: Target, in_loop: bool = False) -> Program:
+    if not _has_composites(program, target):
+        return program
+    return _Expansion(target, in_loop).apply(program)

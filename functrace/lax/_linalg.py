@@ -8,7 +8,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.errors import located
-from functrace.lax._control_flow import fori_loop, scan
+from functrace.lax._control_flow import scan
 from functrace.numpy import _factorizations as factorizations
 from functrace.numpy._factorizations import as_matrices, inexact, subset
 from functrace.numpy._linear_systems import solve_stacks
@@ -38,7 +38,7 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import conj, converted, like
-from functrace.primitives.small_matrices import reflect, reflector
+from functrace.primitives.small_matrices import permutation_of, reflect, reflector
 from functrace.transforms.implicit import custom_linear_solve
 
 
@@ -105,14 +105,7 @@ def lu(x: Any) -> tuple[Array, ...]:
 def lu_pivots_to_permutation(pivots: Any, permutation_size: int) -> Array:
     """The order of the rows once row i has been swapped with row pivots[i], for each i in turn."""
     pivots = converted(as_array(pivots, "`pivots`"), dtypes.int32)
-    place = positions((*pivots.shape[:-1], permutation_size), pivots.ndim - 1)
-
-    def swap(i: Array, order: Array) -> Array:
-        other = as_column(pivots[..., i])
-        sources = where(place == i, other, where(place == other, converted(i, dtypes.int32), place))
-        return take_rows(order, sources)
-
-    return fori_loop(0, pivots.shape[-1], swap, place) if pivots.size else place
+    return permutation_of(pivots, permutation_size)
 
 
 def qr(

@@ -60,6 +60,13 @@ def _on_gpu(xp: Any, x: Any, kind: str, axes: Axes, length: int, norm: str) -> A
     return xp.fft.irfft(x, length, axes[-1], norm)
 
 
+def normalized(x: Array, kind: str, count: int, norm: str) -> Array:
+    """Scale the plain sums of a transform, which have `count` terms each."""
+    if norm == "ortho":
+        return x * count**-0.5
+    return x * (1 / count) if norm == ("backward" if kind.startswith("i") else "forward") else x
+
+
 def _fft_transpose(
     t: Array, x: Linear, *, kind: str, axes: Axes, length: int, norm: str
 ) -> list[Array]:

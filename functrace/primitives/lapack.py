@@ -15,7 +15,7 @@ import numpy as np
 
 from functrace.core import dtypes
 
-_PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
+PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 # NumPy loops over a stack in C, but always in double precision: it wins for many small matrices.
 _LONGEST_IN_NUMPY = 16
 
@@ -27,7 +27,7 @@ def _module(name: str) -> Any:
 
 @functools.cache
 def _routine(name: str, dtype: np.dtype, library: str = "lapack") -> Any:
-    return getattr(_module(f"scipy.linalg.{library}"), _PREFIXES[dtype.char] + name)
+    return getattr(_module(f"scipy.linalg.{library}"), PREFIXES[dtype.char] + name)
 
 
 def _host(x: Any) -> np.ndarray:
@@ -115,7 +115,7 @@ def _substitute(xp: Any, a: Any, b: Any, lower: bool, unit_diagonal: bool) -> An
     return x
 
 
-def permutation_of(pivots: np.ndarray, size: int) -> np.ndarray:
+def _permutation(pivots: np.ndarray, size: int) -> np.ndarray:
     """The order of the rows once row i has been swapped with row pivots[i], for each i in turn."""
     order = list(range(size))
     for i, j in enumerate(pivots.tolist()):
@@ -127,11 +127,11 @@ def lu(xp: Any, a: Any) -> Sequence[Any]:
     def on_gpu(a: Any) -> list[Any]:
         with warnings.catch_warnings(action="ignore"):  # of a zero pivot, which is a valid result
             factors, pivots = _module("cupyx.scipy.linalg").lu_factor(a, check_finite=False)
-        return [factors, pivots, xp.asarray(permutation_of(pivots.get(), len(a)))]
+        return [factors, pivots, xp.asarray(_permutation(pivots.get(), len(a)))]
 
     def on_cpu(a: np.ndarray) -> list[np.ndarray]:
         factors, pivots, _ = _routine("getrf", a.dtype)(a)
-        return [factors, pivots, permutation_of(pivots, len(a))]
+        return [factors, pivots, _permutation(pivots, len(a))]
 
     # CuPy factors one matrix a call and waits for each, so small ones are quicker on the host.
     if xp is not np and (a.ndim == 2 or min(a.shape[-2:]) > 128):

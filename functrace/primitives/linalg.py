@@ -250,7 +250,13 @@ def _qr_jvp(tangents: list[Array], results: list[Array], a: Array, *, full: bool
 
 
 qr = factorization(
-    "qr", _qr_types, lapack.qr, square=False, jvp=_qr_jvp, decompose=small_matrices.qr
+    "qr",
+    _qr_types,
+    lapack.qr,
+    square=False,
+    jvp=_qr_jvp,
+    decompose=small_matrices.qr,
+    composite=True,
 )
 
 # The order in which a rank-revealing QR factorization takes the columns.

@@ -7,6 +7,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import from_numpy
+from functrace.primitives.fft import normalized
 from functrace.primitives.matrices import product
 from functrace.primitives.movement import (
     Axes,
@@ -60,5 +61,4 @@ def by_products(x: Array, *, kind: str, axes: Axes, length: int, norm: str) -> A
     if kind == "irfft":
         mirrored = conj(flip(slice_axis(x, last, 1, (length + 1) // 2), axes=(last,)))
         x = real(_along(concatenated([x, mirrored], last), last, sign))
-    is_scaled = norm == ("backward" if sign > 0 else "forward")
-    return x * math.prod(lengths) ** (-0.5 if norm == "ortho" else -1.0 * is_scaled)
+    return normalized(x, kind, math.prod(lengths), norm)

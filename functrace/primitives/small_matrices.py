@@ -153,6 +153,19 @@ def lu(a: Array) -> list[Array] | None:
     return [corner(a, height, width), slice_axis(pivots, len(stack), 0, steps), permutation]
 
 
+def permutation_of(pivots: Array, size: int) -> Array:
+    """The order of the rows once row i has been swapped with row pivots[i], for each i in turn."""
+    *stack, steps = pivots.shape
+
+    # Each row follows the swaps back to where it started, and so needs no other row.
+    def undo(step: Step, origin: Array) -> Array:
+        j = steps - 1 - step
+        other = _column(pivots, j)
+        return where(origin == j, other, where(origin == other, j, origin))
+
+    return _repeat(undo, steps, broadcast_to(iota(size=size, dtype=dtypes.int32), (*stack, size)))
+
+
 def reflector(x: Array, j: Step) -> tuple[Array, Array]:
     """Householder's v and tau: the adjoint of 1 - tau v v^H clears the column `x` below row j."""
     row, head = grid(x.shape)[0], _row(x, j)

@@ -3,6 +3,8 @@
 from functrace.core import dtypes
 from functrace.core.types import ceil_div
 from functrace.kernels.target import Target
+from functrace.primitives.fft import fft
+from functrace.primitives.small_fourier import by_products
 
 _FLOATS = frozenset([dtypes.float32, dtypes.float64])
 _LONGEST_RUN = 2048  # terms that one accumulator may add in turn
@@ -20,6 +22,7 @@ def chunk_count(rows: int, width: int, lanes: int = 16) -> int:
 
 
 CPU_TARGET = Target(
+    forms_in_loops={fft: by_products},
     product_types=_FLOATS,
     reads_layout=lambda batch, rows, columns, layout: True,
     ordered_scatter=True,

@@ -8,9 +8,8 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.rewriting import is_same, produced_by
 from functrace.core.settings import config
-from functrace.core.types import ArrayType
+from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.cuda import driver, tiled
-from functrace.kernels.cuda.mapping import ceil_div
 from functrace.kernels.cuda.tiled import EDGE, TiledKernel, Tiling, View
 from functrace.kernels.plan import Layout
 from functrace.primitives import movement

@@ -3,8 +3,9 @@
 import functools
 
 from functrace.core.dtypes import FLOATING
-from functrace.kernels.cuda import blas, driver
+from functrace.kernels.cuda import blas, driver, factorizations
 from functrace.kernels.cuda.forms import FORMS
+from functrace.kernels.cuda.fourier import fft_form
 from functrace.kernels.cuda.memory import pool
 from functrace.kernels.cuda.runtime import CudaCode
 from functrace.kernels.cuda.sorting import argsort_form
@@ -12,6 +13,7 @@ from functrace.kernels.cuda.user_kernel import user_kernel_form
 from functrace.kernels.plan import Plan
 from functrace.kernels.target import Code, Target
 from functrace.kernels.user_kernel import user_kernel
+from functrace.primitives.fft import fft
 from functrace.primitives.reductions import argsort
 
 __all__ = ["build", "pool", "target"]
@@ -46,7 +48,14 @@ def target() -> Target:
         resting_bytes=8 << 20,
         widest_lane=32,
         most_streaming_lanes=1 << 62,
-        forms={user_kernel: user_kernel_form, argsort: argsort_form, **FORMS},
+        forms={
+            user_kernel: user_kernel_form,
+            argsort: argsort_form,
+            fft: fft_form,
+            **FORMS,
+            **factorizations.FORMS,
+        },
+        forms_in_loops=factorizations.FORMS_IN_LOOPS,
     )
 
 

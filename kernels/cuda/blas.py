@@ -1,8 +1,6 @@
-"""Matrix products by cuBLAS, called through ctypes, as CuPy's own refuse to be captured."""
+"""Matrix products by cuBLAS."""
 
-import ctypes
 import functools
-import importlib
 import itertools
 import math
 from ctypes import byref, c_double, c_float, c_int64, c_size_t, c_void_p
@@ -10,6 +8,7 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.errors import DeviceError
+from functrace.kernels.cuda.libraries import Library
 from functrace.kernels.cuda.memory import allocate
 from functrace.kernels.plan import Layout, Product
 
@@ -20,7 +19,8 @@ WORKSPACES = 2
 _WORKSPACE_BYTES = 32 << 20  # with less, deep products take several times as long
 _COMPUTE_FLOAT32, _COMPUTE_FLOAT64, _COMPUTE_TF32 = 68, 70, 77
 _NO_REDUCED_PRECISION_SUMS = 16
-_ALLOCATION_FAILED = 3
+
+CUBLAS = Library("cuBLAS", "A matrix product", allocation_failed=3)
 
 
 def _matrix(rows: int, columns: int, layout: Layout) -> tuple[bool, int] | None:
@@ -47,25 +47,9 @@ def reads_layout(batch: tuple[int, ...], rows: int, columns: int, layout: Layout
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    try:
-        found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
-    except (ImportError, RuntimeError) as error:
-        remedy = "Install functrace with its cuda12 or cuda13 extra."
-        raise DeviceError(f"A matrix product on CUDA needs cuBLAS ({error}). {remedy}") from None
-    return ctypes.CDLL(found.abs_path)
-
-
-def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_library(), name)(*arguments):
-        error = MemoryError if status == _ALLOCATION_FAILED else DeviceError
-        raise error(f"{name} failed with status {status}.")
-
-
-@functools.cache
 def _handle() -> c_void_p:
-    _call("cublasCreate_v2", byref(handle := c_void_p()))
-    _call("cublasSetMathMode", handle, _NO_REDUCED_PRECISION_SUMS)
+    CUBLAS.call("cublasCreate_v2", byref(handle := c_void_p()))
+    CUBLAS.call("cublasSetMathMode", handle, _NO_REDUCED_PRECISION_SUMS)
     return handle
 
 
@@ -77,6 +61,13 @@ def _workspace(number: int) -> tuple[int, Any]:
 def prepare(workspace: int) -> None:
     """Do what must not happen while a stream is being captured."""
     _handle(), _workspace(workspace)
+
+
+def handle_on(stream: int | None, workspace: int) -> c_void_p:
+    handle, memory = _handle(), c_void_p(_workspace(workspace)[0])
+    CUBLAS.call("cublasSetStream_v2", handle, c_void_p(stream))
+    CUBLAS.call("cublasSetWorkspace_v2", handle, memory, c_size_t(_WORKSPACE_BYTES))
+    return handle
 
 
 def multiply(step: Product, addresses: list[int], workspace: int, stream: int | None) -> None:
@@ -99,10 +90,8 @@ def multiply(step: Product, addresses: list[int], workspace: int, stream: int | 
     one, zero = (byref((c_double if wide else c_float)(x)) for x in (1, 0))
     tf32 = step.dtype == dtypes.float32 and step.precision == "tensorfloat32"
     compute = _COMPUTE_FLOAT64 if wide else _COMPUTE_TF32 if tf32 else _COMPUTE_FLOAT32
-    handle, memory = _handle(), c_void_p(_workspace(workspace)[0])
-    _call("cublasSetStream_v2", handle, c_void_p(stream))
-    _call("cublasSetWorkspace_v2", handle, memory, c_size_t(_WORKSPACE_BYTES))
+    handle = handle_on(stream, workspace)
     name = "cublasGemmStridedBatchedEx" if count > 1 else "cublasGemmEx"
-    _call(
+    CUBLAS.call(
         name, handle, turn_b, turn_a, step.n, step.m, step.k, one, *b, *a, zero, *out, compute, -1
     )

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.rewriting import produced_by
-from functrace.core.types import ArrayType, Shape
+from functrace.core.types import ArrayType, Shape, ceil_div
 from functrace.kernels.cuda import driver, tiled
-from functrace.kernels.cuda.mapping import ceil_div
 from functrace.kernels.cuda.tiled import EDGE, Tiling
 from functrace.primitives import movement
 from functrace.primitives.movement import Axes, move_axis, reshaped, slice_axis

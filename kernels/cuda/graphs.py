@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
+from functrace.core.types import ceil_div
 from functrace.kernels.cuda import blas, driver
 from functrace.kernels.cuda.compiler import (
     Function,
@@ -11,7 +12,7 @@ from functrace.kernels.cuda.compiler import (
     support_functions,
 )
 from functrace.kernels.cuda.driver import Call, Graph, Handle
-from functrace.kernels.cuda.mapping import BLOCK, ceil_div
+from functrace.kernels.cuda.mapping import BLOCK
 from functrace.kernels.cuda.ordering import Task, order, overwritten_slots
 from functrace.kernels.cuda.prelude import MOST_WORDS
 from functrace.kernels.cuda.routines import Capture, Part, SourceLaunch, parts_of

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from functrace.core.types import ceil_div
 from functrace.kernels.cuda.driver import Limits
 from functrace.kernels.loops import Kernel, Loop, Statement, Store, walk, work_of
 from functrace.kernels.scalars import Node, stride, unwrapped_bounds
@@ -91,10 +92,6 @@ class Access(NamedTuple):
 
     def is_scattered(self, variable: Node) -> bool:
         return stride(self.index, variable) not in (0, 1, -1)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _power_of_two(at_least: float) -> int:

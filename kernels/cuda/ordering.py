@@ -5,11 +5,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from functrace.kernels.cuda.blas import WORKSPACES
+from functrace.kernels.cuda.libraries import LibraryRoutine
 from functrace.kernels.cuda.prelude import MOST_WORDS
 from functrace.kernels.plan import (
     Buffer,
     Launch,
     Product,
+    RoutineCall,
     Step,
     all_steps,
     buffers_of,
@@ -37,6 +39,11 @@ def overwritten_slots(launch: Launch) -> list[int]:
     return [slot for slot, (buffer, writes) in enumerate(used) if buffer in stored and not writes]
 
 
+def _needs_workspace(step: Step) -> bool:
+    is_library = isinstance(step, RoutineCall) and isinstance(step.routine, LibraryRoutine)
+    return is_library or isinstance(step, Product)
+
+
 def conflicts_among(steps: Sequence[Step], workspaces: Sequence[int] = ()) -> list[set[int]]:
     """For each step, the earlier ones that write what it uses, or use what it writes."""
     used = [list(uses(step)) for step in steps]
@@ -54,7 +61,7 @@ def conflicts_among(steps: Sequence[Step], workspaces: Sequence[int] = ()) -> li
     for number, (step, pairs) in enumerate(zip(steps, used)):
         read = {region for buffer, _ in pairs for region in regions(buffer)}
         written = {region for buffer, writes in pairs if writes for region in regions(buffer)}
-        if workspaces and any(isinstance(inner, Product) for inner in all_steps([step])):
+        if workspaces and any(map(_needs_workspace, all_steps([step]))):
             mine = [workspaces[number]] if isinstance(step, Product) else range(WORKSPACES)
             written.update(("workspace", k) for k in mine)
         earlier = {writer[region] for region in read | written if region in writer}

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from functrace.core import dtypes
+from functrace.core.types import ceil_div
 from functrace.kernels.cuda import blas, driver
 from functrace.kernels.cuda.emitter import emit_point, pointer
 from functrace.kernels.cuda.expressions import c_type
-from functrace.kernels.cuda.mapping import WARP, Digit, Mapping, ceil_div
+from functrace.kernels.cuda.mapping import WARP, Digit, Mapping
 from functrace.kernels.cuda.routines import SourceLaunch, defining, source_file
 from functrace.kernels.loops import Kernel, Slot, work_of
 from functrace.kernels.plan import Layout, Product

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
+from functrace.core.types import ceil_div
 from functrace.kernels.plan import Layout, Routine, RoutineCall
 
 
@@ -89,5 +90,5 @@ KERNEL(fill_with_zeros, 256, 2) {
 
 def zeroing(position: int, size: int) -> SourceLaunch:
     """Fills the `size` bytes of one buffer."""
-    grid, arguments = (-(-size // (16 * 256)),), (position, np.uint64(size))
+    grid, arguments = (ceil_div(size, 16 * 256),), (position, np.uint64(size))
     return SourceLaunch(_FILL, "fill_with_zeros", grid, (256,), arguments, indirect=True)

@@ -15,11 +15,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from functrace.core.devices import CUDA
+from functrace.core.types import ceil_div
 from functrace.kernels.cuda import blas, driver, graphs
 from functrace.kernels.cuda.compiler import support_functions
 from functrace.kernels.cuda.epilogues import with_small_products
 from functrace.kernels.cuda.graphs import Builder, Compiled
-from functrace.kernels.cuda.mapping import ceil_div
 from functrace.kernels.cuda.memory import ARENA, LOCK, pool
 from functrace.kernels.cuda.ordering import Task
 from functrace.kernels.cuda.prelude import MOST_WORDS, PRELUDE
