@@ -62,6 +62,10 @@ class ArrayType:
 _INTERNED: dict[tuple[Shape, DType, bool], ArrayType] = {}
 
 
+def row_major_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
 def ceil_div(total: int, size: int) -> int:
     """How many pieces of `size` it takes to cover `total`."""
     return -(-total // size)

@@ -13,7 +13,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.types import ArrayType, ceil_div
+from functrace.core.types import ArrayType, ceil_div, row_major_strides
 from functrace.kernels.cpu import maths, tiles
 from functrace.kernels.cpu.assembler import Integer, Value, constant, constants
 from functrace.kernels.cpu.instructions import arithmetic, element_of, expanded, literal
@@ -95,7 +95,7 @@ class _Blocks:
 
     def strides(self, name: str) -> tuple[int, ...]:
         shape, layout = self.types[name].shape, self.layouts.get(name)
-        own = layout.strides if layout else [math.prod(shape[i + 1 :]) for i in range(len(shape))]
+        own = layout.strides if layout else row_major_strides(shape)
         return tuple(stride * (length > 1) for stride, length in zip(own, shape))
 
     def place(self, name: str, *point: Integer) -> Value:

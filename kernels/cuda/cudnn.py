@@ -19,7 +19,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.devices import why_cuda_is_unusable
 from functrace.core.settings import config
-from functrace.core.types import ArrayType
+from functrace.core.types import ArrayType, row_major_strides
 from functrace.kernels.cuda import driver, tiled
 from functrace.kernels.cuda.convolution import Convolution
 from functrace.kernels.cuda.routines import Capture, Queue
@@ -79,7 +79,7 @@ class _Operation:
 
 
 def _describe(module: Any, x: _Tensor) -> dict[str, Any]:
-    strides = x.strides or tiled.row_major_strides(x.type.shape)
+    strides = x.strides or row_major_strides(x.type.shape)
     return {
         "dim": [x.type.shape[axis] for axis in x.order],
         "stride": [strides[axis] for axis in x.order],
@@ -179,7 +179,7 @@ def _as_it_lies(x: _Tensor, layout: Layout | None) -> _Tensor:
     for axis in reversed(range(x.type.ndim)):
         strides[axis] = strides[axis] if x.type.shape[axis] > 1 else span
         span = strides[axis] * x.type.shape[axis]
-    is_packed = strides == tiled.row_major_strides(x.type.shape)
+    is_packed = strides == row_major_strides(x.type.shape)
     return x._replace(strides=None if is_packed else tuple(strides))
 
 

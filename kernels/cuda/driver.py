@@ -31,6 +31,11 @@ class Limits(NamedTuple):
     memory: int
     has_conditional_nodes: bool
 
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Those that our kernels can use, with TF32 and bfloat16."""
+        return self.architecture >= 80
+
 
 @functools.cache
 def _library() -> ctypes.CDLL:

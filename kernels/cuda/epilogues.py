@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from functrace.core.errors import user_source
+from functrace.core.types import row_major_strides
 from functrace.kernels.cuda.ordering import conflicts_among, overwritten_slots
 from functrace.kernels.cuda.products import Epilogue, SmallProduct, is_small
 from functrace.kernels.loops import Kernel, Loop, work_of
@@ -33,7 +34,7 @@ def _reads_each_at_its_point(kernel: Kernel, slot: int) -> bool:
         return False
     if math.prod(extents) != kernel.slots[slot].size or work_of(statements) > _MOST_WORK:
         return False
-    strides = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
+    strides = row_major_strides(extents)
     return all(
         len(s.operands) == 1
         and s.operands[0].free == frozenset(kernel.grid)

@@ -14,6 +14,7 @@ from functrace.core.array import Array
 from functrace.core.dtypes import DType
 from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.cuda import driver, solvers
+from functrace.kernels.cuda.expressions import c_type
 from functrace.kernels.cuda.mapping import WARP
 from functrace.kernels.cuda.routines import SourceLaunch, defining, source_file
 from functrace.kernels.internal import routine_call
@@ -35,7 +36,8 @@ _MOST_FUSED_ELEMENTS = 32
 _SPARE_SHARED_BYTES = 12 << 10  # for the kernels' own small arrays
 _MOST_STEPS = 1024  # of a kernel, which keeps a number for each in shared memory
 _LONGEST_SUBSTITUTION = 512
-_LONGEST_JACOBI = 128
+# Beyond these sizes cuSOLVER is quicker, its wait for the device included.
+_LONGEST_JACOBI_ALONE, _LONGEST_JACOBI_OF_MANY, _MANY = 64, 128, 4
 
 # Nanoseconds. A library's time is nearly all latency: so much for each column, and for each call.
 _LIBRARY_COLUMN = {"cholesky": 350, "lu": 1500, "qr": 1600, "substitution": 300}
@@ -43,9 +45,9 @@ _LIBRARY_CALL = 15_000
 _UPDATE_ON_CHIP, _UPDATE_OFF_CHIP = 0.03, 0.09
 
 
-def _shared_bytes(height: int, width: int, dtype: DType) -> int:
-    """What a matrix of this size takes in shared memory, or 0 if it does not fit."""
-    size = height * (width | 1) * dtype.itemsize
+def _shared_bytes(shape: Sequence[int], dtype: DType) -> int:
+    """What a matrix of this shape takes in shared memory, or 0 if it does not fit."""
+    size = shape[-2] * (shape[-1] | 1) * dtype.itemsize
     return size if size <= driver.limits().shared_bytes - _SPARE_SHARED_BYTES else 0
 
 
@@ -65,14 +67,14 @@ class _ByBlocks:
         return False
 
     def parts(self, layouts: Sequence[Layout | None]) -> list[SourceLaunch]:
-        shared = _shared_bytes(*self.shape, self.dtype)
+        shared = _shared_bytes(self.shape, self.dtype)
         macros = {
-            "REAL": "float" if dtypes.to_real(self.dtype) == dtypes.float32 else "double",
+            "REAL": c_type(dtypes.to_real(self.dtype)),
             "NUMBER": "Complex" if self.dtype in dtypes.COMPLEX else "Real",
             "HEIGHT": self.shape[0],
             "WIDTH": self.shape[1],
             "WARPS": self.warps,
-            "ON_CHIP": int(shared > 0),
+            "ON_CHIP": shared > 0,
             **dict(self.macros),
         }
         source = defining(macros) + source_file("matrices.cuh") + source_file(f"{self.name}.cu")
@@ -106,7 +108,7 @@ def _by_blocks(
     """`shares` is the number of blocks for each matrix."""
     a, buffer_count = operands[0], len(operands) + len(types)
     shape, warps = shape or (a.shape[-2], a.shape[-1]), warps or _warps(a, a.shape[-2])
-    numbers = tuple((key.upper(), int(value)) for key, value in macros.items())
+    numbers = tuple((key.upper(), value) for key, value in macros.items())
     routine = _ByBlocks(name, a.dtype, shape, _count(a) * shares, warps, buffer_count, numbers)
     return routine_call(*operands, routine=routine, types=tuple(types))
 
@@ -114,7 +116,7 @@ def _by_blocks(
 def _suits_blocks(name: str, a: Array, updates: int, shares: int = 1) -> bool:
     """Whether blocks that make so many `updates` each would be quicker than the library."""
     steps, waves = min(a.shape[-2:]), ceil_div(_count(a) * shares, driver.limits().processors)
-    cost = _UPDATE_ON_CHIP if _shared_bytes(*a.shape[-2:], a.dtype) else _UPDATE_OFF_CHIP
+    cost = _UPDATE_ON_CHIP if _shared_bytes(a.shape, a.dtype) else _UPDATE_OFF_CHIP
     library = _count(a) * (_LIBRARY_CALL + steps * _LIBRARY_COLUMN[name])
     return steps <= _MOST_STEPS and waves * updates * cost < library
 
@@ -145,7 +147,7 @@ def _qr(a: Array, *, full: bool) -> list[Array] | None:
     height, width = a.shape[-2:]
     inner, columns = height if full else min(height, width), swap_last(a)
     basis = linalg.matrix_type(a.type, inner, height)
-    if _suits_blocks("qr", columns, min(height, width) * height * (width + inner) // 2):
+    if _suits_blocks("qr", columns, 2 * min(height, width) * height * (width + inner)):
         types = [ArrayType(columns.shape, a.dtype), basis]
         factors, q = _by_blocks("qr", [columns], types, inner=inner)
     else:
@@ -174,7 +176,8 @@ def _jacobi_shape(a: Array, vectors: bool) -> tuple[int, int] | None:
     size = min(a.shape[-2:])
     width = size + size % 2
     shape = (1 + vectors) * width, width
-    return shape if a.size and size <= _LONGEST_JACOBI and _shared_bytes(*shape, a.dtype) else None
+    longest = _LONGEST_JACOBI_OF_MANY if _count(a) >= _MANY else _LONGEST_JACOBI_ALONE
+    return shape if a.size and size <= longest and _shared_bytes(shape, a.dtype) else None
 
 
 def _jacobi(a: Array, *, vectors: bool, one_sided: bool) -> list[Array]:

@@ -22,7 +22,6 @@ from functrace.kernels.loops import Kernel, Slot, work_of
 from functrace.kernels.plan import Layout, Product
 
 _STEP = 16  # as in product.cu
-_TENSOR_CORES_SINCE = 80
 _MOST_SHARED_BYTES = 48 << 10
 # The most multiplications that one processor may get, by the kind of arithmetic.
 _MOST_WORK = {"tensorfloat32": 1 << 20, "float32": 300_000, "half": 1 << 19}
@@ -57,7 +56,7 @@ class Tiling(NamedTuple):
 
 
 def _arithmetic(step: Product) -> str:
-    if driver.limits().architecture < _TENSOR_CORES_SINCE:
+    if not driver.limits().has_tensor_cores:
         return "float32"
     return "half" if step.dtype in dtypes.HALF else step.precision
 

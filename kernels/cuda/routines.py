@@ -64,7 +64,8 @@ def source_file(name: str) -> str:
 
 
 def defining(macros: Mapping[str, object]) -> str:
-    return "".join(f"#define {name} {value}\n" for name, value in macros.items())
+    spelled = lambda value: int(value) if isinstance(value, bool) else value
+    return "".join(f"#define {name} {spelled(value)}\n" for name, value in macros.items())
 
 
 def parts_of(step: RoutineCall) -> Sequence[Part]:

@@ -1,6 +1,5 @@
 """Routines made of the tensor-core kernels in `sources`, which are specialized by macros."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,9 +7,10 @@ from typing import NamedTuple
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import DType
-from functrace.core.types import ArrayType
+from functrace.core.types import ArrayType, row_major_strides
 from functrace.kernels.cuda import driver
-from functrace.kernels.cuda.routines import SourceLaunch, source_file, zeroing
+from functrace.kernels.cuda.expressions import c_type
+from functrace.kernels.cuda.routines import SourceLaunch, defining, source_file, zeroing
 from functrace.kernels.internal import routine_call
 from functrace.kernels.plan import Layout
 from functrace.primitives.movement import pad_axis
@@ -20,13 +20,12 @@ _TEAM_THREADS = 128
 _CHUNK_BYTES = 16
 _RESERVED_SHARED_BYTES = 1024  # what the driver takes for each block
 _ELEMENT_NAMES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
-_C_TYPES = {"float32": "float", "bool": "uint8"}
 
 Macros = Mapping[str, object]
 
 
 def has_tensor_cores(dtype: DType) -> bool:
-    return dtype.name in _ELEMENT_NAMES and driver.limits().architecture >= 80
+    return dtype.name in _ELEMENT_NAMES and driver.limits().has_tensor_cores
 
 
 def _splits_floats(dtype: DType, precision: str) -> bool:
@@ -48,10 +47,6 @@ def lies_in_chunks(type: ArrayType, layout: Layout) -> bool:
     starts = (layout.offset, *layout.strides[:-1])
     aligned = all(start * type.dtype.itemsize % _CHUNK_BYTES == 0 for start in starts)
     return aligned and layout.column_stride == 1
-
-
-def row_major_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def widening(dtype: DType) -> str:
@@ -95,7 +90,7 @@ def tiled_kernel(
 ) -> TiledKernel:
     team_products = has_team_products(dtype, precision)
     common = {
-        "Element": _C_TYPES.get(dtype.name, dtype.name),
+        "Element": c_type(dtype),
         "ELEMENT_NAME": f'"{_ELEMENT_NAMES[dtype.name]}"',
         "WIDE": widening(dtype),
         "IS_HALF": dtype in dtypes.HALF,
@@ -107,10 +102,7 @@ def tiled_kernel(
         "SQUARES": tiling.squares,
         "BOUNDS": f"THREADS, {tiling.resident}",
     }
-    header = "".join(
-        f"#define {key} {int(value) if isinstance(value, bool) else value}\n"
-        for key, value in {**common, **macros}.items()
-    )
+    header = defining({**common, **macros})
     options = ("-default-device", *["-arch=sm_90a"] * team_products)
     threads = tiling.teams * _TEAM_THREADS
     return TiledKernel(name, blocks, threads, tiling.shared_bytes, header, options)
@@ -121,7 +113,8 @@ def _declaration(name: str, number: int, type: ArrayType, layout: Layout | None)
     strides = layout.strides if layout else row_major_strides(type.shape)
     strides = [stride if length > 1 else 0 for stride, length in zip(strides, type.shape)]
     numbers = [number, layout.offset if layout else 0, *[0] * (4 - type.ndim), *strides]
-    arguments = ", ".join([_C_TYPES.get(type.dtype.name, type.dtype.name), *map(str, numbers)])
+    element = "uint8" if type.dtype in dtypes.BOOL else c_type(type.dtype)
+    arguments = ", ".join([element, *map(str, numbers)])
     return f"typedef Strided<{arguments}> {name.title().replace('_', '')};\n"
 
 

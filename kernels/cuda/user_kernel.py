@@ -19,6 +19,7 @@ from functrace.core.errors import located
 from functrace.core.types import ArrayType
 from functrace.kernels.cuda import driver
 from functrace.kernels.cuda.compiler import compile_source
+from functrace.kernels.cuda.expressions import c_type
 from functrace.kernels.cuda.prelude import PRELUDE
 from functrace.kernels.cuda.routines import Part, SourceLaunch, zeroing
 from functrace.kernels.internal import routine_call
@@ -110,7 +111,7 @@ def _buffer(call: UserCall, slot: int, type: ArrayType) -> str:
     """How the buffer in `slot` reads as a scalar, and the check of the parameter that gets it."""
     dtype, count = type.dtype, len(call.takes)
     is_half, is_float = dtype in dtypes.HALF, dtype in dtypes.INEXACT
-    stored = {"float32": "float", "float64": "double"}.get(dtype.name, dtype.name)
+    stored = c_type(dtype)
     value = f"from_{stored}(*(const {stored}*)at)" if is_half else f"*(const {stored}*)at"
     code = -dtype.itemsize if is_float and not is_half else dtype.itemsize
     what = f"argument {slot}" if slot < count else f"result {slot - count}"
