@@ -235,6 +235,8 @@ def test_a_first_guess_does_not_enter_the_derivative():
 def test_what_scipy_forms_refuse():
     with pytest.raises(TypeError, match="`b` is real"):
         cg(definite(3, 3, kind=complex), draw(3))
+    with pytest.raises(ValueError, match="`restart`"):
+        gmres(definite(3, 3), draw(3), restart=0)
     with pytest.raises(ValueError, match="among 3 eigenvalues"):
         sla.eigh(definite(3, 3), eigvals=(1, 3))
 
@@ -242,3 +244,13 @@ def test_what_scipy_forms_refuse():
 def test_a_stack_of_systems_shares_a_matrix_of_sides():
     a, b = draw(3, 3, 3), draw(3, 3, seed=1)
     assert_close(sla.solve(a, b), np.linalg.solve(a, b))
+
+
+@pytest.mark.parametrize("solver", [cg, bicgstab, gmres])
+def test_iterative_solvers_take_sides_of_any_size_and_pass_nan_on(solver):
+    a, b = definite(3, 3), draw(3)
+    sizes = np.array([1e-200, 1e200, 0, np.nan, np.inf, 1])[:, None]
+    matrices = np.stack([a] * 5 + [a * np.nan])
+    found = ft.vmap(lambda a, b: solver(a, b, tol=1e-12)[0])(matrices, sizes * b)
+    np.testing.assert_allclose(found[:3], sizes[:3] * np.linalg.solve(a, b), 1e-9)
+    assert np.isnan(found[3:]).all()

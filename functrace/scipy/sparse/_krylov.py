@@ -2,6 +2,7 @@
 
 Each stops once |b - A x| <= max(tol |b|, atol), or after `maxiter` steps. `M` approximates the
 inverse of A. A derivative is another solve, from zero, and is as accurate as that converges.
+A `b` that is not finite gives NaN.
 """
 
 import functools
@@ -38,12 +39,19 @@ def _plus(x: Any, weight: Any, y: Any) -> Any:
     return trees.map_leaves(lambda a, b: converted(a + weight * b, a.dtype), x, y)
 
 
-def _residual(apply: Map, b: Any, x: Any) -> Any:
-    image = apply(x)
-    for given, found in zip(trees.leaves(b), trees.leaves(image)):
-        if jnp.iscomplexobj(found) and not jnp.iscomplexobj(given):
-            raise TypeError(located("`A` is complex, but `b` is real.", "Make `b` complex too."))
-    return _plus(b, -1, image)
+def _times(weight: Array, x: Any) -> Any:
+    return trees.map_leaves(lambda a: converted(weight * a, a.dtype), x)
+
+
+def _zeros_like(x: Any) -> Any:
+    return trees.map_leaves(jnp.zeros_like, x)
+
+
+def _magnitude(x: Any) -> Array:
+    """The binary exponent of the largest element, or NaN if an element is not finite."""
+    largest = functools.reduce(jnp.maximum, (abs(a).max(initial=0) for a in trees.leaves(x)))
+    least = jnp.finfo(largest.dtype).minexp
+    return jnp.where(largest < jnp.inf, jnp.floor(jnp.log2(largest)).clip(least, -least), jnp.nan)
 
 
 def _ratio(x: Array, y: Array) -> Array:
@@ -68,16 +76,27 @@ def _solve(
     strong = lambda x: converted(x, dtypes.to_inexact(x.dtype))
     b = trees.map_leaves(lambda x: strong(jnp.asarray(x)), b)
     steps = 10 * sum(x.size for x in trees.leaves(b)) if maxiter is None else maxiter
-    apply, precondition = _as_map(A, "A"), (lambda x: x) if M is None else _as_map(M, "M")
+    given, precondition = _as_map(A, "A"), (lambda x: x) if M is None else _as_map(M, "M")
     real = all(x.dtype in dtypes.FLOATING for x in trees.leaves(b))
     symmetric = real and method is _conjugate_gradients
 
-    def iterate(apply: Map, b: Any, x: Any) -> Any:
-        goal = jnp.maximum(tol**2 * _squared_norm(b), atol**2)
-        return method(apply, precondition, b, x, goal, steps)
+    def apply(x: Any) -> Any:
+        image = given(x)
+        for before, after in zip(trees.leaves(x), trees.leaves(image)):
+            if jnp.iscomplexobj(after) and not jnp.iscomplexobj(before):
+                raise TypeError(located("`A` is complex, but `b` is real.", "Make `b` complex."))
+        return image
+
+    def correction(apply: Map, b: Any, residual: Any) -> Any:
+        """The method runs from zero, in units where squared norms stay in range."""
+        exponent = _magnitude((b, residual))
+        unit = jnp.exp2(-exponent)
+        goal = jnp.maximum(tol**2 * _squared_norm(_times(unit, b)), (unit * atol) ** 2)
+        found = method(apply, precondition, _times(unit, residual), goal, steps)
+        return _times(jnp.exp2(exponent), found)
 
     def from_zero(b: Any) -> Any:
-        solve = lambda apply, b: iterate(apply, b, trees.map_leaves(jnp.zeros_like, b))
+        solve = lambda apply, b: correction(apply, b, b)
         return custom_linear_solve(apply, b, solve, None if symmetric else solve, symmetric)
 
     if x0 is None:
@@ -85,18 +104,17 @@ def _solve(
     outline = lambda x: (trees.flatten(x)[1], [jnp.shape(leaf) for leaf in trees.leaves(x)])
     require_shapes(outline(x0) == outline(b), f"`x0` is {outline(x0)}, but `b` is {outline(b)}.")
     x0 = trees.map_leaves(lambda x, y: converted(jnp.asarray(x, y.dtype), y.dtype), x0, b)
+    residual = lambda x: _plus(b, -1, apply(x))
     # A guess at x is no guess at its derivative, which may be far smaller.
     return custom_root(
-        lambda x: _residual(apply, b, x),
+        residual,
         x0,
-        lambda _, x: iterate(apply, b, x),
+        lambda _, x: _plus(x, 1, correction(apply, b, residual(x))),
         lambda _, change: from_zero(trees.map_leaves(jnp.negative, change)),
     )
 
 
-def _conjugate_gradients(
-    apply: Map, precondition: Map, b: Any, x: Any, goal: Any, steps: Any
-) -> Any:
+def _conjugate_gradients(apply: Map, precondition: Map, b: Any, goal: Any, steps: Any) -> Any:
     def measure(residual: Any) -> tuple[Any, Array, Array]:
         smoothed = precondition(residual)
         weight = real_part(_inner(residual, smoothed))
@@ -111,9 +129,8 @@ def _conjugate_gradients(
         turned = _plus(smoothed, new_weight / weight, direction)
         return step + 1, _plus(x, length, direction), residual, turned, new_weight, error
 
-    residual = _residual(apply, b, x)
     going = lambda state: (state[0] < steps) & (state[-1] > goal)
-    return while_loop(going, advance, (0, x, residual, *measure(residual)))[1]
+    return while_loop(going, advance, (0, _zeros_like(b), b, *measure(b)))[1]
 
 
 def cg(
@@ -130,14 +147,12 @@ def cg(
     return _solve(_conjugate_gradients, A, b, x0, tol, atol, maxiter, M), None
 
 
-def _stabilized(apply: Map, precondition: Map, b: Any, x: Any, goal: Any, steps: Any) -> Any:
-    shadow = _residual(apply, b, x)
-
+def _stabilized(apply: Map, precondition: Map, b: Any, goal: Any, steps: Any) -> Any:
     def advance(state: Any) -> Any:
         step, x, residual, direction, overlap = state
         first = precondition(direction)
         image = apply(first)
-        length = _ratio(overlap, _inner(shadow, image))
+        length = _ratio(overlap, _inner(b, image))
         halfway = _plus(residual, -length, image)
         second = precondition(halfway)
         correction = apply(second)
@@ -147,13 +162,13 @@ def _stabilized(apply: Map, precondition: Map, b: Any, x: Any, goal: Any, steps:
             _plus(_plus(x, length, first), weight, second),
             _plus(halfway, -weight, correction),
         )
-        new_overlap = jnp.where(weight == 0, 0, _inner(shadow, residual))  # zero ends the loop
+        new_overlap = jnp.where(weight == 0, 0, _inner(b, residual))  # zero ends the loop
         memory = new_overlap / overlap * _ratio(length, weight)
         direction = _plus(residual, memory, _plus(direction, -weight, image))
         return step + 1, x, residual, direction, new_overlap
 
     going = lambda state: (state[0] < steps) & (_squared_norm(state[2]) > goal) & (state[4] != 0)
-    return while_loop(going, advance, (0, x, shadow, shadow, _inner(shadow, shadow)))[1]
+    return while_loop(going, advance, (0, _zeros_like(b), b, b, _inner(b, b)))[1]
 
 
 def bicgstab(
@@ -197,9 +212,7 @@ def _minimize_residual(apply: Map, residual: Array, size: int) -> Array:
     return as_vector(product(basis[:-1].T, weights))
 
 
-def _restarted(
-    restart: int, apply: Map, precondition: Map, b: Any, x: Any, goal: Any, steps: Any
-) -> Any:
+def _restarted(restart: int, apply: Map, precondition: Map, b: Any, goal: Any, steps: Any) -> Any:
     leaves, tree = trees.flatten(b)
     cuts = list(itertools.accumulate(leaf.size for leaf in leaves))
     join = lambda x: jnp.concatenate([leaf.ravel() for leaf in trees.leaves(x)])
@@ -213,10 +226,10 @@ def _restarted(
         mapped = lambda line: join(precondition(apply(divide(line))))
         change = _minimize_residual(mapped, join(precondition(residual)), min(restart, cuts[-1]))
         x = _plus(x, 1, divide(change))
-        return step + 1, x, _residual(apply, b, x)
+        return step + 1, x, _plus(b, -1, apply(x))
 
     going = lambda state: (state[0] < steps) & (_squared_norm(state[2]) > goal)
-    return while_loop(going, advance, (0, x, _residual(apply, b, x)))[1]
+    return while_loop(going, advance, (0, _zeros_like(b), b))[1]
 
 
 def gmres(
@@ -231,10 +244,12 @@ def gmres(
     M: Any = None,
     solve_method: str = "batched",
 ) -> tuple[Any, Array]:
-    """x with A x = b, and a status that is -1 if x has a NaN and else 0, by restarted GMRES.
+    """x with A x = b, and a status that is 0 if x is finite and else -1, by restarted GMRES.
 
     A step builds `restart` vectors. Both values of `solve_method` test convergence between steps.
     """
     require_choice(solve_method, "solve_method", "batched", "incremental")
+    if restart < 1:
+        raise ValueError(located(f"`restart` must be at least 1, not {restart}."))
     x = _solve(functools.partial(_restarted, restart), A, b, x0, tol, atol, maxiter, M)
-    return x, jnp.where(jnp.isnan(_squared_norm(x)), -1, 0)
+    return x, jnp.where(jnp.isnan(_magnitude(x)), -1, 0)
