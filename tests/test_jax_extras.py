@@ -145,6 +145,16 @@ def test_an_unpacked_optimizer_state_survives_pickling():
     assert get_params(update(1, {"w": 0.0}, state)) == {"w": 1.5}
 
 
+def test_adam_moves_parameters_in_which_its_decay_rounds_to_one():
+    (init, update, get_params), x = optimizers.adam(0.5), jnp.ones((), jnp.bfloat16)
+    np.testing.assert_allclose(float(get_params(update(0, 3 * x, init(x)))), 0.5, 1e-2)
+
+
+def test_each_piece_of_a_schedule_needs_a_value():
+    with pytest.raises(ValueError, match="n \\+ 1"):
+        optimizers.piecewise_constant([1, 2], [1.0, 2.0])
+
+
 def test_io_callback_runs_in_order_even_if_its_result_is_unused():
     seen = []
 

@@ -240,3 +240,23 @@ def test_misuse():
         optim.partition({"a": optimizer}, {"w": "b"}).init(params)
     with pytest.raises(ValueError, match="targets has"):
         optim.l2_loss(jnp.ones(3), jnp.ones((3, 1)))
+
+
+def test_norms_of_half_precision_leaves_stay_in_range():
+    x = jnp.array([300, 400], jnp.float16)
+    first = lambda step: step.update(x, step.init(x), 2 * x)[0]
+    found = [optim.global_norm(x), optim.tree.norm(x * 2**-20), optim.cosine_similarity(x, -x)]
+    found += [first(optim.clip_by_global_norm(5.0))[0], first(optim.scale_by_trust_ratio())[0]]
+    assert {value.dtype for value in found} == {x.dtype}
+    np.testing.assert_allclose(found, [500, 500 / 2**20, -1, 3, 600], 1e-3)
+
+
+def test_bias_is_corrected_in_the_precision_of_the_parameters():
+    with ft.config.override("enable_x64", False):
+        optimizer, x = optim.adam(1.0, eps=0.0), jnp.asarray(3, jnp.float64)
+        np.testing.assert_allclose(optimizer.update(x, optimizer.init(x))[0], -1, 1e-12)
+
+
+def test_no_joined_schedule_goes_unused():
+    with pytest.raises(ValueError, match="need 2 boundaries"):
+        optim.join_schedules([optim.constant_schedule(1)] * 3, [5])

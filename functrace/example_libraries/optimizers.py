@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import functrace.numpy as jnp
 from functrace import tree, tree_util
 from functrace.core.array import Array
+from functrace.core.errors import ShapeError, located
 from functrace.optim import global_norm as l2_norm
+from functrace.optim._steps import unbiased
 
 __all__ = [
     "JoinPoint", "Optimizer", "OptimizerState", "adagrad", "adam", "adamax", "clip_grads",
@@ -148,7 +150,7 @@ def rmsprop_momentum(
 
 
 def _unbiased(mean: Array, decay: float, count: Any) -> Array:
-    return mean / (1 - jnp.asarray(decay, mean.dtype) ** (count + 1))
+    return unbiased(mean, decay, jnp.asarray(count + 1))
 
 
 def adam(step_size: Any, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Optimizer:
@@ -205,7 +207,11 @@ def polynomial_decay(
 
 def piecewise_constant(boundaries: Any, values: Any) -> Schedule:
     """`values[k]`, once the count has passed k of the `boundaries`."""
-    return lambda count: jnp.asarray(values)[jnp.sum(count > jnp.asarray(boundaries))]
+    boundaries, values = jnp.asarray(boundaries), jnp.asarray(values)
+    if boundaries.ndim != 1 or values.shape != (boundaries.size + 1,):
+        problem = f"`boundaries` is {boundaries.type} and `values` is {values.type}."
+        raise ShapeError(located(problem, "Their shapes must be (n,) and (n + 1,)."))
+    return lambda count: values[jnp.sum(count > boundaries)]
 
 
 def clip_grads(grad_tree: Any, max_norm: Any) -> Any:

@@ -13,13 +13,8 @@ from functrace.optim._base import (
     require_params,
     stateless,
 )
-from functrace.optim._steps import (
-    ScaleByAdamState,
-    require_rates,
-    squared_magnitude,
-    stored_as,
-    unbiased,
-)
+from functrace.optim._norms import narrowed, squared_magnitude, total_square
+from functrace.optim._steps import ScaleByAdamState, require_rates, stored_as, unbiased
 from functrace.optim.tree import zeros_like
 from functrace.tree_util import tree_map
 
@@ -138,10 +133,11 @@ def scale_by_trust_ratio(
     """Multiply each leaf by trust_coefficient * |params| / (|updates| + eps), if neither is 0."""
 
     def trusted(update: Any, param: Any) -> Array:
-        squares = [jnp.maximum(squared_magnitude(x).sum(), min_norm**2) for x in (param, update)]
+        squares = [jnp.maximum(total_square(x), min_norm**2) for x in (param, update)]
         usable = (squares[0] != 0) & (squares[1] != 0)
         size, length = (jnp.sqrt(jnp.where(usable, square, 1)) for square in squares)
-        return update * jnp.where(usable, trust_coefficient * size / (length + eps), 1)
+        ratio = jnp.where(usable, trust_coefficient * size / (length + eps), 1)
+        return narrowed(update * ratio, (update, param))
 
     return stateless(
         lambda updates, params: map_present(trusted, updates, require_params(params, "LAMB"))

@@ -54,6 +54,9 @@ def cosine_decay_schedule(
 
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
     """Change to the next schedule at each boundary. Each counts its steps from its own start."""
+    if len(boundaries) < len(schedules) - 1:
+        problem = f"{len(schedules)} schedules need {len(schedules) - 1} boundaries"
+        raise ValueError(located(f"{problem}, not {len(boundaries)}."))
 
     def schedule(count: Any) -> Any:
         value = schedules[0](count)

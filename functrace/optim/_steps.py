@@ -20,13 +20,9 @@ from functrace.optim._base import (
     require_params,
     stateless,
 )
-from functrace.optim.tree import zeros_like
+from functrace.optim._norms import squared_magnitude, total_square
+from functrace.optim.tree import norm, zeros_like
 from functrace.tree_util import tree_leaves, tree_map
-
-
-def squared_magnitude(x: Any) -> Array:
-    x = jnp.asarray(x)
-    return x.real**2 + x.imag**2 if x.dtype in dtypes.COMPLEX else x * x
 
 
 def stored_as(tree: Any, dtype: Any) -> Any:
@@ -42,7 +38,7 @@ def require_rates(**rates: Any) -> None:
 
 def global_norm(updates: Any) -> Array:
     """The Euclidean norm of all the leaves together."""
-    return jnp.sqrt(sum(squared_magnitude(x).sum() for x in tree_leaves(updates)))
+    return norm(updates)
 
 
 def clip_by_global_norm(max_norm: float | Array) -> GradientTransformation:
@@ -51,7 +47,7 @@ def clip_by_global_norm(max_norm: float | Array) -> GradientTransformation:
         raise ValueError(located(f"max_norm must be zero or more, not {max_norm}."))
 
     def clip(updates: Any, params: Any) -> Any:
-        total = sum(squared_magnitude(x).sum() for x in tree_leaves(updates))
+        total = total_square(updates)
         within = jnp.sqrt(total) <= max_norm
         # The inner choice keeps the derivative finite when every update is zero.
         factor = jnp.where(within, 1, max_norm / jnp.sqrt(jnp.where(within, 1, total)))
@@ -153,7 +149,9 @@ class ScaleByAdamState(NamedTuple):
 
 def unbiased(average: Any, decay: Any, count: Array) -> Any:
     """Undo the pull of a running average towards the zero that it started from."""
-    weight = 1 - decay**count
+    # The difference cancels, so its power needs the precision of the widest leaf.
+    double = jnp.result_type(0, *tree_leaves(average)) in (dtypes.float64, dtypes.complex128)
+    weight = 1 - decay ** (count.astype(dtypes.float64) if double else count)
     return tree_map(lambda x: x / weight.astype(jnp.result_type(x)), average)
 
 

@@ -7,6 +7,8 @@ from functrace import numpy as jnp
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import ShapeError, located
+from functrace.primitives.elementary import widening_halves
+from functrace.primitives.operators import promote
 
 __all__ = [
     "cosine_similarity",
@@ -90,4 +92,5 @@ def cosine_similarity(
 ) -> Array:
     """The cosine of the angle between vectors, whose squared lengths are at least `epsilon`."""
     unit = lambda x: x / jnp.sqrt(jnp.maximum(jnp.sum(x * x, axis, keepdims=True), epsilon))
-    return (unit(_floats(predictions, "predictions")) * unit(_floats(targets, "targets"))).sum(axis)
+    cosine = widening_halves(lambda x, y: (unit(x) * unit(y)).sum(axis))
+    return cosine(*promote(_floats(predictions, "predictions"), _floats(targets, "targets")))

@@ -6,6 +6,7 @@ from typing import Any
 from functrace import numpy as jnp
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.optim._norms import narrowed, total_square
 from functrace.tree_util import (
     flatten_one_level_with_keys,
     is_tree_node,
@@ -47,8 +48,8 @@ def vdot(tree_x: Any, tree_y: Any) -> Array:
 def norm(tree: Any, ord: Any = None, squared: bool = False) -> Array:
     """The norm of all the leaves together. `ord` is 2 (the default), 1 or infinity."""
     if ord in (None, 2):
-        total = vdot(tree, tree).real
-        return total if squared else jnp.sqrt(total)
+        total = total_square(tree)
+        return narrowed(total if squared else jnp.sqrt(total), tree)
     if ord not in (1, "inf", "infinity", jnp.inf):
         raise ValueError(located(f"ord must be 1, 2 or infinity, not {ord!r}."))
     combine = jnp.sum if ord == 1 else jnp.max
