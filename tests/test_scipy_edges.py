@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 import pytest
+import scipy.interpolate
 import scipy.stats
 
 import functrace as ft
 import functrace.numpy as jnp
-from functrace.scipy import ndimage, signal, stats
+from functrace.scipy import interpolate, ndimage, signal, stats
 
 
 def test_loc_plus_scale_is_inside_the_support():
@@ -46,3 +47,15 @@ def test_sampling_rounds_exactly():
 
 def test_a_convolution_along_no_axes_is_a_product():
     assert signal.fftconvolve(2.0, 3.0) == 6
+
+
+@pytest.mark.parametrize("method", ["linear", "nearest"])
+@pytest.mark.parametrize("fill", [None, 7.0])
+def test_a_grid_may_descend_or_have_one_point(method, fill):
+    grid = np.array([3.0, 1, 0]), np.array([2.0]), np.array([0.0, 4])
+    values = np.arange(6.0).reshape(3, 1, 2) ** 2
+    points = np.array([[0.5, 2, 1], [2.5, 2, 3], [4, 2, 0], [1, 3, 0], [np.nan, 2, 1]])
+    options = {"method": method, "bounds_error": False, "fill_value": fill}
+    expected = scipy.interpolate.RegularGridInterpolator(grid, values, **options)(points)
+    found = interpolate.RegularGridInterpolator(grid, values, **options)(points)
+    np.testing.assert_allclose(found, expected, 1e-6)

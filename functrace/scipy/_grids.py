@@ -13,6 +13,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.numpy._arguments import require_choice
 from functrace.primitives.movement import require_shapes
+from functrace.primitives.operators import promote
 
 _Taps = list[tuple[Array, Any]]  # the indices along one axis, and their weights
 
@@ -77,9 +78,17 @@ def map_coordinates(
     return (result if values.dtype in dtypes.INEXACT else _rounded(result)).astype(values.dtype)
 
 
+def _cell(line: Array, x: Array) -> tuple[Array, Array, Array]:
+    """The indices of the points below and above x, and how far it is from the one to the other."""
+    last, falls = line.size - 1, line[-1] < line[0]
+    above = jnp.searchsorted(jnp.where(falls, line[::-1], line), x).clip(min(last, 1), last)
+    low, high = (jnp.where(falls, last - k, k) for k in (jnp.maximum(above - 1, 0), above))
+    return low, high, (x - line[low]) / (line[high] - line[low]) if last else 0 * x
+
+
 @tree_util.register_pytree_node_class
 class RegularGridInterpolator:
-    """A function through `values`, which lie on the grid of the ascending vectors in `points`.
+    """A function through `values`, which lie on the grid of the monotonic vectors in `points`.
 
     `method` is "linear" or "nearest". Outside the grid it is `fill_value`; None extrapolates.
     """
@@ -111,11 +120,12 @@ class RegularGridInterpolator:
         widened = lambda x: x.reshape(*x.shape, *[1] * extra)
         axes, outside = [], False
         for line, x in zip(self.grid, jnp.unstack(xi, axis=-1)):
-            index = (jnp.searchsorted(line, x) - 1).clip(0, line.size - 2)
-            part = (x - line[index]) / (line[index + 1] - line[index])
-            linear = [(index, widened(1 - part)), (index + 1, widened(part))]
-            axes.append(linear if method == "linear" else [(index + (part > 0.5), 1)])
-            outside |= (x < line[0]) | (x > line[-1])  # type: ignore[assignment]
+            line, x = promote(line, x, to=dtypes.to_inexact)
+            low, high, part = _cell(line, x)
+            linear = [(low, widened(1 - part)), (high, widened(part))]
+            nearest = [(jnp.where(part > 0.5, high, low), widened(jnp.where(x == x, 1, jnp.nan)))]
+            axes.append(linear if method == "linear" else nearest)
+            outside |= (x < line.min()) | (x > line.max())  # type: ignore[assignment]
         result = _blend(self.values.__getitem__, axes)  # type: ignore[arg-type]
         if self.fill_value is None:
             return result
