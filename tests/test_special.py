@@ -74,3 +74,9 @@ def test_a_series_that_cancels_is_nan_but_a_root_is_zero():
     found = special.hyp1f1(np.array([-60.0, -1, -20]), 1.0, np.array([30.0, 1, 10]))
     np.testing.assert_allclose(found, [np.nan, 0, sp.hyp1f1(-20, 1, 10)], 1e-5)
     assert special.hyp2f1(12.0, -2.5, 1.0, 1.0) == sp.hyp2f1(12, -2.5, 1, 1) == -np.inf
+
+
+def test_orders_out_of_reach_are_nan():
+    found = special.bessel_jn(np.array([20.0, 80]), v=50)
+    np.testing.assert_allclose(found[:, 0], sp.jv(np.arange(51), 20), 1e-6)
+    assert np.isnan(found[:, 1]).all() and np.isnan(special.expn(1.5, 0.5))

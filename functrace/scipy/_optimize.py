@@ -11,7 +11,7 @@ from functrace.optim._descent import descend
 from functrace.optim._line_search import Point, Wolfe
 from functrace.optim._objective import Objective, compiled, trace_objective
 from functrace.optim._status import Goal, Status, first_reason
-from functrace.optim._vectors import as_vector
+from functrace.optim._vectors import as_vector, require_count
 from functrace.transforms.custom import custom_jvp
 
 _LIMITED = "l-bfgs-experimental-do-not-rely-on-this"  # JAX's name for it
@@ -85,6 +85,8 @@ def minimize(
     gtol, maxiter = left.pop("gtol", 1e-5 if tol is None else tol), left.pop("maxiter", None)
     memory, norm = left.pop("maxcor", 10) if limited else None, left.pop("norm", jnp.inf)
     tries = left.pop("maxls" if limited else "line_search_maxiter", Wolfe().evaluations)
+    if limited:
+        require_count(memory, "maxcor", 1)
     if left:
         raise TypeError(located(f"options has {sorted(left)}, which {method} does not take."))
     goal = Goal(gtol, None, 200 * x.size if maxiter is None else maxiter)

@@ -46,7 +46,7 @@ def _expn(n: Array, x: Array) -> Array:
     near, far = lambda x: _expn_series(order, x), lambda x: _expn_fraction(order, x)
     result = jnp.where(n == 0, jnp.exp(-safe) / safe, either(safe < 2, safe, near, far, 2))
     result = jnp.where(x == 0, 1 / (order - 1), result)
-    return jnp.where((n < 0) | (x < 0), math.nan, result)
+    return jnp.where((n < 0) | (n != jnp.floor(n)) | (x < 0), math.nan, result)
 
 
 @_expn.defjvp

@@ -22,7 +22,7 @@ from functrace.transforms.custom import custom_jvp
 Axis = int | Sequence[int] | None
 
 
-def listed_axes(axis: Axis, ndim: int) -> list[int]:
+def _sorted_axes(axis: Axis, ndim: int) -> list[int]:
     return sorted(normalize_axes(axis, ndim))
 
 
@@ -65,7 +65,7 @@ def logsumexp(
         x = _masked(
             broadcast_to(x, broadcast_shapes(x.shape, weight.shape)), weight != 0, -math.inf
         )
-    axes = listed_axes(axis, x.ndim)
+    axes = _sorted_axes(axis, x.ndim)
     peak = _peak(x, axes)
     peak = operators.where(abs(peak) < math.inf, peak, 0)
     terms = exp(x - peak)
@@ -101,12 +101,12 @@ def _logits(x: ArrayLike, mask: ArrayLike | None) -> Array:
 
 def masked_softmax(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Array:
     x = _logits(x, mask)
-    return _softmax(listed_axes(axis, x.ndim), x, mask)
+    return _softmax(_sorted_axes(axis, x.ndim), x, mask)
 
 
 def masked_log_softmax(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Array:
     x = _logits(x, mask)
-    wide, axes = _masked(_widened(x), mask, -math.inf), listed_axes(axis, x.ndim)
+    wide, axes = _masked(_widened(x), mask, -math.inf), _sorted_axes(axis, x.ndim)
     shifted = wide - _peak(wide, axes)
     return _rounded(_masked(shifted - log(_along("add", exp(shifted), axes)), mask, -math.inf), x)
 

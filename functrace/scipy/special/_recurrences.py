@@ -44,16 +44,18 @@ def i1(x: ArrayLike) -> Array:
 
 @in_double
 def bessel_jn(z: Array, *, v: int, n_iter: int = 50) -> Array:
-    """J_0(z) to J_v(z) along a new first axis. `n_iter` must well exceed both `v` and |z|."""
+    """J_0(z) to J_v(z) along a new first axis. They are NaN unless `n_iter` well exceeds |z|."""
 
     def descend(higher: Array, k: Array) -> tuple[Array, Array]:
         ratio = z / (2 * k - z * higher)  # J_k / J_(k-1)
         return ratio, ratio
 
-    orders = jnp.arange(1, max(n_iter, v) + 2, dtype=z.dtype)
+    orders = jnp.arange(1, max(n_iter, v + 20) + 2, dtype=z.dtype)
     _, ratios = lax.scan(descend, jnp.zeros_like(z), orders, reverse=True)
     relative = jnp.concatenate([jnp.ones_like(z)[None], jnp.cumprod(ratios, axis=0)])
-    return relative[: v + 1] / (1 + 2 * relative[2::2].sum(0))  # J_0 + 2 J_2 + 2 J_4 + ... = 1
+    values = relative / (1 + 2 * relative[2::2].sum(0))  # J_0 + 2 J_2 + 2 J_4 + ... = 1
+    # The descent takes the orders beyond the last for zero, so that one measures its error.
+    return values[: v + 1] * jnp.where(abs(values[-1]) < 1e-4, 1, math.nan)
 
 
 def sph_harm_y(
