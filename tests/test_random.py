@@ -208,7 +208,7 @@ BAD_CALLS = [
     (lambda k: random.gamma(k, ROW, (4, 1)), ValueError, "do not broadcast"),
     (lambda k: random.choice(k, 3, (4,), replace=False), ValueError, "Cannot draw 4 of 3"),
     (lambda k: random.choice(k, 3, p=ROW), ValueError, "`p` of choice"),
-    (lambda k: random.gumbel(k, mode="best"), ValueError, "mode of gumbel"),
+    (lambda k: random.gumbel(k, mode="best"), ValueError, "`mode` must be one of"),
 ]
 
 

@@ -17,6 +17,7 @@ from functrace.core.errors import located
 from functrace.core.narrow_floats import finfo
 from functrace.lax._arguments import same_type
 from functrace.numpy._arguments import named
+from functrace.numpy._conversion import reinterpreted
 from functrace.primitives import elementary, operators
 from functrace.primitives import pointwise as ops
 from functrace.primitives.movement import positions, require_shapes, with_unit_axes
@@ -40,33 +41,23 @@ def _require(x: Array, accepted: Set[DType], name: str) -> None:
         raise TypeError(located(f"lax.{name} does not accept {x.dtype}.", "Use .astype(...)."))
 
 
-def _extremum(
-    primitive: Callable[[Array, Array], Array], wins: Callable[[Array, Array], Array]
-) -> Callable[[Array, Array], Array]:
-    return lambda x, y: ops.select(wins(x, y), x, y) if x.dtype in COMPLEX else primitive(x, y)
-
-
 def _is_finite(x: Array) -> Array:
     _require(x, FLOATING, "is_finite")
     return ops.abs_(x) < np.inf
 
 
-def _reinterpreted(x: Array, dtype: DType) -> Array:
-    return x if x.dtype == dtype else ops.bitcast(x, dtype=dtype)
-
-
 def _shift_right_as(kind: Callable[[DType], DType]) -> Callable[[Array, Array], Array]:
     def shift(x: Array, count: Array) -> Array:
         _require(x, INTEGER, "shift_right")
-        moved = ops.shift_right(*(_reinterpreted(a, kind(x.dtype)) for a in (x, count)))
-        return _reinterpreted(moved, x.dtype)
+        moved = ops.shift_right(*(reinterpreted(a, kind(x.dtype)) for a in (x, count)))
+        return reinterpreted(moved, x.dtype)
 
     return shift
 
 
 def _population_count(x: Array) -> Array:
     _require(x, INTEGER, "population_count")
-    return converted(jnp.bitwise_count(_reinterpreted(x, dtypes.unsigned_like(x.dtype))), x.dtype)
+    return converted(jnp.bitwise_count(reinterpreted(x, dtypes.unsigned_like(x.dtype))), x.dtype)
 
 
 def _leading_zeros(x: Array) -> Array:
@@ -122,8 +113,8 @@ add = _binary("add", ops.add, "x + y")
 sub = _binary("sub", ops.sub, "x - y")
 div = _binary("div", ops.div, "x / y; integers round towards zero")
 rem = _binary("rem", ops.rem, "remainder, with the sign of x")
-max = _binary("max", _extremum(ops.maximum, operators.greater), "maximum; NaN wins")
-min = _binary("min", _extremum(ops.minimum, operators.less), "minimum; NaN wins")
+max = _binary("max", jnp.maximum, "maximum; NaN wins")
+min = _binary("min", jnp.minimum, "minimum; NaN wins")
 atan2 = _binary("atan2", elementary.atan2, "angle whose tangent is x / y")
 nextafter = _binary("nextafter", jnp.nextafter, "neighbour of x in the direction of y")
 complex = _binary("complex", ops.complex_, "x + iy")
@@ -247,19 +238,19 @@ def bitcast_convert_type(operand: ArrayLike, new_dtype: Any) -> Array:
     """
     x, target = as_array(operand), dtypes.resolve(new_dtype)
     if x.itemsize == target.itemsize:
-        return _reinterpreted(x, target)
+        return reinterpreted(x, target)
     narrow, wide = sorted((x.dtype, target), key=lambda dtype: dtype.itemsize)
     count, word = wide.itemsize // narrow.itemsize, dtypes.unsigned_like(wide)
     if not {narrow, wide} <= dtypes.REAL:
         raise TypeError(located(f"Cannot reinterpret the bits of {x.dtype} as {target}."))
     offsets = positions((count,), 0, word) * (8 * narrow.itemsize)
-    bits = converted(_reinterpreted(x, dtypes.unsigned_like(x.dtype)), word)
+    bits = converted(reinterpreted(x, dtypes.unsigned_like(x.dtype)), word)
     if target == narrow:
         parts = with_unit_axes(bits, [x.ndim]) >> offsets
-        return _reinterpreted(converted(parts, dtypes.unsigned_like(target)), target)
+        return reinterpreted(converted(parts, dtypes.unsigned_like(target)), target)
     problem = f"To become {target}, a {x.type} array needs a last axis of length {count}."
     require_shapes(x.shape[-1:] == (count,), problem)
-    return _reinterpreted(reduced(bits << offsets, "add", [x.ndim - 1]), target)
+    return reinterpreted(reduced(bits << offsets, "add", [x.ndim - 1]), target)
 
 
 def reduce_precision(operand: ArrayLike, exponent_bits: int, mantissa_bits: int) -> Array:

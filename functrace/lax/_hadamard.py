@@ -8,6 +8,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, from_numpy
+from functrace.core.types import ceil_div
 from functrace.primitives.movement import require_shapes, reshaped
 from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import converted
@@ -51,7 +52,7 @@ def hadamard_transform(x: ArrayLike, scale: ArrayLike | None = None) -> Array:
     problem = f"hadamard_transform cannot transform the last axis of a {x.type} array."
     require_shapes(bool(bases), problem, "Its length must be 1, 12, 20 or 28 times a power of two.")
     bits = (length // bases[0]).bit_length() - 1
-    count = -(-bits // _MOST_BITS_PER_FACTOR)
+    count = ceil_div(bits, _MOST_BITS_PER_FACTOR)
     factors = [m for m in bases if m > 1] + [1 << (bits + i) // count for i in range(count)]
     dtype = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype
     y = reshaped(converted(x, dtype), (x.size // length, *factors))

@@ -12,9 +12,9 @@ from functrace.core.errors import TracedValueError, located
 from functrace.lax._arguments import distinct_axes, integer_array, other_axes, per_axis, same_type
 from functrace.lax._control_flow import fori_loop
 from functrace.lax._shapes import unstack
-from functrace.lax._slicing import clamped, signed_index
+from functrace.lax._slicing import clamped
 from functrace.numpy._arguments import named
-from functrace.numpy._indexing import fill_scalar
+from functrace.numpy._indexing import fill_scalar, signed_index
 from functrace.primitives import indexed
 from functrace.primitives.movement import (
     broadcast_to,

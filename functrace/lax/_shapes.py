@@ -19,6 +19,7 @@ from functrace.lax._arguments import (
     static_scalar,
 )
 from functrace.numpy import result_type
+from functrace.numpy._arguments import is_plain_zero
 from functrace.primitives import movement
 from functrace.primitives.indexed import gather
 from functrace.primitives.movement import (
@@ -197,17 +198,13 @@ def pad(
     )
     growth = [(max(before, 0), max(after, 0), between) for before, after, between in config]
     result = padded(x, growth)
-    if result is not x and not _is_plain_zero(static_scalar(padding_value)):
+    if result is not x and not is_plain_zero(static_scalar(padding_value)):
         result = select(padded(movement.full(x.shape, True, dtypes.bool_), growth), result, fill)
     for axis, (before, after, _) in enumerate(config):
         start, stop = max(-before, 0), result.shape[axis] + min(after, 0)
         require_shapes(start <= stop, f"padding_config {config} removes more than {x.type} holds.")
         result = slice_axis(result, axis, start, stop)
     return result
-
-
-def _is_plain_zero(value: Any) -> bool:
-    return value == 0 and math.copysign(1, value.real) == math.copysign(1, value.imag) == 1
 
 
 def as_strided(

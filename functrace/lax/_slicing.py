@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
@@ -19,6 +18,7 @@ from functrace.lax._arguments import (
     same_type,
 )
 from functrace.lax._shapes import expand_dims, squeeze, unstack
+from functrace.numpy._indexing import signed_index
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.movement import (
     broadcast_to,
@@ -30,7 +30,7 @@ from functrace.primitives.movement import (
     slice_,
     slice_axis,
 )
-from functrace.primitives.pointwise import converted, like, maximum, minimum, select
+from functrace.primitives.pointwise import like, maximum, minimum, select
 
 Starts = ArrayLike | Sequence[ArrayLike]
 
@@ -80,14 +80,6 @@ def index_in_dim(operand: ArrayLike, index: int, axis: int = 0, keepdims: bool =
         raise IndexError(located(f"Index {index} is outside axis {axis} of a {x.type} array."))
     row = slice_in_dim(x, index % length, index % length + 1, axis=axis)
     return row if keepdims else squeeze(row, [axis])
-
-
-def signed_index(index: Array, length: int) -> Array:
-    """`index` in a signed type that holds both its values and any position along this length."""
-    if index.dtype == dtypes.uint64:
-        index = minimum(index, like(index, dtypes.limits(dtypes.int64)[1]))
-    wide = length >= 2**31 or index.itemsize == 8 or index.dtype == dtypes.uint32
-    return converted(index, dtypes.int64 if wide else dtypes.int32)
 
 
 def clamped(index: Array, last: int) -> Array:

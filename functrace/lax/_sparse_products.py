@@ -8,10 +8,11 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
-from functrace.core.types import Shape, broadcast_shapes
+from functrace.core.types import Shape, broadcast_shapes, ceil_div
 from functrace.lax._arguments import integer_array
 from functrace.lax._products import PrecisionLike, in_preferred_type
-from functrace.lax._slicing import clamped, signed_index
+from functrace.lax._slicing import clamped
+from functrace.numpy._indexing import signed_index
 from functrace.primitives.block_products import block_products
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.movement import (
@@ -154,7 +155,7 @@ def multiply_in_tiles(
     if not (a.size and choices) or depth * width < max(choices, _SMALLEST_SHARED_MATRIX):
         return multiply(a, lhs, rhs)
     # Tiles of half the mean share leave a quarter of the rows idle, on average.
-    size = min(-(-rhs.size // (2 * choices)), _TALLEST_TILE // height)
+    size = min(ceil_div(rhs.size, 2 * choices), _TALLEST_TILE // height)
     if size * height <= FEW_ROWS or size <= 1:
         return multiply(a, lhs, rhs)
     tiles = rhs.size // size + choices

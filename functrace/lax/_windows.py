@@ -10,7 +10,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located
 from functrace.core.tracing import trace
-from functrace.core.types import ArrayType, Shape
+from functrace.core.types import ArrayType, Shape, ceil_div
 from functrace.lax._arguments import integers, other_axes, per_axis
 from functrace.lax._reductions import Monoid
 from functrace.lax._shapes import pad
@@ -51,7 +51,7 @@ def padtype_to_pads(
         raise ValueError(located(f"Unknown padding {padding!r}.", "Use VALID, SAME or SAME_LOWER."))
     widths = []
     for length, size, stride in zip(*map(integers, (in_shape, window_shape, window_strides))):
-        needed = (-(-length // stride) - 1) * stride + size - length
+        needed = (ceil_div(length, stride) - 1) * stride + size - length
         total = 0 if kind == "VALID" else max(needed, 0)
         before = (total + (kind == "SAME_LOWER")) // 2
         widths.append((before, total - before))

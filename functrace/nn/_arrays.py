@@ -9,7 +9,8 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
-from functrace.numpy._arguments import normalize_axis, static_int
+from functrace.numpy._arguments import normalize_axis, require_choice, static_int
+from functrace.numpy._elementwise import inexact
 from functrace.primitives.movement import positions, with_unit_axes
 from functrace.scipy.special._logarithms import (
     Axis,
@@ -17,7 +18,6 @@ from functrace.scipy.special._logarithms import (
     masked_log_softmax,
     masked_softmax,
 )
-from functrace.scipy.special._support import inexact
 
 
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
@@ -57,8 +57,7 @@ def standardize(
 
     The "fast" variance is mean(x**2) - mean**2; the "stable" one is mean((x - mean)**2).
     """
-    if algorithm not in ("fast", "stable"):
-        raise ValueError(located(f"`algorithm` must be 'fast' or 'stable', not {algorithm!r}."))
+    require_choice(algorithm, "algorithm", "fast", "stable")
     (x,) = inexact(x)
     average = lambda values: jnp.mean(values, axis, keepdims=True, where=where)
     centre = average(x) if mean is None else as_array(mean)

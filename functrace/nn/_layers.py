@@ -11,12 +11,12 @@ from functrace.core.errors import located
 from functrace.lax._arguments import integer_array
 from functrace.nn._activations import silu
 from functrace.nn._arguments import Axes, check_number, count, widened
+from functrace.numpy._elementwise import inexact
 from functrace.primitives.elementary import widening_halves
 from functrace.primitives.indexed import gather
 from functrace.primitives.movement import require_shapes
 from functrace.primitives.operators import promote
 from functrace.primitives.pointwise import converted
-from functrace.scipy.special._support import inexact
 
 
 def bias_add(x: ArrayLike, bias: ArrayLike) -> Array:

@@ -12,6 +12,7 @@ import functrace.numpy as jnp
 from functrace import lax
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
+from functrace.core.types import ceil_div
 from functrace.nn._arguments import Axes, widened
 from functrace.primitives.pointwise import converted
 from functrace.transforms.checkpoint import checkpoint
@@ -29,8 +30,8 @@ def _in_chunks(
     """
     inputs = [jnp.moveaxis(x, axis, 0) for x in inputs]
     time = len(inputs[0])
-    chunks = max(-(-time // _CHUNK), 1)
-    size = max(-(-time // chunks), 1)
+    chunks = max(ceil_div(time, _CHUNK), 1)
+    size = max(ceil_div(time, chunks), 1)
 
     def chunked(x: Array) -> Array:
         padded = jnp.pad(x, [(0, chunks * size - time)] + [(0, 0)] * (x.ndim - 1))

@@ -12,6 +12,7 @@ from functrace.core.conversion import ArrayLike
 from functrace.core.dtypes import DType
 from functrace.core.errors import located
 from functrace.core.types import Shape
+from functrace.numpy._arguments import named, require_choice
 from functrace.random._keys import as_shape
 
 __all__ = [
@@ -147,12 +148,8 @@ def variance_scaling(
     `mode` picks the fan: "fan_in", "fan_out", or their mean "fan_avg" or "fan_geo_avg".
     `distribution` is "truncated_normal", "normal" or "uniform".
     """
-    for name, choice, table in (
-        ("mode", mode, _FANS),
-        ("distribution", distribution, _UNIT_VARIANCE),
-    ):
-        if choice not in table:
-            raise ValueError(located(f"`{name}` must be one of {list(table)}, not {choice!r}."))
+    require_choice(mode, "mode", *_FANS)
+    require_choice(distribution, "distribution", *_UNIT_VARIANCE)
 
     def draw(key: Array, shape: Shape, dtype: DType) -> Array:
         if 0 in shape:
@@ -169,9 +166,7 @@ def _preset(name: str, scale: float, mode: str, distribution: str) -> Callable[.
     ) -> Initializer:
         return variance_scaling(scale, mode, distribution, in_axis, out_axis, batch_axis, dtype)
 
-    preset.__name__ = preset.__qualname__ = name
-    preset.__doc__ = f"variance_scaling({scale}, {mode!r}, {distribution!r})."
-    return preset
+    return named(preset, name, f"variance_scaling({scale}, {mode!r}, {distribution!r}).")
 
 
 glorot_normal = xavier_normal = _preset("glorot_normal", 1.0, "fan_avg", "truncated_normal")

@@ -1,5 +1,6 @@
 """Reading the arguments that many NumPy functions share: axes, shapes, `out` and `device`."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
+from functrace.core.conversion import is_python_scalar
 from functrace.core.devices import Device, current_device, device_named
 from functrace.core.errors import located
 from functrace.core.tracing import state
@@ -66,6 +68,12 @@ def normalize_axes(axes: Axis, ndim: int, name: str = "axis") -> tuple[int, ...]
     if len(set(result)) != len(result):
         raise ValueError(located(f"`{name}` has a repeated axis: {axes}."))
     return result
+
+
+def is_plain_zero(value: Any) -> bool:
+    """Whether `value` is a Python zero with no sign bit, which is what `padded` fills with."""
+    is_zero = is_python_scalar(value) and value == 0
+    return is_zero and math.copysign(1, value.real) == math.copysign(1, value.imag) == 1
 
 
 def refuse_out(out: Any, name: str) -> None:

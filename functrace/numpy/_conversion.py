@@ -140,20 +140,20 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = False, device: Any = None) -> 
     return asarray(x, float if dtype is None else dtype, copy=copy or None, device=device)
 
 
-def _reinterpreted(x: Array, dtype: DType) -> Array:
+def reinterpreted(x: Array, dtype: DType) -> Array:
     """A view between real types. Memory is little-endian."""
     if x.itemsize == dtype.itemsize:
         return x if x.dtype == dtype else ops.bitcast(x, dtype=dtype)
-    bits, unsigned = _reinterpreted(x, dtypes.unsigned_like(x.dtype)), dtypes.unsigned_like(dtype)
+    bits, unsigned = reinterpreted(x, dtypes.unsigned_like(x.dtype)), dtypes.unsigned_like(dtype)
     if x.itemsize > dtype.itemsize:
         shifts = range(0, 8 * x.itemsize, 8 * dtype.itemsize)
         pieces = stacked([ops.converted(bits >> shift, unsigned) for shift in shifts], x.ndim)
-        return _reinterpreted(_merge_last_axes(pieces), dtype)
+        return reinterpreted(_merge_last_axes(pieces), dtype)
     ratio, wide = dtype.itemsize // x.itemsize, ops.converted(bits, unsigned)
     result = wide[..., ::ratio]
     for piece in range(1, ratio):
         result = result | wide[..., piece::ratio] << 8 * x.itemsize * piece
-    return _reinterpreted(result, dtype)
+    return reinterpreted(result, dtype)
 
 
 def _merge_last_axes(x: Array) -> Array:
@@ -178,7 +178,7 @@ def view(x: Array, dtype: Any = None, type: None = None) -> Array:
         return ops.complex_(parts[..., ::2], parts[..., 1::2])
     if dtype in dtypes.BOOL:
         return view(x, dtypes.uint8) != 0
-    return _reinterpreted(ops.converted(x, dtypes.uint8) if x.dtype in dtypes.BOOL else x, dtype)
+    return reinterpreted(ops.converted(x, dtypes.uint8) if x.dtype in dtypes.BOOL else x, dtype)
 
 
 def _reader(read: Any) -> Callable[..., Array]:

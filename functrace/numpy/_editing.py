@@ -9,6 +9,8 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
 from functrace.numpy._arguments import normalize_axes
+from functrace.numpy._indexing import signed_index
+from functrace.numpy._joining import gather_along
 from functrace.numpy._searching import counting, result_length, true_positions
 from functrace.numpy._shapes import ravel
 from functrace.numpy._sorting import along_axis, sorting_order
@@ -28,7 +30,6 @@ from functrace.primitives.pointwise import converted, select
 from functrace.primitives.reductions import reduced
 
 __all__ = ["append", "delete", "insert", "trim_zeros"]
-
 
 _TRACED_DELETE = "delete without `assume_unique_indices=True`"
 
@@ -51,7 +52,7 @@ def _index_array(obj: Any, length: int) -> Array:
 def _from_start(indices: Array, length: int, name: str) -> Array:
     if indices.size and indices.dtype not in dtypes.INTEGER:
         raise ValueError(located(f"{name} needs integer indices in `obj`, not {indices.dtype}."))
-    indices = converted(ravel(indices), dtypes.default_int())
+    indices = signed_index(ravel(indices), length)
     return select(indices < 0, indices + length, indices)
 
 
@@ -108,7 +109,7 @@ def delete(
             raise IndexError(located(f"delete's `obj` leaves an axis of length {length}."))
         keep = _unmarked(length, marked)
     kept = true_positions(keep, result_length(keep, size, "delete"))
-    return move_axis(gather(move_axis(x, axis, 0), kept), 0, axis)
+    return gather_along(x, axis, kept)
 
 
 def trim_zeros(filt: ArrayLike, trim: str = "fb", axis: Any = None) -> Array:

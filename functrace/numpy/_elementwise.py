@@ -8,7 +8,7 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
-from functrace.core.dtypes import BOOL, COMPLEX, HALF, INEXACT, INTEGER
+from functrace.core.dtypes import BOOL, COMPLEX, INEXACT, INTEGER
 from functrace.core.errors import located
 from functrace.core.tracing import trace_closed
 from functrace.core.types import broadcast_shapes
@@ -54,15 +54,8 @@ def _binary(name: str, operator: Callable[[Any, Any], Any], formula: str) -> Cal
 
 def rounded_once(function: Callable[..., Array]) -> Callable[..., Array]:
     """Make a formula of several steps take any numbers, and do half precision in float32."""
-
-    @functools.wraps(function)
-    def apply(*operands: Any) -> Array:
-        arrays = inexact(*operands)
-        if arrays[0].dtype not in HALF:
-            return function(*arrays)
-        return converted(function(*(converted(x, dtypes.float32) for x in arrays)), arrays[0].dtype)
-
-    return apply
+    widened = elementary.widening_halves(function)
+    return functools.wraps(function)(lambda *operands: widened(*inexact(*operands)))
 
 
 sqrt = _unary("sqrt", elementary.sqrt, "square root")

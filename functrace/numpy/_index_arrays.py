@@ -12,6 +12,7 @@ from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
 from functrace.numpy._arguments import require_choice, static_int, static_ints
 from functrace.numpy._conversion import asarray
+from functrace.numpy._indexing import signed_index
 from functrace.numpy._searching import coordinates, counting, nonzero
 from functrace.primitives.movement import full, require_shapes, reshaped
 from functrace.primitives.pointwise import converted, select
@@ -91,13 +92,11 @@ def ix_(*args: ArrayLike) -> tuple[Array, ...]:
     return tuple(results)
 
 
-def _integers(x: Any, name: str, dtype: dtypes.DType) -> Array:
+def _integers(x: Any, name: str, size: int) -> Array:
     x = as_array(x, f"`{name}`")
     if x.dtype not in dtypes.INTEGER:
         raise TypeError(located(f"`{name}` must hold integers, not {x.dtype}."))
-    if x.dtype == dtypes.uint64:
-        x = x.clip(0, dtypes.limits(dtypes.int64)[1])
-    return converted(x, dtype if np.can_cast(x.dtype, dtype) else dtypes.int64)
+    return signed_index(x, size)
 
 
 def _as_indices(position: Array, given: Any, dtype: dtypes.DType) -> Array:
@@ -112,7 +111,8 @@ def _index_type(shape: Sequence[int]) -> dtypes.DType:
 def unravel_index(indices: ArrayLike, shape: Any) -> tuple[Array, ...]:
     """The index along each axis for flat indices, which may be negative and are clipped."""
     shape = static_ints(shape, "shape")
-    size, position = math.prod(shape), _integers(indices, "indices", _index_type(shape))
+    size = math.prod(shape)
+    position = _integers(indices, "indices", size)
     position = select(position < 0, position + size, position).clip(0, size - 1)
     return coordinates(_as_indices(position, indices, _index_type(shape)), shape)
 
@@ -136,7 +136,7 @@ def ravel_multi_index(
     require_shapes(len(multi_index) == len(dims), f"`multi_index` does not suit dims {dims}.")
     result = full((), 0, _index_type(dims))
     for given, length in list(zip(multi_index, dims))[:: 1 if order == "C" else -1]:
-        index = _integers(given, "multi_index", result.dtype)
+        index = _integers(given, "multi_index", math.prod(dims))
         outside = (index < 0) | (index >= length)
         if mode == "raise" and outside.any().host_value("ravel_multi_index with mode='raise'"):
             raise ValueError(located(f"`multi_index` has an index outside the dims {dims}."))

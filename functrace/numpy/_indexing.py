@@ -190,6 +190,14 @@ def in_range(index: Array, length: int, *, wrap: bool, clip: bool) -> Array:
     return ops.minimum(index, like(index, max(length - 1, 0))) if clip else index
 
 
+def signed_index(index: Array, length: int) -> Array:
+    """`index` in a signed type that holds both its values and any position along this length."""
+    if index.dtype == dtypes.uint64:
+        index = ops.minimum(index, like(index, dtypes.limits(dtypes.int64)[1]))
+    wide = length >= 2**31 or index.itemsize == 8 or index.dtype == dtypes.uint32
+    return converted(index, dtypes.int64 if wide else dtypes.int32)
+
+
 def fill_scalar(x: Array, fill_value: Any = None) -> Array:
     """What stands for an element of `x` that could not be read."""
     if fill_value is not None:

@@ -11,6 +11,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, from_numpy, is_array_like
 from functrace.core.errors import ShapeError, TracedValueError, located
+from functrace.core.types import ceil_div
 from functrace.numpy._arguments import (
     Axis,
     normalize_axis,
@@ -186,7 +187,8 @@ def tile(A: Any, reps: Any) -> Array:
     return reshaped(copies, [count * length for count, length in pairs])
 
 
-def _along(x: Array, axis: int, sources: Array) -> Array:
+def gather_along(x: Array, axis: int, sources: Array) -> Array:
+    """The slices of `x` along `axis` at a vector of positions."""
     return move_axis(gather(move_axis(x, axis, 0), sources), 0, axis)
 
 
@@ -210,13 +212,13 @@ def repeat(
             movement.full((length,), 1, dtypes.int32),
         )
         begun = scatter(blank, ones, starts, combine="add", unique=False)
-        return _along(x, axis, cumulative(begun, op="add", axis=0, reverse=False) - 1)
+        return gather_along(x, axis, cumulative(begun, op="add", axis=0, reverse=False) - 1)
     try:
         known = static_values(repeats, "repeats")
     except TracedValueError as error:
         raise TracedValueError(f"{error}\n  Or give repeat a `total_repeat_length`.") from None
     if known.size != 1:
-        return _along(x, axis, from_numpy(np.repeat(np.arange(length), known), dtypes.int32))
+        return gather_along(x, axis, from_numpy(np.repeat(np.arange(length), known), dtypes.int32))
     count = static_int(known.item(), "repeats")
     copies = broadcast_to(with_unit_axes(x, [axis + 1]), replaced(x.shape, axis, length, count))
     return reshaped(copies, replaced(x.shape, axis, length * count))
@@ -228,7 +230,7 @@ def resize(a: Any, new_shape: Any) -> Array:
     if not x.size or min(shape, default=0) < 0:
         return movement.full(shape, 0, x.dtype)
     count = math.prod(shape)
-    return reshaped(slice_axis(tile(x, -(-count // x.size)), 0, 0, count), shape)
+    return reshaped(slice_axis(tile(x, ceil_div(count, x.size)), 0, 0, count), shape)
 
 
 def _roll_axis(x: Array, shift: Any, axis: int) -> Array:
@@ -237,7 +239,7 @@ def _roll_axis(x: Array, shift: Any, axis: int) -> Array:
         return x
     if isinstance(shift, Array):
         sources = positions((length,), 0) - cast(cast(shift, dtypes.int64) % length, dtypes.int32)
-        return _along(x, axis, sources % length)
+        return gather_along(x, axis, sources % length)
     moved = static_int(shift, "shift") % length
     return concatenated(_pieces(x, axis, [length - moved, moved])[::-1], axis) if moved else x
 

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
-from functrace.numpy._arguments import normalize_axis, require_choice
+from functrace.numpy._arguments import is_plain_zero, normalize_axis, require_choice
 from functrace.numpy._functional import apply_along_axis
 from functrace.numpy._quantiles import median
 from functrace.primitives.movement import (
@@ -139,10 +137,6 @@ def _widths(pad_width: Any, rank: int) -> list[tuple[int, int]]:
     return widths
 
 
-def _is_plain_zero(value: Any) -> bool:
-    return isinstance(value, (int, float)) and value == 0 and not np.signbit(value)
-
-
 def pad(array: ArrayLike, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Array:
     """Lengthen each axis by `pad_width`: n, (before, after), or such a pair for each axis.
 
@@ -164,7 +158,7 @@ def pad(array: ArrayLike, pad_width: Any, mode: Any = "constant", **kwargs: Any)
     option = kwargs.get(keyword, default) if keyword else default
     for axis, options in enumerate(_per_side(option, x.ndim, str(keyword))):
         before, after = widths[axis]
-        if border is _constant and all(map(_is_plain_zero, options)):
+        if border is _constant and all(map(is_plain_zero, options)):
             x = pad_axis(x, axis, before, after)
             continue
         if border is not _constant and not x.shape[axis] and before + after:

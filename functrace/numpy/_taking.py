@@ -18,11 +18,11 @@ from functrace.numpy._arguments import (
 from functrace.numpy._conversion import asarray
 from functrace.numpy._indexing import gather_leading, in_range, index_array, parse_mode
 from functrace.numpy._joining import resize, stack
+from functrace.numpy._searching import filled_beyond, ranks, true_positions
 from functrace.numpy._shapes import broadcast_arrays, moveaxis, ravel
 from functrace.primitives.indexed import gather
 from functrace.primitives.movement import (
     broadcast_to,
-    full,
     move_axis,
     positions,
     replaced,
@@ -31,7 +31,6 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import select
-from functrace.primitives.reductions import cumulative
 
 __all__ = [
     "choose", "compress", "extract", "fill_diagonal", "place", "put", "put_along_axis", "take",
@@ -143,12 +142,6 @@ def put(a: Any, ind: Any, v: Any, mode: str | None = None, *, inplace: bool = Tr
     return reshaped(ravel(x).at[index].set(resize(values, index.size)), x.shape)
 
 
-def _ranks(mask: Array) -> Array:
-    """For each element of a boolean vector, how many before it are true."""
-    ones = cast(mask, dtypes.int32)
-    return cumulative(ones, op="add", axis=0, reverse=False) - ones
-
-
 def place(arr: Any, mask: Any, vals: Any, *, inplace: bool = True) -> Array:
     """A copy of `arr` with the values `vals`, in a cycle, at the places where `mask` holds."""
     _refuse_inplace(inplace, "place")
@@ -157,7 +150,7 @@ def place(arr: Any, mask: Any, vals: Any, *, inplace: bool = True) -> Array:
     require_shapes(chosen.size == x.size, f"`mask` has {chosen.size} elements, but `arr` {x.size}.")
     if not values.size:
         raise ValueError(located("`vals` must not be empty."))
-    return reshaped(select(chosen, gather(values, _ranks(chosen) % values.size), ravel(x)), x.shape)
+    return reshaped(select(chosen, gather(values, ranks(chosen) % values.size), ravel(x)), x.shape)
 
 
 def choose(a: Any, choices: Any, out: None = None, mode: str = "raise") -> Array:
@@ -198,12 +191,7 @@ def compress(
     if not 0 <= size <= length:
         raise ValueError(located(f"`size` must be between 0 and {length}, not {size}."))
     chosen = chosen[:length]
-    places = select(chosen, _ranks(chosen), full((), size, dtypes.int32))
-    sources = (
-        full((size,), length, dtypes.int32)
-        .at[places]
-        .set(positions(chosen.shape, 0), unique_indices=True)
-    )
+    sources = filled_beyond(true_positions(chosen, size), chosen, length)
     return take(x, sources, axis, fill_value=fill_value)
 
 

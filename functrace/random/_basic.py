@@ -10,6 +10,7 @@ from functrace.core.dtypes import DType
 from functrace.core.errors import ShapeError, located
 from functrace.core.narrow_floats import finfo
 from functrace.core.types import Shape, broadcast_shapes
+from functrace.numpy._arguments import require_choice
 from functrace.primitives.elementary import log, log1p
 from functrace.primitives.operators import cast, where
 from functrace.primitives.pointwise import bitcast, complex_, converted, like, maximum, rem
@@ -46,11 +47,6 @@ def prepared(name: str, shape: ShapeLike | None, dtype: Any, *parameters: ArrayL
     dtype = float_dtype(name, dtype)
     arrays = [cast(parameter, dtype) for parameter in parameters]
     return [sample_shape(name, shape, *(x.shape for x in arrays)), dtype, *arrays]
-
-
-def check_mode(name: str, mode: str | None, *choices: str) -> None:
-    if mode is not None and mode not in choices:
-        raise ValueError(located(f"The mode of {name} must be one of {choices}, not {mode!r}."))
 
 
 def unit_interval(words: Array, dtype: DType) -> Array:
@@ -102,7 +98,7 @@ def bernoulli(
     key: ArrayLike, p: ArrayLike = 0.5, shape: ShapeLike | None = None, mode: str = "low"
 ) -> Array:
     """True with probability `p`. Mode "high" draws twice the bits, which a tiny `p` needs."""
-    check_mode("bernoulli", mode, "low", "high")
+    require_choice(mode, "mode", None, "low", "high")
     dtype = dtype_and_weakness(p)[0]
     if dtype not in dtypes.FLOATING:
         raise TypeError(located(f"The argument `p` of bernoulli must be floating, not {dtype}."))
@@ -128,7 +124,7 @@ def gumbel(
     key: ArrayLike, shape: ShapeLike = (), dtype: Any = None, mode: str | None = None
 ) -> Array:
     """Variates of density exp(-x - exp(-x)). Modes "high" and "highest" reach further out."""
-    check_mode("gumbel", mode, "low", "high", "highest")
+    require_choice(mode, "mode", None, "low", "high", "highest")
     shape, dtype = as_shape(shape), float_dtype("gumbel", dtype)
     tiny = float(finfo(dtype).tiny)
     if mode == "highest":
