@@ -81,7 +81,8 @@ def warn(category: type[Warning], problem: str, *advice: str) -> None:
     warnings.warn_explicit("\n  ".join([problem, *advice]), category, source.filename, source.line)
 
 
-def _is_ours(frame: FrameType) -> bool:
+def is_ours(frame: FrameType) -> bool:
+    """Whether this is a frame of functrace, or of a library that it calls."""
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     return package in _OUR_HELPERS or frame.f_code.co_filename.startswith(_OUR_FOLDERS)
 
@@ -101,7 +102,7 @@ def hide_our_frames(error: Exception) -> None:
     keeping = not any(isinstance(text, str) and _AT in text for text in error.args)
     shortened = None
     for entry in reversed(entries):
-        ours = _is_ours(entry.tb_frame)
+        ours = is_ours(entry.tb_frame)
         keeping &= ours
         if keeping or not ours:
             shortened = TracebackType(shortened, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

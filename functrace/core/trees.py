@@ -6,7 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import optree
+from functrace.core.exiting import usable_until_exit
+
+with usable_until_exit():
+    import optree
 
 NAMESPACE = "functrace"
 Tree = optree.PyTreeSpec

@@ -58,15 +58,6 @@ def work(n):
 def keep_busy():
     for n in range(10**9):
         work(n % 50)
-        if forked.is_set():
-            break
-    # At exit it stays in compiled code: optree aborts if Python ends a thread that is inside it.
-    total(x := jnp.ones((999, 500)))
-    settled.set()
-    while True:
-        total(x)
-
-forked, settled = threading.Event(), threading.Event()
 
 if __name__ == "__main__":
     assert work(0) == 499_500
@@ -74,15 +65,48 @@ if __name__ == "__main__":
     for method in "fork", "fork", "spawn":
         with multiprocessing.get_context(method).Pool(1) as pool:
             assert pool.map_async(work, [77, 78]).get(200) == [499_577, 499_578]
-    forked.set()
-    assert settled.wait(200)
     print("done")
 """
 
 
+DAEMONS = """
+import atexit, queue, threading
+
+# This handler runs after any of functrace's, and needs both pytrees and a daemon thread.
+asked, answered = queue.Queue(), queue.Queue()
+atexit.register(lambda: (asked.put(["done"]), print(*answered.get(timeout=200))))
+
+import functrace as ft, functrace.numpy as jnp
+
+class Slow:
+    def tree_flatten(self):
+        return [float(sum(n for n in range(1000)))], None
+
+    tree_unflatten = classmethod(lambda cls, data, children: cls())
+
+tree = [{"node": ft.tree_util.register_pytree_node_class(Slow)()}] * 20
+total, x = ft.jit(lambda x: jnp.tanh(x).sum()), jnp.ones((999, 500))
+actions = [
+    lambda: ft.tree.map(abs, tree),
+    lambda: ft.make_jaxpr(lambda tree: tree)(tree),
+    lambda: total(x),
+    lambda: answered.put(ft.tree.leaves(asked.get())),
+]
+
+def repeat(action):
+    while True:
+        action()
+
+total(x)
+for action in actions:
+    threading.Thread(target=repeat, args=[action], daemon=True).start()
+"""
+
+
 @posix
-def test_children_work_and_the_interpreter_exits_cleanly(tmp_path):
-    (script := tmp_path / "children.py").write_text(CHILDREN)
+@pytest.mark.parametrize("source", [CHILDREN, DAEMONS], ids=["children", "daemons"])
+def test_children_work_and_the_interpreter_exits_cleanly(tmp_path, source):
+    (script := tmp_path / "script.py").write_text(source)
     path = os.pathsep.join([str(Path(ft.__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
     settings = {"FUNCTRACE_DEVICE": "cpu", "FUNCTRACE_NUM_THREADS": "2", "PYTHONPATH": path}
     command = [sys.executable, "-W", "ignore::DeprecationWarning", script]
