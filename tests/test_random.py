@@ -46,6 +46,7 @@ DRAWS = {
     },
     "poisson large": lambda r, k: r.poisson(k, 30.0, (20,)),
     "binomial": lambda r, k: r.binomial(k, np.array([1, 5, 20, 100]), 0.3, (9, 4)),
+    "fair binomial": lambda r, k: r.binomial(k, np.array([5, 100]), 0.5, (9, 2)),
     "multinomial": lambda r, k: r.multinomial(k, 10, ROW / ROW.sum()),
     "wald": lambda r, k: r.wald(k, 0.7, (20,)),
     "geometric": lambda r, k: r.geometric(k, 0.2, (20,)),
@@ -224,3 +225,16 @@ def test_a_truncated_normal_reaches_tails_whose_mass_underflows(dtype, lower):
     found = random.truncated_normal(random.key(0), lower, np.inf, (200,), dtype)
     expected = stats.truncnorm(lower, np.inf).ppf(u)
     np.testing.assert_allclose(found, expected, max(2e-5, np.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("dtype, count", [("float32", 300_000), ("float16", 4000)])
+def test_a_truncated_normal_with_an_open_end_has_no_outliers(dtype, count):
+    found = np.asarray(random.truncated_normal(random.key(0), 2.9, np.inf, (count,), dtype), float)
+    assert found.max() < 6
+    assert found.mean() == pytest.approx(stats.truncnorm(2.9, np.inf).mean(), abs=0.02)
+
+
+def test_geometric_counts_further_than_float16():
+    p = np.float16(1e-5)
+    found = random.geometric(random.key(0), p, (4000,))
+    assert float(found.mean()) == pytest.approx(1 / float(p), rel=0.05)

@@ -134,9 +134,12 @@ def wald(
     return jnp.where(smaller, centre / ratio, centre * ratio)
 
 
+@widening_halves
 def _central_quantile(u: Array, lower: Array, upper: Array) -> Array:
+    """The value below which a share `u` of the normal mass between the bounds lies."""
     low, high = erf(lower / _ROOT_TWO), erf(upper / _ROOT_TWO)
-    return _ROOT_TWO * erf_inv(u * (high - low) + low)
+    below_one = 1 - float(finfo(u.dtype).epsneg)  # rounding may reach 1, whose inverse is infinite
+    return _ROOT_TWO * erf_inv(jnp.clip(u * (high - low) + low, -below_one, below_one))
 
 
 def _remote_quantile(u: Array, near: Array, far: Array) -> Array:

@@ -120,7 +120,7 @@ def binomial(
     few = _count_arrivals(key, lambda gap: jnp.ceil(gap / rate), horizon, drawn=0)
     many = _many_successes(key, jnp.where(large, trials, 1e4), jnp.where(large, rare, 0.5))
     count = jnp.where(large, many, few)
-    count = jnp.where(chance > 0.5, trials - count, count)
+    count = jnp.where(chance >= 0.5, trials - count, count)
     count = jnp.where((trials == math.inf) & (chance > 0), math.inf, count)
     return jnp.where(valid, count, math.nan).astype(dtype)
 
@@ -159,5 +159,6 @@ def geometric(
     """The number of trials of probability `p` up to and including the first success."""
     dtype = requested_dtype("geometric", dtype, dtypes.int64, dtypes.INTEGER)
     size, working, chance = prepared("geometric", shape, promote(p, 1.0)[0].dtype, p)
-    failures = jnp.log(positive_uniform(key, size, working)) / jnp.log1p(-chance)
-    return (jnp.floor(failures) + 1).astype(dtype)
+    wide = jnp.promote_types(working, dtypes.float32)  # half precision cannot hold the counts
+    u, chance = positive_uniform(key, size, working).astype(wide), chance.astype(wide)
+    return (jnp.floor(jnp.log(u) / jnp.log1p(-chance)) + 1).astype(dtype)

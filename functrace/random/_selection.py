@@ -91,6 +91,8 @@ def categorical(
     """Indices along `axis`, drawn with probabilities `softmax(logits, axis)`.
 
     The other axes of `logits` must broadcast to `shape`, whose extra leading axes count the draws.
+    The noise has the type of `logits`, as in JAX. In half precision it is coarse, which favours
+    the lower indices and the likelier classes, so convert such logits to float32 first.
     """
     logits = as_array(logits, "The argument `logits` of categorical")
     axis = normalize_axis(axis, logits.ndim)
