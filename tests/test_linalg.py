@@ -254,3 +254,9 @@ def test_iterative_solvers_take_sides_of_any_size_and_pass_nan_on(solver):
     found = ft.vmap(lambda a, b: solver(a, b, tol=1e-12)[0])(matrices, sizes * b)
     np.testing.assert_allclose(found[:3], sizes[:3] * np.linalg.solve(a, b), 1e-9)
     assert np.isnan(found[3:]).all()
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (2, 3)])
+def test_lstsq_is_differentiable_at_repeated_singular_values(shape):
+    solution = lambda a, b: jnp.linalg.lstsq(a, b)[0]
+    check_grads(solution, [jnp.eye(*shape, dtype=complex), draw(shape[0], kind=complex)], 2)

@@ -23,7 +23,7 @@ from functrace.primitives.matrices import (
 )
 from functrace.primitives.movement import flip, require_shapes, slice_axis, swap_last
 from functrace.primitives.operators import cast, promote, where
-from functrace.primitives.pointwise import converted
+from functrace.primitives.pointwise import converted, stop_gradient
 from functrace.primitives.reductions import argsort, reduced, sum_over
 from functrace.transforms.custom import custom_jvp
 
@@ -172,23 +172,34 @@ def _reciprocals(values: Array, kept: Array) -> Array:
     return as_column(masked(kept, 1 / where(kept, values, 1)))
 
 
-def _pseudo_inverse(a: Array, ratio: Array, hermitian: bool) -> Array:
-    u, values, vh = svd(a, full_matrices=False, hermitian=hermitian)
-    return product(adjoint(vh), _reciprocals(values, values > _cutoff(values, ratio)) * adjoint(u))
-
-
-_pinv = custom_jvp(_pseudo_inverse, nondiff_argnums=(2,))
+@custom_jvp
+def _pinv(a: Array, p: Array) -> Array:
+    """`p`, which is the pseudo-inverse of `a`, with the derivatives of one."""
+    return p
 
 
 @_pinv.defjvp
-def _pinv_jvp(hermitian: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _pinv_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Golub and Pereyra's formula holds at constant rank, even with repeated singular values."""
-    (a, ratio), t = primals, tangents[0]
-    if hermitian:
-        a, t = hermitian_part(a), hermitian_part(t)
-    p = _pinv(a, ratio, hermitian)
+    a, t, p = primals[0], tangents[0], _pinv(*primals)
     left, right = product(p, adjoint(p), adjoint(t)), product(adjoint(t), adjoint(p), p)
     return p, left + right - product(product(p, t) + product(left, a), p) - product(p, a, right)
+
+
+@custom_jvp
+def _least_squares(a: Array, b: Array, uh: Array, reciprocals: Array, v: Array) -> Array:
+    """pinv(a) b, from the factors of that inverse. Applying them in turn is more accurate."""
+    return product(v, reciprocals * product(uh, b))
+
+
+@_least_squares.defjvp
+def _least_squares_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The formula of `_pinv_jvp`, applied to `b`."""
+    (a, b, uh, reciprocals, v), (ta, tb, *_) = primals, tangents
+    x, p = _least_squares(*primals), _pinv(a, product(v, reciprocals * uh))
+    tilt = product(adjoint(p), product(adjoint(ta), b - product(a, x)))
+    turn = product(adjoint(ta), product(adjoint(p), x))
+    return x, turn + product(p, tb - product(ta, x) + tilt - product(a, turn))
 
 
 def pinv(a: Any, rtol: Any = None, hermitian: bool = False, *, rcond: Any = None) -> Array:
@@ -197,7 +208,9 @@ def pinv(a: Any, rtol: Any = None, hermitian: bool = False, *, rcond: Any = None
     if rtol is not None and rcond is not None:
         raise ValueError(located("pinv takes `rtol` or `rcond`, not both."))
     ratio = next(x for x in (rtol, rcond, 10 * max(a.shape[-2:]) * _epsilon(a)) if x is not None)
-    return _pinv(a, cast(ratio, dtypes.to_real(a.dtype)), hermitian)
+    u, values, vh = svd(stop_gradient(a), full_matrices=False, hermitian=hermitian)
+    p = product(adjoint(vh), _reciprocals(values, values > _cutoff(values, ratio)) * adjoint(u))
+    return _pinv(hermitian_part(a) if hermitian else a, p)
 
 
 def lstsq(
@@ -214,7 +227,8 @@ def lstsq(
     u, values, vh = svd(a, full_matrices=False)
     kept = (values > 0) & (values >= _cutoff(values, ratio))
     sides = as_column(b) if b.ndim == 1 else b
-    x = product(adjoint(vh), _reciprocals(values, kept) * product(adjoint(u), sides))
+    factors = adjoint(u), _reciprocals(values, kept), adjoint(vh)
+    x = _least_squares(a, sides, *map(stop_gradient, factors))
     rank = sum_over(converted(kept, dtypes.default_int()), [0])
     residuals = sum_over(squared_magnitude(sides - product(a, x)), [0])
     if numpy_resid and (a.shape[0] <= a.shape[1] or rank < a.shape[1]):
