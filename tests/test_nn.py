@@ -113,3 +113,8 @@ def test_one_hot_along_a_named_axis():
     assert hot(3)(np.array([2, 1, 2])).tolist() == [0, 1, 1]
     with pytest.raises(ValueError, match="3 members"):
         hot(4)(np.array([2, 1, 2]))
+
+
+def test_standardize_takes_its_moments_in_float32():
+    found = nn.standardize(np.array([300, 400], np.float16))
+    assert (found.dtype, found.tolist()) == (np.float16, [-1, 1])

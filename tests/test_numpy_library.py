@@ -253,6 +253,19 @@ HASHES = np.array([4_000_000_001, 7], np.uint32)
         (lambda: jnp.unwrap(A, period=4), np.unwrap(A, period=4)),
         (lambda: jnp.unwrap(A, period=7), np.unwrap(A, period=7)),
         (lambda: jnp.quantile(jnp.full(4, 0.1), jnp.linspace(0, 1)), np.full(50, 0.1, np.float32)),
+        (lambda: jnp.linspace(jnp.array(0), 49, 50, dtype=int), np.arange(50)),
+        (lambda: jnp.linspace(jnp.array(0.1), 0.1), np.full(50, 0.1)),
+        (lambda: jnp.linspace(jnp.array(-3e38), 3e38, 3), np.array([-3e38, 0, 3e38])),
+        (lambda: jnp.histogram(np.arange(82), 82, (0, 82))[0], np.ones(82)),
+        (lambda: jnp.interp(np.arange(2), np.arange(2), np.array([1e8, 1])), np.array([1e8, 1])),
+        (lambda: jnp.clip(np.uint8([1, 200]), -1, 300), np.uint8([1, 200])),
+        (lambda: jnp.isclose(2**24 + 1, 2**24, 0, 0), np.array(False)),
+        (lambda: jnp.insert(np.arange(2), HASHES[:1], 9), np.array([0, 1, 9])),
+        (lambda: jnp.pad(HASHES[:1], 1, "mean"), HASHES[[0, 0, 0]]),
+        (lambda: jnp.pad(HASHES[:1], 1, "median"), HASHES[[0, 0, 0]]),
+        (lambda: jnp.pad(HASHES[:1], 1, "linear_ramp", end_values=HASHES[0]), HASHES[[0, 0, 0]]),
+        (lambda: jnp.logical_and.reduce(np.array([1, 2]), dtype=int), np.array(1)),
+        (lambda: jnp.logical_xor.accumulate(np.array([1, 2]), dtype=int), np.array([1, 0])),
         (lambda: jnp.round(WITH_NAN, 400), WITH_NAN),
         (lambda: jnp.round(WITH_NAN, -50), WITH_NAN * 0),
         (lambda: jnp.full(2, 3).at[jnp.array([0, 0])].apply(func=jnp.square), np.array([81, 3])),
@@ -267,4 +280,35 @@ def test_results_that_must_be_exact(call, expected):
 @pytest.mark.parametrize("call", [lambda: jnp.eye(3, k=1.5), lambda: jnp.histogram(A, 2.5)])
 def test_a_fraction_is_not_taken_for_a_count(call):
     with pytest.raises(TypeError, match="must be an integer"):
+        call()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda xp, x: xp.linalg.norm(x),
+        lambda xp, x: xp.average(x, weights=x),
+        lambda xp, x: xp.corrcoef(x, x[::-1]),
+        lambda xp, x: xp.logaddexp.reduce(xp.tile(0 * x, 30_000)),
+        lambda xp, x: xp.i0(x[2:] + 12),
+    ],
+)
+def test_a_result_that_fits_float16_does_not_overflow_on_the_way(call):
+    x = np.array([300.0, 900, 1])
+    found = call(jnp, jnp.asarray(x, np.float16))
+    assert found.dtype == np.float16
+    assert_allclose(found, call(np, x), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "call, pattern",
+    [
+        (lambda: jnp.quantile(A, 50), "between 0 and 1"),
+        (lambda: jnp.histogram(A, range=(3, 0)), "must be finite and ascend"),
+        (lambda: jnp.shape([[1], [1, 2]]), "differ in shape"),
+        (lambda: ft.lax.argmax(np.arange(300), 0, np.int8), "cannot index 300"),
+    ],
+)
+def test_arguments_with_no_right_answer_are_refused(call, pattern):
+    with pytest.raises(ValueError, match=pattern):
         call()

@@ -46,7 +46,10 @@ def _position_of(op: str, operand: ArrayLike, axis: int, index_dtype: Any) -> Ar
     x, dtype = as_array(operand), dtypes.resolve(index_dtype)
     if dtype not in dtypes.INTEGER:
         raise TypeError(located(f"index_dtype must be an integer type, not {dtype}."))
-    return arg_reduce(x, op=op, axis=one_axis(axis, x.ndim), dtype=dtype)
+    axis = one_axis(axis, x.ndim)
+    if x.shape[axis] - 1 > dtypes.limits(dtype)[1]:
+        raise ValueError(located(f"index_dtype {dtype} cannot index {x.shape[axis]} elements."))
+    return arg_reduce(x, op=op, axis=axis, dtype=dtype)
 
 
 def argmax(operand: ArrayLike, axis: int, index_dtype: Any) -> Array:

@@ -12,6 +12,7 @@ from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
 from functrace.core.narrow_floats import finfo
 from functrace.nn._gelu import approximate_gelu
+from functrace.numpy._arguments import normalize_axis
 from functrace.numpy._elementwise import inexact
 from functrace.primitives.elementary import (
     erfc,
@@ -136,7 +137,7 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
 def glu(x: ArrayLike, axis: int = -1) -> Array:
     """The first half of `x` along an axis, times the sigmoid of the second."""
     x = as_array(x)
-    if x.shape[axis] % 2:
+    if x.shape[normalize_axis(axis, x.ndim)] % 2:
         raise ShapeError(located(f"glu needs an axis of even length, not {x.shape[axis]}."))
     value, gate = jnp.split(x, 2, axis)
     return value * sigmoid(gate)

@@ -59,13 +59,16 @@ def standardize(
     """
     require_choice(algorithm, "algorithm", "fast", "stable")
     (x,) = inexact(x)
+    dtype = jnp.result_type(x, epsilon, *[given for given in (mean, variance) if given is not None])
+    x = x.astype(dtypes.float32) if x.dtype in dtypes.HALF else x
     average = lambda values: jnp.mean(values, axis, keepdims=True, where=where)
-    centre = average(x) if mean is None else as_array(mean)
+    centre = average(x) if mean is None else inexact(x, mean)[1]
     if variance is None and algorithm == "fast":
         variance = jnp.maximum(average(x**2) - centre**2, 0)
     elif variance is None:
         variance = average((x - centre) ** 2)
-    return (x - centre) * lax.rsqrt(jnp.add(variance, epsilon))
+    result = (x - centre) * lax.rsqrt(jnp.add(variance, epsilon))
+    return result.astype(dtype) if dtype in dtypes.HALF else result
 
 
 def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: Hashable = -1) -> Array:

@@ -20,6 +20,7 @@ from functrace.numpy._arguments import (
 )
 from functrace.numpy._conversion import asarray
 from functrace.numpy._dtypes import result_type
+from functrace.numpy._floats import isfinite
 from functrace.primitives import elementary, movement
 from functrace.primitives import pointwise as ops
 from functrace.primitives.movement import broadcast_to, move_axis, positions, reshaped
@@ -135,7 +136,11 @@ def _spaced(start: Any, stop: Any, num: int, endpoint: bool, dtype: Any) -> tupl
     step = (stop - start) / intervals if intervals > 0 else (stop - start) * math.nan
     count = cast(positions((num, *[1] * step.ndim), 0), dtypes.to_real(dtype))
     fraction = count / max(intervals, 1)
-    return start * (1 - fraction) + stop * fraction, step
+    blended = start * (1 - fraction) + stop * fraction
+    if intervals < 1:
+        return blended, step
+    # Counting steps keeps whole values exact. The blend ends on `stop`, and cannot overflow.
+    return ops.select(isfinite(step) & (count < intervals), start + count * step, blended), step
 
 
 def _spacing_types(start: Any, stop: Any, dtype: Any) -> tuple[Any, Any]:

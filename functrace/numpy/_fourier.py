@@ -106,7 +106,8 @@ def ihfft(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None)
 
 def _frequencies(cycles: Array, duration: Any, dtype: Any, device: Any) -> Array:
     dtype = dtypes.to_inexact(dtypes.resolve(float if dtype is None else dtype))
-    return placed(converted(converted(cycles, dtype) / duration, dtype), device)
+    wide = dtypes.float32 if dtype in dtypes.HALF else dtype
+    return placed(converted(converted(cycles, wide) / duration, dtype), device)
 
 
 def fftfreq(n: int, d: Any = 1.0, *, dtype: Any = None, device: Any = None) -> Array:

@@ -9,7 +9,7 @@ from functrace.numpy._arguments import Axis, normalize_axes, require_choice
 from functrace.numpy._factorizations import as_matrices, inexact, svdvals
 from functrace.numpy._linear_systems import inv
 from functrace.numpy._reductions import sum as total
-from functrace.primitives.elementary import sqrt
+from functrace.primitives.elementary import sqrt, widening_halves
 from functrace.primitives.matrices import as_vector, squared_magnitude
 from functrace.primitives.movement import permuted, require_shapes, slice_axis, with_unit_axes
 from functrace.primitives.operators import where
@@ -27,7 +27,8 @@ def _extreme(sizes: Array, largest: bool, axes: tuple[int, ...]) -> Array:
     return reduced(sizes, "min", axes)
 
 
-def _of_vectors(x: Array, order: Order, axes: tuple[int, ...]) -> Array:
+@widening_halves
+def _of_vectors(x: Array, *, order: Order, axes: tuple[int, ...]) -> Array:
     if isinstance(order, str):
         problem = f"Invalid order {order!r} for a vector norm."
         raise ValueError(located(problem, "`ord` must be a number, such as 2 or inf."))
@@ -44,7 +45,7 @@ def _of_vectors(x: Array, order: Order, axes: tuple[int, ...]) -> Array:
 def _of_matrices(x: Array, order: Any, axes: tuple[int, ...]) -> Array:
     require_choice(order, "ord", None, "fro", "f", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
     if order in (None, "fro", "f"):
-        return _of_vectors(x, 2, axes)
+        return _of_vectors(x, order=2, axes=axes)
     x = permuted(x, [*(axis for axis in range(x.ndim) if axis not in axes), *axes])
     summed = -2 if order in (1, -1) else -1
     sizes = svdvals(x) if order in ("nuc", 2, -2) else total(abs(x), summed)
@@ -56,7 +57,7 @@ def norm(x: Any, ord: Order = None, axis: Axis = None, keepdims: bool = False) -
     (x,) = inexact(x)
     axes = normalize_axes(axis, x.ndim)
     if len(axes) == 1 or axis is None and ord is None:
-        result = _of_vectors(x, ord, axes)
+        result = _of_vectors(x, order=ord, axes=axes)
     else:
         require_shapes(
             len(axes) == 2, f"norm needs one axis or two, not {axes} of a {x.type} array."
@@ -69,7 +70,7 @@ def vector_norm(x: Any, /, *, axis: Axis = None, keepdims: bool = False, ord: Or
     """The norm of the elements along any axes, taken as one vector."""
     (x,) = inexact(x)
     axes = normalize_axes(axis, x.ndim)
-    result = _of_vectors(x, ord, axes)
+    result = _of_vectors(x, order=ord, axes=axes)
     return with_unit_axes(result, axes) if keepdims else result
 
 

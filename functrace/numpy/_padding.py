@@ -10,6 +10,7 @@ from functrace.core.errors import ShapeError, located
 from functrace.numpy._arguments import is_plain_zero, normalize_axis, require_choice
 from functrace.numpy._functional import apply_along_axis
 from functrace.numpy._quantiles import median
+from functrace.numpy._reductions import amax, amin, mean
 from functrace.primitives.movement import (
     broadcast_to,
     concatenated,
@@ -43,7 +44,7 @@ def _edge(x: Array, axis: int, width: int, _: None) -> Array:
 
 
 def _linear_ramp(x: Array, axis: int, width: int, end: Any) -> Array:
-    dtype = dtypes.to_inexact(x.dtype)
+    dtype = x.dtype if x.dtype in dtypes.INEXACT else dtypes.float64
     edge, end = converted(_last(x, axis), dtype), cast(end, dtype)
     steps_left = width - 1 - positions(replaced(x.shape, axis, width), axis)
     ramp = end + converted(steps_left, dtype) * ((edge - end) / width)
@@ -60,6 +61,13 @@ def _statistic(function: Callable[..., Array]) -> Border:
         return _constant(x, axis, width, round_(value) if rounds else value)
 
     return border
+
+
+def _in_double(average: Callable[..., Array]) -> Callable[..., Array]:
+    """float32 cannot hold the average of large integers."""
+    return lambda x, **where: average(
+        converted(x, dtypes.float64) if x.dtype in dtypes.INTEGER else x, **where
+    )
 
 
 def _wrap(x: Array, axis: int, width: int, _: None) -> Array:
@@ -96,10 +104,10 @@ _MODES: dict[str, tuple[Border, str | None, Any]] = {
     "linear_ramp": (_linear_ramp, "end_values", 0),
     "reflect": (_mirror(1), "reflect_type", "even"),
     "symmetric": (_mirror(0), "reflect_type", "even"),
-    "maximum": (_statistic(lambda x, **where: x.max(**where)), "stat_length", None),
-    "minimum": (_statistic(lambda x, **where: x.min(**where)), "stat_length", None),
-    "mean": (_statistic(lambda x, **where: x.mean(**where)), "stat_length", None),
-    "median": (_statistic(median), "stat_length", None),
+    "maximum": (_statistic(amax), "stat_length", None),
+    "minimum": (_statistic(amin), "stat_length", None),
+    "mean": (_statistic(_in_double(mean)), "stat_length", None),
+    "median": (_statistic(_in_double(median)), "stat_length", None),
 }
 
 

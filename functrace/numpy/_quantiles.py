@@ -6,7 +6,7 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.conversion import ArrayLike
+from functrace.core.conversion import ArrayLike, is_python_scalar
 from functrace.core.errors import located
 from functrace.numpy._arguments import named, normalize_axes, refuse_out
 from functrace.numpy._sorting import sorting_order
@@ -65,6 +65,8 @@ def _quantiles(
     if method not in _BLENDS or weights is not None and method != "inverted_cdf":
         problem = f"The quantile method {method!r} is unknown, or does not take weights."
         raise ValueError(located(problem, f"Use {', '.join(_BLENDS)}; only the last is weighted."))
+    if is_python_scalar(q) and not 0 <= q <= whole:
+        raise ValueError(located(f"`q` must be between 0 and {whole}, not {q}."))
     axes = normalize_axes(axis, x.ndim)
     rows = _as_rows(x, axes)
     last, length = rows.ndim - 1, rows.shape[-1]

@@ -151,7 +151,9 @@ def interp(
     x0, f0, f1 = gather(xp, lower), gather(fp, lower), gather(fp, upper)
     width = gather(xp, upper) - x0
     fraction = (x - x0) / select(width == 0, like(width, 1), width)
-    result = where(width == 0, f0, f0 + fraction * (f1 - f0))
+    late = fraction > 0.5  # starting from the nearer sample gives back each sample exactly
+    between = select(late, f1, f0) + select(late, fraction - 1, fraction) * (f1 - f0)
+    result = where(width == 0, f0, between)
     for end, beyond, own in ((left, x < xp[0], fp[0]), (right, x > xp[-1], fp[-1])):
         if not isinstance(end, str):
             result = where(beyond, own if end is None else end, result)

@@ -10,7 +10,7 @@ from functrace.core.conversion import as_array
 from functrace.core.errors import ShapeError, located
 from functrace.numpy import _reductions
 from functrace.numpy._conversion import asarray
-from functrace.numpy._elementwise import absolute, inexact, maximum, minimum
+from functrace.numpy._elementwise import absolute, maximum, minimum
 from functrace.numpy._floats import isfinite, isnan
 from functrace.primitives import operators
 
@@ -41,11 +41,19 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
     return result
 
 
+def _within_type(bound: Any, x: Array) -> Any:
+    """A Python integer beyond the type of `x` stands for its limit: it must not wrap round."""
+    if type(bound) is not int or x.dtype not in dtypes.INTEGER:
+        return bound
+    least, greatest = dtypes.limits(x.dtype)
+    return min(max(bound, least), greatest)
+
+
 def clip(arr: Any, /, min: Any = None, max: Any = None) -> Array:
     """`arr` limited to the interval from `min` to `max`. Either bound may be None."""
     x = as_array(arr, "`arr`")
-    x = x if min is None else maximum(min, x)
-    x = x if max is None else minimum(max, x)
+    x = x if min is None else maximum(_within_type(min, x), x)
+    x = x if max is None else minimum(_within_type(max, x), x)
     if x.dtype in dtypes.COMPLEX:
         raise ValueError(located("clip needs real values.", "Clip the two parts separately."))
     return x
@@ -55,7 +63,7 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
     """Where `|a - b| <= atol + rtol * |b|`. An infinity is close only to itself."""
     if as_array(a, "`a`").dtype is dtypes.KEY:
         return a == b
-    a, b = inexact(a, b)
+    a, b = operators.promote(a, b, to=lambda own: own if own in dtypes.INEXACT else dtypes.float64)
     close = (absolute(a - b) <= atol + rtol * absolute(b)) & isfinite(a) & isfinite(b) | (a == b)
     return close | isnan(a) & isnan(b) if equal_nan else close
 

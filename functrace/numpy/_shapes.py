@@ -6,7 +6,7 @@ from typing import Any
 
 from functrace.core import types
 from functrace.core.array import Array
-from functrace.core.conversion import as_array
+from functrace.core.conversion import as_array, is_python_scalar
 from functrace.core.errors import ShapeError, located
 from functrace.core.types import Shape
 from functrace.numpy._arguments import (
@@ -32,7 +32,11 @@ __all__ = [
 def shape(a: Any) -> Shape:
     """The lengths of the axes of an array, a scalar or nested sequences."""
     if isinstance(a, (list, tuple)):
-        return (len(a), *shape(a[0])) if a else (0,)
+        if len(inner := set(map(shape, a))) > 1:
+            raise ValueError(located(f"The nested sequences differ in shape: {sorted(inner)}."))
+        return (len(a), *next(iter(inner), ()))
+    if is_python_scalar(a):
+        return ()
     return tuple(a.shape) if hasattr(a, "shape") else as_array(a, "`a`").shape
 
 

@@ -11,7 +11,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.numpy._arguments import require_choice, static_int
 from functrace.numpy._matmul import in_preferred_type
-from functrace.primitives.elementary import cos, exp, sqrt
+from functrace.primitives.elementary import cos, exp, sqrt, widening_halves
 from functrace.primitives.movement import full, iota, pad_axis, require_shapes
 from functrace.primitives.operators import promote
 from functrace.primitives.pointwise import conj, sign
@@ -108,8 +108,14 @@ def blackman(M: int) -> Array:
 
 def i0(x: ArrayLike) -> Array:
     """The modified Bessel function of the first kind and order 0."""
-    (x,) = promote(x, to=dtypes.to_inexact)
-    return exp(x * sign(x)) * bessel_i0e(x)  # unlike abs, this has the slope 0 at 0
+    return _i0(*promote(x, to=dtypes.to_inexact))
+
+
+@widening_halves
+def _i0(x: Array) -> Array:
+    # The whole exponential overflows before the result does. Unlike abs, this has slope 0 at 0.
+    root = exp(0.5 * x * sign(x))
+    return root * bessel_i0e(x) * root
 
 
 def kaiser(M: int, beta: ArrayLike) -> Array:

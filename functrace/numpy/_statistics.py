@@ -8,14 +8,14 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.conversion import ArrayLike, as_array, is_python_scalar
 from functrace.core.errors import located
 from functrace.numpy._arguments import normalize_axes, static_int
 from functrace.numpy._conversion import asarray
 from functrace.numpy._creation import linspace
 from functrace.numpy._searching import searchsorted, tally
 from functrace.numpy._shapes import ravel
-from functrace.primitives.elementary import sqrt
+from functrace.primitives.elementary import sqrt, widening_halves
 from functrace.primitives.movement import (
     broadcast_to,
     concatenated,
@@ -61,8 +61,8 @@ def average(
     else:
         x, w = promote(x, weights, to=dtypes.to_inexact)
         w = weights_along(w, x.shape, axes)
-        total = w.sum(axis, keepdims=keepdims)
-        mean = (x * w).sum(axis, keepdims=keepdims) / total
+        summed = lambda terms: terms.sum(axis, keepdims=keepdims)
+        mean, total = widening_halves(lambda x, w: summed(x * w) / summed(w))(x, w), summed(w)
     return (mean, total) if returned else mean
 
 
@@ -109,7 +109,13 @@ def corrcoef(
     x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, dtype: Any = None
 ) -> Array:
     """Pearson's correlation coefficients of the variables, which are laid out as for `cov`."""
-    covariance = cov(x, y, rowvar, dtype=dtype)
+    data = promote(*([x] if y is None else [x, y]), to=dtypes.to_inexact)
+    dtype = data[0].dtype if dtype is None else dtypes.resolve(dtype)
+    wide = dtypes.float32 if dtype in dtypes.HALF else dtype  # a variance may overflow float16
+    return converted(_correlations(cov(x, y, rowvar, dtype=wide)), dtype)
+
+
+def _correlations(covariance: Array) -> Array:
     if not covariance.ndim:
         return covariance / covariance
     deviation = sqrt(covariance.diagonal().real)
@@ -134,6 +140,8 @@ def histogram_bin_edges(
     if range is None:
         range = (x.min(), x.max()) if x.size else (0, 1)
     require_shapes(len(range) == 2, f"`range` must be a (low, high) pair, not {range}.")
+    if all(map(is_python_scalar, range)) and not -math.inf < range[0] <= range[1] < math.inf:
+        raise ValueError(located(f"`range` must be finite and ascend, but is {range}."))
     low, high = (cast(bound, x.dtype) for bound in range)
     margin = converted(low == high, x.dtype) * 0.5
     return linspace(low - margin, high + margin, count + 1, dtype=x.dtype)

@@ -21,6 +21,7 @@ from functrace.numpy._conversion import asarray
 from functrace.numpy._floats import isfinite
 from functrace.numpy._shapes import broadcast_arrays, moveaxis, ravel
 from functrace.primitives import movement
+from functrace.primitives.elementary import widening_halves
 from functrace.primitives.movement import broadcast_to, move_axis, reshaped, with_unit_axes
 from functrace.primitives.operators import cast, where
 from functrace.primitives.pointwise import stop_gradient
@@ -164,14 +165,16 @@ class _Associative(ufunc):
             return total(x, axes, dtype, initial=initial, where=mask)
         if self._op in ("max", "min"):
             return getattr(_reductions, self._op)(x, axes, initial=initial, where=mask)
-        x = self._in_result_type(x, dtype)
-        return _reductions.reduce_with(self._op, x, axes, initial=initial, where=mask)
+        own = self._in_result_type(x, None)  # a logical function combines booleans, not bits
+        total = _reductions.reduce_with(self._op, own, axes, initial=initial, where=mask)
+        return total if dtype is None else cast(total, x.dtype)
 
     def _accumulate(self, x: Array, axis: int, dtype: Any) -> Array:
         if self._op in ("add", "mul"):
             total = _reductions.cumsum if self._op == "add" else _reductions.cumprod
             return total(x, axis, dtype)
-        return _reductions.accumulate_with(self._op, self._in_result_type(x, dtype), axis)
+        totals = _reductions.accumulate_with(self._op, self._in_result_type(x, None), axis)
+        return totals if dtype is None else cast(totals, x.dtype)
 
 
 class _LogOfSum(ufunc):
@@ -186,8 +189,13 @@ class _LogOfSum(ufunc):
         x = x if mask is None else where(mask, x, -math.inf)
         top = stop_gradient(_reductions.max(x.real, axes, keepdims=True, initial=-math.inf))
         top = where(isfinite(top), top, 0)
-        total = self._logarithm(_reductions.sum(self._power(x - top), axes))
-        total = total + reshaped(top, total.shape)
+
+        @widening_halves
+        def shifted(x: Array, top: Array) -> Array:
+            rest = self._logarithm(_reductions.sum(self._power(x - top), axes))
+            return rest + reshaped(top, rest.shape)
+
+        total = shifted(x, top)
         return total if initial is None else self(initial, total)
 
 
