@@ -148,6 +148,20 @@ def test_a_function_that_warns_does_so_once_at_every_call():
         assert len(caught) == 1
 
 
+def test_a_function_that_hands_its_array_to_numpy_repeats():
+    for step in REPEATS:
+        x = jnp.asarray(DATA + step)
+        assert jnp.fromiter(x, "float32").tolist() == (DATA + step).tolist()
+        assert jnp.frombuffer(DATA + step, "float32").tolist() == (DATA + step).tolist()
+
+
+def test_a_fault_while_recording_is_not_hidden():
+    first = replay.replayed(lambda x: x + x.buffer[0])
+    first(jnp.asarray(DATA))
+    with pytest.raises(AttributeError, match="buffer"):
+        first(jnp.asarray(DATA))
+
+
 def test_overflow_is_as_quiet_in_a_repeated_call():
     x = jnp.full(2, 100, jnp.float16)
     with np.errstate(all="raise"):

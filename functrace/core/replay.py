@@ -24,7 +24,7 @@ from functrace.core.array import (
 )
 from functrace.core.conversion import as_array, silently
 from functrace.core.devices import Device
-from functrace.core.errors import origin
+from functrace.core.errors import DeviceError, origin
 from functrace.core.evaluation import Function, remember, specialized
 from functrace.core.nans import as_one_operation
 from functrace.core.program import (
@@ -192,7 +192,8 @@ def _call_and_record(
     if origin.messages == messages and not config.debug_nans:
         try:
             recording = _recorded(function, args, kwargs)
-        except Exception:
+        except (TypeError, ValueError, DeviceError):
+            # The function, or NumPy within it, needs values; or its arrays are on two devices.
             return result, _NEVER
     return result, recording if origin.messages == messages else _NEVER
 
