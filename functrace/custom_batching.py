@@ -69,7 +69,12 @@ class custom_vmap:
         if user_rule is None:
             raise AttributeError(located(f"There is no rule for {name}.", "Set it with .def_vmap."))
         if kwargs:
-            args = inspect.signature(self._fun).bind(*args, **kwargs).args
+            bound = inspect.signature(self._fun).bind(*args, **kwargs)
+            bound.apply_defaults()
+            if named := [key for key in bound.kwargs if key in kwargs]:
+                problem = f"The rule of {name} takes arguments by position, which {named} lack."
+                raise TypeError(located(problem))
+            args = bound.args
         arrays, in_tree = flatten_result(list(args), f"the arguments of {name}")
         flat = lambda *inputs: self._fun(*in_tree.unflatten(inputs))
         body, captures, out_tree = stage(flat, [Input(x.type, x) for x in arrays], name)

@@ -161,6 +161,14 @@ def test_custom_vmap_uses_its_rule_under_other_transforms():
         ft.vmap(f, (None, 0))(jnp.ones((3, 1)), xs)
 
 
+def test_custom_vmap_drops_no_keyword():
+    f = sequential_vmap(lambda x, a=2.0, b=3.0, *, c=1.0: x * a + b * c)
+    assert f(1.0, b=5.0) == 7
+    assert_array_equal(ft.vmap(lambda x: f(x, b=x))(jnp.arange(3.0)), [0, 3, 6])
+    with pytest.raises(TypeError, match=r"\['c'\]"):
+        f(1.0, c=5.0)
+
+
 def test_sequential_vmap_maps_what_has_no_rule():
     f = sequential_vmap(lambda x, y: ft.pure_callback(lambda a, b: float(a) - float(b), x, x, y))
     table = ft.vmap(ft.vmap(f, (0, None)), (None, 0))(jnp.arange(3.0), jnp.arange(2.0))
