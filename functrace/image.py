@@ -71,7 +71,7 @@ def _weights(
     """The (old, new) matrix that takes pixels to samples."""
     places = (jnp.arange(new, dtype=scale.dtype) + 0.5 - shift) / scale - 0.5
     distances = abs(places - jnp.arange(old, dtype=scale.dtype)[:, None])
-    weights = _KERNELS[method](distances * jnp.minimum(scale, 1) if antialias else distances)
+    weights = _KERNELS[method](distances * jnp.minimum(abs(scale), 1) if antialias else distances)
     totals = weights.sum(0)
     usable = (abs(totals) > 1e-4) & (places >= -0.5) & (places <= old - 0.5)
     return jnp.where(usable, weights / jnp.where(usable, totals, 1), 0)
@@ -98,6 +98,8 @@ def scale_and_translate(
     scale, translation = jnp.asarray(scale, exact), jnp.asarray(translation, exact)
     problem = f"`scale` and `translation` need one entry for each of the axes {axes}."
     require_shapes(scale.shape == translation.shape == (len(axes),), problem)
+    kept = all(length == image.shape[i] for i, length in enumerate(shape) if i not in axes)
+    require_shapes(kept, f"`shape` is {shape}, but only the axes {axes} of {image.type} change.")
     for axis, factor, shift in zip(axes, scale, translation):
         weights = _weights(image.shape[axis], shape[axis], factor, shift, method, antialias)
         sampled = jnp.tensordot(image, weights.astype(image.dtype), (axis, 0), precision=precision)

@@ -49,6 +49,19 @@ def test_resizing():
     assert_as_in_jax("image", program)
 
 
+@pytest.mark.parametrize("method", ["linear", "cubic", "lanczos3"])
+def test_a_negative_scale_mirrors_the_image(method):
+    x = RANDOM.normal(size=8).astype(np.float32)
+    for length in 4, 8, 16:
+        found = ft.image.scale_and_translate(x, [length], [0], [-length / 8], [length], method)
+        np.testing.assert_allclose(found, ft.image.resize(x, [length], method)[::-1], atol=1e-6)
+
+
+def test_an_axis_that_is_not_resampled_keeps_its_length():
+    with pytest.raises(ValueError, match="only the axes"):
+        ft.image.scale_and_translate(np.ones((2, 2)), (7, 4), [1], [2], [0], "linear")
+
+
 def test_optimizers_and_their_schedules():
     def program(library, o):
         schedules = [
