@@ -8,6 +8,7 @@ from typing import Any
 from functrace.core.tracing import Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives.barrier import labelled
+from functrace.primitives.convolution import conv
 from functrace.primitives.products import matmul
 from functrace.transforms.checkpoint import Policy
 
@@ -36,8 +37,8 @@ def nothing_saveable(primitive: Primitive, *types: ArrayType, **params: Any) -> 
 
 
 def dots_saveable(primitive: Primitive, *types: ArrayType, **params: Any) -> bool:
-    """Save the results of matrix products."""
-    return primitive is matmul
+    """Save the results of matrix products and convolutions."""
+    return primitive is matmul or primitive is conv
 
 
 def dots_with_no_batch_dims_saveable(

@@ -273,6 +273,12 @@ class TestCheckpoint:
     def block(x, weights):
         return jnp.sin(checkpoint_name(jnp.sin(x @ weights), "hidden")[:, :3] * 2)
 
+    def test_a_convolution_counts_as_a_dot(self):
+        block = lambda x, w: jnp.sin(lax.conv(x, w, (1,), "VALID"))
+        saving = ft.checkpoint(block, policy=ft.checkpoint_policies.dots_saveable)
+        _, pull_back = ft.vjp(saving, normal(1, 2, 9), normal(5, 2, 3))
+        assert 5 * 7 in [leaf.size for leaf in ft.tree.leaves(pull_back)]
+
     @pytest.mark.parametrize(
         ("policy", "saved"),
         [
