@@ -7,6 +7,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
+from functrace.core.types import ceil_div
 from functrace.lax._arguments import integer_array
 from functrace.lax._indexed import GatherScatterMode, Mode
 from functrace.lax._slicing import clamped, signed_index
@@ -35,7 +36,7 @@ def _combine(
         return _combine(op, votes, ids, count, unique, bucket_size) != 0
     shape, indices = (count, *rows.shape[ids.ndim :]), [ids]
     if bucket_size is not None:
-        shape = (-(-len(ids) // bucket_size), *shape)
+        shape = (ceil_div(len(ids), bucket_size), *shape)
         indices.insert(0, positions(ids.shape, 0) // bucket_size)
     blank = full(shape, identity(op, rows.dtype), rows.dtype)
     totals = scatter(blank, rows, *indices, combine=op, unique=unique)
@@ -58,6 +59,8 @@ def _segment_reduction(name: str, op: str, meaning: str, empty: str) -> Callable
             f"{name} got segment_ids of shape {ids.shape} for data of shape {rows.shape}.",
             "Give one label for each row.",
         )
+        if bucket_size is not None and operator.index(bucket_size) < 1:
+            raise ValueError(located(f"bucket_size must be positive, but is {bucket_size}."))
         count, unique = _segment_count(ids, num_segments), bool(unique_indices)
         if GatherScatterMode.from_any(mode) is GatherScatterMode.CLIP:
             ids, unique = clamped(signed_index(ids, count), count - 1), False

@@ -108,6 +108,11 @@ def test_the_number_of_segments_comes_from_concrete_labels():
         ft.jit(ops.segment_sum)(data, labels)
 
 
+def test_a_bucket_holds_some_rows():
+    with pytest.raises(ValueError, match="bucket_size"):
+        ops.segment_sum(np.arange(3.0), np.array([2, 0, 2]), bucket_size=0)
+
+
 @pytest.mark.parametrize(
     "start, op, expected",
     [(-np.inf, lax.max, [-1, 2]), (np.inf, lax.min, [-3, 2]), (0.0, lax.add, [-4, 2])],
