@@ -14,7 +14,7 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.errors import located
-from functrace.core.types import ArrayType
+from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.user_kernel import UserCall, user_kernel
 from functrace.transforms import control  # noqa: F401  (a mapped kernel is a scan)
 from functrace.transforms.abstract import ShapeDtypeStruct, leaf_type
@@ -119,7 +119,7 @@ class _Kernel:
             threads = gives[0].size if launch is None else operator.index(launch)
             if threads < 0:
                 raise ValueError(located(f"launch={threads} is not a number of threads."))
-            launch = LaunchConfig(-(-threads // _BLOCK), _BLOCK)
+            launch = LaunchConfig(ceil_div(threads, _BLOCK), _BLOCK)
         geometry = launch.grid, launch.block, launch.shared_bytes
         guard = threads if self._is_guarded else None
         code = self._source, self.__name__, self._twin

@@ -17,7 +17,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import from_numpy
 from functrace.core.dtypes import DType
 from functrace.core.tracing import trace
-from functrace.core.types import ArrayType
+from functrace.core.types import ArrayType, ceil_div
 from functrace.primitives.control import scan
 from functrace.primitives.elementary import exp, log
 from functrace.primitives.indexed import gather, put_row
@@ -65,7 +65,7 @@ def row_terms(output: Array, d_output: Array, d_logsum: Array | None) -> Array:
 
 
 def _even_edge(length: int, longest: int) -> int:
-    return math.ceil(length / math.ceil(length / longest)) if length else 1
+    return ceil_div(length, ceil_div(length, longest)) if length else 1
 
 
 class _Blocks:
@@ -98,7 +98,7 @@ class _Blocks:
         edges = {"query": self.height, "key": self.width}
         grid = []
         for cut, length in zip(self._cuts(name, x), x.shape[2:]):
-            grid += [math.ceil(length / edges[cut]), edges[cut]] if cut else [1, length]
+            grid += [ceil_div(length, edges[cut]), edges[cut]] if cut else [1, length]
         return grid
 
     def _cut(self, name: str, x: Array) -> Array:

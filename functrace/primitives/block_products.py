@@ -12,7 +12,7 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.tracing import Linear, Primitive, trace_closed
-from functrace.core.types import ArrayType
+from functrace.core.types import ArrayType, ceil_div
 from functrace.primitives.composites import bilinear
 from functrace.primitives.control import while_
 from functrace.primitives.indexed import gather, scatter
@@ -71,7 +71,7 @@ def _products_in_steps(
         return accumulate(blank, a, b, lhs, rhs, select(active, out, like(out, -1)))
 
     # The active tasks move to the front of a queue, and the loop stops where they end.
-    flags, steps = converted(active, dtypes.int32), -(-out.size // per_step)
+    flags, steps = converted(active, dtypes.int32), ceil_div(out.size, per_step)
     places = select(active, cumulative(flags, op="add", axis=0, reverse=False) - 1, like(flags, -1))
     idle = full((steps * per_step,), -1, dtypes.int32)
     queues = [

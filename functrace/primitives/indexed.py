@@ -235,7 +235,7 @@ def _scatter_jvp(
     x_dot, updates_dot = or_zeros(tangents[0], x.type), or_zeros(tangents[1], updates.type)
 
     def add_into(base: Array, values: Array) -> Array:
-        return scatter(base, values, *indices, combine="add", unique=unique)
+        return scatter(base, values, *indices, combine="add", unique=False)
 
     if combine in ("add", "set"):
         return scatter(x_dot, updates_dot, *indices, combine=combine, unique=unique)
@@ -245,14 +245,10 @@ def _scatter_jvp(
         new_dot = op.jvp([old_dot, tangents[1]], op(old, updates), old, updates)
         return scatter(x_dot, new_dot, *indices, combine="set", unique=True)
     if combine == "mul":
-        factors = scatter(
-            full(x.shape, 1, x.dtype), updates, *indices, combine="mul", unique=unique
-        )
+        factors = scatter(full(x.shape, 1, x.dtype), updates, *indices, combine="mul", unique=False)
         if tangents[1] is None:
             return x_dot * factors
-        others = gather(x, *indices)
-        if not unique:
-            others = others * _product_of_other_writers(x.shape, updates, indices)
+        others = gather(x, *indices) * _product_of_other_writers(x.shape, updates, indices)
         return add_into(x_dot * factors, updates_dot * others)
     kept, won = x == out, updates == gather(out, *indices)  # ties share the tangent evenly
     ties = add_into(converted(kept, x.dtype), converted(won, x.dtype))
