@@ -134,6 +134,10 @@ class Config(threading.local):
     shared_key: str = ""
     thread_key: str = ""
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # It would reach one thread only, unparsed, and no cache would notice.
+        raise AttributeError(f"A setting is changed with config.update({name!r}, {value!r}).")
+
     def update(self, name: str, value: Any) -> None:
         """Set a setting for the whole process. A `functrace_` or `jax_` prefix is optional."""
         setattr(Config, *_parse(name, value))
@@ -153,9 +157,9 @@ class Config(threading.local):
     def override(self, name: str, value: Any) -> Iterator[None]:
         """Change a setting for this thread, until the end of a `with` block."""
         bare, parsed = _parse(name, value)
-        before = dict(vars(self))
-        vars(self)[bare] = parsed
-        self.thread_key = repr([(key, vars(self)[key]) for key in SETTINGS if key in vars(self)])
+        before = dict(own := vars(self))
+        own[bare] = parsed
+        own["thread_key"] = repr([(key, own[key]) for key in SETTINGS if key in own])
         try:
             yield
         finally:
