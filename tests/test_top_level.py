@@ -118,6 +118,35 @@ def test_a_users_primitive_names_the_rule_that_it_lacks():
         halves.bind(np.ones(3))
 
 
+def test_a_users_primitive_tells_equal_parameters_apart():
+    scaled = Primitive("scaled")
+    impl = scaled.def_impl(lambda x, *, by: x * by)
+    scaled.def_abstract_eval(lambda x, *, by: ft.eval_shape(lambda x: impl(x, by=by), x))
+    factors = 2, 2.0, 0.0, -0.0
+    found = ft.jit(lambda x: [scaled.bind(x, by=by) for by in factors])(np.int32(1))
+    assert [repr(x.item()) for x in found] == list(map(repr, factors))
+
+
+def test_a_users_primitive_takes_a_key():
+    draw, key = Primitive("draw"), ft.random.key(0)
+    draw.def_impl(ft.random.normal)
+    draw.def_abstract_eval(lambda key: ft.core.ShapedArray((), np.float32))
+    assert draw.bind(key) == ft.jit(draw.bind)(key) == ft.random.normal(key)
+
+
+def test_a_users_vmap_rule_must_keep_every_slice():
+    roll = rolling_primitive()
+    roll.def_vmap(lambda operands, axes, shift: (operands[0][:1], 0))
+    with pytest.raises(TypeError, match="vmap rule"):
+        ft.vmap(lambda x: roll.bind(x, shift=1))(np.ones((3, 2)))
+
+
+def test_a_setting_cannot_be_assigned_to():
+    with pytest.raises(AttributeError, match=r"config\.update"):
+        ft.config.enable_x64 = True
+    assert not ft.config.enable_x64
+
+
 JAX_SCRIPT = """
 import sys
 import jax, jax.numpy as jnp, optax

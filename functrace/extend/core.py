@@ -8,7 +8,8 @@
 >>> _ = cube.def_vmap(lambda xs, axes: (cube.bind(*xs), axes[0]))
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from functrace.core import tracing
@@ -16,6 +17,7 @@ from functrace.core.array import ARRAY_CLASS, Array, to_device
 from functrace.core.conversion import as_array
 from functrace.core.devices import CPU, CUDA
 from functrace.core.errors import located
+from functrace.core.identities import identity_of
 from functrace.core.tracing import Linear, require_concrete, state, suspended
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import move_axis
@@ -28,6 +30,21 @@ from functrace.transforms.forward import JVP_RULES, Flags, Tangents
 __all__ = ["Linear", "Primitive"]
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class _Call:
+    """The one parameter of an equation. Rules tell 1 from 1.0, and 0.0 from -0.0, so this does too.
+
+    `takes` has the operands' types, since a buffer does not show that it is weak or holds keys.
+    """
+
+    takes: tuple[ArrayType, ...]
+    identity: Hashable
+    params: dict[str, Any] = field(compare=False)
+
+    def __repr__(self) -> str:
+        return repr(self.params)
 
 
 class Primitive:
@@ -51,7 +68,8 @@ class Primitive:
         arrays = [as_array(x, f"An operand of {self.name}") for x in operands]
         if state.trace is None and self._abstract_eval is None:
             return self._require(self._impl, "def_impl")(*arrays, **params)
-        results = self._core(*arrays, **params)
+        identity = tuple((name, identity_of(value)) for name, value in params.items())
+        results = self._core(*arrays, call=_Call(tuple(x.type for x in arrays), identity, params))
         return results if self.multiple_results else results[0]
 
     def def_impl(self, impl: Rule) -> Rule:
@@ -66,18 +84,18 @@ class Primitive:
 
     def def_lowering(self, lowering: Rule) -> Rule:
         """Set `lowering(*arrays)`, the value from other operations, which jit compiles inline."""
-        self._core.decompose = lambda *operands, **params: self._checked(
-            "lowering", lowering(*operands, **params), operands, params
+        self._core.decompose = lambda *operands, call: self._checked(
+            "lowering", lowering(*operands, **call.params), call
         )
         return lowering
 
     def def_jvp(self, jvp: Rule) -> Rule:
         """Set `jvp(primals, tangents) -> (result, its tangent)`. Reverse mode transposes it."""
 
-        def rule(primals: Sequence[Array], tangents: Tangents, **params: Any) -> Any:
+        def rule(primals: Sequence[Array], tangents: Tangents, *, call: _Call) -> Any:
             given = tuple(user_tangent(t, x.type) for t, x in zip(tangents, primals))
-            result, tangent = jvp(tuple(primals), given, **params)
-            return tuple(self._checked("jvp rule", x, primals, params) for x in (result, tangent))
+            result, tangent = jvp(tuple(primals), given, **call.params)
+            return tuple(self._checked("jvp rule", x, call) for x in (result, tangent))
 
         JVP_RULES[self._core] = rule
         return jvp
@@ -88,10 +106,10 @@ class Primitive:
         It returns a cotangent for each operand that is a `Linear`, and None for the others.
         """
 
-        def rule(cotangents: Tangents, *operands: Any, **params: Any) -> Tangents:
-            types = self._infer(*(x.type for x in operands), **params)
-            given = list(map(user_tangent, cotangents, types))
-            results = transpose(given if self.multiple_results else given[0], *operands, **params)
+        def rule(cotangents: Tangents, *operands: Any, call: _Call) -> Tangents:
+            given = list(map(user_tangent, cotangents, self._infer(*call.takes, call=call)))
+            cotangent = given if self.multiple_results else given[0]
+            results = transpose(cotangent, *operands, **call.params)
             return [
                 cast(result, x.type.dtype) if isinstance(x, Linear) and result is not None else None
                 for result, x in zip(results, operands, strict=True)
@@ -103,12 +121,15 @@ class Primitive:
     def def_vmap(self, vmap: Rule) -> Rule:
         """Set `vmap(operands, axes) -> (result, its axis)`. An unmapped value's axis is None."""
 
-        def rule(axis: Axis, batched: Flags, *operands: Array, **params: Any) -> Any:
+        def rule(axis: Axis, batched: Flags, *operands: Array, call: _Call) -> Any:
             axes = tuple(0 if flag else None for flag in batched)
-            results, places = map(self._listed, vmap(operands, axes, **params))
+            results, places = map(self._listed, vmap(operands, axes, **call.params))
             pairs = zip(map(as_array, results), places, strict=True)
             moved = [x if place is None else move_axis(x, place, 0) for x, place in pairs]
-            return moved, [place is not None for place in places]
+            flags = [place is not None for place in places]
+            types = zip(self._infer(*call.takes, call=call), flags)
+            expected = [axis.added_to(type) if flag else type for type, flag in types]
+            return self._conformed("vmap rule", moved, expected), flags
 
         BATCH_RULES[self._core] = rule
         return vmap
@@ -122,13 +143,15 @@ class Primitive:
             raise NotImplementedError(located(problem, f"Set it with .{method}(...)."))
         return rule
 
-    def _infer(self, *types: ArrayType, **params: Any) -> list[ArrayType]:
+    def _infer(self, *types: ArrayType, call: _Call) -> list[ArrayType]:
         rule = self._require(self._abstract_eval, "def_abstract_eval")
-        return list(map(leaf_type, self._listed(rule(*types, **params))))
+        return list(map(leaf_type, self._listed(rule(*types, **call.params))))
 
-    def _checked(self, what: str, value: Any, operands: Sequence[Array], params: Any) -> list[Any]:
+    def _checked(self, what: str, value: Any, call: _Call) -> list[Any]:
         """What a rule returned, in the types that `abstract_eval` promised."""
-        types, results = self._infer(*(x.type for x in operands), **params), self._listed(value)
+        return self._conformed(what, self._listed(value), self._infer(*call.takes, call=call))
+
+    def _conformed(self, what: str, results: list[Any], types: list[ArrayType]) -> list[Any]:
         shapes = [getattr(x, "shape", ()) for x in results]
         if shapes != [type.shape for type in types]:
             problem = f"The {what} of {self.name} gave shapes {shapes}, not those of {types}."
@@ -136,11 +159,11 @@ class Primitive:
         pairs = zip(results, types)
         return [None if is_float0(x) else cast(x, t.dtype, t.weak_type) for x, t in pairs]
 
-    def _run(self, xp: Any, *buffers: Any, **params: Any) -> list[Any]:
+    def _run(self, xp: Any, *buffers: Any, call: _Call) -> list[Any]:
         device = CPU if xp is CPU.xp else CUDA
         # Compiled code reuses its buffers, and the rule may keep what it is given.
-        arrays = [ARRAY_CLASS[device](x.copy(), ArrayType(x.shape, x.dtype)) for x in buffers]
+        arrays = [ARRAY_CLASS[device](x.copy(), type) for x, type in zip(buffers, call.takes)]
         with suspended():
-            value = self._require(self._impl, "def_impl")(*arrays, **params)
-            results = self._checked("impl", value, arrays, params)
+            value = self._require(self._impl, "def_impl")(*arrays, **call.params)
+            results = self._checked("impl", value, call)
         return [to_device(require_concrete(x), device).buffer for x in results]
