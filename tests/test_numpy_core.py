@@ -182,3 +182,20 @@ def test_tracers_have_every_method():
 
 def test_iscomplexobj_takes_a_scalar_type():
     assert jnp.iscomplexobj(jnp.complex64) and not jnp.iscomplexobj(jnp.float32)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_floored_division_has_numpys_zeros_and_infinities(dtype):
+    sizes = np.array([0, 0.1, 1, 3, 6, 187.5, 2047, np.inf, np.nan], dtype)
+    x, y = np.meshgrid(*[np.concatenate([sizes, -sizes])] * 2)
+    with np.errstate(all="ignore"):
+        expected = np.array(np.divmod(x, y))
+    for function in divmod, ft.jit(divmod):
+        found = np.array(function(jnp.array(x, dtype), jnp.array(y, dtype)))
+        np.testing.assert_array_equal(found, expected)
+        assert (np.signbit(found) == np.signbit(expected))[expected == 0].all()
+
+
+def test_a_remainder_of_zero_keeps_its_slopes():
+    for x, y in (6.0, 3.0), (-6.0, 3.0), (6.0, -3.0), (-6.0, -3.0), (7.0, -3.0):
+        assert ft.grad(jnp.remainder, (0, 1))(x, y) == (1, -(x // y))

@@ -116,18 +116,28 @@ def remainder(x: Any, y: Any) -> Array:
     x, y = promote(x, y, to=to_number)
     if x.dtype in INTEGER:
         y = select(y == 0, like(y, 1), y)
+        rest, wrapped = _truncated_and_wrapped(x, y)
+        return select(wrapped, rest + y, rest)
+    # Mirrored to a positive y, where adding 0.0 gives a zero the sign of y and keeps its slope.
+    side = ops.sign(y)
+    rest = side * ops.rem(x, y)
+    return side * (rest + select(rest < 0, side * y, like(y, 0)))
+
+
+@elementary.widening_halves
+def _floored_quotient(x: Array, y: Array) -> Array:
     rest, wrapped = _truncated_and_wrapped(x, y)
-    return select(wrapped, rest + y, rest)
+    multiple = select(x == rest, x * 0, x - rest)  # a zero keeps the sign of x
+    quotient = ops.round_(select(y == 0, x, multiple) / y)
+    return select(wrapped, quotient - 1, quotient)
 
 
 def floor_divide(x: Any, y: Any) -> Array:
     x, y = promote(x, y, to=to_number)
-    rest, wrapped = _truncated_and_wrapped(x, y)
-    if x.dtype in INTEGER:
-        quotient = ops.div(x, y)
-        return select(wrapped, quotient - 1, quotient)
-    quotient = ops.round_((x - rest) / y)
-    return select(wrapped, quotient - 1, quotient)
+    if x.dtype not in INTEGER:
+        return _floored_quotient(x, y)
+    quotient = ops.div(x, y)
+    return select(_truncated_and_wrapped(x, y)[1], quotient - 1, quotient)
 
 
 def divmod_(x: Any, y: Any) -> tuple[Array, Array]:
