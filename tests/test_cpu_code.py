@@ -239,3 +239,41 @@ def test_rows_added_out_of_range_are_dropped_whole(width):
     np.add.at(expected, places[kept], rows[kept])
     found = ft.jit(lambda table, places, rows: table.at[places].add(rows))(table, places, rows)
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_many_branches_and_loops_make_no_long_function():
+    def function(xp, cond, loop, x):
+        for step in range(40):
+            x = cond(x[0, 0] > 0, lambda x: x - 0.7, lambda x: x + 0.4, x)
+            x = loop(0, 3, lambda _, x: xp.tanh(x @ x.T / 64) - 0.3, x) + step % 3
+        return x
+
+    def longest(repeats):
+        whole = lambda x: functools.reduce(lambda x, _: bound(x), range(repeats), x)
+        text = ft.jit(whole).lower(x).compile().as_text()
+        bodies = text.split("\ndefine ")
+        return max(body.count("\n") for body in bodies if "@kernel" not in body.split("\n")[0])
+
+    x, bound = normal(16, 16), functools.partial(function, jnp, lax.cond, lax.fori_loop)
+    cond = lambda flag, yes, no, x: (yes if flag else no)(x)
+    loop = lambda start, stop, body, x: body(0, body(0, body(0, x)))
+    np.testing.assert_allclose(ft.jit(bound)(x), function(np, cond, loop, x.astype(float)), 1e-5)
+    assert longest(2) < 1.2 * longest(1)
+
+
+def test_an_error_stops_a_long_program_at_once():
+    seen = []
+
+    def note(number):
+        seen.append(int(number))
+        if len(seen) == 45:
+            raise ZeroDivisionError
+
+    def one_pass(_, x):
+        for number in range(40):
+            ft.debug.callback(note, x + number)
+        return x
+
+    with pytest.raises(ZeroDivisionError):
+        ft.jit(lambda x: one_pass(0, lax.fori_loop(0, 3, one_pass, x)))(0)
+    assert seen == [*range(40), *range(5)]

@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 import functools
-import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -52,7 +51,7 @@ from functrace.kernels.target import Target
 _WORK_OF_A_THREAD = 6000  # less is not worth waking one for
 _BRIEF_WORK = 2000  # a call this short keeps the interpreter lock
 _LARGEST_STACK_SCRATCH = 2048
-_LONGEST_PART = 32  # launches
+_LONGEST_PART = 32  # steps
 _MOST_MODULES = 16
 _ENDLESS = 1 << 62
 # The LLVM IR, whether it uses the threads, the bytes of scratch to lease, and the table's size.
@@ -159,23 +158,22 @@ class _Main:
 
     def _run(self, steps: Sequence[Step]) -> None:
         """LLVM's time grows with the square of a function's length, so long runs are cut up."""
-        for is_plain, run in itertools.groupby(steps, _is_plain):
-            some = list(run)
-            if not is_plain or len(some) <= _LONGEST_PART:
-                self._run_here(some)
-                continue
-            for start in range(0, len(some), _LONGEST_PART):
-                self._run_apart(some[start : start + _LONGEST_PART])
+        runs = _short_runs(steps)
+        for run in runs:
+            (self._run_apart if len(runs) > 1 else self._run_here)(run)
 
     def _run_apart(self, steps: Sequence[Step]) -> None:
-        outer, part = self.f, Function(f"part{len(self.parts)}", ["ptr"] * 3)
-        given = outer.arguments[0], self.scratch, self.arguments
-        self.f, (_, self.scratch, self.arguments) = part, part.arguments
-        self._run_here(steps)
-        part.do("ret void")
+        outer, part = self.f, Function(f"part{len(self.parts)}", ["ptr"] * 4)
         self.parts.append(part)
-        self.f, (_, self.scratch, self.arguments) = outer, given
+        given = outer.arguments[0], self.scratch, self.arguments, self.context
+        self.f, (_, self.scratch, self.arguments, self.context) = part, part.arguments
+        self._run_here(steps)
+        part.jump("done")
+        part.start("done")
+        part.do("ret void")
+        self.f, (_, self.scratch, self.arguments, self.context) = outer, given
         outer.call(part.name, *given)
+        self._stop_if(outer.word(self.context, layout.STOPPED, "i64"))
 
     def _run_here(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -247,8 +245,18 @@ def _polls(step: Step) -> bool:
     return isinstance(step, While)
 
 
-def _is_plain(step: Step) -> bool:
-    return isinstance(step, _Work) and not _polls(step)
+def _short_runs(steps: Sequence[Step]) -> list[list[Step]]:
+    """Consecutive steps, few in all with those of their bodies, or else a single one."""
+    runs: list[list[Step]] = []
+    room = 0
+    for step in steps:
+        size = sum(1 for _ in all_steps([step]))
+        if size > room:
+            runs.append([])
+            room = _LONGEST_PART
+        runs[-1].append(step)
+        room -= size
+    return runs
 
 
 class SimdCode:

@@ -1,6 +1,7 @@
 """Compiled code among threads, child processes and signals, and over a long life."""
 
 import concurrent.futures
+import functools
 import gc
 import os
 import signal
@@ -122,6 +123,7 @@ def _repeated(step):
 ENDLESS = {
     "in one kernel": (_repeated(jnp.sin), ()),
     "step by step": (_repeated(lambda x: jnp.sin(x @ x)), (40, 40)),
+    "in many steps": (_repeated(lambda x: functools.reduce(jnp.dot, [jnp.sin(x)] * 40)), (9, 9)),
     "with a library call": (_repeated(jnp.fft.fftn), (64,)),
     "in many lanes": (lambda x, n: ft.vmap(_repeated(jnp.sin))(x, n - (x > 9)), (4096,)),
 }
