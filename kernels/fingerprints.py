@@ -40,7 +40,7 @@ class _OpaqueError(Exception):
 
 class _Describer:
     def __init__(self) -> None:
-        self.constants: dict[int, ConcreteArray] = {}
+        self.constants: dict[int, tuple[int, ConcreteArray]] = {}
 
     def value(self, x: Any) -> str:
         if isinstance(x, (int, float, str, np.dtype, ArrayType)) or x is None:
@@ -50,8 +50,8 @@ class _Describer:
         if isinstance(x, Program):
             return self.program(x)
         if isinstance(x, Embedded):  # its contents are read only when the code runs
-            self.constants.setdefault(id(x.array), x.array)
-            return f"constant{list(self.constants).index(id(x.array))}"
+            number, _ = self.constants.setdefault(id(x.array), (len(self.constants), x.array))
+            return f"constant{number}"
         if dataclasses.is_dataclass(x):
             fields = tuple(getattr(x, field.name) for field in dataclasses.fields(x))
             return f"{type(x).__module__}.{type(x).__name__}{self.value(fields)}"
@@ -82,7 +82,7 @@ def program_text(program: Program) -> tuple[str, list[ConcreteArray]] | None:
     """A text that settles a simplified program's code, if there is one, and its constants."""
     describer = _Describer()
     try:
-        return describer.program(program), list(describer.constants.values())
+        return describer.program(program), [array for _, array in describer.constants.values()]
     except _OpaqueError:
         return None
 

@@ -67,7 +67,12 @@ class Group:
         numbers = Numbering()
         writes = [(numbers.atom(w.target), numbers.atom(w.source), w.offset) for w in self.writes]
         # Each equation of a write defines its target, which tells whose it is.
-        directing = numbers.equations(w.equation for w in self.writes if w.equation)
+        directing = numbers.equations(
+            # A concat's other parts are no concern of this group, and there may be thousands.
+            w.equation._replace(operands=()) if w.is_for(concat) else w.equation
+            for w in self.writes
+            if w.equation
+        )
         members = numbers.equations(self.members.values())
         types = tuple(var.type for var in numbers)
         key = self.rows, self.chunks, self.colliding, *writes, directing, members, types

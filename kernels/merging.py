@@ -61,9 +61,9 @@ class _Merger:
             if in_order and (var in group.loads or 4 * var.type.size >= group.work)
         ]
         shared.sort(key=lambda var: -var.type.nbytes)
-        producers = [
-            task for var in shared if var in group.loads for task in self.writers.get(var, ())
-        ]
+        # The parts of a concat, however many, can never share a kernel with its reader.
+        writers = (self.writers.get(var, ()) for var in shared if var in group.loads)
+        producers = [tasks[0] for tasks in writers if len(tasks) == 1]
         large = [var for var in shared if 4 * var.type.size >= group.work]
         for other in [*producers, *filter(None, map(self.latest.get, large))]:
             group = self._merge(self.current(other), group, _MOST_ARRAYS) or group

@@ -77,9 +77,9 @@ _Slot = tuple[ArrayType, int]
 def _slots(halves: Unzipped) -> dict[_Slot, Var]:
     """The residuals of a branch, other than its inputs."""
     seen: collections.Counter[ArrayType] = collections.Counter()
-    slots = {}
+    slots, inputs = {}, set(halves.known.inputs)
     for var in residuals_of(halves):
-        if var not in halves.known.inputs:
+        if var not in inputs:
             slots[var.type, seen[var.type]] = var
             seen[var.type] += 1
     return slots
