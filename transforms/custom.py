@@ -53,7 +53,14 @@ from functrace.transforms.forward import (
     present,
     spread,
 )
-from functrace.transforms.staging import flatten_result, name_of, stage, static_arguments, wraps
+from functrace.transforms.staging import (
+    flatten_result,
+    name_of,
+    positional_names,
+    stage,
+    static_arguments,
+    wraps,
+)
 from functrace.transforms.transpose import TRANSPOSE_RULES, evaluate_transpose
 
 Rule = Callable[[Sequence[Array], Tangents], tuple[Sequence[Array], Tangents]]
@@ -177,8 +184,11 @@ class _CustomFunction:
     ) -> None:
         wraps(fun)(self)
         self._fun = fun
-        named = [list(inspect.signature(fun).parameters).index(name) for name in nondiff_argnames]
-        self._nondiff = sorted({*nondiff_argnums, *named})
+        names = positional_names(fun) if nondiff_argnames else []
+        if unknown := [name for name in nondiff_argnames if name not in names]:
+            problem = f"nondiff_argnames has {unknown}, but `{name_of(fun)}` takes {names}."
+            raise ValueError(located(problem, "Give a tuple of names of positional arguments."))
+        self._nondiff = sorted({*nondiff_argnums, *map(names.index, nondiff_argnames)})
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -201,12 +211,14 @@ class _CustomFunction:
         try:
             bound = inspect.signature(self._fun, follow_wrapped=False).bind(*args, **kwargs)
         except ValueError:  # a builtin with no signature
-            return args
-        bound.apply_defaults()
-        if passed := [name for name in bound.kwargs if name in kwargs]:
+            passed = list(kwargs)
+        else:
+            bound.apply_defaults()
+            args, passed = bound.args, [name for name in bound.kwargs if name in kwargs]
+        if passed:
             problem = f"`{name_of(self._fun)}` has a custom rule, so {passed} must be positional."
             raise TypeError(located(problem))
-        return bound.args
+        return args
 
     @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -338,6 +338,8 @@ def jit(
     memory may be reused for a result, and it must not be used after the call. `keep_unused` and
     `inline` change no result, and are accepted for JAX's sake.
     """
+    if device is not None and backend is not None:
+        raise ValueError(located("jit takes a device or a backend, but not both."))
 
     def decorate(fun: Callable[..., Any]) -> Jitted:
         static = _selected(fun, static_argnums, static_argnames)

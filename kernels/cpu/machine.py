@@ -33,6 +33,8 @@ def processor() -> Processor:
     """FUNCTRACE_CPU_FEATURES, such as "-avx512f", changes what is detected."""
     name, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
     for change in filter(None, os.environ.get("FUNCTRACE_CPU_FEATURES", "").split(",")):
+        if change[0] not in "+-":
+            raise ValueError(f"FUNCTRACE_CPU_FEATURES needs a + or a - before {change!r}.")
         features.update(
             {f: change[0] == "+" for f in features if f.startswith(change[1:].rstrip("f"))}
         )
