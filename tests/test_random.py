@@ -238,3 +238,39 @@ def test_geometric_counts_further_than_float16():
     p = np.float16(1e-5)
     found = random.geometric(random.key(0), p, (4000,))
     assert float(found.mean()) == pytest.approx(1 / float(p), rel=0.05)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_probabilities_give_unbiased_draws(dtype):
+    equal, p = jnp.ones(2000, dtype), jnp.array(2**-13, dtype)
+    for picks in (
+        random.categorical(random.key(0), equal, shape=(300,)),
+        random.categorical(random.key(1), equal, shape=(300,), replace=False),
+        random.choice(random.key(2), 2000, (300,), p=equal),
+        random.choice(random.key(3), 2000, (300,), replace=False, p=equal),
+    ):
+        assert stats.kstest(np.asarray(picks), stats.uniform(0, 2000).cdf).pvalue > 1e-3
+    hits = int(random.bernoulli(random.key(4), p, (100_000,)).sum())
+    assert stats.binomtest(hits, 100_000, 2**-13).pvalue > 1e-3
+    assert random.geometric(random.key(5), p, (100_000,)).max() > stats.geom.isf(1e-4, 2**-13)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "name, parameters, law",
+    [
+        ("gumbel", (), stats.gumbel_r()),
+        ("exponential", (), stats.expon()),
+        ("logistic", (), stats.logistic()),
+        ("pareto", (3.0,), stats.pareto(3)),
+        ("triangular", (-900.0, 0.0, 900.0), stats.triang(0.5, -900, 1800)),
+        ("t", (1e5,), stats.t(1e5)),
+        ("t", (2.0,), stats.t(2)),
+    ],
+)
+def test_16_bit_draws_have_their_tails(name, parameters, law, dtype):
+    draws = getattr(random, name)(random.key(5), *parameters, (COUNT,), dtype)
+    assert draws.dtype == dtype
+    values = np.asarray(draws.astype("float32"), float)
+    assert 1e-7 < law.sf(values.max()) < 5e-4 and law.cdf(values.min() + 0.01) > 1e-7
+    assert stats.kstest(values, law.cdf).statistic < 0.02

@@ -1,6 +1,9 @@
 """The samplers that turn bits into numbers directly, and the argument handling that all share."""
 
+import functools
+import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 from functrace.core import dtypes
@@ -28,6 +31,27 @@ from functrace.random._keys import (
 
 def float_dtype(name: str, dtype: Any) -> DType:
     return requested_dtype(name, dtype, dtypes.float64, dtypes.FLOATING)
+
+
+def working_dtype(dtype: DType) -> DType:
+    """The type to draw in. A uniform bfloat16 has only 128 values, and a float16 has 1,024."""
+    return dtypes.float32 if dtype in dtypes.HALF else dtype
+
+
+def drawn_wide(sampler: Callable[..., Array]) -> Callable[..., Array]:
+    """Make a sampler serve a 16-bit `dtype` by drawing in float32, and rounding once."""
+    signature = inspect.signature(sampler)
+    place = list(signature.parameters).index("dtype")
+
+    @functools.wraps(sampler)
+    def draw(*args: Any, **kwargs: Any) -> Array:
+        dtype = float_dtype(sampler.__name__, args[place] if args[place:] else kwargs.get("dtype"))
+        if dtype not in dtypes.HALF:
+            return sampler(*args, **kwargs)
+        arguments = signature.bind(*args, **kwargs).arguments
+        return converted(sampler(**arguments | {"dtype": dtypes.float32}), dtype)
+
+    return draw
 
 
 def sample_shape(name: str, shape: ShapeLike | None, *parameters: Shape) -> Shape:
@@ -102,7 +126,7 @@ def bernoulli(
     dtype = dtype_and_weakness(p)[0]
     if dtype not in dtypes.FLOATING:
         raise TypeError(located(f"The argument `p` of bernoulli must be floating, not {dtype}."))
-    size, dtype, p = prepared("bernoulli", shape, dtype, p)
+    size, dtype, p = prepared("bernoulli", shape, working_dtype(dtype), p)
     if mode != "high":
         return uniform(key, size, dtype) < p
     coarse, fine = _coarse_and_fine(key, size, dtype)
@@ -114,12 +138,12 @@ def _two_sided_exponential(key: ArrayLike, shape: Shape, dtype: DType) -> Array:
     words = bits(key, (2, *shape), dtypes.unsigned_like(dtype))
     unit = 0.5 ** (8 * dtype.itemsize)
     near_one = words[0] >> 8 * dtype.itemsize - 1 == 1
-    wide = dtypes.float64 if dtype == dtypes.float64 else dtypes.float32
-    high, low = converted(where(near_one, ~words, words), wide)
+    high, low = converted(where(near_one, ~words, words), dtype)
     distance = (high + (low + 0.5) * unit) * unit
-    return converted(-where(near_one, log(distance), log1p(-distance)), dtype)
+    return -where(near_one, log(distance), log1p(-distance))
 
 
+@drawn_wide
 def gumbel(
     key: ArrayLike, shape: ShapeLike = (), dtype: Any = None, mode: str | None = None
 ) -> Array:

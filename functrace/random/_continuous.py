@@ -16,24 +16,36 @@ from functrace.primitives.elementary import erf, erfc, widening_halves
 from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import stop_gradient
 from functrace.primitives.special import erf_inv, ndtri
-from functrace.random._basic import float_dtype, normal, prepared, rademacher, sample_shape, uniform
+from functrace.random._basic import (
+    drawn_wide,
+    float_dtype,
+    normal,
+    prepared,
+    rademacher,
+    sample_shape,
+    uniform,
+    working_dtype,
+)
 from functrace.random._keys import ShapeLike, as_shape, requested_dtype, subkeys
 
 _ROOT_TWO = math.sqrt(2)
 _TAIL = 3.0  # beyond this many standard deviations, erf is too near 1 to be inverted well
 
 
+@drawn_wide
 def exponential(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     """Variates of density exp(-x) on x >= 0."""
     return -jnp.log1p(-uniform(key, shape, float_dtype("exponential", dtype)))
 
 
+@drawn_wide
 def cauchy(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     """Variates of density 1 / (pi * (1 + x**2))."""
     dtype = float_dtype("cauchy", dtype)
     return jnp.tan(math.pi * (uniform(key, shape, dtype, float(finfo(dtype).eps)) - 0.5))
 
 
+@drawn_wide
 def laplace(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     """Variates of density exp(-|x|) / 2."""
     dtype = float_dtype("laplace", dtype)
@@ -41,6 +53,7 @@ def laplace(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     return jnp.sign(u) * jnp.log1p(-abs(u))
 
 
+@drawn_wide
 def logistic(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     """Variates whose distribution function is the sigmoid."""
     dtype = float_dtype("logistic", dtype)
@@ -48,6 +61,7 @@ def logistic(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     return jnp.log(u) - jnp.log1p(-u)
 
 
+@drawn_wide
 def lognormal(
     key: ArrayLike, sigma: ArrayLike = 1.0, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
@@ -56,6 +70,7 @@ def lognormal(
     return jnp.exp(normal(key, size, dtype) * sigma)
 
 
+@drawn_wide
 def pareto(
     key: ArrayLike, b: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
@@ -64,6 +79,7 @@ def pareto(
     return jnp.exp(exponential(key, size, dtype) / b)
 
 
+@drawn_wide
 def rayleigh(
     key: ArrayLike, scale: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
@@ -78,6 +94,7 @@ def positive_uniform(key: ArrayLike, shape: ShapeLike, dtype: Any) -> Array:
     return jnp.where(u == 0, 1, u)
 
 
+@drawn_wide
 def weibull_min(
     key: ArrayLike,
     scale: ArrayLike,
@@ -90,12 +107,14 @@ def weibull_min(
     return draw ** (1 / cast(concentration, draw.dtype)) * cast(scale, draw.dtype)
 
 
+@drawn_wide
 def maxwell(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     """The length of a standard normal vector in three dimensions."""
     vector = normal(key, (*as_shape(shape), 3), float_dtype("maxwell", dtype))
     return jnp.sqrt((vector * vector).sum(-1))
 
 
+@drawn_wide
 def double_sided_maxwell(
     key: ArrayLike, loc: ArrayLike, scale: ArrayLike, shape: ShapeLike = (), dtype: Any = None
 ) -> Array:
@@ -106,6 +125,7 @@ def double_sided_maxwell(
     return rademacher(for_sign, size, dtype) * maxwell(for_length, size, dtype) * scale + loc
 
 
+@drawn_wide
 def triangular(
     key: ArrayLike,
     left: ArrayLike,
@@ -122,6 +142,7 @@ def triangular(
     return jnp.where(rising, start + distance, end - distance)
 
 
+@drawn_wide
 def wald(
     key: ArrayLike, mean: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
@@ -225,7 +246,7 @@ def orthogonal(
     """Uniformly distributed n by m matrices whose rows or columns are orthonormal."""
     dtype = requested_dtype("orthogonal", dtype, dtypes.float64, dtypes.INEXACT)
     m = n if m is None else m
-    working = dtypes.float32 if dtype in dtypes.HALF else dtype
+    working = working_dtype(dtype)
     q, r = jnp.linalg.qr(normal(key, (*as_shape(shape), max(n, m), min(n, m)), working))
     # QR's own choice of signs would bias the result.
     tall = (q * jnp.sign(jnp.diagonal(r, axis1=-2, axis2=-1))[..., None, :]).astype(dtype)

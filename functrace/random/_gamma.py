@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import functrace.numpy as jnp
 from functrace import lax
-from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.core.errors import ShapeError, located
@@ -17,6 +16,7 @@ from functrace.primitives.elementary import logistic
 from functrace.primitives.incomplete import gamma_expansion
 from functrace.primitives.operators import cast
 from functrace.random._basic import (
+    drawn_wide,
     float_dtype,
     normal,
     prepared,
@@ -24,6 +24,7 @@ from functrace.random._basic import (
     sample_shape,
     standard_normal,
     unit_interval,
+    working_dtype,
 )
 from functrace.random._continuous import exponential
 from functrace.random._keys import ShapeLike, as_shape, child, hashes, subkeys
@@ -83,7 +84,7 @@ def _implicit_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Array]) -> 
 
 def _draw(key: ArrayLike, a: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """Variates and their logarithms, in at least float32."""
-    a = a.astype(dtypes.float32) if a.dtype in dtypes.HALF else a
+    a = a.astype(working_dtype(a.dtype))
     return _variate_and_log(hashes(key, shape), jnp.broadcast_to(a, shape))
 
 
@@ -131,6 +132,7 @@ def chisquare(
     return 2 * gamma(key, degrees / 2, size, dtype)
 
 
+@drawn_wide
 def f(
     key: ArrayLike,
     dfnum: ArrayLike,
@@ -145,6 +147,7 @@ def f(
     return numerator / (chisquare(for_below, below, size, dtype) / below)
 
 
+@drawn_wide
 def t(key: ArrayLike, df: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None) -> Array:
     """Student's t distribution with `df` degrees of freedom."""
     size, dtype, degrees = prepared("t", shape, dtype, df)
@@ -153,6 +156,7 @@ def t(key: ArrayLike, df: ArrayLike, shape: ShapeLike | None = None, dtype: Any 
     return normal(for_normal, size, dtype) * scale
 
 
+@drawn_wide
 def generalized_normal(
     key: ArrayLike, p: ArrayLike, shape: ShapeLike = (), dtype: Any = None
 ) -> Array:
@@ -163,6 +167,7 @@ def generalized_normal(
     return rademacher(for_sign, size, dtype) * magnitude
 
 
+@drawn_wide
 def ball(
     key: ArrayLike, d: int, p: ArrayLike = 2, shape: ShapeLike = (), dtype: Any = None
 ) -> Array:

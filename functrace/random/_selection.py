@@ -11,7 +11,7 @@ from functrace.core.errors import located
 from functrace.numpy._arguments import normalize_axis
 from functrace.primitives.movement import replaced
 from functrace.primitives.operators import promote
-from functrace.random._basic import gumbel, randint, sample_shape, uniform
+from functrace.random._basic import gumbel, randint, sample_shape, uniform, working_dtype
 from functrace.random._keys import ShapeLike, as_shape, bits, subkeys
 
 
@@ -67,7 +67,7 @@ def choice(
     if p is None:
         picks = randint(key, shape, 0, size) if replace else permutation(key, size)[:count]
     else:
-        (weights,) = promote(p, to=dtypes.to_inexact)
+        (weights,) = promote(p, to=lambda dtype: working_dtype(dtypes.to_inexact(dtype)))
         if weights.shape != (size,):
             problem = f"The argument `p` of choice must have shape ({size},), not {weights.shape}."
             raise ValueError(located(problem))
@@ -91,10 +91,10 @@ def categorical(
     """Indices along `axis`, drawn with probabilities `softmax(logits, axis)`.
 
     The other axes of `logits` must broadcast to `shape`, whose extra leading axes count the draws.
-    The noise has the type of `logits`, as in JAX. In half precision it is coarse, which favours
-    the lower indices and the likelier classes, so convert such logits to float32 first.
+    16-bit logits give the draws of their float32 values.
     """
     logits = as_array(logits, "The argument `logits` of categorical")
+    logits = logits.astype(working_dtype(logits.dtype))
     axis = normalize_axis(axis, logits.ndim)
     shape = sample_shape("categorical", shape, replaced(logits.shape, axis))
     extra = len(shape) - (logits.ndim - 1)
