@@ -10,7 +10,8 @@ from functrace.core.errors import located
 from functrace.core.types import ceil_div
 from functrace.lax._arguments import integer_array
 from functrace.lax._indexed import GatherScatterMode, Mode
-from functrace.lax._slicing import clamped, signed_index
+from functrace.lax._slicing import clamped
+from functrace.numpy._indexing import signed_index
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import broadcast_to, full, positions, require_shapes
 from functrace.primitives.pointwise import converted

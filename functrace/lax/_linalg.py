@@ -10,7 +10,7 @@ from functrace.core.conversion import as_array
 from functrace.core.errors import located
 from functrace.lax._control_flow import scan
 from functrace.numpy import _factorizations as factorizations
-from functrace.numpy._factorizations import as_matrices, inexact, subset
+from functrace.numpy._factorizations import as_matrices, strongly_inexact, subset
 from functrace.numpy._linear_systems import solve_stacks
 from functrace.primitives import linalg, spectral
 from functrace.primitives.matrices import (
@@ -63,7 +63,7 @@ def cholesky(x: Any, *, symmetrize_input: bool = True) -> Array:
 
 def cholesky_update(r_matrix: Any, w_vector: Any) -> Array:
     """The upper Cholesky factor of R^T R + w w^T."""
-    r, w = inexact(r_matrix, w_vector)
+    r, w = strongly_inexact(r_matrix, w_vector)
     _, r = linalg.qr(concatenated([upper_part(r), as_row(w)], r.ndim - 2), full=False)
     return upper_part(where(as_column(diagonal(r)) < 0, -r, r))
 
@@ -156,7 +156,7 @@ def triangular_solve(
     unit_diagonal: bool = False,
 ) -> Array:
     """The x with x a = b, or with a x = b on the `left_side`, for a triangular a."""
-    a, b = inexact(a, b)
+    a, b = strongly_inexact(a, b)
     vectors = b.ndim == a.ndim - 1
     turn = (lambda x: x) if left_side or vectors else swap_last
     shape = {"lower": bool(lower), "unit_diagonal": bool(unit_diagonal)}
@@ -176,7 +176,7 @@ def symmetric_product(
     symmetrize_output: bool = False,
 ) -> Array:
     """alpha A A^T + beta C. With `symmetrize_output`, its lower triangle is mirrored."""
-    a, c = inexact(a_matrix, c_matrix)
+    a, c = strongly_inexact(a_matrix, c_matrix)
     result = alpha * product(a, swap_last(a)) + beta * c
     row, column = grid(result.shape)
     return where(row >= column, result, swap_last(result)) if symmetrize_output else result
@@ -184,7 +184,7 @@ def symmetric_product(
 
 def ormqr(a: Any, taus: Any, c: Any, *, left: bool = True, transpose: bool = False) -> Array:
     """Q c or c Q, or the same with the adjoint of Q, for the Q of `householder_product`."""
-    a, taus, c = inexact(a, taus, c)
+    a, taus, c = strongly_inexact(a, taus, c)
     if not left:
         return adjoint(ormqr(a, taus, adjoint(c), transpose=not transpose))
     row, column = grid(a.shape)
@@ -283,7 +283,7 @@ def tridiagonal_solve(dl: Any, d: Any, du: Any, b: Any, *, perturb_singular: boo
     """The x with dl[i] x[i - 1] + d[i] x[i] + du[i] x[i + 1] = b[i], for a matrix b."""
     if perturb_singular:
         raise NotImplementedError(located("tridiagonal_solve does not support `perturb_singular`."))
-    *bands, b = inexact(dl, d, du, b)
+    *bands, b = strongly_inexact(dl, d, du, b)
     fits = b.ndim >= 2 and all(band.shape == b.shape[:-1] for band in bands)
     require_shapes(fits, f"Bands of shapes {[x.shape for x in bands]} do not suit b of {b.shape}.")
     if not b.size:

@@ -219,8 +219,7 @@ def as_strided(
     """
     x, offset = as_array(x), operator.index(offset)
     shape = x.shape if shape is None else integers(shape)
-    row_major = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    strides = integers(row_major if strides is None else strides)
+    strides = integers(types.row_major_strides(shape) if strides is None else strides)
     require_shapes(len(strides) == len(shape), f"strides {strides} do not suit the shape {shape}.")
     reaches = [(length - 1) * stride for length, stride in zip(shape, strides)]
     first, last = (offset + sum(pick(reach, 0) for reach in reaches) for pick in (min, max))

@@ -49,13 +49,13 @@ class SVDResult(NamedTuple):
     Vh: Array
 
 
-def inexact(*operands: Any) -> list[Array]:
+def strongly_inexact(*operands: Any) -> list[Array]:
     """The operands in their common floating or complex type, which is not weak."""
     return [converted(x, x.dtype) for x in promote(*operands, to=dtypes.to_inexact)]
 
 
 def as_matrices(name: str, a: Any, *, square: bool) -> Array:
-    (a,) = inexact(a)
+    (a,) = strongly_inexact(a)
     linalg.require_matrices(name, a.type, square=square)
     return a
 
@@ -156,7 +156,7 @@ def _epsilon(a: Array) -> float:
 
 def matrix_rank(M: Any, rtol: Any = None, *, hermitian: bool = False, tol: Any = None) -> Array:
     """How many singular values exceed `rtol` times the largest, or else exceed `tol`."""
-    (a,) = inexact(M)
+    (a,) = strongly_inexact(M)
     if a.ndim < 2:
         return converted(reduced(a != 0, "or", range(a.ndim)), dtypes.int32)
     if rtol is not None and tol is not None:
@@ -218,7 +218,7 @@ def lstsq(
 ) -> tuple[Array, Array, Array, Array]:
     """The shortest x that minimizes |b - a x|, the squared residuals, the rank of `a` and its
     singular values. With `numpy_resid`, residuals are empty unless `a` is tall and of full rank."""
-    a, b = inexact(a, b)
+    a, b = strongly_inexact(a, b)
     fits = a.ndim == 2 and b.ndim in (1, 2) and len(a) == len(b)
     require_shapes(
         fits, f"lstsq needs shapes (m, n) and (m,) or (m, k), not {a.shape} and {b.shape}."

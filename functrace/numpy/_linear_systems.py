@@ -9,7 +9,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.numpy._arguments import normalize_axes, require_choice, static_int
-from functrace.numpy._factorizations import as_matrices, inexact
+from functrace.numpy._factorizations import as_matrices, strongly_inexact
 from functrace.numpy._matmul import matmul
 from functrace.primitives import linalg
 from functrace.primitives import pointwise as ops
@@ -57,7 +57,7 @@ def solve_stacks(
     With `vectors`, the last axis of `b` holds one side. A matrix is not repeated for leading axes
     that `b` alone has: they become more columns.
     """
-    a, given = inexact(a, b)
+    a, given = strongly_inexact(a, b)
     linalg.require_matrices(name, a.type, square=True)
     b = as_column(given) if vectors else given
     fits = b.ndim >= 2 and b.shape[-2] == a.shape[-1]
@@ -91,7 +91,7 @@ def inv(a: Any) -> Array:
 
 def tensorsolve(a: Any, b: Any, axes: Sequence[int] | None = None) -> Array:
     """The x with tensordot(a, x, x.ndim) = b, once the `axes` of `a` are moved to its end."""
-    a, b = inexact(a, b)
+    a, b = strongly_inexact(a, b)
     moved = normalize_axes(() if axes is None else axes, a.ndim, "axes")
     a = permuted(a, [*(axis for axis in range(a.ndim) if axis not in moved), *moved])
     fits = a.shape[: b.ndim] == b.shape and a.size == b.size**2

@@ -6,7 +6,7 @@ from typing import Any
 from functrace.core.array import Array
 from functrace.core.errors import located
 from functrace.numpy._arguments import Axis, normalize_axes, require_choice
-from functrace.numpy._factorizations import as_matrices, inexact, svdvals
+from functrace.numpy._factorizations import as_matrices, strongly_inexact, svdvals
 from functrace.numpy._linear_systems import inv
 from functrace.numpy._reductions import sum as total
 from functrace.primitives.elementary import sqrt, widening_halves
@@ -54,7 +54,7 @@ def _of_matrices(x: Array, order: Any, axes: tuple[int, ...]) -> Array:
 
 def norm(x: Any, ord: Order = None, axis: Axis = None, keepdims: bool = False) -> Array:
     """A vector norm over one axis, or a matrix norm over two; by default the 2-norm of all of x."""
-    (x,) = inexact(x)
+    (x,) = strongly_inexact(x)
     axes = normalize_axes(axis, x.ndim)
     if len(axes) == 1 or axis is None and ord is None:
         result = _of_vectors(x, order=ord, axes=axes)
@@ -68,7 +68,7 @@ def norm(x: Any, ord: Order = None, axis: Axis = None, keepdims: bool = False) -
 
 def vector_norm(x: Any, /, *, axis: Axis = None, keepdims: bool = False, ord: Order = 2) -> Array:
     """The norm of the elements along any axes, taken as one vector."""
-    (x,) = inexact(x)
+    (x,) = strongly_inexact(x)
     axes = normalize_axes(axis, x.ndim)
     result = _of_vectors(x, order=ord, axes=axes)
     return with_unit_axes(result, axes) if keepdims else result

@@ -14,7 +14,7 @@ from functrace.core.errors import located
 from functrace.lax import linalg as lax_linalg
 from functrace.numpy import linalg as numpy_linalg
 from functrace.numpy._arguments import require_choice
-from functrace.numpy._factorizations import as_matrices, inexact
+from functrace.numpy._factorizations import as_matrices, strongly_inexact
 from functrace.numpy._linear_systems import solve_stacks
 from functrace.primitives import linalg
 from functrace.primitives.matrices import (
@@ -191,7 +191,7 @@ def qr_multiply(
 ) -> tuple[Array, ...]:
     """c Q, or Q c in the mode "left", then the other results of the economic `qr`."""
     require_choice(mode, "mode", "left", "right")
-    a, c = inexact(a, c)
+    a, c = strongly_inexact(a, c)
     q, *others = qr(a, mode="economic", pivoting=pivoting)
     q = conj(q) if conjugate else q
     return q @ c if mode == "left" else c @ q, *others
@@ -226,7 +226,7 @@ def eigh(
     definite `b`. `eigvals` gives the first and last to keep."""
     require_choice(type, "type", 1)
     if b is not None:
-        a, b = inexact(a, b)
+        a, b = strongly_inexact(a, b)
         factor = numpy_linalg.cholesky(b)
         for _ in range(2):
             a = adjoint(solve_triangular(factor, a, lower=True))
@@ -256,7 +256,7 @@ def eigh_tridiagonal(
     The result has full precision, so it needs neither `tol` nor `key`.
     """
     require_choice(select, "select", "a", "i")
-    d, e = inexact(d, e)
+    d, e = strongly_inexact(d, e)
     fits = d.ndim == 1 and e.shape == (len(d) - 1,)
     require_shapes(fits, f"`d` and `e` need shapes (n,) and (n - 1,), not {d.shape} and {e.shape}.")
     if select == "i" and select_range is None:

@@ -9,7 +9,7 @@ from functrace.core.array import Array
 from functrace.lax._control_flow import cond, fori_loop
 from functrace.numpy import linalg as numpy_linalg
 from functrace.numpy._arguments import require_choice
-from functrace.numpy._factorizations import as_matrices, inexact
+from functrace.numpy._factorizations import as_matrices, strongly_inexact
 from functrace.primitives import linalg, spectral
 from functrace.primitives import pointwise as ops
 from functrace.primitives.elementary import exp2, log2
@@ -62,7 +62,7 @@ def expm(A: Any, *, upper_triangular: bool = False, max_squarings: int = 16) -> 
 def expm_frechet(A: Any, E: Any, *, method: str | None = None, compute_expm: bool = True) -> Any:
     """expm(A), unless `compute_expm` is false, and its derivative in the direction E."""
     require_choice(method, "method", None, "SPS", "blockEnlarge")
-    a, e = inexact(A, E)
+    a, e = strongly_inexact(A, E)
     require_shapes(a.shape == e.shape, f"`A` and `E` differ in shape: {a.shape} and {e.shape}.")
     value, derivative = jvp(expm, (a,), (e,))
     return (value, derivative) if compute_expm else derivative
@@ -89,7 +89,7 @@ def _bartels_stewart(a: Array, b: Array, c: Array) -> Array:
 def solve_sylvester(A: Any, B: Any, C: Any, *, method: str = "schur", tol: float = 1e-8) -> Array:
     """The X with A X + X B = C; NaN if an eigenvalue of A is within `tol` of one of -B."""
     require_choice(method, "method", "schur", "eigen")
-    a, b, c = inexact(A, B, C)
+    a, b, c = strongly_inexact(A, B, C)
     a, b = (as_matrices("solve_sylvester", x, square=True) for x in (a, b))
     fits = a.shape[:-2] == b.shape[:-2] and c.shape == (*a.shape[:-1], b.shape[-1])
     require_shapes(

@@ -8,7 +8,7 @@ import numpy as np
 from functrace import numpy as jnp
 from functrace.core.array import Array
 from functrace.numpy._arguments import require_choice, static_int
-from functrace.numpy._factorizations import inexact
+from functrace.numpy._factorizations import strongly_inexact
 from functrace.primitives.matrices import as_column, as_row, common_stack, grid, masked
 from functrace.primitives.movement import require_shapes
 from functrace.primitives.operators import promote
@@ -76,7 +76,7 @@ def leslie(f: Any, s: Any) -> Array:
 
 def companion(a: Any) -> Array:
     """The matrix whose eigenvalues are the roots of the polynomial with coefficients `a`."""
-    (a,) = inexact(*_lines(a))
+    (a,) = strongly_inexact(*_lines(a))
     require_shapes(a.shape[-1] >= 2, "companion needs two or more coefficients.")
     return leslie(-a[..., 1:] / a[..., :1], jnp.ones(a.shape[-1] - 2, a.dtype))
 

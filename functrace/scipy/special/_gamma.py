@@ -12,9 +12,10 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
+from functrace.numpy._elementwise import inexact
 from functrace.primitives.elementary import widening_halves
 from functrace.primitives.special import bernoulli_number, polynomial
-from functrace.scipy.special._support import either, in_double, inexact
+from functrace.scipy.special._support import either, in_double
 
 _STIRLING_FROM = 10
 

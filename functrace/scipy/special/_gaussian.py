@@ -10,11 +10,12 @@ import functrace.numpy as jnp
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
+from functrace.numpy._elementwise import inexact
 from functrace.primitives import elementary, special
 from functrace.primitives.elementary import widening_halves
 from functrace.primitives.operators import cast
 from functrace.primitives.special import ROOT_PI, polynomial
-from functrace.scipy.special._support import either, in_double, inexact, power_series
+from functrace.scipy.special._support import either, in_double, power_series
 
 _ROOT_HALF = math.sqrt(0.5)
 

@@ -10,13 +10,14 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.core.types import broadcast_shapes
 from functrace.numpy._arguments import normalize_axes
+from functrace.numpy._elementwise import inexact
 from functrace.primitives import operators, special
 from functrace.primitives.elementary import exp, expm1, log, log1p, logistic
 from functrace.primitives.movement import broadcast_to, reshaped, with_unit_axes
 from functrace.primitives.pointwise import converted, real, stop_gradient
 from functrace.primitives.reductions import reduced
 from functrace.primitives.special import polynomial
-from functrace.scipy.special._support import either, inexact
+from functrace.scipy.special._support import either
 from functrace.transforms.custom import custom_jvp
 
 Axis = int | Sequence[int] | None

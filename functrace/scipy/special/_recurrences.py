@@ -9,10 +9,11 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.core.errors import located
+from functrace.numpy._elementwise import inexact
 from functrace.primitives.elementary import widening_halves
 from functrace.primitives.special import polynomial
 from functrace.scipy.special._gamma import gammasgn, poch
-from functrace.scipy.special._support import either, in_double, inexact
+from functrace.scipy.special._support import either, in_double
 
 _MOST_TERMS = 10**7
 _MOST_CANCELLATION = 1e12  # leaves four digits of a double

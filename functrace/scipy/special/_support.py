@@ -1,4 +1,4 @@
-"""What the special functions share: promotion, branches that differentiate, and long series."""
+"""What the special functions share: double precision, branches that differentiate, and series."""
 
 import functools
 import inspect
@@ -10,18 +10,13 @@ import numpy as np
 from functrace import lax
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
-from functrace.core.conversion import ArrayLike
 from functrace.core.errors import located
+from functrace.numpy._elementwise import inexact
 from functrace.primitives.movement import zeros
-from functrace.primitives.operators import cast, promote, where
+from functrace.primitives.operators import cast, where
 from functrace.primitives.pointwise import converted
 
 Function = Callable[[Array], Array]
-
-
-def inexact(*operands: ArrayLike) -> list[Array]:
-    """The operands in their common floating or complex type."""
-    return promote(*operands, to=dtypes.to_inexact)
 
 
 def in_double(function: Callable[..., Any], *, real: bool = True) -> Callable[..., Any]:

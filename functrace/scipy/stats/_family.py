@@ -13,7 +13,7 @@ from typing import Any
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.core.array import Array
-from functrace.scipy.special._support import inexact
+from functrace.numpy._elementwise import inexact
 
 Function = Callable[..., Array]
 

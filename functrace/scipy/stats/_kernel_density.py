@@ -11,8 +11,8 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.core.errors import ShapeError, located
 from functrace.numpy._arguments import require_choice
+from functrace.numpy._elementwise import inexact
 from functrace.scipy import linalg, special
-from functrace.scipy.special._support import inexact
 
 _FIELDS = ("neff", "dataset", "weights", "covariance", "inv_cov")
 

@@ -8,8 +8,8 @@ from functrace import lax
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.numpy._arguments import require_choice
+from functrace.numpy._elementwise import inexact
 from functrace.primitives.movement import positions
-from functrace.scipy.special._support import inexact
 
 
 class ModeResult(NamedTuple):

@@ -5,8 +5,8 @@ import math
 import functrace.numpy as jnp
 from functrace.core.array import Array
 from functrace.core.errors import ShapeError, located
+from functrace.numpy._elementwise import inexact
 from functrace.scipy import linalg
-from functrace.scipy.special._support import inexact
 from functrace.scipy.stats._family import exp_of
 
 __all__ = ["logpdf", "pdf"]

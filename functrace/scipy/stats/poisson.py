@@ -5,8 +5,9 @@ import math
 import functrace.numpy as jnp
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
+from functrace.numpy._elementwise import inexact
 from functrace.scipy import special
-from functrace.scipy.special._support import either, inexact
+from functrace.scipy.special._support import either
 from functrace.scipy.stats._family import at_least, exp_of, is_not_count, restricted, shifted
 
 __all__ = ["cdf", "entropy", "logpmf", "pmf"]
