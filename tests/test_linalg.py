@@ -260,3 +260,28 @@ def test_iterative_solvers_take_sides_of_any_size_and_pass_nan_on(solver):
 def test_lstsq_is_differentiable_at_repeated_singular_values(shape):
     solution = lambda a, b: jnp.linalg.lstsq(a, b)[0]
     check_grads(solution, [jnp.eye(*shape, dtype=complex), draw(shape[0], kind=complex)], 2)
+
+
+@pytest.mark.parametrize("lower", [False, True])
+@pytest.mark.parametrize("kind", [float, complex])
+def test_only_the_named_triangle_is_read(kind, lower):
+    a, b = draw(3, 3, kind=kind), draw(3, 3, kind=kind, seed=1) + 9 * np.eye(3)
+    a[np.triu_indices(3, 1) if lower else np.tril_indices(3, -1)] = np.nan
+    options = {"lower": lower, "check_finite": False}
+    for assume_a in "sym", "her":
+        expected = scipy.linalg.solve(a, b, assume_a=assume_a, **options)
+        np.testing.assert_allclose(sla.solve(a, b, assume_a=assume_a, **options), expected)
+    for pair in (a,), (a, b):
+        expected = scipy.linalg.eigh(*pair, **options)
+        for found, wanted in zip(sla.eigh(*pair, **options), expected):
+            np.testing.assert_allclose(abs(found), abs(wanted))
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_gradients_are_with_respect_to_both_triangles(lower):
+    a, b = draw(3, 3) + draw(3, 3).T, draw(3, seed=1)
+    found = ft.grad(lambda a: sla.solve(a, b, lower, assume_a="sym").sum())(a)
+    np.testing.assert_allclose(found, -np.outer(*np.linalg.solve(a, np.c_[np.ones(3), b]).T))
+    least = np.linalg.eigh(a)[1][:, 0]
+    found = ft.grad(lambda a: sla.eigh(a, lower=lower)[0][0])(a)
+    np.testing.assert_allclose(found, np.outer(least, least))

@@ -30,7 +30,9 @@ from functrace.primitives.matrices import (
     upper_part,
 )
 from functrace.primitives.movement import broadcast_to, require_shapes, swap_last
+from functrace.primitives.operators import where
 from functrace.primitives.pointwise import conj, converted, stop_gradient
+from functrace.transforms.custom import custom_jvp
 from functrace.transforms.implicit import custom_linear_solve
 
 _TRANSPOSITIONS = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
@@ -46,6 +48,21 @@ def _solve(name: str, solver: Any, a: Any, b: Any) -> Array:
     a, b = as_array(a, "`a`"), as_array(b, "`b`")
     vectors = b.ndim == 1 or b.ndim == a.ndim - 1 and b.shape[-1] == a.shape[-1]
     return solve_stacks(name, solver, a, b, vectors=vectors)
+
+
+@functools.partial(custom_jvp, nondiff_argnums=(1, 2))
+def _mirrored(a: Array, lower: bool, hermitian: bool) -> Array:
+    """The symmetric or Hermitian matrix that one triangle of `a` stands for."""
+    row, column = grid(a.shape)
+    kept = row >= column if lower else row <= column
+    whole = where(kept, a, adjoint(a) if hermitian else swap_last(a))
+    return where(row == column, a.real, whole) if hermitian and a.dtype in dtypes.COMPLEX else whole
+
+
+@_mirrored.defjvp
+def _mirrored_jvp(lower: bool, hermitian: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """As in JAX, a derivative is with respect to the whole matrix, and not to the triangle."""
+    return _mirrored(*primals, lower, hermitian), tangents[0]
 
 
 def cholesky(
@@ -106,8 +123,11 @@ def solve(
     check_finite: bool = True,
     assume_a: str = "gen",
 ) -> Array:
-    """The x with a x = b. With assume_a="pos" it uses the Cholesky factor of one triangle."""
+    """The x with a x = b. Unless assume_a is "gen", only the upper or `lower` triangle is read."""
     require_choice(assume_a, "assume_a", "gen", "sym", "her", "pos")
+    if assume_a in ("sym", "her"):
+        a, b = strongly_inexact(a, b)
+        a = _mirrored(as_matrices("solve", a, square=True), bool(lower), assume_a == "her")
 
     def definite(a: Array, b: Array) -> Array:
         solver = functools.partial(_solve_factored, cholesky(stop_gradient(a), lower), lower=lower)
@@ -222,15 +242,20 @@ def eigh(
     type: int = 1,
     check_finite: bool = True,
 ) -> Any:
-    """The ascending w and the v with a v = w b v, for the Hermitian parts of `a` and of a positive
-    definite `b`. `eigvals` gives the first and last to keep."""
+    """The ascending w and the v with a v = w b v, for a Hermitian `a` and a positive definite `b`.
+
+    Only their `lower` or upper triangles are read. `eigvals` gives the first and last to keep.
+    """
     require_choice(type, "type", 1)
-    if b is not None:
-        a, b = strongly_inexact(a, b)
+    whole = lambda x: _mirrored(as_matrices("eigh", x, square=True), bool(lower), True)
+    if b is None:
+        a = whole(a)
+    else:
+        a, b = map(whole, strongly_inexact(a, b))
         factor = numpy_linalg.cholesky(b)
         for _ in range(2):
             a = adjoint(solve_triangular(factor, a, lower=True))
-    size = as_matrices("eigh", a, square=True).shape[-1]
+    size = a.shape[-1]
     if eigvals is not None and not 0 <= eigvals[0] <= eigvals[1] < size:
         raise ValueError(located(f"{eigvals} is not a range among {size} eigenvalues."))
     kept = slice(None) if eigvals is None else slice(eigvals[0], eigvals[1] + 1)
@@ -263,7 +288,8 @@ def eigh_tridiagonal(
         raise ValueError(located('select="i" needs `select_range`.'))
     row, column = grid((len(d), len(d)))
     band = masked(row == column, d).at[:-1, 1:].add(masked((row == column)[1:, 1:], 2 * e))
-    return eigh(band, eigvals_only=eigvals_only, eigvals=select_range if select == "i" else None)
+    kept = select_range if select == "i" else None
+    return eigh(hermitian_part(band), eigvals_only=eigvals_only, eigvals=kept)
 
 
 def schur(a: Any, output: str = "real") -> tuple[Array, ...]:

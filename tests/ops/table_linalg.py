@@ -224,7 +224,7 @@ SPECS = [
     ),
     scipy_row(
         "eigh_generalized",
-        lambda m, a, b: [abs(x) for x in m.eigh(a + adjoint(a), b)],
+        lambda m, a, b: [abs(x) for x in m.eigh(a + adjoint(a), b + adjoint(b))],
         lambda make: [(make(3, 3), definite(make, 3, 3))],
     ),
     scipy_row(
