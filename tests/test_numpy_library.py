@@ -312,3 +312,24 @@ def test_a_result_that_fits_float16_does_not_overflow_on_the_way(call):
 def test_arguments_with_no_right_answer_are_refused(call, pattern):
     with pytest.raises(ValueError, match=pattern):
         call()
+
+
+@pytest.mark.parametrize(
+    "dtype, other", [("uint8", 257), ("uint8", -1), ("int8", 255), ("uint32", np.int32(-1))]
+)
+def test_searches_compare_integers_by_value(dtype, other):
+    x = np.sort(np.array([-1, 0, 1]).astype(dtype))
+    for name in "isin", "searchsorted", "intersect1d", "setdiff1d":
+        assert_array_equal(getattr(jnp, name)(x, other), getattr(np, name)(x, other))
+    assert not ft.jit(jnp.isin)(other, x) and jnp.intersect1d(x, 1).dtype == dtype
+    assert jnp.digitize(other, x) == np.digitize(other, x)
+
+
+def test_float16_serves_up_to_its_limits():
+    y = np.full(3, 60000, np.float16)
+    for dx in 0.25, 1e-8:
+        area = jnp.trapezoid(y, dx=dx)
+        assert area.dtype == np.float16 and area == np.float16(120000 * dx)
+    assert_array_equal(np.flatnonzero(ft.nn.one_hot(np.float16(4096), 5000)), [4096])
+    base, exponent = np.float16([-1, -1, -1.001]), np.int32([2049, 70001, 4099])
+    assert_array_equal(ft.lax.pow(base, exponent), np.float16(base.astype(float) ** exponent))

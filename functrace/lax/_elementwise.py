@@ -147,7 +147,9 @@ def pow(x: ArrayLike, y: ArrayLike) -> Array:
     """Elementwise x ** y, for an inexact x. The exponent may be an integer array."""
     if dtype(y) in INTEGER:
         x = as_array(x)
-        return elementary.pow_(x, operators.cast(y, x.dtype, x.weak_type))
+        # In half precision a large exponent would be rounded, and an odd one might become even.
+        raised = lambda x: elementary.pow_(x, operators.cast(y, x.dtype, x.weak_type))
+        return elementary.widening_halves(raised)(x)
     return elementary.pow_(*same_type("pow", x, y))
 
 

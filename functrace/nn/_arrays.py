@@ -80,6 +80,7 @@ def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: Hashable = -1)
     [0.0, 1.0, 0.0]
     """
     x, num_classes = jnp.asarray(x), static_int(num_classes, "num_classes")
+    x = x.astype(dtypes.float32) if x.dtype in dtypes.HALF else x  # to tell the classes apart
     dtype = float if dtype is None else dtype
     if not isinstance(axis, SupportsIndex):
         if (size := lax.axis_size(axis)) != num_classes:

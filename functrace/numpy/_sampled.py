@@ -8,6 +8,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
 from functrace.numpy._arguments import normalize_axes, normalize_axis
+from functrace.numpy._dtypes import result_type
 from functrace.numpy._searching import searchsorted
 from functrace.numpy._shapes import ravel
 from functrace.numpy._sorting import sorting_order
@@ -105,13 +106,16 @@ def trapezoid(
     y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: int = -1
 ) -> Array:
     """The integral by the trapezoid rule, of samples at the points `x` or else `dx` apart."""
-    y, step = promote(y, dx if x is None else x, to=dtypes.to_inexact)
+    spacing = dx if x is None else x
+    dtype = dtypes.to_inexact(result_type(y, spacing))
+    y, step = promote(y, spacing, to=lambda _: dtypes.float32 if dtype in dtypes.HALF else dtype)
     if x is not None:
         step = diff(step) if step.ndim == 1 else move_axis(diff(step, axis=axis), axis, -1)
     elif step.ndim == y.ndim > 1:
         step = move_axis(step, axis, -1)
     earlier, later = _neighbours(move_axis(y, normalize_axis(axis, y.ndim), -1), y.ndim - 1)
-    return 0.5 * (step * (earlier + later)).sum(-1)
+    area = 0.5 * (step * (earlier + later)).sum(-1)
+    return cast(area, dtype, area.weak_type)
 
 
 def _one_period(x: Array, xp: Array, fp: Array, period: Any) -> tuple[Array, Array, Array]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.conversion import ArrayLike, as_array, dtype_and_weakness
 from functrace.core.errors import located
 from functrace.numpy._arguments import require_choice, static_int
 from functrace.numpy._shapes import ravel
@@ -37,6 +37,21 @@ def _sorts_before(x: Array, y: Array) -> Array:
     return (x < y) | ((y != y) & (x == x)) if x.dtype in dtypes.INEXACT else x < y
 
 
+def comparable(x: ArrayLike, y: ArrayLike) -> list[Array]:
+    """Both in their common type, or in a wider one if an integer would wrap round in that."""
+    types = [dtype_and_weakness(z)[0] for z in (x, y)]
+    if not dtypes.INTEGER.issuperset(types):
+        return promote(x, y)
+    ranges = [(z, z) if isinstance(z, int) else dtypes.limits(own) for z, own in zip((x, y), types)]
+
+    def holds_both(dtype: dtypes.DType) -> bool:
+        least, greatest = dtypes.limits(dtype)
+        return dtype in dtypes.INTEGER and all(least <= a and b <= greatest for a, b in ranges)
+
+    wider = dtypes.int32, dtypes.int64
+    return promote(x, y, to=lambda own: next(filter(holds_both, (own, *wider)), dtypes.float64))
+
+
 def searchsorted(
     a: ArrayLike,
     v: ArrayLike,
@@ -51,7 +66,7 @@ def searchsorted(
     """
     require_choice(side, "side", "left", "right")
     require_choice(method, "method", "scan", "scan_unrolled", "sort", "compare_all")
-    table, values = promote(a, v)
+    table, values = comparable(a, v)
     require_shapes(table.ndim == 1, f"searchsorted needs `a` of one axis, not {table.shape}.")
     table = table if sorter is None else table[as_array(sorter, "`sorter`")]
 

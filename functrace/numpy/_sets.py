@@ -7,7 +7,9 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.numpy._arguments import require_choice
+from functrace.numpy._dtypes import result_type
 from functrace.numpy._searching import (
+    comparable,
     counting,
     filled_beyond,
     ranks,
@@ -21,7 +23,7 @@ from functrace.numpy._sorting import along_axis, sort, sorting_order
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.movement import concatenated, move_axis, reshaped, zeros
 from functrace.primitives.operators import promote
-from functrace.primitives.pointwise import like
+from functrace.primitives.pointwise import converted, like
 from functrace.primitives.reductions import reduced
 
 __all__ = [
@@ -140,7 +142,7 @@ def isin(
 ) -> Array:
     """Whether each of `element` equals one of `test_elements`. Every `method` gives the same."""
     require_choice(method, "method", "auto", "compare_all", "binary_search", "sort")
-    x, members = promote(element, test_elements)
+    x, members = comparable(element, test_elements)
     if min(x.size, members.size) <= _MOST_COMPARED:
         found = reduced(reshaped(members, (members.size, *[1] * x.ndim)) == x, "or", [0])
     else:
@@ -171,17 +173,18 @@ def intersect1d(
     fill_value: Any = None,
 ) -> Any:
     """The sorted distinct elements that are in both arrays, and on request where they first are."""
-    x, y = _flat_pair(ar1, ar2)
+    x, y = map(ravel, comparable(ar1, ar2))
     order, starts = _sorted_runs(x, equal_nan=True)
     ascending = gather(x, order)
     shared = starts & isin(ascending, y)
     values = _kept(ascending, shared, size, fill_value, "intersect1d")
+    result = values if x.dtype == (own := result_type(ar1, ar2)) else converted(values, own)
     if not return_indices:
-        return values
+        return result
     y_order = sorting_order([y], 0)
     in_x = _kept(order, shared, len(values), x.size, "intersect1d")
     in_y = gather(y_order, searchsorted(y, values, sorter=y_order))
-    return values, in_x, filled_beyond(in_y, shared, y.size)
+    return result, in_x, filled_beyond(in_y, shared, y.size)
 
 
 def setdiff1d(
