@@ -48,6 +48,17 @@ def updates(count):
     return function, jnp.ones(100)
 
 
+def branches(count):
+    """One branch after another."""
+
+    def function(x):
+        for _ in range(count // 7):
+            x = lax.cond(x[0] > 0, lambda x: x * 0.5, lambda x: x + 1, x)
+        return x.sum()
+
+    return function, jnp.ones(100)
+
+
 def gradient(count):
     """The gradient of `layers`, whose values live long."""
     function, w = layers(count // 3)
@@ -61,6 +72,11 @@ def _leaves(count):
 def tree(count):
     """The sum of squares of many parameters."""
     return lambda tree: sum((x * x).sum() for x in tree.values()), _leaves(count)
+
+
+def stack(count):
+    """Many parameters joined into one array."""
+    return lambda tree: jnp.concatenate([jnp.abs(x) for x in tree.values()]).max(), _leaves(count)
 
 
 def carries(count):
@@ -96,8 +112,8 @@ def main():
     options = parser.parse_args()
     ft.jit(ft.grad(layers(6)[0]))(layers(6)[1])  # loads the back end
     ft.config.update("cache_dir", None)
-    sizes = dict.fromkeys([chain, layers, updates, gradient], options.equations)
-    for make, counts in (sizes | dict.fromkeys([tree, carries], options.leaves)).items():
+    sizes = dict.fromkeys([chain, layers, updates, branches, gradient], options.equations)
+    for make, counts in (sizes | dict.fromkeys([tree, stack, carries], options.leaves)).items():
         for count in counts if options.only in (None, make.__name__) else ():
             times = (f"{name} {x:6.2f}" for name, x in stages(*make(count)).items())
             print(f"{make.__name__:8} {count:7,}", *times, sep="   ", flush=True)
