@@ -13,6 +13,7 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.types import ArrayType
+from functrace.kernels.access import VIEWS
 from functrace.kernels.indices import Index, Point, combine, index_of
 from functrace.kernels.loops import Carry, Kernel, Store
 from functrace.kernels.lowering import Frame, Lowering, Range, can_inline
@@ -25,6 +26,7 @@ from functrace.primitives.control import cond, loop_operands, scan, while_
 Elements = Callable[[Point], Node]  # an array, as a function from a point to its element
 
 _MOST_NODES = 12_000
+_NODES_OF_AN_ELEMENT = 8  # about, for one equation
 _ENDLESS = 1 << 62
 
 
@@ -33,8 +35,9 @@ class _UnsuitableError(Exception):
 
 
 class _LaneLowering(Lowering):
-    def __init__(self, target: Target, lanes: int, splits: dict[Any, int]) -> None:
+    def __init__(self, target: Target, lanes: int, most_nodes: int, splits: dict[Any, int]) -> None:
         super().__init__(target, splits)
+        self.most_nodes = most_nodes
         self.lanes, self.grid = lanes, self.range(0, lanes, 0)
         self.enclosing: list[Node] = []
         self.outer_flags: list[Node] = []
@@ -46,7 +49,7 @@ class _LaneLowering(Lowering):
         yield Range((), list(map(Index, range(extent))))
 
     def value(self, frame: Frame, atom: Atom, point: Point) -> Node:
-        if len(self.graph.nodes) > _MOST_NODES:
+        if len(self.graph.nodes) > self.most_nodes:
             raise _UnsuitableError
         return super().value(frame, atom, point)
 
@@ -196,10 +199,30 @@ def _lane_counts(equation: Equation, target: Target) -> list[int]:
     return [count for count in counts if not streams or count <= target.most_streaming_lanes]
 
 
+def _inner_equations(equation: Equation) -> Iterator[Equation]:
+    for body in equation.bodies():
+        for inner in body.equations:
+            yield inner
+            yield from _inner_equations(inner)
+
+
+def _most_nodes(equation: Equation, target: Target, lanes: int) -> int:
+    """A lane does all its work in turn. If the lanes are too few to keep the device busy, there is
+    an amount beyond which launches, with a thread for each element, finish a step sooner."""
+    idle = 1 - lanes * target.launch_latency / max(target.launch_cost, 1)
+    if idle <= 0:
+        return _MOST_NODES
+    primitives = [inner.primitive for inner in _inner_equations(equation)]
+    launches = 1 + sum(not (p.pointwise or p in VIEWS) for p in primitives)
+    by_steps = launches * target.launch_latency + _NODES_OF_AN_ELEMENT * len(primitives)
+    return min(int(by_steps / idle), _MOST_NODES)
+
+
 def _lower(equation: Equation, target: Target, lanes: int) -> tuple[Kernel, list[Var]]:
     splits: dict[Any, int] = {}
+    most_nodes = _most_nodes(equation, target, lanes)
     while True:
-        lowering = _LaneLowering(target, lanes, splits)
+        lowering = _LaneLowering(target, lanes, most_nodes, splits)
         operands = lowering._elements(Frame({}), equation.operands)
         finals, fold = lowering.loop(equation, operands)
         stores = [

@@ -39,6 +39,8 @@ class Target:
     storage_cost: Callable[[int], int] = lambda itemsize: 64
     # How many more bytes a kernel may load to compute a value again, at no cost worth counting.
     free_bytes: int = 256
+    # How many operations in turn take as long as a launch, if a launch's own run side by side.
+    launch_latency: int = 1 << 62
     # `longest_row`, for work that has reductions of its own and enough rows without merging.
     longest_nest: int = 1 << 62
     # Scratch buffers of up to this size are not reused at once, which would order their steps.

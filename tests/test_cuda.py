@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +20,7 @@ from functrace.kernels.cuda import compiler, driver, epilogues
 from functrace.kernels.cuda.prelude import PRELUDE, SUPPORT
 from functrace.kernels.cuda.routines import SourceLaunch
 from functrace.kernels.internal import routine_call
+from functrace.kernels.plan import Repeat
 
 needs_gpu = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as there is no GPU")
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -152,6 +154,37 @@ def test_colliding_scatters(op, dtype):
     scatter = lambda xp, x, places, updates: getattr(x.at[places], op)(updates)
     x = integers(5, 11, 3, dtype=dtype)
     check(scatter, x, integers(11, 500), updates, reference=expected, mentions=["atomic"])
+
+
+@pytest.mark.skipif(driver.limits().architecture < 90, reason="needs atomic additions of packs")
+@pytest.mark.parametrize("offset", [0, 1])
+def test_rows_are_added_by_packs_where_aligned(offset):
+    def expected(x, places, updates):
+        np.add.at(x[:, offset : offset + 12], places[places < 1000], updates[places < 1000])
+        return x
+
+    scatter = lambda xp, x, places, updates: x.at[places, offset : offset + 12].add(updates)
+    arrays = normal(1000, 16), integers(1100, MANY // 8 + 1), normal(MANY // 8 + 1, 12)
+    check(
+        scatter, *arrays, reference=expected, mentions=["atomicAdd" if offset else "atomically<4>"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("lanes", "states", "is_one_kernel"), [(8, 4, True), (8, 24, False), (MANY // 32, 24, True)]
+)
+def test_a_few_wide_lanes_run_step_by_step(lanes, states, is_one_kernel):
+    step = lambda xp, best, moves: (
+        xp.max(best[:, :, None] + moves, 1) * 0.5 - xp.min(best, 1)[:, None]
+    )
+    loop = lambda best, moves: lax.fori_loop(0, 30, lambda _, x: step(jnp, x, moves), best)
+    arrays = normal(lanes, states), normal(states, states)
+    plan = ft.jit(loop).lower(*arrays).compile(device="cuda").executable.plan
+    assert any(isinstance(s, Repeat) for s in plan.steps) != is_one_kernel
+    expected = lambda best, moves: functools.reduce(
+        lambda x, _: step(np, x, moves), range(30), best
+    )
+    check(lambda xp, *arrays: loop(*arrays), *arrays, reference=expected)
 
 
 @pytest.mark.parametrize("op", ["add", "max"])

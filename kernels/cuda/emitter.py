@@ -137,20 +137,23 @@ class _Printer(Writer):
         dtype, index, value = store.value.dtype, self.text(store.index), self.text(store.value)
         conditions = self.owner() + ([self.text(store.mask)] if store.mask else [])
         element, lanes = f"s{store.slot}[{index}]", self.packs(store.slot, store.index)
-        if store.combine and self.kernel.colliding:
+        is_atomic = store.combine and self.kernel.colliding
+        is_whole = not (store.mask and self.value(store.mask).varies)
+        if lanes and is_whole and (is_atomic or not store.combine):
+            is_array = value.endswith("[l]") and value.removesuffix("[l]").isidentifier()
+            if not is_array or held_as(store.value) != dtype:
+                value = self.declare("v", c_type(dtype), value, True).text
+            self.close_run()
+            function = "add_atomically" if is_atomic else "store"  # as `adds_packs` allowed
+            transfer = f"{function}<{lanes.width}>(s{store.slot} + {index}, &{value});"
+            self.line(f"PACKS({lanes.count}, {lanes.width}) {_guarded(conditions, transfer)}")
+        elif store.combine and is_atomic:
             element = f"own{store.slot}[{index}]" if self.mapping.private else element
             update = expressions.atomic_update(store.combine, dtype, f"&{element}", value)
             self.each_lane(_guarded(conditions, update))
         elif store.combine:
             update = f"{element} = {combined(store.combine, dtype, element, value)};"
             self.each_lane(_guarded(conditions, update))
-        elif lanes and not (store.mask and self.value(store.mask).varies):
-            is_array = value.endswith("[l]") and value.removesuffix("[l]").isidentifier()
-            if not is_array or held_as(store.value) != dtype:
-                value = self.declare("v", c_type(dtype), value, True).text
-            self.close_run()
-            transfer = f"store<{lanes.width}>(s{store.slot} + {index}, &{value});"
-            self.line(f"PACKS({lanes.count}, {lanes.width}) {_guarded(conditions, transfer)}")
         else:
             self.each_lane(_guarded(conditions, f"{element} = {value};"))
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from functrace.core.dtypes import float32
 from functrace.core.types import ceil_div
 from functrace.kernels.cuda.driver import Limits
 from functrace.kernels.loops import Kernel, Loop, Statement, Store, walk, work_of
@@ -228,7 +229,7 @@ class _Chooser:
         if shared:
             self.choose_team(mapping, shared)
         along_loops = mapping.team > 1 and not mapping.interleaved
-        if self.fast and not (sequential or along_loops or self.kernel.colliding):
+        if self.fast and not (sequential or along_loops):
             width = _pack_width(self.accesses, self.fast)
             # What is loaded ahead of a loop stays in registers, once for each lane.
             held = sum(
@@ -236,7 +237,8 @@ class _Chooser:
             )
             while width > 1 and _loops(self.body) and width * held > 2 * _MOST_LANES:
                 width //= 2
-            if self.points * mapping.team >= width * self.enough // 4:
+            may_pack = not self.kernel.colliding or self.adds_packs(self.fast, width)
+            if may_pack and self.points * mapping.team >= width * self.enough // 4:
                 mapping.width = width
         mapping.digits = self.digits(mapping)
         self.choose_blocks(mapping)
@@ -248,6 +250,21 @@ class _Chooser:
                 if alone.width > 1:
                     mapping.spreads.setdefault(loop.variable, alone)
         return mapping
+
+    def adds_packs(self, variable: Node, width: int) -> bool:
+        """Whether one atomic instruction can do each store for all the lanes. Small targets do
+        better with private copies."""
+        return (
+            self.limits.architecture >= 90
+            and width == 4
+            and all(
+                (a.store.combine, a.store.value.dtype) == ("add", float32)
+                and is_packed(a.index, a.size, variable, width)
+                and a.size * a.itemsize > _MOST_PRIVATE_BYTES
+                for a in self.accesses
+                if a.store
+            )
+        )
 
     def choose_team(self, mapping: Mapping, shared: list[Loop]) -> None:
         main = max(shared, key=lambda loop: work_of([loop])).variable

@@ -43,6 +43,12 @@ template <int N, class T> INLINE void store(T* to, const T* lanes) {
   *(Pack<T, N>*)to = pack;
 }
 
+template <int N> INLINE void add_atomically(float* to, const float* lanes) {
+  static_assert(N == 4);
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(lanes[0]),
+               "f"(lanes[1]), "f"(lanes[2]), "f"(lanes[3]) : "memory");
+}
+
 template <class To, class From> INLINE To bitcast(From x) {
   To y;
   memcpy(&y, &x, sizeof(To));
