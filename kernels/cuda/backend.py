@@ -39,7 +39,7 @@ def target() -> Target:
         ordered_scatter=False,
         panel_width=lambda dtype, n: 0,
         launch_cost=processors << 14,
-        launch_latency=600,
+        launch_latency=400,
         enough_rows=processors,
         longest_row=1 << 14,
         chunk_count=_chunk_count,
