@@ -145,6 +145,14 @@ def test_pure_callback_errors():
         ft.vmap(f)(jnp.ones(2))
     with pytest.raises(NotImplementedError, match="custom_jvp"):
         ft.grad(f)(1.0)
+    with pytest.raises(ValueError, match="has the structure"):
+        ft.pure_callback(lambda: {"b": 1.0, "c": 2.0}, {"a": jnp.ones(()), "b": jnp.ones(())})
+    assert ft.pure_callback(lambda: [1.0, 2.0], (jnp.ones(()), jnp.ones(()))) == (1, 2)
+
+
+def test_checkpoint_refuses_a_name_that_no_argument_has():
+    with pytest.raises(ValueError, match="'trainig'"):
+        ft.checkpoint(lambda x, training: x, static_argnames="trainig")
 
 
 def test_custom_vmap_uses_its_rule_under_other_transforms():

@@ -112,6 +112,19 @@ def test_sums_over_middle_and_split_axes(axes):
     check(lambda xp, x: x.sum(axes), normal(24, 90, 40))
 
 
+@pytest.mark.parametrize("shape", [(3, 1000, 2, 16), (2, 90, 5, 20)])
+def test_a_few_groups_share_out_their_longer_axis(shape):
+    centred = lambda xp, x: x - (x * x).mean((1, 3), keepdims=True)
+    check(centred, normal(*shape))
+
+
+def test_spectra_without_vectors():
+    a = normal(50, 7, 5)
+    check(
+        lambda xp, a: (xp.linalg.svdvals(a), xp.linalg.eigvalsh(a.mT @ a)), a, mentions=["jacobi"]
+    )
+
+
 @pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint32, np.int64, np.float64])
 def test_reductions_of_other_types(dtype):
     x = integers(100, 50, 700).astype(dtype)

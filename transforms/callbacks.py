@@ -36,6 +36,14 @@ _VMAP_METHODS = (
 )
 
 
+def _names_differ(one: Tree, other: Tree) -> bool:
+    """A list may stand for a tuple, but other keys would put results in the wrong places."""
+    if one == other:
+        return False
+    names = [[k for path in t.paths() for k in path if isinstance(k, str)] for t in (one, other)]
+    return all(names) and names[0] != names[1]
+
+
 @dataclass(frozen=True, eq=False)
 class _TypedCall:
     """The user's function on flat arrays, with its results checked against `gives`."""
@@ -50,10 +58,10 @@ class _TypedCall:
 
     def __call__(self, *arrays: Array) -> list[np.ndarray]:
         args, kwargs = self.in_tree.unflatten(arrays)
-        leaves = trees.leaves(self.function(*args, **kwargs))
-        if len(leaves) != len(self.gives):
+        leaves, tree = trees.flatten_call(self.function(*args, **kwargs))
+        if len(leaves) != len(self.gives) or _names_differ(tree, self.out_tree):
             raise ValueError(
-                f"The callback `{self}` returned {len(leaves)} arrays, but result_shape_dtypes "
+                f"The callback `{self}` returned {tree}, but result_shape_dtypes "
                 f"has the structure {self.out_tree}."
             )
         return list(map(self._checked, leaves, self.gives, trees.leaf_paths(self.out_tree)))

@@ -29,6 +29,7 @@ from functrace.transforms.staging import (
     leaf_name,
     name_of,
     positional_names,
+    require_arguments,
     stage,
     static_arguments,
     transform_of,
@@ -133,6 +134,7 @@ def checkpoint(
         return functools.partial(checkpoint, prevent_cse=prevent_cse, policy=policy, **options)  # type: ignore[arg-type]
     numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
     names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
+    require_arguments("checkpoint", fun, names)
 
     @transform_of(fun)
     def checkpointed(*args: Any, **kwargs: Any) -> Any:

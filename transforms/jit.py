@@ -1,8 +1,6 @@
 """jit: trace a function once for each signature, and run it as compiled code."""
 
 import functools
-import inspect
-import math
 import operator
 import sys
 import types
@@ -44,6 +42,7 @@ from functrace.transforms.staging import (
     leaf_names,
     name_of,
     positional_names,
+    require_arguments,
     stage,
     wraps,
 )
@@ -60,21 +59,6 @@ def clear_caches() -> None:
     _shared.clear()
 
 
-def _unknown_arguments(fun: Any, chosen: set[int | str]) -> list[int | str]:
-    """The positions and names that no call of `fun` can have."""
-    if type(fun) is not types.FunctionType:
-        return []
-    code = fun.__code__
-    count = math.inf if code.co_flags & inspect.CO_VARARGS else code.co_argcount
-    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    any_name = code.co_flags & inspect.CO_VARKEYWORDS or count == math.inf  # as in a wrapper
-    return [
-        item
-        for item in chosen
-        if not (-count <= item < count if isinstance(item, int) else any_name or item in names)
-    ]
-
-
 def _selected(fun: Any, numbers: Any, names: Any) -> frozenset[int | str]:
     """The chosen arguments, each by its position and by its name."""
     chosen: set[int | str] = set()
@@ -84,9 +68,7 @@ def _selected(fun: Any, numbers: Any, names: Any) -> frozenset[int | str]:
             what = "argnums must be integers" if kind is int else "argnames must be strings"
             raise TypeError(located(f"jit's {what}, not {given!r}."))
         chosen.update(map(kind, listed))
-    if unknown := _unknown_arguments(fun, chosen):
-        problem = f"jit's argnums or argnames have {unknown}, but `{name_of(fun)}` has no such one."
-        raise ValueError(located(problem, "Positions count from 0, and include `self`."))
+    require_arguments("jit", fun, chosen)
     for position, name in enumerate(positional_names(fun)):
         if position in chosen or name in chosen:
             chosen |= {position, name}

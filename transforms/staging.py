@@ -2,7 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import math
+import types
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from functrace.core import dtypes, trees
@@ -41,6 +43,25 @@ def positional_names(function: Any) -> list[str]:
     except (TypeError, ValueError):
         return []
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def require_arguments(transform: str, fun: Any, chosen: Iterable[int | str]) -> None:
+    """Refuse the positions and names that no call of `fun` can have."""
+    if type(fun) is not types.FunctionType:
+        return
+    code = fun.__code__
+    count = math.inf if code.co_flags & inspect.CO_VARARGS else code.co_argcount
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    any_name = code.co_flags & inspect.CO_VARKEYWORDS or count == math.inf  # as in a wrapper
+    unknown = [
+        item
+        for item in chosen
+        if not (-count <= item < count if isinstance(item, int) else any_name or item in names)
+    ]
+    if unknown:
+        problem = f"{transform}'s argnums or argnames have {unknown}, but `{name_of(fun)}` has"
+        hint = "Positions count from 0, and include `self`."
+        raise ValueError(located(f"{problem} no such one.", hint))
 
 
 def argument_name(names: Sequence[str], position: int | str) -> str:

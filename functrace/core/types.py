@@ -24,7 +24,7 @@ class ArrayType:
     sharding = None  # for libraries that ask `typeof(x)` how it is split: it never is
 
     def __new__(cls, shape: Shape, dtype: DType, weak_type: bool = False) -> "ArrayType":
-        known = _INTERNED.get((shape, dtype, weak_type))
+        known = _INTERNED.get((tuple(shape), dtype, weak_type))
         if known is not None:
             return known
         dtype = dtype if isinstance(dtype, np.dtype) else resolve(dtype)

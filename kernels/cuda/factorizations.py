@@ -5,7 +5,7 @@ so few that a library, which spreads one matrix over the device, would finish so
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -210,13 +210,19 @@ def _svd(a: Array, *, vectors: bool, full: bool) -> list[Array] | None:
     return [values, where(as_row(values[..., :1]) >= 0, u, math.nan), adjoint(v)]
 
 
+def _if_no_vectors(form: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda a, *, vectors, **params: None if vectors else form(a, vectors=False, **params)
+
+
 FORMS: dict[Any, Any] = {
+    spectral.eigh: _if_no_vectors(_eigh),
+    spectral.svd: _if_no_vectors(_svd),
     linalg.cholesky: _cholesky,
     linalg.lu: _lu,
     linalg.qr: _qr,
     linalg.triangular_solve: _triangular_solve,
 }
 
-# cuSOLVER's routines wait for the device. Outside loops they serve all the same, so that a compiled
-# function gives its vectors the signs that an eager one does.
+# cuSOLVER's routines wait for the device. Outside loops they find vectors all the same, so that a
+# compiled function gives these the signs that an eager one does.
 FORMS_IN_LOOPS: dict[Any, Any] = {spectral.eigh: _eigh, spectral.svd: _svd}

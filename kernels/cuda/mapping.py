@@ -211,16 +211,19 @@ class _Chooser:
     def shareable(self, statements: Sequence[Statement]) -> Iterator[Loop]:
         """In each nest, the loop that a team would share."""
         for loop in _loops(statements):
-            extent, inner = loop.variable.extent, list(self.shareable(loop.body))
-            if any(
-                other.variable.extent > extent < WARP
-                or other.variable.extent >= WARP // 2
-                and self.gain_along(other.variable) > max(self.gain_along(loop.variable), 0)
-                for other in inner
-            ):
+            inner = list(self.shareable(loop.body))
+            if any(self.prefers(other.variable, loop.variable) for other in inner):
                 yield from inner
-            elif extent > _TINY_LOOP:
+            elif loop.variable.extent > _TINY_LOOP:
                 yield loop
+
+    def prefers(self, inner: Node, outer: Node) -> bool:
+        if inner.extent > outer.extent < WARP:
+            return True
+        # Neighbours in memory count for less than having threads enough.
+        starves = self.points * inner.extent < self.enough and outer.extent >= 4 * inner.extent
+        is_closer = self.gain_along(inner) > max(self.gain_along(outer), 0)
+        return inner.extent >= WARP // 2 and is_closer and not starves
 
     def choose(self) -> Mapping:
         mapping = Mapping(self.body, [])
