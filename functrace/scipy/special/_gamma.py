@@ -17,7 +17,8 @@ from functrace.primitives.elementary import widening_halves
 from functrace.primitives.special import bernoulli_number, polynomial
 from functrace.scipy.special._support import either, in_double
 
-_STIRLING_FROM = 10
+STIRLING_FROM = 10
+_STIRLING_SERIES = [float(bernoulli_number(n) / (n * (n - 1))) for n in range(2, 16, 2)]
 
 
 def gammaln(x: ArrayLike) -> Array:
@@ -37,18 +38,18 @@ def gammasgn(x: ArrayLike) -> Array:
     return jnp.where((x != x) | _is_pole(x) & (x != 0), math.nan, sign)
 
 
-def _stirling_remainder(z: Array) -> Array:
+def stirling_remainder(z: Array) -> Array:
     """lgamma(z) - ((z - 1/2) * log(z) - z + log(2 * pi) / 2), for |z| >= 10."""
-    coefficients = [float(bernoulli_number(n) / (n * (n - 1))) for n in range(2, 16, 2)]
-    return polynomial((1 / z) ** 2, coefficients) / z
+    inverse, terms = 1 / z, 3 if z.dtype == dtypes.float32 else 7
+    return polynomial(inverse * inverse, _STIRLING_SERIES[:terms]) * inverse
 
 
 def _complex_loggamma(z: Array) -> Array:
     left = z.real < 0.1
     near = jnp.where(left, 1 - z, z)
-    far = near + _STIRLING_FROM
-    result = (far - 0.5) * jnp.log(far) - far + math.log(2 * math.pi) / 2 + _stirling_remainder(far)
-    result = result - sum(jnp.log(near + step) for step in range(_STIRLING_FROM))
+    far = near + STIRLING_FROM
+    result = (far - 0.5) * jnp.log(far) - far + math.log(2 * math.pi) / 2 + stirling_remainder(far)
+    result = result - sum(jnp.log(near + step) for step in range(STIRLING_FROM))
     # log(sin(pi * z)), on the branch that is continuous in each half plane.
     turn = jnp.where(jnp.signbit(z.imag), -1j, 1j) * (math.pi * jnp.where(left, z, 0.5))
     quarter = jnp.where(jnp.signbit(z.imag), -1j, 1j) * (math.pi / 2 + jnp.zeros_like(z))
@@ -84,11 +85,11 @@ def factorial(n: ArrayLike, exact: bool = False) -> Array:
 @widening_halves
 def _log_rising(z: Array, m: Array) -> Array:
     """lgamma(z + m) - lgamma(z), without the cancellation of large z."""
-    large = (z >= _STIRLING_FROM) & (z + m >= _STIRLING_FROM) & (z + m < math.inf)
-    start, step = jnp.where(large, z, _STIRLING_FROM), jnp.where(large, m, 0)
+    large = (z >= STIRLING_FROM) & (z + m >= STIRLING_FROM) & (z + m < math.inf)
+    start, step = jnp.where(large, z, STIRLING_FROM), jnp.where(large, m, 0)
     end = start + step
     stirling = (start - 0.5) * jnp.log1p(step / start) + step * (jnp.log(end) - 1)
-    stirling = stirling + (_stirling_remainder(end) - _stirling_remainder(start))
+    stirling = stirling + (stirling_remainder(end) - stirling_remainder(start))
     direct = jnp.where((z == math.inf) & (m != 0), m * z, gammaln(z + m) - gammaln(z))
     return jnp.where(large, stirling, direct)
 
@@ -100,25 +101,43 @@ def betaln(a: ArrayLike, b: ArrayLike) -> Array:
     return gammaln(least) - _log_rising(greatest, least)
 
 
+def _zero_at_pole(z: Array, log_size: Array) -> Array:
+    """exp(log_size) / gamma(z) at a pole z: zero, with the slopes that reflection gives it."""
+    pole = lax.stop_gradient(z)
+    size = jnp.exp(jnp.minimum(log_size + gammaln(1 - z), 709))  # finite, so zero stays zero
+    return (1 - 2 * (pole % 2)) * jnp.sin(math.pi * (z - pole)) / math.pi * size
+
+
 @in_double
 def poch(z: Array, m: Array) -> Array:
     """The rising factorial, gamma(z + m) / gamma(z)."""
     # Between two poles the ratio is finite, and is found on the positive side.
     both = _is_pole(z) & _is_pole(z + m)
+    vanishes = _is_pole(z) & ~both
+    crosses = vanishes & jnp.isfinite(z + m)
+    pole, end = jnp.where(crosses, z, 0), jnp.where(crosses, z + m, 1)
+    zero = gammasgn(end) * _zero_at_pole(pole, gammaln(end)) + 0.0
+    z, m = jnp.where(vanishes, 1, z), jnp.where(vanishes, 1, m)
     start = jnp.where(both, 1 - z - m, z)
     sign = jnp.where(both, 1 - 2 * (m % 2), gammasgn(z + m) * gammasgn(z))
     result = sign * jnp.exp(_log_rising(start, m))
     result = jnp.where(both, result, jnp.where(_is_pole(z + m), math.inf, result))
-    return jnp.where(_is_pole(z) & ~both, 0, result)
+    return jnp.where(vanishes, zero, result)
 
 
 @in_double
 def beta(a: Array, b: Array) -> Array:
     """gamma(a) * gamma(b) / gamma(a + b)."""
+    vanishes = _is_pole(a + b) & ~_is_pole(a) & ~_is_pole(b)
+    p, q = jnp.where(vanishes, a, 0.5), jnp.where(vanishes, b, -0.5)
+    zero = gammasgn(p) * gammasgn(q) * _zero_at_pole(p + q, gammaln(p) + gammaln(q))
+    return jnp.where(vanishes, zero, _beta(jnp.where(vanishes, 1, a), jnp.where(vanishes, 1, b)))
+
+
+def _beta(a: Array, b: Array) -> Array:
     least, greatest = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
-    negative = least <= 0
     ordinary = jnp.exp(betaln(a, b)) * gammasgn(a) * gammasgn(b) * gammasgn(a + b)
-    poles = negative & (_is_pole(least) | _is_pole(greatest) | _is_pole(a + b))
+    poles = _is_pole(least) | _is_pole(greatest)
     # gamma(a + b) may cancel the pole of one factor.
     pole, other = jnp.where(_is_pole(least), least, greatest), a + b
     other = jnp.where(poles, other - pole, 1)

@@ -8,6 +8,7 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
+from functrace.core.narrow_floats import finfo
 from functrace.core.types import broadcast_shapes
 from functrace.numpy._arguments import normalize_axes
 from functrace.numpy._elementwise import inexact
@@ -62,12 +63,14 @@ def logsumexp(
     """
     a, *weights = inexact(a) if b is None else inexact(a, b)
     x = _masked(_widened(a), where, -math.inf)
-    for weight in weights:
-        x = _masked(
-            broadcast_to(x, broadcast_shapes(x.shape, weight.shape)), weight != 0, -math.inf
-        )
-    axes = _sorted_axes(axis, x.ndim)
-    peak = _peak(x, axes)
+    counts = weights[0] != 0 if weights else None
+    counted = _masked(x, counts, -math.inf)
+    axes = _sorted_axes(axis, counted.ndim)
+    peak = _peak(counted, axes)
+    if counts is not None:
+        # A term of weight 0 is kept for its slope in the weight, unless it would overflow.
+        room = math.floor(math.log(finfo(x.dtype).max))
+        x = _masked(x, counts | (x - peak < room), -math.inf)
     peak = operators.where(abs(peak) < math.inf, peak, 0)
     terms = exp(x - peak)
     total = _along("add", terms * _masked(weights[0], where, 0) if weights else terms, axes)
