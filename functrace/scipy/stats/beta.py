@@ -11,19 +11,21 @@ from functrace.scipy.stats._family import (
     probability,
     restricted,
 )
+from functrace.scipy.stats._saddle_point import log_beta_density
 
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
 
 
 def _below(x: Array, a: Array, b: Array) -> Array:
-    outside, step = (x <= 0) | (x >= 1), x >= 1
-    return jnp.where(outside, step, special.betainc(a, b, jnp.where(outside, 0.5, x)))
+    # An end is left in where its parameter is 1, for only then is its slope finite and not zero.
+    outside = jnp.where(a == 1, x < 0, x <= 0) | jnp.where(b == 1, x > 1, x >= 1)
+    return jnp.where(outside, x >= 1, special.betainc(a, b, jnp.where(outside, 0.5, x)))
 
 
 @log_density_with_edge
 def logpdf(x: Array, a: Array, b: Array) -> Array:
     """The logarithm of the density."""
-    form = lambda x: special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b)
+    form = lambda x: log_beta_density(x, a, b)
     return only(restricted(form, x, (x < 0) | (x > 1), 0.5), (a > 0) & (b > 0))
 
 

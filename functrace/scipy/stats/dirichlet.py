@@ -5,8 +5,8 @@ import math
 import functrace.numpy as jnp
 from functrace.core.array import Array
 from functrace.core.errors import ShapeError, located
-from functrace.scipy import special
 from functrace.scipy.stats._family import exp_of, promoted
+from functrace.scipy.stats._saddle_point import log_dirichlet_density
 
 __all__ = ["logpdf", "pdf"]
 
@@ -19,11 +19,9 @@ def logpdf(x: Array, alpha: Array) -> Array:
         raise ShapeError(located(problem, "For n concentrations, x has n or n - 1 rows."))
     if len(x) < len(alpha):
         x = jnp.concatenate([x, 1 - x.sum(0, keepdims=True)])
-    powers = special.xlogy(alpha.reshape(-1, *[1] * (x.ndim - 1)) - 1, x).sum(0)
-    normalizer = special.gammaln(alpha).sum() - special.gammaln(alpha.sum())
     slack = max(1e-6, len(alpha) * float(jnp.finfo(x.dtype).eps))
     on_simplex = (x > 0).all(0) & (abs(x.sum(0) - 1) < slack)
-    return jnp.where(on_simplex, powers - normalizer, -math.inf)
+    return jnp.where(on_simplex, log_dirichlet_density(jnp.moveaxis(x, 0, -1), alpha), -math.inf)
 
 
 pdf = exp_of(logpdf)

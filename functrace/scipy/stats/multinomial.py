@@ -4,8 +4,8 @@ import math
 
 import functrace.numpy as jnp
 from functrace.core.array import Array
-from functrace.scipy import special
 from functrace.scipy.stats._family import exp_of, promoted
+from functrace.scipy.stats._saddle_point import log_multinomial_mass
 
 __all__ = ["logpmf", "pmf"]
 
@@ -13,8 +13,7 @@ __all__ = ["logpmf", "pmf"]
 @promoted
 def logpmf(x: Array, n: Array, p: Array) -> Array:
     """The logarithm of the probability of the counts along the last axis of x."""
-    terms = special.xlogy(x, p) - special.gammaln(x + 1)
-    return jnp.where(x.sum(-1) == n, special.gammaln(n + 1) + terms.sum(-1), -math.inf)
+    return jnp.where(x.sum(-1) == n, log_multinomial_mass(x, n, p), -math.inf)
 
 
 pmf = exp_of(logpmf)

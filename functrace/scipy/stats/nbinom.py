@@ -1,9 +1,8 @@
 """The number of failures before success number n, in trials of probability p."""
 
-import functrace.numpy as jnp
 from functrace.core.array import Array
-from functrace.scipy import special
 from functrace.scipy.stats._family import exp_of, restricted, shifted
+from functrace.scipy.stats._saddle_point import log_negative_binomial_mass
 
 __all__ = ["logpmf", "pmf"]
 
@@ -11,12 +10,7 @@ __all__ = ["logpmf", "pmf"]
 @shifted
 def logpmf(k: Array, n: Array, p: Array) -> Array:
     """The logarithm of the probability of k."""
-
-    def form(k: Array) -> Array:
-        ways = -special.betaln(n, k + 1) - jnp.log(n + k)
-        return ways + special.xlogy(n, p) + special.xlog1py(k, -p)
-
-    return restricted(form, k, k < 0, 0)
+    return restricted(lambda k: log_negative_binomial_mass(k, n, p), k, k < 0, 0)
 
 
 pmf = exp_of(logpmf)
