@@ -199,3 +199,12 @@ def test_floored_division_has_numpys_zeros_and_infinities(dtype):
 def test_a_remainder_of_zero_keeps_its_slopes():
     for x, y in (6.0, 3.0), (-6.0, 3.0), (6.0, -3.0), (-6.0, -3.0), (7.0, -3.0):
         assert ft.grad(jnp.remainder, (0, 1))(x, y) == (1, -(x // y))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("exponent", [257, -2049, 2**24 + 1])
+def test_a_large_odd_power_keeps_its_sign(dtype, exponent):
+    x = np.array([-1, 1, -0.0, -np.inf])
+    with np.errstate(divide="ignore"):
+        expected = x**exponent
+    np.testing.assert_array_equal((jnp.asarray(x, dtype) ** exponent).astype(float), expected)

@@ -144,6 +144,9 @@ def divmod_(x: Any, y: Any) -> tuple[Array, Array]:
     return floor_divide(x, y), remainder(x, y)
 
 
+_EXACT_IN_EVERY_FLOAT = 256
+
+
 def power(x: Any, y: Any) -> Array:
     if isinstance(y, (int, np.integer)) and not isinstance(y, bool):
         (x,) = promote(x, to=to_number)
@@ -155,6 +158,8 @@ def power(x: Any, y: Any) -> Array:
         if x.dtype in INTEGER or abs(int(y)) <= 16:  # each further squaring doubles the error
             return elementary.integer_pow(x, exponent=int(y))
         y = int(y)
+        if y % 2 and abs(y) > _EXACT_IN_EVERY_FLOAT:  # rounded, it might be even, and lose the sign
+            return power(x, y - 1) * x if y > 0 else power(x, y + 1) / x
     small_whole = type(y) is float and y in (1.0, 2.0, 3.0, 4.0)
     x, exponent = promote(x, y, to=to_number)
     if x.dtype in INTEGER:
