@@ -28,6 +28,7 @@ CPU_TARGET = Target(
     ordered_scatter=True,
     panel_width=lambda dtype, n: 0,
     launch_cost=1024,
+    launch_latency=192,  # a lane by itself leaves the rest of a vector idle
     enough_rows=16,
     longest_row=1 << 15,
     chunk_count=chunk_count,
