@@ -82,6 +82,15 @@ def test_checkpoint_cuts_the_measured_memory_of_a_deep_scan():
     assert carries <= peak(ft.checkpoint(block)) < 2 * carries < peak(block) / 3
 
 
+@pytest.mark.parametrize("size", [1, 500])
+def test_a_loop_of_no_steps_does_not_run_its_body(size):
+    slow = lambda _, x: lax.fori_loop(0, 10**8, lambda _, x: jnp.sin(x), x)
+    run = ft.jit(lambda n, x: lax.fori_loop(0, n, slow, x)).lower(0, jnp.ones(size)).compile()
+    x, start = jnp.ones(size), time.process_time()
+    assert (np.asarray(run(0, x)) == 1).all()
+    assert time.process_time() - start < 1
+
+
 @pytest.mark.parametrize("emitter", ["simd", "numba"])
 @pytest.mark.parametrize("size", [1, 1000], ids=["one kernel", "step by step"])
 def test_ctrl_c_stops_an_endless_loop(emitter, size):

@@ -278,6 +278,22 @@ class Function:
         self.start(after)
         return following
 
+    def changed_if(
+        self, condition: Value, kept: Sequence[Value], body: Callable[[], Sequence[Value]]
+    ) -> list[Value]:
+        """`body() if condition else kept`."""
+        then, after, before = self.fresh("then"), self.fresh("after"), self.block
+        self.branch(condition, then, after)
+        self.start(then)
+        made, last = body(), self.block
+        self.jump(after)
+        self.start(after)
+        results = [x._replace(name=self.fresh("%v")) for x in kept]
+        for x, old, new in zip(results, kept, made, strict=True):
+            sources = f"[{old.name}, %{before}], [{new.name}, %{last}]"
+            self.lines.append(f"  {x.name} = phi {x.type} {sources}")
+        return results
+
     def loop(
         self, start: Integer, stop: Integer, step: int, body: Callable[..., Any], *initial: Value
     ) -> Sequence[Value]:

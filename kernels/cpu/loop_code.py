@@ -204,7 +204,6 @@ class Loops(Accesses):
             return [as_width(carry.next, lanes) for carry, lanes in zip(carries, widths)]
 
         def while_going(time: Value, *states: Value) -> tuple[Value, list[Value]]:
-            # The first pass runs even if no lane is going, and then changes nothing.
             going = states[0]
             following = [
                 f.select(going, new, old) for new, old in zip(one_pass(time, *states), states)
@@ -214,7 +213,8 @@ class Loops(Accesses):
         starts = [as_width(carry.initial, lanes) for carry, lanes in zip(carries, widths)]
         if loop.open_ended:
             starts[0] = self._in_range(starts[0]) if starts[0].lanes else starts[0]  # type: ignore[assignment]
-            finals = f.iterate([constant(0), *starts], while_going)[1:]
+            passes = lambda: f.iterate([constant(0), *starts], while_going)[1:]
+            finals: Sequence[Value] = f.changed_if(f.any_lane(starts[0]), starts, passes)
         else:
             finals = f.loop(0, loop.variable.extent, 1, one_pass, *starts)
         self.values.update(zip((carry.result for carry in carries), finals))
