@@ -185,6 +185,41 @@ def test_a_jax_script_may_set_jaxs_variables(tmp_path):
     assert run_python("-m", "functrace", tmp_path / "wide.py").stdout == "float64\n"
 
 
+PARENT_SCRIPT = """
+import concurrent.futures, multiprocessing, subprocess, sys
+import jax.numpy as jnp
+
+def which():
+    return jnp.__name__, str(jnp.ones(1).dtype)
+
+if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload(["jax"])
+    for method in "spawn", "forkserver":
+        context = multiprocessing.get_context(method)
+        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+            print(*pool.submit(which).result(), flush=True)
+    subprocess.run([sys.executable, "-c", "import jax; print(jax.__name__)"])
+"""
+
+
+def test_the_children_of_a_jax_script_get_functrace_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_ENABLE_X64", "1")
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda,cpu")
+    (tmp_path / "parent.py").write_text(PARENT_SCRIPT)
+    result = run_python("-m", "functrace", tmp_path / "parent.py")
+    assert result.stdout == "functrace.numpy float64\n" * 2 + "functrace\n", result.stderr
+
+
+def test_a_list_of_platforms_is_an_order_of_preference():
+    chosen = {"cuda,cpu": None, "tpu, gpu, cpu": None, "cpu,cuda": "cpu", "cuda,tpu": "cuda"}
+    for platforms, device in (chosen | {"tpu,cpu": "cpu", "gpu": "cuda", "": None}).items():
+        with ft.config.override("jax_platforms", platforms):
+            assert ft.config.device == device
+    for platforms in "tpu", "tpu,rocm", "cpu,cdua":
+        with pytest.raises(ValueError, match="expected one of"):
+            ft.config.update("jax_platforms", platforms)
+
+
 def test_the_digits_example_reaches_its_accuracy(tmp_path):
     pytest.importorskip("sklearn")
     result = run_python(ROOT / "examples" / "digits_mlp.py", cwd=tmp_path)

@@ -13,6 +13,7 @@ _PRECISIONS = {
     **dict.fromkeys(["bfloat16", "fastest"], "tensorfloat32"),
     "default": None,
 }
+_OTHER_PLATFORMS = ("tpu", "rocm", "metal", "METAL")  # a list written for JAX may have them
 
 
 def _flag(value: Any) -> bool:
@@ -32,8 +33,12 @@ def _one_of(*choices: str | None) -> Callable[[Any], str | None]:
 
 
 def _device(value: Any) -> str | None:
-    first = value.partition(",")[0] if isinstance(value, str) else value  # JAX takes a list
-    return _one_of(None, "cpu", "cuda")("cuda" if first == "gpu" else first or None)
+    """A name, or a list of them in order of preference. None is a GPU if usable, else the CPU."""
+    listed = [name.strip() for name in value.split(",")] if isinstance(value, str) else [value]
+    ours = [name for name in listed if name and name not in _OTHER_PLATFORMS] or listed[:1]
+    known = _one_of(None, "cpu", "cuda")
+    first, *others = (known("cuda" if name == "gpu" else name or None) for name in ours)
+    return None if first == "cuda" and "cpu" in others else first
 
 
 def _always_on(value: Any) -> bool:
