@@ -10,6 +10,7 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import debug, errors, lax, random
+from functrace.core.errors import is_ours
 
 from .ops.test_ops import EMITTERS, emitting
 
@@ -46,6 +47,36 @@ def test_an_eager_error_has_few_frames():
 def test_an_error_that_may_be_a_bug_of_ours_keeps_its_frames(monkeypatch):
     monkeypatch.setattr("functrace.transforms.compiled.simplify", None)
     assert frames_of(ft.jit(lambda x: x), 1.0)[-1].filename.endswith("compiled.py")
+
+
+def wrong_callback(x):
+    return ft.pure_callback(lambda x: np.ones(2, "f"), x, x)  # here
+
+
+def huge_scan(x):
+    return lax.scan(lambda c, _: (c, c), x, None, 2**55)  # here
+
+
+def formatting(x):
+    return f"{x[0]:.2f}"  # here
+
+
+@pytest.mark.parametrize(
+    "function, kind, text",
+    [
+        (wrong_callback, ValueError, "promised float32"),
+        (ft.jit(wrong_callback), ValueError, "promised float32"),
+        (huge_scan, MemoryError, "Cannot allocate"),
+        (ft.jit(formatting), errors.TracedValueError, r'debug.print\("{:.2f}"'),
+        (ft.grad(formatting), errors.TracedValueError, "debug.print"),
+    ],
+)
+def test_an_error_names_the_line_on_a_first_call_and_a_repeat(function, kind, text):
+    for _ in range(2):
+        with ft.config.override("traceback_filtering", "auto"), pytest.raises(kind) as caught:
+            function(jnp.ones(3))
+        assert caught.match(text) and marked_line(function) in str(caught.value)
+        assert sum(is_ours(frame) for frame, _ in traceback.walk_tb(caught.tb)) <= 1
 
 
 def test_filtering_can_be_turned_off():

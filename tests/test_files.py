@@ -276,6 +276,20 @@ def test_a_bad_file_is_refused_in_little_memory(tmp_path, kind):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_any_flipped_bit_of_an_archives_directory_is_harmless_or_named(tmp_path, in_memory):
+    np.savez(path := tmp_path / "a.npz", é=np.ones(2))
+    whole = path.read_bytes()
+    for bit in range(8 * whole.index(b"PK\x01\x02"), 8 * len(whole)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        try:
+            ft.load(io.BytesIO(damaged) if in_memory else path)
+        except ValueError as error:
+            assert ("the file" if in_memory else "a.npz") in str(error)
+
+
 def test_numpy_namespace_shares_the_reader(tmp_path):
     np.save(tmp_path / "objects.npy", np.array([{}]))
     with pytest.raises(ValueError, match="never unpickles"):

@@ -10,7 +10,7 @@ import numpy as np
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar
-from functrace.core.errors import located
+from functrace.core.errors import Source, entry_point, located, user_source
 from functrace.core.tracing import Primitive, trace_closed
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
@@ -52,6 +52,7 @@ class _TypedCall:
     in_tree: Tree
     out_tree: Tree
     gives: tuple[ArrayType, ...]
+    source: Source
 
     def __repr__(self) -> str:
         return name_of(self.function)
@@ -60,10 +61,7 @@ class _TypedCall:
         args, kwargs = self.in_tree.unflatten(arrays)
         leaves, tree = trees.flatten_call(self.function(*args, **kwargs))
         if len(leaves) != len(self.gives) or _names_differ(tree, self.out_tree):
-            raise ValueError(
-                f"The callback `{self}` returned {tree}, but result_shape_dtypes "
-                f"has the structure {self.out_tree}."
-            )
+            raise self._mismatch(str(tree), f"has the structure {self.out_tree}")
         return list(map(self._checked, leaves, self.gives, trees.leaf_paths(self.out_tree)))
 
     def _checked(self, leaf: Any, type: ArrayType, path: str) -> np.ndarray:
@@ -73,11 +71,12 @@ class _TypedCall:
         fits |= is_python_scalar(leaf) and value.dtype.kind == type.dtype.kind
         if not fits or value.shape != type.shape:
             found = ArrayType(value.shape, value.dtype)
-            raise ValueError(
-                f"The callback `{self}` returned {found} for result{path}, but "
-                f"result_shape_dtypes promised {type}."
-            )
+            raise self._mismatch(f"{found} for result{path}", f"promised {type}")
         return value.astype(type.dtype)
+
+    def _mismatch(self, found: str, expected: str) -> ValueError:
+        problem = f"The callback `{self}` returned {found}, but result_shape_dtypes {expected}."
+        return ValueError(located(problem, at=self.source))
 
 
 def _types(operands: Sequence[Array]) -> tuple[ArrayType, ...]:
@@ -89,6 +88,7 @@ def _bind(function: _TypedCall, operands: Sequence[Array], vmap_method: str | No
     return callback(*operands, function=function, vmap_method=vmap_method, **types)
 
 
+@entry_point
 def pure_callback(
     callback: Callable[..., Any],
     result_shape_dtypes: Any,
@@ -111,6 +111,7 @@ def pure_callback(
     return function.out_tree.unflatten(_bind(function, operands, vmap_method))
 
 
+@entry_point
 def io_callback(
     callback: Callable[..., Any],
     result_shape_dtypes: Any,
@@ -131,7 +132,7 @@ def _typed_call(function: Any, results: Any, arguments: Any) -> tuple[list[Array
     operands, in_tree = flatten_result(arguments, "the arguments of a callback")
     shapes, out_tree = trees.flatten(results)
     gives = tuple(ArrayType(type.shape, type.dtype) for type in map(leaf_type, shapes))
-    return operands, _TypedCall(function, in_tree, out_tree, gives)
+    return operands, _TypedCall(function, in_tree, out_tree, gives, user_source())
 
 
 def _batch_callback(

@@ -14,7 +14,7 @@ from functrace.core import trees
 from functrace.core.array import CONCRETE, Array, ConcreteArray, common_device, to_device
 from functrace.core.axes import bindings
 from functrace.core.devices import Device, device_named
-from functrace.core.errors import entry_point, located
+from functrace.core.errors import entry_point, hide_our_frames, located
 from functrace.core.evaluation import remember
 from functrace.core.identities import identity_of, nuances_of_tree
 from functrace.core.settings import config
@@ -175,7 +175,11 @@ class Jitted:
             key = ready = None
         if ready is None:
             return self._call_in_general(args, kwargs, key)
-        return ready.run(arrays)
+        try:
+            return ready.run(arrays)
+        except Exception as error:
+            hide_our_frames(error)
+            raise
 
     def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Signature:
         given = by_position(args, kwargs) if self._static else {}

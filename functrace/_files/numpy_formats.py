@@ -3,6 +3,8 @@
 NumPy parses the headers. It would allocate whatever size a header claims, so we read the data.
 """
 
+import contextlib
+import errno
 import math
 import tokenize
 import zipfile
@@ -21,7 +23,7 @@ NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06")
 NEVER_UNPICKLED = "functrace never unpickles, since that can run any code."
 _TWO_RAW_BYTES = np.dtype("V2")  # how NumPy and MLX record bfloat16, which the format lacks
 _PIECE = 1 << 22
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OverflowError, UnicodeError)
 
 
 def _read_header(stream: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -70,15 +72,25 @@ def read_npy(stream: IO[bytes], name: str, length: int | None = None) -> np.ndar
     return values if dtype.isnative else values.astype(dtype.newbyteorder("="))
 
 
+@contextlib.contextmanager
+def _unzipping(name: str, reason: str) -> Iterator[None]:
+    """Tell a damaged archive from a failure of the system, which stays an OSError."""
+    try:
+        yield
+    except (*_ZIP_ERRORS, OSError) as error:
+        # A false offset makes a seek invalid, and a decompressor's complaint has no number.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
+        raise unreadable(name, f"{reason} ({error})") from None
+
+
 class Archive(Mapping[str, np.ndarray]):
     """The arrays of a .npz file by name. Each is read when it is asked for."""
 
     def __init__(self, file: File) -> None:
         self._name = name_of(file)
-        try:
+        with _unzipping(self._name, "it is truncated or damaged"):
             self._zip = zipfile.ZipFile(path_of(file) or file)  # type: ignore[arg-type]
-        except _ZIP_ERRORS as error:
-            raise unreadable(self._name, f"it is truncated or damaged ({error})") from None
         members = self._zip.infolist()
         if any(member.filename.endswith("data.pkl") for member in members):
             self.close()
@@ -94,11 +106,10 @@ class Archive(Mapping[str, np.ndarray]):
     def __getitem__(self, key: str) -> np.ndarray:
         member = self._members[key if key in self._members else key.removesuffix(".npy")]
         name = f"{key!r} in {self._name}"
-        try:
-            with self._zip.open(member) as stream:
-                return read_npy(stream, name, member.file_size)
-        except _ZIP_ERRORS as error:
-            raise unreadable(name, f"it is damaged ({error})") from None
+        if member.header_offset < 0:
+            raise unreadable(name, "the archive's directory is damaged")
+        with _unzipping(name, "it is damaged"), self._zip.open(member) as stream:
+            return read_npy(stream, name, member.file_size)
 
     def __contains__(self, key: object) -> bool:
         return key in self._members

@@ -68,10 +68,10 @@ def user_source() -> Source:
     return Source("<unknown>", 0)
 
 
-def located(problem: str, *advice: str) -> str:
+def located(problem: str, *advice: str, at: Source | None = None) -> str:
     """An error message: what went wrong, the user's line, then why and what to do."""
     origin.messages += 1
-    return "\n  ".join([f"{problem}{_AT}{user_source()}", *advice])
+    return "\n  ".join([f"{problem}{_AT}{at or user_source()}", *advice])
 
 
 def warn(category: type[Warning], problem: str, *advice: str) -> None:
@@ -91,7 +91,7 @@ def hide_our_frames(error: Exception) -> None:
     """Shorten the traceback to the user's frames.
 
     An error of ours that does not name the user's line may be a bug, and keeps the frames that
-    led to it from the user's last.
+    led to it from the user's last. A lack of memory is no bug, and is given that line here.
     """
     if config.traceback_filtering == "off":
         return
@@ -100,6 +100,10 @@ def hide_our_frames(error: Exception) -> None:
         entries.append(entry)
         entry = entry.tb_next
     keeping = not any(isinstance(text, str) and _AT in text for text in error.args)
+    if keeping and isinstance(error, MemoryError):
+        keeping = False
+        if type(error) is MemoryError and all(is_ours(entry.tb_frame) for entry in entries):
+            error.args = (located(str(error) or "There is not enough memory."),)
     shortened = None
     for entry in reversed(entries):
         ours = is_ours(entry.tb_frame)

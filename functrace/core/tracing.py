@@ -185,6 +185,13 @@ class Tracer(Array):
     def __deepcopy__(self, memo: Any) -> "Tracer":
         return self
 
+    def __format__(self, specification: str) -> str:
+        if not specification:
+            return str(self)
+        problem = f"A {self.type.as_seen} array cannot be formatted while {self.owner.name} traces."
+        remedy = f'Print it when the program runs: debug.print("{{:{specification}}}", x).'
+        raise TracedValueError(located(problem, remedy))
+
     def __repr__(self) -> str:
         return f"Traced<{self.type}>"
 
