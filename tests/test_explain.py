@@ -68,7 +68,7 @@ def test_loops_and_branches_run_on_real_values_without_effects_or_donation():
         def body(_, x):
             debug.callback(calls.append, x)
             return lax.cond(
-                x[0, 0] > 0, lambda: jnp.tanh(x @ x), lambda: x * jnp.linalg.eigvalsh(x)
+                x[0, 0] > 0, lambda: jnp.tanh(x @ x), lambda: x * jnp.linalg.eigvals(x).real
             )
 
         return lax.fori_loop(0, steps, body, x) if mode == "loop" else x
@@ -78,7 +78,7 @@ def test_loops_and_branches_run_on_real_values_without_effects_or_donation():
     assert not calls and (x == 1).all()
     timed = {step.kind: step.seconds for step in few.steps}
     assert timed["product"] > 0 and timed["branch"] > 0
-    assert [step.seconds for step in few.steps if "eigh" in step.summary] == [None]
+    assert [step.seconds for step in few.steps if "eig" in step.summary] == [None]
     (loop,) = (step for step in many.steps if step.kind == "loop")
     assert loop.seconds > 10 * timed["loop"]
     assert "| | case 1, product" in str(few) and few.memory["results"] == 0

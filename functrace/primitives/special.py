@@ -6,7 +6,7 @@ length suits the precision.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -232,24 +232,33 @@ def _erfcx_slope(out: Array, x: Array) -> Array:
 erfcx = _unary("erfcx", special("erfcx"), _erfcx_slope, _erfcx)
 
 
+def _hankel(size: Any, order: int, terms: int, sqrt: Rule) -> Any:
+    series = [1.0]
+    for k in range(1, terms):
+        series.append(series[-1] * ((2 * k - 1) ** 2 - 4 * order**2) / (8 * k))
+    return polynomial(1 / size, series) / (math.sqrt(2 * math.pi) * sqrt(size))
+
+
 def _scaled_bessel(x: Array, order: int) -> Array:
     """exp(-|x|) * I_order(x), from the power series near 0 and Hankel's series beyond."""
     start, near_terms, far_terms = by_precision(x, (9.0, 17, 12), (20.0, 37, 26))
     size = abs(x)
     rising = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(near_terms)]
     near = polynomial(0.25 * x * x, rising) * exp(-size)
-    hankel = [1.0]
-    for k in range(1, far_terms):
-        hankel.append(hankel[-1] * ((2 * k - 1) ** 2 - 4 * order**2) / (8 * k))
-    far = polynomial(1 / size, hankel) / (math.sqrt(2 * math.pi) * sqrt(size))
+    far = _hankel(size, order, far_terms, sqrt)
     if order:
         near, far = 0.5 * x * near, sign(x) * far
     return where(size < start, near, far)
 
 
-def _vanishing(name: str) -> Callable[..., Any]:
-    """CuPy gives NaN at infinity, where the limit is 0."""
-    return lambda xp, x: xp.where(xp.isinf(x), 1 / x, special(name)(xp, x))
+def _scaled_bessel_impl(order: int, xp: Any, x: Any) -> Any:
+    function = special(f"i{order}e")
+    if xp is np:
+        return function(xp, x)
+    # CuPy scales the function after computing it, by when it may have overflowed.
+    wide = x.astype(np.float64)
+    far = _hankel(abs(wide), order, 7, xp.sqrt) * xp.sign(wide) ** order
+    return xp.where(abs(wide) < 600, function(xp, wide), far).astype(x.dtype)
 
 
 def _i1e_slope(out: Array, x: Array) -> Array:
@@ -260,10 +269,13 @@ def _i1e_slope(out: Array, x: Array) -> Array:
 
 bessel_i0e: Primitive = _unary(
     "bessel_i0e",
-    _vanishing("i0e"),
+    functools.partial(_scaled_bessel_impl, 0),
     lambda out, x: bessel_i1e(x) - sign(x) * out,
     lambda x: _scaled_bessel(x, 0),
 )
 bessel_i1e: Primitive = _unary(
-    "bessel_i1e", _vanishing("i1e"), _i1e_slope, lambda x: _scaled_bessel(x, 1)
+    "bessel_i1e",
+    functools.partial(_scaled_bessel_impl, 1),
+    _i1e_slope,
+    lambda x: _scaled_bessel(x, 1),
 )
