@@ -16,20 +16,21 @@ SPECIAL = "erf erfc erfcx expit gammaln digamma ndtri i0e i1e"
 
 
 def numbers(dtype):
-    """Subnormal numbers are left out, as CuPy flushes them; so are poles and roots."""
+    """Subnormal numbers are left out, as CuPy flushes them; so are poles."""
     most = np.log10(np.finfo(dtype).max) - 2
     sizes = np.concatenate([np.logspace(-most, most, 90), np.geomspace(0.12, 1100.3, 90)])
     return np.concatenate([sizes, -sizes[sizes < 2000], [np.inf, np.nan]]).astype(dtype)
 
 
-def assert_agrees(function, reference, compiled, *arguments):
+def assert_agrees(function, reference, compiled, *arguments, has_roots=False):
     dtype = arguments[0].dtype
     with np.errstate(all="ignore"):
         expected = reference(*(x.astype(np.float64) for x in arguments)).astype(dtype)
     with ft.config.override("enable_x64", True), ft.config.override("device", "cuda"):
         got = np.asarray((ft.jit(function) if compiled else function)(*map(jnp.array, arguments)))
     tolerance = 1e-4 if dtype == np.float32 else 1e-9
-    close = np.isclose(got, expected, tolerance, np.finfo(dtype).tiny, equal_nan=True)
+    floor = 10 * np.finfo(dtype).eps if has_roots else np.finfo(dtype).tiny
+    close = np.isclose(got, expected, tolerance, floor, equal_nan=True)
     assert close.all(), np.stack([*arguments, got, expected], -1)[~close][:9]
 
 
@@ -43,7 +44,7 @@ class TestMaths:
     @pytest.mark.parametrize("name", SPECIAL.split())
     def test_special(self, name, dtype, compiled):
         functions = (getattr(module, name) for module in (ft.scipy.special, scipy.special))
-        assert_agrees(*functions, compiled, numbers(dtype))
+        assert_agrees(*functions, compiled, numbers(dtype), has_roots=name == "digamma")
 
     @pytest.mark.parametrize("name", ["gammainc", "gammaincc"])
     def test_incomplete_gamma(self, name, dtype, compiled):

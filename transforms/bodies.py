@@ -7,6 +7,7 @@ from functrace.core.array import Array
 from functrace.core.program import Atom, Equation, Program, Var, needed_equations, without_dead_code
 from functrace.core.tracing import bind_equation, interpret, trace_closed
 from functrace.core.types import ArrayType
+from functrace.primitives.callback import effect
 from functrace.transforms.call_rules import unzip_call
 from functrace.transforms.compiled import compiled_call
 from functrace.transforms.forward import Flags, either
@@ -51,8 +52,12 @@ def dependencies(program: Program, outputs: Sequence[Atom]) -> set[Atom]:
 
 
 def repeats_an_effect(equation: Equation) -> bool:
-    """Whether computing its results a second time would, since they come from an `io_callback`."""
-    return equation.without_effects().has_effects
+    """Whether computing its results a second time would, since they come from an `io_callback`.
+
+    Messages between processes do not count: all send them again, and get the same answers.
+    """
+    bodies = equation.without_effects().bodies()
+    return equation.primitive is effect or any(body.uses(effect) for body in bodies)
 
 
 def unread(types: Iterable[ArrayType]) -> list[Var]:

@@ -41,7 +41,9 @@ def each_kind():
 
 
 def control_flow():
-    compiled([cases.in_a_scan, cases.used_by_one_member, cases.in_a_checkpoint])
+    compiled(
+        [cases.in_a_scan, cases.used_by_one_member, cases.in_a_checkpoint, cases.in_a_while_loop]
+    )
 
 
 def higher_derivatives():
