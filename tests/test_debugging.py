@@ -14,6 +14,8 @@ from functrace.core.errors import is_ours
 
 from .ops.test_ops import EMITTERS, emitting
 
+KEY, RAW = random.key(0), random.PRNGKey(0)
+
 
 def marked_line(function):
     """`file:line` of the line of `function` that ends in "# here"."""
@@ -259,6 +261,17 @@ def test_jit_applied_again_to_a_function_does_not_trace_again():
         lambda key: [random.split(key), random.randint(key, (), 0, 9)],
         lambda key: [random.normal(keys[1]) for keys in [random.split(key)] * 2],
         lambda key: [random.bernoulli(random.key_data(key)[:]), *map(random.bits, [key, key])],
+        lambda key: [random.normal(random.fold_in(key, 1)) for _ in range(2)],
+        lambda key: [random.normal(random.fold_in(key, n)) for n in [jnp.arange(2)[1]] * 2],
+        lambda key: lax.scan(lambda c, _: (c, random.normal(key)), 0, None, 3),
+        lambda key: lax.scan(lambda k, _: (k, random.gamma(k, 2.0)), key, None, 3),
+        lambda key: lax.scan(lambda k, _: (k, random.normal(random.split(k)[1])), key, None, 3),
+        lambda key: lax.fori_loop(0, 3, lambda i, x: x + random.normal(KEY), 0.0),
+        lambda key: lax.fori_loop(
+            0, 3, lambda i, x: x * ft.jit(lambda k: random.normal(k))(RAW), 0.0
+        ),
+        lambda key: lax.while_loop(lambda x: x < 9, lambda x: x + random.uniform(key), 0.0),
+        lambda key: lax.while_loop(jnp.isfinite, lambda x: x + random.t(key, 3), 0.0, max_steps=3),
     ],
 )
 def test_a_reused_key_warns_once(function):
@@ -280,3 +293,54 @@ def test_proper_uses_of_keys_do_not_warn():
 
     for key in random.key(0), random.PRNGKey(0):
         assert not warnings_of(lambda key=key: ft.eval_shape(function, key, 1.0))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda key, i: random.normal(random.fold_in(key, i)),
+        lambda key, i: random.normal(random.fold_in(random.split(key)[0], i)),
+        lambda key, i: random.gamma(random.split(key, 3)[i], 2.0),
+        lambda key, i: lax.dynamic_slice(random.permutation(key, 6), [2 * i], [2]).sum(),
+        lambda key, i: (i + random.normal(key, (3,)))[i],
+        lambda key, i: jnp.roll(random.normal(key, (3,)), i)[0],
+        lambda key, i: ft.checkpoint(lambda x: x[i])(random.normal(key, (3,))),
+        lambda key, i: ft.nn.one_hot(i, 3) @ random.normal(key, (3,)),
+        lambda key, i: jnp.where(i == 0, random.normal(key), 0),
+        lambda key, i: lax.cond(i == 0, lambda x: x, lambda x: 0.0, random.normal(key)),
+        lambda key, i: random.normal(random.key(random.randint(key, (), 0, 99) + i)),
+        lambda key, i: random.normal(random.clone(key)),
+        lambda key, i: random.normal(random.clone(random.split(key)[0])),
+        lambda key, i: ft.jit(ft.grad(lambda x, k: x * random.normal(random.clone(k))))(1.0, key),
+        lambda key, i: random.normal(random.key(0)),
+        lambda key, i: random.normal(ft.experimental.io_callback(lambda: RAW, RAW)),
+    ],
+)
+def test_a_loop_that_may_be_right_does_not_warn(draw):
+    for key in KEY, RAW:
+        loop = lambda key: lax.fori_loop(0, 3, lambda i, x: x + draw(key, i), 0.0)
+        assert not warnings_of(lambda key=key, loop=loop: ft.eval_shape(loop, key))
+
+
+def test_a_map_a_single_step_and_a_solver_may_share_a_key():
+    def function(key, x):
+        noisy = lambda x: ((x - random.normal(key)) ** 2).sum()
+        once = lax.scan(lambda c, _: (noisy(c), None), 0.0, None, 1)
+        return lax.map(noisy, x), once, ft.optim.minimize(noisy, x).x
+
+    assert not warnings_of(lambda: ft.eval_shape(function, KEY, jnp.ones(3)))
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda rate: ft.jit(lambda x: x * rate)(1.0),
+        lambda rate: lax.fori_loop(0, 3, lambda i, x: x * rate, 1.0),
+    ],
+)
+def test_closing_over_ever_new_floats_warns_once(run):
+    assert not warnings_of(lambda: [run(n % 3 + 0.5) for n in range(20)])
+    (warning,) = warnings_of(lambda: [run(n + 0.5) for n in range(20)])
+    assert warning.category is errors.RecompilationWarning
+    assert (warning.filename, warning.lineno) == (__file__, run.__code__.co_firstlineno)
+    assert ".5, then 1" in str(warning.message)

@@ -17,6 +17,7 @@ from functrace.core.structures import parameters_key
 from functrace.core.tracing import Primitive, trace_closed
 from functrace.primitives.control import cond, scan, while_
 from functrace.transforms.compiled import compiled_call
+from functrace.transforms.recompiling import watch_constants
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class _Call:
 
 @functools.lru_cache(maxsize=128)
 def _program_for(call: _Call) -> Program:
-    return trace_closed(lambda *operands: call.primitive(*operands, **call.params), call.types)
+    program = trace_closed(lambda *operands: call.primitive(*operands, **call.params), call.types)
+    watch_constants(call.primitive.name, program, "functrace.lax._control_flow")
+    return program
 
 
 def _compile_when_eager(primitive: Primitive) -> None:

@@ -24,7 +24,7 @@ from functrace.core.types import ArrayType
 from functrace.kernels.executable import Executable
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.compiled import compiled_call, executable_for
-from functrace.transforms.recompiling import Facts, History, is_internal
+from functrace.transforms.recompiling import Facts, History, is_internal, watch_constants
 from functrace.transforms.repeat_calls import (
     Ready,
     borrowed,
@@ -227,7 +227,9 @@ class Jitted:
             return tree.unflatten(compiled_call(*operands, body=program, name=name_of(self._fun)))
         concrete = list(map(require_concrete, arrays))
         device = self._device or common_device(concrete, f"jit of `{name_of(self._fun)}`")
-        staged = self._trace(signature, types)
+        is_first, staged = not self._traces, self._trace(signature, types)
+        if is_first:
+            watch_constants(name_of(self._fun), staged.program, __name__)
         ready = Ready(self._compile(staged, signature, device), staged, concrete)
         if key and not any(isinstance(x, Tracer) for x in (*staged.captures, *arrays)):
             remember(self._ready, key, ready)

@@ -1,14 +1,18 @@
-"""Noticing a jitted function that keeps compiling, and finding the argument that is the cause."""
+"""Noticing a function that keeps compiling, and finding the argument or number at fault."""
 
 import contextlib
 import reprlib
 import threading
 from collections.abc import Callable, Hashable, Iterator
 
-from functrace.core.errors import RecompilationWarning, warn
+from functrace.core import dtypes
+from functrace.core.errors import RecompilationWarning, module_called_by_user, user_source, warn
+from functrace.core.evaluation import remember
+from functrace.core.program import Atom, Literal, Program
 from functrace.core.settings import config
 
 _PATIENCE = 8  # training, evaluation and a last short batch make a few signatures in any program
+_MOST_CONSTANTS = 16  # more, as a short sweep over a rate is no mistake
 
 # For each argument or leaf by name: what the compiled code depends on, and how to show that.
 Facts = dict[str, tuple[Hashable, object]]
@@ -63,3 +67,52 @@ class History:
             "Pad arrays to a few shapes, and keep values that vary out of static_argnums.",
             'To silence this: config.update("warn_recompiles", False).',
         )
+
+
+def _outline(program: Program, floats: list[Literal]) -> int:
+    """A hash of the program's lines and operations. Its float constants go to `floats` instead."""
+
+    def atom(x: Atom) -> Hashable:
+        if not isinstance(x, Literal):
+            return x.type
+        if x.type.dtype not in dtypes.INEXACT:
+            return x
+        floats.append(x)
+        return None
+
+    parts: list[Hashable] = []
+    for equation in program.equations:
+        parts += equation.primitive, equation.source, *map(atom, equation.operands)
+        parts += [_outline(body, floats) for body in equation.bodies()]
+    return hash((*parts, *map(atom, program.outputs)))
+
+
+# By line and name: the constants that each outline has had, or None after the warning.
+_constants: dict[Hashable, dict[int, list[list[Literal]]] | None] = {}
+
+
+def watch_constants(name: str, program: Program, module: str) -> None:
+    """Note a program that is new to every cache, if the user called `module` directly for it."""
+    if not config.warn_recompiles or module_called_by_user() != module:
+        return
+    place = user_source(), name
+    if place not in _constants:  # most lines compile once, and pay no more than this
+        remember(_constants, place, {})
+    elif (outlines := _constants.get(place)) is not None:
+        floats: list[Literal] = []
+        outline = _outline(program, floats)
+        if outline not in outlines:
+            remember(outlines, outline, [], limit=_MOST_CONSTANTS)  # type: ignore[arg-type]
+        seen = outlines.get(outline, [])
+        if floats not in seen:
+            seen.append(floats)
+        if len(seen) + 1 >= _MOST_CONSTANTS:
+            _constants[place] = None
+            before, now = next(pair for pair in zip(*seen[-2:]) if pair[0] != pair[1])
+            warn(
+                RecompilationWarning,
+                f"This line has compiled `{name}` at least {_MOST_CONSTANTS} times, because a "
+                f"number that it closes over keeps changing: {before.value!s}, then {now.value!s}.",
+                "Make one jitted function, outside the loop, with that number as an argument.",
+                'To silence this: config.update("warn_recompiles", False).',
+            )

@@ -68,6 +68,16 @@ def user_source() -> Source:
     return Source("<unknown>", 0)
 
 
+def module_called_by_user() -> str | None:
+    """The module by which the user's line entered functrace. None for an installed library's."""
+    module, frame = None, sys._getframe(1)
+    while not _is_users(filename := frame.f_code.co_filename) and frame.f_back:
+        if os.path.dirname(filename) != os.path.dirname(__file__):  # the core has only wrappers
+            module = frame.f_globals.get("__name__")
+        frame = frame.f_back
+    return None if f"-packages{os.sep}" in filename else module
+
+
 def located(problem: str, *advice: str, at: Source | None = None) -> str:
     """An error message: what went wrong, the user's line, then why and what to do."""
     origin.messages += 1
@@ -152,8 +162,8 @@ class CheckError(AssertionError, ValueError):
 
 
 class RecompilationWarning(UserWarning):
-    """A jitted function keeps being compiled for new arguments."""
+    """A function keeps being compiled, for new arguments or for new numbers that it closes over."""
 
 
 class KeyReuseWarning(UserWarning):
-    """One random key was used twice."""
+    """One random key was used twice, or at every step of a loop."""

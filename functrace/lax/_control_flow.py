@@ -23,6 +23,7 @@ from functrace.lax._bodies import (
     value_without_jit,
     widened_like,
 )
+from functrace.lax._repeated_draws import watch_draws
 from functrace.primitives.movement import (
     concatenated,
     flip,
@@ -77,11 +78,14 @@ def _scan(
     slices = [x.type.with_shape(x.shape[1:]) for x in sequences]
     body = stage_loop_body(construct, function, step, init, slices, tree)
     operands, carries = body.captures + body.sorted_carries(body.initial, 0), sum(body.changing)
+    program, fixed = body.step(), len(operands) - carries
+    if length > 1 and construct != "map":  # like vmap, a map often shares a key on purpose
+        watch_draws(construct, program, fixed)
     results = control.scan(
         *operands,
         *sequences,
-        body=body.step(),
-        fixed=len(operands) - carries,
+        body=program,
+        fixed=fixed,
         carries=carries,
         length=length,
         reverse=bool(reverse),
@@ -145,6 +149,7 @@ def _while(construct: str, function: Any, cond_fun: Any, body_fun: Any, carry: A
     test, advance = sharing_inputs([test, body.step()], [len(test_captures), len(body.captures)])
     operands = test_captures + body.captures + body.sorted_carries(body.initial, 0)
     fixed = len(operands) - sum(body.changing)
+    watch_draws(construct, advance, fixed)
     return body.final(control.while_(*operands, test=test, body=advance, fixed=fixed))
 
 
@@ -169,6 +174,7 @@ def while_loop(
         plain = lambda carry, _: (body_fun(carry), None)
         body = stage_loop_body("while_loop", body_fun, plain, init_val, [], _NOTHING)
         init_val = body.carry.unflatten(body.initial)
+        watch_draws("while_loop", body.step(), len(body.captures) + body.changing.count(False))
 
     def step(carry: Any, _: None) -> tuple[Any, None]:
         return cond(_flag(cond_fun(carry), cond_fun), body_fun, lambda same: same, carry), None

@@ -350,6 +350,8 @@ bitcast = pointwise(
 )
 
 stop_gradient = pointwise("stop_gradient", ANY, lambda xp, x: x, exact=True, decompose=lambda x: x)
+# Marks the bits of a key that is used again on purpose.
+cloned = pointwise("cloned", INTEGER, lambda xp, x: x, exact=True, decompose=lambda x: x)
 
 
 def _complex_impl(xp: Any, x: Any, y: Any) -> Any:

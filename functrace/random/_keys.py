@@ -17,8 +17,8 @@ from functrace.core.errors import located
 from functrace.core.types import Shape
 from functrace.primitives.movement import iota, reshaped, slice_axis, stacked
 from functrace.primitives.operators import cast
-from functrace.primitives.pointwise import bitcast, converted, threefry
-from functrace.random._reuse import spend
+from functrace.primitives.pointwise import bitcast, cloned, converted, threefry
+from functrace.random._reuse import note_fold, spend
 
 ShapeLike = int | Sequence[int]
 _GENERATOR = "threefry2x32"
@@ -135,16 +135,18 @@ def split(key: ArrayLike, num: ShapeLike = 2) -> Array:
 
 def fold_in(key: ArrayLike, data: ArrayLike) -> Array:
     """An independent key for each 32-bit integer `data`, such as a step number."""
-    data = cast(data, dtypes.uint32)
-    if data.ndim:
-        problem = f"The argument `data` of fold_in must be a scalar, not of shape {data.shape}."
+    word = cast(data, dtypes.uint32)
+    if word.ndim:
+        problem = f"The argument `data` of fold_in must be a scalar, not of shape {word.shape}."
         raise TypeError(located(problem, "Map over it with vmap."))
-    return _same_kind(threefry(key_word(key), converted(data, dtypes.uint64)), key)
+    result = _same_kind(threefry(key_word(key), converted(word, dtypes.uint64)), key)
+    note_fold(result, key, data)
+    return result
 
 
 def clone(key: ArrayLike) -> Array:
     """The same key. It tells a reader, and the warning, that it is used twice on purpose."""
-    return _same_kind(_words(key), key)
+    return _same_kind(cloned(_words(key)), key)
 
 
 def key_data(keys: ArrayLike) -> Array:

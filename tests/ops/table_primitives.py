@@ -186,6 +186,7 @@ POINTWISE = [
     unary(ops.not_, np.invert, BITS),
     unary(ops.real, np.real, COMPLEX),
     unary(ops.imag, np.imag, COMPLEX),
+    unary(ops.cloned, np.copy, [np.uint64]),
     unary(ops.stop_gradient, np.copy, EACH_SIZE, differentiable=False),
     OpSpec(
         "select",
