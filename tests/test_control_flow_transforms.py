@@ -236,7 +236,8 @@ def double_precision():
 @pytest.mark.parametrize("case", CASES)
 def test_agrees_with_python_control_flow(case, stack, request):
     arguments = jnp.asarray(XS if "vmap" in stack else XS[0]), jnp.asarray(W)
-    expected = transformed(lambda x, w: case(PYTHON, x, w), stack, looped)(*arguments)
+    with ft.config.override("warn_recompiles", False):  # Python loops make a jit at each step
+        expected = transformed(lambda x, w: case(PYTHON, x, w), stack, looped)(*arguments)
     staged = transformed(lambda x, w: case(STAGED, x, w), stack, mapped)
     if stack in COMPILED or request.config.getoption("--thorough"):
         found = ft.jit(staged)(*arguments)

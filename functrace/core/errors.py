@@ -14,6 +14,7 @@ from functrace.core.settings import config
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_CORE = os.path.dirname(__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # An editable install maps these two packages to folders beside the main one.
 _SIBLINGS = [os.path.dirname(_PACKAGE[:-1]) + os.sep + name for name in ("kernels", "transforms")]
@@ -72,7 +73,7 @@ def module_called_by_user() -> str | None:
     """The module by which the user's line entered functrace. None for an installed library's."""
     module, frame = None, sys._getframe(1)
     while not _is_users(filename := frame.f_code.co_filename) and frame.f_back:
-        if os.path.dirname(filename) != os.path.dirname(__file__):  # the core has only wrappers
+        if not filename.startswith(_CORE):  # the core has only wrappers
             module = frame.f_globals.get("__name__")
         frame = frame.f_back
     return None if f"-packages{os.sep}" in filename else module

@@ -16,8 +16,24 @@ from functrace.primitives.control import cond
 from functrace.primitives.indexed import gather
 from functrace.primitives.pointwise import cloned, select, threefry
 
-_KEY_TYPES = dtypes.KEY, dtypes.uint32
+_KEY_TYPES = frozenset([dtypes.KEY, dtypes.uint32])
 _reported: set[Source] = set()
+
+
+def _has_fixed_hash(step: Program, varying: Sequence[Var]) -> bool:
+    """A quick test, which spares most loops the full one."""
+    if threefry not in [equation.primitive for equation in step.equations]:
+        return False
+    changing = set(varying)
+    for equation in step.equations:
+        for x in equation.operands:
+            if type(x) is Var and x in changing:
+                changing.update(equation.results)
+                break
+        else:
+            if equation.primitive is threefry:
+                return True
+    return False
 
 
 def _may_pick(equation: Equation, changing: set[Atom], hashes: dict[Atom, int]) -> bool:
@@ -73,7 +89,7 @@ def _repeated_draw(step: Program, varying: Sequence[Var]) -> Source | None:
 
 def watch_draws(construct: str, step: Program, fixed: int) -> None:
     """Look over the body of a loop, whose first `fixed` inputs are the same at every step."""
-    if not config.warn_key_reuse or threefry not in [e.primitive for e in step.equations]:
+    if not config.warn_key_reuse or not _has_fixed_hash(step, step.inputs[fixed:]):
         return
     # A library's loop, such as a line search, may well repeat the user's function on purpose.
     if module_called_by_user() != "functrace.lax._control_flow":
