@@ -16,7 +16,7 @@ from functrace.core.errors import DeviceError
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
-from functrace.kernels.cuda import compiler, driver, epilogues
+from functrace.kernels.cuda import compiler, driver, epilogues, graphs
 from functrace.kernels.cuda.prelude import PRELUDE, SUPPORT
 from functrace.kernels.cuda.routines import SourceLaunch
 from functrace.kernels.internal import routine_call
@@ -116,6 +116,39 @@ def test_sums_over_middle_and_split_axes(axes):
 def test_a_few_groups_share_out_their_longer_axis(shape):
     centred = lambda xp, x: x - (x * x).mean((1, 3), keepdims=True)
     check(centred, normal(*shape))
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_both_solvers_give_vectors_the_same_phases(dtype):
+    line = (2 * np.eye(8) - np.eye(8, k=1) - np.eye(8, k=-1)).astype(dtype)  # elements tie in size
+    a = (normal(2, 7, 4) + (1j if dtype == np.complex64 else 1) * normal(2, 7, 4, seed=1)).astype(
+        dtype
+    )
+
+    def bases(line, a):
+        svds = (jnp.linalg.svd(x, full_matrices=False) for x in (a, a.mT, a[0, :4]))
+        return jnp.linalg.eigh(line), jnp.linalg.eigh(a.mT.conj() @ a), *svds
+
+    with ft.config.override("device", "cuda"):
+        for got, eager in zip(*(ft.tree.leaves(f(line, a)) for f in (ft.jit(bases), bases))):
+            np.testing.assert_allclose(got, eager, atol=1e-4)
+
+
+def test_a_loop_of_many_library_calls_is_not_unrolled():
+    step = lambda a: lambda _, b: ft.scipy.linalg.solve_triangular(a, b, lower=True)
+    types = (ft.ShapeDtypeStruct((200, 600, n), np.float32) for n in (600, 1))
+    lowered = ft.jit(lambda a, b: lax.fori_loop(0, 50, step(a), b)).lower(*types)
+    (loop,) = (s for s in lowered.compile(device="cuda").executable.plan.steps if type(s) is Repeat)
+    assert graphs.unrolled_passes(loop) == 1
+
+
+@needs_gpu
+def test_a_deterministic_scatter_keeps_subnormal_numbers():
+    updates = np.full(6, 1e-42, np.float32)
+    with ft.config.override("deterministic", True):
+        got = ft.jit(lambda i, u: jnp.zeros(2).at[i].add(u))(np.arange(6) % 2, updates)
+    np.testing.assert_array_equal(np.asarray(got), 3 * updates[:2])
 
 
 def test_spectra_without_vectors():

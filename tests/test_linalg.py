@@ -8,7 +8,7 @@ import functrace as ft
 import functrace.numpy as jnp
 import functrace.scipy.linalg as sla
 from functrace import lax
-from functrace.primitives import linalg
+from functrace.primitives import linalg, phases
 from functrace.scipy.sparse.linalg import bicgstab, cg, gmres
 from functrace.test_util import check_grads
 
@@ -285,3 +285,30 @@ def test_gradients_are_with_respect_to_both_triangles(lower):
     least = np.linalg.eigh(a)[1][:, 0]
     found = ft.grad(lambda a: sla.eigh(a, lower=lower)[0][0])(a)
     np.testing.assert_allclose(found, np.outer(least, least))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((1,), (5,)), ((3, 1), (3, 5)), ((1, 3), (2, 5, 1)), ((1,), (0,)), ((2,), ())],
+)
+def test_a_solve_factors_each_matrix_once(left, right):
+    rng = np.random.default_rng(0)
+    a = (rng.standard_normal((*left, 4, 4)) + 5 * np.eye(4)).astype(np.float32)
+    b = rng.standard_normal((*right, 4, 2), np.float32)
+    np.testing.assert_allclose(jnp.linalg.solve(a, b), np.linalg.solve(a, b), atol=1e-5)
+    lines = ft.jit(jnp.linalg.solve).lower(a, b).as_text().splitlines()
+    (factors,) = (line.split("]")[0].split("[")[1] for line in lines if "= lu(" in line)
+    assert np.prod(list(map(int, factors.split(",")))) == a.size
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (3, 5), (4, 4)])
+def test_settled_vectors_forget_the_solvers_phases(shape):
+    rng, size = np.random.default_rng(0), min(shape)
+    a = rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
+    (u, s, vh), turns = np.linalg.svd(a, full_matrices=False), np.exp(1j * np.arange(1, size + 1))
+    _, one_u, one_vh = phases.settled_svd([s, u, vh])
+    _, other_u, other_vh = phases.settled_svd([s, u * turns, vh / turns[:, None]])
+    _, full_u, full_vh = phases.settled_svd([s, *np.linalg.svd(a)[::2]])
+    np.testing.assert_allclose(one_u * s @ one_vh, a)
+    np.testing.assert_allclose([other_u, full_u[:, :size]], [one_u] * 2)
+    np.testing.assert_allclose([other_vh, full_vh[:size]], [one_vh] * 2)

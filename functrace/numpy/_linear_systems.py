@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
+from functrace.core.types import broadcast_shapes
 from functrace.numpy._arguments import normalize_axes, require_choice, static_int
 from functrace.numpy._factorizations import as_matrices, strongly_inexact
 from functrace.numpy._matmul import matmul
@@ -19,7 +20,6 @@ from functrace.primitives.matrices import (
     as_column,
     as_row,
     as_vector,
-    common_stack,
     diagonal,
     grid,
     identity,
@@ -31,6 +31,7 @@ from functrace.primitives.matrices import (
     upper_part,
 )
 from functrace.primitives.movement import (
+    broadcast_to,
     permuted,
     positions,
     require_shapes,
@@ -55,17 +56,22 @@ def solve_stacks(
     """Call `solver` on equal stacks of square matrices and of right-hand sides.
 
     With `vectors`, the last axis of `b` holds one side. A matrix is not repeated for leading axes
-    that `b` alone has: they become more columns.
+    along which `b` alone varies: they become more columns.
     """
     a, given = strongly_inexact(a, b)
     linalg.require_matrices(name, a.type, square=True)
     b = as_column(given) if vectors else given
     fits = b.ndim >= 2 and b.shape[-2] == a.shape[-1]
     require_shapes(fits, f"{name}: `a` of shape {a.shape} does not suit `b` of {given.shape}.")
-    if b.ndim > a.ndim == 2:
-        x = apart(solver(a, side_by_side(b, b.ndim - 2)), b.shape)
-    else:
-        x = solver(*common_stack(a, b))
+    stack = broadcast_shapes(a.shape[:-2], b.shape[:-2], name="A stack of matrices")
+    b = broadcast_to(b, (*stack, *b.shape[-2:]))
+    lengths = (1,) * (b.ndim - a.ndim) + a.shape[:-2]
+    shared = [axis for axis, length in enumerate(lengths) if length != b.shape[axis]]
+    order = [*shared, *(axis for axis in range(b.ndim) if axis not in shared)]
+    b = permuted(b, order)
+    a = reshaped(a, (*b.shape[len(shared) : -2], *a.shape[-2:]))
+    x = apart(solver(a, side_by_side(b, len(shared))), b.shape)
+    x = permuted(x, sorted(range(b.ndim), key=order.index))
     return as_vector(x) if vectors else x
 
 

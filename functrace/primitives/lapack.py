@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core import dtypes
+from functrace.primitives.phases import settled_eigh, settled_svd
 
 PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 # NumPy loops over a stack in C, but always in double precision: it wins for many small matrices.
@@ -155,7 +156,8 @@ def eigh(xp: Any, a: Any, *, vectors: bool) -> Sequence[Any]:
     def whole(a: Any) -> Sequence[Any]:
         if not _as_one_stack(xp, a):
             return _each(one, a)
-        return xp.linalg.eigh(a, "L") if vectors else [xp.linalg.eigvalsh(a, "L")]
+        results = xp.linalg.eigh(a, "L") if vectors else [xp.linalg.eigvalsh(a, "L")]
+        return results if xp is np else settled_eigh(results, xp.asarray)
 
     if xp is np and np.isfinite(a).all():  # for a small matrix, `tril` takes longer than LAPACK
         return whole(a)
@@ -176,7 +178,7 @@ def svd(xp: Any, a: Any, *, vectors: bool, full: bool) -> Sequence[Any]:
         if not vectors:
             return [xp.linalg.svd(a, False, False)]
         u, s, vh = xp.linalg.svd(a, full)
-        return [s, u, vh]
+        return [s, u, vh] if xp is np else settled_svd([s, u, vh], xp.asarray)
 
     return _where_finite(xp, whole, a)
 

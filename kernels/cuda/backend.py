@@ -56,7 +56,6 @@ def target() -> Target:
             **FORMS,
             **factorizations.FORMS,
         },
-        forms_in_loops=factorizations.FORMS_IN_LOOPS,
     )
 
 

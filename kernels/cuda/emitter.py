@@ -137,7 +137,7 @@ class _Printer(Writer):
         dtype, index, value = store.value.dtype, self.text(store.index), self.text(store.value)
         conditions = self.owner() + ([self.text(store.mask)] if store.mask else [])
         element, lanes = f"s{store.slot}[{index}]", self.packs(store.slot, store.index)
-        is_atomic = store.combine and self.kernel.colliding
+        is_atomic = store.combine and self.kernel.colliding and not self.mapping.in_order
         is_whole = not (store.mask and self.value(store.mask).varies)
         if lanes and is_whole and (is_atomic or not store.combine):
             is_array = value.endswith("[l]") and value.removesuffix("[l]").isidentifier()

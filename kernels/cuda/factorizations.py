@@ -5,7 +5,7 @@ so few that a library, which spreads one matrix over the device, would finish so
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,7 @@ from functrace.primitives.matrices import (
 )
 from functrace.primitives.movement import pad_axis, swap_last
 from functrace.primitives.operators import where
+from functrace.primitives.phases import settled_eigh, settled_svd
 
 _MOST_FUSED_ELEMENTS = 32
 _SPARE_SHARED_BYTES = 12 << 10  # for the kernels' own small arrays
@@ -189,16 +190,13 @@ def _jacobi(a: Array, *, vectors: bool, one_sided: bool) -> list[Array]:
 
 
 def _eigh(a: Array, *, vectors: bool) -> list[Array] | None:
-    return _jacobi(a, vectors=vectors, one_sided=False) if _jacobi_shape(a, vectors) else None
-
-
-def _svd(a: Array, *, vectors: bool, full: bool) -> list[Array] | None:
     if not _jacobi_shape(a, vectors):
         return None
+    return settled_eigh(_jacobi(a, vectors=vectors, one_sided=False))
+
+
+def _svd_of_tall(a: Array, vectors: bool, full: bool) -> list[Array]:
     height, width = a.shape[-2:]
-    if height < width:
-        values, *bases = spectral.svd(adjoint(a), vectors=vectors, full=full)
-        return [values, *map(adjoint, bases[::-1])]
     square = linalg.qr(a, full=False)[1] if height > width else a
     if not vectors:
         return _jacobi(square, vectors=False, one_sided=True)
@@ -210,19 +208,20 @@ def _svd(a: Array, *, vectors: bool, full: bool) -> list[Array] | None:
     return [values, where(as_row(values[..., :1]) >= 0, u, math.nan), adjoint(v)]
 
 
-def _if_no_vectors(form: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda a, *, vectors, **params: None if vectors else form(a, vectors=False, **params)
+def _svd(a: Array, *, vectors: bool, full: bool) -> list[Array] | None:
+    if not _jacobi_shape(a, vectors):
+        return None
+    if a.shape[-2] >= a.shape[-1]:
+        return settled_svd(_svd_of_tall(a, vectors, full))
+    values, *bases = _svd_of_tall(adjoint(a), vectors, full)
+    return settled_svd([values, *map(adjoint, bases[::-1])])
 
 
 FORMS: dict[Any, Any] = {
-    spectral.eigh: _if_no_vectors(_eigh),
-    spectral.svd: _if_no_vectors(_svd),
     linalg.cholesky: _cholesky,
     linalg.lu: _lu,
     linalg.qr: _qr,
     linalg.triangular_solve: _triangular_solve,
+    spectral.eigh: _eigh,
+    spectral.svd: _svd,
 }
-
-# cuSOLVER's routines wait for the device. Outside loops they find vectors all the same, so that a
-# compiled function gives these the signs that an eager one does.
-FORMS_IN_LOOPS: dict[Any, Any] = {spectral.eigh: _eigh, spectral.svd: _svd}

@@ -12,6 +12,7 @@ from functrace.kernels.cuda.compiler import (
     support_functions,
 )
 from functrace.kernels.cuda.driver import Call, Graph, Handle
+from functrace.kernels.cuda.libraries import LibraryRoutine
 from functrace.kernels.cuda.mapping import BLOCK
 from functrace.kernels.cuda.ordering import Task, order, overwritten_slots
 from functrace.kernels.cuda.prelude import MOST_WORDS
@@ -41,6 +42,8 @@ def _nodes_in(steps: Sequence[Step]) -> int:
     """About how many nodes the graph of these steps has."""
     total = len(steps)
     for step in steps:
+        if isinstance(step, RoutineCall) and isinstance(step.routine, LibraryRoutine):
+            total += step.routine.calls
         size = sum(map(_nodes_in, bodies_of(step)))
         total += size * (_passes(step.count, size) if isinstance(step, Repeat) else 1)
     return total

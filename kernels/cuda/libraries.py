@@ -44,6 +44,11 @@ class LibraryRoutine:
     Such routines share handles and work areas, so a graph runs them one at a time.
     """
 
+    @property
+    def calls(self) -> int:
+        """How many of the library's calls it makes, each of which is a node or more."""
+        return 1
+
     def reads_layout(self, position: int, layout: Layout) -> bool:
         return False
 

@@ -63,6 +63,7 @@ class Mapping:
     blocks: int = 1
     spreads: dict[Node, Spread] = field(default_factory=dict)  # by loop variable
     persistent: bool = False  # each block takes several turns, until the grid is covered
+    in_order: bool = False  # stores that meet come from one thread, so none need be atomic
     # The slots of which each block has its own copy, with the way in which stores combine there.
     private: dict[int, str] = field(default_factory=dict)
 
@@ -394,6 +395,6 @@ def map_in_order(kernel: Kernel) -> Mapping:
     body = kernel.statements
     for variable in reversed(kernel.grid[: len(kernel.grid) - len(columns)]):
         body = [Loop(variable, body, sequential=True)]
-    mapping = Mapping(body, [Digit(v, v.extent, 1) for v in columns], block=WARP)
+    mapping = Mapping(body, [Digit(v, v.extent, 1) for v in columns], block=WARP, in_order=True)
     mapping.blocks = ceil_div(mapping.teams, WARP)
     return mapping

@@ -47,9 +47,13 @@ class _Solver(LibraryRoutine):
     def prefix(self) -> str:
         return PREFIXES[self.types[0].dtype.char].upper()
 
+    @property
+    def calls(self) -> int:
+        return math.prod(self.types[0].shape[:-2])
+
     def matrices(self, starts: Sequence[int]) -> Iterator[list[Any]]:
         """For each matrix of the stack, the address of its part of each buffer."""
-        count, pairs = math.prod(self.types[0].shape[:-2]), list(zip(starts, self.types))
+        count, pairs = self.calls, list(zip(starts, self.types))
         return ([c_void_p(at + k * x.nbytes // count) for at, x in pairs] for k in range(count))
 
 
