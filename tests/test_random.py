@@ -35,7 +35,8 @@ DRAWS = {
     "independent": lambda r, k: r.permutation(k, LOGITS, 1, independent=True),
     "choice": lambda r, k: [r.choice(k, LOGITS, (2, 2), replace, axis=1) for replace in (0, 1)],
     "weighted choice": lambda r, k: [r.choice(k, 4, (3,), replace, ROW) for replace in (0, 1)],
-    "gumbel": lambda r, k: [r.gumbel(k, (40,), mode=m) for m in ("low", "high", "highest")],
+    "gumbel": lambda r, k: [r.gumbel(k, (40,), mode=m) for m in ("low", "high")],
+    "gumbel highest": lambda r, k: r.gumbel(k, (40,), mode="highest"),
     **{
         name: lambda r, k, name=name: getattr(r, name)(k, (5, 4))
         for name in ["cauchy", "exponential", "laplace", "logistic", "maxwell", "rademacher"]
@@ -84,7 +85,7 @@ def require_the_release_followed(jax):
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_draws_are_those_of_jax(jax, name):
-    if name == "poisson large":
+    if name in ("poisson large", "gumbel highest"):
         require_the_release_followed(jax)
     draw = DRAWS[name]
     expected = jax.jit(lambda key: draw(jax.random, key), compiler_options=QUICK)(
@@ -92,6 +93,12 @@ def test_draws_are_those_of_jax(jax, name):
     )
     assert_same_draws(draw(random, random.key(42)), expected)
     assert_same_draws(ft.jit(lambda key: draw(random, key))(random.key(42)), expected)
+
+
+@pytest.mark.parametrize("mode", ["low", "high", "highest"])
+def test_every_mode_of_gumbel_follows_the_law(mode):
+    draws = np.asarray(random.gumbel(random.key(3), (COUNT,), mode=mode), float)
+    assert stats.kstest(draws, stats.gumbel_r().cdf).pvalue > 1e-3
 
 
 def test_normal_is_within_a_few_ulp_of_jax(jax):
