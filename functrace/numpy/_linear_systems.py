@@ -32,6 +32,7 @@ from functrace.primitives.matrices import (
 )
 from functrace.primitives.movement import (
     broadcast_to,
+    inverse_permutation,
     permuted,
     positions,
     require_shapes,
@@ -71,7 +72,7 @@ def solve_stacks(
     b = permuted(b, order)
     a = reshaped(a, (*b.shape[len(shared) : -2], *a.shape[-2:]))
     x = apart(solver(a, side_by_side(b, len(shared))), b.shape)
-    x = permuted(x, sorted(range(b.ndim), key=order.index))
+    x = permuted(x, inverse_permutation(order))
     return as_vector(x) if vectors else x
 
 
