@@ -10,6 +10,7 @@ from functrace.core import dtypes
 from functrace.core.array import cuda_view, host_view
 from functrace.core.devices import CUDA, Device
 from functrace.core.errors import origin
+from functrace.core.evaluation import Function
 from functrace.core.tracing import suspended
 from functrace.core.types import ArrayType
 from functrace.kernels.plan import LibraryCall
@@ -25,10 +26,13 @@ def run_library_call(step: LibraryCall, addresses: Sequence[int], device: Device
     """`addresses` are those of `step.buffers`."""
     types, count = (*step.operand_types, *step.result_types), len(step.operand_types)
     views = [_view(address, type, device) for address, type in zip(addresses, types)]
+    function: Function = functools.partial(step.primitive.impl, device.xp, **step.params)
+    if not step.primitive.has_effects:
+        function = device.spending_reserves(function)
     outer, origin.source = origin.source, step.source
     try:
         with np.errstate(all="ignore"), suspended():
-            results = step.primitive.impl(device.xp, *views[:count], **step.params)
+            results = function(*views[:count])
             results = results if step.primitive.multiple_results else [results]
             for target, result, type in zip(views[count:], results, step.result_types, strict=True):
                 target[...] = device.xp.asarray(result, dtypes.storage(type.dtype))

@@ -137,6 +137,30 @@ def test_an_upload_that_does_not_fit_raises_and_the_process_goes_on():
 
 
 @needs_gpu
+@pytest.mark.parametrize("earlier_calls", [0, 1, 3])
+@pytest.mark.parametrize("name", ["negative", "flip", "cumsum"])
+def test_eager_work_can_use_the_memory_that_compiled_code_left_idle(name, earlier_calls):
+    size, (device,) = (4 << 20) + earlier_calls, ft.devices("cuda")
+    work = lambda xp, x: abs(getattr(xp, name)(x))
+    x = ft.device_put(values := np.arange(size, dtype=np.int32) % 3, device)
+    for _ in range(earlier_calls):  # a repeated call takes a shorter path
+        work(jnp, x)
+    device.release_memory()
+    ft.jit(lambda x: jnp.tile(x, 16))(x)
+    pool = device.xp.get_default_memory_pool()
+    pool.set_limit(pool.total_bytes())
+    try:
+        with pytest.raises(MemoryError):
+            device.xp.empty(size, np.int32)
+        result = work(jnp, x)
+        with pytest.raises(MemoryError, match=r"allocating [\d,]+ bytes .*so far: [\d,]+ bytes"):
+            jnp.outer(x, x[:1000])
+    finally:
+        pool.set_limit(0)
+    np.testing.assert_array_equal(result, work(np, values))
+
+
+@needs_gpu
 def test_a_large_array_can_be_read_as_python_exits():
     script = "import atexit, functrace.numpy as j; x = j.ones(1 << 22)"
     result = run_python("-c", script + "; atexit.register(lambda: print(int(x.__array__().sum())))")

@@ -82,6 +82,24 @@ class Device:
             self.xp.get_default_memory_pool().free_all_blocks()
             gpu_transfers().release()
 
+    def spending_reserves(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, tried again without the reserves if the GPU's memory runs out.
+
+        CuPy counts them as in use, so it would fail with much of the device idle.
+        """
+        if self.name == "cpu":
+            return function
+
+        def attempt(*arguments: Any) -> Any:
+            try:
+                return function(*arguments)
+            except MemoryError:
+                for reserve in self.reserves:
+                    reserve.release()
+            return function(*arguments)  # out here, the failed call's temporaries are gone too
+
+        return attempt
+
     @functools.cached_property
     def xp(self) -> Any:
         """The array module that runs eager operations here."""
@@ -113,13 +131,10 @@ def gpu_transfers() -> Transfers:
 
 def allocate_on_gpu(size: int) -> Any:
     """A CuPy pointer to `size` bytes. Idle memory is given up before this fails."""
-    for _ in range(2):
-        try:
-            return CUDA.xp.cuda.alloc(size)
-        except (MemoryError, OverflowError):
-            for reserve in CUDA.reserves:
-                reserve.release()
-    stats = CUDA.memory_stats()
+    try:
+        return CUDA.spending_reserves(CUDA.xp.cuda.alloc)(size)
+    except (MemoryError, OverflowError):
+        stats = CUDA.memory_stats()
     raise MemoryError(
         f"Cannot allocate {size:,} bytes on the GPU: "
         f"{stats['bytes_in_use']:,} of its {stats['bytes_limit']:,} are held."

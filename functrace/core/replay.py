@@ -114,6 +114,7 @@ class Replay:
         dying = [self._slots[var] for var in dead if var not in known]
         impl, operand_types = equation.primitive.impl, [x.type for x in operands]
         function = specialized(impl, xp, operand_types, equation.params)
+        function = self._device.spending_reserves(function)
         storage = [dtypes.storage(var.type.dtype) for var in equation.results]
         if not equation.primitive.multiple_results:
             return _Step(function, pick, xp.asarray, storage[0], targets[0], dying)

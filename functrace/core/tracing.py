@@ -151,6 +151,8 @@ class Primitive:
         device = common_device(operands, self.name)
         xp, wrap = device.xp, ARRAY_CLASS[device]
         function = specialized(self.impl, xp, operand_types, params)
+        if not self.has_effects:
+            function = device.spending_reserves(function)
         if key and not config.debug_nans:
             remember(self._operations, key, Operation(function, operands, types[0], device))
         if device is not CPU:
