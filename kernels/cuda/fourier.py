@@ -17,6 +17,7 @@ from functrace.primitives.movement import (
     Axes,
     concatenated,
     flip,
+    inverse_permutation,
     permuted,
     positions,
     slice_axis,
@@ -98,5 +99,5 @@ def fft_form(x: Array, *, kind: str, axes: Axes, length: int, norm: str) -> Arra
     if kind == "irfft":
         x, types = _made_hermitian(x, len(axes), length), [*types, x.type]
     y = routine_call(x, routine=_Transform(kind, x.type, lengths), types=tuple(types))[0]
-    y = permuted(y, tuple(map(order.index, range(x.ndim))))
+    y = permuted(y, inverse_permutation(order))
     return normalized(y, kind, math.prod(lengths), norm)
