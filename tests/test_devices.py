@@ -147,11 +147,12 @@ def test_eager_work_can_use_the_memory_that_compiled_code_left_idle(name, earlie
         work(jnp, x)
     device.release_memory()
     ft.jit(lambda x: jnp.tile(x, 16))(x)
-    pool = device.xp.get_default_memory_pool()
+    pool, ballast = device.xp.get_default_memory_pool(), []
     pool.set_limit(pool.total_bytes())
     try:
         with pytest.raises(MemoryError):
-            device.xp.empty(size, np.int32)
+            while True:  # until no gap in CuPy's pool would hold the result
+                ballast.append(device.xp.empty(size, np.int32))
         result = work(jnp, x)
         with pytest.raises(MemoryError, match=r"allocating [\d,]+ bytes .*so far: [\d,]+ bytes"):
             jnp.outer(x, x[:1000])
