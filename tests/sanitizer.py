@@ -1,16 +1,19 @@
 """Runs the tests of every kind of CUDA kernel under NVIDIA's compute-sanitizer.
 
-    python -m tests.sanitizer memcheck|racecheck [pytest's arguments]
+    python -m tests.sanitizer memcheck|racecheck [-n PROCESSES] [pytest's arguments]
 
 A faulty kernel runs first, as a tool that sees nothing would pass everything.
 """
 
+import argparse
 import math
-import os
 import pathlib
 import re
 import subprocess
 import sys
+import tempfile
+
+import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
@@ -50,6 +53,7 @@ def expose_faults():
 
 def pytest_addoption(parser):
     parser.addoption("--sanitizer-tool")
+    parser.addoption("--sanitizer-share", help="I/N: run every Nth test, from the Ith")
 
 
 def pytest_configure(config):
@@ -64,16 +68,11 @@ def suits(tool, item):
     return tool != "racecheck" or all(size <= most for most in limits)
 
 
+@pytest.hookimpl(trylast=True)  # after -k, so that the shares are even
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if suits(config.getoption("sanitizer_tool"), item)]
-
-
-def pytest_runtest_logfinish():
-    """After a fault, every later call in the process fails too. So have xdist start another."""
-    try:
-        CUDA.xp.cuda.runtime.deviceSynchronize()
-    except RuntimeError:
-        os._exit(1)
+    first, step = map(int, config.getoption("sanitizer_share").split("/"))
+    suitable = [item for item in items if suits(config.getoption("sanitizer_tool"), item)]
+    items[:] = suitable[first::step]
 
 
 def run_faulty_kernel():
@@ -91,18 +90,46 @@ def our_kernels():
     return f"^({'|'.join(sorted(names))}|kernel_[0-9a-f]+)$"
 
 
-def main(tool, *arguments):
-    sanitized = ["compute-sanitizer", "--tool", tool, "--kernel-name", f"regex={our_kernels()}"]
-    sanitized += ["--error-exitcode", str(FOUND_FAULTS), "--target-processes", "all"]
-    sanitized += ["--report-api-errors", "no", sys.executable]  # some tests provoke those
-    control = [*sanitized, "-c", "import tests.sanitizer as s; s.run_faulty_kernel()"]
+def sanitized_python(tool):
+    command = ["compute-sanitizer", "--tool", tool, "--kernel-name", f"regex={our_kernels()}"]
+    command += ["--error-exitcode", str(FOUND_FAULTS), "--target-processes", "all"]
+    return [*command, "--report-api-errors", "no", sys.executable]  # some tests provoke those
+
+
+def check_planted_fault(tool):
+    control = [*sanitized_python(tool), "-c", "import tests.sanitizer as s; s.run_faulty_kernel()"]
     result = subprocess.run(control, capture_output=True, text=True, check=False)
     if not re.search(r"Invalid __global__ write|Race reported", result.stdout):
         sys.exit(f"{tool} missed a planted fault:\n{result.stdout}{result.stderr}")
     print(f"{tool} found the planted fault.", flush=True)
-    tests = [f"--sanitizer-tool={tool}", *(f"tests/{name}.py" for name in FILES)]
-    sys.exit(subprocess.call([*sanitized, "-m", "pytest", "-p", __spec__.name, *tests, *arguments]))
+
+
+def run_tests(tool, processes, arguments):
+    """Each process has a sanitizer of its own, as xdist's workers can hang under a shared one."""
+    logs = pathlib.Path(tempfile.mkdtemp(prefix=f"functrace-{tool}-"))
+    print(f"The logs are in {logs}.", flush=True)
+    command = [*sanitized_python(tool), "-m", "pytest", "-p", __spec__.name, "-v", *arguments]
+    command += [f"--sanitizer-tool={tool}", *(f"tests/{name}.py" for name in FILES)]
+    runs = {}
+    for index in range(processes):
+        share, path = f"--sanitizer-share={index}/{processes}", logs / f"{index}.log"
+        with path.open("w") as log:
+            runs[path] = subprocess.Popen([*command, share], stdout=log, stderr=log)
+    for path, run in runs.items():
+        failed = run.wait() != 0
+        lines = path.read_text().splitlines()
+        print(*(lines if failed else lines[-2:]), sep="\n", flush=True)
+    return all(run.returncode == 0 for run in runs.values())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("tool", choices=["memcheck", "racecheck"])
+    parser.add_argument("-n", "--processes", type=int, choices=range(1, 65), metavar="N", default=1)
+    options, arguments = parser.parse_known_args()
+    check_planted_fault(options.tool)
+    sys.exit(0 if run_tests(options.tool, options.processes, arguments) else 1)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
