@@ -9,11 +9,12 @@ from functrace.numpy._arguments import Axis, normalize_axes, require_choice
 from functrace.numpy._factorizations import as_matrices, strongly_inexact, svdvals
 from functrace.numpy._linear_systems import inv
 from functrace.numpy._reductions import sum as total
-from functrace.primitives.elementary import sqrt, widening_halves
-from functrace.primitives.matrices import as_vector, squared_magnitude
+from functrace.primitives.elementary import widening_halves
+from functrace.primitives.matrices import as_vector
+from functrace.primitives.moments import binary_scale, euclidean_norm
 from functrace.primitives.movement import permuted, require_shapes, slice_axis, with_unit_axes
 from functrace.primitives.operators import where
-from functrace.primitives.pointwise import converted, like, maximum
+from functrace.primitives.pointwise import converted, like, maximum, stop_gradient
 from functrace.primitives.reductions import reduced
 
 Order = int | float | str | None
@@ -33,13 +34,17 @@ def _of_vectors(x: Array, *, order: Order, axes: tuple[int, ...]) -> Array:
         problem = f"Invalid order {order!r} for a vector norm."
         raise ValueError(located(problem, "`ord` must be a number, such as 2 or inf."))
     if order is None or order == 2:
-        return sqrt(total(squared_magnitude(x), axes))
+        return euclidean_norm([x], axes)
     sizes = abs(x)
     if abs(order) == math.inf:
         return _extreme(sizes, order > 0, axes)
     if order in (0, 1):
         return total(sizes if order else converted(x != 0, sizes.dtype), axes)
-    return total(sizes**order, axes) ** (1 / order)
+    if abs(order) < 1:  # such a power is nearer 1 than its base
+        return total(sizes**order, axes) ** (1 / order)
+    unit = stop_gradient(reduced(sizes, "max" if order > 0 else "min", axes))
+    unit = where((unit > 0) & (unit < math.inf), unit, 1)
+    return unit * total((sizes / with_unit_axes(unit, axes)) ** order, axes) ** (1 / order)
 
 
 def _of_matrices(x: Array, order: Any, axes: tuple[int, ...]) -> Array:
@@ -84,6 +89,7 @@ def cond(x: Any, p: Order = None) -> Array:
     by_singular_values = p in (None, 2, -2)
     x = as_matrices("cond", x, square=not by_singular_values)
     require_shapes(0 not in x.shape[-2:], f"An empty {x.type} matrix has no condition number.")
+    x = x / converted(binary_scale(x, [x.ndim - 2, x.ndim - 1]), x.dtype)
     if by_singular_values:
         values, last = svdvals(x), min(x.shape[-2:]) - 1
         most, least = (as_vector(slice_axis(values, x.ndim - 2, i, i + 1)) for i in (0, last))

@@ -11,8 +11,9 @@ from functrace.core.errors import ShapeError, located
 from functrace.numpy._arguments import Axis, named, normalize_axes, normalize_axis, refuse_out
 from functrace.numpy._elementwise import maximum, minimum
 from functrace.numpy._shapes import ravel, with_rank
-from functrace.primitives import elementary, movement
+from functrace.primitives import movement
 from functrace.primitives import pointwise as ops
+from functrace.primitives.moments import divided_sum, euclidean_norm, mean_square
 from functrace.primitives.movement import Axes, broadcast_to, reshaped, with_unit_axes
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import converted, like, select
@@ -149,11 +150,11 @@ def count_nonzero(a: Any, axis: Axis = None, keepdims: bool = False) -> Array:
     return sum(cast(a, dtypes.bool_), axis, keepdims=keepdims)
 
 
-def _count(x: Array, axes: Axes, where: Any, keepdims: bool = False) -> Any:
+def _count(x: Array, axes: Axes, where: Any) -> Any:
     """How many elements each result covers."""
     if where is None:
         return math.prod(x.shape[axis] for axis in axes)
-    count = sum(broadcast_to(_mask(where), x.shape), axes, keepdims=keepdims)
+    count = sum(broadcast_to(_mask(where), x.shape), axes)
     return converted(count, dtypes.to_real(x.dtype))
 
 
@@ -172,8 +173,9 @@ def mean(
     dtype = own if dtype is None else dtypes.resolve(dtype)
     x = cast(a, _working(dtype) if dtype in INEXACT else dtypes.float64)
     axes = normalize_axes(axis, x.ndim)
-    total = reduce_with("add", x, axes, keepdims, where=where)
-    return converted(total / _count(x, axes, where, keepdims), dtype)
+    terms = x if where is None else select(_mask(where), x, like(x, 0))
+    result = converted(divided_sum(terms, axes, _count(terms, axes, where)), dtype)
+    return with_unit_axes(result, axes) if keepdims else result
 
 
 def _spread(name: str, doc: str) -> Any:
@@ -203,15 +205,17 @@ def _spread(name: str, doc: str) -> Any:
         )
         # Masking before squaring keeps a NaN that is left out from reaching the gradient.
         offset = x - centre if where is None else select(_mask(where), x - centre, like(x, 0))
-        squares = ops.real(offset) ** 2 + ops.imag(offset) ** 2 if own in COMPLEX else offset**2
-        freedom = _count(x, axes, where, keepdims) - (ddof if correction is None else correction)
+        freedom = _count(x, axes, where) - (ddof if correction is None else correction)
         if isinstance(freedom, Array):
-            freedom = cast(freedom, squares.dtype)
+            freedom = cast(freedom, dtypes.to_real(x.dtype))
             freedom = select(freedom > 0, freedom, like(freedom, math.nan))
         elif freedom <= 0:
             freedom = math.nan
-        variance = reduce_with("add", squares, axes, keepdims) / freedom
-        return converted(elementary.sqrt(variance) if name == "std" else variance, dtype)
+        if name == "std":
+            result = euclidean_norm([offset], axes, freedom)
+        else:
+            result = mean_square(offset, axes, freedom)
+        return converted(with_unit_axes(result, axes) if keepdims else result, dtype)
 
     return named(spread, name, doc)
 
