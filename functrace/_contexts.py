@@ -9,7 +9,7 @@ from functrace.core.array import Array, ConcreteArray
 from functrace.core.errors import located
 from functrace.core.program import Atom
 from functrace.core.settings import config
-from functrace.core.tracing import Primitive, Trace, state, suspended
+from functrace.core.tracing import Primitive, Trace, state
 
 Context = AbstractContextManager[None]
 
@@ -62,10 +62,13 @@ class _EvaluatingTrace(Trace):
     def record(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> list[Array]:
-        if not all(isinstance(x, ConcreteArray) for x in operands):
-            return self.outer.record(primitive, operands, params)
-        with suspended():
+        known = all(isinstance(x, ConcreteArray) for x in operands)
+        # The outer trace must be current while it records, as its rewriting rules ask for it.
+        current, state.trace = state.trace, None if known else self.outer
+        try:
             return primitive.bind(operands, params)
+        finally:
+            state.trace = current
 
 
 @contextlib.contextmanager
