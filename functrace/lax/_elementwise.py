@@ -15,11 +15,13 @@ from functrace.core.conversion import ArrayLike, as_array, dtype_and_weakness, i
 from functrace.core.dtypes import COMPLEX, FLOATING, INTEGER, DType
 from functrace.core.errors import located
 from functrace.core.narrow_floats import finfo
+from functrace.core.tracing import Primitive
 from functrace.lax._arguments import same_type
 from functrace.numpy._arguments import named
 from functrace.numpy._conversion import reinterpreted
 from functrace.primitives import elementary, operators
 from functrace.primitives import pointwise as ops
+from functrace.primitives.composites import eager_form
 from functrace.primitives.movement import positions, require_shapes, with_unit_axes
 from functrace.primitives.pointwise import converted, like
 from functrace.primitives.reductions import reduced
@@ -255,13 +257,7 @@ def bitcast_convert_type(operand: ArrayLike, new_dtype: Any) -> Array:
     return reinterpreted(reduced(bits << offsets, "add", [x.ndim - 1]), target)
 
 
-def reduce_precision(operand: ArrayLike, exponent_bits: int, mantissa_bits: int) -> Array:
-    """Round to a narrower float format, ties to even, keeping the type. Subnormals become zero."""
-    x = as_array(operand)
-    _require(x, FLOATING, "reduce_precision")
-    if exponent_bits < 1 or mantissa_bits < 0:
-        problem = f"No format has {exponent_bits} exponent and {mantissa_bits} mantissa bits."
-        raise ValueError(located(problem))
+def _rounded(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
     info, rounded = finfo(x.dtype), x
     dropped = builtins.max(info.nmant - mantissa_bits, 0)
     if dropped:
@@ -272,5 +268,26 @@ def reduce_precision(operand: ArrayLike, exponent_bits: int, mantissa_bits: int)
         bias, size = 2 ** (exponent_bits - 1) - 1, ops.abs_(rounded)
         rounded = ops.select(size >= 2.0 ** (bias + 1), rounded * np.inf, rounded)
         rounded = ops.select(size < 2.0 ** (1 - bias), rounded * 0, rounded)
-    # Subtracting an exact zero keeps the value, its sign too, and gives it the derivative of x.
-    return ops.select(_is_finite(x), _frozen(rounded) - (_frozen(x) - x), x)
+    return converted(ops.select(_is_finite(x), rounded, x), x.dtype, x.weak_type)
+
+
+# Derivatives are rounded too, as they are by a conversion to a narrower type and back.
+_reduce_precision: Primitive = ops.pointwise(
+    "reduce_precision",
+    FLOATING,
+    eager_form(_rounded),
+    exact=True,
+    linear=True,
+    transpose=lambda t, x, **format: [_reduce_precision(t, **format)],
+    decompose=_rounded,
+)
+
+
+def reduce_precision(operand: ArrayLike, exponent_bits: int, mantissa_bits: int) -> Array:
+    """Round to a narrower float format, ties to even, keeping the type. Subnormals become zero."""
+    x = as_array(operand)
+    _require(x, FLOATING, "reduce_precision")
+    if exponent_bits < 1 or mantissa_bits < 0:
+        problem = f"No format has {exponent_bits} exponent and {mantissa_bits} mantissa bits."
+        raise ValueError(located(problem))
+    return _reduce_precision(x, exponent_bits=exponent_bits, mantissa_bits=mantissa_bits)
