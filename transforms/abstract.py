@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from functrace.core import dtypes, trees
+from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import dtype_and_weakness, is_array_like
 from functrace.core.errors import entry_point, located
+from functrace.core.float0 import flatten_values
 from functrace.core.types import ArrayType
 from functrace.transforms.staging import (
     Staged,
@@ -78,7 +79,7 @@ def _stage_abstractly(
 ) -> Staged:
     fixed = static_arguments("static_argnums", static, args)
     traced = tuple(None if position in fixed else arg for position, arg in enumerate(args))
-    leaves, tree = trees.flatten((traced, kwargs))
+    leaves, tree = flatten_values((traced, kwargs))
 
     def flat(*inputs: Array) -> Any:
         args, kwargs = tree.unflatten(inputs)

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from functrace.core import trees
 from functrace.core.array import Array
+from functrace.core.float0 import flatten_values
 from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.tracing import Input, Linear
 from functrace.primitives.barrier import barrier
@@ -144,7 +144,7 @@ def checkpoint(
         static = {*names, *named, *static_arguments("static_argnums", numbers, args)}
         given = by_position(args, kwargs)
         dynamic = {key: value for key, value in given.items() if key not in static}
-        leaves, tree = trees.flatten(list(dynamic.values()))
+        leaves, tree = flatten_values(list(dynamic.values()))
         describe = functools.partial(leaf_name, fun, dynamic)
         arrays = argument_arrays(leaves, describe)
 

@@ -6,12 +6,13 @@ from typing import Any
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.float0 import is_float0
 from functrace.core.tracing import Tracer, interpret
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import zeros
 from functrace.primitives.operators import cast
 from functrace.transforms.abstract import leaf_type
-from functrace.transforms.custom import custom_vjp, is_float0
+from functrace.transforms.custom import custom_vjp
 from functrace.transforms.forward import flagged, spread
 from functrace.transforms.staging import name_of, stage, wraps
 

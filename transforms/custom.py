@@ -23,6 +23,7 @@ from functrace.core.array import Array
 from functrace.core.axes import mapping_over
 from functrace.core.conversion import as_array
 from functrace.core.errors import NotLinearError, entry_point, located
+from functrace.core.float0 import is_float0
 from functrace.core.program import Equation, Program, Var
 from functrace.core.tracing import (
     Input,
@@ -76,10 +77,6 @@ class _Rehearsal(threading.local):
 
 
 _rehearsal = _Rehearsal()
-
-
-def is_float0(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype == dtypes.float0
 
 
 class _Closure:

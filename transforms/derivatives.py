@@ -11,6 +11,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar
 from functrace.core.errors import entry_point, located
 from functrace.core.evaluation import remember
+from functrace.core.float0 import is_float0
 from functrace.core.program import Program
 from functrace.core.replay import replayed
 from functrace.core.structures import structure_of
@@ -20,7 +21,7 @@ from functrace.core.types import ArrayType
 from functrace.primitives.movement import full, zeros
 from functrace.primitives.operators import cast, is_wide_scalar, narrowed
 from functrace.transforms.abstract import leaf_type
-from functrace.transforms.custom import expand_linear_calls, is_float0
+from functrace.transforms.custom import expand_linear_calls
 from functrace.transforms.forward import evaluate_jvp, flagged, presence, present, spread
 from functrace.transforms.staging import (
     argument_array,

@@ -9,11 +9,11 @@ import numpy as np
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.float0 import is_float0
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import move_axis, positions, reshaped, split
 from functrace.primitives.pointwise import converted
 from functrace.transforms.abstract import leaf_type
-from functrace.transforms.custom import is_float0
 from functrace.transforms.derivatives import check_differentiable, choose_arguments, jvp, vjp
 from functrace.transforms.staging import name_of, transform_of
 from functrace.transforms.vmap import vmap

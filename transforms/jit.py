@@ -16,6 +16,7 @@ from functrace.core.axes import bindings
 from functrace.core.devices import Device, device_named
 from functrace.core.errors import entry_point, hide_our_frames, located
 from functrace.core.evaluation import remember
+from functrace.core.float0 import flatten_values
 from functrace.core.identities import identity_of, nuances_of_tree
 from functrace.core.settings import config
 from functrace.core.tracing import Tracer, require_concrete, state
@@ -199,7 +200,7 @@ class Jitted:
         if static:
             args = tuple(None if i in static else arg for i, arg in enumerate(args))
             kwargs = {name: None if name in static else arg for name, arg in kwargs.items()}
-        leaves, tree = trees.flatten_call((args, kwargs))
+        leaves, tree = flatten_values((args, kwargs), trees.flatten_call)
         static_key = (nuances_of_tree(tree), *((k, identity_of(v)) for k, v in static.items()))
         return _Signature(leaves, tree, static, static_key)
 
@@ -287,7 +288,7 @@ class Jitted:
         return Lowered(
             name_of(self._fun),
             staged,
-            trees.flatten_call((args, kwargs))[1],
+            flatten_values((args, kwargs), trees.flatten_call)[1],
             lambda: leaf_names(self._fun, outline.arguments),
             self._donated_inputs(signature, len(staged.captures)),
             self._device or common_device(arrays, "jit"),

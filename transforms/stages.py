@@ -8,6 +8,7 @@ from functrace.core import trees
 from functrace.core.array import ConcreteArray, to_device
 from functrace.core.devices import CUDA, Device, device_named
 from functrace.core.errors import entry_point, located
+from functrace.core.float0 import flatten_values
 from functrace.core.tracing import require_concrete
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
@@ -99,7 +100,7 @@ class Compiled:
     @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run it. Static arguments are left out."""
-        leaves, tree = trees.flatten_call((args, kwargs))
+        leaves, tree = flatten_values((args, kwargs), trees.flatten_call)
         if tree != self.lowered.in_tree:
             problem = f"`{self.lowered.name}` was compiled for (args, kwargs) of the structure"
             remedy = "Pass the arguments as `lower` got them, but leave out the static ones."

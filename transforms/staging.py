@@ -11,6 +11,7 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar, scalar
 from functrace.core.errors import entry_point, located
+from functrace.core.float0 import flatten_values
 from functrace.core.program import Program
 from functrace.core.tracing import Input, Trace, Tracer
 from functrace.core.trees import Tree
@@ -130,7 +131,7 @@ class Staged(NamedTuple):
 
 
 def flatten_result(result: Any, name: str) -> tuple[list[Array], Tree]:
-    leaves, tree = trees.flatten(result)
+    leaves, tree = flatten_values(result)
     for position, leaf in enumerate(leaves):
         if not is_array_like(leaf):
             where = f"result{trees.leaf_paths(tree)[position]}"

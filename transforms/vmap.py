@@ -10,6 +10,7 @@ from functrace.core import trees
 from functrace.core.array import Array
 from functrace.core.axes import mapping_over
 from functrace.core.errors import ShapeError, located
+from functrace.core.float0 import flatten_values
 from functrace.core.trees import Tree
 from functrace.primitives.movement import move_axis
 from functrace.transforms.batching import Axis, evaluate_batched
@@ -81,7 +82,7 @@ def vmap(
 
     @transform_of(fun)
     def mapped_function(*args: Any, **kwargs: Any) -> Any:
-        leaves, in_tree = trees.flatten((args, kwargs))
+        leaves, in_tree = flatten_values((args, kwargs))
         axes = _axis_of_each_leaf("in_axes", in_axes, in_tree.child(0))
         axes += [0] * (len(leaves) - len(axes))
         describe = functools.partial(leaf_name, fun, by_position(args, kwargs))

@@ -17,6 +17,7 @@ from functrace.core.array import ARRAY_CLASS, Array, to_device
 from functrace.core.conversion import as_array
 from functrace.core.devices import CPU, CUDA
 from functrace.core.errors import located
+from functrace.core.float0 import is_float0
 from functrace.core.identities import identity_of
 from functrace.core.tracing import Linear, require_concrete, state, suspended
 from functrace.core.types import ArrayType
@@ -24,7 +25,7 @@ from functrace.primitives.movement import move_axis
 from functrace.primitives.operators import cast
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.batching import BATCH_RULES, Axis
-from functrace.transforms.custom import is_float0, user_tangent
+from functrace.transforms.custom import user_tangent
 from functrace.transforms.forward import JVP_RULES, Flags, Tangents
 
 __all__ = ["Linear", "Primitive"]

@@ -7,6 +7,7 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, dtype_and_weakness, is_array_like
 from functrace.core.errors import TracedValueError, located
+from functrace.core.float0 import flatten_values
 from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.core.trees import Tree
@@ -124,14 +125,14 @@ def stage_loop_body(
 
     A weakly typed carry takes the type that the step gives it, and the step is traced again.
     """
-    leaves, tree = trees.flatten(init)
+    leaves, tree = flatten_values(init)
     initial, count = leaf_arrays(construct, "carry", leaves, tree), len(leaves)
     name = f"{construct} of `{name_of(function)}`"
     describe = lambda i: [*leaf_names("carry", tree), *leaf_names("x", slice_tree)][i]
 
     def flat(*inputs: Array) -> tuple[list[Any], Any]:
         carry, y = step(tree.unflatten(inputs[:count]), slice_tree.unflatten(inputs[count:]))
-        new, new_tree = trees.flatten(carry)
+        new, new_tree = flatten_values(carry)
         if new_tree != tree:
             problem = f"In {name}, the carry changes its structure."
             raise TypeError(located(problem, f"It is {tree} on entry, but {new_tree} on exit."))

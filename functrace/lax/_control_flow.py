@@ -10,6 +10,7 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like
 from functrace.core.errors import ShapeError, entry_point, located
+from functrace.core.float0 import flatten_values, map_values
 from functrace.core.program import Atom, Program
 from functrace.core.settings import config
 from functrace.core.tracing import Tracer, interpret, trace_closed
@@ -45,7 +46,7 @@ _NO_OPERAND: Any = object()
 
 def _sequences(construct: str, xs: Any, length: Any) -> tuple[list[Array], trees.Tree, int]:
     """The leaves of `xs`, its structure, and the length that they share."""
-    leaves, tree = trees.flatten(xs)
+    leaves, tree = flatten_values(xs)
     arrays = leaf_arrays(construct, "xs", leaves, tree)
     lengths = {x.shape[:1] for x in arrays}
     lengths |= set() if length is None else {(operator.index(length),)}
@@ -69,12 +70,12 @@ def _scan(
 ) -> tuple[Any, Any]:
     sequences, tree, length = _sequences(construct, xs, length)
     if config.disable_jit and length:
-        direction, carry, ys = -1 if reverse else 1, trees.map_leaves(as_array, init), []
+        direction, carry, ys = -1 if reverse else 1, map_values(as_array, init), []
         for i in range(length)[::direction]:
             rows = [reshaped(slice_axis(x, 0, i, i + 1), x.shape[1:]) for x in sequences]
             carry, y = step(carry, tree.unflatten(rows))
             ys.append(y)
-        return carry, trees.map_leaves(lambda *rows: stacked(promote(*rows)), *ys[::direction])
+        return carry, map_values(lambda *rows: stacked(promote(*rows)), *ys[::direction])
     slices = [x.type.with_shape(x.shape[1:]) for x in sequences]
     body = stage_loop_body(construct, function, step, init, slices, tree)
     operands, carries = body.captures + body.sorted_carries(body.initial, 0), sum(body.changing)
@@ -132,7 +133,7 @@ def _flag(result: Any, function: Any) -> Array:
 def _while(construct: str, function: Any, cond_fun: Any, body_fun: Any, carry: Any) -> Any:
     going = lambda carry: _flag(cond_fun(carry), cond_fun)
     if config.disable_jit:
-        carry = trees.map_leaves(as_array, carry)
+        carry = map_values(as_array, carry)
         while flag := value_without_jit(going(carry)):
             carry = body_fun(carry)
         if flag is not None:
@@ -242,11 +243,11 @@ def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> A
         reshaped(slice_axis(x, 0, 0, whole), (steps, batch_size, *x.shape[1:])) for x in sequences
     ]
     ys = each(vmap(f), tree.unflatten(batches))
-    ys = trees.map_leaves(lambda y: reshaped(y, (whole, *y.shape[2:])), ys)
+    ys = map_values(lambda y: reshaped(y, (whole, *y.shape[2:])), ys)
     if whole == length:
         return ys
     rest = vmap(f)(tree.unflatten([slice_axis(x, 0, whole, length) for x in sequences]))
-    return trees.map_leaves(lambda *parts: concatenated(parts, 0), ys, rest)
+    return map_values(lambda *parts: concatenated(parts, 0), ys, rest)
 
 
 def _passed_once(
@@ -291,7 +292,7 @@ def _branch(
     require_functions(construct, *functions)
     if (chosen := value_without_jit(index)) is not None:
         return functions[chosen](*operands)
-    leaves, tree = trees.flatten(tuple(operands))
+    leaves, tree = flatten_values(tuple(operands))
     describe = lambda i: leaf_names("operands", tree)[i]
     arrays = argument_arrays(leaves, describe)
 
@@ -300,7 +301,7 @@ def _branch(
             result = function(*tree.unflatten(inputs))
             if not widest:
                 return result
-            found, structure = trees.flatten(result)
+            found, structure = flatten_values(result)
             return structure.unflatten(builtins.map(widened_like, found, widest))
 
         name = f"{construct} of `{name_of(function)}`"
