@@ -3,11 +3,14 @@
 import collections
 import dataclasses
 import errno
+import functools
+import gzip
 import io
 import json
 import os
 import pickle
 import struct
+import tempfile
 import tracemalloc
 import zipfile
 
@@ -18,6 +21,7 @@ import safetensors.numpy
 
 import functrace as ft
 import functrace.numpy as jnp
+from functrace._files import checkpoints
 from functrace.core import dtypes
 
 from .test_top_level import ROOT, run_python
@@ -123,7 +127,7 @@ def test_a_pytorch_state_dict_fills_a_nested_tree(tmp_path):
 
 
 def checkpoint_of_version_1():
-    """What tests/data/checkpoint_v1.safetensors holds. Neither may ever change."""
+    """What the checkpoints in tests/data hold. Neither may ever change."""
     return {
         "layers": [Layer(jnp.array([[1.5, -2.0]], jnp.bfloat16), None), Layer(jnp.array(0.5), ())],
         "moments": Moments(jnp.array(7, jnp.int32), jnp.array([1 + 2j, 0.1], jnp.complex128)),
@@ -136,10 +140,11 @@ def checkpoint_of_version_1():
     }
 
 
-def test_version_1_still_opens():
-    tree = checkpoint_of_version_1()
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_still_opens(version):
+    tree, path = checkpoint_of_version_1(), ROOT / f"tests/data/checkpoint_v{version}.safetensors"
     blank = ft.tree.map(lambda x: ft.typeof(x) if isinstance(x, ft.Array) else x * 0, tree)
-    assert_identical(ft.load(ROOT / "tests/data/checkpoint_v1.safetensors", like=blank), tree)
+    assert_identical(ft.load(path, like=blank), tree)
 
 
 def test_a_checkpoint_restores_every_kind_of_leaf(tmp_path):
@@ -257,8 +262,9 @@ REFUSED = {
     "header length": (struct.pack("<Q", 2**26) + b"{}", "damaged"),
     "offsets": (one_tensor([2**28], 2**30), "damaged"),
     "shape": (one_tensor([2**28], 8), "damaged"),
-    "type": (one_tensor([8], 8, "F8_E4M3"), "'x' holds F8_E4M3"),
-    "later version": (one_tensor([2], 8, version=2), "format version 2"),
+    "type": (one_tensor([16], 8, "F4"), "'x' holds F4"),
+    "later version": (one_tensor([2], 8, version=3), "format version 3"),
+    "no checksum": (one_tensor([2], 8, version=2), "metadata is damaged"),
     "record": (one_tensor([2], 8, version=1, pairs={"x": "key"}), "metadata is damaged"),
 }
 
@@ -347,3 +353,151 @@ def test_saving_keeps_links_and_permissions(tmp_path):
     (link := tmp_path / "latest.npy").symlink_to(real)
     ft.save(link, 2)
     assert link.is_symlink() and ft.load(real) == 2 and real.stat().st_mode & 0o777 == 0o640
+
+
+@posix
+@pytest.mark.parametrize("save", [ft.save, jnp.save, jnp.savez])
+def test_a_write_protected_file_is_kept(save):
+    user, x = os.geteuid(), np.ones(2)
+    with tempfile.TemporaryDirectory() as folder:
+        save(path := os.path.join(folder, "x.npz" if save is jnp.savez else "x.npy"), x)
+        if user == 0:  # root may write anything, but must not take the file from its owner
+            os.chown(folder, 65534, -1)
+            os.chown(path, 65534, 65534)
+            save(path, x)
+            assert os.stat(path)[4:6] == (65534, 65534)
+        os.chmod(path, 0o444)
+        before = os.stat(path)
+        os.seteuid(user or 65534)
+        try:
+            with pytest.raises(PermissionError):
+                save(path, 2 * x)
+        finally:
+            os.seteuid(user)
+        assert os.stat(path) == before and len(os.listdir(folder)) == 1
+
+
+def saved(x, format=None):
+    ft.save(stream := io.BytesIO(), x, format)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize("format", ["npz", "safetensors"])
+def test_no_flipped_bit_changes_what_loads(tmp_path, format):
+    tree = {"a": jnp.arange(3), "b": jnp.ones((1, 2))}
+    if format == "safetensors":
+        tree |= {"key": ft.random.key(1), "step": 7}
+    whole = saved(tree, format)
+    with open(tmp_path / "x", "wb", buffering=0) as file:
+        for place in range(len(whole)):
+            for bit in place % 8, (place + 3) % 8:
+                file.seek(0)
+                file.write(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+                try:
+                    found = ft.load(tmp_path / "x")
+                except ValueError:
+                    continue
+                assert_identical(found, tree)
+
+
+def test_a_long_member_of_an_archive_cannot_shrink_or_hide_another():
+    whole = saved({"a": np.ones(9000), "b": np.ones(2)}, "npz")
+    comment = whole.index(b"PK\x01\x02") + 33  # the high byte of its length
+    for damaged in (
+        whole.replace(b"(9000,", b"(1000,"),
+        whole[:comment] + b"\1" + whole[comment + 1 :],
+    ):
+        with pytest.raises(ValueError, match="damaged"):
+            ft.load(io.BytesIO(damaged))
+
+
+def test_another_tool_may_write_a_checkpoint_again(tmp_path):
+    ft.save(path := tmp_path / "x", tree := {"z": jnp.ones(2), "a": jnp.arange(3), "step": 1})
+    with safetensors.safe_open(path, "np") as source:
+        metadata = source.metadata() | {"format": "pt"}
+    safetensors.numpy.save_file(safetensors.numpy.load_file(path), tmp_path / "y", metadata)
+    assert_identical(ft.load(tmp_path / "y", like=tree), tree)
+
+
+FLOAT8 = {
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+
+
+@pytest.mark.parametrize("name", FLOAT8)
+def test_8_bit_floats_survive(name):
+    x = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)).reshape(8, 32).T
+    ((_, stored),) = safetensors.deserialize(saved(x))
+    assert (stored["dtype"], stored["data"]) == (FLOAT8[name], x.tobytes())
+    np.save(by_numpy := io.BytesIO(), x)
+    files = [by_numpy.getvalue(), *(saved(x, format) for format in FORMATS)]
+    results = [ft.load(io.BytesIO(file), like=x) for file in files]
+    results += [np.load(io.BytesIO(files[1])), ft.load(io.BytesIO(files[1]))]
+    results += ft.load(io.BytesIO(safetensors.numpy.save({"x": x.copy()}))).values()
+    for found in results:
+        assert (found.dtype, found.shape, found.tobytes()) == (x.dtype, x.shape, x.tobytes())
+
+
+def test_bytes_without_a_type_do_not_load_silently():
+    with pytest.warns(UserWarning, match="raw bytes"):
+        assert ft.load(io.BytesIO(described((8,), "<V1"))).tobytes() == bytes(8)
+
+
+AWKWARD = {
+    "surrogates": ({"\udc80": np.ones(1), "\\udc80": "\udc80"}, FORMATS[1:]),
+    "surrogate pair": ({"a": "\ud83d\ude00"}, ["npz"]),
+    "NUL in a key": ({"a\0b": np.ones(1), "a\0c": np.zeros(1)}, ["safetensors"]),
+    "NUL in text": ({"a": "b\0"}, ["safetensors"]),
+    "long key": ({"k" * 70_000: np.ones(1)}, ["safetensors"]),
+    "odd keys": ({"": "", "a/": 1, "a.npy": 2, "a": 3, 1: 4, "1": 5, None: 6}, FORMATS[1:]),
+    "huge integer": ([-(7**9000)], ["safetensors"]),
+    "nothing": ({"a": None}, FORMATS[1:]),
+    "text": ("naïve", FORMATS),
+    "deep": (functools.reduce(lambda x, _: [x], range(300), 1), FORMATS[1:]),
+    "many fields": (np.zeros(1, [(f"field{n}", "f4") for n in range(700)]), FORMATS[:2]),
+    "field names": (np.zeros(1, [("温度", "f4"), ("é\\", "i1")]), FORMATS[:2]),
+    "narrow field": (np.zeros(1, [("a", ml_dtypes.float8_e5m2)]), []),
+    "masked": (np.ma.array([1, 2], mask=[0, 1]), []),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+@pytest.mark.parametrize("kind", AWKWARD)
+def test_what_save_accepts_loads(kind):
+    tree, able = AWKWARD[kind]
+    for format in FORMATS:
+        if format in able:
+            found = ft.load(io.BytesIO(saved(tree, format)), like=tree)
+            assert ft.tree.all(ft.tree.map(lambda a, b: np.all(a == b), found, tree))
+        else:
+            with pytest.raises((TypeError, ValueError)):
+                saved(tree, format)
+
+
+def test_a_header_beyond_the_readers_limit_keeps_the_old_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_LONGEST_HEADER", 1000)
+    ft.save(tmp_path / "x", "short")
+    with pytest.raises(ValueError, match="has room for 1,000"):
+        ft.save(tmp_path / "x", "é" * 200)
+    assert ft.load(tmp_path / "x", like="") == "short"
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("opener", "mode"), [(gzip.open, "wb"), (open, "ab")])
+def test_streams_that_cannot_go_back(tmp_path, format, opener, mode):
+    with opener(tmp_path / "x", mode) as stream:
+        ft.save(stream, x := jnp.arange(5), format)
+    with opener(tmp_path / "x", "rb") as stream:
+        assert_identical(ft.load(stream, like=x), x)
+
+
+def test_an_archive_may_hold_other_files(tmp_path):
+    np.savez(path := tmp_path / "x.npz", w=np.ones(2, np.float32))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("meta.json", "{}")
+    assert ft.load(path)["meta.json"] == b"{}"
+    assert_identical(ft.load(path, like={"w": jnp.zeros(2)}), {"w": jnp.ones(2)})

@@ -9,29 +9,39 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
 import safetensors
 
-from functrace._files.streams import File, name_of, path_of, unreadable
+from functrace._files.streams import PIECE, File, can_rewind, name_of, path_of, unreadable
 from functrace.core import dtypes, narrow_floats
 from functrace.core.array import Array, Constant
 from functrace.core.conversion import is_python_scalar
 from functrace.core.errors import located
 from functrace.core.types import ArrayType, Shape
 
-VERSION = 1
+VERSION = 2
 METADATA = "__metadata__"
-_RECORD = "functrace"
+# Damage to the name of either entry leaves the other to reveal it.
+_RECORD, _CHECKSUM = "functrace", "functrace.crc32"
+_LONGEST_HEADER = 100_000_000  # in bytes; the library refuses more
+_LONGEST_DECIMAL = 2048  # in bits; Python may refuse to parse more than 640 digits
 _CODES = {  # by the name of the type
     "bool": "BOOL",
     "bfloat16": "BF16",
     "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
     **{dtype.name: f"{dtype.kind.upper()}{8 * dtype.itemsize}" for dtype in dtypes.INTEGER},
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
 }
+_TYPE_NAMES = {code: name for name, code in _CODES.items()}
 # The types that safetensors lacks are stored as pairs of these, along a new last axis.
 _PAIRED = {"key": dtypes.uint32, "complex128": dtypes.float64}
 
@@ -61,63 +71,121 @@ def _stored_bytes(x: Any) -> np.ndarray:
     return np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
 
 
-def _record(tensors: Mapping[str, Any], literals: Mapping[str, Any]) -> str:
-    plain = lambda value: [value.real, value.imag] if isinstance(value, complex) else value
-    return json.dumps(
-        {
-            "version": VERSION,
-            "pairs": {name: kind for name, x in tensors.items() if (kind := _pairing(x))},
-            "weak": [name for name, x in tensors.items() if getattr(x, "weak_type", False)],
-            "literals": {name: plain(value) for name, value in literals.items()},
-        }
-    )
+def _written(x: Any, write: Callable[[bytes], Any]) -> str:
+    """Pass a tensor's bytes to `write`, and return their checksum."""
+    data, checksum = _stored_bytes(x), 0
+    for start in range(0, len(data), PIECE):
+        write(piece := data[start : start + PIECE].tobytes())  # a copy cannot change meanwhile
+        checksum = zlib.crc32(piece, checksum)
+    return f"{checksum:08x}"
+
+
+def _header_checksum(record: str, types: Mapping[str, tuple[str, Shape]]) -> str:
+    """It leaves out order and spacing, so another tool may write the same contents again."""
+    return f"{zlib.crc32(json.dumps([record, sorted(types.items())]).encode()):08x}"
+
+
+def _encoded(name: str, value: Any) -> Any:
+    if isinstance(value, complex):
+        return [value.real, value.imag]
+    if isinstance(value, int) and value.bit_length() > _LONGEST_DECIMAL:
+        return {"hex": hex(value)}
+    if isinstance(value, str) and json.loads(json.dumps(value)) != value:
+        problem = f"{name!r} holds a pair of surrogates, which JSON would join into one character."
+        raise ValueError(located(problem))
+    return value
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return int(value["hex"], 16)
+    return complex(*value) if isinstance(value, list) else value
+
+
+def _header(record: str, types: Mapping[str, tuple[np.dtype, Shape]]) -> bytes:
+    codes = {name: (_CODES[dtype.name], shape) for name, (dtype, shape) in types.items()}
+    metadata = {_RECORD: record, _CHECKSUM: _header_checksum(record, codes)}
+    header: dict[str, Any] = {METADATA: metadata}
+    end = 0
+    for name, (dtype, shape) in types.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": codes[name][0], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LONGEST_HEADER:
+        problem = (
+            f"The names, strings and Python numbers take {len(text):,} bytes, "
+            f"and a .safetensors file has room for {_LONGEST_HEADER:,}."
+        )
+        raise ValueError(located(problem, "Save long text as an array of its bytes."))
+    return len(text).to_bytes(8, "little") + text
 
 
 def write_safetensors(stream: IO[bytes], leaves: Mapping[str, Any]) -> None:
     """The library's writer needs every tensor in host memory at once. This one needs only one."""
-    literals = {name: x for name, x in leaves.items() if is_literal(x)}
-    tensors = {name: x for name, x in leaves.items() if name not in literals}
+    tensors = {name: x for name, x in leaves.items() if not is_literal(x)}
     types = {name: _stored_type(name, x) for name, x in tensors.items()}
-    order = sorted(types, key=lambda name: -types[name][0].itemsize)  # so that all are aligned
-    header: dict[str, Any] = {METADATA: {_RECORD: _record(tensors, literals)}}
-    end = 0
-    for name in order:
-        dtype, shape = types[name]
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    stream.write(len(text).to_bytes(8, "little") + text)
-    for name in order:
-        stream.write(_stored_bytes(tensors[name]).data)
+    types = dict(sorted(types.items(), key=lambda item: -item[1][0].itemsize))  # all are aligned
+    record = {
+        "version": VERSION,
+        "pairs": {name: kind for name, x in tensors.items() if (kind := _pairing(x))},
+        "weak": [name for name, x in tensors.items() if getattr(x, "weak_type", False)],
+        "literals": {name: _encoded(name, x) for name, x in leaves.items() if is_literal(x)},
+    }
+    header = lambda checksums: _header(json.dumps(record | {"crc32": checksums}), types)
+    write_all = lambda write: {name: _written(tensors[name], write) for name in types}
+    if can_rewind(stream):  # which spares a pass over the data
+        start = stream.tell()
+        stream.write(header(dict.fromkeys(types, "0" * 8)))
+        checksums, end = write_all(stream.write), stream.tell()
+        stream.seek(start)
+        stream.write(header(checksums))
+        stream.seek(end)
+    else:
+        stream.write(header(checksums := write_all(len)))
+        if write_all(stream.write) != checksums:
+            raise ValueError(located("An array changed while it was being saved."))
 
 
 @contextlib.contextmanager
-def _on_disk(file: Any) -> Iterator[str]:
-    """A path for the library, which cannot read metadata from an open file."""
-    if path := path_of(file):
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        with open(path := os.path.join(folder, "copy"), "wb") as copy:
-            shutil.copyfileobj(file, copy)
-        yield path
+def _on_disk(file: Any) -> Iterator[tuple[Any, str]]:
+    """An open file, and a path to it for the library, which cannot read metadata without one."""
+    with contextlib.ExitStack() as stack:
+        if not (path := path_of(file)):
+            path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "copy")
+            with open(path, "wb") as copy:
+                shutil.copyfileobj(file, copy)
+        stream = stack.enter_context(open(path, "rb"))
+        same = f"/dev/fd/{stream.fileno()}"  # even if a save replaces the path meanwhile
+        yield stream, same if os.path.exists(same) else path
+
+
+def _read_header(path: str, name: str) -> tuple[dict[str, tuple[str, Shape]], dict[str, str]]:
+    """The library checks that the tensors, in this order, fill the rest of the file exactly."""
+    try:
+        with safetensors.safe_open(path, "np", backend="pread") as source:
+            slices = {key: source.get_slice(key) for key in source.offset_keys()}
+            types = {key: (x.get_dtype(), tuple(x.get_shape())) for key, x in slices.items()}
+            return types, source.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise unreadable(name, f"it is truncated or damaged ({error})") from None
 
 
 def _read_tensors(file: File) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The library holds the header to the length of the file before it reads any data."""
-    try:
-        with _on_disk(file) as path, safetensors.safe_open(path, "np", backend="pread") as source:
-            names = source.offset_keys()
-            for name in names:
-                if (code := source.get_slice(name).get_dtype()) not in _CODES.values():
-                    reason = f"{name!r} holds {code}, a type that functrace's arrays do not have"
-                    raise unreadable(name_of(file), reason)
-                if code == _CODES["bfloat16"]:
-                    narrow_floats.register()
-            return {name: source.get_tensor(name) for name in names}, source.metadata() or {}
-    except safetensors.SafetensorError as error:
-        raise unreadable(name_of(file), f"it is truncated or damaged ({error})") from None
+    """The library cannot give 8-bit floats to NumPy, so we read the data."""
+    tensors = {}
+    with _on_disk(file) as (stream, path):
+        types, metadata = _read_header(path, name_of(file))
+        stream.seek(0)
+        stream.seek(8 + int.from_bytes(stream.read(8), "little"))
+        for name, (code, shape) in types.items():
+            if code not in _TYPE_NAMES:
+                reason = f"{name!r} holds {code}, a type that functrace cannot unpack"
+                raise unreadable(name_of(file), reason)
+            tensors[name] = values = np.empty(shape, narrow_floats.numpy_dtype(_TYPE_NAMES[code]))
+            if stream.readinto(values.reshape(-1).view(np.uint8)) < values.nbytes:
+                raise unreadable(name_of(file), "it is truncated")
+    return tensors, metadata
 
 
 def _unpaired(values: np.ndarray, kind: str) -> Constant:
@@ -138,20 +206,38 @@ def _restored(tensors: dict[str, np.ndarray], record: dict[str, Any]) -> dict[st
         data = x.buffer if isinstance(x, Array) else x
         leaves[name] = Constant(data, ArrayType(x.shape, x.dtype, weak_type=True))
     for name, value in record["literals"].items():
-        leaves[name] = complex(*value) if isinstance(value, list) else value
+        leaves[name] = _decoded(value)
     return leaves
+
+
+def _damaged_part(
+    tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str], record: Mapping[str, Any]
+) -> str | None:
+    if record["version"] == 1 and _CHECKSUM not in metadata:
+        return None
+    types = {name: (_CODES[x.dtype.name], x.shape) for name, x in tensors.items()}
+    if metadata[_CHECKSUM] != _header_checksum(metadata[_RECORD], types):
+        return "its header"
+    differs = lambda name: f"{zlib.crc32(_stored_bytes(tensors[name]).data):08x}" != sums[name]
+    sums = record["crc32"]
+    return next(map(repr, filter(differs, tensors)), None)
 
 
 def read_safetensors(file: File) -> dict[str, Any]:
     """Each leaf by name: a NumPy array, an Array whose type NumPy lacks, or a Python value."""
     tensors, metadata = _read_tensors(file)
-    if _RECORD not in metadata:
+    if _RECORD not in metadata and _CHECKSUM not in metadata:
         return tensors
     try:
         record = json.loads(metadata[_RECORD])
-        if record["version"] == VERSION:
+        if record["version"] > VERSION:
+            reason = f"it has format version {record['version']}, and this release reads up to"
+            reason, advice = f"{reason} {VERSION}", "Upgrade functrace."
+        elif part := _damaged_part(tensors, metadata, record):
+            reason = f"it is damaged, as {part} fails its checksum"
+            advice = "A tool that changes a checkpoint on purpose must leave out its metadata."
+        else:
             return _restored(tensors, record)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise unreadable(name_of(file), f"its metadata is damaged ({error!r})") from None
-    reason = f"it has format version {record['version']}, and this release reads up to {VERSION}"
-    raise unreadable(name_of(file), reason, "Upgrade functrace.")
+    raise unreadable(name_of(file), reason, advice)

@@ -32,10 +32,10 @@ def stored_format(file: File) -> str:
         raise TypeError(located("`file` is open as text.", "Open it with the mode 'rb'."))
     if start.startswith(numpy_formats.NPY_MAGIC):
         return "npy"
+    if start[8:].lstrip().startswith(b"{"):  # first, as its length can spell an archive's mark
+        return "safetensors"
     if start.startswith(numpy_formats.ZIP_MAGIC):
         return "npz"
-    if start[8:].lstrip().startswith(b"{"):
-        return "safetensors"
     if start.startswith(_PICKLE):
         raise unreadable(name_of(file), "it is a pickle", numpy_formats.NEVER_UNPICKLED)
     if start.startswith(b"version ") and b"git-lfs" in start:
@@ -48,6 +48,7 @@ def _require_storable(name: str, leaf: Any, format: str) -> None:
     if not isinstance(leaf, (Array, np.ndarray, np.generic)) and not checkpoints.is_literal(leaf):
         problem = f"The leaf {name!r} of `x` is a {type(leaf).__name__}, which cannot be saved."
         raise TypeError(located(problem, "Leaves may be arrays, Python numbers and strings."))
+    numpy_formats.require_unmasked(leaf, f"The leaf {name!r} of `x`")
     if getattr(leaf, "dtype", None) is dtypes.KEY and format != "safetensors":
         problem = f"The leaf {name!r} of `x` is a random key, which a .{format} file cannot hold."
         raise TypeError(located(problem, "Save to a .safetensors file."))
@@ -100,6 +101,9 @@ def load(file: File, format: str | None = None, *, like: Any = None) -> Any:
         raise unreadable(name_of(file), f"`format` is {format!r}, but it is a .{found} file")
     stored = _read(file, found)
     if like is not None:
-        return restored_like(like, stored, name_of(file))
+        leaves = {name: x for name, x in stored.items() if not isinstance(x, bytes)}
+        return restored_like(like, leaves, name_of(file))
+    for name, x in stored.items():
+        numpy_formats.warn_if_untyped(x, f"{name!r} in {name_of(file)}")
     arrays = {name: on_device(x) for name, x in stored.items()}
     return arrays[ROOT] if found == "npy" else arrays

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from functrace._files.checkpoints import METADATA, is_literal
+from functrace._files.numpy_formats import RAW_BYTE
 from functrace._files.streams import unreadable
 from functrace.core import dtypes, trees
 from functrace.core.array import Array, ConcreteArray, to_device
@@ -23,11 +24,13 @@ def named_leaves(tree: Any) -> dict[str, Any]:
     """Each leaf under its dotted path, as PyTorch names parameters: `layers.0.weight`."""
     pairs = tree_leaves_with_path(tree)
     dotted = [keystr(path, simple=True, separator=".") if path else ROOT for path, _ in pairs]
+    # A key that is a file's name may hold lone surrogates, which UTF-8 lacks.
+    dotted = [name.encode(errors="backslashreplace").decode() for name in dotted]
     uses = collections.Counter([METADATA, *dotted])
     named = {
         name if uses[name] == 1 else keystr(path): leaf for name, (path, leaf) in zip(dotted, pairs)
     }
-    if len(named) != len(pairs):
+    if len(named) != len(pairs) or METADATA in named:
         raise ValueError(located("Two leaves of the pytree have paths that print alike."))
     return named
 
@@ -45,6 +48,17 @@ def on_device(stored: Any, device: Device | None = None) -> Any:
 
 def _described(x: Any) -> str:
     return f"a Python {type(x).__name__}" if is_literal(x) else f"{x.dtype.name}{list(x.shape)}"
+
+
+def _typed_by(model: Any, stored: Any) -> Any:
+    """What NumPy's formats leave open: that text was a string, and the type of raw bytes."""
+    if not isinstance(stored, np.ndarray):
+        return stored
+    if isinstance(model, str) and stored.dtype.kind == "U" and not stored.shape:
+        return stored.item()
+    dtype = getattr(model, "dtype", None)
+    is_narrow = isinstance(dtype, np.dtype) and dtype.kind == "V" and dtype.itemsize == 1
+    return stored.view(dtype) if is_narrow and stored.dtype == RAW_BYTE else stored
 
 
 def _fits(stored: Any, model: Any) -> bool:
@@ -71,6 +85,7 @@ def _listed(names: list[str]) -> str:
 def restored_like(like: Any, stored: Mapping[str, Any], file: str) -> Any:
     """The pytree `like`, with the stored leaf of the same name for each of its leaves."""
     models, differences = named_leaves(like), []
+    stored = {name: _typed_by(models.get(name), x) for name, x in stored.items()}
     if missing := [name for name in models if name not in stored]:
         differences.append(f"The file lacks {_listed(missing)}.")
     if extra := [name for name in stored if name not in models]:

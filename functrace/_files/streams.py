@@ -1,14 +1,16 @@
 """Opening files to read, and replacing them in one step."""
 
 import contextlib
+import io
 import os
-import shutil
+import stat
 from collections.abc import Iterator
 from typing import IO, Any
 
 from functrace.core.errors import located
 
 File = str | bytes | os.PathLike[Any] | IO[bytes]
+PIECE = 1 << 22  # the bytes to read or write at once
 
 
 def path_of(file: File) -> str | None:
@@ -41,6 +43,30 @@ def bytes_left(stream: IO[bytes]) -> int:
     return end - start
 
 
+def can_rewind(stream: IO[bytes]) -> bool:
+    """Whether a writer can go back over its work. A gzip stream claims so, but cannot."""
+    is_plain = isinstance(getattr(stream, "raw", stream), (io.FileIO, io.BytesIO))
+    return is_plain and stream.seekable() and "a" not in getattr(stream, "mode", "")
+
+
+def _require_writable(path: str) -> None:
+    """A rename asks only the folder's permission, so ask the file's as `open` would."""
+    with contextlib.suppress(FileNotFoundError):
+        os.close(os.open(path, os.O_WRONLY))
+
+
+def _copy_access(old: str, new: str) -> None:
+    """The owner, group, mode and access list, as far as the system has them and allows it."""
+    with contextlib.suppress(OSError):
+        status = os.stat(old)
+        for owner in (-1, status.st_gid), (status.st_uid, -1):
+            with contextlib.suppress(OSError, AttributeError):
+                os.chown(new, *owner)
+        os.chmod(new, stat.S_IMODE(status.st_mode))
+        if hasattr(os, "setxattr"):
+            os.setxattr(new, name := "system.posix_acl_access", os.getxattr(old, name))
+
+
 def _sync_folder(folder: str) -> None:
     """Make a rename survive a power cut, where the system lets a folder be synchronised."""
     with contextlib.suppress(OSError):
@@ -56,9 +82,9 @@ def _replacing(path: str) -> Iterator[IO[bytes]]:
     folder, name = os.path.split(path)
     partial = os.path.join(folder, f".{name[:40]}.{os.urandom(6).hex()}.partial")
     try:
+        _require_writable(path)
         with open(partial, "xb") as stream:
-            with contextlib.suppress(OSError):  # no old file, or a disk that has no permissions
-                shutil.copymode(path, partial)
+            _copy_access(path, partial)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())

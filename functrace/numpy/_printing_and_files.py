@@ -73,4 +73,5 @@ def load(file: File, mmap_mode: str | None = None, allow_pickle: bool = False) -
         raise unreadable(name_of(file), f"it is a .{format} file", "Use functrace.load.")
     with opened(file) as stream:
         values = numpy_formats.read_npy(stream, name_of(file))
+    numpy_formats.warn_if_untyped(values, name_of(file))
     return asarray(values) if values.dtype in dtypes.NUMERIC else values
