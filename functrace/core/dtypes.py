@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from functrace.core.callers import callers_arguments
 from functrace.core.errors import located
 from functrace.core.narrow_floats import WithBfloat16, numpy_dtype
 from functrace.core.settings import config
@@ -159,26 +160,48 @@ def _weak_name(dtype: DType) -> str:
 
 def promote(*operands: tuple[DType, bool]) -> tuple[DType, bool]:
     """The common (dtype, weak) of some (dtype, weak) pairs."""
-    return _promote(operands, config.enable_x64, config.numpy_dtype_promotion == "strict")
+    if config.numpy_dtype_promotion == "strict" and _changes_an_array(operands):
+        _refuse_callers_mixture(operands)
+    return _promote(operands, config.enable_x64)
+
+
+def _changes_an_array(operands: tuple[tuple[DType, bool], ...]) -> bool:
+    common, _ = _promote(operands, config.enable_x64)
+    return any(not weak and dtype != common for dtype, weak in operands)
+
+
+def _refuse_callers_mixture(operands: tuple[tuple[DType, bool], ...]) -> None:
+    """Strict promotion is about the types that the caller gave, not those made on the way."""
+    given = callers_arguments()
+    arrays = [x for x in given if hasattr(x, "dtype") and not isinstance(x, type)]
+    names = {_name(x.dtype, getattr(x, "weak_type", False)) for x in arrays}
+    names |= {str(canonicalize(x.dtype)) for x in arrays if not hasattr(x, "weak_type")}
+    names |= {type(x).__name__ for x in given if type(x) in _PYTHON}
+    if not arrays:  # as in promote_types
+        names |= {getattr(x, "__name__", str(x)) for x in given}
+    own = tuple(operand for operand in operands if _name(*operand) in names)
+    if own and _changes_an_array(own):
+        listed = sorted({str(dtype) for dtype, _ in own})
+        problem = f"Types {listed} do not mix under strict dtype promotion."
+        raise ValueError(located(problem, "Convert one of them with .astype(...)."))
+
+
+def _name(dtype: DType, weak: bool) -> str:
+    return _weak_name(dtype) if weak else str(dtype)
 
 
 @functools.cache
-def _promote(
-    operands: tuple[tuple[DType, bool], ...], x64: bool, strict: bool
-) -> tuple[DType, bool]:
+def _promote(operands: tuple[tuple[DType, bool], ...], x64: bool) -> tuple[DType, bool]:
     dtypes = {dtype for dtype, _ in operands}
     all_weak = all(weak for _, weak in operands)
     if len(dtypes) == 1:
         return operands[0][0], all_weak
     if KEY in dtypes:
         raise TypeError(located("A random key cannot be combined with numbers."))
-    name = _join(_weak_name(d) if weak and not all_weak else d.name for d, weak in operands)
+    name = _join(_name(dtype, weak and not all_weak) for dtype, weak in operands)
     result = _WEAK[name] if name in _WEAK else np.dtype(name)
     if not x64 and (name in _WEAK or not dtypes & _NARROW.keys()):
         result = _NARROW.get(result, result)
-    if strict and any(not weak and dtype != result for dtype, weak in operands):
-        problem = f"Types {sorted(map(str, dtypes))} do not mix under strict dtype promotion."
-        raise ValueError(located(problem, "Convert one of them with .astype(...)."))
     return result, all_weak or name in _WEAK
 
 

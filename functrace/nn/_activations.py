@@ -26,7 +26,7 @@ from functrace.primitives.elementary import (
     widening_halves,
 )
 from functrace.primitives.operators import where
-from functrace.scipy.special._support import either
+from functrace.primitives.special import either
 
 
 def identity(x: ArrayLike) -> Array:

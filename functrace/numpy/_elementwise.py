@@ -34,7 +34,7 @@ __all__ = [
 
 def inexact(*operands: Any) -> list[Array]:
     """The operands in their common floating or complex type."""
-    return promote(*operands, to=dtypes.to_inexact)
+    return promote(*operands, to=dtypes.to_inexact, broadcast=True)
 
 
 def _unary(name: str, primitive: Callable[[Array], Array], meaning: str) -> Callable[..., Array]:
@@ -198,31 +198,31 @@ def float_power(x: Any, y: Any, /) -> Array:
 
 def fmod(x1: Any, x2: Any, /) -> Array:
     """The remainder of a division that rounds towards zero: it has the sign of `x1`."""
-    x, y = promote(x1, x2, to=to_number)
+    x, y = promote(x1, x2, to=to_number, broadcast=True)
     return ops.rem(x, select(y == 0, like(y, 1), y) if y.dtype in INTEGER else y)
 
 
 def maximum(x: Any, y: Any, /) -> Array:
     """The greater of each pair. A NaN wins, and a tie shares the gradient."""
-    x, y = promote(x, y)
+    x, y = promote(x, y, broadcast=True)
     return select((x > y) | (x != x), x, y) if x.dtype in COMPLEX else ops.maximum(x, y)
 
 
 def minimum(x: Any, y: Any, /) -> Array:
     """The lesser of each pair. A NaN wins, and a tie shares the gradient."""
-    x, y = promote(x, y)
+    x, y = promote(x, y, broadcast=True)
     return select((x < y) | (x != x), x, y) if x.dtype in COMPLEX else ops.minimum(x, y)
 
 
 def fmax(x1: Any, x2: Any) -> Array:
     """The greater of each pair. A number wins over NaN."""
-    x, y = promote(x1, x2)
+    x, y = promote(x1, x2, broadcast=True)
     return select((x > y) | (y != y), x, y)
 
 
 def fmin(x1: Any, x2: Any) -> Array:
     """The lesser of each pair. A number wins over NaN."""
-    x, y = promote(x1, x2)
+    x, y = promote(x1, x2, broadcast=True)
     return select((x < y) | (y != y), x, y)
 
 
@@ -284,7 +284,7 @@ def sinc(x: Array, /) -> Array:
 
 
 def _integers(name: str, *operands: Any) -> list[Array]:
-    arrays = promote(*operands)
+    arrays = promote(*operands, broadcast=True)
     if arrays[0].dtype not in INTEGER:
         raise ValueError(located(f"{name} needs integers, not {arrays[0].dtype}."))
     return arrays

@@ -11,12 +11,12 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.numpy._arguments import require_choice, static_int
 from functrace.numpy._matmul import in_preferred_type
-from functrace.primitives.elementary import cos, exp, sqrt, widening_halves
+from functrace.primitives.elementary import cos, exp, sqrt
 from functrace.primitives.movement import full, iota, pad_axis, require_shapes
 from functrace.primitives.operators import promote
 from functrace.primitives.pointwise import conj, sign
 from functrace.primitives.products import contract
-from functrace.primitives.special import bessel_i0e
+from functrace.primitives.special import bessel_i0e, modified_bessel
 from functrace.primitives.windows import unfold
 
 __all__ = ["bartlett", "blackman", "convolve", "correlate", "hamming", "hanning", "i0", "kaiser"]
@@ -108,14 +108,7 @@ def blackman(M: int) -> Array:
 
 def i0(x: ArrayLike) -> Array:
     """The modified Bessel function of the first kind and order 0."""
-    return _i0(*promote(x, to=dtypes.to_inexact))
-
-
-@widening_halves
-def _i0(x: Array) -> Array:
-    # The whole exponential overflows before the result does. Unlike abs, this has slope 0 at 0.
-    root = exp(0.5 * x * sign(x))
-    return root * bessel_i0e(x) * root
+    return modified_bessel(*promote(x, to=dtypes.to_inexact), order=0)
 
 
 def kaiser(M: int, beta: ArrayLike) -> Array:

@@ -25,6 +25,7 @@ from functrace.primitives.elementary import widening_halves
 from functrace.primitives.movement import broadcast_to, move_axis, reshaped, with_unit_axes
 from functrace.primitives.operators import cast, where
 from functrace.primitives.pointwise import stop_gradient
+from functrace.primitives.special import log_of_total
 from functrace.transforms import control
 from functrace.transforms.staging import stage
 from functrace.transforms.vmap import vmap
@@ -192,7 +193,7 @@ class _LogOfSum(ufunc):
 
         @widening_halves
         def shifted(x: Array, top: Array) -> Array:
-            rest = self._logarithm(_reductions.sum(self._power(x - top), axes))
+            rest = log_of_total(self._logarithm, _reductions.sum(self._power(x - top), axes))
             return rest + reshaped(top, rest.shape)
 
         total = shifted(x, top)

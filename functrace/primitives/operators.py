@@ -3,14 +3,14 @@
 Also attaches these as the operators of `Array`.
 """
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.callers import callers_arguments
 from functrace.core.conversion import (
     as_array,
     dtype_and_weakness,
@@ -20,7 +20,7 @@ from functrace.core.conversion import (
     scalar,
 )
 from functrace.core.dtypes import BOOL, COMPLEX, INTEGER, DType
-from functrace.core.errors import ShapeError, located
+from functrace.core.errors import ShapeError, located, warn
 from functrace.core.replay import replayed
 from functrace.core.settings import config
 from functrace.core.tracing import Tracer
@@ -46,11 +46,16 @@ def cast(x: Any, dtype: DType, weak: bool = False) -> Array:
     return converted(as_array(x), dtype, weak)
 
 
-def promote(*operands: Any, to: Callable[[DType], DType] | None = None) -> list[Array]:
-    """The operands as arrays of their common type, which `to` may widen further."""
+def promote(
+    *operands: Any, to: Callable[[DType], DType] | None = None, broadcast: bool = False
+) -> list[Array]:
+    """The operands as arrays of their common type, which `to` may widen further.
+
+    Those that are to `broadcast` against each other are subject to `numpy_rank_promotion`.
+    """
     dtype, weak = dtypes.promote(*[dtype_and_weakness(x) for x in operands])
     dtype = to(dtype) if to else dtype
-    if config.numpy_rank_promotion != "allow":
+    if broadcast and config.numpy_rank_promotion != "allow":
         _check_ranks(operands)
     # A weak operand of the right type needs no conversion: the result is strong if any is.
     return [
@@ -59,13 +64,17 @@ def promote(*operands: Any, to: Callable[[DType], DType] | None = None) -> list[
     ]
 
 
+def _shapes(values: Sequence[Any]) -> list[tuple[int, ...]]:
+    return [x.shape for x in values if isinstance(x, (Array, np.ndarray)) and x.ndim]
+
+
 def _check_ranks(operands: tuple[Any, ...]) -> None:
-    shapes = [shape for x in operands if (shape := getattr(x, "shape", ()))]
-    if len(set(map(len, shapes))) > 1:
-        message = located(f"Operands of shapes {shapes} differ in rank (numpy_rank_promotion).")
+    shapes = _shapes(operands)
+    if len(set(map(len, shapes))) > 1 and set(shapes).issubset(_shapes(callers_arguments())):
+        problem = f"Operands of shapes {shapes} differ in rank (numpy_rank_promotion)."
         if config.numpy_rank_promotion == "raise":
-            raise ShapeError(message)
-        warnings.warn(message, stacklevel=2)
+            raise ShapeError(located(problem))
+        warn(UserWarning, problem)
 
 
 def to_number(dtype: DType) -> DType:
@@ -89,21 +98,21 @@ def narrowed(x: Array) -> Array:
 
 
 def add(x: Any, y: Any) -> Array:
-    x, y = promote(x, y)
+    x, y = promote(x, y, broadcast=True)
     return ops.or_(x, y) if x.dtype in BOOL else ops.add(x, y)
 
 
 def subtract(x: Any, y: Any) -> Array:
-    return ops.sub(*promote(x, y))
+    return ops.sub(*promote(x, y, broadcast=True))
 
 
 def multiply(x: Any, y: Any) -> Array:
-    x, y = promote(x, y)
+    x, y = promote(x, y, broadcast=True)
     return ops.and_(x, y) if x.dtype in BOOL else ops.mul(x, y)
 
 
 def true_divide(x: Any, y: Any) -> Array:
-    return ops.div(*promote(x, y, to=dtypes.to_inexact))
+    return ops.div(*promote(x, y, to=dtypes.to_inexact, broadcast=True))
 
 
 def _truncated_and_wrapped(x: Array, y: Array) -> tuple[Array, Array]:
@@ -113,7 +122,7 @@ def _truncated_and_wrapped(x: Array, y: Array) -> tuple[Array, Array]:
 
 
 def remainder(x: Any, y: Any) -> Array:
-    x, y = promote(x, y, to=to_number)
+    x, y = promote(x, y, to=to_number, broadcast=True)
     if x.dtype in INTEGER:
         y = select(y == 0, like(y, 1), y)
         rest, wrapped = _truncated_and_wrapped(x, y)
@@ -133,7 +142,7 @@ def _floored_quotient(x: Array, y: Array) -> Array:
 
 
 def floor_divide(x: Any, y: Any) -> Array:
-    x, y = promote(x, y, to=to_number)
+    x, y = promote(x, y, to=to_number, broadcast=True)
     if x.dtype not in INTEGER:
         return _floored_quotient(x, y)
     quotient = ops.div(x, y)
@@ -161,7 +170,7 @@ def power(x: Any, y: Any) -> Array:
         if y % 2 and abs(y) > _EXACT_IN_EVERY_FLOAT:  # rounded, it might be even, and lose the sign
             return power(x, y - 1) * x if y > 0 else power(x, y + 1) / x
     small_whole = type(y) is float and y in (1.0, 2.0, 3.0, 4.0)
-    x, exponent = promote(x, y, to=to_number)
+    x, exponent = promote(x, y, to=to_number, broadcast=True)
     if x.dtype in INTEGER:
         return elementary.integer_array_power(x, exponent)
     if small_whole:
@@ -171,7 +180,7 @@ def power(x: Any, y: Any) -> Array:
 
 def _ordering(primitive: Callable[[Array, Array], Array]) -> Binary:
     def compare(x: Any, y: Any) -> Array:
-        x, y = promote(x, y)
+        x, y = promote(x, y, broadcast=True)
         if x.dtype not in COMPLEX:
             return primitive(x, y)
         a, b = ops.real(x), ops.real(y)
@@ -181,7 +190,7 @@ def _ordering(primitive: Callable[[Array, Array], Array]) -> Binary:
 
 
 def _promoting(primitive: Any, to: Callable[[DType], DType] | None = None) -> Binary:
-    return lambda x, y: primitive(*promote(x, y, to=to))
+    return lambda x, y: primitive(*promote(x, y, to=to, broadcast=True))
 
 
 equal, not_equal = _promoting(ops.eq), _promoting(ops.ne)

@@ -6,7 +6,7 @@ length suits the precision.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -42,6 +42,7 @@ from functrace.primitives.pointwise import (
 )
 
 ROOT_PI = math.sqrt(math.pi)
+Function = Callable[[Array], Array]
 
 
 def polynomial(x: Any, coefficients: Sequence[Any]) -> Any:
@@ -62,14 +63,28 @@ def by_precision(x: Array, single: Any, double: Any) -> Any:
 
 
 def _times_logarithm(logarithm: Primitive, pole: float, x: Array, y: Array) -> Array:
-    """x * logarithm(y), and 0 where x is 0."""
+    """x * logarithm(y), and 0 where x is 0, unless y is NaN."""
     # Only a y that would spoil the product is replaced, so the slope in x is right at x = 0.
-    spoils = (x == 0) & ~((y > pole) & (y < math.inf))
+    spoils = (x == 0) & ((y <= pole) | (y == math.inf))
     return x * logarithm(where(spoils, pole + 1, y))
 
 
 xlogy = functools.partial(_times_logarithm, log, 0)
 xlog1py = functools.partial(_times_logarithm, log1p, -1)
+
+
+def log_of_total(logarithm: Function, total: Array) -> Array:
+    """logarithm(total), with no slope at 0: an empty sum must not put 0 / 0 into a gradient."""
+    empty = total == 0
+    return where(empty, -math.inf, logarithm(where(empty, 1, total)))
+
+
+def either(condition: Array, x: Array, first: Function, second: Function, safe: float) -> Array:
+    """first(x) where `condition` holds, else second(x). Both must be smooth at `safe`.
+
+    The branch not taken sees `safe`, so that it cannot put a NaN into the gradient.
+    """
+    return where(condition, first(where(condition, x, safe)), second(where(condition, safe, x)))
 
 
 def _unary(name: str, impl: Rule, slope: Rule, decompose: Rule) -> Primitive:
@@ -232,20 +247,34 @@ def _erfcx_slope(out: Array, x: Array) -> Array:
 erfcx = _unary("erfcx", special("erfcx"), _erfcx_slope, _erfcx)
 
 
-def _hankel(size: Any, order: int, terms: int, sqrt: Rule) -> Any:
+def _hankel_series(order: int, terms: int) -> list[float]:
     series = [1.0]
     for k in range(1, terms):
         series.append(series[-1] * ((2 * k - 1) ** 2 - 4 * order**2) / (8 * k))
+    return series
+
+
+def _hankel(size: Any, series: Sequence[float], sqrt: Rule) -> Any:
     return polynomial(1 / size, series) / (math.sqrt(2 * math.pi) * sqrt(size))
+
+
+def _bessel_series(x: Array, order: int, terms: int) -> Array:
+    """I_order(x) / (x / 2)**order."""
+    rising = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(terms)]
+    return polynomial(0.25 * x * x, rising)
+
+
+def _bessel_plan(x: Array) -> tuple[float, int, int]:
+    """Where Hankel's series takes over from the power series, and the length of each."""
+    return by_precision(x, (9.0, 17, 12), (20.0, 37, 26))
 
 
 def _scaled_bessel(x: Array, order: int) -> Array:
     """exp(-|x|) * I_order(x), from the power series near 0 and Hankel's series beyond."""
-    start, near_terms, far_terms = by_precision(x, (9.0, 17, 12), (20.0, 37, 26))
+    start, near_terms, far_terms = _bessel_plan(x)
     size = abs(x)
-    rising = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(near_terms)]
-    near = polynomial(0.25 * x * x, rising) * exp(-size)
-    far = _hankel(size, order, far_terms, sqrt)
+    near = _bessel_series(x, order, near_terms) * exp(-size)
+    far = _hankel(size, _hankel_series(order, far_terms), sqrt)
     if order:
         near, far = 0.5 * x * near, sign(x) * far
     return where(size < start, near, far)
@@ -257,25 +286,40 @@ def _scaled_bessel_impl(order: int, xp: Any, x: Any) -> Any:
         return function(xp, x)
     # CuPy scales the function after computing it, by when it may have overflowed.
     wide = x.astype(np.float64)
-    far = _hankel(abs(wide), order, 7, xp.sqrt) * xp.sign(wide) ** order
+    far = _hankel(abs(wide), _hankel_series(order, 7), xp.sqrt) * xp.sign(wide) ** order
     return xp.where(abs(wide) < 600, function(xp, wide), far).astype(x.dtype)
 
 
-def _i1e_slope(out: Array, x: Array) -> Array:
-    tiny = abs(x) < by_precision(x, 1e-7, 1e-16)
-    safe = where(tiny, 1, x)
-    return where(tiny, 0.5, bessel_i0e(x) - out * sign(x) - out / safe)
+@widening_halves
+def _scaled_bessel_slope(out: Array, x: Array, *, order: int) -> Array:
+    """Far from 0 the recurrence cancels, so there it is the slope of Hankel's series."""
+    start, _, terms = _bessel_plan(x)
+    if order:  # I_1(x) / x, whose own slope would cancel near 0
+        series = lambda x: 0.5 * _bessel_series(x, 1, 9) * exp(-x * sign(x))
+        near = bessel_i0e(x) - either(abs(x) < 0.5, x, series, lambda x: out / x, 0.5)
+    else:
+        near = bessel_i1e(x)
+    size = where(abs(x) < start, start, abs(x))
+    slopes = [-(k + 0.5) * c for k, c in enumerate(_hankel_series(order, terms))]
+    far = _hankel(size, slopes, sqrt) / size
+    return where(abs(x) < start, near - sign(x) * out, far if order else sign(x) * far)
 
 
-bessel_i0e: Primitive = _unary(
-    "bessel_i0e",
-    functools.partial(_scaled_bessel_impl, 0),
-    lambda out, x: bessel_i1e(x) - sign(x) * out,
-    lambda x: _scaled_bessel(x, 0),
-)
-bessel_i1e: Primitive = _unary(
-    "bessel_i1e",
-    functools.partial(_scaled_bessel_impl, 1),
-    _i1e_slope,
-    lambda x: _scaled_bessel(x, 1),
-)
+def _scaled_bessel_primitive(order: int) -> Primitive:
+    rules = functools.partial(_scaled_bessel_slope, order=order), lambda x: _scaled_bessel(x, order)
+    return _unary(f"bessel_i{order}e", functools.partial(_scaled_bessel_impl, order), *rules)
+
+
+bessel_i0e, bessel_i1e = map(_scaled_bessel_primitive, (0, 1))
+
+
+@widening_halves
+def modified_bessel(x: Array, *, order: int) -> Array:
+    """I_0 or I_1. Near 0 a series serves, as the kinks of the scaled form would spoil slopes."""
+
+    def far(x: Array) -> Array:
+        half = exp(abs(x) / 2)  # exp(|x|) overflows before the result does
+        scaled = bessel_i1e(x) if order else bessel_i0e(x)
+        return where(abs(x) == math.inf, x if order else abs(x), scaled * half * half)
+
+    return either(abs(x) < 0.5, x, lambda x: (x / 2) ** order * _bessel_series(x, order, 9), far, 1)

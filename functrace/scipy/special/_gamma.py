@@ -14,8 +14,8 @@ from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
 from functrace.numpy._elementwise import inexact
 from functrace.primitives.elementary import widening_halves
-from functrace.primitives.special import bernoulli_number, polynomial
-from functrace.scipy.special._support import either, in_double
+from functrace.primitives.special import bernoulli_number, either, polynomial
+from functrace.scipy.special._support import as_count, in_double
 
 STIRLING_FROM = 10
 _STIRLING_SERIES = [float(bernoulli_number(n) / (n * (n - 1))) for n in range(2, 16, 2)]
@@ -168,7 +168,7 @@ def polygamma(n: ArrayLike, x: ArrayLike) -> Array:
     """The n-th derivative of digamma."""
     if (dtype := as_array(n).dtype) not in dtypes.INTEGER:
         raise ValueError(located(f"The argument `n` of polygamma must be an integer, not {dtype}."))
-    return lax.polygamma(n, x)
+    return lax.polygamma(as_count(n), x)
 
 
 def zeta(x: ArrayLike, q: ArrayLike | None = None) -> Array:

@@ -14,8 +14,8 @@ from functrace.numpy._elementwise import inexact
 from functrace.primitives import elementary, special
 from functrace.primitives.elementary import widening_halves
 from functrace.primitives.operators import cast
-from functrace.primitives.special import ROOT_PI, polynomial
-from functrace.scipy.special._support import either, in_double, power_series
+from functrace.primitives.special import ROOT_PI, either, polynomial
+from functrace.scipy.special._support import in_double, power_series
 
 _ROOT_HALF = math.sqrt(0.5)
 

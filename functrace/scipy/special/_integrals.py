@@ -12,9 +12,10 @@ import numpy as np
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.core.array import Array
-from functrace.primitives.special import bernoulli_number, polynomial
+from functrace.core.conversion import ArrayLike
+from functrace.primitives.special import bernoulli_number, either, polynomial
 from functrace.scipy.special._logarithms import xlogy
-from functrace.scipy.special._support import either, in_double, power_series
+from functrace.scipy.special._support import as_count, in_double, power_series
 from functrace.transforms.custom import custom_jvp
 
 _DEPTH = 60
@@ -58,9 +59,13 @@ def _expn_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 @in_double
-def expn(n: Array, x: Array) -> Array:
-    """The integral of exp(-x * t) / t**n over t > 1, for whole n >= 0."""
+def _expn_in_double(n: Array, x: Array) -> Array:
     return _expn(lax.stop_gradient(n), x)
+
+
+def expn(n: ArrayLike, x: ArrayLike) -> Array:
+    """The integral of exp(-x * t) / t**n over t > 1, for whole n >= 0."""
+    return _expn_in_double(as_count(n), x)
 
 
 @in_double

@@ -17,8 +17,7 @@ from functrace.primitives.elementary import exp, expm1, log, log1p, logistic
 from functrace.primitives.movement import broadcast_to, reshaped, with_unit_axes
 from functrace.primitives.pointwise import converted, real, stop_gradient
 from functrace.primitives.reductions import reduced
-from functrace.primitives.special import polynomial
-from functrace.scipy.special._support import either
+from functrace.primitives.special import either, polynomial
 from functrace.transforms.custom import custom_jvp
 
 Axis = int | Sequence[int] | None
@@ -77,10 +76,11 @@ def logsumexp(
     shape = [n for i, n in enumerate(total.shape) if keepdims or i not in axes]
     finish = lambda result: reshaped(_rounded(result, a), shape)
     if not return_sign:
-        return finish(log(total) + peak)
+        return finish(special.log_of_total(log, total) + peak)
     size = abs(total)
-    sign = operators.where(size == math.inf, total > 0, total / operators.where(size == 0, 1, size))
-    return finish(log(size) + peak), finish(operators.where(total == -math.inf, -1, sign))
+    unit = total / operators.where(size == 0, 1, size)
+    sign = operators.where(total == math.inf, 1, operators.where(total == -math.inf, -1, unit))
+    return finish(special.log_of_total(log, size) + peak), finish(sign)
 
 
 # With a rule of its own, the backward pass keeps only the result.

@@ -10,37 +10,22 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.core.errors import located
 from functrace.numpy._elementwise import inexact
-from functrace.primitives.elementary import widening_halves
-from functrace.primitives.special import polynomial
+from functrace.primitives.special import modified_bessel
 from functrace.scipy.special._gamma import gammasgn, poch
-from functrace.scipy.special._support import either, in_double
+from functrace.scipy.special._support import as_count, in_double
 
 _MOST_TERMS = 10**7
 _MOST_CANCELLATION = 1e12  # leaves four digits of a double
 
 
-def _modified_bessel(order: int, scaled: Callable[[Array], Array], x: ArrayLike) -> Array:
-    """A series serves near 0, where the kinks of `scaled` and exp(|x|) would spoil derivatives."""
-
-    def near(x: Array) -> Array:
-        coefficients = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(9)]
-        return (x / 2) ** order * polynomial(x * x / 4, coefficients)
-
-    def far(x: Array) -> Array:
-        half = jnp.exp(abs(x) / 2)  # exp(|x|) overflows before the result does
-        return scaled(x) * half * half
-
-    return widening_halves(lambda x: either(abs(x) < 0.5, x, near, far, 0.5))(*inexact(x))
-
-
 def i0(x: ArrayLike) -> Array:
     """The modified Bessel function of the first kind and order 0."""
-    return _modified_bessel(0, lax.bessel_i0e, x)
+    return modified_bessel(*inexact(x), order=0)
 
 
 def i1(x: ArrayLike) -> Array:
     """The modified Bessel function of the first kind and order 1."""
-    return _modified_bessel(1, lax.bessel_i1e, x)
+    return modified_bessel(*inexact(x), order=1)
 
 
 @in_double
@@ -73,7 +58,7 @@ def sph_harm_y(
     """
     if diff_n is not None:
         raise NotImplementedError(located("`diff_n` is not supported.", "Use jacfwd."))
-    n, m, theta, phi = jnp.broadcast_arrays(*inexact(n, m, theta, phi))
+    n, m, theta, phi = jnp.broadcast_arrays(*inexact(as_count(n), as_count(m), theta, phi))
     degree, order = lax.stop_gradient(n), abs(lax.stop_gradient(m))
     sine, cosine = abs(jnp.sin(theta)), jnp.cos(theta)
 

@@ -1,4 +1,4 @@
-"""What the special functions share: double precision, branches that differentiate, and series."""
+"""What the special functions share: double precision, and series."""
 
 import functools
 import inspect
@@ -10,13 +10,12 @@ import numpy as np
 from functrace import lax
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
 from functrace.numpy._elementwise import inexact
 from functrace.primitives.movement import zeros
-from functrace.primitives.operators import cast, where
+from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import converted
-
-Function = Callable[[Array], Array]
 
 
 def in_double(function: Callable[..., Any], *, real: bool = True) -> Callable[..., Any]:
@@ -40,12 +39,10 @@ def in_double(function: Callable[..., Any], *, real: bool = True) -> Callable[..
     return widened
 
 
-def either(condition: Array, x: Array, first: Function, second: Function, safe: float) -> Array:
-    """first(x) where `condition` holds, else second(x). Both must be smooth at `safe`.
-
-    The branch not taken sees `safe`, so that it cannot put a NaN into the gradient.
-    """
-    return where(condition, first(where(condition, x, safe)), second(where(condition, safe, x)))
+def as_count(n: ArrayLike) -> Array:
+    """Integers made weak: an order or a count is no mixing of types, even to strict promotion."""
+    n = as_array(n)
+    return converted(n, n.dtype, weak=True) if n.dtype in dtypes.INTEGER else n
 
 
 def power_series(x: Array, coefficients: Sequence[float]) -> Array:

@@ -4,7 +4,7 @@ import math
 
 import functrace.numpy as jnp
 from functrace.core.array import Array
-from functrace.scipy.special._support import either
+from functrace.primitives.special import either
 from functrace.scipy.stats._family import exp_of, log_density, log_of, probability, quantile
 
 __all__ = ["cdf", "isf", "logcdf", "logpdf", "logsf", "pdf", "ppf", "sf"]

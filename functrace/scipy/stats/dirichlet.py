@@ -3,25 +3,30 @@
 import math
 
 import functrace.numpy as jnp
+from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import ShapeError, located
-from functrace.scipy.stats._family import exp_of, promoted
+from functrace.primitives.operators import promote
+from functrace.scipy.stats._family import at_least, exp_of, only
 from functrace.scipy.stats._saddle_point import log_dirichlet_density
 
 __all__ = ["logpdf", "pdf"]
 
 
-@promoted
 def logpdf(x: Array, alpha: Array) -> Array:
     """The logarithm of the density."""
+    x, alpha = promote(x, alpha, to=dtypes.to_inexact)
     if alpha.ndim != 1 or not x.ndim or len(alpha) - len(x) not in (0, 1):
         problem = f"dirichlet got an `x` of {x.type} and an `alpha` of {alpha.type}."
         raise ShapeError(located(problem, "For n concentrations, x has n or n - 1 rows."))
     if len(x) < len(alpha):
-        x = jnp.concatenate([x, 1 - x.sum(0, keepdims=True)])
+        last = 1 - x.sum(0, keepdims=True)  # on a face, rounding may take it below 0
+        x = jnp.concatenate([x, at_least(last, 0)])
     slack = max(1e-6, len(alpha) * float(jnp.finfo(x.dtype).eps))
-    on_simplex = (x > 0).all(0) & (abs(x.sum(0) - 1) < slack)
-    return jnp.where(on_simplex, log_dirichlet_density(jnp.moveaxis(x, 0, -1), alpha), -math.inf)
+    outside = (x < 0).any(0) | (abs(x.sum(0) - 1) >= slack)
+    parts = jnp.moveaxis(jnp.where(outside, 1 / len(alpha), x), 0, -1)
+    density = jnp.where(outside, -math.inf, log_dirichlet_density(parts, alpha))
+    return only(density, (alpha > 0).all())
 
 
 pdf = exp_of(logpdf)

@@ -2,8 +2,8 @@
 
 import functrace.numpy as jnp
 from functrace.core.array import Array
+from functrace.primitives.special import either
 from functrace.scipy import special
-from functrace.scipy.special._support import either
 from functrace.scipy.stats._family import exp_of, log_density, log_of, probability, restricted
 from functrace.scipy.stats._saddle_point import log_gamma_density
 

@@ -3,7 +3,7 @@
 import functrace.numpy as jnp
 from functrace import nn
 from functrace.core.array import Array
-from functrace.scipy.special._support import either
+from functrace.primitives.special import either
 from functrace.scipy.stats._family import exp_of, log_density, probability, quantile
 
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "ppf", "sf"]

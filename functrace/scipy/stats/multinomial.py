@@ -3,17 +3,22 @@
 import math
 
 import functrace.numpy as jnp
+from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.scipy.stats._family import exp_of, promoted
+from functrace.primitives.operators import promote
+from functrace.scipy.special._support import as_count
+from functrace.scipy.stats._family import exp_of
 from functrace.scipy.stats._saddle_point import log_multinomial_mass
 
 __all__ = ["logpmf", "pmf"]
 
 
-@promoted
 def logpmf(x: Array, n: Array, p: Array) -> Array:
     """The logarithm of the probability of the counts along the last axis of x."""
-    return jnp.where(x.sum(-1) == n, log_multinomial_mass(x, n, p), -math.inf)
+    x, n, p = promote(as_count(x), as_count(n), p, to=dtypes.to_inexact)
+    outside = (x.sum(-1) != n) | (x < 0).any(-1)
+    x = jnp.where(outside[..., None], 0, x)
+    return jnp.where(outside, -math.inf, log_multinomial_mass(x, jnp.where(outside, 0, n), p))
 
 
 pmf = exp_of(logpmf)

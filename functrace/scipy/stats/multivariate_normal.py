@@ -3,9 +3,10 @@
 import math
 
 import functrace.numpy as jnp
+from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import ShapeError, located
-from functrace.numpy._elementwise import inexact
+from functrace.primitives.operators import promote
 from functrace.scipy import linalg
 from functrace.scipy.stats._family import exp_of
 
@@ -16,7 +17,7 @@ def logpdf(x: Array, mean: Array, cov: Array, allow_singular: bool | None = None
     """The logarithm of the density. A scalar `cov` is a multiple of the identity."""
     if allow_singular:
         raise NotImplementedError(located("allow_singular=True is not supported."))
-    x, mean, cov = inexact(x, mean, cov)
+    x, mean, cov = promote(x, mean, cov, to=dtypes.to_inexact)
     offset = x - mean
     if not cov.ndim or not mean.ndim:
         terms = -0.5 * (offset * offset / cov + jnp.log(2 * math.pi * cov))

@@ -7,8 +7,8 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.numpy._elementwise import inexact
 from functrace.primitives.elementary import widening_halves
+from functrace.primitives.special import either
 from functrace.scipy import special
-from functrace.scipy.special._support import either
 from functrace.scipy.stats._family import at_least, exp_of, is_not_count, restricted, shifted
 from functrace.scipy.stats._saddle_point import log_gamma_density
 

@@ -5,8 +5,8 @@ import math
 import functrace.numpy as jnp
 from functrace import nn
 from functrace.core.array import Array
+from functrace.primitives.special import either
 from functrace.scipy import special
-from functrace.scipy.special._support import either
 from functrace.scipy.stats import norm
 from functrace.scipy.stats._family import exp_of, log_density, only, probability, restricted
 

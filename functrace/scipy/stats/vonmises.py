@@ -4,8 +4,8 @@ import math
 
 import functrace.numpy as jnp
 from functrace.core.array import Array
+from functrace.primitives.special import either
 from functrace.scipy import special
-from functrace.scipy.special._support import either
 from functrace.scipy.stats._family import exp_of, only, promoted
 
 __all__ = ["logpdf", "pdf"]
