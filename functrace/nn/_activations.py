@@ -5,13 +5,14 @@ two exact forms, which makes every derivative right at the joint.
 """
 
 import math
+from collections.abc import Callable
 
 import functrace.numpy as jnp
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
 from functrace.core.narrow_floats import finfo
-from functrace.nn._gelu import approximate_gelu
+from functrace.nn._gelu import FLAT_BEYOND, approximate_gelu, sigmoid_weighted
 from functrace.numpy._arguments import normalize_axis
 from functrace.numpy._elementwise import inexact
 from functrace.primitives.elementary import (
@@ -27,6 +28,12 @@ from functrace.primitives.elementary import (
 )
 from functrace.primitives.operators import where
 from functrace.primitives.special import either
+
+
+def _gated(x: Array, gate: Callable[[Array], Array]) -> Array:
+    """x * gate(x), for a gate that rises from 0 to 1. Far out, no infinity meets a zero."""
+    near = where(abs(x) > FLAT_BEYOND, -FLAT_BEYOND, x)
+    return where(x > FLAT_BEYOND, x, near * gate(near))
 
 
 def identity(x: ArrayLike) -> Array:
@@ -65,7 +72,7 @@ def hard_sigmoid(x: ArrayLike) -> Array:
 
 def hard_silu(x: ArrayLike) -> Array:
     """x * hard_sigmoid(x)."""
-    return hard_sigmoid(x) * x
+    return _gated(*inexact(x), gate=hard_sigmoid)
 
 
 def sigmoid(x: ArrayLike) -> Array:
@@ -75,7 +82,7 @@ def sigmoid(x: ArrayLike) -> Array:
 
 def silu(x: ArrayLike) -> Array:
     """x * sigmoid(x)."""
-    return widening_halves(lambda x: x * logistic(x))(*inexact(x))
+    return widening_halves(sigmoid_weighted)(*inexact(x))
 
 
 @widening_halves
@@ -96,7 +103,7 @@ def log_sigmoid(x: ArrayLike) -> Array:
 
 def mish(x: ArrayLike) -> Array:
     """x * tanh(softplus(x))."""
-    return widening_halves(lambda x: x * tanh(_softplus(x)))(*inexact(x))
+    return widening_halves(_gated)(*inexact(x), gate=lambda x: tanh(_softplus(x)))
 
 
 def log1mexp(x: ArrayLike) -> Array:
@@ -126,7 +133,9 @@ def selu(x: ArrayLike) -> Array:
 
 @widening_halves
 def _gelu(x: Array, *, approximate: bool) -> Array:
-    return approximate_gelu(x) if approximate else 0.5 * x * erfc(-math.sqrt(0.5) * x)
+    return (
+        approximate_gelu(x) if approximate else _gated(x, lambda x: 0.5 * erfc(-math.sqrt(0.5) * x))
+    )
 
 
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:

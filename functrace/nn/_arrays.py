@@ -9,7 +9,8 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
-from functrace.numpy._arguments import normalize_axis, require_choice, static_int
+from functrace.nn._normalization import normalized
+from functrace.numpy._arguments import normalize_axes, normalize_axis, require_choice, static_int
 from functrace.numpy._elementwise import inexact
 from functrace.primitives.movement import positions, with_unit_axes
 from functrace.scipy.special._logarithms import (
@@ -51,23 +52,33 @@ def standardize(
     epsilon: ArrayLike = 1e-5,
     where: ArrayLike | None = None,
     *,
-    algorithm: str = "fast",
+    algorithm: str = "stable",
 ) -> Array:
     """(x - mean) / sqrt(variance + epsilon). The moments default to those of x along `axis`.
 
-    The "fast" variance is mean(x**2) - mean**2; the "stable" one is mean((x - mean)**2).
+    The variance is mean((x - mean)**2). About a given `mean`, the "fast" `algorithm` takes
+    mean(x**2) - mean**2 instead.
     """
     require_choice(algorithm, "algorithm", "fast", "stable")
     (x,) = inexact(x)
     dtype = jnp.result_type(x, epsilon, *[given for given in (mean, variance) if given is not None])
     x = x.astype(dtypes.float32) if x.dtype in dtypes.HALF else x
-    average = lambda values: jnp.mean(values, axis, keepdims=True, where=where)
-    centre = average(x) if mean is None else inexact(x, mean)[1]
-    if variance is None and algorithm == "fast":
-        variance = jnp.maximum(average(x**2) - centre**2, 0)
+    axes = normalize_axes(axis, x.ndim)
+    if mean is not None:
+        x, mean = inexact(x, mean)
+        if variance is None and algorithm == "fast":
+            variance = jnp.maximum(jnp.mean(x**2, axes, keepdims=True, where=where) - mean**2, 0)
+    if variance is None and mean is None:
+        result = normalized(
+            x.astype(jnp.result_type(x, epsilon)), axes, epsilon, where=where
+        ).values
     elif variance is None:
-        variance = average((x - centre) ** 2)
-    result = (x - centre) * lax.rsqrt(jnp.add(variance, epsilon))
+        halves = 0.5 * x - 0.5 * mean
+        axes = normalize_axes(axis, halves.ndim)
+        result = normalized(halves, axes, epsilon / 4, centres=False, where=where).values
+    else:
+        centre = x.mean(axes, keepdims=True, where=where) if mean is None else mean
+        result = (x - centre) * lax.rsqrt(jnp.add(variance, epsilon))
     return result.astype(dtype) if dtype in dtypes.HALF else result
 
 
