@@ -51,7 +51,13 @@ def _described(x: Any) -> str:
 
 
 def _typed_by(model: Any, stored: Any) -> Any:
-    """What NumPy's formats leave open: that text was a string, and the type of raw bytes."""
+    """What NumPy's formats leave open: that text was a string, and the type of raw bytes.
+
+    16-bit floats become float32 if the model is that, which changes no value.
+    """
+    if getattr(stored, "dtype", None) in dtypes.HALF and not getattr(model, "weak_type", False):
+        widens = getattr(model, "dtype", None) in {dtypes.float32}
+        return np.asarray(stored).astype(np.float32) if widens else stored
     if not isinstance(stored, np.ndarray):
         return stored
     if isinstance(model, str) and stored.dtype.kind == "U" and not stored.shape:

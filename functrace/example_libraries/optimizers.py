@@ -13,8 +13,10 @@ import functrace.numpy as jnp
 from functrace import tree, tree_util
 from functrace.core.array import Array
 from functrace.core.errors import ShapeError, located
+from functrace.optim import EmptyState, clip_by_global_norm
 from functrace.optim import global_norm as l2_norm
-from functrace.optim._steps import unbiased
+from functrace.optim._precision import accumulators, narrowed, widened
+from functrace.optim._steps import total_weight, unbiased, unbiased_root
 
 __all__ = [
     "JoinPoint", "Optimizer", "OptimizerState", "adagrad", "adam", "adamax", "clip_grads",
@@ -88,10 +90,12 @@ def _descent(step_size: Any, slots: int, direction: Callable[..., Sequence[Any]]
     rate = make_schedule(step_size)
 
     def update(count: Any, gradient: Array, state: Sequence[Array]) -> tuple[Array, ...]:
-        move, *kept = direction(count, gradient, *state[1:])
-        return state[0] - rate(count) * move, *kept
+        x, *old = widened(state)
+        move, *kept = direction(count, widened(gradient), *old)
+        size = rate(count)
+        return narrowed(x - size * move, state[0], gradient, size), *map(narrowed, kept, state[1:])
 
-    return lambda x: (x, *[jnp.zeros_like(x)] * slots), update, lambda state: state[0]
+    return lambda x: (x, *accumulators([x] * slots)), update, lambda state: state[0]
 
 
 def sgd(step_size: Any) -> Optimizer:
@@ -158,7 +162,7 @@ def adam(step_size: Any, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) 
 
     def direction(count: Any, g: Array, mean: Array, square: Array) -> Any:
         mean, square = b1 * mean + (1 - b1) * g, b2 * square + (1 - b2) * g * g
-        scale = jnp.sqrt(_unbiased(square, b2, count)) + eps
+        scale = unbiased_root(square, total_weight(b2, jnp.asarray(count + 1), square)) + eps
         return _unbiased(mean, b1, count) / scale, mean, square
 
     return _descent(step_size, 2, direction)
@@ -216,5 +220,4 @@ def piecewise_constant(boundaries: Any, values: Any) -> Schedule:
 
 def clip_grads(grad_tree: Any, max_norm: Any) -> Any:
     """The gradients, scaled down if their joint norm exceeds `max_norm`."""
-    norm = l2_norm(grad_tree)
-    return tree.map(lambda g: jnp.where(norm < max_norm, g, g * (max_norm / norm)), grad_tree)
+    return clip_by_global_norm(max_norm).update(grad_tree, EmptyState())[0]

@@ -8,6 +8,7 @@ from functrace import numpy as jnp
 from functrace.core import trees
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.optim._precision import is_half, narrowed, widened
 from functrace.tree_util import tree_leaves, tree_map
 
 Params = Updates = OptState = Any  # pytrees of arrays
@@ -60,6 +61,27 @@ def stateless(function: Callable[[Any, Any], Any]) -> GradientTransformation:
     """The transformation that replaces the updates by `function(updates, params)`."""
     update = lambda updates, state, params=None: (function(updates, params), state)
     return GradientTransformation(lambda params: EmptyState(), update)
+
+
+def accumulating(
+    init: Callable[[Any], Any], update: Callable[[Any, Any], tuple[Any, Any]], dtype: Any = None
+) -> GradientTransformation:
+    """The transformation of an `update(updates, state)` that sees no 16-bit floats.
+
+    Those of the state are given back as they came, so that any state can be the carry of a loop.
+    Updates take the common type of the gradient, the parameter and a `dtype` that the user named.
+    """
+
+    def in_given_types(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        if not any(map(is_half, tree_leaves((updates, state)))):
+            return update(updates, state)
+        results, new_state = update(widened(updates), widened(state))
+        named = None if dtype is None else jnp.zeros((), dtype)
+        others = [updates] if params is None else [updates, params]
+        results = map_present(lambda *leaves: narrowed(*leaves, named), results, *others)
+        return results, map_present(narrowed, new_state, state)
+
+    return GradientTransformation(init, in_given_types)
 
 
 def identity() -> GradientTransformation:
@@ -147,6 +169,13 @@ def apply_updates(params: Any, updates: Any) -> Any:
 
 
 def incremental_update(new_tensors: Any, old_tensors: Any, step_size: Any) -> Any:
-    """step_size * new + (1 - step_size) * old, as for the target network of a Q-learner."""
-    blend = lambda new, old: step_size * new + (1 - step_size) * old
+    """step_size * new + (1 - step_size) * old, as for the target network of a Q-learner.
+
+    The result is as wide as the wider of the two, so `old_tensors` chooses the average's precision.
+    """
+
+    def blend(new: Any, old: Any) -> Any:
+        mean = step_size * widened(new) + (1 - step_size) * widened(old)
+        return narrowed(mean, new, old, step_size)
+
     return map_present(blend, new_tensors, old_tensors)

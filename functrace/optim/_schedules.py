@@ -26,7 +26,8 @@ def polynomial_schedule(
 
     def schedule(count: Any) -> Any:
         done = jnp.clip(count - max(transition_begin, 0), 0, transition_steps) / transition_steps
-        return (init_value - end_value) * (1 - done) ** power + end_value
+        share = (1 - done) ** power
+        return init_value * share + end_value * (1 - share)
 
     return schedule
 

@@ -1,5 +1,7 @@
 """The steps that first-order optimizers are chained from."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from functrace.optim._base import (
     GradientTransformation,
     ScalarOrSchedule,
     Schedule,
+    accumulating,
     first_count,
     identity,
     incremental_update,
@@ -20,7 +23,8 @@ from functrace.optim._base import (
     require_params,
     stateless,
 )
-from functrace.optim._norms import squared_magnitude, total_square
+from functrace.optim._norms import root, root_mean_square, weighted_square
+from functrace.optim._precision import accumulators, narrowed, widened
 from functrace.optim.tree import norm, zeros_like
 from functrace.tree_util import tree_leaves, tree_map
 
@@ -47,11 +51,12 @@ def clip_by_global_norm(max_norm: float | Array) -> GradientTransformation:
         raise ValueError(located(f"max_norm must be zero or more, not {max_norm}."))
 
     def clip(updates: Any, params: Any) -> Any:
-        total = total_square(updates)
-        within = jnp.sqrt(total) <= max_norm
-        # The inner choice keeps the derivative finite when every update is zero.
-        factor = jnp.where(within, 1, max_norm / jnp.sqrt(jnp.where(within, 1, total)))
-        return tree_map(lambda x: (x * factor).astype(jnp.result_type(x)), updates)
+        size, to_norm = root_mean_square(updates)
+        within = size * to_norm <= max_norm
+        # The factor may vanish when its root does not.
+        above, below = jnp.where(within, 1, max_norm / to_norm), jnp.where(within, 1, size)
+        half = jnp.sqrt(above) / jnp.sqrt(below)
+        return tree_map(lambda x: (x * half * half).astype(jnp.result_type(x)), updates)
 
     return stateless(clip)
 
@@ -64,7 +69,8 @@ def clip(max_delta: float | Array) -> GradientTransformation:
 
 def scale(step_size: float | Array) -> GradientTransformation:
     """Multiply the updates by a constant."""
-    return stateless(lambda updates, params: tree_map(lambda x: step_size * x, updates))
+    times = lambda x: narrowed(step_size * widened(x), x, step_size)
+    return stateless(lambda updates, params: tree_map(times, updates))
 
 
 class ScaleByScheduleState(NamedTuple):
@@ -90,7 +96,8 @@ def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
     """Multiply the updates by `step_size_fn(steps so far)`."""
 
     def apply(factor: Any, updates: Any, params: Any) -> Any:
-        return tree_map(lambda x: jnp.asarray(factor, jnp.result_type(x)) * x, updates)
+        times = lambda x: jnp.asarray(factor, jnp.result_type(x)) * x
+        return tree_map(lambda x: narrowed(times(widened(x)), x), updates)
 
     return _scheduled(ScaleByScheduleState, step_size_fn, apply)
 
@@ -132,13 +139,13 @@ def trace(
 ) -> GradientTransformation:
     """Momentum: t = g + decay * t. The update is t, or with `nesterov`, g + decay * t."""
 
-    def update(updates: Any, state: TraceState, params: Any = None) -> tuple[Any, TraceState]:
+    def update(updates: Any, state: TraceState) -> tuple[Any, TraceState]:
         advance = lambda old: map_present(lambda g, t: g + decay * t, updates, old)
         new = advance(state.trace)
         return advance(new) if nesterov else new, TraceState(stored_as(new, accumulator_dtype))
 
-    init = lambda params: TraceState(zeros_like(params, accumulator_dtype))
-    return GradientTransformation(init, update)
+    init = lambda params: TraceState(accumulators(params, accumulator_dtype))
+    return accumulating(init, update, accumulator_dtype)
 
 
 class ScaleByAdamState(NamedTuple):
@@ -147,12 +154,25 @@ class ScaleByAdamState(NamedTuple):
     nu: Any
 
 
+def total_weight(decay: Any, count: Array, average: Any) -> Array:
+    """1 - decay**count: the share of a running average that is not the zero it started from."""
+    double = jnp.result_type(0, *tree_leaves(average)) in (dtypes.float64, dtypes.complex128)
+    steps = count.astype(dtypes.float64 if double else dtypes.float32)
+    if isinstance(decay, float) and decay > 0:  # rounding it would spoil its distance from 1
+        return -jnp.expm1(steps * math.log(decay))
+    return 1 - decay**steps
+
+
 def unbiased(average: Any, decay: Any, count: Array) -> Any:
     """Undo the pull of a running average towards the zero that it started from."""
-    # The difference cancels, so its power needs the precision of the widest leaf.
-    double = jnp.result_type(0, *tree_leaves(average)) in (dtypes.float64, dtypes.complex128)
-    weight = 1 - decay ** (count.astype(dtypes.float64) if double else count)
+    weight = total_weight(decay, count, average)
     return tree_map(lambda x: x / weight.astype(jnp.result_type(x)), average)
+
+
+def unbiased_root(mean_square: Any, weight: Array, eps: Any = 0) -> Any:
+    """sqrt(v / weight + eps) for each leaf v, though the quotient may overflow."""
+    scalars = functools.cache(lambda dtype: [x.astype(dtype) for x in (eps * weight, weight**-0.5)])
+    return tree_map(lambda v: root(v + scalars(v.dtype)[0]) * scalars(v.dtype)[1], mean_square)
 
 
 def scale_by_adam(
@@ -164,30 +184,27 @@ def scale_by_adam(
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """Replace g by m / (sqrt(v + eps_root) + eps), for unbiased running means m of g and v of g².
-
-    To differentiate through it where a gradient is exactly zero, make `eps_root` positive.
-    """
+    """Replace g by m / (sqrt(v + eps_root) + eps), for unbiased running means of g and g²."""
     require_rates(b1=b1, b2=b2)
 
-    def update(updates: Any, state: ScaleByAdamState, params: Any = None) -> tuple[Any, Any]:
+    def update(updates: Any, state: ScaleByAdamState) -> tuple[Any, Any]:
         count = next_count(state.count)
         blend = lambda new, old: (1 - b1) * new + b1 * old
         mu = map_present(blend, updates, state.mu)
-        nu = map_present(lambda g, v: (1 - b2) * squared_magnitude(g) + b2 * v, updates, state.nu)
+        nu = map_present(lambda g, v: weighted_square(1 - b2, g) + b2 * v, updates, state.nu)
         if nesterov:
             ahead = unbiased(mu, b1, next_count(count))
             mean = tree_map(blend, unbiased(updates, b1, count), ahead)
         else:
             mean = unbiased(mu, b1, count)
-        ratio = lambda m, v: m / (jnp.sqrt(v + eps_root) + eps)
+        roots = unbiased_root(nu, total_weight(b2, count, nu), eps_root)
         new_state = ScaleByAdamState(count, stored_as(mu, mu_dtype), nu)
-        return tree_map(ratio, mean, unbiased(nu, b2, count)), new_state
+        return tree_map(lambda m, r: m / (r + eps), mean, roots), new_state
 
     init = lambda params: ScaleByAdamState(
-        first_count(), zeros_like(params, mu_dtype), zeros_like(params)
+        first_count(), accumulators(params, mu_dtype), accumulators(params)
     )
-    return GradientTransformation(init, update)
+    return accumulating(init, update, mu_dtype)
 
 
 def set_to_zero() -> GradientTransformation:
@@ -220,10 +237,10 @@ def ema(
 ) -> GradientTransformation:
     """Replace the updates by their running mean, m = decay * m + (1 - decay) * g."""
 
-    def update(updates: Any, state: EmaState, params: Any = None) -> tuple[Any, EmaState]:
+    def update(updates: Any, state: EmaState) -> tuple[Any, EmaState]:
         mean, count = incremental_update(updates, state.ema, 1 - decay), next_count(state.count)
         new_state = EmaState(count, stored_as(mean, accumulator_dtype))
         return unbiased(mean, decay, count) if debias else mean, new_state
 
-    init = lambda params: EmaState(first_count(), zeros_like(params, accumulator_dtype))
-    return GradientTransformation(init, update)
+    init = lambda params: EmaState(first_count(), accumulators(params, accumulator_dtype))
+    return accumulating(init, update, accumulator_dtype)

@@ -6,7 +6,8 @@ from typing import Any
 from functrace import numpy as jnp
 from functrace.core.array import Array
 from functrace.core.errors import located
-from functrace.optim._norms import narrowed, total_square
+from functrace.optim._norms import flat_leaves, length, weighted_square
+from functrace.optim._precision import narrowed, widened
 from functrace.tree_util import (
     flatten_one_level_with_keys,
     is_tree_node,
@@ -42,14 +43,17 @@ def zeros_like(tree: Any, dtype: Any = None) -> Any:
 
 def vdot(tree_x: Any, tree_y: Any) -> Array:
     """The inner product of all the leaves together, with `tree_x` conjugated."""
-    return jnp.asarray(sum(tree_leaves(tree_map(jnp.vdot, tree_x, tree_y))))
+    products = tree_map(jnp.vdot, widened(tree_x), widened(tree_y))
+    return narrowed(jnp.asarray(sum(tree_leaves(products))), tree_x, tree_y)
 
 
 def norm(tree: Any, ord: Any = None, squared: bool = False) -> Array:
     """The norm of all the leaves together. `ord` is 2 (the default), 1 or infinity."""
+    if ord in (None, 2) and squared:
+        squares = (weighted_square(1, x).sum() for x in tree_leaves(widened(tree)))
+        return narrowed(jnp.asarray(sum(squares)), tree)
     if ord in (None, 2):
-        total = total_square(tree)
-        return narrowed(total if squared else jnp.sqrt(total), tree)
+        return narrowed(length(flat_leaves(tree), (0,), 1), tree)
     if ord not in (1, "inf", "infinity", jnp.inf):
         raise ValueError(located(f"ord must be 1, 2 or infinity, not {ord!r}."))
     combine = jnp.sum if ord == 1 else jnp.max
