@@ -7,7 +7,7 @@ knows how much work inlining would repeat.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from functrace.core.program import Atom, Equation, Program, Var
@@ -23,6 +23,7 @@ from functrace.kernels.access import (
     viewed,
 )
 from functrace.kernels.groups import Group, Write
+from functrace.kernels.in_place import replaced_operands, same_memory
 from functrace.kernels.indices import Index, IndexGraph, Point, index_of, variables_of
 from functrace.kernels.internal import (
     copy,
@@ -132,17 +133,8 @@ class _Sweep:
         self._estimate_costs()
 
     def _need(self, var: Atom, position: int) -> None:
-        for same in self._same_memory(var):
+        for same in same_memory(self.producers, var):
             self.needed[same] = min(position, self.needed.get(same, position))
-
-    def _same_memory(self, var: Atom) -> Iterator[Var]:
-        """A stored reshape shares the memory of its operand."""
-        while isinstance(var, Var):
-            yield var
-            equation = self.producers.get(var)
-            if not equation or equation.primitive is not movement.reshape:
-                break
-            var = equation.operands[0]
 
     def _operation(self, position: int, equation: Equation) -> Operation:
         loads, layouts = _variables(equation.operands), []
@@ -215,6 +207,9 @@ class _Sweep:
     def run(self) -> None:
         for position in reversed(range(len(self.program.equations))):
             equation = self.program.equations[position]
+            for base in replaced_operands(equation):
+                for same in same_memory(self.producers, base):
+                    self.overwritten.setdefault(same, position)
             if position not in self.operations and self._is_wanted(equation.results[0]):
                 if equation.results[0] in self.costs:
                     self._place(position, equation)
@@ -280,13 +275,11 @@ class _Sweep:
                 group.rows, group.rows_are_fixed = source.type.size // width, width > 1
 
     def _start_scatter(self, position: int, equation: Equation) -> None:
-        base, updates, *indices = equation.operands
+        _, updates, *indices = equation.operands
         group, point, nest = self._start_group(
             position, Write(equation.results[0], updates, equation)
         )
         group.colliding = not equation.params["unique"] and indices[0].type.size > 1
-        for same in self._same_memory(base):
-            self.overwritten.setdefault(same, position)
         self._read(group, updates, point, nest)
         for index in indices:
             self._read(group, index, point[: index.type.ndim], nest)
@@ -319,7 +312,7 @@ class _Sweep:
         self._load_everywhere(var)
 
     def _outlives_operand(self, equation: Equation, groups: Iterable[Group]) -> bool:
-        """Whether a small part of an array would be read after a scatter could have replaced it."""
+        """Whether a small part of an array would be read after an update could have replaced it."""
         limits = [
             self.overwritten[x]
             for operand in (equation.operands if self.overwritten else ())

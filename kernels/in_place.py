@@ -1,13 +1,60 @@
-"""Move each scatter after the other readers of its operand, so that it can update in place."""
+"""Updates in place: which operand a step replaces, and moving it after that one's other readers."""
 
-from functrace.core.program import Atom, Equation, Program
+from collections.abc import Iterator, Mapping
+
+from functrace.core.program import Atom, Equation, Program, Var
+from functrace.kernels import internal
 from functrace.kernels.access import viewed
+from functrace.primitives.control import cond
 from functrace.primitives.indexed import scatter
+from functrace.primitives.movement import reshape
+
+
+def same_memory(producers: Mapping[Var, Equation], atom: Atom) -> Iterator[Var]:
+    """A stored reshape shares the memory of its operand."""
+    while isinstance(atom, Var):
+        yield atom
+        equation = producers.get(atom)
+        if not equation or equation.primitive is not reshape:
+            break
+        atom = equation.operands[0]
+
+
+def replaced_operand(equation: Equation, position: int) -> Atom | None:
+    """The operand whose buffer a result would best take over."""
+    if equation.primitive is scatter:
+        return equation.operands[0]
+    if equation.primitive in (internal.repeat, internal.repeat_while):
+        return equation.operands[equation.params["fixed"] + position]
+    for branch in equation.params["branches"] if equation.primitive is cond else ():
+        number = _replaced_inputs(branch)[position]
+        if number is not None:
+            return equation.operands[1 + number]
+    return None
+
+
+def _replaced_inputs(program: Program) -> list[int | None]:
+    """For each output, the number of the input that it is, after any updates in place."""
+
+    def find() -> list[int | None]:
+        numbers: dict[Atom | None, int | None] = {x: n for n, x in enumerate(program.inputs)}
+        for equation in program.equations:
+            for position, var in enumerate(equation.results):
+                same = equation.operands[0] if equation.primitive is reshape else None
+                numbers[var] = numbers.get(same or replaced_operand(equation, position))
+        return list(map(numbers.get, program.outputs))
+
+    return program.derive("replaced inputs", find)
+
+
+def replaced_operands(equation: Equation) -> list[Atom]:
+    found = (replaced_operand(equation, position) for position in range(len(equation.results)))
+    return [atom for atom in found if atom is not None]
 
 
 def with_readers_first(program: Program) -> Program:
-    """A scatter whose operand is read later waits until something needs its result."""
-    if not any(equation.primitive is scatter for equation in program.equations):
+    """An update whose operand is read later waits until something needs its result."""
+    if not program.uses(scatter):
         return program
     producers = {var: equation for equation in program.equations for var in equation.results}
     last_read: dict[Atom, int] = {
@@ -20,19 +67,29 @@ def with_readers_first(program: Program) -> Program:
     ordered: list[Equation] = []
 
     def release(atom: Atom) -> None:
-        chain = []  # of scatters, each into the result of the next
-        while atom in waiting:
-            chain.append(waiting.pop(atom))
-            atom = chain[-1].operands[0]
-        ordered.extend(reversed(chain))
+        pending = [atom]
+        while pending:
+            if (equation := waiting.get(pending[-1])) is None:
+                pending.pop()
+            elif earlier := [x for x in equation.operands if x in waiting]:
+                pending += earlier
+            else:
+                ordered.append(equation)
+                for var in equation.results:
+                    del waiting[var]
 
     for position, equation in enumerate(program.equations):
-        base = equation.operands[0] if equation.primitive is scatter else None
-        waits = base is not None and (last_read.get(base, 0) > position or base in waiting)
-        for atom in equation.operands[waits:]:
-            release(atom)
+        updates = equation.primitive is scatter or any(b.uses(scatter) for b in equation.bodies())
+        bases = replaced_operands(equation) if updates and not equation.has_effects else []
+        sources = (x for base in bases for x in same_memory(producers, base))
+        waits = any(last_read.get(x, 0) > position or x in waiting for x in sources)
+        if equation.primitive is reshape and equation.operands[0] in waiting:
+            waits, bases = True, list(equation.operands)
+        for atom in equation.operands:
+            if not waits or atom not in bases:
+                release(atom)
         if waits:
-            waiting[equation.results[0]] = equation
+            waiting.update(dict.fromkeys(equation.results, equation))
         else:
             ordered.append(equation)
     for atom in list(waiting):

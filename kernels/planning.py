@@ -17,6 +17,7 @@ from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels import internal
 from functrace.kernels.fusion import PRODUCTS, Operation, fuse
 from functrace.kernels.groups import Group, Write, lower_group
+from functrace.kernels.in_place import replaced_operand
 from functrace.kernels.loops import Kernel, Store, walk
 from functrace.kernels.lowering import can_inline
 from functrace.kernels.merging import inputs_of, merge
@@ -85,32 +86,6 @@ def _overwritable(kernel: Kernel) -> dict[int, list[int]]:
         slot: [n for n in loads if times[n] < times[slot] and loads[n] <= places and alike(n, slot)]
         for slot, places in stores.items()
     }
-
-
-def _replaced_operand(equation: Equation, position: int) -> Atom | None:
-    """The operand whose buffer a result would best take over."""
-    if equation.primitive is scatter:
-        return equation.operands[0]
-    if equation.primitive in (internal.repeat, internal.repeat_while):
-        return equation.operands[equation.params["fixed"] + position]
-    for branch in equation.params["branches"] if equation.primitive is cond else ():
-        number = _replaced_inputs(branch)[position]
-        if number is not None:
-            return equation.operands[1 + number]
-    return None
-
-
-def _replaced_inputs(program: Program) -> list[int | None]:
-    """For each output, the number of the input that it is, after any updates in place."""
-
-    def find() -> list[int | None]:
-        numbers: dict[Atom | None, int | None] = {x: n for n, x in enumerate(program.inputs)}
-        for equation in program.equations:
-            for position, var in enumerate(equation.results):
-                numbers[var] = numbers.get(_replaced_operand(equation, position))
-        return list(map(numbers.get, program.outputs))
-
-    return program.derive("replaced inputs", find)
 
 
 class _Memory:
@@ -199,7 +174,7 @@ class _Body:
         self.wanted = dict(zip(map(self.memory_of, self.program.outputs[::-1]), destinations[::-1]))
         for equation in reversed(self.program.equations):
             for position, var in enumerate(equation.results):
-                if var in self.wanted and (operand := _replaced_operand(equation, position)):
+                if var in self.wanted and (operand := replaced_operand(equation, position)):
                     self.wanted.setdefault(self.memory_of(operand), self.wanted[var])
 
     def memory_of(self, atom: Atom) -> Atom:
@@ -346,7 +321,7 @@ class _Body:
         dying = {b for b in operands[1:] if self._dies_now(b) and in_use[b] == 1}
         free = set(dying)
         for position, var in enumerate(equation.results):
-            operand = _replaced_operand(equation, position)
+            operand = replaced_operand(equation, position)
             kept = self.buffer(operand) if operand else None
             results.append(self._assign(var, kept) if kept and kept in free else self._create(var))
             free.discard(results[-1])

@@ -64,7 +64,9 @@ class TestValues:
 
     def test_while_and_fori(self):
         assert lax.while_loop(lambda x: x < 100, lambda x: x * 3, 1) == 243
-        assert lax.while_loop(lambda x: x < 100, lambda x: x * 3, 1, max_steps=2) == 9
+        assert (
+            lax.while_loop(lambda x: x < 100, lambda x: x * 3, 1, max_steps=2, truncate=True) == 9
+        )
         count = lambda a, b: lax.fori_loop(a, b, lambda i, total: total + i, 0)
         assert count(2, 5) == ft.jit(count)(2, 5) == 9
         assert count(5, 2) == ft.jit(count)(5, 2) == 0

@@ -20,7 +20,7 @@ def python_scan(f, carry, xs=None, length=None, reverse=False):
     return carry, None if ys[0] is None else jnp.stack(ys[::direction])
 
 
-def python_while(going, step, carry, max_steps=10**6):
+def python_while(going, step, carry, max_steps=10**6, truncate=True):
     for _ in range(max_steps):
         if not going(carry):
             break
@@ -102,7 +102,7 @@ def while_loop_that_is_nan_once_done(c, x, w):
 
 def bounded_while_loop(c, x, w):
     step = lambda s: s + 0.3 + 0.1 * w * jnp.sqrt(1.7 - s[0])
-    return c.while_loop(lambda s: s[0] < 1.7, step, x, max_steps=4)
+    return c.while_loop(lambda s: s[0] < 1.7, step, x, max_steps=4, truncate=True)
 
 
 def fori_loop_with_traced_bounds(c, x, w):

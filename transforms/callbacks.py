@@ -11,14 +11,12 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar
 from functrace.core.errors import Source, entry_point, located, user_source
-from functrace.core.tracing import Primitive, trace_closed
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
-from functrace.primitives.callback import callback, effect
-from functrace.primitives.control import cond
+from functrace.primitives.callback import callback, check, effect
 from functrace.primitives.indexed import gather
 from functrace.primitives.movement import batch_all, iota, reshaped
-from functrace.primitives.pointwise import converted, like, select
+from functrace.primitives.pointwise import like, select
 from functrace.primitives.reductions import reduced
 from functrace.transforms import control  # noqa: F401  (a mapped callback is a scan)
 from functrace.transforms.abstract import leaf_type
@@ -202,17 +200,6 @@ def _batch_effect(
     return results, (True,) * len(results)
 
 
-def _call_if_failed(holds: Array, *operands: Array, function: _EffectCall) -> list[Array]:
-    types = _types(operands)
-    report = trace_closed(lambda *inputs: effect(*inputs, function=function, takes=types), types)
-    branches = report, trace_closed(lambda *inputs: [], types)
-    return cond(converted(holds, dtypes.int32), *operands, branches=branches)
-
-
-def _run_check(holds: Array, *operands: Array, function: _EffectCall) -> list[Array]:
-    return [] if holds else effect(*operands, function=function, takes=_types(operands))
-
-
 def _batch_check(
     axis: Axis, batched: Flags, holds: Array, *operands: Array, function: _EffectCall
 ) -> tuple[list[Array], Flags]:
@@ -223,26 +210,14 @@ def _batch_check(
     lanes = iota(size=axis.size, dtype=dtypes.int32)
     first = reduced(select(holds, like(lanes, axis.size), lanes), "min", [0])
     chosen = [gather(x, first) if flag else x for x, flag in zip(operands, batched[1:])]
-    return _check(first == axis.size, *chosen, function=function), ()
-
-
-# An `effect` on the other operands, unless the first is true. Compiled code tests that by itself.
-_check = Primitive(
-    "check",
-    infer=lambda holds, *operands, function: [],
-    impl=_run_check,
-    decompose=_call_if_failed,
-    multiple_results=True,
-    runs_programs=True,
-    has_effects=True,
-)
+    return check(first == axis.size, *chosen, function=function), ()
 
 
 def call_unless(holds: Array, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
     """As `call_for_effect`, if the scalar `holds` is false. Under vmap it is called once."""
     operands, call = _effect_call(function, args, kwargs)
-    _check(holds, *operands, function=call)
+    check(holds, *operands, function=call)
 
 
-BATCH_RULES[_check] = _batch_check
+BATCH_RULES[check] = _batch_check
 BATCH_RULES[callback], BATCH_RULES[effect] = _batch_callback, _batch_effect

@@ -9,7 +9,8 @@ from functrace.core.float0 import flatten_values
 from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.tracing import Input, Linear
 from functrace.primitives.barrier import barrier
-from functrace.primitives.calls import calling
+from functrace.primitives.calls import checkpoint_call
+from functrace.primitives.movement import reshape, transpose
 from functrace.transforms.batching import BATCH_RULES
 from functrace.transforms.bodies import inline_jit_calls, rewired
 from functrace.transforms.call_rules import register_call_rules
@@ -36,11 +37,27 @@ from functrace.transforms.staging import (
 )
 from functrace.transforms.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.unzip import UNZIP_RULES, Halves, negated, unzip
+from functrace.transforms.updates import producers_of, reads_few, updated_inputs, updates_behind
 
 # policy(primitive, *operand types, **params): whether that equation's results may be saved.
 Policy = Callable[..., bool]
 
-checkpoint_call = calling("checkpoint")
+
+def _read_from_updated(program: Program) -> set[Var]:
+    """The few elements that it reads from arguments which it also updates. Saving those instead of
+    the argument lets a loop update that in place."""
+    producers = producers_of(program.equations)
+    versions = {
+        var
+        for output, number in zip(program.outputs, updated_inputs(program))
+        if number is not None
+        for pair in updates_behind(output, producers)
+        for var in pair
+    }
+    for equation in program.equations:
+        if equation.primitive in (reshape, transpose) and equation.operands[0] in versions:
+            versions.update(equation.results)
+    return {e.results[0] for e in program.equations if reads_few(e) and e.operands[0] in versions}
 
 
 def _unzip(equation: Equation, unknown: Flags) -> Halves:
@@ -54,7 +71,7 @@ def _unzip(equation: Equation, unknown: Flags) -> Halves:
         if policy and policy(step.primitive, *(x.type for x in step.operands), **step.params)
         for var in step.results
     }
-    halves = saving_only(halves, saveable)
+    halves = saving_only(halves, saveable | _read_from_updated(halves.known))
     operands = flagged(equation.operands, negated(unknown))
     outside: dict[Var, Atom] = dict(zip(halves.known.inputs, operands))
     saved = {var: Var(var.type) for var in residuals_of(halves) if var not in outside}

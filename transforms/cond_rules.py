@@ -24,7 +24,7 @@ from functrace.transforms.forward import (
     present,
     spread,
 )
-from functrace.transforms.lanes import lane_by_lane, on_active_lanes
+from functrace.transforms.lanes import lane_by_lane, lane_updates, needs_lane_order, on_active_lanes
 from functrace.transforms.residuals import (
     known_outputs,
     residuals_of,
@@ -146,14 +146,25 @@ def _batch(
         )
         return cond(index, *operands, branches=mapped), flags
     everything = (True,) * len(branches[0].outputs)
-    if any(branch.has_effects for branch in branches):
+    if any(map(needs_lane_order, branches)):
         one_lane = lambda *inputs: cond(*inputs, branches=branches)
         return lane_by_lane(one_lane, axis, [index, *operands], batched), everything
+    # An array that all the branches update passes through each in turn.
+    bases = lane_updates(branches, axis)
+    flags = tuple(flag or n in bases for n, flag in enumerate(batched[1:]))
+    inputs = [x if a == b else axis.repeat(x) for x, a, b in zip(operands, batched[1:], flags)]
     results: list[Array] = []
     for number, branch in enumerate(branches):
         active = index == number
-        outputs = on_active_lanes(branch, axis, active, operands, batched[1:])
-        results = advance_lanes(active, outputs, results) if number else outputs
+        outputs = on_active_lanes(branch, axis, active, inputs, flags, bases)
+        for position, base in enumerate(bases):
+            if base is not None:
+                inputs[base] = outputs[position]
+            elif number:
+                (outputs[position],) = advance_lanes(
+                    active, [outputs[position]], [results[position]]
+                )
+        results = outputs
     return results, everything
 
 

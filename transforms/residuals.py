@@ -14,6 +14,7 @@ from functrace.primitives.products import matmul
 from functrace.primitives.reductions import cumulative, reduce
 from functrace.transforms.bodies import repeats_an_effect, rewired
 from functrace.transforms.unzip import Unzipped
+from functrace.transforms.updates import reads_few
 
 # The compiler turns these into index arithmetic, so keeping their results never pays.
 VIEWS = frozenset(
@@ -57,16 +58,18 @@ def known_outputs(halves: Unzipped) -> tuple[Atom, ...]:
 _Node = tuple[Var, bool]
 
 
-def smallest_to_save(halves: Unzipped, free: Collection[Atom]) -> set[Var]:
+def smallest_to_save(halves: Unzipped, free: Collection[Atom], steps: int = 1) -> set[Var]:
     """The fewest bytes from which cheap equations rebuild the residuals, given the `free` values.
 
     This is a minimum cut between the residuals and whatever cannot be recomputed. Among equal
-    cuts it is the one nearest to the residuals, which recomputes least.
+    cuts it is the one nearest to the residuals, which recomputes least. A few elements that the
+    body reads from a large array, over all its `steps`, are never read again: the array may be free
+    here, but an enclosing loop that updates it would have to keep each version.
     """
     sources = {
         result: [x for x in equation.operands if isinstance(x, Var) and x not in free]
         for equation in halves.known.equations
-        if is_cheap(equation)
+        if is_cheap(equation) and not reads_few(equation, steps)
         for result in equation.results
     }
     starts = [(var, False) for var in residuals_of(halves) if var not in free]

@@ -21,6 +21,7 @@ from functrace.transforms.residuals import (
     smallest_to_save,
 )
 from functrace.transforms.unzip import UNZIP_RULES, Halves, negated
+from functrace.transforms.updates import reads_few
 
 
 def _jvp(
@@ -70,7 +71,7 @@ def _invariants(body: Program, fixed: Sequence[Var]) -> tuple[set[Atom], list[Va
             invariant.update(equation.results)
             if from_literals.issuperset(operands) and is_cheap(equation):
                 from_literals.update(equation.results)
-            elif equation.primitive not in VIEWS:
+            elif equation.primitive not in VIEWS or reads_few(equation):
                 hoisted.extend(equation.results)
     return invariant, hoisted
 
@@ -113,7 +114,7 @@ def _unzip(equation: Equation, unknown: Flags) -> Halves:
     stacks: dict[Atom, Atom] = dict([*zip(known_outputs(halves), results)][known_carries:])
     stacks.update([*zip(halves.known.inputs, operands)][known_fixed + known_carries :])
     invariant, hoisted = _invariants(halves.known, halves.known.inputs[:known_fixed])
-    saved = smallest_to_save(halves, free=invariant | stacks.keys())
+    saved = smallest_to_save(halves, free=invariant | stacks.keys(), steps=length)
     halves = saving_only(halves, {*saved, *hoisted, *(stacks.keys() - invariant)})
 
     constants = [var for var in residuals_of(halves) if var in invariant]

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from functrace.core.array import Array
 from functrace.core.errors import located
 from functrace.core.program import Equation, Program, Var
-from functrace.core.tracing import trace_closed
-from functrace.primitives.control import while_
+from functrace.core.tracing import interpret, trace_closed
+from functrace.primitives.control import advance_lanes, any_lane, while_
 from functrace.primitives.reductions import reduced
 from functrace.transforms.batching import BATCH_RULES, Axis, batch_program
 from functrace.transforms.bodies import repeats_an_effect, rewired, unread
-from functrace.transforms.forward import JVP_RULES, Flags, Tangents, flagged
-from functrace.transforms.lanes import lane_by_lane, on_active_lanes, on_all_lanes
+from functrace.transforms.forward import JVP_RULES, Flags, Tangents, flagged, presence
+from functrace.transforms.lanes import lane_by_lane, lane_updates, needs_lane_order, on_active_lanes
 from functrace.transforms.loop_bodies import batched_loop, jvp_of_loop, unzipped_loop
 from functrace.transforms.unzip import UNZIP_RULES, Halves, negated, unzip
 
@@ -71,22 +71,32 @@ def _batch(
         mapped_test, (differs,) = batch_program(test, axis, batched[:fixed] + flags)
         if not differs:
             return while_(*constants, *initial, test=mapped_test, body=mapped, fixed=fixed), flags
-    if test.has_effects or body.has_effects:
+    if needs_lane_order(test) or needs_lane_order(body):
         one_lane = lambda *inputs: while_(*inputs, test=test, body=body, fixed=fixed)
         return lane_by_lane(one_lane, axis, operands, batched), everything
     flags = batched[:fixed] + everything
     inputs = [
         axis.repeat(x) if now and not was else x for x, was, now in zip(operands, batched, flags)
     ]
+    # A test with lanes selects every carry at each step, so a loop that updates some in place gets
+    # a plain test, and a body that holds the finished lanes still by itself.
+    bases = [n if n == fixed + k else None for k, n in enumerate(lane_updates([body], axis))]
+    in_place = any(presence(bases)) and not test.output_types[0].ndim
+    bases = bases if in_place else [None] * count
+    by_lane, _ = batch_program(test, axis, flags, (True,))
 
     def step(*inputs: Array) -> list[Array]:
-        (going,) = on_all_lanes(test, axis, inputs, flags)
-        return on_active_lanes(
-            body, axis, reduced(going, "or", range(1, going.ndim)), inputs, flags
-        )
+        (going,) = interpret(by_lane, inputs)
+        going = reduced(going, "or", range(1, going.ndim))
+        results = on_active_lanes(body, axis, going, inputs, flags, bases)
+        return [
+            advance_lanes(going, [new], [old])[0] if in_place and base is None else new
+            for new, old, base in zip(results, inputs[fixed:], bases)
+        ]
 
-    mapped_test, _ = batch_program(test, axis, flags, (True,))
-    mapped = trace_closed(step, [x.type for x in inputs])
+    types, overall = by_lane.input_types, lambda *xs: [any_lane(interpret(by_lane, xs)[0])]
+    mapped_test = trace_closed(overall, types) if in_place else by_lane
+    mapped = trace_closed(step, types)
     return while_(*inputs, test=mapped_test, body=mapped, fixed=fixed), everything
 
 

@@ -4,6 +4,9 @@ Going back over step t needs the known carries as they were before it. Whenever 
 forwards, the state before step s is stored in the slot for the lowest set bit of s. Having reached
 t, the slots therefore hold every state whose number is t with some of its lowest bits cleared. So
 the state before t - 1 is found by clearing the lowest set bit of t and running on from there.
+
+Storing a state costs its whole size. If a step needs only a few of its elements, as when it updates
+an array in place, the same scheme runs over blocks of steps, and stacks the residuals of one block.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,21 +18,32 @@ from functrace.core.conversion import scalar
 from functrace.core.errors import NotLinearError, located
 from functrace.core.program import Program
 from functrace.core.tracing import Linear, Primitive, interpret, trace, trace_closed
+from functrace.core.types import ArrayType
 from functrace.primitives.control import advance_lanes, any_lane, cond, loop_operands, while_
 from functrace.primitives.indexed import gather, put_row
 from functrace.primitives.movement import or_zeros, zeros
 from functrace.primitives.pointwise import add, bitcast, converted, like, maximum
 from functrace.primitives.reductions import reduced
 from functrace.transforms.batching import BATCH_RULES, Axis
-from functrace.transforms.bodies import rewired, sharing_inputs
+from functrace.transforms.bodies import inline_jit_calls, rewired, sharing_inputs
 from functrace.transforms.forward import Tangents, flagged, presence, spread
 from functrace.transforms.loop_bodies import outputs_with_cotangents, unzipped_loop
+from functrace.transforms.residuals import (
+    known_outputs,
+    residuals_of,
+    saving_only,
+    smallest_to_save,
+)
 from functrace.transforms.sparse_sums import scattering_into_sums
 from functrace.transforms.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.unzip import negated, unzip
+from functrace.transforms.updates import is_large
 
 _SLOTS = Axis(32)
+_BLOCK_ROOM = 4  # the residuals of a block fill as much memory as this many states
+_SHORTEST_BLOCK = 16
 Step = Callable[..., Sequence[Array]]
+PullBack = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 # A count that is at least its operand, and the same in all lanes of any vmap. The lanes then walk
 # back together, and the slots are not selected lane by lane at each step.
@@ -85,7 +99,7 @@ def _walk_back(
     going: Callable[..., Array],
     advance: Step,
     initial: Sequence[Array],
-    pull_back: Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]],
+    pull_back: PullBack,
     cotangents: Sequence[Array],
 ) -> list[Array]:
     """Apply `pull_back(state, cotangents)` at each state that the loop steps from, last first."""
@@ -111,11 +125,45 @@ def _walk_back(
     return _loop(lambda after, *_: after > 0, backwards, start)[2 + size :]
 
 
+def _in_blocks(
+    going: Callable[..., Array],
+    record: Step,
+    residual_types: Sequence[ArrayType],
+    pull_back: PullBack,
+    length: int,
+) -> tuple[Step, PullBack]:
+    """An `advance` and a `pull_back` that cover up to `length` steps. `record(*state)` gives the
+    next state and then the step's residuals, which the given `pull_back` takes for a state."""
+    zero = scalar(0, dtypes.int32)
+
+    def run(state: Sequence[Array], stacks: Sequence[Array]) -> list[Array]:
+        size = len(state)
+
+        def step(number: Array, *values: Array) -> list[Array]:
+            results = record(*values[:size])
+            rows = zip(values[size:], results[size:])
+            return [number + 1, *results[:size], *(put_row(*pair, number) for pair in rows)]
+
+        in_block = lambda number, *values: (number < length) & going(*values[:size])
+        return _loop(in_block, step, [zero, *state, *stacks])
+
+    def pull_back_block(state: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
+        count, *values = run(state, [zeros(Axis(length).added_to(t)) for t in residual_types])
+
+        def step(after: Array, *cotangents: Array) -> list[Array]:
+            residuals = [gather(stack, after - 1) for stack in values[len(state) :]]
+            return [after - 1, *pull_back(residuals, cotangents)]
+
+        return _loop(lambda after, *_: after > 0, step, [count, *cotangents])[1:]
+
+    return lambda *state: run(state, [])[1:], pull_back_block
+
+
 def _transpose(
     cotangents: Tangents, *operands: Any, test: Program, body: Program, fixed: int
 ) -> Tangents:
     given = tuple(isinstance(x, Linear) for x in operands)
-    test, body = _without_lanes(test, body, fixed)
+    test, body = _without_lanes(test, inline_jit_calls(body), fixed)
     halves, linear = unzipped_loop(body, given, fixed, len(body.outputs))
     tests = unzip(test, linear)
     if tests.unknown_outputs[0]:
@@ -126,28 +174,43 @@ def _transpose(
     known_step = rewired(halves.known, outputs=halves.known.outputs[: len(initial)])
 
     reached = outputs_with_cotangents(body, fixed, len(body.outputs), presence(cotangents))
-    nonzero = tuple(a and b for a, b in zip(reached, linear[fixed:]))
-    backward, found = transpose_program(body, linear, nonzero, (False,) * fixed + nonzero)
+    shared, state = halves.known.inputs[: len(constants)], halves.known.inputs[len(constants) :]
+    short = saving_only(halves, smallest_to_save(halves, free=set(shared)))
+    stacked = [var for var in residuals_of(short) if var not in shared]
+    room = _BLOCK_ROOM * sum(var.type.nbytes for var in state if is_large(var))
+    length = min(room // max(sum(var.type.nbytes for var in stacked), 4), 2**30)
+    if blocked := length >= _SHORTEST_BLOCK:
+        inputs = *shared, *stacked, *short.unknown.inputs[short.residual_count :]
+        step = rewired(short.unknown, inputs)
+    else:
+        inputs = *flagged(body.inputs, negated(linear)), *flagged(body.inputs, linear)
+        step = rewired(body, inputs, flagged(body.outputs, linear[fixed:]))
+    count, sums = len(inputs) - sum(linear), sum(linear[:fixed])
+    nonzero = tuple(flagged(reached, linear[fixed:]))
+    flags = (False,) * count + (True,) * sum(linear)
+    backward, found = transpose_program(step, flags, nonzero, (False,) * (count + sums) + nonzero)
+    found = tuple(map(bool, spread(found[count:], linear)))
     totals = [zeros(x.type) for x in flagged(operands[:fixed], found[:fixed])]
-    final = [or_zeros(*pair) for pair in flagged(zip(cotangents, body.output_types), nonzero)]
-
-    count = len(constants) + len(initial)
+    final = [or_zeros(*pair) for pair in flagged(zip(cotangents, body.output_types), found[fixed:])]
 
     def summing(*inputs: Array) -> list[Array]:
         known, sums, carried = loop_operands(inputs, count, len(totals))
         results = interpret(backward, known + carried)
         return [*map(add, sums, results), *results[len(sums) :]]
 
-    types = [x.type for x in (*constants, *initial, *totals, *final)]
-    pull_back = scattering_into_sums(trace_closed(summing, types))
+    types = [x.type for x in (*inputs[:count], *totals, *final)]
+    summed = scattering_into_sums(trace_closed(summing, types))
 
-    results = _walk_back(
-        lambda *state: interpret(tests.known, [*constants, *state])[0],
-        lambda *state: interpret(known_step, [*constants, *state]),
-        initial,
-        lambda state, values: interpret(pull_back, [*constants, *state, *values]),
-        totals + final,
-    )
+    def on_state(program: Program) -> Step:
+        return lambda *state: interpret(program, [*constants, *state])
+
+    going = lambda *state: on_state(tests.known)(*state)[0]
+    advance = on_state(known_step)
+    pull_back: PullBack = lambda known, values: on_state(summed)(*known, *values)
+    if blocked:
+        record = on_state(rewired(short.known, outputs=(*known_outputs(short), *stacked)))
+        advance, pull_back = _in_blocks(going, record, [x.type for x in stacked], pull_back, length)
+    results = _walk_back(going, advance, initial, pull_back, totals + final)
     return [x if flag else None for x, flag in zip(spread(results, found), given)]
 
 

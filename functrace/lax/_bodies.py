@@ -15,6 +15,7 @@ from functrace.core.types import ArrayType
 from functrace.primitives.operators import cast
 from functrace.transforms.bodies import inline_jit_calls, rewired
 from functrace.transforms.forward import Flags, flagged
+from functrace.transforms.predication import predicating_selects
 from functrace.transforms.staging import Staged, name_of, stage
 from functrace.transforms.unzip import negated
 
@@ -152,5 +153,5 @@ def stage_loop_body(
             break
     problem = f"In {name}, the carry changes its type."
     require_same_types(problem, "carry", tree, ("on entry", types), ("on exit", final))
-    program = inline_jit_calls(staged.program)
+    program = predicating_selects(inline_jit_calls(staged.program))
     return LoopBody(program, staged.captures, initial, tree, staged.tree.child(1))

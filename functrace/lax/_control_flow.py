@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like
-from functrace.core.errors import ShapeError, entry_point, located
+from functrace.core.errors import CheckError, ShapeError, entry_point, located
 from functrace.core.float0 import flatten_values, map_values
 from functrace.core.program import Atom, Program
 from functrace.core.settings import config
@@ -36,6 +36,7 @@ from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import converted, like, maximum, minimum
 from functrace.transforms import control
 from functrace.transforms.bodies import rewired, sharing_inputs
+from functrace.transforms.callbacks import call_unless
 from functrace.transforms.forward import flagged
 from functrace.transforms.staging import Staged, argument_arrays, name_of, stage
 from functrace.transforms.vmap import vmap
@@ -161,15 +162,18 @@ def while_loop(
     init_val: Any,
     *,
     max_steps: int | None = None,
+    truncate: bool = False,
 ) -> Any:
     """Repeat `value = body_fun(value)` while `cond_fun(value)` holds, and return the last value.
 
     Reverse mode keeps 32 values and recomputes the others, so n steps take O(n log n) time. With
-    `max_steps`, the loop also ends after that many steps, and reverse mode takes time and memory
-    in proportion to `max_steps`.
+    `max_steps` it takes time and memory in proportion to that instead. A loop that needs more steps
+    raises `CheckError`, unless `truncate` asks for the value that it has reached.
     """
     require_functions("while_loop", cond_fun, body_fun)
     if max_steps is None:
+        if truncate:
+            raise ValueError(located("while_loop cannot truncate without max_steps."))
         return _while("while_loop", body_fun, cond_fun, body_fun, init_val)
     if not config.disable_jit:  # settle the carry's types, so that the two branches agree
         plain = lambda carry, _: (body_fun(carry), None)
@@ -177,10 +181,25 @@ def while_loop(
         init_val = body.carry.unflatten(body.initial)
         watch_draws("while_loop", body.step(), len(body.captures) + body.changing.count(False))
 
-    def step(carry: Any, _: None) -> tuple[Any, None]:
-        return cond(_flag(cond_fun(carry), cond_fun), body_fun, lambda same: same, carry), None
+    tested = lambda value: (_flag(cond_fun(value), cond_fun), value)
 
-    return _scan("while_loop", body_fun, step, init_val, None, max_steps)[0]
+    def step(pair: Any, _: None) -> tuple[Any, None]:
+        going, value = pair
+        finished = lambda same: (False, same)
+        return cond(going, lambda value: tested(body_fun(value)), finished, value), None
+
+    def fail() -> None:
+        problem = (
+            f"while_loop reached max_steps={max_steps} while `{name_of(cond_fun)}` still held."
+        )
+        remedy = "Allow more steps, or pass truncate=True to get the value that it has reached."
+        raise CheckError(located(problem, remedy))
+
+    start = tested(trees.map_leaves(as_array, init_val))
+    (going, value), _ = _scan("while_loop", body_fun, step, start, None, max_steps)
+    if not truncate:
+        call_unless(~as_array(going), fail, (), {})
+    return value
 
 
 class _Counted(NamedTuple):

@@ -186,8 +186,17 @@ def _through_product(operator: Callable[[Array, Array], Array]) -> Callable[...,
     """Dividing by, or raising to, several values in turn is doing so once with their product."""
 
     def apply(x: Array, index: Any, values: Any, *options: Any) -> Array:
-        ones = full(x.shape, 1, *dtypes.promote((x.dtype, x.weak_type), dtype_and_weakness(values)))
-        return operator(x, _update_with("mul", ones, index, values, *options))
+        dtype, weak = dtypes.promote((x.dtype, x.weak_type), dtype_and_weakness(values))
+        items, (mode, _, wrap) = index_items(index), options
+        if dtype == x.dtype and dtype in dtypes.INEXACT and not any(map(is_mask, items)):
+            selection = resolve(x.shape, items, mode, wrap)
+            if selection.unique:  # touch only those places, as a loop's step must
+                old = read(x, selection, None, None, wrap)
+                new = operator(old, _fitted(cast(values, dtype, weak), old.shape))
+                return write("set", x, selection, new, parse_mode(mode), True, wrap)
+        return operator(
+            x, _update_with("mul", full(x.shape, 1, dtype, weak), index, values, *options)
+        )
 
     return apply
 

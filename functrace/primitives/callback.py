@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from functrace.core import dtypes
 from functrace.core.array import Array, HostArray
-from functrace.core.tracing import Primitive
+from functrace.core.tracing import Primitive, trace_closed
 from functrace.core.types import ArrayType
+from functrace.primitives.control import cond
+from functrace.primitives.pointwise import converted
 
 
 def _host_copies(xp: Any, buffers: Sequence[Any], types: Sequence[ArrayType]) -> list[Array]:
@@ -41,5 +44,29 @@ effect = Primitive(
     infer=lambda *operands, function, takes, gives=(): gives,
     impl=_call,
     multiple_results=True,
+    has_effects=True,
+)
+
+
+def _report(*operands: Array, function: Callable[..., Any]) -> list[Array]:
+    return effect(*operands, function=function, takes=tuple(x.type for x in operands))
+
+
+def _report_in_branch(holds: Array, *operands: Array, function: Callable[..., Any]) -> list[Array]:
+    types = [x.type for x in operands]
+    report = trace_closed(lambda *inputs: _report(*inputs, function=function), types)
+    branches = report, trace_closed(lambda *inputs: [], types)
+    return cond(converted(holds, dtypes.int32), *operands, branches=branches)
+
+
+# Unless the first operand is true, an `effect` on the others, which raises. Compiled code tests the
+# first by itself.
+check = Primitive(
+    "check",
+    infer=lambda holds, *operands, function: [],
+    impl=lambda holds, *operands, function: [] if holds else _report(*operands, function=function),
+    decompose=_report_in_branch,
+    multiple_results=True,
+    runs_programs=True,
     has_effects=True,
 )

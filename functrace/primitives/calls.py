@@ -34,6 +34,12 @@ def calling(name: str, impl: Any = None) -> Primitive:
 # Differentiated by its `rule` parameter in place of its body.
 custom_call = calling("custom_call")
 
+# Reverse mode computes its intermediate values again, but for those that its `policy` saves.
+checkpoint_call = calling("checkpoint")
+
+# Derivatives are taken of `careful`, a dearer `body` that agrees with it in the lanes that count.
+guarded = calling("guarded")
+
 
 def _cannot_run(*operands: Array, **params: Any) -> list[Array]:
     raise AssertionError("a linear_call is always transposed or expanded before it runs")
