@@ -15,7 +15,8 @@ from functrace.numpy._indexing import signed_index
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import broadcast_to, full, positions, require_shapes
 from functrace.primitives.pointwise import converted
-from functrace.primitives.reductions import identity, reduced
+from functrace.primitives.reductions import identity
+from functrace.primitives.scaled_products import reduced_in_range
 
 __all__ = ["segment_max", "segment_min", "segment_prod", "segment_sum"]
 
@@ -41,7 +42,7 @@ def _combine(
         indices.insert(0, positions(ids.shape, 0) // bucket_size)
     blank = full(shape, identity(op, rows.dtype), rows.dtype)
     totals = scatter(blank, rows, *indices, combine=op, unique=unique)
-    return totals if bucket_size is None else reduced(totals, op, [0])
+    return totals if bucket_size is None else reduced_in_range(totals, op, [0])
 
 
 def _segment_reduction(name: str, op: str, meaning: str, empty: str) -> Callable[..., Array]:

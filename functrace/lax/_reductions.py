@@ -24,14 +24,15 @@ from functrace.primitives.movement import (
     slice_axis,
 )
 from functrace.primitives.operators import cast
-from functrace.primitives.reductions import COMBINERS, arg_reduce, cumulative, identity, reduced
+from functrace.primitives.reductions import COMBINERS, arg_reduce, identity
+from functrace.primitives.scaled_products import cumulative_in_range, reduced_in_range
 from functrace.transforms.vmap import vmap
 
 
 def _reduction(name: str, op: str) -> Callable[[ArrayLike, Sequence[int]], Array]:
     def apply(operand: ArrayLike, axes: Sequence[int]) -> Array:
         x = as_array(operand)
-        return reduced(x, op, distinct_axes(axes, x.ndim))
+        return reduced_in_range(x, op, distinct_axes(axes, x.ndim))
 
     return named(apply, name, f"Combine the elements along `axes` by `{op}`, in their own type.")
 
@@ -107,7 +108,7 @@ class Monoid:
     def reduce(self, operands: Sequence[Array], axes: Sequence[int]) -> list[Array]:
         """Fold the elements along `axes`, in row-major order, onto the start values."""
         if self.op is not None:
-            return [self.onto_start(reduced(operands[0], self.op, axes))]
+            return [self.onto_start(reduced_in_range(operands[0], self.op, axes))]
         axes, outline = sorted(axes), operands[0].shape
         kept = other_axes(len(outline), axes)
         shape, count = [outline[i] for i in kept], math.prod(outline[i] for i in axes)
@@ -166,7 +167,7 @@ def _running(name: str, op: str, meaning: str) -> Callable[..., Array]:
     ) -> Array:
         x = as_array(operand)
         axis = one_axis(axis, x.ndim)
-        totals = cumulative(x, op=op, axis=axis, reverse=bool(reverse))
+        totals = cumulative_in_range(x, op, axis, bool(reverse))
         return _delayed(totals, axis, reverse, identity(op, x.dtype)) if exclusive else totals
 
     doc = f"The running {meaning}. An `exclusive` one leaves out each element itself."

@@ -26,7 +26,8 @@ from functrace.primitives.movement import (
     with_unit_axes,
 )
 from functrace.primitives.pointwise import add, like, select
-from functrace.primitives.reductions import COMBINERS, reduced, sum_over
+from functrace.primitives.reductions import COMBINERS, sum_over
+from functrace.primitives.scaled_products import reduced_in_range
 from functrace.primitives.windows import unfold
 from functrace.transforms.custom import custom_jvp
 
@@ -89,7 +90,7 @@ def _windows(x: Array, window: Axes, strides: Axes, dilations: Axes) -> tuple[Ar
 def _over_taps(windows: Array, op: str, taps: Axes) -> Array:
     sizes = [windows.shape[axis] for axis in taps]
     if math.prod(sizes) > _MOST_UNROLLED_TAPS:
-        return reduced(windows, op, taps)
+        return reduced_in_range(windows, op, taps)
     shape = tuple(1 if axis in taps else length for axis, length in enumerate(windows.shape))
     places = [shape[axis] for axis in other_axes(windows.ndim, taps)]
 

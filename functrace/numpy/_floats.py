@@ -7,12 +7,13 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
-from functrace.core.dtypes import COMPLEX, FLOATING, HALF, INEXACT, DType
+from functrace.core.dtypes import COMPLEX, FLOATING, HALF, INEXACT
 from functrace.core.errors import located
 from functrace.core.narrow_floats import finfo
 from functrace.numpy._arguments import refuse_out, static_int
 from functrace.numpy._elementwise import imag, inexact, rounded_once
 from functrace.primitives import pointwise as ops
+from functrace.primitives.exponents import scaled, split_exponent
 from functrace.primitives.movement import full
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import converted, like, select
@@ -189,31 +190,13 @@ def spacing(x: Any, /) -> Array:
     return nextafter(x, outwards) - ops.stop_gradient(x)
 
 
-def _power_of_two(exponent: Array, dtype: DType) -> Array:
-    info = finfo(dtype)
-    biased = converted(exponent, dtypes.signed_like(dtype)) + (info.maxexp - 1)
-    return ops.bitcast(biased << info.nmant, dtype=dtype)
-
-
-def _scaled(x: Array, exponent: Array) -> Array:
-    """x * 2**exponent in two exact factors, as the power alone may be out of range."""
-    half = exponent >> 1
-    return x * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
-
-
 def frexp(x: Any, /) -> tuple[Array, Array]:
     """A mantissa of magnitude in [0.5, 1) and an exponent, with `x = mantissa * 2**exponent`."""
     (x,) = _real_floats("frexp", x)
     if x.dtype in HALF:
         mantissa, exponent = frexp(converted(x, dtypes.float32))
         return converted(mantissa, x.dtype), exponent
-    info, magnitude = finfo(x.dtype), ops.abs_(x)
-    subnormal = magnitude < float(info.smallest_normal)
-    normal = select(subnormal, magnitude * 2.0**info.nmant, magnitude)
-    exponent = converted(_bits(normal) >> info.nmant, dtypes.int32) - (info.maxexp - 2)
-    exponent = select(subnormal, exponent - info.nmant, exponent)
-    exponent = select(isfinite(x) & (x != 0), exponent, like(exponent, 0))
-    return _scaled(x, -exponent), exponent
+    return split_exponent(x)
 
 
 def ldexp(x1: Any, x2: Any, /) -> Array:
@@ -226,8 +209,5 @@ def ldexp(x1: Any, x2: Any, /) -> Array:
     if x.dtype in HALF:
         return converted(ldexp(converted(x, dtypes.float32), shift), x.dtype)
     mantissa, exponent = frexp(x)
-    reach = 2 * finfo(x.dtype).maxexp - 8
-    # Adding as floats cannot wrap round, and is exact wherever the sum is within reach.
-    total = converted(shift, dtypes.float32) + converted(exponent, dtypes.float32)
-    total = ops.minimum(ops.maximum(total, like(total, -reach)), like(total, reach))
-    return _scaled(mantissa, converted(total, dtypes.int32))
+    # Adding as floats cannot wrap round, and is exact wherever the sum matters.
+    return scaled(mantissa, converted(shift, dtypes.float32) + converted(exponent, dtypes.float32))

@@ -17,7 +17,8 @@ from functrace.primitives.moments import divided_sum, euclidean_norm, mean_squar
 from functrace.primitives.movement import Axes, broadcast_to, reshaped, with_unit_axes
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import converted, like, select
-from functrace.primitives.reductions import COMBINERS, arg_reduce, cumulative, identity, reduced
+from functrace.primitives.reductions import COMBINERS, arg_reduce, identity
+from functrace.primitives.scaled_products import cumulative_in_range, reduced_in_range
 
 __all__ = [
     "all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero", "cumprod", "cumsum",
@@ -42,7 +43,7 @@ def reduce_with(
     op = _ON_BOOLEANS.get(op, op) if x.dtype in BOOL else op
     if where is not None:
         x = select(_mask(where), x, like(x, identity(op, x.dtype)))
-    result = converted(reduced(x, op, axes), x.dtype)
+    result = converted(reduced_in_range(x, op, axes), x.dtype)
     if initial is not None:
         start = cast(initial, x.dtype)
         if start.ndim:
@@ -251,9 +252,7 @@ def accumulate_with(op: str, x: Array, axis: int) -> Array:
     """A running reduction by the primitive named `op`, in the type of `x`."""
     op = _ON_BOOLEANS.get(op, op) if x.dtype in BOOL else op
     wide = converted(x, _working(x.dtype))
-    return converted(
-        cumulative(wide, op=op, axis=normalize_axis(axis, x.ndim), reverse=False), x.dtype
-    )
+    return converted(cumulative_in_range(wide, op, normalize_axis(axis, x.ndim)), x.dtype)
 
 
 def _running(

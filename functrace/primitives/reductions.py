@@ -135,12 +135,12 @@ def _reduce_jvp(tangents: list[Array], out: Array, x: Array, *, op: str, axes: A
         chosen = x == with_unit_axes(out, axes)
         ties = sum_over(converted(chosen, x.dtype), axes)
         return sum_over(select(chosen, t, like(t, 0)), axes) / ties
-    # A tree of products: dividing the result by each factor would fail at zeros.
+    # A tree of products of neighbours: dividing the result by each factor would fail at zeros.
     order = (*axes, *(axis for axis in range(x.ndim) if axis not in axes))
     dual = _each(reshaped, _each(permuted, (x, t), order), (count, *out.shape))
     while count > 1:
         half = count // 2
-        parts = [_each(slice_axis, dual, 0, start, start + half) for start in (0, half)]
+        parts = [_each(slice_axis, dual, 0, start, 2 * half, 2) for start in (0, 1)]
         odd_one, dual = _each(slice_axis, dual, 0, 2 * half, count), _combine_duals(op, *parts)
         dual, count = _joined(dual, odd_one, 0) if count % 2 else dual, count - half
     return reshaped(dual[1], out.shape)
