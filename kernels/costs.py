@@ -25,7 +25,9 @@ def _kernel_cost(kernel: Kernel) -> Cost:
         for s in statements:
             if isinstance(s, Loop):
                 passes = times * (1 if s.open_ended else s.variable.extent)
-                total += operations(s.body, passes) + passes * len(s.reductions)
+                total += operations(s.body, passes) + passes * sum(
+                    len(x.operands) for x in s.reductions
+                )
             elif isinstance(s, Store):
                 accesses[s.slot] += times
                 total += times * bool(s.combine)

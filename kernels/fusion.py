@@ -39,6 +39,7 @@ from functrace.kernels.scalars import INDEX, Node
 from functrace.kernels.target import Target
 from functrace.primitives import movement
 from functrace.primitives.indexed import gather, scatter
+from functrace.primitives.pointwise import convert
 from functrace.primitives.products import matmul
 from functrace.primitives.reductions import reduce
 
@@ -84,6 +85,12 @@ def _reduced_count(equation: Equation) -> int:
 
 def _is_long_reduction(equation: Equation) -> bool:
     return equation.primitive is reduce and _reduced_count(equation) > SHORT_AXIS
+
+
+def _widens(equation: Equation) -> bool:
+    """Whether it is a conversion whose operand is the smaller thing to store."""
+    is_conversion = equation.primitive is convert
+    return is_conversion and equation.operands[0].type.nbytes < equation.results[0].type.nbytes
 
 
 def _takes_rows(equation: Equation) -> bool:
@@ -331,7 +338,7 @@ class _Sweep:
             return "its reader is as large as a kernel may be"
         if count > _MOST_POINTS * (8 if equation.primitive in _FREE else 1):
             return "it is read in too many places"
-        if equation.primitive in _FREE:
+        if equation.primitive in _FREE or _widens(equation) and all(g.colliding for g in reads):
             return ""
         if len(reads) > 1 and var not in self.cheap:
             return "several kernels read it, and it is cheaper to load than to compute again"

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from functrace.core.dtypes import FLOATING, HALF
 from functrace.core.program import Atom, Equation, Var
 from functrace.core.structures import Numbering
 from functrace.kernels.indices import Index, Point, combine
@@ -17,7 +16,6 @@ from functrace.kernels.schedule import NestedStore, schedule
 from functrace.kernels.target import Target
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import concat, replaced
-from functrace.primitives.pointwise import mul
 
 _MOST_SPLITTING_ROUNDS = 4
 _LONG_ROW = 128
@@ -93,11 +91,6 @@ class _GroupLowering(Lowering):
         few_long_rows = group.rows <= SHORT_AXIS and group.work > _LONG_ROW * group.rows
         self.unrolled = 0 if group.colliding or group.chunks or few_long_rows else SHORT_AXIS
         self.grid = self.range(0, group.rows, self.unrolled)
-
-    def is_unseen_product(self, atom: Atom) -> bool:
-        made = self.group.members.get(atom) if isinstance(atom, Var) else None
-        is_product = made and made.primitive is mul and atom.type.dtype in FLOATING - HALF
-        return bool(is_product) and all(write.target is not atom for write in self.group.writes)
 
     def stores(self, write: Write) -> list[NestedStore]:
         shape, stores = write.source.type.shape, []

@@ -19,10 +19,13 @@ def _internal(name: str, infer: Callable[..., Any], **flags: Any) -> Primitive:
 # Its operand, computed and stored in row-major order.
 copy = _internal("copy", lambda x: x, pointwise=True)
 
-# a * b + c, rounded once.
-fma = _internal(
-    "fma",
-    lambda a, b, c: c.with_shape(broadcast_shapes(a.shape, b.shape, c.shape)),
+# A copy for one scatter to update. Equal ones stay apart, as filling is cheaper than copying.
+own_copy = _internal("copy", lambda x: x, pointwise=True, mergeable=False)
+
+# a * b, which the sum that reads it may add without rounding it first.
+contractible_mul = _internal(
+    "contractible_mul",
+    lambda a, b: a.with_shape(broadcast_shapes(a.shape, b.shape)),
     pointwise=True,
 )
 

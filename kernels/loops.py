@@ -58,7 +58,7 @@ class Loop(NamedTuple):
     """`body`, for `variable` from 0 to `variable.extent - 1`.
 
     Without carries, the passes are independent. Each of `reductions` is a "reduce" node: its
-    operand is computed in or before the body, and it has its own value after the loop.
+    operands are computed in or before the body, and it has its own value after the loop.
 
     With carries, or if `sequential`, the passes run in order. An `open_ended` loop ignores the
     extent, and runs while its first carry, a bool, is true. Bodies of sequential loops hold no
@@ -174,6 +174,7 @@ class _Listing:
                 self.line(depth, f"{kind} {name(s.variable)} < {s.variable.extent}")
                 self.add(s.body, depth + 1)
                 for node in s.reductions:
-                    self.line(depth + 1, f"{name(node)} {node.param[0]}= {name(node.operands[0])}")
+                    term = " * ".join(map(name, node.operands))
+                    self.line(depth + 1, f"{name(node)} {node.param[0]}= {term}")
                 for carry in s.carries:
                     self.line(depth + 1, "carry {} from {} by {} to {}".format(*map(name, carry)))

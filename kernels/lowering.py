@@ -24,7 +24,7 @@ from functrace.kernels.access import (
 from functrace.kernels.indices import Index, IndexGraph, Point, combine, index_of, variables_of
 from functrace.kernels.loops import Slot
 from functrace.kernels.scalar_ops import POINTWISE, convert, lower_pointwise, reduction_op
-from functrace.kernels.scalars import Node, reachable
+from functrace.kernels.scalars import CONTRACTIBLE, Node, reachable
 from functrace.kernels.target import Target
 from functrace.primitives import movement
 from functrace.primitives.indexed import gather
@@ -226,7 +226,10 @@ class Lowering:
 
     def reduced(self, op: str, variables: Sequence[Node], values: Sequence[Node]) -> Node:
         op = reduction_op(op, values[0].dtype)
-        total = functools.reduce(functools.partial(self.graph.apply, op), values)
+        step = functools.partial(self.graph.apply, op)
+        if values[0].param == CONTRACTIBLE:  # keep the order, so that all kernels fuse alike
+            step = lambda total, term: self.graph.node(op, term.dtype, (total, term))  # type: ignore[assignment]
+        total = functools.reduce(step, values)
         for variable in reversed(variables):
             total = self.graph.reduce(op, variable, total)
         return total
@@ -244,16 +247,7 @@ class Lowering:
                 loops = variables_of(point).union(variables)
                 if any(node.op == "load" and loops <= node.free for node in reachable(values)):
                     break
-        if equation.params["op"] == "add" and self.is_unseen_product(x):
-            values = [functools.reduce(self._add_product, values)]
         return self.reduced(equation.params["op"], variables, values)
-
-    def is_unseen_product(self, atom: Atom) -> bool:
-        """Whether this is a product that no kernel loads, so that all would sum it in one way."""
-        return False
-
-    def _add_product(self, total: Node, term: Node) -> Node:
-        return self.graph.apply("fma", *term.operands, total) if term.op == "mul" else total + term
 
     def position(self, point: Point, var: Var) -> Node:
         return self.graph.as_node(self.graph.flatten(point, var.type.shape))

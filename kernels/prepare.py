@@ -14,34 +14,19 @@ from functrace.core.array import Array, HostArray
 from functrace.core.program import Atom, Equation, Program, Var, reader_counts, without_dead_code
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import Primitive
-from functrace.kernels import control, internal
+from functrace.kernels import control
+from functrace.kernels.contraction import mark_contractible
 from functrace.kernels.in_place import with_readers_first
 from functrace.kernels.products import choose_product
 from functrace.kernels.reductions import cumulative_by_scan, split_reduction
+from functrace.kernels.scatters import choose_scatter
 from functrace.kernels.target import Target
 from functrace.primitives import pointwise as ops
 from functrace.primitives.control import cond, scan, while_
-from functrace.primitives.indexed import gather, last_writers, scatter
+from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import slice_
 from functrace.primitives.products import matmul
-from functrace.primitives.reductions import COMBINERS, cumulative, reduce
-
-
-def _scatter_form(
-    target: Target, x: Array, updates: Array, *indices: Array, combine: str, unique: bool
-) -> Any:
-    apart = unique or indices[0].size == 1
-    if combine == "set":
-        if apart or target.ordered_scatter:
-            return None
-        return scatter(x, updates, *last_writers(x.shape, indices), combine=combine, unique=True)
-    if x.dtype not in dtypes.HALF:
-        return None
-    if apart:  # a store cannot do arithmetic in half precision
-        combined = COMBINERS[combine](gather(x, *indices), updates)
-        return scatter(x, combined, *indices, combine="set", unique=True)
-    wide = (ops.converted(value, dtypes.float32) for value in (x, updates))
-    return ops.converted(scatter(*wide, *indices, combine=combine, unique=False), x.dtype)
+from functrace.primitives.reductions import cumulative, reduce
 
 
 def _widen_half_reduction(x: Array, **params: Any) -> Array | None:
@@ -78,7 +63,7 @@ class _ChooseForms(Rewriter):
     def __init__(self, target: Target, fixed: int = 0) -> None:
         rules = RuleSet()
         rules(matmul)(functools.partial(choose_product, target, self._is_invariant))
-        rules(scatter)(functools.partial(_scatter_form, target))
+        rules(scatter)(functools.partial(choose_scatter, target))
         rules(cumulative)(cumulative_by_scan)
         rules(reduce)(_widen_half_reduction)
         super().__init__(rules)
@@ -130,41 +115,5 @@ def _finish(program: Program, target: Target) -> Program:
     return with_readers_first(_Lower(target).apply(program))
 
 
-def _with_fused_products(program: Program) -> Program:
-    """Round `a * b + c` once, where nothing else reads the product and so could disagree."""
-    readers = reader_counts(program)
-    products: dict[Atom, Equation] = {}
-    equations: list[Equation] = []
-
-    def negated(atom: Atom, like: Equation) -> Atom:
-        equations.append(
-            like._replace(primitive=ops.neg, operands=(atom,), results=(Var(atom.type),))
-        )
-        return equations[-1].results[0]
-
-    for equation in program.equations:
-        primitive = equation.primitive
-        if primitive is ops.mul and equation.results[0].type.dtype in (
-            dtypes.float32,
-            dtypes.float64,
-        ):
-            products[equation.results[0]] = equation
-        elif primitive in (ops.add, ops.accumulate, ops.sub):
-            size = equation.results[0].type.size
-            fusable = [
-                x in products and readers[x] == 1 and x.type.size == size for x in equation.operands
-            ]
-            if any(fusable):
-                side = 1 if fusable[1] else 0
-                (a, b), c = products[equation.operands[side]].operands, equation.operands[1 - side]
-                if primitive is ops.sub:
-                    a, c = (negated(a, equation), c) if side else (a, negated(c, equation))
-                equation = equation._replace(primitive=internal.fma, operands=(a, b, c))
-        elif primitive in (cond, scan, while_):
-            equation = equation._replace(params=equation.map_bodies(_with_fused_products))
-        equations.append(equation)
-    return without_dead_code(Program(program.inputs, tuple(equations), program.outputs))
-
-
 def prepare(program: Program, target: Target) -> Program:
-    return _finish(_with_fused_products(_ChooseForms(target).apply(program)), target)
+    return _finish(mark_contractible(_ChooseForms(target).apply(program)), target)

@@ -7,7 +7,8 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.rewriting import produced_by
 from functrace.core.types import ceil_div
-from functrace.kernels.internal import copy, panel_matmul, partial_matmul
+from functrace.kernels.contraction import FMA_TYPES
+from functrace.kernels.internal import contractible_mul, copy, panel_matmul, partial_matmul
 from functrace.kernels.lowering import SHORT_AXIS
 from functrace.kernels.target import Target
 from functrace.primitives import movement
@@ -19,7 +20,7 @@ from functrace.primitives.movement import (
     swap_last,
     with_unit_axes,
 )
-from functrace.primitives.pointwise import converted
+from functrace.primitives.pointwise import converted, mul
 from functrace.primitives.products import matmul
 from functrace.primitives.reductions import sum_over
 
@@ -30,13 +31,16 @@ def _as_sum(a: Array, b: Array) -> Array:
     """A product as a reduction, which fuses. A transposed operand is walked in its own order."""
     rank, larger = a.ndim, a if a.size >= b.size else b
     turned = produced_by(larger, movement.transpose) is not None
+    # As in BLAS. A few terms are all rounded, so that a vector is orthogonal to its normal.
+    fuses = a.shape[-1] > SHORT_AXIS and a.dtype in FMA_TYPES
+    times = contractible_mul if fuses else mul
     if a.shape[-1] > SHORT_AXIS and turned and larger is a:  # (k, m, n)
-        terms = with_unit_axes(swap_last(a), [rank]) * with_unit_axes(b, [rank - 1])
+        terms = times(with_unit_axes(swap_last(a), [rank]), with_unit_axes(b, [rank - 1]))
         return sum_over(terms, [rank - 2])
     if a.shape[-1] > SHORT_AXIS and (turned or larger is a):  # (m, n, k)
-        terms = with_unit_axes(a, [rank - 1]) * with_unit_axes(swap_last(b), [rank - 2])
+        terms = times(with_unit_axes(a, [rank - 1]), with_unit_axes(swap_last(b), [rank - 2]))
         return sum_over(terms, [rank])
-    return sum_over(with_unit_axes(a, [rank]) * with_unit_axes(b, [rank - 2]), [rank - 1])
+    return sum_over(times(with_unit_axes(a, [rank]), with_unit_axes(b, [rank - 2])), [rank - 1])
 
 
 def _panels(b: Array, width: int) -> Array:

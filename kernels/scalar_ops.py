@@ -8,12 +8,12 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.dtypes import BOOL, FLOATING, HALF, INTEGER, DType
-from functrace.kernels.scalars import Node
+from functrace.kernels.scalars import CONTRACTIBLE, Node
 from functrace.primitives.pointwise import threefry_rounds
 
 Functions = Mapping[tuple[str, DType], Callable[..., Node]]
 
-_SAME_NAME = {"add", "sub", "mul", "neg", "and", "or", "xor", "not", "eq", "ne", "fma"}
+_SAME_NAME = {"add", "sub", "mul", "neg", "and", "or", "xor", "not", "eq", "ne"}
 _SAME_NAME |= {"sqrt", "floor", "ceil", "round"}
 C_FUNCTIONS = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "cbrt", "rsqrt"}
 C_FUNCTIONS |= {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf", "erfc", "lgamma"}
@@ -101,6 +101,7 @@ def reduction_op(op: str, dtype: DType) -> str:
 
 _SPELLED_OUT: dict[str, Callable[..., Node]] = {
     "accumulate": lambda x, y: x + y,
+    "contractible_mul": lambda x, y: x.graph.node("mul", x.dtype, (x, y), CONTRACTIBLE),
     "copy": lambda x: x,
     "select": Node.choose,
     "convert": lambda x, *, dtype, weak: convert(x, dtypes.storage(dtype)),

@@ -18,6 +18,7 @@ The operations, none of which can trap:
     bitcast
     call                                 the C maths function `param`, such as "exp" or "atan2"
     reduce(value)                        `param` is (op, variable): op over the variable's values
+    reduce(a, b)                         the sum of a * b, by an FMA for each term
 
 float16 and bfloat16 nodes are only loaded, stored, selected, bitcast, and converted to or from
 float32. Booleans take only the logical operations, eq, ne, select and convert.
@@ -34,6 +35,7 @@ from functrace.core import dtypes
 from functrace.core.dtypes import BOOL, HALF, INTEGER, DType
 
 INDEX = dtypes.int64
+CONTRACTIBLE = "contractible"  # the `param` of a "mul" that may become part of an FMA
 _COMPARISONS = {"eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "le": operator.le}
 _COMMUTATIVE = frozenset(["add", "mul", "and", "or", "xor", "eq", "ne"])
 _EXACT: dict[str, Callable[..., Any]] = {

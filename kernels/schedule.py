@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from functrace.kernels.contraction import contract
 from functrace.kernels.loops import Carry, Kernel, Loop, Slot, Statement, Store
 from functrace.kernels.scalars import Node, reachable
 
@@ -95,7 +96,7 @@ class _Scheduler:
         stores: list[NestedStore],
         bound: frozenset[Node],
     ) -> Loop:
-        values = [node.operands[0] for node in reductions]
+        values = [x for node in reductions for x in node.operands]
         return Loop(variable, self._body(values, stores, bound | {variable}), reductions)
 
     def _fold(self, node: Node, bound: frozenset[Node]) -> Loop:
@@ -117,6 +118,8 @@ def schedule(
     """A kernel that runs `stores` and `folds` at each point of `grid`."""
     scheduler, levels = _Scheduler(), []
     roots = [*folds, *(node for nested in stores for node in nested.store.operands)]
+    stored = [s.store for s in stores] + [s for fold in folds for s in fold.param.stores]
+    contract(roots, (store.value for store in stored))
     for depth in range(len(grid)):
         levels.append(scheduler.scope(roots, [], frozenset(grid[:depth]))[0])
     levels.append(scheduler.scope(folds, stores, frozenset(grid))[0])

@@ -1,5 +1,7 @@
 """Rules that simplify array expressions. None changes a value, save for the order within sums."""
 
+import bisect
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +10,11 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.dtypes import COMPLEX, FLOATING, HALF, INTEGER, DType
+from functrace.core.dtypes import COMPLEX, HALF, INTEGER, DType
 from functrace.core.rewriting import (
     RuleSet,
     already_recorded,
+    fact_about,
     has_one_reader,
     is_same,
     literal_value,
@@ -21,6 +24,7 @@ from functrace.core.types import Shape
 from functrace.primitives import movement
 from functrace.primitives import pointwise as ops
 from functrace.primitives.indexed import gather, scatter
+from functrace.primitives.matching import counts_along, is_filled_with, unbroadcast, without_reshape
 from functrace.primitives.movement import (
     Axes,
     broadcast_to,
@@ -39,26 +43,12 @@ from functrace.primitives.reductions import COMBINERS, identity, reduce, reduced
 rules = RuleSet()
 
 
-def unbroadcast(x: Array) -> Array:
-    """The array that `x` repeats, or `x` itself."""
-    made = produced_by(x, movement.broadcast)
-    return made.operands[0] if made else x
-
-
 def _aligned_source(x: Array) -> Array | None:
     """The array that `x` repeats, with as many axes as `x`."""
     source = unbroadcast(x)
     if source is x:
         return None
     return reshaped(source, (1,) * (x.ndim - source.ndim) + source.shape)
-
-
-def _is(x: Array, number: float) -> bool:
-    """Whether every element is this number, with its sign."""
-    value = literal_value(unbroadcast(x))
-    if value is None or x.dtype in COMPLEX or value != number:
-        return False
-    return x.dtype not in FLOATING or math.copysign(1, value) == math.copysign(1, number)
 
 
 @rules(movement.broadcast)
@@ -126,19 +116,25 @@ def slice_before_broadcast(x: Array, *, starts: Axes, steps: Axes, shape: Shape)
     return broadcast_to(movement.slice_(source, starts=starts, steps=steps, shape=lengths), shape)
 
 
+def _concatenated_parts(x: Array) -> tuple[int, list[Array], list[int]] | None:
+    """The axis, the parts, and where each starts."""
+    made = produced_by(x, movement.concat)
+    if not made:
+        return None
+    axis, parts = made.params["axis"], made.operands
+    return axis, parts, [0, *itertools.accumulate(part.shape[axis] for part in parts[:-1])]
+
+
 @rules(movement.slice_)
 def slice_within_concat(x: Array, *, starts: Axes, steps: Axes, shape: Shape) -> Array | None:
-    made = produced_by(x, movement.concat)
-    if made:
-        axis = made.params["axis"]
-        first, span = starts[axis], (shape[axis] - 1) * steps[axis]
-        for part in made.operands:
-            if 0 <= first < part.shape[axis] - span:
-                return movement.slice_(
-                    part, starts=replaced(starts, axis, first), steps=steps, shape=shape
-                )
-            first -= part.shape[axis]
-    return None
+    if not (found := fact_about(x, _concatenated_parts)):
+        return None
+    axis, parts, offsets = found
+    number = bisect.bisect(offsets, starts[axis]) - 1
+    part, first = parts[number], starts[axis] - offsets[number]
+    if first + (shape[axis] - 1) * steps[axis] >= part.shape[axis]:
+        return None
+    return movement.slice_(part, starts=replaced(starts, axis, first), steps=steps, shape=shape)
 
 
 @rules(movement.concat)
@@ -166,7 +162,11 @@ def rejoin_slices(*parts: Array, axis: int) -> Array | None:
 
 @rules(movement.pad)
 def pad_zeros(x: Array, *, padding: Any) -> Array | None:
-    return zeros(movement.pad.infer(x.type, padding=padding)) if not x.size or _is(x, 0) else None
+    return (
+        zeros(movement.pad.infer(x.type, padding=padding))
+        if not x.size or is_filled_with(x, 0)
+        else None
+    )
 
 
 @rules(ops.convert)
@@ -177,23 +177,23 @@ def drop_conversion(x: Array, *, dtype: DType, weak: bool) -> Array | None:
 
 @rules(ops.mul)
 def multiply_by_one(x: Array, y: Array) -> Array | None:
-    return x if _is(y, 1) else y if _is(x, 1) else None
+    return x if is_filled_with(y, 1) else y if is_filled_with(x, 1) else None
 
 
 @rules(ops.div)
 def divide_by_one(x: Array, y: Array) -> Array | None:
-    return x if _is(y, 1) else None
+    return x if is_filled_with(y, 1) else None
 
 
 @rules(ops.add)
 def add_zero(x: Array, y: Array) -> Array | None:
     zero = 0 if x.dtype in INTEGER else -0.0  # -0.0 + 0.0 is 0.0
-    return x if _is(y, zero) else y if _is(x, zero) else None
+    return x if is_filled_with(y, zero) else y if is_filled_with(x, zero) else None
 
 
 @rules(ops.accumulate)
 def accumulate_zero(x: Array, y: Array) -> Array | None:
-    return x if _is(y, 0) else y if _is(x, 0) else None
+    return x if is_filled_with(y, 0) else y if is_filled_with(x, 0) else None
 
 
 @rules(ops.add, ops.accumulate)
@@ -203,7 +203,7 @@ def add_by_scattering(x: Array, y: Array) -> Array | None:
         made = produced_by(sparse, scatter)
         if made and made.params["combine"] == "add" and dense.shape == sparse.shape:
             base, *rest = made.operands
-            if _is(base, 0) and has_one_reader(sparse):
+            if is_filled_with(base, 0) and has_one_reader(sparse):
                 return scatter(dense, *rest, **made.params)
     return None
 
@@ -301,22 +301,6 @@ def scatter_nothing(x: Array, updates: Array, *indices: Array, **params: Any) ->
     return None if updates.size else x
 
 
-def _counts_along(index: Array, axis: int) -> bool:
-    """Whether each element of `index` is its own position along `axis`."""
-    if index.shape[axis] == 1:
-        made = produced_by(_without_reshape(unbroadcast(index)), movement.iota)
-        return _is(index, 0) or made is not None and made.params["size"] == 1
-    source = unbroadcast(index)
-    along = (1,) * (index.ndim - source.ndim) + source.shape
-    made = produced_by(_without_reshape(source), movement.iota)
-    fits = source.size - 1 <= dtypes.limits(index.dtype)[1]
-    return made is not None and fits and along[axis] == source.size == index.shape[axis]
-
-
-def _without_reshape(x: Array) -> Array:
-    return made.operands[0] if (made := produced_by(x, movement.reshape)) else x
-
-
 _SHORT_ROW = 16
 
 
@@ -328,7 +312,7 @@ def scatter_by_selecting(
     short or have no contents yet."""
     shape, rows = indices[0].shape, 0
     while rows < min(len(indices) - 1, len(shape)):
-        if shape[rows] != x.shape[rows] or not _counts_along(indices[rows], rows):
+        if shape[rows] != x.shape[rows] or not counts_along(indices[rows], rows):
             break
         rows += 1
     addressed = x.shape[rows : len(indices)]
@@ -347,14 +331,14 @@ def scatter_by_selecting(
 
 def _range_along(index: Array, axis: int) -> int | None:
     """The start, if each element of `index` is a constant plus its own position along `axis`."""
-    if _counts_along(index, axis):
+    if counts_along(index, axis):
         return 0
-    made = produced_by(_without_reshape(unbroadcast(index)), ops.add)
+    made = produced_by(without_reshape(unbroadcast(index)), ops.add)
     start = literal_value(made.operands[1]) if made else None
     if not made or start is None or int(start) + index.shape[axis] > dtypes.limits(index.dtype)[1]:
         return None
     counter = broadcast_to(reshaped(made.operands[0], unbroadcast(index).shape), index.shape)
-    return int(start) if _counts_along(counter, axis) else None
+    return int(start) if counts_along(counter, axis) else None
 
 
 @rules(scatter)

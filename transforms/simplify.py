@@ -17,8 +17,9 @@ from functrace.core.rewriting import Rewriter, literal_value
 from functrace.core.tracing import Primitive, interpret, trace_closed
 from functrace.primitives import movement
 from functrace.primitives.control import cond, loop_operands, run_scan, scan, while_
+from functrace.primitives.matching import unbroadcast
 from functrace.primitives.movement import broadcast_to, zeros
-from functrace.transforms.algebra import folded, rules, unbroadcast
+from functrace.transforms.algebra import folded, rules
 from functrace.transforms.prune import pruned
 
 

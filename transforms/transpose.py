@@ -1,5 +1,6 @@
 """Transpose a linear program: run it backwards, from cotangents of outputs to those of inputs."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,10 +8,11 @@ from functrace.core.array import Array
 from functrace.core.errors import NotLinearError, located, origin
 from functrace.core.program import Atom, Equation, Literal, Program, Var
 from functrace.core.tracing import Linear, Primitive, interpret, trace_closed
-from functrace.primitives.movement import or_zeros
+from functrace.primitives.movement import or_zeros, slice_, slice_transpose
 from functrace.primitives.pointwise import accumulate
 from functrace.primitives.reductions import sum_to_shape
 from functrace.transforms.forward import Flags, Tangents, flagged, presence, present, spread
+from functrace.transforms.slice_sums import MIN_JOINED_SLICES, Piece, joined
 from functrace.transforms.unzip import negated, unzip
 
 # For primitives with bodies. The form is that of `Primitive.transpose`.
@@ -49,18 +51,32 @@ def evaluate_transpose(
             return atom.array
         return known[atom] if atom in known else Linear(atom.type)
 
+    sliced = Counter(e.operands[0] for e in body.equations if e.primitive is slice_)
+    pieces: dict[Atom, list[Piece]] = {x: [] for x in sliced if sliced[x] >= MIN_JOINED_SLICES}
+
+    def total(var: Var) -> Array | None:
+        for value, starts, steps in joined(pieces.pop(var)) if pieces.get(var) else ():
+            params = {"starts": starts, "steps": steps, "shape": value.shape}
+            collect([var], slice_transpose(value, Linear(var.type), **params))
+        return totals.pop(var, None)
+
     collect(body.outputs, cotangents)
     outer = origin.source
     try:
         for equation in reversed(body.equations):
-            incoming = [totals.pop(result, None) for result in equation.results]
-            if any(presence(incoming)):
+            incoming: list[Any] = list(map(total, equation.results))
+            if not any(presence(incoming)):
+                continue
+            if equation.primitive is slice_ and equation.operands[0] in pieces and incoming[0].size:
+                where = equation.params["starts"], equation.params["steps"]
+                pieces[equation.operands[0]].append(Piece(incoming[0], *where))
+            else:
                 origin.source = equation.source.transposed()
                 operands = list(map(operand, equation.operands))
                 collect(equation.operands, _pull_back(equation, incoming, operands))
     finally:
         origin.source = outer
-    return spread([totals.get(var) for var in body.inputs[len(residuals) :]], linear)
+    return spread(list(map(total, body.inputs[len(residuals) :])), linear)
 
 
 def transpose_program(

@@ -4,7 +4,7 @@ A rule `(*operands, **params)` returns an equal result built from ordinary opera
 does not apply. What it builds is rewritten in turn. Equal equations are recorded once.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from functrace.core.array import Array
@@ -45,6 +45,7 @@ class Rewriter(Trace):
         self.rules = rules.rules
         self.producers: dict[Atom, Equation] = {}
         self.readers: dict[Atom, int] = {}
+        self.facts: dict[Hashable, Any] = {}
         self.recorded: dict[Any, list[Array]] = {}
 
     def rewritten(
@@ -119,6 +120,14 @@ def produced_by(x: Array, primitive: Primitive) -> Production | None:
         Tracer(rewriter, x) if isinstance(x, Var) else x.array for x in equation.operands
     ]
     return Production(operands, equation.params)
+
+
+def fact_about(x: Array, find: Callable[[Array], Any]) -> Any:
+    """In a rule: `find(x)`, computed once however many equations read `x`."""
+    rewriter = _current()
+    if (key := (find, rewriter.atom(x))) not in rewriter.facts:
+        rewriter.facts[key] = find(x)
+    return rewriter.facts[key]
 
 
 def already_recorded(primitive: Primitive, *operands: Array) -> Array | None:

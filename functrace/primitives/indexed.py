@@ -6,6 +6,7 @@ writes nothing, which makes gather and scatter-add exact transposes.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.dtypes import DType
 from functrace.core.errors import NotLinearError, located
 from functrace.core.settings import config
 from functrace.core.tracing import Linear, Primitive
@@ -122,6 +124,21 @@ def _scatter_type(
     return ArrayType(x.shape, x.dtype, x.weak_type and updates.weak_type)
 
 
+_MAX_FLOAT32_TERMS = 4096  # that one accumulator may add in turn
+
+
+def scatter_accumulator(dtype: DType, combine: str, conflicts: int) -> DType:
+    """The type in which to combine up to `conflicts` updates at one element.
+
+    One float32 total stops growing by small terms, and a partial product may leave its range.
+    """
+    if dtype not in dtypes.INEXACT or combine == "set":
+        return dtype
+    if conflicts > {"add": _MAX_FLOAT32_TERMS, "mul": 1}.get(combine, math.inf):
+        return dtypes.complex128 if dtype in dtypes.COMPLEX else dtypes.float64
+    return dtypes.float32 if dtype in dtypes.HALF else dtype
+
+
 def _combine_atomically(xp: Any, rows: Any, places: Any, values: Any, combine: str) -> Any:
     """`ufunc.at`, within what CuPy has: int32, uint32, uint64 and the two wide floats."""
     dtype, at = rows.dtype, getattr(xp, UFUNCS[combine]).at
@@ -157,11 +174,11 @@ def scatter_in_parallel(
     if not x.size or not updates.size:
         return x
     dtype, count, places = x.dtype, math.prod(x.shape[: len(indices)]), 0
-    if dtype in dtypes.HALF:
-        half = (
-            a.view(np.uint16) if combine == "set" else a.astype(np.float32) for a in (x, updates)
-        )
-        x, updates = half
+    if dtype in dtypes.HALF and combine == "set":
+        x, updates = x.view(np.uint16), updates.view(np.uint16)
+    else:  # however few the updates, as atomic float32 sums flush subnormal numbers
+        wide = scatter_accumulator(dtype, combine, 1 if unique else sys.maxsize)
+        x, updates = x.astype(wide, copy=False), updates.astype(wide, copy=False)
     for index, length in zip(indices, x.shape):
         places = places * length + index.astype(np.int64)
     # Writes out of range land in a spare row.
@@ -190,7 +207,7 @@ def _scatter_impl(xp: Any, x: Any, updates: Any, *indices: Any, combine: str, un
             return scatter_in_parallel(xp, x, updates, indices, combine, unique)
         buffers = [buffer.get() for buffer in (x, updates, *indices)]
         return _scatter_impl(np, *buffers, combine=combine, unique=unique)
-    result = x.astype(np.float32 if x.dtype in dtypes.HALF and combine != "set" else x.dtype, "C")
+    result = x.astype(scatter_accumulator(x.dtype, combine, 1 if unique else indices[0].size), "C")
     places, values = _numpy_places(indices, x.shape), updates
     if places is None or combine == "set" and not unique:  # flat, the last writer is well defined
         inside = np.asarray(_inside(indices, x.shape))

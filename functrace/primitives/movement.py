@@ -123,7 +123,7 @@ def _strided(starts: Sequence[int], steps: Sequence[int], shape: Shape) -> tuple
     return (*(np.s_[a : a + n * s : s] for a, s, n in zip(starts, steps, shape)), ...)
 
 
-def _slice_transpose(
+def slice_transpose(
     cotangent: Array, x: Linear, *, starts: Axes, steps: Axes, shape: Shape
 ) -> list[Array | None]:
     if 0 in shape:
@@ -140,7 +140,7 @@ slice_: Primitive = Primitive(
     infer=_slice_type,
     impl=ByType(lambda xp, x, **params: operator.itemgetter(_strided(**params))),
     linear=True,
-    transpose=_slice_transpose,
+    transpose=slice_transpose,
     batch=lambda batched, x, *, starts, steps, shape: slice_(
         x, starts=(0, *starts), steps=(1, *steps), shape=(x.shape[0], *shape)
     ),

@@ -129,6 +129,14 @@ def _div_transpose(cotangent: Array, x: Any, y: Any) -> list[Array | None]:
     return [div(cotangent, y), None]
 
 
+def _complex_mul(xp: Any, x: Any, y: Any) -> Any:
+    """NumPy and CuPy use FMAs here, which give `z * conj(z)` an imaginary part."""
+    real = x.real * y.real - x.imag * y.imag
+    product = xp.empty(real.shape, x.dtype)
+    product.real, product.imag = real, x.real * y.imag + x.imag * y.real
+    return product
+
+
 def _integer_rem(xp: Any, x: Any, y: Any) -> Any:
     """The remainder has the sign of x; x % 0 is x."""
     if xp is np:
@@ -169,7 +177,9 @@ sub: Primitive = pointwise(
 mul: Primitive = pointwise(
     "mul",
     NUMBER,
-    ufunc("multiply"),
+    ByType(
+        lambda xp, x, y: functools.partial(_complex_mul, xp) if x.dtype in COMPLEX else xp.multiply
+    ),
     [lambda t, out, x, y: mul(t, y), lambda t, out, x, y: mul(x, t)],
     transpose=_mul_transpose,
 )

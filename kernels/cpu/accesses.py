@@ -147,7 +147,7 @@ class Accesses(LaneValues):
             )
         elif self.kernel.colliding and self.vectors and self._step(store.index) != 1:
             self._store_in_turn(store)
-        elif lanes := self._lanes_of([store.index]):
+        elif lanes := self._lanes_of([store.index, store.mask or store.index]):
             mask = self._in_range(self.value(store.mask, lanes) if store.mask else None)
             value, step = self.value(store.value, lanes), self._step(store.index)
             value = (
@@ -167,7 +167,6 @@ class Accesses(LaneValues):
             self._write(pointer, dtype, value if step == 1 else f.shuffle(value, order), mask)
         else:
             value = self._for_one_place(store)
-            assert not store.mask  # it varies from lane to lane only if the index does
             pointer = self._address(slot, self._first_lane(store.index))
             value = arithmetic(f, op, dtype, self._read(pointer, dtype), value) if op else value
             self._write(pointer, dtype, value)

@@ -34,7 +34,7 @@ def reads_of(statements: Iterable[Statement]) -> list[Node]:
 
 def _pruned(loop: Loop, found: Sequence[Node]) -> Loop:
     """The loop less what only served to compute the values that it finds."""
-    needed, kept = {node.operands[0] for node in loop.reductions}, []
+    needed, kept = {x for node in loop.reductions for x in node.operands}, []
     for s in reversed(loop.body):
         if isinstance(s, Loop):
             s = s._replace(reductions=[x for x in s.reductions if x in needed and x not in found])
@@ -77,7 +77,7 @@ class _Keeper:
         self, loop: Loop, shared: set[Node], first_in: dict[tuple[Node, Node], Rows]
     ) -> list[Node]:
         own = [s for s in loop.body if not _defined([s]) or not _defined([s]) <= shared]
-        read, chosen = [*reads_of(own), *(node.operands[0] for node in loop.reductions)], []
+        read, chosen = [*reads_of(own), *(x for node in loop.reductions for x in node.operands)], []
         for x in dict.fromkeys(x for x in read if x in shared):
             leaves = first_in[loop.variable, x].leaves
             size = 0 if x in leaves else loop.variable.extent * x.dtype.itemsize

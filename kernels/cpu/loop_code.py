@@ -1,9 +1,7 @@
 """The statements within a kernel's grid point, loops included, as LLVM IR."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from functrace.core.dtypes import FLOATING
 from functrace.kernels.cpu.accesses import Accesses
 from functrace.kernels.cpu.assembler import Function, Value, constant
 from functrace.kernels.cpu.instructions import arithmetic, literal, stored_element_of
@@ -27,7 +25,6 @@ class Loops(Accesses):
             shorter, self.kept, self.plan = kernel, {}, VectorPlan(kernel, vector_bytes)
         super().__init__(f, shorter)
         self.context = f.word(f.arguments[0], 0)
-        self.readers = Counter(reads_of(kernel.statements))
         self.rows: dict[Node, Value] = {}  # where each kept value's row now is
         # In a loop that runs by lane: which, of how many.
         self.lane: tuple[Value, int] | None = None
@@ -127,15 +124,13 @@ class Loops(Accesses):
             return f.at(self.rows[node], stored_element_of(node.dtype), at)
 
         def accumulate(node: Node, total: Value) -> Value:
-            (term,), op = node.operands, node.param[0]
-            if own and self._in_range():
-                return arithmetic(f, op, node.dtype, total, self._or_identity(op, term))
-            is_product = op == "add" and term.op == "mul" and node.dtype in FLOATING
-            if is_product and self.readers[term] == 1 and term in loop.body:
-                return f.intrinsic(
-                    "fma", *(self.value(x, total.lanes) for x in term.operands), total
-                )
-            return arithmetic(f, op, node.dtype, total, self.value(term, total.lanes))
+            op, terms = node.param[0], [self.value(x, total.lanes) for x in node.operands]
+            if len(terms) == 2:
+                new = f.intrinsic("fma", *terms, total)
+            else:
+                new = arithmetic(f, op, node.dtype, total, *terms)
+            active = self._in_range() if own else None
+            return f.select(active, new, total) if active else new
 
         def body(*totals: Value) -> Sequence[Value]:
             self.run(loop.body, {x: self._read(place(x), x.dtype, width(x)) for x in finds})

@@ -160,7 +160,7 @@ class _KernelSource(Source):
         self.line(depth, f"for {self.name(loop.variable)} in range({loop.variable.extent}):")
         self.run(depth + 1, loop.body)
         for node, total, op in totals:
-            term = self.name(node.operands[0])
+            term = " * ".join(map(self.name, node.operands))
             self.line(depth + 1, f"{total} = {_apply(op, _total_type(node), total, term)}")
         for node, total, _ in totals:
             self.line(depth, f"{self.name(node)} = {scalar_type(node.dtype)}({total})")

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from functrace.core.dtypes import FLOATING, HALF, float32
+from functrace.core.dtypes import FLOATING, float32
 from functrace.kernels.cuda import expressions
 from functrace.kernels.cuda.expressions import c_type, combined, combiner, held_as, literal
 from functrace.kernels.cuda.mapping import WARP, Mapping, Spread, is_packed
@@ -46,7 +46,6 @@ class _Printer(Writer):
         self.declarations: list[str] = []
         self.finishing: Total | None = None
         statements = list(walk(mapping.statements))
-        self.uses = Counter(x for s in statements if not isinstance(s, Loop) for x in s.operands)
         stored = [s.slot for s in statements if isinstance(s, Store) and not s.partial]
         self.single_loads: Counter[int] = Counter()  # by slot, those that are not in packs
         self.given: dict[int, str] = {}  # slots whose one element is in a register already
@@ -148,8 +147,10 @@ class _Printer(Writer):
             transfer = f"{function}<{lanes.width}>(s{store.slot} + {index}, &{value});"
             self.line(f"PACKS({lanes.count}, {lanes.width}) {_guarded(conditions, transfer)}")
         elif store.combine and is_atomic:
-            element = f"own{store.slot}[{index}]" if self.mapping.private else element
-            update = expressions.atomic_update(store.combine, dtype, f"&{element}", value)
+            if self.mapping.private:
+                element, dtype = f"own{store.slot}[{index}]", self.mapping.private[store.slot][1]
+            shared = bool(self.mapping.private)
+            update = expressions.atomic_update(store.combine, dtype, f"&{element}", value, shared)
             self.each_lane(_guarded(conditions, update))
         elif store.combine:
             update = f"{element} = {combined(store.combine, dtype, element, value)};"
@@ -157,12 +158,15 @@ class _Printer(Writer):
         else:
             self.each_lane(_guarded(conditions, f"{element} = {value};"))
 
-    def accumulate(self, op: str, total: str, value: Node, conditions: Sequence[str]) -> None:
-        text = combined(op, value.dtype, total, self.text(value))
-        is_product = value.op == "mul" and value.dtype in FLOATING - HALF
-        if op == "add" and is_product and not self.uses[value]:
-            a, b = map(self.text, value.operands)
-            text = f"fma{'f' * (value.dtype.itemsize == 4)}({a}, {b}, {total})"
+    def accumulate(
+        self, op: str, total: str, factors: Sequence[Node], conditions: Sequence[str]
+    ) -> None:
+        """Combine one value into `total`, or add the product of two."""
+        dtype, texts = factors[0].dtype, list(map(self.text, factors))
+        if len(factors) == 2:
+            text = f"fma{'f' * (dtype == float32)}({texts[0]}, {texts[1]}, {total})"
+        else:
+            text = combined(op, dtype, total, texts[0])
         self.each_lane(_guarded(conditions, f"{total} = {text};"))
 
     def add_to_total(self, store: Store) -> None:
@@ -176,7 +180,9 @@ class _Printer(Writer):
             f"LANES({count}) {name}[l] = {start};",
         ]
         conditions = [*scope.live, *([self.text(store.mask)] if store.mask else [])]
-        self.accumulate(store.combine, f"{name}[{self.place_in_total()}]", store.value, conditions)
+        self.accumulate(
+            store.combine, f"{name}[{self.place_in_total()}]", [store.value], conditions
+        )
 
     def place_in_total(self) -> str:
         place = "0"
@@ -257,7 +263,7 @@ class _Printer(Writer):
             self.statements(loop.body)
             for node, total in totals.items():
                 conditions = self.scope.inside if sharing else ()
-                self.accumulate(node.param[0], total.text, node.operands[0], conditions)
+                self.accumulate(node.param[0], total.text, node.operands, conditions)
             following = [
                 self.declare("n", c_type(c.state.dtype), self.text(c.next), False, "const ")
                 for c in loop.carries
@@ -347,13 +353,13 @@ class _Printer(Writer):
     def private_copies(self) -> Iterator[None]:
         """Let a block's colliding stores meet in shared memory, and then pass on their results."""
         endings = []
-        for slot, op in self.mapping.private.items():
-            dtype, size, _ = self.kernel.slots[slot]
+        for slot, (op, dtype) in self.mapping.private.items():
+            stored, size, _ = self.kernel.slots[slot]
             start = -0.0 if op == "add" and dtype in FLOATING else identity(op, dtype)
             each = f"for (int32 k = threadIdx.x; k < {size}; k += blockDim.x)"
             self.line(f"__shared__ {c_type(dtype)} own{slot}[{size}];")
             self.line(f"{each} own{slot}[k] = {literal(start, dtype)};")
-            update = expressions.atomic_update(op, dtype, f"&s{slot}[k]", f"own{slot}[k]")
+            update = expressions.atomic_update(op, stored, f"&s{slot}[k]", f"own{slot}[k]")
             endings.append(f"{each} {update}")
         if endings:
             self.line("__syncthreads();")

@@ -102,11 +102,14 @@ def combiner(op: str, dtype: DType) -> str:
     )
 
 
-def atomic_update(op: str, dtype: DType, place: str, value: str) -> str:
-    """A statement that combines `value` into `*place`, whatever other threads do there."""
+def atomic_update(op: str, dtype: DType, place: str, value: str, shared: bool = False) -> str:
+    """A statement that combines `value` into `*place`, whatever other threads do there. The place
+    is in global memory, or else `shared`."""
     if op == "add" and dtype == dtypes.int64:
         place, dtype = f"(uint64*)({place})", dtypes.uint64
     value = f"({c_type(dtype)}){value}"
+    if op == "add" and dtype == dtypes.float32 and not shared:
+        return f"add_atomically({place}, {value});"
     if op in _NATIVE_ATOMICS and dtype.itemsize >= 4 and (op == "add" or dtype in INTEGER):
         return f"{_NATIVE_ATOMICS[op]}({place}, {value});"
     word = "uint64" if dtype.itemsize == 8 else "uint32"

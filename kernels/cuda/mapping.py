@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from functrace.core.dtypes import float32
+from functrace.core.dtypes import DType, float32, float64
 from functrace.core.types import ceil_div
 from functrace.kernels.cuda.driver import Limits
 from functrace.kernels.loops import Kernel, Loop, Statement, Store, walk, work_of
@@ -64,8 +64,8 @@ class Mapping:
     spreads: dict[Node, Spread] = field(default_factory=dict)  # by loop variable
     persistent: bool = False  # each block takes several turns, until the grid is covered
     in_order: bool = False  # stores that meet come from one thread, so none need be atomic
-    # The slots of which each block has its own copy, with the way in which stores combine there.
-    private: dict[int, str] = field(default_factory=dict)
+    # The slots of which each block has its own copy: how stores combine there, and in what type.
+    private: dict[int, tuple[str, DType]] = field(default_factory=dict)
 
     @property
     def teams(self) -> int:
@@ -364,16 +364,34 @@ class _Chooser:
     def choose_private_copies(self, mapping: Mapping) -> None:
         """Atomic updates of one element wait for each other, so a small target gets copies."""
         stores = [a for a in self.accesses if a.store]
-        ways = {(a.store.slot, a.store.combine or "") for a in stores if a.store}
+        ways = sorted({(a.store.slot, a.store.combine or "") for a in stores if a.store})
         slots = [self.kernel.slots[slot] for slot, _ in ways]
-        size = sum(slot.size * slot.dtype.itemsize for slot in slots)
         updates = self.points * sum(math.prod(v.extent for v in a.loops) for a in stores)
         repaid = updates // (_UPDATES_PER_COPY * max(sum(slot.size for slot in slots), BLOCK))
         blocks = min(mapping.blocks, 4 * self.limits.processors, repaid)
+        # A float64 sum of float32 terms needs its width only across blocks, if each adds few.
+        narrow = all(a.store and _adds_widened_float32(a.store) for a in stores)
+        needed = ceil_div(sum(map(self.max_conflicts, stores)), _LONGEST_SERIAL_SUM)
+        narrow &= needed <= min(mapping.blocks, repaid)
+        blocks = max(blocks, needed) if narrow else blocks
+        types = [float32 if narrow else slot.dtype for slot in slots]
+        size = sum(slot.size * dtype.itemsize for slot, dtype in zip(slots, types))
         possible = len(dict(ways)) == len(ways) and all(op for _, op in ways)
         whole_words = all(slot.dtype.itemsize >= 4 for slot in slots)
         if possible and whole_words and size <= _MOST_PRIVATE_BYTES and blocks >= _FEWEST_COPIES:
-            mapping.blocks, mapping.persistent, mapping.private = blocks, True, dict(sorted(ways))
+            mapping.blocks, mapping.persistent = blocks, True
+            mapping.private = {slot: (op, dtype) for (slot, op), dtype in zip(ways, types)}
+
+    def max_conflicts(self, store: Access) -> int:
+        """How many of a store's executions can meet at one element."""
+        return math.prod(v.extent for v in (*self.grid, *store.loops) if not stride(store.index, v))
+
+
+def _adds_widened_float32(store: Store) -> bool:
+    value = store.value
+    is_widened = value.op == "convert" and value.operands[0].dtype == float32
+    is_exact = value.op == "const" and float(float32.type(value.param)) == value.param
+    return store.combine == "add" and value.dtype == float64 and (is_widened or is_exact)
 
 
 def map_kernel(kernel: Kernel, limits: Limits) -> Mapping:

@@ -43,12 +43,6 @@ template <int N, class T> INLINE void store(T* to, const T* lanes) {
   *(Pack<T, N>*)to = pack;
 }
 
-template <int N> INLINE void add_atomically(float* to, const float* lanes) {
-  static_assert(N == 4);
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(lanes[0]),
-               "f"(lanes[1]), "f"(lanes[2]), "f"(lanes[3]) : "memory");
-}
-
 template <class To, class From> INLINE To bitcast(From x) {
   To y;
   memcpy(&y, &x, sizeof(To));
@@ -160,6 +154,27 @@ template <class Word, class T, class Op> INLINE void atomic_update(T* place, T x
     const Word expected = seen;
     seen = atomicCAS(word, expected, (expected & ~mask) | bits << shift);
     if (seen == expected) return;
+  }
+}
+
+// Atomic float32 sums in global memory flush subnormal numbers. Beside a term this great, they are
+// lost in rounding anyway, and none can result.
+INLINE bool hides_subnormals(float x) { return !(fabsf(x) < 0x1p-100f); }
+
+INLINE void add_atomically(float* to, float x) {
+  if (hides_subnormals(x)) atomicAdd(to, x);
+  else if (x != 0) atomic_update<uint32>(to, x, [](float a, float b) { return a + b; });
+}
+
+template <int N> INLINE void add_atomically(float* to, const float* lanes) {
+  static_assert(N == 4);
+  bool at_once = true;
+  LANES(N) at_once &= hides_subnormals(lanes[l]);
+  if (at_once) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(lanes[0]),
+                 "f"(lanes[1]), "f"(lanes[2]), "f"(lanes[3]) : "memory");
+  } else {
+    LANES(N) add_atomically(to + l, lanes[l]);
   }
 }
 """

@@ -53,7 +53,10 @@ NAMES |= {"vmap": ft.vmap, "jit": ft.jit, "checkpoint": ft.checkpoint}
 NAMES["sample"] = lambda seed, shape, dtype, flavour: jnp.array(
     sample(seed, shape, dtype, flavour), dtype
 )
+NAMES["leaves_residue"] = lambda difference: abs(difference) > 0
 PLAIN_NAMES = NAMES | {"vmap": _map_by_loop, "jit": lambda f: f, "checkpoint": lambda f: f}
+# The noise that excuses rounding would excuse a residue too, so the reference states the answer.
+PLAIN_NAMES["leaves_residue"] = lambda difference: jnp.zeros(difference.shape, bool)
 
 
 def load(listing, names):

@@ -58,6 +58,44 @@ def binary(b, x=None):
 
 
 @operation(3)
+def cancel(b):
+    """Equal products that the compiler cannot know to be equal. Their difference is exactly 0."""
+    require(not b.smooth)
+    x = b.pick(FLOATS)
+    y = b.partner(x)
+    u, v = (b.emit(f"lax.optimization_barrier({z})") for z in (x, y))
+    forms = ["{0} * {1} - {2} * {3}", "{0} * {0} - {2} ** 2", "-({0} * {1}) + {3} * {2}"]
+    forms += ["jnp.where({0} > 0, {0} * {1}, {1} * {0}) - {2} * {3}", "0.3 * {0} + -0.3 * {2}"]
+    return b.emit(f"leaves_residue({b.choice(forms).format(x, y, u, v)})")
+
+
+@operation(2)
+def multiply_along(b):
+    """Powers of two that balance, though a partial product in almost any order does not."""
+    x = b.pick(FLOATS, ndim=1)
+    require(x.size and not b.smooth)
+    axis = b.integer(0, x.ndim - 1)
+    place = f"lax.broadcasted_iota('int32', {x.shape}, {axis})"
+    period, power = b.choice([2, 4, 64, x.shape[axis] + x.shape[axis] % 2]), b.choice([1, 3, 13])
+    size = f"jnp.where({place} % {period} < {period // 2}, {2.0**power}, {2.0**-power})"
+    factors = b.emit(f"(jnp.where({x} < 0, -1, 1) * {size}).astype('{x.dtype}')")
+    return b.emit(f"jnp.{b.choice(['prod', 'cumprod'])}({factors}, {axis})")
+
+
+@operation(2)
+def compact(b):
+    """Masked stores, often all into one element."""
+    x = b.pick(REAL, ndim=1)
+    require(x.size)
+    size, flat = b.choice([1, 1, 2, b.length(300) or 1]), b.emit(f"{x}.ravel()")
+    place = f"jnp.cumsum({flat} > 0) - 1 + jnp.where({flat} > 0, 0, {x.size + size + 1})"
+    how = b.choice(["set", "add", "max"])
+    forms = [f"jnp.nonzero({flat} > 0, size={size})[0]"]
+    forms.append(f"jnp.ones({size}, '{x.dtype}').at[{place}].{how}({flat}, unique_indices=True)")
+    return b.emit(b.choice(forms))
+
+
+@operation(3)
 def select(b, x=None):
     x = x or b.pick()
     mask = b.partner(x, "bool") if x.dtype in COMPLEX or b.chance(0.5) else f"{b.partner(x)} > 0"

@@ -6,7 +6,7 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace.core.devices import why_cuda_is_unusable
-from functrace.kernels import groups, scalar_ops
+from functrace.kernels import contraction, groups, scalar_ops
 from functrace.primitives import pointwise
 from tests.fuzz.runner import report
 
@@ -32,6 +32,11 @@ def test_a_slightly_wrong_kernel_is_found_and_shrunk(monkeypatch):
     monkeypatch.setitem(scalar_ops._SPELLED_OUT, "sub", wrong)
     text = _first_report("simd")
     assert "are wrong" in text and text.partition("def main")[2].count(" = ") <= 3
+
+
+def test_contraction_of_equal_products_is_found(monkeypatch):
+    monkeypatch.setattr(contraction, "_exposed_values", lambda program: set())
+    assert "leaves_residue" in _first_report("simd")
 
 
 def test_a_wrong_transpose_is_found(monkeypatch):
