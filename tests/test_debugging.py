@@ -259,6 +259,12 @@ def test_jit_applied_again_to_a_function_does_not_trace_again():
     [
         lambda key: [random.normal(key), random.uniform(key), random.normal(key)],
         lambda key: [random.split(key), random.randint(key, (), 0, 9)],
+        lambda key: [random.randint(key, (), 1, 7) for _ in range(2)],
+        lambda key: [random.permutation(key, 5), random.randint(key, (5,), 0, 9)],
+        lambda key: [random.normal(random.split(key)[1]) for _ in range(2)],
+        lambda key: [ft.vmap(random.normal)(random.split(key)) for _ in range(2)],
+        lambda key: [ft.nn.dropout(key, x, 0.5) for x in jnp.ones((2, 3))],
+        lambda key: ft.tree.map(lambda x: x + random.normal(key, x.shape), [jnp.ones(3)] * 2),
         lambda key: [random.normal(keys[1]) for keys in [random.split(key)] * 2],
         lambda key: [random.bernoulli(random.key_data(key)[:]), *map(random.bits, [key, key])],
         lambda key: [random.normal(random.fold_in(key, 1)) for _ in range(2)],
@@ -281,6 +287,31 @@ def test_a_reused_key_warns_once(function):
     (warning,) = warnings_of(lambda: (trace(), trace()))
     assert warning.category is errors.KeyReuseWarning
     assert (warning.filename, warning.lineno) == (__file__, function.__code__.co_firstlineno)
+
+
+@pytest.mark.parametrize(
+    "alike",
+    [
+        lambda key, a: a[random.permutation(key, len(a))],
+        lambda key, a: random.permutation(key, a),
+        lambda key, a: random.choice(key, a, (3,)),
+        lambda key, a: a[random.choice(key, len(a), (3,), p=jnp.ones(len(a)))],
+        lambda key, a: a[random.randint(key, (3,), 0, len(a))],
+        lambda key, a: ft.jit(lambda a, i: a[i])(a, random.randint(key, (3,), 0, len(a))),
+        lambda key, a: a[random.categorical(key, jnp.zeros(len(a)), shape=(3,))],
+        lambda key, a: a[jnp.argsort(random.uniform(key, (len(a),)))],
+        lambda key, a: lax.dynamic_slice_in_dim(a, random.randint(key, (), 0, 3), 2),
+        lambda key, a: jnp.where(random.bernoulli(key), a[::-1], a),
+        lambda key, a: lax.cond(random.bernoulli(key), jnp.flip, lambda a: a, a),
+        lambda key, a: a[random.permutation(random.split(key)[1], len(a))],
+        lambda key, a: a + random.normal(random.split(key, 3)[a.ndim - 1]),
+    ],
+)
+def test_a_draw_that_picks_alike_from_several_arrays_does_not_warn(alike):
+    batch = [jnp.ones((5, 2)), jnp.arange(5), jnp.ones((5, 2, 2))]
+    function = lambda key: ft.tree.map(lambda a: alike(key, a), batch)
+    for key in random.key(0), random.PRNGKey(0):
+        assert not warnings_of(lambda key=key: ft.eval_shape(function, key))
 
 
 def test_proper_uses_of_keys_do_not_warn():

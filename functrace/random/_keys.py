@@ -18,7 +18,7 @@ from functrace.core.types import Shape
 from functrace.primitives.movement import iota, reshaped, slice_axis, stacked
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import bitcast, cloned, converted, threefry
-from functrace.random._reuse import note_fold, spend
+from functrace.random._reuse import note_fold, note_split, spend
 
 ShapeLike = int | Sequence[int]
 _GENERATOR = "threefry2x32"
@@ -77,7 +77,7 @@ def key_word(key: ArrayLike) -> Array:
 
 def hashes(key: ArrayLike, shape: Shape) -> Array:
     """64 random bits for each element of `shape`."""
-    spend(key)
+    spend(key, shape)
     counters = reshaped(iota(size=math.prod(shape), dtype=dtypes.uint64), shape)
     return threefry(key_word(key), counters)
 
@@ -89,7 +89,7 @@ def child(words: Array, index: int) -> Array:
 
 def subkeys(key: ArrayLike, count: int = 2) -> list[Array]:
     """The items of `split(key, count)` as typed keys, with no array in between."""
-    spend(key)
+    spend(key, count)
     word = key_word(key)
     return [bitcast(child(word, index), dtype=dtypes.KEY) for index in range(count)]
 
@@ -130,7 +130,9 @@ def PRNGKey(seed: ArrayLike, *, impl: str | None = None) -> Array:
 
 def split(key: ArrayLike, num: ShapeLike = 2) -> Array:
     """`num` independent keys of the same kind as `key`. `num` may be a shape."""
-    return _same_kind(hashes(key, as_shape(num)), key)
+    result = _same_kind(hashes(key, shape := as_shape(num)), key)
+    note_split(result, key, shape)
+    return result
 
 
 def fold_in(key: ArrayLike, data: ArrayLike) -> Array:

@@ -1,25 +1,43 @@
-"""Warning of a key that is used twice while one function is traced."""
+"""Warning of a key that is used twice while one function is traced.
 
+Making the same draw again is no mistake if it serves to pick, as when the arrays of a batch are
+shuffled, cropped or flipped alike. Nor is making the same split again, for another of its keys.
+"""
+
+import math
 import numbers
+import sys
 import weakref
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
+from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import KeyReuseWarning, Source, user_source, warn
-from functrace.core.program import Atom
+from functrace.core.program import Atom, Equation, Var
 from functrace.core.settings import config
 from functrace.core.tracing import Trace, Tracer, state
 from functrace.primitives import movement
+from functrace.primitives.control import cond
+from functrace.primitives.indexed import gather
+from functrace.primitives.pointwise import select, threefry
 
 _INDEXING = (movement.slice_, movement.reshape)
+
+
+class _Use(NamedTuple):
+    source: Source
+    draw: Hashable  # the samplers, and how much they asked for
+    start: int  # the equations before it
 
 
 class _Uses:
     """The keys that one trace has spent."""
 
     def __init__(self) -> None:
-        self.first: dict[Hashable, Source] = {}
+        self.first: dict[Hashable, _Use] = {}
+        self.splits: dict[Hashable, Var] = {}
+        self.picking: set[Hashable] = set()
         self.warned = False
         self.derived: dict[Atom, Hashable] = {}
         self._kept: list[Any] = []  # what is known by its id must stay alive
@@ -53,23 +71,78 @@ def note_fold(result: Array, key: Any, data: Any) -> None:
         uses.derived[result.variable] = "fold_in", uses.identity(trace, key), step
 
 
-def spend(key: Any) -> None:
-    """Note that `key` is being drawn from or split."""
+def note_split(result: Array, key: Any, shape: tuple[int, ...]) -> None:
+    """Note that `result` is `split(key, shape)`."""
+    trace = state.trace
+    if trace is not None and config.warn_key_reuse and isinstance(result, Tracer):
+        uses = _uses[trace]
+        uses.splits.setdefault(identity := uses.identity(trace, key), result.variable)
+        uses.identity(trace, result)  # which would otherwise overwrite the next entry later
+        uses.derived[result.variable] = "split", identity, shape
+
+
+def _samplers() -> tuple[str, ...]:
+    """The functions of this package that the present call came through."""
+    names, frame = [], sys._getframe(2)
+    while frame.f_globals.get("__package__") == __package__ and frame.f_back:
+        names.append(frame.f_code.co_name)
+        frame = frame.f_back
+    return tuple(names)
+
+
+def _picks(equations: Sequence[Equation], hashes: int) -> bool:
+    """Whether what is made from the first `hashes` hashes is an index, or chooses whole parts."""
+    drawn: set[Atom] = set()
+    for equation in equations:
+        primitive, operands = equation.primitive, equation.operands
+        if primitive is threefry and hashes:
+            hashes -= 1
+        elif drawn.isdisjoint(operands):
+            continue
+        elif primitive is gather and not drawn.isdisjoint(operands[1:]):
+            return True
+        elif primitive in (select, cond) and operands[0] in drawn:
+            if operands[0].type.size < sum(x.type.size for x in equation.results):
+                return True
+        elif any(x in drawn and x.type.dtype in dtypes.SIGNED for x in operands) and any(
+            body.uses(gather) for body in equation.bodies()
+        ):
+            return True
+        drawn.update(equation.results)
+    return False
+
+
+def _has_keys_left(equations: Sequence[Equation], keys: Var) -> bool:
+    readers = [equation.primitive for equation in equations if keys in equation.operands]
+    return set(readers) <= {movement.slice_} and len(readers) < math.prod(keys.type.shape[:1])
+
+
+def spend(key: Any, amount: int | tuple[int, ...]) -> None:
+    """Note that `key` is being used for a number of subkeys, or for hashes of some shape."""
     trace = state.trace
     if trace is None or not config.warn_key_reuse:
         return
     uses = _uses.setdefault(trace, _Uses())
     identity, here = uses.identity(trace, key), user_source()
-    if identity not in uses.first:
-        uses.first[identity] = here
+    use = _Use(here, (_samplers(), amount), len(trace.equations))
+    first = uses.first.setdefault(identity, use)
+    if first is use or uses.warned:
         return
-    quiet, uses.warned = uses.warned or here in _reported, True
+    if first.draw == use.draw:
+        since = trace.equations[first.start :]
+        if identity in uses.splits:
+            if _has_keys_left(since, uses.splits[identity]):
+                return
+        elif identity in uses.picking or _picks(since, amount if isinstance(amount, int) else 1):
+            uses.picking.add(identity)
+            return
+    quiet, uses.warned = here in _reported, True
     if not quiet:
         _reported.add(here)
         warn(
             KeyReuseWarning,
             "A random key is used a second time, so the two draws are not independent.",
-            f"Its first use is at {uses.first[identity]}",
+            f"Its first use is at {first.source}",
             "Give each use its own key from random.split, or mark this one with random.clone(key).",
             'To silence this: config.update("warn_key_reuse", False).',
         )
