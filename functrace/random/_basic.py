@@ -13,10 +13,19 @@ from functrace.core.dtypes import DType
 from functrace.core.errors import ShapeError, located
 from functrace.core.narrow_floats import finfo
 from functrace.core.types import Shape, broadcast_shapes
+from functrace.numpy import nextafter
 from functrace.numpy._arguments import require_choice
 from functrace.primitives.elementary import log, log1p
 from functrace.primitives.operators import cast, where
-from functrace.primitives.pointwise import bitcast, complex_, converted, like, maximum, rem
+from functrace.primitives.pointwise import (
+    bitcast,
+    complex_,
+    converted,
+    like,
+    maximum,
+    rem,
+    stop_gradient,
+)
 from functrace.primitives.special import erf_inv
 from functrace.random._keys import (
     ShapeLike,
@@ -27,6 +36,8 @@ from functrace.random._keys import (
     requested_dtype,
     subkeys,
 )
+
+_RARE = 2.0**-13  # below this, the gaps between uniform float32 variates bias a probability by 0.1%
 
 
 def float_dtype(name: str, dtype: Any) -> DType:
@@ -82,6 +93,11 @@ def unit_interval(words: Array, dtype: DType) -> Array:
     return bitcast(fraction | exponent_of_one << info.nmant, dtype=dtype) - 1
 
 
+def within_gap(words: Array, dtype: DType) -> Array:
+    """What fills the gap above the float32 `unit_interval(words)`, from the bits that it leaves."""
+    return converted(converted(words, dtypes.uint32), dtype) * 2.0**-55
+
+
 def standard_normal(words: Array, dtype: DType) -> Array:
     """Hashes as normal variates, through the inverse of erf on (-1, 1)."""
     above_minus_one = float(finfo(dtype).epsneg) - 1
@@ -100,7 +116,12 @@ def uniform(
     unit = unit_interval(hashes(key, as_shape(shape)), dtype)
     if is_python_scalar(minval) and is_python_scalar(maxval) and (minval, maxval) == (0, 1):
         return unit
-    return maximum(low, unit * (high - low) + low)
+    part = where(high - low == math.inf, like(high, 0.5), 1)
+    result = (unit * (high * part - low * part) + low * part) * (1 / part)
+    gap = stop_gradient(high) - nextafter(
+        stop_gradient(high), -math.inf
+    )  # rounding may reach `high`
+    return maximum(low, where(result >= high, high - gap, result))
 
 
 def normal(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
@@ -121,14 +142,18 @@ def _coarse_and_fine(key: ArrayLike, shape: Shape, dtype: DType) -> tuple[Array,
 def bernoulli(
     key: ArrayLike, p: ArrayLike = 0.5, shape: ShapeLike | None = None, mode: str = "low"
 ) -> Array:
-    """True with probability `p`. Mode "high" draws twice the bits, which a tiny `p` needs."""
+    """True with probability `p`, however small. Mode "high" draws twice the bits."""
     require_choice(mode, "mode", None, "low", "high")
     dtype = dtype_and_weakness(p)[0]
     if dtype not in dtypes.FLOATING:
         raise TypeError(located(f"The argument `p` of bernoulli must be floating, not {dtype}."))
+    is_common = isinstance(p, float) and p >= _RARE
     size, dtype, p = prepared("bernoulli", shape, working_dtype(dtype), p)
     if mode != "high":
-        return uniform(key, size, dtype) < p
+        unit = unit_interval(words := hashes(key, size), dtype)
+        if is_common or dtype == dtypes.float64:
+            return unit < p
+        return where(p < _RARE, unit + within_gap(words, dtype), unit) < p
     coarse, fine = _coarse_and_fine(key, size, dtype)
     return fine < p - coarse
 

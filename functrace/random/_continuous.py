@@ -138,7 +138,8 @@ def triangular(
     size, dtype, start, peak, end = prepared("triangular", shape, dtype, left, mode, right)
     u, width = uniform(key, size, dtype), end - start
     rising = u * width < peak - start
-    distance = jnp.sqrt(width * jnp.where(rising, u * (peak - start), (1 - u) * (end - peak)))
+    side, share = jnp.where(rising, peak - start, end - peak), jnp.where(rising, u, 1 - u)
+    distance = jnp.sqrt(width) * jnp.sqrt(side) * jnp.sqrt(share)
     return jnp.where(rising, start + distance, end - distance)
 
 
@@ -213,6 +214,8 @@ def _square_root(cov: Array, method: str) -> Array:
         vectors, values, _ = jnp.linalg.svd(cov)
     elif method == "eigh":
         values, vectors = jnp.linalg.eigh(cov)
+        rounding = cov.shape[-1] * float(finfo(values.dtype).eps) * values[..., -1:]
+        values = jnp.where((values < 0) & (values >= -rounding), 0, values)
     else:
         raise ValueError(located(f"`method` must be 'cholesky', 'svd' or 'eigh', not {method!r}."))
     return vectors * jnp.sqrt(values)[..., None, :]
@@ -228,7 +231,7 @@ def multivariate_normal(
 ) -> Array:
     """Normal vectors of this mean and covariance. `shape` leaves out the vectors' own axis.
 
-    A singular covariance needs the method "svd".
+    A singular covariance has no Cholesky factor, and needs the method "svd" or "eigh".
     """
     mean, cov = promote(as_array(mean), as_array(cov), to=dtypes.to_inexact)
     if not mean.ndim or cov.shape[-2:] != mean.shape[-1:] * 2:

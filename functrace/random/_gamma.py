@@ -5,6 +5,7 @@ that keeps P(a, x) fixed (implicit reparameterization: Figurnov, Mohamed and Mni
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import functrace.numpy as jnp
@@ -12,6 +13,7 @@ from functrace import lax
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.core.errors import ShapeError, located
+from functrace.core.narrow_floats import finfo
 from functrace.primitives.elementary import logistic
 from functrace.primitives.incomplete import gamma_expansion
 from functrace.primitives.operators import cast
@@ -64,7 +66,6 @@ def _marsaglia_tsang(streams: Array, a: Array) -> Array:
     return d * lax.while_loop(lambda state: state.pending.any(), attempt, start).cube
 
 
-@custom_jvp
 def _variate_and_log(streams: Array, a: Array) -> tuple[Array, Array]:
     """Gamma variates, and their logarithms, which stay finite when a variate underflows."""
     small = a < 1  # gamma(a) is then gamma(a + 1) * u**(1 / a)
@@ -75,23 +76,49 @@ def _variate_and_log(streams: Array, a: Array) -> tuple[Array, Array]:
     return base * jnp.exp(log_factor), jnp.log(base) + log_factor
 
 
-@_variate_and_log.defjvp
-def _implicit_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Array]) -> tuple[Any, Any]:
-    x, log_x = _variate_and_log(*primals)
-    slope = -gamma_expansion(primals[1], log_x, x).slope.astype(x.dtype)
-    return (x, log_x), (tangents[1] * (x * slope), tangents[1] * slope)
+@custom_jvp
+def _moving_with(a: Array, x: Array, log_x: Array) -> tuple[Array, Array]:
+    """Variates and their logarithms, as functions of `a`."""
+    return x, log_x
 
 
-def _draw(key: ArrayLike, a: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """Variates and their logarithms, in at least float32."""
-    a = a.astype(working_dtype(a.dtype))
-    return _variate_and_log(hashes(key, shape), jnp.broadcast_to(a, shape))
+@_moving_with.defjvp
+def _implicit_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
+    a, (x, log_x) = primals[0], _moving_with(*primals)
+    slope = -gamma_expansion(a, log_x, x).slope
+    # The slope of the logarithm grows as 1 / a**2. In two factors, it leaves a zero a zero.
+    log_tangent = tangents[0] * (slope * a.astype(slope.dtype)).astype(a.dtype) / a
+    return (x, log_x), (tangents[0] * (slope * x.astype(slope.dtype)).astype(a.dtype), log_tangent)
+
+
+def _draw(
+    key: ArrayLike, a: Array, shape: tuple[int, ...]
+) -> tuple[Array, Callable[[Any], list[Array]]]:
+    """The logarithms of variates, in at least float32, and a function that makes them move.
+
+    It gives the variates and their logarithms, with derivatives in `a` where its argument is true.
+    Elsewhere the caller's result is flat, and a slope that overflowed would make that NaN.
+    """
+    a = jnp.broadcast_to(a.astype(working_dtype(a.dtype)), shape)
+    fixed = _variate_and_log(hashes(key, shape), lax.stop_gradient(a))
+
+    def moving(matters: Any) -> list[Array]:
+        harmless = (jnp.where(matters, x, other) for x, other in zip((a, *fixed), (1, 1, 0)))
+        return [jnp.where(matters, *pair) for pair in zip(_moving_with(*harmless), fixed)]
+
+    return fixed[1], moving
+
+
+def _visible(logs: Array) -> Array:
+    """Where the exponential does not underflow."""
+    return logs > math.log(finfo(logs.dtype).smallest_subnormal) - 1
 
 
 def gamma(key: ArrayLike, a: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None) -> Array:
     """Variates of density x**(a - 1) * exp(-x) / gamma(a). Differentiable in `a`."""
     size, dtype, alpha = prepared("gamma", shape, dtype, a)
-    return _draw(key, alpha, size)[0].astype(dtype)
+    logs, moving = _draw(key, alpha, size)
+    return moving(_visible(logs))[0].astype(dtype)
 
 
 def loggamma(
@@ -99,7 +126,14 @@ def loggamma(
 ) -> Array:
     """The logarithm of `gamma(key, a)`, without its underflow at small `a`."""
     size, dtype, alpha = prepared("loggamma", shape, dtype, a)
-    return _draw(key, alpha, size)[1].astype(dtype)
+    return _draw(key, alpha, size)[1](True)[1].astype(dtype)
+
+
+def _log_ratio(keys: Sequence[Array], parameters: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    """Of two gamma variates. It is constant where the ratio or its reciprocal underflows."""
+    (first, above), (second, below) = (_draw(*pair, shape) for pair in zip(keys, parameters))
+    matters = _visible(-abs(first - second))
+    return above(matters)[1] - below(matters)[1]
 
 
 def beta(
@@ -107,8 +141,7 @@ def beta(
 ) -> Array:
     """Variates of density proportional to x**(a - 1) * (1 - x)**(b - 1)."""
     size, dtype, *parameters = prepared("beta", shape, dtype, a, b)
-    first, second = (_draw(part, p, size)[1] for part, p in zip(subkeys(key), parameters))
-    return logistic(first - second).astype(dtype)
+    return logistic(_log_ratio(subkeys(key), parameters, size)).astype(dtype)
 
 
 def dirichlet(
@@ -119,8 +152,10 @@ def dirichlet(
     if not alpha.ndim:
         raise ShapeError(located("The argument `alpha` of dirichlet must have at least one axis."))
     size = sample_shape("dirichlet", shape, alpha.shape[:-1])
-    logs = _draw(key, alpha, (*size, alpha.shape[-1]))[1]
-    weights = jnp.exp(logs - lax.stop_gradient(logs).max(-1, keepdims=True))
+    logs, moving = _draw(key, alpha, (*size, alpha.shape[-1]))
+    peak = logs.max(-1, keepdims=True)
+    visible = _visible(logs - peak)
+    weights = jnp.exp(moving(visible & (visible.sum(-1, keepdims=True) > 1))[1] - peak)
     return (weights / weights.sum(-1, keepdims=True)).astype(alpha.dtype)
 
 
@@ -142,9 +177,8 @@ def f(
 ) -> Array:
     """The ratio of two chi-squared variates, each divided by its degrees of freedom."""
     size, dtype, above, below = prepared("f", shape, dtype, dfnum, dfden)
-    for_below, for_above = subkeys(key)
-    numerator = chisquare(for_above, above, size, dtype) / above
-    return numerator / (chisquare(for_below, below, size, dtype) / below)
+    log_ratio = _log_ratio(subkeys(key)[::-1], [above / 2, below / 2], size)
+    return jnp.exp(log_ratio + (jnp.log(below) - jnp.log(above)))
 
 
 @drawn_wide
@@ -152,8 +186,9 @@ def t(key: ArrayLike, df: ArrayLike, shape: ShapeLike | None = None, dtype: Any 
     """Student's t distribution with `df` degrees of freedom."""
     size, dtype, degrees = prepared("t", shape, dtype, df)
     for_normal, for_scale = subkeys(key)
-    scale = jnp.sqrt(degrees / chisquare(for_scale, degrees, size, dtype))
-    return normal(for_normal, size, dtype) * scale
+    # By logarithms, since the gamma variate underflows long before its root does.
+    log_scale = 0.5 * (jnp.log(degrees / 2) - loggamma(for_scale, degrees / 2, size, dtype))
+    return normal(for_normal, size, dtype) * jnp.exp(log_scale)
 
 
 @drawn_wide

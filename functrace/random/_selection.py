@@ -4,15 +4,29 @@ import math
 import operator
 
 import functrace.numpy as jnp
+from functrace import lax
 from functrace.core import dtypes
-from functrace.core.array import Array
+from functrace.core.array import Array, ConcreteArray
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
 from functrace.numpy._arguments import normalize_axis
+from functrace.primitives.moments import binary_scale
 from functrace.primitives.movement import replaced
 from functrace.primitives.operators import promote
-from functrace.random._basic import gumbel, randint, sample_shape, uniform, working_dtype
-from functrace.random._keys import ShapeLike, as_shape, bits, subkeys
+from functrace.random._basic import (
+    gumbel,
+    randint,
+    sample_shape,
+    unit_interval,
+    within_gap,
+    working_dtype,
+)
+from functrace.random._keys import ShapeLike, as_shape, bits, hashes, subkeys
+
+_MANY_ITEMS = (
+    2**16
+)  # beyond this, float32 variates and running totals are too coarse to pick fairly
+_LARGE_LOGIT = 256  # beyond this, noise that is added loses digits
 
 
 def _shuffled(key: ArrayLike, x: Array, axis: int) -> Array:
@@ -45,6 +59,32 @@ def _best(scores: Array, count: int) -> Array:
     return jnp.argsort(-scores, axis=0)[:count]
 
 
+def _require_weights(weights: Array, needed: int) -> None:
+    if not isinstance(weights, ConcreteArray):
+        return
+    if not ((weights >= 0) & (weights < math.inf)).all():
+        raise ValueError(located("The argument `p` of choice must be finite and not negative."))
+    if (possible := int((weights > 0).sum())) < needed:
+        problem = (
+            f"This choice needs {needed} items of positive probability, but `p` has {possible}."
+        )
+        raise ValueError(located(problem))
+
+
+def _inverted(key: ArrayLike, weights: Array, shape: tuple[int, ...]) -> Array:
+    """Where uniform variates fall among the running totals of the weights."""
+    unit = unit_interval(words := hashes(key, shape), weights.dtype)
+    if weights.dtype == dtypes.float32 and len(weights) > _MANY_ITEMS:
+        weights = weights.astype(dtypes.float64)
+        unit = jnp.minimum(
+            unit.astype(weights.dtype) + within_gap(words, weights.dtype), 1 - 2**-53
+        )
+    weights = lax.stop_gradient(weights) / binary_scale(weights, [0])
+    # Totals that are summed in blocks may rise by rounding alone, at an item of no weight.
+    totals = lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights), 0))
+    return jnp.searchsorted(totals, totals[-1] * (1 - unit))
+
+
 def choice(
     key: ArrayLike,
     a: ArrayLike,
@@ -56,7 +96,8 @@ def choice(
 ) -> Array:
     """Items of `a` along an axis, or of `arange(a)`, drawn with probabilities in proportion to `p`.
 
-    `mode` is that of `gumbel`, which serves weighted draws without replacement.
+    `mode` is that of `gumbel`, which serves weighted draws without replacement. A `p` with too few
+    positive items raises, unless it is traced: items of probability 0 then come after all others.
     """
     items, shape = as_array(a, "The argument `a` of choice"), as_shape(shape)
     axis = normalize_axis(axis, items.ndim) if items.ndim else 0
@@ -71,9 +112,9 @@ def choice(
         if weights.shape != (size,):
             problem = f"The argument `p` of choice must have shape ({size},), not {weights.shape}."
             raise ValueError(located(problem))
+        _require_weights(weights, min(count, 1) if replace else count)
         if replace:
-            totals = jnp.cumsum(weights)
-            picks = jnp.searchsorted(totals, totals[-1] * (1 - uniform(key, shape, totals.dtype)))
+            picks = _inverted(key, weights, shape)
         else:
             picks = _best(gumbel(key, (size,), weights.dtype, mode) + jnp.log(weights), count)
     picks = picks.reshape(shape)
@@ -97,6 +138,9 @@ def categorical(
     logits = logits.astype(working_dtype(logits.dtype))
     axis = normalize_axis(axis, logits.ndim)
     shape = sample_shape("categorical", shape, replaced(logits.shape, axis))
+    if logits.dtype in dtypes.FLOATING and logits.size:
+        peak = logits.max(axis, keepdims=True)
+        logits = logits - jnp.where((abs(peak) > _LARGE_LOGIT) & jnp.isfinite(peak), peak, 0)
     extra = len(shape) - (logits.ndim - 1)
     full = (*shape[extra : extra + axis], logits.shape[axis], *shape[extra + axis :])
     if replace:
