@@ -54,3 +54,22 @@ def test_gated_activations_far_out(wrap):
     x = np.concatenate([x, -x])
     for found in wrap(ft.vmap(derivatives))(x):
         np.testing.assert_array_equal(found, [np.maximum(x, 0), x > 0, np.zeros(10)])
+
+
+def test_a_nan_token_spoils_only_what_follows_it():
+    shapes = [(6, 2, 3)] * 3 + [(6, 2)] * 2
+    inputs = [np.random.default_rng(0).random(shape, np.float32) for shape in shapes]
+    clean = nn.gated_delta_net(*inputs)[0]
+    inputs[1][4, 0, 1] = inputs[2][2, 1, 2] = np.nan
+    expected = np.array(clean)
+    expected[4:, 0] = expected[2:, 1, 2] = np.nan
+    found, state = nn.gated_delta_net(*inputs)
+    np.testing.assert_allclose(found, expected, 1e-5)
+    np.testing.assert_array_equal(np.isnan(state).all(1), np.isnan(expected[-1]))
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_kmeans_at_any_scale(scale):
+    points = jnp.array([[0.0], [1.0], [10.0], [11.0]]) * scale
+    centers = ft.algorithms.kmeans(points, 2, key=ft.random.key(0)).centers
+    np.testing.assert_allclose(sorted(centers.ravel()), [0.5 * scale, 10.5 * scale], 1e-6)

@@ -16,6 +16,7 @@ from functrace.core.conversion import ArrayLike
 from functrace.core.errors import located
 from functrace.nn._arguments import Axes, check_number, count, widened
 from functrace.ops import segment_sum
+from functrace.primitives.moments import binary_scale
 from functrace.primitives.pointwise import converted
 from functrace.transforms.checkpoint import checkpoint
 from functrace.transforms.jit import jit
@@ -52,6 +53,12 @@ def pairwise_sq_distances(x: ArrayLike, y: ArrayLike) -> Array:
     return converted(_distances(*operands), dtype)
 
 
+def _unit(points: Array) -> Array:
+    """A power of two, in which squared distances are in range. It is 1 unless they would not be."""
+    size, info = binary_scale(points, [0, 1]).reshape(()), jnp.finfo(points.dtype)
+    return jnp.where(abs(jnp.log2(size)) > info.maxexp // 4, size, 1)
+
+
 @functools.partial(jit, static_argnames="clusters")
 def _spread_out(key: Array, points: Array, clusters: int) -> Array:
     """Greedy k-means++ (Arthur and Vassilvitskii, 2007).
@@ -59,7 +66,7 @@ def _spread_out(key: Array, points: Array, clusters: int) -> Array:
     A few candidates are drawn in proportion to their squared distance from the nearest center so
     far, and the one that lowers the inertia most is the next center.
     """
-    fixed, trials = lax.stop_gradient(points), 2 + int(math.log(clusters))
+    fixed, trials = lax.stop_gradient(points) / _unit(points), 2 + int(math.log(clusters))
 
     def add(nearest: Array, key: Array) -> tuple[Array, Array]:
         weights = converted(jnp.where(jnp.isinf(nearest), 1, nearest), dtypes.float64)
@@ -82,7 +89,9 @@ def _means(points: Array, labels: Array, centers: Array) -> Array:
 
 @jit
 def _lloyd(points: Array, start: Array, max_steps: Array, tol: Array) -> KMeansResult:
-    nearest = lambda centers: _distances(points, centers).argmin(1)
+    unit = _unit(points)
+    scaled = points / unit
+    nearest = lambda centers: _distances(scaled, centers / unit).argmin(1)
 
     def step(carry: Any) -> Any:
         old, old_labels, steps, _ = carry

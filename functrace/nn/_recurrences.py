@@ -14,6 +14,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.core.types import ceil_div
 from functrace.nn._arguments import Axes, widened
+from functrace.primitives.movement import positions
 from functrace.primitives.pointwise import converted
 from functrace.transforms.checkpoint import checkpoint
 
@@ -165,5 +166,13 @@ def gated_delta_net(
     start = _initial(given, (*axes["..."], axes["heads"], axes["keys"], axes["values"]), q.dtype)
     q = q * (1 / math.sqrt(max(axes["keys"], 1)) if scale is None else scale)
     inputs = [q, k, v, g[..., None], rate[..., None]]
+    # A chunk's products would take a NaN to earlier steps, so it is left out and put back after.
+    sound = [*map(jnp.isfinite, inputs[:3]), inputs[3] < math.inf, jnp.isfinite(inputs[4])]
+    inputs = [jnp.where(flags, x, 0) for flags, x in zip(sound, inputs)]
     outputs, last = _in_chunks(_delta_rule_chunk, start, inputs, len(axes["..."]))
+    writes = sound[1].all(-1, keepdims=True) & sound[2] & sound[3] & sound[4]
+    times = positions(writes.shape, writes.ndim - 3)
+    spoiled = times.min(-3, keepdims=True, where=~writes, initial=axes["time"])
+    outputs = jnp.where((times < spoiled) & sound[0].all(-1, keepdims=True), outputs, math.nan)
+    last = jnp.where(spoiled.swapaxes(-3, -2) == axes["time"], last, math.nan)
     return converted(outputs, dtype), last
