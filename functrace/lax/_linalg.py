@@ -247,9 +247,9 @@ def qdwh(
     """U and H with x = U H, no iterations, and True: it is computed directly, from the SVD."""
     if dynamic_shape is not None:
         raise NotImplementedError(located("qdwh does not support `dynamic_shape`."))
-    u, values, vh = factorizations.svd(x, full_matrices=False)
-    stretch = hermitian_part(product(adjoint(vh), as_column(values) * vh))
-    return product(u, vh), stretch, as_array(0), as_array(True)
+    x = as_matrices("qdwh", x, square=False)
+    u = factorizations.polar_isometry(x)
+    return u, hermitian_part(product(adjoint(u), x)), as_array(0), as_array(True)
 
 
 def _shifted(x: Array, distance: int) -> Array:

@@ -16,16 +16,19 @@ from functrace.primitives.matrices import (
     as_row,
     as_vector,
     hermitian_part,
+    identity,
     masked,
     product,
     squared_magnitude,
     take_rows,
 )
+from functrace.primitives.moments import binary_scale
 from functrace.primitives.movement import flip, require_shapes, slice_axis, swap_last
 from functrace.primitives.operators import cast, promote, where
-from functrace.primitives.pointwise import converted, stop_gradient
+from functrace.primitives.pointwise import conj, converted, stop_gradient
 from functrace.primitives.reductions import argsort, reduced, sum_over
 from functrace.transforms.custom import custom_jvp
+from functrace.transforms.implicit import custom_linear_solve
 
 
 class EigResult(NamedTuple):
@@ -181,9 +184,17 @@ def _pinv(a: Array, p: Array) -> Array:
 @_pinv.defjvp
 def _pinv_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Golub and Pereyra's formula holds at constant rank, even with repeated singular values."""
-    a, t, p = primals[0], tangents[0], _pinv(*primals)
-    left, right = product(p, adjoint(p), adjoint(t)), product(adjoint(t), adjoint(p), p)
-    return p, left + right - product(product(p, t) + product(left, a), p) - product(p, a, right)
+    result = _pinv(*primals)
+    # For a tall matrix, every product below has its short side.
+    turn = adjoint if result.shape[-2] > result.shape[-1] else lambda x: x
+    a, t, p = map(turn, (primals[0], tangents[0], result))
+    unit = converted(binary_scale(p, [p.ndim - 2, p.ndim - 1]), p.dtype)  # p p^H may overflow
+    left, right = (
+        product(p, adjoint(p / unit), adjoint(t) * unit),
+        product(adjoint(t), adjoint(p), p),
+    )
+    change = left + right - product(product(p, t) + product(left, a), p) - product(p, a, right)
+    return result, turn(change)
 
 
 @custom_jvp
@@ -200,6 +211,46 @@ def _least_squares_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     tilt = product(adjoint(p), product(adjoint(ta), b - product(a, x)))
     turn = product(adjoint(ta), product(adjoint(p), x))
     return x, turn + product(p, tb - product(ta, x) + tilt - product(a, turn))
+
+
+@custom_jvp
+def _isometry(a: Array, u: Array, values: Array, vh: Array) -> Array:
+    """The isometry in the polar form of `a`, from its SVD."""
+    return product(u, vh)
+
+
+@_isometry.defjvp
+def _isometry_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """It divides by sums of singular values and never by their gaps, so it holds at ties."""
+    (a, u, values, vh), t = primals, tangents[0]
+    if a.shape[-2] < a.shape[-1]:
+        mirrored = adjoint(a), adjoint(vh), values, adjoint(u)
+        q, change = _isometry_jvp(mirrored, [adjoint(t)])
+        return adjoint(q), adjoint(change)
+    q, v = _isometry(*primals), adjoint(vh)
+    stretch, inner = hermitian_part(product(adjoint(q), a)), product(adjoint(q), t)
+
+    def solved(equation: Any, b: Array, divisors: Array) -> Array:
+        """For an equation that multiplies each element by its divisor, in the basis `v`."""
+        weights = converted(masked(divisors > 0, 1 / where(divisors > 0, divisors, 1)), b.dtype)
+        solve = lambda _, b: product(v, product(vh, b, v) * weights, vh)
+        return custom_linear_solve(equation, b, solve, lambda _, b: conj(solve(_, conj(b))))
+
+    both_sides = lambda x: product(stretch, x) + product(x, stretch)
+    change = product(
+        q, solved(both_sides, inner - adjoint(inner), as_row(values) + as_column(values))
+    )
+    if a.shape[-2] > a.shape[-1]:
+        inverse = solved(
+            lambda x: product(x, stretch), identity(inner.shape, a.dtype), as_row(values)
+        )
+        change = change + product(t - product(q, inner), inverse)
+    return q, change
+
+
+def polar_isometry(a: Array) -> Array:
+    """The U of a = U H, where U has orthonormal columns or rows and H is positive semidefinite."""
+    return _isometry(a, *svd(stop_gradient(a), full_matrices=False))
 
 
 def pinv(a: Any, rtol: Any = None, hermitian: bool = False, *, rcond: Any = None) -> Array:

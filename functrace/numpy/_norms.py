@@ -6,16 +6,17 @@ from typing import Any
 from functrace.core.array import Array
 from functrace.core.errors import located
 from functrace.numpy._arguments import Axis, normalize_axes, require_choice
-from functrace.numpy._factorizations import as_matrices, strongly_inexact, svdvals
+from functrace.numpy._factorizations import as_matrices, polar_isometry, strongly_inexact, svdvals
 from functrace.numpy._linear_systems import inv
 from functrace.numpy._reductions import sum as total
 from functrace.primitives.elementary import widening_halves
-from functrace.primitives.matrices import as_vector
+from functrace.primitives.matrices import as_vector, real_part
 from functrace.primitives.moments import binary_scale, euclidean_norm
 from functrace.primitives.movement import permuted, require_shapes, slice_axis, with_unit_axes
 from functrace.primitives.operators import where
-from functrace.primitives.pointwise import converted, like, maximum, stop_gradient
+from functrace.primitives.pointwise import conj, converted, like, maximum, stop_gradient
 from functrace.primitives.reductions import reduced
+from functrace.transforms.custom import custom_jvp
 
 Order = int | float | str | None
 
@@ -47,14 +48,24 @@ def _of_vectors(x: Array, *, order: Order, axes: tuple[int, ...]) -> Array:
     return unit * total((sizes / with_unit_axes(unit, axes)) ** order, axes) ** (1 / order)
 
 
+@custom_jvp
+def _nuclear(x: Array) -> Array:
+    return total(svdvals(x), -1)
+
+
+# Through the polar factor, which unlike the singular vectors is smooth where their values tie.
+_nuclear.defjvps(lambda t, _, x: total(real_part(conj(polar_isometry(x)) * t), (-2, -1)))
+
+
 def _of_matrices(x: Array, order: Any, axes: tuple[int, ...]) -> Array:
     require_choice(order, "ord", None, "fro", "f", "nuc", 1, -1, 2, -2, math.inf, -math.inf)
     if order in (None, "fro", "f"):
         return _of_vectors(x, order=2, axes=axes)
     x = permuted(x, [*(axis for axis in range(x.ndim) if axis not in axes), *axes])
-    summed = -2 if order in (1, -1) else -1
-    sizes = svdvals(x) if order in ("nuc", 2, -2) else total(abs(x), summed)
-    return total(sizes, -1) if order == "nuc" else _extreme(sizes, order > 0, (sizes.ndim - 1,))
+    if order == "nuc":
+        return _nuclear(x)
+    sizes = svdvals(x) if order in (2, -2) else total(abs(x), -2 if order in (1, -1) else -1)
+    return _extreme(sizes, order > 0, (sizes.ndim - 1,))
 
 
 def norm(x: Any, ord: Order = None, axis: Axis = None, keepdims: bool = False) -> Array:

@@ -16,7 +16,6 @@ from functrace.primitives.matrices import (
     grid,
     identity,
     lower_part,
-    masked,
     place_rows,
     product,
     side_by_side,
@@ -169,26 +168,25 @@ def _lu_types(a: ArrayType) -> list[ArrayType]:
     return [a, *(matrix_type(a, length, dtype=dtypes.int32) for length in lengths)]
 
 
-def _squared_off(x: Array, size: int) -> Array:
-    """A square matrix of this size: the corner of `x`, then zeros."""
-    x = corner(x, *(min(size, length) for length in x.shape[-2:]))
-    for axis in (x.ndim - 2, x.ndim - 1):
-        x = pad_axis(x, axis, 0, size - x.shape[axis])
-    return x
-
-
 def _lu_jvp(tangents: list[Array], results: list[Array], a: Array) -> list[Array | None]:
     (factors, _, permutation), (height, width) = results, a.shape[-2:]
-    # Identity blocks make both factors square and invertible without changing their product.
-    left = lower_part(_squared_off(factors, height), strict=True)
-    left = left + identity(left.shape, a.dtype)
-    right = upper_part(_squared_off(factors, width))
-    if width > height:
-        right = right + masked(grid(right.shape)[0] >= height, identity(right.shape, a.dtype))
-    inner = divide_left(left, take_rows(tangents[0], permutation), lower=True, unit_diagonal=True)
-    inner = divide_right(inner, right, lower=False)
-    below, above = lower_part(inner, strict=True), upper_part(inner)
-    return [product(left, below) + product(above, right), None, None]
+    size, t = min(height, width), take_rows(tangents[0], permutation)
+    square, unit = corner(factors, size, size), {"lower": True, "unit_diagonal": True}
+    left = lower_part(corner(factors, height, size), strict=True)
+    left, right = left + identity(left.shape, a.dtype), upper_part(corner(factors, size, width))
+    if height > width:
+        spread = divide_right(t, square, lower=False)
+        above = upper_part(divide_left(square, corner(spread, size, size), **unit))
+        left_dot, right_dot = spread - product(left, above), product(above, right)
+    else:
+        spread = divide_left(square, t, **unit)
+        inner = divide_right(corner(spread, size, size), square, lower=False)
+        below = lower_part(inner, strict=True)
+        left_dot, right_dot = product(left, below), spread - product(below, right)
+    left_dot = pad_axis(left_dot, a.ndim - 1, 0, width - size)
+    right_dot = pad_axis(right_dot, a.ndim - 2, 0, height - size)
+    row, column = grid(a.shape)
+    return [select(row > column, left_dot, right_dot), None, None]
 
 
 # Gives L and U in one matrix, LAPACK's row swaps, and the permutation: a[permutation] = L U.

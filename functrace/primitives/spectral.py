@@ -1,6 +1,6 @@
 """Primitives for eigenvalues and singular values. Each gives the values first, then any vectors.
 
-The derivative of a vector is not finite where its value is repeated; that of the values is.
+`perturbation` says what becomes of derivatives where a value is repeated.
 """
 
 from functrace.core import dtypes
@@ -17,20 +17,15 @@ from functrace.primitives.matrices import (
     as_row,
     diagonal,
     grid,
+    hermitian_part,
     masked,
     product,
     real_part,
 )
 from functrace.primitives.operators import where
+from functrace.primitives.perturbation import over_gaps
 from functrace.primitives.pointwise import conj, converted
 from functrace.primitives.reductions import arg_reduce, sum_over
-
-
-def _inverse_gaps(values: Array) -> Array:
-    """1 / (values[j] - values[i]) in row i and column j, and zero on the diagonal."""
-    gaps = as_row(values) - as_column(values)
-    apart = ops.ne(*grid(gaps.shape))
-    return masked(apart, 1 / where(apart, gaps, 1))
 
 
 def _column_sums(x: Array) -> Array:
@@ -40,6 +35,12 @@ def _column_sums(x: Array) -> Array:
 def _projected_diagonal(left: Array, t: Array, right: Array) -> Array:
     """The real diagonal of left^H t right, with one matrix product."""
     return real_part(_column_sums(conj(left) * product(t, right)))
+
+
+def _perturbed(values: Array, inner: Array, *, hermitian: bool) -> list[Array]:
+    """How the values change and the vectors turn, for a change that is `inner` in their basis."""
+    rates = real_part(diagonal(inner)) if hermitian else diagonal(inner)
+    return over_gaps(values, rates, inner, hermitian=hermitian, transposed=False)
 
 
 def _values_type(a: ArrayType) -> ArrayType:
@@ -53,7 +54,8 @@ def _eigh_jvp(
     if not vectors:
         return [_projected_diagonal(basis, tangents[0], basis)]
     inner = product(adjoint(basis), tangents[0], basis)
-    return [real_part(diagonal(inner)), product(basis, inner * _inverse_gaps(values))]
+    rates, turn = _perturbed(values, inner, hermitian=True)
+    return [rates, product(basis, turn)]
 
 
 # Ascending eigenvalues, from the lower triangle. Its derivative assumes a Hermitian tangent.
@@ -88,7 +90,7 @@ def _svd_jvp(
     inner = product(adjoint(u), t_v)
     # The Hermitian part turns U and V together, and the skew part turns them oppositely.
     reciprocal = lambda x: masked(x != 0, 1 / where(x != 0, x, 1))
-    together = (inner + adjoint(inner)) * (0.5 * _inverse_gaps(values))
+    rates, together = _perturbed(values, hermitian_part(inner), hermitian=True)
     opposite = (inner - adjoint(inner)) * (0.5 * reciprocal(as_row(values) + as_column(values)))
     phase = masked(ops.eq(*grid(inner.shape)), opposite)  # free to go to either; U takes it all
     u_dot, v_dot = product(u, together + opposite + phase), product(v, together - opposite + phase)
@@ -97,7 +99,7 @@ def _svd_jvp(
     if width > height:
         outside = product(adjoint(t), u) - product(v, adjoint(inner))
         v_dot = v_dot + outside * as_row(reciprocal(values))
-    return [real_part(diagonal(inner)), u_dot, adjoint(v_dot)]
+    return [rates, u_dot, adjoint(v_dot)]
 
 
 # Descending singular values, then U and the adjoint of V.
@@ -128,8 +130,8 @@ def _eig_jvp(
     inner = lu_solve(factors, permutation, product(converted(tangents[0], basis.dtype), basis))
     if not right:
         return [diagonal(inner)]
-    turn = product(basis, inner * _inverse_gaps(values))
-    return [diagonal(inner), _normalized_tangent(basis, turn)]
+    rates, turn = _perturbed(values, inner, hermitian=False)
+    return [rates, _normalized_tangent(basis, product(basis, turn))]
 
 
 # Eigenvalues, then the `left` and `right` eigenvectors: of length 1, with the largest element real.

@@ -14,7 +14,7 @@ from functrace.core.errors import located
 from functrace.lax import linalg as lax_linalg
 from functrace.numpy import linalg as numpy_linalg
 from functrace.numpy._arguments import require_choice
-from functrace.numpy._factorizations import as_matrices, strongly_inexact
+from functrace.numpy._factorizations import as_matrices, polar_isometry, strongly_inexact
 from functrace.numpy._linear_systems import solve_stacks
 from functrace.primitives import linalg
 from functrace.primitives.matrices import (
@@ -25,8 +25,8 @@ from functrace.primitives.matrices import (
     identity,
     lower_part,
     masked,
+    place_rows,
     product,
-    take_rows,
     upper_part,
 )
 from functrace.primitives.movement import broadcast_to, require_shapes, swap_last
@@ -180,10 +180,10 @@ def lu(
     size = min(height, width)
     left = lower_part(corner(factors, height, size), strict=True)
     left, right = left + identity(left.shape, left.dtype), upper_part(corner(factors, size, width))
-    p = swap_last(
-        take_rows(identity((*stack, height, height), dtypes.to_real(left.dtype)), permutation)
-    )
-    return (product(converted(p, left.dtype), left), right) if permute_l else (p, left, right)
+    if permute_l:
+        return place_rows(left, permutation), right
+    rows = identity((*stack, height, height), dtypes.to_real(left.dtype))
+    return place_rows(rows, permutation), left, right
 
 
 def qr(
@@ -326,5 +326,5 @@ def polar(
     require_choice(side, "side", "right", "left")
     require_choice(method, "method", "qdwh", "svd")
     a = as_matrices("polar", a, square=False)
-    u, stretch, _, _ = lax_linalg.qdwh(a)
-    return u, stretch if side == "right" else hermitian_part(product(a, adjoint(u)))
+    u = polar_isometry(a)
+    return u, hermitian_part(product(adjoint(u), a) if side == "right" else product(a, adjoint(u)))
