@@ -2,6 +2,7 @@
 
 from functrace.core import replay as _replay
 from functrace.numpy._array_api_products import cross, diagonal, multi_dot, outer, trace
+from functrace.numpy._determinants import det, slogdet
 from functrace.numpy._factorizations import (
     cholesky,
     eig,
@@ -16,10 +17,8 @@ from functrace.numpy._factorizations import (
     svdvals,
 )
 from functrace.numpy._linear_systems import (
-    det,
     inv,
     matrix_power,
-    slogdet,
     solve,
     tensorinv,
     tensorsolve,
