@@ -59,3 +59,36 @@ def test_means_and_variances():
     x, spike = X * np.float32(1e38), np.float32([1e20] + [0] * 99)
     check(lambda *a: moments(jnp, *a), moments(np, x.astype(float), spike.astype(float)), x, spike)
     check(lambda x: [x.mean()], [np.float32(1e-44)], np.full(1000, 1e-44, np.float32))
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e18, 1e38])
+def test_weighted_means_and_correlations(scale):
+    def statistics(xp, x):
+        found = [xp.average(x, 1, x), xp.corrcoef(x)]
+        return found + [xp.cov(x * 10, aweights=x[0] * 1e20)] if scale == 1e18 else found
+
+    x = X * np.float32(scale)
+    check(lambda x: statistics(jnp, x), statistics(np, x.astype(float)), x, rtol=1e-4)
+
+
+def test_spans_wider_than_the_greatest_number():
+    def spans(xp, ends):
+        points, step = xp.linspace(ends[0], ends[1], 4, retstep=True)
+        middles = xp.median(abs(ends)), xp.quantile(ends, 0.25), xp.trapezoid(abs(ends))
+        return [points, step, xp.interp(ends / 3, ends, ends), *middles]
+
+    ends = np.float32([-3e38, 3e38])
+    check(lambda x: spans(jnp, x), spans(np, ends.astype(float)), ends)
+    wide = (
+        jnp.linspace(-1e308, 1e308, 3, dtype="float64"),
+        jnp.geomspace(1e-300, 1e300, 3, dtype="f8"),
+    )
+    np.testing.assert_allclose(wide, [[-1e308, 0, 1e308], [1e-300, 1, 1e300]], rtol=1e-12)
+
+
+def test_fitting_and_conditioning_at_extreme_scales():
+    x = np.float32([1, 2, 4, 7])
+    check(lambda x, y: [jnp.polyfit(x, y, 1)], [[2e-25, 1]], x * np.float32(1e25), 2 * x + 1)
+    conditions = lambda xp, a: [xp.linalg.cond(a, order) for order in (2, 1, "fro")]
+    a = X[:, :4] * np.float32(1e38)
+    check(lambda a: conditions(jnp, a), conditions(np, a.astype(float)), a, rtol=1e-4)

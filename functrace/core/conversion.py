@@ -72,12 +72,23 @@ def _scalar(value: Any, dtype: DType, weak: bool) -> Constant:
 _common_scalar = functools.lru_cache(maxsize=1024, typed=True)(_scalar)
 
 
+def unmasked(values: Any) -> np.ndarray:
+    """`numpy.asarray`, which would drop a mask and bare the elements behind it."""
+    if type(values) is np.ndarray:
+        return values
+    if isinstance(values, np.ndarray) and np.ma.is_masked(values):
+        problem = "NumPy masked arrays are not supported: the mask would be lost."
+        raise ValueError(located(problem, "Use .filled(value), or pass a mask as `where`."))
+    return np.asarray(values)
+
+
 def from_numpy(values: Any, dtype: DType, *, borrow: bool = False) -> Constant:
     """A private copy of NumPy data. To `borrow` it, be done before its owner can write again."""
+    values = unmasked(values)
     if values.dtype == dtype:
         data = np.array(values, order="C", copy=None if borrow else True)
     else:
-        data = silently().run(np.asarray(values).astype, dtype, "C")
+        data = silently().run(values.astype, dtype, "C")
     return Constant(data, ArrayType(data.shape, dtype))
 
 

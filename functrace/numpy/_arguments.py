@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
-from functrace.core.conversion import is_python_scalar
+from functrace.core.conversion import is_python_scalar, unmasked
 from functrace.core.devices import Device, current_device, device_named
 from functrace.core.errors import located
 from functrace.core.tracing import state
@@ -44,7 +44,7 @@ def static_values(values: Any, name: str) -> np.ndarray:
         return values.host_value(f"The argument `{name}`", discrete=True)
     if isinstance(values, (tuple, list)):
         return np.array([static_values(value, name) for value in values])
-    return np.asarray(values)
+    return unmasked(values)
 
 
 def static_shape(shape: Any) -> Shape:

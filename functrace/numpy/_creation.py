@@ -1,5 +1,6 @@
 """Arrays that are filled with one value, or with evenly spaced ones."""
 
+import cmath
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -99,6 +100,9 @@ def arange(
     start, stop = (0, start) if stop is None else (start, stop)
     named = {"start": start, "stop": stop, "step": 1 if step is None else step}
     first, last, stride = (static_values(value, name).item() for name, value in named.items())
+    if first.imag or last.imag or stride.imag:
+        problem = "Complex numbers have no order, so arange needs real bounds and a real step."
+        raise ValueError(located(problem, "Use linspace."))
     if not stride:
         raise ValueError(located("The `step` of arange must not be zero."))
     if not all(bound.real % 1 == 0 and abs(bound) < 2**62 for bound in (first, last, stride)) or (
@@ -129,9 +133,10 @@ def _spaced(start: Any, stop: Any, num: int, endpoint: bool, dtype: Any) -> tupl
         raise ValueError(located(f"`num` must not be negative, but is {num}."))
     intervals = num - bool(endpoint)
     if all(is_python_scalar(x) or isinstance(x, np.generic) for x in (start, stop)):
-        wide = [np.asarray(x).item() for x in (start, stop)]
-        values, step = np.linspace(*wide, num, endpoint, retstep=True)  # type: ignore[call-overload]
-        return from_numpy(values, dtype), cast(step, dtype)
+        first, last = (np.asarray(x).item() for x in (start, stop))
+        if cmath.isfinite(last - first):
+            values, step = np.linspace(first, last, num, endpoint, retstep=True)  # type: ignore[call-overload]
+            return from_numpy(values, dtype), cast(step, dtype)
     start, stop = cast(start, dtype), cast(stop, dtype)
     step = (stop - start) / intervals if intervals > 0 else (stop - start) * math.nan
     count = cast(positions((num, *[1] * step.ndim), 0), dtypes.to_real(dtype))
@@ -140,7 +145,8 @@ def _spaced(start: Any, stop: Any, num: int, endpoint: bool, dtype: Any) -> tupl
     if intervals < 1:
         return blended, step
     # Counting steps keeps whole values exact. The blend ends on `stop`, and cannot overflow.
-    return ops.select(isfinite(step) & (count < intervals), start + count * step, blended), step
+    values = ops.select(isfinite(step) & (count < intervals), start + count * step, blended)
+    return values, ops.select(isfinite(step), step, stop / intervals - start / intervals)
 
 
 def _spacing_types(start: Any, stop: Any, dtype: Any) -> tuple[Any, Any]:
@@ -183,7 +189,11 @@ def logspace(
 ) -> Array:
     """`base` raised to `num` evenly spaced powers from `start` to `stop`."""
     dtype, working = _spacing_types(start, stop, dtype)
-    return cast(power(base, linspace(start, stop, num, endpoint, dtype=working, axis=axis)), dtype)
+    if np.ndim(base):  # it broadcasts against the bounds, and never along the new axis
+        shape = np.broadcast_shapes(*map(np.shape, (start, stop, base)))
+        start = broadcast_to(cast(start, working), shape)
+    values = cast(power(base, linspace(start, stop, num, endpoint, dtype=working)), dtype)
+    return move_axis(values, 0, normalize_axis(axis, values.ndim))
 
 
 def geomspace(
@@ -193,8 +203,11 @@ def geomspace(
     dtype, working = _spacing_types(start, stop, dtype)
     wide = result_type(working, dtypes.float64)  # exp magnifies the rounding of the exponent
     start, stop = promote(cast(start, wide), cast(stop, wide))
-    exponents, _ = _spaced(0.0, elementary.log(stop / start), num, endpoint, wide)
-    values = start * elementary.exp(exponents)
+    # The ratio of the bounds may be out of range, where that of their roots is not.
+    roots = elementary.sqrt(abs(start)), elementary.sqrt(abs(stop))
+    turn = elementary.log((stop / abs(stop)) / (start / abs(start)))
+    exponents, _ = _spaced(0.0, elementary.log(roots[1] / roots[0]) + turn / 2, num, endpoint, wide)
+    values = start * elementary.exp(exponents) * elementary.exp(exponents)
     if dtype in dtypes.INTEGER:  # 99.99999999999997 stands for 100
         whole = ops.round_(values)
         values = ops.select(abs(values - whole) < 1e-14 * abs(whole), whole, values)

@@ -13,7 +13,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array, CudaArray, HostArray
-from functrace.core.conversion import from_numpy
+from functrace.core.conversion import from_numpy, unmasked
 from functrace.core.errors import ShapeError, TracedValueError, located
 from functrace.core.tracing import state
 from functrace.core.types import ArrayType, Shape, broadcast_shapes
@@ -60,7 +60,7 @@ class Selection(NamedTuple):
 def index_array(index: Any) -> Array:
     """Integer or boolean indices as an array. NumPy's 64-bit ones narrow without wrapping round."""
     if isinstance(index, (np.ndarray, np.generic, int)):
-        values = np.asarray(index)
+        values = unmasked(index)
         if values.dtype.kind in "iu":
             fits = not values.size or values.min() >= -(2**31) and values.max() < 2**31
             return from_numpy(values, dtypes.int32 if fits else dtypes.int64)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,8 +54,10 @@ def _common_type(arrays: Any, dtype: Any, name: str) -> list[Array]:
 
 def concatenate(arrays: Any, axis: int | None = 0, dtype: Any = None) -> Array:
     """The arrays joined along an existing axis. With `axis=None` they are flattened first."""
-    if isinstance(arrays, (Array, np.ndarray)) and arrays.ndim > 1 and axis is not None:
+    if isinstance(arrays, (Array, np.ndarray)) and (arrays.ndim > 1 or axis is None):
         whole = asarray(arrays, dtype)
+        if axis is None:
+            return ravel(whole)
         axis = normalize_axis(axis, whole.ndim - 1)
         shape = replaced(whole.shape[1:], axis, whole.shape[0] * whole.shape[axis + 1])
         return reshaped(move_axis(whole, 0, axis), shape)
@@ -82,26 +84,34 @@ def stack(arrays: Any, axis: int = 0, out: None = None, dtype: Any = None) -> Ar
     return movement.stacked(parts, normalize_axis(axis, parts[0].ndim + 1))
 
 
+def _each_reshaped(arrays: Any, dtype: Any, name: str, shaped: Callable[[Array], Array]) -> Any:
+    """The rows of an array stay one array, so that the program does not grow with their number."""
+    if isinstance(arrays, (Array, np.ndarray)) and len(arrays):
+        whole = asarray(arrays, dtype)
+        return reshaped(whole, (len(whole), *shaped(whole[0]).shape))
+    return list(map(shaped, _common_type(arrays, dtype, name)))
+
+
 def vstack(tup: Any, dtype: Any = None) -> Array:
     """The arrays joined along the first axis, with vectors as rows."""
-    return concatenate([with_rank(x, 2) for x in _common_type(tup, dtype, "vstack")])
+    return concatenate(_each_reshaped(tup, dtype, "vstack", lambda x: with_rank(x, 2)))
 
 
 def hstack(tup: Any, dtype: Any = None) -> Array:
     """The arrays joined along the second axis, or end to end if they are vectors."""
-    parts = [with_rank(x, 1) for x in _common_type(tup, dtype, "hstack")]
+    parts = _each_reshaped(tup, dtype, "hstack", lambda x: with_rank(x, 1))
     return concatenate(parts, min(parts[0].ndim - 1, 1))
 
 
 def dstack(tup: Any, dtype: Any = None) -> Array:
     """The arrays joined along the third axis."""
-    return concatenate([atleast_3d(x) for x in _common_type(tup, dtype, "dstack")], 2)
+    return concatenate(_each_reshaped(tup, dtype, "dstack", atleast_3d), 2)
 
 
 def column_stack(tup: Any) -> Array:
     """The arrays joined along the second axis, with vectors as columns."""
-    parts = _common_type(tup, None, "column_stack")
-    return concatenate([reshaped(x, (x.size, 1)) if x.ndim < 2 else x for x in parts], 1)
+    as_columns = lambda x: reshaped(x, (x.size, 1)) if x.ndim < 2 else x
+    return concatenate(_each_reshaped(tup, None, "column_stack", as_columns), 1)
 
 
 def _assemble(blocks: Any) -> tuple[Array, int]:

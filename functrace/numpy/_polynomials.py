@@ -13,12 +13,13 @@ from functrace.core.types import broadcast_shapes
 from functrace.numpy import linalg
 from functrace.numpy._arguments import static_int
 from functrace.numpy._editing import trim_zeros
+from functrace.numpy._folds import fold
 from functrace.numpy._searching import counting
 from functrace.numpy._shapes import ravel
 from functrace.numpy._signals import convolve
 from functrace.numpy._sorting import sorting_order
-from functrace.primitives.elementary import sqrt
 from functrace.primitives.indexed import gather
+from functrace.primitives.moments import euclidean_norm
 from functrace.primitives.movement import (
     broadcast_to,
     concatenated,
@@ -26,7 +27,6 @@ from functrace.primitives.movement import (
     pad_axis,
     require_shapes,
     reshaped,
-    stacked,
 )
 from functrace.primitives.operators import promote, to_number, where
 from functrace.primitives.pointwise import converted
@@ -49,14 +49,22 @@ def _epsilon(x: Array) -> float:
 
 
 def polyval(p: ArrayLike, x: ArrayLike, *, unroll: int = 16) -> Array:
-    """The value at `x`, by Horner's rule. It is unrolled in full, whatever `unroll` is."""
+    """The value at `x`, by Horner's rule. A long loop takes `unroll` coefficients a step."""
     p, x = promote(p, x)
+    shape = broadcast_shapes(p.shape[1:], x.shape)
     if not len(p):
-        return full(broadcast_shapes(p.shape[1:], x.shape), 0, x.dtype)
-    value, *coefficients = p
-    for coefficient in coefficients:
-        value = value * x + coefficient
-    return broadcast_to(value, broadcast_shapes(value.shape, x.shape))
+        return full(shape, 0, x.dtype)
+
+    def advance(value: Array, coefficients: Array) -> Array:
+        for coefficient in coefficients:
+            value = value * x + coefficient
+        return value
+
+    width = max(static_int(unroll, "unroll"), 1)
+    count, odd = divmod(len(p) - 1, width)
+    value = broadcast_to(advance(p[0], p[1 : odd + 1]), shape)
+    value = converted(value, x.dtype, p.weak_type and x.weak_type)
+    return fold(advance, value, reshaped(p[odd + 1 :], (count, width, *p.shape[1:])))
 
 
 def _of_equal_length(a1: ArrayLike, a2: ArrayLike) -> list[Array]:
@@ -85,16 +93,24 @@ def polymul(a1: ArrayLike, a2: ArrayLike, *, trim_leading_zeros: bool = False) -
 def polydiv(u: ArrayLike, v: ArrayLike, *, trim_leading_zeros: bool = False) -> tuple[Array, Array]:
     """The quotient and the remainder. The remainder is as long as `u`, unless it is trimmed."""
     rest, divisor = promote(u, v, to=dtypes.to_inexact)
-    length, quotient = len(rest), []
-    while len(rest) >= len(divisor):
-        quotient.append(rest[0] / divisor[0])
-        rest = rest[1:] - pad_axis(quotient[-1] * divisor[1:], 0, 0, len(rest) - len(divisor))
+    length, degree, quotient = len(rest), len(divisor) - 1, full((1,), 0, rest.dtype)
+
+    def divide(window: Array, incoming: Array) -> Array:
+        """A window holds the latest term of the quotient, then the remainder so far."""
+        terms = concatenated([window[1:], ravel(incoming)], 0)
+        factor = terms[:1] / divisor[0]
+        return concatenated([factor, terms[1:] - factor * divisor[1:]], 0)
+
+    if length > degree:
+        start = converted(pad_axis(rest[:degree], 0, 1, 0), rest.dtype)
+        window, quotient = fold(divide, start, rest[degree:], keep=lambda window: window[0])
+        rest = window[1:]
     if trim_leading_zeros:
         noise = math.sqrt(_epsilon(rest))
         rest = rest[len(rest) - len(trim_zeros(abs(rest) >= noise, "f")) :]
     else:
         rest = pad_axis(rest, 0, length - len(rest), 0)
-    return stacked(quotient) if quotient else full((1,), 0, rest.dtype), rest
+    return quotient, rest
 
 
 def _countdown(like: Array) -> Array:
@@ -125,9 +141,8 @@ def poly(seq_of_zeros: ArrayLike) -> Array:
     (x,) = promote(seq_of_zeros, to=dtypes.to_inexact)
     require_shapes(x.ndim <= 2, f"poly needs a vector or a square matrix, not shape {x.shape}.")
     zeros = linalg.eigvals(x) if x.ndim == 2 else ravel(x)
-    p = full((1,), 1, zeros.dtype)
-    for zero in zeros:
-        p = pad_axis(p, 0, 0, 1) - pad_axis(p * zero, 0, 1, 0)
+    times_factor = lambda p, zero: p - pad_axis(zero * p[:-1], 0, 1, 0)
+    p = fold(times_factor, converted(counting(zeros.size + 1) == 0, zeros.dtype), zeros)
     return p if zeros.size else reshaped(p, ())
 
 
@@ -184,7 +199,7 @@ def polyfit(
     per_row = (slice(None), *[None] * (y.ndim - 1))
     w = broadcast_to(w, x.shape)
     design = vander(x, _order(deg, "deg") + 1) * w[:, None]
-    norms = sqrt((abs(design) ** 2).sum(0))  # columns of one length are better conditioned
+    norms = euclidean_norm([design], [0])  # columns of one length are better conditioned
     design = design / norms
     solution, residual, rank, singular_values = linalg.lstsq(design, y * w[per_row], rcond)
     coefficients = solution / norms[per_row]

@@ -21,6 +21,7 @@ from functrace.primitives.movement import (
     replaced,
     require_shapes,
     slice_axis,
+    with_unit_axes,
 )
 from functrace.primitives.operators import cast, promote, where
 from functrace.primitives.pointwise import like, select
@@ -110,11 +111,12 @@ def trapezoid(
     dtype = dtypes.to_inexact(result_type(y, spacing))
     y, step = promote(y, spacing, to=lambda _: dtypes.float32 if dtype in dtypes.HALF else dtype)
     if x is not None:
-        step = diff(step) if step.ndim == 1 else move_axis(diff(step, axis=axis), axis, -1)
-    elif step.ndim == y.ndim > 1:
-        step = move_axis(step, axis, -1)
-    earlier, later = _neighbours(move_axis(y, normalize_axis(axis, y.ndim), -1), y.ndim - 1)
-    area = 0.5 * (step * (earlier + later)).sum(-1)
+        step = diff(step, axis=axis if step.ndim > 1 else 0)
+    axis = normalize_axis(axis, y.ndim) - y.ndim
+    if x is not None and step.ndim == 1:
+        step = with_unit_axes(step, range(1, -axis))
+    earlier, later = _neighbours(0.5 * y, y.ndim + axis)
+    area = (step * (earlier + later)).sum(axis)
     return cast(area, dtype, area.weak_type)
 
 
@@ -153,10 +155,11 @@ def interp(
     upper = searchsorted(xp, x, "right").clip(1, xp.size - 1)
     lower = (upper - 1).clip(0)
     x0, f0, f1 = gather(xp, lower), gather(fp, lower), gather(fp, upper)
-    width = gather(xp, upper) - x0
-    fraction = (x - x0) / select(width == 0, like(width, 1), width)
+    # Differences of halves cannot overflow.
+    width, rise = 0.5 * gather(xp, upper) - 0.5 * x0, 0.5 * f1 - 0.5 * f0
+    fraction = (0.5 * x - 0.5 * x0) / select(width == 0, like(width, 1), width)
     late = fraction > 0.5  # starting from the nearer sample gives back each sample exactly
-    between = select(late, f1, f0) + select(late, fraction - 1, fraction) * (f1 - f0)
+    between = select(late, f1, f0) + 2 * select(late, fraction - 1, fraction) * rise
     result = where(width == 0, f0, between)
     for end, beyond, own in ((left, x < xp[0], fp[0]), (right, x > xp[-1], fp[-1])):
         if not isinstance(end, str):

@@ -8,11 +8,14 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.errors import ShapeError, located
+from functrace.core.types import broadcast_shapes
 from functrace.numpy import _reductions
 from functrace.numpy._conversion import asarray
 from functrace.numpy._elementwise import absolute, maximum, minimum
 from functrace.numpy._floats import isfinite, isnan
+from functrace.numpy._folds import fold
 from functrace.primitives import operators
+from functrace.primitives.movement import broadcast_to
 
 __all__ = ["allclose", "array_equal", "array_equiv", "clip", "isclose", "select", "where"]
 
@@ -35,6 +38,12 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
     if len(condlist) != len(choicelist) or not len(condlist):
         problem = f"select got {len(condlist)} conditions and {len(choicelist)} choices."
         raise ValueError(located(problem, "Give as many of one as of the other, and at least one."))
+    if isinstance(condlist, Array) and isinstance(choicelist, Array):
+        start, rows = operators.promote(default, choicelist)
+        shape = broadcast_shapes(start.shape, condlist.shape[1:], rows.shape[1:])
+        step = lambda result, condition, choice: operators.where(condition, choice, result)
+        start = broadcast_to(operators.cast(start, rows.dtype), shape)
+        return fold(step, start, condlist[::-1], rows[::-1])
     result, *choices = operators.promote(default, *choicelist)
     for condition, choice in reversed(list(zip(condlist, choices))):
         result = operators.where(condition, choice, result)

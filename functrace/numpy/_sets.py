@@ -22,7 +22,6 @@ from functrace.numpy._shapes import ravel
 from functrace.numpy._sorting import along_axis, sort, sorting_order
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.movement import concatenated, move_axis, reshaped, zeros
-from functrace.primitives.operators import promote
 from functrace.primitives.pointwise import converted, like
 from functrace.primitives.reductions import reduced
 
@@ -37,8 +36,7 @@ _MOST_COMPARED = 16  # larger sets are sorted and searched
 def _sorted_runs(x: Array, equal_nan: bool) -> tuple[Array, Array]:
     """The order that sorts the items of `x`, and where in it each run of equal ones starts."""
     rows, place = reshaped(x, (len(x), math.prod(x.shape[1:]))), counting(len(x))
-    keys = [rows[:, column] for column in reversed(range(rows.shape[1]))]
-    order = sorting_order(keys, 0) if keys else place
+    order = sorting_order(rows.T[::-1], 0) if rows.shape[1] else place
     rows = gather(rows, order)
     previous = gather(rows, place - 1)
     differs = rows != previous
@@ -153,7 +151,7 @@ def isin(
 
 
 def _flat_pair(ar1: ArrayLike, ar2: ArrayLike) -> list[Array]:
-    return [ravel(x) for x in promote(ar1, ar2)]
+    return [ravel(x) for x in comparable(ar1, ar2)]
 
 
 def union1d(

@@ -1,13 +1,15 @@
 """Sorting. Values are gathered by their sorted indices, which supplies the derivatives."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.conversion import ArrayLike, as_array, is_array_like
 from functrace.core.errors import located
 from functrace.numpy._arguments import normalize_axis
+from functrace.numpy._folds import fold
 from functrace.primitives import reductions
 from functrace.primitives.indexed import take_along
 from functrace.primitives.movement import (
@@ -23,16 +25,21 @@ from functrace.primitives.pointwise import converted, imag, real
 __all__ = ["argpartition", "argsort", "lexsort", "partition", "sort", "sort_complex"]
 
 
-def sorting_order(keys: Sequence[Array], axis: int) -> Array:
-    """The indices that sort stably by several keys. The last key matters most."""
-    order = None
-    for key in keys:
+def sorting_order(keys: Sequence[Array] | Array, axis: int) -> Array:
+    """The indices that sort stably by keys, listed or stacked. The last key matters most."""
+
+    def refined(order: Array | None, key: Array) -> Array:
         for part in (imag(key), real(key)) if key.dtype in dtypes.COMPLEX else (key,):
             part = part if order is None else take_along(part, order, axis)
             step = reductions.argsort(part, axis=axis, dtype=dtypes.default_int())
             order = step if order is None else take_along(order, step, axis)
-    assert order is not None
-    return order
+        assert order is not None
+        return order
+
+    order = refined(None, keys[0])
+    if isinstance(keys, Array):
+        return fold(refined, order, keys[1:])
+    return functools.reduce(refined, keys[1:], order)
 
 
 def along_axis(a: ArrayLike, axis: int | None) -> tuple[Array, int]:
@@ -87,8 +94,8 @@ def argsort(
 
 def lexsort(keys: Any, axis: int = -1) -> Array:
     """The indices that sort by the last key, with ties broken by the key before it, and so on."""
-    arrays = [as_array(key, "A key") for key in keys]
-    shapes = [key.shape for key in arrays]
+    arrays = as_array(keys) if is_array_like(keys) else [as_array(key, "A key") for key in keys]
+    shapes = [key.shape for key in (arrays[:1] if isinstance(arrays, Array) else arrays)]
     require_shapes(len(set(shapes)) == 1, f"lexsort needs keys of one shape, but got {shapes}.")
     if not arrays[0].ndim:
         return full((), 0, dtypes.default_int())

@@ -16,6 +16,7 @@ from functrace.numpy._creation import linspace
 from functrace.numpy._searching import searchsorted, tally
 from functrace.numpy._shapes import ravel
 from functrace.primitives.elementary import sqrt, widening_halves
+from functrace.primitives.moments import binary_scale, divided_sum
 from functrace.primitives.movement import (
     broadcast_to,
     concatenated,
@@ -28,6 +29,7 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import complex_, conj, converted, imag, like, real, select
+from functrace.primitives.reductions import sum_over
 
 __all__ = [
     "average", "corrcoef", "cov", "histogram", "histogram2d", "histogram_bin_edges", "histogramdd",
@@ -43,6 +45,14 @@ def weights_along(weights: Array, shape: Sequence[int], axes: Sequence[int]) -> 
     ordered = permuted(weights, sorted(range(len(axes)), key=axes.__getitem__))
     others = [axis for axis in range(len(shape)) if axis not in axes]
     return broadcast_to(with_unit_axes(ordered, others), shape)
+
+
+@widening_halves
+def _weighted_mean(x: Array, w: Array, *, axes: Sequence[int]) -> Array:
+    w = w / converted(binary_scale(w, axes), w.dtype) / 4  # below 1, so no product overflows
+    if w.dtype in dtypes.COMPLEX:
+        return sum_over(x * w, axes) / sum_over(w, axes)
+    return divided_sum(x * w, axes, sum_over(w, axes))
 
 
 def average(
@@ -61,14 +71,41 @@ def average(
     else:
         x, w = promote(x, weights, to=dtypes.to_inexact)
         w = weights_along(w, x.shape, axes)
-        summed = lambda terms: terms.sum(axis, keepdims=keepdims)
-        mean, total = widening_halves(lambda x, w: summed(x * w) / summed(w))(x, w), summed(w)
+        mean, total = _weighted_mean(x, w, axes=axes), w.sum(axis, keepdims=keepdims)
+        mean = reshaped(mean, total.shape)
     return (mean, total) if returned else mean
 
 
 def _variables_as_rows(x: Array, rowvar: bool) -> Array:
     require_shapes(x.ndim <= 2, f"A covariance needs data of at most two axes, not {x.shape}.")
     return reshaped(x, (1, x.size)) if x.ndim < 2 else x if rowvar else x.T
+
+
+def _scaled_covariance(
+    arrays: Sequence[Any], rowvar: bool, ddof: int, fweights: Any, aweights: Any, dtype: Any
+) -> tuple[Array, Array, dtypes.DType]:
+    """The covariance of the variables, each in a unit that keeps its squares in range; a column of
+    those units; and the type that a result should have."""
+    arrays = promote(*arrays, to=dtypes.to_inexact)
+    x = concatenated([_variables_as_rows(array, rowvar) for array in arrays], 0)
+    if dtype is not None:
+        if dtypes.resolve(dtype) not in dtypes.INEXACT:
+            raise ValueError(located(f"A covariance's dtype must be inexact, not {dtype}."))
+        x = converted(x, dtypes.resolve(dtype))
+    if fweights is not None and as_array(fweights, "`fweights`").dtype not in dtypes.INTEGER:
+        raise TypeError(located("`fweights` must be integers.", "Use `aweights` for others."))
+    count, wide = x.shape[1], dtypes.float32 if x.dtype in dtypes.HALF else dtypes.to_real(x.dtype)
+    frequency, importance = (
+        full((count,), 1, wide) if w is None else abs(weights_along(cast(w, wide), (count,), (0,)))
+        for w in (fweights, aweights)
+    )
+    importance = importance / binary_scale(importance, [0])
+    w, dtype = frequency * importance, x.dtype
+    freedom = (w.sum() - ddof * ((w * importance).sum() / w.sum())).clip(0)
+    x = converted(x, wide) if dtype in dtypes.HALF else x
+    units = converted(binary_scale(x, [1]), x.dtype)
+    centered = x / units - (x / units * w).sum(1, keepdims=True) / w.sum()
+    return (centered * w) @ conj(centered).T / freedom, units, dtype
 
 
 def cov(
@@ -85,34 +122,19 @@ def cov(
 
     `fweights` says how often each observation was made, and `aweights` how much it matters.
     """
-    arrays = promote(*([m] if y is None else [m, y]), to=dtypes.to_inexact)
-    x = concatenated([_variables_as_rows(array, rowvar) for array in arrays], 0)
-    if dtype is not None:
-        if dtypes.resolve(dtype) not in dtypes.INEXACT:
-            raise ValueError(located(f"A covariance's dtype must be inexact, not {dtype}."))
-        x = converted(x, dtypes.resolve(dtype))
-    if fweights is not None and as_array(fweights, "`fweights`").dtype not in dtypes.INTEGER:
-        raise TypeError(located("`fweights` must be integers.", "Use `aweights` for others."))
-    count, wide = x.shape[1], dtypes.float32 if x.dtype in dtypes.HALF else dtypes.to_real(x.dtype)
-    frequency, importance = (
-        full((count,), 1, wide) if w is None else abs(weights_along(cast(w, wide), (count,), (0,)))
-        for w in (fweights, aweights)
-    )
-    w = frequency * importance
     ddof = (0 if bias else 1) if ddof is None else ddof
-    freedom = (w.sum() - ddof * ((w * importance).sum() / w.sum())).clip(0)
-    centered = x - (x * w).sum(1, keepdims=True) / w.sum()
-    return converted((centered * w) @ conj(centered).T / freedom, x.dtype).squeeze()
+    arrays = [m] if y is None else [m, y]
+    scaled, units, dtype = _scaled_covariance(arrays, rowvar, ddof, fweights, aweights, dtype)
+    return converted(scaled * units * units.T, dtype).squeeze()
 
 
 def corrcoef(
     x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, dtype: Any = None
 ) -> Array:
     """Pearson's correlation coefficients of the variables, which are laid out as for `cov`."""
-    data = promote(*([x] if y is None else [x, y]), to=dtypes.to_inexact)
-    dtype = data[0].dtype if dtype is None else dtypes.resolve(dtype)
-    wide = dtypes.float32 if dtype in dtypes.HALF else dtype  # a variance may overflow float16
-    return converted(_correlations(cov(x, y, rowvar, dtype=wide)), dtype)
+    arrays = [x] if y is None else [x, y]
+    covariance, _, dtype = _scaled_covariance(arrays, rowvar, 1, None, None, dtype)
+    return converted(_correlations(covariance.squeeze()), dtype)
 
 
 def _correlations(covariance: Array) -> Array:

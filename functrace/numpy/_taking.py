@@ -7,7 +7,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.conversion import as_array
+from functrace.core.conversion import as_array, is_array_like
 from functrace.core.errors import ShapeError, located
 from functrace.numpy._arguments import (
     normalize_axis,
@@ -22,6 +22,7 @@ from functrace.numpy._searching import filled_beyond, ranks, true_positions
 from functrace.numpy._shapes import broadcast_arrays, moveaxis, ravel
 from functrace.primitives.indexed import gather
 from functrace.primitives.movement import (
+    align_batched,
     broadcast_to,
     move_axis,
     positions,
@@ -106,14 +107,15 @@ def take_along_axis(
 ) -> Array:
     """`result[..., j, ...] = arr[..., indices[..., j, ...], ...]`. `mode` defaults to "fill"."""
     x, index, axis = _along_axis(arr, indices, axis)
-    if wrap_negative_indices is None:
-        wrap_negative_indices = str(getattr(mode, "name", mode)).lower() != "one_hot"
+    if fill_value is None and str(getattr(mode, "name", mode)).lower() == "one_hot":
+        fill_value = 0
     shape = np.broadcast_shapes(replaced(x.shape, axis, 1), index.shape)
     # Trailing axes along which the index is constant are moved as whole rows.
     used = max([axis + 1] + [i + 1 for i in range(x.ndim) if index.shape[i] != 1])
     x = broadcast_to(x, replaced(shape, axis, x.shape[axis]))
     indices = replaced([None] * used, axis, reshaped(index, index.shape[:used]))
-    return gather_leading(x, indices, parse_mode(mode or "fill"), fill_value, wrap_negative_indices)
+    wrap = wrap_negative_indices is None or bool(wrap_negative_indices)
+    return gather_leading(x, indices, parse_mode(mode or "fill"), fill_value, wrap)
 
 
 def put_along_axis(
@@ -157,13 +159,16 @@ def choose(a: Any, choices: Any, out: None = None, mode: str = "raise") -> Array
     """`result[i] = choices[a[i]][i]`. Under jit, `mode` must be "wrap" or "clip"."""
     refuse_out(out, "choose")
     require_choice(mode, "mode", "raise", "wrap", "clip")
-    index, *options = broadcast_arrays(_integer_indices(a), *choices)
+    options = choices if is_array_like(choices) else stack(broadcast_arrays(*choices))
+    options, index = as_array(options), _integer_indices(a)
+    shape = np.broadcast_shapes(index.shape, options.shape[1:])
+    options, index = align_batched(options, len(shape)), broadcast_to(index, shape)
     if mode == "raise":
         values = index.host_value('choose with mode="raise"', discrete=True)
         if ((values < 0) | (values >= len(options))).any():
             raise ValueError(located(f"`a` has an entry outside the {len(options)} choices."))
     index = _cyclic(index, len(options)) if mode == "wrap" else index
-    return take_along_axis(stack(options), index[None], 0, "clip", wrap_negative_indices=False)[0]
+    return take_along_axis(options, index[None], 0, "clip", wrap_negative_indices=False)[0]
 
 
 def compress(

@@ -19,6 +19,7 @@ from functrace.numpy._arguments import (
 )
 from functrace.numpy._conversion import asarray
 from functrace.numpy._floats import isfinite
+from functrace.numpy._folds import compiled_fold
 from functrace.numpy._shapes import broadcast_arrays, moveaxis, ravel
 from functrace.primitives import movement
 from functrace.primitives.elementary import widening_halves
@@ -26,8 +27,6 @@ from functrace.primitives.movement import broadcast_to, move_axis, reshaped, wit
 from functrace.primitives.operators import cast, where
 from functrace.primitives.pointwise import stop_gradient
 from functrace.primitives.special import log_of_total
-from functrace.transforms import control
-from functrace.transforms.staging import stage
 from functrace.transforms.vmap import vmap
 
 __all__ = [
@@ -35,15 +34,6 @@ __all__ = [
     "logical_and", "logical_or", "logical_xor", "maximum", "minimum", "multiply", "negative",
     "subtract", "ufunc",
 ]  # fmt: skip
-
-
-def _fold(step: Callable[..., Array], start: Array, *sequences: Array) -> list[Array]:
-    """The last value, and all values, of `value = step(value, *slices)`, as a compiled loop."""
-    types = [start.type, *(x.type.with_shape(x.shape[1:]) for x in sequences)]
-    advance = lambda *operands: [cast(step(*operands), start.dtype)] * 2
-    body, captures, _ = stage(advance, types, "a ufunc method")
-    layout = {"fixed": len(captures), "carries": 1, "length": len(sequences[0]), "reverse": False}
-    return control.scan(*captures, start, *sequences, body=body, **layout)
 
 
 class ufunc:
@@ -101,11 +91,11 @@ class ufunc:
 
         rows = lined_up(self._in_result_type(x, dtype))
         if initial is None and mask is None and len(rows):
-            return _fold(self, rows[0], rows[1:])[0]
+            return compiled_fold(self, rows[0], rows[1:])
         start = cast(self.identity if initial is None else initial, rows.dtype)
         step = lambda total, row, taken: where(taken, self(total, row), total)
         flags = lined_up(True if mask is None else mask)
-        return _fold(step, broadcast_to(start, rows.shape[1:]), rows, flags)[0]
+        return compiled_fold(step, broadcast_to(start, rows.shape[1:]), rows, flags)
 
     def accumulate(self, a: Any, axis: int = 0, dtype: Any = None, out: None = None) -> Array:
         """The running `reduce` along `axis`."""
@@ -115,7 +105,8 @@ class ufunc:
     def _accumulate(self, x: Array, axis: int, dtype: Any) -> Array:
         rows = move_axis(self._in_result_type(x, dtype), axis, 0)
         if len(rows) > 1:
-            rows = movement.concat(rows[:1], _fold(self, rows[0], rows[1:])[1], axis=0)
+            _, totals = compiled_fold(self, rows[0], rows[1:], keep=lambda total: total)
+            rows = movement.concat(rows[:1], totals, axis=0)
         return move_axis(rows, 0, axis)
 
     def reduceat(
@@ -129,7 +120,7 @@ class ufunc:
         stops = movement.pad_axis(starts, 0, 0, 1).at[-1].set(len(rows))[1:]
         first, last = (reshaped(i, i.shape + (1,) * (x.ndim - 1)) for i in (starts, stops))
         step = lambda totals, row, i: where((first < i) & (i < last), self(totals, row), totals)
-        totals = _fold(step, rows[starts], rows, movement.positions((len(rows),), 0))[0]
+        totals = compiled_fold(step, rows[starts], rows, movement.positions((len(rows),), 0))
         return move_axis(totals, 0, axis)
 
     def outer(self, A: Any, B: Any, /) -> Array:
@@ -150,7 +141,8 @@ class ufunc:
         places = reshaped(movement.positions((x.size,), 0), x.shape)[indices]
         step = lambda flat, i, value: flat.at[i].set(cast(self(flat[i], value), x.dtype))
         values = ravel(broadcast_to(as_array(b, "`b`"), places.shape))
-        return reshaped(_fold(step, cast(ravel(x), x.dtype), ravel(places), values)[0], x.shape)
+        flat = compiled_fold(step, cast(ravel(x), x.dtype), ravel(places), values)
+        return reshaped(flat, x.shape)
 
 
 class _Associative(ufunc):
