@@ -117,6 +117,19 @@ def test_a_traced_scale_has_a_gradient():
     np.testing.assert_allclose(found, (reference(q, k, v, dy, scale=0.5)[1] * q).sum() / 0.5, 1e-5)
 
 
+@pytest.mark.parametrize("inner", ["grad", "jvp"])
+def test_reverse_mode_over_a_derivative_takes_linear_memory(inner):
+    attend = lambda x: jnp.sin(nn.flash_attention(x, x, x, block_size=128)).sum()
+    slope = ft.grad(attend) if inner == "grad" else lambda x: ft.jvp(attend, (x,), (x,))[1]
+    penalty = ft.jit(ft.grad(lambda x: (slope(x) ** 2).sum()))
+
+    def scratch(length):
+        x = ft.ShapeDtypeStruct((1, length, 1, 8), "float32")
+        return penalty.lower(x).compile(device="cpu").executable.plan.scratch_size
+
+    assert scratch(8192) < 8 * scratch(1024)
+
+
 def test_memory_is_linear_at_16384_tokens():
     """The scores would take 1 GiB. Few blocks meet the window, so this is quick."""
     arrays = operands(1, 16384, 16384, 1, 1, 8)

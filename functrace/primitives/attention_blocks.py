@@ -18,6 +18,7 @@ from functrace.core.conversion import from_numpy
 from functrace.core.dtypes import DType
 from functrace.core.tracing import trace
 from functrace.core.types import ArrayType, ceil_div
+from functrace.primitives.calls import checkpoint_call
 from functrace.primitives.control import scan
 from functrace.primitives.elementary import exp, log
 from functrace.primitives.indexed import gather, put_row
@@ -145,8 +146,15 @@ class _Blocks:
             place, cut = {"query": row, "key": column}, inputs | dict(zip(totals, carried))
             numbers = {name: self._number(name, x, place) for name, x in arrays.items()}
             blocks = {name: gather(x, numbers[name]) for name, x in cut.items()}
-            new = step(blocks, self._scores(blocks, row * self.height, column * self.width))
-            return [put_row(cut[name], new[name], numbers[name]) for name in totals]
+
+            def renewed() -> list[Array]:
+                new = step(blocks, self._scores(blocks, row * self.height, column * self.width))
+                return [new[name] for name in totals]
+
+            # Reverse mode would otherwise keep the scores of every block.
+            body, read = trace(renewed, [])
+            new = checkpoint_call(*read, body=body, policy=None, prevent_cse=False)
+            return [put_row(cut[name], x, numbers[name]) for name, x in zip(totals, new)]
 
         body, fixed = trace(visit, [x.type for x in carries] + [ArrayType((), dtypes.int32)] * 2)
         operands = [*fixed, *carries, *(from_numpy(x, dtypes.int32) for x in places)]
