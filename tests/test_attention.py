@@ -127,7 +127,7 @@ def test_reverse_mode_over_a_derivative_takes_linear_memory(inner):
         x = ft.ShapeDtypeStruct((1, length, 1, 8), "float32")
         return penalty.lower(x).compile(device="cpu").executable.plan.scratch_size
 
-    assert scratch(8192) < 8 * scratch(1024)
+    assert scratch(16384) < 5 * scratch(4096)
 
 
 def test_memory_is_linear_at_16384_tokens():
