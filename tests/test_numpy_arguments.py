@@ -93,3 +93,17 @@ def test_a_mask_is_never_dropped(use):
 def test_arange_refuses_complex_numbers(bounds):
     with pytest.raises(ValueError, match="real bounds"):
         jnp.arange(*bounds)
+
+
+def test_a_long_kernel_is_applied_in_a_loop(monkeypatch):
+    monkeypatch.setattr("functrace.numpy._signals._MOST_UNFOLDED", 1000)
+    a, v = RNG.normal(size=200), RNG.normal(size=101)
+    for form in jnp.convolve, ft.jit(jnp.convolve):
+        np.testing.assert_allclose(form(a, v), np.convolve(a, v), atol=1e-4)
+    assert len(ft.make_jaxpr(jnp.convolve)(a, v).equations) < 30
+
+
+def test_an_index_that_repeats_often_is_applied_in_a_loop():
+    count = lambda x: x.at[np.zeros(500, int)].apply(lambda y: y + 1)
+    assert ft.jit(count)(jnp.zeros(2)).tolist() == [500, 0]
+    assert len(ft.make_jaxpr(count)(jnp.zeros(2)).equations) < 100

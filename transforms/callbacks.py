@@ -9,7 +9,7 @@ import numpy as np
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
-from functrace.core.conversion import as_array, is_array_like, is_python_scalar
+from functrace.core.conversion import as_array, is_array_like, is_python_scalar, unmasked
 from functrace.core.errors import Source, entry_point, located, user_source
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
@@ -63,7 +63,7 @@ class _TypedCall:
         return list(map(self._checked, leaves, self.gives, trees.leaf_paths(self.out_tree)))
 
     def _checked(self, leaf: Any, type: ArrayType, path: str) -> np.ndarray:
-        value = np.asarray(leaf)
+        value = unmasked(leaf)
         # As everywhere, 64-bit NumPy data narrows, and a Python scalar takes any width.
         fits = type.dtype in (value.dtype, dtypes.canonicalize(value.dtype))
         fits |= is_python_scalar(leaf) and value.dtype.kind == type.dtype.kind

@@ -10,7 +10,6 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import from_numpy
-from functrace.core.types import ceil_div
 from functrace.numpy._arguments import require_choice
 from functrace.numpy._factorizations import as_matrices
 from functrace.numpy._linear_systems import inv
@@ -31,14 +30,14 @@ from functrace.primitives.matrices import (
     real_part,
     upper_part,
 )
-from functrace.primitives.movement import pad_axis, positions, reshaped, split, swap_last
+from functrace.primitives.movement import positions, reshaped, split, swap_last
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import converted
 from functrace.primitives.reductions import reduced, sum_over
+from functrace.primitives.scaled_products import split_product
 from functrace.transforms.custom import custom_jvp
 from functrace.transforms.derivatives import jvp
 
-_MOST_MANTISSAS = 64  # the product of so many is in range
 _MOST_BY_MINORS = 3
 _LIFTED = 3  # derivatives up to this order hold at every rank
 _NO_EXPONENT = -(2**20)
@@ -72,18 +71,11 @@ def _equilibrated(a: Array) -> tuple[Array, Array, Array]:
     return scaled(a, -shifts), shifts, _along_last(rows + columns, "add")
 
 
-def _split_product(x: Array) -> tuple[Array, Array]:
-    """The product along the last axis, which is not empty, as a mantissa and an exponent."""
-    (mantissas, exponents), (*stack, length) = split_exponent(x), x.shape
-    total = _along_last(exponents, "add")
-    if length == 1:
-        return as_vector(mantissas), total
-    width = min(length, _MOST_MANTISSAS)
-    blocks = ceil_div(length, width)
-    padded = pad_axis(mantissas, x.ndim - 1, 0, blocks * width - length)
-    padded = where(positions(padded.shape, x.ndim - 1) < length, padded, 1)
-    mantissa, rest = _split_product(_along_last(reshaped(padded, (*stack, blocks, width)), "mul"))
-    return mantissa, total + rest
+def _pivot_product(pivots: Array, swaps: Array) -> tuple[Array, Array]:
+    """The determinant that these give, as a mantissa and an exponent."""
+    partial, exponent = split_product(pivots)
+    mantissa, more = split_exponent(partial)
+    return _parity(swaps, pivots.dtype) * mantissa, exponent + more
 
 
 def _parity(swaps: Array, dtype: dtypes.DType) -> Array:
@@ -113,12 +105,11 @@ def _cofactors(a: Array) -> Array:
     b, shifts, total = _equilibrated(a)
     factors, swaps, permutation = linalg.lu(b)
     pivots = where(diagonal(factors) == 0, 1, diagonal(factors))
-    mantissa, exponent = _split_product(pivots)
+    mantissa, exponent = _pivot_product(pivots, swaps)
     adjugate = _triangular_adjugate(upper_part(factors) / as_column(pivots)) / as_row(pivots)
     adjugate = linalg.divide_right(adjugate, factors, lower=True, unit_diagonal=True)
-    scale = (_parity(swaps, a.dtype) * mantissa)[..., None, None]
     shifts = (exponent + total)[..., None, None] - shifts
-    return scaled(scale * place_rows(swap_last(adjugate), permutation), shifts)
+    return scaled(mantissa[..., None, None] * place_rows(swap_last(adjugate), permutation), shifts)
 
 
 def _regular_neighbours(a: Array) -> tuple[Array, Array]:
@@ -173,8 +164,8 @@ def _by_minors(a: Array) -> Array:
 def _by_elimination(a: Array) -> Array:
     b, _, total = _equilibrated(a)
     factors, swaps, _ = linalg.lu(b)
-    mantissa, exponent = _split_product(diagonal(factors))
-    return scaled(_parity(swaps, a.dtype) * mantissa, exponent + total)
+    mantissa, exponent = _pivot_product(diagonal(factors), swaps)
+    return scaled(mantissa, exponent + total)
 
 
 @_by_elimination.defjvp

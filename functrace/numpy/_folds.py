@@ -30,10 +30,16 @@ def compiled_fold(step: Step, start: Array, *sequences: Array, keep: Kept | None
     return results if keep else results[0]
 
 
-def fold(step: Step, start: Array, *sequences: Array, keep: Kept | None = None) -> Any:
-    """As `compiled_fold`, but step by step outside a trace, and where so few steps fuse."""
+def fold(
+    step: Step,
+    start: Array,
+    *sequences: Array,
+    keep: Kept | None = None,
+    unrolled: int = MOST_UNROLLED,
+) -> Any:
+    """As `compiled_fold`, but step by step outside a trace, or for at most `unrolled` steps."""
     length = len(sequences[0])
-    if state.trace is not None and length > MOST_UNROLLED or keep and not length:
+    if state.trace is not None and length > unrolled or keep and not length:
         return compiled_fold(step, start, *sequences, keep=keep)
     value, kept = start, []
     for slices in zip(*sequences):

@@ -64,7 +64,7 @@ def polyval(p: ArrayLike, x: ArrayLike, *, unroll: int = 16) -> Array:
     count, odd = divmod(len(p) - 1, width)
     value = broadcast_to(advance(p[0], p[1 : odd + 1]), shape)
     value = converted(value, x.dtype, p.weak_type and x.weak_type)
-    return fold(advance, value, reshaped(p[odd + 1 :], (count, width, *p.shape[1:])))
+    return fold(advance, value, reshaped(p[odd + 1 :], (count, width, *p.shape[1:])), unrolled=2)
 
 
 def _of_equal_length(a1: ArrayLike, a2: ArrayLike) -> list[Array]:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,10 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.numpy._arguments import require_choice, static_int
+from functrace.numpy._folds import fold
 from functrace.numpy._matmul import in_preferred_type
 from functrace.primitives.elementary import cos, exp, sqrt
+from functrace.primitives.indexed import gather
 from functrace.primitives.movement import full, iota, pad_axis, require_shapes
 from functrace.primitives.operators import promote
 from functrace.primitives.pointwise import conj, sign
@@ -38,13 +39,21 @@ def _slide(signal: Array, kernel: Array, mode: str, precision: Any) -> Array:
     size = kernel.size
     margins = {"full": (size - 1, size - 1), "same": (size // 2, (size - 1) // 2), "valid": (0, 0)}
     require_choice(mode, "mode", *margins)
-    windows = unfold(pad_axis(signal, 0, *margins[mode]), axis=0, size=size, stride=1, dilation=1)
-    step = max(_MOST_UNFOLDED // len(windows), 1)
-    parts = (
-        contract(windows[:, i : i + step], kernel[i : i + step], ([1], [0]), precision=precision)
-        for i in range(0, size, step)
-    )
-    return functools.reduce(operator.add, parts)
+    signal = pad_axis(signal, 0, *margins[mode])
+    count = signal.size - size + 1
+
+    def applied(stretch: Array, taps: Array) -> Array:
+        windows = unfold(stretch, axis=0, size=taps.size, stride=1, dilation=1)
+        return contract(windows, taps, ([1], [0]), precision=precision)
+
+    step = max(_MOST_UNFOLDED // count, 1)
+    if size <= step:
+        return applied(signal, kernel)
+    parts = (size - 1) // step
+    end, places = parts * step, iota(size=count + step - 1, dtype=dtypes.int32)
+    add = lambda total, start, taps: total + applied(gather(signal, start + places), taps)
+    starts, last = step * iota(size=parts, dtype=dtypes.int32), applied(signal[end:], kernel[end:])
+    return fold(add, last, starts, kernel[:end].reshape(parts, step))
 
 
 def convolve(

@@ -13,11 +13,12 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import dtype_and_weakness
 from functrace.core.errors import ShapeError, TracedValueError, located
-from functrace.core.tracing import trace_closed
+from functrace.core.tracing import state, trace_closed
 from functrace.core.types import Shape
 from functrace.numpy._arguments import named
 from functrace.numpy._conversion import asarray
 from functrace.numpy._elementwise import maximum, minimum
+from functrace.numpy._folds import MOST_UNROLLED
 from functrace.numpy._indexing import (
     Selection,
     in_range,
@@ -202,10 +203,12 @@ def _through_product(operator: Callable[[Array, Array], Array]) -> Callable[...,
 
 
 def _repeated(step: Callable[[Any, Array], Array], turns: Array, x: Array) -> Array:
-    """`x = step(turn, x)` for each turn: unrolled if their number is known, else in a loop."""
+    """`x = step(turn, x)` for each turn: unrolled if they are known to be few, else in a loop."""
     try:
         known = int(turns)
     except TracedValueError:
+        known = None
+    if known is None or state.trace is not None and known > MOST_UNROLLED:
         types = [turns.type, turns.type, x.type]
         advance = lambda end, turn, x: [turn + 1, step(turn, x)]
         body, captures, _ = stage(advance, types, ".at[...].apply")

@@ -71,12 +71,13 @@ def _split(x: Array) -> tuple[Array, Array]:
     return mantissa, exponent if x.shape[-1] < 1 << 20 else converted(exponent, dtypes.int64)
 
 
-def _split_product(x: Array) -> tuple[Array, Array]:
+def split_product(x: Array) -> tuple[Array, Array]:
+    """The product along the last axis, as a normal number and the exponent that it lacks."""
     (mantissa, exponent), last = _split(x), x.ndim - 1
     total = sum_over(exponent, [last])
     if x.shape[-1] <= _BLOCK:
         return reduced(mantissa, "mul", [last]), total
-    mantissa, more = _split_product(reduced(_in_blocks(mantissa), "mul", [last + 1]))
+    mantissa, more = split_product(reduced(_in_blocks(mantissa), "mul", [last + 1]))
     return mantissa, total + converted(more, total.dtype)
 
 
@@ -103,7 +104,7 @@ def _in_range(x: Array, *, running: bool) -> Array:
         wide = converted(x, _wide(x.dtype))
         result = _running(wide, "mul") if running else reduced(wide, "mul", [x.ndim - 1])
     else:
-        split = _split_running_product if running else _split_product
+        split = _split_running_product if running else split_product
         mantissa, exponent = split(converted(x, dtypes.float32 if x.dtype in HALF else x.dtype))
         mantissa, more = split_exponent(mantissa)
         result = scaled(mantissa, exponent + converted(more, exponent.dtype))
