@@ -5,7 +5,6 @@ reference manual that comes with Python.
 """
 
 import argparse
-import codecs
 import math
 import pathlib
 import pydoc_data.topics
@@ -27,32 +26,18 @@ CONTEXT, BATCH = 64, 32
 SAVE_EVERY = 200
 
 
-def guess_encoding(data):
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) > len(data) / 4:  # without a mark, UTF-16 shows in its zero bytes
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
-
-
 def read_text(path=None, encoding=None):
-    """The same characters for the same text, however it was saved. Raises ValueError if unsure."""
+    """The text of a file, which by default is UTF-8 with or without a mark."""
     if path is None:
         return "\n".join(pydoc_data.topics.topics.values())
-    data = pathlib.Path(path).read_bytes()
-    encoding = encoding or guess_encoding(data)
-    remedy = "If it is plain text, name its encoding, as in --encoding cp1252."
+    remedy = "If it is plain text, name its encoding, as in --encoding cp1252 or utf-16."
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not {encoding} at byte {error.start}. {remedy}") from None
+        text = pathlib.Path(path).read_text(encoding=encoding or "utf-8-sig")
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(f"Cannot read {path}: {error}. {remedy}") from None
     if "\0" in text:
-        raise ValueError(f"{path} holds NUL characters when read as {encoding}. {remedy}")
-    text = re.sub("\r*\n|\r", "\n", text.replace("\ufeff", "").removesuffix("\x1a"))
-    return unicodedata.normalize("NFC", text)
+        raise ValueError(f"{path} holds NUL characters. {remedy}")
+    return unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
 
 
 def tokenize(text):
@@ -163,7 +148,7 @@ def generate(params, key, prompt, length, temperature):
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", help="a text file")
-    parser.add_argument("--encoding", help="needed only if the file is not UTF-8 or UTF-16")
+    parser.add_argument("--encoding", help="of the file, if it is not UTF-8")
     parser.add_argument("--steps", type=int, default=1000, help="the length of the whole run")
     parser.add_argument("--stop-at", type=int, help="save and stop after this step")
     parser.add_argument("--checkpoint", default="char_transformer.safetensors")

@@ -18,11 +18,11 @@ import functrace.numpy as jnp
 from functrace import lax
 
 
-def read_shard(paths, rank, count):
+def read_shard(paths, rank, count, encoding=None):
     """Files are dealt out if there are enough for all. Otherwise each process keeps a part."""
     if len(paths) >= count:
-        return "\n".join(map(model.read_text, paths[rank::count]))
-    text = "\n".join(map(model.read_text, paths or [None]))
+        return "\n".join(model.read_text(path, encoding) for path in paths[rank::count])
+    text = "\n".join(model.read_text(path, encoding) for path in paths or [None])
     return text[rank * len(text) // count : (rank + 1) * len(text) // count]
 
 
@@ -62,6 +62,7 @@ def parse_options():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("files", nargs="*", help="by default, Python's reference manual")
+    parser.add_argument("--encoding", help="of the files, if they are not UTF-8")
     parser.add_argument("--steps", type=int, default=300, help="the length of the whole run")
     parser.add_argument("--batch", type=int, default=model.BATCH, help="for each process")
     parser.add_argument("--checkpoint", default="data_parallel.safetensors")
@@ -77,7 +78,11 @@ def main():
     options = parse_options()
     ft.distributed.initialize()
     rank, count = ft.process_index(), ft.process_count()
-    alphabet_size, tokens = tokenize(read_shard(options.files, rank, count))
+    try:
+        shard = read_shard(options.files, rank, count, options.encoding)
+    except (OSError, ValueError) as error:
+        sys.exit(str(error))
+    alphabet_size, tokens = tokenize(shard)
     optimizer = model.make_optimizer(options.steps)
     run, step = starting_point(alphabet_size, optimizer), make_step(optimizer, options.batch)
     if options.resume:

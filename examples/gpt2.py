@@ -142,6 +142,8 @@ def main():
     except (OSError, ValueError) as error:
         parser.error(f"cannot use --model {options.model}: {error}")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_padding()  # one that was saved after training may still pad and truncate
+    tokenizer.no_truncation()
     tokens, limit = tokenizer.encode(options.prompt).ids, len(weights["wpe.weight"])
     if len(tokens) + options.length > limit:
         parser.error(f"the prompt's {len(tokens)} tokens and --length exceed the model's {limit}")
