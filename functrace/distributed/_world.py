@@ -16,6 +16,7 @@ from functrace.core.errors import ShapeError, located, user_source
 _PATIENCE = 0.02
 _NAP = 0.0005
 _LONGEST_DESCRIPTION = 300
+_LONGEST_MESSAGE = 1 << 30  # in bytes; before version 4, MPI counts in 32 bits
 _NAMES = {"gather": "all_gather", "scatter": "psum_scatter", "swap": "all_to_all"}
 _give_way = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
 
@@ -90,9 +91,21 @@ class MpiWorld:
 
     def exchange(self, pattern: Pattern, what: str, sent: np.ndarray, received: np.ndarray) -> None:
         self.require_agreement(pattern, what)
-        group, op = self._group(pattern.groups), pattern.op
-        if not sent.size:
-            return
+        group = self._group(pattern.groups)
+        # Open MPI's sums of short integers saturate, where ours must wrap.
+        widens = pattern.op in ("sum", "scatter") and sent.dtype.kind in "iu" and sent.itemsize < 4
+        dtype = np.dtype(np.int32) if widens else sent.dtype
+        step = max(_LONGEST_MESSAGE // (dtype.itemsize * group.size), 1)
+        for start in range(0, sent.shape[-1], step):
+            part, target = (x[..., start : start + step] for x in (sent, received))
+            is_direct = target.flags.c_contiguous and not widens
+            into = target if is_direct else np.empty(target.shape, dtype)
+            self._send(group, pattern, np.ascontiguousarray(part, dtype), into)
+            if not is_direct:
+                target[...] = into
+
+    def _send(self, group: Any, pattern: Pattern, sent: np.ndarray, received: np.ndarray) -> None:
+        op = pattern.op
         if op == "sum":
             group.Allreduce(sent, received, self._mpi.SUM)
         elif op == "scatter":
