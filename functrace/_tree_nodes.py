@@ -1,15 +1,12 @@
 """Registering classes as pytree nodes, and the keys that name a node's children."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import optree
-
 from functrace.core.errors import located
-from functrace.core.trees import NAMESPACE
+from functrace.core.tree_nodes import MAPPINGS, NAMED_TUPLE, Rule, keys_of, register, rule_for
 
 Class = TypeVar("Class", bound=type)
 Flatten = Callable[[Any], tuple[Iterable[Any], Any]]
@@ -61,11 +58,13 @@ _KEYED: dict[type, Flatten | None] = {}
 
 
 def _register(
-    nodetype: type, flatten: Any, unflatten: Unflatten, keyed: Flatten | None, **options: Any
+    nodetype: type,
+    flatten: Flatten,
+    unflatten: Unflatten,
+    keyed: Flatten | None,
+    fields: Sequence[str] = (),
 ) -> None:
-    with warnings.catch_warnings():  # optree warns of a named tuple that gets rules of its own
-        warnings.simplefilter("ignore", UserWarning)
-        optree.register_pytree_node(nodetype, flatten, unflatten, namespace=NAMESPACE, **options)
+    register(nodetype, Rule(flatten, unflatten, fields))
     _KEYED[nodetype] = keyed
 
 
@@ -155,30 +154,32 @@ def register_dataclass(
     """
     data, meta = _split_fields(nodetype, data_fields, meta_fields, drop_fields)
 
-    def flatten(node: Any) -> tuple[Any, ...]:
+    def flatten(node: Any) -> tuple[Iterable[Any], Any]:
         children = [getattr(node, name) for name in data]
-        return children, tuple([getattr(node, name) for name in meta]), data
+        return children, tuple([getattr(node, name) for name in meta])
 
     def flatten_with_keys(node: Any) -> tuple[Iterable[Any], Any]:
-        children, values, _ = flatten(node)
+        children, values = flatten(node)
         return list(zip(map(GetAttrKey, data), children)), values
 
     def unflatten(values: Any, children: Any) -> Any:
         return nodetype(**dict(zip(data + meta, (*children, *values))))
 
-    _register(nodetype, flatten, unflatten, flatten_with_keys, path_entry_type=optree.GetAttrEntry)
+    _register(nodetype, flatten, unflatten, flatten_with_keys, data)
     return nodetype
 
 
 def is_tree_node(typ: type) -> bool:
     """Whether instances of this type are containers, and not leaves."""
-    return optree.register_pytree_node.get(typ, namespace=NAMESPACE) is not None  # type: ignore[attr-defined]
+    return rule_for(typ) is not None
 
 
 def flatten_one_level(tree: Any) -> tuple[list[Any], Any]:
     """The children of a node, and its static data."""
-    children, data, *_ = optree.tree_flatten_one_level(tree, namespace=NAMESPACE)
-    return children, data
+    if (rule := rule_for(type(tree))) is None:
+        raise ValueError(located(f"A {type(tree).__name__} is a leaf, and has no children."))
+    children, data = rule.split(tree)
+    return list(children), data
 
 
 def flatten_one_level_with_keys(tree: Any) -> tuple[list[tuple[Any, Any]], Any]:
@@ -186,14 +187,15 @@ def flatten_one_level_with_keys(tree: Any) -> tuple[list[tuple[Any, Any]], Any]:
     if keyed := _KEYED.get(type(tree)):
         pairs, data = keyed(tree)
         return list(pairs), data
-    children, data, entries, _ = optree.tree_flatten_one_level(tree, namespace=NAMESPACE)
+    (children, data), kind = flatten_one_level(tree), type(tree)
     keys: Iterable[Any]
-    if type(tree) in _KEYED or not isinstance(tree, (Mapping, Sequence)):
-        keys = map(FlattenedIndexKey, range(len(children)))
-    elif optree.is_namedtuple(tree):
-        keys = map(GetAttrKey, optree.namedtuple_fields(type(tree)))  # type: ignore[arg-type]
+    if kind in MAPPINGS:
+        keys = map(DictKey, keys_of(kind, data))
+    elif rule_for(kind) is NAMED_TUPLE:
+        keys = map(GetAttrKey, tree._fields)
     else:
-        keys = map(DictKey if isinstance(tree, Mapping) else SequenceKey, entries)
+        is_indexed = kind not in _KEYED and isinstance(tree, Sequence)
+        keys = map(SequenceKey if is_indexed else FlattenedIndexKey, range(len(children)))
     return list(zip(keys, children)), data
 
 

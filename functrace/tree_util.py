@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from functrace._tree_def import PyTreeDef, tree_flatten, treedef_tuple
 from functrace._tree_nodes import (
     DictKey,
     FlattenedIndexKey,
@@ -26,6 +25,7 @@ from functrace._tree_nodes import (
 )
 from functrace.core import trees
 from functrace.core.errors import located
+from functrace.core.tree_def import PyTreeDef
 from functrace.core.trees import Partial
 
 __all__ = [
@@ -70,6 +70,11 @@ KeyEntry = TypeVar("KeyEntry", bound=Hashable)
 KeyPath = tuple[KeyEntry, ...]
 _IsLeaf = Callable[..., bool] | None
 _ABSENT: Any = object()
+
+
+def tree_flatten(tree: Any, is_leaf: _IsLeaf = None) -> tuple[list[Any], PyTreeDef]:
+    """The leaves from left to right, and the structure. `is_leaf` can stop the descent."""
+    return trees.flatten(tree, is_leaf)
 
 
 def tree_leaves(tree: Any, is_leaf: _IsLeaf = None) -> list[Any]:
@@ -151,6 +156,13 @@ def tree_transpose(
     return inner_treedef.unflatten(
         [outer_treedef.unflatten(leaves[i::width]) for i in range(width)]
     )
+
+
+def treedef_tuple(treedefs: Iterable[PyTreeDef]) -> PyTreeDef:
+    """The structure of a tuple whose entries have these structures."""
+    entries = list(treedefs)
+    nodes = [node for entry in entries for node in entry.nodes]
+    return PyTreeDef([*nodes, (tuple, None, len(entries))], nodes.count(None))
 
 
 def treedef_children(treedef: PyTreeDef) -> list[PyTreeDef]:

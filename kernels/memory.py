@@ -1,6 +1,7 @@
 """Pools of memory for results and scratch, so that a steady loop allocates nothing."""
 
-import os
+import contextlib
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +11,15 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import cuda_view, host_view
 from functrace.core.devices import CPU, CUDA, Device
+from functrace.core.locks import hold_during_fork
+from functrace.core.resources import free_address_space, usable_memory
 from functrace.core.types import ArrayType, ceil_div
 
 Block = tuple[int, Any]  # an address, and the object that owns the memory there
 
 _SMALL = 1 << 14
 _MOST_SMALL_BLOCKS = 1024  # of each size
+_BETWEEN_REVIEWS = 1 << 22  # in bytes allocated
 
 
 class Lease:
@@ -38,30 +42,50 @@ class Bin:
     It may hold `room` blocks without asking its pool, so a steady loop does no accounting.
     """
 
-    __slots__ = ("free", "pool", "room", "size")
+    __slots__ = ("count", "free", "missed_at", "pool", "room", "size")
 
     def __init__(self, pool: "Pool", size: int) -> None:
         self.pool, self.size, self.room = pool, size, 0
         self.free: list[Block] = []
+        self.count = 0  # of blocks, free or on loan
+        self.missed_at = 0  # the bytes that the pool had allocated when this last had no free block
+
+    def drop(self, count: int) -> None:
+        with contextlib.suppress(IndexError):  # another thread may take one
+            for _ in range(count):
+                self.free.pop()
+                self.count -= 1
 
     def lease(self) -> Lease:
         try:
             block = self.free.pop()
         except IndexError:
-            block = self.pool.allocate_anew(self.size)
+            block = self.pool.enlarge(self)
         lease = Lease()
         lease.bin, lease.block = self, block
         return lease
 
 
 class Pool:
-    """Keeps freed blocks for reuse, up to about `limit` bytes."""
+    """Keeps freed blocks for reuse, up to about `limit` bytes.
 
-    def __init__(self, allocate: Callable[[int], Block], limit: int) -> None:
-        self._allocate, self.limit = allocate, limit
+    Before it allocates more, it cuts them down to the most that was ever on loan, or to `spare`
+    bytes. `headroom()` is how much more the system would grant.
+    """
+
+    def __init__(
+        self,
+        allocate: Callable[[int], Block],
+        limit: int,
+        spare: float = math.inf,
+        headroom: Callable[[], float] = lambda: math.inf,
+    ) -> None:
+        self._allocate, self.limit, self._spare, self._headroom = allocate, limit, spare, headroom
         self._bins: dict[int, Bin] = {}
         self._promised = 0  # the bytes that all bins have room for
-        self._trimming = threading.Lock()
+        self._allocated = self._reviewed_at = 0  # running totals of bytes
+        # A collection can free a block in the middle of a trim, so nothing may wait for this.
+        self.trimming = threading.Lock()
 
     def bin(self, size: int) -> Bin:
         """Sizes round up by at most an eighth, so that similar arrays share blocks."""
@@ -80,48 +104,61 @@ class Pool:
             self.release()
             return self._allocate(size)
 
+    def enlarge(self, bin: Bin) -> Block:
+        """A new block for an empty bin."""
+        bin.missed_at = self._allocated = self._allocated + bin.size
+        peak = 0
+        if self._allocated - self._reviewed_at > _BETWEEN_REVIEWS:
+            self._reviewed_at, bins = self._allocated, list(self._bins.values())
+            peak = bin.size + sum(b.size * (b.count - len(b.free)) for b in bins)
+            if self.idle_bytes > (most := max(self._spare, peak)) and self.trimming.acquire(False):
+                try:
+                    self._trim(most)
+                finally:
+                    self.trimming.release()
+        block = self.allocate_anew(bin.size)
+        bin.count += 1
+        self._spare = max(self._spare, peak)  # only now, as the system may have refused
+        return block
+
     def make_room(self, bin: Bin) -> None:
         """Account for a bin that has outgrown its room, and free blocks if there are too many."""
-        if bin.size <= _SMALL:
-            del bin.free[_MOST_SMALL_BLOCKS:]
-        # A collection can free a block in the middle of a trim, so this must not wait.
-        if self._trimming.acquire(blocking=False):
+        if bin.size <= _SMALL and len(bin.free) > _MOST_SMALL_BLOCKS:
+            bin.drop(len(bin.free) - _MOST_SMALL_BLOCKS)
+        if self.trimming.acquire(blocking=False):
             try:
                 self._fit(bin)
-                if self._promised > self.limit + self.limit // 4:
-                    self._trim(bin)
+                # Idle blocks must not take the room that NumPy's allocations need.
+                limit = self.limit if bin.size <= _SMALL else min(self.limit, self._headroom() / 8)
+                if self._promised > limit * 1.25:
+                    self._trim(limit)
             finally:
-                self._trimming.release()
+                self.trimming.release()
 
     def _fit(self, bin: Bin) -> None:
         count = len(bin.free)
         self._promised += (count - bin.room) * bin.size
         bin.room = count
 
-    def _trim(self, newest: Bin) -> None:
-        excess = self.idle_bytes - self.limit
-        for bin in sorted(list(self._bins.values()), key=lambda bin: bin is newest):
+    def _trim(self, limit: float) -> None:
+        excess = int(max(self.idle_bytes - limit, 0))
+        for bin in sorted(list(self._bins.values()), key=lambda bin: bin.missed_at):
             count = min(len(bin.free), max(0, ceil_div(excess, bin.size)))
-            del bin.free[:count]
+            if count:
+                bin.drop(count)
             excess -= count * bin.size
             self._fit(bin)
 
     def release(self) -> None:
         """Give back every block that is not in use."""
         for bin in list(self._bins.values()):
-            bin.free.clear()
+            bin.drop(len(bin.free))
 
 
 def bytes_at(device: Device, address: int, size: int) -> Any:
     """A NumPy or CuPy view of some memory, which it does not keep alive."""
     view = cuda_view if device is CUDA else host_view
     return view(None, address, ArrayType((size,), dtypes.uint8))
-
-
-def _physical_memory() -> int:
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return 16 << 30
 
 
 def _allocate_on_host(size: int) -> Block:
@@ -132,5 +169,6 @@ def _allocate_on_host(size: int) -> Block:
     return ceil_div(owner.ctypes.data, 64) * 64, owner
 
 
-HOST_POOL = Pool(_allocate_on_host, _physical_memory() // 8)
+HOST_POOL = Pool(_allocate_on_host, usable_memory() // 8, 64 << 20, free_address_space)
+hold_during_fork(HOST_POOL.trimming)
 CPU.reserves.append(HOST_POOL)

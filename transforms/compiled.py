@@ -10,12 +10,12 @@ from functrace.core import nans
 from functrace.core.array import Array, ConcreteArray, common_device, to_device
 from functrace.core.devices import Device
 from functrace.core.errors import located
+from functrace.core.locks import COMPILING
 from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.core.tracing import interpret, suspended
 from functrace.kernels.complex_parts import without_complex
 from functrace.kernels.executable import Executable, backend_for
-from functrace.kernels.locks import COMPILING
 from functrace.primitives.calls import calling
 from functrace.transforms.call_rules import register_call_rules
 from functrace.transforms.composites import without_composites

@@ -200,7 +200,7 @@ class Jitted:
         if static:
             args = tuple(None if i in static else arg for i, arg in enumerate(args))
             kwargs = {name: None if name in static else arg for name, arg in kwargs.items()}
-        leaves, tree = flatten_values((args, kwargs), trees.flatten_call)
+        leaves, tree = flatten_values((args, kwargs))
         static_key = (nuances_of_tree(tree), *((k, identity_of(v)) for k, v in static.items()))
         return _Signature(leaves, tree, static, static_key)
 
@@ -243,7 +243,7 @@ class Jitted:
             return staged
 
         def flat(*inputs: Array) -> Any:
-            args, kwargs = trees.in_sorted_order(signature.tree).unflatten(inputs)
+            args, kwargs = signature.tree.unflatten(inputs)
             static = signature.static
             args = [static.get(position, arg) for position, arg in enumerate(args)]
             return self._fun(*args, **{name: static.get(name, arg) for name, arg in kwargs.items()})
@@ -288,7 +288,7 @@ class Jitted:
         return Lowered(
             name_of(self._fun),
             staged,
-            flatten_values((args, kwargs), trees.flatten_call)[1],
+            flatten_values((args, kwargs))[1],
             lambda: leaf_names(self._fun, outline.arguments),
             self._donated_inputs(signature, len(staged.captures)),
             self._device or common_device(arrays, "jit"),

@@ -20,8 +20,6 @@ from functrace.transforms.staging import Staged, argument_array
 
 _PYTHON_FLOAT = ArrayType((), dtypes.float64, True)
 _NEVER_NODES = CONCRETE | {np.ndarray, float, int, bool}
-# It has no Python frame, and so is quicker than finding that a type is not among the nodes.
-_is_concrete = type.__instancecheck__.__get__(ConcreteArray)
 
 
 def includes(chosen: frozenset[int | str], place: int | str, count: int) -> bool:
@@ -62,7 +60,7 @@ def leaf_arrays(values: Sequence[Any]) -> tuple[Sequence[Array], Tree | None]:
     tree = None
     for x in values:
         if type(x) not in _NEVER_NODES:
-            values, tree = trees.flatten_call(values, _is_concrete)
+            values, tree = trees.flatten(values)
             break
     return [x if type(x) in CONCRETE else _as_argument(x) for x in values], tree
 
@@ -78,7 +76,7 @@ class Ready:
         self._device = device = executable.device
         self._execute = executable.__call__
         self._captures = [to_device(require_concrete(x), device) for x in staged.captures]
-        self._unflatten = None if staged.tree.is_leaf() else staged.tree.unflatten
+        self._unflatten = None if staged.tree.is_leaf() else staged.tree.builder()
         # Equal scalars may share one `Constant`, which a donation must not delete.
         self._misplaced = [
             position

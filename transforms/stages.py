@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from functrace.core import trees
 from functrace.core.array import ConcreteArray, to_device
 from functrace.core.devices import CUDA, Device, device_named
 from functrace.core.errors import entry_point, located
@@ -100,7 +99,7 @@ class Compiled:
     @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run it. Static arguments are left out."""
-        leaves, tree = flatten_values((args, kwargs), trees.flatten_call)
+        leaves, tree = flatten_values((args, kwargs))
         if tree != self.lowered.in_tree:
             problem = f"`{self.lowered.name}` was compiled for (args, kwargs) of the structure"
             remedy = "Pass the arguments as `lower` got them, but leave out the static ones."

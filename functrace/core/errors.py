@@ -20,7 +20,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SIBLINGS = [os.path.dirname(_PACKAGE[:-1]) + os.sep + name for name in ("kernels", "transforms")]
 _OUR_FOLDERS = (_PACKAGE, *(folder + os.sep for folder in _SIBLINGS))
 # Frames of these libraries lie between ours, or below them.
-_OUR_HELPERS = ("contextlib", "cupy", "llvmlite", "numba", "numpy", "opt_einsum", "optree", "scipy")
+_OUR_HELPERS = ("contextlib", "cupy", "llvmlite", "numba", "numpy", "opt_einsum", "scipy")
 _AT = "\n  at "
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import optree
 
 from functrace.core import dtypes, trees
+from functrace.core.tree_nodes import Rule, register
 from functrace.core.types import ArrayType
 
 
@@ -30,24 +30,17 @@ def _restored(_: None, children: Any) -> Any:
     return np.zeros(leaf.shape, dtypes.float0) if is_value else leaf
 
 
-optree.register_pytree_node(
-    Float0,  # type: ignore[arg-type]
-    lambda node: ((node.stand_in,), None),  # type: ignore[attr-defined]
-    _restored,
-    namespace=trees.NAMESPACE,
-)
+register(Float0, Rule(lambda node: ((node.stand_in,), None), _restored))
 
 
 def _wrapped(tree: Any) -> Any:
     return trees.map_leaves(lambda x: Float0(np.zeros(x.shape, bool)) if is_float0(x) else x, tree)
 
 
-def flatten_values(
-    tree: Any, flatten: Callable[[Any], tuple[list[Any], trees.Tree]] = trees.flatten
-) -> tuple[list[Any], trees.Tree]:
+def flatten_values(tree: Any) -> tuple[list[Any], trees.Tree]:
     """`flatten`, for what enters or leaves a traced function."""
-    leaves, structure = flatten(tree)
-    return flatten(_wrapped(tree)) if any(map(is_float0, leaves)) else (leaves, structure)
+    leaves, structure = trees.flatten(tree)
+    return trees.flatten(_wrapped(tree)) if any(map(is_float0, leaves)) else (leaves, structure)
 
 
 def map_values(function: Callable[..., Any], tree: Any, *others: Any) -> Any:

@@ -45,9 +45,7 @@ def identity_of(value: Any) -> Hashable:
 
 
 def _node_data(tree: Tree) -> list[Any]:
-    found: list[Any] = []
-    tree.walk([None] * tree.num_leaves, lambda kind, data, children: found.append(data))
-    return [data for data in found if data is not None]
+    return [node[1] for node in tree.nodes if node and node[1] is not None]
 
 
 def _holds_number(value: Any) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from functrace.core.resources import usable_cores
+
 _PRECISIONS = {
     **dict.fromkeys(["float32", "highest"], "float32"),
     **dict.fromkeys(["tensorfloat32", "high", "bfloat16_3x"], "tensorfloat32"),
@@ -64,12 +66,6 @@ def parse_precision(value: Any) -> str | None:
     return _PRECISIONS[_one_of(*_PRECISIONS)(str(getattr(value, "name", value)).lower()) or ""]
 
 
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def _default_cache_dir() -> str:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.path.join(home, "functrace")
@@ -84,7 +80,7 @@ class Setting:
 SETTINGS = {
     "device": Setting(None, _device),
     "cpu_code": Setting("simd", _one_of("simd", "numba")),
-    "num_threads": Setting(_usable_cores(), _count),
+    "num_threads": Setting(usable_cores(), _count),
     "cache_dir": Setting(_default_cache_dir(), _folder),
     "enable_x64": Setting(False, _flag),
     "default_matmul_precision": Setting(None, parse_precision),

@@ -1,61 +1,72 @@
-"""Pytrees, on optree. None is an empty node, and dictionaries flatten in sorted key order."""
+"""Pytrees. None is an empty node, and dictionaries flatten in sorted key order.
 
-import collections
+They are plain Python, so that they work until the process ends. A C++ library such as optree aborts
+it if a daemon thread is inside at exit, and takes every node for a leaf after its `atexit` handler.
+"""
+
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from functrace.core.exiting import usable_until_exit
+from functrace.core.tree_def import Node, PyTreeDef, step_text
+from functrace.core.tree_nodes import Rule, leaf_classes, register, rule_for, sorted_keys
 
-with usable_until_exit():
-    import optree
-
-NAMESPACE = "functrace"
-Tree = optree.PyTreeSpec
+Tree = PyTreeDef
+IsLeaf = Callable[[Any], bool] | None
 
 
-def _with_sorted_keys(node: Tree) -> Tree:
-    if node.type is not dict and node.type is not collections.defaultdict:
-        return node
-    example: Any = dict.fromkeys(node.entries(), 0)
-    if node.type is not dict:
-        original: Any = node.unflatten(node.entries())
-        example = collections.defaultdict(original.default_factory, example)
-    return optree.tree_structure(example)
+def _descend(items: Iterable[Any], found: list[Any], nodes: list[Node], is_leaf: IsLeaf) -> None:
+    """Every jitted call with a container runs this, so the common classes are written out."""
+    for x in items:
+        kind = type(x)
+        if is_leaf and is_leaf(x) or kind in leaf_classes:
+            found.append(x)
+            nodes.append(None)
+        elif kind is dict:
+            keys = [*x]
+            try:
+                keys.sort()
+            except TypeError:
+                keys = sorted_keys(x)
+            for key in keys:
+                if type(child := x[key]) in leaf_classes and not is_leaf:
+                    found.append(child)
+                    nodes.append(None)
+                else:
+                    _descend((child,), found, nodes, is_leaf)
+            nodes.append((dict, keys, len(keys)))
+        elif kind is tuple or kind is list:
+            _descend(x, found, nodes, is_leaf)
+            nodes.append((kind, None, len(x)))
+        elif rule := rule_for(kind):
+            children, data = rule.split(x)
+            _descend(children := tuple(children), found, nodes, is_leaf)
+            nodes.append((kind, data, len(children)))
+        else:
+            found.append(x)
+            nodes.append(None)
 
 
-def in_sorted_order(structure: Tree) -> Tree:
-    """An equal structure that rebuilds its dictionaries in sorted key order, as JAX does.
-
-    optree restores the order of insertion, but ignores it when comparing. A function that loops
-    over a dictionary would then depend on which of two equal structures it was traced for.
-    """
-    flat = structure.num_nodes == structure.num_leaves + 1 and structure.type is tuple
-    return structure if flat else structure.transform(_with_sorted_keys)
+def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Tree]:
+    found: list[Any] = []
+    nodes: list[Node] = []
+    _descend((tree,), found, nodes, is_leaf)
+    return found, Tree(nodes, len(found))
 
 
-def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Tree]:
-    found, structure = optree.tree_flatten(tree, is_leaf, namespace=NAMESPACE)
-    return found, in_sorted_order(structure)
+flatten_call = flatten
 
 
-def flatten_call(
-    arguments: Any, is_leaf: Callable[[Any], bool] | None = None
-) -> tuple[list[Any], Tree]:
-    """`flatten` for a hot path. The structure is equal, but remembers the order of dictionaries."""
-    return optree.tree_flatten(arguments, is_leaf, namespace=NAMESPACE)
-
-
-def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
-    return optree.tree_leaves(tree, is_leaf, namespace=NAMESPACE)
+def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
+    return flatten(tree, is_leaf)[0]
 
 
 def map_leaves(
     function: Callable[..., Any],
     tree: Any,
     *others: Any,
-    is_leaf: Callable[[Any], bool] | None = None,
+    is_leaf: IsLeaf = None,
 ) -> Any:
     found, structure = flatten(tree, is_leaf)
     rows = zip(found, *map(structure.flatten_up_to, others))
@@ -64,7 +75,7 @@ def map_leaves(
 
 def leaf_paths(structure: Tree) -> list[str]:
     """The path of each leaf as Python would index it, such as `['layers'][0].weight`."""
-    return [accessor.codify("") for accessor in structure.accessors()]
+    return ["".join(path) for path in structure.paths(step_text)]
 
 
 def expand_prefix(prefix: Any, structure: Tree) -> list[Any]:
@@ -94,9 +105,10 @@ class _Opaque:
         return self.function(*args, **kwargs)
 
 
-optree.register_pytree_node(
-    Partial,  # type: ignore[arg-type]
-    lambda partial: ((partial.args, partial.keywords), partial.func),  # type: ignore[attr-defined]
-    lambda func, children: Partial(func, *children[0], **children[1]),  # type: ignore
-    namespace=NAMESPACE,
+register(
+    Partial,
+    Rule(
+        lambda partial: ((partial.args, partial.keywords), partial.func),
+        lambda func, children: Partial(func, *children[0], **children[1]),
+    ),
 )

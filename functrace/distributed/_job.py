@@ -12,6 +12,7 @@ import numpy as np
 
 from functrace.core.axes import Pattern, bindings, set_world
 from functrace.core.errors import ShapeError, located
+from functrace.core.resources import allowed_cores, processor_quota
 from functrace.distributed import _resources
 from functrace.distributed._world import MpiWorld
 
@@ -110,10 +111,11 @@ def _join(gpu: int | None, seconds: float) -> MpiWorld:
         raise RuntimeError(located(problem, remedy))
     if mpi.COMM_WORLD.size > 1:
         _end_job_on_faults(mpi)
-    host, cores = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED), _resources.usable_cores()
+    host, cores = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED), allowed_cores()
     if gpu is None:
         _resources.take_gpu(host.rank)
-    _resources.limit_threads(_resources.share_of_cores(cores, host.allgather(cores)))
+    share = _resources.share_of_cores(cores, host.allgather(cores), processor_quota())
+    _resources.limit_threads(share)
     host.Free()
     return MpiWorld(mpi)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import math
 import os
 from collections.abc import Sequence
 
@@ -13,16 +14,10 @@ from functrace.core.settings import SETTINGS, config
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
-def usable_cores() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
-
-
-def share_of_cores(mine: set[int], on_host: Sequence[set[int]]) -> int:
+def share_of_cores(mine: set[int], on_host: Sequence[set[int]], quota: float = math.inf) -> int:
     """Each core is divided among the processes that may use it, which a launcher may have bound."""
     share = sum(1 / sum(core in cores for cores in on_host) for core in mine)
-    return max(int(share + 1e-6), 1)
+    return max(int(min(share, quota / len(on_host)) + 1e-6), 1)
 
 
 def limit_threads(count: int) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.locks import native
 from functrace.core.settings import config
 from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType
@@ -32,7 +33,7 @@ def _fft_type(x: ArrayType, *, kind: str, axes: Axes, length: int, norm: str) ->
 
 @functools.cache
 def _scipy_function(name: str) -> Any:
-    return getattr(importlib.import_module("scipy.fft"), name)
+    return native(getattr(importlib.import_module("scipy.fft"), name))
 
 
 def _fft_impl(xp: Any, x: Any, *, kind: str, axes: Axes, length: int, norm: str) -> Any:

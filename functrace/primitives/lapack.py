@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core import dtypes
+from functrace.core.locks import native
 from functrace.primitives.phases import settled_eigh, settled_svd
 
 PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
@@ -35,6 +36,7 @@ def _host(x: Any) -> np.ndarray:
     return x if isinstance(x, np.ndarray) else x.get()
 
 
+@native
 def _each(function: Callable[..., Sequence[Any]], *stacks: Any, xp: Any = np) -> Sequence[Any]:
     """Apply a function from matrices to a tuple of arrays, throughout the stacks."""
     leading = stacks[0].shape[:-2]

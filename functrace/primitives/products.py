@@ -10,6 +10,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import ShapeError, located
 from functrace.core.evaluation import ByType
+from functrace.core.locks import native
 from functrace.core.settings import config, parse_precision
 from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType
@@ -18,6 +19,8 @@ from functrace.primitives.pointwise import add, converted, require_known
 
 # Under vmap, right-hand sides narrower than this are laid side by side to make one product.
 _NARROW = 16
+
+_SMALLEST_THREADED = 1 << 11  # multiplications; BLAS does fewer on the caller's thread
 
 
 def _matmul_type(a: ArrayType, b: ArrayType, *, precision: str) -> ArrayType:
@@ -36,9 +39,10 @@ def _multiplier(xp: Any, a: ArrayType, b: ArrayType, *, precision: str) -> Calla
 
     if not a.size or not b.size:
         return lambda a, b: xp.zeros((*a.shape[:-1], b.shape[-1]), a.dtype)
+    multiply = native(product) if a.size * b.shape[-1] >= _SMALLEST_THREADED else product
     if a.dtype in dtypes.HALF:
-        return lambda a, b: product(a.astype(np.float32), b.astype(np.float32))
-    return product
+        return lambda a, b: multiply(a.astype(np.float32), b.astype(np.float32))
+    return multiply
 
 
 def _matmul_jvp(tangents: list[Any], out: Array, a: Array, b: Array, **params: Any) -> Array:

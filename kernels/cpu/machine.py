@@ -6,14 +6,13 @@ import functools
 import os
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from functrace.core.settings import config
+from functrace.core.locks import hold_during_fork, native
 from functrace.kernels.cache import cached
-from functrace.kernels.locks import hold_during_fork
+from functrace.kernels.threads import side_by_side
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -76,6 +75,7 @@ def _generate(machine: Any, module: Any) -> bytes:
         library.LLVMPY_DisposeMemoryBuffer(code)
 
 
+@native
 def emit_object(text: str) -> bytes:
     """No optimisation pass runs: the emitters write the code that they want."""
     with (
@@ -90,16 +90,8 @@ def emit_object(text: str) -> bytes:
 
 def compile_modules(texts: Sequence[str]) -> list[bytes]:
     """The object code of each, from the disk cache or else compiled side by side."""
-    cache_dir = config.cache_dir
-
-    def compile_one(text: str) -> bytes:
-        with config.override("cache_dir", cache_dir):  # the caller's, on whichever thread
-            return cached(cache_key(text), lambda: emit_object(text))
-
-    if len(texts) < 2 or config.num_threads == 1:
-        return list(map(compile_one, texts))
-    with ThreadPoolExecutor(config.num_threads) as threads:
-        return list(threads.map(compile_one, texts))
+    compile_one = lambda text: cached(cache_key(text), lambda: emit_object(text))
+    return side_by_side([functools.partial(compile_one, text) for text in texts])
 
 
 class Library:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
+from functrace.core.locks import COMPILING
 from functrace.kernels.cache import cached
 from functrace.kernels.cpu import machine
 from functrace.kernels.cpu import runtime_layout as layout
@@ -116,23 +117,25 @@ class _Pool:
                 machine.keep_for_ever(workspace := HOST_POOL.bin(layout.WORKSPACE_BYTES).lease())
                 seat[layout.LOCK], seat[layout.WORKSPACE] = lock, workspace.block[0]
                 arguments = self._words.ctypes.data, self._started
-                threading.Thread(
-                    target=self._work, args=arguments, daemon=True, name="functrace"
-                ).start()
+                try:
+                    threading.Thread(
+                        target=self._work, args=arguments, daemon=True, name="functrace"
+                    ).start()
+                except RuntimeError:  # a limit of the system is reached, or Python is exiting
+                    break
                 self._started += 1
-            self.threads, self._words[layout.THREADS] = threads, min(threads, _MOST_THREADS)
+            self.threads, self._words[layout.THREADS] = threads, min(threads, self._started)
 
 
 def _python_function(name: str) -> int:
     return machine.address_of(getattr(ctypes.pythonapi, name))
 
 
-_loading = threading.Lock()
 _only_pool = functools.cache(_Pool)
 
 
 def pool() -> _Pool:
-    with _loading:
+    with COMPILING:
         return _only_pool()
 
 

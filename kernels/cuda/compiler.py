@@ -3,10 +3,8 @@
 import functools
 import hashlib
 import importlib
-import itertools
 import re
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from functrace.core.errors import DeviceError
@@ -18,6 +16,7 @@ from functrace.kernels.cuda.mapping import map_in_order, map_kernel
 from functrace.kernels.cuda.prelude import PRELUDE, SUPPORT
 from functrace.kernels.cuda.routines import SourceLaunch
 from functrace.kernels.loops import Kernel
+from functrace.kernels.threads import side_by_side
 
 # Starting NVRTC costs about as much as compiling this many characters of kernels.
 _SMALLEST_BATCH = 2000
@@ -123,25 +122,19 @@ def compile_functions(functions: Iterable[Function], launches: Iterable[SourceLa
     shares: list[dict[str, str]] = [{} for _ in range(count)]
     for name in sorted(sources, key=lambda name: -len(sources[name])):
         min(shares, key=lambda share: sum(map(len, share.values())))[name] = sources[name]
-    cache_dir = config.cache_dir
-
-    def compile_here(source: str, options: Sequence[str]) -> bytes:
-        with config.override("cache_dir", cache_dir):  # the caller's, on whichever thread
-            return compile_source(source, options)
 
     def build(share: dict[str, str]) -> None:
         # The loop IR says where a product and a sum may round as one.
-        image = compile_here("\n".join([PRELUDE, *share.values()]), ["--fmad=false"])
+        image = compile_source("\n".join([PRELUDE, *share.values()]), ["--fmad=false"])
         _batches.update(dict.fromkeys(share, _Batch(image, list(share))))
 
     def build_hand_written(launch: SourceLaunch) -> None:
-        image = compile_here(PRELUDE * launch.indirect + launch.source, launch.options)
+        image = compile_source(PRELUDE * launch.indirect + launch.source, launch.options)
         _hand_written[_key(launch)] = _Batch(image, [launch.name])
 
     new = {_key(launch): launch for launch in launches if _key(launch) not in _hand_written}
-    with ThreadPoolExecutor(config.num_threads) as threads:
-        started = [threads.map(build_hand_written, new.values()), threads.map(build, shares)]
-        list(itertools.chain(*started))
+    tasks = [functools.partial(build_hand_written, launch) for launch in new.values()]
+    side_by_side([*tasks, *(functools.partial(build, share) for share in shares)])
 
 
 @functools.cache

@@ -70,18 +70,54 @@ if __name__ == "__main__":
 """
 
 
-DAEMONS = """
-import atexit, queue, threading
+FORKS = """
+import faulthandler, os, threading, time
+import functrace as ft, functrace.numpy as jnp
 
-# This handler runs after any of functrace's, and needs both pytrees and a daemon thread.
-asked, answered = queue.Queue(), queue.Queue()
-atexit.register(lambda: (asked.put(["done"]), print(*answered.get(timeout=200))))
+faulthandler.dump_traceback_later(200, exit=True)
+x = jnp.eye(200) * 2
+actions = [
+    lambda: ft.jit(lambda x: (x.cumsum(0) @ x).max())(x) / 4,
+    lambda: jnp.linalg.inv(x)[0, 0] * 2,
+    lambda: (x @ x)[0, 0] / 4,
+    lambda: jnp.fft.fft2(x)[0, 0].real / 400,
+]
+
+def first_use(action, started):
+    started.set()
+    assert all(action() == 1 for _ in range(20))
+
+for action in actions:  # the other thread imports, compiles, or is inside a library
+    started = threading.Event()
+    (thread := threading.Thread(target=first_use, args=[action, started])).start()
+    started.wait()
+    time.sleep(0.005)
+    for _ in range(3):
+        if not (child := os.fork()):
+            os._exit(int(action() != 1))
+        assert os.waitpid(child, 0)[1] == 0
+    thread.join()
+print("done")
+"""
+
+
+DAEMONS = """
+import atexit, itertools, queue, threading, time
+
+@atexit.register  # so it runs after any handler of the libraries below
+def last():
+    assert ft.jit(lambda d: (d["x"] @ d["x"].T).cumsum(0).max())({"x": x[:9]}) == 4500
+    asked.put(["done"])
+    print(*answered.get(timeout=200))
+
+asked, answered, sizes = queue.Queue(), queue.Queue(), itertools.count(1)
 
 import functrace as ft, functrace.numpy as jnp
 
 class Slow:
     def tree_flatten(self):
-        return [float(sum(n for n in range(1000)))], None
+        time.sleep(0.001)
+        return [1.0], None
 
     tree_unflatten = classmethod(lambda cls, data, children: cls())
 
@@ -91,6 +127,9 @@ actions = [
     lambda: ft.tree.map(abs, tree),
     lambda: ft.make_jaxpr(lambda tree: tree)(tree),
     lambda: total(x),
+    lambda: total(x[: next(sizes)]),
+    lambda: jnp.fft.fft(x),
+    lambda: x @ x.T,
     lambda: answered.put(ft.tree.leaves(asked.get())),
 ]
 
@@ -98,14 +137,14 @@ def repeat(action):
     while True:
         action()
 
-total(x)
+total(x), jnp.fft.fft(x)
 for action in actions:
     threading.Thread(target=repeat, args=[action], daemon=True).start()
 """
 
 
 @posix
-@pytest.mark.parametrize("source", [CHILDREN, DAEMONS], ids=["children", "daemons"])
+@pytest.mark.parametrize("source", [CHILDREN, FORKS, DAEMONS], ids=["children", "forks", "daemons"])
 def test_children_work_and_the_interpreter_exits_cleanly(tmp_path, source):
     (script := tmp_path / "script.py").write_text(source)
     path = os.pathsep.join([str(Path(ft.__file__).parents[1]), os.environ.get("PYTHONPATH", "")])

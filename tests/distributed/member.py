@@ -12,6 +12,8 @@ import numpy as np
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
+from functrace.core.resources import usable_cores
+from functrace.distributed import _world
 from functrace.distributed._world import MpiWorld
 
 from . import cases
@@ -70,6 +72,20 @@ def special_values():
     for groups in [[k] for k in range(count)], [list(range(count))[::-1]]:
         (mine,) = (group for group in groups if rank in group)
         assert lax.all_gather(rank, AXIS, axis_index_groups=groups).tolist() == mine
+
+
+def short_integers():
+    count = ft.process_count()
+    for dtype in "int8", "uint8", "int16", "uint16":
+        x = np.full((count, 70), np.iinfo(dtype).max - 27, dtype)
+        np.testing.assert_array_equal(lax.psum(x[0], AXIS), x.sum(0, dtype), strict=True)
+        np.testing.assert_array_equal(lax.psum_scatter(x, AXIS), x.sum(0, dtype), strict=True)
+
+
+def in_pieces():
+    """As messages of gigabytes go."""
+    with mock.patch.object(_world, "_LONGEST_MESSAGE", 60):
+        each_kind()
 
 
 def small_problem():
@@ -144,7 +160,7 @@ def disagreements():
 
 
 def resources():
-    assert ft.config.num_threads == max(len(os.sched_getaffinity(0)) // ft.process_count(), 1)
+    assert ft.config.num_threads == max(usable_cores() // ft.process_count(), 1)
 
 
 def on_the_gpu():

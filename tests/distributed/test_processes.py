@@ -24,8 +24,8 @@ needs_mpi = pytest.mark.skipif(
 )
 needs_gpu = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as there is no GPU")
 QUICK_CHECKS = {
-    2: ["control_flow", "order", "disagreements", "resources"],
-    3: ["each_kind", "special_values", "higher_derivatives"],
+    2: ["control_flow", "order", "disagreements", "resources", "short_integers"],
+    3: ["each_kind", "in_pieces", "special_values", "higher_derivatives"],
 }
 
 
@@ -165,6 +165,7 @@ def test_cores_are_shared_among_those_that_may_use_them():
     assert _resources.share_of_cores(first, [first] * 3) == 2
     assert _resources.share_of_cores(first, [first, second, first, second]) == 4
     assert _resources.share_of_cores({0}, [{0}] * 2) == 1
+    assert _resources.share_of_cores(first, [first] * 2, quota=4.5) == 2
 
 
 @pytest.mark.parametrize(("listed", "expected"), [(None, "1"), ("4,6,7", "7"), ("3", "3")])

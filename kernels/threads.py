@@ -1,0 +1,46 @@
+"""Compiling the parts of a program side by side."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from functrace.core.settings import config
+
+Result = TypeVar("Result")
+
+
+def side_by_side(tasks: Sequence[Callable[[], Result]]) -> list[Result]:
+    """The result of each task. The caller works too, and alone if no thread can be started.
+
+    `ThreadPoolExecutor` refuses work once Python is exiting, and needs a lock that a fork holds
+    while it waits for the compiler.
+    """
+    results: list[Any] = [None] * len(tasks)
+    pending, cache_dir = collections.deque(enumerate(tasks)), config.cache_dir
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        with config.override("cache_dir", cache_dir):  # the caller's, on whichever thread
+            while not errors:
+                try:
+                    number, task = pending.popleft()
+                except IndexError:
+                    return
+                try:
+                    results[number] = task()
+                except BaseException as error:
+                    errors.append(error)
+
+    helpers = []
+    with contextlib.suppress(RuntimeError):
+        for _ in range(min(len(tasks), config.num_threads) - 1):
+            (helper := threading.Thread(target=work, name="functrace-compile")).start()
+            helpers.append(helper)
+    work()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+    return results
