@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -89,8 +91,17 @@ def program_text(program: Program) -> tuple[str, list[ConcreteArray]] | None:
 
 @functools.cache
 def compiler_version() -> str:
-    """Changes whenever the source of the compiler does, in a checkout too."""
-    kernels, core = Path(__file__).parent, Path(constant.impl.__code__.co_filename).parent
-    folders = kernels, kernels / "cpu", core, core.parent / "primitives"
-    files = [entry for folder in folders for entry in os.scandir(folder) if entry.is_file()]
-    return repr(sorted((x.path, x.stat().st_size, x.stat().st_mtime_ns) for x in files))
+    """Changes whenever any source file of the package does, in a checkout too."""
+    kernels = Path(__file__).resolve().parent
+    package = Path(sys.modules["functrace"].__path__[0]).resolve()
+    # In a checkout, `kernels` and `transforms` lie beside the package.
+    roots = [package, *(kernels.with_name(name) for name in ("kernels", "transforms"))]
+    return repr(sorted({fact for root in roots for fact in _source_files(str(root))}))
+
+
+def _source_files(folder: str) -> Iterator[tuple[str, int, int]]:
+    for entry in os.scandir(folder):
+        if entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
+            yield from _source_files(entry.path)
+        elif entry.is_file():
+            yield entry.path, entry.stat().st_size, entry.stat().st_mtime_ns

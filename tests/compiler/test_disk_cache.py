@@ -3,15 +3,17 @@
 import concurrent.futures
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import functrace as ft
-from functrace.kernels import cache
+from functrace.kernels import cache, fingerprints
 from functrace.kernels.cpu import machine
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions and signals")
@@ -122,6 +124,23 @@ def test_the_size_is_bounded_and_what_is_in_use_stays(folder, monkeypatch):
             os.utime(entry, (0, entry.stat().st_mtime - 1))
         assert fetch("favourite", b"%d" % key) == b"0"
         assert sum(entry.stat().st_size for entry in folder.iterdir()) <= 100_000
+
+
+def test_editing_any_source_file_changes_the_compilers_version(tmp_path):
+    source = Path(ft.__file__).parent
+    shutil.copytree(source, tmp_path / "functrace", ignore=shutil.ignore_patterns("__pycache__"))
+    script = f"""
+import pathlib
+from {fingerprints.__name__} import compiler_version
+versions = [compiler_version()]
+folders = {{path.parent: path for path in pathlib.Path("functrace").rglob("*.*")}}
+for path in folders.values():
+    path.write_text(path.read_text() + " ")
+    versions.append(compiler_version.__wrapped__())
+assert len(set(versions)) == len(versions) > 20
+"""
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run([sys.executable, "-Bc", script], cwd=tmp_path, env=environment, check=True)
 
 
 def test_another_processor_or_llvm_has_its_own_entries():
