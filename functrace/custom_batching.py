@@ -1,7 +1,6 @@
 """Functions with a `vmap` rule of their own."""
 
 import inspect
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,8 +27,9 @@ from functrace.transforms.forward import (
     present,
     spread,
 )
-from functrace.transforms.staging import flatten_result, name_of, stage, wraps
+from functrace.transforms.staging import flatten_result, name_of, stage
 from functrace.transforms.unzip import UNZIP_RULES
+from functrace.transforms.wrappers import Wrapper
 
 __all__ = ["custom_vmap", "sequential_vmap"]
 
@@ -40,7 +40,7 @@ _Rule = Callable[[Axis, Flags, Sequence[Array]], tuple[Sequence[Array], Sequence
 _call = calling("custom_vmap")
 
 
-class custom_vmap:
+class custom_vmap(Wrapper):
     """A function that `vmap` maps by the rule given to `def_vmap`.
 
     Forward mode under `vmap` differentiates the rule. Reverse mode under `vmap` takes the
@@ -48,12 +48,9 @@ class custom_vmap:
     """
 
     def __init__(self, fun: Callable[..., Any]) -> None:
-        wraps(fun)(self)
+        super().__init__(fun)
         self._fun = fun
         self._rule: Callable[..., Any] | None = None
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
 
     def def_vmap(self, vmap_rule: Callable[..., Any]) -> Callable[..., Any]:
         """Set `vmap_rule(axis_size, in_batched, *args) -> (result, out_batched)`.

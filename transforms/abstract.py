@@ -18,8 +18,8 @@ from functrace.transforms.staging import (
     name_of,
     stage,
     static_arguments,
-    transform_of,
 )
+from functrace.transforms.wrappers import transform, transform_of
 
 
 class ShapeDtypeStruct:
@@ -102,6 +102,7 @@ def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return result_shapes(_stage_abstractly("eval_shape", fun, args, kwargs))
 
 
+@transform
 def make_jaxpr(
     fun: Callable[..., Any], static_argnums: int | Sequence[int] = (), return_shape: bool = False
 ) -> Callable[..., Any]:

@@ -57,7 +57,7 @@ class _TypedCall:
 
     def __call__(self, *arrays: Array) -> list[np.ndarray]:
         args, kwargs = self.in_tree.unflatten(arrays)
-        leaves, tree = trees.flatten_call(self.function(*args, **kwargs))
+        leaves, tree = trees.flatten(self.function(*args, **kwargs))
         if len(leaves) != len(self.gives) or _names_differ(tree, self.out_tree):
             raise self._mismatch(str(tree), f"has the structure {self.out_tree}")
         return list(map(self._checked, leaves, self.gives, trees.leaf_paths(self.out_tree)))

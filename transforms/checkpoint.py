@@ -33,11 +33,11 @@ from functrace.transforms.staging import (
     require_arguments,
     stage,
     static_arguments,
-    transform_of,
 )
 from functrace.transforms.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.unzip import UNZIP_RULES, Halves, negated, unzip
 from functrace.transforms.updates import producers_of, reads_few, updated_inputs, updates_behind
+from functrace.transforms.wrappers import transform, transform_of
 
 # policy(primitive, *operand types, **params): whether that equation's results may be saved.
 Policy = Callable[..., bool]
@@ -132,6 +132,7 @@ BATCH_RULES[barrier] = lambda axis, batched, *operands: (barrier(*operands), bat
 UNZIP_RULES[barrier] = _unzip_barrier
 
 
+@transform
 def checkpoint(
     fun: Callable[..., Any] | None = None,
     *,

@@ -1,5 +1,6 @@
 """Turning what a function closes over into arguments: closure_convert and custom_gradient."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from functrace.primitives.operators import cast
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.custom import custom_vjp
 from functrace.transforms.forward import flagged, spread
-from functrace.transforms.staging import name_of, stage, wraps
+from functrace.transforms.staging import name_of, stage
 
 
 def closure_convert(fun: Callable[..., Any], *example_args: Any) -> tuple[Any, list[Array]]:
@@ -76,6 +77,6 @@ def custom_gradient(fun: Callable[..., Any]) -> Callable[..., Any]:
         cotangents = pull_back(cotangent)
         return cotangents if isinstance(cotangents, (tuple, list)) else (cotangents,)
 
-    function = custom_vjp(wraps(fun)(lambda *args: fun(*args)[0]))
+    function = custom_vjp(functools.wraps(fun, updated=())(lambda *args: fun(*args)[0]))
     function.defvjp(forward, backward)
     return function

@@ -12,7 +12,6 @@ import contextlib
 import functools
 import inspect
 import threading
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -60,9 +59,9 @@ from functrace.transforms.staging import (
     positional_names,
     stage,
     static_arguments,
-    wraps,
 )
 from functrace.transforms.transpose import TRANSPOSE_RULES, evaluate_transpose
+from functrace.transforms.wrappers import Wrapper
 
 Rule = Callable[[Sequence[Array], Tangents], tuple[Sequence[Array], Tangents]]
 
@@ -172,23 +171,20 @@ def _merge(static: Mapping[int, Any], dynamic: Any) -> list[Any]:
     ]
 
 
-class _CustomFunction:
+class _CustomFunction(Wrapper):
     def __init__(
         self,
         fun: Callable[..., Any],
         nondiff_argnums: Sequence[int] = (),
         nondiff_argnames: Sequence[str] = (),
     ) -> None:
-        wraps(fun)(self)
+        super().__init__(fun)
         self._fun = fun
         names = positional_names(fun) if nondiff_argnames else []
         if unknown := [name for name in nondiff_argnames if name not in names]:
             problem = f"nondiff_argnames has {unknown}, but `{name_of(fun)}` takes {names}."
             raise ValueError(located(problem, "Give a tuple of names of positional arguments."))
         self._nondiff = sorted({*nondiff_argnums, *map(names.index, nondiff_argnames)})
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
 
     def _apply_rule(
         self, call: _Call, captured: Sequence[Array], primals: Sequence[Array], tangents: Tangents

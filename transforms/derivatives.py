@@ -29,10 +29,10 @@ from functrace.transforms.staging import (
     leaf_name,
     name_of,
     stage,
-    transform_of,
 )
 from functrace.transforms.transpose import evaluate_transpose
 from functrace.transforms.unzip import unzip
+from functrace.transforms.wrappers import transform, transform_of
 
 _MOST_DIFFERENTIATORS = 64
 _differentiators: dict[Hashable, Callable[..., Any]] = {}
@@ -345,6 +345,7 @@ def _differentiator(subject: _Subject) -> Callable[..., Any]:
     return shared
 
 
+@transform
 def value_and_grad(
     fun: Callable[..., Any],
     argnums: int | Sequence[int] = 0,
@@ -368,6 +369,7 @@ def value_and_grad(
     return value_and_gradient
 
 
+@transform
 def grad(
     fun: Callable[..., Any],
     argnums: int | Sequence[int] = 0,

@@ -15,8 +15,9 @@ from functrace.primitives.movement import move_axis, positions, reshaped, split
 from functrace.primitives.pointwise import converted
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.derivatives import check_differentiable, choose_arguments, jvp, vjp
-from functrace.transforms.staging import name_of, transform_of
+from functrace.transforms.staging import name_of
 from functrace.transforms.vmap import vmap
+from functrace.transforms.wrappers import transform, transform_of
 
 
 def _basis(types: Sequence[ArrayType]) -> list[Array]:
@@ -49,6 +50,7 @@ def _require_kind(transform: str, what: str, types: Sequence[ArrayType], holomor
         raise TypeError(located(problem, "Set holomorphic=True just if all values are complex."))
 
 
+@transform
 def jacfwd(
     fun: Callable[..., Any],
     argnums: int | Sequence[int] = 0,
@@ -91,6 +93,7 @@ def jacfwd(
     return jacobian
 
 
+@transform
 def jacrev(
     fun: Callable[..., Any],
     argnums: int | Sequence[int] = 0,

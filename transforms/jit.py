@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import sys
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -45,8 +44,8 @@ from functrace.transforms.staging import (
     positional_names,
     require_arguments,
     stage,
-    wraps,
 )
+from functrace.transforms.wrappers import Transformed, Wrapper
 
 _MOST_FUNCTIONS = 256
 _type_of = operator.attrgetter("type")
@@ -118,15 +117,17 @@ def _caches_for(fun: Any, options: Hashable) -> _Caches:
     Other callables may compare equal and yet differ, or be changed between two calls of `jit`.
     """
     fresh = _Caches({}, {}, History(name_of(fun), watched=not is_internal(fun)))
-    if type(fun) is not types.FunctionType:
+    if type(fun) not in (types.FunctionType, Transformed):
         return fresh
     if len(_shared) >= _MOST_FUNCTIONS:  # a trace can refer to its function, and so keep it here
         _shared.clear()
     return _shared.setdefault(fun, {}).setdefault(options, fresh)
 
 
-class Jitted:
+class Jitted(Wrapper):
     """What `jit` returns."""
+
+    __slots__ = ("_history", "_ready", "_traces")
 
     def __init__(
         self,
@@ -135,19 +136,19 @@ class Jitted:
         donated: frozenset[int | str],
         device: Device | None,
     ) -> None:
-        wraps(fun)(self)
+        super().__init__(fun)
         self._fun, self._static, self._donated, self._device = fun, static, donated, device
-        self._traces, self._ready, self._history = _caches_for(fun, (static, donated, device))
+        self._find_caches()
+
+    def _find_caches(self) -> None:
+        options = self._static, self._donated, self._device
+        self._traces, self._ready, self._history = _caches_for(self._fun, options)
         _all_caches.add(self)
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __reduce__(self) -> Any:
-        module = sys.modules.get(getattr(self, "__module__", ""))
-        if getattr(module, getattr(self, "__qualname__", ""), None) is self:
-            return self.__qualname__  # type: ignore[attr-defined]
-        return Jitted, (self._fun, self._static, self._donated, self._device)
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        if self not in _all_caches:
+            self._find_caches()
 
     def __repr__(self) -> str:
         return f"jit({name_of(self._fun)})"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar, scalar
-from functrace.core.errors import entry_point, located
+from functrace.core.errors import located
 from functrace.core.float0 import flatten_values
 from functrace.core.program import Program
 from functrace.core.tracing import Input, Trace, Tracer
@@ -23,19 +23,6 @@ def name_of(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__name__", type(function).__name__)
-
-
-def wraps(function: Any) -> Callable[[Any], Any]:
-    """Give a transformed function the name, docstring and signature of `function`."""
-    if not callable(function):
-        raise TypeError(located(f"Expected a function, but got {type(function).__name__}."))
-    return functools.wraps(function, updated=())
-
-
-def transform_of(function: Any) -> Callable[[Any], Any]:
-    """Decorates what a transform returns for `function`."""
-    name_after = wraps(function)
-    return lambda transformed: name_after(entry_point(transformed))
 
 
 def positional_names(function: Any) -> list[str]:

@@ -20,8 +20,8 @@ from functrace.transforms.staging import (
     leaf_name,
     name_of,
     stage,
-    transform_of,
 )
+from functrace.transforms.wrappers import transform, transform_of
 
 
 def _axis_of_each_leaf(what: str, axes: Any, tree: Tree) -> list[int | None]:
@@ -59,6 +59,7 @@ def _check_axis(what: str, axis: int, rank: int, name: Callable[[], str]) -> Non
         raise ShapeError(located(problem, f"Use {what}=None for a value that is not mapped."))
 
 
+@transform
 def vmap(
     fun: Callable[..., Any],
     in_axes: Any = 0,

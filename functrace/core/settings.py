@@ -139,6 +139,9 @@ class Config(threading.local):
         # It would reach one thread only, unparsed, and no cache would notice.
         raise AttributeError(f"A setting is changed with config.update({name!r}, {value!r}).")
 
+    def __reduce__(self) -> str:
+        return "config"
+
     def update(self, name: str, value: Any) -> None:
         """Set a setting for the whole process. A `functrace_` or `jax_` prefix is optional."""
         setattr(Config, *_parse(name, value))

@@ -55,9 +55,6 @@ def flatten(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[Any], Tree]:
     return found, Tree(nodes, len(found))
 
 
-flatten_call = flatten
-
-
 def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
     return flatten(tree, is_leaf)[0]
 
