@@ -7,7 +7,7 @@ LLVM's `contract` flag does. `contract` is the one pass that forms FMAs, over a 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from functrace.core import dtypes
 from functrace.core.program import Atom, Equation, Literal, Program, Var, reader_counts
@@ -41,10 +41,25 @@ def _is_exact(product: Equation) -> bool:
     return any(abs(math.frexp(factor)[0]) == 0.5 for factor in factors)
 
 
+def _horner_factors(step: Equation | None, producers: Mapping[Var, Equation]) -> Sequence[Atom]:
+    """`a` and `b`, if the step is `a * b + constant`."""
+    if step is None or step.primitive not in _SUMS or Literal not in map(type, step.operands):
+        return ()
+    made = (producers.get(x) for x in step.operands if isinstance(x, Var))
+    return next((e.operands for e in made if e and e.primitive is ops.mul), ())
+
+
+def _continues_polynomial(step: Equation, producers: Mapping[Var, Equation]) -> bool:
+    """Whether it is a later step of Horner's rule, whose constant is a coefficient."""
+    factors = [x for x in _horner_factors(step, producers) if isinstance(x, Var)]
+    return sum(bool(_horner_factors(producers.get(x), producers)) for x in factors) == 1
+
+
 def _exposed_values(program: Program) -> set[Atom]:
     """The values whose terms may meet a product of the opposite sign, at once or further on."""
     products: set[Atom] = set(program.inputs)  # what may be a product, or a sum that holds one
     squares: set[Atom] = set()  # sums of squares, whose terms cannot cancel each other
+    producers = {var: equation for equation in program.equations for var in equation.results}
     for equation in program.equations:
         primitive, operands, results = equation[:3]
         passed = _passes_terms(equation) and not products.isdisjoint(operands)
@@ -52,13 +67,16 @@ def _exposed_values(program: Program) -> set[Atom]:
             products.update(x for x in results if x.type.dtype in dtypes.FLOATING)
         adds = primitive in (ops.add, ops.accumulate) or _is_sum_reduction(equation)
         is_square = primitive is ops.mul and operands[0] is operands[1]
-        if is_square or (adds or primitive in VIEWS) and squares.issuperset(operands):
+        is_positive = lambda x: x in squares or isinstance(x, Literal) and x.value > 0
+        if is_square or (adds or primitive in VIEWS) and all(map(is_positive, operands)):
             squares.update(results)
 
     def may_cancel(equation: Equation) -> bool:
         primitive, operands, results = equation[:3]
         if not squares.isdisjoint(results):
             return False
+        if primitive in _SUMS and Literal in map(type, operands):  # it may be a folded product
+            return not _continues_polynomial(equation, producers)
         if primitive in _MEETINGS:
             return products.issuperset(operands) and operands[0] is not operands[1]
         return _is_sum_reduction(equation) or primitive in (cond, scan, while_)

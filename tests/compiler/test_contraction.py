@@ -70,9 +70,10 @@ def test_equal_products_cancel_in_numba():
         assert not np.any(ft.jit(_summed_in_loop)(x, x.copy()))
 
 
-def test_an_argument_may_be_an_equal_product():
+def test_an_argument_or_a_constant_may_be_an_equal_product():
     x = np.random.default_rng(0).normal(size=99).astype(np.float32)
     assert not np.any(ft.jit(lambda square, x: square - x * x)(x * x, x))
+    assert ft.jit(lambda y: y * y - jnp.square(x[0]))(x[0]) == 0
 
 
 def _listing(function, *arguments):
@@ -84,7 +85,7 @@ def test_products_that_meet_no_other_are_fused():
     x = jnp.ones((4, 100))
     step = lambda _, y: jnp.floor(y) + 0.01 * y
     for function in (
-        lambda a, b: a * b + 1,
+        lambda a, b: (3 * a + 0.1) * a - 0.7,
         lambda a, b: jnp.floor(a) - b * b,
         lambda a, b: a * a + b * b,
         lambda a, b: lax.fori_loop(0, 9, step, a),
@@ -96,5 +97,5 @@ def test_products_that_meet_no_other_are_fused():
 
 def test_a_fused_product_rounds_once():
     a = np.full(9, 1 + 2.0**-12, np.float32)
-    found = ft.jit(lambda a: (a * a - 1, 1 - a * a[::-1]))(a)
+    found = ft.jit(lambda a: (a * a - jnp.floor(a), jnp.floor(a) - a * a[::-1]))(a)
     assert found[0][0] == -found[1][0] == 2.0**-11 + 2.0**-24

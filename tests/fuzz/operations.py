@@ -63,7 +63,7 @@ def cancel(b):
     require(not b.smooth)
     x = b.pick(FLOATS)
     y = b.partner(x)
-    u, v = (b.emit(f"lax.optimization_barrier({z})") for z in (x, y))
+    u, v = (f"lax.optimization_barrier({z})" for z in (x, y))
     forms = ["{0} * {1} - {2} * {3}", "{0} * {0} - {2} ** 2", "-({0} * {1}) + {3} * {2}"]
     forms += ["jnp.where({0} > 0, {0} * {1}, {1} * {0}) - {2} * {3}", "0.3 * {0} + -0.3 * {2}"]
     return b.emit(f"leaves_residue({b.choice(forms).format(x, y, u, v)})")
