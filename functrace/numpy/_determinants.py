@@ -119,8 +119,8 @@ def _regular_neighbours(a: Array) -> tuple[Array, Array]:
     changes. These move the least singular values away from zero, with every choice of signs.
     """
     values, u, vh = spectral.svd(ops.stop_gradient(a), vectors=True, full=False)
-    signs = np.array(list(itertools.product((2, -2), repeat=_LIFTED)))
-    signs = from_numpy(signs.reshape(-1, *[1] * (a.ndim - 1), _LIFTED), a.dtype)
+    choices = np.array(list(itertools.product((2, -2), repeat=_LIFTED)))
+    signs = from_numpy(choices.reshape(-1, *[1] * (a.ndim - 1), _LIFTED), a.dtype)
     step = converted(values[..., -_LIFTED - 1, None, None], a.dtype)
     lifted = a + product(u[..., -_LIFTED:] * signs, vh[..., -_LIFTED:, :]) * step
     signs = _slogdet(ops.stop_gradient(lifted))[0]

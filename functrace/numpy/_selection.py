@@ -1,6 +1,5 @@
 """Choosing elementwise between arrays, and comparing whole arrays."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import functrace.numpy
@@ -33,7 +32,7 @@ def where(
     return operators.where(condition, x, y)
 
 
-def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Array:
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
     """For each element the first choice whose condition holds, or else `default`."""
     if len(condlist) != len(choicelist) or not len(condlist):
         problem = f"select got {len(condlist)} conditions and {len(choicelist)} choices."
