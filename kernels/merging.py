@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functrace.core.program import Atom, Var
 from functrace.kernels.fusion import MOST_MEMBERS, Operation, rows_suffice
 from functrace.kernels.groups import Group, Write
+from functrace.kernels.in_place import replaced_operands
 from functrace.kernels.target import Target
 
 Task = Group | Operation
@@ -24,6 +25,10 @@ def inputs_of(task: Task) -> Iterable[Atom]:
 
 def outputs_of(task: Task) -> Iterable[Var]:
     return [w.target for w in task.writes] if isinstance(task, Group) else task.equation.results
+
+
+def _replaced_by(task: Task) -> Iterable[Atom]:
+    return task.bases if isinstance(task, Group) else replaced_operands(task.equation)
 
 
 class _Merger:
@@ -127,10 +132,11 @@ class _Merger:
         if all(task.position < early.position for task in (*writers, *overtakes_readers)):
             return early.position
         readers = self._others(self.readers, outputs_of(early), early, late)
+        loaded = set(map(self.memory_of, early.loads))
         replacers = (
             task
             for task in self._others(self.readers, early.loads, early, late)
-            if isinstance(task, Group) and not early.loads.isdisjoint(task.bases)
+            if not loaded.isdisjoint(map(self.memory_of, _replaced_by(task)))
         )
         waiting = (task for tasks in (readers, replacers) for task in tasks)
         return late.position if all(task.position > late.position for task in waiting) else None

@@ -10,6 +10,7 @@ from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.tracing import Input, Linear
 from functrace.primitives.barrier import barrier
 from functrace.primitives.calls import checkpoint_call
+from functrace.primitives.control import cond
 from functrace.primitives.movement import reshape, transpose
 from functrace.transforms.batching import BATCH_RULES
 from functrace.transforms.bodies import inline_jit_calls, rewired
@@ -105,9 +106,20 @@ def _transpose(cotangents: Tangents, *operands: Any, body: Program, **params: An
 def without_barriers(linear: Program) -> Program:
     """The body of a backward loop, with checkpoints that will need no barrier: the forward pass is
     in another loop, and a barrier would hide which values are the same at every step."""
-    relaxed = lambda e: e._replace(params={**e.params, "prevent_cse": False})
-    equations = (relaxed(e) if e.primitive is checkpoint_call else e for e in linear.equations)
-    return Program(linear.inputs, tuple(equations), linear.outputs)
+
+    def relaxed(equation: Equation) -> Equation:
+        if equation.primitive is cond:
+            return equation._replace(params=equation.map_bodies(without_barriers))
+        is_checkpoint = equation.primitive is checkpoint_call
+        return (
+            equation._replace(params={**equation.params, "prevent_cse": False})
+            if is_checkpoint
+            else equation
+        )
+
+    if not linear.uses(checkpoint_call):
+        return linear
+    return Program(linear.inputs, tuple(map(relaxed, linear.equations)), linear.outputs)
 
 
 register_call_rules(checkpoint_call)

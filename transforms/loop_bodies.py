@@ -1,19 +1,28 @@
 """Transforming the body of a scan or a while loop, whose carries feed back into it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from functrace.core.array import Array
 from functrace.core.program import Program
-from functrace.primitives.control import LoopOperands, loop_operands
+from functrace.core.tracing import interpret, trace, trace_closed
+from functrace.primitives.control import (
+    LoopOperands,
+    advance_lanes,
+    any_lane,
+    cond,
+    loop_operands,
+    while_,
+)
 from functrace.primitives.movement import or_zeros
 from functrace.transforms.batching import Axis, batch_program
-from functrace.transforms.bodies import carry_fixed_point, dependencies, rewired
+from functrace.transforms.bodies import carry_fixed_point, dependencies, rewired, sharing_inputs
 from functrace.transforms.forward import Flags, Tangents, flagged, jvp_program, presence, spread
 from functrace.transforms.unzip import Unzipped, unzip
 
 Item = TypeVar("Item")
+Step = Callable[..., Sequence[Array]]
 
 
 def _with_carries(flags: Sequence[bool], fixed: int, carries: Flags) -> Flags:
@@ -105,3 +114,36 @@ def batched_loop(
         axis.repeat(x) if now and not was else x for x, was, now in zip(initial, given, outputs)
     ]
     return mapped, LoopOperands(constants, initial, sequences), outputs
+
+
+def without_lanes(test: Program, body: Program, fixed: int) -> tuple[Program, Program]:
+    """The same loop with one flag for its test. Its body holds finished lanes still."""
+    if not test.output_types[0].ndim:
+        return test, body
+
+    def step(*inputs: Array) -> list[Array]:
+        return advance_lanes(interpret(test, inputs)[0], interpret(body, inputs), inputs[fixed:])
+
+    going = lambda *inputs: [any_lane(interpret(test, inputs)[0])]
+    return trace_closed(going, test.input_types), trace_closed(step, body.input_types)
+
+
+def _traced_together(
+    functions: Sequence[Step], operands: Sequence[Array]
+) -> tuple[list[Program], list[Array]]:
+    """Programs that all take the arrays which any of the functions closes over, then `operands`."""
+    traced = [trace(function, [x.type for x in operands]) for function in functions]
+    programs = sharing_inputs([t.program for t in traced], [len(t.captures) for t in traced])
+    return programs, [x for t in traced for x in t.captures]
+
+
+def repeat_while(going: Callable[..., Array], step: Step, initial: Sequence[Array]) -> list[Array]:
+    """A while loop over functions of flat arrays, which may close over others."""
+    (test, body), constants = _traced_together([lambda *state: [going(*state)], step], initial)
+    return while_(*constants, *initial, test=test, body=body, fixed=len(constants))
+
+
+def switch(index: Array, cases: Sequence[Step], operands: Sequence[Array]) -> list[Array]:
+    """A cond over functions of flat arrays, which may close over others."""
+    branches, constants = _traced_together(cases, operands)
+    return cond(index, *constants, *operands, branches=tuple(branches))

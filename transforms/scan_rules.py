@@ -10,6 +10,7 @@ from functrace.primitives.movement import move_axis
 from functrace.transforms.batching import BATCH_RULES, Axis
 from functrace.transforms.bodies import inline_jit_calls, rewired, splice
 from functrace.transforms.checkpoint import without_barriers
+from functrace.transforms.flattening import flattened
 from functrace.transforms.forward import JVP_RULES, Flags, Tangents, flagged
 from functrace.transforms.loop_bodies import batched_loop, jvp_of_loop, unzipped_loop
 from functrace.transforms.residuals import (
@@ -110,6 +111,11 @@ def _unzip(equation: Equation, unknown: Flags) -> Halves:
     known_fixed, known_carries, _ = map(sum, loop_operands(negated(unknown), fixed, carries))
     operands = flagged(equation.operands, negated(unknown))
     results = flagged(equation.results, negated(halves.unknown_outputs))
+    pairs = zip(equation.results, halves.unknown_outputs)
+    whole = equation._replace(results=tuple(x if flag else Var(x.type) for x, flag in pairs))
+    if flat := flattened(whole):
+        body = rewired(halves.known, outputs=known_outputs(halves))
+        return [half(body, operands, results, known_fixed, known_carries)], [flat]
     # For a value of the body: the array that holds it for all of the steps.
     stacks: dict[Atom, Atom] = dict([*zip(known_outputs(halves), results)][known_carries:])
     stacks.update([*zip(halves.known.inputs, operands)][known_fixed + known_carries :])

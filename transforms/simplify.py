@@ -12,15 +12,19 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array, Constant
-from functrace.core.program import Program
+from functrace.core.program import Equation, Program
 from functrace.core.rewriting import Rewriter, literal_value
-from functrace.core.tracing import Primitive, interpret, trace_closed
+from functrace.core.tracing import Primitive, bind_equation, interpret, trace_closed
 from functrace.primitives import movement
+from functrace.primitives.barrier import barrier
+from functrace.primitives.calls import checkpoint_call
 from functrace.primitives.control import cond, loop_operands, run_scan, scan, while_
 from functrace.primitives.matching import unbroadcast
 from functrace.primitives.movement import broadcast_to, zeros
 from functrace.transforms.algebra import folded, rules
 from functrace.transforms.prune import pruned
+
+_SMALL_CHECKPOINT = 1 << 22  # bytes
 
 
 class _Simplifier(Rewriter):
@@ -117,3 +121,28 @@ def simplify_while(*operands: Array, test: Program, body: Program, fixed: int) -
     if simpler["test"] is test and simpler["body"] is body:
         return None
     return while_(*operands, fixed=fixed, **simpler)
+
+
+def _bytes_made(program: Program) -> int:
+    def count() -> int:
+        own = sum(var.type.nbytes for equation in program.equations for var in equation.results)
+        return own + sum(
+            _bytes_made(b) for equation in program.equations for b in equation.bodies()
+        )
+
+    return program.derive("bytes made", count)
+
+
+@rules(checkpoint_call)
+def merge_small_checkpoints(*operands: Array, body: Program, **params: Any) -> Any:
+    """Each level of nested checkpoints computes all those inside it again, which makes quadratic
+    code. If everything that a checkpoint computes takes little memory, that is done only once."""
+    if not body.uses(checkpoint_call) or _bytes_made(body) > _SMALL_CHECKPOINT:
+        return None
+    inner = {x for e in body.equations if e.primitive is checkpoint_call for x in e.operands}
+
+    def step(equation: Equation, inputs: list[Array]) -> Sequence[Array]:
+        is_fence = equation.primitive is barrier and inner.issuperset(equation.results)
+        return inputs if is_fence else bind_equation(equation, inputs)
+
+    return interpret(body, operands, step)

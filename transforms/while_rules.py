@@ -10,6 +10,7 @@ from functrace.primitives.control import advance_lanes, any_lane, while_
 from functrace.primitives.reductions import reduced
 from functrace.transforms.batching import BATCH_RULES, Axis, batch_program
 from functrace.transforms.bodies import repeats_an_effect, rewired, unread
+from functrace.transforms.flattening import flattened
 from functrace.transforms.forward import JVP_RULES, Flags, Tangents, flagged, presence
 from functrace.transforms.lanes import lane_by_lane, lane_updates, needs_lane_order, on_active_lanes
 from functrace.transforms.loop_bodies import batched_loop, jvp_of_loop, unzipped_loop
@@ -55,7 +56,7 @@ def _unzip(equation: Equation, unknown: Flags) -> Halves:
     )
     pairs = zip(equation.results, unknown[fixed:])
     whole = equation._replace(results=tuple(x if flag else Var(x.type) for x, flag in pairs))
-    return [first], [whole.without_effects()]
+    return [first], [flattened(whole) or whole.without_effects()]
 
 
 def _batch(

@@ -17,17 +17,25 @@ from functrace.core.array import Array
 from functrace.core.conversion import scalar
 from functrace.core.errors import NotLinearError, located
 from functrace.core.program import Program
-from functrace.core.tracing import Linear, Primitive, interpret, trace, trace_closed
+from functrace.core.tracing import Linear, Primitive, interpret, trace_closed
 from functrace.core.types import ArrayType
-from functrace.primitives.control import advance_lanes, any_lane, cond, loop_operands, while_
+from functrace.primitives.control import loop_operands, while_
 from functrace.primitives.indexed import gather, put_row
 from functrace.primitives.movement import or_zeros, zeros
 from functrace.primitives.pointwise import add, bitcast, converted, like, maximum
 from functrace.primitives.reductions import reduced
 from functrace.transforms.batching import BATCH_RULES, Axis
-from functrace.transforms.bodies import inline_jit_calls, rewired, sharing_inputs
+from functrace.transforms.bodies import inline_jit_calls, rewired
+from functrace.transforms.checkpoint import without_barriers
 from functrace.transforms.forward import Tangents, flagged, presence, spread
-from functrace.transforms.loop_bodies import outputs_with_cotangents, unzipped_loop
+from functrace.transforms.loop_bodies import (
+    Step,
+    outputs_with_cotangents,
+    repeat_while,
+    switch,
+    unzipped_loop,
+    without_lanes,
+)
 from functrace.transforms.residuals import (
     known_outputs,
     residuals_of,
@@ -39,10 +47,9 @@ from functrace.transforms.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.unzip import negated, unzip
 from functrace.transforms.updates import is_large
 
-_SLOTS = Axis(32)
+_SLOTS = 32
 _BLOCK_ROOM = 4  # the residuals of a block fill as much memory as this many states
 _SHORTEST_BLOCK = 16
-Step = Callable[..., Sequence[Array]]
 PullBack = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 # A count that is at least its operand, and the same in all lanes of any vmap. The lanes then walk
@@ -59,22 +66,9 @@ BATCH_RULES[_longest] = lambda axis, batched, counts: (
 )
 
 
-def _loop(going: Callable[..., Array], step: Step, initial: Sequence[Array]) -> list[Array]:
-    """A while loop over functions of flat arrays, which may close over others."""
-    types = [x.type for x in initial]
-    traced = [trace(lambda *carries: [going(*carries)], types), trace(step, types)]
-    test, body = sharing_inputs([t.program for t in traced], [len(t.captures) for t in traced])
-    constants = [x for t in traced for x in t.captures]
-    return while_(*constants, *initial, test=test, body=body, fixed=len(constants))
-
-
 def _only_if(flag: Array, step: Step, values: Sequence[Array]) -> list[Array]:
     """`step(*values)` if `flag` holds, else `values`."""
-    types = [x.type for x in values]
-    program, captures = trace(step, types)
-    keep = trace_closed(lambda *same: same, types)
-    branches = tuple(sharing_inputs([keep, program], [0, len(captures)]))
-    return cond(converted(flag, dtypes.int32), *captures, *values, branches=branches)
+    return switch(converted(flag, dtypes.int32), [lambda *same: same, step], values)
 
 
 def _slot(number: Array) -> Array:
@@ -83,29 +77,18 @@ def _slot(number: Array) -> Array:
     return maximum((bitcast(lowest, dtype=dtypes.int32) >> 23) - 126, like(number, 0))
 
 
-def _without_lanes(test: Program, body: Program, fixed: int) -> tuple[Program, Program]:
-    """The same loop with one flag for its test. Its body holds finished lanes still."""
-    if not test.output_types[0].ndim:
-        return test, body
-
-    def step(*inputs: Array) -> list[Array]:
-        return advance_lanes(interpret(test, inputs)[0], interpret(body, inputs), inputs[fixed:])
-
-    going = lambda *inputs: [any_lane(interpret(test, inputs)[0])]
-    return trace_closed(going, test.input_types), trace_closed(step, body.input_types)
-
-
 def _walk_back(
     going: Callable[..., Array],
     advance: Step,
     initial: Sequence[Array],
     pull_back: PullBack,
     cotangents: Sequence[Array],
+    slots: int,
 ) -> list[Array]:
     """Apply `pull_back(state, cotangents)` at each state that the loop steps from, last first."""
     zero, size = scalar(0, dtypes.int32), len(initial)
     counting = lambda count, *state: [count + 1, *advance(*state)]
-    count = _loop(lambda count, *state: going(*state), counting, [zero, *initial])[0]
+    count = repeat_while(lambda count, *state: going(*state), counting, [zero, *initial])[0]
 
     def forwards(number: Array, *values: Array) -> list[Array]:
         state = _only_if(number < count, advance, values[:size])
@@ -116,13 +99,13 @@ def _walk_back(
     def backwards(after: Array, stored: Array, *values: Array) -> list[Array]:
         target, stacks, slot = after - 1, values[:size], _slot(stored)
         start = [stored, *(gather(stack, slot) for stack in stacks), *stacks]
-        _, *reached = _loop(lambda number, *_: number < target, forwards, start)
+        _, *reached = repeat_while(lambda number, *_: number < target, forwards, start)
         step = lambda *cotangents: pull_back(reached[:size], cotangents)
         pulled = _only_if(target < count, step, values[size:])
         return [target, target & (target - 1), *reached[size:], *pulled]
 
-    start = [_longest(count), zero, *map(_SLOTS.repeat, initial), *cotangents]
-    return _loop(lambda after, *_: after > 0, backwards, start)[2 + size :]
+    start = [_longest(count), zero, *map(Axis(slots).repeat, initial), *cotangents]
+    return repeat_while(lambda after, *_: after > 0, backwards, start)[2 + size :]
 
 
 def _in_blocks(
@@ -145,7 +128,7 @@ def _in_blocks(
             return [number + 1, *results[:size], *(put_row(*pair, number) for pair in rows)]
 
         in_block = lambda number, *values: (number < length) & going(*values[:size])
-        return _loop(in_block, step, [zero, *state, *stacks])
+        return repeat_while(in_block, step, [zero, *state, *stacks])
 
     def pull_back_block(state: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
         count, *values = run(state, [zeros(Axis(length).added_to(t)) for t in residual_types])
@@ -154,7 +137,7 @@ def _in_blocks(
             residuals = [gather(stack, after - 1) for stack in values[len(state) :]]
             return [after - 1, *pull_back(residuals, cotangents)]
 
-        return _loop(lambda after, *_: after > 0, step, [count, *cotangents])[1:]
+        return repeat_while(lambda after, *_: after > 0, step, [count, *cotangents])[1:]
 
     return lambda *state: run(state, [])[1:], pull_back_block
 
@@ -163,7 +146,7 @@ def _transpose(
     cotangents: Tangents, *operands: Any, test: Program, body: Program, fixed: int
 ) -> Tangents:
     given = tuple(isinstance(x, Linear) for x in operands)
-    test, body = _without_lanes(test, inline_jit_calls(body), fixed)
+    test, body = without_lanes(test, inline_jit_calls(body), fixed)
     halves, linear = unzipped_loop(body, given, fixed, len(body.outputs))
     tests = unzip(test, linear)
     if tests.unknown_outputs[0]:
@@ -181,7 +164,7 @@ def _transpose(
     length = min(room // max(sum(var.type.nbytes for var in stacked), 4), 2**30)
     if blocked := length >= _SHORTEST_BLOCK:
         inputs = *shared, *stacked, *short.unknown.inputs[short.residual_count :]
-        step = rewired(short.unknown, inputs)
+        step = rewired(without_barriers(short.unknown), inputs)
     else:
         inputs = *flagged(body.inputs, negated(linear)), *flagged(body.inputs, linear)
         step = rewired(body, inputs, flagged(body.outputs, linear[fixed:]))
@@ -210,7 +193,8 @@ def _transpose(
     if blocked:
         record = on_state(rewired(short.known, outputs=(*known_outputs(short), *stacked)))
         advance, pull_back = _in_blocks(going, record, [x.type for x in stacked], pull_back, length)
-    results = _walk_back(going, advance, initial, pull_back, totals + final)
+    slots = _SLOTS + 2 - length.bit_length() if blocked else _SLOTS  # enough for 2**31 steps
+    results = _walk_back(going, advance, initial, pull_back, totals + final, slots)
     return [x if flag else None for x, flag in zip(spread(results, found), given)]
 
 

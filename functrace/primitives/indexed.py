@@ -5,7 +5,9 @@ written have shape S + x.shape[k:]. An index out of range (negative ones include
 writes nothing, which makes gather and scatter-add exact transposes.
 """
 
+import functools
 import math
+import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +42,7 @@ from functrace.primitives.pointwise import (
     require_known,
     select,
 )
-from functrace.primitives.reductions import UFUNCS, argsort
+from functrace.primitives.reductions import UFUNCS, argsort, reduced
 
 
 def _gather_type(x: ArrayType, *indices: ArrayType) -> ArrayType:
@@ -233,9 +235,15 @@ def last_writers(shape: Sequence[int], indices: Sequence[Array]) -> list[Array]:
     """`indices`, with each one that a later one repeats moved out of range."""
     count = indices[0].size
     dtype = dtypes.int32 if count < 2**31 else dtypes.int64
-    order = reshaped(iota(size=count, dtype=dtype), indices[0].shape)
-    nobody = full(shape[: len(indices)], -1, dtype)
-    last = gather(scatter(nobody, order, *indices, combine="max", unique=False), *indices)
+    numbers = iota(size=count, dtype=dtype)
+    order = reshaped(numbers, indices[0].shape)
+    if count**2 <= math.prod(shape[: len(indices)]):  # few, as in a loop's step: compare all pairs
+        equal = (reshaped(x, (*x.shape, 1)) == reshaped(x, (count,)) for x in indices)
+        rivals = select(functools.reduce(operator.and_, equal), numbers, like(numbers, -1))
+        last = reduced(rivals, "max", [order.ndim])
+    else:
+        nobody = full(shape[: len(indices)], -1, dtype)
+        last = gather(scatter(nobody, order, *indices, combine="max", unique=False), *indices)
     first = indices[0] if indices[0].dtype.kind == "i" else converted(indices[0], dtypes.int64)
     return [select(last == order, first, like(first, -1)), *indices[1:]]
 
