@@ -215,11 +215,12 @@ def _complex_buffer(xp: Any, buffer: Any) -> Any:
 
 
 def _packed_array(x: ConcreteArray) -> ConcreteArray:
-    return type(x)(_packed_buffer(x.device.xp, x.buffer, x.type), packed_type(x.type))
+    buffer = x.device.entered(_packed_buffer)(x.device.xp, x.buffer, x.type)
+    return type(x)(buffer, packed_type(x.type))
 
 
 def _complex_array(x: ConcreteArray) -> ConcreteArray:
-    buffer = _complex_buffer(x.device.xp, x.buffer)
+    buffer = x.device.entered(_complex_buffer)(x.device.xp, x.buffer)
     return ARRAY_CLASS[x.device](buffer, ArrayType(buffer.shape, buffer.dtype))
 
 

@@ -150,7 +150,8 @@ def _own_memory(donated: ConcreteArray, is_repeated: bool, bin: Bin) -> Lease:
         if sys.getrefcount(donated.memory) <= _SOLE_OWNER:
             return donated.memory
     lease = bin.lease()
-    type(donated)(None, donated.type, lease, lease.block[0]).buffer[...] = donated.buffer
+    copy = type(donated)(None, donated.type, lease, lease.block[0])
+    donated.device.entered(copy.buffer.__setitem__)(..., donated.buffer)
     return lease
 
 

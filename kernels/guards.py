@@ -41,6 +41,9 @@ class GuardedCode:
         self._first_result = len(plan.argument_types) + len(plan.constants)
 
     def run(self, addresses: Sequence[int]) -> None:
+        self._device.entered(self._run)(addresses)
+
+    def _run(self, addresses: Sequence[int]) -> None:
         xp, first, reuses = self._device.xp, self._first_result, self._plan.reuses
         starts, end = [], _GUARD
         for size in self._sizes:

@@ -233,6 +233,8 @@ def _lower(equation: Equation, target: Target, lanes: int) -> tuple[Kernel, list
         if not lowering.split_divided_loops([fold]) or any(key[1][:1] == (-1,) for key in splits):
             break
     slots, grid = lowering.slot_types(), lowering.grid.variables
+    if len(slots) > target.most_lane_slots:
+        raise _UnsuitableError
     return schedule(slots, grid, list(map(NestedStore, stores)), [fold]), [
         v for v, _ in lowering.slots
     ]

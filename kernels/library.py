@@ -23,7 +23,7 @@ def _view(address: int, type: ArrayType, device: Device) -> Any:
 
 
 def run_library_call(step: LibraryCall, addresses: Sequence[int], device: Device) -> None:
-    """`addresses` are those of `step.buffers`."""
+    """`addresses` are those of `step.buffers`. On a GPU, call it `on_gpu`."""
     types, count = (*step.operand_types, *step.result_types), len(step.operand_types)
     views = [_view(address, type, device) for address, type in zip(addresses, types)]
     function: Function = functools.partial(step.primitive.impl, device.xp, **step.params)

@@ -156,6 +156,9 @@ class Stepper:
 
     def measure(self, arguments: Sequence[ConcreteArray]) -> float:
         """Time each step, and return the time of the whole plan. The arguments stay as they are."""
+        return self.device.entered(self._measure)(arguments)
+
+    def _measure(self, arguments: Sequence[ConcreteArray]) -> float:
         plan = self.plan
         named = {b.entry: b for step in plan.steps for b, _ in uses(step) if b.entry is not None}
         given = [to_device(x, self.device) for x in (*arguments, *plan.constants)]

@@ -43,6 +43,8 @@ class Target:
     launch_latency: int = 1 << 62
     # `longest_row`, for work that has reductions of its own and enough rows without merging.
     longest_nest: int = 1 << 62
+    # The most arrays that a loop inside one kernel may use.
+    most_lane_slots: int = 1 << 62
     # Scratch buffers of up to this size are not reused at once, which would order their steps.
     resting_bytes: int = 0
     # Whether a `Product` can read a left operand (columns, layout) with nested axes.

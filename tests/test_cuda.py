@@ -483,7 +483,7 @@ def test_a_routine_of_hand_written_kernels():
 @pytest.fixture
 def graphs_built(monkeypatch):
     built, original = [], driver.Executable
-    monkeypatch.setattr(driver, "Executable", lambda fill: built.append(fill) or original(fill))
+    monkeypatch.setattr(driver, "Executable", lambda *args: built.append(args) or original(*args))
     return built
 
 
@@ -536,4 +536,31 @@ def test_a_failed_compilation_shows_the_log_and_the_source():
 @pytest.mark.skipif(not why_cuda_is_unusable(), reason="there is a GPU")
 def test_running_without_a_gpu_names_what_is_missing():
     with pytest.raises(DeviceError, match="compiled for CUDA, but"):
-        driver.thread.enter()
+        driver.call("cuInit", 0)
+
+
+class LastOfMany:
+    """A routine that copies one element, and whose kernel names the operand 5000 times."""
+
+    def reads_layout(self, position, layout):
+        return False
+
+    def parts(self, layouts):
+        source = """KERNEL(last, 1, 5001) {
+          *(float*)SLOT(outputs, 5000) = *(const float*)SLOT(inputs, 4999);
+        }"""
+        return [SourceLaunch(source, "last", (1,), (1,), [0] * 5000 + [1], indirect=True)]
+
+
+def test_a_kernel_with_more_buffers_than_its_parameters_hold():
+    copy = lambda x: routine_call(x, routine=LastOfMany(), types=(x.type,))[0]
+    check(lambda xp, x: copy(x), normal(1), reference=lambda x: x)
+    jitted, inputs = ft.jit(copy), [jnp.full(1, float(number)) for number in range(12)]
+    assert_close([*map(jitted, inputs)], inputs)  # by now, their addresses go through a table
+
+
+def test_a_loop_with_too_many_carries_for_one_kernel():
+    step = lambda _, xs: [x * 3 + 1 for x in xs]
+    function = lambda xp, *xs: lax.fori_loop(0, 100, step, list(xs))
+    reference = lambda *xs: functools.reduce(lambda xs, n: step(n, xs), range(100), xs)
+    check(function, *integers(9, 300, 1), reference=reference, mentions=["blockIdx.y"])

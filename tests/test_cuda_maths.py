@@ -16,7 +16,7 @@ SPECIAL = "erf erfc erfcx expit gammaln digamma ndtri i0e i1e"
 
 
 def numbers(dtype):
-    """Subnormal numbers are left out, as CuPy flushes them; so are poles."""
+    """Poles are left out, and so are subnormal numbers, whose error is not relative."""
     most = np.log10(np.finfo(dtype).max) - 2
     sizes = np.concatenate([np.logspace(-most, most, 90), np.geomspace(0.12, 1100.3, 90)])
     return np.concatenate([sizes, -sizes[sizes < 2000], [np.inf, np.nan]]).astype(dtype)

@@ -5,6 +5,7 @@ import functools
 import sys
 import time
 from typing import NamedTuple
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -183,6 +184,8 @@ def test_arrays_on_different_devices():
 
 class MockDriver(NamedTuple):
     status: int
+    version: int = 13_000
+    capability: tuple[int, int] = (9, 0)
 
     def cuInit(self, flags):
         return self.status
@@ -190,6 +193,12 @@ class MockDriver(NamedTuple):
     def cuDeviceGetCount(self, count):
         count._obj.value = 1
         return 0
+
+    def cuDriverGetVersion(self, version):
+        version._obj.value = self.version
+
+    def cuDeviceGetAttribute(self, value, number, device):
+        value._obj.value = self.capability[number - 75]
 
 
 @pytest.mark.parametrize(
@@ -199,13 +208,18 @@ class MockDriver(NamedTuple):
         (MockDriver(100), "finds no GPU", 0),
         (MockDriver(803), "does not start", 1),
         (MockDriver(0), "CuPy does not load", 1),
+        (MockDriver(0, version=12_020), "driver is for CUDA 12.2", 1),
+        (MockDriver(0, capability=(6, 1)), "capability is 6.1", 1),
+        (MockDriver(0, 12_030, (7, 0)), "too new for compute capability 7.0", 1),
     ],
 )
 def test_unusable_cuda_names_the_missing_part(driver, missing, warnings, monkeypatch, recwarn):
     for name in "_driver_status", "why_cuda_is_unusable", "_best_device":  # forget this machine
         monkeypatch.setattr(devices, name, functools.cache(getattr(devices, name).__wrapped__))
     monkeypatch.setattr(devices, "cuda_driver", lambda: driver)
-    monkeypatch.setitem(sys.modules, "cupy", None)
+    nvrtc = mock.Mock(nvrtcGetSupportedArchs=lambda: (0, [75, 90]))
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", nvrtc)
+    monkeypatch.setitem(sys.modules, "cupy", None if "CuPy" in missing else mock.Mock())
     with ft.default_device(None):
         assert ft.default_backend() == "cpu" and ft.devices()[0].name == "cpu"
     with pytest.raises(ft.errors.DeviceError, match=f"CUDA was asked for, but .*{missing}"):

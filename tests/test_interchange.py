@@ -33,12 +33,27 @@ def test_dlpack_round_trip(dtype):
     assert back.unsafe_buffer_pointer() == x.unsafe_buffer_pointer()
 
 
+def test_asarray_reads_by_dlpack_what_numpy_is_refused():
+    class Tensor:
+        def __init__(self, x):
+            self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+
+        def __array__(self, *args, **kwargs):
+            raise TypeError("Unsupported type")
+
+    source = on_cpu([1.5, -2], jnp.bfloat16)
+    x = jnp.asarray(Tensor(source), device="cpu")
+    assert (x.dtype, x.tolist()) == (jnp.bfloat16, [1.5, -2])
+    assert not np.shares_memory(np.asarray(x), np.asarray(source))
+
+
 def test_dlpack_with_torch():
     torch = pytest.importorskip("torch")
     for name in ("float32", "bfloat16"):
         tensor = torch.tensor([1.5, -2.0], dtype=getattr(torch, name))
         x = jnp.from_dlpack(tensor)
         assert (x.dtype, x.tolist()) == (name, [1.5, -2.0])
+        assert jnp.asarray(tensor).dtype == name
         back = torch.from_dlpack(x)
         assert (back.dtype, back.data_ptr()) == (tensor.dtype, tensor.data_ptr())
     assert torch.from_dlpack(on_cpu([1, 2])[::-1]).tolist() == [2, 1]

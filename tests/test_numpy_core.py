@@ -109,7 +109,6 @@ def test_hypot_keeps_its_range(scale):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-@ft.config.override("device", "cpu")  # CuPy's kernels flush subnormal float32 numbers to zero
 def test_ldexp_and_frexp_are_exact_over_the_whole_range(dtype):
     info, rng = np.finfo(dtype), np.random.default_rng(0)
     x = np.frombuffer(rng.bytes(2000 * info.dtype.itemsize), dtype)

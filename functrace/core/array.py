@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.devices import CPU, CUDA, Device, allocate_on_gpu, current_device, gpu_transfers
+from functrace.core.devices import (
+    CPU,
+    CUDA,
+    Device,
+    allocate_on_gpu,
+    current_device,
+    gpu_transfers,
+    on_gpu,
+)
 from functrace.core.dtypes import DType
 from functrace.core.errors import DeviceError, located
 from functrace.core.types import ArrayType, Shape
@@ -195,6 +203,10 @@ class ConcreteArray(Array):
     def _row_major(self) -> tuple[Any, int]:
         raise NotImplementedError
 
+    def copied_buffer(self) -> Any:
+        """A row-major copy of `buffer`."""
+        return self.device.entered(self.device.spending_reserves(self.buffer.copy))()
+
     def is_deleted(self) -> bool:
         return self.known_buffer is None and self.memory is None
 
@@ -270,9 +282,10 @@ class CudaArray(ConcreteArray):
     def _row_major(self) -> tuple[Any, int]:
         data = self.buffer
         if not data.flags.c_contiguous or data.data.ptr % 16:  # kernels use 16-byte accesses
-            data = data.copy(order="C")
+            data = self.copied_buffer()
         return data, data.data.ptr
 
+    @on_gpu
     def host_value(self, purpose: str, *, discrete: bool = False) -> np.ndarray:
         copy = np.empty(self.shape, dtypes.storage(self.dtype))
         packed = None if self.known_buffer is None else CUDA.xp.ascontiguousarray(self.buffer)
@@ -281,9 +294,11 @@ class CudaArray(ConcreteArray):
         copy.flags.writeable = False
         return copy
 
+    @on_gpu
     def is_ready(self) -> bool:
         return bool(CUDA.xp.cuda.Stream.null.done)
 
+    @on_gpu
     def block_until_ready(self) -> "ConcreteArray":
         CUDA.xp.cuda.Stream.null.synchronize()
         return self
@@ -299,6 +314,11 @@ def to_device(x: ConcreteArray, device: Device) -> ConcreteArray:
         return x
     if device is CPU:
         return HostArray(x.host_value("A transfer") if x.device is CUDA else x.buffer, x.type)
+    return _uploaded(x)
+
+
+@on_gpu
+def _uploaded(x: ConcreteArray) -> ConcreteArray:
     memory = allocate_on_gpu(max(x.type.nbytes, 8))
     gpu_transfers().upload(memory.ptr, x.buffer)
     return CudaArray(None, x.type, memory, memory.ptr)

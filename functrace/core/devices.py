@@ -4,19 +4,31 @@ import ctypes
 import functools
 import importlib
 import os
+import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar, cast
 
 import numpy as np
 
 from functrace.core.axes import process_index
 from functrace.core.errors import DeviceError
+from functrace.core.gpu_scope import GpuScope, is_out_of_memory
 from functrace.core.settings import config
 from functrace.core.transfers import Transfers
 
 _NO_DEVICE = 100  # the driver's status where there is no GPU, or all are hidden
+_OLDEST_DRIVER = 12_030  # earlier ones cannot capture a library's work into a graph
+_OLDEST_ARCHITECTURE = 70  # earlier ones cannot index a kernel's parameters where they lie
+_CAPABILITY_ATTRIBUTES = 75, 76
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def on_gpu(function: _Function) -> _Function:
+    """`function`, run in the `GpuScope`. All that uses CuPy or the CUDA driver must be."""
+    return cast(_Function, lambda *args, **kwargs: gpu_scope().inside(function, *args, **kwargs))
 
 
 class Reserve(Protocol):
@@ -63,13 +75,16 @@ class Device:
         `bytes_limit`, and the size and use of the pinned host buffers through which data travels.
         """
         idle = sum(reserve.idle_bytes for reserve in self.reserves)
-        if self.name == "cpu":
-            return {"bytes_idle": idle}
+        return {"bytes_idle": idle} if self.name == "cpu" else self._gpu_memory_stats(idle)
+
+    @on_gpu
+    def _gpu_memory_stats(self, idle: int) -> dict[str, int]:
         pool = self.xp.get_default_memory_pool()
+        in_use = max(pool.used_bytes() - idle, 0)  # the program may have replaced CuPy's pool
         return {
-            "bytes_in_use": pool.used_bytes() - idle,
+            "bytes_in_use": in_use,
             "bytes_idle": pool.free_bytes() + idle,
-            "bytes_reserved": pool.total_bytes(),
+            "bytes_reserved": in_use + pool.free_bytes() + idle,
             "bytes_limit": pool.get_limit() or self.xp.cuda.Device(0).mem_info[1],
             **gpu_transfers().statistics(),
         }
@@ -79,8 +94,18 @@ class Device:
         for reserve in self.reserves:
             reserve.release()
         if self.name == "cuda":
-            self.xp.get_default_memory_pool().free_all_blocks()
-            gpu_transfers().release()
+            on_gpu(self.xp.get_default_memory_pool().free_all_blocks)()
+            on_gpu(gpu_transfers().release)()
+
+    def entered(self, function: _Function) -> _Function:
+        """`function`, made fit to work on this device's buffers."""
+        return function if self.name == "cpu" else on_gpu(function)
+
+    def left(self, function: _Function) -> _Function:
+        """The program's own `function`, made fit to call from one that is `entered`."""
+        if self.name == "cpu":
+            return function
+        return cast(_Function, functools.partial(gpu_scope().outside, function))
 
     def spending_reserves(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, tried again without the reserves if the GPU's memory runs out.
@@ -93,9 +118,10 @@ class Device:
         def attempt(*arguments: Any) -> Any:
             try:
                 return function(*arguments)
-            except MemoryError:
-                for reserve in self.reserves:
-                    reserve.release()
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self.release_memory()
             return function(*arguments)  # out here, the failed call's temporaries are gone too
 
         return attempt
@@ -129,16 +155,27 @@ def gpu_transfers() -> Transfers:
     return Transfers(CUDA.xp.cuda.runtime, cuda_driver())
 
 
+_opened: list[GpuScope] = []
+_opening = threading.Lock()
+
+
+@functools.cache
+def gpu_scope() -> GpuScope:
+    with _opening:  # the cache alone would let two threads make one each
+        if not _opened:
+            _opened.append(GpuScope(device_named("cuda").xp, cuda_driver()))
+    return _opened[0]
+
+
+@on_gpu
 def allocate_on_gpu(size: int) -> Any:
     """A CuPy pointer to `size` bytes. Idle memory is given up before this fails."""
     try:
         return CUDA.spending_reserves(CUDA.xp.cuda.alloc)(size)
-    except (MemoryError, OverflowError):
-        stats = CUDA.memory_stats()
-    raise MemoryError(
-        f"Cannot allocate {size:,} bytes on the GPU: "
-        f"{stats['bytes_in_use']:,} of its {stats['bytes_limit']:,} are held."
-    )
+    except (MemoryError, OverflowError, RuntimeError) as error:
+        if not isinstance(error, OverflowError) and not is_out_of_memory(error):
+            raise
+    raise MemoryError(f"Cannot allocate {size:,} bytes on the GPU: {gpu_scope().held()}.")
 
 
 @functools.cache
@@ -164,6 +201,46 @@ def _missing_gpu() -> str | None:
     return f"the NVIDIA driver does not start (status {status}); see nvidia-smi" if status else None
 
 
+def _driver_integer(function: str, *arguments: int) -> int:
+    getattr(cuda_driver(), function)(ctypes.byref(value := ctypes.c_int()), *arguments)
+    return value.value
+
+
+def driver_version() -> int:
+    """The newest CUDA that the driver supports: 12030 for 12.3."""
+    return _driver_integer("cuDriverGetVersion")
+
+
+def gpu_attribute(number: int) -> int:
+    """One of the driver's `CUdevice_attribute`s."""
+    return _driver_integer("cuDeviceGetAttribute", number, 0)
+
+
+def gpu_architecture() -> int:
+    """90 for compute capability 9.0."""
+    major, minor = map(gpu_attribute, _CAPABILITY_ATTRIBUTES)
+    return 10 * major + minor
+
+
+def _old_hardware() -> str | None:
+    if (architecture := gpu_architecture()) < _OLDEST_ARCHITECTURE:
+        return (
+            f"the GPU's compute capability is {architecture / 10}, and functrace needs 7.0 or later"
+        )
+    if (version := driver_version()) < _OLDEST_DRIVER:
+        found = f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}"
+        return f"{found}, and functrace needs one for 12.3 (release 545) or later"
+    return None
+
+
+def _unknown_architecture() -> str | None:
+    nvrtc, architecture = importlib.import_module("cuda.bindings.nvrtc"), gpu_architecture()
+    if architecture >= min(nvrtc.nvrtcGetSupportedArchs()[1]):
+        return None
+    problem = f"this NVRTC is too new for compute capability {architecture / 10}"
+    return f"{problem}; install functrace with the extra cuda12"
+
+
 # What CUDA needs beyond the driver: each part's module, and a call that fails if it is broken.
 _SOFTWARE: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "CuPy": ("cupy", lambda cupy: cupy.cuda.runtime.getDeviceCount()),
@@ -185,7 +262,7 @@ def _missing_software() -> str | None:
 @functools.cache
 def why_cuda_is_unusable() -> str | None:
     """The missing part, or None if CUDA works."""
-    return _missing_gpu() or _missing_software()
+    return _missing_gpu() or _old_hardware() or _missing_software() or _unknown_architecture()
 
 
 @functools.cache

@@ -33,7 +33,7 @@ _clock = itertools.count()
 
 
 def has_nan(x: Array) -> bool:
-    return x.dtype in dtypes.INEXACT and bool(_nans(x).any())
+    return x.dtype in dtypes.INEXACT and x.device.entered(lambda: bool(_nans(x).any()))()
 
 
 def _nans(x: Array) -> Any:

@@ -177,7 +177,7 @@ def _recorded(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -
         return _NEVER
     with config.override("device", device.name):
         replay = Replay(program, constants, device)  # type: ignore[arg-type]
-    return replay.run, None if found[0].is_leaf() else found[0].unflatten
+    return device.entered(replay.run), None if found[0].is_leaf() else found[0].unflatten
 
 
 def _call_and_record(

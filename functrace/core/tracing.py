@@ -92,7 +92,9 @@ class Primitive:
     mergeable: bool = True  # whether two equal equations may be computed once
     # By the operands' types and the parameters. Only for a primitive that `is_plain`.
     _inferred: dict[Hashable, ArrayType] = field(default_factory=dict, init=False)
-    _operations: dict[Hashable, Operation] = field(default_factory=dict, init=False)
+    _operations: dict[Hashable, Callable[[list[Any]], Array]] = field(
+        default_factory=dict, init=False
+    )
 
     def __post_init__(self) -> None:
         self.is_plain = not (self.multiple_results or self.runs_programs or self.has_effects)
@@ -137,7 +139,7 @@ class Primitive:
             parts.append(x.type)
             buffers.append(x.buffer)
         operation = self._operations.get(key := tuple(parts))
-        return self._run(operands, params, key) if operation is None else [operation.run(buffers)]
+        return self._run(operands, params, key) if operation is None else [operation(buffers)]
 
     def _run(self, given: Sequence[Array], params: Mapping[str, Any], key: Hashable) -> list[Array]:
         """Run with every check. With a `key`, leave an `Operation` for the calls that repeat it."""
@@ -154,19 +156,24 @@ class Primitive:
         if not self.has_effects:
             function = device.spending_reserves(function)
         if key and not config.debug_nans:
-            remember(self._operations, key, Operation(function, operands, types[0], device))
+            operation = Operation(function, operands, types[0], device)
+            remember(self._operations, key, device.entered(operation.run))
         if device is not CPU:
             operands = [to_device(x, device) for x in operands]
-        with np.errstate(all="ignore"):
+
+        def compute() -> list[Array]:
             buffers = function(*[x.buffer for x in operands])
-            results: list[Array] = [
+            return [
                 wrap(xp.asarray(buffer, dtypes.storage(type.dtype)), type)
                 for buffer, type in zip(buffers if self.multiple_results else [buffers], types)
             ]
+
+        with np.errstate(all="ignore"):
+            results = device.entered(compute)()
         for result in results:
             assert result.buffer.shape == result.type.shape, f"{self} broke its type rule"
         if config.debug_nans:
-            nans.watch(self.name, self.pointwise, operands, results)
+            device.entered(nans.watch)(self.name, self.pointwise, operands, results)
         return results
 
 

@@ -165,6 +165,6 @@ class Primitive:
         # Compiled code reuses its buffers, and the rule may keep what it is given.
         arrays = [ARRAY_CLASS[device](x.copy(), type) for x, type in zip(buffers, call.takes)]
         with suspended():
-            value = self._require(self._impl, "def_impl")(*arrays, **call.params)
+            value = device.left(self._require(self._impl, "def_impl"))(*arrays, **call.params)
             results = self._checked("impl", value, call)
         return [to_device(require_concrete(x), device).buffer for x in results]

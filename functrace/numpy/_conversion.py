@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.array import Array, ConcreteArray, CudaArray
+from functrace.core.array import Array, ConcreteArray
 from functrace.core.conversion import (
     PYTHON_SCALARS,
     as_array,
@@ -16,13 +16,12 @@ from functrace.core.conversion import (
     from_numpy,
     is_array_like,
 )
-from functrace.core.devices import CUDA
 from functrace.core.dtypes import DType
 from functrace.core.errors import located
 from functrace.core.narrow_floats import numpy_dtype
 from functrace.core.tracing import state
-from functrace.core.types import ArrayType
 from functrace.numpy._arguments import named, placed, require_choice
+from functrace.numpy._foreign import copied_from_gpu, viewed
 from functrace.primitives import pointwise as ops
 from functrace.primitives.movement import reshaped, stacked
 from functrace.primitives.operators import cast
@@ -41,10 +40,13 @@ def _from_foreign(x: Any) -> Any:
     if is_array_like(x):
         return x
     if hasattr(x, "__cuda_array_interface__"):
-        data = CUDA.xp.asarray(x)
-        dtype = dtypes.canonicalize(dtypes.resolve(data.dtype))
-        return CudaArray(data.astype(dtype, order="C"), ArrayType(data.shape, dtype))
-    values = np.asarray(x)
+        return copied_from_gpu(x)
+    try:
+        values = np.asarray(x)
+    except TypeError:  # PyTorch does not give NumPy its bfloat16
+        if not hasattr(x, "__dlpack__"):
+            raise
+        values = np.asarray(viewed(x))
     if values.dtype.kind in "OSU":
         raise TypeError(located(f"Cannot make an array of numbers from {x!r}."))
     return values
@@ -84,7 +86,7 @@ def _warn_if_imaginary_is_lost(source: DType, target: DType) -> None:
 def _duplicate(x: Array) -> Array:
     """`x` in memory of its own, so that it outlives the donation of the original."""
     if isinstance(x, ConcreteArray) and not state.trace:
-        return type(x)(x.buffer.copy(), x.type)
+        return type(x)(x.copied_buffer(), x.type)
     return x
 
 

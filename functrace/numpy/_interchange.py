@@ -1,6 +1,5 @@
 """Sharing arrays with other libraries: DLPack, buffers and the array API standard."""
 
-import ctypes
 from types import ModuleType
 from typing import Any
 
@@ -10,73 +9,39 @@ from numpy import iterable
 import functrace.numpy
 from functrace.core import dtypes, narrow_floats
 from functrace.core.array import ARRAY_CLASS, Array, ConcreteArray, CudaArray, HostArray
-from functrace.core.devices import CPU, CUDA, Device, current_device, why_cuda_is_unusable
+from functrace.core.devices import CPU, CUDA, Device, current_device, on_gpu, why_cuda_is_unusable
 from functrace.core.dtypes import DType
 from functrace.core.errors import located
 from functrace.core.types import ArrayType
 from functrace.numpy._arguments import as_device, placed, require_choice
 from functrace.numpy._dtypes import isdtype
+from functrace.numpy._foreign import BFLOAT, copied, element_kind, viewed
 
 __all__ = ["__array_api_version__", "__array_namespace_info__", "from_dlpack", "iterable"]
 
 __array_api_version__ = "2024.12"
 _API_VERSIONS = ("2021.12", "2022.12", "2023.12", __array_api_version__)
 
-# DLPack's numbers for kinds of memory (plain, CUDA, pinned, managed) and for kinds of element.
-_DEVICES = {1: CPU, 2: CUDA, 3: CPU, 13: CUDA}
-_UNSIGNED, _BFLOAT = 1, 4
-# Where the kind of element lies in the structure that each kind of capsule points to.
-_KIND_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def _element_kind(capsule: Any) -> ctypes.c_uint8:
-    """The field of a capsule to relabel: NumPy has no bfloat16, so it passes as uint16."""
-    name = _capsule_name(capsule)
-    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, name) + _KIND_OFFSETS[name])
-
-
-class _Relabelled:
-    """Another library's array, with any bfloat16 elements shown as uint16."""
-
-    def __init__(self, source: Any) -> None:
-        self.source, self.is_bfloat16 = source, False
-        self.__dlpack_device__ = source.__dlpack_device__
-
-    def __dlpack__(self, **options: Any) -> Any:
-        capsule = self.source.__dlpack__(**options)
-        kind = _element_kind(capsule)
-        if kind.value == _BFLOAT:
-            kind.value, self.is_bfloat16 = _UNSIGNED, True
-        return capsule
-
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
     """An array that shares the memory, and so the exact type, of another library's array.
 
-    Writing to `x` afterwards changes the result too, unless `copy` is True.
+    Writing to `x` afterwards changes the result too, unless `copy` is True. An array on a GPU
+    other than ours is always copied.
     """
     if not hasattr(x, "__dlpack__"):
         raise TypeError(
             located(f"from_dlpack needs an array with __dlpack__, not {type(x).__name__}.")
         )
-    source = _DEVICES.get(int(x.__dlpack_device__()[0]))
-    if source is None:
-        raise BufferError(
-            located(f"Cannot read memory on the DLPack device {x.__dlpack_device__()}.")
-        )
-    if copy is False and device is not None and as_device(device) is not source:
-        raise ValueError(located(f"Moving an array from {source} to {device} needs a copy."))
-    relabelled = _Relabelled(x)
-    data = source.xp.from_dlpack(relabelled)
-    data = data.view(dtypes.bfloat16) if relabelled.is_bfloat16 else data
-    type_ = ArrayType(data.shape, dtypes.resolve(data.dtype))
-    return placed(ARRAY_CLASS[source](data.copy() if copy else data, type_), device)
+    data = viewed(x)
+    home, number = (CPU, CPU.id) if isinstance(data, np.ndarray) else (CUDA, data.device.id)
+    target, dtype = home if device is None else as_device(device), dtypes.resolve(data.dtype)
+    if copy is False and (target is not home or number != home.id):
+        problem = f"Moving an array from {home.name}:{number} to {target} needs a copy."
+        raise ValueError(located(problem))
+    if copy or number != home.id:
+        return placed(copied(data, dtype), device)
+    return placed(ARRAY_CLASS[home](data, ArrayType(data.shape, dtype)), device)
 
 
 def _shared(x: ConcreteArray) -> Any:
@@ -85,18 +50,19 @@ def _shared(x: ConcreteArray) -> Any:
         problem = "A typed random key cannot be shared with another library."
         raise BufferError(located(problem, "Use random.key_data(key) to get its bits."))
     if not x.buffer.flags.c_contiguous or not getattr(x.buffer.flags, "writeable", True):
-        x.known_buffer = x.buffer.copy()
+        x.known_buffer = x.copied_buffer()
     return x.buffer
 
 
 def _to_dlpack(self: ConcreteArray, *, copy: bool | None = None, **options: Any) -> Any:
     # Equal scalars may share one buffer, which a consumer that writes would spoil for all.
-    data = _shared(self).copy() if copy or self.size == 1 and copy is None else _shared(self)
+    data = self.copied_buffer() if copy or self.size == 1 and copy is None else _shared(self)
     is_bfloat16 = narrow_floats.is_bfloat16(self.dtype)
     options = {name: value for name, value in options.items() if value is not None}
-    capsule = (data.view(np.uint16) if is_bfloat16 else data).__dlpack__(**options)
+    export = (data.view(np.uint16) if is_bfloat16 else data).__dlpack__
+    capsule = self.device.entered(export)(**options)
     if is_bfloat16:
-        _element_kind(capsule).value = _BFLOAT
+        element_kind(capsule).value = BFLOAT
     return capsule
 
 
@@ -133,7 +99,9 @@ _PROTOCOLS: dict[type, dict[str, Any]] = {
     },
     HostArray: {"__buffer__": _to_buffer},
     CudaArray: {
-        "__cuda_array_interface__": property(lambda self: _shared(self).__cuda_array_interface__)
+        "__cuda_array_interface__": property(
+            on_gpu(lambda self: _shared(self).__cuda_array_interface__)
+        )
     },
 }
 for _class, _attributes in _PROTOCOLS.items():

@@ -7,6 +7,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array, HostArray
+from functrace.core.devices import CPU, CUDA
 from functrace.core.tracing import Primitive, trace_closed
 from functrace.core.types import ArrayType
 from functrace.primitives.control import cond
@@ -26,7 +27,7 @@ def _call(
     takes: Sequence[ArrayType],
     **params: Any,
 ) -> Sequence[np.ndarray]:
-    return function(*_host_copies(xp, buffers, takes))
+    return (CPU if xp is np else CUDA).left(function)(*_host_copies(xp, buffers, takes))
 
 
 # `function` maps arrays of the types `takes` to new NumPy arrays of the types `gives`. It may be

@@ -7,6 +7,7 @@ from functrace.kernels.cuda import blas, driver, factorizations
 from functrace.kernels.cuda.forms import FORMS
 from functrace.kernels.cuda.fourier import fft_form
 from functrace.kernels.cuda.memory import pool
+from functrace.kernels.cuda.prelude import MOST_WORDS
 from functrace.kernels.cuda.runtime import CudaCode
 from functrace.kernels.cuda.sorting import argsort_form
 from functrace.kernels.cuda.user_kernel import user_kernel_form
@@ -48,6 +49,7 @@ def target() -> Target:
         longest_nest=2048,
         resting_bytes=8 << 20,
         widest_lane=32,
+        most_lane_slots=MOST_WORDS,  # NVRTC's time grows as their square
         most_streaming_lanes=1 << 62,
         forms={
             user_kernel: user_kernel_form,

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.devices import why_cuda_is_unusable
+from functrace.core.devices import on_gpu, why_cuda_is_unusable
 from functrace.core.settings import config
 from functrace.core.types import ArrayType, row_major_strides
-from functrace.kernels.cuda import driver, tiled
+from functrace.kernels.cuda import tiled
 from functrace.kernels.cuda.convolution import Convolution
 from functrace.kernels.cuda.routines import Capture, Queue
 from functrace.kernels.internal import routine_call
@@ -51,10 +51,9 @@ def _library() -> tuple[Any, Any] | None:
     """The front end and a handle."""
     if why_cuda_is_unusable() or not importlib.util.find_spec("cudnn"):
         return None
-    driver.thread.enter()
     try:
         module = _import_front_end()
-        return module, module.create_handle()
+        return module, on_gpu(module.create_handle)()
     except (ImportError, OSError, RuntimeError) as error:
         _logger.warning("cuDNN is installed but unusable, so other kernels serve: %s", error)
         return None
@@ -92,6 +91,7 @@ class _Plan(NamedTuple):
     queue: Queue
 
 
+@on_gpu
 def _build(module: Any, handle: Any, operation: _Operation) -> _Plan:
     wide, io = module.data_type.FLOAT, _describe(module, operation.operands[0])["data_type"]
     types = {"io_data_type": io, "intermediate_data_type": wide, "compute_data_type": wide}
@@ -123,7 +123,6 @@ def _build(module: Any, handle: Any, operation: _Operation) -> _Plan:
 @functools.cache
 def _plan(operation: _Operation) -> _Plan | None:
     module, handle = _library()  # type: ignore[misc]  # it was loaded before any plan
-    driver.thread.enter()
     try:
         with _lock:
             return _build(module, handle, operation)

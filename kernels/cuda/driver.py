@@ -1,17 +1,23 @@
 """The CUDA driver, through ctypes: its symbols are versioned, and a call costs a microsecond.
 
-All work goes to the default stream of the first device's primary context, which CuPy uses too.
+All work goes to the default stream of the `GpuScope`'s context, which must be current.
 """
 
 import ctypes
 import functools
-import os
-import threading
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-from functrace.core.devices import why_cuda_is_unusable
+from functrace.core.devices import (
+    cuda_driver,
+    driver_version,
+    gpu_architecture,
+    gpu_attribute,
+    gpu_scope,
+    on_gpu,
+    why_cuda_is_unusable,
+)
 from functrace.core.errors import DeviceError
 
 Handle = int
@@ -38,10 +44,10 @@ class Limits(NamedTuple):
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def _library() -> Any:
     if reason := why_cuda_is_unusable():
         raise DeviceError(f"This program was compiled for CUDA, but {reason}.")
-    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    return cuda_driver()
 
 
 def symbol(name: str) -> Any:
@@ -67,21 +73,8 @@ def create(name: str, *arguments: Any) -> Handle:
     return result.value or 0
 
 
-@functools.cache
 def _primary_context() -> c_void_p:
-    return c_void_p(create("cuDevicePrimaryCtxRetain", 0))
-
-
-class _Thread(threading.local):
-    entered = False
-
-    def enter(self) -> None:
-        """Make the context current on this thread."""
-        call("cuCtxSetCurrent", _primary_context())
-        self.entered = True
-
-
-thread = _Thread()
+    return c_void_p(gpu_scope().context)
 
 
 @functools.cache
@@ -89,21 +82,15 @@ def limits() -> Limits:
     """The device's. Without one, code is still compiled, for an H100."""
     if why_cuda_is_unusable():
         return Limits(90, 132, 65_536, 227 << 10, 80 << 30, has_conditional_nodes=True)
-
-    def attribute(number: int) -> int:
-        call("cuDeviceGetAttribute", byref(value := c_int()), number, 0)
-        return value.value
-
-    major, minor, processors, registers, shared = map(attribute, (75, 76, 16, 12, 97))
+    processors, registers, shared = map(gpu_attribute, (16, 12, 97))
     call("cuDeviceTotalMem_v2", byref(memory := c_size_t()), 0)
-    call("cuDriverGetVersion", byref(version := c_int()))
-    conditional = version.value >= _SWITCH_SINCE
-    return Limits(10 * major + minor, processors, registers, shared, memory.value, conditional)
+    conditional = driver_version() >= _SWITCH_SINCE
+    return Limits(gpu_architecture(), processors, registers, shared, memory.value, conditional)
 
 
+@on_gpu
 def load_functions(image: bytes, names: Sequence[str]) -> list[Handle]:
     """Load compiled code. It stays on the device, as unloading would wait for all queued work."""
-    thread.enter()
     module = c_void_p(create("cuModuleLoadData", image))
     return [create("cuModuleGetFunction", module, name.encode()) for name in names]
 
@@ -229,12 +216,12 @@ def _capture_stream() -> c_void_p:
 
 
 class Executable:
-    """The graph that `fill(graph)` builds, ready to launch."""
+    """The graph that `fill(graph)` builds, ready to launch. It keeps its `memory` alive."""
 
     _handle = None
 
-    def __init__(self, fill: Any) -> None:
-        self._destroy = symbol("cuGraphExecDestroy")
+    def __init__(self, fill: Any, memory: object) -> None:
+        self._destroy, self._memory = symbol("cuGraphExecDestroy"), memory
         graph = Graph(create("cuGraphCreate", 0))
         try:
             fill(graph)

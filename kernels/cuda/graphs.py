@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+from functrace.core.devices import CUDA, on_gpu
 from functrace.core.types import ceil_div
 from functrace.kernels.cuda import blas, driver
 from functrace.kernels.cuda.compiler import (
@@ -102,8 +104,7 @@ def support_call(name: str, threads: int, *words: int) -> Call:
 
 
 def kernel_call(function: Function, copies: int, slots: Sequence[int]) -> Call:
-    words = [0, 0, *slots, *[0] * (function.slot_count - len(slots))]
-    return Call(function.handle, (function.blocks, copies), (function.block,), 2, words)
+    return Call(function.handle, (function.blocks, copies), (function.block,), 2, [0, 0, *slots])
 
 
 class Builder:
@@ -118,9 +119,18 @@ class Builder:
     ) -> None:
         self.compiled, self._place, self.counters = compiled, place, counters
         self.current_counters: dict[Buffer, int] = {}
+        self.tables: list[Any] = []  # device memory that the graph reads
 
     def place(self, buffer: Buffer) -> int:
         return self.current_counters.get(buffer) or self._place(buffer)
+
+    def slots(self, words: list[int]) -> list[int]:
+        """The parameter `Slots` that has these words."""
+        if len(words) <= MOST_WORDS:
+            return words
+        # Not by `allocate`, which might make room by giving up the arena.
+        self.tables.append(on_gpu(CUDA.xp.array)(words, "uint64"))
+        return [self.tables[-1].data.ptr]
 
     def steps(self, graph: Graph, after: Nodes, steps: Sequence[Step]) -> Nodes:
         """Add the steps, and return the nodes that nothing among them follows."""
@@ -138,8 +148,8 @@ class Builder:
         if isinstance(step, Launch):
             function = self.compiled.functions[step.kernel.text]
             slots = list(map(self.place, task.buffers))
-            call = kernel_call(function, len(task.steps), slots)
-            return graph.add_call(after, call)
+            slots = self.slots(slots + [0] * (function.slot_count - len(slots)))
+            return graph.add_call(after, kernel_call(function, len(task.steps), slots))
         if isinstance(step, Product):
             addresses = list(map(self.place, step.buffers))
             queue = functools.partial(blas.multiply, step, addresses, task.workspace)
@@ -162,7 +172,7 @@ class Builder:
             places[x] if isinstance(x, int) else int.from_bytes(x.tobytes(), "little")
             for x in part.arguments
         ]
-        scalars, words = (2, [0, 0, *words]) if part.indirect else (len(words), words)
+        scalars, words = (2, [0, 0, *self.slots(words)]) if part.indirect else (len(words), words)
         handle = hand_written_handle(part)
         call = Call(handle, part.grid, part.block, scalars, words, part.shared_bytes)
         return graph.add_call(after, call)

@@ -14,7 +14,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from functrace.core.devices import CUDA
+from functrace.core.devices import CUDA, gpu_scope, on_gpu
 from functrace.core.types import ceil_div
 from functrace.kernels.cuda import blas, driver, graphs
 from functrace.kernels.cuda.compiler import support_functions
@@ -164,7 +164,7 @@ class _Segment:
             words = [table + 8 * start, *[0] * MOST_WORDS]
             call = driver.Call(support_functions()["write_table"], (1,), (count,), 1, words)
             table_writes.append((call, _packer(call, 1, count), start))
-        return driver.Executable(fill), table_writes
+        return driver.Executable(fill, builder.tables), table_writes
 
 
 def _packer(call: driver.Call, first: int, count: int) -> Callable[..., None]:
@@ -182,7 +182,8 @@ class _Launch:
 
     @functools.cached_property
     def ready(self) -> tuple[Callable[..., None], driver.Call]:
-        call = graphs.kernel_call(self.compiled.functions[self.text], len(self.task.steps), [])
+        function = self.compiled.functions[self.text]
+        call = graphs.kernel_call(function, len(self.task.steps), [0] * function.slot_count)
         return _packer(call, 2, len(self.buffers)), call
 
     def run(self, addresses: Sequence[int], scratch: int) -> None:
@@ -207,7 +208,7 @@ def _in_turn(runners: Sequence[Runner], addresses: Sequence[int], scratch: int) 
 def _on_host(step: Step, bodies: Sequence[Runner], addresses: Sequence[int], scratch: int) -> None:
     places = _places(buffers_of(step), addresses, scratch)
     if isinstance(step, LibraryCall):
-        run_library_call(step, places, CUDA)
+        on_gpu(run_library_call)(step, places, CUDA)
     elif isinstance(step, Repeat):
         for number in range(step.count):
             graphs.support_call("set_counters", 1, places[0], number).run()
@@ -253,15 +254,17 @@ class CudaCode:
     def _link_segment(self, steps: Sequence[Step]) -> Runner:
         (task, *others), step = self._compiled.tasks_of(steps), steps[0]
         in_arena = 0 if self._has_own_scratch else self._scratch_size
-        if not others and not in_arena and isinstance(step, Launch):
+        is_alone = not others and not in_arena
+        if is_alone and isinstance(step, Launch) and len(task.buffers) <= MOST_WORDS:
             return _Launch(task, step.kernel.text, self._compiled).run
-        if not others and not in_arena and isinstance(step, Product):
+        if is_alone and isinstance(step, Product):
             return functools.partial(_multiply, step)
         return _Segment(steps, self._compiled, in_arena).run
 
     def run(self, addresses: Sequence[int]) -> None:
-        if not driver.thread.entered:
-            driver.thread.enter()
+        scope = gpu_scope()
+        if scope.current_context() != scope.context:  # launches need no more of the scope
+            return scope.inside(self.run, addresses)
         if not self._has_own_scratch:
             return self._runner(addresses, 0)
         try:

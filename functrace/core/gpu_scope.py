@@ -1,0 +1,94 @@
+"""Working on our GPU and stream, whichever the rest of the program has made current.
+
+CUDA keeps a current context for each thread, and CuPy a current stream. Both belong to the program,
+which may change them between any two calls and expects to find them as it left them.
+"""
+
+import ctypes
+import importlib
+import os
+import re
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+from functrace.core.errors import DeviceError, located
+
+_LEGACY_STREAM = 1
+_ALLOCATION_FAILED = re.compile(r"cudaErrorMemoryAllocation|_OUT_OF_MEMORY|_ALLOC_FAILED")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CuPy's pool raises MemoryError. Other allocators, and libraries, give a status."""
+    is_status = type(error).__module__.startswith("cupy") and _ALLOCATION_FAILED.search(str(error))
+    return isinstance(error, MemoryError) or bool(is_status)
+
+
+class _Thread(threading.local):
+    outer: tuple[int, Any] | None = None  # inside the scope: the program's context and stream
+
+
+class GpuScope:
+    """The first GPU's primary context and default stream, with subnormal numbers kept."""
+
+    def __init__(self, cupy: Any, driver: Any) -> None:
+        if status := driver.cuDevicePrimaryCtxRetain(ctypes.byref(context := ctypes.c_void_p()), 0):
+            causes = "It may be full, or reserved by another process; see nvidia-smi."
+            raise DeviceError(f"The GPU cannot be opened (status {status}). {causes}")
+        self.context, self.current_context = context.value, cupy.cuda.driver.ctxGetCurrent
+        self._cupy, self._thread, self._stream = cupy, _Thread(), cupy.cuda.Stream.null
+        self._current_stream = cupy.cuda.get_current_stream
+        if int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0")):  # then null is another
+            legacy = types.SimpleNamespace(__cuda_stream__=lambda: (0, _LEGACY_STREAM))
+            self._stream = cupy.cuda.Stream.from_external(legacy)
+        importlib.import_module("functrace.core.subnormals").keep_while(self._thread)
+
+    def _switch(self, context: int | None, stream: Any) -> None:
+        """CuPy has a current stream for each GPU, so ours must be current while that is set."""
+        self._cupy.cuda.driver.ctxSetCurrent(self.context)
+        stream.use()
+        if context:  # a thread that had none keeps ours, as it would after any call to CuPy
+            self._cupy.cuda.driver.ctxSetCurrent(context)
+
+    def inside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function` in the scope."""
+        thread = self._thread
+        if thread.outer:
+            return function(*args, **kwargs)
+        outer = context, stream = self.current_context(), self._current_stream(0)
+        differs = context != self.context or stream is not self._stream
+        try:
+            thread.outer = outer
+            if differs:
+                self._switch(self.context, self._stream)
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise MemoryError(located(f"The GPU's memory ran out: {self.held()}.")) from error
+            raise
+        finally:
+            thread.outer = None
+            if differs:
+                self._switch(context, stream)
+
+    def outside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the program's own `function` as if the scope had not been entered."""
+        if not (outer := self._thread.outer):
+            return function(*args, **kwargs)
+        try:
+            self._thread.outer = None
+            self._switch(*outer)
+            return function(*args, **kwargs)
+        finally:
+            self._thread.outer = outer
+            self._switch(self.context, self._stream)
+
+    def held(self) -> str:
+        """For an error: how much of the memory is taken, by this process or by others."""
+        pool, (free, total) = (
+            self._cupy.get_default_memory_pool(),
+            self._cupy.cuda.Device().mem_info,
+        )
+        taken = pool.total_bytes() if pool.get_limit() else total - free
+        return f"{taken:,} of its {pool.get_limit() or total:,} bytes are held"
