@@ -82,12 +82,16 @@ def ensure_compile_time_eval() -> Iterator[None]:
         state.trace = outer
 
 
-@contextlib.contextmanager
-def named_scope(name: str) -> Iterator[None]:
+class _Scope(contextlib.nullcontext[None]):
+    def __call__(self, fun: Callable[..., Any]) -> Callable[..., Any]:
+        return fun
+
+
+def named_scope(name: str) -> _Scope:
     """In JAX, a label for profiles. Here equations carry their source line, so it adds nothing."""
     if not isinstance(name, str):
         raise TypeError(located(f"named_scope needs a string, not {type(name).__name__}."))
-    yield
+    return _Scope()
 
 
 def named_call(fun: Callable[..., Any], *, name: str | None = None) -> Callable[..., Any]:

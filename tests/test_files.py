@@ -458,6 +458,7 @@ AWKWARD = {
     "nothing": ({"a": None}, FORMATS[1:]),
     "text": ("naïve", FORMATS),
     "deep": (functools.reduce(lambda x, _: [x], range(300), 1), FORMATS[1:]),
+    "too deep": (functools.reduce(lambda x, _: [x], range(30_000), 1), []),
     "many fields": (np.zeros(1, [(f"field{n}", "f4") for n in range(700)]), FORMATS[:2]),
     "field names": (np.zeros(1, [("温度", "f4"), ("é\\", "i1")]), FORMATS[:2]),
     "narrow field": (np.zeros(1, [("a", ml_dtypes.float8_e5m2)]), []),

@@ -34,7 +34,7 @@ class Model:
 @pytest.mark.parametrize("protocol", [2, pickle.HIGHEST_PROTOCOL])
 def test_plain_pickle_takes_what_can_be_imported(protocol):
     again = lambda f: pickle.loads(pickle.dumps(f, protocol))
-    for named in steep, Model.slope, ft.nn.relu:
+    for named in steep, Model.slope, ft.nn.relu, jnp.logaddexp:
         assert again(named) is named and copy.deepcopy(named) is named
     cases = [
         (ft.grad(ft.checkpoint(cube)), 12),
@@ -63,6 +63,7 @@ def steep(x):
 steep.defjvp(lambda primals, tangents: (steep(*primals), 5 * tangents[0]))
 
 @ft.custom_vjp
+@ft.named_scope("label")
 def flipped(x):
     return x
 
@@ -78,9 +79,13 @@ def descended(x, optimizer=optim.chain(optim.clip(1), optim.adamw(0.5, weight_de
     return x + optimizer.update(x, optimizer.init(x), x)[0]
 
 double = ft.jit(lambda x: 2 * x)
-double(1)
+(_, pull_back), triple = ft.vjp(double, jnp.ones(1)), ft.extend.core.Primitive("triple")
+pull_back(jnp.ones(1))
+triple.def_impl(lambda x: 3 * x), triple.def_abstract_eval(lambda x: x)
+triple.def_jvp(lambda primals, tangents: (triple.bind(*primals), 3 * tangents[0]))
 assert pickle.loads(pickle.dumps(power)) is power
-functions = [slopes, descended, jnp.vectorize(double), ft.vjp(jnp.square, jnp.ones(1))[1]]
+functions = [slopes, descended, jnp.vectorize(double), pull_back]
+functions.append(ft.grad(lambda x: triple.bind(x).sum()))
 with open(sys.argv[1], "wb") as file:
     cloudpickle.dump(functions, file)
 """
@@ -91,4 +96,4 @@ def test_cloudpickle_takes_the_functions_of_a_script(tmp_path):
     result = run_python("-c", SENDER, path := tmp_path / "functions")
     assert result.returncode == 0, result.stderr
     found = [np.ravel(f(jnp.full(1, 2.0))) for f in pickle.loads(path.read_bytes())]
-    np.testing.assert_allclose(found, [[16], [1.5], [4], [4]], rtol=1e-4)
+    np.testing.assert_allclose(found, [[16], [1.5], [4], [4], [3]], rtol=1e-4)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import operator
+import pathlib
 import pickle
 import typing
 
@@ -140,3 +141,21 @@ def test_ravel_pytree():
     assert ravel_pytree([None])[1](jnp.zeros(0)) == [None]
     with pytest.raises(ValueError, match=r"float32\[8\]"):
         unravel(vector[1:])
+
+
+def test_a_structure_that_was_pickled_with_optree_opens():
+    pytest.importorskip("optree")
+    path = pathlib.Path(__file__).parent / "data" / "structure_with_optree.pickle"
+    assert pickle.loads(path.read_bytes()) == ft.tree.structure(TREES)
+
+
+def test_compiled_results_have_every_kind_of_node():
+    tree = [TREES[:-1], TREES[-1][:-1], collections.deque([1], 2), {1: 2, "a": 3, None: 4}]
+    assert ft.tree.map(int, ft.jit(lambda tree: tree)(tree)) == tree
+
+
+@pytest.mark.parametrize("other", [[1, 2], (1,), Point(1, 2), None])
+def test_another_class_or_length_is_another_structure(other):
+    assert ft.tree.structure(other) != ft.tree.structure((1, 2))
+    with pytest.raises(ValueError, match="differ in structure"):
+        ft.tree.map(operator.add, (1, 2), other)

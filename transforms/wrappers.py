@@ -28,6 +28,9 @@ class Wrapper:
         functools.update_wrapper(self, fun, updated=())
         self._proxies = {}
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 

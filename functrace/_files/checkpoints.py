@@ -218,8 +218,8 @@ def _damaged_part(
     types = {name: (_CODES[x.dtype.name], x.shape) for name, x in tensors.items()}
     if metadata[_CHECKSUM] != _header_checksum(metadata[_RECORD], types):
         return "its header"
-    differs = lambda name: f"{zlib.crc32(_stored_bytes(tensors[name]).data):08x}" != sums[name]
     sums = record["crc32"]
+    differs = lambda name: f"{zlib.crc32(_stored_bytes(tensors[name]).data):08x}" != sums[name]
     return next(map(repr, filter(differs, tensors)), None)
 
 

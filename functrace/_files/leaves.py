@@ -22,7 +22,10 @@ _SHOWN = 5
 
 def named_leaves(tree: Any) -> dict[str, Any]:
     """Each leaf under its dotted path, as PyTorch names parameters: `layers.0.weight`."""
-    pairs = tree_leaves_with_path(tree)
+    try:
+        pairs = tree_leaves_with_path(tree)
+    except RecursionError:
+        raise ValueError(located("The pytree contains itself, or is nested too deeply.")) from None
     dotted = [keystr(path, simple=True, separator=".") if path else ROOT for path, _ in pairs]
     # A key that is a file's name may hold lone surrogates, which UTF-8 lacks.
     dotted = [name.encode(errors="backslashreplace").decode() for name in dotted]

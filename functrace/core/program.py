@@ -93,6 +93,9 @@ class Program:
     outputs: tuple[Atom, ...]
     _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False, init=False)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self.inputs, self.equations, self.outputs)  # without compiled code
+
     @property
     def input_types(self) -> list[ArrayType]:
         return [var.type for var in self.inputs]

@@ -6,6 +6,7 @@ confuse each other's variables.
 """
 
 import contextlib
+import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -101,6 +102,15 @@ class Primitive:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """One of ours goes by name, since the tables of rules know it by its identity."""
+        for module_name, module in list(sys.modules.items()):
+            if module_name.startswith("functrace."):
+                for name, value in list(vars(module).items()):
+                    if value is self:
+                        return pkgutil.resolve_name, (f"{module_name}:{name}",)
+        return super().__reduce_ex__(protocol)
 
     def __call__(self, *operands: Array, **params: Any) -> Any:
         try:
@@ -228,6 +238,9 @@ class _State(threading.local):
     trace: "Trace | None" = None
     # A custom rule runs after the traces that it closed over have ended. These take their place.
     substitutes: Mapping[Var, Array] = {}
+
+    def __reduce__(self) -> str:
+        return "state"
 
 
 state = _State()

@@ -31,6 +31,7 @@ from functrace.transforms.forward import JVP_RULES, Flags, Tangents
 __all__ = ["Linear", "Primitive"]
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
+_RULE_TABLES: tuple[Any, ...] = JVP_RULES, BATCH_RULES
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,15 @@ class Primitive:
 
     def __repr__(self) -> str:
         return self.name
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return vars(self), [table.get(self._core) for table in _RULE_TABLES]
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        vars(self).update(state[0])
+        for table, rule in zip(_RULE_TABLES, state[1]):
+            if rule:
+                table[self._core] = rule
 
     def bind(self, *operands: Any, **params: Any) -> Any:
         """Apply the primitive."""

@@ -49,6 +49,10 @@ class ufunc:
     def __repr__(self) -> str:
         return f"<ufunc {self.__name__!r}>"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        is_ours = globals().get(self.__name__) is self
+        return self.__name__ if is_ours else super().__reduce_ex__(protocol)
+
     def __call__(self, *args: Any, out: None = None) -> Any:
         refuse_out(out, self.__name__)
         return self._function(*args)
