@@ -78,6 +78,7 @@ def test_sets_of_integers_do_not_wrap(name):
         ft.jit(lambda x: x),
         ft.vmap(lambda x: x),
         lambda x: jnp.array(x, float),
+        lambda x: jnp.array([x, x]),
         lambda x: jnp.ones(3) + x,
         lambda x: jnp.ones(5)[x],
         lambda x: jnp.repeat(jnp.ones(3), x),
@@ -107,3 +108,18 @@ def test_an_index_that_repeats_often_is_applied_in_a_loop():
     count = lambda x: x.at[np.zeros(500, int)].apply(lambda y: y + 1)
     assert ft.jit(count)(jnp.zeros(2)).tolist() == [500, 0]
     assert len(ft.make_jaxpr(count)(jnp.zeros(2)).equations) < 100
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: jnp.full(2, 1j, float),
+        lambda: jnp.pad(jnp.ones(2), 1, constant_values=1j),
+        lambda: jnp.insert(jnp.ones(2), 1, 1j),
+        lambda: jnp.mean(jnp.ones(2, complex), dtype=float),
+        lambda: jnp.array([jnp.ones(2, complex)], float),
+    ],
+)
+def test_an_imaginary_part_is_never_dropped_silently(call):
+    with pytest.warns(np.exceptions.ComplexWarning):
+        call()

@@ -1,7 +1,6 @@
 """Making arrays from other data, and changing their element type."""
 
 import itertools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from functrace.core.conversion import (
     dtype_and_weakness,
     from_numpy,
     is_array_like,
+    unmasked,
 )
 from functrace.core.dtypes import DType
 from functrace.core.errors import located
@@ -38,7 +38,7 @@ _SCALAR_CLASSES = frozenset(PYTHON_SCALARS)
 def _from_foreign(x: Any) -> Any:
     """A private copy of another library's array, or a NumPy view of it."""
     if is_array_like(x):
-        return x
+        return unmasked(x) if isinstance(x, np.ndarray) else x
     if hasattr(x, "__cuda_array_interface__"):
         return copied_from_gpu(x)
     try:
@@ -77,12 +77,6 @@ def _from_nested(items: Any, dtype: DType | None) -> Array:
     return reshaped(joined, (*shape, *joined.shape[1:]))
 
 
-def _warn_if_imaginary_is_lost(source: DType, target: DType) -> None:
-    if source in dtypes.COMPLEX and target in dtypes.REAL:
-        message = "Converting complex values to a real type discards the imaginary part."
-        warnings.warn(located(message), np.exceptions.ComplexWarning, stacklevel=3)
-
-
 def _duplicate(x: Array) -> Array:
     """`x` in memory of its own, so that it outlives the donation of the original."""
     if isinstance(x, ConcreteArray) and not state.trace:
@@ -103,11 +97,7 @@ def asarray(
     if isinstance(a, _SEQUENCES):
         return placed(_from_nested(a, dtype), device)
     source = _from_foreign(a)
-    if dtype is None:
-        result = as_array(source)
-    else:
-        _warn_if_imaginary_is_lost(dtype_and_weakness(source)[0], dtype)
-        result = cast(source, dtype)
+    result = as_array(source) if dtype is None else cast(source, dtype)
     return placed(_duplicate(result) if copy and isinstance(a, Array) else result, device)
 
 

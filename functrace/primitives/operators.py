@@ -3,6 +3,7 @@
 Also attaches these as the operators of `Array`.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,7 +44,11 @@ def cast(x: Any, dtype: DType, weak: bool = False) -> Array:
     elif isinstance(x, (np.ndarray, np.generic)):
         own = dtypes.resolve(x.dtype.newbyteorder("="))
         x = from_numpy(x, dtype if dtype in dtypes.INEXACT and own not in COMPLEX else own)
-    return converted(as_array(x), dtype, weak)
+    x = as_array(x)
+    if x.dtype in COMPLEX and dtype in dtypes.REAL:
+        message = "Converting complex values to a real type discards the imaginary part."
+        warnings.warn(located(message), np.exceptions.ComplexWarning, stacklevel=4)
+    return converted(x, dtype, weak)
 
 
 def promote(
