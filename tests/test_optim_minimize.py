@@ -111,6 +111,33 @@ def test_many_active_bounds():
     np.testing.assert_array_equal(result.x == 0, expected == 0)
 
 
+def test_lbfgs_gets_past_kinks():
+    rng = np.random.default_rng(0)
+    a, b, slack = rng.standard_normal((30, 12)), rng.standard_normal(30), -np.eye(30)
+    costs, rows = np.r_[np.zeros(12), np.ones(30)], np.block([[a, slack], [-a, slack]])
+    bounds = [(-0.1, None)] * 12 + [(0, None)] * 30
+    expected = scipy.optimize.linprog(costs, rows, np.r_[b, -b], bounds=bounds)
+    result = minimize(lambda x: abs(a @ x - b).sum(), np.zeros(12), bounds=(-0.1, None))
+    assert result.success
+    np.testing.assert_allclose(result.x, expected.x[:12], atol=1e-8)
+
+
+def test_lbfgs_claims_success_only_at_the_minimum():
+    bowl = lambda x, turn, weights, centre: (weights * (turn @ (x - centre)) ** 2).sum()
+    solve = lambda *args: minimize(bowl, np.zeros(8, "f4"), args=tuple(map(np.float32, args)))
+    rng = np.random.default_rng(0)
+    turn, centre = np.linalg.qr(rng.standard_normal((8, 8)))[0], rng.standard_normal(8)
+    scaled = solve(np.eye(8), [1] * 7 + [1e-14], centre)
+    assert scaled.success
+    np.testing.assert_allclose(scaled.x, centre, 1e-4)
+    turned = solve(turn, np.logspace(0, 10, 8), centre)
+    assert turned.success
+    np.testing.assert_allclose(turned.x, centre, atol=1e-2)
+    aims = rng.standard_normal(1001).astype("f4")
+    large = minimize(lambda x: ((x - aims) ** 2 + abs(x)).sum(), np.ones(1001, "f4"))
+    assert large.status == Status.NO_PROGRESS
+
+
 def test_each_reason_for_stopping():
     solve = lambda x=START, **options: minimize(rosenbrock, x, args=(1.0, 1.0), **options)
     there = solve(np.array([1, 1]))

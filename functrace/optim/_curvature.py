@@ -34,6 +34,13 @@ def _weight(products: Array) -> Array:
     return jnp.where(positive, 1 / jnp.where(positive, total, 1), 0)
 
 
+def _pressed(x: Array, gradient: Array, scale: Array, box: Box) -> tuple[Array, Array]:
+    """Which elements a gradient step of this `scale` takes out of the box, and how far that is."""
+    room = jnp.where(gradient > 0, box.lower, box.upper) - x
+    # A little too far, so that rounding cannot leave one just short of its bound.
+    return scale * jnp.abs(gradient) >= jnp.abs(room), room * (1 + 4 * jnp.finfo(x.dtype).eps)
+
+
 class RecentPairs(NamedTuple):
     """L-BFGS: a ring of steps s and changes of gradient y. An empty place has the weight 0."""
 
@@ -89,15 +96,12 @@ class RecentPairs(NamedTuple):
         """
         if box is None:
             return -self.times(gradient, scale)
-        room = jnp.where(gradient > 0, box.lower, box.upper) - x
-        held = scale * jnp.abs(gradient) >= jnp.abs(room)
-        # A little too far, so that rounding cannot leave it just short of the bound.
-        to_bound = room * (1 + 4 * jnp.finfo(x.dtype).eps)
+        held, to_bound = _pressed(x, gradient, scale, box)
         return jnp.where(held, to_bound, -self.times(gradient, scale, ~held))
 
 
 class DenseInverse(NamedTuple):
-    """BFGS: the whole matrix, which is meaningful once `scale` is positive."""
+    """BFGS: the whole matrix, which is meaningful once `scale` is positive. It may be the wider."""
 
     matrix: Array
     scale: Array
@@ -109,16 +113,18 @@ class DenseInverse(NamedTuple):
     def after(self, step: Array, change: Array) -> "DenseInverse":
         """As `RecentPairs.after`. The first pair also scales the identity that it updates."""
         moved = largest(step) > 0
-        step, change = _balanced(step, change)
+        step, change = _balanced(step.astype(self.matrix.dtype), change.astype(self.matrix.dtype))
         weight = _weight(step * change)
         scale = 1 / (weight * inner(change, change))
         old = jnp.where(self.scale > 0, self.matrix, scale * jnp.eye(step.size, dtype=step.dtype))
         image = weight * inner(old, change)
         stretch = weight * (1 + inner(image, change)) * jnp.outer(step, step)
         new = old - (jnp.outer(step, image) + jnp.outer(image, step)) + stretch
-        scale = jnp.where(weight > 0, scale, self.scale)
+        scale = jnp.where(weight > 0, scale.astype(self.scale.dtype), self.scale)
         return DenseInverse(jnp.where(weight > 0, new, self.matrix), jnp.where(moved, scale, 0))
 
     def direction(self, x: Array, gradient: Array, scale: Array, box: Box | None) -> Array:
-        assert box is None
-        return -jnp.where(self.scale > 0, inner(self.matrix, gradient), scale * gradient)
+        held, to_bound = (False, 0) if box is None else _pressed(x, gradient, scale, box)
+        image = inner(self.matrix, jnp.where(held, 0, gradient).astype(self.matrix.dtype))
+        free = jnp.where(self.scale > 0, image.astype(x.dtype), scale * gradient)
+        return jnp.where(held, to_bound, -free)

@@ -24,6 +24,8 @@ class Descent(NamedTuple):
     lowest: tuple[Array, Array]  # value, and size of the gradient
     idle: Array
     settled: Array  # whether the last quasi-Newton step promised next to nothing
+    stuck: Array
+    softness: Array  # the greatest reciprocal of the curvature along recent steps
 
 
 def _tolerance(goal: Goal, first_size: Array) -> Any:
@@ -49,12 +51,17 @@ def descend(
     goal: Goal,
     rules: Wolfe,
     size_of: Callable[[Array], Array] = largest,
+    exhaustive: bool = False,
 ) -> Descent:
-    """Minimize from `x`, until `size_of` the gradient is within the tolerance or nothing helps."""
+    """Minimize from `x`, until `size_of` the gradient is within the tolerance or nothing helps.
+
+    An `exhaustive` descent has next to no tolerance.
+    """
     start = evaluate(projected(x, box))
     steepness = lambda point: size_of(free_gradient(point.x, point.gradient, box))
-    tolerance = _tolerance(goal, steepness(start))
-    noise = _NOISE_IN_ULPS * float(jnp.finfo(x.dtype).eps)
+    eps = float(jnp.finfo(x.dtype).eps)
+    tolerance = _tolerance(goal, steepness(start)) * (eps**2 if exhaustive else 1)
+    noise = _NOISE_IN_ULPS * eps
     level = goal.at_limit_of_precision() if goal.tol is None else Status.CONVERGED
 
     def status_at(point: Point, iterations: Array, stuck: Any, settled: Any) -> Array:
@@ -85,18 +92,29 @@ def descend(
         # A start that is already as good as rounding allows gives no estimate, only a bracket.
         nearby = _is_negligible(search.other.step * direction, old, start.value)
         settled |= ~informed & (search.other.slope > 0) & nearby
+        change = new.gradient - old.gradient
+        if box is not None:  # what rests on a bound is no part of the curvature
+            change = jnp.where(
+                (step == 0) & ((new.x <= box.lower) | (new.x >= box.upper)), 0, change
+            )
+        softness = largest(step) / largest(change)
+        softness = jnp.maximum(jnp.where(jnp.isfinite(softness), softness, 0), 0.9 * state.softness)
         return Descent(
             new,
-            state.curvature.after(step, new.gradient - old.gradient),
+            state.curvature.after(step, change),
             iterations,
             state.evaluations + search.evaluations,
             status_at(new, iterations, stuck, settled),
             (jnp.minimum(now[0], state.lowest[0]), jnp.minimum(now[1], state.lowest[1])),
             idle,
             settled,
+            stuck,
+            softness,
         )
 
     zero, no = jnp.zeros((), jnp.int32), jnp.asarray(False)
     status, lowest = status_at(start, zero, no, no), (start.value, steepness(start))
-    state = Descent(start, curvature, zero, zero + 1, status, lowest, zero, no)
+    state = Descent(
+        start, curvature, zero, zero + 1, status, lowest, zero, no, no, jnp.zeros((), x.dtype)
+    )
     return lax.while_loop(lambda state: state.status == RUNNING, iterate, state)

@@ -9,6 +9,7 @@ from functrace import numpy as jnp
 from functrace.core import trees
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.settings import config
 from functrace.optim import tree
 from functrace.optim._base import (
     EmptyState,
@@ -32,6 +33,9 @@ from functrace.optim._vectors import (
     require_count,
 )
 from functrace.transforms.derivatives import value_and_grad
+
+# The estimate and the search mark what is unknown, or too far, by NaN.
+_using_nan = config.override("debug_nans", False)
 
 
 class ScaleByLBFGSState(NamedTuple):
@@ -76,6 +80,7 @@ def scale_by_lbfgs(
         zeros, memory = unravel(jnp.zeros_like(x)), RecentPairs.empty(x, memory_size)
         return ScaleByLBFGSState(first_count(), zeros, zeros, memory, box_for(bounds, params))
 
+    @_using_nan
     def update(updates: Any, state: ScaleByLBFGSState, params: Any = None) -> tuple[Any, Any]:
         x, unravel = as_vector(require_params(params, "L-BFGS"))
         x, gradient = projected(x, state.box), _vector_like(updates, params, "grads")
@@ -157,6 +162,7 @@ def _searching(rules: Wolfe, keeps_step: bool) -> GradientTransformation:
         unknown = jnp.full((), jnp.inf, x.dtype)
         return ScaleByZoomLinesearchState(one, unknown, zeros, ZoomLinesearchInfo(first_count()))
 
+    @_using_nan
     def update(
         updates: Any,
         state: ScaleByZoomLinesearchState,

@@ -34,6 +34,7 @@ class Wolfe(NamedTuple):
     longest: Any = float("inf")
     growth: Any = 4.0
     narrowest: Any = 1e-5  # bracket, relative to its far end
+    strong: bool = True  # or else any upward slope is flat enough
 
 
 class _Trial(NamedTuple):
@@ -114,7 +115,7 @@ def line_search(
         lower = trial.value <= jnp.minimum(start.value + rules.decrease * promised, best.value)
         level = jnp.abs(trial.value - start.value) <= rules.noise * jnp.abs(start.value)
         better = lower | level & (slope <= (2 * rules.decrease - 1) * origin.slope)
-        flat = jnp.abs(slope) <= -rules.curvature * origin.slope
+        flat = (jnp.abs(slope) if rules.strong else -slope) <= -rules.curvature * origin.slope
         if box is not None:  # the minimum may be at a bend, where the slope jumps over zero
             flat |= (slope >= 0) & (projected(aim, box) != aim).any()
         accepted = better & (flat | (slope < 0) & (step >= rules.longest))

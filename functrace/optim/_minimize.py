@@ -1,5 +1,6 @@
 """`minimize`: a whole solve as one compiled loop."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +16,13 @@ from functrace.core.errors import located
 from functrace.core.tracing import Tracer
 from functrace.optim._cma_es import default_population, first_state, spreads_for
 from functrace.optim._curvature import RecentPairs
-from functrace.optim._descent import descend
+from functrace.optim._descent import Descent, descend
 from functrace.optim._evolution import evolve
 from functrace.optim._line_search import Point, Wolfe
 from functrace.optim._objective import Objective, compiled, trace_objective
 from functrace.optim._status import Goal, MinimizeResult, Status
 from functrace.optim._vectors import Box, as_vector, box_for, floating, require_count
+from functrace.optim._verification import MOST_DENSE, checked, continued
 from functrace.scipy.sparse.linalg import cg
 from functrace.transforms.custom import custom_jvp
 from functrace.transforms.derivatives import jvp
@@ -37,10 +39,34 @@ def _result(x: Array, value: Array, counts: Any, status: Array, box: Box | None)
     return MinimizeResult(x, value, counts[0], counts[1], success, Status(status))
 
 
-def _by_lbfgs(objective: Objective, data: Any, box: Box | None, x: Array, goal: Goal) -> Any:
-    evaluate = lambda x: Point(x, *objective.value_and_gradient(data, x))
-    end = descend(evaluate, x, box, RecentPairs.empty(x, _MEMORY_SIZE), goal, Wolfe())
+def _ended(end: Descent, box: Box | None) -> MinimizeResult:
     return _result(end.point.x, end.point.value, (end.iterations, end.evaluations), end.status, box)
+
+
+def _evaluator(objective: Objective, data: Any) -> Callable[[Array], Point]:
+    return lambda x: Point(x, *objective.value_and_gradient(data, x))
+
+
+def _first_stage(objective: Objective, data: Any, box: Box | None, x: Array, goal: Goal) -> Any:
+    """The result so far, and what a second stage would need, if there can be one."""
+    evaluate = _evaluator(objective, data)
+    end = descend(evaluate, x, box, RecentPairs.empty(x, _MEMORY_SIZE), goal, Wolfe())
+    if goal.tol is not None:
+        return _ended(end, box), None
+    end, *findings = checked(evaluate, x, end._replace(curvature=None), box, goal)
+    return _ended(end, box), (end, *findings) if x.size <= MOST_DENSE else None
+
+
+def _second_stage(objective: Objective, data: Any, box: Box | None, rest: Any, goal: Goal) -> Any:
+    return _ended(continued(_evaluator(objective, data), *rest, box, goal), box)  # type: ignore
+
+
+def _by_lbfgs(objective: Objective, data: Any, box: Box | None, x: Array, goal: Goal) -> Any:
+    """Most solves need no second stage, and outside a trace they do not compile one."""
+    result, rest = compiled(_first_stage, objective)(data, box, x, goal)
+    if rest is None or not isinstance(doubtful := rest[-1], Tracer) and not doubtful:
+        return result
+    return compiled(_second_stage, objective)(data, box, rest, goal)
 
 
 def _by_cma_es(
@@ -131,7 +157,7 @@ def minimize(
         for name, value in ("key", key), ("sigma", sigma), ("population_size", population_size):
             if value is not None:
                 raise ValueError(located(f'{name} is for method="cma_es", not for "lbfgs".'))
-        solve, most_steps, options = compiled(_by_lbfgs, objective), _MOST_LBFGS_STEPS, []
+        solve, most_steps, options = functools.partial(_by_lbfgs, objective), _MOST_LBFGS_STEPS, []
     else:
         population = default_population(x.size) if population_size is None else population_size
         require_count(population, "population_size", 2)

@@ -28,7 +28,7 @@ class Status:
         CONVERGED: "converged",
         REACHED_TARGET: "reached the target",
         MAX_STEPS: "stopped at max_steps",
-        PRECISION_LIMIT: "rounding errors stopped progress before tol was met",
+        PRECISION_LIMIT: "rounding errors stopped progress before the minimum was confirmed",
         ABOVE_TARGET: "converged to a value above the target",
         NO_PROGRESS: "no progress: the objective is unbounded or not smooth, or its gradient wrong",
         NOT_FINITE: "the objective or its gradient is not finite",
