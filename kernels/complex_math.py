@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.tracing import Primitive
 from functrace.primitives import elementary as real
 from functrace.primitives import pointwise as ops
 from functrace.primitives.operators import where
@@ -115,8 +116,9 @@ def exp(z: Parts) -> Parts:
 
 
 def expm1(z: Parts) -> Parts:
-    half_sine = real.sin(0.5 * z.im)
-    return Parts(real.expm1(z.re) * real.cos(z.im) - 2 * half_sine * half_sine, exp(z).im)
+    half_sine, power = real.sin(0.5 * z.im), exp(z)
+    near = real.expm1(z.re) * real.cos(z.im) - 2 * half_sine * half_sine
+    return Parts(where(abs(z.re) < 1, near, power.re - 1), power.im)
 
 
 def _log_absolute(z: Parts) -> Array:
@@ -144,12 +146,25 @@ def power(z: Parts, w: Parts) -> Parts:
     return choose((w.re == 0) & (w.im == 0), _constant(z, 1, 0), result)
 
 
+def _hyperbolic(z: Parts, along: Primitive, across: Primitive) -> Parts:
+    # Far out, each function is twice its value at half the argument, times the cosh there.
+    large = abs(z.re) > 40
+    x = where(large, 0.5 * z.re, z.re)
+    rest = where(large, 2 * real.cosh(x), 1)
+
+    def product(wave: Array, size: Array) -> Array:
+        wave = where((size == 0) & (wave != wave), 0, wave)
+        return _scaled(_times_sign_of(_scaled(wave, abs(size)), size), rest)
+
+    return Parts(product(real.cos(z.im), along(x)), product(real.sin(z.im), across(x)))
+
+
 def sinh(z: Parts) -> Parts:
-    return Parts(real.sinh(z.re) * real.cos(z.im), _scaled(real.sin(z.im), real.cosh(z.re)))
+    return _hyperbolic(z, real.sinh, real.cosh)
 
 
 def cosh(z: Parts) -> Parts:
-    return Parts(real.cosh(z.re) * real.cos(z.im), _scaled(real.sin(z.im), real.sinh(z.re)))
+    return _hyperbolic(z, real.cosh, real.sinh)
 
 
 def tanh(z: Parts) -> Parts:
@@ -157,7 +172,7 @@ def tanh(z: Parts) -> Parts:
     secant_squared = 1 + tangent * tangent
     scale = 1 + secant_squared * sine * sine
     near = Parts(secant_squared * sine * real.cosh(z.re) / scale, tangent / scale)
-    far = Parts(ops.sign(z.re), 4 * tangent / secant_squared * real.exp(-2 * abs(z.re)))
+    far = Parts(ops.sign(z.re), _scaled(real.exp(-2 * abs(z.re)), 4 * tangent / secant_squared))
     return choose(abs(z.re) > 20, far, near)
 
 
@@ -165,16 +180,31 @@ def _roots_about(z: Parts) -> tuple[Parts, Parts]:
     return sqrt(Parts(1 - z.re, -z.im)), sqrt(Parts(1 + z.re, z.im))
 
 
+def _tamed(z: Parts) -> tuple[Parts, Array]:
+    """A huge or infinite z moved inwards along its ray, and the logarithm of the factor lost."""
+    larger, _ = _larger_and_ratio(z)
+    huge, infinite = larger > 1e30, larger == math.inf
+    scale = where(infinite, 0, where(huge, ops.like(z.re, 2.0**-8), 1))
+    moved = z.map(lambda x: where(abs(x) == math.inf, 1e30 * ops.sign(x), scale * x))
+    return moved, -real.log(scale)
+
+
+def _further(x: Array, extra: Array) -> Array:
+    return _times_sign_of(abs(x) + extra, x)
+
+
 def asin(z: Parts) -> Parts:
+    z, lost = _tamed(z)
     below, above = _roots_about(z)
     angle = real.atan2(z.re, below.re * above.re - below.im * above.im)
-    return Parts(angle, real.asinh(below.re * above.im - below.im * above.re))
+    return Parts(angle, _further(real.asinh(below.re * above.im - below.im * above.re), lost))
 
 
 def acos(z: Parts) -> Parts:
+    z, lost = _tamed(z)
     below, above = _roots_about(z)
     angle = 2 * real.atan2(below.re, above.re)
-    return Parts(angle, real.asinh(above.re * below.im - above.im * below.re))
+    return Parts(angle, _further(real.asinh(above.re * below.im - above.im * below.re), lost))
 
 
 def acosh(z: Parts) -> Parts:
@@ -187,6 +217,7 @@ def atanh(z: Parts) -> Parts:
     distance = absolute(Parts(1 - x, y))  # from the pole at 1
     near_pole = 0.5 * real.log(absolute(Parts(1 + x, y))) - 0.5 * real.log(distance)
     elsewhere = where(distance == math.inf, 0, 0.25 * real.log1p(4 * (x / distance) / distance))
+    x, y, _ = _tamed(Parts(x, y))[0]
     angle = 0.5 * real.atan2(y, 0.5 * ((1 - x) * (1 + x) - y * y))
     return Parts(_times_sign_of(where(distance < 0.5, near_pole, elsewhere), z.re), angle)
 

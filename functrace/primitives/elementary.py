@@ -19,7 +19,9 @@ from functrace.core.tracing import Primitive
 from functrace.primitives.pointwise import (
     Rule,
     abs_,
+    complex_,
     converted,
+    imag,
     like,
     maximum,
     minimum,
@@ -54,8 +56,27 @@ def widening_halves(function: Callable[..., Array]) -> Callable[..., Array]:
     return widened
 
 
-def _unary(name: str, function: str, jvp: Rule) -> Primitive:
-    return pointwise(name, INEXACT, ufunc(function), [jvp])
+def _unary(name: str, function: str, jvp: Rule, of_complex: Rule | None = None) -> Primitive:
+    """`of_complex` is the eager form for complex numbers, where the library's own is poor."""
+
+    def choose(xp: Any, x: Any) -> Any:
+        if of_complex and x.dtype in COMPLEX:
+            return functools.partial(of_complex, xp)
+        return getattr(xp, function)
+
+    return pointwise(name, INEXACT, ByType(choose), [jvp])
+
+
+def _complex_expm1(xp: Any, z: Any) -> Any:
+    power = xp.exp(z)
+    near = xp.expm1(z.real) * xp.cos(z.imag) - 2 * xp.sin(z.imag / 2) ** 2
+    return complex_.impl(xp, xp.where(abs(z.real) < 1, near, power.real - 1), power.imag)
+
+
+def _complex_log1p(xp: Any, z: Any) -> Any:
+    plain = xp.log(complex_.impl(xp, 1 + z.real, z.imag))
+    near = xp.log1p(z.real * (2 + z.real) + z.imag * z.imag) / 2
+    return complex_.impl(xp, xp.where(abs(z) < 0.5, near, plain.real), plain.imag)
 
 
 def _power_by_squaring(x: Any, exponent: int) -> Any:
@@ -74,6 +95,32 @@ def _integer_power(x: Any, *, exponent: int) -> Any:
     return 1 / power if exponent < 0 else power
 
 
+def _complex_power(z: Any, exponent: int, parts: Rule, join: Rule, where: Rule) -> Any:
+    """Where a product overflows into NaN, the power of the direction times that of the size."""
+    plain = _integer_power(z, exponent=exponent)
+    if exponent in (1, 2):
+        return plain
+    re, im = parts(z)
+    size = where(abs(re) > abs(im), abs(re), abs(im))
+    turned = parts(_integer_power(join(re / size, im / size), exponent=exponent))
+    factor = _integer_power(size, exponent=exponent)
+    rescaled = join(*(where(x == 0, x, x * factor) for x in turned))
+    return where((plain == plain) | (rescaled != rescaled), plain, rescaled)
+
+
+def _integer_pow_impl(xp: Any, x: Any, *, exponent: int) -> Any:
+    if x.dtype not in COMPLEX:
+        return _integer_power(x, exponent=exponent)
+    join = functools.partial(complex_.impl, xp)
+    return _complex_power(x, exponent, lambda z: (z.real, z.imag), join, xp.where)
+
+
+def _integer_pow(x: Array, *, exponent: int) -> Array:
+    if x.dtype not in COMPLEX:
+        return _integer_power(x, exponent=exponent)
+    return _complex_power(x, exponent, lambda z: (real(z), imag(z)), complex_, select)
+
+
 def _integer_power_jvp(t: Array, out: Array, x: Array, *, exponent: int) -> Array:
     if exponent == 1:
         return t
@@ -84,10 +131,10 @@ def _integer_power_jvp(t: Array, out: Array, x: Array, *, exponent: int) -> Arra
 integer_pow: Primitive = pointwise(
     "integer_pow",
     NUMBER,
-    lambda xp, x, *, exponent: _integer_power(x, exponent=exponent),
+    _integer_pow_impl,
     [_integer_power_jvp],
     exact=True,
-    decompose=_integer_power,
+    decompose=_integer_pow,
 )
 
 
@@ -109,11 +156,11 @@ rsqrt = pointwise(
 cbrt = pointwise("cbrt", FLOATING, ufunc("cbrt"), [lambda t, out, x: t / (3 * out * out)])
 exp = _unary("exp", "exp", lambda t, out, x: t * out)
 exp2 = _unary("exp2", "exp2", lambda t, out, x: t * (math.log(2) * out))
-expm1 = _unary("expm1", "expm1", lambda t, out, x: t * exp(x))
+expm1 = _unary("expm1", "expm1", lambda t, out, x: t * exp(x), _complex_expm1)
 log: Primitive = _unary("log", "log", lambda t, out, x: t / x)
 log2 = _unary("log2", "log2", lambda t, out, x: t / (math.log(2) * x))
 log10 = _unary("log10", "log10", lambda t, out, x: t * math.log10(math.e) / x)
-log1p = _unary("log1p", "log1p", lambda t, out, x: t / (1 + x))
+log1p = _unary("log1p", "log1p", lambda t, out, x: t / (1 + x), _complex_log1p)
 
 sin: Primitive = _unary("sin", "sin", lambda t, out, x: t * cos(x))
 cos: Primitive = _unary("cos", "cos", lambda t, out, x: t * -sin(x))
@@ -187,7 +234,21 @@ sech_squared: Primitive = pointwise(
 )
 
 
+def _complex_logistic(z: Any, left: Any, exp: Rule, where: Rule) -> Any:
+    """An infinite exponential would have no direction to divide by."""
+    small = exp(where(left, z, -z))
+    return where(left, small / (1 + small), 1 / (1 + small))
+
+
+def _logistic_impl(xp: Any, x: Any) -> Any:
+    if x.dtype in COMPLEX:
+        return _complex_logistic(x, x.real < 0, xp.exp, xp.where)
+    return 1 / (1 + xp.exp(-x))
+
+
 def _logistic(x: Array) -> Array:
+    if x.dtype in COMPLEX:
+        return _complex_logistic(x, real(x) < 0, exp, select)
     return 1 / (1 + exp(-x))
 
 
@@ -209,7 +270,7 @@ logistic_slope: Primitive = pointwise(
 logistic = pointwise(
     "logistic",
     INEXACT,
-    lambda xp, x: 1 / (1 + xp.exp(-x)),
+    _logistic_impl,
     [lambda t, out, x: t * logistic_slope(x)],
     decompose=widening_halves(_logistic),
 )
