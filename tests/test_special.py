@@ -1,12 +1,15 @@
 """Special functions: derivatives of those that loop, and relative accuracy far in the tails."""
 
+import functools
 import math
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.special as sp
 
 import functrace as ft
+import functrace.numpy as jnp
 from functrace.scipy import special
 
 LOOPING = {
@@ -71,12 +74,80 @@ def test_derivatives_at_zero():
 
 
 def test_a_series_that_cancels_is_nan_but_a_root_is_zero():
-    found = special.hyp1f1(np.array([-60.0, -1, -20]), 1.0, np.array([30.0, 1, 10]))
-    np.testing.assert_allclose(found, [np.nan, 0, sp.hyp1f1(-20, 1, 10)], 1e-5)
+    found = special.hyp1f1(np.array([-300.0, -1]), np.array([-70.3, 1]), np.array([30.0, 1]))
+    np.testing.assert_allclose(found, [np.nan, 0])
     assert special.hyp2f1(12.0, -2.5, 1.0, 1.0) == sp.hyp2f1(12, -2.5, 1, 1) == -np.inf
+    assert np.isnan(special.expn(1.5, 0.5))
 
 
-def test_orders_out_of_reach_are_nan():
-    found = special.bessel_jn(np.array([20.0, 80]), v=50)
-    np.testing.assert_allclose(found[:, 0], sp.jv(np.arange(51), 20), 1e-6)
-    assert np.isnan(found[:, 1]).all() and np.isnan(special.expn(1.5, 0.5))
+HYPERGEOMETRIC = {
+    "hyp1f1": [(-60, 1, 30), (-60.5, 0.3, 100), (-20, 1, 200), (50.5, 2, -40), (4, 1, -100)],
+    "hyp2f1": [(-20.5, 1.5, 40, -3), (-60, 30, 40, 0.3), (0.5, 1, 4, 1)],
+}
+
+
+@pytest.mark.parametrize("name", HYPERGEOMETRIC)
+def test_hypergeometric_series_that_would_cancel(name):
+    points, reference = HYPERGEOMETRIC[name], getattr(mpmath, name)
+    slope = lambda *p: math.prod(p[:-2]) / p[-2] * reference(*(v + 1 for v in p[:-1]), p[-1])
+    with ft.enable_x64():
+        *shapes, x = np.array(points, float).T
+        function = functools.partial(getattr(special, name), *shapes)
+        found = ft.jit(lambda x: ft.jvp(function, (x,), (np.ones(x.shape),)))(x)
+    for values, oracle in zip(found, (reference, slope)):
+        np.testing.assert_allclose(values, [float(oracle(*p)) for p in points], 1e-9)
+
+
+def test_bessel_functions_of_large_arguments():
+    z = np.array([20.0, 80, -700])
+    np.testing.assert_allclose(special.bessel_jn(z, v=50), sp.jv(np.arange(51)[:, None], z), 1e-5)
+
+
+def test_limits_of_zeta_and_polygamma():
+    np.testing.assert_array_equal(special.zeta(1e30, np.array([0.5, 1, 2])), [np.inf, 1, 0])
+    assert ft.grad(special.digamma)(-np.inf) == sp.polygamma(1, -np.inf)
+    np.testing.assert_allclose(special.polygamma(40, 30.0), sp.polygamma(40, 30), 3e-5)
+
+
+SLOPES = {
+    "i0": (jnp.i0, lambda x: mpmath.besseli(0, x), [1e-20, -1e-6, 1e-3, 0.5]),
+    "i0e": (special.i0e, lambda x: mpmath.besseli(0, x) / mpmath.exp(x), [1e-9, 20, 1e5]),
+    "i1e": (special.i1e, lambda x: mpmath.besseli(1, x) / mpmath.exp(x), [1e-9, 1e-4, 20, 1e5]),
+    "boxcox": (lambda p: special.boxcox(3.0, p), lambda p: (3**p - 1) / p, [1e-3, -2e-3, 0.5]),
+    "kl_div": (lambda p: special.kl_div(p, 1.0), lambda p: p * mpmath.log(p) - p + 1, [1.0001, 9]),
+}
+
+
+@pytest.mark.parametrize("name", SLOPES)
+def test_two_derivatives_where_a_formula_would_cancel(name):
+    function, reference, points = SLOPES[name]
+    x = np.array(points, np.float32)
+    for order in range(3):
+        with mpmath.workdps(50):
+            expected = [float(mpmath.diff(reference, mpmath.mpf(v), order)) for v in x.tolist()]
+        np.testing.assert_allclose(ft.vmap(function)(x), expected, 2e-5)
+        function = ft.grad(function)
+
+
+def test_a_zero_weight_does_not_hide_nan():
+    assert np.isnan([special.xlogy(0.0, np.nan), special.xlog1py(0.0, np.nan)]).all()
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda x: special.logsumexp(x, 1),
+        lambda x: special.logsumexp(x, 1, b=np.ones(2), return_sign=True)[0],
+        lambda x: ft.nn.logmeanexp(x, 1),
+        lambda x: jnp.logaddexp.reduce(x, 1),
+        lambda x: jnp.logaddexp(x[:, 0], x[:, 1]),
+        lambda x: ft.lax.cumlogsumexp(x, 1)[:, 1],
+    ],
+)
+def test_an_impossible_row_adds_nothing_to_derivatives(rows):
+    x = np.array([[-np.inf, -np.inf], [0, math.log(3)]], np.float32)
+    total = lambda x: special.logsumexp(rows(x))
+    np.testing.assert_allclose(ft.grad(total)(x), [[0, 0], [0.25, 0.75]], 1e-6)
+    expected = np.zeros((4, 4))
+    expected[2:, 2:] = np.array([[1, -1], [-1, 1]]) * 3 / 16
+    np.testing.assert_allclose(ft.hessian(total)(x).reshape(4, 4), expected, 1e-5)

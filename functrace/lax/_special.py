@@ -29,7 +29,10 @@ def digamma(x: ArrayLike) -> Array:
 @widening_halves
 def _polygamma(m: Array, x: Array) -> Array:
     order = where(m == 0, 1, m)
-    size = exp(special.lgamma(order + 1)) * special.zeta(order + 1, x)
+    # A large factorial goes into the bases of the powers, as it may overflow where they underflow.
+    log_factorial, large = special.lgamma(order + 1), order > 8
+    unit = exp(where(large, log_factorial / (order + 1), 0))
+    size = exp(where(large, 0, log_factorial)) * special.zeta(order + 1, x, unit)
     size = where((m >= 0) & (m % 1 == 0), size, math.nan)
     return where(m == 0, special.digamma(x), where(order % 2 == 0, -size, size))
 
@@ -52,7 +55,7 @@ def igamma(a: ArrayLike, x: ArrayLike) -> Array:
 
 def igammac(a: ArrayLike, x: ArrayLike) -> Array:
     """1 - igamma(a, x), accurate when it is small."""
-    return incomplete.igammac(*inexact(a, x))
+    return incomplete.igamma(*inexact(a, x), complement=True)
 
 
 def betainc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Array:

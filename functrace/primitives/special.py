@@ -119,18 +119,20 @@ def _digamma(x: Array) -> Array:
     return where(x < 0, reflected, where(x == 0, -1 / x, result))
 
 
-def _zeta_of_positive(s: Array | int, q: Array) -> Array:
+def _zeta_of_positive(s: Array | int, q: Array, unit: Array | int = 1) -> Array:
     """The first terms of the sum, then the Euler-Maclaurin formula for the rest."""
     steps, orders = _stirling_plan(q)
     far = q + steps
-    factor = s / far
+    # Beyond this the rest is nothing beside the first term, and its series could overflow.
+    bounded = s if isinstance(s, int) else where(s > 100 * far, 100 * far, s)
+    factor = bounded / far
     series: Any = 0.5
     for n in orders:
         series = series + float(bernoulli_number(n) / math.factorial(n)) * factor
-        factor = factor * ((s + n - 1) / far) * ((s + n) / far)
-    result = far ** (1 - s) * (1 / (s - 1) + series / far)
+        factor = factor * ((bounded + n - 1) / far) * ((bounded + n) / far)
+    result = (far / unit) ** (1 - s) * unit * (1 / (s - 1) + series / far)
     for step in reversed(range(steps)):
-        result = result + (q + step) ** -s
+        result = result + ((q + step) / unit) ** -s
     return result
 
 
@@ -139,7 +141,7 @@ def trigamma(x: Array) -> Array:
     """The derivative of digamma."""
     negative = x < 0
     result = _zeta_of_positive(2, where(negative, 1 - x, x))
-    fraction = where(negative, x - round_(x), 0.5)
+    fraction = where(negative, where(x == -math.inf, 0, x - round_(x)), 0.5)
     return where(negative, (math.pi / sin(math.pi * fraction)) ** 2 - result, result)
 
 
@@ -147,14 +149,14 @@ digamma: Primitive = _unary("digamma", special("digamma"), lambda out, x: trigam
 
 
 @widening_halves
-def zeta(s: Array, q: Array) -> Array:
-    """The sum of (q + k)**-s over k >= 0, for s > 1. A negative q needs a whole s."""
+def zeta(s: Array, q: Array, unit: Array | int = 1) -> Array:
+    """The sum of ((q + k) / unit)**-s over k >= 0, for s > 1. A negative q needs a whole s."""
     negative = q < 0
     whole = where(negative, floor(q), 0)
     # The terms with q + k < 0 are a difference of two sums of positive terms.
     starts = [q - whole, where(negative, 1 - (q - whole), 0.5), where(negative, 1 - q, 0.5)]
     shape = broadcast_shapes(s.shape, q.shape)
-    sums = _zeta_of_positive(s, stacked([broadcast_to(start, shape) for start in starts]))
+    sums = _zeta_of_positive(s, stacked([broadcast_to(start, shape) for start in starts]), unit)
     result, near, far = (reshaped(slice_axis(sums, 0, i, i + 1), shape) for i in range(3))
     parity = where(rem(s, like(s, 2)) == 0, like(s, 1), -1)
     result = where(negative, (result + parity * near) - parity * far, result)

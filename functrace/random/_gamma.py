@@ -15,8 +15,8 @@ from functrace.core.conversion import ArrayLike
 from functrace.core.errors import ShapeError, located
 from functrace.core.narrow_floats import finfo
 from functrace.primitives.elementary import logistic
-from functrace.primitives.incomplete import gamma_expansion
 from functrace.primitives.operators import cast
+from functrace.primitives.tails import gamma_expansion
 from functrace.random._basic import (
     drawn_wide,
     float_dtype,

@@ -14,11 +14,9 @@ from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
 from functrace.numpy._elementwise import inexact
 from functrace.primitives.elementary import widening_halves
-from functrace.primitives.special import bernoulli_number, either, polynomial
+from functrace.primitives.special import bernoulli_number, either
+from functrace.primitives.stirling import STIRLING_FROM, stirling_remainder
 from functrace.scipy.special._support import as_count, in_double
-
-STIRLING_FROM = 10
-_STIRLING_SERIES = [float(bernoulli_number(n) / (n * (n - 1))) for n in range(2, 16, 2)]
 
 
 def gammaln(x: ArrayLike) -> Array:
@@ -36,12 +34,6 @@ def gammasgn(x: ArrayLike) -> Array:
     negative = jnp.signbit(x) & ((jnp.floor(x) % 2 == 1) | (x == 0))
     sign = jnp.where(negative, -1, jnp.ones_like(x))
     return jnp.where((x != x) | _is_pole(x) & (x != 0), math.nan, sign)
-
-
-def stirling_remainder(z: Array) -> Array:
-    """lgamma(z) - ((z - 1/2) * log(z) - z + log(2 * pi) / 2), for |z| >= 10."""
-    inverse, terms = 1 / z, 3 if z.dtype == dtypes.float32 else 7
-    return polynomial(inverse * inverse, _STIRLING_SERIES[:terms]) * inverse
 
 
 def _complex_loggamma(z: Array) -> Array:

@@ -13,11 +13,12 @@ from functrace.core.types import broadcast_shapes
 from functrace.numpy._arguments import normalize_axes
 from functrace.numpy._elementwise import inexact
 from functrace.primitives import operators, special
-from functrace.primitives.elementary import exp, expm1, log, log1p, logistic
+from functrace.primitives.elementary import exp, expm1, log, log1p, logistic, widening_halves
 from functrace.primitives.movement import broadcast_to, reshaped, with_unit_axes
 from functrace.primitives.pointwise import converted, real, stop_gradient
 from functrace.primitives.reductions import reduced
 from functrace.primitives.special import either, polynomial
+from functrace.primitives.stirling import log1pmx
 from functrace.transforms.custom import custom_jvp
 
 Axis = int | Sequence[int] | None
@@ -153,26 +154,35 @@ def entr(x: ArrayLike) -> Array:
     return operators.where(x < 0, -math.inf, -xlogy(x, x))
 
 
+@widening_halves
+def _divergence(p: Array, q: Array, *, balanced: bool) -> Array:
+    """p * log(p / q), with q - p added if `balanced`. Near p = q the terms would cancel."""
+    outside = (p <= 0) | (q <= 0)
+    edge = operators.where((p != p) | (q != q), math.nan, math.inf)
+    edge = operators.where((p == 0) & (q >= 0), q - p if balanced else 0, edge)
+    p, q = operators.where(outside, 1, p), operators.where(outside, 1, q)
+    near = (q > 0.25 * p) & (0.25 * q < p)
+    step = operators.where(near, q - p, 0) / operators.where(near, p, 1)
+    far = p * (log(p) - log(q))
+    close, far = (log1pmx(step), far + (q - p)) if balanced else (log1p(step), far)
+    return operators.where(outside, edge, operators.where(near, p * (0 - close), far))
+
+
 def rel_entr(p: ArrayLike, q: ArrayLike) -> Array:
     """p * log(p / q), which is 0 at p = 0 and inf outside its domain."""
-    p, q = inexact(p, q)
-    outside = (p <= 0) | (q <= 0)
-    safe_p, safe_q = operators.where(outside, 1, p), operators.where(outside, 1, q)
-    edge = operators.where((p != p) | (q != q), math.nan, math.inf)
-    edge = operators.where((p == 0) & (q >= 0), 0, edge)
-    return operators.where(outside, edge, safe_p * (log(safe_p) - log(safe_q)))
+    return _divergence(*inexact(p, q), balanced=False)
 
 
 def kl_div(p: ArrayLike, q: ArrayLike) -> Array:
     """rel_entr(p, q) - p + q."""
-    p, q = inexact(p, q)
-    return rel_entr(p, q) - p + q
+    return _divergence(*inexact(p, q), balanced=True)
 
 
 def _box_cox(logarithm: Array, power: Array) -> Array:
     exponent = operators.where((power == 0) & (abs(logarithm) == math.inf), 0, logarithm) * power
-    small = abs(exponent) < 1e-3
-    series = polynomial(operators.where(small, exponent, 0), [1, 1 / 2, 1 / 6, 1 / 24, 1 / 120])
+    small = abs(exponent) < 0.5
+    terms = [1 / math.factorial(k + 1) for k in range(special.by_precision(exponent, 9, 16))]
+    series = polynomial(operators.where(small, exponent, 0), terms)
     return operators.where(
         small, logarithm * series, expm1(exponent) / operators.where(small, 1, power)
     )

@@ -14,6 +14,7 @@ import functrace.numpy as jnp
 from functrace import lax
 from functrace.core.array import Array
 from functrace.numpy._elementwise import inexact
+from functrace.primitives.special import log_of_total
 
 Function = Callable[..., Array]
 
@@ -47,11 +48,18 @@ def _log_density_with_edge(form: Function, x: Array, loc: Array, scale: Array) -
     return form(z + lax.stop_gradient(jnp.where(x == loc + scale, 1 - z, 0))) - jnp.log(scale)
 
 
+def _probability(form: Function, x: Array, loc: Array, scale: Array) -> Array:
+    """An infinite x, as the end of an interval, is a constant: its slope would be 0 * inf."""
+    infinite = jnp.isinf(x)
+    z = (jnp.where(infinite, 0, x) - loc) / scale
+    return form(jnp.where(infinite, lax.stop_gradient((x - loc) / scale), z))
+
+
 log_density = _decorator(
     lambda form, x, loc, scale: form((x - loc) / scale) - jnp.log(scale), loc=0, scale=1
 )
 log_density_with_edge = _decorator(_log_density_with_edge, loc=0, scale=1)
-probability = _decorator(lambda form, x, loc, scale: form((x - loc) / scale), loc=0, scale=1)
+probability = _decorator(_probability, loc=0, scale=1)
 quantile = _decorator(
     lambda form, q, loc, scale: only(form(q) * scale + loc, (q >= 0) & (q <= 1)), loc=0, scale=1
 )
@@ -59,24 +67,34 @@ shifted = _decorator(lambda form, k, loc: form(k - loc), loc=0)
 promoted = _decorator(lambda form, x: form(x))
 
 
-def _composed(outer: Callable[[Array], Array], inner: Function, name: str) -> Function:
-    @functools.wraps(inner)
-    def public(*args: Any, **kwargs: Any) -> Array:
-        return outer(inner(*args, **kwargs))
+def exp_of(function: Function) -> Function:
+    """`pdf` from `logpdf`, and the like."""
 
-    public.__name__ = public.__qualname__ = name
-    public.__doc__ = f"{outer.__name__}({inner.__name__}(...))."
+    @functools.wraps(function)
+    def public(*args: Any, **kwargs: Any) -> Array:
+        return jnp.exp(function(*args, **kwargs))
+
+    public.__name__ = public.__qualname__ = function.__name__.removeprefix("log")
+    public.__doc__ = f"exp({function.__name__}(...))."
     return public
 
 
-def exp_of(function: Function) -> Function:
-    """`pdf` from `logpdf`, and the like."""
-    return _composed(jnp.exp, function, function.__name__.removeprefix("log"))
+def certainty(happens: bool, logarithm: bool) -> float:
+    """The probability of an event that is sure or impossible, or its logarithm."""
+    return (0.0 if happens else -math.inf) if logarithm else float(happens)
 
 
-def log_of(function: Function) -> Function:
-    """`logcdf` from `cdf`, and the like."""
-    return _composed(jnp.log, function, f"log{function.__name__}")
+def log_probability(p: Array, complement: Array) -> Array:
+    """log(p), which near 0 takes its digits from the `complement`, 1 - p."""
+    likely = p > 0.5
+    near = jnp.log1p(-jnp.where(likely, complement, 0))
+    return jnp.where(likely, near, log_of_total(jnp.log, p))
+
+
+def log1p_square(x: Array) -> Array:
+    """log(1 + x**2), also where the square overflows."""
+    huge = abs(x) > min(1e17, float(jnp.finfo(x.dtype).max) ** 0.5)
+    return jnp.log1p(x * jnp.where(huge, jnp.sign(x), x)) * jnp.where(huge, 2, jnp.ones_like(x))
 
 
 def only(value: Array, valid: Array) -> Array:
@@ -95,4 +113,4 @@ def at_least(x: Array, edge: float) -> Array:
 
 
 def is_not_count(k: Array) -> Array:
-    return (k < 0) | (k > jnp.floor(k))
+    return (k < 0) | (k > jnp.floor(k)) | (k == math.inf)

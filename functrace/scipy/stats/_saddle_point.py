@@ -1,33 +1,26 @@
 """Log densities that stay accurate when their counts or shape parameters are large.
 
-Near the peak, terms of size a * log(a) cancel to about log(a). The gamma density is therefore
-taken relative to its value at x = a, which Stirling's series gives directly, and the others are
-ratios of gamma densities. What error remains is that of rounding the arguments once.
+Each is a ratio of gamma densities. Sums of counts are formed in float64, where they do not round.
 """
-
-import math
 
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.core.array import Array
 from functrace.core.replay import replayed
+from functrace.primitives import stirling
 from functrace.primitives.elementary import widening_halves
+from functrace.primitives.stirling import common_scale, doubled
 from functrace.scipy import special
-from functrace.scipy.special._gamma import STIRLING_FROM, stirling_remainder
+
+log_gamma_density = replayed(widening_halves(stirling.log_gamma_density))
+log_beta_density = replayed(widening_halves(stirling.log_beta_density))
 
 
 @replayed
 @widening_halves
-def log_gamma_density(x: Array, a: Array) -> Array:
-    """The logarithm of x**(a - 1) * exp(-x) / gamma(a)."""
-    large = jnp.where(a < STIRLING_FROM, STIRLING_FROM, a)
-    at_a = -0.5 * jnp.log(math.tau * large) - stirling_remainder(large)
-    near = (a == large) & (x > 0.125 * a) & (x < 8 * a)
-    # Both large terms use the same rounded ratio, so that its error cancels with them.
-    centre = jnp.where(near, a, 1)
-    ratio = x / centre
-    varying = special.xlogy(a - 1, ratio) - centre * (ratio - near)
-    return varying + jnp.where(near, at_a, -special.gammaln(a))
+def log_poisson_mass(k: Array, mu: Array) -> Array:
+    """The logarithm of mu**k * exp(-mu) / k!."""
+    return stirling.log_gamma_density(mu, k + 1, (mu - k) - 1)
 
 
 def _sharpened(general: Array, where: Array, exact: Array) -> Array:
@@ -36,25 +29,16 @@ def _sharpened(general: Array, where: Array, exact: Array) -> Array:
     return jnp.where(where & (slopes == 0), slopes + lax.stop_gradient(exact), general)
 
 
-def _scale(total: Array) -> Array:
-    """Any factor cancels in a ratio of gamma densities. This one puts each near its peak."""
-    return lax.stop_gradient(jnp.maximum(total, 1))
-
-
-@replayed
-@widening_halves
-def log_beta_density(x: Array, a: Array, b: Array) -> Array:
-    """The logarithm of x**(a - 1) * (1 - x)**(b - 1) / beta(a, b)."""
-    scale = _scale(a + b)
-    parts = log_gamma_density(scale * x, a) + log_gamma_density(scale * (1 - x), b)
-    return parts + (jnp.log(scale) - log_gamma_density(scale, a + b))
+def _log_binomial(k: Array, n: Array, p: Array) -> Array:
+    successes, failures = doubled(k), doubled(n) - doubled(k)
+    return stirling.log_beta_density(p, successes + 1, failures + 1) - jnp.log1p(n)
 
 
 @replayed
 @widening_halves
 def log_binomial_mass(k: Array, n: Array, p: Array) -> Array:
     """The logarithm of the probability of k successes in n trials."""
-    general = log_beta_density(p, k + 1, n - k + 1) - jnp.log1p(n)
+    general = _log_binomial(k, n, p)
     powers = special.xlogy(k, p) + special.xlog1py(n - k, -p)
     return _sharpened(general, (k == 0) | (k == n), powers)
 
@@ -63,7 +47,8 @@ def log_binomial_mass(k: Array, n: Array, p: Array) -> Array:
 @widening_halves
 def log_negative_binomial_mass(k: Array, n: Array, p: Array) -> Array:
     """The logarithm of the probability of k failures before success number n."""
-    general = log_beta_density(p, n + 1, k + 1) + jnp.log(n / (n + k)) - jnp.log1p(n + k)
+    general = stirling.log_beta_density(p, doubled(n) + 1, doubled(k) + 1)
+    general = general + jnp.log(n / (n + k)) - jnp.log1p(n + k)
     return _sharpened(general, k == 0, special.xlogy(n, p))
 
 
@@ -72,37 +57,43 @@ def log_negative_binomial_mass(k: Array, n: Array, p: Array) -> Array:
 def log_beta_binomial_mass(k: Array, n: Array, a: Array, b: Array) -> Array:
     """By Bayes' rule, likelihood * prior / posterior at any p. The posterior's middle suits it."""
     mirrored = k + a > n - k + b  # then p would be near 1, where floats are coarse
-    k, a, b = jnp.where(mirrored, n - k, k), jnp.where(mirrored, b, a), jnp.where(mirrored, a, b)
+    k = jnp.where(mirrored, doubled(n) - doubled(k), doubled(k))
+    a, b = jnp.where(mirrored, b, a), jnp.where(mirrored, a, b)
     after = k + a, n - k + b
-    p = lax.stop_gradient((after[0] + 1) / (n + a + b + 2))
-    likelihood = log_beta_density(p, k + 1, n - k + 1) - jnp.log1p(n)
-    return likelihood + (log_beta_density(p, a, b) - log_beta_density(p, *after))
+    p = lax.stop_gradient((after[0] + 1) / (n + a + b + 2)).astype(n.dtype)
+    prior, posterior = (stirling.log_beta_density(p, *shapes) for shapes in ((a, b), after))
+    return _log_binomial(k, n, p) + (prior - posterior)
 
 
-def _log_shares(p: Array, alpha: Array, total: Array, surplus: Array | int) -> Array:
+def _log_shares(p: Array, alpha: Array, total: Array, surplus: int) -> Array:
     """The logarithm of gamma(total) * prod(p**(alpha - 1) / gamma(alpha)), along the last axis.
 
-    `surplus` is total - 1 - sum(alpha - 1), which the caller knows without rounding.
+    `alpha` and `total` are float64. `surplus` is total - 1 - sum(alpha - 1).
     """
     p = jnp.broadcast_to(p, jnp.broadcast_shapes(p.shape, alpha.shape[-1:]))
     # A sum that misses 1 only by rounding counts as 1, or `total` would magnify the difference.
     excess = p.sum(-1) - 1
     rounding = abs(excess) <= 8 * float(jnp.finfo(p.dtype).eps)
     excess = excess - lax.stop_gradient(jnp.where(rounding, excess, 0))
-    scale = _scale(total)
-    parts = log_gamma_density(scale[..., None] * p, alpha).sum(-1)
-    return parts - log_gamma_density(scale, total) + surplus * jnp.log(scale) + scale * excess
+    scale = common_scale(total.astype(p.dtype))
+
+    def density(share: Array | int, scale: Array, a: Array) -> Array:
+        gap = doubled(scale) * share - a
+        return stirling.log_gamma_density(scale * share, a.astype(p.dtype), gap)
+
+    parts = density(p, scale[..., None], alpha).sum(-1) - density(1, scale, total)
+    return parts + surplus * jnp.log(scale) + scale * excess
 
 
 @replayed
 @widening_halves
 def log_dirichlet_density(x: Array, alpha: Array) -> Array:
     """The logarithm of the density, where the last axis of `x` runs over the parts."""
-    return _log_shares(x, alpha, alpha.sum(), len(alpha) - 1)
+    return _log_shares(x, doubled(alpha), doubled(alpha).sum(), len(alpha) - 1)
 
 
 @replayed
 @widening_halves
 def log_multinomial_mass(x: Array, n: Array, p: Array) -> Array:
     """The logarithm of the probability of the counts `x`, whose last axis sums to `n`."""
-    return _log_shares(p, x + 1, n + 1, n - x.sum(-1))
+    return _log_shares(p, doubled(x) + 1, doubled(n) + 1, 0)

@@ -12,7 +12,7 @@ __all__ = ["cdf", "logpmf", "pmf", "ppf"]
 def logpmf(k: Array, p: Array) -> Array:
     """The logarithm of the probability of k."""
     form = lambda k: special.xlogy(k, p) + special.xlog1py(1 - k, -p)
-    return restricted(form, k, (k < 0) | (k > 1), 0)
+    return restricted(form, k, (k < 0) | (k > 1), (p > 0.5).astype(k.dtype))
 
 
 @promoted

@@ -2,11 +2,11 @@
 
 import functrace.numpy as jnp
 from functrace.core.array import Array
-from functrace.scipy import special
+from functrace.primitives.incomplete import betainc
 from functrace.scipy.stats._family import (
+    certainty,
     exp_of,
     log_density_with_edge,
-    log_of,
     only,
     probability,
     restricted,
@@ -16,31 +16,46 @@ from functrace.scipy.stats._saddle_point import log_beta_density
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
 
 
-def _below(x: Array, a: Array, b: Array) -> Array:
-    # An end is left in where its parameter is 1, for only then is its slope finite and not zero.
-    outside = jnp.where(a == 1, x < 0, x <= 0) | jnp.where(b == 1, x > 1, x >= 1)
-    return jnp.where(outside, x >= 1, special.betainc(a, b, jnp.where(outside, 0.5, x)))
+def _tail(x: Array, a: Array, b: Array, complement: bool, logarithm: bool) -> Array:
+    # An end has a slope where its parameter is 1, for only then is that finite and not zero.
+    before = x <= 0 if logarithm and not complement else jnp.where(a == 1, x < 0, x <= 0)
+    after = x >= 1 if logarithm and complement else jnp.where(b == 1, x > 1, x >= 1)
+    x = jnp.where(before | after, 0.5, x)
+    inside = betainc(a, b, x, complement=complement, logarithm=logarithm)
+    inside = jnp.where(after, certainty(not complement, logarithm), inside)
+    return jnp.where(before, certainty(complement, logarithm), inside)
 
 
 @log_density_with_edge
 def logpdf(x: Array, a: Array, b: Array) -> Array:
     """The logarithm of the density."""
     form = lambda x: log_beta_density(x, a, b)
-    return only(restricted(form, x, (x < 0) | (x > 1), 0.5), (a > 0) & (b > 0))
+    outside = jnp.where(a > 1, x <= 0, x < 0) | jnp.where(b > 1, x >= 1, x > 1)
+    return only(restricted(form, x, outside, 0.5), (a > 0) & (b > 0))
 
 
 @probability
 def cdf(x: Array, a: Array, b: Array) -> Array:
     """P(X <= x)."""
-    return _below(x, a, b)
+    return _tail(x, a, b, complement=False, logarithm=False)
 
 
 @probability
 def sf(x: Array, a: Array, b: Array) -> Array:
     """P(X > x)."""
-    return _below(1 - x, b, a)
+    return _tail(x, a, b, complement=True, logarithm=False)
+
+
+@probability
+def logcdf(x: Array, a: Array, b: Array) -> Array:
+    """log P(X <= x)."""
+    return _tail(x, a, b, complement=False, logarithm=True)
+
+
+@probability
+def logsf(x: Array, a: Array, b: Array) -> Array:
+    """log P(X > x)."""
+    return _tail(x, a, b, complement=True, logarithm=True)
 
 
 pdf = exp_of(logpdf)
-logcdf = log_of(cdf)
-logsf = log_of(sf)

@@ -10,7 +10,8 @@ __all__ = ["logpmf", "pmf"]
 @shifted
 def logpmf(k: Array, n: Array, p: Array) -> Array:
     """The logarithm of the probability of k."""
-    return restricted(lambda k: log_binomial_mass(k, n, p), k, (k < 0) | (k > n), 0)
+    possible = n * (p > 0.5)
+    return restricted(lambda k: log_binomial_mass(k, n, p), k, (k < 0) | (k > n), possible)
 
 
 pmf = exp_of(logpmf)

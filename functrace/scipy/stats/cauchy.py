@@ -5,7 +5,14 @@ import math
 import functrace.numpy as jnp
 from functrace.core.array import Array
 from functrace.primitives.special import either
-from functrace.scipy.stats._family import exp_of, log_density, log_of, probability, quantile
+from functrace.scipy.stats._family import (
+    exp_of,
+    log1p_square,
+    log_density,
+    log_probability,
+    probability,
+    quantile,
+)
 
 __all__ = ["cdf", "isf", "logcdf", "logpdf", "logsf", "pdf", "ppf", "sf"]
 
@@ -19,19 +26,34 @@ def _upper_quantile(q: Array) -> Array:
 @log_density
 def logpdf(x: Array) -> Array:
     """The logarithm of the density."""
-    return -jnp.log1p(x * x) - math.log(math.pi)
+    return -log1p_square(x) - math.log(math.pi)
 
 
 @probability
 def cdf(x: Array) -> Array:
     """P(X <= x)."""
-    return jnp.arctan2(1, -x) / math.pi
+    return sf(-x)
 
 
 @probability
 def sf(x: Array) -> Array:
     """P(X > x)."""
-    return jnp.arctan2(1, x) / math.pi
+    infinite = jnp.isinf(x)
+    return jnp.where(
+        infinite, (x < 0).astype(x.dtype), jnp.arctan2(1, jnp.where(infinite, 0, x)) / math.pi
+    )
+
+
+@probability
+def logcdf(x: Array) -> Array:
+    """log P(X <= x)."""
+    return log_probability(cdf(x), sf(x))
+
+
+@probability
+def logsf(x: Array) -> Array:
+    """log P(X > x)."""
+    return logcdf(-x)
 
 
 @quantile
@@ -47,5 +69,3 @@ def isf(q: Array) -> Array:
 
 
 pdf = exp_of(logpdf)
-logcdf = log_of(cdf)
-logsf = log_of(sf)

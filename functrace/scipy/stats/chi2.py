@@ -2,7 +2,7 @@
 
 from functrace.core.array import Array
 from functrace.scipy.stats import gamma
-from functrace.scipy.stats._family import exp_of, log_density, log_of, probability
+from functrace.scipy.stats._family import exp_of, log_density, probability
 
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
 
@@ -25,6 +25,16 @@ def sf(x: Array, df: Array) -> Array:
     return gamma.sf(x, df / 2, scale=2)
 
 
+@probability
+def logcdf(x: Array, df: Array) -> Array:
+    """log P(X <= x)."""
+    return gamma.logcdf(x, df / 2, scale=2)
+
+
+@probability
+def logsf(x: Array, df: Array) -> Array:
+    """log P(X > x)."""
+    return gamma.logsf(x, df / 2, scale=2)
+
+
 pdf = exp_of(logpdf)
-logcdf = log_of(cdf)
-logsf = log_of(sf)

@@ -23,8 +23,9 @@ def logpdf(x: Array, alpha: Array) -> Array:
         last = 1 - x.sum(0, keepdims=True)  # on a face, rounding may take it below 0
         x = jnp.concatenate([x, at_least(last, 0)])
     slack = max(1e-6, len(alpha) * float(jnp.finfo(x.dtype).eps))
-    outside = (x < 0).any(0) | (abs(x.sum(0) - 1) >= slack)
-    parts = jnp.moveaxis(jnp.where(outside, 1 / len(alpha), x), 0, -1)
+    x = jnp.moveaxis(x, 0, -1)
+    outside = jnp.where(alpha > 1, x <= 0, x < 0).any(-1) | (abs(x.sum(-1) - 1) >= slack)
+    parts = jnp.where(outside[..., None], 1 / len(alpha), x)
     density = jnp.where(outside, -math.inf, log_dirichlet_density(parts, alpha))
     return only(density, (alpha > 0).all())
 

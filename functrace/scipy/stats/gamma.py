@@ -1,38 +1,52 @@
 """The gamma distribution, of density x**(a - 1) * exp(-x) / gamma(a) on x >= 0."""
 
+import math
+
 import functrace.numpy as jnp
 from functrace.core.array import Array
-from functrace.primitives.special import either
-from functrace.scipy import special
-from functrace.scipy.stats._family import exp_of, log_density, log_of, probability, restricted
+from functrace.primitives.incomplete import igamma
+from functrace.scipy.stats._family import certainty, exp_of, log_density, probability, restricted
 from functrace.scipy.stats._saddle_point import log_gamma_density
 
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
 
 
-def _before_support(x: Array, a: Array) -> Array:
-    """0 itself is left in where a is 1, for only then is the slope there finite and not zero."""
-    return jnp.where(a == 1, x < 0, x <= 0)
+def _tail(x: Array, a: Array, complement: bool, logarithm: bool) -> Array:
+    # 0 itself has a slope where a is 1, for only then is that finite and not zero.
+    before = x <= 0 if logarithm and not complement else jnp.where(a == 1, x < 0, x <= 0)
+    inside = igamma(a, jnp.where(before, 1, x), complement=complement, logarithm=logarithm)
+    return jnp.where(before, certainty(complement, logarithm), inside)
 
 
 @log_density
 def logpdf(x: Array, a: Array) -> Array:
     """The logarithm of the density."""
-    return restricted(lambda x: log_gamma_density(x, a), x, x < 0, 1)
+    outside = jnp.where(a > 1, x <= 0, x < 0) | (x == math.inf)
+    return restricted(lambda x: log_gamma_density(x, a), x, outside, 1)
 
 
 @probability
 def cdf(x: Array, a: Array) -> Array:
     """P(X <= x)."""
-    return either(_before_support(x, a), x, jnp.zeros_like, lambda x: special.gammainc(a, x), 1)
+    return _tail(x, a, complement=False, logarithm=False)
 
 
 @probability
 def sf(x: Array, a: Array) -> Array:
     """P(X > x)."""
-    return either(_before_support(x, a), x, jnp.ones_like, lambda x: special.gammaincc(a, x), 1)
+    return _tail(x, a, complement=True, logarithm=False)
+
+
+@probability
+def logcdf(x: Array, a: Array) -> Array:
+    """log P(X <= x)."""
+    return _tail(x, a, complement=False, logarithm=True)
+
+
+@probability
+def logsf(x: Array, a: Array) -> Array:
+    """log P(X > x)."""
+    return _tail(x, a, complement=True, logarithm=True)
 
 
 pdf = exp_of(logpdf)
-logcdf = log_of(cdf)
-logsf = log_of(sf)

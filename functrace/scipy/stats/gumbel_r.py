@@ -1,9 +1,8 @@
 """The Gumbel distribution of maxima, of density exp(-x - exp(-x))."""
 
 import functrace.numpy as jnp
-from functrace import nn
 from functrace.core.array import Array
-from functrace.primitives.special import either
+from functrace.scipy.stats import gumbel_l
 from functrace.scipy.stats._family import exp_of, log_density, probability, quantile
 
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "ppf", "sf"]
@@ -12,25 +11,25 @@ __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "ppf", "sf"]
 @log_density
 def logpdf(x: Array) -> Array:
     """The logarithm of the density."""
-    return -x - jnp.exp(-x)
+    return gumbel_l.logpdf(-x)
 
 
 @probability
 def logcdf(x: Array) -> Array:
     """log P(X <= x)."""
-    return -jnp.exp(-x)
+    return gumbel_l.logsf(-x)
 
 
 @probability
 def sf(x: Array) -> Array:
     """P(X > x)."""
-    return -jnp.expm1(-jnp.exp(-x))
+    return gumbel_l.cdf(-x)
 
 
 @probability
 def logsf(x: Array) -> Array:
     """log P(X > x)."""
-    return either(x > 40, x, jnp.negative, lambda x: nn.log1mexp(jnp.exp(-x)), 40)
+    return gumbel_l.logcdf(-x)
 
 
 @quantile

@@ -16,7 +16,7 @@ __all__ = ["logpmf", "pmf"]
 def logpmf(x: Array, n: Array, p: Array) -> Array:
     """The logarithm of the probability of the counts along the last axis of x."""
     x, n, p = promote(as_count(x), as_count(n), p, to=dtypes.to_inexact)
-    outside = (x.sum(-1) != n) | (x < 0).any(-1)
+    outside = (x.astype(dtypes.float64).sum(-1).astype(x.dtype) != n) | (x < 0).any(-1)
     x = jnp.where(outside[..., None], 0, x)
     return jnp.where(outside, -math.inf, log_multinomial_mass(x, jnp.where(outside, 0, n), p))
 

@@ -1,5 +1,7 @@
 """The number of failures before success number n, in trials of probability p."""
 
+import math
+
 from functrace.core.array import Array
 from functrace.scipy.stats._family import exp_of, restricted, shifted
 from functrace.scipy.stats._saddle_point import log_negative_binomial_mass
@@ -10,7 +12,9 @@ __all__ = ["logpmf", "pmf"]
 @shifted
 def logpmf(k: Array, n: Array, p: Array) -> Array:
     """The logarithm of the probability of k."""
-    return restricted(lambda k: log_negative_binomial_mass(k, n, p), k, k < 0, 0)
+    return restricted(
+        lambda k: log_negative_binomial_mass(k, n, p), k, (k < 0) | (k == math.inf), 0
+    )
 
 
 pmf = exp_of(logpmf)

@@ -6,11 +6,10 @@ import functrace.numpy as jnp
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.numpy._elementwise import inexact
-from functrace.primitives.elementary import widening_halves
 from functrace.primitives.special import either
 from functrace.scipy import special
 from functrace.scipy.stats._family import at_least, exp_of, is_not_count, restricted, shifted
-from functrace.scipy.stats._saddle_point import log_gamma_density
+from functrace.scipy.stats._saddle_point import log_poisson_mass
 
 __all__ = ["cdf", "entropy", "logpmf", "pmf"]
 
@@ -18,8 +17,7 @@ __all__ = ["cdf", "entropy", "logpmf", "pmf"]
 @shifted
 def logpmf(k: Array, mu: Array) -> Array:
     """The logarithm of the probability of k."""
-    form = widening_halves(lambda k, mu: log_gamma_density(mu, k + 1))
-    return restricted(lambda k: form(k, mu), k, is_not_count(k), 0)
+    return restricted(lambda k: log_poisson_mass(k, mu), k, is_not_count(k), 0)
 
 
 @shifted

@@ -3,7 +3,7 @@
 import functrace.numpy as jnp
 from functrace.core.array import Array
 from functrace.scipy import special
-from functrace.scipy.stats._family import exp_of, log_density
+from functrace.scipy.stats._family import exp_of, log1p_square, log_density
 
 __all__ = ["logpdf", "pdf"]
 
@@ -11,7 +11,10 @@ __all__ = ["logpdf", "pdf"]
 @log_density
 def logpdf(x: Array, df: Array) -> Array:
     """The logarithm of the density."""
-    return -(df + 1) / 2 * jnp.log1p(x * x / df) - special.betaln(df / 2, 0.5) - jnp.log(df) / 2
+    most = min(1e25, float(jnp.finfo(df.dtype).max))  # as normal as infinity
+    df = jnp.minimum(df, most)
+    constant = special.betaln(df / 2, 0.5) + jnp.log(df) / 2
+    return -(df + 1) / 2 * log1p_square(x / jnp.sqrt(df)) - constant
 
 
 pdf = exp_of(logpdf)
