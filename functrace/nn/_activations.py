@@ -12,7 +12,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
 from functrace.core.narrow_floats import finfo
-from functrace.nn._gelu import FLAT_BEYOND, approximate_gelu, sigmoid_weighted
+from functrace.nn._gated import FLAT_BEYOND, approximate_gelu, sigmoid_weighted
 from functrace.numpy._arguments import normalize_axis
 from functrace.numpy._elementwise import inexact
 from functrace.primitives.elementary import (
@@ -30,7 +30,7 @@ from functrace.primitives.operators import where
 from functrace.primitives.special import either
 
 
-def _gated(x: Array, gate: Callable[[Array], Array]) -> Array:
+def _gated(x: Array, *, gate: Callable[[Array], Array]) -> Array:
     """x * gate(x), for a gate that rises from 0 to 1. Far out, no infinity meets a zero."""
     near = where(abs(x) > FLAT_BEYOND, -FLAT_BEYOND, x)
     return where(x > FLAT_BEYOND, x, near * gate(near))
@@ -72,7 +72,7 @@ def hard_sigmoid(x: ArrayLike) -> Array:
 
 def hard_silu(x: ArrayLike) -> Array:
     """x * hard_sigmoid(x)."""
-    return _gated(*inexact(x), gate=hard_sigmoid)
+    return _gated(inexact(x)[0], gate=hard_sigmoid)
 
 
 def sigmoid(x: ArrayLike) -> Array:
@@ -134,7 +134,9 @@ def selu(x: ArrayLike) -> Array:
 @widening_halves
 def _gelu(x: Array, *, approximate: bool) -> Array:
     return (
-        approximate_gelu(x) if approximate else _gated(x, lambda x: 0.5 * erfc(-math.sqrt(0.5) * x))
+        approximate_gelu(x)
+        if approximate
+        else _gated(x, gate=lambda x: 0.5 * erfc(-math.sqrt(0.5) * x))
     )
 
 

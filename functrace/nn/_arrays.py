@@ -72,7 +72,7 @@ def standardize(
         result = normalized(
             x.astype(jnp.result_type(x, epsilon)), axes, epsilon, where=where
         ).values
-    elif variance is None:
+    elif variance is None and mean is not None:
         halves = 0.5 * x - 0.5 * mean
         axes = normalize_axes(axis, halves.ndim)
         result = normalized(halves, axes, epsilon / 4, centres=False, where=where).values

@@ -150,6 +150,7 @@ def minimize(
     """
     if method not in ("lbfgs", "cma_es"):
         raise ValueError(located(f'method must be "lbfgs" or "cma_es", not {method!r}.'))
+    solve: Callable[..., Any]
     params = floating(x0, "x0")
     (x, unravel), box = as_vector(params), box_for(bounds, params)
     objective, data = trace_objective(fun, args, x, unravel, gradient=method == "lbfgs")
@@ -166,7 +167,7 @@ def minimize(
         options = [random.key(0) if key is None else key, spreads]
         solve = compiled(_by_cma_es, objective, population)
     goal = _checked_goal(tol, target, most_steps if max_steps is None else max_steps)
-    inputs = data, box, x, goal, *options
+    inputs: Any = data, box, x, goal, *options
     if any(isinstance(leaf, Tracer) for leaf in trees.leaves(inputs)):
         solve = _with_implicit_derivative(solve, objective, lands=method == "lbfgs")
     result = solve(*inputs)
