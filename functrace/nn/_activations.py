@@ -133,11 +133,9 @@ def selu(x: ArrayLike) -> Array:
 
 @widening_halves
 def _gelu(x: Array, *, approximate: bool) -> Array:
-    return (
-        approximate_gelu(x)
-        if approximate
-        else _gated(x, gate=lambda x: 0.5 * erfc(-math.sqrt(0.5) * x))
-    )
+    if approximate:
+        return approximate_gelu(x)
+    return _gated(x, gate=lambda x: 0.5 * erfc(-math.sqrt(0.5) * x))
 
 
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
