@@ -16,6 +16,7 @@ import functrace.numpy as jnp
 from functrace import lax, testing
 from functrace.core import devices
 from functrace.core.devices import why_cuda_is_unusable
+from functrace.core.gpu_scope import GpuScope
 
 from .test_top_level import run_python
 
@@ -225,6 +226,26 @@ def test_unusable_cuda_names_the_missing_part(driver, missing, warnings, monkeyp
     with pytest.raises(ft.errors.DeviceError, match=f"CUDA was asked for, but .*{missing}"):
         ft.device_put(1.0, "cuda")
     assert [missing in str(warning.message) for warning in recwarn] == [True] * warnings
+
+
+def test_the_gpu_scope_puts_back_the_programs_context_and_stream(monkeypatch):
+    current, cupy, driver = {}, mock.Mock(), mock.Mock()
+    ours, theirs = cupy.cuda.Stream.null, mock.Mock()
+    for stream in ours, theirs:
+        stream.use = functools.partial(current.update, stream=stream)
+    cupy.cuda.get_current_stream = lambda device: current["stream"]
+    cupy.cuda.driver.ctxGetCurrent = lambda: current["context"]
+    cupy.cuda.driver.ctxSetCurrent = lambda context: current.update(context=context)
+    driver.cuDevicePrimaryCtxRetain = lambda context, device: setattr(context._obj, "value", 1)
+    monkeypatch.setitem(sys.modules, "functrace.core.subnormals", mock.Mock())
+    scope, look = GpuScope(cupy, driver), lambda: (current["context"], current["stream"])
+
+    current.update(context=2, stream=theirs)
+    seen = scope.inside(lambda: [scope.inside(look), scope.outside(look), look()])
+    assert seen == [(1, ours), (2, theirs), (1, ours)]
+    with pytest.raises(ZeroDivisionError):
+        scope.inside(scope.outside, lambda: 1 / 0)
+    assert look() == (2, theirs) and scope.inside(look) == (1, ours)
 
 
 def test_benchmark_keeps_the_first_call_apart():

@@ -27,7 +27,7 @@ def cupy():
 def delay(cupy):
     """Keep CuPy's current stream busy for about 50 ms."""
     source = "for (long long start = clock64(); clock64() - start < 100000000;); y = 0"
-    cupy.ElementwiseKernel("", "int32 y", source, "delay")(size=1)
+    cupy.ElementwiseKernel("", "int32 y", source, "delay")(cupy.empty(1, "int32"))
 
 
 def work(xp, jit, x):
@@ -113,19 +113,16 @@ def test_work_does_not_follow_the_current_context(cupy):
 def test_the_programs_own_kernels_still_flush_subnormals():
     script = """if True:
         import cupy, numpy as np, functrace as ft, functrace.numpy as jnp
-        tiny = np.full(3, 1e-40, np.float32)
-        kept = lambda xp, *names: [
-            bool(np.any(getattr(xp, name)(xp.asarray(tiny)).tolist())) for name in names
-        ]
+        tiny = np.float32([[0, 0], [1e-40, 1e-40]])
+        calls = [lambda x: x + x, lambda x: x.argmax(0), lambda x: x * 2, lambda x: -x - x]
+        kept = lambda xp, n: [int(np.any(call(xp.asarray(tiny)).tolist())) for call in calls[:n]]
         module = cupy.RawModule(code="__device__ int n;")
         variable = lambda: cupy.ndarray(1, "int32", module.get_global("n"))
         variable()[0] = 7
-        print(kept(cupy, "sqrt", "cumsum"), kept(jnp, "sqrt", "cumsum", "cbrt"))
-        print(kept(cupy, "sqrt", "cumsum", "cbrt", "tan"), kept(jnp, "tan"), variable()[0])
-        ft.debug.callback(lambda: print(kept(cupy, "sqrt")))"""
+        print(*kept(cupy, 2), *kept(jnp, 3), *kept(cupy, 4), *kept(jnp, 4), variable()[0])
+        ft.debug.callback(lambda: print(*kept(cupy, 1)))"""
     result = run_python("-c", script)
-    first, second = "[False, False] [True, True, True]", "[False, False, False, False] [True] 7"
-    assert result.stdout.splitlines() == [first, second, "[False]"], result.stderr
+    assert result.stdout == "0 0 1 1 1 0 0 0 0 1 1 1 1 7\n0\n", result.stderr
 
 
 @pytest.mark.parametrize("transform", [lambda function: function, ft.jit])
