@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 
-from functrace.core.program import Atom, Equation, Program, Var
+from functrace.core.program import Atom, Equation, Program, Var, needed_equations
 from functrace.kernels import internal
 from functrace.kernels.access import viewed
 from functrace.primitives.control import cond
-from functrace.primitives.indexed import scatter
-from functrace.primitives.movement import reshape
+from functrace.primitives.indexed import gather, scatter
+from functrace.primitives.movement import reshape, slice_
+
+_FARTHEST_READER = 200  # equations, which keeps the pass linear
 
 
 def same_memory(producers: Mapping[Var, Equation], atom: Atom) -> Iterator[Var]:
@@ -66,7 +68,23 @@ def with_readers_first(program: Program) -> Program:
     waiting: dict[Atom, Equation] = {}
     ordered: list[Equation] = []
 
-    def release(atom: Atom) -> None:
+    moved: set[int] = set()  # the ids of the equations that were taken out of turn
+
+    def bring_readers(update: Equation, start: int) -> None:
+        """Its result is needed at `start`, so what picks from its operand later must move up."""
+        bases = {x for base in replaced_operands(update) for x in same_memory(producers, base)}
+        end = min(max((last_read.get(x, 0) for x in bases), default=0), start + _FARTHEST_READER)
+        later = [e for e in program.equations[start : end + 1] if id(e) not in moved]
+        picks = (e for e in later if e.primitive in (gather, slice_))
+        wanted = [
+            e.results[0] for e in picks if not bases.isdisjoint(viewed(producers, e.operands[0]))
+        ]
+        needed, read = needed_equations(later, wanted, effects=False)
+        if waiting.keys().isdisjoint(read) and not any(e.has_effects for e in needed):
+            ordered.extend(needed)
+            moved.update(map(id, needed))
+
+    def release(atom: Atom, position: int) -> None:
         pending = [atom]
         while pending:
             if (equation := waiting.get(pending[-1])) is None:
@@ -74,11 +92,14 @@ def with_readers_first(program: Program) -> Program:
             elif earlier := [x for x in equation.operands if x in waiting]:
                 pending += earlier
             else:
+                bring_readers(equation, position)
                 ordered.append(equation)
                 for var in equation.results:
                     del waiting[var]
 
     for position, equation in enumerate(program.equations):
+        if id(equation) in moved:
+            continue
         updates = equation.primitive is scatter or any(b.uses(scatter) for b in equation.bodies())
         bases = replaced_operands(equation) if updates and not equation.has_effects else []
         sources = (x for base in bases for x in same_memory(producers, base))
@@ -87,11 +108,11 @@ def with_readers_first(program: Program) -> Program:
             waits, bases = True, list(equation.operands)
         for atom in equation.operands:
             if not waits or atom not in bases:
-                release(atom)
+                release(atom, position)
         if waits:
             waiting.update(dict.fromkeys(equation.results, equation))
         else:
             ordered.append(equation)
     for atom in list(waiting):
-        release(atom)
+        release(atom, len(program.equations))
     return Program(program.inputs, tuple(ordered), program.outputs)

@@ -121,11 +121,33 @@ def test_mapped_gradients_are_right_and_no_step_pays_for_the_array(
     assert all(total_cost(loop.body).bytes < xs.nbytes / 4 for loop in filter(is_innermost, loops))
 
 
-def test_dividing_an_element_saves_no_array():
-    f = lambda x: lax.fori_loop(1, x.size, lambda i, y: y.at[i].divide(1 + y[i - 1]), x)[-1]
-    compiled = ft.jit(ft.grad(f)).lower(np.ones(10_000)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 1e6
-    np.testing.assert_allclose(ft.grad(f)(jnp.array([1.0, 3.0])), [-3 / 4, 1 / 2])
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda i, y: y.at[i].divide(1 + y[i - 1]),
+        lambda i, y: y.at[jnp.array([i, 2, i])].multiply(y[i - 1]).at[jnp.array([i, 1])].max(y[0]),
+    ],
+)
+def test_gradients_of_other_updates_touch_only_their_places(update):
+    f = lambda x, steps: (lax.fori_loop(1, steps, update, x)[:4] ** 2).sum()
+    compiled = ft.jit(ft.grad(lambda x: f(x, x.size))).lower(np.ones(10_000)).compile()
+    assert compiled.cost_analysis()["bytes accessed"] < 5000 * 10_000
+    with ft.enable_x64():
+        x, direction = np.random.default_rng(0).random((2, 100))
+        slope = (f(x + 1e-6 * direction, 4) - f(x - 1e-6 * direction, 4)) / 2e-6
+        np.testing.assert_allclose(ft.grad(f)(x, 4) @ direction, slope, 1e-6)
+
+
+def test_nested_custom_rules_do_not_rehearse_those_inside_them():
+    runs = []
+
+    def nest(f, _):
+        outer = ft.custom_jvp(lambda x: jnp.sin(f(x)))
+        outer.defjvp(lambda xs, ts: runs.append(1) or (outer(*xs), ts[0]))
+        return outer
+
+    ft.make_jaxpr(functools.reduce(nest, range(12), jnp.sin))(1.0)
+    assert len(runs) == 12
 
 
 class TestMaxSteps:

@@ -73,6 +73,9 @@ _MOST_REHEARSED = 8
 class _Rehearsal(threading.local):
     active = False
     functions: list["_CustomFunction"]  # those whose rules this rehearsal has reached
+    # Those that the body being traced has called. It has captured what their rules close over, and
+    # rehearsing them again at each level would make deep nests slow.
+    covered: set["_CustomFunction"] | None = None
 
 
 _rehearsal = _Rehearsal()
@@ -102,6 +105,17 @@ class _Closure:
             yield
         finally:
             state.substitutes = outer
+
+
+@contextlib.contextmanager
+def _noting_inner_calls(function: "_CustomFunction") -> Iterator[None]:
+    outer, _rehearsal.covered = _rehearsal.covered, (inner := set())
+    try:
+        yield
+    finally:
+        _rehearsal.covered = outer
+    if outer is not None:  # static arguments may bring another closure to each call
+        outer.update(inner, [] if function._nondiff else [function])
 
 
 def _rehearsed(function: "_CustomFunction", call: "_Call", types: Sequence[ArrayType]) -> Traced:
@@ -194,6 +208,8 @@ class _CustomFunction(Wrapper):
     def _rehearse(self, call: _Call, primals: Sequence[Array]) -> None:
         if self in _rehearsal.functions or len(_rehearsal.functions) == _MOST_REHEARSED:
             return
+        if _rehearsal.functions and self in (_rehearsal.covered or ()):
+            return
         _rehearsal.functions.append(self)
         # A rule that fails here fails again if it is ever needed, and the user sees it then.
         with contextlib.suppress(Exception):
@@ -229,10 +245,11 @@ class _CustomFunction(Wrapper):
             self._rehearse(_Call(static, in_tree, out_tree, [x.type for x in results]), primals)
             return out_tree.unflatten(results)
 
-        body, captured, out_tree = stage(flat, [Input(x.type, x) for x in primals], name)
-        call = _Call(static, in_tree, out_tree, body.output_types)
+        with _noting_inner_calls(self):
+            body, captured, out_tree = stage(flat, [Input(x.type, x) for x in primals], name)
+            call = _Call(static, in_tree, out_tree, body.output_types)
+            rehearsal, read = _rehearsed(self, call, [x.type for x in primals])
         known = {x.variable for x in captured if isinstance(x, Tracer)}
-        rehearsal, read = _rehearsed(self, call, [x.type for x in primals])
         extra = [x for x in read if isinstance(x, Tracer) and x.variable not in known]
         unread = tuple(Var(x.type) for x in extra)
         body = Program(unread + body.inputs, axis_marks(rehearsal) + body.equations, body.outputs)

@@ -64,10 +64,16 @@ class _Term(NamedTuple):
 _Sparse = dict[Atom, tuple[_Term, ...]]
 
 
-def _is_mostly_padding(equation: Equation) -> bool:
-    """The cotangent of a small slice. A larger one is best added by a kernel that fuses."""
+def _is_mostly_padding(equation: Equation, busiest: int) -> bool:
+    """The cotangent of a small slice. If other work is as large, it is best fused with that."""
     size = equation.results[0].type.size
-    return 1024 <= size < 2**31 and 0 < 64 * equation.operands[0].type.size <= size
+    return max(busiest, 1024) < size < 2**31 and 0 < 64 * equation.operands[0].type.size <= size
+
+
+def _padded_term(x: Array, equation: Equation) -> _Term:
+    widths = enumerate(equation.params["padding"])
+    places = [positions(x.shape, axis) * (gap + 1) + start for axis, (start, _, gap) in widths]
+    return _Term(equation.results[0].type.shape, x, places, True)
 
 
 def _terms_of(equation: Equation, operands: list[Array], sparse: _Sparse) -> Sequence[_Term] | None:
@@ -76,11 +82,6 @@ def _terms_of(equation: Equation, operands: list[Array], sparse: _Sparse) -> Seq
     first = equation.operands[0] if equation.operands else None
     if _is_zeros(equation):
         return ()
-    if primitive is movement.pad and _is_mostly_padding(equation):
-        (x,), shape = operands, equation.results[0].type.shape
-        widths = enumerate(params["padding"])
-        places = [positions(x.shape, axis) * (gap + 1) + start for axis, (start, _, gap) in widths]
-        return [_Term(shape, x, places, True)]
     if first not in sparse:
         return None
     terms, (x, *others) = sparse[first], operands
@@ -112,6 +113,8 @@ def _scatters(program: Program) -> bool:
 
 def _scattering(program: Program) -> Program:
     sparse: _Sparse = {}
+    work = (e for e in program.equations if e.primitive.pointwise and not _is_sum(e))
+    busiest = max((equation.results[0].type.size for equation in work), default=0)
 
     def step(equation: Equation, operands: list[Array]) -> Sequence[Array]:
         atoms = equation.operands
@@ -131,7 +134,9 @@ def _scattering(program: Program) -> Program:
                 if atoms[dense] in sparse:
                     sparse[equation.results[0]] = sparse[atoms[dense]] + terms
                 return [total]
-        if (found := _terms_of(equation, operands, sparse)) is not None:
+        if equation.primitive is movement.pad and _is_mostly_padding(equation, busiest):
+            sparse[equation.results[0]] = (_padded_term(operands[0], equation),)
+        elif (found := _terms_of(equation, operands, sparse)) is not None:
             sparse[equation.results[0]] = tuple(found)
         return bind_equation(equation, operands)
 

@@ -231,19 +231,28 @@ def _scatter_impl(xp: Any, x: Any, updates: Any, *indices: Any, combine: str, un
     return result
 
 
-def last_writers(shape: Sequence[int], indices: Sequence[Array]) -> list[Array]:
-    """`indices`, with each one that a later one repeats moved out of range."""
+def _are_few(shape: Sequence[int], indices: Sequence[Array]) -> bool:
+    """Whether comparing all pairs of them is less work than a pass over the array."""
+    return indices[0].size ** 2 <= math.prod(shape[: len(indices)])
+
+
+def _rivals(shape: Sequence[int], indices: Sequence[Array]) -> tuple[Array, Array]:
+    """The number of each index, and that of the last one with the same place."""
     count = indices[0].size
     dtype = dtypes.int32 if count < 2**31 else dtypes.int64
     numbers = iota(size=count, dtype=dtype)
     order = reshaped(numbers, indices[0].shape)
-    if count**2 <= math.prod(shape[: len(indices)]):  # few, as in a loop's step: compare all pairs
+    if _are_few(shape, indices):
         equal = (reshaped(x, (*x.shape, 1)) == reshaped(x, (count,)) for x in indices)
-        rivals = select(functools.reduce(operator.and_, equal), numbers, like(numbers, -1))
-        last = reduced(rivals, "max", [order.ndim])
-    else:
-        nobody = full(shape[: len(indices)], -1, dtype)
-        last = gather(scatter(nobody, order, *indices, combine="max", unique=False), *indices)
+        same = select(functools.reduce(operator.and_, equal), numbers, like(numbers, -1))
+        return order, reduced(same, "max", [order.ndim])
+    nobody = full(shape[: len(indices)], -1, dtype)
+    return order, gather(scatter(nobody, order, *indices, combine="max", unique=False), *indices)
+
+
+def last_writers(shape: Sequence[int], indices: Sequence[Array]) -> list[Array]:
+    """`indices`, with each one that a later one repeats moved out of range."""
+    order, last = _rivals(shape, indices)
     first = indices[0] if indices[0].dtype.kind == "i" else converted(indices[0], dtypes.int64)
     return [select(last == order, first, like(first, -1)), *indices[1:]]
 
@@ -269,6 +278,14 @@ def _scatter_jvp(
         old, old_dot = gather(x, *indices), None if tangents[0] is None else gather(x_dot, *indices)
         new_dot = op.jvp([old_dot, tangents[1]], op(old, updates), old, updates)
         return scatter(x_dot, new_dot, *indices, combine="set", unique=True)
+    if indices[0].size and _are_few(x.shape, indices):  # likewise, on a copy of those places
+        rows, (_, last) = (indices[0].size, *x.shape[len(indices) :]), _rivals(x.shape, indices)
+        old, old_dot = (reshaped(gather(whole, *indices), rows) for whole in (x, x_dot))
+        params: Any = {"combine": combine, "unique": False}
+        new = scatter(old, updates, last, **params)
+        new_dot = _scatter_jvp([old_dot, tangents[1]], new, old, updates, last, **params)
+        places = last_writers(x.shape, indices)
+        return scatter(x_dot, reshaped(new_dot, updates.shape), *places, combine="set", unique=True)
     if combine == "mul":
         factors = scatter(full(x.shape, 1, x.dtype), updates, *indices, combine="mul", unique=False)
         if tangents[1] is None:
