@@ -34,6 +34,7 @@ from functrace.scipy.special._gaussian import (
     owens_t,
     wofz,
 )
+from functrace.scipy.special._hypergeometric import hyp1f1, hyp2f1
 from functrace.scipy.special._integrals import exp1, expi, expn, sici, spence
 from functrace.scipy.special._logarithms import (
     boxcox,
@@ -49,7 +50,7 @@ from functrace.scipy.special._logarithms import (
     xlog1py,
     xlogy,
 )
-from functrace.scipy.special._recurrences import bessel_jn, hyp1f1, hyp2f1, i0, i1, sph_harm_y
+from functrace.scipy.special._recurrences import bessel_jn, i0, i1, sph_harm_y
 
 __all__ = [
     "bernoulli",

@@ -71,17 +71,20 @@ def logsumexp(
         # A term of weight 0 is kept for its slope in the weight, unless it would overflow.
         room = math.floor(math.log(finfo(x.dtype).max))
         x = _masked(x, counts | (x - peak < room), -math.inf)
-    peak = operators.where(abs(peak) < math.inf, peak, 0)
-    terms = exp(x - peak)
+    shift = operators.where(abs(peak) < math.inf, peak, 0)
+    terms = exp(x - shift)
     total = _along("add", terms * _masked(weights[0], where, 0) if weights else terms, axes)
     shape = [n for i, n in enumerate(total.shape) if keepdims or i not in axes]
     finish = lambda result: reshaped(_rounded(result, a), shape)
+    if not return_sign and not weights and total.dtype not in dtypes.COMPLEX:
+        # The total is 0 or at least 1, so this changes only the 0, whose slope would be 0 / 0.
+        return finish(log(total + float(finfo(total.dtype).eps) / 4) + peak)
     if not return_sign:
-        return finish(special.log_of_total(log, total) + peak)
+        return finish(special.log_of_total(log, total) + shift)
     size = abs(total)
     unit = total / operators.where(size == 0, 1, size)
     sign = operators.where(total == math.inf, 1, operators.where(total == -math.inf, -1, unit))
-    return finish(special.log_of_total(log, size) + peak), finish(sign)
+    return finish(special.log_of_total(log, size) + shift), finish(sign)
 
 
 # With a rule of its own, the backward pass keeps only the result.
