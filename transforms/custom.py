@@ -109,7 +109,8 @@ class _Closure:
 
 @contextlib.contextmanager
 def _noting_inner_calls(function: "_CustomFunction") -> Iterator[None]:
-    outer, _rehearsal.covered = _rehearsal.covered, (inner := set())
+    inner: set[_CustomFunction] = set()
+    outer, _rehearsal.covered = _rehearsal.covered, inner
     try:
         yield
     finally:

@@ -181,7 +181,7 @@ def _transpose(
         results = interpret(backward, known + carried)
         return [*map(add, sums, results), *results[len(sums) :]]
 
-    types = [x.type for x in (*inputs[:count], *totals, *final)]
+    types = step.input_types[:count] + [x.type for x in totals + final]
     summed = scattering_into_sums(trace_closed(summing, types))
 
     def on_state(program: Program) -> Step:
