@@ -144,7 +144,6 @@ def test_ravel_pytree():
 
 
 def test_a_structure_that_was_pickled_with_optree_opens():
-    pytest.importorskip("optree")
     path = pathlib.Path(__file__).parent / "data" / "structure_with_optree.pickle"
     assert pickle.loads(path.read_bytes()) == ft.tree.structure(TREES)
 
