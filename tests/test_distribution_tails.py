@@ -175,3 +175,10 @@ def test_the_dirichlet_density_on_a_face():
 )
 def test_a_constant_limit_has_no_slope(function):
     assert ft.grad(function)(2.0) == 0 and ft.jacfwd(function)(2.0) == 0
+
+
+def test_debug_nans_minds_only_the_result():
+    with ft.debug_nans():
+        assert special.gammainc(1e15, 1e15) == 0.5 and np.isfinite(stats.gamma.logsf(2000.0, 3.0))
+        with pytest.raises(FloatingPointError, match="igamma"):
+            special.gammainc(-1.0, 1.0)

@@ -37,6 +37,9 @@ ACCEPTED = {
     "half": lambda x: nn.logmeanexp(x.astype(jnp.float16)).astype(jnp.float32),
     "random": lambda x: random.truncated_normal(random.key(0), -x, x),
     "optimizer": adam_step,
+    "wider_state": lambda x: adam_step(x.astype(jnp.bfloat16)).astype(jnp.float32),
+    "flag": lambda x: abs(jnp.roots(ROW, strip_zeros=False)).sum() * x,
+    "constructor": lambda x: stats.gaussian_kde(x.T[:1], weights=x[:, 0])(x[0]),
 }
 
 

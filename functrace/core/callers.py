@@ -37,4 +37,6 @@ def callers_arguments() -> list[Any]:
             return []
         frame = outer
     named, rest, keywords, values = inspect.getargvalues(frame)
-    return trees.leaves([values.get(name) for name in (*named, rest or "", keywords or "")])
+    given = [values.get(name) for name in (*named, rest or "", keywords or "")]
+    # Other nodes stay whole: an optimizer's state is the library's, and `self` may be half built.
+    return trees.leaves(given, lambda x: type(x) not in (tuple, list, dict))

@@ -176,7 +176,7 @@ def _refuse_callers_mixture(operands: tuple[tuple[DType, bool], ...]) -> None:
     arrays = [x for x in given if hasattr(x, "dtype") and not isinstance(x, type)]
     names = {_name(x.dtype, getattr(x, "weak_type", False)) for x in arrays}
     names |= {str(canonicalize(x.dtype)) for x in arrays if not hasattr(x, "weak_type")}
-    names |= {type(x).__name__ for x in given if type(x) in _PYTHON}
+    names |= {type(x).__name__ for x in given if type(x) in (int, float, complex)}
     if not arrays:  # as in promote_types
         names |= {getattr(x, "__name__", str(x)) for x in given}
     own = tuple(operand for operand in operands if _name(*operand) in names)

@@ -14,6 +14,8 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import FLOATING
 from functrace.core.errors import located
+from functrace.core.nans import as_one_operation
+from functrace.core.settings import config
 from functrace.primitives.control import any_lane
 from functrace.primitives.elementary import exp, expm1, log, log1p, special
 from functrace.primitives.operators import where
@@ -49,7 +51,7 @@ def _trusted_impl(xp: Any, *buffers: Any, complement: bool, logarithm: bool) -> 
 
 def _function(name: str, tail: Callable[..., Tail], *jvp: Rule) -> Callable[..., Array]:
     """A function of the shape parameters and then x."""
-    trusted = pointwise(f"library_{name}", _DOUBLE, _trusted_impl, exact=True)
+    trusted = pointwise(name, _DOUBLE, _trusted_impl, exact=True)
 
     def expansion(*operands: Array, digits: float, complement: bool, logarithm: bool) -> Array:
         upper, size = tail(digits, *operands)
@@ -58,11 +60,16 @@ def _function(name: str, tail: Callable[..., Tail], *jvp: Rule) -> Callable[...,
         other = where(size < -1, log1p(-exp(size)), log(-expm1(size)))
         return where(upper == complement, size, other)
 
-    def eager(*operands: Array, digits: float, **form: bool) -> list[Array]:
+    def mended(*operands: Array, digits: float, **form: bool) -> list[Array]:
         result = trusted(*operands, **form)
         if any_lane(doubtful := result != result):
             result = where(doubtful, expansion(*operands, digits=digits, **form), result)
         return [result]
+
+    def eager(*operands: Array, **form: Any) -> list[Array]:
+        if config.debug_nans:  # a NaN on the way is no fault
+            return as_one_operation(mended, operands, form)
+        return mended(*operands, **form)
 
     rules: Any = {"exact": True, "runs_programs": True, "decompose": expansion}
     primitive = pointwise(name, _DOUBLE, eager, jvp, **rules)

@@ -11,7 +11,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.core.errors import ShapeError, located
 from functrace.numpy._arguments import require_choice
-from functrace.numpy._elementwise import inexact
+from functrace.primitives.operators import promote
 from functrace.scipy import linalg, special
 
 _FIELDS = ("neff", "dataset", "weights", "covariance", "inv_cov")
@@ -40,8 +40,10 @@ class gaussian_kde:
         weights: ArrayLike | None = None,
     ) -> None:
         data = jnp.atleast_2d(jnp.asarray(dataset))
-        self.dataset, shares = inexact(
-            data, jnp.ones(data.shape[1], bool) if weights is None else weights
+        self.dataset, shares = promote(
+            data,
+            jnp.ones(data.shape[1], bool) if weights is None else weights,
+            to=dtypes.to_inexact,
         )
         if data.ndim != 2 or self.n < 2 or shares.shape != (self.n,):
             problem = f"gaussian_kde got a `dataset` of {data.type} and `weights` of {shares.type}."
