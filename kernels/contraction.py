@@ -67,7 +67,7 @@ def _exposed_values(program: Program) -> set[Atom]:
             products.update(x for x in results if x.type.dtype in dtypes.FLOATING)
         adds = primitive in (ops.add, ops.accumulate) or _is_sum_reduction(equation)
         is_square = primitive is ops.mul and operands[0] is operands[1]
-        is_positive = lambda x: x in squares or isinstance(x, Literal) and x.value > 0
+        is_positive = lambda x: x in squares or isinstance(x, Literal) and x.value >= 0
         if is_square or (adds or primitive in VIEWS) and all(map(is_positive, operands)):
             squares.update(results)
 

@@ -11,7 +11,7 @@ from functrace.kernels.internal import own_copy
 from functrace.kernels.target import Target
 from functrace.primitives import pointwise as ops
 from functrace.primitives.indexed import gather, last_writers, scatter, scatter_accumulator
-from functrace.primitives.matching import counts_along, unbroadcast
+from functrace.primitives.matching import range_along, unbroadcast
 from functrace.primitives.movement import full, iota, reshaped
 from functrace.primitives.pointwise import converted
 from functrace.primitives.reductions import COMBINERS, identity
@@ -22,7 +22,7 @@ _SPARSE = 8  # a target this many times as large as its updates is not worth cop
 def _max_conflicts(indices: Sequence[Array]) -> int:
     """How many updates can meet at one element. Those of a `vmap`'s elements never do."""
     axes = range(indices[0].ndim)
-    shared = [axis for axis in axes if not any(counts_along(index, axis) for index in indices)]
+    shared = [axis for axis in axes if all(range_along(index, axis) is None for index in indices)]
     return math.prod(indices[0].shape[axis] for axis in shared)
 
 

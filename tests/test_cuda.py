@@ -206,14 +206,13 @@ def test_colliding_scatters(op, dtype):
 @pytest.mark.parametrize("offset", [0, 1])
 def test_rows_are_added_by_packs_where_aligned(offset):
     def expected(x, places, updates):
-        np.add.at(x[:, offset : offset + 12], places[places < 1000], updates[places < 1000])
+        np.add.at(x[:, offset : offset + 60], places[places < 1000], updates[places < 1000])
         return x
 
-    scatter = lambda xp, x, places, updates: x.at[places, offset : offset + 12].add(updates)
-    arrays = normal(1000, 16), integers(1100, MANY // 8 + 1), normal(MANY // 8 + 1, 12)
-    check(
-        scatter, *arrays, reference=expected, mentions=["atomicAdd" if offset else "atomically<4>"]
-    )
+    scatter = lambda xp, x, places, updates: x.at[places, offset : offset + 60].add(updates)
+    arrays = normal(1000, 64), integers(1100, 4001), normal(4001, 60)
+    mention = "add_atomically(" if offset else "add_atomically<4>"
+    check(scatter, *arrays, reference=expected, mentions=[mention])
 
 
 @pytest.mark.parametrize(

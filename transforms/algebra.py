@@ -24,7 +24,12 @@ from functrace.core.types import Shape
 from functrace.primitives import movement
 from functrace.primitives import pointwise as ops
 from functrace.primitives.indexed import gather, scatter
-from functrace.primitives.matching import counts_along, is_filled_with, unbroadcast, without_reshape
+from functrace.primitives.matching import (
+    counts_along,
+    is_filled_with,
+    range_along,
+    unbroadcast,
+)
 from functrace.primitives.movement import (
     Axes,
     broadcast_to,
@@ -329,18 +334,6 @@ def scatter_by_selecting(
     return ops.select(hit, spread if combine == "set" else COMBINERS[combine](x, spread), x)
 
 
-def _range_along(index: Array, axis: int) -> int | None:
-    """The start, if each element of `index` is a constant plus its own position along `axis`."""
-    if counts_along(index, axis):
-        return 0
-    made = produced_by(without_reshape(unbroadcast(index)), ops.add)
-    start = literal_value(made.operands[1]) if made else None
-    if not made or start is None or int(start) + index.shape[axis] > dtypes.limits(index.dtype)[1]:
-        return None
-    counter = broadcast_to(reshaped(made.operands[0], unbroadcast(index).shape), index.shape)
-    return int(start) if counts_along(counter, axis) else None
-
-
 @rules(scatter)
 def update_most_by_selecting(
     x: Array, updates: Array, *indices: Array, combine: str, unique: bool
@@ -350,7 +343,7 @@ def update_most_by_selecting(
         return None
     inside, padding = full((), True, dtypes.bool_), [(0, 0, 0)] * x.ndim
     for axis, index in enumerate(indices):
-        start, length = _range_along(index, axis), index.shape[axis]
+        start, length = range_along(index, axis), index.shape[axis]
         if start is None or not 0 <= start <= x.shape[axis] - length:
             return None
         padding[axis] = (start, x.shape[axis] - length - start, 0)

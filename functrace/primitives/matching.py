@@ -7,6 +7,8 @@ from functrace.core.array import Array
 from functrace.core.dtypes import COMPLEX, FLOATING
 from functrace.core.rewriting import literal_value, produced_by
 from functrace.primitives import movement
+from functrace.primitives.movement import broadcast_to, reshaped
+from functrace.primitives.pointwise import add
 
 
 def unbroadcast(x: Array) -> Array:
@@ -36,3 +38,15 @@ def counts_along(index: Array, axis: int) -> bool:
     along = (1,) * (index.ndim - source.ndim) + source.shape
     fits = source.size - 1 <= dtypes.limits(index.dtype)[1]
     return made is not None and fits and along[axis] == source.size == index.shape[axis]
+
+
+def range_along(index: Array, axis: int) -> int | None:
+    """The start, if each element of `index` is a constant plus its own position along `axis`."""
+    if counts_along(index, axis):
+        return 0
+    made = produced_by(without_reshape(unbroadcast(index)), add)
+    start = literal_value(made.operands[1]) if made else None
+    if not made or start is None or int(start) + index.shape[axis] > dtypes.limits(index.dtype)[1]:
+        return None
+    counter = broadcast_to(reshaped(made.operands[0], unbroadcast(index).shape), index.shape)
+    return int(start) if counts_along(counter, axis) else None
