@@ -13,7 +13,7 @@ import scipy.special
 
 import functrace as ft
 import functrace.numpy as jnp
-from functrace.kernels.cpu import simd_backend
+from functrace.kernels.backends.cpu.simd import backend
 from functrace.primitives import elementary, pointwise, special
 
 ORACLES = {"erf": scipy.special.erf, "erfc": scipy.special.erfc, "fmod": np.fmod, "pow": np.power}
@@ -26,7 +26,7 @@ WIDER = {"float32": np.float64, "float64": np.longdouble}
 
 def vector_functions():
     """(name, type) for each that can be measured: some machines have nothing beyond float64."""
-    found = sorted((name, dtype.name) for name, dtype in simd_backend.target().functions)
+    found = sorted((name, dtype.name) for name, dtype in backend.target().functions)
     return [(name, type) for name, type in found if np.finfo(WIDER[type]).eps < np.finfo(type).eps]
 
 

@@ -20,7 +20,7 @@ STEPS = 200
 
 def train(name):
     library = JaxLike(name, "cuda")
-    driver = importlib.import_module("functrace.kernels.cuda.driver")  # after the settings
+    driver = importlib.import_module("functrace.kernels.backends.cuda.driver")  # after the settings
     step, (*state, x, y) = library.prepare(workloads.mlp_step)
     batches = [[np.roll(np.asarray(part), k, 0) for part in (x, y)] for k in range(8)]
     sources = {"NumPy": batches, "device": library.jx.device_put(batches)}

@@ -34,13 +34,10 @@ from functrace.core.axes import process_count, process_index
 from functrace.core.devices import Device
 from functrace.core.dtypes import float0
 from functrace.core.settings import config
+from functrace.transforms import rules as _rules  # noqa: F401
 from functrace.transforms.abstract import ShapeDtypeStruct, eval_shape, make_jaxpr
 from functrace.transforms.abstract import leaf_type as typeof
-from functrace.transforms.callbacks import pure_callback
-from functrace.transforms.checkpoint import checkpoint
-from functrace.transforms.closures import closure_convert, custom_gradient
-from functrace.transforms.custom import custom_jvp, custom_vjp
-from functrace.transforms.derivatives import (
+from functrace.transforms.autodiff.api import (
     grad,
     jvp,
     linear_transpose,
@@ -48,9 +45,13 @@ from functrace.transforms.derivatives import (
     value_and_grad,
     vjp,
 )
-from functrace.transforms.jacobians import hessian, jacfwd, jacrev
-from functrace.transforms.jit import clear_caches, jit
-from functrace.transforms.vmap import vmap
+from functrace.transforms.autodiff.closures import closure_convert, custom_gradient
+from functrace.transforms.autodiff.custom_rules import custom_jvp, custom_vjp
+from functrace.transforms.autodiff.jacobians import hessian, jacfwd, jacrev
+from functrace.transforms.batching.api import vmap
+from functrace.transforms.control_flow.callbacks import pure_callback
+from functrace.transforms.control_flow.checkpoint import checkpoint
+from functrace.transforms.jit.api import clear_caches, jit
 
 if TYPE_CHECKING:
     from functrace._explain import explain

@@ -6,7 +6,7 @@ from functrace import checkpoint_policies
 from functrace.core import trees
 from functrace.core.conversion import as_array
 from functrace.primitives.barrier import labelled
-from functrace.transforms.checkpoint import checkpoint
+from functrace.transforms.control_flow.checkpoint import checkpoint
 
 __all__ = ["checkpoint", "checkpoint_name", "checkpoint_policies", "remat"]
 

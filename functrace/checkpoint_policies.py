@@ -9,8 +9,8 @@ from functrace.core.tracing import Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives.barrier import labelled
 from functrace.primitives.convolution import conv
-from functrace.primitives.products import matmul
-from functrace.transforms.checkpoint import Policy
+from functrace.primitives.matmul import matmul
+from functrace.transforms.control_flow.checkpoint import Policy
 
 __all__ = [
     "checkpoint_dots",

@@ -13,9 +13,7 @@ from functrace.core.tracing import Input, trace
 from functrace.primitives.calls import calling
 from functrace.primitives.movement import or_zeros
 from functrace.primitives.operators import cast
-from functrace.transforms.batching import BATCH_RULES, Axis, evaluate_batched
-from functrace.transforms.bodies import rewired, unzipping_as_call
-from functrace.transforms.forward import (
+from functrace.transforms.autodiff.jvp import (
     JVP_RULES,
     Flags,
     Tangents,
@@ -27,8 +25,10 @@ from functrace.transforms.forward import (
     present,
     spread,
 )
+from functrace.transforms.autodiff.partial_eval import UNZIP_RULES
+from functrace.transforms.batching.interpreter import BATCH_RULES, Axis, evaluate_batched
+from functrace.transforms.control_flow.bodies import rewired, unzipping_as_call
 from functrace.transforms.staging import flatten_result, name_of, stage
-from functrace.transforms.unzip import UNZIP_RULES
 from functrace.transforms.wrappers import Wrapper
 
 __all__ = ["custom_vmap", "sequential_vmap"]

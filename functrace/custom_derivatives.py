@@ -1,6 +1,6 @@
 """The custom-derivative transforms, under the module name that JAX also gives them."""
 
-from functrace.transforms.closures import closure_convert, custom_gradient
-from functrace.transforms.custom import custom_jvp, custom_vjp
+from functrace.transforms.autodiff.closures import closure_convert, custom_gradient
+from functrace.transforms.autodiff.custom_rules import custom_jvp, custom_vjp
 
 __all__ = ["closure_convert", "custom_gradient", "custom_jvp", "custom_vjp"]

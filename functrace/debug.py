@@ -15,7 +15,7 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.errors import CheckError, entry_point, located
-from functrace.transforms.callbacks import call_for_effect, call_unless
+from functrace.transforms.control_flow.callbacks import call_for_effect, call_unless
 
 __all__ = ["callback", "check", "print"]
 

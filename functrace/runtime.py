@@ -15,12 +15,11 @@ from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.errors import located
 from functrace.core.types import ArrayType, ceil_div
-from functrace.kernels.user_kernel import UserCall, user_kernel
-from functrace.transforms import control  # noqa: F401  (a mapped kernel is a scan)
+from functrace.kernels.runtime.user_kernel import UserCall, user_kernel
 from functrace.transforms.abstract import ShapeDtypeStruct, leaf_type
-from functrace.transforms.batching import BATCH_RULES, Axis
-from functrace.transforms.forward import Flags
-from functrace.transforms.lanes import lane_by_lane
+from functrace.transforms.autodiff.jvp import Flags
+from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
+from functrace.transforms.control_flow.masked import lane_by_lane
 from functrace.transforms.staging import argument_array
 
 __all__ = ["LaunchConfig", "custom_kernel"]

@@ -1,6 +1,6 @@
 """The classes of `jit(f)`, of its `.lower(...)`, and of that one's `.compile()`."""
 
-from functrace.transforms.jit import Jitted as Wrapped
-from functrace.transforms.stages import Compiled, Lowered
+from functrace.transforms.jit.api import Jitted as Wrapped
+from functrace.transforms.jit.stages import Compiled, Lowered
 
 __all__ = ["Compiled", "Lowered", "Wrapped"]

@@ -9,7 +9,7 @@ import numpy as np
 from functrace.core import dtypes, trees
 from functrace.core.conversion import as_array
 from functrace.primitives.operators import cast
-from functrace.transforms.derivatives import jvp, vjp
+from functrace.transforms.autodiff.api import jvp, vjp
 
 __all__ = ["check_grads", "check_jvp", "check_vjp"]
 

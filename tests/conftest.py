@@ -2,7 +2,10 @@
 
 import os
 import shutil
+import sys
 import tempfile
+
+import pytest
 
 import functrace as ft
 
@@ -12,7 +15,7 @@ def pytest_addoption(parser):
         "--table",
         action="append",
         metavar="AREA",
-        help="import and run only tests/ops/table_AREA.py among the operation tables",
+        help="import and run only tests/ops/tables/AREA.py among the operation tables",
     )
     parser.addoption(
         "--thorough",
@@ -28,3 +31,21 @@ def pytest_configure(config):
         folder = os.environ["FUNCTRACE_CACHE_DIR"] = tempfile.mkdtemp(prefix="functrace-tests-")
         ft.config.update("cache_dir", folder)
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture
+def thorough(request):
+    if not request.config.getoption("thorough"):
+        pytest.skip("needs --thorough")
+
+
+@pytest.fixture
+def torch(thorough):
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def transformers(torch, monkeypatch):
+    # It would take the checkout's kernels/ folder for the Hugging Face package of that name.
+    monkeypatch.setitem(sys.modules, "kernels", None)
+    return pytest.importorskip("transformers")

@@ -19,17 +19,17 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace.core.devices import CUDA
 from functrace.core.types import ceil_div
-from functrace.kernels import memory
-from functrace.kernels.cuda import driver
+from functrace.kernels.backends.cuda import driver
+from functrace.kernels.runtime import allocator
 from functrace.runtime import LaunchConfig, custom_kernel
 
-FILES = ["test_cuda", "test_cuda_tiled", "test_cuda_matrices", "test_custom_kernel"]
+FILES = ["test_codegen", "test_tensor_cores", "test_linalg", "test_custom_kernel"]
 # The first three take too long, and the last needs CuPy's pool.
 LEFT_OUT = ["two_to_the_31", "16384_tokens", "fits_its_decays", "out_of_memory"]
 # Told to skip NVIDIA's kernels, racecheck crashes in some of them, under PyTorch too.
 LEFT_OUT_OF_RACECHECK = ["cuBLAS", "cudnn_attention", "cudnn_convolution"]
 # It takes minutes over larger arrays of these tests. Here are the most elements that it gets.
-LARGEST_IN_RACECHECK = {"test_cuda_matrices": 4000, "test_sorting": 50_000}
+LARGEST_IN_RACECHECK = {"test_linalg": 4000, "test_sorting": 50_000}
 FOUND_FAULTS = 86  # an exit status that neither Python nor pytest gives
 
 FAULTY = """
@@ -46,7 +46,7 @@ def expose_faults():
     cannot follow conditional nodes."""
     CUDA.xp.cuda.set_allocator(None)
     # In whole words, as an atomic update of a narrower element swaps the word around it.
-    memory.Pool.bin = lambda pool, size: memory.Bin(pool, 4 * ceil_div(max(size, 1), 4))
+    allocator.Pool.bin = lambda pool, size: allocator.Bin(pool, 4 * ceil_div(max(size, 1), 4))
     limits = driver.limits()._replace(has_conditional_nodes=False)
     driver.limits = lambda: limits
 
@@ -109,7 +109,10 @@ def run_tests(tool, processes, arguments):
     logs = pathlib.Path(tempfile.mkdtemp(prefix=f"functrace-{tool}-"))
     print(f"The logs are in {logs}.", flush=True)
     command = [*sanitized_python(tool), "-m", "pytest", "-p", __spec__.name, "-v", *arguments]
-    command += [f"--sanitizer-tool={tool}", *(f"tests/{name}.py" for name in FILES)]
+    command += [
+        f"--sanitizer-tool={tool}",
+        *(f"tests/kernels/backends/cuda/{name}.py" for name in FILES),
+    ]
     runs = {}
     for index in range(processes):
         share, path = f"--sanitizer-share={index}/{processes}", logs / f"{index}.log"

@@ -11,8 +11,8 @@ from functrace._explain import page, table
 from functrace._explain.report import Report, report_on
 from functrace.core import trees
 from functrace.core.errors import entry_point
-from functrace.transforms.jit import Jitted, jit
-from functrace.transforms.stages import Compiled
+from functrace.transforms.jit.api import Jitted, jit
+from functrace.transforms.jit.stages import Compiled
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,8 +11,7 @@ from functrace.core.devices import CUDA
 from functrace.core.errors import Source
 from functrace.core.settings import config
 from functrace.core.types import ArrayType
-from functrace.kernels import costs
-from functrace.kernels.plan import (
+from functrace.kernels.ir.plan import (
     Branch,
     Buffer,
     Launch,
@@ -26,8 +25,9 @@ from functrace.kernels.plan import (
     bodies_of,
     uses,
 )
-from functrace.kernels.stepwise import Stepper
-from functrace.transforms.stages import Compiled
+from functrace.kernels.runtime.profiler import Stepper
+from functrace.kernels.schedule import cost_model
+from functrace.transforms.jit.stages import Compiled
 
 _UNREMARKABLE = ("broadcast", "reshape")
 _NAMES = {"kernel_call": "a whole loop", "partial_reduce": "partial reduce", "effect": "callback"}
@@ -124,7 +124,7 @@ class _Walk:
         for step in steps:
             number, seconds = len(self.reports) + 1, self.stepper.seconds.get(id(step))
             report = StepReport(
-                number, *_kind_and_summary(step), within, *costs.cost_of(step), seconds
+                number, *_kind_and_summary(step), within, *cost_model.cost_of(step), seconds
             )
             self.reports.append(report)
             for case, body in enumerate(bodies_of(step)):

@@ -18,8 +18,8 @@ from functrace.nn._arguments import Axes, check_number, count, widened
 from functrace.ops import segment_sum
 from functrace.primitives.moments import binary_scale
 from functrace.primitives.pointwise import converted
-from functrace.transforms.checkpoint import checkpoint
-from functrace.transforms.jit import jit
+from functrace.transforms.control_flow.checkpoint import checkpoint
+from functrace.transforms.jit.api import jit
 
 
 class KMeansResult(NamedTuple):

@@ -19,7 +19,7 @@ from functrace.nn._arguments import Axes, check_number, count, widened
 from functrace.ops import segment_sum
 from functrace.primitives.indexed import gather
 from functrace.primitives.pointwise import converted
-from functrace.transforms.jit import jit
+from functrace.transforms.jit.api import jit
 
 Map = Callable[[Array], Array]
 

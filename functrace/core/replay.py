@@ -24,8 +24,8 @@ from functrace.core.array import (
 )
 from functrace.core.conversion import as_array, silently
 from functrace.core.devices import Device
+from functrace.core.eager import Function, remember, specialized
 from functrace.core.errors import DeviceError, origin
-from functrace.core.evaluation import Function, remember, specialized
 from functrace.core.nans import as_one_operation
 from functrace.core.program import (
     Atom,

@@ -27,6 +27,7 @@ from functrace.core.array import (
     to_device,
 )
 from functrace.core.devices import CPU
+from functrace.core.eager import Operation, remember, specialized
 from functrace.core.errors import (
     LeakedTracerError,
     Source,
@@ -36,7 +37,6 @@ from functrace.core.errors import (
     origin,
     user_source,
 )
-from functrace.core.evaluation import Operation, remember, specialized
 from functrace.core.program import (
     Atom,
     Equation,

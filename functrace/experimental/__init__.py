@@ -2,6 +2,6 @@
 
 from functrace._contexts import enable_x64
 from functrace.experimental import ode
-from functrace.transforms.callbacks import io_callback
+from functrace.transforms.control_flow.callbacks import io_callback
 
 __all__ = ["enable_x64", "io_callback", "ode"]

@@ -11,9 +11,9 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import ShapeError, entry_point, located
 from functrace.flatten_util import ravel_pytree
-from functrace.transforms.closures import closure_convert
-from functrace.transforms.custom import custom_vjp
-from functrace.transforms.derivatives import vjp
+from functrace.transforms.autodiff.api import vjp
+from functrace.transforms.autodiff.closures import closure_convert
+from functrace.transforms.autodiff.custom_rules import custom_vjp
 
 __all__ = ["odeint"]
 

@@ -24,9 +24,9 @@ from functrace.core.types import ArrayType
 from functrace.primitives.movement import move_axis
 from functrace.primitives.operators import cast
 from functrace.transforms.abstract import leaf_type
-from functrace.transforms.batching import BATCH_RULES, Axis
-from functrace.transforms.custom import user_tangent
-from functrace.transforms.forward import JVP_RULES, Flags, Tangents
+from functrace.transforms.autodiff.custom_rules import user_tangent
+from functrace.transforms.autodiff.jvp import JVP_RULES, Flags, Tangents
+from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
 
 __all__ = ["Linear", "Primitive"]
 

@@ -207,7 +207,7 @@ from functrace.lax._special import (
     zeta,
 )
 from functrace.lax._windows import padtype_to_pads, reduce_window, reduce_window_shape_tuple
-from functrace.transforms.implicit import custom_linear_solve, custom_root
+from functrace.transforms.autodiff.implicit import custom_linear_solve, custom_root
 
 __all__ = [
     "ConvDimensionNumbers",

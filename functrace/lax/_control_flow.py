@@ -25,6 +25,7 @@ from functrace.lax._bodies import (
     widened_like,
 )
 from functrace.lax._repeated_draws import watch_draws
+from functrace.primitives import control
 from functrace.primitives.movement import (
     concatenated,
     flip,
@@ -34,12 +35,11 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import converted, like, maximum, minimum
-from functrace.transforms import control
-from functrace.transforms.bodies import rewired, sharing_inputs
-from functrace.transforms.callbacks import call_unless
-from functrace.transforms.forward import flagged
+from functrace.transforms.autodiff.jvp import flagged
+from functrace.transforms.batching.api import vmap
+from functrace.transforms.control_flow.bodies import rewired, sharing_inputs
+from functrace.transforms.control_flow.callbacks import call_unless
 from functrace.transforms.staging import Staged, argument_arrays, name_of, stage
-from functrace.transforms.vmap import vmap
 
 _NOTHING = trees.flatten(None)[1]
 _NO_OPERAND: Any = object()

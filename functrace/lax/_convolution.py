@@ -14,6 +14,7 @@ from functrace.lax._products import PrecisionLike, in_preferred_type
 from functrace.lax._shapes import pad, rev
 from functrace.lax._windows import Padding, explicit_padding, result_shape
 from functrace.primitives import convolution
+from functrace.primitives.matmul import contract, resolve_precision
 from functrace.primitives.movement import (
     Axes,
     inverse_permutation,
@@ -24,7 +25,6 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.operators import promote
 from functrace.primitives.pointwise import like
-from functrace.primitives.products import contract, resolve_precision
 
 
 class ConvDimensionNumbers(NamedTuple):

@@ -9,10 +9,10 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, from_numpy
 from functrace.core.types import ceil_div
+from functrace.primitives.matmul import contract
 from functrace.primitives.movement import require_shapes, reshaped
 from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import converted
-from functrace.primitives.products import contract
 
 # The rows of the Hadamard matrices of orders that are not powers of two. A set bit j means -1 in
 # column j. Such matrices are not unique; these give the same transform as MLX.

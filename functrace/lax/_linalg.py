@@ -39,7 +39,7 @@ from functrace.primitives.movement import (
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import conj, converted, like
 from functrace.primitives.small_matrices import permutation_of, reflect, reflector
-from functrace.transforms.implicit import custom_linear_solve
+from functrace.transforms.autodiff.implicit import custom_linear_solve
 
 
 # These name other routes to the same factorization. Each device has one route, and takes it.

@@ -4,7 +4,7 @@ from typing import Any
 
 from functrace.core import trees
 from functrace.lax._bodies import leaf_arrays
-from functrace.transforms.checkpoint import barrier
+from functrace.transforms.control_flow.checkpoint import barrier
 
 
 def optimization_barrier(operand: Any, /) -> Any:

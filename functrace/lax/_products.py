@@ -10,9 +10,9 @@ from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
 from functrace.lax._arguments import distinct_axes, static_scalar
 from functrace.numpy import _matmul, matmul, result_type
+from functrace.primitives.matmul import contract
 from functrace.primitives.movement import broadcast_to, require_shapes
 from functrace.primitives.operators import promote
-from functrace.primitives.products import contract
 
 AxisPairs = tuple[Sequence[int], Sequence[int]]
 DotDimensionNumbers = tuple[AxisPairs, AxisPairs]

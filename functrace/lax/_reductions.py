@@ -26,7 +26,7 @@ from functrace.primitives.movement import (
 from functrace.primitives.operators import cast
 from functrace.primitives.reductions import COMBINERS, arg_reduce, identity
 from functrace.primitives.scaled_products import cumulative_in_range, reduced_in_range
-from functrace.transforms.vmap import vmap
+from functrace.transforms.batching.api import vmap
 
 
 def _reduction(name: str, op: str) -> Callable[[ArrayLike, Sequence[int]], Array]:

@@ -15,6 +15,7 @@ from functrace.lax._slicing import clamped
 from functrace.numpy._indexing import signed_index
 from functrace.primitives.block_products import block_products
 from functrace.primitives.indexed import gather, scatter
+from functrace.primitives.matmul import contract, resolve_precision
 from functrace.primitives.movement import (
     broadcast_to,
     full,
@@ -30,7 +31,6 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import converted, like, maximum, minimum, select
-from functrace.primitives.products import contract, resolve_precision
 from functrace.primitives.reductions import cumulative, sum_over
 
 # Products with up to this many rows are bound by memory, and run as a fused multiply-and-sum.

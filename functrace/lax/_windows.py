@@ -29,7 +29,7 @@ from functrace.primitives.pointwise import add, like, select
 from functrace.primitives.reductions import COMBINERS, sum_over
 from functrace.primitives.scaled_products import reduced_in_range
 from functrace.primitives.windows import unfold
-from functrace.transforms.custom import custom_jvp
+from functrace.transforms.autodiff.custom_rules import custom_jvp
 
 Padding = str | Sequence[Sequence[int]]
 

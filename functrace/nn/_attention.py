@@ -17,8 +17,8 @@ from functrace.core.narrow_floats import finfo
 from functrace.core.types import Shape
 from functrace.primitives.attention import applied, attention
 from functrace.primitives.attention_blocks import Options
+from functrace.primitives.matmul import resolve_precision
 from functrace.primitives.movement import positions, reshaped
-from functrace.primitives.products import resolve_precision
 
 
 def _with_four_axes(x: ArrayLike, name: str) -> Array:

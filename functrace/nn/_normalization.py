@@ -16,7 +16,7 @@ from functrace.numpy._arguments import normalize_axis
 from functrace.primitives.moments import binary_scale
 from functrace.primitives.movement import require_shapes, with_unit_axes
 from functrace.primitives.pointwise import converted
-from functrace.transforms.custom import custom_jvp
+from functrace.transforms.autodiff.custom_rules import custom_jvp
 
 
 class Normalized(NamedTuple):

@@ -16,7 +16,7 @@ from functrace.core.types import ceil_div
 from functrace.nn._arguments import Axes, widened
 from functrace.primitives.movement import positions
 from functrace.primitives.pointwise import converted
-from functrace.transforms.checkpoint import checkpoint
+from functrace.transforms.control_flow.checkpoint import checkpoint
 
 _CHUNK = 32
 Advance = Callable[[Array, Sequence[Array]], tuple[Array, Array]]

@@ -26,7 +26,7 @@ from functrace.primitives import elementary, movement
 from functrace.primitives import pointwise as ops
 from functrace.primitives.movement import broadcast_to, move_axis, positions, reshaped
 from functrace.primitives.operators import cast, power, promote
-from functrace.transforms.vmap import vmap
+from functrace.transforms.batching.api import vmap
 
 __all__ = [
     "arange", "empty", "empty_like", "fromfunction", "full", "full_like", "geomspace", "indices",

@@ -35,8 +35,8 @@ from functrace.primitives.operators import where
 from functrace.primitives.pointwise import converted
 from functrace.primitives.reductions import reduced, sum_over
 from functrace.primitives.scaled_products import split_product
-from functrace.transforms.custom import custom_jvp
-from functrace.transforms.derivatives import jvp
+from functrace.transforms.autodiff.api import jvp
+from functrace.transforms.autodiff.custom_rules import custom_jvp
 
 _MOST_BY_MINORS = 3
 _LIFTED = 3  # derivatives up to this order hold at every rank

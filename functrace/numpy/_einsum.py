@@ -11,10 +11,10 @@ from functrace.core.array import Array
 from functrace.core.errors import ShapeError, located
 from functrace.core.types import Shape
 from functrace.numpy._arguments import refuse_out
+from functrace.primitives.matmul import contract
 from functrace.primitives.movement import permuted, reshaped, slice_axis
 from functrace.primitives.operators import multiply, promote
 from functrace.primitives.pointwise import converted
-from functrace.primitives.products import contract
 from functrace.primitives.reductions import reduced
 
 __all__ = ["einsum", "einsum_path"]

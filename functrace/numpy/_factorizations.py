@@ -27,8 +27,8 @@ from functrace.primitives.movement import flip, require_shapes, slice_axis, swap
 from functrace.primitives.operators import cast, promote, where
 from functrace.primitives.pointwise import conj, converted, stop_gradient
 from functrace.primitives.reductions import argsort, reduced, sum_over
-from functrace.transforms.custom import custom_jvp
-from functrace.transforms.implicit import custom_linear_solve
+from functrace.transforms.autodiff.custom_rules import custom_jvp
+from functrace.transforms.autodiff.implicit import custom_linear_solve
 
 
 class EigResult(NamedTuple):

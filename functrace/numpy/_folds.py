@@ -5,9 +5,9 @@ from typing import Any
 
 from functrace.core.array import Array
 from functrace.core.tracing import state
+from functrace.primitives import control
 from functrace.primitives.movement import stacked
 from functrace.primitives.operators import cast
-from functrace.transforms import control
 from functrace.transforms.staging import stage
 
 MOST_UNROLLED = 16

@@ -15,7 +15,7 @@ from functrace.numpy._conversion import asarray
 from functrace.primitives.movement import broadcast_to, require_shapes, reshaped, with_unit_axes
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import select, stop_gradient
-from functrace.transforms.vmap import vmap
+from functrace.transforms.batching.api import vmap
 
 __all__ = ["apply_along_axis", "apply_over_axes", "piecewise", "vectorize"]
 

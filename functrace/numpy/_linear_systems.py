@@ -28,7 +28,7 @@ from functrace.primitives.movement import (
     require_shapes,
     reshaped,
 )
-from functrace.transforms.implicit import custom_linear_solve
+from functrace.transforms.autodiff.implicit import custom_linear_solve
 
 
 def solve_stacks(

@@ -7,10 +7,10 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import ShapeError, located
 from functrace.core.types import broadcast_shapes
+from functrace.primitives.matmul import contract
 from functrace.primitives.movement import inverse_permutation, permuted, reshaped
 from functrace.primitives.operators import multiply, promote
 from functrace.primitives.pointwise import converted
-from functrace.primitives.products import contract
 
 __all__ = ["dot", "matmul"]
 

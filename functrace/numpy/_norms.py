@@ -16,7 +16,7 @@ from functrace.primitives.movement import permuted, require_shapes, slice_axis, 
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import conj, converted, like, maximum, stop_gradient
 from functrace.primitives.reductions import reduced
-from functrace.transforms.custom import custom_jvp
+from functrace.transforms.autodiff.custom_rules import custom_jvp
 
 Order = int | float | str | None
 

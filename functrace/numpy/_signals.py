@@ -13,10 +13,10 @@ from functrace.numpy._folds import fold
 from functrace.numpy._matmul import in_preferred_type
 from functrace.primitives.elementary import cos, exp, sqrt
 from functrace.primitives.indexed import gather
+from functrace.primitives.matmul import contract
 from functrace.primitives.movement import full, iota, pad_axis, require_shapes
 from functrace.primitives.operators import promote
 from functrace.primitives.pointwise import conj, sign
-from functrace.primitives.products import contract
 from functrace.primitives.special import bessel_i0e, modified_bessel
 from functrace.primitives.windows import unfold
 

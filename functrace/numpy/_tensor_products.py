@@ -9,6 +9,7 @@ from functrace.core.errors import located
 from functrace.core.types import broadcast_shapes
 from functrace.numpy._arguments import normalize_axes, normalize_axis, refuse_out
 from functrace.numpy._matmul import in_preferred_type
+from functrace.primitives.matmul import contract
 from functrace.primitives.movement import (
     broadcast_to,
     move_axis,
@@ -19,7 +20,6 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.operators import multiply, promote
 from functrace.primitives.pointwise import conj, like
-from functrace.primitives.products import contract
 
 __all__ = ["cross", "inner", "kron", "matvec", "outer", "tensordot", "vdot", "vecdot", "vecmat"]
 

@@ -27,7 +27,7 @@ from functrace.primitives.movement import broadcast_to, move_axis, reshaped, wit
 from functrace.primitives.operators import cast, where
 from functrace.primitives.pointwise import stop_gradient
 from functrace.primitives.special import log_of_total
-from functrace.transforms.vmap import vmap
+from functrace.transforms.batching.api import vmap
 
 __all__ = [
     "add", "bitwise_and", "bitwise_or", "bitwise_xor", "frompyfunc", "logaddexp", "logaddexp2",

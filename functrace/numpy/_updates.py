@@ -28,13 +28,12 @@ from functrace.numpy._indexing import (
     read,
     resolve,
 )
-from functrace.primitives import operators
+from functrace.primitives import control, operators
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import broadcast_to, full, positions, reshaped
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import converted, like, select
 from functrace.primitives.reductions import reduced
-from functrace.transforms import control
 from functrace.transforms.staging import stage
 
 _POINTWISE: dict[str, Callable[[Array, Array], Array]] = {

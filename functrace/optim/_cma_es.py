@@ -29,8 +29,8 @@ from functrace.optim._vectors import (
     projected,
     require_count,
 )
-from functrace.transforms.jit import jit
-from functrace.transforms.vmap import vmap
+from functrace.transforms.batching.api import vmap
+from functrace.transforms.jit.api import jit
 
 
 class Folding(NamedTuple):

@@ -9,7 +9,7 @@ from functrace.core.array import Array
 from functrace.optim._cma_es import CMAESState, candidates, next_state
 from functrace.optim._status import RUNNING, Goal, Status, first_reason
 from functrace.optim._vectors import largest
-from functrace.transforms.vmap import vmap
+from functrace.transforms.batching.api import vmap
 
 
 class Evolution(NamedTuple):

@@ -32,7 +32,7 @@ from functrace.optim._vectors import (
     projected,
     require_count,
 )
-from functrace.transforms.derivatives import value_and_grad
+from functrace.transforms.autodiff.api import value_and_grad
 
 # The estimate and the search mark what is unknown, or too far, by NaN.
 _using_nan = config.override("debug_nans", False)

@@ -24,9 +24,9 @@ from functrace.optim._status import Goal, MinimizeResult, Status
 from functrace.optim._vectors import Box, as_vector, box_for, floating, require_count
 from functrace.optim._verification import MOST_DENSE, checked, continued
 from functrace.scipy.sparse.linalg import cg
-from functrace.transforms.custom import custom_jvp
-from functrace.transforms.derivatives import jvp
-from functrace.transforms.vmap import vmap
+from functrace.transforms.autodiff.api import jvp
+from functrace.transforms.autodiff.custom_rules import custom_jvp
+from functrace.transforms.batching.api import vmap
 
 _MEMORY_SIZE = 10
 _MOST_LBFGS_STEPS = 15_000

@@ -12,7 +12,7 @@ from functrace.optim._precision import widened
 from functrace.primitives.elementary import sqrt
 from functrace.primitives.moments import euclidean_norm
 from functrace.primitives.pointwise import pointwise, ufunc
-from functrace.transforms.custom import custom_jvp
+from functrace.transforms.autodiff.custom_rules import custom_jvp
 from functrace.tree_util import tree_leaves
 
 

@@ -14,12 +14,12 @@ from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like
 from functrace.core.errors import located
 from functrace.core.program import Program
-from functrace.core.structures import structure_of
+from functrace.core.structural_keys import structure_of
 from functrace.core.tracing import interpret
 from functrace.primitives.operators import cast
-from functrace.transforms.derivatives import value_and_grad
-from functrace.transforms.forward import flagged, spread
-from functrace.transforms.jit import jit
+from functrace.transforms.autodiff.api import value_and_grad
+from functrace.transforms.autodiff.jvp import flagged, spread
+from functrace.transforms.jit.api import jit
 from functrace.transforms.staging import Staged, argument_arrays, name_of, stage
 
 

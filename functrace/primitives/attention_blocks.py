@@ -22,6 +22,7 @@ from functrace.primitives.calls import checkpoint_call
 from functrace.primitives.control import scan
 from functrace.primitives.elementary import exp, log
 from functrace.primitives.indexed import gather, put_row
+from functrace.primitives.matmul import matmul
 from functrace.primitives.movement import (
     full,
     padded,
@@ -33,7 +34,6 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import converted, maximum
-from functrace.primitives.products import matmul
 from functrace.primitives.reductions import reduced, sum_over, sum_to_shape
 
 Named = Mapping[str, Array]

@@ -16,6 +16,7 @@ from functrace.core.types import ArrayType, ceil_div
 from functrace.primitives.composites import bilinear
 from functrace.primitives.control import while_
 from functrace.primitives.indexed import gather, scatter
+from functrace.primitives.matmul import matmul
 from functrace.primitives.movement import (
     batch_size,
     broadcast_to,
@@ -26,7 +27,6 @@ from functrace.primitives.movement import (
     swap_last,
 )
 from functrace.primitives.pointwise import converted, like, require_known, select
-from functrace.primitives.products import matmul
 from functrace.primitives.reductions import cumulative, sum_over
 
 # The tasks run in steps, each one batched product. Their sizes, in elements read and written:

@@ -16,6 +16,7 @@ from functrace.core.errors import located
 from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType, Shape
 from functrace.primitives.composites import bilinear
+from functrace.primitives.matmul import contract
 from functrace.primitives.movement import (
     Axes,
     flip,
@@ -28,7 +29,6 @@ from functrace.primitives.movement import (
     reshaped,
 )
 from functrace.primitives.pointwise import converted, require_known
-from functrace.primitives.products import contract
 from functrace.primitives.reductions import sum_over
 from functrace.primitives.windows import fold, unfold, window_count
 

@@ -14,7 +14,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import COMPLEX, FLOATING, HALF, INEXACT, INTEGER, NUMBER
-from functrace.core.evaluation import ByType
+from functrace.core.eager import ByType
 from functrace.core.tracing import Primitive
 from functrace.primitives.pointwise import (
     Rule,

@@ -8,6 +8,7 @@ from functrace.core.dtypes import DType
 from functrace.core.types import broadcast_shapes
 from functrace.primitives import pointwise as ops
 from functrace.primitives.indexed import gather, scatter
+from functrace.primitives.matmul import matmul
 from functrace.primitives.movement import (
     broadcast_to,
     iota,
@@ -19,7 +20,6 @@ from functrace.primitives.movement import (
     zeros,
 )
 from functrace.primitives.pointwise import conj, converted, like, select
-from functrace.primitives.products import matmul
 
 
 def grid(shape: Sequence[int]) -> tuple[Array, Array]:

@@ -14,8 +14,8 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import COMPLEX, HALF
+from functrace.core.eager import ByType, specialized
 from functrace.core.errors import NotLinearError, located
-from functrace.core.evaluation import ByType, specialized
 from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives import pointwise as ops

@@ -12,8 +12,8 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import scalar
 from functrace.core.dtypes import DType
+from functrace.core.eager import ByType
 from functrace.core.errors import ShapeError, located
-from functrace.core.evaluation import ByType
 from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType, Shape
 

@@ -20,8 +20,8 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import scalar
 from functrace.core.dtypes import ANY, BOOL, COMPLEX, FLOATING, HALF, INTEGER, NUMBER, REAL, DType
+from functrace.core.eager import ByType, specialized
 from functrace.core.errors import NotLinearError, located
-from functrace.core.evaluation import ByType, specialized
 from functrace.core.narrow_floats import is_bfloat16
 from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType, broadcast_shapes

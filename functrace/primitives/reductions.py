@@ -10,8 +10,8 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import BOOL, FLOATING, HALF, INEXACT, INTEGER, NUMBER, REAL, DType
+from functrace.core.eager import ByType
 from functrace.core.errors import NotLinearError, located
-from functrace.core.evaluation import ByType
 from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType, Shape
 from functrace.primitives import pointwise as ops

@@ -14,7 +14,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import COMPLEX, HALF, INEXACT, DType
-from functrace.core.evaluation import ByType, specialized
+from functrace.core.eager import ByType, specialized
 from functrace.core.tracing import Primitive
 from functrace.core.types import ArrayType, ceil_div
 from functrace.primitives import pointwise as ops

@@ -18,6 +18,7 @@ from functrace.lax._sparse_products import FEW_ROWS
 from functrace.primitives.block_products import lane_indices, merge_lanes
 from functrace.primitives.composites import eager_form
 from functrace.primitives.indexed import gather, scatter
+from functrace.primitives.matmul import contract
 from functrace.primitives.movement import (
     batch_all,
     batch_size,
@@ -33,7 +34,6 @@ from functrace.primitives.movement import (
     zeros,
 )
 from functrace.primitives.pointwise import converted, require_known
-from functrace.primitives.products import contract
 from functrace.primitives.reductions import sum_over
 from functrace.quant._formats import Format, working_type
 

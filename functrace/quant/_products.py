@@ -11,12 +11,12 @@ from functrace.core.errors import located
 from functrace.lax._sparse_products import as_stack, multiply_in_tiles, paired_indices
 from functrace.numpy import matmul
 from functrace.primitives.indexed import gather
+from functrace.primitives.matmul import resolve_precision
 from functrace.primitives.movement import require_shapes, reshaped, swap_last
 from functrace.primitives.pointwise import converted
-from functrace.primitives.products import resolve_precision
 from functrace.quant._formats import Format, dequantize, quantize
 from functrace.quant._packed_matmul import packed_matmul
-from functrace.transforms.custom import custom_jvp
+from functrace.transforms.autodiff.custom_rules import custom_jvp
 
 
 def gather_qmm(

@@ -30,7 +30,7 @@ from functrace.random._basic import (
 )
 from functrace.random._continuous import exponential
 from functrace.random._keys import ShapeLike, as_shape, child, hashes, subkeys
-from functrace.transforms.custom import custom_jvp
+from functrace.transforms.autodiff.custom_rules import custom_jvp
 
 
 class _Attempt(NamedTuple):

@@ -32,8 +32,8 @@ from functrace.primitives.matrices import (
 from functrace.primitives.movement import broadcast_to, require_shapes, swap_last
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import conj, converted, stop_gradient
-from functrace.transforms.custom import custom_jvp
-from functrace.transforms.implicit import custom_linear_solve
+from functrace.transforms.autodiff.custom_rules import custom_jvp
+from functrace.transforms.autodiff.implicit import custom_linear_solve
 
 _TRANSPOSITIONS = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
 

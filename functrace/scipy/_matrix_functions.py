@@ -17,9 +17,9 @@ from functrace.primitives.matrices import adjoint, as_column, identity, product,
 from functrace.primitives.movement import require_shapes, swap_last, zeros
 from functrace.primitives.operators import where
 from functrace.primitives.reductions import reduced
-from functrace.transforms.custom import custom_jvp
-from functrace.transforms.derivatives import jvp
-from functrace.transforms.implicit import custom_linear_solve
+from functrace.transforms.autodiff.api import jvp
+from functrace.transforms.autodiff.custom_rules import custom_jvp
+from functrace.transforms.autodiff.implicit import custom_linear_solve
 
 # A Pade approximant's degree, and the 1-norm up to which it is exact to rounding (Higham, 2005).
 _PADE = {dtypes.float32: (7, 3.9257), dtypes.float64: (13, 5.3719)}

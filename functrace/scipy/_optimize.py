@@ -12,7 +12,7 @@ from functrace.optim._line_search import Point, Wolfe
 from functrace.optim._objective import Objective, compiled, trace_objective
 from functrace.optim._status import Goal, Status, first_reason
 from functrace.optim._vectors import as_vector, require_count
-from functrace.transforms.custom import custom_jvp
+from functrace.transforms.autodiff.custom_rules import custom_jvp
 
 _LIMITED = "l-bfgs-experimental-do-not-rely-on-this"  # JAX's name for it
 

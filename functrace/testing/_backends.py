@@ -14,8 +14,8 @@ from functrace.core.devices import CPU, CUDA, why_cuda_is_unusable
 from functrace.core.errors import DeviceError, located
 from functrace.core.narrow_floats import finfo
 from functrace.core.settings import config
-from functrace.kernels.executable import backend_for
-from functrace.transforms.jit import jit
+from functrace.kernels.runtime.executable import backend_for
+from functrace.transforms.jit.api import jit
 
 # The settings of each back end. Eager ones run even their loops operation by operation.
 _BACKENDS: dict[str, dict[str, Any]] = {

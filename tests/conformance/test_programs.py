@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import functrace as ft
-
-from .programs import PROGRAMS
+from tests.conformance.programs import PROGRAMS
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)

@@ -15,8 +15,7 @@ from functrace import lax
 from functrace.core.resources import usable_cores
 from functrace.distributed import _world
 from functrace.distributed._world import MpiWorld
-
-from . import cases
+from tests.distributed import cases
 
 AXIS = "processes"
 

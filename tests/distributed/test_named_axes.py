@@ -8,8 +8,7 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
-
-from . import cases
+from tests.distributed import cases
 
 X, W = cases.arguments(3)
 

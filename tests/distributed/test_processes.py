@@ -14,9 +14,8 @@ import pytest
 import functrace as ft
 from functrace.core.devices import why_cuda_is_unusable
 from functrace.distributed import _resources
-
-from ..test_top_level import ROOT, run_python
-from . import cases, member
+from tests.core.test_top_level import ROOT, run_python
+from tests.distributed import cases, member
 
 MPIEXEC = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
 needs_mpi = pytest.mark.skipif(

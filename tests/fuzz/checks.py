@@ -15,7 +15,7 @@ import functrace.numpy as jnp
 from functrace.core.array import HostArray
 from functrace.core.devices import device_named
 from functrace.core.tracing import interpret, trace_closed
-from functrace.kernels.executable import backend_for
+from functrace.kernels.runtime.executable import backend_for
 from tests.fuzz.comparison import difference
 from tests.fuzz.namespace import NAMES, PLAIN_NAMES, load
 

@@ -6,7 +6,9 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace.core.devices import why_cuda_is_unusable
-from functrace.kernels import contraction, groups, scalar_ops
+from functrace.kernels.fusion import group
+from functrace.kernels.lowering import contraction
+from functrace.kernels.lowering import pointwise as scalar_ops
 from functrace.primitives import pointwise
 from tests.fuzz.runner import report
 
@@ -46,7 +48,7 @@ def test_a_wrong_transpose_is_found(monkeypatch):
 
 @pytest.mark.parametrize("shift", [1, -1])
 def test_check_memory_catches_a_write_beside_an_array(monkeypatch, shift):
-    position = groups.Lowering.position
-    monkeypatch.setattr(groups.Lowering, "position", lambda *given: position(*given) + shift)
+    position = group.Lowering.position
+    monkeypatch.setattr(group.Lowering, "position", lambda *given: position(*given) + shift)
     with ft.config.override("check_memory", True), pytest.raises(AssertionError, match="wrote"):
         ft.jit(lambda x: x + 1)(jnp.ones(100))

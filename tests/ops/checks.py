@@ -14,8 +14,7 @@ from functrace.core.devices import current_device
 from functrace.primitives import control, movement, pointwise, reductions
 from functrace.test_util import check_grads
 from functrace.transforms.staging import stage
-
-from .spec import Maker
+from tests.ops.spec import Maker
 
 TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-5, "float64": 1e-11}
 LANES = 3

@@ -3,8 +3,7 @@
 import numpy as np
 
 import functrace.numpy as jnp
-
-from .spec import OpSpec
+from tests.ops.spec import OpSpec
 
 
 def namesake(name, samples, *, variant="", reference=None, keywords=None, **fields):

@@ -15,9 +15,8 @@ import pytest
 
 import functrace as ft
 from functrace.core.devices import why_cuda_is_unusable
-
-from . import checks
-from .spec import OpSpec
+from tests.ops import checks
+from tests.ops.spec import OpSpec
 
 # "test_name[area.row]" or "test_jit[area.row-emitter]", and why it fails.
 KNOWN_GAPS: dict[str, str] = {}
@@ -65,13 +64,13 @@ def batches(rows, emitter):
 
 
 def table_rows(config):
-    tables = pathlib.Path(__file__).parent.glob("table_*.py")
-    areas = config.getoption("table") or sorted(path.stem.removeprefix("table_") for path in tables)
+    tables = pathlib.Path(__file__).with_name("tables").glob("[!_]*.py")
+    areas = config.getoption("table") or sorted(path.stem for path in tables)
     thorough = config.getoption("thorough")
     return [
         Row(f"{area}.{spec.name}", spec, thorough or area == "primitives", thorough)
         for area in areas
-        for spec in importlib.import_module(f"{__package__}.table_{area}").SPECS
+        for spec in importlib.import_module(f"{__package__}.tables.{area}").SPECS
     ]
 
 

@@ -21,7 +21,7 @@ from functrace.primitives import linalg
 from functrace.primitives.matrices import adjoint, as_column, as_vector, product, real_part
 from functrace.primitives.movement import require_shapes
 from functrace.primitives.pointwise import conj, converted
-from functrace.transforms.implicit import custom_linear_solve, custom_root
+from functrace.transforms.autodiff.implicit import custom_linear_solve, custom_root
 
 Map = Callable[[Any], Any]
 

@@ -16,7 +16,7 @@ from functrace.core.conversion import ArrayLike
 from functrace.primitives.special import bernoulli_number, either, polynomial
 from functrace.scipy.special._logarithms import xlogy
 from functrace.scipy.special._support import as_count, in_double, power_series
-from functrace.transforms.custom import custom_jvp
+from functrace.transforms.autodiff.custom_rules import custom_jvp
 
 _DEPTH = 60
 _HUGE = 1e100  # stands for infinity, where the limit has long been reached

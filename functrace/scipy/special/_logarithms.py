@@ -19,7 +19,7 @@ from functrace.primitives.pointwise import converted, real, stop_gradient
 from functrace.primitives.reductions import reduced
 from functrace.primitives.special import either, polynomial
 from functrace.primitives.stirling import log1pmx
-from functrace.transforms.custom import custom_jvp
+from functrace.transforms.autodiff.custom_rules import custom_jvp
 
 Axis = int | Sequence[int] | None
 

@@ -1,0 +1,1 @@
+"""Library kernels in LLVM IR: matmul, attention, factorizations and top-k."""

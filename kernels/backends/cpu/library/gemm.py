@@ -1,0 +1,264 @@
+"""Matrix products: how each is cut into tasks and blocks, and its small driver.
+
+A task copies a block of the right operand into panels one tile wide, unless it lies well already.
+The left operand is read where it lies, through tables of offsets, so the patches of a convolution
+are never stored. The order of each sum depends on the shapes alone, never on the threads.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from functrace.core.settings import config
+from functrace.core.types import ceil_div
+from functrace.kernels.backends.cpu.library import microkernels
+from functrace.kernels.backends.cpu.llvm.builder import Function, Integer, Value
+from functrace.kernels.backends.cpu.llvm.instructions import element_of
+from functrace.kernels.backends.cpu.threads.layout import WORKSPACE_BYTES
+from functrace.kernels.backends.cpu.threads.pool import TaskFunction, task_function
+from functrace.kernels.ir.plan import Layout, Product
+
+_DEPTH = 400  # of a block: a panel of the right operand then stays in the first-level cache
+_LONGEST_RUN = 2 * _DEPTH  # so that each part of a sum has a whole run
+_STRIPS = 8  # of a block of the left operand, which stays in the second-level cache
+_RIGHT_BLOCK_BYTES = 272 << 10
+_CLOSE_ROWS_BYTES = 512  # rows further apart than this crowd into a few cache sets
+_SMALLEST_TASK = 1 << 16  # multiplications
+
+
+def reads_layout(batch: tuple[int, ...], rows: int, columns: int, layout: Layout) -> bool:
+    return 1 in (layout.row_stride, layout.column_stride)
+
+
+def reads_nested(columns: int, layout: Layout) -> bool:
+    run = columns // math.prod(extent for extent, _ in layout.outer_columns)
+    in_runs = not layout.outer_columns or 4 <= run <= _LONGEST_RUN
+    return in_runs and 1 in (layout.row_stride, layout.column_stride)
+
+
+def depth_parts(batches: int, m: int, n: int, k: int) -> int:
+    """A small result of a long sum is added up from parts, which threads can share."""
+    affordable = (m + n) * k // (8 * m * n)
+    return max(1, min(32 // batches, k // (2 * _DEPTH), affordable))
+
+
+def _even_block(length: int, most: int, multiple: int = 1) -> int:
+    """A block length of at most about `most` that leaves the last block nearly full."""
+    return ceil_div(length, ceil_div(length, most) * multiple) * multiple
+
+
+class _Blocking:
+    """A task computes `tall` rows of `wide` panels, `depth` terms of the sums at a time."""
+
+    def __init__(self, product: Product) -> None:
+        dtype, m, n, k = product.dtype, product.m, product.n, product.k
+        a, b, size = product.a_layout, product.b_layout, product.dtype.itemsize
+        self.width = b.panel or microkernels.panel_width(dtype, n)
+        self.height, self.panels = (
+            microkernels.tile_height(dtype, m, self.width),
+            ceil_div(n, self.width),
+        )
+        self.run = k // math.prod(extent for extent, _ in a.outer_columns)
+        unit = self.run if a.outer_columns else 1
+        self.part = ceil_div(k // unit, product.parts) * unit
+        self.depth = _even_block(self.part, _DEPTH, unit)
+        self.turns_right = b.column_stride != 1
+        little_reuse = m <= 2 * self.height and k * n * size <= _RIGHT_BLOCK_BYTES
+        close = b.row_stride <= self.width or b.row_stride * size < _CLOSE_ROWS_BYTES and m < 64
+        lies_well = b.panel or close or little_reuse
+        self.packs_right = self.turns_right or not lies_well
+        self.packs_left = (
+            a.row_stride == 1
+            and a.column_stride * size >= _CLOSE_ROWS_BYTES // (4 if self.panels > 2 else 1)
+            and not (a.outer_rows or a.outer_columns)
+        )
+        self.panel_size = microkernels.panel_size(dtype, self.depth, self.width)
+        self.strip_size = microkernels.panel_size(dtype, self.depth, self.height)
+        self.tall, self.wide = self._cut(product)
+        assert self.wide * self.panel_size * size <= WORKSPACE_BYTES // 2
+
+    def _cut(self, product: Product) -> tuple[int, int]:
+        """Larger tasks fetch and pack less for each product; more tasks share out better."""
+        strips, others = ceil_div(product.m, self.height), math.prod(product.batch) * product.parts
+        widest = max(1, _RIGHT_BLOCK_BYTES // (self.panel_size * product.dtype.itemsize))
+        threads = config.num_threads
+
+        def time(cut: tuple[int, int]) -> float:
+            rows, columns = cut[0] * self.height, cut[1] * self.width
+            tasks = others * ceil_div(strips, cut[0]) * ceil_div(self.panels, cut[1])
+            fetching = rows * (16 if self.packs_left else 6) + columns * (3 + 9 * self.packs_right)
+            each = (rows * columns + fetching) * self.part + _SMALLEST_TASK / 8
+            return each * (ceil_div(tasks, threads) + (0.25 if threads > 1 else 0))
+
+        counts = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512]
+        heights = {ceil_div(strips, count) for count in counts}
+        widths = {_even_block(self.panels, min(widest, ceil_div(self.panels, c))) for c in counts}
+        tall, wide = min(((h, w) for h in sorted(heights) for w in sorted(widths)), key=time)
+        return tall * self.height, wide
+
+
+def _nested_offset(
+    f: Function, index: Value, length: int, outer: Sequence[tuple[int, int]], stride: int
+) -> Value:
+    extents, strides = zip(*outer)
+    digits = f.digits(index, (*extents, length // math.prod(extents)))
+    return f.affine(*zip(digits, (*strides, stride)))
+
+
+class _Driver:
+    def __init__(self, product: Product, name: str) -> None:
+        self.product, self.cut, self.f = product, _Blocking(product), task_function(name)
+        self.element, f, cut = element_of(product.dtype), self.f, self.cut
+        self.a, self.b, self.c = (f.word(f.arguments[0], number) for number in (1, 2, 3))
+        self.packed_right = f.arguments[3]
+        self.packed_left = f.at(f.arguments[3], "i8", WORKSPACE_BYTES // 2)
+        self.block_rows = _even_block(min(cut.tall, product.m), _STRIPS * cut.height, cut.height)
+        blocks = ceil_div(product.m, cut.tall), ceil_div(cut.panels, cut.wide)
+        self.counts = (product.parts, *product.batch, *blocks)
+
+    def task(self, number: Value) -> None:
+        f, cut, product = self.f, self.cut, self.product
+        a_layout, b_layout, m, n = product.a_layout, product.b_layout, product.m, product.n
+        part, *batch, block_row, block_column = f.digits(number, self.counts)
+        a, b = (
+            f.at(base, self.element, f.affine(*zip(batch, x.batch_strides), offset=x.offset))
+            for base, x in ((self.a, a_layout), (self.b, b_layout))
+        )
+        matrix = f.binary("udiv", number, self.counts[-2] * self.counts[-1])
+        top, left = f.affine((block_row, cut.tall)), f.affine((block_column, cut.wide * cut.width))
+        bottom = f.least(f.binary("add", top, cut.tall), m)
+        columns = f.least(f.binary("sub", n, left), cut.wide * cut.width)
+        c = f.at(self.c, self.element, f.affine((matrix, m * n), (left, 1)))
+        first, end = self._span_of(part)
+
+        def block(start: Value) -> None:
+            depth = f.least(f.binary("sub", end, start), cut.depth)
+            right, panel_stride = self._right(b, start, depth, left, columns)
+            segments = self._segments(start, depth)
+
+            def some_rows(row: Value) -> None:
+                rows = f.least(f.binary("sub", bottom, row), self.block_rows)
+                operand = self._left(a, row, rows, start, depth, segments)
+                out = f.at(c, self.element, f.affine((row, n)))
+                adding = f.binary("sub", start, first)
+                self._panels(operand, right, panel_stride, out, rows, columns, adding)
+
+            f.loop(top, bottom, self.block_rows, some_rows)
+
+        f.loop(first, end, cut.depth, block)
+
+    def _span_of(self, part: Value) -> tuple[Value, Value]:
+        """The terms of the sums that one part adds up: whole runs, and never none."""
+        f, unit = self.f, self.cut.run if self.product.a_layout.outer_columns else 1
+        count, parts = self.product.k // unit, self.product.parts
+        first, end = (
+            f.binary("udiv", f.affine((part, count), offset=k * count), parts) for k in (0, 1)
+        )
+        return f.affine((first, unit)), f.affine((end, unit))
+
+    def _right(
+        self, b: Value, start: Value, depth: Value, left: Value, columns: Value
+    ) -> tuple[microkernels.Matrix, int]:
+        """The block's first panel, and the distance to the next."""
+        f, cut, layout = self.f, self.cut, self.product.b_layout
+        between = layout.panel_stride if layout.panel else cut.width * layout.column_stride
+        panel = f.binary("udiv", left, cut.width)
+        corner = f.at(b, self.element, f.affine((start, layout.row_stride), (panel, between)))
+        if not cut.packs_right:
+            return microkernels.Matrix(corner, layout.row_stride), between
+        source = microkernels.Matrix(
+            corner, layout.column_stride if cut.turns_right else layout.row_stride
+        )
+        places = self.packed_right, cut.width, cut.panel_size
+        microkernels.pack(
+            f, self.product.dtype, source, (depth, columns), *places, turned=cut.turns_right
+        )
+        return microkernels.Matrix(
+            self.packed_right, microkernels.packed_width(cut.width)
+        ), cut.panel_size
+
+    def _filled(self, most: int, count: Value, entry: Callable[[Value], Value]) -> Value:
+        f, table = self.f, self.f.allocate("i64", most)
+        f.loop(0, count, 1, lambda i: f.store(f.at(table, "i64", i), entry(i)))
+        return table
+
+    def _segments(self, start: Value, depth: Value) -> tuple[Value, Integer, Integer]:
+        f, run, layout = self.f, self.cut.run, self.product.a_layout
+        if not layout.outer_columns:
+            return f.table([0]), 1, depth
+
+        def entry(i: Value) -> Value:
+            k = f.affine((i, run), offset=start)
+            return _nested_offset(f, k, self.product.k, layout.outer_columns, 0)
+
+        count = f.binary("udiv", depth, run)
+        return self._filled(self.cut.depth // run, count, entry), count, run
+
+    def _left(
+        self,
+        a: Value,
+        row: Value,
+        rows: Value,
+        start: Value,
+        depth: Value,
+        segments: tuple[Value, Integer, Integer],
+    ) -> microkernels.Left:
+        f, cut, layout = self.f, self.cut, self.product.a_layout
+        offset = f.affine(
+            (row, 0 if layout.outer_rows else layout.row_stride),
+            (start, 0 if layout.outer_columns else layout.column_stride),
+        )
+        corner, numbers = f.at(a, self.element, offset), range(self.block_rows)
+        if cut.packs_left:
+            source = microkernels.Matrix(corner, layout.column_stride)
+            places = self.packed_left, cut.height, cut.strip_size
+            microkernels.pack(f, self.product.dtype, source, (depth, rows), *places)
+            table = f.table([i // cut.height * cut.strip_size + i % cut.height for i in numbers])
+            return microkernels.Left(
+                self.packed_left, table, *segments, microkernels.packed_width(cut.height)
+            )
+        if layout.outer_rows:
+
+            def entry(i: Value) -> Value:
+                m, index = self.product.m, f.binary("add", row, i)
+                return _nested_offset(f, index, m, layout.outer_rows, layout.row_stride)
+
+            table = self._filled(self.block_rows, rows, entry)
+        else:
+            table = f.table([i * layout.row_stride for i in numbers])
+        return microkernels.Left(corner, table, *segments, layout.column_stride)
+
+    def _panels(
+        self,
+        a: microkernels.Left,
+        b: microkernels.Matrix,
+        panel_stride: int,
+        c: Value,
+        rows: Value,
+        columns: Value,
+        adding: Value,
+    ) -> None:
+        f, cut, n = self.f, self.cut, self.product.n
+
+        def one_panel(column: Value) -> None:
+            panel = f.affine((f.binary("udiv", column, cut.width), panel_stride))
+            right = b._replace(start=f.at(b.start, self.element, panel))
+            out = microkernels.Matrix(f.at(c, self.element, column), n)
+            for width in sorted({min(n, cut.width), n % cut.width} - {0}):
+                test = "icmp sge" if width == cut.width else "icmp slt"
+                with f.when(f.binary(test, f.binary("sub", columns, column), cut.width)):
+                    tile = cut.height, width
+                    microkernels.multiply_panel(
+                        f, self.product.dtype, tile, a, right, out, rows, adding
+                    )
+
+        f.loop(0, columns, cut.width, one_panel)
+
+
+def emit_product(product: Product, name: str) -> TaskFunction:
+    """The arguments are the call's context, then the addresses of a, b and the result."""
+    driver = _Driver(product, name)
+    f, vectors = driver.f, ceil_div(product.n, microkernels.lanes_of(product.dtype))
+    f.loop(f.arguments[1], f.arguments[2], 1, driver.task)
+    f.do("ret void")
+    work = math.prod(product.batch) * (product.m + 4) * vectors * product.k // 2
+    return TaskFunction(f, math.prod(driver.counts), work)

@@ -1,0 +1,230 @@
+"""The inner routines of matrix products. Each is compiled once, and serves every shape."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from functrace.core.dtypes import DType
+from functrace.core.types import ceil_div
+from functrace.kernels.backends.cpu.llvm.builder import (
+    Function,
+    Integer,
+    Value,
+    constant,
+    constants,
+    module_text,
+)
+from functrace.kernels.backends.cpu.llvm.instructions import element_of
+from functrace.kernels.backends.cpu.machine import Library, processor
+
+_ROWS_AT_ONCE = 8
+
+
+def lanes_of(dtype: DType) -> int:
+    return processor().vector_bytes // dtype.itemsize
+
+
+def panel_width(dtype: DType, n: int) -> int:
+    """How many columns a tile has: the same whole number of vectors for all panels but the last."""
+    vectors = ceil_div(n, lanes_of(dtype))
+    panels = ceil_div(vectors, processor().registers // 8)
+    return lanes_of(dtype) * ceil_div(vectors, panels)
+
+
+def tile_height(dtype: DType, m: int, width: int) -> int:
+    """A tile needs eight sums in flight to keep the processor busy, and a register for each."""
+    vectors = width // lanes_of(dtype)
+    tallest = min(8, (processor().registers - vectors - 1) // vectors)
+    cost = lambda height: ceil_div(m, height) * (max(height, 8.5 / vectors) + 0.2)
+    return min(range(1, tallest + 1), key=cost)
+
+
+class Left(NamedTuple):
+    """Element (i, s * run + j) is at `start + rows[i] + starts[s] + j * step`, for s < `runs`."""
+
+    start: Value
+    rows: Value
+    starts: Value
+    runs: Integer
+    run: Integer
+    step: Integer
+
+
+class Matrix(NamedTuple):
+    """A matrix whose rows are each in one piece."""
+
+    start: Value
+    row_stride: Integer
+
+
+def _tile_routine(name: str, dtype: DType, height: int, columns: int) -> Function:
+    element, lanes = element_of(dtype), lanes_of(dtype)
+    kinds = ("ptr", "ptr", "ptr", "i64", "i64", "i64", "ptr", "i64", "ptr", "i64", "i64", "i64")
+    f = Function(name, kinds)
+    a, b, c = Left(*f.arguments[:6]), Matrix(*f.arguments[6:8]), Matrix(*f.arguments[8:10])
+    rows, adding = f.arguments[10:]
+    parts = [(first, min(lanes, columns - first)) for first in range(0, columns, lanes)]
+
+    def strip(top: Value) -> None:
+        # Past the last row, the tile repeats it, and stores the same values again.
+        last = f.binary("sub", rows, 1)
+        numbers = [f.least(f.binary("add", top, i), last) for i in range(height)]
+        lines = [f.at(a.start, element, f.word(a.rows, i, "i64")) for i in numbers]
+
+        def step(_: Value, along: Value, row: Value, *sums: Value) -> list[Value]:
+            right = [f.load_first(f.at(row, element, at), element, lanes, n) for at, n in parts]
+            totals, updated = iter(sums), []
+            for line in lines:
+                left = f.splat(f.load(f.at(line, element, along), element), lanes)
+                updated += [f.intrinsic("fma", left, x, next(totals)) for x in right]
+            return [f.binary("add", along, a.step), f.at(row, element, b.row_stride), *updated]
+
+        def segment(number: Value, *state: Value) -> Sequence[Value]:
+            return f.loop(0, a.run, 1, step, f.word(a.starts, number, "i64"), *state)[1:]
+
+        zeros = [constant(0, element, lanes)] * (height * len(parts))
+        sums = f.loop(0, a.runs, 1, segment, b.start, *zeros)[1:]
+        starts = [f.at(c.start, element, f.binary("mul", i, c.row_stride)) for i in numbers]
+        places = [(f.at(start, element, at), n) for start in starts for at, n in parts]
+        for test in "icmp eq", "icmp ne":
+            with f.when(f.binary(test, adding, 0)):
+                values = [
+                    f.binary("fadd", x, f.load_first(place, element, lanes, n))
+                    if test == "icmp ne"
+                    else x
+                    for x, (place, n) in zip(sums, places)
+                ]
+                for value, (place, n) in zip(values, places):
+                    f.store_first(place, value, n)
+
+    f.loop(0, rows, height, strip)
+    return f
+
+
+def multiply_panel(
+    f: Function,
+    dtype: DType,
+    tile: tuple[int, int],
+    a: Left,
+    b: Matrix,
+    c: Matrix,
+    rows: Integer,
+    adding: Integer,
+) -> None:
+    """c = a @ b, or c += a @ b if `adding` is not 0. `tile` is (height, the columns of b)."""
+    f.call(f"functrace_tile_{dtype}_{tile[0]}_{tile[1]}", *a, *b, *c, rows, adding)
+
+
+def _below(f: Function, count: Value, lanes: int) -> Value:
+    limit = f.splat(f.cast("trunc", count, "i32"), lanes)
+    return f.binary("icmp slt", constants(range(lanes), "i32"), limit)
+
+
+def _whole_then_ragged(
+    f: Function, length: Value, step: int, span: int, move: Callable[[Value, Value | None], None]
+) -> None:
+    """`move(at, mask)` for every `step`, with a mask where `span` elements would pass the end."""
+
+    def one(at: Value) -> None:
+        left = f.binary("sub", length, at)
+        with f.when(f.binary("icmp sge", left, span)):
+            move(at, None)
+        with f.when(f.binary("icmp slt", left, span)):
+            move(at, _below(f, left, span))
+
+    f.loop(0, length, step, one)
+
+
+def packed_width(width: int) -> int:
+    """The row stride within a packed panel."""
+    return width if width > 8 else 1 << (width - 1).bit_length()
+
+
+def _packing_routine(name: str, dtype: DType, width: int, turned: int) -> Function:
+    element, span, lanes = element_of(dtype), packed_width(width), lanes_of(dtype)
+    f = Function(name, ("ptr", "i64", "i64", "i64", "ptr", "i64"))
+    source, stride, depth, columns, target, panel_stride = f.arguments
+
+    def place(k: Value, column: Value) -> Value:
+        panel = f.binary("mul", f.binary("udiv", column, width), panel_stride)
+        within = f.binary("urem", column, width) if turned else 0
+        return f.at(target, element, f.affine((k, span), (panel, 1), offset=within))
+
+    def lines_from(first: Value, count: int, end: Value) -> list[Value]:
+        numbers = (
+            f.least(f.binary("add", first, j), f.binary("sub", end, 1)) for j in range(count)
+        )
+        return [f.at(source, element, f.binary("mul", j, stride)) for j in numbers]
+
+    def copy_rows(k: Value) -> None:
+        lines = lines_from(k, _ROWS_AT_ONCE, depth)
+
+        def move(column: Value, mask: Value | None) -> None:
+            corner = place(k, column)
+            for i, line in enumerate(lines):
+                row = f.load(f.at(line, element, column), element, span, mask)
+                f.store(f.at(corner, element, i * span), row)
+
+        _whole_then_ragged(f, columns, width, span, move)
+
+    def turn_columns(first: Value) -> None:
+        lines = lines_from(first, lanes, columns)
+
+        def move(k: Value, mask: Value | None) -> None:
+            block = [f.load(f.at(line, element, k), element, lanes, mask) for line in lines]
+            corner = place(k, first)
+            for i, row in enumerate(f.transposed(block)):
+                f.store(f.at(corner, element, i * span), row)
+
+        _whole_then_ragged(f, depth, lanes, lanes, move)
+
+    if turned:
+        f.loop(0, columns, lanes, turn_columns)
+    else:
+        f.loop(0, depth, _ROWS_AT_ONCE, copy_rows)
+    return f
+
+
+def panel_size(dtype: DType, depth: int, width: int) -> int:
+    """Elements from one packed panel to the next. An odd size spreads them over the cache."""
+    block = max(lanes_of(dtype), _ROWS_AT_ONCE)
+    return ceil_div(depth, block) * block * packed_width(width) + 64 // dtype.itemsize
+
+
+def pack(
+    f: Function,
+    dtype: DType,
+    source: Matrix,
+    shape: tuple[Integer, Integer],
+    target: Value,
+    width: int,
+    panel_stride: int,
+    *,
+    turned: bool = False,
+) -> None:
+    """Copy a (depth, columns) matrix into panels. If `turned`, `source` is its transpose, and
+    `width` is a whole number of vectors."""
+    f.call(f"functrace_pack_{dtype}_{width}_{turned:d}", *source, *shape, target, panel_stride)
+
+
+_published: set[str] = set()
+
+
+def missing_routines(text: str) -> dict[str, str]:
+    """The LLVM IR of each routine that `text` declares and that is not loaded yet, by its name."""
+    texts = {}
+    for name in re.findall(r"^declare void @(functrace_(?:tile|pack)_\w+)", text, re.M):
+        if name not in _published and name not in texts:
+            _, kind, dtype, *numbers = name.split("_")
+            write = _tile_routine if kind == "tile" else _packing_routine
+            f = write(name, np.dtype(dtype), *map(int, numbers))
+            f.do("ret void")
+            texts[name] = module_text([f])
+    return texts
+
+
+def publish_routine(name: str, code: bytes) -> None:
+    Library(code).publish(name)
+    _published.add(name)

@@ -1,0 +1,1 @@
+"""Building LLVM IR: instructions and vector maths functions."""

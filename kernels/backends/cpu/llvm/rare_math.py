@@ -1,0 +1,158 @@
+"""Vector forms of the rarer maths functions, built on those of `maths`."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from functrace.core.dtypes import float32, float64, signed_like
+from functrace.kernels.backends.cpu.llvm.math import (
+    HALF_PI,
+    clamp,
+    exp,
+    expm1,
+    exponential,
+    fma,
+    log,
+    log1p,
+    log_parts,
+    nearest_multiple,
+    patch,
+    polynomial,
+    sine_and_cosine,
+    too_large_to_reduce,
+    with_logarithm_limits,
+)
+from functrace.kernels.ir.scalar import Node
+
+# A minimax fit of erfc(a) exp(a**2) / t in t - 1/2, where t = 1 / (1 + a / 2).
+_ERFC_32 = [0.51079136, 0.68716097, 0.5589392, 0.1457409, -0.17186803, -0.103000216]
+_ERFC_32 += [0.09532813, 0.04832259, -0.059093706]
+_STIRLING = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
+
+
+def _with_sign_of(size: Node, x: Node) -> Node:
+    integers = signed_like(x.dtype)
+    return (size.bits_as(integers) | x.bits_as(integers) & np.iinfo(integers).min).bits_as(x.dtype)
+
+
+def exp2(x: Node) -> Node:
+    limits = (-152, 129) if x.dtype == float32 else (-1077, 1025)
+    return exponential(clamp(x, *limits), [1.0], math.log(2))
+
+
+def log2(x: Node) -> Node:
+    """The exponent is added last, so powers of two are exact."""
+    exponent, rest = log_parts(x)
+    return with_logarithm_limits(x, fma(rest, 1 / math.log(2), exponent))
+
+
+def log10(x: Node) -> Node:
+    """In float32, through float64 so that powers of ten are exact."""
+    return (log(x.to(float64)) * (1 / math.log(10))).to(float32)
+
+
+def tan(x: Node) -> Node:
+    k, r = nearest_multiple(x, HALF_PI[x.dtype])
+    (sine, cosine), odd = sine_and_cosine(r), (k & 1).differs(0)
+    y = odd.choose(-cosine, sine) / odd.choose(sine, cosine)
+    return patch("tan", too_large_to_reduce(x), x.equals(0).choose(x, y), x)
+
+
+def sinh(x: Node) -> Node:
+    grown = expm1(x.unary("abs").at_most(80))
+    size = (grown + grown / (grown + 1)) * 0.5
+    return patch("sinh", x.unary("abs") > 80, _with_sign_of(size, x), x)
+
+
+def cosh(x: Node) -> Node:
+    grown = exp(x.unary("abs"))
+    return patch("cosh", x.unary("abs") > 80, fma(grown, 0.5, 0.5 / grown), x)
+
+
+def asinh(x: Node) -> Node:
+    a = x.unary("abs")
+    size = log1p(a + a * a / (fma(a, a, 1).unary("sqrt") + 1))
+    return patch("asinh", a > 1e18, _with_sign_of(size, x), x)
+
+
+def acosh(x: Node) -> Node:
+    t = x - 1
+    return patch("acosh", (x > 1e18) | (x < 1), log1p(t + fma(t, t, t + t).unary("sqrt")), x)
+
+
+def atanh(x: Node) -> Node:
+    a = x.unary("abs")
+    return patch("atanh", a > 1, _with_sign_of(log1p((a + a) / (1 - a)) * 0.5, x), x)
+
+
+def _angle(y: Node, x: Node) -> Node:
+    """atan2 of two finite sizes, not both zero. One division reduces it to within pi / 8."""
+    steep = y > x
+    small, large = steep.choose(x, y), steep.choose(y, x)
+    turned = small > large * math.tan(math.pi / 8)
+    t = turned.choose(small - large, small) / turned.choose(small + large, large)
+    terms = range(1, 10 if x.dtype == float32 else 21)
+    angle = fma(t * t * t, polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in terms]), t)
+    high, low, _ = HALF_PI[x.dtype]
+    angle = turned.choose(angle + low / 2 + high / 2, angle)
+    return steep.choose(low - angle + high, angle)
+
+
+def _whole_angle(y: Node, x: Node) -> Node:
+    angle, (high, low, _) = _angle(y.unary("abs"), x.unary("abs")), HALF_PI[x.dtype]
+    return (x < 0).choose(2 * low - angle + 2 * high, angle)
+
+
+def atan(x: Node) -> Node:
+    return _with_sign_of(_angle(x.unary("abs").at_most(1e30), x.graph.const(1, x.dtype)), x)
+
+
+def atan2(y: Node, x: Node) -> Node:
+    size = x.unary("abs") + y.unary("abs")
+    ordinary = (size > 0) & (size < math.inf)
+    return patch("atan2", ~ordinary, _with_sign_of(_whole_angle(y, x), y), y, x)
+
+
+def _other_side(x: Node) -> Node:
+    return fma(-x, x, 1).unary("sqrt")
+
+
+def asin(x: Node) -> Node:
+    return _with_sign_of(_angle(x.unary("abs"), _other_side(x)), x)
+
+
+def acos(x: Node) -> Node:
+    return _whole_angle(_other_side(x), x)
+
+
+def fmod(x: Node, y: Node) -> Node:
+    """Exact. Rounding may leave the quotient one too great, which shows as a negative remainder."""
+    a, b = x.unary("abs"), y.unary("abs")
+    rest = fma(-(a / b).unary("floor"), b, a)
+    ordinary = (a / b < 2.0 ** np.finfo(x.dtype).nmant) & (b < math.inf)
+    return patch("fmod", ~ordinary, _with_sign_of((rest < 0).choose(rest + b, rest), x), x, y)
+
+
+def erfc(x: Node) -> Node:
+    a = x.unary("abs").at_most(10.1)
+    t, square = 2 / (a + 2), a * a
+    factor = t * polynomial(t - 0.5, _ERFC_32)
+    tail = fma(factor, fma(-a, a, square), factor) * exp(-square)  # less the rounding of a * a
+    return (x < 0).choose(2 - tail, x.equals(0).choose(1, tail))
+
+
+def lgamma(x: Node) -> Node:
+    """In float32, through float64: Stirling's series at x + 8, brought back by the recurrence."""
+    wide = x.to(float64)
+    z, product = wide + 8, math.prod((wide + k for k in range(1, 8)), start=wide)
+    inverse = 1 / z
+    series = fma(inverse, polynomial(inverse * inverse, _STIRLING), math.log(2 * math.pi) / 2)
+    y = (fma(z - 0.5, log(z), -z) + series - log(product)).to(float32)
+    return patch("lgamma", ~((x > 0) & (x < 1e30)), (x.equals(1) | x.equals(2)).choose(0, y), x)
+
+
+_FOR_BOTH: list[Callable[..., Node]] = [exp2, log2, tan, sinh, cosh, asinh, acosh, atanh]
+_FOR_BOTH += [atan, atan2, asin, acos, fmod]
+FUNCTIONS = {(f.__name__, dtype): f for f in _FOR_BOTH for dtype in (float32, float64)}
+FUNCTIONS |= {(f.__name__, float32): f for f in (log10, erfc, lgamma)}

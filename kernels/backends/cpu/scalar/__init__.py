@@ -1,0 +1,1 @@
+"""The scalar back end, which emits Numba source."""

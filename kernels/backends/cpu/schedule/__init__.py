@@ -1,0 +1,1 @@
+"""Scheduling for SIMD: vectorization, loop peeling, tiling and caching of rows."""

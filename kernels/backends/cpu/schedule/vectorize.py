@@ -1,0 +1,156 @@
+"""Choose by estimated cost which loops of a kernel run as vectors.
+
+Within a vector loop, an inner loop normally takes all the lanes along at each of its steps. Where
+that would gather, it runs "by lane" instead: once for each lane, as a vector loop of its own.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from functrace.core.types import ceil_div
+from functrace.kernels.backends.cpu.schedule.peel_and_tile import turned_loads
+from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk
+from functrace.kernels.ir.scalar import Node, stride
+
+WIDEST_SHUFFLED_STRIDE = 4
+_ENOUGH_TASKS = 4
+_SHORT_BODY, _LONG_BODY = 25, 120
+_HOT_WORK = 1 << 24
+_LONGEST_BY_LANE = 256  # beyond this, the rows of all the lanes would not stay in the cache
+
+
+class _Choice(NamedTuple):
+    cost: float
+    vectors: tuple[Loop, ...] = ()
+    by_lane: tuple[Loop, ...] = ()
+
+
+def _total(choices: Sequence[_Choice]) -> _Choice:
+    vectors = tuple(loop for choice in choices for loop in choice.vectors)
+    by_lane = tuple(loop for choice in choices for loop in choice.by_lane)
+    return _Choice(sum(choice.cost for choice in choices), vectors, by_lane)
+
+
+def _cheapest(*choices: _Choice) -> _Choice:
+    return min(choices, key=lambda choice: choice.cost)
+
+
+def _siblings(statements: Sequence[Statement]) -> Iterator[list[Loop]]:
+    """Loops over one variable run alike, so that they can share rows, and round alike."""
+    loops = [s for s in statements if isinstance(s, Loop)]
+    for variable in dict.fromkeys(loop.variable for loop in loops):
+        yield [loop for loop in loops if loop.variable is variable]
+
+
+def _passes(loop: Loop) -> int:
+    return 100 if loop.open_ended else loop.variable.extent
+
+
+def _is_innermost(loop: Loop) -> bool:
+    return not any(isinstance(s, Loop) for s in loop.body)
+
+
+class VectorPlan:
+    """`lanes` holds the vector length of each chosen loop, by its identity or its grid position."""
+
+    def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
+        nodes = [s for s in walk(kernel.statements) if isinstance(s, Node)]
+        wide = sum(node.dtype.itemsize == 8 and node.dtype.kind == "f" for node in nodes)
+        self.native = vector_bytes // (8 if 4 * wide > len(nodes) else 4)
+        self.colliding, self.is_hot = kernel.colliding, kernel.work >= _HOT_WORK
+        in_loops = any(isinstance(s, Loop) for s in kernel.statements)
+        self._innermost = kernel.grid[-1] if kernel.grid and not in_loops else None
+        loops: list[Loop] = []
+        body = list(kernel.levels[-1])
+        for variable, level in zip(kernel.grid[::-1], kernel.levels[-2::-1]):
+            loops.insert(0, Loop(variable, body))
+            body = [*level, loops[0]]
+        points = math.prod(variable.extent for variable in kernel.grid)
+        self._other_tasks = {id(loop): points // loop.variable.extent for loop in loops}
+        _, vectors, by_lane = self._scalar(body)
+        self.by_lane = set(map(id, by_lane))
+        self.lanes = {id(loop): self._length(loop) for loop in (*vectors, *by_lane)}
+        self.nests = not all(map(_is_innermost, vectors))
+        self.grid_lanes = [self.lanes.get(id(loop), 0) for loop in loops]
+        self.turn = turned_loads(
+            kernel, self.native, vector_bytes // self.native, WIDEST_SHUFFLED_STRIDE
+        )
+        if self.turn:
+            self.lanes = {id(loops[-1]): self.native}
+            self.grid_lanes = [0] * (len(loops) - 1) + [self.native]
+
+    def _length(self, loop: Loop) -> int:
+        """Several registers at a time hide latency, but take longer to compile."""
+        extent, statements = loop.variable.extent, list(walk(loop.body))
+        is_hot = self.is_hot and _is_innermost(loop)
+        fits = lambda count: extent % (count * self.native) == 0 or extent > 4 * count * self.native
+        if is_hot and _SHORT_BODY < len(statements) < _LONG_BODY and fits(4):
+            return 4 * self.native
+        is_short = len(statements) < _LONG_BODY * (3 if is_hot else 1)
+        has_lane_loops = not self.by_lane.isdisjoint(map(id, statements))
+        is_long = _is_innermost(loop) or extent >= 16 * self.native
+        sums_columns = not _is_innermost(loop) and len(statements) <= _SHORT_BODY
+        if is_short and (is_long or sums_columns) and fits(2) and not has_lane_loops:
+            return (4 if sums_columns and fits(4) else 2) * self.native
+        return min(self.native, 1 << (extent - 1).bit_length())
+
+    def _scalar(self, statements: Sequence[Statement]) -> _Choice:
+        """The best way to run these outside any vector loop."""
+        plain = (s for s in statements if not isinstance(s, Loop))
+        choices = [_Choice(sum(20 if isinstance(s, Node) and s.op == "call" else 1 for s in plain))]
+        for loops in _siblings(statements):
+            inner = [self._scalar(loop.body) for loop in loops]
+            stepwise = [x._replace(cost=_passes(s) * (x.cost + 1)) for s, x in zip(loops, inner)]
+            if loops[0].sequential:
+                choices += stepwise
+                continue
+            whole = _total([self._as_vectors(loop, 14) for loop in loops])
+            if id(loops[0]) in self._other_tasks and inner[0].vectors:  # fewer tasks to share
+                others, extent = self._other_tasks[id(loops[0])], loops[0].variable.extent
+                tasks = [
+                    min(_ENOUGH_TASKS, others * n) for n in (extent, ceil_div(extent, self.native))
+                ]
+                whole = whole._replace(cost=whole.cost * tasks[0] / tasks[1])
+            choices.append(_cheapest(_total(stepwise), whole))
+        return _total(choices)
+
+    def _as_vectors(self, loop: Loop, cost_across: int) -> _Choice:
+        """`cost_across` is that of combining the lanes of a reduction."""
+        body = self._vector(loop.body, loop.variable, may_split=True)
+        cost = ceil_div(loop.variable.extent, self.native) * (1 + body.cost)
+        return _Choice(cost + cost_across * len(loop.reductions), (loop,), body.by_lane)
+
+    def _vector(self, statements: Sequence[Statement], variable: Node, may_split: bool) -> _Choice:
+        """The best way to run these within a vector loop over `variable`."""
+        plain = (s for s in statements if not isinstance(s, Loop))
+        choices = [_Choice(sum(self._statement_cost(s, variable) for s in plain))]
+        for loops in _siblings(statements):
+            first, extent = loops[0], loops[0].variable.extent
+            inner = [self._vector(s.body, variable, may_split and not s.sequential) for s in loops]
+            best = _total(
+                [x._replace(cost=_passes(s) * (x.cost + 1)) for s, x in zip(loops, inner)]
+            )
+            suits = may_split and self.native // 2 < extent <= _LONGEST_BY_LANE
+            suits &= not (self.colliding or first.sequential or id(first) in self._other_tasks)
+            if suits and all(map(_is_innermost, loops)):
+                each = sum(self._as_vectors(loop, 4).cost + 4 for loop in loops)
+                best = _cheapest(best, _Choice(self.native * each, by_lane=tuple(loops)))
+            choices.append(best)
+        return _total(choices)
+
+    def _statement_cost(self, s: Node | Store, variable: Node) -> float:
+        if isinstance(s, Store):
+            step = stride(s.index, variable)
+            if self.colliding and step != 1:  # lanes might meet, so they must keep the grid's order
+                return 5 * self.native if variable is self._innermost else math.inf
+            is_across = s.partial and step == 0 and s.index.op != "const"
+            return 2 * self._access_cost(step) + 10 * is_across
+        if s.op == "load":
+            return self._access_cost(stride(s.operands[0], variable))
+        return 20 * (self.native if variable in s.free else 1) if s.op == "call" else 1
+
+    def _access_cost(self, step: int | None) -> float:
+        if step is not None and -1 <= step <= WIDEST_SHUFFLED_STRIDE:
+            return 1 + 2 * (abs(step) - 1) if step else 1
+        return 1.5 * self.native

@@ -1,0 +1,1 @@
+"""The vector back end, which emits LLVM IR with explicit SIMD."""

@@ -1,0 +1,306 @@
+"""The vector back end: a plan becomes one native function, loops and branches included."""
+
+import ctypes
+import dataclasses
+import functools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from functrace.core.settings import config
+from functrace.kernels.backend import Target
+from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
+from functrace.kernels.backends.cpu.library import (
+    attention,
+    factorizations,
+    gemm,
+    microkernels,
+    sorting,
+)
+from functrace.kernels.backends.cpu.llvm import math, rare_math
+from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant, module_texts
+from functrace.kernels.backends.cpu.machine import (
+    Library,
+    cache_key,
+    compile_modules,
+    processor,
+    provide_maths,
+)
+from functrace.kernels.backends.cpu.simd.kernel import emit_kernel
+from functrace.kernels.backends.cpu.target import CPU_TARGET
+from functrace.kernels.backends.cpu.threads import layout
+from functrace.kernels.backends.cpu.threads import pool as runtime
+from functrace.kernels.backends.cpu.threads.pool import TaskFunction
+from functrace.kernels.ir.loop import Loop, walk
+from functrace.kernels.ir.plan import (
+    Branch,
+    Buffer,
+    Launch,
+    LibraryCall,
+    Plan,
+    Product,
+    Repeat,
+    RoutineCall,
+    Step,
+    While,
+    all_steps,
+)
+from functrace.kernels.runtime.allocator import HOST_POOL, Pool
+
+_WORK_OF_A_THREAD = 6000  # less is not worth waking one for
+_BRIEF_WORK = 2000  # a call this short keeps the interpreter lock
+_LARGEST_STACK_SCRATCH = 2048
+_LONGEST_PART = 32  # steps
+_MOST_MODULES = 16
+_ENDLESS = 1 << 62
+# The LLVM IR, whether it uses the threads, the bytes of scratch to lease, and the table's size.
+_Listing = tuple[list[str], bool, int, int]
+_Work = Launch | Product | RoutineCall
+# It raises what a signal handler did. Bytes pass as a pointer, and sooner if left undeclared.
+_Entry = ctypes.PYFUNCTYPE(ctypes.c_int64)
+
+
+@functools.cache
+def target() -> Target:
+    functions = {**CPU_TARGET.functions, **math.FUNCTIONS, **rare_math.FUNCTIONS}
+    return dataclasses.replace(
+        CPU_TARGET,
+        reads_layout=gemm.reads_layout,
+        reads_nested=gemm.reads_nested,
+        depth_parts=gemm.depth_parts,
+        panel_width=microkernels.panel_width,
+        forms=attention.FORMS | factorizations.FORMS | sorting.FORMS,
+        functions=functions,
+    )
+
+
+def pool() -> Pool:
+    return HOST_POOL
+
+
+class _Main:
+    """Writes `i64 main(ptr table)`. After the plan's entries, the table has the addresses of the
+    scratch memory and of the callback. The result is 0, or else the call was stopped."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.f = plan, Function("main", ["ptr"], "i64")
+        self.functions: dict[object, TaskFunction] = {}
+        self.parts: list[Function] = []
+        self.library_calls: list[LibraryCall] = []
+        self.is_parallel = False
+        f, steps = self.f, list(all_steps(plan.steps))
+        self.context = f.allocate("i64", layout.CONTEXT_SIZE)
+        self.arguments = f.allocate(
+            "ptr", 1 + max((len(getattr(s, "buffers", ())) for s in steps), default=0)
+        )
+        # The caller's workspace follows the plan's scratch memory.
+        has_workspace = any(isinstance(step, (Product, RoutineCall)) for step in steps)
+        self.scratch_size = plan.scratch_size + layout.WORKSPACE_BYTES * has_workspace
+        self.scratch_is_on_stack = self.scratch_size <= _LARGEST_STACK_SCRATCH
+        on_stack = f.allocate("i8", plan.scratch_size) if self.scratch_is_on_stack else None
+        self.scratch = on_stack or f.word(f.arguments[0], plan.table_size)
+        f.store(self.arguments, self.context)
+        workspace = f.at(self.scratch, "i8", plan.scratch_size)
+        f.store(f.at(self.context, "i64", layout.WORKSPACE), workspace)
+        f.store(f.at(self.context, "i64", layout.STOPPED), constant(0))
+        is_long = self._work(plan.steps) > _BRIEF_WORK or any(map(_polls, steps))
+        if is_long:
+            runtime.release_interpreter(f, self.context)
+        self._run(plan.steps)
+        f.jump("done")
+        f.start("done")
+        if is_long:
+            runtime.restore_interpreter(f, self.context)
+        f.do(f"ret {f.word(self.context, layout.STOPPED, 'i64')}")
+        functions = [*(task.function for task in self.functions.values()), *self.parts, f]
+        texts = module_texts(functions, min(2 * config.num_threads - 1, _MOST_MODULES))
+        leased = 0 if self.scratch_is_on_stack else self.scratch_size
+        self.listing: _Listing = texts, self.is_parallel, leased, plan.table_size
+
+    def _function(self, step: _Work) -> TaskFunction:
+        key: Any = step.kernel.text if isinstance(step, Launch) else step._replace(buffers=())
+        key = (step.routine, *step.layouts) if isinstance(step, RoutineCall) else key
+        if key not in self.functions:
+            number = len(self.functions)
+            if isinstance(step, Launch):
+                function = emit_kernel(step.kernel, f"kernel{number}", processor().vector_bytes)
+            elif isinstance(step, Product):
+                function = gemm.emit_product(step, f"product{number}")
+            else:
+                function = step.routine.emit(f"routine{number}", step.layouts)  # type: ignore[attr-defined]
+            self.functions[key] = function
+        return self.functions[key]
+
+    def _work(self, steps: Sequence[Step]) -> int:
+        total = 0
+        for step in steps:
+            if isinstance(step, _Work):
+                total += 10 + self._function(step).work
+            elif isinstance(step, Branch):
+                total += max(map(self._work, step.cases))
+            elif isinstance(step, LibraryCall):
+                total += 1 << 17
+            else:
+                total += (step.count if isinstance(step, Repeat) else 100) * (
+                    1 + self._work(step.body)
+                )
+        return total
+
+    def _address(self, buffer: Buffer) -> Value:
+        if buffer.entry is None:
+            return self.f.at(self.scratch, "i8", buffer.offset)
+        return self.f.word(self.f.arguments[0], buffer.entry)
+
+    def _pass(self, buffers: Sequence[Buffer]) -> None:
+        for number, buffer in enumerate(buffers, 1):
+            self.f.store(self.f.at(self.arguments, "ptr", number), self._address(buffer))
+
+    def _run(self, steps: Sequence[Step]) -> None:
+        """LLVM's time grows with the square of a function's length, so long runs are cut up."""
+        runs = _short_runs(steps)
+        for run in runs:
+            (self._run_apart if len(runs) > 1 else self._run_here)(run)
+
+    def _run_apart(self, steps: Sequence[Step]) -> None:
+        outer, part = self.f, Function(f"part{len(self.parts)}", ["ptr"] * 4)
+        self.parts.append(part)
+        given = outer.arguments[0], self.scratch, self.arguments, self.context
+        self.f, (_, self.scratch, self.arguments, self.context) = part, part.arguments
+        self._run_here(steps)
+        part.jump("done")
+        part.start("done")
+        part.do("ret void")
+        self.f, (_, self.scratch, self.arguments, self.context) = outer, given
+        outer.call(part.name, *given)
+        self._stop_if(outer.word(self.context, layout.STOPPED, "i64"))
+
+    def _run_here(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, _Work):
+                self._launch(step)
+            elif isinstance(step, LibraryCall):
+                self._call_back(step)
+            elif isinstance(step, Branch):
+                index = self.f.load(self._address(step.index), "i32")
+                for number, case in enumerate(step.cases):
+                    with self.f.when(self.f.binary("icmp eq", index, number)):
+                        self._run(case)
+            elif isinstance(step, Repeat):
+                self.f.loop(0, step.count, 1, functools.partial(self._pass_of, step))
+            else:
+                self._while(step)
+
+    def _launch(self, step: _Work) -> None:
+        function, tasks, work = self._function(step)
+        colliding = isinstance(step, Launch) and step.kernel.colliding
+        threads = 1 if colliding else min(tasks, work // _WORK_OF_A_THREAD)
+        self.is_parallel |= threads > 1
+        self._pass(step.buffers)
+        runtime.run_tasks(self.f, function.name, self.arguments, tasks, threads)
+        if _polls(step):
+            self._stop_if(self.f.word(self.context, layout.STOPPED, "i64"))
+
+    def _stop_if(self, stopped: Value) -> None:
+        self.f.return_if(self.f.binary("icmp ne", stopped, 0), "done")
+
+    def _call_back(self, step: LibraryCall) -> None:
+        f = self.f
+        self._stop_if(f.word(self.context, layout.STOPPED, "i64"))
+        self._pass(step.buffers)
+        callback, addresses = (
+            f.word(f.arguments[0], self.plan.table_size + 1),
+            f.at(self.arguments, "ptr", 1),
+        )
+        status = f.emit(
+            f"call i64 {callback.name}(i64 {len(self.library_calls)}, {addresses})", "i64"
+        )
+        self.library_calls.append(step)
+        status = f.binary("sub", status, 1)
+        f.store(f.at(self.context, "i64", layout.STOPPED), status)
+        self._stop_if(status)
+
+    def _pass_of(self, loop: Repeat | While, count: Value) -> None:
+        passes = loop.count if isinstance(loop, Repeat) else _ENDLESS
+        runtime.poll_now_and_then(self.f, self.context, count, self._work(loop.body), passes)
+        if isinstance(loop, Repeat):
+            self.f.store(self._address(loop.counter), count)
+        self._run(loop.body)
+
+    def _while(self, loop: While) -> None:
+        f = self.f
+        going = lambda: f.binary("icmp ne", f.load(self._address(loop.flag), "i8"), 0)
+
+        def one_pass(count: Value) -> tuple[Value, list[Value]]:
+            self._pass_of(loop, count)
+            return going(), [f.binary("add", count, 1)]
+
+        with f.when(going()):
+            f.iterate([constant(0)], one_pass)
+
+
+def _polls(step: Step) -> bool:
+    if isinstance(step, Launch):
+        return any(isinstance(s, Loop) and s.open_ended for s in walk(step.kernel.statements))
+    return isinstance(step, While)
+
+
+def _short_runs(steps: Sequence[Step]) -> list[list[Step]]:
+    """Consecutive steps, few in all with those of their bodies, or else a single one."""
+    runs: list[list[Step]] = []
+    room = 0
+    for step in steps:
+        size = sum(1 for _ in all_steps([step]))
+        if size > room:
+            runs.append([])
+            room = _LONGEST_PART
+        runs[-1].append(step)
+        room -= size
+    return runs
+
+
+class SimdCode:
+    def __init__(self, listing: _Listing, library_calls: Sequence[LibraryCall] = ()) -> None:
+        texts, self._is_parallel, scratch_size, table_size = listing
+        self.source, self._threads = "\n".join(texts), runtime.pool()
+        routines = microkernels.missing_routines(self.source)
+        objects = compile_modules([*texts, *routines.values()])
+        for name, code in zip(routines, objects[len(texts) :]):
+            microkernels.publish_routine(name, code)
+        provide_maths(self.source)
+        self._library = Library(*objects[: len(texts)])
+        self._entry = _Entry(self._library.address("main"))
+        self._callbacks = Callbacks(library_calls) if library_calls else None
+        self._callback = self._callbacks.address if self._callbacks else 0
+        self._scratch = HOST_POOL.bin(scratch_size) if scratch_size else None
+        self._pack = struct.Struct(f"{table_size + 2}Q").pack
+        self._pack_entries = struct.Struct(f"{table_size}Q").pack
+
+    def run(self, addresses: Sequence[int]) -> None:
+        if self._is_parallel and self._threads.threads != config.num_threads:
+            self._threads.resize(config.num_threads)
+        if self._scratch is None and not self._callback:
+            table = self._pack_entries(*addresses)
+        else:
+            scratch = self._scratch and self._scratch.lease()
+            table = self._pack(*addresses, scratch.block[0] if scratch else 0, self._callback)
+        if self._entry(table):
+            raise_failure()
+
+
+def build(plan: Plan) -> SimdCode:
+    main = _Main(plan)
+    return SimdCode(main.listing, main.library_calls)
+
+
+def record(plan: Plan) -> _Listing | None:
+    """Plain data from which `restore` makes the code, unless that calls back into Python."""
+    calls_back = any(isinstance(step, LibraryCall) for step in all_steps(plan.steps))
+    return None if calls_back else _Main(plan).listing
+
+
+def identity() -> list[str]:
+    """All else that a record depends on."""
+    return cache_key(str(config.num_threads))
+
+
+restore = SimdCode

@@ -1,0 +1,175 @@
+"""A kernel as an LLVM function with explicit vectors: its grid, cut into tasks.
+
+How its tasks are cut never depends on the number of threads, so neither do the results.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from functrace.core.dtypes import DType
+from functrace.core.types import ceil_div
+from functrace.kernels.backends.cpu.llvm.builder import Value, constant
+from functrace.kernels.backends.cpu.llvm.instructions import literal, stored_element_of
+from functrace.kernels.backends.cpu.schedule.peel_and_tile import Turn
+from functrace.kernels.backends.cpu.simd.loops import Loops
+from functrace.kernels.backends.cpu.simd.values import Vectors
+from functrace.kernels.backends.cpu.threads.pool import (
+    TaskFunction,
+    poll_now_and_then,
+    task_function,
+)
+from functrace.kernels.ir.loop import Kernel, Store, walk
+from functrace.primitives.reductions import identity
+
+_PARTIAL_BYTES_ON_STACK = 64 << 10
+_LONG_KERNEL = 1 << 32  # scalar operations: enough to keep Ctrl-C waiting
+_ENOUGH_TASKS = 64
+_TURNED_ROWS = 16  # a whole cache line of each row that is read across
+
+
+class _Emitter(Loops):
+    def __init__(self, kernel: Kernel, name: str, vector_bytes: int) -> None:
+        super().__init__(task_function(name), kernel, vector_bytes)
+        grid, lanes = kernel.grid, self.plan.grid_lanes
+        self.steps = [max(n, 1) for n in lanes]
+        if self.plan.turn:
+            self.steps[self.plan.turn.depth] = max(lanes[-1], _TURNED_ROWS)
+        counts = [ceil_div(v.extent, n) for v, n in zip(grid, self.steps)]
+        enough = max(_ENOUGH_TASKS, 4 * kernel.chunks)
+        depth = next((n for n in range(len(grid)) if math.prod(counts[:n]) >= enough), len(grid))
+        self.outer_counts = counts[: min(depth, 1) if kernel.colliding else depth]
+
+    def emit(self) -> TaskFunction:
+        f, kernel, units = self.f, self.kernel, math.prod(self.outer_counts)
+        if kernel.grid:
+            self.run(kernel.levels[0])
+        f.loop(f.arguments[1], f.arguments[2], 1, self._chunk if kernel.chunks else self._unit)
+        f.jump("done")
+        f.start("done")
+        f.do("ret void")
+        vectorized = bool(self.plan.lanes)
+        return TaskFunction(
+            f, kernel.chunks or units, kernel.work // (self.plan.native if vectorized else 1)
+        )
+
+    def _unit(self, number: Value) -> None:
+        units = math.prod(self.outer_counts)
+        if self.kernel.work > _LONG_KERNEL:
+            poll_now_and_then(self.f, self.context, number, self.kernel.work // units // 16, units)
+        if not self.kernel.grid:  # the one level has the stores, which must run within a chunk
+            self.run(self.kernel.levels[0])
+        self._grid(0, self.f.digits(number, self.outer_counts))
+
+    def _grid(self, depth: int, digits: Sequence[Value]) -> None:
+        if depth == len(self.kernel.grid):
+            return
+        f, variable, lanes = self.f, self.kernel.grid[depth], self.plan.grid_lanes[depth]
+
+        turn, statements = self.plan.turn, self.kernel.levels[depth + 1]
+        is_last = depth == len(self.kernel.grid) - 1
+
+        def body() -> Sequence[Value]:
+            if turn and is_last:
+                self._tiles(turn)
+            elif not turn or depth < turn.depth:
+                self.run(statements)
+            self._grid(depth + 1, digits)
+            return ()
+
+        def from_start(start: Value) -> None:
+            self.values[variable] = start
+            body()
+
+        if lanes and depth >= len(digits):
+            self._sweep(variable, lanes, statements if is_last and not turn else (), body)
+        elif depth >= len(digits):
+            f.loop(0, variable.extent, self.steps[depth], from_start)
+        elif not lanes:
+            from_start(f.affine((digits[depth], self.steps[depth])))
+        else:
+            whole, rest = divmod(variable.extent, lanes)
+            start = f.binary("mul nuw nsw", digits[depth], lanes)
+            for active, test in (lanes, "icmp slt"), (rest, "icmp eq"):
+                if active and (whole or test == "icmp eq"):
+                    with f.when(
+                        f.binary(test, digits[depth], whole) if rest else constant(1, "i1")
+                    ):
+                        self._as_vectors(Vectors(variable, lanes, active), start, body)
+
+    def _tiles(self, turn: Turn) -> None:
+        """Run a block of values of the turned variable, for the vector of points now current."""
+        assert self.vectors
+        f, variable, lanes = self.f, self.kernel.grid[turn.depth], self.vectors.lanes
+        first, block = self.values[variable], self.steps[turn.depth]
+        rows = f.least(f.binary("sub", variable.extent, first), block)
+        tiles = {x: self._turn_tile(x, index, rows, block) for x, index in turn.loads.items()}
+        row_of = lambda x, row: f.at(tiles[x], stored_element_of(x.dtype), f.affine((row, lanes)))
+
+        def one_row(row: Value) -> None:
+            self.values[variable] = f.binary("add", first, row)
+            found = {x: self._read(row_of(x, row), x.dtype, lanes) for x in tiles}
+            self.run([s for level in self.kernel.levels[turn.depth + 1 :] for s in level], found)
+
+        f.loop(0, rows, 1, one_row)
+        self.values[variable] = first
+
+    def _chunk(self, chunk: Value) -> None:
+        """One row of each partial slot. Until the end, a short row stays on the stack, apart from
+        those of other threads, and a sum at a fixed place stays a vector."""
+        f, kernel, units = self.f, self.kernel, math.prod(self.outer_counts)
+        partials = [s for s in walk(kernel.statements) if isinstance(s, Store) and s.partial]
+        bases, lanes = list(self.slots), max(self.plan.grid_lanes, default=0)
+        ops, rows = {s.slot: s.combine or "" for s in partials}, {}
+        for slot, op in ops.items():
+            dtype, width = kernel.slots[slot].dtype, kernel.slots[slot].size // kernel.chunks
+            element = stored_element_of(dtype)
+            self.slots[slot] = f.at(bases[slot], element, f.affine((chunk, width)))
+            if width * dtype.itemsize * len(ops) <= _PARTIAL_BYTES_ON_STACK:
+                rows[slot] = self.slots[slot], dtype, width
+                width += 4 * self.plan.native
+                self.slots[slot] = f.allocate(element, width)
+                self.padded.add(slot)
+            self._fill(self.slots[slot], dtype, identity(op, dtype), width)
+        fixed = {(s.slot, s.index.param): s for s in partials if lanes and s.index.op == "const"}
+        for key, store in fixed.items():
+            dtype = store.value.dtype
+            self.totals[key] = f.allocate(stored_element_of(dtype), lanes)
+            self._fill(self.totals[key], dtype, identity(ops[store.slot], dtype), lanes)
+        first, end = (
+            f.binary("udiv", f.affine((chunk, units), offset=k * units), kernel.chunks)
+            for k in (0, 1)
+        )
+        with f.when(f.binary("icmp slt", first, end)):
+            f.loop(first, end, 1, self._unit)
+        for (slot, index), store in fixed.items():
+            dtype = store.value.dtype
+            total = self._across(
+                ops[slot], dtype, self._read(self.totals[slot, index], dtype, lanes)
+            )
+            self._write(self._address(slot, index), dtype, total)
+        for slot, (row, dtype, width) in rows.items():
+            self._copy(self.slots[slot], row, dtype, width)
+        self.slots = bases
+
+    def _set(
+        self, pointer: Value, dtype: DType, count: int, values: Callable[[Value, int], Value]
+    ) -> None:
+        """Store `values(at, length)` over `count` elements, a vector at a time."""
+        lanes, element = self.plan.native, stored_element_of(dtype)
+        whole, rest = count - count % lanes, count % lanes
+        put = lambda at, n: self._write(self.f.at(pointer, element, at), dtype, values(at, n))
+        if whole:
+            self.f.loop(0, whole, lanes, lambda at: put(at, lanes))
+        if rest:
+            put(constant(whole), rest)
+
+    def _fill(self, pointer: Value, dtype: DType, number: float, count: int) -> None:
+        self._set(pointer, dtype, count, lambda at, n: literal(number, dtype, n))
+
+    def _copy(self, source: Value, target: Value, dtype: DType, count: int) -> None:
+        read = lambda at, n: self._read(self.f.at(source, stored_element_of(dtype), at), dtype, n)
+        self._set(target, dtype, count, read)
+
+
+def emit_kernel(kernel: Kernel, name: str, vector_bytes: int) -> TaskFunction:
+    return _Emitter(kernel, name, vector_bytes).emit()

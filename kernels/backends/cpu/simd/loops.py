@@ -1,0 +1,215 @@
+"""The statements within a kernel's grid point, loops included, as LLVM IR."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant
+from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
+from functrace.kernels.backends.cpu.schedule.peel_and_tile import Edge, edges_of
+from functrace.kernels.backends.cpu.schedule.row_cache import Rows, reads_of, with_kept_rows
+from functrace.kernels.backends.cpu.schedule.vectorize import VectorPlan
+from functrace.kernels.backends.cpu.simd.memory import Accesses
+from functrace.kernels.backends.cpu.simd.values import Vectors
+from functrace.kernels.backends.cpu.threads.pool import poll_now_and_then
+from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, work_of
+from functrace.kernels.ir.scalar import Node
+from functrace.primitives.reductions import identity
+
+_MOST_BYTES_IN_A_LANE = 4 << 10  # of kept rows, where each lane has its own
+
+
+class Loops(Accesses):
+    def __init__(self, f: Function, kernel: Kernel, vector_bytes: int) -> None:
+        shorter, self.kept, size = with_kept_rows(kernel)
+        self.plan = VectorPlan(shorter, vector_bytes)
+        if self.plan.nests and size > _MOST_BYTES_IN_A_LANE:
+            shorter, self.kept, self.plan = kernel, {}, VectorPlan(kernel, vector_bytes)
+        super().__init__(f, shorter)
+        self.context = f.word(f.arguments[0], 0)
+        self.rows: dict[Node, Value] = {}  # where each kept value's row now is
+        # In a loop that runs by lane: which, of how many.
+        self.lane: tuple[Value, int] | None = None
+
+    def run(self, statements: Sequence[Statement], found: Mapping[Node, Value] = {}) -> None:
+        """The values in `found` need not be computed."""
+        self.values.update(found)
+        stores = []
+        for s in statements:
+            if isinstance(s, Store):
+                stores.append(s)
+            elif isinstance(s, Loop):
+                (self._sequential_loop if s.sequential else self._loop)(s)
+            elif s not in found:
+                self.values[s] = self._load(s) if s.op == "load" else self._compute(s)
+        for store in self._store_interleaved(stores):
+            self._store(store)
+
+    def _as_vectors(
+        self, vectors: Vectors, start: Value, body: Callable[..., Sequence[Value]], *carried: Value
+    ) -> Sequence[Value]:
+        self.vectors, self.values[vectors.variable] = vectors, start
+        results = body(*carried)
+        self.vectors = None
+        return results
+
+    def _sweep(
+        self,
+        variable: Node,
+        lanes: int,
+        statements: Sequence[Statement],
+        body: Callable[..., Sequence[Value]],
+        *carried: Value,
+    ) -> Sequence[Value]:
+        """`carried = body(*carried)`, which runs `statements`, for each value of `variable`: whole
+        vectors, then a masked one."""
+        f, rest = self.f, variable.extent % lanes if lanes else 0
+        whole = variable.extent - rest
+        edges = edges_of(statements, variable) if lanes and whole >= 4 * lanes else []
+        low, high = self._interior(edges, variable, lanes)
+
+        def one_pass(at: Value, *carried: Value) -> Sequence[Value]:
+            def given(decided: dict[Node, bool]) -> Sequence[Value]:
+                self.decided = decided
+                results = self._as_vectors(Vectors(variable, lanes, lanes), at, body, *carried)
+                self.decided = {}
+                return results
+
+            if not lanes:
+                self.values[variable] = at
+                return body(*carried)
+            if not edges:
+                return given({})
+            inside = f.binary("and", f.binary("icmp sge", at, low), f.binary("icmp sle", at, high))
+            usual = {edge.condition: edge.usual for edge in edges}
+            return f.either(inside, lambda: given(usual), lambda: given({}))
+
+        results = f.loop(0, whole, lanes or 1, one_pass, *carried) if whole else carried
+        if not rest:
+            return results
+        return self._as_vectors(Vectors(variable, lanes, rest), constant(whole), body, *results)
+
+    def _interior(self, edges: Sequence[Edge], variable: Node, lanes: int) -> tuple[Value, Value]:
+        """The first and last starts of a vector in which every edge is as usual."""
+        f, low, high = self.f, constant(0), constant(variable.extent)
+        self.values[variable] = constant(0)
+        for edge in edges:
+            margin, step = self._affine(edge.margin), edge.margin.factors.get(variable, 0)
+            failing = f.binary("icmp slt", margin, 0)
+            if step > 0:
+                start = f.binary("sdiv", f.binary("sub", step - 1, margin), step)
+                low = f.intrinsic("smax", low, start)
+            else:
+                end = f.binary("sub", f.binary("sdiv", margin, -step), lanes - 1) if step else high
+                high = f.intrinsic("smin", high, f.select(failing, constant(-1), end))
+        return low, high
+
+    def _loop(self, loop: Loop) -> None:
+        if id(loop) in self.plan.by_lane:
+            return self._by_lane(loop)
+        own = self.plan.lanes.get(id(loop), 0)
+        for node, total in zip(loop.reductions, self._totals(loop, own)):
+            self.values[node] = self._across(node.param[0], node.dtype, total) if own else total
+
+    def _totals(self, loop: Loop, own: int) -> Sequence[Value]:
+        """Run a loop with `own` lanes, if any, each of which has a part of every reduction."""
+        f, outer = self.f, self.vectors
+        leaves, finds = self.kept.get(id(loop), Rows([], []))
+        lane, copies = self.lane or (constant(0), 1)
+        length = loop.variable.extent + 4 * self.plan.native  # a last vector may pass the end
+
+        def width(node: Node) -> int:
+            return outer.lanes if outer and outer.variable in node.free else own
+
+        def place(node: Node) -> Value:
+            at = f.affine((self.values[loop.variable], outer.lanes if outer else 1), (lane, length))
+            return f.at(self.rows[node], stored_element_of(node.dtype), at)
+
+        def accumulate(node: Node, total: Value) -> Value:
+            op, terms = node.param[0], [self.value(x, total.lanes) for x in node.operands]
+            if len(terms) == 2:
+                new = f.intrinsic("fma", *terms, total)
+            else:
+                new = arithmetic(f, op, node.dtype, total, *terms)
+            active = self._in_range() if own else None
+            return f.select(active, new, total) if active else new
+
+        def body(*totals: Value) -> Sequence[Value]:
+            self.run(loop.body, {x: self._read(place(x), x.dtype, width(x)) for x in finds})
+            for x in leaves:
+                f.store(place(x), self.value(x, width(x)))
+            return list(map(accumulate, loop.reductions, totals))
+
+        for x in leaves:
+            count = length * (outer.lanes if outer else copies)
+            self.rows[x] = f.allocate(stored_element_of(x.dtype), count)
+        starts = [
+            literal(identity(r.param[0], r.dtype), r.dtype, width(r)) for r in loop.reductions
+        ]
+        return self._sweep(loop.variable, own, loop.body, body, *starts)
+
+    def _by_lane(self, loop: Loop) -> None:
+        """Run a loop once for each lane, and then finish all their reductions at once."""
+        f, outer, values, own = self.f, self.vectors, self.values, self.plan.lanes[id(loop)]
+        assert outer
+        inside = {*self.kept.get(id(loop), Rows([], [])).finds, loop.variable}
+        inside.update(s for s in loop.body if isinstance(s, Node))
+        read = dict.fromkeys([outer.variable, *reads_of([loop])])
+        steps = {x: step for x in read if x not in inside and (step := self._step(x)) != 0}
+        spilled = {x: self._spilled(x.dtype, values[x]) for x in steps if values[x].lanes}
+        parts = [f.allocate(stored_element_of(r.dtype), outer.lanes * own) for r in loop.reductions]
+
+        def part(node: Node, row: Value, lane: Value) -> Value:
+            return f.at(row, stored_element_of(node.dtype), f.affine((lane, own)))
+
+        def one_lane(lane: Value) -> None:
+            self.values, self.vectors, self.lane = dict(values), None, (lane, outer.lanes)
+            for x, step in steps.items():
+                if x in spilled:
+                    place = f.at(spilled[x], stored_element_of(x.dtype), lane)
+                    self.values[x] = self._read(place, x.dtype)
+                else:
+                    moved, element = f.affine((lane, step or 0)), values[x].element
+                    moved = moved if element == "i64" else f.cast("trunc", moved, element)
+                    self.values[x] = f.binary("add", values[x], moved)
+            for node, row, total in zip(loop.reductions, parts, self._totals(loop, own)):
+                self._write(part(node, row, lane), node.dtype, total)
+
+        f.loop(0, outer.active, 1, one_lane)
+        self.values, self.vectors, self.lane = values, outer, None
+        for node, row in zip(loop.reductions, parts):
+            lanes = (constant(min(k, outer.active - 1)) for k in range(outer.lanes))
+            vectors = [self._read(part(node, row, lane), node.dtype, own) for lane in lanes]
+            total = self._each_across(node.param[0], node.dtype, vectors)
+            values[node] = total if outer.variable in node.free else f.extract(total, 0)
+
+    def _sequential_loop(self, loop: Loop) -> None:
+        f, vectors, carries = self.f, self.vectors, loop.carries
+        widths = [
+            vectors.lanes if vectors and vectors.variable in c.state.free else 0 for c in carries
+        ]
+
+        def as_width(node: Node, lanes: int) -> Value:
+            value = self.value(node, lanes)
+            return f.extract(value, 0) if value.lanes and not lanes else value
+
+        def one_pass(time: Value, *states: Value) -> list[Value]:
+            self.values.update(zip((carry.state for carry in carries), states))
+            self.values[loop.variable] = time
+            poll_now_and_then(f, self.context, time, work_of(loop.body), loop.variable.extent)
+            self.run(loop.body)
+            return [as_width(carry.next, lanes) for carry, lanes in zip(carries, widths)]
+
+        def while_going(time: Value, *states: Value) -> tuple[Value, list[Value]]:
+            going = states[0]
+            following = [
+                f.select(going, new, old) for new, old in zip(one_pass(time, *states), states)
+            ]
+            return f.any_lane(following[0]), [f.binary("add", time, 1), *following]
+
+        starts = [as_width(carry.initial, lanes) for carry, lanes in zip(carries, widths)]
+        if loop.open_ended:
+            starts[0] = self._in_range(starts[0]) if starts[0].lanes else starts[0]  # type: ignore[assignment]
+            passes = lambda: f.iterate([constant(0), *starts], while_going)[1:]
+            finals: Sequence[Value] = f.changed_if(f.any_lane(starts[0]), starts, passes)
+        else:
+            finals = f.loop(0, loop.variable.extent, 1, one_pass, *starts)
+        self.values.update(zip((carry.result for carry in carries), finals))

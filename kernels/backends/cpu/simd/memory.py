@@ -1,0 +1,242 @@
+"""A kernel's loads and stores, as the best vector instructions for each one's stride."""
+
+import numpy as np
+
+from functrace.core.dtypes import BOOL, DType
+from functrace.kernels.backends.cpu.library import microkernels
+from functrace.kernels.backends.cpu.llvm.builder import (
+    Function,
+    Integer,
+    Value,
+    constant,
+    constants,
+)
+from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
+from functrace.kernels.backends.cpu.schedule.peel_and_tile import Affine
+from functrace.kernels.backends.cpu.schedule.vectorize import WIDEST_SHUFFLED_STRIDE
+from functrace.kernels.backends.cpu.simd.values import LaneValues, fits_32
+from functrace.kernels.ir.loop import Kernel, Store
+from functrace.kernels.ir.scalar import Node
+
+
+class Accesses(LaneValues):
+    def __init__(self, f: Function, kernel: Kernel) -> None:
+        super().__init__(f)
+        self.kernel = kernel
+        self.slots = [f.word(f.arguments[0], n + 1) for n in range(len(kernel.slots))]
+        # For each partial sum at a fixed place, by slot and index: a vector of running totals.
+        self.totals: dict[tuple[int, int], Value] = {}
+        self.padded: set[int] = set()  # partial slots with room for a vector past their end
+
+    def _read(
+        self, pointer: Value, dtype: DType, lanes: int = 0, mask: Value | None = None
+    ) -> Value:
+        value = self.f.load(pointer, stored_element_of(dtype), lanes, mask)
+        return self.f.binary("icmp ne", value, 0) if dtype in BOOL else value
+
+    def _write(self, pointer: Value, dtype: DType, value: Value, mask: Value | None = None) -> None:
+        self.f.store(pointer, self.f.cast("zext", value, "i8") if dtype in BOOL else value, mask)
+
+    def _spilled(self, dtype: DType, vector: Value) -> Value:
+        pointer = self.f.allocate(stored_element_of(dtype), vector.lanes)
+        self._write(pointer, dtype, vector)
+        return pointer
+
+    def _address(self, slot: int, index: Integer) -> Value:
+        return self.f.at(self.slots[slot], stored_element_of(self.kernel.slots[slot].dtype), index)
+
+    def _addresses(self, slot: int, index: Node, lanes: int) -> Value:
+        return self._address(
+            slot, self._narrow(index, lanes) if fits_32(index) else self.value(index, lanes)
+        )
+
+    def _span(
+        self, slot: int, index: Node, step: int, mask: Value | None
+    ) -> tuple[Value, list[int], Value | None]:
+        """For evenly spaced lanes: where they start in memory, each one's place from there, and
+        which of those places to touch."""
+        assert self.vectors
+        f, lanes, first = self.f, self.vectors.lanes, self.values[index]
+        if step == 1:
+            return self._address(slot, first), list(range(lanes)), mask
+        if step == -1:
+            places = list(range(lanes))[::-1]
+            return (
+                self._address(slot, f.binary("sub", first, lanes - 1)),
+                places,
+                mask and f.shuffle(mask, places),
+            )
+        # Not one shuffle with zeros: LLVM 22 can lose those, and then touches the whole span.
+        spread = constants((k % step == 0 for k in range(lanes * step)), "i1")
+        if mask:
+            repeated = f.shuffle(mask, [k // step for k in range(lanes * step)])
+            spread = f.binary("and", repeated, spread)
+        return self._address(slot, first), list(range(0, lanes * step, step)), spread
+
+    def _fetch(self, slot: int, index: Node, mask: Value | None) -> Value:
+        """A vector of elements."""
+        assert self.vectors
+        dtype, lanes, step = self.kernel.slots[slot].dtype, self.vectors.lanes, self._step(index)
+        if not step or not -1 <= step <= WIDEST_SHUFFLED_STRIDE:
+            return self._read(self._addresses(slot, index, lanes), dtype, lanes, mask)
+        pointer, places, mask = self._span(slot, index, step, mask)
+        span = self._read(pointer, dtype, lanes * abs(step), mask)
+        return span if step == 1 else self.f.shuffle(span, places)
+
+    def _load(self, node: Node) -> Value:
+        f, (index, *guard) = self.f, node.operands
+        if guard and guard[0] in self.decided and not self.decided[guard.pop()]:
+            return literal(0, node.dtype)
+        if lanes := self._lanes_of([index]):
+            return self._fetch(
+                node.param, index, self._in_range(self.value(guard[0], lanes) if guard else None)
+            )
+        if not guard:
+            return self._read(self._address(node.param, self._first_lane(index)), node.dtype)
+        inside = self._first_lane(guard[0])
+        inside = f.extract(inside, 0) if inside.lanes else inside
+        found = self._read(
+            self._address(node.param, f.select(inside, self.values[index], constant(0))), node.dtype
+        )
+        return f.select(inside, found, literal(0, node.dtype))
+
+    def _store_interleaved(self, stores: list[Store]) -> list[Store]:
+        """Write as one vector the stores that fill each other's gaps, and return the others."""
+        if self.vectors is None:
+            return stores
+        lanes, families, rest = self.vectors.lanes, {}, []  # type: ignore[var-annotated]
+        for store in stores:
+            step, index = self._step(store.index), store.index
+            shifted = index.op == "add" and index.operands[1].op == "const"
+            base, offset = (index.operands[0], index.operands[1].param) if shifted else (index, 0)
+            is_plain = not (store.mask or self.kernel.colliding)
+            if step and 1 < step <= 2 * WIDEST_SHUFFLED_STRIDE and is_plain:
+                families.setdefault((store.slot, base, step, store.combine), {})[offset] = store
+            else:
+                rest.append(store)
+        for (slot, _, step, op), family in families.items():
+            first, dtype = min(family), self.kernel.slots[slot].dtype
+            if sorted(family) != list(range(first, first + step)):
+                rest += family.values()
+                continue
+            parts = [self.value(family[first + k].value, lanes) for k in range(step)]
+            while len(parts) > 1:
+                parts += parts[: len(parts) % 2]
+                parts = [
+                    self.f.shuffle(a, range(2 * a.lanes), b)
+                    for a, b in zip(parts[::2], parts[1::2])
+                ]
+            woven = self.f.shuffle(
+                parts[0], [k % step * lanes + k // step for k in range(step * self.vectors.active)]
+            )
+            pointer = self._address(slot, self.values[family[first].index])
+            if op:
+                woven = arithmetic(
+                    self.f, op, dtype, self._read(pointer, dtype, woven.lanes), woven
+                )
+            self._write(pointer, dtype, woven)
+        return rest
+
+    def _store(self, store: Store) -> None:
+        f, slot, op, dtype = self.f, store.slot, store.combine, store.value.dtype
+        if store.mask and not self.value(store.mask).lanes:
+            with f.when(self.value(store.mask)):  # a masked store is slow on some processors
+                self._store(store._replace(mask=None))
+        elif self.vectors and store.partial and store.index.op == "const":
+            self._add_to_total(store)
+        elif self.vectors and op and slot in self.padded and self._step(store.index) == 1:
+            # Whole vectors, as a load that follows a narrower store has to wait for it.
+            pointer = self._address(slot, self.values[store.index])
+            total = self._read(pointer, dtype, self.vectors.lanes)
+            self._write(
+                pointer, dtype, arithmetic(f, op, dtype, total, self._or_identity(op, store.value))
+            )
+        elif self.kernel.colliding and self.vectors and self._step(store.index) != 1:
+            self._store_in_turn(store)
+        elif lanes := self._lanes_of([store.index, store.mask or store.index]):
+            mask = self._in_range(self.value(store.mask, lanes) if store.mask else None)
+            value, step = self.value(store.value, lanes), self._step(store.index)
+            value = (
+                arithmetic(f, op, dtype, self._fetch(slot, store.index, mask), value)
+                if op
+                else value
+            )
+            if not step or not -1 <= step <= WIDEST_SHUFFLED_STRIDE:
+                self._write(self._addresses(slot, store.index, lanes), dtype, value, mask)
+                return
+            if step == 1 and not store.mask and self.vectors:
+                first = f.shuffle(value, range(self.vectors.active)) if mask else value
+                self._write(self._address(slot, self.values[store.index]), dtype, first)
+                return
+            pointer, places, mask = self._span(slot, store.index, step, mask)
+            order = places if step == -1 else [k // step for k in range(lanes * step)]
+            self._write(pointer, dtype, value if step == 1 else f.shuffle(value, order), mask)
+        else:
+            value = self._for_one_place(store)
+            pointer = self._address(slot, self._first_lane(store.index))
+            value = arithmetic(f, op, dtype, self._read(pointer, dtype), value) if op else value
+            self._write(pointer, dtype, value)
+
+    def _store_in_turn(self, store: Store) -> None:
+        """Lanes that may meet go one by one. Masked ones go to a spare place, with no branch."""
+        assert self.vectors
+        f, dtype, (_, lanes, active) = self.f, store.value.dtype, self.vectors
+        element, spare = stored_element_of(dtype), f.allocate(stored_element_of(dtype), 1)
+        self._write(spare, dtype, literal(0, dtype))
+        places = self._address(store.slot, self.value(store.index, lanes))
+        if store.mask:
+            places = f.select(self.value(store.mask, lanes), places, f.splat(spare, lanes))
+        f.store(pointers := f.allocate("ptr", lanes), places)
+        values = self._spilled(dtype, self.value(store.value, lanes))
+
+        def one_lane(lane: Value) -> None:
+            place, value = f.word(pointers, lane), self._read(f.at(values, element, lane), dtype)
+            if store.combine:
+                value = arithmetic(f, store.combine, dtype, self._read(place, dtype), value)
+            self._write(place, dtype, value)
+
+        f.loop(0, active, 1, one_lane)
+
+    def _for_one_place(self, store: Store) -> Value:
+        """The lanes of a store that all go to one place: combined, or else known to be equal."""
+        if self.vectors and store.partial and store.combine:
+            return self._across(
+                store.combine, store.value.dtype, self._or_identity(store.combine, store.value)
+            )
+        value = self.value(store.value)
+        return self.f.extract(value, 0) if value.lanes else value
+
+    def _add_to_total(self, store: Store) -> None:
+        assert self.vectors and store.combine
+        pointer, dtype = self.totals[store.slot, store.index.param], store.value.dtype
+        total, value = (
+            self._read(pointer, dtype, self.vectors.lanes),
+            self._or_identity(store.combine, store.value),
+        )
+        self._write(pointer, dtype, arithmetic(self.f, store.combine, dtype, total, value))
+
+    def _turn_tile(self, load: Node, index: Affine, rows: Value, most: int) -> Value:
+        """The address of what a load gives for up to `most` values of the variable along which it
+        steps by one, from the present one on: a vector for each."""
+        assert self.vectors
+        f, (variable, lanes, active), element = self.f, self.vectors, stored_element_of(load.dtype)
+        corner, stride = self._affine(index), index.factors[variable]
+        source = microkernels.Matrix(self._address(load.param, corner), stride)
+        if len(load.operands) > 1:  # guarded: first copy what lies inside the array
+            source, size = (
+                microkernels.Matrix(f.allocate(element, lanes * most), most),
+                self.kernel.slots[load.param].size,
+            )
+
+            def copy_line(lane: Value) -> None:
+                start = f.affine((lane, stride), offset=corner)
+                places = f.binary("add", f.splat(start, most), constants(range(most), "i64"))
+                inside = f.binary("icmp ult", places, size)
+                line = self._read(self._address(load.param, start), load.dtype, most, inside)
+                f.store(f.at(source.start, element, f.affine((lane, most))), line)
+
+            f.loop(0, active, 1, copy_line)
+        tile = f.allocate(element, most * lanes)
+        same_size = np.dtype(f"f{load.dtype.itemsize}")
+        microkernels.pack(f, same_size, source, (rows, active), tile, lanes, 0, turned=True)
+        return tile

@@ -1,0 +1,142 @@
+"""The values of a kernel's nodes while its code is written: scalars, or vectors along one loop."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from functrace.core.dtypes import BOOL, DType
+from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant, constants
+from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, compute, literal
+from functrace.kernels.backends.cpu.schedule.peel_and_tile import Affine
+from functrace.kernels.ir.scalar import Node, stride
+from functrace.primitives.reductions import identity
+
+
+class Vectors(NamedTuple):
+    """The loop that is running as vectors, of which the first `active` lanes are in range."""
+
+    variable: Node
+    lanes: int
+    active: int
+
+
+def fits_32(node: Node) -> bool:
+    return (
+        node.dtype.kind == "i"
+        and node.dtype.itemsize == 8
+        and node.low >= -(2**31)
+        and node.high < 2**31
+    )
+
+
+class LaneValues:
+    def __init__(self, f: Function) -> None:
+        self.f = f
+        # An integer that grows evenly from lane to lane is held as the value of lane 0.
+        self.values: dict[Node, Value] = {}
+        self.vectors: Vectors | None = None
+        # Conditions that hold, or fail, in every lane of the code being written.
+        self.decided: dict[Node, bool] = {}
+
+    def _step(self, node: Node) -> int | None:
+        """How much an integer grows from lane to lane; None if it is a true vector."""
+        if self.vectors is None or self.vectors.variable not in node.free:
+            return 0
+        step = stride(node, self.vectors.variable)
+        return 0 if step is None and not self.values[node].lanes else step
+
+    def value(self, node: Node, lanes: int = 0) -> Value:
+        """A node's value, widened to `lanes` if it is the same in all."""
+        if node.op == "const":
+            return literal(node.param, node.dtype, lanes)
+        value = self.values[node]
+        if self.vectors and not value.lanes and (step := self._step(node)):
+            return self._ramp(value, step)
+        return self.f.splat(value, lanes)
+
+    def _ramp(self, first: Value, step: int) -> Value:
+        assert self.vectors
+        modulus = 1 << int(first.element[1:])
+        offsets = constants((k * step % modulus for k in range(self.vectors.lanes)), first.element)
+        return self.f.binary("add", self.f.splat(first, self.vectors.lanes), offsets)
+
+    def _first_lane(self, node: Node) -> Value:
+        return literal(node.param, node.dtype) if node.op == "const" else self.values[node]
+
+    def _narrow(self, node: Node, lanes: int) -> Value:
+        """An int64 whose bounds allow it, as a vector of int32: half the registers."""
+        if node.op == "const":
+            return constant(node.param, "i32", lanes)
+        value, step = self.f.cast("trunc", self.values[node], "i32"), self._step(node)
+        return self._ramp(value, step) if step else self.f.splat(value, lanes)
+
+    def _lanes_of(self, nodes: Sequence[Node]) -> int:
+        varying = self.vectors and any(self._step(node) != 0 for node in nodes)
+        return self.vectors.lanes if self.vectors and varying else 0
+
+    def _in_range(self, mask: Value | None = None) -> Value | None:
+        """`mask`, less the lanes past the end of the loop."""
+        if self.vectors is None or self.vectors.active == self.vectors.lanes:
+            return mask
+        active = constants((k < self.vectors.active for k in range(self.vectors.lanes)), "i1")
+        return active if mask is None else self.f.binary("and", mask, active)
+
+    def _affine(self, index: Affine) -> Value:
+        terms = ((self.values[variable], k) for variable, k in index.factors.items())
+        return self.f.affine(*terms, offset=index.constant)
+
+    def _from_decided(self, node: Node) -> Value | None:
+        """The node's value, if the decided conditions settle it."""
+        known = [self.decided.get(x) for x in node.operands]
+        if node.op == "select" and known[0] is not None and node.dtype not in BOOL:
+            chosen = node.operands[1 if known[0] else 2]
+            return self.value(chosen, self._lanes_of([chosen]))
+        if node.op == "not" and known[0] is not None:
+            self.decided[node] = not known[0]
+        elif node.op in ("and", "or") and ((node.op == "or") in known or None not in known):
+            self.decided[node] = any(known) if node.op == "or" else False not in known
+        return constant(self.decided[node], "i1") if node in self.decided else None
+
+    def _compute(self, node: Node) -> Value:
+        if self.decided and (settled := self._from_decided(node)):
+            return settled
+        lanes = self._lanes_of(node.operands)
+        if not lanes or self.vectors and stride(node, self.vectors.variable) is not None:
+            return compute(self.f, node, list(map(self._first_lane, node.operands)))
+        if (
+            node.dtype in BOOL
+            and node.op in ("lt", "le", "eq", "ne")
+            and all(map(fits_32, node.operands))
+        ):
+            return compute(self.f, node, [self._narrow(x, lanes) for x in node.operands])
+        operands = [self.value(x, lanes) for x in node.operands]
+        if (
+            node.op in ("quot", "rem")
+            and node.operands[1].op != "const"
+            and (active := self._in_range())
+        ):
+            operands[1] = self.f.select(active, operands[1], literal(1, node.dtype, lanes))
+        return compute(self.f, node, operands)
+
+    def _or_identity(self, op: str, node: Node) -> Value:
+        assert self.vectors
+        value, active = self.value(node, self.vectors.lanes), self._in_range()
+        neutral = literal(identity(op, node.dtype), node.dtype, value.lanes)
+        return self.f.select(active, value, neutral) if active else value
+
+    def _folded(self, op: str, dtype: DType, vector: Value, lanes: int) -> Value:
+        while vector.lanes > lanes:
+            half = vector.lanes // 2
+            parts = (self.f.shuffle(vector, range(start, start + half)) for start in (0, half))
+            vector = arithmetic(self.f, op, dtype, *parts)
+        return vector
+
+    def _across(self, op: str, dtype: DType, vector: Value) -> Value:
+        return self.f.extract(self._folded(op, dtype, vector, 1), 0)
+
+    def _each_across(self, op: str, dtype: DType, vectors: Sequence[Value]) -> Value:
+        """`_across` of each, as one vector. None may have fewer lanes than there are vectors."""
+        vectors, bit = [self._folded(op, dtype, x, len(vectors)) for x in vectors], 1
+        while len(vectors) > 1:
+            pairs = (self.f.exchanged(a, b, bit) for a, b in zip(vectors[::2], vectors[1::2]))
+            vectors, bit = [arithmetic(self.f, op, dtype, *pair) for pair in pairs], 2 * bit
+        return vectors[0]

@@ -1,0 +1,176 @@
+"""Loading and starting the thread pool, and the calls that emitted code makes to it."""
+
+import ctypes
+import functools
+import gc
+import importlib
+import os
+import re
+import sys
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from functrace.core.locks import COMPILING
+from functrace.kernels.backends.cpu import machine
+from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant
+from functrace.kernels.backends.cpu.threads import layout
+from functrace.kernels.runtime.allocator import HOST_POOL
+from functrace.kernels.runtime.disk_cache import cached
+
+POOL = Value("@functrace_pool", "ptr")
+_ENTRIES = ("functrace_work", "functrace_run_tasks", "functrace_poll")
+_SOURCES = ("pool", "source", "layout", "../numba_support")
+_MOST_THREADS = 1024
+_WORK_BETWEEN_POLLS = 1 << 24
+_WORD = constant(0)
+
+
+class TaskFunction(NamedTuple):
+    function: Function
+    tasks: int
+    work: int  # roughly, in vector instructions
+
+
+def task_function(name: str) -> Function:
+    """`void (ptr arguments, i64 first task, i64 end, ptr workspace)`. The arguments are the call's
+    context, then the addresses of the step's buffers. The workspace is the running thread's own."""
+    return Function(name, ("ptr", "i64", "i64", "ptr"))
+
+
+def _self_contained(text: str) -> str:
+    """Numba's wrappers name its error handling, which this code never reaches. Define it away."""
+    text = re.sub(
+        r"^declare (?![^\n]*@llvm\.)([^\n]*\))[^\n)]*$",
+        r"define internal \1 { unreachable }",
+        text,
+        flags=re.M,
+    )
+    return re.sub(
+        r"= external (?:local_unnamed_addr )?global ([^\n,]+)",
+        r"= internal global \1 zeroinitializer",
+        text,
+    )
+
+
+def _build() -> bytes:
+    source = importlib.import_module("functrace.kernels.backends.cpu.threads.source")
+    modules = []
+    for (text, name), public in zip(source.compile_entries(), _ENTRIES):
+        modules.append(llvm.parse_assembly(_self_contained(text)))
+        modules[-1].get_function(name).name = public
+    for module in modules[1:]:
+        modules[0].link_in(module)
+    gc.collect()  # Numba leaves so many objects that the caller would soon pause for this instead
+    return machine.emit_object(str(modules[0]))
+
+
+class _Pool:
+    def __init__(self) -> None:
+        sources = (Path(__file__).parent / f"{name}.py" for name in _SOURCES)
+        library = machine.Library(cached(machine.cache_key(*map(Path.read_text, sources)), _build))
+        library.publish(*_ENTRIES)
+        self._work = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library.address(_ENTRIES[0]))
+        words = np.zeros(layout.FIRST_SEAT + layout.SEAT * (_MOST_THREADS + 1), np.int64)
+        self._words = words[-words.ctypes.data % 128 // 8 :]
+        machine.keep_for_ever(words)
+        machine.publish(POOL.name[1:], self._words.ctypes.data)
+        for name in "PyEval_SaveThread", "PyEval_RestoreThread", "PyThread_get_thread_ident":
+            machine.publish(f"functrace_{name}", _python_function(name))
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        """Start with no workers, as a forked child does."""
+        self.threads, self._started, self._starting = 1, 1, threading.Lock()
+        words = self._words
+        words[:], words[layout.THREADS] = 0, 1
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = machine.c_library().sched_yield
+        words[layout.YIELD] = machine.address_of(give_way)
+        for word, name in {
+            layout.ACQUIRE: "PyThread_acquire_lock",
+            layout.RELEASE: "PyThread_release_lock",
+            layout.THREAD_NAME: "PyThread_get_thread_ident",
+            layout.SAVE: "PyEval_SaveThread",
+            layout.RESTORE: "PyEval_RestoreThread",
+            layout.CHECK_SIGNALS: "PyErr_CheckSignals",
+        }.items():
+            words[word] = _python_function(name)
+
+    def resize(self, threads: int) -> None:
+        """Workers beyond the number in use are given nothing, and sleep."""
+        new_lock = ctypes.PYFUNCTYPE(ctypes.c_int64)(_python_function("PyThread_allocate_lock"))
+        acquire = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(
+            _python_function("PyThread_acquire_lock")
+        )
+        with self._starting:
+            while self._started < min(threads, _MOST_THREADS):
+                acquire(lock := new_lock(), 1)
+                seat = self._words[layout.FIRST_SEAT + layout.SEAT * self._started :]
+                machine.keep_for_ever(workspace := HOST_POOL.bin(layout.WORKSPACE_BYTES).lease())
+                seat[layout.LOCK], seat[layout.WORKSPACE] = lock, workspace.block[0]
+                arguments = self._words.ctypes.data, self._started
+                try:
+                    threading.Thread(
+                        target=self._work, args=arguments, daemon=True, name="functrace"
+                    ).start()
+                except RuntimeError:  # a limit of the system is reached, or Python is exiting
+                    break
+                self._started += 1
+            self.threads, self._words[layout.THREADS] = threads, min(threads, self._started)
+
+
+def _python_function(name: str) -> int:
+    return machine.address_of(getattr(ctypes.pythonapi, name))
+
+
+_only_pool = functools.cache(_Pool)
+
+
+def pool() -> _Pool:
+    with COMPILING:
+        return _only_pool()
+
+
+def _declare_pool(f: Function) -> Value:
+    f.declarations[POOL.name] = f"{POOL.name} = external global i64"
+    return POOL
+
+
+def run_tasks(f: Function, name: str, arguments: Value, tasks: int, most_threads: int) -> None:
+    if most_threads > 1:
+        function = Value(f"@{name}", "ptr")
+        f.declarations[name] = f"declare void @{name}(ptr, i64, i64, ptr)"
+        f.call(
+            _ENTRIES[1], _declare_pool(f), function, arguments, tasks, most_threads, returns=_WORD
+        )
+    else:
+        f.call(name, arguments, 0, tasks, f.word(f.word(arguments, 0), layout.WORKSPACE))
+
+
+def poll_now_and_then(f: Function, context: Value, count: Value, work: int, passes: int) -> None:
+    """In a loop whose pass number `count` does about `work`: go to the block "done" on Ctrl-C."""
+    period = 1 << max(_WORK_BETWEEN_POLLS // max(work, 1), 1).bit_length() - 1
+    if passes > period:
+        with f.when(f.binary("icmp eq", f.binary("and", count, period - 1), period - 1)):
+            stopped = f.call(_ENTRIES[2], _declare_pool(f), context, returns=_WORD)
+            f.return_if(f.binary("icmp ne", stopped, 0), "done")
+
+
+def release_interpreter(f: Function, context: Value) -> None:
+    for word, name in {
+        layout.CALLER: "PyThread_get_thread_ident",
+        layout.THREAD_STATE: "PyEval_SaveThread",
+    }.items():
+        f.store(f.at(context, "i64", word), f.call(f"functrace_{name}", returns=_WORD))
+
+
+def restore_interpreter(f: Function, context: Value) -> None:
+    f.call("functrace_PyEval_RestoreThread", f.word(context, layout.THREAD_STATE, "i64"))

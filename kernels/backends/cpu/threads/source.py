@@ -1,0 +1,188 @@
+"""The thread pool, in Numba. It is compiled once, and then loaded from the disk cache.
+
+The caller works too. A job is cut into a few shares for each thread, which claims its own first
+and then steals, so a thread that is slow to wake delays nothing. Addresses travel as integers.
+"""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import cfunc, int64
+from numba.extending import intrinsic
+
+from functrace.kernels.backends.cpu.numba_support import routine
+from functrace.kernels.backends.cpu.threads.layout import (
+    ACQUIRE,
+    ARGUMENTS,
+    ASLEEP,
+    BUSY,
+    CALLER,
+    CHECK_SIGNALS,
+    FINISHED,
+    FIRST_SEAT,
+    FUNCTION,
+    LOCK,
+    RELEASE,
+    RESTORE,
+    SAVE,
+    SEAT,
+    SHARERS,
+    SHARES_LEFT,
+    STOPPED,
+    TASKS,
+    THREAD_NAME,
+    THREAD_STATE,
+    THREADS,
+    WORKSPACE,
+    YIELD,
+)
+
+SHARES = 8  # for each thread
+PAUSES_BETWEEN_YIELDS, YIELDS_BEFORE_SLEEP, YIELDS_BETWEEN_POLLS = 64, 200, 4096
+_WORD = ir.IntType(64)
+
+
+def _primitive(generate: Callable[..., Any]) -> Any:
+    """A machine operation on four words, some of which it may ignore."""
+
+    def typed(context: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+        return int64(*[int64] * 4), lambda context, builder, signature, words: generate(
+            builder, *words
+        )
+
+    return intrinsic(typed)
+
+
+def _place(builder: Any, address: Any, index: Any) -> Any:
+    return builder.gep(builder.inttoptr(address, _WORD.as_pointer()), [index])
+
+
+def _generate_call(builder: Any, function: Any, *arguments: Any) -> Any:
+    return builder.call(
+        builder.inttoptr(function, ir.FunctionType(_WORD, [_WORD] * len(arguments)).as_pointer()),
+        arguments,
+    )
+
+
+def _generate_pause(builder: Any, *words: Any) -> Any:
+    instruction = "pause" if platform.machine().lower() in ("x86_64", "amd64") else "yield"
+    builder.asm(ir.FunctionType(ir.VoidType(), []), instruction, "", [], side_effect=True)
+    return words[0]
+
+
+_load = _primitive(lambda b, base, i, *_: b.load_atomic(_place(b, base, i), "seq_cst", 8))
+_store = _primitive(
+    lambda b, base, i, x, _: (b.store_atomic(x, _place(b, base, i), "release", 8), x)[1]
+)
+_swap = _primitive(lambda b, base, i, x, _: b.atomic_rmw("xchg", _place(b, base, i), x, "seq_cst"))
+_add = _primitive(lambda b, base, i, x, _: b.atomic_rmw("add", _place(b, base, i), x, "seq_cst"))
+call, _pause = _primitive(_generate_call), _primitive(_generate_pause)
+
+
+def _typed_run(
+    context: Any, function: Any, arguments: Any, first: Any, end: Any, workspace: Any
+) -> Any:
+    return int64(*[int64] * 5), lambda _, builder, signature, words: _generate_call(builder, *words)
+
+
+run: Any = intrinsic(_typed_run)
+
+
+@routine
+def get(base: int, index: int) -> int:
+    return _load(base, index, 0, 0)
+
+
+@routine
+def wait_for(base: int, index: int, least: int, pool: int) -> bool:
+    """Spin a little for a word to reach `least`, then give way to any thread that can run."""
+    for _ in range(PAUSES_BETWEEN_YIELDS):
+        if get(base, index) >= least:
+            return True
+        _pause(0, 0, 0, 0)
+    call(get(pool, YIELD), 0, 0, 0)
+    return False
+
+
+@routine
+def take_shares(pool: int, me: int, workspace: int) -> None:
+    """A job's description is read only after one of its shares has been claimed."""
+    for distance in range(get(pool, SHARERS)):
+        owner = (me + distance) % get(pool, SHARERS)
+        left_at = FIRST_SEAT + SEAT * owner + SHARES_LEFT
+        while get(pool, left_at) > 0:
+            left = _add(pool, left_at, -1, 0)
+            if left > 0:
+                share, shares = (owner + 1) * SHARES - left, get(pool, SHARERS) * SHARES
+                start, end = (
+                    get(pool, TASKS) * share // shares,
+                    get(pool, TASKS) * (share + 1) // shares,
+                )
+                arguments = get(pool, ARGUMENTS)
+                if start < end and get(get(arguments, 0), STOPPED) == 0:  # by Ctrl-C
+                    run(get(pool, FUNCTION), arguments, start, end, workspace)
+                _add(pool, FINISHED, 1, 0)
+
+
+@routine
+def interrupted(pool: int, context: int) -> int:
+    """Let Python handle signals, if this is the thread that called. An exception stops the call."""
+    if get(context, STOPPED) == 0 and call(get(pool, THREAD_NAME), 0, 0, 0) == get(context, CALLER):
+        call(get(pool, RESTORE), get(context, THREAD_STATE), 0, 0)
+        failed = call(get(pool, CHECK_SIGNALS), 0, 0, 0) & 0xFFFFFFFF
+        call(get(pool, SAVE), 0, 0, 0)
+        _store(context, STOPPED, failed, 0)
+    return get(context, STOPPED)
+
+
+def work(pool: int, me: int) -> int:
+    seat, idle = FIRST_SEAT + SEAT * me, 0
+    while True:
+        idle += 1
+        if wait_for(pool, seat + SHARES_LEFT, 1, pool):
+            take_shares(pool, me, get(pool, seat + WORKSPACE))
+            idle = 0
+        elif idle > YIELDS_BEFORE_SLEEP:
+            # Announce, then look again, so that no wake-up is lost.
+            _swap(pool, seat + ASLEEP, 1, 0)
+            if get(pool, seat + SHARES_LEFT) <= 0 or _swap(pool, seat + ASLEEP, 0, 0) == 0:
+                call(get(pool, ACQUIRE), get(pool, seat + LOCK), 1, 0)
+            idle = 0
+
+
+def run_tasks(pool: int, function: int, arguments: int, tasks: int, most_threads: int) -> int:
+    threads, workspace = min(get(pool, THREADS), most_threads), get(get(arguments, 0), WORKSPACE)
+    if threads == 1 or _swap(pool, BUSY, 1, 0) != 0:  # another Python thread has the pool
+        return run(function, arguments, 0, tasks, workspace)
+    _store(pool, FUNCTION, function, 0)
+    _store(pool, ARGUMENTS, arguments, 0)
+    _store(pool, TASKS, tasks, 0)
+    _store(pool, SHARERS, threads, 0)
+    _store(pool, FINISHED, 0, 0)
+    for thread in range(threads):
+        seat = FIRST_SEAT + SEAT * thread
+        _swap(pool, seat + SHARES_LEFT, SHARES, 0)
+        if get(pool, seat + ASLEEP) != 0 and _swap(pool, seat + ASLEEP, 0, 0) != 0:
+            call(get(pool, RELEASE), get(pool, seat + LOCK), 0, 0)
+    take_shares(pool, 0, workspace)
+    waited = 0
+    while not wait_for(pool, FINISHED, threads * SHARES, pool):
+        waited += 1
+        if waited % YIELDS_BETWEEN_POLLS == 0:
+            interrupted(pool, get(arguments, 0))
+    return _store(pool, BUSY, 0, 0)
+
+
+def poll(pool: int, context: int) -> int:
+    return interrupted(pool, context)
+
+
+def compile_entries() -> list[tuple[str, str]]:
+    """The LLVM IR of each entry point, with the name that it has there."""
+    entries = [
+        cfunc(int64(*[int64] * function.__code__.co_argcount), error_model="numpy")(function)
+        for function in (work, run_tasks, poll)
+    ]
+    return [(entry.inspect_llvm(), entry.native_name) for entry in entries]

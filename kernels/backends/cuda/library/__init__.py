@@ -1,0 +1,1 @@
+"""Library kernels: hand-written CUDA, and the choice between it and vendor libraries."""

@@ -1,0 +1,71 @@
+"""The CUDA form of `argsort`. Unlike CuPy's, it keeps rows apart, and it can be part of a graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.dtypes import DType
+from functrace.core.types import ArrayType, ceil_div
+from functrace.kernels.backends.cuda.codegen.schedule import WARP
+from functrace.kernels.backends.cuda.routines import SourceLaunch, defining, source_file
+from functrace.kernels.ir.plan import Layout
+from functrace.kernels.ir.primitives import routine_call
+from functrace.primitives.indexed import gather
+from functrace.primitives.movement import move_axis, positions
+from functrace.primitives.pointwise import converted
+from functrace.primitives.reductions import LONGEST_COUNTED_SORT, ordered_bits
+
+_LONGEST_RUN = 4096  # 32 KiB of shared memory
+_LONGEST_ROW = 1 << 30
+
+
+@dataclass(frozen=True)
+class _RowSort:
+    """From keys to sorted items (see sorting.cu). A second result is working memory for merges."""
+
+    size: int
+    length: int
+
+    @property
+    def merges(self) -> int:
+        return (ceil_div(self.length, _LONGEST_RUN) - 1).bit_length()
+
+    def reads_layout(self, position: int, layout: Layout) -> bool:
+        return False
+
+    def parts(self, layouts: Sequence[Layout | None]) -> list[SourceLaunch]:
+        run = min(1 << (self.length - 1).bit_length(), _LONGEST_RUN)
+        threads = max(run // 4, WARP)
+        macros = {"LENGTH": self.length, "RUN": run, "THREADS": threads}
+        source = defining(macros) + source_file("sorting.cu")
+        runs = self.size // self.length * ceil_div(self.length, run)
+
+        def launch(name: str, *arguments: int | np.generic) -> SourceLaunch:
+            return SourceLaunch(source, name, (runs,), (threads,), arguments, indirect=True)
+
+        # The two results take turns, so that the last pass writes the first.
+        turns = [1 + (self.merges - number) % 2 for number in range(self.merges + 1)]
+        return [launch("sort_runs", 0, turns[0])] + [
+            launch("merge_runs", *turns[k : k + 2], np.int64(run << k)) for k in range(self.merges)
+        ]
+
+
+def _order_by_low_bits(keys: Array) -> Array:
+    routine, items = _RowSort(keys.size, keys.shape[-1]), ArrayType(keys.shape, dtypes.uint64)
+    types = (items, items) if routine.merges else (items,)
+    ordered = routine_call(converted(keys, dtypes.uint32), routine=routine, types=types)[0]
+    return converted(ordered, dtypes.int32)
+
+
+def argsort_form(x: Array, *, axis: int, dtype: DType) -> Array | None:
+    if not x.size or not LONGEST_COUNTED_SORT < x.shape[axis] <= _LONGEST_ROW:
+        return None
+    keys = ordered_bits(move_axis(x, axis, -1))
+    order = _order_by_low_bits(keys)
+    if x.dtype.itemsize > 4:  # a stable sort by the high halves keeps the order of the low ones
+        rows = [positions(keys.shape, k) for k in range(keys.ndim - 1)]
+        order = gather(order, *rows, _order_by_low_bits(gather(keys, *rows, order) >> 32))
+    return move_axis(converted(order, dtype), -1, axis)

@@ -1,0 +1,107 @@
+"""Rewrite a plan's small products as routines, each with the pointwise launch that reads it."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from functrace.core.errors import user_source
+from functrace.core.types import row_major_strides
+from functrace.kernels.backends.cuda.library.matmul import Epilogue, SmallProduct, is_small
+from functrace.kernels.backends.cuda.runtime.launch_order import conflicts_among, overwritten_slots
+from functrace.kernels.ir.loop import Kernel, Loop, work_of
+from functrace.kernels.ir.plan import (
+    Branch,
+    Buffer,
+    Launch,
+    Product,
+    Repeat,
+    RoutineCall,
+    Step,
+    While,
+    all_steps,
+    buffers_of,
+    uses,
+)
+from functrace.kernels.ir.scalar import Node, stride
+
+_MOST_WORK = 128  # for one element; a product may have fewer threads than such work deserves
+
+
+def _reads_each_at_its_point(kernel: Kernel, slot: int) -> bool:
+    """Whether the kernel is pointwise work on the elements of this slot."""
+    extents, statements = [variable.extent for variable in kernel.grid], kernel.statements
+    if kernel.chunks or kernel.colliding or any(isinstance(s, Loop) for s in statements):
+        return False
+    if math.prod(extents) != kernel.slots[slot].size or work_of(statements) > _MOST_WORK:
+        return False
+    strides = row_major_strides(extents)
+    return all(
+        len(s.operands) == 1
+        and s.operands[0].free == frozenset(kernel.grid)
+        and [stride(s.operands[0], variable) for variable in kernel.grid] == strides
+        for s in statements
+        if isinstance(s, Node) and s.op == "load" and s.param == slot
+    )
+
+
+def _overlap(one: Buffer, other: Buffer) -> bool:
+    if one.entry is not None or other.entry is not None:
+        return one.entry == other.entry
+    return one.offset < other.offset + other.size and other.offset < one.offset + one.size
+
+
+def _can_finish(step: Launch, product: Product) -> bool:
+    """Whether `step` can run on each tile of the product while others are being computed."""
+    a, b, out = product.buffers
+    used = list(uses(step))
+    readers = [slot for slot, (buffer, writes) in enumerate(used) if buffer is out and not writes]
+    return (
+        len(readers) == 1
+        and step.kernel.slots[readers[0]][:2] == (product.dtype, out.size // product.dtype.itemsize)
+        and _reads_each_at_its_point(step.kernel, readers[0])
+        and not any(writes and _overlap(x, y) for x, writes in used for y in (a, b))
+        and not any(_overlap(x, out) and x is not out for x, _ in used)
+    )
+
+
+def _routine(product: Product, launch: Launch | None, mentions: Counter[Buffer]) -> RoutineCall:
+    a, b, out = product.buffers
+    used = list(uses(launch)) if launch else []
+    read = [a, b, *(buffer for buffer, writes in used if not writes and buffer is not out)]
+    written = [buffer for buffer, writes in used if writes]
+    is_wanted = out.entry is not None or mentions[out] > 2 or not launch
+    stored = [out] if is_wanted and out not in written else []
+    buffers, epilogue = [*read, *written, *stored], None
+    if launch:
+        given = used.index((out, False))
+        places = [0 if slot == given else buffers.index(x) for slot, (x, _) in enumerate(used)]
+        epilogue = Epilogue(launch.kernel, given, places, frozenset(overwritten_slots(launch)))
+    routine = SmallProduct(product, len(buffers), len(buffers) - 1 if stored else None, epilogue)
+    return RoutineCall(routine, [None] * len(read), buffers, user_source())
+
+
+def _rewritten(steps: Sequence[Step], mentions: Counter[Buffer]) -> list[Step]:
+    small = {n: s for n, s in enumerate(steps) if isinstance(s, Product) and is_small(s)}
+    # A product can wait until the first step that conflicts with it.
+    followers: dict[int, int] = {}
+    for later, earlier in enumerate(conflicts_among(steps) if small else ()):
+        for number in earlier:
+            followers.setdefault(number, later)
+    rewritten: dict[int, Step] = dict(enumerate(steps))
+    for number, step in enumerate(steps):
+        if isinstance(step, Branch):
+            rewritten[number] = step._replace(cases=[_rewritten(x, mentions) for x in step.cases])
+        elif isinstance(step, (Repeat, While)):
+            rewritten[number] = step._replace(body=_rewritten(step.body, mentions))
+    for number, product in reversed(small.items()):
+        follower = rewritten.get(followers.get(number, -1))
+        if isinstance(follower, Launch) and _can_finish(follower, product):
+            rewritten[followers[number]] = _routine(product, follower, mentions)
+            del rewritten[number]
+        else:
+            rewritten[number] = _routine(product, None, mentions)
+    return list(rewritten.values())
+
+
+def with_small_products(steps: Sequence[Step]) -> list[Step]:
+    return _rewritten(steps, Counter(x for step in all_steps(steps) for x in buffers_of(step)))

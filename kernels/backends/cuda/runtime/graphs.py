@@ -1,0 +1,233 @@
+"""Building the CUDA graph of some steps, loops and branches included."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from functrace.core.devices import CUDA, on_gpu
+from functrace.core.types import ceil_div
+from functrace.kernels.backends.cuda import driver
+from functrace.kernels.backends.cuda.codegen.nvrtc import (
+    Function,
+    compile_functions,
+    hand_written_handle,
+    support_functions,
+)
+from functrace.kernels.backends.cuda.codegen.prelude import MOST_WORDS
+from functrace.kernels.backends.cuda.codegen.schedule import BLOCK
+from functrace.kernels.backends.cuda.driver import Call, Graph, Handle
+from functrace.kernels.backends.cuda.routines import Capture, Part, SourceLaunch, parts_of
+from functrace.kernels.backends.cuda.runtime.launch_order import Task, order, overwritten_slots
+from functrace.kernels.backends.cuda.vendor import cublas
+from functrace.kernels.backends.cuda.vendor.loader import LibraryRoutine
+from functrace.kernels.ir.plan import (
+    Branch,
+    Buffer,
+    Launch,
+    Product,
+    Repeat,
+    RoutineCall,
+    Step,
+    While,
+    all_steps,
+    bodies_of,
+    buffers_of,
+)
+
+# A pass of a WHILE node costs as much as several small kernels, so its body holds several passes.
+_UNROLLED_STEPS = 128
+COUNTER_BYTES = 16
+
+Nodes = list[Handle]
+
+
+def _nodes_in(steps: Sequence[Step]) -> int:
+    """About how many nodes the graph of these steps has."""
+    total = len(steps)
+    for step in steps:
+        if isinstance(step, RoutineCall) and isinstance(step.routine, LibraryRoutine):
+            total += step.routine.calls
+        size = sum(map(_nodes_in, bodies_of(step)))
+        total += size * (_passes(step.count, size) if isinstance(step, Repeat) else 1)
+    return total
+
+
+def _passes(count: int, size: int) -> int:
+    passes = max(_UNROLLED_STEPS // max(size, 1), 1)
+    return count if count <= 2 * passes else passes
+
+
+def unrolled_passes(loop: Repeat) -> int:
+    """How many passes of a loop its graph spells out, each with a counter of its own."""
+    return _passes(loop.count, _nodes_in(loop.body))
+
+
+class Compiled:
+    """What all the graphs of a plan share."""
+
+    def __init__(self) -> None:
+        self.functions: dict[str, Function] = {}  # by kernel text
+        self.parts: dict[int, Sequence[Part]] = {}  # by the id of a RoutineCall
+        self.workspaces: set[int] = set()
+        self._orders: dict[int, tuple[Sequence[Step], list[Task]]] = {}
+
+    def tasks_of(self, steps: Sequence[Step]) -> list[Task]:
+        if id(steps) not in self._orders:
+            self._orders[id(steps)] = steps, order(steps)
+            for body in (body for step in steps for body in bodies_of(step)):
+                self.tasks_of(body)
+        return self._orders[id(steps)][1]
+
+    def compile(self) -> None:
+        """Make one function for each kernel text, to serve all the tasks that were asked for."""
+        alike: dict[str, list[Task]] = {}
+        for task in (task for _, tasks in self._orders.values() for task in tasks):
+            if isinstance(task.steps[0], Launch):
+                alike.setdefault(task.steps[0].kernel.text, []).append(task)
+            elif isinstance(task.steps[0], Product):
+                self.workspaces.add(task.workspace)
+            elif isinstance(task.steps[0], RoutineCall):
+                self.parts[id(task.steps[0])] = parts_of(task.steps[0])
+        for text, tasks in alike.items():
+            launches = [step for task in tasks for step in task.steps if isinstance(step, Launch)]
+            overwritten = frozenset(slot for step in launches for slot in overwritten_slots(step))
+            copies = max(len(task.steps) for task in tasks)
+            self.functions[text] = Function(launches[0].kernel, overwritten, copies)
+        compile_functions(self.functions.values(), self.hand_written)
+
+    @property
+    def hand_written(self) -> list[SourceLaunch]:
+        return [x for parts in self.parts.values() for x in parts if isinstance(x, SourceLaunch)]
+
+
+def support_call(name: str, threads: int, *words: int) -> Call:
+    return Call(support_functions()[name], (1,), (threads,), len(words) - 1, words)
+
+
+def kernel_call(function: Function, copies: int, slots: Sequence[int]) -> Call:
+    return Call(function.handle, (function.blocks, copies), (function.block,), 2, [0, 0, *slots])
+
+
+class Builder:
+    """`place` gives a buffer's address, or its odd code (see `Slots`). `counters` has the address
+    of the counters of each loop, by its counter buffer."""
+
+    def __init__(
+        self,
+        compiled: Compiled,
+        place: Callable[[Buffer], int],
+        counters: Mapping[Buffer, int],
+    ) -> None:
+        self.compiled, self._place, self.counters = compiled, place, counters
+        self.current_counters: dict[Buffer, int] = {}
+        self.tables: list[Any] = []  # device memory that the graph reads
+
+    def place(self, buffer: Buffer) -> int:
+        return self.current_counters.get(buffer) or self._place(buffer)
+
+    def slots(self, words: list[int]) -> list[int]:
+        """The parameter `Slots` that has these words."""
+        if len(words) <= MOST_WORDS:
+            return words
+        # Not by `allocate`, which might make room by giving up the arena.
+        self.tables.append(on_gpu(CUDA.xp.array)(words, "uint64"))
+        return [self.tables[-1].data.ptr]
+
+    def steps(self, graph: Graph, after: Nodes, steps: Sequence[Step]) -> Nodes:
+        """Add the steps, and return the nodes that nothing among them follows."""
+        tasks = self.compiled.tasks_of(steps)
+        ends: dict[Task, Nodes] = {}
+        for task in tasks:
+            before = [node for other in task.after for node in ends[other]] if task.after else after
+            ends[task] = self.task(graph, list(dict.fromkeys(before)), task)
+        followed = {other for task in tasks for other in task.after}
+        last = [node for task in tasks if task not in followed for node in ends[task]]
+        return list(dict.fromkeys(last)) or after
+
+    def task(self, graph: Graph, after: Nodes, task: Task) -> Nodes:
+        step = task.steps[0]
+        if isinstance(step, Launch):
+            function = self.compiled.functions[step.kernel.text]
+            slots = list(map(self.place, task.buffers))
+            slots = self.slots(slots + [0] * (function.slot_count - len(slots)))
+            return graph.add_call(after, kernel_call(function, len(task.steps), slots))
+        if isinstance(step, Product):
+            addresses = list(map(self.place, step.buffers))
+            queue = functools.partial(cublas.multiply, step, addresses, task.workspace)
+            return graph.add_captured(after, queue)
+        if isinstance(step, RoutineCall):
+            for part in self.compiled.parts[id(step)]:
+                after = self.part(graph, after, part, list(map(self.place, step.buffers)))
+            return after
+        if isinstance(step, Repeat):
+            return self.repeat(graph, after, step)
+        if isinstance(step, While):
+            return self.while_loop(graph, after, step)
+        assert isinstance(step, Branch)
+        return self.branch(graph, after, step)
+
+    def part(self, graph: Graph, after: Nodes, part: Part, places: Sequence[int]) -> Nodes:
+        if isinstance(part, Capture):
+            return graph.add_captured(after, functools.partial(part.prepare(), places))
+        words = [
+            places[x] if isinstance(x, int) else int.from_bytes(x.tobytes(), "little")
+            for x in part.arguments
+        ]
+        scalars, words = (2, [0, 0, *self.slots(words)]) if part.indirect else (len(words), words)
+        handle = hand_written_handle(part)
+        call = Call(handle, part.grid, part.block, scalars, words, part.shared_bytes)
+        return graph.add_call(after, call)
+
+    def passes(self, graph: Graph, after: Nodes, loop: Repeat, count: int) -> Nodes:
+        for number in range(count):
+            counter = self.counters[loop.counter] + number * COUNTER_BYTES
+            self.current_counters[loop.counter] = counter
+            after = self.steps(graph, after, loop.body)
+        return after
+
+    def repeat(self, graph: Graph, after: Nodes, loop: Repeat) -> Nodes:
+        passes, counters = unrolled_passes(loop), self.counters[loop.counter]
+        if not passes:
+            return after
+        is_read = any(loop.counter in buffers_of(step) for step in all_steps(loop.body))
+        if is_read or passes < loop.count:
+            after = graph.add_call(after, support_call("set_counters", passes, counters, 0))
+        if passes == loop.count:
+            return self.passes(graph, after, loop, passes)
+        condition, left_over = graph.condition(), loop.count % passes
+        after = graph.add_call(after, support_call("set_condition", 1, condition, 1))
+        after, (body,) = graph.add_conditional(after, driver.WHILE, condition, 1)
+        advance = support_call(
+            "advance_counters", passes, condition, counters, loop.count - left_over
+        )
+        body.add_call(self.passes(body, [], loop, passes), advance)
+        return self.passes(graph, after, loop, left_over)
+
+    def while_loop(self, graph: Graph, after: Nodes, loop: While) -> Nodes:
+        condition = graph.condition()
+        test = support_call("set_by_flag", 1, condition, self.place(loop.flag))
+        after, (body,) = graph.add_conditional(
+            graph.add_call(after, test), driver.WHILE, condition, 1
+        )
+        body.add_call(self.steps(body, [], loop.body), test)
+        return after
+
+    def branch(self, graph: Graph, after: Nodes, branch: Branch) -> Nodes:
+        condition = graph.condition()
+        choice = support_call("set_by_index", 1, condition, self.place(branch.index))
+        after = graph.add_call(after, choice)
+        after, bodies = graph.add_conditional(after, driver.SWITCH, condition, len(branch.cases))
+        for body, case in zip(bodies, branch.cases):
+            self.steps(body, [], case)
+        return after
+
+    def copies(self, graph: Graph, after: Nodes, copies: Sequence[tuple[int, int, int]]) -> Nodes:
+        """Each copy is (where to, where from, how many bytes)."""
+        for start in range(0, len(copies), MOST_WORDS // 3):
+            some = copies[start : start + MOST_WORDS // 3]
+            words = [word for copy in some for word in copy]
+            blocks = min(ceil_div(max(words[2::3]), 16 * BLOCK), 8 * driver.limits().processors)
+            words = [*words, *[0] * (MOST_WORDS - len(words))]
+            call = Call(support_functions()["copy"], (blocks, len(some)), (BLOCK,), 0, words)
+            after = graph.add_call(after, call)
+        return after

@@ -1,0 +1,277 @@
+"""Running a plan on the GPU: as one graph, or in segments between the steps that need the host.
+
+A graph holds its buffers' addresses, but each call may bring new ones. So a few graphs are kept,
+one for each set of addresses. If a call matches none of them, the entries of the address table that
+have been seen to move get a level of indirection, and one graph serves from then on: kernels find
+those addresses in a table on the device. Libraries cannot, so their moving operands are staged at
+fixed places.
+"""
+
+import functools
+import itertools
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from functrace.core.devices import CUDA, gpu_scope, on_gpu
+from functrace.core.types import ceil_div
+from functrace.kernels.backends.cuda import driver
+from functrace.kernels.backends.cuda.codegen.nvrtc import support_functions
+from functrace.kernels.backends.cuda.codegen.prelude import MOST_WORDS, PRELUDE
+from functrace.kernels.backends.cuda.memory import ARENA, LOCK, pool
+from functrace.kernels.backends.cuda.routines import Capture, directly_addressed
+from functrace.kernels.backends.cuda.runtime import graphs
+from functrace.kernels.backends.cuda.runtime.epilogues import with_small_products
+from functrace.kernels.backends.cuda.runtime.graphs import Builder, Compiled
+from functrace.kernels.backends.cuda.runtime.launch_order import Task
+from functrace.kernels.backends.cuda.vendor import cublas
+from functrace.kernels.ir.plan import (
+    ALIGNMENT,
+    Buffer,
+    Launch,
+    LibraryCall,
+    Plan,
+    Product,
+    Repeat,
+    RoutineCall,
+    Step,
+    While,
+    all_steps,
+    bodies_of,
+    buffers_of,
+    uses,
+)
+from functrace.kernels.runtime.allocator import Lease
+from functrace.kernels.runtime.host_calls import run_library_call
+
+_MOST_GRAPHS = 4
+_PATIENCE = 3  # after this many rounds of graphs, every entry counts as moving
+
+# Runs some steps, given the address table and the address of the scratch memory (0 for the arena).
+Runner = Callable[[Sequence[int], int], None]
+
+
+def _address(buffer: Buffer, addresses: Sequence[int], scratch: int) -> int:
+    return scratch + buffer.offset if buffer.entry is None else addresses[buffer.entry]
+
+
+def _places(buffers: Sequence[Buffer], addresses: Sequence[int], scratch: int) -> list[int]:
+    return [_address(buffer, addresses, scratch) for buffer in buffers]
+
+
+def _picker(entries: Sequence[int]) -> Callable[[Sequence[int]], tuple[int, ...]]:
+    if len(entries) > 1:
+        return operator.itemgetter(*entries)
+    return lambda addresses: tuple(addresses[entry] for entry in entries)
+
+
+class _Segment:
+    """Steps that need no help from the host, as a graph."""
+
+    def __init__(self, steps: Sequence[Step], compiled: Compiled, scratch_size: int) -> None:
+        self.steps, self.compiled, self.scratch_size = steps, compiled, scratch_size
+        used = [pair for step in steps for pair in uses(step)]
+        self.sizes = {b.entry: b.size for b, _ in used if b.entry is not None}
+        self.written = {buffer.entry for buffer, writes in used if writes}
+        self.rounds = 0
+        self._arrange([])
+
+    @functools.cached_property
+    def direct(self) -> set[int | None]:
+        """The entries that some step needs the very address of."""
+        buffers: list[Buffer] = []
+        for step in all_steps(self.steps):
+            if isinstance(step, Product):
+                buffers += step.buffers
+            for part in self.compiled.parts[id(step)] if isinstance(step, RoutineCall) else ():
+                buffers += [
+                    buffers_of(step)[k] for k in directly_addressed(part, len(buffers_of(step)))
+                ]
+        return {buffer.entry for buffer in buffers}
+
+    def _arrange(self, moving: list[int]) -> None:
+        """Lay out the arena beyond the plan's scratch: the table, staged buffers and counters."""
+        self.moving, self.fixed = moving, sorted(self.sizes.keys() - set(moving))
+        self.pick_moving, self.pick_fixed = _picker(moving), _picker(self.fixed)
+        self.graphs: dict[
+            tuple[int, int, tuple[int, ...]], tuple[driver.Executable, list[Any]]
+        ] = {}
+        self.arena_size = self.scratch_size
+
+        def reserve(size: int) -> int:
+            start = ceil_div(self.arena_size, ALIGNMENT) * ALIGNMENT
+            self.arena_size = start + size
+            return start
+
+        self.table = reserve(8 * len(moving))
+        self.staged = {e: reserve(self.sizes[e]) for e in moving if e in self.direct}
+        self.counters = {
+            step.counter: reserve(graphs.COUNTER_BYTES * graphs.unrolled_passes(step))
+            for step in all_steps(self.steps)
+            if isinstance(step, Repeat)
+        }
+
+    def _make_room(self, scratch: int, fixed: tuple[int, ...]) -> None:
+        """Forget all graphs, having learnt from them which entries move."""
+        seen = [fixed, *(key[-1] for key in self.graphs)]
+        moved = [entry for entry, *places in zip(self.fixed, *seen) if len(set(places)) > 1]
+        self.rounds += bool(moved)
+        self._arrange(sorted(self.moving + (moved if self.rounds <= _PATIENCE else self.fixed)))
+
+    def run(self, addresses: Sequence[int], scratch: int) -> None:
+        with LOCK:
+            fixed = self.pick_fixed(addresses)
+            found = self.graphs.get((ARENA.address, scratch, fixed))
+            if found is None or ARENA.size < self.arena_size:
+                if len(self.graphs) >= _MOST_GRAPHS:
+                    self._make_room(scratch, fixed)
+                self._prepare_libraries()  # which may run out of memory, and so release the arena
+                if ARENA.size < self.arena_size:
+                    ARENA.grow(self.arena_size)
+                found = self._build(addresses, scratch or ARENA.address)
+                self.graphs[ARENA.address, scratch, self.pick_fixed(addresses)] = found
+            graph, table_writes = found
+            if table_writes:
+                moving = self.pick_moving(addresses)
+                for call, pack, start in table_writes:
+                    pack(*moving[start : start + MOST_WORDS])
+                    call.run()
+            graph.run()
+
+    def _prepare_libraries(self) -> None:
+        for workspace in self.compiled.workspaces:
+            cublas.prepare(workspace)
+        for part in itertools.chain(*self.compiled.parts.values()):
+            if isinstance(part, Capture):
+                part.prepare()
+
+    def _build(self, addresses: Sequence[int], scratch: int) -> tuple[driver.Executable, list[Any]]:
+        arena, table = ARENA.address, ARENA.address + self.table
+        codes = {entry: table + 8 * number + 1 for number, entry in enumerate(self.moving)}
+        staged = {entry: arena + offset for entry, offset in self.staged.items()}
+        places = [staged.get(e) or codes.get(e) or address for e, address in enumerate(addresses)]
+        counters = {counter: arena + offset for counter, offset in self.counters.items()}
+        builder = Builder(self.compiled, lambda b: _address(b, places, scratch), counters)
+        inward = [(staged[e], codes[e], self.sizes[e]) for e in staged]
+        outward = [(codes[e], staged[e], self.sizes[e]) for e in staged if e in self.written]
+
+        def fill(graph: driver.Graph) -> None:
+            after = builder.copies(graph, [], inward)
+            builder.copies(graph, builder.steps(graph, after, self.steps), outward)
+
+        table_writes = []
+        for start in range(0, len(self.moving), MOST_WORDS):
+            count = min(MOST_WORDS, len(self.moving) - start)
+            words = [table + 8 * start, *[0] * MOST_WORDS]
+            call = driver.Call(support_functions()["write_table"], (1,), (count,), 1, words)
+            table_writes.append((call, _packer(call, 1, count), start))
+        return driver.Executable(fill, builder.tables), table_writes
+
+
+def _packer(call: driver.Call, first: int, count: int) -> Callable[..., None]:
+    """A function that overwrites some of a call's words."""
+    return functools.partial(struct.Struct(f"{count}Q").pack_into, call.words, 8 * first)
+
+
+class _Launch:
+    """One launch, which needs no graph."""
+
+    def __init__(self, task: Task, text: str, compiled: Compiled) -> None:
+        self.task, self.text, self.compiled, self.buffers = task, text, compiled, task.buffers
+        entries = [buffer.entry for buffer in self.buffers if buffer.entry is not None]
+        self.pick = _picker(entries) if len(entries) == len(self.buffers) else None
+
+    @functools.cached_property
+    def ready(self) -> tuple[Callable[..., None], driver.Call]:
+        function = self.compiled.functions[self.text]
+        call = graphs.kernel_call(function, len(self.task.steps), [0] * function.slot_count)
+        return _packer(call, 2, len(self.buffers)), call
+
+    def run(self, addresses: Sequence[int], scratch: int) -> None:
+        places = self.pick(addresses) if self.pick else _places(self.buffers, addresses, scratch)
+        with LOCK:
+            pack, call = self.ready
+            pack(*places)
+            if status := call.launch():
+                driver.fail("A kernel launch", status)
+
+
+def _multiply(step: Product, addresses: Sequence[int], scratch: int) -> None:
+    with LOCK:
+        cublas.multiply(step, _places(step.buffers, addresses, scratch), 0, None)
+
+
+def _in_turn(runners: Sequence[Runner], addresses: Sequence[int], scratch: int) -> None:
+    for runner in runners:
+        runner(addresses, scratch)
+
+
+def _on_host(step: Step, bodies: Sequence[Runner], addresses: Sequence[int], scratch: int) -> None:
+    places = _places(buffers_of(step), addresses, scratch)
+    if isinstance(step, LibraryCall):
+        on_gpu(run_library_call)(step, places, CUDA)
+    elif isinstance(step, Repeat):
+        for number in range(step.count):
+            graphs.support_call("set_counters", 1, places[0], number).run()
+            bodies[0](addresses, scratch)
+    elif isinstance(step, While):
+        while driver.read_integer(places[0], 1):
+            bodies[0](addresses, scratch)
+    else:
+        bodies[driver.read_integer(places[0], 4)](addresses, scratch)
+
+
+def _needs_host(step: Step) -> bool:
+    if bodies_of(step) and not driver.limits().has_conditional_nodes:
+        return True
+    return any(isinstance(inner, LibraryCall) for inner in all_steps([step]))
+
+
+class CudaCode:
+    """A plan, compiled. Nothing touches the device until it first runs."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._compiled, self._scratch_size = Compiled(), plan.scratch_size
+        # Other programs can run between its segments, so such a plan cannot use the arena.
+        self._has_own_scratch = any(map(_needs_host, plan.steps))
+        self._idle_scratch: list[Lease] = []
+        self._runner = self._link(with_small_products(plan.steps))
+        self._compiled.compile()
+        sources = [function.source for function in self._compiled.functions.values()]
+        sources += dict.fromkeys(launch.source for launch in self._compiled.hand_written)
+        self.source = "\n".join([PRELUDE.lstrip(), *sources])
+
+    def _link(self, steps: Sequence[Step]) -> Runner:
+        runners: list[Runner] = []
+        for on_host, run in itertools.groupby(steps, _needs_host):
+            some = list(run)
+            if not on_host:
+                runners.append(self._link_segment(some))
+            for step in some if on_host else ():
+                bodies = list(map(self._link, bodies_of(step)))
+                runners.append(functools.partial(_on_host, step, bodies))
+        return runners[0] if len(runners) == 1 else functools.partial(_in_turn, runners)
+
+    def _link_segment(self, steps: Sequence[Step]) -> Runner:
+        (task, *others), step = self._compiled.tasks_of(steps), steps[0]
+        in_arena = 0 if self._has_own_scratch else self._scratch_size
+        is_alone = not others and not in_arena
+        if is_alone and isinstance(step, Launch) and len(task.buffers) <= MOST_WORDS:
+            return _Launch(task, step.kernel.text, self._compiled).run
+        if is_alone and isinstance(step, Product):
+            return functools.partial(_multiply, step)
+        return _Segment(steps, self._compiled, in_arena).run
+
+    def run(self, addresses: Sequence[int]) -> None:
+        scope = gpu_scope()
+        if scope.current_context() != scope.context:  # launches need no more of the scope
+            return scope.inside(self.run, addresses)
+        if not self._has_own_scratch:
+            return self._runner(addresses, 0)
+        try:
+            lease = self._idle_scratch.pop()
+        except IndexError:
+            lease = pool().bin(self._scratch_size).lease()
+        self._runner(addresses, lease.block[0])
+        self._idle_scratch.append(lease)

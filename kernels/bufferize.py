@@ -1,0 +1,375 @@
+"""From a prepared program to a plan: give every stored value a buffer, and every buffer a place.
+
+A value is written straight into the buffer where it must end up (a result, or a loop's carry)
+whenever that is free. A scatter or a loop takes over its operand's buffer if nothing else needs it.
+"""
+
+import bisect
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+
+from functrace.core import dtypes
+from functrace.core.array import ConcreteArray
+from functrace.core.program import Atom, Equation, Literal, Program, Var
+from functrace.core.tracing import constant
+from functrace.core.types import ArrayType, ceil_div
+from functrace.kernels.backend import Target
+from functrace.kernels.fusion.group import Group, Write, lower_group
+from functrace.kernels.fusion.producer_consumer import PRODUCTS, Operation, fuse
+from functrace.kernels.fusion.sibling import inputs_of, merge
+from functrace.kernels.ir import primitives
+from functrace.kernels.ir.loop import Kernel, Store, walk
+from functrace.kernels.ir.plan import (
+    ALIGNMENT,
+    Branch,
+    Buffer,
+    Launch,
+    LibraryCall,
+    Origin,
+    Plan,
+    Product,
+    Repeat,
+    RoutineCall,
+    Step,
+    While,
+    buffers_of,
+)
+from functrace.kernels.ir.scalar import Node
+from functrace.kernels.lowering.expressions import can_inline
+from functrace.kernels.passes.in_place import replaced_operand
+from functrace.primitives.barrier import barrier
+from functrace.primitives.control import cond
+from functrace.primitives.indexed import scatter
+from functrace.primitives.movement import reshape
+
+_FOREVER = math.inf
+_RESTING_STEPS = 8
+
+
+def _without_literal_operands(program: Program) -> Program:
+    """Steps other than kernels read only memory, so each literal that one needs is stored first."""
+    equations: list[Equation] = []
+
+    def stored(atom: Atom, equation: Equation | None) -> Atom:
+        if not isinstance(atom, Literal):
+            return atom
+        source = equation.source if equation else None
+        equations.append(Equation(primitives.copy, (atom,), (Var(atom.type),), {}, source))  # type: ignore[arg-type]
+        return equations[-1].results[0]
+
+    for equation in program.equations:
+        fused = can_inline(equation) or equation.primitive is scatter
+        if not fused or equation.primitive is reshape:
+            equation = equation._replace(
+                operands=tuple(stored(x, equation) for x in equation.operands)
+            )
+        equations.append(equation)
+    outputs = tuple(stored(atom, None) for atom in program.outputs)
+    return Program(program.inputs, tuple(equations), outputs)
+
+
+def _overwritable(kernel: Kernel) -> dict[int, list[int]]:
+    """For each stored slot, the slots whose every loaded element is stored, later, to it."""
+    loads: dict[int, set[Node]] = {}
+    stores: dict[int, set[Node]] = {}
+    times: dict[int, int] = {}  # of a slot's last load, or of its first store
+    for time, statement in enumerate(walk(kernel.statements)):
+        if isinstance(statement, Store):
+            stores.setdefault(statement.slot, set()).add(statement.index)
+            times.setdefault(statement.slot, time)
+        elif isinstance(statement, Node) and statement.op == "load":
+            loads.setdefault(statement.param, set()).add(statement.operands[0])
+            times[statement.param] = time
+    alike = lambda one, other: kernel.slots[one][:2] == kernel.slots[other][:2]
+    return {
+        slot: [n for n in loads if times[n] < times[slot] and loads[n] <= places and alike(n, slot)]
+        for slot, places in stores.items()
+    }
+
+
+class _Memory:
+    """What all the bodies of one plan share."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.constants: dict[int, tuple[ConcreteArray, Buffer]] = {}
+        self.lifetimes: dict[Buffer, list[int]] = {}
+        self.clock = 0
+        self.kernels: dict[Hashable, tuple[Kernel, list[int]]] = {}
+
+    def lowered(self, group: Group) -> tuple[Kernel, list[Var]]:
+        """As `lower_group`, but once for all the groups of one form, as in a stack of layers."""
+        key, variables = group.structure()
+        if key not in self.kernels:
+            kernel, slots = lower_group(group, self.target)
+            self.kernels[key] = kernel, list(map(variables.index, slots))
+        kernel, places = self.kernels[key]
+        return kernel, [variables[place] for place in places]
+
+    def touch(self, buffers: Iterable[Buffer]) -> None:
+        """These are all in use at one moment, the latest so far."""
+        self.clock += 1
+        for buffer in buffers:
+            self.lifetimes.setdefault(buffer, [self.clock, 0])[1] = self.clock
+
+    def lay_out_scratch(self) -> int:
+        """Place the scratch buffers, each in the lowest gap that fits. Returns their span."""
+        scratch = [buffer for buffer in self.lifetimes if buffer.entry is None]
+        for buffer in scratch:
+            self.lifetimes[buffer][1] += _RESTING_STEPS * (buffer.size <= self.target.resting_bytes)
+        events = [(self.lifetimes[b][end], end, n) for n, b in enumerate(scratch) for end in (0, 1)]
+        gaps, total = [(0, 1 << 100)], 0
+        for _, is_end, number in sorted(events):
+            buffer = scratch[number]
+            size = ceil_div(max(buffer.size, 1), ALIGNMENT) * ALIGNMENT
+            if is_end:
+                start, end = buffer.offset, buffer.offset + size
+                at = bisect.bisect(gaps, (start, end))
+                end = gaps.pop(at)[1] if gaps[at][0] == end else end
+                if at and gaps[at - 1][1] == start:
+                    at -= 1
+                    start = gaps.pop(at)[0]
+                gaps.insert(at, (start, end))
+            else:
+                at = next(i for i, (start, end) in enumerate(gaps) if end - start >= size)
+                buffer.offset, end = gaps[at]
+                gaps[at : at + 1] = [(buffer.offset + size, end)] * (buffer.offset + size < end)
+                total = max(total, buffer.offset + size)
+        return total
+
+
+class _Body:
+    """Plans one program, whose outputs must end in `destinations`. It may overwrite `owned`."""
+
+    def __init__(
+        self,
+        memory: _Memory,
+        program: Program,
+        inputs: Sequence[Buffer],
+        owned: Iterable[Buffer],
+        destinations: Sequence[Buffer],
+    ) -> None:
+        self.memory, self.program = memory, _without_literal_operands(program)
+        self.destinations, self.owned = destinations, {*owned, *destinations}
+        self.final = set(destinations)
+        self.steps: list[Step] = []
+        self.same: dict[Atom, Atom] = {}
+        for equation in self.program.equations:
+            if equation.primitive is reshape:
+                self.same[equation.results[0]] = self.memory_of(equation.operands[0])
+        groups, operations = fuse(self.program, memory.target)
+        self.tasks = merge(groups, operations, self.program.outputs, self.memory_of, memory.target)
+        self.last_use: dict[Atom, float] = {
+            self.memory_of(atom): time
+            for time, task in enumerate(self.tasks)
+            for atom in inputs_of(task)
+        }
+        self.last_use.update(dict.fromkeys(map(self.memory_of, self.program.outputs), _FOREVER))
+        self.now = -1
+        self.buffers: dict[Atom, Buffer] = {}
+        self.busy_until: dict[Buffer, float] = {}
+        for var, buffer in zip(program.inputs, inputs, strict=True):
+            self._assign(var, buffer)
+        self.wanted = dict(zip(map(self.memory_of, self.program.outputs[::-1]), destinations[::-1]))
+        for equation in reversed(self.program.equations):
+            for position, var in enumerate(equation.results):
+                if var in self.wanted and (operand := replaced_operand(equation, position)):
+                    self.wanted.setdefault(self.memory_of(operand), self.wanted[var])
+
+    def memory_of(self, atom: Atom) -> Atom:
+        return self.same.get(atom, atom)
+
+    def buffer(self, atom: Atom) -> Buffer:
+        return self.buffers[self.memory_of(atom)] if atom.type.size else Buffer(0)
+
+    def _assign(self, var: Var, buffer: Buffer) -> Buffer:
+        self.buffers[var] = buffer
+        until = max(self.now, self.last_use.get(var, -1))
+        self.busy_until[buffer] = max(until, self.busy_until.get(buffer, -1))
+        return buffer
+
+    def _fresh(self, type: ArrayType) -> Buffer:
+        buffer = Buffer(type.nbytes)
+        self.owned.add(buffer)
+        return buffer
+
+    def _create(self, var: Var, overwritable: Sequence[Buffer] = ()) -> Buffer:
+        """A buffer for a new value. The current step may write over those in `overwritable`."""
+        wanted = self.wanted.get(var)
+        if wanted and (self.busy_until.get(wanted, -1) < self.now or wanted in overwritable):
+            return self._assign(var, wanted)
+        scratch = [b for b in overwritable if b.entry is None and b not in self.final]
+        return self._assign(var, scratch[0] if scratch else self._fresh(var.type))
+
+    def _dies_now(self, buffer: Buffer) -> bool:
+        return buffer in self.owned and self.busy_until[buffer] <= self.now
+
+    def _take_over(self, var: Var, operand: Atom, in_use: Counter[Buffer]) -> Buffer:
+        """A buffer for `var` that starts with the contents of `operand`, one of those `in_use`."""
+        buffer = self.buffer(operand)
+        if self._dies_now(buffer) and in_use[buffer] == 1:
+            return self._assign(var, buffer)
+        self._copy(buffer, self._create(var), var.type)
+        return self.buffers[var]
+
+    def _add(self, step: Step) -> None:
+        self.memory.touch(buffers_of(step))
+        self.steps.append(step)
+
+    def _copy(self, source: Buffer, destination: Buffer, type: ArrayType) -> None:
+        if type.size:
+            flat = ArrayType((type.size,), type.dtype)
+            write = Write(Var(flat), Var(flat))
+            kernel, slots = self.memory.lowered(Group(0, [write], type.size, type.size))
+            self._add(Launch(kernel, [destination if v is write.target else source for v in slots]))
+
+    def plan(self) -> list[Step]:
+        for self.now, task in enumerate(self.tasks):  # noqa: B020
+            if isinstance(task, Group):
+                self._launch(task)
+            else:
+                self._operate(task)
+        moves = [
+            (self.buffer(atom), destination, atom.type)
+            for atom, destination in zip(self.program.outputs, self.destinations, strict=True)
+            if atom.type.size and self.buffer(atom) is not destination
+        ]
+        overwritten = {destination for _, destination, _ in moves}
+        for number, (source, destination, type) in enumerate(moves):
+            if source in overwritten:  # as when two carries swap
+                moves[number] = (spare := self._fresh(type)), destination, type
+                self._copy(source, spare, type)
+        for move in moves:
+            self._copy(*move)
+        return self.steps
+
+    def _launch(self, group: Group) -> None:
+        if not group.rows:  # an empty array has nothing to compute
+            return
+        kernel, variables = self.memory.lowered(group)
+        loaded = {n: self.buffer(v) for n, v in enumerate(variables) if not kernel.slots[n].written}
+        in_use = Counter([*loaded.values(), *map(self.buffer, group.bases)])
+        dying = {n: b for n, b in loaded.items() if self._dies_now(b) and in_use[b] == 1}
+        overwritable = _overwritable(kernel) if dying else {}
+        for write in group.writes:
+            if write.equation and write.is_for(scatter):
+                self._take_over(write.target, write.equation.operands[0], in_use)
+            elif write.target not in self.buffers:  # else another part of a concat came first
+                slots = overwritable.get(variables.index(write.target), ())
+                free = [dying[n] for n in slots if n in dying and write.equation is None]
+                chosen = self._create(write.target, free)
+                dying = {n: b for n, b in dying.items() if b is not chosen}
+        equations = [*reversed(group.members.values()), *(w.equation for w in group.writes)]
+        reasons = {write.target: group.why_stored(write) for write in group.writes}
+        origin = self._origin(filter(None, equations), reasons)
+        self._add(Launch(kernel, list(map(self.buffer, variables)), origin))
+
+    def _origin(self, equations: Iterable[Equation], reasons: dict[Var, str]) -> Origin:
+        results = {self.buffer(var): (var.type, reason) for var, reason in reasons.items()}
+        return Origin([(e.primitive.name, e.source) for e in equations], results)
+
+    def _operate(self, operation: Operation) -> None:
+        equation, operands = operation.equation, list(map(self.buffer, operation.loads))
+        primitive, params = equation.primitive, equation.params
+        if primitive is constant:
+            array = params["value"].array
+            entry = self.memory.constants.setdefault(id(array), (array, Buffer(array.nbytes, -1)))
+            self._assign(equation.results[0], entry[1])
+        elif primitive is barrier:
+            for var, buffer in zip(equation.results, operands):
+                self._assign(var, buffer)
+        elif primitive in (primitives.repeat, primitives.repeat_while):
+            self._loop(equation, operands)
+        elif primitive is cond:
+            self._branch(equation, operands)
+        else:
+            buffers = operands + list(map(self._create, equation.results))
+            origin = self._origin([equation], dict.fromkeys(equation.results, ""))
+            if primitive is primitives.uninitialized:
+                self.memory.touch(buffers)
+            elif primitive is primitives.kernel_call:
+                chosen = [buffers[place] for place in params["places"]]
+                self._add(Launch(params["kernel"], chosen, origin))
+            elif primitive is primitives.routine_call:
+                self._add(
+                    RoutineCall(params["routine"], operation.layouts, buffers, equation.source)
+                )
+            elif primitive in PRODUCTS:
+                self._add(_product(operation, buffers)._replace(origin=origin))
+            else:
+                types = ([x.type for x in atoms] for atoms in (equation.operands, equation.results))
+                self._add(LibraryCall(primitive, params, *types, buffers, equation.source))  # type: ignore[call-arg,arg-type]
+
+    def _loop(self, equation: Equation, operands: list[Buffer]) -> None:
+        fixed, counted = equation.params["fixed"], equation.primitive is primitives.repeat
+        pairs = zip(equation.results, equation.operands[fixed:], strict=True)
+        in_use = Counter(operands)
+        carries = [self._take_over(var, operand, in_use) for var, operand in pairs]
+        inputs = operands[:fixed] + carries + [Buffer(dtypes.int64.itemsize)] * counted
+        self.memory.touch(inputs)
+        body = _Body(self.memory, equation.params["body"], inputs, carries, carries).plan()
+        self.memory.touch(inputs)
+        self._add(
+            Repeat(equation.params["count"], inputs[-1], body)
+            if counted
+            else While(carries[0], body)
+        )
+
+    def _branch(self, equation: Equation, operands: list[Buffer]) -> None:
+        in_use, results = Counter(operands), []
+        dying = {b for b in operands[1:] if self._dies_now(b) and in_use[b] == 1}
+        free = set(dying)
+        for position, var in enumerate(equation.results):
+            operand = replaced_operand(equation, position)
+            kept = self.buffer(operand) if operand else None
+            results.append(self._assign(var, kept) if kept and kept in free else self._create(var))
+            free.discard(results[-1])
+        self.memory.touch(operands + results)
+        cases = [
+            _Body(self.memory, branch, operands[1:], dying, results).plan()
+            for branch in equation.params["branches"]
+        ]
+        self.memory.touch(operands + results)
+        self._add(Branch(operands[0], cases))
+
+
+def _product(operation: Operation, buffers: Sequence[Buffer]) -> Product:
+    equation, (a, b) = operation.equation, operation.layouts
+    assert a and b
+    (*batch, m, k), n = equation.operands[0].type.shape, equation.results[0].type.shape[-1]
+    if equation.primitive is primitives.panel_matmul:
+        width, strides = equation.operands[1].type.shape[-1], b.batch_strides
+        b = b._replace(batch_strides=strides[:-1], panel=width, panel_stride=strides[-1])
+    type, precision = equation.operands[0].type, equation.params.get("precision", "float32")
+    parts = equation.params.get("parts", 1)
+    return Product(type.dtype, precision, tuple(batch), m, n, k, a, b, buffers, parts)
+
+
+def _match_donations(program: Program, donated: frozenset[int]) -> dict[int, int]:
+    """Give each result the first unused donated argument of its type."""
+    waiting: dict[tuple[object, object], list[int]] = {}
+    for number in sorted(donated, reverse=True):
+        type = program.inputs[number].type
+        waiting.setdefault((type.shape, type.dtype), []).append(number)
+    offers = (waiting.get((type.shape, type.dtype)) for type in program.output_types)
+    return {position: offer.pop() for position, offer in enumerate(offers) if offer}
+
+
+def make_plan(
+    prepared: Program, original: Program, target: Target, donated: frozenset[int]
+) -> Plan:
+    """`original` gives the types that callers see; `prepared` has the same bytes."""
+    memory, reuses = _Memory(target), _match_donations(original, donated)
+    arguments = [Buffer(type.nbytes, entry) for entry, type in enumerate(original.input_types)]
+    results = [
+        arguments[reuses[position]] if position in reuses else Buffer(type.nbytes, -1)
+        for position, type in enumerate(original.output_types)
+    ]
+    steps = _Body(memory, prepared, arguments, (), results).plan()
+    later = [*(buffer for _, buffer in memory.constants.values()), *results]
+    for entry, buffer in enumerate(later, len(arguments)):
+        buffer.entry = entry if buffer.entry == -1 else buffer.entry
+    constants = [array for array, _ in memory.constants.values()]
+    scratch_size = memory.lay_out_scratch()
+    return Plan(steps, original.input_types, constants, original.output_types, reuses, scratch_size)

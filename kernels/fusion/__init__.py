@@ -1,0 +1,1 @@
+"""Kernel fusion: which values are materialized, and which equations share a kernel."""

@@ -1,0 +1,158 @@
+"""A group: equations that run as one kernel, and how it becomes that kernel."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from functrace.core.program import Atom, Equation, Var
+from functrace.core.structural_keys import Numbering
+from functrace.kernels.backend import Target
+from functrace.kernels.ir.affine import Index, Point, combine
+from functrace.kernels.ir.loop import Kernel, Store
+from functrace.kernels.ir.primitives import partial_reduce
+from functrace.kernels.lowering.expressions import SHORT_AXIS, Frame, LoopKey, Lowering
+from functrace.kernels.lowering.loop_nest import NestedStore, schedule
+from functrace.kernels.lowering.pointwise import reduction_op
+from functrace.primitives.indexed import scatter
+from functrace.primitives.movement import concat, replaced
+
+_MOST_SPLITTING_ROUNDS = 4
+_LONG_ROW = 128
+_MOST_TINY_AXES = 3
+
+
+class Write(NamedTuple):
+    """Every element of `source` goes into `target`: at its own place if there is no `equation`,
+    or else as that scatter, partial reduction, or concat (from `offset` on) directs."""
+
+    target: Var
+    source: Atom
+    equation: Equation | None = None
+    offset: int = 0
+    reason: str = ""  # why its readers do not compute it themselves
+
+    def is_for(self, primitive: object) -> bool:
+        return self.equation is not None and self.equation.primitive is primitive
+
+
+@dataclass(eq=False)
+class Group:
+    """The kernel's grid has `rows` points, and each handles one of that many equal, consecutive
+    parts of each write's source. It runs at `position` among the program's equations."""
+
+    position: int
+    writes: list[Write]
+    rows: int
+    work: int  # the most elements that any of its loops visits
+    members: dict[Var, Equation] = field(default_factory=dict)  # inlined wherever they are read
+    loads: set[Var] = field(default_factory=set)
+    # For members and loads: whether every read visits each element once, in row-major order.
+    in_order: dict[Var, bool] = field(default_factory=dict)
+    rows_are_fixed: bool = False
+    chunks: int = 0
+    colliding: bool = False
+    # For arrays that it writes: why it was not merged with a group that reads them.
+    refusals: dict[Var, str] = field(default_factory=dict)
+
+    @property
+    def bases(self) -> list[Atom]:
+        """The arrays that its scatters start from."""
+        return [w.equation.operands[0] for w in self.writes if w.equation and w.is_for(scatter)]
+
+    def structure(self) -> tuple[Hashable, list[Var]]:
+        """A key that groups share if they differ only in their arrays, and those in order."""
+        numbers = Numbering()
+        writes = [(numbers.atom(w.target), numbers.atom(w.source), w.offset) for w in self.writes]
+        # Each equation of a write defines its target, which tells whose it is.
+        directing = numbers.equations(
+            # A concat's other parts are no concern of this group, and there may be thousands.
+            w.equation._replace(operands=()) if w.is_for(concat) else w.equation
+            for w in self.writes
+            if w.equation
+        )
+        members = numbers.equations(self.members.values())
+        types = tuple(var.type for var in numbers)
+        key = self.rows, self.chunks, self.colliding, *writes, directing, members, types
+        return key, list(numbers)
+
+    def why_stored(self, write: Write) -> str:
+        """Why a kernel that reads what `write` stores is not part of this one."""
+        own = "it is written in pieces" if write.equation else write.reason
+        return "; ".join(filter(None, [own, self.refusals.get(write.target)]))
+
+
+class _GroupLowering(Lowering):
+    def __init__(self, group: Group, target: Target, splits: dict[LoopKey, int]) -> None:
+        super().__init__(target, splits)
+        self.group, self.frame = group, Frame(group.members)
+        # Unrolling would change the order of colliding stores, and make partial stores meet.
+        # A few long rows would only repeat their code.
+        few_long_rows = group.rows <= SHORT_AXIS and group.work > _LONG_ROW * group.rows
+        self.unrolled = 0 if group.colliding or group.chunks or few_long_rows else SHORT_AXIS
+        self.grid = self.range(0, group.rows, self.unrolled)
+
+    def stores(self, write: Write) -> list[NestedStore]:
+        shape, stores = write.source.type.shape, []
+        length = math.prod(shape) // self.group.rows
+        variables, indices = self.range(1, length, 0 if self.group.colliding else SHORT_AXIS)
+        slot = self.slot(write.target, written=True)
+        for row in self.grid.indices:
+            points = [
+                self.graph.unflatten(combine([(row, length), (i, 1)]), shape) for i in indices
+            ]
+            if write.is_for(partial_reduce):
+                stores += self._partial_stores(write, slot, variables, indices, points)
+            else:
+                stores += [NestedStore(self._store(write, slot, p), variables) for p in points]
+        return stores
+
+    def _store(self, write: Write, slot: int, point: Point) -> Store:
+        value, equation = self.value(self.frame, write.source, point), write.equation
+        if equation is None:
+            return Store(slot, self.position(point, write.target), value)
+        if equation.primitive is concat:
+            axis = equation.params["axis"]
+            point = replaced(point, axis, point[axis].shifted(write.offset))
+            return Store(slot, self.position(point, write.target), value)
+        rank, op = equation.operands[2].type.ndim, equation.params["combine"]
+        indices = [self.value(self.frame, index, point[:rank]) for index in equation.operands[2:]]
+        place, valid = self.place(indices, write.target.type.shape)
+        position = self.position(place + point[rank:], write.target)
+        return Store(
+            slot,
+            position,
+            value,
+            None if op == "set" else op,
+            None if valid.is_const(True) else valid,
+        )
+
+    def _partial_stores(
+        self, write: Write, slot: int, variables: tuple, indices: list[Index], points: list[Point]
+    ) -> list[NestedStore]:
+        assert write.equation
+        values = [self.value(self.frame, write.source, point) for point in points]
+        op = reduction_op(write.equation.params["op"], values[0].dtype)
+        if write.target.type.shape[1] == 1:
+            values, indices, variables = [self.reduced(op, variables, values)], [Index()], ()
+        return [
+            NestedStore(Store(slot, self.graph.as_node(index), value, op, partial=True), variables)
+            for index, value in zip(indices, values)
+        ]
+
+
+def lower_group(group: Group, target: Target) -> tuple[Kernel, list[Var]]:
+    """The kernel, and the array in each of its slots."""
+    splits: dict[LoopKey, int] = {}
+    for _ in range(_MOST_SPLITTING_ROUNDS):
+        lowering = _GroupLowering(group, target, splits)
+        stores = [store for write in group.writes for store in lowering.stores(write)]
+        if not lowering.split_divided_loops(x for s in stores for x in s.store.operands):
+            break
+        # An array with many tiny axes, like a quantum state, is better walked by one flat index.
+        extents = [extent for _, _, extent in lowering.factors((0, (), group.rows))]
+        if sum(extent <= SHORT_AXIS for extent in extents) > _MOST_TINY_AXES:
+            break
+    slots, grid = lowering.slot_types(), lowering.grid.variables
+    kernel = schedule(slots, grid, stores, chunks=group.chunks, colliding=group.colliding)
+    return kernel, [var for var, _ in lowering.slots]

@@ -1,0 +1,428 @@
+"""Choose which values are stored, and gather the equations that compute them into groups.
+
+One sweep runs from the last equation to the first. A group runs at the position of its last
+equation, and a stored value either joins its earliest reader or starts a group, so every edge
+points forwards. The sweep follows the exact points at which each group reads each value, and so
+knows how much work inlining would repeat.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from functrace.core.program import Atom, Equation, Program, Var
+from functrace.kernels.backend import Target
+from functrace.kernels.fusion.group import Group, Write
+from functrace.kernels.ir.affine import Index, IndexGraph, Point, index_of, variables_of
+from functrace.kernels.ir.index_maps import (
+    VIEWS,
+    broadcast_point,
+    concat_sources,
+    nested_source,
+    pad_source,
+    possible,
+    reduced_point,
+    strided_source,
+    viewed,
+)
+from functrace.kernels.ir.plan import Layout
+from functrace.kernels.ir.primitives import (
+    copy,
+    panel_matmul,
+    partial_matmul,
+    partial_reduce,
+    routine_call,
+)
+from functrace.kernels.ir.scalar import INDEX, Node
+from functrace.kernels.lowering.expressions import SHORT_AXIS, can_inline
+from functrace.kernels.lowering.pointwise import cost_of
+from functrace.kernels.passes.in_place import replaced_operands, same_memory
+from functrace.primitives import movement
+from functrace.primitives.indexed import gather, scatter
+from functrace.primitives.matmul import matmul
+from functrace.primitives.pointwise import convert
+from functrace.primitives.reductions import reduce
+
+PRODUCTS = frozenset([matmul, panel_matmul, partial_matmul])
+MOST_MEMBERS = 1000
+_MOST_POINTS = 32  # at which one value may be inlined; this also bounds the sweep's time
+_MOST_LEAVES = 8
+_CHEAP_CONCAT = 14  # operations for each element
+_CACHED_BYTES = 1 << 17
+_FREE = frozenset([*VIEWS, movement.iota])
+
+Nest = tuple[Node, ...]  # the loops around a read, outermost first
+Reads = dict[Group, dict[Point, Nest]]
+
+
+class Operation(NamedTuple):
+    """An equation that is a step by itself, with the stored arrays that it reads."""
+
+    position: int
+    equation: Equation
+    loads: Sequence[Var]
+    layouts: Sequence[Layout | None] = ()
+
+
+def rows_suffice(rows: int, group: Group, target: Target) -> bool:
+    """Whether a group may have this many rows, and still spread over the machine."""
+    if rows == group.rows or group.rows_are_fixed:
+        return rows == group.rows
+    is_nest = group.work > group.rows >= target.enough_rows
+    longest = min(target.longest_row, target.longest_nest) if is_nest else target.longest_row
+    return rows >= target.enough_rows or group.work // rows <= longest
+
+
+def _storage_cost(var: Var, target: Target) -> int:
+    """How many operations on an element cost as much as storing it and loading it again."""
+    cached = var.type.nbytes <= _CACHED_BYTES
+    return 24 if cached else target.storage_cost(var.type.dtype.itemsize)
+
+
+def _reduced_count(equation: Equation) -> int:
+    return equation.operands[0].type.size // equation.results[0].type.size
+
+
+def _is_long_reduction(equation: Equation) -> bool:
+    return equation.primitive is reduce and _reduced_count(equation) > SHORT_AXIS
+
+
+def _widens(equation: Equation) -> bool:
+    """Whether it is a conversion whose operand is the smaller thing to store."""
+    is_conversion = equation.primitive is convert
+    return is_conversion and equation.operands[0].type.nbytes < equation.results[0].type.nbytes
+
+
+def _takes_rows(equation: Equation) -> bool:
+    is_gather = equation.primitive is gather
+    return is_gather and 16 * equation.operands[1].type.size <= equation.results[0].type.size
+
+
+def _variables(atoms: Iterable[Atom]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def _enclosing(point: Point, nest: Nest) -> Nest:
+    """The loops in which a value read at `point` is computed. It moves out of the others."""
+    used = variables_of(point)
+    return nest[: max((i + 1 for i, variable in enumerate(nest) if variable in used), default=0)]
+
+
+def _repeats(point: Point, nest: Nest) -> Nest:
+    """The enclosing loops that multiply its cost: unrolled copies share what they can."""
+    used = variables_of(point)
+    return tuple(v for v in _enclosing(point, nest) if v in used or v.extent > SHORT_AXIS)
+
+
+def _extent(nest: Nest) -> int:
+    return math.prod(variable.extent for variable in nest)
+
+
+class _Sweep:
+    def __init__(self, program: Program, target: Target) -> None:
+        self.program, self.target, self.graph = program, target, IndexGraph()
+        self.producers = {var: e for e in program.equations for var in e.results}
+        self.reads: dict[Var, Reads] = {}
+        # For each value that must be in memory, the first step that needs it there.
+        self.needed: dict[Var, int] = {}
+        self.overwritten: dict[Var, int] = {}
+        self.groups: list[Group] = []
+        self.operations: dict[int, Operation] = {}
+        self.costs: dict[Var, int] = {}
+        self.cheap: set[Var] = set()
+        for var in _variables(program.outputs):
+            self._need(var, len(program.equations))
+        for position, equation in enumerate(program.equations):
+            if equation.primitive is scatter:
+                self._need(equation.operands[0], position)
+            elif not can_inline(equation) and equation.primitive is not partial_reduce:
+                self.operations[position] = self._operation(position, equation)
+        self._estimate_costs()
+
+    def _need(self, var: Atom, position: int) -> None:
+        for same in same_memory(self.producers, var):
+            self.needed[same] = min(position, self.needed.get(same, position))
+
+    def _operation(self, position: int, equation: Equation) -> Operation:
+        loads, layouts = _variables(equation.operands), []
+        if equation.primitive in PRODUCTS or equation.primitive is routine_call:
+            for number, operand in enumerate(list(loads)):
+                loads[number], layout = self._where_it_lies(equation, number, operand)
+                layouts.append(layout)
+        for var in loads:
+            self._need(var, position)
+        return Operation(position, equation, loads, layouts)
+
+    def _where_it_lies(
+        self, equation: Equation, number: int, operand: Var
+    ) -> tuple[Var, Layout | None]:
+        if operand.type.ndim < 2 or not operand.type.size:
+            return operand, None
+        source, layout = strided_source(self.producers, operand)
+        if equation.primitive is routine_call:
+            readable = equation.params["routine"].reads_layout(number, layout)
+        else:
+            *batch, rows, columns = operand.type.shape
+            nested = None if number else nested_source(self.producers, operand)
+            if nested and self.target.reads_nested(columns, nested[1]):
+                return nested
+            readable = self.target.reads_layout(tuple(batch), rows, columns, layout)
+        return (source, layout) if readable else strided_source({}, operand)
+
+    def _is_inlinable(self, equation: Equation) -> bool:
+        if equation.primitive is not movement.concat:
+            return can_inline(equation)
+        # Inlined, a concat computes every part for each element, unless its axis is unrolled.
+        (var,), parts = equation.results, equation.operands
+        if var.type.shape[equation.params["axis"]] <= SHORT_AXIS or var.type.size <= 4 * SHORT_AXIS:
+            return True
+        cost = sum(self.costs.get(x, 0) + 2 for x in _variables(parts))
+        return var not in self.needed and cost <= _CHEAP_CONCAT
+
+    def _estimate_costs(self) -> None:
+        """Find the cost of computing each value from stored ones, and where that beats a load."""
+        readers: dict[Var, int] = {}
+        for equation in self.program.equations:
+            for var in set(_variables(equation.operands)):
+                readers[var] = readers.get(var, 0) + 1
+        leaves: dict[Var, frozenset[Var]] = {}
+        for equation in filter(self._is_inlinable, self.program.equations):
+            (var,), operands = equation.results, set(_variables(equation.operands))
+            cost = sum(self.costs.get(x, 0) for x in operands if x in leaves)
+            if equation.primitive is reduce:
+                cost = (cost + 1) * _reduced_count(equation)
+            elif equation.primitive not in _FREE:
+                cost += cost_of(equation.primitive.name)
+            mine = frozenset().union(*(leaves.get(x, [x]) for x in operands))
+            if _takes_rows(equation) and equation.operands[0] not in leaves:
+                mine = frozenset([var])  # no more traffic than if it were stored
+            traffic = sum(min(x.type.size, 4 * var.type.size) * x.type.dtype.itemsize for x in mine)
+            self.costs[var] = cost
+            light = traffic <= 1.5 * var.type.nbytes + self.target.free_bytes
+            if light and cost <= _storage_cost(var, self.target):
+                self.cheap.add(var)
+            inlined = var in self.cheap or readers.get(var) == 1 or equation.primitive in _FREE
+            stored = var in self.needed and equation.primitive not in _FREE
+            if (
+                inlined
+                and not stored
+                and not _is_long_reduction(equation)
+                and len(mine) <= _MOST_LEAVES
+            ):
+                leaves[var] = mine
+
+    def run(self) -> None:
+        for position in reversed(range(len(self.program.equations))):
+            equation = self.program.equations[position]
+            for base in replaced_operands(equation):
+                for same in same_memory(self.producers, base):
+                    self.overwritten.setdefault(same, position)
+            if position not in self.operations and self._is_wanted(equation.results[0]):
+                if equation.results[0] in self.costs:
+                    self._place(position, equation)
+                    continue
+                self._start_special_groups(position, equation)
+            for var in equation.results:
+                self._load_everywhere(var)
+        for var in self.program.inputs:
+            self._load_everywhere(var)
+
+    def _is_wanted(self, var: Var) -> bool:
+        return var in self.reads or var in self.needed
+
+    def _note(self, group: Group, var: Var, points: dict[Point, Nest]) -> None:
+        in_order = all(self._is_in_order(var, point, nest) for point, nest in points.items())
+        group.in_order[var] = in_order
+
+    def _is_in_order(self, var: Var, point: Point, nest: Nest) -> bool:
+        loops = _repeats(point, nest)
+        if _extent(loops) != var.type.size or loops != nest[: len(loops)]:
+            return False
+        own = self.graph.flatten(list(map(index_of, loops)), [v.extent for v in loops])
+        return self.graph.flatten(point, var.type.shape) == own
+
+    def _load_everywhere(self, var: Var) -> None:
+        for group, points in self.reads.pop(var, {}).items():
+            group.loads.add(var)
+            self._note(group, var, points)
+
+    def _read(self, group: Group, atom: Atom, point: Point, nest: Nest) -> None:
+        if isinstance(atom, Var):
+            self.reads.setdefault(atom, {}).setdefault(group, {}).setdefault(point, nest)
+
+    def _loops(self, nest: Nest, shape: Sequence[int]) -> tuple[Point, Nest]:
+        """A point that ranges over `shape`, in new loops inside `nest`."""
+        point = []
+        for length in shape:
+            if length > 1:
+                nest = (*nest, self.graph.variable(len(nest), (), length))
+            point.append(index_of(nest[-1]) if length > 1 else Index())
+        return tuple(point), nest
+
+    def _start_group(self, position: int, write: Write) -> tuple[Group, Point, Nest]:
+        size = write.source.type.size
+        self.groups.append(Group(position, [write], rows=size, work=size))
+        return self.groups[-1], *self._loops((), write.source.type.shape)
+
+    def _start_special_groups(self, position: int, equation: Equation) -> None:
+        (target,), params = equation.results, equation.params
+        if equation.primitive is scatter:
+            self._start_scatter(position, equation)
+            return
+        offset = 0
+        for source in equation.operands:
+            group, point, nest = self._start_group(
+                position, Write(target, source, equation, offset)
+            )
+            self._read(group, source, point, nest)
+            if equation.primitive is movement.concat:
+                offset += source.type.shape[params["axis"]]
+            else:
+                group.chunks, width = target.type.shape
+                group.rows, group.rows_are_fixed = source.type.size // width, width > 1
+
+    def _start_scatter(self, position: int, equation: Equation) -> None:
+        _, updates, *indices = equation.operands
+        group, point, nest = self._start_group(
+            position, Write(equation.results[0], updates, equation)
+        )
+        group.colliding = not equation.params["unique"] and indices[0].type.size > 1
+        self._read(group, updates, point, nest)
+        for index in indices:
+            self._read(group, index, point[: index.type.ndim], nest)
+
+    def _place(self, position: int, equation: Equation) -> None:
+        """Inline a value into its readers, or store it from one of them or from a new group."""
+        (var,), primitive = equation.results, equation.primitive
+        reads = self.reads.get(var, {})
+        stored = var in self.needed and primitive is not movement.reshape or primitive is copy
+        obstacle = self._obstacle_to_inlining(equation, reads)
+        if not obstacle and (not stored or primitive in _FREE):
+            for group, points in self.reads.pop(var, {}).items():
+                self._inline(equation, group, points)
+            if not stored:
+                return
+        elif primitive is movement.reshape:  # its readers read its operand's memory
+            self._need(var, min(group.position for group in reads))
+            self._load_everywhere(var)
+            return
+        first = min(self.reads.get(var, {}), key=lambda group: group.position, default=None)
+        # The parts of a concat share a position, so none of them comes before the others.
+        alone = first and sum(group.position == first.position for group in reads) == 1
+        if first and alone and self._may_store_from(first, equation, reads[first]):
+            first.writes.append(Write(var, var, reason=obstacle))
+            first.rows = math.gcd(first.rows, var.type.size)
+            self._inline(equation, first, reads.pop(first))
+        else:
+            group, point, nest = self._start_group(position, Write(var, var, reason=obstacle))
+            self._inline(equation, group, {point: nest})
+        self._load_everywhere(var)
+
+    def _outlives_operand(self, equation: Equation, groups: Iterable[Group]) -> bool:
+        """Whether a small part of an array would be read after an update could have replaced it."""
+        limits = [
+            self.overwritten[x]
+            for operand in (equation.operands if self.overwritten else ())
+            for x in viewed(self.producers, operand)
+            if x in self.overwritten and equation.results[0].type.size < x.type.size
+        ]
+        return any(group.position >= limit for limit in limits for group in groups)
+
+    def _obstacle_to_inlining(self, equation: Equation, reads: Reads) -> str:
+        """Why the value's readers should not compute it themselves, or "" if they should."""
+        (var,) = equation.results
+        count = sum(map(len, reads.values()))
+        if self._outlives_operand(equation, reads):
+            return "its operand is updated in place before it is read"
+        if any(len(group.members) >= MOST_MEMBERS for group in reads):
+            return "its reader is as large as a kernel may be"
+        if count > _MOST_POINTS * (8 if equation.primitive in _FREE else 1):
+            return "it is read in too many places"
+        if equation.primitive in _FREE or _widens(equation) and all(g.colliding for g in reads):
+            return ""
+        if len(reads) > 1 and var not in self.cheap:
+            return "several kernels read it, and it is cheaper to load than to compute again"
+        # A scatter that runs in order is not parallel, so little work should move into it.
+        if self.costs[var] > 8 and self.target.ordered_scatter and any(g.colliding for g in reads):
+            return "its reader is a scatter that runs on one thread"
+        work = sum(_extent(_repeats(*read)) for points in reads.values() for read in points.items())
+        if _is_long_reduction(equation):
+            # Small results are stored for now. Merging may yet find them a better kernel.
+            large = var.type.nbytes > _CACHED_BYTES or work < var.type.size
+            fits = all(self._rows_after(group, points) for group, points in reads.items())
+            inlined = large and fits and work <= var.type.size and count == 1
+            return "" if inlined else "it is a reduction"
+        repeated = self.costs[var] * (work - var.type.size)
+        saved = _storage_cost(var, self.target) * var.type.size + 2 * work + self.target.launch_cost
+        return "" if repeated <= saved else "its reader would compute each element many times"
+
+    def _rows_after(self, group: Group, points: dict[Point, Nest]) -> int:
+        """The group's rows once a reduction is computed at these points, or 0 if too few."""
+        rows = math.gcd(group.rows, *(_extent(_repeats(*read)) for read in points.items()))
+        return rows if rows_suffice(rows, group, self.target) else 0
+
+    def _may_store_from(self, group: Group, equation: Equation, points: dict[Point, Nest]) -> bool:
+        (var,) = equation.results
+        return (
+            group.position < self.needed.get(var, math.inf)
+            and len(points) == 1
+            and len(group.members) < MOST_MEMBERS
+            and not group.colliding
+            and not _is_long_reduction(equation)
+            and not self._outlives_operand(equation, [group])
+            and self._is_in_order(var, *next(iter(points.items())))
+            and rows_suffice(math.gcd(group.rows, var.type.size), group, self.target)
+        )
+
+    def _inline(self, equation: Equation, group: Group, points: dict[Point, Nest]) -> None:
+        group.members[equation.results[0]] = equation
+        self._note(group, equation.results[0], points)
+        if _is_long_reduction(equation):
+            group.rows = self._rows_after(group, points)
+        for point, nest in points.items():
+            if equation.primitive is reduce:
+                (x,), axes = equation.operands, equation.params["axes"]
+                along, nest = self._loops(_enclosing(point, nest), [x.type.shape[a] for a in axes])
+                group.work = max(group.work, _extent(nest))
+                self._read(group, x, reduced_point(point, axes, along), nest)
+            else:
+                for operand, source in self._sources(equation, point):
+                    self._read(group, operand, source, nest)
+
+    def _sources(self, equation: Equation, point: Point) -> list[tuple[Atom, Point]]:
+        primitive, operands = equation.primitive, equation.operands
+        if primitive in VIEWS:
+            return [(operands[0], VIEWS[primitive](self.graph, equation, point))]
+        if primitive is movement.pad:
+            source, conditions = pad_source(self.graph, equation, point)
+            return [(operands[0], source)] if possible(conditions) else []
+        if primitive is movement.concat:
+            return [(part, source) for part, source, _ in concat_sources(equation, point)]
+        if primitive is gather:
+            x, *indices = operands
+            outer = point[: indices[0].type.ndim]
+            place = [self._gathered_index(i, outer, n) for i, n in zip(indices, x.type.shape)]
+            return [(x, (*place, *point[len(outer) :])), *((index, outer) for index in indices)]
+        shape = equation.results[0].type.shape
+        return [(x, broadcast_point(point, shape, x.type.shape)) for x in operands]
+
+    def _gathered_index(self, index: Atom, point: Point, length: int) -> Index:
+        """Exact for an iota. Otherwise unknown, save for the loops that it depends on."""
+        while equation := self.producers.get(index):  # type: ignore[arg-type]
+            if equation.primitive is movement.iota and index.type.size <= length:
+                return point[0]
+            if equation.primitive not in VIEWS:
+                break
+            ((index, point),) = self._sources(equation, point)
+        unknown = self.graph.node(
+            "unknown", INDEX, tuple(variables_of(point)), (index, point, length)
+        )
+        unknown.low, unknown.high = 0, length - 1
+        return index_of(unknown)
+
+
+def fuse(program: Program, target: Target) -> tuple[list[Group], list[Operation]]:
+    """Every operand of an operation or output of the program must be a variable."""
+    sweep = _Sweep(program, target)
+    sweep.run()
+    return sweep.groups[::-1], list(sweep.operations.values())

@@ -1,0 +1,1 @@
+"""The intermediate representations below the array IR: scalar expressions, loops and plans."""

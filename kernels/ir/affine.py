@@ -1,0 +1,178 @@
+"""Index arithmetic: sums of multiples of atoms, simplified as they are built.
+
+An atom is a loop variable, an integer read from data, or the floor quotient or remainder of
+another index by a constant.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from functrace.core.dtypes import INTEGER
+from functrace.kernels.ir.scalar import INDEX, Graph, Node, free_variables, unwrapped_bounds
+
+
+class Index(NamedTuple):
+    """`constant + sum(coefficient * atom)`, with the atoms in order of creation."""
+
+    constant: int = 0
+    terms: tuple[tuple[Node, int], ...] = ()
+
+    @property
+    def low(self) -> int:
+        return self.constant + sum(k * (atom.low if k > 0 else atom.high) for atom, k in self.terms)
+
+    @property
+    def high(self) -> int:
+        return self.constant + sum(k * (atom.high if k > 0 else atom.low) for atom, k in self.terms)
+
+    def shifted(self, amount: int) -> "Index":
+        return Index(self.constant + amount, self.terms)
+
+
+ZERO = Index()
+Point = tuple[Index, ...]  # one index for each axis
+
+
+def index_of(atom: Node) -> Index:
+    return Index(atom.low) if atom.low == atom.high else Index(0, ((atom, 1),))
+
+
+def combine(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
+    """`constant + sum(index * factor)`."""
+    terms: dict[Node, int] = {}
+    for index, factor in parts:
+        constant += index.constant * factor
+        for atom, k in index.terms:
+            terms[atom] = terms.get(atom, 0) + k * factor
+    kept = [term for term in terms.items() if term[1]]
+    return Index(constant, tuple(sorted(kept, key=lambda term: term[0].number)))
+
+
+def variables_of(point: Iterable[Index]) -> frozenset[Node]:
+    return free_variables(atom for index in point for atom, _ in index.terms)
+
+
+def _split(x: Index, divisor: int) -> tuple[Index, Index]:
+    """(whole, rest) with x = divisor * whole + rest."""
+    whole = tuple((atom, k // divisor) for atom, k in x.terms if k % divisor == 0)
+    rest = Index(x.constant, tuple(term for term in x.terms if term[1] % divisor))
+    carried = rest.low // divisor  # leaves the rest at 0 or more, so that C's division will do
+    return Index(carried, whole), rest.shifted(-carried * divisor)
+
+
+def _common_factor(x: Index, divisor: int) -> tuple[int, Index, Index] | None:
+    """(factor, high, low) with x = factor * high + low, for a factor of `divisor` above low."""
+    factors = {math.gcd(k, divisor) for _, k in x.terms} - {1}
+    for factor in sorted(factors, reverse=True):
+        high, low = _split(x, factor)
+        if low.high < factor:
+            return factor, high, low
+    return None
+
+
+class Division(NamedTuple):
+    op: str
+    dividend: Index
+    divisor: int
+
+
+class IndexGraph(Graph):
+    """A graph of scalars that also does index arithmetic."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.divisions: dict[Node, Division] = {}
+
+    def _division(self, op: str, x: Index, divisor: int) -> Index:
+        atom = self.apply(op, self.as_node(x), self.const(divisor, INDEX))
+        self.divisions[atom] = Division(op, x, divisor)
+        return index_of(atom)
+
+    def _sole_division(self, x: Index, op: str) -> Division | None:
+        if len(x.terms) == 1 and x.terms[0][1] == 1:
+            division = self.divisions.get(x.terms[0][0])
+            return division if division and division.op == op else None
+        return None
+
+    def quotient(self, x: Index, divisor: int) -> Index:
+        whole, rest = _split(x, divisor)
+        if rest.high < divisor:
+            return whole
+        if common := _common_factor(rest, divisor):
+            part = self.quotient(common[1], divisor // common[0])
+        elif inner := self._sole_division(rest, "quot"):
+            dividend = inner.dividend.shifted(rest.constant * inner.divisor)
+            part = self.quotient(dividend, inner.divisor * divisor)
+        else:
+            part = self._division("quot", rest, divisor)
+        return combine([(whole, 1), (part, 1)])
+
+    def remainder(self, x: Index, divisor: int) -> Index:
+        _, rest = _split(x, divisor)
+        if rest.high < divisor:
+            return rest
+        if common := _common_factor(rest, divisor):
+            factor, high, low = common
+            return combine([(self.remainder(high, divisor // factor), factor), (low, 1)])
+        inner = self._sole_division(rest, "rem")
+        if inner and inner.divisor % divisor == 0:
+            return self.remainder(inner.dividend.shifted(rest.constant), divisor)
+        return self._division("rem", rest, divisor)
+
+    def flatten(self, point: Sequence[Index], shape: Sequence[int]) -> Index:
+        """The row-major position of a point."""
+        parts, stride = [], 1
+        for index, length in zip(point[::-1], shape[::-1]):
+            parts.append((index, stride))
+            stride *= length
+        flat = combine(parts)
+        while self.divisions and (rejoined := self._rejoin(flat)):
+            flat = rejoined
+        return flat
+
+    def _rejoin(self, x: Index) -> Index | None:
+        """Replace one `c * (y // c) + y % c` by y."""
+        coefficients = dict(x.terms)
+        for atom, k in x.terms:
+            division = self.divisions.get(atom)
+            if division and division.op == "rem":
+                _, y, c = division
+                whole = self.quotient(y, c)
+                if all(coefficients.get(a) == j * k * c for a, j in whole.terms):
+                    return combine([(x, 1), (index_of(atom), -k), (whole, -k * c), (y, k)])
+        return None
+
+    def unflatten(self, flat: Index, shape: Sequence[int]) -> Point:
+        point, stride, size = [], 1, math.prod(shape)
+        for length in shape[::-1]:
+            index = self.quotient(flat, stride) if length > 1 else ZERO
+            stride *= length
+            point.append(self.remainder(index, length) if length > 1 and stride < size else index)
+        return tuple(point[::-1])
+
+    def as_node(self, x: Index) -> Node:
+        """Terms of outer loops are added first, so that their sum moves out of the inner loops."""
+        total = None
+        for atom, k in sorted(x.terms, key=lambda term: _depth(term[0])):
+            term = atom.to(INDEX) * k
+            total = term if total is None else total + term
+        return self.const(x.constant, INDEX) if total is None else total + x.constant
+
+    def as_index(self, node: Node, depth: int = 8) -> Index:
+        """An integer node as an index, looking through arithmetic that cannot wrap."""
+        exact = node.op in ("add", "sub", "mul", "convert") and depth and unwrapped_bounds(node)
+        if not exact or node.operands[0].dtype not in INTEGER:
+            return index_of(node)
+        first, last = self.as_index(node.operands[0], depth - 1), node.operands[-1]
+        if node.op == "convert":
+            return first
+        if node.op == "mul":
+            return combine([(first, last.param)]) if last.op == "const" else index_of(node)
+        return combine(
+            [(first, 1), (self.as_index(last, depth - 1), 1 if node.op == "add" else -1)]
+        )
+
+
+def _depth(atom: Node) -> tuple[int, int]:
+    return max(((v.param[0], v.number) for v in atom.free), default=(-1, 0))

@@ -1,0 +1,180 @@
+"""The loop IR that every emitter prints. It says nothing of threads, vectors or any language.
+
+A statement is a `Node` (compute it here; its operands were computed before), a `Store` or a
+`Loop`. Constants and loop variables are never statements. A node that two sibling loops need is a
+statement in both.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from functrace.core.dtypes import DType
+from functrace.kernels.ir.scalar import Node
+
+
+class Slot(NamedTuple):
+    """A flat array that a kernel reads or writes. A bool takes a byte."""
+
+    dtype: DType
+    size: int
+    written: bool
+
+
+class Store(NamedTuple):
+    """`slot[index] = value` where `mask` holds; or with `combine`, `op(slot[index], value)`.
+
+    A `partial` store sums over the grid. Its slot has `Kernel.chunks` equal rows, and `index`
+    counts within a row. The emitter starts every row at the identity of `combine`, and gives each
+    grid point to one row, in a way that is the same on every run. At one grid point, the partial
+    stores to a slot touch each index once, and their indices depend on no grid variable.
+    """
+
+    slot: int
+    index: Node  # type: ignore[assignment]
+    value: Node
+    combine: str | None = None
+    mask: Node | None = None
+    partial: bool = False
+
+    @property
+    def operands(self) -> tuple[Node, ...]:
+        return (self.index, self.value, self.mask) if self.mask else (self.index, self.value)
+
+
+class Carry(NamedTuple):
+    """In a loop, `state` starts as `initial` and becomes `next` after each pass (all carries at
+    once). After the loop, `result` has its last value."""
+
+    state: Node
+    initial: Node
+    next: Node
+    result: Node
+
+
+class Loop(NamedTuple):
+    """`body`, for `variable` from 0 to `variable.extent - 1`.
+
+    Without carries, the passes are independent. Each of `reductions` is a "reduce" node: its
+    operands are computed in or before the body, and it has its own value after the loop.
+
+    With carries, or if `sequential`, the passes run in order. An `open_ended` loop ignores the
+    extent, and runs while its first carry, a bool, is true. Bodies of sequential loops hold no
+    other kind of loop, and only the outermost holds stores.
+    """
+
+    variable: Node
+    body: Sequence["Statement"]
+    reductions: Sequence[Node] = ()
+    carries: Sequence[Carry] = ()
+    sequential: bool = False
+    open_ended: bool = False
+
+
+Statement = Node | Store | Loop
+
+
+def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement in program order, each loop before its body."""
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Loop):
+            yield from walk(statement.body)
+
+
+def work_of(statements: Sequence[Statement]) -> int:
+    """Roughly how many scalar operations these statements run."""
+    return sum(
+        (100 if s.open_ended else s.variable.extent) * work_of(s.body)
+        if isinstance(s, Loop)
+        else 20
+        if isinstance(s, Node) and s.op == "call"
+        else 1
+        for s in statements
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Statements to run at every point of a grid, in any order or at once.
+
+    `levels[k]` needs only the first k grid variables, so it may be computed once for many points.
+    All stores are in the last level. No slot is both loaded and stored; but a launch may give a
+    stored slot the memory of a loaded one, where each element is loaded, by the grid point that
+    stores it, before it is stored. Several points may store one same value to one place.
+
+    In a `colliding` kernel, stores that combine may meet at one element, so they must be atomic or
+    run in order. (Targets with `ordered_scatter` also get colliding plain stores: the last wins.)
+    """
+
+    slots: Sequence[Slot]
+    grid: Sequence[Node]
+    levels: Sequence[Sequence[Statement]]
+    chunks: int = 0
+    colliding: bool = False
+
+    @property
+    def statements(self) -> list[Statement]:
+        """All levels in order: what one grid point runs if nothing is shared."""
+        return [statement for level in self.levels for statement in level]
+
+    @functools.cached_property
+    def work(self) -> int:
+        total = 0
+        for level, variable in zip(self.levels[:0:-1], self.grid[::-1]):
+            total = (total + work_of(level)) * variable.extent
+        return total + work_of(self.levels[0])
+
+    @functools.cached_property
+    def text(self) -> str:
+        """A listing. Kernels with equal listings are interchangeable."""
+        listing = _Listing()
+        slots = [f"{'out ' * s.written}s{i}: {s.dtype}[{s.size}]" for i, s in enumerate(self.slots)]
+        flags = f" chunks={self.chunks}" * bool(self.chunks) + " colliding" * self.colliding
+        listing.lines.append(f"kernel({', '.join(slots)}){flags}")
+        for depth, level in enumerate(self.levels):
+            listing.add(level, depth + 1)
+            for variable in self.grid[depth : depth + 1]:
+                listing.line(depth + 1, f"grid {listing.name(variable)} < {variable.extent}")
+        return "\n".join(listing.lines)
+
+
+class _Listing:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.names: dict[Node, str] = {}
+
+    def name(self, node: Node) -> str:
+        if node.op == "const":
+            sign = "-" if node.param != node.param and math.copysign(1, node.param) < 0 else ""
+            return f"{sign}{node.param}:{node.dtype.name}"
+        if node not in self.names:
+            self.names[node] = f"{'i' if node.op == 'variable' else 'v'}{len(self.names)}"
+        return self.names[node]
+
+    def line(self, depth: int, text: str) -> None:
+        self.lines.append("  " * depth + text)
+
+    def add(self, statements: Sequence[Statement], depth: int) -> None:
+        name = self.name
+        for s in statements:
+            if isinstance(s, Node):
+                op = {"load": f"load s{s.param}", "call": s.param}.get(s.op, s.op)
+                self.line(
+                    depth, f"{name(s)}: {s.dtype.name} = {op}({', '.join(map(name, s.operands))})"
+                )
+            elif isinstance(s, Store):
+                how = "partial " * s.partial + (s.combine or "")
+                mask = f" if {name(s.mask)}" if s.mask else ""
+                self.line(depth, f"s{s.slot}[{name(s.index)}] {how}= {name(s.value)}{mask}")
+            else:
+                kind = "while" if s.open_ended else "steps" if s.sequential else "for"
+                self.line(depth, f"{kind} {name(s.variable)} < {s.variable.extent}")
+                self.add(s.body, depth + 1)
+                for node in s.reductions:
+                    term = " * ".join(map(name, node.operands))
+                    self.line(depth + 1, f"{name(node)} {node.param[0]}= {term}")
+                for carry in s.carries:
+                    self.line(depth + 1, "carry {} from {} by {} to {}".format(*map(name, carry)))

@@ -1,0 +1,1 @@
+"""Lowering of array equations to scalar expressions, and of those to loop nests."""

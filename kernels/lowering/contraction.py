@@ -1,0 +1,144 @@
+"""FMA contraction: rounding `a * b + c` once.
+
+That is wrong where the rounding of a product has to cancel the rounding of an equal one, as in
+`a * a - b * b`. The two may lie in different kernels, and one may even be an argument. So
+`mark_contractible` looks at the whole array program and flags the products that are safe, as
+LLVM's `contract` flag does. `contract` is the one pass that forms FMAs, over a kernel's loop IR.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from functrace.core import dtypes
+from functrace.core.program import Atom, Equation, Literal, Program, Var, reader_counts
+from functrace.kernels.ir.index_maps import VIEWS
+from functrace.kernels.ir.primitives import contractible_mul, copy
+from functrace.kernels.ir.scalar import CONTRACTIBLE, Node, reachable
+from functrace.primitives import pointwise as ops
+from functrace.primitives.control import cond, scan, while_
+from functrace.primitives.elementary import pow_
+from functrace.primitives.reductions import reduce
+
+FMA_TYPES = frozenset([dtypes.float32, dtypes.float64])
+_PRODUCTS = frozenset([ops.mul, contractible_mul, pow_])
+_SUMS = frozenset([ops.add, ops.accumulate, ops.sub])
+_MEETINGS = _SUMS | {ops.lt, ops.le, ops.eq, ops.ne}
+# Pointwise operations whose result may be one of their operands, up to sign or a constant factor.
+_PASSING = _SUMS | {ops.neg, ops.abs_, ops.select, ops.maximum, ops.minimum, ops.convert, ops.div}
+_PASSING |= {copy}
+
+
+def _is_sum_reduction(equation: Equation) -> bool:
+    return equation.primitive is reduce and equation.params["op"] == "add"
+
+
+def _passes_terms(equation: Equation) -> bool:
+    return not equation.primitive.pointwise or equation.primitive in _PASSING
+
+
+def _is_exact(product: Equation) -> bool:
+    factors = (x.value for x in product.operands if isinstance(x, Literal))
+    return any(abs(math.frexp(factor)[0]) == 0.5 for factor in factors)
+
+
+def _horner_factors(step: Equation | None, producers: Mapping[Var, Equation]) -> Sequence[Atom]:
+    """`a` and `b`, if the step is `a * b + constant`."""
+    if step is None or step.primitive not in _SUMS or Literal not in map(type, step.operands):
+        return ()
+    made = (producers.get(x) for x in step.operands if isinstance(x, Var))
+    return next((e.operands for e in made if e and e.primitive is ops.mul), ())
+
+
+def _continues_polynomial(step: Equation, producers: Mapping[Var, Equation]) -> bool:
+    """Whether it is a later step of Horner's rule, whose constant is a coefficient."""
+    factors = [x for x in _horner_factors(step, producers) if isinstance(x, Var)]
+    return sum(bool(_horner_factors(producers.get(x), producers)) for x in factors) == 1
+
+
+def _exposed_values(program: Program) -> set[Atom]:
+    """The values whose terms may meet a product of the opposite sign, at once or further on."""
+    products: set[Atom] = set(program.inputs)  # what may be a product, or a sum that holds one
+    squares: set[Atom] = set()  # sums of squares, whose terms cannot cancel each other
+    producers = {var: equation for equation in program.equations for var in equation.results}
+    for equation in program.equations:
+        primitive, operands, results = equation[:3]
+        passed = _passes_terms(equation) and not products.isdisjoint(operands)
+        if passed or primitive in _PRODUCTS or primitive.multiple_results:
+            products.update(x for x in results if x.type.dtype in dtypes.FLOATING)
+        adds = primitive in (ops.add, ops.accumulate) or _is_sum_reduction(equation)
+        is_square = primitive is ops.mul and operands[0] is operands[1]
+        is_positive = lambda x: x in squares or isinstance(x, Literal) and x.value >= 0
+        if is_square or (adds or primitive in VIEWS) and all(map(is_positive, operands)):
+            squares.update(results)
+
+    def may_cancel(equation: Equation) -> bool:
+        primitive, operands, results = equation[:3]
+        if not squares.isdisjoint(results):
+            return False
+        if primitive in _SUMS and Literal in map(type, operands):  # it may be a folded product
+            return not _continues_polynomial(equation, producers)
+        if primitive in _MEETINGS:
+            return products.issuperset(operands) and operands[0] is not operands[1]
+        return _is_sum_reduction(equation) or primitive in (cond, scan, while_)
+
+    exposed: set[Atom] = set()
+    for equation in reversed(program.equations):
+        scales = equation.primitive is ops.mul and Literal in map(type, equation.operands)
+        passes = (scales or _passes_terms(equation)) and not exposed.isdisjoint(equation.results)
+        if passes or may_cancel(equation):
+            exposed.update(x for x in equation.operands if x.type.dtype in dtypes.FLOATING)
+    return exposed
+
+
+def mark_contractible(program: Program) -> Program:
+    """`program` with `contractible_mul` for each product whose one reader, a sum, may absorb it."""
+    readers, exposed = reader_counts(program), _exposed_values(program)
+    safe: set[Atom] = set()
+    equations: dict[object, Equation] = {}  # in order, by their first result
+
+    def negated(atom: Atom, like: Equation) -> Atom:
+        var = Var(atom.type)
+        equations[var] = like._replace(primitive=ops.neg, operands=(atom,), results=(var,))
+        return var
+
+    def absorbing(total: Equation, side: int) -> Equation:
+        product = equations.pop(total.operands[side])
+        (a, b), (first, *_) = product.operands, total.operands
+        if total.primitive is ops.sub:  # only additions are contracted
+            a = negated(a, product) if side else a
+            last = total.operands[1] if side else negated(total.operands[1], product)
+            total = total._replace(primitive=ops.add, operands=(first, last))
+        equations[product.results[0]] = product._replace(
+            primitive=contractible_mul, operands=(a, b)
+        )
+        return total
+
+    for equation in program.equations:
+        primitive, operands, results = equation[:3]
+        if primitive is ops.mul and results[0].type.dtype in FMA_TYPES:
+            if readers[results[0]] == 1 and (results[0] not in exposed or _is_exact(equation)):
+                safe.add(results[0])
+        elif primitive in _SUMS or _is_sum_reduction(equation):
+            size = results[0].type.size
+            if sides := [n for n, x in enumerate(operands) if x in safe and x.type.size >= size]:
+                equation = absorbing(equation, sides[-1])
+        elif primitive in (cond, scan, while_):
+            equation = equation._replace(params=equation.map_bodies(mark_contractible))
+        equations[results[0] if results else object()] = equation
+    return Program(program.inputs, tuple(equations.values()), program.outputs)
+
+
+def contract(roots: Iterable[Node], stored: Iterable[Node]) -> None:
+    """Fuse each flagged product into its sum, in place, in a kernel's finished graph.
+
+    A product among the `stored` values stays: other kernels add its rounded value.
+    """
+    kept = set(stored)
+    for node in reachable(roots):
+        if node.op == "add" or node.op == "reduce" and node.param[0] == "add":
+            *others, last = node.operands
+            for product, rest in (last, others), (node.operands[0], node.operands[1:]):
+                if product.op == "mul" and product.param == CONTRACTIBLE and product not in kept:
+                    node.op = "fma" if node.op == "add" else node.op
+                    node.operands = (*product.operands, *rest)
+                    break

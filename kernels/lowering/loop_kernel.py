@@ -1,0 +1,251 @@
+"""A whole loop as one kernel, when its lanes are independent and each is a few scalars.
+
+Each carry is cut into equal consecutive parts, one for each lane, and a lane keeps its parts in
+registers. Independence is not analysed beforehand: lowering stops if a lane reads another's part.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from functrace.core import dtypes
+from functrace.core.program import Atom, Equation, Program, Var
+from functrace.core.types import ArrayType
+from functrace.kernels.backend import Target
+from functrace.kernels.ir.affine import Index, Point, combine, index_of
+from functrace.kernels.ir.index_maps import VIEWS
+from functrace.kernels.ir.loop import Carry, Kernel, Store
+from functrace.kernels.ir.scalar import Node, free_variables
+from functrace.kernels.lowering.expressions import Frame, Lowering, Range, can_inline
+from functrace.kernels.lowering.loop_nest import Fold, NestedStore, schedule
+from functrace.primitives.barrier import barrier
+from functrace.primitives.control import cond, loop_operands, scan, while_
+
+Elements = Callable[[Point], Node]  # an array, as a function from a point to its element
+
+_MOST_NODES = 12_000
+_NODES_OF_AN_ELEMENT = 8  # about, for one equation
+_ENDLESS = 1 << 62
+
+
+class _UnsuitableError(Exception):
+    """The loop does not fit in one kernel with this many lanes."""
+
+
+class _LaneLowering(Lowering):
+    def __init__(self, target: Target, lanes: int, most_nodes: int, splits: dict[Any, int]) -> None:
+        super().__init__(target, splits)
+        self.most_nodes = most_nodes
+        self.lanes, self.grid = lanes, self.range(0, lanes, 0)
+        self.enclosing: list[Node] = []
+        self.outer_flags: list[Node] = []
+        self.numbers = itertools.count()
+
+    def reduction_ranges(self, point: Point, extent: int) -> Iterator[Range]:
+        if extent > self.target.widest_lane:
+            raise _UnsuitableError
+        yield Range((), list(map(Index, range(extent))))
+
+    def value(self, frame: Frame, atom: Atom, point: Point) -> Node:
+        if len(self.graph.nodes) > self.most_nodes:
+            raise _UnsuitableError
+        return super().value(frame, atom, point)
+
+    def _start(self, type: ArrayType) -> tuple[Index, int]:
+        """Where this lane's part of an array starts, and its length. A small array that does not
+        divide among the lanes, such as a counter, is held whole by each."""
+        shared = type.size % self.lanes != 0
+        length = type.size if shared else type.size // self.lanes
+        if length > self.target.widest_lane:
+            raise _UnsuitableError
+        return Index() if shared else combine([(self.grid.indices[0], length)]), length
+
+    def own_points(self, type: ArrayType) -> list[Point]:
+        start, length = self._start(type)
+        return [self.graph.unflatten(start.shifted(k), type.shape) for k in range(length)]
+
+    def _registers(self, type: ArrayType, nodes: Sequence[Node]) -> Elements:
+        def element(point: Point) -> Node:
+            flat = self.graph.flatten(point, type.shape)
+            offset = combine([(flat, 1), (self._start(type)[0], -1)])
+            if offset.low < 0 or offset.high >= len(nodes):
+                raise _UnsuitableError
+            result, chosen = nodes[offset.low], self.graph.as_node(offset)
+            for k in range(offset.low + 1, offset.high + 1):
+                result = chosen.equals(k).choose(nodes[k], result)
+            return result
+
+        return element
+
+    def _elements(self, frame: Frame, atoms: Sequence[Atom]) -> list[Elements]:
+        return [functools.partial(self.value, frame, atom) for atom in atoms]
+
+    def _call(self, program: Program, arguments: Sequence[Elements]) -> list[Elements]:
+        definitions: dict[Var, Any] = dict(zip(program.inputs, arguments, strict=True))
+        frame = Frame(definitions)
+        for equation in program.equations:
+            if can_inline(equation):
+                definitions[equation.results[0]] = equation
+                continue
+            operands = self._elements(frame, equation.operands)
+            if equation.primitive is cond:
+                results = self._cond(equation, operands)
+            elif equation.primitive is barrier:
+                results = operands
+            else:
+                results, _ = self.loop(equation, operands)
+            definitions.update(zip(equation.results, results, strict=True))
+        return self._elements(frame, program.outputs)
+
+    def _cond(self, equation: Equation, operands: list[Elements]) -> list[Elements]:
+        """Nothing here can trap, so every branch runs."""
+        outputs = [self._call(branch, operands[1:]) for branch in equation.params["branches"]]
+
+        def chosen(choices: Sequence[Elements], point: Point) -> Node:
+            result = choices[0](point)
+            for number, choice in enumerate(choices[1:], 1):
+                result = operands[0](()).equals(number).choose(choice(point), result)
+            return result
+
+        return [functools.partial(chosen, choices) for choices in zip(*outputs)]
+
+    def _own(self, types: Sequence[ArrayType], arrays: Sequence[Elements]) -> list[Node]:
+        return [x(point) for type, x in zip(types, arrays) for point in self.own_points(type)]
+
+    def _in_registers(self, types: Sequence[ArrayType], nodes: Sequence[Node]) -> list[Elements]:
+        rest = iter(nodes)
+        return [self._registers(t, list(itertools.islice(rest, self._start(t)[1]))) for t in types]
+
+    def _going(self, test: Program, arguments: Sequence[Elements]) -> Node:
+        flags = self._own(test.output_types, self._call(test, arguments))
+        if len(flags) != 1:
+            raise _UnsuitableError
+        # A lane that has left an outer loop still runs its body, and must not get stuck in there.
+        shared = test.output_types[0].size % self.lanes != 0
+        outer = [
+            x for x in self.outer_flags if not shared or x.free.isdisjoint(self.grid.variables)
+        ]
+        return functools.reduce(Node.__and__, outer, flags[0])
+
+    def loop(self, equation: Equation, operands: list[Elements]) -> tuple[list[Elements], Node]:
+        """The final carries, and the "fold" node. A scan's stacked results go to memory."""
+        params, graph = equation.params, self.graph
+        body, test = params["body"], params.get("test")
+        fixed, initial, sequences = loop_operands(operands, params["fixed"], params.get("carries"))
+        types = body.output_types[: len(initial)]
+        step = graph.variable(0, (-1, next(self.numbers)), params.get("length", _ENDLESS))
+        fold = Fold(step, open_ended=test is not None)
+        starts = self._own(types, initial)
+        by_lane = [t.size % self.lanes == 0 for t in types for _ in range(self._start(t)[1])]
+        if test:
+            starts.insert(0, self._going(test, fixed + initial))
+            by_lane.insert(0, test.output_types[0].size % self.lanes == 0)
+        states = [graph.node("state", x.dtype, (), (fold, i)) for i, x in enumerate(starts)]
+        for state, own in zip(states, by_lane):
+            state.free = frozenset([step, *(self.grid.variables if own else ())])
+
+        time = index_of(step)
+        if params.get("reverse"):
+            time = combine([(time, -1)], params["length"] - 1)
+        slices: list[Elements] = [
+            functools.partial(lambda x, point: x((time, *point)), x) for x in sequences
+        ]
+        self.enclosing.append(step)
+        outer_flags, self.outer_flags = self.outer_flags, self.outer_flags + states[: bool(test)]
+        outputs = self._call(body, fixed + self._in_registers(types, states[bool(test) :]) + slices)
+        nexts, self.outer_flags = self._own(types, outputs), outer_flags
+        if test:
+            nexts.insert(0, self._going(test, fixed + self._in_registers(types, nexts)))
+        for var, emitted in zip(equation.results[len(types) :], outputs[len(types) :]):
+            for point in self.own_points(var.type.with_shape(var.type.shape[1:])):
+                position = self.position((time, *point), var)
+                fold.stores.append(Store(self.slot(var, written=True), position, emitted(point)))
+        self.enclosing.pop()
+
+        inside = (*starts, *nexts, *(x for store in fold.stores for x in store.operands))
+        node = graph.node("fold", dtypes.bool_, inside, fold)
+        node.free = free_variables(inside) - {step} | {*self.grid.variables, *self.enclosing}
+        for number, (state, start, following) in enumerate(zip(states, starts, nexts)):
+            result = graph.node("result", state.dtype, (node,), number)
+            fold.carries.append(Carry(state, start, following, result))
+        finals = [carry.result for carry in fold.carries[bool(test) :]]
+        return self._in_registers(types, finals), node
+
+
+def _fits(program: Program, most_elements: int, *, in_branch: bool = False) -> bool:
+    for equation in program.equations:
+        primitive = equation.primitive
+        if can_inline(equation) or primitive is barrier:
+            continue
+        stacks = primitive is scan and len(equation.results) > equation.params["carries"]
+        # A loop in a branch that is not taken might never end.
+        if primitive not in (cond, scan, while_) or stacks or in_branch and primitive is not cond:
+            return False
+        inside = in_branch or primitive is cond
+        if not all(_fits(body, most_elements, in_branch=inside) for body in equation.bodies()):
+            return False
+    return all(type.size <= most_elements for type in program.output_types)
+
+
+def _lane_counts(equation: Equation, target: Target) -> list[int]:
+    """The products of the leading axes that the body's results share, greatest first."""
+    shapes = [type.shape for type in equation.params["body"].output_types if type.size > 1]
+    common = itertools.takewhile(lambda lengths: len(set(lengths)) == 1, zip(*shapes))
+    lengths = [lengths[0] for lengths in common]
+    counts = dict.fromkeys(math.prod(lengths[:k]) for k in range(len(lengths), -1, -1))
+    streams = equation.primitive is scan and len(equation.results) > equation.params["carries"]
+    return [count for count in counts if not streams or count <= target.most_streaming_lanes]
+
+
+def _inner_equations(equation: Equation) -> Iterator[Equation]:
+    for body in equation.bodies():
+        for inner in body.equations:
+            yield inner
+            yield from _inner_equations(inner)
+
+
+def _most_nodes(equation: Equation, target: Target, lanes: int) -> int:
+    """A lane does all its work in turn. If the lanes are too few to keep the device busy, there is
+    an amount beyond which launches, with a thread for each element, finish a step sooner."""
+    idle = 1 - lanes * target.launch_latency / max(target.launch_cost, 1)
+    if idle <= 0:
+        return _MOST_NODES
+    primitives = [inner.primitive for inner in _inner_equations(equation)]
+    launches = 1 + sum(not (p.pointwise or p in VIEWS) for p in primitives)
+    by_steps = launches * target.launch_latency + _NODES_OF_AN_ELEMENT * len(primitives)
+    return min(int(by_steps / idle), _MOST_NODES)
+
+
+def _lower(equation: Equation, target: Target, lanes: int) -> tuple[Kernel, list[Var]]:
+    splits: dict[Any, int] = {}
+    most_nodes = _most_nodes(equation, target, lanes)
+    while True:
+        lowering = _LaneLowering(target, lanes, most_nodes, splits)
+        operands = lowering._elements(Frame({}), equation.operands)
+        finals, fold = lowering.loop(equation, operands)
+        stores = [
+            Store(lowering.slot(var, written=True), lowering.position(point, var), final(point))
+            for var, final in zip(equation.results, finals)
+            for point in lowering.own_points(var.type)
+        ]
+        if not lowering.split_divided_loops([fold]) or any(key[1][:1] == (-1,) for key in splits):
+            break
+    slots, grid = lowering.slot_types(), lowering.grid.variables
+    if len(slots) > target.most_lane_slots:
+        raise _UnsuitableError
+    return schedule(slots, grid, list(map(NestedStore, stores)), [fold]), [
+        v for v, _ in lowering.slots
+    ]
+
+
+def lower_loop(equation: Equation, target: Target) -> tuple[Kernel, list[Var]] | None:
+    """A scan or while loop as a kernel, with the array in each slot; or None if it does not fit."""
+    for lanes in _lane_counts(equation, target):
+        if all(_fits(body, lanes * target.widest_lane) for body in equation.bodies()):
+            try:
+                return _lower(equation, target, lanes)
+            except _UnsuitableError:
+                continue
+    return None

@@ -1,0 +1,126 @@
+"""From stores of scalar expressions to nested loops.
+
+Each node goes in the outermost loop that binds all its free variables. Reductions and stores over
+the same variable share a loop unless one needs the other's result.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from functrace.kernels.ir.loop import Carry, Kernel, Loop, Slot, Statement, Store
+from functrace.kernels.ir.scalar import Node, reachable
+from functrace.kernels.lowering.contraction import contract
+
+
+class NestedStore(NamedTuple):
+    """A store, and the loops within a grid point that it runs in, outermost first."""
+
+    store: Store
+    variables: tuple[Node, ...] = ()
+
+
+@dataclass(eq=False)
+class Fold:
+    """The parameter of a "fold" node, which stands for a sequential loop until it is scheduled."""
+
+    variable: Node
+    open_ended: bool
+    carries: list[Carry] = field(default_factory=list)
+    stores: list[Store] = field(default_factory=list)
+
+
+_NOT_STATEMENTS = ("const", "variable", "state", "result")
+
+
+class _Scheduler:
+    def __init__(self) -> None:
+        self.computed: set[Node] = set()
+
+    def scope(
+        self, wanted: Sequence[Node], stores: Sequence[NestedStore], bound: frozenset[Node]
+    ) -> tuple[list[Statement], list[Node]]:
+        """The statements that compute `wanted` and run `stores`, and the nodes that they define."""
+        roots = [*wanted, *(node for nested in stores for node in nested.store.operands)]
+        # A node's phase counts the loops of this scope that must end, in turn, before it is known.
+        ready: dict[Node, int] = {}
+        plain: dict[int, list[Node]] = {}
+        loops: dict[int, dict[Node, tuple[list[Node], list[NestedStore]]]] = {}
+        for node in reachable(roots, self.computed):
+            phase = ready[node] = max((ready.get(x, 0) for x in node.operands), default=0)
+            if not node.free <= bound or node.op in _NOT_STATEMENTS:
+                continue
+            if node.op in ("reduce", "fold"):
+                key = node.param[1] if node.op == "reduce" else node
+                loops.setdefault(phase, {}).setdefault(key, ([], []))[0].append(node)
+                ready[node] += 1
+            else:
+                plain.setdefault(phase, []).append(node)
+
+        last = max(ready.values(), default=0)
+        for variable in dict.fromkeys(s.variables[0] for s in stores if s.variables):
+            mine = [s for s in stores if s.variables and s.variables[0] is variable]
+            earliest = max(ready.get(x, 0) for s in mine for x in s.store.operands)
+            phase = max((p for p in loops if p >= earliest and variable in loops[p]), default=last)
+            inner = [NestedStore(s.store, s.variables[1:]) for s in mine]
+            loops.setdefault(phase, {}).setdefault(variable, ([], []))[1].extend(inner)
+
+        statements: list[Statement] = []
+        defined: list[Node] = []
+        for phase in range(last + 1):
+            statements += plain.get(phase, [])
+            self._define(defined, plain.get(phase, []))
+            for key, (nodes, inner) in loops.get(phase, {}).items():
+                is_fold = key.op == "fold"
+                statements.append(
+                    self._fold(key, bound) if is_fold else self._loop(key, nodes, inner, bound)
+                )
+                self._define(defined, nodes)
+        return statements + [s.store for s in stores if not s.variables], defined
+
+    def _define(self, defined: list[Node], nodes: Sequence[Node]) -> None:
+        defined += nodes
+        self.computed.update(nodes)
+
+    def _body(
+        self, wanted: Sequence[Node], stores: Sequence[NestedStore], bound: frozenset[Node]
+    ) -> list[Statement]:
+        statements, defined = self.scope(wanted, stores, bound)
+        self.computed.difference_update(defined)
+        return statements
+
+    def _loop(
+        self,
+        variable: Node,
+        reductions: list[Node],
+        stores: list[NestedStore],
+        bound: frozenset[Node],
+    ) -> Loop:
+        values = [x for node in reductions for x in node.operands]
+        return Loop(variable, self._body(values, stores, bound | {variable}), reductions)
+
+    def _fold(self, node: Node, bound: frozenset[Node]) -> Loop:
+        fold: Fold = node.param
+        nexts, stores = [carry.next for carry in fold.carries], list(map(NestedStore, fold.stores))
+        body = self._body(nexts, stores, bound | {fold.variable})
+        return Loop(fold.variable, body, (), fold.carries, True, fold.open_ended)
+
+
+def schedule(
+    slots: Sequence[Slot],
+    grid: Sequence[Node],
+    stores: Sequence[NestedStore],
+    folds: Sequence[Node] = (),
+    *,
+    chunks: int = 0,
+    colliding: bool = False,
+) -> Kernel:
+    """A kernel that runs `stores` and `folds` at each point of `grid`."""
+    scheduler, levels = _Scheduler(), []
+    roots = [*folds, *(node for nested in stores for node in nested.store.operands)]
+    stored = [s.store for s in stores] + [s for fold in folds for s in fold.param.stores]
+    contract(roots, (store.value for store in stored))
+    for depth in range(len(grid)):
+        levels.append(scheduler.scope(roots, [], frozenset(grid[:depth]))[0])
+    levels.append(scheduler.scope(folds, stores, frozenset(grid))[0])
+    return Kernel(tuple(slots), tuple(grid), levels, chunks, colliding)

@@ -1,0 +1,118 @@
+"""Updates in place: which operand a step replaces, and moving it after that one's other readers."""
+
+from collections.abc import Iterator, Mapping
+
+from functrace.core.program import Atom, Equation, Program, Var, needed_equations
+from functrace.kernels.ir import primitives
+from functrace.kernels.ir.index_maps import viewed
+from functrace.primitives.control import cond
+from functrace.primitives.indexed import gather, scatter
+from functrace.primitives.movement import reshape, slice_
+
+_FARTHEST_READER = 200  # equations, which keeps the pass linear
+
+
+def same_memory(producers: Mapping[Var, Equation], atom: Atom) -> Iterator[Var]:
+    """A stored reshape shares the memory of its operand."""
+    while isinstance(atom, Var):
+        yield atom
+        equation = producers.get(atom)
+        if not equation or equation.primitive is not reshape:
+            break
+        atom = equation.operands[0]
+
+
+def replaced_operand(equation: Equation, position: int) -> Atom | None:
+    """The operand whose buffer a result would best take over."""
+    if equation.primitive is scatter:
+        return equation.operands[0]
+    if equation.primitive in (primitives.repeat, primitives.repeat_while):
+        return equation.operands[equation.params["fixed"] + position]
+    for branch in equation.params["branches"] if equation.primitive is cond else ():
+        number = _replaced_inputs(branch)[position]
+        if number is not None:
+            return equation.operands[1 + number]
+    return None
+
+
+def _replaced_inputs(program: Program) -> list[int | None]:
+    """For each output, the number of the input that it is, after any updates in place."""
+
+    def find() -> list[int | None]:
+        numbers: dict[Atom | None, int | None] = {x: n for n, x in enumerate(program.inputs)}
+        for equation in program.equations:
+            for position, var in enumerate(equation.results):
+                same = equation.operands[0] if equation.primitive is reshape else None
+                numbers[var] = numbers.get(same or replaced_operand(equation, position))
+        return list(map(numbers.get, program.outputs))
+
+    return program.derive("replaced inputs", find)
+
+
+def replaced_operands(equation: Equation) -> list[Atom]:
+    found = (replaced_operand(equation, position) for position in range(len(equation.results)))
+    return [atom for atom in found if atom is not None]
+
+
+def with_readers_first(program: Program) -> Program:
+    """An update whose operand is read later waits until something needs its result."""
+    if not program.uses(scatter):
+        return program
+    producers = {var: equation for equation in program.equations for var in equation.results}
+    last_read: dict[Atom, int] = {
+        x: position
+        for position, equation in enumerate(program.equations)
+        for operand in equation.operands
+        for x in viewed(producers, operand)
+    }
+    waiting: dict[Atom, Equation] = {}
+    ordered: list[Equation] = []
+
+    moved: set[int] = set()  # the ids of the equations that were taken out of turn
+
+    def bring_readers(update: Equation, start: int) -> None:
+        """Its result is needed at `start`, so what picks from its operand later must move up."""
+        bases = {x for base in replaced_operands(update) for x in same_memory(producers, base)}
+        end = min(max((last_read.get(x, 0) for x in bases), default=0), start + _FARTHEST_READER)
+        later = [e for e in program.equations[start : end + 1] if id(e) not in moved]
+        picks = (e for e in later if e.primitive in (gather, slice_))
+        wanted = [
+            e.results[0] for e in picks if not bases.isdisjoint(viewed(producers, e.operands[0]))
+        ]
+        needed, read = needed_equations(later, wanted, effects=False)
+        if waiting.keys().isdisjoint(read) and not any(e.has_effects for e in needed):
+            ordered.extend(needed)
+            moved.update(map(id, needed))
+
+    def release(atom: Atom, position: int) -> None:
+        pending = [atom]
+        while pending:
+            if (equation := waiting.get(pending[-1])) is None:
+                pending.pop()
+            elif earlier := [x for x in equation.operands if x in waiting]:
+                pending += earlier
+            else:
+                bring_readers(equation, position)
+                ordered.append(equation)
+                for var in equation.results:
+                    del waiting[var]
+
+    for position, equation in enumerate(program.equations):
+        if id(equation) in moved:
+            continue
+        updates = equation.primitive is scatter or any(b.uses(scatter) for b in equation.bodies())
+        bases = replaced_operands(equation) if updates and not equation.has_effects else []
+        sources = (x for base in bases for x in same_memory(producers, base))
+        waits = any(last_read.get(x, 0) > position or x in waiting for x in sources)
+        if equation.primitive is reshape and equation.operands[0] in waiting:
+            waits, bases = True, list(equation.operands)
+        for atom in equation.operands:
+            if not waits or atom not in bases:
+                release(atom, position)
+        if waits:
+            waiting.update(dict.fromkeys(equation.results, equation))
+        else:
+            ordered.append(equation)
+    for atom in list(waiting):
+        release(atom, len(program.equations))
+    return Program(program.inputs, tuple(ordered), program.outputs)

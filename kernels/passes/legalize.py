@@ -1,0 +1,119 @@
+"""Rewrite a simplified, real program into the primitives that fusion and planning know.
+
+Two passes. The first picks the form of each product and moves invariant work out of loops. The
+second lowers each loop and splits long reductions, which a loop that fits in a kernel must not
+have done to it.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from functrace.core import dtypes
+from functrace.core.array import Array, HostArray
+from functrace.core.program import Atom, Equation, Program, Var, reader_counts, without_dead_code
+from functrace.core.rewriting import Rewriter, RuleSet
+from functrace.core.tracing import Primitive
+from functrace.kernels.backend import Target
+from functrace.kernels.lowering.contraction import mark_contractible
+from functrace.kernels.passes import lower_loops
+from functrace.kernels.passes.in_place import with_readers_first
+from functrace.kernels.passes.matmul import choose_product
+from functrace.kernels.passes.scatters import choose_scatter
+from functrace.kernels.passes.split_reductions import cumulative_by_scan, split_reduction
+from functrace.primitives import pointwise as ops
+from functrace.primitives.control import cond, scan, while_
+from functrace.primitives.indexed import scatter
+from functrace.primitives.matmul import matmul
+from functrace.primitives.movement import slice_
+from functrace.primitives.reductions import cumulative, reduce
+
+
+def _widen_half_reduction(x: Array, **params: Any) -> Array | None:
+    if x.dtype not in dtypes.HALF:
+        return None
+    return ops.converted(reduce(ops.converted(x, dtypes.float32), **params), x.dtype)
+
+
+def _with_narrowed_products(program: Program) -> Program:
+    """Compute only the columns of a product that are read, as for one part of a concat."""
+    products = {e.results[0]: e for e in program.equations if e.primitive is matmul}
+    slices = [e for e in program.equations if e.primitive is slice_ and e.operands[0] in products]
+    if not slices:
+        return program
+    readers, replacements = reader_counts(program), {}
+    for e in slices:
+        product, shape = products[e.operands[0]], e.params["shape"]  # type: ignore[index]
+        (a, b), (whole,) = product.operands, product.results
+        if readers[whole] == 1 and shape[:-1] == whole.type.shape[:-1]:
+            params = {**e.params, "shape": (*b.type.shape[:-1], shape[-1])}
+            params["steps"] = (*[1] * (len(shape) - 1), e.params["steps"][-1])
+            part = Var(b.type.with_shape(params["shape"]))
+            replacements[e.results] = [
+                e._replace(operands=(b,), results=(part,), params=params),
+                product._replace(operands=(a, part), results=e.results),
+            ]
+    equations = [new for e in program.equations for new in replacements.get(e.results, [e])]
+    return without_dead_code(Program(program.inputs, tuple(equations), program.outputs))
+
+
+class _ChooseForms(Rewriter):
+    """In the body of a loop, the first `fixed` inputs are the same on every pass."""
+
+    def __init__(self, target: Target, fixed: int = 0) -> None:
+        rules = RuleSet()
+        rules(matmul)(functools.partial(choose_product, target, self._is_invariant))
+        rules(scatter)(functools.partial(choose_scatter, target))
+        rules(cumulative)(cumulative_by_scan)
+        rules(reduce)(_widen_half_reduction)
+        super().__init__(rules)
+        self.target, self.fixed = target, fixed
+        self.invariant: set[Atom] = set()
+
+    def inline(self, program: Program, arguments: Sequence[Array]) -> list[Array]:
+        self.invariant.update(map(self.atom, arguments[: self.fixed]))
+        return super().inline(_with_narrowed_products(program), arguments)
+
+    def _is_invariant(self, x: Array) -> bool:
+        return self.atom(x) in self.invariant or not x.ndim and isinstance(x, HostArray)
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
+    ) -> Any:
+        if primitive in (cond, scan, while_):
+            equation = Equation(primitive, (), (), params, None)  # type: ignore[arg-type]
+            fixed = params.get("fixed", 0)
+            params = equation.map_bodies(lambda body: _ChooseForms(self.target, fixed).apply(body))
+            if primitive is not cond:
+                operands, params = lower_loops.hoist(operands, params)
+        results = super().record(primitive, operands, params)
+        if self.fixed and all(map(self._is_invariant, operands)):
+            self.invariant.update(map(self.atom, results))
+        return results
+
+
+class _Lower(Rewriter):
+    def __init__(self, target: Target) -> None:
+        rules, finish = RuleSet(), functools.partial(_finish, target=target)
+        rules(reduce)(functools.partial(split_reduction, target))
+        for loop in scan, while_:
+            rules(loop)(functools.partial(lower_loops.as_kernel, target, loop))
+        rules(scan)(functools.partial(lower_loops.scan_by_steps, finish))
+        rules(while_)(functools.partial(lower_loops.while_by_steps, finish))
+        super().__init__(rules)
+        self.finish = finish
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
+    ) -> Any:
+        if primitive is cond:
+            params = {"branches": tuple(map(self.finish, params["branches"]))}
+        return super().record(primitive, operands, params)
+
+
+def _finish(program: Program, target: Target) -> Program:
+    return with_readers_first(_Lower(target).apply(program))
+
+
+def prepare(program: Program, target: Target) -> Program:
+    return _finish(mark_contractible(_ChooseForms(target).apply(program)), target)

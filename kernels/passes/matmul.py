@@ -1,0 +1,73 @@
+"""The form in which a target computes a matrix product."""
+
+import math
+from collections.abc import Callable
+
+from functrace.core import dtypes
+from functrace.core.array import Array
+from functrace.core.rewriting import produced_by
+from functrace.core.types import ceil_div
+from functrace.kernels.backend import Target
+from functrace.kernels.ir.primitives import contractible_mul, copy, panel_matmul, partial_matmul
+from functrace.kernels.lowering.contraction import FMA_TYPES
+from functrace.kernels.lowering.expressions import SHORT_AXIS
+from functrace.primitives import movement
+from functrace.primitives.matmul import matmul
+from functrace.primitives.movement import (
+    broadcast_to,
+    move_axis,
+    pad_axis,
+    reshaped,
+    swap_last,
+    with_unit_axes,
+)
+from functrace.primitives.pointwise import converted, mul
+from functrace.primitives.reductions import sum_over
+
+_TINY_PRODUCT = 512  # multiplications in one matrix of the batch
+
+
+def _as_sum(a: Array, b: Array) -> Array:
+    """A product as a reduction, which fuses. A transposed operand is walked in its own order."""
+    rank, larger = a.ndim, a if a.size >= b.size else b
+    turned = produced_by(larger, movement.transpose) is not None
+    # As in BLAS. A few terms are all rounded, so that a vector is orthogonal to its normal.
+    fuses = a.shape[-1] > SHORT_AXIS and a.dtype in FMA_TYPES
+    times = contractible_mul if fuses else mul
+    if a.shape[-1] > SHORT_AXIS and turned and larger is a:  # (k, m, n)
+        terms = times(with_unit_axes(swap_last(a), [rank]), with_unit_axes(b, [rank - 1]))
+        return sum_over(terms, [rank - 2])
+    if a.shape[-1] > SHORT_AXIS and (turned or larger is a):  # (m, n, k)
+        terms = times(with_unit_axes(a, [rank - 1]), with_unit_axes(swap_last(b), [rank - 2]))
+        return sum_over(terms, [rank])
+    return sum_over(times(with_unit_axes(a, [rank]), with_unit_axes(b, [rank - 2])), [rank - 1])
+
+
+def _panels(b: Array, width: int) -> Array:
+    """Columns in groups of `width`, each group in one piece. Being an ordinary array, this is
+    shared between products, and moved out of loops."""
+    made = produced_by(b, movement.broadcast)
+    source = made.operands[0] if made and made.operands[0].shape[-2:] == b.shape[-2:] else b
+    count = ceil_div(b.shape[-1], width)
+    whole = pad_axis(source, source.ndim - 1, 0, count * width - b.shape[-1])
+    panels = move_axis(reshaped(whole, (*source.shape[:-1], count, width)), -2, -3)
+    return broadcast_to(copy(panels), (*b.shape[:-2], *panels.shape[-3:]))
+
+
+def choose_product(
+    target: Target, is_reused: Callable[[Array], bool], a: Array, b: Array, *, precision: str
+) -> Array | None:
+    """`is_reused` says whether an array is the same on every pass of an enclosing loop."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    as_sum = min(m, n) == 1 or k <= SHORT_AXIS or m * n * k <= _TINY_PRODUCT
+    if a.dtype in dtypes.HALF and (as_sum or a.dtype not in target.product_types):
+        wide = matmul(
+            converted(a, dtypes.float32), converted(b, dtypes.float32), precision=precision
+        )
+        return converted(wide, a.dtype)
+    if as_sum or a.dtype not in target.product_types:
+        return _as_sum(a, b)
+    if is_reused(b) and (width := target.panel_width(a.dtype, n)):
+        return panel_matmul(a, _panels(b, width), n=n)
+    parts = target.depth_parts(math.prod(a.shape[:-2]), m, n, k)
+    return sum_over(partial_matmul(a, b, parts=parts), [0]) if parts > 1 else None

@@ -1,0 +1,107 @@
+"""Texts under which to keep compiled code on disk: equal texts mean equal meanings."""
+
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from functrace.core.array import ConcreteArray
+from functrace.core.program import Atom, Literal, Program, Var
+from functrace.core.tracing import Embedded, constant
+from functrace.core.types import ArrayType
+from functrace.kernels.ir import primitives
+from functrace.kernels.lowering.expressions import can_inline
+from functrace.primitives.barrier import barrier
+from functrace.primitives.control import cond, scan, while_
+from functrace.primitives.indexed import scatter
+from functrace.primitives.matmul import matmul
+from functrace.primitives.reductions import cumulative
+
+# With those that inline, all that compile without calling back into Python.
+_NATIVE = {
+    barrier,
+    cond,
+    constant,
+    cumulative,
+    matmul,
+    scan,
+    scatter,
+    while_,
+    primitives.routine_call,
+}
+
+
+class _OpaqueError(Exception):
+    """Part of the program has a meaning that no text can give."""
+
+
+class _Describer:
+    def __init__(self) -> None:
+        self.constants: dict[int, tuple[int, ConcreteArray]] = {}
+
+    def value(self, x: Any) -> str:
+        if isinstance(x, (int, float, str, np.dtype, ArrayType)) or x is None:
+            return repr(x)
+        if isinstance(x, tuple):
+            return f"({','.join(map(self.value, x))})"
+        if isinstance(x, Program):
+            return self.program(x)
+        if isinstance(x, Embedded):  # its contents are read only when the code runs
+            number, _ = self.constants.setdefault(id(x.array), (len(self.constants), x.array))
+            return f"constant{number}"
+        if dataclasses.is_dataclass(x):
+            fields = tuple(getattr(x, field.name) for field in dataclasses.fields(x))
+            return f"{type(x).__module__}.{type(x).__name__}{self.value(fields)}"
+        raise _OpaqueError
+
+    def program(self, program: Program) -> str:
+        names: dict[Atom, str] = {}
+
+        def defined(variables: tuple[Var, ...]) -> str:
+            names.update({var: str(len(names) + k) for k, var in enumerate(variables)})
+            return repr([var.type for var in variables])
+
+        def read(atoms: tuple[Atom, ...]) -> str:
+            return ",".join(
+                f"{x.type}{x.bits.hex()}" if isinstance(x, Literal) else names[x] for x in atoms
+            )
+
+        lines = [defined(program.inputs)]
+        for e in program.equations:
+            if e.primitive not in _NATIVE and not can_inline(e):
+                raise _OpaqueError
+            params = self.value(tuple(e.params.items())) if e.params else ""
+            lines.append(f"{e.primitive.name}({read(e.operands)}){params}{defined(e.results)}")
+        return "{" + ";".join([*lines, read(program.outputs)]) + "}"
+
+
+def program_text(program: Program) -> tuple[str, list[ConcreteArray]] | None:
+    """A text that settles a simplified program's code, if there is one, and its constants."""
+    describer = _Describer()
+    try:
+        return describer.program(program), [array for _, array in describer.constants.values()]
+    except _OpaqueError:
+        return None
+
+
+@functools.cache
+def compiler_version() -> str:
+    """Changes whenever any source file of the package does, in a checkout too."""
+    kernels = Path(__file__).resolve().parents[1]
+    package = Path(sys.modules["functrace"].__path__[0]).resolve()
+    # In a checkout, `kernels` and `transforms` lie beside the package.
+    roots = [package, *(kernels.with_name(name) for name in ("kernels", "transforms"))]
+    return repr(sorted({fact for root in roots for fact in _source_files(str(root))}))
+
+
+def _source_files(folder: str) -> Iterator[tuple[str, int, int]]:
+    for entry in os.scandir(folder):
+        if entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
+            yield from _source_files(entry.path)
+        elif entry.is_file():
+            yield entry.path, entry.stat().st_size, entry.stat().st_mtime_ns

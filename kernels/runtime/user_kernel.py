@@ -1,0 +1,87 @@
+"""A kernel that the user wrote, as a primitive: CUDA C on the GPU, and its twin on the CPU."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from functrace.core.array import Array, ConcreteArray, common_device, to_device
+from functrace.core.devices import CPU, CUDA
+from functrace.core.errors import DeviceError, located
+from functrace.core.tracing import Primitive, trace_closed
+from functrace.core.types import ArrayType
+from functrace.kernels.runtime.executable import Executable, backend_for
+
+
+@dataclass(frozen=True)
+class UserCall:
+    """One way of calling a user's kernel. Threads numbered `threads` and up do nothing."""
+
+    source: str
+    name: str
+    twin: Callable[..., Any] | None
+    takes: tuple[ArrayType, ...]
+    gives: tuple[ArrayType, ...]
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared_bytes: int
+    threads: int | None
+    zeroed: bool
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _run_twin(xp: Any, *buffers: np.ndarray, call: UserCall) -> list[np.ndarray]:
+    assert call.twin
+    results = [(np.zeros if call.zeroed else np.empty)(t.shape, t.dtype) for t in call.gives]
+    call.twin(*map(_read_only, buffers), *results)
+    return results
+
+
+def _read_only(buffer: np.ndarray) -> Any:
+    if not buffer.ndim:
+        return buffer[()]
+    view = np.ascontiguousarray(buffer).view()
+    view.flags.writeable = False
+    return view
+
+
+def _infer(*types: ArrayType, call: UserCall) -> tuple[ArrayType, ...]:
+    return call.gives
+
+
+_twin = Primitive("cpu_twin", _infer, _run_twin, multiple_results=True)
+
+
+def _on_cpu(*operands: Array, call: UserCall) -> list[Array]:
+    if call.twin is None:
+        problem = f"The kernel `{call.name}` is only CUDA C, but it is being run on the CPU."
+        raise DeviceError(located(problem, "Give custom_kernel a twin, cpu=..., or use a GPU."))
+    return _twin(*operands, call=call)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled_alone(call: UserCall) -> Executable:
+    form = functools.partial(backend_for(CUDA).target().forms[user_kernel], call=call)
+    program = trace_closed(form, call.takes)
+    return Executable(program, program, CUDA, frozenset())
+
+
+def _run(*operands: ConcreteArray, call: UserCall) -> Any:
+    device = common_device(operands, f"The kernel `{call.name}`")
+    placed = [to_device(x, device) for x in operands]
+    return _on_cpu(*placed, call=call) if device is CPU else _compiled_alone(call)(placed)
+
+
+user_kernel = Primitive(
+    "custom_kernel",
+    _infer,
+    _run,
+    decompose=_on_cpu,
+    composite=True,
+    multiple_results=True,
+    runs_programs=True,
+)

@@ -1,0 +1,29 @@
+"""A way to run a property's computation on each emitter."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import functrace as ft
+from functrace.core.devices import why_cuda_is_unusable
+from tests.ops.test_ops import EMITTERS
+
+
+@pytest.fixture(scope="module", params=EMITTERS)
+def run(request):
+    """run(function, *arrays) gives NumPy results. Each definition compiles only once."""
+    if request.param == "cuda" and why_cuda_is_unusable():
+        pytest.skip(f"not run, as {why_cuda_is_unusable()}")
+    if request.param == "numba" and not request.config.getoption("thorough"):
+        pytest.skip("needs --thorough")
+    compiled = {}
+
+    def call(function, *arguments):
+        with contextlib.ExitStack() as settings:
+            for name, value in EMITTERS[request.param].items():
+                settings.enter_context(ft.config.override(name, value))
+            results = compiled.setdefault(function.__code__, ft.jit(function))(*arguments)
+            return ft.tree.map(np.asarray, results)
+
+    return call

@@ -1,0 +1,127 @@
+"""functrace.explain, and the analyses of a compiled function."""
+
+import html.parser
+
+import numpy as np
+import pytest
+
+import functrace as ft
+import functrace.numpy as jnp
+from functrace import debug, lax
+from tests.ops.test_ops import EMITTERS, emitting
+
+N = 256
+
+
+def layer(params, x):
+    hidden = x @ params["<w>"]  # <script>alert(1)</script> & more
+    centred = hidden - hidden.mean(0)
+    return jnp.tanh(centred)
+
+
+def layer_arguments():
+    return {"<w>": np.ones((N, N), np.float32)}, np.ones((4 * N, N), np.float32)
+
+
+def line_offsets(step):
+    return {source.line - layer.__code__.co_firstlineno for source in step.lines}
+
+
+@pytest.mark.parametrize("emitter", EMITTERS)
+def test_each_step_has_its_lines_code_cost_and_time(emitter):
+    with emitting(emitter, lambda: ft.jit(layer).lower(*layer_arguments())):
+        report = ft.explain(layer, *layer_arguments())
+    (product,) = (step for step in report.steps if step.kind == "product")
+    last = report.steps[-1]
+    assert (line_offsets(product), line_offsets(last)) == ({1}, {2, 3})
+    assert (product.operations, product.bytes) == (2 * 4 * N**3, 4 * 9 * N**2)
+    assert 4 * 8 * N**2 <= last.bytes < 4 * 9 * N**2 and last.results == ["result"]
+    assert "tanh" in last.summary and "grid" in last.loops
+    assert last.code and last.code != report.steps[0].code
+    assert all(0 < step.seconds < 10 for step in report.steps) and report.seconds > 0
+    assert report.memory["arguments"] == 4 * 5 * N**2 and report.peak_bytes >= 4 * 9 * N**2
+
+
+def test_neighbours_say_why_they_are_apart():
+    def smooth(x):
+        y = jnp.exp(jnp.sin(x))
+        return jnp.linalg.eigvalsh(y[:, None] * y) + 1
+
+    reasons = lambda report: " ".join(link.reason for s in report.steps for link in s.links)
+    abstract = ft.ShapeDtypeStruct((4 * N,), np.float32)
+    assert "each element many times" in reasons(ft.explain(smooth, abstract))
+    report = ft.explain(ft.jit(layer).lower(*layer_arguments()).compile())
+    assert "matrix product" in reasons(report) and report.seconds is None
+
+
+def test_cuda_is_explained_without_a_gpu():
+    pytest.importorskip("cuda.bindings.nvrtc")
+    report = ft.explain(ft.jit(jnp.tanh).lower(np.ones(N)).compile("cuda"))
+    assert report.target == "cuda" and report.steps[0].code.startswith("KERNEL(")
+
+
+def test_loops_and_branches_run_on_real_values_without_effects_or_donation():
+    calls = []
+
+    def function(x, steps, mode):
+        def body(_, x):
+            debug.callback(calls.append, x)
+            return lax.cond(
+                x[0, 0] > 0, lambda: jnp.tanh(x @ x), lambda: x * jnp.linalg.eigvals(x).real
+            )
+
+        return lax.fori_loop(0, steps, body, x) if mode == "loop" else x
+
+    x, jitted = jnp.ones((64, 64)), ft.jit(function, static_argnums=2, donate_argnums=0)
+    few, many = (ft.explain(jitted, x, steps, "loop") for steps in (1, 1000))
+    assert not calls and (x == 1).all()
+    timed = {step.kind: step.seconds for step in few.steps}
+    assert timed["product"] > 0 and timed["branch"] > 0
+    assert [step.seconds for step in few.steps if "eig" in step.summary] == [None]
+    (loop,) = (step for step in many.steps if step.kind == "loop")
+    assert loop.seconds > 10 * timed["loop"]
+    assert "| | case 1, product" in str(few) and few.memory["results"] == 0
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_is_self_contained_and_escapes_the_users_text(tmp_path):
+    named = lambda params, x: {"</svg>": layer(params, x)}
+    named.__name__ = "<img src=x>"
+    report = ft.explain(named, *layer_arguments())
+    report.save(tmp_path / "page.html")
+    for page in map(Page, [(tmp_path / "page.html").read_text("utf-8"), report._repr_html_()]):
+        assert {"svg", "table", "pre"} <= set(page.tags)
+        assert not {"script", "img", "link", "w"} & set(page.tags)
+        for text in "<script>alert(1)</script> & more", "params['<w>']", "<img src=x>", "</svg>":
+            assert text in page.text
+        targets = {"#" + value for name, value in page.attributes if name == "id"}
+        links = {value for name, value in page.attributes if name in ("href", "src")}
+        assert links == targets
+
+
+def test_a_function_with_no_kernels_is_explained():
+    report = ft.explain(lambda: None)
+    assert "0 kernels" in str(report) and "<svg" in report.to_html()
+
+
+def test_a_compiled_function_knows_its_costs_and_checks_its_arguments():
+    scale = ft.jit(lambda x, rate: x * rate, donate_argnums=0)
+    compiled = scale.lower(np.ones(N), ft.ShapeDtypeStruct((), np.float32)).compile()
+    assert compiled.cost_analysis() == {"flops": N, "bytes accessed": 8 * N + 4}
+    assert compiled.memory_analysis() == (4 * N + 4, 4 * N, 0, 4 * N)
+    assert compiled(np.ones(N), 3.0).tolist() == [3] * N
+    with pytest.raises(TypeError, match=r"for x of type float32\[256\], not float32\[3\]"):
+        compiled(np.ones(3), 3.0)

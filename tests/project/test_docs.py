@@ -1,0 +1,66 @@
+"""The code in the manual and in docstrings runs, and the manual is complete."""
+
+import doctest
+import re
+import runpy
+import sys
+import types
+
+import pytest
+
+import functrace as ft
+from functrace.core.devices import why_cuda_is_unusable
+from functrace.core.settings import SETTINGS
+from tests.core.test_top_level import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+API = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
+
+
+@pytest.fixture
+def restored_settings():
+    before = {name: getattr(ft.config, name) for name in SETTINGS}
+    yield
+    for name, value in before.items():
+        ft.config.update(name, value)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch, restored_settings):
+    """Its blocks share one namespace. One marked `gpu` needs that, and `mpi` is only parsed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "manual", module := types.ModuleType("manual"))
+    text = page.read_text("utf-8")
+    for block in re.finditer(r"^```python *(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        needs, source = block.groups()
+        assert needs in ("", "gpu", "mpi")
+        code = compile("\n" * text.count("\n", 0, block.start(2)) + source, str(page), "exec")
+        if not needs or needs == "gpu" and not why_cuda_is_unusable():
+            exec(code, vars(module))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_of_a_page_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    links = re.findall(r"\]\(([^):#]+)(?:#[^)]*)?\)", prose)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_api_reference_is_current():
+    assert API["PAGE"].read_text("utf-8") == API["page"](), "run `make docs`"
+
+
+def test_every_setting_is_documented():
+    text = (ROOT / "docs" / "settings.md").read_text("utf-8")
+    assert [name for name in SETTINGS if f"`{name}`" not in text] == []
+
+
+def test_the_examples_in_docstrings_hold():
+    list(API["public_modules"]())
+    names = {"ft": ft, "jnp": ft.numpy}
+    modules = [module for name, module in sys.modules.items() if name.startswith("functrace")]
+    found = [test for m in modules for test in doctest.DocTestFinder().find(m, extraglobs=names)]
+    runner = doctest.DocTestRunner()
+    for test in found:
+        runner.run(test)
+    assert runner.tries > 0 and runner.failures == 0

@@ -1,0 +1,1 @@
+"""Automatic differentiation. Reverse mode is JVP, partial evaluation and transposition."""

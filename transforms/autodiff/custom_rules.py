@@ -1,0 +1,530 @@
+"""Functions with a derivative rule of their own: custom_jvp and custom_vjp.
+
+Both become a `custom_call`, whose `rule(primals, tangents)` returns results and their tangents.
+The rule of a custom_vjp runs `fwd` and emits a `linear_call` whose transpose is `bwd`.
+
+A rule is Python code that runs only when a derivative is taken. By then the tracers that it closes
+over are dead. So each call first rehearses the rule to find them, makes them operands, and lets
+the operands stand in for them when the rule runs for real.
+"""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from functrace.core import dtypes, trees
+from functrace.core.array import Array
+from functrace.core.axes import mapping_over
+from functrace.core.conversion import as_array
+from functrace.core.errors import NotLinearError, entry_point, located
+from functrace.core.float0 import is_float0
+from functrace.core.program import Equation, Program, Var
+from functrace.core.tracing import (
+    Input,
+    Linear,
+    Traced,
+    Tracer,
+    interpret,
+    state,
+    trace,
+    trace_closed,
+)
+from functrace.core.trees import Tree
+from functrace.core.types import ArrayType
+from functrace.primitives.calls import custom_call, linear_call
+from functrace.primitives.movement import broadcast_to, or_zeros
+from functrace.primitives.operators import cast
+from functrace.primitives.pointwise import add
+from functrace.primitives.reductions import sum_over
+from functrace.transforms.autodiff.jvp import (
+    JVP_RULES,
+    Flags,
+    Tangents,
+    evaluate_jvp,
+    flagged,
+    presence,
+    present,
+    spread,
+)
+from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, evaluate_transpose
+from functrace.transforms.batching.collectives import axis_marks
+from functrace.transforms.batching.interpreter import (
+    BATCH_RULES,
+    Axis,
+    batch_program,
+    evaluate_batched,
+)
+from functrace.transforms.staging import (
+    flatten_result,
+    name_of,
+    positional_names,
+    stage,
+    static_arguments,
+)
+from functrace.transforms.wrappers import Wrapper
+
+Rule = Callable[[Sequence[Array], Tangents], tuple[Sequence[Array], Tangents]]
+
+# Rules call other custom functions, whose rules are rehearsed too. A rule that makes a new custom
+# function on each run would never end, so there is a limit.
+_MOST_REHEARSED = 8
+
+
+class _Rehearsal(threading.local):
+    active = False
+    functions: list["_CustomFunction"]  # those whose rules this rehearsal has reached
+    # Those that the body being traced has called. It has captured what their rules close over, and
+    # rehearsing them again at each level would make deep nests slow.
+    covered: set["_CustomFunction"] | None = None
+
+
+_rehearsal = _Rehearsal()
+
+
+class _Closure:
+    """Lets operands stand in for the tracers that a rule closes over."""
+
+    def __init__(self, captured: Sequence[Array]) -> None:
+        places = {x.variable: i for i, x in enumerate(captured) if isinstance(x, Tracer)}
+        # Inside another rule, the Python code still names the tracers that were replaced there.
+        self.constants: dict[Var, Array] = {}
+        for dead, living in state.substitutes.items():
+            if not isinstance(living, Tracer):
+                self.constants[dead] = living
+            elif living.variable in places:
+                places[dead] = places[living.variable]
+        self.places, self.count = places, len(captured)
+
+    @contextlib.contextmanager
+    def bound_to(self, operands: Sequence[Array]) -> Iterator[None]:
+        outer = state.substitutes
+        mine = {var: operands[place] for var, place in self.places.items()}
+        living = {v: x for v, x in mine.items() if not isinstance(x, Tracer) or x.variable is not v}
+        state.substitutes = {**outer, **self.constants, **living}
+        try:
+            yield
+        finally:
+            state.substitutes = outer
+
+
+@contextlib.contextmanager
+def _noting_inner_calls(function: "_CustomFunction") -> Iterator[None]:
+    inner: set[_CustomFunction] = set()
+    outer, _rehearsal.covered = _rehearsal.covered, inner
+    try:
+        yield
+    finally:
+        _rehearsal.covered = outer
+    if outer is not None:  # static arguments may bring another closure to each call
+        outer.update(inner, [] if function._nondiff else [function])
+
+
+def _rehearsed(function: "_CustomFunction", call: "_Call", types: Sequence[ArrayType]) -> Traced:
+    def rehearse(*primals: Array) -> list[Array]:
+        function._rehearse(call, primals)
+        return []
+
+    _rehearsal.active, _rehearsal.functions = True, []
+    try:
+        return trace(rehearse, types)
+    finally:
+        _rehearsal.active = False
+
+
+def user_tangent(tangent: Array | None, type: ArrayType) -> Any:
+    if type.dtype not in dtypes.INEXACT:
+        return np.zeros(type.shape, dtypes.float0)
+    return or_zeros(tangent, type)
+
+
+def _conform(what: str, values: Any, tree: Tree, types: Sequence[ArrayType]) -> list[Any]:
+    """Flatten what a rule returned. None is a zero, and may stand for a whole subtree."""
+    try:
+        leaves = trees.expand_prefix(values, tree)
+        given = trees.leaves(values)
+        if len(given) != len(present(leaves)):
+            raise ValueError
+    except ValueError:
+        found = trees.flatten(values)[1]
+        raise TypeError(located(f"{what} must have the structure {tree}, not {found}.")) from None
+    conformed: list[Array | None] = []
+    for position, (leaf, type) in enumerate(zip(leaves, types)):
+        if leaf is None or is_float0(leaf):
+            conformed.append(None)
+            continue
+        found_type = as_array(leaf).type
+        if found_type.shape != type.shape and not (found_type.weak_type and not found_type.ndim):
+            path = trees.leaf_paths(tree)[position]
+            raise TypeError(located(f"{what}{path} must have type {type}, not {found_type}."))
+        value = cast(leaf, type.dtype, type.weak_type)
+        conformed.append(_living(broadcast_to(value, type.shape)))
+    return conformed
+
+
+def _only_inexact(tangents: Tangents) -> list[Array | None]:
+    return [t if t is not None and t.dtype in dtypes.INEXACT else None for t in tangents]
+
+
+class _Call:
+    """One call of a custom function: its arguments' structure, and its result's."""
+
+    def __init__(
+        self, static: Mapping[int, Any], in_tree: Tree, out_tree: Tree, out_types: list[ArrayType]
+    ) -> None:
+        self.static, self.in_tree = static, in_tree
+        self.out_tree, self.out_types = out_tree, out_types
+        self.closure = _Closure([])
+
+    def results(self, what: str, values: Any) -> list[Array]:
+        return _conform(what, values, self.out_tree, self.out_types)
+
+
+def _merge(static: Mapping[int, Any], dynamic: Any) -> list[Any]:
+    remaining = iter(dynamic)
+    return [
+        static[i] if i in static else next(remaining) for i in range(len(static) + len(dynamic))
+    ]
+
+
+class _CustomFunction(Wrapper):
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        nondiff_argnums: Sequence[int] = (),
+        nondiff_argnames: Sequence[str] = (),
+    ) -> None:
+        super().__init__(fun)
+        self._fun = fun
+        names = positional_names(fun) if nondiff_argnames else []
+        if unknown := [name for name in nondiff_argnames if name not in names]:
+            problem = f"nondiff_argnames has {unknown}, but `{name_of(fun)}` takes {names}."
+            raise ValueError(located(problem, "Give a tuple of names of positional arguments."))
+        self._nondiff = sorted({*nondiff_argnums, *map(names.index, nondiff_argnames)})
+
+    def _apply_rule(
+        self, call: _Call, captured: Sequence[Array], primals: Sequence[Array], tangents: Tangents
+    ) -> tuple[Sequence[Array], Tangents]:
+        raise NotImplementedError
+
+    def _rehearse(self, call: _Call, primals: Sequence[Array]) -> None:
+        if self in _rehearsal.functions or len(_rehearsal.functions) == _MOST_REHEARSED:
+            return
+        if _rehearsal.functions and self in (_rehearsal.covered or ()):
+            return
+        _rehearsal.functions.append(self)
+        # A rule that fails here fails again if it is ever needed, and the user sees it then.
+        with contextlib.suppress(Exception):
+            self._apply_rule(call, [], primals, _only_inexact(primals))
+
+    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Rules take every argument by position, defaults included."""
+        try:
+            bound = inspect.signature(self._fun, follow_wrapped=False).bind(*args, **kwargs)
+        except ValueError:  # a builtin with no signature
+            passed = list(kwargs)
+        else:
+            bound.apply_defaults()
+            args, passed = bound.args, [name for name in bound.kwargs if name in kwargs]
+        if passed:
+            problem = f"`{name_of(self._fun)}` has a custom rule, so {passed} must be positional."
+            raise TypeError(located(problem))
+        return args
+
+    @entry_point
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args = self._positional(args, kwargs)
+        static = static_arguments("nondiff_argnums", self._nondiff, args) if self._nondiff else {}
+        leaves, in_tree = trees.flatten(tuple(x for i, x in enumerate(args) if i not in static))
+        primals = [as_array(leaf, f"An argument of `{name_of(self._fun)}`") for leaf in leaves]
+        flat = lambda *inputs: self._fun(*_merge(static, in_tree.unflatten(inputs)))
+        if state.trace is None:
+            return flat(*primals)
+
+        name = f"the custom function `{name_of(self._fun)}`"
+        if _rehearsal.active:
+            results, out_tree = flatten_result(flat(*primals), name)
+            self._rehearse(_Call(static, in_tree, out_tree, [x.type for x in results]), primals)
+            return out_tree.unflatten(results)
+
+        with _noting_inner_calls(self):
+            body, captured, out_tree = stage(flat, [Input(x.type, x) for x in primals], name)
+            call = _Call(static, in_tree, out_tree, body.output_types)
+            rehearsal, read = _rehearsed(self, call, [x.type for x in primals])
+        known = {x.variable for x in captured if isinstance(x, Tracer)}
+        extra = [x for x in read if isinstance(x, Tracer) and x.variable not in known]
+        unread = tuple(Var(x.type) for x in extra)
+        body = Program(unread + body.inputs, axis_marks(rehearsal) + body.equations, body.outputs)
+        call.closure = _Closure(extra + captured)
+        rule = functools.partial(self._rule, call, body)
+        rule.__name__ = name_of(self._fun)  # type: ignore[attr-defined]
+        return out_tree.unflatten(custom_call(*extra, *captured, *primals, body=body, rule=rule))
+
+    def _rule(
+        self, call: _Call, body: Program, primals: Sequence[Array], tangents: Tangents
+    ) -> tuple[Sequence[Array], Tangents]:
+        count = call.closure.count
+        results: Sequence[Array]
+        terms = []
+        if any(presence(tangents[:count])):  # the rule says nothing of closed-over values
+            others = [None] * (len(primals) - count)
+            once = body.without_effects() if any(presence(tangents[count:])) else body
+            results, by_body = evaluate_jvp(once, primals, [*tangents[:count], *others])
+            terms.append(by_body)
+        if any(presence(tangents[count:])):
+            with call.closure.bound_to(primals):
+                results, by_rule = self._apply_rule(
+                    call, primals[:count], primals[count:], tangents[count:]
+                )
+            terms.append(_only_inexact(by_rule))
+        sums = [present(parts) for parts in zip(*terms)]
+        return results, [functools.reduce(add, parts) if parts else None for parts in sums]
+
+
+class custom_jvp(_CustomFunction):
+    """A function whose forward derivative is given by a rule. Reverse mode transposes that rule.
+
+    >>> @custom_jvp
+    ... def square(x):
+    ...     return x * x
+    >>> @square.defjvp
+    ... def square_jvp(primals, tangents):
+    ...     return square(*primals), 2 * primals[0] * tangents[0]
+
+    Arguments in `nondiff_argnums` may be any Python value, and go first to the rule.
+    """
+
+    _jvp: Callable[..., Any] | None = None
+
+    def defjvp(self, jvp: Callable[..., Any], symbolic_zeros: bool = False) -> Callable[..., Any]:
+        """Set the rule `jvp(*nondiff, primals, tangents) -> (result, its tangent)`."""
+        if symbolic_zeros:
+            raise NotImplementedError(located("symbolic_zeros=True is not supported."))
+        self._jvp = jvp
+        return jvp
+
+    def defjvps(self, *jvps: Callable[..., Any] | None) -> None:
+        """Set a rule `(tangent, result, *primals)` for each argument; None is a zero derivative."""
+        if self._nondiff:
+            raise TypeError(located("defjvps cannot be used with nondiff_argnums."))
+
+        def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+            if len(jvps) != len(primals):
+                problem = f"defjvps got {len(jvps)} rules for {len(primals)} arguments."
+                raise TypeError(located(problem, "Give None for one whose derivative is zero."))
+            result = self(*primals)
+            terms = [rule(t, result, *primals) for rule, t in zip(jvps, tangents) if rule]
+            total = lambda *parts: functools.reduce(lambda a, b: a + b, parts)
+            return result, trees.map_leaves(total, *terms) if terms else None
+
+        self.defjvp(jvp)
+
+    def _apply_rule(
+        self, call: _Call, captured: Sequence[Array], primals: Sequence[Array], tangents: Tangents
+    ) -> tuple[Sequence[Array], Tangents]:
+        name = f"The jvp rule of `{name_of(self._fun)}`"
+        if self._jvp is None:
+            raise AttributeError(located(f"{name} is missing.", "Set it with .defjvp(...)."))
+        given = [user_tangent(t, x.type) for t, x in zip(tangents, primals)]
+        unflatten = call.in_tree.unflatten
+        pair = self._jvp(*call.static.values(), unflatten(primals), unflatten(given))
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            raise TypeError(located(f"{name} must return (result, tangent)."))
+        results = call.results(f"{name}: its result", pair[0])
+        return results, call.results(f"{name}: its tangent", pair[1])
+
+
+class custom_vjp(_CustomFunction):
+    """A function whose reverse derivative is given by a rule: see `defvjp`.
+
+    Forward mode works too, by transposing the backward rule, provided that it is linear.
+    Arguments in `nondiff_argnums` may be any Python value, and go first to the backward rule.
+    """
+
+    _pair: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def defvjp(
+        self,
+        fwd: Callable[..., Any],
+        bwd: Callable[..., Any],
+        symbolic_zeros: bool = False,
+        optimize_remat: bool = False,
+    ) -> None:
+        """Set `fwd(*args) -> (result, residuals)` and `bwd(*nondiff, residuals, cotangent)`, which
+        returns a tuple of one cotangent for each argument."""
+        if symbolic_zeros:
+            raise NotImplementedError(located("symbolic_zeros=True is not supported."))
+        self._pair = fwd, bwd
+
+    def _apply_rule(
+        self, call: _Call, captured: Sequence[Array], primals: Sequence[Array], tangents: Tangents
+    ) -> tuple[Sequence[Array], Tangents]:
+        name = name_of(self._fun)
+        if self._pair is None:
+            raise AttributeError(located(f"`{name}` has no vjp rule.", "Set it with .defvjp(...)."))
+        fwd, bwd = self._pair
+        pair = fwd(*_merge(call.static, call.in_tree.unflatten(primals)))
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            raise TypeError(
+                located(f"The forward rule of `{name}` must return (result, residuals).")
+            )
+        results = call.results(f"The forward rule of `{name}`: its result", pair[0])
+        saved, saved_tree = trees.flatten(pair[1])
+        is_array = [isinstance(leaf, Array) for leaf in saved]
+        known = [*captured, *map(_living, flagged(saved, is_array))]
+        saved = [None if flag else leaf for leaf, flag in zip(saved, is_array)]
+        in_types, nonzero, count = [x.type for x in primals], presence(tangents), len(captured)
+        inexact = [type.dtype in dtypes.INEXACT for type in call.out_types]
+
+        def backward(known: Sequence[Array], cotangents: Tangents) -> Tangents:
+            arrays = spread(known[count:], is_array)
+            residuals = saved_tree.unflatten(
+                [a if flag else s for a, s, flag in zip(arrays, saved, is_array)]
+            )
+            given = map(user_tangent, spread(cotangents, inexact), call.out_types)
+            with call.closure.bound_to(known):
+                returned = bwd(
+                    *call.static.values(), residuals, call.out_tree.unflatten(list(given))
+                )
+                returned = tuple(returned) if isinstance(returned, list) else returned
+                what = f"The backward rule of `{name}`: its tuple of cotangents"
+                return flagged(_conform(what, returned, call.in_tree, in_types), nonzero)
+
+        backward.__name__ = name
+        if _rehearsal.active:
+            backward(known, flagged(results, inexact))
+        out_types = tuple(flagged(call.out_types, inexact))
+        linear = linear_call(
+            *known, *present(tangents), known=len(known), backward=backward, types=out_types
+        )
+        return results, spread(linear, inexact)
+
+
+def _living(x: Array) -> Array:
+    """A rule may return or save a closed-over tracer as it is, without any primitive seeing it."""
+    while isinstance(x, Tracer) and x.variable in state.substitutes:
+        x = state.substitutes[x.variable]
+    if _rehearsal.active and state.trace:
+        state.trace.atom(x)
+    return x
+
+
+def _on_batch(
+    function: Callable[..., Tangents], axis: Axis, arguments: Tangents, batched: Sequence[bool]
+) -> list[Array | None]:
+    """Map a function of arrays and Nones. Every result is batched."""
+    there = presence(arguments)
+    found: list[bool] = []
+
+    def flat(*inputs: Array) -> list[Array]:
+        with mapping_over(axis.name, axis.size):
+            results = function(*spread(inputs, there))
+        found.extend(presence(results))
+        return present(results)
+
+    flags = flagged(batched, there)
+    inputs = [
+        Input(x.type.with_shape(x.shape[1:])) if flag else Input(x.type, x)
+        for x, flag in zip(present(arguments), flags)
+    ]
+    program, captures = trace(flat, inputs)
+    flags = [False] * len(captures) + flags
+    results, mapped = evaluate_batched(program, axis, captures + present(arguments), flags)
+    return spread([x if flag else axis.repeat(x) for x, flag in zip(results, mapped)], found)
+
+
+def _batch_custom_call(
+    axis: Axis, batched: Flags, *operands: Array, body: Program, rule: Rule
+) -> tuple[list[Array], Flags]:
+    everything, count = (True,) * len(body.outputs), len(operands)
+
+    @functools.wraps(rule, updated=())
+    def batched_rule(primals: Sequence[Array], tangents: Tangents) -> tuple[Any, Tangents]:
+        def both(*values: Any) -> Tangents:
+            results, out_tangents = rule(values[:count], values[count:])
+            return [*results, *out_tangents]
+
+        values = _on_batch(both, axis, [*primals, *tangents], batched + batched)
+        return values[: len(everything)], values[len(everything) :]
+
+    mapped_body, _ = batch_program(body, axis, batched, everything)
+    return custom_call(*operands, body=mapped_body, rule=batched_rule), everything
+
+
+def _batch_linear_call(
+    axis: Axis,
+    batched: Flags,
+    *operands: Array,
+    known: int,
+    backward: Any,
+    types: Sequence[ArrayType],
+) -> tuple[list[Array], Flags]:
+    everything = (True,) * len(types)
+
+    @functools.wraps(backward)
+    def batched_backward(saved: Sequence[Array], cotangents: Tangents) -> Tangents:
+        one = lambda *values: backward(values[:known], values[known:])
+        results = _on_batch(one, axis, [*saved, *cotangents], batched[:known] + everything)
+        pairs = zip(results, batched[known:])
+        return [x if x is None or flag else sum_over(x, [0]) for x, flag in pairs]
+
+    mapped = tuple(map(axis.added_to, types))
+    return linear_call(*operands, known=known, backward=batched_backward, types=mapped), everything
+
+
+def _transpose_linear_call(
+    cotangents: Tangents, *operands: Any, known: int, backward: Any, types: Sequence[ArrayType]
+) -> Tangents:
+    return [*[None] * known, *backward(operands[:known], cotangents)]
+
+
+def _transpose_body(cotangents: Tangents, *operands: Any, body: Program, rule: Rule) -> Tangents:
+    return evaluate_transpose(body, operands, cotangents)
+
+
+JVP_RULES[custom_call] = lambda primals, tangents, *, body, rule: rule(primals, tangents)
+BATCH_RULES[custom_call] = _batch_custom_call
+TRANSPOSE_RULES[custom_call] = _transpose_body
+BATCH_RULES[linear_call] = _batch_linear_call
+TRANSPOSE_RULES[linear_call] = _transpose_linear_call
+
+
+def _run_forwards(
+    operands: Sequence[Array], *, known: int, backward: Any, types: Sequence[ArrayType]
+) -> list[Array]:
+    """A linear_call's value: the transpose of its transpose."""
+    found: list[bool] = []
+
+    def flat(*cotangents: Array) -> list[Array]:
+        results = backward(operands[:known], cotangents)
+        found.extend(presence(results))
+        return present(results)
+
+    program, captures = trace(flat, types)
+    arguments: list[Array | Linear] = [*captures, *map(Linear, types)]
+    try:
+        results = evaluate_transpose(program, arguments, flagged(operands[known:], found))
+    except NotLinearError as error:
+        raise NotLinearError(
+            f"Forward mode of the custom_vjp function `{backward.__name__}` needs a backward rule "
+            f"that is linear in its cotangent. Use reverse mode, or custom_jvp.\n  {error}"
+        ) from None
+    return list(map(or_zeros, results[len(captures) :], types))
+
+
+def expand_linear_calls(program: Program) -> Program:
+    """`program`, with each linear_call in it or in its bodies made into ordinary equations."""
+    if not program.uses(linear_call):
+        return program
+
+    def step(equation: Equation, operands: list[Array]) -> Sequence[Array]:
+        if equation.primitive is linear_call:
+            return _run_forwards(operands, **equation.params)
+        return equation.primitive.bind(operands, equation.map_bodies(expand_linear_calls))
+
+    expanded = lambda *arguments: interpret(program, arguments, step)
+    return program.derive("expanded", lambda: trace_closed(expanded, program.input_types))

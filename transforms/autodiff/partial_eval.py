@@ -1,0 +1,68 @@
+"""Split a program into the part that known inputs determine, and the rest.
+
+Applied to a jvp with the tangents unknown, the rest is the linear map that reverse mode transposes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from functrace.core.program import Atom, Equation, Program, Var, needed_equations
+from functrace.core.tracing import Primitive
+from functrace.transforms.autodiff.jvp import Flags, flagged
+
+# For primitives with bodies: rule(equation, unknown operands) -> (known equations, the others).
+# Between them they define the equation's results, and any new variables that link the two.
+Halves = tuple[Sequence[Equation], Sequence[Equation]]
+UNZIP_RULES: dict[Primitive, Callable[[Equation, Flags], Halves]] = {}
+
+
+class Unzipped(NamedTuple):
+    """`known` maps the known inputs to the known outputs, then the residuals. `unknown` maps the
+    residuals, then the unknown inputs, to the outputs flagged in `unknown_outputs`."""
+
+    known: Program
+    unknown: Program
+    unknown_outputs: Flags
+    residual_count: int
+
+
+def negated(flags: Sequence[bool]) -> Flags:
+    return tuple(not flag for flag in flags)
+
+
+def unzip(program: Program, unknown_inputs: Flags, force: Flags | None = None) -> Unzipped:
+    """Outputs flagged in `force` come from the unknown half even if they are known."""
+    key = ("unzip", unknown_inputs, force)
+    return program.derive(key, lambda: _unzip(program, unknown_inputs, force))
+
+
+def _unzip(program: Program, unknown_inputs: Flags, force: Flags | None) -> Unzipped:
+    unknown: set[Atom] = set(flagged(program.inputs, unknown_inputs))
+    early: list[Equation] = []
+    late: list[Equation] = []
+    for equation in program.equations:
+        if unknown.isdisjoint(equation.operands):
+            early.append(equation)
+            continue
+        rule = UNZIP_RULES.get(equation.primitive, lambda equation, flags: ((), (equation,)))
+        known_part, unknown_part = rule(equation, tuple(x in unknown for x in equation.operands))
+        early.extend(known_part)
+        late.extend(unknown_part)
+        unknown.update(result for part in unknown_part for result in part.results)
+
+    forced = force or (False,) * len(program.outputs)
+    unknown_outputs = tuple(x in unknown or flag for x, flag in zip(program.outputs, forced))
+    late_outputs = flagged(program.outputs, unknown_outputs)
+    late, _ = needed_equations(late, late_outputs)
+    read = [*(x for equation in late for x in equation.operands), *late_outputs]
+    residuals = [x for x in dict.fromkeys(read) if isinstance(x, Var) and x not in unknown]
+    early_outputs = (*flagged(program.outputs, negated(unknown_outputs)), *residuals)
+    early, _ = needed_equations(early, early_outputs)
+    early_inputs = flagged(program.inputs, negated(unknown_inputs))
+    late_inputs = (*residuals, *flagged(program.inputs, unknown_inputs))
+    return Unzipped(
+        Program(tuple(early_inputs), tuple(early), early_outputs),
+        Program(late_inputs, tuple(late), tuple(late_outputs)),
+        unknown_outputs,
+        len(residuals),
+    )

@@ -1,0 +1,1 @@
+"""`vmap`: the batching interpreter and its rules."""

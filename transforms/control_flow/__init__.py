@@ -1,0 +1,1 @@
+"""The transforms' rules for higher-order primitives: calls, branches, loops and checkpoints."""

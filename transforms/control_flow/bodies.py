@@ -1,0 +1,117 @@
+"""What the rules of loops, branches and checkpoints share: ways to rebuild a body."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from functrace.core.array import Array
+from functrace.core.program import Atom, Equation, Program, Var, needed_equations, without_dead_code
+from functrace.core.tracing import bind_equation, interpret, trace_closed
+from functrace.core.types import ArrayType
+from functrace.primitives.callback import effect
+from functrace.transforms.autodiff.jvp import Flags, either
+from functrace.transforms.autodiff.partial_eval import Halves
+from functrace.transforms.control_flow.call import unzip_call
+from functrace.transforms.jit.compile import compiled_call
+
+Rewrite = TypeVar("Rewrite")
+
+
+def carry_fixed_point(
+    carries: Sequence[bool], rewrite: Callable[[Flags], tuple[Rewrite, Sequence[bool]]]
+) -> tuple[Rewrite, Flags]:
+    """Grow a set of flagged carries until a step of the loop flags no other.
+
+    `rewrite(flags)` returns the rewritten body and the flags of its outputs, carries first. The
+    result is the last such body, and the flags of its outputs.
+    """
+    flags = tuple(carries)
+    while True:
+        body, outputs = rewrite(flags)
+        grown = either(flags, outputs[: len(flags)])
+        if grown == flags:
+            return body, (*flags, *outputs[len(flags) :])
+        flags = grown
+
+
+def rewired(
+    program: Program, inputs: Iterable[Var] | None = None, outputs: Iterable[Atom] | None = None
+) -> Program:
+    """The same equations between other inputs or outputs, less those no longer needed."""
+    return without_dead_code(
+        Program(
+            program.inputs if inputs is None else tuple(inputs),
+            program.equations,
+            program.outputs if outputs is None else tuple(outputs),
+        )
+    )
+
+
+def dependencies(program: Program, outputs: Sequence[Atom]) -> set[Atom]:
+    """Every atom of `program` that `outputs` depend on."""
+    return needed_equations(program.equations, outputs, effects=False)[1]
+
+
+def repeats_an_effect(equation: Equation) -> bool:
+    """Whether computing its results a second time would, since they come from an `io_callback`.
+
+    Messages between processes do not count: all send them again, and get the same answers.
+    """
+    bodies = equation.without_effects().bodies()
+    return equation.primitive is effect or any(body.uses(effect) for body in bodies)
+
+
+def unread(types: Iterable[ArrayType]) -> list[Var]:
+    """Inputs for operands that a body is given and does not use."""
+    return list(map(Var, types))
+
+
+def sharing_inputs(programs: Sequence[Program], own: Sequence[int]) -> list[Program]:
+    """Make programs take the same operands. Program k has `own[k]` leading inputs to itself; each
+    result takes all of those, in order, and then the inputs that they had in common."""
+    groups = [program.inputs[:count] for program, count in zip(programs, own)]
+
+    def inputs(number: int) -> list[Var]:
+        leading = [
+            var if k == number else Var(var.type) for k, group in enumerate(groups) for var in group
+        ]
+        return [*leading, *programs[number].inputs[own[number] :]]
+
+    return [rewired(program, inputs(number)) for number, program in enumerate(programs)]
+
+
+def inline_jit_calls(program: Program) -> Program:
+    """`program` with its calls of jitted functions opened, so that each value's origin shows."""
+    if not any(equation.primitive is compiled_call for equation in program.equations):
+        return program
+
+    def step(equation: Equation, operands: list[Array]) -> Sequence[Array]:
+        if equation.primitive is compiled_call:
+            return interpret(equation.params["body"], operands, step)
+        return bind_equation(equation, operands)
+
+    opened = lambda *arguments: interpret(program, arguments, step)
+    return program.derive("inlined", lambda: trace_closed(opened, program.input_types))
+
+
+def unzipping_as_call(parameter: str) -> Callable[[Equation, Flags], Halves]:
+    """An unzip rule that leaves plain calls of the program in `parameter`, to be transposed."""
+
+    def rule(equation: Equation, unknown: Flags) -> Halves:
+        params = {"body": equation.params[parameter], "name": equation.primitive.name}
+        return unzip_call(equation._replace(primitive=compiled_call, params=params), unknown)
+
+    return rule
+
+
+def splice(equations: Iterable[Equation], names: dict[Atom, Atom]) -> list[Equation]:
+    """Copies of a body's equations for another program, in which `names` gives their operands.
+
+    The copies define new variables, which are added to `names`.
+    """
+    copies = []
+    for equation in equations:
+        operands = tuple(names[x] if isinstance(x, Var) else x for x in equation.operands)
+        results = tuple(Var(var.type) for var in equation.results)
+        names.update(zip(equation.results, results))
+        copies.append(equation._replace(operands=operands, results=results))
+    return copies

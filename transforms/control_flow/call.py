@@ -1,0 +1,59 @@
+"""The rules shared by primitives that mean `body(*operands)`: transform the body and call again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from functrace.core.array import Array
+from functrace.core.program import Equation, Program, Var
+from functrace.core.tracing import Linear, Primitive
+from functrace.transforms.autodiff.jvp import (
+    JVP_RULES,
+    Flags,
+    Tangents,
+    flagged,
+    jvp_program,
+    presence,
+    present,
+    spread,
+)
+from functrace.transforms.autodiff.partial_eval import UNZIP_RULES, Halves, negated, unzip
+from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
+from functrace.transforms.batching.interpreter import BATCH_RULES, Axis, batch_program
+
+
+def unzip_call(equation: Equation, unknown: Flags) -> Halves:
+    halves = unzip(equation.params["body"], unknown)
+    residuals = tuple(map(Var, halves.unknown.input_types[: halves.residual_count]))
+    known = equation._replace(
+        operands=tuple(flagged(equation.operands, negated(unknown))),
+        results=(*flagged(equation.results, negated(halves.unknown_outputs)), *residuals),
+        params={**equation.params, "body": halves.known},
+    )
+    rest = equation._replace(
+        operands=(*residuals, *flagged(equation.operands, unknown)),
+        results=tuple(flagged(equation.results, halves.unknown_outputs)),
+        params={**equation.params, "body": halves.unknown},
+    )
+    return [known], [rest]
+
+
+def register_call_rules(primitive: Primitive) -> None:
+    """Give a primitive made by `calling` all four rules. Its other parameters pass through."""
+
+    def jvp(primals: Sequence[Array], tangents: Tangents, *, body: Program, **params: Any) -> Any:
+        both, nonzero = jvp_program(body, presence(tangents))
+        results = primitive(*primals, *present(tangents), body=both, **params)
+        return results[: len(nonzero)], spread(results[len(nonzero) :], nonzero)
+
+    def transpose(cotangents: Tangents, *operands: Any, body: Program, **params: Any) -> Tangents:
+        linear = tuple(isinstance(x, Linear) for x in operands)
+        backward, nonzero = transpose_program(body, linear, presence(cotangents))
+        known = flagged(operands, negated(linear))
+        return spread(primitive(*known, *present(cotangents), body=backward, **params), nonzero)
+
+    def batch(axis: Axis, batched: Flags, *operands: Array, body: Program, **params: Any) -> Any:
+        mapped, flags = batch_program(body, axis, batched)
+        return primitive(*operands, body=mapped, **params), flags
+
+    JVP_RULES[primitive], UNZIP_RULES[primitive] = jvp, unzip_call
+    TRANSPOSE_RULES[primitive], BATCH_RULES[primitive] = transpose, batch

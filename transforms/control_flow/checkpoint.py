@@ -1,0 +1,195 @@
+"""checkpoint: a call whose intermediate values reverse mode computes again instead of saving."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from functrace.core.array import Array
+from functrace.core.float0 import flatten_values
+from functrace.core.program import Atom, Equation, Program, Var
+from functrace.core.tracing import Input, Linear
+from functrace.primitives.barrier import barrier
+from functrace.primitives.calls import checkpoint_call
+from functrace.primitives.control import cond
+from functrace.primitives.movement import reshape, transpose
+from functrace.transforms.autodiff.jvp import (
+    JVP_RULES,
+    Flags,
+    Tangents,
+    flagged,
+    presence,
+    present,
+    spread,
+)
+from functrace.transforms.autodiff.partial_eval import UNZIP_RULES, Halves, negated, unzip
+from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
+from functrace.transforms.batching.interpreter import BATCH_RULES
+from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired
+from functrace.transforms.control_flow.call import register_call_rules
+from functrace.transforms.control_flow.residuals import known_outputs, residuals_of, saving_only
+from functrace.transforms.control_flow.updates import (
+    producers_of,
+    reads_few,
+    updated_inputs,
+    updates_behind,
+)
+from functrace.transforms.staging import (
+    argument_arrays,
+    by_position,
+    leaf_name,
+    name_of,
+    positional_names,
+    require_arguments,
+    stage,
+    static_arguments,
+)
+from functrace.transforms.wrappers import transform, transform_of
+
+# policy(primitive, *operand types, **params): whether that equation's results may be saved.
+Policy = Callable[..., bool]
+
+
+def _read_from_updated(program: Program) -> set[Var]:
+    """The few elements that it reads from arguments which it also updates. Saving those instead of
+    the argument lets a loop update that in place."""
+    producers = producers_of(program.equations)
+    versions = {
+        var
+        for output, number in zip(program.outputs, updated_inputs(program))
+        if number is not None
+        for pair in updates_behind(output, producers)
+        for var in pair
+    }
+    for equation in program.equations:
+        if equation.primitive in (reshape, transpose) and equation.operands[0] in versions:
+            versions.update(equation.results)
+    return {e.results[0] for e in program.equations if reads_few(e) and e.operands[0] in versions}
+
+
+def _unzip(equation: Equation, unknown: Flags) -> Halves:
+    halves = unzip(inline_jit_calls(equation.params["body"]), unknown)
+    if all(halves.unknown_outputs) and not halves.known.has_effects:
+        return (), (equation,)
+    policy = equation.params["policy"]
+    saveable = {
+        var
+        for step in halves.known.equations
+        if policy and policy(step.primitive, *(x.type for x in step.operands), **step.params)
+        for var in step.results
+    }
+    halves = saving_only(halves, saveable | _read_from_updated(halves.known))
+    operands = flagged(equation.operands, negated(unknown))
+    outside: dict[Var, Atom] = dict(zip(halves.known.inputs, operands))
+    saved = {var: Var(var.type) for var in residuals_of(halves) if var not in outside}
+    outside.update(saved)
+    known_body = rewired(halves.known, outputs=(*known_outputs(halves), *saved))
+    first = equation._replace(
+        operands=tuple(operands),
+        results=(*flagged(equation.results, negated(halves.unknown_outputs)), *saved.values()),
+        params={**equation.params, "body": known_body},
+    )
+    second = equation._replace(
+        operands=(
+            *map(outside.__getitem__, residuals_of(halves)),
+            *flagged(equation.operands, unknown),
+        ),
+        results=tuple(flagged(equation.results, halves.unknown_outputs)),
+        params={**equation.params, "body": halves.unknown},
+    )
+    return [first], [second]
+
+
+def _transpose(cotangents: Tangents, *operands: Any, body: Program, **params: Any) -> Tangents:
+    linear = tuple(isinstance(x, Linear) for x in operands)
+    backward, nonzero = transpose_program(body, linear, presence(cotangents))
+    inputs = [*flagged(operands, negated(linear)), *present(cotangents)]
+    # Else the compiler would find the same work in the forward pass, and keep its results.
+    inputs = barrier(*inputs) if params["prevent_cse"] else inputs
+    return spread(checkpoint_call(*inputs, body=backward, **params), nonzero)
+
+
+def without_barriers(linear: Program) -> Program:
+    """The body of a backward loop, with checkpoints that will need no barrier: the forward pass is
+    in another loop, and a barrier would hide which values are the same at every step."""
+
+    def relaxed(equation: Equation) -> Equation:
+        if equation.primitive is cond:
+            return equation._replace(params=equation.map_bodies(without_barriers))
+        is_checkpoint = equation.primitive is checkpoint_call
+        return (
+            equation._replace(params={**equation.params, "prevent_cse": False})
+            if is_checkpoint
+            else equation
+        )
+
+    if not linear.uses(checkpoint_call):
+        return linear
+    return Program(linear.inputs, tuple(map(relaxed, linear.equations)), linear.outputs)
+
+
+register_call_rules(checkpoint_call)
+UNZIP_RULES[checkpoint_call], TRANSPOSE_RULES[checkpoint_call] = _unzip, _transpose
+
+
+def _past_barrier(values: Tangents) -> Tangents:
+    return spread(barrier(*present(values)), presence(values))
+
+
+def _unzip_barrier(equation: Equation, unknown: Flags) -> Halves:
+    def part(flags: Flags) -> list[Equation]:
+        operands, results = flagged(equation.operands, flags), flagged(equation.results, flags)
+        return [equation._replace(operands=tuple(operands), results=tuple(results))]
+
+    return part(negated(unknown)), part(unknown)
+
+
+JVP_RULES[barrier] = lambda primals, tangents: (barrier(*primals), _past_barrier(tangents))
+TRANSPOSE_RULES[barrier] = lambda cotangents, *operands: _past_barrier(cotangents)
+BATCH_RULES[barrier] = lambda axis, batched, *operands: (barrier(*operands), batched)
+UNZIP_RULES[barrier] = _unzip_barrier
+
+
+@transform
+def checkpoint(
+    fun: Callable[..., Any] | None = None,
+    *,
+    prevent_cse: bool = True,
+    policy: Policy | None = None,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+) -> Callable[..., Any]:
+    """`fun`, except that reverse mode saves only its arguments and computes the rest again.
+
+    A `policy` from `checkpoint_policies` allows some intermediate values to be saved too. With
+    `prevent_cse=False` the compiler may reuse the forward pass, which it cannot do across a scan.
+    Arguments in `static_argnums` or `static_argnames` reach `fun` as they are, untraced.
+    """
+    if fun is None:
+        options = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+        return functools.partial(checkpoint, prevent_cse=prevent_cse, policy=policy, **options)  # type: ignore[arg-type]
+    numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
+    names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
+    require_arguments("checkpoint", fun, names)
+
+    @transform_of(fun)
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        named = (
+            [i for i, name in enumerate(positional_names(fun)) if name in names] if names else []
+        )
+        static = {*names, *named, *static_arguments("static_argnums", numbers, args)}
+        given = by_position(args, kwargs)
+        dynamic = {key: value for key, value in given.items() if key not in static}
+        leaves, tree = flatten_values(list(dynamic.values()))
+        describe = functools.partial(leaf_name, fun, dynamic)
+        arrays = argument_arrays(leaves, describe)
+
+        def flat(*inputs: Array) -> Any:
+            values = given | dict(zip(dynamic, tree.unflatten(inputs)))
+            return fun(*(values[i] for i in range(len(args))), **{k: values[k] for k in kwargs})
+
+        name, inputs = f"checkpoint of `{name_of(fun)}`", [Input(x.type, x) for x in arrays]
+        body, captures, out_tree = stage(flat, inputs, name, describe)
+        params = {"body": body, "policy": policy, "prevent_cse": bool(prevent_cse)}
+        return out_tree.unflatten(checkpoint_call(*captures, *arrays, **params))
+
+    return checkpointed

@@ -1,0 +1,145 @@
+"""jvp, unzip and vmap of scan."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from functrace.core.array import Array
+from functrace.core.program import Atom, Equation, Program, Var, needed_equations
+from functrace.primitives.control import loop_operands, scan
+from functrace.primitives.movement import move_axis
+from functrace.transforms.autodiff.jvp import JVP_RULES, Flags, Tangents, flagged
+from functrace.transforms.autodiff.partial_eval import UNZIP_RULES, Halves, negated
+from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
+from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired, splice
+from functrace.transforms.control_flow.checkpoint import without_barriers
+from functrace.transforms.control_flow.fixed_point import batched_loop, jvp_of_loop, unzipped_loop
+from functrace.transforms.control_flow.flattening import flattened
+from functrace.transforms.control_flow.residuals import (
+    VIEWS,
+    is_cheap,
+    known_outputs,
+    residuals_of,
+    saving_only,
+    smallest_to_save,
+)
+from functrace.transforms.control_flow.updates import reads_few
+
+
+def _jvp(
+    primals: Sequence[Array],
+    tangents: Tangents,
+    *,
+    body: Program,
+    fixed: int,
+    carries: int,
+    **rest: Any,
+) -> tuple[Sequence[Array], Tangents]:
+    joint = jvp_of_loop(body, primals, tangents, fixed, carries)
+    constants, initial, sequences = joint.operands
+    counts = {"fixed": len(constants), "carries": len(initial)}
+    return joint.separate(scan(*constants, *initial, *sequences, body=joint.body, **counts, **rest))
+
+
+def _batch(
+    axis: Axis,
+    batched: Flags,
+    *operands: Array,
+    body: Program,
+    fixed: int,
+    carries: int,
+    **rest: Any,
+) -> tuple[list[Array], Flags]:
+    mapped, (constants, initial, sequences), flags = batched_loop(
+        body, axis, operands, batched, fixed, carries
+    )
+    # Outside the loop the batch axis comes first, and inside it the steps do.
+    swapped = lambda xs, flags: [move_axis(x, 0, 1) if flag else x for x, flag in zip(xs, flags)]
+    sequences = swapped(sequences, batched[fixed + carries :])
+    results = scan(
+        *constants, *initial, *sequences, body=mapped, fixed=fixed, carries=carries, **rest
+    )
+    return results[:carries] + swapped(results[carries:], flags[carries:]), flags
+
+
+def _invariants(body: Program, fixed: Sequence[Var]) -> tuple[set[Atom], list[Var]]:
+    """The values that are the same at every step, and those worth computing before the loop."""
+    invariant: set[Atom] = set(fixed)
+    from_literals: set[Atom] = set()  # left in place, where the compiler can fold them
+    hoisted: list[Var] = []
+    for equation in body.equations:
+        operands = [x for x in equation.operands if isinstance(x, Var)]
+        if invariant.issuperset(operands) and not equation.has_effects:
+            invariant.update(equation.results)
+            if from_literals.issuperset(operands) and is_cheap(equation):
+                from_literals.update(equation.results)
+            elif equation.primitive not in VIEWS or reads_few(equation):
+                hoisted.extend(equation.results)
+    return invariant, hoisted
+
+
+def _hoisting(equation: Equation, also: Sequence[Var] = ()) -> tuple[list[Equation], list[Atom]]:
+    """The scan, preceded by its invariant work; and the outside form of some invariant values."""
+    body, fixed = equation.params["body"], equation.params["fixed"]
+    _, hoisted = _invariants(body, body.inputs[:fixed])
+    outside: dict[Atom, Atom] = dict(zip(body.inputs[:fixed], equation.operands))
+    before = splice(needed_equations(body.equations, [*hoisted, *also], effects=False)[0], outside)
+    moved = set(hoisted)
+    left = [step for step in body.equations if moved.isdisjoint(step.results)]
+    left, read = needed_equations(left, body.outputs)
+    constants = [var for var in (*hoisted, *body.inputs[:fixed]) if var in read]
+    body = Program((*constants, *body.inputs[fixed:]), tuple(left), body.outputs)
+    loop = equation._replace(
+        operands=(*(outside[var] for var in constants), *equation.operands[fixed:]),
+        params={**equation.params, "body": body, "fixed": len(constants)},
+    )
+    return [*before, loop], [outside[var] for var in also]
+
+
+def _unzip(equation: Equation, unknown: Flags) -> Halves:
+    """Two scans. The first stacks as little as it can for the second: never a value that is the
+    same at each step or a slice of an operand, and nothing that is cheaper to compute again."""
+    fixed, carries, length = (equation.params[name] for name in ("fixed", "carries", "length"))
+    body = inline_jit_calls(equation.params["body"])
+    halves, unknown = unzipped_loop(body, unknown, fixed, carries)
+    if all(halves.unknown_outputs) and not halves.known.has_effects:
+        return (), (equation,)  # an earlier split has already chosen what this one recomputes
+
+    def half(body: Program, operands: Any, results: Any, fixed: int, carries: int) -> Equation:
+        params = {**equation.params, "body": body, "fixed": fixed, "carries": carries}
+        return Equation(scan, tuple(operands), tuple(results), params, equation.source)
+
+    known_fixed, known_carries, _ = map(sum, loop_operands(negated(unknown), fixed, carries))
+    operands = flagged(equation.operands, negated(unknown))
+    results = flagged(equation.results, negated(halves.unknown_outputs))
+    pairs = zip(equation.results, halves.unknown_outputs)
+    whole = equation._replace(results=tuple(x if flag else Var(x.type) for x, flag in pairs))
+    if flat := flattened(whole):
+        body = rewired(halves.known, outputs=known_outputs(halves))
+        return [half(body, operands, results, known_fixed, known_carries)], [flat]
+    # For a value of the body: the array that holds it for all of the steps.
+    stacks: dict[Atom, Atom] = dict([*zip(known_outputs(halves), results)][known_carries:])
+    stacks.update([*zip(halves.known.inputs, operands)][known_fixed + known_carries :])
+    invariant, hoisted = _invariants(halves.known, halves.known.inputs[:known_fixed])
+    saved = smallest_to_save(halves, free=invariant | stacks.keys(), steps=length)
+    halves = saving_only(halves, {*saved, *hoisted, *(stacks.keys() - invariant)})
+
+    constants = [var for var in residuals_of(halves) if var in invariant]
+    varying = [var for var in residuals_of(halves) if var not in invariant]
+    extra = [var for var in varying if var not in stacks]
+    stacks.update({var: Var(Axis(length).added_to(var.type)) for var in extra})
+    body = Program(halves.known.inputs, halves.known.equations, (*known_outputs(halves), *extra))
+    results = [*results, *(stacks[var] for var in extra)]  # type: ignore[list-item]
+    first, outside = _hoisting(half(body, operands, results, known_fixed, known_carries), constants)
+
+    own_inputs = halves.unknown.inputs[halves.residual_count :]
+    second = half(
+        rewired(without_barriers(halves.unknown), (*constants, *own_inputs, *varying)),
+        (*outside, *flagged(equation.operands, unknown), *(stacks[var] for var in varying)),
+        flagged(equation.results, halves.unknown_outputs),
+        len(constants) + fixed - known_fixed,
+        carries - known_carries,
+    )
+    return first, _hoisting(second)[0]
+
+
+JVP_RULES[scan], UNZIP_RULES[scan], BATCH_RULES[scan] = _jvp, _unzip, _batch

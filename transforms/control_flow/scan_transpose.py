@@ -1,0 +1,183 @@
+"""The transpose of a scan: a scan in the other direction.
+
+The cotangent of a fixed operand is a sum over the steps. Most of its terms are added into a
+carry, but products of thin matrices are left for one large product after the loop.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from functrace.core.array import Array
+from functrace.core.program import Atom, Equation, Program
+from functrace.core.tracing import Linear, interpret, trace_closed
+from functrace.primitives.control import loop_operands, scan
+from functrace.primitives.matmul import matmul
+from functrace.primitives.movement import (
+    move_axis,
+    or_zeros,
+    reshape,
+    reshaped,
+    swap_last,
+    transpose,
+    zeros,
+)
+from functrace.primitives.pointwise import accumulate, add
+from functrace.transforms.autodiff.jvp import Tangents, flagged, presence, present, spread
+from functrace.transforms.autodiff.partial_eval import negated
+from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
+from functrace.transforms.batching.interpreter import Axis, evaluate_batched
+from functrace.transforms.control_flow.bodies import rewired
+from functrace.transforms.control_flow.fixed_point import outputs_with_cotangents
+from functrace.transforms.control_flow.scatter_add import scattering_into_sums
+
+# A smaller sum stays in cache or in registers, where adding to it at each step costs nothing.
+_SMALLEST_DEFERRED = 256
+
+
+class _Product(NamedTuple):
+    """A term of a sum: the result of a matmul, passed through `views` in order."""
+
+    equation: Equation
+    views: tuple[Equation, ...]
+
+
+def _behind_views(atom: Atom, producers: dict[Atom, Equation]) -> tuple[Atom, tuple[Equation, ...]]:
+    """What `atom` is a reshaped or transposed form of, and the equations that lead from there."""
+    views: list[Equation] = []
+    while atom in producers and producers[atom].primitive in (reshape, transpose):
+        views.append(producers[atom])
+        atom = producers[atom].operands[0]
+    return atom, tuple(views[::-1])
+
+
+def _is_thin(product: Equation) -> bool:
+    """Whether stacking its operands moves much less memory than adding its result to a carry."""
+    size = product.results[0].type.size
+    return size >= max(_SMALLEST_DEFERRED, 2 * sum(x.type.size for x in product.operands))
+
+
+def _terms(total: Atom, producers: dict[Atom, Equation]) -> Iterator[Atom | _Product]:
+    """The terms of a sum, with those that are thin products marked."""
+    pending, opened = [total], set()
+    while pending:
+        atom = pending.pop()
+        source, views = _behind_views(atom, producers)
+        equation = producers.get(source)
+        if equation is None or atom in opened:
+            yield atom
+        elif equation.primitive is matmul and _is_thin(equation):
+            yield _Product(equation, views)
+        elif (
+            equation.primitive in (add, accumulate)
+            and not views
+            and all(x.type.matches(atom.type) for x in equation.operands)
+        ):
+            opened.add(atom)
+            pending.extend(equation.operands[::-1])
+        else:
+            yield atom
+
+
+def _through(views: Sequence[Equation], x: Array, steps: Axis | None = None) -> Array:
+    """Apply views to `x`, or to each of its `steps`."""
+    if not views:
+        return x
+    chain = Program(views[0].operands, tuple(views), views[-1].results)  # type: ignore[arg-type]
+    return (evaluate_batched(chain, steps, [x], [True])[0] if steps else interpret(chain, [x]))[0]
+
+
+def _summed_product(left: Array, right: Array, product: Equation) -> Array:
+    """The sum over the first axis of `left @ right`, as one product."""
+
+    def as_rows(x: Array) -> Array:
+        x = move_axis(x, 0, -3)
+        return reshaped(x, (*x.shape[:-3], x.shape[-3] * x.shape[-2], x.shape[-1]))
+
+    return matmul(swap_last(as_rows(swap_last(left))), as_rows(right), **product.params)
+
+
+def _summing_scan(
+    body: Program, operands: tuple[list[Array], ...], sums: int, length: int, reverse: bool
+) -> list[Array]:
+    """A scan over (fixed operands, carries, sequences), whose `body` returns `sums` further values
+    before its carries. The results begin with the sum of each over the steps."""
+    constants, initial, sequences = operands
+    fixed, carries = len(constants), len(initial)
+    producers: dict[Atom, Equation] = {var: e for e in body.equations for var in e.results}
+    terms = [list(_terms(total, producers)) for total in body.outputs[:sums]]
+    added = [[term for term in group if not isinstance(term, _Product)] for group in terms]
+    products = [[term for term in group if isinstance(term, _Product)] for group in terms]
+    stacks: dict[Atom, Array] = dict(zip(body.inputs[fixed + carries :], sequences))
+    factors = [x for group in products for term in group for x in term.equation.operands]
+    sources = dict.fromkeys(_behind_views(x, producers)[0] for x in factors)
+    shared = zip(body.inputs, constants)
+    stacks.update({var: Axis(length).repeat(x) for var, x in shared if var in sources})
+    to_stack = [source for source in sources if source not in stacks]
+    parts = rewired(body, outputs=(*itertools.chain(*added), *body.outputs[sums:], *to_stack))
+    in_carry = [bool(group) for group in added]
+    total_types = flagged(body.output_types[:sums], in_carry)
+
+    def step(*inputs: Array) -> list[Array]:
+        values = iter(interpret(parts, inputs[:fixed] + inputs[fixed + len(total_types) :]))
+        running = zip(inputs[fixed:], flagged(added, in_carry))
+        totals = [functools.reduce(add, [next(values) for _ in group], x) for x, group in running]
+        return totals + list(values)
+
+    types = [*body.input_types[:fixed], *total_types, *body.input_types[fixed:]]
+    results = scan(
+        *constants,
+        *map(zeros, total_types),
+        *initial,
+        *sequences,
+        body=scattering_into_sums(trace_closed(step, types)),
+        fixed=fixed,
+        carries=len(total_types) + carries,
+        length=length,
+        reverse=reverse,
+    )
+    end = len(results) - len(to_stack)
+    stacks.update(zip(to_stack, results[end:]))
+
+    def finished(term: _Product) -> Array:
+        origins = [_behind_views(x, producers) for x in term.equation.operands]
+        left, right = (_through(views, stacks[source], Axis(length)) for source, views in origins)
+        return _through(term.views, _summed_product(left, right, term.equation))
+
+    totals = [
+        functools.reduce(add, [*present([carried]), *map(finished, group)])
+        for carried, group in zip(spread(results, in_carry), products)
+    ]
+    return totals + results[len(total_types) : end]
+
+
+def _transpose(
+    cotangents: Tangents,
+    *operands: Any,
+    body: Program,
+    fixed: int,
+    carries: int,
+    length: int,
+    reverse: bool,
+) -> Tangents:
+    # Unzipping has left only linear carries, although some start from a known zero.
+    is_linear = tuple(isinstance(x, Linear) for x in operands)
+    linear = (*is_linear[:fixed], *[True] * carries, *is_linear[fixed + carries :])
+    nonzero = outputs_with_cotangents(body, fixed, carries, presence(cotangents))
+    force = (*[False] * fixed, *nonzero[:carries], *[False] * (len(operands) - fixed - carries))
+    backward, found = transpose_program(body, linear, nonzero, force)
+
+    known = loop_operands(flagged(operands, negated(linear)), is_linear[:fixed].count(False), 0)
+    final = flagged(zip(cotangents, body.output_types[:carries]), nonzero[:carries])
+    initial = [or_zeros(*pair) for pair in final]
+    constants, slices, given = loop_operands(backward.inputs, len(known.fixed), len(known.slices))
+    backward = rewired(backward, constants + given + slices)
+    sequences = present(cotangents[carries:]) + known.slices
+    results = _summing_scan(
+        backward, (known.fixed, initial, sequences), sum(found[:fixed]), length, not reverse
+    )
+    return [x if flag else None for x, flag in zip(spread(results, found), is_linear)]
+
+
+TRANSPOSE_RULES[scan] = _transpose

@@ -1,0 +1,109 @@
+"""jvp, unzip and vmap of the while loop."""
+
+from collections.abc import Sequence
+
+from functrace.core.array import Array
+from functrace.core.errors import located
+from functrace.core.program import Equation, Program, Var
+from functrace.core.tracing import interpret, trace_closed
+from functrace.primitives.control import advance_lanes, any_lane, while_
+from functrace.primitives.reductions import reduced
+from functrace.transforms.autodiff.jvp import JVP_RULES, Flags, Tangents, flagged, presence
+from functrace.transforms.autodiff.partial_eval import UNZIP_RULES, Halves, negated, unzip
+from functrace.transforms.batching.interpreter import BATCH_RULES, Axis, batch_program
+from functrace.transforms.control_flow.bodies import repeats_an_effect, rewired, unread
+from functrace.transforms.control_flow.fixed_point import batched_loop, jvp_of_loop, unzipped_loop
+from functrace.transforms.control_flow.flattening import flattened
+from functrace.transforms.control_flow.masked import (
+    lane_by_lane,
+    lane_updates,
+    needs_lane_order,
+    on_active_lanes,
+)
+
+
+def _jvp(
+    primals: Sequence[Array], tangents: Tangents, *, test: Program, body: Program, fixed: int
+) -> tuple[Sequence[Array], Tangents]:
+    joint = jvp_of_loop(body, primals, tangents, fixed, len(body.outputs))
+    constants, initial, _ = joint.operands
+    inputs = (
+        *test.inputs[:fixed],
+        *unread(x.type for x in constants[fixed:]),
+        *test.inputs[fixed:],
+        *unread(x.type for x in initial[joint.carries :]),
+    )
+    test = rewired(test, inputs)
+    results = while_(*constants, *initial, test=test, body=joint.body, fixed=len(constants))
+    return joint.separate(results)
+
+
+def _unzip(equation: Equation, unknown: Flags) -> Halves:
+    """A loop over the known carries alone, and the whole loop again. The number of steps is not
+    known in advance, so there is nowhere to stack residuals."""
+    if repeats_an_effect(equation):
+        problem = "Reverse mode runs a while loop again, but this one reads from an io_callback."
+        raise NotImplementedError(located(problem, "Give while_loop max_steps, or use scan."))
+    test, body, fixed = (equation.params[name] for name in ("test", "body", "fixed"))
+    halves, unknown = unzipped_loop(body, unknown, fixed, len(body.outputs))
+    tests = unzip(test, unknown)
+    if tests.unknown_outputs[0]:
+        return (), (equation,)
+    results = flagged(equation.results, negated(unknown[fixed:]))
+    first = equation._replace(
+        operands=tuple(flagged(equation.operands, negated(unknown))),
+        results=tuple(results),
+        params={
+            "test": tests.known,
+            "body": rewired(halves.known, outputs=halves.known.outputs[: len(results)]),
+            "fixed": unknown[:fixed].count(False),
+        },
+    )
+    pairs = zip(equation.results, unknown[fixed:])
+    whole = equation._replace(results=tuple(x if flag else Var(x.type) for x, flag in pairs))
+    return [first], [flattened(whole) or whole.without_effects()]
+
+
+def _batch(
+    axis: Axis, batched: Flags, *operands: Array, test: Program, body: Program, fixed: int
+) -> tuple[list[Array], Flags]:
+    count = len(body.outputs)
+    everything = (True,) * count
+    # A test that already has lanes gains an axis, as its shape must lead the carries'.
+    if not test.output_types[0].ndim:
+        mapped, (constants, initial, _), flags = batched_loop(
+            body, axis, operands, batched, fixed, count
+        )
+        mapped_test, (differs,) = batch_program(test, axis, batched[:fixed] + flags)
+        if not differs:
+            return while_(*constants, *initial, test=mapped_test, body=mapped, fixed=fixed), flags
+    if needs_lane_order(test) or needs_lane_order(body):
+        one_lane = lambda *inputs: while_(*inputs, test=test, body=body, fixed=fixed)
+        return lane_by_lane(one_lane, axis, operands, batched), everything
+    flags = batched[:fixed] + everything
+    inputs = [
+        axis.repeat(x) if now and not was else x for x, was, now in zip(operands, batched, flags)
+    ]
+    # A test with lanes selects every carry at each step, so a loop that updates some in place gets
+    # a plain test, and a body that holds the finished lanes still by itself.
+    bases = [n if n == fixed + k else None for k, n in enumerate(lane_updates([body], axis))]
+    in_place = any(presence(bases)) and not test.output_types[0].ndim
+    bases = bases if in_place else [None] * count
+    by_lane, _ = batch_program(test, axis, flags, (True,))
+
+    def step(*inputs: Array) -> list[Array]:
+        (going,) = interpret(by_lane, inputs)
+        going = reduced(going, "or", range(1, going.ndim))
+        results = on_active_lanes(body, axis, going, inputs, flags, bases)
+        return [
+            advance_lanes(going, [new], [old])[0] if in_place and base is None else new
+            for new, old, base in zip(results, inputs[fixed:], bases)
+        ]
+
+    types, overall = by_lane.input_types, lambda *xs: [any_lane(interpret(by_lane, xs)[0])]
+    mapped_test = trace_closed(overall, types) if in_place else by_lane
+    mapped = trace_closed(step, types)
+    return while_(*inputs, test=mapped_test, body=mapped, fixed=fixed), everything
+
+
+JVP_RULES[while_], UNZIP_RULES[while_], BATCH_RULES[while_] = _jvp, _unzip, _batch

@@ -1,0 +1,1 @@
+"""`jit`: tracing once for each signature, compiling, and dispatch."""

@@ -1,0 +1,337 @@
+"""jit: trace a function once for each signature, and run it as compiled code."""
+
+import functools
+import operator
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from functrace.core import trees
+from functrace.core.array import CONCRETE, Array, ConcreteArray, common_device, to_device
+from functrace.core.axes import bindings
+from functrace.core.devices import Device, device_named
+from functrace.core.eager import remember
+from functrace.core.errors import entry_point, hide_our_frames, located
+from functrace.core.float0 import flatten_values
+from functrace.core.identities import identity_of, nuances_of_tree
+from functrace.core.settings import config
+from functrace.core.tracing import Tracer, require_concrete, state
+from functrace.core.trees import Tree
+from functrace.core.types import ArrayType
+from functrace.kernels.runtime.executable import Executable
+from functrace.transforms.abstract import leaf_type
+from functrace.transforms.jit.compile import compiled_call, executable_for
+from functrace.transforms.jit.dispatch import Ready, borrowed, dynamic, includes, leaf_arrays
+from functrace.transforms.jit.recompile_warnings import Facts, History, is_internal, watch_constants
+from functrace.transforms.jit.stages import Lowered
+from functrace.transforms.staging import (
+    Staged,
+    argument_array,
+    argument_name,
+    by_position,
+    leaf_name,
+    leaf_names,
+    name_of,
+    positional_names,
+    require_arguments,
+    stage,
+)
+from functrace.transforms.wrappers import Transformed, Wrapper
+
+_MOST_FUNCTIONS = 256
+_type_of = operator.attrgetter("type")
+_all_caches: "weakref.WeakSet[Jitted]" = weakref.WeakSet()
+
+
+def clear_caches() -> None:
+    """Forget what every jitted function has traced and compiled. The disk cache stays."""
+    for function in list(_all_caches):
+        function.clear_cache()
+    _shared.clear()
+
+
+def _selected(fun: Any, numbers: Any, names: Any) -> frozenset[int | str]:
+    """The chosen arguments, each by its position and by its name."""
+    chosen: set[int | str] = set()
+    for given, kind in (numbers, int), (names, str):
+        listed = [given] if isinstance(given, (int, np.integer, str)) else list(given or ())
+        if not all(isinstance(item, (int, np.integer) if kind is int else str) for item in listed):
+            what = "argnums must be integers" if kind is int else "argnames must be strings"
+            raise TypeError(located(f"jit's {what}, not {given!r}."))
+        chosen.update(map(kind, listed))
+    require_arguments("jit", fun, chosen)
+    for position, name in enumerate(positional_names(fun)):
+        if position in chosen or name in chosen:
+            chosen |= {position, name}
+    return frozenset(chosen)
+
+
+class _Signature(NamedTuple):
+    """A call's arguments, flattened, with None in the place of each static one."""
+
+    leaves: list[Any]
+    tree: Tree
+    static: dict[Any, Any]
+    static_key: Hashable
+
+    @property
+    def arguments(self) -> dict[Any, Any]:
+        return by_position(*self.tree.unflatten(self.leaves))
+
+
+def _facts(names: list[str], signature: _Signature) -> Facts:
+    """What a signature whose leaves are types says of each argument."""
+    facts: Facts = {}
+    for key, value in signature.arguments.items():
+        name = argument_name(names, key)
+        types, tree = trees.flatten(value)
+        facts[name] = tree, tree
+        for path, type in zip(trees.leaf_paths(tree), types):
+            facts[name + path] = type, type.as_seen
+        if key in signature.static:
+            facts[name] = identity_of(signature.static[key]), signature.static[key]
+    return facts
+
+
+class _Caches(NamedTuple):
+    traces: dict[Hashable, Staged]
+    ready: dict[Hashable, Ready]
+    history: History
+
+
+_shared: "weakref.WeakKeyDictionary[Any, dict[Hashable, _Caches]]" = weakref.WeakKeyDictionary()
+
+
+def _caches_for(fun: Any, options: Hashable) -> _Caches:
+    """`jit(f)(x)` in a loop must not trace at every pass, so a function's caches outlive `jit(f)`.
+
+    Other callables may compare equal and yet differ, or be changed between two calls of `jit`.
+    """
+    fresh = _Caches({}, {}, History(name_of(fun), watched=not is_internal(fun)))
+    if type(fun) not in (types.FunctionType, Transformed):
+        return fresh
+    if len(_shared) >= _MOST_FUNCTIONS:  # a trace can refer to its function, and so keep it here
+        _shared.clear()
+    return _shared.setdefault(fun, {}).setdefault(options, fresh)
+
+
+class Jitted(Wrapper):
+    """What `jit` returns."""
+
+    __slots__ = ("_history", "_ready", "_traces")
+
+    def __init__(
+        self,
+        fun: Any,
+        static: frozenset[int | str],
+        donated: frozenset[int | str],
+        device: Device | None,
+    ) -> None:
+        super().__init__(fun)
+        self._fun, self._static, self._donated, self._device = fun, static, donated, device
+        self._find_caches()
+
+    def _find_caches(self) -> None:
+        options = self._static, self._donated, self._device
+        self._traces, self._ready, self._history = _caches_for(self._fun, options)
+        _all_caches.add(self)
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        if self not in _all_caches:
+            self._find_caches()
+
+    def __repr__(self) -> str:
+        return f"jit({name_of(self._fun)})"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # This is the hot path. It finds a repeat call with as few Python calls as it can.
+        if state.trace is not None:
+            return self._call_in_general(args, kwargs, None)
+        parts, tree = [config.shared_key, config.thread_key], None
+        arrays: Sequence[Any]
+        try:
+            arrays = dynamic(args, kwargs, self._static, parts) if kwargs or self._static else args
+            for x in arrays:
+                if type(x) not in CONCRETE:
+                    arrays, tree = leaf_arrays(arrays)
+                    parts.append(tree)
+                    break
+            for x in arrays:
+                parts.append(type(x))
+                parts.append(x.type)
+            key: Hashable = tuple(parts)
+            ready = self._ready.get(key)
+            if ready is None and tree is not None and (nuances := nuances_of_tree(tree)):
+                ready = self._ready.get(key := (key, nuances))
+        except (TypeError, OverflowError):  # the general path says which argument is at fault
+            key = ready = None
+        if ready is None:
+            return self._call_in_general(args, kwargs, key)
+        try:
+            return ready.run(arrays)
+        except Exception as error:
+            hide_our_frames(error)
+            raise
+
+    def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Signature:
+        given = by_position(args, kwargs) if self._static else {}
+        static = {k: v for k, v in given.items() if includes(self._static, k, len(args))}
+        for key, value in static.items():
+            try:
+                hash(value)
+            except TypeError:
+                name = argument_name(positional_names(self._fun), key)
+                problem = (
+                    f"The static argument {name} is a {type(value).__name__}, which has no hash."
+                )
+                remedy = (
+                    "Pass a tuple or a frozen dataclass, or leave an array out of static_argnums."
+                )
+                raise ValueError(located(problem, remedy)) from None
+        if static:
+            args = tuple(None if i in static else arg for i, arg in enumerate(args))
+            kwargs = {name: None if name in static else arg for name, arg in kwargs.items()}
+        leaves, tree = flatten_values((args, kwargs))
+        static_key = (nuances_of_tree(tree), *((k, identity_of(v)) for k, v in static.items()))
+        return _Signature(leaves, tree, static, static_key)
+
+    def _describe(self, signature: _Signature, leaf: int) -> str:
+        return leaf_name(self._fun, signature.arguments, leaf)
+
+    @entry_point
+    def _call_in_general(self, args: Sequence[Any], kwargs: dict[str, Any], key: Hashable) -> Any:
+        """Trace and compile as needed. With a `key`, leave what a repeat of the call will need."""
+        if config.disable_jit:
+            return self._fun(*args, **kwargs)
+        signature, tracing = self._flatten(args, kwargs), state.trace is not None
+        arrays = [
+            borrowed(x)
+            if type(x) is np.ndarray and not tracing
+            else argument_array(x, functools.partial(self._describe, signature, position))
+            for position, x in enumerate(signature.leaves)
+        ]
+        types = list(map(_type_of, arrays))
+        if tracing or config.debug_nans:
+            program, captures, tree = self._trace(signature, types)
+            operands = [*captures, *arrays]
+            if self._device and not tracing:
+                operands = [to_device(require_concrete(x), self._device) for x in operands]
+            return tree.unflatten(compiled_call(*operands, body=program, name=name_of(self._fun)))
+        concrete = list(map(require_concrete, arrays))
+        device = self._device or common_device(concrete, f"jit of `{name_of(self._fun)}`")
+        is_first, staged = not self._traces, self._trace(signature, types)
+        if is_first:
+            watch_constants(name_of(self._fun), staged.program, __name__)
+        ready = Ready(self._compile(staged, signature, device), staged, concrete)
+        if key and not any(isinstance(x, Tracer) for x in (*staged.captures, *arrays)):
+            remember(self._ready, key, ready)
+        return ready.run(concrete)
+
+    def _trace(self, signature: _Signature, types: Sequence[ArrayType]) -> Staged:
+        settings = config.shared_key, config.thread_key, bindings.mapped
+        key: Any = (signature.tree, signature.static_key, *settings, *types)
+        if staged := self._traces.get(key):
+            return staged
+
+        def flat(*inputs: Array) -> Any:
+            args, kwargs = signature.tree.unflatten(inputs)
+            static = signature.static
+            args = [static.get(position, arg) for position, arg in enumerate(args)]
+            return self._fun(*args, **{name: static.get(name, arg) for name, arg in kwargs.items()})
+
+        describe = functools.partial(self._describe, signature)
+        outline = signature._replace(leaves=list(types))  # it must not keep the arrays alive
+        facts = functools.partial(_facts, positional_names(self._fun), outline)
+        with self._history.tracing((signature.tree, signature.static_key, *types), facts):
+            staged = stage(flat, types, f"jit of `{name_of(self._fun)}`", describe)
+        if not any(isinstance(x, Tracer) for x in staged.captures):
+            remember(self._traces, key, staged)
+        return staged
+
+    def _donated_inputs(self, signature: _Signature, first: int) -> frozenset[int]:
+        if not self._donated:
+            return frozenset()
+        numbered: Any = signature.tree.unflatten(range(first, first + len(signature.leaves)))
+        args, kwargs = numbered
+        given = by_position(args, kwargs).items()
+        return frozenset(
+            trees.leaves([v for k, v in given if includes(self._donated, k, len(args))])
+        )
+
+    def _compile(self, staged: Staged, signature: _Signature, device: Device) -> Executable:
+        donated = self._donated_inputs(signature, len(staged.captures))
+        return executable_for(staged.program, name_of(self._fun), device, donated)
+
+    @entry_point
+    def lower(self, *args: Any, **kwargs: Any) -> Lowered:
+        """Trace for these arguments, which may be `ShapeDtypeStruct`s."""
+        signature = self._flatten(args, kwargs)
+        types = [
+            leaf_type(x)
+            if hasattr(x, "shape") and not isinstance(x, Array)
+            else argument_array(x, functools.partial(self._describe, signature, position)).type
+            for position, x in enumerate(signature.leaves)
+        ]
+        staged, outline = self._trace(signature, types), signature._replace(leaves=types)
+        arrays = [x for x in signature.leaves if isinstance(x, ConcreteArray)]
+        args = tuple(x for position, x in enumerate(args) if position not in signature.static)
+        kwargs = {name: x for name, x in kwargs.items() if name not in signature.static}
+        return Lowered(
+            name_of(self._fun),
+            staged,
+            flatten_values((args, kwargs))[1],
+            lambda: leaf_names(self._fun, outline.arguments),
+            self._donated_inputs(signature, len(staged.captures)),
+            self._device or common_device(arrays, "jit"),
+        )
+
+    def dynamic_leaves(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """The leaves of the arguments that are not static."""
+        return self._flatten(args, kwargs).leaves
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The shapes and types of the result."""
+        return self.lower(*args, **kwargs).out_info
+
+    def clear_cache(self) -> None:
+        """Forget what this function has traced and compiled."""
+        self._traces.clear()
+        self._ready.clear()
+
+
+def jit(
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    static_argnums: int | Sequence[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+    donate_argnums: int | Sequence[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+    keep_unused: bool = False,
+    device: Device | None = None,
+    backend: str | None = None,
+    inline: bool = False,
+) -> Any:
+    """Compile `fun` for each signature that it is called with. Also works as `@jit(options)`.
+
+    A static argument is any hashable value; each new one compiles again. A donated argument's
+    memory may be reused for a result, and it must not be used after the call. `keep_unused` and
+    `inline` change no result, and are accepted for JAX's sake.
+    """
+    if device is not None and backend is not None:
+        raise ValueError(located("jit takes a device or a backend, but not both."))
+
+    def decorate(fun: Callable[..., Any]) -> Jitted:
+        static = _selected(fun, static_argnums, static_argnames)
+        donated = _selected(fun, donate_argnums, donate_argnames)
+        if both := static & donated:
+            raise ValueError(
+                located(f"An argument cannot be both static and donated: {set(both)}.")
+            )
+        return Jitted(fun, static, donated, device_named(backend) if backend else device)
+
+    return decorate if fun is None else decorate(fun)

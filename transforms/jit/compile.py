@@ -1,0 +1,85 @@
+"""The call that runs its body as compiled code."""
+
+import contextlib
+import gc
+import logging
+import time
+from collections.abc import Iterator, Sequence
+
+from functrace.core import nans
+from functrace.core.array import Array, ConcreteArray, common_device, to_device
+from functrace.core.devices import Device
+from functrace.core.errors import located
+from functrace.core.locks import COMPILING
+from functrace.core.program import Program
+from functrace.core.settings import config
+from functrace.core.tracing import interpret, suspended
+from functrace.kernels.passes.complex import without_complex
+from functrace.kernels.passes.composites import without_composites
+from functrace.kernels.runtime.executable import Executable, backend_for
+from functrace.primitives.calls import calling
+from functrace.transforms.control_flow.call import register_call_rules
+from functrace.transforms.simplify.driver import simplify
+
+_logger = logging.getLogger("functrace")
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The passes make many objects and little garbage, so collections would only cost time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def executable_for(
+    program: Program, name: str, device: Device, donated: frozenset[int] = frozenset()
+) -> Executable:
+    """Compile `program`, once for each choice of device and emitter."""
+
+    def build() -> Executable:
+        start = time.perf_counter()
+        # Folding may make a NaN.
+        with COMPILING, suspended(), config.override("debug_nans", False), _collector_paused():
+            plain = without_composites(simplify(program), backend_for(device).target())
+            simple = simplify(without_complex(simplify(plain)))
+            executable = Executable(simple, program, device, donated)
+        if config.log_compiles:
+            seconds = time.perf_counter() - start
+            _logger.warning(
+                "Compiled %s%s for %s in %.3f s", name, program.input_types, device, seconds
+            )
+        return executable
+
+    key = (
+        "executable",
+        device,
+        donated,
+        config.cpu_code,
+        config.deterministic,
+        config.cudnn,
+        config.check_memory,
+    )
+    return program.derive(key, build)
+
+
+def _run(*operands: ConcreteArray, body: Program, name: str) -> Sequence[Array]:
+    device = common_device(operands, name)
+    placed = [to_device(x, device) for x in operands]
+    if nans.is_replaying():
+        return interpret(body, placed)
+    results = executable_for(body, name, device)(placed)
+    if config.debug_nans and any(map(nans.has_nan, results)):
+        with nans.replaying():
+            blame = nans.first_blame(interpret(body.without_effects(), placed))
+        reason = "No operation makes one when run alone: look at its arguments and constants."
+        raise FloatingPointError(blame or located(f"`{name}` returned a NaN.", reason))
+    return results
+
+
+compiled_call = calling("jit", _run)
+register_call_rules(compiled_call)

@@ -1,0 +1,51 @@
+"""Outside jit, a loop or a branch still runs as compiled code: as a program of one equation.
+
+Its functions are traced at every call, since only that shows whether what they close over has
+changed. Calls that trace to the same equations then share one program, and so one executable.
+"""
+
+import functools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from functrace.core import nans
+from functrace.core.array import Array
+from functrace.core.program import Program
+from functrace.core.settings import config
+from functrace.core.structural_keys import parameters_key
+from functrace.core.tracing import Primitive, trace_closed
+from functrace.primitives.control import cond, scan, while_
+from functrace.transforms.jit.compile import compiled_call
+from functrace.transforms.jit.recompile_warnings import watch_constants
+
+
+@dataclass(frozen=True)
+class _Call:
+    primitive: Primitive
+    types: tuple[Any, ...]
+    structure: Hashable
+    params: Mapping[str, Any] = field(compare=False)
+
+
+@functools.lru_cache(maxsize=128)
+def _program_for(call: _Call) -> Program:
+    program = trace_closed(lambda *operands: call.primitive(*operands, **call.params), call.types)
+    watch_constants(call.primitive.name, program, "functrace.lax._control_flow")
+    return program
+
+
+def _compile_when_eager(primitive: Primitive) -> None:
+    in_python = primitive.impl
+
+    def impl(*operands: Array, **params: Any) -> list[Array]:
+        if config.disable_jit or nans.is_replaying():
+            return in_python(*operands, **params)
+        call = _Call(primitive, tuple(x.type for x in operands), parameters_key(params), params)
+        return compiled_call(*operands, body=_program_for(call), name=primitive.name)
+
+    primitive.impl = impl
+
+
+for _primitive in (cond, scan, while_):
+    _compile_when_eager(_primitive)

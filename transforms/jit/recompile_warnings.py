@@ -1,0 +1,118 @@
+"""Noticing a function that keeps compiling, and finding the argument or number at fault."""
+
+import contextlib
+import reprlib
+import threading
+from collections.abc import Callable, Hashable, Iterator
+
+from functrace.core import dtypes
+from functrace.core.eager import remember
+from functrace.core.errors import RecompilationWarning, module_called_by_user, user_source, warn
+from functrace.core.program import Atom, Literal, Program
+from functrace.core.settings import config
+
+_PATIENCE = 8  # training, evaluation and a last short batch make a few signatures in any program
+_MOST_CONSTANTS = 16  # more, as a short sweep over a rate is no mistake
+
+# For each argument or leaf by name: what the compiled code depends on, and how to show that.
+Facts = dict[str, tuple[Hashable, object]]
+
+
+class _Nesting(threading.local):
+    inside_jit = False
+
+
+_nesting = _Nesting()
+
+
+def is_internal(fun: object) -> bool:
+    """Whether the library jits this function for itself, so that a user has nothing to change."""
+    module, name = (str(getattr(fun, field, "")) for field in ("__module__", "__name__"))
+    return module.startswith("functrace.") and name.startswith("_")
+
+
+class History:
+    """The first signatures of one function. They are described only if there is a warning."""
+
+    def __init__(self, name: str, watched: bool) -> None:
+        self._name = name
+        self._signatures: dict[Hashable, Callable[[], Facts]] | None = {} if watched else None
+
+    @contextlib.contextmanager
+    def tracing(self, signature: Hashable, facts: Callable[[], Facts]) -> Iterator[None]:
+        """A function traced inside another becomes part of that one, so does not count."""
+        nested, _nesting.inside_jit = _nesting.inside_jit, True
+        try:
+            yield
+        finally:
+            _nesting.inside_jit = nested
+        seen = self._signatures
+        if seen is not None and not nested and config.warn_recompiles:
+            seen[signature] = facts
+            if len(seen) >= _PATIENCE:
+                self._signatures = None
+                self._warn([describe() for describe in list(seen.values())])
+
+    def _warn(self, calls: list[Facts]) -> None:
+        values: dict[str, dict[Hashable, object]] = {}
+        for facts in calls:
+            for name, (key, shown) in facts.items():
+                values.setdefault(name, {})[key] = shown
+        name = max(values, key=lambda name: len(values[name]))
+        latest = ", then ".join(map(reprlib.repr, list(values[name].values())[-3:]))
+        warn(
+            RecompilationWarning,
+            f"`{self._name}` has been compiled {len(calls)} times, "
+            f"because its argument {name} keeps changing: {latest}.",
+            "Pad arrays to a few shapes, and keep values that vary out of static_argnums.",
+            'To silence this: config.update("warn_recompiles", False).',
+        )
+
+
+def _outline(program: Program, floats: list[Literal]) -> int:
+    """A hash of the program's lines and operations. Its float constants go to `floats` instead."""
+
+    def atom(x: Atom) -> Hashable:
+        if not isinstance(x, Literal):
+            return x.type
+        if x.type.dtype not in dtypes.INEXACT:
+            return x
+        floats.append(x)
+        return None
+
+    parts: list[Hashable] = []
+    for equation in program.equations:
+        parts += equation.primitive, equation.source, *map(atom, equation.operands)
+        parts += [_outline(body, floats) for body in equation.bodies()]
+    return hash((*parts, *map(atom, program.outputs)))
+
+
+# By line and name: the constants that each outline has had, or None after the warning.
+_constants: dict[Hashable, dict[int, list[list[Literal]]] | None] = {}
+
+
+def watch_constants(name: str, program: Program, module: str) -> None:
+    """Note a program that is new to every cache, if the user called `module` directly for it."""
+    if not config.warn_recompiles or module_called_by_user() != module:
+        return
+    place = user_source(), name
+    if place not in _constants:  # most lines compile once, and pay no more than this
+        remember(_constants, place, {})
+    elif (outlines := _constants.get(place)) is not None:
+        floats: list[Literal] = []
+        outline = _outline(program, floats)
+        if outline not in outlines:
+            remember(outlines, outline, [], limit=_MOST_CONSTANTS)  # type: ignore[arg-type]
+        seen = outlines.get(outline, [])
+        if floats not in seen:
+            seen.append(floats)
+        if len(seen) + 1 >= _MOST_CONSTANTS:
+            _constants[place] = None
+            before, now = next(pair for pair in zip(*seen[-2:]) if pair[0] != pair[1])
+            warn(
+                RecompilationWarning,
+                f"This line has compiled `{name}` at least {_MOST_CONSTANTS} times, because a "
+                f"number that it closes over keeps changing: {before.value!s}, then {now.value!s}.",
+                "Make one jitted function, outside the loop, with that number as an argument.",
+                'To silence this: config.update("warn_recompiles", False).',
+            )

@@ -1,0 +1,108 @@
+"""The stages of `jit(f).lower(*args).compile()`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from functrace.core.array import ConcreteArray, to_device
+from functrace.core.devices import CUDA, Device, device_named
+from functrace.core.errors import entry_point, located
+from functrace.core.float0 import flatten_values
+from functrace.core.tracing import require_concrete
+from functrace.core.trees import Tree
+from functrace.core.types import ArrayType
+from functrace.kernels.schedule.cost_model import total_cost
+from functrace.primitives.operators import cast
+from functrace.transforms.abstract import result_shapes
+from functrace.transforms.jit.compile import executable_for
+from functrace.transforms.staging import Staged, argument_array
+
+
+@dataclass(frozen=True, repr=False)
+class Lowered:
+    """A function traced for one signature. `leaf_names` names its arrays, in flat order.
+
+    `in_tree` is the structure of (args, kwargs), less the static ones.
+    """
+
+    name: str
+    staged: Staged
+    in_tree: Tree
+    leaf_names: Callable[[], list[str]]
+    donated: frozenset[int]
+    device: Device
+
+    @property
+    def leaf_types(self) -> list[ArrayType]:
+        return self.staged.program.input_types[len(self.staged.captures) :]
+
+    @property
+    def out_info(self) -> Any:
+        """The shapes and types of the result."""
+        return result_shapes(self.staged)
+
+    def as_text(self) -> str:
+        """The IR."""
+        return str(self.staged.program)
+
+    @entry_point
+    def compile(self, device: str | None = None) -> "Compiled":
+        """Compile for the arguments' device, or for "cpu" or "cuda". Compiling needs no GPU."""
+        if device is None:
+            return Compiled(self, self.device)
+        return Compiled(self, CUDA if device == "cuda" else device_named(device))
+
+
+class MemoryAnalysis(NamedTuple):
+    argument_size_in_bytes: int
+    output_size_in_bytes: int
+    temp_size_in_bytes: int
+    alias_size_in_bytes: int  # of the results that take the place of donated arguments
+
+
+class Compiled:
+    """A function compiled for one signature."""
+
+    def __init__(self, lowered: Lowered, device: Device) -> None:
+        self.lowered, self._types = lowered, lowered.leaf_types
+        program = lowered.staged.program
+        self.executable = executable_for(program, lowered.name, device, lowered.donated)
+
+    def as_text(self) -> str:
+        """The generated code."""
+        return self.executable.code.source
+
+    def cost_analysis(self) -> dict[str, float]:
+        """The arithmetic and the memory traffic of one call, as `explain` counts them."""
+        cost = total_cost(self.executable.plan.steps)
+        return {"flops": float(cost.operations), "bytes accessed": float(cost.bytes)}
+
+    def memory_analysis(self) -> MemoryAnalysis:
+        """The bytes that one call holds."""
+        plan = self.executable.plan
+        sizes, reused = plan.memory, sum(plan.result_types[n].nbytes for n in plan.reuses)
+        given = sizes["arguments"] + sizes["constants"]
+        return MemoryAnalysis(given, sizes["results"] + reused, sizes["scratch"], reused)
+
+    def inputs_for(self, leaves: Sequence[Any]) -> list[ConcreteArray]:
+        """What the executable takes, given the leaves of the arguments that are not static."""
+        arrays = [*self.lowered.staged.captures]
+        for position, (leaf, type) in enumerate(zip(leaves, self._types, strict=True)):
+            name = lambda position=position: self.lowered.leaf_names()[position]
+            x = argument_array(leaf, name)
+            if x.type is not type and not x.type.as_seen.matches(type.as_seen):
+                problem = f"`{self.lowered.name}` was compiled for {name()} of type {type.as_seen}"
+                raise TypeError(located(f"{problem}, not {x.type.as_seen}."))
+            arrays.append(x if x.dtype == type.dtype else cast(x, type.dtype))
+        return [to_device(require_concrete(x), self.executable.device) for x in arrays]
+
+    @entry_point
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run it. Static arguments are left out."""
+        leaves, tree = flatten_values((args, kwargs))
+        if tree != self.lowered.in_tree:
+            problem = f"`{self.lowered.name}` was compiled for (args, kwargs) of the structure"
+            remedy = "Pass the arguments as `lower` got them, but leave out the static ones."
+            raise TypeError(located(f"{problem} {self.lowered.in_tree}, not {tree}.", remedy))
+        results = self.executable(self.inputs_for(leaves))
+        return self.lowered.staged.tree.unflatten(results)

@@ -1,0 +1,1 @@
+"""Target-independent simplification: inlining, constant folding, CSE and DCE."""

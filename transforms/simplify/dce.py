@@ -1,0 +1,68 @@
+"""Dead code removal that reaches into loops and branches, and drops their unused operands."""
+
+from functrace.core.program import Atom, Equation, Program
+from functrace.primitives.control import cond, loop_operands, scan, while_
+from functrace.transforms.autodiff.jvp import Flags, either, flagged
+
+
+def pruned(program: Program, used: Flags) -> tuple[Program, Flags]:
+    """The program with only the `used` outputs, and which of its inputs it still reads."""
+
+    def build() -> tuple[Program, Flags]:
+        outputs = tuple(flagged(program.outputs, used))
+        live: set[Atom] = set(outputs)
+        kept = []
+        for equation in reversed(program.equations):
+            wanted = tuple(var in live for var in equation.results)
+            if any(wanted) or equation.has_effects:
+                if equation.primitive is cond:
+                    equation = _prune_cond(equation, wanted)
+                elif equation.primitive in (scan, while_):
+                    equation = _prune_loop(equation, wanted)
+                kept.append(equation)
+                live.update(equation.operands)
+        result = Program(program.inputs, tuple(kept[::-1]), outputs)
+        return result, tuple(var in live for var in program.inputs)
+
+    return program.derive(("pruned", used), build)
+
+
+def _with_inputs(program: Program, kept: Flags) -> Program:
+    return Program(tuple(flagged(program.inputs, kept)), program.equations, program.outputs)
+
+
+def _prune_cond(equation: Equation, wanted: Flags) -> Equation:
+    branches, patterns = zip(*(pruned(branch, wanted) for branch in equation.params["branches"]))
+    read = either(*patterns)
+    return equation._replace(
+        operands=tuple(flagged(equation.operands, (True, *read))),
+        results=tuple(flagged(equation.results, wanted)),
+        params={"branches": tuple(_with_inputs(branch, read) for branch in branches)},
+    )
+
+
+def _prune_loop(equation: Equation, wanted: Flags) -> Equation:
+    params = dict(equation.params)
+    count = params.get("carries", len(wanted))
+    tested: Flags = (False,) * len(equation.operands)
+    if "test" in params:
+        params["test"], tested = pruned(params["test"], (True,))
+    while True:  # a carry is needed if anything needed reads it
+        body, read = pruned(params["body"], wanted)
+        fixed, carries, slices = loop_operands(either(read, tested), params["fixed"], count)
+        needed = either(carries, wanted[:count])
+        if needed == wanted[:count]:
+            break
+        wanted = needed + wanted[count:]
+    kept = (*fixed, *needed, *slices)
+    params |= {"body": _with_inputs(body, kept), "fixed": sum(fixed)}
+    params |= (
+        {"test": _with_inputs(params["test"], kept)}
+        if "test" in params
+        else {"carries": sum(needed)}
+    )
+    return equation._replace(
+        operands=tuple(flagged(equation.operands, kept)),
+        results=tuple(flagged(equation.results, wanted)),
+        params=params,
+    )
