@@ -15,7 +15,7 @@ import functrace.numpy as jnp
 from functrace import lax, optim
 
 GRAVITY, CART_MASS, POLE_MASS, HALF_LENGTH = 9.8, 1.0, 0.1, 0.5
-MOST_FORCE, TRACK_END = 15.0, 2.4
+MAX_FORCE, TRACK_END = 15.0, 2.4
 TIME_STEP, STEPS = 0.02, 400
 HIDDEN, STARTS = 8, 8
 
@@ -23,7 +23,7 @@ HIDDEN, STARTS = 8, 8
 def force(params, state):
     position, velocity, angle, spin = state
     seen = jnp.stack([position, velocity / 2, jnp.cos(angle), jnp.sin(angle), spin / 4])
-    return MOST_FORCE * jnp.tanh(jnp.tanh(seen @ params["w"] + params["b"]) @ params["out"])
+    return MAX_FORCE * jnp.tanh(jnp.tanh(seen @ params["w"] + params["b"]) @ params["out"])
 
 
 def advance(state, push):

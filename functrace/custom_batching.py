@@ -13,21 +13,11 @@ from functrace.core.tracing import Input, trace
 from functrace.primitives.calls import calling
 from functrace.primitives.movement import or_zeros
 from functrace.primitives.operators import cast
-from functrace.transforms.autodiff.jvp import (
-    JVP_RULES,
-    Flags,
-    Tangents,
-    either,
-    evaluate_jvp,
-    flagged,
-    jvp_program,
-    presence,
-    present,
-    spread,
-)
-from functrace.transforms.autodiff.partial_eval import UNZIP_RULES
+from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents, evaluate_jvp, jvp_program
+from functrace.transforms.autodiff.partial_eval import PARTIAL_EVAL_RULES
 from functrace.transforms.batching.interpreter import BATCH_RULES, Axis, evaluate_batched
-from functrace.transforms.control_flow.bodies import rewired, unzipping_as_call
+from functrace.transforms.control_flow.bodies import partial_eval_as_call, rewired
+from functrace.transforms.flags import Flags, either, flagged, presence, present, spread
 from functrace.transforms.staging import flatten_result, name_of, stage
 from functrace.transforms.wrappers import Wrapper
 
@@ -151,5 +141,5 @@ def _jvp(
     return _call(*primals, body=body, rule=rule), spread(out_tangents, nonzero)
 
 
-JVP_RULES[_call], UNZIP_RULES[_call] = _jvp, unzipping_as_call("body")
+JVP_RULES[_call], PARTIAL_EVAL_RULES[_call] = _jvp, partial_eval_as_call("body")
 BATCH_RULES[_call] = lambda axis, batched, *operands, body, rule: rule(axis, batched, operands)

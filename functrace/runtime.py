@@ -17,9 +17,9 @@ from functrace.core.errors import located
 from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.runtime.user_kernel import UserCall, user_kernel
 from functrace.transforms.abstract import ShapeDtypeStruct, leaf_type
-from functrace.transforms.autodiff.jvp import Flags
 from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
 from functrace.transforms.control_flow.masked import lane_by_lane
+from functrace.transforms.flags import Flags
 from functrace.transforms.staging import argument_array
 
 __all__ = ["LaunchConfig", "custom_kernel"]
@@ -27,7 +27,7 @@ __all__ = ["LaunchConfig", "custom_kernel"]
 _BLOCK = 256
 # CUDA's limits, which are the same on every GPU that it supports.
 _LARGEST = {"grid": ((1 << 31) - 1, 65_535, 65_535), "block": (1024, 1024, 64)}
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 _NEEDS_WHOLE_BLOCKS = re.compile(
     r"gridDim|__shared__|__sync|_sync\b|cooperative_groups|cub::|__activemask"
 )
@@ -52,8 +52,8 @@ class LaunchConfig:
                 problem = f"{name}={given} must be 1 to 3 sizes, from {least} up to {largest}."
                 raise ValueError(located(problem))
             object.__setattr__(self, name, sizes)
-        if math.prod(self.block) > _MOST_THREADS:
-            raise ValueError(located(f"block={self.block} has more than {_MOST_THREADS} threads."))
+        if math.prod(self.block) > _MAX_THREADS:
+            raise ValueError(located(f"block={self.block} has more than {_MAX_THREADS} threads."))
         if operator.index(self.shared_bytes) < 0:
             raise ValueError(located(f"shared_bytes={self.shared_bytes} is negative."))
 

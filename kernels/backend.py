@@ -14,47 +14,47 @@ from functrace.kernels.ir.scalar import Node
 class Target:
     """What a back end can do, and then its costs and limits, which affect only speed."""
 
-    # The element types that `Product` steps may have. Other products become kernels.
-    product_types: Set[DType]
-    # Whether a `Product` can read an operand (batch, rows, columns, layout) where it lies.
+    # The element types that `Matmul` steps may have. Other products become kernels.
+    matmul_types: Set[DType]
+    # Whether a `Matmul` can read an operand (batch, rows, columns, layout) where it lies.
     # If not, the operand is copied to row-major order first.
     reads_layout: Callable[[tuple[int, ...], int, int, Layout], bool]
-    # Whether a colliding kernel runs in grid order. If not, plain stores never collide.
+    # Whether a kernel with write conflicts runs in grid order. If not, plain stores have none.
     ordered_scatter: bool
     # The width of the panels in which to keep a right operand (dtype, n) for a loop, or 0.
     panel_width: Callable[[DType, int], int]
 
     # How many scalar operations cost as much as one more launch.
     launch_cost: int
-    # Fusion leaves a kernel `enough_rows` grid points, unless none has over `longest_row` elements.
+    # Fusion leaves a kernel `enough_rows` grid points, unless each is within `max_row_length`.
     enough_rows: int
-    longest_row: int
+    max_row_length: int
     # How many chunks a reduction of (rows, width) over its rows is split into; 0 for a plain one.
     chunk_count: Callable[[int, int], int]
     # A loop runs inside one kernel if a lane has at most this many scalars in any one value.
-    widest_lane: int
+    max_instance_scalars: int
     # Above this many lanes, a loop that streams through memory is better run step by step.
-    most_streaming_lanes: int
+    max_streaming_instances: int
     # How many operations cost as much as storing and loading an element (size) of a large array.
     storage_cost: Callable[[int], int] = lambda itemsize: 64
     # How many more bytes a kernel may load to compute a value again, at no cost worth counting.
     free_bytes: int = 256
     # How many operations in turn take as long as a launch, if a launch's own run side by side.
     launch_latency: int = 1 << 62
-    # `longest_row`, for work that has reductions of its own and enough rows without merging.
-    longest_nest: int = 1 << 62
+    # `max_row_length`, for work that has reductions of its own and enough rows without merging.
+    max_nest_length: int = 1 << 62
     # The most arrays that a loop inside one kernel may use.
     most_lane_slots: int = 1 << 62
     # Scratch buffers of up to this size are not reused at once, which would order their steps.
     resting_bytes: int = 0
-    # Whether a `Product` can read a left operand (columns, layout) with nested axes.
+    # Whether a `Matmul` can read a left operand (columns, layout) with nested axes.
     reads_nested: Callable[[int, Layout], bool] = lambda columns, layout: False
     # In how many parts to compute the sums of a product (batches, m, n, k).
-    depth_parts: Callable[[int, int, int, int], int] = lambda batches, m, n, k: 1
+    split_k: Callable[[int, int, int, int], int] = lambda batches, m, n, k: 1
     # Faster forms of primitives: (*operands, **params) gives an equal result, or None to decline.
     forms: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
     # More of them, for loops alone, which a library call would break up.
-    forms_in_loops: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
+    custom_lowerings_in_loops: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
     # Expansions that replace "call" nodes, by function name and element type.
     functions: Mapping[tuple[str, DType], Callable[..., Node]] = field(default_factory=dict)
 

@@ -16,7 +16,7 @@ from functrace.core.tracing import constant
 from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.backend import Target
 from functrace.kernels.fusion.group import Group, Write, lower_group
-from functrace.kernels.fusion.producer_consumer import PRODUCTS, Operation, fuse
+from functrace.kernels.fusion.producer_consumer import MATMULS, Operation, fuse
 from functrace.kernels.fusion.sibling import inputs_of, merge
 from functrace.kernels.ir import primitives
 from functrace.kernels.ir.loop import Kernel, Store, walk
@@ -24,13 +24,13 @@ from functrace.kernels.ir.plan import (
     ALIGNMENT,
     Branch,
     Buffer,
+    HostCall,
     Launch,
     LibraryCall,
+    Matmul,
     Origin,
     Plan,
-    Product,
     Repeat,
-    RoutineCall,
     Step,
     While,
     buffers_of,
@@ -291,15 +291,15 @@ class _Body:
             elif primitive is primitives.kernel_call:
                 chosen = [buffers[place] for place in params["places"]]
                 self._add(Launch(params["kernel"], chosen, origin))
-            elif primitive is primitives.routine_call:
+            elif primitive is primitives.library_call:
                 self._add(
-                    RoutineCall(params["routine"], operation.layouts, buffers, equation.source)
+                    LibraryCall(params["routine"], operation.layouts, buffers, equation.source)
                 )
-            elif primitive in PRODUCTS:
+            elif primitive in MATMULS:
                 self._add(_product(operation, buffers)._replace(origin=origin))
             else:
                 types = ([x.type for x in atoms] for atoms in (equation.operands, equation.results))
-                self._add(LibraryCall(primitive, params, *types, buffers, equation.source))  # type: ignore[call-arg,arg-type]
+                self._add(HostCall(primitive, params, *types, buffers, equation.source))  # type: ignore[call-arg,arg-type]
 
     def _loop(self, equation: Equation, operands: list[Buffer]) -> None:
         fixed, counted = equation.params["fixed"], equation.primitive is primitives.repeat
@@ -334,7 +334,7 @@ class _Body:
         self._add(Branch(operands[0], cases))
 
 
-def _product(operation: Operation, buffers: Sequence[Buffer]) -> Product:
+def _product(operation: Operation, buffers: Sequence[Buffer]) -> Matmul:
     equation, (a, b) = operation.equation, operation.layouts
     assert a and b
     (*batch, m, k), n = equation.operands[0].type.shape, equation.results[0].type.shape[-1]
@@ -343,7 +343,7 @@ def _product(operation: Operation, buffers: Sequence[Buffer]) -> Product:
         b = b._replace(batch_strides=strides[:-1], panel=width, panel_stride=strides[-1])
     type, precision = equation.operands[0].type, equation.params.get("precision", "float32")
     parts = equation.params.get("parts", 1)
-    return Product(type.dtype, precision, tuple(batch), m, n, k, a, b, buffers, parts)
+    return Matmul(type.dtype, precision, tuple(batch), m, n, k, a, b, buffers, parts)
 
 
 def _match_donations(program: Program, donated: frozenset[int]) -> dict[int, int]:

@@ -29,7 +29,7 @@ LEFT_OUT = ["two_to_the_31", "16384_tokens", "fits_its_decays", "out_of_memory"]
 # Told to skip NVIDIA's kernels, racecheck crashes in some of them, under PyTorch too.
 LEFT_OUT_OF_RACECHECK = ["cuBLAS", "cudnn_attention", "cudnn_convolution"]
 # It takes minutes over larger arrays of these tests. Here are the most elements that it gets.
-LARGEST_IN_RACECHECK = {"test_linalg": 4000, "test_sorting": 50_000}
+MAX_IN_RACECHECK = {"test_linalg": 4000, "test_sorting": 50_000}
 FOUND_FAULTS = 86  # an exit status that neither Python nor pytest gives
 
 FAULTY = """
@@ -64,7 +64,7 @@ def suits(tool, item):
     if any(word in item.name for word in LEFT_OUT + LEFT_OUT_OF_RACECHECK * (tool == "racecheck")):
         return False
     size = math.prod(item.callspec.params.get("shape", ())) if hasattr(item, "callspec") else 1
-    limits = [most for word, most in LARGEST_IN_RACECHECK.items() if word in item.nodeid]
+    limits = [most for word, most in MAX_IN_RACECHECK.items() if word in item.nodeid]
     return tool != "racecheck" or all(size <= most for most in limits)
 
 

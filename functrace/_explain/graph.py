@@ -9,8 +9,8 @@ from functrace._explain import table
 from functrace._explain.report import Report, StepReport
 
 _WIDTH, _HEIGHT, _ACROSS, _DOWN, _MARGIN = 168, 44, 180, 76, 8
-_MOST_COLUMNS = 6
-_MOST_ARGUMENTS = 24  # any more would hide the kernels
+_MAX_COLUMNS = 6
+_MAX_ARGUMENTS = 24  # any more would hide the kernels
 _CHARACTERS = 25
 
 
@@ -34,7 +34,7 @@ class _Node:
 def _nodes(report: Report) -> list[_Node]:
     """Each comes after its sources."""
     names = dict.fromkeys(name for step in report.kernels for name in step.arguments)
-    arguments = {name: _Node(None, name) for name in names if len(names) <= _MOST_ARGUMENTS}
+    arguments = {name: _Node(None, name) for name in names if len(names) <= _MAX_ARGUMENTS}
     kernels: dict[int, _Node] = {}
     for step in report.kernels:
         sources = {arguments[name]: name for name in step.arguments if arguments}
@@ -55,7 +55,7 @@ def _arrange(nodes: list[_Node]) -> tuple[int, int]:
     levels = collections.defaultdict(list)
     for node in nodes:
         levels[node.row].append(node)
-    columns, rows = min(_MOST_COLUMNS, max(map(len, levels.values()), default=1)), 0
+    columns, rows = min(_MAX_COLUMNS, max(map(len, levels.values()), default=1)), 0
     for _, level in sorted(levels.items()):
         level.sort(key=lambda node: statistics.fmean([s.column for s in node.sources] or [columns]))
         for start in range(0, len(level), columns):

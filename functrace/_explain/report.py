@@ -14,12 +14,12 @@ from functrace.core.types import ArrayType
 from functrace.kernels.ir.plan import (
     Branch,
     Buffer,
+    HostCall,
     Launch,
     LibraryCall,
+    Matmul,
     Origin,
-    Product,
     Repeat,
-    RoutineCall,
     Step,
     While,
     bodies_of,
@@ -86,12 +86,12 @@ class Report:
 
 
 def _origin_of(step: Step) -> Origin:
-    if isinstance(step, (Launch, Product)):
+    if isinstance(step, (Launch, Matmul)):
         return step.origin
-    if isinstance(step, LibraryCall):
+    if isinstance(step, HostCall):
         results = zip(step.buffers[len(step.operand_types) :], step.result_types)
         return Origin([(step.primitive.name, step.source)], {b: (t, "") for b, t in results})
-    if isinstance(step, RoutineCall):
+    if isinstance(step, LibraryCall):
         return Origin([(type(step.routine).__name__, step.source)])
     return Origin()
 
@@ -103,13 +103,13 @@ def _kind_and_summary(step: Step) -> tuple[str, str]:
         return "loop", "while its test holds"
     if isinstance(step, Branch):
         return "branch", f"one of {len(step.cases)} cases"
-    if isinstance(step, Product):
+    if isinstance(step, Matmul):
         a = ArrayType((*step.batch, step.m, step.k), step.dtype)
         return "product", f"{a} @ {[step.k, step.n]}"
     names = [_NAMES.get(name, name) for name, _ in _origin_of(step).operations]
     counts = collections.Counter([name for name in names if name not in _UNREMARKABLE] or names)
     listed = ", ".join(name + f" x{count}" * (count > 1) for name, count in counts.items())
-    kinds = {Launch: "kernel", LibraryCall: "library call", RoutineCall: "routine"}
+    kinds = {Launch: "kernel", HostCall: "library call", LibraryCall: "routine"}
     return kinds[type(step)], listed or "copy"
 
 
@@ -136,7 +136,7 @@ class _Walk:
         origin = _origin_of(step)
         sources = {source._replace(derivative_of="") for _, source in origin.operations if source}
         report.lines = sorted(sources, key=lambda source: (source.backward, source))
-        if isinstance(step, (Launch, Product, RoutineCall)):
+        if isinstance(step, (Launch, Matmul, LibraryCall)):
             report.code = self.stepper.source_of(step)
         report.loops = step.kernel.text if isinstance(step, Launch) else ""
         used = dict.fromkeys(uses(step))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functrace._explain.report import Link, Report, StepReport
 from functrace.core.errors import Source
 
-_MOST_LINES = 6
+_MAX_LINES = 6
 _WIDTH = 100
 
 
@@ -70,9 +70,9 @@ def render(report: Report) -> str:
         figures = duration(step.seconds), size(step.bytes), amount(step.operations)
         text = textwrap.shorten(title(report, step), _WIDTH, placeholder=" ...")
         rows.append(_row(step.number, *figures, indent + text))
-        notes = [": ".join(place_and_text(line))[:_WIDTH] for line in step.lines[:_MOST_LINES]]
-        if len(step.lines) > _MOST_LINES:
-            notes.append(f"and {len(step.lines) - _MOST_LINES} more lines")
+        notes = [": ".join(place_and_text(line))[:_WIDTH] for line in step.lines[:_MAX_LINES]]
+        if len(step.lines) > _MAX_LINES:
+            notes.append(f"and {len(step.lines) - _MAX_LINES} more lines")
         notes += why_apart(step.links)
         rows += [_row("", "", "", "", f"{indent}  {note}") for note in notes]
     return "\n".join(rows)

@@ -27,8 +27,8 @@ VERSION = 2
 METADATA = "__metadata__"
 # Damage to the name of either entry leaves the other to reveal it.
 _RECORD, _CHECKSUM = "functrace", "functrace.crc32"
-_LONGEST_HEADER = 100_000_000  # in bytes; the library refuses more
-_LONGEST_DECIMAL = 2048  # in bits; Python may refuse to parse more than 640 digits
+_MAX_HEADER = 100_000_000  # in bytes; the library refuses more
+_MAX_DECIMAL = 2048  # in bits; Python may refuse to parse more than 640 digits
 _CODES = {  # by the name of the type
     "bool": "BOOL",
     "bfloat16": "BF16",
@@ -88,7 +88,7 @@ def _header_checksum(record: str, types: Mapping[str, tuple[str, Shape]]) -> str
 def _encoded(name: str, value: Any) -> Any:
     if isinstance(value, complex):
         return [value.real, value.imag]
-    if isinstance(value, int) and value.bit_length() > _LONGEST_DECIMAL:
+    if isinstance(value, int) and value.bit_length() > _MAX_DECIMAL:
         return {"hex": hex(value)}
     if isinstance(value, str) and json.loads(json.dumps(value)) != value:
         problem = f"{name!r} holds a pair of surrogates, which JSON would join into one character."
@@ -112,10 +112,10 @@ def _header(record: str, types: Mapping[str, tuple[np.dtype, Shape]]) -> bytes:
         header[name] = {"dtype": codes[name][0], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    if len(text) > _LONGEST_HEADER:
+    if len(text) > _MAX_HEADER:
         problem = (
             f"The names, strings and Python numbers take {len(text):,} bytes, "
-            f"and a .safetensors file has room for {_LONGEST_HEADER:,}."
+            f"and a .safetensors file has room for {_MAX_HEADER:,}."
         )
         raise ValueError(located(problem, "Save long text as an array of its bytes."))
     return len(text).to_bytes(8, "little") + text

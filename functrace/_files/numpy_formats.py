@@ -34,8 +34,8 @@ NPY_MAGIC, ZIP_MAGIC = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06")
 NEVER_UNPICKLED = "functrace never unpickles, since that can run any code."
 RAW_BYTE = np.dtype("V1")
 _TWO_RAW_BYTES = np.dtype("V2")  # how NumPy and MLX record bfloat16, which the format lacks
-_LONGEST_HEADER = 1 << 20
-_LONGEST_NAME = 0xFFFF  # in bytes, of an archive's member
+_MAX_HEADER = 1 << 20
+_MAX_NAME = 0xFFFF  # in bytes, of an archive's member
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OverflowError, UnicodeError)
 
 
@@ -45,7 +45,7 @@ def _header_text(stream: IO[bytes]) -> bytes:
     if version not in ((1, 0), (2, 0), (3, 0)):
         raise ValueError(f"unknown version {version}")
     length = int.from_bytes(stream.read(2 if version == (1, 0) else 4), "little")
-    if length > _LONGEST_HEADER or len(text := stream.read(length)) < length:
+    if length > _MAX_HEADER or len(text := stream.read(length)) < length:
         raise ValueError(f"it claims to be {length} bytes long")
     decoded = text.decode("utf-8" if version == (3, 0) else "latin-1")
     # NumPy writes this code, but cannot read it.
@@ -216,7 +216,7 @@ class _Writer:
 def write_npz(stream: IO[bytes], arrays: Mapping[str, Any]) -> None:
     for name in arrays:
         stored = zipfile.ZipInfo(f"{name}.npy").filename
-        if stored != f"{name}.npy" or len(stored.encode()) > _LONGEST_NAME:
+        if stored != f"{name}.npy" or len(stored.encode()) > _MAX_NAME:
             problem = f"{name[:80]!r} cannot be the name of an array in a .npz file."
             raise ValueError(located(problem, "Rename it, or save to a .safetensors file."))
     target: Any = stream if can_rewind(stream) else _Writer(stream)

@@ -205,7 +205,7 @@ class ConcreteArray(Array):
 
     def copied_buffer(self) -> Any:
         """A row-major copy of `buffer`."""
-        return self.device.entered(self.device.spending_reserves(self.buffer.copy))()
+        return self.device.entered(self.device.retry_on_oom(self.buffer.copy))()
 
     def is_deleted(self) -> bool:
         return self.known_buffer is None and self.memory is None

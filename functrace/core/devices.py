@@ -107,7 +107,7 @@ class Device:
             return function
         return cast(_Function, functools.partial(gpu_scope().outside, function))
 
-    def spending_reserves(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def retry_on_oom(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, tried again without the reserves if the GPU's memory runs out.
 
         CuPy counts them as in use, so it would fail with much of the device idle.
@@ -171,7 +171,7 @@ def gpu_scope() -> GpuScope:
 def allocate_on_gpu(size: int) -> Any:
     """A CuPy pointer to `size` bytes. Idle memory is given up before this fails."""
     try:
-        return CUDA.spending_reserves(CUDA.xp.cuda.alloc)(size)
+        return CUDA.retry_on_oom(CUDA.xp.cuda.alloc)(size)
     except (MemoryError, OverflowError, RuntimeError) as error:
         if not isinstance(error, OverflowError) and not is_out_of_memory(error):
             raise

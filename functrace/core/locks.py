@@ -23,7 +23,7 @@ from functrace.core.errors import Function, is_ours
 # Compiling takes many locks, Python's and Numba's among them, and all inside this one.
 COMPILING = threading.RLock()
 
-_LONGEST_IMPORT = 60  # in seconds; one that takes longer may be waiting for the fork
+_MAX_IMPORT = 60  # in seconds; one that takes longer may be waiting for the fork
 _joining = threading.RLock()
 _thread_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _inner_locks: list[Any] = []
@@ -86,7 +86,7 @@ def _is_importing(top: FrameType) -> bool:
 
 def _before_fork() -> None:
     """Much loads on first use, and a child would wait for ever for a half-loaded module."""
-    end, held = time.monotonic() + _LONGEST_IMPORT, contextlib.ExitStack()
+    end, held = time.monotonic() + _MAX_IMPORT, contextlib.ExitStack()
     _thread.held = held
     while True:
         held.enter_context(COMPILING)

@@ -40,8 +40,8 @@ from functrace.core.settings import config
 from functrace.core.tracing import Primitive, Trace, bind_equation, state
 from functrace.core.types import ArrayType
 
-_LARGEST_CONSTANT = 4096  # elements; anything larger is computed at each call, and not kept
-_MOST_SIGNATURES = 256  # for one function
+_MAX_CONSTANT = 4096  # elements; anything larger is computed at each call, and not kept
+_MAX_SIGNATURES = 256  # for one function
 _PLAIN = frozenset([int, bool, str, type(None)])
 _SEEN_ONCE: Any = object()
 _NEVER: Any = object()
@@ -91,7 +91,7 @@ class Replay:
         """Compute a small value now, if no input affects it. Results never share its memory."""
         operands = [x.array if isinstance(x, Literal) else known.get(x) for x in equation.operands]
         if any(x is None for x in operands) or any(
-            var.type.size > _LARGEST_CONSTANT or var in outputs for var in equation.results
+            var.type.size > _MAX_CONSTANT or var in outputs for var in equation.results
         ):
             return False
         placed = [to_device(x, self._device) for x in operands]  # type: ignore[arg-type]
@@ -114,7 +114,7 @@ class Replay:
         dying = [self._slots[var] for var in dead if var not in known]
         impl, operand_types = equation.primitive.impl, [x.type for x in operands]
         function = specialized(impl, xp, operand_types, equation.params)
-        function = self._device.spending_reserves(function)
+        function = self._device.retry_on_oom(function)
         storage = [dtypes.storage(var.type.dtype) for var in equation.results]
         if not equation.primitive.multiple_results:
             return _Step(function, pick, xp.asarray, storage[0], targets[0], dying)
@@ -173,7 +173,7 @@ def _recorded(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -
     is_computed = program.outputs and (affected - set(program.inputs)).issuperset(program.outputs)
     if not is_computed or not _can_replay(program) or any(x.device is not device for x in arrays):
         return _NEVER
-    if any(x.size > _LARGEST_CONSTANT for x in constants):
+    if any(x.size > _MAX_CONSTANT for x in constants):
         return _NEVER
     with config.override("device", device.name):
         replay = Replay(program, constants, device)  # type: ignore[arg-type]
@@ -214,7 +214,7 @@ def _is_data(x: np.ndarray) -> bool:
 
     They may read an index, a shape or a scalar, and may round a wider type just once.
     """
-    return x.dtype is dtypes.default_float() and x.ndim > 0 and x.size <= _LARGEST_CONSTANT
+    return x.dtype is dtypes.default_float() and x.ndim > 0 and x.size <= _MAX_CONSTANT
 
 
 def replayed(function: Function) -> Function:
@@ -250,7 +250,7 @@ def replayed(function: Function) -> Function:
             result, recordings[key] = _call_and_record(function, args, kwargs)
             return result
         if recording is None and buffers:
-            remember(recordings, key, _SEEN_ONCE, _MOST_SIGNATURES)
+            remember(recordings, key, _SEEN_ONCE, _MAX_SIGNATURES)
         return function(*args, **kwargs)
 
     return call

@@ -164,7 +164,7 @@ class Primitive:
         xp, wrap = device.xp, ARRAY_CLASS[device]
         function = specialized(self.impl, xp, operand_types, params)
         if not self.has_effects:
-            function = device.spending_reserves(function)
+            function = device.retry_on_oom(function)
         if key and not config.debug_nans:
             operation = Operation(function, operands, types[0], device)
             remember(self._operations, key, device.entered(operation.run))

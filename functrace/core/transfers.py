@@ -16,14 +16,14 @@ import numpy as np
 
 from functrace.core.settings import config
 
-_SMALLEST_BUFFER = 1 << 12
+_MIN_BUFFER = 1 << 12
 _PIECE = 1 << 22
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 # Of one size: at most this many bytes in this many buffers. Then a copy waits for an earlier one.
-_MOST_BYTES, _MOST_BUFFERS = 1 << 28, 256
+_MAX_BYTES, _MAX_BUFFERS = 1 << 28, 256
 _WORD = 8
 # Up to these sizes, the driver is quicker by itself.
-_LARGEST_DIRECT_UPLOAD, _LARGEST_DIRECT_DOWNLOAD = 1 << 14, 1 << 18
+_MAX_DIRECT_UPLOAD, _MAX_DIRECT_DOWNLOAD = 1 << 14, 1 << 18
 _TO_DEVICE, _TO_HOST = 1, 2
 _WITHOUT_TIMING = 2
 
@@ -48,7 +48,7 @@ class Transfers:
         # By size, oldest first, which is the order in which the GPU finishes with them.
         self._buffers: dict[int, collections.deque[_Pinned]] = {}
         self._bytes = self._allocations = self._uses = 0
-        threads = min(config.num_threads, _MOST_THREADS)
+        threads = min(config.num_threads, _MAX_THREADS)
         self._threads = concurrent.futures.ThreadPoolExecutor(threads, "functrace-copy")
 
     def upload(self, address: int, values: np.ndarray) -> None:
@@ -60,7 +60,7 @@ class Transfers:
             # The driver declines on some GPUs, and on a thread that has yet to use the GPU.
             if self._write_word(None, address, word, 0) == 0:
                 return
-        if size <= _LARGEST_DIRECT_UPLOAD:
+        if size <= _MAX_DIRECT_UPLOAD:
             # The driver reads ordinary memory before it returns. The caller's might be pinned.
             values = values.copy()
             self._runtime.memcpyAsync(address, values.ctypes.data, size, _TO_DEVICE, 0)
@@ -70,7 +70,7 @@ class Transfers:
 
     def download(self, host: int, address: int, size: int) -> None:
         """Wait for the queued work, and copy `size` bytes from `address` to `host`."""
-        if size > _LARGEST_DIRECT_DOWNLOAD:
+        if size > _MAX_DIRECT_DOWNLOAD:
             self._in_pieces(self._download_piece, host, address, size)
         elif size:
             self._runtime.memcpy(host, address, size, _TO_HOST)
@@ -126,11 +126,11 @@ class Transfers:
 
     def _take(self, size: int) -> _Pinned:
         """A buffer that neither the GPU nor another thread is using."""
-        size, runtime = max(1 << (size - 1).bit_length(), _SMALLEST_BUFFER), self._runtime
+        size, runtime = max(1 << (size - 1).bit_length(), _MIN_BUFFER), self._runtime
         with self._lock:
             self._uses += 1
             waiting = self._buffers.setdefault(size, collections.deque())
-            is_full = len(waiting) >= min(_MOST_BYTES // size, _MOST_BUFFERS)
+            is_full = len(waiting) >= min(_MAX_BYTES // size, _MAX_BUFFERS)
             if not waiting or not is_full and runtime.eventQuery(waiting[0].event):
                 address = runtime.hostAlloc(size, 0)
                 self._bytes, self._allocations = self._bytes + size, self._allocations + 1

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from functrace.core.errors import located
 
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
-_MOST_LEAF_CLASSES = 256  # the set keeps its classes alive
+_MAX_LEAF_CLASSES = 256  # the set keeps its classes alive
 
 
 class Rule(NamedTuple):
@@ -67,7 +67,7 @@ def rule_for(kind: type) -> Rule | None:
             return NAMED_TUPLE
         if hasattr(kind, "n_sequence_fields"):
             return _STRUCT_SEQUENCE
-    if len(leaf_classes) >= _MOST_LEAF_CLASSES:
+    if len(leaf_classes) >= _MAX_LEAF_CLASSES:
         leaf_classes.clear()
     leaf_classes.add(kind)
     return None

@@ -15,8 +15,8 @@ from functrace.core.errors import ShapeError, located, user_source
 # A process that waits for others first yields its core, and after this many seconds it sleeps.
 _PATIENCE = 0.02
 _NAP = 0.0005
-_LONGEST_DESCRIPTION = 300
-_LONGEST_MESSAGE = 1 << 30  # in bytes; before version 4, MPI counts in 32 bits
+_MAX_DESCRIPTION = 300
+_MAX_MESSAGE = 1 << 30  # in bytes; before version 4, MPI counts in 32 bits
 _NAMES = {"gather": "all_gather", "scatter": "psum_scatter", "swap": "all_to_all"}
 _give_way = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
 
@@ -46,8 +46,8 @@ def _fingerprint(pattern: Pattern | None, what: str) -> np.ndarray:
 def _differences(texts: list[str]) -> list[str]:
     """The texts, cut down to the place where they begin to differ."""
     alike = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*texts))
-    start = max(len(list(alike)) - _LONGEST_DESCRIPTION // 2, 0)
-    end = start + _LONGEST_DESCRIPTION
+    start = max(len(list(alike)) - _MAX_DESCRIPTION // 2, 0)
+    end = start + _MAX_DESCRIPTION
     return ["..." * bool(start) + x[start:end] + "..." * (len(x) > end) for x in texts]
 
 
@@ -95,7 +95,7 @@ class MpiWorld:
         # Open MPI's sums of short integers saturate, where ours must wrap.
         widens = pattern.op in ("sum", "scatter") and sent.dtype.kind in "iu" and sent.itemsize < 4
         dtype = np.dtype(np.int32) if widens else sent.dtype
-        step = max(_LONGEST_MESSAGE // (dtype.itemsize * group.size), 1)
+        step = max(_MAX_MESSAGE // (dtype.itemsize * group.size), 1)
         for start in range(0, sent.shape[-1], step):
             part, target = (x[..., start : start + step] for x in (sent, received))
             is_direct = target.flags.c_contiguous and not widens

@@ -25,8 +25,9 @@ from functrace.primitives.movement import move_axis
 from functrace.primitives.operators import cast
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.autodiff.custom_rules import user_tangent
-from functrace.transforms.autodiff.jvp import JVP_RULES, Flags, Tangents
+from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents
 from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
+from functrace.transforms.flags import Flags
 
 __all__ = ["Linear", "Primitive"]
 

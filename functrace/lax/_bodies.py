@@ -13,10 +13,9 @@ from functrace.core.settings import config
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.operators import cast
-from functrace.transforms.autodiff.jvp import Flags, flagged
-from functrace.transforms.autodiff.partial_eval import negated
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired
 from functrace.transforms.control_flow.predication import predicating_selects
+from functrace.transforms.flags import Flags, flagged, negated
 from functrace.transforms.staging import Staged, name_of, stage
 
 

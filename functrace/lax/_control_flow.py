@@ -35,10 +35,10 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import converted, like, maximum, minimum
-from functrace.transforms.autodiff.jvp import flagged
 from functrace.transforms.batching.api import vmap
 from functrace.transforms.control_flow.bodies import rewired, sharing_inputs
 from functrace.transforms.control_flow.callbacks import call_unless
+from functrace.transforms.flags import flagged
 from functrace.transforms.staging import Staged, argument_arrays, name_of, stage
 
 _NOTHING = trees.flatten(None)[1]

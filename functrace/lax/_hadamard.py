@@ -28,7 +28,7 @@ _NEGATIVE_ENTRIES = {
         "c2fd9d2 fcf1299 fbe2532 f7c4ae4 ef8d549 df1ea13 be3d4a6 7e7a94c "
     ),
 }
-_MOST_BITS_PER_FACTOR = 6
+_MAX_BITS_PER_FACTOR = 6
 
 
 @functools.cache
@@ -52,7 +52,7 @@ def hadamard_transform(x: ArrayLike, scale: ArrayLike | None = None) -> Array:
     problem = f"hadamard_transform cannot transform the last axis of a {x.type} array."
     require_shapes(bool(bases), problem, "Its length must be 1, 12, 20 or 28 times a power of two.")
     bits = (length // bases[0]).bit_length() - 1
-    count = ceil_div(bits, _MOST_BITS_PER_FACTOR)
+    count = ceil_div(bits, _MAX_BITS_PER_FACTOR)
     factors = [m for m in bases if m > 1] + [1 << (bits + i) // count for i in range(count)]
     dtype = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype
     y = reshaped(converted(x, dtype), (x.size // length, *factors))

@@ -36,7 +36,7 @@ from functrace.primitives.reductions import cumulative, sum_over
 # Products with up to this many rows are bound by memory, and run as a fused multiply-and-sum.
 FEW_ROWS = 4
 _TALLEST_TILE = 256
-_SMALLEST_SHARED_MATRIX = 1024
+_MIN_SHARED_MATRIX = 1024
 
 
 def _matrices(name: str, a: ArrayLike, b: ArrayLike) -> tuple[Array, Array]:
@@ -152,7 +152,7 @@ def multiply_in_tiles(
     once for a tile. Tiles that are left over get an index of `b` that is out of range.
     """
     (_, height, depth), (choices, _, width) = a.shape, b_shape
-    if not (a.size and choices) or depth * width < max(choices, _SMALLEST_SHARED_MATRIX):
+    if not (a.size and choices) or depth * width < max(choices, _MIN_SHARED_MATRIX):
         return multiply(a, lhs, rhs)
     # Tiles of half the mean share leave a quarter of the rows idle, on average.
     size = min(ceil_div(rhs.size, 2 * choices), _TALLEST_TILE // height)

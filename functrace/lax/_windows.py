@@ -34,7 +34,7 @@ from functrace.transforms.autodiff.custom_rules import custom_jvp
 Padding = str | Sequence[Sequence[int]]
 
 # The extreme of a window of up to this many elements is spelled out as pointwise work.
-_MOST_UNROLLED_TAPS = 16
+_MAX_UNROLLED_TAPS = 16
 
 
 def padtype_to_pads(
@@ -89,7 +89,7 @@ def _windows(x: Array, window: Axes, strides: Axes, dilations: Axes) -> tuple[Ar
 
 def _over_taps(windows: Array, op: str, taps: Axes) -> Array:
     sizes = [windows.shape[axis] for axis in taps]
-    if math.prod(sizes) > _MOST_UNROLLED_TAPS:
+    if math.prod(sizes) > _MAX_UNROLLED_TAPS:
         return reduced_in_range(windows, op, taps)
     shape = tuple(1 if axis in taps else length for axis, length in enumerate(windows.shape))
     places = [shape[axis] for axis in other_axes(windows.ndim, taps)]

@@ -38,7 +38,7 @@ from functrace.primitives.scaled_products import split_product
 from functrace.transforms.autodiff.api import jvp
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 
-_MOST_BY_MINORS = 3
+_MAX_BY_MINORS = 3
 _LIFTED = 3  # derivatives up to this order hold at every rank
 _NO_EXPONENT = -(2**20)
 
@@ -170,7 +170,7 @@ def _by_elimination(a: Array) -> Array:
 
 @_by_elimination.defjvp
 def _by_elimination_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    if primals[0].shape[-1] <= _MOST_BY_MINORS:  # minors of two rows are as good as elimination
+    if primals[0].shape[-1] <= _MAX_BY_MINORS:  # minors of two rows are as good as elimination
         return _by_elimination(*primals), jvp(_by_minors, primals, tangents)[1]
     return _by_elimination(*primals), _inner(_cofactors(*primals), *tangents)
 
@@ -182,7 +182,7 @@ def det(a: Any) -> Array:
     if not size:
         return _along_last(diagonal(a), "mul")
     # Products of three elements cancel worse than elimination does, unless they are held wider.
-    if size <= (_MOST_BY_MINORS - 1 if a.dtype == wide else _MOST_BY_MINORS):
+    if size <= (_MAX_BY_MINORS - 1 if a.dtype == wide else _MAX_BY_MINORS):
         return converted(_by_minors(converted(a, wide)), a.dtype)
     return _by_elimination(a)
 

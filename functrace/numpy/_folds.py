@@ -10,7 +10,7 @@ from functrace.primitives.movement import stacked
 from functrace.primitives.operators import cast
 from functrace.transforms.staging import stage
 
-MOST_UNROLLED = 16
+MAX_UNROLLED = 16
 
 Step = Callable[..., Array]
 Kept = Callable[[Array], Array]
@@ -35,7 +35,7 @@ def fold(
     start: Array,
     *sequences: Array,
     keep: Kept | None = None,
-    unrolled: int = MOST_UNROLLED,
+    unrolled: int = MAX_UNROLLED,
 ) -> Any:
     """As `compiled_fold`, but step by step outside a trace, or for at most `unrolled` steps."""
     length = len(sequences[0])

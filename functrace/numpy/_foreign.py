@@ -80,7 +80,7 @@ def copied(data: Any, dtype: DType, *, is_on_our_stream: bool = False) -> Concre
         with data.device, CUDA.xp.cuda.Stream.null:
             values = data.get()
         return to_device(copied(values, dtype), CUDA)
-    copy = CudaArray(on_gpu(CUDA.spending_reserves(data.astype))(dtype, "C"), type_)
+    copy = CudaArray(on_gpu(CUDA.retry_on_oom(data.astype))(dtype, "C"), type_)
     return copy if is_on_our_stream else copy.block_until_ready()
 
 

@@ -25,7 +25,7 @@ from functrace.primitives.reductions import cumulative, reduced, sum_over
 __all__ = ["argwhere", "bincount", "digitize", "flatnonzero", "nonzero", "searchsorted"]
 
 # Up to this length, comparing with every element vectorizes better than a binary search.
-_LONGEST_COUNTED_SEARCH = 16
+_MAX_COUNTED_SEARCH = 16
 
 
 def counting(size: int) -> Array:
@@ -74,7 +74,7 @@ def searchsorted(
         return _sorts_before(element, value) if side == "left" else ~_sorts_before(value, element)
 
     dtype = dtypes.int32 if table.size < 2**31 else dtypes.int64
-    if table.size <= _LONGEST_COUNTED_SEARCH:
+    if table.size <= _MAX_COUNTED_SEARCH:
         column = reshaped(table, (table.size, *[1] * values.ndim))
         return sum_over(converted(passes(column, values), dtype), [0])
     low, candidates = full((), 0, dtype), table.size + 1

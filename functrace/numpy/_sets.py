@@ -30,7 +30,7 @@ __all__ = [
     "unique_counts", "unique_inverse", "unique_values",
 ]  # fmt: skip
 
-_MOST_COMPARED = 16  # larger sets are sorted and searched
+_MAX_COMPARED = 16  # larger sets are sorted and searched
 
 
 def _sorted_runs(x: Array, equal_nan: bool) -> tuple[Array, Array]:
@@ -141,7 +141,7 @@ def isin(
     """Whether each of `element` equals one of `test_elements`. Every `method` gives the same."""
     require_choice(method, "method", "auto", "compare_all", "binary_search", "sort")
     x, members = comparable(element, test_elements)
-    if min(x.size, members.size) <= _MOST_COMPARED:
+    if min(x.size, members.size) <= _MAX_COMPARED:
         found = reduced(reshaped(members, (members.size, *[1] * x.ndim)) == x, "or", [0])
     else:
         members = sort(members, None)

@@ -23,7 +23,7 @@ from functrace.primitives.windows import unfold
 __all__ = ["bartlett", "blackman", "convolve", "correlate", "hamming", "hanning", "i0", "kaiser"]
 
 # A product may copy the overlapping windows, so a long kernel is applied in parts of this size.
-_MOST_UNFOLDED = 2**25
+_MAX_UNFOLDED = 2**25
 
 
 def _vectors(a: ArrayLike, v: ArrayLike, element_type: Any) -> list[Array]:
@@ -46,7 +46,7 @@ def _slide(signal: Array, kernel: Array, mode: str, precision: Any) -> Array:
         windows = unfold(stretch, axis=0, size=taps.size, stride=1, dilation=1)
         return contract(windows, taps, ([1], [0]), precision=precision)
 
-    step = max(_MOST_UNFOLDED // count, 1)
+    step = max(_MAX_UNFOLDED // count, 1)
     if size <= step:
         return applied(signal, kernel)
     parts = (size - 1) // step

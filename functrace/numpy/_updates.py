@@ -18,7 +18,7 @@ from functrace.core.types import Shape
 from functrace.numpy._arguments import named
 from functrace.numpy._conversion import asarray
 from functrace.numpy._elementwise import maximum, minimum
-from functrace.numpy._folds import MOST_UNROLLED
+from functrace.numpy._folds import MAX_UNROLLED
 from functrace.numpy._indexing import (
     Selection,
     in_range,
@@ -207,7 +207,7 @@ def _repeated(step: Callable[[Any, Array], Array], turns: Array, x: Array) -> Ar
         known = int(turns)
     except TracedValueError:
         known = None
-    if known is None or state.trace is not None and known > MOST_UNROLLED:
+    if known is None or state.trace is not None and known > MAX_UNROLLED:
         types = [turns.type, turns.type, x.type]
         advance = lambda end, turn, x: [turn + 1, step(turn, x)]
         body, captures, _ = stage(advance, types, ".at[...].apply")

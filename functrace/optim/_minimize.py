@@ -22,14 +22,14 @@ from functrace.optim._line_search import Point, Wolfe
 from functrace.optim._objective import Objective, compiled, trace_objective
 from functrace.optim._status import Goal, MinimizeResult, Status
 from functrace.optim._vectors import Box, as_vector, box_for, floating, require_count
-from functrace.optim._verification import MOST_DENSE, checked, continued
+from functrace.optim._verification import MAX_DENSE, checked, continued
 from functrace.scipy.sparse.linalg import cg
 from functrace.transforms.autodiff.api import jvp
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 from functrace.transforms.batching.api import vmap
 
 _MEMORY_SIZE = 10
-_MOST_LBFGS_STEPS = 15_000
+_MAX_LBFGS_STEPS = 15_000
 
 
 def _result(x: Array, value: Array, counts: Any, status: Array, box: Box | None) -> MinimizeResult:
@@ -54,7 +54,7 @@ def _first_stage(objective: Objective, data: Any, box: Box | None, x: Array, goa
     if goal.tol is not None:
         return _ended(end, box), None
     end, *findings = checked(evaluate, x, end._replace(curvature=None), box, goal)
-    return _ended(end, box), (end, *findings) if x.size <= MOST_DENSE else None
+    return _ended(end, box), (end, *findings) if x.size <= MAX_DENSE else None
 
 
 def _second_stage(objective: Objective, data: Any, box: Box | None, rest: Any, goal: Goal) -> Any:
@@ -158,7 +158,7 @@ def minimize(
         for name, value in ("key", key), ("sigma", sigma), ("population_size", population_size):
             if value is not None:
                 raise ValueError(located(f'{name} is for method="cma_es", not for "lbfgs".'))
-        solve, most_steps, options = functools.partial(_by_lbfgs, objective), _MOST_LBFGS_STEPS, []
+        solve, most_steps, options = functools.partial(_by_lbfgs, objective), _MAX_LBFGS_STEPS, []
     else:
         population = default_population(x.size) if population_size is None else population_size
         require_count(population, "population_size", 2)

@@ -18,7 +18,7 @@ from functrace.core.structural_keys import structure_of
 from functrace.core.tracing import interpret
 from functrace.primitives.operators import cast
 from functrace.transforms.autodiff.api import value_and_grad
-from functrace.transforms.autodiff.jvp import flagged, spread
+from functrace.transforms.flags import flagged, spread
 from functrace.transforms.jit.api import jit
 from functrace.transforms.staging import Staged, argument_arrays, name_of, stage
 

@@ -17,7 +17,7 @@ from functrace.optim._line_search import Point, Wolfe
 from functrace.optim._status import Goal, Status
 from functrace.optim._vectors import Box, chosen, largest, projected
 
-MOST_DENSE = 1000  # elements
+MAX_DENSE = 1000  # elements
 _TRIES = 4  # runs in a row that end on a kink and gain nothing
 _PROBES = 8  # at two distances, in two directions, and to both sides
 
@@ -76,7 +76,7 @@ def checked(
     around = _surroundings(evaluate, end.point, jnp.where(size > 0, size, 1), box, wanted)
     end = end._replace(evaluations=end.evaluations + jnp.where(wanted, _PROBES, 0))
     condition = largest(around.curvatures) * end.softness
-    if x.size <= MOST_DENSE:
+    if x.size <= MAX_DENSE:
         easy = claimed & (condition < eps**-0.75) & (end.iterations < 100 + 20 * x.size)
         # Rounding along stiff directions may hide a slope along soft ones, if it matters at all.
         easy &= ~end.stuck | (largest(slopes) * size <= eps ** (1 / 3) * abs(end.point.value))

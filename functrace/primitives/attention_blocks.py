@@ -39,7 +39,7 @@ from functrace.primitives.reductions import reduced, sum_over, sum_to_shape
 Named = Mapping[str, Array]
 
 _BLOCK_SCORES = 1 << 22  # over all heads, unless that would make a block's edge too short
-_SHORTEST_EDGE = 128
+_MIN_EDGE = 128
 _PER_KEY = ("key", "value", "d_key", "d_value")
 PER_SCORE = ("bias", "mask", "d_bias")
 
@@ -76,7 +76,7 @@ class _Blocks:
         self.options, self.dtype = options, statistics_type(given["query"].dtype)
         batch, self.queries, heads, _ = given["query"].shape
         _, self.keys, self.key_heads, _ = given["key"].shape
-        room = max(_BLOCK_SCORES // max(batch * heads, 1), _SHORTEST_EDGE**2)
+        room = max(_BLOCK_SCORES // max(batch * heads, 1), _MIN_EDGE**2)
         tallest = max(math.isqrt(room), room // max(self.keys, 1))
         self.height = _even_edge(self.queries, options.block or tallest)
         self.width = _even_edge(self.keys, options.block or room // self.height)

@@ -30,8 +30,8 @@ from functrace.primitives.pointwise import converted, like, require_known, selec
 from functrace.primitives.reductions import cumulative, sum_over
 
 # The tasks run in steps, each one batched product. Their sizes, in elements read and written:
-_SMALLEST_STEP, _LARGEST_STEP = 2**16, 2**22
-_FEWEST_STEPS = 16  # the last step may be mostly idle, so no step is a large part of the whole
+_MIN_STEP, _MAX_STEP = 2**16, 2**22
+_MIN_STEPS = 16  # the last step may be mostly idle, so no step is a large part of the whole
 
 
 def _products_type(
@@ -65,7 +65,7 @@ def _products_in_steps(
 
     active = _in_range(lhs, len(a)) & _in_range(rhs, len(b)) & _in_range(out, count)
     each = height * depth + depth * width + height * width
-    elements = min(max(each * out.size // _FEWEST_STEPS, _SMALLEST_STEP), _LARGEST_STEP)
+    elements = min(max(each * out.size // _MIN_STEPS, _MIN_STEP), _MAX_STEP)
     per_step = max(elements // each, 1)
     if per_step >= out.size:
         return accumulate(blank, a, b, lhs, rhs, select(active, out, like(out, -1)))

@@ -24,7 +24,7 @@ from functrace.primitives.movement import broadcast_to, move_axis, replaced, res
 from functrace.primitives.pointwise import converted, like, select
 from functrace.primitives.reductions import reduced
 
-_LARGEST_MESSAGE = 1 << 26  # in bytes, unless one operand is larger
+_MAX_MESSAGE = 1 << 26  # in bytes, unless one operand is larger
 _REDUCTIONS = {"sum": "add", "max": "max", "min": "min"}
 _TRANSPOSES = {"gather": "scatter", "scatter": "gather"}
 
@@ -156,7 +156,7 @@ def _bundles(operands: Sequence[Array]) -> Iterator[list[int]]:
         for position, x in enumerate(operands):
             if x.dtype != dtype:
                 continue
-            if bundle and size + x.nbytes > _LARGEST_MESSAGE:
+            if bundle and size + x.nbytes > _MAX_MESSAGE:
                 yield bundle
                 bundle, size = [], 0
             bundle.append(position)

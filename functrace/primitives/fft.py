@@ -18,7 +18,7 @@ from functrace.primitives.operators import where
 from functrace.primitives.pointwise import conj
 
 OPPOSITE_NORM = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
-_SMALLEST_THREADED = 1 << 15
+_MIN_THREADED = 1 << 15
 
 
 def _fft_type(x: ArrayType, *, kind: str, axes: Axes, length: int, norm: str) -> ArrayType:
@@ -44,7 +44,7 @@ def _fft_impl(xp: Any, x: Any, *, kind: str, axes: Axes, length: int, norm: str)
         return xp.zeros(type.shape, type.dtype)
     if xp is not np:
         return _on_gpu(xp, x, kind, axes, length, norm)
-    workers = config.num_threads if x.size >= _SMALLEST_THREADED else 1
+    workers = config.num_threads if x.size >= _MIN_THREADED else 1
     if len(axes) == 1:
         return _scipy_function(kind)(x, length, axes[0], norm, workers=workers)
     lengths = [*(x.shape[axis] for axis in axes[:-1]), length]

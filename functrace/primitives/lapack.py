@@ -19,7 +19,7 @@ from functrace.primitives.phases import settled_eigh, settled_svd
 
 PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 # NumPy loops over a stack in C, but always in double precision: it wins for many small matrices.
-_LONGEST_IN_NUMPY = 16
+_MAX_IN_NUMPY = 16
 
 
 @functools.cache
@@ -48,7 +48,7 @@ def _each(function: Callable[..., Sequence[Any]], *stacks: Any, xp: Any = np) ->
 
 
 def _as_one_stack(xp: Any, a: Any) -> bool:
-    return xp is not np or a.ndim > 2 and max(a.shape[-2:]) <= _LONGEST_IN_NUMPY
+    return xp is not np or a.ndim > 2 and max(a.shape[-2:]) <= _MAX_IN_NUMPY
 
 
 def _nan_unless(xp: Any, valid: Any, results: Sequence[Any]) -> list[Any]:

@@ -20,7 +20,7 @@ from functrace.primitives.pointwise import add, converted, require_known
 # Under vmap, right-hand sides narrower than this are laid side by side to make one product.
 _NARROW = 16
 
-_SMALLEST_THREADED = 1 << 11  # multiplications; BLAS does fewer on the caller's thread
+_MIN_THREADED = 1 << 11  # multiplications; BLAS does fewer on the caller's thread
 
 
 def _matmul_type(a: ArrayType, b: ArrayType, *, precision: str) -> ArrayType:
@@ -39,7 +39,7 @@ def _multiplier(xp: Any, a: ArrayType, b: ArrayType, *, precision: str) -> Calla
 
     if not a.size or not b.size:
         return lambda a, b: xp.zeros((*a.shape[:-1], b.shape[-1]), a.dtype)
-    multiply = native(product) if a.size * b.shape[-1] >= _SMALLEST_THREADED else product
+    multiply = native(product) if a.size * b.shape[-1] >= _MIN_THREADED else product
     if a.dtype in dtypes.HALF:
         return lambda a, b: multiply(a.astype(np.float32), b.astype(np.float32))
     return multiply

@@ -280,9 +280,9 @@ arg_reduce: Primitive = Primitive(
     decompose=_arg_reduce_as_reductions,
 )
 
-LONGEST_COUNTED_SORT = 32
-_SHORTEST_PACKED_SORT = 256
-_MOST_PASSES = 16  # so few winners are found by a fused pass each, which is cheaper than a sort
+MAX_COUNTED_SORT = 32
+_MIN_PACKED_SORT = 256
+_MAX_PASSES = 16  # so few winners are found by a fused pass each, which is cheaper than a sort
 
 
 def _argsort_type(x: ArrayType, *, axis: int, dtype: DType) -> ArrayType:
@@ -292,7 +292,7 @@ def _argsort_type(x: ArrayType, *, axis: int, dtype: DType) -> ArrayType:
 
 def _argsort_by_counting(x: Array, *, axis: int, dtype: DType) -> Array | None:
     """A short axis is sorted by comparing all pairs, which fuses and needs no library call."""
-    if x.shape[axis] > LONGEST_COUNTED_SORT:
+    if x.shape[axis] > MAX_COUNTED_SORT:
         return None
     keys, pairs = ordered_bits(x), replaced(x.shape, axis, x.shape[axis], x.shape[axis])
     mine, other = with_unit_axes(keys, [axis + 1]), with_unit_axes(keys, [axis])
@@ -304,7 +304,7 @@ def _argsort_by_counting(x: Array, *, axis: int, dtype: DType) -> Array | None:
 
 def _argsort(xp: Any, x: Any, *, axis: int, dtype: DType) -> Any:
     x, length = _comparable(x), x.shape[axis]
-    if xp is not np or x.dtype.itemsize != 4 or not _SHORTEST_PACKED_SORT <= length < 2**32:
+    if xp is not np or x.dtype.itemsize != 4 or not _MIN_PACKED_SORT <= length < 2**32:
         return xp.argsort(x, axis, kind="stable")
     # NumPy's vectorized sort is several times as fast, and stable once no two keys are equal.
     keys = x = np.moveaxis(x, axis, -1)
@@ -329,7 +329,7 @@ argsort: Primitive = Primitive(
 
 
 def _least_by_passes(x: Array, *, axis: int, count: int) -> Array:
-    if not 0 < count <= _MOST_PASSES or x.dtype.itemsize > 4:
+    if not 0 < count <= _MAX_PASSES or x.dtype.itemsize > 4:
         return slice_axis(argsort(x, axis=axis, dtype=dtypes.int32), axis, 0, count)
     packed = converted(ordered_bits(x), dtypes.int64) << 31 | positions(x.shape, axis, dtypes.int64)
     winners: list[Array] = []

@@ -20,14 +20,14 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.pointwise import conj, converted, real
 
-_LONGEST_FACTOR = 64
-_MOST_ELEMENTS = 1 << 14
+_MAX_FACTOR = 64
+_MAX_ELEMENTS = 1 << 14
 
 
 def _first_factor(length: int) -> int:
     """The greatest divisor up to the square root, or 1 where a single product is cheap."""
     divisors = (p for p in range(math.isqrt(length), 0, -1) if length % p == 0)
-    return 1 if length <= _LONGEST_FACTOR // 2 else next(divisors)
+    return 1 if length <= _MAX_FACTOR // 2 else next(divisors)
 
 
 def _along(x: Array, axis: int, sign: int) -> Array:
@@ -49,9 +49,9 @@ def _along(x: Array, axis: int, sign: int) -> Array:
 def by_products(x: Array, *, kind: str, axes: Axes, length: int, norm: str) -> Array | None:
     """As the primitive `fft`, or None if the transform is large or has a large prime factor."""
     lengths, last = [*(x.shape[axis] for axis in axes[:-1]), length], axes[-1]
-    if not 0 < x.size <= _MOST_ELEMENTS:
+    if not 0 < x.size <= _MAX_ELEMENTS:
         return None
-    if any(n // _first_factor(n) > _LONGEST_FACTOR for n in lengths):
+    if any(n // _first_factor(n) > _MAX_FACTOR for n in lengths):
         return None
     x, sign = converted(x, dtypes.to_complex(x.dtype)), 1 if kind.startswith("i") else -1
     if kind == "rfft":

@@ -45,20 +45,20 @@ from functrace.primitives.operators import where
 from functrace.primitives.pointwise import conj, converted
 from functrace.primitives.reductions import arg_reduce, reduced
 
-MOST_UNROLLED_STEPS = 4
+MAX_UNROLLED_STEPS = 4
 # Past this many element updates a matrix, the library's blocking outweighs the cost of calling it.
-_MOST_UPDATES = 32**3
+_MAX_UPDATES = 32**3
 
 Step = int | Array
 
 
 def _is_small(steps: int, *shape: int) -> bool:
-    return steps <= MOST_UNROLLED_STEPS or steps * math.prod(shape) <= _MOST_UPDATES
+    return steps <= MAX_UNROLLED_STEPS or steps * math.prod(shape) <= _MAX_UPDATES
 
 
 def _repeat(step: Callable[[Step, Array], Array], count: int, x: Array) -> Array:
     """Replace x by step(j, x), for each j below `count`."""
-    if count <= MOST_UNROLLED_STEPS:
+    if count <= MAX_UNROLLED_STEPS:
         for j in range(count):
             x = step(j, x)
         return x
@@ -127,7 +127,7 @@ def _pivot_size(x: Array) -> Array:
 def lu(a: Array) -> list[Array] | None:
     *stack, height, width = a.shape
     steps = min(height, width)
-    if not a.size or steps * height * width > _MOST_UPDATES:
+    if not a.size or steps * height * width > _MAX_UPDATES:
         return None
 
     def eliminate(j: Step, a: Array) -> Array:
@@ -188,7 +188,7 @@ def reflect(x: Array, vector: Array, tau: Array) -> Array:
 def qr(a: Array, *, full: bool) -> Sequence[Array] | None:
     *stack, height, width = a.shape
     steps = min(height, width)
-    if not a.size or 2 * steps * height * (height + width) > _MOST_UPDATES:
+    if not a.size or 2 * steps * height * (height + width) > _MAX_UPDATES:
         return None
 
     def clear_column(j: Step, both: Array) -> Array:

@@ -20,7 +20,7 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.pointwise import add
 
-_LONGEST_SUMMED_WINDOW = 16
+_MAX_SUMMED_WINDOW = 16
 
 
 def window_count(length: int, size: int, stride: int, dilation: int) -> int:
@@ -76,7 +76,7 @@ def _fold_by_padding(x: Array, *, axis: int, length: int, stride: int, dilation:
         line = reshaped(spaced, (*x.shape[:axis], count * pitch, *x.shape[axis + 2 :]))
         line = slice_axis(line, axis, 0, min(length, count * pitch))
         return pad_axis(line, axis, 0, length - line.shape[axis])
-    if size > _LONGEST_SUMMED_WINDOW:
+    if size > _MAX_SUMMED_WINDOW:
         rest = [i for i in range(x.ndim) if i not in (axis, axis + 1)]
         places = positions((count, size), 0) * stride + positions((count, size), 1) * dilation
         blank = full((length, *(x.shape[i] for i in rest)), 0, x.dtype)

@@ -29,7 +29,7 @@ _CHOICES = {
     "mxfp8": ((32,), (8,)),
     "nvfp4": ((16,), (4,)),
 }
-_LARGEST_NVFP4 = E2M1.largest * E4M3.largest
+_MAX_NVFP4 = E2M1.largest * E4M3.largest
 
 
 def working_type(dtype: DType) -> DType:
@@ -168,7 +168,7 @@ def quantize(
     groups = reshaped(wide, (*outline, format.group_size))
     if global_scale is not None:
         largest = _global_scale(global_scale, format)
-        groups = groups * select(largest == 0, like(largest, 0), _LARGEST_NVFP4 / largest)
+        groups = groups * select(largest == 0, like(largest, 0), _MAX_NVFP4 / largest)
     if mode == "affine":
         codes, *factors = _encode_affine(groups, format.bits)
         factors = [converted(x, w.dtype) for x in factors]
@@ -194,7 +194,7 @@ def dequantize(
     dtype = own if dtype is None else dtypes.resolve(dtype)
     if dtype not in dtypes.FLOATING:
         raise TypeError(located(f"dtype must be a floating type, not {dtype}."))
-    overall = None if global_scale is None else _global_scale(global_scale, format) / _LARGEST_NVFP4
+    overall = None if global_scale is None else _global_scale(global_scale, format) / _MAX_NVFP4
     working = dtypes.float64 if dtypes.float64 in (own, dtype) else float32
     values = format.values(stored, working, overall)
     return reshaped(converted(values, dtype), (*stored[0].shape[:-1], format.length(stored[0])))

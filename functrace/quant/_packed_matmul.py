@@ -37,9 +37,9 @@ from functrace.primitives.pointwise import converted, require_known
 from functrace.primitives.reductions import sum_over
 from functrace.quant._formats import Format, working_type
 
-_LARGEST_BAND = 2**20  # elements
-_FEWEST_BANDS = 8
-_FEWEST_ROWS_IN_BAND = 32
+_MAX_BAND = 2**20  # elements
+_MIN_BANDS = 8
+_MIN_ROWS_IN_BAND = 32
 
 
 def _packed_type(
@@ -54,8 +54,8 @@ class _Bands:
 
     def __init__(self, codes: Array, format: Format) -> None:
         self.rows, self.length = codes.shape[1], format.length(codes)
-        most = min(_LARGEST_BAND // self.length, ceil_div(self.rows, _FEWEST_BANDS))
-        self.height = min(max(most, _FEWEST_ROWS_IN_BAND), self.rows)
+        most = min(_MAX_BAND // self.length, ceil_div(self.rows, _MIN_BANDS))
+        self.height = min(max(most, _MIN_ROWS_IN_BAND), self.rows)
         self.count = ceil_div(self.rows, self.height)
         self.numbers = positions((self.count,), 0)
 

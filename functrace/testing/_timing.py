@@ -9,7 +9,7 @@ from typing import Any
 from functrace._placement import block_until_ready
 from functrace.core.errors import located
 
-_FEWEST_CALLS = 3
+_MIN_CALLS = 3
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def benchmark(
     first = timed(1)
     times: list[float] = []
     end = time.perf_counter() + seconds / 2
-    while len(times) < _FEWEST_CALLS or time.perf_counter() < end:
+    while len(times) < _MIN_CALLS or time.perf_counter() < end:
         times.append(timed(1))
     median, count = statistics.median(times), len(times)
     return Timing(first, median, min(times), max(times), timed(count), count)

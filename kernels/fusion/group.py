@@ -17,9 +17,9 @@ from functrace.kernels.lowering.pointwise import reduction_op
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import concat, replaced
 
-_MOST_SPLITTING_ROUNDS = 4
+_MAX_SPLITTING_ROUNDS = 4
 _LONG_ROW = 128
-_MOST_TINY_AXES = 3
+_MAX_TINY_AXES = 3
 
 
 class Write(NamedTuple):
@@ -51,7 +51,7 @@ class Group:
     in_order: dict[Var, bool] = field(default_factory=dict)
     rows_are_fixed: bool = False
     chunks: int = 0
-    colliding: bool = False
+    has_write_conflicts: bool = False
     # For arrays that it writes: why it was not merged with a group that reads them.
     refusals: dict[Var, str] = field(default_factory=dict)
 
@@ -73,7 +73,7 @@ class Group:
         )
         members = numbers.equations(self.members.values())
         types = tuple(var.type for var in numbers)
-        key = self.rows, self.chunks, self.colliding, *writes, directing, members, types
+        key = self.rows, self.chunks, self.has_write_conflicts, *writes, directing, members, types
         return key, list(numbers)
 
     def why_stored(self, write: Write) -> str:
@@ -89,13 +89,17 @@ class _GroupLowering(Lowering):
         # Unrolling would change the order of colliding stores, and make partial stores meet.
         # A few long rows would only repeat their code.
         few_long_rows = group.rows <= SHORT_AXIS and group.work > _LONG_ROW * group.rows
-        self.unrolled = 0 if group.colliding or group.chunks or few_long_rows else SHORT_AXIS
+        self.unrolled = (
+            0 if group.has_write_conflicts or group.chunks or few_long_rows else SHORT_AXIS
+        )
         self.grid = self.range(0, group.rows, self.unrolled)
 
     def stores(self, write: Write) -> list[NestedStore]:
         shape, stores = write.source.type.shape, []
         length = math.prod(shape) // self.group.rows
-        variables, indices = self.range(1, length, 0 if self.group.colliding else SHORT_AXIS)
+        variables, indices = self.range(
+            1, length, 0 if self.group.has_write_conflicts else SHORT_AXIS
+        )
         slot = self.slot(write.target, written=True)
         for row in self.grid.indices:
             points = [
@@ -144,15 +148,17 @@ class _GroupLowering(Lowering):
 def lower_group(group: Group, target: Target) -> tuple[Kernel, list[Var]]:
     """The kernel, and the array in each of its slots."""
     splits: dict[LoopKey, int] = {}
-    for _ in range(_MOST_SPLITTING_ROUNDS):
+    for _ in range(_MAX_SPLITTING_ROUNDS):
         lowering = _GroupLowering(group, target, splits)
         stores = [store for write in group.writes for store in lowering.stores(write)]
         if not lowering.split_divided_loops(x for s in stores for x in s.store.operands):
             break
         # An array with many tiny axes, like a quantum state, is better walked by one flat index.
         extents = [extent for _, _, extent in lowering.factors((0, (), group.rows))]
-        if sum(extent <= SHORT_AXIS for extent in extents) > _MOST_TINY_AXES:
+        if sum(extent <= SHORT_AXIS for extent in extents) > _MAX_TINY_AXES:
             break
     slots, grid = lowering.slot_types(), lowering.grid.variables
-    kernel = schedule(slots, grid, stores, chunks=group.chunks, colliding=group.colliding)
+    kernel = schedule(
+        slots, grid, stores, chunks=group.chunks, has_write_conflicts=group.has_write_conflicts
+    )
     return kernel, [var for var, _ in lowering.slots]

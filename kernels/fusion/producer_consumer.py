@@ -28,10 +28,10 @@ from functrace.kernels.ir.index_maps import (
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import (
     copy,
+    library_call,
     panel_matmul,
-    partial_matmul,
     partial_reduce,
-    routine_call,
+    split_k_matmul,
 )
 from functrace.kernels.ir.scalar import INDEX, Node
 from functrace.kernels.lowering.expressions import SHORT_AXIS, can_inline
@@ -43,10 +43,10 @@ from functrace.primitives.matmul import matmul
 from functrace.primitives.pointwise import convert
 from functrace.primitives.reductions import reduce
 
-PRODUCTS = frozenset([matmul, panel_matmul, partial_matmul])
-MOST_MEMBERS = 1000
-_MOST_POINTS = 32  # at which one value may be inlined; this also bounds the sweep's time
-_MOST_LEAVES = 8
+MATMULS = frozenset([matmul, panel_matmul, split_k_matmul])
+MAX_MEMBERS = 1000
+_MAX_POINTS = 32  # at which one value may be inlined; this also bounds the sweep's time
+_MAX_LEAVES = 8
 _CHEAP_CONCAT = 14  # operations for each element
 _CACHED_BYTES = 1 << 17
 _FREE = frozenset([*VIEWS, movement.iota])
@@ -69,7 +69,9 @@ def rows_suffice(rows: int, group: Group, target: Target) -> bool:
     if rows == group.rows or group.rows_are_fixed:
         return rows == group.rows
     is_nest = group.work > group.rows >= target.enough_rows
-    longest = min(target.longest_row, target.longest_nest) if is_nest else target.longest_row
+    longest = (
+        min(target.max_row_length, target.max_nest_length) if is_nest else target.max_row_length
+    )
     return rows >= target.enough_rows or group.work // rows <= longest
 
 
@@ -145,21 +147,21 @@ class _Sweep:
 
     def _operation(self, position: int, equation: Equation) -> Operation:
         loads, layouts = _variables(equation.operands), []
-        if equation.primitive in PRODUCTS or equation.primitive is routine_call:
+        if equation.primitive in MATMULS or equation.primitive is library_call:
             for number, operand in enumerate(list(loads)):
-                loads[number], layout = self._where_it_lies(equation, number, operand)
+                loads[number], layout = self._operand_layout(equation, number, operand)
                 layouts.append(layout)
         for var in loads:
             self._need(var, position)
         return Operation(position, equation, loads, layouts)
 
-    def _where_it_lies(
+    def _operand_layout(
         self, equation: Equation, number: int, operand: Var
     ) -> tuple[Var, Layout | None]:
         if operand.type.ndim < 2 or not operand.type.size:
             return operand, None
         source, layout = strided_source(self.producers, operand)
-        if equation.primitive is routine_call:
+        if equation.primitive is library_call:
             readable = equation.params["routine"].reads_layout(number, layout)
         else:
             *batch, rows, columns = operand.type.shape
@@ -207,7 +209,7 @@ class _Sweep:
                 inlined
                 and not stored
                 and not _is_long_reduction(equation)
-                and len(mine) <= _MOST_LEAVES
+                and len(mine) <= _MAX_LEAVES
             ):
                 leaves[var] = mine
 
@@ -286,7 +288,7 @@ class _Sweep:
         group, point, nest = self._start_group(
             position, Write(equation.results[0], updates, equation)
         )
-        group.colliding = not equation.params["unique"] and indices[0].type.size > 1
+        group.has_write_conflicts = not equation.params["unique"] and indices[0].type.size > 1
         self._read(group, updates, point, nest)
         for index in indices:
             self._read(group, index, point[: index.type.ndim], nest)
@@ -334,16 +336,24 @@ class _Sweep:
         count = sum(map(len, reads.values()))
         if self._outlives_operand(equation, reads):
             return "its operand is updated in place before it is read"
-        if any(len(group.members) >= MOST_MEMBERS for group in reads):
+        if any(len(group.members) >= MAX_MEMBERS for group in reads):
             return "its reader is as large as a kernel may be"
-        if count > _MOST_POINTS * (8 if equation.primitive in _FREE else 1):
+        if count > _MAX_POINTS * (8 if equation.primitive in _FREE else 1):
             return "it is read in too many places"
-        if equation.primitive in _FREE or _widens(equation) and all(g.colliding for g in reads):
+        if (
+            equation.primitive in _FREE
+            or _widens(equation)
+            and all(g.has_write_conflicts for g in reads)
+        ):
             return ""
         if len(reads) > 1 and var not in self.cheap:
             return "several kernels read it, and it is cheaper to load than to compute again"
         # A scatter that runs in order is not parallel, so little work should move into it.
-        if self.costs[var] > 8 and self.target.ordered_scatter and any(g.colliding for g in reads):
+        if (
+            self.costs[var] > 8
+            and self.target.ordered_scatter
+            and any(g.has_write_conflicts for g in reads)
+        ):
             return "its reader is a scatter that runs on one thread"
         work = sum(_extent(_repeats(*read)) for points in reads.values() for read in points.items())
         if _is_long_reduction(equation):
@@ -366,8 +376,8 @@ class _Sweep:
         return (
             group.position < self.needed.get(var, math.inf)
             and len(points) == 1
-            and len(group.members) < MOST_MEMBERS
-            and not group.colliding
+            and len(group.members) < MAX_MEMBERS
+            and not group.has_write_conflicts
             and not _is_long_reduction(equation)
             and not self._outlives_operand(equation, [group])
             and self._is_in_order(var, *next(iter(points.items())))

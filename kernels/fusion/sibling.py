@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functrace.core.program import Atom, Var
 from functrace.kernels.backend import Target
 from functrace.kernels.fusion.group import Group, Write
-from functrace.kernels.fusion.producer_consumer import MOST_MEMBERS, Operation, rows_suffice
+from functrace.kernels.fusion.producer_consumer import MAX_MEMBERS, Operation, rows_suffice
 from functrace.kernels.passes.in_place import replaced_operands
 
 Task = Group | Operation
 
-_MOST_ARRAYS = 48
-_MOST_UNRELATED_ARRAYS = 16
+_MAX_ARRAYS = 48
+_MAX_UNRELATED_ARRAYS = 16
 
 
 def inputs_of(task: Task) -> Iterable[Atom]:
@@ -71,18 +71,18 @@ class _Merger:
         producers = [tasks[0] for tasks in writers if len(tasks) == 1]
         large = [var for var in shared if 4 * var.type.size >= group.work]
         for other in [*producers, *filter(None, map(self.latest.get, large))]:
-            group = self._merge(self.current(other), group, _MOST_ARRAYS) or group
+            group = self._merge(self.current(other), group, _MAX_ARRAYS) or group
         kind = (group.rows, group.work)
         if group.work <= self.target.launch_cost and kind in self.latest:
             other = self.current(self.latest[kind])
-            group = self._merge(other, group, _MOST_UNRELATED_ARRAYS) or group
+            group = self._merge(other, group, _MAX_UNRELATED_ARRAYS) or group
         self.latest.update(dict.fromkeys([*large, kind], group))
 
-    def _merge(self, one: Task, other: Group, most_arrays: int) -> Group | None:
+    def _merge(self, one: Task, other: Group, max_arrays: int) -> Group | None:
         if not isinstance(one, Group) or one is other:
             return None
         early, late = (one, other) if one.position <= other.position else (other, one)
-        obstacle = self._obstacle(early, late, most_arrays)
+        obstacle = self._obstacle(early, late, max_arrays)
         position = None if obstacle else self._common_position(early, late)
         if position is None:
             passed = late.loads.intersection(outputs_of(early))
@@ -101,13 +101,13 @@ class _Merger:
         self.merged_into[late] = early
         return early
 
-    def _obstacle(self, early: Group, late: Group, most_arrays: int) -> str:
+    def _obstacle(self, early: Group, late: Group, max_arrays: int) -> str:
         """Why the two cannot or should not share a kernel, or "" if they may."""
-        if early.colliding or late.colliding:
+        if early.has_write_conflicts or late.has_write_conflicts:
             return "one is a scatter whose indices may repeat"
-        if len(early.loads | late.loads) + len(early.writes) + len(late.writes) > most_arrays:
+        if len(early.loads | late.loads) + len(early.writes) + len(late.writes) > max_arrays:
             return "together they would use too many arrays"
-        if len(early.members) + len(late.members) > MOST_MEMBERS:
+        if len(early.members) + len(late.members) > MAX_MEMBERS:
             return "together they would be too large"
         if early.chunks and late.chunks and early.chunks != late.chunks:
             return "they split their sums differently"

@@ -113,7 +113,7 @@ class Kernel:
     grid: Sequence[Node]
     levels: Sequence[Sequence[Statement]]
     chunks: int = 0
-    colliding: bool = False
+    has_write_conflicts: bool = False
 
     @property
     def statements(self) -> list[Statement]:
@@ -132,7 +132,9 @@ class Kernel:
         """A listing. Kernels with equal listings are interchangeable."""
         listing = _Listing()
         slots = [f"{'out ' * s.written}s{i}: {s.dtype}[{s.size}]" for i, s in enumerate(self.slots)]
-        flags = f" chunks={self.chunks}" * bool(self.chunks) + " colliding" * self.colliding
+        flags = (
+            f" chunks={self.chunks}" * bool(self.chunks) + " colliding" * self.has_write_conflicts
+        )
         listing.lines.append(f"kernel({', '.join(slots)}){flags}")
         for depth, level in enumerate(self.levels):
             listing.add(level, depth + 1)

@@ -65,7 +65,7 @@ class Layout(NamedTuple):
         return (*self.batch_strides, self.row_stride, self.column_stride)
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """out[*batch, m, n] = a[*batch, m, k] @ b[*batch, k, n], with `out` row-major and apart from
     both. Half precision accumulates in float32. No length is 0.
 
@@ -85,7 +85,7 @@ class Product(NamedTuple):
     origin: Origin = Origin()
 
 
-class LibraryCall(NamedTuple):
+class HostCall(NamedTuple):
     """Run a primitive's eager form on row-major operands, and copy its results out."""
 
     primitive: Primitive
@@ -96,7 +96,7 @@ class LibraryCall(NamedTuple):
     source: Source
 
 
-class Routine(Protocol):
+class LibraryKernel(Protocol):
     """Code that one back end has ready, such as attention. Equal routines are interchangeable.
 
     One may say how many `operations` it does, for `explain`.
@@ -106,10 +106,10 @@ class Routine(Protocol):
         """Whether it can read that operand where it lies. If not, it gets a row-major copy."""
 
 
-class RoutineCall(NamedTuple):
+class LibraryCall(NamedTuple):
     """Run a routine. Its results are row-major, and apart from its operands."""
 
-    routine: Routine
+    routine: LibraryKernel
     layouts: Sequence[Layout | None]  # of the operands; None for one with fewer than two axes
     buffers: Sequence[Buffer]  # the operands', then the results'
     source: Source
@@ -138,7 +138,7 @@ class Branch(NamedTuple):
     cases: Sequence[Sequence["Step"]]
 
 
-Step = Launch | Product | LibraryCall | RoutineCall | Repeat | While | Branch
+Step = Launch | Matmul | HostCall | LibraryCall | Repeat | While | Branch
 
 
 def bodies_of(step: Step) -> Sequence[Sequence[Step]]:
@@ -166,10 +166,10 @@ def uses(step: Step) -> Iterator[tuple[Buffer, bool]]:
     for inner in all_steps([step]):
         if isinstance(inner, Launch):
             yield from zip(inner.buffers, (slot.written for slot in inner.kernel.slots))
-        elif isinstance(inner, Product):
+        elif isinstance(inner, Matmul):
             yield from zip(inner.buffers, (False, False, True))
-        elif isinstance(inner, (RoutineCall, LibraryCall)):
-            operands = inner.layouts if isinstance(inner, RoutineCall) else inner.operand_types
+        elif isinstance(inner, (LibraryCall, HostCall)):
+            operands = inner.layouts if isinstance(inner, LibraryCall) else inner.operand_types
             yield from ((buffer, k >= len(operands)) for k, buffer in enumerate(inner.buffers))
         else:
             yield from ((buffer, True) for buffer in buffers_of(inner))

@@ -42,8 +42,8 @@ partial_reduce = _internal(
 panel_matmul = _internal("panel_matmul", lambda a, b, *, n: a.with_shape((*a.shape[:-1], n)))
 
 # Terms whose sum over the first axis is a[*batch, m, k] @ b[*batch, k, n].
-partial_matmul = _internal(
-    "partial_matmul", lambda a, b, *, parts: a.with_shape((parts, *a.shape[:-1], b.shape[-1]))
+split_k_matmul = _internal(
+    "split_k_matmul", lambda a, b, *, parts: a.with_shape((parts, *a.shape[:-1], b.shape[-1]))
 )
 
 
@@ -62,7 +62,7 @@ kernel_call = _internal(
     "kernel_call", lambda *operands, kernel, places, types: types, multiple_results=True
 )
 
-# A back end's own `plan.Routine`. Its working memory is a result that nothing reads.
-routine_call = _internal(
-    "routine_call", lambda *operands, routine, types: types, multiple_results=True
+# A back end's own `plan.LibraryKernel`. Its working memory is a result that nothing reads.
+library_call = _internal(
+    "library_call", lambda *operands, routine, types: types, multiple_results=True
 )

@@ -32,7 +32,7 @@ from functrace.primitives.reductions import reduce
 
 SHORT_AXIS = 4  # loops this short are unrolled
 _SHORT_NESTED_AXIS = 32
-_MOST_COPIES = 32
+_MAX_COPIES = 32
 
 # What a variable means: an equation to inline, or a function of the point.
 Definitions = Mapping[Var, Equation | Callable[[Point], Node]]
@@ -86,12 +86,12 @@ class Lowering:
         outer = (level, position, extent // self.splits[key])
         return self.factors(outer) + self.factors((level, (*position, extent), self.splits[key]))
 
-    def range(self, level: int, extent: int, longest_unrolled: int = SHORT_AXIS) -> Range:
+    def range(self, level: int, extent: int, max_unrolled: int = SHORT_AXIS) -> Range:
         variables: list[Node] = []
         choices, stride, copies = [], 1, 1
         for key in reversed(self.factors((level, (), extent))):
             length = key[2]
-            if length == 1 or length <= longest_unrolled and copies * length <= _MOST_COPIES:
+            if length == 1 or length <= max_unrolled and copies * length <= _MAX_COPIES:
                 choices.append([(Index(k), stride) for k in range(length)])
                 copies *= length
             else:

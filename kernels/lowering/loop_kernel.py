@@ -25,7 +25,7 @@ from functrace.primitives.control import cond, loop_operands, scan, while_
 
 Elements = Callable[[Point], Node]  # an array, as a function from a point to its element
 
-_MOST_NODES = 12_000
+_MAX_NODES = 12_000
 _NODES_OF_AN_ELEMENT = 8  # about, for one equation
 _ENDLESS = 1 << 62
 
@@ -35,21 +35,21 @@ class _UnsuitableError(Exception):
 
 
 class _LaneLowering(Lowering):
-    def __init__(self, target: Target, lanes: int, most_nodes: int, splits: dict[Any, int]) -> None:
+    def __init__(self, target: Target, lanes: int, max_nodes: int, splits: dict[Any, int]) -> None:
         super().__init__(target, splits)
-        self.most_nodes = most_nodes
+        self.max_nodes = max_nodes
         self.lanes, self.grid = lanes, self.range(0, lanes, 0)
         self.enclosing: list[Node] = []
         self.outer_flags: list[Node] = []
         self.numbers = itertools.count()
 
     def reduction_ranges(self, point: Point, extent: int) -> Iterator[Range]:
-        if extent > self.target.widest_lane:
+        if extent > self.target.max_instance_scalars:
             raise _UnsuitableError
         yield Range((), list(map(Index, range(extent))))
 
     def value(self, frame: Frame, atom: Atom, point: Point) -> Node:
-        if len(self.graph.nodes) > self.most_nodes:
+        if len(self.graph.nodes) > self.max_nodes:
             raise _UnsuitableError
         return super().value(frame, atom, point)
 
@@ -58,7 +58,7 @@ class _LaneLowering(Lowering):
         divide among the lanes, such as a counter, is held whole by each."""
         shared = type.size % self.lanes != 0
         length = type.size if shared else type.size // self.lanes
-        if length > self.target.widest_lane:
+        if length > self.target.max_instance_scalars:
             raise _UnsuitableError
         return Index() if shared else combine([(self.grid.indices[0], length)]), length
 
@@ -174,7 +174,7 @@ class _LaneLowering(Lowering):
         return self._in_registers(types, finals), node
 
 
-def _fits(program: Program, most_elements: int, *, in_branch: bool = False) -> bool:
+def _fits(program: Program, max_elements: int, *, in_branch: bool = False) -> bool:
     for equation in program.equations:
         primitive = equation.primitive
         if can_inline(equation) or primitive is barrier:
@@ -184,9 +184,9 @@ def _fits(program: Program, most_elements: int, *, in_branch: bool = False) -> b
         if primitive not in (cond, scan, while_) or stacks or in_branch and primitive is not cond:
             return False
         inside = in_branch or primitive is cond
-        if not all(_fits(body, most_elements, in_branch=inside) for body in equation.bodies()):
+        if not all(_fits(body, max_elements, in_branch=inside) for body in equation.bodies()):
             return False
-    return all(type.size <= most_elements for type in program.output_types)
+    return all(type.size <= max_elements for type in program.output_types)
 
 
 def _lane_counts(equation: Equation, target: Target) -> list[int]:
@@ -196,7 +196,7 @@ def _lane_counts(equation: Equation, target: Target) -> list[int]:
     lengths = [lengths[0] for lengths in common]
     counts = dict.fromkeys(math.prod(lengths[:k]) for k in range(len(lengths), -1, -1))
     streams = equation.primitive is scan and len(equation.results) > equation.params["carries"]
-    return [count for count in counts if not streams or count <= target.most_streaming_lanes]
+    return [count for count in counts if not streams or count <= target.max_streaming_instances]
 
 
 def _inner_equations(equation: Equation) -> Iterator[Equation]:
@@ -206,23 +206,23 @@ def _inner_equations(equation: Equation) -> Iterator[Equation]:
             yield from _inner_equations(inner)
 
 
-def _most_nodes(equation: Equation, target: Target, lanes: int) -> int:
+def _max_nodes(equation: Equation, target: Target, lanes: int) -> int:
     """A lane does all its work in turn. If the lanes are too few to keep the device busy, there is
     an amount beyond which launches, with a thread for each element, finish a step sooner."""
     idle = 1 - lanes * target.launch_latency / max(target.launch_cost, 1)
     if idle <= 0:
-        return _MOST_NODES
+        return _MAX_NODES
     primitives = [inner.primitive for inner in _inner_equations(equation)]
     launches = 1 + sum(not (p.pointwise or p in VIEWS) for p in primitives)
     by_steps = launches * target.launch_latency + _NODES_OF_AN_ELEMENT * len(primitives)
-    return min(int(by_steps / idle), _MOST_NODES)
+    return min(int(by_steps / idle), _MAX_NODES)
 
 
 def _lower(equation: Equation, target: Target, lanes: int) -> tuple[Kernel, list[Var]]:
     splits: dict[Any, int] = {}
-    most_nodes = _most_nodes(equation, target, lanes)
+    max_nodes = _max_nodes(equation, target, lanes)
     while True:
-        lowering = _LaneLowering(target, lanes, most_nodes, splits)
+        lowering = _LaneLowering(target, lanes, max_nodes, splits)
         operands = lowering._elements(Frame({}), equation.operands)
         finals, fold = lowering.loop(equation, operands)
         stores = [
@@ -243,7 +243,7 @@ def _lower(equation: Equation, target: Target, lanes: int) -> tuple[Kernel, list
 def lower_loop(equation: Equation, target: Target) -> tuple[Kernel, list[Var]] | None:
     """A scan or while loop as a kernel, with the array in each slot; or None if it does not fit."""
     for lanes in _lane_counts(equation, target):
-        if all(_fits(body, lanes * target.widest_lane) for body in equation.bodies()):
+        if all(_fits(body, lanes * target.max_instance_scalars) for body in equation.bodies()):
             try:
                 return _lower(equation, target, lanes)
             except _UnsuitableError:

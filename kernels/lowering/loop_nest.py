@@ -113,7 +113,7 @@ def schedule(
     folds: Sequence[Node] = (),
     *,
     chunks: int = 0,
-    colliding: bool = False,
+    has_write_conflicts: bool = False,
 ) -> Kernel:
     """A kernel that runs `stores` and `folds` at each point of `grid`."""
     scheduler, levels = _Scheduler(), []
@@ -123,4 +123,4 @@ def schedule(
     for depth in range(len(grid)):
         levels.append(scheduler.scope(roots, [], frozenset(grid[:depth]))[0])
     levels.append(scheduler.scope(folds, stores, frozenset(grid))[0])
-    return Kernel(tuple(slots), tuple(grid), levels, chunks, colliding)
+    return Kernel(tuple(slots), tuple(grid), levels, chunks, has_write_conflicts)

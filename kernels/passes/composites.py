@@ -14,7 +14,11 @@ from functrace.primitives.control import scan, while_
 def _has_composites(program: Program, target: Target) -> bool:
     def found(equation: Equation) -> bool:
         primitive = equation.primitive
-        if primitive.composite or primitive in target.forms or primitive in target.forms_in_loops:
+        if (
+            primitive.composite
+            or primitive in target.forms
+            or primitive in target.custom_lowerings_in_loops
+        ):
             return True
         return any(_has_composites(body, target) for body in equation.bodies())
 
@@ -25,7 +29,9 @@ class _Expansion(Rewriter):
     def __init__(self, target: Target, in_loop: bool) -> None:
         super().__init__(RuleSet())
         self.target, self.in_loop = target, in_loop
-        self.forms = {**target.forms, **target.forms_in_loops} if in_loop else target.forms
+        self.forms = (
+            {**target.forms, **target.custom_lowerings_in_loops} if in_loop else target.forms
+        )
 
     def rewritten(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]

@@ -18,8 +18,8 @@ from functrace.kernels.backend import Target
 from functrace.kernels.lowering.contraction import mark_contractible
 from functrace.kernels.passes import lower_loops
 from functrace.kernels.passes.in_place import with_readers_first
-from functrace.kernels.passes.matmul import choose_product
-from functrace.kernels.passes.scatters import choose_scatter
+from functrace.kernels.passes.matmul import lower_matmul
+from functrace.kernels.passes.scatters import lower_scatter
 from functrace.kernels.passes.split_reductions import cumulative_by_scan, split_reduction
 from functrace.primitives import pointwise as ops
 from functrace.primitives.control import cond, scan, while_
@@ -62,8 +62,8 @@ class _ChooseForms(Rewriter):
 
     def __init__(self, target: Target, fixed: int = 0) -> None:
         rules = RuleSet()
-        rules(matmul)(functools.partial(choose_product, target, self._is_invariant))
-        rules(scatter)(functools.partial(choose_scatter, target))
+        rules(matmul)(functools.partial(lower_matmul, target, self._is_invariant))
+        rules(scatter)(functools.partial(lower_scatter, target))
         rules(cumulative)(cumulative_by_scan)
         rules(reduce)(_widen_half_reduction)
         super().__init__(rules)

@@ -20,7 +20,7 @@ from functrace.primitives.indexed import gather, put_row
 from functrace.primitives.pointwise import add, convert, like, maximum, minimum, mul, sub
 
 _LARGE_CARRY = 1024  # elements
-_MOST_DOUBLED = 400  # equations
+_MAX_DOUBLED = 400  # equations
 
 
 def _is_cheaper_than_a_load(equation: Equation) -> bool:
@@ -144,7 +144,7 @@ def scan_by_steps(
 
     shared, state = constants + sequences, initial + stacks
     moving = _read_elsewhere(body, fixed, carries)
-    together = 2 if moving and length >= 8 and len(body.equations) <= _MOST_DOUBLED else 1
+    together = 2 if moving and length >= 8 and len(body.equations) <= _MAX_DOUBLED else 1
 
     def step(shared: list[Array], state: list[Array], time: Array) -> list[Array]:
         time = length - 1 - time if reverse else time

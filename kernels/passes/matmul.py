@@ -8,7 +8,7 @@ from functrace.core.array import Array
 from functrace.core.rewriting import produced_by
 from functrace.core.types import ceil_div
 from functrace.kernels.backend import Target
-from functrace.kernels.ir.primitives import contractible_mul, copy, panel_matmul, partial_matmul
+from functrace.kernels.ir.primitives import contractible_mul, copy, panel_matmul, split_k_matmul
 from functrace.kernels.lowering.contraction import FMA_TYPES
 from functrace.kernels.lowering.expressions import SHORT_AXIS
 from functrace.primitives import movement
@@ -54,20 +54,20 @@ def _panels(b: Array, width: int) -> Array:
     return broadcast_to(copy(panels), (*b.shape[:-2], *panels.shape[-3:]))
 
 
-def choose_product(
+def lower_matmul(
     target: Target, is_reused: Callable[[Array], bool], a: Array, b: Array, *, precision: str
 ) -> Array | None:
     """`is_reused` says whether an array is the same on every pass of an enclosing loop."""
     (m, k), n = a.shape[-2:], b.shape[-1]
     as_sum = min(m, n) == 1 or k <= SHORT_AXIS or m * n * k <= _TINY_PRODUCT
-    if a.dtype in dtypes.HALF and (as_sum or a.dtype not in target.product_types):
+    if a.dtype in dtypes.HALF and (as_sum or a.dtype not in target.matmul_types):
         wide = matmul(
             converted(a, dtypes.float32), converted(b, dtypes.float32), precision=precision
         )
         return converted(wide, a.dtype)
-    if as_sum or a.dtype not in target.product_types:
+    if as_sum or a.dtype not in target.matmul_types:
         return _as_sum(a, b)
     if is_reused(b) and (width := target.panel_width(a.dtype, n)):
         return panel_matmul(a, _panels(b, width), n=n)
-    parts = target.depth_parts(math.prod(a.shape[:-2]), m, n, k)
-    return sum_over(partial_matmul(a, b, parts=parts), [0]) if parts > 1 else None
+    parts = target.split_k(math.prod(a.shape[:-2]), m, n, k)
+    return sum_over(split_k_matmul(a, b, parts=parts), [0]) if parts > 1 else None

@@ -44,7 +44,7 @@ def _combined_apart(x: Array, updates: Array, indices: Sequence[Array], combine:
     return scatter(x, converted(new, x.dtype), *indices, combine="set", unique=True)
 
 
-def choose_scatter(
+def lower_scatter(
     target: Target, x: Array, updates: Array, *indices: Array, combine: str, unique: bool
 ) -> Array | None:
     apart = unique or indices[0].size == 1

@@ -24,7 +24,7 @@ from functrace.primitives.movement import (
 from functrace.primitives.pointwise import converted, like, select
 from functrace.primitives.reductions import COMBINERS, cumulative, identity, reduced
 
-_LONGEST_RUN = 4096  # terms that one accumulator may add in turn
+_MAX_RUN = 4096  # terms that one accumulator may add in turn
 _LANES = 16  # along the last axis, every target has at least this many accumulators
 
 
@@ -54,9 +54,9 @@ def split_reduction(target: Target, x: Array, *, op: str, axes: Axes) -> Array |
     count, first = x.size // results, min((a for a in axes if x.shape[a] > 1), default=0)
     end = next((a for a in range(first, x.ndim) if a not in axes and x.shape[a] > 1), x.ndim)
     before, after = math.prod(x.shape[:first]), math.prod(x.shape[end:])
-    few = results < target.enough_rows and count > target.longest_row
+    few = results < target.enough_rows and count > target.max_row_length
     if before * after != results:  # kept axes lie between the reduced ones
-        if not few and count <= _LONGEST_RUN:
+        if not few and count <= _MAX_RUN:
             return None
         return reduced(
             reduced(x, op, [a for a in axes if a >= end]), op, [a for a in axes if a < end]
@@ -64,14 +64,14 @@ def split_reduction(target: Target, x: Array, *, op: str, axes: Axes) -> Array |
     if before == 1 and (chunks := target.chunk_count(count, after)):
         partial = partial_reduce(x, op=op, leading=end, chunks=chunks)
         return reshaped(reduced(partial, op, [0]), shape)
-    if not few and count <= _LONGEST_RUN * (_LANES if after == 1 else 1):
+    if not few and count <= _MAX_RUN * (_LANES if after == 1 else 1):
         return None
-    size = min(_LONGEST_RUN if after == 1 else 256, target.longest_row, count // 2)
+    size = min(_MAX_RUN if after == 1 else 256, target.max_row_length, count // 2)
     blocks = _in_blocks(reshaped(x, (before, count, *x.shape[end:])), op, 1, max(size, 2))
     return reshaped(reduced(reduced(blocks, op, [2]), op, [1]), shape)
 
 
-_LONGEST_SCAN = 256
+_MAX_SCAN = 256
 
 
 def cumulative_by_scan(x: Array, *, op: str, axis: int, reverse: bool) -> Array:
@@ -79,7 +79,7 @@ def cumulative_by_scan(x: Array, *, op: str, axis: int, reverse: bool) -> Array:
     if x.dtype in dtypes.HALF:
         wide = cumulative(converted(x, dtypes.float32), op=op, axis=axis, reverse=reverse)
         return converted(wide, x.dtype)
-    if x.shape[axis] <= _LONGEST_SCAN:
+    if x.shape[axis] <= _MAX_SCAN:
         steps, combine = move_axis(x, axis, 0), COMBINERS[op]
         item = steps.type.with_shape((x.size // x.shape[axis],))
         body = trace_closed(lambda total, value: [combine(total, value)] * 2, [item, item])
@@ -95,7 +95,7 @@ def cumulative_by_scan(x: Array, *, op: str, axis: int, reverse: bool) -> Array:
             cumulative(flip(x, axes=(axis,)), op=op, axis=axis, reverse=False), axes=(axis,)
         )
     within = cumulative(
-        _in_blocks(x, op, axis, _LONGEST_SCAN // 4), op=op, axis=axis + 1, reverse=False
+        _in_blocks(x, op, axis, _MAX_SCAN // 4), op=op, axis=axis + 1, reverse=False
     )
     count, size = within.shape[axis : axis + 2]
     totals = reshaped(slice_axis(within, axis + 1, size - 1, size), replaced(x.shape, axis, count))

@@ -18,7 +18,7 @@ from functrace.core.types import ArrayType, ceil_div
 Block = tuple[int, Any]  # an address, and the object that owns the memory there
 
 _SMALL = 1 << 14
-_MOST_SMALL_BLOCKS = 1024  # of each size
+_MAX_SMALL_BLOCKS = 1024  # of each size
 _BETWEEN_REVIEWS = 1 << 22  # in bytes allocated
 
 
@@ -123,8 +123,8 @@ class Pool:
 
     def make_room(self, bin: Bin) -> None:
         """Account for a bin that has outgrown its room, and free blocks if there are too many."""
-        if bin.size <= _SMALL and len(bin.free) > _MOST_SMALL_BLOCKS:
-            bin.drop(len(bin.free) - _MOST_SMALL_BLOCKS)
+        if bin.size <= _SMALL and len(bin.free) > _MAX_SMALL_BLOCKS:
+            bin.drop(len(bin.free) - _MAX_SMALL_BLOCKS)
         if self.trimming.acquire(blocking=False):
             try:
                 self._fit(bin)

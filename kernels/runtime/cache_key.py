@@ -32,7 +32,7 @@ _NATIVE = {
     scan,
     scatter,
     while_,
-    primitives.routine_call,
+    primitives.library_call,
 }
 
 

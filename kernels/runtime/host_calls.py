@@ -1,4 +1,4 @@
-"""Running a `LibraryCall` step: a primitive's eager form, on the buffers of a compiled program."""
+"""Running a `HostCall` step: a primitive's eager form, on the buffers of a compiled program."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from functrace.core.eager import Function
 from functrace.core.errors import origin
 from functrace.core.tracing import suspended
 from functrace.core.types import ArrayType
-from functrace.kernels.ir.plan import LibraryCall
+from functrace.kernels.ir.plan import HostCall
 
 
 @functools.lru_cache(maxsize=1024)
@@ -22,13 +22,13 @@ def _view(address: int, type: ArrayType, device: Device) -> Any:
     return (cuda_view if device is CUDA else host_view)(None, address, type)
 
 
-def run_library_call(step: LibraryCall, addresses: Sequence[int], device: Device) -> None:
+def run_library_call(step: HostCall, addresses: Sequence[int], device: Device) -> None:
     """`addresses` are those of `step.buffers`. On a GPU, call it `on_gpu`."""
     types, count = (*step.operand_types, *step.result_types), len(step.operand_types)
     views = [_view(address, type, device) for address, type in zip(addresses, types)]
     function: Function = functools.partial(step.primitive.impl, device.xp, **step.params)
     if not step.primitive.has_effects:
-        function = device.spending_reserves(function)
+        function = device.retry_on_oom(function)
     outer, origin.source = origin.source, step.source
     try:
         with np.errstate(all="ignore"), suspended():

@@ -21,7 +21,7 @@ from functrace.kernels.ir.plan import (
     ALIGNMENT,
     Branch,
     Buffer,
-    LibraryCall,
+    HostCall,
     Plan,
     Repeat,
     Step,
@@ -33,7 +33,7 @@ from functrace.kernels.ir.plan import (
 from functrace.kernels.runtime.allocator import Lease, bytes_at
 from functrace.kernels.runtime.executable import backend_for
 
-_MOST_SAMPLES = 7
+_MAX_SAMPLES = 7
 _SECONDS_FOR_SAMPLES = 0.02
 _BATCH = 8  # runs of a brief step in one sample, so that waiting for a GPU does not count as work
 _BRIEF_SECONDS = 1e-3
@@ -56,7 +56,7 @@ def _rebuilt(steps: Sequence[Step], place: Callable[[Buffer], Buffer]) -> list[S
 
 
 def _is_effect(step: Step) -> bool:
-    return isinstance(step, LibraryCall) and step.primitive.has_effects
+    return isinstance(step, HostCall) and step.primitive.has_effects
 
 
 def _alone(step: Step) -> tuple[Plan, list[Buffer]]:
@@ -133,7 +133,7 @@ class Stepper:
         sample(1)  # the first run also loads code, wakes threads and touches new pages
         least, deadline = sample(1), time.perf_counter() + _SECONDS_FOR_SAMPLES
         runs = most_runs if least < _BRIEF_SECONDS else 1
-        for _ in range(_MOST_SAMPLES):
+        for _ in range(_MAX_SAMPLES):
             if time.perf_counter() < deadline:
                 least = min(least, sample(runs))
         return min(least, sample(1)) if runs > 1 else least

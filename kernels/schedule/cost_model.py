@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store
-from functrace.kernels.ir.plan import Branch, Launch, Product, Repeat, RoutineCall, Step, While
+from functrace.kernels.ir.plan import Branch, Launch, LibraryCall, Matmul, Repeat, Step, While
 from functrace.kernels.ir.scalar import INDEX
 
 
@@ -56,9 +56,9 @@ def cost_of(step: Step) -> Cost:
         return max(map(total_cost, step.cases))
     if isinstance(step, (Repeat, While)):
         return total_cost(step.body, step.count if isinstance(step, Repeat) else 1)
-    if isinstance(step, Product):
+    if isinstance(step, Matmul):
         batch, m, n, k = math.prod(step.batch), step.m, step.n, step.k
         most = (batch * size * step.dtype.itemsize for size in (m * k, k * n, m * n))
         return Cost(sum(map(min, most, (b.size for b in step.buffers))), 2 * batch * m * n * k)
-    operations = getattr(step.routine, "operations", 0) if isinstance(step, RoutineCall) else 0
+    operations = getattr(step.routine, "operations", 0) if isinstance(step, LibraryCall) else 0
     return Cost(sum(buffer.size for buffer in step.buffers), operations)

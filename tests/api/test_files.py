@@ -479,7 +479,7 @@ def test_what_save_accepts_loads(kind):
 
 
 def test_a_header_beyond_the_readers_limit_keeps_the_old_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_LONGEST_HEADER", 1000)
+    monkeypatch.setattr(checkpoints, "_MAX_HEADER", 1000)
     ft.save(tmp_path / "x", "short")
     with pytest.raises(ValueError, match="has room for 1,000"):
         ft.save(tmp_path / "x", "é" * 200)

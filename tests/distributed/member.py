@@ -83,7 +83,7 @@ def short_integers():
 
 def in_pieces():
     """As messages of gigabytes go."""
-    with mock.patch.object(_world, "_LONGEST_MESSAGE", 60):
+    with mock.patch.object(_world, "_MAX_MESSAGE", 60):
         each_kind()
 
 

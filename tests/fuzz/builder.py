@@ -9,7 +9,7 @@ import functrace as ft
 from tests.fuzz.listing import COMPLEX, FLOATS, INTEGERS, Body, Input, Line, Value, names_in
 from tests.fuzz.namespace import NAMES
 
-MOST_ELEMENTS = 150_000
+MAX_ELEMENTS = 150_000
 _SHORT = [1, 2, 2, 3, 3, 4, 5, 6, 7, 8]
 _MEDIUM = [9, 12, 15, 16, 17, 24, 31, 32, 33, 40, 48, 64, 65]
 _LONG = [100, 128, 130, 256, 257, 300, 513, 1000, 1024, 4099, 10_000, 40_000, 70_001]
@@ -63,7 +63,7 @@ class Builder:
     def shuffled(self, items):
         return tuple(self.random.sample(list(items), len(items)))
 
-    def length(self, most=MOST_ELEMENTS):
+    def length(self, most=MAX_ELEMENTS):
         return self.choice([n for n in self._lengths if n <= most] or [1])
 
     def dtype(self):
@@ -72,7 +72,7 @@ class Builder:
     @property
     def room(self):
         """The most elements in one value, which keeps nested loops and maps quick."""
-        return MOST_ELEMENTS // (self.lanes * max(self.passes // 4, 1))
+        return MAX_ELEMENTS // (self.lanes * max(self.passes // 4, 1))
 
     def shape(self, ndim=None):
         shape = []
@@ -84,7 +84,7 @@ class Builder:
         return Value(f"v{next(self._numbers)}", tuple(shape), dtype)
 
     def input(self, shape, dtype):
-        require(math.prod(shape) <= MOST_ELEMENTS)
+        require(math.prod(shape) <= MAX_ELEMENTS)
         value = self.named(shape, dtype)
         flavours = ["plain", "ties", "edges"] if dtype in INTEGERS else self._flavours
         flavour = "plain" if self.smooth else self.choice(flavours)
@@ -144,7 +144,7 @@ class Builder:
 
     def add(self, text, types, bodies=()):
         targets = tuple(self.named(*type) for type in types)
-        require(targets and all(x.size <= MOST_ELEMENTS for x in targets))
+        require(targets and all(x.size <= MAX_ELEMENTS for x in targets))
         self.lines.append(Line(targets, text, tuple(bodies)))
         self.scope += targets
         return targets

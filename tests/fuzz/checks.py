@@ -46,8 +46,8 @@ def _other_costs(target, choice):
         target,
         launch_cost=choice([0, 1024, 1 << 20]),
         enough_rows=choice([1, 4, 132]),
-        longest_row=choice([16, 64, 1 << 14]),
-        widest_lane=choice([1, 8, target.widest_lane]),
+        max_row_length=choice([16, 64, 1 << 14]),
+        max_instance_scalars=choice([1, 8, target.max_instance_scalars]),
         chunk_count=lambda rows, width: most_chunks * (rows > 8 and width <= 4096),
     )
 

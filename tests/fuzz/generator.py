@@ -6,7 +6,7 @@ from tests.fuzz import operations
 from tests.fuzz.builder import Builder, Unsuitable, require
 from tests.fuzz.listing import COMPLEX, FLOATS, Listing, listed, without_dead_lines
 
-_MOST_PASSES = 40
+_MAX_PASSES = 40
 _DEEPEST = 3
 
 
@@ -60,8 +60,8 @@ def _carries(b):
 
 def scan(b):
     carries, sequences = _carries(b), [b.pick(ndim=1)] * b.chance(0.5)
-    length = sequences[0].shape[0] if sequences else b.length(_MOST_PASSES // b.passes)
-    require(length * b.passes <= _MOST_PASSES)
+    length = sequences[0].shape[0] if sequences else b.length(_MAX_PASSES // b.passes)
+    require(length * b.passes <= _MAX_PASSES)
     if b.chance(0.5):
         sequences.append(b.like((length, *b.choice([(), carries[0].shape])), carries[0].dtype))
     if b.chance(0.4):
@@ -78,7 +78,7 @@ def scan(b):
 
 
 def while_(b):
-    require(4 * b.passes <= _MOST_PASSES)
+    require(4 * b.passes <= _MAX_PASSES)
     carries, count = _carries(b), b.cast(b.emit(f"({b.pick()} != 1).sum()"), "int32")
     count = count if b.chance(0.5) else b.like((), "int32")
     body = b.body([((), "int32"), *_types(carries)], lambda _, *state: _successors(b, state), 4)

@@ -7,7 +7,7 @@ import functrace.numpy as jnp
 from functrace import lax, nn, random
 from tests.fuzz.listing import sample
 
-_LONGEST_PLAIN_MAP = 5
+_MAX_PLAIN_MAP = 5
 
 
 def scan(body, carries, sequences, length, reverse):
@@ -38,7 +38,7 @@ def pulled(body, primals, cotangents):
 def _map_by_loop(body, in_axes, out_axes):
     def mapped(*operands):
         count = next(x.shape[axis] for x, axis in zip(operands, in_axes) if axis is not None)
-        if not 0 < count <= _LONGEST_PLAIN_MAP:
+        if not 0 < count <= _MAX_PLAIN_MAP:
             return ft.vmap(body, in_axes, out_axes)(*operands)
         lane = lambda x, axis, i: x if axis is None else lax.index_in_dim(x, i, axis, False)
         results = [body(*map(lane, operands, in_axes, [i] * len(in_axes))) for i in range(count)]

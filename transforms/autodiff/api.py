@@ -1,4 +1,4 @@
-"""jvp, vjp, grad and their relatives. Reverse mode is jvp, then unzip, then transpose."""
+"""jvp, vjp, grad and their relatives. Reverse mode is jvp, then partial_eval, then transpose."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -22,9 +22,10 @@ from functrace.primitives.movement import full, zeros
 from functrace.primitives.operators import cast, is_wide_scalar, narrowed
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.autodiff.custom_rules import expand_linear_calls
-from functrace.transforms.autodiff.jvp import evaluate_jvp, flagged, presence, present, spread
-from functrace.transforms.autodiff.partial_eval import unzip
+from functrace.transforms.autodiff.jvp import evaluate_jvp
+from functrace.transforms.autodiff.partial_eval import partial_eval
 from functrace.transforms.autodiff.transpose import evaluate_transpose
+from functrace.transforms.flags import flagged, presence, present, spread
 from functrace.transforms.staging import (
     argument_array,
     argument_arrays,
@@ -34,7 +35,7 @@ from functrace.transforms.staging import (
 )
 from functrace.transforms.wrappers import transform, transform_of
 
-_MOST_DIFFERENTIATORS = 64
+_MAX_DIFFERENTIATORS = 64
 _differentiators: dict[Hashable, Callable[..., Any]] = {}
 
 
@@ -171,7 +172,7 @@ def _linearize(subject: _Subject) -> _Linearized:
     program, known, nonzero = _trace_jvp(subject, inexact)
     count = len(subject.program.outputs)
     unknown = (False,) * len(known) + (True,) * sum(inexact)
-    halves = unzip(program, unknown, force=(False,) * count + (True,) * sum(nonzero))
+    halves = partial_eval(program, unknown, force=(False,) * count + (True,) * sum(nonzero))
     if any(halves.unknown_outputs[:count]):
         problem = "A custom derivative rule returned a primal result that depends on its tangents."
         raise TypeError(located(problem))
@@ -341,7 +342,7 @@ def _differentiator(subject: _Subject) -> Callable[..., Any]:
 
     if not is_shared:
         return differentiate
-    remember(_differentiators, key, shared := replayed(differentiate), _MOST_DIFFERENTIATORS)
+    remember(_differentiators, key, shared := replayed(differentiate), _MAX_DIFFERENTIATORS)
     return shared
 
 

@@ -14,7 +14,7 @@ from functrace.primitives.movement import zeros
 from functrace.primitives.operators import cast
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.autodiff.custom_rules import custom_vjp
-from functrace.transforms.autodiff.jvp import flagged, spread
+from functrace.transforms.flags import flagged, spread
 from functrace.transforms.staging import name_of, stage
 
 

@@ -41,16 +41,7 @@ from functrace.primitives.movement import broadcast_to, or_zeros
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import add
 from functrace.primitives.reductions import sum_over
-from functrace.transforms.autodiff.jvp import (
-    JVP_RULES,
-    Flags,
-    Tangents,
-    evaluate_jvp,
-    flagged,
-    presence,
-    present,
-    spread,
-)
+from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents, evaluate_jvp
 from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, evaluate_transpose
 from functrace.transforms.batching.collectives import axis_marks
 from functrace.transforms.batching.interpreter import (
@@ -59,6 +50,7 @@ from functrace.transforms.batching.interpreter import (
     batch_program,
     evaluate_batched,
 )
+from functrace.transforms.flags import Flags, flagged, presence, present, spread
 from functrace.transforms.staging import (
     flatten_result,
     name_of,
@@ -72,7 +64,7 @@ Rule = Callable[[Sequence[Array], Tangents], tuple[Sequence[Array], Tangents]]
 
 # Rules call other custom functions, whose rules are rehearsed too. A rule that makes a new custom
 # function on each run would never end, so there is a limit.
-_MOST_REHEARSED = 8
+_MAX_REHEARSED = 8
 
 
 class _Rehearsal(threading.local):
@@ -212,7 +204,7 @@ class _CustomFunction(Wrapper):
         raise NotImplementedError
 
     def _rehearse(self, call: _Call, primals: Sequence[Array]) -> None:
-        if self in _rehearsal.functions or len(_rehearsal.functions) == _MOST_REHEARSED:
+        if self in _rehearsal.functions or len(_rehearsal.functions) == _MAX_REHEARSED:
             return
         if _rehearsal.functions and self in (_rehearsal.covered or ()):
             return

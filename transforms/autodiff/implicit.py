@@ -20,9 +20,10 @@ from functrace.primitives.calls import calling
 from functrace.primitives.movement import or_zeros
 from functrace.primitives.pointwise import converted, require_known
 from functrace.transforms.autodiff.api import linearize
-from functrace.transforms.autodiff.jvp import JVP_RULES, Flags, Tangents, evaluate_jvp, presence
+from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents, evaluate_jvp
 from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.batching.interpreter import BATCH_RULES, Axis, batch_program
+from functrace.transforms.flags import Flags, presence
 from functrace.transforms.staging import Staged, stage
 
 # Solves `equation(x) = start`, which is linear. `reverse` solves its transpose, or is None.

@@ -4,8 +4,8 @@ A zero tangent is None, and only inexact values have any other kind. Each tangen
 primal's shape and element type.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
@@ -13,37 +13,12 @@ from functrace.core.errors import located, origin
 from functrace.core.program import Equation, Program
 from functrace.core.tracing import Primitive, interpret, trace_closed
 from functrace.primitives.movement import broadcast_to, or_zeros
+from functrace.transforms.flags import Flags, flagged, presence, present, spread
 
-Item = TypeVar("Item")
 Tangents = Sequence[Array | None]
-Flags = tuple[bool, ...]
 
 # For primitives with bodies: rule(primals, tangents, **params) -> (results, their tangents).
 JVP_RULES: dict[Primitive, Callable[..., tuple[Sequence[Array], Tangents]]] = {}
-
-
-def present(values: Iterable[Item | None]) -> list[Item]:
-    """The values that are not None."""
-    return [value for value in values if value is not None]
-
-
-def presence(values: Iterable[Any]) -> Flags:
-    return tuple(value is not None for value in values)
-
-
-def flagged(values: Iterable[Item], flags: Iterable[bool]) -> list[Item]:
-    return [value for value, flag in zip(values, flags, strict=True) if flag]
-
-
-def either(*patterns: Sequence[bool]) -> Flags:
-    """The places that any of the patterns flags."""
-    return tuple(map(any, zip(*patterns, strict=True)))
-
-
-def spread(values: Iterable[Item], flags: Iterable[bool]) -> list[Item | None]:
-    """The inverse of `present`: `values` at the flagged places, and None at the others."""
-    remaining = iter(values)
-    return [next(remaining) if flag else None for flag in flags]
 
 
 def _jvp_of_decomposition(

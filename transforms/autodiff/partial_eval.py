@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from functrace.core.program import Atom, Equation, Program, Var, needed_equations
 from functrace.core.tracing import Primitive
-from functrace.transforms.autodiff.jvp import Flags, flagged
+from functrace.transforms.flags import Flags, flagged, negated
 
 # For primitives with bodies: rule(equation, unknown operands) -> (known equations, the others).
 # Between them they define the equation's results, and any new variables that link the two.
 Halves = tuple[Sequence[Equation], Sequence[Equation]]
-UNZIP_RULES: dict[Primitive, Callable[[Equation, Flags], Halves]] = {}
+PARTIAL_EVAL_RULES: dict[Primitive, Callable[[Equation, Flags], Halves]] = {}
 
 
-class Unzipped(NamedTuple):
+class PartialEval(NamedTuple):
     """`known` maps the known inputs to the known outputs, then the residuals. `unknown` maps the
     residuals, then the unknown inputs, to the outputs flagged in `unknown_outputs`."""
 
@@ -26,17 +26,15 @@ class Unzipped(NamedTuple):
     residual_count: int
 
 
-def negated(flags: Sequence[bool]) -> Flags:
-    return tuple(not flag for flag in flags)
-
-
-def unzip(program: Program, unknown_inputs: Flags, force: Flags | None = None) -> Unzipped:
+def partial_eval(
+    program: Program, unknown_inputs: Flags, force: Flags | None = None
+) -> PartialEval:
     """Outputs flagged in `force` come from the unknown half even if they are known."""
-    key = ("unzip", unknown_inputs, force)
-    return program.derive(key, lambda: _unzip(program, unknown_inputs, force))
+    key = ("partial_eval", unknown_inputs, force)
+    return program.derive(key, lambda: _partial_eval(program, unknown_inputs, force))
 
 
-def _unzip(program: Program, unknown_inputs: Flags, force: Flags | None) -> Unzipped:
+def _partial_eval(program: Program, unknown_inputs: Flags, force: Flags | None) -> PartialEval:
     unknown: set[Atom] = set(flagged(program.inputs, unknown_inputs))
     early: list[Equation] = []
     late: list[Equation] = []
@@ -44,7 +42,7 @@ def _unzip(program: Program, unknown_inputs: Flags, force: Flags | None) -> Unzi
         if unknown.isdisjoint(equation.operands):
             early.append(equation)
             continue
-        rule = UNZIP_RULES.get(equation.primitive, lambda equation, flags: ((), (equation,)))
+        rule = PARTIAL_EVAL_RULES.get(equation.primitive, lambda equation, flags: ((), (equation,)))
         known_part, unknown_part = rule(equation, tuple(x in unknown for x in equation.operands))
         early.extend(known_part)
         late.extend(unknown_part)
@@ -60,7 +58,7 @@ def _unzip(program: Program, unknown_inputs: Flags, force: Flags | None) -> Unzi
     early, _ = needed_equations(early, early_outputs)
     early_inputs = flagged(program.inputs, negated(unknown_inputs))
     late_inputs = (*residuals, *flagged(program.inputs, unknown_inputs))
-    return Unzipped(
+    return PartialEval(
         Program(tuple(early_inputs), tuple(early), early_outputs),
         Program(late_inputs, tuple(late), tuple(late_outputs)),
         unknown_outputs,

@@ -11,9 +11,10 @@ from functrace.core.tracing import Linear, Primitive, interpret, trace_closed
 from functrace.primitives.movement import or_zeros, slice_, slice_transpose
 from functrace.primitives.pointwise import accumulate
 from functrace.primitives.reductions import sum_to_shape
-from functrace.transforms.autodiff.jvp import Flags, Tangents, flagged, presence, present, spread
-from functrace.transforms.autodiff.partial_eval import negated, unzip
+from functrace.transforms.autodiff.jvp import Tangents
+from functrace.transforms.autodiff.partial_eval import partial_eval
 from functrace.transforms.autodiff.slice_sums import MIN_JOINED_SLICES, Piece, joined
+from functrace.transforms.flags import Flags, flagged, negated, presence, present, spread
 
 # For primitives with bodies. The form is that of `Primitive.transpose`.
 TRANSPOSE_RULES: dict[Primitive, Callable[..., Tangents]] = {}
@@ -34,7 +35,7 @@ def evaluate_transpose(
 ) -> list[Array | None]:
     """The cotangent of each `Linear` argument. The other arguments, and zeros, get None."""
     linear = tuple(isinstance(x, Linear) for x in arguments)
-    halves = unzip(program, linear, force=(True,) * len(program.outputs))
+    halves = partial_eval(program, linear, force=(True,) * len(program.outputs))
     residuals = interpret(halves.known, flagged(arguments, negated(linear)))
     body, known = halves.unknown, dict(zip(halves.unknown.inputs, residuals))
     totals: dict[Atom, Array] = {}

@@ -10,8 +10,8 @@ from functrace.core.program import Equation, Program, Var
 from functrace.core.types import ArrayType
 from functrace.primitives import collectives
 from functrace.primitives.movement import iota
-from functrace.transforms.autodiff.jvp import Flags
 from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
+from functrace.transforms.flags import Flags
 
 
 def axis_marks(rule: Program) -> tuple[Equation, ...]:

@@ -11,7 +11,7 @@ from functrace.core.types import ArrayType
 from functrace.primitives.calls import linear_call
 from functrace.primitives.collectives import over_slices, slice_index
 from functrace.primitives.movement import broadcast_to
-from functrace.transforms.autodiff.jvp import Flags
+from functrace.transforms.flags import Flags
 
 
 class Axis(NamedTuple):

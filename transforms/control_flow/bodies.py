@@ -8,9 +8,9 @@ from functrace.core.program import Atom, Equation, Program, Var, needed_equation
 from functrace.core.tracing import bind_equation, interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.primitives.callback import effect
-from functrace.transforms.autodiff.jvp import Flags, either
 from functrace.transforms.autodiff.partial_eval import Halves
-from functrace.transforms.control_flow.call import unzip_call
+from functrace.transforms.control_flow.call import partial_eval_call
+from functrace.transforms.flags import Flags, either
 from functrace.transforms.jit.compile import compiled_call
 
 Rewrite = TypeVar("Rewrite")
@@ -93,12 +93,12 @@ def inline_jit_calls(program: Program) -> Program:
     return program.derive("inlined", lambda: trace_closed(opened, program.input_types))
 
 
-def unzipping_as_call(parameter: str) -> Callable[[Equation, Flags], Halves]:
-    """An unzip rule that leaves plain calls of the program in `parameter`, to be transposed."""
+def partial_eval_as_call(parameter: str) -> Callable[[Equation, Flags], Halves]:
+    """A partial evaluation rule that leaves plain calls of the program in `parameter`."""
 
     def rule(equation: Equation, unknown: Flags) -> Halves:
         params = {"body": equation.params[parameter], "name": equation.primitive.name}
-        return unzip_call(equation._replace(primitive=compiled_call, params=params), unknown)
+        return partial_eval_call(equation._replace(primitive=compiled_call, params=params), unknown)
 
     return rule
 

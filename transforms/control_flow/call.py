@@ -6,23 +6,15 @@ from typing import Any
 from functrace.core.array import Array
 from functrace.core.program import Equation, Program, Var
 from functrace.core.tracing import Linear, Primitive
-from functrace.transforms.autodiff.jvp import (
-    JVP_RULES,
-    Flags,
-    Tangents,
-    flagged,
-    jvp_program,
-    presence,
-    present,
-    spread,
-)
-from functrace.transforms.autodiff.partial_eval import UNZIP_RULES, Halves, negated, unzip
+from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents, jvp_program
+from functrace.transforms.autodiff.partial_eval import PARTIAL_EVAL_RULES, Halves, partial_eval
 from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.batching.interpreter import BATCH_RULES, Axis, batch_program
+from functrace.transforms.flags import Flags, flagged, negated, presence, present, spread
 
 
-def unzip_call(equation: Equation, unknown: Flags) -> Halves:
-    halves = unzip(equation.params["body"], unknown)
+def partial_eval_call(equation: Equation, unknown: Flags) -> Halves:
+    halves = partial_eval(equation.params["body"], unknown)
     residuals = tuple(map(Var, halves.unknown.input_types[: halves.residual_count]))
     known = equation._replace(
         operands=tuple(flagged(equation.operands, negated(unknown))),
@@ -55,5 +47,5 @@ def register_call_rules(primitive: Primitive) -> None:
         mapped, flags = batch_program(body, axis, batched)
         return primitive(*operands, body=mapped, **params), flags
 
-    JVP_RULES[primitive], UNZIP_RULES[primitive] = jvp, unzip_call
+    JVP_RULES[primitive], PARTIAL_EVAL_RULES[primitive] = jvp, partial_eval_call
     TRANSPOSE_RULES[primitive], BATCH_RULES[primitive] = transpose, batch

@@ -19,9 +19,9 @@ from functrace.primitives.movement import batch_all, iota, reshaped
 from functrace.primitives.pointwise import like, select
 from functrace.primitives.reductions import reduced
 from functrace.transforms.abstract import leaf_type
-from functrace.transforms.autodiff.jvp import Flags
 from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
 from functrace.transforms.control_flow.masked import lane_by_lane
+from functrace.transforms.flags import Flags
 from functrace.transforms.staging import flatten_result, name_of
 
 _VMAP_METHODS = (

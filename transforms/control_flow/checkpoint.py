@@ -12,16 +12,8 @@ from functrace.primitives.barrier import barrier
 from functrace.primitives.calls import checkpoint_call
 from functrace.primitives.control import cond
 from functrace.primitives.movement import reshape, transpose
-from functrace.transforms.autodiff.jvp import (
-    JVP_RULES,
-    Flags,
-    Tangents,
-    flagged,
-    presence,
-    present,
-    spread,
-)
-from functrace.transforms.autodiff.partial_eval import UNZIP_RULES, Halves, negated, unzip
+from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents
+from functrace.transforms.autodiff.partial_eval import PARTIAL_EVAL_RULES, Halves, partial_eval
 from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.batching.interpreter import BATCH_RULES
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired
@@ -33,6 +25,7 @@ from functrace.transforms.control_flow.updates import (
     updated_inputs,
     updates_behind,
 )
+from functrace.transforms.flags import Flags, flagged, negated, presence, present, spread
 from functrace.transforms.staging import (
     argument_arrays,
     by_position,
@@ -66,8 +59,8 @@ def _read_from_updated(program: Program) -> set[Var]:
     return {e.results[0] for e in program.equations if reads_few(e) and e.operands[0] in versions}
 
 
-def _unzip(equation: Equation, unknown: Flags) -> Halves:
-    halves = unzip(inline_jit_calls(equation.params["body"]), unknown)
+def _partial_eval(equation: Equation, unknown: Flags) -> Halves:
+    halves = partial_eval(inline_jit_calls(equation.params["body"]), unknown)
     if all(halves.unknown_outputs) and not halves.known.has_effects:
         return (), (equation,)
     policy = equation.params["policy"]
@@ -128,14 +121,14 @@ def without_barriers(linear: Program) -> Program:
 
 
 register_call_rules(checkpoint_call)
-UNZIP_RULES[checkpoint_call], TRANSPOSE_RULES[checkpoint_call] = _unzip, _transpose
+PARTIAL_EVAL_RULES[checkpoint_call], TRANSPOSE_RULES[checkpoint_call] = _partial_eval, _transpose
 
 
 def _past_barrier(values: Tangents) -> Tangents:
     return spread(barrier(*present(values)), presence(values))
 
 
-def _unzip_barrier(equation: Equation, unknown: Flags) -> Halves:
+def _partial_eval_barrier(equation: Equation, unknown: Flags) -> Halves:
     def part(flags: Flags) -> list[Equation]:
         operands, results = flagged(equation.operands, flags), flagged(equation.results, flags)
         return [equation._replace(operands=tuple(operands), results=tuple(results))]
@@ -146,7 +139,7 @@ def _unzip_barrier(equation: Equation, unknown: Flags) -> Halves:
 JVP_RULES[barrier] = lambda primals, tangents: (barrier(*primals), _past_barrier(tangents))
 TRANSPOSE_RULES[barrier] = lambda cotangents, *operands: _past_barrier(cotangents)
 BATCH_RULES[barrier] = lambda axis, batched, *operands: (barrier(*operands), batched)
-UNZIP_RULES[barrier] = _unzip_barrier
+PARTIAL_EVAL_RULES[barrier] = _partial_eval_barrier
 
 
 @transform

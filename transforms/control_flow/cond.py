@@ -1,4 +1,4 @@
-"""jvp, unzip, transpose and vmap of cond."""
+"""jvp, partial_eval, transpose and vmap of cond."""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -11,18 +11,13 @@ from functrace.core.types import ArrayType
 from functrace.primitives.control import advance_lanes, cond
 from functrace.primitives.movement import zeros
 from functrace.primitives.pointwise import require_known
-from functrace.transforms.autodiff.jvp import (
-    JVP_RULES,
-    Flags,
-    Tangents,
-    either,
-    flagged,
-    jvp_program,
-    presence,
-    present,
-    spread,
+from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents, jvp_program
+from functrace.transforms.autodiff.partial_eval import (
+    PARTIAL_EVAL_RULES,
+    Halves,
+    PartialEval,
+    partial_eval,
 )
-from functrace.transforms.autodiff.partial_eval import UNZIP_RULES, Halves, Unzipped, negated, unzip
 from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.batching.interpreter import BATCH_RULES, Axis, batch_program
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired
@@ -38,6 +33,7 @@ from functrace.transforms.control_flow.residuals import (
     saving_only,
     smallest_to_save,
 )
+from functrace.transforms.flags import Flags, either, flagged, negated, presence, present, spread
 
 Rewrite = TypeVar("Rewrite")
 
@@ -79,7 +75,7 @@ def _transpose(
 _Slot = tuple[ArrayType, int]
 
 
-def _slots(halves: Unzipped) -> dict[_Slot, Var]:
+def _slots(halves: PartialEval) -> dict[_Slot, Var]:
     """The residuals of a branch, other than its inputs."""
     seen: collections.Counter[ArrayType] = collections.Counter()
     slots, inputs = {}, set(halves.known.inputs)
@@ -90,7 +86,7 @@ def _slots(halves: Unzipped) -> dict[_Slot, Var]:
     return slots
 
 
-def _filling_slots(halves: Unzipped, slots: Sequence[_Slot]) -> tuple[Program, Program]:
+def _filling_slots(halves: PartialEval, slots: Sequence[_Slot]) -> tuple[Program, Program]:
     """The halves of a branch, linked by the known inputs and then all of the `slots`."""
     own, count = _slots(halves), len(known_outputs(halves))
     saving = rewired(halves.known, outputs=(*known_outputs(halves), *own.values()))
@@ -105,12 +101,12 @@ def _filling_slots(halves: Unzipped, slots: Sequence[_Slot]) -> tuple[Program, P
     return trace_closed(known, saving.input_types), rewired(halves.unknown, inputs)
 
 
-def _unzip(equation: Equation, unknown: Flags) -> Halves:
+def _partial_eval(equation: Equation, unknown: Flags) -> Halves:
     if unknown[0]:
         return (), (equation,)
 
-    def split(branch: Program, force: Flags | None) -> tuple[Unzipped, Flags]:
-        halves = unzip(inline_jit_calls(branch), unknown[1:], force)
+    def split(branch: Program, force: Flags | None) -> tuple[PartialEval, Flags]:
+        halves = partial_eval(inline_jit_calls(branch), unknown[1:], force)
         return halves, halves.unknown_outputs
 
     splits, unknown_results = _in_agreement(equation.params["branches"], split)
@@ -173,5 +169,5 @@ def _batch(
     return results, everything
 
 
-JVP_RULES[cond], UNZIP_RULES[cond] = _jvp, _unzip
+JVP_RULES[cond], PARTIAL_EVAL_RULES[cond] = _jvp, _partial_eval
 TRANSPOSE_RULES[cond], BATCH_RULES[cond] = _transpose, _batch

@@ -16,15 +16,8 @@ from functrace.primitives.control import (
     while_,
 )
 from functrace.primitives.movement import or_zeros
-from functrace.transforms.autodiff.jvp import (
-    Flags,
-    Tangents,
-    flagged,
-    jvp_program,
-    presence,
-    spread,
-)
-from functrace.transforms.autodiff.partial_eval import Unzipped, unzip
+from functrace.transforms.autodiff.jvp import Tangents, jvp_program
+from functrace.transforms.autodiff.partial_eval import PartialEval, partial_eval
 from functrace.transforms.batching.interpreter import Axis, batch_program
 from functrace.transforms.control_flow.bodies import (
     carry_fixed_point,
@@ -32,6 +25,7 @@ from functrace.transforms.control_flow.bodies import (
     rewired,
     sharing_inputs,
 )
+from functrace.transforms.flags import Flags, flagged, presence, spread
 
 Item = TypeVar("Item")
 Step = Callable[..., Sequence[Array]]
@@ -87,13 +81,13 @@ def jvp_of_loop(
     return JointLoop(rewired(both, inputs, outputs), operands, nonzero, carries)
 
 
-def unzipped_loop(
+def partial_eval_loop(
     body: Program, unknown: Flags, fixed: int, carries: int
-) -> tuple[Unzipped, Flags]:
+) -> tuple[PartialEval, Flags]:
     """The halves of the body, and which of its inputs are unknown at some step."""
 
-    def split(flags: Flags) -> tuple[Unzipped, Flags]:
-        halves = unzip(body, _with_carries(unknown, fixed, flags), _forcing(body, flags))
+    def split(flags: Flags) -> tuple[PartialEval, Flags]:
+        halves = partial_eval(body, _with_carries(unknown, fixed, flags), _forcing(body, flags))
         return halves, halves.unknown_outputs
 
     halves, outputs = carry_fixed_point(unknown[fixed : fixed + carries], split)

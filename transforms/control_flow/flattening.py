@@ -20,14 +20,14 @@ from functrace.primitives.control import cond, loop_operands, scan, while_
 from functrace.primitives.indexed import gather, put_row
 from functrace.primitives.movement import reshaped, zeros
 from functrace.primitives.pointwise import converted, select
-from functrace.transforms.autodiff.jvp import Flags, flagged
 from functrace.transforms.control_flow.bodies import repeats_an_effect, splice
 from functrace.transforms.control_flow.fixed_point import repeat_while, switch, without_lanes
 from functrace.transforms.control_flow.updates import BRANCHES_AND_CALLS, LOOPS, updated_operand
+from functrace.transforms.flags import Flags, flagged
 from functrace.transforms.jit.compile import compiled_call
 
-_SMALLEST_WORTH_IT = 1024  # elements in the array
-_FEWEST_STEPS = 32  # the flat loop keeps about as many copies
+_MIN_WORTH_IT = 1024  # elements in the array
+_MIN_STEPS = 32  # the flat loop keeps about as many copies
 
 
 def _reaches_while(equation: Equation, given: Flags) -> bool:
@@ -236,12 +236,12 @@ def _run_flat(loop: Program, *arguments: Array) -> list[Array]:
 def flattened(loop: Equation) -> Equation | None:
     """The scan or while loop as a call of a flat one without effects, if reverse mode gains."""
     body = loop.params["body"]
-    if not body.uses(while_) or loop.params.get("length", _FEWEST_STEPS) < _FEWEST_STEPS:
+    if not body.uses(while_) or loop.params.get("length", _MIN_STEPS) < _MIN_STEPS:
         return None
     updated = {
         updated_operand(loop, position)
         for position, var in enumerate(loop.results)
-        if var.type.size >= _SMALLEST_WORTH_IT
+        if var.type.size >= _MIN_WORTH_IT
     }
     flags = tuple(number in updated for number in range(len(body.inputs)))
     if not _passes_to_while(body, flags) or repeats_an_effect(loop):

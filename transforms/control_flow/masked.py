@@ -20,20 +20,21 @@ from functrace.primitives.indexed import gather
 from functrace.primitives.movement import iota, slice_, zeros
 from functrace.primitives.pointwise import converted, like, select
 from functrace.primitives.reductions import reduced
-from functrace.transforms.autodiff.jvp import JVP_RULES, Flags, evaluate_jvp, flagged, presence
-from functrace.transforms.autodiff.partial_eval import UNZIP_RULES, negated
+from functrace.transforms.autodiff.jvp import JVP_RULES, evaluate_jvp
+from functrace.transforms.autodiff.partial_eval import PARTIAL_EVAL_RULES
 from functrace.transforms.batching.interpreter import (
     BATCH_RULES,
     Axis,
     batch_program,
     evaluate_batched,
 )
-from functrace.transforms.control_flow.bodies import dependencies, rewired, unzipping_as_call
+from functrace.transforms.control_flow.bodies import dependencies, partial_eval_as_call, rewired
 from functrace.transforms.control_flow.predication import Mask, masked, predicated, unmasked
 from functrace.transforms.control_flow.updates import is_large, updated_in_all
+from functrace.transforms.flags import Flags, flagged, negated, presence
 
 # A shared operand up to this size is given to each lane, so that its gradient can be masked there.
-_LARGEST_REPEATED = 16
+_MAX_REPEATED = 16
 
 
 def _batch_guarded(
@@ -45,7 +46,7 @@ def _batch_guarded(
 
 
 JVP_RULES[guarded] = lambda xs, tangents, *, body, careful: evaluate_jvp(careful, xs, tangents)
-UNZIP_RULES[guarded], BATCH_RULES[guarded] = unzipping_as_call("careful"), _batch_guarded
+PARTIAL_EVAL_RULES[guarded], BATCH_RULES[guarded] = partial_eval_as_call("careful"), _batch_guarded
 
 
 def on_all_lanes(
@@ -155,7 +156,7 @@ def on_active_lanes(
     if not any(smooth):
         return interpret(plain, [active, *operands])
     shared = [x for x, flag in flagged(zip(operands, batched), smooth) if not flag]
-    if all(x.size <= _LARGEST_REPEATED for x in shared):
+    if all(x.size <= _MAX_REPEATED for x in shared):
         return guarded(active, *operands, body=plain, careful=mapped(_zeroed, smooth))
     return guarded(active, *operands, body=plain, careful=trace_closed(with_copies, types))
 

@@ -17,7 +17,6 @@ from functrace.primitives.control import cond
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import broadcast, reshape, reshaped, transpose
 from functrace.primitives.pointwise import converted, like, select
-from functrace.transforms.autodiff.jvp import Flags, flagged
 from functrace.transforms.control_flow.updates import (
     BRANCHES_AND_CALLS,
     LOOPS,
@@ -27,6 +26,7 @@ from functrace.transforms.control_flow.updates import (
     updated_inputs,
     updates_behind,
 )
+from functrace.transforms.flags import Flags, flagged
 
 # masked(active, x, copied=...) is `x` where `active`. It exists only until the body is mapped: idle
 # lanes then hold zeros, or copies of an active lane.

@@ -12,7 +12,7 @@ from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.matmul import matmul
 from functrace.primitives.pointwise import threefry
 from functrace.primitives.reductions import cumulative, reduce
-from functrace.transforms.autodiff.partial_eval import Unzipped
+from functrace.transforms.autodiff.partial_eval import PartialEval
 from functrace.transforms.control_flow.bodies import repeats_an_effect, rewired
 from functrace.transforms.control_flow.updates import reads_few
 
@@ -44,12 +44,12 @@ def is_cheap(equation: Equation) -> bool:
     return primitive in _ONE_READ_AN_ELEMENT or primitive.pointwise and primitive is not threefry
 
 
-def residuals_of(halves: Unzipped) -> tuple[Var, ...]:
+def residuals_of(halves: PartialEval) -> tuple[Var, ...]:
     """The residuals. Both halves name them by the same variables."""
     return halves.unknown.inputs[: halves.residual_count]
 
 
-def known_outputs(halves: Unzipped) -> tuple[Atom, ...]:
+def known_outputs(halves: PartialEval) -> tuple[Atom, ...]:
     """The outputs of the known half that are not residuals."""
     return halves.known.outputs[: halves.unknown_outputs.count(False)]
 
@@ -58,7 +58,7 @@ def known_outputs(halves: Unzipped) -> tuple[Atom, ...]:
 _Node = tuple[Var, bool]
 
 
-def smallest_to_save(halves: Unzipped, free: Collection[Atom], steps: int = 1) -> set[Var]:
+def smallest_to_save(halves: PartialEval, free: Collection[Atom], steps: int = 1) -> set[Var]:
     """The fewest bytes from which cheap equations rebuild the residuals, given the `free` values.
 
     This is a minimum cut between the residuals and whatever cannot be recomputed. Among equal
@@ -114,7 +114,7 @@ def smallest_to_save(halves: Unzipped, free: Collection[Atom], steps: int = 1) -
     return {var for var, past in reached if not past and (var, True) not in reached}
 
 
-def saving_only(halves: Unzipped, saved: Collection[Atom]) -> Unzipped:
+def saving_only(halves: PartialEval, saved: Collection[Atom]) -> PartialEval:
     """The same split, with residuals from among `saved`, the known inputs and what effects gave."""
     wanted, replayed = dict.fromkeys(residuals_of(halves)), []
     for equation in reversed(halves.known.equations):
@@ -130,4 +130,4 @@ def saving_only(halves: Unzipped, saved: Collection[Atom]) -> Unzipped:
         halves.unknown.outputs,
     )
     known = rewired(halves.known, outputs=(*known_outputs(halves), *wanted))
-    return Unzipped(known, unknown, halves.unknown_outputs, len(wanted))
+    return PartialEval(known, unknown, halves.unknown_outputs, len(wanted))

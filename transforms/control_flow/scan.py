@@ -1,4 +1,4 @@
-"""jvp, unzip and vmap of scan."""
+"""jvp, partial_eval and vmap of scan."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,16 @@ from functrace.core.array import Array
 from functrace.core.program import Atom, Equation, Program, Var, needed_equations
 from functrace.primitives.control import loop_operands, scan
 from functrace.primitives.movement import move_axis
-from functrace.transforms.autodiff.jvp import JVP_RULES, Flags, Tangents, flagged
-from functrace.transforms.autodiff.partial_eval import UNZIP_RULES, Halves, negated
+from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents
+from functrace.transforms.autodiff.partial_eval import PARTIAL_EVAL_RULES, Halves
 from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired, splice
 from functrace.transforms.control_flow.checkpoint import without_barriers
-from functrace.transforms.control_flow.fixed_point import batched_loop, jvp_of_loop, unzipped_loop
+from functrace.transforms.control_flow.fixed_point import (
+    batched_loop,
+    jvp_of_loop,
+    partial_eval_loop,
+)
 from functrace.transforms.control_flow.flattening import flattened
 from functrace.transforms.control_flow.residuals import (
     VIEWS,
@@ -23,6 +27,7 @@ from functrace.transforms.control_flow.residuals import (
     smallest_to_save,
 )
 from functrace.transforms.control_flow.updates import reads_few
+from functrace.transforms.flags import Flags, flagged, negated
 
 
 def _jvp(
@@ -95,12 +100,12 @@ def _hoisting(equation: Equation, also: Sequence[Var] = ()) -> tuple[list[Equati
     return [*before, loop], [outside[var] for var in also]
 
 
-def _unzip(equation: Equation, unknown: Flags) -> Halves:
+def _partial_eval(equation: Equation, unknown: Flags) -> Halves:
     """Two scans. The first stacks as little as it can for the second: never a value that is the
     same at each step or a slice of an operand, and nothing that is cheaper to compute again."""
     fixed, carries, length = (equation.params[name] for name in ("fixed", "carries", "length"))
     body = inline_jit_calls(equation.params["body"])
-    halves, unknown = unzipped_loop(body, unknown, fixed, carries)
+    halves, unknown = partial_eval_loop(body, unknown, fixed, carries)
     if all(halves.unknown_outputs) and not halves.known.has_effects:
         return (), (equation,)  # an earlier split has already chosen what this one recomputes
 
@@ -142,4 +147,4 @@ def _unzip(equation: Equation, unknown: Flags) -> Halves:
     return first, _hoisting(second)[0]
 
 
-JVP_RULES[scan], UNZIP_RULES[scan], BATCH_RULES[scan] = _jvp, _unzip, _batch
+JVP_RULES[scan], PARTIAL_EVAL_RULES[scan], BATCH_RULES[scan] = _jvp, _partial_eval, _batch

@@ -24,16 +24,16 @@ from functrace.primitives.movement import (
     zeros,
 )
 from functrace.primitives.pointwise import accumulate, add
-from functrace.transforms.autodiff.jvp import Tangents, flagged, presence, present, spread
-from functrace.transforms.autodiff.partial_eval import negated
+from functrace.transforms.autodiff.jvp import Tangents
 from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.batching.interpreter import Axis, evaluate_batched
 from functrace.transforms.control_flow.bodies import rewired
 from functrace.transforms.control_flow.fixed_point import outputs_with_cotangents
 from functrace.transforms.control_flow.scatter_add import scattering_into_sums
+from functrace.transforms.flags import flagged, negated, presence, present, spread
 
 # A smaller sum stays in cache or in registers, where adding to it at each step costs nothing.
-_SMALLEST_DEFERRED = 256
+_MIN_DEFERRED = 256
 
 
 class _Product(NamedTuple):
@@ -55,7 +55,7 @@ def _behind_views(atom: Atom, producers: dict[Atom, Equation]) -> tuple[Atom, tu
 def _is_thin(product: Equation) -> bool:
     """Whether stacking its operands moves much less memory than adding its result to a carry."""
     size = product.results[0].type.size
-    return size >= max(_SMALLEST_DEFERRED, 2 * sum(x.type.size for x in product.operands))
+    return size >= max(_MIN_DEFERRED, 2 * sum(x.type.size for x in product.operands))
 
 
 def _terms(total: Atom, producers: dict[Atom, Equation]) -> Iterator[Atom | _Product]:

@@ -1,4 +1,4 @@
-"""jvp, unzip and vmap of the while loop."""
+"""jvp, partial_eval and vmap of the while loop."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,15 @@ from functrace.core.program import Equation, Program, Var
 from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.control import advance_lanes, any_lane, while_
 from functrace.primitives.reductions import reduced
-from functrace.transforms.autodiff.jvp import JVP_RULES, Flags, Tangents, flagged, presence
-from functrace.transforms.autodiff.partial_eval import UNZIP_RULES, Halves, negated, unzip
+from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents
+from functrace.transforms.autodiff.partial_eval import PARTIAL_EVAL_RULES, Halves, partial_eval
 from functrace.transforms.batching.interpreter import BATCH_RULES, Axis, batch_program
 from functrace.transforms.control_flow.bodies import repeats_an_effect, rewired, unread
-from functrace.transforms.control_flow.fixed_point import batched_loop, jvp_of_loop, unzipped_loop
+from functrace.transforms.control_flow.fixed_point import (
+    batched_loop,
+    jvp_of_loop,
+    partial_eval_loop,
+)
 from functrace.transforms.control_flow.flattening import flattened
 from functrace.transforms.control_flow.masked import (
     lane_by_lane,
@@ -20,6 +24,7 @@ from functrace.transforms.control_flow.masked import (
     needs_lane_order,
     on_active_lanes,
 )
+from functrace.transforms.flags import Flags, flagged, negated, presence
 
 
 def _jvp(
@@ -38,15 +43,15 @@ def _jvp(
     return joint.separate(results)
 
 
-def _unzip(equation: Equation, unknown: Flags) -> Halves:
+def _partial_eval(equation: Equation, unknown: Flags) -> Halves:
     """A loop over the known carries alone, and the whole loop again. The number of steps is not
     known in advance, so there is nowhere to stack residuals."""
     if repeats_an_effect(equation):
         problem = "Reverse mode runs a while loop again, but this one reads from an io_callback."
         raise NotImplementedError(located(problem, "Give while_loop max_steps, or use scan."))
     test, body, fixed = (equation.params[name] for name in ("test", "body", "fixed"))
-    halves, unknown = unzipped_loop(body, unknown, fixed, len(body.outputs))
-    tests = unzip(test, unknown)
+    halves, unknown = partial_eval_loop(body, unknown, fixed, len(body.outputs))
+    tests = partial_eval(test, unknown)
     if tests.unknown_outputs[0]:
         return (), (equation,)
     results = flagged(equation.results, negated(unknown[fixed:]))
@@ -106,4 +111,4 @@ def _batch(
     return while_(*inputs, test=mapped_test, body=mapped, fixed=fixed), everything
 
 
-JVP_RULES[while_], UNZIP_RULES[while_], BATCH_RULES[while_] = _jvp, _unzip, _batch
+JVP_RULES[while_], PARTIAL_EVAL_RULES[while_], BATCH_RULES[while_] = _jvp, _partial_eval, _batch

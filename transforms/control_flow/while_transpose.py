@@ -24,8 +24,8 @@ from functrace.primitives.indexed import gather, put_row
 from functrace.primitives.movement import or_zeros, zeros
 from functrace.primitives.pointwise import add, bitcast, converted, like, maximum
 from functrace.primitives.reductions import reduced
-from functrace.transforms.autodiff.jvp import Tangents, flagged, presence, spread
-from functrace.transforms.autodiff.partial_eval import negated, unzip
+from functrace.transforms.autodiff.jvp import Tangents
+from functrace.transforms.autodiff.partial_eval import partial_eval
 from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
 from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired
@@ -33,9 +33,9 @@ from functrace.transforms.control_flow.checkpoint import without_barriers
 from functrace.transforms.control_flow.fixed_point import (
     Step,
     outputs_with_cotangents,
+    partial_eval_loop,
     repeat_while,
     switch,
-    unzipped_loop,
     without_lanes,
 )
 from functrace.transforms.control_flow.residuals import (
@@ -46,10 +46,11 @@ from functrace.transforms.control_flow.residuals import (
 )
 from functrace.transforms.control_flow.scatter_add import scattering_into_sums
 from functrace.transforms.control_flow.updates import is_large
+from functrace.transforms.flags import flagged, negated, presence, spread
 
 _SLOTS = 32
 _BLOCK_ROOM = 4  # the residuals of a block fill as much memory as this many states
-_SHORTEST_BLOCK = 16
+_MIN_BLOCK = 16
 PullBack = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 # A count that is at least its operand, and the same in all lanes of any vmap. The lanes then walk
@@ -147,8 +148,8 @@ def _transpose(
 ) -> Tangents:
     given = tuple(isinstance(x, Linear) for x in operands)
     test, body = without_lanes(test, inline_jit_calls(body), fixed)
-    halves, linear = unzipped_loop(body, given, fixed, len(body.outputs))
-    tests = unzip(test, linear)
+    halves, linear = partial_eval_loop(body, given, fixed, len(body.outputs))
+    tests = partial_eval(test, linear)
     if tests.unknown_outputs[0]:
         problem = "Cannot transpose a function that is not linear: a while loop tests its input."
         raise NotLinearError(located(problem))
@@ -162,7 +163,7 @@ def _transpose(
     stacked = [var for var in residuals_of(short) if var not in shared]
     room = _BLOCK_ROOM * sum(var.type.nbytes for var in state if is_large(var))
     length = min(room // max(sum(var.type.nbytes for var in stacked), 4), 2**30)
-    if blocked := length >= _SHORTEST_BLOCK:
+    if blocked := length >= _MIN_BLOCK:
         inputs = *shared, *stacked, *short.unknown.inputs[short.residual_count :]
         step = rewired(without_barriers(short.unknown), inputs)
     else:

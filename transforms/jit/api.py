@@ -41,7 +41,7 @@ from functrace.transforms.staging import (
 )
 from functrace.transforms.wrappers import Transformed, Wrapper
 
-_MOST_FUNCTIONS = 256
+_MAX_FUNCTIONS = 256
 _type_of = operator.attrgetter("type")
 _all_caches: "weakref.WeakSet[Jitted]" = weakref.WeakSet()
 
@@ -113,7 +113,7 @@ def _caches_for(fun: Any, options: Hashable) -> _Caches:
     fresh = _Caches({}, {}, History(name_of(fun), watched=not is_internal(fun)))
     if type(fun) not in (types.FunctionType, Transformed):
         return fresh
-    if len(_shared) >= _MOST_FUNCTIONS:  # a trace can refer to its function, and so keep it here
+    if len(_shared) >= _MAX_FUNCTIONS:  # a trace can refer to its function, and so keep it here
         _shared.clear()
     return _shared.setdefault(fun, {}).setdefault(options, fresh)
 

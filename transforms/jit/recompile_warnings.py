@@ -12,7 +12,7 @@ from functrace.core.program import Atom, Literal, Program
 from functrace.core.settings import config
 
 _PATIENCE = 8  # training, evaluation and a last short batch make a few signatures in any program
-_MOST_CONSTANTS = 16  # more, as a short sweep over a rate is no mistake
+_MAX_CONSTANTS = 16  # more, as a short sweep over a rate is no mistake
 
 # For each argument or leaf by name: what the compiled code depends on, and how to show that.
 Facts = dict[str, tuple[Hashable, object]]
@@ -102,16 +102,16 @@ def watch_constants(name: str, program: Program, module: str) -> None:
         floats: list[Literal] = []
         outline = _outline(program, floats)
         if outline not in outlines:
-            remember(outlines, outline, [], limit=_MOST_CONSTANTS)  # type: ignore[arg-type]
+            remember(outlines, outline, [], limit=_MAX_CONSTANTS)  # type: ignore[arg-type]
         seen = outlines.get(outline, [])
         if floats not in seen:
             seen.append(floats)
-        if len(seen) + 1 >= _MOST_CONSTANTS:
+        if len(seen) + 1 >= _MAX_CONSTANTS:
             _constants[place] = None
             before, now = next(pair for pair in zip(*seen[-2:]) if pair[0] != pair[1])
             warn(
                 RecompilationWarning,
-                f"This line has compiled `{name}` at least {_MOST_CONSTANTS} times, because a "
+                f"This line has compiled `{name}` at least {_MAX_CONSTANTS} times, because a "
                 f"number that it closes over keeps changing: {before.value!s}, then {now.value!s}.",
                 "Make one jitted function, outside the loop, with that number as an argument.",
                 'To silence this: config.update("warn_recompiles", False).',

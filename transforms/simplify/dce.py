@@ -2,7 +2,7 @@
 
 from functrace.core.program import Atom, Equation, Program
 from functrace.primitives.control import cond, loop_operands, scan, while_
-from functrace.transforms.autodiff.jvp import Flags, either, flagged
+from functrace.transforms.flags import Flags, either, flagged
 
 
 def pruned(program: Program, used: Flags) -> tuple[Program, Flags]:

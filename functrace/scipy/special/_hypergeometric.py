@@ -11,14 +11,14 @@ from functrace.core.array import Array
 from functrace.scipy.special._gamma import gammaln, gammasgn, poch
 from functrace.scipy.special._support import in_double
 
-_MOST_TERMS = 10**7
+_MAX_TERMS = 10**7
 _NEAR_ONE = 0.01
-_MOST_CANCELLATION = 1e12  # leaves four digits of a double
+_MAX_CANCELLATION = 1e12  # leaves four digits of a double
 
 
 def _steps(count: Array) -> Array:
     """The length of a loop that serves every element."""
-    return jnp.where(count <= _MOST_TERMS, count, 0).astype(dtypes.int32).max(initial=0)
+    return jnp.where(count <= _MAX_TERMS, count, 0).astype(dtypes.int32).max(initial=0)
 
 
 def _shrinking(x: Array) -> Array:
@@ -48,8 +48,8 @@ def _sum_series(ratio: Callable[[Array], Array], terms: Array) -> tuple[Array, A
     start = (*[jnp.ones_like(terms)] * 3, jnp.zeros_like(terms))
     _, total, peak, log_scale = lax.fori_loop(0, _steps(terms), add_term, start)
     # A total that is small beside modest terms is taken for a root.
-    sound = (peak <= _MOST_CANCELLATION * abs(total)) | (peak <= 1e3) & (log_scale == 0)
-    return total * jnp.where((terms <= _MOST_TERMS) & sound, 1, math.nan), log_scale
+    sound = (peak <= _MAX_CANCELLATION * abs(total)) | (peak <= 1e3) & (log_scale == 0)
+    return total * jnp.where((terms <= _MAX_TERMS) & sound, 1, math.nan), log_scale
 
 
 def _is_polynomial(a: Array) -> Array:
@@ -107,7 +107,7 @@ def _kummer(p: Array, b: Array, y: Array) -> tuple[Array, Array]:
         return below * scale, value * scale, exponent - jnp.log(scale)
 
     value, _, exponent = lax.fori_loop(0, _steps(rise), lower, (value, above, exponent))
-    return value * jnp.where(rise <= _MOST_TERMS, 1, math.nan), exponent
+    return value * jnp.where(rise <= _MAX_TERMS, 1, math.nan), exponent
 
 
 def _kummer_asymptotic(p: Array, b: Array, y: Array) -> tuple[Array, Array]:
@@ -133,7 +133,7 @@ def hyp1f1(a: Array, b: Array, x: Array) -> Array:
     asymptotic = _times_exp(value, exponent + jnp.where(far & ~flip, y, 0))
     y, shift = jnp.where(far, 0, y), jnp.where(far, 0, shift)
     # A polynomial is far smaller than its neighbours in p, so it takes only that slope from them.
-    finite = _is_polynomial(p) & _suits_recurrences(b) & (p >= -_MOST_TERMS)
+    finite = _is_polynomial(p) & _suits_recurrences(b) & (p >= -_MAX_TERMS)
     held = lambda value: jnp.where(finite, lax.stop_gradient(value), value)
     value, exponent = _kummer(p, held(b), held(y))
     general = _times_exp(value, exponent + held(shift))

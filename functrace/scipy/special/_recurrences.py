@@ -12,7 +12,7 @@ from functrace.numpy._elementwise import inexact
 from functrace.primitives.special import modified_bessel
 from functrace.scipy.special._support import as_count, in_double
 
-_LARGEST_ARGUMENT = 10**7
+_MAX_ARGUMENT = 10**7
 
 
 def i0(x: ArrayLike) -> Array:
@@ -38,12 +38,12 @@ def bessel_jn(z: Array, *, v: int, n_iter: int = 50) -> Array:
         return (ratio, ratio * (total + 2 * (1 - k % 2))), ratio
 
     size = lax.stop_gradient(abs(z))
-    reach = jnp.where(size <= _LARGEST_ARGUMENT, size + 12 * jnp.cbrt(size), 0).max(initial=0)
+    reach = jnp.where(size <= _MAX_ARGUMENT, size + 12 * jnp.cbrt(size), 0).max(initial=0)
     top = jnp.maximum(jnp.maximum(reach.astype(dtypes.int32), v) + 20, n_iter)
     above = lambda i, state: descend(state, (top - i).astype(z.dtype))[0]
     state = lax.fori_loop(0, top - v, above, (jnp.zeros_like(z), jnp.zeros_like(z)))
     (_, total), ratios = lax.scan(descend, state, jnp.arange(1, v + 1, dtype=z.dtype), reverse=True)
-    first = jnp.where(size <= _LARGEST_ARGUMENT, 1 / (1 + total), math.nan)  # J_0 + 2 J_2 + ... = 1
+    first = jnp.where(size <= _MAX_ARGUMENT, 1 / (1 + total), math.nan)  # J_0 + 2 J_2 + ... = 1
     return jnp.cumprod(jnp.concatenate([first[None], ratios]), axis=0)
 
 

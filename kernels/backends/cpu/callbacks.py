@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 
 from functrace.core.devices import CPU
-from functrace.kernels.ir.plan import LibraryCall
+from functrace.kernels.ir.plan import HostCall
 from functrace.kernels.runtime.host_calls import run_library_call
 
 
@@ -20,7 +20,7 @@ class Callbacks:
     """Native code calls `address(number, addresses of the step's buffers)`, and stops unless that
     gives 1. Its caller then calls `raise_failure`."""
 
-    def __init__(self, steps: Sequence[LibraryCall]) -> None:
+    def __init__(self, steps: Sequence[HostCall]) -> None:
         def dispatch(number: int, addresses: Sequence[int]) -> int:
             try:
                 run_library_call(steps[number], addresses[: len(steps[number].buffers)], CPU)

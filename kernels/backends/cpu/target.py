@@ -7,7 +7,7 @@ from functrace.primitives.fft import fft
 from functrace.primitives.small_fourier import by_products
 
 _FLOATS = frozenset([dtypes.float32, dtypes.float64])
-_LONGEST_RUN = 2048  # terms that one accumulator may add in turn
+_MAX_RUN = 2048  # terms that one accumulator may add in turn
 
 
 def chunk_count(rows: int, width: int, lanes: int = 16) -> int:
@@ -15,24 +15,24 @@ def chunk_count(rows: int, width: int, lanes: int = 16) -> int:
 
     A sum to one number has an accumulator for each of a vector's `lanes`.
     """
-    if rows * width < (1 << 15 if rows <= _LONGEST_RUN else 1 << 13) or rows < 16:
+    if rows * width < (1 << 15 if rows <= _MAX_RUN else 1 << 13) or rows < 16:
         return 0
     for_threads = min(32, rows // 16)  # the kernel may do much else for each row
-    return max(for_threads, ceil_div(rows, _LONGEST_RUN * (lanes if width == 1 else 1)))
+    return max(for_threads, ceil_div(rows, _MAX_RUN * (lanes if width == 1 else 1)))
 
 
 CPU_TARGET = Target(
-    forms_in_loops={fft: by_products},
-    product_types=_FLOATS,
+    custom_lowerings_in_loops={fft: by_products},
+    matmul_types=_FLOATS,
     reads_layout=lambda batch, rows, columns, layout: True,
     ordered_scatter=True,
     panel_width=lambda dtype, n: 0,
     launch_cost=1024,
     launch_latency=192,  # a lane by itself leaves the rest of a vector idle
     enough_rows=16,
-    longest_row=1 << 15,
+    max_row_length=1 << 15,
     chunk_count=chunk_count,
-    widest_lane=64,
-    most_streaming_lanes=1 << 13,
+    max_instance_scalars=64,
+    max_streaming_instances=1 << 13,
     functions={("rsqrt", dtype): lambda x: 1 / x.unary("sqrt") for dtype in _FLOATS},
 )

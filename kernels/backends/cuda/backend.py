@@ -5,7 +5,7 @@ import functools
 from functrace.core.dtypes import FLOATING
 from functrace.kernels.backend import Code, Target
 from functrace.kernels.backends.cuda import driver
-from functrace.kernels.backends.cuda.codegen.prelude import MOST_WORDS
+from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.library import factorizations
 from functrace.kernels.backends.cuda.library.registry import FORMS
 from functrace.kernels.backends.cuda.library.sorting import argsort_form
@@ -21,14 +21,14 @@ from functrace.primitives.reductions import argsort
 
 __all__ = ["build", "pool", "target"]
 
-_WIDEST_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
-_LONGEST_PLAIN_SUM = 12_000
+_MAX_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
+_MAX_PLAIN_SUM = 12_000
 
 
 def _chunk_count(rows: int, width: int) -> int:
     """A chunk is a block. A few for each processor fill the device, and are quick to add up."""
     most = 4 * driver.limits().processors
-    worthwhile = width <= _WIDEST_PARTIAL_SUM and rows > most and rows * width > _LONGEST_PLAIN_SUM
+    worthwhile = width <= _MAX_PARTIAL_SUM and rows > most and rows * width > _MAX_PLAIN_SUM
     # However few the terms, computing each may be a row's work, which needs all the processors.
     return min(rows // 4, most) if worthwhile else 0
 
@@ -37,22 +37,22 @@ def _chunk_count(rows: int, width: int) -> int:
 def target() -> Target:
     processors = driver.limits().processors
     return Target(
-        product_types=FLOATING,
+        matmul_types=FLOATING,
         reads_layout=cublas.reads_layout,
         ordered_scatter=False,
         panel_width=lambda dtype, n: 0,
         launch_cost=processors << 14,
         launch_latency=400,
         enough_rows=processors,
-        longest_row=1 << 14,
+        max_row_length=1 << 14,
         chunk_count=_chunk_count,
         storage_cost=lambda itemsize: 48 + 8 * itemsize,
         free_bytes=1 << 18,
-        longest_nest=2048,
+        max_nest_length=2048,
         resting_bytes=8 << 20,
-        widest_lane=32,
-        most_lane_slots=MOST_WORDS,  # NVRTC's time grows as their square
-        most_streaming_lanes=1 << 62,
+        max_instance_scalars=32,
+        most_lane_slots=MAX_WORDS,  # NVRTC's time grows as their square
+        max_streaming_instances=1 << 62,
         forms={
             user_kernel: user_kernel_form,
             argsort: argsort_form,

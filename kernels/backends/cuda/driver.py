@@ -24,7 +24,7 @@ Handle = int
 
 _OUT_OF_MEMORY = 2
 _CONDITIONAL_NODE = 13
-_MOST_DYNAMIC_SHARED_BYTES = 8
+_MAX_DYNAMIC_SHARED_BYTES = 8
 WHILE, SWITCH = 1, 2
 _SWITCH_SINCE = 12_080
 
@@ -97,7 +97,7 @@ def load_functions(image: bytes, names: Sequence[str]) -> list[Handle]:
 
 def allow_shared_bytes(function: Handle, count: int) -> None:
     """Above 48 KiB, a function must ask for its dynamic shared memory before it is launched."""
-    call("cuFuncSetAttribute", c_void_p(function), _MOST_DYNAMIC_SHARED_BYTES, count)
+    call("cuFuncSetAttribute", c_void_p(function), _MAX_DYNAMIC_SHARED_BYTES, count)
 
 
 class _Geometry(ctypes.Structure):

@@ -1,4 +1,4 @@
-"""What a `plan.Routine` is made of on CUDA: launches of hand-written kernels, and library calls.
+"""The parts of a `LibraryKernel` on CUDA: launches of hand-written kernels, and vendor calls.
 
 Both name their memory by position among the step's buffers: the operands, then the results. Each
 address is a buffer's start, aligned to 16 bytes; an operand begins `Layout.offset` elements on.
@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, cast
 import numpy as np
 
 from functrace.core.types import ceil_div
-from functrace.kernels.ir.plan import Layout, Routine, RoutineCall
+from functrace.kernels.ir.plan import Layout, LibraryCall, LibraryKernel
 
 
 class SourceLaunch(NamedTuple):
@@ -53,7 +53,7 @@ class Capture(NamedTuple):
 Part = SourceLaunch | Capture
 
 
-class CudaRoutine(Routine, Protocol):
+class CudaRoutine(LibraryKernel, Protocol):
     def parts(self, layouts: Sequence[Layout | None]) -> Sequence[Part]:
         """What to run, in order, on operands that lie as `layouts` say. It must not need a GPU."""
 
@@ -68,7 +68,7 @@ def defining(macros: Mapping[str, object]) -> str:
     return "".join(f"#define {name} {spelled(value)}\n" for name, value in macros.items())
 
 
-def parts_of(step: RoutineCall) -> Sequence[Part]:
+def parts_of(step: LibraryCall) -> Sequence[Part]:
     return cast(CudaRoutine, step.routine).parts(step.layouts)
 
 

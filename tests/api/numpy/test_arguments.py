@@ -97,7 +97,7 @@ def test_arange_refuses_complex_numbers(bounds):
 
 
 def test_a_long_kernel_is_applied_in_a_loop(monkeypatch):
-    monkeypatch.setattr("functrace.numpy._signals._MOST_UNFOLDED", 1000)
+    monkeypatch.setattr("functrace.numpy._signals._MAX_UNFOLDED", 1000)
     a, v = RNG.normal(size=200), RNG.normal(size=101)
     for form in jnp.convolve, ft.jit(jnp.convolve):
         np.testing.assert_allclose(form(a, v), np.convolve(a, v), atol=1e-4)

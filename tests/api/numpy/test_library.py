@@ -164,7 +164,7 @@ def test_cross_of_plane_vectors():
 
 
 def test_convolve_applies_a_long_kernel_in_parts(monkeypatch):
-    monkeypatch.setattr(_signals, "_MOST_UNFOLDED", 150)
+    monkeypatch.setattr(_signals, "_MAX_UNFOLDED", 150)
     assert_array_equal(jnp.convolve(A, B.ravel()), np.convolve(A, B.ravel()))
 
 

@@ -456,7 +456,7 @@ INDEXED = [
     *(scattering(combine, True, types[:1]) for combine, types in SCATTERS.items()),
 ]
 
-PRODUCTS = [
+MATMULS = [
     OpSpec(
         "matmul",
         lambda a, b: matmul.matmul(a, b, precision="float32"),
@@ -517,4 +517,4 @@ MARKS = [
     ),
 ]
 
-SPECS = POINTWISE + ELEMENTARY + MOVEMENT + REDUCTIONS + INDEXED + PRODUCTS + WINDOWS + MARKS
+SPECS = POINTWISE + ELEMENTARY + MOVEMENT + REDUCTIONS + INDEXED + MATMULS + WINDOWS + MARKS

@@ -26,7 +26,7 @@ from functrace.kernels.backends.cpu.llvm.instructions import (
 from functrace.kernels.backends.cpu.threads.layout import WORKSPACE_BYTES
 from functrace.kernels.backends.cpu.threads.pool import TaskFunction, task_function
 from functrace.kernels.ir.plan import Layout
-from functrace.kernels.ir.primitives import routine_call
+from functrace.kernels.ir.primitives import library_call
 from functrace.primitives.attention import attention, attention_backward, by_name
 from functrace.primitives.attention_blocks import Options, row_terms, statistics_type
 from functrace.primitives.elementary import log
@@ -36,9 +36,9 @@ from functrace.primitives.pointwise import converted
 from functrace.primitives.reductions import sum_over
 
 _KEYS = 96  # in a block
-_FEWEST_QUERIES = 6  # with fewer, most lanes would be idle
-_WIDEST_HEAD = 256  # so that all the blocks fit in a thread's workspace
-_WIDEST_ROW_BYTES = 1024  # of a head, for which a tall block of queries fits there too
+_MIN_QUERIES = 6  # with fewer, most lanes would be idle
+_MAX_HEAD = 256  # so that all the blocks fit in a thread's workspace
+_MAX_ROW_BYTES = 1024  # of a head, for which a tall block of queries fits there too
 _ENOUGH_TASKS = 16
 
 
@@ -396,12 +396,12 @@ class _Backward(_Blocks):
 def _block_of_queries(query: Array, key: Array) -> int:
     """How many queries a block has, or 0 if these kernels do not suit."""
     _, length, _, width = query.shape
-    if not (query.size and key.size) or length < _FEWEST_QUERIES or width > _WIDEST_HEAD:
+    if not (query.size and key.size) or length < _MIN_QUERIES or width > _MAX_HEAD:
         return 0
     if query.dtype not in dtypes.FLOATING or length + key.shape[1] >= 2**29:
         return 0
     wide = statistics_type(query.dtype)
-    is_tall = length > 256 and width * wide.itemsize <= _WIDEST_ROW_BYTES
+    is_tall = length > 256 and width * wide.itemsize <= _MAX_ROW_BYTES
     return max(microkernels.panel_width(wide, 1 << 10), 64 if is_tall else 32)
 
 
@@ -419,7 +419,7 @@ def _call(
     left, right = (x and max(-reach, min(x, reach)) for x in (options.left, options.right))
     arrays = (*((name, x.type) for name, x in operands.items()), *results.items())
     routine = _Routine(options._replace(left=left, right=right), arrays, size, parts)
-    return routine_call(*operands.values(), routine=routine, types=tuple(results.values()))
+    return library_call(*operands.values(), routine=routine, types=tuple(results.values()))
 
 
 def _forward(options: Options, *, query: Array, key: Array, **others: Array) -> Any:

@@ -22,10 +22,10 @@ from functrace.kernels.backends.cpu.llvm.builder import (
 from functrace.kernels.backends.cpu.llvm.instructions import element_of, literal
 from functrace.kernels.backends.cpu.threads.pool import TaskFunction, task_function
 from functrace.kernels.ir.plan import Layout
-from functrace.kernels.ir.primitives import routine_call
+from functrace.kernels.ir.primitives import library_call
 from functrace.primitives import linalg
 from functrace.primitives.movement import swap_last
-from functrace.primitives.small_matrices import MOST_UNROLLED_STEPS
+from functrace.primitives.small_matrices import MAX_UNROLLED_STEPS
 
 _LONGEST = 96
 
@@ -221,19 +221,19 @@ class _Substitution(_Routine):
 
 def _suits(a: Array) -> bool:
     is_real = a.dtype in (dtypes.float32, dtypes.float64) and a.size > 0
-    return is_real and min(a.shape[-2:]) > MOST_UNROLLED_STEPS and max(a.shape[-2:]) <= _LONGEST
+    return is_real and min(a.shape[-2:]) > MAX_UNROLLED_STEPS and max(a.shape[-2:]) <= _LONGEST
 
 
 def _lu(a: Array) -> list[Array] | None:
     types = tuple(linalg.lu.result_types([a.type], {}))
-    return routine_call(a, routine=_Lu(types[0]), types=types) if _suits(a) else None
+    return library_call(a, routine=_Lu(types[0]), types=types) if _suits(a) else None
 
 
 def _cholesky(a: Array) -> Array | None:
     if not _suits(a):
         return None
     type = ArrayType(a.shape, a.dtype)
-    return swap_last(routine_call(swap_last(a), routine=_Cholesky(type), types=(type,))[0])
+    return swap_last(library_call(swap_last(a), routine=_Cholesky(type), types=(type,))[0])
 
 
 def _triangular_solve(
@@ -243,7 +243,7 @@ def _triangular_solve(
         return None
     routine = _Substitution(ArrayType(b.shape, b.dtype), lower != transposed, unit_diagonal)
     a = swap_last(a) if transposed else a
-    return routine_call(a, b, routine=routine, types=(routine.type,))[0]
+    return library_call(a, b, routine=routine, types=(routine.type,))[0]
 
 
 FORMS: dict[Any, Any] = {

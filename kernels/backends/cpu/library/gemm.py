@@ -15,14 +15,14 @@ from functrace.kernels.backends.cpu.llvm.builder import Function, Integer, Value
 from functrace.kernels.backends.cpu.llvm.instructions import element_of
 from functrace.kernels.backends.cpu.threads.layout import WORKSPACE_BYTES
 from functrace.kernels.backends.cpu.threads.pool import TaskFunction, task_function
-from functrace.kernels.ir.plan import Layout, Product
+from functrace.kernels.ir.plan import Layout, Matmul
 
 _DEPTH = 400  # of a block: a panel of the right operand then stays in the first-level cache
-_LONGEST_RUN = 2 * _DEPTH  # so that each part of a sum has a whole run
+_MAX_RUN = 2 * _DEPTH  # so that each part of a sum has a whole run
 _STRIPS = 8  # of a block of the left operand, which stays in the second-level cache
 _RIGHT_BLOCK_BYTES = 272 << 10
 _CLOSE_ROWS_BYTES = 512  # rows further apart than this crowd into a few cache sets
-_SMALLEST_TASK = 1 << 16  # multiplications
+_MIN_TASK = 1 << 16  # multiplications
 
 
 def reads_layout(batch: tuple[int, ...], rows: int, columns: int, layout: Layout) -> bool:
@@ -31,11 +31,11 @@ def reads_layout(batch: tuple[int, ...], rows: int, columns: int, layout: Layout
 
 def reads_nested(columns: int, layout: Layout) -> bool:
     run = columns // math.prod(extent for extent, _ in layout.outer_columns)
-    in_runs = not layout.outer_columns or 4 <= run <= _LONGEST_RUN
+    in_runs = not layout.outer_columns or 4 <= run <= _MAX_RUN
     return in_runs and 1 in (layout.row_stride, layout.column_stride)
 
 
-def depth_parts(batches: int, m: int, n: int, k: int) -> int:
+def split_k(batches: int, m: int, n: int, k: int) -> int:
     """A small result of a long sum is added up from parts, which threads can share."""
     affordable = (m + n) * k // (8 * m * n)
     return max(1, min(32 // batches, k // (2 * _DEPTH), affordable))
@@ -49,7 +49,7 @@ def _even_block(length: int, most: int, multiple: int = 1) -> int:
 class _Blocking:
     """A task computes `tall` rows of `wide` panels, `depth` terms of the sums at a time."""
 
-    def __init__(self, product: Product) -> None:
+    def __init__(self, product: Matmul) -> None:
         dtype, m, n, k = product.dtype, product.m, product.n, product.k
         a, b, size = product.a_layout, product.b_layout, product.dtype.itemsize
         self.width = b.panel or microkernels.panel_width(dtype, n)
@@ -76,7 +76,7 @@ class _Blocking:
         self.tall, self.wide = self._cut(product)
         assert self.wide * self.panel_size * size <= WORKSPACE_BYTES // 2
 
-    def _cut(self, product: Product) -> tuple[int, int]:
+    def _cut(self, product: Matmul) -> tuple[int, int]:
         """Larger tasks fetch and pack less for each product; more tasks share out better."""
         strips, others = ceil_div(product.m, self.height), math.prod(product.batch) * product.parts
         widest = max(1, _RIGHT_BLOCK_BYTES // (self.panel_size * product.dtype.itemsize))
@@ -86,7 +86,7 @@ class _Blocking:
             rows, columns = cut[0] * self.height, cut[1] * self.width
             tasks = others * ceil_div(strips, cut[0]) * ceil_div(self.panels, cut[1])
             fetching = rows * (16 if self.packs_left else 6) + columns * (3 + 9 * self.packs_right)
-            each = (rows * columns + fetching) * self.part + _SMALLEST_TASK / 8
+            each = (rows * columns + fetching) * self.part + _MIN_TASK / 8
             return each * (ceil_div(tasks, threads) + (0.25 if threads > 1 else 0))
 
         counts = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512]
@@ -105,7 +105,7 @@ def _nested_offset(
 
 
 class _Driver:
-    def __init__(self, product: Product, name: str) -> None:
+    def __init__(self, product: Matmul, name: str) -> None:
         self.product, self.cut, self.f = product, _Blocking(product), task_function(name)
         self.element, f, cut = element_of(product.dtype), self.f, self.cut
         self.a, self.b, self.c = (f.word(f.arguments[0], number) for number in (1, 2, 3))
@@ -254,7 +254,7 @@ class _Driver:
         f.loop(0, columns, cut.width, one_panel)
 
 
-def emit_product(product: Product, name: str) -> TaskFunction:
+def emit_product(product: Matmul, name: str) -> TaskFunction:
     """The arguments are the call's context, then the addresses of a, b and the result."""
     driver = _Driver(product, name)
     f, vectors = driver.f, ceil_div(product.n, microkernels.lanes_of(product.dtype))

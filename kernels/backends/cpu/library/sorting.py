@@ -14,12 +14,12 @@ from functrace.core.types import ArrayType
 from functrace.kernels.backends.cpu.llvm.builder import Function, Integer, Value, constant, integer
 from functrace.kernels.backends.cpu.threads.pool import TaskFunction, task_function
 from functrace.kernels.ir.plan import Layout
-from functrace.kernels.ir.primitives import routine_call
+from functrace.kernels.ir.primitives import library_call
 from functrace.primitives.movement import move_axis
 from functrace.primitives.pointwise import converted
-from functrace.primitives.reductions import LONGEST_COUNTED_SORT, arg_least, argsort, ordered_bits
+from functrace.primitives.reductions import MAX_COUNTED_SORT, arg_least, argsort, ordered_bits
 
-_LARGEST_HEAP = {4: 512, 8: 1 << 14}  # by the size of a key; NumPy has vector code for short keys
+_MAX_HEAP = {4: 512, 8: 1 << 14}  # by the size of a key; NumPy has vector code for short keys
 _BLOCK = 32  # keys that one comparison can pass over
 
 
@@ -114,13 +114,13 @@ class _Selection:
 
 def _arg_least(x: Array, *, axis: int, count: int) -> Array | None:
     length, size = x.shape[axis], max(x.dtype.itemsize, 4)
-    most = _LARGEST_HEAP[size] if 16 * count > length else _LARGEST_HEAP[8]
-    if not x.size or not LONGEST_COUNTED_SORT < length < 2**31 or not 1 < count <= most:
+    most = _MAX_HEAP[size] if 16 * count > length else _MAX_HEAP[8]
+    if not x.size or not MAX_COUNTED_SORT < length < 2**31 or not 1 < count <= most:
         return None
     keys = ordered_bits(move_axis(x, axis, -1))
     keys = converted(keys, dtypes.uint32) if size == 4 else keys
     places = ArrayType((*keys.shape[:-1], count), dtypes.int32)
-    (found,) = routine_call(keys, routine=_Selection(keys.type, count), types=(places,))
+    (found,) = library_call(keys, routine=_Selection(keys.type, count), types=(places,))
     return move_axis(found, -1, axis)
 
 

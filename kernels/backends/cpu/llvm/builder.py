@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-_FEWEST_LINES = 200  # that are worth a module of their own
+_MIN_LINES = 200  # that are worth a module of their own
 
 
 class Value(NamedTuple):
@@ -319,7 +319,7 @@ def module_text(functions: Sequence[Function]) -> str:
 
 def module_texts(functions: Sequence[Function], most: int) -> list[str]:
     """Up to `most` modules of about equal size, which can be compiled side by side."""
-    count = min(most, len(functions), 1 + sum(len(f.lines) for f in functions) // _FEWEST_LINES)
+    count = min(most, len(functions), 1 + sum(len(f.lines) for f in functions) // _MIN_LINES)
     shares: list[list[Function]] = [[] for _ in range(count)]
     sizes = [0] * count
     for function in sorted(functions, key=lambda f: -len(f.lines)):

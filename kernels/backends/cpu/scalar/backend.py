@@ -23,10 +23,10 @@ from functrace.kernels.backends.cpu.target import CPU_TARGET, chunk_count
 from functrace.kernels.ir.plan import (
     Branch,
     Buffer,
+    HostCall,
     Launch,
-    LibraryCall,
+    Matmul,
     Plan,
-    Product,
     Repeat,
     Step,
     While,
@@ -52,7 +52,7 @@ _PASS_WORK = 1 << 16  # assumed of one pass of a loop, to space the checks for C
 def target() -> Target:
     # A wide lane unrolls to thousands of statements, which would take Numba minutes.
     chunks = functools.partial(chunk_count, lanes=1)
-    return dataclasses.replace(CPU_TARGET, chunk_count=chunks, widest_lane=16)
+    return dataclasses.replace(CPU_TARGET, chunk_count=chunks, max_instance_scalars=16)
 
 
 def pool() -> Pool:
@@ -66,7 +66,7 @@ class _Module(Source):
     def __init__(self, plan: Plan) -> None:
         super().__init__()
         self.kernels: dict[str, tuple[str, list[str]]] = {}
-        self.library_calls: list[LibraryCall] = []
+        self.library_calls: list[HostCall] = []
         self.line(0, "def main(table):")
         self.line(1, f"scratch, callback = table[{plan.table_size}], table[{plan.table_size + 1}]")
         self.run(1, plan.steps)
@@ -94,9 +94,9 @@ class _Module(Source):
         for step in steps:
             if isinstance(step, Launch):
                 self.launch(depth, step)
-            elif isinstance(step, Product):
+            elif isinstance(step, Matmul):
                 self.multiply(depth, step)
-            elif isinstance(step, LibraryCall):
+            elif isinstance(step, HostCall):
                 addresses = ", ".join([*map(self.address, step.buffers), "0"])
                 self.line(depth, f"addresses = np.array([{addresses}])  # of {step.primitive}")
                 call = (
@@ -131,7 +131,7 @@ class _Module(Source):
         ]
         self.stop_if(depth, f"{self.kernels[kernel.text][0]}({', '.join(arguments)})")
 
-    def multiply(self, depth: int, step: Product) -> None:
+    def multiply(self, depth: int, step: Matmul) -> None:
         a, b, out = (self.pointer(buffer, step.dtype) for buffer in step.buffers)
         count, operands = math.prod(step.batch), []
         for start, layout, shape in (

@@ -83,7 +83,7 @@ class Turn(NamedTuple):
 def turned_loads(kernel: Kernel, lanes: int, itemsize: int, widest_stride: int) -> Turn | None:
     """What is best read in square tiles and transposed in registers. `lanes` elements of
     `itemsize` fill one."""
-    if len(kernel.grid) < 2 or kernel.colliding:
+    if len(kernel.grid) < 2 or kernel.has_write_conflicts:
         return None
     last, statements = kernel.grid[-1], list(walk(kernel.statements))
     if any(isinstance(s, Loop) for s in statements) or last.extent < lanes:

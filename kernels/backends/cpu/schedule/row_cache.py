@@ -10,7 +10,7 @@ from typing import NamedTuple
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk
 from functrace.kernels.ir.scalar import Node, reachable
 
-_MOST_BYTES = 64 << 10
+_MAX_BYTES = 64 << 10
 _WORTH_KEEPING = 10  # operations
 
 
@@ -81,7 +81,7 @@ class _Keeper:
         for x in dict.fromkeys(x for x in read if x in shared):
             leaves = first_in[loop.variable, x].leaves
             size = 0 if x in leaves else loop.variable.extent * x.dtype.itemsize
-            if self.used + size <= _MOST_BYTES and _is_costly(x, shared):
+            if self.used + size <= _MAX_BYTES and _is_costly(x, shared):
                 self.used += size
                 leaves += [x] * bool(size)
                 chosen.append(x)

@@ -13,11 +13,11 @@ from functrace.kernels.backends.cpu.schedule.peel_and_tile import turned_loads
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk
 from functrace.kernels.ir.scalar import Node, stride
 
-WIDEST_SHUFFLED_STRIDE = 4
+MAX_SHUFFLED_STRIDE = 4
 _ENOUGH_TASKS = 4
 _SHORT_BODY, _LONG_BODY = 25, 120
 _HOT_WORK = 1 << 24
-_LONGEST_BY_LANE = 256  # beyond this, the rows of all the lanes would not stay in the cache
+_MAX_BY_LANE = 256  # beyond this, the rows of all the lanes would not stay in the cache
 
 
 class _Choice(NamedTuple):
@@ -58,7 +58,7 @@ class VectorPlan:
         nodes = [s for s in walk(kernel.statements) if isinstance(s, Node)]
         wide = sum(node.dtype.itemsize == 8 and node.dtype.kind == "f" for node in nodes)
         self.native = vector_bytes // (8 if 4 * wide > len(nodes) else 4)
-        self.colliding, self.is_hot = kernel.colliding, kernel.work >= _HOT_WORK
+        self.has_write_conflicts, self.is_hot = kernel.has_write_conflicts, kernel.work >= _HOT_WORK
         in_loops = any(isinstance(s, Loop) for s in kernel.statements)
         self._innermost = kernel.grid[-1] if kernel.grid and not in_loops else None
         loops: list[Loop] = []
@@ -74,7 +74,7 @@ class VectorPlan:
         self.nests = not all(map(_is_innermost, vectors))
         self.grid_lanes = [self.lanes.get(id(loop), 0) for loop in loops]
         self.turn = turned_loads(
-            kernel, self.native, vector_bytes // self.native, WIDEST_SHUFFLED_STRIDE
+            kernel, self.native, vector_bytes // self.native, MAX_SHUFFLED_STRIDE
         )
         if self.turn:
             self.lanes = {id(loops[-1]): self.native}
@@ -131,8 +131,10 @@ class VectorPlan:
             best = _total(
                 [x._replace(cost=_passes(s) * (x.cost + 1)) for s, x in zip(loops, inner)]
             )
-            suits = may_split and self.native // 2 < extent <= _LONGEST_BY_LANE
-            suits &= not (self.colliding or first.sequential or id(first) in self._other_tasks)
+            suits = may_split and self.native // 2 < extent <= _MAX_BY_LANE
+            suits &= not (
+                self.has_write_conflicts or first.sequential or id(first) in self._other_tasks
+            )
             if suits and all(map(_is_innermost, loops)):
                 each = sum(self._as_vectors(loop, 4).cost + 4 for loop in loops)
                 best = _cheapest(best, _Choice(self.native * each, by_lane=tuple(loops)))
@@ -142,7 +144,9 @@ class VectorPlan:
     def _statement_cost(self, s: Node | Store, variable: Node) -> float:
         if isinstance(s, Store):
             step = stride(s.index, variable)
-            if self.colliding and step != 1:  # lanes might meet, so they must keep the grid's order
+            if (
+                self.has_write_conflicts and step != 1
+            ):  # lanes might meet, so they must keep the grid's order
                 return 5 * self.native if variable is self._innermost else math.inf
             is_across = s.partial and step == 0 and s.index.op != "const"
             return 2 * self._access_cost(step) + 10 * is_across
@@ -151,6 +155,6 @@ class VectorPlan:
         return 20 * (self.native if variable in s.free else 1) if s.op == "call" else 1
 
     def _access_cost(self, step: int | None) -> float:
-        if step is not None and -1 <= step <= WIDEST_SHUFFLED_STRIDE:
+        if step is not None and -1 <= step <= MAX_SHUFFLED_STRIDE:
             return 1 + 2 * (abs(step) - 1) if step else 1
         return 1.5 * self.native

@@ -35,12 +35,12 @@ from functrace.kernels.ir.loop import Loop, walk
 from functrace.kernels.ir.plan import (
     Branch,
     Buffer,
+    HostCall,
     Launch,
     LibraryCall,
+    Matmul,
     Plan,
-    Product,
     Repeat,
-    RoutineCall,
     Step,
     While,
     all_steps,
@@ -49,13 +49,13 @@ from functrace.kernels.runtime.allocator import HOST_POOL, Pool
 
 _WORK_OF_A_THREAD = 6000  # less is not worth waking one for
 _BRIEF_WORK = 2000  # a call this short keeps the interpreter lock
-_LARGEST_STACK_SCRATCH = 2048
-_LONGEST_PART = 32  # steps
-_MOST_MODULES = 16
+_MAX_STACK_SCRATCH = 2048
+_MAX_PART = 32  # steps
+_MAX_MODULES = 16
 _ENDLESS = 1 << 62
 # The LLVM IR, whether it uses the threads, the bytes of scratch to lease, and the table's size.
 _Listing = tuple[list[str], bool, int, int]
-_Work = Launch | Product | RoutineCall
+_Work = Launch | Matmul | LibraryCall
 # It raises what a signal handler did. Bytes pass as a pointer, and sooner if left undeclared.
 _Entry = ctypes.PYFUNCTYPE(ctypes.c_int64)
 
@@ -67,7 +67,7 @@ def target() -> Target:
         CPU_TARGET,
         reads_layout=gemm.reads_layout,
         reads_nested=gemm.reads_nested,
-        depth_parts=gemm.depth_parts,
+        split_k=gemm.split_k,
         panel_width=microkernels.panel_width,
         forms=attention.FORMS | factorizations.FORMS | sorting.FORMS,
         functions=functions,
@@ -86,7 +86,7 @@ class _Main:
         self.plan, self.f = plan, Function("main", ["ptr"], "i64")
         self.functions: dict[object, TaskFunction] = {}
         self.parts: list[Function] = []
-        self.library_calls: list[LibraryCall] = []
+        self.library_calls: list[HostCall] = []
         self.is_parallel = False
         f, steps = self.f, list(all_steps(plan.steps))
         self.context = f.allocate("i64", layout.CONTEXT_SIZE)
@@ -94,9 +94,9 @@ class _Main:
             "ptr", 1 + max((len(getattr(s, "buffers", ())) for s in steps), default=0)
         )
         # The caller's workspace follows the plan's scratch memory.
-        has_workspace = any(isinstance(step, (Product, RoutineCall)) for step in steps)
+        has_workspace = any(isinstance(step, (Matmul, LibraryCall)) for step in steps)
         self.scratch_size = plan.scratch_size + layout.WORKSPACE_BYTES * has_workspace
-        self.scratch_is_on_stack = self.scratch_size <= _LARGEST_STACK_SCRATCH
+        self.scratch_is_on_stack = self.scratch_size <= _MAX_STACK_SCRATCH
         on_stack = f.allocate("i8", plan.scratch_size) if self.scratch_is_on_stack else None
         self.scratch = on_stack or f.word(f.arguments[0], plan.table_size)
         f.store(self.arguments, self.context)
@@ -113,18 +113,18 @@ class _Main:
             runtime.restore_interpreter(f, self.context)
         f.do(f"ret {f.word(self.context, layout.STOPPED, 'i64')}")
         functions = [*(task.function for task in self.functions.values()), *self.parts, f]
-        texts = module_texts(functions, min(2 * config.num_threads - 1, _MOST_MODULES))
+        texts = module_texts(functions, min(2 * config.num_threads - 1, _MAX_MODULES))
         leased = 0 if self.scratch_is_on_stack else self.scratch_size
         self.listing: _Listing = texts, self.is_parallel, leased, plan.table_size
 
     def _function(self, step: _Work) -> TaskFunction:
         key: Any = step.kernel.text if isinstance(step, Launch) else step._replace(buffers=())
-        key = (step.routine, *step.layouts) if isinstance(step, RoutineCall) else key
+        key = (step.routine, *step.layouts) if isinstance(step, LibraryCall) else key
         if key not in self.functions:
             number = len(self.functions)
             if isinstance(step, Launch):
                 function = emit_kernel(step.kernel, f"kernel{number}", processor().vector_bytes)
-            elif isinstance(step, Product):
+            elif isinstance(step, Matmul):
                 function = gemm.emit_product(step, f"product{number}")
             else:
                 function = step.routine.emit(f"routine{number}", step.layouts)  # type: ignore[attr-defined]
@@ -138,7 +138,7 @@ class _Main:
                 total += 10 + self._function(step).work
             elif isinstance(step, Branch):
                 total += max(map(self._work, step.cases))
-            elif isinstance(step, LibraryCall):
+            elif isinstance(step, HostCall):
                 total += 1 << 17
             else:
                 total += (step.count if isinstance(step, Repeat) else 100) * (
@@ -178,7 +178,7 @@ class _Main:
         for step in steps:
             if isinstance(step, _Work):
                 self._launch(step)
-            elif isinstance(step, LibraryCall):
+            elif isinstance(step, HostCall):
                 self._call_back(step)
             elif isinstance(step, Branch):
                 index = self.f.load(self._address(step.index), "i32")
@@ -192,7 +192,7 @@ class _Main:
 
     def _launch(self, step: _Work) -> None:
         function, tasks, work = self._function(step)
-        colliding = isinstance(step, Launch) and step.kernel.colliding
+        colliding = isinstance(step, Launch) and step.kernel.has_write_conflicts
         threads = 1 if colliding else min(tasks, work // _WORK_OF_A_THREAD)
         self.is_parallel |= threads > 1
         self._pass(step.buffers)
@@ -203,7 +203,7 @@ class _Main:
     def _stop_if(self, stopped: Value) -> None:
         self.f.return_if(self.f.binary("icmp ne", stopped, 0), "done")
 
-    def _call_back(self, step: LibraryCall) -> None:
+    def _call_back(self, step: HostCall) -> None:
         f = self.f
         self._stop_if(f.word(self.context, layout.STOPPED, "i64"))
         self._pass(step.buffers)
@@ -252,14 +252,14 @@ def _short_runs(steps: Sequence[Step]) -> list[list[Step]]:
         size = sum(1 for _ in all_steps([step]))
         if size > room:
             runs.append([])
-            room = _LONGEST_PART
+            room = _MAX_PART
         runs[-1].append(step)
         room -= size
     return runs
 
 
 class SimdCode:
-    def __init__(self, listing: _Listing, library_calls: Sequence[LibraryCall] = ()) -> None:
+    def __init__(self, listing: _Listing, library_calls: Sequence[HostCall] = ()) -> None:
         texts, self._is_parallel, scratch_size, table_size = listing
         self.source, self._threads = "\n".join(texts), runtime.pool()
         routines = microkernels.missing_routines(self.source)
@@ -294,7 +294,7 @@ def build(plan: Plan) -> SimdCode:
 
 def record(plan: Plan) -> _Listing | None:
     """Plain data from which `restore` makes the code, unless that calls back into Python."""
-    calls_back = any(isinstance(step, LibraryCall) for step in all_steps(plan.steps))
+    calls_back = any(isinstance(step, HostCall) for step in all_steps(plan.steps))
     return None if calls_back else _Main(plan).listing
 
 

@@ -37,7 +37,7 @@ class _Emitter(Loops):
         counts = [ceil_div(v.extent, n) for v, n in zip(grid, self.steps)]
         enough = max(_ENOUGH_TASKS, 4 * kernel.chunks)
         depth = next((n for n in range(len(grid)) if math.prod(counts[:n]) >= enough), len(grid))
-        self.outer_counts = counts[: min(depth, 1) if kernel.colliding else depth]
+        self.outer_counts = counts[: min(depth, 1) if kernel.has_write_conflicts else depth]
 
     def emit(self) -> TaskFunction:
         f, kernel, units = self.f, self.kernel, math.prod(self.outer_counts)

@@ -14,14 +14,14 @@ from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, work_of
 from functrace.kernels.ir.scalar import Node
 from functrace.primitives.reductions import identity
 
-_MOST_BYTES_IN_A_LANE = 4 << 10  # of kept rows, where each lane has its own
+_MAX_BYTES_IN_A_LANE = 4 << 10  # of kept rows, where each lane has its own
 
 
 class Loops(Accesses):
     def __init__(self, f: Function, kernel: Kernel, vector_bytes: int) -> None:
         shorter, self.kept, size = with_kept_rows(kernel)
         self.plan = VectorPlan(shorter, vector_bytes)
-        if self.plan.nests and size > _MOST_BYTES_IN_A_LANE:
+        if self.plan.nests and size > _MAX_BYTES_IN_A_LANE:
             shorter, self.kept, self.plan = kernel, {}, VectorPlan(kernel, vector_bytes)
         super().__init__(f, shorter)
         self.context = f.word(f.arguments[0], 0)

@@ -13,7 +13,7 @@ from functrace.kernels.backends.cpu.llvm.builder import (
 )
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
 from functrace.kernels.backends.cpu.schedule.peel_and_tile import Affine
-from functrace.kernels.backends.cpu.schedule.vectorize import WIDEST_SHUFFLED_STRIDE
+from functrace.kernels.backends.cpu.schedule.vectorize import MAX_SHUFFLED_STRIDE
 from functrace.kernels.backends.cpu.simd.values import LaneValues, fits_32
 from functrace.kernels.ir.loop import Kernel, Store
 from functrace.kernels.ir.scalar import Node
@@ -77,7 +77,7 @@ class Accesses(LaneValues):
         """A vector of elements."""
         assert self.vectors
         dtype, lanes, step = self.kernel.slots[slot].dtype, self.vectors.lanes, self._step(index)
-        if not step or not -1 <= step <= WIDEST_SHUFFLED_STRIDE:
+        if not step or not -1 <= step <= MAX_SHUFFLED_STRIDE:
             return self._read(self._addresses(slot, index, lanes), dtype, lanes, mask)
         pointer, places, mask = self._span(slot, index, step, mask)
         span = self._read(pointer, dtype, lanes * abs(step), mask)
@@ -109,8 +109,8 @@ class Accesses(LaneValues):
             step, index = self._step(store.index), store.index
             shifted = index.op == "add" and index.operands[1].op == "const"
             base, offset = (index.operands[0], index.operands[1].param) if shifted else (index, 0)
-            is_plain = not (store.mask or self.kernel.colliding)
-            if step and 1 < step <= 2 * WIDEST_SHUFFLED_STRIDE and is_plain:
+            is_plain = not (store.mask or self.kernel.has_write_conflicts)
+            if step and 1 < step <= 2 * MAX_SHUFFLED_STRIDE and is_plain:
                 families.setdefault((store.slot, base, step, store.combine), {})[offset] = store
             else:
                 rest.append(store)
@@ -151,7 +151,7 @@ class Accesses(LaneValues):
             self._write(
                 pointer, dtype, arithmetic(f, op, dtype, total, self._or_identity(op, store.value))
             )
-        elif self.kernel.colliding and self.vectors and self._step(store.index) != 1:
+        elif self.kernel.has_write_conflicts and self.vectors and self._step(store.index) != 1:
             self._store_in_turn(store)
         elif lanes := self._lanes_of([store.index, store.mask or store.index]):
             mask = self._in_range(self.value(store.mask, lanes) if store.mask else None)
@@ -161,7 +161,7 @@ class Accesses(LaneValues):
                 if op
                 else value
             )
-            if not step or not -1 <= step <= WIDEST_SHUFFLED_STRIDE:
+            if not step or not -1 <= step <= MAX_SHUFFLED_STRIDE:
                 self._write(self._addresses(slot, store.index, lanes), dtype, value, mask)
                 return
             if step == 1 and not store.mask and self.vectors:

@@ -24,7 +24,7 @@ from functrace.kernels.runtime.disk_cache import cached
 POOL = Value("@functrace_pool", "ptr")
 _ENTRIES = ("functrace_work", "functrace_run_tasks", "functrace_poll")
 _SOURCES = ("pool", "source", "layout", "../numba_support")
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 _WORK_BETWEEN_POLLS = 1 << 24
 _WORD = constant(0)
 
@@ -74,7 +74,7 @@ class _Pool:
         library = machine.Library(cached(machine.cache_key(*map(Path.read_text, sources)), _build))
         library.publish(*_ENTRIES)
         self._work = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library.address(_ENTRIES[0]))
-        words = np.zeros(layout.FIRST_SEAT + layout.SEAT * (_MOST_THREADS + 1), np.int64)
+        words = np.zeros(layout.FIRST_SEAT + layout.SEAT * (_MAX_THREADS + 1), np.int64)
         self._words = words[-words.ctypes.data % 128 // 8 :]
         machine.keep_for_ever(words)
         machine.publish(POOL.name[1:], self._words.ctypes.data)
@@ -111,7 +111,7 @@ class _Pool:
             _python_function("PyThread_acquire_lock")
         )
         with self._starting:
-            while self._started < min(threads, _MOST_THREADS):
+            while self._started < min(threads, _MAX_THREADS):
                 acquire(lock := new_lock(), 1)
                 seat = self._words[layout.FIRST_SEAT + layout.SEAT * self._started :]
                 machine.keep_for_ever(workspace := HOST_POOL.bin(layout.WORKSPACE_BYTES).lease())

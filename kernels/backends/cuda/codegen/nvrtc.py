@@ -19,8 +19,8 @@ from functrace.kernels.runtime import disk_cache
 from functrace.kernels.runtime.parallel_compile import side_by_side
 
 # Starting NVRTC costs about as much as compiling this many characters of kernels.
-_SMALLEST_BATCH = 2000
-_MOST_BATCHES = 16
+_MIN_BATCH = 2000
+_MAX_BATCHES = 16
 
 
 @functools.cache
@@ -72,7 +72,7 @@ class Function:
     """A kernel's source and launch geometry. See `emit` for `overwritten` and `copies`."""
 
     def __init__(self, kernel: Kernel, overwritten: frozenset[int], copies: int) -> None:
-        in_order = kernel.colliding and config.deterministic
+        in_order = kernel.has_write_conflicts and config.deterministic
         mapping = map_in_order(kernel) if in_order else map_kernel(kernel, driver.limits())
         source = emit("NAME", kernel, mapping, overwritten, copies)
         self.name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
@@ -118,7 +118,7 @@ def hand_written_handle(launch: SourceLaunch) -> driver.Handle:
 def compile_functions(functions: Iterable[Function], launches: Iterable[SourceLaunch]) -> None:
     sources = {f.name: f.source for f in functions if f.name not in _batches}
     total = sum(map(len, sources.values()))
-    count = min(len(sources), config.num_threads, _MOST_BATCHES, 1 + total // _SMALLEST_BATCH)
+    count = min(len(sources), config.num_threads, _MAX_BATCHES, 1 + total // _MIN_BATCH)
     shares: list[dict[str, str]] = [{} for _ in range(count)]
     for name in sorted(sources, key=lambda name: -len(sources[name])):
         min(shares, key=lambda share: sum(map(len, share.values())))[name] = sources[name]

@@ -2,9 +2,9 @@
 take longer to compile than most kernels do."""
 
 # How many 8-byte words fit, with a few more, in the 4 KiB of a kernel's parameters.
-MOST_WORDS = 480
+MAX_WORDS = 480
 
-PRELUDE = f"constexpr int MOST_WORDS = {MOST_WORDS};\n"
+PRELUDE = f"constexpr int MAX_WORDS = {MAX_WORDS};\n"
 PRELUDE += r"""
 typedef unsigned char uint8;
 typedef unsigned short uint16;
@@ -23,7 +23,7 @@ typedef uint16 bfloat16;
 #define LANES(lanes) PACKS(lanes, 1)
 
 // A slot's address; or, if odd, one more than the address of a word that holds it.
-template <int N, bool FITS = N <= MOST_WORDS> struct Slots { uint64 at[N]; };
+template <int N, bool FITS = N <= MAX_WORDS> struct Slots { uint64 at[N]; };
 template <int N> struct Slots<N, false> { const uint64* at; };  // in device memory
 INLINE uint64 resolved(uint64 word) { return (uint32)word & 1 ? __ldg((uint64*)(word - 1)) : word; }
 
@@ -211,12 +211,12 @@ extern "C" __global__ void advance_counters(uint64 handle, int64* counters, int6
 }
 
 extern "C" __global__ void write_table(
-    uint64* table, const __grid_constant__ Slots<MOST_WORDS> words) {
+    uint64* table, const __grid_constant__ Slots<MAX_WORDS> words) {
   table[threadIdx.x] = words.at[threadIdx.x];
 }
 
 // Each blockIdx.y has three words: where to, where from, and how many bytes.
-extern "C" __global__ void copy(const __grid_constant__ Slots<MOST_WORDS> slots) {
+extern "C" __global__ void copy(const __grid_constant__ Slots<MAX_WORDS> slots) {
   char* to = (char*)resolved(slots.at[3 * blockIdx.y]);
   const char* from = (const char*)resolved(slots.at[3 * blockIdx.y + 1]);
   const int64 size = slots.at[3 * blockIdx.y + 2], thread = blockIdx.x * blockDim.x + threadIdx.x;

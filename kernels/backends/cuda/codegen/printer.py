@@ -25,7 +25,7 @@ from functrace.kernels.ir.loop import Kernel, Loop, Slot, Statement, Store, walk
 from functrace.kernels.ir.scalar import INDEX, Node, reachable, stride, unwrapped_bounds
 from functrace.primitives.reductions import identity
 
-_LONGEST_INLINED_INDEX = 60
+_MAX_INLINED_INDEX = 60
 
 
 class Total(NamedTuple):
@@ -80,7 +80,7 @@ class _Printer(Writer):
         elif (
             node.dtype == INDEX
             and node.op in ("add", "sub", "mul")
-            and len(text) <= _LONGEST_INLINED_INDEX
+            and len(text) <= _MAX_INLINED_INDEX
             and all(held_as(x) == held_as(node) for x in node.operands)
             and unwrapped_bounds(node)
         ):
@@ -142,7 +142,7 @@ class _Printer(Writer):
         dtype, index, value = store.value.dtype, self.text(store.index), self.text(store.value)
         conditions = self.owner() + ([self.text(store.mask)] if store.mask else [])
         element, lanes = f"s{store.slot}[{index}]", self.packs(store.slot, store.index)
-        is_atomic = store.combine and self.kernel.colliding and not self.mapping.in_order
+        is_atomic = store.combine and self.kernel.has_write_conflicts and not self.mapping.in_order
         is_whole = not (store.mask and self.value(store.mask).varies)
         if lanes and is_whole and (is_atomic or not store.combine):
             is_array = value.endswith("[l]") and value.removesuffix("[l]").isidentifier()

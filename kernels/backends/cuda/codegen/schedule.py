@@ -19,15 +19,15 @@ from functrace.kernels.ir.scalar import Node, stride, unwrapped_bounds
 
 WARP = 32
 BLOCK = 256
-LARGEST_TEAM = 1024
+MAX_TEAM = 1024
 _PACK_BYTES = 16
-_MOST_LANES = 32
-_MOST_UNROLLED_WORK = 4096
+_MAX_LANES = 32
+_MAX_UNROLLED_WORK = 4096
 _TINY_LOOP = 4  # no loop this short is worth sharing
-_LONGEST_SERIAL_SUM = 4096  # a float32 sum in one thread loses accuracy as it grows
-_MOST_PRIVATE_BYTES = 40 << 10  # every GPU gives a block 48 KiB, and reductions need some
+_MAX_SERIAL_SUM = 4096  # a float32 sum in one thread loses accuracy as it grows
+_MAX_PRIVATE_BYTES = 40 << 10  # every GPU gives a block 48 KiB, and reductions need some
 _UPDATES_PER_COPY = 4  # of each element
-_FEWEST_COPIES = 16
+_MIN_COPIES = 16
 
 
 class Digit(NamedTuple):
@@ -239,9 +239,9 @@ class _Chooser:
             held = sum(
                 self.fast in a.index.free and not (a.loops or a.store) for a in self.accesses
             )
-            while width > 1 and _loops(self.body) and width * held > 2 * _MOST_LANES:
+            while width > 1 and _loops(self.body) and width * held > 2 * _MAX_LANES:
                 width //= 2
-            may_pack = not self.kernel.colliding or self.adds_packs(self.fast, width)
+            may_pack = not self.kernel.has_write_conflicts or self.adds_packs(self.fast, width)
             if may_pack and self.points * mapping.team >= width * self.enough // 4:
                 mapping.width = width
         mapping.digits = self.digits(mapping)
@@ -264,7 +264,7 @@ class _Chooser:
             and all(
                 (a.store.combine, a.store.value.dtype) == ("add", float32)
                 and is_packed(a.index, a.size, variable, width)
-                and a.size * a.itemsize > _MOST_PRIVATE_BYTES
+                and a.size * a.itemsize > _MAX_PRIVATE_BYTES
                 for a in self.accesses
                 if a.store
             )
@@ -276,26 +276,26 @@ class _Chooser:
         summed = [a.loops for a in self.accesses if a.store and a.store.partial]
         widest_sum = max((v.extent for loops in summed for v in loops), default=0)
         running = min(self.points, self.kernel.chunks * BLOCK or self.points)
-        wanted = max(self.enough / running, main.extent / _LONGEST_SERIAL_SUM)
+        wanted = max(self.enough / running, main.extent / _MAX_SERIAL_SUM)
         if (gain < 0 or self.is_broadcast(main)) and widest_sum <= WARP:
             mapping.interleaved = True
             side_by_side = min(8, _power_of_two(self.points))
-            most = min(LARGEST_TEAM // side_by_side, _power_of_two(main.extent / 4))
+            most = min(MAX_TEAM // side_by_side, _power_of_two(main.extent / 4))
         else:
             packs = main.extent // self.loop_width(main)
-            most = min(LARGEST_TEAM, _power_of_two(packs))
+            most = min(MAX_TEAM, _power_of_two(packs))
             if gain > 0 or widest_sum > WARP // 2:
                 # A few packs for each thread keep several loads in flight. A row that one warp
                 # can hold needs no barrier.
                 team = max(packs / 4, min(packs, 8), widest_sum / 8)
-                wanted = max(wanted / 2, min(team, LARGEST_TEAM))
+                wanted = max(wanted / 2, min(team, MAX_TEAM))
         mapping.team = min(most, _power_of_two(wanted), BLOCK if self.points > 512 else most)
-        if not mapping.interleaved and main.extent > BLOCK * _MOST_LANES // 2:
+        if not mapping.interleaved and main.extent > BLOCK * _MAX_LANES // 2:
             mapping.team = min(most, _power_of_two(wanted))
 
     def loop_width(self, variable: Node) -> int:
         inside = [a for a in self.accesses if variable in a.loops]
-        colliding = self.kernel.colliding and any(a.store for a in inside)
+        colliding = self.kernel.has_write_conflicts and any(a.store for a in inside)
         return 1 if colliding else _pack_width(inside, variable)
 
     def spread(self, mapping: Mapping, variable: Node, members: int) -> Spread:
@@ -308,8 +308,8 @@ class _Chooser:
         lanes = trips * width
         resident = (
             mapping.width == 1
-            and lanes <= _MOST_LANES
-            and lanes * work <= _MOST_UNROLLED_WORK
+            and lanes <= _MAX_LANES
+            and lanes * work <= _MAX_UNROLLED_WORK
             and lanes * sum(max(x.dtype.itemsize // 4, 1) for x in loaded) <= registers // 2
         )
         return Spread(members, width, trips, resident)
@@ -355,7 +355,7 @@ class _Chooser:
         mapping.blocks = chunks or ceil_div(mapping.teams, mapping.teams_per_block)
         mapping.persistent = bool(chunks)
         is_large = threads >= 8 * self.enough and len(mapping.digits) == len(self.grid)  # untiled
-        if self.kernel.colliding:
+        if self.kernel.has_write_conflicts:
             self.choose_private_copies(mapping)
         elif is_large and mapping.width == 1 and not (chunks or _loops(self.body)):
             # Without packs, a thread needs several points to keep enough bytes in flight.
@@ -371,14 +371,14 @@ class _Chooser:
         blocks = min(mapping.blocks, 4 * self.limits.processors, repaid)
         # A float64 sum of float32 terms needs its width only across blocks, if each adds few.
         narrow = all(a.store and _adds_widened_float32(a.store) for a in stores)
-        needed = ceil_div(sum(map(self.max_conflicts, stores)), _LONGEST_SERIAL_SUM)
+        needed = ceil_div(sum(map(self.max_conflicts, stores)), _MAX_SERIAL_SUM)
         narrow &= needed <= min(mapping.blocks, repaid)
         blocks = max(blocks, needed) if narrow else blocks
         types = [float32 if narrow else slot.dtype for slot in slots]
         size = sum(slot.size * dtype.itemsize for slot, dtype in zip(slots, types))
         possible = len(dict(ways)) == len(ways) and all(op for _, op in ways)
         whole_words = all(slot.dtype.itemsize >= 4 for slot in slots)
-        if possible and whole_words and size <= _MOST_PRIVATE_BYTES and blocks >= _FEWEST_COPIES:
+        if possible and whole_words and size <= _MAX_PRIVATE_BYTES and blocks >= _MIN_COPIES:
             mapping.blocks, mapping.persistent = blocks, True
             mapping.private = {slot: (op, dtype) for (slot, op), dtype in zip(ways, types)}
 

@@ -21,10 +21,8 @@ from functrace.primitives.windows import window_count
 
 _AXES = 3
 _PANEL_WIDTH = 128  # bytes
-_FEWEST_PAIRS = (
-    16  # of a channel and a feature in a group; with fewer, tiles are nearly all padding
-)
-_FEWEST_STEPS = 8  # that repay the writing of one more partial kernel gradient
+_MIN_PAIRS = 16  # of a channel and a feature in a group; with fewer, tiles are nearly all padding
+_MIN_STEPS = 8  # that repay the writing of one more partial kernel gradient
 
 
 class Convolution(NamedTuple):
@@ -68,7 +66,7 @@ def described(x: Array, window: Shape, features: int, **params: Any) -> Convolut
             x, (before, after, _) = made.operands[0], zip(*space)
     each = features // params["groups"]
     job = Convolution(x, before, after, window, features=each, **params)
-    is_thin = job.groups > 1 and job.channels * each < _FEWEST_PAIRS
+    is_thin = job.groups > 1 and job.channels * each < _MIN_PAIRS
     sizes_fit = x.size and each and 0 < job.rows < 1 << 30 and 0 < job.depth < 1 << 27
     suits = (
         sizes_fit
@@ -182,7 +180,7 @@ def kernel_gradient(job: Convolution, y: Array) -> Array | None:
     if tiling is None:
         return None
     blocks, room = _blocks(job, job.depth, tiling), driver.limits().processors * tiling.resident
-    shares = max(min(room // blocks, job.rows // (EDGE * _FEWEST_STEPS)), 1)
+    shares = max(min(room // blocks, job.rows // (EDGE * _MIN_STEPS)), 1)
     macros, name = _macros(job) | {"SHARES": shares}, "convolution_kernel_gradient"
     kernel = tensor_cores.tiled_kernel(
         name, blocks * shares, tiling, y.dtype, job.precision, macros

@@ -24,14 +24,14 @@ from functrace.kernels.backends.cuda.library import tensor_cores
 from functrace.kernels.backends.cuda.library.convolution import Convolution
 from functrace.kernels.backends.cuda.routines import Capture, Queue
 from functrace.kernels.ir.plan import Layout
-from functrace.kernels.ir.primitives import routine_call
+from functrace.kernels.ir.primitives import library_call
 from functrace.primitives.attention_blocks import Options
 from functrace.primitives.movement import move_axis, reshaped, zeros
 
 _logger = logging.getLogger("functrace")
 _lock = threading.RLock()  # guards the handle
 _TYPE_NAMES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT"}
-_MOST_WORKSPACE = 4  # times the size of the operands and results, for a convolution
+_MAX_WORKSPACE = 4  # times the size of the operands and results, for a convolution
 
 
 def _import_front_end() -> Any:
@@ -107,7 +107,7 @@ def _build(module: Any, handle: Any, operation: _Operation) -> _Plan:
     graph.create_execution_plans([module.heur_mode.A])
     if operation.method.startswith("conv"):
         size = sum(x.type.size * 4 for x in operation.operands + operation.results)
-        graph.deselect_workspace_greater_than(max(_MOST_WORKSPACE * size, 1 << 24))
+        graph.deselect_workspace_greater_than(max(_MAX_WORKSPACE * size, 1 << 24))
     graph.check_support()
     graph.build_plans()
 
@@ -209,7 +209,7 @@ def _run(
         return None
     workspace = ArrayType((max(plan.workspace, 1),), dtypes.uint8)
     routine = _Routine(operation, plan.workspace)
-    return routine_call(*operands, routine=routine, types=(*results, workspace))[:-1]
+    return library_call(*operands, routine=routine, types=(*results, workspace))[:-1]
 
 
 def _attention_order(type: ArrayType) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from functrace.kernels.backends.cuda.codegen.schedule import WARP
 from functrace.kernels.backends.cuda.routines import SourceLaunch, defining, source_file
 from functrace.kernels.backends.cuda.vendor import cusolver
 from functrace.kernels.ir.plan import Layout
-from functrace.kernels.ir.primitives import routine_call
+from functrace.kernels.ir.primitives import library_call
 from functrace.primitives import linalg, small_matrices, spectral
 from functrace.primitives.matrices import (
     adjoint,
@@ -34,12 +34,12 @@ from functrace.primitives.movement import pad_axis, swap_last
 from functrace.primitives.operators import where
 from functrace.primitives.phases import settled_eigh, settled_svd
 
-_MOST_FUSED_ELEMENTS = 32
+_MAX_FUSED_ELEMENTS = 32
 _SPARE_SHARED_BYTES = 12 << 10  # for the kernels' own small arrays
-_MOST_STEPS = 1024  # of a kernel, which keeps a number for each in shared memory
-_LONGEST_SUBSTITUTION = 512
+_MAX_STEPS = 1024  # of a kernel, which keeps a number for each in shared memory
+_MAX_SUBSTITUTION = 512
 # Beyond these sizes cuSOLVER is quicker, its wait for the device included.
-_LONGEST_JACOBI_ALONE, _LONGEST_JACOBI_OF_MANY, _MANY = 64, 128, 4
+_MAX_JACOBI_ALONE, _MAX_JACOBI_OF_MANY, _MANY = 64, 128, 4
 
 # Nanoseconds. A library's time is nearly all latency: so much for each column, and for each call.
 _LIBRARY_COLUMN = {"cholesky": 350, "lu": 1500, "qr": 1600, "substitution": 300}
@@ -112,7 +112,7 @@ def _by_blocks(
     shape, warps = shape or (a.shape[-2], a.shape[-1]), warps or _warps(a, a.shape[-2])
     numbers = tuple((key.upper(), value) for key, value in macros.items())
     routine = _ByBlocks(name, a.dtype, shape, _count(a) * shares, warps, buffer_count, numbers)
-    return routine_call(*operands, routine=routine, types=tuple(types))
+    return library_call(*operands, routine=routine, types=tuple(types))
 
 
 def _suits_blocks(name: str, a: Array, updates: int, shares: int = 1) -> bool:
@@ -120,11 +120,11 @@ def _suits_blocks(name: str, a: Array, updates: int, shares: int = 1) -> bool:
     steps, waves = min(a.shape[-2:]), ceil_div(_count(a) * shares, driver.limits().processors)
     cost = _UPDATE_ON_CHIP if _shared_bytes(a.shape, a.dtype) else _UPDATE_OFF_CHIP
     library = _count(a) * (_LIBRARY_CALL + steps * _LIBRARY_COLUMN[name])
-    return steps <= _MOST_STEPS and waves * updates * cost < library
+    return steps <= _MAX_STEPS and waves * updates * cost < library
 
 
 def _fuses(a: Array) -> bool:
-    return math.prod(a.shape[-2:]) <= _MOST_FUSED_ELEMENTS or not a.size
+    return math.prod(a.shape[-2:]) <= _MAX_FUSED_ELEMENTS or not a.size
 
 
 def _cholesky(a: Array) -> Array | None:
@@ -165,7 +165,7 @@ def _triangular_solve(a: Array, b: Array, **params: bool) -> Array | None:
     size, columns = b.shape[-2:]
     warps = min(_warps(a, size), 16)
     shares, updates = ceil_div(columns, warps), 4 * size * max(size, WARP) * warps
-    if size > _LONGEST_SUBSTITUTION or not _suits_blocks("substitution", a, updates, shares):
+    if size > _MAX_SUBSTITUTION or not _suits_blocks("substitution", a, updates, shares):
         return cusolver.triangular_solve(a, b, **params)
     types = [ArrayType(b.shape, b.dtype)]
     return _by_blocks(
@@ -178,7 +178,7 @@ def _jacobi_shape(a: Array, vectors: bool) -> tuple[int, int] | None:
     size = min(a.shape[-2:])
     width = size + size % 2
     shape = (1 + vectors) * width, width
-    longest = _LONGEST_JACOBI_OF_MANY if _count(a) >= _MANY else _LONGEST_JACOBI_ALONE
+    longest = _MAX_JACOBI_OF_MANY if _count(a) >= _MANY else _MAX_JACOBI_ALONE
     return shape if a.size and size <= longest and _shared_bytes(shape, a.dtype) else None
 
 

@@ -20,14 +20,14 @@ from functrace.kernels.backends.cuda.codegen.schedule import WARP, Digit, Mappin
 from functrace.kernels.backends.cuda.routines import SourceLaunch, defining, source_file
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.ir.loop import Kernel, Slot, work_of
-from functrace.kernels.ir.plan import Layout, Product
+from functrace.kernels.ir.plan import Layout, Matmul
 
 _STEP = 16  # as in product.cu
-_MOST_SHARED_BYTES = 48 << 10
+_MAX_SHARED_BYTES = 48 << 10
 # The most multiplications that one processor may get, by the kind of arithmetic.
-_MOST_WORK = {"tensorfloat32": 1 << 20, "float32": 300_000, "half": 1 << 19}
+_MAX_WORK = {"tensorfloat32": 1 << 20, "float32": 300_000, "half": 1 << 19}
 _THIN = 64  # if two lengths are this short, tensor cores wait for memory at any size
-_LONGEST_DEPTH = 2048  # beyond it, cuBLAS does better by spreading the terms over blocks
+_MAX_DEPTH = 2048  # beyond it, cuBLAS does better by spreading the terms over blocks
 
 
 class Tiling(NamedTuple):
@@ -51,40 +51,40 @@ class Tiling(NamedTuple):
     def warps(self) -> int:
         return self.row_warps * self.column_warps * self.depth_warps
 
-    def blocks(self, step: Product) -> int:
+    def blocks(self, step: Matmul) -> int:
         tiles = ceil_div(step.m, self.height) * ceil_div(step.n, self.breadth)
         return math.prod(step.batch) * tiles
 
 
-def _arithmetic(step: Product) -> str:
+def _arithmetic(step: Matmul) -> str:
     if not driver.limits().has_tensor_cores:
         return "float32"
     return "half" if step.dtype in dtypes.HALF else step.precision
 
 
-def is_small(step: Product) -> bool:
+def is_small(step: Matmul) -> bool:
     arithmetic, work = _arithmetic(step), math.prod(step.batch) * step.m * step.n * step.k
     is_thin = arithmetic == "tensorfloat32" and sorted([step.m, step.n, step.k])[1] <= _THIN
     return (
         step.dtype != dtypes.float64
-        and step.k <= _LONGEST_DEPTH
-        and (is_thin or work <= _MOST_WORK[arithmetic] * driver.limits().processors)
+        and step.k <= _MAX_DEPTH
+        and (is_thin or work <= _MAX_WORK[arithmetic] * driver.limits().processors)
         and all(buffer.size < 2**31 for buffer in step.buffers)
     )
 
 
-def tilings(step: Product) -> Iterator[Tiling]:
+def tilings(step: Matmul) -> Iterator[Tiling]:
     for shape in itertools.product((2, 4), (1, 2, 4), (1, 2, 4), (1, 2), (1, 2, 4, 8, 16)):
         tiling = Tiling(*shape)
         shared = 4 * tiling.depth_warps * tiling.height * (tiling.breadth + 4)
         if step.k <= 2 * _STEP:  # the operands may be staged
             shared += 4 * (tiling.height + tiling.breadth) * (2 * _STEP + 4)
         idle = tiling.depth_warps // 2 * _STEP >= step.k
-        if 4 <= tiling.warps <= 16 and shared <= _MOST_SHARED_BYTES and not idle:
+        if 4 <= tiling.warps <= 16 and shared <= _MAX_SHARED_BYTES and not idle:
             yield tiling
 
 
-def _cycles(step: Product, finishing: int, tiling: Tiling) -> float:
+def _cycles(step: Matmul, finishing: int, tiling: Tiling) -> float:
     """A rough model of one processor's time, where each element needs `finishing` operations."""
     blocks = ceil_div(tiling.blocks(step), driver.limits().processors)
     turns, area = ceil_div(step.k, _STEP * tiling.depth_warps), tiling.height * tiling.breadth
@@ -99,7 +99,7 @@ def _cycles(step: Product, finishing: int, tiling: Tiling) -> float:
     return blocks * busy + ceil_div(blocks, at_once) * waiting
 
 
-def best_tiling(step: Product, finishing: int) -> Tiling:
+def best_tiling(step: Matmul, finishing: int) -> Tiling:
     return min(tilings(step), key=functools.partial(_cycles, step, finishing))
 
 
@@ -118,7 +118,7 @@ class SmallProduct:
     """The routine. Its first buffers are the product's operands. It stores the product itself only
     if `result` gives that buffer's position."""
 
-    step: Product
+    step: Matmul
     buffer_count: int
     result: int | None
     epilogue: Epilogue | None = None
@@ -168,7 +168,7 @@ class SmallProduct:
         return [header, *(f"  {line}" for line in body), "}\n"]
 
 
-def _macros(step: Product, tiling: Tiling) -> dict[str, object]:
+def _macros(step: Matmul, tiling: Tiling) -> dict[str, object]:
     on_tensor_cores, half = _arithmetic(step) != "float32", step.dtype in dtypes.HALF
     macros: dict[str, object] = {name.upper(): x for name, x in tiling._asdict().items()}
     macros |= {

@@ -12,14 +12,14 @@ from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.backends.cuda.codegen.schedule import WARP
 from functrace.kernels.backends.cuda.routines import SourceLaunch, defining, source_file
 from functrace.kernels.ir.plan import Layout
-from functrace.kernels.ir.primitives import routine_call
+from functrace.kernels.ir.primitives import library_call
 from functrace.primitives.indexed import gather
 from functrace.primitives.movement import move_axis, positions
 from functrace.primitives.pointwise import converted
-from functrace.primitives.reductions import LONGEST_COUNTED_SORT, ordered_bits
+from functrace.primitives.reductions import MAX_COUNTED_SORT, ordered_bits
 
-_LONGEST_RUN = 4096  # 32 KiB of shared memory
-_LONGEST_ROW = 1 << 30
+_MAX_RUN = 4096  # 32 KiB of shared memory
+_MAX_ROW = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ class _RowSort:
 
     @property
     def merges(self) -> int:
-        return (ceil_div(self.length, _LONGEST_RUN) - 1).bit_length()
+        return (ceil_div(self.length, _MAX_RUN) - 1).bit_length()
 
     def reads_layout(self, position: int, layout: Layout) -> bool:
         return False
 
     def parts(self, layouts: Sequence[Layout | None]) -> list[SourceLaunch]:
-        run = min(1 << (self.length - 1).bit_length(), _LONGEST_RUN)
+        run = min(1 << (self.length - 1).bit_length(), _MAX_RUN)
         threads = max(run // 4, WARP)
         macros = {"LENGTH": self.length, "RUN": run, "THREADS": threads}
         source = defining(macros) + source_file("sorting.cu")
@@ -56,12 +56,12 @@ class _RowSort:
 def _order_by_low_bits(keys: Array) -> Array:
     routine, items = _RowSort(keys.size, keys.shape[-1]), ArrayType(keys.shape, dtypes.uint64)
     types = (items, items) if routine.merges else (items,)
-    ordered = routine_call(converted(keys, dtypes.uint32), routine=routine, types=types)[0]
+    ordered = library_call(converted(keys, dtypes.uint32), routine=routine, types=types)[0]
     return converted(ordered, dtypes.int32)
 
 
 def argsort_form(x: Array, *, axis: int, dtype: DType) -> Array | None:
-    if not x.size or not LONGEST_COUNTED_SORT < x.shape[axis] <= _LONGEST_ROW:
+    if not x.size or not MAX_COUNTED_SORT < x.shape[axis] <= _MAX_ROW:
         return None
     keys = ordered_bits(move_axis(x, axis, -1))
     order = _order_by_low_bits(keys)

@@ -12,7 +12,7 @@ from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.expressions import c_type
 from functrace.kernels.backends.cuda.routines import SourceLaunch, defining, source_file, zeroing
 from functrace.kernels.ir.plan import Layout
-from functrace.kernels.ir.primitives import routine_call
+from functrace.kernels.ir.primitives import library_call
 from functrace.primitives.movement import pad_axis
 
 EDGE = 64  # the rows of a tile, and the rows and columns of a square of sums
@@ -177,4 +177,4 @@ def run_tiled(
     a result starts as zeros, to be added to."""
     buffers = (*((name, x.type) for name, x in operands.items()), *results.items())
     routine = _TiledRoutine(tuple(kernels), buffers, by_element, tuple(views))
-    return routine_call(*operands.values(), routine=routine, types=tuple(results.values()))
+    return library_call(*operands.values(), routine=routine, types=tuple(results.values()))

@@ -23,7 +23,7 @@ from functrace.kernels.backends.cuda.codegen.nvrtc import compile_source
 from functrace.kernels.backends.cuda.codegen.prelude import PRELUDE
 from functrace.kernels.backends.cuda.routines import Part, SourceLaunch, zeroing
 from functrace.kernels.ir.plan import Layout
-from functrace.kernels.ir.primitives import routine_call
+from functrace.kernels.ir.primitives import library_call
 from functrace.kernels.runtime.user_kernel import UserCall
 
 _MISMATCH = "mismatch: "
@@ -197,4 +197,4 @@ def user_kernel_form(*operands: Array, call: UserCall) -> list[Array]:
     sizes = enumerate((type.nbytes for type in call.gives), len(operands))
     launches = [zeroing(slot, size) for slot, size in sizes if size and call.zeroed]
     routine = _UserRoutine((*launches, launch) if all(call.grid) else tuple(launches))
-    return routine_call(*operands, routine=routine, types=call.gives)
+    return library_call(*operands, routine=routine, types=call.gives)

@@ -13,9 +13,9 @@ from functrace.kernels.ir.plan import (
     Branch,
     Buffer,
     Launch,
-    Product,
+    LibraryCall,
+    Matmul,
     Repeat,
-    RoutineCall,
     Step,
     While,
     all_steps,
@@ -24,15 +24,15 @@ from functrace.kernels.ir.plan import (
 )
 from functrace.kernels.ir.scalar import Node, stride
 
-_MOST_WORK = 128  # for one element; a product may have fewer threads than such work deserves
+_MAX_WORK = 128  # for one element; a product may have fewer threads than such work deserves
 
 
 def _reads_each_at_its_point(kernel: Kernel, slot: int) -> bool:
     """Whether the kernel is pointwise work on the elements of this slot."""
     extents, statements = [variable.extent for variable in kernel.grid], kernel.statements
-    if kernel.chunks or kernel.colliding or any(isinstance(s, Loop) for s in statements):
+    if kernel.chunks or kernel.has_write_conflicts or any(isinstance(s, Loop) for s in statements):
         return False
-    if math.prod(extents) != kernel.slots[slot].size or work_of(statements) > _MOST_WORK:
+    if math.prod(extents) != kernel.slots[slot].size or work_of(statements) > _MAX_WORK:
         return False
     strides = row_major_strides(extents)
     return all(
@@ -50,7 +50,7 @@ def _overlap(one: Buffer, other: Buffer) -> bool:
     return one.offset < other.offset + other.size and other.offset < one.offset + one.size
 
 
-def _can_finish(step: Launch, product: Product) -> bool:
+def _can_finish(step: Launch, product: Matmul) -> bool:
     """Whether `step` can run on each tile of the product while others are being computed."""
     a, b, out = product.buffers
     used = list(uses(step))
@@ -64,7 +64,7 @@ def _can_finish(step: Launch, product: Product) -> bool:
     )
 
 
-def _routine(product: Product, launch: Launch | None, mentions: Counter[Buffer]) -> RoutineCall:
+def _routine(product: Matmul, launch: Launch | None, mentions: Counter[Buffer]) -> LibraryCall:
     a, b, out = product.buffers
     used = list(uses(launch)) if launch else []
     read = [a, b, *(buffer for buffer, writes in used if not writes and buffer is not out)]
@@ -77,11 +77,11 @@ def _routine(product: Product, launch: Launch | None, mentions: Counter[Buffer])
         places = [0 if slot == given else buffers.index(x) for slot, (x, _) in enumerate(used)]
         epilogue = Epilogue(launch.kernel, given, places, frozenset(overwritten_slots(launch)))
     routine = SmallProduct(product, len(buffers), len(buffers) - 1 if stored else None, epilogue)
-    return RoutineCall(routine, [None] * len(read), buffers, user_source())
+    return LibraryCall(routine, [None] * len(read), buffers, user_source())
 
 
 def _rewritten(steps: Sequence[Step], mentions: Counter[Buffer]) -> list[Step]:
-    small = {n: s for n, s in enumerate(steps) if isinstance(s, Product) and is_small(s)}
+    small = {n: s for n, s in enumerate(steps) if isinstance(s, Matmul) and is_small(s)}
     # A product can wait until the first step that conflicts with it.
     followers: dict[int, int] = {}
     for later, earlier in enumerate(conflicts_among(steps) if small else ()):

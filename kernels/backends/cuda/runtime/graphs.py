@@ -13,7 +13,7 @@ from functrace.kernels.backends.cuda.codegen.nvrtc import (
     hand_written_handle,
     support_functions,
 )
-from functrace.kernels.backends.cuda.codegen.prelude import MOST_WORDS
+from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.codegen.schedule import BLOCK
 from functrace.kernels.backends.cuda.driver import Call, Graph, Handle
 from functrace.kernels.backends.cuda.routines import Capture, Part, SourceLaunch, parts_of
@@ -24,9 +24,9 @@ from functrace.kernels.ir.plan import (
     Branch,
     Buffer,
     Launch,
-    Product,
+    LibraryCall,
+    Matmul,
     Repeat,
-    RoutineCall,
     Step,
     While,
     all_steps,
@@ -45,7 +45,7 @@ def _nodes_in(steps: Sequence[Step]) -> int:
     """About how many nodes the graph of these steps has."""
     total = len(steps)
     for step in steps:
-        if isinstance(step, RoutineCall) and isinstance(step.routine, LibraryRoutine):
+        if isinstance(step, LibraryCall) and isinstance(step.routine, LibraryRoutine):
             total += step.routine.calls
         size = sum(map(_nodes_in, bodies_of(step)))
         total += size * (_passes(step.count, size) if isinstance(step, Repeat) else 1)
@@ -67,7 +67,7 @@ class Compiled:
 
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}  # by kernel text
-        self.parts: dict[int, Sequence[Part]] = {}  # by the id of a RoutineCall
+        self.parts: dict[int, Sequence[Part]] = {}  # by the id of a LibraryCall
         self.workspaces: set[int] = set()
         self._orders: dict[int, tuple[Sequence[Step], list[Task]]] = {}
 
@@ -84,9 +84,9 @@ class Compiled:
         for task in (task for _, tasks in self._orders.values() for task in tasks):
             if isinstance(task.steps[0], Launch):
                 alike.setdefault(task.steps[0].kernel.text, []).append(task)
-            elif isinstance(task.steps[0], Product):
+            elif isinstance(task.steps[0], Matmul):
                 self.workspaces.add(task.workspace)
-            elif isinstance(task.steps[0], RoutineCall):
+            elif isinstance(task.steps[0], LibraryCall):
                 self.parts[id(task.steps[0])] = parts_of(task.steps[0])
         for text, tasks in alike.items():
             launches = [step for task in tasks for step in task.steps if isinstance(step, Launch)]
@@ -127,7 +127,7 @@ class Builder:
 
     def slots(self, words: list[int]) -> list[int]:
         """The parameter `Slots` that has these words."""
-        if len(words) <= MOST_WORDS:
+        if len(words) <= MAX_WORDS:
             return words
         # Not by `allocate`, which might make room by giving up the arena.
         self.tables.append(on_gpu(CUDA.xp.array)(words, "uint64"))
@@ -151,11 +151,11 @@ class Builder:
             slots = list(map(self.place, task.buffers))
             slots = self.slots(slots + [0] * (function.slot_count - len(slots)))
             return graph.add_call(after, kernel_call(function, len(task.steps), slots))
-        if isinstance(step, Product):
+        if isinstance(step, Matmul):
             addresses = list(map(self.place, step.buffers))
             queue = functools.partial(cublas.multiply, step, addresses, task.workspace)
             return graph.add_captured(after, queue)
-        if isinstance(step, RoutineCall):
+        if isinstance(step, LibraryCall):
             for part in self.compiled.parts[id(step)]:
                 after = self.part(graph, after, part, list(map(self.place, step.buffers)))
             return after
@@ -223,11 +223,11 @@ class Builder:
 
     def copies(self, graph: Graph, after: Nodes, copies: Sequence[tuple[int, int, int]]) -> Nodes:
         """Each copy is (where to, where from, how many bytes)."""
-        for start in range(0, len(copies), MOST_WORDS // 3):
-            some = copies[start : start + MOST_WORDS // 3]
+        for start in range(0, len(copies), MAX_WORDS // 3):
+            some = copies[start : start + MAX_WORDS // 3]
             words = [word for copy in some for word in copy]
             blocks = min(ceil_div(max(words[2::3]), 16 * BLOCK), 8 * driver.limits().processors)
-            words = [*words, *[0] * (MOST_WORDS - len(words))]
+            words = [*words, *[0] * (MAX_WORDS - len(words))]
             call = Call(support_functions()["copy"], (blocks, len(some)), (BLOCK,), 0, words)
             after = graph.add_call(after, call)
         return after

@@ -4,14 +4,14 @@ import bisect
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from functrace.kernels.backends.cuda.codegen.prelude import MOST_WORDS
+from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.vendor.cublas import WORKSPACES
 from functrace.kernels.backends.cuda.vendor.loader import LibraryRoutine
 from functrace.kernels.ir.plan import (
     Buffer,
     Launch,
-    Product,
-    RoutineCall,
+    LibraryCall,
+    Matmul,
     Step,
     all_steps,
     buffers_of,
@@ -40,8 +40,8 @@ def overwritten_slots(launch: Launch) -> list[int]:
 
 
 def _needs_workspace(step: Step) -> bool:
-    is_library = isinstance(step, RoutineCall) and isinstance(step.routine, LibraryRoutine)
-    return is_library or isinstance(step, Product)
+    is_library = isinstance(step, LibraryCall) and isinstance(step.routine, LibraryRoutine)
+    return is_library or isinstance(step, Matmul)
 
 
 def conflicts_among(steps: Sequence[Step], workspaces: Sequence[int] = ()) -> list[set[int]]:
@@ -62,7 +62,7 @@ def conflicts_among(steps: Sequence[Step], workspaces: Sequence[int] = ()) -> li
         read = {region for buffer, _ in pairs for region in regions(buffer)}
         written = {region for buffer, writes in pairs if writes for region in regions(buffer)}
         if workspaces and any(map(_needs_workspace, all_steps([step]))):
-            mine = [workspaces[number]] if isinstance(step, Product) else range(WORKSPACES)
+            mine = [workspaces[number]] if isinstance(step, Matmul) else range(WORKSPACES)
             written.update(("workspace", k) for k in mine)
         earlier = {writer[region] for region in read | written if region in writer}
         for region in read - written:
@@ -79,7 +79,7 @@ def order(steps: Sequence[Step]) -> list[Task]:
     workspaces, products = [], 0
     for step in steps:
         workspaces.append(products % WORKSPACES)
-        products += isinstance(step, Product)
+        products += isinstance(step, Matmul)
     conflicts = conflicts_among(steps, workspaces)
 
     # Steps at one depth are independent of each other.
@@ -91,7 +91,7 @@ def order(steps: Sequence[Step]) -> list[Task]:
         task = Task([], workspaces[number])
         if isinstance(step, Launch):
             task = unfilled.setdefault((depth, step.kernel.text), task)
-            if (len(task.steps) + 2) * len(step.buffers) > MOST_WORDS:
+            if (len(task.steps) + 2) * len(step.buffers) > MAX_WORDS:
                 del unfilled[depth, step.kernel.text]
         task.steps.append(step)
         task.after += [owners[k] for k in earlier]

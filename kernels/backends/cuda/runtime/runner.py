@@ -18,7 +18,7 @@ from functrace.core.devices import CUDA, gpu_scope, on_gpu
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.nvrtc import support_functions
-from functrace.kernels.backends.cuda.codegen.prelude import MOST_WORDS, PRELUDE
+from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS, PRELUDE
 from functrace.kernels.backends.cuda.memory import ARENA, LOCK, pool
 from functrace.kernels.backends.cuda.routines import Capture, directly_addressed
 from functrace.kernels.backends.cuda.runtime import graphs
@@ -29,12 +29,12 @@ from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.ir.plan import (
     ALIGNMENT,
     Buffer,
+    HostCall,
     Launch,
     LibraryCall,
+    Matmul,
     Plan,
-    Product,
     Repeat,
-    RoutineCall,
     Step,
     While,
     all_steps,
@@ -45,7 +45,7 @@ from functrace.kernels.ir.plan import (
 from functrace.kernels.runtime.allocator import Lease
 from functrace.kernels.runtime.host_calls import run_library_call
 
-_MOST_GRAPHS = 4
+_MAX_GRAPHS = 4
 _PATIENCE = 3  # after this many rounds of graphs, every entry counts as moving
 
 # Runs some steps, given the address table and the address of the scratch memory (0 for the arena).
@@ -82,9 +82,9 @@ class _Segment:
         """The entries that some step needs the very address of."""
         buffers: list[Buffer] = []
         for step in all_steps(self.steps):
-            if isinstance(step, Product):
+            if isinstance(step, Matmul):
                 buffers += step.buffers
-            for part in self.compiled.parts[id(step)] if isinstance(step, RoutineCall) else ():
+            for part in self.compiled.parts[id(step)] if isinstance(step, LibraryCall) else ():
                 buffers += [
                     buffers_of(step)[k] for k in directly_addressed(part, len(buffers_of(step)))
                 ]
@@ -124,7 +124,7 @@ class _Segment:
             fixed = self.pick_fixed(addresses)
             found = self.graphs.get((ARENA.address, scratch, fixed))
             if found is None or ARENA.size < self.arena_size:
-                if len(self.graphs) >= _MOST_GRAPHS:
+                if len(self.graphs) >= _MAX_GRAPHS:
                     self._make_room(scratch, fixed)
                 self._prepare_libraries()  # which may run out of memory, and so release the arena
                 if ARENA.size < self.arena_size:
@@ -135,7 +135,7 @@ class _Segment:
             if table_writes:
                 moving = self.pick_moving(addresses)
                 for call, pack, start in table_writes:
-                    pack(*moving[start : start + MOST_WORDS])
+                    pack(*moving[start : start + MAX_WORDS])
                     call.run()
             graph.run()
 
@@ -161,9 +161,9 @@ class _Segment:
             builder.copies(graph, builder.steps(graph, after, self.steps), outward)
 
         table_writes = []
-        for start in range(0, len(self.moving), MOST_WORDS):
-            count = min(MOST_WORDS, len(self.moving) - start)
-            words = [table + 8 * start, *[0] * MOST_WORDS]
+        for start in range(0, len(self.moving), MAX_WORDS):
+            count = min(MAX_WORDS, len(self.moving) - start)
+            words = [table + 8 * start, *[0] * MAX_WORDS]
             call = driver.Call(support_functions()["write_table"], (1,), (count,), 1, words)
             table_writes.append((call, _packer(call, 1, count), start))
         return driver.Executable(fill, builder.tables), table_writes
@@ -197,7 +197,7 @@ class _Launch:
                 driver.fail("A kernel launch", status)
 
 
-def _multiply(step: Product, addresses: Sequence[int], scratch: int) -> None:
+def _multiply(step: Matmul, addresses: Sequence[int], scratch: int) -> None:
     with LOCK:
         cublas.multiply(step, _places(step.buffers, addresses, scratch), 0, None)
 
@@ -209,7 +209,7 @@ def _in_turn(runners: Sequence[Runner], addresses: Sequence[int], scratch: int) 
 
 def _on_host(step: Step, bodies: Sequence[Runner], addresses: Sequence[int], scratch: int) -> None:
     places = _places(buffers_of(step), addresses, scratch)
-    if isinstance(step, LibraryCall):
+    if isinstance(step, HostCall):
         on_gpu(run_library_call)(step, places, CUDA)
     elif isinstance(step, Repeat):
         for number in range(step.count):
@@ -225,7 +225,7 @@ def _on_host(step: Step, bodies: Sequence[Runner], addresses: Sequence[int], scr
 def _needs_host(step: Step) -> bool:
     if bodies_of(step) and not driver.limits().has_conditional_nodes:
         return True
-    return any(isinstance(inner, LibraryCall) for inner in all_steps([step]))
+    return any(isinstance(inner, HostCall) for inner in all_steps([step]))
 
 
 class CudaCode:
@@ -257,9 +257,9 @@ class CudaCode:
         (task, *others), step = self._compiled.tasks_of(steps), steps[0]
         in_arena = 0 if self._has_own_scratch else self._scratch_size
         is_alone = not others and not in_arena
-        if is_alone and isinstance(step, Launch) and len(task.buffers) <= MOST_WORDS:
+        if is_alone and isinstance(step, Launch) and len(task.buffers) <= MAX_WORDS:
             return _Launch(task, step.kernel.text, self._compiled).run
-        if is_alone and isinstance(step, Product):
+        if is_alone and isinstance(step, Matmul):
             return functools.partial(_multiply, step)
         return _Segment(steps, self._compiled, in_arena).run
 

@@ -15,7 +15,7 @@ import scipy.special as sp
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
-from functrace.kernels.ir.plan import LibraryCall, Product, all_steps
+from functrace.kernels.ir.plan import HostCall, Matmul, all_steps
 from functrace.kernels.runtime import executable
 
 
@@ -73,7 +73,7 @@ def test_convolution_stores_no_patches():
 
 def test_only_the_columns_that_are_read_are_multiplied():
     steps = all_steps(plan_of(lambda a, b: (a @ b)[:, 30:], normal(40, 50), normal(50, 70)).steps)
-    assert [step.n for step in steps if isinstance(step, Product)] == [40]
+    assert [step.n for step in steps if isinstance(step, Matmul)] == [40]
 
 
 @pytest.mark.parametrize("shape", [(1, 37, 53), (3, 16, 129), (2, 100, 17)])
@@ -187,7 +187,7 @@ def test_middling_factorizations_need_no_library(size, columns):
 
     a, b = normal(3, size, size), normal(3, size, columns)
     check(function, oracle, a, b)
-    assert not any(isinstance(step, LibraryCall) for step in plan_of(function, a, b).steps)
+    assert not any(isinstance(step, HostCall) for step in plan_of(function, a, b).steps)
     assert np.isnan(ft.jit(jnp.linalg.cholesky)(-a @ a.mT)[:, -1]).all()
 
 
@@ -228,7 +228,7 @@ def test_small_fourier_transforms_in_a_loop_need_no_library(shape):
     function = lambda xs: lax.map(lambda x: transforms(jnp, x), xs)
     oracle = lambda xs: [np.stack(parts) for parts in zip(*(transforms(np, x) for x in xs))]
     check(function, oracle, xs := normal(3, *shape))
-    assert not any(isinstance(step, LibraryCall) for step in all_steps(plan_of(function, xs).steps))
+    assert not any(isinstance(step, HostCall) for step in all_steps(plan_of(function, xs).steps))
 
 
 @pytest.mark.parametrize("width", [16, 37])

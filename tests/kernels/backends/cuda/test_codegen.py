@@ -22,7 +22,7 @@ from functrace.kernels.backends.cuda.codegen.prelude import PRELUDE, SUPPORT
 from functrace.kernels.backends.cuda.routines import SourceLaunch
 from functrace.kernels.backends.cuda.runtime import epilogues, graphs
 from functrace.kernels.ir.plan import Repeat
-from functrace.kernels.ir.primitives import routine_call
+from functrace.kernels.ir.primitives import library_call
 
 needs_gpu = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as there is no GPU")
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -326,7 +326,7 @@ def test_indices_past_two_to_the_31():
     check(last_marked, np.int64(600), reference=lambda step: 2_147_484_600)
 
 
-PRODUCTS = {
+MATMULS = {
     "plain": lambda xp, a, b: a[0] @ b[0],
     "transposed": lambda xp, a, b: b[0].T @ a[0].T,
     "sliced": lambda xp, a, b: a[1, 3:, 5:] @ b[2, 5:, :-1],
@@ -343,9 +343,9 @@ def any_size(request, monkeypatch):
         monkeypatch.setattr(epilogues, "is_small", lambda step: False)
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", MATMULS)
 def test_product_layouts(name, any_size):
-    check(PRODUCTS[name], normal(3, 70, 90), normal(3, 90, 50))
+    check(MATMULS[name], normal(3, 70, 90), normal(3, 90, 50))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.float64, np.int32])
@@ -473,7 +473,7 @@ class ScaleThenShift:
 
 def test_a_routine_of_hand_written_kernels():
     def routine(x):
-        return routine_call(x, routine=ScaleThenShift(x.size), types=(x.type, x.type))[0]
+        return library_call(x, routine=ScaleThenShift(x.size), types=(x.type, x.type))[0]
 
     expected = lambda x: 3 * np.roll(x, -1)
     check(lambda xp, x: routine(x), normal(200), reference=expected, mentions=["void scale"])
@@ -554,7 +554,7 @@ class LastOfMany:
 
 
 def test_a_kernel_with_more_buffers_than_its_parameters_hold():
-    copy = lambda x: routine_call(x, routine=LastOfMany(), types=(x.type,))[0]
+    copy = lambda x: library_call(x, routine=LastOfMany(), types=(x.type,))[0]
     check(lambda xp, x: copy(x), normal(1), reference=lambda x: x)
     jitted, inputs = ft.jit(copy), [jnp.full(1, float(number)) for number in range(12)]
     assert_close([*map(jitted, inputs)], inputs)  # by now, their addresses go through a table

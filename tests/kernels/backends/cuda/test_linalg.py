@@ -12,7 +12,7 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.core.devices import why_cuda_is_unusable
-from functrace.kernels.ir.plan import LibraryCall, all_steps
+from functrace.kernels.ir.plan import HostCall, all_steps
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -57,7 +57,7 @@ def in_loop(monkeypatch):
     build = runner.CudaCode.__init__
 
     def checked(self, plan):
-        assert not any(isinstance(step, LibraryCall) for step in all_steps(plan.steps))
+        assert not any(isinstance(step, HostCall) for step in all_steps(plan.steps))
         build(self, plan)
 
     monkeypatch.setattr(runner.CudaCode, "__init__", checked)

@@ -15,7 +15,7 @@ from functrace.core.devices import why_cuda_is_unusable
 pytest.importorskip("cuda.bindings.nvrtc")
 
 from functrace.kernels.backends.cuda import driver
-from functrace.kernels.ir.plan import RoutineCall, all_steps
+from functrace.kernels.ir.plan import LibraryCall, all_steps
 from tests.support.attention_cases import (
     assert_all_close,
     operands,
@@ -51,7 +51,7 @@ def compiled(function, arrays):
     """The jitted function, its plan, and the names of the plan's routines."""
     jitted = ft.jit(functools.partial(function))
     plan = jitted.lower(*arrays).compile(device="cuda").executable.plan
-    calls = [step for step in all_steps(plan.steps) if isinstance(step, RoutineCall)]
+    calls = [step for step in all_steps(plan.steps) if isinstance(step, LibraryCall)]
     return jitted, plan, [repr(call.routine) for call in calls]
 
 
