@@ -1,13 +1,13 @@
-"""From a prepared program to a plan: give every stored value a buffer, and every buffer a place.
+"""Bufferization: give every materialized value a buffer, and every buffer an offset by liveness.
 
 A value is written straight into the buffer where it must end up (a result, or a loop's carry)
-whenever that is free. A scatter or a loop takes over its operand's buffer if nothing else needs it.
+whenever that is free. A scatter or a loop reuses its operand's buffer if that is dead afterwards.
 """
 
 import bisect
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from functrace.core import dtypes
 from functrace.core.array import ConcreteArray
@@ -16,8 +16,8 @@ from functrace.core.tracing import constant
 from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.backend import Target
 from functrace.kernels.fusion.group import Group, Write, lower_group
-from functrace.kernels.fusion.producer_consumer import MATMULS, Operation, fuse
-from functrace.kernels.fusion.sibling import inputs_of, merge
+from functrace.kernels.fusion.producer_consumer import MATMULS, Operation
+from functrace.kernels.fusion.sibling import Task, inputs_of
 from functrace.kernels.ir import primitives
 from functrace.kernels.ir.loop import Kernel, Store, walk
 from functrace.kernels.ir.plan import (
@@ -37,11 +37,13 @@ from functrace.kernels.ir.plan import (
 )
 from functrace.kernels.ir.scalar import Node
 from functrace.kernels.lowering.expressions import can_inline
-from functrace.kernels.passes.in_place import replaced_operand
+from functrace.kernels.passes.in_place import aliases_of, replaced_operand
 from functrace.primitives.barrier import barrier
 from functrace.primitives.control import cond
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import reshape
+
+Fuser = Callable[[Program], list[Task]]
 
 _FOREVER = math.inf
 _RESTING_STEPS = 8
@@ -91,8 +93,8 @@ def _overwritable(kernel: Kernel) -> dict[int, list[int]]:
 class _Memory:
     """What all the bodies of one plan share."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, fuse: Fuser) -> None:
+        self.target, self.fuse = target, fuse
         self.constants: dict[int, tuple[ConcreteArray, Buffer]] = {}
         self.lifetimes: dict[Buffer, list[int]] = {}
         self.clock = 0
@@ -154,12 +156,7 @@ class _Body:
         self.destinations, self.owned = destinations, {*owned, *destinations}
         self.final = set(destinations)
         self.steps: list[Step] = []
-        self.same: dict[Atom, Atom] = {}
-        for equation in self.program.equations:
-            if equation.primitive is reshape:
-                self.same[equation.results[0]] = self.memory_of(equation.operands[0])
-        groups, operations = fuse(self.program, memory.target)
-        self.tasks = merge(groups, operations, self.program.outputs, self.memory_of, memory.target)
+        self.aliases, self.tasks = aliases_of(self.program), memory.fuse(self.program)
         self.last_use: dict[Atom, float] = {
             self.memory_of(atom): time
             for time, task in enumerate(self.tasks)
@@ -178,7 +175,7 @@ class _Body:
                     self.wanted.setdefault(self.memory_of(operand), self.wanted[var])
 
     def memory_of(self, atom: Atom) -> Atom:
-        return self.same.get(atom, atom)
+        return self.aliases.get(atom, atom)
 
     def buffer(self, atom: Atom) -> Buffer:
         return self.buffers[self.memory_of(atom)] if atom.type.size else Buffer(0)
@@ -356,20 +353,22 @@ def _match_donations(program: Program, donated: frozenset[int]) -> dict[int, int
     return {position: offer.pop() for position, offer in enumerate(offers) if offer}
 
 
-def make_plan(
-    prepared: Program, original: Program, target: Target, donated: frozenset[int]
+def bufferize(
+    program: Program, signature: Program, target: Target, donated: frozenset[int], fuse: Fuser
 ) -> Plan:
-    """`original` gives the types that callers see; `prepared` has the same bytes."""
-    memory, reuses = _Memory(target), _match_donations(original, donated)
-    arguments = [Buffer(type.nbytes, entry) for entry, type in enumerate(original.input_types)]
+    """`signature` gives the types that callers see; `program` has the same bytes."""
+    memory, reuses = _Memory(target, fuse), _match_donations(signature, donated)
+    arguments = [Buffer(type.nbytes, entry) for entry, type in enumerate(signature.input_types)]
     results = [
         arguments[reuses[position]] if position in reuses else Buffer(type.nbytes, -1)
-        for position, type in enumerate(original.output_types)
+        for position, type in enumerate(signature.output_types)
     ]
-    steps = _Body(memory, prepared, arguments, (), results).plan()
+    steps = _Body(memory, program, arguments, (), results).plan()
     later = [*(buffer for _, buffer in memory.constants.values()), *results]
     for entry, buffer in enumerate(later, len(arguments)):
         buffer.entry = entry if buffer.entry == -1 else buffer.entry
     constants = [array for array, _ in memory.constants.values()]
     scratch_size = memory.lay_out_scratch()
-    return Plan(steps, original.input_types, constants, original.output_types, reuses, scratch_size)
+    return Plan(
+        steps, signature.input_types, constants, signature.output_types, reuses, scratch_size
+    )

@@ -7,11 +7,11 @@ read the same array (row and column sums in one pass), and small neighbours.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from functrace.core.program import Atom, Var
+from functrace.core.program import Atom, Program, Var
 from functrace.kernels.backend import Target
 from functrace.kernels.fusion.group import Group, Write
 from functrace.kernels.fusion.producer_consumer import MAX_MEMBERS, Operation, rows_suffice
-from functrace.kernels.passes.in_place import replaced_operands
+from functrace.kernels.passes.in_place import aliases_of, replaced_operands
 
 Task = Group | Operation
 
@@ -143,20 +143,18 @@ class _Merger:
 
 
 def merge(
-    groups: Sequence[Group],
-    operations: Sequence[Operation],
-    outputs: Sequence[Atom],
-    memory_of: Callable[[Atom], Atom],
-    target: Target,
+    groups: Sequence[Group], operations: Sequence[Operation], program: Program, target: Target
 ) -> list[Task]:
-    """All tasks, in the order in which they run. `memory_of` looks through reshapes."""
+    """All of the program's tasks, in the order in which they run."""
+    aliases = aliases_of(program)
+    memory_of = lambda atom: aliases.get(atom, atom)
     merger = _Merger([*groups, *operations], memory_of, target)
     for group in groups:
         merger.visit(group)
     remaining = [group for group in groups if group not in merger.merged_into]
     tasks: list[Task] = sorted([*remaining, *operations], key=lambda task: task.position)
     wanted = {memory_of(atom) for task in tasks for atom in inputs_of(task)}
-    wanted.update(map(memory_of, outputs))
+    wanted.update(map(memory_of, program.outputs))
     for group in remaining:
         group.writes = [write for write in group.writes if write.target in wanted]
     return [task for task in tasks if not isinstance(task, Group) or task.writes]

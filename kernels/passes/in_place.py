@@ -22,6 +22,15 @@ def same_memory(producers: Mapping[Var, Equation], atom: Atom) -> Iterator[Var]:
         atom = equation.operands[0]
 
 
+def aliases_of(program: Program) -> dict[Atom, Atom]:
+    """For each result of a chain of reshapes, the array whose memory it shares."""
+    aliases: dict[Atom, Atom] = {}
+    for equation in program.equations:
+        if equation.primitive is reshape:
+            aliases[equation.results[0]] = aliases.get(equation.operands[0], equation.operands[0])
+    return aliases
+
+
 def replaced_operand(equation: Equation, position: int) -> Atom | None:
     """The operand whose buffer a result would best take over."""
     if equation.primitive is scatter:

@@ -1,12 +1,11 @@
-"""Rewrite a simplified, real program into the primitives that fusion and planning know.
+"""Legalization: rewriting a canonical program into the primitives that fusion knows.
 
-Two passes. The first picks the form of each product and moves invariant work out of loops. The
-second lowers each loop and splits long reductions, which a loop that fits in a kernel must not
-have done to it.
+`lower_operations` comes first. `lower_control_flow` is apart from it because it splits long
+reductions, which must not happen inside a loop that could run as one kernel.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from functrace.core import dtypes
@@ -15,9 +14,7 @@ from functrace.core.program import Atom, Equation, Program, Var, reader_counts, 
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import Primitive
 from functrace.kernels.backend import Target
-from functrace.kernels.lowering.contraction import mark_contractible
 from functrace.kernels.passes import lower_loops
-from functrace.kernels.passes.in_place import with_readers_first
 from functrace.kernels.passes.matmul import lower_matmul
 from functrace.kernels.passes.scatters import lower_scatter
 from functrace.kernels.passes.split_reductions import cumulative_by_scan, split_reduction
@@ -35,30 +32,30 @@ def _widen_half_reduction(x: Array, **params: Any) -> Array | None:
     return ops.converted(reduce(ops.converted(x, dtypes.float32), **params), x.dtype)
 
 
-def _with_narrowed_products(program: Program) -> Program:
-    """Compute only the columns of a product that are read, as for one part of a concat."""
-    products = {e.results[0]: e for e in program.equations if e.primitive is matmul}
-    slices = [e for e in program.equations if e.primitive is slice_ and e.operands[0] in products]
+def _with_narrowed_matmuls(program: Program) -> Program:
+    """Move a slice of a matmul's columns onto its right operand, if nothing reads the rest."""
+    matmuls = {e.results[0]: e for e in program.equations if e.primitive is matmul}
+    slices = [e for e in program.equations if e.primitive is slice_ and e.operands[0] in matmuls]
     if not slices:
         return program
     readers, replacements = reader_counts(program), {}
     for e in slices:
-        product, shape = products[e.operands[0]], e.params["shape"]  # type: ignore[index]
-        (a, b), (whole,) = product.operands, product.results
+        made, shape = matmuls[e.operands[0]], e.params["shape"]  # type: ignore[index]
+        (a, b), (whole,) = made.operands, made.results
         if readers[whole] == 1 and shape[:-1] == whole.type.shape[:-1]:
             params = {**e.params, "shape": (*b.type.shape[:-1], shape[-1])}
             params["steps"] = (*[1] * (len(shape) - 1), e.params["steps"][-1])
             part = Var(b.type.with_shape(params["shape"]))
             replacements[e.results] = [
                 e._replace(operands=(b,), results=(part,), params=params),
-                product._replace(operands=(a, part), results=e.results),
+                made._replace(operands=(a, part), results=e.results),
             ]
     equations = [new for e in program.equations for new in replacements.get(e.results, [e])]
     return without_dead_code(Program(program.inputs, tuple(equations), program.outputs))
 
 
-class _ChooseForms(Rewriter):
-    """In the body of a loop, the first `fixed` inputs are the same on every pass."""
+class _LowerOperations(Rewriter):
+    """In the body of a loop, the first `fixed` inputs are loop-invariant."""
 
     def __init__(self, target: Target, fixed: int = 0) -> None:
         rules = RuleSet()
@@ -72,7 +69,7 @@ class _ChooseForms(Rewriter):
 
     def inline(self, program: Program, arguments: Sequence[Array]) -> list[Array]:
         self.invariant.update(map(self.atom, arguments[: self.fixed]))
-        return super().inline(_with_narrowed_products(program), arguments)
+        return super().inline(_with_narrowed_matmuls(program), arguments)
 
     def _is_invariant(self, x: Array) -> bool:
         return self.atom(x) in self.invariant or not x.ndim and isinstance(x, HostArray)
@@ -83,7 +80,9 @@ class _ChooseForms(Rewriter):
         if primitive in (cond, scan, while_):
             equation = Equation(primitive, (), (), params, None)  # type: ignore[arg-type]
             fixed = params.get("fixed", 0)
-            params = equation.map_bodies(lambda body: _ChooseForms(self.target, fixed).apply(body))
+            params = equation.map_bodies(
+                lambda body: _LowerOperations(self.target, fixed).apply(body)
+            )
             if primitive is not cond:
                 operands, params = lower_loops.hoist(operands, params)
         results = super().record(primitive, operands, params)
@@ -92,9 +91,9 @@ class _ChooseForms(Rewriter):
         return results
 
 
-class _Lower(Rewriter):
-    def __init__(self, target: Target) -> None:
-        rules, finish = RuleSet(), functools.partial(_finish, target=target)
+class _LowerControlFlow(Rewriter):
+    def __init__(self, target: Target, finish: Callable[[Program], Program]) -> None:
+        rules = RuleSet()
         rules(reduce)(functools.partial(split_reduction, target))
         for loop in scan, while_:
             rules(loop)(functools.partial(lower_loops.as_kernel, target, loop))
@@ -111,9 +110,13 @@ class _Lower(Rewriter):
         return super().record(primitive, operands, params)
 
 
-def _finish(program: Program, target: Target) -> Program:
-    return with_readers_first(_Lower(target).apply(program))
+def lower_operations(program: Program, target: Target) -> Program:
+    """Choose how each matmul, scatter and cumulative reduction runs, and hoist loop invariants."""
+    return _LowerOperations(target).apply(program)
 
 
-def prepare(program: Program, target: Target) -> Program:
-    return _finish(mark_contractible(_ChooseForms(target).apply(program)), target)
+def lower_control_flow(
+    program: Program, target: Target, on_bodies: Callable[[Program], Program]
+) -> Program:
+    """Make each loop one kernel, or else a repetition of its body, which `on_bodies` legalizes."""
+    return _LowerControlFlow(target, on_bodies).apply(program)

@@ -14,9 +14,8 @@ from functrace.core.devices import CUDA, Device
 from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.kernels.backend import Code
-from functrace.kernels.bufferize import make_plan
 from functrace.kernels.ir.plan import Plan
-from functrace.kernels.passes.legalize import prepare
+from functrace.kernels.pipeline import compile_to_plan
 from functrace.kernels.runtime.allocator import Bin, Lease
 from functrace.kernels.runtime.cache_key import compiler_version, program_text
 from functrace.kernels.runtime.check_memory import GuardedCode
@@ -57,7 +56,7 @@ class Executable:
     def __init__(
         self, program: Program, signature: Program, device: Device, donated: frozenset[int]
     ) -> None:
-        """`program` is simplified and real. Callers see its bytes in `signature`'s types."""
+        """`program` is canonical. Callers see its bytes in `signature`'s types."""
         self._backend, self.device = backend_for(device), device
         # Without its equations or its cache, which holds this object.
         signature = Program(signature.inputs, (), signature.outputs)
@@ -68,8 +67,7 @@ class Executable:
 
     @functools.cached_property
     def plan(self) -> Plan:
-        program, signature, target, donated = self._request
-        return make_plan(prepare(program, target), signature, target, donated)
+        return compile_to_plan(*self._request)
 
     def _built(self) -> _Parts:
         plan, build = self.plan, self._backend.build

@@ -14,8 +14,7 @@ from functrace.core.locks import COMPILING
 from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.core.tracing import interpret, suspended
-from functrace.kernels.passes.complex import without_complex
-from functrace.kernels.passes.composites import without_composites
+from functrace.kernels.pipeline import canonicalize
 from functrace.kernels.runtime.executable import Executable, backend_for
 from functrace.primitives.calls import calling
 from functrace.transforms.control_flow.call import register_call_rules
@@ -45,9 +44,8 @@ def executable_for(
         start = time.perf_counter()
         # Folding may make a NaN.
         with COMPILING, suspended(), config.override("debug_nans", False), _collector_paused():
-            plain = without_composites(simplify(program), backend_for(device).target())
-            simple = simplify(without_complex(simplify(plain)))
-            executable = Executable(simple, program, device, donated)
+            canonical = canonicalize(program, backend_for(device).target(), simplify)
+            executable = Executable(canonical, program, device, donated)
         if config.log_compiles:
             seconds = time.perf_counter() - start
             _logger.warning(

@@ -155,7 +155,7 @@ def test_a_remembered_program_needs_no_plan_and_reads_its_own_constants(monkeypa
     x, table = normal(5, 30, 40), normal(40, 20)
     summed(table, 0.0)(x)
     assert summed(table, -0.0)(x)[1] == -np.inf
-    monkeypatch.setattr(executable, "make_plan", None)
+    monkeypatch.setattr(executable, "compile_to_plan", None)
     total, infinity = summed(table + 1, 0.0)(x)
     assert infinity == np.inf
     np.testing.assert_allclose(total, (x @ (table + 1.0).astype(float)).sum(), rtol=1e-5)
