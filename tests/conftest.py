@@ -34,6 +34,12 @@ def pytest_configure(config):
 
 
 @pytest.fixture
+def double_precision():
+    with ft.enable_x64():
+        yield
+
+
+@pytest.fixture
 def thorough(request):
     if not request.config.getoption("thorough"):
         pytest.skip("needs --thorough")

@@ -5,7 +5,7 @@ import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
-from tests.api.test_linalg_edges import slopes
+from tests.support.arrays import slopes
 
 RNG = np.random.default_rng(0)
 

@@ -23,12 +23,11 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace._files import checkpoints
 from functrace.core import dtypes
-from tests.core.test_top_level import ROOT, run_python
+from tests.support.processes import ROOT, posix, run_python
 
 FORMATS = ["npy", "npz", "safetensors"]
 TYPES = sorted(dtypes.NUMERIC, key=str)
 Moments = collections.namedtuple("Moments", "count mean")
-posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and signals")
 
 
 @ft.tree_util.register_dataclass

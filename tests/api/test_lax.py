@@ -8,10 +8,7 @@ import functrace as ft
 from functrace import lax, ops
 from functrace.core.errors import TracedValueError
 from functrace.primitives.matmul import matmul
-
-
-def draw(*shape):
-    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+from tests.support.arrays import normal
 
 
 @pytest.fixture
@@ -34,23 +31,23 @@ def multiplications(monkeypatch):
 
 
 def test_masked_blocks_are_skipped_forwards_and_backwards(multiplications):
-    a, diagonal = draw(256, 256), np.eye(8, dtype=bool)
+    a, diagonal = normal(256, 256), np.eye(8, dtype=bool)
     loss = lambda a, b: lax.block_masked_mm(a, b, 32, None, diagonal).sum()
     assert 0 < multiplications(loss, a, a) <= 256**3 / 6
     assert 0 < multiplications(ft.grad(loss, (0, 1)), a, a) <= 3 * 256**3 / 6
 
 
 def test_gathered_and_segmented_products_do_only_their_share(multiplications):
-    experts, tokens = draw(16, 64, 64), draw(512, 1, 64)
+    experts, tokens = normal(16, 64, 64), normal(512, 1, 64)
     count = multiplications(lax.gather_mm, tokens, experts, None, np.arange(512) % 16)
     assert 0 < count <= 2 * 512 * 64 * 64
     segments = np.arange(16)[:, None] * 256 + np.array([3, 250])
-    count = multiplications(lax.segmented_mm, draw(64, 4096), draw(4096, 64), segments)
+    count = multiplications(lax.segmented_mm, normal(64, 4096), normal(4096, 64), segments)
     assert 0 < count <= 2 * 4096 * 64 * 64
 
 
 def test_a_strided_input_gradient_costs_no_more_than_the_convolution(multiplications):
-    x, w = draw(1, 4, 17, 17), draw(4, 4, 3, 3)
+    x, w = normal(1, 4, 17, 17), normal(4, 4, 3, 3)
     convolve = lambda x: lax.conv(x, w, (2, 2), "VALID")
     y, pullback = ft.vjp(convolve, x)
     assert multiplications(pullback, y) == multiplications(convolve, x) > 0
@@ -82,7 +79,7 @@ def test_preferred_element_type_accumulates_that_widely():
 
 def test_precision_reaches_the_product():
     def text(precision):
-        return str(ft.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(draw(2, 2)))
+        return str(ft.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(normal(2, 2)))
 
     assert "tensorfloat32" in text(lax.Precision("high"))
     assert "tensorfloat32" not in text(lax.Precision.HIGHEST) + text(lax.Precision.DEFAULT)

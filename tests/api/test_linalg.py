@@ -12,11 +12,7 @@ from functrace.primitives import linalg, phases
 from functrace.scipy.sparse.linalg import bicgstab, cg, gmres
 from functrace.test_util import check_grads
 
-
-@pytest.fixture(autouse=True)
-def double_precision():
-    with ft.config.override("enable_x64", True):
-        yield
+pytestmark = pytest.mark.usefixtures("double_precision")
 
 
 def draw(*shape, kind=float, seed=0):

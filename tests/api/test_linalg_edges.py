@@ -8,18 +8,12 @@ import functrace as ft
 import functrace.numpy as jnp
 import functrace.scipy.linalg as sla
 from functrace.test_util import check_grads
+from tests.support.arrays import slopes
 
 RNG = np.random.default_rng(0)
 W = RNG.normal(size=(3, 3)).astype(np.float32)
 ROTATION = np.linalg.qr(RNG.normal(size=(3, 3)))[0]
 PAIR = np.diag([2.0, 2, 7])
-
-
-def slopes(function, x, step=1e-5):
-    """Central differences in float64, with the axes of `x` last."""
-    steps = step * np.eye(x.size).reshape(-1, *x.shape)
-    found = np.stack([(function(x + d) - function(x - d)) / (2 * step) for d in steps], -1)
-    return found.reshape(found.shape[:-1] + x.shape)
 
 
 def eigenvectors(xp, a):

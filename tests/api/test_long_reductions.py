@@ -9,10 +9,7 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
-
-
-def both(function):
-    return function, ft.jit(function)
+from tests.support.transforms import both
 
 
 def exact_running_products(x):

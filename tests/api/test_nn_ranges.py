@@ -7,8 +7,8 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import nn
 from functrace.test_util import check_grads
+from tests.support.transforms import eager_and_jit
 
-BOTH = pytest.mark.parametrize("wrap", [lambda f: f, ft.jit], ids=["eager", "jit"])
 STEPS = np.arange(14.0)
 WEIGHTS = np.cos(STEPS).astype(np.float32)
 NORMALIZATIONS = {
@@ -22,7 +22,7 @@ NORMALIZATIONS = {
 }
 
 
-@BOTH
+@eager_and_jit
 @pytest.mark.parametrize("name", NORMALIZATIONS)
 def test_normalizations_at_any_scale_and_offset(name, wrap):
     both = wrap(lambda x, e: ft.jvp(lambda x: NORMALIZATIONS[name](x, e), (x,), (WEIGHTS,)))
@@ -45,7 +45,7 @@ def test_second_derivatives_of_normalizations():
         check_grads(every, (x, jnp.float64(0.3)), order=2)
 
 
-@BOTH
+@eager_and_jit
 def test_gated_activations_far_out(wrap):
     functions = nn.gelu, lambda x: nn.gelu(x, False), nn.silu, nn.mish, nn.hard_silu
     slope = lambda f, x: ft.grad(lambda x: 2.0**80 * f(x))(x) / 2.0**80

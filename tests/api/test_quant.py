@@ -7,15 +7,12 @@ import pytest
 import functrace as ft
 from functrace import quant
 from tests.ops.tables.quant import ELEMENTS, FORMATS, decoded, unpacked
-
-
-def draw(*shape, seed=0):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+from tests.support.arrays import normal
 
 
 def awkward_weights():
     """Groups of many sizes, of one sign, constant, zero, and full of ties."""
-    w = draw(40, 128) * np.float32(10) ** np.linspace(-5, 4, 40, dtype=np.float32)[:, None]
+    w = normal(40, 128) * np.float32(10) ** np.linspace(-5, 4, 40, dtype=np.float32)[:, None]
     w[0], w[1], w[2], w[3] = 0, 3, np.abs(w[2]), -np.abs(w[3]) - 1
     w[4] = np.resize([6, 0.25, 0.75, 1.25, 1.75, 2.5, -3.5, 5], 128)
     w[5] = np.resize([448, 17, 19, 2.0**-10, 3 * 2.0**-10, -432, 0.0, -0.0], 128)
@@ -68,7 +65,7 @@ def test_codes_pack_little_endian():
 
 
 def test_global_scale_rescues_small_weights():
-    w = draw(4, 64) * 1e-6
+    w = normal(4, 64) * 1e-6
     options = {"mode": "nvfp4", "global_scale": np.abs(w).max()}
     assert not np.asarray(quant.quantize(w, mode="nvfp4")[1]).any()
     restored = quant.dequantize(*quant.quantize(w, **options), **options, dtype=np.float32)
@@ -76,7 +73,7 @@ def test_global_scale_rescues_small_weights():
 
 
 def test_qqmm_passes_gradients_straight_through():
-    x, w, pull = draw(5, 32), draw(3, 32, seed=1), draw(5, 3, seed=2)
+    x, w, pull = normal(5, 32), normal(3, 32, seed=1), normal(5, 3, seed=2)
     rounded = lambda a: decoded(*map(np.asarray, quant.quantize(a, mode="nvfp4")), mode="nvfp4")
     expected = pull @ rounded(w), pull.T @ rounded(x)
     packed = lambda x: quant.qqmm(x, *quant.quantize(w, mode="nvfp4"))
@@ -88,12 +85,12 @@ def test_qqmm_passes_gradients_straight_through():
 @pytest.mark.parametrize("rows", [1, 3, 16])
 @pytest.mark.parametrize("transpose", [True, False])
 def test_products_never_hold_the_float_matrix(rows, transpose):
-    stored = quant.quantize(draw(1024, 1024))
+    stored = quant.quantize(normal(1024, 1024))
 
     def loss(x, codes, scales, biases):
         return (quant.quantized_matmul(x, codes, scales, biases, transpose) ** 2).sum()
 
-    compiled = ft.jit(ft.grad(loss, (0, 2, 3))).lower(draw(rows, 1024), *stored).compile()
+    compiled = ft.jit(ft.grad(loss, (0, 2, 3))).lower(normal(rows, 1024), *stored).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 1024 * 1024 / 2
 
 
@@ -110,4 +107,4 @@ def test_products_never_hold_the_float_matrix(rows, transpose):
 )
 def test_bad_formats_are_refused(shape, options, message):
     with pytest.raises(ValueError, match=message):
-        quant.quantize(draw(*shape), **options)
+        quant.quantize(normal(*shape), **options)

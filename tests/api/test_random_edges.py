@@ -6,12 +6,12 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import random
+from tests.support.transforms import eager_and_jit
 
-BOTH = pytest.mark.parametrize("wrap", [lambda f: f, ft.jit], ids=["eager", "jit"])
 KEY = random.key(5)
 
 
-@BOTH
+@eager_and_jit
 @pytest.mark.parametrize("size", [60_000, 1_000_000])
 def test_choice_draws_only_what_is_possible(wrap, size):
     p = np.where(np.arange(size) % 1000 < 600, np.float32(1 / 1.8e6), np.float32(0))
@@ -35,7 +35,7 @@ def test_choice_refuses_weights_that_cannot_serve():
             random.choice(KEY, 3, (2,), replace, jnp.array(p))
 
 
-@BOTH
+@eager_and_jit
 def test_a_uniform_of_zero_does_not_make_a_rare_event(wrap):
     key = random.key(13512)
     assert random.uniform(key, (1000,)).min() == 0
@@ -43,7 +43,7 @@ def test_a_uniform_of_zero_does_not_make_a_rare_event(wrap):
     assert [counts(p) for p in (0.0, 1e-20, 2.0**-23, 1.0)] == [0, 0, 1, 1000]
 
 
-@BOTH
+@eager_and_jit
 def test_uniform_stays_below_its_upper_bound(wrap):
     draw = wrap(lambda low, high: random.uniform(KEY, (1000,), minval=low, maxval=high))
     assert set(draw(2.0**23, 2.0**23 + 2).tolist()) == {2**23, 2**23 + 1}

@@ -5,12 +5,9 @@ import pytest
 
 import functrace as ft
 from functrace import lax, ops
+from tests.support.arrays import normal
 
 jax = pytest.importorskip("jax")
-
-
-def draw(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
 
 
 def agree(function, *arguments, gradient=True):
@@ -21,7 +18,7 @@ def agree(function, *arguments, gradient=True):
         if not gradient:
             return jax.tree.leaves(apply(*arguments))
         out, pullback = system.vjp(apply, *arguments)
-        return [out, *pullback(draw(*out.shape, seed=1))]
+        return [out, *pullback(normal(*out.shape, seed=1))]
 
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.jit(lambda: run(jax, jax.lax, jax.ops))()
@@ -60,7 +57,7 @@ CONVOLUTIONS = [
 def test_conv_general_dilated(x, w, strides, padding, options):
     options = {"dimension_numbers": NHWC if len(x) == 4 else None, **options}
     convolve = lambda lax, _, x, w: lax.conv_general_dilated(x, w, strides, padding, **options)
-    agree(convolve, draw(*x), draw(*w))
+    agree(convolve, normal(*x), normal(*w))
 
 
 @pytest.mark.parametrize("padding", ["SAME", "VALID", [(0, 1), (2, 1), (1, 0)]])
@@ -69,8 +66,8 @@ def test_conv_transpose(padding, flags):
     options = {"transpose_kernel": flags, "use_consistent_padding": flags}
     agree(
         lambda lax, _, x, w: lax.conv_transpose(x, w, (2, 4, 3), padding, (1, 1, 2), **options),
-        draw(1, 3, 2, 3, 2),
-        draw(3, 2, 3, 2, 2),
+        normal(1, 3, 2, 3, 2),
+        normal(3, 2, 3, 2, 2),
         gradient=False,
     )
 
@@ -81,14 +78,14 @@ def test_patches_and_local_convolution():
         lambda lax, _, x: lax.conv_general_dilated_patches(
             x, (2, 3), (2, 1), "SAME", None, (1, 2), layout
         ),
-        draw(2, 5, 4, 3),
+        normal(2, 5, 4, 3),
     )
     agree(
         lambda lax, _, x, w: lax.conv_general_dilated_local(
             x, w, (1, 1), "VALID", (2, 3), None, None, NHWC
         ),
-        draw(2, 5, 4, 3),
-        draw(4, 2, 18, 5),
+        normal(2, 5, 4, 3),
+        normal(4, 2, 18, 5),
     )
 
 
@@ -103,7 +100,7 @@ def test_patches_and_local_convolution():
 )
 def test_pooling_with_ties(op, start, window):
     pool = lambda lax, _, x: lax.reduce_window(x, start, getattr(lax, op), *window)
-    agree(pool, np.round(draw(3, 7, 6)))
+    agree(pool, np.round(normal(3, 7, 6)))
 
 
 def test_reduce_window_of_pairs_with_dilations():
@@ -112,7 +109,7 @@ def test_reduce_window_of_pairs_with_dilations():
         window = ((3, 2), (2, 1), [(1, 2), (0, -1)], (2, 1), (1, 2))
         return lax.reduce_window((values, labels), (-np.inf, -1), pick, *window)
 
-    agree(best, draw(5, 6), np.arange(30).reshape(5, 6), gradient=False)
+    agree(best, normal(5, 6), np.arange(30).reshape(5, 6), gradient=False)
 
 
 STARTS = np.array([[[0, 1], [3, 2], [-1, 0]], [[4, 9], [1, 3], [2, 0]]])
@@ -138,9 +135,9 @@ def test_gather_and_scatter(starts, numbers, sizes, mode):
             x = scatter(x * 0.75, *arguments, mode=mode)
         return x
 
-    x = draw(5, 3, 4)
+    x = normal(5, 3, 4)
     agree(read, x)
-    agree(write, x, draw(*read(lax, ops, x).shape, seed=2))
+    agree(write, x, normal(*read(lax, ops, x).shape, seed=2))
 
 
 @pytest.mark.parametrize("options", [{}, {"mode": "clip"}, {"bucket_size": 2}])
@@ -149,7 +146,7 @@ def test_segments_with_labels_out_of_range(options):
         reductions = (ops.segment_sum, ops.segment_prod, ops.segment_min, ops.segment_max)
         return [reduce(x, np.array([0, 2, -1, 2, 7]), 4, **options) for reduce in reductions]
 
-    agree(every, draw(5, 2), gradient=False)
+    agree(every, normal(5, 2), gradient=False)
 
 
 def test_clamp_at_its_bounds():

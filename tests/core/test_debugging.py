@@ -11,7 +11,7 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import debug, errors, lax, random
 from functrace.core.errors import is_ours
-from tests.ops.test_ops import EMITTERS, emitting
+from tests.support.backends import EMITTERS, emitting
 
 KEY, RAW = random.key(0), random.PRNGKey(0)
 

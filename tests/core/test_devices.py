@@ -13,24 +13,16 @@ import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
-from functrace import lax, testing
+from functrace import testing
 from functrace.core import devices
 from functrace.core.devices import why_cuda_is_unusable
 from functrace.core.gpu_scope import GpuScope
-from tests.core.test_top_level import run_python
-
-needs_gpu = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as there is no GPU")
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+from tests.support.backends import needs_gpu, on_each_device, slowly
+from tests.support.processes import run_python
 
 
 def random_bytes(count, seed=0):
     return np.random.default_rng(seed).integers(0, 256, count, np.uint8)
-
-
-@ft.jit
-def slowly(x):
-    """Gives `x` + 1 after a million dependent steps."""
-    return x + (lax.fori_loop(0, 1_000_000, lambda _, y: jnp.sin(y), x.ravel()[0]) < 2)
 
 
 @on_each_device

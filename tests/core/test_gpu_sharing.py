@@ -11,8 +11,8 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace.core import devices
-from tests.core.test_devices import needs_gpu, slowly
-from tests.core.test_top_level import run_python
+from tests.support.backends import needs_gpu, slowly
+from tests.support.processes import run_python
 
 pytestmark = needs_gpu
 VALUES = np.arange(64, dtype=np.float32).reshape(8, 8)

@@ -8,7 +8,7 @@ import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
-from tests.core.test_top_level import run_python
+from tests.support.processes import run_python
 
 
 def cube(x):

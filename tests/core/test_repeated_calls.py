@@ -14,7 +14,7 @@ from functrace.core import replay, tracing
 from functrace.core.errors import located
 from functrace.kernels.runtime.allocator import Pool
 from functrace.primitives.pointwise import threefry, threefry_rounds
-from tests.core.test_top_level import run_python
+from tests.support.processes import run_python
 
 REPEATS = range(4)  # enough for any call to reach its quickest path
 DATA = np.float32([1, -2, 3])

@@ -1,10 +1,5 @@
 """Placement, contexts, users' own primitives, and running JAX programs unchanged."""
 
-import os
-import pathlib
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -12,14 +7,7 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace.extend.core import Linear, Primitive
 from functrace.test_util import check_grads
-
-ROOT = pathlib.Path(__file__).parents[2]
-
-
-def run_python(*arguments, **options):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, **options)
+from tests.support.processes import ROOT, run_python
 
 
 def test_device_put_copies_and_device_get_reads():

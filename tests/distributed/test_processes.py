@@ -12,16 +12,15 @@ import numpy as np
 import pytest
 
 import functrace as ft
-from functrace.core.devices import why_cuda_is_unusable
 from functrace.distributed import _resources
-from tests.core.test_top_level import ROOT, run_python
 from tests.distributed import cases, member
+from tests.support.backends import needs_gpu
+from tests.support.processes import ROOT, run_python
 
 MPIEXEC = shutil.which("mpiexec", path=os.path.dirname(sys.executable)) or shutil.which("mpiexec")
 needs_mpi = pytest.mark.skipif(
     not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpiexec"
 )
-needs_gpu = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as there is no GPU")
 QUICK_CHECKS = {
     2: ["control_flow", "order", "disagreements", "resources", "short_integers"],
     3: ["each_kind", "in_pieces", "special_values", "higher_derivatives"],

@@ -13,8 +13,8 @@ import scipy.special as sp
 
 import functrace as ft
 import functrace.numpy as jnp
-from tests.core.test_top_level import ROOT
-from tests.support.drawing import close
+from tests.support.arrays import close
+from tests.support.processes import ROOT
 
 TEXT = "The café's quick brown fox\njumps over the lazy dog.\n" * 20
 

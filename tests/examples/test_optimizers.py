@@ -10,7 +10,7 @@ from scipy.integrate import quad
 from scipy.stats import norm
 
 import functrace as ft
-from tests.core.test_top_level import ROOT
+from tests.support.processes import ROOT
 
 for package in "matplotlib", "sklearn", "tqdm":
     pytest.importorskip(package)

@@ -18,12 +18,7 @@ from functrace.core.tracing import interpret, trace_closed
 from functrace.kernels.runtime.executable import backend_for
 from tests.fuzz.comparison import difference
 from tests.fuzz.namespace import NAMES, PLAIN_NAMES, load
-
-EMITTERS = {
-    "simd": {"device": "cpu", "cpu_code": "simd"},
-    "numba": {"device": "cpu", "cpu_code": "numba"},
-    "cuda": {"device": "cuda"},
-}
+from tests.support.backends import EMITTERS
 
 
 def fenced(x, at_end):

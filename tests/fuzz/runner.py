@@ -9,9 +9,10 @@ import time
 import traceback
 
 import functrace as ft
-from tests.fuzz.checks import EMITTERS, check_compiled, check_derivatives
+from tests.fuzz.checks import check_compiled, check_derivatives
 from tests.fuzz.generator import draw
 from tests.fuzz.shrinking import shrink
+from tests.support.backends import EMITTERS
 
 _SECONDS_OF_A_HANG = 400
 

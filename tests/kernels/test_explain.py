@@ -8,7 +8,7 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import debug, lax
-from tests.ops.test_ops import EMITTERS, emitting
+from tests.support.backends import EMITTERS, emitting
 
 N = 256
 

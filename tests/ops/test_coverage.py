@@ -12,8 +12,8 @@ import functrace.primitives
 from functrace.core.tracing import Primitive
 from functrace.primitives import elementary
 from tests.ops import checks
+from tests.ops.selection import table_rows
 from tests.ops.spec import OpSpec
-from tests.ops.test_ops import table_rows
 
 # These mean nothing without a named axis, a checkpoint or a callback, and are tested with those.
 TESTED_ELSEWHERE = ("axis_index", "callback", "collective", "labelled")

@@ -5,50 +5,18 @@ the other rows all get the eager first-order checks, and take the rest in a fixe
 `--thorough` runs everything on every row; with `--table AREA` that is how to try a new one.
 """
 
-import contextlib
-import importlib
-import pathlib
-import zlib
-from typing import NamedTuple
-
 import pytest
 
 import functrace as ft
 from functrace.core.devices import why_cuda_is_unusable
 from tests.ops import checks
-from tests.ops.spec import OpSpec
+from tests.ops.selection import table_rows
+from tests.support.backends import EMITTERS, emitting
 
 # "test_name[area.row]" or "test_jit[area.row-emitter]", and why it fails.
 KNOWN_GAPS: dict[str, str] = {}
 
-EMITTERS = {
-    "simd": {"device": "cpu", "cpu_code": "simd"},
-    "numba": {"device": "cpu", "cpu_code": "numba"},
-    "cuda": {"device": "cuda"},
-}
 ROWS_IN_A_BATCH = 12  # a slow emitter compiles this many rows as one program
-
-
-class Row(NamedTuple):
-    id: str
-    spec: OpSpec
-    full: bool
-    thorough: bool
-
-    def draw(self, purpose, count):
-        """A number below `count`, the same on every run."""
-        return zlib.crc32(f"{self.id} {purpose}".encode()) % count
-
-    def takes(self, check, one_in):
-        return self.full or self.draw(check, one_in) == 0
-
-    def dtypes(self, purpose):
-        """The first element type, and all of the others or one."""
-        first, *others = self.spec.dtypes
-        return [
-            first,
-            *(others if self.full or not others else [others[self.draw(purpose, len(others))]]),
-        ]
 
 
 def is_slow(emitter):
@@ -61,17 +29,6 @@ def batches(rows, emitter):
         return [[row] for row in rows if row.takes(emitter, 2)]
     chosen = [row for row in rows if row.takes(emitter, 48)]
     return [chosen[n : n + ROWS_IN_A_BATCH] for n in range(0, len(chosen), ROWS_IN_A_BATCH)]
-
-
-def table_rows(config):
-    tables = pathlib.Path(__file__).with_name("tables").glob("[!_]*.py")
-    areas = config.getoption("table") or sorted(path.stem for path in tables)
-    thorough = config.getoption("thorough")
-    return [
-        Row(f"{area}.{spec.name}", spec, thorough or area == "primitives", thorough)
-        for area in areas
-        for spec in importlib.import_module(f"{__package__}.tables.{area}").SPECS
-    ]
 
 
 def pytest_generate_tests(metafunc):
@@ -127,20 +84,6 @@ def jobs_for(row, emitter):
     for dtype in row.dtypes("jit")[1:] if others and row.takes("types", 4) else ():
         cases = checks.cases_of(row.spec, dtype)
         yield dtype, checks.plain_jobs(cases if row.thorough else cases[-1:])
-
-
-@contextlib.contextmanager
-def emitting(emitter, *lowerings):
-    """Use this emitter. With no GPU, only compile what each function lowers, and skip the test."""
-    if emitter == "cuda" and why_cuda_is_unusable():
-        pytest.importorskip("cuda.bindings.nvrtc")
-        for lower in lowerings:
-            lower().compile(device="cuda")
-        pytest.skip(f"compiled but not run, as {why_cuda_is_unusable()}")
-    with contextlib.ExitStack() as settings:
-        for name, value in EMITTERS[emitter].items():
-            settings.enter_context(ft.config.override(name, value))
-        yield
 
 
 def test_jit(rows, emitter):

@@ -11,7 +11,7 @@ import pytest
 import functrace as ft
 from functrace.core.devices import why_cuda_is_unusable
 from functrace.core.settings import SETTINGS
-from tests.core.test_top_level import ROOT
+from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 API = runpy.run_path(str(ROOT / "docs" / "make_api.py"))

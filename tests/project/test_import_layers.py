@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from tests.core.test_top_level import ROOT, run_python
+from tests.support.processes import ROOT, run_python
 
 LAYERS = ["core", "primitives", "kernels", "transforms"]  # then the public API
 FOLDERS = ["functrace/core", "functrace/primitives", "kernels", "transforms"]

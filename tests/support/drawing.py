@@ -26,7 +26,3 @@ def floats(*shape, low=-4, high=4):
 def integers(*shape, high):
     generic = lambda seed: np.random.default_rng(seed).integers(0, high, shape, np.int32)
     return seeds.map(generic) | stnp.arrays(np.int32, shape, elements=st.integers(0, high - 1))
-
-
-def close(found, expected, tolerance=1e-5):
-    np.testing.assert_allclose(found, expected, tolerance, tolerance, equal_nan=False)

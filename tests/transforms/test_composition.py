@@ -10,29 +10,10 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace.test_util import check_grads
+from tests.support.arrays import normal_stream, trees_close
+from tests.support.transforms import WRAPPERS
 
-rng = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return rng.standard_normal(shape).astype(np.float32)
-
-
-def close(found, expected, tolerance=1e-5):
-    assert ft.tree.structure(found) == ft.tree.structure(expected)
-    for a, b in zip(ft.tree.leaves(found), ft.tree.leaves(expected)):
-        assert np.shape(a) == np.shape(b)
-        np.testing.assert_allclose(np.asarray(a), b, tolerance, tolerance)
-
-
-# Each maps a scalar function to a scalar function, and takes this many derivatives of it.
-WRAPPERS = {
-    "grad": (ft.grad, 1),
-    "jvp": (lambda f: lambda x: ft.jvp(f, (x,), (jnp.ones_like(x),))[1], 1),
-    "linearize": (lambda f: lambda x: ft.linearize(f, x)[1](jnp.ones_like(x)), 1),
-    "vmap": (lambda f: lambda x: ft.vmap(f)(jnp.stack([2 * x, x]))[1], 0),
-    "jit": (ft.jit, 0),
-}
+normal = normal_stream()
 
 
 @pytest.mark.parametrize("names", list(itertools.product(WRAPPERS, repeat=3)), ids="-".join)
@@ -40,14 +21,14 @@ def test_transforms_nest_in_any_order(names):
     f, order = lambda x: x * jnp.exp(x), 0
     for name in names:
         f, order = WRAPPERS[name][0](f), order + WRAPPERS[name][1]
-    close(f(jnp.asarray(0.5)), (0.5 + order) * math.exp(0.5))
+    trees_close(f(jnp.asarray(0.5)), (0.5 + order) * math.exp(0.5))
 
 
 def test_sixth_derivative():
     f = jnp.sin
     for _ in range(6):
         f = ft.grad(f)
-    close(f(0.7), -math.sin(0.7))
+    trees_close(f(0.7), -math.sin(0.7))
 
 
 def test_decorators_stack_and_keep_names():
@@ -59,7 +40,7 @@ def test_decorators_stack_and_keep_names():
         return x**power
 
     assert (slope.__name__, slope.__doc__) == ("slope", "The slope of a power.")
-    close(slope(jnp.arange(3.0), 3), np.array([0.0, 3.0, 12.0]))
+    trees_close(slope(jnp.arange(3.0), 3), np.array([0.0, 3.0, 12.0]))
 
 
 def test_decorators_on_methods():
@@ -87,9 +68,9 @@ def test_decorators_on_methods():
         def each(self, x):
             return self.at(x)
 
-    close(Line(2.0).at(3.0), 6.0)
-    close(Line(2.0).gradient(3.0).slope, 36.0)
-    close(Line(jnp.arange(3.0)).each(jnp.arange(3.0)), np.array([0.0, 1.0, 4.0]))
+    trees_close(Line(2.0).at(3.0), 6.0)
+    trees_close(Line(2.0).gradient(3.0).slope, 36.0)
+    trees_close(Line(jnp.arange(3.0)).each(jnp.arange(3.0)), np.array([0.0, 1.0, 4.0]))
 
 
 def test_python_control_flow_under_eager_derivatives():
@@ -98,11 +79,11 @@ def test_python_control_flow_under_eager_derivatives():
             x = x / 2
         return x**3 if x > 0 else -x
 
-    close(ft.grad(f)(3.0), 3 * 0.75**2 / 4)
-    close(ft.grad(ft.grad(ft.grad(f)))(3.0), 6 / 64)
-    close(ft.grad(f)(-2.0), -1.0)
-    close(ft.hessian(f)(0.5), 3.0)
-    close(ft.grad(lambda a: ft.grad(lambda b: a * b if a > 0 else b)(1.0))(2.0), 1.0)
+    trees_close(ft.grad(f)(3.0), 3 * 0.75**2 / 4)
+    trees_close(ft.grad(ft.grad(ft.grad(f)))(3.0), 6 / 64)
+    trees_close(ft.grad(f)(-2.0), -1.0)
+    trees_close(ft.hessian(f)(0.5), 3.0)
+    trees_close(ft.grad(lambda a: ft.grad(lambda b: a * b if a > 0 else b)(1.0))(2.0), 1.0)
 
 
 def test_argnums_aux_and_pytrees():
@@ -111,9 +92,9 @@ def test_argnums_aux_and_pytrees():
 
     params, x = {"w": normal(3), "b": [1.0, 5.0]}, normal(3)
     (value, aux), grads = ft.value_and_grad(f, (0, -1), has_aux=True)(params, 2.0, x)
-    close(value, 2 * (params["w"] @ x + 3))
-    close(grads, ({"w": 2 * x, "b": [6.0, 0.0]}, 2 * params["w"]))
-    close(aux["x"], 2 * x)
+    trees_close(value, 2 * (params["w"] @ x + 3))
+    trees_close(grads, ({"w": 2 * x, "b": [6.0, 0.0]}, 2 * params["w"]))
+    trees_close(aux["x"], 2 * x)
     assert aux["label"] == "text"
 
 
@@ -123,8 +104,8 @@ def test_integers_have_no_gradient():
 
 
 def test_complex_gradients_are_not_conjugated():
-    close(ft.grad(lambda z: jnp.abs(z) ** 2)(3 + 4j), 6 - 8j)
-    close(ft.grad(lambda z: z**2, holomorphic=True)(3 + 4j), 6 + 8j)
+    trees_close(ft.grad(lambda z: jnp.abs(z) ** 2)(3 + 4j), 6 - 8j)
+    trees_close(ft.grad(lambda z: z**2, holomorphic=True)(3 + 4j), 6 + 8j)
 
 
 @pytest.mark.parametrize("jacobian", [ft.jacfwd, ft.jacrev])
@@ -132,27 +113,27 @@ def test_jacobians_of_pytrees(jacobian):
     a, x = normal(2, 3), normal(3)
     found = jacobian(lambda p: {"y": p["a"] @ p["x"], "z": p["x"].sum()})({"a": a, "x": x})
     by_a = np.einsum("ij,k->ijk", np.eye(2), x)
-    close(found, {"y": {"a": by_a, "x": a}, "z": {"a": np.zeros((2, 3)), "x": np.ones(3)}})
+    trees_close(found, {"y": {"a": by_a, "x": a}, "z": {"a": np.zeros((2, 3)), "x": np.ones(3)}})
 
 
 def test_hessian_of_a_quadratic():
     a = normal(4, 4)
-    close(ft.jit(ft.hessian(lambda x: x @ a @ x))(normal(4)), a + a.T)
+    trees_close(ft.jit(ft.hessian(lambda x: x @ a @ x))(normal(4)), a + a.T)
 
 
 def test_pullbacks_and_transposes_cross_jit():
     a, x, w = normal(2, 3), normal(3), normal(2)
     _, pull_back = ft.jit(lambda x: ft.vjp(lambda x: jnp.tanh(a @ x), x))(x)
-    close(ft.jit(lambda f, w: f(w))(pull_back, w), (w / np.cosh(a @ x) ** 2 @ a,))
-    close(ft.linear_transpose(lambda x: a @ x, ft.ShapeDtypeStruct((3,), "f4"))(w), (w @ a,))
+    trees_close(ft.jit(lambda f, w: f(w))(pull_back, w), (w / np.cosh(a @ x) ** 2 @ a,))
+    trees_close(ft.linear_transpose(lambda x: a @ x, ft.ShapeDtypeStruct((3,), "f4"))(w), (w @ a,))
 
 
 def test_vmap_axes_are_pytree_prefixes():
     a, b, c = normal(2, 5), normal(2), normal(5)
     f = lambda p, *, c: {"sum": p["a"] + p["rest"][0] + c, "shared": p["rest"][0]}
     mapped = ft.vmap(f, ({"a": 1, "rest": None},), {"sum": -1, "shared": None})
-    close(mapped({"a": a, "rest": [b]}, c=c), {"sum": a + b[:, None] + c, "shared": b})
-    close(ft.vmap(lambda: 1.0, axis_size=3)(), np.ones(3))
+    trees_close(mapped({"a": a, "rest": [b]}, c=c), {"sum": a + b[:, None] + c, "shared": b})
+    trees_close(ft.vmap(lambda: 1.0, axis_size=3)(), np.ones(3))
     assert ft.vmap(jnp.sum)(np.zeros((0, 4))).shape == (0,)
 
 
@@ -160,7 +141,7 @@ def test_jit_traces_once_for_each_signature():
     seen = []
     f = ft.jit(lambda x, n: seen.append(n) or x * n, static_argnames="n")
     for x, n in [(normal(2), 2), (normal(2), 2), (normal(3), 2), (normal(2), 3), (normal(2), 2)]:
-        close(f(x, n), x * n)
+        trees_close(f(x, n), x * n)
     assert seen == [2, 2, 3]
 
 
@@ -172,7 +153,7 @@ def test_jit_that_closes_over_a_tracer_is_not_reused():
         box["x"] = x * x
         return inner(3.0)
 
-    close([ft.grad(outer)(x) for x in (1.0, 2.0)], [6.0, 12.0])
+    trees_close([ft.grad(outer)(x) for x in (1.0, 2.0)], [6.0, 12.0])
 
 
 @pytest.mark.parametrize("transform", [ft.jit, ft.vmap])
@@ -199,7 +180,7 @@ def test_programs_print():
 
 def test_depth_needs_no_recursion():
     chain = lambda x: functools.reduce(lambda y, _: y + x, range(5000), x)
-    close(ft.grad(chain)(1.0), 5001.0)
+    trees_close(ft.grad(chain)(1.0), 5001.0)
 
 
 def test_check_grads_notices_a_wrong_second_derivative():

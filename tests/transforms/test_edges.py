@@ -7,6 +7,7 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.extend.core import Primitive
+from tests.support.transforms import eager_and_jit
 
 SLOPES = ft.grad(lambda tree: (tree["w"][tree["at"]] ** 2).sum(), allow_int=True)
 TREE = {"w": jnp.array([1.0, 3.0]), "at": jnp.array([1, 1, 0])}
@@ -53,7 +54,7 @@ def test_the_slope_in_an_integer_follows_axes_and_shapes():
     assert product["w"].tolist() == [4, 48] and product["at"].dtype == ft.float0
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, ft.jit])
+@eager_and_jit
 def test_reduce_precision_rounds_derivatives(wrap):
     rounded = lambda x: lax.reduce_precision(x, 8, 7)
     assert wrap(ft.grad(lambda x: 1.2345 * rounded(x)))(2.0) == 1.234375

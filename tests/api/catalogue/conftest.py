@@ -1,13 +1,11 @@
 """A way to run a property's computation on each emitter."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
 import functrace as ft
 from functrace.core.devices import why_cuda_is_unusable
-from tests.ops.test_ops import EMITTERS
+from tests.support.backends import EMITTERS, emitting
 
 
 @pytest.fixture(scope="module", params=EMITTERS)
@@ -20,9 +18,7 @@ def run(request):
     compiled = {}
 
     def call(function, *arguments):
-        with contextlib.ExitStack() as settings:
-            for name, value in EMITTERS[request.param].items():
-                settings.enter_context(ft.config.override(name, value))
+        with emitting(request.param):
             results = compiled.setdefault(function.__code__, ft.jit(function))(*arguments)
             return ft.tree.map(np.asarray, results)
 

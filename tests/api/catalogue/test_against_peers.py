@@ -7,10 +7,9 @@ import pytest
 
 import functrace as ft
 from functrace import algorithms, nn
-from tests.support.drawing import close
+from tests.support.arrays import close, normal
 
 pytestmark = pytest.mark.usefixtures("thorough")
-normal = lambda *shape: np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace.algorithms import kmeans, pagerank, pairwise_sq_distances
 from tests.ops.tables import catalogue
-from tests.support.drawing import close, floats, given, integers, number, seeds
+from tests.support.arrays import close
+from tests.support.drawing import floats, given, integers, number, seeds
 
 
 @given(floats(19, 5, low=999, high=1001))

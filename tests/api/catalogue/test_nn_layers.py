@@ -10,7 +10,8 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import nn
 from functrace.testing import assert_ulp, ulp_distance
-from tests.support.drawing import close, floats, given, integers, number, seeds
+from tests.support.arrays import close
+from tests.support.drawing import floats, given, integers, number, seeds
 
 same = np.testing.assert_array_equal
 slope = lambda f, x: ft.grad(lambda x: f(x).sum())(x)

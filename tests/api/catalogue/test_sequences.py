@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax, nn
-from tests.support.drawing import close, floats, given, number, seeds
+from tests.support.arrays import close
+from tests.support.drawing import floats, given, number, seeds
 
 TIME, CUT = 35, 3  # the whole sequence takes two ragged chunks
 

@@ -13,10 +13,7 @@ from functrace import lax, optim
 START = np.array([-1.2, 1.0, -1.2])
 
 
-@pytest.fixture(autouse=True)
-def double_precision():
-    with ft.enable_x64():
-        yield
+pytestmark = pytest.mark.usefixtures("double_precision")
 
 
 def rosenbrock(x):

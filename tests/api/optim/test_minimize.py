@@ -15,10 +15,7 @@ START = np.array([-0.6, 0.5])
 METHODS = ["lbfgs", "cma_es"]
 
 
-@pytest.fixture(autouse=True)
-def double_precision():
-    with ft.enable_x64():
-        yield
+pytestmark = pytest.mark.usefixtures("double_precision")
 
 
 def rosenbrock(x, scale=1.0, stretch=1.0):

@@ -7,8 +7,8 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax, optim
 from functrace.example_libraries import optimizers
+from tests.support.transforms import eager_and_jit
 
-BOTH = pytest.mark.parametrize("wrap", [lambda f: f, ft.jit], ids=["eager", "jit"])
 OPTIMIZERS = {
     "adam": optim.adam(1.0),
     "rmsprop": optim.rmsprop(1.0, 0.999, momentum=0.99),
@@ -90,7 +90,7 @@ def test_a_centred_state_may_hold_a_mean_square():
     np.testing.assert_allclose(optimizer.update(4.0, state)[0], 4 / np.sqrt(11.5 - 9), 1e-6)
 
 
-@BOTH
+@eager_and_jit
 def test_norms_at_any_scale(wrap):
     @wrap
     def results(x, limit):
@@ -117,7 +117,7 @@ def test_clipping_is_smooth_at_zero():
     np.testing.assert_array_equal(ft.hessian(squares)(jnp.zeros(2)), 2 * np.eye(2))
 
 
-@BOTH
+@eager_and_jit
 def test_losses_of_extreme_logits(wrap):
     @wrap
     def results(logits):

@@ -9,10 +9,7 @@ from functrace import lax
 from functrace.kernels.ir.loop import Store, walk
 from functrace.kernels.ir.plan import Launch, Repeat, While, all_steps
 from functrace.kernels.runtime import executable
-
-
-def plan_of(function, *arguments, **options):
-    return ft.jit(function, **options).lower(*arguments).compile().executable.plan
+from tests.support.backends import plan_of
 
 
 def softmax(xp, x):

@@ -15,8 +15,7 @@ import pytest
 import functrace as ft
 from functrace.kernels.backends.cpu import machine
 from functrace.kernels.runtime import cache_key, disk_cache
-
-posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions and signals")
+from tests.support.processes import posix
 
 
 @pytest.fixture

@@ -17,8 +17,7 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
-
-posix = pytest.mark.skipif(os.name != "posix", reason="needs fork and POSIX signals")
+from tests.support.processes import posix
 
 
 def test_eight_threads_trace_compile_and_call_at_once():

@@ -7,7 +7,7 @@ import pytest
 
 from functrace.core import resources
 from functrace.kernels.runtime.allocator import Pool
-from tests.core.test_top_level import run_python
+from tests.support.processes import run_python
 
 MIB = 1 << 20
 CONTAINERS = {

@@ -7,13 +7,10 @@ import functrace.numpy as jnp
 import functrace.scipy.linalg as sla
 from functrace import lax
 from tests.ops.spec import OpSpec
+from tests.support.arrays import adjoint
 
 TYPES = (np.float32, np.float64, np.complex64, np.complex128)
 REAL = TYPES[:2]
-
-
-def adjoint(x):
-    return x.conj().swapaxes(-1, -2)
 
 
 def general(make, *shape):

@@ -12,7 +12,8 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace.errors import NotLinearError
-from tests.transforms.test_composition import WRAPPERS, close
+from tests.support.arrays import trees_close
+from tests.support.transforms import WRAPPERS
 
 
 def with_jvp(value, slope):
@@ -40,7 +41,7 @@ def test_the_rule_survives_any_two_transforms(custom, names):
     f, order = custom(lambda x: x**3, lambda x: 30 * x**2), 0
     for name in names:
         f, order = WRAPPERS[name][0](f), order + WRAPPERS[name][1]
-    close(f(jnp.asarray(3.0)), [27.0, 270.0, 180.0][order])
+    trees_close(f(jnp.asarray(3.0)), [27.0, 270.0, 180.0][order])
 
 
 @each_kind
@@ -51,20 +52,20 @@ def test_rules_close_over_mapped_and_jitted_values(custom, inner):
         return inner(custom(lambda u: gain * u, lambda u: only_in_the_rule))(x)
 
     gains, xs = jnp.array([1.0, 2.0, 4.0]), jnp.array([5.0, 6.0, 7.0])
-    close(ft.grad(ft.jit(f), 1)(2.0, 3.0), 20.0)
-    close(ft.jit(ft.grad(f, 1))(2.0, 3.0), 20.0)
-    close(ft.vmap(ft.grad(f, 1))(gains, xs), 10 * gains)
-    close(ft.grad(lambda xs: ft.vmap(f)(gains, xs).sum())(xs), 10 * gains)
-    close(ft.grad(lambda x: ft.vmap(ft.jit(f), (0, None))(gains, x).sum())(3.0), 70.0)
-    close(ft.jvp(lambda xs: ft.vmap(f)(gains, xs), (xs,), (xs,))[1], 10 * gains * xs)
+    trees_close(ft.grad(ft.jit(f), 1)(2.0, 3.0), 20.0)
+    trees_close(ft.jit(ft.grad(f, 1))(2.0, 3.0), 20.0)
+    trees_close(ft.vmap(ft.grad(f, 1))(gains, xs), 10 * gains)
+    trees_close(ft.grad(lambda xs: ft.vmap(f)(gains, xs).sum())(xs), 10 * gains)
+    trees_close(ft.grad(lambda x: ft.vmap(ft.jit(f), (0, None))(gains, x).sum())(3.0), 70.0)
+    trees_close(ft.jvp(lambda xs: ft.vmap(f)(gains, xs), (xs,), (xs,))[1], 10 * gains * xs)
 
 
 @each_kind
 def test_an_outer_derivative_sees_what_the_rule_closes_over(custom):
     f = lambda gain, x: custom(lambda u: gain * u, lambda u: 10 * gain**2)(x)
-    close(ft.grad(ft.grad(f, 1))(2.0, 3.0), 40.0)
-    close(ft.grad(ft.grad(ft.jit(f), 1))(2.0, 3.0), 40.0)
-    close(ft.grad(f, (0, 1))(2.0, 3.0), (3.0, 40.0))
+    trees_close(ft.grad(ft.grad(f, 1))(2.0, 3.0), 40.0)
+    trees_close(ft.grad(ft.grad(ft.jit(f), 1))(2.0, 3.0), 40.0)
+    trees_close(ft.grad(f, (0, 1))(2.0, 3.0), (3.0, 40.0))
 
 
 @each_kind
@@ -73,8 +74,8 @@ def test_rules_close_over_the_slices_of_a_scan(custom):
         step = lambda carry, gain: (custom(lambda u: gain * u, lambda u: 10 * gain)(carry), None)
         return ft.lax.scan(step, x, jnp.array([2.0, 3.0]))[0]
 
-    close(ft.value_and_grad(f)(1.0), (6.0, 600.0))
-    close(ft.jit(ft.vmap(ft.grad(f)))(jnp.ones(2)), np.full(2, 600.0))
+    trees_close(ft.value_and_grad(f)(1.0), (6.0, 600.0))
+    trees_close(ft.jit(ft.vmap(ft.grad(f)))(jnp.ones(2)), np.full(2, 600.0))
 
 
 @pytest.mark.parametrize("outer", [with_jvp, with_vjp])
@@ -85,18 +86,18 @@ def test_a_rule_calls_another_that_closes_over_a_tracer(outer, inner):
         slope = inner(lambda u: gain * u, lambda u: hidden)
         return outer(lambda u: u, slope)(x)
 
-    close(ft.grad(ft.jit(f), 1)(2.0, 3.0), 6.0)
-    close(ft.grad(ft.grad(ft.jit(f), 1), 1)(2.0, 3.0), 20.0)
+    trees_close(ft.grad(ft.jit(f), 1)(2.0, 3.0), 6.0)
+    trees_close(ft.grad(ft.grad(ft.jit(f), 1), 1)(2.0, 3.0), 20.0)
 
 
 def test_a_rule_branches_on_its_primal():
     f = with_jvp(jnp.abs, lambda x: 10.0 if x > 0 else -10.0)
-    close([ft.grad(f)(x) for x in (2.0, -2.0)], [10.0, -10.0])
+    trees_close([ft.grad(f)(x) for x in (2.0, -2.0)], [10.0, -10.0])
 
 
 def test_a_rule_that_fails_matters_only_when_it_is_needed():
     f = with_jvp(jnp.sin, lambda x: 1 // 0)
-    close(ft.jit(f)(0.0), 0.0)
+    trees_close(ft.jit(f)(0.0), 0.0)
     with pytest.raises(ZeroDivisionError):
         ft.grad(f)(0.0)
 
@@ -112,19 +113,19 @@ def test_nondiff_arguments_keywords_and_pytrees():
     apply.defvjp(lambda function, *rest: (apply(function, *rest), rest[0]["x"]), backward)
     loss = lambda point, scale: apply(lambda x: 10 * x, point, scale=scale)["y"]
     found = ft.grad(loss, (0, 1))({"x": 3.0, "unused": 1.0}, 5.0)
-    close(found, ({"x": 10.0, "unused": 0.0}, 3.0))
+    trees_close(found, ({"x": 10.0, "unused": 0.0}, 3.0))
 
 
 def test_defjvps():
     f = ft.custom_jvp(lambda x, y: x * y)
     f.defjvps(lambda tangent, result, x, y: 10 * tangent * result, None)
-    close(ft.grad(f, (0, 1))(2.0, 3.0), (60.0, 0.0))
+    trees_close(ft.grad(f, (0, 1))(2.0, 3.0), (60.0, 0.0))
 
 
 def test_a_nonlinear_backward_rule_has_no_forward_mode():
     clipped = ft.custom_vjp(lambda x: x)
     clipped.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -1, 1),))
-    close(ft.grad(lambda x: 5 * clipped(x))(1.0), 1.0)
+    trees_close(ft.grad(lambda x: 5 * clipped(x))(1.0), 1.0)
     with pytest.raises(NotLinearError, match="linear in its cotangent"):
         ft.jvp(clipped, (1.0,), (1.0,))
 
@@ -154,7 +155,7 @@ def test_closure_convert_makes_closed_over_values_arguments():
             converted(jnp.ones(2), *values)
         return call(converted, x, *values)
 
-    close(ft.jit(ft.grad(f, (0, 1)))(2.0, 3.0), (60.0, 40.0))
+    trees_close(ft.jit(ft.grad(f, (0, 1)))(2.0, 3.0), (60.0, 40.0))
 
 
 def test_nondiff_argnums_may_count_from_the_end():

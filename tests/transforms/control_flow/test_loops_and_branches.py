@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,12 +15,10 @@ from functrace.ad_checkpoint import checkpoint_name
 from functrace.core.errors import NotLinearError
 from functrace.test_util import check_grads
 from functrace.transforms.jit import eager_control_flow
+from tests.support.arrays import normal_stream
+from tests.support.processes import ROOT
 
-RNG = np.random.default_rng(0)
-
-
-def normal(*shape):
-    return RNG.normal(size=shape).astype(np.float32)
+normal = normal_stream()
 
 
 def equations(program, name):
@@ -329,7 +326,7 @@ def test_barriers_change_no_value_or_derivative():
 def test_the_neural_ode_example_learns_the_pendulum(tmp_path):
     pytest.importorskip("matplotlib")
     pytest.importorskip("tqdm")
-    root, plot = Path(__file__).parents[3], tmp_path / "fit.png"
+    root, plot = ROOT, tmp_path / "fit.png"
     command = [sys.executable, root / "examples" / "neural_ode.py", f"--plot={plot}"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(root), *sys.path])}
     output = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)

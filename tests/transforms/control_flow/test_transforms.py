@@ -226,10 +226,7 @@ def interpreted(f, arguments):
         return interpret(program, [*captures, *arguments])
 
 
-@pytest.fixture(autouse=True)
-def double_precision():
-    with ft.enable_x64():
-        yield
+pytestmark = pytest.mark.usefixtures("double_precision")
 
 
 @pytest.mark.parametrize("stack", STACKS)

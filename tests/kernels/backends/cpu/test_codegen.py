@@ -17,6 +17,8 @@ import functrace.numpy as jnp
 from functrace import lax
 from functrace.kernels.ir.plan import HostCall, Matmul, all_steps
 from functrace.kernels.runtime import executable
+from tests.support.arrays import normal
+from tests.support.backends import plan_of
 
 
 @pytest.fixture(autouse=True)
@@ -25,19 +27,11 @@ def vector_code():
         yield
 
 
-def normal(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
-
-
 def check(function, oracle, *arrays):
     wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in arrays]
     found, expected = ft.tree.leaves(ft.jit(function)(*arrays)), ft.tree.leaves(oracle(*wide))
     for x, y in zip(found, expected, strict=True):
         np.testing.assert_allclose(x, y, rtol=0, atol=2e-6 * np.abs(y).max())
-
-
-def plan_of(function, *arrays):
-    return ft.jit(function).lower(*arrays).compile().executable.plan
 
 
 def check_with_either(function, *arrays):

@@ -1,16 +1,16 @@
 """Each vector maths function keeps the accuracy that docs/limits.md states."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from benchmarks.accuracy import vector_functions, worst_error
 from functrace.kernels.backends.cpu.machine import processor
+from tests.support.processes import ROOT
 
 
 def _stated_bounds():
-    page = (Path(__file__).parents[4] / "docs" / "limits.md").read_text()
+    page = (ROOT / "docs" / "limits.md").read_text()
     for name, *bounds in re.findall(r"^\| `(\w+)` \| ([\d.]+|C) \| ([\d.]+|C) \|$", page, re.M):
         yield from (((name, f"float{bits}"), x) for bits, x in zip((32, 64), bounds))
 

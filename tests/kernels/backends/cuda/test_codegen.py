@@ -23,16 +23,13 @@ from functrace.kernels.backends.cuda.routines import SourceLaunch
 from functrace.kernels.backends.cuda.runtime import epilogues, graphs
 from functrace.kernels.ir.plan import Repeat
 from functrace.kernels.ir.primitives import library_call
+from tests.support.arrays import normal
+from tests.support.backends import needs_gpu
 
-needs_gpu = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as there is no GPU")
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 2e-5, "float64": 1e-12}
 # Enough elements for the mappings that are chosen once the device is full.
 MANY = driver.limits().processors * 4096
-
-
-def normal(*shape, dtype=np.float32, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
 def integers(high, *shape, dtype=np.int32):

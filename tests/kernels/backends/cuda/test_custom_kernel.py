@@ -9,14 +9,13 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
-from functrace.core.devices import why_cuda_is_unusable
 from functrace.runtime import LaunchConfig, custom_kernel
-from tests.core.test_top_level import ROOT
+from tests.support.arrays import normal
+from tests.support.backends import needs_gpu, on_each_device
+from tests.support.processes import ROOT
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
-needs_gpu = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as there is no GPU")
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 SOURCE = r"""
 typedef float int8;  // the user's names are apart from the back end's
@@ -68,10 +67,6 @@ def transpose_twin(x, rows, columns, out):
 
 
 saxpy = custom_kernel(SOURCE, name="saxpy", out_shapes=lambda a, x, y: x, cpu=saxpy_twin)
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
 def compiled_for_cuda(function, *arguments):

@@ -17,6 +17,7 @@ from functrace.kernels.ir.plan import HostCall, all_steps
 pytest.importorskip("cuda.bindings.nvrtc")
 
 from functrace.kernels.backends.cuda.runtime import runner
+from tests.support.arrays import adjoint
 
 TYPES = [np.float32, np.complex128, np.float64, np.complex64]
 
@@ -29,10 +30,6 @@ def cases(name, values):
 def random(shape, dtype):
     real, imaginary = np.random.default_rng(shape).standard_normal((2, *shape))
     return (real + 1j * imaginary if np.dtype(dtype).kind == "c" else real).astype(dtype)
-
-
-def adjoint(a):
-    return a.swapaxes(-1, -2).conj()
 
 
 def widened(a):

@@ -6,9 +6,9 @@ import scipy.special
 
 import functrace as ft
 import functrace.numpy as jnp
-from functrace.core.devices import why_cuda_is_unusable
+from tests.support.backends import needs_gpu
 
-pytestmark = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as there is no GPU")
+pytestmark = needs_gpu
 
 ELEMENTARY = "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh"
 ELEMENTARY += " arcsin arccos arctan arcsinh arccosh arctanh"

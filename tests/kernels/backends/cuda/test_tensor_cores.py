@@ -23,8 +23,8 @@ from tests.support.attention_cases import (
     variants,
     with_gradients,
 )
+from tests.support.backends import needs_gpu
 
-needs_gpu = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as there is no GPU")
 needs_cudnn = pytest.mark.skipif(not importlib.util.find_spec("cudnn"), reason="needs cuDNN")
 # The element type, the precision of products, and the tolerance.
 NUMBERS = {
