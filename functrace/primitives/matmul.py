@@ -59,12 +59,27 @@ def _matmul_transpose(cotangent: Array, a: Any, b: Any, **params: Any) -> list[A
     return [None, matmul(swap_last(a), cotangent, **params)]
 
 
+def matmul_shared_rhs(a: Array, b: Array, axis: int, **params: Any) -> Array:
+    """`a @ b`, where `b` lacks the batch `axis` of `a`, which is folded into the rows."""
+    rows = move_axis(a, axis, -3)
+    *batch, size, height, depth = rows.shape
+    result = matmul(reshaped(rows, (*batch, size * height, depth)), b, **params)
+    return move_axis(reshaped(result, (*batch, size, height, b.shape[-1])), -3, axis)
+
+
+def summed_matmul(a: Array, b: Array, axes: Sequence[int], **params: Any) -> Array:
+    """The sum of `a @ b` over some batch axes, which are folded into the contracted axis."""
+    rows, columns = a.ndim - 2, a.ndim - 1
+    kept = [axis for axis in range(rows) if axis not in axes]
+    batch, depth = [a.shape[i] for i in kept], math.prod(a.shape[i] for i in (*axes, columns))
+    a = reshaped(permuted(a, (*kept, rows, *axes, columns)), (*batch, a.shape[rows], depth))
+    b = reshaped(permuted(b, (*kept, *axes, rows, columns)), (*batch, depth, b.shape[columns]))
+    return matmul(a, b, **params)
+
+
 def _matmul_batch(batched: Sequence[bool], a: Array, b: Array, **params: Any) -> Array:
-    if not batched[1]:  # more rows of one product
-        rows = move_axis(a, 0, -3)
-        *batch, size, height, depth = rows.shape
-        product = matmul(reshaped(rows, (*batch, size * height, depth)), b, **params)
-        return move_axis(reshaped(product, (*batch, size, height, b.shape[-1])), -3, 0)
+    if not batched[1]:
+        return matmul_shared_rhs(a, b, 0, **params)
     if not batched[0] and b.shape[-1] < _NARROW:
         return swap_last(_matmul_batch((True, False), swap_last(b), swap_last(a), **params))
     return matmul(*batch_all(batched, (a, b)), **params)

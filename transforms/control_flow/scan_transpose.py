@@ -13,13 +13,10 @@ from functrace.core.array import Array
 from functrace.core.program import Atom, Equation, Program
 from functrace.core.tracing import Linear, interpret, trace_closed
 from functrace.primitives.control import loop_operands, scan
-from functrace.primitives.matmul import matmul
+from functrace.primitives.matmul import matmul, summed_matmul
 from functrace.primitives.movement import (
-    move_axis,
     or_zeros,
     reshape,
-    reshaped,
-    swap_last,
     transpose,
     zeros,
 )
@@ -88,16 +85,6 @@ def _through(views: Sequence[Equation], x: Array, steps: Axis | None = None) -> 
     return (evaluate_batched(chain, steps, [x], [True])[0] if steps else interpret(chain, [x]))[0]
 
 
-def _summed_product(left: Array, right: Array, product: Equation) -> Array:
-    """The sum over the first axis of `left @ right`, as one product."""
-
-    def as_rows(x: Array) -> Array:
-        x = move_axis(x, 0, -3)
-        return reshaped(x, (*x.shape[:-3], x.shape[-3] * x.shape[-2], x.shape[-1]))
-
-    return matmul(swap_last(as_rows(swap_last(left))), as_rows(right), **product.params)
-
-
 def _summing_scan(
     body: Program, operands: tuple[list[Array], ...], sums: int, length: int, reverse: bool
 ) -> list[Array]:
@@ -143,7 +130,7 @@ def _summing_scan(
     def finished(term: _Product) -> Array:
         origins = [_behind_views(x, producers) for x in term.equation.operands]
         left, right = (_through(views, stacks[source], Axis(length)) for source, views in origins)
-        return _through(term.views, _summed_product(left, right, term.equation))
+        return _through(term.views, summed_matmul(left, right, [0], **term.equation.params))
 
     totals = [
         functools.reduce(add, [*present([carried]), *map(finished, group)])

@@ -5,9 +5,9 @@ In a loop that costs the whole of `x` at each step, so reading n elements would 
 Where the scatter is in a branch or an inner loop, the sum is handed in to it.
 """
 
+import functools
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 from functrace.core.array import Array
 from functrace.core.program import (
@@ -18,13 +18,14 @@ from functrace.core.program import (
     Var,
     needed_equations,
     reader_counts,
-    without_dead_code,
 )
-from functrace.core.tracing import bind_equation, interpret, trace_closed
-from functrace.core.types import Shape
+from functrace.core.rewriting import (
+    Rewriter,
+    RuleSet,
+)
+from functrace.core.tracing import Primitive, interpret, trace_closed
 from functrace.primitives import movement
 from functrace.primitives.indexed import scatter
-from functrace.primitives.movement import broadcast_to, positions, reshaped
 from functrace.primitives.pointwise import accumulate, add
 from functrace.transforms.control_flow.updates import (
     BRANCHES_AND_CALLS,
@@ -33,68 +34,7 @@ from functrace.transforms.control_flow.updates import (
     updated_operand,
     updates_behind,
 )
-
-
-class _Term(NamedTuple):
-    """A scatter-add into an array that is seen with this shape."""
-
-    shape: Shape
-    updates: Array
-    indices: Sequence[Array]
-    unique: bool
-
-    def onto(self, total: Array) -> Array:
-        base = reshaped(total, self.shape)
-        summed = scatter(base, self.updates, *self.indices, combine="add", unique=self.unique)
-        return reshaped(summed, total.shape)
-
-    def transposed(self, axes: Sequence[int]) -> "_Term":
-        """With an index for every axis, the order of the axes is only that of the indices."""
-        shape, rank = self.updates.shape, self.indices[0].ndim
-        spread = lambda x: broadcast_to(reshaped(x, x.shape + (1,) * (len(shape) - rank)), shape)
-        whole = [positions(shape, axis, self.indices[0].dtype) for axis in range(rank, len(shape))]
-        every = [*map(spread, self.indices), *whole]
-        unique = self.unique or self.indices[0].size == 1
-        return _Term(
-            tuple(self.shape[a] for a in axes), self.updates, [every[a] for a in axes], unique
-        )
-
-
-# For each value that is zero but for some scatters: those scatters.
-_Sparse = dict[Atom, tuple[_Term, ...]]
-
-
-def _is_mostly_padding(equation: Equation, busiest: int) -> bool:
-    """The cotangent of a small slice. If other work is as large, it is best fused with that."""
-    size = equation.results[0].type.size
-    return max(busiest, 1024) < size < 2**31 and 0 < 64 * equation.operands[0].type.size <= size
-
-
-def _padded_term(x: Array, equation: Equation) -> _Term:
-    widths = enumerate(equation.params["padding"])
-    places = [positions(x.shape, axis) * (gap + 1) + start for axis, (start, _, gap) in widths]
-    return _Term(equation.results[0].type.shape, x, places, True)
-
-
-def _terms_of(equation: Equation, operands: list[Array], sparse: _Sparse) -> Sequence[_Term] | None:
-    """The scatters that make up the result of an equation other than a sum, if it is sparse."""
-    primitive, params = equation.primitive, equation.params
-    first = equation.operands[0] if equation.operands else None
-    if _is_zeros(equation):
-        return ()
-    if first not in sparse:
-        return None
-    terms, (x, *others) = sparse[first], operands
-    if primitive is scatter and params["combine"] == "add":
-        return *terms, _Term(x.shape, others[0], others[1:], params["unique"])
-    if primitive is movement.reshape:
-        return terms
-    if primitive is movement.transpose and all(
-        term.shape == x.shape and 2 * term.updates.size <= x.size and term.indices[0].itemsize >= 4
-        for term in terms
-    ):
-        return [term.transposed(params["axes"]) for term in terms]
-    return None
+from functrace.transforms.sparse_sums import SparseSums
 
 
 def _is_sum(equation: Equation) -> bool:
@@ -111,37 +51,21 @@ def _scatters(program: Program) -> bool:
     return program.uses(scatter) or program.uses(movement.pad)
 
 
+def _in_bodies(primitive: Primitive, *operands: Array, **params: Any) -> Any:
+    equation = Equation(primitive, (), (), params, None)  # type: ignore[arg-type]
+    changed = equation.map_bodies(scattering_into_sums)
+    return None if changed == params else primitive(*operands, **changed)
+
+
 def _scattering(program: Program) -> Program:
-    sparse: _Sparse = {}
     work = (e for e in program.equations if e.primitive.pointwise and not _is_sum(e))
     busiest = max((equation.results[0].type.size for equation in work), default=0)
-
-    def step(equation: Equation, operands: list[Array]) -> Sequence[Array]:
-        atoms = equation.operands
-        if equation.primitive in BRANCHES_AND_CALLS:
-            return equation.primitive(*operands, **equation.map_bodies(scattering_into_sums))
-        if _is_sum(equation):
-            for zero, other in (0, 1), (1, 0):
-                if sparse.get(atoms[zero]) == ():
-                    if atoms[other] in sparse:
-                        sparse[equation.results[0]] = sparse[atoms[other]]
-                    return [operands[other]]
-            dense = 0 if sparse.get(atoms[1]) else 1
-            if terms := sparse.get(atoms[1 - dense]) if atoms[0] is not atoms[1] else None:
-                total = operands[dense]
-                for term in terms:
-                    total = term.onto(total)
-                if atoms[dense] in sparse:
-                    sparse[equation.results[0]] = sparse[atoms[dense]] + terms
-                return [total]
-        if equation.primitive is movement.pad and _is_mostly_padding(equation, busiest):
-            sparse[equation.results[0]] = (_padded_term(operands[0], equation),)
-        elif (found := _terms_of(equation, operands, sparse)) is not None:
-            sparse[equation.results[0]] = tuple(found)
-        return bind_equation(equation, operands)
-
-    rewritten = trace_closed(lambda *inputs: interpret(program, inputs, step), program.input_types)
-    return without_dead_code(rewritten)
+    rules, sums = RuleSet(), SparseSums(lambda _: True, max(busiest, 1024))
+    rules(add, accumulate)(sums.drop_zeros)
+    rules(add, accumulate)(sums)
+    for primitive in BRANCHES_AND_CALLS:
+        rules(primitive)(functools.partial(_in_bodies, primitive))
+    return Rewriter(rules).apply(program)
 
 
 def _only_adds(equation: Equation, position: int) -> bool:

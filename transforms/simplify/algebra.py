@@ -30,13 +30,12 @@ from functrace.primitives.matching import (
     range_along,
     unbroadcast,
 )
-from functrace.primitives.matmul import matmul
+from functrace.primitives.matmul import matmul, matmul_shared_rhs, summed_matmul
 from functrace.primitives.movement import (
     Axes,
     broadcast_to,
     concatenated,
     full,
-    move_axis,
     permuted,
     positions,
     replaced,
@@ -44,6 +43,7 @@ from functrace.primitives.movement import (
     zeros,
 )
 from functrace.primitives.reductions import COMBINERS, identity, reduce, reduced
+from functrace.transforms.sparse_sums import SparseSums
 
 rules = RuleSet()
 
@@ -201,16 +201,7 @@ def accumulate_zero(x: Array, y: Array) -> Array | None:
     return x if is_filled_with(y, 0) else y if is_filled_with(x, 0) else None
 
 
-@rules(ops.add, ops.accumulate)
-def add_by_scattering(x: Array, y: Array) -> Array | None:
-    """Adding a few updates to an array need not touch the rest of it."""
-    for dense, sparse in (x, y), (y, x):
-        made = produced_by(sparse, scatter)
-        if made and made.params["combine"] == "add" and dense.shape == sparse.shape:
-            base, *rest = made.operands
-            if is_filled_with(base, 0) and has_one_reader(sparse):
-                return scatter(dense, *rest, **made.params)
-    return None
+rules(ops.add, ops.accumulate)(SparseSums(has_one_reader))
 
 
 @rules(ops.mul)
@@ -263,37 +254,29 @@ def reduce_before_broadcast(x: Array, *, op: str, axes: Axes) -> Array | None:
 
 
 @rules(reduce)
-def sum_of_products(x: Array, *, op: str, axes: Axes) -> Array | None:
-    """A sum over a batch of products is one deeper product."""
+def sum_of_matmuls(x: Array, *, op: str, axes: Axes) -> Array | None:
     made = produced_by(x, matmul)
     if not made or op != "add" or axes[-1] >= x.ndim - 2 or not has_one_reader(x):
         return None
-    (a, b), kept = made.operands, [axis for axis in range(x.ndim - 2) if axis not in axes]
-    batch, depth = [x.shape[i] for i in kept], math.prod(a.shape[i] for i in (*axes, -1))
-    rows, columns = x.ndim - 2, x.ndim - 1
-    a = reshaped(permuted(a, (*kept, rows, *axes, columns)), (*batch, x.shape[-2], depth))
-    b = reshaped(permuted(b, (*kept, *axes, rows, columns)), (*batch, depth, x.shape[-1]))
-    return matmul(a, b, **made.params)
+    a, b = made.operands
+    return summed_matmul(a, b, axes, **made.params)
 
 
 @rules(matmul)
-def product_of_nothing(a: Array, b: Array, *, precision: str) -> Array | None:
+def empty_contraction(a: Array, b: Array, *, precision: str) -> Array | None:
     return None if a.shape[-1] else full((*a.shape[:-1], b.shape[-1]), 0, a.dtype)
 
 
 @rules(matmul)
-def product_with_shared_matrix(a: Array, b: Array, *, precision: str) -> Array | None:
-    """Batch axes along which the right operand only repeats are more rows of the left one."""
+def matmul_by_broadcast(a: Array, b: Array, *, precision: str) -> Array | None:
+    """Drop a batch axis along which the right operand only repeats."""
     source = _aligned_source(b)
     shared = [i for i in range(b.ndim - 2) if source is not None and source.shape[i] < b.shape[i]]
     if source is None or not shared:
         return None
-    axis, (height, depth) = shared[-1], a.shape[-2:]
-    batch, count = replaced(a.shape[:-2], axis), a.shape[axis]
-    rows = reshaped(move_axis(a, axis, -3), (*batch, count * height, depth))
-    matrix = broadcast_to(reshaped(source, replaced(source.shape, axis)), (*batch, *b.shape[-2:]))
-    product = matmul(rows, matrix, precision=precision)
-    return move_axis(reshaped(product, (*batch, count, height, b.shape[-1])), -3, axis)
+    axis = shared[-1]
+    b = broadcast_to(reshaped(source, replaced(source.shape, axis)), replaced(b.shape, axis))
+    return matmul_shared_rhs(a, b, axis, precision=precision)
 
 
 @rules(gather)
