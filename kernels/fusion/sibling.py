@@ -1,7 +1,7 @@
-"""Merge groups that walk the same rows, so that each row is read from memory once.
+"""Sibling fusion: merge groups that iterate over the same rows, so that each is loaded once.
 
 This joins a reduction to the work that uses its result (softmax becomes one kernel), siblings that
-read the same array (row and column sums in one pass), and small neighbours.
+read the same array (row and column sums in one sweep), and small groups, to save launches.
 """
 
 import math
@@ -127,6 +127,7 @@ class _Merger:
         return ""
 
     def _common_position(self, early: Group, late: Group) -> int | None:
+        """The position of one of the two at which both can run, if dependencies allow either."""
         writers = self._others(self.writers, inputs_of(late), early, late)
         overtakes_readers = self._others(self.readers, late.bases, early, late)
         if all(task.position < early.position for task in (*writers, *overtakes_readers)):

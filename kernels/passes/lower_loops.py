@@ -1,4 +1,4 @@
-"""Loops for the planner: invariant work moves out, and each becomes a kernel or a repetition."""
+"""Lowering loops: loop-invariant code motion, then one kernel or a repetition of the body."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ from functrace.primitives.indexed import gather, put_row
 from functrace.primitives.pointwise import add, convert, like, maximum, minimum, mul, sub
 
 _LARGE_CARRY = 1024  # elements
-_MAX_DOUBLED = 400  # equations
+_MAX_UNROLLED_EQUATIONS = 400  # equations in a body that is unrolled twice
 
 
 def _is_cheaper_than_a_load(equation: Equation) -> bool:
@@ -34,8 +34,8 @@ def _is_cheaper_than_a_load(equation: Equation) -> bool:
     return equation.primitive.pointwise and grows and cost_of(equation.primitive.name) == 1
 
 
-def _only_counts(equation: Equation, counting: set[Atom]) -> bool:
-    """Whether it is index arithmetic on iotas, which kernels need to see to access memory well."""
+def _is_index_arithmetic(equation: Equation, counting: set[Atom]) -> bool:
+    """Whether it is index arithmetic on iotas, which must stay inline for accesses to be affine."""
     primitive, operands = equation.primitive, equation.operands
     is_simple = primitive in VIEWS or primitive in (movement.iota, add, sub, mul)
     is_index = is_simple and equation.results[0].type.dtype in dtypes.INTEGER
@@ -43,20 +43,20 @@ def _only_counts(equation: Equation, counting: set[Atom]) -> bool:
 
 
 def _split_invariant(body: Program, fixed: int) -> tuple[Program, Program] | None:
-    """A program from the fixed inputs to what the loop can reuse, and a body that takes that."""
+    """The loop-invariant part of a body as a program, and the rest, which takes its results."""
     invariant: set[Atom] = set(body.inputs[:fixed])
     before, inside = [], []
     moved: set[Atom] = set()
     counting: set[Atom] = set()
     for equation in body.equations:
-        # The loop may run no pass at all, so nothing that could hang, or be seen, may move.
+        # The loop may run zero times, so nothing that could hang or has effects may be hoisted.
         risky = equation.has_effects or equation.primitive is while_ or any(equation.bodies())
         fixed_operands = all(x in invariant or not isinstance(x, Var) for x in equation.operands)
         stays = risky or not fixed_operands or not equation.primitive.mergeable
         if not stays:
             before.append(equation)
             invariant.update(equation.results)
-        if _only_counts(equation, counting):
+        if _is_index_arithmetic(equation, counting):
             counting.update(equation.results)
         cheap = _is_cheaper_than_a_load(equation) or not counting.isdisjoint(equation.results)
         if stays or cheap or equation.primitive is constant:
@@ -72,7 +72,7 @@ def _split_invariant(body: Program, fixed: int) -> tuple[Program, Program] | Non
 
 
 def hoist(operands: Sequence[Array], params: Any) -> tuple[Sequence[Array], Any]:
-    """Do the invariant work of a loop's body and test. Returns its new operands and parameters."""
+    """Hoist the invariant work of a loop's body and test. Returns new operands and parameters."""
     for role in ("body", "test"):
         if role in params and (parts := _split_invariant(params[role], params["fixed"])):
             values = interpret(parts[0], operands[: params["fixed"]])
@@ -103,10 +103,10 @@ def as_kernel(target: Target, primitive: Primitive, *operands: Array, **params: 
     return primitives.kernel_call(*needed, kernel=kernel, places=places, types=types)
 
 
-def _read_elsewhere(body: Program, fixed: int, carries: int) -> set[int]:
-    """The large carries whose new elements read old ones at other places, as a stencil's do.
+def _stencil_carries(body: Program, fixed: int, carries: int) -> set[int]:
+    """The large carries whose new elements read old ones at other indices, as a stencil's do.
 
-    They cannot be updated in place. Two steps in one pass write them out and back, with no copy.
+    They cannot be updated in place. Unrolling the loop twice double-buffers them, with no copy.
     """
     large = [k for k in range(carries) if body.inputs[fixed + k].type.size >= _LARGE_CARRY]
     in_place: set[Atom] = {body.inputs[fixed + k] for k in large}
@@ -135,7 +135,7 @@ def scan_by_steps(
     length: int,
     reverse: bool,
 ) -> list[Array]:
-    """Sequences are read, and stacked results written, in place. `finish` prepares the new body."""
+    """A scan as a counted loop that indexes its sequences. `finish` legalizes the new body."""
     constants, initial, sequences = loop_operands(operands, fixed, carries)
     stacks = [
         primitives.uninitialized(type=type.with_shape((length, *type.shape)))
@@ -143,8 +143,8 @@ def scan_by_steps(
     ]
 
     shared, state = constants + sequences, initial + stacks
-    moving = _read_elsewhere(body, fixed, carries)
-    together = 2 if moving and length >= 8 and len(body.equations) <= _MAX_DOUBLED else 1
+    moving = _stencil_carries(body, fixed, carries)
+    unroll = 2 if moving and length >= 8 and len(body.equations) <= _MAX_UNROLLED_EQUATIONS else 1
 
     def step(shared: list[Array], state: list[Array], time: Array) -> list[Array]:
         time = length - 1 - time if reverse else time
@@ -158,29 +158,29 @@ def scan_by_steps(
             put_row(stack, y, time) if y.size else stack for stack, y in pairs
         ]
 
-    def repeated(state: list[Array], first: int, count: int, together: int) -> list[Array]:
-        def one_pass(*inputs: Array) -> list[Array]:
+    def repeated(state: list[Array], first: int, count: int, unroll: int) -> list[Array]:
+        def iteration(*inputs: Array) -> list[Array]:
             given, state, (number,) = loop_operands(inputs, len(shared), len(initial + stacks))
             # Clamping changes nothing, but it tells the kernels that no guard is needed.
             number = minimum(maximum(number, like(number, 0)), like(number, count - 1))
-            time = number if together == 1 and not first else number * together + first
-            if together == 2:
+            time = number if unroll == 1 and not first else number * unroll + first
+            if unroll == 2:
                 state = step(given, state, time)
                 state = [primitives.copy(x) if k in moving else x for k, x in enumerate(state)]
-            return step(given, state, time + 1 if together == 2 else time)
+            return step(given, state, time + 1 if unroll == 2 else time)
 
         types = [*(x.type for x in shared + state), ArrayType((), dtypes.int64)]
-        program = finish(trace_closed(one_pass, types))
+        program = finish(trace_closed(iteration, types))
         return primitives.repeat(*shared, *state, body=program, fixed=len(shared), count=count)
 
-    state = repeated(state, 0, length // together, together)
-    return repeated(state, length - 1, 1, 1) if length % together else state
+    state = repeated(state, 0, length // unroll, unroll)
+    return repeated(state, length - 1, 1, 1) if length % unroll else state
 
 
 def while_by_steps(
     finish: Callable[[Program], Program], *operands: Array, test: Program, body: Program, fixed: int
 ) -> list[Array]:
-    """The test runs once before the loop and then at the end of each pass, where it can fuse."""
+    """Loop rotation: the test runs before the loop and at the end of the body, where it fuses."""
     constants, initial, _ = loop_operands(operands, fixed)
     count = 2 if test.output_types[0].ndim else 1
 

@@ -1,4 +1,4 @@
-"""The form in which a target computes a matrix product."""
+"""Lowering a matmul: as a fusable reduction, on a packed operand, split-K, or as it is."""
 
 import math
 from collections.abc import Callable
@@ -24,28 +24,28 @@ from functrace.primitives.movement import (
 from functrace.primitives.pointwise import converted, mul
 from functrace.primitives.reductions import sum_over
 
-_TINY_PRODUCT = 512  # multiplications in one matrix of the batch
+_TINY_MATMUL = 512  # multiplications in one matrix of the batch
 
 
 def _as_sum(a: Array, b: Array) -> Array:
-    """A product as a reduction, which fuses. A transposed operand is walked in its own order."""
+    """A matmul as a reduction, which fuses. The loop order follows the larger operand's layout."""
     rank, larger = a.ndim, a if a.size >= b.size else b
-    turned = produced_by(larger, movement.transpose) is not None
+    transposed = produced_by(larger, movement.transpose) is not None
     # As in BLAS. A few terms are all rounded, so that a vector is orthogonal to its normal.
     fuses = a.shape[-1] > SHORT_AXIS and a.dtype in FMA_TYPES
     times = contractible_mul if fuses else mul
-    if a.shape[-1] > SHORT_AXIS and turned and larger is a:  # (k, m, n)
+    if a.shape[-1] > SHORT_AXIS and transposed and larger is a:  # (k, m, n)
         terms = times(with_unit_axes(swap_last(a), [rank]), with_unit_axes(b, [rank - 1]))
         return sum_over(terms, [rank - 2])
-    if a.shape[-1] > SHORT_AXIS and (turned or larger is a):  # (m, n, k)
+    if a.shape[-1] > SHORT_AXIS and (transposed or larger is a):  # (m, n, k)
         terms = times(with_unit_axes(a, [rank - 1]), with_unit_axes(swap_last(b), [rank - 2]))
         return sum_over(terms, [rank])
     return sum_over(times(with_unit_axes(a, [rank]), with_unit_axes(b, [rank - 2])), [rank - 1])
 
 
 def _panels(b: Array, width: int) -> Array:
-    """Columns in groups of `width`, each group in one piece. Being an ordinary array, this is
-    shared between products, and moved out of loops."""
+    """`b` packed into contiguous panels of `width` columns. The result is an ordinary array, so
+    CSE shares it between matmuls and LICM hoists it."""
     made = produced_by(b, movement.broadcast)
     source = made.operands[0] if made and made.operands[0].shape[-2:] == b.shape[-2:] else b
     count = ceil_div(b.shape[-1], width)
@@ -55,11 +55,11 @@ def _panels(b: Array, width: int) -> Array:
 
 
 def lower_matmul(
-    target: Target, is_reused: Callable[[Array], bool], a: Array, b: Array, *, precision: str
+    target: Target, is_invariant: Callable[[Array], bool], a: Array, b: Array, *, precision: str
 ) -> Array | None:
-    """`is_reused` says whether an array is the same on every pass of an enclosing loop."""
+    """`is_invariant` says whether an array is invariant in an enclosing loop."""
     (m, k), n = a.shape[-2:], b.shape[-1]
-    as_sum = min(m, n) == 1 or k <= SHORT_AXIS or m * n * k <= _TINY_PRODUCT
+    as_sum = min(m, n) == 1 or k <= SHORT_AXIS or m * n * k <= _TINY_MATMUL
     if a.dtype in dtypes.HALF and (as_sum or a.dtype not in target.matmul_types):
         wide = matmul(
             converted(a, dtypes.float32), converted(b, dtypes.float32), precision=precision
@@ -67,7 +67,7 @@ def lower_matmul(
         return converted(wide, a.dtype)
     if as_sum or a.dtype not in target.matmul_types:
         return _as_sum(a, b)
-    if is_reused(b) and (width := target.panel_width(a.dtype, n)):
+    if is_invariant(b) and (width := target.panel_width(a.dtype, n)):
         return panel_matmul(a, _panels(b, width), n=n)
     parts = target.split_k(math.prod(a.shape[:-2]), m, n, k)
     return sum_over(split_k_matmul(a, b, parts=parts), [0]) if parts > 1 else None

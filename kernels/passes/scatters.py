@@ -1,4 +1,4 @@
-"""The form in which a target runs a scatter: its order, its arithmetic type and its accuracy."""
+"""Lowering a scatter: resolving its write conflicts, and choosing its accumulator type."""
 
 import math
 from collections.abc import Sequence
@@ -20,16 +20,16 @@ _SPARSE = 8  # a target this many times as large as its updates is not worth cop
 
 
 def _max_conflicts(indices: Sequence[Array]) -> int:
-    """How many updates can meet at one element. Those of a `vmap`'s elements never do."""
+    """How many updates can hit one element. Two batch elements of a `vmap` never conflict."""
     axes = range(indices[0].ndim)
     shared = [axis for axis in axes if all(range_along(index, axis) is None for index in indices)]
     return math.prod(indices[0].shape[axis] for axis in shared)
 
 
-def _combined_apart(x: Array, updates: Array, indices: Sequence[Array], combine: str) -> Array:
+def _combined_beforehand(x: Array, updates: Array, indices: Sequence[Array], combine: str) -> Array:
     """Combine the updates in float64 first, in time that does not depend on the size of `x`.
 
-    The updates that meet need a common number. Each writes its own over its place in the float32
+    Conflicting updates need a common number. Each writes its own over its place in the float32
     `x`, and all read back the one that stayed.
     """
     shape, count, old = indices[0].shape, indices[0].size, gather(x, *indices)
@@ -47,22 +47,22 @@ def _combined_apart(x: Array, updates: Array, indices: Sequence[Array], combine:
 def lower_scatter(
     target: Target, x: Array, updates: Array, *indices: Array, combine: str, unique: bool
 ) -> Array | None:
-    apart = unique or indices[0].size == 1
+    conflict_free = unique or indices[0].size == 1
     is_blank = x.size > 1 and literal_value(unbroadcast(x)) is not None
     if combine == "set":
-        if apart or target.ordered_scatter:
+        if conflict_free or target.ordered_scatter:
             return None
         return scatter(x, updates, *last_writers(x.shape, indices), combine=combine, unique=True)
-    wide = scatter_accumulator(x.dtype, combine, 1 if apart else _max_conflicts(indices))
+    wide = scatter_accumulator(x.dtype, combine, 1 if conflict_free else _max_conflicts(indices))
     if wide == x.dtype and not is_blank:
         return None
     if wide == x.dtype:
         return scatter(own_copy(x), updates, *indices, combine=combine, unique=unique)
-    if apart:  # a store cannot do arithmetic in half precision
+    if conflict_free:  # a store cannot do arithmetic in half precision
         combined = COMBINERS[combine](gather(x, *indices), updates)
         return scatter(x, combined, *indices, combine="set", unique=True)
     if x.dtype not in HALF and x.size > _SPARSE * updates.size and indices[0].size < 2**31:
-        return _combined_apart(x, updates, indices, combine)
+        return _combined_beforehand(x, updates, indices, combine)
     base = own_copy(converted(x, wide))
     totals = scatter(base, converted(updates, wide), *indices, combine=combine, unique=False)
     return converted(totals, x.dtype)

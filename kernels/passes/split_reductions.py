@@ -1,4 +1,4 @@
-"""Long reductions in two stages: for parallel work when there are few results, and for accuracy."""
+"""Split long reductions and scans in two stages, for parallelism and for accuracy."""
 
 import math
 
@@ -39,7 +39,7 @@ def _padded_with_identity(x: Array, op: str, axis: int, before: int, after: int)
 
 
 def _in_blocks(x: Array, op: str, axis: int, size: int) -> Array:
-    """Cut an axis in two, (blocks, about `size`). An exact divisor nearby saves the padding."""
+    """Tile an axis as (blocks, about `size`). A nearby divisor of its length saves the padding."""
     length = x.shape[axis]
     exact = [n for n in range(size, size // 2, -1) if length % n == 0]
     size = max(exact, key=lambda n: math.gcd(n, 64), default=size)

@@ -1,4 +1,4 @@
-"""Dead code removal that reaches into loops and branches, and drops their unused operands."""
+"""Dead code elimination that reaches into loops and branches, and drops their unused operands."""
 
 from functrace.core.program import Atom, Equation, Program
 from functrace.primitives.control import cond, loop_operands, scan, while_
