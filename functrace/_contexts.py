@@ -7,9 +7,10 @@ from typing import Any
 
 from functrace.core.array import Array, ConcreteArray
 from functrace.core.errors import located
+from functrace.core.primitive import Primitive, state
 from functrace.core.program import Atom
 from functrace.core.settings import config
-from functrace.core.tracing import Primitive, Trace, state
+from functrace.core.tracing import Trace
 
 Context = AbstractContextManager[None]
 
@@ -66,7 +67,7 @@ class _EvaluatingTrace(Trace):
         # The outer trace must be current while it records, as its rewriting rules ask for it.
         current, state.trace = state.trace, None if known else self.outer
         try:
-            return primitive.bind(operands, params)
+            return primitive.apply(operands, params)
         finally:
             state.trace = current
 

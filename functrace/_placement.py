@@ -12,8 +12,8 @@ from functrace.core.array import Array, ConcreteArray, Constant, to_device
 from functrace.core.conversion import as_array, dtype_and_weakness, from_numpy
 from functrace.core.devices import CPU, CUDA, Device, current_device, device_named
 from functrace.core.errors import located
+from functrace.core.primitive import require_concrete, state
 from functrace.core.settings import config
-from functrace.core.tracing import require_concrete, state
 from functrace.numpy._arguments import as_device
 
 

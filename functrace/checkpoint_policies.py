@@ -5,7 +5,7 @@ A policy is called as `policy(primitive, *operand_types, **params)`.
 
 from typing import Any
 
-from functrace.core.tracing import Primitive
+from functrace.core.primitive import Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives.barrier import labelled
 from functrace.primitives.convolution import conv

@@ -8,14 +8,14 @@ from functrace import lax
 from functrace.core import trees
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.primitive import BATCH_RULES, JVP_RULES, PARTIAL_EVAL_RULES
 from functrace.core.program import Program
 from functrace.core.tracing import Input, trace
 from functrace.primitives.calls import calling
 from functrace.primitives.movement import or_zeros
 from functrace.primitives.operators import cast
-from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents, evaluate_jvp, jvp_program
-from functrace.transforms.autodiff.partial_eval import PARTIAL_EVAL_RULES
-from functrace.transforms.batching.interpreter import BATCH_RULES, Axis, evaluate_batched
+from functrace.transforms.autodiff.jvp import Tangents, evaluate_jvp, jvp_program
+from functrace.transforms.batching.interpreter import Axis, evaluate_batched
 from functrace.transforms.control_flow.bodies import partial_eval_as_call, rewired
 from functrace.transforms.flags import Flags, either, flagged, presence, present, spread
 from functrace.transforms.staging import flatten_result, name_of, stage

@@ -14,10 +14,11 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.errors import located
+from functrace.core.primitive import BATCH_RULES
 from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.runtime.user_kernel import UserCall, user_kernel
 from functrace.transforms.abstract import ShapeDtypeStruct, leaf_type
-from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
+from functrace.transforms.batching.interpreter import Axis
 from functrace.transforms.control_flow.masked import lane_by_lane
 from functrace.transforms.flags import Flags
 from functrace.transforms.staging import argument_array

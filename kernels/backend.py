@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from functrace.core.dtypes import DType
-from functrace.core.tracing import Primitive
+from functrace.core.primitive import Primitive
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.scalar import Node
 

@@ -1,6 +1,10 @@
-"""Importing this registers every rule of the control-flow primitives."""
+"""Importing this registers the rules that need a transform themselves: those of higher-order
+primitives, and the adapters for users' rules.
+"""
 
+from functrace.transforms import user_rules  # noqa: F401
 from functrace.transforms.control_flow import (  # noqa: F401
+    call,
     cond,
     scan,
     scan_transpose,

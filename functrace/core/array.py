@@ -67,6 +67,10 @@ class Array:
         """
         raise NotImplementedError
 
+    def concrete_value(self) -> "ConcreteArray":
+        """Of a tracer: the array that it stands for, if that is known."""
+        raise NotImplementedError
+
     def _scalar(self, purpose: str, *, discrete: bool) -> Any:
         if self.size != 1:
             error = ValueError if purpose == "`if` or bool()" else TypeError

@@ -4,14 +4,12 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from functrace.core.array import Constant
 from functrace.core.errors import Source
+from functrace.core.primitive import Primitive
 from functrace.core.types import ArrayType
-
-if TYPE_CHECKING:
-    from functrace.core.tracing import Primitive
 
 Result = TypeVar("Result")
 
@@ -48,7 +46,7 @@ Atom = Var | Literal
 class Equation(NamedTuple):
     """`results = primitive(*operands, **params)`. Parameters are static and hashable."""
 
-    primitive: "Primitive"
+    primitive: Primitive
     operands: tuple[Atom, ...]
     results: tuple[Var, ...]
     params: Mapping[str, Any]
@@ -121,7 +119,7 @@ class Program:
 
         return self.derive("without effects", build) if self.has_effects else self
 
-    def uses(self, primitive: "Primitive") -> bool:
+    def uses(self, primitive: Primitive) -> bool:
         """Whether `primitive` occurs here or in any body."""
 
         def found(equation: Equation) -> bool:

@@ -27,6 +27,7 @@ from functrace.core.devices import Device
 from functrace.core.eager import Function, remember, specialized
 from functrace.core.errors import DeviceError, origin
 from functrace.core.nans import as_one_operation
+from functrace.core.primitive import EAGER_RULES, Primitive, state
 from functrace.core.program import (
     Atom,
     Equation,
@@ -37,7 +38,7 @@ from functrace.core.program import (
     without_dead_code,
 )
 from functrace.core.settings import config
-from functrace.core.tracing import Primitive, Trace, bind_equation, state
+from functrace.core.tracing import Trace, bind_equation
 from functrace.core.types import ArrayType
 
 _MAX_CONSTANT = 4096  # elements; anything larger is computed at each call, and not kept
@@ -142,7 +143,7 @@ class _Inliner(Trace):
     def record(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> list[Array]:
-        if primitive.impl is primitive.decompose:
+        if primitive.impl is primitive.decompose and primitive not in EAGER_RULES:
             return primitive.impl(*operands, **params)
         return super().record(primitive, operands, params)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from functrace.core.array import Array
+from functrace.core.primitive import Primitive, state
 from functrace.core.program import (
     Atom,
     Equation,
@@ -17,7 +18,7 @@ from functrace.core.program import (
     reader_counts,
     without_dead_code,
 )
-from functrace.core.tracing import Primitive, Trace, Tracer, interpret, state, trace_closed
+from functrace.core.tracing import Trace, Tracer, interpret, trace_closed
 
 Rule = Callable[..., Any]
 
@@ -60,7 +61,7 @@ class Rewriter(Trace):
     def record(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> list[Array]:
-        key: Any = (primitive, tuple(map(self.atom, operands)), tuple(params.items()))
+        key: Any = (primitive, tuple(map(self.atom, operands)), primitive.key(params))
         try:
             results = self.recorded.get(key)
         except TypeError:  # a user's primitive may have parameters that cannot be hashed
@@ -74,7 +75,7 @@ class Rewriter(Trace):
                 if equation.has_effects or not primitive.mergeable:
                     return results
             else:
-                results = list(replacement) if primitive.multiple_results else [replacement]
+                results = primitive.listed(replacement)
                 if primitive.runs_programs or primitive.has_effects or not primitive.mergeable:
                     return results
             if key is not None:
@@ -91,7 +92,7 @@ class Rewriter(Trace):
         counts = reader_counts(program)
 
         def step(equation: Equation, operands: list[Array]) -> list[Array]:
-            results = equation.primitive.bind(operands, equation.params)
+            results = equation.primitive.apply(operands, equation.params)
             for old, new in zip(equation.results, results):
                 atom = self.atom(new)
                 self.readers[atom] = self.readers.get(atom, 0) + counts.get(old, 0)

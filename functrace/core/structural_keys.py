@@ -3,12 +3,16 @@
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
+from functrace.core.primitive import Primitive
 from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.settings import config
 from functrace.core.tracing import Embedded
 
 
-def parameters_key(params: Mapping[str, Any]) -> Hashable:
+def parameters_key(primitive: Primitive, params: Mapping[str, Any]) -> Hashable:
+    if not primitive.runs_programs:
+        return primitive.key(params)
+
     def key(value: Any) -> Hashable:
         if isinstance(value, Program):
             return value.derive("structure", lambda: structure_of(value))
@@ -32,7 +36,7 @@ class Numbering(dict[Var, int]):
             (
                 e.primitive,
                 *map(key, (*e.operands, *e.results)),
-                parameters_key(e.params) if e.params else (),
+                parameters_key(e.primitive, e.params) if e.params else (),
             )
             for e in equations
         )

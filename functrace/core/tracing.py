@@ -1,42 +1,32 @@
-"""Primitives, and the one tracer that records them.
+"""The tracer, which records a function as a program, and the interpreter, which evaluates one.
 
-Calling a primitive runs it at once, or appends an equation to the innermost trace. A value from
-outside a trace becomes an extra input of its program (a capture), so nested transforms cannot
-confuse each other's variables.
+A value from outside a trace becomes an extra input of its program (a capture), so nested
+transforms cannot confuse each other's variables.
 """
 
 import contextlib
-import pkgutil
-import sys
-import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from functrace.core import dtypes, nans
+from functrace.core import dtypes
 from functrace.core.array import (
-    ARRAY_CLASS,
-    CONCRETE,
     Array,
     ConcreteArray,
     Constant,
     HostArray,
-    common_device,
-    to_device,
 )
-from functrace.core.devices import CPU
-from functrace.core.eager import Operation, remember, specialized
 from functrace.core.errors import (
     LeakedTracerError,
     Source,
     TracedValueError,
-    hide_our_frames,
     located,
     origin,
     user_source,
 )
+from functrace.core.primitive import Primitive, require_concrete, state
 from functrace.core.program import (
     Atom,
     Equation,
@@ -48,143 +38,6 @@ from functrace.core.program import (
 )
 from functrace.core.settings import config
 from functrace.core.types import ArrayType
-
-
-class Linear(NamedTuple):
-    """Stands for an operand that a transpose rule must return the cotangent of."""
-
-    type: ArrayType
-
-
-@dataclass(eq=False, repr=False)
-class Primitive:
-    """An operation of the IR, with its rules. A zero tangent or cotangent is None throughout.
-
-    infer(*types, **params): the result's type; raises on bad operands.
-    impl(xp, *buffers, **params): the result, computed with NumPy or CuPy. It must not write to
-        its operands.
-    jvp(tangents, result, *operands, **params): the result's tangent; some tangent is not zero.
-        An operation that is `linear` in all of its inexact operands together needs none.
-    transpose(cotangent, *operands, **params): a cotangent for each operand that is a `Linear`,
-        and None for the others.
-    batch(batched, *operands, **params): the result with a leading batch axis. Each operand
-        flagged in `batched` has one too, and at least one is flagged.
-    decompose(*operands, **params): the same result from simpler primitives, for the compiler; or
-        None to decline. A primitive that the compiler can neither lower nor decompose runs
-        through `impl`. A `composite` is first offered to the back end, which may do it faster.
-
-    With `multiple_results`, each result, tangent of a result and cotangent above is a list.
-    A primitive with `runs_programs` has `impl(*arrays, **params)` return finished arrays.
-    """
-
-    name: str
-    infer: Callable[..., Any]
-    impl: Callable[..., Any]
-    jvp: Callable[..., Any] | None = None
-    transpose: Callable[..., Any] | None = None
-    batch: Callable[..., Any] | None = None
-    decompose: Callable[..., Any] | None = None
-    composite: bool = False
-    linear: bool = False
-    pointwise: bool = False
-    multiple_results: bool = False
-    runs_programs: bool = False
-    has_effects: bool = False
-    mergeable: bool = True  # whether two equal equations may be computed once
-    # By the operands' types and the parameters. Only for a primitive that `is_plain`.
-    _inferred: dict[Hashable, ArrayType] = field(default_factory=dict, init=False)
-    _operations: dict[Hashable, Callable[[list[Any]], Array]] = field(
-        default_factory=dict, init=False
-    )
-
-    def __post_init__(self) -> None:
-        self.is_plain = not (self.multiple_results or self.runs_programs or self.has_effects)
-
-    def __repr__(self) -> str:
-        return self.name
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """One of ours goes by name, since the tables of rules know it by its identity."""
-        for module_name, module in list(sys.modules.items()):
-            if module_name.startswith("functrace."):
-                for name, value in list(vars(module).items()):
-                    if value is self:
-                        return pkgutil.resolve_name, (f"{module_name}:{name}",)
-        return super().__reduce_ex__(protocol)
-
-    def __call__(self, *operands: Array, **params: Any) -> Any:
-        try:
-            results = self.bind(operands, params)
-        except Exception as error:
-            hide_our_frames(error)
-            raise
-        return results if self.multiple_results else results[0]
-
-    def result_types(
-        self, types: Sequence[ArrayType], params: Mapping[str, Any]
-    ) -> list[ArrayType]:
-        if not self.is_plain:
-            inferred = self.infer(*types, **params)
-            return list(inferred) if self.multiple_results else [inferred]
-        key = (*types, *params.items())
-        type = self._inferred.get(key)
-        if type is None:
-            remember(self._inferred, key, type := self.infer(*types, **params))
-        return [type]
-
-    def bind(self, operands: Sequence[Array], params: Mapping[str, Any]) -> list[Array]:
-        """Run or record this primitive. Always returns a list."""
-        trace = state.trace
-        if trace is not None:
-            return trace.record(self, operands, params)
-        if not self.is_plain:
-            return self._run(operands, params, None)
-        parts, buffers = [config.shared_key, config.thread_key], []
-        if params:
-            parts += params.items()
-        for x in operands:
-            if type(x) not in CONCRETE:
-                return self._run(operands, params, None)
-            parts.append(type(x))
-            parts.append(x.type)
-            buffers.append(x.buffer)
-        operation = self._operations.get(key := tuple(parts))
-        return self._run(operands, params, key) if operation is None else [operation(buffers)]
-
-    def _run(self, given: Sequence[Array], params: Mapping[str, Any], key: Hashable) -> list[Array]:
-        """Run with every check. With a `key`, leave an `Operation` for the calls that repeat it."""
-        operands = list(map(require_concrete, given))
-        operand_types = [x.type for x in operands]
-        types = self.result_types(operand_types, params)
-        if self.runs_programs:
-            return self.impl(*operands, **params)
-        if oversized := [type for type in types if type.nbytes > sys.maxsize]:
-            raise MemoryError(located(f"Cannot allocate a {oversized[0]} array."))
-        device = common_device(operands, self.name)
-        xp, wrap = device.xp, ARRAY_CLASS[device]
-        function = specialized(self.impl, xp, operand_types, params)
-        if not self.has_effects:
-            function = device.retry_on_oom(function)
-        if key and not config.debug_nans:
-            operation = Operation(function, operands, types[0], device)
-            remember(self._operations, key, device.entered(operation.run))
-        if device is not CPU:
-            operands = [to_device(x, device) for x in operands]
-
-        def compute() -> list[Array]:
-            buffers = function(*[x.buffer for x in operands])
-            return [
-                wrap(xp.asarray(buffer, dtypes.storage(type.dtype)), type)
-                for buffer, type in zip(buffers if self.multiple_results else [buffers], types)
-            ]
-
-        with np.errstate(all="ignore"):
-            results = device.entered(compute)()
-        for result in results:
-            assert result.buffer.shape == result.type.shape, f"{self} broke its type rule"
-        if config.debug_nans:
-            device.entered(nans.watch)(self.name, self.pointwise, operands, results)
-        return results
 
 
 class Tracer(Array):
@@ -200,6 +53,11 @@ class Tracer(Array):
     def host_value(self, purpose: str, *, discrete: bool = False) -> np.ndarray:
         discrete = discrete or self.dtype not in dtypes.INEXACT
         return _value_of(self, _Request(purpose, self.type, discrete)).host_value(purpose)
+
+    def concrete_value(self) -> ConcreteArray:
+        if self.owner.active and self.variable not in state.substitutes:
+            return _value_of(self, _Request("Evaluation while tracing", self.type, discrete=False))
+        return require_concrete(_substitute(self))
 
     def __deepcopy__(self, memo: Any) -> "Tracer":
         return self
@@ -232,18 +90,6 @@ class Traced(NamedTuple):
 
     program: Program
     captures: list[Array]
-
-
-class _State(threading.local):
-    trace: "Trace | None" = None
-    # A custom rule runs after the traces that it closed over have ended. These take their place.
-    substitutes: Mapping[Var, Array] = {}
-
-    def __reduce__(self) -> str:
-        return "state"
-
-
-state = _State()
 
 
 class Trace:
@@ -415,20 +261,6 @@ def _substitute(x: Tracer) -> Array:
     )
 
 
-def _outside_trace(x: Array) -> ConcreteArray:
-    if not isinstance(x, Tracer):
-        raise TypeError(located(f"A primitive's operand must be an Array, not {type(x).__name__}."))
-    if x.owner.active and x.variable not in state.substitutes:
-        return _value_of(x, _Request("Evaluation while tracing", x.type, discrete=False))
-    value = _substitute(x)
-    return value if isinstance(value, ConcreteArray) else _outside_trace(value)
-
-
-def require_concrete(x: Array) -> ConcreteArray:
-    """`x` for a caller that runs outside any trace. Raises if it is a leaked tracer."""
-    return x if isinstance(x, ConcreteArray) else _outside_trace(x)
-
-
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Run primitives at once, although a trace is in progress."""
@@ -482,7 +314,7 @@ constant = Primitive(
 
 
 def bind_equation(equation: Equation, operands: list[Any]) -> Sequence[Any]:
-    return equation.primitive.bind(operands, equation.params)
+    return equation.primitive.apply(operands, equation.params)
 
 
 def interpret(

@@ -15,7 +15,7 @@ from functrace.core.conversion import ArrayLike, as_array, dtype_and_weakness, i
 from functrace.core.dtypes import COMPLEX, FLOATING, INTEGER, DType
 from functrace.core.errors import located
 from functrace.core.narrow_floats import finfo
-from functrace.core.tracing import Primitive
+from functrace.core.primitive import Primitive
 from functrace.lax._arguments import same_type
 from functrace.numpy._arguments import named
 from functrace.numpy._conversion import reinterpreted

@@ -11,7 +11,7 @@ from functrace.core.array import Array, ConcreteArray, Constant, to_device
 from functrace.core.conversion import is_python_scalar, unmasked
 from functrace.core.devices import Device, current_device, device_named
 from functrace.core.errors import located
-from functrace.core.tracing import state
+from functrace.core.primitive import state
 from functrace.core.types import Shape
 
 Axis = int | Iterable[int] | None

@@ -19,7 +19,7 @@ from functrace.core.conversion import (
 from functrace.core.dtypes import DType
 from functrace.core.errors import located
 from functrace.core.narrow_floats import numpy_dtype
-from functrace.core.tracing import state
+from functrace.core.primitive import state
 from functrace.numpy._arguments import named, placed, require_choice
 from functrace.numpy._foreign import copied_from_gpu, viewed
 from functrace.primitives import pointwise as ops

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from functrace.core.array import Array
-from functrace.core.tracing import state
+from functrace.core.primitive import state
 from functrace.primitives import control
 from functrace.primitives.movement import stacked
 from functrace.primitives.operators import cast

@@ -15,7 +15,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array, CudaArray, HostArray
 from functrace.core.conversion import from_numpy, unmasked
 from functrace.core.errors import ShapeError, TracedValueError, located
-from functrace.core.tracing import state
+from functrace.core.primitive import state
 from functrace.core.types import ArrayType, Shape, broadcast_shapes
 from functrace.numpy._arguments import require_choice
 from functrace.numpy._conversion import asarray

@@ -7,8 +7,8 @@ import functrace.numpy
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.primitive import state
 from functrace.core.replay import replayed
-from functrace.core.tracing import state
 from functrace.numpy import (
     _conversion,
     _elementwise,

@@ -13,7 +13,8 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import dtype_and_weakness
 from functrace.core.errors import ShapeError, TracedValueError, located
-from functrace.core.tracing import state, trace_closed
+from functrace.core.primitive import state
+from functrace.core.tracing import trace_closed
 from functrace.core.types import Shape
 from functrace.numpy._arguments import named
 from functrace.numpy._conversion import asarray

@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from functrace.core.array import Array
-from functrace.core.tracing import Linear, Primitive
+from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives import attention_blocks
 from functrace.primitives.attention_blocks import PER_SCORE, Options, statistics_type

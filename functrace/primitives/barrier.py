@@ -1,7 +1,7 @@
 """Primitives that change no value, and only tell the compiler or a transform something."""
 
 from functrace.core.dtypes import ANY
-from functrace.core.tracing import Primitive
+from functrace.core.primitive import Primitive
 from functrace.primitives.pointwise import pointwise
 
 # Returns its operands. Equal barriers are never merged, and no result is used before every

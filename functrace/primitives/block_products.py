@@ -11,7 +11,8 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.tracing import Linear, Primitive, trace_closed
+from functrace.core.primitive import Linear, Primitive
+from functrace.core.tracing import trace_closed
 from functrace.core.types import ArrayType, ceil_div
 from functrace.primitives.composites import bilinear
 from functrace.primitives.control import while_

@@ -8,7 +8,8 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array, HostArray
 from functrace.core.devices import CPU, CUDA
-from functrace.core.tracing import Primitive, trace_closed
+from functrace.core.primitive import Primitive
+from functrace.core.tracing import trace_closed
 from functrace.core.types import ArrayType
 from functrace.primitives.control import cond
 from functrace.primitives.pointwise import converted

@@ -5,8 +5,9 @@ from typing import Any
 
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.primitive import Primitive
 from functrace.core.program import Program
-from functrace.core.tracing import Primitive, interpret
+from functrace.core.tracing import interpret
 from functrace.core.types import ArrayType
 
 
@@ -16,7 +17,7 @@ def check_arguments(name: str, body: Program, types: Sequence[ArrayType]) -> Non
         raise TypeError(located(f"The body of {name} takes {expected}, not {list(types)}."))
 
 
-def calling(name: str, impl: Any = None) -> Primitive:
+def calling(name: str) -> Primitive:
     """A primitive that means `body(*operands)`, whatever its other parameters."""
 
     def infer(*types: ArrayType, body: Program, **params: Any) -> list[ArrayType]:
@@ -27,9 +28,12 @@ def calling(name: str, impl: Any = None) -> Primitive:
         return interpret(body, operands)
 
     return Primitive(
-        name, infer, impl or inline, decompose=inline, multiple_results=True, runs_programs=True
+        name, infer, inline, decompose=inline, multiple_results=True, runs_programs=True
     )
 
+
+# A jitted function. Outside a trace, its entry in `EAGER_RULES` compiles the body and runs that.
+compiled_call = calling("jit")
 
 # Differentiated by its `rule` parameter in place of its body.
 custom_call = calling("custom_call")

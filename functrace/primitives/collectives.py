@@ -16,7 +16,7 @@ from functrace.core.array import Array, Constant
 from functrace.core.axes import NamedAxis, Pattern
 from functrace.core.devices import gpu_transfers
 from functrace.core.errors import NotLinearError, TracedValueError, located
-from functrace.core.tracing import Linear, Primitive
+from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives import movement
 from functrace.primitives.indexed import gather
@@ -195,8 +195,16 @@ def _as_messages(*operands: Array, axis: NamedAxis, pattern: Pattern, place: int
 
 
 over_slices = Primitive("collective", _infer, _unresolved, _jvp, _transpose, multiple_results=True)
-over_processes = dataclasses.replace(
-    over_slices, impl=_as_messages, decompose=_as_messages, runs_programs=True, has_effects=True
+over_processes = Primitive(
+    "collective",
+    _infer,
+    _as_messages,
+    _jvp,
+    _transpose,
+    decompose=_as_messages,
+    multiple_results=True,
+    runs_programs=True,
+    has_effects=True,
 )
 slice_index = Primitive("axis_index", lambda *, axis: ArrayType((), dtypes.int32), _unresolved)
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from functrace.core.array import Array, CudaArray, HostArray
+from functrace.core.primitive import Primitive
 from functrace.core.settings import config
-from functrace.core.tracing import Primitive, suspended
+from functrace.core.tracing import suspended
 from functrace.core.types import ArrayType
 from functrace.primitives.pointwise import add, converted
 

@@ -9,8 +9,9 @@ from typing import Generic, NamedTuple, TypeVar
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.primitive import Primitive
 from functrace.core.program import Program
-from functrace.core.tracing import Primitive, interpret
+from functrace.core.tracing import interpret
 from functrace.core.types import ArrayType
 from functrace.primitives.calls import check_arguments
 from functrace.primitives.movement import reshaped, slice_axis, stacked, zeros

@@ -13,7 +13,7 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located
-from functrace.core.tracing import Linear, Primitive
+from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType, Shape
 from functrace.primitives.composites import bilinear
 from functrace.primitives.matmul import contract

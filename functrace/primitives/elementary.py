@@ -15,7 +15,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import COMPLEX, FLOATING, HALF, INEXACT, INTEGER, NUMBER
 from functrace.core.eager import ByType
-from functrace.core.tracing import Primitive
+from functrace.core.primitive import Primitive
 from functrace.primitives.pointwise import (
     Rule,
     abs_,

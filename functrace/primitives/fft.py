@@ -10,8 +10,8 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located
 from functrace.core.locks import native
+from functrace.core.primitive import Linear, Primitive
 from functrace.core.settings import config
-from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import Axes, positions, replaced, require_shapes, shifted
 from functrace.primitives.operators import where

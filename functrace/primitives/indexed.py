@@ -18,8 +18,8 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import DType
 from functrace.core.errors import NotLinearError, located
+from functrace.core.primitive import Linear, Primitive, tangent_rule
 from functrace.core.settings import config
-from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import (
     batch_all,
@@ -274,9 +274,9 @@ def _scatter_jvp(
     if combine in ("add", "set"):
         return scatter(x_dot, updates_dot, *indices, combine=combine, unique=unique)
     if unique or indices[0].size == 1:  # touch only those places, as a loop's step must
-        op: Any = {"mul": mul, "min": minimum, "max": maximum}[combine]
+        op = {"mul": mul, "min": minimum, "max": maximum}[combine]
         old, old_dot = gather(x, *indices), None if tangents[0] is None else gather(x_dot, *indices)
-        new_dot = op.jvp([old_dot, tangents[1]], op(old, updates), old, updates)
+        new_dot = tangent_rule(op)([old_dot, tangents[1]], op(old, updates), old, updates)
         return scatter(x_dot, new_dot, *indices, combine="set", unique=True)
     if indices[0].size and _are_few(x.shape, indices):  # likewise, on a copy of those places
         rows, (_, last) = (indices[0].size, *x.shape[len(indices) :]), _rivals(x.shape, indices)

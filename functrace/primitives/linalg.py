@@ -6,7 +6,7 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located
-from functrace.core.tracing import Primitive
+from functrace.core.primitive import Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives import lapack, small_matrices
 from functrace.primitives.matrices import (

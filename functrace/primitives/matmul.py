@@ -11,8 +11,8 @@ from functrace.core.array import Array
 from functrace.core.eager import ByType
 from functrace.core.errors import ShapeError, located
 from functrace.core.locks import native
+from functrace.core.primitive import Linear, Primitive
 from functrace.core.settings import config, parse_precision
-from functrace.core.tracing import Linear, Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import batch_all, move_axis, permuted, reshaped, swap_last
 from functrace.primitives.pointwise import add, converted, require_known

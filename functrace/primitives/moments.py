@@ -16,7 +16,7 @@ from functrace.core.array import Array
 from functrace.core.dtypes import COMPLEX, HALF
 from functrace.core.eager import ByType, specialized
 from functrace.core.errors import NotLinearError, located
-from functrace.core.tracing import Linear, Primitive
+from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives import pointwise as ops
 from functrace.primitives.composites import eager_form

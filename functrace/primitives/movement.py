@@ -14,7 +14,7 @@ from functrace.core.conversion import scalar
 from functrace.core.dtypes import DType
 from functrace.core.eager import ByType
 from functrace.core.errors import ShapeError, located
-from functrace.core.tracing import Linear, Primitive
+from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType, Shape
 
 Axes = tuple[int, ...]
@@ -200,11 +200,11 @@ def _concat_transpose(cotangent: Array, *parts: Any, axis: int) -> list[Array | 
     return [piece if isinstance(part, Linear) else None for piece, part in zip(pieces, parts)]
 
 
-concat = Primitive(
+concat: Primitive = Primitive(
     "concat",
     infer=_concat_type,
     impl=lambda xp, *parts, axis: xp.concatenate(parts, axis),
-    linear=True,
+    jvp=lambda tangents, out, *parts, axis: concat(*dense(tangents, parts), axis=axis),
     transpose=_concat_transpose,
     batch=lambda batched, *parts, axis: concatenated(batch_all(batched, parts), axis + 1),
 )
@@ -306,6 +306,11 @@ def zeros(type: ArrayType) -> Array:
 def or_zeros(x: Array | None, type: ArrayType) -> Array:
     """A tangent or cotangent, with None made into real zeros."""
     return zeros(type) if x is None else x
+
+
+def dense(tangents: Sequence[Array | None], primals: Sequence[Array]) -> list[Array]:
+    """The tangents, with each symbolic zero materialized."""
+    return [or_zeros(tangent, x.type) for tangent, x in zip(tangents, primals)]
 
 
 def positions(shape: Sequence[int], axis: int, dtype: DType = None) -> Array:

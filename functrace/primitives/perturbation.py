@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core.array import Array
-from functrace.core.tracing import Linear, Primitive
+from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives import pointwise as ops
 from functrace.primitives.composites import eager_form

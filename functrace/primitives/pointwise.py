@@ -6,7 +6,6 @@ result's shape and sum a cotangent down to its operand's, so the rules here igno
 For complex numbers a cotangent is transposed without conjugation, as in JAX.
 """
 
-import dataclasses
 import functools
 import math
 import operator
@@ -23,9 +22,9 @@ from functrace.core.dtypes import ANY, BOOL, COMPLEX, FLOATING, HALF, INTEGER, N
 from functrace.core.eager import ByType, specialized
 from functrace.core.errors import NotLinearError, located
 from functrace.core.narrow_floats import is_bfloat16
-from functrace.core.tracing import Linear, Primitive
+from functrace.core.primitive import BATCH_RULES, Linear, Primitive
 from functrace.core.types import ArrayType, broadcast_shapes
-from functrace.primitives.movement import align_batched
+from functrace.primitives.movement import align_batched, dense
 
 Rule = Callable[..., Any]
 
@@ -154,16 +153,17 @@ def _integer_div(xp: Any, x: Any, y: Any) -> Any:
     return xp.where(y == 0, ~xp.zeros_like(y), quotient)
 
 
-add: Primitive = pointwise(
-    "add",
-    NUMBER,
-    ufunc("add"),
-    [lambda t, out, x, y: t, lambda t, out, x, y: t],
-    transpose=lambda t, x, y: _only_linear((x, y), lambda: t, lambda: t),
-)
+def _addition(name: str) -> Primitive:
+    transpose = lambda t, x, y: _only_linear((x, y), lambda: t, lambda: t)
+    partials = [lambda t, out, x, y: t] * 2
+    return pointwise(name, NUMBER, ufunc("add"), partials, transpose=transpose)
+
+
+add = _addition("add")
 # Adds the parts of a derivative. Unlike `add`, it may lose the sign of a zero, so the compiler can
 # drop the zeros that the transpose of a slice pads with.
-accumulate: Primitive = dataclasses.replace(add, name="accumulate")
+accumulate = _addition("accumulate")
+BATCH_RULES[accumulate] = BATCH_RULES[add]
 neg: Primitive = pointwise(
     "neg", NUMBER, ufunc("negative"), linear=True, transpose=lambda t, x: [neg(t)]
 )
@@ -375,7 +375,7 @@ complex_: Primitive = pointwise(
     FLOATING - HALF,
     _complex_impl,
     result=dtypes.to_complex,
-    linear=True,
+    joint_jvp=lambda tangents, out, *parts: complex_(*dense(tangents, parts)),
     transpose=lambda t, x, y: _only_linear((x, y), lambda: real(t), lambda: neg(imag(t))),
 )
 real: Primitive = pointwise(

@@ -12,7 +12,7 @@ from functrace.core.array import Array
 from functrace.core.dtypes import BOOL, FLOATING, HALF, INEXACT, INTEGER, NUMBER, REAL, DType
 from functrace.core.eager import ByType
 from functrace.core.errors import NotLinearError, located
-from functrace.core.tracing import Linear, Primitive
+from functrace.core.primitive import Linear, Primitive, tangent_rule
 from functrace.core.types import ArrayType, Shape
 from functrace.primitives import pointwise as ops
 from functrace.primitives.movement import (
@@ -113,9 +113,8 @@ Dual = tuple[Array, Array]  # a value and its tangent
 
 def _combine_duals(op: str, a: Dual, b: Dual) -> Dual:
     primitive = COMBINERS[op]
-    assert primitive.jvp
     out = primitive(a[0], b[0])
-    return out, primitive.jvp([a[1], b[1]], out, a[0], b[0])
+    return out, tangent_rule(primitive)([a[1], b[1]], out, a[0], b[0])
 
 
 def _each(function: Callable[..., Array], dual: Dual, *arguments: Any) -> Dual:

@@ -15,7 +15,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import COMPLEX, HALF, INEXACT, DType
 from functrace.core.eager import ByType, specialized
-from functrace.core.tracing import Primitive
+from functrace.core.primitive import Primitive, tangent_rule
 from functrace.core.types import ArrayType, ceil_div
 from functrace.primitives import pointwise as ops
 from functrace.primitives.composites import eager_form
@@ -139,15 +139,14 @@ def _jvp(tangents: list[Array], out: Array, x: Array, *, running: bool) -> Array
     the running product stays near 1, every such run is in range."""
     (primitive, params), is_safe = _plain(x, running), _is_safe_when_widened(x)
     t, x = (converted(y, _wide(x.dtype)) for y in (tangents[0], x))
-    assert primitive.jvp
     if is_safe:
-        return converted(primitive.jvp([t], out, x, **params), out.dtype, out.weak_type)
+        return converted(tangent_rule(primitive)([t], out, x, **params), out.dtype, out.weak_type)
     size = magnitude(ops.stop_gradient(x))
     orders = _running(select((size > 0) & (size < math.inf), log2(size), like(size, 0)), "add")
     kept = ops.minimum(ops.maximum(orders, like(orders, -_MAX_DRIFT)), like(orders, _MAX_DRIFT))
     removed = ops.round_(orders - kept)
     steps = _delayed(removed, 0) - removed
-    slope = primitive.jvp([scaled(t, steps)], out, scaled(x, steps), **params)
+    slope = tangent_rule(primitive)([scaled(t, steps)], out, scaled(x, steps), **params)
     if not running:
         removed = reshaped(_part(removed, x.shape[-1] - 1, x.shape[-1]), out.shape)
     return converted(scaled(slope, removed), out.dtype, out.weak_type)

@@ -15,7 +15,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import FLOATING
-from functrace.core.tracing import Primitive
+from functrace.core.primitive import Primitive
 from functrace.core.types import broadcast_shapes
 from functrace.primitives.elementary import (
     erf,

@@ -5,7 +5,7 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.tracing import Primitive
+from functrace.core.primitive import Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import (

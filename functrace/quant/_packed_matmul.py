@@ -12,7 +12,7 @@ from typing import Any
 
 from functrace import lax
 from functrace.core.array import Array
-from functrace.core.tracing import Linear, Primitive
+from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType, ceil_div
 from functrace.lax._sparse_products import FEW_ROWS
 from functrace.primitives.block_products import lane_indices, merge_lanes

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import KeyReuseWarning, Source, user_source, warn
+from functrace.core.primitive import state
 from functrace.core.program import Atom, Equation, Var
 from functrace.core.settings import config
-from functrace.core.tracing import Trace, Tracer, state
+from functrace.core.tracing import Trace, Tracer
 from functrace.primitives import movement
 from functrace.primitives.control import cond
 from functrace.primitives.indexed import gather

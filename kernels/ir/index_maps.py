@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from functrace.core.primitive import Primitive
 from functrace.core.program import Atom, Equation, Var
-from functrace.core.tracing import Primitive
 from functrace.kernels.ir.affine import ZERO, Index, IndexGraph, Point, combine, index_of
 from functrace.kernels.ir.plan import Layout
 from functrace.primitives import movement

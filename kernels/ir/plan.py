@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from functrace.core.array import ConcreteArray
 from functrace.core.dtypes import DType
 from functrace.core.errors import Source
-from functrace.core.tracing import Primitive
+from functrace.core.primitive import Primitive
 from functrace.core.types import ArrayType
 from functrace.kernels.ir.loop import Kernel
 

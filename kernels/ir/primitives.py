@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from functrace.core.primitive import Primitive
 from functrace.core.program import Program
-from functrace.core.tracing import Primitive
 from functrace.core.types import ArrayType, broadcast_shapes
 
 

@@ -14,8 +14,10 @@ from functrace.core import dtypes
 from functrace.core.array import ARRAY_CLASS, Array, ConcreteArray, Constant
 from functrace.core.conversion import scalar
 from functrace.core.dtypes import COMPLEX, DType
+from functrace.core.eager import specialized
+from functrace.core.primitive import Primitive
 from functrace.core.program import Equation, Program
-from functrace.core.tracing import Embedded, Primitive, constant, interpret, trace_closed
+from functrace.core.tracing import Embedded, constant, interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.kernels.ir.primitives import library_call
 from functrace.kernels.passes.complex_math import POINTWISE, Parts, multiply
@@ -89,7 +91,7 @@ def _step(equation: Equation, operands: list[Value]) -> Sequence[Value]:
     types = [var.type for var in equation.results]
 
     def on_packed(primitive: Primitive, params: Any) -> list[Value]:
-        return list(map(_unpack, primitive.bind(list(map(_pack, operands)), params), types))
+        return list(map(_unpack, primitive.apply(list(map(_pack, operands)), params), types))
 
     if primitive in (control.cond, control.while_, control.scan):
         return on_packed(primitive, equation.map_bodies(without_complex))
@@ -104,8 +106,8 @@ def _step(equation: Equation, operands: list[Value]) -> Sequence[Value]:
     result = _RULES[primitive](*operands, **params) if primitive in _RULES else None
     if result is not None:
         return [_conformed(result, types[0])]
-    signature = {"complex_operands": tuple(isinstance(x, Parts) for x in operands)}
-    return on_packed(_on_parts(primitive), {**params, **signature, "result_types": tuple(types)})
+    signature = tuple(x.type for x in equation.operands), tuple(types)
+    return on_packed(_on_parts(primitive), {**params, "complex_signature": signature})
 
 
 def _conformed(x: Value, type: ArrayType) -> Value:
@@ -228,24 +230,21 @@ def _complex_array(x: ConcreteArray) -> ConcreteArray:
 def _on_parts(primitive: Primitive) -> Primitive:
     """A library primitive that takes and gives the packed form of each complex array."""
 
-    def run(operands: Sequence[Any], *leading: Any, **params: Any) -> Sequence[Any]:
-        results = primitive.impl(*leading, *operands, **params)
-        return results if primitive.multiple_results or primitive.runs_programs else [results]
+    def on_buffers(xp: Any, /, *buffers: Any, complex_signature: Any, **params: Any) -> list[Any]:
+        takes, gives = complex_signature
+        pairs = zip(buffers, takes)
+        operands = [_complex_buffer(xp, x) if t.dtype in dtypes.COMPLEX else x for x, t in pairs]
+        results = primitive.listed(specialized(primitive.impl, xp, takes, params)(*operands))
+        return [_packed_buffer(xp, x, type) for x, type in zip(results, gives)]
 
-    def on_buffers(
-        xp: Any, *buffers: Any, complex_operands: Any, result_types: Any, **params: Any
-    ) -> list[Any]:
-        operands = [_complex_buffer(xp, x) if f else x for x, f in zip(buffers, complex_operands)]
-        results = run(operands, xp, **params)
-        return [_packed_buffer(xp, x, type) for x, type in zip(results, result_types)]
-
-    def on_arrays(*arrays: Any, complex_operands: Any, result_types: Any, **params: Any) -> Any:
-        operands = [_complex_array(x) if f else x for x, f in zip(arrays, complex_operands)]
-        return [_packed_array(x) for x in run(operands, **params)]
+    def on_arrays(*arrays: Any, complex_signature: Any, **params: Any) -> Any:
+        pairs = zip(arrays, complex_signature[0])
+        operands = [_complex_array(x) if t.dtype in dtypes.COMPLEX else x for x, t in pairs]
+        return [_packed_array(x) for x in primitive.impl(*operands, **params)]
 
     return Primitive(
         f"{primitive.name}_on_parts",
-        infer=lambda *types, result_types, **params: list(map(packed_type, result_types)),
+        infer=lambda *types, complex_signature, **_: list(map(packed_type, complex_signature[1])),
         impl=on_arrays if primitive.runs_programs else on_buffers,
         multiple_results=True,
         runs_programs=primitive.runs_programs,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.tracing import Primitive
+from functrace.core.primitive import Primitive
 from functrace.primitives import elementary as real
 from functrace.primitives import pointwise as ops
 from functrace.primitives.operators import where

@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from functrace.core.array import Array
+from functrace.core.primitive import Primitive
 from functrace.core.program import Equation, Program
 from functrace.core.rewriting import Rewriter, RuleSet
-from functrace.core.tracing import Primitive, Trace
+from functrace.core.tracing import Trace
 from functrace.kernels.backend import Target
 from functrace.primitives.control import scan, while_
 

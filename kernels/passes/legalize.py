@@ -10,9 +10,9 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array, HostArray
+from functrace.core.primitive import Primitive
 from functrace.core.program import Atom, Equation, Program, Var, reader_counts, without_dead_code
 from functrace.core.rewriting import Rewriter, RuleSet
-from functrace.core.tracing import Primitive
 from functrace.kernels.backend import Target
 from functrace.kernels.passes import lower_loops
 from functrace.kernels.passes.matmul import lower_matmul

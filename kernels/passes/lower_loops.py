@@ -6,8 +6,9 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import user_source
+from functrace.core.primitive import Primitive
 from functrace.core.program import Atom, Equation, Program, Var, needed_equations
-from functrace.core.tracing import Primitive, constant, interpret, trace_closed
+from functrace.core.tracing import constant, interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.kernels.backend import Target
 from functrace.kernels.ir import primitives

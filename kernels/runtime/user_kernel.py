@@ -10,7 +10,8 @@ import numpy as np
 from functrace.core.array import Array, ConcreteArray, common_device, to_device
 from functrace.core.devices import CPU, CUDA
 from functrace.core.errors import DeviceError, located
-from functrace.core.tracing import Primitive, trace_closed
+from functrace.core.primitive import Primitive
+from functrace.core.tracing import trace_closed
 from functrace.core.types import ArrayType
 from functrace.kernels.runtime.executable import Executable, backend_for
 

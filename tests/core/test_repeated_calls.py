@@ -10,8 +10,9 @@ import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
-from functrace.core import replay, tracing
+from functrace.core import replay
 from functrace.core.errors import located
+from functrace.core.primitive import Primitive
 from functrace.kernels.runtime.allocator import Pool
 from functrace.primitives.pointwise import threefry, threefry_rounds
 from tests.support.processes import run_python
@@ -97,7 +98,7 @@ def test_a_repeated_eager_call_binds_no_primitive(monkeypatch):
     calls = lambda: (x.std(), ft.nn.softmax(x), x @ x, ft.random.normal(key, (2,)))
     first = calls()
     calls()
-    monkeypatch.delattr(tracing.Primitive, "bind")
+    monkeypatch.delattr(Primitive, "apply")
     for found, expected in zip(calls(), first):
         np.testing.assert_array_equal(found, expected, strict=True)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import HostArray
-from functrace.core.tracing import Primitive, state
+from functrace.core.primitive import Primitive, state
 
 _EXACT = {"select", "neg", "sign", "floor", "ceil", "round", "eq", "ne", "lt", "le", "bitcast"}
 _EXACT |= {"broadcast", "reshape", "transpose", "flip", "slice", "pad", "concat", "unfold", "iota"}
@@ -60,7 +60,7 @@ def _terms(name, operands, params):
 
 @contextlib.contextmanager
 def _noise(seed):
-    random, bind = np.random.default_rng(seed), Primitive.bind
+    random, bind = np.random.default_rng(seed), Primitive.apply
 
     def noisy(primitive, operands, params):
         name, op = primitive.name, params.get("op") or params.get("combine")
@@ -75,7 +75,7 @@ def _noise(seed):
         rounds += bool(rounds) * min(terms, 512) / 32  # small terms added in turn may all be lost
         return [_shaken(x, random, rounds, any_zero) for x in bind(primitive, operands, params)]
 
-    with mock.patch.object(Primitive, "bind", noisy):
+    with mock.patch.object(Primitive, "apply", noisy):
         yield
 
 

@@ -1,6 +1,5 @@
 """The table reaches every primitive, and its checks notice a wrong rule."""
 
-import dataclasses
 import importlib
 import pkgutil
 
@@ -9,7 +8,7 @@ import pytest
 
 import functrace as ft
 import functrace.primitives
-from functrace.core.tracing import Primitive
+from functrace.core.primitive import Primitive, tangent_rule
 from functrace.primitives import elementary
 from tests.ops import checks
 from tests.ops.selection import table_rows
@@ -61,6 +60,8 @@ BROKEN_RULES = {
 def test_a_wrong_rule_is_noticed(rule):
     wrong, check = BROKEN_RULES[rule]
     row = lambda primitive: OpSpec("sin", primitive, np.sin, lambda make: [(make(3, 5),)])
-    check(row(elementary.sin))
+    right = {"impl": elementary.sin.impl, "jvp": tangent_rule(elementary.sin)}
+    right["batch"] = lambda batched, x: elementary.sin(x)
+    check(row(Primitive("sin", elementary.sin.infer, pointwise=True, **right)))
     with pytest.raises(AssertionError):
-        check(row(dataclasses.replace(elementary.sin, **{rule: wrong})))
+        check(row(Primitive("sin", elementary.sin.infer, pointwise=True, **{**right, rule: wrong})))

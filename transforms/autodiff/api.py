@@ -12,10 +12,11 @@ from functrace.core.conversion import as_array, is_array_like, is_python_scalar
 from functrace.core.eager import remember
 from functrace.core.errors import entry_point, located
 from functrace.core.float0 import is_float0
+from functrace.core.primitive import Linear, state
 from functrace.core.program import Program
 from functrace.core.replay import replayed
 from functrace.core.structural_keys import structure_of
-from functrace.core.tracing import Input, Linear, interpret, state, trace
+from functrace.core.tracing import Input, interpret, trace
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import full, zeros

@@ -23,17 +23,9 @@ from functrace.core.axes import mapping_over
 from functrace.core.conversion import as_array
 from functrace.core.errors import NotLinearError, entry_point, located
 from functrace.core.float0 import is_float0
+from functrace.core.primitive import BATCH_RULES, JVP_RULES, TRANSPOSE_RULES, Linear, state
 from functrace.core.program import Equation, Program, Var
-from functrace.core.tracing import (
-    Input,
-    Linear,
-    Traced,
-    Tracer,
-    interpret,
-    state,
-    trace,
-    trace_closed,
-)
+from functrace.core.tracing import Input, Traced, Tracer, interpret, trace, trace_closed
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.calls import custom_call, linear_call
@@ -41,15 +33,10 @@ from functrace.primitives.movement import broadcast_to, or_zeros
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import add
 from functrace.primitives.reductions import sum_over
-from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents, evaluate_jvp
-from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, evaluate_transpose
+from functrace.transforms.autodiff.jvp import Tangents, evaluate_jvp
+from functrace.transforms.autodiff.transpose import evaluate_transpose
 from functrace.transforms.batching.collectives import axis_marks
-from functrace.transforms.batching.interpreter import (
-    BATCH_RULES,
-    Axis,
-    batch_program,
-    evaluate_batched,
-)
+from functrace.transforms.batching.interpreter import Axis, batch_program, evaluate_batched
 from functrace.transforms.flags import Flags, flagged, presence, present, spread
 from functrace.transforms.staging import (
     flatten_result,
@@ -516,7 +503,7 @@ def expand_linear_calls(program: Program) -> Program:
     def step(equation: Equation, operands: list[Array]) -> Sequence[Array]:
         if equation.primitive is linear_call:
             return _run_forwards(operands, **equation.params)
-        return equation.primitive.bind(operands, equation.map_bodies(expand_linear_calls))
+        return equation.primitive.apply(operands, equation.map_bodies(expand_linear_calls))
 
     expanded = lambda *arguments: interpret(program, arguments, step)
     return program.derive("expanded", lambda: trace_closed(expanded, program.input_types))

@@ -12,17 +12,25 @@ from functrace.core import trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.errors import located
+from functrace.core.primitive import (
+    BATCH_RULES,
+    JVP_RULES,
+    TRANSPOSE_RULES,
+    Linear,
+    Primitive,
+    state,
+)
 from functrace.core.program import Program, Var
-from functrace.core.tracing import Input, Linear, Primitive, Tracer, interpret, state
+from functrace.core.tracing import Input, Tracer, interpret
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.calls import calling
 from functrace.primitives.movement import or_zeros
 from functrace.primitives.pointwise import converted, require_known
 from functrace.transforms.autodiff.api import linearize
-from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents, evaluate_jvp
-from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
-from functrace.transforms.batching.interpreter import BATCH_RULES, Axis, batch_program
+from functrace.transforms.autodiff.jvp import Tangents, evaluate_jvp
+from functrace.transforms.autodiff.transpose import transpose_program
+from functrace.transforms.batching.interpreter import Axis, batch_program
 from functrace.transforms.flags import Flags, presence
 from functrace.transforms.staging import Staged, stage
 

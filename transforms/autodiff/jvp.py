@@ -4,71 +4,48 @@ A zero tangent is None, and only inexact values have any other kind. Each tangen
 primal's shape and element type.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located, origin
+from functrace.core.primitive import JVP_RULES
 from functrace.core.program import Equation, Program
-from functrace.core.tracing import Primitive, interpret, trace_closed
+from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.movement import broadcast_to, or_zeros
 from functrace.transforms.flags import Flags, flagged, presence, present, spread
 
 Tangents = Sequence[Array | None]
 
-# For primitives with bodies: rule(primals, tangents, **params) -> (results, their tangents).
-JVP_RULES: dict[Primitive, Callable[..., tuple[Sequence[Array], Tangents]]] = {}
 
-
-def _jvp_of_decomposition(
+def _default_jvp(
     equation: Equation, primals: list[Array], tangents: Tangents
 ) -> tuple[Sequence[Array], Tangents]:
-    def body(*operands: Array) -> list[Array]:
-        assert equation.primitive.decompose
-        results = equation.primitive.decompose(*operands, **equation.params)
-        return results if equation.primitive.multiple_results else [results]
-
-    return evaluate_jvp(trace_closed(body, [x.type for x in primals]), primals, tangents)
-
-
-def _first_order_jvp(
-    equation: Equation, primals: list[Array], tangents: list[Array | None]
-) -> tuple[Sequence[Array], Tangents]:
+    """Without a rule: discrete results have zero tangents, and a composite is decomposed."""
     primitive, params = equation.primitive, equation.params
-    is_smooth = any(result.type.dtype in dtypes.INEXACT for result in equation.results)
-    if is_smooth and primitive.composite and primitive.jvp is None:
-        return _jvp_of_decomposition(equation, primals, tangents)
-    results = primitive.bind(primals, params)
-    if not is_smooth:
-        return results, [None] * len(results)
+    if not any(result.type.dtype in dtypes.INEXACT for result in equation.results):
+        return primitive.apply(primals, params), [None] * len(equation.results)
+    if primitive.composite and (decompose := primitive.decompose):
+        body = lambda *operands: primitive.listed(decompose(*operands, **params))
+        return evaluate_jvp(trace_closed(body, [x.type for x in primals]), primals, tangents)
     origin.source = equation.source.derivative(primitive.name)
-    if primitive.linear:
-        operands = [
-            or_zeros(tangent, primal.type) if primal.dtype in dtypes.INEXACT else primal
-            for primal, tangent in zip(primals, tangents)
-        ]
-        return results, primitive.bind(operands, params)
-    if primitive.jvp is None:
-        problem = f"The primitive {primitive} has no derivative rule."
-        raise NotImplementedError(located(problem, "Wrap its use in custom_jvp or custom_vjp."))
-    if primitive.multiple_results:
-        return results, primitive.jvp(tangents, results, *primals, **params)
-    tangent = primitive.jvp(tangents, results[0], *primals, **params)
-    return results, [tangent if tangent is None else broadcast_to(tangent, results[0].shape)]
+    problem = f"The primitive {primitive} has no derivative rule."
+    raise NotImplementedError(located(problem, "Wrap its use in custom_jvp or custom_vjp."))
 
 
 def _step(equation: Equation, duals: list[Any]) -> list[tuple[Array, Array | None]]:
     primals, tangents = [dual[0] for dual in duals], [dual[1] for dual in duals]
     if not any(presence(tangents)):
-        return [(x, None) for x in equation.primitive.bind(primals, equation.params)]
+        return [(x, None) for x in equation.primitive.apply(primals, equation.params)]
     if rule := JVP_RULES.get(equation.primitive):
         results, out_tangents = rule(primals, tangents, **equation.params)
     else:
-        results, out_tangents = _first_order_jvp(equation, primals, tangents)
-    for result, tangent in zip(results, out_tangents, strict=True):
-        assert tangent is None or tangent.type.matches(result.type), f"jvp of {equation.primitive}"
-    return list(zip(results, out_tangents))
+        results, out_tangents = _default_jvp(equation, primals, tangents)
+    pairs = zip(results, out_tangents, strict=True)
+    duals = [(x, t if t is None else broadcast_to(t, x.type.shape)) for x, t in pairs]
+    assert all(t is None or t.type.matches(x.type) for x, t in duals), equation.primitive
+    return duals
 
 
 def evaluate_jvp(

@@ -3,17 +3,14 @@
 Applied to a jvp with the tangents unknown, the rest is the linear map that reverse mode transposes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from functrace.core.primitive import PARTIAL_EVAL_RULES
 from functrace.core.program import Atom, Equation, Program, Var, needed_equations
-from functrace.core.tracing import Primitive
 from functrace.transforms.flags import Flags, flagged, negated
 
-# For primitives with bodies: rule(equation, unknown operands) -> (known equations, the others).
-# Between them they define the equation's results, and any new variables that link the two.
-Halves = tuple[Sequence[Equation], Sequence[Equation]]
-PARTIAL_EVAL_RULES: dict[Primitive, Callable[[Equation, Flags], Halves]] = {}
+Halves = tuple[Sequence[Equation], Sequence[Equation]]  # the known and the unknown equations
 
 
 class PartialEval(NamedTuple):

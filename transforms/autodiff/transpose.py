@@ -1,13 +1,14 @@
 """Transpose a linear program: run it backwards, from cotangents of outputs to those of inputs."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from functrace.core.array import Array
 from functrace.core.errors import NotLinearError, located, origin
+from functrace.core.primitive import TRANSPOSE_RULES, Linear
 from functrace.core.program import Atom, Equation, Literal, Program, Var
-from functrace.core.tracing import Linear, Primitive, interpret, trace_closed
+from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.movement import or_zeros, slice_, slice_transpose
 from functrace.primitives.pointwise import accumulate
 from functrace.primitives.reductions import sum_to_shape
@@ -16,18 +17,12 @@ from functrace.transforms.autodiff.partial_eval import partial_eval
 from functrace.transforms.autodiff.slice_sums import MIN_JOINED_SLICES, Piece, joined
 from functrace.transforms.flags import Flags, flagged, negated, presence, present, spread
 
-# For primitives with bodies. The form is that of `Primitive.transpose`.
-TRANSPOSE_RULES: dict[Primitive, Callable[..., Tangents]] = {}
-
 
 def _pull_back(equation: Equation, cotangents: list[Array | None], operands: list[Any]) -> Tangents:
-    primitive = equation.primitive
-    rule = TRANSPOSE_RULES.get(primitive, primitive.transpose)
-    if rule is None:
-        problem = f"Cannot transpose a function that is not linear: it applies {primitive}."
-        raise NotLinearError(located(problem))
-    given = cotangents if primitive.multiple_results else cotangents[0]
-    return rule(given, *operands, **equation.params)
+    if rule := TRANSPOSE_RULES.get(equation.primitive):
+        return rule(cotangents, *operands, **equation.params)
+    problem = f"Cannot transpose a function that is not linear: it applies {equation.primitive}."
+    raise NotLinearError(located(problem))
 
 
 def evaluate_transpose(

@@ -6,11 +6,12 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.axes import NamedAxis, Pattern, bindings
 from functrace.core.errors import user_source
+from functrace.core.primitive import BATCH_RULES
 from functrace.core.program import Equation, Program, Var
 from functrace.core.types import ArrayType
 from functrace.primitives import collectives
 from functrace.primitives.movement import iota
-from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
+from functrace.transforms.batching.interpreter import Axis
 from functrace.transforms.flags import Flags
 
 

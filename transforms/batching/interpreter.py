@@ -1,12 +1,13 @@
 """Evaluate a program on a batch of arguments at once. The batch axis is always the first."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.primitive import BATCH_RULES
 from functrace.core.program import Equation, Program
-from functrace.core.tracing import Primitive, interpret, trace_closed
+from functrace.core.tracing import interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.primitives.calls import linear_call
 from functrace.primitives.collectives import over_slices, slice_index
@@ -40,10 +41,6 @@ class Axis(NamedTuple):
         return self.name is not None and program.derive(("uses axis", self.name), found)
 
 
-# For primitives with bodies: rule(axis, batched, *operands, **params) -> (results, batched).
-BATCH_RULES: dict[Primitive, Callable[..., tuple[Sequence[Array], Sequence[bool]]]] = {}
-
-
 def evaluate_batched(
     program: Program, axis: Axis, arguments: Sequence[Array], batched: Sequence[bool]
 ) -> tuple[list[Array], Flags]:
@@ -53,14 +50,11 @@ def evaluate_batched(
         primitive, params = equation.primitive, equation.params
         operands, flags = [pair[0] for pair in pairs], tuple(pair[1] for pair in pairs)
         if not any(flags) and not axis.is_used_by(equation):
-            return [(x, False) for x in primitive.bind(operands, params)]
+            return [(x, False) for x in primitive.apply(operands, params)]
         if rule := BATCH_RULES.get(primitive):
             return list(zip(*rule(axis, flags, *operands, **params), strict=True))
-        if primitive.batch is None:
-            problem = f"The primitive {primitive} has no rule for vmap."
-            raise NotImplementedError(located(problem, "Use lax.map, or custom_vmap."))
-        results = primitive.batch(flags, *operands, **params)
-        return [(x, True) for x in (results if primitive.multiple_results else [results])]
+        problem = f"The primitive {primitive} has no rule for vmap."
+        raise NotImplementedError(located(problem, "Use lax.map, or custom_vmap."))
 
     pairs = interpret(
         program, list(zip(arguments, batched, strict=True)), step, lambda x: (x, False)

@@ -8,10 +8,10 @@ from functrace.core.program import Atom, Equation, Program, Var, needed_equation
 from functrace.core.tracing import bind_equation, interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.primitives.callback import effect
+from functrace.primitives.calls import compiled_call
 from functrace.transforms.autodiff.partial_eval import Halves
 from functrace.transforms.control_flow.call import partial_eval_call
 from functrace.transforms.flags import Flags, either
-from functrace.transforms.jit.compile import compiled_call
 
 Rewrite = TypeVar("Rewrite")
 

@@ -4,12 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from functrace.core.array import Array
+from functrace.core.primitive import (
+    BATCH_RULES,
+    JVP_RULES,
+    PARTIAL_EVAL_RULES,
+    TRANSPOSE_RULES,
+    Linear,
+    Primitive,
+)
 from functrace.core.program import Equation, Program, Var
-from functrace.core.tracing import Linear, Primitive
-from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents, jvp_program
-from functrace.transforms.autodiff.partial_eval import PARTIAL_EVAL_RULES, Halves, partial_eval
-from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
-from functrace.transforms.batching.interpreter import BATCH_RULES, Axis, batch_program
+from functrace.primitives.calls import compiled_call
+from functrace.transforms.autodiff.jvp import Tangents, jvp_program
+from functrace.transforms.autodiff.partial_eval import Halves, partial_eval
+from functrace.transforms.autodiff.transpose import transpose_program
+from functrace.transforms.batching.interpreter import Axis, batch_program
 from functrace.transforms.flags import Flags, flagged, negated, presence, present, spread
 
 
@@ -49,3 +57,6 @@ def register_call_rules(primitive: Primitive) -> None:
 
     JVP_RULES[primitive], PARTIAL_EVAL_RULES[primitive] = jvp, partial_eval_call
     TRANSPOSE_RULES[primitive], BATCH_RULES[primitive] = transpose, batch
+
+
+register_call_rules(compiled_call)

@@ -11,6 +11,7 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar, unmasked
 from functrace.core.errors import Source, entry_point, located, user_source
+from functrace.core.primitive import BATCH_RULES
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.callback import callback, check, effect
@@ -19,7 +20,7 @@ from functrace.primitives.movement import batch_all, iota, reshaped
 from functrace.primitives.pointwise import like, select
 from functrace.primitives.reductions import reduced
 from functrace.transforms.abstract import leaf_type
-from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
+from functrace.transforms.batching.interpreter import Axis
 from functrace.transforms.control_flow.masked import lane_by_lane
 from functrace.transforms.flags import Flags
 from functrace.transforms.staging import flatten_result, name_of

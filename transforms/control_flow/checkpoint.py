@@ -6,16 +6,22 @@ from typing import Any
 
 from functrace.core.array import Array
 from functrace.core.float0 import flatten_values
+from functrace.core.primitive import (
+    BATCH_RULES,
+    JVP_RULES,
+    PARTIAL_EVAL_RULES,
+    TRANSPOSE_RULES,
+    Linear,
+)
 from functrace.core.program import Atom, Equation, Program, Var
-from functrace.core.tracing import Input, Linear
+from functrace.core.tracing import Input
 from functrace.primitives.barrier import barrier
 from functrace.primitives.calls import checkpoint_call
 from functrace.primitives.control import cond
 from functrace.primitives.movement import reshape, transpose
-from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents
-from functrace.transforms.autodiff.partial_eval import PARTIAL_EVAL_RULES, Halves, partial_eval
-from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
-from functrace.transforms.batching.interpreter import BATCH_RULES
+from functrace.transforms.autodiff.jvp import Tangents
+from functrace.transforms.autodiff.partial_eval import Halves, partial_eval
+from functrace.transforms.autodiff.transpose import transpose_program
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired
 from functrace.transforms.control_flow.call import register_call_rules
 from functrace.transforms.control_flow.residuals import known_outputs, residuals_of, saving_only

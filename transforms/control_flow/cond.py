@@ -5,21 +5,23 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from functrace.core.array import Array
+from functrace.core.primitive import (
+    BATCH_RULES,
+    JVP_RULES,
+    PARTIAL_EVAL_RULES,
+    TRANSPOSE_RULES,
+    Linear,
+)
 from functrace.core.program import Atom, Equation, Program, Var
-from functrace.core.tracing import Linear, interpret, trace_closed
+from functrace.core.tracing import interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.primitives.control import advance_lanes, cond
 from functrace.primitives.movement import zeros
 from functrace.primitives.pointwise import require_known
-from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents, jvp_program
-from functrace.transforms.autodiff.partial_eval import (
-    PARTIAL_EVAL_RULES,
-    Halves,
-    PartialEval,
-    partial_eval,
-)
-from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
-from functrace.transforms.batching.interpreter import BATCH_RULES, Axis, batch_program
+from functrace.transforms.autodiff.jvp import Tangents, jvp_program
+from functrace.transforms.autodiff.partial_eval import Halves, PartialEval, partial_eval
+from functrace.transforms.autodiff.transpose import transpose_program
+from functrace.transforms.batching.interpreter import Axis, batch_program
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired
 from functrace.transforms.control_flow.masked import (
     lane_by_lane,

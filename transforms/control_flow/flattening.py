@@ -16,6 +16,7 @@ from functrace.core.conversion import scalar
 from functrace.core.program import Atom, Equation, Program, Var, needed_equations
 from functrace.core.tracing import bind_equation, constant, interpret, trace_closed
 from functrace.primitives.callback import callback
+from functrace.primitives.calls import compiled_call
 from functrace.primitives.control import cond, loop_operands, scan, while_
 from functrace.primitives.indexed import gather, put_row
 from functrace.primitives.movement import reshaped, zeros
@@ -24,7 +25,6 @@ from functrace.transforms.control_flow.bodies import repeats_an_effect, splice
 from functrace.transforms.control_flow.fixed_point import repeat_while, switch, without_lanes
 from functrace.transforms.control_flow.updates import BRANCHES_AND_CALLS, LOOPS, updated_operand
 from functrace.transforms.flags import Flags, flagged
-from functrace.transforms.jit.compile import compiled_call
 
 _MIN_WORTH_IT = 1024  # elements in the array
 _MIN_STEPS = 32  # the flat loop keeps about as many copies

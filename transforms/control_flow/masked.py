@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.primitive import BATCH_RULES, JVP_RULES, PARTIAL_EVAL_RULES
 from functrace.core.program import Equation, Program
 from functrace.core.settings import config
 from functrace.core.tracing import interpret, trace_closed
@@ -20,14 +21,8 @@ from functrace.primitives.indexed import gather
 from functrace.primitives.movement import iota, slice_, zeros
 from functrace.primitives.pointwise import converted, like, select
 from functrace.primitives.reductions import reduced
-from functrace.transforms.autodiff.jvp import JVP_RULES, evaluate_jvp
-from functrace.transforms.autodiff.partial_eval import PARTIAL_EVAL_RULES
-from functrace.transforms.batching.interpreter import (
-    BATCH_RULES,
-    Axis,
-    batch_program,
-    evaluate_batched,
-)
+from functrace.transforms.autodiff.jvp import evaluate_jvp
+from functrace.transforms.batching.interpreter import Axis, batch_program, evaluate_batched
 from functrace.transforms.control_flow.bodies import dependencies, partial_eval_as_call, rewired
 from functrace.transforms.control_flow.predication import Mask, masked, predicated, unmasked
 from functrace.transforms.control_flow.updates import is_large, updated_in_all

@@ -10,8 +10,9 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.primitive import Primitive
 from functrace.core.program import Atom, Equation, Literal, Program, without_dead_code
-from functrace.core.tracing import Primitive, bind_equation, interpret, trace_closed
+from functrace.core.tracing import bind_equation, interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.primitives.control import cond
 from functrace.primitives.indexed import scatter

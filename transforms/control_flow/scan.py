@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from functrace.core.array import Array
+from functrace.core.primitive import BATCH_RULES, JVP_RULES, PARTIAL_EVAL_RULES
 from functrace.core.program import Atom, Equation, Program, Var, needed_equations
 from functrace.primitives.control import loop_operands, scan
 from functrace.primitives.movement import move_axis
-from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents
-from functrace.transforms.autodiff.partial_eval import PARTIAL_EVAL_RULES, Halves
-from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
+from functrace.transforms.autodiff.jvp import Tangents
+from functrace.transforms.autodiff.partial_eval import Halves
+from functrace.transforms.batching.interpreter import Axis
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired, splice
 from functrace.transforms.control_flow.checkpoint import without_barriers
 from functrace.transforms.control_flow.fixed_point import (

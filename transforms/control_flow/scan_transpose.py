@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from functrace.core.array import Array
+from functrace.core.primitive import TRANSPOSE_RULES, Linear
 from functrace.core.program import Atom, Equation, Program
-from functrace.core.tracing import Linear, interpret, trace_closed
+from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.control import loop_operands, scan
 from functrace.primitives.matmul import matmul, summed_matmul
 from functrace.primitives.movement import (
@@ -22,7 +23,7 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.pointwise import accumulate, add
 from functrace.transforms.autodiff.jvp import Tangents
-from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
+from functrace.transforms.autodiff.transpose import transpose_program
 from functrace.transforms.batching.interpreter import Axis, evaluate_batched
 from functrace.transforms.control_flow.bodies import rewired
 from functrace.transforms.control_flow.fixed_point import outputs_with_cotangents

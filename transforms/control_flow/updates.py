@@ -8,11 +8,10 @@ steps into n**2.
 from collections.abc import Iterable, Iterator
 
 from functrace.core.program import Atom, Equation, Program
-from functrace.primitives.calls import checkpoint_call, guarded
+from functrace.primitives.calls import checkpoint_call, compiled_call, guarded
 from functrace.primitives.control import cond, scan, while_
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.movement import reshape, slice_
-from functrace.transforms.jit.compile import compiled_call
 
 # Each of their bodies computes all of the results from the operands, less the index of a cond.
 BRANCHES_AND_CALLS = frozenset([cond, compiled_call, checkpoint_call, guarded])

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.primitive import BATCH_RULES, JVP_RULES, PARTIAL_EVAL_RULES
 from functrace.core.program import Equation, Program, Var
 from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.control import advance_lanes, any_lane, while_
 from functrace.primitives.reductions import reduced
-from functrace.transforms.autodiff.jvp import JVP_RULES, Tangents
-from functrace.transforms.autodiff.partial_eval import PARTIAL_EVAL_RULES, Halves, partial_eval
-from functrace.transforms.batching.interpreter import BATCH_RULES, Axis, batch_program
+from functrace.transforms.autodiff.jvp import Tangents
+from functrace.transforms.autodiff.partial_eval import Halves, partial_eval
+from functrace.transforms.batching.interpreter import Axis, batch_program
 from functrace.transforms.control_flow.bodies import repeats_an_effect, rewired, unread
 from functrace.transforms.control_flow.fixed_point import (
     batched_loop,

@@ -16,8 +16,9 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import scalar
 from functrace.core.errors import NotLinearError, located
+from functrace.core.primitive import BATCH_RULES, TRANSPOSE_RULES, Linear, Primitive
 from functrace.core.program import Program
-from functrace.core.tracing import Linear, Primitive, interpret, trace_closed
+from functrace.core.tracing import interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.primitives.control import loop_operands, while_
 from functrace.primitives.indexed import gather, put_row
@@ -26,8 +27,8 @@ from functrace.primitives.pointwise import add, bitcast, converted, like, maximu
 from functrace.primitives.reductions import reduced
 from functrace.transforms.autodiff.jvp import Tangents
 from functrace.transforms.autodiff.partial_eval import partial_eval
-from functrace.transforms.autodiff.transpose import TRANSPOSE_RULES, transpose_program
-from functrace.transforms.batching.interpreter import BATCH_RULES, Axis
+from functrace.transforms.autodiff.transpose import transpose_program
+from functrace.transforms.batching.interpreter import Axis
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired
 from functrace.transforms.control_flow.checkpoint import without_barriers
 from functrace.transforms.control_flow.fixed_point import (

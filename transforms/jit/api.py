@@ -17,13 +17,15 @@ from functrace.core.eager import remember
 from functrace.core.errors import entry_point, hide_our_frames, located
 from functrace.core.float0 import flatten_values
 from functrace.core.identities import identity_of, nuances_of_tree
+from functrace.core.primitive import require_concrete, state
 from functrace.core.settings import config
-from functrace.core.tracing import Tracer, require_concrete, state
+from functrace.core.tracing import Tracer
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.kernels.runtime.executable import Executable
+from functrace.primitives.calls import compiled_call
 from functrace.transforms.abstract import leaf_type
-from functrace.transforms.jit.compile import compiled_call, executable_for
+from functrace.transforms.jit.compile import executable_for
 from functrace.transforms.jit.dispatch import Ready, borrowed, dynamic, includes, leaf_arrays
 from functrace.transforms.jit.recompile_warnings import Facts, History, is_internal, watch_constants
 from functrace.transforms.jit.stages import Lowered

@@ -11,13 +11,13 @@ from functrace.core.array import Array, ConcreteArray, common_device, to_device
 from functrace.core.devices import Device
 from functrace.core.errors import located
 from functrace.core.locks import COMPILING
+from functrace.core.primitive import EAGER_RULES
 from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.core.tracing import interpret, suspended
 from functrace.kernels.pipeline import canonicalize
 from functrace.kernels.runtime.executable import Executable, backend_for
-from functrace.primitives.calls import calling
-from functrace.transforms.control_flow.call import register_call_rules
+from functrace.primitives.calls import compiled_call
 from functrace.transforms.simplify.driver import simplify
 
 _logger = logging.getLogger("functrace")
@@ -79,5 +79,4 @@ def _run(*operands: ConcreteArray, body: Program, name: str) -> Sequence[Array]:
     return results
 
 
-compiled_call = calling("jit", _run)
-register_call_rules(compiled_call)
+EAGER_RULES[compiled_call] = _run

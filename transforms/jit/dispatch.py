@@ -12,7 +12,7 @@ from functrace.core import dtypes, trees
 from functrace.core.array import CONCRETE, Array, ConcreteArray, Constant, to_device
 from functrace.core.conversion import dtype_and_weakness, from_numpy, scalar
 from functrace.core.identities import identity_of
-from functrace.core.tracing import require_concrete
+from functrace.core.primitive import require_concrete
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.kernels.runtime.executable import Executable

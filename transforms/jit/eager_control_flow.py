@@ -11,12 +11,13 @@ from typing import Any
 
 from functrace.core import nans
 from functrace.core.array import Array
+from functrace.core.primitive import EAGER_RULES, Primitive
 from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.core.structural_keys import parameters_key
-from functrace.core.tracing import Primitive, trace_closed
+from functrace.core.tracing import trace_closed
+from functrace.primitives.calls import compiled_call
 from functrace.primitives.control import cond, scan, while_
-from functrace.transforms.jit.compile import compiled_call
 from functrace.transforms.jit.recompile_warnings import watch_constants
 
 
@@ -35,17 +36,12 @@ def _program_for(call: _Call) -> Program:
     return program
 
 
-def _compile_when_eager(primitive: Primitive) -> None:
-    in_python = primitive.impl
-
-    def impl(*operands: Array, **params: Any) -> list[Array]:
-        if config.disable_jit or nans.is_replaying():
-            return in_python(*operands, **params)
-        call = _Call(primitive, tuple(x.type for x in operands), parameters_key(params), params)
-        return compiled_call(*operands, body=_program_for(call), name=primitive.name)
-
-    primitive.impl = impl
+def _run(primitive: Primitive, *operands: Array, **params: Any) -> list[Array]:
+    if config.disable_jit or nans.is_replaying():
+        return primitive.impl(*operands, **params)
+    types = tuple(x.type for x in operands)
+    call = _Call(primitive, types, parameters_key(primitive, params), params)
+    return compiled_call(*operands, body=_program_for(call), name=primitive.name)
 
 
-for _primitive in (cond, scan, while_):
-    _compile_when_eager(_primitive)
+EAGER_RULES.update({p: functools.partial(_run, p) for p in (cond, scan, while_)})

@@ -8,7 +8,7 @@ from functrace.core.array import ConcreteArray, to_device
 from functrace.core.devices import CUDA, Device, device_named
 from functrace.core.errors import entry_point, located
 from functrace.core.float0 import flatten_values
-from functrace.core.tracing import require_concrete
+from functrace.core.primitive import require_concrete
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.kernels.schedule.cost_model import total_cost

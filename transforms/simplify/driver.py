@@ -12,9 +12,10 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array, Constant
+from functrace.core.primitive import Primitive
 from functrace.core.program import Equation, Program
 from functrace.core.rewriting import Rewriter, literal_value
-from functrace.core.tracing import Primitive, bind_equation, interpret, trace_closed
+from functrace.core.tracing import bind_equation, interpret, trace_closed
 from functrace.primitives import movement
 from functrace.primitives.barrier import barrier
 from functrace.primitives.calls import checkpoint_call

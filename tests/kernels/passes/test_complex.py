@@ -5,7 +5,8 @@ import pytest
 
 from functrace.core import dtypes
 from functrace.core.conversion import from_numpy
-from functrace.core.tracing import Primitive, interpret, trace_closed
+from functrace.core.primitive import Primitive
+from functrace.core.tracing import interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.kernels.passes.complex import without_complex
 from functrace.primitives import control, elementary, indexed, movement, reductions, windows
