@@ -19,7 +19,7 @@ from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.runtime.user_kernel import UserCall, user_kernel
 from functrace.transforms.abstract import ShapeDtypeStruct, leaf_type
 from functrace.transforms.batching.interpreter import Axis
-from functrace.transforms.control_flow.masked import lane_by_lane
+from functrace.transforms.control_flow.masked import sequential_map
 from functrace.transforms.flags import Flags
 from functrace.transforms.staging import argument_array
 
@@ -174,8 +174,8 @@ def custom_kernel(
 
 
 def _batch(axis: Axis, batched: Flags, *operands: Array, call: UserCall) -> tuple[Any, Flags]:
-    one_lane = lambda *inputs: user_kernel(*inputs, call=call)
-    return lane_by_lane(one_lane, axis, operands, batched), (True,) * len(call.gives)
+    one_element = lambda *inputs: user_kernel(*inputs, call=call)
+    return sequential_map(one_element, axis, operands, batched), (True,) * len(call.gives)
 
 
 BATCH_RULES[user_kernel] = _batch

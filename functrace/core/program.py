@@ -76,7 +76,7 @@ class Equation(NamedTuple):
         return self.primitive.has_effects or any(body.has_effects for body in self.bodies())
 
     def without_effects(self) -> "Equation":
-        """The form in which to compute its results a second time."""
+        """This equation less the effects in its bodies, for recomputing its results."""
         if not self.has_effects:
             return self
         return self._replace(params=self.map_bodies(Program.without_effects))
@@ -205,7 +205,7 @@ def needed_equations(
 
 
 def without_dead_code(program: Program) -> Program:
-    """`program` less the equations that nothing needs. Its inputs all stay."""
+    """DCE: `program` less the equations that nothing needs. Its inputs all stay."""
     kept, _ = needed_equations(program.equations, program.outputs)
     if len(kept) == len(program.equations):
         return program
@@ -218,7 +218,7 @@ def reader_counts(program: Program) -> Counter[Atom]:
 
 
 def last_uses(program: Program) -> list[list[Var]]:
-    """For each equation, the variables that nothing after it reads."""
+    """Liveness: for each equation, the variables that nothing after it reads."""
     seen, dying = set(program.outputs), []
     for equation in reversed(program.equations):
         dead = []

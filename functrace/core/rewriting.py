@@ -1,7 +1,7 @@
 """Rewriting a program by rules, as it is traced again.
 
 A rule `(*operands, **params)` returns an equal result built from ordinary operations, or None if it
-does not apply. What it builds is rewritten in turn. Equal equations are recorded once.
+does not apply. What it builds is rewritten in turn. CSE and DCE come with it.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -144,7 +144,7 @@ def is_same(x: Array, y: Array) -> bool:
 
 
 def has_one_reader(x: Array) -> bool:
-    """In a rule: an estimate, good for choosing between equal forms."""
+    """In a rule: an estimate, good for choosing between equivalent rewrites."""
     return isinstance(x, Tracer) and _current().readers.get(x.variable, 1) <= 1
 
 

@@ -1,4 +1,4 @@
-"""Keys by which a program that was traced anew finds the work done for an equal one."""
+"""Structural cache keys: equal for programs that differ only in their variables' names."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any

@@ -365,7 +365,7 @@ def cond(
 ) -> Any:
     """`true_fun(*operands)` if the scalar `pred` is true or nonzero, else `false_fun(*operands)`.
 
-    Under `vmap`, a branch that a lane does not take affects neither its values nor its gradients.
+    Under `vmap`, a branch that a batch element skips affects neither its values nor its gradients.
     """
     if not callable(true_fun) and len(operands) == 2:  # JAX's old form: each operand, then its use
         first, use_first, second, use_second = true_fun, false_fun, *operands

@@ -112,9 +112,9 @@ class Monoid:
         axes, outline = sorted(axes), operands[0].shape
         kept = other_axes(len(outline), axes)
         shape, count = [outline[i] for i in kept], math.prod(outline[i] for i in axes)
-        lanes = math.prod(shape)
-        rows = [reshaped(permuted(x, (*axes, *kept)), (count, lanes)) for x in operands]
-        totals = [broadcast_to(start, (1, lanes)) for start in self.starts]
+        width = math.prod(shape)
+        rows = [reshaped(permuted(x, (*axes, *kept)), (count, width)) for x in operands]
+        totals = [broadcast_to(start, (1, width)) for start in self.starts]
         while count:  # an odd first row joins the totals, then neighbours pair up
             first = count % 2
             if first:

@@ -1,4 +1,4 @@
-"""Layer 2 (internal): the primitives, each with its type rule, eager form and first-order rules.
+"""Layer 2 (internal): the primitives, each with its type rule, eager implementation and rules.
 
 Importing this package also gives `Array` its arithmetic operators, which the rules use.
 """

@@ -31,7 +31,7 @@ _RESULTS = ("output", "shift", "logsum")
 
 
 def by_name(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A rule or a back end's form, from `function(options, **other parameters, **operands)`."""
+    """A rule or a custom lowering, from `function(options, **other parameters, **operands)`."""
 
     def rule(*operands: Any, names: Sequence[str], options: Options, **params: Any) -> Any:
         return function(options, **params, **dict(zip(names, operands, strict=True)))

@@ -38,7 +38,7 @@ from functrace.primitives.reductions import reduced, sum_over, sum_to_shape
 
 Named = Mapping[str, Array]
 
-_BLOCK_SCORES = 1 << 22  # over all heads, unless that would make a block's edge too short
+_BLOCK_SCORES = 1 << 22  # over all heads, unless that would make a block's side too short
 _MIN_EDGE = 128
 _PER_KEY = ("key", "value", "d_key", "d_value")
 PER_SCORE = ("bias", "mask", "d_bias")
@@ -51,7 +51,7 @@ class Options(NamedTuple):
     left: int | None
     right: int | None
     precision: str  # as for matmul
-    block: int | None = None  # the edge of the decomposition's blocks; kernels choose their own
+    block: int | None = None  # the side of the decomposition's blocks; kernels choose their own
 
 
 def statistics_type(dtype: DType) -> DType:
@@ -95,7 +95,7 @@ class _Blocks:
         return None if name == "lengths" else "key" if name in _PER_KEY else "query", None
 
     def _grid(self, name: str, x: Array) -> list[int]:
-        """The count and edge of the blocks down the rows, then those across the columns."""
+        """The count and side of the blocks down the rows, then those across the columns."""
         edges = {"query": self.height, "key": self.width}
         grid = []
         for cut, length in zip(self._cuts(name, x), x.shape[2:]):

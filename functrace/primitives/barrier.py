@@ -4,7 +4,7 @@ from functrace.core.dtypes import ANY
 from functrace.core.primitive import Primitive
 from functrace.primitives.pointwise import pointwise
 
-# Returns its operands. Equal barriers are never merged, and no result is used before every
+# Returns its operands. CSE never merges barriers, and no result is used before every
 # operand has been computed.
 barrier = Primitive(
     "barrier",

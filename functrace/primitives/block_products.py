@@ -1,4 +1,4 @@
-"""A sum of chosen products of matrices: the core of masked, gathered and segmented products.
+"""A sum of chosen matmuls of blocks: the core of masked, gathered and segmented matmuls.
 
     result[out[t]] += a[lhs[t]] @ b[rhs[t]]    for each task t
 
@@ -30,7 +30,7 @@ from functrace.primitives.movement import (
 from functrace.primitives.pointwise import converted, like, require_known, select
 from functrace.primitives.reductions import cumulative, sum_over
 
-# The tasks run in steps, each one batched product. Their sizes, in elements read and written:
+# The tasks run in steps, each one batched matmul. Their sizes, in elements read and written:
 _MIN_STEP, _MAX_STEP = 2**16, 2**22
 _MIN_STEPS = 16  # the last step may be mostly idle, so no step is a large part of the whole
 
@@ -106,28 +106,28 @@ def _products_transpose(
     return results
 
 
-def merge_lanes(x: Array) -> Array:
-    """The stacks of all lanes of a batch, as one stack."""
+def merge_batch(x: Array) -> Array:
+    """The stacks of all batch elements, as one stack."""
     return reshaped(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
 
 
-def lane_indices(index: Array, lanes: int, length: int, *, merged: bool) -> Array:
-    """The indices of all lanes as one vector, into a stack that is shared or `merged`."""
-    index = broadcast_to(index, (lanes, index.shape[-1]))
+def batch_indices(index: Array, size: int, length: int, *, merged: bool) -> Array:
+    """The indices of all batch elements as one vector, into a stack that is shared or `merged`."""
+    index = broadcast_to(index, (size, index.shape[-1]))
     if merged:
         moved = index + positions(index.shape, 0) * length
         index = select(_in_range(index, length), moved, like(index, -1))
-    return merge_lanes(index)
+    return merge_batch(index)
 
 
 def _products_batch(batched: Sequence[bool], *operands: Array, count: int, precision: str) -> Array:
-    lanes, stacks, indices = batch_size(batched, operands), [], []
+    size, stacks, indices = batch_size(batched, operands), [], []
     for x, index, merged in zip(operands[:2], operands[2:4], batched):
-        stacks.append(merge_lanes(x) if merged else x)
-        indices.append(lane_indices(index, lanes, x.shape[-3], merged=merged))
-    indices.append(lane_indices(operands[4], lanes, count, merged=True))
-    result = block_products(*stacks, *indices, count=lanes * count, precision=precision)
-    return reshaped(result, (lanes, count, *result.shape[1:]))
+        stacks.append(merge_batch(x) if merged else x)
+        indices.append(batch_indices(index, size, x.shape[-3], merged=merged))
+    indices.append(batch_indices(operands[4], size, count, merged=True))
+    result = block_products(*stacks, *indices, count=size * count, precision=precision)
+    return reshaped(result, (size, count, *result.shape[1:]))
 
 
 # block_products(a, b, lhs, rhs, out) is a stack of `count` matrices. Indices are int32 vectors.

@@ -41,7 +41,7 @@ custom_call = calling("custom_call")
 # Reverse mode computes its intermediate values again, but for those that its `policy` saves.
 checkpoint_call = calling("checkpoint")
 
-# Derivatives are taken of `careful`, a dearer `body` that agrees with it in the lanes that count.
+# Derivatives are taken of `careful`, which costs more than `body` and agrees with it where active.
 guarded = calling("guarded")
 
 

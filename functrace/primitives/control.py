@@ -1,6 +1,6 @@
 """Control-flow primitives: types, and their meaning as Python loops.
 
-Their transformation rules live in `transforms`, and their native forms in `kernels`.
+Their transformation rules live in `transforms`, and their lowerings in `kernels`.
 """
 
 from collections.abc import Sequence
@@ -22,11 +22,11 @@ Item = TypeVar("Item")
 
 
 class LoopOperands(NamedTuple, Generic[Item]):
-    """The operands of a loop, or the inputs of its body, by role. A while loop has no `slices`."""
+    """The operands of a loop, or the inputs of its body, by role. `fixed` are loop-invariant."""
 
     fixed: list[Item]
     carries: list[Item]
-    slices: list[Item]
+    slices: list[Item]  # none in a while loop
 
 
 def loop_operands(
@@ -64,35 +64,35 @@ def _while_type(*types: ArrayType, test: Program, body: Program, fixed: int) -> 
     check_arguments("while", test, types)
     check_arguments("while", body, types)
     _require_equal("The body of while", body.output_types, types[fixed:])
-    (going,) = test.output_types
-    if going.dtype != dtypes.bool_ or any(
-        t.shape[: going.ndim] != going.shape for t in types[fixed:]
+    (active,) = test.output_types
+    if active.dtype != dtypes.bool_ or any(
+        t.shape[: active.ndim] != active.shape for t in types[fixed:]
     ):
-        raise TypeError(located(f"The test of while gives {going} for carries {types[fixed:]}."))
+        raise TypeError(located(f"The test of while gives {active} for carries {types[fixed:]}."))
     return body.output_types
 
 
-def advance_lanes(going: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
-    """The carries after one step of a while loop: lanes that have finished keep their values."""
-    if not going.ndim:
+def select_active(active: Array, new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
+    """`new` for the active batch elements of a loop or a branch, and `old` for the others."""
+    if not active.ndim:
         return list(new)
-    widened = lambda x: reshaped(going, going.shape + (1,) * (x.ndim - going.ndim))
+    widened = lambda x: reshaped(active, active.shape + (1,) * (x.ndim - active.ndim))
     return [select(widened(x), x, before) for x, before in zip(new, old)]
 
 
-def any_lane(going: Array) -> Array:
-    return reduced(going, "or", range(going.ndim))
+def any_active(active: Array) -> Array:
+    return reduced(active, "or", range(active.ndim))
 
 
 def run_while(*operands: Array, test: Program, body: Program, fixed: int) -> list[Array]:
     constants, carries, _ = loop_operands(operands, fixed)
-    while any_lane(going := interpret(test, constants + carries)[0]):
-        carries = advance_lanes(going, interpret(body, constants + carries), carries)
+    while any_active(active := interpret(test, constants + carries)[0]):
+        carries = select_active(active, interpret(body, constants + carries), carries)
     return carries
 
 
 # `test` and `body` both take the `fixed` operands, then the carries. Under vmap the test gives one
-# flag a lane, and its shape leads every carry's; the loop runs until no lane is going.
+# flag a batch element, and its shape leads every carry's; the loop runs while any is active.
 while_ = Primitive("while", _while_type, run_while, multiple_results=True, runs_programs=True)
 
 

@@ -83,7 +83,7 @@ class _Layout:
     ) -> Array:
         """Multiply `a` by `b` and sum over the labels that `axes` lacks."""
         a, b = self.grouped(a), self.grouped(b)
-        if self.depthwise:  # matrices one column wide would waste a matrix product
+        if self.depthwise:  # matrices one column wide would waste a matmul
             order = list(dict.fromkeys([*a_axes, *b_axes]))
             terms = _aligned(a, a_axes, order) * _aligned(b, b_axes, order)
             result = sum_over(terms, [i for i, label in enumerate(order) if label not in axes])

@@ -16,7 +16,7 @@ from functrace.core.dtypes import FLOATING
 from functrace.core.errors import located
 from functrace.core.nans import as_one_operation
 from functrace.core.settings import config
-from functrace.primitives.control import any_lane
+from functrace.primitives.control import any_active
 from functrace.primitives.elementary import exp, expm1, log, log1p, special
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import Rule, converted, pointwise
@@ -62,7 +62,7 @@ def _function(name: str, tail: Callable[..., Tail], *jvp: Rule) -> Callable[...,
 
     def mended(*operands: Array, digits: float, **form: bool) -> list[Array]:
         result = trusted(*operands, **form)
-        if any_lane(doubtful := result != result):
+        if any_active(doubtful := result != result):
             result = where(doubtful, expansion(*operands, digits=digits, **form), result)
         return [result]
 

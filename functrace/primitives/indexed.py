@@ -130,7 +130,7 @@ _MAX_FLOAT32_TERMS = 4096  # that one accumulator may add in turn
 
 
 def scatter_accumulator(dtype: DType, combine: str, conflicts: int) -> DType:
-    """The type in which to combine up to `conflicts` updates at one element.
+    """The type in which to combine up to `conflicts` conflicting writes to one element.
 
     One float32 total stops growing by small terms, and a partial product may leave its range.
     """

@@ -1,4 +1,4 @@
-"""The batched matrix product, and general contractions built from it."""
+"""The batched matmul, and general contractions built from it."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from functrace.core.types import ArrayType
 from functrace.primitives.movement import batch_all, move_axis, permuted, reshaped, swap_last
 from functrace.primitives.pointwise import add, converted, require_known
 
-# Under vmap, right-hand sides narrower than this are laid side by side to make one product.
+# Under vmap, right-hand sides narrower than this are laid side by side to make one matmul.
 _NARROW = 16
 
 _MIN_THREADED = 1 << 11  # multiplications; BLAS does fewer on the caller's thread

@@ -92,7 +92,7 @@ def common_stack(*matrices: Array) -> list[Array]:
 
 
 def product(first: Array, *others: Array) -> Array:
-    """A matrix product at full precision, whatever the default is."""
+    """A matmul at full precision, whatever the default is."""
     for other in others:
         first = matmul(*common_stack(first, other), precision="float32")
     return first

@@ -1,4 +1,4 @@
-"""Small Fourier transforms as products, for loops, which a library call would slow and break up."""
+"""Small Fourier transforms as matmuls, for loops, which a library call would slow and break up."""
 
 import math
 
@@ -25,7 +25,7 @@ _MAX_ELEMENTS = 1 << 14
 
 
 def _first_factor(length: int) -> int:
-    """The greatest divisor up to the square root, or 1 where a single product is cheap."""
+    """The greatest divisor up to the square root, or 1 where a single matmul is cheap."""
     divisors = (p for p in range(math.isqrt(length), 0, -1) if length % p == 0)
     return 1 if length <= _MAX_FACTOR // 2 else next(divisors)
 

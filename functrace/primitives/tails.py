@@ -15,7 +15,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.tracing import trace_closed
 from functrace.core.types import broadcast_shapes
-from functrace.primitives.control import any_lane, cond, while_
+from functrace.primitives.control import any_active, cond, while_
 from functrace.primitives.elementary import exp, expm1, log, log1p, sqrt
 from functrace.primitives.movement import broadcast_to, full, zeros
 from functrace.primitives.operators import where
@@ -76,7 +76,7 @@ def _where_needed(method: Callable[..., Sequence[Array]], wanted: Array, *of: Ar
     types = [x.type for x in (wanted, *of)]
     work = trace_closed(lambda *operands: list(method(*operands)), types)
     skip = trace_closed(lambda *_: list(map(zeros, work.output_types)), types)
-    return cond(converted(any_lane(wanted), dtypes.int32), wanted, *of, branches=(skip, work))
+    return cond(converted(any_active(wanted), dtypes.int32), wanted, *of, branches=(skip, work))
 
 
 def _quadrature(

@@ -15,7 +15,7 @@ from functrace.core.array import Array
 from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType, ceil_div
 from functrace.lax._sparse_products import FEW_ROWS
-from functrace.primitives.block_products import lane_indices, merge_lanes
+from functrace.primitives.block_products import batch_indices, merge_batch
 from functrace.primitives.composites import eager_form
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.matmul import contract
@@ -157,7 +157,7 @@ def _factor_cotangents(
                     contract(pair[0], right, ([0], [0]), precision=precision), levels.shape
                 )
                 sums = stacked([sum_over(terms, [2, 3]) for terms in (pull * levels, pull)])
-                return merge_lanes(move_axis(sums, 1, 2))
+                return merge_batch(move_axis(sums, 1, 2))
 
             return bands.join(lax.map(for_band, (bands.split(left), bands.numbers)))
 
@@ -185,17 +185,17 @@ def _packed_transpose(
 def _packed_batch(
     batched: Sequence[bool], x: Array, owners: Array, *stored: Array, **params: Any
 ) -> Array:
-    lanes, (count, height, depth) = batch_size(batched, (x, owners, *stored)), x.shape[-3:]
+    size, (count, height, depth) = batch_size(batched, (x, owners, *stored)), x.shape[-3:]
     if not any(batched[1:]):  # more rows for the same weights
-        rows = reshaped(move_axis(x, 0, 1), (count, lanes * height, depth))
+        rows = reshaped(move_axis(x, 0, 1), (count, size * height, depth))
         out = packed_matmul(rows, owners, *stored, **params)
-        return move_axis(reshaped(out, (count, lanes, height, out.shape[2])), 1, 0)
-    owners = lane_indices(owners, lanes, stored[0].shape[-3], merged=any(batched[2:]))
+        return move_axis(reshaped(out, (count, size, height, out.shape[2])), 1, 0)
+    owners = batch_indices(owners, size, stored[0].shape[-3], merged=any(batched[2:]))
     if any(batched[2:]):
-        stored = tuple(map(merge_lanes, batch_all(batched[2:], stored)))
-    rows = merge_lanes(broadcast_to(x, (lanes, count, height, depth)))
+        stored = tuple(map(merge_batch, batch_all(batched[2:], stored)))
+    rows = merge_batch(broadcast_to(x, (size, count, height, depth)))
     out = packed_matmul(rows, owners, *stored, **params)
-    return reshaped(out, (lanes, count, *out.shape[1:]))
+    return reshaped(out, (size, count, *out.shape[1:]))
 
 
 # packed_matmul(x, owners, codes, scales[, biases], format=, transpose=, precision=)

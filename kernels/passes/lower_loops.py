@@ -16,7 +16,7 @@ from functrace.kernels.ir.index_maps import VIEWS
 from functrace.kernels.lowering.loop_kernel import lower_loop
 from functrace.kernels.lowering.pointwise import cost_of
 from functrace.primitives import movement
-from functrace.primitives.control import advance_lanes, any_lane, loop_operands, while_
+from functrace.primitives.control import any_active, loop_operands, select_active, while_
 from functrace.primitives.indexed import gather, put_row
 from functrace.primitives.pointwise import add, convert, like, maximum, minimum, mul, sub
 
@@ -187,11 +187,11 @@ def while_by_steps(
 
     def flags(arguments: list[Array]) -> list[Array]:
         (going,) = interpret(test, arguments)
-        return [any_lane(going), going][:count]
+        return [any_active(going), going][:count]
 
     def step(*inputs: Array) -> list[Array]:
         shared, going, state = loop_operands(inputs, fixed, count)
-        state = advance_lanes(going[-1], interpret(body, shared + state), state)
+        state = select_active(going[-1], interpret(body, shared + state), state)
         return flags(shared + state) + state
 
     arguments = constants + flags(list(operands)) + initial

@@ -1,4 +1,4 @@
-"""jvp, vjp, grad and their relatives. Reverse mode is jvp, then partial_eval, then transpose."""
+"""jvp, vjp, grad and their relatives. Reverse mode is JVP, partial evaluation, transposition."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence

@@ -1,4 +1,4 @@
-"""Solutions of equations, differentiated through the equation and never through the solver.
+"""Implicit differentiation: derivatives of a solution from its equation, not from the solver.
 
 Both primitives mean `body(*fixed, *start)`, whose first results are the solution and whose others
 are auxiliary. All of an equation's programs take the same `fixed` operands first: the values that

@@ -1,4 +1,4 @@
-"""Split a program into the part that known inputs determine, and the rest.
+"""Partial evaluation: split a program into the part that known inputs determine, and the rest.
 
 Applied to a jvp with the tangents unknown, the rest is the linear map that reverse mode transposes.
 """

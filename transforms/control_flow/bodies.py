@@ -80,7 +80,7 @@ def sharing_inputs(programs: Sequence[Program], own: Sequence[int]) -> list[Prog
 
 
 def inline_jit_calls(program: Program) -> Program:
-    """`program` with its calls of jitted functions opened, so that each value's origin shows."""
+    """`program` with its calls of jitted functions inlined, so that each value's origin shows."""
     if not any(equation.primitive is compiled_call for equation in program.equations):
         return program
 

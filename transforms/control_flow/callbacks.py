@@ -21,7 +21,7 @@ from functrace.primitives.pointwise import like, select
 from functrace.primitives.reductions import reduced
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.batching.interpreter import Axis
-from functrace.transforms.control_flow.masked import lane_by_lane
+from functrace.transforms.control_flow.masked import sequential_map
 from functrace.transforms.flags import Flags
 from functrace.transforms.staging import flatten_result, name_of
 
@@ -146,8 +146,8 @@ def _batch_callback(
         problem = f"vmap needs to be told how to map the callback `{function}`."
         raise NotImplementedError(located(problem, f"Give it a vmap_method: {_VMAP_METHODS}."))
     if vmap_method.startswith("sequential"):
-        one_lane = lambda *inputs: _bind(function, inputs, vmap_method)
-        return lane_by_lane(one_lane, axis, operands, batched), everything
+        one_element = lambda *inputs: _bind(function, inputs, vmap_method)
+        return sequential_map(one_element, axis, operands, batched), everything
     inputs = list(operands)
     if vmap_method == "broadcast_all":
         inputs = batch_all(batched, operands)
@@ -196,19 +196,19 @@ def call_for_effect(function: Callable[..., Any], args: Any, kwargs: Any) -> Non
 def _batch_effect(
     axis: Axis, batched: Flags, *operands: Array, **params: Any
 ) -> tuple[list[Array], Flags]:
-    results = lane_by_lane(lambda *inputs: effect(*inputs, **params), axis, operands, batched)
+    results = sequential_map(lambda *inputs: effect(*inputs, **params), axis, operands, batched)
     return results, (True,) * len(results)
 
 
 def _batch_check(
     axis: Axis, batched: Flags, holds: Array, *operands: Array, function: _EffectCall
 ) -> tuple[list[Array], Flags]:
-    """One check for all lanes, with the operands of the first that fails."""
+    """One check for the whole batch, with the operands of the first that fails."""
     if not axis.size:
         return [], ()
     holds = holds if batched[0] else axis.repeat(holds)
-    lanes = iota(size=axis.size, dtype=dtypes.int32)
-    first = reduced(select(holds, like(lanes, axis.size), lanes), "min", [0])
+    numbers = iota(size=axis.size, dtype=dtypes.int32)
+    first = reduced(select(holds, like(numbers, axis.size), numbers), "min", [0])
     chosen = [gather(x, first) if flag else x for x, flag in zip(operands, batched[1:])]
     return check(first == axis.size, *chosen, function=function), ()
 

@@ -1,4 +1,4 @@
-"""checkpoint: a call whose intermediate values reverse mode computes again instead of saving."""
+"""checkpoint (rematerialization): reverse mode recomputes a call's intermediate values."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -102,14 +102,14 @@ def _transpose(cotangents: Tangents, *operands: Any, body: Program, **params: An
     linear = tuple(isinstance(x, Linear) for x in operands)
     backward, nonzero = transpose_program(body, linear, presence(cotangents))
     inputs = [*flagged(operands, negated(linear)), *present(cotangents)]
-    # Else the compiler would find the same work in the forward pass, and keep its results.
+    # Else CSE would find the same work in the forward pass, and keep its results.
     inputs = barrier(*inputs) if params["prevent_cse"] else inputs
     return spread(checkpoint_call(*inputs, body=backward, **params), nonzero)
 
 
 def without_barriers(linear: Program) -> Program:
     """The body of a backward loop, with checkpoints that will need no barrier: the forward pass is
-    in another loop, and a barrier would hide which values are the same at every step."""
+    in another loop, and a barrier would hide which values are loop-invariant."""
 
     def relaxed(equation: Equation) -> Equation:
         if equation.primitive is cond:

@@ -1,4 +1,4 @@
-"""jvp, partial_eval, transpose and vmap of cond."""
+"""JVP, partial evaluation, transpose and batching rules of cond."""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from functrace.core.primitive import (
 from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.tracing import interpret, trace_closed
 from functrace.core.types import ArrayType
-from functrace.primitives.control import advance_lanes, cond
+from functrace.primitives.control import cond, select_active
 from functrace.primitives.movement import zeros
 from functrace.primitives.pointwise import require_known
 from functrace.transforms.autodiff.jvp import Tangents, jvp_program
@@ -24,10 +24,10 @@ from functrace.transforms.autodiff.transpose import transpose_program
 from functrace.transforms.batching.interpreter import Axis, batch_program
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired
 from functrace.transforms.control_flow.masked import (
-    lane_by_lane,
-    lane_updates,
-    needs_lane_order,
-    on_active_lanes,
+    has_ordered_effects,
+    predicable_updates,
+    run_masked,
+    sequential_map,
 )
 from functrace.transforms.control_flow.residuals import (
     known_outputs,
@@ -149,22 +149,22 @@ def _batch(
         )
         return cond(index, *operands, branches=mapped), flags
     everything = (True,) * len(branches[0].outputs)
-    if any(map(needs_lane_order, branches)):
-        one_lane = lambda *inputs: cond(*inputs, branches=branches)
-        return lane_by_lane(one_lane, axis, [index, *operands], batched), everything
+    if any(map(has_ordered_effects, branches)):
+        one_element = lambda *inputs: cond(*inputs, branches=branches)
+        return sequential_map(one_element, axis, [index, *operands], batched), everything
     # An array that all the branches update passes through each in turn.
-    bases = lane_updates(branches, axis)
+    bases = predicable_updates(branches, axis)
     flags = tuple(flag or n in bases for n, flag in enumerate(batched[1:]))
     inputs = [x if a == b else axis.repeat(x) for x, a, b in zip(operands, batched[1:], flags)]
     results: list[Array] = []
     for number, branch in enumerate(branches):
         active = index == number
-        outputs = on_active_lanes(branch, axis, active, inputs, flags, bases)
+        outputs = run_masked(branch, axis, active, inputs, flags, bases)
         for position, base in enumerate(bases):
             if base is not None:
                 inputs[base] = outputs[position]
             elif number:
-                (outputs[position],) = advance_lanes(
+                (outputs[position],) = select_active(
                     active, [outputs[position]], [results[position]]
                 )
         results = outputs

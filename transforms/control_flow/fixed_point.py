@@ -9,10 +9,10 @@ from functrace.core.program import Program
 from functrace.core.tracing import interpret, trace, trace_closed
 from functrace.primitives.control import (
     LoopOperands,
-    advance_lanes,
-    any_lane,
+    any_active,
     cond,
     loop_operands,
+    select_active,
     while_,
 )
 from functrace.primitives.movement import or_zeros
@@ -122,15 +122,15 @@ def batched_loop(
     return mapped, LoopOperands(constants, initial, sequences), outputs
 
 
-def without_lanes(test: Program, body: Program, fixed: int) -> tuple[Program, Program]:
-    """The same loop with one flag for its test. Its body holds finished lanes still."""
+def with_scalar_test(test: Program, body: Program, fixed: int) -> tuple[Program, Program]:
+    """The same loop with a scalar test. Its body leaves finished batch elements unchanged."""
     if not test.output_types[0].ndim:
         return test, body
 
     def step(*inputs: Array) -> list[Array]:
-        return advance_lanes(interpret(test, inputs)[0], interpret(body, inputs), inputs[fixed:])
+        return select_active(interpret(test, inputs)[0], interpret(body, inputs), inputs[fixed:])
 
-    going = lambda *inputs: [any_lane(interpret(test, inputs)[0])]
+    going = lambda *inputs: [any_active(interpret(test, inputs)[0])]
     return trace_closed(going, test.input_types), trace_closed(step, body.input_types)
 
 

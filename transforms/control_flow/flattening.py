@@ -1,4 +1,4 @@
-"""Nested loops as one while loop, whose body switches on a program counter.
+"""Loop flattening: nested loops as one while loop, whose body switches on a program counter.
 
 Reverse mode runs an inner while loop again from its operands, so the outer loop must save those at
 each step. If one is a large array that the outer loop updates in place, that is quadratic. A step
@@ -22,11 +22,11 @@ from functrace.primitives.indexed import gather, put_row
 from functrace.primitives.movement import reshaped, zeros
 from functrace.primitives.pointwise import converted, select
 from functrace.transforms.control_flow.bodies import repeats_an_effect, splice
-from functrace.transforms.control_flow.fixed_point import repeat_while, switch, without_lanes
+from functrace.transforms.control_flow.fixed_point import repeat_while, switch, with_scalar_test
 from functrace.transforms.control_flow.updates import BRANCHES_AND_CALLS, LOOPS, updated_operand
 from functrace.transforms.flags import Flags, flagged
 
-_MIN_WORTH_IT = 1024  # elements in the array
+_MIN_ARRAY_SIZE = 1024  # elements in the array
 _MIN_STEPS = 32  # the flat loop keeps about as many copies
 
 
@@ -76,12 +76,12 @@ def _runs_user_code(equation: Equation) -> bool:
 
 
 @dataclass(eq=False)
-class _Block:
+class _BasicBlock:
     """Equations, then assignments made all at once, then a jump to `successors[choice]`."""
 
     equations: list[Equation] = field(default_factory=list)
     moves: dict[Atom, Atom] = field(default_factory=dict)
-    successors: list["_Block"] = field(default_factory=list)
+    successors: list["_BasicBlock"] = field(default_factory=list)
     choice: list[Atom] = field(default_factory=list)  # empty if there is none to make
     live: dict[Atom, None] = field(default_factory=dict)  # on entry
 
@@ -90,15 +90,15 @@ class _Block:
         return {x: None for block in self.successors for x in block.live}
 
 
-class _Graph:
-    """The control-flow graph of a loop. Its first block also does all the invariant work."""
+class _ControlFlowGraph:
+    """The control-flow graph of a loop. Its first block also does all the loop-invariant work."""
 
     def __init__(self, inputs: Sequence[Var]) -> None:
-        self.blocks, self.invariant = [_Block()], set[Atom](inputs)
+        self.blocks, self.invariant = [_BasicBlock()], set[Atom](inputs)
         self.first_version: dict[Atom, Atom] = {}
 
-    def _begin(self) -> _Block:
-        self.blocks.append(_Block())
+    def _begin(self) -> _BasicBlock:
+        self.blocks.append(_BasicBlock())
         return self.blocks[-1]
 
     def varies(self, atom: Atom) -> bool:
@@ -146,7 +146,7 @@ class _Graph:
             successors = [self._begin()]
         else:
             constants, initial, _ = loop_operands(operands, params["fixed"])
-            test, body = without_lanes(params["test"], params["body"], params["fixed"])
+            test, body = with_scalar_test(params["test"], params["body"], params["fixed"])
 
             def end_with(state: list[Atom]) -> None:
                 (check,) = splice(
@@ -164,7 +164,7 @@ class _Graph:
             end.successors = successors
         return results
 
-    def find_live(self) -> None:
+    def compute_liveness(self) -> None:
         while True:
             before = [len(block.live) for block in self.blocks]
             for block in reversed(self.blocks):
@@ -193,19 +193,19 @@ def _call(body: Program, loop: Equation) -> Equation:
 
 
 def _run_flat(loop: Program, *arguments: Array) -> list[Array]:
-    graph = _Graph(loop.inputs)
+    graph = _ControlFlowGraph(loop.inputs)
     outputs = graph.add(loop, loop.inputs)
     first, *middle, last = graph.blocks
     last.live = dict.fromkeys(filter(graph.varies, outputs))
-    graph.find_live()
+    graph.compute_liveness()
     slots = graph.slots()
     carries = list(dict.fromkeys(slots.values()))
 
-    def load(block: _Block, state: Sequence[Array]) -> dict[Atom, Array]:
+    def load(block: _BasicBlock, state: Sequence[Array]) -> dict[Atom, Array]:
         held = dict(zip(carries, state))
         return outside | {x: reshaped(held[slots[x]], x.type.shape) for x in block.live}
 
-    def run(block: _Block, values: dict[Atom, Array], state: Sequence[Array]) -> list[Array]:
+    def run(block: _BasicBlock, values: dict[Atom, Array], state: Sequence[Array]) -> list[Array]:
         """The next program counter and state."""
         value = lambda x: values[x] if isinstance(x, Var) else x.array
         stored = {slots[x]: block.moves.get(x, x) for x in block.live_after}
@@ -241,7 +241,7 @@ def flattened(loop: Equation) -> Equation | None:
     updated = {
         updated_operand(loop, position)
         for position, var in enumerate(loop.results)
-        if var.type.size >= _MIN_WORTH_IT
+        if var.type.size >= _MIN_ARRAY_SIZE
     }
     flags = tuple(number in updated for number in range(len(body.inputs)))
     if not _passes_to_while(body, flags) or repeats_an_effect(loop):

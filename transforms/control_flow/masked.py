@@ -1,9 +1,9 @@
-"""Running a body under vmap when only some lanes should run it.
+"""Masked execution: running a body under vmap when only some batch elements are active.
 
-The others' results are thrown away by a select, but that is not enough. Their cotangents are
-zero, and zero times a NaN computed in such a lane would reach the gradient; and a loop in such a
-lane might never end. So idle lanes are given harmless inputs. A large array is neither selected nor
-replaced as a whole: its updates are predicated, and what is read from it is masked.
+A select discards the results of the inactive elements, but that is not enough. Their cotangents
+are zero, and zero times a NaN computed there would reach the gradient; and a loop there might never
+end. So inactive elements are given harmless inputs. A large array is neither selected nor replaced
+as a whole: its updates are predicated, and what is read from it is masked.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from functrace.core.settings import config
 from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.callback import callback, check
 from functrace.primitives.calls import guarded
-from functrace.primitives.control import advance_lanes, any_lane, cond, scan, while_
+from functrace.primitives.control import any_active, cond, scan, select_active, while_
 from functrace.primitives.indexed import gather
 from functrace.primitives.movement import iota, slice_, zeros
 from functrace.primitives.pointwise import converted, like, select
@@ -28,7 +28,7 @@ from functrace.transforms.control_flow.predication import Mask, masked, predicat
 from functrace.transforms.control_flow.updates import is_large, updated_in_all
 from functrace.transforms.flags import Flags, flagged, negated, presence
 
-# A shared operand up to this size is given to each lane, so that its gradient can be masked there.
+# A shared operand up to this size is broadcast over the batch, so that its gradient can be masked.
 _MAX_REPEATED = 16
 
 
@@ -44,7 +44,7 @@ JVP_RULES[guarded] = lambda xs, tangents, *, body, careful: evaluate_jvp(careful
 PARTIAL_EVAL_RULES[guarded], BATCH_RULES[guarded] = partial_eval_as_call("careful"), _batch_guarded
 
 
-def on_all_lanes(
+def run_unmasked(
     program: Program, axis: Axis, operands: Sequence[Array], batched: Sequence[bool]
 ) -> list[Array]:
     """The program's outputs, each with the batch axis."""
@@ -52,10 +52,10 @@ def on_all_lanes(
     return [x if flag else axis.repeat(x) for x, flag in zip(outputs, flags)]
 
 
-def lane_by_lane(
+def sequential_map(
     function: Callable[..., Sequence[Array]], axis: Axis, operands: Sequence[Array], batched: Flags
 ) -> list[Array]:
-    """Map a function by a loop, so that its effects happen as in a Python loop over the lanes."""
+    """Map a function by a loop, so that its effects happen as in a Python loop over the batch."""
     types = [x.type.with_shape(x.shape[flag:]) for x, flag in zip(operands, batched)]
     body, shared = trace_closed(function, types), negated(batched)
     return scan(
@@ -69,12 +69,12 @@ def lane_by_lane(
     )
 
 
-def needs_lane_order(program: Program) -> bool:
-    """Whether it has effects other than checks, which an idle lane can repeat without harm."""
+def has_ordered_effects(program: Program) -> bool:
+    """Whether it has effects other than checks, which an inactive element can safely repeat."""
 
     def found(equation: Equation) -> bool:
         own = equation.primitive.has_effects and equation.primitive is not check
-        return own or any(map(needs_lane_order, equation.bodies()))
+        return own or any(map(has_ordered_effects, equation.bodies()))
 
     return program.has_effects and any(map(found, program.equations))
 
@@ -83,28 +83,28 @@ def _batch_masked(
     axis: Axis, batched: Flags, active: Array, x: Array, *, copied: bool
 ) -> tuple[list[Array], Flags]:
     if not copied:
-        return advance_lanes(active, [x if batched[1] else axis.repeat(x)], [like(x, 0)]), (True,)
+        return select_active(active, [x if batched[1] else axis.repeat(x)], [like(x, 0)]), (True,)
     if not batched[1]:
         return [x], (False,)
-    lanes = iota(size=axis.size, dtype=dtypes.int32)
-    model = reduced(select(active, lanes, like(lanes, 0)), "max", [0])
-    return advance_lanes(active, [x], [gather(x, model)]), (True,)
+    numbers = iota(size=axis.size, dtype=dtypes.int32)
+    model = reduced(select(active, numbers, like(numbers, 0)), "max", [0])
+    return select_active(active, [x], [gather(x, model)]), (True,)
 
 
 BATCH_RULES[masked] = _batch_masked
 
 
 def _zeroed(active: Array, x: Array) -> Array:
-    """Idle lanes read zeros, so nothing flows back from them."""
+    """Inactive elements read zeros, so nothing flows back from them."""
     return masked(active, x, copied=False) if x.dtype in dtypes.INEXACT else x
 
 
 def _copied(active: Array, x: Array) -> Array:
-    """Idle lanes repeat the work of an active one."""
+    """Inactive elements repeat the work of an active one."""
     return masked(active, x, copied=True)
 
 
-def on_active_lanes(
+def run_masked(
     program: Program,
     axis: Axis,
     active: Array,
@@ -112,10 +112,10 @@ def on_active_lanes(
     batched: Flags,
     bases: Sequence[int | None],
 ) -> list[Array]:
-    """The program's outputs, batched. In idle lanes, each that has the number of an operand in
-    `bases` is that operand, which must be batched, and the others mean nothing."""
-    if axis.is_used_in(program):  # a collective reads the idle lanes too
-        return on_all_lanes(program, axis, operands, batched)
+    """The program's outputs, batched. For inactive elements, an output with an entry in `bases`
+    equals the operand of that number, which must be batched; the others are undefined."""
+    if axis.is_used_in(program):  # a collective reads the inactive elements too
+        return run_unmasked(program, axis, operands, batched)
     types = [x.type for x in (active, *operands)]
     picks = program.uses(gather) or program.uses(slice_)
     exposed = tuple(
@@ -127,21 +127,21 @@ def on_active_lanes(
         """The `hidden` inputs are masked at once, and the exposed ones where they are read."""
         body = predicated(program, presence(bases), mask, exposed)
 
-        def one_lane(active: Array, *inputs: Array) -> list[Array]:
+        def one_element(active: Array, *inputs: Array) -> list[Array]:
             given = zip(inputs, hidden, exposed)
             inputs = tuple(mask(active, x) if now and not later else x for x, now, later in given)
             return interpret(body, [active, *inputs])
 
         everything = (True,) * len(bases)
-        lane = trace_closed(one_lane, body.input_types)
-        return batch_program(lane, axis, (True, *batched), everything)[0]
+        unbatched = trace_closed(one_element, body.input_types)
+        return batch_program(unbatched, axis, (True, *batched), everything)[0]
 
     def with_copies(active: Array, *inputs: Array) -> list[Array]:
-        """If no lane is active then nothing runs."""
+        """If no batch element is active then nothing runs."""
         pairs = list(zip(bases, map(axis.added_to, program.output_types)))
         skip = lambda _, *inputs: [zeros(type) if n is None else inputs[n] for n, type in pairs]
         branches = trace_closed(skip, types), mapped(_copied, batched)
-        return cond(converted(any_lane(active), dtypes.int32), active, *inputs, branches=branches)
+        return cond(converted(any_active(active), dtypes.int32), active, *inputs, branches=branches)
 
     if program.uses(while_) or program.uses(callback) or program.has_effects or config.debug_nans:
         return with_copies(active, *operands)
@@ -156,7 +156,7 @@ def on_active_lanes(
     return guarded(active, *operands, body=plain, careful=trace_closed(with_copies, types))
 
 
-def lane_updates(programs: Sequence[Program], axis: Axis) -> tuple[int | None, ...]:
+def predicable_updates(programs: Sequence[Program], axis: Axis) -> tuple[int | None, ...]:
     """For each output, the input that all the programs update, if they can be predicated."""
     bases = updated_in_all(programs)
     return (None,) * len(bases) if any(map(axis.is_used_in, programs)) else bases

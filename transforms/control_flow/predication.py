@@ -29,8 +29,8 @@ from functrace.transforms.control_flow.updates import (
 )
 from functrace.transforms.flags import Flags, flagged
 
-# masked(active, x, copied=...) is `x` where `active`. It exists only until the body is mapped: idle
-# lanes then hold zeros, or copies of an active lane.
+# masked(active, x, copied=...) is `x` where `active`. It exists only until the body is batched:
+# inactive batch elements then hold zeros, or copies of an active one.
 masked: Primitive = Primitive(
     "masked", infer=lambda active, x, *, copied: x, impl=lambda xp, active, x, *, copied: x
 )
@@ -51,7 +51,7 @@ def predicated(
     program: Program, kept: Flags, mask: Mask = unmasked, exposed: Flags | None = None
 ) -> Program:
     """A program from (a flag, the inputs) to the outputs. Where the flag is false, each output in
-    `kept` is the input that it updates, and the others mean nothing.
+    `kept` is the input that it updates, and the others are undefined.
 
     Whatever it reads from the `exposed` inputs first passes through `mask(flag, value)`.
     """

@@ -1,4 +1,4 @@
-"""Choosing which values the known half of a body saves, and which the other half recomputes."""
+"""Choosing by a minimum cut which residuals a partial evaluation saves, and which it recomputes."""
 
 import math
 from collections import deque

@@ -1,4 +1,4 @@
-"""jvp, partial_eval and vmap of scan."""
+"""JVP, partial evaluation and batching rules of scan."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -68,7 +68,7 @@ def _batch(
 
 
 def _invariants(body: Program, fixed: Sequence[Var]) -> tuple[set[Atom], list[Var]]:
-    """The values that are the same at every step, and those worth computing before the loop."""
+    """The loop-invariant values, and those of them that are worth hoisting."""
     invariant: set[Atom] = set(fixed)
     from_literals: set[Atom] = set()  # left in place, where the compiler can fold them
     hoisted: list[Var] = []
@@ -84,7 +84,7 @@ def _invariants(body: Program, fixed: Sequence[Var]) -> tuple[set[Atom], list[Va
 
 
 def _hoisting(equation: Equation, also: Sequence[Var] = ()) -> tuple[list[Equation], list[Atom]]:
-    """The scan, preceded by its invariant work; and the outside form of some invariant values."""
+    """LICM: the hoisted equations and then the scan; and the values of `also` outside the loop."""
     body, fixed = equation.params["body"], equation.params["fixed"]
     _, hoisted = _invariants(body, body.inputs[:fixed])
     outside: dict[Atom, Atom] = dict(zip(body.inputs[:fixed], equation.operands))
@@ -102,8 +102,8 @@ def _hoisting(equation: Equation, also: Sequence[Var] = ()) -> tuple[list[Equati
 
 
 def _partial_eval(equation: Equation, unknown: Flags) -> Halves:
-    """Two scans. The first stacks as little as it can for the second: never a value that is the
-    same at each step or a slice of an operand, and nothing that is cheaper to compute again."""
+    """Two scans. The first stacks as little as it can for the second: never a loop-invariant
+    value or a slice of an operand, and nothing that is cheaper to recompute."""
     fixed, carries, length = (equation.params[name] for name in ("fixed", "carries", "length"))
     body = inline_jit_calls(equation.params["body"])
     halves, unknown = partial_eval_loop(body, unknown, fixed, carries)

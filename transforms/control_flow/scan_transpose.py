@@ -1,7 +1,7 @@
 """The transpose of a scan: a scan in the other direction.
 
-The cotangent of a fixed operand is a sum over the steps. Most of its terms are added into a
-carry, but products of thin matrices are left for one large product after the loop.
+The cotangent of a loop-invariant operand is a sum over the iterations. Most of its terms are added
+into a carry, but thin matmuls are sunk out of the loop, where they become one large matmul.
 """
 
 import functools
@@ -15,12 +15,7 @@ from functrace.core.program import Atom, Equation, Program
 from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.control import loop_operands, scan
 from functrace.primitives.matmul import matmul, summed_matmul
-from functrace.primitives.movement import (
-    or_zeros,
-    reshape,
-    transpose,
-    zeros,
-)
+from functrace.primitives.movement import or_zeros, reshape, transpose, zeros
 from functrace.primitives.pointwise import accumulate, add
 from functrace.transforms.autodiff.jvp import Tangents
 from functrace.transforms.autodiff.transpose import transpose_program
@@ -28,13 +23,14 @@ from functrace.transforms.batching.interpreter import Axis, evaluate_batched
 from functrace.transforms.control_flow.bodies import rewired
 from functrace.transforms.control_flow.fixed_point import outputs_with_cotangents
 from functrace.transforms.control_flow.scatter_add import scattering_into_sums
+from functrace.transforms.control_flow.updates import producers_of
 from functrace.transforms.flags import flagged, negated, presence, present, spread
 
 # A smaller sum stays in cache or in registers, where adding to it at each step costs nothing.
 _MIN_DEFERRED = 256
 
 
-class _Product(NamedTuple):
+class _Matmul(NamedTuple):
     """A term of a sum: the result of a matmul, passed through `views` in order."""
 
     equation: Equation
@@ -50,14 +46,14 @@ def _behind_views(atom: Atom, producers: dict[Atom, Equation]) -> tuple[Atom, tu
     return atom, tuple(views[::-1])
 
 
-def _is_thin(product: Equation) -> bool:
+def _is_thin(equation: Equation) -> bool:
     """Whether stacking its operands moves much less memory than adding its result to a carry."""
-    size = product.results[0].type.size
-    return size >= max(_MIN_DEFERRED, 2 * sum(x.type.size for x in product.operands))
+    size = equation.results[0].type.size
+    return size >= max(_MIN_DEFERRED, 2 * sum(x.type.size for x in equation.operands))
 
 
-def _terms(total: Atom, producers: dict[Atom, Equation]) -> Iterator[Atom | _Product]:
-    """The terms of a sum, with those that are thin products marked."""
+def _terms(total: Atom, producers: dict[Atom, Equation]) -> Iterator[Atom | _Matmul]:
+    """The terms of a sum, with those that are thin matmuls marked."""
     pending, opened = [total], set()
     while pending:
         atom = pending.pop()
@@ -66,7 +62,7 @@ def _terms(total: Atom, producers: dict[Atom, Equation]) -> Iterator[Atom | _Pro
         if equation is None or atom in opened:
             yield atom
         elif equation.primitive is matmul and _is_thin(equation):
-            yield _Product(equation, views)
+            yield _Matmul(equation, views)
         elif (
             equation.primitive in (add, accumulate)
             and not views
@@ -89,16 +85,16 @@ def _through(views: Sequence[Equation], x: Array, steps: Axis | None = None) -> 
 def _summing_scan(
     body: Program, operands: tuple[list[Array], ...], sums: int, length: int, reverse: bool
 ) -> list[Array]:
-    """A scan over (fixed operands, carries, sequences), whose `body` returns `sums` further values
+    """A scan over (invariants, carries, sequences), whose `body` returns `sums` further values
     before its carries. The results begin with the sum of each over the steps."""
     constants, initial, sequences = operands
     fixed, carries = len(constants), len(initial)
-    producers: dict[Atom, Equation] = {var: e for e in body.equations for var in e.results}
+    producers = producers_of(body.equations)
     terms = [list(_terms(total, producers)) for total in body.outputs[:sums]]
-    added = [[term for term in group if not isinstance(term, _Product)] for group in terms]
-    products = [[term for term in group if isinstance(term, _Product)] for group in terms]
+    added = [[term for term in group if not isinstance(term, _Matmul)] for group in terms]
+    matmuls = [[term for term in group if isinstance(term, _Matmul)] for group in terms]
     stacks: dict[Atom, Array] = dict(zip(body.inputs[fixed + carries :], sequences))
-    factors = [x for group in products for term in group for x in term.equation.operands]
+    factors = [x for group in matmuls for term in group for x in term.equation.operands]
     sources = dict.fromkeys(_behind_views(x, producers)[0] for x in factors)
     shared = zip(body.inputs, constants)
     stacks.update({var: Axis(length).repeat(x) for var, x in shared if var in sources})
@@ -128,14 +124,14 @@ def _summing_scan(
     end = len(results) - len(to_stack)
     stacks.update(zip(to_stack, results[end:]))
 
-    def finished(term: _Product) -> Array:
+    def finished(term: _Matmul) -> Array:
         origins = [_behind_views(x, producers) for x in term.equation.operands]
         left, right = (_through(views, stacks[source], Axis(length)) for source, views in origins)
         return _through(term.views, summed_matmul(left, right, [0], **term.equation.params))
 
     totals = [
         functools.reduce(add, [*present([carried]), *map(finished, group)])
-        for carried, group in zip(spread(results, in_carry), products)
+        for carried, group in zip(spread(results, in_carry), matmuls)
     ]
     return totals + results[len(total_types) : end]
 
@@ -149,7 +145,7 @@ def _transpose(
     length: int,
     reverse: bool,
 ) -> Tangents:
-    # Unzipping has left only linear carries, although some start from a known zero.
+    # Partial evaluation has left only linear carries, although some start from a known zero.
     is_linear = tuple(isinstance(x, Linear) for x in operands)
     linear = (*is_linear[:fixed], *[True] * carries, *is_linear[fixed + carries :])
     nonzero = outputs_with_cotangents(body, fixed, carries, presence(cotangents))

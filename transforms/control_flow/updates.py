@@ -1,4 +1,4 @@
-"""Finding the values that are another array with a few of its elements replaced.
+"""In-place update analysis: finding values that are another array with a few elements replaced.
 
 Compiled code makes such a value in place, at the cost of those elements alone. A rule that selects
 between two of them, adds them or saves one pays for the whole array, and in a loop that turns n
@@ -17,11 +17,11 @@ from functrace.primitives.movement import reshape, slice_
 BRANCHES_AND_CALLS = frozenset([cond, compiled_call, checkpoint_call, guarded])
 LOOPS = frozenset([scan, while_])
 
-_SMALL = 64  # so few elements stay in registers, where work on all of them is the quickest
+_MAX_SMALL_SIZE = 64  # so few elements stay in registers, where work on all of them is the quickest
 
 
 def is_large(atom: Atom) -> bool:
-    return atom.type.size > _SMALL
+    return atom.type.size > _MAX_SMALL_SIZE
 
 
 def reads_few(equation: Equation, times: int = 1) -> bool:

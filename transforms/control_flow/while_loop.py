@@ -1,4 +1,4 @@
-"""jvp, partial_eval and vmap of the while loop."""
+"""JVP, partial evaluation and batching rules of the while loop."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from functrace.core.errors import located
 from functrace.core.primitive import BATCH_RULES, JVP_RULES, PARTIAL_EVAL_RULES
 from functrace.core.program import Equation, Program, Var
 from functrace.core.tracing import interpret, trace_closed
-from functrace.primitives.control import advance_lanes, any_lane, while_
+from functrace.primitives.control import any_active, select_active, while_
 from functrace.primitives.reductions import reduced
 from functrace.transforms.autodiff.jvp import Tangents
 from functrace.transforms.autodiff.partial_eval import Halves, partial_eval
@@ -20,10 +20,10 @@ from functrace.transforms.control_flow.fixed_point import (
 )
 from functrace.transforms.control_flow.flattening import flattened
 from functrace.transforms.control_flow.masked import (
-    lane_by_lane,
-    lane_updates,
-    needs_lane_order,
-    on_active_lanes,
+    has_ordered_effects,
+    predicable_updates,
+    run_masked,
+    sequential_map,
 )
 from functrace.transforms.flags import Flags, flagged, negated, presence
 
@@ -45,8 +45,8 @@ def _jvp(
 
 
 def _partial_eval(equation: Equation, unknown: Flags) -> Halves:
-    """A loop over the known carries alone, and the whole loop again. The number of steps is not
-    known in advance, so there is nowhere to stack residuals."""
+    """A loop over the known carries alone, and the whole loop again. The trip count is not known
+    in advance, so there is nowhere to stack residuals."""
     if repeats_an_effect(equation):
         problem = "Reverse mode runs a while loop again, but this one reads from an io_callback."
         raise NotImplementedError(located(problem, "Give while_loop max_steps, or use scan."))
@@ -75,7 +75,7 @@ def _batch(
 ) -> tuple[list[Array], Flags]:
     count = len(body.outputs)
     everything = (True,) * count
-    # A test that already has lanes gains an axis, as its shape must lead the carries'.
+    # A test that is already batched gains an axis, as its shape must lead the carries'.
     if not test.output_types[0].ndim:
         mapped, (constants, initial, _), flags = batched_loop(
             body, axis, operands, batched, fixed, count
@@ -83,31 +83,34 @@ def _batch(
         mapped_test, (differs,) = batch_program(test, axis, batched[:fixed] + flags)
         if not differs:
             return while_(*constants, *initial, test=mapped_test, body=mapped, fixed=fixed), flags
-    if needs_lane_order(test) or needs_lane_order(body):
-        one_lane = lambda *inputs: while_(*inputs, test=test, body=body, fixed=fixed)
-        return lane_by_lane(one_lane, axis, operands, batched), everything
+    if has_ordered_effects(test) or has_ordered_effects(body):
+        one_element = lambda *inputs: while_(*inputs, test=test, body=body, fixed=fixed)
+        return sequential_map(one_element, axis, operands, batched), everything
     flags = batched[:fixed] + everything
     inputs = [
         axis.repeat(x) if now and not was else x for x, was, now in zip(operands, batched, flags)
     ]
-    # A test with lanes selects every carry at each step, so a loop that updates some in place gets
-    # a plain test, and a body that holds the finished lanes still by itself.
-    bases = [n if n == fixed + k else None for k, n in enumerate(lane_updates([body], axis))]
+    # A batched test selects every carry at each iteration, so a loop that updates some in place
+    # gets a scalar test, and a body that itself leaves finished batch elements unchanged.
+    bases = [n if n == fixed + k else None for k, n in enumerate(predicable_updates([body], axis))]
     in_place = any(presence(bases)) and not test.output_types[0].ndim
     bases = bases if in_place else [None] * count
-    by_lane, _ = batch_program(test, axis, flags, (True,))
+    batched_test, _ = batch_program(test, axis, flags, (True,))
 
     def step(*inputs: Array) -> list[Array]:
-        (going,) = interpret(by_lane, inputs)
+        (going,) = interpret(batched_test, inputs)
         going = reduced(going, "or", range(1, going.ndim))
-        results = on_active_lanes(body, axis, going, inputs, flags, bases)
+        results = run_masked(body, axis, going, inputs, flags, bases)
         return [
-            advance_lanes(going, [new], [old])[0] if in_place and base is None else new
+            select_active(going, [new], [old])[0] if in_place and base is None else new
             for new, old, base in zip(results, inputs[fixed:], bases)
         ]
 
-    types, overall = by_lane.input_types, lambda *xs: [any_lane(interpret(by_lane, xs)[0])]
-    mapped_test = trace_closed(overall, types) if in_place else by_lane
+    types, overall = (
+        batched_test.input_types,
+        lambda *xs: [any_active(interpret(batched_test, xs)[0])],
+    )
+    mapped_test = trace_closed(overall, types) if in_place else batched_test
     mapped = trace_closed(step, types)
     return while_(*inputs, test=mapped_test, body=mapped, fixed=fixed), everything
 

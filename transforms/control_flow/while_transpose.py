@@ -1,4 +1,4 @@
-"""Reverse mode through a while loop, in O(n log n) time and with room for 32 carries.
+"""Reverse mode through a while loop, by logarithmic checkpointing: O(n log n) time, 32 carries.
 
 Going back over step t needs the known carries as they were before it. Whenever the loop is run
 forwards, the state before step s is stored in the slot for the lowest set bit of s. Having reached
@@ -37,7 +37,7 @@ from functrace.transforms.control_flow.fixed_point import (
     partial_eval_loop,
     repeat_while,
     switch,
-    without_lanes,
+    with_scalar_test,
 )
 from functrace.transforms.control_flow.residuals import (
     known_outputs,
@@ -54,8 +54,8 @@ _BLOCK_ROOM = 4  # the residuals of a block fill as much memory as this many sta
 _MIN_BLOCK = 16
 PullBack = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
-# A count that is at least its operand, and the same in all lanes of any vmap. The lanes then walk
-# back together, and the slots are not selected lane by lane at each step.
+# A count that is at least its operand, and the same for all batch elements of any vmap. They then
+# walk back together, and the slots need no select at each step.
 _longest: Primitive = Primitive(
     "longest",
     infer=lambda count: count,
@@ -148,7 +148,7 @@ def _transpose(
     cotangents: Tangents, *operands: Any, test: Program, body: Program, fixed: int
 ) -> Tangents:
     given = tuple(isinstance(x, Linear) for x in operands)
-    test, body = without_lanes(test, inline_jit_calls(body), fixed)
+    test, body = with_scalar_test(test, inline_jit_calls(body), fixed)
     halves, linear = partial_eval_loop(body, given, fixed, len(body.outputs))
     tests = partial_eval(test, linear)
     if tests.unknown_outputs[0]:

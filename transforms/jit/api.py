@@ -108,7 +108,7 @@ _shared: "weakref.WeakKeyDictionary[Any, dict[Hashable, _Caches]]" = weakref.Wea
 
 
 def _caches_for(fun: Any, options: Hashable) -> _Caches:
-    """`jit(f)(x)` in a loop must not trace at every pass, so a function's caches outlive `jit(f)`.
+    """`jit(f)(x)` in a loop must not trace at each iteration, so `f`'s caches outlive `jit(f)`.
 
     Other callables may compare equal and yet differ, or be changed between two calls of `jit`.
     """

@@ -1,4 +1,4 @@
-"""The call that runs its body as compiled code."""
+"""Compiling the body of a jit call, and running it."""
 
 import contextlib
 import gc

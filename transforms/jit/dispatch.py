@@ -1,4 +1,4 @@
-"""The parts of a jitted call that is like an earlier one. Their time is all that it costs.
+"""The dispatch fast path, for jit cache hits. It is all the overhead that such a call has.
 
 A call's key is its settings, static arguments and structure, and the class and type of each array.
 """

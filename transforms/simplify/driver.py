@@ -111,7 +111,7 @@ def simplify_scan(*operands: Array, body: Program, fixed: int, carries: int, **p
 
 
 @rules(while_)
-def while_without_lanes(*operands: Array, test: Program, body: Program, fixed: int) -> Any:
+def while_over_empty_batch(*operands: Array, test: Program, body: Program, fixed: int) -> Any:
     return None if test.output_types[0].size else operands[fixed:]
 
 
