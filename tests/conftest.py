@@ -8,6 +8,7 @@ import tempfile
 import pytest
 
 import functrace as ft
+from tests.support.rotation import Rotation, default_seed
 
 
 def pytest_addoption(parser):
@@ -22,6 +23,12 @@ def pytest_addoption(parser):
         action="store_true",
         help="run every sample of every operation through every transform and emitter",
     )
+    parser.addoption(
+        "--rotation",
+        type=int,
+        metavar="SEED",
+        help="the seed of this run's sample of the slow checks; by default, from the commit",
+    )
 
 
 def pytest_configure(config):
@@ -31,6 +38,45 @@ def pytest_configure(config):
         folder = os.environ["FUNCTRACE_CACHE_DIR"] = tempfile.mkdtemp(prefix="functrace-tests-")
         ft.config.update("cache_dir", folder)
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    config.addinivalue_line("markers", "rotating(n): each case runs with one seed in n")
+    if hasattr(config, "workerinput"):
+        config.option.rotation = config.workerinput["rotation"]
+    elif config.option.rotation is None:
+        config.option.rotation = default_seed()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """Give xdist's workers our seed, as the commit or the date may change while they start."""
+    node.workerinput["rotation"] = node.config.option.rotation
+
+
+def pytest_report_header(config):
+    return f"rotation: --rotation={config.option.rotation}"
+
+
+def pytest_sessionstart(session):
+    config, reporter = session.config, session.config.pluginmanager.getplugin("terminalreporter")
+    if reporter and not reporter.showheader and not hasattr(config, "workerinput"):  # under -q
+        reporter.write_line(pytest_report_header(config))
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus, config):
+    if exitstatus == pytest.ExitCode.TESTS_FAILED:
+        terminalreporter.write_line(f"To repeat this sample: --rotation={config.option.rotation}")
+
+
+def pytest_collection_modifyitems(config, items):
+    rotation = Rotation.of(config)
+    for item in items:
+        marker = item.get_closest_marker("rotating")
+        if marker and not rotation.takes(item.name, *marker.args):
+            item.add_marker(pytest.mark.skip("not in this seed's sample; --thorough runs it"))
+
+
+@pytest.fixture(scope="session")
+def rotation(pytestconfig):
+    return Rotation.of(pytestconfig)
 
 
 @pytest.fixture

@@ -67,6 +67,13 @@ def jax():
     return pytest.importorskip("jax")
 
 
+@pytest.fixture
+def reusing_keys():
+    """Several of `DRAWS` use their key more than once."""
+    with ft.config.override("warn_key_reuse", False):
+        yield
+
+
 def assert_same_draws(ours, theirs):
     for a, b in zip(ft.tree.leaves(ours), ft.tree.leaves(theirs), strict=True):
         a, b = np.asarray(a), np.asarray(b)
@@ -84,7 +91,7 @@ def require_the_release_followed(jax):
 
 
 @pytest.mark.parametrize("name", DRAWS)
-def test_draws_are_those_of_jax(jax, name):
+def test_draws_are_those_of_jax(jax, name, reusing_keys):
     if name in ("poisson large", "gumbel highest"):
         require_the_release_followed(jax)
     draw = DRAWS[name]
@@ -126,7 +133,7 @@ def test_a_traced_seed_gives_the_same_key():
 
 
 @pytest.mark.parametrize("name", ["split", "gamma", "poisson large", "weighted choice"])
-def test_vmap_over_keys_equals_a_loop(name):
+def test_vmap_over_keys_equals_a_loop(name, reusing_keys):
     keys, draw = random.split(random.key(0), 3), lambda key: DRAWS[name](random, key)
     looped = ft.tree.map(lambda *same: np.stack(same), *map(draw, keys))
     assert_same_draws(ft.vmap(draw)(keys), looped)

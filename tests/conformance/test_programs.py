@@ -9,10 +9,9 @@ import functrace as ft
 from tests.conformance.programs import PROGRAMS
 
 
+@pytest.mark.rotating(2)  # JAX is slow to compile these
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
-def test_program_agrees_with_jax(program, pytestconfig):
-    if PROGRAMS.index(program) % 2 and not pytestconfig.getoption("thorough"):
-        pytest.skip("JAX is slow to compile these, so every other one waits for --thorough")
+def test_program_agrees_with_jax(program):
     jax = pytest.importorskip("jax")
     importlib.import_module("jax.scipy.linalg")
     found = program(ft)

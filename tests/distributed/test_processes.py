@@ -101,9 +101,7 @@ def test_a_killed_job_ends_at_once_and_its_checkpoint_resumes(tmp_path, monkeypa
 
 @needs_mpi
 @pytest.mark.parametrize("count", [2, 3])
-def test_the_example_matches_training_on_whole_batches(count, tmp_path, monkeypatch, pytestconfig):
-    if not pytestconfig.getoption("thorough"):
-        pytest.skip("each process compiles a transformer, so this needs --thorough")
+def test_the_example_matches_training_on_whole_batches(count, tmp_path, monkeypatch, thorough):
     monkeypatch.syspath_prepend(ROOT / "examples")
     example, path = importlib.import_module("data_parallel"), tmp_path / "run.safetensors"
     options = "--steps", 3, "--batch", 2, "--checkpoint", path

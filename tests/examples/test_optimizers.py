@@ -40,9 +40,7 @@ def test_lbfgs_finishes_what_adam_began(run, tmp_path):
     assert (tmp_path / "pinn_burgers.png").stat().st_size
 
 
-def test_the_network_matches_the_exact_solution(run, request):
-    if not request.config.getoption("--thorough"):
-        pytest.skip("trains at full length; pass --thorough")
+def test_the_network_matches_the_exact_solution(run, thorough):
     assert run("pinn_burgers")[-1] < 0.02
 
 

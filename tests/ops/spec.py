@@ -1,4 +1,4 @@
-"""One row of the operation table. Every `tests/ops/table_*.py` lists its rows in `SPECS`."""
+"""One row of the operation table. Every module of `tests/ops/tables` lists its rows in `SPECS`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,8 +1,9 @@
-"""Runs the checks of `checks.py` on the rows of every `table_*.py`.
+"""Runs the checks of `checks.py` on the rows of every table in `tables/`.
 
 The primitives get every kind of check, since all else is built from them. To keep the suite quick,
-the other rows all get the eager first-order checks, and take the rest in a fixed rotation.
-`--thorough` runs everything on every row; with `--table AREA` that is how to try a new one.
+the other rows all get the eager first-order checks, and a sample of the rest, which
+`--rotation SEED` chooses. `--thorough` runs everything on every row; with `--table AREA` that is
+how to try a new one.
 """
 
 import pytest
@@ -25,7 +26,7 @@ def is_slow(emitter):
 
 def batches(rows, emitter):
     """The rows that take this emitter, in the groups in which they are compiled."""
-    if not is_slow(emitter) or all(row.thorough for row in rows):
+    if not is_slow(emitter) or all(row.rotation.thorough for row in rows):
         return [[row] for row in rows if row.takes(emitter, 2)]
     chosen = [row for row in rows if row.takes(emitter, 48)]
     return [chosen[n : n + ROWS_IN_A_BATCH] for n in range(0, len(chosen), ROWS_IN_A_BATCH)]
@@ -70,8 +71,8 @@ def test_bad_inputs(row):
 
 def jobs_for(row, emitter):
     """Pairs of an element type and what to compile for it."""
-    if is_slow(emitter) and not row.thorough:
-        dtype = row.spec.dtypes[row.draw(emitter, len(row.spec.dtypes))]
+    if is_slow(emitter) and not row.rotation.thorough:
+        dtype = row.rotation.choice(f"{row.id} {emitter} type", row.spec.dtypes)
         yield dtype, checks.plain_jobs(checks.cases_of(row.spec, dtype)[-1:])
         return
     first, *others = row.spec.dtypes
@@ -79,11 +80,11 @@ def jobs_for(row, emitter):
     yield first, checks.plain_jobs(cases if row.takes("samples", 4) else cases[:1])
     if row.takes("gradient", 6):
         yield first, checks.gradient_jobs(cases[0])
-    if row.thorough or row.full and row.draw("surrounded", 3) == 0:
+    if row.full and row.drawn_for("surrounded", 3):
         yield first, checks.surrounded_jobs(cases[0])
     for dtype in row.dtypes("jit")[1:] if others and row.takes("types", 4) else ():
         cases = checks.cases_of(row.spec, dtype)
-        yield dtype, checks.plain_jobs(cases if row.thorough else cases[-1:])
+        yield dtype, checks.plain_jobs(cases if row.rotation.thorough else cases[-1:])
 
 
 def test_jit(rows, emitter):

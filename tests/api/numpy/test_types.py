@@ -98,6 +98,7 @@ def test_binary_functions():
     assert not differences(f"np.{name}({pair})" for name in BINARY.split() for pair in pairs)
 
 
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")  # JAX's, for int_
 @pytest.mark.parametrize("call", CALLS)
 def test_other_calls(call):
     assert outline(ft, call) == outline(jax, call)

@@ -13,6 +13,7 @@ from functrace.optim import Status, minimize
 
 START = np.array([-0.6, 0.5])
 METHODS = ["lbfgs", "cma_es"]
+METHODS_IN_ROTATION = ["lbfgs", pytest.param("cma_es", marks=pytest.mark.rotating(8))]
 
 
 pytestmark = pytest.mark.usefixtures("double_precision")
@@ -171,11 +172,8 @@ def test_it_compiles_once_yet_sees_what_has_changed(caplog):
     assert not minimize(square, 1.0).success
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_the_derivative_is_that_of_the_exact_minimum(method, request):
-    if method == "cma_es" and not request.config.getoption("--thorough"):
-        pytest.skip("compiles slowly; pass --thorough")
-
+@pytest.mark.parametrize("method", METHODS_IN_ROTATION)
+def test_the_derivative_is_that_of_the_exact_minimum(method):
     def outcome(inputs):
         function = lambda x: (
             (x[0] - inputs[0] ** 2) ** 2 + (x[1] - x[0]) ** 2 + (x[2] - x[0] - 9) ** 2
@@ -189,11 +187,8 @@ def test_the_derivative_is_that_of_the_exact_minimum(method, request):
     np.testing.assert_allclose(ft.jit(ft.jacrev(outcome))(np.array([2.0, 1])), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_whether_a_bound_holds_does_not_depend_on_other_elements(method, request):
-    if method == "cma_es" and not request.config.getoption("--thorough"):
-        pytest.skip("compiles slowly; pass --thorough")
-
+@pytest.mark.parametrize("method", METHODS_IN_ROTATION)
+def test_whether_a_bound_holds_does_not_depend_on_other_elements(method):
     def solution(aim):
         function = lambda x: ((x - aim) ** 2).sum()
         return minimize(function, np.ones(2), method, bounds=(0.0, None)).x

@@ -228,6 +228,7 @@ def test_many_calls_leave_memory_flat(request):
     assert _growth(lambda number: function(x, number), count) < 1 << 20
 
 
+@pytest.mark.filterwarnings("ignore::functrace.errors.RecompilationWarning")
 def test_discarded_functions_leave_memory_flat(request):
     x, count = jnp.ones(8), 10_000 if request.config.getoption("thorough") else 300
     assert _growth(lambda number: ft.jit(lambda x: x + number % 20)(x), count) < 2 << 20

@@ -16,7 +16,8 @@ def row(name, *ranges, edges=(), reference=None, fn=None, dtypes=WIDE, **options
 
     def samples(make):
         drawn = tuple(make(3, 5, low=low, high=high) for low, high in ranges)
-        crossed = tuple(x.astype(make.dtype) for x in np.meshgrid(*edges))
+        with np.errstate(over="ignore"):  # some values are beyond a narrow type
+            crossed = tuple(x.astype(make.dtype) for x in np.meshgrid(*edges))
         return [drawn, crossed] if edges and make.dtype.itemsize >= 4 else [drawn]
 
     fn = fn or getattr(special, name)

@@ -210,7 +210,6 @@ STACKS = [
     "grad vmap2",
     "grad vmap grad",
 ]
-COMPILED = {"grad", "vmap grad", "grad vmap"}
 
 
 def transformed(f, stack, each):
@@ -231,12 +230,12 @@ pytestmark = pytest.mark.usefixtures("double_precision")
 
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize("case", CASES)
-def test_agrees_with_python_control_flow(case, stack, request):
+def test_agrees_with_python_control_flow(case, stack, rotation):
     arguments = jnp.asarray(XS if "vmap" in stack else XS[0]), jnp.asarray(W)
     with ft.config.override("warn_recompiles", False):  # Python loops make a jit at each step
         expected = transformed(lambda x, w: case(PYTHON, x, w), stack, looped)(*arguments)
     staged = transformed(lambda x, w: case(STAGED, x, w), stack, mapped)
-    if stack in COMPILED or request.config.getoption("--thorough"):
+    if rotation.takes(f"{case.__name__} {stack}", 1 if stack == "grad" else 8):
         found = ft.jit(staged)(*arguments)
     else:  # the same rules, without the time that compiling takes
         found = interpreted(staged, arguments)
