@@ -120,8 +120,7 @@ def _jvp(
             return evaluate_batched(tangent_body, axis, operands, batched)
         # A value and its tangent must have one shape, so both are batched if either is.
         flags = either(batched[:count], [bool(f) for f in spread(batched[count:], given)])
-        wanted = zip(operands, batched, [*flags, *flagged(flags, given)])
-        inputs = [axis.repeat(x) if now and not was else x for x, was, now in wanted]
+        inputs = axis.broadcast(operands, batched, (*flags, *flagged(flags, given)))
         found: list[bool] = []
 
         def mapped(*values: Array) -> Sequence[Array]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from functrace.core.array import Array
-from functrace.core.primitive import Primitive, state
+from functrace.core.primitive import Primitive, Rule, state
 from functrace.core.program import (
     Atom,
     Equation,
@@ -19,8 +19,6 @@ from functrace.core.program import (
     without_dead_code,
 )
 from functrace.core.tracing import Trace, Tracer, interpret, trace_closed
-
-Rule = Callable[..., Any]
 
 
 class RuleSet:

@@ -22,7 +22,7 @@ from functrace.core.types import ArrayType
 from functrace.primitives.movement import full, zeros
 from functrace.primitives.operators import cast, is_wide_scalar, narrowed
 from functrace.transforms.abstract import leaf_type
-from functrace.transforms.autodiff.custom_rules import expand_linear_calls
+from functrace.transforms.autodiff.custom_rules import expand_linear_calls, user_tangent
 from functrace.transforms.autodiff.jvp import evaluate_jvp
 from functrace.transforms.autodiff.partial_eval import partial_eval
 from functrace.transforms.autodiff.transpose import evaluate_transpose
@@ -125,12 +125,8 @@ def _accept(what: str, values: Any, tree: Tree, types: Sequence[ArrayType]) -> l
 
 
 def _deliver(values: Sequence[Array | None], tree: Tree, types: Sequence[ArrayType]) -> Any:
-    """Tangents or cotangents for the user: zeros are real, and an integer's has no data."""
-
     def leaf(value: Array | None, type: ArrayType) -> Any:
-        if type.dtype not in dtypes.INEXACT:
-            return np.zeros(type.shape, dtypes.float0)
-        value = zeros(type) if value is None else value
+        value = user_tangent(value, type)
         return narrowed(cast(value, type.dtype, weak=True)) if is_wide_scalar(type) else value
 
     return tree.unflatten(list(map(leaf, values, types)))

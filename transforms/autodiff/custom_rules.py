@@ -116,6 +116,7 @@ def _rehearsed(function: "_CustomFunction", call: "_Call", types: Sequence[Array
 
 
 def user_tangent(tangent: Array | None, type: ArrayType) -> Any:
+    """A tangent or cotangent for the user: zeros are materialized, and an integer's is float0."""
     if type.dtype not in dtypes.INEXACT:
         return np.zeros(type.shape, dtypes.float0)
     return or_zeros(tangent, type)
@@ -412,8 +413,8 @@ def _on_batch(
     ]
     program, captures = trace(flat, inputs)
     flags = [False] * len(captures) + flags
-    results, mapped = evaluate_batched(program, axis, captures + present(arguments), flags)
-    return spread([x if flag else axis.repeat(x) for x, flag in zip(results, mapped)], found)
+    results = evaluate_batched(program, axis, captures + present(arguments), flags)
+    return spread(axis.broadcast(*results), found)
 
 
 def _batch_custom_call(

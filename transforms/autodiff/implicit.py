@@ -222,9 +222,7 @@ def _batch_rule(primitive: Primitive) -> Callable[..., tuple[list[Array], Flags]
             inputs = batched[:fixed] + (True,) * (len(program.inputs) - fixed)
             return batch_program(program, axis, inputs, (True,) * len(program.outputs))[0]
 
-        start = [
-            x if flag else axis.repeat(x) for x, flag in zip(operands[fixed:], batched[fixed:])
-        ]
+        start = axis.broadcast(operands[fixed:], batched[fixed:])
         params = {k: mapped(v) if isinstance(v, Program) else v for k, v in params.items()}
         results = primitive(*operands[:fixed], *start, **params)
         return results, (True,) * len(results)

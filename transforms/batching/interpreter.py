@@ -1,5 +1,6 @@
 """Evaluate a program on a batch of arguments at once. The batch axis is always the first."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from functrace.core.types import ArrayType
 from functrace.primitives.calls import linear_call
 from functrace.primitives.collectives import over_slices, slice_index
 from functrace.primitives.movement import broadcast_to
-from functrace.transforms.flags import Flags
+from functrace.transforms.flags import Flags, either
 
 
 class Axis(NamedTuple):
@@ -26,6 +27,13 @@ class Axis(NamedTuple):
 
     def repeat(self, x: Array) -> Array:
         return broadcast_to(x, (self.size, *x.shape))
+
+    def broadcast(
+        self, values: Sequence[Array], batched: Sequence[bool], wanted: Flags | None = None
+    ) -> list[Array]:
+        """`values`, with the batch axis added to all that lack it, or to the `wanted` ones."""
+        changes = zip(values, batched, wanted or itertools.repeat(True))
+        return [self.repeat(x) if now and not was else x for x, was, now in changes]
 
     def is_used_by(self, equation: Equation) -> bool:
         """Whether it may have a collective over this axis, which no operand need have."""
@@ -72,9 +80,8 @@ def batch_program(
 
         def mapped(*arguments: Array) -> list[Array]:
             outputs, flags = evaluate_batched(program, axis, arguments, batched)
-            found.extend(flag or forced for flag, forced in zip(flags, force or flags))
-            changes = zip(outputs, flags, found)
-            return [axis.repeat(x) if wanted and not flag else x for x, flag, wanted in changes]
+            found.extend(either(flags, force or flags))
+            return axis.broadcast(outputs, flags, tuple(found))
 
         pairs = zip(program.input_types, batched, strict=True)
         types = [axis.added_to(type) if flag else type for type, flag in pairs]

@@ -13,20 +13,22 @@ from functrace.core.primitive import (
     Primitive,
 )
 from functrace.core.program import Equation, Program, Var
+from functrace.primitives.barrier import barrier
 from functrace.primitives.calls import compiled_call
 from functrace.transforms.autodiff.jvp import Tangents, jvp_program
-from functrace.transforms.autodiff.partial_eval import Halves, partial_eval
+from functrace.transforms.autodiff.partial_eval import Halves, PartialEval, partial_eval
 from functrace.transforms.autodiff.transpose import transpose_program
 from functrace.transforms.batching.interpreter import Axis, batch_program
 from functrace.transforms.flags import Flags, flagged, negated, presence, present, spread
 
 
-def partial_eval_call(equation: Equation, unknown: Flags) -> Halves:
-    halves = partial_eval(equation.params["body"], unknown)
-    residuals = tuple(map(Var, halves.unknown.input_types[: halves.residual_count]))
+def linked_calls(
+    equation: Equation, unknown: Flags, halves: PartialEval, saved: Any, residuals: Any
+) -> Halves:
+    """A call of each half. The known one also defines `saved`; the other also reads `residuals`."""
     known = equation._replace(
         operands=tuple(flagged(equation.operands, negated(unknown))),
-        results=(*flagged(equation.results, negated(halves.unknown_outputs)), *residuals),
+        results=(*flagged(equation.results, negated(halves.unknown_outputs)), *saved),
         params={**equation.params, "body": halves.known},
     )
     rest = equation._replace(
@@ -35,6 +37,12 @@ def partial_eval_call(equation: Equation, unknown: Flags) -> Halves:
         params={**equation.params, "body": halves.unknown},
     )
     return [known], [rest]
+
+
+def partial_eval_call(equation: Equation, unknown: Flags) -> Halves:
+    halves = partial_eval(equation.params["body"], unknown)
+    residuals = tuple(map(Var, halves.unknown.input_types[: halves.residual_count]))
+    return linked_calls(equation, unknown, halves, residuals, residuals)
 
 
 def register_call_rules(primitive: Primitive) -> None:
@@ -48,8 +56,10 @@ def register_call_rules(primitive: Primitive) -> None:
     def transpose(cotangents: Tangents, *operands: Any, body: Program, **params: Any) -> Tangents:
         linear = tuple(isinstance(x, Linear) for x in operands)
         backward, nonzero = transpose_program(body, linear, presence(cotangents))
-        known = flagged(operands, negated(linear))
-        return spread(primitive(*known, *present(cotangents), body=backward, **params), nonzero)
+        inputs = [*flagged(operands, negated(linear)), *present(cotangents)]
+        # Else CSE would find a checkpoint's work in the forward pass, and keep its results.
+        inputs = barrier(*inputs) if params.get("prevent_cse") else inputs
+        return spread(primitive(*inputs, body=backward, **params), nonzero)
 
     def batch(axis: Axis, batched: Flags, *operands: Array, body: Program, **params: Any) -> Any:
         mapped, flags = batch_program(body, axis, batched)

@@ -11,7 +11,6 @@ from functrace.core.primitive import (
     JVP_RULES,
     PARTIAL_EVAL_RULES,
     TRANSPOSE_RULES,
-    Linear,
 )
 from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.tracing import Input
@@ -21,9 +20,8 @@ from functrace.primitives.control import cond
 from functrace.primitives.movement import reshape, transpose
 from functrace.transforms.autodiff.jvp import Tangents
 from functrace.transforms.autodiff.partial_eval import Halves, partial_eval
-from functrace.transforms.autodiff.transpose import transpose_program
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired
-from functrace.transforms.control_flow.call import register_call_rules
+from functrace.transforms.control_flow.call import linked_calls, register_call_rules
 from functrace.transforms.control_flow.residuals import known_outputs, residuals_of, saving_only
 from functrace.transforms.control_flow.updates import (
     producers_of,
@@ -81,30 +79,9 @@ def _partial_eval(equation: Equation, unknown: Flags) -> Halves:
     outside: dict[Var, Atom] = dict(zip(halves.known.inputs, operands))
     saved = {var: Var(var.type) for var in residuals_of(halves) if var not in outside}
     outside.update(saved)
-    known_body = rewired(halves.known, outputs=(*known_outputs(halves), *saved))
-    first = equation._replace(
-        operands=tuple(operands),
-        results=(*flagged(equation.results, negated(halves.unknown_outputs)), *saved.values()),
-        params={**equation.params, "body": known_body},
-    )
-    second = equation._replace(
-        operands=(
-            *map(outside.__getitem__, residuals_of(halves)),
-            *flagged(equation.operands, unknown),
-        ),
-        results=tuple(flagged(equation.results, halves.unknown_outputs)),
-        params={**equation.params, "body": halves.unknown},
-    )
-    return [first], [second]
-
-
-def _transpose(cotangents: Tangents, *operands: Any, body: Program, **params: Any) -> Tangents:
-    linear = tuple(isinstance(x, Linear) for x in operands)
-    backward, nonzero = transpose_program(body, linear, presence(cotangents))
-    inputs = [*flagged(operands, negated(linear)), *present(cotangents)]
-    # Else CSE would find the same work in the forward pass, and keep its results.
-    inputs = barrier(*inputs) if params["prevent_cse"] else inputs
-    return spread(checkpoint_call(*inputs, body=backward, **params), nonzero)
+    residuals = [outside[var] for var in residuals_of(halves)]
+    halves = halves._replace(known=rewired(halves.known, outputs=(*known_outputs(halves), *saved)))
+    return linked_calls(equation, unknown, halves, saved.values(), residuals)
 
 
 def without_barriers(linear: Program) -> Program:
@@ -114,12 +91,9 @@ def without_barriers(linear: Program) -> Program:
     def relaxed(equation: Equation) -> Equation:
         if equation.primitive is cond:
             return equation._replace(params=equation.map_bodies(without_barriers))
-        is_checkpoint = equation.primitive is checkpoint_call
-        return (
-            equation._replace(params={**equation.params, "prevent_cse": False})
-            if is_checkpoint
-            else equation
-        )
+        if equation.primitive is checkpoint_call:
+            return equation._replace(params={**equation.params, "prevent_cse": False})
+        return equation
 
     if not linear.uses(checkpoint_call):
         return linear
@@ -127,7 +101,7 @@ def without_barriers(linear: Program) -> Program:
 
 
 register_call_rules(checkpoint_call)
-PARTIAL_EVAL_RULES[checkpoint_call], TRANSPOSE_RULES[checkpoint_call] = _partial_eval, _transpose
+PARTIAL_EVAL_RULES[checkpoint_call] = _partial_eval
 
 
 def _past_barrier(values: Tangents) -> Tangents:

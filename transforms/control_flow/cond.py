@@ -155,7 +155,7 @@ def _batch(
     # An array that all the branches update passes through each in turn.
     bases = predicable_updates(branches, axis)
     flags = tuple(flag or n in bases for n, flag in enumerate(batched[1:]))
-    inputs = [x if a == b else axis.repeat(x) for x, a, b in zip(operands, batched[1:], flags)]
+    inputs = axis.broadcast(operands, batched[1:], flags)
     results: list[Array] = []
     for number, branch in enumerate(branches):
         active = index == number

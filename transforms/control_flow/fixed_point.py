@@ -116,9 +116,7 @@ def batched_loop(
         ),
     )
     constants, initial, sequences = loop_operands(operands, fixed, carries)
-    initial = [
-        axis.repeat(x) if now and not was else x for x, was, now in zip(initial, given, outputs)
-    ]
+    initial = axis.broadcast(initial, given, outputs)
     return mapped, LoopOperands(constants, initial, sequences), outputs
 
 

@@ -44,14 +44,6 @@ JVP_RULES[guarded] = lambda xs, tangents, *, body, careful: evaluate_jvp(careful
 PARTIAL_EVAL_RULES[guarded], BATCH_RULES[guarded] = partial_eval_as_call("careful"), _batch_guarded
 
 
-def run_unmasked(
-    program: Program, axis: Axis, operands: Sequence[Array], batched: Sequence[bool]
-) -> list[Array]:
-    """The program's outputs, each with the batch axis."""
-    outputs, flags = evaluate_batched(program, axis, operands, batched)
-    return [x if flag else axis.repeat(x) for x, flag in zip(outputs, flags)]
-
-
 def sequential_map(
     function: Callable[..., Sequence[Array]], axis: Axis, operands: Sequence[Array], batched: Flags
 ) -> list[Array]:
@@ -83,7 +75,7 @@ def _batch_masked(
     axis: Axis, batched: Flags, active: Array, x: Array, *, copied: bool
 ) -> tuple[list[Array], Flags]:
     if not copied:
-        return select_active(active, [x if batched[1] else axis.repeat(x)], [like(x, 0)]), (True,)
+        return select_active(active, axis.broadcast([x], batched[1:]), [like(x, 0)]), (True,)
     if not batched[1]:
         return [x], (False,)
     numbers = iota(size=axis.size, dtype=dtypes.int32)
@@ -115,7 +107,7 @@ def run_masked(
     """The program's outputs, batched. For inactive elements, an output with an entry in `bases`
     equals the operand of that number, which must be batched; the others are undefined."""
     if axis.is_used_in(program):  # a collective reads the inactive elements too
-        return run_unmasked(program, axis, operands, batched)
+        return axis.broadcast(*evaluate_batched(program, axis, operands, batched))
     types = [x.type for x in (active, *operands)]
     picks = program.uses(gather) or program.uses(slice_)
     exposed = tuple(

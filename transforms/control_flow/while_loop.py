@@ -87,9 +87,7 @@ def _batch(
         one_element = lambda *inputs: while_(*inputs, test=test, body=body, fixed=fixed)
         return sequential_map(one_element, axis, operands, batched), everything
     flags = batched[:fixed] + everything
-    inputs = [
-        axis.repeat(x) if now and not was else x for x, was, now in zip(operands, batched, flags)
-    ]
+    inputs = axis.broadcast(operands, batched, flags)
     # A batched test selects every carry at each iteration, so a loop that updates some in place
     # gets a scalar test, and a body that itself leaves finished batch elements unchanged.
     bases = [n if n == fixed + k else None for k, n in enumerate(predicable_updates([body], axis))]
