@@ -144,8 +144,8 @@ class Primitive:
         return rule(self.unlisted(cotangents), *operands, **params)
 
     def _batch(self, rule: Rule, axis: Any, /, *arguments: Any, **params: Any) -> Any:
-        results = self.listed(rule(*arguments, **params))
-        return results, [True] * len(results)
+        results = rule(*arguments, **params)
+        return (results, [True] * len(results)) if self.multiple_results else ([results], [True])
 
     def listed(self, result: Any) -> list[Any]:
         """What a call returns, as a list however many results there are."""
@@ -311,7 +311,7 @@ class _JvpFromTangent:
     def __call__(self, primals: Sequence[Array], tangents: Any, /, **params: Any) -> Any:
         primitive = self.primitive
         results = primitive.apply(primals, params)
-        if not any(x.type.dtype in dtypes.INEXACT for x in results):
+        if dtypes.INEXACT.isdisjoint([x.type.dtype for x in results]):
             return results, [None] * len(results)
         origin.source = origin.source and origin.source.derivative(primitive.name)
         found = self.tangent(tangents, primitive.unlisted(results), *primals, **params)

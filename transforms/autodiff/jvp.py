@@ -42,9 +42,12 @@ def _step(equation: Equation, duals: list[Any]) -> list[tuple[Array, Array | Non
         results, out_tangents = rule(primals, tangents, **equation.params)
     else:
         results, out_tangents = _default_jvp(equation, primals, tangents)
-    pairs = zip(results, out_tangents, strict=True)
-    duals = [(x, t if t is None else broadcast_to(t, x.type.shape)) for x, t in pairs]
-    assert all(t is None or t.type.matches(x.type) for x, t in duals), equation.primitive
+    duals = []
+    for result, tangent in zip(results, out_tangents, strict=True):
+        if tangent is not None and not tangent.type.matches(result.type):
+            tangent = broadcast_to(tangent, result.shape)
+            assert tangent.dtype == result.dtype, f"jvp of {equation.primitive}"
+        duals.append((result, tangent))
     return duals
 
 
