@@ -5,6 +5,7 @@ import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
+from tests.support.transforms import eager_and_jit
 
 
 def random_index(rng, shape):
@@ -108,12 +109,11 @@ def test_random_indices_compiled():
 
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
-EAGER_AND_COMPILED = pytest.mark.parametrize("run", [lambda f: f, ft.jit], ids=["eager", "jit"])
 
 
-@EAGER_AND_COMPILED
+@eager_and_jit
 @pytest.mark.parametrize("dtype", [np.int32, np.int8])
-def test_modes(run, dtype):
+def test_modes(wrap, dtype):
     def use(x, i):
         return {
             "plain": x[i],
@@ -128,7 +128,7 @@ def test_modes(run, dtype):
             "static": x.at[7].set(0, mode="clip").at[-7].set(0, mode="drop"),
         }
 
-    found = run(use)(jnp.array([1.0, 2, 3]), jnp.array([-4, -1, 1, 3], dtype))
+    found = wrap(use)(jnp.array([1.0, 2, 3]), jnp.array([-4, -1, 1, 3], dtype))
     np.testing.assert_equal(
         {name: values.tolist() for name, values in found.items()},
         {
@@ -153,7 +153,7 @@ def test_extreme_indices_do_not_wrap_round():
     assert x[jnp.uint32(2**32 - 1)] == 299
 
 
-@EAGER_AND_COMPILED
+@eager_and_jit
 @pytest.mark.parametrize(
     ("use", "error", "pattern"),
     [
@@ -170,9 +170,9 @@ def test_extreme_indices_do_not_wrap_round():
         (lambda x: x.at[0].get(mode="wrap"), ValueError, "`mode`"),
     ],
 )
-def test_bad_indices(run, use, error, pattern):
+def test_bad_indices(wrap, use, error, pattern):
     with pytest.raises(error, match=pattern):
-        run(use)(jnp.asarray(X))
+        wrap(use)(jnp.asarray(X))
 
 
 def test_traced_slices_and_masks_cannot_decide_a_shape():

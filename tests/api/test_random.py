@@ -8,6 +8,7 @@ import scipy.stats
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import random
+from tests.support.rotation import in_rotation
 
 ROW = np.array([0.3, 1.0, 2.5, 9.0], np.float32)
 LOGITS = np.random.default_rng(0).normal(size=(3, 5, 4)).astype(np.float32)
@@ -90,7 +91,11 @@ def require_the_release_followed(jax):
         pytest.skip("these draws are those of JAX 0.10, and other releases differ from it")
 
 
-@pytest.mark.parametrize("name", DRAWS)
+# JAX takes seconds to compile each of these loops.
+SLOW_DRAWS = "loggamma", "t", "beta", "dirichlet", "binomial", "fair binomial", "multinomial"
+
+
+@pytest.mark.parametrize("name", in_rotation(DRAWS, SLOW_DRAWS, 4))
 def test_draws_are_those_of_jax(jax, name, reusing_keys):
     if name in ("poisson large", "gumbel highest"):
         require_the_release_followed(jax)
@@ -135,7 +140,7 @@ def test_a_traced_seed_gives_the_same_key():
 @pytest.mark.parametrize("name", ["split", "gamma", "poisson large", "weighted choice"])
 def test_vmap_over_keys_equals_a_loop(name, reusing_keys):
     keys, draw = random.split(random.key(0), 3), lambda key: DRAWS[name](random, key)
-    looped = ft.tree.map(lambda *same: np.stack(same), *map(draw, keys))
+    looped = ft.tree.map(lambda *same: np.stack(same), *map(ft.jit(draw), keys))
     assert_same_draws(ft.vmap(draw)(keys), looped)
 
 

@@ -87,6 +87,7 @@ def test_optimizers_and_their_schedules():
     assert_as_in_jax("example_libraries.optimizers", program)
 
 
+@pytest.mark.rotating(3)
 def test_stax():
     x = RANDOM.normal(size=(3, 8, 8, 2)).astype(np.float32)
 

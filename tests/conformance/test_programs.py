@@ -9,7 +9,7 @@ import functrace as ft
 from tests.conformance.programs import PROGRAMS
 
 
-@pytest.mark.rotating(2)  # JAX is slow to compile these
+@pytest.mark.rotating(3)  # JAX is slow to compile these
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
 def test_program_agrees_with_jax(program):
     jax = pytest.importorskip("jax")

@@ -28,7 +28,8 @@ def batches(rows, emitter):
     """The rows that take this emitter, in the groups in which they are compiled."""
     if not is_slow(emitter) or all(row.rotation.thorough for row in rows):
         return [[row] for row in rows if row.takes(emitter, 2)]
-    chosen = [row for row in rows if row.takes(emitter, 48)]
+    one_primitive_in = 3 if emitter == "numba" else 1
+    chosen = [row for row in rows if row.drawn_for(emitter, one_primitive_in if row.full else 48)]
     return [chosen[n : n + ROWS_IN_A_BATCH] for n in range(0, len(chosen), ROWS_IN_A_BATCH)]
 
 

@@ -5,6 +5,8 @@ import random
 import subprocess
 from typing import NamedTuple
 
+import pytest
+
 from tests.support.processes import ROOT
 
 
@@ -35,6 +37,13 @@ class Rotation(NamedTuple):
     def takes(self, name, one_in):
         """Whether this run is among the one in `one_in` that take the named check."""
         return self.thorough or self._generator(name).randrange(one_in) == 0
+
+
+def in_rotation(cases, slow, one_in):
+    """The parameters of a test, of which each `slow` one runs with one seed in `one_in`."""
+    assert set(slow) <= set(cases)
+    mark = pytest.mark.rotating(one_in)
+    return [pytest.param(case, marks=mark) if case in slow else case for case in cases]
 
 
 def default_seed():

@@ -10,10 +10,10 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.optim import Status, minimize
+from tests.support.rotation import in_rotation
 
 START = np.array([-0.6, 0.5])
 METHODS = ["lbfgs", "cma_es"]
-METHODS_IN_ROTATION = ["lbfgs", pytest.param("cma_es", marks=pytest.mark.rotating(8))]
 
 
 pytestmark = pytest.mark.usefixtures("double_precision")
@@ -172,7 +172,7 @@ def test_it_compiles_once_yet_sees_what_has_changed(caplog):
     assert not minimize(square, 1.0).success
 
 
-@pytest.mark.parametrize("method", METHODS_IN_ROTATION)
+@pytest.mark.parametrize("method", in_rotation(METHODS, ["cma_es"], 8))
 def test_the_derivative_is_that_of_the_exact_minimum(method):
     def outcome(inputs):
         function = lambda x: (
@@ -187,7 +187,7 @@ def test_the_derivative_is_that_of_the_exact_minimum(method):
     np.testing.assert_allclose(ft.jit(ft.jacrev(outcome))(np.array([2.0, 1])), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("method", METHODS_IN_ROTATION)
+@pytest.mark.parametrize("method", in_rotation(METHODS, ["cma_es"], 8))
 def test_whether_a_bound_holds_does_not_depend_on_other_elements(method):
     def solution(aim):
         function = lambda x: ((x - aim) ** 2).sum()

@@ -183,7 +183,9 @@ def _seconds_to_stop(function):
 
 @posix
 @pytest.mark.parametrize("name", ENDLESS)
-def test_ctrl_c_stops_a_loop_within_a_second(cpu_code, name):
+def test_ctrl_c_stops_a_loop_within_a_second(cpu_code, name, rotation):
+    if (cpu_code, name) == ("numba", "in many steps") and not rotation.takes(name, 8):
+        pytest.skip("Numba is slow to compile this, and it is not in this seed's sample")
     function, shape = ENDLESS[name]
     function, x = ft.jit(function), jnp.ones(shape, "complex64" if "library" in name else "float32")
     before = function(x, 1)
