@@ -35,7 +35,7 @@ from functrace.kernels.ir.plan import (
     While,
     buffers_of,
 )
-from functrace.kernels.ir.scalar import Node
+from functrace.kernels.ir.scalar import Load, Node
 from functrace.kernels.lowering.expressions import can_inline
 from functrace.kernels.passes.in_place import aliases_of, replaced_operand
 from functrace.primitives.barrier import barrier
@@ -80,9 +80,9 @@ def _overwritable(kernel: Kernel) -> dict[int, list[int]]:
         if isinstance(statement, Store):
             stores.setdefault(statement.slot, set()).add(statement.index)
             times.setdefault(statement.slot, time)
-        elif isinstance(statement, Node) and statement.op == "load":
-            loads.setdefault(statement.param, set()).add(statement.operands[0])
-            times[statement.param] = time
+        elif isinstance(statement, Load):
+            loads.setdefault(statement.slot, set()).add(statement.index)
+            times[statement.slot] = time
     alike = lambda one, other: kernel.slots[one][:2] == kernel.slots[other][:2]
     return {
         slot: [n for n in loads if times[n] < times[slot] and loads[n] <= places and alike(n, slot)]

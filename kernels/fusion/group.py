@@ -11,6 +11,7 @@ from functrace.kernels.backend import Target
 from functrace.kernels.ir.affine import Index, Point, combine
 from functrace.kernels.ir.loop import Kernel, Store
 from functrace.kernels.ir.primitives import partial_reduce
+from functrace.kernels.ir.scalar import Op
 from functrace.kernels.lowering.expressions import SHORT_AXIS, Frame, LoopKey, Lowering
 from functrace.kernels.lowering.loop_nest import NestedStore, schedule
 from functrace.kernels.lowering.pointwise import reduction_op
@@ -127,7 +128,7 @@ class _GroupLowering(Lowering):
             slot,
             position,
             value,
-            None if op == "set" else op,
+            None if op == "set" else Op(op),
             None if valid.is_const(True) else valid,
         )
 

@@ -33,7 +33,7 @@ from functrace.kernels.ir.primitives import (
     partial_reduce,
     split_k_matmul,
 )
-from functrace.kernels.ir.scalar import INDEX, Node
+from functrace.kernels.ir.scalar import INDEX, LoopVar, Node, Op
 from functrace.kernels.lowering.expressions import SHORT_AXIS, can_inline
 from functrace.kernels.lowering.pointwise import cost_of
 from functrace.kernels.passes.in_place import replaced_operands, same_memory
@@ -51,7 +51,7 @@ _CHEAP_CONCAT = 14  # operations for each element
 _CACHED_BYTES = 1 << 17
 _FREE = frozenset([*VIEWS, movement.iota])
 
-Nest = tuple[Node, ...]  # the loops around a read, outermost first
+Nest = tuple[LoopVar, ...]  # the loops around a read, outermost first
 Reads = dict[Group, dict[Point, Nest]]
 
 
@@ -425,7 +425,7 @@ class _Sweep:
                 break
             ((index, point),) = self._sources(equation, point)
         unknown = self.graph.node(
-            "unknown", INDEX, tuple(variables_of(point)), (index, point, length)
+            Node, Op.UNKNOWN, INDEX, tuple(variables_of(point)), (index, point, length)
         )
         unknown.low, unknown.high = 0, length - 1
         return index_of(unknown)

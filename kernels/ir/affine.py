@@ -1,34 +1,14 @@
-"""Index arithmetic: sums of multiples of atoms, simplified as they are built.
+"""Arithmetic on affine indices, which are simplified as they are built.
 
-An atom is a loop variable, an integer read from data, or the floor quotient or remainder of
-another index by a constant.
+Every `Index` made here is canonical: its atoms are in order of creation, and no coefficient is 0.
+Floor quotients and remainders by constants become atoms only where they cannot be simplified.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from functrace.core.dtypes import INTEGER
-from functrace.kernels.ir.scalar import INDEX, Graph, Node, free_variables, unwrapped_bounds
-
-
-class Index(NamedTuple):
-    """`constant + sum(coefficient * atom)`, with the atoms in order of creation."""
-
-    constant: int = 0
-    terms: tuple[tuple[Node, int], ...] = ()
-
-    @property
-    def low(self) -> int:
-        return self.constant + sum(k * (atom.low if k > 0 else atom.high) for atom, k in self.terms)
-
-    @property
-    def high(self) -> int:
-        return self.constant + sum(k * (atom.high if k > 0 else atom.low) for atom, k in self.terms)
-
-    def shifted(self, amount: int) -> "Index":
-        return Index(self.constant + amount, self.terms)
-
+from functrace.kernels.ir.scalar import INDEX, Graph, Index, LoopVar, Node, Op, free_variables
 
 ZERO = Index()
 Point = tuple[Index, ...]  # one index for each axis
@@ -49,7 +29,7 @@ def combine(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
     return Index(constant, tuple(sorted(kept, key=lambda term: term[0].number)))
 
 
-def variables_of(point: Iterable[Index]) -> frozenset[Node]:
+def variables_of(point: Iterable[Index]) -> frozenset[LoopVar]:
     return free_variables(atom for index in point for atom, _ in index.terms)
 
 
@@ -72,7 +52,7 @@ def _common_factor(x: Index, divisor: int) -> tuple[int, Index, Index] | None:
 
 
 class Division(NamedTuple):
-    op: str
+    op: Op
     dividend: Index
     divisor: int
 
@@ -84,12 +64,12 @@ class IndexGraph(Graph):
         super().__init__()
         self.divisions: dict[Node, Division] = {}
 
-    def _division(self, op: str, x: Index, divisor: int) -> Index:
+    def _division(self, op: Op, x: Index, divisor: int) -> Index:
         atom = self.apply(op, self.as_node(x), self.const(divisor, INDEX))
         self.divisions[atom] = Division(op, x, divisor)
         return index_of(atom)
 
-    def _sole_division(self, x: Index, op: str) -> Division | None:
+    def _sole_division(self, x: Index, op: Op) -> Division | None:
         if len(x.terms) == 1 and x.terms[0][1] == 1:
             division = self.divisions.get(x.terms[0][0])
             return division if division and division.op == op else None
@@ -101,11 +81,11 @@ class IndexGraph(Graph):
             return whole
         if common := _common_factor(rest, divisor):
             part = self.quotient(common[1], divisor // common[0])
-        elif inner := self._sole_division(rest, "quot"):
+        elif inner := self._sole_division(rest, Op.QUOT):
             dividend = inner.dividend.shifted(rest.constant * inner.divisor)
             part = self.quotient(dividend, inner.divisor * divisor)
         else:
-            part = self._division("quot", rest, divisor)
+            part = self._division(Op.QUOT, rest, divisor)
         return combine([(whole, 1), (part, 1)])
 
     def remainder(self, x: Index, divisor: int) -> Index:
@@ -115,10 +95,10 @@ class IndexGraph(Graph):
         if common := _common_factor(rest, divisor):
             factor, high, low = common
             return combine([(self.remainder(high, divisor // factor), factor), (low, 1)])
-        inner = self._sole_division(rest, "rem")
+        inner = self._sole_division(rest, Op.REM)
         if inner and inner.divisor % divisor == 0:
             return self.remainder(inner.dividend.shifted(rest.constant), divisor)
-        return self._division("rem", rest, divisor)
+        return self._division(Op.REM, rest, divisor)
 
     def flatten(self, point: Sequence[Index], shape: Sequence[int]) -> Index:
         """The row-major position of a point."""
@@ -136,7 +116,7 @@ class IndexGraph(Graph):
         coefficients = dict(x.terms)
         for atom, k in x.terms:
             division = self.divisions.get(atom)
-            if division and division.op == "rem":
+            if division and division.op == Op.REM:
                 _, y, c = division
                 whole = self.quotient(y, c)
                 if all(coefficients.get(a) == j * k * c for a, j in whole.terms):
@@ -159,20 +139,10 @@ class IndexGraph(Graph):
             total = term if total is None else total + term
         return self.const(x.constant, INDEX) if total is None else total + x.constant
 
-    def as_index(self, node: Node, depth: int = 8) -> Index:
-        """An integer node as an index, looking through arithmetic that cannot wrap."""
-        exact = node.op in ("add", "sub", "mul", "convert") and depth and unwrapped_bounds(node)
-        if not exact or node.operands[0].dtype not in INTEGER:
-            return index_of(node)
-        first, last = self.as_index(node.operands[0], depth - 1), node.operands[-1]
-        if node.op == "convert":
-            return first
-        if node.op == "mul":
-            return combine([(first, last.param)]) if last.op == "const" else index_of(node)
-        return combine(
-            [(first, 1), (self.as_index(last, depth - 1), 1 if node.op == "add" else -1)]
-        )
+    def as_index(self, node: Node) -> Index:
+        """An integer node's affine form, made canonical."""
+        return combine(((index_of(x), k) for x, k in node.affine.terms), node.affine.constant)
 
 
 def _depth(atom: Node) -> tuple[int, int]:
-    return max(((v.param[0], v.number) for v in atom.free), default=(-1, 0))
+    return max(((v.level, v.number) for v in atom.free), default=(-1, 0))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from functrace.core.dtypes import DType
-from functrace.kernels.ir.scalar import Node
+from functrace.kernels.ir.scalar import Call, Const, Load, LoopVar, Node, Op, Reduce
 
 
 class Slot(NamedTuple):
@@ -35,7 +35,7 @@ class Store(NamedTuple):
     slot: int
     index: Node  # type: ignore[assignment]
     value: Node
-    combine: str | None = None
+    combine: Op | None = None
     mask: Node | None = None
     partial: bool = False
 
@@ -65,9 +65,9 @@ class Loop(NamedTuple):
     other kind of loop, and only the outermost holds stores.
     """
 
-    variable: Node
+    variable: LoopVar
     body: Sequence["Statement"]
-    reductions: Sequence[Node] = ()
+    reductions: Sequence[Reduce] = ()
     carries: Sequence[Carry] = ()
     sequential: bool = False
     open_ended: bool = False
@@ -90,7 +90,7 @@ def work_of(statements: Sequence[Statement]) -> int:
         (100 if s.open_ended else s.variable.extent) * work_of(s.body)
         if isinstance(s, Loop)
         else 20
-        if isinstance(s, Node) and s.op == "call"
+        if isinstance(s, Node) and s.op == Op.CALL
         else 1
         for s in statements
     )
@@ -110,7 +110,7 @@ class Kernel:
     """
 
     slots: Sequence[Slot]
-    grid: Sequence[Node]
+    grid: Sequence[LoopVar]
     levels: Sequence[Sequence[Statement]]
     chunks: int = 0
     has_write_conflicts: bool = False
@@ -149,11 +149,11 @@ class _Listing:
         self.names: dict[Node, str] = {}
 
     def name(self, node: Node) -> str:
-        if node.op == "const":
-            sign = "-" if node.param != node.param and math.copysign(1, node.param) < 0 else ""
-            return f"{sign}{node.param}:{node.dtype.name}"
+        if isinstance(node, Const):
+            sign = "-" if node.value != node.value and math.copysign(1, node.value) < 0 else ""
+            return f"{sign}{node.value}:{node.dtype.name}"
         if node not in self.names:
-            self.names[node] = f"{'i' if node.op == 'variable' else 'v'}{len(self.names)}"
+            self.names[node] = f"{'i' if isinstance(node, LoopVar) else 'v'}{len(self.names)}"
         return self.names[node]
 
     def line(self, depth: int, text: str) -> None:
@@ -163,10 +163,10 @@ class _Listing:
         name = self.name
         for s in statements:
             if isinstance(s, Node):
-                op = {"load": f"load s{s.param}", "call": s.param}.get(s.op, s.op)
-                self.line(
-                    depth, f"{name(s)}: {s.dtype.name} = {op}({', '.join(map(name, s.operands))})"
-                )
+                op = f"load s{s.slot}" if isinstance(s, Load) else s.op
+                op = "patch " * (s.op == Op.PATCH) + s.name if isinstance(s, Call) else op
+                operands = ", ".join(map(name, s.operands))
+                self.line(depth, f"{name(s)}: {s.dtype.name} = {op}({operands})")
             elif isinstance(s, Store):
                 how = "partial " * s.partial + (s.combine or "")
                 mask = f" if {name(s.mask)}" if s.mask else ""
@@ -177,6 +177,6 @@ class _Listing:
                 self.add(s.body, depth + 1)
                 for node in s.reductions:
                     term = " * ".join(map(name, node.operands))
-                    self.line(depth + 1, f"{name(node)} {node.param[0]}= {term}")
+                    self.line(depth + 1, f"{name(node)} {node.combine}= {term}")
                 for carry in s.carries:
                     self.line(depth + 1, "carry {} from {} by {} to {}".format(*map(name, carry)))

@@ -1,33 +1,15 @@
-"""Scalar expressions: a graph of pure operations in which equal expressions are one node.
+"""Scalar expressions: a hash-consed DAG of pure operations, so equal expressions are one node.
 
-Each node knows the loop variables that it depends on, which decides where it is computed, and
-each integer node knows bounds on its value, which decide the guards that it needs.
-
-The operations, none of which can trap:
-
-    const, variable, state, result       see `Graph` and `loops.Loop`
-    load(index[, mask])                  element of the slot `param`; zero where `mask` is false
-    add sub mul neg                      integers wrap
-    div fma sqrt abs floor ceil round    floats only; round takes ties to even
-    quot rem                             integers, rounding to zero; the divisor is never 0 or -1
-    min max                              a NaN in either operand gives NaN
-    and or xor not                       integers and booleans
-    shl shr                              the count is below the width; shr keeps a signed sign
-    eq ne lt le select(condition, a, b)
-    convert                              never to bool; from float to integer only when in range
-    bitcast
-    call                                 the C maths function `param`, such as "exp" or "atan2"
-    reduce(value)                        `param` is (op, variable): op over the variable's values
-    reduce(a, b)                         the sum of a * b, by an FMA for each term
-
-float16 and bfloat16 nodes are only loaded, stored, selected, bitcast, and converted to or from
-float32. Booleans take only the logical operations, eq, ne, select and convert.
+Each node knows the loop variables that it depends on, which decide the loop that computes it. An
+integer node also knows its range, which decides the guards that it needs, and its affine form,
+from which schedules read the stride and the alignment of a load or store.
 """
 
+import enum
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -35,20 +17,77 @@ from functrace.core import dtypes
 from functrace.core.dtypes import BOOL, HALF, INTEGER, DType
 
 INDEX = dtypes.int64
-CONTRACTIBLE = "contractible"  # the `param` of a "mul" that may become part of an FMA
-_COMPARISONS = {"eq": operator.eq, "ne": operator.ne, "lt": operator.lt, "le": operator.le}
-_COMMUTATIVE = frozenset(["add", "mul", "and", "or", "xor", "eq", "ne"])
-_EXACT: dict[str, Callable[..., Any]] = {
-    "neg": operator.neg,
-    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul},
-    **{"and": operator.and_, "or": operator.or_, "xor": operator.xor},
-    **{"shl": operator.lshift, "shr": operator.rshift, "min": min, "max": max},
+_MAX_TERMS = 64  # of a node's affine form; a longer sum is an atom
+
+
+class Op(enum.StrEnum):
+    """What a node computes. No operation can trap.
+
+    float16 and bfloat16 nodes are only loaded, stored, selected, bitcast, and converted to or from
+    float32. Booleans take only the logical operations, EQ, NE, SELECT and CONVERT.
+    """
+
+    ADD, SUB, MUL, NEG = "add", "sub", "mul", "neg"  # integers wrap
+    DIV, FMA, SQRT, ABS = "div", "fma", "sqrt", "abs"  # floats only
+    FLOOR, CEIL, ROUND = "floor", "ceil", "round"  # floats only; ROUND takes ties to even
+    QUOT, REM = "quot", "rem"  # integers, rounding to zero; the divisor is never 0 or -1
+    MIN, MAX = "min", "max"  # a NaN in either operand gives NaN
+    AND, OR, XOR, NOT = "and", "or", "xor", "not"  # integers and booleans
+    SHL, SHR = "shl", "shr"  # the count is below the width; SHR keeps a signed operand's sign
+    EQ, NE, LT, LE, SELECT = "eq", "ne", "lt", "le", "select"
+    CONVERT, BITCAST = "convert", "bitcast"  # never to bool; float to integer only when in range
+    STATE, RESULT = "state", "result"  # a loop-carried value in and after its loop: `loop.Carry`
+    UNKNOWN = "unknown"  # a value that the graph does not define, only for analyses
+    # Each of these has a subclass of `Node`, with its attributes.
+    CONST, VARIABLE, LOAD, REDUCE = "const", "variable", "load", "reduce"
+    CALL, PATCH, FOLD = "call", "patch", "fold"
+
+
+_COMPARISONS = {Op.EQ: operator.eq, Op.NE: operator.ne, Op.LT: operator.lt, Op.LE: operator.le}
+_COMMUTATIVE = frozenset([Op.ADD, Op.MUL, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE])
+_EXACT: dict[Op, Callable[..., Any]] = {
+    **{Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul},
+    **{Op.AND: operator.and_, Op.OR: operator.or_, Op.XOR: operator.xor},
+    **{Op.SHL: operator.lshift, Op.SHR: operator.rshift, Op.MIN: min, Op.MAX: max},
     **_COMPARISONS,
+    Op.NEG: operator.neg,
 }
-_NOTHING: frozenset["Node"] = frozenset()
+_RIGHT_IDENTITY_ONE = frozenset([Op.MUL, Op.DIV, Op.QUOT])
+_RIGHT_IDENTITY_ZERO = frozenset([Op.ADD, Op.SUB, Op.OR, Op.XOR, Op.SHL, Op.SHR])
+_MONOTONIC = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX])  # in each operand
+_NOTHING: frozenset["LoopVar"] = frozenset()
 
 
-def _binary(op: str, *, reflected: bool = False) -> Callable[["Node", Any], "Node"]:
+class Index(NamedTuple):
+    """The affine expression `constant + sum(coefficient * atom)`. An atom is an integer node: a
+    loop variable, or anything that is not affine, such as a quotient or a loaded value."""
+
+    constant: int = 0
+    terms: tuple[tuple["Node", int], ...] = ()
+
+    @property
+    def low(self) -> int:
+        return self.constant + sum(k * (atom.low if k > 0 else atom.high) for atom, k in self.terms)
+
+    @property
+    def high(self) -> int:
+        return self.constant + sum(k * (atom.high if k > 0 else atom.low) for atom, k in self.terms)
+
+    def coefficient(self, atom: "Node") -> int:
+        return dict(self.terms).get(atom, 0)
+
+    def shifted(self, amount: int) -> "Index":
+        return Index(self.constant + amount, self.terms)
+
+    def plus(self, other: "Index", times: int = 1) -> "Index":
+        """`self + times * other`. A term that cancels stays, as a node still computes its atom."""
+        terms = dict(self.terms)
+        for atom, k in other.terms:
+            terms[atom] = terms.get(atom, 0) + times * k
+        return Index(self.constant + times * other.constant, tuple(terms.items()))
+
+
+def _binary(op: Op, *, reflected: bool = False) -> Callable[["Node", Any], "Node"]:
     def apply(node: "Node", other: Any) -> "Node":
         other = other if isinstance(other, Node) else node.graph.const(other, node.dtype)
         return node.graph.apply(op, *((other, node) if reflected else (node, other)))
@@ -59,180 +98,224 @@ def _binary(op: str, *, reflected: bool = False) -> Callable[["Node", Any], "Nod
 class Node:
     """One scalar value. `number` counts up in order of creation, so operands have lower ones."""
 
-    __slots__ = ("dtype", "free", "graph", "high", "low", "number", "op", "operands", "param")
     graph: "Graph"
-    op: str
+    op: Op
     dtype: DType
     operands: tuple["Node", ...]
-    param: Any
     number: int
-    free: frozenset["Node"]  # the loop variables that it depends on
-    low: Any  # for integers, the least and the greatest value that it can have
-    high: Any
+    free: frozenset["LoopVar"]  # the loop variables that it depends on
+    low: Any = None  # an integer's least and greatest possible values
+    high: Any = None
+    may_wrap = False  # whether an integer's exact value may lie outside its type
+    affine: Index  # an integer's value, looking through arithmetic that cannot wrap
 
-    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
-    __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
-    __mul__, __rmul__ = _binary("mul"), _binary("mul", reflected=True)
-    __truediv__, __rtruediv__ = _binary("div"), _binary("div", reflected=True)
-    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
-    __lshift__, __rshift__ = _binary("shl"), _binary("shr")
-    __lt__, __gt__ = _binary("lt"), _binary("lt", reflected=True)
-    __le__, __ge__ = _binary("le"), _binary("le", reflected=True)
-    equals, differs = _binary("eq"), _binary("ne")
-    at_least, at_most = _binary("max"), _binary("min")
+    __add__, __radd__ = _binary(Op.ADD), _binary(Op.ADD, reflected=True)
+    __sub__, __rsub__ = _binary(Op.SUB), _binary(Op.SUB, reflected=True)
+    __mul__, __rmul__ = _binary(Op.MUL), _binary(Op.MUL, reflected=True)
+    __truediv__, __rtruediv__ = _binary(Op.DIV), _binary(Op.DIV, reflected=True)
+    __and__, __or__, __xor__ = _binary(Op.AND), _binary(Op.OR), _binary(Op.XOR)
+    __lshift__, __rshift__ = _binary(Op.SHL), _binary(Op.SHR)
+    __lt__, __gt__ = _binary(Op.LT), _binary(Op.LT, reflected=True)
+    __le__, __ge__ = _binary(Op.LE), _binary(Op.LE, reflected=True)
+    equals, differs = _binary(Op.EQ), _binary(Op.NE)
+    at_least, at_most = _binary(Op.MAX), _binary(Op.MIN)
 
     def __neg__(self) -> "Node":
-        return self.graph.apply("neg", self)
+        return self.graph.apply(Op.NEG, self)
 
     def __invert__(self) -> "Node":
-        return self.graph.apply("not", self)
+        return self.graph.apply(Op.NOT, self)
 
-    def unary(self, op: str) -> "Node":
+    def __abs__(self) -> "Node":
+        return self.graph.apply(Op.ABS, self)
+
+    def unary(self, op: Op) -> "Node":
         return self.graph.apply(op, self)
 
     def to(self, dtype: DType) -> "Node":
         return self.graph.convert(self, dtype)
 
     def bits_as(self, dtype: DType) -> "Node":
-        source = self.operands[0] if self.op == "bitcast" else self
-        return source if source.dtype == dtype else self.graph.node("bitcast", dtype, (source,))
+        source = self.operands[0] if self.op == Op.BITCAST else self
+        if source.dtype == dtype:
+            return source
+        return self.graph.node(Node, Op.BITCAST, dtype, (source,))
 
     def choose(self, a: Any, b: Any) -> "Node":
         """`a` where this condition holds, else `b`. One of the two may be a Python number."""
         dtype = a.dtype if isinstance(a, Node) else b.dtype
         a, b = (x if isinstance(x, Node) else self.graph.const(x, dtype) for x in (a, b))
-        if self.op == "const" or a is b:
-            return b if self.op == "const" and not self.param else a
-        return self.graph.node("select", dtype, (self, a, b))
-
-    @property
-    def extent(self) -> int:
-        """How many values a loop variable takes."""
-        return self.high + 1
+        if isinstance(self, Const) or a is b:
+            return b if self.is_const(False) else a
+        return self.graph.node(Node, Op.SELECT, dtype, (self, a, b))
 
     def is_const(self, value: Any) -> bool:
-        return self.op == "const" and self.param == value
+        return isinstance(self, Const) and self.value == value
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.number}>"
+
+
+class Const(Node):
+    value: Any  # a Python number that the dtype holds exactly
+
+
+class LoopVar(Node):
+    """An induction variable, from 0 to `extent - 1`. Loops with equal attributes share it, and so
+    share their expressions."""
+
+    level: int  # how deeply it nests: 0 for the grid
+    position: tuple[int, ...]  # tells apart the loops of one level
+    extent: int
+
+
+class Load(Node):
+    """`slot[index]`, or zero where the mask is false. Its operands are (index[, mask])."""
+
+    slot: int
+    index: Node
+
+
+class Reduce(Node):
+    """Its operand, combined over all values of `variable`. With two operands, their dot product,
+    by an FMA for each term."""
+
+    combine: Op
+    variable: LoopVar
+
+
+class Call(Node):
+    """A function of C's maths library. As a PATCH, with the operands (condition, value,
+    *arguments), it is called only where the condition holds, and is `value` elsewhere."""
+
+    name: str
+
+
+class Contractible(Node):
+    """A MUL that may become part of an FMA."""
+
+
+N = TypeVar("N", bound=Node)
 
 
 class Graph:
     """The nodes of one kernel. Its constructors simplify only where the result is the same bits."""
 
     def __init__(self) -> None:
-        self.nodes: dict[Any, Node] = {}
+        self.nodes: dict[Any, Any] = {}
 
     def node(
-        self,
-        op: str,
-        dtype: DType,
-        operands: tuple[Node, ...] = (),
-        param: Any = None,
-        key: Any = None,
-    ) -> Node:
-        identity = (op, dtype, operands, param if key is None else key)
+        self, kind: type[N], op: Op, dtype: DType, operands: tuple[Node, ...] = (), key: Any = None
+    ) -> N:
+        """The one node with these arguments. `key` stands for the attributes of its `kind`."""
+        identity = (op, dtype, operands, key)
         node = self.nodes.get(identity)
         if node is None:
-            node = self.nodes[identity] = Node()
+            node = self.nodes[identity] = kind()
             node.graph, node.op, node.dtype, node.operands = self, op, dtype, operands
-            node.param, node.number, node.free = param, len(self.nodes), free_variables(operands)
-            node.low, node.high = _bounds(node) if dtype in INTEGER else (None, None)
+            node.number, node.free = len(self.nodes), free_variables(operands)
+            if dtype in INTEGER:
+                _analyse(node, key)
         return node
 
     def const(self, value: Any, dtype: DType) -> Node:
-        """`param` is a Python number that `dtype` holds exactly."""
+        key: Any
         if dtype in INTEGER:
             least, greatest = dtypes.limits(dtype)
-            return self.node(
-                "const", dtype, (), (int(value) - least) % (greatest - least + 1) + least
-            )
-        if dtype in BOOL:
-            return self.node("const", dtype, (), bool(value))
-        with np.errstate(all="ignore"):
-            rounded = np.array(float(value), dtype)
-        return self.node("const", dtype, (), float(rounded), key=rounded.tobytes())
-
-    def variable(self, level: int, position: Any, extent: int) -> Node:
-        """A loop counter. Loops with equal arguments share it, and so share their expressions."""
-        variable = self.node("variable", INDEX, (), (level, position, extent))
-        variable.free, variable.low, variable.high = frozenset([variable]), 0, extent - 1
-        return variable
-
-    def load(self, slot: int, dtype: DType, size: int, index: Node) -> Node:
-        """An element of a slot. It is guarded unless its index is known to be inside."""
-        inside = (index >= 0) & (index < size)
-        if inside.op == "const":
-            return (
-                self.node("load", dtype, (index,), slot) if inside.param else self.const(0, dtype)
-            )
-        return self.node("load", dtype, (index, inside), slot)
-
-    def reduce(self, op: str, variable: Node, value: Node) -> Node:
-        node = self.node("reduce", value.dtype, (value,), (op, variable))
-        node.free = value.free - {variable}
+            key = value = (int(value) - least) % (greatest - least + 1) + least
+        elif dtype in BOOL:
+            key = value = bool(value)
+        else:
+            with np.errstate(all="ignore"):
+                rounded = np.array(float(value), dtype)
+            key, value = rounded.tobytes(), float(rounded)
+        node = self.node(Const, Op.CONST, dtype, (), key)
+        node.value = value
         return node
 
-    def call(self, name: str, *operands: Node) -> Node:
-        return self.node("call", operands[0].dtype, operands, name)
+    def variable(self, level: int, position: tuple[int, ...], extent: int) -> LoopVar:
+        node = self.node(LoopVar, Op.VARIABLE, INDEX, (), (level, position, extent))
+        node.level, node.position, node.extent = level, position, extent
+        node.free, node.low, node.high = frozenset([node]), 0, extent - 1
+        return node
+
+    def load(self, slot: int, dtype: DType, size: int, index: Node) -> Node:
+        """An element of a slot. It is masked unless its index is known to be in bounds."""
+        inside = (index >= 0) & (index < size)
+        if inside.is_const(False):
+            return self.const(0, dtype)
+        operands = (index,) if inside.is_const(True) else (index, inside)
+        node = self.node(Load, Op.LOAD, dtype, operands, slot)
+        node.slot, node.index = slot, index
+        return node
+
+    def reduce(self, op: Op, variable: LoopVar, value: Node) -> Reduce:
+        node = self.node(Reduce, Op.REDUCE, value.dtype, (value,), (op, variable))
+        node.combine, node.variable, node.free = op, variable, value.free - {variable}
+        return node
+
+    def call(self, name: str, *operands: Node, op: Op = Op.CALL) -> Call:
+        node = self.node(Call, op, operands[-1].dtype, operands, name)
+        node.name = name
+        return node
 
     def convert(self, x: Node, dtype: DType) -> Node:
         if (
-            x.op == "convert"
+            x.op == Op.CONVERT
             and _keeps_value(x.operands[0], x.dtype)
             and (x.operands[0].dtype == dtype or x.dtype in INTEGER and dtype in INTEGER)
         ):
             x = x.operands[0]
         if x.dtype == dtype:
             return x
-        if x.op == "const" and (
-            x.dtype in BOOL or dtype.kind == x.dtype.kind or abs(x.param) < 2**24
+        if isinstance(x, Const) and (
+            x.dtype in BOOL or dtype.kind == x.dtype.kind or abs(x.value) < 2**24
         ):
-            return self.const(x.param, dtype)
-        return self.node("convert", dtype, (x,))
+            return self.const(x.value, dtype)
+        return self.node(Node, Op.CONVERT, dtype, (x,))
 
-    def apply(self, op: str, *operands: Node) -> Node:
+    def apply(self, op: Op, *operands: Node) -> Node:
         dtype = dtypes.bool_ if op in _COMPARISONS else operands[0].dtype
         if op in _COMMUTATIVE and _rank(operands[0]) > _rank(operands[1]):
             operands = operands[::-1]
         simpler = self._fold(op, dtype, *operands) if len(operands) <= 2 else None
-        return simpler or self.node(op, dtype, operands)
+        return simpler or self.node(Node, op, dtype, operands)
 
-    def _fold(self, op: str, dtype: DType, a: Node, b: Node | None = None) -> Node | None:
+    def _fold(self, op: Op, dtype: DType, a: Node, b: Node | None = None) -> Node | None:
         exact = a.dtype.kind in "iub"
-        if a.op == "const" and (b is None or b.op == "const"):
-            if op in _EXACT and (exact or op in _COMPARISONS or op == "neg"):
-                return self.const(_EXACT[op](*(x.param for x in (a, b) if x)), dtype)
-            if op == "not":
-                return self.const(not a.param if dtype in BOOL else ~a.param, dtype)
+        if isinstance(a, Const) and (b is None or isinstance(b, Const)):
+            if op in _EXACT and (exact or op in _COMPARISONS or op == Op.NEG):
+                return self.const(_EXACT[op](*(x.value for x in (a, b) if x)), dtype)
+            if op == Op.NOT:
+                return self.const(not a.value if dtype in BOOL else ~a.value, dtype)
         if b is None:
-            return a.operands[0] if op in ("neg", "not") and a.op == op else None
-        if b.is_const(1) and op in ("mul", "div", "quot"):
+            return a.operands[0] if a.op == op and op in (Op.NEG, Op.NOT) else None
+        if op in _RIGHT_IDENTITY_ONE and b.is_const(1):
             return a
         if not exact:
             return None
-        if b.is_const(0) and op in ("add", "sub", "or", "xor", "shl", "shr", "mul", "and"):
-            return b if op in ("mul", "and") else a
-        if dtype in BOOL and b.is_const(True) and op in ("and", "or"):
-            return a if op == "and" else b
+        if b.is_const(0) and (op in _RIGHT_IDENTITY_ZERO or op in (Op.MUL, Op.AND)):
+            return a if op in _RIGHT_IDENTITY_ZERO else b
+        if dtype in BOOL and b.is_const(True) and op in (Op.AND, Op.OR):
+            return a if op == Op.AND else b
         return self._decided_by_bounds(op, a, b) if a.dtype in INTEGER else None
 
-    def _decided_by_bounds(self, op: str, a: Node, b: Node) -> Node | None:
-        if op in ("min", "max") and (a.high <= b.low or b.high <= a.low):
-            return a if (a.high <= b.low) == (op == "min") else b
-        if op in ("lt", "le"):
+    def _decided_by_bounds(self, op: Op, a: Node, b: Node) -> Node | None:
+        if op in (Op.MIN, Op.MAX) and (a.high <= b.low or b.high <= a.low):
+            return a if (a.high <= b.low) == (op == Op.MIN) else b
+        if op in (Op.LT, Op.LE):
             outcomes = {_COMPARISONS[op](a.low, b.high), _COMPARISONS[op](a.high, b.low)}
             return self.const(outcomes.pop(), dtypes.bool_) if len(outcomes) == 1 else None
-        if op in ("eq", "ne") and (a is b or a.high < b.low or b.high < a.low):
-            return self.const((a is b) == (op == "eq"), dtypes.bool_)
+        if op in (Op.EQ, Op.NE) and (a is b or a.high < b.low or b.high < a.low):
+            return self.const((a is b) == (op == Op.EQ), dtypes.bool_)
         return None
 
 
 def _rank(node: Node) -> float:
-    return math.inf if node.op == "const" else node.number
+    return math.inf if isinstance(node, Const) else node.number
 
 
-def free_variables(nodes: Iterable[Node]) -> frozenset[Node]:
+def free_variables(nodes: Iterable[Node]) -> frozenset[LoopVar]:
     free = _NOTHING
     for node in nodes:
         if not node.free <= free:
@@ -248,29 +331,42 @@ def _keeps_value(x: Node, dtype: DType) -> bool:
     return x.dtype in HALF and dtype == dtypes.float32
 
 
-def unwrapped_bounds(node: Node) -> tuple[int, int] | None:
-    """Bounds on an integer node's exact value, if it certainly does not wrap."""
-    op, (least, greatest) = node.op, dtypes.limits(node.dtype)
+def _extremes(node: Node) -> list[int]:
+    """Numbers whose range holds an integer node's exact value; none if nothing is known."""
+    op = node.op
     a, b = node.operands[-2:] if len(node.operands) > 1 else (*node.operands, None, None)[:2]
-    if op == "const":
-        ends = [node.param]
-    elif a is None or op == "load" or a.dtype not in INTEGER:
-        ends = [0, 1] if op == "convert" and a and a.dtype in BOOL else []
-    elif b is None:
-        ends = {"convert": [a.low, a.high], "neg": [-a.low, -a.high]}.get(op, [])
-    elif op in ("add", "sub", "mul", "min", "max") or op == "shr" and b.low >= 0:
-        ends = [_EXACT[op](x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
-    elif op == "select":
-        ends = [a.low, a.high, b.low, b.high]
-    elif op in ("quot", "rem") and a.low >= 0 and b.low > 0:
-        ends = [a.low // b.high, a.high // b.low] if op == "quot" else [0, min(a.high, b.high - 1)]
-    else:
-        ends = [0, b.high] if op == "and" and b.low >= 0 else []
-    return (min(ends), max(ends)) if ends and least <= min(ends) and max(ends) <= greatest else None
+    if a is None or isinstance(node, Load) or a.dtype not in INTEGER:
+        return [0, 1] if a and a.dtype in BOOL and op == Op.CONVERT else []
+    if b is None:
+        return [a.low, a.high] if op == Op.CONVERT else [-a.low, -a.high] if op == Op.NEG else []
+    if op in _MONOTONIC or op == Op.SHR and b.low >= 0:
+        return [_EXACT[op](x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
+    if op == Op.SELECT:
+        return [a.low, a.high, b.low, b.high]
+    if op in (Op.QUOT, Op.REM) and a.low >= 0 and b.low > 0:
+        return [a.low // b.high, a.high // b.low] if op == Op.QUOT else [0, min(a.high, b.high - 1)]
+    return [0, b.high] if op == Op.AND and b.low >= 0 else []
 
 
-def _bounds(node: Node) -> tuple[int, int]:
-    return unwrapped_bounds(node) or dtypes.limits(node.dtype)
+def _affine_form(node: Node) -> Index | None:
+    """Of a node that does not wrap, from those of its operands."""
+    op, a, b = node.op, node.operands[0], node.operands[-1]
+    if op == Op.MUL:
+        return Index().plus(a.affine, b.value) if isinstance(b, Const) else None
+    if op in (Op.ADD, Op.SUB) and len(a.affine.terms) < _MAX_TERMS:
+        return a.affine.plus(b.affine, 1 if op == Op.ADD else -1)
+    return a.affine if op == Op.CONVERT and a.dtype in INTEGER else None
+
+
+def _analyse(node: Node, key: Any) -> None:
+    """Give a new integer node its range and its affine form. A constant's `key` is its value."""
+    if isinstance(node, Const):
+        node.low, node.high, node.affine = key, key, Index(key)
+        return
+    ends, (least, greatest) = _extremes(node), dtypes.limits(node.dtype)
+    node.may_wrap = not ends or min(ends) < least or max(ends) > greatest
+    node.low, node.high = (least, greatest) if node.may_wrap else (min(ends), max(ends))
+    node.affine = (None if node.may_wrap else _affine_form(node)) or Index(0, ((node, 1),))
 
 
 def reachable(roots: Iterable[Node], known: Any = ()) -> list[Node]:
@@ -285,19 +381,11 @@ def reachable(roots: Iterable[Node], known: Any = ()) -> list[Node]:
     return sorted(seen, key=operator.attrgetter("number"))
 
 
-def stride(index: Node, variable: Node) -> int | None:
-    """How much an integer node grows when `variable` grows by one, or None if that varies."""
-    if variable not in index.free or index is variable:
-        return int(index is variable)
-    if index.op not in ("add", "sub", "mul", "convert") or index.dtype not in INTEGER:
+def stride(index: Node, variable: LoopVar) -> int | None:
+    """How much a node grows when `variable` grows by one, or None if it is not affine in that."""
+    if variable not in index.free:
+        return 0
+    if index.dtype not in INTEGER:
         return None
-    if unwrapped_bounds(index) is None:
-        return None
-    first = stride(index.operands[0], variable) if index.operands[0].dtype in INTEGER else None
-    if first is None or index.op == "convert":
-        return first
-    other = index.operands[1]
-    if index.op == "mul":
-        return first * other.param if other.op == "const" else None
-    second = stride(other, variable)
-    return None if second is None else _EXACT[index.op](first, second)
+    varying = [term for term in index.affine.terms if variable in term[0].free]
+    return varying[0][1] if len(varying) == 1 and varying[0][0] is variable else None

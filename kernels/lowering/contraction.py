@@ -13,7 +13,7 @@ from functrace.core import dtypes
 from functrace.core.program import Atom, Equation, Literal, Program, Var, reader_counts
 from functrace.kernels.ir.index_maps import VIEWS
 from functrace.kernels.ir.primitives import contractible_mul, copy
-from functrace.kernels.ir.scalar import CONTRACTIBLE, Node, reachable
+from functrace.kernels.ir.scalar import Contractible, Node, Op, Reduce, reachable
 from functrace.primitives import pointwise as ops
 from functrace.primitives.control import cond, scan, while_
 from functrace.primitives.elementary import pow_
@@ -135,10 +135,10 @@ def contract(roots: Iterable[Node], stored: Iterable[Node]) -> None:
     """
     kept = set(stored)
     for node in reachable(roots):
-        if node.op == "add" or node.op == "reduce" and node.param[0] == "add":
+        if (node.combine if isinstance(node, Reduce) else node.op) == Op.ADD:
             *others, last = node.operands
             for product, rest in (last, others), (node.operands[0], node.operands[1:]):
-                if product.op == "mul" and product.param == CONTRACTIBLE and product not in kept:
-                    node.op = "fma" if node.op == "add" else node.op
+                if isinstance(product, Contractible) and product not in kept:
+                    node.op = Op.FMA if node.op == Op.ADD else node.op
                     node.operands = (*product.operands, *rest)
                     break

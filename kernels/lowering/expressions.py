@@ -24,7 +24,7 @@ from functrace.kernels.ir.index_maps import (
     reduced_point,
 )
 from functrace.kernels.ir.loop import Slot
-from functrace.kernels.ir.scalar import CONTRACTIBLE, Node, reachable
+from functrace.kernels.ir.scalar import Contractible, Load, LoopVar, Node, Op, reachable
 from functrace.kernels.lowering.pointwise import POINTWISE, convert, lower_pointwise, reduction_op
 from functrace.primitives import movement
 from functrace.primitives.indexed import gather
@@ -61,7 +61,7 @@ class Frame:
 class Range(NamedTuple):
     """The numbers below some extent: each of `indices`, for all values of `variables`."""
 
-    variables: tuple[Node, ...]
+    variables: tuple[LoopVar, ...]
     indices: list[Index]
 
 
@@ -87,7 +87,7 @@ class Lowering:
         return self.factors(outer) + self.factors((level, (*position, extent), self.splits[key]))
 
     def range(self, level: int, extent: int, max_unrolled: int = SHORT_AXIS) -> Range:
-        variables: list[Node] = []
+        variables: list[LoopVar] = []
         choices, stride, copies = [], 1, 1
         for key in reversed(self.factors((level, (), extent))):
             length = key[2]
@@ -105,20 +105,20 @@ class Lowering:
 
         Loops start flat, so they end up split only where some access needs it.
         """
-        cuts: dict[Node, set[int]] = {}
+        cuts: dict[LoopVar, set[int]] = {}
         divisions = self.graph.divisions
         for node in reachable(roots) if divisions else ():
             if node in divisions:
                 _, dividend, divisor = divisions[node]
                 inner = divisions.get(dividend.terms[0][0])
-                if len(dividend.terms) == 1 and inner and inner.op == "quot":
+                if len(dividend.terms) == 1 and inner and inner.op == Op.QUOT:
                     dividend, divisor = inner.dividend, inner.divisor * divisor
                 for atom, k in dividend.terms:
-                    if atom.op == "variable" and divisor % k == 0:
+                    if isinstance(atom, LoopVar) and divisor % k == 0:
                         cuts.setdefault(atom, set()).add(divisor // abs(k))
         before = len(self.splits)
         for variable, places in cuts.items():
-            (level, position, extent), done = variable.param, 1
+            level, position, extent, done = variable.level, variable.position, variable.extent, 1
             for place in sorted(places):
                 if place % done == 0 and extent % place == 0 and done < place < extent:
                     self.splits.setdefault((level, position, extent // done), place // done)
@@ -218,17 +218,17 @@ class Lowering:
 
     def reduction_ranges(self, point: Point, extent: int) -> Iterator[Range]:
         """The ways to walk a reduction, each more unrolled than the one before."""
-        level = 1 + max((variable.param[0] for variable in variables_of(point)), default=0)
+        level = 1 + max((variable.level for variable in variables_of(point)), default=0)
         yield (rolled := self.range(level, extent))
         unrolled = self.range(level, extent, _SHORT_NESTED_AXIS)
         if level > 1 and unrolled != rolled:
             yield unrolled
 
-    def reduced(self, op: str, variables: Sequence[Node], values: Sequence[Node]) -> Node:
-        op = reduction_op(op, values[0].dtype)
+    def reduced(self, name: str, variables: Sequence[LoopVar], values: Sequence[Node]) -> Node:
+        op = reduction_op(name, values[0].dtype)
         step = functools.partial(self.graph.apply, op)
-        if values[0].param == CONTRACTIBLE:  # keep the order, so that all kernels fuse alike
-            step = lambda total, term: self.graph.node(op, term.dtype, (total, term))  # type: ignore[assignment]
+        if isinstance(values[0], Contractible):  # keep the order, so that all kernels fuse alike
+            step = lambda total, term: self.graph.node(Node, op, term.dtype, (total, term))  # type: ignore[assignment]
         total = functools.reduce(step, values)
         for variable in reversed(variables):
             total = self.graph.reduce(op, variable, total)
@@ -245,7 +245,7 @@ class Lowering:
                 values.append((yield x, reduced_point(point, axes, along)))
             if 2 * SHORT_AXIS < math.prod(lengths) <= _SHORT_NESTED_AXIS and variables:
                 loops = variables_of(point).union(variables)
-                if any(node.op == "load" and loops <= node.free for node in reachable(values)):
+                if any(isinstance(node, Load) and loops <= node.free for node in reachable(values)):
                     break
         return self.reduced(equation.params["op"], variables, values)
 

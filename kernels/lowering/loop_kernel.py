@@ -17,7 +17,7 @@ from functrace.kernels.backend import Target
 from functrace.kernels.ir.affine import Index, Point, combine, index_of
 from functrace.kernels.ir.index_maps import VIEWS
 from functrace.kernels.ir.loop import Carry, Kernel, Store
-from functrace.kernels.ir.scalar import Node, free_variables
+from functrace.kernels.ir.scalar import LoopVar, Node, Op, free_variables
 from functrace.kernels.lowering.expressions import Frame, Lowering, Range, can_inline
 from functrace.kernels.lowering.loop_nest import Fold, NestedStore, schedule
 from functrace.primitives.barrier import barrier
@@ -39,7 +39,7 @@ class _LaneLowering(Lowering):
         super().__init__(target, splits)
         self.max_nodes = max_nodes
         self.lanes, self.grid = lanes, self.range(0, lanes, 0)
-        self.enclosing: list[Node] = []
+        self.enclosing: list[LoopVar] = []
         self.outer_flags: list[Node] = []
         self.numbers = itertools.count()
 
@@ -129,20 +129,20 @@ class _LaneLowering(Lowering):
         ]
         return functools.reduce(Node.__and__, outer, flags[0])
 
-    def loop(self, equation: Equation, operands: list[Elements]) -> tuple[list[Elements], Node]:
-        """The final carries, and the "fold" node. A scan's stacked results go to memory."""
+    def loop(self, equation: Equation, operands: list[Elements]) -> tuple[list[Elements], Fold]:
+        """The final carries, and the loop's node. A scan's stacked results go to memory."""
         params, graph = equation.params, self.graph
         body, test = params["body"], params.get("test")
         fixed, initial, sequences = loop_operands(operands, params["fixed"], params.get("carries"))
         types = body.output_types[: len(initial)]
         step = graph.variable(0, (-1, next(self.numbers)), params.get("length", _ENDLESS))
-        fold = Fold(step, open_ended=test is not None)
+        stores: list[Store] = []
         starts = self._own(types, initial)
         by_lane = [t.size % self.lanes == 0 for t in types for _ in range(self._start(t)[1])]
         if test:
             starts.insert(0, self._going(test, fixed + initial))
             by_lane.insert(0, test.output_types[0].size % self.lanes == 0)
-        states = [graph.node("state", x.dtype, (), (fold, i)) for i, x in enumerate(starts)]
+        states = [graph.node(Node, Op.STATE, x.dtype, (), (step, i)) for i, x in enumerate(starts)]
         for state, own in zip(states, by_lane):
             state.free = frozenset([step, *(self.grid.variables if own else ())])
 
@@ -161,17 +161,18 @@ class _LaneLowering(Lowering):
         for var, emitted in zip(equation.results[len(types) :], outputs[len(types) :]):
             for point in self.own_points(var.type.with_shape(var.type.shape[1:])):
                 position = self.position((time, *point), var)
-                fold.stores.append(Store(self.slot(var, written=True), position, emitted(point)))
+                stores.append(Store(self.slot(var, written=True), position, emitted(point)))
         self.enclosing.pop()
 
-        inside = (*starts, *nexts, *(x for store in fold.stores for x in store.operands))
-        node = graph.node("fold", dtypes.bool_, inside, fold)
-        node.free = free_variables(inside) - {step} | {*self.grid.variables, *self.enclosing}
+        inside = (*starts, *nexts, *(x for store in stores for x in store.operands))
+        fold = graph.node(Fold, Op.FOLD, dtypes.bool_, inside, step)
+        fold.variable, fold.open_ended, fold.carries, fold.stores = step, bool(test), [], stores
+        fold.free = free_variables(inside) - {step} | {*self.grid.variables, *self.enclosing}
         for number, (state, start, following) in enumerate(zip(states, starts, nexts)):
-            result = graph.node("result", state.dtype, (node,), number)
+            result = graph.node(Node, Op.RESULT, state.dtype, (fold,), number)
             fold.carries.append(Carry(state, start, following, result))
         finals = [carry.result for carry in fold.carries[bool(test) :]]
-        return self._in_registers(types, finals), node
+        return self._in_registers(types, finals), fold
 
 
 def _fits(program: Program, max_elements: int, *, in_branch: bool = False) -> bool:

@@ -5,11 +5,10 @@ the same variable share a loop unless one needs the other's result.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from functrace.kernels.ir.loop import Carry, Kernel, Loop, Slot, Statement, Store
-from functrace.kernels.ir.scalar import Node, reachable
+from functrace.kernels.ir.scalar import LoopVar, Node, Op, Reduce, reachable
 from functrace.kernels.lowering.contraction import contract
 
 
@@ -17,20 +16,19 @@ class NestedStore(NamedTuple):
     """A store, and the loops within a grid point that it runs in, outermost first."""
 
     store: Store
-    variables: tuple[Node, ...] = ()
+    variables: tuple[LoopVar, ...] = ()
 
 
-@dataclass(eq=False)
-class Fold:
-    """The parameter of a "fold" node, which stands for a sequential loop until it is scheduled."""
+class Fold(Node):
+    """A sequential loop that is not yet placed. Its operands are all that its body uses."""
 
-    variable: Node
+    variable: LoopVar
     open_ended: bool
-    carries: list[Carry] = field(default_factory=list)
-    stores: list[Store] = field(default_factory=list)
+    carries: list[Carry]
+    stores: list[Store]
 
 
-_NOT_STATEMENTS = ("const", "variable", "state", "result")
+_NOT_STATEMENTS = (Op.CONST, Op.VARIABLE, Op.STATE, Op.RESULT)
 
 
 class _Scheduler:
@@ -45,13 +43,13 @@ class _Scheduler:
         # A node's phase counts the loops of this scope that must end, in turn, before it is known.
         ready: dict[Node, int] = {}
         plain: dict[int, list[Node]] = {}
-        loops: dict[int, dict[Node, tuple[list[Node], list[NestedStore]]]] = {}
+        loops: dict[int, dict[LoopVar | Fold, tuple[list[Any], list[NestedStore]]]] = {}
         for node in reachable(roots, self.computed):
             phase = ready[node] = max((ready.get(x, 0) for x in node.operands), default=0)
             if not node.free <= bound or node.op in _NOT_STATEMENTS:
                 continue
-            if node.op in ("reduce", "fold"):
-                key = node.param[1] if node.op == "reduce" else node
+            if isinstance(node, (Reduce, Fold)):
+                key = node.variable if isinstance(node, Reduce) else node
                 loops.setdefault(phase, {}).setdefault(key, ([], []))[0].append(node)
                 ready[node] += 1
             else:
@@ -71,10 +69,11 @@ class _Scheduler:
             statements += plain.get(phase, [])
             self._define(defined, plain.get(phase, []))
             for key, (nodes, inner) in loops.get(phase, {}).items():
-                is_fold = key.op == "fold"
-                statements.append(
-                    self._fold(key, bound) if is_fold else self._loop(key, nodes, inner, bound)
-                )
+                if isinstance(key, Fold):
+                    statements.append(self._fold(key, bound))
+                else:
+                    values = [x for node in nodes for x in node.operands]
+                    statements.append(Loop(key, self._body(values, inner, bound | {key}), nodes))
                 self._define(defined, nodes)
         return statements + [s.store for s in stores if not s.variables], defined
 
@@ -89,18 +88,7 @@ class _Scheduler:
         self.computed.difference_update(defined)
         return statements
 
-    def _loop(
-        self,
-        variable: Node,
-        reductions: list[Node],
-        stores: list[NestedStore],
-        bound: frozenset[Node],
-    ) -> Loop:
-        values = [x for node in reductions for x in node.operands]
-        return Loop(variable, self._body(values, stores, bound | {variable}), reductions)
-
-    def _fold(self, node: Node, bound: frozenset[Node]) -> Loop:
-        fold: Fold = node.param
+    def _fold(self, fold: Fold, bound: frozenset[Node]) -> Loop:
         nexts, stores = [carry.next for carry in fold.carries], list(map(NestedStore, fold.stores))
         body = self._body(nexts, stores, bound | {fold.variable})
         return Loop(fold.variable, body, (), fold.carries, True, fold.open_ended)
@@ -108,9 +96,9 @@ class _Scheduler:
 
 def schedule(
     slots: Sequence[Slot],
-    grid: Sequence[Node],
+    grid: Sequence[LoopVar],
     stores: Sequence[NestedStore],
-    folds: Sequence[Node] = (),
+    folds: Sequence[Fold] = (),
     *,
     chunks: int = 0,
     has_write_conflicts: bool = False,
@@ -118,7 +106,7 @@ def schedule(
     """A kernel that runs `stores` and `folds` at each point of `grid`."""
     scheduler, levels = _Scheduler(), []
     roots = [*folds, *(node for nested in stores for node in nested.store.operands)]
-    stored = [s.store for s in stores] + [s for fold in folds for s in fold.param.stores]
+    stored = [s.store for s in stores] + [s for fold in folds for s in fold.stores]
     contract(roots, (store.value for store in stored))
     for depth in range(len(grid)):
         levels.append(scheduler.scope(roots, [], frozenset(grid[:depth]))[0])

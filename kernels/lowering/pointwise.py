@@ -8,7 +8,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.dtypes import BOOL, FLOATING, HALF, INTEGER, DType
-from functrace.kernels.ir.scalar import CONTRACTIBLE, Node
+from functrace.kernels.ir.scalar import Const, Contractible, Node, Op
 from functrace.primitives.pointwise import threefry_rounds
 
 Functions = Mapping[tuple[str, DType], Callable[..., Node]]
@@ -25,7 +25,7 @@ def _rounded_to_odd(x: Node) -> Node:
     """A float64 as a float32 whose last bit says if it is inexact, so it can be rounded again."""
     nearest = x.to(dtypes.float32)
     back, bits = nearest.to(x.dtype), nearest.bits_as(dtypes.uint32)
-    truncated = (back.unary("abs") > x.unary("abs")).choose(bits - 1, bits)
+    truncated = (abs(back) > abs(x)).choose(bits - 1, bits)
     return back.differs(x).choose(truncated | 1, bits).bits_as(dtypes.float32)
 
 
@@ -47,12 +47,12 @@ def convert(x: Node, dtype: DType) -> Node:
     return too_great.choose(greatest, inside.to(dtype))
 
 
-def _integer_division(op: str, x: Node, y: Node) -> Node:
+def _integer_division(op: Op, x: Node, y: Node) -> Node:
     """x / 0 has all bits set, and x % 0 is x. Dividing the least integer by -1 wraps."""
     by_zero = y.equals(0)
     by_minus_one = y.equals(-1) if y.dtype.kind == "i" else y.graph.const(False, dtypes.bool_)
     result = x.graph.apply(op, x, (by_zero | by_minus_one).choose(1, y))
-    if op == "rem":
+    if op == Op.REM:
         return by_zero.choose(x, result)
     return by_zero.choose(-1, by_minus_one.choose(-x, result))
 
@@ -69,7 +69,7 @@ def _sign(x: Node) -> Node:
 
 
 def _words(x: Node) -> tuple[Node, Node]:
-    if x.op == "or" and (shifted := next((o for o in x.operands if o.op == "shl"), None)):
+    if x.op == Op.OR and (shifted := next((o for o in x.operands if o.op == Op.SHL), None)):
         low = x.operands[x.operands[0] is shifted]
         if shifted.operands[1].is_const(32) and low.high < 1 << 32:  # as `_threefry` joins them
             return shifted.operands[0].to(dtypes.uint32), low.to(dtypes.uint32)
@@ -84,36 +84,32 @@ def _threefry(key: Node, counter: Node) -> Node:
 
 def _divide(x: Node, y: Node) -> Node:
     if x.dtype in INTEGER:
-        return _integer_division("quot", x, y)
+        return _integer_division(Op.QUOT, x, y)
     smallest = float(np.finfo(x.dtype).tiny)
-    exact = y.op == "const" and abs(math.frexp(y.param)[0]) == 0.5
-    return x * (1 / y.param) if exact and smallest <= abs(y.param) <= 1 / smallest else x / y
+    if isinstance(y, Const) and abs(math.frexp(y.value)[0]) == 0.5:  # the reciprocal is exact
+        return x * (1 / y.value) if smallest <= abs(y.value) <= 1 / smallest else x / y
+    return x / y
 
 
-def combine(op: str, x: Node, y: Node) -> Node:
-    """One step of a reduction."""
-    return x.graph.apply(reduction_op(op, x.dtype), x, y)
-
-
-def reduction_op(op: str, dtype: DType) -> str:
-    return {"max": "or", "min": "and"}.get(op, op) if dtype in BOOL else op
+def reduction_op(name: str, dtype: DType) -> Op:
+    return Op({"max": "or", "min": "and"}.get(name, name) if dtype in BOOL else name)
 
 
 _SPELLED_OUT: dict[str, Callable[..., Node]] = {
     "accumulate": lambda x, y: x + y,
-    "contractible_mul": lambda x, y: x.graph.node("mul", x.dtype, (x, y), CONTRACTIBLE),
+    "contractible_mul": lambda x, y: x.graph.node(Contractible, Op.MUL, x.dtype, (x, y), True),
     "copy": lambda x: x,
     "select": Node.choose,
     "convert": lambda x, *, dtype, weak: convert(x, dtypes.storage(dtype)),
     "bitcast": lambda x, *, dtype: x.bits_as(dtypes.storage(dtype)),
-    "max": lambda x, y: combine("max", x, y),
-    "min": lambda x, y: combine("min", x, y),
+    "max": lambda x, y: x | y if x.dtype in BOOL else x.at_least(y),
+    "min": lambda x, y: x & y if x.dtype in BOOL else x.at_most(y),
     "lt": lambda x, y: ~x & y if x.dtype in BOOL else x < y,
     "le": lambda x, y: ~x | y if x.dtype in BOOL else x <= y,
-    "abs": lambda x: (x < 0).choose(-x, x) if x.dtype in INTEGER else x.unary("abs"),
+    "abs": lambda x: (x < 0).choose(-x, x) if x.dtype in INTEGER else abs(x),
     "sign": _sign,
     "div": _divide,
-    "rem": lambda x, y: _integer_division("rem", x, y),
+    "rem": lambda x, y: _integer_division(Op.REM, x, y),
     "shift_left": lambda x, y: _shift(x, y, left=True),
     "shift_right": lambda x, y: _shift(x, y, left=False),
     "threefry": _threefry,
@@ -130,7 +126,7 @@ def lower_pointwise(
         wide = lower_pointwise(name, [x.to(dtypes.float32) for x in operands], params, functions)
         return wide if wide.dtype in BOOL else wide.to(dtype)
     if name in _SAME_NAME:
-        return graph.apply(name, *operands)
+        return graph.apply(Op(name), *operands)
     if name == "rem" and dtype in FLOATING:
         name = "fmod"
     elif name in _SPELLED_OUT:

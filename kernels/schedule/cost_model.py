@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store
 from functrace.kernels.ir.plan import Branch, Launch, LibraryCall, Matmul, Repeat, Step, While
-from functrace.kernels.ir.scalar import INDEX
+from functrace.kernels.ir.scalar import INDEX, Load, Op
 
 
 class Cost(NamedTuple):
@@ -31,10 +31,10 @@ def _kernel_cost(kernel: Kernel) -> Cost:
             elif isinstance(s, Store):
                 accesses[s.slot] += times
                 total += times * bool(s.combine)
-            elif s.op == "load":
-                accesses[s.param] += times
-            elif s.dtype != INDEX and s.op not in ("bitcast", "fold"):
-                total += times * (2 if s.op == "fma" else 1)
+            elif isinstance(s, Load):
+                accesses[s.slot] += times
+            elif s.dtype != INDEX and s.op != Op.BITCAST:
+                total += times * (2 if s.op == Op.FMA else 1)
         return total
 
     extents = [variable.extent for variable in kernel.grid]

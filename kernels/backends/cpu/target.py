@@ -3,6 +3,7 @@
 from functrace.core import dtypes
 from functrace.core.types import ceil_div
 from functrace.kernels.backend import Target
+from functrace.kernels.ir.scalar import Op
 from functrace.primitives.fft import fft
 from functrace.primitives.small_fourier import by_products
 
@@ -34,5 +35,5 @@ CPU_TARGET = Target(
     chunk_count=chunk_count,
     max_instance_scalars=64,
     max_streaming_instances=1 << 13,
-    functions={("rsqrt", dtype): lambda x: 1 / x.unary("sqrt") for dtype in _FLOATS},
+    functions={("rsqrt", dtype): lambda x: 1 / x.unary(Op.SQRT) for dtype in _FLOATS},
 )

@@ -7,7 +7,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.kernels.ir.affine import IndexGraph, combine, index_of
-from functrace.kernels.ir.scalar import reachable, stride
+from functrace.kernels.ir.scalar import Op, reachable, stride
 
 _OPERATIONS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
 _OPERATIONS |= {"min": np.minimum, "max": np.maximum, "and": operator.and_, "shr": operator.rshift}
@@ -26,7 +26,7 @@ def _evaluated(root, variables):
     values, shape = dict(variables), next(iter(variables.values())).shape
     for node in reachable([root], variables):
         operands = [values[x] for x in node.operands]
-        value = np.full(shape, node.param) if not operands else _OPERATIONS[node.op](*operands)
+        value = np.full(shape, node.value) if not operands else _OPERATIONS[node.op](*operands)
         value = values[node] = value.astype(node.dtype)
         assert node.low <= value.min() and value.max() <= node.high
         for axis, variable in enumerate(variables):
@@ -77,7 +77,7 @@ def test_integers_that_wrap_keep_their_values_and_bounds():
             number = np.array(chance.choice([0, 1, 3, 20, 127, -1, -100])).astype(dtype)
             constant = graph.const(number, dtype), np.full(value.shape, number)
             other, y = chance.choice([constant, constant, *variables.items()])
-            node = graph.apply(op, node.to(dtype), other.to(dtype))
+            node = graph.apply(Op(op), node.to(dtype), other.to(dtype))
             value = _OPERATIONS[op](value.astype(dtype), y.astype(dtype))
             for form in node, graph.as_node(graph.as_index(node)):
                 np.testing.assert_array_equal(_evaluated(form, variables), value)

@@ -27,6 +27,7 @@ from functrace.kernels.backends.cpu.threads.layout import WORKSPACE_BYTES
 from functrace.kernels.backends.cpu.threads.pool import TaskFunction, task_function
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call
+from functrace.kernels.ir.scalar import Op
 from functrace.primitives.attention import attention, attention_backward, by_name
 from functrace.primitives.attention_blocks import Options, row_terms, statistics_type
 from functrace.primitives.elementary import log
@@ -313,7 +314,7 @@ class _Forward(_Blocks):
         def find_peak(row: Value, peak: Value) -> list[Value]:
             x, _ = self.finished(first, row, column)
             f.store(self.at(self.scores, row, column), x)
-            return [arithmetic(f, "max", self.dtype, x, peak)]
+            return [arithmetic(f, Op.MAX, self.dtype, x, peak)]
 
         def exponentiate(row: Value, total: Value) -> list[Value]:
             place = self.at(self.scores, row, column)

@@ -10,16 +10,16 @@ from functrace.core.dtypes import BOOL, FLOATING, HALF, DType
 from functrace.core.narrow_floats import is_bfloat16
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant
 from functrace.kernels.backends.cpu.machine import maths_symbol
-from functrace.kernels.ir.scalar import Graph, Node, reachable
+from functrace.kernels.ir.scalar import Call, Const, Graph, Node, Op, reachable
 
-_FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
-_FLOAT |= {"eq": "fcmp oeq", "ne": "fcmp une", "lt": "fcmp olt", "le": "fcmp ole"}
-_INTEGER = {"add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor"}
-_INTEGER |= {"shl": "shl", "eq": "icmp eq", "ne": "icmp ne"}
-_SIGNED = {"quot": "sdiv", "rem": "srem", "shr": "ashr", "lt": "icmp slt", "le": "icmp sle"}
-_UNSIGNED = {"quot": "udiv", "rem": "urem", "shr": "lshr", "lt": "icmp ult", "le": "icmp ule"}
-_INTRINSICS = {"fma": "fma", "sqrt": "sqrt", "abs": "fabs", "floor": "floor", "ceil": "ceil"}
-_INTRINSICS |= {"round": "nearbyint"}
+_FLOAT = {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul", Op.DIV: "fdiv"}
+_FLOAT |= {Op.EQ: "fcmp oeq", Op.NE: "fcmp une", Op.LT: "fcmp olt", Op.LE: "fcmp ole"}
+_INTEGER = {Op.ADD: "add", Op.SUB: "sub", Op.MUL: "mul", Op.AND: "and", Op.OR: "or", Op.XOR: "xor"}
+_INTEGER |= {Op.SHL: "shl", Op.EQ: "icmp eq", Op.NE: "icmp ne"}
+_SIGNED = {Op.QUOT: "sdiv", Op.REM: "srem", Op.SHR: "ashr", Op.LT: "icmp slt", Op.LE: "icmp sle"}
+_UNSIGNED = {Op.QUOT: "udiv", Op.REM: "urem", Op.SHR: "lshr", Op.LT: "icmp ult", Op.LE: "icmp ule"}
+_INTRINSICS = {Op.FMA: "fma", Op.SQRT: "sqrt", Op.ABS: "fabs", Op.FLOOR: "floor", Op.CEIL: "ceil"}
+_INTRINSICS |= {Op.ROUND: "nearbyint"}
 _NAN = re.compile("0x[7f]ff(?!0{13})")  # as `constant` spells one, with any payload
 
 
@@ -41,13 +41,13 @@ def literal(number: float, dtype: DType, lanes: int = 0) -> Value:
     return constant(number, element_of(dtype), lanes)
 
 
-def arithmetic(f: Function, op: str, dtype: DType, a: Value, b: Value) -> Value:
-    if op in ("min", "max"):
+def arithmetic(f: Function, op: Op, dtype: DType, a: Value, b: Value) -> Value:
+    if op in (Op.MIN, Op.MAX):
         if dtype not in FLOATING:
             return f.intrinsic(("s" if dtype.kind == "i" else "u") + op, a, b)
         a, b = (b, a) if a.name.startswith("%") else (a, b)
         # One instruction, which keeps a NaN in b. Unless a is a constant, a NaN there needs more.
-        winner = f.select(f.binary("fcmp olt" if op == "min" else "fcmp ogt", a, b), a, b)
+        winner = f.select(f.binary("fcmp olt" if op == Op.MIN else "fcmp ogt", a, b), a, b)
         surely_number = not a.name.startswith("%") and not _NAN.search(a.name)
         return winner if surely_number else f.select(f.binary("fcmp uno", a, a), a, winner)
     if dtype in FLOATING:
@@ -120,25 +120,25 @@ def compute(f: Function, node: Node, operands: Sequence[Value]) -> Value:
     op, first = node.op, operands[0]
     if op in _INTRINSICS:
         return f.intrinsic(_INTRINSICS[op], *operands)
-    if op == "select":
+    if op == Op.SELECT:
         return f.select(*operands)
-    if op == "convert":
+    if op == Op.CONVERT:
         return _convert(f, first, node.operands[0], node.dtype)
-    if op == "bitcast":
+    if op == Op.BITCAST:
         element = element_of(node.dtype)
         return first if first.element == element else f.cast("bitcast", first, element)
-    if op == "neg" and node.dtype in FLOATING:
+    if op == Op.NEG and node.dtype in FLOATING:
         return f.emit(f"fneg {first}", first.element, first.lanes)
-    if op == "not":
+    if op == Op.NOT:
         return f.binary("xor", first, -1)
-    if op == "neg":
+    if op == Op.NEG:
         return f.binary("sub", constant(0, first.element, first.lanes), first)
-    if op == "call":
-        return _library_call(f, node.param, operands, first, None)
-    if op == "patch":
-        return _library_call(f, node.param, operands[2:], operands[1], first)
+    if isinstance(node, Call):
+        if op == Op.PATCH:
+            return _library_call(f, node.name, operands[2:], operands[1], first)
+        return _library_call(f, node.name, operands, first, None)
     dtype = node.operands[0].dtype
-    if op in ("quot", "rem") and node.operands[0].low >= 0 and node.operands[1].low > 0:
+    if op in (Op.QUOT, Op.REM) and node.operands[0].low >= 0 and node.operands[1].low > 0:
         # Small unsigned division is far quicker, above all in vectors.
         small = dtype.itemsize == 8 and max(x.high for x in node.operands) < 2**32
         a, b = (f.cast("trunc", x, "i32") if small else x for x in operands)
@@ -149,11 +149,11 @@ def compute(f: Function, node: Node, operands: Sequence[Value]) -> Value:
 
 def expanded(f: Function, expansion: Callable[[Node], Node], dtype: DType, x: Value) -> Value:
     """A maths function, from its expansion into nodes."""
-    argument = Graph().node("state", dtype)
+    argument = Graph().node(Node, Op.UNKNOWN, dtype)
     values, result = {argument: x}, expansion(argument)
     for node in reachable([result], values):
-        if node.op == "const":
-            values[node] = literal(node.param, node.dtype, x.lanes)
+        if isinstance(node, Const):
+            values[node] = literal(node.value, node.dtype, x.lanes)
         else:
             values[node] = compute(f, node, [values[operand] for operand in node.operands])
     return values[result]

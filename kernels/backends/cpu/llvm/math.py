@@ -1,7 +1,6 @@
-"""Vector forms of C's maths functions, as expansions into scalar nodes.
+"""Vectorizable versions of C's maths functions, as expansions into scalar nodes.
 
-Rare arguments that an expansion cannot serve go to the C library through a "patch" node:
-`patch(condition, value, *arguments)` is the function `param` where the condition holds.
+Rare arguments that an expansion cannot serve fall back to the C library, through `patch`.
 """
 
 import math
@@ -10,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from functrace.core.dtypes import DType, float32, float64, signed_like, unsigned_like
-from functrace.kernels.ir.scalar import Node
+from functrace.kernels.ir.scalar import Node, Op
 
 # Minimax fits. Where there is none, a Taylor series runs to the precision of the type.
 _EXP_32 = [0.49999994, 0.1666652, 0.041668393, 0.008368756, 0.0013814517]
@@ -34,7 +33,7 @@ HALF_PI = {
 
 def fma(a: Node, b: Node | float, c: Node | float) -> Node:
     operands = (x if isinstance(x, Node) else a.graph.const(x, a.dtype) for x in (a, b, c))
-    return a.graph.apply("fma", *operands)
+    return a.graph.apply(Op.FMA, *operands)
 
 
 def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
@@ -49,7 +48,7 @@ def clamp(x: Node, low: float, high: float) -> Node:
 
 
 def patch(name: str, condition: Node, value: Node, *arguments: Node) -> Node:
-    return value.graph.node("patch", value.dtype, (condition, value, *arguments), name)
+    return value.graph.call(name, condition, value, *arguments, op=Op.PATCH)
 
 
 def nearest_multiple(x: Node, parts: Sequence[float], offset: int = 0) -> tuple[Node, Node]:
@@ -147,7 +146,7 @@ def _odd_rational(x: Node, limit: float, fit: tuple[Sequence[float], Sequence[fl
 def tanh(x: Node) -> Node:
     if x.dtype == float32:
         return _odd_rational(x, 10.0, _TANH_32)
-    grown = expm1(x.unary("abs").at_most(20) * 2)
+    grown = expm1(abs(x).at_most(20) * 2)
     size = grown / (grown + 2)
     return (x < 0).choose(-size, x.equals(0).choose(x, size))
 
@@ -161,7 +160,7 @@ def sine_and_cosine(r: Node) -> tuple[Node, Node]:
 
 
 def too_large_to_reduce(x: Node) -> Node:
-    return x.unary("abs") > (1e5 if x.dtype == float32 else 1e9)
+    return abs(x) > (1e5 if x.dtype == float32 else 1e9)
 
 
 def _sine(name: str, quarter_turns: int) -> Callable[[Node], Node]:
@@ -178,7 +177,7 @@ def _sine(name: str, quarter_turns: int) -> Callable[[Node], Node]:
 
 def power(x: Node, y: Node) -> Node:
     """In float32, through float64 so that the error of the logarithm is not magnified."""
-    ordinary = (x > 0) & (x < math.inf) & (y.unary("abs") < math.inf)
+    ordinary = (x > 0) & (x < math.inf) & (abs(y) < math.inf)
     return patch("pow", ~ordinary, exp(log(x.to(float64)) * y.to(float64)).to(float32), x, y)
 
 

@@ -23,7 +23,7 @@ from functrace.kernels.backends.cpu.llvm.math import (
     too_large_to_reduce,
     with_logarithm_limits,
 )
-from functrace.kernels.ir.scalar import Node
+from functrace.kernels.ir.scalar import Node, Op
 
 # A minimax fit of erfc(a) exp(a**2) / t in t - 1/2, where t = 1 / (1 + a / 2).
 _ERFC_32 = [0.51079136, 0.68716097, 0.5589392, 0.1457409, -0.17186803, -0.103000216]
@@ -60,29 +60,29 @@ def tan(x: Node) -> Node:
 
 
 def sinh(x: Node) -> Node:
-    grown = expm1(x.unary("abs").at_most(80))
+    grown = expm1(abs(x).at_most(80))
     size = (grown + grown / (grown + 1)) * 0.5
-    return patch("sinh", x.unary("abs") > 80, _with_sign_of(size, x), x)
+    return patch("sinh", abs(x) > 80, _with_sign_of(size, x), x)
 
 
 def cosh(x: Node) -> Node:
-    grown = exp(x.unary("abs"))
-    return patch("cosh", x.unary("abs") > 80, fma(grown, 0.5, 0.5 / grown), x)
+    grown = exp(abs(x))
+    return patch("cosh", abs(x) > 80, fma(grown, 0.5, 0.5 / grown), x)
 
 
 def asinh(x: Node) -> Node:
-    a = x.unary("abs")
-    size = log1p(a + a * a / (fma(a, a, 1).unary("sqrt") + 1))
+    a = abs(x)
+    size = log1p(a + a * a / (fma(a, a, 1).unary(Op.SQRT) + 1))
     return patch("asinh", a > 1e18, _with_sign_of(size, x), x)
 
 
 def acosh(x: Node) -> Node:
     t = x - 1
-    return patch("acosh", (x > 1e18) | (x < 1), log1p(t + fma(t, t, t + t).unary("sqrt")), x)
+    return patch("acosh", (x > 1e18) | (x < 1), log1p(t + fma(t, t, t + t).unary(Op.SQRT)), x)
 
 
 def atanh(x: Node) -> Node:
-    a = x.unary("abs")
+    a = abs(x)
     return patch("atanh", a > 1, _with_sign_of(log1p((a + a) / (1 - a)) * 0.5, x), x)
 
 
@@ -100,26 +100,26 @@ def _angle(y: Node, x: Node) -> Node:
 
 
 def _whole_angle(y: Node, x: Node) -> Node:
-    angle, (high, low, _) = _angle(y.unary("abs"), x.unary("abs")), HALF_PI[x.dtype]
+    angle, (high, low, _) = _angle(abs(y), abs(x)), HALF_PI[x.dtype]
     return (x < 0).choose(2 * low - angle + 2 * high, angle)
 
 
 def atan(x: Node) -> Node:
-    return _with_sign_of(_angle(x.unary("abs").at_most(1e30), x.graph.const(1, x.dtype)), x)
+    return _with_sign_of(_angle(abs(x).at_most(1e30), x.graph.const(1, x.dtype)), x)
 
 
 def atan2(y: Node, x: Node) -> Node:
-    size = x.unary("abs") + y.unary("abs")
+    size = abs(x) + abs(y)
     ordinary = (size > 0) & (size < math.inf)
     return patch("atan2", ~ordinary, _with_sign_of(_whole_angle(y, x), y), y, x)
 
 
 def _other_side(x: Node) -> Node:
-    return fma(-x, x, 1).unary("sqrt")
+    return fma(-x, x, 1).unary(Op.SQRT)
 
 
 def asin(x: Node) -> Node:
-    return _with_sign_of(_angle(x.unary("abs"), _other_side(x)), x)
+    return _with_sign_of(_angle(abs(x), _other_side(x)), x)
 
 
 def acos(x: Node) -> Node:
@@ -128,14 +128,14 @@ def acos(x: Node) -> Node:
 
 def fmod(x: Node, y: Node) -> Node:
     """Exact. Rounding may leave the quotient one too great, which shows as a negative remainder."""
-    a, b = x.unary("abs"), y.unary("abs")
-    rest = fma(-(a / b).unary("floor"), b, a)
+    a, b = abs(x), abs(y)
+    rest = fma(-(a / b).unary(Op.FLOOR), b, a)
     ordinary = (a / b < 2.0 ** np.finfo(x.dtype).nmant) & (b < math.inf)
     return patch("fmod", ~ordinary, _with_sign_of((rest < 0).choose(rest + b, rest), x), x, y)
 
 
 def erfc(x: Node) -> Node:
-    a = x.unary("abs").at_most(10.1)
+    a = abs(x).at_most(10.1)
     t, square = 2 / (a + 2), a * a
     factor = t * polynomial(t - 0.5, _ERFC_32)
     tail = fma(factor, fma(-a, a, square), factor) * exp(-square)  # less the rounding of a * a

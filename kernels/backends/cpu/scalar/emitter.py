@@ -11,20 +11,34 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.dtypes import BOOL, FLOATING, HALF, DType
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk, work_of
-from functrace.kernels.ir.scalar import Node
+from functrace.kernels.ir.scalar import Call, Const, Load, LoopVar, Node, Op, Reduce
 from functrace.primitives.reductions import identity
 
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
-_OPERATORS |= {"shl": "<<", "shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
-_C_NAMES = {"fma": "fma", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "nearbyint"}
+_OPERATORS = {
+    Op.ADD: "+",
+    Op.SUB: "-",
+    Op.MUL: "*",
+    Op.DIV: "/",
+    Op.AND: "&",
+    Op.OR: "|",
+    Op.XOR: "^",
+}
+_OPERATORS |= {Op.SHL: "<<", Op.SHR: ">>", Op.EQ: "==", Op.NE: "!=", Op.LT: "<", Op.LE: "<="}
+_C_NAMES = {
+    Op.FMA: "fma",
+    Op.SQRT: "sqrt",
+    Op.FLOOR: "floor",
+    Op.CEIL: "ceil",
+    Op.ROUND: "nearbyint",
+}
 _TEMPLATES = {
-    "neg": "-{0}",
-    "abs": "abs({0})",
-    "quot": "truncated_quotient({0}, {1})",
-    "rem": "{0} - truncated_quotient({0}, {1}) * {1}",
-    "min": "{0} if {0} < {1} or {0} != {0} else {1}",
-    "max": "{0} if {0} > {1} or {0} != {0} else {1}",
-    "select": "{1} if {0} else {2}",
+    Op.NEG: "-{0}",
+    Op.ABS: "abs({0})",
+    Op.QUOT: "truncated_quotient({0}, {1})",
+    Op.REM: "{0} - truncated_quotient({0}, {1}) * {1}",
+    Op.MIN: "{0} if {0} < {1} or {0} != {0} else {1}",
+    Op.MAX: "{0} if {0} > {1} or {0} != {0} else {1}",
+    Op.SELECT: "{1} if {0} else {2}",
     **{op: f"{{0}} {symbol} {{1}}" for op, symbol in _OPERATORS.items()},
 }
 _WORK_BETWEEN_POLLS = 1 << 22
@@ -53,14 +67,14 @@ def _literal(number: float, dtype: DType) -> str:
     return f"{dtype.name}({float(number) if dtype in FLOATING else number})"
 
 
-def _apply(op: str, dtype: DType, *operands: str) -> str:
+def _apply(op: Op, dtype: DType, *operands: str) -> str:
     expression = _TEMPLATES[op].format(*operands)
     return expression if dtype in BOOL else f"{scalar_type(dtype)}({expression})"
 
 
-def _total_type(reduction: Node) -> DType:
+def _total_type(reduction: Reduce) -> DType:
     """With one accumulator in place of a vector of them, a float32 sum needs a wider one."""
-    is_sum = reduction.dtype in FLOATING and reduction.param[0] == "add"
+    is_sum = reduction.dtype in FLOATING and reduction.combine == Op.ADD
     return dtypes.float64 if is_sum else reduction.dtype
 
 
@@ -86,10 +100,10 @@ class _KernelSource(Source):
         self.names: dict[Node, str] = {}
 
     def name(self, node: Node) -> str:
-        if node.op == "const":
-            return _literal(node.param, node.dtype)
+        if isinstance(node, Const):
+            return _literal(node.value, node.dtype)
         return self.names.setdefault(
-            node, f"{'i' if node.op == 'variable' else 'v'}{len(self.names)}"
+            node, f"{'i' if isinstance(node, LoopVar) else 'v'}{len(self.names)}"
         )
 
     def write(self, name: str) -> list[str]:
@@ -125,19 +139,20 @@ class _KernelSource(Source):
 
     def expression(self, node: Node) -> str:
         op, dtype, operands = node.op, node.dtype, list(map(self.name, node.operands))
-        if op == "load":
+        if isinstance(node, Load):
             guard = f" if {operands[1]} else {_literal(0, dtype)}" if operands[1:] else ""
-            return _loaded(f"s{node.param}[{operands[0]}]", dtype) + guard
-        if op == "convert":
+            return _loaded(f"s{node.slot}[{operands[0]}]", dtype) + guard
+        if op == Op.CONVERT:
             source = node.operands[0].dtype
             name = f"from_{source}" if source in HALF else f"to_{dtype}" if dtype in HALF else dtype
             return f"{name}({operands[0]})"
-        if op == "bitcast":
+        if op == Op.BITCAST:
             return f"bitcast({operands[0]}, {scalar_type(dtype)})"
-        if op == "not":
+        if op == Op.NOT:
             return f"not {operands[0]}" if dtype in BOOL else f"{dtype}(~{operands[0]})"
-        if op == "call" or op in _C_NAMES:
-            return f'c_function("{_C_NAMES.get(op, node.param)}", ({", ".join(operands)},))'
+        if isinstance(node, Call) or op in _C_NAMES:
+            name = node.name if isinstance(node, Call) else _C_NAMES[op]
+            return f'c_function("{name}", ({", ".join(operands)},))'
         return _apply(op, dtype, *operands)
 
     def store(self, depth: int, store: Store) -> None:
@@ -154,7 +169,7 @@ class _KernelSource(Source):
         self.line(depth + bool(store.mask), f"{place} = {value}")
 
     def loop(self, depth: int, loop: Loop) -> None:
-        totals = [(node, f"total_{self.name(node)}", node.param[0]) for node in loop.reductions]
+        totals = [(node, f"total_{self.name(node)}", node.combine) for node in loop.reductions]
         for node, total, op in totals:
             self.line(depth, f"{total} = {_literal(identity(op, node.dtype), _total_type(node))}")
         self.line(depth, f"for {self.name(loop.variable)} in range({loop.variable.extent}):")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk
-from functrace.kernels.ir.scalar import Node, reachable
+from functrace.kernels.ir.scalar import Node, Op, reachable
 
 _MAX_BYTES = 64 << 10
 _WORTH_KEEPING = 10  # operations
@@ -49,7 +49,9 @@ def _pruned(loop: Loop, found: Sequence[Node]) -> Loop:
 
 def _is_costly(node: Node, shared: set[Node]) -> bool:
     work = [x for x in reachable([node]) if x in shared and x.dtype.itemsize >= 4]
-    weights = (_WORTH_KEEPING if x.op in ("call", "reduce") else x.dtype.kind != "i" for x in work)
+    weights = (
+        _WORTH_KEEPING if x.op in (Op.CALL, Op.REDUCE) else x.dtype.kind != "i" for x in work
+    )
     return node.dtype.kind == "f" and sum(weights) >= _WORTH_KEEPING
 
 

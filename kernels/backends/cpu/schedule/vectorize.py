@@ -11,7 +11,7 @@ from typing import NamedTuple
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cpu.schedule.peel_and_tile import turned_loads
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk
-from functrace.kernels.ir.scalar import Node, stride
+from functrace.kernels.ir.scalar import Const, Load, LoopVar, Node, Op, stride
 
 MAX_SHUFFLED_STRIDE = 4
 _ENOUGH_TASKS = 4
@@ -98,7 +98,9 @@ class VectorPlan:
     def _scalar(self, statements: Sequence[Statement]) -> _Choice:
         """The best way to run these outside any vector loop."""
         plain = (s for s in statements if not isinstance(s, Loop))
-        choices = [_Choice(sum(20 if isinstance(s, Node) and s.op == "call" else 1 for s in plain))]
+        choices = [
+            _Choice(sum(20 if isinstance(s, Node) and s.op == Op.CALL else 1 for s in plain))
+        ]
         for loops in _siblings(statements):
             inner = [self._scalar(loop.body) for loop in loops]
             stepwise = [x._replace(cost=_passes(s) * (x.cost + 1)) for s, x in zip(loops, inner)]
@@ -121,7 +123,9 @@ class VectorPlan:
         cost = ceil_div(loop.variable.extent, self.native) * (1 + body.cost)
         return _Choice(cost + cost_across * len(loop.reductions), (loop,), body.by_lane)
 
-    def _vector(self, statements: Sequence[Statement], variable: Node, may_split: bool) -> _Choice:
+    def _vector(
+        self, statements: Sequence[Statement], variable: LoopVar, may_split: bool
+    ) -> _Choice:
         """The best way to run these within a vector loop over `variable`."""
         plain = (s for s in statements if not isinstance(s, Loop))
         choices = [_Choice(sum(self._statement_cost(s, variable) for s in plain))]
@@ -141,18 +145,18 @@ class VectorPlan:
             choices.append(best)
         return _total(choices)
 
-    def _statement_cost(self, s: Node | Store, variable: Node) -> float:
+    def _statement_cost(self, s: Node | Store, variable: LoopVar) -> float:
         if isinstance(s, Store):
             step = stride(s.index, variable)
             if (
                 self.has_write_conflicts and step != 1
             ):  # lanes might meet, so they must keep the grid's order
                 return 5 * self.native if variable is self._innermost else math.inf
-            is_across = s.partial and step == 0 and s.index.op != "const"
+            is_across = s.partial and step == 0 and not isinstance(s.index, Const)
             return 2 * self._access_cost(step) + 10 * is_across
-        if s.op == "load":
-            return self._access_cost(stride(s.operands[0], variable))
-        return 20 * (self.native if variable in s.free else 1) if s.op == "call" else 1
+        if isinstance(s, Load):
+            return self._access_cost(stride(s.index, variable))
+        return 20 * (self.native if variable in s.free else 1) if s.op == Op.CALL else 1
 
     def _access_cost(self, step: int | None) -> float:
         if step is not None and -1 <= step <= MAX_SHUFFLED_STRIDE:

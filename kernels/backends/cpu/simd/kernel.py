@@ -19,6 +19,7 @@ from functrace.kernels.backends.cpu.threads.pool import (
     task_function,
 )
 from functrace.kernels.ir.loop import Kernel, Store, walk
+from functrace.kernels.ir.scalar import Const
 from functrace.primitives.reductions import identity
 
 _PARTIAL_BYTES_ON_STACK = 64 << 10
@@ -119,7 +120,7 @@ class _Emitter(Loops):
         f, kernel, units = self.f, self.kernel, math.prod(self.outer_counts)
         partials = [s for s in walk(kernel.statements) if isinstance(s, Store) and s.partial]
         bases, lanes = list(self.slots), max(self.plan.grid_lanes, default=0)
-        ops, rows = {s.slot: s.combine or "" for s in partials}, {}
+        ops, rows = {s.slot: s.combine for s in partials if s.combine}, {}
         for slot, op in ops.items():
             dtype, width = kernel.slots[slot].dtype, kernel.slots[slot].size // kernel.chunks
             element = stored_element_of(dtype)
@@ -130,7 +131,9 @@ class _Emitter(Loops):
                 self.slots[slot] = f.allocate(element, width)
                 self.padded.add(slot)
             self._fill(self.slots[slot], dtype, identity(op, dtype), width)
-        fixed = {(s.slot, s.index.param): s for s in partials if lanes and s.index.op == "const"}
+        fixed = {
+            (s.slot, s.index.value): s for s in partials if lanes and isinstance(s.index, Const)
+        }
         for key, store in fixed.items():
             dtype = store.value.dtype
             self.totals[key] = f.allocate(stored_element_of(dtype), lanes)

@@ -1,6 +1,7 @@
 """The statements within a kernel's grid point, loops included, as LLVM IR."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
@@ -11,7 +12,7 @@ from functrace.kernels.backends.cpu.simd.memory import Accesses
 from functrace.kernels.backends.cpu.simd.values import Vectors
 from functrace.kernels.backends.cpu.threads.pool import poll_now_and_then
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, work_of
-from functrace.kernels.ir.scalar import Node
+from functrace.kernels.ir.scalar import Load, LoopVar, Node, Reduce
 from functrace.primitives.reductions import identity
 
 _MAX_BYTES_IN_A_LANE = 4 << 10  # of kept rows, where each lane has its own
@@ -29,7 +30,7 @@ class Loops(Accesses):
         # In a loop that runs by lane: which, of how many.
         self.lane: tuple[Value, int] | None = None
 
-    def run(self, statements: Sequence[Statement], found: Mapping[Node, Value] = {}) -> None:
+    def run(self, statements: Sequence[Statement], found: Mapping[Any, Value] = {}) -> None:
         """The values in `found` need not be computed."""
         self.values.update(found)
         stores = []
@@ -39,7 +40,7 @@ class Loops(Accesses):
             elif isinstance(s, Loop):
                 (self._sequential_loop if s.sequential else self._loop)(s)
             elif s not in found:
-                self.values[s] = self._load(s) if s.op == "load" else self._compute(s)
+                self.values[s] = self._load(s) if isinstance(s, Load) else self._compute(s)
         for store in self._store_interleaved(stores):
             self._store(store)
 
@@ -53,7 +54,7 @@ class Loops(Accesses):
 
     def _sweep(
         self,
-        variable: Node,
+        variable: LoopVar,
         lanes: int,
         statements: Sequence[Statement],
         body: Callable[..., Sequence[Value]],
@@ -87,12 +88,14 @@ class Loops(Accesses):
             return results
         return self._as_vectors(Vectors(variable, lanes, rest), constant(whole), body, *results)
 
-    def _interior(self, edges: Sequence[Edge], variable: Node, lanes: int) -> tuple[Value, Value]:
+    def _interior(
+        self, edges: Sequence[Edge], variable: LoopVar, lanes: int
+    ) -> tuple[Value, Value]:
         """The first and last starts of a vector in which every edge is as usual."""
         f, low, high = self.f, constant(0), constant(variable.extent)
         self.values[variable] = constant(0)
         for edge in edges:
-            margin, step = self._affine(edge.margin), edge.margin.factors.get(variable, 0)
+            margin, step = self._affine(edge.margin), edge.margin.coefficient(variable)
             failing = f.binary("icmp slt", margin, 0)
             if step > 0:
                 start = f.binary("sdiv", f.binary("sub", step - 1, margin), step)
@@ -107,7 +110,7 @@ class Loops(Accesses):
             return self._by_lane(loop)
         own = self.plan.lanes.get(id(loop), 0)
         for node, total in zip(loop.reductions, self._totals(loop, own)):
-            self.values[node] = self._across(node.param[0], node.dtype, total) if own else total
+            self.values[node] = self._across(node.combine, node.dtype, total) if own else total
 
     def _totals(self, loop: Loop, own: int) -> Sequence[Value]:
         """Run a loop with `own` lanes, if any, each of which has a part of every reduction."""
@@ -123,8 +126,8 @@ class Loops(Accesses):
             at = f.affine((self.values[loop.variable], outer.lanes if outer else 1), (lane, length))
             return f.at(self.rows[node], stored_element_of(node.dtype), at)
 
-        def accumulate(node: Node, total: Value) -> Value:
-            op, terms = node.param[0], [self.value(x, total.lanes) for x in node.operands]
+        def accumulate(node: Reduce, total: Value) -> Value:
+            op, terms = node.combine, [self.value(x, total.lanes) for x in node.operands]
             if len(terms) == 2:
                 new = f.intrinsic("fma", *terms, total)
             else:
@@ -141,9 +144,7 @@ class Loops(Accesses):
         for x in leaves:
             count = length * (outer.lanes if outer else copies)
             self.rows[x] = f.allocate(stored_element_of(x.dtype), count)
-        starts = [
-            literal(identity(r.param[0], r.dtype), r.dtype, width(r)) for r in loop.reductions
-        ]
+        starts = [literal(identity(r.combine, r.dtype), r.dtype, width(r)) for r in loop.reductions]
         return self._sweep(loop.variable, own, loop.body, body, *starts)
 
     def _by_lane(self, loop: Loop) -> None:
@@ -178,7 +179,7 @@ class Loops(Accesses):
         for node, row in zip(loop.reductions, parts):
             lanes = (constant(min(k, outer.active - 1)) for k in range(outer.lanes))
             vectors = [self._read(part(node, row, lane), node.dtype, own) for lane in lanes]
-            total = self._each_across(node.param[0], node.dtype, vectors)
+            total = self._each_across(node.combine, node.dtype, vectors)
             values[node] = total if outer.variable in node.free else f.extract(total, 0)
 
     def _sequential_loop(self, loop: Loop) -> None:

@@ -12,11 +12,10 @@ from functrace.kernels.backends.cpu.llvm.builder import (
     constants,
 )
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
-from functrace.kernels.backends.cpu.schedule.peel_and_tile import Affine
 from functrace.kernels.backends.cpu.schedule.vectorize import MAX_SHUFFLED_STRIDE
 from functrace.kernels.backends.cpu.simd.values import LaneValues, fits_32
 from functrace.kernels.ir.loop import Kernel, Store
-from functrace.kernels.ir.scalar import Node
+from functrace.kernels.ir.scalar import Const, Index, Load, Node, Op
 
 
 class Accesses(LaneValues):
@@ -83,20 +82,20 @@ class Accesses(LaneValues):
         span = self._read(pointer, dtype, lanes * abs(step), mask)
         return span if step == 1 else self.f.shuffle(span, places)
 
-    def _load(self, node: Node) -> Value:
+    def _load(self, node: Load) -> Value:
         f, (index, *guard) = self.f, node.operands
         if guard and guard[0] in self.decided and not self.decided[guard.pop()]:
             return literal(0, node.dtype)
         if lanes := self._lanes_of([index]):
             return self._fetch(
-                node.param, index, self._in_range(self.value(guard[0], lanes) if guard else None)
+                node.slot, index, self._in_range(self.value(guard[0], lanes) if guard else None)
             )
         if not guard:
-            return self._read(self._address(node.param, self._first_lane(index)), node.dtype)
+            return self._read(self._address(node.slot, self._first_lane(index)), node.dtype)
         inside = self._first_lane(guard[0])
         inside = f.extract(inside, 0) if inside.lanes else inside
         found = self._read(
-            self._address(node.param, f.select(inside, self.values[index], constant(0))), node.dtype
+            self._address(node.slot, f.select(inside, self.values[index], constant(0))), node.dtype
         )
         return f.select(inside, found, literal(0, node.dtype))
 
@@ -107,8 +106,8 @@ class Accesses(LaneValues):
         lanes, families, rest = self.vectors.lanes, {}, []  # type: ignore[var-annotated]
         for store in stores:
             step, index = self._step(store.index), store.index
-            shifted = index.op == "add" and index.operands[1].op == "const"
-            base, offset = (index.operands[0], index.operands[1].param) if shifted else (index, 0)
+            shifted = index.op == Op.ADD and isinstance(index.operands[1], Const)
+            base, offset = (index.operands[0], index.operands[1].low) if shifted else (index, 0)
             is_plain = not (store.mask or self.kernel.has_write_conflicts)
             if step and 1 < step <= 2 * MAX_SHUFFLED_STRIDE and is_plain:
                 families.setdefault((store.slot, base, step, store.combine), {})[offset] = store
@@ -142,7 +141,7 @@ class Accesses(LaneValues):
         if store.mask and not self.value(store.mask).lanes:
             with f.when(self.value(store.mask)):  # a masked store is slow on some processors
                 self._store(store._replace(mask=None))
-        elif self.vectors and store.partial and store.index.op == "const":
+        elif self.vectors and store.partial and isinstance(store.index, Const):
             self._add_to_total(store)
         elif self.vectors and op and slot in self.padded and self._step(store.index) == 1:
             # Whole vectors, as a load that follows a narrower store has to wait for it.
@@ -208,31 +207,31 @@ class Accesses(LaneValues):
 
     def _add_to_total(self, store: Store) -> None:
         assert self.vectors and store.combine
-        pointer, dtype = self.totals[store.slot, store.index.param], store.value.dtype
+        pointer, dtype = self.totals[store.slot, store.index.low], store.value.dtype
         total, value = (
             self._read(pointer, dtype, self.vectors.lanes),
             self._or_identity(store.combine, store.value),
         )
         self._write(pointer, dtype, arithmetic(self.f, store.combine, dtype, total, value))
 
-    def _turn_tile(self, load: Node, index: Affine, rows: Value, most: int) -> Value:
+    def _turn_tile(self, load: Load, index: Index, rows: Value, most: int) -> Value:
         """The address of what a load gives for up to `most` values of the variable along which it
         steps by one, from the present one on: a vector for each."""
         assert self.vectors
         f, (variable, lanes, active), element = self.f, self.vectors, stored_element_of(load.dtype)
-        corner, stride = self._affine(index), index.factors[variable]
-        source = microkernels.Matrix(self._address(load.param, corner), stride)
+        corner, stride = self._affine(index), index.coefficient(variable)
+        source = microkernels.Matrix(self._address(load.slot, corner), stride)
         if len(load.operands) > 1:  # guarded: first copy what lies inside the array
             source, size = (
                 microkernels.Matrix(f.allocate(element, lanes * most), most),
-                self.kernel.slots[load.param].size,
+                self.kernel.slots[load.slot].size,
             )
 
             def copy_line(lane: Value) -> None:
                 start = f.affine((lane, stride), offset=corner)
                 places = f.binary("add", f.splat(start, most), constants(range(most), "i64"))
                 inside = f.binary("icmp ult", places, size)
-                line = self._read(self._address(load.param, start), load.dtype, most, inside)
+                line = self._read(self._address(load.slot, start), load.dtype, most, inside)
                 f.store(f.at(source.start, element, f.affine((lane, most))), line)
 
             f.loop(0, active, 1, copy_line)

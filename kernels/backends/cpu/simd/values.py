@@ -6,15 +6,14 @@ from typing import NamedTuple
 from functrace.core.dtypes import BOOL, DType
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant, constants
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, compute, literal
-from functrace.kernels.backends.cpu.schedule.peel_and_tile import Affine
-from functrace.kernels.ir.scalar import Node, stride
+from functrace.kernels.ir.scalar import Const, Index, LoopVar, Node, Op, stride
 from functrace.primitives.reductions import identity
 
 
 class Vectors(NamedTuple):
     """The loop that is running as vectors, of which the first `active` lanes are in range."""
 
-    variable: Node
+    variable: LoopVar
     lanes: int
     active: int
 
@@ -46,8 +45,8 @@ class LaneValues:
 
     def value(self, node: Node, lanes: int = 0) -> Value:
         """A node's value, widened to `lanes` if it is the same in all."""
-        if node.op == "const":
-            return literal(node.param, node.dtype, lanes)
+        if isinstance(node, Const):
+            return literal(node.value, node.dtype, lanes)
         value = self.values[node]
         if self.vectors and not value.lanes and (step := self._step(node)):
             return self._ramp(value, step)
@@ -60,12 +59,12 @@ class LaneValues:
         return self.f.binary("add", self.f.splat(first, self.vectors.lanes), offsets)
 
     def _first_lane(self, node: Node) -> Value:
-        return literal(node.param, node.dtype) if node.op == "const" else self.values[node]
+        return literal(node.value, node.dtype) if isinstance(node, Const) else self.values[node]
 
     def _narrow(self, node: Node, lanes: int) -> Value:
         """An int64 whose bounds allow it, as a vector of int32: half the registers."""
-        if node.op == "const":
-            return constant(node.param, "i32", lanes)
+        if isinstance(node, Const):
+            return constant(node.value, "i32", lanes)
         value, step = self.f.cast("trunc", self.values[node], "i32"), self._step(node)
         return self._ramp(value, step) if step else self.f.splat(value, lanes)
 
@@ -80,20 +79,20 @@ class LaneValues:
         active = constants((k < self.vectors.active for k in range(self.vectors.lanes)), "i1")
         return active if mask is None else self.f.binary("and", mask, active)
 
-    def _affine(self, index: Affine) -> Value:
-        terms = ((self.values[variable], k) for variable, k in index.factors.items())
+    def _affine(self, index: Index) -> Value:
+        terms = ((self.values[variable], k) for variable, k in index.terms)
         return self.f.affine(*terms, offset=index.constant)
 
     def _from_decided(self, node: Node) -> Value | None:
         """The node's value, if the decided conditions settle it."""
         known = [self.decided.get(x) for x in node.operands]
-        if node.op == "select" and known[0] is not None and node.dtype not in BOOL:
+        if node.op == Op.SELECT and known[0] is not None and node.dtype not in BOOL:
             chosen = node.operands[1 if known[0] else 2]
             return self.value(chosen, self._lanes_of([chosen]))
-        if node.op == "not" and known[0] is not None:
+        if node.op == Op.NOT and known[0] is not None:
             self.decided[node] = not known[0]
-        elif node.op in ("and", "or") and ((node.op == "or") in known or None not in known):
-            self.decided[node] = any(known) if node.op == "or" else False not in known
+        elif node.op in (Op.AND, Op.OR) and ((node.op == Op.OR) in known or None not in known):
+            self.decided[node] = any(known) if node.op == Op.OR else False not in known
         return constant(self.decided[node], "i1") if node in self.decided else None
 
     def _compute(self, node: Node) -> Value:
@@ -104,36 +103,36 @@ class LaneValues:
             return compute(self.f, node, list(map(self._first_lane, node.operands)))
         if (
             node.dtype in BOOL
-            and node.op in ("lt", "le", "eq", "ne")
+            and node.op in (Op.LT, Op.LE, Op.EQ, Op.NE)
             and all(map(fits_32, node.operands))
         ):
             return compute(self.f, node, [self._narrow(x, lanes) for x in node.operands])
         operands = [self.value(x, lanes) for x in node.operands]
         if (
-            node.op in ("quot", "rem")
-            and node.operands[1].op != "const"
+            node.op in (Op.QUOT, Op.REM)
+            and not isinstance(node.operands[1], Const)
             and (active := self._in_range())
         ):
             operands[1] = self.f.select(active, operands[1], literal(1, node.dtype, lanes))
         return compute(self.f, node, operands)
 
-    def _or_identity(self, op: str, node: Node) -> Value:
+    def _or_identity(self, op: Op, node: Node) -> Value:
         assert self.vectors
         value, active = self.value(node, self.vectors.lanes), self._in_range()
         neutral = literal(identity(op, node.dtype), node.dtype, value.lanes)
         return self.f.select(active, value, neutral) if active else value
 
-    def _folded(self, op: str, dtype: DType, vector: Value, lanes: int) -> Value:
+    def _folded(self, op: Op, dtype: DType, vector: Value, lanes: int) -> Value:
         while vector.lanes > lanes:
             half = vector.lanes // 2
             parts = (self.f.shuffle(vector, range(start, start + half)) for start in (0, half))
             vector = arithmetic(self.f, op, dtype, *parts)
         return vector
 
-    def _across(self, op: str, dtype: DType, vector: Value) -> Value:
+    def _across(self, op: Op, dtype: DType, vector: Value) -> Value:
         return self.f.extract(self._folded(op, dtype, vector, 1), 0)
 
-    def _each_across(self, op: str, dtype: DType, vectors: Sequence[Value]) -> Value:
+    def _each_across(self, op: Op, dtype: DType, vectors: Sequence[Value]) -> Value:
         """`_across` of each, as one vector. None may have fewer lanes than there are vectors."""
         vectors, bit = [self._folded(op, dtype, x, len(vectors)) for x in vectors], 1
         while len(vectors) > 1:

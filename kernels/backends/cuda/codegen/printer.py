@@ -22,7 +22,7 @@ from functrace.kernels.backends.cuda.codegen.expressions import (
 from functrace.kernels.backends.cuda.codegen.schedule import WARP, Mapping, Spread, is_packed
 from functrace.kernels.backends.cuda.codegen.writer import Lanes, Scope, Value, Writer
 from functrace.kernels.ir.loop import Kernel, Loop, Slot, Statement, Store, walk, work_of
-from functrace.kernels.ir.scalar import INDEX, Node, reachable, stride, unwrapped_bounds
+from functrace.kernels.ir.scalar import INDEX, Load, LoopVar, Node, Op, reachable, stride
 from functrace.primitives.reductions import identity
 
 _MAX_INLINED_INDEX = 60
@@ -33,7 +33,7 @@ class Total(NamedTuple):
 
     store: Store
     name: str
-    loops: tuple[Node, ...]
+    loops: tuple[LoopVar, ...]
 
 
 def _guarded(conditions: Sequence[str], statement: str) -> str:
@@ -65,13 +65,13 @@ class _Printer(Writer):
             elif isinstance(statement, Store):
                 self.store(statement)
             elif statement not in self.values:
-                (self.load if statement.op == "load" else self.compute)(statement)
+                self.load(statement) if isinstance(statement, Load) else self.compute(statement)
 
     def compute(self, node: Node) -> None:
         operands = [self.value(x) for x in node.operands]
         text = expressions.expression(node, [x.text for x in operands])
         varies = any(x.varies for x in operands)
-        if node.op == "div" and node.dtype == float32 and varies and not operands[1].varies:
+        if node.op == Op.DIV and node.dtype == float32 and varies and not operands[1].varies:
             assert self.scope.lanes
             self.values[node] = quotients = self.declare("v", "float", operands[0].text, True)
             self.close_run()
@@ -79,10 +79,10 @@ class _Printer(Writer):
             self.line(f"divide<{self.scope.lanes.count}>({array}, {operands[1].text});")
         elif (
             node.dtype == INDEX
-            and node.op in ("add", "sub", "mul")
+            and node.op in (Op.ADD, Op.SUB, Op.MUL)
             and len(text) <= _MAX_INLINED_INDEX
             and all(held_as(x) == held_as(node) for x in node.operands)
-            and unwrapped_bounds(node)
+            and not node.may_wrap
         ):
             self.values[node] = Value(f"({text})", varies)
             if not self.pending.isdisjoint(node.operands):
@@ -99,19 +99,19 @@ class _Printer(Writer):
         loops = [v for v in self.scope.loops[-1:] if v not in self.mapping.spreads]
         return any(stride(index, variable) == 1 for variable in loops)
 
-    def load(self, node: Node) -> None:
-        if node.param in self.given:
-            self.values[node] = Value(self.given[node.param], bool(self.scope.lanes))
+    def load(self, node: Load) -> None:
+        if node.slot in self.given:
+            self.values[node] = Value(self.given[node.slot], bool(self.scope.lanes))
             return
         index, *mask = node.operands
-        element, zero = f"s{node.param}[{self.text(index)}]", literal(0, node.dtype)
-        if lanes := self.packs(node.param, index):
+        element, zero = f"s{node.slot}[{self.text(index)}]", literal(0, node.dtype)
+        if lanes := self.packs(node.slot, index):
             if index in self.pending:
                 self.close_run()
             name, place = self.fresh("v"), self.text(index)
             self.line(f"{c_type(node.dtype)} {name}[{lanes.count}]{' = {}' * len(mask)};")
-            inside = [f"{place} >= 0", f"{place} < {self.kernel.slots[node.param].size}"]
-            transfer = f"load<{lanes.width}>({name} + l, s{node.param} + {place});"
+            inside = [f"{place} >= 0", f"{place} < {self.kernel.slots[node.slot].size}"]
+            transfer = f"load<{lanes.width}>({name} + l, s{node.slot} + {place});"
             self.line(
                 f"PACKS({lanes.count}, {lanes.width}) {_guarded(inside if mask else [], transfer)}"
             )
@@ -120,7 +120,7 @@ class _Printer(Writer):
                 self.values[node] = Value(element, True)
                 return
         else:
-            self.single_loads[node.param] += 1 + self.is_in_sequence(index)
+            self.single_loads[node.slot] += 1 + self.is_in_sequence(index)
         text = f"{self.text(mask[0])} ? {element} : {zero}" if mask else element
         self.define(node, text, any(self.value(x).varies for x in node.operands))
 
@@ -165,7 +165,7 @@ class _Printer(Writer):
             self.each_lane(_guarded(conditions, f"{element} = {value};"))
 
     def accumulate(
-        self, op: str, total: str, factors: Sequence[Node], conditions: Sequence[str]
+        self, op: Op, total: str, factors: Sequence[Node], conditions: Sequence[str]
     ) -> None:
         """Combine one value into `total`, or add the product of two."""
         dtype, texts = factors[0].dtype, list(map(self.text, factors))
@@ -196,7 +196,7 @@ class _Printer(Writer):
             place = text if place == "0" else f"({place}) * {count} + {text}"
         return place
 
-    def across(self, op: str, value: str, node: Node, *, teams: bool) -> str:
+    def across(self, op: Op, value: str, node: Node, *, teams: bool) -> str:
         """`value` combined over the members of a team, or over the teams of a block."""
         m = self.mapping
         count, other = (m.teams_per_block, m.team) if teams else (m.team, m.teams_per_block)
@@ -239,7 +239,7 @@ class _Printer(Writer):
         for total in self.totals:
             self.finishing = total
             needed = reachable([total.store.index])
-            body: list[Statement] = [x for x in needed if x.op not in ("const", "variable")]
+            body: list[Statement] = [x for x in needed if x.op not in (Op.CONST, Op.VARIABLE)]
             body.append(total.store)
             for variable in reversed(total.loops):
                 body = [Loop(variable, body)]
@@ -255,7 +255,7 @@ class _Printer(Writer):
             spread = None
         totals = {}
         for node in reductions:
-            start = literal(identity(node.param[0], node.dtype), node.dtype)
+            start = literal(identity(node.combine, node.dtype), node.dtype)
             totals[node] = self.declare("r", c_type(node.dtype), start, varies)
         states = [
             self.declare("c", c_type(c.state.dtype), self.text(c.initial), False)
@@ -269,7 +269,7 @@ class _Printer(Writer):
             self.statements(loop.body)
             for node, total in totals.items():
                 conditions = self.scope.inside if sharing else ()
-                self.accumulate(node.param[0], total.text, node.operands, conditions)
+                self.accumulate(node.combine, total.text, node.operands, conditions)
             following = [
                 self.declare("n", c_type(c.state.dtype), self.text(c.next), False, "const ")
                 for c in loop.carries
@@ -277,10 +277,10 @@ class _Printer(Writer):
             for state, value in zip(states, following):
                 self.line(f"{state.text} = {value.text};")
         for node, total in totals.items() if sharing else ():
-            everyone = self.across(node.param[0], total.text, node, teams=False)
+            everyone = self.across(node.combine, total.text, node, teams=False)
             self.each_lane(f"{total.text} = {everyone};")
         self.close_run()
-        self.values.update(totals)
+        self.values.update(totals.items())
         self.values.update(zip((carry.result for carry in loop.carries), states))
 
     @contextlib.contextmanager
@@ -361,7 +361,7 @@ class _Printer(Writer):
         endings = []
         for slot, (op, dtype) in self.mapping.private.items():
             stored, size, _ = self.kernel.slots[slot]
-            start = -0.0 if op == "add" and dtype in FLOATING else identity(op, dtype)
+            start = -0.0 if op == Op.ADD and dtype in FLOATING else identity(op, dtype)
             each = f"for (int32 k = threadIdx.x; k < {size}; k += blockDim.x)"
             self.line(f"__shared__ {c_type(dtype)} own{slot}[{size}];")
             self.line(f"{each} own{slot}[k] = {literal(start, dtype)};")
@@ -384,7 +384,7 @@ class _Printer(Writer):
     def locate(self, type: str) -> Scope:
         """Turn this team's number into values of the grid variables."""
         m, below = self.mapping, 1
-        terms: dict[Node, list[str]] = {}
+        terms: dict[LoopVar, list[str]] = {}
         for digit in m.digits:
             text = "point" if below == 1 else f"point / {below}"
             below *= digit.count

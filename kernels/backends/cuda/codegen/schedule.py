@@ -15,7 +15,7 @@ from functrace.core.dtypes import DType, float32, float64
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cuda.driver import Limits
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk, work_of
-from functrace.kernels.ir.scalar import Node, stride, unwrapped_bounds
+from functrace.kernels.ir.scalar import Const, Load, LoopVar, Node, Op, stride
 
 WARP = 32
 BLOCK = 256
@@ -33,7 +33,7 @@ _MIN_COPIES = 16
 class Digit(NamedTuple):
     """One digit of a team's number: it takes `count` values, each worth `weight` in `variable`."""
 
-    variable: Node
+    variable: LoopVar
     count: int  # type: ignore[assignment]
     weight: int
 
@@ -61,11 +61,11 @@ class Mapping:
     interleaved: bool = False  # neighbouring threads belong to neighbouring teams, not to one
     block: int = BLOCK
     blocks: int = 1
-    spreads: dict[Node, Spread] = field(default_factory=dict)  # by loop variable
+    spreads: dict[LoopVar, Spread] = field(default_factory=dict)  # by loop variable
     persistent: bool = False  # each block takes several turns, until the grid is covered
     in_order: bool = False  # stores that meet come from one thread, so none need be atomic
     # The slots of which each block has its own copy: how stores combine there, and in what type.
-    private: dict[int, tuple[str, DType]] = field(default_factory=dict)
+    private: dict[int, tuple[Op, DType]] = field(default_factory=dict)
 
     @property
     def teams(self) -> int:
@@ -82,17 +82,17 @@ class Access(NamedTuple):
     index: Node  # type: ignore[assignment]
     itemsize: int
     size: int
-    loops: tuple[Node, ...]
+    loops: tuple[LoopVar, ...]
     store: Store | None
 
     @property
     def traffic(self) -> int:
         return self.itemsize * math.prod(variable.extent for variable in self.index.free)
 
-    def is_contiguous(self, variable: Node) -> bool:
+    def is_contiguous(self, variable: LoopVar) -> bool:
         return stride(self.index, variable) in (1, -1)
 
-    def is_scattered(self, variable: Node) -> bool:
+    def is_scattered(self, variable: LoopVar) -> bool:
         return stride(self.index, variable) not in (0, 1, -1)
 
 
@@ -100,28 +100,20 @@ def _power_of_two(at_least: float) -> int:
     return 1 << max(math.ceil(at_least) - 1, 0).bit_length()
 
 
-def _divisor(node: Node, variable: Node, width: int) -> int:
-    """A number that divides `node` whenever `width` divides `variable`."""
-    if node is variable or node.op == "const":
-        return width if node is variable else abs(node.param)
-    if node.op in ("add", "sub", "mul") and unwrapped_bounds(node):
-        a, b = (_divisor(operand, variable, width) for operand in node.operands)
-        return a * b if node.op == "mul" else math.gcd(a, b)
-    return 1
+def _is_aligned(index: Node, variable: LoopVar, width: int) -> bool:
+    """Whether each `width` values of `variable` give adjacent indices from a multiple of it."""
+    offsets = [index.affine.constant, *(k for x, k in index.affine.terms if x is not variable)]
+    return stride(index, variable) == 1 and math.gcd(*offsets) % width == 0
 
 
-def is_packed(index: Node, size: int, variable: Node, width: int) -> bool:
+def is_packed(index: Node, size: int, variable: LoopVar, width: int) -> bool:
     """Whether `width` lanes of `variable` address one aligned pack of a slot of `size` elements."""
-    return (
-        width > 1
-        and stride(index, variable) == 1
-        and _divisor(index, variable, width) % width == 0
-        and (size % width == 0 or index.high < size)
-    )
+    is_inside = size % width == 0 or index.high < size
+    return width > 1 and is_inside and _is_aligned(index, variable, width)
 
 
 def _accesses(
-    kernel: Kernel, statements: Sequence[Statement], loops: tuple[Node, ...] = ()
+    kernel: Kernel, statements: Sequence[Statement], loops: tuple[LoopVar, ...] = ()
 ) -> Iterator[Access]:
     for s in statements:
         if isinstance(s, Loop):
@@ -129,15 +121,15 @@ def _accesses(
         elif isinstance(s, Store):
             slot = kernel.slots[s.slot]
             yield Access(s.index, slot.dtype.itemsize, slot.size, loops, s)
-        elif s.op == "load":
-            yield Access(s.operands[0], s.dtype.itemsize, kernel.slots[s.param].size, loops, None)
+        elif isinstance(s, Load):
+            yield Access(s.index, s.dtype.itemsize, kernel.slots[s.slot].size, loops, None)
 
 
 def _loops(statements: Sequence[Statement]) -> list[Loop]:
     return [s for s in statements if isinstance(s, Loop)]
 
 
-def _pack_width(accesses: Sequence[Access], variable: Node) -> int:
+def _pack_width(accesses: Sequence[Access], variable: LoopVar) -> int:
     """The most lanes that suit the accesses that move most of the data along `variable`."""
     moving = [a for a in accesses if variable in a.index.free and not (a.store and a.store.partial)]
     heavy = [a for a in moving if 8 * a.traffic >= max(b.traffic for b in moving)]
@@ -149,7 +141,7 @@ def _pack_width(accesses: Sequence[Access], variable: Node) -> int:
     return 1
 
 
-def _split_grid(kernel: Kernel) -> tuple[list[Node], list[Statement]]:
+def _split_grid(kernel: Kernel) -> tuple[list[LoopVar], list[Statement]]:
     """The variables that number the teams, and what each team runs.
 
     A long loop in an outer level must not run again for every inner point, so there the inner
@@ -173,7 +165,7 @@ def _is_sequential(statement: Statement) -> bool:
 
 
 class _Chooser:
-    def __init__(self, kernel: Kernel, limits: Limits, grid: list[Node], body: list[Statement]):
+    def __init__(self, kernel: Kernel, limits: Limits, grid: list[LoopVar], body: list[Statement]):
         self.kernel, self.limits, self.body = kernel, limits, body
         self.accesses = list(_accesses(kernel, body))
         self.points = math.prod(variable.extent for variable in grid)
@@ -183,10 +175,10 @@ class _Chooser:
         self.grid = sorted(grid[::-1], key=lambda variable: -self.contiguous_traffic(variable))
         self.fast = self.grid[0] if grid else None
 
-    def contiguous_traffic(self, variable: Node) -> int:
+    def contiguous_traffic(self, variable: LoopVar) -> int:
         return sum(a.traffic for a in self.accesses if a.is_contiguous(variable))
 
-    def streamed(self, variable: Node) -> list[Access]:
+    def streamed(self, variable: LoopVar) -> list[Access]:
         """The accesses that find new data on every pass of a loop and at every grid point."""
         return [
             a
@@ -196,14 +188,14 @@ class _Chooser:
             and (self.fast is None or self.fast in a.index.free)
         ]
 
-    def gain_along(self, variable: Node) -> int:
+    def gain_along(self, variable: LoopVar) -> int:
         """How much better neighbouring threads do on a loop's passes than on the grid's points."""
         return sum(
             a.traffic * (bool(self.fast and a.is_scattered(self.fast)) - a.is_scattered(variable))
             for a in self.streamed(variable)
         )
 
-    def is_broadcast(self, variable: Node) -> bool:
+    def is_broadcast(self, variable: LoopVar) -> bool:
         """Whether a loop's passes read far apart, and every grid point reads the same."""
         inside = [a for a in self.accesses if variable in a.index.free]
         far = any(a.is_scattered(variable) for a in inside)
@@ -218,7 +210,7 @@ class _Chooser:
             elif loop.variable.extent > _TINY_LOOP:
                 yield loop
 
-    def prefers(self, inner: Node, outer: Node) -> bool:
+    def prefers(self, inner: LoopVar, outer: LoopVar) -> bool:
         if inner.extent > outer.extent < WARP:
             return True
         # Neighbours in memory count for less than having threads enough.
@@ -255,7 +247,7 @@ class _Chooser:
                     mapping.spreads.setdefault(loop.variable, alone)
         return mapping
 
-    def adds_packs(self, variable: Node, width: int) -> bool:
+    def adds_packs(self, variable: LoopVar, width: int) -> bool:
         """Whether one atomic instruction can do each store for all the lanes. Small targets do
         better with private copies."""
         return (
@@ -293,17 +285,17 @@ class _Chooser:
         if not mapping.interleaved and main.extent > BLOCK * _MAX_LANES // 2:
             mapping.team = min(most, _power_of_two(wanted))
 
-    def loop_width(self, variable: Node) -> int:
+    def loop_width(self, variable: LoopVar) -> int:
         inside = [a for a in self.accesses if variable in a.loops]
         colliding = self.kernel.has_write_conflicts and any(a.store for a in inside)
         return 1 if colliding else _pack_width(inside, variable)
 
-    def spread(self, mapping: Mapping, variable: Node, members: int) -> Spread:
+    def spread(self, mapping: Mapping, variable: LoopVar, members: int) -> Spread:
         width = 1 if mapping.width > 1 or mapping.interleaved else self.loop_width(variable)
         trips = ceil_div(variable.extent, members * width)
         loops = [s for s in walk(self.body) if isinstance(s, Loop) and s.variable is variable]
         work = sum(work_of(loop.body) for loop in loops)
-        loaded = {s for loop in loops for s in loop.body if isinstance(s, Node) and s.op == "load"}
+        loaded = {s for loop in loops for s in loop.body if isinstance(s, Load)}
         registers = min(self.limits.registers // mapping.block, 192)
         lanes = trips * width
         resident = (
@@ -364,7 +356,7 @@ class _Chooser:
     def choose_private_copies(self, mapping: Mapping) -> None:
         """Atomic updates of one element wait for each other, so a small target gets copies."""
         stores = [a for a in self.accesses if a.store]
-        ways = sorted({(a.store.slot, a.store.combine or "") for a in stores if a.store})
+        ways = sorted({(s.slot, s.combine) for a in stores if (s := a.store) and s.combine})
         slots = [self.kernel.slots[slot] for slot, _ in ways]
         updates = self.points * sum(math.prod(v.extent for v in a.loops) for a in stores)
         repaid = updates // (_UPDATES_PER_COPY * max(sum(slot.size for slot in slots), BLOCK))
@@ -376,7 +368,7 @@ class _Chooser:
         blocks = max(blocks, needed) if narrow else blocks
         types = [float32 if narrow else slot.dtype for slot in slots]
         size = sum(slot.size * dtype.itemsize for slot, dtype in zip(slots, types))
-        possible = len(dict(ways)) == len(ways) and all(op for _, op in ways)
+        possible = len(dict(ways)) == len(ways) and all(a.store and a.store.combine for a in stores)
         whole_words = all(slot.dtype.itemsize >= 4 for slot in slots)
         if possible and whole_words and size <= _MAX_PRIVATE_BYTES and blocks >= _MIN_COPIES:
             mapping.blocks, mapping.persistent = blocks, True
@@ -389,9 +381,9 @@ class _Chooser:
 
 def _adds_widened_float32(store: Store) -> bool:
     value = store.value
-    is_widened = value.op == "convert" and value.operands[0].dtype == float32
-    is_exact = value.op == "const" and float(float32.type(value.param)) == value.param
-    return store.combine == "add" and value.dtype == float64 and (is_widened or is_exact)
+    is_widened = value.op == Op.CONVERT and value.operands[0].dtype == float32
+    is_exact = isinstance(value, Const) and float(float32.type(value.value)) == value.value
+    return store.combine == Op.ADD and value.dtype == float64 and (is_widened or is_exact)
 
 
 def map_kernel(kernel: Kernel, limits: Limits) -> Mapping:
@@ -401,15 +393,9 @@ def map_kernel(kernel: Kernel, limits: Limits) -> Mapping:
 def map_in_order(kernel: Kernel) -> Mapping:
     """A mapping under which stores that meet at an element come from one thread, in grid order."""
     stores = [s for s in walk(kernel.statements) if isinstance(s, Store)]
-
-    def separates(variable: Node) -> bool:
-        extent = variable.extent
-        return all(
-            stride(s.index, variable) == 1 and _divisor(s.index, variable, extent) % extent == 0
-            for s in stores
-        )
-
-    columns = [variable for variable in kernel.grid[-1:] if separates(variable)]
+    columns = [
+        v for v in kernel.grid[-1:] if all(_is_aligned(s.index, v, v.extent) for s in stores)
+    ]
     body = kernel.statements
     for variable in reversed(kernel.grid[: len(kernel.grid) - len(columns)]):
         body = [Loop(variable, body, sequential=True)]

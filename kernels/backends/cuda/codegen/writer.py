@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from functrace.kernels.backends.cuda.codegen.expressions import c_type, held_as, literal
-from functrace.kernels.ir.scalar import Node
+from functrace.kernels.ir.scalar import Const, LoopVar, Node
 
 
 class Value(NamedTuple):
@@ -19,7 +19,7 @@ class Value(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    variable: Node
+    variable: LoopVar
     count: int  # type: ignore[assignment]
     width: int
 
@@ -31,7 +31,7 @@ class Scope(NamedTuple):
     shared: bool = False  # inside a loop that the team shares
     live: tuple[str, ...] = ()  # this thread does not merely repeat the last grid point
     inside: tuple[str, ...] = ()  # nor the last pass of the shared loop
-    loops: tuple[Node, ...] = ()
+    loops: tuple[LoopVar, ...] = ()
     passes: tuple[tuple[str, int], ...] = ()  # for each loop, this thread's pass and their count
 
 
@@ -84,7 +84,9 @@ class Writer:
 
     def value(self, node: Node) -> Value:
         return (
-            Value(literal(node.param, held_as(node))) if node.op == "const" else self.values[node]
+            Value(literal(node.value, held_as(node)))
+            if isinstance(node, Const)
+            else self.values[node]
         )
 
     def text(self, node: Node) -> str:
@@ -101,12 +103,12 @@ class Writer:
         return Value(f"{name}[l]", True)
 
     def define(self, node: Node, text: str, varies: bool) -> None:
-        prefix = "i" if node.op == "variable" else "v"
+        prefix = "i" if isinstance(node, LoopVar) else "v"
         self.values[node] = self.declare(prefix, c_type(held_as(node)), text, varies, "const ")
         if varies:
             self.pending.add(node)
 
-    def bind(self, variable: Node, first: str) -> None:
+    def bind(self, variable: LoopVar, first: str) -> None:
         """Start a loop variable at `first`, forgetting what was known of its other values."""
         for node in [node for node in self.values if variable in node.free]:
             del self.values[node]

@@ -22,7 +22,7 @@ from functrace.kernels.ir.plan import (
     buffers_of,
     uses,
 )
-from functrace.kernels.ir.scalar import Node, stride
+from functrace.kernels.ir.scalar import Load, stride
 
 _MAX_WORK = 128  # for one element; a product may have fewer threads than such work deserves
 
@@ -37,10 +37,10 @@ def _reads_each_at_its_point(kernel: Kernel, slot: int) -> bool:
     strides = row_major_strides(extents)
     return all(
         len(s.operands) == 1
-        and s.operands[0].free == frozenset(kernel.grid)
-        and [stride(s.operands[0], variable) for variable in kernel.grid] == strides
+        and s.index.free == frozenset(kernel.grid)
+        and [stride(s.index, variable) for variable in kernel.grid] == strides
         for s in statements
-        if isinstance(s, Node) and s.op == "load" and s.param == slot
+        if isinstance(s, Load) and s.slot == slot
     )
 
 
