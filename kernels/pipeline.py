@@ -9,11 +9,13 @@ import functools
 from collections.abc import Callable
 
 from functrace.core.program import Program
+from functrace.core.settings import config
 from functrace.kernels.backend import Target
 from functrace.kernels.bufferize import bufferize
 from functrace.kernels.fusion.producer_consumer import fuse
 from functrace.kernels.fusion.sibling import Task, merge
 from functrace.kernels.ir.plan import Plan
+from functrace.kernels.ir.verify import verify_plan
 from functrace.kernels.lowering.contraction import mark_contractible
 from functrace.kernels.passes.complex import without_complex
 from functrace.kernels.passes.composites import without_composites
@@ -38,7 +40,10 @@ def compile_to_plan(
     program = mark_contractible(program)
     program = _legalize_body(program, target)
     # Each fused group is lowered to the loop IR as its buffers are assigned.
-    return bufferize(program, signature, target, donated, functools.partial(_fuse_body, target))
+    plan = bufferize(program, signature, target, donated, functools.partial(_fuse_body, target))
+    if config.check_programs:
+        verify_plan(plan)
+    return plan
 
 
 # These two run on the whole program, and on the body of each loop and branch.

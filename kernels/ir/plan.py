@@ -23,6 +23,11 @@ class Buffer:
     entry: int | None = None
     offset: int = 0
 
+    def overlaps(self, other: "Buffer") -> bool:
+        if self.entry is not None or other.entry is not None:
+            return self.entry == other.entry
+        return self.offset < other.offset + other.size and other.offset < self.offset + self.size
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -203,6 +208,9 @@ class Plan:
         return sizes | {"scratch": self.scratch_size}
 
     @property
+    def launches(self) -> list[Launch]:
+        return [step for step in all_steps(self.steps) if isinstance(step, Launch)]
+
+    @property
     def kernels(self) -> list[Kernel]:
-        """The kernel of each launch."""
-        return [step.kernel for step in all_steps(self.steps) if isinstance(step, Launch)]
+        return [launch.kernel for launch in self.launches]

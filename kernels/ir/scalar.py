@@ -43,13 +43,13 @@ class Op(enum.StrEnum):
     CALL, PATCH, FOLD = "call", "patch", "fold"
 
 
-_COMPARISONS = {Op.EQ: operator.eq, Op.NE: operator.ne, Op.LT: operator.lt, Op.LE: operator.le}
+COMPARISONS = {Op.EQ: operator.eq, Op.NE: operator.ne, Op.LT: operator.lt, Op.LE: operator.le}
 _COMMUTATIVE = frozenset([Op.ADD, Op.MUL, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE])
 _EXACT: dict[Op, Callable[..., Any]] = {
     **{Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul},
     **{Op.AND: operator.and_, Op.OR: operator.or_, Op.XOR: operator.xor},
     **{Op.SHL: operator.lshift, Op.SHR: operator.rshift, Op.MIN: min, Op.MAX: max},
-    **_COMPARISONS,
+    **COMPARISONS,
     Op.NEG: operator.neg,
 }
 _RIGHT_IDENTITY_ONE = frozenset([Op.MUL, Op.DIV, Op.QUOT])
@@ -275,7 +275,7 @@ class Graph:
         return self.node(Node, Op.CONVERT, dtype, (x,))
 
     def apply(self, op: Op, *operands: Node) -> Node:
-        dtype = dtypes.bool_ if op in _COMPARISONS else operands[0].dtype
+        dtype = dtypes.bool_ if op in COMPARISONS else operands[0].dtype
         if op in _COMMUTATIVE and _rank(operands[0]) > _rank(operands[1]):
             operands = operands[::-1]
         simpler = self._fold(op, dtype, *operands) if len(operands) <= 2 else None
@@ -284,7 +284,7 @@ class Graph:
     def _fold(self, op: Op, dtype: DType, a: Node, b: Node | None = None) -> Node | None:
         exact = a.dtype.kind in "iub"
         if isinstance(a, Const) and (b is None or isinstance(b, Const)):
-            if op in _EXACT and (exact or op in _COMPARISONS or op == Op.NEG):
+            if op in _EXACT and (exact or op in COMPARISONS or op == Op.NEG):
                 return self.const(_EXACT[op](*(x.value for x in (a, b) if x)), dtype)
             if op == Op.NOT:
                 return self.const(not a.value if dtype in BOOL else ~a.value, dtype)
@@ -304,7 +304,7 @@ class Graph:
         if op in (Op.MIN, Op.MAX) and (a.high <= b.low or b.high <= a.low):
             return a if (a.high <= b.low) == (op == Op.MIN) else b
         if op in (Op.LT, Op.LE):
-            outcomes = {_COMPARISONS[op](a.low, b.high), _COMPARISONS[op](a.high, b.low)}
+            outcomes = {COMPARISONS[op](a.low, b.high), COMPARISONS[op](a.high, b.low)}
             return self.const(outcomes.pop(), dtypes.bool_) if len(outcomes) == 1 else None
         if op in (Op.EQ, Op.NE) and (a is b or a.high < b.low or b.high < a.low):
             return self.const((a is b) == (op == Op.EQ), dtypes.bool_)

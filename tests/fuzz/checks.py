@@ -50,7 +50,7 @@ def _other_costs(target, choice):
 @contextlib.contextmanager
 def _compiling(emitter, chance):
     settings = EMITTERS[emitter] | {"check_memory": chance.random() < 0.5}
-    settings |= {"deterministic": chance.random() < 0.2, "check_programs": chance.random() < 0.1}
+    settings |= {"deterministic": chance.random() < 0.2, "check_programs": True}
     with contextlib.ExitStack() as stack:
         for name, value in settings.items():
             stack.enter_context(ft.config.override(name, value))

@@ -61,5 +61,8 @@ def test_a_wrong_transpose_is_found(monkeypatch):
 def test_check_memory_catches_a_write_beside_an_array(monkeypatch, shift):
     position = group.Lowering.position
     monkeypatch.setattr(group.Lowering, "position", lambda *given: position(*given) + shift)
-    with ft.config.override("check_memory", True), pytest.raises(AssertionError, match="wrote"):
+    with pytest.raises(AssertionError, match="index is in bounds"):
         ft.jit(lambda x: x + 1)(jnp.ones(100))
+    unverified, guarded = ("check_programs", False), ("check_memory", True)
+    with ft.config.override(*unverified), ft.config.override(*guarded):
+        pytest.raises(AssertionError, ft.jit(lambda x: x + 1), jnp.ones(100)).match("wrote")

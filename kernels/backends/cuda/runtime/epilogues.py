@@ -44,12 +44,6 @@ def _reads_each_at_its_point(kernel: Kernel, slot: int) -> bool:
     )
 
 
-def _overlap(one: Buffer, other: Buffer) -> bool:
-    if one.entry is not None or other.entry is not None:
-        return one.entry == other.entry
-    return one.offset < other.offset + other.size and other.offset < one.offset + one.size
-
-
 def _can_finish(step: Launch, product: Matmul) -> bool:
     """Whether `step` can run on each tile of the product while others are being computed."""
     a, b, out = product.buffers
@@ -59,8 +53,8 @@ def _can_finish(step: Launch, product: Matmul) -> bool:
         len(readers) == 1
         and step.kernel.slots[readers[0]][:2] == (product.dtype, out.size // product.dtype.itemsize)
         and _reads_each_at_its_point(step.kernel, readers[0])
-        and not any(writes and _overlap(x, y) for x, writes in used for y in (a, b))
-        and not any(_overlap(x, out) and x is not out for x, _ in used)
+        and not any(writes and x.overlaps(y) for x, writes in used for y in (a, b))
+        and not any(x.overlaps(out) and x is not out for x, _ in used)
     )
 
 
