@@ -46,11 +46,11 @@ from functrace.primitives.movement import reshape
 Fuser = Callable[[Program], list[Task]]
 
 _FOREVER = math.inf
-_RESTING_STEPS = 8
+_REUSE_DELAY = 8  # steps before a small buffer is reused, which would serialize its users
 
 
 def _without_literal_operands(program: Program) -> Program:
-    """Steps other than kernels read only memory, so each literal that one needs is stored first."""
+    """Steps other than kernels read only memory, so materialize the literals that they take."""
     equations: list[Equation] = []
 
     def stored(atom: Atom, equation: Equation | None) -> Atom:
@@ -72,7 +72,7 @@ def _without_literal_operands(program: Program) -> Program:
 
 
 def _overwritable(kernel: Kernel) -> dict[int, list[int]]:
-    """For each stored slot, the slots whose every loaded element is stored, later, to it."""
+    """For each output slot, the input slots that it may alias: each load precedes its store."""
     loads: dict[int, set[Node]] = {}
     stores: dict[int, set[Node]] = {}
     times: dict[int, int] = {}  # of a slot's last load, or of its first store
@@ -90,18 +90,18 @@ def _overwritable(kernel: Kernel) -> dict[int, list[int]]:
     }
 
 
-class _Memory:
-    """What all the bodies of one plan share."""
+class _PlanState:
+    """State that all the bodies of one plan share: constants, live ranges and lowered kernels."""
 
     def __init__(self, target: Target, fuse: Fuser) -> None:
         self.target, self.fuse = target, fuse
         self.constants: dict[int, tuple[ConcreteArray, Buffer]] = {}
-        self.lifetimes: dict[Buffer, list[int]] = {}
+        self.live_ranges: dict[Buffer, list[int]] = {}
         self.clock = 0
         self.kernels: dict[Hashable, tuple[Kernel, list[int]]] = {}
 
     def lowered(self, group: Group) -> tuple[Kernel, list[Var]]:
-        """As `lower_group`, but once for all the groups of one form, as in a stack of layers."""
+        """As `lower_group`, but once for all groups of equal structure, as in a stack of layers."""
         key, variables = group.structure()
         if key not in self.kernels:
             kernel, slots = lower_group(group, self.target)
@@ -110,17 +110,19 @@ class _Memory:
         return kernel, [variables[place] for place in places]
 
     def touch(self, buffers: Iterable[Buffer]) -> None:
-        """These are all in use at one moment, the latest so far."""
+        """Extend the live ranges of these buffers to a new point in time."""
         self.clock += 1
         for buffer in buffers:
-            self.lifetimes.setdefault(buffer, [self.clock, 0])[1] = self.clock
+            self.live_ranges.setdefault(buffer, [self.clock, 0])[1] = self.clock
 
     def lay_out_scratch(self) -> int:
-        """Place the scratch buffers, each in the lowest gap that fits. Returns their span."""
-        scratch = [buffer for buffer in self.lifetimes if buffer.entry is None]
+        """Give scratch buffers their offsets, by first fit over live ranges. Returns the size."""
+        scratch = [buffer for buffer in self.live_ranges if buffer.entry is None]
         for buffer in scratch:
-            self.lifetimes[buffer][1] += _RESTING_STEPS * (buffer.size <= self.target.resting_bytes)
-        events = [(self.lifetimes[b][end], end, n) for n, b in enumerate(scratch) for end in (0, 1)]
+            self.live_ranges[buffer][1] += _REUSE_DELAY * (buffer.size <= self.target.resting_bytes)
+        events = [
+            (self.live_ranges[b][end], end, n) for n, b in enumerate(scratch) for end in (0, 1)
+        ]
         gaps, total = [(0, 1 << 100)], 0
         for _, is_end, number in sorted(events):
             buffer = scratch[number]
@@ -141,12 +143,12 @@ class _Memory:
         return total
 
 
-class _Body:
+class _Bufferizer:
     """Plans one program, whose outputs must end in `destinations`. It may overwrite `owned`."""
 
     def __init__(
         self,
-        memory: _Memory,
+        memory: _PlanState,
         program: Program,
         inputs: Sequence[Buffer],
         owned: Iterable[Buffer],
@@ -199,13 +201,13 @@ class _Body:
         scratch = [b for b in overwritable if b.entry is None and b not in self.final]
         return self._assign(var, scratch[0] if scratch else self._fresh(var.type))
 
-    def _dies_now(self, buffer: Buffer) -> bool:
+    def _is_last_use(self, buffer: Buffer) -> bool:
         return buffer in self.owned and self.busy_until[buffer] <= self.now
 
-    def _take_over(self, var: Var, operand: Atom, in_use: Counter[Buffer]) -> Buffer:
+    def _reuse_or_copy(self, var: Var, operand: Atom, in_use: Counter[Buffer]) -> Buffer:
         """A buffer for `var` that starts with the contents of `operand`, one of those `in_use`."""
         buffer = self.buffer(operand)
-        if self._dies_now(buffer) and in_use[buffer] == 1:
+        if self._is_last_use(buffer) and in_use[buffer] == 1:
             return self._assign(var, buffer)
         self._copy(buffer, self._create(var), var.type)
         return self.buffers[var]
@@ -247,11 +249,11 @@ class _Body:
         kernel, variables = self.memory.lowered(group)
         loaded = {n: self.buffer(v) for n, v in enumerate(variables) if not kernel.slots[n].written}
         in_use = Counter([*loaded.values(), *map(self.buffer, group.bases)])
-        dying = {n: b for n, b in loaded.items() if self._dies_now(b) and in_use[b] == 1}
+        dying = {n: b for n, b in loaded.items() if self._is_last_use(b) and in_use[b] == 1}
         overwritable = _overwritable(kernel) if dying else {}
         for write in group.writes:
             if write.equation and write.is_for(scatter):
-                self._take_over(write.target, write.equation.operands[0], in_use)
+                self._reuse_or_copy(write.target, write.equation.operands[0], in_use)
             elif write.target not in self.buffers:  # else another part of a concat came first
                 slots = overwritable.get(variables.index(write.target), ())
                 free = [dying[n] for n in slots if n in dying and write.equation is None]
@@ -293,7 +295,7 @@ class _Body:
                     LibraryCall(params["routine"], operation.layouts, buffers, equation.source)
                 )
             elif primitive in MATMULS:
-                self._add(_product(operation, buffers)._replace(origin=origin))
+                self._add(_matmul(operation, buffers)._replace(origin=origin))
             else:
                 types = ([x.type for x in atoms] for atoms in (equation.operands, equation.results))
                 self._add(HostCall(primitive, params, *types, buffers, equation.source))  # type: ignore[call-arg,arg-type]
@@ -302,10 +304,10 @@ class _Body:
         fixed, counted = equation.params["fixed"], equation.primitive is primitives.repeat
         pairs = zip(equation.results, equation.operands[fixed:], strict=True)
         in_use = Counter(operands)
-        carries = [self._take_over(var, operand, in_use) for var, operand in pairs]
+        carries = [self._reuse_or_copy(var, operand, in_use) for var, operand in pairs]
         inputs = operands[:fixed] + carries + [Buffer(dtypes.int64.itemsize)] * counted
         self.memory.touch(inputs)
-        body = _Body(self.memory, equation.params["body"], inputs, carries, carries).plan()
+        body = _Bufferizer(self.memory, equation.params["body"], inputs, carries, carries).plan()
         self.memory.touch(inputs)
         self._add(
             Repeat(equation.params["count"], inputs[-1], body)
@@ -315,7 +317,7 @@ class _Body:
 
     def _branch(self, equation: Equation, operands: list[Buffer]) -> None:
         in_use, results = Counter(operands), []
-        dying = {b for b in operands[1:] if self._dies_now(b) and in_use[b] == 1}
+        dying = {b for b in operands[1:] if self._is_last_use(b) and in_use[b] == 1}
         free = set(dying)
         for position, var in enumerate(equation.results):
             operand = replaced_operand(equation, position)
@@ -324,14 +326,14 @@ class _Body:
             free.discard(results[-1])
         self.memory.touch(operands + results)
         cases = [
-            _Body(self.memory, branch, operands[1:], dying, results).plan()
+            _Bufferizer(self.memory, branch, operands[1:], dying, results).plan()
             for branch in equation.params["branches"]
         ]
         self.memory.touch(operands + results)
         self._add(Branch(operands[0], cases))
 
 
-def _product(operation: Operation, buffers: Sequence[Buffer]) -> Matmul:
+def _matmul(operation: Operation, buffers: Sequence[Buffer]) -> Matmul:
     equation, (a, b) = operation.equation, operation.layouts
     assert a and b
     (*batch, m, k), n = equation.operands[0].type.shape, equation.results[0].type.shape[-1]
@@ -357,13 +359,13 @@ def bufferize(
     program: Program, signature: Program, target: Target, donated: frozenset[int], fuse: Fuser
 ) -> Plan:
     """`signature` gives the types that callers see; `program` has the same bytes."""
-    memory, reuses = _Memory(target, fuse), _match_donations(signature, donated)
+    memory, reuses = _PlanState(target, fuse), _match_donations(signature, donated)
     arguments = [Buffer(type.nbytes, entry) for entry, type in enumerate(signature.input_types)]
     results = [
         arguments[reuses[position]] if position in reuses else Buffer(type.nbytes, -1)
         for position, type in enumerate(signature.output_types)
     ]
-    steps = _Body(memory, program, arguments, (), results).plan()
+    steps = _Bufferizer(memory, program, arguments, (), results).plan()
     later = [*(buffer for _, buffer in memory.constants.values()), *results]
     for entry, buffer in enumerate(later, len(arguments)):
         buffer.entry = entry if buffer.entry == -1 else buffer.entry

@@ -1,9 +1,11 @@
-"""Choose which values are stored, and gather the equations that compute them into groups.
+"""Producer-consumer fusion: decide which values are materialized, and inline all the others.
 
-One sweep runs from the last equation to the first. A group runs at the position of its last
-equation, and a stored value either joins its earliest reader or starts a group, so every edge
-points forwards. The sweep follows the exact points at which each group reads each value, and so
-knows how much work inlining would repeat.
+One sweep runs from the last equation to the first, and builds groups, each of which becomes a
+kernel. A group runs at the position of its last equation. A materialized value is either written
+by its earliest consumer's group or starts a new one, so groups never depend on later ones.
+
+The sweep tracks the symbolic indices (points) at which each group reads each value, and so knows
+how much recomputation inlining would cause.
 """
 
 import math
@@ -44,11 +46,11 @@ from functrace.primitives.pointwise import convert
 from functrace.primitives.reductions import reduce
 
 MATMULS = frozenset([matmul, panel_matmul, split_k_matmul])
-MAX_MEMBERS = 1000
+MAX_MEMBERS = 1000  # equations in one group
 _MAX_POINTS = 32  # at which one value may be inlined; this also bounds the sweep's time
-_MAX_LEAVES = 8
-_CHEAP_CONCAT = 14  # operations for each element
-_CACHED_BYTES = 1 << 17
+_MAX_LEAVES = 8  # materialized arrays that the recomputation of one value may load
+_CHEAP_CONCAT = 14  # operations for each element of a concat that is still inlined
+_CACHED_BYTES = 1 << 17  # an array up to this size stays in cache
 _FREE = frozenset([*VIEWS, movement.iota])
 
 Nest = tuple[LoopVar, ...]  # the loops around a read, outermost first
@@ -56,7 +58,7 @@ Reads = dict[Group, dict[Point, Nest]]
 
 
 class Operation(NamedTuple):
-    """An equation that is a step by itself, with the stored arrays that it reads."""
+    """An equation that never fuses, such as a matmul or a loop, and the arrays that it loads."""
 
     position: int
     equation: Equation
@@ -65,7 +67,7 @@ class Operation(NamedTuple):
 
 
 def rows_suffice(rows: int, group: Group, target: Target) -> bool:
-    """Whether a group may have this many rows, and still spread over the machine."""
+    """Whether a group with this many grid points (rows) still has enough parallelism."""
     if rows == group.rows or group.rows_are_fixed:
         return rows == group.rows
     is_nest = group.work > group.rows >= target.enough_rows
@@ -75,7 +77,7 @@ def rows_suffice(rows: int, group: Group, target: Target) -> bool:
     return rows >= target.enough_rows or group.work // rows <= longest
 
 
-def _storage_cost(var: Var, target: Target) -> int:
+def _materialization_cost(var: Var, target: Target) -> int:
     """How many operations on an element cost as much as storing it and loading it again."""
     cached = var.type.nbytes <= _CACHED_BYTES
     return 24 if cached else target.storage_cost(var.type.dtype.itemsize)
@@ -95,7 +97,7 @@ def _widens(equation: Equation) -> bool:
     return is_conversion and equation.operands[0].type.nbytes < equation.results[0].type.nbytes
 
 
-def _takes_rows(equation: Equation) -> bool:
+def _gathers_rows(equation: Equation) -> bool:
     is_gather = equation.primitive is gather
     return is_gather and 16 * equation.operands[1].type.size <= equation.results[0].type.size
 
@@ -105,13 +107,13 @@ def _variables(atoms: Iterable[Atom]) -> list[Var]:
 
 
 def _enclosing(point: Point, nest: Nest) -> Nest:
-    """The loops in which a value read at `point` is computed. It moves out of the others."""
+    """The loops in which a value read at `point` is computed. It is hoisted out of the others."""
     used = variables_of(point)
     return nest[: max((i + 1 for i, variable in enumerate(nest) if variable in used), default=0)]
 
 
 def _repeats(point: Point, nest: Nest) -> Nest:
-    """The enclosing loops that multiply its cost: unrolled copies share what they can."""
+    """The enclosing loops that multiply its cost. CSE shares it across a short, unrolled one."""
     used = variables_of(point)
     return tuple(v for v in _enclosing(point, nest) if v in used or v.extent > SHORT_AXIS)
 
@@ -120,12 +122,12 @@ def _extent(nest: Nest) -> int:
     return math.prod(variable.extent for variable in nest)
 
 
-class _Sweep:
+class _Fuser:
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target, self.graph = program, target, IndexGraph()
         self.producers = {var: e for e in program.equations for var in e.results}
         self.reads: dict[Var, Reads] = {}
-        # For each value that must be in memory, the first step that needs it there.
+        # For each value that must be materialized, the position of the first step that loads it.
         self.needed: dict[Var, int] = {}
         self.overwritten: dict[Var, int] = {}
         self.groups: list[Group] = []
@@ -182,7 +184,7 @@ class _Sweep:
         return var not in self.needed and cost <= _CHEAP_CONCAT
 
     def _estimate_costs(self) -> None:
-        """Find the cost of computing each value from stored ones, and where that beats a load."""
+        """Find each value's cost to recompute, and the `cheap` ones, where that beats a load."""
         readers: dict[Var, int] = {}
         for equation in self.program.equations:
             for var in set(_variables(equation.operands)):
@@ -196,12 +198,12 @@ class _Sweep:
             elif equation.primitive not in _FREE:
                 cost += cost_of(equation.primitive.name)
             mine = frozenset().union(*(leaves.get(x, [x]) for x in operands))
-            if _takes_rows(equation) and equation.operands[0] not in leaves:
-                mine = frozenset([var])  # no more traffic than if it were stored
+            if _gathers_rows(equation) and equation.operands[0] not in leaves:
+                mine = frozenset([var])  # no more memory traffic than if it were materialized
             traffic = sum(min(x.type.size, 4 * var.type.size) * x.type.dtype.itemsize for x in mine)
             self.costs[var] = cost
             light = traffic <= 1.5 * var.type.nbytes + self.target.free_bytes
-            if light and cost <= _storage_cost(var, self.target):
+            if light and cost <= _materialization_cost(var, self.target):
                 self.cheap.add(var)
             inlined = var in self.cheap or readers.get(var) == 1 or equation.primitive in _FREE
             stored = var in self.needed and equation.primitive not in _FREE
@@ -223,7 +225,7 @@ class _Sweep:
                 if equation.results[0] in self.costs:
                     self._place(position, equation)
                     continue
-                self._start_special_groups(position, equation)
+                self._start_piecewise_groups(position, equation)
             for var in equation.results:
                 self._load_everywhere(var)
         for var in self.program.inputs:
@@ -232,11 +234,12 @@ class _Sweep:
     def _is_wanted(self, var: Var) -> bool:
         return var in self.reads or var in self.needed
 
-    def _note(self, group: Group, var: Var, points: dict[Point, Nest]) -> None:
+    def _record_order(self, group: Group, var: Var, points: dict[Point, Nest]) -> None:
         in_order = all(self._is_in_order(var, point, nest) for point, nest in points.items())
         group.in_order[var] = in_order
 
     def _is_in_order(self, var: Var, point: Point, nest: Nest) -> bool:
+        """Whether this read visits each element once, in row-major order."""
         loops = _repeats(point, nest)
         if _extent(loops) != var.type.size or loops != nest[: len(loops)]:
             return False
@@ -246,7 +249,7 @@ class _Sweep:
     def _load_everywhere(self, var: Var) -> None:
         for group, points in self.reads.pop(var, {}).items():
             group.loads.add(var)
-            self._note(group, var, points)
+            self._record_order(group, var, points)
 
     def _read(self, group: Group, atom: Atom, point: Point, nest: Nest) -> None:
         if isinstance(atom, Var):
@@ -266,7 +269,7 @@ class _Sweep:
         self.groups.append(Group(position, [write], rows=size, work=size))
         return self.groups[-1], *self._loops((), write.source.type.shape)
 
-    def _start_special_groups(self, position: int, equation: Equation) -> None:
+    def _start_piecewise_groups(self, position: int, equation: Equation) -> None:
         (target,), params = equation.results, equation.params
         if equation.primitive is scatter:
             self._start_scatter(position, equation)
@@ -294,7 +297,7 @@ class _Sweep:
             self._read(group, index, point[: index.type.ndim], nest)
 
     def _place(self, position: int, equation: Equation) -> None:
-        """Inline a value into its readers, or store it from one of them or from a new group."""
+        """Inline a value into its consumers, or materialize it from one of them or a new group."""
         (var,), primitive = equation.results, equation.primitive
         reads = self.reads.get(var, {})
         stored = var in self.needed and primitive is not movement.reshape or primitive is copy
@@ -311,7 +314,7 @@ class _Sweep:
         first = min(self.reads.get(var, {}), key=lambda group: group.position, default=None)
         # The parts of a concat share a position, so none of them comes before the others.
         alone = first and sum(group.position == first.position for group in reads) == 1
-        if first and alone and self._may_store_from(first, equation, reads[first]):
+        if first and alone and self._may_write_from(first, equation, reads[first]):
             first.writes.append(Write(var, var, reason=obstacle))
             first.rows = math.gcd(first.rows, var.type.size)
             self._inline(equation, first, reads.pop(first))
@@ -357,13 +360,17 @@ class _Sweep:
             return "its reader is a scatter that runs on one thread"
         work = sum(_extent(_repeats(*read)) for points in reads.values() for read in points.items())
         if _is_long_reduction(equation):
-            # Small results are stored for now. Merging may yet find them a better kernel.
+            # Small results are materialized for now. Sibling fusion may yet merge their kernels.
             large = var.type.nbytes > _CACHED_BYTES or work < var.type.size
             fits = all(self._rows_after(group, points) for group, points in reads.items())
             inlined = large and fits and work <= var.type.size and count == 1
             return "" if inlined else "it is a reduction"
         repeated = self.costs[var] * (work - var.type.size)
-        saved = _storage_cost(var, self.target) * var.type.size + 2 * work + self.target.launch_cost
+        saved = (
+            _materialization_cost(var, self.target) * var.type.size
+            + 2 * work
+            + self.target.launch_cost
+        )
         return "" if repeated <= saved else "its reader would compute each element many times"
 
     def _rows_after(self, group: Group, points: dict[Point, Nest]) -> int:
@@ -371,7 +378,7 @@ class _Sweep:
         rows = math.gcd(group.rows, *(_extent(_repeats(*read)) for read in points.items()))
         return rows if rows_suffice(rows, group, self.target) else 0
 
-    def _may_store_from(self, group: Group, equation: Equation, points: dict[Point, Nest]) -> bool:
+    def _may_write_from(self, group: Group, equation: Equation, points: dict[Point, Nest]) -> bool:
         (var,) = equation.results
         return (
             group.position < self.needed.get(var, math.inf)
@@ -386,7 +393,7 @@ class _Sweep:
 
     def _inline(self, equation: Equation, group: Group, points: dict[Point, Nest]) -> None:
         group.members[equation.results[0]] = equation
-        self._note(group, equation.results[0], points)
+        self._record_order(group, equation.results[0], points)
         if _is_long_reduction(equation):
             group.rows = self._rows_after(group, points)
         for point, nest in points.items():
@@ -433,6 +440,6 @@ class _Sweep:
 
 def fuse(program: Program, target: Target) -> tuple[list[Group], list[Operation]]:
     """Every operand of an operation or output of the program must be a variable."""
-    sweep = _Sweep(program, target)
+    sweep = _Fuser(program, target)
     sweep.run()
     return sweep.groups[::-1], list(sweep.operations.values())

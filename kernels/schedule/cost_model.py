@@ -24,8 +24,8 @@ def _kernel_cost(kernel: Kernel) -> Cost:
         total = 0
         for s in statements:
             if isinstance(s, Loop):
-                passes = times * (1 if s.open_ended else s.variable.extent)
-                total += operations(s.body, passes) + passes * sum(
+                iterations = times * (1 if s.open_ended else s.variable.extent)
+                total += operations(s.body, iterations) + iterations * sum(
                     len(x.operands) for x in s.reductions
                 )
             elif isinstance(s, Store):
@@ -49,7 +49,7 @@ def total_cost(steps: Iterable[Step], times: int = 1) -> Cost:
 
 
 def cost_of(step: Step) -> Cost:
-    """A loop of unknown length counts one pass, a branch its dearest case, and a call no work."""
+    """A loop of unknown length counts one iteration, a branch its costliest case, a call none."""
     if isinstance(step, Launch):
         return _kernel_cost(step.kernel)
     if isinstance(step, Branch):
