@@ -10,7 +10,7 @@ from functrace import sharding  # noqa: F401  (gives arrays their `sharding`)
 from functrace.core import axes, dtypes, trees
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
 from functrace.core.conversion import as_array, dtype_and_weakness, from_numpy
-from functrace.core.devices import CPU, CUDA, Device, current_device, device_named
+from functrace.core.devices import CPU, Device, current_device, device_named
 from functrace.core.errors import located
 from functrace.core.primitive import require_concrete, state
 from functrace.core.settings import config
@@ -52,9 +52,9 @@ def default_device(device: Device | str | None) -> AbstractContextManager[None]:
 
 def _put(leaf: Any, place: Any) -> Array:
     device = None if place is None else as_device(place)
-    if type(leaf) is np.ndarray and (device or current_device()) is CUDA:
+    if type(leaf) is np.ndarray and not (target := device or current_device()).is_host:
         # The upload is a copy already.
-        return to_device(from_numpy(leaf, dtype_and_weakness(leaf)[0], borrow=True), CUDA)
+        return to_device(from_numpy(leaf, dtype_and_weakness(leaf)[0], borrow=True), target)
     x = as_array(leaf, "What device_put moves")
     if state.trace is not None and not isinstance(x, ConcreteArray):
         return x
@@ -93,8 +93,7 @@ def effects_barrier() -> None:
 
 def block_until_ready(x: Any) -> Any:
     """Wait for every array of the pytree `x`, and return `x`."""
-    # A device finishes its work in order, so one array of each kind stands for the rest.
-    for leaf in {type(leaf): leaf for leaf in trees.leaves(x)}.values():
-        if isinstance(leaf, ConcreteArray):
-            leaf.block_until_ready()
+    # A device finishes its work in order, so each is waited for once.
+    for device in {leaf.device for leaf in trees.leaves(x) if isinstance(leaf, ConcreteArray)}:
+        device.synchronize()
     return x

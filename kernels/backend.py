@@ -1,13 +1,15 @@
-"""What the target-neutral passes need to know of a back end, and what a back end gives back."""
+"""The interface of a back end: what the passes need to know of it, and what it gives back."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from functrace.core.devices import Device, Handle, load
 from functrace.core.dtypes import DType
 from functrace.core.primitive import Primitive
-from functrace.kernels.ir.plan import Layout
+from functrace.kernels.ir.plan import Layout, Plan
 from functrace.kernels.ir.scalar import Node
+from functrace.kernels.runtime.allocator import Pool
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,8 @@ class Target:
     reads_nested: Callable[[int, Layout], bool] = lambda columns, layout: False
     # In how many parts to compute the sums of a product (batches, m, n, k).
     split_k: Callable[[int, int, int, int], int] = lambda batches, m, n, k: 1
+    # The real element types that programs may have, or None for all. Any other is an error.
+    element_types: Set[DType] | None = None
     # Faster forms of primitives: (*operands, **params) gives an equal result, or None to decline.
     forms: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
     # More of them, for loops alone, which a library call would break up.
@@ -69,5 +73,28 @@ class Code(Protocol):
 
     source: str
 
-    def run(self, addresses: Sequence[int]) -> None:
-        """Run it, or queue it on the device's default stream, with this address table."""
+    def run(self, handles: Sequence[Handle], /) -> None:
+        """Run or queue it on the memory of the plan's arguments, constants and results."""
+
+
+class Serializer(NamedTuple):
+    """Saves compiled code for the disk cache, where a hit skips the passes."""
+
+    serialize: Callable[[Plan], Any]  # gives what JSON can hold, or None to decline
+    deserialize: Callable[[Any], Code]
+    cache_key: Callable[[], Sequence[str]]  # all that the saved code depends on besides its plan
+
+
+@dataclass
+class Backend:
+    """A code generator and its runtime. Only `pool` and running the code may need the device."""
+
+    target: Callable[[], Target]
+    compile: Callable[[Plan], Code]
+    pool: Callable[[], Pool]  # for the results
+    serializer: Serializer | None = None
+
+
+def backend_for(device: Device) -> Backend:
+    """Back ends load on first use, as they bring in LLVM, Numba or CUDA."""
+    return load(device.backend)(device)

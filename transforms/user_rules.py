@@ -6,9 +6,9 @@ They materialize symbolic zeros, and check what a rule returns against the abstr
 from collections.abc import Sequence
 from typing import Any
 
-from functrace.core.array import ARRAY_CLASS, Array, to_device
+from functrace.core.array import Array, ConcreteArray, to_device
 from functrace.core.conversion import as_array
-from functrace.core.devices import CPU, CUDA
+from functrace.core.devices import device_of
 from functrace.core.eager import ByType
 from functrace.core.errors import located
 from functrace.core.float0 import is_float0
@@ -51,11 +51,11 @@ def _impl(primitive: Primitive, rule: Rule) -> Rule:
     """It goes by the operands' types, as a buffer does not show that it is weak or holds keys."""
 
     def for_types(xp: Any, /, *types: ArrayType, **params: Any) -> Rule:
-        device, expected = CPU if xp is CPU.xp else CUDA, primitive.result_types(types, params)
+        device, expected = device_of(xp), primitive.result_types(types, params)
 
         def run(*buffers: Any) -> Any:
             # Compiled code reuses its buffers, and the rule may keep what it is given.
-            arrays = [ARRAY_CLASS[device](x.copy(), type) for x, type in zip(buffers, types)]
+            arrays = [ConcreteArray(x.copy(), type, device) for x, type in zip(buffers, types)]
             with suspended():
                 value = device.left(rule)(*arrays, **params)
                 results = _conformed(primitive, "impl", value, expected)

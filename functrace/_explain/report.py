@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from functrace.core import trees
 from functrace.core.conversion import is_array_like
-from functrace.core.devices import CUDA
 from functrace.core.errors import Source
 from functrace.core.settings import config
 from functrace.core.types import ArrayType
@@ -177,5 +176,5 @@ def report_on(compiled: Compiled, leaves: Sequence[Any] | None) -> Report:
     }
     walk = _Walk(stepper, dict(enumerate(names)), results)
     walk.add(plan.steps)
-    target = "cuda" if device is CUDA else f"cpu ({config.cpu_code})"
+    target = f"cpu ({config.cpu_code})" if device.is_host else device.name
     return Report(lowered.name, target, walk.reports, seconds, plan.memory)

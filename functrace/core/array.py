@@ -1,24 +1,15 @@
-"""Arrays: the common interface, and the kinds that hold data.
+"""Arrays: the interface that tracers share, and the concrete arrays that hold data.
 
 Higher layers attach the operators and NumPy's methods to `Array`, since those bind primitives.
 """
 
-import ctypes
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeGuard
 
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.devices import (
-    CPU,
-    CUDA,
-    Device,
-    allocate_on_gpu,
-    current_device,
-    gpu_transfers,
-    on_gpu,
-)
+from functrace.core.devices import CPU, Device, Handle, current_device
 from functrace.core.dtypes import DType
 from functrace.core.errors import DeviceError, located
 from functrace.core.types import ArrayType, Shape
@@ -139,51 +130,32 @@ class Array:
         __lt__ = __le__ = __gt__ = __ge__ = __add__
 
 
-class _Exposed:
-    """Shows NumPy some memory, which stays alive as long as the view."""
-
-    __slots__ = ("__array_interface__", "owner")
-
-    def __init__(self, owner: Any, address: int, type: ArrayType) -> None:
-        self.owner = owner
-        self.__array_interface__ = {
-            "data": (address, False),
-            "shape": type.shape,
-            "typestr": f"|V{type.dtype.itemsize}",  # the interface cannot name every type
-            "version": 3,
-        }
-
-
-def host_view(owner: Any, address: int, type: ArrayType) -> np.ndarray:
-    """A writable NumPy view of row-major host memory that `owner` keeps alive."""
-    return np.asarray(_Exposed(owner, address, type)).view(dtypes.storage(type.dtype))
-
-
-def cuda_view(owner: Any, address: int, type: ArrayType) -> Any:
-    """A writable CuPy view of row-major device memory that `owner` keeps alive."""
-    cupy = CUDA.xp
-    pointer = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, type.nbytes, owner, 0), 0)
-    return cupy.ndarray(type.shape, dtypes.storage(type.dtype), pointer)
-
-
 class ConcreteArray(Array):
-    """An array with data, which it holds in either or both of two forms.
+    """An array with data on a `device`, which it holds in either or both of two representations.
 
-    Eager operations use `buffer`, a NumPy or CuPy array with any strides. Compiled code uses
-    `address`, the start of a row-major copy that `memory` keeps alive. Each is made from the
+    Eager operations use `buffer`, an array of the device's module with any strides. Compiled code
+    uses `handle`, which names a row-major copy that `memory` keeps alive. Each is made from the
     other on first use, so neither kind of caller pays for the other's. Until then, `known_buffer`
-    or `memory` is None.
+    or `memory` is None. On a device with no array module, `buffer` is always None.
     """
 
-    __slots__ = ("known_address", "known_buffer", "memory")
-    device: ClassVar[Device]
+    __slots__ = ("device", "known_buffer", "known_handle", "memory")
+    device: Device
+    placement: Device | None  # for dispatch: the `device`, or None for a `Constant`
     known_buffer: Any
-    known_address: int
+    known_handle: Handle
     memory: Any
 
-    def __init__(self, buffer: Any, type: ArrayType, memory: Any = None, address: int = 0) -> None:
-        self.known_buffer, self.type = buffer, type
-        self.memory, self.known_address = memory, address
+    def __init__(
+        self,
+        buffer: Any,
+        type: ArrayType,
+        device: Device = CPU,
+        handle: Handle = None,
+        memory: Any = None,
+    ) -> None:
+        self.known_buffer, self.type, self.device = buffer, type, device
+        self.known_handle, self.memory = handle, memory
 
     @property
     def buffer(self) -> Any:
@@ -192,45 +164,59 @@ class ConcreteArray(Array):
                 problem = f"This {self.type} array was deleted, or donated to a jitted function."
                 remedy = "Use that call's results, or do not donate it."
                 raise RuntimeError(located(problem, remedy))
-            view = cuda_view if self.device is CUDA else host_view
-            self.known_buffer = view(self.memory, self.known_address, self.type)
+            self.known_buffer = self.device.view(self.memory, self.known_handle, self.type)
         return self.known_buffer
 
     @property
-    def address(self) -> int:
+    def handle(self) -> Handle:
         if self.memory is None:
-            data, address = self._row_major()
+            handle, data = self.device.row_major(self.buffer)
             if self.memory is None:  # another thread may be using a copy that it made meanwhile
-                self.known_address, self.memory, self.known_buffer = address, data, data
-        return self.known_address
+                self.known_handle, self.memory, self.known_buffer = handle, data, data
+        return self.known_handle
 
-    def _row_major(self) -> tuple[Any, int]:
-        raise NotImplementedError
+    def host_value(self, purpose: str, *, discrete: bool = False) -> np.ndarray:
+        if self.known_buffer is None and not self.device.is_host:
+            values = self.device.download(self.handle, self.type)
+        else:
+            values = self.device.to_numpy(self.buffer)
+        values.flags.writeable = False
+        return values
 
     def copied_buffer(self) -> Any:
         """A row-major copy of `buffer`."""
         return self.device.entered(self.device.retry_on_oom(self.buffer.copy))()
+
+    def shared_buffer(self) -> Any:
+        """The buffer to show another library: row-major, as not all can read negative strides."""
+        if self.dtype is dtypes.KEY:
+            problem = "A typed random key cannot be shared with another library."
+            raise BufferError(located(problem, "Use random.key_data(key) to get its bits."))
+        if not self.buffer.flags.c_contiguous or not getattr(self.buffer.flags, "writeable", True):
+            self.known_buffer = self.copied_buffer()
+        return self.buffer
 
     def is_deleted(self) -> bool:
         return self.known_buffer is None and self.memory is None
 
     def delete(self) -> None:
         """Give up the data. Views that were already taken stay valid."""
-        self.known_address, self.memory, self.known_buffer = 0, None, None
+        self.known_handle = self.memory = self.known_buffer = None
 
     def is_ready(self) -> bool:
         """Whether the computation of this array has finished."""
-        return True
+        return self.device.is_idle()
 
     def block_until_ready(self) -> "ConcreteArray":
         """Wait until the computation of this array has finished."""
+        self.device.synchronize()
         return self
 
     def devices(self) -> set[Device]:
         return {self.device}
 
     def __deepcopy__(self, memo: Any) -> "ConcreteArray":
-        return type(self)(self.buffer, self.type)
+        return type(self)(self.buffer, self.type, self.device, self.known_handle, self.memory)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.host_value("Pickling"), self.type)
@@ -250,99 +236,46 @@ class ConcreteArray(Array):
         return f"Array({text}, {shape}dtype={self.dtype.name}{weak})"
 
 
-class HostArray(ConcreteArray):
-    """An array on the CPU."""
-
-    __slots__ = ()
-    device = CPU
-
-    def _row_major(self) -> tuple[Any, int]:
-        data = self.buffer
-        if not (data.flags.c_contiguous and data.flags.aligned):
-            data = np.array(data, order="C")
-        try:
-            return data, ctypes.addressof(ctypes.c_char.from_buffer(data))
-        except (TypeError, ValueError):  # read-only, empty or bfloat16: this way is slower
-            return data, data.ctypes.data
-
-    def host_value(self, purpose: str, *, discrete: bool = False) -> np.ndarray:
-        view = self.buffer.view()
-        view.flags.writeable = False
-        return view
+# The same slot under a second name, which a `Constant` can override at no cost to other arrays.
+ConcreteArray.placement = vars(ConcreteArray)["device"]
 
 
-class Constant(HostArray):
+class Constant(ConcreteArray):
     """A Python scalar or NumPy array used as an operand: it goes where the other operands are."""
 
     __slots__ = ()
+    placement = None
 
 
-class CudaArray(ConcreteArray):
-    """An array on the GPU. All work is queued on CUDA's default stream."""
-
-    __slots__ = ()
-    device = CUDA
-
-    def _row_major(self) -> tuple[Any, int]:
-        data = self.buffer
-        if not data.flags.c_contiguous or data.data.ptr % 16:  # kernels use 16-byte accesses
-            data = self.copied_buffer()
-        return data, data.data.ptr
-
-    @on_gpu
-    def host_value(self, purpose: str, *, discrete: bool = False) -> np.ndarray:
-        copy = np.empty(self.shape, dtypes.storage(self.dtype))
-        packed = None if self.known_buffer is None else CUDA.xp.ascontiguousarray(self.buffer)
-        address = self.address if packed is None else packed.data.ptr
-        gpu_transfers().download(copy.ctypes.data, address, copy.nbytes)
-        copy.flags.writeable = False
-        return copy
-
-    @on_gpu
-    def is_ready(self) -> bool:
-        return bool(CUDA.xp.cuda.Stream.null.done)
-
-    @on_gpu
-    def block_until_ready(self) -> "ConcreteArray":
-        CUDA.xp.cuda.Stream.null.synchronize()
-        return self
+CONCRETE = frozenset([ConcreteArray, Constant])  # quicker to look in than `isinstance`
 
 
-ARRAY_CLASS: dict[Device, type[ConcreteArray]] = {CPU: HostArray, CUDA: CudaArray}
-CONCRETE = frozenset([HostArray, Constant, CudaArray])  # quicker to look in than `isinstance`
+def is_on_host(x: object) -> TypeGuard[ConcreteArray]:
+    """Whether `x` is an array whose `buffer` can be read without tracing or waiting."""
+    return isinstance(x, ConcreteArray) and x.device.is_host
 
 
 def to_device(x: ConcreteArray, device: Device) -> ConcreteArray:
     """`x`, placed on `device`. Its memory has been read by the time this returns."""
-    if type(x) is ARRAY_CLASS[device]:
+    if x.placement is device:
         return x
-    if device is CPU:
-        return HostArray(x.host_value("A transfer") if x.device is CUDA else x.buffer, x.type)
-    return _uploaded(x)
-
-
-@on_gpu
-def _uploaded(x: ConcreteArray) -> ConcreteArray:
-    memory = allocate_on_gpu(max(x.type.nbytes, 8))
-    gpu_transfers().upload(memory.ptr, x.buffer)
-    return CudaArray(None, x.type, memory, memory.ptr)
+    values = x.buffer if x.device.is_host else x.host_value("A transfer")
+    if device.is_host:
+        return ConcreteArray(values, x.type, device)
+    handle, memory = device.allocate(values.nbytes)
+    device.upload(handle, values)
+    return ConcreteArray(None, x.type, device, handle, memory)
 
 
 def common_device(operands: Sequence[ConcreteArray], name: str) -> Device:
     """The device on which the operation `name` must run."""
-    classes = set(map(type, operands))
-    if CudaArray not in classes:
-        return CPU if HostArray in classes else current_device()
-    if HostArray in classes:
-        examples = (next(x for x in operands if type(x) is kind) for kind in ARRAY_CLASS.values())
-        found = " and ".join(f"{x.type} on {x.device}" for x in examples)
-        raise DeviceError(
-            located(
-                f"{name} got arrays on different devices: {found}.",
-                "Move them to one device with functrace.device_put(x, device).",
-            )
-        )
-    return CUDA
+    placed = {x.placement: x for x in reversed(operands) if x.placement}
+    if len(placed) > 1:
+        listed = sorted(placed.values(), key=lambda x: repr(x.device))
+        found = " and ".join(f"{x.type} on {x.device}" for x in listed)
+        remedy = "Move them to one device with functrace.device_put(x, device)."
+        raise DeviceError(located(f"{name} got arrays on different devices: {found}.", remedy))
+    return placed.popitem()[0] if placed else current_device()
 
 
 def _restore(values: np.ndarray, type: ArrayType) -> ConcreteArray:

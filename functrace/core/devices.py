@@ -1,34 +1,25 @@
-"""The devices, and the choice of a default one."""
+"""The interface of a device, the CPU's implementation of it, and the choice of a default device."""
 
+import abc
 import ctypes
 import functools
 import importlib
-import os
-import threading
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, TypeVar, cast
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from functrace.core import dtypes
 from functrace.core.axes import process_index
 from functrace.core.errors import DeviceError
-from functrace.core.gpu_scope import GpuScope, is_out_of_memory
-from functrace.core.settings import config
-from functrace.core.transfers import Transfers
+from functrace.core.settings import DEVICE_ALIASES, DEVICES, config
+from functrace.core.types import ArrayType, ceil_div
 
-_NO_DEVICE = 100  # the driver's status where there is no GPU, or all are hidden
-_OLDEST_DRIVER = 12_030  # earlier ones cannot capture a library's work into a graph
-_OLDEST_ARCHITECTURE = 70  # earlier ones cannot index a kernel's parameters where they lie
-_CAPABILITY_ATTRIBUTES = 75, 76
+Handle = Any  # names row-major memory to compiled code: an address, or any other hashable object
+Block = tuple[Handle, Any]  # with the object that owns the memory
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def on_gpu(function: _Function) -> _Function:
-    """`function`, run in the `GpuScope`. All that uses CuPy or the CUDA driver must be."""
-    return cast(_Function, lambda *args, **kwargs: gpu_scope().inside(function, *args, **kwargs))
 
 
 class Reserve(Protocol):
@@ -40,33 +31,57 @@ class Reserve(Protocol):
     def release(self) -> None: ...
 
 
-@dataclass(frozen=True, eq=False)
-class Device:
-    """A place where arrays live and computations run: the CPU, or the process's CUDA device."""
+class Device(abc.ABC):
+    """A place where arrays live and computations run, in the order in which they are queued."""
 
-    name: str
-    reserves: list[Reserve] = field(default_factory=list, init=False)  # back ends add theirs
-    id: ClassVar[int] = 0
+    name: str  # its key in `settings.DEVICES`
+    platform: str
+    backend: str  # "module:function", where the function gives this device's `Backend`
+    id = 0
+    is_host = False  # whether its buffers are NumPy arrays
+
+    def __init__(self) -> None:
+        self.reserves: list[Reserve] = []  # back ends add theirs
+
+    def why_unusable(self) -> str | None:
+        """What is missing, or None if the device works. It must be cheap after the first call."""
+        return None
+
+    def is_present(self) -> bool:
+        """Whether the hardware exists, so that being unusable deserves a warning."""
+        return False
 
     @property
     def process_index(self) -> int:
         return process_index()
 
     @property
-    def platform(self) -> str:
-        return "gpu" if self.name == "cuda" else "cpu"
-
-    @property
     def device_kind(self) -> str:
         """The model of a GPU, or the word cpu."""
-        if self.name == "cpu":
-            return "cpu"
-        return self.xp.cuda.runtime.getDeviceProperties(0)["name"].decode()
+        return self.platform
 
     @property
     def warp_size(self) -> int:
         """How many threads run in lockstep: 1 on the CPU."""
-        return 1 if self.name == "cpu" else self.xp.cuda.Device(0).attributes["WarpSize"]
+        return 1
+
+    @abc.abstractmethod
+    def allocate(self, size: int) -> Block:
+        """`size` bytes with any contents, or a MemoryError."""
+
+    @abc.abstractmethod
+    def upload(self, handle: Handle, values: np.ndarray) -> None:
+        """Queue a row-major copy of `values`, which may be changed as soon as this returns."""
+
+    @abc.abstractmethod
+    def download(self, handle: Handle, type: ArrayType) -> np.ndarray:
+        """Wait for the queued work, and copy an array to the host."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the queued work."""
+
+    def is_idle(self) -> bool:
+        return True
 
     def memory_stats(self) -> dict[str, int]:
         """Counts of bytes. `bytes_idle` is what `release_memory` would give back.
@@ -74,218 +89,188 @@ class Device:
         A GPU also has `bytes_in_use` by arrays, `bytes_reserved` from the driver, its
         `bytes_limit`, and the size and use of the pinned host buffers through which data travels.
         """
-        idle = sum(reserve.idle_bytes for reserve in self.reserves)
-        return {"bytes_idle": idle} if self.name == "cpu" else self._gpu_memory_stats(idle)
-
-    @on_gpu
-    def _gpu_memory_stats(self, idle: int) -> dict[str, int]:
-        pool = self.xp.get_default_memory_pool()
-        in_use = max(pool.used_bytes() - idle, 0)  # the program may have replaced CuPy's pool
-        return {
-            "bytes_in_use": in_use,
-            "bytes_idle": pool.free_bytes() + idle,
-            "bytes_reserved": in_use + pool.free_bytes() + idle,
-            "bytes_limit": pool.get_limit() or self.xp.cuda.Device(0).mem_info[1],
-            **gpu_transfers().statistics(),
-        }
+        return {"bytes_idle": sum(reserve.idle_bytes for reserve in self.reserves)}
 
     def release_memory(self) -> None:
         """Give back the memory that is kept for reuse. Arrays and compiled functions stay valid."""
         for reserve in self.reserves:
             reserve.release()
-        if self.name == "cuda":
-            on_gpu(self.xp.get_default_memory_pool().free_all_blocks)()
-            on_gpu(gpu_transfers().release)()
 
     def entered(self, function: _Function) -> _Function:
-        """`function`, made fit to work on this device's buffers."""
-        return function if self.name == "cpu" else on_gpu(function)
+        """`function`, run with this device made current, as work on its buffers must be."""
+        return function
 
     def left(self, function: _Function) -> _Function:
-        """The program's own `function`, made fit to call from one that is `entered`."""
-        if self.name == "cpu":
-            return function
-        return cast(_Function, functools.partial(gpu_scope().outside, function))
+        """A user's `function`, run from an `entered` one with the user's own state restored."""
+        return function
 
-    def retry_on_oom(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, tried again without the reserves if the GPU's memory runs out.
+    def retry_on_oom(self, function: _Function) -> _Function:
+        """`function`, tried again without the reserves if the device's memory runs out."""
+        return function
 
-        CuPy counts them as in use, so it would fail with much of the device idle.
-        """
-        if self.name == "cpu":
-            return function
+    # The rest is for a device with a NumPy-like module, whose arrays are called buffers. Without
+    # one, each eager operation is compiled as a program of one equation.
 
-        def attempt(*arguments: Any) -> Any:
-            try:
-                return function(*arguments)
-            except (MemoryError, RuntimeError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                self.release_memory()
-            return function(*arguments)  # out here, the failed call's temporaries are gone too
-
-        return attempt
+    array_module: str | None = None
+    dlpack_types: tuple[int, ...] = ()  # the `DLDeviceType`s that the module can view
+    array_interface: str | None = None  # an attribute that other libraries' arrays here may have
+    stream: int | None = None  # our queue's number, in DLPack and in that interface
 
     @functools.cached_property
     def xp(self) -> Any:
-        """The array module that runs eager operations here."""
-        return importlib.import_module("cupy") if self.name == "cuda" else np
+        """The array module, or None."""
+        return self.array_module and importlib.import_module(self.array_module)
 
-    def __reduce__(self) -> str:
-        return self.name.upper()
+    def eager_impl(self, primitive: Any) -> Callable[..., Any]:
+        """The primitive's `impl`, or this device's replacement for it."""
+        return primitive.impl
+
+    def special_function(self, name: str) -> Callable[..., Any]:
+        """The function of buffers that matches `scipy.special`'s."""
+        raise NotImplementedError
+
+    def view(self, owner: Any, handle: Handle, type: ArrayType) -> Any:
+        """A writable buffer over memory that `owner` keeps alive; None without an array module."""
+        return None
+
+    def view_by_interface(self, x: Any) -> Any:
+        """A buffer over an array that has the `array_interface`."""
+        raise NotImplementedError
+
+    def row_major(self, buffer: Any) -> Block:
+        """Memory that compiled code can read. Its owner is `buffer`, or a copy of that."""
+        raise NotImplementedError
+
+    def to_numpy(self, buffer: Any) -> np.ndarray:
+        """A new NumPy array with a buffer's values: a view of it, if that is possible."""
+        raise NotImplementedError
+
+    def id_of(self, buffer: Any) -> int:
+        """Which device of this kind holds a buffer that another library made."""
+        return self.id
+
+    def through_host(self, source: Any, target: Any, work: Callable[[Any, Any], None]) -> None:
+        """Fill one row-major buffer from another, by `work` on NumPy arrays in their place."""
+        work(source, target)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return listed_device, (self.name,)
 
     def __repr__(self) -> str:
-        return f"{self.name}:0"
+        return f"{self.name}:{self.id}"
 
 
-CPU, CUDA = Device("cpu"), Device("cuda")
+class _Exposed:
+    """Shows NumPy some memory, which stays alive as long as the view."""
+
+    __slots__ = ("__array_interface__", "owner")
+
+    def __init__(self, owner: Any, address: int, type: ArrayType) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": type.shape,
+            "typestr": f"|V{type.dtype.itemsize}",  # the interface cannot name every type
+            "version": 3,
+        }
 
 
-@functools.cache
-def cuda_driver() -> ctypes.CDLL | None:
-    """NVIDIA's driver library, if it is installed."""
-    try:
-        return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-    except OSError:
-        return None
+class CpuDevice(Device):
+    """The host. Handles are addresses, and buffers are NumPy arrays."""
 
+    name = platform = "cpu"
+    backend = "functrace.kernels.backends.cpu.backend:backend"
+    is_host, array_module = True, "numpy"
+    dlpack_types = 1, 3  # kDLCPU, kDLCUDAHost
 
-@functools.cache
-def gpu_transfers() -> Transfers:
-    return Transfers(CUDA.xp.cuda.runtime, cuda_driver())
-
-
-_opened: list[GpuScope] = []
-_opening = threading.Lock()
-
-
-@functools.cache
-def gpu_scope() -> GpuScope:
-    with _opening:  # the cache alone would let two threads make one each
-        if not _opened:
-            _opened.append(GpuScope(device_named("cuda").xp, cuda_driver()))
-    return _opened[0]
-
-
-@on_gpu
-def allocate_on_gpu(size: int) -> Any:
-    """A CuPy pointer to `size` bytes. Idle memory is given up before this fails."""
-    try:
-        return CUDA.retry_on_oom(CUDA.xp.cuda.alloc)(size)
-    except (MemoryError, OverflowError, RuntimeError) as error:
-        if not isinstance(error, OverflowError) and not is_out_of_memory(error):
-            raise
-    raise MemoryError(f"Cannot allocate {size:,} bytes on the GPU: {gpu_scope().held()}.")
-
-
-@functools.cache
-def _driver_status() -> int:
-    """0 if the driver starts and finds a GPU."""
-    if (driver := cuda_driver()) is None:
-        return _NO_DEVICE
-    count = ctypes.c_int()
-    status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return status or (0 if count.value else _NO_DEVICE)
-
-
-def has_started_cuda() -> bool:
-    """Once it has, a change to CUDA_VISIBLE_DEVICES has no effect."""
-    return bool(_driver_status.cache_info().currsize) and not _driver_status()
-
-
-def _missing_gpu() -> str | None:
-    if cuda_driver() is None:
-        return "no NVIDIA driver is installed"
-    if (status := _driver_status()) == _NO_DEVICE:
-        return "the NVIDIA driver finds no GPU; see nvidia-smi and CUDA_VISIBLE_DEVICES"
-    return f"the NVIDIA driver does not start (status {status}); see nvidia-smi" if status else None
-
-
-def _driver_integer(function: str, *arguments: int) -> int:
-    getattr(cuda_driver(), function)(ctypes.byref(value := ctypes.c_int()), *arguments)
-    return value.value
-
-
-def driver_version() -> int:
-    """The newest CUDA that the driver supports: 12030 for 12.3."""
-    return _driver_integer("cuDriverGetVersion")
-
-
-def gpu_attribute(number: int) -> int:
-    """One of the driver's `CUdevice_attribute`s."""
-    return _driver_integer("cuDeviceGetAttribute", number, 0)
-
-
-def gpu_architecture() -> int:
-    """90 for compute capability 9.0."""
-    major, minor = map(gpu_attribute, _CAPABILITY_ATTRIBUTES)
-    return 10 * major + minor
-
-
-def _old_hardware() -> str | None:
-    if (architecture := gpu_architecture()) < _OLDEST_ARCHITECTURE:
-        return (
-            f"the GPU's compute capability is {architecture / 10}, and functrace needs 7.0 or later"
-        )
-    if (version := driver_version()) < _OLDEST_DRIVER:
-        found = f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}"
-        return f"{found}, and functrace needs one for 12.3 (release 545) or later"
-    return None
-
-
-def _unknown_architecture() -> str | None:
-    nvrtc, architecture = importlib.import_module("cuda.bindings.nvrtc"), gpu_architecture()
-    if architecture >= min(nvrtc.nvrtcGetSupportedArchs()[1]):
-        return None
-    problem = f"this NVRTC is too new for compute capability {architecture / 10}"
-    return f"{problem}; install functrace with the extra cuda12"
-
-
-# What CUDA needs beyond the driver: each part's module, and a call that fails if it is broken.
-_SOFTWARE: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "CuPy": ("cupy", lambda cupy: cupy.cuda.runtime.getDeviceCount()),
-    "cuda-bindings": ("cuda.bindings.nvrtc", lambda nvrtc: None),
-    "NVRTC": ("cuda.bindings.nvrtc", lambda nvrtc: nvrtc.nvrtcVersion()),
-}
-
-
-def _missing_software() -> str | None:
-    for part, (module, probe) in _SOFTWARE.items():
+    def allocate(self, size: int) -> Block:
         try:
-            probe(importlib.import_module(module))
-        except (ImportError, RuntimeError, OSError) as error:
-            remedy = "install functrace with the extra that suits the driver, cuda12 or cuda13"
-            return f"{part} does not load ({str(error).strip()}); {remedy}"
-    return None
+            owner = np.empty(size + 64, np.uint8)
+        except (MemoryError, ValueError, OverflowError):
+            raise MemoryError(f"Cannot allocate {size:,} bytes of host memory.") from None
+        return ceil_div(owner.ctypes.data, 64) * 64, owner
+
+    def upload(self, handle: int, values: np.ndarray) -> None:
+        self.view(None, handle, ArrayType(values.shape, values.dtype))[...] = values
+
+    def download(self, handle: int, type: ArrayType) -> np.ndarray:
+        return self.view(None, handle, type).copy()
+
+    def special_function(self, name: str) -> Callable[..., Any]:
+        return getattr(importlib.import_module("scipy.special"), name)
+
+    def view(self, owner: Any, handle: int, type: ArrayType) -> np.ndarray:
+        return np.asarray(_Exposed(owner, handle, type)).view(dtypes.storage(type.dtype))
+
+    def row_major(self, buffer: Any) -> Block:
+        if not (buffer.flags.c_contiguous and buffer.flags.aligned):
+            buffer = np.array(buffer, order="C")
+        try:
+            return ctypes.addressof(ctypes.c_char.from_buffer(buffer)), buffer
+        except (TypeError, ValueError):  # read-only, empty or bfloat16: this way is slower
+            return buffer.ctypes.data, buffer
+
+    def to_numpy(self, buffer: np.ndarray) -> np.ndarray:
+        return buffer.view()
+
+
+CPU = CpuDevice()
 
 
 @functools.cache
-def why_cuda_is_unusable() -> str | None:
-    """The missing part, or None if CUDA works."""
-    return _missing_gpu() or _old_hardware() or _missing_software() or _unknown_architecture()
+def load(path: str) -> Any:
+    """The object at "module:name". Devices and back ends load late, as their libraries are big."""
+    module, name = path.split(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def listed_device(name: str) -> Device:
+    """The device of this name, usable or not: code can be compiled for it either way."""
+    if (path := DEVICES.get(DEVICE_ALIASES.get(name, name))) is None:
+        known = " and ".join(map(repr, sorted(DEVICES)))
+        raise DeviceError(f"Unknown device {name!r}. The devices are {known}.")
+    return load(path)
+
+
+def listed_devices() -> Iterator[Device]:
+    """All of them, in order of preference."""
+    return map(load, DEVICES.values())
+
+
+def device_named(name: str) -> Device:
+    if reason := (device := listed_device(name)).why_unusable():
+        raise DeviceError(f"{device.name.upper()} was asked for, but {reason}.")
+    return device
+
+
+def device_of(xp: Any) -> Device:
+    """The device on which an `impl` that was given `xp` is running."""
+    return CPU if xp is np else next(x for x in listed_devices() if x.array_module == xp.__name__)
 
 
 @functools.cache
 def _best_device() -> Device:
-    if (reason := why_cuda_is_unusable()) is None:
-        return CUDA
-    if _driver_status() != _NO_DEVICE:
-        quiet = "FUNCTRACE_DEVICE=cpu chooses it without this warning."
-        warnings.warn(f"A GPU is present, but {reason}. Using the CPU; {quiet}", stacklevel=2)
+    for device in listed_devices():
+        if (reason := device.why_unusable()) is None:
+            return device
+        if device.is_present():
+            quiet = "FUNCTRACE_DEVICE=cpu chooses it without this warning."
+            warnings.warn(f"A GPU is present, but {reason}. Using the CPU; {quiet}", stacklevel=2)
     return CPU
-
-
-def device_named(name: str) -> Device:
-    if name == "cpu":
-        return CPU
-    if name not in ("cuda", "gpu"):
-        raise DeviceError(f"Unknown device {name!r}. The devices are 'cpu' and 'cuda'.")
-    if reason := why_cuda_is_unusable():
-        raise DeviceError(f"CUDA was asked for, but {reason}.")
-    return CUDA
 
 
 def current_device() -> Device:
     """Where new arrays go."""
     name = config.device
-    return _best_device() if name is None else device_named(name)
+    return _best_device() if name is None else CPU if name == "cpu" else device_named(name)
+
+
+def __getattr__(name: str) -> Device:
+    """Saved pickles refer to a device by its name in capitals, in this module."""
+    if name.isupper() and name.lower() in DEVICES:
+        return listed_device(name.lower())
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def why_cuda_is_unusable() -> str | None:
+    return listed_device("cuda").why_unusable()

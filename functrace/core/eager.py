@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from functrace.core import dtypes
-from functrace.core.array import ARRAY_CLASS, Array, ConcreteArray, Constant, to_device
+from functrace.core.array import Array, ConcreteArray, Constant, to_device
 from functrace.core.conversion import silently
 from functrace.core.devices import Device
 from functrace.core.types import ArrayType
@@ -43,15 +43,15 @@ def remember(cache: dict[Hashable, Any], key: Hashable, value: Any, limit: int =
 
 
 class Operation:
-    """A primitive with one result, ready for operands of the same classes and types as these."""
+    """A primitive with one result, ready for operands of the same devices and types as these."""
 
-    __slots__ = ("_asarray", "_class", "_device", "_function", "_misplaced", "_storage", "_type")
+    __slots__ = ("_asarray", "_device", "_function", "_misplaced", "_storage", "_type")
 
     def __init__(
         self, function: Function, operands: Sequence[ConcreteArray], type: ArrayType, device: Device
     ) -> None:
         self._function, self._type, self._storage = function, type, dtypes.storage(type.dtype)
-        self._device, self._class, self._asarray = device, ARRAY_CLASS[device], device.xp.asarray
+        self._device, self._asarray = device, device.xp.asarray
         self._misplaced = [(i, x.type) for i, x in enumerate(operands) if x.device is not device]
 
     def run(self, buffers: list[Any]) -> Array:
@@ -59,4 +59,4 @@ class Operation:
             buffers[position] = to_device(Constant(buffers[position], type), self._device).buffer
         call = silently().run
         result = call(self._asarray, call(self._function, *buffers), self._storage)
-        return self._class(result, self._type)
+        return ConcreteArray(result, self._type, self._device)

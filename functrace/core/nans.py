@@ -37,7 +37,8 @@ def has_nan(x: Array) -> bool:
 
 
 def _nans(x: Array) -> Any:
-    return x.buffer != x.buffer
+    values = x.buffer if x.device.xp else x.host_value("debug_nans")
+    return values != values
 
 
 def _accuse(name: str, pointwise: bool, operands: Sequence[Array], result: Array) -> _Blame:

@@ -15,7 +15,6 @@ import numpy as np
 
 from functrace.core import dtypes, nans
 from functrace.core.array import (
-    ARRAY_CLASS,
     CONCRETE,
     Array,
     ConcreteArray,
@@ -23,7 +22,7 @@ from functrace.core.array import (
     to_device,
 )
 from functrace.core.conversion import as_array
-from functrace.core.devices import CPU
+from functrace.core.devices import Device, load
 from functrace.core.eager import Operation, remember, specialized
 from functrace.core.errors import hide_our_frames, located, origin
 from functrace.core.identities import identity_of
@@ -259,7 +258,7 @@ class Primitive:
         for x in operands:
             if type(x) not in CONCRETE:
                 return self._run(operands, params, None)
-            parts.append(type(x))
+            parts.append(x.placement)
             parts.append(x.type)
             buffers.append(x.buffer)
         operation = self._operations.get(key := tuple(parts))
@@ -268,27 +267,43 @@ class Primitive:
     def _run(self, given: Sequence[Array], params: Mapping[str, Any], key: Hashable) -> list[Array]:
         """Run with every check. With a `key`, leave an `Operation` for the calls that repeat it."""
         operands = list(map(require_concrete, given))
-        operand_types = [x.type for x in operands]
-        types = self.result_types(operand_types, params)
+        types = self.result_types([x.type for x in operands], params)
         if self.runs_programs:
             return EAGER_RULES.get(self, self.impl)(*operands, **params)
         if oversized := [type for type in types if type.nbytes > sys.maxsize]:
             raise MemoryError(located(f"Cannot allocate a {oversized[0]} array."))
         device = common_device(operands, self.name)
-        xp, wrap = device.xp, ARRAY_CLASS[device]
-        function = specialized(self.impl, xp, operand_types, params)
+        if device.xp is None:
+            run_compiled = load("functrace.transforms.jit.eager_control_flow:run_compiled")
+            results = run_compiled(self, operands, params, device)
+        else:
+            results = self._run_impl(operands, params, types, device, key)
+        if config.debug_nans:
+            device.entered(nans.watch)(self.name, self.pointwise, operands, results)
+        return results
+
+    def _run_impl(
+        self,
+        operands: list[ConcreteArray],
+        params: Mapping[str, Any],
+        types: list[ArrayType],
+        device: Device,
+        key: Hashable,
+    ) -> list[Array]:
+        xp = device.xp
+        function = specialized(device.eager_impl(self), xp, [x.type for x in operands], params)
         if not self.has_effects:
             function = device.retry_on_oom(function)
         if key and not config.debug_nans:
             operation = Operation(function, operands, types[0], device)
             remember(self._operations, key, device.entered(operation.run))
-        if device is not CPU:
+        if not device.is_host:
             operands = [to_device(x, device) for x in operands]
 
         def compute() -> list[Array]:
             buffers = function(*[x.buffer for x in operands])
             return [
-                wrap(xp.asarray(buffer, dtypes.storage(type.dtype)), type)
+                ConcreteArray(xp.asarray(buffer, dtypes.storage(type.dtype)), type, device)
                 for buffer, type in zip(self.listed(buffers), types)
             ]
 
@@ -296,8 +311,6 @@ class Primitive:
             results = device.entered(compute)()
         for result in results:
             assert result.buffer.shape == result.type.shape, f"{self} broke its type rule"
-        if config.debug_nans:
-            device.entered(nans.watch)(self.name, self.pointwise, operands, results)
         return results
 
 

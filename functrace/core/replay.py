@@ -15,7 +15,6 @@ import numpy as np
 
 from functrace.core import dtypes, trees
 from functrace.core.array import (
-    ARRAY_CLASS,
     CONCRETE,
     Array,
     ConcreteArray,
@@ -74,7 +73,7 @@ class Replay:
     def __init__(
         self, program: Program, constants: Sequence[ConcreteArray], device: Device
     ) -> None:
-        self._device, self._class, self._types = device, ARRAY_CLASS[device], program.output_types
+        self._device, self._types = device, program.output_types
         inputs = program.inputs[len(constants) :]
         self._slots: dict[Hashable, int] = {var: slot for slot, var in enumerate(inputs)}
         self._initial: list[Any] = []  # the values after the inputs, before the first step
@@ -113,7 +112,10 @@ class Replay:
         pick = _picker([self._slot(x, known) for x in operands])
         targets = [self._slot(var, known) for var in equation.results]
         dying = [self._slots[var] for var in dead if var not in known]
-        impl, operand_types = equation.primitive.impl, [x.type for x in operands]
+        impl, operand_types = (
+            self._device.eager_impl(equation.primitive),
+            [x.type for x in operands],
+        )
         function = specialized(impl, xp, operand_types, equation.params)
         function = self._device.retry_on_oom(function)
         storage = [dtypes.storage(var.type.dtype) for var in equation.results]
@@ -133,8 +135,9 @@ class Replay:
         buffers += self._initial
         silently().run(self._compute, buffers)
         if len(self._outputs) == 1:
-            return [self._class(buffers[self._outputs[0]], self._types[0])]
-        return [self._class(buffers[slot], type) for slot, type in zip(self._outputs, self._types)]
+            return [ConcreteArray(buffers[self._outputs[0]], self._types[0], self._device)]
+        outputs = zip(self._outputs, self._types)
+        return [ConcreteArray(buffers[slot], type, self._device) for slot, type in outputs]
 
 
 class _Inliner(Trace):
@@ -174,7 +177,7 @@ def _recorded(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -
     is_computed = program.outputs and (affected - set(program.inputs)).issuperset(program.outputs)
     if not is_computed or not _can_replay(program) or any(x.device is not device for x in arrays):
         return _NEVER
-    if any(x.size > _MAX_CONSTANT for x in constants):
+    if device.xp is None or any(x.size > _MAX_CONSTANT for x in constants):
         return _NEVER
     with config.override("device", device.name):
         replay = Replay(program, constants, device)  # type: ignore[arg-type]
@@ -232,10 +235,10 @@ def replayed(function: Function) -> Function:
         if kwargs:
             parts += kwargs
         for x in (*args, *kwargs.values()) if kwargs else args:
-            kind = type(x)
+            kind: Any = type(x)
             if kind in CONCRETE and not x.is_deleted():
                 buffers.append(x.buffer)
-                x = x.type
+                kind, x = x.placement, x.type
             elif kind is np.ndarray and _is_data(x):
                 buffers.append(np.array(x, order="C"))  # a result may be a view of it
                 x = ArrayType(x.shape, x.dtype)

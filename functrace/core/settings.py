@@ -15,6 +15,12 @@ _PRECISIONS = {
     **dict.fromkeys(["bfloat16", "fastest"], "tensorfloat32"),
     "default": None,
 }
+# Where each device is defined, as "module:name", in order of preference.
+DEVICES = {
+    "cuda": "functrace.kernels.backends.cuda.device:CUDA",
+    "cpu": "functrace.core.devices:CPU",
+}
+DEVICE_ALIASES = {"gpu": "cuda"}
 _OTHER_PLATFORMS = ("tpu", "rocm", "metal", "METAL")  # a list written for JAX may have them
 
 
@@ -38,9 +44,9 @@ def _device(value: Any) -> str | None:
     """A name, or a list of them in order of preference. None is a GPU if usable, else the CPU."""
     listed = [name.strip() for name in value.split(",")] if isinstance(value, str) else [value]
     ours = [name for name in listed if name and name not in _OTHER_PLATFORMS] or listed[:1]
-    known = _one_of(None, "cpu", "cuda")
-    first, *others = (known("cuda" if name == "gpu" else name or None) for name in ours)
-    return None if first == "cuda" and "cpu" in others else first
+    known = _one_of(None, *sorted(DEVICES))
+    first, *others = (known(DEVICE_ALIASES.get(name, name) or None) for name in ours)
+    return None if first != "cpu" and "cpu" in others else first
 
 
 def _always_on(value: Any) -> bool:

@@ -16,7 +16,7 @@ from functrace.core.array import (
     Array,
     ConcreteArray,
     Constant,
-    HostArray,
+    is_on_host,
 )
 from functrace.core.errors import (
     LeakedTracerError,
@@ -139,7 +139,7 @@ class Trace:
             if x.variable in state.substitutes or not x.owner.active:
                 return self.atom(_substitute(x))
             key = x.variable
-        elif isinstance(x, HostArray) and not x.type.ndim:
+        elif is_on_host(x) and not x.type.ndim:
             return Literal(x.buffer, x.type)
         else:
             key = id(x)

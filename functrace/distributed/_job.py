@@ -15,6 +15,7 @@ from functrace.core.errors import ShapeError, located
 from functrace.core.resources import allowed_cores, processor_quota
 from functrace.distributed import _resources
 from functrace.distributed._world import MpiWorld
+from functrace.kernels.backends.cuda.probe import take_gpu
 
 # What launchers put in the environment. MPI's own come first, as they may run inside Slurm's.
 _RANKS = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")
@@ -103,7 +104,7 @@ def _join(gpu: int | None, seconds: float) -> MpiWorld:
     # An MPI library that knows of CUDA may start it, so the GPU is chosen first if possible.
     gpu = _from_launcher(_RANKS_ON_HOST) if gpu is None else gpu
     if gpu is not None:
-        _resources.take_gpu(gpu)
+        take_gpu(gpu)
     mpi = _wait_for_all_processes(seconds)
     if mpi.COMM_WORLD.size == 1 and (launched := _from_launcher(_SIZES) or 1) > 1:
         problem = f"The launcher started {launched} processes, but MPI sees each one as alone."
@@ -113,7 +114,7 @@ def _join(gpu: int | None, seconds: float) -> MpiWorld:
         _end_job_on_faults(mpi)
     host, cores = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED), allowed_cores()
     if gpu is None:
-        _resources.take_gpu(host.rank)
+        take_gpu(host.rank)
     share = _resources.share_of_cores(cores, host.allgather(cores), processor_quota())
     _resources.limit_threads(share)
     host.Free()
@@ -144,7 +145,7 @@ def initialize(
             problem = f"local_device_ids={local_device_ids}, but a process uses one GPU."
             raise ValueError(located(problem, "Launch one process for each."))
         if gpus and not _is_launched():
-            _resources.take_gpu(gpus[0])
+            take_gpu(gpus[0])
         gpu = gpus[0] if gpus else None
         set_world(_join(gpu, initialization_timeout) if _is_launched() else _Alone())
     world = bindings.world

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.array import Array, HostArray
+from functrace.core.array import Array, is_on_host
 from functrace.core.conversion import as_array, dtype_and_weakness, is_python_scalar
 from functrace.core.errors import located
 from functrace.primitives.movement import require_shapes
@@ -71,5 +71,5 @@ def static_scalar(x: Any) -> Any:
     """The value of a scalar that is at hand without tracing or waiting; otherwise None."""
     if is_python_scalar(x):
         return x
-    at_hand = isinstance(x, (np.ndarray, np.generic, HostArray)) and not x.ndim
+    at_hand = (isinstance(x, (np.ndarray, np.generic)) or is_on_host(x)) and not x.ndim
     return x.item() if at_hand else None

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,13 @@ from functrace.core.conversion import (
     is_array_like,
     unmasked,
 )
+from functrace.core.devices import listed_devices
 from functrace.core.dtypes import DType
 from functrace.core.errors import located
 from functrace.core.narrow_floats import numpy_dtype
 from functrace.core.primitive import state
 from functrace.numpy._arguments import named, placed, require_choice
-from functrace.numpy._foreign import copied_from_gpu, viewed
+from functrace.numpy._foreign import copied_from_device, viewed
 from functrace.primitives import pointwise as ops
 from functrace.primitives.movement import reshaped, stacked
 from functrace.primitives.operators import cast
@@ -39,14 +41,15 @@ def _from_foreign(x: Any) -> Any:
     """A private copy of another library's array, or a NumPy view of it."""
     if is_array_like(x):
         return unmasked(x) if isinstance(x, np.ndarray) else x
-    if hasattr(x, "__cuda_array_interface__"):
-        return copied_from_gpu(x)
+    for device in listed_devices():
+        if device.array_interface and hasattr(x, device.array_interface):
+            return copied_from_device(x, device)
     try:
         values = np.asarray(x)
     except TypeError:  # PyTorch does not give NumPy its bfloat16
         if not hasattr(x, "__dlpack__"):
             raise
-        values = np.asarray(viewed(x))
+        values = np.asarray(viewed(x)[1])
     if values.dtype.kind in "OSU":
         raise TypeError(located(f"Cannot make an array of numbers from {x!r}."))
     return values
@@ -80,7 +83,7 @@ def _from_nested(items: Any, dtype: DType | None) -> Array:
 def _duplicate(x: Array) -> Array:
     """`x` in memory of its own, so that it outlives the donation of the original."""
     if isinstance(x, ConcreteArray) and not state.trace:
-        return type(x)(x.copied_buffer(), x.type)
+        return type(x)(x.copied_buffer(), x.type, x.device) if x.device.xp else deepcopy(x)
     return x
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.array import Array, CudaArray, HostArray
+from functrace.core.array import Array, ConcreteArray, is_on_host
 from functrace.core.conversion import from_numpy, unmasked
 from functrace.core.errors import ShapeError, TracedValueError, located
 from functrace.core.primitive import state
@@ -170,7 +170,7 @@ def resolve(shape: Shape, items: list[Any], mode: Any = None, wrap: bool = True)
 
 
 def _known_in_range(index: Array, length: int) -> bool:
-    if not isinstance(index, HostArray):
+    if not is_on_host(index):
         return False
     return not index.size or index.buffer.min() >= 0 and index.buffer.max() < length
 
@@ -282,12 +282,12 @@ _BASIC = frozenset([int, slice, type(None), type(...)])
 def getitem(x: Array, index: Any) -> Array:
     """`x[index]`."""
     parts = index if type(index) is tuple else (index,)
-    eager = type(x) in (HostArray, CudaArray) and state.trace is None
+    eager = type(x) is ConcreteArray and state.trace is None and x.device.xp
     if eager and _BASIC.issuperset(map(type, parts)) and x.size:
         # Python loops over rows make this the commonest eager operation; it needs no analysis.
         with contextlib.suppress(IndexError, TypeError):  # `resolve` words these errors
-            if type(x) is CudaArray:  # CuPy would round a bound that is not an integer
+            if not x.device.is_host:  # only NumPy is sure to refuse a bound that is no integer
                 [part.indices(0) for part in parts if type(part) is slice]
             view = x.buffer[parts if ... in parts else (*parts, ...)]
-            return type(x)(view, ArrayType(view.shape, x.dtype, x.weak_type))  # type: ignore[call-arg]
+            return ConcreteArray(view, ArrayType(view.shape, x.dtype, x.weak_type), x.device)
     return read(x, resolve(x.shape, index_items(index)))

@@ -8,8 +8,8 @@ from numpy import iterable
 
 import functrace.numpy
 from functrace.core import dtypes, narrow_floats
-from functrace.core.array import ARRAY_CLASS, Array, ConcreteArray, CudaArray, HostArray
-from functrace.core.devices import CPU, CUDA, Device, current_device, on_gpu, why_cuda_is_unusable
+from functrace.core.array import Array, ConcreteArray
+from functrace.core.devices import Device, current_device, listed_devices
 from functrace.core.dtypes import DType
 from functrace.core.errors import located
 from functrace.core.types import ArrayType
@@ -33,30 +33,27 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
         raise TypeError(
             located(f"from_dlpack needs an array with __dlpack__, not {type(x).__name__}.")
         )
-    data = viewed(x)
-    home, number = (CPU, CPU.id) if isinstance(data, np.ndarray) else (CUDA, data.device.id)
+    home, data = viewed(x)
+    number = home.id_of(data)
     target, dtype = home if device is None else as_device(device), dtypes.resolve(data.dtype)
     if copy is False and (target is not home or number != home.id):
         problem = f"Moving an array from {home.name}:{number} to {target} needs a copy."
         raise ValueError(located(problem))
     if copy or number != home.id:
-        return placed(copied(data, dtype), device)
-    return placed(ARRAY_CLASS[home](data, ArrayType(data.shape, dtype)), device)
+        return placed(copied(home, data, dtype), device)
+    return placed(ConcreteArray(data, ArrayType(data.shape, dtype), home), device)
 
 
-def _shared(x: ConcreteArray) -> Any:
-    """The buffer to show another library. Not all can read negative strides, so it is row-major."""
-    if x.dtype is dtypes.KEY:
-        problem = "A typed random key cannot be shared with another library."
-        raise BufferError(located(problem, "Use random.key_data(key) to get its bits."))
-    if not x.buffer.flags.c_contiguous or not getattr(x.buffer.flags, "writeable", True):
-        x.known_buffer = x.copied_buffer()
-    return x.buffer
+def _exported(x: ConcreteArray) -> ConcreteArray:
+    if not x.device.dlpack_types:
+        raise BufferError(located(f"An array on {x.device} cannot be shared through DLPack."))
+    return x
 
 
 def _to_dlpack(self: ConcreteArray, *, copy: bool | None = None, **options: Any) -> Any:
+    _exported(self)
     # Equal scalars may share one buffer, which a consumer that writes would spoil for all.
-    data = self.copied_buffer() if copy or self.size == 1 and copy is None else _shared(self)
+    data = self.copied_buffer() if copy or self.size == 1 and copy is None else self.shared_buffer()
     is_bfloat16 = narrow_floats.is_bfloat16(self.dtype)
     options = {name: value for name, value in options.items() if value is not None}
     export = (data.view(np.uint16) if is_bfloat16 else data).__dlpack__
@@ -66,8 +63,10 @@ def _to_dlpack(self: ConcreteArray, *, copy: bool | None = None, **options: Any)
     return capsule
 
 
-def _to_buffer(self: HostArray, flags: int) -> memoryview:
-    return memoryview(_shared(self)).toreadonly()
+def _to_buffer(self: ConcreteArray, flags: int) -> memoryview:
+    if not self.device.is_host:
+        raise TypeError(f"An array on {self.device} is not a bytes-like object.")
+    return memoryview(self.shared_buffer()).toreadonly()
 
 
 def _namespace(self: Array, *, api_version: str | None = None) -> ModuleType:
@@ -89,19 +88,14 @@ def _to_bytes(self: Array, order: Any = "C") -> bytes:
 _PROTOCOLS: dict[type, dict[str, Any]] = {
     Array: {"__array_namespace__": _namespace, "to_device": _to_device, "tobytes": _to_bytes},
     ConcreteArray: {
+        "__buffer__": _to_buffer,
         "__dlpack__": _to_dlpack,
-        "__dlpack_device__": lambda self: self.buffer.__dlpack_device__(),
+        "__dlpack_device__": lambda self: _exported(self).buffer.__dlpack_device__(),
         "addressable_data": lambda self, index: [self][index],
         "copy_to_host_async": lambda self: None,  # only a hint: a later read waits for the data
         "is_fully_addressable": True,
         "is_fully_replicated": True,
-        "unsafe_buffer_pointer": lambda self: self.address,
-    },
-    HostArray: {"__buffer__": _to_buffer},
-    CudaArray: {
-        "__cuda_array_interface__": property(
-            on_gpu(lambda self: _shared(self).__cuda_array_interface__)
-        )
+        "unsafe_buffer_pointer": lambda self: self.handle,
     },
 }
 for _class, _attributes in _PROTOCOLS.items():
@@ -119,7 +113,7 @@ class __array_namespace_info__:
         return current_device()
 
     def devices(self) -> list[Device]:
-        return [CPU] if why_cuda_is_unusable() else [CPU, CUDA]
+        return sorted((x for x in listed_devices() if not x.why_unusable()), key=repr)
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
         kinds = {

@@ -6,19 +6,13 @@ from typing import Any
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.array import Array, HostArray
-from functrace.core.devices import CPU, CUDA
+from functrace.core.array import Array, ConcreteArray
+from functrace.core.devices import device_of
 from functrace.core.primitive import Primitive
 from functrace.core.tracing import trace_closed
 from functrace.core.types import ArrayType
 from functrace.primitives.control import cond
 from functrace.primitives.pointwise import converted
-
-
-def _host_copies(xp: Any, buffers: Sequence[Any], types: Sequence[ArrayType]) -> list[Array]:
-    """Python may keep its arguments, and compiled code reuses the memory that they came in."""
-    copy = np.array if xp is np else xp.asnumpy
-    return [HostArray(copy(buffer), type) for buffer, type in zip(buffers, types, strict=True)]
 
 
 def _call(
@@ -28,7 +22,11 @@ def _call(
     takes: Sequence[ArrayType],
     **params: Any,
 ) -> Sequence[np.ndarray]:
-    return (CPU if xp is np else CUDA).left(function)(*_host_copies(xp, buffers, takes))
+    device = device_of(xp)
+    # Python may keep its arguments, and compiled code reuses the memory that they came in.
+    copy: Callable[[Any], np.ndarray] = np.array if device.is_host else device.to_numpy
+    arrays = [ConcreteArray(copy(x), type) for x, type in zip(buffers, takes, strict=True)]
+    return device.left(function)(*arrays)
 
 
 # `function` maps arrays of the types `takes` to new NumPy arrays of the types `gives`. It may be

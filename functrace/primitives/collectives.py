@@ -14,7 +14,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array, Constant
 from functrace.core.axes import NamedAxis, Pattern
-from functrace.core.devices import gpu_transfers
+from functrace.core.devices import device_of
 from functrace.core.errors import NotLinearError, TracedValueError, located
 from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType
@@ -137,10 +137,7 @@ def _send(xp: Any, x: Any, *, axis: NamedAxis, pattern: Pattern, place: int, wha
     assert world
     (type,) = _infer(ArrayType(x.shape, x.dtype), axis=axis, pattern=pattern, place=place)
     result = xp.empty(type.shape, x.dtype)
-    if xp is np:
-        world.exchange(pattern, what, x, result)
-    else:
-        gpu_transfers().through_host(x, result, lambda *pair: world.exchange(pattern, what, *pair))
+    device_of(xp).through_host(x, result, lambda *pair: world.exchange(pattern, what, *pair))
     return [result]
 
 

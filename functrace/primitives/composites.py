@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from functrace.core.array import Array, CudaArray, HostArray
+from functrace.core.array import Array, ConcreteArray
+from functrace.core.devices import device_of
 from functrace.core.primitive import Primitive
 from functrace.core.settings import config
 from functrace.core.tracing import suspended
@@ -17,9 +16,10 @@ def eager_form(function: Callable[..., Any]) -> Callable[..., Any]:
     """A primitive's `impl`, from a function of arrays."""
 
     def impl(xp: Any, *buffers: Any, **params: Any) -> Any:
-        wrap = HostArray if xp is np else CudaArray
-        with suspended(), config.override("device", "cpu" if xp is np else "cuda"):
-            result = function(*(wrap(x, ArrayType(x.shape, x.dtype)) for x in buffers), **params)
+        device = device_of(xp)
+        arrays = [ConcreteArray(x, ArrayType(x.shape, x.dtype), device) for x in buffers]
+        with suspended(), config.override("device", device.name):
+            result = function(*arrays, **params)
             return [x.buffer for x in result] if isinstance(result, list) else result.buffer
 
     return impl

@@ -4,8 +4,6 @@ import functools
 import importlib
 from typing import Any
 
-import numpy as np
-
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located
@@ -42,23 +40,11 @@ def _fft_impl(xp: Any, x: Any, *, kind: str, axes: Axes, length: int, norm: str)
             ArrayType(x.shape, x.dtype), kind=kind, axes=axes, length=length, norm=norm
         )
         return xp.zeros(type.shape, type.dtype)
-    if xp is not np:
-        return _on_gpu(xp, x, kind, axes, length, norm)
     workers = config.num_threads if x.size >= _MIN_THREADED else 1
     if len(axes) == 1:
         return _scipy_function(kind)(x, length, axes[0], norm, workers=workers)
     lengths = [*(x.shape[axis] for axis in axes[:-1]), length]
     return _scipy_function(f"{kind}n")(x, lengths, axes, norm, workers=workers)
-
-
-def _on_gpu(xp: Any, x: Any, kind: str, axes: Axes, length: int, norm: str) -> Any:
-    if kind != "irfft":
-        return getattr(xp.fft, f"{kind}n")(x, axes=axes, norm=norm)
-    # cuFFT's result is undefined unless the terms that are their own mirror images are real.
-    x = xp.fft.ifftn(x, axes=axes[:-1], norm=norm) if axes[:-1] else x.copy()
-    for place in [0] if length % 2 else [0, length // 2]:
-        x.imag[(slice(None),) * axes[-1] + (place,)] = 0
-    return xp.fft.irfft(x, length, axes[-1], norm)
 
 
 def normalized(x: Array, kind: str, count: int, norm: str) -> Array:

@@ -8,8 +8,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import numpy as np
-
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import FLOATING
@@ -29,12 +27,8 @@ _LIBRARY_LEAST = 1e-290
 
 
 def _library_impl(xp: Any, *buffers: Any, complement: bool) -> Any:
-    if len(buffers) == 2:
-        return special("gammaincc" if complement else "gammainc")(xp, *buffers)
-    if not complement or xp is np:
-        return special("betaincc" if complement else "betainc")(xp, *buffers)
-    a, b, x = buffers  # CuPy has no complement, and 1 - x would round a small x away
-    return xp.where(x < 1e-3, math.nan, special("betainc")(xp, b, a, 1 - x))
+    name = "gammainc" if len(buffers) == 2 else "betainc"
+    return special(f"{name}c" if complement else name)(xp, *buffers)
 
 
 def _trusted_impl(xp: Any, *buffers: Any, complement: bool, logarithm: bool) -> Any:

@@ -8,7 +8,6 @@ writes nothing, which makes gather and scatter-add exact transposes.
 import functools
 import math
 import operator
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +18,6 @@ from functrace.core.array import Array
 from functrace.core.dtypes import DType
 from functrace.core.errors import NotLinearError, located
 from functrace.core.primitive import Linear, Primitive, tangent_rule
-from functrace.core.settings import config
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import (
     batch_all,
@@ -53,7 +51,7 @@ def _gather_type(x: ArrayType, *indices: ArrayType) -> ArrayType:
     return x.with_shape(indices[0].shape + x.shape[len(indices) :])
 
 
-def _inside(indices: Sequence[Any], shape: Sequence[int]) -> Any:
+def in_bounds(indices: Sequence[Any], shape: Sequence[int]) -> Any:
     """Where every index is in range. Works on arrays and on buffers."""
     inside = None
     for index, length in zip(indices, shape):
@@ -83,7 +81,7 @@ def _gather_impl(xp: Any, x: Any, *indices: Any) -> Any:
         return xp.zeros(indices[0].shape + x.shape[len(indices) :], x.dtype)
     if xp is np and (places := _numpy_places(indices, x.shape)):
         return x[places]
-    inside = _inside(indices, x.shape)
+    inside = in_bounds(indices, x.shape)
     found = x[tuple(xp.where(inside, index.astype(np.intp), 0) for index in indices)]
     inside = inside.reshape(inside.shape + (1,) * (x.ndim - len(indices)))
     return xp.where(inside, found, xp.zeros((), x.dtype))
@@ -141,78 +139,11 @@ def scatter_accumulator(dtype: DType, combine: str, conflicts: int) -> DType:
     return dtypes.float32 if dtype in dtypes.HALF else dtype
 
 
-def _combine_atomically(xp: Any, rows: Any, places: Any, values: Any, combine: str) -> Any:
-    """`ufunc.at`, within what CuPy has: int32, uint32, uint64 and the two wide floats."""
-    dtype, at = rows.dtype, getattr(xp, UFUNCS[combine]).at
-    if dtype in dtypes.COMPLEX:
-        parts = rows.view(dtypes.to_real(dtype))
-        at(parts, places, xp.ascontiguousarray(values).view(parts.dtype))
-    elif dtype in dtypes.FLOATING and combine != "add":
-        # CuPy's atomic extremes lose NaNs and round to float32, so compare the floats as integers.
-        unsigned = dtypes.unsigned_like(dtype).type
-        top, nan = unsigned(1 << 8 * dtype.itemsize - 1), ~unsigned(0) * unsigned(combine == "max")
-
-        def rank(x: Any) -> Any:
-            bits = x.view(unsigned)
-            return xp.where(x != x, nan, xp.where(bits < top, bits | top, ~bits))
-
-        at(ranks := rank(rows), places, rank(values))
-        return xp.where(ranks < top, ~ranks, ranks ^ top).view(dtype)
-    elif dtype == dtypes.int64:  # flipping the top bit keeps the order among unsigned integers
-        top = np.uint64(0 if combine == "add" else 1 << 63)
-        rows = rows.view(np.uint64) ^ top
-        at(rows, places, values.astype(np.uint64) ^ top)
-        return (rows ^ top).view(dtype)
-    else:
-        rows = rows.astype(np.int32) if dtype.itemsize < 4 else rows
-        at(rows, places, values.astype(rows.dtype, copy=False))
-    return rows.astype(dtype, copy=False)
-
-
-def scatter_in_parallel(
-    xp: Any, x: Any, updates: Any, indices: Sequence[Any], combine: str, unique: bool
-) -> Any:
-    """A scatter that never waits for the device, nor relies on the order of its writes."""
-    if not x.size or not updates.size:
-        return x
-    dtype, count, places = x.dtype, math.prod(x.shape[: len(indices)]), 0
-    if dtype in dtypes.HALF and combine == "set":
-        x, updates = x.view(np.uint16), updates.view(np.uint16)
-    else:  # however few the updates, as atomic float32 sums flush subnormal numbers
-        wide = scatter_accumulator(dtype, combine, 1 if unique else sys.maxsize)
-        x, updates = x.astype(wide, copy=False), updates.astype(wide, copy=False)
-    for index, length in zip(indices, x.shape):
-        places = places * length + index.astype(np.int64)
-    # Writes out of range land in a spare row.
-    places = xp.where(_inside(indices, x.shape), places, np.int64(count)).reshape(-1)
-    rows = xp.zeros((count + 1, x.size // count), x.dtype)
-    rows[:count], values = x.reshape(count, -1), updates.reshape(places.size, -1)
-    if combine == "set":
-        if not unique:
-            order, last = xp.arange(places.size, dtype=np.uint64), xp.zeros(count + 1, np.uint64)
-            xp.maximum.at(last, places, order)
-            places = xp.where(last[places] == order, places, np.int64(count))
-        rows[places] = values
-        rows = rows.view(dtype)
-    elif unique:
-        rows[places] = getattr(xp, UFUNCS[combine])(rows[places], values)
-    else:
-        rows = _combine_atomically(xp, rows, places, values, combine)
-    return rows[:count].reshape(x.shape)
-
-
 def _scatter_impl(xp: Any, x: Any, updates: Any, *indices: Any, combine: str, unique: bool) -> Any:
-    if xp is not np:
-        # CuPy has no atomic product, and its atomic sums come in no fixed order.
-        unordered = combine == "add" and x.dtype in dtypes.INEXACT and config.deterministic
-        if unique or combine != "mul" and not unordered:
-            return scatter_in_parallel(xp, x, updates, indices, combine, unique)
-        buffers = [buffer.get() for buffer in (x, updates, *indices)]
-        return _scatter_impl(np, *buffers, combine=combine, unique=unique)
     result = x.astype(scatter_accumulator(x.dtype, combine, 1 if unique else indices[0].size), "C")
     places, values = _numpy_places(indices, x.shape), updates
     if places is None or combine == "set" and not unique:  # flat, the last writer is well defined
-        inside = np.asarray(_inside(indices, x.shape))
+        inside = np.asarray(in_bounds(indices, x.shape))
         places, values = tuple(index[inside].astype(np.intp) for index in indices), updates[inside]
     if combine == "set":
         result[places] = values
@@ -308,7 +239,7 @@ def _product_of_other_writers(
     place = full((count,), 0, dtypes.int64)
     for index, length in zip(indices, shape):
         place = place * length + converted(reshaped(index, (count,)), dtypes.int64)
-    place = select(reshaped(_inside(indices, shape), (count,)), place, like(place, -1))
+    place = select(reshaped(in_bounds(indices, shape), (count,)), place, like(place, -1))
     order = argsort(place, axis=0, dtype=dtypes.int64)
     place, values = gather(place, order), gather(reshaped(updates, (count, *trailing)), order)
     position, one = iota(size=count, dtype=dtypes.int64), like(updates, 1)

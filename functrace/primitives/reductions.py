@@ -38,7 +38,6 @@ COMBINERS |= {p.name: p for p in (ops.and_, ops.or_, ops.xor)}
 _ACCEPTS = {"add": NUMBER, "mul": NUMBER, "max": REAL | BOOL, "min": REAL | BOOL}
 UFUNCS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 UFUNCS |= {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
-_METHODS = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
 
 
 def identity(op: str, dtype: DType) -> Any:
@@ -66,21 +65,11 @@ def _reduce_type(x: ArrayType, *, op: str, axes: Axes) -> ArrayType:
     return x.with_shape(_kept(x.shape, axes))
 
 
-def _accumulator(dtype: DType) -> DType:
+def accumulator(dtype: DType) -> DType:
     """NumPy adds pairwise only along a contiguous axis, so eager sums accumulate wider."""
     if dtype in INEXACT:
         return dtypes.float64 if dtype in FLOATING else dtypes.complex128
     return dtype
-
-
-def _reduce_on_gpu(xp: Any, op: str, axes: Axes, x: Any) -> Any:
-    if op == "add":
-        return x.sum(axes, dtype=_accumulator(x.dtype))
-    if op in _METHODS:
-        return getattr(x, _METHODS[op])(axes)
-    for axis in reversed(axes):  # CuPy has no bitwise reductions
-        x = _running(xp, x, op, axis).take(-1, axis)
-    return x
 
 
 def _reducer(xp: Any, x: ArrayType, *, op: str, axes: Axes) -> Callable[[Any], Any]:
@@ -90,22 +79,11 @@ def _reducer(xp: Any, x: ArrayType, *, op: str, axes: Axes) -> Callable[[Any], A
     if dtype in HALF:
         widened = _reducer(xp, ArrayType(x.shape, dtypes.float32), op=op, axes=axes)
         return lambda buffer: widened(buffer.astype(np.float32))
-    if xp is not np:
-        return functools.partial(_reduce_on_gpu, xp, op, axes)
-    over, wide = getattr(np, UFUNCS[op]).reduce, _accumulator(dtype)
+    over, wide = getattr(np, UFUNCS[op]).reduce, accumulator(dtype)
     if op != "add":
         return lambda buffer: over(buffer, axes)
     if_packed = dtype if axes == tuple(range(x.ndim - len(axes), x.ndim)) else wide
     return lambda buffer: over(buffer, axes, if_packed if buffer.flags.c_contiguous else wide)
-
-
-def _running(xp: Any, x: Any, op: str, axis: int) -> Any:
-    """A running reduction by repeated doubling, for what CuPy lacks."""
-    x, distance = xp.moveaxis(x, axis, 0), 1
-    while distance < len(x):
-        combined = getattr(xp, UFUNCS[op])(x[:-distance], x[distance:])
-        x, distance = xp.concatenate([x[:distance], combined]), 2 * distance
-    return xp.moveaxis(x, 0, axis)
 
 
 Dual = tuple[Array, Array]  # a value and its tangent
@@ -196,12 +174,8 @@ def _running_reducer(
         forward = _running_reducer(xp, ArrayType(x.shape, dtype), op=op, axis=axis, reverse=False)
         turn = (lambda buffer: xp.flip(buffer, axis)) if reverse else (lambda buffer: buffer)
         return lambda buffer: turn(forward(turn(buffer.astype(dtype, copy=False))))
-    wide = _accumulator(x.dtype) if op == "add" else x.dtype
-    if xp is np:
-        return functools.partial(getattr(np, UFUNCS[op]).accumulate, axis=axis, dtype=wide)
-    if op in ("add", "mul"):
-        return lambda buffer: buffer.cumsum(axis, wide) if op == "add" else buffer.cumprod(axis)
-    return lambda buffer: _running(xp, buffer, op, axis)
+    wide = accumulator(x.dtype) if op == "add" else x.dtype
+    return functools.partial(getattr(np, UFUNCS[op]).accumulate, axis=axis, dtype=wide)
 
 
 def _cumulative_jvp(
@@ -303,7 +277,7 @@ def _argsort_by_counting(x: Array, *, axis: int, dtype: DType) -> Array | None:
 
 def _argsort(xp: Any, x: Any, *, axis: int, dtype: DType) -> Any:
     x, length = _comparable(x), x.shape[axis]
-    if xp is not np or x.dtype.itemsize != 4 or not _MIN_PACKED_SORT <= length < 2**32:
+    if not (xp is np and x.dtype.itemsize == 4 and _MIN_PACKED_SORT <= length < 2**32):
         return xp.argsort(x, axis, kind="stable")
     # NumPy's vectorized sort is several times as fast, and stable once no two keys are equal.
     keys = x = np.moveaxis(x, axis, -1)

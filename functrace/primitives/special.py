@@ -249,14 +249,14 @@ def _erfcx_slope(out: Array, x: Array) -> Array:
 erfcx = _unary("erfcx", special("erfcx"), _erfcx_slope, _erfcx)
 
 
-def _hankel_series(order: int, terms: int) -> list[float]:
+def hankel_series(order: int, terms: int) -> list[float]:
     series = [1.0]
     for k in range(1, terms):
         series.append(series[-1] * ((2 * k - 1) ** 2 - 4 * order**2) / (8 * k))
     return series
 
 
-def _hankel(size: Any, series: Sequence[float], sqrt: Rule) -> Any:
+def hankel(size: Any, series: Sequence[float], sqrt: Rule) -> Any:
     return polynomial(1 / size, series) / (math.sqrt(2 * math.pi) * sqrt(size))
 
 
@@ -276,20 +276,10 @@ def _scaled_bessel(x: Array, order: int) -> Array:
     start, near_terms, far_terms = _bessel_plan(x)
     size = abs(x)
     near = _bessel_series(x, order, near_terms) * exp(-size)
-    far = _hankel(size, _hankel_series(order, far_terms), sqrt)
+    far = hankel(size, hankel_series(order, far_terms), sqrt)
     if order:
         near, far = 0.5 * x * near, sign(x) * far
     return where(size < start, near, far)
-
-
-def _scaled_bessel_impl(order: int, xp: Any, x: Any) -> Any:
-    function = special(f"i{order}e")
-    if xp is np:
-        return function(xp, x)
-    # CuPy scales the function after computing it, by when it may have overflowed.
-    wide = x.astype(np.float64)
-    far = _hankel(abs(wide), _hankel_series(order, 7), xp.sqrt) * xp.sign(wide) ** order
-    return xp.where(abs(wide) < 600, function(xp, wide), far).astype(x.dtype)
 
 
 @widening_halves
@@ -302,14 +292,14 @@ def _scaled_bessel_slope(out: Array, x: Array, *, order: int) -> Array:
     else:
         near = bessel_i1e(x)
     size = where(abs(x) < start, start, abs(x))
-    slopes = [-(k + 0.5) * c for k, c in enumerate(_hankel_series(order, terms))]
-    far = _hankel(size, slopes, sqrt) / size
+    slopes = [-(k + 0.5) * c for k, c in enumerate(hankel_series(order, terms))]
+    far = hankel(size, slopes, sqrt) / size
     return where(abs(x) < start, near - sign(x) * out, far if order else sign(x) * far)
 
 
 def _scaled_bessel_primitive(order: int) -> Primitive:
     rules = functools.partial(_scaled_bessel_slope, order=order), lambda x: _scaled_bessel(x, order)
-    return _unary(f"bessel_i{order}e", functools.partial(_scaled_bessel_impl, order), *rules)
+    return _unary(f"bessel_i{order}e", special(f"i{order}e"), *rules)
 
 
 bessel_i0e, bessel_i1e = map(_scaled_bessel_primitive, (0, 1))

@@ -10,11 +10,11 @@ from functrace._placement import device_put
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
-from functrace.core.devices import CPU, CUDA, why_cuda_is_unusable
+from functrace.core.devices import CPU, listed_device
 from functrace.core.errors import DeviceError, located
 from functrace.core.narrow_floats import finfo
 from functrace.core.settings import config
-from functrace.kernels.runtime.executable import backend_for
+from functrace.kernels.backend import backend_for
 from functrace.transforms.jit.api import jit
 
 # The settings of each back end. Eager ones run even their loops operation by operation.
@@ -28,15 +28,13 @@ _BACKENDS: dict[str, dict[str, Any]] = {
 
 
 def _is_available(backend: str) -> bool:
-    if _BACKENDS[backend]["device"] == CUDA.name:
-        return not why_cuda_is_unusable()
     if backend == "cpu-simd":
         try:
             with config.override("cpu_code", "simd"):
                 backend_for(CPU).target()
         except DeviceError:
             return False
-    return True
+    return not listed_device(_BACKENDS[backend]["device"]).why_unusable()
 
 
 def _run(backend: str, fun: Callable[..., Any], args: Any) -> tuple[list[Array], trees.Tree]:

@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from functrace.core import dtypes
-from functrace.core.array import ARRAY_CLASS, Array, ConcreteArray, Constant
+from functrace.core.array import Array, ConcreteArray, Constant, to_device
 from functrace.core.conversion import scalar
+from functrace.core.devices import CPU, device_of
 from functrace.core.dtypes import COMPLEX, DType
 from functrace.core.eager import specialized
 from functrace.core.primitive import Primitive
@@ -217,13 +218,14 @@ def _complex_buffer(xp: Any, buffer: Any) -> Any:
 
 
 def _packed_array(x: ConcreteArray) -> ConcreteArray:
+    x = x if x.device.xp else to_device(x, CPU)
     buffer = x.device.entered(_packed_buffer)(x.device.xp, x.buffer, x.type)
-    return type(x)(buffer, packed_type(x.type))
+    return type(x)(buffer, packed_type(x.type), x.device)
 
 
 def _complex_array(x: ConcreteArray) -> ConcreteArray:
     buffer = x.device.entered(_complex_buffer)(x.device.xp, x.buffer)
-    return ARRAY_CLASS[x.device](buffer, ArrayType(buffer.shape, buffer.dtype))
+    return ConcreteArray(buffer, ArrayType(buffer.shape, buffer.dtype), x.device)
 
 
 @functools.cache
@@ -234,7 +236,8 @@ def _on_parts(primitive: Primitive) -> Primitive:
         takes, gives = complex_signature
         pairs = zip(buffers, takes)
         operands = [_complex_buffer(xp, x) if t.dtype in dtypes.COMPLEX else x for x, t in pairs]
-        results = primitive.listed(specialized(primitive.impl, xp, takes, params)(*operands))
+        impl = device_of(xp).eager_impl(primitive)
+        results = primitive.listed(specialized(impl, xp, takes, params)(*operands))
         return [_packed_buffer(xp, x, type) for x, type in zip(results, gives)]
 
     def on_arrays(*arrays: Any, complex_signature: Any, **params: Any) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from functrace.core import dtypes
-from functrace.core.array import Array, HostArray
+from functrace.core.array import Array, is_on_host
 from functrace.core.primitive import Primitive
 from functrace.core.program import Atom, Equation, Program, Var, reader_counts, without_dead_code
 from functrace.core.rewriting import Rewriter, RuleSet
@@ -72,7 +72,7 @@ class _LowerOperations(Rewriter):
         return super().inline(_with_narrowed_matmuls(program), arguments)
 
     def _is_invariant(self, x: Array) -> bool:
-        return self.atom(x) in self.invariant or not x.ndim and isinstance(x, HostArray)
+        return self.atom(x) in self.invariant or not x.ndim and is_on_host(x)
 
     def record(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]

@@ -6,16 +6,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from functrace.core import dtypes
-from functrace.core.array import cuda_view, host_view
-from functrace.core.devices import CPU, CUDA, Device
+from functrace.core.devices import CPU, Block, Device
+from functrace.core.errors import DeviceError
 from functrace.core.locks import hold_during_fork
 from functrace.core.resources import free_address_space, usable_memory
 from functrace.core.types import ArrayType, ceil_div
-
-Block = tuple[int, Any]  # an address, and the object that owns the memory there
 
 _SMALL = 1 << 14
 _MAX_SMALL_BLOCKS = 1024  # of each size
@@ -156,19 +152,12 @@ class Pool:
 
 
 def bytes_at(device: Device, address: int, size: int) -> Any:
-    """A NumPy or CuPy view of some memory, which it does not keep alive."""
-    view = cuda_view if device is CUDA else host_view
-    return view(None, address, ArrayType((size,), dtypes.uint8))
+    """A buffer over some memory, which it does not keep alive. For the debugging tools."""
+    if device.xp is None:
+        raise DeviceError(f"Timing steps and check_memory need an array module; {device} has none.")
+    return device.view(None, address, ArrayType((size,), dtypes.uint8))
 
 
-def _allocate_on_host(size: int) -> Block:
-    try:
-        owner = np.empty(size + 64, np.uint8)
-    except (MemoryError, ValueError, OverflowError):
-        raise MemoryError(f"Cannot allocate {size:,} bytes of host memory.") from None
-    return ceil_div(owner.ctypes.data, 64) * 64, owner
-
-
-HOST_POOL = Pool(_allocate_on_host, usable_memory() // 8, 64 << 20, free_address_space)
+HOST_POOL = Pool(CPU.allocate, usable_memory() // 8, 64 << 20, free_address_space)
 hold_during_fork(HOST_POOL.trimming)
 CPU.reserves.append(HOST_POOL)

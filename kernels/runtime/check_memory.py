@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from functrace.core import dtypes
-from functrace.core.devices import CUDA, Device
+from functrace.core.devices import Device
 from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.backend import Code
 from functrace.kernels.ir.plan import ALIGNMENT, Plan, Repeat, all_steps, buffers_of
@@ -61,7 +61,7 @@ class GuardedCode:
         for place, array in arrays[:first]:
             memory[place] = array
         expected = memory.copy()
-        base = memory.data.ptr if self._device is CUDA else memory.ctypes.data
+        base = self._device.row_major(memory)[0]
         self._code.run([base + start for start in starts])
         for place, array in arrays[first:]:
             array[:] = memory[place]

@@ -1,4 +1,4 @@
-"""Running a `HostCall` step: a primitive's eager form, on the buffers of a compiled program."""
+"""Running a `HostCall` step: a primitive's `impl`, on the memory of a compiled program."""
 
 import functools
 from collections.abc import Sequence
@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.array import cuda_view, host_view
-from functrace.core.devices import CUDA, Device
+from functrace.core.devices import CPU, Device, Handle
 from functrace.core.eager import specialized
 from functrace.core.errors import origin
 from functrace.core.tracing import suspended
@@ -17,16 +16,23 @@ from functrace.kernels.ir.plan import HostCall
 
 
 @functools.lru_cache(maxsize=1024)
-def _view(address: int, type: ArrayType, device: Device) -> Any:
+def _view(handle: Handle, type: ArrayType, device: Device) -> Any:
     """It owns nothing, and a loop asks for the same few again and again."""
-    return (cuda_view if device is CUDA else host_view)(None, address, type)
+    return device.view(None, handle, type)
 
 
-def run_library_call(step: HostCall, addresses: Sequence[int], device: Device) -> None:
-    """`addresses` are those of `step.buffers`. On a GPU, call it `on_gpu`."""
+def run_host_call(step: HostCall, handles: Sequence[Handle], device: Device) -> None:
+    """`handles` are those of `step.buffers`. The device must be `entered`."""
     types, count = (*step.operand_types, *step.result_types), len(step.operand_types)
-    views = [_view(address, type, device) for address, type in zip(addresses, types)]
-    function = specialized(step.primitive.impl, device.xp, step.operand_types, step.params)
+    if device.xp is None:  # the CPU does the work, on copies
+        copies = [CPU.row_major(device.download(*pair)) for pair in zip(handles, types)]
+        run_host_call(step, [address for address, _ in copies], CPU)
+        for handle, (_, values) in zip(handles[count:], copies[count:]):
+            device.upload(handle, values)
+        return
+    views = [_view(handle, type, device) for handle, type in zip(handles, types)]
+    impl = device.eager_impl(step.primitive)
+    function = specialized(impl, device.xp, step.operand_types, step.params)
     if not step.primitive.has_effects:
         function = device.retry_on_oom(function)
     outer, origin.source = origin.source, step.source

@@ -14,9 +14,9 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import ConcreteArray, to_device
-from functrace.core.devices import CUDA, Device
+from functrace.core.devices import Device
 from functrace.core.types import ArrayType
-from functrace.kernels.backend import Code
+from functrace.kernels.backend import Code, backend_for
 from functrace.kernels.ir.plan import (
     ALIGNMENT,
     Branch,
@@ -31,7 +31,6 @@ from functrace.kernels.ir.plan import (
     uses,
 )
 from functrace.kernels.runtime.allocator import Lease, bytes_at
-from functrace.kernels.runtime.executable import backend_for
 
 _MAX_SAMPLES = 7
 _SECONDS_FOR_SAMPLES = 0.02
@@ -82,12 +81,12 @@ class Stepper:
     def _compiled(self, step: Step) -> tuple[Code, list[Buffer]]:
         if id(step) not in self._codes:
             plan, entries = _alone(step)
-            self._codes[id(step)] = self.backend.build(plan), entries
+            self._codes[id(step)] = self.backend.compile(plan), entries
         return self._codes[id(step)]
 
     @functools.cached_property
     def _preamble(self) -> list[str]:
-        return self.backend.build(Plan((), (), (), (), {}, 0)).source.splitlines()
+        return self.backend.compile(Plan((), (), (), (), {}, 0)).source.splitlines()
 
     def source_of(self, step: Step) -> str:
         """The generated code of one step, less the lines with which every program starts."""
@@ -119,7 +118,7 @@ class Stepper:
     ) -> float:
         """The least time of a run. Afterwards the buffers are as one run leaves them."""
         addresses = list(map(self._address, buffers))
-        wait = CUDA.xp.cuda.Stream.null.synchronize if self.device is CUDA else lambda: None
+        wait = self.device.synchronize
 
         def sample(runs: int) -> float:
             restore()
@@ -167,11 +166,11 @@ class Stepper:
         for position, donor in plan.reuses.items():
             table[len(given) + position] = table[donor]
         for buffer, x in zip(table, given):
-            self._contents(buffer)[...] = bytes_at(self.device, x.address, x.nbytes)
+            self._contents(buffer)[...] = bytes_at(self.device, x.handle, x.nbytes)
 
         restore = self._snapshot(table[donor] for donor in plan.reuses.values())
         whole = dataclasses.replace(plan, steps=_rebuilt(plan.steps, lambda buffer: buffer))
-        total = self._time(self.backend.build(whole), table, restore, 1)
+        total = self._time(self.backend.compile(whole), table, restore, 1)
         restore()
         last_use = {b: n for n, step in enumerate(plan.steps) for b, _ in uses(step)}
         for number, step in enumerate(plan.steps):

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from functrace.core.array import Array, ConcreteArray, common_device, to_device
-from functrace.core.devices import CPU, CUDA
+from functrace.core.devices import Device
 from functrace.core.errors import DeviceError, located
 from functrace.core.primitive import Primitive
 from functrace.core.tracing import trace_closed
 from functrace.core.types import ArrayType
-from functrace.kernels.runtime.executable import Executable, backend_for
+from functrace.kernels.backend import backend_for
+from functrace.kernels.runtime.executable import Executable
 
 
 @dataclass(frozen=True)
@@ -65,16 +66,16 @@ def _on_cpu(*operands: Array, call: UserCall) -> list[Array]:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled_alone(call: UserCall) -> Executable:
-    form = functools.partial(backend_for(CUDA).target().forms[user_kernel], call=call)
-    program = trace_closed(form, call.takes)
-    return Executable(program, program, CUDA, frozenset())
+def _compiled_alone(call: UserCall, device: Device) -> Executable:
+    lower = backend_for(device).target().forms.get(user_kernel, _on_cpu)
+    program = trace_closed(functools.partial(lower, call=call), call.takes)
+    return Executable(program, program, device, frozenset())
 
 
 def _run(*operands: ConcreteArray, call: UserCall) -> Any:
     device = common_device(operands, f"The kernel `{call.name}`")
     placed = [to_device(x, device) for x in operands]
-    return _on_cpu(*placed, call=call) if device is CPU else _compiled_alone(call)(placed)
+    return _on_cpu(*placed, call=call) if device.is_host else _compiled_alone(call, device)(placed)
 
 
 user_kernel = Primitive(

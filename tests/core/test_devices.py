@@ -15,8 +15,9 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import testing
 from functrace.core import devices
-from functrace.core.devices import why_cuda_is_unusable
-from functrace.core.gpu_scope import GpuScope
+from functrace.kernels.backends.cuda import probe
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
+from functrace.kernels.backends.cuda.scope import GpuScope
 from tests.support.backends import needs_gpu, on_each_device, slowly
 from tests.support.processes import run_python
 
@@ -206,9 +207,10 @@ class MockDriver(NamedTuple):
     ],
 )
 def test_unusable_cuda_names_the_missing_part(driver, missing, warnings, monkeypatch, recwarn):
-    for name in "_driver_status", "why_cuda_is_unusable", "_best_device":  # forget this machine
-        monkeypatch.setattr(devices, name, functools.cache(getattr(devices, name).__wrapped__))
-    monkeypatch.setattr(devices, "cuda_driver", lambda: driver)
+    cached = (probe, "driver_status"), (probe, "why_cuda_is_unusable"), (devices, "_best_device")
+    for module, name in cached:  # forget this machine
+        monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
+    monkeypatch.setattr(probe, "cuda_driver", lambda: driver)
     nvrtc = mock.Mock(nvrtcGetSupportedArchs=lambda: (0, [75, 90]))
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", nvrtc)
     monkeypatch.setitem(sys.modules, "cupy", None if "CuPy" in missing else mock.Mock())
@@ -228,7 +230,9 @@ def test_the_gpu_scope_puts_back_the_programs_context_and_stream(monkeypatch):
     cupy.cuda.driver.ctxGetCurrent = lambda: current["context"]
     cupy.cuda.driver.ctxSetCurrent = lambda context: current.update(context=context)
     driver.cuDevicePrimaryCtxRetain = lambda context, device: setattr(context._obj, "value", 1)
-    monkeypatch.setitem(sys.modules, "functrace.core.subnormals", mock.Mock())
+    monkeypatch.setitem(
+        sys.modules, "functrace.kernels.backends.cuda.eager.subnormals", mock.Mock()
+    )
     scope, look = GpuScope(cupy, driver), lambda: (current["context"], current["stream"])
 
     current.update(context=2, stream=theirs)

@@ -10,7 +10,8 @@ import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
-from functrace.core import devices
+from functrace.kernels.backends.cuda.device import CUDA
+from functrace.kernels.backends.cuda.probe import cuda_driver
 from tests.support.backends import needs_gpu, slowly
 from tests.support.processes import run_python
 
@@ -20,7 +21,7 @@ VALUES = np.arange(64, dtype=np.float32).reshape(8, 8)
 
 @pytest.fixture
 def cupy():
-    return devices.CUDA.xp
+    return CUDA.xp
 
 
 def delay(cupy):
@@ -86,7 +87,7 @@ def test_per_thread_default_streams(monkeypatch):
 @contextlib.contextmanager
 def another_context():
     """As when the program has made another GPU current."""
-    driver, context = devices.cuda_driver(), ctypes.c_void_p()
+    driver, context = cuda_driver(), ctypes.c_void_p()
     assert not driver.cuCtxCreate_v2(ctypes.byref(context), 0, 0)
     try:
         yield context.value
@@ -102,7 +103,7 @@ def test_work_does_not_follow_the_current_context(cupy):
         check_work()
         kept = ft.jit(lambda x: x - 3)(jnp.tile(x, 1 << 12)).block_until_ready()
         note(x)
-        assert devices.CUDA.memory_stats()["bytes_in_use"] >= kept.nbytes
+        assert CUDA.memory_stats()["bytes_in_use"] >= kept.nbytes
         assert seen == [context] and current() == context
     assert kept.max() == -2
     with concurrent.futures.ThreadPoolExecutor(1) as thread:  # which has no context at all
@@ -131,7 +132,7 @@ def test_running_out_of_memory_without_cupys_pool(cupy, transform):
         with pytest.raises(MemoryError, match=r"[\d,]+ of its [\d,]+ bytes are held"):
             transform(jnp.outer)(x, x)
         assert x.sum() == 1 << 20
-        assert min(devices.CUDA.memory_stats().values()) >= 0
+        assert min(CUDA.memory_stats().values()) >= 0
 
 
 class Described:
@@ -153,7 +154,7 @@ def test_bfloat16_by_either_protocol(cupy):
 
 def test_an_array_on_another_gpu_is_copied(cupy, monkeypatch):
     source = cupy.asarray(VALUES).T
-    monkeypatch.setattr(devices.Device, "id", 1)  # so that the only GPU is another
+    monkeypatch.setattr(CUDA, "id", 1)  # so that the only GPU is another
     copies = jnp.from_dlpack(source), jnp.asarray(source)
     with pytest.raises(ValueError, match=r"from cuda:0 .* needs a copy"):
         jnp.from_dlpack(source, copy=False)

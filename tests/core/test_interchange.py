@@ -9,7 +9,7 @@ import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
-from functrace.core.devices import why_cuda_is_unusable
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 
 
 def on_cpu(values, dtype=None):

@@ -1,5 +1,6 @@
 """Jobs under a real mpiexec, on this machine."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -13,6 +14,7 @@ import pytest
 
 import functrace as ft
 from functrace.distributed import _resources
+from functrace.kernels.backends.cuda import probe
 from tests.distributed import cases, member
 from tests.support.backends import needs_gpu
 from tests.support.processes import ROOT, run_python
@@ -168,12 +170,12 @@ def test_cores_are_shared_among_those_that_may_use_them():
 def test_gpus_are_dealt_in_turn(monkeypatch, listed, expected):
     environment = {"CUDA_VISIBLE_DEVICES": listed} if listed else {}
     monkeypatch.setattr(os, "environ", environment)
-    monkeypatch.setattr(_resources, "_installed_gpus", lambda: 4)
-    monkeypatch.setattr(_resources, "has_started_cuda", lambda: False)
+    monkeypatch.setattr(probe, "_installed_gpus", lambda: 4)
+    monkeypatch.setattr(probe, "driver_status", status := functools.cache(lambda: 0))
     with ft.default_device(None):
-        _resources.take_gpu(5)
+        probe.take_gpu(5)
         assert environment == {"CUDA_VISIBLE_DEVICES": expected}
         environment.clear()
-        monkeypatch.setattr(_resources, "has_started_cuda", lambda: True)
+        status()  # CUDA starts
         with pytest.raises(ft.errors.DeviceError, match="before making any array"):
-            _resources.take_gpu(5)
+            probe.take_gpu(5)

@@ -12,10 +12,10 @@ import numpy as np
 
 import functrace as ft
 import functrace.numpy as jnp
-from functrace.core.array import HostArray
+from functrace.core.array import ConcreteArray
 from functrace.core.devices import device_named
 from functrace.core.tracing import interpret, trace_closed
-from functrace.kernels.runtime.executable import backend_for
+from functrace.kernels.backend import backend_for
 from tests.fuzz.comparison import difference
 from tests.fuzz.namespace import NAMES, PLAIN_NAMES, load
 from tests.support.backends import EMITTERS
@@ -31,7 +31,7 @@ def fenced(x, at_end):
     start = page + (size - x.nbytes) * at_end
     copy = memory[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
     copy[...] = x
-    return HostArray(copy, x.type)
+    return ConcreteArray(copy, x.type)
 
 
 def _other_costs(target, choice):

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.array import HostArray
+from functrace.core.array import ConcreteArray
 from functrace.core.primitive import Primitive, state
 
 _EXACT = {"select", "neg", "sign", "floor", "ceil", "round", "eq", "ne", "lt", "le", "bitcast"}
@@ -47,7 +47,7 @@ def _shaken(x, random, rounds, any_zero):
         )
     if any_zero or rounds and x.dtype in dtypes.COMPLEX:
         data = np.where((data == 0) & (random.random(x.shape) < 0.5), -data, data)
-    return HostArray(data.astype(x.dtype), x.type)
+    return ConcreteArray(data.astype(x.dtype), x.type)
 
 
 def _terms(name, operands, params):

@@ -9,7 +9,7 @@ how to try a new one.
 import pytest
 
 import functrace as ft
-from functrace.core.devices import why_cuda_is_unusable
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 from tests.ops import checks
 from tests.ops.selection import table_rows
 from tests.support.backends import EMITTERS, emitting

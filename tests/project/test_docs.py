@@ -9,8 +9,8 @@ import types
 import pytest
 
 import functrace as ft
-from functrace.core.devices import why_cuda_is_unusable
 from functrace.core.settings import SETTINGS
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -7,7 +7,7 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
-from functrace.core.devices import why_cuda_is_unusable
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 
 EMITTERS = {
     "simd": {"device": "cpu", "cpu_code": "simd"},

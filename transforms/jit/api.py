@@ -163,7 +163,7 @@ class Jitted(Wrapper):
                     parts.append(tree)
                     break
             for x in arrays:
-                parts.append(type(x))
+                parts.append(x.placement)
                 parts.append(x.type)
             key: Hashable = tuple(parts)
             ready = self._ready.get(key)

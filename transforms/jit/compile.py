@@ -15,8 +15,9 @@ from functrace.core.primitive import EAGER_RULES
 from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.core.tracing import interpret, suspended
+from functrace.kernels.backend import backend_for
 from functrace.kernels.pipeline import canonicalize
-from functrace.kernels.runtime.executable import Executable, backend_for
+from functrace.kernels.runtime.executable import Executable
 from functrace.primitives.calls import compiled_call
 from functrace.transforms.simplify.driver import simplify
 

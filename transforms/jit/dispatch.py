@@ -1,6 +1,6 @@
 """The dispatch fast path, for jit cache hits. It is all the overhead that such a call has.
 
-A call's key is its settings, static arguments and structure, and the class and type of each array.
+A call's key is its settings, static arguments and structure, and the device and type of each array.
 """
 
 from collections.abc import Hashable, Sequence

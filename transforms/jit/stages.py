@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from functrace.core.array import ConcreteArray, to_device
-from functrace.core.devices import CUDA, Device, device_named
+from functrace.core.devices import Device, listed_device
 from functrace.core.errors import entry_point, located
 from functrace.core.float0 import flatten_values
 from functrace.core.primitive import require_concrete
@@ -48,9 +48,7 @@ class Lowered:
     @entry_point
     def compile(self, device: str | None = None) -> "Compiled":
         """Compile for the arguments' device, or for "cpu" or "cuda". Compiling needs no GPU."""
-        if device is None:
-            return Compiled(self, self.device)
-        return Compiled(self, CUDA if device == "cuda" else device_named(device))
+        return Compiled(self, self.device if device is None else listed_device(device))
 
 
 class MemoryAnalysis(NamedTuple):

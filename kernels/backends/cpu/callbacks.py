@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from functrace.core.devices import CPU
 from functrace.kernels.ir.plan import HostCall
-from functrace.kernels.runtime.host_calls import run_library_call
+from functrace.kernels.runtime.host_calls import run_host_call
 
 
 class _Failure(threading.local):
@@ -23,7 +23,7 @@ class Callbacks:
     def __init__(self, steps: Sequence[HostCall]) -> None:
         def dispatch(number: int, addresses: Sequence[int]) -> int:
             try:
-                run_library_call(steps[number], addresses[: len(steps[number].buffers)], CPU)
+                run_host_call(steps[number], addresses[: len(steps[number].buffers)], CPU)
             except BaseException as error:  # ctypes would print it and carry on
                 _failure.error = error
                 return 0

@@ -2,8 +2,9 @@
 
 import functools
 
+from functrace.core.devices import Device
 from functrace.core.dtypes import FLOATING
-from functrace.kernels.backend import Code, Target
+from functrace.kernels.backend import Backend, Target
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.library import factorizations
@@ -14,12 +15,9 @@ from functrace.kernels.backends.cuda.memory import pool
 from functrace.kernels.backends.cuda.runtime.runner import CudaCode
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.backends.cuda.vendor.cufft import fft_form
-from functrace.kernels.ir.plan import Plan
 from functrace.kernels.runtime.user_kernel import user_kernel
 from functrace.primitives.fft import fft
 from functrace.primitives.reductions import argsort
-
-__all__ = ["build", "pool", "target"]
 
 _MAX_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
 _MAX_PLAIN_SUM = 12_000
@@ -63,5 +61,6 @@ def target() -> Target:
     )
 
 
-def build(plan: Plan) -> Code:
-    return CudaCode(plan)
+@functools.cache
+def backend(device: Device) -> Backend:
+    return Backend(target, CudaCode, pool)

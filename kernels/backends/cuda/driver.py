@@ -9,16 +9,15 @@ from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-from functrace.core.devices import (
+from functrace.core.errors import DeviceError
+from functrace.kernels.backends.cuda.probe import (
     cuda_driver,
     driver_version,
     gpu_architecture,
     gpu_attribute,
-    gpu_scope,
-    on_gpu,
     why_cuda_is_unusable,
 )
-from functrace.core.errors import DeviceError
+from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu
 
 Handle = int
 

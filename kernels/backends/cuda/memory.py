@@ -1,4 +1,4 @@
-"""Device memory. It comes from CuPy's pool, so eager and compiled code share what either frees.
+"""The memory of compiled code: a pool for its results, and an arena for its scratch.
 
 Memory may be freed while queued work still uses it: its next user queues on the same stream.
 """
@@ -6,23 +6,18 @@ Memory may be freed while queued work still uses it: its next user queues on the
 import functools
 import threading
 
-from functrace.core.devices import CUDA, allocate_on_gpu
 from functrace.kernels.backends.cuda import driver
-from functrace.kernels.runtime.allocator import Block, Pool
+from functrace.kernels.backends.cuda.device import CUDA
+from functrace.kernels.runtime.allocator import Pool
 
 # Guards the arena, cuBLAS's handle, the capture stream and the arguments of direct launches.
 # A garbage collection inside it can run any code, so it must be re-entrant.
 LOCK = threading.RLock()
 
 
-def allocate(size: int) -> Block:
-    pointer = allocate_on_gpu(size)
-    return pointer.ptr, pointer
-
-
 @functools.cache
 def pool() -> Pool:
-    CUDA.reserves.append(made := Pool(allocate, driver.limits().memory // 16))
+    CUDA.reserves.append(made := Pool(CUDA.allocate, driver.limits().memory // 16))
     return made
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import functrace as ft
-from functrace.core.devices import why_cuda_is_unusable
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 from tests.support.backends import EMITTERS, emitting
 
 

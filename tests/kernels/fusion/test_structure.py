@@ -74,9 +74,9 @@ def test_a_donated_array_is_updated_where_it_lies():
     x = ft.jit(lambda: jnp.zeros(5000))()
     (kernel,) = plan_of(update, x, 7, donate_argnums=0).kernels
     assert sum(isinstance(s, Store) for s in walk(kernel.statements)) == 1 and kernel.work < 100
-    address = x.address
+    address = x.handle
     y = ft.jit(update, donate_argnums=0)(x, 7)
-    assert y.address == address and y[7] == y.sum() == 1
+    assert y.handle == address and y[7] == y.sum() == 1
     with pytest.raises(RuntimeError, match="donated"):
         x + 1
 

@@ -15,7 +15,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from functrace.core.dtypes import DType, bool_, int32, int64
-from functrace.kernels.backend import Target
+from functrace.kernels.backend import Backend, Target
 from functrace.kernels.backends.cpu import machine, numba_support
 from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
 from functrace.kernels.backends.cpu.scalar.emitter import Source, kernel_source, stored_type
@@ -31,7 +31,7 @@ from functrace.kernels.ir.plan import (
     Step,
     While,
 )
-from functrace.kernels.runtime.allocator import HOST_POOL, Pool
+from functrace.kernels.runtime.allocator import HOST_POOL
 from functrace.kernels.runtime.disk_cache import cached
 
 _HEADER = """\
@@ -53,10 +53,6 @@ def target() -> Target:
     # A wide lane unrolls to thousands of statements, which would take Numba minutes.
     chunks = functools.partial(chunk_count, lanes=1)
     return dataclasses.replace(CPU_TARGET, chunk_count=chunks, max_instance_scalars=16)
-
-
-def pool() -> Pool:
-    return HOST_POOL
 
 
 class _Module(Source):
@@ -190,4 +186,4 @@ class NumbaCode:
             raise_failure()
 
 
-build = NumbaCode
+BACKEND = Backend(target, NumbaCode, lambda: HOST_POOL)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from functrace.core.settings import config
-from functrace.kernels.backend import Target
+from functrace.kernels.backend import Backend, Serializer, Target
 from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
 from functrace.kernels.backends.cpu.library import (
     attention,
@@ -45,7 +45,7 @@ from functrace.kernels.ir.plan import (
     While,
     all_steps,
 )
-from functrace.kernels.runtime.allocator import HOST_POOL, Pool
+from functrace.kernels.runtime.allocator import HOST_POOL
 
 _WORK_OF_A_THREAD = 6000  # less is not worth waking one for
 _BRIEF_WORK = 2000  # a call this short keeps the interpreter lock
@@ -72,10 +72,6 @@ def target() -> Target:
         forms=attention.FORMS | factorizations.FORMS | sorting.FORMS,
         functions=functions,
     )
-
-
-def pool() -> Pool:
-    return HOST_POOL
 
 
 class _Main:
@@ -292,15 +288,11 @@ def build(plan: Plan) -> SimdCode:
     return SimdCode(main.listing, main.library_calls)
 
 
-def record(plan: Plan) -> _Listing | None:
-    """Plain data from which `restore` makes the code, unless that calls back into Python."""
+def _serialize(plan: Plan) -> _Listing | None:
+    """Plain data from which `SimdCode` is made, unless that calls back into Python."""
     calls_back = any(isinstance(step, HostCall) for step in all_steps(plan.steps))
     return None if calls_back else _Main(plan).listing
 
 
-def identity() -> list[str]:
-    """All else that a record depends on."""
-    return cache_key(str(config.num_threads))
-
-
-restore = SimdCode
+_SERIALIZER = Serializer(_serialize, SimdCode, lambda: cache_key(str(config.num_threads)))
+BACKEND = Backend(target, build, lambda: HOST_POOL, _SERIALIZER)

@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.devices import on_gpu, why_cuda_is_unusable
 from functrace.core.settings import config
 from functrace.core.types import ArrayType, row_major_strides
 from functrace.kernels.backends.cuda.library import tensor_cores
 from functrace.kernels.backends.cuda.library.convolution import Convolution
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 from functrace.kernels.backends.cuda.routines import Capture, Queue
+from functrace.kernels.backends.cuda.scope import on_gpu
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call
 from functrace.primitives.attention_blocks import Options

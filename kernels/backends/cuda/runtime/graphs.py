@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from functrace.core.devices import CUDA, on_gpu
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.nvrtc import (
@@ -15,9 +14,11 @@ from functrace.kernels.backends.cuda.codegen.nvrtc import (
 )
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.codegen.schedule import BLOCK
+from functrace.kernels.backends.cuda.device import CUDA
 from functrace.kernels.backends.cuda.driver import Call, Graph, Handle
 from functrace.kernels.backends.cuda.routines import Capture, Part, SourceLaunch, parts_of
 from functrace.kernels.backends.cuda.runtime.launch_order import Task, order, overwritten_slots
+from functrace.kernels.backends.cuda.scope import on_gpu
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.backends.cuda.vendor.loader import LibraryRoutine
 from functrace.kernels.ir.plan import (

@@ -14,17 +14,18 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from functrace.core.devices import CUDA, gpu_scope, on_gpu
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.nvrtc import support_functions
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS, PRELUDE
+from functrace.kernels.backends.cuda.device import CUDA
 from functrace.kernels.backends.cuda.memory import ARENA, LOCK, pool
 from functrace.kernels.backends.cuda.routines import Capture, directly_addressed
 from functrace.kernels.backends.cuda.runtime import graphs
 from functrace.kernels.backends.cuda.runtime.epilogues import with_small_products
 from functrace.kernels.backends.cuda.runtime.graphs import Builder, Compiled
 from functrace.kernels.backends.cuda.runtime.launch_order import Task
+from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.ir.plan import (
     ALIGNMENT,
@@ -43,7 +44,7 @@ from functrace.kernels.ir.plan import (
     uses,
 )
 from functrace.kernels.runtime.allocator import Lease
-from functrace.kernels.runtime.host_calls import run_library_call
+from functrace.kernels.runtime.host_calls import run_host_call
 
 _MAX_GRAPHS = 4
 _PATIENCE = 3  # after this many rounds of graphs, every entry counts as moving
@@ -210,7 +211,7 @@ def _in_turn(runners: Sequence[Runner], addresses: Sequence[int], scratch: int) 
 def _on_host(step: Step, bodies: Sequence[Runner], addresses: Sequence[int], scratch: int) -> None:
     places = _places(buffers_of(step), addresses, scratch)
     if isinstance(step, HostCall):
-        on_gpu(run_library_call)(step, places, CUDA)
+        on_gpu(run_host_call)(step, places, CUDA)
     elif isinstance(step, Repeat):
         for number in range(step.count):
             graphs.support_call("set_counters", 1, places[0], number).run()

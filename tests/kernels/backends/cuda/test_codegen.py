@@ -11,8 +11,8 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
-from functrace.core.devices import why_cuda_is_unusable
 from functrace.core.errors import DeviceError
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 
 pytest.importorskip("cuda.bindings.nvrtc")
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from functrace.core.devices import CUDA, why_cuda_is_unusable
-from functrace.primitives.indexed import scatter_in_parallel
+from functrace.kernels.backends.cuda.device import CUDA
+from functrace.kernels.backends.cuda.eager.scatter import scatter_in_parallel
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 from tests.ops.spec import COMPLEX, FLOATS, INTEGERS, Maker
 
 COMBINE = {"set": lambda old, new: new, "add": np.add, "min": np.minimum, "max": np.maximum}

@@ -11,7 +11,7 @@ import scipy.linalg
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
-from functrace.core.devices import why_cuda_is_unusable
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 from functrace.kernels.ir.plan import HostCall, all_steps
 
 pytest.importorskip("cuda.bindings.nvrtc")

@@ -10,7 +10,7 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax, nn
-from functrace.core.devices import why_cuda_is_unusable
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 
 pytest.importorskip("cuda.bindings.nvrtc")
 

@@ -5,17 +5,21 @@ which may change them between any two calls and expects to find them as it left 
 """
 
 import ctypes
+import functools
 import importlib
 import os
 import re
 import threading
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
+from functrace.core.devices import device_named
 from functrace.core.errors import DeviceError, located
+from functrace.kernels.backends.cuda.probe import cuda_driver
 
-_LEGACY_STREAM = 1
+LEGACY_STREAM = 1  # CU_STREAM_LEGACY
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _ALLOCATION_FAILED = re.compile(r"cudaErrorMemoryAllocation|_OUT_OF_MEMORY|_ALLOC_FAILED")
 
 
@@ -40,9 +44,11 @@ class GpuScope:
         self._cupy, self._thread, self._stream = cupy, _Thread(), cupy.cuda.Stream.null
         self._current_stream = cupy.cuda.get_current_stream
         if int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0")):  # then null is another
-            legacy = types.SimpleNamespace(__cuda_stream__=lambda: (0, _LEGACY_STREAM))
+            legacy = types.SimpleNamespace(__cuda_stream__=lambda: (0, LEGACY_STREAM))
             self._stream = cupy.cuda.Stream.from_external(legacy)
-        importlib.import_module("functrace.core.subnormals").keep_while(self._thread)
+        importlib.import_module("functrace.kernels.backends.cuda.eager.subnormals").keep_while(
+            self._thread
+        )
 
     def _switch(self, context: int | None, stream: Any) -> None:
         """CuPy has a current stream for each GPU, so ours must be current while that is set."""
@@ -92,3 +98,20 @@ class GpuScope:
         )
         taken = pool.total_bytes() if pool.get_limit() else total - free
         return f"{taken:,} of its {pool.get_limit() or total:,} bytes are held"
+
+
+_opened: list[GpuScope] = []
+_opening = threading.Lock()
+
+
+@functools.cache
+def gpu_scope() -> GpuScope:
+    with _opening:  # the cache alone would let two threads make one each
+        if not _opened:
+            _opened.append(GpuScope(device_named("cuda").xp, cuda_driver()))
+    return _opened[0]
+
+
+def on_gpu(function: _Function) -> _Function:
+    """`function`, run in the `GpuScope`. All that uses CuPy or the CUDA driver must be."""
+    return cast(_Function, lambda *args, **kwargs: gpu_scope().inside(function, *args, **kwargs))
