@@ -1,10 +1,12 @@
-"""The CUDA driver, through ctypes: its symbols are versioned, and a call costs a microsecond.
+"""The CUDA driver. Constants come from cuda-bindings, but calls go through ctypes, where a symbol
+names one version of a function and a launch costs a microsecond.
 
 All work goes to the default stream of the `GpuScope`'s context, which must be current.
 """
 
 import ctypes
 import functools
+import importlib
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
@@ -21,11 +23,8 @@ from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu
 
 Handle = int
 
-_OUT_OF_MEMORY = 2
-_CONDITIONAL_NODE = 13
-_MAX_DYNAMIC_SHARED_BYTES = 8
-WHILE, SWITCH = 1, 2
-_SWITCH_SINCE = 12_080
+WHILE, SWITCH = "CU_GRAPH_COND_TYPE_WHILE", "CU_GRAPH_COND_TYPE_SWITCH"
+_MIN_DRIVER_FOR_SWITCH = 12_080
 
 
 class Limits(NamedTuple):
@@ -49,6 +48,10 @@ def _library() -> Any:
     return cuda_driver()
 
 
+def _cu() -> Any:
+    return importlib.import_module("cuda.bindings.driver")
+
+
 def symbol(name: str) -> Any:
     return getattr(_library(), name)
 
@@ -56,7 +59,7 @@ def symbol(name: str) -> Any:
 def fail(name: str, status: int) -> None:
     text = c_char_p()
     symbol("cuGetErrorString")(status, byref(text))
-    error = MemoryError if status == _OUT_OF_MEMORY else DeviceError
+    error = MemoryError if status == _cu().CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
     raise error(f"{name} failed: {(text.value or b'unknown error').decode()} (status {status}).")
 
 
@@ -72,18 +75,18 @@ def create(name: str, *arguments: Any) -> Handle:
     return result.value or 0
 
 
-def _primary_context() -> c_void_p:
-    return c_void_p(gpu_scope().context)
-
-
 @functools.cache
 def limits() -> Limits:
     """The device's. Without one, code is still compiled, for an H100."""
     if why_cuda_is_unusable():
         return Limits(90, 132, 65_536, 227 << 10, 80 << 30, has_conditional_nodes=True)
-    processors, registers, shared = map(gpu_attribute, (16, 12, 97))
+    names = "MULTIPROCESSOR_COUNT", "MAX_REGISTERS_PER_BLOCK", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"
+    processors, registers, shared = (
+        gpu_attribute(getattr(_cu().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}").value)
+        for name in names
+    )
     call("cuDeviceTotalMem_v2", byref(memory := c_size_t()), 0)
-    conditional = driver_version() >= _SWITCH_SINCE
+    conditional = driver_version() >= _MIN_DRIVER_FOR_SWITCH
     return Limits(gpu_architecture(), processors, registers, shared, memory.value, conditional)
 
 
@@ -96,7 +99,8 @@ def load_functions(image: bytes, names: Sequence[str]) -> list[Handle]:
 
 def allow_shared_bytes(function: Handle, count: int) -> None:
     """Above 48 KiB, a function must ask for its dynamic shared memory before it is launched."""
-    call("cuFuncSetAttribute", c_void_p(function), _MAX_DYNAMIC_SHARED_BYTES, count)
+    attribute = _cu().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    call("cuFuncSetAttribute", c_void_p(function), attribute.value, count)
 
 
 class _Geometry(ctypes.Structure):
@@ -118,18 +122,6 @@ class _KernelNode(ctypes.Structure):
         ("geometry", _Geometry),
         ("parameters", c_void_p),
         ("extra", c_void_p),
-    )
-
-
-class _ConditionalNode(ctypes.Structure):
-    _fields_ = (
-        ("type", c_int * 4),
-        ("handle", c_uint64),
-        ("kind", c_int),
-        ("size", c_uint),
-        ("bodies", ctypes.POINTER(c_void_p)),
-        ("context", c_void_p),
-        ("reserved", c_uint64 * 26),
     )
 
 
@@ -182,7 +174,8 @@ class Graph:
 
     def add_captured(self, after: Sequence[Handle], queue: Any) -> list[Handle]:
         """Add whatever `queue(stream)` puts on that stream, and return its last nodes."""
-        stream, (nodes, count), relaxed = _capture_stream(), _handles(after), 2
+        stream, (nodes, count) = _capture_stream(), _handles(after)
+        relaxed = _cu().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED.value
         call("cuStreamBeginCaptureToGraph", stream, self.handle, nodes, None, count, relaxed)
         try:
             queue(stream.value)
@@ -195,23 +188,24 @@ class Graph:
 
     def condition(self) -> Handle:
         """A value that kernels can set, and that one conditional node of this graph obeys."""
-        return create("cuGraphConditionalHandleCreate", self.handle, _primary_context(), 0, 0)
+        context = c_void_p(gpu_scope().context)
+        return create("cuGraphConditionalHandleCreate", self.handle, context, 0, 0)
 
     def add_conditional(
-        self, after: Sequence[Handle], kind: int, condition: Handle, size: int
+        self, after: Sequence[Handle], kind: str, condition: Handle, size: int
     ) -> tuple[list[Handle], list["Graph"]]:
         """A WHILE or SWITCH node, and its bodies, which are still empty."""
-        node = _ConditionalNode(
-            (_CONDITIONAL_NODE,), condition, kind, size, None, _primary_context()
-        )
-        added = create("cuGraphAddNode", self.handle, *_handles(after), byref(node))
-        return [added], list(map(Graph, node.bodies[:size]))
+        params = _cu().CUgraphNodeParams()
+        params.type, node = _cu().CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL, params.conditional
+        node.type = getattr(_cu().CUgraphConditionalNodeType, kind)
+        node.handle, node.size, node.ctx = condition, size, gpu_scope().context
+        added = create("cuGraphAddNode", self.handle, *_handles(after), c_void_p(params.getPtr()))
+        return [added], [Graph(int(body)) for body in node.phGraph_out]
 
 
 @functools.cache
 def _capture_stream() -> c_void_p:
-    non_blocking = 1
-    return c_void_p(create("cuStreamCreate", non_blocking))
+    return c_void_p(create("cuStreamCreate", _cu().CUstream_flags.CU_STREAM_NON_BLOCKING.value))
 
 
 class Executable:
