@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from functrace.core.array import Array
+from functrace.core.dtypes import INEXACT
 from functrace.core.rewriting import (
     Production,
     is_same,
@@ -19,6 +20,7 @@ from functrace.primitives import movement
 from functrace.primitives.indexed import scatter
 from functrace.primitives.matching import unbroadcast
 from functrace.primitives.movement import broadcast_to, positions, reshaped
+from functrace.primitives.pointwise import convert, converted
 
 _LINKS = (scatter, movement.reshape, movement.transpose, movement.pad)
 
@@ -33,7 +35,9 @@ class _Term(NamedTuple):
 
     def onto(self, total: Array) -> Array:
         base = reshaped(total, self.shape)
-        summed = scatter(base, self.updates, *self.indices, combine="add", unique=self.unique)
+        same = self.updates.dtype == total.dtype
+        updates = self.updates if same else converted(self.updates, total.dtype)
+        summed = scatter(base, updates, *self.indices, combine="add", unique=self.unique)
         return reshaped(summed, total.shape)
 
     def can_transpose(self, shape: Shape) -> bool:
@@ -59,11 +63,15 @@ class SparseSums:
     may_skip: Callable[[Array], bool]  # whether it pays to leave this sparse array unbuilt
     # A padded array over this size counts as a scatter. Beside work as large, it is best fused.
     max_fused_pad: float = math.inf
+    widens: bool = False  # whether a scatter may move past a conversion to a wider float
 
     def terms(self, x: Array) -> list[_Term] | None:
         """The scatters that make up `x`, if it is zero but for those."""
         chain: list[tuple[Primitive, Production]] = []
         terms: list[_Term] = []
+        if self.widens and (made := produced_by(x, convert)):
+            (inner,), _ = made
+            x = inner if inner.dtype in INEXACT and inner.itemsize < x.itemsize else x
         while not terms and literal_value(unbroadcast(x)) != 0:
             link = next(((p, made) for p in _LINKS if (made := produced_by(x, p))), None)
             if not link or link[1].params.get("combine", "add") != "add" or not self.may_skip(x):

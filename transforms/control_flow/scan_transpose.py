@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 from functrace.core.array import Array
 from functrace.core.primitive import TRANSPOSE_RULES, Linear
 from functrace.core.program import Atom, Equation, Program
-from functrace.core.tracing import interpret, trace_closed
+from functrace.core.tracing import interpret
 from functrace.primitives.control import loop_operands, scan
 from functrace.primitives.matmul import matmul, summed_matmul
 from functrace.primitives.movement import or_zeros, reshape, transpose, zeros
-from functrace.primitives.pointwise import accumulate, add
+from functrace.primitives.pointwise import accumulate, add, converted
 from functrace.transforms.autodiff.jvp import Tangents
 from functrace.transforms.autodiff.transpose import transpose_program
 from functrace.transforms.batching.interpreter import Axis, evaluate_batched
 from functrace.transforms.control_flow.bodies import rewired
 from functrace.transforms.control_flow.fixed_point import outputs_with_cotangents
-from functrace.transforms.control_flow.scatter_add import scattering_into_sums
+from functrace.transforms.control_flow.scatter_add import add_to, summing_step
 from functrace.transforms.control_flow.updates import producers_of
 from functrace.transforms.flags import flagged, negated, presence, present, spread
 
@@ -106,21 +106,24 @@ def _summing_scan(
     def step(*inputs: Array) -> list[Array]:
         values = iter(interpret(parts, inputs[:fixed] + inputs[fixed + len(total_types) :]))
         running = zip(inputs[fixed:], flagged(added, in_carry))
-        totals = [functools.reduce(add, [next(values) for _ in group], x) for x, group in running]
+        plus_next = lambda total, _: add_to(total, next(values))
+        totals = [functools.reduce(plus_next, group, x) for x, group in running]
         return totals + list(values)
 
     types = [*body.input_types[:fixed], *total_types, *body.input_types[fixed:]]
+    summed = summing_step(step, types, range(fixed, fixed + len(total_types)), lambda _: length)
     results = scan(
         *constants,
-        *map(zeros, total_types),
+        *map(zeros, summed.input_types[fixed : fixed + len(total_types)]),
         *initial,
         *sequences,
-        body=scattering_into_sums(trace_closed(step, types)),
+        body=summed,
         fixed=fixed,
         carries=len(total_types) + carries,
         length=length,
         reverse=reverse,
     )
+    narrowed = [converted(x, t.dtype, t.weak_type) for x, t in zip(results, total_types)]
     end = len(results) - len(to_stack)
     stacks.update(zip(to_stack, results[end:]))
 
@@ -131,7 +134,7 @@ def _summing_scan(
 
     totals = [
         functools.reduce(add, [*present([carried]), *map(finished, group)])
-        for carried, group in zip(spread(results, in_carry), matmuls)
+        for carried, group in zip(spread(narrowed, in_carry), matmuls)
     ]
     return totals + results[len(total_types) : end]
 

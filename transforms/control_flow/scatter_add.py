@@ -7,6 +7,7 @@ Where the scatter is in a branch or an inner loop, the sum is handed in to it.
 
 import functools
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from functrace.core.array import Array
@@ -24,13 +25,15 @@ from functrace.core.rewriting import (
     RuleSet,
 )
 from functrace.core.tracing import Primitive, interpret, trace_closed
+from functrace.core.types import ArrayType
 from functrace.primitives import movement
-from functrace.primitives.indexed import scatter
-from functrace.primitives.pointwise import accumulate, add
+from functrace.primitives.indexed import scatter, scatter_accumulator
+from functrace.primitives.pointwise import accumulate, add, converted
 from functrace.transforms.control_flow.updates import (
     BRANCHES_AND_CALLS,
     is_large,
     producers_of,
+    updated_inputs,
     updated_operand,
     updates_behind,
 )
@@ -60,7 +63,7 @@ def _in_bodies(primitive: Primitive, *operands: Array, **params: Any) -> Any:
 def _scattering(program: Program) -> Program:
     work = (e for e in program.equations if e.primitive.pointwise and not _is_sum(e))
     busiest = max((equation.results[0].type.size for equation in work), default=0)
-    rules, sums = RuleSet(), SparseSums(lambda _: True, max(busiest, 1024))
+    rules, sums = RuleSet(), SparseSums(lambda _: True, max(busiest, 1024), widens=True)
     rules(add, accumulate)(sums.drop_zeros)
     rules(add, accumulate)(sums)
     for primitive in BRANCHES_AND_CALLS:
@@ -167,3 +170,34 @@ def scattering_into_sums(program: Program) -> Program:
         return result
 
     return _scatters(program) and program.derive("scattering", build) or program
+
+
+def add_to(total: Array, term: Array) -> Array:
+    """For a running sum, which may be wider than its terms."""
+    return add(total, term if term.dtype == total.dtype else converted(term, total.dtype))
+
+
+def summing_step(
+    step: Callable[..., Sequence[Array]],
+    types: Sequence[ArrayType],
+    totals: range,
+    count: Callable[[ArrayType], int],
+) -> Program:
+    """Trace a loop's step, whose first results are the running sums that it takes at `totals`.
+
+    Each is widened to suit its `count` of terms, so `step` must add with `add_to`.
+    """
+    traced = lambda types: scattering_into_sums(trace_closed(step, types))
+    narrow, wide = functools.cache(lambda: traced(types)), list(types)
+    for number in totals:
+        dtype = scatter_accumulator(types[number].dtype, "add", count(types[number]))
+        if dtype != types[number].dtype:
+            wide[number] = ArrayType(types[number].shape, dtype)
+    if wide == list(types):
+        return narrow()
+    # A wider sum cannot be handed in to a branch or a loop, and every step would pay for all of it.
+    program = traced(wide)
+    for number, output, base in zip(totals, program.outputs, updated_inputs(program)):
+        if base is None and is_large(output) and number in updated_inputs(narrow()):
+            wide[number] = types[number]
+    return program if wide == list(program.input_types) else traced(wide)

@@ -18,12 +18,12 @@ from functrace.core.conversion import scalar
 from functrace.core.errors import NotLinearError, located
 from functrace.core.primitive import BATCH_RULES, TRANSPOSE_RULES, Linear, Primitive
 from functrace.core.program import Program
-from functrace.core.tracing import interpret, trace_closed
+from functrace.core.tracing import interpret
 from functrace.core.types import ArrayType
 from functrace.primitives.control import loop_operands, while_
 from functrace.primitives.indexed import gather, put_row
 from functrace.primitives.movement import or_zeros, zeros
-from functrace.primitives.pointwise import add, bitcast, converted, like, maximum
+from functrace.primitives.pointwise import bitcast, converted, like, maximum
 from functrace.primitives.reductions import reduced
 from functrace.transforms.autodiff.jvp import Tangents
 from functrace.transforms.autodiff.partial_eval import partial_eval
@@ -45,13 +45,14 @@ from functrace.transforms.control_flow.residuals import (
     saving_only,
     smallest_to_save,
 )
-from functrace.transforms.control_flow.scatter_add import scattering_into_sums
+from functrace.transforms.control_flow.scatter_add import add_to, summing_step
 from functrace.transforms.control_flow.updates import is_large
 from functrace.transforms.flags import flagged, negated, presence, spread
 
 _SLOTS = 32
 _BLOCK_ROOM = 4  # the residuals of a block fill as much memory as this many states
 _MIN_BLOCK = 16
+_MAX_WIDENED = 1024  # elements in a sum
 PullBack = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 # A count that is at least its operand, and the same for all batch elements of any vmap. They then
@@ -175,16 +176,19 @@ def _transpose(
     flags = (False,) * count + (True,) * sum(linear)
     backward, found = transpose_program(step, flags, nonzero, (False,) * (count + sums) + nonzero)
     found = tuple(map(bool, spread(found[count:], linear)))
-    totals = [zeros(x.type) for x in flagged(operands[:fixed], found[:fixed])]
+    totals = [x.type for x in flagged(operands[:fixed], found[:fixed])]
     final = [or_zeros(*pair) for pair in flagged(zip(cotangents, body.output_types), found[fixed:])]
 
     def summing(*inputs: Array) -> list[Array]:
         known, sums, carried = loop_operands(inputs, count, len(totals))
         results = interpret(backward, known + carried)
-        return [*map(add, sums, results), *results[len(sums) :]]
+        return [*map(add_to, sums, results), *results[len(sums) :]]
 
-    types = step.input_types[:count] + [x.type for x in totals + final]
-    summed = scattering_into_sums(trace_closed(summing, types))
+    types = step.input_types[:count] + totals + [x.type for x in final]
+    # The number of steps is unknown, so a sum is kept in float64 if that costs next to nothing.
+    terms = lambda type: 2**31 if type.size <= _MAX_WIDENED else 2
+    summed = summing_step(summing, types, range(count, count + len(totals)), terms)
+    start = [*map(zeros, summed.input_types[count : count + len(totals)]), *final]
 
     def on_state(program: Program) -> Step:
         return lambda *state: interpret(program, [*constants, *state])
@@ -196,7 +200,8 @@ def _transpose(
         record = on_state(rewired(short.known, outputs=(*known_outputs(short), *stacked)))
         advance, pull_back = _in_blocks(going, record, [x.type for x in stacked], pull_back, length)
     slots = _SLOTS + 2 - length.bit_length() if blocked else _SLOTS  # enough for 2**31 steps
-    results = _walk_back(going, advance, initial, pull_back, totals + final, slots)
+    results = _walk_back(going, advance, initial, pull_back, start, slots)
+    results[: len(totals)] = [converted(x, t.dtype, t.weak_type) for x, t in zip(results, totals)]
     return [x if flag else None for x, flag in zip(spread(results, found), given)]
 
 
