@@ -195,7 +195,7 @@ def while_loop(
         remedy = "Allow more steps, or pass truncate=True to get the value that it has reached."
         raise CheckError(located(problem, remedy))
 
-    start = tested(trees.map_leaves(as_array, init_val))
+    start = tested(map_values(as_array, init_val))
     (going, value), _ = _scan("while_loop", body_fun, step, start, None, max_steps)
     if not truncate:
         call_unless(~as_array(going), fail, (), {})

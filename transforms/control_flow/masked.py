@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.primitive import BATCH_RULES, JVP_RULES, PARTIAL_EVAL_RULES
-from functrace.core.program import Equation, Program
+from functrace.core.program import Atom, Equation, Program
 from functrace.core.settings import config
 from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.callback import callback, check
@@ -96,6 +96,25 @@ def _copied(active: Array, x: Array) -> Array:
     return masked(active, x, copied=True)
 
 
+def _split_after_collectives(program: Program, axis: Axis) -> tuple[Program, Program]:
+    """The collectives with all that they read, which inactive elements must run too; then the rest.
+
+    The first returns the inputs of the second, which begin with those of `program`.
+    """
+    first, rest, read = [], [], set[Atom]()
+    for equation in reversed(program.equations):
+        if axis.is_used_by(equation) or not read.isdisjoint(equation.results):
+            first.append(equation)
+            read.update(equation.operands)
+        else:
+            rest.append(equation)
+    passed = (*program.inputs, *(var for equation in first for var in equation.results))
+    return (
+        Program(program.inputs, tuple(first[::-1]), passed),
+        Program(passed, tuple(rest[::-1]), program.outputs),
+    )
+
+
 def run_masked(
     program: Program,
     axis: Axis,
@@ -106,8 +125,9 @@ def run_masked(
 ) -> list[Array]:
     """The program's outputs, batched. For inactive elements, an output with an entry in `bases`
     equals the operand of that number, which must be batched; the others are undefined."""
-    if axis.is_used_in(program):  # a collective reads the inactive elements too
-        return axis.broadcast(*evaluate_batched(program, axis, operands, batched))
+    if axis.is_used_in(program):
+        first, program = _split_after_collectives(program, axis)
+        operands, batched = evaluate_batched(first, axis, operands, batched)
     types = [x.type for x in (active, *operands)]
     picks = program.uses(gather) or program.uses(slice_)
     exposed = tuple(

@@ -133,16 +133,18 @@ def predicating_selects(program: Program) -> Program:
     def build() -> Program | None:
         producers = producers_of(program.equations)
         plans = {e.results: _selected_updates(e, producers) for e in program.equations}
-        branches = (b for e in program.equations if e.primitive is cond for b in e.bodies())
-        if not any(plans.values()) and all(predicating_selects(b) is b for b in branches):
+        inner = (
+            b for e in program.equations if e.primitive in BRANCHES_AND_CALLS for b in e.bodies()
+        )
+        if not any(plans.values()) and all(predicating_selects(b) is b for b in inner):
             return None
         values: dict[Atom, Array] = {}
         value = lambda x: x.array if isinstance(x, Literal) else values[x]
 
         def step(equation: Equation, operands: list[Array]) -> Sequence[Array]:
             values.update(zip(equation.operands, operands))
-            if equation.primitive is cond:
-                return cond(*operands, **equation.map_bodies(predicating_selects))
+            if equation.primitive in BRANCHES_AND_CALLS:
+                return equation.primitive(*operands, **equation.map_bodies(predicating_selects))
             if not (plan := plans[equation.results]):
                 return bind_equation(equation, operands)
             flag, result = value(plan[0]), value(plan[1])
@@ -155,6 +157,7 @@ def predicating_selects(program: Program) -> Program:
             return [reshaped(result, equation.results[0].type.shape)]
 
         run = lambda *inputs: interpret(program, inputs, step)
-        return without_dead_code(trace_closed(run, program.input_types))
+        # A select between the results of those may now be one between updates too.
+        return predicating_selects(without_dead_code(trace_closed(run, program.input_types)))
 
     return program.derive("predicating selects", build) or program

@@ -126,6 +126,8 @@ def test_mapped_gradients_are_right_and_no_step_pays_for_the_array(
     [
         lambda i, y: y.at[i].divide(1 + y[i - 1]),
         lambda i, y: y.at[jnp.array([i, 2, i])].multiply(y[i - 1]).at[jnp.array([i, 1])].max(y[0]),
+        lambda i, y: jnp.where(i % 2, y.at[i].set(y[0]), jnp.where(i % 3, y.at[i].add(y[1]), y)),
+        ft.checkpoint(lambda i, y: jnp.where(i % 2, y.at[i].set(y[i - 1] ** 2), y)),
     ],
 )
 def test_gradients_of_other_updates_touch_only_their_places(update):
@@ -162,6 +164,11 @@ class TestMaxSteps:
         assert transform(self.doubled)(1.0) == 8
         with pytest.raises(CheckError, match="max_steps=3"):
             transform(self.doubled)(0.5)
+
+    def test_a_carry_may_hold_float0(self):
+        start = 1, np.zeros(2, ft.dtypes.float0)
+        end = lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1]), start, max_steps=3)
+        assert end[0] == 3 and end[1].dtype == ft.dtypes.float0
 
     def test_truncation(self):
         assert self.doubled(0.5, truncate=True) == 4
