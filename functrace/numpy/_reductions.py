@@ -17,7 +17,7 @@ from functrace.primitives.moments import divided_sum, euclidean_norm, mean_squar
 from functrace.primitives.movement import Axes, broadcast_to, reshaped, with_unit_axes
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import converted, like, select
-from functrace.primitives.reductions import COMBINERS, arg_reduce, identity
+from functrace.primitives.reductions import arg_reduce, identity
 from functrace.primitives.scaled_products import cumulative_in_range, reduced_in_range
 
 __all__ = [
@@ -43,12 +43,10 @@ def reduce_with(
     op = _ON_BOOLEANS.get(op, op) if x.dtype in BOOL else op
     if where is not None:
         x = select(_mask(where), x, like(x, identity(op, x.dtype)))
-    result = converted(reduced_in_range(x, op, axes), x.dtype)
-    if initial is not None:
-        start = cast(initial, x.dtype)
-        if start.ndim:
-            raise ValueError(located(f"`initial` must be a scalar, not {start.type}."))
-        result = COMBINERS[op](start, result)
+    start = None if initial is None else cast(initial, x.dtype)
+    if start is not None and start.ndim:
+        raise ValueError(located(f"`initial` must be a scalar, not {start.type}."))
+    result = converted(reduced_in_range(x, op, axes, start), x.dtype)
     return with_unit_axes(result, axes) if keepdims else result
 
 

@@ -23,6 +23,7 @@ from functrace.numpy._folds import compiled_fold
 from functrace.numpy._shapes import broadcast_arrays, moveaxis, ravel
 from functrace.primitives import movement
 from functrace.primitives.elementary import widening_halves
+from functrace.primitives.indexed import scatter_accumulator
 from functrace.primitives.movement import broadcast_to, move_axis, reshaped, with_unit_axes
 from functrace.primitives.operators import cast, where
 from functrace.primitives.pointwise import stop_gradient
@@ -124,8 +125,10 @@ class ufunc:
         stops = movement.pad_axis(starts, 0, 0, 1).at[-1].set(len(rows))[1:]
         first, last = (reshaped(i, i.shape + (1,) * (x.ndim - 1)) for i in (starts, stops))
         step = lambda totals, row, i: where((first < i) & (i < last), self(totals, row), totals)
-        totals = compiled_fold(step, rows[starts], rows, movement.positions((len(rows),), 0))
-        return move_axis(totals, 0, axis)
+        combine = {add: "add", subtract: "add", multiply: "mul"}.get(self, "set")
+        start = cast(rows[starts], scatter_accumulator(rows.dtype, combine, len(rows)))
+        totals = compiled_fold(step, start, rows, movement.positions((len(rows),), 0))
+        return move_axis(cast(totals, rows.dtype, rows.weak_type), 0, axis)
 
     def outer(self, A: Any, B: Any, /) -> Array:
         """The function of every pair of elements. The result has the axes of `A`, then of `B`."""

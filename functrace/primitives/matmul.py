@@ -1,5 +1,6 @@
 """The batched matmul, and general contractions built from it."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from functrace.primitives.pointwise import add, converted, require_known
 _NARROW = 16
 
 _MIN_THREADED = 1 << 11  # multiplications; BLAS does fewer on the caller's thread
+_MAX_NAIVE, _MAX_BLAS_TERMS = 1 << 12, 1 << 18  # terms of a sum in NumPy's own loop, and in BLAS
 
 
 def _matmul_type(a: ArrayType, b: ArrayType, *, precision: str) -> ArrayType:
@@ -31,6 +33,17 @@ def _matmul_type(a: ArrayType, b: ArrayType, *, precision: str) -> ArrayType:
     return ArrayType((*a.shape[:-1], b.shape[-1]), a.dtype, a.weak_type and b.weak_type)
 
 
+def _long_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Always by BLAS, and in parts that are short enough for its float32 accumulators."""
+
+    def for_blas(x: np.ndarray) -> np.ndarray:
+        inner, outer = sorted(x.strides[-2:])
+        return x if inner == x.itemsize < outer else np.ascontiguousarray(x)
+
+    parts = (slice(k, k + _MAX_BLAS_TERMS) for k in range(0, a.shape[-1], _MAX_BLAS_TERMS))
+    return functools.reduce(np.add, (for_blas(a[..., k]) @ for_blas(b[..., k, :]) for k in parts))
+
+
 def _multiplier(xp: Any, a: ArrayType, b: ArrayType, *, precision: str) -> Callable[..., Any]:
     def product(a: Any, b: Any) -> Any:
         # BLAS cannot read a broadcast matrix, and NumPy's own loop is slow and sums naively.
@@ -39,6 +52,8 @@ def _multiplier(xp: Any, a: ArrayType, b: ArrayType, *, precision: str) -> Calla
 
     if not a.size or not b.size:
         return lambda a, b: xp.zeros((*a.shape[:-1], b.shape[-1]), a.dtype)
+    if xp is np and a.shape[-1] > _MAX_NAIVE and a.dtype in dtypes.INEXACT:
+        product = _long_product
     multiply = native(product) if a.size * b.shape[-1] >= _MIN_THREADED else product
     if a.dtype in dtypes.HALF:
         return lambda a, b: multiply(a.astype(np.float32), b.astype(np.float32))

@@ -22,6 +22,7 @@ from functrace.primitives.composites import eager_form
 from functrace.primitives.elementary import log2
 from functrace.primitives.exponents import magnitude, scaled, split_exponent
 from functrace.primitives.movement import (
+    broadcast_to,
     concatenated,
     flip,
     full,
@@ -32,7 +33,7 @@ from functrace.primitives.movement import (
     with_unit_axes,
 )
 from functrace.primitives.pointwise import converted, like, select
-from functrace.primitives.reductions import cumulative, reduce, reduced, sum_over
+from functrace.primitives.reductions import COMBINERS, cumulative, reduce, reduced, sum_over
 
 _BLOCK = 64  # mantissas, whose product is a normal float32
 _MAX_WIDENED = 6  # float32 factors, whose every partial product is a normal float64
@@ -167,13 +168,16 @@ def _needs_scaling(x: Array, op: str, count: int) -> bool:
     return op == "mul" and x.dtype in INEXACT and x.size > 0 and count > 2
 
 
-def reduced_in_range(x: Array, op: str, axes: Sequence[int]) -> Array:
-    """`reduced`, for the user's data."""
+def reduced_in_range(x: Array, op: str, axes: Sequence[int], start: Array | None = None) -> Array:
+    """`reduced`, for the user's data. A scalar `start` counts as one more element."""
     count = math.prod(x.shape[axis] for axis in axes)
-    if not _needs_scaling(x, op, count):
-        return reduced(x, op, axes)
+    if not _needs_scaling(x, op, count + (start is not None)):
+        total = reduced(x, op, axes)
+        return total if start is None else COMBINERS[op](start, total)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     rows = reshaped(permuted(x, (*kept, *sorted(axes))), (*(x.shape[a] for a in kept), count))
+    if start is not None:
+        rows = concatenated([broadcast_to(start, (*rows.shape[:-1], 1)), rows], len(kept))
     return scaled_product(rows, running=False)
 
 

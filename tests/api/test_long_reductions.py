@@ -125,3 +125,24 @@ def test_masked_stores_into_one_element(length):
 
     for run in both(first):
         assert [y.tolist() for y in run(x)] == [[3], [2], [3]]
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda x: jnp.add.reduceat(x, jnp.array([0]))[0],
+        lambda x: x @ jnp.ones_like(x),
+        lambda x: ft.grad(lambda taps: jnp.convolve(x, taps).sum())(jnp.ones(3))[1],
+    ],
+    ids=["reduceat", "dot", "convolution gradient"],
+)
+def test_other_long_sums(total):
+    for function in both(total):
+        np.testing.assert_allclose(function(jnp.full(2_000_000, 0.1)), 200_000, 1e-4)
+
+
+def test_products_with_a_start_or_in_segments_stay_in_range():
+    x = jnp.array([1e30, 1e30, 1e-30, 1e-30])
+    segment = lambda x: jnp.multiply.reduceat(x, jnp.array([0]))[0]
+    for function in (*both(lambda x: jnp.prod(x[:2], initial=x[2]) * x[3]), *both(segment)):
+        np.testing.assert_allclose(function(x), 1, 1e-6)
