@@ -13,7 +13,6 @@ from functrace.core.errors import located
 from functrace.lax._arguments import other_axes
 from functrace.nn._arguments import Axes, check_number, widened
 from functrace.numpy._arguments import normalize_axis
-from functrace.primitives.moments import binary_scale
 from functrace.primitives.movement import require_shapes, with_unit_axes
 from functrace.primitives.pointwise import converted
 from functrace.transforms.autodiff.custom_rules import custom_jvp
@@ -42,16 +41,16 @@ def _average(x: Array, axes: Sequence[int], where: Any) -> Array:
 @functools.partial(custom_jvp, nondiff_argnums=(3, 4))
 def _normalized(x: Array, epsilon: Array, where: Any, axes: Any, centres: bool) -> Normalized:
     """Deviations are measured from a point among the values, so a common offset costs no digits.
-    They are halved, so they cannot overflow, and squared in units of the greatest."""
+    They are halved, so they cannot overflow, and squared in units near their mean size."""
     first = tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))
     greatest = lambda: x.real.max(axes, keepdims=True, where=where, initial=-math.inf)
     origin = x[first] if where is None else greatest().astype(x.dtype)
     part, offsets = (0.5, 0.5 * x - 0.5 * origin) if centres else (1.0, x)
-    size = binary_scale(_kept(offsets, where), axes)
-    unit = jnp.maximum(size.astype(x.dtype), jnp.sqrt(epsilon))
+    size = _average(abs(offsets), axes, where)
+    unit = 0.25 * size + (jnp.sqrt(epsilon) + float(jnp.finfo(x.dtype).tiny))
     per_unit = 1 / unit
     centre = _average(offsets, axes, where) if centres else jnp.zeros_like(unit)
-    scaled = offsets * per_unit - centre * per_unit if centres else x * per_unit
+    scaled = (offsets - centre if centres else x) * per_unit
     spread = _average(scaled * scaled, axes, where)
     factor = lax.rsqrt(spread + epsilon * per_unit * per_unit * part**2)
     mean = origin + centre + centre if centres else centre
