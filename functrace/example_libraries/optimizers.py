@@ -15,7 +15,7 @@ from functrace.core.array import Array
 from functrace.core.errors import ShapeError, located
 from functrace.optim import EmptyState, clip_by_global_norm
 from functrace.optim import global_norm as l2_norm
-from functrace.optim._precision import accumulators, narrowed, widened
+from functrace.optim._precision import accumulators, dithered, narrowed, widened
 from functrace.optim._steps import total_weight, unbiased, unbiased_root
 
 __all__ = [
@@ -93,7 +93,8 @@ def _descent(step_size: Any, slots: int, direction: Callable[..., Sequence[Any]]
         x, *old = widened(state)
         move, *kept = direction(count, widened(gradient), *old)
         size = rate(count)
-        return narrowed(x - size * move, state[0], gradient, size), *map(narrowed, kept, state[1:])
+        kept = [dithered(*pair, count) for pair in zip(kept, state[1:])]
+        return narrowed(x - size * move, state[0], gradient, size), *kept
 
     return lambda x: (x, *accumulators([x] * slots)), update, lambda state: state[0]
 

@@ -8,7 +8,7 @@ from functrace import numpy as jnp
 from functrace.core import trees
 from functrace.core.array import Array
 from functrace.core.errors import located
-from functrace.optim._precision import is_half, narrowed, widened
+from functrace.optim._precision import dithered, is_half, narrowed, widened
 from functrace.tree_util import tree_leaves, tree_map
 
 Params = Updates = OptState = Any  # pytrees of arrays
@@ -79,7 +79,9 @@ def accumulating(
         named = None if dtype is None else jnp.zeros((), dtype)
         others = [updates] if params is None else [updates, params]
         results = map_present(lambda *leaves: narrowed(*leaves, named), results, *others)
-        return results, map_present(narrowed, new_state, state)
+        count = new_state.count if isinstance(new_state.count, Array) else 0
+        kept = lambda new, old: dithered(new, old, count)
+        return results, map_present(kept, new_state, state)
 
     return GradientTransformation(init, in_given_types)
 
