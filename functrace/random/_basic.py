@@ -197,6 +197,18 @@ def _bound(value: ArrayLike, least: int, greatest: int, dtype: DType) -> tuple[A
     return converted(x if above is False else where(above, greatest, x), dtype), above
 
 
+def _without_bias(offset: Array, span: Array, upper: Array, lower: Array) -> Array:
+    """A wide span reads only the `lower` word, whose last, partial lap favours small offsets.
+
+    If both that lap and what it lacks exceed 1/256 of the words, its draws are made again.
+    """
+    lap, wide = rem(-span, span), lambda x: converted(x, dtypes.uint64)
+    slight = 1 << 8 * (span.dtype.itemsize - 1)
+    again = (lap > slight) & (span - lap > slight) & (~lower < lap)
+    redrawn = rem((wide(~lower) << 32) + wide(upper), wide(span))
+    return where(again, converted(redrawn, offset.dtype), offset)
+
+
 def randint(
     key: ArrayLike, shape: ShapeLike, minval: ArrayLike, maxval: ArrayLike, dtype: Any = None
 ) -> Array:
@@ -213,9 +225,12 @@ def randint(
     span = converted(high - low, unsigned) + cast(inclusive, unsigned)
     span = where(high > low, span, 1)
     # Two words are reduced as one number of twice the width, which shrinks the modulo bias.
-    upper, lower = (rem(bits(part, shape, unsigned), span) for part in subkeys(key))
+    words = [bits(part, shape, unsigned) for part in subkeys(key)]
+    upper, lower = (rem(word, span) for word in words)
     root = rem(like(span, 1 << 4 * unsigned.itemsize), span)
     offset = rem(upper * rem(root * root, span) + lower, span)
+    if not (isinstance(minval, int) and isinstance(maxval, int) and maxval - minval <= 2**25):
+        offset = _without_bias(offset, span, *words)
     return converted(low + converted(offset, working), dtype)
 
 
