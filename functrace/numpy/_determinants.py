@@ -140,6 +140,9 @@ def _cofactors_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         ratio, inverse
     )
     change = masked(found, swap_last(sum_over(weight[..., None, None] * change, [0])))
+    # Below that rank the lifted orders are 0. This power of 0 makes the later ones not finite.
+    moved = where(found, 1, b - ops.stop_gradient(b))
+    change = change + masked(~found, moved ** (_LIFTED - 1.5) * tangents[0])
     shifts = (converted(exponent, dtypes.int32) + total)[..., None, None] - shifts
     return _cofactors(*primals), scaled(change, shifts)
 
@@ -176,7 +179,10 @@ def _by_elimination_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def det(a: Any) -> Array:
-    """The determinant. Its first three derivatives are right at singular matrices too."""
+    """The determinant. Its first three derivatives are right at singular matrices too.
+
+    Higher ones are right down to rank n - 3, and not finite below it.
+    """
     a = as_matrices("det", a, square=True)
     size, wide = a.shape[-1], dtypes.complex128 if a.dtype in dtypes.COMPLEX else dtypes.float64
     if not size:

@@ -154,6 +154,7 @@ def sign(x: Any, /) -> Array:
     x = as_array(x)
     if x.dtype not in COMPLEX:
         return ops.sign(x)
+    x = select(ops.abs_(x) == math.inf, 0.5 * x, x)
     magnitude = ops.abs_(x)
     magnitude = select(magnitude == 0, like(magnitude, 1), magnitude)
     return ops.complex_(ops.real(x) / magnitude, ops.imag(x) / magnitude)
@@ -280,7 +281,18 @@ def sinc(x: Array, /) -> Array:
     squared, series = small * small, like(x, 1)
     for n in range(12 if dtypes.to_real(x.dtype) == dtypes.float32 else 20, 0, -2):
         series = 1 - squared * series * (1 / (n * (n + 1)))
-    return select(near, series, elementary.sin(large) / large)
+    large = select(ops.abs_(large) == math.inf, x, large)  # only the quotient's size has meaning
+    if x.dtype not in COMPLEX:
+        return select(near, series, elementary.sin(large) / large)
+    # Far from the real axis the sine grows as an exponential, and overflows before the quotient.
+    height = ops.imag(large)
+    excess = operators.where(abs(height) > 40, abs(height) - 40, 0)
+    lowered = operators.where(excess > 0, 40 * ops.sign(height), height)
+    quotient = elementary.sin(ops.complex_(ops.real(large), lowered)) / large
+    growth = elementary.exp(excess / 2)
+    parts = (part(quotient) for part in (ops.real, ops.imag))
+    grown = (select((y == 0) & (excess > 0), y, y * growth * growth) for y in parts)
+    return select(near, series, ops.complex_(*grown))
 
 
 def _integers(name: str, *operands: Any) -> list[Array]:

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.types import broadcast_shapes
@@ -13,6 +15,7 @@ from functrace.numpy._factorizations import as_matrices, strongly_inexact
 from functrace.numpy._matmul import matmul
 from functrace.primitives import linalg
 from functrace.primitives import pointwise as ops
+from functrace.primitives.exponents import magnitude
 from functrace.primitives.matrices import (
     apart,
     as_column,
@@ -21,6 +24,7 @@ from functrace.primitives.matrices import (
     product,
     side_by_side,
 )
+from functrace.primitives.moments import binary_scale
 from functrace.primitives.movement import (
     broadcast_to,
     inverse_permutation,
@@ -28,6 +32,8 @@ from functrace.primitives.movement import (
     require_shapes,
     reshaped,
 )
+from functrace.primitives.operators import where
+from functrace.primitives.reductions import reduced
 from functrace.transforms.autodiff.implicit import custom_linear_solve
 
 
@@ -56,12 +62,28 @@ def solve_stacks(
     return as_vector(x) if vectors else x
 
 
+def _row_scales(a: Array) -> Array:
+    """Powers of two that bring each row near 1, short of making its least element underflow."""
+    sizes, axes = magnitude(ops.stop_gradient(a)), [a.ndim - 1]
+    least = reduced(where(sizes > 0, sizes, math.inf), "min", axes)
+    most = ops.maximum(least * float(np.finfo(a.dtype).smallest_normal) ** -0.5, ops.like(least, 1))
+    scales = binary_scale(ops.minimum(reduced(sizes, "max", axes), most), [])
+    return ops.converted(as_column(1 / scales), a.dtype)
+
+
 def solve_general(a: Array, b: Array) -> Array:
-    """Every derivative reuses the one factorization."""
-    factors, _, permutation = linalg.lu(ops.stop_gradient(a))
+    """Every derivative reuses the one factorization.
+
+    Rows are brought to one size first, or a large row would win the pivots and swamp the others.
+    """
+    scales = _row_scales(a)
+    factors, _, permutation = linalg.lu(ops.stop_gradient(a) * scales)
     solver = functools.partial(linalg.lu_solve, factors, permutation)
     return custom_linear_solve(
-        lambda x: product(a, x), b, lambda _, b: solver(b), lambda _, b: solver(b, transposed=True)
+        lambda x: product(a, x),
+        b,
+        lambda _, b: solver(b * scales),
+        lambda _, b: solver(b, transposed=True) * scales,
     )
 
 

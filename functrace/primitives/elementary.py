@@ -98,9 +98,13 @@ def _integer_power(x: Any, *, exponent: int) -> Any:
 def _complex_power(z: Any, exponent: int, parts: Rule, join: Rule, where: Rule) -> Any:
     """Where a product overflows into NaN, the power of the direction times that of the size."""
     plain = _integer_power(z, exponent=exponent)
-    if exponent in (1, 2):
+    if exponent == 1:
         return plain
     re, im = parts(z)
+    if exponent == 2:  # the squares of the parts may overflow when their difference does not
+        difference, twice = parts(plain)
+        factored = (abs(re) - abs(im)) * (0.5 * abs(re) + 0.5 * abs(im)) * 2
+        return join(where(abs(difference) < math.inf, difference, factored), twice)
     size = where(abs(re) > abs(im), abs(re), abs(im))
     turned = parts(_integer_power(join(re / size, im / size), exponent=exponent))
     factor = _integer_power(size, exponent=exponent)

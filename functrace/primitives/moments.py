@@ -106,9 +106,11 @@ def _moment_jvp(
     if moving and form["power"] == 1:
         terms.append(moment(divisor, *(t for t, _ in moving), axes=axes, **form))
     elif moving and form["root"]:
-        terms.append(
-            _total([t * (x / with_unit_axes(out, axes)) for t, x in moving], axes) / divisor
-        )
+        # A root that overflows still has a direction, which a smaller multiple of it gives.
+        count = sum(math.prod(x.shape[axis] for axis in axes) for x in parts)
+        excess = select(out == math.inf, like(out, 2.0 ** count.bit_length()), like(out, 1))
+        size = with_unit_axes(moment(divisor * excess * excess, *parts, axes=axes, **form), axes)
+        terms.append(_total([t * (x / size) for t, x in moving], axes) / (divisor * excess))
     elif moving:
         terms.append(_total([t * x for t, x in moving], axes) / (0.5 * divisor))
     if tangents[0] is not None:

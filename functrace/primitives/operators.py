@@ -151,7 +151,8 @@ def floor_divide(x: Any, y: Any) -> Array:
     if x.dtype not in INTEGER:
         return _floored_quotient(x, y)
     quotient = ops.div(x, y)
-    return select(_truncated_and_wrapped(x, y)[1], quotient - 1, quotient)
+    quotient = select(_truncated_and_wrapped(x, y)[1], quotient - 1, quotient)
+    return select(y == 0, like(quotient, 0), quotient)
 
 
 def divmod_(x: Any, y: Any) -> tuple[Array, Array]:

@@ -136,6 +136,23 @@ def _complex_mul(xp: Any, x: Any, y: Any) -> Any:
     return product
 
 
+def _complex_div(x: Any, y: Any) -> Any:
+    """NumPy takes a reciprocal on the way, which overflows for a divisor at an end of the range."""
+    try:
+        with np.errstate(over="raise"):
+            return np.divide(x, y)
+    except FloatingPointError:
+        scale = np.where(abs(y) < 1, 4 / np.finfo(y.dtype).eps, 0.25).astype(y.dtype)
+        rescaled = (x * scale) / (y * scale)
+        return np.where(rescaled == rescaled, rescaled, x / y)
+
+
+def _div_impl(xp: Any, x: ArrayType, y: ArrayType) -> Rule:
+    if x.dtype in INTEGER:
+        return functools.partial(_integer_div, xp)
+    return _complex_div if xp is np and x.dtype in COMPLEX else xp.divide
+
+
 def _integer_rem(xp: Any, x: Any, y: Any) -> Any:
     """The remainder has the sign of x; x % 0 is x."""
     if xp is np:
@@ -186,9 +203,7 @@ mul: Primitive = pointwise(
 div: Primitive = pointwise(
     "div",
     NUMBER,
-    ByType(
-        lambda xp, x, y: functools.partial(_integer_div, xp) if x.dtype in INTEGER else xp.divide
-    ),
+    ByType(_div_impl),
     # Not -x / y**2: the square can overflow or vanish when the derivative does not.
     [lambda t, out, x, y: div(t, y), lambda t, out, x, y: mul(t, neg(div(out, y)))],
     transpose=_div_transpose,

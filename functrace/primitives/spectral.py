@@ -22,6 +22,7 @@ from functrace.primitives.matrices import (
     product,
     real_part,
 )
+from functrace.primitives.movement import pad_axis
 from functrace.primitives.operators import where
 from functrace.primitives.perturbation import over_gaps
 from functrace.primitives.pointwise import conj, converted
@@ -75,6 +76,24 @@ def _svd_types(a: ArrayType, *, vectors: bool, full: bool) -> list[ArrayType]:
     return [_values_type(a), *(bases if vectors else [])]
 
 
+def _reciprocal(x: Array) -> Array:
+    return masked(x != 0, 1 / where(x != 0, x, 1))
+
+
+def _out_of_span(values: Array, rates: Array, outside: Array) -> tuple[Array, Array]:
+    """The rates, and how the longer vectors leave their span: by `outside` over the values.
+
+    A value of 0 ties with the null space, so `over_gaps` judges each as one of a pair with 0.
+    """
+    paired = lambda x: pad_axis(x[..., None], x.ndim, 0, 1)
+    coupling = pad_axis(as_row(paired(_column_sums(outside))), values.ndim, 1, 0)
+    rates, turn = over_gaps(
+        paired(values), paired(rates), coupling, hermitian=True, transposed=False
+    )
+    tied = masked(values == 0, turn[..., 1, 0])
+    return rates[..., 0], outside * as_row(_reciprocal(values)) + as_row(tied)
+
+
 def _svd_jvp(
     tangents: list[Array], results: list[Array], a: Array, *, vectors: bool, full: bool
 ) -> list[Array]:
@@ -89,16 +108,17 @@ def _svd_jvp(
     t_v = product(t, v)
     inner = product(adjoint(u), t_v)
     # The Hermitian part turns U and V together, and the skew part turns them oppositely.
-    reciprocal = lambda x: masked(x != 0, 1 / where(x != 0, x, 1))
     rates, together = _perturbed(values, hermitian_part(inner), hermitian=True)
-    opposite = (inner - adjoint(inner)) * (0.5 * reciprocal(as_row(values) + as_column(values)))
+    opposite = (inner - adjoint(inner)) * (0.5 * _reciprocal(as_row(values) + as_column(values)))
     phase = masked(ops.eq(*grid(inner.shape)), opposite)  # free to go to either; U takes it all
     u_dot, v_dot = product(u, together + opposite + phase), product(v, together - opposite + phase)
     if height > width:
-        u_dot = u_dot + (t_v - product(u, inner)) * as_row(reciprocal(values))
+        rates, outward = _out_of_span(values, rates, t_v - product(u, inner))
+        u_dot = u_dot + outward
     if width > height:
         outside = product(adjoint(t), u) - product(v, adjoint(inner))
-        v_dot = v_dot + outside * as_row(reciprocal(values))
+        rates, outward = _out_of_span(values, rates, outside)
+        v_dot = v_dot + outward
     return [rates, u_dot, adjoint(v_dot)]
 
 

@@ -61,6 +61,8 @@ def divide(z: Parts, w: Parts) -> Parts:
     """Smith's method: divide through by the larger part of the divisor."""
     mostly_real = abs(w.re) >= abs(w.im)
     z, w = (choose(mostly_real, x, _turn_right(x)) for x in (z, w))
+    room = where(abs(w.re) > 1, 0.5, ops.like(w.re, 1))  # for the sums below
+    z, w = z.map(lambda x: x * room), w.map(lambda x: x * room)
     by_zero = w.re == 0
     ratio = where(by_zero, 0, w.im / w.re)
     scale = where(by_zero, 0, w.re + w.im * ratio)

@@ -49,6 +49,16 @@ def _masked(x: Array, mask: ArrayLike | None, fill: float) -> Array:
     return x if mask is None else operators.where(mask, x, fill)
 
 
+@custom_jvp
+def _finite(x: Array) -> Array:
+    """x, with the greatest float for +inf. That keeps its slope."""
+    most = float(finfo(x.dtype).max)
+    return operators.where(x > most, most, x)
+
+
+_finite.defjvps(lambda t, *_: t)
+
+
 def logsumexp(
     a: ArrayLike,
     axis: Axis = None,
@@ -71,12 +81,13 @@ def logsumexp(
         # A term of weight 0 is kept for its slope in the weight, unless it would overflow.
         room = math.floor(math.log(finfo(x.dtype).max))
         x = _masked(x, counts | (x - peak < room), -math.inf)
-    shift = operators.where(abs(peak) < math.inf, peak, 0)
-    terms = exp(x - shift)
+    plain = not return_sign and not weights and x.dtype not in dtypes.COMPLEX
+    shift = operators.where(peak > -math.inf if plain else abs(peak) < math.inf, peak, 0)
+    terms = exp(_finite(x) - _finite(shift) if plain else x - shift)
     total = _along("add", terms * _masked(weights[0], where, 0) if weights else terms, axes)
     shape = [n for i, n in enumerate(total.shape) if keepdims or i not in axes]
     finish = lambda result: reshaped(_rounded(result, a), shape)
-    if not return_sign and not weights and total.dtype not in dtypes.COMPLEX:
+    if plain:
         # The total is 0 or at least 1, so this changes only the 0, whose slope would be 0 / 0.
         return finish(log(total + float(finfo(total.dtype).eps) / 4) + peak)
     if not return_sign:

@@ -14,6 +14,7 @@ import functrace.numpy as jnp
 from functrace import lax
 from functrace.core.array import Array
 from functrace.numpy._elementwise import inexact
+from functrace.primitives.pointwise import converted
 from functrace.primitives.special import log_of_total
 
 Function = Callable[..., Array]
@@ -34,7 +35,9 @@ def _decorator(apply: Function, **defaults: int) -> Callable[[Function], Functio
             bound.apply_defaults()
             point, *rest = inexact(*bound.args)
             form = lambda point: standard(point, *rest[: len(own) - 1])
-            return apply(form, point, *rest[len(own) - 1 :])
+            result = apply(form, point, *rest[len(own) - 1 :])
+            weak = all(x.weak_type for x in (point, *rest))
+            return converted(result, result.dtype, weak) if weak else result
 
         public.__signature__ = signature  # type: ignore[attr-defined]
         return public
@@ -42,10 +45,17 @@ def _decorator(apply: Function, **defaults: int) -> Callable[[Function], Functio
     return decorate
 
 
+def _log_density(form: Function, x: Array, loc: Array, scale: Array) -> Array:
+    """An infinite x is outside every support."""
+    offset = x - loc
+    standard = lambda offset: form(offset / scale)
+    return restricted(standard, offset, jnp.isinf(offset), scale / 2) - jnp.log(scale)
+
+
 def _log_density_with_edge(form: Function, x: Array, loc: Array, scale: Array) -> Array:
     """For a support that begins or ends at 1, which rounding must not take loc + scale across."""
-    z = (x - loc) / scale
-    return form(z + lax.stop_gradient(jnp.where(x == loc + scale, 1 - z, 0))) - jnp.log(scale)
+    snapped = lambda z: form(z + lax.stop_gradient(jnp.where(x == loc + scale, 1 - z, 0)))
+    return _log_density(snapped, x, loc, scale)
 
 
 def _probability(form: Function, x: Array, loc: Array, scale: Array) -> Array:
@@ -55,9 +65,7 @@ def _probability(form: Function, x: Array, loc: Array, scale: Array) -> Array:
     return form(jnp.where(infinite, lax.stop_gradient((x - loc) / scale), z))
 
 
-log_density = _decorator(
-    lambda form, x, loc, scale: form((x - loc) / scale) - jnp.log(scale), loc=0, scale=1
-)
+log_density = _decorator(_log_density, loc=0, scale=1)
 log_density_with_edge = _decorator(_log_density_with_edge, loc=0, scale=1)
 probability = _decorator(_probability, loc=0, scale=1)
 quantile = _decorator(
@@ -77,6 +85,30 @@ def exp_of(function: Function) -> Function:
     public.__name__ = public.__qualname__ = function.__name__.removeprefix("log")
     public.__doc__ = f"exp({function.__name__}(...))."
     return public
+
+
+def vanishing(log_rest: Array, vanishes: Array, base: Array, order: Any) -> Array:
+    """exp(log_rest), times base**order where that `vanishes`.
+
+    A mass of 0 may have a slope, which its logarithm of -inf cannot carry.
+    """
+    most = math.floor(math.log(jnp.finfo(log_rest.dtype).max) / 2)
+    rest = jnp.exp(jnp.where(vanishes & (log_rest > most), most, log_rest))
+    return rest * jnp.where(vanishes, base, 1) ** jnp.where(vanishes, order, 1)
+
+
+def mass_of_trials(log_mass: Function, p: Array, successes: Any, failures: Any) -> Array:
+    """exp(log_mass(p)), for a mass in proportion to p**successes * (1 - p)**failures."""
+    order, other = jnp.where(p == 0, successes, failures), jnp.where(p == 0, failures, successes)
+    vanishes = ((p == 0) | (p == 1)) & (order > 0) & (order + other < math.inf)
+    k, m = jnp.where(vanishes, successes, 0), jnp.where(vanishes, failures, 0)
+    # The rest is free of p, so it is read near the peak, where its logarithm cancels least.
+    peak = lax.stop_gradient((abs(k) + 1) / (abs(k) + abs(m) + 2))
+    peak = jnp.clip(peak, jnp.finfo(p.dtype).tiny, 1 - jnp.finfo(p.dtype).eps)
+    log_rest = log_mass(jnp.where(vanishes, peak, p)) - k * jnp.log(peak) - m * jnp.log1p(-peak)
+    base = jnp.where(vanishes, jnp.where(p == 0, p, 1 - p), 0)
+    log_rest = log_rest + jnp.where(vanishes, other, 0) * jnp.log1p(-base)
+    return vanishing(log_rest, vanishes, base, order)
 
 
 def certainty(happens: bool, logarithm: bool) -> float:

@@ -86,5 +86,6 @@ def sem(
     require_choice(nan_policy, "nan_policy", "propagate", "omit")
     (x,) = inexact(a)
     kept = ~jnp.isnan(x) if nan_policy == "omit" else jnp.ones(x.shape, bool)
-    variance = jnp.var(jnp.where(kept, x, 0), axis, ddof=ddof, keepdims=keepdims, where=kept)
-    return jnp.sqrt(variance / kept.sum(axis, keepdims=keepdims))
+    deviation = jnp.std(jnp.where(kept, x, 0), axis, ddof=ddof, keepdims=keepdims, where=kept)
+    count = kept.sum(axis, jnp.promote_types(deviation.dtype, jnp.float32), keepdims=keepdims)
+    return deviation / jnp.sqrt(count).astype(deviation.dtype)

@@ -3,7 +3,7 @@
 import functrace.numpy as jnp
 from functrace.core.array import Array
 from functrace.scipy import special
-from functrace.scipy.stats._family import exp_of, only, promoted, restricted, shifted
+from functrace.scipy.stats._family import mass_of_trials, only, promoted, restricted, shifted
 
 __all__ = ["cdf", "logpmf", "pmf", "ppf"]
 
@@ -27,4 +27,7 @@ def ppf(q: Array, p: Array) -> Array:
     return only((q > 1 - p).astype(q.dtype), (q >= 0) & (q <= 1) & (p >= 0) & (p <= 1))
 
 
-pmf = exp_of(logpmf)
+@shifted
+def pmf(k: Array, p: Array) -> Array:
+    """The probability of k."""
+    return mass_of_trials(lambda p: logpmf(k, p), p, k, 1 - k)

@@ -1,7 +1,7 @@
 """The number of successes in n trials of probability p."""
 
 from functrace.core.array import Array
-from functrace.scipy.stats._family import exp_of, restricted, shifted
+from functrace.scipy.stats._family import mass_of_trials, restricted, shifted
 from functrace.scipy.stats._saddle_point import log_binomial_mass
 
 __all__ = ["logpmf", "pmf"]
@@ -14,4 +14,7 @@ def logpmf(k: Array, n: Array, p: Array) -> Array:
     return restricted(lambda k: log_binomial_mass(k, n, p), k, (k < 0) | (k > n), possible)
 
 
-pmf = exp_of(logpmf)
+@shifted
+def pmf(k: Array, n: Array, p: Array) -> Array:
+    """The probability of k."""
+    return mass_of_trials(lambda p: logpmf(k, n, p), p, k, n - k)

@@ -7,7 +7,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.primitives.operators import promote
 from functrace.scipy.special._support import as_count
-from functrace.scipy.stats._family import exp_of
+from functrace.scipy.stats._family import vanishing
 from functrace.scipy.stats._saddle_point import log_multinomial_mass
 
 __all__ = ["logpmf", "pmf"]
@@ -21,4 +21,9 @@ def logpmf(x: Array, n: Array, p: Array) -> Array:
     return jnp.where(outside, -math.inf, log_multinomial_mass(x, jnp.where(outside, 0, n), p))
 
 
-pmf = exp_of(logpmf)
+def pmf(x: Array, n: Array, p: Array) -> Array:
+    """The probability of the counts along the last axis of x."""
+    counts, p = promote(as_count(x), p, to=dtypes.to_inexact)
+    absent = (p == 0) & (counts > 0)
+    powers = (jnp.where(absent, p, 1) ** jnp.where(absent, counts, 1)).prod(-1)
+    return vanishing(logpmf(x, n, jnp.where(absent, 1, p)), absent.any(-1), powers, 1)

@@ -3,7 +3,7 @@
 import math
 
 from functrace.core.array import Array
-from functrace.scipy.stats._family import exp_of, restricted, shifted
+from functrace.scipy.stats._family import mass_of_trials, restricted, shifted
 from functrace.scipy.stats._saddle_point import log_negative_binomial_mass
 
 __all__ = ["logpmf", "pmf"]
@@ -17,4 +17,7 @@ def logpmf(k: Array, n: Array, p: Array) -> Array:
     )
 
 
-pmf = exp_of(logpmf)
+@shifted
+def pmf(k: Array, n: Array, p: Array) -> Array:
+    """The probability of k."""
+    return mass_of_trials(lambda p: logpmf(k, n, p), p, n, k)

@@ -8,7 +8,7 @@ from functrace.core.conversion import ArrayLike
 from functrace.numpy._elementwise import inexact
 from functrace.primitives.special import either
 from functrace.scipy import special
-from functrace.scipy.stats._family import at_least, exp_of, is_not_count, restricted, shifted
+from functrace.scipy.stats._family import at_least, is_not_count, restricted, shifted, vanishing
 from functrace.scipy.stats._saddle_point import log_poisson_mass
 
 __all__ = ["cdf", "entropy", "logpmf", "pmf"]
@@ -42,4 +42,9 @@ def entropy(mu: Array, loc: ArrayLike = 0) -> Array:
     return jnp.where(mu == 0, 0, either(wide < 200, wide, summed, asymptotic, 200).astype(mu.dtype))
 
 
-pmf = exp_of(logpmf)
+@shifted
+def pmf(k: Array, mu: Array) -> Array:
+    """The probability of k."""
+    vanishes = (mu == 0) & (k > 0) & (k < math.inf)
+    log_rest = logpmf(k, jnp.where(vanishes, 1, mu)) + jnp.where(vanishes, 1 - mu, 0)
+    return vanishing(log_rest, vanishes, mu, k)
