@@ -87,7 +87,7 @@ class _GroupLowering(Lowering):
     def __init__(self, group: Group, target: Target, splits: dict[LoopKey, int]) -> None:
         super().__init__(target, splits)
         self.group, self.frame = group, Frame(group.members)
-        # Unrolling would change the order of colliding stores, and make partial stores meet.
+        # Unrolling would change the order of conflicting stores, and make partial stores meet.
         # A few long rows would only repeat their code.
         few_long_rows = group.rows <= SHORT_AXIS and group.work > _LONG_ROW * group.rows
         self.unrolled = (

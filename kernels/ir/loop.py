@@ -1,8 +1,8 @@
-"""The loop IR that every emitter prints. It says nothing of threads, vectors or any language.
+"""The loop IR that every back end prints. It says nothing of threads, vectors or any language.
 
 A statement is a `Node` (compute it here; its operands were computed before), a `Store` or a
 `Loop`. Constants and loop variables are never statements. A node that two sibling loops need is a
-statement in both.
+statement in both. `verify.py` checks the rules that the classes here state.
 """
 
 import functools
@@ -16,7 +16,7 @@ from functrace.kernels.ir.scalar import Call, Const, Load, LoopVar, Node, Op, Re
 
 
 class Slot(NamedTuple):
-    """A flat array that a kernel reads or writes. A bool takes a byte."""
+    """A kernel's parameter: a flat array that it reads or writes. A bool takes a byte."""
 
     dtype: DType
     size: int
@@ -26,7 +26,7 @@ class Slot(NamedTuple):
 class Store(NamedTuple):
     """`slot[index] = value` where `mask` holds; or with `combine`, `op(slot[index], value)`.
 
-    A `partial` store sums over the grid. Its slot has `Kernel.chunks` equal rows, and `index`
+    A `partial` store reduces over the grid. Its slot has `Kernel.chunks` equal rows, and `index`
     counts within a row. The emitter starts every row at the identity of `combine`, and gives each
     grid point to one row, in a way that is the same on every run. At one grid point, the partial
     stores to a slot touch each index once, and their indices depend on no grid variable.
@@ -45,8 +45,8 @@ class Store(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """In a loop, `state` starts as `initial` and becomes `next` after each pass (all carries at
-    once). After the loop, `result` has its last value."""
+    """A loop-carried value: `state` starts as `initial` and becomes `next` after each iteration
+    (all carries at once). After the loop, `result` has its last value."""
 
     state: Node
     initial: Node
@@ -57,12 +57,12 @@ class Carry(NamedTuple):
 class Loop(NamedTuple):
     """`body`, for `variable` from 0 to `variable.extent - 1`.
 
-    Without carries, the passes are independent. Each of `reductions` is a "reduce" node: its
-    operands are computed in or before the body, and it has its own value after the loop.
+    The iterations are independent, but for `reductions`. The operands of those are computed in or
+    before the body, and their values are defined after the loop.
 
-    With carries, or if `sequential`, the passes run in order. An `open_ended` loop ignores the
-    extent, and runs while its first carry, a bool, is true. Bodies of sequential loops hold no
-    other kind of loop, and only the outermost holds stores.
+    A `sequential` loop runs in order, and may have carries. An `open_ended` one is a while loop: it
+    ignores the extent, and runs while its first carry, a bool, is true. Bodies of sequential loops
+    hold no other kind of loop, and only the outermost holds stores.
     """
 
     variable: LoopVar
@@ -71,6 +71,10 @@ class Loop(NamedTuple):
     carries: Sequence[Carry] = ()
     sequential: bool = False
     open_ended: bool = False
+
+    @property
+    def estimated_trips(self) -> int:
+        return 100 if self.open_ended else self.variable.extent
 
 
 Statement = Node | Store | Loop
@@ -84,16 +88,15 @@ def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
             yield from walk(statement.body)
 
 
+def stores_in(statements: Sequence[Statement]) -> list[Store]:
+    return [s for s in walk(statements) if isinstance(s, Store)]
+
+
 def work_of(statements: Sequence[Statement]) -> int:
     """Roughly how many scalar operations these statements run."""
-    return sum(
-        (100 if s.open_ended else s.variable.extent) * work_of(s.body)
-        if isinstance(s, Loop)
-        else 20
-        if isinstance(s, Node) and s.op == Op.CALL
-        else 1
-        for s in statements
-    )
+    in_loops = sum(s.estimated_trips * work_of(s.body) for s in statements if isinstance(s, Loop))
+    plain = (s for s in statements if not isinstance(s, Loop))
+    return in_loops + sum(20 if isinstance(s, Call) and s.op == Op.CALL else 1 for s in plain)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,8 +108,8 @@ class Kernel:
     stored slot the memory of a loaded one, where each element is loaded, by the grid point that
     stores it, before it is stored. Several points may store one same value to one place.
 
-    In a `colliding` kernel, stores that combine may meet at one element, so they must be atomic or
-    run in order. (Targets with `ordered_scatter` also get colliding plain stores: the last wins.)
+    If it `has_write_conflicts`, stores that combine may hit one element, so they must be atomic or
+    run in order. (On targets with `ordered_scatter`, so may plain stores: the last wins.)
     """
 
     slots: Sequence[Slot]
@@ -129,12 +132,11 @@ class Kernel:
 
     @functools.cached_property
     def text(self) -> str:
-        """A listing. Kernels with equal listings are interchangeable."""
+        """The IR as text. Kernels with equal texts are interchangeable."""
         listing = _Listing()
         slots = [f"{'out ' * s.written}s{i}: {s.dtype}[{s.size}]" for i, s in enumerate(self.slots)]
-        flags = (
-            f" chunks={self.chunks}" * bool(self.chunks) + " colliding" * self.has_write_conflicts
-        )
+        flags = f" chunks={self.chunks}" * bool(self.chunks)
+        flags += " write_conflicts" * self.has_write_conflicts
         listing.lines.append(f"kernel({', '.join(slots)}){flags}")
         for depth, level in enumerate(self.levels):
             listing.add(level, depth + 1)
@@ -172,7 +174,7 @@ class _Listing:
                 mask = f" if {name(s.mask)}" if s.mask else ""
                 self.line(depth, f"s{s.slot}[{name(s.index)}] {how}= {name(s.value)}{mask}")
             else:
-                kind = "while" if s.open_ended else "steps" if s.sequential else "for"
+                kind = "while" if s.open_ended else "sequential for" if s.sequential else "for"
                 self.line(depth, f"{kind} {name(s.variable)} < {s.variable.extent}")
                 self.add(s.body, depth + 1)
                 for node in s.reductions:

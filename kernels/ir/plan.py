@@ -1,4 +1,4 @@
-"""A plan: the steps of a compiled program, in order, on buffers whose places are fixed."""
+"""A plan: the steps of a compiled program, in order, on buffers that are statically allocated."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ class Origin:
 
     # The name and the user's line of each equation, in program order.
     operations: Sequence[tuple[str, Source | None]] = field(default=(), compare=False)
-    # For each buffer that it writes: the array's type, and why a kernel that reads it is apart.
+    # For each buffer that it writes: the array's type, and why its readers are not fused.
     results: Mapping[Buffer, tuple[ArrayType, str]] = field(default_factory=dict, compare=False)
 
 
@@ -48,7 +48,7 @@ class Launch(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Where a batch of matrices lies in a buffer, in elements. Strides are never negative; a batch
+    """The strided layout of a batch of matrices, in elements. Strides are never negative; a batch
     stride may be 0. If `panel` is not 0, column j is column `j % panel` of the matrix that starts
     `j // panel * panel_stride` further on.
 
@@ -71,10 +71,10 @@ class Layout(NamedTuple):
 
 
 class Matmul(NamedTuple):
-    """out[*batch, m, n] = a[*batch, m, k] @ b[*batch, k, n], with `out` row-major and apart from
-    both. Half precision accumulates in float32. No length is 0.
+    """out[*batch, m, n] = a[*batch, m, k] @ b[*batch, k, n], with `out` row-major and overlapping
+    neither. Half precision accumulates in float32. No length is 0.
 
-    With several `parts`, `out` has a leading axis, over which it sums to the product.
+    With several `parts`, `out` has a leading axis, over which it sums to the result: split-K.
     """
 
     dtype: DType
@@ -91,7 +91,7 @@ class Matmul(NamedTuple):
 
 
 class HostCall(NamedTuple):
-    """Run a primitive's eager form on row-major operands, and copy its results out."""
+    """Run a primitive's eager implementation on row-major operands, and copy its results out."""
 
     primitive: Primitive
     params: Mapping[str, Any]
@@ -102,17 +102,17 @@ class HostCall(NamedTuple):
 
 
 class LibraryKernel(Protocol):
-    """Code that one back end has ready, such as attention. Equal routines are interchangeable.
+    """Code that one back end has ready, such as attention. Equal ones are interchangeable.
 
     One may say how many `operations` it does, for `explain`.
     """
 
     def reads_layout(self, position: int, layout: Layout) -> bool:
-        """Whether it can read that operand where it lies. If not, it gets a row-major copy."""
+        """Whether it can read that operand in place. If not, it gets a row-major copy."""
 
 
 class LibraryCall(NamedTuple):
-    """Run a routine. Its results are row-major, and apart from its operands."""
+    """Run a library kernel. Its results are row-major, and overlap no operand."""
 
     routine: LibraryKernel
     layouts: Sequence[Layout | None]  # of the operands; None for one with fewer than two axes
@@ -121,7 +121,7 @@ class LibraryCall(NamedTuple):
 
 
 class Repeat(NamedTuple):
-    """Run `body` `count` times. The runner keeps the number of the pass, an int64, in `counter`,
+    """Run `body` `count` times. The runner keeps the iteration number, an int64, in `counter`,
     which only the body's steps read."""
 
     count: int  # type: ignore[assignment]
@@ -130,7 +130,7 @@ class Repeat(NamedTuple):
 
 
 class While(NamedTuple):
-    """Run `body` for as long as the bool in `flag` is true before a pass."""
+    """Run `body` for as long as the bool in `flag` is true before an iteration."""
 
     flag: Buffer
     body: Sequence["Step"]

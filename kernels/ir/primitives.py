@@ -1,4 +1,4 @@
-"""Primitives that only the compiler makes. They have types, but no eager form and no rules."""
+"""Primitives that only the compiler makes. They have types, but no implementation and no rules."""
 
 import math
 from collections.abc import Callable
@@ -16,10 +16,10 @@ def _internal(name: str, infer: Callable[..., Any], **flags: Any) -> Primitive:
     return Primitive(name, infer, impl, **flags)
 
 
-# Its operand, computed and stored in row-major order.
+# Its operand, materialized in row-major order.
 copy = _internal("copy", lambda x: x, pointwise=True)
 
-# A copy for one scatter to update. Equal ones stay apart, as filling is cheaper than copying.
+# A copy for one scatter to update. CSE leaves these, as filling is cheaper than copying.
 own_copy = _internal("copy", lambda x: x, pointwise=True, mergeable=False)
 
 # a * b, which the sum that reads it may add without rounding it first.
@@ -32,7 +32,7 @@ contractible_mul = _internal(
 # Memory whose every element is written before it is read.
 uninitialized = _internal("uninitialized", lambda *, type: type, mergeable=False)
 
-# The first half of a reduction over the first `leading` axes: `chunks` partial results.
+# The first stage of a reduction over the first `leading` axes: `chunks` partial results.
 partial_reduce = _internal(
     "partial_reduce",
     lambda x, *, op, leading, chunks: x.with_shape((chunks, math.prod(x.shape[leading:]))),
@@ -41,7 +41,7 @@ partial_reduce = _internal(
 # a[*batch, m, k] times the first n columns of b[*batch, panels, k, panel width].
 panel_matmul = _internal("panel_matmul", lambda a, b, *, n: a.with_shape((*a.shape[:-1], n)))
 
-# Terms whose sum over the first axis is a[*batch, m, k] @ b[*batch, k, n].
+# Split-K: terms whose sum over the first axis is a[*batch, m, k] @ b[*batch, k, n].
 split_k_matmul = _internal(
     "split_k_matmul", lambda a, b, *, parts: a.with_shape((parts, *a.shape[:-1], b.shape[-1]))
 )
@@ -51,10 +51,10 @@ def _loop_type(*types: ArrayType, body: Program, **params: Any) -> list[ArrayTyp
     return body.output_types
 
 
-# `body` maps (fixed operands, carries, the int64 number of the pass) to new carries, `count` times.
+# `body` maps (loop invariants, carries, the int64 iteration number) to new carries, `count` times.
 repeat = _internal("repeat", _loop_type, multiple_results=True)
 
-# `body` maps (fixed operands, carries) to new carries while the first carry, a bool, is true.
+# `body` maps (loop invariants, carries) to new carries while the first carry, a bool, is true.
 repeat_while = _internal("repeat_while", _loop_type, multiple_results=True)
 
 # A whole loop as one finished kernel, whose slots are the operands and results at `places`.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from functrace.core import dtypes
 from functrace.core.dtypes import BOOL, HALF
-from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk
+from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, stores_in, walk
 from functrace.kernels.ir.plan import Branch, Buffer, Plan, Step, bodies_of, buffers_of
 from functrace.kernels.ir.scalar import COMPARISONS, INDEX, Call, Const, Load, Node, Op
 
@@ -70,7 +70,7 @@ def _check_loop(kernel: Kernel, loop: Loop, defined: set[Node]) -> None:
     _require(has_flag or not loop.open_ended, "an open-ended loop carries a flag", variable)
     for inner in walk(loop.body) if loop.sequential else ():
         if isinstance(inner, Loop):
-            is_pure = inner.sequential and not any(isinstance(s, Store) for s in inner.body)
+            is_pure = inner.sequential and not stores_in(inner.body)
             _require(is_pure, "a loop in a sequential one is sequential, with no stores", variable)
     _check_uses([carry.initial for carry in carries], defined)
     inside = _check(kernel, loop.body, defined | {variable, *(c.state for c in carries)})
@@ -101,8 +101,7 @@ def _check(kernel: Kernel, statements: Sequence[Statement], defined: set[Node]) 
 def verify_kernel(kernel: Kernel) -> None:
     """Raise an `AssertionError` that names the rule which the kernel breaks, if any."""
     _require(len(kernel.levels) == len(kernel.grid) + 1, "each grid variable starts a level")
-    outer = (s for level in kernel.levels[:-1] for s in walk(level))
-    _require(not any(isinstance(s, Store) for s in outer), "all stores are in the last level")
+    _require(not any(map(stores_in, kernel.levels[:-1])), "all stores are in the last level")
     defined: set[Node] = set()
     for depth, level in enumerate(kernel.levels):
         _check(kernel, level, defined).update(kernel.grid[depth : depth + 1])

@@ -2,8 +2,8 @@
 
 That is wrong where the rounding of a product has to cancel the rounding of an equal one, as in
 `a * a - b * b`. The two may lie in different kernels, and one may even be an argument. So
-`mark_contractible` looks at the whole array program and flags the products that are safe, as
-LLVM's `contract` flag does. `contract` is the one pass that forms FMAs, over a kernel's loop IR.
+`mark_contractible` looks at the whole array program and flags the multiplications that are safe,
+as LLVM's `contract` flag does. `contract` is the one pass that forms FMAs, in the loop IR.
 """
 
 import math
@@ -56,7 +56,7 @@ def _continues_polynomial(step: Equation, producers: Mapping[Var, Equation]) -> 
 
 
 def _exposed_values(program: Program) -> set[Atom]:
-    """The values whose terms may meet a product of the opposite sign, at once or further on."""
+    """The values whose terms may cancel against a product, directly or further downstream."""
     products: set[Atom] = set(program.inputs)  # what may be a product, or a sum that holds one
     squares: set[Atom] = set()  # sums of squares, whose terms cannot cancel each other
     producers = {var: equation for equation in program.equations for var in equation.results}

@@ -1,7 +1,7 @@
-"""A whole loop as one kernel, when its lanes are independent and each is a few scalars.
+"""A whole scan or while loop as one kernel, when it is many independent instances of a small loop.
 
-Each carry is cut into equal consecutive parts, one for each lane, and a lane keeps its parts in
-registers. Independence is not analysed beforehand: lowering stops if a lane reads another's part.
+Each carry is cut into equal consecutive parts, one for each instance, which keeps its parts in
+registers. There is no dependence analysis: lowering gives up if an instance reads another's part.
 """
 
 import functools
@@ -26,19 +26,21 @@ from functrace.primitives.control import cond, loop_operands, scan, while_
 Elements = Callable[[Point], Node]  # an array, as a function from a point to its element
 
 _MAX_NODES = 12_000
-_NODES_OF_AN_ELEMENT = 8  # about, for one equation
+_NODES_PER_ELEMENT = 8  # about, for one equation
 _ENDLESS = 1 << 62
 
 
 class _UnsuitableError(Exception):
-    """The loop does not fit in one kernel with this many lanes."""
+    """The loop does not fit in one kernel with this many instances."""
 
 
-class _LaneLowering(Lowering):
-    def __init__(self, target: Target, lanes: int, max_nodes: int, splits: dict[Any, int]) -> None:
+class _InstanceLowering(Lowering):
+    def __init__(
+        self, target: Target, instances: int, max_nodes: int, splits: dict[Any, int]
+    ) -> None:
         super().__init__(target, splits)
         self.max_nodes = max_nodes
-        self.lanes, self.grid = lanes, self.range(0, lanes, 0)
+        self.instances, self.grid = instances, self.range(0, instances, 0)
         self.enclosing: list[LoopVar] = []
         self.outer_flags: list[Node] = []
         self.numbers = itertools.count()
@@ -54,10 +56,10 @@ class _LaneLowering(Lowering):
         return super().value(frame, atom, point)
 
     def _start(self, type: ArrayType) -> tuple[Index, int]:
-        """Where this lane's part of an array starts, and its length. A small array that does not
-        divide among the lanes, such as a counter, is held whole by each."""
-        shared = type.size % self.lanes != 0
-        length = type.size if shared else type.size // self.lanes
+        """Where this instance's part of an array starts, and its length. A small array that does
+        not divide among the instances, such as a counter, is held whole by each."""
+        shared = type.size % self.instances != 0
+        length = type.size if shared else type.size // self.instances
         if length > self.target.max_instance_scalars:
             raise _UnsuitableError
         return Index() if shared else combine([(self.grid.indices[0], length)]), length
@@ -100,7 +102,7 @@ class _LaneLowering(Lowering):
         return self._elements(frame, program.outputs)
 
     def _cond(self, equation: Equation, operands: list[Elements]) -> list[Elements]:
-        """Nothing here can trap, so every branch runs."""
+        """If-conversion: nothing here can trap, so every branch runs."""
         outputs = [self._call(branch, operands[1:]) for branch in equation.params["branches"]]
 
         def chosen(choices: Sequence[Elements], point: Point) -> Node:
@@ -118,12 +120,12 @@ class _LaneLowering(Lowering):
         rest = iter(nodes)
         return [self._registers(t, list(itertools.islice(rest, self._start(t)[1]))) for t in types]
 
-    def _going(self, test: Program, arguments: Sequence[Elements]) -> Node:
+    def _continues(self, test: Program, arguments: Sequence[Elements]) -> Node:
         flags = self._own(test.output_types, self._call(test, arguments))
         if len(flags) != 1:
             raise _UnsuitableError
-        # A lane that has left an outer loop still runs its body, and must not get stuck in there.
-        shared = test.output_types[0].size % self.lanes != 0
+        # An instance that has left an outer loop still runs its body, and must not hang there.
+        shared = test.output_types[0].size % self.instances != 0
         outer = [
             x for x in self.outer_flags if not shared or x.free.isdisjoint(self.grid.variables)
         ]
@@ -133,17 +135,21 @@ class _LaneLowering(Lowering):
         """The final carries, and the loop's node. A scan's stacked results go to memory."""
         params, graph = equation.params, self.graph
         body, test = params["body"], params.get("test")
-        fixed, initial, sequences = loop_operands(operands, params["fixed"], params.get("carries"))
+        invariant, initial, sequences = loop_operands(
+            operands, params["fixed"], params.get("carries")
+        )
         types = body.output_types[: len(initial)]
         step = graph.variable(0, (-1, next(self.numbers)), params.get("length", _ENDLESS))
         stores: list[Store] = []
         starts = self._own(types, initial)
-        by_lane = [t.size % self.lanes == 0 for t in types for _ in range(self._start(t)[1])]
+        per_instance = [
+            t.size % self.instances == 0 for t in types for _ in range(self._start(t)[1])
+        ]
         if test:
-            starts.insert(0, self._going(test, fixed + initial))
-            by_lane.insert(0, test.output_types[0].size % self.lanes == 0)
+            starts.insert(0, self._continues(test, invariant + initial))
+            per_instance.insert(0, test.output_types[0].size % self.instances == 0)
         states = [graph.node(Node, Op.STATE, x.dtype, (), (step, i)) for i, x in enumerate(starts)]
-        for state, own in zip(states, by_lane):
+        for state, own in zip(states, per_instance):
             state.free = frozenset([step, *(self.grid.variables if own else ())])
 
         time = index_of(step)
@@ -154,10 +160,12 @@ class _LaneLowering(Lowering):
         ]
         self.enclosing.append(step)
         outer_flags, self.outer_flags = self.outer_flags, self.outer_flags + states[: bool(test)]
-        outputs = self._call(body, fixed + self._in_registers(types, states[bool(test) :]) + slices)
+        outputs = self._call(
+            body, invariant + self._in_registers(types, states[bool(test) :]) + slices
+        )
         nexts, self.outer_flags = self._own(types, outputs), outer_flags
         if test:
-            nexts.insert(0, self._going(test, fixed + self._in_registers(types, nexts)))
+            nexts.insert(0, self._continues(test, invariant + self._in_registers(types, nexts)))
         for var, emitted in zip(equation.results[len(types) :], outputs[len(types) :]):
             for point in self.own_points(var.type.with_shape(var.type.shape[1:])):
                 position = self.position((time, *point), var)
@@ -190,7 +198,7 @@ def _fits(program: Program, max_elements: int, *, in_branch: bool = False) -> bo
     return all(type.size <= max_elements for type in program.output_types)
 
 
-def _lane_counts(equation: Equation, target: Target) -> list[int]:
+def _instance_counts(equation: Equation, target: Target) -> list[int]:
     """The products of the leading axes that the body's results share, greatest first."""
     shapes = [type.shape for type in equation.params["body"].output_types if type.size > 1]
     common = itertools.takewhile(lambda lengths: len(set(lengths)) == 1, zip(*shapes))
@@ -207,23 +215,23 @@ def _inner_equations(equation: Equation) -> Iterator[Equation]:
             yield from _inner_equations(inner)
 
 
-def _max_nodes(equation: Equation, target: Target, lanes: int) -> int:
-    """A lane does all its work in turn. If the lanes are too few to keep the device busy, there is
-    an amount beyond which launches, with a thread for each element, finish a step sooner."""
-    idle = 1 - lanes * target.launch_latency / max(target.launch_cost, 1)
+def _max_nodes(equation: Equation, target: Target, instances: int) -> int:
+    """An instance works serially. If there are too few to keep the device busy, then beyond some
+    size an iteration is quicker as separate launches, with a thread for each element."""
+    idle = 1 - instances * target.launch_latency / max(target.launch_cost, 1)
     if idle <= 0:
         return _MAX_NODES
     primitives = [inner.primitive for inner in _inner_equations(equation)]
     launches = 1 + sum(not (p.pointwise or p in VIEWS) for p in primitives)
-    by_steps = launches * target.launch_latency + _NODES_OF_AN_ELEMENT * len(primitives)
+    by_steps = launches * target.launch_latency + _NODES_PER_ELEMENT * len(primitives)
     return min(int(by_steps / idle), _MAX_NODES)
 
 
-def _lower(equation: Equation, target: Target, lanes: int) -> tuple[Kernel, list[Var]]:
+def _lower(equation: Equation, target: Target, instances: int) -> tuple[Kernel, list[Var]]:
     splits: dict[Any, int] = {}
-    max_nodes = _max_nodes(equation, target, lanes)
+    max_nodes = _max_nodes(equation, target, instances)
     while True:
-        lowering = _LaneLowering(target, lanes, max_nodes, splits)
+        lowering = _InstanceLowering(target, instances, max_nodes, splits)
         operands = lowering._elements(Frame({}), equation.operands)
         finals, fold = lowering.loop(equation, operands)
         stores = [
@@ -236,17 +244,16 @@ def _lower(equation: Equation, target: Target, lanes: int) -> tuple[Kernel, list
     slots, grid = lowering.slot_types(), lowering.grid.variables
     if len(slots) > target.most_lane_slots:
         raise _UnsuitableError
-    return schedule(slots, grid, list(map(NestedStore, stores)), [fold]), [
-        v for v, _ in lowering.slots
-    ]
+    kernel = schedule(slots, grid, list(map(NestedStore, stores)), [fold])
+    return kernel, [var for var, _ in lowering.slots]
 
 
 def lower_loop(equation: Equation, target: Target) -> tuple[Kernel, list[Var]] | None:
     """A scan or while loop as a kernel, with the array in each slot; or None if it does not fit."""
-    for lanes in _lane_counts(equation, target):
-        if all(_fits(body, lanes * target.max_instance_scalars) for body in equation.bodies()):
+    for instances in _instance_counts(equation, target):
+        if all(_fits(body, instances * target.max_instance_scalars) for body in equation.bodies()):
             try:
-                return _lower(equation, target, lanes)
+                return _lower(equation, target, instances)
             except _UnsuitableError:
                 continue
     return None

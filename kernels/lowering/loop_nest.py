@@ -1,7 +1,7 @@
-"""From stores of scalar expressions to nested loops.
+"""Builds a kernel's loop nest from stores of scalar expressions.
 
-Each node goes in the outermost loop that binds all its free variables. Reductions and stores over
-the same variable share a loop unless one needs the other's result.
+Each node goes in the outermost loop that binds all its free variables, which is LICM. Reductions
+and stores over the same variable are fused into one loop, unless one needs the other's result.
 """
 
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class Fold(Node):
 _NOT_STATEMENTS = (Op.CONST, Op.VARIABLE, Op.STATE, Op.RESULT)
 
 
-class _Scheduler:
+class _NestBuilder:
     def __init__(self) -> None:
         self.computed: set[Node] = set()
 
@@ -104,11 +104,11 @@ def schedule(
     has_write_conflicts: bool = False,
 ) -> Kernel:
     """A kernel that runs `stores` and `folds` at each point of `grid`."""
-    scheduler, levels = _Scheduler(), []
+    builder, levels = _NestBuilder(), []
     roots = [*folds, *(node for nested in stores for node in nested.store.operands)]
     stored = [s.store for s in stores] + [s for fold in folds for s in fold.stores]
     contract(roots, (store.value for store in stored))
     for depth in range(len(grid)):
-        levels.append(scheduler.scope(roots, [], frozenset(grid[:depth]))[0])
-    levels.append(scheduler.scope(folds, stores, frozenset(grid))[0])
+        levels.append(builder.scope(roots, [], frozenset(grid[:depth]))[0])
+    levels.append(builder.scope(folds, stores, frozenset(grid))[0])
     return Kernel(tuple(slots), tuple(grid), levels, chunks, has_write_conflicts)

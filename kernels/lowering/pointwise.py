@@ -95,7 +95,7 @@ def reduction_op(name: str, dtype: DType) -> Op:
     return Op({"max": "or", "min": "and"}.get(name, name) if dtype in BOOL else name)
 
 
-_SPELLED_OUT: dict[str, Callable[..., Node]] = {
+_DECOMPOSITIONS: dict[str, Callable[..., Node]] = {
     "accumulate": lambda x, y: x + y,
     "contractible_mul": lambda x, y: x.graph.node(Contractible, Op.MUL, x.dtype, (x, y), True),
     "copy": lambda x: x,
@@ -114,7 +114,7 @@ _SPELLED_OUT: dict[str, Callable[..., Node]] = {
     "shift_right": lambda x, y: _shift(x, y, left=False),
     "threefry": _threefry,
 }
-POINTWISE = frozenset(_SAME_NAME | C_FUNCTIONS | _SPELLED_OUT.keys())
+POINTWISE = frozenset(_SAME_NAME | C_FUNCTIONS | _DECOMPOSITIONS.keys())
 
 
 def lower_pointwise(
@@ -129,8 +129,8 @@ def lower_pointwise(
         return graph.apply(Op(name), *operands)
     if name == "rem" and dtype in FLOATING:
         name = "fmod"
-    elif name in _SPELLED_OUT:
-        return _SPELLED_OUT[name](*operands, **params)
+    elif name in _DECOMPOSITIONS:
+        return _DECOMPOSITIONS[name](*operands, **params)
     expansion = functions.get((name, dtype))
     return expansion(*operands) if expansion else graph.call(name, *operands)
 

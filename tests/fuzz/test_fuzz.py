@@ -41,7 +41,7 @@ def _first_report(emitter, seeds=range(100), most_trials=40):
 def test_a_slightly_wrong_kernel_is_found_and_shrunk(monkeypatch):
     monkeypatch.setattr(scalar_ops, "_SAME_NAME", scalar_ops._SAME_NAME - {"sub"})
     wrong = lambda x, y: x - y * 1.0001 if x.dtype == np.float32 else x - y
-    monkeypatch.setitem(scalar_ops._SPELLED_OUT, "sub", wrong)
+    monkeypatch.setitem(scalar_ops._DECOMPOSITIONS, "sub", wrong)
     text = _first_report("simd")
     assert "are wrong" in text and text.partition("def main")[2].count(" = ") <= 3
 
@@ -63,6 +63,9 @@ def test_check_memory_catches_a_write_beside_an_array(monkeypatch, shift):
     monkeypatch.setattr(group.Lowering, "position", lambda *given: position(*given) + shift)
     with pytest.raises(AssertionError, match="index is in bounds"):
         ft.jit(lambda x: x + 1)(jnp.ones(100))
-    unverified, guarded = ("check_programs", False), ("check_memory", True)
-    with ft.config.override(*unverified), ft.config.override(*guarded):
-        pytest.raises(AssertionError, ft.jit(lambda x: x + 1), jnp.ones(100)).match("wrote")
+    with (
+        ft.config.override("check_programs", False),
+        ft.config.override("check_memory", True),
+        pytest.raises(AssertionError, match="wrote"),
+    ):
+        ft.jit(lambda x: x + 1)(jnp.ones(100))

@@ -152,20 +152,20 @@ class _Blocks:
         self.batch, self.head, self.top = batch, head, f.affine((block, size))
         self.rows = f.least(f.binary("sub", self.length, self.top), size)
 
-    def turned(self, name: str) -> Value:
+    def transposed(self, name: str) -> Value:
         """The block's rows of an array like the query, as panels of columns."""
         panels = self.reserve(ceil_div(self.routine.queries, self.panel) * self.panel_size)
         source, shape = self.of_head(name, self.top, self.head), (self.width, self.rows)
         microkernels.pack(
-            self.f, self.dtype, source, shape, panels, self.panel, self.panel_size, turned=True
+            self.f, self.dtype, source, shape, panels, self.panel, self.panel_size, transposed=True
         )
         return panels
 
     def _left(
-        self, matrix: microkernels.Matrix, most: int, depth: Integer, turned: bool
+        self, matrix: microkernels.Matrix, most: int, depth: Integer, transposed: bool
     ) -> microkernels.Left:
         assert isinstance(matrix.row_stride, int)
-        down, along = (1, matrix.row_stride) if turned else (matrix.row_stride, 1)
+        down, along = (1, matrix.row_stride) if transposed else (matrix.row_stride, 1)
         rows = self.f.table([i * down for i in range(most)])
         return microkernels.Left(matrix.start, rows, self.f.table([0]), 1, depth, along)
 
@@ -280,7 +280,7 @@ class _Forward(_Blocks):
         f, size = self.f, self.routine.queries
         self.begin_queries(batch, head, block)
         panels, output, factors = (
-            self.turned("query"),
+            self.transposed("query"),
             self.matrix(size, self.width),
             self.reserve(size),
         )
@@ -353,7 +353,7 @@ class _Backward(_Blocks):
 
     def _pull_back(self, d_keys: microkernels.Matrix, d_values: microkernels.Matrix) -> None:
         f, size = self.f, self.routine.queries
-        query_panels, d_output_panels = self.turned("query"), self.turned("d_output")
+        query_panels, d_output_panels = self.transposed("query"), self.transposed("d_output")
         queries, d_outputs, d_queries = (self.matrix(size, self.width) for _ in range(3))
         d_scores = self.matrix(_KEYS, size)
         for name, rows in ("query", queries), ("d_output", d_outputs):

@@ -61,11 +61,11 @@ class _Blocking:
         unit = self.run if a.outer_columns else 1
         self.part = ceil_div(k // unit, product.parts) * unit
         self.depth = _even_block(self.part, _DEPTH, unit)
-        self.turns_right = b.column_stride != 1
+        self.transposes_right = b.column_stride != 1
         little_reuse = m <= 2 * self.height and k * n * size <= _RIGHT_BLOCK_BYTES
         close = b.row_stride <= self.width or b.row_stride * size < _CLOSE_ROWS_BYTES and m < 64
         lies_well = b.panel or close or little_reuse
-        self.packs_right = self.turns_right or not lies_well
+        self.packs_right = self.transposes_right or not lies_well
         self.packs_left = (
             a.row_stride == 1
             and a.column_stride * size >= _CLOSE_ROWS_BYTES // (4 if self.panels > 2 else 1)
@@ -166,11 +166,16 @@ class _Driver:
         if not cut.packs_right:
             return microkernels.Matrix(corner, layout.row_stride), between
         source = microkernels.Matrix(
-            corner, layout.column_stride if cut.turns_right else layout.row_stride
+            corner, layout.column_stride if cut.transposes_right else layout.row_stride
         )
         places = self.packed_right, cut.width, cut.panel_size
         microkernels.pack(
-            f, self.product.dtype, source, (depth, columns), *places, turned=cut.turns_right
+            f,
+            self.product.dtype,
+            source,
+            (depth, columns),
+            *places,
+            transposed=cut.transposes_right,
         )
         return microkernels.Matrix(
             self.packed_right, microkernels.packed_width(cut.width)

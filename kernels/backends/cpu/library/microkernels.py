@@ -142,14 +142,14 @@ def packed_width(width: int) -> int:
     return width if width > 8 else 1 << (width - 1).bit_length()
 
 
-def _packing_routine(name: str, dtype: DType, width: int, turned: int) -> Function:
+def _packing_routine(name: str, dtype: DType, width: int, transposed: int) -> Function:
     element, span, lanes = element_of(dtype), packed_width(width), lanes_of(dtype)
     f = Function(name, ("ptr", "i64", "i64", "i64", "ptr", "i64"))
     source, stride, depth, columns, target, panel_stride = f.arguments
 
     def place(k: Value, column: Value) -> Value:
         panel = f.binary("mul", f.binary("udiv", column, width), panel_stride)
-        within = f.binary("urem", column, width) if turned else 0
+        within = f.binary("urem", column, width) if transposed else 0
         return f.at(target, element, f.affine((k, span), (panel, 1), offset=within))
 
     def lines_from(first: Value, count: int, end: Value) -> list[Value]:
@@ -169,7 +169,7 @@ def _packing_routine(name: str, dtype: DType, width: int, turned: int) -> Functi
 
         _whole_then_ragged(f, columns, width, span, move)
 
-    def turn_columns(first: Value) -> None:
+    def transpose_columns(first: Value) -> None:
         lines = lines_from(first, lanes, columns)
 
         def move(k: Value, mask: Value | None) -> None:
@@ -180,8 +180,8 @@ def _packing_routine(name: str, dtype: DType, width: int, turned: int) -> Functi
 
         _whole_then_ragged(f, depth, lanes, lanes, move)
 
-    if turned:
-        f.loop(0, columns, lanes, turn_columns)
+    if transposed:
+        f.loop(0, columns, lanes, transpose_columns)
     else:
         f.loop(0, depth, _ROWS_AT_ONCE, copy_rows)
     return f
@@ -202,11 +202,11 @@ def pack(
     width: int,
     panel_stride: int,
     *,
-    turned: bool = False,
+    transposed: bool = False,
 ) -> None:
-    """Copy a (depth, columns) matrix into panels. If `turned`, `source` is its transpose, and
+    """Copy a (depth, columns) matrix into panels. If `transposed`, `source` is its transpose, and
     `width` is a whole number of vectors."""
-    f.call(f"functrace_pack_{dtype}_{width}_{turned:d}", *source, *shape, target, panel_stride)
+    f.call(f"functrace_pack_{dtype}_{width}_{transposed:d}", *source, *shape, target, panel_stride)
 
 
 _published: set[str] = set()

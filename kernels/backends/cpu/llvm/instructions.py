@@ -20,6 +20,7 @@ _SIGNED = {Op.QUOT: "sdiv", Op.REM: "srem", Op.SHR: "ashr", Op.LT: "icmp slt", O
 _UNSIGNED = {Op.QUOT: "udiv", Op.REM: "urem", Op.SHR: "lshr", Op.LT: "icmp ult", Op.LE: "icmp ule"}
 _INTRINSICS = {Op.FMA: "fma", Op.SQRT: "sqrt", Op.ABS: "fabs", Op.FLOOR: "floor", Op.CEIL: "ceil"}
 _INTRINSICS |= {Op.ROUND: "nearbyint"}
+_FLOAT_TYPES = {dtypes.float32: "float", dtypes.float64: "double"}
 _NAN = re.compile("0x[7f]ff(?!0{13})")  # as `constant` spells one, with any payload
 
 
@@ -27,9 +28,7 @@ def element_of(dtype: DType) -> str:
     """The type in a register. Half precision is held as its bits."""
     if dtype in BOOL:
         return "i1"
-    return {dtypes.float32: "float", dtypes.float64: "double"}.get(
-        dtype
-    ) or f"i{8 * dtype.itemsize}"
+    return _FLOAT_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
 
 
 def stored_element_of(dtype: DType) -> str:
@@ -72,11 +71,10 @@ def _convert(f: Function, x: Value, source: Node, dtype: DType) -> Value:
         return f.cast("bitcast", f.binary("shl", f.cast("zext", x, "i32"), 16), "float")
     if old == dtypes.float16:
         return f.cast("fpext", f.cast("bitcast", x, "half"), "float")
-    if dtype in HALF:
-        half = dtype == dtypes.float16
-        return (
-            f.cast("bitcast", f.cast("fptrunc", x, "half"), "i16") if half else _to_bfloat16(f, x)
-        )
+    if is_bfloat16(dtype):
+        return _to_bfloat16(f, x)
+    if dtype == dtypes.float16:
+        return f.cast("bitcast", f.cast("fptrunc", x, "half"), "i16")
     if old in FLOATING:
         if dtype in FLOATING:
             return f.cast("fpext" if dtype.itemsize > old.itemsize else "fptrunc", x, element)

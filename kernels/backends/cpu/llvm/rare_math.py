@@ -1,4 +1,4 @@
-"""Vector forms of the rarer maths functions, built on those of `maths`."""
+"""Vectorizable versions of the rarer maths functions, built on those of `math.py`."""
 
 import math
 from collections.abc import Callable
@@ -90,12 +90,12 @@ def _angle(y: Node, x: Node) -> Node:
     """atan2 of two finite sizes, not both zero. One division reduces it to within pi / 8."""
     steep = y > x
     small, large = steep.choose(x, y), steep.choose(y, x)
-    turned = small > large * math.tan(math.pi / 8)
-    t = turned.choose(small - large, small) / turned.choose(small + large, large)
+    rotated = small > large * math.tan(math.pi / 8)
+    t = rotated.choose(small - large, small) / rotated.choose(small + large, large)
     terms = range(1, 10 if x.dtype == float32 else 21)
     angle = fma(t * t * t, polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in terms]), t)
     high, low, _ = HALF_PI[x.dtype]
-    angle = turned.choose(angle + low / 2 + high / 2, angle)
+    angle = rotated.choose(angle + low / 2 + high / 2, angle)
     return steep.choose(low - angle + high, angle)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.dtypes import BOOL, FLOATING, HALF, DType
-from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk, work_of
+from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, stores_in, work_of
 from functrace.kernels.ir.scalar import Call, Const, Load, LoopVar, Node, Op, Reduce
 from functrace.primitives.reductions import identity
 
@@ -102,16 +102,13 @@ class _KernelSource(Source):
     def name(self, node: Node) -> str:
         if isinstance(node, Const):
             return _literal(node.value, node.dtype)
-        return self.names.setdefault(
-            node, f"{'i' if isinstance(node, LoopVar) else 'v'}{len(self.names)}"
-        )
+        prefix = "i" if isinstance(node, LoopVar) else "v"
+        return self.names.setdefault(node, f"{prefix}{len(self.names)}")
 
     def write(self, name: str) -> list[str]:
         kernel, slots = self.kernel, [f"s{n}" for n in range(len(self.kernel.slots))]
         self.lines += ["@routine", f"def {name}({', '.join(slots)}):"]
-        partials = {
-            s.slot: s for s in walk(kernel.statements) if isinstance(s, Store) and s.partial
-        }
+        partials = {s.slot: s for s in stores_in(kernel.statements) if s.partial}
         for slot, store in partials.items():
             self.line(1, f"for i in range({kernel.slots[slot].size}):")
             neutral = identity(store.combine or "", store.value.dtype)
@@ -135,7 +132,7 @@ class _KernelSource(Source):
             elif isinstance(s, Store):
                 self.store(depth, s)
             else:
-                (self.steps if s.sequential else self.loop)(depth, s)
+                (self.sequential_loop if s.sequential else self.loop)(depth, s)
 
     def expression(self, node: Node) -> str:
         op, dtype, operands = node.op, node.dtype, list(map(self.name, node.operands))
@@ -182,11 +179,9 @@ class _KernelSource(Source):
 
     def assign(self, depth: int, targets: Sequence[Node], values: Sequence[Node]) -> None:
         if targets:
-            self.line(
-                depth, f"{', '.join(map(self.name, targets))} = {', '.join(map(self.name, values))}"
-            )
+            self.line(depth, " = ".join(", ".join(map(self.name, x)) for x in (targets, values)))
 
-    def steps(self, depth: int, loop: Loop) -> None:
+    def sequential_loop(self, depth: int, loop: Loop) -> None:
         states, initial, following, results = zip(*loop.carries) if loop.carries else [()] * 4
         count = self.name(loop.variable)
         self.assign(depth, states, initial)

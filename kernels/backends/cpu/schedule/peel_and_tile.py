@@ -1,10 +1,10 @@
-"""Patterns in a kernel's loops for which the vector emitter has a faster form."""
+"""Finds what the SIMD emitter can peel from a loop (boundary conditions) or tile (transposes)."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from functrace.core.dtypes import BOOL, INTEGER
-from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk
+from functrace.kernels.ir.loop import Kernel, Loop, Statement, stores_in, walk
 from functrace.kernels.ir.scalar import Index, Load, LoopVar, Node, Op, reachable, stride
 
 
@@ -15,15 +15,15 @@ def _in_loop_variables(node: Node) -> Index | None:
     return node.affine if all(isinstance(x, LoopVar) for x, _ in node.affine.terms) else None
 
 
-class Edge(NamedTuple):
-    """A comparison, as from a pad or a roll, that is `usual` wherever `margin` is not negative."""
+class Boundary(NamedTuple):
+    """A comparison, as from a pad or a roll, whose value is `interior` wherever `margin >= 0`."""
 
     condition: Node
-    usual: bool
+    interior: bool
     margin: Index
 
 
-def _as_edge(condition: Node) -> Edge | None:
+def _as_boundary(condition: Node) -> Boundary | None:
     if condition.op not in (Op.LT, Op.LE):
         return None
     a, b = map(_in_loop_variables, condition.operands)
@@ -35,45 +35,50 @@ def _as_edge(condition: Node) -> Edge | None:
     if len(outcomes) > 1:
         return None
     opposite = Index(-1).plus(margin, -1)
-    return Edge(condition, True, margin) if True in outcomes else Edge(condition, False, opposite)
+    return (
+        Boundary(condition, True, margin)
+        if True in outcomes
+        else Boundary(condition, False, opposite)
+    )
 
 
-def edges_of(body: Sequence[Statement], variable: LoopVar) -> list[Edge]:
-    """The conditions that a loop can take for granted away from its ends, if they are many."""
+def boundaries_of(body: Sequence[Statement], variable: LoopVar) -> list[Boundary]:
+    """The conditions that are constant in a loop's interior, if enough to repay peeling."""
     if any(isinstance(s, Loop) for s in body):
         return []
     conditions = [x for s in body for x in s.operands if x.dtype in BOOL]  # type: ignore[union-attr]
-    edges = [edge for x in reachable(conditions) if x.dtype in BOOL and (edge := _as_edge(x))]
-    moving = sum(variable in edge.condition.free for edge in edges)
-    return edges if 20 * moving >= len(body) else []
+    boundaries = [
+        boundary for x in reachable(conditions) if x.dtype in BOOL and (boundary := _as_boundary(x))
+    ]
+    moving = sum(variable in boundary.condition.free for boundary in boundaries)
+    return boundaries if 20 * moving >= len(body) else []
 
 
-class Turn(NamedTuple):
-    """Loads that step by one element along the grid variable at `depth`, but not along the last."""
+class TiledTranspose(NamedTuple):
+    """Loads that are contiguous along the grid variable at `depth`, but not along the last."""
 
     depth: int
     loads: dict[Load, Index]
 
 
-def turned_loads(kernel: Kernel, lanes: int, itemsize: int, widest_stride: int) -> Turn | None:
-    """What is best read in square tiles and transposed in registers. `lanes` elements of
-    `itemsize` fill one."""
+def tiled_transpose(
+    kernel: Kernel, lanes: int, itemsize: int, max_stride: int
+) -> TiledTranspose | None:
+    """The loads to read in square tiles and transpose in registers of `lanes` elements."""
     if len(kernel.grid) < 2 or kernel.has_write_conflicts:
         return None
     last, statements = kernel.grid[-1], list(walk(kernel.statements))
     if any(isinstance(s, Loop) for s in statements) or last.extent < lanes:
         return None
-    if any(
-        isinstance(s, Store) and not s.partial and stride(s.index, last) != 1 for s in statements
-    ):
+    if any(not s.partial and stride(s.index, last) != 1 for s in stores_in(kernel.statements)):
         return None
     loads = [s for s in kernel.levels[-1] if isinstance(s, Load)]
     indices = {
         x: _in_loop_variables(x.index) for x in loads if x.dtype.itemsize >= max(4, itemsize)
     }
-    far = {x: i for x, i in indices.items() if i and i.coefficient(last) > widest_stride}
+    far = {x: i for x, i in indices.items() if i and i.coefficient(last) > max_stride}
     for depth, variable in enumerate(kernel.grid[:-1]):
         found = {x: index for x, index in far.items() if index.coefficient(variable) == 1}
         if found and variable.extent >= lanes and len(found) <= 16:
-            return Turn(depth, found)
+            return TiledTranspose(depth, found)
     return None

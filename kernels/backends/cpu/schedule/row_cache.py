@@ -1,4 +1,4 @@
-"""Keep on the stack the costly values that sibling loops over one variable would each compute.
+"""Cache on the stack the costly values that sibling loops over one variable would each compute.
 
 Softmax, for one, then takes each exponential once.
 """
@@ -7,18 +7,18 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk
+from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, stores_in, walk
 from functrace.kernels.ir.scalar import Node, Op, reachable
 
 _MAX_BYTES = 64 << 10
-_WORTH_KEEPING = 10  # operations
+_MIN_CACHED_WORK = 10  # operations
 
 
-class Rows(NamedTuple):
-    """The values that a loop `leaves` for later loops, and those that it `finds` ready."""
+class CachedRows(NamedTuple):
+    """The values that a loop `writes` to the cache for later loops, and those that it `reads`."""
 
-    leaves: list[Node]
-    finds: list[Node]
+    writes: list[Node]
+    reads: list[Node]
 
 
 def _defined(body: Sequence[Statement]) -> set[Node]:
@@ -33,12 +33,12 @@ def reads_of(statements: Iterable[Statement]) -> list[Node]:
 
 
 def _pruned(loop: Loop, found: Sequence[Node]) -> Loop:
-    """The loop less what only served to compute the values that it finds."""
+    """DCE: the loop less what only served to compute the values that it reads from the cache."""
     needed, kept = {x for node in loop.reductions for x in node.operands}, []
     for s in reversed(loop.body):
         if isinstance(s, Loop):
             s = s._replace(reductions=[x for x in s.reductions if x in needed and x not in found])
-            is_needed = s.reductions or any(isinstance(inner, Store) for inner in walk(s.body))
+            is_needed = bool(s.reductions or stores_in(s.body))
         else:
             is_needed = isinstance(s, Store) or s in needed and s not in found
         if is_needed:
@@ -50,24 +50,24 @@ def _pruned(loop: Loop, found: Sequence[Node]) -> Loop:
 def _is_costly(node: Node, shared: set[Node]) -> bool:
     work = [x for x in reachable([node]) if x in shared and x.dtype.itemsize >= 4]
     weights = (
-        _WORTH_KEEPING if x.op in (Op.CALL, Op.REDUCE) else x.dtype.kind != "i" for x in work
+        _MIN_CACHED_WORK if x.op in (Op.CALL, Op.REDUCE) else x.dtype.kind != "i" for x in work
     )
-    return node.dtype.kind == "f" and sum(weights) >= _WORTH_KEEPING
+    return node.dtype.kind == "f" and sum(weights) >= _MIN_CACHED_WORK
 
 
-class _Keeper:
+class _Cacher:
     def __init__(self) -> None:
-        self.rows: dict[int, Rows] = {}
+        self.rows: dict[int, CachedRows] = {}
         self.used = 0
 
     def rewritten(self, statements: Sequence[Statement]) -> list[Statement]:
         result: list[Statement] = []
-        first_in: dict[tuple[Node, Node], Rows] = {}  # by variable and value
+        first_in: dict[tuple[Node, Node], CachedRows] = {}  # by variable and value
         for s in statements:
             if isinstance(s, Loop) and not s.sequential:
                 shared = {x for x in _defined(s.body) if (s.variable, x) in first_in}
-                rows = Rows([], self._choose(s, shared, first_in))
-                s = _pruned(s, rows.finds) if rows.finds else s
+                rows = CachedRows([], self._choose(s, shared, first_in))
+                s = _pruned(s, rows.reads) if rows.reads else s
                 s = s._replace(body=self.rewritten(s.body))
                 self.rows[id(s)] = rows
                 for x in _defined(s.body):
@@ -76,24 +76,24 @@ class _Keeper:
         return result
 
     def _choose(
-        self, loop: Loop, shared: set[Node], first_in: dict[tuple[Node, Node], Rows]
+        self, loop: Loop, shared: set[Node], first_in: dict[tuple[Node, Node], CachedRows]
     ) -> list[Node]:
         own = [s for s in loop.body if not _defined([s]) or not _defined([s]) <= shared]
         read, chosen = [*reads_of(own), *(x for node in loop.reductions for x in node.operands)], []
         for x in dict.fromkeys(x for x in read if x in shared):
-            leaves = first_in[loop.variable, x].leaves
-            size = 0 if x in leaves else loop.variable.extent * x.dtype.itemsize
+            writes = first_in[loop.variable, x].writes
+            size = 0 if x in writes else loop.variable.extent * x.dtype.itemsize
             if self.used + size <= _MAX_BYTES and _is_costly(x, shared):
                 self.used += size
-                leaves += [x] * bool(size)
+                writes += [x] * bool(size)
                 chosen.append(x)
         return chosen
 
 
-def with_kept_rows(kernel: Kernel) -> tuple[Kernel, dict[int, Rows], int]:
+def with_cached_rows(kernel: Kernel) -> tuple[Kernel, dict[int, CachedRows], int]:
     """The kernel less its repeated work, the rows of each loop by its identity, and their bytes."""
-    keeper = _Keeper()
-    levels = list(map(keeper.rewritten, kernel.levels))
-    if not keeper.used:
+    cacher = _Cacher()
+    levels = list(map(cacher.rewritten, kernel.levels))
+    if not cacher.used:
         return kernel, {}, 0
-    return dataclasses.replace(kernel, levels=levels), keeper.rows, keeper.used
+    return dataclasses.replace(kernel, levels=levels), cacher.rows, cacher.used

@@ -1,7 +1,7 @@
-"""Choose by estimated cost which loops of a kernel run as vectors.
+"""Chooses by estimated cost which loops of a kernel to vectorize.
 
-Within a vector loop, an inner loop normally takes all the lanes along at each of its steps. Where
-that would gather, it runs "by lane" instead: once for each lane, as a vector loop of its own.
+A loop inside a vectorized one normally runs for all the lanes at once (outer-loop vectorization).
+Where that would gather, it runs "per lane" instead: once for each lane, and vectorized itself.
 """
 
 import math
@@ -9,27 +9,31 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from functrace.core.types import ceil_div
-from functrace.kernels.backends.cpu.schedule.peel_and_tile import turned_loads
-from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk
+from functrace.kernels.backends.cpu.schedule.peel_and_tile import tiled_transpose
+from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk, work_of
 from functrace.kernels.ir.scalar import Const, Load, LoopVar, Node, Op, stride
 
 MAX_SHUFFLED_STRIDE = 4
-_ENOUGH_TASKS = 4
+_MIN_TASKS = 4
 _SHORT_BODY, _LONG_BODY = 25, 120
 _HOT_WORK = 1 << 24
-_MAX_BY_LANE = 256  # beyond this, the rows of all the lanes would not stay in the cache
+_MAX_PER_LANE = 256  # beyond this, the rows of all the lanes would not stay in the cache
 
 
 class _Choice(NamedTuple):
     cost: float
     vectors: tuple[Loop, ...] = ()
-    by_lane: tuple[Loop, ...] = ()
+    per_lane: tuple[Loop, ...] = ()
 
 
 def _total(choices: Sequence[_Choice]) -> _Choice:
     vectors = tuple(loop for choice in choices for loop in choice.vectors)
-    by_lane = tuple(loop for choice in choices for loop in choice.by_lane)
-    return _Choice(sum(choice.cost for choice in choices), vectors, by_lane)
+    per_lane = tuple(loop for choice in choices for loop in choice.per_lane)
+    return _Choice(sum(choice.cost for choice in choices), vectors, per_lane)
+
+
+def _repeated(loops: Sequence[Loop], inner: Sequence[_Choice]) -> _Choice:
+    return _total([x._replace(cost=s.estimated_trips * (x.cost + 1)) for s, x in zip(loops, inner)])
 
 
 def _cheapest(*choices: _Choice) -> _Choice:
@@ -37,14 +41,10 @@ def _cheapest(*choices: _Choice) -> _Choice:
 
 
 def _siblings(statements: Sequence[Statement]) -> Iterator[list[Loop]]:
-    """Loops over one variable run alike, so that they can share rows, and round alike."""
+    """LoopEmitter over one variable run alike, so that they can share rows, and round alike."""
     loops = [s for s in statements if isinstance(s, Loop)]
     for variable in dict.fromkeys(loop.variable for loop in loops):
         yield [loop for loop in loops if loop.variable is variable]
-
-
-def _passes(loop: Loop) -> int:
-    return 100 if loop.open_ended else loop.variable.extent
 
 
 def _is_innermost(loop: Loop) -> bool:
@@ -68,15 +68,14 @@ class VectorPlan:
             body = [*level, loops[0]]
         points = math.prod(variable.extent for variable in kernel.grid)
         self._other_tasks = {id(loop): points // loop.variable.extent for loop in loops}
-        _, vectors, by_lane = self._scalar(body)
-        self.by_lane = set(map(id, by_lane))
-        self.lanes = {id(loop): self._length(loop) for loop in (*vectors, *by_lane)}
+        _, vectors, per_lane = self._scalar(body)
+        self.per_lane = set(map(id, per_lane))
+        self.lanes = {id(loop): self._length(loop) for loop in (*vectors, *per_lane)}
         self.nests = not all(map(_is_innermost, vectors))
         self.grid_lanes = [self.lanes.get(id(loop), 0) for loop in loops]
-        self.turn = turned_loads(
-            kernel, self.native, vector_bytes // self.native, MAX_SHUFFLED_STRIDE
-        )
-        if self.turn:
+        itemsize = vector_bytes // self.native
+        self.transpose = tiled_transpose(kernel, self.native, itemsize, MAX_SHUFFLED_STRIDE)
+        if self.transpose:
             self.lanes = {id(loops[-1]): self.native}
             self.grid_lanes = [0] * (len(loops) - 1) + [self.native]
 
@@ -88,7 +87,7 @@ class VectorPlan:
         if is_hot and _SHORT_BODY < len(statements) < _LONG_BODY and fits(4):
             return 4 * self.native
         is_short = len(statements) < _LONG_BODY * (3 if is_hot else 1)
-        has_lane_loops = not self.by_lane.isdisjoint(map(id, statements))
+        has_lane_loops = not self.per_lane.isdisjoint(map(id, statements))
         is_long = _is_innermost(loop) or extent >= 16 * self.native
         sums_columns = not _is_innermost(loop) and len(statements) <= _SHORT_BODY
         if is_short and (is_long or sums_columns) and fits(2) and not has_lane_loops:
@@ -97,31 +96,28 @@ class VectorPlan:
 
     def _scalar(self, statements: Sequence[Statement]) -> _Choice:
         """The best way to run these outside any vector loop."""
-        plain = (s for s in statements if not isinstance(s, Loop))
-        choices = [
-            _Choice(sum(20 if isinstance(s, Node) and s.op == Op.CALL else 1 for s in plain))
-        ]
+        choices = [_Choice(work_of([s for s in statements if not isinstance(s, Loop)]))]
         for loops in _siblings(statements):
             inner = [self._scalar(loop.body) for loop in loops]
-            stepwise = [x._replace(cost=_passes(s) * (x.cost + 1)) for s, x in zip(loops, inner)]
+            scalar = _repeated(loops, inner)
             if loops[0].sequential:
-                choices += stepwise
+                choices.append(scalar)
                 continue
             whole = _total([self._as_vectors(loop, 14) for loop in loops])
             if id(loops[0]) in self._other_tasks and inner[0].vectors:  # fewer tasks to share
                 others, extent = self._other_tasks[id(loops[0])], loops[0].variable.extent
                 tasks = [
-                    min(_ENOUGH_TASKS, others * n) for n in (extent, ceil_div(extent, self.native))
+                    min(_MIN_TASKS, others * n) for n in (extent, ceil_div(extent, self.native))
                 ]
                 whole = whole._replace(cost=whole.cost * tasks[0] / tasks[1])
-            choices.append(_cheapest(_total(stepwise), whole))
+            choices.append(_cheapest(scalar, whole))
         return _total(choices)
 
-    def _as_vectors(self, loop: Loop, cost_across: int) -> _Choice:
-        """`cost_across` is that of combining the lanes of a reduction."""
+    def _as_vectors(self, loop: Loop, horizontal_cost: int) -> _Choice:
+        """`horizontal_cost` is that of reducing a vector to a scalar."""
         body = self._vector(loop.body, loop.variable, may_split=True)
         cost = ceil_div(loop.variable.extent, self.native) * (1 + body.cost)
-        return _Choice(cost + cost_across * len(loop.reductions), (loop,), body.by_lane)
+        return _Choice(cost + horizontal_cost * len(loop.reductions), (loop,), body.per_lane)
 
     def _vector(
         self, statements: Sequence[Statement], variable: LoopVar, may_split: bool
@@ -132,28 +128,22 @@ class VectorPlan:
         for loops in _siblings(statements):
             first, extent = loops[0], loops[0].variable.extent
             inner = [self._vector(s.body, variable, may_split and not s.sequential) for s in loops]
-            best = _total(
-                [x._replace(cost=_passes(s) * (x.cost + 1)) for s, x in zip(loops, inner)]
-            )
-            suits = may_split and self.native // 2 < extent <= _MAX_BY_LANE
-            suits &= not (
-                self.has_write_conflicts or first.sequential or id(first) in self._other_tasks
-            )
-            if suits and all(map(_is_innermost, loops)):
+            best = _repeated(loops, inner)
+            suits = may_split and self.native // 2 < extent <= _MAX_PER_LANE
+            suits &= not (self.has_write_conflicts or first.sequential)
+            if suits and id(first) not in self._other_tasks and all(map(_is_innermost, loops)):
                 each = sum(self._as_vectors(loop, 4).cost + 4 for loop in loops)
-                best = _cheapest(best, _Choice(self.native * each, by_lane=tuple(loops)))
+                best = _cheapest(best, _Choice(self.native * each, per_lane=tuple(loops)))
             choices.append(best)
         return _total(choices)
 
     def _statement_cost(self, s: Node | Store, variable: LoopVar) -> float:
         if isinstance(s, Store):
             step = stride(s.index, variable)
-            if (
-                self.has_write_conflicts and step != 1
-            ):  # lanes might meet, so they must keep the grid's order
+            if self.has_write_conflicts and step != 1:  # lanes must store in the grid's order
                 return 5 * self.native if variable is self._innermost else math.inf
-            is_across = s.partial and step == 0 and not isinstance(s.index, Const)
-            return 2 * self._access_cost(step) + 10 * is_across
+            is_horizontal = s.partial and step == 0 and not isinstance(s.index, Const)
+            return 2 * self._access_cost(step) + 10 * is_horizontal
         if isinstance(s, Load):
             return self._access_cost(stride(s.index, variable))
         return 20 * (self.native if variable in s.free else 1) if s.op == Op.CALL else 1

@@ -10,33 +10,33 @@ from functrace.core.dtypes import DType
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cpu.llvm.builder import Value, constant
 from functrace.kernels.backends.cpu.llvm.instructions import literal, stored_element_of
-from functrace.kernels.backends.cpu.schedule.peel_and_tile import Turn
-from functrace.kernels.backends.cpu.simd.loops import Loops
-from functrace.kernels.backends.cpu.simd.values import Vectors
+from functrace.kernels.backends.cpu.schedule.peel_and_tile import TiledTranspose
+from functrace.kernels.backends.cpu.simd.loops import LoopEmitter
+from functrace.kernels.backends.cpu.simd.values import VectorLoop
 from functrace.kernels.backends.cpu.threads.pool import (
     TaskFunction,
     poll_now_and_then,
     task_function,
 )
-from functrace.kernels.ir.loop import Kernel, Store, walk
+from functrace.kernels.ir.loop import Kernel, stores_in
 from functrace.kernels.ir.scalar import Const
 from functrace.primitives.reductions import identity
 
 _PARTIAL_BYTES_ON_STACK = 64 << 10
 _LONG_KERNEL = 1 << 32  # scalar operations: enough to keep Ctrl-C waiting
-_ENOUGH_TASKS = 64
-_TURNED_ROWS = 16  # a whole cache line of each row that is read across
+_MIN_TASKS = 64
+_TILE_ROWS = 16  # a whole cache line of each row that is read across
 
 
-class _Emitter(Loops):
+class _KernelEmitter(LoopEmitter):
     def __init__(self, kernel: Kernel, name: str, vector_bytes: int) -> None:
         super().__init__(task_function(name), kernel, vector_bytes)
         grid, lanes = kernel.grid, self.plan.grid_lanes
         self.steps = [max(n, 1) for n in lanes]
-        if self.plan.turn:
-            self.steps[self.plan.turn.depth] = max(lanes[-1], _TURNED_ROWS)
+        if self.plan.transpose:
+            self.steps[self.plan.transpose.depth] = max(lanes[-1], _TILE_ROWS)
         counts = [ceil_div(v.extent, n) for v, n in zip(grid, self.steps)]
-        enough = max(_ENOUGH_TASKS, 4 * kernel.chunks)
+        enough = max(_MIN_TASKS, 4 * kernel.chunks)
         depth = next((n for n in range(len(grid)) if math.prod(counts[:n]) >= enough), len(grid))
         self.outer_counts = counts[: min(depth, 1) if kernel.has_write_conflicts else depth]
 
@@ -48,10 +48,8 @@ class _Emitter(Loops):
         f.jump("done")
         f.start("done")
         f.do("ret void")
-        vectorized = bool(self.plan.lanes)
-        return TaskFunction(
-            f, kernel.chunks or units, kernel.work // (self.plan.native if vectorized else 1)
-        )
+        work = kernel.work // (self.plan.native if self.plan.lanes else 1)
+        return TaskFunction(f, kernel.chunks or units, work)
 
     def _unit(self, number: Value) -> None:
         units = math.prod(self.outer_counts)
@@ -66,13 +64,13 @@ class _Emitter(Loops):
             return
         f, variable, lanes = self.f, self.kernel.grid[depth], self.plan.grid_lanes[depth]
 
-        turn, statements = self.plan.turn, self.kernel.levels[depth + 1]
+        transpose, statements = self.plan.transpose, self.kernel.levels[depth + 1]
         is_last = depth == len(self.kernel.grid) - 1
 
         def body() -> Sequence[Value]:
-            if turn and is_last:
-                self._tiles(turn)
-            elif not turn or depth < turn.depth:
+            if transpose and is_last:
+                self._tiles(transpose)
+            elif not transpose or depth < transpose.depth:
                 self.run(statements)
             self._grid(depth + 1, digits)
             return ()
@@ -82,7 +80,9 @@ class _Emitter(Loops):
             body()
 
         if lanes and depth >= len(digits):
-            self._sweep(variable, lanes, statements if is_last and not turn else (), body)
+            self._strip_mined(
+                variable, lanes, statements if is_last and not transpose else (), body
+            )
         elif depth >= len(digits):
             f.loop(0, variable.extent, self.steps[depth], from_start)
         elif not lanes:
@@ -92,33 +92,36 @@ class _Emitter(Loops):
             start = f.binary("mul nuw nsw", digits[depth], lanes)
             for active, test in (lanes, "icmp slt"), (rest, "icmp eq"):
                 if active and (whole or test == "icmp eq"):
-                    with f.when(
-                        f.binary(test, digits[depth], whole) if rest else constant(1, "i1")
-                    ):
-                        self._as_vectors(Vectors(variable, lanes, active), start, body)
+                    applies = f.binary(test, digits[depth], whole) if rest else constant(1, "i1")
+                    with f.when(applies):
+                        self._as_vectors(VectorLoop(variable, lanes, active), start, body)
 
-    def _tiles(self, turn: Turn) -> None:
-        """Run a block of values of the turned variable, for the vector of points now current."""
+    def _tiles(self, transpose: TiledTranspose) -> None:
+        """Run a block of values of the tiled variable, for the vector of points now current."""
         assert self.vectors
-        f, variable, lanes = self.f, self.kernel.grid[turn.depth], self.vectors.lanes
-        first, block = self.values[variable], self.steps[turn.depth]
+        f, variable, lanes = self.f, self.kernel.grid[transpose.depth], self.vectors.lanes
+        first, block = self.values[variable], self.steps[transpose.depth]
         rows = f.least(f.binary("sub", variable.extent, first), block)
-        tiles = {x: self._turn_tile(x, index, rows, block) for x, index in turn.loads.items()}
+        tiles = {
+            x: self._transposed_tile(x, index, rows, block) for x, index in transpose.loads.items()
+        }
         row_of = lambda x, row: f.at(tiles[x], stored_element_of(x.dtype), f.affine((row, lanes)))
 
         def one_row(row: Value) -> None:
             self.values[variable] = f.binary("add", first, row)
             found = {x: self._read(row_of(x, row), x.dtype, lanes) for x in tiles}
-            self.run([s for level in self.kernel.levels[turn.depth + 1 :] for s in level], found)
+            self.run(
+                [s for level in self.kernel.levels[transpose.depth + 1 :] for s in level], found
+            )
 
         f.loop(0, rows, 1, one_row)
         self.values[variable] = first
 
     def _chunk(self, chunk: Value) -> None:
         """One row of each partial slot. Until the end, a short row stays on the stack, apart from
-        those of other threads, and a sum at a fixed place stays a vector."""
+        those of other threads, and a sum at a constant index stays a vector."""
         f, kernel, units = self.f, self.kernel, math.prod(self.outer_counts)
-        partials = [s for s in walk(kernel.statements) if isinstance(s, Store) and s.partial]
+        partials = [s for s in stores_in(kernel.statements) if s.partial]
         bases, lanes = list(self.slots), max(self.plan.grid_lanes, default=0)
         ops, rows = {s.slot: s.combine for s in partials if s.combine}, {}
         for slot, op in ops.items():
@@ -131,10 +134,10 @@ class _Emitter(Loops):
                 self.slots[slot] = f.allocate(element, width)
                 self.padded.add(slot)
             self._fill(self.slots[slot], dtype, identity(op, dtype), width)
-        fixed = {
+        scalars = {
             (s.slot, s.index.value): s for s in partials if lanes and isinstance(s.index, Const)
         }
-        for key, store in fixed.items():
+        for key, store in scalars.items():
             dtype = store.value.dtype
             self.totals[key] = f.allocate(stored_element_of(dtype), lanes)
             self._fill(self.totals[key], dtype, identity(ops[store.slot], dtype), lanes)
@@ -144,11 +147,10 @@ class _Emitter(Loops):
         )
         with f.when(f.binary("icmp slt", first, end)):
             f.loop(first, end, 1, self._unit)
-        for (slot, index), store in fixed.items():
+        for (slot, index), store in scalars.items():
             dtype = store.value.dtype
-            total = self._across(
-                ops[slot], dtype, self._read(self.totals[slot, index], dtype, lanes)
-            )
+            vector = self._read(self.totals[slot, index], dtype, lanes)
+            total = self._horizontal(ops[slot], dtype, vector)
             self._write(self._address(slot, index), dtype, total)
         for slot, (row, dtype, width) in rows.items():
             self._copy(self.slots[slot], row, dtype, width)
@@ -175,4 +177,4 @@ class _Emitter(Loops):
 
 
 def emit_kernel(kernel: Kernel, name: str, vector_bytes: int) -> TaskFunction:
-    return _Emitter(kernel, name, vector_bytes).emit()
+    return _KernelEmitter(kernel, name, vector_bytes).emit()

@@ -5,29 +5,29 @@ from typing import Any
 
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
-from functrace.kernels.backends.cpu.schedule.peel_and_tile import Edge, edges_of
-from functrace.kernels.backends.cpu.schedule.row_cache import Rows, reads_of, with_kept_rows
+from functrace.kernels.backends.cpu.schedule.peel_and_tile import Boundary, boundaries_of
+from functrace.kernels.backends.cpu.schedule.row_cache import CachedRows, reads_of, with_cached_rows
 from functrace.kernels.backends.cpu.schedule.vectorize import VectorPlan
-from functrace.kernels.backends.cpu.simd.memory import Accesses
-from functrace.kernels.backends.cpu.simd.values import Vectors
+from functrace.kernels.backends.cpu.simd.memory import MemoryEmitter
+from functrace.kernels.backends.cpu.simd.values import VectorLoop
 from functrace.kernels.backends.cpu.threads.pool import poll_now_and_then
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, work_of
 from functrace.kernels.ir.scalar import Load, LoopVar, Node, Reduce
 from functrace.primitives.reductions import identity
 
-_MAX_BYTES_IN_A_LANE = 4 << 10  # of kept rows, where each lane has its own
+_MAX_BYTES_PER_LANE = 4 << 10  # of cached rows, where each lane has its own
 
 
-class Loops(Accesses):
+class LoopEmitter(MemoryEmitter):
     def __init__(self, f: Function, kernel: Kernel, vector_bytes: int) -> None:
-        shorter, self.kept, size = with_kept_rows(kernel)
+        shorter, self.cached, size = with_cached_rows(kernel)
         self.plan = VectorPlan(shorter, vector_bytes)
-        if self.plan.nests and size > _MAX_BYTES_IN_A_LANE:
-            shorter, self.kept, self.plan = kernel, {}, VectorPlan(kernel, vector_bytes)
+        if self.plan.nests and size > _MAX_BYTES_PER_LANE:
+            shorter, self.cached, self.plan = kernel, {}, VectorPlan(kernel, vector_bytes)
         super().__init__(f, shorter)
         self.context = f.word(f.arguments[0], 0)
-        self.rows: dict[Node, Value] = {}  # where each kept value's row now is
-        # In a loop that runs by lane: which, of how many.
+        self.rows: dict[Node, Value] = {}  # where each cached value's row now is
+        # In a loop that runs per lane: which, of how many.
         self.lane: tuple[Value, int] | None = None
 
     def run(self, statements: Sequence[Statement], found: Mapping[Any, Value] = {}) -> None:
@@ -45,14 +45,18 @@ class Loops(Accesses):
             self._store(store)
 
     def _as_vectors(
-        self, vectors: Vectors, start: Value, body: Callable[..., Sequence[Value]], *carried: Value
+        self,
+        vectors: VectorLoop,
+        start: Value,
+        body: Callable[..., Sequence[Value]],
+        *carried: Value,
     ) -> Sequence[Value]:
         self.vectors, self.values[vectors.variable] = vectors, start
         results = body(*carried)
         self.vectors = None
         return results
 
-    def _sweep(
+    def _strip_mined(
         self,
         variable: LoopVar,
         lanes: int,
@@ -61,41 +65,41 @@ class Loops(Accesses):
         *carried: Value,
     ) -> Sequence[Value]:
         """`carried = body(*carried)`, which runs `statements`, for each value of `variable`: whole
-        vectors, then a masked one."""
+        vectors, then a masked tail."""
         f, rest = self.f, variable.extent % lanes if lanes else 0
         whole = variable.extent - rest
-        edges = edges_of(statements, variable) if lanes and whole >= 4 * lanes else []
-        low, high = self._interior(edges, variable, lanes)
+        boundaries = boundaries_of(statements, variable) if lanes and whole >= 4 * lanes else []
+        low, high = self._interior(boundaries, variable, lanes)
 
-        def one_pass(at: Value, *carried: Value) -> Sequence[Value]:
+        def iteration(at: Value, *carried: Value) -> Sequence[Value]:
             def given(decided: dict[Node, bool]) -> Sequence[Value]:
                 self.decided = decided
-                results = self._as_vectors(Vectors(variable, lanes, lanes), at, body, *carried)
+                results = self._as_vectors(VectorLoop(variable, lanes, lanes), at, body, *carried)
                 self.decided = {}
                 return results
 
             if not lanes:
                 self.values[variable] = at
                 return body(*carried)
-            if not edges:
+            if not boundaries:
                 return given({})
             inside = f.binary("and", f.binary("icmp sge", at, low), f.binary("icmp sle", at, high))
-            usual = {edge.condition: edge.usual for edge in edges}
-            return f.either(inside, lambda: given(usual), lambda: given({}))
+            interior = {boundary.condition: boundary.interior for boundary in boundaries}
+            return f.either(inside, lambda: given(interior), lambda: given({}))
 
-        results = f.loop(0, whole, lanes or 1, one_pass, *carried) if whole else carried
+        results = f.loop(0, whole, lanes or 1, iteration, *carried) if whole else carried
         if not rest:
             return results
-        return self._as_vectors(Vectors(variable, lanes, rest), constant(whole), body, *results)
+        return self._as_vectors(VectorLoop(variable, lanes, rest), constant(whole), body, *results)
 
     def _interior(
-        self, edges: Sequence[Edge], variable: LoopVar, lanes: int
+        self, boundaries: Sequence[Boundary], variable: LoopVar, lanes: int
     ) -> tuple[Value, Value]:
-        """The first and last starts of a vector in which every edge is as usual."""
+        """The first and last starts of a vector in which every boundary has its interior value."""
         f, low, high = self.f, constant(0), constant(variable.extent)
         self.values[variable] = constant(0)
-        for edge in edges:
-            margin, step = self._affine(edge.margin), edge.margin.coefficient(variable)
+        for boundary in boundaries:
+            margin, step = self._affine(boundary.margin), boundary.margin.coefficient(variable)
             failing = f.binary("icmp slt", margin, 0)
             if step > 0:
                 start = f.binary("sdiv", f.binary("sub", step - 1, margin), step)
@@ -106,18 +110,18 @@ class Loops(Accesses):
         return low, high
 
     def _loop(self, loop: Loop) -> None:
-        if id(loop) in self.plan.by_lane:
-            return self._by_lane(loop)
+        if id(loop) in self.plan.per_lane:
+            return self._per_lane(loop)
         own = self.plan.lanes.get(id(loop), 0)
         for node, total in zip(loop.reductions, self._totals(loop, own)):
-            self.values[node] = self._across(node.combine, node.dtype, total) if own else total
+            self.values[node] = self._horizontal(node.combine, node.dtype, total) if own else total
 
     def _totals(self, loop: Loop, own: int) -> Sequence[Value]:
         """Run a loop with `own` lanes, if any, each of which has a part of every reduction."""
         f, outer = self.f, self.vectors
-        leaves, finds = self.kept.get(id(loop), Rows([], []))
+        writes, reads = self.cached.get(id(loop), CachedRows([], []))
         lane, copies = self.lane or (constant(0), 1)
-        length = loop.variable.extent + 4 * self.plan.native  # a last vector may pass the end
+        length = loop.variable.extent + 4 * self.plan.native  # a last vector may overrun the end
 
         def width(node: Node) -> int:
             return outer.lanes if outer and outer.variable in node.free else own
@@ -136,22 +140,22 @@ class Loops(Accesses):
             return f.select(active, new, total) if active else new
 
         def body(*totals: Value) -> Sequence[Value]:
-            self.run(loop.body, {x: self._read(place(x), x.dtype, width(x)) for x in finds})
-            for x in leaves:
+            self.run(loop.body, {x: self._read(place(x), x.dtype, width(x)) for x in reads})
+            for x in writes:
                 f.store(place(x), self.value(x, width(x)))
             return list(map(accumulate, loop.reductions, totals))
 
-        for x in leaves:
+        for x in writes:
             count = length * (outer.lanes if outer else copies)
             self.rows[x] = f.allocate(stored_element_of(x.dtype), count)
         starts = [literal(identity(r.combine, r.dtype), r.dtype, width(r)) for r in loop.reductions]
-        return self._sweep(loop.variable, own, loop.body, body, *starts)
+        return self._strip_mined(loop.variable, own, loop.body, body, *starts)
 
-    def _by_lane(self, loop: Loop) -> None:
+    def _per_lane(self, loop: Loop) -> None:
         """Run a loop once for each lane, and then finish all their reductions at once."""
         f, outer, values, own = self.f, self.vectors, self.values, self.plan.lanes[id(loop)]
         assert outer
-        inside = {*self.kept.get(id(loop), Rows([], [])).finds, loop.variable}
+        inside = {*self.cached.get(id(loop), CachedRows([], [])).reads, loop.variable}
         inside.update(s for s in loop.body if isinstance(s, Node))
         read = dict.fromkeys([outer.variable, *reads_of([loop])])
         steps = {x: step for x in read if x not in inside and (step := self._step(x)) != 0}
@@ -179,7 +183,7 @@ class Loops(Accesses):
         for node, row in zip(loop.reductions, parts):
             lanes = (constant(min(k, outer.active - 1)) for k in range(outer.lanes))
             vectors = [self._read(part(node, row, lane), node.dtype, own) for lane in lanes]
-            total = self._each_across(node.combine, node.dtype, vectors)
+            total = self._each_horizontal(node.combine, node.dtype, vectors)
             values[node] = total if outer.variable in node.free else f.extract(total, 0)
 
     def _sequential_loop(self, loop: Loop) -> None:
@@ -192,25 +196,25 @@ class Loops(Accesses):
             value = self.value(node, lanes)
             return f.extract(value, 0) if value.lanes and not lanes else value
 
-        def one_pass(time: Value, *states: Value) -> list[Value]:
+        def iteration(time: Value, *states: Value) -> list[Value]:
             self.values.update(zip((carry.state for carry in carries), states))
             self.values[loop.variable] = time
             poll_now_and_then(f, self.context, time, work_of(loop.body), loop.variable.extent)
             self.run(loop.body)
             return [as_width(carry.next, lanes) for carry, lanes in zip(carries, widths)]
 
-        def while_going(time: Value, *states: Value) -> tuple[Value, list[Value]]:
-            going = states[0]
+        def while_active(time: Value, *states: Value) -> tuple[Value, list[Value]]:
+            active = states[0]
             following = [
-                f.select(going, new, old) for new, old in zip(one_pass(time, *states), states)
+                f.select(active, new, old) for new, old in zip(iteration(time, *states), states)
             ]
             return f.any_lane(following[0]), [f.binary("add", time, 1), *following]
 
         starts = [as_width(carry.initial, lanes) for carry, lanes in zip(carries, widths)]
         if loop.open_ended:
             starts[0] = self._in_range(starts[0]) if starts[0].lanes else starts[0]  # type: ignore[assignment]
-            passes = lambda: f.iterate([constant(0), *starts], while_going)[1:]
-            finals: Sequence[Value] = f.changed_if(f.any_lane(starts[0]), starts, passes)
+            run = lambda: f.iterate([constant(0), *starts], while_active)[1:]
+            finals: Sequence[Value] = f.changed_if(f.any_lane(starts[0]), starts, run)
         else:
-            finals = f.loop(0, loop.variable.extent, 1, one_pass, *starts)
+            finals = f.loop(0, loop.variable.extent, 1, iteration, *starts)
         self.values.update(zip((carry.result for carry in carries), finals))

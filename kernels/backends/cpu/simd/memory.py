@@ -13,17 +13,17 @@ from functrace.kernels.backends.cpu.llvm.builder import (
 )
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
 from functrace.kernels.backends.cpu.schedule.vectorize import MAX_SHUFFLED_STRIDE
-from functrace.kernels.backends.cpu.simd.values import LaneValues, fits_32
+from functrace.kernels.backends.cpu.simd.values import ValueEmitter, fits_32
 from functrace.kernels.ir.loop import Kernel, Store
 from functrace.kernels.ir.scalar import Const, Index, Load, Node, Op
 
 
-class Accesses(LaneValues):
+class MemoryEmitter(ValueEmitter):
     def __init__(self, f: Function, kernel: Kernel) -> None:
         super().__init__(f)
         self.kernel = kernel
         self.slots = [f.word(f.arguments[0], n + 1) for n in range(len(kernel.slots))]
-        # For each partial sum at a fixed place, by slot and index: a vector of running totals.
+        # For each partial sum at a constant index, by slot and index: a vector accumulator.
         self.totals: dict[tuple[int, int], Value] = {}
         self.padded: set[int] = set()  # partial slots with room for a vector past their end
 
@@ -36,6 +36,11 @@ class Accesses(LaneValues):
     def _write(self, pointer: Value, dtype: DType, value: Value, mask: Value | None = None) -> None:
         self.f.store(pointer, self.f.cast("zext", value, "i8") if dtype in BOOL else value, mask)
 
+    def _update(self, pointer: Value, dtype: DType, op: Op | None, value: Value) -> None:
+        if op:
+            value = arithmetic(self.f, op, dtype, self._read(pointer, dtype, value.lanes), value)
+        self._write(pointer, dtype, value)
+
     def _spilled(self, dtype: DType, vector: Value) -> Value:
         pointer = self.f.allocate(stored_element_of(dtype), vector.lanes)
         self._write(pointer, dtype, vector)
@@ -45,9 +50,7 @@ class Accesses(LaneValues):
         return self.f.at(self.slots[slot], stored_element_of(self.kernel.slots[slot].dtype), index)
 
     def _addresses(self, slot: int, index: Node, lanes: int) -> Value:
-        return self._address(
-            slot, self._narrow(index, lanes) if fits_32(index) else self.value(index, lanes)
-        )
+        return self._address(slot, (self._narrow if fits_32(index) else self.value)(index, lanes))
 
     def _span(
         self, slot: int, index: Node, step: int, mask: Value | None
@@ -59,12 +62,8 @@ class Accesses(LaneValues):
         if step == 1:
             return self._address(slot, first), list(range(lanes)), mask
         if step == -1:
-            places = list(range(lanes))[::-1]
-            return (
-                self._address(slot, f.binary("sub", first, lanes - 1)),
-                places,
-                mask and f.shuffle(mask, places),
-            )
+            places, last = list(range(lanes))[::-1], f.binary("sub", first, lanes - 1)
+            return self._address(slot, last), places, mask and f.shuffle(mask, places)
         # Not one shuffle with zeros: LLVM 22 can lose those, and then touches the whole span.
         spread = constants((k % step == 0 for k in range(lanes * step)), "i1")
         if mask:
@@ -87,17 +86,14 @@ class Accesses(LaneValues):
         if guard and guard[0] in self.decided and not self.decided[guard.pop()]:
             return literal(0, node.dtype)
         if lanes := self._lanes_of([index]):
-            return self._fetch(
-                node.slot, index, self._in_range(self.value(guard[0], lanes) if guard else None)
-            )
+            mask = self._in_range(self.value(guard[0], lanes) if guard else None)
+            return self._fetch(node.slot, index, mask)
         if not guard:
             return self._read(self._address(node.slot, self._first_lane(index)), node.dtype)
         inside = self._first_lane(guard[0])
         inside = f.extract(inside, 0) if inside.lanes else inside
-        found = self._read(
-            self._address(node.slot, f.select(inside, self.values[index], constant(0))), node.dtype
-        )
-        return f.select(inside, found, literal(0, node.dtype))
+        pointer = self._address(node.slot, f.select(inside, self.values[index], constant(0)))
+        return f.select(inside, self._read(pointer, node.dtype), literal(0, node.dtype))
 
     def _store_interleaved(self, stores: list[Store]) -> list[Store]:
         """Write as one vector the stores that fill each other's gaps, and return the others."""
@@ -105,9 +101,7 @@ class Accesses(LaneValues):
             return stores
         lanes, families, rest = self.vectors.lanes, {}, []  # type: ignore[var-annotated]
         for store in stores:
-            step, index = self._step(store.index), store.index
-            shifted = index.op == Op.ADD and isinstance(index.operands[1], Const)
-            base, offset = (index.operands[0], index.operands[1].low) if shifted else (index, 0)
+            step, (offset, base) = self._step(store.index), store.index.affine
             is_plain = not (store.mask or self.kernel.has_write_conflicts)
             if step and 1 < step <= 2 * MAX_SHUFFLED_STRIDE and is_plain:
                 families.setdefault((store.slot, base, step, store.combine), {})[offset] = store
@@ -125,15 +119,10 @@ class Accesses(LaneValues):
                     self.f.shuffle(a, range(2 * a.lanes), b)
                     for a, b in zip(parts[::2], parts[1::2])
                 ]
-            woven = self.f.shuffle(
+            merged = self.f.shuffle(
                 parts[0], [k % step * lanes + k // step for k in range(step * self.vectors.active)]
             )
-            pointer = self._address(slot, self.values[family[first].index])
-            if op:
-                woven = arithmetic(
-                    self.f, op, dtype, self._read(pointer, dtype, woven.lanes), woven
-                )
-            self._write(pointer, dtype, woven)
+            self._update(self._address(slot, self.values[family[first].index]), dtype, op, merged)
         return rest
 
     def _store(self, store: Store) -> None:
@@ -142,24 +131,17 @@ class Accesses(LaneValues):
             with f.when(self.value(store.mask)):  # a masked store is slow on some processors
                 self._store(store._replace(mask=None))
         elif self.vectors and store.partial and isinstance(store.index, Const):
-            self._add_to_total(store)
+            self._accumulate(self.totals[slot, store.index.value], store)
         elif self.vectors and op and slot in self.padded and self._step(store.index) == 1:
             # Whole vectors, as a load that follows a narrower store has to wait for it.
-            pointer = self._address(slot, self.values[store.index])
-            total = self._read(pointer, dtype, self.vectors.lanes)
-            self._write(
-                pointer, dtype, arithmetic(f, op, dtype, total, self._or_identity(op, store.value))
-            )
+            self._accumulate(self._address(slot, self.values[store.index]), store)
         elif self.kernel.has_write_conflicts and self.vectors and self._step(store.index) != 1:
-            self._store_in_turn(store)
+            self._store_serially(store)
         elif lanes := self._lanes_of([store.index, store.mask or store.index]):
             mask = self._in_range(self.value(store.mask, lanes) if store.mask else None)
             value, step = self.value(store.value, lanes), self._step(store.index)
-            value = (
-                arithmetic(f, op, dtype, self._fetch(slot, store.index, mask), value)
-                if op
-                else value
-            )
+            if op:
+                value = arithmetic(f, op, dtype, self._fetch(slot, store.index, mask), value)
             if not step or not -1 <= step <= MAX_SHUFFLED_STRIDE:
                 self._write(self._addresses(slot, store.index, lanes), dtype, value, mask)
                 return
@@ -171,13 +153,11 @@ class Accesses(LaneValues):
             order = places if step == -1 else [k // step for k in range(lanes * step)]
             self._write(pointer, dtype, value if step == 1 else f.shuffle(value, order), mask)
         else:
-            value = self._for_one_place(store)
-            pointer = self._address(slot, self._first_lane(store.index))
-            value = arithmetic(f, op, dtype, self._read(pointer, dtype), value) if op else value
-            self._write(pointer, dtype, value)
+            value = self._uniform_value(store)
+            self._update(self._address(slot, self._first_lane(store.index)), dtype, op, value)
 
-    def _store_in_turn(self, store: Store) -> None:
-        """Lanes that may meet go one by one. Masked ones go to a spare place, with no branch."""
+    def _store_serially(self, store: Store) -> None:
+        """Conflicting lanes store one by one. Masked ones go to a dummy, with no branch."""
         assert self.vectors
         f, dtype, (_, lanes, active) = self.f, store.value.dtype, self.vectors
         element, spare = stored_element_of(dtype), f.allocate(stored_element_of(dtype), 1)
@@ -190,42 +170,35 @@ class Accesses(LaneValues):
 
         def one_lane(lane: Value) -> None:
             place, value = f.word(pointers, lane), self._read(f.at(values, element, lane), dtype)
-            if store.combine:
-                value = arithmetic(f, store.combine, dtype, self._read(place, dtype), value)
-            self._write(place, dtype, value)
+            self._update(place, dtype, store.combine, value)
 
         f.loop(0, active, 1, one_lane)
 
-    def _for_one_place(self, store: Store) -> Value:
-        """The lanes of a store that all go to one place: combined, or else known to be equal."""
+    def _uniform_value(self, store: Store) -> Value:
+        """What a store to a uniform address writes: its lanes reduced, or else known to be equal."""
         if self.vectors and store.partial and store.combine:
-            return self._across(
-                store.combine, store.value.dtype, self._or_identity(store.combine, store.value)
-            )
+            terms = self._or_identity(store.combine, store.value)
+            return self._horizontal(store.combine, store.value.dtype, terms)
         value = self.value(store.value)
         return self.f.extract(value, 0) if value.lanes else value
 
-    def _add_to_total(self, store: Store) -> None:
+    def _accumulate(self, pointer: Value, store: Store) -> None:
         assert self.vectors and store.combine
-        pointer, dtype = self.totals[store.slot, store.index.low], store.value.dtype
-        total, value = (
-            self._read(pointer, dtype, self.vectors.lanes),
-            self._or_identity(store.combine, store.value),
-        )
+        dtype = store.value.dtype
+        total = self._read(pointer, dtype, self.vectors.lanes)
+        value = self._or_identity(store.combine, store.value)
         self._write(pointer, dtype, arithmetic(self.f, store.combine, dtype, total, value))
 
-    def _turn_tile(self, load: Load, index: Index, rows: Value, most: int) -> Value:
-        """The address of what a load gives for up to `most` values of the variable along which it
-        steps by one, from the present one on: a vector for each."""
+    def _transposed_tile(self, load: Load, index: Index, rows: Value, most: int) -> Value:
+        """Transpose a tile of a load onto the stack: a vector for each of the next `rows` values,
+        at most `most`, of the variable along which the load is contiguous."""
         assert self.vectors
         f, (variable, lanes, active), element = self.f, self.vectors, stored_element_of(load.dtype)
         corner, stride = self._affine(index), index.coefficient(variable)
         source = microkernels.Matrix(self._address(load.slot, corner), stride)
-        if len(load.operands) > 1:  # guarded: first copy what lies inside the array
-            source, size = (
-                microkernels.Matrix(f.allocate(element, lanes * most), most),
-                self.kernel.slots[load.slot].size,
-            )
+        if len(load.operands) > 1:  # masked: first copy what lies inside the array
+            source = microkernels.Matrix(f.allocate(element, lanes * most), most)
+            size = self.kernel.slots[load.slot].size
 
             def copy_line(lane: Value) -> None:
                 start = f.affine((lane, stride), offset=corner)
@@ -237,5 +210,5 @@ class Accesses(LaneValues):
             f.loop(0, active, 1, copy_line)
         tile = f.allocate(element, most * lanes)
         same_size = np.dtype(f"f{load.dtype.itemsize}")
-        microkernels.pack(f, same_size, source, (rows, active), tile, lanes, 0, turned=True)
+        microkernels.pack(f, same_size, source, (rows, active), tile, lanes, 0, transposed=True)
         return tile

@@ -1,4 +1,8 @@
-"""The values of a kernel's nodes while its code is written: scalars, or vectors along one loop."""
+"""The LLVM values of a kernel's nodes: scalars, or vectors along the one vectorized loop.
+
+The emitter has four layers, each a subclass that calls only those before it: values (here), loads
+and stores (`memory.py`), loops (`loops.py`), and the grid (`kernel.py`).
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,12 +10,12 @@ from typing import NamedTuple
 from functrace.core.dtypes import BOOL, DType
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant, constants
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, compute, literal
-from functrace.kernels.ir.scalar import Const, Index, LoopVar, Node, Op, stride
+from functrace.kernels.ir.scalar import COMPARISONS, INDEX, Const, Index, LoopVar, Node, Op, stride
 from functrace.primitives.reductions import identity
 
 
-class Vectors(NamedTuple):
-    """The loop that is running as vectors, of which the first `active` lanes are in range."""
+class VectorLoop(NamedTuple):
+    """The vectorized loop being emitted. Its first `active` lanes are in range."""
 
     variable: LoopVar
     lanes: int
@@ -19,32 +23,27 @@ class Vectors(NamedTuple):
 
 
 def fits_32(node: Node) -> bool:
-    return (
-        node.dtype.kind == "i"
-        and node.dtype.itemsize == 8
-        and node.low >= -(2**31)
-        and node.high < 2**31
-    )
+    return node.dtype == INDEX and node.low >= -(2**31) and node.high < 2**31
 
 
-class LaneValues:
+class ValueEmitter:
     def __init__(self, f: Function) -> None:
         self.f = f
-        # An integer that grows evenly from lane to lane is held as the value of lane 0.
+        # An integer that is affine in the lane number is held as the value of lane 0.
         self.values: dict[Node, Value] = {}
-        self.vectors: Vectors | None = None
+        self.vectors: VectorLoop | None = None
         # Conditions that hold, or fail, in every lane of the code being written.
         self.decided: dict[Node, bool] = {}
 
     def _step(self, node: Node) -> int | None:
-        """How much an integer grows from lane to lane; None if it is a true vector."""
+        """A node's stride from lane to lane: 0 if it is uniform, None if it is a full vector."""
         if self.vectors is None or self.vectors.variable not in node.free:
             return 0
         step = stride(node, self.vectors.variable)
         return 0 if step is None and not self.values[node].lanes else step
 
     def value(self, node: Node, lanes: int = 0) -> Value:
-        """A node's value, widened to `lanes` if it is the same in all."""
+        """A node's value, broadcast to `lanes` if it is uniform."""
         if isinstance(node, Const):
             return literal(node.value, node.dtype, lanes)
         value = self.values[node]
@@ -101,18 +100,11 @@ class LaneValues:
         lanes = self._lanes_of(node.operands)
         if not lanes or self.vectors and stride(node, self.vectors.variable) is not None:
             return compute(self.f, node, list(map(self._first_lane, node.operands)))
-        if (
-            node.dtype in BOOL
-            and node.op in (Op.LT, Op.LE, Op.EQ, Op.NE)
-            and all(map(fits_32, node.operands))
-        ):
+        if node.op in COMPARISONS and all(map(fits_32, node.operands)):
             return compute(self.f, node, [self._narrow(x, lanes) for x in node.operands])
         operands = [self.value(x, lanes) for x in node.operands]
-        if (
-            node.op in (Op.QUOT, Op.REM)
-            and not isinstance(node.operands[1], Const)
-            and (active := self._in_range())
-        ):
+        may_trap = node.op in (Op.QUOT, Op.REM) and not isinstance(node.operands[1], Const)
+        if may_trap and (active := self._in_range()):
             operands[1] = self.f.select(active, operands[1], literal(1, node.dtype, lanes))
         return compute(self.f, node, operands)
 
@@ -129,11 +121,11 @@ class LaneValues:
             vector = arithmetic(self.f, op, dtype, *parts)
         return vector
 
-    def _across(self, op: Op, dtype: DType, vector: Value) -> Value:
+    def _horizontal(self, op: Op, dtype: DType, vector: Value) -> Value:
         return self.f.extract(self._folded(op, dtype, vector, 1), 0)
 
-    def _each_across(self, op: Op, dtype: DType, vectors: Sequence[Value]) -> Value:
-        """`_across` of each, as one vector. None may have fewer lanes than there are vectors."""
+    def _each_horizontal(self, op: Op, dtype: DType, vectors: Sequence[Value]) -> Value:
+        """Reduce each vector to a lane of the result, which may not be longer than any of them."""
         vectors, bit = [self._folded(op, dtype, x, len(vectors)) for x in vectors], 1
         while len(vectors) > 1:
             pairs = (self.f.exchanged(a, b, bit) for a, b in zip(vectors[::2], vectors[1::2]))

@@ -18,7 +18,7 @@ typedef uint16 float16;
 typedef uint16 bfloat16;
 
 #define INLINE __device__ __forceinline__
-// A thread holds several values of one loop variable at once: its lanes.
+// Unrolled loops over the elements that a thread holds in registers: by vectors, and one by one.
 #define PACKS(lanes, width) _Pragma("unroll") for (int l = 0; l < lanes; l += width)
 #define LANES(lanes) PACKS(lanes, 1)
 
@@ -121,7 +121,7 @@ template <int BLOCK> INLINE uint64* shared_words() {
   return words;
 }
 
-// Combines x over COUNT threads, STEP apart, in a block of BLOCK. All three are powers of two.
+// All-reduce: combines x over COUNT threads, STEP apart, in a block of BLOCK. All are powers of 2.
 // Every thread of the block must call this, and each gets the result of its own group.
 template <int COUNT, int STEP, int BLOCK, class T, class Op> INLINE T combine(T x, Op op) {
   constexpr int END = COUNT * STEP, FAR = STEP < 32 ? 32 : STEP;
@@ -147,7 +147,7 @@ template <int COUNT, int STEP, int BLOCK, class T, class Op> INLINE T combine(T 
   return x;
 }
 
-// *place = op(*place, x) as one step, by exchanging the aligned word that holds the element.
+// *place = op(*place, x) atomically, by compare-and-swap on the word that holds the element.
 template <class Word, class T, class Op> INLINE void atomic_update(T* place, T x, Op op) {
   const int shift = (uint64)place % sizeof(Word) * 8;
   Word* word = (Word*)((char*)place - shift / 8);
@@ -200,7 +200,7 @@ extern "C" __global__ void set_by_index(uint64 handle, uint64 index) {
   cudaGraphSetConditional(handle, *(const int32*)resolved(index));
 }
 
-// Thread k keeps the counter of the k-th unrolled pass of a loop. Counters are 16 bytes apart.
+// Thread k keeps the counter of the k-th unrolled iteration. Counters are 16 bytes apart.
 extern "C" __global__ void set_counters(int64* counters, int64 first) {
   counters[2 * threadIdx.x] = first + threadIdx.x;
 }

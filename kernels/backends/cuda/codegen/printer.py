@@ -1,7 +1,7 @@
 """Prints a kernel of the loop IR as CUDA C, under a mapping of its work to threads.
 
-Threads beyond the end of the grid or of a shared loop repeat its last element and keep their
-results to themselves, so that every thread reaches every barrier.
+Threads beyond the end of the grid or of a distributed loop repeat its last element and discard
+their results, so that every thread reaches every barrier.
 """
 
 import contextlib
@@ -19,16 +19,22 @@ from functrace.kernels.backends.cuda.codegen.expressions import (
     held_as,
     literal,
 )
-from functrace.kernels.backends.cuda.codegen.schedule import WARP, Mapping, Spread, is_packed
-from functrace.kernels.backends.cuda.codegen.writer import Lanes, Scope, Value, Writer
-from functrace.kernels.ir.loop import Kernel, Loop, Slot, Statement, Store, walk, work_of
+from functrace.kernels.backends.cuda.codegen.schedule import (
+    WARP,
+    Distribution,
+    Mapping,
+    is_vectorized,
+    unroll_factor,
+)
+from functrace.kernels.backends.cuda.codegen.writer import Elements, Scope, Value, Writer
+from functrace.kernels.ir.loop import Kernel, Loop, Slot, Statement, Store, stores_in, work_of
 from functrace.kernels.ir.scalar import INDEX, Load, LoopVar, Node, Op, reachable, stride
 from functrace.primitives.reductions import identity
 
 _MAX_INLINED_INDEX = 60
 
 
-class Total(NamedTuple):
+class Accumulator(NamedTuple):
     """The registers in which a thread accumulates a partial store."""
 
     store: Store
@@ -48,15 +54,16 @@ class _Printer(Writer):
     def __init__(self, kernel: Kernel, mapping: Mapping, overwritten: frozenset[int]) -> None:
         super().__init__()
         self.kernel, self.mapping = kernel, mapping
-        self.totals: list[Total] = []
+        self.totals: list[Accumulator] = []
         self.declarations: list[str] = []
-        self.finishing: Total | None = None
-        statements = list(walk(mapping.statements))
-        stored = [s.slot for s in statements if isinstance(s, Store) and not s.partial]
-        self.single_loads: Counter[int] = Counter()  # by slot, those that are not in packs
+        self.finishing: Accumulator | None = None
+        stored = [s.slot for s in stores_in(mapping.statements) if not s.partial]
+        self.scalar_loads: Counter[int] = Counter()  # by slot, those that are not vectorized
         self.given: dict[int, str] = {}  # slots whose one element is in a register already
-        # One member must not overwrite what another has yet to read, or to write.
-        self.fenced = mapping.team > 1 and bool(overwritten or len(set(stored)) < len(stored))
+        # One thread of a group must not overwrite what another has yet to read or write.
+        self.needs_barriers = mapping.group_size > 1 and bool(
+            overwritten or len(set(stored)) < len(stored)
+        )
 
     def statements(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
@@ -72,11 +79,10 @@ class _Printer(Writer):
         text = expressions.expression(node, [x.text for x in operands])
         varies = any(x.varies for x in operands)
         if node.op == Op.DIV and node.dtype == float32 and varies and not operands[1].varies:
-            assert self.scope.lanes
             self.values[node] = quotients = self.declare("v", "float", operands[0].text, True)
-            self.close_run()
+            self.flush()
             array = quotients.text.removesuffix("[l]")
-            self.line(f"divide<{self.scope.lanes.count}>({array}, {operands[1].text});")
+            self.line(f"divide<{self.scope.per_thread}>({array}, {operands[1].text});")
         elif (
             node.dtype == INDEX
             and node.op in (Op.ADD, Op.SUB, Op.MUL)
@@ -90,50 +96,53 @@ class _Printer(Writer):
         else:
             self.define(node, text, varies)
 
-    def packs(self, slot: int, index: Node) -> Lanes | None:
-        lanes, size = self.scope.lanes, self.kernel.slots[slot].size
-        return lanes if lanes and is_packed(index, size, lanes.variable, lanes.width) else None
+    def vectorized(self, slot: int, index: Node) -> Elements | None:
+        elements, size = self.scope.elements, self.kernel.slots[slot].size
+        return (
+            elements
+            if elements and is_vectorized(index, size, elements.variable, elements.width)
+            else None
+        )
 
-    def is_in_sequence(self, index: Node) -> bool:
-        """Whether this thread's next pass of the innermost loop takes the next element."""
-        loops = [v for v in self.scope.loops[-1:] if v not in self.mapping.spreads]
+    def is_contiguous(self, index: Node) -> bool:
+        """Whether this thread's next iteration of the innermost loop takes the next element."""
+        loops = [v for v in self.scope.loops[-1:] if v not in self.mapping.distributions]
         return any(stride(index, variable) == 1 for variable in loops)
 
     def load(self, node: Load) -> None:
         if node.slot in self.given:
-            self.values[node] = Value(self.given[node.slot], bool(self.scope.lanes))
+            self.values[node] = Value(self.given[node.slot], bool(self.scope.elements))
             return
         index, *mask = node.operands
         element, zero = f"s{node.slot}[{self.text(index)}]", literal(0, node.dtype)
-        if lanes := self.packs(node.slot, index):
+        if elements := self.vectorized(node.slot, index):
             if index in self.pending:
-                self.close_run()
+                self.flush()
             name, place = self.fresh("v"), self.text(index)
-            self.line(f"{c_type(node.dtype)} {name}[{lanes.count}]{' = {}' * len(mask)};")
+            self.line(f"{c_type(node.dtype)} {name}[{elements.count}]{' = {}' * len(mask)};")
             inside = [f"{place} >= 0", f"{place} < {self.kernel.slots[node.slot].size}"]
-            transfer = f"load<{lanes.width}>({name} + l, s{node.slot} + {place});"
-            self.line(
-                f"PACKS({lanes.count}, {lanes.width}) {_guarded(inside if mask else [], transfer)}"
-            )
+            transfer = f"load<{elements.width}>({name} + l, s{node.slot} + {place});"
+            transfer = _guarded(inside if mask else [], transfer)
+            self.line(f"PACKS({elements.count}, {elements.width}) {transfer}")
             element = f"{name}[l]"
             if not mask:
                 self.values[node] = Value(element, True)
                 return
         else:
-            self.single_loads[node.slot] += 1 + self.is_in_sequence(index)
+            self.scalar_loads[node.slot] += 1 + self.is_contiguous(index)
         text = f"{self.text(mask[0])} ? {element} : {zero}" if mask else element
         self.define(node, text, any(self.value(x).varies for x in node.operands))
 
     def barrier(self) -> None:
-        if self.fenced and not self.scope.shared:
-            self.close_run()
-            in_warp = self.mapping.team <= WARP and not self.mapping.interleaved
+        if self.needs_barriers and not self.scope.distributed:
+            self.flush()
+            in_warp = self.mapping.group_size <= WARP and not self.mapping.interleaved
             self.line("__syncwarp();" if in_warp else "__syncthreads();")
 
     def owner(self) -> list[str]:
         """The conditions under which this thread is the one to store a value."""
-        alone = self.mapping.team == 1 or self.scope.shared
-        return [*self.scope.live, *self.scope.inside, *([] if alone else ["member == 0"])]
+        alone = self.mapping.group_size == 1 or self.scope.distributed
+        return [*self.scope.live, *self.scope.inside, *([] if alone else ["thread_rank == 0"])]
 
     def store(self, store: Store) -> None:
         if store.partial:
@@ -141,28 +150,28 @@ class _Printer(Writer):
         self.barrier()
         dtype, index, value = store.value.dtype, self.text(store.index), self.text(store.value)
         conditions = self.owner() + ([self.text(store.mask)] if store.mask else [])
-        element, lanes = f"s{store.slot}[{index}]", self.packs(store.slot, store.index)
+        element, elements = f"s{store.slot}[{index}]", self.vectorized(store.slot, store.index)
         is_atomic = store.combine and self.kernel.has_write_conflicts and not self.mapping.in_order
         is_whole = not (store.mask and self.value(store.mask).varies)
-        if lanes and is_whole and (is_atomic or not store.combine):
+        if elements and is_whole and (is_atomic or not store.combine):
             is_array = value.endswith("[l]") and value.removesuffix("[l]").isidentifier()
             if not is_array or held_as(store.value) != dtype:
                 value = self.declare("v", c_type(dtype), value, True).text
-            self.close_run()
-            function = "add_atomically" if is_atomic else "store"  # as `adds_packs` allowed
-            transfer = f"{function}<{lanes.width}>(s{store.slot} + {index}, &{value});"
-            self.line(f"PACKS({lanes.count}, {lanes.width}) {_guarded(conditions, transfer)}")
+            self.flush()
+            function = "add_atomically" if is_atomic else "store"  # as scheduled
+            transfer = f"{function}<{elements.width}>(s{store.slot} + {index}, &{value});"
+            self.line(f"PACKS({elements.count}, {elements.width}) {_guarded(conditions, transfer)}")
         elif store.combine and is_atomic:
             if self.mapping.private:
                 element, dtype = f"own{store.slot}[{index}]", self.mapping.private[store.slot][1]
             shared = bool(self.mapping.private)
             update = expressions.atomic_update(store.combine, dtype, f"&{element}", value, shared)
-            self.each_lane(_guarded(conditions, update))
+            self.each_element(_guarded(conditions, update))
         elif store.combine:
             update = f"{element} = {combined(store.combine, dtype, element, value)};"
-            self.each_lane(_guarded(conditions, update))
+            self.each_element(_guarded(conditions, update))
         else:
-            self.each_lane(_guarded(conditions, f"{element} = {value};"))
+            self.each_element(_guarded(conditions, f"{element} = {value};"))
 
     def accumulate(
         self, op: Op, total: str, factors: Sequence[Node], conditions: Sequence[str]
@@ -173,52 +182,53 @@ class _Printer(Writer):
             text = f"fma{'f' * (dtype == float32)}({texts[0]}, {texts[1]}, {total})"
         else:
             text = combined(op, dtype, total, texts[0])
-        self.each_lane(_guarded(conditions, f"{total} = {text};"))
+        self.each_element(_guarded(conditions, f"{total} = {text};"))
 
     def add_to_total(self, store: Store) -> None:
         assert store.combine
         name, dtype, scope = self.fresh("total"), store.value.dtype, self.scope
-        self.totals.append(Total(store, name, scope.loops))
-        count = math.prod(count for _, count in scope.passes)
+        self.totals.append(Accumulator(store, name, scope.loops))
+        count = math.prod(count for _, count in scope.trips)
         start = literal(identity(store.combine, dtype), dtype)
         self.declarations += [
             f"{c_type(dtype)} {name}[{count}];",
             f"LANES({count}) {name}[l] = {start};",
         ]
         conditions = [*scope.live, *([self.text(store.mask)] if store.mask else [])]
-        self.accumulate(
-            store.combine, f"{name}[{self.place_in_total()}]", [store.value], conditions
-        )
+        register = f"{name}[{self.place_in_total()}]"
+        self.accumulate(store.combine, register, [store.value], conditions)
 
     def place_in_total(self) -> str:
         place = "0"
-        for text, count in self.scope.passes:
+        for text, count in self.scope.trips:
             place = text if place == "0" else f"({place}) * {count} + {text}"
         return place
 
-    def across(self, op: Op, value: str, node: Node, *, teams: bool) -> str:
-        """`value` combined over the members of a team, or over the teams of a block."""
+    def all_reduce(self, op: Op, value: str, node: Node, *, groups: bool) -> str:
+        """`value` combined over the threads of a group, or over the groups of a block."""
         m = self.mapping
-        count, other = (m.teams_per_block, m.team) if teams else (m.team, m.teams_per_block)
-        step = other if teams != m.interleaved else 1
+        count, other = (
+            (m.groups_per_block, m.group_size) if groups else (m.group_size, m.groups_per_block)
+        )
+        step = other if groups != m.interleaved else 1
         function = f"combine<{count}, {step}, {m.block}>"
         return f"{function}({value}, {combiner(op, node.dtype)})" if count > 1 else value
 
-    def write_total(self, total: Total) -> None:
+    def write_total(self, total: Accumulator) -> None:
         store = total.store
         assert store.combine
         dtype, index = store.value.dtype, self.text(store.index)
         value = f"{total.name}[{self.place_in_total()}]"
-        value = self.across(store.combine, value, store.value, teams=True)
-        value = self.declare("v", c_type(dtype), value, bool(self.scope.lanes)).text
+        value = self.all_reduce(store.combine, value, store.value, groups=True)
+        value = self.declare("v", c_type(dtype), value, bool(self.scope.elements)).text
         width = self.kernel.slots[store.slot].size // self.kernel.chunks
         element = f"s{store.slot}[blockIdx.x * {width}ll + {index}]"
-        conditions = ["team == 0", *self.owner()]
+        conditions = ["thread_group == 0", *self.owner()]
         if self.fills_row(store.slot):
-            self.each_lane(_guarded(conditions, f"{element} = {value};"))
+            self.each_element(_guarded(conditions, f"{element} = {value};"))
         else:
             update = expressions.atomic_update(store.combine, dtype, f"&{element}", value)
-            self.each_lane(_guarded([*conditions, f"(uint64){index} < {width}"], update))
+            self.each_element(_guarded([*conditions, f"(uint64){index} < {width}"], update))
 
     def fills_row(self, slot: int) -> bool:
         totals = [total for total in self.totals if total.store.slot == slot]
@@ -227,7 +237,7 @@ class _Printer(Writer):
         return exact and not any(total.store.mask for total in totals)
 
     def finish_totals(self) -> None:
-        """Give this block's row of each partial slot the sum of its threads' totals."""
+        """Give this block's row of each partial slot the sum of its threads' accumulators."""
         for slot, store in {total.store.slot: total.store for total in self.totals}.items():
             if store.combine and not self.fills_row(slot):
                 dtype, size, _ = self.kernel.slots[slot]
@@ -235,7 +245,7 @@ class _Printer(Writer):
                 self.line(f"for (int32 k = threadIdx.x; k < {width}; k += blockDim.x)")
                 self.line(f"  s{slot}[blockIdx.x * {width}ll + k] = {literal(start, dtype)};")
                 self.line("__syncthreads();")
-        self.fenced = False
+        self.needs_barriers = False
         for total in self.totals:
             self.finishing = total
             needed = reachable([total.store.index])
@@ -246,13 +256,15 @@ class _Printer(Writer):
             self.statements(body)
 
     def loop(self, loop: Loop) -> None:
-        has_stores = any(isinstance(s, Store) for s in walk(loop.body))
+        has_stores = bool(stores_in(loop.body))
         reductions = [node for node in loop.reductions if node not in self.values]
         if not (has_stores or reductions or loop.carries):
             return
-        varies, spread = bool(self.scope.lanes), self.mapping.spreads.get(loop.variable)
-        if spread and (spread.members > 1 and self.scope.shared or spread.lanes > 1 and varies):
-            spread = None
+        varies, split = bool(self.scope.elements), self.mapping.distributions.get(loop.variable)
+        if split and (
+            split.threads > 1 and self.scope.distributed or split.elements > 1 and varies
+        ):
+            split = None
         totals = {}
         for node in reductions:
             start = literal(identity(node.combine, node.dtype), node.dtype)
@@ -261,14 +273,14 @@ class _Printer(Writer):
             self.declare("c", c_type(c.state.dtype), self.text(c.initial), False)
             for c in loop.carries
         ]
-        sharing = bool(spread and spread.members > 1)
-        if sharing and has_stores:
+        is_distributed = bool(split and split.threads > 1)
+        if is_distributed and has_stores:
             self.barrier()
-        with self.spread_passes(loop, spread) if spread else self.serial_passes(loop, states):
+        with self.distributed_loop(loop, split) if split else self.serial_loop(loop, states):
             self.values.update(zip((carry.state for carry in loop.carries), states))
             self.statements(loop.body)
             for node, total in totals.items():
-                conditions = self.scope.inside if sharing else ()
+                conditions = self.scope.inside if is_distributed else ()
                 self.accumulate(node.combine, total.text, node.operands, conditions)
             following = [
                 self.declare("n", c_type(c.state.dtype), self.text(c.next), False, "const ")
@@ -276,57 +288,52 @@ class _Printer(Writer):
             ]
             for state, value in zip(states, following):
                 self.line(f"{state.text} = {value.text};")
-        for node, total in totals.items() if sharing else ():
-            everyone = self.across(node.combine, total.text, node, teams=False)
-            self.each_lane(f"{total.text} = {everyone};")
-        self.close_run()
+        for node, total in totals.items() if is_distributed else ():
+            everyone = self.all_reduce(node.combine, total.text, node, groups=False)
+            self.each_element(f"{total.text} = {everyone};")
+        self.flush()
         self.values.update(totals.items())
         self.values.update(zip((carry.result for carry in loop.carries), states))
 
     @contextlib.contextmanager
-    def serial_passes(self, loop: Loop, states: Sequence[Value]) -> Iterator[None]:
+    def serial_loop(self, loop: Loop, states: Sequence[Value]) -> Iterator[None]:
         variable, name, scope = loop.variable, self.fresh("i"), self.scope
         more = states[0].text if loop.open_ended else f"{name} < {variable.extent}"
         type = c_type(held_as(variable))
         scope = scope._replace(
-            loops=(*scope.loops, variable), passes=(*scope.passes, (name, variable.extent))
+            loops=(*scope.loops, variable), trips=(*scope.trips, (name, variable.extent))
         )
-        unroll = 1 if loop.open_ended else self.unrolling(loop, variable.extent, 1)
+        unroll = 1 if loop.open_ended else unroll_factor(loop, variable.extent, scope.per_thread)
         with self.within(scope, f"for ({type} {name} = 0; {more}; ++{name})", unroll):
             self.bind(variable, name)
             yield
 
-    def unrolling(self, loop: Loop, trips: int, lanes: int) -> int:
-        """Enough passes to overlap their loads. Totals stay in registers only if all unroll."""
-        work = work_of(loop.body) * lanes * (self.scope.lanes.count if self.scope.lanes else 1)
-        has_totals = any(isinstance(s, Store) and s.partial for s in walk(loop.body))
-        if trips * work <= 256 or trips <= 4 and work <= 256 or has_totals and trips <= WARP:
-            return trips
-        return min(trips, 8 if work <= 32 else 4 if work <= 256 else 1)
-
     @contextlib.contextmanager
-    def spread_passes(self, loop: Loop, spread: Spread) -> Iterator[None]:
-        variable, scope, (members, width, trips, resident) = loop.variable, self.scope, spread
-        step, lane = members * width, "l" if spread.lanes > 1 else "0"
+    def distributed_loop(self, loop: Loop, split: Distribution) -> Iterator[None]:
+        variable, scope, (threads, width, trips, resident) = loop.variable, self.scope, split
+        step, element = threads * width, "l" if split.elements > 1 else "0"
         header, unroll, type = "", 0, _counter_type(trips * step)
         if resident:
-            trip = "0" if trips == 1 else lane if width == 1 else f"l / {width}"
-            place = lane
+            trip = "0" if trips == 1 else element if width == 1 else f"l / {width}"
+            place = element
         else:
             trip = self.fresh("t")
             header = f"for ({type} {trip} = 0; {trip} < {trips}; ++{trip})"
-            unroll, place = self.unrolling(loop, trips, width), f"{trip} * {width} + {lane}"
-        terms = [f"{trip} * {step}"] * (trip != "0") + [f"member * {width}"] * (members > 1)
+            unroll = unroll_factor(loop, trips, width * scope.per_thread)
+            place = f"{trip} * {width} + {element}"
+        terms = [f"{trip} * {step}"] * (trip != "0") + [f"thread_rank * {width}"] * (threads > 1)
         first, inside = " + ".join(terms) or "0", scope.inside
         if trips * step > variable.extent:
             inside = (*inside, f"{first} < {variable.extent}")
             first = f"minimum<{type}>({first}, {variable.extent - width})"
         scope = scope._replace(
-            lanes=Lanes(variable, spread.lanes, width) if spread.lanes > 1 else scope.lanes,
-            shared=scope.shared or members > 1,
+            elements=Elements(variable, split.elements, width)
+            if split.elements > 1
+            else scope.elements,
+            distributed=scope.distributed or threads > 1,
             inside=inside,
             loops=(*scope.loops, variable),
-            passes=(*scope.passes, (place, trips * width)),
+            trips=(*scope.trips, (place, trips * width)),
         )
         with self.within(scope, header, unroll):
             if header or variable not in self.values:
@@ -334,30 +341,30 @@ class _Printer(Writer):
             yield
 
     def grid(self) -> None:
-        m, per_block = self.mapping, self.mapping.teams_per_block
-        type = _counter_type(m.teams + m.blocks * per_block)
+        m, per_block = self.mapping, self.mapping.groups_per_block
+        type = _counter_type(m.groups + m.blocks * per_block)
         ways = ("%", "/") if m.interleaved else ("/", "%")
-        side = per_block if m.interleaved else m.team
-        if m.team > 1:
-            self.line(f"const int32 team = threadIdx.x {ways[0]} {side};")
-            self.line(f"const int32 member = threadIdx.x {ways[1]} {side};")
+        side = per_block if m.interleaved else m.group_size
+        if m.group_size > 1:
+            self.line(f"const int32 thread_group = threadIdx.x {ways[0]} {side};")
+            self.line(f"const int32 thread_rank = threadIdx.x {ways[1]} {side};")
         else:
-            self.line("const int32 team = threadIdx.x;")
+            self.line("const int32 thread_group = threadIdx.x;")
         start, header, unroll = f"blockIdx.x * ({type}){per_block}", "", 0
         if m.persistent:
             step = m.blocks * per_block
-            header = f"for ({type} first = {start}; first < {m.teams}; first += {step})"
+            header = f"for ({type} first = {start}; first < {m.groups}; first += {step})"
             start, unroll = "first", 4 if work_of(m.statements) * m.width <= 128 else 1
         mark = len(self.lines)
-        with self.private_copies(), self.within(Scope(), header, unroll):
-            self.line(f"const u{type} point = {start} + team;")
+        with self.privatized(), self.within(Scope(), header, unroll):
+            self.line(f"const u{type} point = {start} + thread_group;")
             self.point(type)
         self.lines[mark:mark] = [f"  {text}" for text in self.declarations]
         self.finish_totals()
 
     @contextlib.contextmanager
-    def private_copies(self) -> Iterator[None]:
-        """Let a block's colliding stores meet in shared memory, and then pass on their results."""
+    def privatized(self) -> Iterator[None]:
+        """Privatization: a block's conflicting stores combine in shared memory, then in global."""
         endings = []
         for slot, (op, dtype) in self.mapping.private.items():
             stored, size, _ = self.kernel.slots[slot]
@@ -374,7 +381,7 @@ class _Printer(Writer):
             self.line(text)
 
     def point(self, type: str) -> None:
-        """Run the statements for the team whose number is in the variable `point`."""
+        """Run the statements for the thread group whose number is in the variable `point`."""
         m = self.mapping
         with self.within(self.locate(type)):
             if m.width > 1:
@@ -382,7 +389,7 @@ class _Printer(Writer):
             self.statements(m.statements)
 
     def locate(self, type: str) -> Scope:
-        """Turn this team's number into values of the grid variables."""
+        """Turn this thread group's number into values of the grid variables."""
         m, below = self.mapping, 1
         terms: dict[LoopVar, list[str]] = {}
         for digit in m.digits:
@@ -391,23 +398,21 @@ class _Printer(Writer):
             text = text if digit is m.digits[-1] else f"{text} % {digit.count}"
             text = text if digit.weight == 1 else f"{text} * {digit.weight}"
             wide = digit.count * digit.weight >= 2**31 and type == "int32"
-            terms.setdefault(digit.variable, []).append(
-                text.replace("point", "(uint64)point", wide)
-            )
-        live = [f"point < {m.teams}"] if m.teams % m.teams_per_block else []
+            text = text.replace("point", "(uint64)point", wide)
+            terms.setdefault(digit.variable, []).append(text)
+        live = [f"point < {m.groups}"] if m.groups % m.groups_per_block else []
         reach = {d.variable: d.count * d.weight for d in m.digits}
         live += [f"{' + '.join(terms[v])} < {v.extent}" for v in terms if reach[v] > v.extent]
-        if live and m.team == 1 and not m.persistent:
+        if live and m.group_size == 1 and not m.persistent:
             self.line(f"if (!({' && '.join(live)})) return;")
             live = []
         elif live:
             self.line(f"const bool live = {' && '.join(live)};")
         for variable, parts in terms.items():
-            self.define(
-                variable, f"live ? {' + '.join(parts)} : 0" if live else " + ".join(parts), False
-            )
-        lanes = Lanes(m.digits[0].variable, m.width, m.width) if m.width > 1 else None
-        return Scope(lanes, live=("live",) if live else ())
+            text = " + ".join(parts)
+            self.define(variable, f"live ? {text} : 0" if live else text, False)
+        elements = Elements(m.digits[0].variable, m.width, m.width) if m.width > 1 else None
+        return Scope(elements, live=("live",) if live else ())
 
 
 def emit(
@@ -420,13 +425,13 @@ def emit(
     lines = [f"KERNEL({name}, {mapping.block}, {count * copies}) {{"]
     for number, slot in enumerate(kernel.slots):
         place = f"blockIdx.y * {count} + {number}" if copies > 1 else str(number)
-        aligned = printer.single_loads[number] > 1
+        aligned = printer.scalar_loads[number] > 1
         lines.append(f"  {pointer(f's{number}', slot, place, number in overwritten, aligned)}")
     return "\n".join([*lines, *printer.lines, "}\n"])
 
 
 def emit_point(kernel: Kernel, mapping: Mapping, given: int, value: str) -> list[str]:
-    """The lines that one thread runs for the team numbered `point`, where all that it would load
+    """The lines that one thread runs for the group numbered `point`, where all that it would load
     from the slot `given` is the expression `value`."""
     printer = _Printer(kernel, mapping, frozenset())
     printer.given[given] = value

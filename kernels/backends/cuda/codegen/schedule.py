@@ -1,9 +1,9 @@
-"""Which thread runs which part of a kernel.
+"""The GPU schedule: which thread runs which part of a kernel.
 
-A team of threads runs each grid point, and its members share out the passes of the point's long
-loops. Most often a team is one thread. A thread may also hold several values of one variable, its
-lanes, which it reads and writes in packs of up to 16 bytes. The aim throughout is that neighbouring
-threads touch neighbouring memory, and that there are enough threads to fill the device.
+A thread group, most often of one thread, runs each grid point, and the iterations of the point's
+long loops are distributed over its threads. A thread may also hold several elements, for several
+values of one variable, in registers; it reads and writes those by vectorized accesses of up to 16
+bytes. The aims throughout are coalescing, and enough threads for full occupancy.
 """
 
 import math
@@ -14,16 +14,16 @@ from typing import NamedTuple
 from functrace.core.dtypes import DType, float32, float64
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cuda.driver import Limits
-from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk, work_of
+from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, stores_in, walk, work_of
 from functrace.kernels.ir.scalar import Const, Load, LoopVar, Node, Op, stride
 
 WARP = 32
 BLOCK = 256
-MAX_TEAM = 1024
-_PACK_BYTES = 16
-_MAX_LANES = 32
+MAX_GROUP = 1024
+_VECTOR_BYTES = 16
+_MAX_ELEMENTS = 32
 _MAX_UNROLLED_WORK = 4096
-_TINY_LOOP = 4  # no loop this short is worth sharing
+_MAX_UNDISTRIBUTED = 4  # no loop this short is worth distributing
 _MAX_SERIAL_SUM = 4096  # a float32 sum in one thread loses accuracy as it grows
 _MAX_PRIVATE_BYTES = 40 << 10  # every GPU gives a block 48 KiB, and reductions need some
 _UPDATES_PER_COPY = 4  # of each element
@@ -31,49 +31,49 @@ _MIN_COPIES = 16
 
 
 class Digit(NamedTuple):
-    """One digit of a team's number: it takes `count` values, each worth `weight` in `variable`."""
+    """One digit of a group's number: it takes `count` values, each worth `weight` in `variable`."""
 
     variable: LoopVar
     count: int  # type: ignore[assignment]
     weight: int
 
 
-class Spread(NamedTuple):
-    """A loop whose passes `members` threads take in turns, `width` adjacent ones at a time. If it
-    is `resident`, all of a thread's passes are lanes, whose values later loops can reuse."""
+class Distribution(NamedTuple):
+    """A block-cyclic distribution of a loop over `threads`, `width` iterations at a time. If it is
+    `resident`, a thread keeps all its iterations' values in registers, for later loops to reuse."""
 
-    members: int
+    threads: int
     width: int
     trips: int
     resident: bool
 
     @property
-    def lanes(self) -> int:
+    def elements(self) -> int:
         return self.width * self.trips if self.resident else self.width
 
 
 @dataclass
 class Mapping:
-    statements: Sequence[Statement]  # what a team runs
+    statements: Sequence[Statement]  # what a thread group runs
     digits: Sequence[Digit]  # the fastest first
-    width: int = 1  # the lanes of the first digit's variable
-    team: int = 1
-    interleaved: bool = False  # neighbouring threads belong to neighbouring teams, not to one
+    width: int = 1  # the vector width along the first digit's variable
+    group_size: int = 1
+    interleaved: bool = False  # neighbouring threads belong to neighbouring groups, not to one
     block: int = BLOCK
     blocks: int = 1
-    spreads: dict[LoopVar, Spread] = field(default_factory=dict)  # by loop variable
-    persistent: bool = False  # each block takes several turns, until the grid is covered
-    in_order: bool = False  # stores that meet come from one thread, so none need be atomic
-    # The slots of which each block has its own copy: how stores combine there, and in what type.
+    distributions: dict[LoopVar, Distribution] = field(default_factory=dict)  # by loop variable
+    persistent: bool = False  # the blocks cover the grid by a grid-stride loop
+    in_order: bool = False  # conflicting stores come from one thread, so none need be atomic
+    # The slots that are privatized in shared memory: how stores combine there, and in what type.
     private: dict[int, tuple[Op, DType]] = field(default_factory=dict)
 
     @property
-    def teams(self) -> int:
+    def groups(self) -> int:
         return math.prod(digit.count for digit in self.digits)
 
     @property
-    def teams_per_block(self) -> int:
-        return self.block // self.team
+    def groups_per_block(self) -> int:
+        return self.block // self.group_size
 
 
 class Access(NamedTuple):
@@ -106,8 +106,8 @@ def _is_aligned(index: Node, variable: LoopVar, width: int) -> bool:
     return stride(index, variable) == 1 and math.gcd(*offsets) % width == 0
 
 
-def is_packed(index: Node, size: int, variable: LoopVar, width: int) -> bool:
-    """Whether `width` lanes of `variable` address one aligned pack of a slot of `size` elements."""
+def is_vectorized(index: Node, size: int, variable: LoopVar, width: int) -> bool:
+    """Whether `width` values of `variable` address one aligned vector within `size` elements."""
     is_inside = size % width == 0 or index.high < size
     return width > 1 and is_inside and _is_aligned(index, variable, width)
 
@@ -129,20 +129,20 @@ def _loops(statements: Sequence[Statement]) -> list[Loop]:
     return [s for s in statements if isinstance(s, Loop)]
 
 
-def _pack_width(accesses: Sequence[Access], variable: LoopVar) -> int:
-    """The most lanes that suit the accesses that move most of the data along `variable`."""
+def _vector_width(accesses: Sequence[Access], variable: LoopVar) -> int:
+    """The widest vector that suits the accesses that move most of the data along `variable`."""
     moving = [a for a in accesses if variable in a.index.free and not (a.store and a.store.partial)]
     heavy = [a for a in moving if 8 * a.traffic >= max(b.traffic for b in moving)]
     for width in (8, 4, 2):
-        packed = [a for a in heavy if is_packed(a.index, a.size, variable, width)]
-        fits = all(width * a.itemsize <= _PACK_BYTES for a in packed)
-        if packed and fits and variable.extent % width == 0:
+        vectorized = [a for a in heavy if is_vectorized(a.index, a.size, variable, width)]
+        fits = all(width * a.itemsize <= _VECTOR_BYTES for a in vectorized)
+        if vectorized and fits and variable.extent % width == 0:
             return width
     return 1
 
 
 def _split_grid(kernel: Kernel) -> tuple[list[LoopVar], list[Statement]]:
-    """The variables that number the teams, and what each team runs.
+    """The variables that number the thread groups, and what each group runs.
 
     A long loop in an outer level must not run again for every inner point, so there the inner
     variables become loops.
@@ -160,17 +160,13 @@ def _longest(statements: Sequence[Statement]) -> int:
     return max((s.variable.extent for s in walk(statements) if isinstance(s, Loop)), default=0)
 
 
-def _is_sequential(statement: Statement) -> bool:
-    return isinstance(statement, Loop) and bool(statement.sequential or statement.carries)
-
-
-class _Chooser:
+class _Scheduler:
     def __init__(self, kernel: Kernel, limits: Limits, grid: list[LoopVar], body: list[Statement]):
         self.kernel, self.limits, self.body = kernel, limits, body
         self.accesses = list(_accesses(kernel, body))
         self.points = math.prod(variable.extent for variable in grid)
         # Enough threads to hide the latency of memory.
-        self.enough = limits.processors * 1024
+        self.min_threads = limits.processors * 1024
         # The most contiguous variable goes to neighbouring threads; among equals, the last.
         self.grid = sorted(grid[::-1], key=lambda variable: -self.contiguous_traffic(variable))
         self.fast = self.grid[0] if grid else None
@@ -179,7 +175,7 @@ class _Chooser:
         return sum(a.traffic for a in self.accesses if a.is_contiguous(variable))
 
     def streamed(self, variable: LoopVar) -> list[Access]:
-        """The accesses that find new data on every pass of a loop and at every grid point."""
+        """The accesses that find new data on every iteration of a loop and every grid point."""
         return [
             a
             for a in self.accesses
@@ -188,123 +184,125 @@ class _Chooser:
             and (self.fast is None or self.fast in a.index.free)
         ]
 
-    def gain_along(self, variable: LoopVar) -> int:
-        """How much better neighbouring threads do on a loop's passes than on the grid's points."""
+    def coalescing_gain(self, variable: LoopVar) -> int:
+        """How much more traffic coalesces with threads along a loop than along the grid."""
         return sum(
             a.traffic * (bool(self.fast and a.is_scattered(self.fast)) - a.is_scattered(variable))
             for a in self.streamed(variable)
         )
 
     def is_broadcast(self, variable: LoopVar) -> bool:
-        """Whether a loop's passes read far apart, and every grid point reads the same."""
+        """Whether a loop's iterations read far apart, and every grid point reads the same."""
         inside = [a for a in self.accesses if variable in a.index.free]
         far = any(a.is_scattered(variable) for a in inside)
         return far and self.points >= WARP and not any(self.fast in a.index.free for a in inside)
 
-    def shareable(self, statements: Sequence[Statement]) -> Iterator[Loop]:
-        """In each nest, the loop that a team would share."""
+    def distributable(self, statements: Sequence[Statement]) -> Iterator[Loop]:
+        """In each nest, the loop to distribute over a thread group."""
         for loop in _loops(statements):
-            inner = list(self.shareable(loop.body))
+            inner = list(self.distributable(loop.body))
             if any(self.prefers(other.variable, loop.variable) for other in inner):
                 yield from inner
-            elif loop.variable.extent > _TINY_LOOP:
+            elif loop.variable.extent > _MAX_UNDISTRIBUTED:
                 yield loop
 
     def prefers(self, inner: LoopVar, outer: LoopVar) -> bool:
         if inner.extent > outer.extent < WARP:
             return True
-        # Neighbours in memory count for less than having threads enough.
-        starves = self.points * inner.extent < self.enough and outer.extent >= 4 * inner.extent
-        is_closer = self.gain_along(inner) > max(self.gain_along(outer), 0)
+        # Coalescing counts for less than occupancy.
+        starves = self.points * inner.extent < self.min_threads and outer.extent >= 4 * inner.extent
+        is_closer = self.coalescing_gain(inner) > max(self.coalescing_gain(outer), 0)
         return inner.extent >= WARP // 2 and is_closer and not starves
 
     def choose(self) -> Mapping:
         mapping = Mapping(self.body, [])
-        sequential = any(map(_is_sequential, walk(self.body)))
-        shared = [] if sequential else list(self.shareable(self.body))
+        sequential = any(isinstance(s, Loop) and s.sequential for s in walk(self.body))
+        shared = [] if sequential else list(self.distributable(self.body))
         if shared:
-            self.choose_team(mapping, shared)
-        along_loops = mapping.team > 1 and not mapping.interleaved
+            self.choose_group_size(mapping, shared)
+        along_loops = mapping.group_size > 1 and not mapping.interleaved
         if self.fast and not (sequential or along_loops):
-            width = _pack_width(self.accesses, self.fast)
-            # What is loaded ahead of a loop stays in registers, once for each lane.
+            width = _vector_width(self.accesses, self.fast)
+            # What is loaded ahead of a loop stays in registers, once for each element.
             held = sum(
                 self.fast in a.index.free and not (a.loops or a.store) for a in self.accesses
             )
-            while width > 1 and _loops(self.body) and width * held > 2 * _MAX_LANES:
+            while width > 1 and _loops(self.body) and width * held > 2 * _MAX_ELEMENTS:
                 width //= 2
-            may_pack = not self.kernel.has_write_conflicts or self.adds_packs(self.fast, width)
-            if may_pack and self.points * mapping.team >= width * self.enough // 4:
+            may_vectorize = not self.kernel.has_write_conflicts or self.has_vector_atomics(
+                self.fast, width
+            )
+            if may_vectorize and self.points * mapping.group_size >= width * self.min_threads // 4:
                 mapping.width = width
         mapping.digits = self.digits(mapping)
         self.choose_blocks(mapping)
-        for variable in [loop.variable for loop in shared] if mapping.team > 1 else []:
-            mapping.spreads[variable] = self.spread(mapping, variable, mapping.team)
+        for variable in [loop.variable for loop in shared] if mapping.group_size > 1 else []:
+            mapping.distributions[variable] = self.distribute(mapping, variable, mapping.group_size)
         for loop in walk(self.body):
             if isinstance(loop, Loop) and not sequential and not _loops(loop.body):
-                alone = self.spread(mapping, loop.variable, 1)
+                alone = self.distribute(mapping, loop.variable, 1)
                 if alone.width > 1:
-                    mapping.spreads.setdefault(loop.variable, alone)
+                    mapping.distributions.setdefault(loop.variable, alone)
         return mapping
 
-    def adds_packs(self, variable: LoopVar, width: int) -> bool:
-        """Whether one atomic instruction can do each store for all the lanes. Small targets do
-        better with private copies."""
+    def has_vector_atomics(self, variable: LoopVar, width: int) -> bool:
+        """Whether one atomic instruction can do each store for a whole vector. Small targets do
+        better with privatization."""
         return (
             self.limits.architecture >= 90
             and width == 4
             and all(
                 (a.store.combine, a.store.value.dtype) == ("add", float32)
-                and is_packed(a.index, a.size, variable, width)
+                and is_vectorized(a.index, a.size, variable, width)
                 and a.size * a.itemsize > _MAX_PRIVATE_BYTES
                 for a in self.accesses
                 if a.store
             )
         )
 
-    def choose_team(self, mapping: Mapping, shared: list[Loop]) -> None:
+    def choose_group_size(self, mapping: Mapping, shared: list[Loop]) -> None:
         main = max(shared, key=lambda loop: work_of([loop])).variable
-        gain = sum(map(self.gain_along, {loop.variable for loop in shared}))
+        gain = sum(map(self.coalescing_gain, {loop.variable for loop in shared}))
         summed = [a.loops for a in self.accesses if a.store and a.store.partial]
         widest_sum = max((v.extent for loops in summed for v in loops), default=0)
         running = min(self.points, self.kernel.chunks * BLOCK or self.points)
-        wanted = max(self.enough / running, main.extent / _MAX_SERIAL_SUM)
+        wanted = max(self.min_threads / running, main.extent / _MAX_SERIAL_SUM)
         if (gain < 0 or self.is_broadcast(main)) and widest_sum <= WARP:
             mapping.interleaved = True
             side_by_side = min(8, _power_of_two(self.points))
-            most = min(MAX_TEAM // side_by_side, _power_of_two(main.extent / 4))
+            most = min(MAX_GROUP // side_by_side, _power_of_two(main.extent / 4))
         else:
-            packs = main.extent // self.loop_width(main)
-            most = min(MAX_TEAM, _power_of_two(packs))
+            vectors = main.extent // self.loop_width(main)
+            most = min(MAX_GROUP, _power_of_two(vectors))
             if gain > 0 or widest_sum > WARP // 2:
-                # A few packs for each thread keep several loads in flight. A row that one warp
+                # A few vectors for each thread keep several loads in flight. A row that one warp
                 # can hold needs no barrier.
-                team = max(packs / 4, min(packs, 8), widest_sum / 8)
-                wanted = max(wanted / 2, min(team, MAX_TEAM))
-        mapping.team = min(most, _power_of_two(wanted), BLOCK if self.points > 512 else most)
-        if not mapping.interleaved and main.extent > BLOCK * _MAX_LANES // 2:
-            mapping.team = min(most, _power_of_two(wanted))
+                size = max(vectors / 4, min(vectors, 8), widest_sum / 8)
+                wanted = max(wanted / 2, min(size, MAX_GROUP))
+        mapping.group_size = min(most, _power_of_two(wanted), BLOCK if self.points > 512 else most)
+        if not mapping.interleaved and main.extent > BLOCK * _MAX_ELEMENTS // 2:
+            mapping.group_size = min(most, _power_of_two(wanted))
 
     def loop_width(self, variable: LoopVar) -> int:
         inside = [a for a in self.accesses if variable in a.loops]
-        colliding = self.kernel.has_write_conflicts and any(a.store for a in inside)
-        return 1 if colliding else _pack_width(inside, variable)
+        conflicts = self.kernel.has_write_conflicts and any(a.store for a in inside)
+        return 1 if conflicts else _vector_width(inside, variable)
 
-    def spread(self, mapping: Mapping, variable: LoopVar, members: int) -> Spread:
+    def distribute(self, mapping: Mapping, variable: LoopVar, threads: int) -> Distribution:
         width = 1 if mapping.width > 1 or mapping.interleaved else self.loop_width(variable)
-        trips = ceil_div(variable.extent, members * width)
+        trips = ceil_div(variable.extent, threads * width)
         loops = [s for s in walk(self.body) if isinstance(s, Loop) and s.variable is variable]
         work = sum(work_of(loop.body) for loop in loops)
         loaded = {s for loop in loops for s in loop.body if isinstance(s, Load)}
         registers = min(self.limits.registers // mapping.block, 192)
-        lanes = trips * width
+        elements = trips * width
         resident = (
             mapping.width == 1
-            and lanes <= _MAX_LANES
-            and lanes * work <= _MAX_UNROLLED_WORK
-            and lanes * sum(max(x.dtype.itemsize // 4, 1) for x in loaded) <= registers // 2
+            and elements <= _MAX_ELEMENTS
+            and elements * work <= _MAX_UNROLLED_WORK
+            and elements * sum(max(x.dtype.itemsize // 4, 1) for x in loaded) <= registers // 2
         )
-        return Spread(members, width, trips, resident)
+        return Distribution(threads, width, trips, resident)
 
     def digits(self, mapping: Mapping) -> list[Digit]:
         if self.fast is None:
@@ -317,14 +315,14 @@ class _Chooser:
         other = max(rest, key=across, default=None)
         if (
             other is None
-            or mapping.team > 1
+            or mapping.group_size > 1
             or 8 * across(other) < self.contiguous_traffic(first)
             or not across(other)
             or min(first.extent, other.extent) < WARP // 2
         ):
             return [Digit(first, first.extent // mapping.width, mapping.width), *whole]
-        # A transpose: a warp takes a tile that is whole 32-byte sectors along both variables, and
-        # a block a tile of whole cache lines.
+        # A tiled transpose: a warp takes a tile of whole 32-byte sectors along both variables,
+        # and a block a tile of whole cache lines.
         width = mapping.width
         near, far = (4, 2) if width > 1 else (4, 8)
         tall = BLOCK // (near * far * 8)
@@ -339,22 +337,24 @@ class _Chooser:
         ]
 
     def choose_blocks(self, mapping: Mapping) -> None:
-        threads, chunks = mapping.teams * mapping.team, self.kernel.chunks
-        # Small blocks let a small grid reach more of the processors.
+        threads, chunks = mapping.groups * mapping.group_size, self.kernel.chunks
+        # Small blocks let a small grid reach more of the multiprocessors.
         block = min(BLOCK, _power_of_two(threads / (chunks or 2 * self.limits.processors)))
-        side_by_side = min(8, _power_of_two(mapping.teams)) if mapping.interleaved else 1
-        mapping.block = max(block, WARP, mapping.team * side_by_side)
-        mapping.blocks = chunks or ceil_div(mapping.teams, mapping.teams_per_block)
+        side_by_side = min(8, _power_of_two(mapping.groups)) if mapping.interleaved else 1
+        mapping.block = max(block, WARP, mapping.group_size * side_by_side)
+        mapping.blocks = chunks or ceil_div(mapping.groups, mapping.groups_per_block)
         mapping.persistent = bool(chunks)
-        is_large = threads >= 8 * self.enough and len(mapping.digits) == len(self.grid)  # untiled
+        is_large = threads >= 8 * self.min_threads and len(mapping.digits) == len(
+            self.grid
+        )  # untiled
         if self.kernel.has_write_conflicts:
-            self.choose_private_copies(mapping)
+            self.privatize(mapping)
         elif is_large and mapping.width == 1 and not (chunks or _loops(self.body)):
-            # Without packs, a thread needs several points to keep enough bytes in flight.
+            # With scalar accesses, a thread needs several points for enough bytes in flight.
             mapping.blocks, mapping.persistent = ceil_div(mapping.blocks, 4), True
 
-    def choose_private_copies(self, mapping: Mapping) -> None:
-        """Atomic updates of one element wait for each other, so a small target gets copies."""
+    def privatize(self, mapping: Mapping) -> None:
+        """Atomic updates of one element wait for each other, so a small target is privatized."""
         stores = [a for a in self.accesses if a.store]
         ways = sorted({(s.slot, s.combine) for a in stores if (s := a.store) and s.combine})
         slots = [self.kernel.slots[slot] for slot, _ in ways]
@@ -375,7 +375,7 @@ class _Chooser:
             mapping.private = {slot: (op, dtype) for (slot, op), dtype in zip(ways, types)}
 
     def max_conflicts(self, store: Access) -> int:
-        """How many of a store's executions can meet at one element."""
+        """How many of a store's executions can conflict at one element."""
         return math.prod(v.extent for v in (*self.grid, *store.loops) if not stride(store.index, v))
 
 
@@ -386,13 +386,21 @@ def _adds_widened_float32(store: Store) -> bool:
     return store.combine == Op.ADD and value.dtype == float64 and (is_widened or is_exact)
 
 
+def unroll_factor(loop: Loop, trips: int, elements: int) -> int:
+    """Enough to overlap loads. Accumulators stay in registers only if fully unrolled."""
+    work, accumulates = work_of(loop.body) * elements, any(s.partial for s in stores_in(loop.body))
+    if trips * work <= 256 or trips <= 4 and work <= 256 or accumulates and trips <= WARP:
+        return trips
+    return min(trips, 8 if work <= 32 else 4 if work <= 256 else 1)
+
+
 def map_kernel(kernel: Kernel, limits: Limits) -> Mapping:
-    return _Chooser(kernel, limits, *_split_grid(kernel)).choose()
+    return _Scheduler(kernel, limits, *_split_grid(kernel)).choose()
 
 
 def map_in_order(kernel: Kernel) -> Mapping:
-    """A mapping under which stores that meet at an element come from one thread, in grid order."""
-    stores = [s for s in walk(kernel.statements) if isinstance(s, Store)]
+    """A mapping under which conflicting stores come from one thread, in grid order."""
+    stores = stores_in(kernel.statements)
     columns = [
         v for v in kernel.grid[-1:] if all(_is_aligned(s.index, v, v.extent) for s in stores)
     ]
@@ -400,5 +408,5 @@ def map_in_order(kernel: Kernel) -> Mapping:
     for variable in reversed(kernel.grid[: len(kernel.grid) - len(columns)]):
         body = [Loop(variable, body, sequential=True)]
     mapping = Mapping(body, [Digit(v, v.extent, 1) for v in columns], block=WARP, in_order=True)
-    mapping.blocks = ceil_div(mapping.teams, WARP)
+    mapping.blocks = ceil_div(mapping.groups, WARP)
     return mapping

@@ -1,7 +1,7 @@
 """Lines of CUDA C, and the names of the values that they compute.
 
-A value that differs between a thread's lanes is an array, and consecutive statements on such values
-share one unrolled loop.
+A value that differs between a thread's elements is an array of registers, and consecutive
+statements on such values share one unrolled loop, whose index is `l`.
 """
 
 import contextlib
@@ -15,10 +15,12 @@ from functrace.kernels.ir.scalar import Const, LoopVar, Node
 
 class Value(NamedTuple):
     text: str
-    varies: bool = False  # between lanes; the text then mentions the lane `l`
+    varies: bool = False  # between a thread's elements; the text then mentions `l`
 
 
-class Lanes(NamedTuple):
+class Elements(NamedTuple):
+    """A thread holds `count` values of `variable`, in runs of `width` adjacent ones."""
+
     variable: LoopVar
     count: int  # type: ignore[assignment]
     width: int
@@ -27,12 +29,16 @@ class Lanes(NamedTuple):
 class Scope(NamedTuple):
     """Where statements are being printed."""
 
-    lanes: Lanes | None = None
-    shared: bool = False  # inside a loop that the team shares
+    elements: Elements | None = None
+    distributed: bool = False  # inside a loop that is distributed over the thread group
     live: tuple[str, ...] = ()  # this thread does not merely repeat the last grid point
-    inside: tuple[str, ...] = ()  # nor the last pass of the shared loop
+    inside: tuple[str, ...] = ()  # nor the last iteration of the distributed loop
     loops: tuple[LoopVar, ...] = ()
-    passes: tuple[tuple[str, int], ...] = ()  # for each loop, this thread's pass and their count
+    trips: tuple[tuple[str, int], ...] = ()  # for each loop, this thread's iteration and trip count
+
+    @property
+    def per_thread(self) -> int:
+        return self.elements.count if self.elements else 1
 
 
 class Writer:
@@ -42,33 +48,32 @@ class Writer:
         self.values: dict[Node, Value] = {}
         self.scope = Scope()
         self.numbers = itertools.count()
-        # The open loop over lanes, and the nodes that it computes.
-        self.run: list[str] = []
+        # The open loop over elements, and the nodes that it computes.
+        self.unrolled: list[str] = []
         self.pending: set[Node] = set()
 
     def fresh(self, prefix: str) -> str:
         return f"{prefix}{next(self.numbers)}"
 
     def line(self, text: str) -> None:
-        """Add a line ahead of the open loop over lanes."""
+        """Add a line ahead of the open loop over elements."""
         self.lines.append("  " * self.depth + text)
 
-    def each_lane(self, text: str) -> None:
-        (self.run.append if self.scope.lanes else self.line)(text)
+    def each_element(self, text: str) -> None:
+        (self.unrolled.append if self.scope.elements else self.line)(text)
 
-    def close_run(self) -> None:
-        if self.run:
-            assert self.scope.lanes
-            header = f"LANES({self.scope.lanes.count})"
-            body = [f"{header} {{", *(f"  {text}" for text in self.run), "}"]
-            for text in body if len(self.run) > 1 else [f"{header} {self.run[0]}"]:
+    def flush(self) -> None:
+        if self.unrolled:
+            header = f"LANES({self.scope.per_thread})"
+            body = [f"{header} {{", *(f"  {text}" for text in self.unrolled), "}"]
+            for text in body if len(self.unrolled) > 1 else [f"{header} {self.unrolled[0]}"]:
                 self.line(text)
-        self.run, self.pending = [], set()
+        self.unrolled, self.pending = [], set()
 
     @contextlib.contextmanager
     def within(self, scope: Scope, header: str = "", unroll: int = 0) -> Iterator[None]:
         """Print in another scope. Under a `header` it is a C block, whose names end with it."""
-        self.close_run()
+        self.flush()
         outer, self.scope, values = self.scope, scope, self.values
         if header:
             if unroll:
@@ -76,18 +81,16 @@ class Writer:
             self.line(f"{header} {{")
             self.depth, self.values = self.depth + 1, dict(values)
         yield
-        self.close_run()
+        self.flush()
         self.scope = outer
         if header:
             self.depth, self.values = self.depth - 1, values
             self.line("}")
 
     def value(self, node: Node) -> Value:
-        return (
-            Value(literal(node.value, held_as(node)))
-            if isinstance(node, Const)
-            else self.values[node]
-        )
+        if isinstance(node, Const):
+            return Value(literal(node.value, held_as(node)))
+        return self.values[node]
 
     def text(self, node: Node) -> str:
         return self.value(node).text
@@ -97,9 +100,8 @@ class Writer:
         if not varies:
             self.line(f"{const}{type} {name} = {text};")
             return Value(name)
-        assert self.scope.lanes
-        self.line(f"{type} {name}[{self.scope.lanes.count}];")
-        self.run.append(f"{name}[l] = {text};")
+        self.line(f"{type} {name}[{self.scope.per_thread}];")
+        self.unrolled.append(f"{name}[l] = {text};")
         return Value(f"{name}[l]", True)
 
     def define(self, node: Node, text: str, varies: bool) -> None:
@@ -112,10 +114,10 @@ class Writer:
         """Start a loop variable at `first`, forgetting what was known of its other values."""
         for node in [node for node in self.values if variable in node.free]:
             del self.values[node]
-        lanes = self.scope.lanes
-        if lanes and lanes.variable is variable:
+        elements = self.scope.elements
+        if elements and elements.variable is variable:
             self.define(variable, first, True)
-            self.close_run()
+            self.flush()
         elif first.isidentifier():
             self.values[variable] = Value(first)
         else:

@@ -99,7 +99,7 @@ def test_split_sum_in_a_kernel_that_has_a_single_row(length):
     check_with_either(step, normal(length), normal(length, 1)[:, 0])
 
 
-def test_colliding_updates_keep_their_order():
+def test_conflicting_updates_keep_their_order():
     places = np.random.default_rng(0).integers(0, 60, 1003).astype(np.int32)
 
     def function(x, places):
