@@ -1,5 +1,6 @@
 """Building blocks of neural networks: activations, layers, attention, losses and initializers."""
 
+from functrace._numerics.softmax import logsumexp
 from functrace.core import replay as _replay
 from functrace.nn import initializers
 from functrace.nn._activations import (
@@ -49,7 +50,6 @@ from functrace.nn._normalization import batch_norm, layer_norm, rms_norm
 from functrace.nn._positions import absolute_position, alibi_bias, rope
 from functrace.nn._recurrences import gated_delta_net, selective_scan
 from functrace.numpy import tanh
-from functrace.scipy.special import logsumexp
 
 swish, hard_swish = silu, hard_silu
 

@@ -5,20 +5,21 @@ from typing import Any, SupportsIndex
 
 import functrace.numpy as jnp
 from functrace import lax
+from functrace._numerics.softmax import logsumexp, masked_log_softmax, masked_softmax
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
 from functrace.nn._normalization import normalized
-from functrace.numpy._arguments import normalize_axes, normalize_axis, require_choice, static_int
+from functrace.numpy._arguments import (
+    Axis,
+    normalize_axes,
+    normalize_axis,
+    require_choice,
+    static_int,
+)
 from functrace.numpy._elementwise import inexact
 from functrace.primitives.movement import positions, with_unit_axes
-from functrace.scipy.special._logarithms import (
-    Axis,
-    logsumexp,
-    masked_log_softmax,
-    masked_softmax,
-)
 
 
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 from functrace import numpy as jnp
 from functrace import random
+from functrace._numerics.krylov import cg
 from functrace.core import trees
 from functrace.core.array import Array
 from functrace.core.dtypes import float0
@@ -23,7 +24,6 @@ from functrace.optim._objective import Objective, compiled, trace_objective
 from functrace.optim._status import Goal, MinimizeResult, Status
 from functrace.optim._vectors import Box, as_vector, box_for, floating, require_count
 from functrace.optim._verification import MAX_DENSE, checked, continued
-from functrace.scipy.sparse.linalg import cg
 from functrace.transforms.autodiff.api import jvp
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 from functrace.transforms.batching.api import vmap

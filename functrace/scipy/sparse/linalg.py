@@ -1,5 +1,5 @@
 """Iterative solvers, under the names of `jax.scipy.sparse.linalg`."""
 
-from functrace.scipy.sparse._krylov import bicgstab, cg, gmres
+from functrace._numerics.krylov import bicgstab, cg, gmres
 
 __all__ = ["bicgstab", "cg", "gmres"]

@@ -1,5 +1,6 @@
 """Special functions, all differentiable. Integer arguments are promoted to floats."""
 
+from functrace._numerics.softmax import logsumexp
 from functrace.core import replay as _replay
 from functrace.lax import bessel_i0e as i0e
 from functrace.lax import bessel_i1e as i1e
@@ -44,7 +45,6 @@ from functrace.scipy.special._logarithms import (
     kl_div,
     log_softmax,
     logit,
-    logsumexp,
     rel_entr,
     softmax,
     xlog1py,

@@ -1,133 +1,16 @@
-"""Sums of exponentials, and logarithms that need care at 0."""
+"""Softmax and the logistic function, and logarithms that need care at 0."""
 
-import functools
 import math
-from collections.abc import Sequence
-from typing import Any
 
-from functrace.core import dtypes
+from functrace._numerics.softmax import masked_log_softmax, masked_softmax
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
-from functrace.core.narrow_floats import finfo
-from functrace.core.types import broadcast_shapes
-from functrace.numpy._arguments import normalize_axes
+from functrace.numpy._arguments import Axis
 from functrace.numpy._elementwise import inexact
 from functrace.primitives import operators, special
-from functrace.primitives.elementary import exp, expm1, log, log1p, logistic, widening_halves
-from functrace.primitives.movement import broadcast_to, reshaped, with_unit_axes
-from functrace.primitives.pointwise import converted, real, stop_gradient
-from functrace.primitives.reductions import reduced
+from functrace.primitives.elementary import expm1, log, log1p, logistic, widening_halves
 from functrace.primitives.special import either, polynomial
 from functrace.primitives.stirling import log1pmx
-from functrace.transforms.autodiff.custom_rules import custom_jvp
-
-Axis = int | Sequence[int] | None
-
-
-def _sorted_axes(axis: Axis, ndim: int) -> list[int]:
-    return sorted(normalize_axes(axis, ndim))
-
-
-def _along(op: str, x: Array, axes: Sequence[int]) -> Array:
-    return with_unit_axes(reduced(x, op, axes), axes)
-
-
-def _widened(x: Array) -> Array:
-    return converted(x, dtypes.float32) if x.dtype in dtypes.HALF else x
-
-
-def _rounded(result: Array, x: Array) -> Array:
-    return converted(result, x.dtype) if x.dtype in dtypes.HALF else result
-
-
-def _peak(x: Array, axes: Sequence[int]) -> Array:
-    """The shift that prevents overflow. It cancels, so it needs no derivative."""
-    return _along("max", stop_gradient(real(x) if x.dtype in dtypes.COMPLEX else x), axes)
-
-
-def _masked(x: Array, mask: ArrayLike | None, fill: float) -> Array:
-    return x if mask is None else operators.where(mask, x, fill)
-
-
-@custom_jvp
-def _finite(x: Array) -> Array:
-    """x, with the greatest float for +inf. That keeps its slope."""
-    most = float(finfo(x.dtype).max)
-    return operators.where(x > most, most, x)
-
-
-_finite.defjvps(lambda t, *_: t)
-
-
-def logsumexp(
-    a: ArrayLike,
-    axis: Axis = None,
-    b: ArrayLike | None = None,
-    keepdims: bool = False,
-    return_sign: bool = False,
-    where: ArrayLike | None = None,
-) -> Any:
-    """log(sum(b * exp(a))) over the elements in `where`, without overflow.
-
-    With `return_sign`, gives the logarithm of the sum's size, and its sign.
-    """
-    a, *weights = inexact(a) if b is None else inexact(a, b)
-    x = _masked(_widened(a), where, -math.inf)
-    counts = weights[0] != 0 if weights else None
-    counted = _masked(x, counts, -math.inf)
-    axes = _sorted_axes(axis, counted.ndim)
-    peak = _peak(counted, axes)
-    if counts is not None:
-        # A term of weight 0 is kept for its slope in the weight, unless it would overflow.
-        room = math.floor(math.log(finfo(x.dtype).max))
-        x = _masked(x, counts | (x - peak < room), -math.inf)
-    plain = not return_sign and not weights and x.dtype not in dtypes.COMPLEX
-    shift = operators.where(peak > -math.inf if plain else abs(peak) < math.inf, peak, 0)
-    terms = exp(_finite(x) - _finite(shift) if plain else x - shift)
-    total = _along("add", terms * _masked(weights[0], where, 0) if weights else terms, axes)
-    shape = [n for i, n in enumerate(total.shape) if keepdims or i not in axes]
-    finish = lambda result: reshaped(_rounded(result, a), shape)
-    if plain:
-        # The total is 0 or at least 1, so this changes only the 0, whose slope would be 0 / 0.
-        return finish(log(total + float(finfo(total.dtype).eps) / 4) + peak)
-    if not return_sign:
-        return finish(special.log_of_total(log, total) + shift)
-    size = abs(total)
-    unit = total / operators.where(size == 0, 1, size)
-    sign = operators.where(total == math.inf, 1, operators.where(total == -math.inf, -1, unit))
-    return finish(special.log_of_total(log, size) + shift), finish(sign)
-
-
-# With a rule of its own, the backward pass keeps only the result.
-@functools.partial(custom_jvp, nondiff_argnums=(0,))
-def _softmax(axes: Sequence[int], x: Array, mask: ArrayLike | None) -> Array:
-    wide = _masked(_widened(x), mask, -math.inf)
-    terms = exp(wide - _peak(wide, axes))
-    return _rounded(_masked(terms / _along("add", terms, axes), mask, 0), x)
-
-
-@_softmax.defjvp
-def _softmax_jvp(axes: Sequence[int], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    result = _softmax(axes, *primals)
-    y, t = _widened(result), _masked(_widened(tangents[0]), primals[1], 0)
-    return result, _rounded(y * (t - _along("add", y * t, axes)), result)
-
-
-def _logits(x: ArrayLike, mask: ArrayLike | None) -> Array:
-    (x,) = inexact(x)
-    return broadcast_to(x, broadcast_shapes(x.shape, getattr(mask, "shape", ())))
-
-
-def masked_softmax(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Array:
-    x = _logits(x, mask)
-    return _softmax(_sorted_axes(axis, x.ndim), x, mask)
-
-
-def masked_log_softmax(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Array:
-    x = _logits(x, mask)
-    wide, axes = _masked(_widened(x), mask, -math.inf), _sorted_axes(axis, x.ndim)
-    shifted = wide - _peak(wide, axes)
-    return _rounded(_masked(shifted - log(_along("add", exp(shifted), axes)), mask, -math.inf), x)
 
 
 def softmax(x: ArrayLike, /, *, axis: Axis = None) -> Array:

@@ -1,0 +1,1 @@
+"""Algorithms that more than one public package offers or builds on."""
