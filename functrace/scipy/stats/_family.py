@@ -13,6 +13,7 @@ from typing import Any
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.core.array import Array
+from functrace.numpy._arguments import named
 from functrace.numpy._elementwise import inexact
 from functrace.primitives.pointwise import converted
 from functrace.primitives.special import log_of_total
@@ -73,6 +74,23 @@ quantile = _decorator(
 )
 shifted = _decorator(lambda form, k, loc: form(k - loc), loc=0)
 promoted = _decorator(lambda form, x: form(x))
+
+
+def tails(tail: Function) -> list[Function]:
+    """`cdf`, `sf`, `logcdf` and `logsf`, from a standard `tail(x, ..., complement, logarithm)`."""
+    signature = inspect.Signature(list(inspect.signature(tail).parameters.values())[:-2])
+
+    def public(name: str, doc: str, complement: bool, logarithm: bool) -> Function:
+        form: Any = named(lambda *operands: tail(*operands, complement, logarithm), name, doc)
+        form.__module__, form.__signature__ = tail.__module__, signature
+        return probability(form)
+
+    return [
+        public("cdf", "P(X <= x).", complement=False, logarithm=False),
+        public("sf", "P(X > x).", complement=True, logarithm=False),
+        public("logcdf", "log P(X <= x).", complement=False, logarithm=True),
+        public("logsf", "log P(X > x).", complement=True, logarithm=True),
+    ]
 
 
 def exp_of(function: Function) -> Function:

@@ -8,8 +8,8 @@ from functrace.scipy.stats._family import (
     exp_of,
     log_density_with_edge,
     only,
-    probability,
     restricted,
+    tails,
 )
 from functrace.scipy.stats._saddle_point import log_beta_density
 
@@ -34,28 +34,5 @@ def logpdf(x: Array, a: Array, b: Array) -> Array:
     return only(restricted(form, x, outside, 0.5), (a > 0) & (b > 0))
 
 
-@probability
-def cdf(x: Array, a: Array, b: Array) -> Array:
-    """P(X <= x)."""
-    return _tail(x, a, b, complement=False, logarithm=False)
-
-
-@probability
-def sf(x: Array, a: Array, b: Array) -> Array:
-    """P(X > x)."""
-    return _tail(x, a, b, complement=True, logarithm=False)
-
-
-@probability
-def logcdf(x: Array, a: Array, b: Array) -> Array:
-    """log P(X <= x)."""
-    return _tail(x, a, b, complement=False, logarithm=True)
-
-
-@probability
-def logsf(x: Array, a: Array, b: Array) -> Array:
-    """log P(X > x)."""
-    return _tail(x, a, b, complement=True, logarithm=True)
-
-
+cdf, sf, logcdf, logsf = tails(_tail)
 pdf = exp_of(logpdf)

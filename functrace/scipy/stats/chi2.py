@@ -2,9 +2,13 @@
 
 from functrace.core.array import Array
 from functrace.scipy.stats import gamma
-from functrace.scipy.stats._family import exp_of, log_density, probability
+from functrace.scipy.stats._family import exp_of, log_density, tails
 
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
+
+
+def _tail(x: Array, df: Array, complement: bool, logarithm: bool) -> Array:
+    return gamma.tail(x / 2, df / 2, complement, logarithm)
 
 
 @log_density
@@ -13,28 +17,5 @@ def logpdf(x: Array, df: Array) -> Array:
     return gamma.logpdf(x, df / 2, scale=2)
 
 
-@probability
-def cdf(x: Array, df: Array) -> Array:
-    """P(X <= x)."""
-    return gamma.cdf(x, df / 2, scale=2)
-
-
-@probability
-def sf(x: Array, df: Array) -> Array:
-    """P(X > x)."""
-    return gamma.sf(x, df / 2, scale=2)
-
-
-@probability
-def logcdf(x: Array, df: Array) -> Array:
-    """log P(X <= x)."""
-    return gamma.logcdf(x, df / 2, scale=2)
-
-
-@probability
-def logsf(x: Array, df: Array) -> Array:
-    """log P(X > x)."""
-    return gamma.logsf(x, df / 2, scale=2)
-
-
+cdf, sf, logcdf, logsf = tails(_tail)
 pdf = exp_of(logpdf)

@@ -5,13 +5,13 @@ import math
 import functrace.numpy as jnp
 from functrace.core.array import Array
 from functrace.primitives.incomplete import igamma
-from functrace.scipy.stats._family import certainty, exp_of, log_density, probability, restricted
+from functrace.scipy.stats._family import certainty, exp_of, log_density, restricted, tails
 from functrace.scipy.stats._saddle_point import log_gamma_density
 
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
 
 
-def _tail(x: Array, a: Array, complement: bool, logarithm: bool) -> Array:
+def tail(x: Array, a: Array, complement: bool, logarithm: bool) -> Array:
     # 0 itself has a slope where a is 1, for only then is that finite and not zero.
     before = x <= 0 if logarithm and not complement else jnp.where(a == 1, x < 0, x <= 0)
     inside = igamma(a, jnp.where(before, 1, x), complement=complement, logarithm=logarithm)
@@ -25,28 +25,5 @@ def logpdf(x: Array, a: Array) -> Array:
     return restricted(lambda x: log_gamma_density(x, a), x, outside, 1)
 
 
-@probability
-def cdf(x: Array, a: Array) -> Array:
-    """P(X <= x)."""
-    return _tail(x, a, complement=False, logarithm=False)
-
-
-@probability
-def sf(x: Array, a: Array) -> Array:
-    """P(X > x)."""
-    return _tail(x, a, complement=True, logarithm=False)
-
-
-@probability
-def logcdf(x: Array, a: Array) -> Array:
-    """log P(X <= x)."""
-    return _tail(x, a, complement=False, logarithm=True)
-
-
-@probability
-def logsf(x: Array, a: Array) -> Array:
-    """log P(X > x)."""
-    return _tail(x, a, complement=True, logarithm=True)
-
-
+cdf, sf, logcdf, logsf = tails(tail)
 pdf = exp_of(logpdf)

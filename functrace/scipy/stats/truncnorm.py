@@ -9,7 +9,7 @@ from functrace.core.array import Array
 from functrace.primitives.elementary import widening_halves
 from functrace.primitives.special import by_precision, log_of_total
 from functrace.scipy import special
-from functrace.scipy.stats._family import exp_of, log_density, only, probability, restricted
+from functrace.scipy.stats._family import exp_of, log_density, only, restricted, tails
 
 __all__ = ["cdf", "logcdf", "logpdf", "logsf", "pdf", "sf"]
 
@@ -52,7 +52,7 @@ def _share(low: Array, high: Array, a: Array, b: Array) -> tuple[Array, Array]:
 
 
 @widening_halves
-def _below(x: Array, a: Array, b: Array, *, logarithm: bool = False) -> Array:
+def _below(x: Array, a: Array, b: Array, *, logarithm: bool) -> Array:
     x = jnp.where(x < a, a, jnp.where(x > b, b, x))
     factor, exponent = _share(a, x, a, b)
     if not logarithm:
@@ -61,6 +61,10 @@ def _below(x: Array, a: Array, b: Array, *, logarithm: bool = False) -> Array:
     above = rest * jnp.exp(rest_exponent)
     near = jnp.log1p(-jnp.where(above < 0.5, above, 0))
     return jnp.where(above < 0.5, near, log_of_total(jnp.log, factor) + exponent)
+
+
+def _tail(x: Array, a: Array, b: Array, complement: bool, logarithm: bool) -> Array:
+    return _below(*((-x, -b, -a) if complement else (x, a, b)), logarithm=logarithm)
 
 
 @widening_halves
@@ -76,28 +80,5 @@ def logpdf(x: Array, a: Array, b: Array) -> Array:
     return _log_density(x, a, b)
 
 
-@probability
-def cdf(x: Array, a: Array, b: Array) -> Array:
-    """P(X <= x)."""
-    return _below(x, a, b)
-
-
-@probability
-def sf(x: Array, a: Array, b: Array) -> Array:
-    """P(X > x)."""
-    return _below(-x, -b, -a)
-
-
-@probability
-def logcdf(x: Array, a: Array, b: Array) -> Array:
-    """log P(X <= x)."""
-    return _below(x, a, b, logarithm=True)
-
-
-@probability
-def logsf(x: Array, a: Array, b: Array) -> Array:
-    """log P(X > x)."""
-    return _below(-x, -b, -a, logarithm=True)
-
-
+cdf, sf, logcdf, logsf = tails(_tail)
 pdf = exp_of(logpdf)
