@@ -13,23 +13,16 @@ from functrace.core.types import broadcast_shapes
 from functrace.numpy._arguments import Axis, normalize_axes
 from functrace.numpy._elementwise import inexact
 from functrace.primitives import operators, special
-from functrace.primitives.elementary import exp, log
+from functrace.primitives.elementary import exp, log, widened
+from functrace.primitives.matrices import real_part
 from functrace.primitives.movement import broadcast_to, reshaped, with_unit_axes
-from functrace.primitives.pointwise import converted, real, stop_gradient
+from functrace.primitives.pointwise import converted, stop_gradient
 from functrace.primitives.reductions import reduced
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 
 
-def _sorted_axes(axis: Axis, ndim: int) -> list[int]:
-    return sorted(normalize_axes(axis, ndim))
-
-
 def _along(op: str, x: Array, axes: Sequence[int]) -> Array:
     return with_unit_axes(reduced(x, op, axes), axes)
-
-
-def _widened(x: Array) -> Array:
-    return converted(x, dtypes.float32) if x.dtype in dtypes.HALF else x
 
 
 def _rounded(result: Array, x: Array) -> Array:
@@ -38,7 +31,7 @@ def _rounded(result: Array, x: Array) -> Array:
 
 def _peak(x: Array, axes: Sequence[int]) -> Array:
     """The shift that prevents overflow. It cancels, so it needs no derivative."""
-    return _along("max", stop_gradient(real(x) if x.dtype in dtypes.COMPLEX else x), axes)
+    return _along("max", stop_gradient(real_part(x)), axes)
 
 
 def _masked(x: Array, mask: ArrayLike | None, fill: float) -> Array:
@@ -68,10 +61,10 @@ def logsumexp(
     With `return_sign`, gives the logarithm of the sum's size, and its sign.
     """
     a, *weights = inexact(a) if b is None else inexact(a, b)
-    x = _masked(_widened(a), where, -math.inf)
+    x = _masked(widened(a), where, -math.inf)
     counts = weights[0] != 0 if weights else None
     counted = _masked(x, counts, -math.inf)
-    axes = _sorted_axes(axis, counted.ndim)
+    axes = sorted(normalize_axes(axis, counted.ndim))
     peak = _peak(counted, axes)
     if counts is not None:
         # A term of weight 0 is kept for its slope in the weight, unless it would overflow.
@@ -97,7 +90,7 @@ def logsumexp(
 # With a rule of its own, the backward pass keeps only the result.
 @functools.partial(custom_jvp, nondiff_argnums=(0,))
 def _softmax(axes: Sequence[int], x: Array, mask: ArrayLike | None) -> Array:
-    wide = _masked(_widened(x), mask, -math.inf)
+    wide = _masked(widened(x), mask, -math.inf)
     terms = exp(wide - _peak(wide, axes))
     return _rounded(_masked(terms / _along("add", terms, axes), mask, 0), x)
 
@@ -105,7 +98,7 @@ def _softmax(axes: Sequence[int], x: Array, mask: ArrayLike | None) -> Array:
 @_softmax.defjvp
 def _softmax_jvp(axes: Sequence[int], primals: Any, tangents: Any) -> tuple[Array, Array]:
     result = _softmax(axes, *primals)
-    y, t = _widened(result), _masked(_widened(tangents[0]), primals[1], 0)
+    y, t = widened(result), _masked(widened(tangents[0]), primals[1], 0)
     return result, _rounded(y * (t - _along("add", y * t, axes)), result)
 
 
@@ -116,11 +109,11 @@ def _logits(x: ArrayLike, mask: ArrayLike | None) -> Array:
 
 def masked_softmax(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Array:
     x = _logits(x, mask)
-    return _softmax(_sorted_axes(axis, x.ndim), x, mask)
+    return _softmax(sorted(normalize_axes(axis, x.ndim)), x, mask)
 
 
 def masked_log_softmax(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Array:
     x = _logits(x, mask)
-    wide, axes = _masked(_widened(x), mask, -math.inf), _sorted_axes(axis, x.ndim)
+    wide, axes = _masked(widened(x), mask, -math.inf), sorted(normalize_axes(axis, x.ndim))
     shifted = wide - _peak(wide, axes)
     return _rounded(_masked(shifted - log(_along("add", exp(shifted), axes)), mask, -math.inf), x)

@@ -122,6 +122,11 @@ def to_complex(dtype: DType) -> DType:
     return complex128 if to_inexact(dtype) in (float64, complex128) else complex64
 
 
+def widened(dtype: DType) -> DType:
+    """The type to compute in: float32 for a 16-bit float, whose rounding errors would add up."""
+    return float32 if dtype in HALF else dtype
+
+
 def to_real(dtype: DType) -> DType:
     """The type of the real part."""
     return {complex64: float32, complex128: float64}.get(dtype, dtype)

@@ -15,6 +15,7 @@ from functrace.core.axes import Groups, NamedAxis, Pattern, axis_named
 from functrace.core.conversion import as_array, is_python_scalar, scalar
 from functrace.core.errors import ShapeError, located
 from functrace.primitives.collectives import collective, member_index
+from functrace.primitives.elementary import widened
 from functrace.primitives.movement import move_axis, replaced, reshaped
 from functrace.primitives.pointwise import converted
 
@@ -97,7 +98,7 @@ def pmean(x: Any, axis_name: Any, *, axis_index_groups: IndexGroups = None) -> A
 
     def mean(arrays: list[Array]) -> list[Array]:
         # The sum of half-precision values can overflow although their mean does not.
-        wide = [converted(x, dtypes.float32) if x.dtype in dtypes.HALF else x for x in arrays]
+        wide = list(map(widened, arrays))
         means = [total / count for total in _reduce("sum", wide, axis_name, axis_index_groups)]
         pairs = zip(arrays, means)
         return [converted(y, x.dtype) if x.dtype in dtypes.HALF else y for x, y in pairs]

@@ -54,7 +54,7 @@ def hadamard_transform(x: ArrayLike, scale: ArrayLike | None = None) -> Array:
     bits = (length // bases[0]).bit_length() - 1
     count = ceil_div(bits, _MAX_BITS_PER_FACTOR)
     factors = [m for m in bases if m > 1] + [1 << (bits + i) // count for i in range(count)]
-    dtype = dtypes.float32 if x.dtype in dtypes.HALF else x.dtype
+    dtype = dtypes.widened(x.dtype)
     y = reshaped(converted(x, dtype), (x.size // length, *factors))
     for order in factors:  # H is their Kronecker product; each step moves its axis to the end
         y = contract(y, from_numpy(_matrix(order), dtype), ([1], [1]), precision="highest")

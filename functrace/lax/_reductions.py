@@ -15,6 +15,7 @@ from functrace.lax._control_flow import associative_scan
 from functrace.lax._shapes import pad
 from functrace.numpy import logaddexp
 from functrace.numpy._arguments import named
+from functrace.primitives.elementary import widened
 from functrace.primitives.movement import (
     broadcast_to,
     permuted,
@@ -185,6 +186,6 @@ def cumlogsumexp(
     x = as_array(operand)
     if x.dtype not in dtypes.INEXACT:
         raise TypeError(located(f"lax.cumlogsumexp does not accept {x.dtype}."))
-    axis, wide = one_axis(axis, x.ndim), cast(x, dtypes.float32) if x.dtype in dtypes.HALF else x
-    totals = cast(associative_scan(logaddexp, wide, reverse, axis), x.dtype, x.weak_type)
+    axis = one_axis(axis, x.ndim)
+    totals = cast(associative_scan(logaddexp, widened(x), reverse, axis), x.dtype, x.weak_type)
     return _delayed(totals, axis, reverse, -math.inf) if exclusive else totals

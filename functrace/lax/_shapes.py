@@ -18,7 +18,7 @@ from functrace.lax._arguments import (
     same_type,
     static_scalar,
 )
-from functrace.numpy import result_type
+from functrace.numpy import _joining, result_type
 from functrace.numpy._arguments import is_plain_zero
 from functrace.primitives import movement
 from functrace.primitives.indexed import gather
@@ -172,16 +172,13 @@ def split(operand: ArrayLike, sizes: Sequence[int], axis: int = 0) -> list[Array
 def unstack(x: ArrayLike, axis: int = 0) -> tuple[Array, ...]:
     """The slices of `x` along an axis, each without that axis."""
     x = as_array(x)
-    count = x.shape[one_axis(axis, x.ndim)]
-    return tuple(squeeze(piece, [axis]) for piece in (split(x, [1] * count, axis) if count else ()))
+    return _joining.unstack(x, axis=one_axis(axis, x.ndim))
 
 
 def tile(operand: ArrayLike, reps: Sequence[int]) -> Array:
     """`operand` repeated whole, `reps[i]` times along axis i."""
     x = as_array(operand)
-    pairs = list(zip(per_axis(reps, x.ndim, "reps"), x.shape))
-    copies = broadcast_in_dim(x, sum(pairs, ()), range(1, 2 * x.ndim, 2))
-    return reshaped(copies, [count * length for count, length in pairs])
+    return _joining.tile(x, per_axis(reps, x.ndim, "reps"))
 
 
 def pad(

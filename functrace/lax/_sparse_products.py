@@ -178,7 +178,7 @@ def _gathered(a: Array, b: Array, lhs: Array, rhs: Array, precision: PrecisionLi
         if a.shape[1] > FEW_ROWS:
             params = {"count": rhs.size, "precision": resolve_precision(precision)}
             return block_products(a, b, lhs, rhs, positions(rhs.shape, 0), **params)
-        dtype = dtypes.float32 if a.dtype in dtypes.HALF else a.dtype
+        dtype = dtypes.widened(a.dtype)
         rows, matrices = with_unit_axes(gather(a, lhs), [3]), with_unit_axes(gather(b, rhs), [1])
         return converted(
             sum_over(converted(rows, dtype) * converted(matrices, dtype), [2]), a.dtype
@@ -250,7 +250,7 @@ def segmented_mm(a: ArrayLike, b: ArrayLike, segments: ArrayLike) -> Array:
     blocks, first, last = depth // size, (start + (size - 1)) // size, stop // size
     block = positions((count, blocks), 1)
     index = _flat(select((first <= block) & (block < last), block, like(block, -1)), block.shape)
-    dtype = dtypes.float32 if a.dtype in dtypes.HALF else a.dtype
+    dtype = dtypes.widened(a.dtype)
     columns, rows = converted(swap_last(a), dtype), converted(b, dtype)
     left, right = (
         reshaped(slice_axis(x, 0, 0, blocks * size), (blocks, size, x.shape[1]))

@@ -53,7 +53,7 @@ def widened(name: str, *operands: Array | None) -> tuple[list[Any], DType]:
     if common is dtypes.KEY or common in dtypes.COMPLEX:
         raise TypeError(located(f"{name} needs real numbers, not {common}."))
     dtype = dtypes.to_inexact(common)
-    wide = dtypes.float32 if dtype in dtypes.HALF else dtype
+    wide = dtypes.widened(dtype)
     return [None if x is None else cast(x, wide) for x in operands], dtype
 
 

@@ -19,6 +19,7 @@ from functrace.numpy._arguments import (
     static_int,
 )
 from functrace.numpy._elementwise import inexact
+from functrace.primitives.elementary import widened
 from functrace.primitives.movement import positions, with_unit_axes
 
 
@@ -63,7 +64,7 @@ def standardize(
     require_choice(algorithm, "algorithm", "fast", "stable")
     (x,) = inexact(x)
     dtype = jnp.result_type(x, epsilon, *[given for given in (mean, variance) if given is not None])
-    x = x.astype(dtypes.float32) if x.dtype in dtypes.HALF else x
+    x = widened(x)
     axes = normalize_axes(axis, x.ndim)
     if mean is not None:
         x, mean = inexact(x, mean)
@@ -92,7 +93,7 @@ def one_hot(x: Any, num_classes: int, *, dtype: Any = None, axis: Hashable = -1)
     [0.0, 1.0, 0.0]
     """
     x, num_classes = jnp.asarray(x), static_int(num_classes, "num_classes")
-    x = x.astype(dtypes.float32) if x.dtype in dtypes.HALF else x  # to tell the classes apart
+    x = widened(x)  # to tell the classes apart
     dtype = float if dtype is None else dtype
     if not isinstance(axis, SupportsIndex):
         if (size := lax.axis_size(axis)) != num_classes:

@@ -102,7 +102,7 @@ def alibi_bias(
     dtype = dtypes.resolve(dtype)
     if dtype not in dtypes.FLOATING:
         raise TypeError(located(f"`dtype` must be a floating type, not {dtype}."))
-    wide = dtypes.float32 if dtype in dtypes.HALF else dtype
+    wide = dtypes.widened(dtype)
     slopes = jnp.asarray(_alibi_slopes(count(num_heads, "num_heads")), wide)
     rows = Axes().check(offset, "offset", "") + jnp.arange(queries)
     distances = abs(rows[None, :, None] - jnp.arange(keys)[None, None, :])

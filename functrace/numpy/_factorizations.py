@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.narrow_floats import finfo
 from functrace.numpy._arguments import require_choice
 from functrace.primitives import linalg, spectral
 from functrace.primitives.indexed import take_along
@@ -153,8 +152,8 @@ def _cutoff(values: Array, ratio: Any) -> Array:
     return as_column(largest * cast(ratio, values.dtype))
 
 
-def _epsilon(a: Array) -> float:
-    return float(np.finfo(a.dtype).eps)
+def epsilon(a: Array) -> float:
+    return float(finfo(a.dtype).eps)
 
 
 def matrix_rank(M: Any, rtol: Any = None, *, hermitian: bool = False, tol: Any = None) -> Array:
@@ -165,7 +164,7 @@ def matrix_rank(M: Any, rtol: Any = None, *, hermitian: bool = False, tol: Any =
     if rtol is not None and tol is not None:
         raise ValueError(located("matrix_rank takes `rtol` or `tol`, not both."))
     values = svd(a, compute_uv=False, hermitian=hermitian)
-    ratio = max(a.shape[-2:]) * _epsilon(a) if rtol is None else rtol
+    ratio = max(a.shape[-2:]) * epsilon(a) if rtol is None else rtol
     cutoff = _cutoff(values, ratio) if tol is None else as_column(cast(tol, values.dtype))
     above = converted(values > cutoff, dtypes.default_int())
     return sum_over(above, [above.ndim - 1])
@@ -258,7 +257,7 @@ def pinv(a: Any, rtol: Any = None, hermitian: bool = False, *, rcond: Any = None
     a = as_matrices("pinv", a, square=hermitian)
     if rtol is not None and rcond is not None:
         raise ValueError(located("pinv takes `rtol` or `rcond`, not both."))
-    ratio = next(x for x in (rtol, rcond, 10 * max(a.shape[-2:]) * _epsilon(a)) if x is not None)
+    ratio = next(x for x in (rtol, rcond, 10 * max(a.shape[-2:]) * epsilon(a)) if x is not None)
     u, values, vh = svd(stop_gradient(a), full_matrices=False, hermitian=hermitian)
     p = product(adjoint(vh), _reciprocals(values, values > _cutoff(values, ratio)) * adjoint(u))
     return _pinv(hermitian_part(a) if hermitian else a, p)
@@ -274,7 +273,7 @@ def lstsq(
     require_shapes(
         fits, f"lstsq needs shapes (m, n) and (m,) or (m, k), not {a.shape} and {b.shape}."
     )
-    ratio = max(a.shape) * _epsilon(a) if rcond is None else where(rcond < 0, _epsilon(a), rcond)
+    ratio = max(a.shape) * epsilon(a) if rcond is None else where(rcond < 0, epsilon(a), rcond)
     u, values, vh = svd(a, full_matrices=False)
     kept = (values > 0) & (values >= _cutoff(values, ratio))
     sides = as_column(b) if b.ndim == 1 else b

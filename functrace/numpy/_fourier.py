@@ -106,7 +106,7 @@ def ihfft(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None)
 
 def _frequencies(cycles: Array, duration: Any, dtype: Any, device: Any) -> Array:
     dtype = dtypes.to_inexact(dtypes.resolve(float if dtype is None else dtype))
-    wide = dtypes.float32 if dtype in dtypes.HALF else dtype
+    wide = dtypes.widened(dtype)
     return placed(converted(converted(cycles, wide) / duration, dtype), device)
 
 

@@ -8,11 +8,11 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
-from functrace.core.narrow_floats import finfo
 from functrace.core.types import broadcast_shapes
 from functrace.numpy import linalg
 from functrace.numpy._arguments import static_int
 from functrace.numpy._editing import trim_zeros
+from functrace.numpy._factorizations import epsilon
 from functrace.numpy._folds import fold
 from functrace.numpy._searching import counting
 from functrace.numpy._shapes import ravel
@@ -42,10 +42,6 @@ def _order(value: int, name: str) -> int:
     if value < 0:
         raise ValueError(located(f"`{name}` cannot be negative, but is {value}."))
     return value
-
-
-def _epsilon(x: Array) -> float:
-    return float(finfo(x.dtype).eps)
 
 
 def polyval(p: ArrayLike, x: ArrayLike, *, unroll: int = 16) -> Array:
@@ -106,7 +102,7 @@ def polydiv(u: ArrayLike, v: ArrayLike, *, trim_leading_zeros: bool = False) -> 
         window, quotient = fold(divide, start, rest[degree:], keep=lambda window: window[0])
         rest = window[1:]
     if trim_leading_zeros:
-        noise = math.sqrt(_epsilon(rest))
+        noise = math.sqrt(epsilon(rest))
         rest = rest[len(rest) - len(trim_zeros(abs(rest) >= noise, "f")) :]
     else:
         rest = pad_axis(rest, 0, length - len(rest), 0)
@@ -195,7 +191,7 @@ def polyfit(
     problem = f"polyfit got `x`, `y` and `w` of shapes {x.shape}, {y.shape} and {w.shape}."
     require_shapes(fits and w.shape in ((), x.shape), problem, "Their first axes must agree.")
     if rcond is None:
-        rcond = x.size * _epsilon(x)
+        rcond = x.size * epsilon(x)
     per_row = (slice(None), *[None] * (y.ndim - 1))
     w = broadcast_to(w, x.shape)
     design = vander(x, _order(deg, "deg") + 1) * w[:, None]

@@ -6,7 +6,7 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
-from functrace.core.dtypes import BOOL, COMPLEX, HALF, INEXACT, DType
+from functrace.core.dtypes import BOOL, COMPLEX, INEXACT, DType
 from functrace.core.errors import ShapeError, located
 from functrace.numpy._arguments import Axis, named, normalize_axes, normalize_axis, refuse_out
 from functrace.numpy._elementwise import maximum, minimum
@@ -50,10 +50,6 @@ def reduce_with(
     return with_unit_axes(result, axes) if keepdims else result
 
 
-def _working(dtype: DType) -> DType:
-    return dtypes.float32 if dtype in HALF else dtype
-
-
 def _total_type(x: Array, dtype: Any, promote_integers: bool) -> DType:
     if dtype is not None:
         return dtypes.resolve(dtype)
@@ -77,7 +73,7 @@ def _total(name: str, op: str, doc: str) -> Any:
     ) -> Array:
         refuse_out(out, name)
         dtype = _total_type(as_array(a, "`a`"), dtype, promote_integers)
-        result = reduce_with(op, cast(a, _working(dtype)), axis, keepdims, initial, where)
+        result = reduce_with(op, cast(a, dtypes.widened(dtype)), axis, keepdims, initial, where)
         return converted(result, dtype)
 
     return named(total, name, doc)
@@ -170,7 +166,7 @@ def mean(
     refuse_out(out, "mean")
     own = dtypes.to_inexact(as_array(a, "`a`").dtype)
     dtype = own if dtype is None else dtypes.resolve(dtype)
-    x = cast(a, _working(dtype) if dtype in INEXACT else dtypes.float64)
+    x = cast(a, dtypes.widened(dtype) if dtype in INEXACT else dtypes.float64)
     axes = normalize_axes(axis, x.ndim)
     terms = x if where is None else select(_mask(where), x, like(x, 0))
     result = converted(divided_sum(terms, axes, _count(terms, axes, where)), dtype)
@@ -197,7 +193,7 @@ def _spread(name: str, doc: str) -> Any:
             raise ValueError(located(f"{name} takes `ddof` or `correction`, not both."))
         own = dtypes.to_inexact(as_array(a, "`a`").dtype)
         dtype = dtypes.to_real(own) if dtype is None else dtypes.resolve(dtype)
-        x = cast(a, _working(dtypes.promote((own, False), (dtype, False))[0]))
+        x = cast(a, dtypes.widened(dtypes.promote((own, False), (dtype, False))[0]))
         axes = normalize_axes(axis, x.ndim)
         centre = (
             average(x, axes, keepdims=True, where=where) if mean is None else cast(mean, x.dtype)
@@ -249,7 +245,7 @@ def argmin(
 def accumulate_with(op: str, x: Array, axis: int) -> Array:
     """A running reduction by the primitive named `op`, in the type of `x`."""
     op = _ON_BOOLEANS.get(op, op) if x.dtype in BOOL else op
-    wide = converted(x, _working(x.dtype))
+    wide = converted(x, dtypes.widened(x.dtype))
     return converted(cumulative_in_range(wide, op, normalize_axis(axis, x.ndim)), x.dtype)
 
 

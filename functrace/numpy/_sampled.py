@@ -109,7 +109,7 @@ def trapezoid(
     """The integral by the trapezoid rule, of samples at the points `x` or else `dx` apart."""
     spacing = dx if x is None else x
     dtype = dtypes.to_inexact(result_type(y, spacing))
-    y, step = promote(y, spacing, to=lambda _: dtypes.float32 if dtype in dtypes.HALF else dtype)
+    y, step = promote(y, spacing, to=lambda _: dtypes.widened(dtype))
     if x is not None:
         step = diff(step, axis=axis if step.ndim > 1 else 0)
     axis = normalize_axis(axis, y.ndim) - y.ndim

@@ -42,18 +42,23 @@ def special(name: str) -> Rule:
     return ByType(choose)
 
 
+def widened(x: Array) -> Array:
+    """`x` in the type to compute in, which is float32 for a 16-bit float."""
+    return converted(x, dtypes.float32) if x.dtype in HALF else x
+
+
 def widening_halves(function: Callable[..., Array]) -> Callable[..., Array]:
     """Compute a function of half-precision operands in float32, and round once."""
 
     @functools.wraps(function)
-    def widened(*operands: Array, **params: Any) -> Array:
+    def apply(*operands: Array, **params: Any) -> Array:
         dtype = operands[0].dtype
         if dtype not in HALF:
             return function(*operands, **params)
         wide = [converted(x, dtypes.float32) for x in operands]
         return converted(function(*wide, **params), dtype)
 
-    return widened
+    return apply
 
 
 def _unary(name: str, function: str, jvp: Rule, of_complex: Rule | None = None) -> Primitive:

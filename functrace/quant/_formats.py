@@ -32,10 +32,6 @@ _CHOICES = {
 _MAX_NVFP4 = E2M1.largest * E4M3.largest
 
 
-def working_type(dtype: DType) -> DType:
-    return float32 if dtype in dtypes.HALF else dtype
-
-
 class Format(NamedTuple):
     mode: str
     group_size: int
@@ -164,7 +160,7 @@ def quantize(
         "It needs two or more axes, and the groups must divide the last.",
     )
     outline = (*w.shape[:-1], w.shape[-1] // format.group_size)
-    wide = converted(w, working_type(w.dtype) if mode == "affine" else float32)
+    wide = converted(w, dtypes.widened(w.dtype) if mode == "affine" else float32)
     groups = reshaped(wide, (*outline, format.group_size))
     if global_scale is not None:
         largest = _global_scale(global_scale, format)

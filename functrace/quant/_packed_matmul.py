@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from functrace import lax
+from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType, ceil_div
@@ -35,7 +36,7 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.pointwise import converted, require_known
 from functrace.primitives.reductions import sum_over
-from functrace.quant._formats import Format, working_type
+from functrace.quant._formats import Format
 
 _MAX_BAND = 2**20  # elements
 _MIN_BANDS = 8
@@ -92,7 +93,7 @@ def _product_by_bands(
     )
     if not (x.size and result.size):
         return zeros(result)
-    bands, dtype = _Bands(stored[0], format), working_type(x.dtype)
+    bands, dtype = _Bands(stored[0], format), dtypes.widened(x.dtype)
     item = ArrayType(result.shape[1:], dtype)
 
     def product(owner: Array, rows: Array) -> Array:
@@ -119,7 +120,7 @@ def _compiled_product(
         return _product_by_bands(x, owners, *stored, **params)
     # Each row decodes the weights for itself: shared ones would have to be stored.
     owners = broadcast_to(reshaped(owners, (count, 1)), (count, height))
-    weights = format.values([gather(stack, owners) for stack in stored], working_type(x.dtype))
+    weights = format.values([gather(stack, owners) for stack in stored], dtypes.widened(x.dtype))
     rows = converted(x, weights.dtype)
     if transpose:
         sums = sum_over(reshaped(rows, (count, height, 1, *weights.shape[3:])) * weights, [3, 4, 5])
@@ -144,7 +145,7 @@ def _factor_cotangents(
     left: Array, right: Array, owners: Array, codes: Array, format: Format, precision: str
 ) -> Array:
     """[matrices, scale or bias, groups, rows], where the cotangent of W is left.T @ right."""
-    dtype, groups = working_type(left.dtype), format.length(codes) // format.group_size
+    dtype, groups = dtypes.widened(left.dtype), format.length(codes) // format.group_size
     item = ArrayType((2 * groups, codes.shape[1]), dtype)
     totals = full((len(codes), *item.shape), 0, dtype)
     if left.size and right.size:

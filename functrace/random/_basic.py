@@ -44,13 +44,11 @@ def float_dtype(name: str, dtype: Any) -> DType:
     return requested_dtype(name, dtype, dtypes.float64, dtypes.FLOATING)
 
 
-def working_dtype(dtype: DType) -> DType:
-    """The type to draw in. A uniform bfloat16 has only 128 values, and a float16 has 1,024."""
-    return dtypes.float32 if dtype in dtypes.HALF else dtype
-
-
 def drawn_wide(sampler: Callable[..., Array]) -> Callable[..., Array]:
-    """Make a sampler serve a 16-bit `dtype` by drawing in float32, and rounding once."""
+    """Make a sampler serve a 16-bit `dtype` by drawing in float32, and rounding once.
+
+    A uniform bfloat16 has only 128 values, and a float16 has 1,024.
+    """
     signature = inspect.signature(sampler)
     place = list(signature.parameters).index("dtype")
 
@@ -148,7 +146,7 @@ def bernoulli(
     if dtype not in dtypes.FLOATING:
         raise TypeError(located(f"The argument `p` of bernoulli must be floating, not {dtype}."))
     is_common = isinstance(p, float) and p >= _RARE
-    size, dtype, p = prepared("bernoulli", shape, working_dtype(dtype), p)
+    size, dtype, p = prepared("bernoulli", shape, dtypes.widened(dtype), p)
     if mode != "high":
         unit = unit_interval(words := hashes(key, size), dtype)
         if is_common or dtype == dtypes.float64:

@@ -24,7 +24,6 @@ from functrace.random._basic import (
     rademacher,
     sample_shape,
     uniform,
-    working_dtype,
 )
 from functrace.random._keys import ShapeLike, as_shape, requested_dtype, subkeys
 
@@ -249,7 +248,7 @@ def orthogonal(
     """Uniformly distributed n by m matrices whose rows or columns are orthonormal."""
     dtype = requested_dtype("orthogonal", dtype, dtypes.float64, dtypes.INEXACT)
     m = n if m is None else m
-    working = working_dtype(dtype)
+    working = dtypes.widened(dtype)
     q, r = jnp.linalg.qr(normal(key, (*as_shape(shape), max(n, m), min(n, m)), working))
     # QR's own choice of signs would bias the result.
     tall = (q * jnp.sign(jnp.diagonal(r, axis1=-2, axis2=-1))[..., None, :]).astype(dtype)

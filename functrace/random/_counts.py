@@ -17,7 +17,7 @@ from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import ShapeError, located
 from functrace.primitives.operators import cast, promote
 from functrace.primitives.special import lgamma
-from functrace.random._basic import float_dtype, prepared, sample_shape, uniform, working_dtype
+from functrace.random._basic import float_dtype, prepared, sample_shape, uniform
 from functrace.random._continuous import positive_uniform
 from functrace.random._keys import ShapeLike, requested_dtype, split, subkeys, wrap_key_data
 
@@ -158,7 +158,7 @@ def geometric(
 ) -> Array:
     """The number of trials of probability `p` up to and including the first success."""
     dtype = requested_dtype("geometric", dtype, dtypes.int64, dtypes.INTEGER)
-    working = working_dtype(promote(p, 1.0)[0].dtype)
+    working = dtypes.widened(promote(p, 1.0)[0].dtype)
     size, _, chance = prepared("geometric", shape, working, p)
     u = positive_uniform(key, size, working)
     return (jnp.floor(jnp.log(u) / jnp.log1p(-chance)) + 1).astype(dtype)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import functrace.numpy as jnp
 from functrace import lax
+from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.core.errors import ShapeError, located
@@ -26,7 +27,6 @@ from functrace.random._basic import (
     sample_shape,
     standard_normal,
     unit_interval,
-    working_dtype,
 )
 from functrace.random._continuous import exponential
 from functrace.random._keys import ShapeLike, as_shape, child, hashes, subkeys
@@ -99,7 +99,7 @@ def _draw(
     It gives the variates and their logarithms, with derivatives in `a` where its argument is true.
     Elsewhere the caller's result is flat, and a slope that overflowed would make that NaN.
     """
-    a = jnp.broadcast_to(a.astype(working_dtype(a.dtype)), shape)
+    a = jnp.broadcast_to(a.astype(dtypes.widened(a.dtype)), shape)
     fixed = _variate_and_log(hashes(key, shape), lax.stop_gradient(a))
 
     def moving(matters: Any) -> list[Array]:

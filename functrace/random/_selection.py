@@ -19,7 +19,6 @@ from functrace.random._basic import (
     sample_shape,
     unit_interval,
     within_gap,
-    working_dtype,
 )
 from functrace.random._keys import ShapeLike, as_shape, bits, hashes, subkeys
 
@@ -108,7 +107,7 @@ def choice(
     if p is None:
         picks = randint(key, shape, 0, size) if replace else permutation(key, size)[:count]
     else:
-        (weights,) = promote(p, to=lambda dtype: working_dtype(dtypes.to_inexact(dtype)))
+        (weights,) = promote(p, to=lambda dtype: dtypes.widened(dtypes.to_inexact(dtype)))
         if weights.shape != (size,):
             problem = f"The argument `p` of choice must have shape ({size},), not {weights.shape}."
             raise ValueError(located(problem))
@@ -135,7 +134,7 @@ def categorical(
     16-bit logits give the draws of their float32 values.
     """
     logits = as_array(logits, "The argument `logits` of categorical")
-    logits = logits.astype(working_dtype(logits.dtype))
+    logits = logits.astype(dtypes.widened(logits.dtype))
     axis = normalize_axis(axis, logits.ndim)
     shape = sample_shape("categorical", shape, replaced(logits.shape, axis))
     if logits.dtype in dtypes.FLOATING and logits.size:

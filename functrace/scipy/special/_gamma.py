@@ -24,7 +24,8 @@ def gammaln(x: ArrayLike) -> Array:
     return lax.lgamma(x)
 
 
-def _is_pole(x: Array) -> Array:
+def is_pole(x: Array) -> Array:
+    """Where gamma has a pole: at 0, -1, ... A hypergeometric series ends at such a parameter."""
     return (x <= 0) & (x == jnp.floor(x))
 
 
@@ -33,7 +34,7 @@ def gammasgn(x: ArrayLike) -> Array:
     (x,) = inexact(x)
     negative = jnp.signbit(x) & ((jnp.floor(x) % 2 == 1) | (x == 0))
     sign = jnp.where(negative, -1, jnp.ones_like(x))
-    return jnp.where((x != x) | _is_pole(x) & (x != 0), math.nan, sign)
+    return jnp.where((x != x) | is_pole(x) & (x != 0), math.nan, sign)
 
 
 def _complex_loggamma(z: Array) -> Array:
@@ -47,7 +48,7 @@ def _complex_loggamma(z: Array) -> Array:
     quarter = jnp.where(jnp.signbit(z.imag), -1j, 1j) * (math.pi / 2 + jnp.zeros_like(z))
     log_sine = jnp.log(1 - jnp.exp(2 * turn)) - turn + quarter - math.log(2)
     result = jnp.where(left, math.log(math.pi) - log_sine - result, result)
-    return jnp.where(_is_pole(z.real) & (z.imag == 0), complex(math.nan, math.nan), result)
+    return jnp.where(is_pole(z.real) & (z.imag == 0), complex(math.nan, math.nan), result)
 
 
 @functools.partial(in_double, real=False)
@@ -104,8 +105,8 @@ def _zero_at_pole(z: Array, log_size: Array) -> Array:
 def poch(z: Array, m: Array) -> Array:
     """The rising factorial, gamma(z + m) / gamma(z)."""
     # Between two poles the ratio is finite, and is found on the positive side.
-    both = _is_pole(z) & _is_pole(z + m)
-    vanishes = _is_pole(z) & ~both
+    both = is_pole(z) & is_pole(z + m)
+    vanishes = is_pole(z) & ~both
     crosses = vanishes & jnp.isfinite(z + m)
     pole, end = jnp.where(crosses, z, 0), jnp.where(crosses, z + m, 1)
     zero = gammasgn(end) * _zero_at_pole(pole, gammaln(end)) + 0.0
@@ -113,14 +114,14 @@ def poch(z: Array, m: Array) -> Array:
     start = jnp.where(both, 1 - z - m, z)
     sign = jnp.where(both, 1 - 2 * (m % 2), gammasgn(z + m) * gammasgn(z))
     result = sign * jnp.exp(_log_rising(start, m))
-    result = jnp.where(both, result, jnp.where(_is_pole(z + m), math.inf, result))
+    result = jnp.where(both, result, jnp.where(is_pole(z + m), math.inf, result))
     return jnp.where(vanishes, zero, result)
 
 
 @in_double
 def beta(a: Array, b: Array) -> Array:
     """gamma(a) * gamma(b) / gamma(a + b)."""
-    vanishes = _is_pole(a + b) & ~_is_pole(a) & ~_is_pole(b)
+    vanishes = is_pole(a + b) & ~is_pole(a) & ~is_pole(b)
     p, q = jnp.where(vanishes, a, 0.5), jnp.where(vanishes, b, -0.5)
     zero = gammasgn(p) * gammasgn(q) * _zero_at_pole(p + q, gammaln(p) + gammaln(q))
     return jnp.where(vanishes, zero, _beta(jnp.where(vanishes, 1, a), jnp.where(vanishes, 1, b)))
@@ -129,14 +130,12 @@ def beta(a: Array, b: Array) -> Array:
 def _beta(a: Array, b: Array) -> Array:
     least, greatest = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
     ordinary = jnp.exp(betaln(a, b)) * gammasgn(a) * gammasgn(b) * gammasgn(a + b)
-    poles = _is_pole(least) | _is_pole(greatest)
+    poles = is_pole(least) | is_pole(greatest)
     # gamma(a + b) may cancel the pole of one factor.
-    pole, other = jnp.where(_is_pole(least), least, greatest), a + b
+    pole, other = jnp.where(is_pole(least), least, greatest), a + b
     other = jnp.where(poles, other - pole, 1)
     limit = gamma(other) / poch(jnp.where(poles, pole, 1), other)
-    return jnp.where(
-        poles, jnp.where(_is_pole(other) | jnp.isinf(limit), math.inf, limit), ordinary
-    )
+    return jnp.where(poles, jnp.where(is_pole(other) | jnp.isinf(limit), math.inf, limit), ordinary)
 
 
 @in_double

@@ -8,7 +8,7 @@ import functrace.numpy as jnp
 from functrace import lax
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.scipy.special._gamma import gammaln, gammasgn, poch
+from functrace.scipy.special._gamma import gammaln, gammasgn, is_pole, poch
 from functrace.scipy.special._support import in_double
 
 _MAX_TERMS = 10**7
@@ -52,12 +52,8 @@ def _sum_series(ratio: Callable[[Array], Array], terms: Array) -> tuple[Array, A
     return total * jnp.where((terms <= _MAX_TERMS) & sound, 1, math.nan), log_scale
 
 
-def _is_polynomial(a: Array) -> Array:
-    return (a <= 0) & (a == jnp.floor(a))
-
-
 def _ends(p: Array, q: Array) -> Array:
-    return _is_polynomial(p) | _is_polynomial(q)
+    return is_pole(p) | is_pole(q)
 
 
 def _kummer_series(a: Array, b: Array, x: Array) -> tuple[Array, Array]:
@@ -68,7 +64,7 @@ def _kummer_series(a: Array, b: Array, x: Array) -> tuple[Array, Array]:
 
 def _suits_recurrences(b: Array) -> Array:
     """They magnify errors at each negative denominator."""
-    return (b > -8) & ~_is_polynomial(b)
+    return (b > -8) & ~is_pole(b)
 
 
 def _kummer_polynomial(degree: Array, b: Array, x: Array) -> tuple[Array, Array]:
@@ -126,14 +122,14 @@ def hyp1f1(a: Array, b: Array, x: Array) -> Array:
     ten million steps, or where b < -8 and the series cancels to under four digits.
     """
     # Kummer's transformation avoids an alternating series.
-    flip = (x < 0) & ~_is_polynomial(a)
+    flip = (x < 0) & ~is_pole(a)
     p, y, shift = jnp.where(flip, b - a, a), jnp.where(flip, -x, x), jnp.where(flip, x, 0)
-    far = (y > 1e3 + 30 * (abs(p) + abs(b)) ** 2) & ~_is_polynomial(p) & ~_is_polynomial(b)
+    far = (y > 1e3 + 30 * (abs(p) + abs(b)) ** 2) & ~is_pole(p) & ~is_pole(b)
     value, exponent = _kummer_asymptotic(*(jnp.where(far, v, 1) for v in (p, b, y)))
     asymptotic = _times_exp(value, exponent + jnp.where(far & ~flip, y, 0))
     y, shift = jnp.where(far, 0, y), jnp.where(far, 0, shift)
     # A polynomial is far smaller than its neighbours in p, so it takes only that slope from them.
-    finite = _is_polynomial(p) & _suits_recurrences(b) & (p >= -_MAX_TERMS)
+    finite = is_pole(p) & _suits_recurrences(b) & (p >= -_MAX_TERMS)
     held = lambda value: jnp.where(finite, lax.stop_gradient(value), value)
     value, exponent = _kummer(p, held(b), held(y))
     general = _times_exp(value, exponent + held(shift))
@@ -207,7 +203,7 @@ def hyp2f1(a: Array, b: Array, c: Array, x: Array) -> Array:
     other = alternating(c - a, c - q) + 2 < alternating(a, q)
     # Near 1 a polynomial comes first: the steps of `_gauss` would lose it among larger solutions.
     other = jnp.where(rest < _NEAR_ONE, ~_ends(a, q) & (other | _ends(c - a, c - q)), other)
-    other = other & (y > 0) & ~_is_polynomial(c)
+    other = other & (y > 0) & ~is_pole(c)
     exponent = jnp.where(other, c - a - q, 0) * jnp.log1p(-jnp.where(other & ~flip, y, 0))
     exponent = exponent - jnp.where(other, b, a) * jnp.log1p(-negative)
     p, q = jnp.where(other, c - a, a), jnp.where(other, c - q, q)
