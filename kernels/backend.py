@@ -33,9 +33,9 @@ class Target:
     max_row_length: int
     # How many chunks a reduction of (rows, width) over its rows is split into; 0 for a plain one.
     chunk_count: Callable[[int, int], int]
-    # A loop runs inside one kernel if a lane has at most this many scalars in any one value.
+    # A loop runs inside one kernel if an instance has at most this many scalars in any one value.
     max_instance_scalars: int
-    # Above this many lanes, a loop that streams through memory is better run step by step.
+    # Above this many instances, a loop that streams through memory is better run step by step.
     max_streaming_instances: int
     # How many operations cost as much as storing and loading an element (size) of a large array.
     storage_cost: Callable[[int], int] = lambda itemsize: 64
@@ -46,7 +46,7 @@ class Target:
     # `max_row_length`, for work that has reductions of its own and enough rows without merging.
     max_nest_length: int = 1 << 62
     # The most arrays that a loop inside one kernel may use.
-    most_lane_slots: int = 1 << 62
+    max_loop_kernel_slots: int = 1 << 62
     # Scratch buffers of up to this size are not reused at once, which would order their steps.
     resting_bytes: int = 0
     # Whether a `Matmul` can read a left operand (columns, layout) with nested axes.

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from functrace.core.program import Atom, Equation, Var
 from functrace.core.structural_keys import Numbering
 from functrace.kernels.backend import Target
-from functrace.kernels.ir.affine import Index, Point, combine
+from functrace.kernels.ir.affine import Point, combine
 from functrace.kernels.ir.loop import Kernel, Store
 from functrace.kernels.ir.primitives import partial_reduce
-from functrace.kernels.ir.scalar import Op
+from functrace.kernels.ir.scalar import Index, Op
 from functrace.kernels.lowering.expressions import SHORT_AXIS, Frame, LoopKey, Lowering
 from functrace.kernels.lowering.loop_nest import NestedStore, schedule
 from functrace.kernels.lowering.pointwise import reduction_op

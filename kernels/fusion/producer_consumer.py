@@ -15,7 +15,7 @@ from typing import NamedTuple
 from functrace.core.program import Atom, Equation, Program, Var
 from functrace.kernels.backend import Target
 from functrace.kernels.fusion.group import Group, Write
-from functrace.kernels.ir.affine import Index, IndexGraph, Point, index_of, variables_of
+from functrace.kernels.ir.affine import IndexGraph, Point, index_of, variables_of
 from functrace.kernels.ir.index_maps import (
     VIEWS,
     broadcast_point,
@@ -35,7 +35,7 @@ from functrace.kernels.ir.primitives import (
     partial_reduce,
     split_k_matmul,
 )
-from functrace.kernels.ir.scalar import INDEX, LoopVar, Node, Op
+from functrace.kernels.ir.scalar import INDEX, Index, LoopVar, Node, Op
 from functrace.kernels.lowering.expressions import SHORT_AXIS, can_inline
 from functrace.kernels.lowering.pointwise import cost_of
 from functrace.kernels.passes.in_place import replaced_operands, same_memory

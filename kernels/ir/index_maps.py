@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from functrace.core.primitive import Primitive
 from functrace.core.program import Atom, Equation, Var
-from functrace.kernels.ir.affine import ZERO, Index, IndexGraph, Point, combine, index_of
+from functrace.kernels.ir.affine import ZERO, IndexGraph, Point, combine, index_of
 from functrace.kernels.ir.plan import Layout
+from functrace.kernels.ir.scalar import Index
 from functrace.primitives import movement
 from functrace.primitives.windows import unfold
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from functrace.core import dtypes
 from functrace.core.program import Atom, Equation, Literal, Var
 from functrace.kernels.backend import Target
-from functrace.kernels.ir.affine import Index, IndexGraph, Point, combine, index_of, variables_of
+from functrace.kernels.ir.affine import IndexGraph, Point, combine, index_of, variables_of
 from functrace.kernels.ir.index_maps import (
     VIEWS,
     Condition,
@@ -24,7 +24,7 @@ from functrace.kernels.ir.index_maps import (
     reduced_point,
 )
 from functrace.kernels.ir.loop import Slot
-from functrace.kernels.ir.scalar import Contractible, Load, LoopVar, Node, Op, reachable
+from functrace.kernels.ir.scalar import Contractible, Index, Load, LoopVar, Node, Op, reachable
 from functrace.kernels.lowering.pointwise import POINTWISE, convert, lower_pointwise, reduction_op
 from functrace.primitives import movement
 from functrace.primitives.indexed import gather

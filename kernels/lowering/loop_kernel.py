@@ -14,10 +14,10 @@ from functrace.core import dtypes
 from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.types import ArrayType
 from functrace.kernels.backend import Target
-from functrace.kernels.ir.affine import Index, Point, combine, index_of
+from functrace.kernels.ir.affine import Point, combine, index_of
 from functrace.kernels.ir.index_maps import VIEWS
 from functrace.kernels.ir.loop import Carry, Kernel, Store
-from functrace.kernels.ir.scalar import LoopVar, Node, Op, free_variables
+from functrace.kernels.ir.scalar import Index, LoopVar, Node, Op, free_variables
 from functrace.kernels.lowering.expressions import Frame, Lowering, Range, can_inline
 from functrace.kernels.lowering.loop_nest import Fold, NestedStore, schedule
 from functrace.primitives.barrier import barrier
@@ -142,14 +142,12 @@ class _InstanceLowering(Lowering):
         step = graph.variable(0, (-1, next(self.numbers)), params.get("length", _ENDLESS))
         stores: list[Store] = []
         starts = self._own(types, initial)
-        per_instance = [
-            t.size % self.instances == 0 for t in types for _ in range(self._start(t)[1])
-        ]
+        private = [t.size % self.instances == 0 for t in types for _ in range(self._start(t)[1])]
         if test:
             starts.insert(0, self._continues(test, invariant + initial))
-            per_instance.insert(0, test.output_types[0].size % self.instances == 0)
+            private.insert(0, test.output_types[0].size % self.instances == 0)
         states = [graph.node(Node, Op.STATE, x.dtype, (), (step, i)) for i, x in enumerate(starts)]
-        for state, own in zip(states, per_instance):
+        for state, own in zip(states, private):
             state.free = frozenset([step, *(self.grid.variables if own else ())])
 
         time = index_of(step)
@@ -160,9 +158,8 @@ class _InstanceLowering(Lowering):
         ]
         self.enclosing.append(step)
         outer_flags, self.outer_flags = self.outer_flags, self.outer_flags + states[: bool(test)]
-        outputs = self._call(
-            body, invariant + self._in_registers(types, states[bool(test) :]) + slices
-        )
+        carried = self._in_registers(types, states[bool(test) :])
+        outputs = self._call(body, invariant + carried + slices)
         nexts, self.outer_flags = self._own(types, outputs), outer_flags
         if test:
             nexts.insert(0, self._continues(test, invariant + self._in_registers(types, nexts)))
@@ -242,7 +239,7 @@ def _lower(equation: Equation, target: Target, instances: int) -> tuple[Kernel, 
         if not lowering.split_divided_loops([fold]) or any(key[1][:1] == (-1,) for key in splits):
             break
     slots, grid = lowering.slot_types(), lowering.grid.variables
-    if len(slots) > target.most_lane_slots:
+    if len(slots) > target.max_loop_kernel_slots:
         raise _UnsuitableError
     kernel = schedule(slots, grid, list(map(NestedStore, stores)), [fold])
     return kernel, [var for var, _ in lowering.slots]

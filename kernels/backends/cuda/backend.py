@@ -49,7 +49,7 @@ def target() -> Target:
         max_nest_length=2048,
         resting_bytes=8 << 20,
         max_instance_scalars=32,
-        most_lane_slots=MAX_WORDS,  # NVRTC's time grows as their square
+        max_loop_kernel_slots=MAX_WORDS,  # NVRTC's time grows as their square
         max_streaming_instances=1 << 62,
         forms={
             user_kernel: user_kernel_form,

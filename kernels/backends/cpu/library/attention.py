@@ -40,7 +40,7 @@ _KEYS = 96  # in a block
 _MIN_QUERIES = 6  # with fewer, most lanes would be idle
 _MAX_HEAD = 256  # so that all the blocks fit in a thread's workspace
 _MAX_ROW_BYTES = 1024  # of a head, for which a tall block of queries fits there too
-_ENOUGH_TASKS = 16
+_MIN_TASKS = 16
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class _Routine:
 
     @property
     def operations(self) -> int:
-        """Those of its products, for the scores inside the window."""
+        """Those of its matmuls, for the scores inside the window."""
         types, (_, left, right, *_) = dict(self.arrays), self.options
         query, keys = types["query"], types["key"].shape[1]
         rows = np.arange(query.shape[1])
@@ -72,7 +72,7 @@ class _Routine:
 
 
 class _Blocks:
-    """What the two passes share. The current head and block of queries are attributes."""
+    """What the forward and backward passes share, with the current head and query block."""
 
     def __init__(self, routine: _Routine, name: str, layouts: Sequence[Layout | None]) -> None:
         self.routine, self.types, self.f = routine, dict(routine.arrays), task_function(name)
@@ -172,7 +172,7 @@ class _Blocks:
     def score(
         self, rows: microkernels.Matrix, count: Value, panels: Value, out: microkernels.Matrix
     ) -> None:
-        """out[key, query] = the product of a key's row and a query's column."""
+        """out[key, query] = the dot product of a key's row and a query's column."""
         f, left = self.f, self._left(rows, _KEYS, self.width, False)
         tile = microkernels.tile_height(self.dtype, _KEYS, self.panel), self.panel
 
@@ -452,7 +452,7 @@ def _backward(
     if bias_gradient or not (size := _block_of_queries(query, key)):
         return None
     (batch, keys, key_heads, width), wide = key.shape, statistics_type(query.dtype)
-    parts = max(1, min(_ENOUGH_TASKS // (batch * key_heads), query.shape[1] // (2 * size)))
+    parts = max(1, min(_MIN_TASKS // (batch * key_heads), query.shape[1] // (2 * size)))
     per_key = ArrayType((parts, batch, key_heads, keys, width), wide)
     results = {"d_query": ArrayType(query.shape, wide), "d_key": per_key, "d_value": per_key}
     term = row_terms(output, others["d_output"], d_logsum)

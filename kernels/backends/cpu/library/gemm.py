@@ -1,8 +1,8 @@
-"""Matrix products: how each is cut into tasks and blocks, and its small driver.
+"""Matmuls as blocked GEMM: how each is cut into tasks and cache blocks, and its small driver.
 
-A task copies a block of the right operand into panels one tile wide, unless it lies well already.
-The left operand is read where it lies, through tables of offsets, so the patches of a convolution
-are never stored. The order of each sum depends on the shapes alone, never on the threads.
+A task packs a block of the right operand into panels one tile wide, unless its layout will do.
+The left operand is read in place, through tables of offsets, so a convolution's im2col matrix is
+never materialized. The order of each sum depends on the shapes alone, never on the threads.
 """
 
 import math
@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functrace.core.settings import config
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cpu.library import microkernels
+from functrace.kernels.backends.cpu.library.microkernels import Left, Matrix, packed_width
 from functrace.kernels.backends.cpu.llvm.builder import Function, Integer, Value
 from functrace.kernels.backends.cpu.llvm.instructions import element_of
 from functrace.kernels.backends.cpu.threads.layout import WORKSPACE_BYTES
@@ -36,7 +37,7 @@ def reads_nested(columns: int, layout: Layout) -> bool:
 
 
 def split_k(batches: int, m: int, n: int, k: int) -> int:
-    """A small result of a long sum is added up from parts, which threads can share."""
+    """Split-K lets threads share a matmul with a small result and a long sum."""
     affordable = (m + n) * k // (8 * m * n)
     return max(1, min(32 // batches, k // (2 * _DEPTH), affordable))
 
@@ -49,23 +50,21 @@ def _even_block(length: int, most: int, multiple: int = 1) -> int:
 class _Blocking:
     """A task computes `tall` rows of `wide` panels, `depth` terms of the sums at a time."""
 
-    def __init__(self, product: Matmul) -> None:
-        dtype, m, n, k = product.dtype, product.m, product.n, product.k
-        a, b, size = product.a_layout, product.b_layout, product.dtype.itemsize
+    def __init__(self, matmul: Matmul) -> None:
+        dtype, m, n, k = matmul.dtype, matmul.m, matmul.n, matmul.k
+        a, b, size = matmul.a_layout, matmul.b_layout, matmul.dtype.itemsize
         self.width = b.panel or microkernels.panel_width(dtype, n)
-        self.height, self.panels = (
-            microkernels.tile_height(dtype, m, self.width),
-            ceil_div(n, self.width),
-        )
+        self.height = microkernels.tile_height(dtype, m, self.width)
+        self.panels = ceil_div(n, self.width)
         self.run = k // math.prod(extent for extent, _ in a.outer_columns)
         unit = self.run if a.outer_columns else 1
-        self.part = ceil_div(k // unit, product.parts) * unit
+        self.part = ceil_div(k // unit, matmul.parts) * unit
         self.depth = _even_block(self.part, _DEPTH, unit)
         self.transposes_right = b.column_stride != 1
         little_reuse = m <= 2 * self.height and k * n * size <= _RIGHT_BLOCK_BYTES
         close = b.row_stride <= self.width or b.row_stride * size < _CLOSE_ROWS_BYTES and m < 64
-        lies_well = b.panel or close or little_reuse
-        self.packs_right = self.transposes_right or not lies_well
+        reads_in_place = b.panel or close or little_reuse
+        self.packs_right = self.transposes_right or not reads_in_place
         self.packs_left = (
             a.row_stride == 1
             and a.column_stride * size >= _CLOSE_ROWS_BYTES // (4 if self.panels > 2 else 1)
@@ -73,13 +72,13 @@ class _Blocking:
         )
         self.panel_size = microkernels.panel_size(dtype, self.depth, self.width)
         self.strip_size = microkernels.panel_size(dtype, self.depth, self.height)
-        self.tall, self.wide = self._cut(product)
+        self.tall, self.wide = self._cut(matmul)
         assert self.wide * self.panel_size * size <= WORKSPACE_BYTES // 2
 
-    def _cut(self, product: Matmul) -> tuple[int, int]:
-        """Larger tasks fetch and pack less for each product; more tasks share out better."""
-        strips, others = ceil_div(product.m, self.height), math.prod(product.batch) * product.parts
-        widest = max(1, _RIGHT_BLOCK_BYTES // (self.panel_size * product.dtype.itemsize))
+    def _cut(self, matmul: Matmul) -> tuple[int, int]:
+        """Larger tasks fetch and pack less for each FMA; more tasks share out better."""
+        strips, others = ceil_div(matmul.m, self.height), math.prod(matmul.batch) * matmul.parts
+        widest = max(1, _RIGHT_BLOCK_BYTES // (self.panel_size * matmul.dtype.itemsize))
         threads = config.num_threads
 
         def time(cut: tuple[int, int]) -> float:
@@ -105,19 +104,19 @@ def _nested_offset(
 
 
 class _Driver:
-    def __init__(self, product: Matmul, name: str) -> None:
-        self.product, self.cut, self.f = product, _Blocking(product), task_function(name)
-        self.element, f, cut = element_of(product.dtype), self.f, self.cut
+    def __init__(self, matmul: Matmul, name: str) -> None:
+        self.matmul, self.cut, self.f = matmul, _Blocking(matmul), task_function(name)
+        self.element, f, cut = element_of(matmul.dtype), self.f, self.cut
         self.a, self.b, self.c = (f.word(f.arguments[0], number) for number in (1, 2, 3))
         self.packed_right = f.arguments[3]
         self.packed_left = f.at(f.arguments[3], "i8", WORKSPACE_BYTES // 2)
-        self.block_rows = _even_block(min(cut.tall, product.m), _STRIPS * cut.height, cut.height)
-        blocks = ceil_div(product.m, cut.tall), ceil_div(cut.panels, cut.wide)
-        self.counts = (product.parts, *product.batch, *blocks)
+        self.block_rows = _even_block(min(cut.tall, matmul.m), _STRIPS * cut.height, cut.height)
+        blocks = ceil_div(matmul.m, cut.tall), ceil_div(cut.panels, cut.wide)
+        self.counts = (matmul.parts, *matmul.batch, *blocks)
 
     def task(self, number: Value) -> None:
-        f, cut, product = self.f, self.cut, self.product
-        a_layout, b_layout, m, n = product.a_layout, product.b_layout, product.m, product.n
+        f, cut, matmul = self.f, self.cut, self.matmul
+        a_layout, b_layout, m, n = matmul.a_layout, matmul.b_layout, matmul.m, matmul.n
         part, *batch, block_row, block_column = f.digits(number, self.counts)
         a, b = (
             f.at(base, self.element, f.affine(*zip(batch, x.batch_strides), offset=x.offset))
@@ -148,8 +147,8 @@ class _Driver:
 
     def _span_of(self, part: Value) -> tuple[Value, Value]:
         """The terms of the sums that one part adds up: whole runs, and never none."""
-        f, unit = self.f, self.cut.run if self.product.a_layout.outer_columns else 1
-        count, parts = self.product.k // unit, self.product.parts
+        f, unit = self.f, self.cut.run if self.matmul.a_layout.outer_columns else 1
+        count, parts = self.matmul.k // unit, self.matmul.parts
         first, end = (
             f.binary("udiv", f.affine((part, count), offset=k * count), parts) for k in (0, 1)
         )
@@ -157,29 +156,19 @@ class _Driver:
 
     def _right(
         self, b: Value, start: Value, depth: Value, left: Value, columns: Value
-    ) -> tuple[microkernels.Matrix, int]:
+    ) -> tuple[Matrix, int]:
         """The block's first panel, and the distance to the next."""
-        f, cut, layout = self.f, self.cut, self.product.b_layout
+        f, cut, layout = self.f, self.cut, self.matmul.b_layout
         between = layout.panel_stride if layout.panel else cut.width * layout.column_stride
         panel = f.binary("udiv", left, cut.width)
         corner = f.at(b, self.element, f.affine((start, layout.row_stride), (panel, between)))
         if not cut.packs_right:
-            return microkernels.Matrix(corner, layout.row_stride), between
-        source = microkernels.Matrix(
-            corner, layout.column_stride if cut.transposes_right else layout.row_stride
-        )
+            return Matrix(corner, layout.row_stride), between
+        dtype, transposed = self.matmul.dtype, cut.transposes_right
+        source = Matrix(corner, layout.column_stride if transposed else layout.row_stride)
         places = self.packed_right, cut.width, cut.panel_size
-        microkernels.pack(
-            f,
-            self.product.dtype,
-            source,
-            (depth, columns),
-            *places,
-            transposed=cut.transposes_right,
-        )
-        return microkernels.Matrix(
-            self.packed_right, microkernels.packed_width(cut.width)
-        ), cut.panel_size
+        microkernels.pack(f, dtype, source, (depth, columns), *places, transposed=transposed)
+        return Matrix(self.packed_right, packed_width(cut.width)), cut.panel_size
 
     def _filled(self, most: int, count: Value, entry: Callable[[Value], Value]) -> Value:
         f, table = self.f, self.f.allocate("i64", most)
@@ -187,13 +176,13 @@ class _Driver:
         return table
 
     def _segments(self, start: Value, depth: Value) -> tuple[Value, Integer, Integer]:
-        f, run, layout = self.f, self.cut.run, self.product.a_layout
+        f, run, layout = self.f, self.cut.run, self.matmul.a_layout
         if not layout.outer_columns:
             return f.table([0]), 1, depth
 
         def entry(i: Value) -> Value:
             k = f.affine((i, run), offset=start)
-            return _nested_offset(f, k, self.product.k, layout.outer_columns, 0)
+            return _nested_offset(f, k, self.matmul.k, layout.outer_columns, 0)
 
         count = f.binary("udiv", depth, run)
         return self._filled(self.cut.depth // run, count, entry), count, run
@@ -206,64 +195,62 @@ class _Driver:
         start: Value,
         depth: Value,
         segments: tuple[Value, Integer, Integer],
-    ) -> microkernels.Left:
-        f, cut, layout = self.f, self.cut, self.product.a_layout
+    ) -> Left:
+        f, cut, layout = self.f, self.cut, self.matmul.a_layout
         offset = f.affine(
             (row, 0 if layout.outer_rows else layout.row_stride),
             (start, 0 if layout.outer_columns else layout.column_stride),
         )
         corner, numbers = f.at(a, self.element, offset), range(self.block_rows)
         if cut.packs_left:
-            source = microkernels.Matrix(corner, layout.column_stride)
+            source = Matrix(corner, layout.column_stride)
             places = self.packed_left, cut.height, cut.strip_size
-            microkernels.pack(f, self.product.dtype, source, (depth, rows), *places)
+            microkernels.pack(f, self.matmul.dtype, source, (depth, rows), *places)
             table = f.table([i // cut.height * cut.strip_size + i % cut.height for i in numbers])
-            return microkernels.Left(
-                self.packed_left, table, *segments, microkernels.packed_width(cut.height)
-            )
+            return Left(self.packed_left, table, *segments, packed_width(cut.height))
         if layout.outer_rows:
 
             def entry(i: Value) -> Value:
-                m, index = self.product.m, f.binary("add", row, i)
+                m, index = self.matmul.m, f.binary("add", row, i)
                 return _nested_offset(f, index, m, layout.outer_rows, layout.row_stride)
 
             table = self._filled(self.block_rows, rows, entry)
         else:
             table = f.table([i * layout.row_stride for i in numbers])
-        return microkernels.Left(corner, table, *segments, layout.column_stride)
+        return Left(corner, table, *segments, layout.column_stride)
 
     def _panels(
         self,
-        a: microkernels.Left,
-        b: microkernels.Matrix,
+        a: Left,
+        b: Matrix,
         panel_stride: int,
         c: Value,
         rows: Value,
         columns: Value,
         adding: Value,
     ) -> None:
-        f, cut, n = self.f, self.cut, self.product.n
+        f, cut, n = self.f, self.cut, self.matmul.n
 
         def one_panel(column: Value) -> None:
             panel = f.affine((f.binary("udiv", column, cut.width), panel_stride))
             right = b._replace(start=f.at(b.start, self.element, panel))
-            out = microkernels.Matrix(f.at(c, self.element, column), n)
+            out = Matrix(f.at(c, self.element, column), n)
             for width in sorted({min(n, cut.width), n % cut.width} - {0}):
                 test = "icmp sge" if width == cut.width else "icmp slt"
                 with f.when(f.binary(test, f.binary("sub", columns, column), cut.width)):
                     tile = cut.height, width
                     microkernels.multiply_panel(
-                        f, self.product.dtype, tile, a, right, out, rows, adding
+                        f, self.matmul.dtype, tile, a, right, out, rows, adding
                     )
 
         f.loop(0, columns, cut.width, one_panel)
 
 
-def emit_product(product: Matmul, name: str) -> TaskFunction:
+def emit_matmul(matmul: Matmul, name: str) -> TaskFunction:
     """The arguments are the call's context, then the addresses of a, b and the result."""
-    driver = _Driver(product, name)
-    f, vectors = driver.f, ceil_div(product.n, microkernels.lanes_of(product.dtype))
+    driver = _Driver(matmul, name)
+    f, vectors = driver.f, ceil_div(matmul.n, microkernels.lanes_of(matmul.dtype))
     f.loop(f.arguments[1], f.arguments[2], 1, driver.task)
     f.do("ret void")
-    work = math.prod(product.batch) * (product.m + 4) * vectors * product.k // 2
+    work = math.prod(matmul.batch) * (matmul.m + 4) * vectors * matmul.k // 2
     return TaskFunction(f, math.prod(driver.counts), work)

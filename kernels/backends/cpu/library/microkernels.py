@@ -1,4 +1,4 @@
-"""The inner routines of matrix products. Each is compiled once, and serves every shape."""
+"""The microkernels of matmuls. Each is compiled once, and serves every shape."""
 
 import re
 from collections.abc import Callable, Sequence

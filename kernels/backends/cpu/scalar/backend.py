@@ -45,12 +45,12 @@ from functrace.kernels.backends.cpu.numba_support import (
     bitcast, c_function, call_back, from_bfloat16, from_float16, interrupted, matrix, pointer,
     routine, to_bfloat16, to_float16, truncated_quotient,
 )"""
-_PASS_WORK = 1 << 16  # assumed of one pass of a loop, to space the checks for Ctrl-C
+_ITERATION_WORK = 1 << 16  # assumed of one iteration, to space the checks for Ctrl-C
 
 
 @functools.cache
 def target() -> Target:
-    # A wide lane unrolls to thousands of statements, which would take Numba minutes.
+    # A large loop instance unrolls to thousands of statements: minutes for Numba.
     chunks = functools.partial(chunk_count, lanes=1)
     return dataclasses.replace(CPU_TARGET, chunk_count=chunks, max_instance_scalars=16)
 
@@ -114,7 +114,7 @@ class _Module(Source):
                     self.line(depth + 1, f"{self.pointer(step.counter, int64)}[0] = {count}")
                 else:
                     self.line(depth, f"while {self.pointer(step.flag, bool_)}[0]:")
-                self.poll(depth + 1, count, _PASS_WORK)
+                self.poll(depth + 1, count, _ITERATION_WORK)
                 self.run(depth + 1, step.body)
                 self.line(depth + 1, f"{count} += 1")
 

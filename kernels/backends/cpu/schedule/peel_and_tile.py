@@ -58,7 +58,7 @@ class TiledTranspose(NamedTuple):
     """Loads that are contiguous along the grid variable at `depth`, but not along the last."""
 
     depth: int
-    loads: dict[Load, Index]
+    loads: list[Load]
 
 
 def tiled_transpose(
@@ -78,7 +78,7 @@ def tiled_transpose(
     }
     far = {x: i for x, i in indices.items() if i and i.coefficient(last) > max_stride}
     for depth, variable in enumerate(kernel.grid[:-1]):
-        found = {x: index for x, index in far.items() if index.coefficient(variable) == 1}
+        found = [x for x, index in far.items() if index.coefficient(variable) == 1]
         if found and variable.extent >= lanes and len(found) <= 16:
             return TiledTranspose(depth, found)
     return None

@@ -1,4 +1,4 @@
-"""The vector back end: a plan becomes one native function, loops and branches included."""
+"""The SIMD back end: a plan becomes one native function, loops and branches included."""
 
 import ctypes
 import dataclasses
@@ -47,7 +47,7 @@ from functrace.kernels.ir.plan import (
 )
 from functrace.kernels.runtime.allocator import HOST_POOL
 
-_WORK_OF_A_THREAD = 6000  # less is not worth waking one for
+_MIN_THREAD_WORK = 6000  # less is not worth waking one for
 _BRIEF_WORK = 2000  # a call this short keeps the interpreter lock
 _MAX_STACK_SCRATCH = 2048
 _MAX_PART = 32  # steps
@@ -121,7 +121,7 @@ class _Main:
             if isinstance(step, Launch):
                 function = emit_kernel(step.kernel, f"kernel{number}", processor().vector_bytes)
             elif isinstance(step, Matmul):
-                function = gemm.emit_product(step, f"product{number}")
+                function = gemm.emit_matmul(step, f"product{number}")
             else:
                 function = step.routine.emit(f"routine{number}", step.layouts)  # type: ignore[attr-defined]
             self.functions[key] = function
@@ -182,14 +182,14 @@ class _Main:
                     with self.f.when(self.f.binary("icmp eq", index, number)):
                         self._run(case)
             elif isinstance(step, Repeat):
-                self.f.loop(0, step.count, 1, functools.partial(self._pass_of, step))
+                self.f.loop(0, step.count, 1, functools.partial(self._iteration, step))
             else:
                 self._while(step)
 
     def _launch(self, step: _Work) -> None:
         function, tasks, work = self._function(step)
-        colliding = isinstance(step, Launch) and step.kernel.has_write_conflicts
-        threads = 1 if colliding else min(tasks, work // _WORK_OF_A_THREAD)
+        is_serial = isinstance(step, Launch) and step.kernel.has_write_conflicts
+        threads = 1 if is_serial else min(tasks, work // _MIN_THREAD_WORK)
         self.is_parallel |= threads > 1
         self._pass(step.buffers)
         runtime.run_tasks(self.f, function.name, self.arguments, tasks, threads)
@@ -215,9 +215,9 @@ class _Main:
         f.store(f.at(self.context, "i64", layout.STOPPED), status)
         self._stop_if(status)
 
-    def _pass_of(self, loop: Repeat | While, count: Value) -> None:
-        passes = loop.count if isinstance(loop, Repeat) else _ENDLESS
-        runtime.poll_now_and_then(self.f, self.context, count, self._work(loop.body), passes)
+    def _iteration(self, loop: Repeat | While, count: Value) -> None:
+        trips = loop.count if isinstance(loop, Repeat) else _ENDLESS
+        runtime.poll_now_and_then(self.f, self.context, count, self._work(loop.body), trips)
         if isinstance(loop, Repeat):
             self.f.store(self._address(loop.counter), count)
         self._run(loop.body)
@@ -226,12 +226,12 @@ class _Main:
         f = self.f
         going = lambda: f.binary("icmp ne", f.load(self._address(loop.flag), "i8"), 0)
 
-        def one_pass(count: Value) -> tuple[Value, list[Value]]:
-            self._pass_of(loop, count)
+        def iteration(count: Value) -> tuple[Value, list[Value]]:
+            self._iteration(loop, count)
             return going(), [f.binary("add", count, 1)]
 
         with f.when(going()):
-            f.iterate([constant(0)], one_pass)
+            f.iterate([constant(0)], iteration)
 
 
 def _polls(step: Step) -> bool:

@@ -80,9 +80,8 @@ class _KernelEmitter(LoopEmitter):
             body()
 
         if lanes and depth >= len(digits):
-            self._strip_mined(
-                variable, lanes, statements if is_last and not transpose else (), body
-            )
+            peelable = statements if is_last and not transpose else ()
+            self._strip_mined(variable, lanes, peelable, body)
         elif depth >= len(digits):
             f.loop(0, variable.extent, self.steps[depth], from_start)
         elif not lanes:
@@ -102,17 +101,14 @@ class _KernelEmitter(LoopEmitter):
         f, variable, lanes = self.f, self.kernel.grid[transpose.depth], self.vectors.lanes
         first, block = self.values[variable], self.steps[transpose.depth]
         rows = f.least(f.binary("sub", variable.extent, first), block)
-        tiles = {
-            x: self._transposed_tile(x, index, rows, block) for x, index in transpose.loads.items()
-        }
+        tiles = {x: self._transposed_tile(x, rows, block) for x in transpose.loads}
+        levels = self.kernel.levels[transpose.depth + 1 :]
         row_of = lambda x, row: f.at(tiles[x], stored_element_of(x.dtype), f.affine((row, lanes)))
 
         def one_row(row: Value) -> None:
             self.values[variable] = f.binary("add", first, row)
             found = {x: self._read(row_of(x, row), x.dtype, lanes) for x in tiles}
-            self.run(
-                [s for level in self.kernel.levels[transpose.depth + 1 :] for s in level], found
-            )
+            self.run([s for level in levels for s in level], found)
 
         f.loop(0, rows, 1, one_row)
         self.values[variable] = first
@@ -135,7 +131,7 @@ class _KernelEmitter(LoopEmitter):
                 self.padded.add(slot)
             self._fill(self.slots[slot], dtype, identity(op, dtype), width)
         scalars = {
-            (s.slot, s.index.value): s for s in partials if lanes and isinstance(s.index, Const)
+            (s.slot, s.index.value): s for s in partials if isinstance(s.index, Const) and lanes
         }
         for key, store in scalars.items():
             dtype = store.value.dtype

@@ -15,7 +15,7 @@ from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal
 from functrace.kernels.backends.cpu.schedule.vectorize import MAX_SHUFFLED_STRIDE
 from functrace.kernels.backends.cpu.simd.values import ValueEmitter, fits_32
 from functrace.kernels.ir.loop import Kernel, Store
-from functrace.kernels.ir.scalar import Const, Index, Load, Node, Op
+from functrace.kernels.ir.scalar import Const, Load, Node, Op
 
 
 class MemoryEmitter(ValueEmitter):
@@ -175,7 +175,7 @@ class MemoryEmitter(ValueEmitter):
         f.loop(0, active, 1, one_lane)
 
     def _uniform_value(self, store: Store) -> Value:
-        """What a store to a uniform address writes: its lanes reduced, or else known to be equal."""
+        """What a store to a uniform address writes: its lanes reduced, or else all equal."""
         if self.vectors and store.partial and store.combine:
             terms = self._or_identity(store.combine, store.value)
             return self._horizontal(store.combine, store.value.dtype, terms)
@@ -189,12 +189,12 @@ class MemoryEmitter(ValueEmitter):
         value = self._or_identity(store.combine, store.value)
         self._write(pointer, dtype, arithmetic(self.f, store.combine, dtype, total, value))
 
-    def _transposed_tile(self, load: Load, index: Index, rows: Value, most: int) -> Value:
+    def _transposed_tile(self, load: Load, rows: Value, most: int) -> Value:
         """Transpose a tile of a load onto the stack: a vector for each of the next `rows` values,
         at most `most`, of the variable along which the load is contiguous."""
         assert self.vectors
         f, (variable, lanes, active), element = self.f, self.vectors, stored_element_of(load.dtype)
-        corner, stride = self._affine(index), index.coefficient(variable)
+        corner, stride = self._affine(load.index.affine), load.index.affine.coefficient(variable)
         source = microkernels.Matrix(self._address(load.slot, corner), stride)
         if len(load.operands) > 1:  # masked: first copy what lies inside the array
             source = microkernels.Matrix(f.allocate(element, lanes * most), most)

@@ -144,19 +144,19 @@ def _declare_pool(f: Function) -> Value:
     return POOL
 
 
-def run_tasks(f: Function, name: str, arguments: Value, tasks: int, most_threads: int) -> None:
-    if most_threads > 1:
+def run_tasks(f: Function, name: str, arguments: Value, tasks: int, max_threads: int) -> None:
+    if max_threads > 1:
         function = Value(f"@{name}", "ptr")
         f.declarations[name] = f"declare void @{name}(ptr, i64, i64, ptr)"
         f.call(
-            _ENTRIES[1], _declare_pool(f), function, arguments, tasks, most_threads, returns=_WORD
+            _ENTRIES[1], _declare_pool(f), function, arguments, tasks, max_threads, returns=_WORD
         )
     else:
         f.call(name, arguments, 0, tasks, f.word(f.word(arguments, 0), layout.WORKSPACE))
 
 
 def poll_now_and_then(f: Function, context: Value, count: Value, work: int, passes: int) -> None:
-    """In a loop whose pass number `count` does about `work`: go to the block "done" on Ctrl-C."""
+    """In a loop whose iteration `count` does about `work`: go to the block "done" on Ctrl-C."""
     period = 1 << max(_WORK_BETWEEN_POLLS // max(work, 1), 1).bit_length() - 1
     if passes > period:
         with f.when(f.binary("icmp eq", f.binary("and", count, period - 1), period - 1)):

@@ -152,8 +152,8 @@ def work(pool: int, me: int) -> int:
             idle = 0
 
 
-def run_tasks(pool: int, function: int, arguments: int, tasks: int, most_threads: int) -> int:
-    threads, workspace = min(get(pool, THREADS), most_threads), get(get(arguments, 0), WORKSPACE)
+def run_tasks(pool: int, function: int, arguments: int, tasks: int, max_threads: int) -> int:
+    threads, workspace = min(get(pool, THREADS), max_threads), get(get(arguments, 0), WORKSPACE)
     if threads == 1 or _swap(pool, BUSY, 1, 0) != 0:  # another Python thread has the pool
         return run(function, arguments, 0, tasks, workspace)
     _store(pool, FUNCTION, function, 0)

@@ -124,7 +124,7 @@ def compile_functions(functions: Iterable[Function], launches: Iterable[SourceLa
         min(shares, key=lambda share: sum(map(len, share.values())))[name] = sources[name]
 
     def build(share: dict[str, str]) -> None:
-        # The loop IR says where a product and a sum may round as one.
+        # The loop IR says where FMAs may be formed.
         image = compile_source("\n".join([PRELUDE, *share.values()]), ["--fmad=false"])
         _batches.update(dict.fromkeys(share, _Batch(image, list(share))))
 

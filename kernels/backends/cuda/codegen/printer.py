@@ -61,9 +61,8 @@ class _Printer(Writer):
         self.scalar_loads: Counter[int] = Counter()  # by slot, those that are not vectorized
         self.given: dict[int, str] = {}  # slots whose one element is in a register already
         # One thread of a group must not overwrite what another has yet to read or write.
-        self.needs_barriers = mapping.group_size > 1 and bool(
-            overwritten or len(set(stored)) < len(stored)
-        )
+        has_hazards = bool(overwritten) or len(set(stored)) < len(stored)
+        self.needs_barriers = mapping.group_size > 1 and has_hazards
 
     def statements(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
@@ -97,12 +96,8 @@ class _Printer(Writer):
             self.define(node, text, varies)
 
     def vectorized(self, slot: int, index: Node) -> Elements | None:
-        elements, size = self.scope.elements, self.kernel.slots[slot].size
-        return (
-            elements
-            if elements and is_vectorized(index, size, elements.variable, elements.width)
-            else None
-        )
+        held, size = self.scope.elements, self.kernel.slots[slot].size
+        return held if held and is_vectorized(index, size, held.variable, held.width) else None
 
     def is_contiguous(self, index: Node) -> bool:
         """Whether this thread's next iteration of the innermost loop takes the next element."""
@@ -207,9 +202,8 @@ class _Printer(Writer):
     def all_reduce(self, op: Op, value: str, node: Node, *, groups: bool) -> str:
         """`value` combined over the threads of a group, or over the groups of a block."""
         m = self.mapping
-        count, other = (
-            (m.groups_per_block, m.group_size) if groups else (m.group_size, m.groups_per_block)
-        )
+        sizes = m.groups_per_block, m.group_size
+        count, other = sizes if groups else sizes[::-1]
         step = other if groups != m.interleaved else 1
         function = f"combine<{count}, {step}, {m.block}>"
         return f"{function}({value}, {combiner(op, node.dtype)})" if count > 1 else value
@@ -260,10 +254,9 @@ class _Printer(Writer):
         reductions = [node for node in loop.reductions if node not in self.values]
         if not (has_stores or reductions or loop.carries):
             return
-        varies, split = bool(self.scope.elements), self.mapping.distributions.get(loop.variable)
-        if split and (
-            split.threads > 1 and self.scope.distributed or split.elements > 1 and varies
-        ):
+        scope = self.scope
+        varies, split = bool(scope.elements), self.mapping.distributions.get(loop.variable)
+        if split and (split.threads > 1 and scope.distributed or split.elements > 1 and varies):
             split = None
         totals = {}
         for node in reductions:
@@ -326,10 +319,9 @@ class _Printer(Writer):
         if trips * step > variable.extent:
             inside = (*inside, f"{first} < {variable.extent}")
             first = f"minimum<{type}>({first}, {variable.extent - width})"
+        own = Elements(variable, split.elements, width)
         scope = scope._replace(
-            elements=Elements(variable, split.elements, width)
-            if split.elements > 1
-            else scope.elements,
+            elements=own if own.count > 1 else scope.elements,
             distributed=scope.distributed or threads > 1,
             inside=inside,
             loops=(*scope.loops, variable),

@@ -229,9 +229,8 @@ class _Scheduler:
             )
             while width > 1 and _loops(self.body) and width * held > 2 * _MAX_ELEMENTS:
                 width //= 2
-            may_vectorize = not self.kernel.has_write_conflicts or self.has_vector_atomics(
-                self.fast, width
-            )
+            is_atomic = self.kernel.has_write_conflicts
+            may_vectorize = not is_atomic or self.has_vector_atomics(self.fast, width)
             if may_vectorize and self.points * mapping.group_size >= width * self.min_threads // 4:
                 mapping.width = width
         mapping.digits = self.digits(mapping)
@@ -252,7 +251,7 @@ class _Scheduler:
             self.limits.architecture >= 90
             and width == 4
             and all(
-                (a.store.combine, a.store.value.dtype) == ("add", float32)
+                (a.store.combine, a.store.value.dtype) == (Op.ADD, float32)
                 and is_vectorized(a.index, a.size, variable, width)
                 and a.size * a.itemsize > _MAX_PRIVATE_BYTES
                 for a in self.accesses
@@ -344,12 +343,10 @@ class _Scheduler:
         mapping.block = max(block, WARP, mapping.group_size * side_by_side)
         mapping.blocks = chunks or ceil_div(mapping.groups, mapping.groups_per_block)
         mapping.persistent = bool(chunks)
-        is_large = threads >= 8 * self.min_threads and len(mapping.digits) == len(
-            self.grid
-        )  # untiled
+        is_large, is_tiled = threads >= 8 * self.min_threads, len(mapping.digits) != len(self.grid)
         if self.kernel.has_write_conflicts:
             self.privatize(mapping)
-        elif is_large and mapping.width == 1 and not (chunks or _loops(self.body)):
+        elif is_large and mapping.width == 1 and not (is_tiled or chunks or _loops(self.body)):
             # With scalar accesses, a thread needs several points for enough bytes in flight.
             mapping.blocks, mapping.persistent = ceil_div(mapping.blocks, 4), True
 
@@ -401,9 +398,8 @@ def map_kernel(kernel: Kernel, limits: Limits) -> Mapping:
 def map_in_order(kernel: Kernel) -> Mapping:
     """A mapping under which conflicting stores come from one thread, in grid order."""
     stores = stores_in(kernel.statements)
-    columns = [
-        v for v in kernel.grid[-1:] if all(_is_aligned(s.index, v, v.extent) for s in stores)
-    ]
+    separates = lambda v: all(_is_aligned(s.index, v, v.extent) for s in stores)
+    columns = list(filter(separates, kernel.grid[-1:]))
     body = kernel.statements
     for variable in reversed(kernel.grid[: len(kernel.grid) - len(columns)]):
         body = [Loop(variable, body, sequential=True)]
