@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.types import broadcast_shapes
@@ -24,7 +25,6 @@ from functrace.primitives.matrices import (
     product,
     side_by_side,
 )
-from functrace.primitives.moments import binary_scale
 from functrace.primitives.movement import (
     broadcast_to,
     inverse_permutation,
@@ -33,6 +33,7 @@ from functrace.primitives.movement import (
     reshaped,
 )
 from functrace.primitives.operators import where
+from functrace.primitives.pointwise import like
 from functrace.primitives.reductions import reduced
 from functrace.transforms.autodiff.implicit import custom_linear_solve
 
@@ -64,11 +65,13 @@ def solve_stacks(
 
 def _row_scales(a: Array) -> Array:
     """Powers of two that bring each row near 1, short of making its least element underflow."""
-    sizes, axes = magnitude(ops.stop_gradient(a)), [a.ndim - 1]
-    least = reduced(where(sizes > 0, sizes, math.inf), "min", axes)
-    most = ops.maximum(least * float(np.finfo(a.dtype).smallest_normal) ** -0.5, ops.like(least, 1))
-    scales = binary_scale(ops.minimum(reduced(sizes, "max", axes), most), [])
-    return ops.converted(as_column(1 / scales), a.dtype)
+    info, sizes, axes = np.finfo(a.dtype), magnitude(ops.stop_gradient(a)), [a.ndim - 1]
+    bias, exponents = info.maxexp - 1, ops.bitcast(sizes, dtype=dtypes.signed_like(sizes.dtype))
+    exponents = exponents >> info.nmant
+    least = reduced(where(sizes == 0, 2 * bias, exponents), "min", axes)
+    most = ops.minimum(ops.maximum(least + bias // 2, like(least, bias)), like(least, 2 * bias - 1))
+    exponent = 2 * bias - ops.minimum(reduced(exponents, "max", axes), most)
+    return ops.converted(as_column(ops.bitcast(exponent << info.nmant, dtype=sizes.dtype)), a.dtype)
 
 
 def solve_general(a: Array, b: Array) -> Array:

@@ -41,7 +41,9 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
         start, rows = operators.promote(default, choicelist)
         shape = broadcast_shapes(start.shape, condlist.shape[1:], rows.shape[1:])
         step = lambda result, condition, choice: operators.where(condition, choice, result)
-        start = broadcast_to(operators.cast(start, rows.dtype), shape)
+        start = broadcast_to(
+            operators.cast(start, rows.dtype, start.weak_type and rows.weak_type), shape
+        )
         return fold(step, start, condlist[::-1], rows[::-1])
     result, *choices = operators.promote(default, *choicelist)
     for condition, choice in reversed(list(zip(condlist, choices))):

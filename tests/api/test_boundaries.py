@@ -43,6 +43,11 @@ def test_distributions_of_python_numbers_are_weak():
     assert all(x.weak_type for x in found) and not stats.cauchy.cdf(np.float32(0.5)).weak_type
 
 
+def test_a_selection_among_weak_rows_is_weak():
+    chosen = jnp.select(jnp.eye(2, dtype=bool), jnp.broadcast_to(3.0, (2, 2)))
+    assert chosen.weak_type and chosen.tolist() == [3, 3]
+
+
 def test_a_density_is_flat_at_infinity():
     x = np.array([-INF, INF], np.float32)
     total = lambda p: stats.t.pdf(x, *p) + stats.norm.pdf(x, *p[1:]) + stats.pareto.pdf(x, *p)
