@@ -217,12 +217,17 @@ def _scatter_jvp(
         new_dot = _scatter_jvp([old_dot, tangents[1]], new, old, updates, last, **params)
         places = last_writers(x.shape, indices)
         return scatter(x_dot, reshaped(new_dot, updates.shape), *places, combine="set", unique=True)
-    if combine == "mul":
+    if combine == "mul":  # in the forward pass's type, as a partial product may leave the range
+        wide = scatter_accumulator(x.dtype, combine, indices[0].size)
+        x, x_dot, updates, updates_dot = (
+            converted(y, wide) for y in (x, x_dot, updates, updates_dot)
+        )
         factors = scatter(full(x.shape, 1, x.dtype), updates, *indices, combine="mul", unique=False)
-        if tangents[1] is None:
-            return x_dot * factors
-        others = gather(x, *indices) * _product_of_other_writers(x.shape, updates, indices)
-        return add_into(x_dot * factors, updates_dot * others)
+        slope = x_dot * factors
+        if tangents[1] is not None:
+            others = gather(x, *indices) * _product_of_other_writers(x.shape, updates, indices)
+            slope = add_into(slope, updates_dot * others)
+        return converted(slope, out.dtype, out.weak_type)
     kept, won = x == out, updates == gather(out, *indices)  # ties share the tangent evenly
     ties = add_into(converted(kept, x.dtype), converted(won, x.dtype))
     return add_into(select(kept, x_dot, like(x, 0)), select(won, updates_dot, like(x, 0))) / ties

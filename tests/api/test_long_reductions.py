@@ -146,3 +146,9 @@ def test_products_with_a_start_or_in_segments_stay_in_range():
     segment = lambda x: jnp.multiply.reduceat(x, jnp.array([0]))[0]
     for function in (*both(lambda x: jnp.prod(x[:2], initial=x[2]) * x[3]), *both(segment)):
         np.testing.assert_allclose(function(x), 1, 1e-6)
+
+
+def test_the_gradient_of_a_segment_product_stays_in_range():
+    x = np.tile([1e30, 1e30, 1e-30, 1e-30], 3)
+    for gradient in both(ft.grad(lambda x: ft.ops.segment_prod(x, jnp.zeros(12, int), 1)[0])):
+        np.testing.assert_allclose(gradient(jnp.array(x)), 1 / x, 1e-5)
