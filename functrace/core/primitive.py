@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -92,6 +92,11 @@ class Primitive:
         batch: Rule | None = None,
         *,
         decompose: Rule | None = None,
+        index_map: Rule | None = None,
+        view: bool = False,
+        cost: int = 1,
+        native: bool = False,
+        role: Literal["product", "sum", "comparison", "passes"] | None = None,
         composite: bool = False,
         linear: bool = False,
         pointwise: bool = False,
@@ -112,6 +117,12 @@ class Primitive:
         decompose(*operands, **params): the same result from simpler primitives, for the compiler;
             or None to decline. A primitive that the compiler can neither lower nor decompose is a
             host call to `impl`. A `composite` is first offered to the back end's custom lowerings.
+        index_map(indices, equation, point): for data movement, the operand elements that give one
+            element of the result; see `primitives.index_maps`. A `view` always reads just one.
+        cost: roughly how many simple operations an element takes; 0 for mere index arithmetic.
+        native: the compiler generates code for it, although it cannot be inlined into a kernel.
+        role: what FMA contraction must know of a pointwise operation. One that "passes" may return
+            an operand, up to its sign or a constant factor.
         mergeable: whether CSE may compute two equal equations once.
 
         With `multiple_results`, each result, tangent of a result and cotangent above is a list.
@@ -121,7 +132,8 @@ class Primitive:
         self.impl = self._user_impl = impl or functools.partial(_missing_rule, name, "def_impl")
         self.composite, self.pointwise, self.mergeable = composite, pointwise, mergeable
         self.multiple_results, self.runs_programs = multiple_results, runs_programs
-        self.has_effects = has_effects
+        self.has_effects, self.native, self.role = has_effects, native, role
+        self.index_map, self.is_view, self.cost = index_map, view, cost
         # A plain primitive's parameters mean the same whenever they are equal (a user's rules may
         # tell 1 from 1.0), so its result type and its eager form are cached by them.
         self.is_plain = infer is not None and not (multiple_results or runs_programs or has_effects)

@@ -310,6 +310,8 @@ constant = Primitive(
     impl=lambda *, value: [value.array],
     multiple_results=True,
     runs_programs=True,
+    native=True,
+    cost=0,
 )
 
 

@@ -12,6 +12,7 @@ barrier = Primitive(
     impl=lambda xp, *buffers: buffers,
     multiple_results=True,
     mergeable=False,
+    native=True,
 )
 
 # Gives a value a `label`, by which the policy of a checkpoint can choose to save it.

@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import located
-from functrace.core.primitive import Primitive
+from functrace.core.primitive import Primitive, Rule
 from functrace.core.program import Program
 from functrace.core.tracing import interpret
 from functrace.core.types import ArrayType
@@ -41,6 +41,10 @@ def _require_equal(what: str, found: Sequence[ArrayType], expected: Sequence[Arr
         raise TypeError(located(f"{what} gives {list(found)}, not {list(expected)}."))
 
 
+def _higher_order(name: str, infer: Rule, impl: Rule) -> Primitive:
+    return Primitive(name, infer, impl, multiple_results=True, runs_programs=True, native=True)
+
+
 def _cond_type(index: ArrayType, *types: ArrayType, branches: Sequence[Program]) -> list[ArrayType]:
     _require_equal("The index of cond", [index], [ArrayType((), dtypes.int32)])
     for branch in branches:
@@ -57,7 +61,7 @@ def run_cond(index: Array, *operands: Array, branches: Sequence[Program]) -> lis
 
 
 # Runs `branches[index]`. The caller keeps the int32 index in range.
-cond = Primitive("cond", _cond_type, run_cond, multiple_results=True, runs_programs=True)
+cond = _higher_order("cond", _cond_type, run_cond)
 
 
 def _while_type(*types: ArrayType, test: Program, body: Program, fixed: int) -> list[ArrayType]:
@@ -93,7 +97,7 @@ def run_while(*operands: Array, test: Program, body: Program, fixed: int) -> lis
 
 # `test` and `body` both take the `fixed` operands, then the carries. Under vmap the test gives one
 # flag a batch element, and its shape leads every carry's; the loop runs while any is active.
-while_ = Primitive("while", _while_type, run_while, multiple_results=True, runs_programs=True)
+while_ = _higher_order("while", _while_type, run_while)
 
 
 def _scan_type(
@@ -126,4 +130,4 @@ def run_scan(
 
 # `body` takes the `fixed` operands, the `carries` and one slice of each other operand. It returns
 # the new carries, then values that the scan stacks.
-scan = Primitive("scan", _scan_type, run_scan, multiple_results=True, runs_programs=True)
+scan = _higher_order("scan", _scan_type, run_scan)

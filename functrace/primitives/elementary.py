@@ -15,9 +15,9 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import COMPLEX, FLOATING, HALF, INEXACT, INTEGER, NUMBER
 from functrace.core.eager import ByType
-from functrace.core.primitive import Primitive
+from functrace.core.primitive import Primitive, Rule
 from functrace.primitives.pointwise import (
-    Rule,
+    MATH_COST,
     abs_,
     complex_,
     converted,
@@ -61,7 +61,9 @@ def widening_halves(function: Callable[..., Array]) -> Callable[..., Array]:
     return apply
 
 
-def _unary(name: str, function: str, jvp: Rule, of_complex: Rule | None = None) -> Primitive:
+def _unary(
+    name: str, function: str, jvp: Rule, of_complex: Rule | None = None, cost: int = MATH_COST
+) -> Primitive:
     """`of_complex` is the eager form for complex numbers, where the library's own is poor."""
 
     def choose(xp: Any, x: Any) -> Any:
@@ -69,7 +71,7 @@ def _unary(name: str, function: str, jvp: Rule, of_complex: Rule | None = None) 
             return functools.partial(of_complex, xp)
         return getattr(xp, function)
 
-    return pointwise(name, INEXACT, ByType(choose), [jvp])
+    return pointwise(name, INEXACT, ByType(choose), [jvp], cost=cost)
 
 
 def _complex_expm1(xp: Any, z: Any) -> Any:
@@ -157,16 +159,29 @@ def _pow_exponent_jvp(t: Array, out: Array, x: Array, y: Array) -> Array:
     return t * (out * log(select(x == 0, like(x, 1), x)))
 
 
-pow_: Primitive = pointwise("pow", INEXACT, ufunc("power"), [_pow_base_jvp, _pow_exponent_jvp])
-sqrt = _unary("sqrt", "sqrt", lambda t, out, x: t * (0.5 / out))
-rsqrt = pointwise(
-    "rsqrt", INEXACT, lambda xp, x: 1 / xp.sqrt(x), [lambda t, out, x: t * (-0.5 * out * out * out)]
+pow_: Primitive = pointwise(
+    "pow",
+    INEXACT,
+    ufunc("power"),
+    [_pow_base_jvp, _pow_exponent_jvp],
+    cost=MATH_COST,
+    role="product",
 )
-cbrt = pointwise("cbrt", FLOATING, ufunc("cbrt"), [lambda t, out, x: t / (3 * out * out)])
-exp = _unary("exp", "exp", lambda t, out, x: t * out)
+sqrt = _unary("sqrt", "sqrt", lambda t, out, x: t * (0.5 / out), cost=5)
+rsqrt = pointwise(
+    "rsqrt",
+    INEXACT,
+    lambda xp, x: 1 / xp.sqrt(x),
+    [lambda t, out, x: t * (-0.5 * out * out * out)],
+    cost=8,
+)
+cbrt = pointwise(
+    "cbrt", FLOATING, ufunc("cbrt"), [lambda t, out, x: t / (3 * out * out)], cost=MATH_COST
+)
+exp = _unary("exp", "exp", lambda t, out, x: t * out, cost=12)
 exp2 = _unary("exp2", "exp2", lambda t, out, x: t * (math.log(2) * out))
 expm1 = _unary("expm1", "expm1", lambda t, out, x: t * exp(x), _complex_expm1)
-log: Primitive = _unary("log", "log", lambda t, out, x: t / x)
+log: Primitive = _unary("log", "log", lambda t, out, x: t / x, cost=16)
 log2 = _unary("log2", "log2", lambda t, out, x: t / (math.log(2) * x))
 log10 = _unary("log10", "log10", lambda t, out, x: t * math.log10(math.e) / x)
 log1p = _unary("log1p", "log1p", lambda t, out, x: t / (1 + x), _complex_log1p)
@@ -200,11 +215,12 @@ atan2 = pointwise(
         lambda t, out, y, x: t * _over_squared_norm(x, x, y),
         lambda t, out, y, x: t * _over_squared_norm(-y, x, y),
     ],
+    cost=MATH_COST,
 )
 
 sinh: Primitive = _unary("sinh", "sinh", lambda t, out, x: t * cosh(x))
 cosh: Primitive = _unary("cosh", "cosh", lambda t, out, x: t * sinh(x))
-tanh: Primitive = _unary("tanh", "tanh", lambda t, out, x: t * sech_squared(x))
+tanh: Primitive = _unary("tanh", "tanh", lambda t, out, x: t * sech_squared(x), cost=16)
 
 
 def _asinh_jvp(t: Array, out: Array, x: Array) -> Array:
@@ -286,10 +302,18 @@ logistic = pointwise(
 
 _GAUSSIAN_SCALE = 2 / math.sqrt(math.pi)
 erf = pointwise(
-    "erf", FLOATING, special("erf"), [lambda t, out, x: t * (_GAUSSIAN_SCALE * exp(-x * x))]
+    "erf",
+    FLOATING,
+    special("erf"),
+    [lambda t, out, x: t * (_GAUSSIAN_SCALE * exp(-x * x))],
+    cost=16,
 )
 erfc = pointwise(
-    "erfc", FLOATING, special("erfc"), [lambda t, out, x: t * (-_GAUSSIAN_SCALE * exp(-x * x))]
+    "erfc",
+    FLOATING,
+    special("erfc"),
+    [lambda t, out, x: t * (-_GAUSSIAN_SCALE * exp(-x * x))],
+    cost=MATH_COST,
 )
 
 

@@ -13,11 +13,12 @@ from functrace.core.array import Array
 from functrace.core.dtypes import FLOATING
 from functrace.core.errors import located
 from functrace.core.nans import as_one_operation
+from functrace.core.primitive import Rule
 from functrace.core.settings import config
 from functrace.primitives.control import any_active
 from functrace.primitives.elementary import exp, expm1, log, log1p, special
 from functrace.primitives.operators import where
-from functrace.primitives.pointwise import Rule, converted, pointwise
+from functrace.primitives.pointwise import converted, pointwise
 from functrace.primitives.stirling import doubled, log_beta_density, log_gamma_density
 from functrace.primitives.tails import Tail, beta_tail, digits_of, gamma_tail
 

@@ -297,6 +297,7 @@ scatter: Primitive = Primitive(
     jvp=_scatter_jvp,
     transpose=_scatter_transpose,
     batch=_scatter_batch,
+    native=True,
 )
 
 

@@ -108,6 +108,7 @@ matmul: Primitive = Primitive(
     jvp=_matmul_jvp,
     transpose=_matmul_transpose,
     batch=_matmul_batch,
+    native=True,
 )
 
 

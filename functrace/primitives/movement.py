@@ -14,8 +14,10 @@ from functrace.core.conversion import scalar
 from functrace.core.dtypes import DType
 from functrace.core.eager import ByType
 from functrace.core.errors import ShapeError, located
-from functrace.core.primitive import Linear, Primitive
+from functrace.core.primitive import Linear, Primitive, Rule
+from functrace.core.program import Equation
 from functrace.core.types import ArrayType, Shape
+from functrace.primitives.index_maps import Bound, Indices, Point, Read, broadcast_reads
 
 Axes = tuple[int, ...]
 Padding = tuple[tuple[int, int, int], ...]  # for each axis: before, after, between elements
@@ -36,10 +38,21 @@ def replaced(shape: Sequence[Any], axis: int, *lengths: Any) -> tuple[Any, ...]:
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
 
 
+def view(name: str, source: Rule, **rules: Any) -> Primitive:
+    """Declare a view: its element at `point` is at `source(indices, point, x, **params)` in `x`."""
+
+    def index_map(indices: Indices, equation: Equation, point: Point) -> list[Read]:
+        (x,) = equation.operands
+        return [(x, source(indices, point, x.type, **equation.params), ())]
+
+    return Primitive(name, index_map=index_map, view=True, cost=0, linear=True, **rules)
+
+
 iota = Primitive(
     "iota",
     infer=lambda *, size, dtype: ArrayType((size,), dtype),
     impl=lambda xp, *, size, dtype: xp.arange(size).astype(dtype),
+    cost=0,
 )
 
 
@@ -53,6 +66,9 @@ broadcast = Primitive(
     "broadcast",
     infer=_broadcast_type,
     impl=lambda xp, x, *, shape: xp.broadcast_to(x, shape),
+    index_map=broadcast_reads,
+    view=True,
+    cost=0,
     linear=True,
     # The transpose pass sums every cotangent down to its operand's shape.
     transpose=lambda cotangent, x, *, shape: [cotangent],
@@ -69,11 +85,27 @@ def _reshape_type(x: ArrayType, *, shape: Shape) -> ArrayType:
     return x.with_shape(shape)
 
 
-reshape = Primitive(
+def _reshape_source(indices: Indices, point: Point, x: ArrayType, *, shape: Shape) -> Point:
+    """Only the axes between those that both shapes share at their ends need any division."""
+    pairs = [(i, n) for i, n in zip(point, shape) if n > 1]
+    lengths = [n for n in x.shape if n > 1]
+    head, tail = [], []
+    while pairs and pairs[0][1] == lengths[0]:
+        head.append(pairs.pop(0)[0])
+        lengths.pop(0)
+    while pairs and pairs[-1][1] == lengths[-1]:
+        tail.append(pairs.pop()[0])
+        lengths.pop()
+    middle = indices.unflatten(indices.flatten(*zip(*pairs)), lengths) if pairs else ()
+    found = iter([*head, *middle, *tail[::-1]])
+    return tuple(next(found) if n > 1 else indices.zero for n in x.shape)
+
+
+reshape = view(
     "reshape",
+    _reshape_source,
     infer=_reshape_type,
     impl=ByType(lambda xp, x, *, shape: operator.methodcaller("reshape", shape)),
-    linear=True,
     transpose=lambda cotangent, x, *, shape: [reshaped(cotangent, x.type.shape)],
     batch=lambda batched, x, *, shape: reshaped(x, (x.shape[0], *shape)),
 )
@@ -89,20 +121,22 @@ def _transpose_type(x: ArrayType, *, axes: Axes) -> ArrayType:
     return x.with_shape([x.shape[axis] for axis in axes])
 
 
-transpose = Primitive(
+transpose = view(
     "transpose",
+    lambda indices, point, x, *, axes: tuple(point[axis] for axis in inverse_permutation(axes)),
     infer=_transpose_type,
     impl=ByType(lambda xp, x, *, axes: operator.methodcaller("transpose", axes)),
-    linear=True,
     transpose=lambda cotangent, x, *, axes: [permuted(cotangent, inverse_permutation(axes))],
     batch=lambda batched, x, *, axes: permuted(x, (0, *shifted(axes))),
 )
 
-flip: Primitive = Primitive(
+flip: Primitive = view(
     "flip",
+    lambda indices, point, x, *, axes: tuple(
+        indices.combine([(i, -1)], x.shape[a] - 1) if a in axes else i for a, i in enumerate(point)
+    ),
     infer=lambda x, *, axes: x,
     impl=lambda xp, x, *, axes: xp.flip(x, axes) if axes else x,
-    linear=True,
     transpose=lambda cotangent, x, *, axes: [flip(cotangent, axes=axes)],
     batch=lambda batched, x, *, axes: flip(x, axes=shifted(axes)),
 )
@@ -135,11 +169,13 @@ def slice_transpose(
     return [padded(cotangent, padding)]
 
 
-slice_: Primitive = Primitive(
+slice_: Primitive = view(
     "slice",
+    lambda indices, point, x, *, starts, steps, shape: tuple(
+        indices.combine([(i, step)], start) for i, start, step in zip(point, starts, steps)
+    ),
     infer=_slice_type,
     impl=ByType(lambda xp, x, **params: operator.itemgetter(_strided(**params))),
-    linear=True,
     transpose=slice_transpose,
     batch=lambda batched, x, *, starts, steps, shape: slice_(
         x, starts=(0, *starts), steps=(1, *steps), shape=(x.shape[0], *shape)
@@ -175,11 +211,27 @@ def _pad_transpose(cotangent: Array, x: Linear, *, padding: Padding) -> list[Arr
     return [slice_(cotangent, starts=starts, steps=steps, shape=x.type.shape)]
 
 
+def _pad_reads(indices: Indices, equation: Equation, point: Point) -> list[Read]:
+    (x,), source = equation.operands, []
+    bounds: list[Bound] = []
+    for i, length, (before, after, between) in zip(point, x.type.shape, equation.params["padding"]):
+        i = i.shifted(-before)
+        if between:
+            bounds.append((0, indices.remainder(i, between + 1), 1))
+            i = indices.quotient(i, between + 1)
+        if before or after or between:
+            bounds.append((0, i, length))
+        source.append(i if length > 1 else indices.zero)
+    is_possible = all(i.high >= 0 and i.low < stop for _, i, stop in bounds)
+    return [(x, tuple(source), bounds)] if is_possible else []
+
+
 # Pads with zeros, so that it is linear. Other fill values come from a select.
 pad = Primitive(
     "pad",
     infer=_pad_type,
     impl=ByType(_padder),
+    index_map=_pad_reads,
     linear=True,
     transpose=_pad_transpose,
     batch=lambda batched, x, *, padding: padded(x, ((0, 0, 0), *padding)),
@@ -200,10 +252,24 @@ def _concat_transpose(cotangent: Array, *parts: Any, axis: int) -> list[Array | 
     return [piece if isinstance(part, Linear) else None for piece, part in zip(pieces, parts)]
 
 
+def _concat_reads(indices: Indices, equation: Equation, point: Point) -> list[Read]:
+    """The parts that the point may lie in. The last of them needs no test."""
+    axis, start = equation.params["axis"], 0
+    found: list[Read] = []
+    for part in equation.operands:
+        length, i = part.type.shape[axis], point[axis].shifted(-start)
+        if i.high >= 0 and i.low < length:
+            source = replaced(point, axis, i if length > 1 else indices.zero)
+            found.append((part, source, [(None, i, length)]))
+        start += length
+    return found[:-1] + [(part, source, ()) for part, source, _ in found[-1:]]
+
+
 concat: Primitive = Primitive(
     "concat",
     infer=_concat_type,
     impl=lambda xp, *parts, axis: xp.concatenate(parts, axis),
+    index_map=_concat_reads,
     jvp=lambda tangents, out, *parts, axis: concat(*dense(tangents, parts), axis=axis),
     transpose=_concat_transpose,
     batch=lambda batched, *parts, axis: concatenated(batch_all(batched, parts), axis + 1),
@@ -237,6 +303,7 @@ split: Primitive = Primitive(
     transpose=_split_transpose,
     batch=lambda batched, x, *, axis, sizes: split(x, axis=axis + 1, sizes=sizes),
     decompose=_split_to_slices,
+    cost=0,
     multiple_results=True,
 )
 

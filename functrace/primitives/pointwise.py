@@ -22,11 +22,11 @@ from functrace.core.dtypes import ANY, BOOL, COMPLEX, FLOATING, HALF, INTEGER, N
 from functrace.core.eager import ByType, specialized
 from functrace.core.errors import NotLinearError, located
 from functrace.core.narrow_floats import is_bfloat16
-from functrace.core.primitive import BATCH_RULES, Linear, Primitive
+from functrace.core.primitive import BATCH_RULES, Linear, Primitive, Rule
 from functrace.core.types import ArrayType, broadcast_shapes
 from functrace.primitives.movement import align_batched, dense
 
-Rule = Callable[..., Any]
+MATH_COST = 32  # of a function of C's maths library, in simple operations
 
 
 def _common_shape(name: str, types: Sequence[ArrayType]) -> tuple[int, ...]:
@@ -173,7 +173,7 @@ def _integer_div(xp: Any, x: Any, y: Any) -> Any:
 def _addition(name: str) -> Primitive:
     transpose = lambda t, x, y: _only_linear((x, y), lambda: t, lambda: t)
     partials = [lambda t, out, x, y: t] * 2
-    return pointwise(name, NUMBER, ufunc("add"), partials, transpose=transpose)
+    return pointwise(name, NUMBER, ufunc("add"), partials, transpose=transpose, role="sum")
 
 
 add = _addition("add")
@@ -182,7 +182,7 @@ add = _addition("add")
 accumulate = _addition("accumulate")
 BATCH_RULES[accumulate] = BATCH_RULES[add]
 neg: Primitive = pointwise(
-    "neg", NUMBER, ufunc("negative"), linear=True, transpose=lambda t, x: [neg(t)]
+    "neg", NUMBER, ufunc("negative"), linear=True, transpose=lambda t, x: [neg(t)], role="passes"
 )
 sub: Primitive = pointwise(
     "sub",
@@ -190,6 +190,7 @@ sub: Primitive = pointwise(
     ufunc("subtract"),
     [lambda t, out, x, y: t, lambda t, out, x, y: neg(t)],
     transpose=lambda t, x, y: _only_linear((x, y), lambda: t, lambda: neg(t)),
+    role="sum",
 )
 mul: Primitive = pointwise(
     "mul",
@@ -199,6 +200,7 @@ mul: Primitive = pointwise(
     ),
     [lambda t, out, x, y: mul(t, y), lambda t, out, x, y: mul(x, t)],
     transpose=_mul_transpose,
+    role="product",
 )
 div: Primitive = pointwise(
     "div",
@@ -207,26 +209,30 @@ div: Primitive = pointwise(
     # Not -x / y**2: the square can overflow or vanish when the derivative does not.
     [lambda t, out, x, y: div(t, y), lambda t, out, x, y: mul(t, neg(div(out, y)))],
     transpose=_div_transpose,
+    role="passes",
+    cost=5,
 )
 rem = pointwise(
     "rem",
     REAL,
     lambda xp, x, y: _integer_rem(xp, x, y) if x.dtype in INTEGER else xp.fmod(x, y),
     [lambda t, out, x, y: t, lambda t, out, x, y: -t * round_((x - out) / y)],
+    cost=16,
 )
 
 
-def _extremum_rules(wins: Callable[[Array, Array], Array]) -> list[Rule]:
+def _extremum(name: str, function: str, wins: Callable[[Array, Array], Array]) -> Primitive:
     """The winner takes the tangent, and a tie shares it evenly."""
 
     def share(t: Array, x: Array, y: Array) -> Array:
         return select(wins(x, y), t, select(eq(x, y), t * 0.5, like(t, 0)))
 
-    return [lambda t, out, x, y: share(t, x, y), lambda t, out, x, y: share(t, y, x)]
+    partials = [lambda t, out, x, y: share(t, x, y), lambda t, out, x, y: share(t, y, x)]
+    return pointwise(name, REAL | BOOL, ufunc(function), partials, role="passes")
 
 
-maximum = pointwise("max", REAL | BOOL, ufunc("maximum"), _extremum_rules(lambda x, y: gt(x, y)))
-minimum = pointwise("min", REAL | BOOL, ufunc("minimum"), _extremum_rules(lambda x, y: lt(x, y)))
+maximum = _extremum("max", "maximum", lambda x, y: gt(x, y))
+minimum = _extremum("min", "minimum", lambda x, y: lt(x, y))
 
 
 def _abs_jvp(t: Array, out: Array, x: Array) -> Array:
@@ -239,7 +245,7 @@ def _sign_impl(xp: Any, x: Any) -> Any:
     return xp.where((x == 0) | (x != x), x, xp.sign(x))
 
 
-abs_ = pointwise("abs", NUMBER, ufunc("absolute"), [_abs_jvp], result=dtypes.to_real)
+abs_ = pointwise("abs", NUMBER, ufunc("absolute"), [_abs_jvp], result=dtypes.to_real, role="passes")
 sign = pointwise("sign", REAL, _sign_impl)
 floor = pointwise("floor", FLOATING, ufunc("floor"))
 ceil = pointwise("ceil", FLOATING, ufunc("ceil"))
@@ -247,7 +253,9 @@ round_: Primitive = pointwise("round", FLOATING, ufunc("rint"))  # ties go to th
 
 
 def _comparison(name: str, function: str, accepts: Set[DType]) -> Primitive:
-    return pointwise(name, accepts, ufunc(function), result=lambda dtype: dtypes.bool_)
+    return pointwise(
+        name, accepts, ufunc(function), result=lambda _: dtypes.bool_, role="comparison"
+    )
 
 
 eq: Primitive = _comparison("eq", "equal", ANY)
@@ -314,6 +322,7 @@ select: Primitive = pointwise(
     exact=True,
     joint_jvp=_select_jvp,
     transpose=_select_transpose,
+    role="passes",
 )
 
 
@@ -357,6 +366,7 @@ convert: Primitive = pointwise(
     exact=True,
     linear=True,
     transpose=lambda t, x, *, dtype, weak: [converted(t, x.type.dtype, x.type.weak_type)],
+    role="passes",
 )
 
 
@@ -468,4 +478,4 @@ def _threefry_impl(xp: Any, key: ArrayType, counter: ArrayType) -> Rule:
 
 
 # Hashes a counter under a key. Each of the three holds two 32-bit words, high word first.
-threefry = pointwise("threefry", frozenset([dtypes.uint64]), ByType(_threefry_impl))
+threefry = pointwise("threefry", frozenset([dtypes.uint64]), ByType(_threefry_impl), cost=80)

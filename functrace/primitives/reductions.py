@@ -205,6 +205,7 @@ cumulative: Primitive = Primitive(
     jvp=_cumulative_jvp,
     transpose=_cumulative_transpose,
     batch=lambda batched, x, *, axis, **params: cumulative(x, axis=axis + 1, **params),
+    native=True,
 )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import FLOATING
-from functrace.core.primitive import Primitive
+from functrace.core.primitive import Primitive, Rule
 from functrace.core.types import broadcast_shapes
 from functrace.primitives.elementary import (
     erf,
@@ -31,15 +31,7 @@ from functrace.primitives.elementary import (
 )
 from functrace.primitives.movement import broadcast_to, reshaped, slice_axis, stacked
 from functrace.primitives.operators import where
-from functrace.primitives.pointwise import (
-    Rule,
-    floor,
-    like,
-    pointwise,
-    rem,
-    round_,
-    sign,
-)
+from functrace.primitives.pointwise import MATH_COST, floor, like, pointwise, rem, round_, sign
 
 ROOT_PI = math.sqrt(math.pi)
 Function = Callable[[Array], Array]
@@ -96,7 +88,9 @@ def _lgamma_impl(xp: Any, x: Any) -> Any:
     return xp.where(xp.isinf(x), abs(x), special("gammaln")(xp, x))
 
 
-lgamma = pointwise("lgamma", FLOATING, _lgamma_impl, [lambda t, out, x: t * digamma(x)])
+lgamma = pointwise(
+    "lgamma", FLOATING, _lgamma_impl, [lambda t, out, x: t * digamma(x)], cost=MATH_COST
+)
 
 
 def _stirling_plan(x: Array) -> tuple[int, range]:

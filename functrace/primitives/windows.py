@@ -17,6 +17,7 @@ from functrace.primitives.movement import (
     replaced,
     reshaped,
     slice_axis,
+    view,
 )
 from functrace.primitives.pointwise import add
 
@@ -40,11 +41,15 @@ def _unfold_impl(xp: Any, x: Any, *, axis: int, size: int, stride: int, dilation
 
 
 # out[..., i, j, ...] = x[..., i * stride + j * dilation, ...]: one axis becomes two.
-unfold: Primitive = Primitive(
+unfold: Primitive = view(
     "unfold",
+    lambda indices, point, x, *, axis, size, stride, dilation: (
+        *point[:axis],
+        indices.combine(zip(point[axis:], (stride, dilation))),
+        *point[axis + 2 :],
+    ),
     infer=_unfold_type,
     impl=_unfold_impl,
-    linear=True,
     transpose=lambda t, x, *, axis, size, **steps: [
         fold(t, axis=axis, length=x.type.shape[axis], **steps)
     ],

@@ -16,17 +16,7 @@ from functrace.core.program import Atom, Equation, Program, Var
 from functrace.kernels.backend import Target
 from functrace.kernels.fusion.group import Group, Write
 from functrace.kernels.ir.affine import IndexGraph, Point, index_of, variables_of
-from functrace.kernels.ir.index_maps import (
-    VIEWS,
-    broadcast_point,
-    concat_sources,
-    nested_source,
-    pad_source,
-    possible,
-    reduced_point,
-    strided_source,
-    viewed,
-)
+from functrace.kernels.ir.index_maps import nested_source, reduced_point, strided_source, viewed
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import (
     copy,
@@ -37,9 +27,9 @@ from functrace.kernels.ir.primitives import (
 )
 from functrace.kernels.ir.scalar import INDEX, Index, LoopVar, Node, Op
 from functrace.kernels.lowering.expressions import SHORT_AXIS, can_inline
-from functrace.kernels.lowering.pointwise import cost_of
 from functrace.kernels.passes.in_place import replaced_operands, same_memory
 from functrace.primitives import movement
+from functrace.primitives.index_maps import operand_reads
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.matmul import matmul
 from functrace.primitives.pointwise import convert
@@ -51,7 +41,6 @@ _MAX_POINTS = 32  # at which one value may be inlined; this also bounds the swee
 _MAX_LEAVES = 8  # materialized arrays that the recomputation of one value may load
 _CHEAP_CONCAT = 14  # operations for each element of a concat that is still inlined
 _CACHED_BYTES = 1 << 17  # an array up to this size stays in cache
-_FREE = frozenset([*VIEWS, movement.iota])
 
 Nest = tuple[LoopVar, ...]  # the loops around a read, outermost first
 Reads = dict[Group, dict[Point, Nest]]
@@ -195,8 +184,8 @@ class _Fuser:
             cost = sum(self.costs.get(x, 0) for x in operands if x in leaves)
             if equation.primitive is reduce:
                 cost = (cost + 1) * _reduced_count(equation)
-            elif equation.primitive not in _FREE:
-                cost += cost_of(equation.primitive.name)
+            else:
+                cost += equation.primitive.cost
             mine = frozenset().union(*(leaves.get(x, [x]) for x in operands))
             if _gathers_rows(equation) and equation.operands[0] not in leaves:
                 mine = frozenset([var])  # no more memory traffic than if it were materialized
@@ -205,8 +194,8 @@ class _Fuser:
             light = traffic <= 1.5 * var.type.nbytes + self.target.free_bytes
             if light and cost <= _materialization_cost(var, self.target):
                 self.cheap.add(var)
-            inlined = var in self.cheap or readers.get(var) == 1 or equation.primitive in _FREE
-            stored = var in self.needed and equation.primitive not in _FREE
+            inlined = var in self.cheap or readers.get(var) == 1 or not equation.primitive.cost
+            stored = var in self.needed and equation.primitive.cost > 0
             if (
                 inlined
                 and not stored
@@ -302,7 +291,7 @@ class _Fuser:
         reads = self.reads.get(var, {})
         stored = var in self.needed and primitive is not movement.reshape or primitive is copy
         obstacle = self._obstacle_to_inlining(equation, reads)
-        if not obstacle and (not stored or primitive in _FREE):
+        if not obstacle and (not stored or not primitive.cost):
             for group, points in self.reads.pop(var, {}).items():
                 self._inline(equation, group, points)
             if not stored:
@@ -341,10 +330,10 @@ class _Fuser:
             return "its operand is updated in place before it is read"
         if any(len(group.members) >= MAX_MEMBERS for group in reads):
             return "its reader is as large as a kernel may be"
-        if count > _MAX_POINTS * (8 if equation.primitive in _FREE else 1):
+        if count > _MAX_POINTS * (1 if equation.primitive.cost else 8):
             return "it is read in too many places"
         if (
-            equation.primitive in _FREE
+            not equation.primitive.cost
             or _widens(equation)
             and all(g.has_write_conflicts for g in reads)
         ):
@@ -407,28 +396,19 @@ class _Fuser:
                     self._read(group, operand, source, nest)
 
     def _sources(self, equation: Equation, point: Point) -> list[tuple[Atom, Point]]:
-        primitive, operands = equation.primitive, equation.operands
-        if primitive in VIEWS:
-            return [(operands[0], VIEWS[primitive](self.graph, equation, point))]
-        if primitive is movement.pad:
-            source, conditions = pad_source(self.graph, equation, point)
-            return [(operands[0], source)] if possible(conditions) else []
-        if primitive is movement.concat:
-            return [(part, source) for part, source, _ in concat_sources(equation, point)]
-        if primitive is gather:
-            x, *indices = operands
-            outer = point[: indices[0].type.ndim]
-            place = [self._gathered_index(i, outer, n) for i, n in zip(indices, x.type.shape)]
-            return [(x, (*place, *point[len(outer) :])), *((index, outer) for index in indices)]
-        shape = equation.results[0].type.shape
-        return [(x, broadcast_point(point, shape, x.type.shape)) for x in operands]
+        if equation.primitive is not gather:
+            return [(x, source) for x, source, _ in operand_reads(self.graph, equation, point)]
+        x, *indices = equation.operands
+        outer = point[: indices[0].type.ndim]
+        place = [self._gathered_index(i, outer, n) for i, n in zip(indices, x.type.shape)]
+        return [(x, (*place, *point[len(outer) :])), *((index, outer) for index in indices)]
 
     def _gathered_index(self, index: Atom, point: Point, length: int) -> Index:
         """Exact for an iota. Otherwise unknown, save for the loops that it depends on."""
         while equation := self.producers.get(index):  # type: ignore[arg-type]
             if equation.primitive is movement.iota and index.type.size <= length:
                 return point[0]
-            if equation.primitive not in VIEWS:
+            if not equation.primitive.is_view:
                 break
             ((index, point),) = self._sources(equation, point)
         unknown = self.graph.node(

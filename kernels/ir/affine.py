@@ -58,7 +58,9 @@ class Division(NamedTuple):
 
 
 class IndexGraph(Graph):
-    """A graph of scalars that also does index arithmetic."""
+    """A graph of scalars that also does index arithmetic, as index maps need."""
+
+    zero, combine = ZERO, staticmethod(combine)
 
     def __init__(self) -> None:
         super().__init__()

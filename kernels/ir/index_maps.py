@@ -1,111 +1,15 @@
-"""Which elements of its operands an equation reads to give one element of its result."""
+"""Following index maps: the point that a reduction reads, and the array behind a chain of views."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from functrace.core.primitive import Primitive
 from functrace.core.program import Atom, Equation, Var
-from functrace.kernels.ir.affine import ZERO, IndexGraph, Point, combine, index_of
+from functrace.kernels.ir.affine import IndexGraph, Point, index_of
 from functrace.kernels.ir.plan import Layout
-from functrace.kernels.ir.scalar import Index
 from functrace.primitives import movement
-from functrace.primitives.windows import unfold
+from functrace.primitives.index_maps import operand_reads
 
-_DEEPEST_VIEW = 8
-
-
-def broadcast_point(point: Point, result_shape: Sequence[int], shape: Sequence[int]) -> Point:
-    if shape == result_shape:
-        return point
-    return tuple(ZERO if n == 1 else i for i, n in zip(point[len(point) - len(shape) :], shape))
-
-
-def _reshape(graph: IndexGraph, equation: Equation, point: Point) -> Point:
-    """Only the axes between those that both shapes share at their ends need any division."""
-    shape = equation.operands[0].type.shape
-    pairs = [(i, n) for i, n in zip(point, equation.params["shape"]) if n > 1]
-    lengths = [n for n in shape if n > 1]
-    head, tail = [], []
-    while pairs and pairs[0][1] == lengths[0]:
-        head.append(pairs.pop(0)[0])
-        lengths.pop(0)
-    while pairs and pairs[-1][1] == lengths[-1]:
-        tail.append(pairs.pop()[0])
-        lengths.pop()
-    middle = graph.unflatten(graph.flatten(*zip(*pairs)), lengths) if pairs else ()
-    indices = iter([*head, *middle, *tail[::-1]])
-    return tuple(next(indices) if n > 1 else ZERO for n in shape)
-
-
-def _transpose(graph: IndexGraph, equation: Equation, point: Point) -> Point:
-    return tuple(point[axis] for axis in movement.inverse_permutation(equation.params["axes"]))
-
-
-def _flip(graph: IndexGraph, equation: Equation, point: Point) -> Point:
-    shape, axes = equation.results[0].type.shape, equation.params["axes"]
-    return tuple(combine([(x, -1)], shape[a] - 1) if a in axes else x for a, x in enumerate(point))
-
-
-def _slice(graph: IndexGraph, equation: Equation, point: Point) -> Point:
-    triples = zip(point, equation.params["starts"], equation.params["steps"])
-    return tuple(combine([(x, step)], start) for x, start, step in triples)
-
-
-def _unfold(graph: IndexGraph, equation: Equation, point: Point) -> Point:
-    axis, steps = equation.params["axis"], (equation.params["stride"], equation.params["dilation"])
-    return (*point[:axis], combine(zip(point[axis : axis + 2], steps)), *point[axis + 2 :])
-
-
-def _broadcast(graph: IndexGraph, equation: Equation, point: Point) -> Point:
-    return broadcast_point(point, equation.params["shape"], equation.operands[0].type.shape)
-
-
-# A view is one element of its operand, at the point that its entry here gives.
-VIEWS: Mapping[Primitive, Callable[[IndexGraph, Equation, Point], Point]] = {
-    movement.broadcast: _broadcast,
-    movement.reshape: _reshape,
-    movement.transpose: _transpose,
-    movement.flip: _flip,
-    movement.slice_: _slice,
-    unfold: _unfold,
-}
-
-Condition = tuple[Index, int]  # holds where 0 <= index < length
-
-
-def possible(conditions: Sequence[Condition]) -> bool:
-    return all(index.high >= 0 and index.low < length for index, length in conditions)
-
-
-def pad_source(
-    graph: IndexGraph, equation: Equation, point: Point
-) -> tuple[Point, list[Condition]]:
-    """The operand's point, which counts only where all the conditions hold."""
-    source, conditions = [], []
-    for x, length, widths in zip(
-        point, equation.operands[0].type.shape, equation.params["padding"]
-    ):
-        before, _, between = widths
-        x = x.shifted(-before)
-        if between:
-            conditions.append((graph.remainder(x, between + 1), 1))
-            x = graph.quotient(x, between + 1)
-        if any(widths):
-            conditions.append((x, length))
-        source.append(x if length > 1 else ZERO)
-    return tuple(source), conditions
-
-
-def concat_sources(equation: Equation, point: Point) -> list[tuple[Atom, Point, Condition]]:
-    """The operands that the point may lie in, each with its own point and the condition for it."""
-    axis, start, sources = equation.params["axis"], 0, []
-    for part in equation.operands:
-        length, x = part.type.shape[axis], point[axis].shifted(-start)
-        if possible([(x, length)]):
-            inside = movement.replaced(point, axis, x if length > 1 else ZERO)
-            sources.append((part, inside, (x, length)))
-        start += length
-    return sources
+_MAX_VIEW_DEPTH = 8
 
 
 def reduced_point(point: Point, axes: Sequence[int], along: Point) -> Point:
@@ -125,9 +29,9 @@ def strided_source(producers: Mapping[Var, Equation], matrix: Var) -> tuple[Var,
             *batch, rows, columns = (dict(flat.terms).get(axis, 0) for axis in axes)
             found = atom, Layout(flat.constant, tuple(batch), rows, columns)
         equation = producers.get(atom)
-        if not equation or equation.primitive not in VIEWS or type(equation.operands[0]) is not Var:
+        if not equation or not equation.primitive.is_view or type(equation.operands[0]) is not Var:
             return found
-        atom, point = equation.operands[0], VIEWS[equation.primitive](graph, equation, point)
+        atom, (_, point, _) = equation.operands[0], operand_reads(graph, equation, point)[0]
 
 
 def _digits(extents: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
@@ -173,10 +77,10 @@ def nested_source(producers: Mapping[Var, Equation], matrix: Var) -> tuple[Var, 
 
 def viewed(producers: Mapping[Var, Equation], atom: Atom) -> Iterator[Var]:
     """A variable, then what it is a view of, and so on, to a depth that keeps passes linear."""
-    for _ in range(_DEEPEST_VIEW):
+    for _ in range(_MAX_VIEW_DEPTH):
         if not isinstance(atom, Var):
             return
         yield atom
-        if atom not in producers or producers[atom].primitive not in VIEWS:
+        if atom not in producers or not producers[atom].primitive.is_view:
             return
         atom = producers[atom].operands[0]

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from functrace.core import dtypes
 from functrace.core.program import Atom, Equation, Literal, Program, Var, reader_counts
-from functrace.kernels.ir.index_maps import VIEWS
 from functrace.kernels.ir.primitives import contractible_mul, copy
 from functrace.kernels.ir.scalar import Contractible, Node, Op, Reduce, reachable
 from functrace.primitives import pointwise as ops
@@ -68,7 +67,7 @@ def _exposed_values(program: Program) -> set[Atom]:
         adds = primitive in (ops.add, ops.accumulate) or _is_sum_reduction(equation)
         is_square = primitive is ops.mul and operands[0] is operands[1]
         is_positive = lambda x: x in squares or isinstance(x, Literal) and x.value >= 0
-        if is_square or (adds or primitive in VIEWS) and all(map(is_positive, operands)):
+        if is_square or (adds or primitive.is_view) and all(map(is_positive, operands)):
             squares.update(results)
 
     def may_cancel(equation: Equation) -> bool:

@@ -14,19 +14,12 @@ from functrace.core import dtypes
 from functrace.core.program import Atom, Equation, Literal, Var
 from functrace.kernels.backend import Target
 from functrace.kernels.ir.affine import IndexGraph, Point, combine, index_of, variables_of
-from functrace.kernels.ir.index_maps import (
-    VIEWS,
-    Condition,
-    broadcast_point,
-    concat_sources,
-    pad_source,
-    possible,
-    reduced_point,
-)
+from functrace.kernels.ir.index_maps import reduced_point
 from functrace.kernels.ir.loop import Slot
 from functrace.kernels.ir.scalar import Contractible, Index, Load, LoopVar, Node, Op, reachable
 from functrace.kernels.lowering.pointwise import POINTWISE, convert, lower_pointwise, reduction_op
 from functrace.primitives import movement
+from functrace.primitives.index_maps import Bound, operand_reads
 from functrace.primitives.indexed import gather
 from functrace.primitives.reductions import reduce
 
@@ -40,14 +33,12 @@ Definitions = Mapping[Var, Equation | Callable[[Point], Node]]
 Evaluation = Generator[tuple[Atom, Point], Node, Node]
 LoopKey = tuple[int, tuple[int, ...], int]  # the arguments of `Graph.variable`
 
-_OTHERS = frozenset([movement.iota, movement.pad, movement.concat, gather, reduce])
-
 
 def can_inline(equation: Equation) -> bool:
     primitive = equation.primitive
     if primitive.pointwise:
         return primitive.name in POINTWISE
-    return primitive in VIEWS or primitive in _OTHERS
+    return primitive.index_map is not None or primitive in (movement.iota, gather, reduce)
 
 
 class Frame:
@@ -157,46 +148,37 @@ class Lowering:
 
     def _evaluate(self, equation: Equation, point: Point) -> Evaluation:
         primitive, result = equation.primitive, equation.results[0].type
-        if primitive in VIEWS:
-            return (yield equation.operands[0], VIEWS[primitive](self.graph, equation, point))
+        if primitive.index_map:
+            return (yield from self._moved(equation, point))
         if primitive.pointwise:
             operands = []
-            for x in equation.operands:
-                operands.append((yield x, broadcast_point(point, result.shape, x.type.shape)))
+            for x, source, _ in operand_reads(self.graph, equation, point):
+                operands.append((yield x, source))
             if primitive.name == "accumulate" and any(x.is_const(0) for x in operands):
                 return operands[operands[0].is_const(0)]
             return lower_pointwise(primitive.name, operands, equation.params, self.target.functions)
         if primitive is movement.iota:
             return convert(self.graph.as_node(point[0]), result.dtype)
-        return (yield from getattr(self, f"_{primitive.name}")(equation, point))
+        return (yield from (self._gather if primitive is gather else self._reduce)(equation, point))
 
     def _zero(self, equation: Equation) -> Node:
         return self.graph.const(0, dtypes.storage(equation.results[0].type.dtype))
 
-    def _all_hold(self, conditions: Sequence[Condition]) -> Node:
+    def _all_hold(self, bounds: Sequence[Bound]) -> Node:
         holds = self.graph.const(True, dtypes.bool_)
-        for index, length in conditions:
+        for start, index, stop in bounds:
             x = self.graph.as_node(index)
-            holds = holds & ((x >= 0) & (x < length))
+            holds = holds & (x < stop if start is None else (x >= start) & (x < stop))
         return holds
 
-    def _pad(self, equation: Equation, point: Point) -> Evaluation:
-        source, conditions = pad_source(self.graph, equation, point)
-        if not possible(conditions):
-            return self._zero(equation)
-        inside = yield equation.operands[0], source
-        return self._all_hold(conditions).choose(inside, self._zero(equation))
-
-    def _concat(self, equation: Equation, point: Point) -> Evaluation:
+    def _moved(self, equation: Equation, point: Point) -> Evaluation:
         result = None
-        for part, source, (index, length) in reversed(concat_sources(equation, point)):
-            value = yield part, source
-            result = (
-                value
-                if result is None
-                else (self.graph.as_node(index) < length).choose(value, result)
-            )
-        return result or self._zero(equation)  # under a pad, the point may lie outside
+        for x, source, bounds in reversed(operand_reads(self.graph, equation, point)):
+            value = yield x, source
+            if bounds:
+                value = self._all_hold(bounds).choose(value, result or self._zero(equation))
+            result = value
+        return result or self._zero(equation)
 
     def place(self, indices: Sequence[Node], shape: Sequence[int]) -> tuple[Point, Node]:
         """Indices from data as a point that is surely inside `shape`, and whether they were."""

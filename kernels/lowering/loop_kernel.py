@@ -15,7 +15,6 @@ from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.types import ArrayType
 from functrace.kernels.backend import Target
 from functrace.kernels.ir.affine import Point, combine, index_of
-from functrace.kernels.ir.index_maps import VIEWS
 from functrace.kernels.ir.loop import Carry, Kernel, Store
 from functrace.kernels.ir.scalar import Index, LoopVar, Node, Op, free_variables
 from functrace.kernels.lowering.expressions import Frame, Lowering, Range, can_inline
@@ -219,7 +218,7 @@ def _max_nodes(equation: Equation, target: Target, instances: int) -> int:
     if idle <= 0:
         return _MAX_NODES
     primitives = [inner.primitive for inner in _inner_equations(equation)]
-    launches = 1 + sum(not (p.pointwise or p in VIEWS) for p in primitives)
+    launches = 1 + sum(not (p.pointwise or p.is_view) for p in primitives)
     by_steps = launches * target.launch_latency + _NODES_PER_ELEMENT * len(primitives)
     return min(int(by_steps / idle), _MAX_NODES)
 

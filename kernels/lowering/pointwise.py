@@ -133,10 +133,3 @@ def lower_pointwise(
         return _DECOMPOSITIONS[name](*operands, **params)
     expansion = functions.get((name, dtype))
     return expansion(*operands) if expansion else graph.call(name, *operands)
-
-
-def cost_of(name: str) -> int:
-    """Roughly how many simple operations a pointwise primitive takes."""
-    if name in C_FUNCTIONS:
-        return {"rsqrt": 8, "exp": 12, "tanh": 16, "log": 16, "erf": 16}.get(name, 32)
-    return {"div": 5, "rem": 16, "sqrt": 5, "threefry": 80}.get(name, 1)

@@ -12,9 +12,7 @@ from functrace.core.tracing import constant, interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.kernels.backend import Target
 from functrace.kernels.ir import primitives
-from functrace.kernels.ir.index_maps import VIEWS
 from functrace.kernels.lowering.loop_kernel import lower_loop
-from functrace.kernels.lowering.pointwise import cost_of
 from functrace.primitives import movement
 from functrace.primitives.control import any_active, loop_operands, select_active, while_
 from functrace.primitives.indexed import gather, put_row
@@ -25,20 +23,20 @@ _MAX_UNROLLED_EQUATIONS = 400  # equations in a body that is unrolled twice
 
 
 def _is_cheaper_than_a_load(equation: Equation) -> bool:
-    if equation.primitive in VIEWS or equation.primitive is movement.iota:
+    if equation.primitive.is_view or equation.primitive is movement.iota:
         return True
     if equation.primitive is convert:
         return equation.operands[0].type.nbytes < equation.results[0].type.nbytes
     grows = sum(x.type.size for x in equation.operands) * 4 < sum(
         x.type.size for x in equation.results
     )
-    return equation.primitive.pointwise and grows and cost_of(equation.primitive.name) == 1
+    return equation.primitive.pointwise and grows and equation.primitive.cost == 1
 
 
 def _is_index_arithmetic(equation: Equation, counting: set[Atom]) -> bool:
     """Whether it is index arithmetic on iotas, which must stay inline for accesses to be affine."""
     primitive, operands = equation.primitive, equation.operands
-    is_simple = primitive in VIEWS or primitive in (movement.iota, add, sub, mul)
+    is_simple = primitive.is_view or primitive in (movement.iota, add, sub, mul)
     is_index = is_simple and equation.results[0].type.dtype in dtypes.INTEGER
     return is_index and all(x in counting or not isinstance(x, Var) for x in operands)
 
@@ -114,11 +112,7 @@ def _stencil_carries(body: Program, fixed: int, carries: int) -> set[int]:
     shifted: set[Atom] = set()
     for equation in body.equations if large else ():
         primitive, operands = equation.primitive, equation.operands
-        if (
-            primitive.pointwise
-            or primitive in VIEWS
-            or primitive in (movement.pad, movement.concat)
-        ):
+        if primitive.pointwise or primitive.index_map:
             keeps_places = primitive.pointwise or primitive is movement.reshape
             if not shifted.isdisjoint(operands):
                 shifted.update(equation.results)

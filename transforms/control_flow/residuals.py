@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Collection
 
 from functrace.core.program import Atom, Equation, Program, Var
-from functrace.core.tracing import constant
-from functrace.primitives import movement
 from functrace.primitives.calls import custom_call
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.matmul import matmul
@@ -16,20 +14,6 @@ from functrace.transforms.autodiff.partial_eval import PartialEval
 from functrace.transforms.control_flow.bodies import repeats_an_effect, rewired
 from functrace.transforms.control_flow.updates import reads_few
 
-# The compiler turns these into index arithmetic, so keeping their results never pays.
-VIEWS = frozenset(
-    [
-        constant,
-        movement.iota,
-        movement.broadcast,
-        movement.reshape,
-        movement.transpose,
-        movement.flip,
-        movement.slice_,
-        movement.split,
-    ]
-)
-_ONE_READ_AN_ELEMENT = VIEWS | {movement.concat, movement.pad, gather}
 # On this few elements, these run in registers too.
 _CHEAP_WHEN_TINY, _TINY = frozenset([reduce, cumulative, matmul, scatter]), 64
 
@@ -41,7 +25,8 @@ def is_cheap(equation: Equation) -> bool:
         return all(map(is_cheap, equation.params["body"].equations))
     if primitive in _CHEAP_WHEN_TINY:
         return all(x.type.size <= _TINY for x in (*equation.operands, *equation.results))
-    return primitive in _ONE_READ_AN_ELEMENT or primitive.pointwise and primitive is not threefry
+    moves_data = not primitive.cost or primitive.index_map is not None or primitive is gather
+    return moves_data or primitive.pointwise and primitive is not threefry
 
 
 def residuals_of(halves: PartialEval) -> tuple[Var, ...]:

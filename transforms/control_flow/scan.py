@@ -20,7 +20,6 @@ from functrace.transforms.control_flow.fixed_point import (
 )
 from functrace.transforms.control_flow.flattening import flattened
 from functrace.transforms.control_flow.residuals import (
-    VIEWS,
     is_cheap,
     known_outputs,
     residuals_of,
@@ -78,7 +77,7 @@ def _invariants(body: Program, fixed: Sequence[Var]) -> tuple[set[Atom], list[Va
             invariant.update(equation.results)
             if from_literals.issuperset(operands) and is_cheap(equation):
                 from_literals.update(equation.results)
-            elif equation.primitive not in VIEWS or reads_few(equation):
+            elif equation.primitive.cost or reads_few(equation):
                 hoisted.extend(equation.results)
     return invariant, hoisted
 
