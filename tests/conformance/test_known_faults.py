@@ -16,9 +16,10 @@ F32, I32 = np.float32, np.int32
 INF, NAN = math.inf, math.nan
 
 
-@pytest.fixture(
-    autouse=True, params=["simd", "numba"] if ft.default_backend() == "cpu" else ["simd"]
-)
+ON_NUMBA = pytest.param("numba", marks=pytest.mark.rotating(3))
+
+
+@pytest.fixture(autouse=True, params=["simd", *[ON_NUMBA] * (ft.default_backend() == "cpu")])
 def emitter(request):
     with ft.config.override("cpu_code", request.param):
         yield

@@ -34,7 +34,7 @@ def slow_sample(row):
 def batches(rows, emitter):
     """The rows that take this emitter, in the groups in which they are compiled."""
     if not is_slow(emitter) or all(row.rotation.thorough for row in rows):
-        return [[row] for row in rows if row.takes(emitter, 2)]
+        return [[row] for row in rows if row.takes(emitter, 3 if emitter == "simd" else 2)]
     chosen = [row for row in map(slow_sample, rows) if row.takes(emitter, 64)]
     if emitter == "numba" and chosen:  # the primitives take turns
         turn = chosen[0].rotation.seed
