@@ -270,7 +270,3 @@ def __getattr__(name: str) -> Device:
     if name.isupper() and name.lower() in DEVICES:
         return listed_device(name.lower())
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def why_cuda_is_unusable() -> str | None:
-    return listed_device("cuda").why_unusable()

@@ -21,7 +21,7 @@ from functrace.numpy._arguments import named
 from functrace.numpy._conversion import reinterpreted
 from functrace.primitives import elementary, operators
 from functrace.primitives import pointwise as ops
-from functrace.primitives.composites import eager_form
+from functrace.primitives.composites import impl_from
 from functrace.primitives.movement import positions, require_shapes, with_unit_axes
 from functrace.primitives.pointwise import converted, like
 from functrace.primitives.reductions import reduced
@@ -275,7 +275,7 @@ def _rounded(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
 _reduce_precision: Primitive = ops.pointwise(
     "reduce_precision",
     FLOATING,
-    eager_form(_rounded),
+    impl_from(_rounded),
     exact=True,
     linear=True,
     transpose=lambda t, x, **format: [_reduce_precision(t, **format)],

@@ -21,7 +21,7 @@ from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives import attention_blocks
 from functrace.primitives.attention_blocks import PER_SCORE, Options, statistics_type
-from functrace.primitives.composites import eager_form
+from functrace.primitives.composites import impl_from
 from functrace.primitives.movement import batch_size, broadcast_to, or_zeros, reshaped
 from functrace.primitives.pointwise import require_known
 from functrace.primitives.reductions import sum_to_shape
@@ -121,7 +121,7 @@ def _composite(
     primitive: Primitive = Primitive(
         name,
         by_name(types),
-        eager_form(by_name(body)),
+        impl_from(by_name(body)),
         batch=lambda *arguments, **params: _batch(primitive, *arguments, **params),
         decompose=by_name(body),
         composite=True,

@@ -12,7 +12,7 @@ from functrace.core.types import ArrayType
 from functrace.primitives.pointwise import add, converted
 
 
-def eager_form(function: Callable[..., Any]) -> Callable[..., Any]:
+def impl_from(function: Callable[..., Any]) -> Callable[..., Any]:
     """A primitive's `impl`, from a function of arrays."""
 
     def impl(xp: Any, *buffers: Any, **params: Any) -> Any:
@@ -47,5 +47,5 @@ def bilinear(
             left if tangents[1] is None else add(left, primitive(a, tangents[1], *rest, **params))
         )
 
-    primitive = Primitive(name, infer, eager_form(rounded), jvp=jvp, decompose=rounded, **rules)
+    primitive = Primitive(name, infer, impl_from(rounded), jvp=jvp, decompose=rounded, **rules)
     return primitive

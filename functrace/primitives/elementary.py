@@ -4,7 +4,6 @@ Each derivative is written so that it keeps its relative accuracy in the tails.
 """
 
 import functools
-import importlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.devices import device_of
 from functrace.core.dtypes import COMPLEX, FLOATING, HALF, INEXACT, INTEGER, NUMBER
 from functrace.core.eager import ByType
 from functrace.core.primitive import Primitive, Rule
@@ -33,13 +33,8 @@ from functrace.primitives.pointwise import (
 
 
 def special(name: str) -> Rule:
-    """The eager form of a function from SciPy's `special` module, or CuPy's twin of it."""
-
-    def choose(xp: Any, *types: Any) -> Any:
-        module = importlib.import_module("scipy.special" if xp is np else "cupyx.scipy.special")
-        return getattr(module, name)
-
-    return ByType(choose)
+    """The `impl` of a function from `scipy.special`, or of the device's counterpart."""
+    return ByType(lambda xp, *types: device_of(xp).special_function(name))
 
 
 def widened(x: Array) -> Array:

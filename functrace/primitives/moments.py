@@ -19,7 +19,7 @@ from functrace.core.errors import NotLinearError, located
 from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives import pointwise as ops
-from functrace.primitives.composites import eager_form
+from functrace.primitives.composites import impl_from
 from functrace.primitives.elementary import sqrt
 from functrace.primitives.movement import (
     Axes,
@@ -71,20 +71,15 @@ def _in_range(divisor: Array, *parts: Array, axes: Axes, power: int, root: bool)
 def _moment_impl(
     xp: Any, divisor: ArrayType, *parts: ArrayType, axes: Axes, power: int, root: bool
 ) -> Callable[..., Any]:
-    careful = functools.partial(eager_form(_in_range), xp, axes=axes, power=power, root=root)
-    if xp is not np and divisor.dtype == dtypes.float64:
-        return careful
-    # Looking at a sum would wait for the GPU, so there it is made in a type that it cannot leave.
-    dtype = divisor.dtype if xp is np else dtypes.float64
-    summed = {"op": "add", "axes": axes}
+    careful = functools.partial(impl_from(_in_range), xp, axes=axes, power=power, root=root)
+    dtype, summed = divisor.dtype, {"op": "add", "axes": axes}
     sums = [specialized(reduce.impl, xp, [ArrayType(x.shape, dtype)], summed) for x in parts]
     least = _least_exact_sum(dtype) if root else 0
 
     def attempt(divisor: Any, *parts: Any) -> Any:
         terms = parts if power == 1 else [xp.multiply(x, x, dtype=dtype) for x in parts]
-        totals = [over(x) if xp is np else x.sum(axes, dtype) for over, x in zip(sums, terms)]
-        total = functools.reduce(xp.add, totals)
-        if xp is np and total.size:
+        total = functools.reduce(xp.add, [over(x) for over, x in zip(sums, terms)])
+        if total.size:
             size = abs(total)
             low, high = (size.min(), size.max()) if size.ndim else (size, size)
             if not least <= low <= high < math.inf:

@@ -14,7 +14,7 @@ from functrace.core.array import Array
 from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives import pointwise as ops
-from functrace.primitives.composites import eager_form
+from functrace.primitives.composites import impl_from
 from functrace.primitives.matrices import adjoint, as_column, as_row, grid, masked
 from functrace.primitives.movement import batch_all, or_zeros, with_unit_axes
 from functrace.primitives.operators import where
@@ -76,7 +76,7 @@ def _batch(batched: Sequence[bool], *operands: Array, **form: bool) -> list[Arra
 over_gaps: Primitive = Primitive(
     "over_gaps",
     infer=lambda values, *linear, **form: [ArrayType(x.shape, x.dtype) for x in linear],
-    impl=eager_form(_over_gaps),
+    impl=impl_from(_over_gaps),
     jvp=_jvp,
     transpose=_transpose,
     batch=_batch,

@@ -18,7 +18,7 @@ from functrace.core.eager import ByType, specialized
 from functrace.core.primitive import Primitive, tangent_rule
 from functrace.core.types import ArrayType, ceil_div
 from functrace.primitives import pointwise as ops
-from functrace.primitives.composites import eager_form
+from functrace.primitives.composites import impl_from
 from functrace.primitives.elementary import log2
 from functrace.primitives.exponents import magnitude, scaled, split_exponent
 from functrace.primitives.movement import (
@@ -119,9 +119,7 @@ def _plain(x: Array | ArrayType, running: bool) -> tuple[Primitive, dict[str, An
 
 
 def _evaluator(xp: Any, x: ArrayType, *, running: bool) -> Callable[[Any], Any]:
-    careful = functools.partial(eager_form(_in_range), xp, running=running)
-    if xp is not np:
-        return careful
+    careful = functools.partial(impl_from(_in_range), xp, running=running)
     primitive, params = _plain(x, running)
     plain = specialized(primitive.impl, np, [x], params)
 

@@ -17,7 +17,7 @@ from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType, ceil_div
 from functrace.lax._sparse_products import FEW_ROWS
 from functrace.primitives.block_products import batch_indices, merge_batch
-from functrace.primitives.composites import eager_form
+from functrace.primitives.composites import impl_from
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.matmul import contract
 from functrace.primitives.movement import (
@@ -203,7 +203,7 @@ def _packed_batch(
 packed_matmul: Primitive = Primitive(
     "packed_matmul",
     infer=_packed_type,
-    impl=eager_form(_product_by_bands),
+    impl=impl_from(_product_by_bands),
     jvp=_packed_jvp,
     transpose=_packed_transpose,
     batch=_packed_batch,

@@ -5,7 +5,7 @@ import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
-from functrace.core.devices import why_cuda_is_unusable
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 from functrace.kernels.fusion import group
 from functrace.kernels.lowering import contraction
 from functrace.kernels.lowering import pointwise as scalar_ops

@@ -16,7 +16,7 @@ from functrace.core.primitive import Primitive
 from functrace.core.settings import config
 from functrace.kernels.backends.cuda.eager import linalg
 from functrace.kernels.backends.cuda.eager.scatter import scatter_in_parallel
-from functrace.primitives.composites import eager_form
+from functrace.primitives.composites import impl_from
 from functrace.primitives.fft import fft
 from functrace.primitives.indexed import scatter
 from functrace.primitives.moments import moment
@@ -58,7 +58,7 @@ def _cumulative(xp: Any, x: Any, *, op: str, axis: int, reverse: bool) -> Any:
 
 def _decomposed(primitive: Primitive) -> Function:
     assert primitive.decompose
-    return eager_form(primitive.decompose)
+    return impl_from(primitive.decompose)
 
 
 def _moment(xp: Any, divisor: Any, *parts: Any, axes: Axes, power: int, root: bool) -> Any:
