@@ -14,19 +14,19 @@ from functrace.kernels.runtime.allocator import Pool
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """What a back end can do, and then its costs and limits, which affect only speed."""
+    """A back end's capabilities, and its costs and limits, which affect only speed."""
 
-    # The element types that `Matmul` steps may have. Other products become kernels.
+    # The element types that `Matmul` steps may have. Other matmuls become fused kernels.
     matmul_types: Set[DType]
-    # Whether a `Matmul` can read an operand (batch, rows, columns, layout) where it lies.
+    # Whether a `Matmul` can read an operand (batch, rows, columns, layout) in place.
     # If not, the operand is copied to row-major order first.
     reads_layout: Callable[[tuple[int, ...], int, int, Layout], bool]
     # Whether a kernel with write conflicts runs in grid order. If not, plain stores have none.
     ordered_scatter: bool
-    # The width of the panels in which to keep a right operand (dtype, n) for a loop, or 0.
+    # The width of the panels into which to pack a loop-invariant right operand (dtype, n), or 0.
     panel_width: Callable[[DType, int], int]
 
-    # How many scalar operations cost as much as one more launch.
+    # The cost of one more launch, in scalar operations.
     launch_cost: int
     # Fusion leaves a kernel `enough_rows` grid points, unless each is within `max_row_length`.
     enough_rows: int
@@ -37,29 +37,30 @@ class Target:
     max_instance_scalars: int
     # Above this many instances, a loop that streams through memory is better run step by step.
     max_streaming_instances: int
-    # How many operations cost as much as storing and loading an element (size) of a large array.
+    # The cost of materializing an element (size) of a large array, in scalar operations.
     storage_cost: Callable[[int], int] = lambda itemsize: 64
-    # How many more bytes a kernel may load to compute a value again, at no cost worth counting.
+    # How many more bytes a kernel may load to recompute a value, at no cost worth counting.
     free_bytes: int = 256
-    # How many operations in turn take as long as a launch, if a launch's own run side by side.
+    # Launch latency, in serial scalar operations.
     launch_latency: int = 1 << 62
     # `max_row_length`, for work that has reductions of its own and enough rows without merging.
     max_nest_length: int = 1 << 62
     # The most arrays that a loop inside one kernel may use.
     max_loop_kernel_slots: int = 1 << 62
-    # Scratch buffers of up to this size are not reused at once, which would order their steps.
+    # Scratch buffers of up to this size are not reused at once, which would serialize their steps.
     resting_bytes: int = 0
     # Whether a `Matmul` can read a left operand (columns, layout) with nested axes.
     reads_nested: Callable[[int, Layout], bool] = lambda columns, layout: False
-    # In how many parts to compute the sums of a product (batches, m, n, k).
+    # The split-K factor of a matmul (batches, m, n, k).
     split_k: Callable[[int, int, int, int], int] = lambda batches, m, n, k: 1
+
     # The real element types that programs may have, or None for all. Any other is an error.
     element_types: Set[DType] | None = None
-    # Faster forms of primitives: (*operands, **params) gives an equal result, or None to decline.
-    forms: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
-    # More of them, for loops alone, which a library call would break up.
+    # For a primitive, `lower(*operands, **params)` gives an equal result, or None to decline.
+    custom_lowerings: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
+    # More of them, only for the bodies of loops, which a host call would break up.
     custom_lowerings_in_loops: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
-    # Expansions that replace "call" nodes, by function name and element type.
+    # Expansions of maths functions into scalar operations, by name and element type.
     functions: Mapping[tuple[str, DType], Callable[..., Node]] = field(default_factory=dict)
 
     @property

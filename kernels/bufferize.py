@@ -292,7 +292,7 @@ class _Bufferizer:
                 self._add(Launch(params["kernel"], chosen, origin))
             elif primitive is primitives.library_call:
                 self._add(
-                    LibraryCall(params["routine"], operation.layouts, buffers, equation.source)
+                    LibraryCall(params["kernel"], operation.layouts, buffers, equation.source)
                 )
             elif primitive in MATMULS:
                 self._add(_matmul(operation, buffers)._replace(origin=origin))

@@ -153,7 +153,7 @@ class _Fuser:
             return operand, None
         source, layout = strided_source(self.producers, operand)
         if equation.primitive is library_call:
-            readable = equation.params["routine"].reads_layout(number, layout)
+            readable = equation.params["kernel"].reads_layout(number, layout)
         else:
             *batch, rows, columns = operand.type.shape
             nested = None if number else nested_source(self.producers, operand)

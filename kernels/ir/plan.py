@@ -114,7 +114,7 @@ class LibraryKernel(Protocol):
 class LibraryCall(NamedTuple):
     """Run a library kernel. Its results are row-major, and overlap no operand."""
 
-    routine: LibraryKernel
+    kernel: LibraryKernel
     layouts: Sequence[Layout | None]  # of the operands; None for one with fewer than two axes
     buffers: Sequence[Buffer]  # the operands', then the results'
     source: Source

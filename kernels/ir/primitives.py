@@ -64,5 +64,5 @@ kernel_call = _internal(
 
 # A back end's own `plan.LibraryKernel`. Its working memory is a result that nothing reads.
 library_call = _internal(
-    "library_call", lambda *operands, routine, types: types, multiple_results=True
+    "library_call", lambda *operands, kernel, types: types, multiple_results=True
 )

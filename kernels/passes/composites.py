@@ -1,4 +1,4 @@
-"""Replace each composite by the back end's form of it, or else by its decomposition."""
+"""Replace each composite by the back end's custom lowering, or else by its decomposition."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ def _has_composites(program: Program, target: Target) -> bool:
         primitive = equation.primitive
         if (
             primitive.composite
-            or primitive in target.forms
+            or primitive in target.custom_lowerings
             or primitive in target.custom_lowerings_in_loops
         ):
             return True
@@ -30,15 +30,17 @@ class _Expansion(Rewriter):
     def __init__(self, target: Target, in_loop: bool) -> None:
         super().__init__(RuleSet())
         self.target, self.in_loop = target, in_loop
-        self.forms = (
-            {**target.forms, **target.custom_lowerings_in_loops} if in_loop else target.forms
+        self.lowerings = (
+            {**target.custom_lowerings, **target.custom_lowerings_in_loops}
+            if in_loop
+            else target.custom_lowerings
         )
 
     def rewritten(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> Any:
-        form = self.forms.get(primitive)
-        if form and (result := form(*operands, **params)) is not None:
+        lower = self.lowerings.get(primitive)
+        if lower and (result := lower(*operands, **params)) is not None:
             return result
         if primitive.composite and primitive.decompose:
             return primitive.decompose(*operands, **params)

@@ -1,4 +1,4 @@
-"""Pools of memory for results and scratch, so that a steady loop allocates nothing."""
+"""A caching allocator for results and scratch, so that a steady loop allocates nothing."""
 
 import contextlib
 import math
@@ -33,7 +33,7 @@ class Lease:
 
 
 class Bin:
-    """The free blocks of one size. It needs no lock: a list's append and pop are atomic.
+    """The free list of one size class. It needs no lock: a list's append and pop are atomic.
 
     It may hold `room` blocks without asking its pool, so a steady loop does no accounting.
     """

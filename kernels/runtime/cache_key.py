@@ -1,4 +1,4 @@
-"""Texts under which to keep compiled code on disk: equal texts mean equal meanings."""
+"""Cache keys for compiled programs: programs with equal keys compile to the same code."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ from functrace.primitives.indexed import scatter
 from functrace.primitives.matmul import matmul
 from functrace.primitives.reductions import cumulative
 
-# With those that inline, all that compile without calling back into Python.
+# These and the fusible primitives compile without a host call.
 _NATIVE = {
     barrier,
     cond,
@@ -36,8 +36,8 @@ _NATIVE = {
 }
 
 
-class _OpaqueError(Exception):
-    """Part of the program has a meaning that no text can give."""
+class _UncacheableError(Exception):
+    """The program holds something, such as a Python function, that a key cannot describe."""
 
 
 class _Describer:
@@ -57,7 +57,7 @@ class _Describer:
         if dataclasses.is_dataclass(x):
             fields = tuple(getattr(x, field.name) for field in dataclasses.fields(x))
             return f"{type(x).__module__}.{type(x).__name__}{self.value(fields)}"
-        raise _OpaqueError
+        raise _UncacheableError
 
     def program(self, program: Program) -> str:
         names: dict[Atom, str] = {}
@@ -74,18 +74,18 @@ class _Describer:
         lines = [defined(program.inputs)]
         for e in program.equations:
             if e.primitive not in _NATIVE and not can_inline(e):
-                raise _OpaqueError
+                raise _UncacheableError
             params = self.value(tuple(e.params.items())) if e.params else ""
             lines.append(f"{e.primitive.name}({read(e.operands)}){params}{defined(e.results)}")
         return "{" + ";".join([*lines, read(program.outputs)]) + "}"
 
 
 def program_text(program: Program) -> tuple[str, list[ConcreteArray]] | None:
-    """A text that settles a simplified program's code, if there is one, and its constants."""
+    """The cache key of a canonical program, if it can have one, and its constants."""
     describer = _Describer()
     try:
         return describer.program(program), [array for _, array in describer.constants.values()]
-    except _OpaqueError:
+    except _UncacheableError:
         return None
 
 

@@ -69,9 +69,9 @@ def _evict(folder: str) -> None:
             os.unlink(path)
 
 
-def cached(ingredients: list[str], build: Callable[[], bytes]) -> bytes:
-    """`build()`, or its earlier result. `ingredients` must name the compiler and the processor."""
-    name = hashlib.sha256("\0".join(ingredients).encode()).hexdigest()
+def cached(key: list[str], build: Callable[[], bytes]) -> bytes:
+    """`build()`, or its earlier result. `key` must name the compiler and the processor."""
+    name = hashlib.sha256("\0".join(key).encode()).hexdigest()
     contents = _read(name)
     if contents is None:
         contents = build()

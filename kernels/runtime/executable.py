@@ -40,7 +40,7 @@ class Executable:
         self._request = program, signature, self._backend.target(), donated
         _require_types(program, self._request[2], device)
         self.result_types = signature.output_types
-        self.code, self.constants, self.reuses = self._remembered(program) or self._built()
+        self.code, self.constants, self.reuses = self._from_disk_cache(program) or self._built()
         self._results: list[Any] | None = None
 
     @functools.cached_property
@@ -52,8 +52,8 @@ class Executable:
         code = GuardedCode(plan, build, self.device) if config.check_memory else build(plan)
         return code, plan.constants, plan.reuses
 
-    def _remembered(self, program: Program) -> _Parts | None:
-        """By way of the disk cache, where a hit spares all the passes."""
+    def _from_disk_cache(self, program: Program) -> _Parts | None:
+        """A hit skips all the passes. None if the program or the back end cannot be cached."""
         serializer = self._backend.serializer
         if not serializer or config.check_memory or not (described := program_text(program)):
             return None
@@ -74,7 +74,7 @@ class Executable:
             dict(reuses),
         )
 
-    def _get_ready(self) -> list[Any]:
+    def _load_on_device(self) -> list[Any]:
         """What needs the device itself waits for the first call, so compiling does not."""
         pool = self._backend.pool()
         constants = [to_device(x, self.device) for x in self.constants]
@@ -88,7 +88,7 @@ class Executable:
 
     def __call__(self, arguments: Sequence[ConcreteArray]) -> list[ConcreteArray]:
         """The arguments must be on this device, and of the program's input types."""
-        layout = self._get_ready() if self._results is None else self._results
+        layout = self._load_on_device() if self._results is None else self._results
         handles, results, device = [], [], self.device
         for x in arguments:  # plain loops over slots are the quickest way, for few arrays or many
             handles.append(x.known_handle or x.handle)

@@ -1,4 +1,4 @@
-"""Compiling the parts of a program side by side."""
+"""Compiling the parts of a program on several threads."""
 
 import collections
 import contextlib
@@ -11,7 +11,7 @@ from functrace.core.settings import config
 Result = TypeVar("Result")
 
 
-def side_by_side(tasks: Sequence[Callable[[], Result]]) -> list[Result]:
+def run_in_parallel(tasks: Sequence[Callable[[], Result]]) -> list[Result]:
     """The result of each task. The caller works too, and alone if no thread can be started.
 
     `ThreadPoolExecutor` refuses work once Python is exiting, and needs a lock that a fork holds

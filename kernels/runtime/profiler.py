@@ -1,7 +1,7 @@
 """Compiling and timing the steps of a plan one at a time.
 
 Each step runs on the values that it would meet in a real call, so that loops take their real
-number of passes. Effects are left out: to measure a function is not to call it.
+number of iterations. Effects are left out: to measure a function is not to call it.
 """
 
 import dataclasses
@@ -114,7 +114,7 @@ class Stepper:
         return restore
 
     def _time(
-        self, code: Code, buffers: Sequence[Buffer], restore: Callable[[], None], most_runs: int
+        self, code: Code, buffers: Sequence[Buffer], restore: Callable[[], None], max_runs: int
     ) -> float:
         """The least time of a run. Afterwards the buffers are as one run leaves them."""
         addresses = list(map(self._address, buffers))
@@ -131,7 +131,7 @@ class Stepper:
 
         sample(1)  # the first run also loads code, wakes threads and touches new pages
         least, deadline = sample(1), time.perf_counter() + _SECONDS_FOR_SAMPLES
-        runs = most_runs if least < _BRIEF_SECONDS else 1
+        runs = max_runs if least < _BRIEF_SECONDS else 1
         for _ in range(_MAX_SAMPLES):
             if time.perf_counter() < deadline:
                 least = min(least, sample(runs))
@@ -150,8 +150,8 @@ class Stepper:
         restore = self._snapshot(buffer for buffer, written in uses(step) if written)
         for inner in self._next_body(step):
             self._measure_step(inner)
-        most_runs = 1 if bodies_of(step) else _BATCH
-        self.seconds[id(step)] = self._time(*self._compiled(step), restore, most_runs)
+        max_runs = 1 if bodies_of(step) else _BATCH
+        self.seconds[id(step)] = self._time(*self._compiled(step), restore, max_runs)
 
     def measure(self, arguments: Sequence[ConcreteArray]) -> float:
         """Time each step, and return the time of the whole plan. The arguments stay as they are."""

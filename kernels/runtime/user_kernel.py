@@ -67,7 +67,7 @@ def _on_cpu(*operands: Array, call: UserCall) -> list[Array]:
 
 @functools.lru_cache(maxsize=256)
 def _compiled_alone(call: UserCall, device: Device) -> Executable:
-    lower = backend_for(device).target().forms.get(user_kernel, _on_cpu)
+    lower = backend_for(device).target().custom_lowerings.get(user_kernel, _on_cpu)
     program = trace_closed(functools.partial(lower, call=call), call.takes)
     return Executable(program, program, device, frozenset())
 

@@ -60,5 +60,5 @@ def cost_of(step: Step) -> Cost:
         batch, m, n, k = math.prod(step.batch), step.m, step.n, step.k
         most = (batch * size * step.dtype.itemsize for size in (m * k, k * n, m * n))
         return Cost(sum(map(min, most, (b.size for b in step.buffers))), 2 * batch * m * n * k)
-    operations = getattr(step.routine, "operations", 0) if isinstance(step, LibraryCall) else 0
+    operations = getattr(step.kernel, "operations", 0) if isinstance(step, LibraryCall) else 0
     return Cost(sum(buffer.size for buffer in step.buffers), operations)

@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 
 from functrace.core.locks import hold_during_fork, native
 from functrace.kernels.runtime.disk_cache import cached
-from functrace.kernels.runtime.parallel_compile import side_by_side
+from functrace.kernels.runtime.parallel_compile import run_in_parallel
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -91,7 +91,7 @@ def emit_object(text: str) -> bytes:
 def compile_modules(texts: Sequence[str]) -> list[bytes]:
     """The object code of each, from the disk cache or else compiled side by side."""
     compile_one = lambda text: cached(cache_key(text), lambda: emit_object(text))
-    return side_by_side([functools.partial(compile_one, text) for text in texts])
+    return run_in_parallel([functools.partial(compile_one, text) for text in texts])
 
 
 class Library:

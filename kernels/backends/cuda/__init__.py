@@ -1,1 +1,1 @@
-"""The CUDA back end: kernels as CUDA C through NVRTC, products by cuBLAS, a plan as one graph."""
+"""The CUDA back end: kernels as CUDA C through NVRTC, matmuls by cuBLAS, a plan as one graph."""

@@ -8,13 +8,13 @@ from functrace.kernels.backend import Backend, Target
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.library import factorizations
-from functrace.kernels.backends.cuda.library.registry import FORMS
-from functrace.kernels.backends.cuda.library.sorting import argsort_form
-from functrace.kernels.backends.cuda.library.user_kernel import user_kernel_form
+from functrace.kernels.backends.cuda.library.registry import LOWERINGS
+from functrace.kernels.backends.cuda.library.sorting import lower_argsort
+from functrace.kernels.backends.cuda.library.user_kernel import lower_user_kernel
 from functrace.kernels.backends.cuda.memory import pool
 from functrace.kernels.backends.cuda.runtime.runner import CudaCode
 from functrace.kernels.backends.cuda.vendor import cublas
-from functrace.kernels.backends.cuda.vendor.cufft import fft_form
+from functrace.kernels.backends.cuda.vendor.cufft import lower_fft
 from functrace.kernels.runtime.user_kernel import user_kernel
 from functrace.primitives.fft import fft
 from functrace.primitives.reductions import argsort
@@ -24,10 +24,10 @@ _MAX_PLAIN_SUM = 12_000
 
 
 def _chunk_count(rows: int, width: int) -> int:
-    """A chunk is a block. A few for each processor fill the device, and are quick to add up."""
+    """A chunk is a block. A few for each SM fill the device, and are quick to add up."""
     most = 4 * driver.limits().processors
     worthwhile = width <= _MAX_PARTIAL_SUM and rows > most and rows * width > _MAX_PLAIN_SUM
-    # However few the terms, computing each may be a row's work, which needs all the processors.
+    # However few the terms, computing each may be a row's work, which needs all the SMs.
     return min(rows // 4, most) if worthwhile else 0
 
 
@@ -51,12 +51,12 @@ def target() -> Target:
         max_instance_scalars=32,
         max_loop_kernel_slots=MAX_WORDS,  # NVRTC's time grows as their square
         max_streaming_instances=1 << 62,
-        forms={
-            user_kernel: user_kernel_form,
-            argsort: argsort_form,
-            fft: fft_form,
-            **FORMS,
-            **factorizations.FORMS,
+        custom_lowerings={
+            user_kernel: lower_user_kernel,
+            argsort: lower_argsort,
+            fft: lower_fft,
+            **LOWERINGS,
+            **factorizations.LOWERINGS,
         },
     )
 

@@ -29,7 +29,7 @@ _MIN_DRIVER_FOR_SWITCH = 12_080
 
 class Limits(NamedTuple):
     architecture: int  # 90 for compute capability 9.0
-    processors: int
+    processors: int  # streaming multiprocessors (SMs)
     registers: int  # of one block
     shared_bytes: int  # the most that one block can ask for
     memory: int

@@ -44,7 +44,7 @@ _MIN_TASKS = 16
 
 
 @dataclass(frozen=True)
-class _Routine:
+class _Attention:
     """`arrays` names the operands and then the results. Along the queries, the statistics, the bias
     and the mask are padded to whole blocks; and the last two have the keys first."""
 
@@ -74,20 +74,20 @@ class _Routine:
 class _Blocks:
     """What the forward and backward passes share, with the current head and query block."""
 
-    def __init__(self, routine: _Routine, name: str, layouts: Sequence[Layout | None]) -> None:
-        self.routine, self.types, self.f = routine, dict(routine.arrays), task_function(name)
+    def __init__(self, kernel: _Attention, name: str, layouts: Sequence[Layout | None]) -> None:
+        self.kernel, self.types, self.f = kernel, dict(kernel.arrays), task_function(name)
         self.layouts = dict(zip(self.types, layouts))
         self.starts = {x: self.f.word(self.f.arguments[0], n) for n, x in enumerate(self.types, 1)}
         self.batches, self.length, self.heads, self.width = self.types["query"].shape
         _, self.keys, self.key_heads, _ = self.types["key"].shape
         self.dtype = self.types["query"].dtype
         self.element, self.lanes = element_of(self.dtype), 2 * microkernels.lanes_of(self.dtype)
-        self.panel = microkernels.panel_width(self.dtype, routine.queries)
+        self.panel = microkernels.panel_width(self.dtype, kernel.queries)
         self.panel_size = microkernels.panel_size(self.dtype, self.width, self.panel)
-        self.blocks, self.used = ceil_div(self.length, routine.queries), 0
+        self.blocks, self.used = ceil_div(self.length, kernel.queries), 0
         self.batch = self.head = self.top = self.rows = constant(0)
         self.key_rows, self.value_rows = (self.matrix(_KEYS, self.width) for _ in range(2))
-        self.scores = self.matrix(_KEYS, routine.queries)
+        self.scores = self.matrix(_KEYS, kernel.queries)
 
     def reserve(self, count: int) -> Value:
         start, self.used = self.used, self.used + ceil_div(count * self.dtype.itemsize, 64) * 64
@@ -148,13 +148,13 @@ class _Blocks:
         f.loop(0, count, 1, one_row)
 
     def begin_queries(self, batch: Value, head: Value, block: Value) -> None:
-        f, size = self.f, self.routine.queries
+        f, size = self.f, self.kernel.queries
         self.batch, self.head, self.top = batch, head, f.affine((block, size))
         self.rows = f.least(f.binary("sub", self.length, self.top), size)
 
     def transposed(self, name: str) -> Value:
         """The block's rows of an array like the query, as panels of columns."""
-        panels = self.reserve(ceil_div(self.routine.queries, self.panel) * self.panel_size)
+        panels = self.reserve(ceil_div(self.kernel.queries, self.panel) * self.panel_size)
         source, shape = self.of_head(name, self.top, self.head), (self.width, self.rows)
         microkernels.pack(
             self.f, self.dtype, source, shape, panels, self.panel, self.panel_size, transposed=True
@@ -196,7 +196,7 @@ class _Blocks:
         """Add a weighted sum of `rows` to each row of `out`: a key's or a query's, as `by` says."""
         most, length, depth = _KEYS, count, self.rows
         if by == "query":
-            most, length, depth = self.routine.queries, self.rows, count
+            most, length, depth = self.kernel.queries, self.rows, count
         left, panel = (
             self._left(weights, most, depth, by == "query"),
             microkernels.panel_width(self.dtype, self.width),
@@ -211,7 +211,7 @@ class _Blocks:
 
     def for_visible_keys(self, body: Callable[[Value, Value], None]) -> None:
         """`body(first, count)` for each block of keys, once their rows have been copied."""
-        f, options, start, end = self.f, self.routine.options, constant(0), constant(self.keys)
+        f, options, start, end = self.f, self.kernel.options, constant(0), constant(self.keys)
         if options.left is not None:
             start = f.intrinsic("smax", start, f.binary("sub", self.top, options.left))
         if options.right is not None:
@@ -238,7 +238,7 @@ class _Blocks:
 
     def finished(self, first: Value, row: Value, column: Value) -> tuple[Value, Value]:
         """A vector of scaled and biased scores, -inf where hidden, and which ones are not."""
-        f, options, lanes = self.f, self.routine.options, self.lanes
+        f, options, lanes = self.f, self.kernel.options, self.lanes
         key, query = f.binary("add", first, row), f.binary("add", self.top, column)
         x = f.binary(
             "fmul", self.vector(self.at(self.scores, row, column)), self.number(options.scale)
@@ -277,7 +277,7 @@ class _Forward(_Blocks):
         return self.as_tasks((self.batches, self.heads, self.blocks), self._task, 2)
 
     def _task(self, batch: Value, head: Value, block: Value) -> None:
-        f, size = self.f, self.routine.queries
+        f, size = self.f, self.kernel.queries
         self.begin_queries(batch, head, block)
         panels, output, factors = (
             self.transposed("query"),
@@ -333,7 +333,7 @@ class _Forward(_Blocks):
 
 class _Backward(_Blocks):
     def emit(self) -> TaskFunction:
-        return self.as_tasks((self.routine.parts, self.batches, self.key_heads), self._task, 5)
+        return self.as_tasks((self.kernel.parts, self.batches, self.key_heads), self._task, 5)
 
     def _task(self, part: Value, batch: Value, key_head: Value) -> None:
         f, group = self.f, self.heads // self.key_heads
@@ -348,11 +348,11 @@ class _Backward(_Blocks):
             self.begin_queries(batch, f.affine((key_head, group), (member, 1)), block)
             self._pull_back(d_keys, d_values)
 
-        parts = self.routine.parts
+        parts = self.kernel.parts
         f.loop(0, group, 1, lambda n: f.loop(part, self.blocks, parts, lambda k: one_block(n, k)))
 
     def _pull_back(self, d_keys: microkernels.Matrix, d_values: microkernels.Matrix) -> None:
-        f, size = self.f, self.routine.queries
+        f, size = self.f, self.kernel.queries
         query_panels, d_output_panels = self.transposed("query"), self.transposed("d_output")
         queries, d_outputs, d_queries = (self.matrix(size, self.width) for _ in range(3))
         d_scores = self.matrix(_KEYS, size)
@@ -388,7 +388,7 @@ class _Backward(_Blocks):
             f.store(self.at(self.scores, row, column), weight)
             place = self.at(d_scores, row, column)
             change = f.binary("fmul", weight, f.binary("fsub", self.vector(place), term))
-            scaled = f.binary("fmul", change, self.number(self.routine.options.scale))
+            scaled = f.binary("fmul", change, self.number(self.kernel.options.scale))
             f.store(place, f.select(seen, scaled, self.number(0)))
 
         f.loop(0, count, 1, one_row)
@@ -419,8 +419,8 @@ def _call(
         operands[name] = pad_axis(x, x.ndim - 1, 0, -length % size) if by_query else x
     left, right = (x and max(-reach, min(x, reach)) for x in (options.left, options.right))
     arrays = (*((name, x.type) for name, x in operands.items()), *results.items())
-    routine = _Routine(options._replace(left=left, right=right), arrays, size, parts)
-    return library_call(*operands.values(), routine=routine, types=tuple(results.values()))
+    kernel = _Attention(options._replace(left=left, right=right), arrays, size, parts)
+    return library_call(*operands.values(), kernel=kernel, types=tuple(results.values()))
 
 
 def _forward(options: Options, *, query: Array, key: Array, **others: Array) -> Any:
@@ -461,4 +461,4 @@ def _backward(
     return [converted(x, query.dtype) for x in gradients]
 
 
-FORMS: dict[Any, Any] = {attention: by_name(_forward), attention_backward: by_name(_backward)}
+LOWERINGS: dict[Any, Any] = {attention: by_name(_forward), attention_backward: by_name(_backward)}

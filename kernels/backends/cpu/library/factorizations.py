@@ -78,7 +78,7 @@ class _Rows:
 
 
 @dataclass(frozen=True)
-class _Routine:
+class _Factorization:
     """`type` is that of the last operand, and of the first result."""
 
     type: ArrayType
@@ -100,7 +100,7 @@ class _Routine:
 
 
 @dataclass(frozen=True)
-class _Lu(_Routine):
+class _Lu(_Factorization):
     def emit(self, name: str, layouts: Sequence[Layout | None]) -> TaskFunction:
         f, (height, width) = task_function(name), self.type.shape[-2:]
         a, steps = _Rows(f, self.type, width), min(height, width)
@@ -144,7 +144,7 @@ class _Lu(_Routine):
 
 
 @dataclass(frozen=True)
-class _Cholesky(_Routine):
+class _Cholesky(_Factorization):
     """The upper factor, from the upper triangle. If there is none, that triangle is all NaN."""
 
     def emit(self, name: str, layouts: Sequence[Layout | None]) -> TaskFunction:
@@ -177,7 +177,7 @@ class _Cholesky(_Routine):
 
 
 @dataclass(frozen=True)
-class _Substitution(_Routine):
+class _Substitution(_Factorization):
     lower: bool
     unit_diagonal: bool
 
@@ -224,30 +224,30 @@ def _suits(a: Array) -> bool:
     return is_real and min(a.shape[-2:]) > MAX_UNROLLED_STEPS and max(a.shape[-2:]) <= _LONGEST
 
 
-def _lu(a: Array) -> list[Array] | None:
+def _lower_lu(a: Array) -> list[Array] | None:
     types = tuple(linalg.lu.result_types([a.type], {}))
-    return library_call(a, routine=_Lu(types[0]), types=types) if _suits(a) else None
+    return library_call(a, kernel=_Lu(types[0]), types=types) if _suits(a) else None
 
 
-def _cholesky(a: Array) -> Array | None:
+def _lower_cholesky(a: Array) -> Array | None:
     if not _suits(a):
         return None
     type = ArrayType(a.shape, a.dtype)
-    return swap_last(library_call(swap_last(a), routine=_Cholesky(type), types=(type,))[0])
+    return swap_last(library_call(swap_last(a), kernel=_Cholesky(type), types=(type,))[0])
 
 
-def _triangular_solve(
+def _lower_triangular_solve(
     a: Array, b: Array, *, lower: bool, transposed: bool, unit_diagonal: bool
 ) -> Array | None:
     if not _suits(a) or not b.size:
         return None
-    routine = _Substitution(ArrayType(b.shape, b.dtype), lower != transposed, unit_diagonal)
+    kernel = _Substitution(ArrayType(b.shape, b.dtype), lower != transposed, unit_diagonal)
     a = swap_last(a) if transposed else a
-    return library_call(a, b, routine=routine, types=(routine.type,))[0]
+    return library_call(a, b, kernel=kernel, types=(kernel.type,))[0]
 
 
-FORMS: dict[Any, Any] = {
-    linalg.lu: _lu,
-    linalg.cholesky: _cholesky,
-    linalg.triangular_solve: _triangular_solve,
+LOWERINGS: dict[Any, Any] = {
+    linalg.lu: _lower_lu,
+    linalg.cholesky: _lower_cholesky,
+    linalg.triangular_solve: _lower_triangular_solve,
 }

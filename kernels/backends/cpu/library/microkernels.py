@@ -59,7 +59,7 @@ class Matrix(NamedTuple):
     row_stride: Integer
 
 
-def _tile_routine(name: str, dtype: DType, height: int, columns: int) -> Function:
+def _tile_kernel(name: str, dtype: DType, height: int, columns: int) -> Function:
     element, lanes = element_of(dtype), lanes_of(dtype)
     kinds = ("ptr", "ptr", "ptr", "i64", "i64", "i64", "ptr", "i64", "ptr", "i64", "i64", "i64")
     f = Function(name, kinds)
@@ -142,7 +142,7 @@ def packed_width(width: int) -> int:
     return width if width > 8 else 1 << (width - 1).bit_length()
 
 
-def _packing_routine(name: str, dtype: DType, width: int, transposed: int) -> Function:
+def _packing_kernel(name: str, dtype: DType, width: int, transposed: int) -> Function:
     element, span, lanes = element_of(dtype), packed_width(width), lanes_of(dtype)
     f = Function(name, ("ptr", "i64", "i64", "i64", "ptr", "i64"))
     source, stride, depth, columns, target, panel_stride = f.arguments
@@ -212,19 +212,19 @@ def pack(
 _published: set[str] = set()
 
 
-def missing_routines(text: str) -> dict[str, str]:
-    """The LLVM IR of each routine that `text` declares and that is not loaded yet, by its name."""
+def missing_kernels(text: str) -> dict[str, str]:
+    """The LLVM IR of each microkernel that `text` declares and that is not loaded yet, by name."""
     texts = {}
     for name in re.findall(r"^declare void @(functrace_(?:tile|pack)_\w+)", text, re.M):
         if name not in _published and name not in texts:
             _, kind, dtype, *numbers = name.split("_")
-            write = _tile_routine if kind == "tile" else _packing_routine
+            write = _tile_kernel if kind == "tile" else _packing_kernel
             f = write(name, np.dtype(dtype), *map(int, numbers))
             f.do("ret void")
             texts[name] = module_text([f])
     return texts
 
 
-def publish_routine(name: str, code: bytes) -> None:
+def publish_kernel(name: str, code: bytes) -> None:
     Library(code).publish(name)
     _published.add(name)

@@ -112,7 +112,7 @@ class _Selection:
             f.loop(blocks_start, length, _BLOCK, offer_block)
 
 
-def _arg_least(x: Array, *, axis: int, count: int) -> Array | None:
+def _lower_arg_least(x: Array, *, axis: int, count: int) -> Array | None:
     length, size = x.shape[axis], max(x.dtype.itemsize, 4)
     most = _MAX_HEAP[size] if 16 * count > length else _MAX_HEAP[8]
     if not x.size or not MAX_COUNTED_SORT < length < 2**31 or not 1 < count <= most:
@@ -120,13 +120,13 @@ def _arg_least(x: Array, *, axis: int, count: int) -> Array | None:
     keys = ordered_bits(move_axis(x, axis, -1))
     keys = converted(keys, dtypes.uint32) if size == 4 else keys
     places = ArrayType((*keys.shape[:-1], count), dtypes.int32)
-    (found,) = library_call(keys, routine=_Selection(keys.type, count), types=(places,))
+    (found,) = library_call(keys, kernel=_Selection(keys.type, count), types=(places,))
     return move_axis(found, -1, axis)
 
 
-def _argsort(x: Array, *, axis: int, dtype: DType) -> Array | None:
-    places = _arg_least(x, axis=axis, count=x.shape[axis])
+def _lower_argsort(x: Array, *, axis: int, dtype: DType) -> Array | None:
+    places = _lower_arg_least(x, axis=axis, count=x.shape[axis])
     return None if places is None else converted(places, dtype)
 
 
-FORMS: dict[Any, Any] = {arg_least: _arg_least, argsort: _argsort}
+LOWERINGS: dict[Any, Any] = {arg_least: _lower_arg_least, argsort: _lower_argsort}

@@ -69,7 +69,7 @@ def target() -> Target:
         reads_nested=gemm.reads_nested,
         split_k=gemm.split_k,
         panel_width=microkernels.panel_width,
-        forms=attention.FORMS | factorizations.FORMS | sorting.FORMS,
+        custom_lowerings=attention.LOWERINGS | factorizations.LOWERINGS | sorting.LOWERINGS,
         functions=functions,
     )
 
@@ -115,7 +115,7 @@ class _Main:
 
     def _function(self, step: _Work) -> TaskFunction:
         key: Any = step.kernel.text if isinstance(step, Launch) else step._replace(buffers=())
-        key = (step.routine, *step.layouts) if isinstance(step, LibraryCall) else key
+        key = (step.kernel, *step.layouts) if isinstance(step, LibraryCall) else key
         if key not in self.functions:
             number = len(self.functions)
             if isinstance(step, Launch):
@@ -123,7 +123,7 @@ class _Main:
             elif isinstance(step, Matmul):
                 function = gemm.emit_matmul(step, f"product{number}")
             else:
-                function = step.routine.emit(f"routine{number}", step.layouts)  # type: ignore[attr-defined]
+                function = step.kernel.emit(f"routine{number}", step.layouts)  # type: ignore[attr-defined]
             self.functions[key] = function
         return self.functions[key]
 
@@ -258,10 +258,10 @@ class SimdCode:
     def __init__(self, listing: _Listing, library_calls: Sequence[HostCall] = ()) -> None:
         texts, self._is_parallel, scratch_size, table_size = listing
         self.source, self._threads = "\n".join(texts), runtime.pool()
-        routines = microkernels.missing_routines(self.source)
-        objects = compile_modules([*texts, *routines.values()])
-        for name, code in zip(routines, objects[len(texts) :]):
-            microkernels.publish_routine(name, code)
+        missing = microkernels.missing_kernels(self.source)
+        objects = compile_modules([*texts, *missing.values()])
+        for name, code in zip(missing, objects[len(texts) :]):
+            microkernels.publish_kernel(name, code)
         provide_maths(self.source)
         self._library = Library(*objects[: len(texts)])
         self._entry = _Entry(self._library.address("main"))

@@ -13,10 +13,10 @@ from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.prelude import PRELUDE, SUPPORT
 from functrace.kernels.backends.cuda.codegen.printer import emit
 from functrace.kernels.backends.cuda.codegen.schedule import map_in_order, map_kernel
-from functrace.kernels.backends.cuda.routines import SourceLaunch
+from functrace.kernels.backends.cuda.parts import SourceLaunch
 from functrace.kernels.ir.loop import Kernel
 from functrace.kernels.runtime import disk_cache
-from functrace.kernels.runtime.parallel_compile import side_by_side
+from functrace.kernels.runtime.parallel_compile import run_in_parallel
 
 # Starting NVRTC costs about as much as compiling this many characters of kernels.
 _MIN_BATCH = 2000
@@ -134,7 +134,7 @@ def compile_functions(functions: Iterable[Function], launches: Iterable[SourceLa
 
     new = {_key(launch): launch for launch in launches if _key(launch) not in _hand_written}
     tasks = [functools.partial(build_hand_written, launch) for launch in new.values()]
-    side_by_side([*tasks, *(functools.partial(build, share) for share in shares)])
+    run_in_parallel([*tasks, *(functools.partial(build, share) for share in shares)])
 
 
 @functools.cache

@@ -268,8 +268,8 @@ class _Scheduler:
         wanted = max(self.min_threads / running, main.extent / _MAX_SERIAL_SUM)
         if (gain < 0 or self.is_broadcast(main)) and widest_sum <= WARP:
             mapping.interleaved = True
-            side_by_side = min(8, _power_of_two(self.points))
-            most = min(MAX_GROUP // side_by_side, _power_of_two(main.extent / 4))
+            run_in_parallel = min(8, _power_of_two(self.points))
+            most = min(MAX_GROUP // run_in_parallel, _power_of_two(main.extent / 4))
         else:
             vectors = main.extent // self.loop_width(main)
             most = min(MAX_GROUP, _power_of_two(vectors))
@@ -339,8 +339,8 @@ class _Scheduler:
         threads, chunks = mapping.groups * mapping.group_size, self.kernel.chunks
         # Small blocks let a small grid reach more of the multiprocessors.
         block = min(BLOCK, _power_of_two(threads / (chunks or 2 * self.limits.processors)))
-        side_by_side = min(8, _power_of_two(mapping.groups)) if mapping.interleaved else 1
-        mapping.block = max(block, WARP, mapping.group_size * side_by_side)
+        run_in_parallel = min(8, _power_of_two(mapping.groups)) if mapping.interleaved else 1
+        mapping.block = max(block, WARP, mapping.group_size * run_in_parallel)
         mapping.blocks = chunks or ceil_div(mapping.groups, mapping.groups_per_block)
         mapping.persistent = bool(chunks)
         is_large, is_tiled = threads >= 8 * self.min_threads, len(mapping.digits) != len(self.grid)

@@ -11,7 +11,7 @@ from functrace.core.settings import config
 from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.library import tensor_cores
-from functrace.kernels.backends.cuda.library.tensor_cores import EDGE, TiledKernel, Tiling, View
+from functrace.kernels.backends.cuda.library.tensor_cores import TILE, TiledKernel, Tiling, View
 from functrace.kernels.ir.plan import Layout
 from functrace.primitives import movement
 from functrace.primitives.attention_blocks import Options
@@ -19,30 +19,34 @@ from functrace.primitives.movement import reshaped, slice_axis
 from functrace.primitives.pointwise import converted
 
 _BY_ELEMENT = frozenset(["bias", "mask", "lengths", "shift", "logsum", "d_logsum", "d_bias"])
-_LONGEST = 1 << 29  # sums of positions stay within an int32
+_MAX_LENGTH = 1 << 29  # sums of positions stay within an int32
 _SECTION_BYTES = 16 << 20  # of the tiles that stream past blocks that run together
 _STATISTICS = 3  # floats that the keys' kernel needs for each query
 
-# For each kernel: the tiles that a team owns, its results, and the squares of scores that it holds.
+# For each kernel: the tiles that a warpgroup owns, its results, and its squares of scores.
 _NEEDS = {"forward": (1, 1, 1), "query_gradient": (2, 1, 2), "key_gradient": (2, 2, 2)}
 
 
 def _tiling(kind: str, length: int, query: Array) -> Tiling | None:
-    """For a kernel whose teams share `length` queries or keys."""
+    """For a kernel whose warpgroups share `length` queries or keys."""
     owned, results, scores = _NEEDS[kind]
-    across = ceil_div(query.shape[3], EDGE)
-    tile_bytes = across * EDGE * EDGE * query.dtype.itemsize
+    across = ceil_div(query.shape[3], TILE)
+    tile_bytes = across * TILE * TILE * query.dtype.itemsize
     squares = max(n for n in range(1, 4 // results + 1) if across % n == 0)
-    stage_bytes = 2 * tile_bytes + (kind == "key_gradient") * _STATISTICS * EDGE * 4
+    stage_bytes = 2 * tile_bytes + (kind == "key_gradient") * _STATISTICS * TILE * 4
     registers = max(
         32 * (results * squares + scores + (1 if query.dtype in dtypes.HALF else 2)), 128
     )
     return tensor_cores.best_fit(
         [
             Tiling(
-                teams, 2, squares, teams * owned * tile_bytes + 2 * stage_bytes, min(registers, 256)
+                warpgroups,
+                2,
+                squares,
+                warpgroups * owned * tile_bytes + 2 * stage_bytes,
+                min(registers, 256),
             )
-            for teams in ([1, 2] if length > EDGE else [1])
+            for warpgroups in ([1, 2] if length > TILE else [1])
         ]
     )
 
@@ -78,14 +82,16 @@ def _kernel(
     pairs = batch * heads
     room = max(_SECTION_BYTES * pairs // (2 * streamed.size * own.dtype.itemsize), 1)
     section = max(n for n in range(1, min(room, pairs, 1024) + 1) if pairs % n == 0)
-    blocks = pairs * ceil_div(length, EDGE * tiling.teams) * ceil_div(width, EDGE * tiling.squares)
+    blocks = (
+        pairs * ceil_div(length, TILE * tiling.warpgroups) * ceil_div(width, TILE * tiling.squares)
+    )
     macros = {**_macros(options, given), "SECTION": section, "HAS_D_BIAS": bias_gradient}
     name = f"attention_{kind}"
     return tensor_cores.tiled_kernel(name, blocks, tiling, own.dtype, options.precision, macros)
 
 
 def _suits(options: Options, query: Array, key: Array) -> bool:
-    sizes_fit = query.size and key.size and max(query.shape[1], key.shape[1]) < _LONGEST
+    sizes_fit = query.size and key.size and max(query.shape[1], key.shape[1]) < _MAX_LENGTH
     return bool(
         sizes_fit and math.isfinite(options.scale) and tensor_cores.has_tensor_cores(query.dtype)
     )
@@ -93,7 +99,7 @@ def _suits(options: Options, query: Array, key: Array) -> bool:
 
 def _prepared(given: Mapping[str, Array]) -> dict[str, Array]:
     ready = {
-        name: x if name in _BY_ELEMENT else tensor_cores.whole_chunks(x)
+        name: x if name in _BY_ELEMENT else tensor_cores.padded_to_vectors(x)
         for name, x in given.items()
     }
     if "bias" in given and given["bias"].dtype not in dtypes.HALF:
@@ -109,7 +115,7 @@ def forward(options: Options, **given: Array) -> list[Array] | None:
     kernel = _kernel("forward", options, operands)
     if kernel is None:
         return None
-    is_idle = queries <= EDGE // 4 and kernel.blocks < driver.limits().processors
+    is_idle = queries <= TILE // 4 and kernel.blocks < driver.limits().processors
     if is_idle and given["query"].dtype == dtypes.float32:  # a few slow tiles, mostly of padding
         return None
     per_row = ArrayType((batch, heads, queries), dtypes.float32)
@@ -120,7 +126,7 @@ def forward(options: Options, **given: Array) -> list[Array] | None:
     return [slice_axis(output, 3, 0, width), *statistics]
 
 
-def _side_by_side(inputs: Mapping[str, Array]) -> list[View]:
+def _joined_views(inputs: Mapping[str, Array]) -> list[View]:
     """If the inputs were split from one projection, their gradients are about to be joined again.
     These views write them so at once."""
     flat = [produced_by(x, movement.reshape) for x in inputs.values()]
@@ -156,14 +162,14 @@ def backward(options: Options, *, bias_gradient: bool, **given: Array) -> list[A
     if for_queries is None or for_keys is None:
         return None
     inputs = {f"d_{name}": operands[name] for name in ("query", "key", "value")}
-    views = _side_by_side(inputs)
+    views = _joined_views(inputs)
     results = {name: x.type for name, x in inputs.items()}
     if views:
         shape = (batch, queries, views[0].layout.batch_strides[1])
         results = {"gradients": ArrayType(shape, given["query"].dtype)}
     if bias_gradient:
         results["d_bias"] = ArrayType(given["bias"].shape, dtypes.float32)
-    tiles = (batch, heads, ceil_div(queries, EDGE), _STATISTICS * EDGE)
+    tiles = (batch, heads, ceil_div(queries, TILE), _STATISTICS * TILE)
     results["statistics"] = ArrayType(tiles, dtypes.float32)
     *found, _ = tensor_cores.run_tiled(
         [for_queries, for_keys], operands, results, _BY_ELEMENT, views

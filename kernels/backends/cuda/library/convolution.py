@@ -1,4 +1,4 @@
-"""Convolution and its kernel gradient by our own tiled kernels, which store no matrix of patches.
+"""Convolution and its kernel gradient as implicit GEMMs, which materialize no matrix of patches.
 
 See `sources/convolution.cuh`.
 """
@@ -12,7 +12,7 @@ from functrace.core.rewriting import produced_by
 from functrace.core.types import ArrayType, Shape, ceil_div
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.library import tensor_cores
-from functrace.kernels.backends.cuda.library.tensor_cores import EDGE, Tiling
+from functrace.kernels.backends.cuda.library.tensor_cores import TILE, Tiling
 from functrace.primitives import movement
 from functrace.primitives.movement import Axes, move_axis, reshaped, slice_axis
 from functrace.primitives.pointwise import bitcast, converted, ne, select
@@ -79,7 +79,9 @@ def described(x: Array, window: Shape, features: int, **params: Any) -> Convolut
 
 def _grouped_chunks(x: Array, groups: int) -> Array:
     """`x`, with zeros that make each group along its last axis a multiple of 16 bytes."""
-    split = tensor_cores.whole_chunks(reshaped(x, (*x.shape[:-1], groups, x.shape[-1] // groups)))
+    split = tensor_cores.padded_to_vectors(
+        reshaped(x, (*x.shape[:-1], groups, x.shape[-1] // groups))
+    )
     return reshaped(split, (*x.shape[:-1], groups * split.shape[-1]))
 
 
@@ -134,32 +136,32 @@ def _rounded(x: Array, precision: str) -> Array:
 
 
 def _squares(job: Convolution) -> int:
-    return 2 if ceil_div(job.features, EDGE) % 2 == 0 else 1
+    return 2 if ceil_div(job.features, TILE) % 2 == 0 else 1
 
 
 def _tiling(job: Convolution, rows: int, stages: int, tile_bytes: int) -> Tiling | None:
     """For a result with this many rows. Larger blocks read each tile fewer times."""
     squares = _squares(job)
-    registers = 48 * squares + (
-        32 if tensor_cores.has_team_products(job.x.dtype, job.precision) else 64
-    )
+    registers = 48 * squares + (32 if tensor_cores.has_wgmma(job.x.dtype, job.precision) else 64)
     return tensor_cores.best_fit(
         [
-            Tiling(teams, stages, squares, stages * (teams + squares) * tile_bytes, registers)
-            for teams in (2, 3, 1)
-            if teams <= ceil_div(rows, EDGE)
+            Tiling(
+                warpgroups, stages, squares, stages * (warpgroups + squares) * tile_bytes, registers
+            )
+            for warpgroups in (2, 3, 1)
+            if warpgroups <= ceil_div(rows, TILE)
         ]
     )
 
 
 def _blocks(job: Convolution, rows: int, tiling: Tiling) -> int:
-    across = ceil_div(job.features, EDGE * tiling.squares)
-    return job.groups * across * ceil_div(rows, EDGE * tiling.teams)
+    across = ceil_div(job.features, TILE * tiling.squares)
+    return job.groups * across * ceil_div(rows, TILE * tiling.warpgroups)
 
 
 def forward(job: Convolution, w: Array) -> Array | None:
     is_shallow = job.depth * w.dtype.itemsize <= 2 * _PANEL_WIDTH
-    tiling = _tiling(job, job.rows, 2 if is_shallow else 5 - _squares(job), EDGE * _PANEL_WIDTH)
+    tiling = _tiling(job, job.rows, 2 if is_shallow else 5 - _squares(job), TILE * _PANEL_WIDTH)
     if tiling is None:
         return None
     blocks, dtype = _blocks(job, job.rows, tiling), w.dtype
@@ -176,20 +178,20 @@ def forward(job: Convolution, w: Array) -> Array | None:
 
 
 def kernel_gradient(job: Convolution, y: Array) -> Array | None:
-    tiling = _tiling(job, job.depth, 2, EDGE * EDGE * y.dtype.itemsize)
+    tiling = _tiling(job, job.depth, 2, TILE * TILE * y.dtype.itemsize)
     if tiling is None:
         return None
     blocks, room = _blocks(job, job.depth, tiling), driver.limits().processors * tiling.resident
-    shares = max(min(room // blocks, job.rows // (EDGE * _MIN_STEPS)), 1)
-    macros, name = _macros(job) | {"SHARES": shares}, "convolution_kernel_gradient"
+    split_k = max(min(room // blocks, job.rows // (TILE * _MIN_STEPS)), 1)
+    macros, name = _macros(job) | {"SHARES": split_k}, "convolution_kernel_gradient"
     kernel = tensor_cores.tiled_kernel(
-        name, blocks * shares, tiling, y.dtype, job.precision, macros
+        name, blocks * split_k, tiling, y.dtype, job.precision, macros
     )
     operands = {
         "input": reshaped(_rounded(job.x, job.precision), (job.x.size,)),
         "output": reshaped(_rounded(y, job.precision), (job.rows, job.groups, job.features)),
     }
-    results = {"partial": ArrayType((shares, job.depth, job.groups, job.features), dtypes.float32)}
+    results = {"partial": ArrayType((split_k, job.depth, job.groups, job.features), dtypes.float32)}
     (partial,) = tensor_cores.run_tiled([kernel], operands, results)
     w = converted(sum_over(partial, [0]), y.dtype)
     return reshaped(w, (*job.window, job.channels, y.shape[-1]))

@@ -1,7 +1,7 @@
 """Attention and convolution by cuDNN, where its Python front end is installed.
 
 Each function returns None if cuDNN is absent, turned off, or has no plan for the problem. Plans are
-made during compilation, since the size of their working memory is part of ours.
+made during compilation, since the size of their workspace is part of ours.
 """
 
 import functools
@@ -21,8 +21,8 @@ from functrace.core.settings import config
 from functrace.core.types import ArrayType, row_major_strides
 from functrace.kernels.backends.cuda.library import tensor_cores
 from functrace.kernels.backends.cuda.library.convolution import Convolution
+from functrace.kernels.backends.cuda.parts import Capture, CudaKernel, Queue
 from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
-from functrace.kernels.backends.cuda.routines import Capture, Queue
 from functrace.kernels.backends.cuda.scope import on_gpu
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call
@@ -133,7 +133,7 @@ def _plan(operation: _Operation) -> _Plan | None:
 
 
 @dataclass(frozen=True)
-class _Routine:
+class _CudnnKernel(CudaKernel):
     operation: _Operation
     workspace: int
 
@@ -142,7 +142,7 @@ class _Routine:
 
     def _on(self, layouts: Sequence[Layout | None]) -> _Operation:
         old = self.operation
-        operands = [_as_it_lies(x, layout) for x, layout in zip(old.operands, layouts)]
+        operands = [_with_layout(x, layout) for x, layout in zip(old.operands, layouts)]
         return _Operation(old.method, old.params, tuple(operands), old.results)
 
     def reads_layout(self, position: int, layout: Layout) -> bool:
@@ -151,7 +151,7 @@ class _Routine:
         strides = [s for s, length in zip(layout.strides, x.type.shape) if length > 1]
         in_order = strides == sorted(strides, reverse=True) and all(strides)
         is_sliced = self.operation.method.startswith("sdpa") and position < 3
-        return is_sliced and in_order and tensor_cores.lies_in_chunks(x.type, layout)
+        return is_sliced and in_order and tensor_cores.is_vectorizable(x.type, layout)
 
     def parts(self, layouts: Sequence[Layout | None]) -> list[Capture]:
         operation = self._on(layouts)
@@ -171,7 +171,7 @@ class _Routine:
         return [Capture(prepare)]
 
 
-def _as_it_lies(x: _Tensor, layout: Layout | None) -> _Tensor:
+def _with_layout(x: _Tensor, layout: Layout | None) -> _Tensor:
     """An axis of length 1 gets the stride that it would have if packed against the next."""
     if layout is None:
         return x
@@ -184,11 +184,11 @@ def _as_it_lies(x: _Tensor, layout: Layout | None) -> _Tensor:
 
 
 def _is_wanted() -> bool:
-    """Where our kernels have team products they match it, and are ready seconds sooner."""
+    """Where our kernels can use `wgmma` they match it, and are ready seconds sooner."""
     if config.deterministic:  # its gradients add in no fixed order
         return False
     if config.cudnn is None:
-        return not tensor_cores.has_team_products(dtypes.float16, "float32")
+        return not tensor_cores.has_wgmma(dtypes.float16, "float32")
     return bool(config.cudnn)
 
 
@@ -209,8 +209,8 @@ def _run(
     if plan is None:
         return None
     workspace = ArrayType((max(plan.workspace, 1),), dtypes.uint8)
-    routine = _Routine(operation, plan.workspace)
-    return library_call(*operands, routine=routine, types=(*results, workspace))[:-1]
+    kernel = _CudnnKernel(operation, plan.workspace)
+    return library_call(*operands, kernel=kernel, types=(*results, workspace))[:-1]
 
 
 def _attention_order(type: ArrayType) -> tuple[int, ...]:
@@ -221,7 +221,7 @@ def _attention_params(options: Options, query: Array, key: Array, others: Any) -
     """Only plain and causal attention go to cuDNN. Every query then sees some key."""
     is_plain = not others and options.left is None and options.right in (None, 0)
     suits = query.dtype in dtypes.HALF and query.shape[3] % 8 == 0 and 0 < options.scale < math.inf
-    if not is_plain or not suits or min(query.shape[1], key.shape[1]) < tensor_cores.EDGE:
+    if not is_plain or not suits or min(query.shape[1], key.shape[1]) < tensor_cores.TILE:
         return None
     return {"attn_scale": options.scale, "use_causal_mask": options.right == 0}
 

@@ -1,7 +1,7 @@
-"""The CUDA forms of factorizations and triangular solves, all of which can be part of a graph.
+"""Custom lowerings of factorizations and triangular solves, all of which can be part of a graph.
 
-The smallest matrices decompose, and so fuse. Others get a block each, unless they are so large and
-so few that a library, which spreads one matrix over the device, would finish sooner.
+The smallest matrices decompose, and so fuse. Others get a thread block each, unless they are so
+large and so few that a vendor library, which spreads one matrix over the device, would be quicker.
 """
 
 import math
@@ -16,7 +16,7 @@ from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.expressions import c_type
 from functrace.kernels.backends.cuda.codegen.schedule import WARP
-from functrace.kernels.backends.cuda.routines import SourceLaunch, defining, source_file
+from functrace.kernels.backends.cuda.parts import CudaKernel, SourceLaunch, defining, source_file
 from functrace.kernels.backends.cuda.vendor import cusolver
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call
@@ -54,7 +54,7 @@ def _shared_bytes(shape: Sequence[int], dtype: DType) -> int:
 
 
 @dataclass(frozen=True)
-class _ByBlocks:
+class _ByBlocks(CudaKernel):
     """The kernel `name`, whose blocks each work on a matrix of `shape` (see matrices.cuh)."""
 
     name: str
@@ -64,9 +64,6 @@ class _ByBlocks:
     warps: int
     buffer_count: int
     macros: tuple[tuple[str, int], ...]
-
-    def reads_layout(self, position: int, layout: Layout) -> bool:
-        return False
 
     def parts(self, layouts: Sequence[Layout | None]) -> list[SourceLaunch]:
         shared = _shared_bytes(self.shape, self.dtype)
@@ -93,7 +90,7 @@ def _count(a: Array) -> int:
 
 
 def _warps(a: Array, rows: int) -> int:
-    """A warp to a row is quickest for one matrix. With many, more of them fit a processor."""
+    """A warp to a row is quickest for one matrix. With many, fewer warps raise occupancy."""
     crowded = _count(a) > 4 * driver.limits().processors
     return min(1 << (ceil_div(rows, 8 if crowded else 1) - 1).bit_length(), 32)
 
@@ -111,8 +108,8 @@ def _by_blocks(
     a, buffer_count = operands[0], len(operands) + len(types)
     shape, warps = shape or (a.shape[-2], a.shape[-1]), warps or _warps(a, a.shape[-2])
     numbers = tuple((key.upper(), value) for key, value in macros.items())
-    routine = _ByBlocks(name, a.dtype, shape, _count(a) * shares, warps, buffer_count, numbers)
-    return library_call(*operands, routine=routine, types=tuple(types))
+    kernel = _ByBlocks(name, a.dtype, shape, _count(a) * shares, warps, buffer_count, numbers)
+    return library_call(*operands, kernel=kernel, types=tuple(types))
 
 
 def _suits_blocks(name: str, a: Array, updates: int, shares: int = 1) -> bool:
@@ -127,7 +124,7 @@ def _fuses(a: Array) -> bool:
     return math.prod(a.shape[-2:]) <= _MAX_FUSED_ELEMENTS or not a.size
 
 
-def _cholesky(a: Array) -> Array | None:
+def _lower_cholesky(a: Array) -> Array | None:
     if _fuses(a):
         return None
     if not _suits_blocks("cholesky", a, a.shape[-1] ** 3):
@@ -135,7 +132,7 @@ def _cholesky(a: Array) -> Array | None:
     return _by_blocks("cholesky", [a], [ArrayType(a.shape, a.dtype)])[0]
 
 
-def _lu(a: Array) -> list[Array] | None:
+def _lower_lu(a: Array) -> list[Array] | None:
     if _fuses(a):
         return None
     if not _suits_blocks("lu", a, math.prod(a.shape[-2:]) * min(a.shape[-2:])):
@@ -143,7 +140,7 @@ def _lu(a: Array) -> list[Array] | None:
     return _by_blocks("lu", [a], linalg.lu.result_types([a.type], {}))
 
 
-def _qr(a: Array, *, full: bool) -> list[Array] | None:
+def _lower_qr(a: Array, *, full: bool) -> list[Array] | None:
     if _fuses(a):
         return None
     height, width = a.shape[-2:]
@@ -157,7 +154,7 @@ def _qr(a: Array, *, full: bool) -> list[Array] | None:
     return [swap_last(q), upper_part(corner(swap_last(factors), inner, width))]
 
 
-def _triangular_solve(a: Array, b: Array, **params: bool) -> Array | None:
+def _lower_triangular_solve(a: Array, b: Array, **params: bool) -> Array | None:
     if not b.size:
         return None
     if _fuses(a) and (x := small_matrices.triangular_solve(a, b, **params)) is not None:
@@ -190,7 +187,7 @@ def _jacobi(a: Array, *, vectors: bool, one_sided: bool) -> list[Array]:
     )
 
 
-def _eigh(a: Array, *, vectors: bool) -> list[Array] | None:
+def _lower_eigh(a: Array, *, vectors: bool) -> list[Array] | None:
     if not _jacobi_shape(a, vectors):
         return None
     return settled_eigh(_jacobi(a, vectors=vectors, one_sided=False))
@@ -209,7 +206,7 @@ def _svd_of_tall(a: Array, vectors: bool, full: bool) -> list[Array]:
     return [values, where(as_row(values[..., :1]) >= 0, u, math.nan), adjoint(v)]
 
 
-def _svd(a: Array, *, vectors: bool, full: bool) -> list[Array] | None:
+def _lower_svd(a: Array, *, vectors: bool, full: bool) -> list[Array] | None:
     if not _jacobi_shape(a, vectors):
         return None
     if a.shape[-2] >= a.shape[-1]:
@@ -218,11 +215,11 @@ def _svd(a: Array, *, vectors: bool, full: bool) -> list[Array] | None:
     return settled_svd([values, *map(adjoint, bases[::-1])])
 
 
-FORMS: dict[Any, Any] = {
-    linalg.cholesky: _cholesky,
-    linalg.lu: _lu,
-    linalg.qr: _qr,
-    linalg.triangular_solve: _triangular_solve,
-    spectral.eigh: _eigh,
-    spectral.svd: _svd,
+LOWERINGS: dict[Any, Any] = {
+    linalg.cholesky: _lower_cholesky,
+    linalg.lu: _lower_lu,
+    linalg.qr: _lower_qr,
+    linalg.triangular_solve: _lower_triangular_solve,
+    spectral.eigh: _lower_eigh,
+    spectral.svd: _lower_svd,
 }

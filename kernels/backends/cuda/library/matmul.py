@@ -1,6 +1,6 @@
-"""Small matrix products as kernels of our own, which also run the pointwise work that follows.
+"""Small matmuls as kernels of our own, with the pointwise work that follows as a fused epilogue.
 
-cuBLAS is hard to beat on a large product. A small one takes it two launches, its result another,
+cuBLAS is hard to beat on a large matmul. A small one takes it two launches, its result another,
 and its moving operands a copy each; all of which take longer than the arithmetic.
 """
 
@@ -17,17 +17,17 @@ from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.expressions import c_type
 from functrace.kernels.backends.cuda.codegen.printer import emit_point, pointer
 from functrace.kernels.backends.cuda.codegen.schedule import WARP, Digit, Mapping
-from functrace.kernels.backends.cuda.routines import SourceLaunch, defining, source_file
+from functrace.kernels.backends.cuda.parts import CudaKernel, SourceLaunch, defining, source_file
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.ir.loop import Kernel, Slot, work_of
 from functrace.kernels.ir.plan import Layout, Matmul
 
 _STEP = 16  # as in product.cu
 _MAX_SHARED_BYTES = 48 << 10
-# The most multiplications that one processor may get, by the kind of arithmetic.
+# The most multiplications that one SM may get, by the kind of arithmetic.
 _MAX_WORK = {"tensorfloat32": 1 << 20, "float32": 300_000, "half": 1 << 19}
 _THIN = 64  # if two lengths are this short, tensor cores wait for memory at any size
-_MAX_DEPTH = 2048  # beyond it, cuBLAS does better by spreading the terms over blocks
+_MAX_K = 2048  # beyond it, cuBLAS does better by split-K over blocks
 
 
 class Tiling(NamedTuple):
@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
     columns: int
     row_warps: int
     column_warps: int
-    depth_warps: int
+    split_k: int
 
     @property
     def height(self) -> int:
@@ -49,7 +49,7 @@ class Tiling(NamedTuple):
 
     @property
     def warps(self) -> int:
-        return self.row_warps * self.column_warps * self.depth_warps
+        return self.row_warps * self.column_warps * self.split_k
 
     def blocks(self, step: Matmul) -> int:
         tiles = ceil_div(step.m, self.height) * ceil_div(step.n, self.breadth)
@@ -67,7 +67,7 @@ def is_small(step: Matmul) -> bool:
     is_thin = arithmetic == "tensorfloat32" and sorted([step.m, step.n, step.k])[1] <= _THIN
     return (
         step.dtype != dtypes.float64
-        and step.k <= _MAX_DEPTH
+        and step.k <= _MAX_K
         and (is_thin or work <= _MAX_WORK[arithmetic] * driver.limits().processors)
         and all(buffer.size < 2**31 for buffer in step.buffers)
     )
@@ -76,24 +76,24 @@ def is_small(step: Matmul) -> bool:
 def tilings(step: Matmul) -> Iterator[Tiling]:
     for shape in itertools.product((2, 4), (1, 2, 4), (1, 2, 4), (1, 2), (1, 2, 4, 8, 16)):
         tiling = Tiling(*shape)
-        shared = 4 * tiling.depth_warps * tiling.height * (tiling.breadth + 4)
+        shared = 4 * tiling.split_k * tiling.height * (tiling.breadth + 4)
         if step.k <= 2 * _STEP:  # the operands may be staged
             shared += 4 * (tiling.height + tiling.breadth) * (2 * _STEP + 4)
-        idle = tiling.depth_warps // 2 * _STEP >= step.k
+        idle = tiling.split_k // 2 * _STEP >= step.k
         if 4 <= tiling.warps <= 16 and shared <= _MAX_SHARED_BYTES and not idle:
             yield tiling
 
 
 def _cycles(step: Matmul, finishing: int, tiling: Tiling) -> float:
-    """A rough model of one processor's time, where each element needs `finishing` operations."""
+    """A rough model of one SM's time, where each element needs `finishing` operations."""
     blocks = ceil_div(tiling.blocks(step), driver.limits().processors)
-    turns, area = ceil_div(step.k, _STEP * tiling.depth_warps), tiling.height * tiling.breadth
+    iterations, area = ceil_div(step.k, _STEP * tiling.split_k), tiling.height * tiling.breadth
     from_l2 = (min(tiling.height, step.m) + min(tiling.breadth, step.n)) * step.k / 12
     loading, latency = 8 * (tiling.rows + tiling.columns), 250
     if _arithmetic(step) == "float32":
         loading, latency = 16 * (tiling.rows + 2 * tiling.columns), 1000
-    busy = max(from_l2, tiling.warps * turns * loading) + tiling.depth_warps * area / 8
-    waiting = 600 + latency * turns + 4 * finishing * area / (WARP * tiling.warps)
+    busy = max(from_l2, tiling.warps * iterations * loading) + tiling.split_k * area / 8
+    waiting = 600 + latency * iterations + 4 * finishing * area / (WARP * tiling.warps)
     registers = 32 + 4 * tiling.rows * tiling.columns + 4 * (tiling.rows + tiling.columns)
     at_once = max(driver.limits().registers // (WARP * tiling.warps * registers), 1)
     return blocks * busy + ceil_div(blocks, at_once) * waiting
@@ -104,7 +104,7 @@ def best_tiling(step: Matmul, finishing: int) -> Tiling:
 
 
 class Epilogue(NamedTuple):
-    """A kernel with a grid point for each element of a product, which it loads from slot `given`.
+    """A kernel with a grid point for each element of a matmul, which it loads from slot `given`.
     `places` has the position of each slot's buffer, and `overwritten` is as for `emit`."""
 
     kernel: Kernel
@@ -114,8 +114,8 @@ class Epilogue(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class SmallProduct:
-    """The routine. Its first buffers are the product's operands. It stores the product itself only
+class SmallMatmul(CudaKernel):
+    """Its first buffers are the matmul's operands. It writes the matmul's own result only
     if `result` gives that buffer's position."""
 
     step: Matmul
@@ -170,7 +170,8 @@ class SmallProduct:
 
 def _macros(step: Matmul, tiling: Tiling) -> dict[str, object]:
     on_tensor_cores, half = _arithmetic(step) != "float32", step.dtype in dtypes.HALF
-    macros: dict[str, object] = {name.upper(): x for name, x in tiling._asdict().items()}
+    names = "ROWS", "COLUMNS", "ROW_WARPS", "COLUMN_WARPS", "DEPTH_WARPS"
+    macros: dict[str, object] = dict(zip(names, tiling, strict=True))
     macros |= {
         "Element": c_type(step.dtype),
         "M": step.m,

@@ -1,4 +1,4 @@
-"""The CUDA forms of attention and convolution: cuDNN's if it has one, or else our own kernels."""
+"""Custom lowerings of attention and convolution: to cuDNN if it can, or else to our kernels."""
 
 from typing import Any
 
@@ -11,19 +11,19 @@ from functrace.primitives.convolution import conv, conv_kernel_gradient
 from functrace.primitives.movement import pad_axis, slice_axis
 
 
-def _first_of(*forms: Any) -> Any:
-    def form(*operands: Any, **params: Any) -> Any:
-        results = (each(*operands, **params) for each in forms)
+def _first_of(*lowerings: Any) -> Any:
+    def lower(*operands: Any, **params: Any) -> Any:
+        results = (each(*operands, **params) for each in lowerings)
         return next((result for result in results if result is not None), None)
 
-    return form
+    return lower
 
 
 _convolve = _first_of(cudnn.convolution_forward, convolution.forward)
 _correlate = _first_of(cudnn.convolution_kernel_gradient, convolution.kernel_gradient)
 
 
-def _conv(x: Array, w: Array, **params: Any) -> Array | None:
+def _lower_conv(x: Array, w: Array, **params: Any) -> Array | None:
     job = convolution.described(x, w.shape[:-2], w.shape[-1], **params)
     if job is None:
         return None
@@ -32,7 +32,9 @@ def _conv(x: Array, w: Array, **params: Any) -> Array | None:
     return None if y is None else convolution.own_features(job, y)
 
 
-def _conv_kernel_gradient(x: Array, y: Array, *, window: Shape, **params: Any) -> Array | None:
+def _lower_conv_kernel_gradient(
+    x: Array, y: Array, *, window: Shape, **params: Any
+) -> Array | None:
     job = convolution.described(x, window, y.shape[-1], **params)
     w = job and _correlate(*convolution.in_chunks(job, y))
     if job is None or w is None:
@@ -40,11 +42,11 @@ def _conv_kernel_gradient(x: Array, y: Array, *, window: Shape, **params: Any) -
     return convolution.own_features(job, slice_axis(w, w.ndim - 2, 0, job.channels))
 
 
-FORMS: dict[Any, Any] = {
+LOWERINGS: dict[Any, Any] = {
     attention_primitives.attention: by_name(_first_of(cudnn.attention_forward, attention.forward)),
     attention_primitives.attention_backward: by_name(
         _first_of(cudnn.attention_backward, attention.backward)
     ),
-    conv: _conv,
-    conv_kernel_gradient: _conv_kernel_gradient,
+    conv: _lower_conv,
+    conv_kernel_gradient: _lower_conv_kernel_gradient,
 }

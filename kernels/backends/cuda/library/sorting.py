@@ -1,4 +1,4 @@
-"""The CUDA form of `argsort`. Unlike CuPy's, it keeps rows apart, and it can be part of a graph."""
+"""The custom lowering of `argsort`: a segmented sort that, unlike CuPy's, can be in a graph."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from functrace.core.array import Array
 from functrace.core.dtypes import DType
 from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.backends.cuda.codegen.schedule import WARP
-from functrace.kernels.backends.cuda.routines import SourceLaunch, defining, source_file
+from functrace.kernels.backends.cuda.parts import CudaKernel, SourceLaunch, defining, source_file
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call
 from functrace.primitives.indexed import gather
@@ -23,8 +23,8 @@ _MAX_ROW = 1 << 30
 
 
 @dataclass(frozen=True)
-class _RowSort:
-    """From keys to sorted items (see sorting.cu). A second result is working memory for merges."""
+class _RowSort(CudaKernel):
+    """From keys to sorted items (see sorting.cu). A second result is scratch for merges."""
 
     size: int
     length: int
@@ -32,9 +32,6 @@ class _RowSort:
     @property
     def merges(self) -> int:
         return (ceil_div(self.length, _MAX_RUN) - 1).bit_length()
-
-    def reads_layout(self, position: int, layout: Layout) -> bool:
-        return False
 
     def parts(self, layouts: Sequence[Layout | None]) -> list[SourceLaunch]:
         run = min(1 << (self.length - 1).bit_length(), _MAX_RUN)
@@ -46,21 +43,22 @@ class _RowSort:
         def launch(name: str, *arguments: int | np.generic) -> SourceLaunch:
             return SourceLaunch(source, name, (runs,), (threads,), arguments, indirect=True)
 
-        # The two results take turns, so that the last pass writes the first.
-        turns = [1 + (self.merges - number) % 2 for number in range(self.merges + 1)]
-        return [launch("sort_runs", 0, turns[0])] + [
-            launch("merge_runs", *turns[k : k + 2], np.int64(run << k)) for k in range(self.merges)
+        # The two results are ping-pong buffers, arranged so that the last merge writes the first.
+        targets = [1 + (self.merges - number) % 2 for number in range(self.merges + 1)]
+        return [launch("sort_runs", 0, targets[0])] + [
+            launch("merge_runs", *targets[k : k + 2], np.int64(run << k))
+            for k in range(self.merges)
         ]
 
 
 def _order_by_low_bits(keys: Array) -> Array:
-    routine, items = _RowSort(keys.size, keys.shape[-1]), ArrayType(keys.shape, dtypes.uint64)
-    types = (items, items) if routine.merges else (items,)
-    ordered = library_call(converted(keys, dtypes.uint32), routine=routine, types=types)[0]
+    kernel, items = _RowSort(keys.size, keys.shape[-1]), ArrayType(keys.shape, dtypes.uint64)
+    types = (items, items) if kernel.merges else (items,)
+    ordered = library_call(converted(keys, dtypes.uint32), kernel=kernel, types=types)[0]
     return converted(ordered, dtypes.int32)
 
 
-def argsort_form(x: Array, *, axis: int, dtype: DType) -> Array | None:
+def lower_argsort(x: Array, *, axis: int, dtype: DType) -> Array | None:
     if not x.size or not MAX_COUNTED_SORT < x.shape[axis] <= _MAX_ROW:
         return None
     keys = ordered_bits(move_axis(x, axis, -1))

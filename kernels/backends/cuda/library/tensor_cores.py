@@ -1,4 +1,4 @@
-"""Routines made of the tensor-core kernels in `sources`, which are specialized by macros."""
+"""Library kernels made of the tensor-core code in `sources`, which is specialized by macros."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +10,20 @@ from functrace.core.dtypes import DType
 from functrace.core.types import ArrayType, row_major_strides
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.expressions import c_type
-from functrace.kernels.backends.cuda.routines import SourceLaunch, defining, source_file, zeroing
+from functrace.kernels.backends.cuda.parts import (
+    CudaKernel,
+    SourceLaunch,
+    defining,
+    source_file,
+    zeroing,
+)
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call
 from functrace.primitives.movement import pad_axis
 
-EDGE = 64  # the rows of a tile, and the rows and columns of a square of sums
-_TEAM_THREADS = 128
-_CHUNK_BYTES = 16
+TILE = 64  # the rows of a tile, and the side of a square of accumulators
+_WARPGROUP_THREADS = 128
+_VECTOR_BYTES = 16
 _RESERVED_SHARED_BYTES = 1024  # what the driver takes for each block
 _ELEMENT_NAMES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
 
@@ -32,20 +38,20 @@ def _splits_floats(dtype: DType, precision: str) -> bool:
     return dtype == dtypes.float32 and precision == "float32"
 
 
-def has_team_products(dtype: DType, precision: str) -> bool:
+def has_wgmma(dtype: DType, precision: str) -> bool:
     """Only this one architecture has the `wgmma` instructions."""
     return driver.limits().architecture == 90 and not _splits_floats(dtype, precision)
 
 
-def whole_chunks(x: Array) -> Array:
+def padded_to_vectors(x: Array) -> Array:
     """`x`, with zeros that make its last axis a multiple of 16 bytes."""
-    return pad_axis(x, x.ndim - 1, 0, -x.shape[-1] % (_CHUNK_BYTES // x.dtype.itemsize))
+    return pad_axis(x, x.ndim - 1, 0, -x.shape[-1] % (_VECTOR_BYTES // x.dtype.itemsize))
 
 
-def lies_in_chunks(type: ArrayType, layout: Layout) -> bool:
-    """Whether each row is in one piece, and starts on a multiple of 16 bytes."""
+def is_vectorizable(type: ArrayType, layout: Layout) -> bool:
+    """Whether each row is contiguous, and starts on a multiple of 16 bytes."""
     starts = (layout.offset, *layout.strides[:-1])
-    aligned = all(start * type.dtype.itemsize % _CHUNK_BYTES == 0 for start in starts)
+    aligned = all(start * type.dtype.itemsize % _VECTOR_BYTES == 0 for start in starts)
     return aligned and layout.column_stride == 1
 
 
@@ -55,24 +61,24 @@ def widening(dtype: DType) -> str:
 
 
 class Tiling(NamedTuple):
-    teams: int  # of four warps, in a block
+    warpgroups: int  # in a block; each is four warps
     stages: int  # of the pipeline that fetches tiles
-    squares: int  # side by side in each of a team's results
+    squares: int  # of accumulators, side by side in each of a warpgroup's results
     shared_bytes: int
     registers: int  # about how many a thread needs
 
     @property
     def resident(self) -> int:
-        """How many blocks a processor should hold at once. This caps their registers."""
+        """The occupancy to aim for, in blocks on one SM. This caps their registers."""
         limits = driver.limits()
         room = limits.shared_bytes + _RESERVED_SHARED_BYTES
-        by_registers = limits.registers // (self.teams * _TEAM_THREADS * self.registers)
+        by_registers = limits.registers // (self.warpgroups * _WARPGROUP_THREADS * self.registers)
         return min(by_registers, room // (self.shared_bytes + _RESERVED_SHARED_BYTES))
 
 
 def best_fit(tilings: Sequence[Tiling]) -> Tiling | None:
-    """The first of those that keep the most teams on a processor; None if none fits at all."""
-    best = max(tilings, key=lambda tiling: tiling.teams * tiling.resident)
+    """The first of those that keep the most warpgroups on an SM; None if none fits at all."""
+    best = max(tilings, key=lambda tiling: tiling.warpgroups * tiling.resident)
     return best if best.resident else None
 
 
@@ -88,23 +94,23 @@ class TiledKernel(NamedTuple):
 def tiled_kernel(
     name: str, blocks: int, tiling: Tiling, dtype: DType, precision: str, macros: Macros
 ) -> TiledKernel:
-    team_products = has_team_products(dtype, precision)
+    uses_wgmma = has_wgmma(dtype, precision)
     common = {
         "Element": c_type(dtype),
         "ELEMENT_NAME": f'"{_ELEMENT_NAMES[dtype.name]}"',
         "WIDE": widening(dtype),
         "IS_HALF": dtype in dtypes.HALF,
         "SPLITS_FLOATS": _splits_floats(dtype, precision),
-        "TEAM_PRODUCTS": team_products,
+        "TEAM_PRODUCTS": uses_wgmma,
         "COPIES_ARE_SCATTERED": False,
-        "TEAMS": tiling.teams,
+        "TEAMS": tiling.warpgroups,
         "STAGES": tiling.stages,
         "SQUARES": tiling.squares,
         "BOUNDS": f"THREADS, {tiling.resident}",
     }
     header = defining({**common, **macros})
-    options = ("-default-device", *["-arch=sm_90a"] * team_products)
-    threads = tiling.teams * _TEAM_THREADS
+    options = ("-default-device", *["-arch=sm_90a"] * uses_wgmma)
+    threads = tiling.warpgroups * _WARPGROUP_THREADS
     return TiledKernel(name, blocks, threads, tiling.shared_bytes, header, options)
 
 
@@ -119,7 +125,7 @@ def _declaration(name: str, number: int, type: ArrayType, layout: Layout | None)
 
 
 class View(NamedTuple):
-    """An array that the kernels know as `name`, and that lies in the result `within`."""
+    """An array that the kernels know as `name`, and that is part of the result `within`."""
 
     name: str
     type: ArrayType
@@ -128,7 +134,7 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _TiledRoutine:
+class _TensorCoreKernels(CudaKernel):
     kernels: tuple[TiledKernel, ...]
     buffers: tuple[tuple[str, ArrayType], ...]
     by_element: frozenset[str]
@@ -139,7 +145,7 @@ class _TiledRoutine:
 
     def reads_layout(self, position: int, layout: Layout) -> bool:
         name, type = self.buffers[position]
-        return name in self.by_element or lies_in_chunks(type, layout)
+        return name in self.by_element or is_vectorizable(type, layout)
 
     def parts(self, layouts: Sequence[Layout | None]) -> list[SourceLaunch]:
         count = len(self.buffers)
@@ -176,5 +182,5 @@ def run_tiled(
     """Buffers named in `by_element` may be absent. Such an operand may have any strides, and such
     a result starts as zeros, to be added to."""
     buffers = (*((name, x.type) for name, x in operands.items()), *results.items())
-    routine = _TiledRoutine(tuple(kernels), buffers, by_element, tuple(views))
-    return library_call(*operands.values(), routine=routine, types=tuple(results.values()))
+    kernel = _TensorCoreKernels(tuple(kernels), buffers, by_element, tuple(views))
+    return library_call(*operands.values(), kernel=kernel, types=tuple(results.values()))

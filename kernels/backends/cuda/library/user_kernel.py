@@ -1,4 +1,4 @@
-"""A user's CUDA C as a routine.
+"""A user's CUDA C as a library kernel.
 
 The user's `__global__` function is compiled as a device function and inlined into a kernel of ours.
 That kernel finds buffers as generated ones do and loads scalars from them, so one graph serves all
@@ -21,7 +21,7 @@ from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.expressions import c_type
 from functrace.kernels.backends.cuda.codegen.nvrtc import compile_source
 from functrace.kernels.backends.cuda.codegen.prelude import PRELUDE
-from functrace.kernels.backends.cuda.routines import Part, SourceLaunch, zeroing
+from functrace.kernels.backends.cuda.parts import CudaKernel, Part, SourceLaunch, zeroing
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call
 from functrace.kernels.runtime.user_kernel import UserCall
@@ -176,17 +176,14 @@ def _require_compiles(call: UserCall, launch: SourceLaunch) -> None:
 
 
 @dataclass(frozen=True)
-class _UserRoutine:
+class _UserKernel(CudaKernel):
     launches: tuple[SourceLaunch, ...]
-
-    def reads_layout(self, position: int, layout: Layout) -> bool:
-        return False
 
     def parts(self, layouts: Sequence[Layout | None]) -> Sequence[Part]:
         return self.launches
 
 
-def user_kernel_form(*operands: Array, call: UserCall) -> list[Array]:
+def lower_user_kernel(*operands: Array, call: UserCall) -> list[Array]:
     if call.shared_bytes > (most := driver.limits().shared_bytes):
         problem = f"shared_bytes={call.shared_bytes:,}, but a block of this GPU can have {most:,}."
         raise ValueError(located(problem))
@@ -196,5 +193,5 @@ def user_kernel_form(*operands: Array, call: UserCall) -> list[Array]:
     _require_compiles(call, launch)
     sizes = enumerate((type.nbytes for type in call.gives), len(operands))
     launches = [zeroing(slot, size) for slot, size in sizes if size and call.zeroed]
-    routine = _UserRoutine((*launches, launch) if all(call.grid) else tuple(launches))
-    return library_call(*operands, routine=routine, types=call.gives)
+    kernel = _UserKernel((*launches, launch) if all(call.grid) else tuple(launches))
+    return library_call(*operands, kernel=kernel, types=call.gives)

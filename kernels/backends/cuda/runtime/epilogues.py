@@ -1,4 +1,4 @@
-"""Rewrite a plan's small products as routines, each with the pointwise launch that reads it."""
+"""Epilogue fusion: a small matmul and the pointwise launch that reads it become one kernel."""
 
 import math
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from functrace.core.errors import user_source
 from functrace.core.types import row_major_strides
-from functrace.kernels.backends.cuda.library.matmul import Epilogue, SmallProduct, is_small
+from functrace.kernels.backends.cuda.library.matmul import Epilogue, SmallMatmul, is_small
 from functrace.kernels.backends.cuda.runtime.launch_order import conflicts_among, overwritten_slots
 from functrace.kernels.ir.loop import Kernel, Loop, work_of
 from functrace.kernels.ir.plan import (
@@ -24,7 +24,7 @@ from functrace.kernels.ir.plan import (
 )
 from functrace.kernels.ir.scalar import Load, stride
 
-_MAX_WORK = 128  # for one element; a product may have fewer threads than such work deserves
+_MAX_WORK = 128  # for one element; a matmul may have fewer threads than such work deserves
 
 
 def _reads_each_at_its_point(kernel: Kernel, slot: int) -> bool:
@@ -44,39 +44,39 @@ def _reads_each_at_its_point(kernel: Kernel, slot: int) -> bool:
     )
 
 
-def _can_finish(step: Launch, product: Matmul) -> bool:
-    """Whether `step` can run on each tile of the product while others are being computed."""
-    a, b, out = product.buffers
+def _is_epilogue(step: Launch, matmul: Matmul) -> bool:
+    """Whether `step` can run on each tile of the matmul while others are being computed."""
+    a, b, out = matmul.buffers
     used = list(uses(step))
     readers = [slot for slot, (buffer, writes) in enumerate(used) if buffer is out and not writes]
     return (
         len(readers) == 1
-        and step.kernel.slots[readers[0]][:2] == (product.dtype, out.size // product.dtype.itemsize)
+        and step.kernel.slots[readers[0]][:2] == (matmul.dtype, out.size // matmul.dtype.itemsize)
         and _reads_each_at_its_point(step.kernel, readers[0])
         and not any(writes and x.overlaps(y) for x, writes in used for y in (a, b))
         and not any(x.overlaps(out) and x is not out for x, _ in used)
     )
 
 
-def _routine(product: Matmul, launch: Launch | None, mentions: Counter[Buffer]) -> LibraryCall:
-    a, b, out = product.buffers
+def _fused(matmul: Matmul, launch: Launch | None, use_counts: Counter[Buffer]) -> LibraryCall:
+    a, b, out = matmul.buffers
     used = list(uses(launch)) if launch else []
     read = [a, b, *(buffer for buffer, writes in used if not writes and buffer is not out)]
     written = [buffer for buffer, writes in used if writes]
-    is_wanted = out.entry is not None or mentions[out] > 2 or not launch
+    is_wanted = out.entry is not None or use_counts[out] > 2 or not launch
     stored = [out] if is_wanted and out not in written else []
     buffers, epilogue = [*read, *written, *stored], None
     if launch:
         given = used.index((out, False))
         places = [0 if slot == given else buffers.index(x) for slot, (x, _) in enumerate(used)]
         epilogue = Epilogue(launch.kernel, given, places, frozenset(overwritten_slots(launch)))
-    routine = SmallProduct(product, len(buffers), len(buffers) - 1 if stored else None, epilogue)
-    return LibraryCall(routine, [None] * len(read), buffers, user_source())
+    kernel = SmallMatmul(matmul, len(buffers), len(buffers) - 1 if stored else None, epilogue)
+    return LibraryCall(kernel, [None] * len(read), buffers, user_source())
 
 
-def _rewritten(steps: Sequence[Step], mentions: Counter[Buffer]) -> list[Step]:
+def _rewritten(steps: Sequence[Step], use_counts: Counter[Buffer]) -> list[Step]:
     small = {n: s for n, s in enumerate(steps) if isinstance(s, Matmul) and is_small(s)}
-    # A product can wait until the first step that conflicts with it.
+    # A matmul can wait until the first step that conflicts with it.
     followers: dict[int, int] = {}
     for later, earlier in enumerate(conflicts_among(steps) if small else ()):
         for number in earlier:
@@ -84,18 +84,18 @@ def _rewritten(steps: Sequence[Step], mentions: Counter[Buffer]) -> list[Step]:
     rewritten: dict[int, Step] = dict(enumerate(steps))
     for number, step in enumerate(steps):
         if isinstance(step, Branch):
-            rewritten[number] = step._replace(cases=[_rewritten(x, mentions) for x in step.cases])
+            rewritten[number] = step._replace(cases=[_rewritten(x, use_counts) for x in step.cases])
         elif isinstance(step, (Repeat, While)):
-            rewritten[number] = step._replace(body=_rewritten(step.body, mentions))
-    for number, product in reversed(small.items()):
+            rewritten[number] = step._replace(body=_rewritten(step.body, use_counts))
+    for number, matmul in reversed(small.items()):
         follower = rewritten.get(followers.get(number, -1))
-        if isinstance(follower, Launch) and _can_finish(follower, product):
-            rewritten[followers[number]] = _routine(product, follower, mentions)
+        if isinstance(follower, Launch) and _is_epilogue(follower, matmul):
+            rewritten[followers[number]] = _fused(matmul, follower, use_counts)
             del rewritten[number]
         else:
-            rewritten[number] = _routine(product, None, mentions)
+            rewritten[number] = _fused(matmul, None, use_counts)
     return list(rewritten.values())
 
 
-def with_small_products(steps: Sequence[Step]) -> list[Step]:
+def with_small_matmuls(steps: Sequence[Step]) -> list[Step]:
     return _rewritten(steps, Counter(x for step in all_steps(steps) for x in buffers_of(step)))

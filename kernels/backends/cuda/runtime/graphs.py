@@ -16,11 +16,11 @@ from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.codegen.schedule import BLOCK
 from functrace.kernels.backends.cuda.device import CUDA
 from functrace.kernels.backends.cuda.driver import Call, Graph, Handle
-from functrace.kernels.backends.cuda.routines import Capture, Part, SourceLaunch, parts_of
+from functrace.kernels.backends.cuda.parts import Capture, Part, SourceLaunch, parts_of
 from functrace.kernels.backends.cuda.runtime.launch_order import Task, order, overwritten_slots
 from functrace.kernels.backends.cuda.scope import on_gpu
 from functrace.kernels.backends.cuda.vendor import cublas
-from functrace.kernels.backends.cuda.vendor.loader import LibraryRoutine
+from functrace.kernels.backends.cuda.vendor.loader import VendorKernel
 from functrace.kernels.ir.plan import (
     Branch,
     Buffer,
@@ -35,7 +35,7 @@ from functrace.kernels.ir.plan import (
     buffers_of,
 )
 
-# A pass of a WHILE node costs as much as several small kernels, so its body holds several passes.
+# An iteration of a WHILE node costs as much as several small kernels, so its body is unrolled.
 _UNROLLED_STEPS = 128
 COUNTER_BYTES = 16
 
@@ -46,21 +46,21 @@ def _nodes_in(steps: Sequence[Step]) -> int:
     """About how many nodes the graph of these steps has."""
     total = len(steps)
     for step in steps:
-        if isinstance(step, LibraryCall) and isinstance(step.routine, LibraryRoutine):
-            total += step.routine.calls
+        if isinstance(step, LibraryCall) and isinstance(step.kernel, VendorKernel):
+            total += step.kernel.calls
         size = sum(map(_nodes_in, bodies_of(step)))
-        total += size * (_passes(step.count, size) if isinstance(step, Repeat) else 1)
+        total += size * (_unroll_factor(step.count, size) if isinstance(step, Repeat) else 1)
     return total
 
 
-def _passes(count: int, size: int) -> int:
-    passes = max(_UNROLLED_STEPS // max(size, 1), 1)
-    return count if count <= 2 * passes else passes
+def _unroll_factor(count: int, size: int) -> int:
+    factor = max(_UNROLLED_STEPS // max(size, 1), 1)
+    return count if count <= 2 * factor else factor
 
 
-def unrolled_passes(loop: Repeat) -> int:
-    """How many passes of a loop its graph spells out, each with a counter of its own."""
-    return _passes(loop.count, _nodes_in(loop.body))
+def unroll_factor(loop: Repeat) -> int:
+    """How many iterations of a loop its graph unrolls, each with a counter of its own."""
+    return _unroll_factor(loop.count, _nodes_in(loop.body))
 
 
 class Compiled:
@@ -179,7 +179,7 @@ class Builder:
         call = Call(handle, part.grid, part.block, scalars, words, part.shared_bytes)
         return graph.add_call(after, call)
 
-    def passes(self, graph: Graph, after: Nodes, loop: Repeat, count: int) -> Nodes:
+    def iterations(self, graph: Graph, after: Nodes, loop: Repeat, count: int) -> Nodes:
         for number in range(count):
             counter = self.counters[loop.counter] + number * COUNTER_BYTES
             self.current_counters[loop.counter] = counter
@@ -187,22 +187,22 @@ class Builder:
         return after
 
     def repeat(self, graph: Graph, after: Nodes, loop: Repeat) -> Nodes:
-        passes, counters = unrolled_passes(loop), self.counters[loop.counter]
-        if not passes:
+        factor, counters = unroll_factor(loop), self.counters[loop.counter]
+        if not factor:
             return after
         is_read = any(loop.counter in buffers_of(step) for step in all_steps(loop.body))
-        if is_read or passes < loop.count:
-            after = graph.add_call(after, support_call("set_counters", passes, counters, 0))
-        if passes == loop.count:
-            return self.passes(graph, after, loop, passes)
-        condition, left_over = graph.condition(), loop.count % passes
+        if is_read or factor < loop.count:
+            after = graph.add_call(after, support_call("set_counters", factor, counters, 0))
+        if factor == loop.count:
+            return self.iterations(graph, after, loop, factor)
+        condition, left_over = graph.condition(), loop.count % factor
         after = graph.add_call(after, support_call("set_condition", 1, condition, 1))
         after, (body,) = graph.add_conditional(after, driver.WHILE, condition, 1)
         advance = support_call(
-            "advance_counters", passes, condition, counters, loop.count - left_over
+            "advance_counters", factor, condition, counters, loop.count - left_over
         )
-        body.add_call(self.passes(body, [], loop, passes), advance)
-        return self.passes(graph, after, loop, left_over)
+        body.add_call(self.iterations(body, [], loop, factor), advance)
+        return self.iterations(graph, after, loop, left_over)
 
     def while_loop(self, graph: Graph, after: Nodes, loop: While) -> Nodes:
         condition = graph.condition()

@@ -1,4 +1,4 @@
-"""Which steps must wait for which, so that the others can run side by side or share a launch."""
+"""Dependencies among steps, so that independent ones run concurrently or share a launch."""
 
 import bisect
 from collections.abc import Hashable, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.vendor.cublas import WORKSPACES
-from functrace.kernels.backends.cuda.vendor.loader import LibraryRoutine
+from functrace.kernels.backends.cuda.vendor.loader import VendorKernel
 from functrace.kernels.ir.plan import (
     Buffer,
     Launch,
@@ -40,7 +40,7 @@ def overwritten_slots(launch: Launch) -> list[int]:
 
 
 def _needs_workspace(step: Step) -> bool:
-    is_library = isinstance(step, LibraryCall) and isinstance(step.routine, LibraryRoutine)
+    is_library = isinstance(step, LibraryCall) and isinstance(step.kernel, VendorKernel)
     return is_library or isinstance(step, Matmul)
 
 
@@ -76,10 +76,10 @@ def conflicts_among(steps: Sequence[Step], workspaces: Sequence[int] = ()) -> li
 
 def order(steps: Sequence[Step]) -> list[Task]:
     """Tasks in an order in which they can run, each naming only those it must directly follow."""
-    workspaces, products = [], 0
+    workspaces, matmuls = [], 0
     for step in steps:
-        workspaces.append(products % WORKSPACES)
-        products += isinstance(step, Matmul)
+        workspaces.append(matmuls % WORKSPACES)
+        matmuls += isinstance(step, Matmul)
     conflicts = conflicts_among(steps, workspaces)
 
     # Steps at one depth are independent of each other.

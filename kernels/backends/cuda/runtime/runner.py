@@ -20,9 +20,9 @@ from functrace.kernels.backends.cuda.codegen.nvrtc import support_functions
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS, PRELUDE
 from functrace.kernels.backends.cuda.device import CUDA
 from functrace.kernels.backends.cuda.memory import ARENA, LOCK, pool
-from functrace.kernels.backends.cuda.routines import Capture, directly_addressed
+from functrace.kernels.backends.cuda.parts import Capture, directly_addressed
 from functrace.kernels.backends.cuda.runtime import graphs
-from functrace.kernels.backends.cuda.runtime.epilogues import with_small_products
+from functrace.kernels.backends.cuda.runtime.epilogues import with_small_matmuls
 from functrace.kernels.backends.cuda.runtime.graphs import Builder, Compiled
 from functrace.kernels.backends.cuda.runtime.launch_order import Task
 from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu
@@ -47,7 +47,7 @@ from functrace.kernels.runtime.allocator import Lease
 from functrace.kernels.runtime.host_calls import run_host_call
 
 _MAX_GRAPHS = 4
-_PATIENCE = 3  # after this many rounds of graphs, every entry counts as moving
+_MAX_ROUNDS = 3  # after this many rounds of graphs, every entry counts as moving
 
 # Runs some steps, given the address table and the address of the scratch memory (0 for the arena).
 Runner = Callable[[Sequence[int], int], None]
@@ -108,7 +108,7 @@ class _Segment:
         self.table = reserve(8 * len(moving))
         self.staged = {e: reserve(self.sizes[e]) for e in moving if e in self.direct}
         self.counters = {
-            step.counter: reserve(graphs.COUNTER_BYTES * graphs.unrolled_passes(step))
+            step.counter: reserve(graphs.COUNTER_BYTES * graphs.unroll_factor(step))
             for step in all_steps(self.steps)
             if isinstance(step, Repeat)
         }
@@ -118,7 +118,7 @@ class _Segment:
         seen = [fixed, *(key[-1] for key in self.graphs)]
         moved = [entry for entry, *places in zip(self.fixed, *seen) if len(set(places)) > 1]
         self.rounds += bool(moved)
-        self._arrange(sorted(self.moving + (moved if self.rounds <= _PATIENCE else self.fixed)))
+        self._arrange(sorted(self.moving + (moved if self.rounds <= _MAX_ROUNDS else self.fixed)))
 
     def run(self, addresses: Sequence[int], scratch: int) -> None:
         with LOCK:
@@ -237,7 +237,7 @@ class CudaCode:
         # Other programs can run between its segments, so such a plan cannot use the arena.
         self._has_own_scratch = any(map(_needs_host, plan.steps))
         self._idle_scratch: list[Lease] = []
-        self._runner = self._link(with_small_products(plan.steps))
+        self._runner = self._link(with_small_matmuls(plan.steps))
         self._compiled.compile()
         sources = [function.source for function in self._compiled.functions.values()]
         sources += dict.fromkeys(launch.source for launch in self._compiled.hand_written)

@@ -1,5 +1,5 @@
-// What the three attention kernels share. In each, a team owns 64 queries or keys of one head, and
-// the tiles of the other kind stream past it. Only `DBias` is added to by several blocks.
+// What the three attention kernels share. In each, a warpgroup owns 64 queries or keys of one head,
+// and the tiles of the other kind stream past it. Only `DBias` is added to by several blocks.
 
 constexpr int COLUMNS = (WIDTH + 63) / 64 * 64, TILE_BYTES = COLUMNS / 64 * SQUARE_BYTES;
 constexpr int SLICES = COLUMNS / 64 / SQUARES;  // blocks that share the columns of a wide result
@@ -49,7 +49,7 @@ INLINE void add_products(Square* sums, const Factor& a, int tile, int first_colu
   EACH(j, SQUARES) add_product<WIDTH>(sums[j], a, tile + (first_column / 64 + j) * SQUARE_BYTES);
 }
 
-// Turns products of queries and keys into scores, with -inf for those that are hidden.
+// Converts dot products of queries and keys into scores, with -inf for those that are hidden.
 // They count in multiples of UNIT, which saves an instruction for each.
 struct Scoring {
   Bias bias;
@@ -96,14 +96,14 @@ INLINE float weight(float score, Normalizer by) {
   return quick_exp2(__fmaf_rn(score - by.shift, UNIT * LOG2_E, -by.logsum));
 }
 
-// The part of a kernel in which teams own queries. Shared memory holds `OWNED` tiles for each team,
-// then a tile of keys and one of values for each stage.
+// The part of a kernel in which warpgroups own queries. Shared memory holds `OWNED` tiles for each
+// warpgroup, then a tile of keys and one of values for each stage.
 template <int OWNED> struct QueryBlock : Assignment<(QUERY_TILES + TEAMS - 1) / TEAMS, HEADS> {
   // Later queries see more keys, so they start first.
   const int block_top = ((QUERY_TILES + TEAMS - 1) / TEAMS - 1 - this->rank) * TEAMS * 64;
   const int top = block_top + 64 * own_team(), own_tile = own_team() * OWNED * TILE_BYTES;
 
-  // Calls `use(key tile, value tile, first key)` for each tile that the team's queries may see.
+  // Calls `use(key tile, value tile, first key)` for each tile that the warpgroup's queries see.
   template <class Use> INLINE void visit(Key key, Value value, const Scoring& scoring, Use use) {
     const Span span(block_top - LEFT, block_top + 64 * TEAMS - 1 + RIGHT, scoring.keys);
     const auto tile = [](int stage) { return (TEAMS * OWNED + 2 * stage) * TILE_BYTES; };

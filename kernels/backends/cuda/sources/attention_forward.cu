@@ -1,4 +1,4 @@
-// A running softmax: what has been summed is rescaled whenever a row's peak rises.
+// An online softmax: what has been summed is rescaled whenever a row's peak rises.
 
 KERNEL(attention_forward, BOUNDS, BUFFERS) {
   QueryBlock<1> block;

@@ -1,7 +1,7 @@
 // d_value = weights^T d_output and d_key = scale * d_scores^T query, over all the heads of a group.
-// Scores are computed transposed, so that they are left operands as they stand.
-// Shared memory holds each team's keys and values, then each stage's queries and output cotangents,
-// then each stage's statistics.
+// Scores are computed transposed, so that they are left operands as they stand. Shared memory holds
+// each warpgroup's keys and values, then each stage's queries and output cotangents, then each
+// stage's statistics.
 
 constexpr int STATISTICS_BYTES = 3 * 64 * sizeof(float);
 

@@ -1,4 +1,4 @@
-// A convolution as a product with the matrix of patches, whose tiles are gathered straight from the
+// A convolution as an implicit GEMM with the matrix of patches, whose tiles are gathered from the
 // input. A row of that matrix is one place of the output; a column is one tap and channel.
 // There are always three spatial axes. CHANNELS and FEATURES are those of one group.
 
@@ -8,7 +8,7 @@
 
 constexpr int ROWS = BATCH * PLACES_0 * PLACES_1 * PLACES_2;
 constexpr int DEPTH = TAPS_0 * TAPS_1 * TAPS_2 * CHANNELS;
-constexpr int SHARERS = TEAMS > 1 ? 256 : 128;  // the threads that copy what all the teams read
+constexpr int SHARERS = TEAMS > 1 ? 256 : 128;  // threads that copy what all warpgroups read
 constexpr int FEATURE_BLOCKS = (FEATURES + 64 * SQUARES - 1) / (64 * SQUARES);
 
 // The offsets due to the row and to the column are kept apart, as one of them is loop-invariant.

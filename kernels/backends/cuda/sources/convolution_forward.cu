@@ -1,5 +1,5 @@
 // output[row, feature] = the sum over columns of patches[row, column] * kernel[feature, column].
-// A stage is one panel of patches for each team, then one of the kernel for each square.
+// A stage is one panel of patches for each warpgroup, then one of the kernel for each square.
 
 KERNEL(convolution_forward, BOUNDS, BUFFERS) {
   const int first_feature = blockIdx.x % FEATURE_BLOCKS * SQUARES * 64;

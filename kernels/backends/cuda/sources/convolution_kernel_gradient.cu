@@ -1,10 +1,11 @@
 // partial[share, column, feature] = the sum of patches[row, column] * output[row, feature] over one
-// share of the rows. A stage is 64 rows: a square of patches for each team, then those of `output`.
+// share of the rows. A stage is 64 rows: a square of patches for each warpgroup, then those of
+// `output`.
 
 constexpr int COLUMN_BLOCKS = (DEPTH + 64 * TEAMS - 1) / (64 * TEAMS), ROW_TILES = (ROWS + 63) / 64;
 
 #if TEAM_PRODUCTS && !IS_HALF
-// Team products need a right operand of 32-bit elements transposed, so it is copied word by word,
+// wgmma needs a right operand of 32-bit elements transposed, so it is copied word by word,
 // with each 8 rows in the order that `factor` gives them: the even ones, then the odd.
 template <class Find> INLINE void copy_right(int tile, Find source) {
   const int word = threadIdx.x % 4;

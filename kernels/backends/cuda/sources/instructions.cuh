@@ -7,7 +7,7 @@ extern __shared__ __align__(1024) char shared_memory[];
 template <class T> INLINE T& shared(int place) { return *(T*)(shared_memory + place); }
 INLINE uint32 shared_address(int place) { return __cvta_generic_to_shared(shared_memory) + place; }
 
-// Copies that pass through the first cache share its lines. Others are faster past it.
+// Copies that go through the L1 cache share its lines. Others are faster past it.
 #if COPIES_ARE_SCATTERED
 #define COPY "cp.async.ca"
 #else
@@ -74,7 +74,7 @@ INLINE void warp_product(float* c, const uint32* a, const uint32* b) {
 }
 
 #if TEAM_PRODUCTS
-// Compute capability 9.0 has products of 64 rows that four warps start together, and that run in
+// Compute capability 9.0 has wgmma: matmuls of 64 rows that a warpgroup starts, and that run in
 // the background and read shared memory themselves.
 #define FOUR(c, i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
 #define SUMS(c) FOUR(c, 0), FOUR(c, 4), FOUR(c, 8), FOUR(c, 12), \

@@ -65,7 +65,7 @@ template <int COUNT = 32> INLINE Real largest_of(Real x) {
   return combine<COUNT, 1, THREADS>(x, [](Real a, Real b) { return maximum(a, b); });
 }
 
-// With an odd pitch, a column lies across all the banks of shared memory.
+// With an odd pitch, reading a column has no shared-memory bank conflicts.
 constexpr int PITCH = ON_CHIP ? WIDTH | 1 : WIDTH, ELEMENTS = HEIGHT * WIDTH;
 extern __shared__ Complex on_chip[];
 

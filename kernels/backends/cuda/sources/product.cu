@@ -1,11 +1,11 @@
-// A small matrix product, whose time goes to latency rather than to arithmetic.
+// A small matmul, whose time goes to latency rather than to arithmetic.
 //
 // Each thread loads the blocks that it multiplies, and the caches serve what threads share. A warp
-// computes 8 ROWS by 8 COLUMNS sums, and DEPTH_WARPS warps split the depth.
-// Their sums meet in shared memory, from where `finish` takes them, WIDTH adjacent ones at a time.
+// computes 8 ROWS by 8 COLUMNS sums, and DEPTH_WARPS warps share K (split-K). Their partial sums
+// are reduced in shared memory, from where `finish` takes them, WIDTH adjacent ones at a time.
 //
 // Tensor cores do not mind which row, column or term goes where, so long as both operands agree.
-// So a thread takes adjacent ones, which it can load in packs along whichever axis is contiguous.
+// So a thread takes adjacent ones, for vectorized loads along whichever axis is contiguous.
 
 constexpr int STEP = 16;  // the terms that a warp takes at once
 constexpr int HEIGHT = 8 * ROWS * ROW_WARPS, BREADTH = 8 * COLUMNS * COLUMN_WARPS;
@@ -19,7 +19,7 @@ template <int LENGTH, int TILE, int STRIDE, int TERM_STRIDE, int ACROSS, int ALO
   const Element* matrix;
   int first;
 
-  // Gets COUNT of them by 4 terms, in packs of ACROSS by ALONG. What lies outside is zero.
+  // Gets COUNT of them by 4 terms, in vectors of ACROSS by ALONG. What lies outside is zero.
   template <int COUNT>
   INLINE void fetch(float (&block)[COUNT][4], int start, int first_term) const {
 #pragma unroll

@@ -1,7 +1,7 @@
-// Matrix products on tensor cores, 64 rows at a time. A team is the four warps that share them.
+// Matmuls on tensor cores, 64 rows at a time. A warpgroup ("team" in names) shares them.
 //
 // A tile is 64 rows in shared memory, stored as panels that are 128 bytes wide. A `Square` is
-// 64 x 64 sums in the registers of a team.
+// 64 x 64 accumulators in the registers of a warpgroup.
 
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
@@ -26,7 +26,7 @@ INLINE int warp_top() { return threadIdx.x / 32 % 4 * 16; }  // a warp holds 16 
 // The shuffle tells the compiler that a whole warp agrees.
 INLINE int own_team() { return TEAMS > 1 ? __shfl_sync(~0u, threadIdx.x / 128, 0) : 0; }
 
-// The exclusive or spreads each column of chunks over all the banks.
+// The XOR swizzle spreads each column of chunks over all the banks, to avoid conflicts.
 INLINE int chunk_place(int tile, int row, int chunk) {
   return tile + chunk / 8 * PANEL_BYTES + row * 128 + (chunk % 8 ^ row % 8) * 16;
 }
@@ -91,7 +91,7 @@ template <class Op> INLINE float across_row(float x, Op op) {
 
 INLINE float row_sum(float x) { return across_row(x, [](float a, float b) { return a + b; }); }
 
-// A square as the left operand of a product: four words for each step of 32 bytes.
+// A square as the left operand of a matmul: four words for each step of 32 bytes.
 struct Factor {
   static constexpr int STEPS = 32 / CHUNK;
   uint32 at[4 * STEPS];
@@ -155,7 +155,7 @@ INLINE void product_step(float* c, const uint32* a, const uint32* b) {
 INLINE void product_step(float* c, const uint32* a, const uint32* b) { warp_product(c, a, b); }
 #endif
 
-// The two products below may still be running when they return. This waits for all but the latest
+// The two matmuls below may still be running when they return. This waits for all but the latest
 // PENDING, one of which must have made `c`.
 template <int PENDING = 0> INLINE void finish(Square& c) {
 #if TEAM_PRODUCTS
@@ -201,7 +201,7 @@ template <int COLUMNS> INLINE void add_product(Square& c, const Factor& a, int b
     EACH(n, 2) product_step(c.at + 8 * j + 4 * n, a.at + 4 * k, right + 2 * n);
   }
 #else
-  // Unrolled, split products take seconds to compile. So the words move down to meet the loop.
+  // Unrolled, split-float matmuls take seconds to compile. So the words move down to meet the loop.
   Factor left = a;
 #pragma unroll(SPLITS_FLOATS ? 1 : 8)
   for (int k = 0; k < 8; ++k) {

@@ -19,7 +19,7 @@ pytest.importorskip("cuda.bindings.nvrtc")
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen import nvrtc
 from functrace.kernels.backends.cuda.codegen.prelude import PRELUDE, SUPPORT
-from functrace.kernels.backends.cuda.routines import SourceLaunch
+from functrace.kernels.backends.cuda.parts import SourceLaunch
 from functrace.kernels.backends.cuda.runtime import epilogues, graphs
 from functrace.kernels.ir.plan import Repeat
 from functrace.kernels.ir.primitives import library_call
@@ -139,7 +139,7 @@ def test_a_loop_of_many_library_calls_is_not_unrolled():
     types = (ft.ShapeDtypeStruct((200, 600, n), np.float32) for n in (600, 1))
     lowered = ft.jit(lambda a, b: lax.fori_loop(0, 50, step(a), b)).lower(*types)
     (loop,) = (s for s in lowered.compile(device="cuda").executable.plan.steps if type(s) is Repeat)
-    assert graphs.unrolled_passes(loop) == 1
+    assert graphs.unroll_factor(loop) == 1
 
 
 @needs_gpu
@@ -470,7 +470,7 @@ class ScaleThenShift:
 
 def test_a_routine_of_hand_written_kernels():
     def routine(x):
-        return library_call(x, routine=ScaleThenShift(x.size), types=(x.type, x.type))[0]
+        return library_call(x, kernel=ScaleThenShift(x.size), types=(x.type, x.type))[0]
 
     expected = lambda x: 3 * np.roll(x, -1)
     check(lambda xp, x: routine(x), normal(200), reference=expected, mentions=["void scale"])
@@ -551,7 +551,7 @@ class LastOfMany:
 
 
 def test_a_kernel_with_more_buffers_than_its_parameters_hold():
-    copy = lambda x: library_call(x, routine=LastOfMany(), types=(x.type,))[0]
+    copy = lambda x: library_call(x, kernel=LastOfMany(), types=(x.type,))[0]
     check(lambda xp, x: copy(x), normal(1), reference=lambda x: x)
     jitted, inputs = ft.jit(copy), [jnp.full(1, float(number)) for number in range(12)]
     assert_close([*map(jitted, inputs)], inputs)  # by now, their addresses go through a table

@@ -52,7 +52,7 @@ def compiled(function, arrays):
     jitted = ft.jit(functools.partial(function))
     plan = jitted.lower(*arrays).compile(device="cuda").executable.plan
     calls = [step for step in all_steps(plan.steps) if isinstance(step, LibraryCall)]
-    return jitted, plan, [repr(call.routine) for call in calls]
+    return jitted, plan, [repr(call.kernel) for call in calls]
 
 
 def run(function, arrays, routines, precision=None):
@@ -254,7 +254,7 @@ def test_the_instructions_of_other_architectures(monkeypatch, check, numbers):
     if driver.limits().architecture != 90:
         pytest.skip("they are this device's own")
     monkeypatch.setattr(
-        "functrace.kernels.backends.cuda.library.tensor_cores.has_team_products", lambda *_: False
+        "functrace.kernels.backends.cuda.library.tensor_cores.has_wgmma", lambda *_: False
     )
     check(numbers, *([(2, 200, 150, 2, 1, 40), "window"] if check is check_attention else ["deep"]))
 

@@ -4,15 +4,16 @@ Both name their memory by position among the step's buffers: the operands, then 
 address is a buffer's start, aligned to 16 bytes; an operand begins `Layout.offset` elements on.
 """
 
+import abc
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from functrace.core.types import ceil_div
-from functrace.kernels.ir.plan import Layout, LibraryCall, LibraryKernel
+from functrace.kernels.ir.plan import Layout, LibraryCall
 
 
 class SourceLaunch(NamedTuple):
@@ -40,7 +41,7 @@ Queue = Callable[[Sequence[int], int], None]
 
 
 class Capture(NamedTuple):
-    """A library's work, recorded from a stream into each graph that needs it.
+    """A vendor library's work, recorded from a stream into each graph that needs it.
 
     `prepare` runs before every recording and never during compilation, so it may use the device to
     make handles and plans, which it should cache. The `Queue` that it returns must neither allocate
@@ -53,9 +54,15 @@ class Capture(NamedTuple):
 Part = SourceLaunch | Capture
 
 
-class CudaRoutine(LibraryKernel, Protocol):
+class CudaKernel(abc.ABC):
+    """A `LibraryKernel` on CUDA."""
+
+    def reads_layout(self, position: int, layout: Layout) -> bool:
+        return False
+
+    @abc.abstractmethod
     def parts(self, layouts: Sequence[Layout | None]) -> Sequence[Part]:
-        """What to run, in order, on operands that lie as `layouts` say. It must not need a GPU."""
+        """What to run, in order, on operands with these layouts. It must not need a GPU."""
 
 
 @functools.cache
@@ -69,7 +76,7 @@ def defining(macros: Mapping[str, object]) -> str:
 
 
 def parts_of(step: LibraryCall) -> Sequence[Part]:
-    return cast(CudaRoutine, step.routine).parts(step.layouts)
+    return cast(CudaKernel, step.kernel).parts(step.layouts)
 
 
 def directly_addressed(part: Part, buffer_count: int) -> Sequence[int]:
