@@ -4,6 +4,7 @@ Every `Index` made here is canonical: its atoms are in order of creation, and no
 Floor quotients and remainders by constants become atoms only where they cannot be simplified.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -65,6 +66,7 @@ class IndexGraph(Graph):
     def __init__(self) -> None:
         super().__init__()
         self.divisions: dict[Node, Division] = {}
+        self.as_node = functools.cache(self._as_node)  # most arrays of a kernel share an index
 
     def _division(self, op: Op, x: Index, divisor: int) -> Index:
         atom = self.apply(op, self.as_node(x), self.const(divisor, INDEX))
@@ -133,7 +135,7 @@ class IndexGraph(Graph):
             point.append(self.remainder(index, length) if length > 1 and stride < size else index)
         return tuple(point[::-1])
 
-    def as_node(self, x: Index) -> Node:
+    def _as_node(self, x: Index) -> Node:
         """Terms of outer loops are added first, so that their sum moves out of the inner loops."""
         total = None
         for atom, k in sorted(x.terms, key=lambda term: _depth(term[0])):

@@ -145,6 +145,9 @@ class Kernel:
         return "\n".join(listing.lines)
 
 
+_type_name = functools.cache(str)  # NumPy takes microseconds to name a type
+
+
 class _Listing:
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -153,7 +156,7 @@ class _Listing:
     def name(self, node: Node) -> str:
         if isinstance(node, Const):
             sign = "-" if node.value != node.value and math.copysign(1, node.value) < 0 else ""
-            return f"{sign}{node.value}:{node.dtype.name}"
+            return f"{sign}{node.value}:{_type_name(node.dtype)}"
         if node not in self.names:
             self.names[node] = f"{'i' if isinstance(node, LoopVar) else 'v'}{len(self.names)}"
         return self.names[node]
@@ -168,7 +171,7 @@ class _Listing:
                 op = f"load s{s.slot}" if isinstance(s, Load) else s.op
                 op = "patch " * (s.op == Op.PATCH) + s.name if isinstance(s, Call) else op
                 operands = ", ".join(map(name, s.operands))
-                self.line(depth, f"{name(s)}: {s.dtype.name} = {op}({operands})")
+                self.line(depth, f"{name(s)}: {_type_name(s.dtype)} = {op}({operands})")
             elif isinstance(s, Store):
                 how = "partial " * s.partial + (s.combine or "")
                 mask = f" if {name(s.mask)}" if s.mask else ""

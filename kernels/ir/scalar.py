@@ -241,10 +241,10 @@ class Graph:
 
     def load(self, slot: int, dtype: DType, size: int, index: Node) -> Node:
         """An element of a slot. It is masked unless its index is known to be in bounds."""
-        inside = (index >= 0) & (index < size)
-        if inside.is_const(False):
+        is_inside = index.low >= 0 and index.high < size
+        operands = (index,) if is_inside else (index, (index >= 0) & (index < size))
+        if not is_inside and operands[-1].is_const(False):
             return self.const(0, dtype)
-        operands = (index,) if inside.is_const(True) else (index, inside)
         node = self.node(Load, Op.LOAD, dtype, operands, slot)
         node.slot, node.index = slot, index
         return node
@@ -363,9 +363,9 @@ def _analyse(node: Node, key: Any) -> None:
     if isinstance(node, Const):
         node.low, node.high, node.affine = key, key, Index(key)
         return
-    ends, (least, greatest) = _extremes(node), dtypes.limits(node.dtype)
-    node.may_wrap = not ends or min(ends) < least or max(ends) > greatest
-    node.low, node.high = (least, greatest) if node.may_wrap else (min(ends), max(ends))
+    ends, (least, greatest) = sorted(_extremes(node)), dtypes.limits(node.dtype)
+    node.may_wrap = not ends or ends[0] < least or ends[-1] > greatest
+    node.low, node.high = (least, greatest) if node.may_wrap else (ends[0], ends[-1])
     node.affine = (None if node.may_wrap else _affine_form(node)) or Index(0, ((node, 1),))
 
 

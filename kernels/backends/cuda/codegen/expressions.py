@@ -1,5 +1,6 @@
 """How each scalar operation is spelled in CUDA C."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -18,6 +19,7 @@ _WRAPPING = (Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.SHL)
 _NATIVE_ATOMICS = {Op.ADD: "atomicAdd", Op.MIN: "atomicMin", Op.MAX: "atomicMax"}
 
 
+@functools.cache
 def c_type(dtype: DType) -> str:
     return {"float32": "float", "float64": "double"}.get(dtype.name, dtype.name)
 
