@@ -5,6 +5,7 @@ import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
+from functrace.core.primitive import TRANSPOSE_RULES
 from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 from functrace.kernels.fusion import group
 from functrace.kernels.lowering import contraction
@@ -53,7 +54,7 @@ def test_contraction_of_equal_products_is_found(monkeypatch):
 
 
 def test_a_wrong_transpose_is_found(monkeypatch):
-    monkeypatch.setattr(pointwise.mul, "transpose", pointwise.add.transpose)
+    monkeypatch.setitem(TRANSPOSE_RULES, pointwise.mul, TRANSPOSE_RULES[pointwise.add])
     assert "<Jv, w>" in _first_report("derivatives", most_trials=0)
 
 

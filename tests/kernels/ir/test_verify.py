@@ -98,6 +98,6 @@ def test_faulty_memory_is_caught():
 
 
 def test_the_pipeline_verifies_its_plans(monkeypatch):
-    monkeypatch.setattr(bufferize._Memory, "lay_out_scratch", lambda self: 1 << 20)  # all at 0
+    monkeypatch.setattr(bufferize._PlanState, "lay_out_scratch", lambda _: 1 << 20)  # all at 0
     with ft.config.override("cache_dir", None), pytest.raises(AssertionError, match="overlap"):
         ft.jit(lambda a: a @ a @ a @ a)(jnp.ones((64, 64)))
