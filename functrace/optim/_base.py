@@ -80,7 +80,8 @@ def accumulating(
         others = [updates] if params is None else [updates, params]
         results = map_present(lambda *leaves: narrowed(*leaves, named), results, *others)
         count = new_state.count if isinstance(new_state.count, Array) else 0
-        kept = lambda new, old: dithered(new, old, count)
+        # A type that the user named is rounded as optax rounds it.
+        kept = narrowed if dtype is not None else lambda new, old: dithered(new, old, count)
         return results, map_present(kept, new_state, state)
 
     return GradientTransformation(init, in_given_types)

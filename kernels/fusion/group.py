@@ -1,4 +1,4 @@
-"""A group: equations that run as one kernel, and how it becomes that kernel."""
+"""A fusion group, the equations that run as one kernel, and its lowering to the loop IR."""
 
 import math
 from collections.abc import Hashable
@@ -31,7 +31,7 @@ class Write(NamedTuple):
     source: Atom
     equation: Equation | None = None
     offset: int = 0
-    reason: str = ""  # why its readers do not compute it themselves
+    reason: str = ""  # why it is materialized, for `explain`
 
     def is_for(self, primitive: object) -> bool:
         return self.equation is not None and self.equation.primitive is primitive
@@ -50,8 +50,8 @@ class Group:
     loads: set[Var] = field(default_factory=set)
     # For members and loads: whether every read visits each element once, in row-major order.
     in_order: dict[Var, bool] = field(default_factory=dict)
-    rows_are_fixed: bool = False
-    chunks: int = 0
+    rows_are_fixed: bool = False  # a split reduction dictates them
+    chunks: int = 0  # the number of partial results, in the first stage of a split reduction
     has_write_conflicts: bool = False
     # For arrays that it writes: why it was not merged with a group that reads them.
     refusals: dict[Var, str] = field(default_factory=dict)

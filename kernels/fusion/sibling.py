@@ -128,6 +128,7 @@ class _Merger:
 
     def _common_position(self, early: Group, late: Group) -> int | None:
         """The position of one of the two at which both can run, if dependencies allow either."""
+        """The position of one of the two at which both can run, if dependencies allow either."""
         writers = self._others(self.writers, inputs_of(late), early, late)
         overtakes_readers = self._others(self.readers, late.bases, early, late)
         if all(task.position < early.position for task in (*writers, *overtakes_readers)):
@@ -148,7 +149,7 @@ def merge(
 ) -> list[Task]:
     """All of the program's tasks, in the order in which they run."""
     aliases = aliases_of(program)
-    memory_of = lambda atom: aliases.get(atom, atom)
+    memory_of: Callable[[Atom], Atom] = lambda atom: aliases.get(atom, atom)
     merger = _Merger([*groups, *operations], memory_of, target)
     for group in groups:
         merger.visit(group)

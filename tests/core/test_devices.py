@@ -222,7 +222,7 @@ def test_unusable_cuda_names_the_missing_part(driver, missing, warnings, monkeyp
 
 
 def test_the_gpu_scope_puts_back_the_programs_context_and_stream(monkeypatch):
-    current, cupy, driver = {}, mock.Mock(), mock.Mock()
+    current, cupy, driver = {}, mock.MagicMock(), mock.Mock()
     ours, theirs = cupy.cuda.Stream.null, mock.Mock()
     for stream in ours, theirs:
         stream.use = functools.partial(current.update, stream=stream)

@@ -66,9 +66,11 @@ class GpuScope:
         differs = context != self.context or stream is not self._stream
         try:
             thread.outer = outer
-            if differs:
-                self._switch(self.context, self._stream)
-            return function(*args, **kwargs)
+            if not differs:
+                return function(*args, **kwargs)
+            self._switch(self.context, self._stream)
+            with self._stream:  # CuPy's own `with` blocks rewind to the top of its stack of streams
+                return function(*args, **kwargs)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise MemoryError(located(f"The GPU's memory ran out: {self.held()}.")) from error
