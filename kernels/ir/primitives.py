@@ -17,7 +17,7 @@ def _internal(name: str, infer: Callable[..., Any], **flags: Any) -> Primitive:
 
 
 # Its operand, materialized in row-major order.
-copy = _internal("copy", lambda x: x, pointwise=True)
+copy = _internal("copy", lambda x: x, pointwise=True, role="passes")
 
 # A copy for one scatter to update. CSE leaves these, as filling is cheaper than copying.
 own_copy = _internal("copy", lambda x: x, pointwise=True, mergeable=False)
@@ -27,6 +27,7 @@ contractible_mul = _internal(
     "contractible_mul",
     lambda a, b: a.with_shape(broadcast_shapes(a.shape, b.shape)),
     pointwise=True,
+    role="product",
 )
 
 # Memory whose every element is written before it is read.
@@ -64,5 +65,5 @@ kernel_call = _internal(
 
 # A back end's own `plan.LibraryKernel`. Its working memory is a result that nothing reads.
 library_call = _internal(
-    "library_call", lambda *operands, kernel, types: types, multiple_results=True
+    "library_call", lambda *operands, kernel, types: types, multiple_results=True, native=True
 )

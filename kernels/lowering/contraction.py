@@ -11,20 +11,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from functrace.core import dtypes
 from functrace.core.program import Atom, Equation, Literal, Program, Var, reader_counts
-from functrace.kernels.ir.primitives import contractible_mul, copy
+from functrace.kernels.ir.primitives import contractible_mul
 from functrace.kernels.ir.scalar import Contractible, Node, Op, Reduce, reachable
 from functrace.primitives import pointwise as ops
 from functrace.primitives.control import cond, scan, while_
-from functrace.primitives.elementary import pow_
 from functrace.primitives.reductions import reduce
 
 FMA_TYPES = frozenset([dtypes.float32, dtypes.float64])
-_PRODUCTS = frozenset([ops.mul, contractible_mul, pow_])
-_SUMS = frozenset([ops.add, ops.accumulate, ops.sub])
-_MEETINGS = _SUMS | {ops.lt, ops.le, ops.eq, ops.ne}
-# Pointwise operations whose result may be one of their operands, up to sign or a constant factor.
-_PASSING = _SUMS | {ops.neg, ops.abs_, ops.select, ops.maximum, ops.minimum, ops.convert, ops.div}
-_PASSING |= {copy}
 
 
 def _is_sum_reduction(equation: Equation) -> bool:
@@ -32,7 +25,7 @@ def _is_sum_reduction(equation: Equation) -> bool:
 
 
 def _passes_terms(equation: Equation) -> bool:
-    return not equation.primitive.pointwise or equation.primitive in _PASSING
+    return not equation.primitive.pointwise or equation.primitive.role in ("sum", "passes")
 
 
 def _is_exact(product: Equation) -> bool:
@@ -42,7 +35,7 @@ def _is_exact(product: Equation) -> bool:
 
 def _horner_factors(step: Equation | None, producers: Mapping[Var, Equation]) -> Sequence[Atom]:
     """`a` and `b`, if the step is `a * b + constant`."""
-    if step is None or step.primitive not in _SUMS or Literal not in map(type, step.operands):
+    if step is None or step.primitive.role != "sum" or Literal not in map(type, step.operands):
         return ()
     made = (producers.get(x) for x in step.operands if isinstance(x, Var))
     return next((e.operands for e in made if e and e.primitive is ops.mul), ())
@@ -62,7 +55,7 @@ def _exposed_values(program: Program) -> set[Atom]:
     for equation in program.equations:
         primitive, operands, results = equation[:3]
         passed = _passes_terms(equation) and not products.isdisjoint(operands)
-        if passed or primitive in _PRODUCTS or primitive.multiple_results:
+        if passed or primitive.role == "product" or not primitive.is_plain:
             products.update(x for x in results if x.type.dtype in dtypes.FLOATING)
         adds = primitive in (ops.add, ops.accumulate) or _is_sum_reduction(equation)
         is_square = primitive is ops.mul and operands[0] is operands[1]
@@ -74,9 +67,9 @@ def _exposed_values(program: Program) -> set[Atom]:
         primitive, operands, results = equation[:3]
         if not squares.isdisjoint(results):
             return False
-        if primitive in _SUMS and Literal in map(type, operands):  # it may be a folded product
+        if primitive.role == "sum" and Literal in map(type, operands):  # it may be a folded product
             return not _continues_polynomial(equation, producers)
-        if primitive in _MEETINGS:
+        if primitive.role in ("sum", "comparison"):
             return products.issuperset(operands) and operands[0] is not operands[1]
         return _is_sum_reduction(equation) or primitive in (cond, scan, while_)
 
@@ -117,7 +110,7 @@ def mark_contractible(program: Program) -> Program:
         if primitive is ops.mul and results[0].type.dtype in FMA_TYPES:
             if readers[results[0]] == 1 and (results[0] not in exposed or _is_exact(equation)):
                 safe.add(results[0])
-        elif primitive in _SUMS or _is_sum_reduction(equation):
+        elif primitive.role == "sum" or _is_sum_reduction(equation):
             size = results[0].type.size
             if sides := [n for n, x in enumerate(operands) if x in safe and x.type.size >= size]:
                 equation = absorbing(equation, sides[-1])

@@ -12,28 +12,9 @@ import numpy as np
 
 from functrace.core.array import ConcreteArray
 from functrace.core.program import Atom, Literal, Program, Var
-from functrace.core.tracing import Embedded, constant
+from functrace.core.tracing import Embedded
 from functrace.core.types import ArrayType
-from functrace.kernels.ir import primitives
 from functrace.kernels.lowering.expressions import can_inline
-from functrace.primitives.barrier import barrier
-from functrace.primitives.control import cond, scan, while_
-from functrace.primitives.indexed import scatter
-from functrace.primitives.matmul import matmul
-from functrace.primitives.reductions import cumulative
-
-# These and the fusible primitives compile without a host call.
-_NATIVE = {
-    barrier,
-    cond,
-    constant,
-    cumulative,
-    matmul,
-    scan,
-    scatter,
-    while_,
-    primitives.library_call,
-}
 
 
 class _UncacheableError(Exception):
@@ -73,7 +54,7 @@ class _Describer:
 
         lines = [defined(program.inputs)]
         for e in program.equations:
-            if e.primitive not in _NATIVE and not can_inline(e):
+            if not (e.primitive.native or can_inline(e)):  # a host call runs Python code
                 raise _UncacheableError
             params = self.value(tuple(e.params.items())) if e.params else ""
             lines.append(f"{e.primitive.name}({read(e.operands)}){params}{defined(e.results)}")
