@@ -247,9 +247,9 @@ def _sign_impl(xp: Any, x: Any) -> Any:
 
 abs_ = pointwise("abs", NUMBER, ufunc("absolute"), [_abs_jvp], result=dtypes.to_real, role="passes")
 sign = pointwise("sign", REAL, _sign_impl)
-floor = pointwise("floor", FLOATING, ufunc("floor"))
-ceil = pointwise("ceil", FLOATING, ufunc("ceil"))
-round_: Primitive = pointwise("round", FLOATING, ufunc("rint"))  # ties go to the even neighbour
+floor = pointwise("floor", FLOATING, ufunc("floor"), role="passes")
+ceil = pointwise("ceil", FLOATING, ufunc("ceil"), role="passes")
+round_: Primitive = pointwise("round", FLOATING, ufunc("rint"), role="passes")  # ties go to even
 
 
 def _comparison(name: str, function: str, accepts: Set[DType]) -> Primitive:

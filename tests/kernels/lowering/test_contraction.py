@@ -37,6 +37,7 @@ ZERO_FOR_EQUAL_OPERANDS = [
     lambda a, b: a * a - lax.optimization_barrier(b * b),
     lambda a, b: a * a - lax.cond(b[0, 0] > 0, jnp.square, lambda x: x * x, b),
     lambda a, b: 0.1 * a - 0.1 * b,
+    lambda a, b: 1e21 * a - jnp.floor(1e21 * b),
     lambda a, b: jnp.cross(a[:, :3], b[:, :3]),
     lambda a, b: (lax.complex(a, a[::-1]) * lax.complex(b, -b[::-1])).imag,
     lambda a, b: (a * a).sum(1) - (a * b).sum(1),
@@ -83,10 +84,10 @@ def _listing(function, *arguments):
 
 def test_products_that_meet_no_other_are_fused():
     x = jnp.ones((4, 100))
-    step = lambda _, y: jnp.floor(y) + 0.01 * y
+    step = lambda _, y: jnp.sign(y) + 0.01 * y
     for function in (
         lambda a, b: (3 * a + 0.1) * a - 0.7,
-        lambda a, b: jnp.floor(a) - b * b,
+        lambda a, b: jnp.sign(a) - b * b,
         lambda a, b: a * a + b * b,
         lambda a, b: lax.fori_loop(0, 9, step, a),
     ):
@@ -97,5 +98,5 @@ def test_products_that_meet_no_other_are_fused():
 
 def test_a_fused_product_rounds_once():
     a = np.full(9, 1 + 2.0**-12, np.float32)
-    found = ft.jit(lambda a: (a * a - jnp.floor(a), jnp.floor(a) - a * a[::-1]))(a)
+    found = ft.jit(lambda a: (a * a - jnp.sign(a), jnp.sign(a) - a * a[::-1]))(a)
     assert found[0][0] == -found[1][0] == 2.0**-11 + 2.0**-24
