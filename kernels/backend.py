@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 from functrace.core.devices import Device, Handle, load
 from functrace.core.dtypes import DType
 from functrace.core.primitive import Primitive
+from functrace.kernels.allocator import Pool
 from functrace.kernels.ir.plan import Layout, Plan
 from functrace.kernels.ir.scalar import Node
-from functrace.kernels.runtime.allocator import Pool
 
 
 @dataclass(frozen=True, eq=False)

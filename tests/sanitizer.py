@@ -18,9 +18,9 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace.core.types import ceil_div
+from functrace.kernels import allocator
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.device import CUDA
-from functrace.kernels.runtime import allocator
 from functrace.runtime import LaunchConfig, custom_kernel
 
 FILES = ["test_codegen", "test_tensor_cores", "test_linalg", "test_custom_kernel"]

@@ -10,9 +10,9 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.devices import Device
 from functrace.core.types import ArrayType, ceil_div
+from functrace.kernels.allocator import bytes_at
 from functrace.kernels.backend import Code
 from functrace.kernels.ir.plan import ALIGNMENT, Plan, Repeat, all_steps, buffers_of
-from functrace.kernels.runtime.allocator import bytes_at
 
 _POISON = 0xFF
 _GUARD = ALIGNMENT

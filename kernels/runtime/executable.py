@@ -14,10 +14,10 @@ from functrace.core.devices import Device, Handle
 from functrace.core.errors import DeviceError, located
 from functrace.core.program import Program
 from functrace.core.settings import config
+from functrace.kernels.allocator import Bin, Lease
 from functrace.kernels.backend import Code, Target, backend_for
 from functrace.kernels.ir.plan import Plan
 from functrace.kernels.pipeline import compile_to_plan
-from functrace.kernels.runtime.allocator import Bin, Lease
 from functrace.kernels.runtime.cache_key import compiler_version, program_text
 from functrace.kernels.runtime.check_memory import GuardedCode
 from functrace.kernels.runtime.disk_cache import cached

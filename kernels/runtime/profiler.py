@@ -16,6 +16,7 @@ from functrace.core import dtypes
 from functrace.core.array import ConcreteArray, to_device
 from functrace.core.devices import Device
 from functrace.core.types import ArrayType
+from functrace.kernels.allocator import Lease, bytes_at
 from functrace.kernels.backend import Code, backend_for
 from functrace.kernels.ir.plan import (
     ALIGNMENT,
@@ -30,7 +31,6 @@ from functrace.kernels.ir.plan import (
     bodies_of,
     uses,
 )
-from functrace.kernels.runtime.allocator import Lease, bytes_at
 
 _MAX_SAMPLES = 7
 _SECONDS_FOR_SAMPLES = 0.02

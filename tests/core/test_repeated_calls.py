@@ -13,7 +13,7 @@ import functrace.numpy as jnp
 from functrace.core import replay
 from functrace.core.errors import located
 from functrace.core.primitive import Primitive
-from functrace.kernels.runtime.allocator import Pool
+from functrace.kernels.allocator import Pool
 from functrace.primitives.pointwise import threefry, threefry_rounds
 from tests.support.processes import run_python
 

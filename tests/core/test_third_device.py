@@ -13,9 +13,9 @@ from functrace import lax
 from functrace.core import dtypes
 from functrace.core.devices import CPU, Device
 from functrace.core.settings import DEVICES
+from functrace.kernels.allocator import Pool
 from functrace.kernels.backend import Backend, backend_for
 from functrace.kernels.ir.plan import HostCall
-from functrace.kernels.runtime.allocator import Pool
 from functrace.kernels.runtime.host_calls import run_host_call
 
 

@@ -1,16 +1,27 @@
 """Imports go one way between the layers, and the heavy libraries load only when needed."""
 
 import ast
+import collections
+import functools
+import graphlib
+import itertools
 
 import pytest
 
 from tests.support.processes import ROOT, run_python
 
-LAYERS = ["core", "primitives", "kernels", "transforms"]  # then the public API
-FOLDERS = ["functrace/core", "functrace/primitives", "kernels", "transforms"]
+# A folder's parts, lowest first. Those that are not listed may lie anywhere, but in no cycle.
+ORDERS = {
+    "": "core primitives kernels transforms tree_util numpy lax random nn optim scipy",
+    "transforms": "staging abstract batching autodiff control_flow simplify jit rules",
+    "kernels": "ir backend lowering passes fusion bufferize pipeline runtime backends",
+    "kernels.backends.cpu": "machine schedule llvm threads library simd",
+    "kernels.backends.cuda": "driver memory codegen vendor library runtime backend",
+}
 
 
 def imported_by(path):
+    """Dotted names as lists. The last part may be a module, or a name in one."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
@@ -19,14 +30,43 @@ def imported_by(path):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-@pytest.mark.parametrize("depth", range(len(LAYERS)), ids=LAYERS)
-def test_a_layer_imports_only_those_below_it(depth):
-    paths = list((ROOT / FOLDERS[depth]).rglob("*.py"))
-    assert paths
-    for path in paths:
-        for package, *rest in imported_by(path):
-            if package == "functrace":
-                assert rest and rest[0] in LAYERS[: depth + 1], f"{path} imports {rest}"
+@functools.cache
+def dependencies():
+    """For each folder, the other parts of it that each of its modules and subfolders imports."""
+    found = collections.defaultdict(lambda: collections.defaultdict(set))
+    for top in "functrace", "kernels", "transforms":
+        for path in (ROOT / top).rglob("*.py"):
+            parts = path.relative_to(ROOT).with_suffix("").parts[top == "functrace" :]
+            for package, *name in imported_by(path):
+                for depth, (own, other) in enumerate(
+                    zip(parts, name) if package == "functrace" else ()
+                ):
+                    if own != other:
+                        found[".".join(parts[:depth])][own].add(other)
+                        break
+    return found
+
+
+def test_no_folder_has_an_import_cycle():
+    assert len(dependencies()) > 30
+    for parts in dependencies().values():
+        graphlib.TopologicalSorter(parts).prepare()
+
+
+@pytest.mark.parametrize("folder", ORDERS)
+def test_a_layer_imports_only_those_below_it(folder):
+    order, parts = ORDERS[folder].split(), dependencies()[folder]
+    assert set(order) <= set(parts).union(*parts.values())
+    assert [pair for pair in itertools.combinations(order, 2) if pair[1] in parts[pair[0]]] == []
+
+
+def test_the_compiler_does_not_import_the_public_api():
+    layers = ORDERS[""].split()[:4]
+    assert set().union(*(dependencies()[""][layer] for layer in layers)) <= set(layers)
+
+
+def test_no_back_end_imports_another():
+    assert not dependencies().get("kernels.backends")
 
 
 def test_the_product_never_imports_its_oracles():

@@ -6,9 +6,9 @@ Memory may be freed while queued work still uses it: its next user queues on the
 import functools
 import threading
 
+from functrace.kernels.allocator import Pool
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.device import CUDA
-from functrace.kernels.runtime.allocator import Pool
 
 # Guards the arena, cuBLAS's handle, the capture stream and the arguments of direct launches.
 # A garbage collection inside it can run any code, so it must be re-entrant.

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from functrace.core import resources
-from functrace.kernels.runtime.allocator import Pool
+from functrace.kernels.allocator import Pool
 from tests.support.processes import run_python
 
 MIB = 1 << 20

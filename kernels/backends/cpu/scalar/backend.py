@@ -15,6 +15,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from functrace.core.dtypes import DType, bool_, int32, int64
+from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backend import Backend, Target
 from functrace.kernels.backends.cpu import machine, numba_support
 from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
@@ -31,7 +32,6 @@ from functrace.kernels.ir.plan import (
     Step,
     While,
 )
-from functrace.kernels.runtime.allocator import HOST_POOL
 from functrace.kernels.runtime.disk_cache import cached
 
 _HEADER = """\

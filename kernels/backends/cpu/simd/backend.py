@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from functrace.core.settings import config
+from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backend import Backend, Serializer, Target
 from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
 from functrace.kernels.backends.cpu.library import (
@@ -45,7 +46,6 @@ from functrace.kernels.ir.plan import (
     While,
     all_steps,
 )
-from functrace.kernels.runtime.allocator import HOST_POOL
 
 _MIN_THREAD_WORK = 6000  # less is not worth waking one for
 _BRIEF_WORK = 2000  # a call this short keeps the interpreter lock

@@ -15,10 +15,10 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from functrace.core.locks import COMPILING
+from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backends.cpu import machine
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant
 from functrace.kernels.backends.cpu.threads import layout
-from functrace.kernels.runtime.allocator import HOST_POOL
 from functrace.kernels.runtime.disk_cache import cached
 
 POOL = Value("@functrace_pool", "ptr")

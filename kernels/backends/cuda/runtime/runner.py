@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from functrace.core.types import ceil_div
+from functrace.kernels.allocator import Lease
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.nvrtc import support_functions
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS, PRELUDE
@@ -43,7 +44,6 @@ from functrace.kernels.ir.plan import (
     buffers_of,
     uses,
 )
-from functrace.kernels.runtime.allocator import Lease
 from functrace.kernels.runtime.host_calls import run_host_call
 
 _MAX_GRAPHS = 4
