@@ -13,7 +13,7 @@ from functrace.core.settings import SETTINGS
 from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 API = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
 
 
