@@ -19,6 +19,20 @@ from functrace.primitives.elementary import widened
 from functrace.primitives.movement import move_axis, replaced, reshaped
 from functrace.primitives.pointwise import converted
 
+__all__ = [
+    "all_gather",
+    "all_to_all",
+    "axis_index",
+    "axis_size",
+    "pmax",
+    "pmean",
+    "pmin",
+    "ppermute",
+    "pshuffle",
+    "psum",
+    "psum_scatter",
+]
+
 IndexGroups = Sequence[Sequence[int]] | None
 
 

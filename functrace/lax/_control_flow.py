@@ -41,6 +41,8 @@ from functrace.transforms.control_flow.callbacks import call_unless
 from functrace.transforms.flags import flagged
 from functrace.transforms.staging import Staged, argument_arrays, name_of, stage
 
+__all__ = ["associative_scan", "cond", "fori_loop", "map", "scan", "switch", "while_loop"]
+
 _NOTHING = trees.flatten(None)[1]
 _NO_OPERAND: Any = object()
 

@@ -26,6 +26,21 @@ from functrace.primitives.movement import (
 from functrace.primitives.operators import promote
 from functrace.primitives.pointwise import like
 
+__all__ = [
+    "ConvDimensionNumbers",
+    "ConvGeneralDilatedDimensionNumbers",
+    "conv",
+    "conv_dimension_numbers",
+    "conv_general_dilated",
+    "conv_general_dilated_local",
+    "conv_general_dilated_patches",
+    "conv_general_permutations",
+    "conv_general_shape_tuple",
+    "conv_transpose",
+    "conv_transpose_shape_tuple",
+    "conv_with_general_padding",
+]
+
 
 class ConvDimensionNumbers(NamedTuple):
     """Where the axes of a convolution's arrays are.

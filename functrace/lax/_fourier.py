@@ -10,6 +10,8 @@ from functrace.numpy._arguments import require_choice
 from functrace.numpy._fourier import transform
 from functrace.primitives.movement import require_shapes
 
+__all__ = ["FftType", "fft"]
+
 
 class FftType(enum.IntEnum):
     """Which transform `fft` computes."""

@@ -14,6 +14,8 @@ from functrace.primitives.movement import require_shapes, reshaped
 from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import converted
 
+__all__ = ["hadamard_transform"]
+
 # The rows of the Hadamard matrices of orders that are not powers of two. A set bit j means -1 in
 # column j. Such matrices are not unique; these give the same transform as MLX.
 _NEGATIVE_ENTRIES = {

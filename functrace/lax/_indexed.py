@@ -30,6 +30,22 @@ from functrace.primitives.operators import cast, remainder
 from functrace.primitives.pointwise import and_, converted, like, neg, select
 from functrace.primitives.reductions import cumulative, reduced, sum_over
 
+__all__ = [
+    "GatherDimensionNumbers",
+    "GatherScatterMode",
+    "ScatterDimensionNumbers",
+    "gather",
+    "index_take",
+    "masked_scatter",
+    "scatter",
+    "scatter_add",
+    "scatter_apply",
+    "scatter_max",
+    "scatter_min",
+    "scatter_mul",
+    "scatter_sub",
+]
+
 
 class GatherScatterMode(enum.Enum):
     """What happens to a window that is not wholly inside the operand.

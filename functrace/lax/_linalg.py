@@ -41,6 +41,29 @@ from functrace.primitives.pointwise import conj, converted, like
 from functrace.primitives.small_matrices import permutation_of, reflect, reflector
 from functrace.transforms.autodiff.implicit import custom_linear_solve
 
+__all__ = [
+    "EigImplementation",
+    "EighImplementation",
+    "SvdAlgorithm",
+    "cholesky",
+    "cholesky_update",
+    "eig",
+    "eigh",
+    "hessenberg",
+    "householder_product",
+    "lu",
+    "lu_pivots_to_permutation",
+    "ormqr",
+    "qdwh",
+    "qr",
+    "schur",
+    "svd",
+    "symmetric_product",
+    "triangular_solve",
+    "tridiagonal",
+    "tridiagonal_solve",
+]
+
 
 # These name other routes to the same factorization. Each device has one route, and takes it.
 class EigImplementation(enum.Enum):

@@ -6,6 +6,8 @@ from functrace.core import trees
 from functrace.lax._bodies import leaf_arrays
 from functrace.transforms.control_flow.checkpoint import barrier
 
+__all__ = ["depends", "optimization_barrier"]
+
 
 def optimization_barrier(operand: Any, /) -> Any:
     """`operand`, a pytree, unchanged. All of it is computed before any of the result is used, and

@@ -14,6 +14,16 @@ from functrace.primitives.matmul import contract
 from functrace.primitives.movement import broadcast_to, require_shapes
 from functrace.primitives.operators import promote
 
+__all__ = [
+    "DotDimensionNumbers",
+    "Precision",
+    "PrecisionLike",
+    "addmm",
+    "batch_matmul",
+    "dot",
+    "dot_general",
+]
+
 AxisPairs = tuple[Sequence[int], Sequence[int]]
 DotDimensionNumbers = tuple[AxisPairs, AxisPairs]
 

@@ -29,6 +29,24 @@ from functrace.primitives.reductions import COMBINERS, arg_reduce, identity
 from functrace.primitives.scaled_products import cumulative_in_range, reduced_in_range
 from functrace.transforms.batching.api import vmap
 
+__all__ = [
+    "argmax",
+    "argmin",
+    "cumlogsumexp",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
+    "reduce",
+    "reduce_and",
+    "reduce_max",
+    "reduce_min",
+    "reduce_or",
+    "reduce_prod",
+    "reduce_sum",
+    "reduce_xor",
+]
+
 
 def _reduction(name: str, op: str) -> Callable[[ArrayLike, Sequence[int]], Array]:
     def apply(operand: ArrayLike, axes: Sequence[int]) -> Array:

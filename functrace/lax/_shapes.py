@@ -36,6 +36,33 @@ from functrace.primitives.movement import (
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import converted, select
 
+__all__ = [
+    "as_strided",
+    "broadcast",
+    "broadcast_in_dim",
+    "broadcast_like",
+    "broadcast_shapes",
+    "broadcast_to_rank",
+    "broadcasted_iota",
+    "collapse",
+    "concatenate",
+    "empty",
+    "expand_dims",
+    "full",
+    "full_like",
+    "iota",
+    "number_of_elements",
+    "pad",
+    "reshape",
+    "rev",
+    "split",
+    "squeeze",
+    "stack",
+    "tile",
+    "transpose",
+    "unstack",
+]
+
 
 def full(shape: Sequence[int], fill_value: ArrayLike, dtype: Any = None) -> Array:
     """An array whose every element is the scalar `fill_value`."""

@@ -32,6 +32,18 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.pointwise import like, maximum, minimum, select
 
+__all__ = [
+    "dynamic_index_in_dim",
+    "dynamic_slice",
+    "dynamic_slice_in_dim",
+    "dynamic_update_index_in_dim",
+    "dynamic_update_slice",
+    "dynamic_update_slice_in_dim",
+    "index_in_dim",
+    "slice",
+    "slice_in_dim",
+]
+
 Starts = ArrayLike | Sequence[ArrayLike]
 
 

@@ -14,6 +14,8 @@ from functrace.primitives.indexed import take_along
 from functrace.primitives.movement import require_shapes
 from functrace.primitives.reductions import arg_least, ordered_bits
 
+__all__ = ["approx_max_k", "approx_min_k", "sort", "sort_key_val", "top_k"]
+
 
 def sort(
     operand: ArrayLike | Sequence[ArrayLike],

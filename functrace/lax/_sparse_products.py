@@ -33,6 +33,8 @@ from functrace.primitives.operators import cast, promote
 from functrace.primitives.pointwise import converted, like, maximum, minimum, select
 from functrace.primitives.reductions import cumulative, sum_over
 
+__all__ = ["block_masked_mm", "gather_mm", "ragged_dot", "segmented_mm"]
+
 # Products with up to this many rows are bound by memory, and run as a fused multiply-and-sum.
 FEW_ROWS = 4
 _TALLEST_TILE = 256

@@ -10,6 +10,19 @@ from functrace.primitives.elementary import exp, widening_halves
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import stop_gradient
 
+__all__ = [
+    "bessel_i0e",
+    "bessel_i1e",
+    "betainc",
+    "digamma",
+    "erf_inv",
+    "igamma",
+    "igammac",
+    "lgamma",
+    "polygamma",
+    "zeta",
+]
+
 
 def erf_inv(x: ArrayLike) -> Array:
     """The inverse of the error function."""

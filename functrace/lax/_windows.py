@@ -31,6 +31,8 @@ from functrace.primitives.scaled_products import reduced_in_range
 from functrace.primitives.windows import unfold
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 
+__all__ = ["padtype_to_pads", "reduce_window", "reduce_window_shape_tuple"]
+
 Padding = str | Sequence[Sequence[int]]
 
 # The extreme of a window of up to this many elements is spelled out as pointwise work.

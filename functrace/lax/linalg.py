@@ -1,47 +1,7 @@
 """Lower-level linear algebra, under the names of `jax.lax.linalg`."""
 
-from functrace.lax._linalg import (
-    EighImplementation,
-    EigImplementation,
-    SvdAlgorithm,
-    cholesky,
-    cholesky_update,
-    eig,
-    eigh,
-    hessenberg,
-    householder_product,
-    lu,
-    lu_pivots_to_permutation,
-    ormqr,
-    qdwh,
-    qr,
-    schur,
-    svd,
-    symmetric_product,
-    triangular_solve,
-    tridiagonal,
-    tridiagonal_solve,
-)
+# ruff: noqa: F403
+from functrace import _exports
+from functrace.lax._linalg import *
 
-__all__ = [
-    "EigImplementation",
-    "EighImplementation",
-    "SvdAlgorithm",
-    "cholesky",
-    "cholesky_update",
-    "eig",
-    "eigh",
-    "hessenberg",
-    "householder_product",
-    "lu",
-    "lu_pivots_to_permutation",
-    "ormqr",
-    "qdwh",
-    "qr",
-    "schur",
-    "svd",
-    "symmetric_product",
-    "triangular_solve",
-    "tridiagonal",
-    "tridiagonal_solve",
-]
+_exports.list_public_names(globals())

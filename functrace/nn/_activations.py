@@ -29,6 +29,31 @@ from functrace.primitives.elementary import (
 from functrace.primitives.operators import where
 from functrace.primitives.special import either
 
+__all__ = [
+    "celu",
+    "elu",
+    "gelu",
+    "glu",
+    "hard_sigmoid",
+    "hard_silu",
+    "hard_tanh",
+    "identity",
+    "leaky_relu",
+    "log1mexp",
+    "log_sigmoid",
+    "mish",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "soft_sign",
+    "softplus",
+    "sparse_plus",
+    "sparse_sigmoid",
+    "squareplus",
+]
+
 
 def _gated(x: Array, *, gate: Callable[[Array], Array]) -> Array:
     """x * gate(x), for a gate that rises from 0 to 1. Far out, no infinity meets a zero."""

@@ -22,6 +22,8 @@ from functrace.numpy._elementwise import inexact
 from functrace.primitives.elementary import widened
 from functrace.primitives.movement import positions, with_unit_axes
 
+__all__ = ["log_softmax", "logmeanexp", "one_hot", "scaled_matmul", "softmax", "standardize"]
+
 
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
     """exp(x) / sum(exp(x)) along `axis`. Elements outside `where` take no part, and give 0.

@@ -20,6 +20,8 @@ from functrace.primitives.attention_blocks import Options
 from functrace.primitives.matmul import resolve_precision
 from functrace.primitives.movement import positions, reshaped
 
+__all__ = ["dot_product_attention", "flash_attention"]
+
 
 def _with_four_axes(x: ArrayLike, name: str) -> Array:
     x = as_array(x, f"The argument `{name}`")

@@ -18,6 +18,8 @@ from functrace.primitives.movement import require_shapes
 from functrace.primitives.operators import promote
 from functrace.primitives.pointwise import converted
 
+__all__ = ["bias_add", "conv1d", "dropout", "embedding", "linear", "swiglu", "tied_embeddings"]
+
 
 def bias_add(x: ArrayLike, bias: ArrayLike) -> Array:
     """x + bias, with one bias for each position along the last axis."""

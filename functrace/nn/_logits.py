@@ -12,6 +12,8 @@ from functrace.nn._arrays import log_softmax, softmax
 from functrace.primitives.movement import positions, require_shapes
 from functrace.primitives.pointwise import converted
 
+__all__ = ["cross_entropy", "sample_logits"]
+
 
 def _scores(logits: ArrayLike, axes: Axes) -> Array:
     scores = axes.check(logits, "logits", "... classes")

@@ -17,6 +17,8 @@ from functrace.primitives.movement import require_shapes, with_unit_axes
 from functrace.primitives.pointwise import converted
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 
+__all__ = ["batch_norm", "layer_norm", "rms_norm"]
+
 
 class Normalized(NamedTuple):
     values: Array

@@ -16,6 +16,8 @@ from functrace.nn._layers import embedding
 from functrace.primitives.movement import require_shapes
 from functrace.primitives.pointwise import converted
 
+__all__ = ["absolute_position", "alibi_bias", "rope"]
+
 
 def absolute_position(x: ArrayLike, table: ArrayLike, offset: ArrayLike = 0) -> Array:
     """x[..., t, :] + table[offset + t], for a learned `table` with a row for each position.

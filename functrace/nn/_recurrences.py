@@ -18,6 +18,8 @@ from functrace.primitives.movement import positions
 from functrace.primitives.pointwise import converted
 from functrace.transforms.control_flow.checkpoint import checkpoint
 
+__all__ = ["gated_delta_net", "selective_scan"]
+
 _CHUNK = 32
 Advance = Callable[[Array, Sequence[Array]], tuple[Array, Array]]
 

@@ -9,6 +9,7 @@ import typing as _typing
 import numpy as _np
 from numpy import e, euler_gamma, inf, nan, newaxis, pi
 
+from functrace import _exports
 from functrace.core import narrow_floats as _narrow_floats
 from functrace.core import replay as _replay
 from functrace.numpy import _methods
@@ -49,11 +50,11 @@ from functrace.numpy._printing_and_files import *
 from functrace.numpy._polynomials import *
 from functrace.numpy import fft, linalg
 
-__all__ = [_name for _name in dir() if not _name.startswith("_")] + ["dtype"]
+_exports.list_public_names(globals(), "dtype")
 _replay.replay_public_functions(globals(), but=["copy", "save", "savez"])
 
 if _typing.TYPE_CHECKING:
-    from numpy import dtype
+    from numpy import dtype as dtype
 else:
 
     def __getattr__(name):
@@ -65,4 +66,4 @@ else:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), "dtype"})

@@ -9,6 +9,8 @@ from functrace.numpy import _tensor_products, _triangles
 from functrace.numpy._matmul import matmul
 from functrace.primitives.movement import require_shapes
 
+__all__ = ["cross", "diagonal", "multi_dot", "outer", "trace"]
+
 
 def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
     """The cross product of vectors of length 3."""

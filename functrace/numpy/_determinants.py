@@ -38,6 +38,8 @@ from functrace.primitives.scaled_products import split_product
 from functrace.transforms.autodiff.api import jvp
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 
+__all__ = ["det", "slogdet"]
+
 _MAX_BY_MINORS = 3
 _LIFTED = 3  # derivatives up to this order hold at every rank
 _NO_EXPONENT = -(2**20)

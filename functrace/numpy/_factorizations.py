@@ -29,6 +29,20 @@ from functrace.primitives.reductions import argsort, reduced, sum_over
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 from functrace.transforms.autodiff.implicit import custom_linear_solve
 
+__all__ = [
+    "cholesky",
+    "eig",
+    "eigh",
+    "eigvals",
+    "eigvalsh",
+    "lstsq",
+    "matrix_rank",
+    "pinv",
+    "qr",
+    "svd",
+    "svdvals",
+]
+
 
 class EigResult(NamedTuple):
     eigenvalues: Array

@@ -22,6 +22,27 @@ from functrace.primitives.movement import iota, pad_axis, require_shapes, slice_
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import conj, converted
 
+__all__ = [
+    "fft",
+    "fft2",
+    "fftfreq",
+    "fftn",
+    "fftshift",
+    "hfft",
+    "ifft",
+    "ifft2",
+    "ifftn",
+    "ifftshift",
+    "ihfft",
+    "irfft",
+    "irfft2",
+    "irfftn",
+    "rfft",
+    "rfft2",
+    "rfftfreq",
+    "rfftn",
+]
+
 Lengths = Sequence[int] | None
 
 

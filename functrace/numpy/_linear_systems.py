@@ -37,6 +37,8 @@ from functrace.primitives.pointwise import like
 from functrace.primitives.reductions import reduced
 from functrace.transforms.autodiff.implicit import custom_linear_solve
 
+__all__ = ["inv", "matrix_power", "solve", "tensorinv", "tensorsolve"]
+
 
 def solve_stacks(
     name: str, solver: Callable[[Array, Array], Array], a: Any, b: Any, *, vectors: bool

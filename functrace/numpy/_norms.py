@@ -18,6 +18,8 @@ from functrace.primitives.pointwise import conj, converted, like, maximum, stop_
 from functrace.primitives.reductions import reduced
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 
+__all__ = ["cond", "matrix_norm", "norm", "vector_norm"]
+
 Order = int | float | str | None
 
 

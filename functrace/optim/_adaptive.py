@@ -27,6 +27,15 @@ from functrace.optim._steps import (
 )
 from functrace.tree_util import tree_map
 
+__all__ = [
+    "scale_by_adamax",
+    "scale_by_lion",
+    "scale_by_rms",
+    "scale_by_rss",
+    "scale_by_stddev",
+    "scale_by_trust_ratio",
+]
+
 
 class ScaleByRmsState(NamedTuple):
     """`count` is there only to correct bias, and `mu` only to centre.

@@ -11,6 +11,24 @@ from functrace.core.errors import located
 from functrace.optim._precision import dithered, is_half, narrowed, widened
 from functrace.tree_util import tree_leaves, tree_map
 
+__all__ = [
+    "EmptyState",
+    "GradientTransformation",
+    "MaskedNode",
+    "MaskedState",
+    "OptState",
+    "Params",
+    "ScalarOrSchedule",
+    "Schedule",
+    "Updates",
+    "apply_updates",
+    "chain",
+    "identity",
+    "incremental_update",
+    "masked",
+    "with_extra_args_support",
+]
+
 Params = Updates = OptState = Any  # pytrees of arrays
 Schedule = Callable[[Any], Any]
 ScalarOrSchedule = float | Array | Schedule

@@ -32,6 +32,8 @@ from functrace.optim._vectors import (
 from functrace.transforms.batching.api import vmap
 from functrace.transforms.jit.api import jit
 
+__all__ = ["CMAESState", "EvolutionStrategy", "cma_es"]
+
 
 class Folding(NamedTuple):
     """A smooth map of the whole space onto a box, so that the search itself needs no bounds.

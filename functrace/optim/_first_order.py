@@ -8,6 +8,19 @@ from functrace.optim import _adaptive as adaptive
 from functrace.optim._base import GradientTransformation, ScalarOrSchedule, chain, identity
 from functrace.optim._steps import add_decayed_weights, scale_by_adam, scale_by_learning_rate, trace
 
+__all__ = [
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "lamb",
+    "lion",
+    "nadam",
+    "nadamw",
+    "rmsprop",
+    "sgd",
+]
+
 
 def sgd(
     learning_rate: ScalarOrSchedule,

@@ -34,6 +34,16 @@ from functrace.optim._vectors import (
 )
 from functrace.transforms.autodiff.api import value_and_grad
 
+__all__ = [
+    "ScaleByLBFGSState",
+    "ScaleByZoomLinesearchState",
+    "ZoomLinesearchInfo",
+    "lbfgs",
+    "scale_by_lbfgs",
+    "scale_by_zoom_linesearch",
+    "value_and_grad_from_state",
+]
+
 # The estimate and the search mark what is unknown, or too far, by NaN.
 _using_nan = config.override("debug_nans", False)
 

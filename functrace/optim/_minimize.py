@@ -28,6 +28,8 @@ from functrace.transforms.autodiff.api import jvp
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 from functrace.transforms.batching.api import vmap
 
+__all__ = ["minimize"]
+
 _MEMORY_SIZE = 10
 _MAX_LBFGS_STEPS = 15_000
 

@@ -8,6 +8,20 @@ from functrace import numpy as jnp
 from functrace.core.errors import located
 from functrace.optim._base import Schedule
 
+__all__ = [
+    "constant_schedule",
+    "cosine_decay_schedule",
+    "cosine_onecycle_schedule",
+    "exponential_decay",
+    "join_schedules",
+    "linear_schedule",
+    "piecewise_constant_schedule",
+    "polynomial_schedule",
+    "warmup_constant_schedule",
+    "warmup_cosine_decay_schedule",
+    "warmup_exponential_decay_schedule",
+]
+
 
 def constant_schedule(value: Any) -> Schedule:
     """The same value at every step."""

@@ -8,6 +8,8 @@ from functrace import numpy as jnp
 from functrace.core.array import Array, ConcreteArray
 from functrace.tree_util import register_pytree_node_class
 
+__all__ = ["MinimizeResult", "Status"]
+
 RUNNING = -1
 
 

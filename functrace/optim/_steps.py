@@ -28,6 +28,24 @@ from functrace.optim._precision import accumulators, narrowed, widened
 from functrace.optim.tree import norm, zeros_like
 from functrace.tree_util import tree_leaves, tree_map
 
+__all__ = [
+    "ScaleByAdamState",
+    "ScaleByScheduleState",
+    "TraceState",
+    "add_decayed_weights",
+    "clip",
+    "clip_by_global_norm",
+    "ema",
+    "global_norm",
+    "scale",
+    "scale_by_adam",
+    "scale_by_learning_rate",
+    "scale_by_schedule",
+    "set_to_zero",
+    "trace",
+    "zero_nans",
+]
+
 
 def stored_as(tree: Any, dtype: Any) -> Any:
     return tree if dtype is None else tree_map(lambda x: x.astype(dtype), tree)

@@ -25,6 +25,15 @@ from functrace.optim.tree import zeros_like
 from functrace.primitives.operators import cast
 from functrace.tree_util import tree_leaves, tree_map
 
+__all__ = [
+    "MultiSteps",
+    "MultiStepsState",
+    "apply_if_finite",
+    "inject_hyperparams",
+    "multi_transform",
+    "partition",
+]
+
 
 class PartitionState(NamedTuple):
     inner_states: dict[Hashable, Any]

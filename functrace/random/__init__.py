@@ -1,97 +1,14 @@
 """Random numbers from explicit keys. The same key gives the same bits as in JAX."""
 
+# ruff: noqa: F403
+from functrace import _exports
 from functrace.core import replay as _replay
-from functrace.random._basic import bernoulli, gumbel, normal, rademacher, randint, uniform
-from functrace.random._continuous import (
-    cauchy,
-    double_sided_maxwell,
-    exponential,
-    laplace,
-    logistic,
-    lognormal,
-    maxwell,
-    multivariate_normal,
-    orthogonal,
-    pareto,
-    rayleigh,
-    triangular,
-    truncated_normal,
-    wald,
-    weibull_min,
-)
-from functrace.random._counts import binomial, geometric, multinomial, poisson
-from functrace.random._gamma import (
-    ball,
-    beta,
-    chisquare,
-    dirichlet,
-    f,
-    gamma,
-    generalized_normal,
-    loggamma,
-    t,
-)
-from functrace.random._keys import (
-    PRNGKey,
-    bits,
-    clone,
-    fold_in,
-    key,
-    key_data,
-    key_dtype,
-    key_impl,
-    split,
-    wrap_key_data,
-)
-from functrace.random._selection import categorical, choice, permutation
+from functrace.random._basic import *
+from functrace.random._continuous import *
+from functrace.random._counts import *
+from functrace.random._gamma import *
+from functrace.random._keys import *
+from functrace.random._selection import *
 
-__all__ = [
-    "PRNGKey",
-    "ball",
-    "bernoulli",
-    "beta",
-    "binomial",
-    "bits",
-    "categorical",
-    "cauchy",
-    "chisquare",
-    "choice",
-    "clone",
-    "dirichlet",
-    "double_sided_maxwell",
-    "exponential",
-    "f",
-    "fold_in",
-    "gamma",
-    "generalized_normal",
-    "geometric",
-    "gumbel",
-    "key",
-    "key_data",
-    "key_dtype",
-    "key_impl",
-    "laplace",
-    "loggamma",
-    "logistic",
-    "lognormal",
-    "maxwell",
-    "multinomial",
-    "multivariate_normal",
-    "normal",
-    "orthogonal",
-    "pareto",
-    "permutation",
-    "poisson",
-    "rademacher",
-    "randint",
-    "rayleigh",
-    "split",
-    "t",
-    "triangular",
-    "truncated_normal",
-    "uniform",
-    "wald",
-    "weibull_min",
-    "wrap_key_data",
-]
+_exports.list_public_names(globals())
 _replay.replay_public_functions(globals())

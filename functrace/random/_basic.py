@@ -37,6 +37,8 @@ from functrace.random._keys import (
     subkeys,
 )
 
+__all__ = ["bernoulli", "gumbel", "normal", "rademacher", "randint", "uniform"]
+
 _RARE = 2.0**-13  # below this, the gaps between uniform float32 variates bias a probability by 0.1%
 
 

@@ -27,6 +27,24 @@ from functrace.random._basic import (
 )
 from functrace.random._keys import ShapeLike, as_shape, requested_dtype, subkeys
 
+__all__ = [
+    "cauchy",
+    "double_sided_maxwell",
+    "exponential",
+    "laplace",
+    "logistic",
+    "lognormal",
+    "maxwell",
+    "multivariate_normal",
+    "orthogonal",
+    "pareto",
+    "rayleigh",
+    "triangular",
+    "truncated_normal",
+    "wald",
+    "weibull_min",
+]
+
 _ROOT_TWO = math.sqrt(2)
 _TAIL = 3.0  # beyond this many standard deviations, erf is too near 1 to be inverted well
 

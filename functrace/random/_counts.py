@@ -21,6 +21,8 @@ from functrace.random._basic import float_dtype, prepared, sample_shape, uniform
 from functrace.random._continuous import positive_uniform
 from functrace.random._keys import ShapeLike, requested_dtype, split, subkeys, wrap_key_data
 
+__all__ = ["binomial", "geometric", "multinomial", "poisson"]
+
 _SMALL_MEAN = 10
 
 

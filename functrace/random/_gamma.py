@@ -32,6 +32,18 @@ from functrace.random._continuous import exponential
 from functrace.random._keys import ShapeLike, as_shape, child, hashes, subkeys
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 
+__all__ = [
+    "ball",
+    "beta",
+    "chisquare",
+    "dirichlet",
+    "f",
+    "gamma",
+    "generalized_normal",
+    "loggamma",
+    "t",
+]
+
 
 class _Attempt(NamedTuple):
     """For each element: its stream of rounds, that round's stream of normals, and the outcome."""

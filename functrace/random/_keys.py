@@ -20,6 +20,19 @@ from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import bitcast, cloned, converted, threefry
 from functrace.random._reuse import note_fold, note_split, spend
 
+__all__ = [
+    "PRNGKey",
+    "bits",
+    "clone",
+    "fold_in",
+    "key",
+    "key_data",
+    "key_dtype",
+    "key_impl",
+    "split",
+    "wrap_key_data",
+]
+
 ShapeLike = int | Sequence[int]
 _GENERATOR = "threefry2x32"
 

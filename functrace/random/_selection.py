@@ -22,6 +22,8 @@ from functrace.random._basic import (
 )
 from functrace.random._keys import ShapeLike, as_shape, bits, hashes, subkeys
 
+__all__ = ["categorical", "choice", "permutation"]
+
 _MANY_ITEMS = (
     2**16
 )  # beyond this, float32 variates and running totals are too coarse to pick fairly

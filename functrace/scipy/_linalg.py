@@ -35,6 +35,27 @@ from functrace.primitives.pointwise import conj, converted, stop_gradient
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 from functrace.transforms.autodiff.implicit import custom_linear_solve
 
+__all__ = [
+    "cho_factor",
+    "cho_solve",
+    "cholesky",
+    "det",
+    "eigh",
+    "eigh_tridiagonal",
+    "hessenberg",
+    "inv",
+    "lu",
+    "lu_factor",
+    "lu_solve",
+    "polar",
+    "qr",
+    "qr_multiply",
+    "schur",
+    "solve",
+    "solve_triangular",
+    "svd",
+]
+
 _TRANSPOSITIONS = {0: 0, 1: 1, 2: 2, "N": 0, "T": 1, "C": 2}
 
 

@@ -21,6 +21,8 @@ from functrace.transforms.autodiff.api import jvp
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 from functrace.transforms.autodiff.implicit import custom_linear_solve
 
+__all__ = ["expm", "expm_frechet", "solve_sylvester", "sqrtm"]
+
 # A Pade approximant's degree, and the 1-norm up to which it is exact to rounding (Higham, 2005).
 _PADE = {dtypes.float32: (7, 3.9257), dtypes.float64: (13, 5.3719)}
 

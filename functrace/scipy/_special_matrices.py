@@ -13,6 +13,24 @@ from functrace.primitives.matrices import as_column, as_row, common_stack, grid,
 from functrace.primitives.movement import require_shapes
 from functrace.primitives.operators import promote
 
+__all__ = [
+    "block_diag",
+    "circulant",
+    "companion",
+    "convolution_matrix",
+    "dft",
+    "fiedler",
+    "hadamard",
+    "hankel",
+    "helmert",
+    "hilbert",
+    "invhilbert",
+    "invpascal",
+    "leslie",
+    "pascal",
+    "toeplitz",
+]
+
 
 def block_diag(*arrs: Any) -> Array:
     """A matrix with these blocks along its diagonal. A vector counts as one row."""

@@ -1,82 +1,11 @@
 """Linear algebra, under the names of `jax.scipy.linalg`."""
 
+# ruff: noqa: F403
+from functrace import _exports
 from functrace.core import replay as _replay
-from functrace.scipy._linalg import (
-    cho_factor,
-    cho_solve,
-    cholesky,
-    det,
-    eigh,
-    eigh_tridiagonal,
-    hessenberg,
-    inv,
-    lu,
-    lu_factor,
-    lu_solve,
-    polar,
-    qr,
-    qr_multiply,
-    schur,
-    solve,
-    solve_triangular,
-    svd,
-)
-from functrace.scipy._matrix_functions import expm, expm_frechet, solve_sylvester, sqrtm
-from functrace.scipy._special_matrices import (
-    block_diag,
-    circulant,
-    companion,
-    convolution_matrix,
-    dft,
-    fiedler,
-    hadamard,
-    hankel,
-    helmert,
-    hilbert,
-    invhilbert,
-    invpascal,
-    leslie,
-    pascal,
-    toeplitz,
-)
+from functrace.scipy._linalg import *
+from functrace.scipy._matrix_functions import *
+from functrace.scipy._special_matrices import *
 
-__all__ = [
-    "block_diag",
-    "cho_factor",
-    "cho_solve",
-    "cholesky",
-    "circulant",
-    "companion",
-    "convolution_matrix",
-    "det",
-    "dft",
-    "eigh",
-    "eigh_tridiagonal",
-    "expm",
-    "expm_frechet",
-    "fiedler",
-    "hadamard",
-    "hankel",
-    "helmert",
-    "hessenberg",
-    "hilbert",
-    "inv",
-    "invhilbert",
-    "invpascal",
-    "leslie",
-    "lu",
-    "lu_factor",
-    "lu_solve",
-    "pascal",
-    "polar",
-    "qr",
-    "qr_multiply",
-    "schur",
-    "solve",
-    "solve_sylvester",
-    "solve_triangular",
-    "sqrtm",
-    "svd",
-    "toeplitz",
-]
+_exports.list_public_names(globals())
 _replay.replay_public_functions(globals())

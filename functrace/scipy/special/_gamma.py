@@ -18,6 +18,22 @@ from functrace.primitives.special import bernoulli_number, either
 from functrace.primitives.stirling import STIRLING_FROM, stirling_remainder
 from functrace.scipy.special._support import as_count, in_double
 
+__all__ = [
+    "bernoulli",
+    "beta",
+    "betaln",
+    "comb",
+    "factorial",
+    "gamma",
+    "gammaln",
+    "gammasgn",
+    "loggamma",
+    "multigammaln",
+    "poch",
+    "polygamma",
+    "zeta",
+]
+
 
 def gammaln(x: ArrayLike) -> Array:
     """log |gamma(x)|."""

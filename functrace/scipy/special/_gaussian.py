@@ -17,6 +17,19 @@ from functrace.primitives.operators import cast
 from functrace.primitives.special import ROOT_PI, either, polynomial
 from functrace.scipy.special._support import in_double, power_series
 
+__all__ = [
+    "dawsn",
+    "erf",
+    "erfc",
+    "erfcx",
+    "fresnel",
+    "log_ndtr",
+    "ndtr",
+    "ndtri",
+    "owens_t",
+    "wofz",
+]
+
 _ROOT_HALF = math.sqrt(0.5)
 
 

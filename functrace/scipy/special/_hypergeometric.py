@@ -11,6 +11,8 @@ from functrace.core.array import Array
 from functrace.scipy.special._gamma import gammaln, gammasgn, is_pole, poch
 from functrace.scipy.special._support import in_double
 
+__all__ = ["hyp1f1", "hyp2f1"]
+
 _MAX_TERMS = 10**7
 _NEAR_ONE = 0.01
 _MAX_CANCELLATION = 1e12  # leaves four digits of a double

@@ -18,6 +18,8 @@ from functrace.scipy.special._logarithms import xlogy
 from functrace.scipy.special._support import as_count, in_double, power_series
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 
+__all__ = ["exp1", "expi", "expn", "sici", "spence"]
+
 _DEPTH = 60
 _HUGE = 1e100  # stands for infinity, where the limit has long been reached
 

@@ -12,6 +12,20 @@ from functrace.primitives.elementary import expm1, log, log1p, logistic, widenin
 from functrace.primitives.special import either, polynomial
 from functrace.primitives.stirling import log1pmx
 
+__all__ = [
+    "boxcox",
+    "boxcox1p",
+    "entr",
+    "expit",
+    "kl_div",
+    "log_softmax",
+    "logit",
+    "rel_entr",
+    "softmax",
+    "xlog1py",
+    "xlogy",
+]
+
 
 def softmax(x: ArrayLike, /, *, axis: Axis = None) -> Array:
     """exp(x) / sum(exp(x)), over all axes unless told otherwise."""

@@ -12,6 +12,8 @@ from functrace.numpy._elementwise import inexact
 from functrace.primitives.special import modified_bessel
 from functrace.scipy.special._support import as_count, in_double
 
+__all__ = ["bessel_jn", "i0", "i1", "sph_harm_y"]
+
 _MAX_ARGUMENT = 10**7
 
 

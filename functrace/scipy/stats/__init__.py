@@ -1,5 +1,7 @@
 """Probability distributions, one module each, and statistics of samples."""
 
+# ruff: noqa: F401, F403
+from functrace import _exports
 from functrace.scipy.stats import (
     bernoulli,
     beta,
@@ -28,38 +30,7 @@ from functrace.scipy.stats import (
     vonmises,
     wrapcauchy,
 )
-from functrace.scipy.stats._kernel_density import gaussian_kde
-from functrace.scipy.stats._samples import mode, rankdata, sem
+from functrace.scipy.stats._kernel_density import *
+from functrace.scipy.stats._samples import *
 
-__all__ = [
-    "bernoulli",
-    "beta",
-    "betabinom",
-    "binom",
-    "cauchy",
-    "chi2",
-    "dirichlet",
-    "expon",
-    "gamma",
-    "gaussian_kde",
-    "gennorm",
-    "geom",
-    "gumbel_l",
-    "gumbel_r",
-    "laplace",
-    "logistic",
-    "mode",
-    "multinomial",
-    "multivariate_normal",
-    "nbinom",
-    "norm",
-    "pareto",
-    "poisson",
-    "rankdata",
-    "sem",
-    "t",
-    "truncnorm",
-    "uniform",
-    "vonmises",
-    "wrapcauchy",
-]
+_exports.list_public_names(globals())

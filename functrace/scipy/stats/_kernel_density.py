@@ -14,6 +14,8 @@ from functrace.numpy._arguments import require_choice
 from functrace.primitives.operators import promote
 from functrace.scipy import linalg, special
 
+__all__ = ["gaussian_kde"]
+
 _FIELDS = ("neff", "dataset", "weights", "covariance", "inv_cov")
 
 

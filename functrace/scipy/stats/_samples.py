@@ -11,6 +11,8 @@ from functrace.numpy._arguments import require_choice
 from functrace.numpy._elementwise import inexact
 from functrace.primitives.movement import positions
 
+__all__ = ["mode", "rankdata", "sem"]
+
 
 class ModeResult(NamedTuple):
     mode: Array
