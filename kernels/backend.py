@@ -40,16 +40,16 @@ class Target:
     # The cost of materializing an element (size) of a large array, in scalar operations.
     storage_cost: Callable[[int], int] = lambda itemsize: 64
     # How many more bytes a kernel may load to recompute a value, at no cost worth counting.
-    free_bytes: int = 256
+    negligible_bytes: int = 256
     # Launch latency, in serial scalar operations.
     launch_latency: int = 1 << 62
     # `max_row_length`, for work that has reductions of its own and enough rows without merging.
     max_nest_length: int = 1 << 62
     # The most arrays that a loop inside one kernel may use.
     max_loop_kernel_slots: int = 1 << 62
-    # Scratch buffers of up to this size are not reused at once, which would serialize their steps.
-    resting_bytes: int = 0
-    # Whether a `Matmul` can read a left operand (columns, layout) with nested axes.
+    # Reuse of scratch buffers up to this size is delayed, so that their steps can overlap.
+    late_reuse_bytes: int = 0
+    # Whether a `Matmul` can read a left operand (columns, layout) with multi-stride axes.
     reads_nested: Callable[[int, Layout], bool] = lambda columns, layout: False
     # The split-K factor of a matmul (batches, m, n, k).
     split_k: Callable[[int, int, int, int], int] = lambda batches, m, n, k: 1

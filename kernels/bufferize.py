@@ -1,7 +1,7 @@
 """Bufferization: give every materialized value a buffer, and every buffer an offset by liveness.
 
-A value is written straight into the buffer where it must end up (a result, or a loop's carry)
-whenever that is free. A scatter or a loop reuses its operand's buffer if that is dead afterwards.
+Destination passing: a value is written straight into its final buffer (a result, or a loop's carry)
+if that holds nothing live. A scatter or a loop reuses its operand's buffer if that is dead after.
 """
 
 import bisect
@@ -16,7 +16,7 @@ from functrace.core.tracing import constant
 from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.backend import Target
 from functrace.kernels.fusion.group import Group, Write, lower_group
-from functrace.kernels.fusion.producer_consumer import MATMULS, Operation
+from functrace.kernels.fusion.producer_consumer import MATMULS, UnfusedOp
 from functrace.kernels.fusion.sibling import Task, inputs_of
 from functrace.kernels.ir import primitives
 from functrace.kernels.ir.loop import Kernel, Store, walk
@@ -37,7 +37,7 @@ from functrace.kernels.ir.plan import (
 )
 from functrace.kernels.ir.scalar import Load, Node
 from functrace.kernels.lowering.expressions import can_inline
-from functrace.kernels.passes.in_place import aliases_of, replaced_operand
+from functrace.kernels.passes.in_place import aliases_of, in_place_operand
 from functrace.primitives.barrier import barrier
 from functrace.primitives.control import cond
 from functrace.primitives.indexed import scatter
@@ -46,7 +46,7 @@ from functrace.primitives.movement import reshape
 Fuser = Callable[[Program], list[Task]]
 
 _FOREVER = math.inf
-_REUSE_DELAY = 8  # steps before a small buffer is reused, which would serialize its users
+_REUSE_DELAY = 8  # steps that a small buffer stays reserved: prompt reuse serializes its users
 
 
 def _without_literal_operands(program: Program) -> Program:
@@ -72,7 +72,7 @@ def _without_literal_operands(program: Program) -> Program:
 
 
 def _overwritable(kernel: Kernel) -> dict[int, list[int]]:
-    """For each output slot, the input slots that it may alias: each load precedes its store."""
+    """For each output slot, the input slots it may alias: read only where it stores, and before."""
     loads: dict[int, set[Node]] = {}
     stores: dict[int, set[Node]] = {}
     times: dict[int, int] = {}  # of a slot's last load, or of its first store
@@ -83,10 +83,10 @@ def _overwritable(kernel: Kernel) -> dict[int, list[int]]:
         elif isinstance(statement, Load):
             loads.setdefault(statement.slot, set()).add(statement.index)
             times[statement.slot] = time
-    alike = lambda one, other: kernel.slots[one][:2] == kernel.slots[other][:2]
+    alike = lambda one, other: kernel.slots[one][:2] == kernel.slots[other][:2]  # dtype and size
     return {
-        slot: [n for n in loads if times[n] < times[slot] and loads[n] <= places and alike(n, slot)]
-        for slot, places in stores.items()
+        slot: [n for n in loads if times[n] < times[slot] and loads[n] <= where and alike(n, slot)]
+        for slot, where in stores.items()
     }
 
 
@@ -106,8 +106,8 @@ class _PlanState:
         if key not in self.kernels:
             kernel, slots = lower_group(group, self.target)
             self.kernels[key] = kernel, list(map(variables.index, slots))
-        kernel, places = self.kernels[key]
-        return kernel, [variables[place] for place in places]
+        kernel, positions = self.kernels[key]
+        return kernel, [variables[position] for position in positions]
 
     def touch(self, buffers: Iterable[Buffer]) -> None:
         """Extend the live ranges of these buffers to a new point in time."""
@@ -119,7 +119,8 @@ class _PlanState:
         """Give scratch buffers their offsets, by first fit over live ranges. Returns the size."""
         scratch = [buffer for buffer in self.live_ranges if buffer.entry is None]
         for buffer in scratch:
-            self.live_ranges[buffer][1] += _REUSE_DELAY * (buffer.size <= self.target.resting_bytes)
+            if buffer.size <= self.target.late_reuse_bytes:
+                self.live_ranges[buffer][1] += _REUSE_DELAY
         events = [
             (self.live_ranges[b][end], end, n) for n, b in enumerate(scratch) for end in (0, 1)
         ]
@@ -144,37 +145,37 @@ class _PlanState:
 
 
 class _Bufferizer:
-    """Plans one program, whose outputs must end in `destinations`. It may overwrite `owned`."""
+    """Bufferizes one body, whose outputs must end in `destinations`. It may overwrite `owned`."""
 
     def __init__(
         self,
-        memory: _PlanState,
+        state: _PlanState,
         program: Program,
         inputs: Sequence[Buffer],
         owned: Iterable[Buffer],
         destinations: Sequence[Buffer],
     ) -> None:
-        self.memory, self.program = memory, _without_literal_operands(program)
+        self.state, self.program = state, _without_literal_operands(program)
         self.destinations, self.owned = destinations, {*owned, *destinations}
         self.final = set(destinations)
         self.steps: list[Step] = []
-        self.aliases, self.tasks = aliases_of(self.program), memory.fuse(self.program)
+        self.aliases, self.tasks = aliases_of(self.program), state.fuse(self.program)
         self.last_use: dict[Atom, float] = {
             self.memory_of(atom): time
             for time, task in enumerate(self.tasks)
             for atom in inputs_of(task)
         }
         self.last_use.update(dict.fromkeys(map(self.memory_of, self.program.outputs), _FOREVER))
-        self.now = -1
+        self.now = -1  # the index of the current task
         self.buffers: dict[Atom, Buffer] = {}
-        self.busy_until: dict[Buffer, float] = {}
+        self.live_until: dict[Buffer, float] = {}  # the last task that reads its contents
         for var, buffer in zip(program.inputs, inputs, strict=True):
             self._assign(var, buffer)
-        self.wanted = dict(zip(map(self.memory_of, self.program.outputs[::-1]), destinations[::-1]))
+        self.hints = dict(zip(map(self.memory_of, self.program.outputs[::-1]), destinations[::-1]))
         for equation in reversed(self.program.equations):
             for position, var in enumerate(equation.results):
-                if var in self.wanted and (operand := replaced_operand(equation, position)):
-                    self.wanted.setdefault(self.memory_of(operand), self.wanted[var])
+                if var in self.hints and (operand := in_place_operand(equation, position)):
+                    self.hints.setdefault(self.memory_of(operand), self.hints[var])
 
     def memory_of(self, atom: Atom) -> Atom:
         return self.aliases.get(atom, atom)
@@ -185,7 +186,7 @@ class _Bufferizer:
     def _assign(self, var: Var, buffer: Buffer) -> Buffer:
         self.buffers[var] = buffer
         until = max(self.now, self.last_use.get(var, -1))
-        self.busy_until[buffer] = max(until, self.busy_until.get(buffer, -1))
+        self.live_until[buffer] = max(until, self.live_until.get(buffer, -1))
         return buffer
 
     def _fresh(self, type: ArrayType) -> Buffer:
@@ -193,42 +194,42 @@ class _Bufferizer:
         self.owned.add(buffer)
         return buffer
 
-    def _create(self, var: Var, overwritable: Sequence[Buffer] = ()) -> Buffer:
+    def _alloc(self, var: Var, overwritable: Sequence[Buffer] = ()) -> Buffer:
         """A buffer for a new value. The current step may write over those in `overwritable`."""
-        wanted = self.wanted.get(var)
-        if wanted and (self.busy_until.get(wanted, -1) < self.now or wanted in overwritable):
-            return self._assign(var, wanted)
+        hint = self.hints.get(var)  # the destination that the value will reach
+        if hint and (self.live_until.get(hint, -1) < self.now or hint in overwritable):
+            return self._assign(var, hint)
         scratch = [b for b in overwritable if b.entry is None and b not in self.final]
         return self._assign(var, scratch[0] if scratch else self._fresh(var.type))
 
     def _is_last_use(self, buffer: Buffer) -> bool:
-        return buffer in self.owned and self.busy_until[buffer] <= self.now
+        return buffer in self.owned and self.live_until[buffer] <= self.now
 
     def _reuse_or_copy(self, var: Var, operand: Atom, in_use: Counter[Buffer]) -> Buffer:
         """A buffer for `var` that starts with the contents of `operand`, one of those `in_use`."""
         buffer = self.buffer(operand)
         if self._is_last_use(buffer) and in_use[buffer] == 1:
             return self._assign(var, buffer)
-        self._copy(buffer, self._create(var), var.type)
+        self._copy(buffer, self._alloc(var), var.type)
         return self.buffers[var]
 
     def _add(self, step: Step) -> None:
-        self.memory.touch(buffers_of(step))
+        self.state.touch(buffers_of(step))
         self.steps.append(step)
 
     def _copy(self, source: Buffer, destination: Buffer, type: ArrayType) -> None:
         if type.size:
             flat = ArrayType((type.size,), type.dtype)
             write = Write(Var(flat), Var(flat))
-            kernel, slots = self.memory.lowered(Group(0, [write], type.size, type.size))
+            kernel, slots = self.state.lowered(Group(0, [write], type.size, type.size))
             self._add(Launch(kernel, [destination if v is write.target else source for v in slots]))
 
     def plan(self) -> list[Step]:
         for self.now, task in enumerate(self.tasks):  # noqa: B020
             if isinstance(task, Group):
-                self._launch(task)
+                self._add_launch(task)
             else:
-                self._operate(task)
+                self._add_unfused(task)
         moves = [
             (self.buffer(atom), destination, atom.type)
             for atom, destination in zip(self.program.outputs, self.destinations, strict=True)
@@ -243,10 +244,10 @@ class _Bufferizer:
             self._copy(*move)
         return self.steps
 
-    def _launch(self, group: Group) -> None:
+    def _add_launch(self, group: Group) -> None:
         if not group.rows:  # an empty array has nothing to compute
             return
-        kernel, variables = self.memory.lowered(group)
+        kernel, variables = self.state.lowered(group)
         loaded = {n: self.buffer(v) for n, v in enumerate(variables) if not kernel.slots[n].written}
         in_use = Counter([*loaded.values(), *map(self.buffer, group.bases)])
         dying = {n: b for n, b in loaded.items() if self._is_last_use(b) and in_use[b] == 1}
@@ -257,10 +258,10 @@ class _Bufferizer:
             elif write.target not in self.buffers:  # else another part of a concat came first
                 slots = overwritable.get(variables.index(write.target), ())
                 free = [dying[n] for n in slots if n in dying and write.equation is None]
-                chosen = self._create(write.target, free)
+                chosen = self._alloc(write.target, free)
                 dying = {n: b for n, b in dying.items() if b is not chosen}
         equations = [*reversed(group.members.values()), *(w.equation for w in group.writes)]
-        reasons = {write.target: group.why_stored(write) for write in group.writes}
+        reasons = {write.target: group.why_materialized(write) for write in group.writes}
         origin = self._origin(filter(None, equations), reasons)
         self._add(Launch(kernel, list(map(self.buffer, variables)), origin))
 
@@ -268,25 +269,25 @@ class _Bufferizer:
         results = {self.buffer(var): (var.type, reason) for var, reason in reasons.items()}
         return Origin([(e.primitive.name, e.source) for e in equations], results)
 
-    def _operate(self, operation: Operation) -> None:
+    def _add_unfused(self, operation: UnfusedOp) -> None:
         equation, operands = operation.equation, list(map(self.buffer, operation.loads))
         primitive, params = equation.primitive, equation.params
         if primitive is constant:
             array = params["value"].array
-            entry = self.memory.constants.setdefault(id(array), (array, Buffer(array.nbytes, -1)))
+            entry = self.state.constants.setdefault(id(array), (array, Buffer(array.nbytes, -1)))
             self._assign(equation.results[0], entry[1])
         elif primitive is barrier:
             for var, buffer in zip(equation.results, operands):
                 self._assign(var, buffer)
         elif primitive in (primitives.repeat, primitives.repeat_while):
-            self._loop(equation, operands)
+            self._add_loop(equation, operands)
         elif primitive is cond:
-            self._branch(equation, operands)
+            self._add_branch(equation, operands)
         else:
-            buffers = operands + list(map(self._create, equation.results))
+            buffers = operands + list(map(self._alloc, equation.results))
             origin = self._origin([equation], dict.fromkeys(equation.results, ""))
             if primitive is primitives.uninitialized:
-                self.memory.touch(buffers)
+                self.state.touch(buffers)
             elif primitive is primitives.kernel_call:
                 chosen = [buffers[place] for place in params["places"]]
                 self._add(Launch(params["kernel"], chosen, origin))
@@ -300,40 +301,40 @@ class _Bufferizer:
                 types = ([x.type for x in atoms] for atoms in (equation.operands, equation.results))
                 self._add(HostCall(primitive, params, *types, buffers, equation.source))  # type: ignore[call-arg,arg-type]
 
-    def _loop(self, equation: Equation, operands: list[Buffer]) -> None:
-        fixed, counted = equation.params["fixed"], equation.primitive is primitives.repeat
-        pairs = zip(equation.results, equation.operands[fixed:], strict=True)
+    def _add_loop(self, equation: Equation, operands: list[Buffer]) -> None:
+        invariants, counted = equation.params["fixed"], equation.primitive is primitives.repeat
+        pairs = zip(equation.results, equation.operands[invariants:], strict=True)
         in_use = Counter(operands)
         carries = [self._reuse_or_copy(var, operand, in_use) for var, operand in pairs]
-        inputs = operands[:fixed] + carries + [Buffer(dtypes.int64.itemsize)] * counted
-        self.memory.touch(inputs)
-        body = _Bufferizer(self.memory, equation.params["body"], inputs, carries, carries).plan()
-        self.memory.touch(inputs)
+        inputs = operands[:invariants] + carries + [Buffer(dtypes.int64.itemsize)] * counted
+        self.state.touch(inputs)
+        body = _Bufferizer(self.state, equation.params["body"], inputs, carries, carries).plan()
+        self.state.touch(inputs)
         self._add(
             Repeat(equation.params["count"], inputs[-1], body)
             if counted
             else While(carries[0], body)
         )
 
-    def _branch(self, equation: Equation, operands: list[Buffer]) -> None:
+    def _add_branch(self, equation: Equation, operands: list[Buffer]) -> None:
         in_use, results = Counter(operands), []
         dying = {b for b in operands[1:] if self._is_last_use(b) and in_use[b] == 1}
         free = set(dying)
         for position, var in enumerate(equation.results):
-            operand = replaced_operand(equation, position)
+            operand = in_place_operand(equation, position)
             kept = self.buffer(operand) if operand else None
-            results.append(self._assign(var, kept) if kept and kept in free else self._create(var))
+            results.append(self._assign(var, kept) if kept and kept in free else self._alloc(var))
             free.discard(results[-1])
-        self.memory.touch(operands + results)
+        self.state.touch(operands + results)
         cases = [
-            _Bufferizer(self.memory, branch, operands[1:], dying, results).plan()
+            _Bufferizer(self.state, branch, operands[1:], dying, results).plan()
             for branch in equation.params["branches"]
         ]
-        self.memory.touch(operands + results)
+        self.state.touch(operands + results)
         self._add(Branch(operands[0], cases))
 
 
-def _matmul(operation: Operation, buffers: Sequence[Buffer]) -> Matmul:
+def _matmul(operation: UnfusedOp, buffers: Sequence[Buffer]) -> Matmul:
     equation, (a, b) = operation.equation, operation.layouts
     assert a and b
     (*batch, m, k), n = equation.operands[0].type.shape, equation.results[0].type.shape[-1]
@@ -351,26 +352,26 @@ def _match_donations(program: Program, donated: frozenset[int]) -> dict[int, int
     for number in sorted(donated, reverse=True):
         type = program.inputs[number].type
         waiting.setdefault((type.shape, type.dtype), []).append(number)
-    offers = (waiting.get((type.shape, type.dtype)) for type in program.output_types)
-    return {position: offer.pop() for position, offer in enumerate(offers) if offer}
+    candidates = (waiting.get((type.shape, type.dtype)) for type in program.output_types)
+    return {position: numbers.pop() for position, numbers in enumerate(candidates) if numbers}
 
 
 def bufferize(
     program: Program, signature: Program, target: Target, donated: frozenset[int], fuse: Fuser
 ) -> Plan:
-    """`signature` gives the types that callers see; `program` has the same bytes."""
-    memory, reuses = _PlanState(target, fuse), _match_donations(signature, donated)
+    """`signature` has the types that callers see; `program` has complex ones as real pairs."""
+    state, reuses = _PlanState(target, fuse), _match_donations(signature, donated)
     arguments = [Buffer(type.nbytes, entry) for entry, type in enumerate(signature.input_types)]
     results = [
         arguments[reuses[position]] if position in reuses else Buffer(type.nbytes, -1)
         for position, type in enumerate(signature.output_types)
     ]
-    steps = _Bufferizer(memory, program, arguments, (), results).plan()
-    later = [*(buffer for _, buffer in memory.constants.values()), *results]
-    for entry, buffer in enumerate(later, len(arguments)):
-        buffer.entry = entry if buffer.entry == -1 else buffer.entry
-    constants = [array for array, _ in memory.constants.values()]
-    scratch_size = memory.lay_out_scratch()
+    steps = _Bufferizer(state, program, arguments, (), results).plan()
+    numbered = [*(buffer for _, buffer in state.constants.values()), *results]
+    for entry, buffer in enumerate(numbered, len(arguments)):
+        buffer.entry = entry if buffer.entry == -1 else buffer.entry  # -1: not yet numbered
+    constants = [array for array, _ in state.constants.values()]
+    scratch_size = state.lay_out_scratch()
     return Plan(
         steps, signature.input_types, constants, signature.output_types, reuses, scratch_size
     )

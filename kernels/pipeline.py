@@ -1,6 +1,6 @@
 """The compiler's passes, in the order in which they run.
 
-    array IR --canonicalize--> array IR --legalize--> array IR --bufferize--> plan --> back end
+    array IR -> canonicalize -> legalize -> fuse -> lower to loop IR and bufferize -> plan
 
 The disk cache is keyed by the result of `canonicalize`, so a hit skips all that follows.
 """
@@ -26,18 +26,18 @@ from functrace.kernels.passes.legalize import lower_control_flow, lower_operatio
 def canonicalize(
     program: Program, target: Target, simplify: Callable[[Program], Program]
 ) -> Program:
-    """Leave no call, composite or complex value. `simplify` comes from `transforms`, above us."""
+    """Remove calls, composites and complex types. `simplify` is passed in by a higher layer."""
     program = simplify(program)  # inlining, constant folding, algebraic rules, CSE and DCE
     program = simplify(without_composites(program, target))  # library kernels, or decompositions
-    return simplify(without_complex(program))
+    return simplify(without_complex(program))  # to real arrays with a last axis of 2
 
 
 def compile_to_plan(
     program: Program, signature: Program, target: Target, donated: frozenset[int]
 ) -> Plan:
-    """The plan of a canonical program. Callers see its bytes in `signature`'s types."""
-    program = lower_operations(program, target)  # matmuls, scatters and scans; then LICM
-    program = mark_contractible(program)
+    """Compile a canonical program. `signature` has the types that callers see, complex or not."""
+    program = lower_operations(program, target)  # matmuls, scatters and prefix scans; LICM
+    program = mark_contractible(program)  # the multiplications that may become FMAs
     program = _legalize_body(program, target)
     # Each fused group is lowered to the loop IR as its buffers are assigned.
     plan = bufferize(program, signature, target, donated, functools.partial(_fuse_body, target))
@@ -46,15 +46,13 @@ def compile_to_plan(
     return plan
 
 
-# These two run on the whole program, and on the body of each loop and branch.
-
-
 def _legalize_body(program: Program, target: Target) -> Program:
+    """Runs on the whole program, and on the body of each loop and branch, as does `_fuse_body`."""
     on_bodies = functools.partial(_legalize_body, target=target)
     program = lower_control_flow(program, target, on_bodies)  # also splits long reductions
-    return with_readers_first(program)
+    return with_readers_first(program)  # so that updates can be in place
 
 
 def _fuse_body(target: Target, program: Program) -> list[Task]:
     groups, operations = fuse(program, target)  # producers into their consumers
-    return merge(groups, operations, program, target)  # siblings that read the same rows
+    return merge(groups, operations, program, target)  # siblings with a common outer loop

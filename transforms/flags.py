@@ -1,4 +1,4 @@
-"""Tuples of booleans that mark some of a program's inputs or outputs, and lists with gaps."""
+"""Boolean masks over a program's inputs or outputs, to compress lists and to expand them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -20,9 +20,9 @@ def flagged(values: Iterable[Item], flags: Iterable[bool]) -> list[Item]:
     return [value for value, flag in zip(values, flags, strict=True) if flag]
 
 
-def either(*patterns: Sequence[bool]) -> Flags:
-    """The places that any of the patterns flags."""
-    return tuple(map(any, zip(*patterns, strict=True)))
+def either(*masks: Sequence[bool]) -> Flags:
+    """The elementwise or of the masks."""
+    return tuple(map(any, zip(*masks, strict=True)))
 
 
 def spread(values: Iterable[Item], flags: Iterable[bool]) -> list[Item | None]:

@@ -13,7 +13,7 @@ from functrace.kernels.ir.loop import Kernel, Store
 from functrace.kernels.ir.primitives import partial_reduce
 from functrace.kernels.ir.scalar import Index, Op
 from functrace.kernels.lowering.expressions import SHORT_AXIS, Frame, LoopKey, Lowering
-from functrace.kernels.lowering.loop_nest import NestedStore, schedule
+from functrace.kernels.lowering.loop_nest import NestedStore, build_kernel
 from functrace.kernels.lowering.pointwise import reduction_op
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import concat, replaced
@@ -58,11 +58,11 @@ class Group:
 
     @property
     def bases(self) -> list[Atom]:
-        """The arrays that its scatters start from."""
+        """The destination operands of its scatters, which it may update in place."""
         return [w.equation.operands[0] for w in self.writes if w.equation and w.is_for(scatter)]
 
     def structure(self) -> tuple[Hashable, list[Var]]:
-        """A key that groups share if they differ only in their arrays, and those in order."""
+        """A key that is equal for groups that differ only in their arrays, and a list of those."""
         numbers = Numbering()
         writes = [(numbers.atom(w.target), numbers.atom(w.source), w.offset) for w in self.writes]
         # Each equation of a write defines its target, which tells whose it is.
@@ -77,7 +77,7 @@ class Group:
         key = self.rows, self.chunks, self.has_write_conflicts, *writes, directing, members, types
         return key, list(numbers)
 
-    def why_stored(self, write: Write) -> str:
+    def why_materialized(self, write: Write) -> str:
         """Why a kernel that reads what `write` stores is not part of this one."""
         own = "it is written in pieces" if write.equation else write.reason
         return "; ".join(filter(None, [own, self.refusals.get(write.target)]))
@@ -115,15 +115,15 @@ class _GroupLowering(Lowering):
     def _store(self, write: Write, slot: int, point: Point) -> Store:
         value, equation = self.value(self.frame, write.source, point), write.equation
         if equation is None:
-            return Store(slot, self.position(point, write.target), value)
+            return Store(slot, self.flat_index(point, write.target), value)
         if equation.primitive is concat:
             axis = equation.params["axis"]
             point = replaced(point, axis, point[axis].shifted(write.offset))
-            return Store(slot, self.position(point, write.target), value)
+            return Store(slot, self.flat_index(point, write.target), value)
         rank, op = equation.operands[2].type.ndim, equation.params["combine"]
         indices = [self.value(self.frame, index, point[:rank]) for index in equation.operands[2:]]
-        place, valid = self.place(indices, write.target.type.shape)
-        position = self.position(place + point[rank:], write.target)
+        clamped, valid = self.clamp_indices(indices, write.target.type.shape)
+        position = self.flat_index(clamped + point[rank:], write.target)
         return Store(
             slot,
             position,
@@ -139,7 +139,7 @@ class _GroupLowering(Lowering):
         values = [self.value(self.frame, write.source, point) for point in points]
         op = reduction_op(write.equation.params["op"], values[0].dtype)
         if write.target.type.shape[1] == 1:
-            values, indices, variables = [self.reduced(op, variables, values)], [Index()], ()
+            values, indices, variables = [self.reduction(op, variables, values)], [Index()], ()
         return [
             NestedStore(Store(slot, self.graph.as_node(index), value, op, partial=True), variables)
             for index, value in zip(indices, values)
@@ -159,7 +159,7 @@ def lower_group(group: Group, target: Target) -> tuple[Kernel, list[Var]]:
         if sum(extent <= SHORT_AXIS for extent in extents) > _MAX_TINY_AXES:
             break
     slots, grid = lowering.slot_types(), lowering.grid.variables
-    kernel = schedule(
+    kernel = build_kernel(
         slots, grid, stores, chunks=group.chunks, has_write_conflicts=group.has_write_conflicts
     )
     return kernel, [var for var, _ in lowering.slots]

@@ -1,11 +1,11 @@
 """Producer-consumer fusion: decide which values are materialized, and inline all the others.
 
 One sweep runs from the last equation to the first, and builds groups, each of which becomes a
-kernel. A group runs at the position of its last equation. A materialized value is either written
-by its earliest consumer's group or starts a new one, so groups never depend on later ones.
+kernel. A group runs at the position of its last equation. A materialized value is one more output
+of its earliest consumer's group, or starts a new one, so groups never depend on later ones.
 
 The sweep tracks the symbolic indices (points) at which each group reads each value, and so knows
-how much recomputation inlining would cause.
+how much recomputation inlining would cause. Costs are in scalar operations for each element.
 """
 
 import math
@@ -27,7 +27,7 @@ from functrace.kernels.ir.primitives import (
 )
 from functrace.kernels.ir.scalar import INDEX, Index, LoopVar, Node, Op
 from functrace.kernels.lowering.expressions import SHORT_AXIS, can_inline
-from functrace.kernels.passes.in_place import replaced_operands, same_memory
+from functrace.kernels.passes.in_place import in_place_operands, same_memory
 from functrace.primitives import movement
 from functrace.primitives.index_maps import operand_reads
 from functrace.primitives.indexed import gather, scatter
@@ -37,29 +37,29 @@ from functrace.primitives.reductions import reduce
 
 MATMULS = frozenset([matmul, panel_matmul, split_k_matmul])
 MAX_MEMBERS = 1000  # equations in one group
-_MAX_POINTS = 32  # at which one value may be inlined; this also bounds the sweep's time
-_MAX_LEAVES = 8  # materialized arrays that the recomputation of one value may load
-_CHEAP_CONCAT = 14  # operations for each element of a concat that is still inlined
+_MAX_POINTS = 32  # distinct indices at which a value is inlined; bounds the sweep's time too
+_MAX_RECOMPUTE_LOADS = 8  # materialized arrays that the recomputation of one value may load
+_MAX_CONCAT_COST = 14  # the highest cost at which a concat is inlined
 _CACHED_BYTES = 1 << 17  # an array up to this size stays in cache
 
 Nest = tuple[LoopVar, ...]  # the loops around a read, outermost first
-Reads = dict[Group, dict[Point, Nest]]
+Reads = dict[Group, dict[Point, Nest]]  # where each group reads one value
 
 
-class Operation(NamedTuple):
+class UnfusedOp(NamedTuple):
     """An equation that never fuses, such as a matmul or a loop, and the arrays that it loads."""
 
     position: int
     equation: Equation
     loads: Sequence[Var]
-    layouts: Sequence[Layout | None] = ()
+    layouts: Sequence[Layout | None] = ()  # of `loads`, for a matmul or a library kernel
 
 
 def rows_suffice(rows: int, group: Group, target: Target) -> bool:
-    """Whether a group with this many grid points (rows) still has enough parallelism."""
+    """Whether the group keeps enough parallelism if its parallel loop has only `rows` points."""
     if rows == group.rows or group.rows_are_fixed:
         return rows == group.rows
-    is_nest = group.work > group.rows >= target.enough_rows
+    is_nest = group.work > group.rows >= target.enough_rows  # parallel, with inner loops
     longest = (
         min(target.max_row_length, target.max_nest_length) if is_nest else target.max_row_length
     )
@@ -86,7 +86,7 @@ def _widens(equation: Equation) -> bool:
     return is_conversion and equation.operands[0].type.nbytes < equation.results[0].type.nbytes
 
 
-def _gathers_rows(equation: Equation) -> bool:
+def _gathers_long_slices(equation: Equation) -> bool:
     is_gather = equation.primitive is gather
     return is_gather and 16 * equation.operands[1].type.size <= equation.results[0].type.size
 
@@ -102,7 +102,7 @@ def _enclosing(point: Point, nest: Nest) -> Nest:
 
 
 def _repeats(point: Point, nest: Nest) -> Nest:
-    """The enclosing loops that multiply its cost. CSE shares it across a short, unrolled one."""
+    """The loops that recompute a value read at `point`. In a short, unrolled one, CSE shares it."""
     used = variables_of(point)
     return tuple(v for v in _enclosing(point, nest) if v in used or v.extent > SHORT_AXIS)
 
@@ -115,13 +115,13 @@ class _Fuser:
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target, self.graph = program, target, IndexGraph()
         self.producers = {var: e for e in program.equations for var in e.results}
-        self.reads: dict[Var, Reads] = {}
+        self.reads: dict[Var, Reads] = {}  # of the values that the sweep has yet to reach
         # For each value that must be materialized, the position of the first step that loads it.
         self.needed: dict[Var, int] = {}
-        self.overwritten: dict[Var, int] = {}
+        self.overwritten: dict[Var, int] = {}  # the position of its last in-place update
         self.groups: list[Group] = []
-        self.operations: dict[int, Operation] = {}
-        self.costs: dict[Var, int] = {}
+        self.operations: dict[int, UnfusedOp] = {}
+        self.costs: dict[Var, int] = {}  # to recompute; only inlinable values have one
         self.cheap: set[Var] = set()
         for var in _variables(program.outputs):
             self._need(var, len(program.equations))
@@ -129,14 +129,14 @@ class _Fuser:
             if equation.primitive is scatter:
                 self._need(equation.operands[0], position)
             elif not can_inline(equation) and equation.primitive is not partial_reduce:
-                self.operations[position] = self._operation(position, equation)
+                self.operations[position] = self._unfused_op(position, equation)
         self._estimate_costs()
 
     def _need(self, var: Atom, position: int) -> None:
         for same in same_memory(self.producers, var):
             self.needed[same] = min(position, self.needed.get(same, position))
 
-    def _operation(self, position: int, equation: Equation) -> Operation:
+    def _unfused_op(self, position: int, equation: Equation) -> UnfusedOp:
         loads, layouts = _variables(equation.operands), []
         if equation.primitive in MATMULS or equation.primitive is library_call:
             for number, operand in enumerate(list(loads)):
@@ -144,7 +144,7 @@ class _Fuser:
                 layouts.append(layout)
         for var in loads:
             self._need(var, position)
-        return Operation(position, equation, loads, layouts)
+        return UnfusedOp(position, equation, loads, layouts)
 
     def _operand_layout(
         self, equation: Equation, number: int, operand: Var
@@ -170,7 +170,7 @@ class _Fuser:
         if var.type.shape[equation.params["axis"]] <= SHORT_AXIS or var.type.size <= 4 * SHORT_AXIS:
             return True
         cost = sum(self.costs.get(x, 0) + 2 for x in _variables(parts))
-        return var not in self.needed and cost <= _CHEAP_CONCAT
+        return var not in self.needed and cost <= _MAX_CONCAT_COST
 
     def _estimate_costs(self) -> None:
         """Find each value's cost to recompute, and the `cheap` ones, where that beats a load."""
@@ -178,7 +178,7 @@ class _Fuser:
         for equation in self.program.equations:
             for var in set(_variables(equation.operands)):
                 readers[var] = readers.get(var, 0) + 1
-        leaves: dict[Var, frozenset[Var]] = {}
+        leaves: dict[Var, frozenset[Var]] = {}  # what each value likely to be inlined would load
         for equation in filter(self._is_inlinable, self.program.equations):
             (var,), operands = equation.results, set(_variables(equation.operands))
             cost = sum(self.costs.get(x, 0) for x in operands if x in leaves)
@@ -186,41 +186,41 @@ class _Fuser:
                 cost = (cost + 1) * _reduced_count(equation)
             else:
                 cost += equation.primitive.cost
-            mine = frozenset().union(*(leaves.get(x, [x]) for x in operands))
-            if _gathers_rows(equation) and equation.operands[0] not in leaves:
-                mine = frozenset([var])  # no more memory traffic than if it were materialized
-            traffic = sum(min(x.type.size, 4 * var.type.size) * x.type.dtype.itemsize for x in mine)
+            read = frozenset().union(*(leaves.get(x, [x]) for x in operands))
+            if _gathers_long_slices(equation) and equation.operands[0] not in leaves:
+                read = frozenset([var])  # no more memory traffic than if it were materialized
+            traffic = sum(min(x.type.size, 4 * var.type.size) * x.type.dtype.itemsize for x in read)
             self.costs[var] = cost
-            light = traffic <= 1.5 * var.type.nbytes + self.target.free_bytes
-            if light and cost <= _materialization_cost(var, self.target):
+            low_traffic = traffic <= 1.5 * var.type.nbytes + self.target.negligible_bytes
+            if low_traffic and cost <= _materialization_cost(var, self.target):
                 self.cheap.add(var)
             inlined = var in self.cheap or readers.get(var) == 1 or not equation.primitive.cost
-            stored = var in self.needed and equation.primitive.cost > 0
+            materialized = var in self.needed and equation.primitive.cost > 0
             if (
                 inlined
-                and not stored
+                and not materialized
                 and not _is_long_reduction(equation)
-                and len(mine) <= _MAX_LEAVES
+                and len(read) <= _MAX_RECOMPUTE_LOADS
             ):
-                leaves[var] = mine
+                leaves[var] = read
 
     def run(self) -> None:
         for position in reversed(range(len(self.program.equations))):
             equation = self.program.equations[position]
-            for base in replaced_operands(equation):
+            for base in in_place_operands(equation):
                 for same in same_memory(self.producers, base):
                     self.overwritten.setdefault(same, position)
-            if position not in self.operations and self._is_wanted(equation.results[0]):
+            if position not in self.operations and self._is_live(equation.results[0]):
                 if equation.results[0] in self.costs:
-                    self._place(position, equation)
+                    self._inline_or_materialize(position, equation)
                     continue
-                self._start_piecewise_groups(position, equation)
+                self._start_write_groups(position, equation)
             for var in equation.results:
-                self._load_everywhere(var)
+                self._load_in_readers(var)
         for var in self.program.inputs:
-            self._load_everywhere(var)
+            self._load_in_readers(var)
 
-    def _is_wanted(self, var: Var) -> bool:
+    def _is_live(self, var: Var) -> bool:
         return var in self.reads or var in self.needed
 
     def _record_order(self, group: Group, var: Var, points: dict[Point, Nest]) -> None:
@@ -235,7 +235,7 @@ class _Fuser:
         own = self.graph.flatten(list(map(index_of, loops)), [v.extent for v in loops])
         return self.graph.flatten(point, var.type.shape) == own
 
-    def _load_everywhere(self, var: Var) -> None:
+    def _load_in_readers(self, var: Var) -> None:
         for group, points in self.reads.pop(var, {}).items():
             group.loads.add(var)
             self._record_order(group, var, points)
@@ -258,21 +258,21 @@ class _Fuser:
         self.groups.append(Group(position, [write], rows=size, work=size))
         return self.groups[-1], *self._loops((), write.source.type.shape)
 
-    def _start_piecewise_groups(self, position: int, equation: Equation) -> None:
-        (target,), params = equation.results, equation.params
+    def _start_write_groups(self, position: int, equation: Equation) -> None:
+        (result,), params = equation.results, equation.params
         if equation.primitive is scatter:
             self._start_scatter(position, equation)
             return
         offset = 0
         for source in equation.operands:
             group, point, nest = self._start_group(
-                position, Write(target, source, equation, offset)
+                position, Write(result, source, equation, offset)
             )
             self._read(group, source, point, nest)
             if equation.primitive is movement.concat:
                 offset += source.type.shape[params["axis"]]
-            else:
-                group.chunks, width = target.type.shape
+            else:  # a partial_reduce
+                group.chunks, width = result.type.shape
                 group.rows, group.rows_are_fixed = source.type.size // width, width > 1
 
     def _start_scatter(self, position: int, equation: Equation) -> None:
@@ -285,35 +285,35 @@ class _Fuser:
         for index in indices:
             self._read(group, index, point[: index.type.ndim], nest)
 
-    def _place(self, position: int, equation: Equation) -> None:
-        """Inline a value into its consumers, or materialize it from one of them or a new group."""
+    def _inline_or_materialize(self, position: int, equation: Equation) -> None:
+        """Inline a value, or materialize it as an output of a consumer's group or of a new one."""
         (var,), primitive = equation.results, equation.primitive
         reads = self.reads.get(var, {})
-        stored = var in self.needed and primitive is not movement.reshape or primitive is copy
+        materialized = var in self.needed and primitive is not movement.reshape or primitive is copy
         obstacle = self._obstacle_to_inlining(equation, reads)
-        if not obstacle and (not stored or not primitive.cost):
+        if not obstacle and (not materialized or not primitive.cost):
             for group, points in self.reads.pop(var, {}).items():
                 self._inline(equation, group, points)
-            if not stored:
+            if not materialized:
                 return
         elif primitive is movement.reshape:  # its readers read its operand's memory
             self._need(var, min(group.position for group in reads))
-            self._load_everywhere(var)
+            self._load_in_readers(var)
             return
         first = min(self.reads.get(var, {}), key=lambda group: group.position, default=None)
         # The parts of a concat share a position, so none of them comes before the others.
         alone = first and sum(group.position == first.position for group in reads) == 1
-        if first and alone and self._may_write_from(first, equation, reads[first]):
+        if first and alone and self._may_add_output(first, equation, reads[first]):
             first.writes.append(Write(var, var, reason=obstacle))
             first.rows = math.gcd(first.rows, var.type.size)
             self._inline(equation, first, reads.pop(first))
         else:
             group, point, nest = self._start_group(position, Write(var, var, reason=obstacle))
             self._inline(equation, group, {point: nest})
-        self._load_everywhere(var)
+        self._load_in_readers(var)
 
     def _outlives_operand(self, equation: Equation, groups: Iterable[Group]) -> bool:
-        """Whether a small part of an array would be read after an update could have replaced it."""
+        """Whether inlining would delay the read of part of an array past its in-place update."""
         limits = [
             self.overwritten[x]
             for operand in (equation.operands if self.overwritten else ())
@@ -354,20 +354,20 @@ class _Fuser:
             fits = all(self._rows_after(group, points) for group, points in reads.items())
             inlined = large and fits and work <= var.type.size and count == 1
             return "" if inlined else "it is a reduction"
-        repeated = self.costs[var] * (work - var.type.size)
-        saved = (
+        recomputing = self.costs[var] * (work - var.type.size)
+        storing = (
             _materialization_cost(var, self.target) * var.type.size
             + 2 * work
             + self.target.launch_cost
         )
-        return "" if repeated <= saved else "its reader would compute each element many times"
+        return "" if recomputing <= storing else "its reader would compute each element many times"
 
     def _rows_after(self, group: Group, points: dict[Point, Nest]) -> int:
         """The group's rows once a reduction is computed at these points, or 0 if too few."""
         rows = math.gcd(group.rows, *(_extent(_repeats(*read)) for read in points.items()))
         return rows if rows_suffice(rows, group, self.target) else 0
 
-    def _may_write_from(self, group: Group, equation: Equation, points: dict[Point, Nest]) -> bool:
+    def _may_add_output(self, group: Group, equation: Equation, points: dict[Point, Nest]) -> bool:
         (var,) = equation.results
         return (
             group.position < self.needed.get(var, math.inf)
@@ -392,16 +392,16 @@ class _Fuser:
                 group.work = max(group.work, _extent(nest))
                 self._read(group, x, reduced_point(point, axes, along), nest)
             else:
-                for operand, source in self._sources(equation, point):
+                for operand, source in self._operand_points(equation, point):
                     self._read(group, operand, source, nest)
 
-    def _sources(self, equation: Equation, point: Point) -> list[tuple[Atom, Point]]:
+    def _operand_points(self, equation: Equation, point: Point) -> list[tuple[Atom, Point]]:
         if equation.primitive is not gather:
             return [(x, source) for x, source, _ in operand_reads(self.graph, equation, point)]
         x, *indices = equation.operands
         outer = point[: indices[0].type.ndim]
-        place = [self._gathered_index(i, outer, n) for i, n in zip(indices, x.type.shape)]
-        return [(x, (*place, *point[len(outer) :])), *((index, outer) for index in indices)]
+        gathered = [self._gathered_index(i, outer, n) for i, n in zip(indices, x.type.shape)]
+        return [(x, (*gathered, *point[len(outer) :])), *((index, outer) for index in indices)]
 
     def _gathered_index(self, index: Atom, point: Point, length: int) -> Index:
         """Exact for an iota. Otherwise unknown, save for the loops that it depends on."""
@@ -410,7 +410,7 @@ class _Fuser:
                 return point[0]
             if not equation.primitive.is_view:
                 break
-            ((index, point),) = self._sources(equation, point)
+            ((index, point),) = self._operand_points(equation, point)
         unknown = self.graph.node(
             Node, Op.UNKNOWN, INDEX, tuple(variables_of(point)), (index, point, length)
         )
@@ -418,8 +418,8 @@ class _Fuser:
         return index_of(unknown)
 
 
-def fuse(program: Program, target: Target) -> tuple[list[Group], list[Operation]]:
-    """Every operand of an operation or output of the program must be a variable."""
+def fuse(program: Program, target: Target) -> tuple[list[Group], list[UnfusedOp]]:
+    """The groups, and the rest. No output, nor operand of an unfused op, may be a literal."""
     sweep = _Fuser(program, target)
     sweep.run()
     return sweep.groups[::-1], list(sweep.operations.values())

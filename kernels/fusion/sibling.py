@@ -1,4 +1,4 @@
-"""Sibling fusion: merge groups that iterate over the same rows, so that each is loaded once.
+"""Sibling fusion: merge groups that can share a parallel outer loop, so data is loaded once.
 
 This joins a reduction to the work that uses its result (softmax becomes one kernel), siblings that
 read the same array (row and column sums in one sweep), and small groups, to save launches.
@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functrace.core.program import Atom, Program, Var
 from functrace.kernels.backend import Target
 from functrace.kernels.fusion.group import Group, Write
-from functrace.kernels.fusion.producer_consumer import MAX_MEMBERS, Operation, rows_suffice
-from functrace.kernels.passes.in_place import aliases_of, replaced_operands
+from functrace.kernels.fusion.producer_consumer import MAX_MEMBERS, UnfusedOp, rows_suffice
+from functrace.kernels.passes.in_place import aliases_of, in_place_operands
 
-Task = Group | Operation
+Task = Group | UnfusedOp  # what becomes one step of the plan
 
-_MAX_ARRAYS = 48
-_MAX_UNRELATED_ARRAYS = 16
+_MAX_ARRAYS = 48  # that a merged kernel loads and writes
+_MAX_UNRELATED_ARRAYS = 16  # the same, where merging only saves a launch
 
 
 def inputs_of(task: Task) -> Iterable[Atom]:
@@ -27,8 +27,8 @@ def outputs_of(task: Task) -> Iterable[Var]:
     return [w.target for w in task.writes] if isinstance(task, Group) else task.equation.results
 
 
-def _replaced_by(task: Task) -> Iterable[Atom]:
-    return task.bases if isinstance(task, Group) else replaced_operands(task.equation)
+def _updated_by(task: Task) -> Iterable[Atom]:
+    return task.bases if isinstance(task, Group) else in_place_operands(task.equation)
 
 
 class _Merger:
@@ -39,27 +39,28 @@ class _Merger:
         self.writers: dict[Atom, list[Task]] = {}
         self.readers: dict[Atom, list[Task]] = {}
         self.merged_into: dict[Group, Group] = {}
-        self.latest: dict[object, Group] = {}
+        self.latest: dict[object, Group] = {}  # by a large array read, and by (rows, work)
         for task in tasks:
             for var in outputs_of(task):
                 self.writers.setdefault(var, []).append(task)
             for atom in inputs_of(task):
                 self.readers.setdefault(memory_of(atom), []).append(task)
 
-    def current(self, task: Task) -> Task:
+    def representative(self, task: Task) -> Task:
         while isinstance(task, Group) and task in self.merged_into:
             task = self.merged_into[task]
         return task
 
-    def _others(
+    def _other_tasks(
         self, table: dict[Atom, list[Task]], atoms: Iterable[Atom], *pair: Group
     ) -> Iterator[Task]:
         for atom in atoms:
-            for task in map(self.current, table.get(self.memory_of(atom), ())):
+            for task in map(self.representative, table.get(self.memory_of(atom), ())):
                 if task is not pair[0] and task is not pair[1]:
                     yield task
 
     def visit(self, group: Group) -> None:
+        """Try its producers, then readers of the same arrays, then a small group of its size."""
         shared = [
             var
             for var, in_order in group.in_order.items()
@@ -71,12 +72,12 @@ class _Merger:
         producers = [tasks[0] for tasks in writers if len(tasks) == 1]
         large = [var for var in shared if 4 * var.type.size >= group.work]
         for other in [*producers, *filter(None, map(self.latest.get, large))]:
-            group = self._merge(self.current(other), group, _MAX_ARRAYS) or group
-        kind = (group.rows, group.work)
-        if group.work <= self.target.launch_cost and kind in self.latest:
-            other = self.current(self.latest[kind])
+            group = self._merge(self.representative(other), group, _MAX_ARRAYS) or group
+        extents = (group.rows, group.work)
+        if group.work <= self.target.launch_cost and extents in self.latest:
+            other = self.representative(self.latest[extents])
             group = self._merge(other, group, _MAX_UNRELATED_ARRAYS) or group
-        self.latest.update(dict.fromkeys([*large, kind], group))
+        self.latest.update(dict.fromkeys([*large, extents], group))
 
     def _merge(self, one: Task, other: Group, max_arrays: int) -> Group | None:
         if not isinstance(one, Group) or one is other:
@@ -85,8 +86,8 @@ class _Merger:
         obstacle = self._obstacle(early, late, max_arrays)
         position = None if obstacle else self._common_position(early, late)
         if position is None:
-            passed = late.loads.intersection(outputs_of(early))
-            early.refusals |= dict.fromkeys(passed, obstacle or "another step runs between them")
+            between = late.loads.intersection(outputs_of(early))
+            early.refusals |= dict.fromkeys(between, obstacle or "another step runs between them")
             return None
         rows = math.gcd(early.rows, late.rows)
         early.refusals |= late.refusals
@@ -112,8 +113,8 @@ class _Merger:
         if early.chunks and late.chunks and early.chunks != late.chunks:
             return "they split their sums differently"
         for reader, writer in (early, late), (late, early):
-            replaced = set(map(self.memory_of, writer.bases))
-            if replaced and not replaced.isdisjoint(map(self.memory_of, inputs_of(reader))):
+            updated = set(map(self.memory_of, writer.bases))
+            if updated and not updated.isdisjoint(map(self.memory_of, inputs_of(reader))):
                 return "one updates in place an array that the other reads"
         written: dict[Atom, Write] = {write.target: write for write in early.writes}
         for atom in inputs_of(late):
@@ -128,24 +129,23 @@ class _Merger:
 
     def _common_position(self, early: Group, late: Group) -> int | None:
         """The position of one of the two at which both can run, if dependencies allow either."""
-        """The position of one of the two at which both can run, if dependencies allow either."""
-        writers = self._others(self.writers, inputs_of(late), early, late)
-        overtakes_readers = self._others(self.readers, late.bases, early, late)
-        if all(task.position < early.position for task in (*writers, *overtakes_readers)):
+        writers = self._other_tasks(self.writers, inputs_of(late), early, late)
+        base_readers = self._other_tasks(self.readers, late.bases, early, late)
+        if all(task.position < early.position for task in (*writers, *base_readers)):
             return early.position
-        readers = self._others(self.readers, outputs_of(early), early, late)
+        readers = self._other_tasks(self.readers, outputs_of(early), early, late)
         loaded = set(map(self.memory_of, early.loads))
-        replacers = (
+        updaters = (
             task
-            for task in self._others(self.readers, early.loads, early, late)
-            if not loaded.isdisjoint(map(self.memory_of, _replaced_by(task)))
+            for task in self._other_tasks(self.readers, early.loads, early, late)
+            if not loaded.isdisjoint(map(self.memory_of, _updated_by(task)))
         )
-        waiting = (task for tasks in (readers, replacers) for task in tasks)
-        return late.position if all(task.position > late.position for task in waiting) else None
+        dependents = (task for tasks in (readers, updaters) for task in tasks)
+        return late.position if all(task.position > late.position for task in dependents) else None
 
 
 def merge(
-    groups: Sequence[Group], operations: Sequence[Operation], program: Program, target: Target
+    groups: Sequence[Group], operations: Sequence[UnfusedOp], program: Program, target: Target
 ) -> list[Task]:
     """All of the program's tasks, in the order in which they run."""
     aliases = aliases_of(program)

@@ -1,4 +1,4 @@
-"""The loop IR that every back end prints. It says nothing of threads, vectors or any language.
+"""The loop IR, from which every back end generates code. It has no threads and no vectors.
 
 A statement is a `Node` (compute it here; its operands were computed before), a `Store` or a
 `Loop`. Constants and loop variables are never statements. A node that two sibling loops need is a
@@ -26,10 +26,10 @@ class Slot(NamedTuple):
 class Store(NamedTuple):
     """`slot[index] = value` where `mask` holds; or with `combine`, `op(slot[index], value)`.
 
-    A `partial` store reduces over the grid. Its slot has `Kernel.chunks` equal rows, and `index`
-    counts within a row. The emitter starts every row at the identity of `combine`, and gives each
-    grid point to one row, in a way that is the same on every run. At one grid point, the partial
-    stores to a slot touch each index once, and their indices depend on no grid variable.
+    A `partial` store is the first stage of a reduction over the grid. Its slot has `Kernel.chunks`
+    rows of accumulators, and `index` is within a row. The emitter sets each row to the identity of
+    `combine`, and deterministically assigns each grid point to one row. At one grid point, the
+    partial stores to a slot touch each index once, and their indices depend on no grid variable.
     """
 
     slot: int
@@ -57,10 +57,10 @@ class Carry(NamedTuple):
 class Loop(NamedTuple):
     """`body`, for `variable` from 0 to `variable.extent - 1`.
 
-    The iterations are independent, but for `reductions`. The operands of those are computed in or
-    before the body, and their values are defined after the loop.
+    The iterations are independent, except for `reductions`, whose operands are computed in or
+    before the body, and whose values are defined after the loop.
 
-    A `sequential` loop runs in order, and may have carries. An `open_ended` one is a while loop: it
+    A `sequential` loop runs in order, and may have carries. If `is_while` is set too, it
     ignores the extent, and runs while its first carry, a bool, is true. Bodies of sequential loops
     hold no other kind of loop, and only the outermost holds stores.
     """
@@ -70,11 +70,11 @@ class Loop(NamedTuple):
     reductions: Sequence[Reduce] = ()
     carries: Sequence[Carry] = ()
     sequential: bool = False
-    open_ended: bool = False
+    is_while: bool = False
 
     @property
     def estimated_trips(self) -> int:
-        return 100 if self.open_ended else self.variable.extent
+        return 100 if self.is_while else self.variable.extent
 
 
 Statement = Node | Store | Loop
@@ -101,12 +101,12 @@ def work_of(statements: Sequence[Statement]) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """Statements to run at every point of a grid, in any order or at once.
+    """Statements to run at every point of a grid (a nest of parallel loops), in any order.
 
-    `levels[k]` needs only the first k grid variables, so it may be computed once for many points.
+    `levels[k]` needs only the first k grid variables, so it may be hoisted out of the other loops.
     All stores are in the last level. No slot is both loaded and stored; but a launch may give a
     stored slot the memory of a loaded one, where each element is loaded, by the grid point that
-    stores it, before it is stored. Several points may store one same value to one place.
+    stores it, before it is stored. Several points may store to one element if the value is equal.
 
     If it `has_write_conflicts`, stores that combine may hit one element, so they must be atomic or
     run in order. (On targets with `ordered_scatter`, so may plain stores: the last wins.)
@@ -115,12 +115,12 @@ class Kernel:
     slots: Sequence[Slot]
     grid: Sequence[LoopVar]
     levels: Sequence[Sequence[Statement]]
-    chunks: int = 0
+    chunks: int = 0  # the rows of accumulators, if it has partial stores
     has_write_conflicts: bool = False
 
     @property
     def statements(self) -> list[Statement]:
-        """All levels in order: what one grid point runs if nothing is shared."""
+        """All levels in order: what one grid point runs if nothing is hoisted."""
         return [statement for level in self.levels for statement in level]
 
     @functools.cached_property
@@ -177,7 +177,7 @@ class _Listing:
                 mask = f" if {name(s.mask)}" if s.mask else ""
                 self.line(depth, f"s{s.slot}[{name(s.index)}] {how}= {name(s.value)}{mask}")
             else:
-                kind = "while" if s.open_ended else "sequential for" if s.sequential else "for"
+                kind = "while" if s.is_while else "sequential for" if s.sequential else "for"
                 self.line(depth, f"{kind} {name(s.variable)} < {s.variable.extent}")
                 self.add(s.body, depth + 1)
                 for node in s.reductions:

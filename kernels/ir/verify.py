@@ -67,7 +67,7 @@ def _check_loop(kernel: Kernel, loop: Loop, defined: set[Node]) -> None:
     _require(variable not in defined, "nested loops have different variables", variable)
     _require(loop.sequential or not carries, "only a sequential loop has carries", variable)
     has_flag = carries and carries[0].state.dtype in BOOL
-    _require(has_flag or not loop.open_ended, "an open-ended loop carries a flag", variable)
+    _require(has_flag or not loop.is_while, "a while loop carries a flag", variable)
     for inner in walk(loop.body) if loop.sequential else ():
         if isinstance(inner, Loop):
             is_pure = inner.sequential and not stores_in(inner.body)

@@ -24,14 +24,14 @@ from functrace.primitives.indexed import gather
 from functrace.primitives.reductions import reduce
 
 SHORT_AXIS = 4  # loops this short are unrolled
-_SHORT_NESTED_AXIS = 32
-_MAX_COPIES = 32
+_MAX_NESTED_UNROLL = 32  # a reduction inside another loop may be unrolled up to this length
+_MAX_UNROLLED_COPIES = 32  # of a body, over all the loops of one `Range`
 
 # What a variable means: an equation to inline, or a function of the point.
 Definitions = Mapping[Var, Equation | Callable[[Point], Node]]
 # Yields the operand elements that it needs, is sent each one's node, and returns its own.
 Evaluation = Generator[tuple[Atom, Point], Node, Node]
-LoopKey = tuple[int, tuple[int, ...], int]  # the arguments of `Graph.variable`
+LoopKey = tuple[int, tuple[int, ...], int]  # a `LoopVar`'s (level, position, extent)
 
 
 def can_inline(equation: Equation) -> bool:
@@ -42,15 +42,15 @@ def can_inline(equation: Equation) -> bool:
 
 
 class Frame:
-    """The variables of one program. Those without a definition are loaded from memory."""
+    """One program's environment. Variables without a definition are loaded from memory."""
 
     def __init__(self, definitions: Definitions) -> None:
         self.definitions = definitions
-        self.known: dict[tuple[Atom, Point], Node] = {}
+        self.known: dict[tuple[Atom, Point], Node] = {}  # the elements lowered so far
 
 
 class Range(NamedTuple):
-    """The numbers below some extent: each of `indices`, for all values of `variables`."""
+    """`range(extent)` as loops over `variables`, with one index for each unrolled copy."""
 
     variables: tuple[LoopVar, ...]
     indices: list[Index]
@@ -71,6 +71,7 @@ class Lowering:
         return [Slot(dtypes.storage(v.type.dtype), v.type.size, out) for v, out in self.slots]
 
     def factors(self, key: LoopKey) -> list[LoopKey]:
+        """The loops that a loop is split into, outermost first."""
         level, position, extent = key
         if key not in self.splits:
             return [key]
@@ -82,7 +83,7 @@ class Lowering:
         choices, stride, copies = [], 1, 1
         for key in reversed(self.factors((level, (), extent))):
             length = key[2]
-            if length == 1 or length <= max_unrolled and copies * length <= _MAX_COPIES:
+            if length == 1 or length <= max_unrolled and copies * length <= _MAX_UNROLLED_COPIES:
                 choices.append([(Index(k), stride) for k in range(length)])
                 copies *= length
             else:
@@ -92,11 +93,11 @@ class Lowering:
         return Range(tuple(variables), list(map(combine, itertools.product(*choices[::-1]))))
 
     def split_divided_loops(self, roots: Iterable[Node]) -> bool:
-        """Plan to split each loop whose variable is divided, and say whether there was any.
+        """Record a split of each loop whose variable is under a `//` or `%`. True if any is new.
 
-        Loops start flat, so they end up split only where some access needs it.
+        The caller then lowers again. Loops start flat, and are split only where an access needs it.
         """
-        cuts: dict[LoopVar, set[int]] = {}
+        divisors: dict[LoopVar, set[int]] = {}
         divisions = self.graph.divisions
         for node in reachable(roots) if divisions else ():
             if node in divisions:
@@ -106,18 +107,18 @@ class Lowering:
                     dividend, divisor = inner.dividend, inner.divisor * divisor
                 for atom, k in dividend.terms:
                     if isinstance(atom, LoopVar) and divisor % k == 0:
-                        cuts.setdefault(atom, set()).add(divisor // abs(k))
+                        divisors.setdefault(atom, set()).add(divisor // abs(k))
         before = len(self.splits)
-        for variable, places in cuts.items():
+        for variable, sizes in divisors.items():
             level, position, extent, done = variable.level, variable.position, variable.extent, 1
-            for place in sorted(places):
-                if place % done == 0 and extent % place == 0 and done < place < extent:
-                    self.splits.setdefault((level, position, extent // done), place // done)
-                    done = place
+            for size in sorted(sizes):
+                if size % done == 0 and extent % size == 0 and done < size < extent:
+                    self.splits.setdefault((level, position, extent // done), size // done)
+                    done = size
         return len(self.splits) > before
 
     def value(self, frame: Frame, atom: Atom, point: Point) -> Node:
-        """One element. Long chains of equations need no deep recursion."""
+        """`atom[point]`. An explicit stack keeps long chains of equations from recursing deeply."""
         stack: list[tuple[tuple[Atom, Point], Evaluation]] = []
         request, known = (atom, point), frame.known
         while True:
@@ -128,7 +129,7 @@ class Lowering:
                 if isinstance(definition, Equation):
                     stack.append((request, self._evaluate(definition, point)))
                 else:
-                    node = definition(point) if definition else self._fetch(atom, point)
+                    node = definition(point) if definition else self._load(atom, point)
                     known[request] = node
             while stack:
                 try:
@@ -139,7 +140,7 @@ class Lowering:
             else:
                 return node
 
-    def _fetch(self, atom: Atom, point: Point) -> Node:
+    def _load(self, atom: Atom, point: Point) -> Node:
         dtype, graph = dtypes.storage(atom.type.dtype), self.graph
         if isinstance(atom, Literal):
             return graph.const(atom.value, dtype)
@@ -149,7 +150,7 @@ class Lowering:
     def _evaluate(self, equation: Equation, point: Point) -> Evaluation:
         primitive, result = equation.primitive, equation.results[0].type
         if primitive.index_map:
-            return (yield from self._moved(equation, point))
+            return (yield from self._movement(equation, point))
         if primitive.pointwise:
             operands = []
             for x, source, _ in operand_reads(self.graph, equation, point):
@@ -171,7 +172,7 @@ class Lowering:
             holds = holds & (x < stop if start is None else (x >= start) & (x < stop))
         return holds
 
-    def _moved(self, equation: Equation, point: Point) -> Evaluation:
+    def _movement(self, equation: Equation, point: Point) -> Evaluation:
         result = None
         for x, source, bounds in reversed(operand_reads(self.graph, equation, point)):
             value = yield x, source
@@ -180,8 +181,8 @@ class Lowering:
             result = value
         return result or self._zero(equation)
 
-    def place(self, indices: Sequence[Node], shape: Sequence[int]) -> tuple[Point, Node]:
-        """Indices from data as a point that is surely inside `shape`, and whether they were."""
+    def clamp_indices(self, indices: Sequence[Node], shape: Sequence[int]) -> tuple[Point, Node]:
+        """Data-dependent indices clamped to `shape`, and whether they were all in bounds."""
         point, valid = [], self.graph.const(True, dtypes.bool_)
         for node, length in zip(indices, shape):
             last = min(length - 1, dtypes.limits(node.dtype)[1])
@@ -195,21 +196,21 @@ class Lowering:
         rank, nodes = indices[0].type.ndim, []
         for index in indices:
             nodes.append((yield index, point[:rank]))
-        place, valid = self.place(nodes, x.type.shape)
-        return valid.choose((yield x, place + point[rank:]), self._zero(equation))
+        clamped, valid = self.clamp_indices(nodes, x.type.shape)
+        return valid.choose((yield x, clamped + point[rank:]), self._zero(equation))
 
     def reduction_ranges(self, point: Point, extent: int) -> Iterator[Range]:
-        """The ways to walk a reduction, each more unrolled than the one before."""
+        """The candidate loops for a reduction, each more unrolled than the one before."""
         level = 1 + max((variable.level for variable in variables_of(point)), default=0)
         yield (rolled := self.range(level, extent))
-        unrolled = self.range(level, extent, _SHORT_NESTED_AXIS)
+        unrolled = self.range(level, extent, _MAX_NESTED_UNROLL)
         if level > 1 and unrolled != rolled:
             yield unrolled
 
-    def reduced(self, name: str, variables: Sequence[LoopVar], values: Sequence[Node]) -> Node:
+    def reduction(self, name: str, variables: Sequence[LoopVar], values: Sequence[Node]) -> Node:
         op = reduction_op(name, values[0].dtype)
         step = functools.partial(self.graph.apply, op)
-        if isinstance(values[0], Contractible):  # keep the order, so that all kernels fuse alike
+        if isinstance(values[0], Contractible):  # keep the order: all kernels form the same FMAs
             step = lambda total, term: self.graph.node(Node, op, term.dtype, (total, term))  # type: ignore[assignment]
         total = functools.reduce(step, values)
         for variable in reversed(variables):
@@ -217,7 +218,7 @@ class Lowering:
         return total
 
     def _reduce(self, equation: Equation, point: Point) -> Evaluation:
-        """Unrolling lets loads move out of the loops around, unless they vary with all of those."""
+        """Unroll so that loads can be hoisted, unless some load depends on every enclosing loop."""
         (x,), axes = equation.operands, equation.params["axes"]
         lengths = [x.type.shape[axis] for axis in axes]
         for variables, indices in self.reduction_ranges(point, math.prod(lengths)):
@@ -225,11 +226,11 @@ class Lowering:
             for index in indices:
                 along = self.graph.unflatten(index, lengths)
                 values.append((yield x, reduced_point(point, axes, along)))
-            if 2 * SHORT_AXIS < math.prod(lengths) <= _SHORT_NESTED_AXIS and variables:
+            if 2 * SHORT_AXIS < math.prod(lengths) <= _MAX_NESTED_UNROLL and variables:
                 loops = variables_of(point).union(variables)
                 if any(isinstance(node, Load) and loops <= node.free for node in reachable(values)):
                     break
-        return self.reduced(equation.params["op"], variables, values)
+        return self.reduction(equation.params["op"], variables, values)
 
-    def position(self, point: Point, var: Var) -> Node:
+    def flat_index(self, point: Point, var: Var) -> Node:
         return self.graph.as_node(self.graph.flatten(point, var.type.shape))

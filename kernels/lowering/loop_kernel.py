@@ -18,15 +18,15 @@ from functrace.kernels.ir.affine import Point, combine, index_of
 from functrace.kernels.ir.loop import Carry, Kernel, Store
 from functrace.kernels.ir.scalar import Index, LoopVar, Node, Op, free_variables
 from functrace.kernels.lowering.expressions import Frame, Lowering, Range, can_inline
-from functrace.kernels.lowering.loop_nest import Fold, NestedStore, schedule
+from functrace.kernels.lowering.loop_nest import Fold, NestedStore, build_kernel
 from functrace.primitives.barrier import barrier
 from functrace.primitives.control import cond, loop_operands, scan, while_
 
 Elements = Callable[[Point], Node]  # an array, as a function from a point to its element
 
 _MAX_NODES = 12_000
-_NODES_PER_ELEMENT = 8  # about, for one equation
-_ENDLESS = 1 << 62
+_NODES_PER_ELEMENT = 8  # the typical cost of one element of one equation
+_UNBOUNDED = 1 << 62  # the extent of a while loop
 
 
 class _UnsuitableError(Exception):
@@ -41,7 +41,7 @@ class _InstanceLowering(Lowering):
         self.max_nodes = max_nodes
         self.instances, self.grid = instances, self.range(0, instances, 0)
         self.enclosing: list[LoopVar] = []
-        self.outer_flags: list[Node] = []
+        self.outer_flags: list[Node] = []  # the conditions of the enclosing while loops
         self.numbers = itertools.count()
 
     def reduction_ranges(self, point: Point, extent: int) -> Iterator[Range]:
@@ -54,23 +54,23 @@ class _InstanceLowering(Lowering):
             raise _UnsuitableError
         return super().value(frame, atom, point)
 
-    def _start(self, type: ArrayType) -> tuple[Index, int]:
+    def _part(self, type: ArrayType) -> tuple[Index, int]:
         """Where this instance's part of an array starts, and its length. A small array that does
-        not divide among the instances, such as a counter, is held whole by each."""
-        shared = type.size % self.instances != 0
-        length = type.size if shared else type.size // self.instances
+        not divide among the instances, such as a counter, is replicated in each."""
+        replicated = type.size % self.instances != 0
+        length = type.size if replicated else type.size // self.instances
         if length > self.target.max_instance_scalars:
             raise _UnsuitableError
-        return Index() if shared else combine([(self.grid.indices[0], length)]), length
+        return Index() if replicated else combine([(self.grid.indices[0], length)]), length
 
     def own_points(self, type: ArrayType) -> list[Point]:
-        start, length = self._start(type)
+        start, length = self._part(type)
         return [self.graph.unflatten(start.shifted(k), type.shape) for k in range(length)]
 
     def _registers(self, type: ArrayType, nodes: Sequence[Node]) -> Elements:
         def element(point: Point) -> Node:
             flat = self.graph.flatten(point, type.shape)
-            offset = combine([(flat, 1), (self._start(type)[0], -1)])
+            offset = combine([(flat, 1), (self._part(type)[0], -1)])
             if offset.low < 0 or offset.high >= len(nodes):
                 raise _UnsuitableError
             result, chosen = nodes[offset.low], self.graph.as_node(offset)
@@ -112,38 +112,39 @@ class _InstanceLowering(Lowering):
 
         return [functools.partial(chosen, choices) for choices in zip(*outputs)]
 
-    def _own(self, types: Sequence[ArrayType], arrays: Sequence[Elements]) -> list[Node]:
+    def _own_nodes(self, types: Sequence[ArrayType], arrays: Sequence[Elements]) -> list[Node]:
         return [x(point) for type, x in zip(types, arrays) for point in self.own_points(type)]
 
     def _in_registers(self, types: Sequence[ArrayType], nodes: Sequence[Node]) -> list[Elements]:
         rest = iter(nodes)
-        return [self._registers(t, list(itertools.islice(rest, self._start(t)[1]))) for t in types]
+        return [self._registers(t, list(itertools.islice(rest, self._part(t)[1]))) for t in types]
 
-    def _continues(self, test: Program, arguments: Sequence[Elements]) -> Node:
-        flags = self._own(test.output_types, self._call(test, arguments))
+    def _condition(self, test: Program, arguments: Sequence[Elements]) -> Node:
+        flags = self._own_nodes(test.output_types, self._call(test, arguments))
         if len(flags) != 1:
             raise _UnsuitableError
         # An instance that has left an outer loop still runs its body, and must not hang there.
-        shared = test.output_types[0].size % self.instances != 0
+        replicated = test.output_types[0].size % self.instances != 0
         outer = [
-            x for x in self.outer_flags if not shared or x.free.isdisjoint(self.grid.variables)
+            x for x in self.outer_flags if not replicated or x.free.isdisjoint(self.grid.variables)
         ]
         return functools.reduce(Node.__and__, outer, flags[0])
 
     def loop(self, equation: Equation, operands: list[Elements]) -> tuple[list[Elements], Fold]:
-        """The final carries, and the loop's node. A scan's stacked results go to memory."""
+        """The final carries, and the loop's node. A scan's stacked outputs are stored."""
         params, graph = equation.params, self.graph
         body, test = params["body"], params.get("test")
         invariant, initial, sequences = loop_operands(
             operands, params["fixed"], params.get("carries")
         )
         types = body.output_types[: len(initial)]
-        step = graph.variable(0, (-1, next(self.numbers)), params.get("length", _ENDLESS))
+        # The position -1 marks a sequential loop, which cannot be split.
+        step = graph.variable(0, (-1, next(self.numbers)), params.get("length", _UNBOUNDED))
         stores: list[Store] = []
-        starts = self._own(types, initial)
-        private = [t.size % self.instances == 0 for t in types for _ in range(self._start(t)[1])]
+        starts = self._own_nodes(types, initial)
+        private = [t.size % self.instances == 0 for t in types for _ in range(self._part(t)[1])]
         if test:
-            starts.insert(0, self._continues(test, invariant + initial))
+            starts.insert(0, self._condition(test, invariant + initial))
             private.insert(0, test.output_types[0].size % self.instances == 0)
         states = [graph.node(Node, Op.STATE, x.dtype, (), (step, i)) for i, x in enumerate(starts)]
         for state, own in zip(states, private):
@@ -159,18 +160,18 @@ class _InstanceLowering(Lowering):
         outer_flags, self.outer_flags = self.outer_flags, self.outer_flags + states[: bool(test)]
         carried = self._in_registers(types, states[bool(test) :])
         outputs = self._call(body, invariant + carried + slices)
-        nexts, self.outer_flags = self._own(types, outputs), outer_flags
+        nexts, self.outer_flags = self._own_nodes(types, outputs), outer_flags
         if test:
-            nexts.insert(0, self._continues(test, invariant + self._in_registers(types, nexts)))
+            nexts.insert(0, self._condition(test, invariant + self._in_registers(types, nexts)))
         for var, emitted in zip(equation.results[len(types) :], outputs[len(types) :]):
             for point in self.own_points(var.type.with_shape(var.type.shape[1:])):
-                position = self.position((time, *point), var)
+                position = self.flat_index((time, *point), var)
                 stores.append(Store(self.slot(var, written=True), position, emitted(point)))
         self.enclosing.pop()
 
         inside = (*starts, *nexts, *(x for store in stores for x in store.operands))
         fold = graph.node(Fold, Op.FOLD, dtypes.bool_, inside, step)
-        fold.variable, fold.open_ended, fold.carries, fold.stores = step, bool(test), [], stores
+        fold.variable, fold.is_while, fold.carries, fold.stores = step, bool(test), [], stores
         fold.free = free_variables(inside) - {step} | {*self.grid.variables, *self.enclosing}
         for number, (state, start, following) in enumerate(zip(states, starts, nexts)):
             result = graph.node(Node, Op.RESULT, state.dtype, (fold,), number)
@@ -195,13 +196,13 @@ def _fits(program: Program, max_elements: int, *, in_branch: bool = False) -> bo
 
 
 def _instance_counts(equation: Equation, target: Target) -> list[int]:
-    """The products of the leading axes that the body's results share, greatest first."""
+    """Candidates, largest first: the size of each common prefix of the body's output shapes."""
     shapes = [type.shape for type in equation.params["body"].output_types if type.size > 1]
     common = itertools.takewhile(lambda lengths: len(set(lengths)) == 1, zip(*shapes))
     lengths = [lengths[0] for lengths in common]
     counts = dict.fromkeys(math.prod(lengths[:k]) for k in range(len(lengths), -1, -1))
-    streams = equation.primitive is scan and len(equation.results) > equation.params["carries"]
-    return [count for count in counts if not streams or count <= target.max_streaming_instances]
+    stacks = equation.primitive is scan and len(equation.results) > equation.params["carries"]
+    return [count for count in counts if not stacks or count <= target.max_streaming_instances]
 
 
 def _inner_equations(equation: Equation) -> Iterator[Equation]:
@@ -212,15 +213,15 @@ def _inner_equations(equation: Equation) -> Iterator[Equation]:
 
 
 def _max_nodes(equation: Equation, target: Target, instances: int) -> int:
-    """An instance works serially. If there are too few to keep the device busy, then beyond some
-    size an iteration is quicker as separate launches, with a thread for each element."""
+    """The largest body worth one kernel. An instance is serial, so with too few to fill the device,
+    a large iteration is quicker as separate launches, with a thread for each element."""
     idle = 1 - instances * target.launch_latency / max(target.launch_cost, 1)
     if idle <= 0:
         return _MAX_NODES
     primitives = [inner.primitive for inner in _inner_equations(equation)]
     launches = 1 + sum(not (p.pointwise or p.is_view) for p in primitives)
-    by_steps = launches * target.launch_latency + _NODES_PER_ELEMENT * len(primitives)
-    return min(int(by_steps / idle), _MAX_NODES)
+    launches_cost = launches * target.launch_latency + _NODES_PER_ELEMENT * len(primitives)
+    return min(int(launches_cost / idle), _MAX_NODES)
 
 
 def _lower(equation: Equation, target: Target, instances: int) -> tuple[Kernel, list[Var]]:
@@ -231,7 +232,7 @@ def _lower(equation: Equation, target: Target, instances: int) -> tuple[Kernel, 
         operands = lowering._elements(Frame({}), equation.operands)
         finals, fold = lowering.loop(equation, operands)
         stores = [
-            Store(lowering.slot(var, written=True), lowering.position(point, var), final(point))
+            Store(lowering.slot(var, written=True), lowering.flat_index(point, var), final(point))
             for var, final in zip(equation.results, finals)
             for point in lowering.own_points(var.type)
         ]
@@ -240,7 +241,7 @@ def _lower(equation: Equation, target: Target, instances: int) -> tuple[Kernel, 
     slots, grid = lowering.slot_types(), lowering.grid.variables
     if len(slots) > target.max_loop_kernel_slots:
         raise _UnsuitableError
-    kernel = schedule(slots, grid, list(map(NestedStore, stores)), [fold])
+    kernel = build_kernel(slots, grid, list(map(NestedStore, stores)), [fold])
     return kernel, [var for var, _ in lowering.slots]
 
 

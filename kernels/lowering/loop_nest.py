@@ -20,10 +20,10 @@ class NestedStore(NamedTuple):
 
 
 class Fold(Node):
-    """A sequential loop that is not yet placed. Its operands are all that its body uses."""
+    """A sequential loop as a DAG node, not yet in a nest. Its operands are all that it uses."""
 
     variable: LoopVar
-    open_ended: bool
+    is_while: bool
     carries: list[Carry]
     stores: list[Store]
 
@@ -91,10 +91,10 @@ class _NestBuilder:
     def _fold(self, fold: Fold, bound: frozenset[Node]) -> Loop:
         nexts, stores = [carry.next for carry in fold.carries], list(map(NestedStore, fold.stores))
         body = self._body(nexts, stores, bound | {fold.variable})
-        return Loop(fold.variable, body, (), fold.carries, True, fold.open_ended)
+        return Loop(fold.variable, body, (), fold.carries, True, fold.is_while)
 
 
-def schedule(
+def build_kernel(
     slots: Sequence[Slot],
     grid: Sequence[LoopVar],
     stores: Sequence[NestedStore],

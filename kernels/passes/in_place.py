@@ -1,4 +1,4 @@
-"""Updates in place: which operand a step replaces, and moving it after that one's other readers."""
+"""In-place updates: which operand each may overwrite, and ordering it after that one's readers."""
 
 from collections.abc import Iterator, Mapping
 
@@ -9,11 +9,11 @@ from functrace.primitives.control import cond
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.movement import reshape, slice_
 
-_FARTHEST_READER = 200  # equations, which keeps the pass linear
+_MAX_LOOKAHEAD = 200  # equations, which keeps the pass linear
 
 
 def same_memory(producers: Mapping[Var, Equation], atom: Atom) -> Iterator[Var]:
-    """A stored reshape shares the memory of its operand."""
+    """A materialized reshape shares the memory of its operand."""
     while isinstance(atom, Var):
         yield atom
         equation = producers.get(atom)
@@ -31,20 +31,20 @@ def aliases_of(program: Program) -> dict[Atom, Atom]:
     return aliases
 
 
-def replaced_operand(equation: Equation, position: int) -> Atom | None:
-    """The operand whose buffer a result would best take over."""
+def in_place_operand(equation: Equation, position: int) -> Atom | None:
+    """The operand whose buffer the result at `position` should reuse."""
     if equation.primitive is scatter:
         return equation.operands[0]
     if equation.primitive in (primitives.repeat, primitives.repeat_while):
         return equation.operands[equation.params["fixed"] + position]
     for branch in equation.params["branches"] if equation.primitive is cond else ():
-        number = _replaced_inputs(branch)[position]
+        number = _in_place_inputs(branch)[position]
         if number is not None:
             return equation.operands[1 + number]
     return None
 
 
-def _replaced_inputs(program: Program) -> list[int | None]:
+def _in_place_inputs(program: Program) -> list[int | None]:
     """For each output, the number of the input that it is, after any updates in place."""
 
     def find() -> list[int | None]:
@@ -52,19 +52,19 @@ def _replaced_inputs(program: Program) -> list[int | None]:
         for equation in program.equations:
             for position, var in enumerate(equation.results):
                 same = equation.operands[0] if equation.primitive is reshape else None
-                numbers[var] = numbers.get(same or replaced_operand(equation, position))
+                numbers[var] = numbers.get(same or in_place_operand(equation, position))
         return list(map(numbers.get, program.outputs))
 
     return program.derive("replaced inputs", find)
 
 
-def replaced_operands(equation: Equation) -> list[Atom]:
-    found = (replaced_operand(equation, position) for position in range(len(equation.results)))
+def in_place_operands(equation: Equation) -> list[Atom]:
+    found = (in_place_operand(equation, position) for position in range(len(equation.results)))
     return [atom for atom in found if atom is not None]
 
 
 def with_readers_first(program: Program) -> Program:
-    """An update whose operand is read later waits until something needs its result."""
+    """Sink each update whose operand is read later, down to the first use of its result."""
     if not program.uses(scatter):
         return program
     producers = {var: equation for equation in program.equations for var in equation.results}
@@ -77,12 +77,12 @@ def with_readers_first(program: Program) -> Program:
     waiting: dict[Atom, Equation] = {}
     ordered: list[Equation] = []
 
-    moved: set[int] = set()  # the ids of the equations that were taken out of turn
+    moved: set[int] = set()  # the ids of the equations that were moved up
 
     def bring_readers(update: Equation, start: int) -> None:
-        """Its result is needed at `start`, so what picks from its operand later must move up."""
-        bases = {x for base in replaced_operands(update) for x in same_memory(producers, base)}
-        end = min(max((last_read.get(x, 0) for x in bases), default=0), start + _FARTHEST_READER)
+        """Its result is needed at `start`, so later reads of its operand must move up."""
+        bases = {x for base in in_place_operands(update) for x in same_memory(producers, base)}
+        end = min(max((last_read.get(x, 0) for x in bases), default=0), start + _MAX_LOOKAHEAD)
         later = [e for e in program.equations[start : end + 1] if id(e) not in moved]
         picks = (e for e in later if e.primitive in (gather, slice_))
         wanted = [
@@ -110,7 +110,7 @@ def with_readers_first(program: Program) -> Program:
         if id(equation) in moved:
             continue
         updates = equation.primitive is scatter or any(b.uses(scatter) for b in equation.bodies())
-        bases = replaced_operands(equation) if updates and not equation.has_effects else []
+        bases = in_place_operands(equation) if updates and not equation.has_effects else []
         sources = (x for base in bases for x in same_memory(producers, base))
         waits = any(last_read.get(x, 0) > position or x in waiting for x in sources)
         if equation.primitive is reshape and equation.operands[0] in waiting:

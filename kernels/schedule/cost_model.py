@@ -24,7 +24,7 @@ def _kernel_cost(kernel: Kernel) -> Cost:
         total = 0
         for s in statements:
             if isinstance(s, Loop):
-                iterations = times * (1 if s.open_ended else s.variable.extent)
+                iterations = times * (1 if s.is_while else s.variable.extent)
                 total += operations(s.body, iterations) + iterations * sum(
                     len(x.operands) for x in s.reductions
                 )

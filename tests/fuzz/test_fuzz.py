@@ -60,8 +60,8 @@ def test_a_wrong_transpose_is_found(monkeypatch):
 
 @pytest.mark.parametrize("shift", [1, -1])
 def test_check_memory_catches_a_write_beside_an_array(monkeypatch, shift):
-    position = group.Lowering.position
-    monkeypatch.setattr(group.Lowering, "position", lambda *given: position(*given) + shift)
+    position = group.Lowering.flat_index
+    monkeypatch.setattr(group.Lowering, "flat_index", lambda *given: position(*given) + shift)
     with pytest.raises(AssertionError, match="index is in bounds"):
         ft.jit(lambda x: x + 1)(jnp.ones(100))
     with (

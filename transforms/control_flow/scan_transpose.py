@@ -1,7 +1,8 @@
 """The transpose of a scan: a scan in the other direction.
 
 The cotangent of a loop-invariant operand is a sum over the iterations. Most of its terms are added
-into a carry, but thin matmuls are sunk out of the loop, where they become one large matmul.
+into a carry. Matmuls with a short contracted axis ("thin" ones, like an RNN's weight gradient) are
+sunk out of the loop instead: their operands are stacked, and multiplied by one large matmul.
 """
 
 import functools
@@ -26,8 +27,8 @@ from functrace.transforms.control_flow.scatter_add import add_to, summing_step
 from functrace.transforms.control_flow.updates import producers_of
 from functrace.transforms.flags import flagged, negated, presence, present, spread
 
-# A smaller sum stays in cache or in registers, where adding to it at each step costs nothing.
-_MIN_DEFERRED = 256
+# Elements. A smaller sum stays in cache or in registers, where adding to it costs nothing.
+_MIN_SUNK_SIZE = 256
 
 
 class _Matmul(NamedTuple):
@@ -37,8 +38,8 @@ class _Matmul(NamedTuple):
     views: tuple[Equation, ...]
 
 
-def _behind_views(atom: Atom, producers: dict[Atom, Equation]) -> tuple[Atom, tuple[Equation, ...]]:
-    """What `atom` is a reshaped or transposed form of, and the equations that lead from there."""
+def _strip_views(atom: Atom, producers: dict[Atom, Equation]) -> tuple[Atom, tuple[Equation, ...]]:
+    """The value before any reshapes and transposes that give `atom`, and those equations."""
     views: list[Equation] = []
     while atom in producers and producers[atom].primitive in (reshape, transpose):
         views.append(producers[atom])
@@ -49,17 +50,17 @@ def _behind_views(atom: Atom, producers: dict[Atom, Equation]) -> tuple[Atom, tu
 def _is_thin(equation: Equation) -> bool:
     """Whether stacking its operands moves much less memory than adding its result to a carry."""
     size = equation.results[0].type.size
-    return size >= max(_MIN_DEFERRED, 2 * sum(x.type.size for x in equation.operands))
+    return size >= max(_MIN_SUNK_SIZE, 2 * sum(x.type.size for x in equation.operands))
 
 
 def _terms(total: Atom, producers: dict[Atom, Equation]) -> Iterator[Atom | _Matmul]:
     """The terms of a sum, with those that are thin matmuls marked."""
-    pending, opened = [total], set()
+    pending, expanded = [total], set()
     while pending:
         atom = pending.pop()
-        source, views = _behind_views(atom, producers)
+        source, views = _strip_views(atom, producers)
         equation = producers.get(source)
-        if equation is None or atom in opened:
+        if equation is None or atom in expanded:
             yield atom
         elif equation.primitive is matmul and _is_thin(equation):
             yield _Matmul(equation, views)
@@ -68,14 +69,14 @@ def _terms(total: Atom, producers: dict[Atom, Equation]) -> Iterator[Atom | _Mat
             and not views
             and all(x.type.matches(atom.type) for x in equation.operands)
         ):
-            opened.add(atom)
+            expanded.add(atom)
             pending.extend(equation.operands[::-1])
         else:
             yield atom
 
 
-def _through(views: Sequence[Equation], x: Array, steps: Axis | None = None) -> Array:
-    """Apply views to `x`, or to each of its `steps`."""
+def _viewed(views: Sequence[Equation], x: Array, steps: Axis | None = None) -> Array:
+    """Apply views to `x`; with `steps`, to each slice along its first axis."""
     if not views:
         return x
     chain = Program(views[0].operands, tuple(views), views[-1].results)  # type: ignore[arg-type]
@@ -85,18 +86,18 @@ def _through(views: Sequence[Equation], x: Array, steps: Axis | None = None) -> 
 def _summing_scan(
     body: Program, operands: tuple[list[Array], ...], sums: int, length: int, reverse: bool
 ) -> list[Array]:
-    """A scan over (invariants, carries, sequences), whose `body` returns `sums` further values
-    before its carries. The results begin with the sum of each over the steps."""
-    constants, initial, sequences = operands
-    fixed, carries = len(constants), len(initial)
+    """A scan over (invariants, carries, sequences), whose body's first `sums` outputs come before
+    its carries. The results begin with the sum of each of those over the iterations."""
+    invariants, initial, sequences = operands
+    fixed, carries = len(invariants), len(initial)
     producers = producers_of(body.equations)
     terms = [list(_terms(total, producers)) for total in body.outputs[:sums]]
     added = [[term for term in group if not isinstance(term, _Matmul)] for group in terms]
     matmuls = [[term for term in group if isinstance(term, _Matmul)] for group in terms]
     stacks: dict[Atom, Array] = dict(zip(body.inputs[fixed + carries :], sequences))
     factors = [x for group in matmuls for term in group for x in term.equation.operands]
-    sources = dict.fromkeys(_behind_views(x, producers)[0] for x in factors)
-    shared = zip(body.inputs, constants)
+    sources = dict.fromkeys(_strip_views(x, producers)[0] for x in factors)
+    shared = zip(body.inputs, invariants)
     stacks.update({var: Axis(length).repeat(x) for var, x in shared if var in sources})
     to_stack = [source for source in sources if source not in stacks]
     parts = rewired(body, outputs=(*itertools.chain(*added), *body.outputs[sums:], *to_stack))
@@ -113,7 +114,7 @@ def _summing_scan(
     types = [*body.input_types[:fixed], *total_types, *body.input_types[fixed:]]
     summed = summing_step(step, types, range(fixed, fixed + len(total_types)), lambda _: length)
     results = scan(
-        *constants,
+        *invariants,
         *map(zeros, summed.input_types[fixed : fixed + len(total_types)]),
         *initial,
         *sequences,
@@ -127,13 +128,13 @@ def _summing_scan(
     end = len(results) - len(to_stack)
     stacks.update(zip(to_stack, results[end:]))
 
-    def finished(term: _Matmul) -> Array:
-        origins = [_behind_views(x, producers) for x in term.equation.operands]
-        left, right = (_through(views, stacks[source], Axis(length)) for source, views in origins)
-        return _through(term.views, summed_matmul(left, right, [0], **term.equation.params))
+    def sunk_matmul(term: _Matmul) -> Array:
+        origins = [_strip_views(x, producers) for x in term.equation.operands]
+        left, right = (_viewed(views, stacks[source], Axis(length)) for source, views in origins)
+        return _viewed(term.views, summed_matmul(left, right, [0], **term.equation.params))
 
     totals = [
-        functools.reduce(add, [*present([carried]), *map(finished, group)])
+        functools.reduce(add, [*present([carried]), *map(sunk_matmul, group)])
         for carried, group in zip(spread(narrowed, in_carry), matmuls)
     ]
     return totals + results[len(total_types) : end]
@@ -153,18 +154,18 @@ def _transpose(
     linear = (*is_linear[:fixed], *[True] * carries, *is_linear[fixed + carries :])
     nonzero = outputs_with_cotangents(body, fixed, carries, presence(cotangents))
     force = (*[False] * fixed, *nonzero[:carries], *[False] * (len(operands) - fixed - carries))
-    backward, found = transpose_program(body, linear, nonzero, force)
+    backward, nonzero_in = transpose_program(body, linear, nonzero, force)
 
     known = loop_operands(flagged(operands, negated(linear)), is_linear[:fixed].count(False), 0)
     final = flagged(zip(cotangents, body.output_types[:carries]), nonzero[:carries])
     initial = [or_zeros(*pair) for pair in final]
-    constants, slices, given = loop_operands(backward.inputs, len(known.fixed), len(known.slices))
-    backward = rewired(backward, constants + given + slices)
+    invariants, slices, given = loop_operands(backward.inputs, len(known.fixed), len(known.slices))
+    backward = rewired(backward, invariants + given + slices)
     sequences = present(cotangents[carries:]) + known.slices
     results = _summing_scan(
-        backward, (known.fixed, initial, sequences), sum(found[:fixed]), length, not reverse
+        backward, (known.fixed, initial, sequences), sum(nonzero_in[:fixed]), length, not reverse
     )
-    return [x if flag else None for x, flag in zip(spread(results, found), is_linear)]
+    return [x if flag else None for x, flag in zip(spread(results, nonzero_in), is_linear)]
 
 
 TRANSPOSE_RULES[scan] = _transpose

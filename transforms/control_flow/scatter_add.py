@@ -20,10 +20,7 @@ from functrace.core.program import (
     needed_equations,
     reader_counts,
 )
-from functrace.core.rewriting import (
-    Rewriter,
-    RuleSet,
-)
+from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import Primitive, interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.primitives import movement

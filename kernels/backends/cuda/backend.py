@@ -45,9 +45,9 @@ def target() -> Target:
         max_row_length=1 << 14,
         chunk_count=_chunk_count,
         storage_cost=lambda itemsize: 48 + 8 * itemsize,
-        free_bytes=1 << 18,
+        negligible_bytes=1 << 18,
         max_nest_length=2048,
-        resting_bytes=8 << 20,
+        late_reuse_bytes=8 << 20,
         max_instance_scalars=32,
         max_loop_kernel_slots=MAX_WORDS,  # NVRTC's time grows as their square
         max_streaming_instances=1 << 62,

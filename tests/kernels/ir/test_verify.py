@@ -60,7 +60,7 @@ FAULTS = [
     ("different variables", kernel(Loop(i, []))),
     ("its loop's variable", kernel(Loop(j, [y, Loop(t, [], [total])]))),
     ("has carries", kernel(Loop(t, [], (), [carry]))),
-    ("carries a flag", kernel(Loop(t, [], (), [carry], True, open_ended=True))),
+    ("carries a flag", kernel(Loop(t, [], (), [carry], True, is_while=True))),
     ("keeps its type", kernel(Loop(t, [], (), [carry._replace(next=t)], True))),
     ("is sequential", kernel(Loop(t, [Loop(j, [])], sequential=True))),
 ]

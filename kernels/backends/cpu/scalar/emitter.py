@@ -186,7 +186,7 @@ class _KernelSource(Source):
         count = self.name(loop.variable)
         self.assign(depth, states, initial)
         self.line(depth, f"{count} = 0")
-        going = self.name(states[0]) if loop.open_ended else f"{count} < {loop.variable.extent}"
+        going = self.name(states[0]) if loop.is_while else f"{count} < {loop.variable.extent}"
         self.line(depth, f"while {going}:")
         self.poll(depth + 1, count, work_of(loop.body))
         self.run(depth + 1, loop.body)

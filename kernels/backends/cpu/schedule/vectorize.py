@@ -1,7 +1,7 @@
 """Chooses by estimated cost which loops of a kernel to vectorize.
 
 A loop inside a vectorized one normally runs for all the lanes at once (outer-loop vectorization).
-Where that would gather, it runs "per lane" instead: once for each lane, and vectorized itself.
+Where that needs gathers, it runs "per lane" instead: once for each lane, and vectorized itself.
 """
 
 import math
@@ -13,11 +13,11 @@ from functrace.kernels.backends.cpu.schedule.peel_and_tile import tiled_transpos
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk, work_of
 from functrace.kernels.ir.scalar import Const, Load, LoopVar, Node, Op, stride
 
-MAX_SHUFFLED_STRIDE = 4
-_MIN_TASKS = 4
-_SHORT_BODY, _LONG_BODY = 25, 120
-_HOT_WORK = 1 << 24
-_MAX_PER_LANE = 256  # beyond this, the rows of all the lanes would not stay in the cache
+MAX_SHUFFLED_STRIDE = 4  # up to this, a strided access is whole vectors and a shuffle
+_MIN_TASKS = 4  # for the thread pool; a choice that leaves fewer is penalized
+_SHORT_BODY, _LONG_BODY = 25, 120  # statements
+_HOT_WORK = 1 << 24  # scalar operations that repay more compile time for unrolling
+_MAX_PER_LANE = 256  # iterations; beyond this, the data of all the lanes would not stay in cache
 
 
 class _Choice(NamedTuple):
@@ -41,7 +41,7 @@ def _cheapest(*choices: _Choice) -> _Choice:
 
 
 def _siblings(statements: Sequence[Statement]) -> Iterator[list[Loop]]:
-    """LoopEmitter over one variable run alike, so that they can share rows, and round alike."""
+    """The loops, by variable. Each set is vectorized alike, to share cached rows and rounding."""
     loops = [s for s in statements if isinstance(s, Loop)]
     for variable in dict.fromkeys(loop.variable for loop in loops):
         yield [loop for loop in loops if loop.variable is variable]
@@ -52,12 +52,12 @@ def _is_innermost(loop: Loop) -> bool:
 
 
 class VectorPlan:
-    """`lanes` holds the vector length of each chosen loop, by its identity or its grid position."""
+    """Vector lengths: `lanes` by the `id` of a loop, `grid_lanes` by grid axis (0 if scalar)."""
 
     def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
         nodes = [s for s in walk(kernel.statements) if isinstance(s, Node)]
-        wide = sum(node.dtype.itemsize == 8 and node.dtype.kind == "f" for node in nodes)
-        self.native = vector_bytes // (8 if 4 * wide > len(nodes) else 4)
+        doubles = sum(node.dtype.itemsize == 8 and node.dtype.kind == "f" for node in nodes)
+        self.native = vector_bytes // (8 if 4 * doubles > len(nodes) else 4)  # lanes in a register
         self.has_write_conflicts, self.is_hot = kernel.has_write_conflicts, kernel.work >= _HOT_WORK
         in_loops = any(isinstance(s, Loop) for s in kernel.statements)
         self._innermost = kernel.grid[-1] if kernel.grid and not in_loops else None
@@ -67,11 +67,11 @@ class VectorPlan:
             loops.insert(0, Loop(variable, body))
             body = [*level, loops[0]]
         points = math.prod(variable.extent for variable in kernel.grid)
-        self._other_tasks = {id(loop): points // loop.variable.extent for loop in loops}
+        self._other_points = {id(loop): points // loop.variable.extent for loop in loops}
         _, vectors, per_lane = self._scalar(body)
         self.per_lane = set(map(id, per_lane))
-        self.lanes = {id(loop): self._length(loop) for loop in (*vectors, *per_lane)}
-        self.nests = not all(map(_is_innermost, vectors))
+        self.lanes = {id(loop): self._vector_length(loop) for loop in (*vectors, *per_lane)}
+        self.vectorizes_outer = not all(map(_is_innermost, vectors))
         self.grid_lanes = [self.lanes.get(id(loop), 0) for loop in loops]
         itemsize = vector_bytes // self.native
         self.transpose = tiled_transpose(kernel, self.native, itemsize, MAX_SHUFFLED_STRIDE)
@@ -79,8 +79,8 @@ class VectorPlan:
             self.lanes = {id(loops[-1]): self.native}
             self.grid_lanes = [0] * (len(loops) - 1) + [self.native]
 
-    def _length(self, loop: Loop) -> int:
-        """Several registers at a time hide latency, but take longer to compile."""
+    def _vector_length(self, loop: Loop) -> int:
+        """Interleaving several registers hides latency, but takes longer to compile."""
         extent, statements = loop.variable.extent, list(walk(loop.body))
         is_hot = self.is_hot and _is_innermost(loop)
         fits = lambda count: extent % (count * self.native) == 0 or extent > 4 * count * self.native
@@ -103,36 +103,34 @@ class VectorPlan:
             if loops[0].sequential:
                 choices.append(scalar)
                 continue
-            whole = _total([self._as_vectors(loop, 14) for loop in loops])
-            if id(loops[0]) in self._other_tasks and inner[0].vectors:  # fewer tasks to share
-                others, extent = self._other_tasks[id(loops[0])], loops[0].variable.extent
+            vector = _total([self._vectorize(loop, 14) for loop in loops])
+            if id(loops[0]) in self._other_points and inner[0].vectors:  # less to run in parallel
+                others, extent = self._other_points[id(loops[0])], loops[0].variable.extent
                 tasks = [
                     min(_MIN_TASKS, others * n) for n in (extent, ceil_div(extent, self.native))
                 ]
-                whole = whole._replace(cost=whole.cost * tasks[0] / tasks[1])
-            choices.append(_cheapest(scalar, whole))
+                vector = vector._replace(cost=vector.cost * tasks[0] / tasks[1])
+            choices.append(_cheapest(scalar, vector))
         return _total(choices)
 
-    def _as_vectors(self, loop: Loop, horizontal_cost: int) -> _Choice:
-        """`horizontal_cost` is that of reducing a vector to a scalar."""
-        body = self._vector(loop.body, loop.variable, may_split=True)
+    def _vectorize(self, loop: Loop, horizontal_cost: int) -> _Choice:
+        """Vectorize `loop`. `horizontal_cost` is the cost of reducing a vector to a scalar."""
+        body = self._vector(loop.body, loop.variable, by_lane=True)
         cost = ceil_div(loop.variable.extent, self.native) * (1 + body.cost)
         return _Choice(cost + horizontal_cost * len(loop.reductions), (loop,), body.per_lane)
 
-    def _vector(
-        self, statements: Sequence[Statement], variable: LoopVar, may_split: bool
-    ) -> _Choice:
-        """The best way to run these within a vector loop over `variable`."""
+    def _vector(self, statements: Sequence[Statement], variable: LoopVar, by_lane: bool) -> _Choice:
+        """The best way to run these in a vector loop over `variable`. `by_lane` allows per lane."""
         plain = (s for s in statements if not isinstance(s, Loop))
         choices = [_Choice(sum(self._statement_cost(s, variable) for s in plain))]
         for loops in _siblings(statements):
             first, extent = loops[0], loops[0].variable.extent
-            inner = [self._vector(s.body, variable, may_split and not s.sequential) for s in loops]
+            inner = [self._vector(s.body, variable, by_lane and not s.sequential) for s in loops]
             best = _repeated(loops, inner)
-            suits = may_split and self.native // 2 < extent <= _MAX_PER_LANE
-            suits &= not (self.has_write_conflicts or first.sequential)
-            if suits and id(first) not in self._other_tasks and all(map(_is_innermost, loops)):
-                each = sum(self._as_vectors(loop, 4).cost + 4 for loop in loops)
+            possible = by_lane and self.native // 2 < extent <= _MAX_PER_LANE
+            possible &= not (self.has_write_conflicts or first.sequential)
+            if possible and id(first) not in self._other_points and all(map(_is_innermost, loops)):
+                each = sum(self._vectorize(loop, 4).cost + 4 for loop in loops)
                 best = _cheapest(best, _Choice(self.native * each, per_lane=tuple(loops)))
             choices.append(best)
         return _total(choices)

@@ -236,7 +236,7 @@ class _Main:
 
 def _polls(step: Step) -> bool:
     if isinstance(step, Launch):
-        return any(isinstance(s, Loop) and s.open_ended for s in walk(step.kernel.statements))
+        return any(isinstance(s, Loop) and s.is_while for s in walk(step.kernel.statements))
     return isinstance(step, While)
 
 

@@ -22,7 +22,7 @@ class LoopEmitter(MemoryEmitter):
     def __init__(self, f: Function, kernel: Kernel, vector_bytes: int) -> None:
         shorter, self.cached, size = with_cached_rows(kernel)
         self.plan = VectorPlan(shorter, vector_bytes)
-        if self.plan.nests and size > _MAX_BYTES_PER_LANE:
+        if self.plan.vectorizes_outer and size > _MAX_BYTES_PER_LANE:
             shorter, self.cached, self.plan = kernel, {}, VectorPlan(kernel, vector_bytes)
         super().__init__(f, shorter)
         self.context = f.word(f.arguments[0], 0)
@@ -211,7 +211,7 @@ class LoopEmitter(MemoryEmitter):
             return f.any_lane(following[0]), [f.binary("add", time, 1), *following]
 
         starts = [as_width(carry.initial, lanes) for carry, lanes in zip(carries, widths)]
-        if loop.open_ended:
+        if loop.is_while:
             starts[0] = self._in_range(starts[0]) if starts[0].lanes else starts[0]  # type: ignore[assignment]
             run = lambda: f.iterate([constant(0), *starts], while_active)[1:]
             finals: Sequence[Value] = f.changed_if(f.any_lane(starts[0]), starts, run)

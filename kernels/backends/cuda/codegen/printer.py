@@ -291,12 +291,12 @@ class _Printer(Writer):
     @contextlib.contextmanager
     def serial_loop(self, loop: Loop, states: Sequence[Value]) -> Iterator[None]:
         variable, name, scope = loop.variable, self.fresh("i"), self.scope
-        more = states[0].text if loop.open_ended else f"{name} < {variable.extent}"
+        more = states[0].text if loop.is_while else f"{name} < {variable.extent}"
         type = c_type(held_as(variable))
         scope = scope._replace(
             loops=(*scope.loops, variable), trips=(*scope.trips, (name, variable.extent))
         )
-        unroll = 1 if loop.open_ended else unroll_factor(loop, variable.extent, scope.per_thread)
+        unroll = 1 if loop.is_while else unroll_factor(loop, variable.extent, scope.per_thread)
         with self.within(scope, f"for ({type} {name} = 0; {more}; ++{name})", unroll):
             self.bind(variable, name)
             yield
@@ -386,14 +386,14 @@ class _Printer(Writer):
         terms: dict[LoopVar, list[str]] = {}
         for digit in m.digits:
             text = "point" if below == 1 else f"point / {below}"
-            below *= digit.count
-            text = text if digit is m.digits[-1] else f"{text} % {digit.count}"
-            text = text if digit.weight == 1 else f"{text} * {digit.weight}"
-            wide = digit.count * digit.weight >= 2**31 and type == "int32"
+            below *= digit.extent
+            text = text if digit is m.digits[-1] else f"{text} % {digit.extent}"
+            text = text if digit.stride == 1 else f"{text} * {digit.stride}"
+            wide = digit.extent * digit.stride >= 2**31 and type == "int32"
             text = text.replace("point", "(uint64)point", wide)
             terms.setdefault(digit.variable, []).append(text)
         live = [f"point < {m.groups}"] if m.groups % m.groups_per_block else []
-        reach = {d.variable: d.count * d.weight for d in m.digits}
+        reach = {d.variable: d.extent * d.stride for d in m.digits}
         live += [f"{' + '.join(terms[v])} < {v.extent}" for v in terms if reach[v] > v.extent]
         if live and m.group_size == 1 and not m.persistent:
             self.line(f"if (!({' && '.join(live)})) return;")

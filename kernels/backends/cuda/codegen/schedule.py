@@ -21,21 +21,21 @@ WARP = 32
 BLOCK = 256
 MAX_GROUP = 1024
 _VECTOR_BYTES = 16
-_MAX_ELEMENTS = 32
+_MAX_ELEMENTS = 32  # of one value, in a thread's registers
 _MAX_UNROLLED_WORK = 4096
 _MAX_UNDISTRIBUTED = 4  # no loop this short is worth distributing
 _MAX_SERIAL_SUM = 4096  # a float32 sum in one thread loses accuracy as it grows
 _MAX_PRIVATE_BYTES = 40 << 10  # every GPU gives a block 48 KiB, and reductions need some
-_UPDATES_PER_COPY = 4  # of each element
-_MIN_COPIES = 16
+_UPDATES_PER_COPY = 4  # a privatized copy pays off if each element gets this many updates
+_MIN_COPIES = 16  # privatized copies, one in each block
 
 
 class Digit(NamedTuple):
-    """One digit of a group's number: it takes `count` values, each worth `weight` in `variable`."""
+    """A mixed-radix digit of a thread group's index. It adds `digit * stride` to `variable`."""
 
     variable: LoopVar
-    count: int  # type: ignore[assignment]
-    weight: int
+    extent: int
+    stride: int
 
 
 class Distribution(NamedTuple):
@@ -55,10 +55,10 @@ class Distribution(NamedTuple):
 @dataclass
 class Mapping:
     statements: Sequence[Statement]  # what a thread group runs
-    digits: Sequence[Digit]  # the fastest first
+    digits: Sequence[Digit]  # the least significant first
     width: int = 1  # the vector width along the first digit's variable
     group_size: int = 1
-    interleaved: bool = False  # neighbouring threads belong to neighbouring groups, not to one
+    interleaved: bool = False  # consecutive threads belong to consecutive groups
     block: int = BLOCK
     blocks: int = 1
     distributions: dict[LoopVar, Distribution] = field(default_factory=dict)  # by loop variable
@@ -69,7 +69,7 @@ class Mapping:
 
     @property
     def groups(self) -> int:
-        return math.prod(digit.count for digit in self.digits)
+        return math.prod(digit.extent for digit in self.digits)
 
     @property
     def groups_per_block(self) -> int:
@@ -96,12 +96,12 @@ class Access(NamedTuple):
         return stride(self.index, variable) not in (0, 1, -1)
 
 
-def _power_of_two(at_least: float) -> int:
+def _ceil_pow2(at_least: float) -> int:
     return 1 << max(math.ceil(at_least) - 1, 0).bit_length()
 
 
 def _is_aligned(index: Node, variable: LoopVar, width: int) -> bool:
-    """Whether each `width` values of `variable` give adjacent indices from a multiple of it."""
+    """Whether each `width` values of `variable` index one aligned, contiguous run."""
     offsets = [index.affine.constant, *(k for x, k in index.affine.terms if x is not variable)]
     return stride(index, variable) == 1 and math.gcd(*offsets) % width == 0
 
@@ -147,7 +147,7 @@ def _split_grid(kernel: Kernel) -> tuple[list[LoopVar], list[Statement]]:
     A long loop in an outer level must not run again for every inner point, so there the inner
     variables become loops.
     """
-    outer = [k for k, level in enumerate(kernel.levels[:-1]) if _longest(level) > WARP]
+    outer = [k for k, level in enumerate(kernel.levels[:-1]) if _max_extent(level) > WARP]
     if not outer or kernel.chunks or not max(outer):
         return list(kernel.grid), kernel.statements
     depth, inner = max(outer), list(kernel.levels[-1])
@@ -156,7 +156,7 @@ def _split_grid(kernel: Kernel) -> tuple[list[LoopVar], list[Statement]]:
     return list(kernel.grid[:depth]), [s for level in kernel.levels[:depth] for s in level] + inner
 
 
-def _longest(statements: Sequence[Statement]) -> int:
+def _max_extent(statements: Sequence[Statement]) -> int:
     return max((s.variable.extent for s in walk(statements) if isinstance(s, Loop)), default=0)
 
 
@@ -169,25 +169,25 @@ class _Scheduler:
         self.min_threads = limits.processors * 1024
         # The most contiguous variable goes to neighbouring threads; among equals, the last.
         self.grid = sorted(grid[::-1], key=lambda variable: -self.contiguous_traffic(variable))
-        self.fast = self.grid[0] if grid else None
+        self.minor = self.grid[0] if grid else None  # the fastest-varying grid variable
 
     def contiguous_traffic(self, variable: LoopVar) -> int:
         return sum(a.traffic for a in self.accesses if a.is_contiguous(variable))
 
     def streamed(self, variable: LoopVar) -> list[Access]:
-        """The accesses that find new data on every iteration of a loop and every grid point."""
+        """The accesses in a loop with no reuse across iterations or neighbouring grid points."""
         return [
             a
             for a in self.accesses
             if variable in a.loops
             and a.index.free.issuperset(a.loops)
-            and (self.fast is None or self.fast in a.index.free)
+            and (self.minor is None or self.minor in a.index.free)
         ]
 
     def coalescing_gain(self, variable: LoopVar) -> int:
         """How much more traffic coalesces with threads along a loop than along the grid."""
         return sum(
-            a.traffic * (bool(self.fast and a.is_scattered(self.fast)) - a.is_scattered(variable))
+            a.traffic * (bool(self.minor and a.is_scattered(self.minor)) - a.is_scattered(variable))
             for a in self.streamed(variable)
         )
 
@@ -195,7 +195,7 @@ class _Scheduler:
         """Whether a loop's iterations read far apart, and every grid point reads the same."""
         inside = [a for a in self.accesses if variable in a.index.free]
         far = any(a.is_scattered(variable) for a in inside)
-        return far and self.points >= WARP and not any(self.fast in a.index.free for a in inside)
+        return far and self.points >= WARP and not any(self.minor in a.index.free for a in inside)
 
     def distributable(self, statements: Sequence[Statement]) -> Iterator[Loop]:
         """In each nest, the loop to distribute over a thread group."""
@@ -217,25 +217,25 @@ class _Scheduler:
     def choose(self) -> Mapping:
         mapping = Mapping(self.body, [])
         sequential = any(isinstance(s, Loop) and s.sequential for s in walk(self.body))
-        shared = [] if sequential else list(self.distributable(self.body))
-        if shared:
-            self.choose_group_size(mapping, shared)
+        distributed = [] if sequential else list(self.distributable(self.body))
+        if distributed:
+            self.choose_group_size(mapping, distributed)
         along_loops = mapping.group_size > 1 and not mapping.interleaved
-        if self.fast and not (sequential or along_loops):
-            width = _vector_width(self.accesses, self.fast)
+        if self.minor and not (sequential or along_loops):
+            width = _vector_width(self.accesses, self.minor)
             # What is loaded ahead of a loop stays in registers, once for each element.
             held = sum(
-                self.fast in a.index.free and not (a.loops or a.store) for a in self.accesses
+                self.minor in a.index.free and not (a.loops or a.store) for a in self.accesses
             )
             while width > 1 and _loops(self.body) and width * held > 2 * _MAX_ELEMENTS:
                 width //= 2
             is_atomic = self.kernel.has_write_conflicts
-            may_vectorize = not is_atomic or self.has_vector_atomics(self.fast, width)
+            may_vectorize = not is_atomic or self.has_vector_atomics(self.minor, width)
             if may_vectorize and self.points * mapping.group_size >= width * self.min_threads // 4:
                 mapping.width = width
         mapping.digits = self.digits(mapping)
         self.choose_blocks(mapping)
-        for variable in [loop.variable for loop in shared] if mapping.group_size > 1 else []:
+        for variable in [loop.variable for loop in distributed] if mapping.group_size > 1 else []:
             mapping.distributions[variable] = self.distribute(mapping, variable, mapping.group_size)
         for loop in walk(self.body):
             if isinstance(loop, Loop) and not sequential and not _loops(loop.body):
@@ -245,7 +245,7 @@ class _Scheduler:
         return mapping
 
     def has_vector_atomics(self, variable: LoopVar, width: int) -> bool:
-        """Whether one atomic instruction can do each store for a whole vector. Small targets do
+        """Whether one atomic instruction can do each store for a whole vector. Small outputs do
         better with privatization."""
         return (
             self.limits.architecture >= 90
@@ -259,28 +259,28 @@ class _Scheduler:
             )
         )
 
-    def choose_group_size(self, mapping: Mapping, shared: list[Loop]) -> None:
-        main = max(shared, key=lambda loop: work_of([loop])).variable
-        gain = sum(map(self.coalescing_gain, {loop.variable for loop in shared}))
+    def choose_group_size(self, mapping: Mapping, distributed: list[Loop]) -> None:
+        main = max(distributed, key=lambda loop: work_of([loop])).variable
+        gain = sum(map(self.coalescing_gain, {loop.variable for loop in distributed}))
         summed = [a.loops for a in self.accesses if a.store and a.store.partial]
         widest_sum = max((v.extent for loops in summed for v in loops), default=0)
-        running = min(self.points, self.kernel.chunks * BLOCK or self.points)
-        wanted = max(self.min_threads / running, main.extent / _MAX_SERIAL_SUM)
+        concurrent = min(self.points, self.kernel.chunks * BLOCK or self.points)
+        wanted = max(self.min_threads / concurrent, main.extent / _MAX_SERIAL_SUM)
         if (gain < 0 or self.is_broadcast(main)) and widest_sum <= WARP:
             mapping.interleaved = True
-            run_in_parallel = min(8, _power_of_two(self.points))
-            most = min(MAX_GROUP // run_in_parallel, _power_of_two(main.extent / 4))
+            min_groups = min(8, _ceil_pow2(self.points))
+            most = min(MAX_GROUP // min_groups, _ceil_pow2(main.extent / 4))
         else:
             vectors = main.extent // self.loop_width(main)
-            most = min(MAX_GROUP, _power_of_two(vectors))
+            most = min(MAX_GROUP, _ceil_pow2(vectors))
             if gain > 0 or widest_sum > WARP // 2:
                 # A few vectors for each thread keep several loads in flight. A row that one warp
                 # can hold needs no barrier.
                 size = max(vectors / 4, min(vectors, 8), widest_sum / 8)
                 wanted = max(wanted / 2, min(size, MAX_GROUP))
-        mapping.group_size = min(most, _power_of_two(wanted), BLOCK if self.points > 512 else most)
+        mapping.group_size = min(most, _ceil_pow2(wanted), BLOCK if self.points > 512 else most)
         if not mapping.interleaved and main.extent > BLOCK * _MAX_ELEMENTS // 2:
-            mapping.group_size = min(most, _power_of_two(wanted))
+            mapping.group_size = min(most, _ceil_pow2(wanted))
 
     def loop_width(self, variable: LoopVar) -> int:
         inside = [a for a in self.accesses if variable in a.loops]
@@ -304,7 +304,7 @@ class _Scheduler:
         return Distribution(threads, width, trips, resident)
 
     def digits(self, mapping: Mapping) -> list[Digit]:
-        if self.fast is None:
+        if self.minor is None:
             return []
         first, *rest = self.grid
         whole = [Digit(v, v.extent, 1) for v in rest]
@@ -323,8 +323,8 @@ class _Scheduler:
         # A tiled transpose: a warp takes a tile of whole 32-byte sectors along both variables,
         # and a block a tile of whole cache lines.
         width = mapping.width
-        near, far = (4, 2) if width > 1 else (4, 8)
-        tall = BLOCK // (near * far * 8)
+        near, far = (4, 2) if width > 1 else (4, 8)  # threads, then warps, along `first`
+        tall = BLOCK // (near * far * 8)  # warps along `other`
         return [
             Digit(first, near, width),
             Digit(other, 8, 1),
@@ -338,9 +338,9 @@ class _Scheduler:
     def choose_blocks(self, mapping: Mapping) -> None:
         threads, chunks = mapping.groups * mapping.group_size, self.kernel.chunks
         # Small blocks let a small grid reach more of the multiprocessors.
-        block = min(BLOCK, _power_of_two(threads / (chunks or 2 * self.limits.processors)))
-        run_in_parallel = min(8, _power_of_two(mapping.groups)) if mapping.interleaved else 1
-        mapping.block = max(block, WARP, mapping.group_size * run_in_parallel)
+        block = min(BLOCK, _ceil_pow2(threads / (chunks or 2 * self.limits.processors)))
+        min_groups = min(8, _ceil_pow2(mapping.groups)) if mapping.interleaved else 1
+        mapping.block = max(block, WARP, mapping.group_size * min_groups)
         mapping.blocks = chunks or ceil_div(mapping.groups, mapping.groups_per_block)
         mapping.persistent = bool(chunks)
         is_large, is_tiled = threads >= 8 * self.min_threads, len(mapping.digits) != len(self.grid)
@@ -351,25 +351,25 @@ class _Scheduler:
             mapping.blocks, mapping.persistent = ceil_div(mapping.blocks, 4), True
 
     def privatize(self, mapping: Mapping) -> None:
-        """Atomic updates of one element wait for each other, so a small target is privatized."""
+        """Atomics on one element serialize, so each block gets its own copy of a small output."""
         stores = [a for a in self.accesses if a.store]
-        ways = sorted({(s.slot, s.combine) for a in stores if (s := a.store) and s.combine})
-        slots = [self.kernel.slots[slot] for slot, _ in ways]
+        ops = sorted({(s.slot, s.combine) for a in stores if (s := a.store) and s.combine})
+        slots = [self.kernel.slots[slot] for slot, _ in ops]
         updates = self.points * sum(math.prod(v.extent for v in a.loops) for a in stores)
-        repaid = updates // (_UPDATES_PER_COPY * max(sum(slot.size for slot in slots), BLOCK))
-        blocks = min(mapping.blocks, 4 * self.limits.processors, repaid)
-        # A float64 sum of float32 terms needs its width only across blocks, if each adds few.
-        narrow = all(a.store and _adds_widened_float32(a.store) for a in stores)
+        max_copies = updates // (_UPDATES_PER_COPY * max(sum(slot.size for slot in slots), BLOCK))
+        blocks = min(mapping.blocks, 4 * self.limits.processors, max_copies)
+        # A float64 sum of float32 terms may be float32 within a block that adds few of them.
+        in_float32 = all(a.store and _adds_widened_float32(a.store) for a in stores)
         needed = ceil_div(sum(map(self.max_conflicts, stores)), _MAX_SERIAL_SUM)
-        narrow &= needed <= min(mapping.blocks, repaid)
-        blocks = max(blocks, needed) if narrow else blocks
-        types = [float32 if narrow else slot.dtype for slot in slots]
+        in_float32 &= needed <= min(mapping.blocks, max_copies)
+        blocks = max(blocks, needed) if in_float32 else blocks
+        types = [float32 if in_float32 else slot.dtype for slot in slots]
         size = sum(slot.size * dtype.itemsize for slot, dtype in zip(slots, types))
-        possible = len(dict(ways)) == len(ways) and all(a.store and a.store.combine for a in stores)
+        possible = len(dict(ops)) == len(ops) and all(a.store and a.store.combine for a in stores)
         whole_words = all(slot.dtype.itemsize >= 4 for slot in slots)
         if possible and whole_words and size <= _MAX_PRIVATE_BYTES and blocks >= _MIN_COPIES:
             mapping.blocks, mapping.persistent = blocks, True
-            mapping.private = {slot: (op, dtype) for (slot, op), dtype in zip(ways, types)}
+            mapping.private = {slot: (op, dtype) for (slot, op), dtype in zip(ops, types)}
 
     def max_conflicts(self, store: Access) -> int:
         """How many of a store's executions can conflict at one element."""
