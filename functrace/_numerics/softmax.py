@@ -15,14 +15,10 @@ from functrace.numpy._elementwise import inexact
 from functrace.primitives import operators, special
 from functrace.primitives.elementary import exp, log, widened
 from functrace.primitives.matrices import real_part
-from functrace.primitives.movement import broadcast_to, reshaped, with_unit_axes
+from functrace.primitives.movement import broadcast_to, reshaped
 from functrace.primitives.pointwise import converted, stop_gradient
-from functrace.primitives.reductions import reduced
+from functrace.primitives.reductions import reduced_keepdims
 from functrace.transforms.autodiff.custom_rules import custom_jvp
-
-
-def _along(op: str, x: Array, axes: Sequence[int]) -> Array:
-    return with_unit_axes(reduced(x, op, axes), axes)
 
 
 def _rounded(result: Array, x: Array) -> Array:
@@ -31,7 +27,7 @@ def _rounded(result: Array, x: Array) -> Array:
 
 def _peak(x: Array, axes: Sequence[int]) -> Array:
     """The shift that prevents overflow. It cancels, so it needs no derivative."""
-    return _along("max", stop_gradient(real_part(x)), axes)
+    return reduced_keepdims(stop_gradient(real_part(x)), "max", axes)
 
 
 def _masked(x: Array, mask: ArrayLike | None, fill: float) -> Array:
@@ -73,7 +69,8 @@ def logsumexp(
     plain = not return_sign and not weights and x.dtype not in dtypes.COMPLEX
     shift = operators.where(peak > -math.inf if plain else abs(peak) < math.inf, peak, 0)
     terms = exp(_finite(x) - _finite(shift) if plain else x - shift)
-    total = _along("add", terms * _masked(weights[0], where, 0) if weights else terms, axes)
+    weighted = terms * _masked(weights[0], where, 0) if weights else terms
+    total = reduced_keepdims(weighted, "add", axes)
     shape = [n for i, n in enumerate(total.shape) if keepdims or i not in axes]
     finish = lambda result: reshaped(_rounded(result, a), shape)
     if plain:
@@ -92,14 +89,14 @@ def logsumexp(
 def _softmax(axes: Sequence[int], x: Array, mask: ArrayLike | None) -> Array:
     wide = _masked(widened(x), mask, -math.inf)
     terms = exp(wide - _peak(wide, axes))
-    return _rounded(_masked(terms / _along("add", terms, axes), mask, 0), x)
+    return _rounded(_masked(terms / reduced_keepdims(terms, "add", axes), mask, 0), x)
 
 
 @_softmax.defjvp
 def _softmax_jvp(axes: Sequence[int], primals: Any, tangents: Any) -> tuple[Array, Array]:
     result = _softmax(axes, *primals)
     y, t = widened(result), _masked(widened(tangents[0]), primals[1], 0)
-    return result, _rounded(y * (t - _along("add", y * t, axes)), result)
+    return result, _rounded(y * (t - reduced_keepdims(y * t, "add", axes)), result)
 
 
 def _logits(x: ArrayLike, mask: ArrayLike | None) -> Array:
@@ -116,4 +113,5 @@ def masked_log_softmax(x: ArrayLike, axis: Axis, mask: ArrayLike | None) -> Arra
     x = _logits(x, mask)
     wide, axes = _masked(widened(x), mask, -math.inf), sorted(normalize_axes(axis, x.ndim))
     shifted = wide - _peak(wide, axes)
-    return _rounded(_masked(shifted - log(_along("add", exp(shifted), axes)), mask, -math.inf), x)
+    total = reduced_keepdims(exp(shifted), "add", axes)
+    return _rounded(_masked(shifted - log(total), mask, -math.inf), x)

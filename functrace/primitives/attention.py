@@ -16,11 +16,12 @@ query that sees no score above -inf has an output of 0, a shift of 0 and a logsu
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives import attention_blocks
-from functrace.primitives.attention_blocks import PER_SCORE, Options, statistics_type
+from functrace.primitives.attention_blocks import PER_SCORE, Options
 from functrace.primitives.composites import impl_from
 from functrace.primitives.movement import batch_size, broadcast_to, or_zeros, reshaped
 from functrace.primitives.pointwise import require_known
@@ -48,7 +49,7 @@ def applied(
 
 def _forward_types(options: Options, *, query: ArrayType, **others: ArrayType) -> list[ArrayType]:
     batch, queries, heads, _ = query.shape
-    per_row = ArrayType((batch, heads, queries), statistics_type(query.dtype))
+    per_row = ArrayType((batch, heads, queries), dtypes.widened(query.dtype))
     return [ArrayType(query.shape, query.dtype), per_row, per_row]
 
 

@@ -15,7 +15,6 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import from_numpy
-from functrace.core.dtypes import DType
 from functrace.core.tracing import trace
 from functrace.core.types import ArrayType, ceil_div
 from functrace.primitives.calls import checkpoint_call
@@ -54,13 +53,9 @@ class Options(NamedTuple):
     block: int | None = None  # the side of the decomposition's blocks; kernels choose their own
 
 
-def statistics_type(dtype: DType) -> DType:
-    return dtypes.float32 if dtype in dtypes.HALF else dtype
-
-
 def row_terms(output: Array, d_output: Array, d_logsum: Array | None) -> Array:
     """The [B, N, T] terms in: a score's cotangent = weight * (weight's cotangent - term)."""
-    wide = statistics_type(output.dtype)
+    wide = dtypes.widened(output.dtype)
     terms = permuted(sum_over(converted(output, wide) * converted(d_output, wide), [3]), (0, 2, 1))
     return terms if d_logsum is None else terms - d_logsum
 
@@ -73,7 +68,7 @@ class _Blocks:
     """Cuts arrays of shape [B, heads, rows, columns] into blocks, and loops over those."""
 
     def __init__(self, options: Options, given: Named) -> None:
-        self.options, self.dtype = options, statistics_type(given["query"].dtype)
+        self.options, self.dtype = options, dtypes.widened(given["query"].dtype)
         batch, self.queries, heads, _ = given["query"].shape
         _, self.keys, self.key_heads, _ = given["key"].shape
         room = max(_BLOCK_SCORES // max(batch * heads, 1), _MIN_EDGE**2)

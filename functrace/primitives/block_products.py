@@ -52,7 +52,7 @@ def _in_range(index: Array, length: int) -> Array:
 def _products_in_steps(
     a: Array, b: Array, lhs: Array, rhs: Array, out: Array, *, count: int, precision: str
 ) -> Array:
-    dtype = dtypes.float32 if a.dtype in dtypes.HALF else a.dtype
+    dtype = dtypes.widened(a.dtype)
     (_, height, depth), width = a.shape, b.shape[2]
     blank = full((count, height, width), 0, dtype)
     if not (out.size and blank.size and depth):

@@ -136,7 +136,7 @@ def scatter_accumulator(dtype: DType, combine: str, conflicts: int) -> DType:
         return dtype
     if conflicts > {"add": _MAX_FLOAT32_TERMS, "mul": 1}.get(combine, math.inf):
         return dtypes.complex128 if dtype in dtypes.COMPLEX else dtypes.float64
-    return dtypes.float32 if dtype in dtypes.HALF else dtype
+    return dtypes.widened(dtype)
 
 
 def _scatter_impl(xp: Any, x: Any, updates: Any, *indices: Any, combine: str, unique: bool) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.dtypes import COMPLEX, HALF
+from functrace.core.dtypes import COMPLEX
 from functrace.core.eager import ByType, specialized
 from functrace.core.errors import NotLinearError, located
 from functrace.core.primitive import Linear, Primitive
@@ -21,6 +21,7 @@ from functrace.core.types import ArrayType
 from functrace.primitives import pointwise as ops
 from functrace.primitives.composites import impl_from
 from functrace.primitives.elementary import sqrt
+from functrace.primitives.exponents import magnitude
 from functrace.primitives.movement import (
     Axes,
     align_batched,
@@ -31,7 +32,7 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.operators import cast, where
 from functrace.primitives.pointwise import converted, like, select
-from functrace.primitives.reductions import reduce, reduced, sum_over
+from functrace.primitives.reductions import reduce, reduced_keepdims, sum_over
 
 # Times this or over it, the square of any float64 that is too small or too great comes into range.
 _RESCALING = 2.0**600
@@ -146,7 +147,7 @@ def _moment_of(
 ) -> Array:
     parts = [y for x in arrays for y in ((ops.real(x), ops.imag(x)) if x.dtype in COMPLEX else [x])]
     dtype = dtypes.promote(*{(x.dtype, False) for x in parts})[0]
-    wide = dtypes.float32 if dtype in HALF else dtype
+    wide = dtypes.widened(dtype)
     parts = [x if x.dtype == wide else converted(x, wide) for x in parts]
     result = moment(cast(divisor, wide), *parts, axes=tuple(sorted(axes)), power=power, root=root)
     return converted(result, dtype)
@@ -175,8 +176,7 @@ def binary_scale(x: Array, axes: Sequence[int]) -> Array:
     Dividing by it is exact. It has no derivative, and both it and its reciprocal are normal.
     """
     info, x = np.finfo(x.dtype), ops.stop_gradient(x)
-    size = ops.maximum(abs(ops.real(x)), abs(ops.imag(x))) if x.dtype in COMPLEX else abs(x)
-    size = with_unit_axes(reduced(size, "max", axes), axes)
+    size = reduced_keepdims(magnitude(x), "max", axes)
     least = float(info.smallest_normal)
     size = where(size > least, where(size < 1 / least, size, 1 / least), least)
     bits = ops.bitcast(size, dtype=dtypes.signed_like(size.dtype))

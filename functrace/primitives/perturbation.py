@@ -16,10 +16,10 @@ from functrace.core.types import ArrayType
 from functrace.primitives import pointwise as ops
 from functrace.primitives.composites import impl_from
 from functrace.primitives.matrices import adjoint, as_column, as_row, grid, masked
-from functrace.primitives.movement import batch_all, or_zeros, with_unit_axes
+from functrace.primitives.movement import batch_all, or_zeros
 from functrace.primitives.operators import where
 from functrace.primitives.pointwise import converted
-from functrace.primitives.reductions import reduced
+from functrace.primitives.reductions import reduced_keepdims
 
 _ROUNDINGS = 32  # the error of a factorization, or of a product with its vectors
 
@@ -30,7 +30,7 @@ def _gaps(values: Array, like: Array) -> Array:
 
 def _noise(x: Array) -> Array:
     axes = [x.ndim - 2, x.ndim - 1]
-    largest = with_unit_axes(reduced(abs(x), "max", axes), axes)
+    largest = reduced_keepdims(abs(x), "max", axes)
     return largest * (_ROUNDINGS * float(np.finfo(x.dtype).eps))
 
 

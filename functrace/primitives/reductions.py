@@ -147,6 +147,10 @@ def reduced(x: Array, op: str, axes: Sequence[int]) -> Array:
     return reduce(x, op=op, axes=tuple(sorted(axes))) if axes else x
 
 
+def reduced_keepdims(x: Array, op: str, axes: Sequence[int]) -> Array:
+    return with_unit_axes(reduced(x, op, axes), axes)
+
+
 def sum_over(x: Array, axes: Sequence[int]) -> Array:
     return reduced(x, "add", axes)
 
@@ -170,7 +174,7 @@ def _running_reducer(
     if not x.size:
         return lambda buffer: buffer
     if reverse or x.dtype in HALF:
-        dtype = dtypes.float32 if x.dtype in HALF else x.dtype
+        dtype = dtypes.widened(x.dtype)
         forward = _running_reducer(xp, ArrayType(x.shape, dtype), op=op, axis=axis, reverse=False)
         turn = (lambda buffer: xp.flip(buffer, axis)) if reverse else (lambda buffer: buffer)
         return lambda buffer: turn(forward(turn(buffer.astype(dtype, copy=False))))
@@ -235,7 +239,7 @@ def _arg_reduce_as_reductions(x: Array, *, op: str, axis: int, dtype: DType) -> 
         place = positions(x.shape, axis, dtypes.int64)
         packed = converted(rank, dtypes.int64) << 31 | place
         return converted(reduced(packed, "min", [axis]) & 2**31 - 1, dtype)
-    best = with_unit_axes(reduced(rank, "min", [axis]), [axis])
+    best = reduced_keepdims(rank, "min", [axis])
     place = positions(x.shape, axis)
     return converted(
         reduced(select(rank == best, place, like(place, x.shape[axis])), "min", [axis]), dtype
@@ -310,7 +314,7 @@ def _least_by_passes(x: Array, *, axis: int, count: int) -> Array:
     beaten = like(packed, dtypes.limits(dtypes.int64)[1])
     for _ in range(count):
         left = select(packed > winners[-1], packed, beaten) if winners else packed
-        winners.append(with_unit_axes(reduced(left, "min", [axis]), [axis]))
+        winners.append(reduced_keepdims(left, "min", [axis]))
     return converted(concatenated(winners, axis) & 2**31 - 1, dtypes.int32)
 
 

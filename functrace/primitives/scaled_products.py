@@ -13,7 +13,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.dtypes import COMPLEX, HALF, INEXACT, DType
+from functrace.core.dtypes import COMPLEX, INEXACT, DType
 from functrace.core.eager import ByType, specialized
 from functrace.core.primitive import Primitive, tangent_rule
 from functrace.core.types import ArrayType, ceil_div
@@ -106,7 +106,7 @@ def _in_range(x: Array, *, running: bool) -> Array:
         result = _running(wide, "mul") if running else reduced(wide, "mul", [x.ndim - 1])
     else:
         split = _split_running_product if running else split_product
-        mantissa, exponent = split(converted(x, dtypes.float32 if x.dtype in HALF else x.dtype))
+        mantissa, exponent = split(converted(x, dtypes.widened(x.dtype)))
         mantissa, more = split_exponent(mantissa)
         result = scaled(mantissa, exponent + converted(more, exponent.dtype))
     return converted(result, x.dtype, x.weak_type)

@@ -29,7 +29,7 @@ from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call
 from functrace.kernels.ir.scalar import Op
 from functrace.primitives.attention import attention, attention_backward, by_name
-from functrace.primitives.attention_blocks import Options, row_terms, statistics_type
+from functrace.primitives.attention_blocks import Options, row_terms
 from functrace.primitives.elementary import log
 from functrace.primitives.movement import pad_axis, permuted, slice_axis, swap_last
 from functrace.primitives.operators import where
@@ -401,7 +401,7 @@ def _block_of_queries(query: Array, key: Array) -> int:
         return 0
     if query.dtype not in dtypes.FLOATING or length + key.shape[1] >= 2**29:
         return 0
-    wide = statistics_type(query.dtype)
+    wide = dtypes.widened(query.dtype)
     is_tall = length > 256 and width * wide.itemsize <= _MAX_ROW_BYTES
     return max(microkernels.panel_width(wide, 1 << 10), 64 if is_tall else 32)
 
@@ -410,7 +410,7 @@ def _call(
     options: Options, size: int, parts: int, results: dict[str, ArrayType], **given: Array | None
 ) -> list[Array]:
     operands = {name: x for name, x in given.items() if x is not None}
-    wide, (_, length, _, _) = statistics_type(operands["query"].dtype), operands["query"].shape
+    wide, (_, length, _, _) = dtypes.widened(operands["query"].dtype), operands["query"].shape
     reach = length + operands["key"].shape[1]
     for name, x in operands.items():
         x = converted(x, wide) if x.dtype in dtypes.FLOATING else x
@@ -426,7 +426,7 @@ def _call(
 def _forward(options: Options, *, query: Array, key: Array, **others: Array) -> Any:
     if not (size := _block_of_queries(query, key)):
         return None
-    (batch, length, heads, _), wide = query.shape, statistics_type(query.dtype)
+    (batch, length, heads, _), wide = query.shape, dtypes.widened(query.dtype)
     per_query = ArrayType((batch, heads, length + -length % size), wide)
     results = {"output": ArrayType(query.shape, wide), "peak": per_query, "total": per_query}
     output, *statistics = _call(options, size, 0, results, query=query, key=key, **others)
@@ -451,7 +451,7 @@ def _backward(
 ) -> Any:
     if bias_gradient or not (size := _block_of_queries(query, key)):
         return None
-    (batch, keys, key_heads, width), wide = key.shape, statistics_type(query.dtype)
+    (batch, keys, key_heads, width), wide = key.shape, dtypes.widened(query.dtype)
     parts = max(1, min(_MIN_TASKS // (batch * key_heads), query.shape[1] // (2 * size)))
     per_key = ArrayType((parts, batch, key_heads, keys, width), wide)
     results = {"d_query": ArrayType(query.shape, wide), "d_key": per_key, "d_value": per_key}
