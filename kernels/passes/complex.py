@@ -168,19 +168,19 @@ def _reduce(z: Parts, *, op: str, axes: tuple[int, ...]) -> Parts:
 def _cumulative(z: Parts, *, op: str, axis: int, reverse: bool) -> Parts:
     if op == "add":
         return _on_each_part(reductions.cumulative)(z, op=op, axis=axis, reverse=reverse)
-    turn = (lambda x: movement.flip(x, axes=(axis,))) if reverse else (lambda x: x)
-    z, length, distance = z.map(turn), z.re.shape[axis], 1
+    flipped = (lambda x: movement.flip(x, axes=(axis,))) if reverse else (lambda x: x)
+    z, length, distance = z.map(flipped), z.re.shape[axis], 1
     while distance < length:
         product = multiply(_slice(z, axis, 0, length - distance), _slice(z, axis, distance, length))
         z = _join(_slice(z, axis, 0, distance), product, axis)
         distance *= 2
-    return z.map(turn)
+    return z.map(flipped)
 
 
 def _scatter_product(
     z: Parts, updates: Parts, *indices: Array, combine: str, unique: bool
 ) -> Value | None:
-    if not unique:  # repeated factors must be applied in turn, which the eager form does
+    if not unique:  # repeated factors must be applied serially, which a host call does
         return None
     products = multiply(z.map(lambda x: indexed.gather(x, *indices)), updates)
     return _on_each_part(indexed.scatter)(z, products, *indices, combine="set", unique=True)
@@ -189,7 +189,7 @@ def _scatter_product(
 _MOVES = [movement.broadcast, movement.reshape, movement.transpose, movement.flip, movement.slice_]
 _MOVES += [movement.pad, movement.concat, indexed.gather, windows.unfold, windows.fold]
 
-# A rule that returns None leaves its primitive to the eager form.
+# A rule that returns None leaves its primitive to a host call.
 _RULES: dict[object, Callable[..., Value | None]] = {
     **POINTWISE,
     **{primitive: _on_each_part(primitive) for primitive in _MOVES},

@@ -60,7 +60,7 @@ def multiply(z: Parts, w: Parts, times: Callable[[Array, Array], Array] = ops.mu
 def divide(z: Parts, w: Parts) -> Parts:
     """Smith's method: divide through by the larger part of the divisor."""
     mostly_real = abs(w.re) >= abs(w.im)
-    z, w = (choose(mostly_real, x, _turn_right(x)) for x in (z, w))
+    z, w = (choose(mostly_real, x, _times_minus_i(x)) for x in (z, w))
     room = where(abs(w.re) > 1, 0.5, ops.like(w.re, 1))  # for the sums below
     z, w = z.map(lambda x: x * room), w.map(lambda x: x * room)
     by_zero = w.re == 0
@@ -69,17 +69,17 @@ def divide(z: Parts, w: Parts) -> Parts:
     return Parts(z.re + _scaled(ratio, z.im), z.im - _scaled(ratio, z.re)).map(lambda x: x / scale)
 
 
-def _turn_left(z: Parts) -> Parts:
+def _times_i(z: Parts) -> Parts:
     return Parts(-z.im, z.re)
 
 
-def _turn_right(z: Parts) -> Parts:
+def _times_minus_i(z: Parts) -> Parts:
     return Parts(z.im, -z.re)
 
 
-def _turned(function: Callable[[Parts], Parts]) -> Callable[[Parts], Parts]:
+def _rotated(function: Callable[[Parts], Parts]) -> Callable[[Parts], Parts]:
     """-i f(iz), which swaps a circular function and its hyperbolic twin."""
-    return lambda z: _turn_right(function(_turn_left(z)))
+    return lambda z: _times_minus_i(function(_times_i(z)))
 
 
 def _larger_and_ratio(z: Parts) -> tuple[Array, Array]:
@@ -224,7 +224,7 @@ def atanh(z: Parts) -> Parts:
     return Parts(_times_sign_of(where(distance < 0.5, near_pole, elsewhere), z.re), angle)
 
 
-# The form of each pointwise primitive whose operands are complex.
+# The lowering of each pointwise primitive whose operands are complex.
 POINTWISE: dict[object, Callable[..., Parts | Array]] = {
     ops.add: add,
     ops.accumulate: add,
@@ -248,16 +248,16 @@ POINTWISE: dict[object, Callable[..., Parts | Array]] = {
     real.log2: lambda z: log(z).map(lambda x: x / math.log(2)),
     real.log10: lambda z: log(z).map(lambda x: x / math.log(10)),
     real.log1p: log1p,
-    real.sin: _turned(sinh),
-    real.cos: lambda z: cosh(_turn_left(z)),
-    real.tan: _turned(tanh),
+    real.sin: _rotated(sinh),
+    real.cos: lambda z: cosh(_times_i(z)),
+    real.tan: _rotated(tanh),
     real.asin: asin,
     real.acos: acos,
-    real.atan: _turned(atanh),
+    real.atan: _rotated(atanh),
     real.sinh: sinh,
     real.cosh: cosh,
     real.tanh: tanh,
-    real.asinh: _turned(asin),
+    real.asinh: _rotated(asin),
     real.acosh: acosh,
     real.atanh: atanh,
 }

@@ -16,7 +16,7 @@ from functrace.primitives.movement import full, iota, reshaped
 from functrace.primitives.pointwise import converted
 from functrace.primitives.reductions import COMBINERS, identity
 
-_SPARSE = 8  # a target this many times as large as its updates is not worth copying
+_SPARSE = 8  # a destination this many times as large as its updates is not worth copying
 
 
 def _max_conflicts(indices: Sequence[Array]) -> int:

@@ -24,8 +24,8 @@ from functrace.primitives.movement import (
 from functrace.primitives.pointwise import converted, like, select
 from functrace.primitives.reductions import COMBINERS, cumulative, identity, reduced
 
-_MAX_RUN = 4096  # terms that one accumulator may add in turn
-_LANES = 16  # along the last axis, every target has at least this many accumulators
+_MAX_RUN = 4096  # terms that one accumulator may add serially
+_MIN_ACCUMULATORS = 16  # that every target has along the last axis
 
 
 def _padded_with_identity(x: Array, op: str, axis: int, before: int, after: int) -> Array:
@@ -64,7 +64,7 @@ def split_reduction(target: Target, x: Array, *, op: str, axes: Axes) -> Array |
     if before == 1 and (chunks := target.chunk_count(count, after)):
         partial = partial_reduce(x, op=op, leading=end, chunks=chunks)
         return reshaped(reduced(partial, op, [0]), shape)
-    if not few and count <= _MAX_RUN * (_LANES if after == 1 else 1):
+    if not few and count <= _MAX_RUN * (_MIN_ACCUMULATORS if after == 1 else 1):
         return None
     size = min(_MAX_RUN if after == 1 else 256, target.max_row_length, count // 2)
     blocks = _in_blocks(reshaped(x, (before, count, *x.shape[end:])), op, 1, max(size, 2))

@@ -33,7 +33,7 @@ class Executable:
     def __init__(
         self, program: Program, signature: Program, device: Device, donated: frozenset[int]
     ) -> None:
-        """`program` is canonical. Callers see its bytes in `signature`'s types."""
+        """`program` is canonical. `signature` has the types that callers see."""
         self._backend, self.device = backend_for(device), device
         # Without its equations or its cache, which holds this object.
         signature = Program(signature.inputs, (), signature.outputs)

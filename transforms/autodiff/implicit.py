@@ -150,7 +150,7 @@ def _transposed(equation: Program, fixed: int) -> Program:
 def _imbalance(
     equation: Program, fixed: Sequence[Array], tangents: Tangents, solution: Sequence[Array]
 ) -> Tangents:
-    """How the equation's value changes with the fixed operands, while the solution is held."""
+    """How the equation's value changes with its parameters, `fixed`, at a constant solution."""
     held = [None] * len(solution)
     if not any(presence(tangents)):
         return held

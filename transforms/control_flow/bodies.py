@@ -52,7 +52,7 @@ def dependencies(program: Program, outputs: Sequence[Atom]) -> set[Atom]:
 
 
 def repeats_an_effect(equation: Equation) -> bool:
-    """Whether computing its results a second time would, since they come from an `io_callback`.
+    """Whether recomputing its results would run an `io_callback` a second time.
 
     Messages between processes do not count: all send them again, and get the same answers.
     """

@@ -2,7 +2,7 @@
 
 The transpose of `x[i]` is a scatter into zeros, which is then added to the rest of x's cotangent.
 In a loop that costs the whole of `x` at each step, so reading n elements would take n**2 time.
-Where the scatter is in a branch or an inner loop, the sum is handed in to it.
+Where the scatter is in a branch or an inner loop, the sum is passed in as an operand.
 """
 
 import functools
@@ -103,7 +103,7 @@ def _adding_inside(equation: Equation, position: int, total: Atom) -> Equation:
     return equation._replace(operands=(*equation.operands, total), params=params)
 
 
-def _hand_in(equations: list[Equation], total: Atom, term: Atom, readers: Counter[Atom]) -> bool:
+def _pass_in(equations: list[Equation], total: Atom, term: Atom, readers: Counter[Atom]) -> bool:
     """If `term` is built up from nothing, edit the equations so that it starts from `total`."""
     producers, start, first = producers_of(equations), term, None
     for var, before in updates_behind(term, producers):
@@ -137,8 +137,8 @@ def _hand_in(equations: list[Equation], total: Atom, term: Atom, readers: Counte
     return True
 
 
-def _handing_in(program: Program) -> Program:
-    """`program` with its large sums handed in to the branches and loops that add to them."""
+def _passing_in(program: Program) -> Program:
+    """`program` with its large sums passed into the branches and loops that add to them."""
     if not any(_scatters(body) for equation in program.equations for body in equation.bodies()):
         return program
     readers, changed = reader_counts(program), False
@@ -146,7 +146,7 @@ def _handing_in(program: Program) -> Program:
     for equation in program.equations:
         if _is_sum(equation) and is_large(equation.results[0]):
             for total, term in equation.operands, equation.operands[::-1]:
-                if _hand_in(equations, total, term, readers):
+                if _pass_in(equations, total, term, readers):
                     changed, params = True, {"shape": term.type.shape}
                     equation = equation._replace(
                         primitive=movement.reshape, operands=(term,), params=params
@@ -161,8 +161,8 @@ def scattering_into_sums(program: Program) -> Program:
 
     def build() -> Program | None:
         plain = _scattering(program)
-        handed = _handing_in(plain)
-        result = plain if handed is plain else _scattering(handed)
+        passed = _passing_in(plain)
+        result = plain if passed is plain else _scattering(passed)
         result.derive("scattering", lambda: None)
         return result
 
@@ -192,7 +192,7 @@ def summing_step(
             wide[number] = ArrayType(types[number].shape, dtype)
     if wide == list(types):
         return narrow()
-    # A wider sum cannot be handed in to a branch or a loop, and every step would pay for all of it.
+    # A wider sum cannot be passed into a branch or a loop, and every step would pay for all of it.
     program = traced(wide)
     for number, output, base in zip(totals, program.outputs, updated_inputs(program)):
         if base is None and is_large(output) and number in updated_inputs(narrow()):

@@ -57,14 +57,14 @@ PullBack = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 # A count that is at least its operand, and the same for all batch elements of any vmap. They then
 # walk back together, and the slots need no select at each step.
-_longest: Primitive = Primitive(
+_batch_max: Primitive = Primitive(
     "longest",
     infer=lambda count: count,
     impl=lambda xp, count: count,
     decompose=lambda count: count,
 )
-BATCH_RULES[_longest] = lambda axis, batched, counts: (
-    [_longest(reduced(counts, "max", [0]))],
+BATCH_RULES[_batch_max] = lambda axis, batched, counts: (
+    [_batch_max(reduced(counts, "max", [0]))],
     [False],
 )
 
@@ -107,7 +107,7 @@ def _walk_back(
         pulled = _only_if(target < count, step, values[size:])
         return [target, target & (target - 1), *reached[size:], *pulled]
 
-    start = [_longest(count), zero, *map(Axis(slots).repeat, initial), *cotangents]
+    start = [_batch_max(count), zero, *map(Axis(slots).repeat, initial), *cotangents]
     return repeat_while(lambda after, *_: after > 0, backwards, start)[2 + size :]
 
 

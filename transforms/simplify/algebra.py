@@ -24,12 +24,7 @@ from functrace.core.types import Shape
 from functrace.primitives import movement
 from functrace.primitives import pointwise as ops
 from functrace.primitives.indexed import gather, scatter
-from functrace.primitives.matching import (
-    counts_along,
-    is_filled_with,
-    range_along,
-    unbroadcast,
-)
+from functrace.primitives.matching import counts_along, is_filled_with, range_along, unbroadcast
 from functrace.primitives.matmul import matmul, matmul_shared_rhs, summed_matmul
 from functrace.primitives.movement import (
     Axes,
@@ -176,7 +171,7 @@ def pad_zeros(x: Array, *, padding: Any) -> Array | None:
 
 @rules(ops.convert)
 def drop_conversion(x: Array, *, dtype: DType, weak: bool) -> Array | None:
-    """Weakness has done its work by now, and would only keep equal conversions apart."""
+    """Weak types no longer matter after promotion, and would only keep equal conversions apart."""
     return x if x.dtype == dtype else ops.convert(x, dtype=dtype, weak=False) if weak else None
 
 

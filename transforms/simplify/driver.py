@@ -70,7 +70,7 @@ def simplify(program: Program) -> Program:
 
 
 def _specialized(program: Program, operands: Sequence[Array | None]) -> Program:
-    """The simplified program, in which each input whose operand is a repeated literal is that."""
+    """The simplified program, with each input that is a broadcast literal made a constant."""
     values = [x if x is None else literal_value(unbroadcast(x)) for x in operands]
     read = {atom for equation in program.equations for atom in equation.operands}
     known = {

@@ -1,4 +1,4 @@
-"""How CPU code calls back into Python, for the library calls of a plan."""
+"""How CPU code calls back into Python, for the host calls of a plan."""
 
 import ctypes
 import threading

@@ -14,7 +14,7 @@ from functrace.kernels.backends.cpu.machine import maths_symbol
 
 # A function that only compiled code calls.
 _WITHOUT_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-routine: Any = njit(error_model="numpy", **_WITHOUT_WRAPPERS)
+njit_inner: Any = njit(error_model="numpy", **_WITHOUT_WRAPPERS)
 # Compiled code calls an intrinsic without its first parameter, which no annotation can say.
 intrinsic: Any = extending.intrinsic
 
@@ -77,18 +77,18 @@ def c_function(context: Any, name: Any, arguments: Any) -> Any:
     )
 
 
-@routine
+@njit_inner
 def from_bfloat16(bits: int) -> float:
     return bitcast(np.uint32(np.int64(bits) << 16), np.float32)
 
 
-@routine
+@njit_inner
 def to_bfloat16(x: float) -> Any:
     bits = np.int64(bitcast(x, np.uint32))
     return np.uint16(bits >> 16 | 0x40 if x != x else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
 
 
-@routine
+@njit_inner
 def from_float16(bits: int) -> Any:
     whole: Any = np.int64(bits)
     exponent, fraction = whole >> 10 & 31, whole & 1023
@@ -99,7 +99,7 @@ def from_float16(bits: int) -> Any:
     return np.float32(-size if bits >> 15 else size)
 
 
-@routine
+@njit_inner
 def to_float16(x: float) -> Any:
     bits: Any = np.int64(bitcast(x, np.uint32))
     sign, exponent = bits >> 16 & 0x8000, max((bits >> 23 & 255) - 127, -14)
@@ -109,7 +109,7 @@ def to_float16(x: float) -> Any:
     return np.uint16(sign | ((exponent + 14) << 10) + steps)
 
 
-@routine
+@njit_inner
 def matrix(start: Any, offset: int, rows: int, columns: int, row: int, column: int) -> Any:
     """A row-major copy of a strided matrix, as BLAS wants it."""
     flat = carray(start, offset + (rows - 1) * row + (columns - 1) * column + 1)

@@ -8,7 +8,7 @@ from functrace.primitives.fft import fft
 from functrace.primitives.small_fourier import by_products
 
 _FLOATS = frozenset([dtypes.float32, dtypes.float64])
-_MAX_RUN = 2048  # terms that one accumulator may add in turn
+_MAX_RUN = 2048  # terms that one accumulator may add serially
 
 
 def chunk_count(rows: int, width: int, lanes: int = 16) -> int:

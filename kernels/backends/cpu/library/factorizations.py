@@ -1,4 +1,4 @@
-"""LU, Cholesky and triangular solves of middling matrices, a whole row to an instruction.
+"""LU, Cholesky and triangular solves of medium-sized matrices, with each row as one vector.
 
 Smaller ones unroll and fuse, and larger ones repay a call to LAPACK. A task takes one matrix.
 """
@@ -27,7 +27,7 @@ from functrace.primitives import linalg
 from functrace.primitives.movement import swap_last
 from functrace.primitives.small_matrices import MAX_UNROLLED_STEPS
 
-_LONGEST = 96
+_MAX_SIZE = 96
 
 
 class _Rows:
@@ -190,7 +190,7 @@ class _Substitution(_Factorization):
         x = _Rows(f, self.type, min(columns, 4 * lanes_of(self.type.dtype)))
         blocks = ceil_div(columns, x.width)
         # An upper triangle is a lower one with its rows and columns in reverse.
-        turned = lambda i: i if self.lower else f.binary("sub", size - 1, i)
+        mirrored = lambda i: i if self.lower else f.binary("sub", size - 1, i)
 
         def task(number: Value) -> None:
             matrix, block = f.digits(number, (math.prod(stack), blocks))
@@ -198,7 +198,7 @@ class _Substitution(_Factorization):
             corner = f.affine(*zip(f.digits(matrix, stack), layout.strides), offset=layout.offset)
 
             def entry(i: Value, j: Value) -> Value:
-                at = f.affine(*zip(map(turned, (i, j)), layout.strides[-2:]), offset=corner)
+                at = f.affine(*zip(map(mirrored, (i, j)), layout.strides[-2:]), offset=corner)
                 return f.load(f.at(f.word(f.arguments[0], 1), x.element, at), x.element)
 
             def substitute(j: Value) -> None:
@@ -212,16 +212,16 @@ class _Substitution(_Factorization):
                 x.below(j, reduce_row)
 
             source, target = (self.row_of(f, buffer, matrix, first) for buffer in (1, 2))
-            x.read(lambda i: source(turned(i)))
+            x.read(lambda i: source(mirrored(i)))
             f.loop(0, size, 1, substitute)
-            x.write(lambda i: target(turned(i)))
+            x.write(lambda i: target(mirrored(i)))
 
         return self.as_tasks(f, task, blocks)
 
 
 def _suits(a: Array) -> bool:
     is_real = a.dtype in (dtypes.float32, dtypes.float64) and a.size > 0
-    return is_real and min(a.shape[-2:]) > MAX_UNROLLED_STEPS and max(a.shape[-2:]) <= _LONGEST
+    return is_real and min(a.shape[-2:]) > MAX_UNROLLED_STEPS and max(a.shape[-2:]) <= _MAX_SIZE
 
 
 def _lower_lu(a: Array) -> list[Array] | None:

@@ -1,4 +1,4 @@
-"""The places of the least elements of each row, in order, by way of a heap.
+"""Heap-based top-k: the indices of the smallest elements of each row, in order.
 
 It serves `top_k`, and sorts rows too short to repay a call to NumPy.
 """
@@ -24,7 +24,7 @@ _BLOCK = 32  # keys that one comparison can pass over
 
 
 class _Heap:
-    """Items on which the greatest comes first. Each is a key, and below it that key's place."""
+    """A max-heap. Each item has a key in its high bits, and that key's index in its low bits."""
 
     def __init__(self, f: Function, bits: int) -> None:
         self.f, self.bits, self.key, self.item = f, bits, f"i{bits}", f"i{2 * bits}"

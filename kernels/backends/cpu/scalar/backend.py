@@ -43,7 +43,7 @@ from numpy import bool_, float32, float64, int8, int16, int32, int64, uint8, uin
 
 from functrace.kernels.backends.cpu.numba_support import (
     bitcast, c_function, call_back, from_bfloat16, from_float16, interrupted, matrix, pointer,
-    routine, to_bfloat16, to_float16, truncated_quotient,
+    njit_inner, to_bfloat16, to_float16, truncated_quotient,
 )"""
 _ITERATION_WORK = 1 << 16  # assumed of one iteration, to space the checks for Ctrl-C
 
@@ -106,7 +106,7 @@ class _Module(Source):
                     self.line(depth, f"{'elif' if number else 'if'} {index} == {number}:")
                     self.run(depth + 1, case)
             else:
-                assert isinstance(step, (Repeat, While)), "this target offers no routines"
+                assert isinstance(step, (Repeat, While)), "this target has no library kernels"
                 count = f"count{depth}"
                 self.line(depth, f"{count} = 0")
                 if isinstance(step, Repeat):

@@ -107,7 +107,7 @@ class _KernelSource(Source):
 
     def write(self, name: str) -> list[str]:
         kernel, slots = self.kernel, [f"s{n}" for n in range(len(self.kernel.slots))]
-        self.lines += ["@routine", f"def {name}({', '.join(slots)}):"]
+        self.lines += ["@njit_inner", f"def {name}({', '.join(slots)}):"]
         partials = {s.slot: s for s in stores_in(kernel.statements) if s.partial}
         for slot, store in partials.items():
             self.line(1, f"for i in range({kernel.slots[slot].size}):")

@@ -121,9 +121,9 @@ class _Main:
             if isinstance(step, Launch):
                 function = emit_kernel(step.kernel, f"kernel{number}", processor().vector_bytes)
             elif isinstance(step, Matmul):
-                function = gemm.emit_matmul(step, f"product{number}")
+                function = gemm.emit_matmul(step, f"matmul{number}")
             else:
-                function = step.kernel.emit(f"routine{number}", step.layouts)  # type: ignore[attr-defined]
+                function = step.kernel.emit(f"library{number}", step.layouts)  # type: ignore[attr-defined]
             self.functions[key] = function
         return self.functions[key]
 

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import cfunc, int64
 from numba.extending import intrinsic
 
-from functrace.kernels.backends.cpu.numba_support import routine
+from functrace.kernels.backends.cpu.numba_support import njit_inner
 from functrace.kernels.backends.cpu.threads.layout import (
     ACQUIRE,
     ARGUMENTS,
@@ -90,12 +90,12 @@ def _typed_run(
 run: Any = intrinsic(_typed_run)
 
 
-@routine
+@njit_inner
 def get(base: int, index: int) -> int:
     return _load(base, index, 0, 0)
 
 
-@routine
+@njit_inner
 def wait_for(base: int, index: int, least: int, pool: int) -> bool:
     """Spin a little for a word to reach `least`, then give way to any thread that can run."""
     for _ in range(PAUSES_BETWEEN_YIELDS):
@@ -106,7 +106,7 @@ def wait_for(base: int, index: int, least: int, pool: int) -> bool:
     return False
 
 
-@routine
+@njit_inner
 def take_shares(pool: int, me: int, workspace: int) -> None:
     """A job's description is read only after one of its shares has been claimed."""
     for distance in range(get(pool, SHARERS)):
@@ -126,7 +126,7 @@ def take_shares(pool: int, me: int, workspace: int) -> None:
                 _add(pool, FINISHED, 1, 0)
 
 
-@routine
+@njit_inner
 def interrupted(pool: int, context: int) -> int:
     """Let Python handle signals, if this is the thread that called. An exception stops the call."""
     if get(context, STOPPED) == 0 and call(get(pool, THREAD_NAME), 0, 0, 0) == get(context, CALLER):

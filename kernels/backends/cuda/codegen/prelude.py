@@ -19,8 +19,8 @@ typedef uint16 bfloat16;
 
 #define INLINE __device__ __forceinline__
 // Unrolled loops over the elements that a thread holds in registers: by vectors, and one by one.
-#define PACKS(lanes, width) _Pragma("unroll") for (int l = 0; l < lanes; l += width)
-#define LANES(lanes) PACKS(lanes, 1)
+#define EACH_VECTOR(count, width) _Pragma("unroll") for (int l = 0; l < count; l += width)
+#define EACH_ELEMENT(count) EACH_VECTOR(count, 1)
 
 // A slot's address; or, if odd, one more than the address of a word that holds it.
 template <int N, bool FITS = N <= MAX_WORDS> struct Slots { uint64 at[N]; };
@@ -35,17 +35,18 @@ INLINE uint64 resolved(uint64 word) { return (uint32)word & 1 ? __ldg((uint64*)(
       const __grid_constant__ Slots<count> slots)
 #define SLOT(origin, k) (origin + resolved(slots.at[k]))
 
-template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) VectorOf { T at[N]; };
 
-template <int N, class T> INLINE void load(T* lanes, const T* from) {
-  const Pack<T, N> pack = *(const Pack<T, N>*)from;
-  LANES(N) lanes[l] = pack.at[l];
+template <int N, class T> INLINE void load(T* values, const T* from) {
+  const VectorOf<T, N> vector = *(const VectorOf<T, N>*)from;
+  EACH_ELEMENT(N) values[l] = vector.at[l];
 }
 
-template <int N, class T> INLINE void store(T* to, const T* lanes) {
-  Pack<T, N> pack;
-  LANES(N) pack.at[l] = lanes[l];
-  *(Pack<T, N>*)to = pack;
+template <int N, class T> INLINE void store(T* to, const T* values) {
+  VectorOf<T, N> vector;
+  EACH_ELEMENT(N) vector.at[l] = values[l];
+  *(VectorOf<T, N>*)to = vector;
 }
 
 template <class To, class From> INLINE To bitcast(From x) {
@@ -97,22 +98,22 @@ INLINE bfloat16 to_bfloat16(float x) {
 
 // Divides N numbers by one, rounding correctly. Away from the ends of the range, a division is a
 // product with the reciprocal and one correction; so they can share that reciprocal, and the test.
-template <int N> INLINE void divide(float* lanes, float divisor) {
+template <int N> INLINE void divide(float* values, float divisor) {
   constexpr float LEAST = 0x1p-60f, GREATEST = 0x1p60f;
   float largest = divisor;
   uint32 smallest = ~0u;  // twice the bits, less one: which drops the sign, and puts zeros last
-  LANES(N) {
-    largest = maximum(largest, fabsf(lanes[l]));
-    smallest = minimum(smallest, 2 * bitcast<uint32>(lanes[l]) - 1);
+  EACH_ELEMENT(N) {
+    largest = maximum(largest, fabsf(values[l]));
+    smallest = minimum(smallest, 2 * bitcast<uint32>(values[l]) - 1);
   }
   if (divisor >= LEAST && largest <= GREATEST && smallest >= 2 * bitcast<uint32>(LEAST)) {
     const float reciprocal = 1 / divisor;
-    LANES(N) {
-      const float near = lanes[l] * reciprocal;
-      lanes[l] = fmaf(-fmaf(near, divisor, -lanes[l]), reciprocal, near);
+    EACH_ELEMENT(N) {
+      const float near = values[l] * reciprocal;
+      values[l] = fmaf(-fmaf(near, divisor, -values[l]), reciprocal, near);
     }
   } else {
-    LANES(N) lanes[l] /= divisor;
+    EACH_ELEMENT(N) values[l] /= divisor;
   }
 }
 
@@ -171,15 +172,15 @@ INLINE void add_atomically(float* to, float x) {
   else if (x != 0) atomic_update<uint32>(to, x, [](float a, float b) { return a + b; });
 }
 
-template <int N> INLINE void add_atomically(float* to, const float* lanes) {
+template <int N> INLINE void add_atomically(float* to, const float* values) {
   static_assert(N == 4);
   bool at_once = true;
-  LANES(N) at_once &= hides_subnormals(lanes[l]);
+  EACH_ELEMENT(N) at_once &= hides_subnormals(values[l]);
   if (at_once) {
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(lanes[0]),
-                 "f"(lanes[1]), "f"(lanes[2]), "f"(lanes[3]) : "memory");
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(values[0]),
+                 "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
   } else {
-    LANES(N) add_atomically(to + l, lanes[l]);
+    EACH_ELEMENT(N) add_atomically(to + l, values[l]);
   }
 }
 """

@@ -118,7 +118,7 @@ class _Printer(Writer):
             inside = [f"{place} >= 0", f"{place} < {self.kernel.slots[node.slot].size}"]
             transfer = f"load<{elements.width}>({name} + l, s{node.slot} + {place});"
             transfer = _guarded(inside if mask else [], transfer)
-            self.line(f"PACKS({elements.count}, {elements.width}) {transfer}")
+            self.line(f"EACH_VECTOR({elements.count}, {elements.width}) {transfer}")
             element = f"{name}[l]"
             if not mask:
                 self.values[node] = Value(element, True)
@@ -155,7 +155,9 @@ class _Printer(Writer):
             self.flush()
             function = "add_atomically" if is_atomic else "store"  # as scheduled
             transfer = f"{function}<{elements.width}>(s{store.slot} + {index}, &{value});"
-            self.line(f"PACKS({elements.count}, {elements.width}) {_guarded(conditions, transfer)}")
+            self.line(
+                f"EACH_VECTOR({elements.count}, {elements.width}) {_guarded(conditions, transfer)}"
+            )
         elif store.combine and is_atomic:
             if self.mapping.private:
                 element, dtype = f"own{store.slot}[{index}]", self.mapping.private[store.slot][1]
@@ -187,7 +189,7 @@ class _Printer(Writer):
         start = literal(identity(store.combine, dtype), dtype)
         self.declarations += [
             f"{c_type(dtype)} {name}[{count}];",
-            f"LANES({count}) {name}[l] = {start};",
+            f"EACH_ELEMENT({count}) {name}[l] = {start};",
         ]
         conditions = [*scope.live, *([self.text(store.mask)] if store.mask else [])]
         register = f"{name}[{self.place_in_total()}]"

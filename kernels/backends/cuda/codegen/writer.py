@@ -64,7 +64,7 @@ class Writer:
 
     def flush(self) -> None:
         if self.unrolled:
-            header = f"LANES({self.scope.per_thread})"
+            header = f"EACH_ELEMENT({self.scope.per_thread})"
             body = [f"{header} {{", *(f"  {text}" for text in self.unrolled), "}"]
             for text in body if len(self.unrolled) > 1 else [f"{header} {self.unrolled[0]}"]:
                 self.line(text)

@@ -22,7 +22,7 @@ from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.ir.loop import Kernel, Slot, work_of
 from functrace.kernels.ir.plan import Layout, Matmul
 
-_STEP = 16  # as in product.cu
+_STEP = 16  # as in matmul.cu
 _MAX_SHARED_BYTES = 48 << 10
 # The most multiplications that one SM may get, by the kind of arithmetic.
 _MAX_WORK = {"tensorfloat32": 1 << 20, "float32": 300_000, "half": 1 << 19}
@@ -31,7 +31,7 @@ _MAX_K = 2048  # beyond it, cuBLAS does better by split-K over blocks
 
 
 class Tiling(NamedTuple):
-    """See product.cu."""
+    """See matmul.cu."""
 
     rows: int
     columns: int
@@ -131,11 +131,11 @@ class SmallMatmul(CudaKernel):
         step, tiling = self.step, best_tiling(self.step, finishing)
         last = self.epilogue.kernel.grid[-1].extent if self.epilogue else step.n
         width = math.gcd(step.n, last, 4)
-        source = [defining(_macros(step, tiling) | {"WIDTH": width}), source_file("product.cu")]
+        source = [defining(_macros(step, tiling) | {"WIDTH": width}), source_file("matmul.cu")]
         source += self._entry(width)
         geometry = (tiling.blocks(step),), (WARP * tiling.warps,)
         arguments, options = range(self.buffer_count), ("--fmad=false",)
-        return [SourceLaunch("\n".join(source), "product", *geometry, arguments, 0, True, options)]
+        return [SourceLaunch("\n".join(source), "matmul", *geometry, arguments, 0, True, options)]
 
     def _entry(self, width: int) -> list[str]:
         dtype, pointers, finish = self.step.dtype, [], []
@@ -164,7 +164,7 @@ class SmallMatmul(CudaKernel):
             *finish,
             "});",
         ]
-        header = f"KERNEL(product, THREADS, {self.buffer_count}) {{"
+        header = f"KERNEL(matmul, THREADS, {self.buffer_count}) {{"
         return [header, *(f"  {line}" for line in body), "}\n"]
 
 

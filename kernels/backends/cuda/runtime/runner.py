@@ -203,7 +203,7 @@ def _multiply(step: Matmul, addresses: Sequence[int], scratch: int) -> None:
         cublas.multiply(step, _places(step.buffers, addresses, scratch), 0, None)
 
 
-def _in_turn(runners: Sequence[Runner], addresses: Sequence[int], scratch: int) -> None:
+def _in_sequence(runners: Sequence[Runner], addresses: Sequence[int], scratch: int) -> None:
     for runner in runners:
         runner(addresses, scratch)
 
@@ -252,7 +252,7 @@ class CudaCode:
             for step in some if on_host else ():
                 bodies = list(map(self._link, bodies_of(step)))
                 runners.append(functools.partial(_on_host, step, bodies))
-        return runners[0] if len(runners) == 1 else functools.partial(_in_turn, runners)
+        return runners[0] if len(runners) == 1 else functools.partial(_in_sequence, runners)
 
     def _link_segment(self, steps: Sequence[Step]) -> Runner:
         (task, *others), step = self._compiled.tasks_of(steps), steps[0]

@@ -45,8 +45,8 @@ template <class Array> INLINE void store_rows(
 }
 
 // sums += a times the columns of `tile` from `first_column`.
-INLINE void add_products(Square* sums, const Factor& a, int tile, int first_column) {
-  EACH(j, SQUARES) add_product<WIDTH>(sums[j], a, tile + (first_column / 64 + j) * SQUARE_BYTES);
+INLINE void add_matmuls(Square* sums, const Factor& a, int tile, int first_column) {
+  EACH(j, SQUARES) add_matmul<WIDTH>(sums[j], a, tile + (first_column / 64 + j) * SQUARE_BYTES);
 }
 
 // Converts dot products of queries and keys into scores, with -inf for those that are hidden.
@@ -98,15 +98,17 @@ INLINE float weight(float score, Normalizer by) {
 
 // The part of a kernel in which warpgroups own queries. Shared memory holds `OWNED` tiles for each
 // warpgroup, then a tile of keys and one of values for each stage.
-template <int OWNED> struct QueryBlock : Assignment<(QUERY_TILES + TEAMS - 1) / TEAMS, HEADS> {
+template <int OWNED>
+struct QueryBlock : Assignment<(QUERY_TILES + WARPGROUPS - 1) / WARPGROUPS, HEADS> {
   // Later queries see more keys, so they start first.
-  const int block_top = ((QUERY_TILES + TEAMS - 1) / TEAMS - 1 - this->rank) * TEAMS * 64;
-  const int top = block_top + 64 * own_team(), own_tile = own_team() * OWNED * TILE_BYTES;
+  const int block_top =
+      ((QUERY_TILES + WARPGROUPS - 1) / WARPGROUPS - 1 - this->rank) * WARPGROUPS * 64;
+  const int top = block_top + 64 * own_warpgroup(), own_tile = own_warpgroup() * OWNED * TILE_BYTES;
 
   // Calls `use(key tile, value tile, first key)` for each tile that the warpgroup's queries see.
   template <class Use> INLINE void visit(Key key, Value value, const Scoring& scoring, Use use) {
-    const Span span(block_top - LEFT, block_top + 64 * TEAMS - 1 + RIGHT, scoring.keys);
-    const auto tile = [](int stage) { return (TEAMS * OWNED + 2 * stage) * TILE_BYTES; };
+    const Span span(block_top - LEFT, block_top + 64 * WARPGROUPS - 1 + RIGHT, scoring.keys);
+    const auto tile = [](int stage) { return (WARPGROUPS * OWNED + 2 * stage) * TILE_BYTES; };
     const int batch = this->batch, head = this->head / GROUP;
     pipeline(span.count, [&](int step, int stage) {
       const int first = 64 * (span.first + step);
@@ -114,7 +116,7 @@ template <int OWNED> struct QueryBlock : Assignment<(QUERY_TILES + TEAMS - 1) / 
       copy_rows<THREADS>(tile(stage) + TILE_BYTES, value, batch, head, first, scoring.keys);
     }, [&](int step, int stage) {
       const int first = 64 * (span.first + step);
-      if (TEAMS == 1 || scoring.meets(top, first))
+      if (WARPGROUPS == 1 || scoring.meets(top, first))
         use(tile(stage), tile(stage) + TILE_BYTES, first);
     });
   }

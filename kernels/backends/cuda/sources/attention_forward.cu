@@ -12,7 +12,7 @@ KERNEL(attention_forward, BOUNDS, BUFFERS) {
 
   block.visit(READ(Key), READ(Value), scoring, [&](int keys, int values, int first) {
     Square x;
-    row_products<WIDTH>(x, block.own_tile, keys);
+    matmul_transposed<WIDTH>(x, block.own_tile, keys);
     finish(x);
     scoring.apply<false>(x, head, top, first);
     float highest[2] = {x.at[0], x.at[2]}, kept[2];
@@ -26,7 +26,7 @@ KERNEL(attention_forward, BOUNDS, BUFFERS) {
     }
     EACH(i, 32) sum[x.half(i)] += x.at[i] = weight(x.at[i], {shift(x.half(i)), 0});
     EACH(j, SQUARES) EACH(i, 32) output[j].at[i] *= kept[x.half(i)];
-    add_products(output, factor(x), values, block.first_column);
+    add_matmuls(output, factor(x), values, block.first_column);
     EACH(j, SQUARES) finish(output[j]);
   });
 

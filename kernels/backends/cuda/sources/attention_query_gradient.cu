@@ -43,8 +43,8 @@ KERNEL(attention_query_gradient, BOUNDS, BUFFERS) {
   Square d_query[SQUARES] = {};
   block.visit(READ(Key), READ(Value), scoring, [&](int keys, int values, int first) {
     Square x, d_weights;
-    row_products<WIDTH>(x, queries, keys);
-    row_products<WIDTH>(d_weights, d_outputs, values);
+    matmul_transposed<WIDTH>(x, queries, keys);
+    matmul_transposed<WIDTH>(d_weights, d_outputs, values);
     finish<1>(x);
     scoring.apply<false>(x, head, top, first);
     EACH(i, 32) x.at[i] = weight(x.at[i], by[x.half(i)]);
@@ -57,7 +57,7 @@ KERNEL(attention_query_gradient, BOUNDS, BUFFERS) {
         atomicAdd(d_bias(batch, head, query, key), x.at[i]);
     }
 #endif
-    add_products(d_query, factor(x), keys, block.first_column);
+    add_matmuls(d_query, factor(x), keys, block.first_column);
     EACH(j, SQUARES) finish(d_query[j]);
   });
 

@@ -8,7 +8,7 @@
 
 constexpr int ROWS = BATCH * PLACES_0 * PLACES_1 * PLACES_2;
 constexpr int DEPTH = TAPS_0 * TAPS_1 * TAPS_2 * CHANNELS;
-constexpr int SHARERS = TEAMS > 1 ? 256 : 128;  // threads that copy what all warpgroups read
+constexpr int SHARERS = WARPGROUPS > 1 ? 256 : 128;  // threads that copy what all warpgroups read
 constexpr int FEATURE_BLOCKS = (FEATURES + 64 * SQUARES - 1) / (64 * SQUARES);
 
 // The offsets due to the row and to the column are kept apart, as one of them is loop-invariant.

@@ -2,9 +2,10 @@
 // share of the rows. A stage is 64 rows: a square of patches for each warpgroup, then those of
 // `output`.
 
-constexpr int COLUMN_BLOCKS = (DEPTH + 64 * TEAMS - 1) / (64 * TEAMS), ROW_TILES = (ROWS + 63) / 64;
+constexpr int COLUMN_BLOCKS = (DEPTH + 64 * WARPGROUPS - 1) / (64 * WARPGROUPS);
+constexpr int ROW_TILES = (ROWS + 63) / 64;
 
-#if TEAM_PRODUCTS && !IS_HALF
+#if HAS_WGMMA && !IS_HALF
 // wgmma needs a right operand of 32-bit elements transposed, so it is copied word by word,
 // with each 8 rows in the order that `factor` gives them: the even ones, then the odd.
 template <class Find> INLINE void copy_right(int tile, Find source) {
@@ -18,38 +19,41 @@ template <class Find> INLINE void copy_right(int tile, Find source) {
 
 INLINE void add_right(Square& c, const Factor& a, int b) {
   pin(c.at);
-  begin_products();
-  EACH(k, Factor::STEPS) team_product(c.at, a.at + 4 * k, chunk_place(b, 0, 2 * k));
-  end_products();
+  begin_mmas();
+  EACH(k, Factor::STEPS) warpgroup_mma(c.at, a.at + 4 * k, chunk_place(b, 0, 2 * k));
+  commit_mmas();
 }
 #else
 #define copy_right copy_tile<64, SHARERS>
-#define add_right add_product<FEATURES>
+#define add_right add_matmul<FEATURES>
 #endif
 
 KERNEL(convolution_kernel_gradient, BOUNDS, BUFFERS) {
-  const int team = own_team(), first_column = (blockIdx.x % COLUMN_BLOCKS * TEAMS + team) * 64;
+  const int warpgroup = own_warpgroup();
+  const int first_column = (blockIdx.x % COLUMN_BLOCKS * WARPGROUPS + warpgroup) * 64;
   const int number = blockIdx.x / COLUMN_BLOCKS;
   const int first_feature = number % FEATURE_BLOCKS * SQUARES * 64;
   const int group = number / FEATURE_BLOCKS % GROUPS, share = number / (FEATURE_BLOCKS * GROUPS);
-  const auto tile = [](int stage, int i) { return (stage * (TEAMS + SQUARES) + i) * SQUARE_BYTES; };
+  const auto tile = [](int stage, int i) {
+    return (stage * (WARPGROUPS + SQUARES) + i) * SQUARE_BYTES;
+  };
   const auto input = READ(Input);
   const auto output = READ(Output);
 
   Square sums[SQUARES] = {};
   pipeline((ROW_TILES - share + SHARES - 1) / SHARES, [&](int step, int stage) {
     const int top = 64 * (step * SHARES + share);
-    copy_tile<64, 128>(tile(stage, team), [&](int row, int column) {
+    copy_tile<64, 128>(tile(stage, warpgroup), [&](int row, int column) {
       return patch_source(input, group, top + row, first_column + column);
     });
-    if (TEAMS > 2 && team >= 2) return;
-    EACH(j, SQUARES) copy_right(tile(stage, TEAMS + j), [&](int row, int feature) {
+    if (WARPGROUPS > 2 && warpgroup >= 2) return;
+    EACH(j, SQUARES) copy_right(tile(stage, WARPGROUPS + j), [&](int row, int feature) {
       row += top, feature += first_feature + 64 * j;
       return Source{output(0, row, group, feature), row < ROWS && feature < FEATURES};
     });
   }, [&](int step, int stage) {
-    const Factor patches = transposed_factor(tile(stage, team));
-    EACH(j, SQUARES) add_right(sums[j], patches, tile(stage, TEAMS + j));
+    const Factor patches = transposed_factor(tile(stage, warpgroup));
+    EACH(j, SQUARES) add_right(sums[j], patches, tile(stage, WARPGROUPS + j));
     EACH(j, SQUARES) finish(sums[j]);
   });
 

@@ -29,7 +29,7 @@ INLINE void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); 
 
 template <int PENDING> INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
-#if TEAM_PRODUCTS
+#if HAS_WGMMA
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
@@ -66,20 +66,20 @@ INLINE uint32 rounded_pair(float low, float high) {
 #endif
 
 // c[16, 8] += a[16, k] b[k, 8], for the k that fills 32 bytes, in the registers of one warp.
-INLINE void warp_product(float* c, const uint32* a, const uint32* b) {
+INLINE void warp_mma(float* c, const uint32* a, const uint32* b) {
   asm("mma.sync.aligned.m16n8" WARP_STEP_NAME ".f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-#if TEAM_PRODUCTS
+#if HAS_WGMMA
 // Compute capability 9.0 has wgmma: matmuls of 64 rows that a warpgroup starts, and that run in
 // the background and read shared memory themselves.
 #define FOUR(c, i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
 #define SUMS(c) FOUR(c, 0), FOUR(c, 4), FOUR(c, 8), FOUR(c, 12), \
                 FOUR(c, 16), FOUR(c, 20), FOUR(c, 24), FOUR(c, 28)
-#define TEAM_PRODUCT "wgmma.mma_async.sync.aligned.m64n64" STEP_NAME \
+#define WGMMA_OPCODE "wgmma.mma_async.sync.aligned.m64n64" STEP_NAME \
   " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, " \
   "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
 
@@ -89,25 +89,25 @@ INLINE uint64 descriptor(int place) {
 }
 
 // c[64, 64] (+)= a[64, k] b[64, k]^T
-INLINE void team_product(float* c, int a, int b, bool adds) {
+INLINE void warpgroup_mma(float* c, int a, int b, bool adds) {
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %34, 0; "
-               TEAM_PRODUCT "%32, %33, adds, 1, 1" IF_HALF(", 0, 0") "; }"
+               WGMMA_OPCODE "%32, %33, adds, 1, 1" IF_HALF(", 0, 0") "; }"
                : SUMS(c) : "l"(descriptor(a)), "l"(descriptor(b)), "r"((int)adds));
 }
 
 // c[64, 64] += a[64, k] b[k, 64]. Only 16-bit elements can be read so: for others it is b[64, k]^T.
-INLINE void team_product(float* c, const uint32* a, int b) {
-  asm volatile(TEAM_PRODUCT "{%32, %33, %34, %35}, %36, 1, 1, 1" IF_HALF(", 1") ";"
+INLINE void warpgroup_mma(float* c, const uint32* a, int b) {
+  asm volatile(WGMMA_OPCODE "{%32, %33, %34, %35}, %36, 1, 1, 1" IF_HALF(", 1") ";"
                : SUMS(c) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(b)));
 }
 
 // Keeps the compiler from moving a use of these registers past this point.
 INLINE void pin(float* c) { asm volatile("" : SUMS(c) :: "memory"); }
 
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int PENDING> INLINE void await_products() {
+template <int PENDING> INLINE void await_mmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
 #endif

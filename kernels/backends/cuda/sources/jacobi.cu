@@ -115,10 +115,10 @@ KERNEL(jacobi, THREADS, 2 + VECTORS) {
       const Pair rows(round, one), columns(round, other);
       const int i[] = {rows.p, rows.q}, j[] = {columns.p, columns.q};
       Number block[4];
-      LANES(4) block[l] = a(i[l / 2], j[l % 2]);
-      LANES(2) rotations[other].apply(block[2 * l], block[2 * l + 1]);
-      LANES(2) rotations[one].conjugated().apply(block[l], block[2 + l]);
-      LANES(4) a(i[l / 2], j[l % 2]) = block[l], a(j[l % 2], i[l / 2]) = conjugate(block[l]);
+      EACH_ELEMENT(4) block[l] = a(i[l / 2], j[l % 2]);
+      EACH_ELEMENT(2) rotations[other].apply(block[2 * l], block[2 * l + 1]);
+      EACH_ELEMENT(2) rotations[one].conjugated().apply(block[l], block[2 + l]);
+      EACH_ELEMENT(4) a(i[l / 2], j[l % 2]) = block[l], a(j[l % 2], i[l / 2]) = conjugate(block[l]);
     }
     if (VECTORS) BY_WARPS(k, 0, PAIRS) Rotation(rotations[k]).apply(problem.basis, Pair(round, k));
     return true;

@@ -1,11 +1,11 @@
-// Matmuls on tensor cores, 64 rows at a time. A warpgroup ("team" in names) shares them.
+// Matmuls on tensor cores, 64 rows at a time. A warpgroup shares them.
 //
 // A tile is 64 rows in shared memory, stored as panels that are 128 bytes wide. A `Square` is
 // 64 x 64 accumulators in the registers of a warpgroup.
 
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
-constexpr int THREADS = 128 * TEAMS;
+constexpr int THREADS = 128 * WARPGROUPS;
 constexpr int CHUNK = 16 / sizeof(Element);  // the elements in one copy
 constexpr int PANEL = 8 * CHUNK, PANEL_BYTES = 64 * 128;
 constexpr int SQUARE_BYTES = 64 * 64 * sizeof(Element);
@@ -24,7 +24,7 @@ template <class T, int NUMBER_, int64 OFFSET, int64 A, int64 B, int64 C, int64 D
 INLINE int lane() { return threadIdx.x % 32; }
 INLINE int warp_top() { return threadIdx.x / 32 % 4 * 16; }  // a warp holds 16 rows of a square
 // The shuffle tells the compiler that a whole warp agrees.
-INLINE int own_team() { return TEAMS > 1 ? __shfl_sync(~0u, threadIdx.x / 128, 0) : 0; }
+INLINE int own_warpgroup() { return WARPGROUPS > 1 ? __shfl_sync(~0u, threadIdx.x / 128, 0) : 0; }
 
 // The XOR swizzle spreads each column of chunks over all the banks, to avoid conflicts.
 INLINE int chunk_place(int tile, int row, int chunk) {
@@ -112,7 +112,7 @@ INLINE Factor transposed_factor(int tile) {
 }
 #else
 // Tensor cores expect columns c and c + 4 in a thread, and get 2c and 2c + 1. The sum is the same,
-// since `add_product` takes the right operand's rows in that order too.
+// since `add_matmul` takes the right operand's rows in that order too.
 INLINE Factor factor(const Square& x) {
   Factor result;
   EACH(i, 32) result.at[i] = bitcast<uint32>(x.at[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
@@ -141,37 +141,37 @@ template <int COUNT> INLINE void split(const uint32* words, uint32* leading, uin
 }
 
 // Tensor cores also truncate as they add, so the long sum is kept out of them.
-INLINE void product_step(float* c, const uint32* a, const uint32* b) {
+INLINE void mma_step(float* c, const uint32* a, const uint32* b) {
   uint32 a_leading[4], a_rest[4], b_leading[2], b_rest[2];
   split<4>(a, a_leading, a_rest);
   split<2>(b, b_leading, b_rest);
   float part[4] = {};
-  warp_product(part, a_rest, b_leading);
-  warp_product(part, a_leading, b_rest);
-  warp_product(part, a_leading, b_leading);
+  warp_mma(part, a_rest, b_leading);
+  warp_mma(part, a_leading, b_rest);
+  warp_mma(part, a_leading, b_leading);
   EACH(i, 4) c[i] += part[i];
 }
 #else
-INLINE void product_step(float* c, const uint32* a, const uint32* b) { warp_product(c, a, b); }
+INLINE void mma_step(float* c, const uint32* a, const uint32* b) { warp_mma(c, a, b); }
 #endif
 
 // The two matmuls below may still be running when they return. This waits for all but the latest
 // PENDING, one of which must have made `c`.
 template <int PENDING = 0> INLINE void finish(Square& c) {
-#if TEAM_PRODUCTS
-  await_products<IS_HALF ? PENDING : 0>();
+#if HAS_WGMMA
+  await_mmas<IS_HALF ? PENDING : 0>();
   pin(c.at);
 #endif
 }
 
 // c (+)= a b^T, for the first DEPTH columns of two tiles.
-template <int DEPTH> INLINE void row_products(Square& c, int a, int b, bool adds = false) {
+template <int DEPTH> INLINE void matmul_transposed(Square& c, int a, int b, bool adds = false) {
   constexpr int STEPS = (DEPTH / CHUNK + 1) / 2;
-#if TEAM_PRODUCTS
+#if HAS_WGMMA
   pin(c.at);
-  begin_products();
-  EACH(k, STEPS) team_product(c.at, chunk_place(a, 0, 2 * k), chunk_place(b, 0, 2 * k), adds || k);
-  end_products();
+  begin_mmas();
+  EACH(k, STEPS) warpgroup_mma(c.at, chunk_place(a, 0, 2 * k), chunk_place(b, 0, 2 * k), adds || k);
+  commit_mmas();
 #else
   if (!adds) c = {};
 #pragma unroll(SPLITS_FLOATS ? 1 : STEPS)
@@ -181,24 +181,24 @@ template <int DEPTH> INLINE void row_products(Square& c, int a, int b, bool adds
     EACH(j, 4) {
       const int row = 16 * j + lane() % 8 + lane() / 16 * 8;
       load_matrices<false>(right, chunk_place(b, row, 2 * k + lane() / 8 % 2));
-      EACH(n, 2) product_step(c.at + 8 * j + 4 * n, left, right + 2 * n);
+      EACH(n, 2) mma_step(c.at + 8 * j + 4 * n, left, right + 2 * n);
     }
   }
 #endif
 }
 
 // c += a b, for the first 64 columns of a tile. Those from COLUMNS on may be left out.
-template <int COLUMNS> INLINE void add_product(Square& c, const Factor& a, int b) {
-#if IS_HALF && TEAM_PRODUCTS
+template <int COLUMNS> INLINE void add_matmul(Square& c, const Factor& a, int b) {
+#if IS_HALF && HAS_WGMMA
   pin(c.at);
-  begin_products();
-  EACH(k, 4) team_product(c.at, a.at + 4 * k, chunk_place(b, 16 * k, 0));
-  end_products();
+  begin_mmas();
+  EACH(k, 4) warpgroup_mma(c.at, a.at + 4 * k, chunk_place(b, 16 * k, 0));
+  commit_mmas();
 #elif IS_HALF
   EACH(k, 4) EACH(j, COLUMNS < 64 ? (COLUMNS + 15) / 16 : 4) {
     uint32 right[4];
     load_matrices<true>(right, chunk_place(b, 16 * k + lane() % 16, 2 * j + lane() / 16));
-    EACH(n, 2) product_step(c.at + 8 * j + 4 * n, a.at + 4 * k, right + 2 * n);
+    EACH(n, 2) mma_step(c.at + 8 * j + 4 * n, a.at + 4 * k, right + 2 * n);
   }
 #else
   // Unrolled, split-float matmuls take seconds to compile. So the words move down to meet the loop.
@@ -211,7 +211,7 @@ template <int COLUMNS> INLINE void add_product(Square& c, const Factor& a, int b
         const int place = element_place(b, lane() % 4 * 2 + i, 8 * n % PANEL + lane() / 4);
         right[i] = shared<uint32>(further(place, 8 * k, 8 * n));
       }
-      product_step(c.at + 4 * n, left.at, right);
+      mma_step(c.at + 4 * n, left.at, right);
     }
     EACH(i, 28) left.at[i] = left.at[i + 4];
   }
@@ -234,7 +234,7 @@ template <class Find> INLINE void store_square(const Square& x, int tile, Find d
   __syncwarp();
   EACH(panel, 64 / PANEL) EACH(pass, 4) {
     const int row = warp_top() + 4 * pass + lane() / 8, chunk = 8 * panel + lane() % 8;
-    typedef Pack<uint32, 4> Chunk;
+    typedef VectorOf<uint32, 4> Chunk;
     if (Element* to = destination(row, chunk * CHUNK))
       *(Chunk*)to = shared<Chunk>(chunk_place(tile, row, chunk));
   }

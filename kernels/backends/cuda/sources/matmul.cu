@@ -11,8 +11,8 @@ constexpr int STEP = 16;  // the terms that a warp takes at once
 constexpr int HEIGHT = 8 * ROWS * ROW_WARPS, BREADTH = 8 * COLUMNS * COLUMN_WARPS;
 constexpr int TILES_DOWN = (M + HEIGHT - 1) / HEIGHT, TILES_ACROSS = (N + BREADTH - 1) / BREADTH;
 constexpr int THREADS = 32 * ROW_WARPS * COLUMN_WARPS * DEPTH_WARPS;
-constexpr int TURNS = (K + STEP * DEPTH_WARPS - 1) / (STEP * DEPTH_WARPS);
-constexpr int DEPTH = TURNS * STEP * DEPTH_WARPS;
+constexpr int ITERATIONS = (K + STEP * DEPTH_WARPS - 1) / (STEP * DEPTH_WARPS);
+constexpr int DEPTH = ITERATIONS * STEP * DEPTH_WARPS;
 
 // A block's TILE rows or columns of an operand, which has LENGTH of them, from the `first` on.
 template <int LENGTH, int TILE, int STRIDE, int TERM_STRIDE, int ACROSS, int ALONG> struct Operand {
@@ -27,10 +27,10 @@ template <int LENGTH, int TILE, int STRIDE, int TERM_STRIDE, int ACROSS, int ALO
 #pragma unroll
       for (int k = 0; k < 4; k += ALONG) {
         const int place = first + start + i, term = first_term + k;
-        Element pack[ACROSS * ALONG] = {};
+        Element vector[ACROSS * ALONG] = {};
         if ((LENGTH % TILE == 0 || place < LENGTH) && (K == DEPTH || term < K))
-          load<ACROSS * ALONG>(pack, matrix + (place * STRIDE + term * TERM_STRIDE));
-        LANES(ACROSS * ALONG) block[i + l % ACROSS][k + l / ACROSS] = WIDEN(pack[l]);
+          load<ACROSS * ALONG>(vector, matrix + (place * STRIDE + term * TERM_STRIDE));
+        EACH_ELEMENT(ACROSS * ALONG) block[i + l % ACROSS][k + l / ACROSS] = WIDEN(vector[l]);
       }
     }
   }
@@ -43,11 +43,11 @@ template <int LENGTH, int TILE, int STRIDE, int TERM_STRIDE, int ACROSS, int ALO
       constexpr int AT_ONCE = THREADS / DEPTH, COUNT = (TILE + AT_ONCE - 1) / AT_ONCE;
       const int term = threadIdx.x % DEPTH, start = threadIdx.x / DEPTH;
       Element values[COUNT];  // a row beyond the last repeats it, and is never stored
-      LANES(COUNT) {
+      EACH_ELEMENT(COUNT) {
         const int place = minimum(first + start + l * AT_ONCE, LENGTH - 1);
         values[l] = matrix[place * STRIDE + minimum(term, K - 1)];
       }
-      LANES(COUNT) {
+      EACH_ELEMENT(COUNT) {
         const int i = start + l * AT_ONCE;
         if (TILE % AT_ONCE == 0 || i < TILE) copy[i * PITCH + term] = term < K ? values[l] : 0;
       }
@@ -85,7 +85,7 @@ INLINE void add_terms(float (&sums)[ROWS][2 * COLUMNS], A a, B b, int row, int c
   for (int k = 0; k < 4; k += 2) {
 #pragma unroll
     for (int i = 0; i < ROWS; i += 2) {
-      LANES(COLUMNS)
+      EACH_ELEMENT(COLUMNS)
       asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
           "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
           : "+f"(sums[i][l]), "+f"(sums[i][COLUMNS + l]), "+f"(sums[i + 1][l]),
@@ -107,7 +107,7 @@ INLINE void add_terms(float (&sums)[ROWS][2 * COLUMNS], A a, B b, int row, int c
     for (int k = 0; k < 4; ++k) {
 #pragma unroll
       for (int i = 0; i < ROWS; ++i)
-        LANES(2 * COLUMNS) sums[i][l] = fmaf(x[i][k], y[l][k], sums[i][l]);
+        EACH_ELEMENT(2 * COLUMNS) sums[i][l] = fmaf(x[i][k], y[l][k], sums[i][l]);
     }
   }
 }
@@ -129,8 +129,8 @@ template <class Finish> INLINE void multiply(const Element* a, const Element* b,
 
   float sums[ROWS][2 * COLUMNS] = {};
 #pragma unroll UNROLLED
-  for (int turn = 0; turn < TURNS; ++turn)
-    add_terms(sums, rows, columns, row, column, (turn * DEPTH_WARPS + layer) * STEP);
+  for (int iteration = 0; iteration < ITERATIONS; ++iteration)
+    add_terms(sums, rows, columns, row, column, (iteration * DEPTH_WARPS + layer) * STEP);
 #pragma unroll
   for (int i = 0; i < ROWS; ++i)
     store<2 * COLUMNS>(&tile[layer][row + i][column + lane % 4 * 2 * COLUMNS], sums[i]);
@@ -146,10 +146,10 @@ template <class Finish> INLINE void multiply(const Element* a, const Element* b,
 #pragma unroll
       for (int other = 1; other < DEPTH_WARPS; ++other) {
         load<WIDTH>(part, &tile[other][i][j]);
-        LANES(WIDTH) total[l] += part[l];
+        EACH_ELEMENT(WIDTH) total[l] += part[l];
       }
       Element values[WIDTH];
-      LANES(WIDTH) values[l] = NARROW(total[l]);
+      EACH_ELEMENT(WIDTH) values[l] = NARROW(total[l]);
       finish((matrix * M + top + i) * N + left + j, values);
     }
   }
