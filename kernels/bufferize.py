@@ -18,23 +18,10 @@ from functrace.kernels.backend import Target
 from functrace.kernels.fusion.group import Group, Write, lower_group
 from functrace.kernels.fusion.producer_consumer import MATMULS, UnfusedOp
 from functrace.kernels.fusion.sibling import Task, inputs_of
+from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir import primitives
 from functrace.kernels.ir.loop import Kernel, Store, walk
-from functrace.kernels.ir.plan import (
-    ALIGNMENT,
-    Branch,
-    Buffer,
-    HostCall,
-    Launch,
-    LibraryCall,
-    Matmul,
-    Origin,
-    Plan,
-    Repeat,
-    Step,
-    While,
-    buffers_of,
-)
+from functrace.kernels.ir.plan import Buffer, Plan, Step
 from functrace.kernels.ir.scalar import Load, Node
 from functrace.kernels.lowering.expressions import can_inline
 from functrace.kernels.passes.in_place import aliases_of, in_place_operand
@@ -127,7 +114,7 @@ class _PlanState:
         gaps, total = [(0, 1 << 100)], 0
         for _, is_end, number in sorted(events):
             buffer = scratch[number]
-            size = ceil_div(max(buffer.size, 1), ALIGNMENT) * ALIGNMENT
+            size = ceil_div(max(buffer.size, 1), ir.ALIGNMENT) * ir.ALIGNMENT
             if is_end:
                 start, end = buffer.offset, buffer.offset + size
                 at = bisect.bisect(gaps, (start, end))
@@ -214,7 +201,7 @@ class _Bufferizer:
         return self.buffers[var]
 
     def _add(self, step: Step) -> None:
-        self.state.touch(buffers_of(step))
+        self.state.touch(ir.buffers_of(step))
         self.steps.append(step)
 
     def _copy(self, source: Buffer, destination: Buffer, type: ArrayType) -> None:
@@ -222,7 +209,8 @@ class _Bufferizer:
             flat = ArrayType((type.size,), type.dtype)
             write = Write(Var(flat), Var(flat))
             kernel, slots = self.state.lowered(Group(0, [write], type.size, type.size))
-            self._add(Launch(kernel, [destination if v is write.target else source for v in slots]))
+            buffers = [destination if var is write.target else source for var in slots]
+            self._add(ir.Launch(kernel, buffers))
 
     def plan(self) -> list[Step]:
         for self.now, task in enumerate(self.tasks):  # noqa: B020
@@ -263,11 +251,11 @@ class _Bufferizer:
         equations = [*reversed(group.members.values()), *(w.equation for w in group.writes)]
         reasons = {write.target: group.why_materialized(write) for write in group.writes}
         origin = self._origin(filter(None, equations), reasons)
-        self._add(Launch(kernel, list(map(self.buffer, variables)), origin))
+        self._add(ir.Launch(kernel, list(map(self.buffer, variables)), origin))
 
-    def _origin(self, equations: Iterable[Equation], reasons: dict[Var, str]) -> Origin:
+    def _origin(self, equations: Iterable[Equation], reasons: dict[Var, str]) -> ir.Origin:
         results = {self.buffer(var): (var.type, reason) for var, reason in reasons.items()}
-        return Origin([(e.primitive.name, e.source) for e in equations], results)
+        return ir.Origin([(e.primitive.name, e.source) for e in equations], results)
 
     def _add_unfused(self, operation: UnfusedOp) -> None:
         equation, operands = operation.equation, list(map(self.buffer, operation.loads))
@@ -290,16 +278,16 @@ class _Bufferizer:
                 self.state.touch(buffers)
             elif primitive is primitives.kernel_call:
                 chosen = [buffers[place] for place in params["places"]]
-                self._add(Launch(params["kernel"], chosen, origin))
+                self._add(ir.Launch(params["kernel"], chosen, origin))
             elif primitive is primitives.library_call:
                 self._add(
-                    LibraryCall(params["kernel"], operation.layouts, buffers, equation.source)
+                    ir.LibraryCall(params["kernel"], operation.layouts, buffers, equation.source)
                 )
             elif primitive in MATMULS:
                 self._add(_matmul(operation, buffers)._replace(origin=origin))
             else:
                 types = ([x.type for x in atoms] for atoms in (equation.operands, equation.results))
-                self._add(HostCall(primitive, params, *types, buffers, equation.source))  # type: ignore[call-arg,arg-type]
+                self._add(ir.HostCall(primitive, params, *types, buffers, equation.source))  # type: ignore[call-arg,arg-type]
 
     def _add_loop(self, equation: Equation, operands: list[Buffer]) -> None:
         invariants, counted = equation.params["fixed"], equation.primitive is primitives.repeat
@@ -311,9 +299,9 @@ class _Bufferizer:
         body = _Bufferizer(self.state, equation.params["body"], inputs, carries, carries).plan()
         self.state.touch(inputs)
         self._add(
-            Repeat(equation.params["count"], inputs[-1], body)
+            ir.Repeat(equation.params["count"], inputs[-1], body)
             if counted
-            else While(carries[0], body)
+            else ir.While(carries[0], body)
         )
 
     def _add_branch(self, equation: Equation, operands: list[Buffer]) -> None:
@@ -331,10 +319,10 @@ class _Bufferizer:
             for branch in equation.params["branches"]
         ]
         self.state.touch(operands + results)
-        self._add(Branch(operands[0], cases))
+        self._add(ir.Branch(operands[0], cases))
 
 
-def _matmul(operation: UnfusedOp, buffers: Sequence[Buffer]) -> Matmul:
+def _matmul(operation: UnfusedOp, buffers: Sequence[Buffer]) -> ir.Matmul:
     equation, (a, b) = operation.equation, operation.layouts
     assert a and b
     (*batch, m, k), n = equation.operands[0].type.shape, equation.results[0].type.shape[-1]
@@ -343,7 +331,7 @@ def _matmul(operation: UnfusedOp, buffers: Sequence[Buffer]) -> Matmul:
         b = b._replace(batch_strides=strides[:-1], panel=width, panel_stride=strides[-1])
     type, precision = equation.operands[0].type, equation.params.get("precision", "float32")
     parts = equation.params.get("parts", 1)
-    return Matmul(type.dtype, precision, tuple(batch), m, n, k, a, b, buffers, parts)
+    return ir.Matmul(type.dtype, precision, tuple(batch), m, n, k, a, b, buffers, parts)
 
 
 def _match_donations(program: Program, donated: frozenset[int]) -> dict[int, int]:

@@ -11,14 +11,7 @@ from functrace.core.conversion import dtype_and_weakness, is_array_like
 from functrace.core.errors import entry_point, located
 from functrace.core.float0 import flatten_values
 from functrace.core.types import ArrayType
-from functrace.transforms.staging import (
-    Staged,
-    by_position,
-    leaf_name,
-    name_of,
-    stage,
-    static_arguments,
-)
+from functrace.transforms import staging
 from functrace.transforms.wrappers import transform, transform_of
 
 
@@ -76,8 +69,8 @@ def _stage_abstractly(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     static: Sequence[int] = (),
-) -> Staged:
-    fixed = static_arguments("static_argnums", static, args)
+) -> staging.Staged:
+    fixed = staging.static_arguments("static_argnums", static, args)
     traced = tuple(None if position in fixed else arg for position, arg in enumerate(args))
     leaves, tree = flatten_values((traced, kwargs))
 
@@ -85,11 +78,12 @@ def _stage_abstractly(
         args, kwargs = tree.unflatten(inputs)
         return fun(*(fixed.get(position, arg) for position, arg in enumerate(args)), **kwargs)
 
-    describe = functools.partial(leaf_name, fun, by_position(traced, kwargs))
-    return stage(flat, list(map(leaf_type, leaves)), f"{transform} of `{name_of(fun)}`", describe)
+    describe = functools.partial(staging.leaf_name, fun, staging.by_position(traced, kwargs))
+    name = f"{transform} of `{staging.name_of(fun)}`"
+    return staging.stage(flat, list(map(leaf_type, leaves)), name, describe)
 
 
-def result_shapes(staged: Staged) -> Any:
+def result_shapes(staged: staging.Staged) -> Any:
     types = staged.program.output_types
     return staged.tree.unflatten(
         [ShapeDtypeStruct(type.shape, type.dtype, weak_type=type.weak_type) for type in types]

@@ -8,13 +8,8 @@ from typing import NamedTuple
 
 from functrace.core.array import Array
 from functrace.core.dtypes import INEXACT
-from functrace.core.rewriting import (
-    Production,
-    is_same,
-    literal_value,
-    produced_by,
-)
-from functrace.core.tracing import Primitive
+from functrace.core.primitive import Primitive
+from functrace.core.rewriting import Production, is_same, literal_value, produced_by
 from functrace.core.types import Shape
 from functrace.primitives import movement
 from functrace.primitives.indexed import scatter

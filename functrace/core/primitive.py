@@ -14,13 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from functrace.core import dtypes, nans
-from functrace.core.array import (
-    CONCRETE,
-    Array,
-    ConcreteArray,
-    common_device,
-    to_device,
-)
+from functrace.core.array import CONCRETE, Array, ConcreteArray, common_device, to_device
 from functrace.core.conversion import as_array
 from functrace.core.devices import Device, load
 from functrace.core.eager import Operation, remember, specialized

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,6 +43,22 @@ class Literal:
 Atom = Var | Literal
 
 
+def _as_bodies(value: Any) -> tuple["Program", ...]:
+    """The programs that one parameter holds."""
+    if isinstance(value, Program):
+        return (value,)
+    return value if isinstance(value, tuple) and value and isinstance(value[0], Program) else ()
+
+
+def map_bodies(change: Callable[["Program"], "Program"], params: Mapping[str, Any]) -> Any:
+    """The parameters, with `change` applied to each program among them."""
+    changed = dict(params)
+    for name, value in params.items():
+        if bodies := tuple(map(change, _as_bodies(value))):
+            changed[name] = bodies[0] if isinstance(value, Program) else bodies
+    return changed
+
+
 class Equation(NamedTuple):
     """`results = primitive(*operands, **params)`. Parameters are static and hashable."""
 
@@ -55,20 +71,15 @@ class Equation(NamedTuple):
     def bodies(self) -> Iterator["Program"]:
         """The programs among the parameters."""
         for value in self.params.values():
-            if isinstance(value, Program):
-                yield value
-            elif isinstance(value, tuple) and value and isinstance(value[0], Program):
-                yield from value
+            yield from _as_bodies(value)
 
     def map_bodies(self, change: Callable[["Program"], "Program"]) -> dict[str, Any]:
-        """The parameters, with `change` applied to each program among them."""
+        return map_bodies(change, self.params)
 
-        def changed(value: Any) -> Any:
-            if isinstance(value, tuple) and value and isinstance(value[0], Program):
-                return tuple(map(change, value))
-            return change(value) if isinstance(value, Program) else value
-
-        return {name: changed(value) for name, value in self.params.items()}
+    def rebound(self, operands: Iterable[Atom], results: Iterable[Any], **new: Any) -> "Equation":
+        """The same operation between other values, and with any `new` parameters."""
+        params = {**self.params, **new}
+        return Equation(self.primitive, tuple(operands), tuple(results), params, self.source)
 
     @property
     def has_effects(self) -> bool:
@@ -119,14 +130,17 @@ class Program:
 
         return self.derive("without effects", build) if self.has_effects else self
 
+    def producers(self) -> dict[Any, Equation]:
+        """The equation that defines each variable, the inputs aside."""
+        return {var: equation for equation in self.equations for var in equation.results}
+
+    def has(self, key: Hashable, test: Callable[[Equation], bool]) -> bool:
+        """Whether an equation here or in any body passes the `test`, which `key` names."""
+        found = lambda e: test(e) or any(body.has(key, test) for body in e.bodies())
+        return self.derive(key, lambda: any(map(found, self.equations)))
+
     def uses(self, primitive: Primitive) -> bool:
-        """Whether `primitive` occurs here or in any body."""
-
-        def found(equation: Equation) -> bool:
-            inside = (body.uses(primitive) for body in equation.bodies())
-            return equation.primitive is primitive or any(inside)
-
-        return self.derive(primitive, lambda: any(map(found, self.equations)))
+        return self.has(primitive, lambda equation: equation.primitive is primitive)
 
     def derive(self, key: Hashable, compute: Callable[[], Result]) -> Result:
         """A fact about this program or a rewrite of it, computed once and freed with it."""
@@ -175,10 +189,8 @@ class _Printer:
         return ", ".join(f"{self.atom(var)}: {var.type}" for var in variables)
 
     def parameter(self, value: Any, indent: str) -> str:
-        if isinstance(value, Program):
-            return self.program(value, indent)
-        if isinstance(value, tuple) and value and isinstance(value[0], Program):
-            return f"({', '.join(self.program(body, indent) for body in value)})"
+        if bodies := ", ".join(self.program(body, indent) for body in _as_bodies(value)):
+            return bodies if isinstance(value, Program) else f"({bodies})"
         return getattr(value, "__name__", None) or str(value)
 
     def program(self, program: Program, indent: str) -> str:

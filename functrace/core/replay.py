@@ -14,13 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from functrace.core import dtypes, trees
-from functrace.core.array import (
-    CONCRETE,
-    Array,
-    ConcreteArray,
-    common_device,
-    to_device,
-)
+from functrace.core.array import CONCRETE, Array, ConcreteArray, common_device, to_device
 from functrace.core.conversion import as_array, silently
 from functrace.core.devices import Device
 from functrace.core.eager import Function, remember, specialized
@@ -112,11 +106,8 @@ class Replay:
         pick = _picker([self._slot(x, known) for x in operands])
         targets = [self._slot(var, known) for var in equation.results]
         dying = [self._slots[var] for var in dead if var not in known]
-        impl, operand_types = (
-            self._device.eager_impl(equation.primitive),
-            [x.type for x in operands],
-        )
-        function = specialized(impl, xp, operand_types, equation.params)
+        impl = self._device.eager_impl(equation.primitive)
+        function = specialized(impl, xp, [x.type for x in operands], equation.params)
         function = self._device.retry_on_oom(function)
         storage = [dtypes.storage(var.type.dtype) for var in equation.results]
         if not equation.primitive.multiple_results:

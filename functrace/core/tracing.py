@@ -12,12 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.array import (
-    Array,
-    ConcreteArray,
-    Constant,
-    is_on_host,
-)
+from functrace.core.array import Array, ConcreteArray, Constant, is_on_host
 from functrace.core.errors import (
     LeakedTracerError,
     Source,

@@ -60,10 +60,7 @@ def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
 
 
 def map_leaves(
-    function: Callable[..., Any],
-    tree: Any,
-    *others: Any,
-    is_leaf: IsLeaf = None,
+    function: Callable[..., Any], tree: Any, *others: Any, is_leaf: IsLeaf = None
 ) -> Any:
     found, structure = flatten(tree, is_leaf)
     rows = zip(found, *map(structure.flatten_up_to, others))

@@ -124,13 +124,8 @@ class _GroupLowering(Lowering):
         indices = [self.value(self.frame, index, point[:rank]) for index in equation.operands[2:]]
         clamped, valid = self.clamp_indices(indices, write.target.type.shape)
         position = self.flat_index(clamped + point[rank:], write.target)
-        return Store(
-            slot,
-            position,
-            value,
-            None if op == "set" else Op(op),
-            None if valid.is_const(True) else valid,
-        )
+        combiner = None if op == "set" else Op(op)
+        return Store(slot, position, value, combiner, None if valid.is_const(True) else valid)
 
     def _partial_stores(
         self, write: Write, slot: int, variables: tuple, indices: list[Index], points: list[Point]

@@ -9,22 +9,17 @@ how much recomputation inlining would cause. Costs are in scalar operations for 
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from functrace.core.program import Atom, Equation, Program, Var
 from functrace.kernels.backend import Target
 from functrace.kernels.fusion.group import Group, Write
+from functrace.kernels.ir import primitives
 from functrace.kernels.ir.affine import IndexGraph, Point, index_of, variables_of
 from functrace.kernels.ir.index_maps import nested_source, reduced_point, strided_source, viewed
 from functrace.kernels.ir.plan import Layout
-from functrace.kernels.ir.primitives import (
-    copy,
-    library_call,
-    panel_matmul,
-    partial_reduce,
-    split_k_matmul,
-)
 from functrace.kernels.ir.scalar import INDEX, Index, LoopVar, Node, Op
 from functrace.kernels.lowering.expressions import SHORT_AXIS, can_inline
 from functrace.kernels.passes.in_place import in_place_operands, same_memory
@@ -35,7 +30,7 @@ from functrace.primitives.matmul import matmul
 from functrace.primitives.pointwise import convert
 from functrace.primitives.reductions import reduce
 
-MATMULS = frozenset([matmul, panel_matmul, split_k_matmul])
+MATMULS = frozenset([matmul, primitives.panel_matmul, primitives.split_k_matmul])
 MAX_MEMBERS = 1000  # equations in one group
 _MAX_POINTS = 32  # distinct indices at which a value is inlined; bounds the sweep's time too
 _MAX_RECOMPUTE_LOADS = 8  # materialized arrays that the recomputation of one value may load
@@ -60,9 +55,7 @@ def rows_suffice(rows: int, group: Group, target: Target) -> bool:
     if rows == group.rows or group.rows_are_fixed:
         return rows == group.rows
     is_nest = group.work > group.rows >= target.enough_rows  # parallel, with inner loops
-    longest = (
-        min(target.max_row_length, target.max_nest_length) if is_nest else target.max_row_length
-    )
+    longest = min(target.max_row_length, target.max_nest_length if is_nest else math.inf)
     return rows >= target.enough_rows or group.work // rows <= longest
 
 
@@ -114,7 +107,7 @@ def _extent(nest: Nest) -> int:
 class _Fuser:
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target, self.graph = program, target, IndexGraph()
-        self.producers = {var: e for e in program.equations for var in e.results}
+        self.producers = program.producers()
         self.reads: dict[Var, Reads] = {}  # of the values that the sweep has yet to reach
         # For each value that must be materialized, the position of the first step that loads it.
         self.needed: dict[Var, int] = {}
@@ -128,7 +121,7 @@ class _Fuser:
         for position, equation in enumerate(program.equations):
             if equation.primitive is scatter:
                 self._need(equation.operands[0], position)
-            elif not can_inline(equation) and equation.primitive is not partial_reduce:
+            elif not can_inline(equation) and equation.primitive is not primitives.partial_reduce:
                 self.operations[position] = self._unfused_op(position, equation)
         self._estimate_costs()
 
@@ -138,7 +131,7 @@ class _Fuser:
 
     def _unfused_op(self, position: int, equation: Equation) -> UnfusedOp:
         loads, layouts = _variables(equation.operands), []
-        if equation.primitive in MATMULS or equation.primitive is library_call:
+        if equation.primitive in MATMULS or equation.primitive is primitives.library_call:
             for number, operand in enumerate(list(loads)):
                 loads[number], layout = self._operand_layout(equation, number, operand)
                 layouts.append(layout)
@@ -152,7 +145,7 @@ class _Fuser:
         if operand.type.ndim < 2 or not operand.type.size:
             return operand, None
         source, layout = strided_source(self.producers, operand)
-        if equation.primitive is library_call:
+        if equation.primitive is primitives.library_call:
             readable = equation.params["kernel"].reads_layout(number, layout)
         else:
             *batch, rows, columns = operand.type.shape
@@ -174,10 +167,7 @@ class _Fuser:
 
     def _estimate_costs(self) -> None:
         """Find each value's cost to recompute, and the `cheap` ones, where that beats a load."""
-        readers: dict[Var, int] = {}
-        for equation in self.program.equations:
-            for var in set(_variables(equation.operands)):
-                readers[var] = readers.get(var, 0) + 1
+        readers = Counter(x for e in self.program.equations for x in set(_variables(e.operands)))
         leaves: dict[Var, frozenset[Var]] = {}  # what each value likely to be inlined would load
         for equation in filter(self._is_inlinable, self.program.equations):
             (var,), operands = equation.results, set(_variables(equation.operands))
@@ -194,14 +184,10 @@ class _Fuser:
             low_traffic = traffic <= 1.5 * var.type.nbytes + self.target.negligible_bytes
             if low_traffic and cost <= _materialization_cost(var, self.target):
                 self.cheap.add(var)
-            inlined = var in self.cheap or readers.get(var) == 1 or not equation.primitive.cost
+            inlined = var in self.cheap or readers[var] == 1 or not equation.primitive.cost
             materialized = var in self.needed and equation.primitive.cost > 0
-            if (
-                inlined
-                and not materialized
-                and not _is_long_reduction(equation)
-                and len(read) <= _MAX_RECOMPUTE_LOADS
-            ):
+            is_small = len(read) <= _MAX_RECOMPUTE_LOADS and not _is_long_reduction(equation)
+            if inlined and not materialized and is_small:
                 leaves[var] = read
 
     def run(self) -> None:
@@ -289,7 +275,8 @@ class _Fuser:
         """Inline a value, or materialize it as an output of a consumer's group or of a new one."""
         (var,), primitive = equation.results, equation.primitive
         reads = self.reads.get(var, {})
-        materialized = var in self.needed and primitive is not movement.reshape or primitive is copy
+        materialized = var in self.needed and primitive is not movement.reshape
+        materialized |= primitive is primitives.copy
         obstacle = self._obstacle_to_inlining(equation, reads)
         if not obstacle and (not materialized or not primitive.cost):
             for group, points in self.reads.pop(var, {}).items():
@@ -332,20 +319,14 @@ class _Fuser:
             return "its reader is as large as a kernel may be"
         if count > _MAX_POINTS * (1 if equation.primitive.cost else 8):
             return "it is read in too many places"
-        if (
-            not equation.primitive.cost
-            or _widens(equation)
-            and all(g.has_write_conflicts for g in reads)
-        ):
+        feeds_scatters = _widens(equation) and all(g.has_write_conflicts for g in reads)
+        if not equation.primitive.cost or feeds_scatters:
             return ""
         if len(reads) > 1 and var not in self.cheap:
             return "several kernels read it, and it is cheaper to load than to compute again"
         # A scatter that runs in order is not parallel, so little work should move into it.
-        if (
-            self.costs[var] > 8
-            and self.target.ordered_scatter
-            and any(g.has_write_conflicts for g in reads)
-        ):
+        is_serial = self.target.ordered_scatter and any(g.has_write_conflicts for g in reads)
+        if is_serial and self.costs[var] > 8:
             return "its reader is a scatter that runs on one thread"
         work = sum(_extent(_repeats(*read)) for points in reads.values() for read in points.items())
         if _is_long_reduction(equation):
@@ -355,11 +336,8 @@ class _Fuser:
             inlined = large and fits and work <= var.type.size and count == 1
             return "" if inlined else "it is a reduction"
         recomputing = self.costs[var] * (work - var.type.size)
-        storing = (
-            _materialization_cost(var, self.target) * var.type.size
-            + 2 * work
-            + self.target.launch_cost
-        )
+        traffic = _materialization_cost(var, self.target) * var.type.size + 2 * work
+        storing = traffic + self.target.launch_cost
         return "" if recomputing <= storing else "its reader would compute each element many times"
 
     def _rows_after(self, group: Group, points: dict[Point, Nest]) -> int:

@@ -51,7 +51,7 @@ def _exposed_values(program: Program) -> set[Atom]:
     """The values whose terms may cancel against a product, directly or further downstream."""
     products: set[Atom] = set(program.inputs)  # what may be a product, or a sum that holds one
     squares: set[Atom] = set()  # sums of squares, whose terms cannot cancel each other
-    producers = {var: equation for equation in program.equations for var in equation.results}
+    producers = program.producers()
     for equation in program.equations:
         primitive, operands, results = equation[:3]
         passed = _passes_terms(equation) and not products.isdisjoint(operands)

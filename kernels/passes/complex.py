@@ -52,14 +52,8 @@ def without_complex(program: Program) -> Program:
 
 
 def _has_complex(program: Program) -> bool:
-    def search() -> bool:
-        ends = (*program.inputs, *program.outputs)
-        return any(x.type.dtype in COMPLEX for x in ends) or any(
-            _touches_complex(equation) or any(map(_has_complex, equation.bodies()))
-            for equation in program.equations
-        )
-
-    return program.derive("has complex", search)
+    ends = (*program.inputs, *program.outputs)
+    return any(x.type.dtype in COMPLEX for x in ends) or program.has("complex", _touches_complex)
 
 
 def _touches_complex(equation: Equation) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from functrace.core.array import Array
 from functrace.core.primitive import Primitive
-from functrace.core.program import Equation, Program
+from functrace.core.program import Program, map_bodies
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import Trace
 from functrace.kernels.backend import Target
@@ -13,28 +13,16 @@ from functrace.primitives.control import scan, while_
 
 
 def _has_composites(program: Program, target: Target) -> bool:
-    def found(equation: Equation) -> bool:
-        primitive = equation.primitive
-        if (
-            primitive.composite
-            or primitive in target.custom_lowerings
-            or primitive in target.custom_lowerings_in_loops
-        ):
-            return True
-        return any(_has_composites(body, target) for body in equation.bodies())
-
-    return program.derive(("has composites", target), lambda: any(map(found, program.equations)))
+    lowered = {*target.custom_lowerings, *target.custom_lowerings_in_loops}
+    return program.has(target, lambda e: e.primitive.composite or e.primitive in lowered)
 
 
 class _Expansion(Rewriter):
     def __init__(self, target: Target, in_loop: bool) -> None:
         super().__init__(RuleSet())
         self.target, self.in_loop = target, in_loop
-        self.lowerings = (
-            {**target.custom_lowerings, **target.custom_lowerings_in_loops}
-            if in_loop
-            else target.custom_lowerings
-        )
+        self.lowerings = dict(target.custom_lowerings)
+        self.lowerings.update(target.custom_lowerings_in_loops if in_loop else {})
 
     def rewritten(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
@@ -44,13 +32,10 @@ class _Expansion(Rewriter):
             return result
         if primitive.composite and primitive.decompose:
             return primitive.decompose(*operands, **params)
-        equation = Equation(primitive, (), (), params, None)  # type: ignore[arg-type]
-        if not any(_has_composites(body, self.target) for body in equation.bodies()):
-            return None
         in_loop = self.in_loop or primitive in (scan, while_)
-        expanded = equation.map_bodies(lambda body: without_composites(body, self.target, in_loop))
+        expanded = map_bodies(lambda body: without_composites(body, self.target, in_loop), params)
         # Not through the rules again: a composite that has declined is still in the bodies.
-        return Trace.record(self, primitive, operands, expanded)
+        return None if expanded == params else Trace.record(self, primitive, operands, expanded)
 
 
 def without_composites(program: Program, target: Target, in_loop: bool = False) -> Program:

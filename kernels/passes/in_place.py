@@ -67,7 +67,7 @@ def with_readers_first(program: Program) -> Program:
     """Sink each update whose operand is read later, down to the first use of its result."""
     if not program.uses(scatter):
         return program
-    producers = {var: equation for equation in program.equations for var in equation.results}
+    producers = program.producers()
     last_read: dict[Atom, int] = {
         x: position
         for position, equation in enumerate(program.equations)

@@ -11,7 +11,7 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array, is_on_host
 from functrace.core.primitive import Primitive
-from functrace.core.program import Atom, Equation, Program, Var, reader_counts, without_dead_code
+from functrace.core.program import Atom, Program, Var, map_bodies, reader_counts, without_dead_code
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.kernels.backend import Target
 from functrace.kernels.passes import lower_loops
@@ -78,11 +78,8 @@ class _LowerOperations(Rewriter):
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> Any:
         if primitive in (cond, scan, while_):
-            equation = Equation(primitive, (), (), params, None)  # type: ignore[arg-type]
             fixed = params.get("fixed", 0)
-            params = equation.map_bodies(
-                lambda body: _LowerOperations(self.target, fixed).apply(body)
-            )
+            params = map_bodies(lambda x: _LowerOperations(self.target, fixed).apply(x), params)
             if primitive is not cond:
                 operands, params = lower_loops.hoist(operands, params)
         results = super().record(primitive, operands, params)

@@ -68,11 +68,8 @@ class Executable:
         facts = signature.input_types, self.result_types, sorted(donated), serializer.cache_key()
         key = [compiler_version(), repr(facts), target.costs, text]
         saved, order, reuses = json.loads(cached(key, record))
-        return saved and (
-            serializer.deserialize(saved),
-            [constants[n] for n in order],
-            dict(reuses),
-        )
+        used = [constants[number] for number in order]
+        return saved and (serializer.deserialize(saved), used, dict(reuses))
 
     def _load_on_device(self) -> list[Any]:
         """What needs the device itself waits for the first call, so compiling does not."""

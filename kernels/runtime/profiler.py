@@ -18,19 +18,8 @@ from functrace.core.devices import Device
 from functrace.core.types import ArrayType
 from functrace.kernels.allocator import Lease, bytes_at
 from functrace.kernels.backend import Code, backend_for
-from functrace.kernels.ir.plan import (
-    ALIGNMENT,
-    Branch,
-    Buffer,
-    HostCall,
-    Plan,
-    Repeat,
-    Step,
-    While,
-    all_steps,
-    bodies_of,
-    uses,
-)
+from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.plan import Buffer, Plan, Step
 
 _MAX_SAMPLES = 7
 _SECONDS_FOR_SAMPLES = 0.02
@@ -42,11 +31,11 @@ def _rebuilt(steps: Sequence[Step], place: Callable[[Buffer], Buffer]) -> list[S
     """The steps without effects, and with `place` applied to each buffer."""
 
     def rebuild(step: Step) -> Step:
-        if isinstance(step, Repeat):
+        if isinstance(step, ir.Repeat):
             return step._replace(counter=place(step.counter), body=_rebuilt(step.body, place))
-        if isinstance(step, While):
+        if isinstance(step, ir.While):
             return step._replace(flag=place(step.flag), body=_rebuilt(step.body, place))
-        if isinstance(step, Branch):
+        if isinstance(step, ir.Branch):
             cases = [_rebuilt(case, place) for case in step.cases]
             return step._replace(index=place(step.index), cases=cases)
         return step._replace(buffers=list(map(place, step.buffers)))
@@ -55,18 +44,18 @@ def _rebuilt(steps: Sequence[Step], place: Callable[[Buffer], Buffer]) -> list[S
 
 
 def _is_effect(step: Step) -> bool:
-    return isinstance(step, HostCall) and step.primitive.has_effects
+    return isinstance(step, ir.HostCall) and step.primitive.has_effects
 
 
 def _alone(step: Step) -> tuple[Plan, list[Buffer]]:
     """A plan of one step, and the buffer for each entry of its address table."""
-    counters = [inner.counter for inner in all_steps([step]) if isinstance(inner, Repeat)]
-    places = {b: Buffer(b.size, None, n * ALIGNMENT) for n, b in enumerate(counters)}
-    entries = list(dict.fromkeys(buffer for buffer, _ in uses(step) if buffer not in places))
+    counters = [inner.counter for inner in ir.all_steps([step]) if isinstance(inner, ir.Repeat)]
+    places = {b: Buffer(b.size, None, n * ir.ALIGNMENT) for n, b in enumerate(counters)}
+    entries = list(dict.fromkeys(buffer for buffer, _ in ir.uses(step) if buffer not in places))
     places |= {buffer: Buffer(buffer.size, entry) for entry, buffer in enumerate(entries)}
     types = [ArrayType((buffer.size,), dtypes.uint8) for buffer in entries]
     steps = _rebuilt([step], places.__getitem__)
-    return Plan(steps, (), (), types, {}, len(counters) * ALIGNMENT), entries
+    return Plan(steps, (), (), types, {}, len(counters) * ir.ALIGNMENT), entries
 
 
 class Stepper:
@@ -138,19 +127,19 @@ class Stepper:
         return min(least, sample(1)) if runs > 1 else least
 
     def _next_body(self, step: Step) -> Sequence[Step]:
-        if isinstance(step, Branch):
+        if isinstance(step, ir.Branch):
             return step.cases[int(self._contents(step.index).view(dtypes.int32)[0])]
-        if isinstance(step, While):
+        if isinstance(step, ir.While):
             return step.body if self._contents(step.flag)[0] else ()
-        return step.body if isinstance(step, Repeat) and step.count else ()
+        return step.body if isinstance(step, ir.Repeat) and step.count else ()
 
     def _measure_step(self, step: Step) -> None:
         if _is_effect(step):
             return
-        restore = self._snapshot(buffer for buffer, written in uses(step) if written)
+        restore = self._snapshot(buffer for buffer, written in ir.uses(step) if written)
         for inner in self._next_body(step):
             self._measure_step(inner)
-        max_runs = 1 if bodies_of(step) else _BATCH
+        max_runs = 1 if ir.bodies_of(step) else _BATCH
         self.seconds[id(step)] = self._time(*self._compiled(step), restore, max_runs)
 
     def measure(self, arguments: Sequence[ConcreteArray]) -> float:
@@ -159,7 +148,7 @@ class Stepper:
 
     def _measure(self, arguments: Sequence[ConcreteArray]) -> float:
         plan = self.plan
-        named = {b.entry: b for step in plan.steps for b, _ in uses(step) if b.entry is not None}
+        named = {b.entry: b for step in plan.steps for b, _ in ir.uses(step) if b.entry is not None}
         given = [to_device(x, self.device) for x in (*arguments, *plan.constants)]
         sizes = [type.nbytes for type in (*(x.type for x in given), *plan.result_types)]
         table = [named.get(entry) or Buffer(size) for entry, size in enumerate(sizes)]
@@ -172,10 +161,10 @@ class Stepper:
         whole = dataclasses.replace(plan, steps=_rebuilt(plan.steps, lambda buffer: buffer))
         total = self._time(self.backend.compile(whole), table, restore, 1)
         restore()
-        last_use = {b: n for n, step in enumerate(plan.steps) for b, _ in uses(step)}
+        last_use = {b: n for n, step in enumerate(plan.steps) for b, _ in ir.uses(step)}
         for number, step in enumerate(plan.steps):
             self._measure_step(step)
-            for buffer, _ in uses(step):
+            for buffer, _ in ir.uses(step):
                 if last_use[buffer] == number:
                     self._memory.pop(buffer, None)
         self._memory.clear()

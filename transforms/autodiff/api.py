@@ -27,13 +27,7 @@ from functrace.transforms.autodiff.jvp import evaluate_jvp
 from functrace.transforms.autodiff.partial_eval import partial_eval
 from functrace.transforms.autodiff.transpose import evaluate_transpose
 from functrace.transforms.flags import flagged, presence, present, spread
-from functrace.transforms.staging import (
-    argument_array,
-    argument_arrays,
-    leaf_name,
-    name_of,
-    stage,
-)
+from functrace.transforms.staging import argument_array, argument_arrays, leaf_name, name_of, stage
 from functrace.transforms.wrappers import transform, transform_of
 
 _MAX_DIFFERENTIATORS = 64

@@ -20,7 +20,15 @@ class PartialEval(NamedTuple):
     known: Program
     unknown: Program
     unknown_outputs: Flags
-    residual_count: int
+    residuals: tuple[Var, ...]  # both halves name them by the same variables
+
+    @property
+    def known_outputs(self) -> tuple[Atom, ...]:
+        return self.known.outputs[: self.unknown_outputs.count(False)]
+
+    @property
+    def unknown_inputs(self) -> tuple[Var, ...]:
+        return self.unknown.inputs[len(self.residuals) :]
 
 
 def partial_eval(
@@ -59,5 +67,5 @@ def _partial_eval(program: Program, unknown_inputs: Flags, force: Flags | None) 
         Program(tuple(early_inputs), tuple(early), early_outputs),
         Program(late_inputs, tuple(late), tuple(late_outputs)),
         unknown_outputs,
-        len(residuals),
+        tuple(residuals),
     )

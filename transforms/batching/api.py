@@ -14,13 +14,7 @@ from functrace.core.float0 import flatten_values
 from functrace.core.trees import Tree
 from functrace.primitives.movement import move_axis
 from functrace.transforms.batching.interpreter import Axis, evaluate_batched
-from functrace.transforms.staging import (
-    argument_array,
-    by_position,
-    leaf_name,
-    name_of,
-    stage,
-)
+from functrace.transforms.staging import argument_array, by_position, leaf_name, name_of, stage
 from functrace.transforms.wrappers import transform, transform_of
 
 

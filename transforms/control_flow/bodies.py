@@ -6,7 +6,6 @@ from typing import TypeVar
 from functrace.core.array import Array
 from functrace.core.program import Atom, Equation, Program, Var, needed_equations, without_dead_code
 from functrace.core.tracing import bind_equation, interpret, trace_closed
-from functrace.core.types import ArrayType
 from functrace.primitives.callback import effect
 from functrace.primitives.calls import compiled_call
 from functrace.transforms.autodiff.partial_eval import Halves
@@ -37,13 +36,9 @@ def rewired(
     program: Program, inputs: Iterable[Var] | None = None, outputs: Iterable[Atom] | None = None
 ) -> Program:
     """The same equations between other inputs or outputs, less those no longer needed."""
-    return without_dead_code(
-        Program(
-            program.inputs if inputs is None else tuple(inputs),
-            program.equations,
-            program.outputs if outputs is None else tuple(outputs),
-        )
-    )
+    inputs = program.inputs if inputs is None else inputs
+    outputs = program.outputs if outputs is None else outputs
+    return without_dead_code(Program(tuple(inputs), program.equations, tuple(outputs)))
 
 
 def dependencies(program: Program, outputs: Sequence[Atom]) -> set[Atom]:
@@ -58,11 +53,6 @@ def repeats_an_effect(equation: Equation) -> bool:
     """
     bodies = equation.without_effects().bodies()
     return equation.primitive is effect or any(body.uses(effect) for body in bodies)
-
-
-def unread(types: Iterable[ArrayType]) -> list[Var]:
-    """Inputs for operands that a body is given and does not use."""
-    return list(map(Var, types))
 
 
 def sharing_inputs(programs: Sequence[Program], own: Sequence[int]) -> list[Program]:
@@ -110,8 +100,7 @@ def splice(equations: Iterable[Equation], names: dict[Atom, Atom]) -> list[Equat
     """
     copies = []
     for equation in equations:
-        operands = tuple(names[x] if isinstance(x, Var) else x for x in equation.operands)
-        results = tuple(Var(var.type) for var in equation.results)
-        names.update(zip(equation.results, results))
-        copies.append(equation._replace(operands=operands, results=results))
+        operands = [names[x] if isinstance(x, Var) else x for x in equation.operands]
+        copies.append(equation.rebound(operands, [Var(var.type) for var in equation.results]))
+        names.update(zip(equation.results, copies[-1].results))
     return copies

@@ -26,22 +26,17 @@ def linked_calls(
     equation: Equation, unknown: Flags, halves: PartialEval, saved: Any, residuals: Any
 ) -> Halves:
     """A call of each half. The known one also defines `saved`; the other also reads `residuals`."""
-    known = equation._replace(
-        operands=tuple(flagged(equation.operands, negated(unknown))),
-        results=(*flagged(equation.results, negated(halves.unknown_outputs)), *saved),
-        params={**equation.params, "body": halves.known},
-    )
-    rest = equation._replace(
-        operands=(*residuals, *flagged(equation.operands, unknown)),
-        results=tuple(flagged(equation.results, halves.unknown_outputs)),
-        params={**equation.params, "body": halves.unknown},
-    )
-    return [known], [rest]
+    operands = flagged(equation.operands, negated(unknown))
+    results = [*flagged(equation.results, negated(halves.unknown_outputs)), *saved]
+    known = equation.rebound(operands, results, body=halves.known)
+    operands = [*residuals, *flagged(equation.operands, unknown)]
+    results = flagged(equation.results, halves.unknown_outputs)
+    return [known], [equation.rebound(operands, results, body=halves.unknown)]
 
 
 def partial_eval_call(equation: Equation, unknown: Flags) -> Halves:
     halves = partial_eval(equation.params["body"], unknown)
-    residuals = tuple(map(Var, halves.unknown.input_types[: halves.residual_count]))
+    residuals = [Var(x.type) for x in halves.residuals]
     return linked_calls(equation, unknown, halves, residuals, residuals)
 
 

@@ -6,40 +6,21 @@ from typing import Any
 
 from functrace.core.array import Array
 from functrace.core.float0 import flatten_values
-from functrace.core.primitive import (
-    BATCH_RULES,
-    JVP_RULES,
-    PARTIAL_EVAL_RULES,
-    TRANSPOSE_RULES,
-)
+from functrace.core.primitive import BATCH_RULES, JVP_RULES, PARTIAL_EVAL_RULES, TRANSPOSE_RULES
 from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.tracing import Input
 from functrace.primitives.barrier import barrier
 from functrace.primitives.calls import checkpoint_call
 from functrace.primitives.control import cond
 from functrace.primitives.movement import reshape, transpose
+from functrace.transforms import staging
 from functrace.transforms.autodiff.jvp import Tangents
 from functrace.transforms.autodiff.partial_eval import Halves, partial_eval
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired
 from functrace.transforms.control_flow.call import linked_calls, register_call_rules
-from functrace.transforms.control_flow.residuals import known_outputs, residuals_of, saving_only
-from functrace.transforms.control_flow.updates import (
-    producers_of,
-    reads_few,
-    updated_inputs,
-    updates_behind,
-)
+from functrace.transforms.control_flow.residuals import saving_only
+from functrace.transforms.control_flow.updates import reads_few, updated_inputs, updates_behind
 from functrace.transforms.flags import Flags, flagged, negated, presence, present, spread
-from functrace.transforms.staging import (
-    argument_arrays,
-    by_position,
-    leaf_name,
-    name_of,
-    positional_names,
-    require_arguments,
-    stage,
-    static_arguments,
-)
 from functrace.transforms.wrappers import transform, transform_of
 
 # policy(primitive, *operand types, **params): whether that equation's results may be saved.
@@ -49,7 +30,7 @@ Policy = Callable[..., bool]
 def _read_from_updated(program: Program) -> set[Var]:
     """The few elements that it reads from arguments which it also updates. Saving those instead of
     the argument lets a loop update that in place."""
-    producers = producers_of(program.equations)
+    producers = program.producers()
     versions = {
         var
         for output, number in zip(program.outputs, updated_inputs(program))
@@ -77,10 +58,10 @@ def _partial_eval(equation: Equation, unknown: Flags) -> Halves:
     halves = saving_only(halves, saveable | _read_from_updated(halves.known))
     operands = flagged(equation.operands, negated(unknown))
     outside: dict[Var, Atom] = dict(zip(halves.known.inputs, operands))
-    saved = {var: Var(var.type) for var in residuals_of(halves) if var not in outside}
+    saved = {var: Var(var.type) for var in halves.residuals if var not in outside}
     outside.update(saved)
-    residuals = [outside[var] for var in residuals_of(halves)]
-    halves = halves._replace(known=rewired(halves.known, outputs=(*known_outputs(halves), *saved)))
+    residuals = [outside[var] for var in halves.residuals]
+    halves = halves._replace(known=rewired(halves.known, outputs=(*halves.known_outputs, *saved)))
     return linked_calls(equation, unknown, halves, saved.values(), residuals)
 
 
@@ -109,11 +90,10 @@ def _past_barrier(values: Tangents) -> Tangents:
 
 
 def _partial_eval_barrier(equation: Equation, unknown: Flags) -> Halves:
-    def part(flags: Flags) -> list[Equation]:
-        operands, results = flagged(equation.operands, flags), flagged(equation.results, flags)
-        return [equation._replace(operands=tuple(operands), results=tuple(results))]
+    def part(flags: Flags) -> Equation:
+        return equation.rebound(flagged(equation.operands, flags), flagged(equation.results, flags))
 
-    return part(negated(unknown)), part(unknown)
+    return [part(negated(unknown))], [part(unknown)]
 
 
 JVP_RULES[barrier] = lambda primals, tangents: (barrier(*primals), _past_barrier(tangents))
@@ -142,26 +122,26 @@ def checkpoint(
         return functools.partial(checkpoint, prevent_cse=prevent_cse, policy=policy, **options)  # type: ignore[arg-type]
     numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
     names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
-    require_arguments("checkpoint", fun, names)
+    staging.require_arguments("checkpoint", fun, names)
 
     @transform_of(fun)
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         named = (
-            [i for i, name in enumerate(positional_names(fun)) if name in names] if names else []
+            [i for i, x in enumerate(staging.positional_names(fun)) if x in names] if names else []
         )
-        static = {*names, *named, *static_arguments("static_argnums", numbers, args)}
-        given = by_position(args, kwargs)
+        static = {*names, *named, *staging.static_arguments("static_argnums", numbers, args)}
+        given = staging.by_position(args, kwargs)
         dynamic = {key: value for key, value in given.items() if key not in static}
         leaves, tree = flatten_values(list(dynamic.values()))
-        describe = functools.partial(leaf_name, fun, dynamic)
-        arrays = argument_arrays(leaves, describe)
+        describe = functools.partial(staging.leaf_name, fun, dynamic)
+        arrays = staging.argument_arrays(leaves, describe)
 
         def flat(*inputs: Array) -> Any:
             values = given | dict(zip(dynamic, tree.unflatten(inputs)))
             return fun(*(values[i] for i in range(len(args))), **{k: values[k] for k in kwargs})
 
-        name, inputs = f"checkpoint of `{name_of(fun)}`", [Input(x.type, x) for x in arrays]
-        body, captures, out_tree = stage(flat, inputs, name, describe)
+        name, inputs = f"checkpoint of `{staging.name_of(fun)}`", [Input(x.type, x) for x in arrays]
+        body, captures, out_tree = staging.stage(flat, inputs, name, describe)
         params = {"body": body, "policy": policy, "prevent_cse": bool(prevent_cse)}
         return out_tree.unflatten(checkpoint_call(*captures, *arrays, **params))
 

@@ -22,19 +22,9 @@ from functrace.transforms.autodiff.jvp import Tangents, jvp_program
 from functrace.transforms.autodiff.partial_eval import Halves, PartialEval, partial_eval
 from functrace.transforms.autodiff.transpose import transpose_program
 from functrace.transforms.batching.interpreter import Axis, batch_program
+from functrace.transforms.control_flow import masked
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired
-from functrace.transforms.control_flow.masked import (
-    has_ordered_effects,
-    predicable_updates,
-    run_masked,
-    sequential_map,
-)
-from functrace.transforms.control_flow.residuals import (
-    known_outputs,
-    residuals_of,
-    saving_only,
-    smallest_to_save,
-)
+from functrace.transforms.control_flow.residuals import saving_only, smallest_to_save
 from functrace.transforms.flags import Flags, either, flagged, negated, presence, present, spread
 
 Rewrite = TypeVar("Rewrite")
@@ -47,9 +37,8 @@ def _in_agreement(
     first = [rewrite(branch, None) for branch in branches]
     union = either(*(flags for _, flags in first))
     pairs = zip(branches, first)
-    return tuple(
-        new if flags == union else rewrite(old, union)[0] for old, (new, flags) in pairs
-    ), union
+    agreed = (new if flags == union else rewrite(old, union)[0] for old, (new, flags) in pairs)
+    return tuple(agreed), union
 
 
 def _jvp(
@@ -81,7 +70,7 @@ def _slots(halves: PartialEval) -> dict[_Slot, Var]:
     """The residuals of a branch, other than its inputs."""
     seen: collections.Counter[ArrayType] = collections.Counter()
     slots, inputs = {}, set(halves.known.inputs)
-    for var in residuals_of(halves):
+    for var in halves.residuals:
         if var not in inputs:
             slots[var.type, seen[var.type]] = var
             seen[var.type] += 1
@@ -90,8 +79,8 @@ def _slots(halves: PartialEval) -> dict[_Slot, Var]:
 
 def _filling_slots(halves: PartialEval, slots: Sequence[_Slot]) -> tuple[Program, Program]:
     """The halves of a branch, linked by the known inputs and then all of the `slots`."""
-    own, count = _slots(halves), len(known_outputs(halves))
-    saving = rewired(halves.known, outputs=(*known_outputs(halves), *own.values()))
+    own, count = _slots(halves), len(halves.known_outputs)
+    saving = rewired(halves.known, outputs=(*halves.known_outputs, *own.values()))
 
     def known(*inputs: Array) -> list[Array]:
         outputs = interpret(saving, inputs)
@@ -99,7 +88,7 @@ def _filling_slots(halves: PartialEval, slots: Sequence[_Slot]) -> tuple[Program
         return outputs[:count] + [saved[slot] if slot in own else zeros(slot[0]) for slot in slots]
 
     linked = [own[slot] if slot in own else Var(slot[0]) for slot in slots]
-    inputs = (*halves.known.inputs, *linked, *halves.unknown.inputs[halves.residual_count :])
+    inputs = (*halves.known.inputs, *linked, *halves.unknown_inputs)
     return trace_closed(known, saving.input_types), rewired(halves.unknown, inputs)
 
 
@@ -119,20 +108,14 @@ def _partial_eval(equation: Equation, unknown: Flags) -> Halves:
     known_branches, other_branches = zip(*(_filling_slots(halves, slots) for halves in chosen))
     saved = [Var(type) for type, _ in slots]
     index, *known = flagged(equation.operands, negated(unknown))
-    first = equation._replace(
-        operands=(index, *known),
-        results=(*flagged(equation.results, negated(unknown_results)), *saved),
-        params={"branches": known_branches},
-    )
+    results = [*flagged(equation.results, negated(unknown_results)), *saved]
+    first = equation.rebound([index, *known], results, branches=known_branches)
     # An operand that no branch reads must go, or an enclosing scan would stack it.
     operands: list[Atom] = [*known, *saved, *flagged(equation.operands, unknown)]
     used = either(*map(_inputs_read, other_branches))
-    second = equation._replace(
-        operands=(index, *flagged(operands, used)),
-        results=tuple(flagged(equation.results, unknown_results)),
-        params={"branches": tuple(rewired(b, flagged(b.inputs, used)) for b in other_branches)},
-    )
-    return [first], [second]
+    branches = tuple(rewired(b, flagged(b.inputs, used)) for b in other_branches)
+    operands, results = flagged(operands, used), flagged(equation.results, unknown_results)
+    return [first], [equation.rebound([index, *operands], results, branches=branches)]
 
 
 def _inputs_read(program: Program) -> Flags:
@@ -149,24 +132,23 @@ def _batch(
         )
         return cond(index, *operands, branches=mapped), flags
     everything = (True,) * len(branches[0].outputs)
-    if any(map(has_ordered_effects, branches)):
+    if any(map(masked.has_ordered_effects, branches)):
         one_element = lambda *inputs: cond(*inputs, branches=branches)
-        return sequential_map(one_element, axis, [index, *operands], batched), everything
+        return masked.sequential_map(one_element, axis, [index, *operands], batched), everything
     # An array that all the branches update passes through each in turn.
-    bases = predicable_updates(branches, axis)
+    bases = masked.predicable_updates(branches, axis)
     flags = tuple(flag or n in bases for n, flag in enumerate(batched[1:]))
     inputs = axis.broadcast(operands, batched[1:], flags)
     results: list[Array] = []
     for number, branch in enumerate(branches):
         active = index == number
-        outputs = run_masked(branch, axis, active, inputs, flags, bases)
+        outputs = masked.run_masked(branch, axis, active, inputs, flags, bases)
         for position, base in enumerate(bases):
             if base is not None:
                 inputs[base] = outputs[position]
             elif number:
-                (outputs[position],) = select_active(
-                    active, [outputs[position]], [results[position]]
-                )
+                new, old = outputs[position], results[position]
+                (outputs[position],) = select_active(active, [new], [old])
         results = outputs
     return results, everything
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.primitive import BATCH_RULES, JVP_RULES, PARTIAL_EVAL_RULES
-from functrace.core.program import Atom, Equation, Program
+from functrace.core.program import Atom, Program
 from functrace.core.settings import config
 from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.callback import callback, check
@@ -63,12 +63,8 @@ def sequential_map(
 
 def has_ordered_effects(program: Program) -> bool:
     """Whether it has effects other than checks, which an inactive element can safely repeat."""
-
-    def found(equation: Equation) -> bool:
-        own = equation.primitive.has_effects and equation.primitive is not check
-        return own or any(map(has_ordered_effects, equation.bodies()))
-
-    return program.has_effects and any(map(found, program.equations))
+    is_ordered = lambda equation: equation.primitive.has_effects and equation.primitive is not check
+    return program.has("ordered effects", is_ordered)
 
 
 def _batch_masked(

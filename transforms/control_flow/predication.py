@@ -22,7 +22,6 @@ from functrace.transforms.control_flow.updates import (
     BRANCHES_AND_CALLS,
     LOOPS,
     is_large,
-    producers_of,
     reads_few,
     updated_inputs,
     updates_behind,
@@ -57,7 +56,7 @@ def predicated(
     """
 
     def run(active: Array, *inputs: Array) -> list[Array]:
-        producers, hide = producers_of(program.equations), functools.partial(mask, active)
+        producers, hide = program.producers(), functools.partial(mask, active)
         outputs = flagged(program.outputs, kept)
         switched = {var for x in outputs for var, _ in updates_behind(x, producers)}
         raw: set[Atom] = {program.inputs[n] for n in flagged(updated_inputs(program), kept)}  # type: ignore[index]
@@ -131,7 +130,7 @@ def predicating_selects(program: Program) -> Program:
         return program
 
     def build() -> Program | None:
-        producers = producers_of(program.equations)
+        producers = program.producers()
         plans = {e.results: _selected_updates(e, producers) for e in program.equations}
         inner = (
             b for e in program.equations if e.primitive in BRANCHES_AND_CALLS for b in e.bodies()

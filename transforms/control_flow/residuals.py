@@ -29,16 +29,6 @@ def is_cheap(equation: Equation) -> bool:
     return moves_data or primitive.pointwise and primitive is not threefry
 
 
-def residuals_of(halves: PartialEval) -> tuple[Var, ...]:
-    """The residuals. Both halves name them by the same variables."""
-    return halves.unknown.inputs[: halves.residual_count]
-
-
-def known_outputs(halves: PartialEval) -> tuple[Atom, ...]:
-    """The outputs of the known half that are not residuals."""
-    return halves.known.outputs[: halves.unknown_outputs.count(False)]
-
-
 # In the flow network each variable is an edge, from its (variable, False) node to its True one.
 _Node = tuple[Var, bool]
 
@@ -57,7 +47,7 @@ def smallest_to_save(halves: PartialEval, free: Collection[Atom], steps: int = 1
         if is_cheap(equation) and not reads_few(equation, steps)
         for result in equation.results
     }
-    starts = [(var, False) for var in residuals_of(halves) if var not in free]
+    starts = [(var, False) for var in halves.residuals if var not in free]
     room: dict[_Node, dict[_Node, float]] = {}
     pending = [var for var, _ in starts]
     expanded: set[Var] = set()
@@ -101,7 +91,7 @@ def smallest_to_save(halves: PartialEval, free: Collection[Atom], steps: int = 1
 
 def saving_only(halves: PartialEval, saved: Collection[Atom]) -> PartialEval:
     """The same split, with residuals from among `saved`, the known inputs and what effects gave."""
-    wanted, replayed = dict.fromkeys(residuals_of(halves)), []
+    wanted, replayed = dict.fromkeys(halves.residuals), []
     for equation in reversed(halves.known.equations):
         missing = any(var in wanted and var not in saved for var in equation.results)
         if missing and not repeats_an_effect(equation):
@@ -110,9 +100,9 @@ def saving_only(halves: PartialEval, saved: Collection[Atom]) -> PartialEval:
                 wanted.pop(var, None)
             wanted.update(dict.fromkeys(x for x in equation.operands if isinstance(x, Var)))
     unknown = Program(
-        (*wanted, *halves.unknown.inputs[halves.residual_count :]),
+        (*wanted, *halves.unknown_inputs),
         (*(equation.without_effects() for equation in replayed[::-1]), *halves.unknown.equations),
         halves.unknown.outputs,
     )
-    known = rewired(halves.known, outputs=(*known_outputs(halves), *wanted))
-    return PartialEval(known, unknown, halves.unknown_outputs, len(wanted))
+    known = rewired(halves.known, outputs=(*halves.known_outputs, *wanted))
+    return PartialEval(known, unknown, halves.unknown_outputs, tuple(wanted))

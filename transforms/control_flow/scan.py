@@ -11,21 +11,11 @@ from functrace.primitives.movement import move_axis
 from functrace.transforms.autodiff.jvp import Tangents
 from functrace.transforms.autodiff.partial_eval import Halves
 from functrace.transforms.batching.interpreter import Axis
+from functrace.transforms.control_flow import fixed_point
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired, splice
 from functrace.transforms.control_flow.checkpoint import without_barriers
-from functrace.transforms.control_flow.fixed_point import (
-    batched_loop,
-    jvp_of_loop,
-    partial_eval_loop,
-)
 from functrace.transforms.control_flow.flattening import flattened
-from functrace.transforms.control_flow.residuals import (
-    is_cheap,
-    known_outputs,
-    residuals_of,
-    saving_only,
-    smallest_to_save,
-)
+from functrace.transforms.control_flow.residuals import is_cheap, saving_only, smallest_to_save
 from functrace.transforms.control_flow.updates import reads_few
 from functrace.transforms.flags import Flags, flagged, negated
 
@@ -39,7 +29,7 @@ def _jvp(
     carries: int,
     **rest: Any,
 ) -> tuple[Sequence[Array], Tangents]:
-    joint = jvp_of_loop(body, primals, tangents, fixed, carries)
+    joint = fixed_point.jvp_of_loop(body, primals, tangents, fixed, carries)
     constants, initial, sequences = joint.operands
     counts = {"fixed": len(constants), "carries": len(initial)}
     return joint.separate(scan(*constants, *initial, *sequences, body=joint.body, **counts, **rest))
@@ -54,7 +44,7 @@ def _batch(
     carries: int,
     **rest: Any,
 ) -> tuple[list[Array], Flags]:
-    mapped, (constants, initial, sequences), flags = batched_loop(
+    mapped, (constants, initial, sequences), flags = fixed_point.batched_loop(
         body, axis, operands, batched, fixed, carries
     )
     # Outside the loop the batch axis comes first, and inside it the steps do.
@@ -93,10 +83,8 @@ def _hoisting(equation: Equation, also: Sequence[Var] = ()) -> tuple[list[Equati
     left, read = needed_equations(left, body.outputs)
     constants = [var for var in (*hoisted, *body.inputs[:fixed]) if var in read]
     body = Program((*constants, *body.inputs[fixed:]), tuple(left), body.outputs)
-    loop = equation._replace(
-        operands=(*(outside[var] for var in constants), *equation.operands[fixed:]),
-        params={**equation.params, "body": body, "fixed": len(constants)},
-    )
+    operands = [*(outside[var] for var in constants), *equation.operands[fixed:]]
+    loop = equation.rebound(operands, equation.results, body=body, fixed=len(constants))
     return [*before, loop], [outside[var] for var in also]
 
 
@@ -105,13 +93,12 @@ def _partial_eval(equation: Equation, unknown: Flags) -> Halves:
     value or a slice of an operand, and nothing that is cheaper to recompute."""
     fixed, carries, length = (equation.params[name] for name in ("fixed", "carries", "length"))
     body = inline_jit_calls(equation.params["body"])
-    halves, unknown = partial_eval_loop(body, unknown, fixed, carries)
+    halves, unknown = fixed_point.partial_eval_loop(body, unknown, fixed, carries)
     if all(halves.unknown_outputs) and not halves.known.has_effects:
         return (), (equation,)  # an earlier split has already chosen what this one recomputes
 
     def half(body: Program, operands: Any, results: Any, fixed: int, carries: int) -> Equation:
-        params = {**equation.params, "body": body, "fixed": fixed, "carries": carries}
-        return Equation(scan, tuple(operands), tuple(results), params, equation.source)
+        return equation.rebound(operands, results, body=body, fixed=fixed, carries=carries)
 
     known_fixed, known_carries, _ = map(sum, loop_operands(negated(unknown), fixed, carries))
     operands = flagged(equation.operands, negated(unknown))
@@ -119,26 +106,25 @@ def _partial_eval(equation: Equation, unknown: Flags) -> Halves:
     pairs = zip(equation.results, halves.unknown_outputs)
     whole = equation._replace(results=tuple(x if flag else Var(x.type) for x, flag in pairs))
     if flat := flattened(whole):
-        body = rewired(halves.known, outputs=known_outputs(halves))
+        body = rewired(halves.known, outputs=halves.known_outputs)
         return [half(body, operands, results, known_fixed, known_carries)], [flat]
     # For a value of the body: the array that holds it for all of the steps.
-    stacks: dict[Atom, Atom] = dict([*zip(known_outputs(halves), results)][known_carries:])
+    stacks: dict[Atom, Atom] = dict([*zip(halves.known_outputs, results)][known_carries:])
     stacks.update([*zip(halves.known.inputs, operands)][known_fixed + known_carries :])
     invariant, hoisted = _invariants(halves.known, halves.known.inputs[:known_fixed])
     saved = smallest_to_save(halves, free=invariant | stacks.keys(), steps=length)
     halves = saving_only(halves, {*saved, *hoisted, *(stacks.keys() - invariant)})
 
-    constants = [var for var in residuals_of(halves) if var in invariant]
-    varying = [var for var in residuals_of(halves) if var not in invariant]
+    constants = [var for var in halves.residuals if var in invariant]
+    varying = [var for var in halves.residuals if var not in invariant]
     extra = [var for var in varying if var not in stacks]
     stacks.update({var: Var(Axis(length).added_to(var.type)) for var in extra})
-    body = Program(halves.known.inputs, halves.known.equations, (*known_outputs(halves), *extra))
+    body = Program(halves.known.inputs, halves.known.equations, (*halves.known_outputs, *extra))
     results = [*results, *(stacks[var] for var in extra)]  # type: ignore[list-item]
     first, outside = _hoisting(half(body, operands, results, known_fixed, known_carries), constants)
 
-    own_inputs = halves.unknown.inputs[halves.residual_count :]
     second = half(
-        rewired(without_barriers(halves.unknown), (*constants, *own_inputs, *varying)),
+        rewired(without_barriers(halves.unknown), (*constants, *halves.unknown_inputs, *varying)),
         (*outside, *flagged(equation.operands, unknown), *(stacks[var] for var in varying)),
         flagged(equation.results, halves.unknown_outputs),
         len(constants) + fixed - known_fixed,

@@ -24,7 +24,6 @@ from functrace.transforms.batching.interpreter import Axis, evaluate_batched
 from functrace.transforms.control_flow.bodies import rewired
 from functrace.transforms.control_flow.fixed_point import outputs_with_cotangents
 from functrace.transforms.control_flow.scatter_add import add_to, summing_step
-from functrace.transforms.control_flow.updates import producers_of
 from functrace.transforms.flags import flagged, negated, presence, present, spread
 
 # Elements. A smaller sum stays in cache or in registers, where adding to it costs nothing.
@@ -90,7 +89,7 @@ def _summing_scan(
     its carries. The results begin with the sum of each of those over the iterations."""
     invariants, initial, sequences = operands
     fixed, carries = len(invariants), len(initial)
-    producers = producers_of(body.equations)
+    producers = body.producers()
     terms = [list(_terms(total, producers)) for total in body.outputs[:sums]]
     added = [[term for term in group if not isinstance(term, _Matmul)] for group in terms]
     matmuls = [[term for term in group if isinstance(term, _Matmul)] for group in terms]

@@ -11,29 +11,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from functrace.core.array import Array
+from functrace.core.primitive import Primitive
 from functrace.core.program import (
     Atom,
     Equation,
     Literal,
     Program,
     Var,
+    map_bodies,
     needed_equations,
     reader_counts,
 )
 from functrace.core.rewriting import Rewriter, RuleSet
-from functrace.core.tracing import Primitive, interpret, trace_closed
+from functrace.core.tracing import interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.primitives import movement
 from functrace.primitives.indexed import scatter, scatter_accumulator
 from functrace.primitives.pointwise import accumulate, add, converted
-from functrace.transforms.control_flow.updates import (
-    BRANCHES_AND_CALLS,
-    is_large,
-    producers_of,
-    updated_inputs,
-    updated_operand,
-    updates_behind,
-)
+from functrace.transforms.control_flow import updates
 from functrace.transforms.sparse_sums import SparseSums
 
 
@@ -52,8 +47,7 @@ def _scatters(program: Program) -> bool:
 
 
 def _in_bodies(primitive: Primitive, *operands: Array, **params: Any) -> Any:
-    equation = Equation(primitive, (), (), params, None)  # type: ignore[arg-type]
-    changed = equation.map_bodies(scattering_into_sums)
+    changed = map_bodies(scattering_into_sums, params)
     return None if changed == params else primitive(*operands, **changed)
 
 
@@ -63,7 +57,7 @@ def _scattering(program: Program) -> Program:
     rules, sums = RuleSet(), SparseSums(lambda _: True, max(busiest, 1024), widens=True)
     rules(add, accumulate)(sums.drop_zeros)
     rules(add, accumulate)(sums)
-    for primitive in BRANCHES_AND_CALLS:
+    for primitive in updates.BRANCHES_AND_CALLS:
         rules(primitive)(functools.partial(_in_bodies, primitive))
     return Rewriter(rules).apply(program)
 
@@ -72,9 +66,9 @@ def _only_adds(equation: Equation, position: int) -> bool:
     """Whether a result that is an update only adds to its operand, and nothing here reads that."""
     if equation.primitive is scatter:
         return equation.params["combine"] == "add"
-    test, number = equation.params.get("test"), updated_operand(equation, position)
+    test, number = equation.params.get("test"), updates.updated_operand(equation, position)
     for body in equation.bodies():
-        readers, producers = reader_counts(body), producers_of(body.equations)
+        readers, producers = reader_counts(body), body.producers()
         if body is test:
             if readers[body.inputs[number]]:  # type: ignore[index]
                 return False
@@ -82,7 +76,7 @@ def _only_adds(equation: Equation, position: int) -> bool:
         output = body.outputs[position]
         if readers[output] > 1 or not all(
             readers[before] == 1 and _only_adds(producers[var], producers[var].results.index(var))
-            for var, before in updates_behind(output, producers)
+            for var, before in updates.updates_behind(output, producers)
         ):
             return False
     return True
@@ -105,8 +99,9 @@ def _adding_inside(equation: Equation, position: int, total: Atom) -> Equation:
 
 def _pass_in(equations: list[Equation], total: Atom, term: Atom, readers: Counter[Atom]) -> bool:
     """If `term` is built up from nothing, edit the equations so that it starts from `total`."""
-    producers, start, first = producers_of(equations), term, None
-    for var, before in updates_behind(term, producers):
+    producers: dict[Atom, Equation] = {var: e for e in equations for var in e.results}
+    start, first = term, None
+    for var, before in updates.updates_behind(term, producers):
         first = producers[var], producers[var].results.index(var)
         if readers[var] != 1 or not _only_adds(*first):
             return False
@@ -116,10 +111,10 @@ def _pass_in(equations: list[Equation], total: Atom, term: Atom, readers: Counte
         return False
     viewed = Var(start.type)
     if first and _is_zeros(made):
-        old, number = first[0], updated_operand(*first)
+        old, number = first[0], updates.updated_operand(*first)
         operands = (viewed if k == number else x for k, x in enumerate(old.operands))
         new = old._replace(operands=tuple(operands))
-    elif made.primitive in BRANCHES_AND_CALLS and any(map(_scatters, made.bodies())):
+    elif made.primitive in updates.BRANCHES_AND_CALLS and any(map(_scatters, made.bodies())):
         if readers[start] != 1:
             return False
         old, new = made, _adding_inside(made, made.results.index(start), viewed)
@@ -144,13 +139,11 @@ def _passing_in(program: Program) -> Program:
     readers, changed = reader_counts(program), False
     equations: list[Equation] = []
     for equation in program.equations:
-        if _is_sum(equation) and is_large(equation.results[0]):
+        if _is_sum(equation) and updates.is_large(equation.results[0]):
             for total, term in equation.operands, equation.operands[::-1]:
                 if _pass_in(equations, total, term, readers):
-                    changed, params = True, {"shape": term.type.shape}
-                    equation = equation._replace(
-                        primitive=movement.reshape, operands=(term,), params=params
-                    )
+                    view = equation.rebound([term], equation.results, shape=term.type.shape)
+                    changed, equation = True, view._replace(primitive=movement.reshape)
                     break
         equations.append(equation)
     return Program(program.inputs, tuple(equations), program.outputs) if changed else program
@@ -194,7 +187,7 @@ def summing_step(
         return narrow()
     # A wider sum cannot be passed into a branch or a loop, and every step would pay for all of it.
     program = traced(wide)
-    for number, output, base in zip(totals, program.outputs, updated_inputs(program)):
-        if base is None and is_large(output) and number in updated_inputs(narrow()):
+    for number, output, base in zip(totals, program.outputs, updates.updated_inputs(program)):
+        if base is None and updates.is_large(output) and number in updates.updated_inputs(narrow()):
             wide[number] = types[number]
     return program if wide == list(program.input_types) else traced(wide)

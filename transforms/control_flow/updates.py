@@ -59,10 +59,6 @@ def updates_behind(atom: Atom, producers: dict[Atom, Equation]) -> Iterator[tupl
         yield atom, (atom := equation.operands[number])
 
 
-def producers_of(equations: Iterable[Equation]) -> dict[Atom, Equation]:
-    return {var: equation for equation in equations for var in equation.results}
-
-
 def updated_inputs(program: Program) -> tuple[int | None, ...]:
     """For each output, the number of the large input that it is, after any updates, or None.
 
@@ -70,7 +66,7 @@ def updated_inputs(program: Program) -> tuple[int | None, ...]:
     """
 
     def find() -> Iterator[int | None]:
-        producers = producers_of(program.equations)
+        producers = program.producers()
         numbers: dict[Atom, int] = {x: n for n, x in enumerate(program.inputs) if is_large(x)}
         for output in program.outputs:
             *_, start = output, *(before for _, before in updates_behind(output, producers))

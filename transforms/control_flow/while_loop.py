@@ -12,34 +12,20 @@ from functrace.primitives.reductions import reduced
 from functrace.transforms.autodiff.jvp import Tangents
 from functrace.transforms.autodiff.partial_eval import Halves, partial_eval
 from functrace.transforms.batching.interpreter import Axis, batch_program
-from functrace.transforms.control_flow.bodies import repeats_an_effect, rewired, unread
-from functrace.transforms.control_flow.fixed_point import (
-    batched_loop,
-    jvp_of_loop,
-    partial_eval_loop,
-)
+from functrace.transforms.control_flow import fixed_point, masked
+from functrace.transforms.control_flow.bodies import repeats_an_effect, rewired
 from functrace.transforms.control_flow.flattening import flattened
-from functrace.transforms.control_flow.masked import (
-    has_ordered_effects,
-    predicable_updates,
-    run_masked,
-    sequential_map,
-)
 from functrace.transforms.flags import Flags, flagged, negated, presence
 
 
 def _jvp(
     primals: Sequence[Array], tangents: Tangents, *, test: Program, body: Program, fixed: int
 ) -> tuple[Sequence[Array], Tangents]:
-    joint = jvp_of_loop(body, primals, tangents, fixed, len(body.outputs))
+    joint = fixed_point.jvp_of_loop(body, primals, tangents, fixed, len(body.outputs))
     constants, initial, _ = joint.operands
-    inputs = (
-        *test.inputs[:fixed],
-        *unread(x.type for x in constants[fixed:]),
-        *test.inputs[fixed:],
-        *unread(x.type for x in initial[joint.carries :]),
-    )
-    test = rewired(test, inputs)
+    shared = [*test.inputs[:fixed], *(Var(x.type) for x in constants[fixed:])]
+    carried = [*test.inputs[fixed:], *(Var(x.type) for x in initial[joint.carries :])]
+    test = rewired(test, shared + carried)
     results = while_(*constants, *initial, test=test, body=joint.body, fixed=len(constants))
     return joint.separate(results)
 
@@ -51,20 +37,14 @@ def _partial_eval(equation: Equation, unknown: Flags) -> Halves:
         problem = "Reverse mode runs a while loop again, but this one reads from an io_callback."
         raise NotImplementedError(located(problem, "Give while_loop max_steps, or use scan."))
     test, body, fixed = (equation.params[name] for name in ("test", "body", "fixed"))
-    halves, unknown = partial_eval_loop(body, unknown, fixed, len(body.outputs))
+    halves, unknown = fixed_point.partial_eval_loop(body, unknown, fixed, len(body.outputs))
     tests = partial_eval(test, unknown)
     if tests.unknown_outputs[0]:
         return (), (equation,)
     results = flagged(equation.results, negated(unknown[fixed:]))
-    first = equation._replace(
-        operands=tuple(flagged(equation.operands, negated(unknown))),
-        results=tuple(results),
-        params={
-            "test": tests.known,
-            "body": rewired(halves.known, outputs=halves.known.outputs[: len(results)]),
-            "fixed": unknown[:fixed].count(False),
-        },
-    )
+    step = rewired(halves.known, outputs=halves.known_outputs)
+    params = {"test": tests.known, "body": step, "fixed": unknown[:fixed].count(False)}
+    first = equation.rebound(flagged(equation.operands, negated(unknown)), results, **params)
     pairs = zip(equation.results, unknown[fixed:])
     whole = equation._replace(results=tuple(x if flag else Var(x.type) for x, flag in pairs))
     return [first], [flattened(whole) or whole.without_effects()]
@@ -77,20 +57,21 @@ def _batch(
     everything = (True,) * count
     # A test that is already batched gains an axis, as its shape must lead the carries'.
     if not test.output_types[0].ndim:
-        mapped, (constants, initial, _), flags = batched_loop(
+        mapped, (constants, initial, _), flags = fixed_point.batched_loop(
             body, axis, operands, batched, fixed, count
         )
         mapped_test, (differs,) = batch_program(test, axis, batched[:fixed] + flags)
         if not differs:
             return while_(*constants, *initial, test=mapped_test, body=mapped, fixed=fixed), flags
-    if has_ordered_effects(test) or has_ordered_effects(body):
+    if masked.has_ordered_effects(test) or masked.has_ordered_effects(body):
         one_element = lambda *inputs: while_(*inputs, test=test, body=body, fixed=fixed)
-        return sequential_map(one_element, axis, operands, batched), everything
+        return masked.sequential_map(one_element, axis, operands, batched), everything
     flags = batched[:fixed] + everything
     inputs = axis.broadcast(operands, batched, flags)
     # A batched test selects every carry at each iteration, so a loop that updates some in place
     # gets a scalar test, and a body that itself leaves finished batch elements unchanged.
-    bases = [n if n == fixed + k else None for k, n in enumerate(predicable_updates([body], axis))]
+    updated = masked.predicable_updates([body], axis)
+    bases = [n if n == fixed + k else None for k, n in enumerate(updated)]
     in_place = any(presence(bases)) and not test.output_types[0].ndim
     bases = bases if in_place else [None] * count
     batched_test, _ = batch_program(test, axis, flags, (True,))
@@ -98,16 +79,14 @@ def _batch(
     def step(*inputs: Array) -> list[Array]:
         (going,) = interpret(batched_test, inputs)
         going = reduced(going, "or", range(1, going.ndim))
-        results = run_masked(body, axis, going, inputs, flags, bases)
+        results = masked.run_masked(body, axis, going, inputs, flags, bases)
         return [
             select_active(going, [new], [old])[0] if in_place and base is None else new
             for new, old, base in zip(results, inputs[fixed:], bases)
         ]
 
-    types, overall = (
-        batched_test.input_types,
-        lambda *xs: [any_active(interpret(batched_test, xs)[0])],
-    )
+    types = batched_test.input_types
+    overall = lambda *inputs: [any_active(interpret(batched_test, inputs)[0])]
     mapped_test = trace_closed(overall, types) if in_place else batched_test
     mapped = trace_closed(step, types)
     return while_(*inputs, test=mapped_test, body=mapped, fixed=fixed), everything

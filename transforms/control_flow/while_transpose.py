@@ -29,22 +29,15 @@ from functrace.transforms.autodiff.jvp import Tangents
 from functrace.transforms.autodiff.partial_eval import partial_eval
 from functrace.transforms.autodiff.transpose import transpose_program
 from functrace.transforms.batching.interpreter import Axis
+from functrace.transforms.control_flow import fixed_point
 from functrace.transforms.control_flow.bodies import inline_jit_calls, rewired
 from functrace.transforms.control_flow.checkpoint import without_barriers
 from functrace.transforms.control_flow.fixed_point import (
     Step,
     outputs_with_cotangents,
-    partial_eval_loop,
     repeat_while,
-    switch,
-    with_scalar_test,
 )
-from functrace.transforms.control_flow.residuals import (
-    known_outputs,
-    residuals_of,
-    saving_only,
-    smallest_to_save,
-)
+from functrace.transforms.control_flow.residuals import saving_only, smallest_to_save
 from functrace.transforms.control_flow.scatter_add import add_to, summing_step
 from functrace.transforms.control_flow.updates import is_large
 from functrace.transforms.flags import flagged, negated, presence, spread
@@ -71,7 +64,7 @@ BATCH_RULES[_batch_max] = lambda axis, batched, counts: (
 
 def _only_if(flag: Array, step: Step, values: Sequence[Array]) -> list[Array]:
     """`step(*values)` if `flag` holds, else `values`."""
-    return switch(converted(flag, dtypes.int32), [lambda *same: same, step], values)
+    return fixed_point.switch(converted(flag, dtypes.int32), [lambda *same: same, step], values)
 
 
 def _slot(number: Array) -> Array:
@@ -149,24 +142,24 @@ def _transpose(
     cotangents: Tangents, *operands: Any, test: Program, body: Program, fixed: int
 ) -> Tangents:
     given = tuple(isinstance(x, Linear) for x in operands)
-    test, body = with_scalar_test(test, inline_jit_calls(body), fixed)
-    halves, linear = partial_eval_loop(body, given, fixed, len(body.outputs))
+    test, body = fixed_point.with_scalar_test(test, inline_jit_calls(body), fixed)
+    halves, linear = fixed_point.partial_eval_loop(body, given, fixed, len(body.outputs))
     tests = partial_eval(test, linear)
     if tests.unknown_outputs[0]:
         problem = "Cannot transpose a function that is not linear: a while loop tests its input."
         raise NotLinearError(located(problem))
     constants = flagged(operands[:fixed], negated(linear[:fixed]))
     initial = flagged(operands[fixed:], negated(linear[fixed:]))
-    known_step = rewired(halves.known, outputs=halves.known.outputs[: len(initial)])
+    known_step = rewired(halves.known, outputs=halves.known_outputs)
 
     reached = outputs_with_cotangents(body, fixed, len(body.outputs), presence(cotangents))
     shared, state = halves.known.inputs[: len(constants)], halves.known.inputs[len(constants) :]
     short = saving_only(halves, smallest_to_save(halves, free=set(shared)))
-    stacked = [var for var in residuals_of(short) if var not in shared]
+    stacked = [var for var in short.residuals if var not in shared]
     room = _BLOCK_ROOM * sum(var.type.nbytes for var in state if is_large(var))
     length = min(room // max(sum(var.type.nbytes for var in stacked), 4), 2**30)
     if blocked := length >= _MIN_BLOCK:
-        inputs = *shared, *stacked, *short.unknown.inputs[short.residual_count :]
+        inputs = *shared, *stacked, *short.unknown_inputs
         step = rewired(without_barriers(short.unknown), inputs)
     else:
         inputs = *flagged(body.inputs, negated(linear)), *flagged(body.inputs, linear)
@@ -197,7 +190,7 @@ def _transpose(
     advance = on_state(known_step)
     pull_back: PullBack = lambda known, values: on_state(summed)(*known, *values)
     if blocked:
-        record = on_state(rewired(short.known, outputs=(*known_outputs(short), *stacked)))
+        record = on_state(rewired(short.known, outputs=(*short.known_outputs, *stacked)))
         advance, pull_back = _in_blocks(going, record, [x.type for x in stacked], pull_back, length)
     slots = _SLOTS + 2 - length.bit_length() if blocked else _SLOTS  # enough for 2**31 steps
     results = _walk_back(going, advance, initial, pull_back, start, slots)

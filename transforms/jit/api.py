@@ -24,23 +24,13 @@ from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.kernels.runtime.executable import Executable
 from functrace.primitives.calls import compiled_call
+from functrace.transforms import staging
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.jit.compile import executable_for
 from functrace.transforms.jit.dispatch import Ready, borrowed, dynamic, includes, leaf_arrays
 from functrace.transforms.jit.recompile_warnings import Facts, History, is_internal, watch_constants
 from functrace.transforms.jit.stages import Lowered
-from functrace.transforms.staging import (
-    Staged,
-    argument_array,
-    argument_name,
-    by_position,
-    leaf_name,
-    leaf_names,
-    name_of,
-    positional_names,
-    require_arguments,
-    stage,
-)
+from functrace.transforms.staging import Staged, argument_array, name_of
 from functrace.transforms.wrappers import Transformed, Wrapper
 
 _MAX_FUNCTIONS = 256
@@ -64,8 +54,8 @@ def _selected(fun: Any, numbers: Any, names: Any) -> frozenset[int | str]:
             what = "argnums must be integers" if kind is int else "argnames must be strings"
             raise TypeError(located(f"jit's {what}, not {given!r}."))
         chosen.update(map(kind, listed))
-    require_arguments("jit", fun, chosen)
-    for position, name in enumerate(positional_names(fun)):
+    staging.require_arguments("jit", fun, chosen)
+    for position, name in enumerate(staging.positional_names(fun)):
         if position in chosen or name in chosen:
             chosen |= {position, name}
     return frozenset(chosen)
@@ -81,14 +71,14 @@ class _Signature(NamedTuple):
 
     @property
     def arguments(self) -> dict[Any, Any]:
-        return by_position(*self.tree.unflatten(self.leaves))
+        return staging.by_position(*self.tree.unflatten(self.leaves))
 
 
 def _facts(names: list[str], signature: _Signature) -> Facts:
     """What a signature whose leaves are types says of each argument."""
     facts: Facts = {}
     for key, value in signature.arguments.items():
-        name = argument_name(names, key)
+        name = staging.argument_name(names, key)
         types, tree = trees.flatten(value)
         facts[name] = tree, tree
         for path, type in zip(trees.leaf_paths(tree), types):
@@ -180,13 +170,13 @@ class Jitted(Wrapper):
             raise
 
     def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Signature:
-        given = by_position(args, kwargs) if self._static else {}
+        given = staging.by_position(args, kwargs) if self._static else {}
         static = {k: v for k, v in given.items() if includes(self._static, k, len(args))}
         for key, value in static.items():
             try:
                 hash(value)
             except TypeError:
-                name = argument_name(positional_names(self._fun), key)
+                name = staging.argument_name(staging.positional_names(self._fun), key)
                 problem = (
                     f"The static argument {name} is a {type(value).__name__}, which has no hash."
                 )
@@ -202,7 +192,7 @@ class Jitted(Wrapper):
         return _Signature(leaves, tree, static, static_key)
 
     def _describe(self, signature: _Signature, leaf: int) -> str:
-        return leaf_name(self._fun, signature.arguments, leaf)
+        return staging.leaf_name(self._fun, signature.arguments, leaf)
 
     @entry_point
     def _call_in_general(self, args: Sequence[Any], kwargs: dict[str, Any], key: Hashable) -> Any:
@@ -247,9 +237,9 @@ class Jitted(Wrapper):
 
         describe = functools.partial(self._describe, signature)
         outline = signature._replace(leaves=list(types))  # it must not keep the arrays alive
-        facts = functools.partial(_facts, positional_names(self._fun), outline)
+        facts = functools.partial(_facts, staging.positional_names(self._fun), outline)
         with self._history.tracing((signature.tree, signature.static_key, *types), facts):
-            staged = stage(flat, types, f"jit of `{name_of(self._fun)}`", describe)
+            staged = staging.stage(flat, types, f"jit of `{name_of(self._fun)}`", describe)
         if not any(isinstance(x, Tracer) for x in staged.captures):
             remember(self._traces, key, staged)
         return staged
@@ -259,7 +249,7 @@ class Jitted(Wrapper):
             return frozenset()
         numbered: Any = signature.tree.unflatten(range(first, first + len(signature.leaves)))
         args, kwargs = numbered
-        given = by_position(args, kwargs).items()
+        given = staging.by_position(args, kwargs).items()
         return frozenset(
             trees.leaves([v for k, v in given if includes(self._donated, k, len(args))])
         )
@@ -286,7 +276,7 @@ class Jitted(Wrapper):
             name_of(self._fun),
             staged,
             flatten_values((args, kwargs))[1],
-            lambda: leaf_names(self._fun, outline.arguments),
+            lambda: staging.leaf_names(self._fun, outline.arguments),
             self._donated_inputs(signature, len(staged.captures)),
             self._device or common_device(arrays, "jit"),
         )

@@ -162,11 +162,8 @@ def rejoin_slices(*parts: Array, axis: int) -> Array | None:
 
 @rules(movement.pad)
 def pad_zeros(x: Array, *, padding: Any) -> Array | None:
-    return (
-        zeros(movement.pad.infer(x.type, padding=padding))
-        if not x.size or is_filled_with(x, 0)
-        else None
-    )
+    is_zero = not x.size or is_filled_with(x, 0)
+    return zeros(movement.pad.infer(x.type, padding=padding)) if is_zero else None
 
 
 @rules(ops.convert)

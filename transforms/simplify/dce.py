@@ -34,11 +34,9 @@ def _with_inputs(program: Program, kept: Flags) -> Program:
 def _prune_cond(equation: Equation, wanted: Flags) -> Equation:
     branches, patterns = zip(*(pruned(branch, wanted) for branch in equation.params["branches"]))
     read = either(*patterns)
-    return equation._replace(
-        operands=tuple(flagged(equation.operands, (True, *read))),
-        results=tuple(flagged(equation.results, wanted)),
-        params={"branches": tuple(_with_inputs(branch, read) for branch in branches)},
-    )
+    branches = tuple(_with_inputs(branch, read) for branch in branches)
+    operands = flagged(equation.operands, (True, *read))
+    return equation.rebound(operands, flagged(equation.results, wanted), branches=branches)
 
 
 def _prune_loop(equation: Equation, wanted: Flags) -> Equation:
@@ -56,13 +54,9 @@ def _prune_loop(equation: Equation, wanted: Flags) -> Equation:
         wanted = needed + wanted[count:]
     kept = (*fixed, *needed, *slices)
     params |= {"body": _with_inputs(body, kept), "fixed": sum(fixed)}
-    params |= (
-        {"test": _with_inputs(params["test"], kept)}
-        if "test" in params
-        else {"carries": sum(needed)}
-    )
-    return equation._replace(
-        operands=tuple(flagged(equation.operands, kept)),
-        results=tuple(flagged(equation.results, wanted)),
-        params=params,
-    )
+    if "test" in params:
+        params["test"] = _with_inputs(params["test"], kept)
+    else:
+        params["carries"] = sum(needed)
+    operands = flagged(equation.operands, kept)
+    return equation.rebound(operands, flagged(equation.results, wanted), **params)

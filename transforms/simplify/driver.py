@@ -37,7 +37,7 @@ class _Simplifier(Rewriter):
             is_blank = primitive is movement.broadcast and not operands[0].ndim
             if is_blank or primitive.has_effects:
                 return None
-            return list(map(zeros, types)) if primitive.multiple_results else zeros(types[0])
+            return primitive.unlisted(list(map(zeros, types)))
         if primitive.pointwise:
             result = self._pointwise(primitive, operands, params, types[0])
             return None if result is None else broadcast_to(result, types[0].shape)
@@ -127,9 +127,7 @@ def simplify_while(*operands: Array, test: Program, body: Program, fixed: int) -
 def _bytes_made(program: Program) -> int:
     def count() -> int:
         own = sum(var.type.nbytes for equation in program.equations for var in equation.results)
-        return own + sum(
-            _bytes_made(b) for equation in program.equations for b in equation.bodies()
-        )
+        return own + sum(_bytes_made(body) for e in program.equations for body in e.bodies())
 
     return program.derive("bytes made", count)
 

@@ -12,13 +12,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 from functrace.core.errors import DeviceError
-from functrace.kernels.backends.cuda.probe import (
-    cuda_driver,
-    driver_version,
-    gpu_architecture,
-    gpu_attribute,
-    why_cuda_is_unusable,
-)
+from functrace.kernels.backends.cuda import probe
 from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu
 
 Handle = int
@@ -43,9 +37,9 @@ class Limits(NamedTuple):
 
 @functools.cache
 def _library() -> Any:
-    if reason := why_cuda_is_unusable():
+    if reason := probe.why_cuda_is_unusable():
         raise DeviceError(f"This program was compiled for CUDA, but {reason}.")
-    return cuda_driver()
+    return probe.cuda_driver()
 
 
 def _cu() -> Any:
@@ -78,16 +72,17 @@ def create(name: str, *arguments: Any) -> Handle:
 @functools.cache
 def limits() -> Limits:
     """The device's. Without one, code is still compiled, for an H100."""
-    if why_cuda_is_unusable():
+    if probe.why_cuda_is_unusable():
         return Limits(90, 132, 65_536, 227 << 10, 80 << 30, has_conditional_nodes=True)
     names = "MULTIPROCESSOR_COUNT", "MAX_REGISTERS_PER_BLOCK", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"
     processors, registers, shared = (
-        gpu_attribute(getattr(_cu().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}").value)
+        probe.gpu_attribute(getattr(_cu().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}").value)
         for name in names
     )
     call("cuDeviceTotalMem_v2", byref(memory := c_size_t()), 0)
-    conditional = driver_version() >= _MIN_DRIVER_FOR_SWITCH
-    return Limits(gpu_architecture(), processors, registers, shared, memory.value, conditional)
+    conditional = probe.driver_version() >= _MIN_DRIVER_FOR_SWITCH
+    architecture = probe.gpu_architecture()
+    return Limits(architecture, processors, registers, shared, memory.value, conditional)
 
 
 @on_gpu

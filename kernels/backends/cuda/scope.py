@@ -94,10 +94,8 @@ class GpuScope:
 
     def held(self) -> str:
         """For an error: how much of the memory is taken, by this process or by others."""
-        pool, (free, total) = (
-            self._cupy.get_default_memory_pool(),
-            self._cupy.cuda.Device().mem_info,
-        )
+        pool = self._cupy.get_default_memory_pool()
+        free, total = self._cupy.cuda.Device().mem_info
         taken = pool.total_bytes() if pool.get_limit() else total - free
         return f"{taken:,} of its {pool.get_limit() or total:,} bytes are held"
 

@@ -249,7 +249,12 @@ class Function:
             ends.append((case(), self.block))
             self.jump(after)
         self.start(after)
-        (firsts, first), (seconds, second) = ends
+        return self._phis(*ends[0], *ends[1])
+
+    def _phis(
+        self, firsts: Sequence[Value], first: str, seconds: Sequence[Value], second: str
+    ) -> list[Value]:
+        """The values that come from whichever of two blocks ran."""
         return [
             self.emit(f"phi {a.type} [{a.name}, %{first}], [{b.name}, %{second}]", *a[1:])
             for a, b in zip(firsts, seconds, strict=True)
@@ -282,17 +287,10 @@ class Function:
         self, condition: Value, kept: Sequence[Value], body: Callable[[], Sequence[Value]]
     ) -> list[Value]:
         """`body() if condition else kept`."""
-        then, after, before = self.fresh("then"), self.fresh("after"), self.block
-        self.branch(condition, then, after)
-        self.start(then)
-        made, last = body(), self.block
-        self.jump(after)
-        self.start(after)
-        results = [x._replace(name=self.fresh("%v")) for x in kept]
-        for x, old, new in zip(results, kept, made, strict=True):
-            sources = f"[{old.name}, %{before}], [{new.name}, %{last}]"
-            self.lines.append(f"  {x.name} = phi {x.type} {sources}")
-        return results
+        before = self.block
+        with self.when(condition):
+            made, last = body(), self.block
+        return self._phis(kept, before, made, last)
 
     def loop(
         self, start: Integer, stop: Integer, step: int, body: Callable[..., Any], *initial: Value

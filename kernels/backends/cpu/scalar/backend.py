@@ -19,19 +19,10 @@ from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backend import Backend, Target
 from functrace.kernels.backends.cpu import machine, numba_support
 from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
-from functrace.kernels.backends.cpu.scalar.emitter import Source, kernel_source, stored_type
+from functrace.kernels.backends.cpu.scalar.emitter import KernelSource, Source, stored_type
 from functrace.kernels.backends.cpu.target import CPU_TARGET, chunk_count
-from functrace.kernels.ir.plan import (
-    Branch,
-    Buffer,
-    HostCall,
-    Launch,
-    Matmul,
-    Plan,
-    Repeat,
-    Step,
-    While,
-)
+from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.plan import Buffer, Plan, Step
 from functrace.kernels.runtime.disk_cache import cached
 
 _HEADER = """\
@@ -62,17 +53,13 @@ class _Module(Source):
     def __init__(self, plan: Plan) -> None:
         super().__init__()
         self.kernels: dict[str, tuple[str, list[str]]] = {}
-        self.library_calls: list[HostCall] = []
+        self.host_calls: list[ir.HostCall] = []
         self.line(0, "def main(table):")
         self.line(1, f"scratch, callback = table[{plan.table_size}], table[{plan.table_size + 1}]")
         self.run(1, plan.steps)
         self.line(1, "return False")
-        parts = [
-            _HEADER,
-            *("\n".join(lines) for _, lines in self.kernels.values()),
-            "\n".join(self.lines),
-        ]
-        self.text = "\n\n\n".join(parts) + "\n"
+        functions = [*(lines for _, lines in self.kernels.values()), self.lines]
+        self.text = "\n\n\n".join([_HEADER, *map("\n".join, functions)]) + "\n"
 
     def address(self, buffer: Buffer) -> str:
         return f"scratch + {buffer.offset}" if buffer.entry is None else f"table[{buffer.entry}]"
@@ -88,28 +75,26 @@ class _Module(Source):
         if not steps:
             self.line(depth, "pass")
         for step in steps:
-            if isinstance(step, Launch):
+            if isinstance(step, ir.Launch):
                 self.launch(depth, step)
-            elif isinstance(step, Matmul):
+            elif isinstance(step, ir.Matmul):
                 self.multiply(depth, step)
-            elif isinstance(step, HostCall):
+            elif isinstance(step, ir.HostCall):
                 addresses = ", ".join([*map(self.address, step.buffers), "0"])
                 self.line(depth, f"addresses = np.array([{addresses}])  # of {step.primitive}")
-                call = (
-                    f"call_back(callback, {len(self.library_calls)}, int64(addresses.ctypes.data))"
-                )
+                call = f"call_back(callback, {len(self.host_calls)}, int64(addresses.ctypes.data))"
                 self.stop_if(depth, f"{call} != 1 or addresses[-1]")  # the read keeps them alive
-                self.library_calls.append(step)
-            elif isinstance(step, Branch):
+                self.host_calls.append(step)
+            elif isinstance(step, ir.Branch):
                 index = f"{self.pointer(step.index, int32)}[0]"
                 for number, case in enumerate(step.cases):
                     self.line(depth, f"{'elif' if number else 'if'} {index} == {number}:")
                     self.run(depth + 1, case)
             else:
-                assert isinstance(step, (Repeat, While)), "this target has no library kernels"
+                assert isinstance(step, (ir.Repeat, ir.While)), "this target has no library kernels"
                 count = f"count{depth}"
                 self.line(depth, f"{count} = 0")
-                if isinstance(step, Repeat):
+                if isinstance(step, ir.Repeat):
                     self.line(depth, f"while {count} < {step.count}:")
                     self.line(depth + 1, f"{self.pointer(step.counter, int64)}[0] = {count}")
                 else:
@@ -118,16 +103,16 @@ class _Module(Source):
                 self.run(depth + 1, step.body)
                 self.line(depth + 1, f"{count} += 1")
 
-    def launch(self, depth: int, step: Launch) -> None:
+    def launch(self, depth: int, step: ir.Launch) -> None:
         kernel, name = step.kernel, f"kernel{len(self.kernels)}"
         if kernel.text not in self.kernels:
-            self.kernels[kernel.text] = name, kernel_source(kernel, name)
+            self.kernels[kernel.text] = name, KernelSource(kernel).write(name)
         arguments = [
             self.pointer(buffer, slot.dtype) for buffer, slot in zip(step.buffers, kernel.slots)
         ]
         self.stop_if(depth, f"{self.kernels[kernel.text][0]}({', '.join(arguments)})")
 
-    def multiply(self, depth: int, step: Matmul) -> None:
+    def multiply(self, depth: int, step: ir.Matmul) -> None:
         a, b, out = (self.pointer(buffer, step.dtype) for buffer in step.buffers)
         count, operands = math.prod(step.batch), []
         for start, layout, shape in (
@@ -141,10 +126,8 @@ class _Module(Source):
             numbers = ", ".join(map(str, (*shape, layout.row_stride, layout.column_stride)))
             operands.append(f"matrix({start}, {layout.offset}{''.join(terms)}, {numbers})")
         self.line(depth, f"for item in range({count}):")
-        self.line(
-            depth + 1,
-            f"np.dot({', '.join(operands)}, carray({out}, {(count, step.m, step.n)})[item])",
-        )
+        result = f"carray({out}, {(count, step.m, step.n)})[item]"
+        self.line(depth + 1, f"np.dot({', '.join(operands)}, {result})")
 
 
 def _compile(text: str) -> bytes:
@@ -174,10 +157,8 @@ class NumbaCode:
         # This keeps the interpreter lock, and raises what a signal handler did.
         prototype = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
         self._entry = prototype(self._library.address("main"))
-        self._callbacks, self._scratch = (
-            Callbacks(module.library_calls),
-            HOST_POOL.bin(plan.scratch_size),
-        )
+        self._callbacks = Callbacks(module.host_calls)
+        self._scratch = HOST_POOL.bin(plan.scratch_size)
         self._pack = struct.Struct(f"{plan.table_size + 2}Q").pack
 
     def run(self, addresses: Sequence[int]) -> None:

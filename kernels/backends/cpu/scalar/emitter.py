@@ -14,15 +14,8 @@ from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, stores_in,
 from functrace.kernels.ir.scalar import Call, Const, Load, LoopVar, Node, Op, Reduce
 from functrace.primitives.reductions import identity
 
-_OPERATORS = {
-    Op.ADD: "+",
-    Op.SUB: "-",
-    Op.MUL: "*",
-    Op.DIV: "/",
-    Op.AND: "&",
-    Op.OR: "|",
-    Op.XOR: "^",
-}
+_OPERATORS = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
+_OPERATORS |= {Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
 _OPERATORS |= {Op.SHL: "<<", Op.SHR: ">>", Op.EQ: "==", Op.NE: "!=", Op.LT: "<", Op.LE: "<="}
 _C_NAMES = {
     Op.FMA: "fma",
@@ -93,7 +86,7 @@ class Source:
         self.line(depth + 1, "return True")
 
 
-class _KernelSource(Source):
+class KernelSource(Source):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__()
         self.kernel = kernel
@@ -106,6 +99,7 @@ class _KernelSource(Source):
         return self.names.setdefault(node, f"{prefix}{len(self.names)}")
 
     def write(self, name: str) -> list[str]:
+        """A function of a pointer for each slot. It gives True if stopped."""
         kernel, slots = self.kernel, [f"s{n}" for n in range(len(self.kernel.slots))]
         self.lines += ["@njit_inner", f"def {name}({', '.join(slots)}):"]
         partials = {s.slot: s for s in stores_in(kernel.statements) if s.partial}
@@ -193,8 +187,3 @@ class _KernelSource(Source):
         self.assign(depth + 1, states, following)
         self.line(depth + 1, f"{count} += 1")
         self.assign(depth, results, states)
-
-
-def kernel_source(kernel: Kernel, name: str) -> list[str]:
-    """A function of a pointer for each slot. It gives True if stopped."""
-    return _KernelSource(kernel).write(name)

@@ -34,12 +34,8 @@ def _as_boundary(condition: Node) -> Boundary | None:
     outcomes = {at(part) >= 0 for part in (0.2, 0.5, 0.8)}  # with every loop that far along
     if len(outcomes) > 1:
         return None
-    opposite = Index(-1).plus(margin, -1)
-    return (
-        Boundary(condition, True, margin)
-        if True in outcomes
-        else Boundary(condition, False, opposite)
-    )
+    interior = outcomes.pop()
+    return Boundary(condition, interior, margin if interior else Index(-1).plus(margin, -1))
 
 
 def boundaries_of(body: Sequence[Statement], variable: LoopVar) -> list[Boundary]:

@@ -10,6 +10,7 @@ from typing import Any
 from functrace.core.settings import config
 from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backend import Backend, Serializer, Target
+from functrace.kernels.backends.cpu import machine
 from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
 from functrace.kernels.backends.cpu.library import (
     attention,
@@ -20,32 +21,14 @@ from functrace.kernels.backends.cpu.library import (
 )
 from functrace.kernels.backends.cpu.llvm import math, rare_math
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant, module_texts
-from functrace.kernels.backends.cpu.machine import (
-    Library,
-    cache_key,
-    compile_modules,
-    processor,
-    provide_maths,
-)
-from functrace.kernels.backends.cpu.simd.kernel import emit_kernel
+from functrace.kernels.backends.cpu.simd.kernel import KernelEmitter
 from functrace.kernels.backends.cpu.target import CPU_TARGET
 from functrace.kernels.backends.cpu.threads import layout
 from functrace.kernels.backends.cpu.threads import pool as runtime
 from functrace.kernels.backends.cpu.threads.pool import TaskFunction
+from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.loop import Loop, walk
-from functrace.kernels.ir.plan import (
-    Branch,
-    Buffer,
-    HostCall,
-    Launch,
-    LibraryCall,
-    Matmul,
-    Plan,
-    Repeat,
-    Step,
-    While,
-    all_steps,
-)
+from functrace.kernels.ir.plan import Buffer, Plan, Step
 
 _MIN_THREAD_WORK = 6000  # less is not worth waking one for
 _BRIEF_WORK = 2000  # a call this short keeps the interpreter lock
@@ -55,7 +38,7 @@ _MAX_MODULES = 16
 _ENDLESS = 1 << 62
 # The LLVM IR, whether it uses the threads, the bytes of scratch to lease, and the table's size.
 _Listing = tuple[list[str], bool, int, int]
-_Work = Launch | Matmul | LibraryCall
+_Work = ir.Launch | ir.Matmul | ir.LibraryCall
 # It raises what a signal handler did. Bytes pass as a pointer, and sooner if left undeclared.
 _Entry = ctypes.PYFUNCTYPE(ctypes.c_int64)
 
@@ -82,15 +65,15 @@ class _Main:
         self.plan, self.f = plan, Function("main", ["ptr"], "i64")
         self.functions: dict[object, TaskFunction] = {}
         self.parts: list[Function] = []
-        self.library_calls: list[HostCall] = []
+        self.host_calls: list[ir.HostCall] = []
         self.is_parallel = False
-        f, steps = self.f, list(all_steps(plan.steps))
+        f, steps = self.f, list(ir.all_steps(plan.steps))
         self.context = f.allocate("i64", layout.CONTEXT_SIZE)
         self.arguments = f.allocate(
             "ptr", 1 + max((len(getattr(s, "buffers", ())) for s in steps), default=0)
         )
         # The caller's workspace follows the plan's scratch memory.
-        has_workspace = any(isinstance(step, (Matmul, LibraryCall)) for step in steps)
+        has_workspace = any(isinstance(step, (ir.Matmul, ir.LibraryCall)) for step in steps)
         self.scratch_size = plan.scratch_size + layout.WORKSPACE_BYTES * has_workspace
         self.scratch_is_on_stack = self.scratch_size <= _MAX_STACK_SCRATCH
         on_stack = f.allocate("i8", plan.scratch_size) if self.scratch_is_on_stack else None
@@ -114,13 +97,14 @@ class _Main:
         self.listing: _Listing = texts, self.is_parallel, leased, plan.table_size
 
     def _function(self, step: _Work) -> TaskFunction:
-        key: Any = step.kernel.text if isinstance(step, Launch) else step._replace(buffers=())
-        key = (step.kernel, *step.layouts) if isinstance(step, LibraryCall) else key
+        key: Any = step.kernel.text if isinstance(step, ir.Launch) else step._replace(buffers=())
+        key = (step.kernel, *step.layouts) if isinstance(step, ir.LibraryCall) else key
         if key not in self.functions:
             number = len(self.functions)
-            if isinstance(step, Launch):
-                function = emit_kernel(step.kernel, f"kernel{number}", processor().vector_bytes)
-            elif isinstance(step, Matmul):
+            if isinstance(step, ir.Launch):
+                width = machine.processor().vector_bytes
+                function = KernelEmitter(step.kernel, f"kernel{number}", width).emit()
+            elif isinstance(step, ir.Matmul):
                 function = gemm.emit_matmul(step, f"matmul{number}")
             else:
                 function = step.kernel.emit(f"library{number}", step.layouts)  # type: ignore[attr-defined]
@@ -132,14 +116,13 @@ class _Main:
         for step in steps:
             if isinstance(step, _Work):
                 total += 10 + self._function(step).work
-            elif isinstance(step, Branch):
+            elif isinstance(step, ir.Branch):
                 total += max(map(self._work, step.cases))
-            elif isinstance(step, HostCall):
+            elif isinstance(step, ir.HostCall):
                 total += 1 << 17
             else:
-                total += (step.count if isinstance(step, Repeat) else 100) * (
-                    1 + self._work(step.body)
-                )
+                trips = step.count if isinstance(step, ir.Repeat) else 100
+                total += trips * (1 + self._work(step.body))
         return total
 
     def _address(self, buffer: Buffer) -> Value:
@@ -174,21 +157,21 @@ class _Main:
         for step in steps:
             if isinstance(step, _Work):
                 self._launch(step)
-            elif isinstance(step, HostCall):
+            elif isinstance(step, ir.HostCall):
                 self._call_back(step)
-            elif isinstance(step, Branch):
+            elif isinstance(step, ir.Branch):
                 index = self.f.load(self._address(step.index), "i32")
                 for number, case in enumerate(step.cases):
                     with self.f.when(self.f.binary("icmp eq", index, number)):
                         self._run(case)
-            elif isinstance(step, Repeat):
+            elif isinstance(step, ir.Repeat):
                 self.f.loop(0, step.count, 1, functools.partial(self._iteration, step))
             else:
                 self._while(step)
 
     def _launch(self, step: _Work) -> None:
         function, tasks, work = self._function(step)
-        is_serial = isinstance(step, Launch) and step.kernel.has_write_conflicts
+        is_serial = isinstance(step, ir.Launch) and step.kernel.has_write_conflicts
         threads = 1 if is_serial else min(tasks, work // _MIN_THREAD_WORK)
         self.is_parallel |= threads > 1
         self._pass(step.buffers)
@@ -199,30 +182,26 @@ class _Main:
     def _stop_if(self, stopped: Value) -> None:
         self.f.return_if(self.f.binary("icmp ne", stopped, 0), "done")
 
-    def _call_back(self, step: HostCall) -> None:
+    def _call_back(self, step: ir.HostCall) -> None:
         f = self.f
         self._stop_if(f.word(self.context, layout.STOPPED, "i64"))
         self._pass(step.buffers)
-        callback, addresses = (
-            f.word(f.arguments[0], self.plan.table_size + 1),
-            f.at(self.arguments, "ptr", 1),
-        )
-        status = f.emit(
-            f"call i64 {callback.name}(i64 {len(self.library_calls)}, {addresses})", "i64"
-        )
-        self.library_calls.append(step)
+        callback = f.word(f.arguments[0], self.plan.table_size + 1)
+        addresses = f.at(self.arguments, "ptr", 1)
+        status = f.emit(f"call i64 {callback.name}(i64 {len(self.host_calls)}, {addresses})", "i64")
+        self.host_calls.append(step)
         status = f.binary("sub", status, 1)
         f.store(f.at(self.context, "i64", layout.STOPPED), status)
         self._stop_if(status)
 
-    def _iteration(self, loop: Repeat | While, count: Value) -> None:
-        trips = loop.count if isinstance(loop, Repeat) else _ENDLESS
+    def _iteration(self, loop: ir.Repeat | ir.While, count: Value) -> None:
+        trips = loop.count if isinstance(loop, ir.Repeat) else _ENDLESS
         runtime.poll_now_and_then(self.f, self.context, count, self._work(loop.body), trips)
-        if isinstance(loop, Repeat):
+        if isinstance(loop, ir.Repeat):
             self.f.store(self._address(loop.counter), count)
         self._run(loop.body)
 
-    def _while(self, loop: While) -> None:
+    def _while(self, loop: ir.While) -> None:
         f = self.f
         going = lambda: f.binary("icmp ne", f.load(self._address(loop.flag), "i8"), 0)
 
@@ -235,9 +214,9 @@ class _Main:
 
 
 def _polls(step: Step) -> bool:
-    if isinstance(step, Launch):
+    if isinstance(step, ir.Launch):
         return any(isinstance(s, Loop) and s.is_while for s in walk(step.kernel.statements))
-    return isinstance(step, While)
+    return isinstance(step, ir.While)
 
 
 def _short_runs(steps: Sequence[Step]) -> list[list[Step]]:
@@ -245,7 +224,7 @@ def _short_runs(steps: Sequence[Step]) -> list[list[Step]]:
     runs: list[list[Step]] = []
     room = 0
     for step in steps:
-        size = sum(1 for _ in all_steps([step]))
+        size = sum(1 for _ in ir.all_steps([step]))
         if size > room:
             runs.append([])
             room = _MAX_PART
@@ -255,17 +234,17 @@ def _short_runs(steps: Sequence[Step]) -> list[list[Step]]:
 
 
 class SimdCode:
-    def __init__(self, listing: _Listing, library_calls: Sequence[HostCall] = ()) -> None:
+    def __init__(self, listing: _Listing, host_calls: Sequence[ir.HostCall] = ()) -> None:
         texts, self._is_parallel, scratch_size, table_size = listing
         self.source, self._threads = "\n".join(texts), runtime.pool()
         missing = microkernels.missing_kernels(self.source)
-        objects = compile_modules([*texts, *missing.values()])
+        objects = machine.compile_modules([*texts, *missing.values()])
         for name, code in zip(missing, objects[len(texts) :]):
             microkernels.publish_kernel(name, code)
-        provide_maths(self.source)
-        self._library = Library(*objects[: len(texts)])
+        machine.provide_maths(self.source)
+        self._library = machine.Library(*objects[: len(texts)])
         self._entry = _Entry(self._library.address("main"))
-        self._callbacks = Callbacks(library_calls) if library_calls else None
+        self._callbacks = Callbacks(host_calls) if host_calls else None
         self._callback = self._callbacks.address if self._callbacks else 0
         self._scratch = HOST_POOL.bin(scratch_size) if scratch_size else None
         self._pack = struct.Struct(f"{table_size + 2}Q").pack
@@ -285,14 +264,14 @@ class SimdCode:
 
 def build(plan: Plan) -> SimdCode:
     main = _Main(plan)
-    return SimdCode(main.listing, main.library_calls)
+    return SimdCode(main.listing, main.host_calls)
 
 
 def _serialize(plan: Plan) -> _Listing | None:
     """Plain data from which `SimdCode` is made, unless that calls back into Python."""
-    calls_back = any(isinstance(step, HostCall) for step in all_steps(plan.steps))
+    calls_back = any(isinstance(step, ir.HostCall) for step in ir.all_steps(plan.steps))
     return None if calls_back else _Main(plan).listing
 
 
-_SERIALIZER = Serializer(_serialize, SimdCode, lambda: cache_key(str(config.num_threads)))
+_SERIALIZER = Serializer(_serialize, SimdCode, lambda: machine.cache_key(str(config.num_threads)))
 BACKEND = Backend(target, build, lambda: HOST_POOL, _SERIALIZER)

@@ -13,11 +13,7 @@ from functrace.kernels.backends.cpu.llvm.instructions import literal, stored_ele
 from functrace.kernels.backends.cpu.schedule.peel_and_tile import TiledTranspose
 from functrace.kernels.backends.cpu.simd.loops import LoopEmitter
 from functrace.kernels.backends.cpu.simd.values import VectorLoop
-from functrace.kernels.backends.cpu.threads.pool import (
-    TaskFunction,
-    poll_now_and_then,
-    task_function,
-)
+from functrace.kernels.backends.cpu.threads import pool
 from functrace.kernels.ir.loop import Kernel, stores_in
 from functrace.kernels.ir.scalar import Const
 from functrace.primitives.reductions import identity
@@ -28,9 +24,9 @@ _MIN_TASKS = 64
 _TILE_ROWS = 16  # a whole cache line of each row that is read across
 
 
-class _KernelEmitter(LoopEmitter):
+class KernelEmitter(LoopEmitter):
     def __init__(self, kernel: Kernel, name: str, vector_bytes: int) -> None:
-        super().__init__(task_function(name), kernel, vector_bytes)
+        super().__init__(pool.task_function(name), kernel, vector_bytes)
         grid, lanes = kernel.grid, self.plan.grid_lanes
         self.steps = [max(n, 1) for n in lanes]
         if self.plan.transpose:
@@ -40,7 +36,7 @@ class _KernelEmitter(LoopEmitter):
         depth = next((n for n in range(len(grid)) if math.prod(counts[:n]) >= enough), len(grid))
         self.outer_counts = counts[: min(depth, 1) if kernel.has_write_conflicts else depth]
 
-    def emit(self) -> TaskFunction:
+    def emit(self) -> pool.TaskFunction:
         f, kernel, units = self.f, self.kernel, math.prod(self.outer_counts)
         if kernel.grid:
             self.run(kernel.levels[0])
@@ -49,12 +45,13 @@ class _KernelEmitter(LoopEmitter):
         f.start("done")
         f.do("ret void")
         work = kernel.work // (self.plan.native if self.plan.lanes else 1)
-        return TaskFunction(f, kernel.chunks or units, work)
+        return pool.TaskFunction(f, kernel.chunks or units, work)
 
     def _unit(self, number: Value) -> None:
         units = math.prod(self.outer_counts)
         if self.kernel.work > _LONG_KERNEL:
-            poll_now_and_then(self.f, self.context, number, self.kernel.work // units // 16, units)
+            work = self.kernel.work // units // 16
+            pool.poll_now_and_then(self.f, self.context, number, work, units)
         if not self.kernel.grid:  # the one level has the stores, which must run within a chunk
             self.run(self.kernel.levels[0])
         self._grid(0, self.f.digits(number, self.outer_counts))
@@ -170,7 +167,3 @@ class _KernelEmitter(LoopEmitter):
     def _copy(self, source: Value, target: Value, dtype: DType, count: int) -> None:
         read = lambda at, n: self._read(self.f.at(source, stored_element_of(dtype), at), dtype, n)
         self._set(target, dtype, count, read)
-
-
-def emit_kernel(kernel: Kernel, name: str, vector_bytes: int) -> TaskFunction:
-    return _KernelEmitter(kernel, name, vector_bytes).emit()

@@ -13,31 +13,7 @@ from numba import cfunc, int64
 from numba.extending import intrinsic
 
 from functrace.kernels.backends.cpu.numba_support import njit_inner
-from functrace.kernels.backends.cpu.threads.layout import (
-    ACQUIRE,
-    ARGUMENTS,
-    ASLEEP,
-    BUSY,
-    CALLER,
-    CHECK_SIGNALS,
-    FINISHED,
-    FIRST_SEAT,
-    FUNCTION,
-    LOCK,
-    RELEASE,
-    RESTORE,
-    SAVE,
-    SEAT,
-    SHARERS,
-    SHARES_LEFT,
-    STOPPED,
-    TASKS,
-    THREAD_NAME,
-    THREAD_STATE,
-    THREADS,
-    WORKSPACE,
-    YIELD,
-)
+from functrace.kernels.backends.cpu.threads import layout
 
 SHARES = 8  # for each thread
 PAUSES_BETWEEN_YIELDS, YIELDS_BEFORE_SLEEP, YIELDS_BETWEEN_POLLS = 64, 200, 4096
@@ -102,77 +78,81 @@ def wait_for(base: int, index: int, least: int, pool: int) -> bool:
         if get(base, index) >= least:
             return True
         _pause(0, 0, 0, 0)
-    call(get(pool, YIELD), 0, 0, 0)
+    call(get(pool, layout.YIELD), 0, 0, 0)
     return False
 
 
 @njit_inner
 def take_shares(pool: int, me: int, workspace: int) -> None:
     """A job's description is read only after one of its shares has been claimed."""
-    for distance in range(get(pool, SHARERS)):
-        owner = (me + distance) % get(pool, SHARERS)
-        left_at = FIRST_SEAT + SEAT * owner + SHARES_LEFT
+    for distance in range(get(pool, layout.SHARERS)):
+        owner = (me + distance) % get(pool, layout.SHARERS)
+        left_at = layout.FIRST_SEAT + layout.SEAT * owner + layout.SHARES_LEFT
         while get(pool, left_at) > 0:
             left = _add(pool, left_at, -1, 0)
             if left > 0:
-                share, shares = (owner + 1) * SHARES - left, get(pool, SHARERS) * SHARES
+                share, shares = (owner + 1) * SHARES - left, get(pool, layout.SHARERS) * SHARES
                 start, end = (
-                    get(pool, TASKS) * share // shares,
-                    get(pool, TASKS) * (share + 1) // shares,
+                    get(pool, layout.TASKS) * share // shares,
+                    get(pool, layout.TASKS) * (share + 1) // shares,
                 )
-                arguments = get(pool, ARGUMENTS)
-                if start < end and get(get(arguments, 0), STOPPED) == 0:  # by Ctrl-C
-                    run(get(pool, FUNCTION), arguments, start, end, workspace)
-                _add(pool, FINISHED, 1, 0)
+                arguments = get(pool, layout.ARGUMENTS)
+                if start < end and get(get(arguments, 0), layout.STOPPED) == 0:  # by Ctrl-C
+                    run(get(pool, layout.FUNCTION), arguments, start, end, workspace)
+                _add(pool, layout.FINISHED, 1, 0)
 
 
 @njit_inner
 def interrupted(pool: int, context: int) -> int:
     """Let Python handle signals, if this is the thread that called. An exception stops the call."""
-    if get(context, STOPPED) == 0 and call(get(pool, THREAD_NAME), 0, 0, 0) == get(context, CALLER):
-        call(get(pool, RESTORE), get(context, THREAD_STATE), 0, 0)
-        failed = call(get(pool, CHECK_SIGNALS), 0, 0, 0) & 0xFFFFFFFF
-        call(get(pool, SAVE), 0, 0, 0)
-        _store(context, STOPPED, failed, 0)
-    return get(context, STOPPED)
+    if get(context, layout.STOPPED) != 0:
+        return get(context, layout.STOPPED)
+    if call(get(pool, layout.THREAD_NAME), 0, 0, 0) == get(context, layout.CALLER):
+        call(get(pool, layout.RESTORE), get(context, layout.THREAD_STATE), 0, 0)
+        failed = call(get(pool, layout.CHECK_SIGNALS), 0, 0, 0) & 0xFFFFFFFF
+        call(get(pool, layout.SAVE), 0, 0, 0)
+        _store(context, layout.STOPPED, failed, 0)
+    return get(context, layout.STOPPED)
 
 
 def work(pool: int, me: int) -> int:
-    seat, idle = FIRST_SEAT + SEAT * me, 0
+    seat, idle = layout.FIRST_SEAT + layout.SEAT * me, 0
     while True:
         idle += 1
-        if wait_for(pool, seat + SHARES_LEFT, 1, pool):
-            take_shares(pool, me, get(pool, seat + WORKSPACE))
+        if wait_for(pool, seat + layout.SHARES_LEFT, 1, pool):
+            take_shares(pool, me, get(pool, seat + layout.WORKSPACE))
             idle = 0
         elif idle > YIELDS_BEFORE_SLEEP:
             # Announce, then look again, so that no wake-up is lost.
-            _swap(pool, seat + ASLEEP, 1, 0)
-            if get(pool, seat + SHARES_LEFT) <= 0 or _swap(pool, seat + ASLEEP, 0, 0) == 0:
-                call(get(pool, ACQUIRE), get(pool, seat + LOCK), 1, 0)
+            _swap(pool, seat + layout.ASLEEP, 1, 0)
+            has_nothing = get(pool, seat + layout.SHARES_LEFT) <= 0
+            if has_nothing or _swap(pool, seat + layout.ASLEEP, 0, 0) == 0:
+                call(get(pool, layout.ACQUIRE), get(pool, seat + layout.LOCK), 1, 0)
             idle = 0
 
 
 def run_tasks(pool: int, function: int, arguments: int, tasks: int, max_threads: int) -> int:
-    threads, workspace = min(get(pool, THREADS), max_threads), get(get(arguments, 0), WORKSPACE)
-    if threads == 1 or _swap(pool, BUSY, 1, 0) != 0:  # another Python thread has the pool
+    threads = min(get(pool, layout.THREADS), max_threads)
+    workspace = get(get(arguments, 0), layout.WORKSPACE)
+    if threads == 1 or _swap(pool, layout.BUSY, 1, 0) != 0:  # another Python thread has the pool
         return run(function, arguments, 0, tasks, workspace)
-    _store(pool, FUNCTION, function, 0)
-    _store(pool, ARGUMENTS, arguments, 0)
-    _store(pool, TASKS, tasks, 0)
-    _store(pool, SHARERS, threads, 0)
-    _store(pool, FINISHED, 0, 0)
+    _store(pool, layout.FUNCTION, function, 0)
+    _store(pool, layout.ARGUMENTS, arguments, 0)
+    _store(pool, layout.TASKS, tasks, 0)
+    _store(pool, layout.SHARERS, threads, 0)
+    _store(pool, layout.FINISHED, 0, 0)
     for thread in range(threads):
-        seat = FIRST_SEAT + SEAT * thread
-        _swap(pool, seat + SHARES_LEFT, SHARES, 0)
-        if get(pool, seat + ASLEEP) != 0 and _swap(pool, seat + ASLEEP, 0, 0) != 0:
-            call(get(pool, RELEASE), get(pool, seat + LOCK), 0, 0)
+        seat = layout.FIRST_SEAT + layout.SEAT * thread
+        _swap(pool, seat + layout.SHARES_LEFT, SHARES, 0)
+        if get(pool, seat + layout.ASLEEP) != 0 and _swap(pool, seat + layout.ASLEEP, 0, 0) != 0:
+            call(get(pool, layout.RELEASE), get(pool, seat + layout.LOCK), 0, 0)
     take_shares(pool, 0, workspace)
     waited = 0
-    while not wait_for(pool, FINISHED, threads * SHARES, pool):
+    while not wait_for(pool, layout.FINISHED, threads * SHARES, pool):
         waited += 1
         if waited % YIELDS_BETWEEN_POLLS == 0:
             interrupted(pool, get(arguments, 0))
-    return _store(pool, BUSY, 0, 0)
+    return _store(pool, layout.BUSY, 0, 0)
 
 
 def poll(pool: int, context: int) -> int:

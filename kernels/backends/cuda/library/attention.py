@@ -34,21 +34,13 @@ def _tiling(kind: str, length: int, query: Array) -> Tiling | None:
     tile_bytes = across * TILE * TILE * query.dtype.itemsize
     squares = max(n for n in range(1, 4 // results + 1) if across % n == 0)
     stage_bytes = 2 * tile_bytes + (kind == "key_gradient") * _STATISTICS * TILE * 4
-    registers = max(
-        32 * (results * squares + scores + (1 if query.dtype in dtypes.HALF else 2)), 128
-    )
-    return tensor_cores.best_fit(
-        [
-            Tiling(
-                warpgroups,
-                2,
-                squares,
-                warpgroups * owned * tile_bytes + 2 * stage_bytes,
-                min(registers, 256),
-            )
-            for warpgroups in ([1, 2] if length > TILE else [1])
-        ]
-    )
+    held = results * squares + scores + (1 if query.dtype in dtypes.HALF else 2)
+    registers = min(max(32 * held, 128), 256)
+    tilings = [
+        Tiling(groups, 2, squares, groups * owned * tile_bytes + 2 * stage_bytes, registers)
+        for groups in ([1, 2] if length > TILE else [1])
+    ]
+    return tensor_cores.best_fit(tilings)
 
 
 def _macros(options: Options, given: Mapping[str, Array]) -> tensor_cores.Macros:

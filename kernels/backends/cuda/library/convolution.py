@@ -68,13 +68,8 @@ def described(x: Array, window: Shape, features: int, **params: Any) -> Convolut
     job = Convolution(x, before, after, window, features=each, **params)
     is_thin = job.groups > 1 and job.channels * each < _MIN_PAIRS
     sizes_fit = x.size and each and 0 < job.rows < 1 << 30 and 0 < job.depth < 1 << 27
-    suits = (
-        sizes_fit
-        and not is_thin
-        and len(window) <= _AXES
-        and tensor_cores.has_tensor_cores(x.dtype)
-    )
-    return job if suits else None
+    suits = sizes_fit and not is_thin and len(window) <= _AXES
+    return job if suits and tensor_cores.has_tensor_cores(x.dtype) else None
 
 
 def _grouped_chunks(x: Array, groups: int) -> Array:
@@ -143,15 +138,12 @@ def _tiling(job: Convolution, rows: int, stages: int, tile_bytes: int) -> Tiling
     """For a result with this many rows. Larger blocks read each tile fewer times."""
     squares = _squares(job)
     registers = 48 * squares + (32 if tensor_cores.has_wgmma(job.x.dtype, job.precision) else 64)
-    return tensor_cores.best_fit(
-        [
-            Tiling(
-                warpgroups, stages, squares, stages * (warpgroups + squares) * tile_bytes, registers
-            )
-            for warpgroups in (2, 3, 1)
-            if warpgroups <= ceil_div(rows, TILE)
-        ]
-    )
+    tilings = [
+        Tiling(warpgroups, stages, squares, stages * (warpgroups + squares) * tile_bytes, registers)
+        for warpgroups in (2, 3, 1)
+        if warpgroups <= ceil_div(rows, TILE)
+    ]
+    return tensor_cores.best_fit(tilings)
 
 
 def _blocks(job: Convolution, rows: int, tiling: Tiling) -> int:

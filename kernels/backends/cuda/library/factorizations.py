@@ -20,16 +20,7 @@ from functrace.kernels.backends.cuda.parts import CudaKernel, SourceLaunch, defi
 from functrace.kernels.backends.cuda.vendor import cusolver
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call
-from functrace.primitives import linalg, small_matrices, spectral
-from functrace.primitives.matrices import (
-    adjoint,
-    as_row,
-    corner,
-    diagonal,
-    product,
-    real_part,
-    upper_part,
-)
+from functrace.primitives import linalg, matrices, small_matrices, spectral
 from functrace.primitives.movement import pad_axis, swap_last
 from functrace.primitives.operators import where
 from functrace.primitives.phases import settled_eigh, settled_svd
@@ -151,7 +142,7 @@ def _lower_qr(a: Array, *, full: bool) -> list[Array] | None:
         factors, q = _by_blocks("qr", [columns], types, inner=inner)
     else:
         factors, q = cusolver.qr(columns, basis)
-    return [swap_last(q), upper_part(corner(swap_last(factors), inner, width))]
+    return [swap_last(q), matrices.upper_part(matrices.corner(swap_last(factors), inner, width))]
 
 
 def _lower_triangular_solve(a: Array, b: Array, **params: bool) -> Array | None:
@@ -200,10 +191,10 @@ def _svd_of_tall(a: Array, vectors: bool, full: bool) -> list[Array]:
         return _jacobi(square, vectors=False, one_sided=True)
     values, v = _jacobi(square, vectors=True, one_sided=True)
     # Dividing a v by the values would fail where they are small, and give no more columns.
-    q, r = linalg.qr(product(a, v), full=full)
-    signs = pad_axis(real_part(diagonal(r)), a.ndim - 2, 0, q.shape[-1] - width)
-    u = where(as_row(signs) < 0, -q, q)
-    return [values, where(as_row(values[..., :1]) >= 0, u, math.nan), adjoint(v)]
+    q, r = linalg.qr(matrices.product(a, v), full=full)
+    signs = pad_axis(matrices.real_part(matrices.diagonal(r)), a.ndim - 2, 0, q.shape[-1] - width)
+    u = where(matrices.as_row(signs) < 0, -q, q)
+    return [values, where(matrices.as_row(values[..., :1]) >= 0, u, math.nan), matrices.adjoint(v)]
 
 
 def _lower_svd(a: Array, *, vectors: bool, full: bool) -> list[Array] | None:
@@ -211,8 +202,8 @@ def _lower_svd(a: Array, *, vectors: bool, full: bool) -> list[Array] | None:
         return None
     if a.shape[-2] >= a.shape[-1]:
         return settled_svd(_svd_of_tall(a, vectors, full))
-    values, *bases = _svd_of_tall(adjoint(a), vectors, full)
-    return settled_svd([values, *map(adjoint, bases[::-1])])
+    values, *bases = _svd_of_tall(matrices.adjoint(a), vectors, full)
+    return settled_svd([values, *map(matrices.adjoint, bases[::-1])])
 
 
 LOWERINGS: dict[Any, Any] = {

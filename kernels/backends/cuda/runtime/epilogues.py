@@ -8,20 +8,9 @@ from functrace.core.errors import user_source
 from functrace.core.types import row_major_strides
 from functrace.kernels.backends.cuda.library.matmul import Epilogue, SmallMatmul, is_small
 from functrace.kernels.backends.cuda.runtime.launch_order import conflicts_among, overwritten_slots
+from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.loop import Kernel, Loop, work_of
-from functrace.kernels.ir.plan import (
-    Branch,
-    Buffer,
-    Launch,
-    LibraryCall,
-    Matmul,
-    Repeat,
-    Step,
-    While,
-    all_steps,
-    buffers_of,
-    uses,
-)
+from functrace.kernels.ir.plan import Buffer, Step
 from functrace.kernels.ir.scalar import Load, stride
 
 _MAX_WORK = 128  # for one element; a matmul may have fewer threads than such work deserves
@@ -44,10 +33,10 @@ def _reads_each_at_its_point(kernel: Kernel, slot: int) -> bool:
     )
 
 
-def _is_epilogue(step: Launch, matmul: Matmul) -> bool:
+def _is_epilogue(step: ir.Launch, matmul: ir.Matmul) -> bool:
     """Whether `step` can run on each tile of the matmul while others are being computed."""
     a, b, out = matmul.buffers
-    used = list(uses(step))
+    used = list(ir.uses(step))
     readers = [slot for slot, (buffer, writes) in enumerate(used) if buffer is out and not writes]
     return (
         len(readers) == 1
@@ -58,9 +47,11 @@ def _is_epilogue(step: Launch, matmul: Matmul) -> bool:
     )
 
 
-def _fused(matmul: Matmul, launch: Launch | None, use_counts: Counter[Buffer]) -> LibraryCall:
+def _fused(
+    matmul: ir.Matmul, launch: ir.Launch | None, use_counts: Counter[Buffer]
+) -> ir.LibraryCall:
     a, b, out = matmul.buffers
-    used = list(uses(launch)) if launch else []
+    used = list(ir.uses(launch)) if launch else []
     read = [a, b, *(buffer for buffer, writes in used if not writes and buffer is not out)]
     written = [buffer for buffer, writes in used if writes]
     is_wanted = out.entry is not None or use_counts[out] > 2 or not launch
@@ -71,11 +62,11 @@ def _fused(matmul: Matmul, launch: Launch | None, use_counts: Counter[Buffer]) -
         places = [0 if slot == given else buffers.index(x) for slot, (x, _) in enumerate(used)]
         epilogue = Epilogue(launch.kernel, given, places, frozenset(overwritten_slots(launch)))
     kernel = SmallMatmul(matmul, len(buffers), len(buffers) - 1 if stored else None, epilogue)
-    return LibraryCall(kernel, [None] * len(read), buffers, user_source())
+    return ir.LibraryCall(kernel, [None] * len(read), buffers, user_source())
 
 
 def _rewritten(steps: Sequence[Step], use_counts: Counter[Buffer]) -> list[Step]:
-    small = {n: s for n, s in enumerate(steps) if isinstance(s, Matmul) and is_small(s)}
+    small = {n: s for n, s in enumerate(steps) if isinstance(s, ir.Matmul) and is_small(s)}
     # A matmul can wait until the first step that conflicts with it.
     followers: dict[int, int] = {}
     for later, earlier in enumerate(conflicts_among(steps) if small else ()):
@@ -83,13 +74,13 @@ def _rewritten(steps: Sequence[Step], use_counts: Counter[Buffer]) -> list[Step]
             followers.setdefault(number, later)
     rewritten: dict[int, Step] = dict(enumerate(steps))
     for number, step in enumerate(steps):
-        if isinstance(step, Branch):
+        if isinstance(step, ir.Branch):
             rewritten[number] = step._replace(cases=[_rewritten(x, use_counts) for x in step.cases])
-        elif isinstance(step, (Repeat, While)):
+        elif isinstance(step, (ir.Repeat, ir.While)):
             rewritten[number] = step._replace(body=_rewritten(step.body, use_counts))
     for number, matmul in reversed(small.items()):
         follower = rewritten.get(followers.get(number, -1))
-        if isinstance(follower, Launch) and _is_epilogue(follower, matmul):
+        if isinstance(follower, ir.Launch) and _is_epilogue(follower, matmul):
             rewritten[followers[number]] = _fused(matmul, follower, use_counts)
             del rewritten[number]
         else:
@@ -98,4 +89,5 @@ def _rewritten(steps: Sequence[Step], use_counts: Counter[Buffer]) -> list[Step]
 
 
 def with_small_matmuls(steps: Sequence[Step]) -> list[Step]:
-    return _rewritten(steps, Counter(x for step in all_steps(steps) for x in buffers_of(step)))
+    use_counts = Counter(x for step in ir.all_steps(steps) for x in ir.buffers_of(step))
+    return _rewritten(steps, use_counts)

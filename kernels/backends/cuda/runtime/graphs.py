@@ -6,12 +6,7 @@ from typing import Any
 
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cuda import driver
-from functrace.kernels.backends.cuda.codegen.nvrtc import (
-    Function,
-    compile_functions,
-    hand_written_handle,
-    support_functions,
-)
+from functrace.kernels.backends.cuda.codegen import nvrtc
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.codegen.schedule import BLOCK
 from functrace.kernels.backends.cuda.device import CUDA
@@ -21,19 +16,8 @@ from functrace.kernels.backends.cuda.runtime.launch_order import Task, order, ov
 from functrace.kernels.backends.cuda.scope import on_gpu
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.backends.cuda.vendor.loader import VendorKernel
-from functrace.kernels.ir.plan import (
-    Branch,
-    Buffer,
-    Launch,
-    LibraryCall,
-    Matmul,
-    Repeat,
-    Step,
-    While,
-    all_steps,
-    bodies_of,
-    buffers_of,
-)
+from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.plan import Buffer, Step
 
 # An iteration of a WHILE node costs as much as several small kernels, so its body is unrolled.
 _UNROLLED_STEPS = 128
@@ -46,10 +30,10 @@ def _nodes_in(steps: Sequence[Step]) -> int:
     """About how many nodes the graph of these steps has."""
     total = len(steps)
     for step in steps:
-        if isinstance(step, LibraryCall) and isinstance(step.kernel, VendorKernel):
+        if isinstance(step, ir.LibraryCall) and isinstance(step.kernel, VendorKernel):
             total += step.kernel.calls
-        size = sum(map(_nodes_in, bodies_of(step)))
-        total += size * (_unroll_factor(step.count, size) if isinstance(step, Repeat) else 1)
+        size = sum(map(_nodes_in, ir.bodies_of(step)))
+        total += size * (_unroll_factor(step.count, size) if isinstance(step, ir.Repeat) else 1)
     return total
 
 
@@ -58,7 +42,7 @@ def _unroll_factor(count: int, size: int) -> int:
     return count if count <= 2 * factor else factor
 
 
-def unroll_factor(loop: Repeat) -> int:
+def unroll_factor(loop: ir.Repeat) -> int:
     """How many iterations of a loop its graph unrolls, each with a counter of its own."""
     return _unroll_factor(loop.count, _nodes_in(loop.body))
 
@@ -67,7 +51,7 @@ class Compiled:
     """What all the graphs of a plan share."""
 
     def __init__(self) -> None:
-        self.functions: dict[str, Function] = {}  # by kernel text
+        self.functions: dict[str, nvrtc.Function] = {}  # by kernel text
         self.parts: dict[int, Sequence[Part]] = {}  # by the id of a LibraryCall
         self.workspaces: set[int] = set()
         self._orders: dict[int, tuple[Sequence[Step], list[Task]]] = {}
@@ -75,7 +59,7 @@ class Compiled:
     def tasks_of(self, steps: Sequence[Step]) -> list[Task]:
         if id(steps) not in self._orders:
             self._orders[id(steps)] = steps, order(steps)
-            for body in (body for step in steps for body in bodies_of(step)):
+            for body in (body for step in steps for body in ir.bodies_of(step)):
                 self.tasks_of(body)
         return self._orders[id(steps)][1]
 
@@ -83,18 +67,18 @@ class Compiled:
         """Make one function for each kernel text, to serve all the tasks that were asked for."""
         alike: dict[str, list[Task]] = {}
         for task in (task for _, tasks in self._orders.values() for task in tasks):
-            if isinstance(task.steps[0], Launch):
+            if isinstance(task.steps[0], ir.Launch):
                 alike.setdefault(task.steps[0].kernel.text, []).append(task)
-            elif isinstance(task.steps[0], Matmul):
+            elif isinstance(task.steps[0], ir.Matmul):
                 self.workspaces.add(task.workspace)
-            elif isinstance(task.steps[0], LibraryCall):
+            elif isinstance(task.steps[0], ir.LibraryCall):
                 self.parts[id(task.steps[0])] = parts_of(task.steps[0])
         for text, tasks in alike.items():
-            launches = [step for task in tasks for step in task.steps if isinstance(step, Launch)]
+            launches = [x for task in tasks for x in task.steps if isinstance(x, ir.Launch)]
             overwritten = frozenset(slot for step in launches for slot in overwritten_slots(step))
             copies = max(len(task.steps) for task in tasks)
-            self.functions[text] = Function(launches[0].kernel, overwritten, copies)
-        compile_functions(self.functions.values(), self.hand_written)
+            self.functions[text] = nvrtc.Function(launches[0].kernel, overwritten, copies)
+        nvrtc.compile_functions(self.functions.values(), self.hand_written)
 
     @property
     def hand_written(self) -> list[SourceLaunch]:
@@ -102,10 +86,10 @@ class Compiled:
 
 
 def support_call(name: str, threads: int, *words: int) -> Call:
-    return Call(support_functions()[name], (1,), (threads,), len(words) - 1, words)
+    return Call(nvrtc.support_functions()[name], (1,), (threads,), len(words) - 1, words)
 
 
-def kernel_call(function: Function, copies: int, slots: Sequence[int]) -> Call:
+def kernel_call(function: nvrtc.Function, copies: int, slots: Sequence[int]) -> Call:
     return Call(function.handle, (function.blocks, copies), (function.block,), 2, [0, 0, *slots])
 
 
@@ -114,10 +98,7 @@ class Builder:
     of the counters of each loop, by its counter buffer."""
 
     def __init__(
-        self,
-        compiled: Compiled,
-        place: Callable[[Buffer], int],
-        counters: Mapping[Buffer, int],
+        self, compiled: Compiled, place: Callable[[Buffer], int], counters: Mapping[Buffer, int]
     ) -> None:
         self.compiled, self._place, self.counters = compiled, place, counters
         self.current_counters: dict[Buffer, int] = {}
@@ -147,24 +128,24 @@ class Builder:
 
     def task(self, graph: Graph, after: Nodes, task: Task) -> Nodes:
         step = task.steps[0]
-        if isinstance(step, Launch):
+        if isinstance(step, ir.Launch):
             function = self.compiled.functions[step.kernel.text]
             slots = list(map(self.place, task.buffers))
             slots = self.slots(slots + [0] * (function.slot_count - len(slots)))
             return graph.add_call(after, kernel_call(function, len(task.steps), slots))
-        if isinstance(step, Matmul):
+        if isinstance(step, ir.Matmul):
             addresses = list(map(self.place, step.buffers))
             queue = functools.partial(cublas.multiply, step, addresses, task.workspace)
             return graph.add_captured(after, queue)
-        if isinstance(step, LibraryCall):
+        if isinstance(step, ir.LibraryCall):
             for part in self.compiled.parts[id(step)]:
                 after = self.part(graph, after, part, list(map(self.place, step.buffers)))
             return after
-        if isinstance(step, Repeat):
+        if isinstance(step, ir.Repeat):
             return self.repeat(graph, after, step)
-        if isinstance(step, While):
+        if isinstance(step, ir.While):
             return self.while_loop(graph, after, step)
-        assert isinstance(step, Branch)
+        assert isinstance(step, ir.Branch)
         return self.branch(graph, after, step)
 
     def part(self, graph: Graph, after: Nodes, part: Part, places: Sequence[int]) -> Nodes:
@@ -175,22 +156,22 @@ class Builder:
             for x in part.arguments
         ]
         scalars, words = (2, [0, 0, *self.slots(words)]) if part.indirect else (len(words), words)
-        handle = hand_written_handle(part)
+        handle = nvrtc.hand_written_handle(part)
         call = Call(handle, part.grid, part.block, scalars, words, part.shared_bytes)
         return graph.add_call(after, call)
 
-    def iterations(self, graph: Graph, after: Nodes, loop: Repeat, count: int) -> Nodes:
+    def iterations(self, graph: Graph, after: Nodes, loop: ir.Repeat, count: int) -> Nodes:
         for number in range(count):
             counter = self.counters[loop.counter] + number * COUNTER_BYTES
             self.current_counters[loop.counter] = counter
             after = self.steps(graph, after, loop.body)
         return after
 
-    def repeat(self, graph: Graph, after: Nodes, loop: Repeat) -> Nodes:
+    def repeat(self, graph: Graph, after: Nodes, loop: ir.Repeat) -> Nodes:
         factor, counters = unroll_factor(loop), self.counters[loop.counter]
         if not factor:
             return after
-        is_read = any(loop.counter in buffers_of(step) for step in all_steps(loop.body))
+        is_read = any(loop.counter in ir.buffers_of(step) for step in ir.all_steps(loop.body))
         if is_read or factor < loop.count:
             after = graph.add_call(after, support_call("set_counters", factor, counters, 0))
         if factor == loop.count:
@@ -204,7 +185,7 @@ class Builder:
         body.add_call(self.iterations(body, [], loop, factor), advance)
         return self.iterations(graph, after, loop, left_over)
 
-    def while_loop(self, graph: Graph, after: Nodes, loop: While) -> Nodes:
+    def while_loop(self, graph: Graph, after: Nodes, loop: ir.While) -> Nodes:
         condition = graph.condition()
         test = support_call("set_by_flag", 1, condition, self.place(loop.flag))
         after, (body,) = graph.add_conditional(
@@ -213,7 +194,7 @@ class Builder:
         body.add_call(self.steps(body, [], loop.body), test)
         return after
 
-    def branch(self, graph: Graph, after: Nodes, branch: Branch) -> Nodes:
+    def branch(self, graph: Graph, after: Nodes, branch: ir.Branch) -> Nodes:
         condition = graph.condition()
         choice = support_call("set_by_index", 1, condition, self.place(branch.index))
         after = graph.add_call(after, choice)
@@ -229,6 +210,6 @@ class Builder:
             words = [word for copy in some for word in copy]
             blocks = min(ceil_div(max(words[2::3]), 16 * BLOCK), 8 * driver.limits().processors)
             words = [*words, *[0] * (MAX_WORDS - len(words))]
-            call = Call(support_functions()["copy"], (blocks, len(some)), (BLOCK,), 0, words)
+            call = Call(nvrtc.support_functions()["copy"], (blocks, len(some)), (BLOCK,), 0, words)
             after = graph.add_call(after, call)
         return after

@@ -7,16 +7,8 @@ from dataclasses import dataclass, field
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.vendor.cublas import WORKSPACES
 from functrace.kernels.backends.cuda.vendor.loader import VendorKernel
-from functrace.kernels.ir.plan import (
-    Buffer,
-    Launch,
-    LibraryCall,
-    Matmul,
-    Step,
-    all_steps,
-    buffers_of,
-    uses,
-)
+from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.plan import Buffer, Step
 
 
 @dataclass(eq=False)
@@ -29,24 +21,24 @@ class Task:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [buffer for step in self.steps for buffer in buffers_of(step)]
+        return [buffer for step in self.steps for buffer in ir.buffers_of(step)]
 
 
-def overwritten_slots(launch: Launch) -> list[int]:
+def overwritten_slots(launch: ir.Launch) -> list[int]:
     """The loaded slots whose memory the launch also stores to."""
-    used = list(uses(launch))
+    used = list(ir.uses(launch))
     stored = {buffer for buffer, writes in used if writes}
     return [slot for slot, (buffer, writes) in enumerate(used) if buffer in stored and not writes]
 
 
 def _needs_workspace(step: Step) -> bool:
-    is_library = isinstance(step, LibraryCall) and isinstance(step.kernel, VendorKernel)
-    return is_library or isinstance(step, Matmul)
+    is_library = isinstance(step, ir.LibraryCall) and isinstance(step.kernel, VendorKernel)
+    return is_library or isinstance(step, ir.Matmul)
 
 
 def conflicts_among(steps: Sequence[Step], workspaces: Sequence[int] = ()) -> list[set[int]]:
     """For each step, the earlier ones that write what it uses, or use what it writes."""
-    used = [list(uses(step)) for step in steps]
+    used = [list(ir.uses(step)) for step in steps]
     scratch = {b for pairs in used for b, _ in pairs if b.entry is None}
     cuts = sorted({b.offset + end for b in scratch for end in (0, b.size)})
 
@@ -61,8 +53,8 @@ def conflicts_among(steps: Sequence[Step], workspaces: Sequence[int] = ()) -> li
     for number, (step, pairs) in enumerate(zip(steps, used)):
         read = {region for buffer, _ in pairs for region in regions(buffer)}
         written = {region for buffer, writes in pairs if writes for region in regions(buffer)}
-        if workspaces and any(map(_needs_workspace, all_steps([step]))):
-            mine = [workspaces[number]] if isinstance(step, Matmul) else range(WORKSPACES)
+        if workspaces and any(map(_needs_workspace, ir.all_steps([step]))):
+            mine = [workspaces[number]] if isinstance(step, ir.Matmul) else range(WORKSPACES)
             written.update(("workspace", k) for k in mine)
         earlier = {writer[region] for region in read | written if region in writer}
         for region in read - written:
@@ -79,7 +71,7 @@ def order(steps: Sequence[Step]) -> list[Task]:
     workspaces, matmuls = [], 0
     for step in steps:
         workspaces.append(matmuls % WORKSPACES)
-        matmuls += isinstance(step, Matmul)
+        matmuls += isinstance(step, ir.Matmul)
     conflicts = conflicts_among(steps, workspaces)
 
     # Steps at one depth are independent of each other.
@@ -89,7 +81,7 @@ def order(steps: Sequence[Step]) -> list[Task]:
     for number, (step, earlier) in enumerate(zip(steps, conflicts)):
         depth = 1 + max((depths[owners[k]] for k in earlier), default=0)
         task = Task([], workspaces[number])
-        if isinstance(step, Launch):
+        if isinstance(step, ir.Launch):
             task = unfilled.setdefault((depth, step.kernel.text), task)
             if (len(task.steps) + 2) * len(step.buffers) > MAX_WORDS:
                 del unfilled[depth, step.kernel.text]

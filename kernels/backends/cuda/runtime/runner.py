@@ -28,22 +28,8 @@ from functrace.kernels.backends.cuda.runtime.graphs import Builder, Compiled
 from functrace.kernels.backends.cuda.runtime.launch_order import Task
 from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu
 from functrace.kernels.backends.cuda.vendor import cublas
-from functrace.kernels.ir.plan import (
-    ALIGNMENT,
-    Buffer,
-    HostCall,
-    Launch,
-    LibraryCall,
-    Matmul,
-    Plan,
-    Repeat,
-    Step,
-    While,
-    all_steps,
-    bodies_of,
-    buffers_of,
-    uses,
-)
+from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.plan import Buffer, Plan, Step
 from functrace.kernels.runtime.host_calls import run_host_call
 
 _MAX_GRAPHS = 4
@@ -72,7 +58,7 @@ class _Segment:
 
     def __init__(self, steps: Sequence[Step], compiled: Compiled, scratch_size: int) -> None:
         self.steps, self.compiled, self.scratch_size = steps, compiled, scratch_size
-        used = [pair for step in steps for pair in uses(step)]
+        used = [pair for step in steps for pair in ir.uses(step)]
         self.sizes = {b.entry: b.size for b, _ in used if b.entry is not None}
         self.written = {buffer.entry for buffer, writes in used if writes}
         self.rounds = 0
@@ -82,12 +68,13 @@ class _Segment:
     def direct(self) -> set[int | None]:
         """The entries that some step needs the very address of."""
         buffers: list[Buffer] = []
-        for step in all_steps(self.steps):
-            if isinstance(step, Matmul):
+        for step in ir.all_steps(self.steps):
+            if isinstance(step, ir.Matmul):
                 buffers += step.buffers
-            for part in self.compiled.parts[id(step)] if isinstance(step, LibraryCall) else ():
+            for part in self.compiled.parts[id(step)] if isinstance(step, ir.LibraryCall) else ():
                 buffers += [
-                    buffers_of(step)[k] for k in directly_addressed(part, len(buffers_of(step)))
+                    ir.buffers_of(step)[k]
+                    for k in directly_addressed(part, len(ir.buffers_of(step)))
                 ]
         return {buffer.entry for buffer in buffers}
 
@@ -101,7 +88,7 @@ class _Segment:
         self.arena_size = self.scratch_size
 
         def reserve(size: int) -> int:
-            start = ceil_div(self.arena_size, ALIGNMENT) * ALIGNMENT
+            start = ceil_div(self.arena_size, ir.ALIGNMENT) * ir.ALIGNMENT
             self.arena_size = start + size
             return start
 
@@ -109,8 +96,8 @@ class _Segment:
         self.staged = {e: reserve(self.sizes[e]) for e in moving if e in self.direct}
         self.counters = {
             step.counter: reserve(graphs.COUNTER_BYTES * graphs.unroll_factor(step))
-            for step in all_steps(self.steps)
-            if isinstance(step, Repeat)
+            for step in ir.all_steps(self.steps)
+            if isinstance(step, ir.Repeat)
         }
 
     def _make_room(self, scratch: int, fixed: tuple[int, ...]) -> None:
@@ -198,7 +185,7 @@ class _Launch:
                 driver.fail("A kernel launch", status)
 
 
-def _multiply(step: Matmul, addresses: Sequence[int], scratch: int) -> None:
+def _multiply(step: ir.Matmul, addresses: Sequence[int], scratch: int) -> None:
     with LOCK:
         cublas.multiply(step, _places(step.buffers, addresses, scratch), 0, None)
 
@@ -209,14 +196,14 @@ def _in_sequence(runners: Sequence[Runner], addresses: Sequence[int], scratch: i
 
 
 def _on_host(step: Step, bodies: Sequence[Runner], addresses: Sequence[int], scratch: int) -> None:
-    places = _places(buffers_of(step), addresses, scratch)
-    if isinstance(step, HostCall):
+    places = _places(ir.buffers_of(step), addresses, scratch)
+    if isinstance(step, ir.HostCall):
         on_gpu(run_host_call)(step, places, CUDA)
-    elif isinstance(step, Repeat):
+    elif isinstance(step, ir.Repeat):
         for number in range(step.count):
             graphs.support_call("set_counters", 1, places[0], number).run()
             bodies[0](addresses, scratch)
-    elif isinstance(step, While):
+    elif isinstance(step, ir.While):
         while driver.read_integer(places[0], 1):
             bodies[0](addresses, scratch)
     else:
@@ -224,9 +211,9 @@ def _on_host(step: Step, bodies: Sequence[Runner], addresses: Sequence[int], scr
 
 
 def _needs_host(step: Step) -> bool:
-    if bodies_of(step) and not driver.limits().has_conditional_nodes:
+    if ir.bodies_of(step) and not driver.limits().has_conditional_nodes:
         return True
-    return any(isinstance(inner, HostCall) for inner in all_steps([step]))
+    return any(isinstance(inner, ir.HostCall) for inner in ir.all_steps([step]))
 
 
 class CudaCode:
@@ -250,7 +237,7 @@ class CudaCode:
             if not on_host:
                 runners.append(self._link_segment(some))
             for step in some if on_host else ():
-                bodies = list(map(self._link, bodies_of(step)))
+                bodies = list(map(self._link, ir.bodies_of(step)))
                 runners.append(functools.partial(_on_host, step, bodies))
         return runners[0] if len(runners) == 1 else functools.partial(_in_sequence, runners)
 
@@ -258,9 +245,9 @@ class CudaCode:
         (task, *others), step = self._compiled.tasks_of(steps), steps[0]
         in_arena = 0 if self._has_own_scratch else self._scratch_size
         is_alone = not others and not in_arena
-        if is_alone and isinstance(step, Launch) and len(task.buffers) <= MAX_WORDS:
+        if is_alone and isinstance(step, ir.Launch) and len(task.buffers) <= MAX_WORDS:
             return _Launch(task, step.kernel.text, self._compiled).run
-        if is_alone and isinstance(step, Matmul):
+        if is_alone and isinstance(step, ir.Matmul):
             return functools.partial(_multiply, step)
         return _Segment(steps, self._compiled, in_arena).run
 
