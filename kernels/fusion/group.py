@@ -150,7 +150,7 @@ def lower_group(group: Group, target: Target) -> tuple[Kernel, list[Var]]:
         if not lowering.split_divided_loops(x for s in stores for x in s.store.operands):
             break
         # An array with many tiny axes, like a quantum state, is better walked by one flat index.
-        extents = [extent for _, _, extent in lowering.factors((0, (), group.rows))]
+        extents = [extent for _, _, extent in lowering.subloops((0, (), group.rows))]
         if sum(extent <= SHORT_AXIS for extent in extents) > _MAX_TINY_AXES:
             break
     slots, grid = lowering.slot_types(), lowering.grid.variables

@@ -70,18 +70,17 @@ class Lowering:
     def slot_types(self) -> list[Slot]:
         return [Slot(dtypes.storage(v.type.dtype), v.type.size, out) for v, out in self.slots]
 
-    def factors(self, key: LoopKey) -> list[LoopKey]:
-        """The loops that a loop is split into, outermost first."""
+    def subloops(self, key: LoopKey) -> list[LoopKey]:
         level, position, extent = key
         if key not in self.splits:
             return [key]
         outer = (level, position, extent // self.splits[key])
-        return self.factors(outer) + self.factors((level, (*position, extent), self.splits[key]))
+        return self.subloops(outer) + self.subloops((level, (*position, extent), self.splits[key]))
 
     def range(self, level: int, extent: int, max_unrolled: int = SHORT_AXIS) -> Range:
         variables: list[LoopVar] = []
         choices, stride, copies = [], 1, 1
-        for key in reversed(self.factors((level, (), extent))):
+        for key in reversed(self.subloops((level, (), extent))):
             length = key[2]
             if length == 1 or length <= max_unrolled and copies * length <= _MAX_UNROLLED_COPIES:
                 choices.append([(Index(k), stride) for k in range(length)])

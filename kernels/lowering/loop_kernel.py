@@ -42,7 +42,7 @@ class _InstanceLowering(Lowering):
         self.instances, self.grid = instances, self.range(0, instances, 0)
         self.enclosing: list[LoopVar] = []
         self.outer_flags: list[Node] = []  # the conditions of the enclosing while loops
-        self.numbers = itertools.count()
+        self.numbers = itertools.count()  # sequential loop n has the position (-1, n)
 
     def reduction_ranges(self, point: Point, extent: int) -> Iterator[Range]:
         if extent > self.target.max_instance_scalars:
@@ -138,7 +138,6 @@ class _InstanceLowering(Lowering):
             operands, params["fixed"], params.get("carries")
         )
         types = body.output_types[: len(initial)]
-        # The position -1 marks a sequential loop, which cannot be split.
         step = graph.variable(0, (-1, next(self.numbers)), params.get("length", _UNBOUNDED))
         stores: list[Store] = []
         starts = self._own_nodes(types, initial)

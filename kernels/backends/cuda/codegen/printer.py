@@ -155,9 +155,8 @@ class _Printer(Writer):
             self.flush()
             function = "add_atomically" if is_atomic else "store"  # as scheduled
             transfer = f"{function}<{elements.width}>(s{store.slot} + {index}, &{value});"
-            self.line(
-                f"EACH_VECTOR({elements.count}, {elements.width}) {_guarded(conditions, transfer)}"
-            )
+            transfer = _guarded(conditions, transfer)
+            self.line(f"EACH_VECTOR({elements.count}, {elements.width}) {transfer}")
         elif store.combine and is_atomic:
             if self.mapping.private:
                 element, dtype = f"own{store.slot}[{index}]", self.mapping.private[store.slot][1]
