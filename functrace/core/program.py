@@ -43,19 +43,14 @@ class Literal:
 Atom = Var | Literal
 
 
-def _as_bodies(value: Any) -> tuple["Program", ...]:
-    """The programs that one parameter holds."""
-    if isinstance(value, Program):
-        return (value,)
-    return value if isinstance(value, tuple) and value and isinstance(value[0], Program) else ()
-
-
 def map_bodies(change: Callable[["Program"], "Program"], params: Mapping[str, Any]) -> Any:
     """The parameters, with `change` applied to each program among them."""
     changed = dict(params)
     for name, value in params.items():
-        if bodies := tuple(map(change, _as_bodies(value))):
-            changed[name] = bodies[0] if isinstance(value, Program) else bodies
+        if isinstance(value, Program):
+            changed[name] = change(value)
+        elif isinstance(value, tuple) and value and isinstance(value[0], Program):
+            changed[name] = tuple(map(change, value))
     return changed
 
 
@@ -71,7 +66,10 @@ class Equation(NamedTuple):
     def bodies(self) -> Iterator["Program"]:
         """The programs among the parameters."""
         for value in self.params.values():
-            yield from _as_bodies(value)
+            if isinstance(value, Program):
+                yield value
+            elif isinstance(value, tuple) and value and isinstance(value[0], Program):
+                yield from value
 
     def map_bodies(self, change: Callable[["Program"], "Program"]) -> dict[str, Any]:
         return map_bodies(change, self.params)
@@ -189,8 +187,10 @@ class _Printer:
         return ", ".join(f"{self.atom(var)}: {var.type}" for var in variables)
 
     def parameter(self, value: Any, indent: str) -> str:
-        if bodies := ", ".join(self.program(body, indent) for body in _as_bodies(value)):
-            return bodies if isinstance(value, Program) else f"({bodies})"
+        if isinstance(value, Program):
+            return self.program(value, indent)
+        if isinstance(value, tuple) and value and isinstance(value[0], Program):
+            return f"({', '.join(self.program(body, indent) for body in value)})"
         return getattr(value, "__name__", None) or str(value)
 
     def program(self, program: Program, indent: str) -> str:
