@@ -5,6 +5,7 @@ import dataclasses
 import operator
 import pathlib
 import pickle
+import sys
 import typing
 
 import numpy as np
@@ -143,7 +144,8 @@ def test_ravel_pytree():
         unravel(vector[1:])
 
 
-def test_a_structure_that_was_pickled_with_optree_opens():
+def test_a_structure_that_was_pickled_with_optree_opens(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tests.test_trees", sys.modules[__name__])  # as it names us
     path = pathlib.Path(__file__).parents[1] / "data" / "structure_with_optree.pickle"
     assert pickle.loads(path.read_bytes()) == ft.tree.structure(TREES)
 

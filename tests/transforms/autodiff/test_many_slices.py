@@ -1,6 +1,6 @@
 """Cutting an array into many parts costs time in proportion to their number."""
 
-import time
+import cProfile
 
 import numpy as np
 import pytest
@@ -30,10 +30,10 @@ def test_gradient_of_many_slices(name):
 
 
 def test_unstacking_a_stack_simplifies_in_linear_time():
-    def seconds(count):
+    def calls(count):
         program = ft.make_jaxpr(lambda xs: jnp.unstack(jnp.stack(xs)))([jnp.ones(3)] * count)
-        start = time.process_time()
-        assert not simplify(program).equations
-        return time.process_time() - start
+        with cProfile.Profile() as profile:
+            assert not simplify(program).equations
+        return sum(entry.callcount for entry in profile.getstats())
 
-    assert seconds(4000) < 30 * seconds(400)
+    assert calls(1000) < 12 * calls(100)
