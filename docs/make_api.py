@@ -20,7 +20,8 @@ that mirror NumPy's or SciPy's are only listed. `make docs` writes this page.
 
 def public_modules(package=functrace):
     yield package
-    for found in pkgutil.iter_modules(getattr(package, "__path__", [])):
+    folders = [path for path in getattr(package, "__path__", []) if "_jax_compat" not in path]
+    for found in pkgutil.iter_modules(folders):
         if not found.name.startswith("_") and found.name not in INTERNAL * (package is functrace):
             yield from public_modules(importlib.import_module(f"{package.__name__}.{found.name}"))
 

@@ -1,10 +1,8 @@
 """functrace: grad, vmap and jit for NumPy-style Python, on the CPU and on CUDA."""
 
-import importlib
-import importlib.util
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from functrace import numpy  # also gives Array its methods
+from functrace import _exports, core, numpy  # numpy also gives Array its methods
 from functrace._contexts import (
     debug_nans,
     default_matmul_precision,
@@ -56,8 +54,8 @@ from functrace.transforms.jit.api import clear_caches, jit
 if TYPE_CHECKING:
     from functrace._explain import explain
     from functrace._files.formats import load, save
+    from functrace._jax_compat.stand_in import install
 
-_HOMES = {"explain": "_explain", "load": "_files.formats", "save": "_files.formats"}
 __version__ = "0.1.0"
 __version_info__ = tuple(map(int, __version__.split(".")))  # noqa: RUF048
 jacobian = jacrev
@@ -92,6 +90,7 @@ __all__ = [
     "float0",
     "grad",
     "hessian",
+    "install",
     "jacfwd",
     "jacobian",
     "jacrev",
@@ -120,17 +119,15 @@ __all__ = [
     "vmap",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    """Submodules and a few functions load on first use, which keeps `import functrace` quick."""
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(
-        f"module 'functrace' has no attribute {name!r}. "
-        "If JAX has that name, it is a part of JAX that functrace does not provide."
-    )
+# Submodules and a few functions load on first use, which keeps `import functrace` quick.
+_exports.add_jax_names(
+    globals(),
+    explain="functrace._explain",
+    install="functrace._jax_compat.stand_in",
+    load="functrace._files.formats",
+    save="functrace._files.formats",
+)
+_exports.add_jax_names(vars(core))  # from here, as the core knows nothing of the layers above it
 
 
 def __dir__() -> list[str]:

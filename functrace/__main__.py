@@ -9,7 +9,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 
-from functrace import _stand_in
+from functrace._jax_compat import stand_in
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -22,8 +22,7 @@ def main(arguments: Sequence[str]) -> None:
         sys.exit(__doc__)
     if not as_module and not os.path.exists(sys.argv[0]):
         sys.exit(f"functrace: there is no script {sys.argv[0]!r}")
-    _stand_in.install()
-    _stand_in.pass_on()
+    stand_in.install()
     if as_module:
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     else:

@@ -8,6 +8,8 @@
 >>> _ = cube.def_vmap(lambda xs, axes: (cube.bind(*xs), axes[0]))
 """
 
+from functrace import _exports
 from functrace.core.primitive import Linear, Primitive
 
 __all__ = ["Linear", "Primitive"]
+_exports.add_jax_names(globals())

@@ -25,3 +25,4 @@ from functrace.transforms.autodiff.implicit import custom_root as custom_root
 
 _exports.list_public_names(globals())
 _replay.replay_public_functions(globals(), but=dir(_collectives))
+_exports.add_jax_names(globals())

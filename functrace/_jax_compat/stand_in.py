@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from functrace._jax_compat import JAX_VERSION
+from functrace._jax_compat.modules import version
 from functrace.core.settings import config
 
 
@@ -41,15 +43,13 @@ class _JaxAlias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def install() -> None:
+    """Make `import jax` give functrace, here and in the Python processes that this one starts."""
     sys.meta_path.insert(0, _JaxAlias())
-
-
-def pass_on() -> None:
-    """Have new interpreters find the `jax.py` of this folder before any other.
-
-    A worker of multiprocessing takes its parent's `sys.path`. A fork server, while it preloads
-    modules, and a plain subprocess have only the environment.
-    """
-    folder = os.path.dirname(os.path.abspath(__file__))
+    # Libraries choose their code by JAX's version.
+    top = vars(sys.modules["functrace"])
+    top.update(__version__=version.__version__, __version_info__=JAX_VERSION)
+    # A worker of multiprocessing takes its parent's `sys.path`. A fork server, while it preloads
+    # modules, and a plain subprocess have only the environment.
+    folder = os.path.join(os.path.dirname(os.path.abspath(__file__)), "child_path")
     sys.path.insert(0, folder)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.getenv("PYTHONPATH")]))

@@ -2,8 +2,8 @@
 
 import sys
 
-from functrace import _stand_in
+from functrace._jax_compat import stand_in
 
 if __name__ == "jax":
-    _stand_in.install()
-    sys.modules["jax"] = _stand_in.counterpart("jax")
+    stand_in.install()
+    sys.modules["jax"] = stand_in.counterpart("jax")

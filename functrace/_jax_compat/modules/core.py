@@ -1,0 +1,1 @@
+"""JAX's internal names in `jax.core`."""
