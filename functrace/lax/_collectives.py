@@ -1,7 +1,8 @@
 """Operations among the members of a named axis: the slices of a vmap, or a job's processes.
 
 `axis_name` is a name or a tuple of them, the first varying slowest. `axis_index_groups` divides the
-members into groups of one size, each of which acts by itself.
+members into groups of one size, each of which acts by itself. For `psum`, `pmean`, `pmax` and
+`pmin`, an integer that names no axis is a position among the operand's own axes.
 """
 
 import math
@@ -11,13 +12,14 @@ from typing import Any
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
-from functrace.core.axes import Groups, NamedAxis, Pattern, axis_named
+from functrace.core.axes import Groups, NamedAxis, Pattern, axis_named, bindings
 from functrace.core.conversion import as_array, is_python_scalar, scalar
 from functrace.core.errors import ShapeError, located
-from functrace.primitives.collectives import collective, member_index
+from functrace.primitives.collectives import REDUCTIONS, collective, member_index
 from functrace.primitives.elementary import widened
 from functrace.primitives.movement import move_axis, replaced, reshaped
 from functrace.primitives.pointwise import converted
+from functrace.primitives.reductions import reduced
 
 __all__ = [
     "all_gather",
@@ -31,16 +33,27 @@ __all__ = [
     "pshuffle",
     "psum",
     "psum_scatter",
+    "pswapaxes",
 ]
 
 IndexGroups = Sequence[Sequence[int]] | None
 
 
-def _axes(axis_name: Any) -> list[NamedAxis]:
+def _names(axis_name: Any) -> Sequence[Any]:
     names = axis_name if isinstance(axis_name, (tuple, list)) else [axis_name]
     if len(set(names)) < len(names):
         raise ValueError(located(f"axis_name={axis_name!r} repeats a name."))
-    return list(map(axis_named, names))
+    return names
+
+
+def _axes(axis_name: Any) -> list[NamedAxis]:
+    return list(map(axis_named, _names(axis_name)))
+
+
+def _names_and_positions(axis_name: Any) -> tuple[list[Any], list[int]]:
+    given, bound = _names(axis_name), {axis.name for axis in bindings.mapped}
+    positions = [name for name in given if isinstance(name, int) and name not in bound]
+    return [name for name in given if name not in positions], positions
 
 
 def _only_axis(what: str, axis_name: Any) -> NamedAxis:
@@ -75,6 +88,10 @@ def _position(what: str, axis: int, rank: int) -> int:
     return axis % rank
 
 
+def _own_axes(x: Array, positions: Sequence[int]) -> list[int]:
+    return sorted({_position("axis_name", position, x.ndim) for position in positions})
+
+
 def _numeric(what: str, x: Array) -> Array:
     is_sum = what.startswith("psum")
     if x.dtype is dtypes.KEY or x.dtype in dtypes.COMPLEX and not is_sum:
@@ -85,12 +102,14 @@ def _numeric(what: str, x: Array) -> Array:
 def _reduce(op: str, x: Any, axis_name: Any, groups: IndexGroups) -> Any:
     def combine(arrays: list[Array]) -> list[Array]:
         arrays, pattern = [_numeric(f"p{op}", x) for x in arrays], Pattern(op, checked)
+        if positions:
+            arrays = [reduced(x, REDUCTIONS[op], _own_axes(x, positions)) for x in arrays]
         # Slices combine first, which leaves less to send.
-        for axis in sorted(_axes(axis_name), key=lambda axis: axis.world is not None):
+        for axis in sorted(_axes(names), key=lambda axis: axis.world is not None):
             arrays = collective(arrays, axis, pattern)
         return arrays
 
-    checked = _groups(axis_name, groups)
+    (names, positions), checked = _names_and_positions(axis_name), _groups(axis_name, groups)
     return _on_leaves(f"p{op}", x, combine)
 
 
@@ -99,7 +118,8 @@ def psum(x: Any, axis_name: Any, *, axis_index_groups: IndexGroups = None) -> An
 
     Its transpose is itself: in reverse mode, each member's `x` gets the sum of all cotangents.
     """
-    is_mapped = not any(axis.world for axis in _axes(axis_name))
+    names, positions = _names_and_positions(axis_name)
+    is_mapped = not positions and not any(axis.world for axis in _axes(names))
     if is_mapped and all(map(is_python_scalar, trees.leaves(x))):  # as in psum(1, name)
         count = math.prod(_sizes(axis_name, _groups(axis_name, axis_index_groups)))
         return trees.map_leaves(lambda leaf: leaf * count, x)
@@ -108,12 +128,17 @@ def psum(x: Any, axis_name: Any, *, axis_index_groups: IndexGroups = None) -> An
 
 def pmean(x: Any, axis_name: Any, *, axis_index_groups: IndexGroups = None) -> Any:
     """The mean of the pytree `x` over the members."""
-    count = math.prod(_sizes(axis_name, _groups(axis_name, axis_index_groups)))
+    names, positions = _names_and_positions(axis_name)
+    members = math.prod(_sizes(names, _groups(axis_name, axis_index_groups)))
+
+    def count(x: Array) -> int:
+        return members * math.prod(x.shape[axis] for axis in _own_axes(x, positions))
 
     def mean(arrays: list[Array]) -> list[Array]:
         # The sum of half-precision values can overflow although their mean does not.
         wide = list(map(widened, arrays))
-        means = [total / count for total in _reduce("sum", wide, axis_name, axis_index_groups)]
+        totals = _reduce("sum", wide, axis_name, axis_index_groups)
+        means = [total / count(x) for x, total in zip(arrays, totals)]
         pairs = zip(arrays, means)
         return [converted(y, x.dtype) if x.dtype in dtypes.HALF else y for x, y in pairs]
 
@@ -210,15 +235,23 @@ def all_to_all(
 
     If `tiled`, it gets block i of each, concatenated.
     """
-    axis, groups = _only_axis("all_to_all", axis_name), _groups(axis_name, axis_index_groups)
-    (count,) = _sizes(axis_name, groups)
+    groups = _groups(axis_name, axis_index_groups)
+    count = math.prod(sizes := _sizes(axis_name, groups))
 
     def swapped(arrays: list[Array]) -> list[Array]:
         sent = [_members_first("split_axis", y, split_axis, tiled, count) for y in arrays]
-        received = collective(sent, axis, Pattern("swap", groups))
+        arrays = [reshaped(y, replaced(y.shape, 0, *sizes)) for y in sent]
+        for place, named in enumerate(_axes(axis_name)):
+            arrays = collective(arrays, named, Pattern("swap", groups), place)
+        received = (reshaped(y, like.shape) for y, like in zip(arrays, sent))
         return [_members_placed("concat_axis", y, concat_axis, tiled) for y in received]
 
     return _on_leaves("all_to_all", x, swapped)
+
+
+def pswapaxes(x: Any, axis_name: Any, axis: int, *, axis_index_groups: IndexGroups = None) -> Any:
+    """Exchange the axis of the members with the axis `axis` of `x`, which has the same length."""
+    return all_to_all(x, axis_name, axis, axis, axis_index_groups=axis_index_groups)
 
 
 def ppermute(x: Any, axis_name: Any, perm: Sequence[tuple[int, int]]) -> Any:

@@ -25,7 +25,7 @@ from functrace.primitives.pointwise import converted, like, select
 from functrace.primitives.reductions import reduced
 
 _MAX_MESSAGE = 1 << 26  # in bytes, unless one operand is larger
-_REDUCTIONS = {"sum": "add", "max": "max", "min": "min"}
+REDUCTIONS = {"sum": "add", "max": "max", "min": "min"}
 _TRANSPOSES = {"gather": "scatter", "scatter": "gather"}
 
 
@@ -109,8 +109,8 @@ def as_array_operation(
         )
         member, group = map(_numbers, np.unravel_index(np.argsort(table, axis=None), table.shape))
         return gather(x, member, group) if differs else gather(x, group), True
-    if pattern.op in _REDUCTIONS:
-        return reduced(x, _REDUCTIONS[pattern.op], [0]), False
+    if pattern.op in REDUCTIONS:
+        return reduced(x, REDUCTIONS[pattern.op], [0]), False
     if pattern.op == "gather":
         return move_axis(x, 0, place), False
     if pattern.op == "scatter":
@@ -170,7 +170,7 @@ def _as_messages(*operands: Array, axis: NamedAxis, pattern: Pattern, place: int
 
     def packed(x: Array) -> Array:
         # Half precision is summed in float32, as along an array's axis.
-        widens = x.dtype in dtypes.HALF and pattern.op in (*_REDUCTIONS, "scatter")
+        widens = x.dtype in dtypes.HALF and pattern.op in (*REDUCTIONS, "scatter")
         x = converted(x, dtypes.float32 if widens else x.dtype)
         if is_sliced:
             return reshaped(move_axis(x, place, 0), (count, x.size // count))

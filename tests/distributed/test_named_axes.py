@@ -61,6 +61,20 @@ def test_a_branch_that_one_lane_takes_reads_them_all():
     assert ft.grad(lambda x: function(x).sum())(x).tolist() == [3, 4, 7]
 
 
+def test_all_to_all_over_two_axes_numbers_the_members_row_by_row():
+    x = np.arange(2 * 3 * 4 * 6.0, dtype=np.float32).reshape(2, 3, 4, 6)
+    inner = ft.vmap(lambda x: lax.pswapaxes(x, ("i", "j"), 1), axis_name="j")
+    expected = x.reshape(6, 4, 6).swapaxes(0, 2).reshape(x.shape)
+    np.testing.assert_array_equal(ft.vmap(inner, axis_name="i")(x), expected)
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "min"])
+def test_an_integer_is_one_of_the_operands_own_axes(name):
+    x = np.sin(np.arange(24, dtype=np.float32)).reshape(2, 3, 4)
+    ours = ft.vmap(lambda x: getattr(lax, f"p{name}")(x, ("i", -1)), axis_name="i", out_axes=None)
+    np.testing.assert_allclose(ours(x), getattr(x, name)((0, 2)), atol=1e-6)
+
+
 def test_all_to_all_moves_the_axis():
     swap = ft.vmap(lambda x: lax.all_to_all(x, "i", 1, 0), axis_name="i")
     result, pull_back = ft.vjp(swap, X)
