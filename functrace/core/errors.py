@@ -159,7 +159,7 @@ class NotLinearError(TypeError):
 
 
 class CheckError(AssertionError, ValueError):
-    """The condition of a `debug.check` was false."""
+    """The condition of a `debug.check` was false, or `checkify` found an error."""
 
 
 class RecompilationWarning(UserWarning):

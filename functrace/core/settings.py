@@ -93,6 +93,7 @@ SETTINGS = {
     "deterministic": Setting(False, _flag),
     "cudnn": Setting(None, lambda value: None if value is None else _flag(value)),
     "debug_nans": Setting(False, _flag),
+    "check_indices": Setting(False, _flag),
     "warn_recompiles": Setting(True, _flag),
     "warn_key_reuse": Setting(True, _flag),
     "traceback_filtering": Setting("auto", _one_of("auto", "off")),

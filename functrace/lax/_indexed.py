@@ -16,6 +16,7 @@ from functrace.lax._slicing import clamped
 from functrace.numpy._arguments import named
 from functrace.numpy._indexing import fill_scalar, signed_index
 from functrace.primitives import indexed
+from functrace.primitives.index_checks import check_index
 from functrace.primitives.movement import (
     broadcast_to,
     full,
@@ -139,6 +140,7 @@ class _Windows:
             index = positions(replaced([1] * len(shape), place, shape[place]), place)
             if axis in starts:
                 start = reshaped(signed_index(starts[axis], self.x.shape[axis]), column)
+                check_index(start, self.x.shape, axis, self.sizes[axis], wrap=False)
                 last = self.x.shape[axis] - self.sizes[axis]
                 tests.append((start >= 0) & (start <= last))
                 start = clamped(start, last) if clip else start

@@ -19,6 +19,7 @@ from functrace.lax._arguments import (
 )
 from functrace.lax._shapes import expand_dims, squeeze, unstack
 from functrace.numpy._indexing import signed_index
+from functrace.primitives.index_checks import check_index
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.movement import (
     broadcast_to,
@@ -112,7 +113,10 @@ def _block_starts(
         f"{x.type} array.",
     )
     starts: list[int | Array] = []
-    for start, size, length, wrapped in zip(start_indices, sizes, x.shape, wraps):
+    for axis, (start, size, length, wrapped) in enumerate(
+        zip(start_indices, sizes, x.shape, wraps)
+    ):
+        check_index(start, x.shape, axis, size, wrap=wrapped)
         if isinstance(start, (int, np.integer)):
             start = int(start) + (length if wrapped and start < 0 else 0)
             starts.append(min(max(start, 0), length - size))

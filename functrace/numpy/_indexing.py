@@ -16,10 +16,12 @@ from functrace.core.array import Array, ConcreteArray, is_on_host
 from functrace.core.conversion import from_numpy, unmasked
 from functrace.core.errors import ShapeError, TracedValueError, located
 from functrace.core.primitive import state
+from functrace.core.settings import config
 from functrace.core.types import ArrayType, Shape, broadcast_shapes
 from functrace.numpy._arguments import require_choice
 from functrace.numpy._conversion import asarray
 from functrace.primitives import pointwise as ops
+from functrace.primitives.index_checks import check_index
 from functrace.primitives.indexed import gather
 from functrace.primitives.movement import broadcast_to, flip, permuted, positions, reshaped, slice_
 from functrace.primitives.operators import cast
@@ -190,6 +192,14 @@ def in_range(index: Array, length: int, *, wrap: bool, clip: bool) -> Array:
     return ops.minimum(index, like(index, max(length - 1, 0))) if clip else index
 
 
+def check_picks(selection: Selection, wrap: bool) -> None:
+    """Under the setting `check_indices`, check each index array against its axis."""
+    if config.check_indices:
+        for axis, pick in enumerate(selection.picks):
+            if isinstance(pick, Array):
+                check_index(pick, selection.source, axis, wrap=wrap)
+
+
 def signed_index(index: Array, length: int) -> Array:
     """`index` in a signed type that holds both its values and any position along this length."""
     if index.dtype == dtypes.uint64:
@@ -263,6 +273,7 @@ def read(
     wrap: bool = True,
 ) -> Array:
     """The selected elements of `x`, under a parsed mode."""
+    check_picks(selection, wrap)
     picks = selection.picks
     x = _viewed(reshaped(x, selection.source), picks)
     gathered = [axis for axis, pick in enumerate(picks) if isinstance(pick, Array)]

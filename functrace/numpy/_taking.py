@@ -20,6 +20,7 @@ from functrace.numpy._indexing import gather_leading, in_range, index_array, par
 from functrace.numpy._joining import resize, stack
 from functrace.numpy._searching import filled_beyond, ranks, true_positions
 from functrace.numpy._shapes import broadcast_arrays, moveaxis, ravel
+from functrace.primitives.index_checks import check_index
 from functrace.primitives.indexed import gather
 from functrace.primitives.movement import (
     align_batched,
@@ -78,6 +79,7 @@ def take(
     if mode == "wrap":
         index = _cyclic(index, x.shape[axis])
     filling = mode in (None, "fill")
+    check_index(index, x.shape, axis, wrap=filling)
     found = gather_leading(
         move_axis(x, axis, 0), [index], "fill" if filling else "clip", fill_value, wrap=filling
     )
@@ -109,12 +111,13 @@ def take_along_axis(
     x, index, axis = _along_axis(arr, indices, axis)
     if fill_value is None and str(getattr(mode, "name", mode)).lower() == "one_hot":
         fill_value = 0
+    wrap = wrap_negative_indices is None or bool(wrap_negative_indices)
+    check_index(index, x.shape, axis, wrap=wrap)
     shape = np.broadcast_shapes(replaced(x.shape, axis, 1), index.shape)
     # Trailing axes along which the index is constant are moved as whole rows.
     used = max([axis + 1] + [i + 1 for i in range(x.ndim) if index.shape[i] != 1])
     x = broadcast_to(x, replaced(shape, axis, x.shape[axis]))
     indices = replaced([None] * used, axis, reshaped(index, index.shape[:used]))
-    wrap = wrap_negative_indices is None or bool(wrap_negative_indices)
     return gather_leading(x, indices, parse_mode(mode or "fill"), fill_value, wrap)
 
 

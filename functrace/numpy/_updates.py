@@ -22,6 +22,7 @@ from functrace.numpy._elementwise import maximum, minimum
 from functrace.numpy._folds import MAX_UNROLLED
 from functrace.numpy._indexing import (
     Selection,
+    check_picks,
     in_range,
     index_items,
     is_mask,
@@ -111,6 +112,7 @@ def write(
     values = _fitted(values, selection.shape)
     if not values.size or not x.size:
         return x
+    check_picks(selection, wrap)
     source, indices = reshaped(x, selection.source), _addresses(selection, mode, wrap)
     if not indices:
         return _POINTWISE[combine](x, reshaped(values, x.shape))

@@ -52,7 +52,15 @@ def _report(*operands: Array, function: Callable[..., Any]) -> list[Array]:
     return effect(*operands, function=function, takes=tuple(x.type for x in operands))
 
 
-def _report_in_branch(holds: Array, *operands: Array, function: Callable[..., Any]) -> list[Array]:
+def _run_check(holds: Array, *operands: Array, function: Callable[..., Any], kind: str) -> Any:
+    return [] if kind == "dormant" or holds else _report(*operands, function=function)
+
+
+def _report_in_branch(
+    holds: Array, *operands: Array, function: Callable[..., Any], kind: str
+) -> list[Array]:
+    if kind == "dormant":
+        return []
     types = [x.type for x in operands]
     report = trace_closed(lambda *inputs: _report(*inputs, function=function), types)
     branches = report, trace_closed(lambda *inputs: [], types)
@@ -60,11 +68,12 @@ def _report_in_branch(holds: Array, *operands: Array, function: Callable[..., An
 
 
 # Unless the first operand is true, an `effect` on the others, which raises. Compiled code tests the
-# first by itself.
+# first by itself. By the `kind`, checkify decides whether to make it a value, leave it or drop it.
+# A "dormant" one does nothing unless checkify makes it a value.
 check = Primitive(
     "check",
-    infer=lambda holds, *operands, function: [],
-    impl=lambda holds, *operands, function: [] if holds else _report(*operands, function=function),
+    infer=lambda holds, *operands, function, kind: [],
+    impl=_run_check,
     decompose=_report_in_branch,
     multiple_results=True,
     runs_programs=True,

@@ -9,16 +9,16 @@ import numpy as np
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
+from functrace.core.callback_errors import as_runtime_errors
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar, unmasked
 from functrace.core.errors import Source, entry_point, located, user_source
 from functrace.core.primitive import BATCH_RULES
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.callback import callback, check, effect
+from functrace.primitives.index_checks import first_false
 from functrace.primitives.indexed import gather
-from functrace.primitives.movement import batch_all, iota, reshaped
-from functrace.primitives.pointwise import like, select
-from functrace.primitives.reductions import reduced
+from functrace.primitives.movement import batch_all, reshaped
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.batching.interpreter import Axis
 from functrace.transforms.control_flow.masked import sequential_map
@@ -56,6 +56,10 @@ class _TypedCall:
         return name_of(self.function)
 
     def __call__(self, *arrays: Array) -> list[np.ndarray]:
+        with as_runtime_errors():
+            return self._call(arrays)
+
+    def _call(self, arrays: Sequence[Array]) -> list[np.ndarray]:
         args, kwargs = self.in_tree.unflatten(arrays)
         leaves, tree = trees.flatten(self.function(*args, **kwargs))
         if len(leaves) != len(self.gives) or _names_differ(tree, self.out_tree):
@@ -189,7 +193,13 @@ def _effect_call(
 def call_for_effect(function: Callable[..., Any], args: Any, kwargs: Any) -> None:
     """Have `function(*args, **kwargs)` called when the program runs. Leaves that are not arrays or
     numbers, such as strings, are passed as they are."""
-    operands, call = _effect_call(function, args, kwargs)
+
+    def guarded(*args: Any, **kwargs: Any) -> None:
+        with as_runtime_errors():
+            function(*args, **kwargs)
+
+    guarded.__name__ = name_of(function)
+    operands, call = _effect_call(guarded, args, kwargs)
     effect(*operands, function=call, takes=_types(operands))
 
 
@@ -201,22 +211,34 @@ def _batch_effect(
 
 
 def _batch_check(
-    axis: Axis, batched: Flags, holds: Array, *operands: Array, function: _EffectCall
+    axis: Axis, batched: Flags, holds: Array, *operands: Array, **params: Any
 ) -> tuple[list[Array], Flags]:
     """One check for the whole batch, with the operands of the first that fails."""
     if not axis.size:
         return [], ()
-    holds = holds if batched[0] else axis.repeat(holds)
-    numbers = iota(size=axis.size, dtype=dtypes.int32)
-    first = reduced(select(holds, like(numbers, axis.size), numbers), "min", [0])
+    first = first_false(holds if batched[0] else axis.repeat(holds))
     chosen = [gather(x, first) if flag else x for x, flag in zip(operands, batched[1:])]
-    return check(first == axis.size, *chosen, function=function), ()
+    return check(first == axis.size, *chosen, **params), ()
 
 
-def call_unless(holds: Array, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-    """As `call_for_effect`, if the scalar `holds` is false. Under vmap it is called once."""
+def call_unless(
+    holds: Array, function: Callable[..., Any], args: Any, kwargs: Any, kind: str = "assertion"
+) -> None:
+    """As `call_for_effect` with a function that raises, if the scalar `holds` is false. Under vmap
+    it is called once."""
     operands, call = _effect_call(function, args, kwargs)
-    check(holds, *operands, function=call)
+    check(holds, *operands, function=call, kind=kind)
+
+
+def formatted(fmt: str, args: Any, kwargs: Any) -> str:
+    """`fmt.format(*args, **kwargs)`, with arrays shown as NumPy shows them."""
+
+    def printable(leaf: Any) -> Any:
+        is_data = isinstance(leaf, Array) and leaf.dtype is not dtypes.KEY
+        return np.asarray(leaf) if is_data else leaf
+
+    args, kwargs = trees.map_leaves(printable, (args, kwargs))
+    return fmt.format(*args, **kwargs)
 
 
 BATCH_RULES[check] = _batch_check

@@ -1,0 +1,3 @@
+"""`jax._src.checkify`."""
+
+from functrace.experimental.checkify import *  # noqa: F403
