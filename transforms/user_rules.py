@@ -9,6 +9,7 @@ from typing import Any
 from functrace.core.array import Array, ConcreteArray, to_device
 from functrace.core.conversion import as_array
 from functrace.core.devices import device_of
+from functrace.core.dtypes import INEXACT
 from functrace.core.eager import ByType
 from functrace.core.errors import located
 from functrace.core.float0 import is_float0
@@ -18,8 +19,8 @@ from functrace.core.types import ArrayType
 from functrace.primitives.movement import move_axis
 from functrace.primitives.operators import cast
 from functrace.transforms.abstract import leaf_type
-from functrace.transforms.autodiff.custom_rules import user_tangent
 from functrace.transforms.autodiff.jvp import Tangents
+from functrace.transforms.autodiff.symbolic_zeros import user_tangent
 from functrace.transforms.batching.interpreter import Axis
 from functrace.transforms.flags import Flags
 
@@ -83,7 +84,8 @@ def _jvp(primitive: Primitive, rule: Rule, symbolic_zeros: bool) -> Rule:
         result, tangent = rule(tuple(primals), tuple(given), **params)
         types = primitive.result_types(types, params)
         results = _conformed(primitive, "jvp rule", result, types)
-        return results, _conformed(primitive, "jvp rule", tangent, types, zeros=True)
+        found = _conformed(primitive, "jvp rule", tangent, types, zeros=True)
+        return results, [t if x.dtype in INEXACT else None for t, x in zip(found, results)]
 
     return jvp
 
@@ -102,9 +104,15 @@ def _transpose(primitive: Primitive, rule: Rule, symbolic_zeros: bool) -> Rule:
 
 
 def _vmap(primitive: Primitive, rule: Rule) -> Rule:
+    return with_axis(primitive, lambda axis, /, *arguments, **params: rule(*arguments, **params))
+
+
+def with_axis(primitive: Primitive, rule: Rule) -> Rule:
+    """A batching rule from `rule(axis, operands, their axes) -> (result, its axis)`."""
+
     def batch(axis: Axis, batched: Flags, /, *operands: Array, **params: Any) -> Any:
         axes = tuple(0 if flag else None for flag in batched)
-        results, places = map(primitive.listed, rule(operands, axes, **params))
+        results, places = map(primitive.listed, rule(axis, operands, axes, **params))
         pairs = zip(map(as_array, results), places, strict=True)
         moved = [x if place is None else move_axis(x, place, 0) for x, place in pairs]
         flags = [place is not None for place in places]

@@ -44,6 +44,11 @@ class Array:
         return self.type.weak_type
 
     @property
+    def aval(self) -> ArrayType:
+        """Its `ShapedArray`: the shape, the element type and whether that is weak."""
+        return self.type
+
+    @property
     def itemsize(self) -> int:
         return self.type.dtype.itemsize
 

@@ -171,6 +171,25 @@ class Primitive:
         self._has_type_rule = True
         return abstract_eval
 
+    def def_effectful_abstract_eval(self, abstract_eval: UserRule) -> UserRule:
+        """The same, for a rule that returns (result, a set of effects).
+
+        Once it has named an effect, calls of the primitive run in order, even if they are unused.
+        """
+
+        def result_only(*types: ArrayType, **params: Any) -> Any:
+            result, effects = abstract_eval(*types, **params)
+            self.has_effects = self.has_effects or bool(effects)
+            return result
+
+        self.def_abstract_eval(result_only)
+        return abstract_eval
+
+    def abstract_eval(self, /, *types: ArrayType, **params: Any) -> tuple[Any, frozenset[Any]]:
+        """The `core.ShapedArray` of the result, and a set that is empty unless it has effects."""
+        result = self.unlisted(self.result_types(types, params))
+        return result, frozenset([self] if self.has_effects else [])
+
     def def_lowering(self, lowering: UserRule) -> UserRule:
         """Set `lowering(*arrays)`, the value from other operations, which jit compiles inline."""
         self.decompose = USER_RULE_ADAPTERS["lowering"](self, lowering)

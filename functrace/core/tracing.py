@@ -78,6 +78,7 @@ class Input(NamedTuple):
     type: ArrayType
     link: Array | None = None
     differentiated: bool = False
+    mapped: bool = False  # by vmap
 
 
 class Traced(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from functrace.core.dtypes import DType, canonicalize, resolve
+from functrace.core.dtypes import INEXACT, DType, canonicalize, float0, resolve
 from functrace.core.errors import ShapeError, located
 
 Shape = tuple[int, ...]
@@ -41,6 +41,36 @@ class ArrayType:
 
     def with_shape(self, shape: Sequence[int]) -> "ArrayType":
         return ArrayType(tuple(shape), self.dtype, self.weak_type)
+
+    def update(
+        self, shape: Any = None, dtype: Any = None, weak_type: Any = None, **placement: Any
+    ) -> "ArrayType":
+        """This type with some fields replaced."""
+        return ArrayType(
+            self.shape if shape is None else shape,
+            self.dtype if dtype is None else dtype,
+            self.weak_type if weak_type is None else weak_type,
+            **placement,
+        )
+
+    def update_weak_type(self, weak_type: bool) -> "ArrayType":
+        return self.update(weak_type=weak_type)
+
+    def strip_weak_type(self) -> "ArrayType":
+        return self.update(weak_type=False)
+
+    def to_tangent_aval(self) -> "ArrayType":
+        """The type of a derivative: float0, unless this one is floating or complex."""
+        return self if self.dtype in INEXACT else self.update(dtype=float0)
+
+    to_ct_aval = to_cotangent_aval = to_tangent_aval
+
+    def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
+        """Such as "float32[2,3]", or "f32[2,3]" with `short_dtypes`."""
+        name = "float0" if self.dtype == float0 else self.dtype.name
+        for word in ("float", "uint", "int", "complex") if short_dtypes else ():
+            name = name.replace(word, word[0])
+        return f"{name}[{','.join(map(str, self.shape))}]"
 
     @property
     def as_seen(self) -> "ArrayType":

@@ -22,9 +22,10 @@ from functrace.core.types import ArrayType
 from functrace.primitives.movement import full, zeros
 from functrace.primitives.operators import cast, is_wide_scalar, narrowed
 from functrace.transforms.abstract import leaf_type
-from functrace.transforms.autodiff.custom_rules import expand_linear_calls, user_tangent
+from functrace.transforms.autodiff.custom_rules import expand_linear_calls
 from functrace.transforms.autodiff.jvp import evaluate_jvp
 from functrace.transforms.autodiff.partial_eval import partial_eval
+from functrace.transforms.autodiff.symbolic_zeros import user_tangent
 from functrace.transforms.autodiff.transpose import evaluate_transpose
 from functrace.transforms.flags import flagged, presence, present, spread
 from functrace.transforms.staging import argument_array, argument_arrays, leaf_name, name_of, stage

@@ -5,7 +5,9 @@ The rule of a custom_vjp runs `fwd` and emits a `linear_call` whose transpose is
 
 A rule is Python code that runs only when a derivative is taken. By then the tracers that it closes
 over are dead. So each call first rehearses the rule to find them, makes them operands, and lets
-the operands stand in for them when the rule runs for real.
+the operands stand in for them when the rule runs for real. A rule with `symbolic_zeros` can tell
+which tangents are zero, and may report that by a side effect, so it never runs on made-up ones:
+the tracers that its closure can reach are taken instead.
 """
 
 import contextlib
@@ -14,8 +16,6 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
@@ -34,6 +34,13 @@ from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import add
 from functrace.primitives.reductions import sum_over
 from functrace.transforms.autodiff.jvp import Tangents, evaluate_jvp
+from functrace.transforms.autodiff.reachable import reachable_tracers
+from functrace.transforms.autodiff.symbolic_zeros import (
+    CustomVJPPrimal,
+    SymbolicZero,
+    symbolic_tangent,
+    user_tangent,
+)
 from functrace.transforms.autodiff.transpose import evaluate_transpose
 from functrace.transforms.batching.collectives import axis_marks
 from functrace.transforms.batching.interpreter import Axis, batch_program, evaluate_batched
@@ -115,13 +122,6 @@ def _rehearsed(function: "_CustomFunction", call: "_Call", types: Sequence[Array
         _rehearsal.active = False
 
 
-def user_tangent(tangent: Array | None, type: ArrayType) -> Any:
-    """A tangent or cotangent for the user: zeros are materialized, and an integer's is float0."""
-    if type.dtype not in dtypes.INEXACT:
-        return np.zeros(type.shape, dtypes.float0)
-    return or_zeros(tangent, type)
-
-
 def _conform(what: str, values: Any, tree: Tree, types: Sequence[ArrayType]) -> list[Any]:
     """Flatten what a rule returned. None is a zero, and may stand for a whole subtree."""
     try:
@@ -134,7 +134,7 @@ def _conform(what: str, values: Any, tree: Tree, types: Sequence[ArrayType]) -> 
         raise TypeError(located(f"{what} must have the structure {tree}, not {found}.")) from None
     conformed: list[Array | None] = []
     for position, (leaf, type) in enumerate(zip(leaves, types)):
-        if leaf is None or is_float0(leaf):
+        if leaf is None or isinstance(leaf, SymbolicZero) or is_float0(leaf):
             conformed.append(None)
             continue
         found_type = as_array(leaf).type
@@ -172,6 +172,8 @@ def _merge(static: Mapping[int, Any], dynamic: Any) -> list[Any]:
 
 
 class _CustomFunction(Wrapper):
+    _symbolic_zeros = False
+
     def __init__(
         self,
         fun: Callable[..., Any],
@@ -191,7 +193,17 @@ class _CustomFunction(Wrapper):
     ) -> tuple[Sequence[Array], Tangents]:
         raise NotImplementedError
 
+    def _shown(self, tangents: Tangents, types: Sequence[ArrayType]) -> list[Any]:
+        """Tangents or cotangents, in the form that the rule asked for."""
+        return list(
+            map(symbolic_tangent if self._symbolic_zeros else user_tangent, tangents, types)
+        )
+
     def _rehearse(self, call: _Call, primals: Sequence[Array]) -> None:
+        if self._symbolic_zeros:
+            for tracer in reachable_tracers(self, call.static, call.in_tree):
+                _living(tracer)
+            return
         if self in _rehearsal.functions or len(_rehearsal.functions) == _MAX_REHEARSED:
             return
         if _rehearsal.functions and self in (_rehearsal.covered or ()):
@@ -281,10 +293,11 @@ class custom_jvp(_CustomFunction):
     _jvp: Callable[..., Any] | None = None
 
     def defjvp(self, jvp: Callable[..., Any], symbolic_zeros: bool = False) -> Callable[..., Any]:
-        """Set the rule `jvp(*nondiff, primals, tangents) -> (result, its tangent)`."""
-        if symbolic_zeros:
-            raise NotImplementedError(located("symbolic_zeros=True is not supported."))
-        self._jvp = jvp
+        """Set the rule `jvp(*nondiff, primals, tangents) -> (result, its tangent)`.
+
+        With `symbolic_zeros`, a tangent that is known to be zero arrives as a `SymbolicZero`.
+        """
+        self._jvp, self._symbolic_zeros = jvp, symbolic_zeros
         return jvp
 
     def defjvps(self, *jvps: Callable[..., Any] | None) -> None:
@@ -309,7 +322,7 @@ class custom_jvp(_CustomFunction):
         name = f"The jvp rule of `{name_of(self._fun)}`"
         if self._jvp is None:
             raise AttributeError(located(f"{name} is missing.", "Set it with .defjvp(...)."))
-        given = [user_tangent(t, x.type) for t, x in zip(tangents, primals)]
+        given = self._shown(tangents, [x.type for x in primals])
         unflatten = call.in_tree.unflatten
         pair = self._jvp(*call.static.values(), unflatten(primals), unflatten(given))
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
@@ -335,10 +348,12 @@ class custom_vjp(_CustomFunction):
         optimize_remat: bool = False,
     ) -> None:
         """Set `fwd(*args) -> (result, residuals)` and `bwd(*nondiff, residuals, cotangent)`, which
-        returns a tuple of one cotangent for each argument."""
-        if symbolic_zeros:
-            raise NotImplementedError(located("symbolic_zeros=True is not supported."))
-        self._pair = fwd, bwd
+        returns a tuple of one cotangent for each argument.
+
+        With `symbolic_zeros`, each array reaches `fwd` inside a `CustomVJPPrimal`, and a cotangent
+        that is known to be zero reaches `bwd` as a `SymbolicZero`.
+        """
+        self._pair, self._symbolic_zeros = (fwd, bwd), symbolic_zeros
 
     def _apply_rule(
         self, call: _Call, captured: Sequence[Array], primals: Sequence[Array], tangents: Tangents
@@ -347,7 +362,10 @@ class custom_vjp(_CustomFunction):
         if self._pair is None:
             raise AttributeError(located(f"`{name}` has no vjp rule.", "Set it with .defvjp(...)."))
         fwd, bwd = self._pair
-        pair = fwd(*_merge(call.static, call.in_tree.unflatten(primals)))
+        arguments: Sequence[Any] = primals
+        if self._symbolic_zeros:
+            arguments = list(map(CustomVJPPrimal, primals, presence(tangents)))
+        pair = fwd(*_merge(call.static, call.in_tree.unflatten(arguments)))
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
             raise TypeError(
                 located(f"The forward rule of `{name}` must return (result, residuals).")
@@ -365,11 +383,9 @@ class custom_vjp(_CustomFunction):
             residuals = saved_tree.unflatten(
                 [a if flag else s for a, s, flag in zip(arrays, saved, is_array)]
             )
-            given = map(user_tangent, spread(cotangents, inexact), call.out_types)
+            given = self._shown(spread(cotangents, inexact), call.out_types)
             with call.closure.bound_to(known):
-                returned = bwd(
-                    *call.static.values(), residuals, call.out_tree.unflatten(list(given))
-                )
+                returned = bwd(*call.static.values(), residuals, call.out_tree.unflatten(given))
                 returned = tuple(returned) if isinstance(returned, list) else returned
                 what = f"The backward rule of `{name}`: its tuple of cotangents"
                 return flagged(_conform(what, returned, call.in_tree, in_types), nonzero)
@@ -394,9 +410,14 @@ def _living(x: Array) -> Array:
 
 
 def _on_batch(
-    function: Callable[..., Tangents], axis: Axis, arguments: Tangents, batched: Sequence[bool]
+    function: Callable[..., Tangents],
+    axis: Axis,
+    arguments: Tangents,
+    batched: Sequence[bool],
+    wanted: Flags = (),
 ) -> list[Array | None]:
-    """Map a function of arrays and Nones. Every result is batched."""
+    """Map a function of arrays and Nones. Every result is batched, but for those among the first
+    that are not `wanted` so, which must be the same for all batch elements."""
     there = presence(arguments)
     found: list[bool] = []
 
@@ -413,14 +434,19 @@ def _on_batch(
     ]
     program, captures = trace(flat, inputs)
     flags = [False] * len(captures) + flags
-    results = evaluate_batched(program, axis, captures + present(arguments), flags)
-    return spread(axis.broadcast(*results), found)
+    results, have = evaluate_batched(program, axis, captures + present(arguments), flags)
+    wanted += (True,) * (len(results) - len(wanted))
+    results = axis.broadcast(results, have, wanted)
+    return spread([x[0] if h > w else x for x, h, w in zip(results, have, wanted)], found)
 
 
 def _batch_custom_call(
     axis: Axis, batched: Flags, *operands: Array, body: Program, rule: Rule
 ) -> tuple[list[Array], Flags]:
-    everything, count = (True,) * len(body.outputs), len(operands)
+    # The rule may vary a tangent along the axis although the body does not vary its result.
+    inexact = tuple(type.dtype in dtypes.INEXACT for type in body.output_types)
+    mapped_body, flags = batch_program(body, axis, batched, inexact)
+    count = len(operands)
 
     @functools.wraps(rule, updated=())
     def batched_rule(primals: Sequence[Array], tangents: Tangents) -> tuple[Any, Tangents]:
@@ -428,11 +454,10 @@ def _batch_custom_call(
             results, out_tangents = rule(values[:count], values[count:])
             return [*results, *out_tangents]
 
-        values = _on_batch(both, axis, [*primals, *tangents], batched + batched)
-        return values[: len(everything)], values[len(everything) :]
+        values = _on_batch(both, axis, [*primals, *tangents], batched + batched, flags)
+        return values[: len(flags)], values[len(flags) :]
 
-    mapped_body, _ = batch_program(body, axis, batched, everything)
-    return custom_call(*operands, body=mapped_body, rule=batched_rule), everything
+    return custom_call(*operands, body=mapped_body, rule=batched_rule), flags
 
 
 def _batch_linear_call(

@@ -11,6 +11,7 @@ from functrace.core.array import Array
 from functrace.core.axes import mapping_over
 from functrace.core.errors import ShapeError, located
 from functrace.core.float0 import flatten_values
+from functrace.core.tracing import Input
 from functrace.core.trees import Tree
 from functrace.primitives.movement import move_axis
 from functrace.transforms.batching.interpreter import Axis, evaluate_batched
@@ -96,10 +97,10 @@ def vmap(
             with mapping_over(axis.name, axis.size):
                 return fun(*args, **kwargs)
 
-        types = [x.type.with_shape(x.shape[1:]) for x in mapped.values()]
+        inputs = [Input(x.type.with_shape(x.shape[1:]), mapped=True) for x in mapped.values()]
         name_input = lambda number: describe(list(mapped)[number])
         program, captures, out_tree = stage(
-            one_slice, types, f"vmap of `{name_of(fun)}`", name_input
+            one_slice, inputs, f"vmap of `{name_of(fun)}`", name_input
         )
         flags = [False] * len(captures) + [True] * len(mapped)
         outputs, batched = evaluate_batched(program, axis, [*captures, *mapped.values()], flags)

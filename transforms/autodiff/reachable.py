@@ -1,0 +1,45 @@
+"""Finding the tracers that Python code may read, without running it."""
+
+import collections
+import gc
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from functrace.core.array import Array
+from functrace.core.primitive import Primitive, state
+from functrace.core.program import Equation, Program, Var
+from functrace.core.tracing import Trace, Tracer
+from functrace.core.types import ArrayType
+
+# The nearest objects are searched first. A tracer that is missed raises as leaked when it is used.
+_MAX_VISITED = 50_000
+_OPAQUE = (
+    *(str, bytes, int, float, complex, type(None), np.ndarray, np.generic, np.dtype),
+    *(type, types.ModuleType, types.FrameType, types.CodeType),
+    *(Array, ArrayType, Primitive, Program, Equation, Var, Trace),
+)
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, types.FunctionType):  # not its globals, which lead to the whole process
+        return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
+    return gc.get_referents(value)
+
+
+def reachable_tracers(*roots: Any) -> list[Tracer]:
+    """The usable tracers among the closures, attributes and items of `roots`, at any depth."""
+    pending, found = collections.deque(roots), []
+    visited: dict[int, Any] = {}
+    while pending and len(visited) < _MAX_VISITED:
+        value = pending.popleft()
+        kind = type(value)  # `isinstance` would run a proxy's `__class__`
+        if issubclass(kind, Tracer):
+            if value.owner.active or value.variable in state.substitutes:
+                found.append(value)
+        elif not issubclass(kind, _OPAQUE) and id(value) not in visited:
+            visited[id(value)] = value
+            pending.extend(_held_by(value))
+    return found
