@@ -33,7 +33,7 @@ from functrace.core.devices import Device
 from functrace.core.dtypes import float0
 from functrace.core.settings import config
 from functrace.transforms import rules as _rules  # noqa: F401
-from functrace.transforms.abstract import ShapeDtypeStruct, eval_shape, make_jaxpr
+from functrace.transforms.abstract import ShapeDtypeStruct, eval_shape
 from functrace.transforms.abstract import leaf_type as typeof
 from functrace.transforms.autodiff.api import (
     grad,
@@ -54,6 +54,7 @@ from functrace.transforms.jit.api import clear_caches, jit
 if TYPE_CHECKING:
     from functrace._explain import explain
     from functrace._files.formats import load, save
+    from functrace._jax_compat.jaxpr.tracing import make_jaxpr
     from functrace._jax_compat.stand_in import install
 
 __version__ = "0.1.0"
@@ -125,6 +126,7 @@ _exports.add_jax_names(
     explain="functrace._explain",
     install="functrace._jax_compat.stand_in",
     load="functrace._files.formats",
+    make_jaxpr="functrace._jax_compat.jaxpr.tracing",
     save="functrace._files.formats",
 )
 _exports.add_jax_names(vars(core))  # from here, as the core knows nothing of the layers above it

@@ -12,7 +12,6 @@ from functrace.core.errors import entry_point, located
 from functrace.core.float0 import flatten_values
 from functrace.core.types import ArrayType
 from functrace.transforms import staging
-from functrace.transforms.wrappers import transform, transform_of
 
 
 class ShapeDtypeStruct:
@@ -63,7 +62,7 @@ def leaf_type(leaf: Any) -> ArrayType:
     raise TypeError(located(problem, "Close over other arguments with functools.partial."))
 
 
-def _stage_abstractly(
+def stage_abstractly(
     transform: str,
     fun: Any,
     args: Sequence[Any],
@@ -93,22 +92,4 @@ def result_shapes(staged: staging.Staged) -> Any:
 @entry_point
 def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The shapes and types of `fun(*args, **kwargs)`, found without computing anything."""
-    return result_shapes(_stage_abstractly("eval_shape", fun, args, kwargs))
-
-
-@transform
-def make_jaxpr(
-    fun: Callable[..., Any], static_argnums: int | Sequence[int] = (), return_shape: bool = False
-) -> Callable[..., Any]:
-    """A function that returns the program that `fun` traces to, for printing.
-
-    Arrays that `fun` closes over appear as its first inputs.
-    """
-    static = [static_argnums] if isinstance(static_argnums, int) else static_argnums
-
-    @transform_of(fun)
-    def make_program(*args: Any, **kwargs: Any) -> Any:
-        staged = _stage_abstractly("make_jaxpr", fun, args, kwargs, static)
-        return (staged.program, result_shapes(staged)) if return_shape else staged.program
-
-    return make_program
+    return result_shapes(stage_abstractly("eval_shape", fun, args, kwargs))

@@ -107,10 +107,6 @@ class Program:
     def input_types(self) -> list[ArrayType]:
         return [var.type for var in self.inputs]
 
-    # Scripts count the operations of `make_jaxpr(f)(x).jaxpr.eqns`.
-    jaxpr = property(lambda self: self)
-    eqns = property(lambda self: self.equations)
-
     @property
     def output_types(self) -> list[ArrayType]:
         return [atom.type for atom in self.outputs]

@@ -24,7 +24,7 @@ MOVES = {
 @pytest.mark.parametrize("name", MOVES)
 def test_an_index_map_agrees_with_the_implementation(name):
     x = np.arange(1, 25, dtype=np.int32).reshape(4, 1, 6)
-    (equation,) = ft.make_jaxpr(MOVES[name])(x).eqns
+    (equation,) = ft.make_jaxpr(MOVES[name])(x).program.equations
     for place, expected in np.ndenumerate(np.asarray(MOVES[name](jnp.asarray(x)))):
         found = operand_reads(IndexGraph(), equation, tuple(map(Index, place)))
         values = [x[tuple(i.constant for i in point)] for _, point, _ in found]
