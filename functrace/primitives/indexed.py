@@ -124,7 +124,12 @@ def _scatter_type(
     return ArrayType(x.shape, x.dtype, x.weak_type and updates.weak_type)
 
 
-_MAX_FLOAT32_TERMS = 4096  # that one accumulator may add in turn
+MAX_FLOAT32_TERMS = 4096  # that one accumulator may add in turn
+
+
+def _max_terms(dtype: DType) -> int:
+    """For a result in half precision, as many as keep the sum's error below its last rounding."""
+    return {"float16": 1 << 13, "bfloat16": 1 << 16}.get(dtype.name, MAX_FLOAT32_TERMS)
 
 
 def scatter_accumulator(dtype: DType, combine: str, conflicts: int) -> DType:
@@ -134,7 +139,7 @@ def scatter_accumulator(dtype: DType, combine: str, conflicts: int) -> DType:
     """
     if dtype not in dtypes.INEXACT or combine == "set":
         return dtype
-    if conflicts > {"add": _MAX_FLOAT32_TERMS, "mul": 1}.get(combine, math.inf):
+    if conflicts > {"add": _max_terms(dtype), "mul": 1}.get(combine, math.inf):
         return dtypes.complex128 if dtype in dtypes.COMPLEX else dtypes.float64
     return dtypes.widened(dtype)
 

@@ -322,7 +322,7 @@ class _Fuser:
         feeds_scatters = _widens(equation) and all(g.has_write_conflicts for g in reads)
         if not equation.primitive.cost or feeds_scatters:
             return ""
-        if len(reads) > 1 and var not in self.cheap:
+        if len(reads) > 1 and var not in self.cheap and not self._is_at_hand(equation, reads):
             return "several kernels read it, and it is cheaper to load than to compute again"
         # A scatter that runs in order is not parallel, so little work should move into it.
         is_serial = self.target.ordered_scatter and any(g.has_write_conflicts for g in reads)
@@ -339,6 +339,14 @@ class _Fuser:
         traffic = _materialization_cost(var, self.target) * var.type.size + 2 * work
         storing = traffic + self.target.launch_cost
         return "" if recomputing <= storing else "its reader would compute each element many times"
+
+    def _is_at_hand(self, equation: Equation, reads: Reads) -> bool:
+        """Whether it is one operation on values that each of its readers has there anyway."""
+        return (equation.primitive.pointwise and equation.primitive.cost == 1) and all(
+            points.keys() <= self.reads.get(x, {}).get(group, {}).keys()
+            for x in _variables(equation.operands)
+            for group, points in reads.items()
+        )
 
     def _rows_after(self, group: Group, points: dict[Point, Nest]) -> int:
         """The group's rows once a reduction is computed at these points, or 0 if too few."""

@@ -22,6 +22,9 @@ copy = _internal("copy", lambda x: x, pointwise=True, role="passes")
 # A copy for one scatter to update. CSE leaves these, as filling is cheaper than copying.
 own_copy = _internal("copy", lambda x: x, pointwise=True, mergeable=False)
 
+# The same, for a scatter whose updates are known to conflict seldom enough for a float32 sum.
+uncrowded_copy = _internal("copy", lambda x: x, pointwise=True, mergeable=False)
+
 # a * b, which the sum that reads it may add without rounding it first.
 contractible_mul = _internal(
     "contractible_mul",

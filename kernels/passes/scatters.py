@@ -6,17 +6,24 @@ from collections.abc import Sequence
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import HALF
-from functrace.core.rewriting import literal_value
+from functrace.core.rewriting import literal_value, produced_by
 from functrace.kernels.backend import Target
-from functrace.kernels.ir.primitives import own_copy
+from functrace.kernels.ir.primitives import copy, own_copy, uncrowded_copy
 from functrace.primitives import pointwise as ops
-from functrace.primitives.indexed import gather, last_writers, scatter, scatter_accumulator
+from functrace.primitives.indexed import (
+    MAX_FLOAT32_TERMS,
+    gather,
+    last_writers,
+    scatter,
+    scatter_accumulator,
+)
 from functrace.primitives.matching import range_along, unbroadcast
-from functrace.primitives.movement import full, iota, reshaped
-from functrace.primitives.pointwise import converted
-from functrace.primitives.reductions import COMBINERS, identity
+from functrace.primitives.movement import full, iota, reshaped, slice_axis
+from functrace.primitives.pointwise import converted, like, select
+from functrace.primitives.reductions import COMBINERS, cumulative, identity
 
 _SPARSE = 8  # a destination this many times as large as its updates is not worth copying
+_CROWD = MAX_FLOAT32_TERMS // 2
 
 
 def _max_conflicts(indices: Sequence[Array]) -> int:
@@ -44,9 +51,47 @@ def _combined_beforehand(x: Array, updates: Array, indices: Sequence[Array], com
     return scatter(x, converted(new, x.dtype), *indices, combine="set", unique=True)
 
 
+def _spreading_pays(target: Target, x: Array, updates: Array, indices: Sequence[Array]) -> bool:
+    """Whether float32 atomics save more than counting the updates costs: a dozen launches, and an
+    atomic for each slice. If most slices are crowded, privatization does better."""
+    count, rows = indices[0].size, math.prod(x.shape[: len(indices)])
+    is_large = updates.size >= 8 * max(target.launch_cost, count)
+    return not target.ordered_scatter and is_large and count // _CROWD < rows < 2**31 - count
+
+
+def _added_with_crowds_spread(x: Array, updates: Array, indices: Sequence[Array]) -> Array:
+    """Add in float32, with the updates of each crowded slice dealt out among spare slices.
+
+    A slice gets a spare for every `_CROWD` updates, so no total has too many terms.
+    """
+    leading, window, int32 = x.shape[: len(indices)], x.shape[len(indices) :], dtypes.int32
+    shape, rows = indices[0].shape, math.prod(leading)
+    running = {"axis": 0, "reverse": False}
+    add = {"combine": "add", "unique": False}
+    counts = scatter(full(leading, 0, int32), full(shape, 1, int32), *indices, **add)
+    shares = ops.div(reshaped(counts, (rows,)), full((), _CROWD, int32))
+    numbers, starts = iota(size=rows, dtype=int32), cumulative(shares, op="add", **running) - shares
+    look_up = lambda table: gather(reshaped(table, leading), *indices)  # out of range reads 0
+    first = look_up(select(shares > 0, starts + rows, numbers) + 1) - 1
+    # By a multiplicative hash, as a crowd's updates may come at regular intervals.
+    order = reshaped(iota(size=math.prod(shape), dtype=dtypes.uint32), shape)
+    hashed = converted(order * like(order, 2654435769) >> 8, int32)
+    places = first + ops.rem(hashed, ops.maximum(look_up(shares), like(first, 1)))
+    spares = math.prod(shape) // _CROWD
+    blank = uncrowded_copy(full((rows + spares, *window), -0.0, x.dtype))
+    totals = scatter(blank, updates, places, **add)
+    marked = select(shares > 0, starts, like(starts, -1))
+    marks = scatter(full((spares,), 0, int32), numbers, marked, combine="max", unique=False)
+    owners = cumulative(marks, op="max", **running)
+    totals = scatter(totals, copy(slice_axis(totals, 0, rows, rows + spares)), owners, **add)
+    return x + reshaped(slice_axis(totals, 0, 0, rows), x.shape)
+
+
 def lower_scatter(
     target: Target, x: Array, updates: Array, *indices: Array, combine: str, unique: bool
 ) -> Array | None:
+    if produced_by(x, uncrowded_copy):
+        return None
     conflict_free = unique or indices[0].size == 1
     is_blank = x.size > 1 and literal_value(unbroadcast(x)) is not None
     if combine == "set":
@@ -63,6 +108,9 @@ def lower_scatter(
         return scatter(x, combined, *indices, combine="set", unique=True)
     if x.dtype not in HALF and x.size > _SPARSE * updates.size and indices[0].size < 2**31:
         return _combined_beforehand(x, updates, indices, combine)
+    is_float32_sum = (x.dtype, combine) == (dtypes.float32, "add")
+    if is_float32_sum and _spreading_pays(target, x, updates, indices):
+        return _added_with_crowds_spread(x, updates, indices)
     base = own_copy(converted(x, wide))
     totals = scatter(base, converted(updates, wide), *indices, combine=combine, unique=False)
     return converted(totals, x.dtype)

@@ -33,6 +33,7 @@ INLINE uint64 resolved(uint64 word) { return (uint32)word & 1 ? __ldg((uint64*)(
   extern "C" __global__ void __launch_bounds__(threads) name( \
       const char* __restrict__ inputs, char* __restrict__ outputs, \
       const __grid_constant__ Slots<count> slots)
+#define LAUNCH_BOUNDS(threads, blocks) threads, blocks
 #define SLOT(origin, k) (origin + resolved(slots.at[k]))
 
 template <class T, int N>
@@ -146,6 +147,18 @@ template <int COUNT, int STEP, int BLOCK, class T, class Op> INLINE T combine(T 
     }
   }
   return x;
+}
+
+// The same for N values and whole warps of adjacent threads, which then meet at two barriers only.
+template <int COUNT, int BLOCK, int N, class T, class Op> INLINE void combine_each(T* x, Op op) {
+  static_assert(COUNT > 32 && N <= 32);
+  EACH_ELEMENT(N) x[l] = combine<32, 1, BLOCK>(x[l], op);
+  T* parts = (T*)shared_words<BLOCK>();
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) EACH_ELEMENT(N) parts[l * (BLOCK / 32) + threadIdx.x / 32] = x[l];
+  __syncthreads();
+  parts += threadIdx.x / COUNT * (COUNT / 32) + threadIdx.x % (COUNT / 32);
+  EACH_ELEMENT(N) x[l] = combine<COUNT / 32, 1, BLOCK>(parts[l * (BLOCK / 32)], op);
 }
 
 // *place = op(*place, x) atomically, by compare-and-swap on the word that holds the element.

@@ -6,7 +6,7 @@ their results, so that every thread reaches every barrier.
 
 import contextlib
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ from functrace.kernels.backends.cuda.codegen.schedule import (
 )
 from functrace.kernels.backends.cuda.codegen.writer import Elements, Scope, Value, Writer
 from functrace.kernels.ir.loop import Kernel, Loop, Slot, Statement, Store, stores_in, work_of
-from functrace.kernels.ir.scalar import INDEX, Load, LoopVar, Node, Op, reachable, stride
+from functrace.kernels.ir.scalar import INDEX, Load, LoopVar, Node, Op, Reduce, reachable, stride
 from functrace.primitives.reductions import identity
 
 _MAX_INLINED_INDEX = 60
@@ -209,6 +209,25 @@ class _Printer(Writer):
         function = f"combine<{count}, {step}, {m.block}>"
         return f"{function}({value}, {combiner(op, node.dtype)})" if count > 1 else value
 
+    def reduce_over_group(self, totals: dict[Reduce, Value]) -> None:
+        """All-reduce a loop's accumulators. Those of one kind share their barriers."""
+        m, kinds = self.mapping, defaultdict(list)
+        for node, total in totals.items():
+            if m.interleaved or m.group_size <= WARP or total.varies or len(totals) > WARP:
+                everyone = self.all_reduce(node.combine, total.text, node, groups=False)
+                self.each_element(f"{total.text} = {everyone};")
+            else:
+                kinds[node.combine, node.dtype].append(total.text)
+        self.flush()
+        for (op, dtype), names in kinds.items():
+            array, function = (
+                self.fresh("w"),
+                f"combine_each<{m.group_size}, {m.block}, {len(names)}>",
+            )
+            self.line(f"{c_type(dtype)} {array}[] = {{{', '.join(names)}}};")
+            self.line(f"{function}({array}, {combiner(op, dtype)});")
+            self.line(" ".join(f"{name} = {array}[{k}];" for k, name in enumerate(names)))
+
     def write_total(self, total: Accumulator) -> None:
         store = total.store
         assert store.combine
@@ -282,9 +301,8 @@ class _Printer(Writer):
             ]
             for state, value in zip(states, following):
                 self.line(f"{state.text} = {value.text};")
-        for node, total in totals.items() if is_distributed else ():
-            everyone = self.all_reduce(node.combine, total.text, node, groups=False)
-            self.each_element(f"{total.text} = {everyone};")
+        if is_distributed:
+            self.reduce_over_group(totals)
         self.flush()
         self.values.update(totals.items())
         self.values.update(zip((carry.result for carry in loop.carries), states))
@@ -416,6 +434,9 @@ def emit(
     printer, count = _Printer(kernel, mapping, overwritten), len(kernel.slots)
     printer.grid()
     lines = [f"KERNEL({name}, {mapping.block}, {count * copies}) {{"]
+    if mapping.min_blocks > 1:
+        bounds = f"LAUNCH_BOUNDS({mapping.block}, {mapping.min_blocks})"
+        lines = [f"KERNEL({name}, {bounds}, {count * copies}) {{"]
     for number, slot in enumerate(kernel.slots):
         place = f"blockIdx.y * {count} + {number}" if copies > 1 else str(number)
         aligned = printer.scalar_loads[number] > 1

@@ -22,6 +22,7 @@ BLOCK = 256
 MAX_GROUP = 1024
 _VECTOR_BYTES = 16
 _MAX_ELEMENTS = 32  # of one value, in a thread's registers
+_INDEX_REGISTERS = 8  # for addresses and counters
 _MAX_UNROLLED_WORK = 4096
 _MAX_UNDISTRIBUTED = 4  # no loop this short is worth distributing
 _MAX_SERIAL_SUM = 4096  # a float32 sum in one thread loses accuracy as it grows
@@ -61,6 +62,7 @@ class Mapping:
     interleaved: bool = False  # consecutive threads belong to consecutive groups
     block: int = BLOCK
     blocks: int = 1
+    min_blocks: int = 1  # that one multiprocessor must hold at once, which caps the registers
     distributions: dict[LoopVar, Distribution] = field(default_factory=dict)  # by loop variable
     persistent: bool = False  # the blocks cover the grid by a grid-stride loop
     in_order: bool = False  # conflicting stores come from one thread, so none need be atomic
@@ -84,6 +86,7 @@ class Access(NamedTuple):
     size: int
     loops: tuple[LoopVar, ...]
     store: Store | None
+    slot: int
 
     @property
     def traffic(self) -> int:
@@ -120,9 +123,9 @@ def _accesses(
             yield from _accesses(kernel, s.body, (*loops, s.variable))
         elif isinstance(s, Store):
             slot = kernel.slots[s.slot]
-            yield Access(s.index, slot.dtype.itemsize, slot.size, loops, s)
+            yield Access(s.index, slot.dtype.itemsize, slot.size, loops, s, s.slot)
         elif isinstance(s, Load):
-            yield Access(s.index, s.dtype.itemsize, kernel.slots[s.slot].size, loops, None)
+            yield Access(s.index, s.dtype.itemsize, kernel.slots[s.slot].size, loops, None, s.slot)
 
 
 def _loops(statements: Sequence[Statement]) -> list[Loop]:
@@ -242,7 +245,29 @@ class _Scheduler:
                 alone = self.distribute(mapping, loop.variable, 1)
                 if alone.width > 1:
                     mapping.distributions.setdefault(loop.variable, alone)
+        if self.kernel.chunks:
+            self.keep_to_one_wave(mapping)
         return mapping
+
+    def keep_to_one_wave(self, mapping: Mapping) -> None:
+        """Chunks are few and long, so a few registers too many, which leave some for a second
+        wave, double the time. Cap the registers where what must stay in them fits."""
+
+        splits = mapping.distributions
+
+        def elements(a: Access) -> int:
+            own = [splits.get(variable) for variable in a.loops]
+            if a.store and a.store.partial:
+                return math.prod(s.trips * s.width if s else v.extent for s, v in zip(own, a.loops))
+            return 0 if a.store else math.prod(s.elements * s.resident if s else 0 for s in own)
+
+        distinct = {(a.slot, a.index): a for a in self.accesses}.values()
+        held = sum(elements(a) * max(a.itemsize // 4, 1) for a in distinct)
+        intermediates = 2 * max((split.elements for split in splits.values()), default=1)
+        needed = (held + intermediates) * mapping.width + _INDEX_REGISTERS
+        blocks = ceil_div(mapping.blocks, self.limits.processors)
+        if needed * mapping.block * blocks <= self.limits.registers:
+            mapping.min_blocks = blocks
 
     def has_vector_atomics(self, variable: LoopVar, width: int) -> bool:
         """Whether one atomic instruction can do each store for a whole vector. Small outputs do
