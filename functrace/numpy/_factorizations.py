@@ -26,6 +26,7 @@ from functrace.primitives.movement import flip, require_shapes, slice_axis, swap
 from functrace.primitives.operators import cast, promote, where
 from functrace.primitives.pointwise import conj, converted, stop_gradient
 from functrace.primitives.reductions import argsort, reduced, sum_over
+from functrace.primitives.small_matrices import packed_qr
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 from functrace.transforms.autodiff.implicit import custom_linear_solve
 
@@ -84,8 +85,14 @@ def cholesky(a: Any, *, upper: bool = False, symmetrize_input: bool = True) -> A
 
 
 def qr(a: Any, mode: str = "reduced") -> Any:
-    """An orthonormal Q and an upper triangular R with a = Q R; R alone for mode "r"."""
-    require_choice(mode, "mode", "reduced", "complete", "full", "r")
+    """An orthonormal Q and an upper triangular R with a = Q R; R alone for mode "r".
+
+    Mode "raw" gives LAPACK's packed reflections, transposed, and their taus, as `ormqr` takes.
+    """
+    require_choice(mode, "mode", "reduced", "complete", "full", "r", "raw")
+    if mode == "raw":
+        packed, taus = packed_qr(as_matrices("qr", a, square=False))
+        return QRResult(swap_last(packed), taus)
     q, r = linalg.qr(as_matrices("qr", a, square=False), full=mode == "complete")
     return r if mode == "r" else QRResult(q, r)
 

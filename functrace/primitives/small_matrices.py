@@ -37,6 +37,8 @@ from functrace.primitives.movement import (
     concatenated,
     iota,
     move_axis,
+    pad_axis,
+    reshaped,
     slice_axis,
     swap_last,
     with_unit_axes,
@@ -183,6 +185,24 @@ def reflector(x: Array, j: Step) -> tuple[Array, Array]:
 def reflect(x: Array, vector: Array, tau: Array) -> Array:
     """(1 - tau v v^H) x."""
     return x - vector * (tau * _down_columns(conj(vector) * x, "add"))
+
+
+def packed_qr(a: Array) -> tuple[Array, Array]:
+    """R, with the vectors of the reflections that made it below its diagonal; and their taus."""
+    axis, (*stack, height, width) = a.ndim - 2, a.shape
+    steps = min(height, width)
+
+    def clear_column(j: Step, both: Array) -> Array:
+        x, taus = slice_axis(both, axis, 0, height), slice_axis(both, axis, height, height + 1)
+        vector, tau = reflector(_column(x, j), j)
+        row, column = grid(x.shape)
+        x = where(column < j, x, reflect(x, vector, conj(tau)))
+        x = where((column == j) & (row > j), vector, x)
+        return concatenated([x, where(grid(taus.shape)[1] == j, tau, taus)], axis)
+
+    both = _repeat(clear_column, steps, pad_axis(a, axis, 0, 1))  # the taus fill a last row
+    taus = slice_axis(slice_axis(both, axis, height, height + 1), axis + 1, 0, steps)
+    return slice_axis(both, axis, 0, height), reshaped(taus, (*stack, steps))
 
 
 def qr(a: Array, *, full: bool) -> Sequence[Array] | None:
