@@ -63,6 +63,9 @@ _MAX_REHEARSED = 8
 
 class _Rehearsal(threading.local):
     active = False
+    # A rehearsal drops the rules of the functions that it calls. Each program that it does that to
+    # captures this tracer, so that jit does not keep it for later calls.
+    mark: Array
     functions: list["_CustomFunction"]  # those whose rules this rehearsal has reached
     # Those that the body being traced has called. It has captured what their rules close over, and
     # rehearsing them again at each level would make deep nests slow.
@@ -111,13 +114,14 @@ def _noting_inner_calls(function: "_CustomFunction") -> Iterator[None]:
 
 
 def _rehearsed(function: "_CustomFunction", call: "_Call", types: Sequence[ArrayType]) -> Traced:
-    def rehearse(*primals: Array) -> list[Array]:
+    def rehearse(mark: Array, *primals: Array) -> list[Array]:
+        _rehearsal.mark = mark
         function._rehearse(call, primals)
         return []
 
     _rehearsal.active, _rehearsal.functions = True, []
     try:
-        return trace(rehearse, types)
+        return trace(rehearse, [ArrayType((), dtypes.bool_), *types])
     finally:
         _rehearsal.active = False
 
@@ -239,6 +243,7 @@ class _CustomFunction(Wrapper):
 
         name = f"the custom function `{name_of(self._fun)}`"
         if _rehearsal.active:
+            state.trace.atom(_rehearsal.mark)
             results, out_tree = flatten_result(flat(*primals), name)
             self._rehearse(_Call(static, in_tree, out_tree, [x.type for x in results]), primals)
             return out_tree.unflatten(results)
