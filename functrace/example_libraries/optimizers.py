@@ -22,7 +22,7 @@ __all__ = [
     "JoinPoint", "Optimizer", "OptimizerState", "adagrad", "adam", "adamax", "clip_grads",
     "constant", "exponential_decay", "inverse_time_decay", "l2_norm", "make_schedule", "momentum",
     "nesterov", "optimizer", "pack_optimizer_state", "piecewise_constant", "polynomial_decay",
-    "rmsprop", "rmsprop_momentum", "sgd", "unpack_optimizer_state",
+    "rmsprop", "rmsprop_momentum", "sgd", "sm3", "unpack_optimizer_state",
 ]  # fmt: skip
 
 Schedule = Callable[[Any], Any]
@@ -177,6 +177,28 @@ def adamax(step_size: Any, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8
         return _unbiased(mean, b1, count) / (largest + eps), mean, largest
 
     return _descent(step_size, 2, direction)
+
+
+@optimizer
+def sm3(step_size: Any, momentum: float = 0.9) -> Any:
+    """`adagrad` that keeps only the greatest summed square of each slice (Anil et al., 2019)."""
+    rate = make_schedule(step_size)
+
+    def init(x: Array) -> tuple[Any, ...]:
+        bounds = [jnp.zeros(length, x.dtype) for length in x.shape or (1,)]
+        return x, *accumulators([x, bounds])
+
+    def update(count: Any, gradient: Array, state: Sequence[Any]) -> tuple[Any, ...]:
+        (x, mean, bounds), g = widened(state), jnp.atleast_1d(widened(gradient))
+        others = [tuple(j for j in range(g.ndim) if j != axis) for axis in range(g.ndim)]
+        squares = functools.reduce(jnp.minimum, map(jnp.expand_dims, bounds, others)) + g * g
+        scaled = jnp.where(squares > 0, g / jnp.sqrt(jnp.where(squares > 0, squares, 1)), 0)
+        mean, size = momentum * mean + (1 - momentum) * scaled.reshape(x.shape), rate(count)
+        bounds = [squares.max(axes).astype(old.dtype) for axes, old in zip(others, state[2])]
+        moved = narrowed(x - size * mean, state[0], gradient, size)
+        return moved, dithered(mean, state[1], count), bounds
+
+    return init, update, lambda state: state[0]
 
 
 def constant(step_size: Any) -> Schedule:

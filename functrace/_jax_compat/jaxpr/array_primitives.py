@@ -15,7 +15,8 @@ from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.errors import located
 from functrace.core.primitive import Primitive
-from functrace.primitives import elementary, pointwise, special
+from functrace.core.types import Shape
+from functrace.primitives import elementary, indexed, pointwise, special
 from functrace.primitives.movement import broadcast_to
 from functrace.primitives.operators import cast, promote
 from functrace.transforms.batching.api import vmap
@@ -49,12 +50,12 @@ def _require_default(name: str, **params: Any) -> None:
 for _name in """
     abs acos acosh add asin asinh atan atan2 atanh bessel_i0e bessel_i1e broadcast_in_dim cbrt ceil
     clamp clz complex conv_general_dilated cos cosh cumlogsumexp cummax cummin cumprod cumsum
-    digamma div dot_general eq erf erf_inv erfc exp exp2 expm1 fft floor gather ge gt igamma igammac
+    digamma div dot_general eq erf erf_inv erfc exp exp2 expm1 fft floor ge gt igamma igammac
     imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter pad
     polygamma population_count pow real reduce_and reduce_max reduce_min reduce_or reduce_precision
     reduce_prod reduce_sum reduce_xor rem reshape rev round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh slice sqrt square squeeze sub tan tanh
-    tile transpose zeta axis_index ppermute all_to_all bitcast_convert_type
+    tile transpose zeta axis_index ppermute all_to_all
 """.split():  # noqa: SIM905
     define(_name, getattr(lax, _name))
 for _name in "and", "or", "xor", "not":
@@ -109,6 +110,38 @@ define(
 )
 
 
+def _bitcast(x: Any, *, new_dtype: Any) -> Array:
+    if dtypes.KEY in (as_array(x).dtype, new_dtype):
+        return pointwise.bitcast(as_array(x), dtype=new_dtype)
+    return lax.bitcast_convert_type(x, new_dtype)
+
+
+def row_numbers(indices: Shape, operand: Shape) -> tuple[tuple[int, ...], ...]:
+    """The dimension numbers of the core's gather and scatter, which index leading axes."""
+    *batch, count = indices
+    within = range(len(batch), len(batch) + len(operand) - count)
+    return tuple(within), tuple(range(count)), tuple(range(count)), (), ()
+
+
+def _gather(x: Any, indices: Any, **params: Any) -> Array:
+    """The core's gather fills with zeros as it is, and `lax.gather` would add a select."""
+    x, indices, fill = as_array(x), as_array(indices), params.get("fill_value")
+    count = indices.shape[-1]
+    if (
+        params.get("mode") is lax.GatherScatterMode.FILL_OR_DROP
+        and (type(fill), fill) == (int, 0)
+        and params["dimension_numbers"] == row_numbers(indices.shape, x.shape)
+        and tuple(params["slice_sizes"][count:]) == x.shape[count:]
+        and count
+    ):
+        return indexed.gather(x, *lax.unstack(indices, -1))
+    return lax.gather(x, indices, **params)
+
+
+define("bitcast_convert_type", _bitcast)
+define("gather", _gather)
+
+
 def _scatter(name: str) -> Callable[..., Array]:
     def bind(
         *operands: Any, update_jaxpr: Any = None, update_consts: Any = (), **params: Any
@@ -148,6 +181,7 @@ def _collective(function: Callable[..., Array]) -> Callable[..., Array]:
 
 for _name in "psum", "pmax", "pmin":
     define(_name, _collective(getattr(lax, _name)))
+define("reduce_scatter", lambda x, *, axis_size, **params: lax.psum_scatter(x, **params))
 define(
     "all_gather",
     lambda x, *, all_gather_dimension, axis_size, **params: lax.all_gather(

@@ -15,13 +15,13 @@ from functrace.core.conversion import as_array
 from functrace.core.errors import located
 from functrace.core.primitive import JVP_RULES, Primitive
 from functrace.core.program import Program, Var
-from functrace.core.tracing import Traced, Tracer, trace
+from functrace.core.tracing import Traced, trace
 from functrace.primitives import control
 from functrace.primitives.calls import checkpoint_call, compiled_call, custom_call
 from functrace.primitives.operators import cast
-from functrace.primitives.pointwise import convert
 from functrace.transforms.autodiff.custom_rules import custom_jvp, user_tangent
 from functrace.transforms.flags import present
+from functrace.transforms.staging import name_of
 
 
 def _inputs(jaxpr: Jaxpr | ClosedJaxpr, operands: Sequence[Any]) -> list[Array]:
@@ -62,20 +62,9 @@ def _sharing_inputs(parts: Sequence[Traced]) -> tuple[list[Program], list[Array]
 
 def _cond(index: Any, *operands: Any, branches: Sequence[ClosedJaxpr]) -> list[Array]:
     programs, captures = _sharing_inputs(list(map(as_program, branches)))
-    index = cast(index, dtypes.int32)
-    if len(branches) > 2 or not _is_flag(index):
-        index = lax.clamp(0, index, len(branches) - 1)
+    index = lax.clamp(0, cast(index, dtypes.int32), len(branches) - 1)
     arrays = _inputs(branches[0], operands)
     return control.cond(index, *captures, *arrays, branches=tuple(programs))
-
-
-def _is_flag(index: Array) -> bool:
-    """Whether the trace has just made it from a boolean, so that it needs no clamping."""
-    made = index.owner.equations[-1:] if isinstance(index, Tracer) else []
-    return any(
-        index.variable in e.results and e.primitive is convert and e.operands[0].type.dtype == bool
-        for e in made
-    )
 
 
 def _while(
@@ -231,8 +220,45 @@ def _reduce_window(*operands: Any, jaxpr: Jaxpr, consts: Sequence[Any], **window
     return lax.reduce_window(*_halves(operands), _by_jaxpr(jaxpr, consts), **window)
 
 
-def _linear_solve(*operands: Any, jaxprs: Any, const_lengths: Any = None) -> list[Array]:
-    return jaxprs.call.around(jaxprs.solve, operands)
+class SolveParts(NamedTuple):
+    """The four functions of a linear solve, or how many constants each takes."""
+
+    matvec: Any
+    vecmat: Any
+    solve: Any
+    transpose_solve: Any
+
+
+class SolveJaxprs(SolveParts):
+    call: CoreCall
+
+
+def _linear_solve(*operands: Any, jaxprs: SolveJaxprs, const_lengths: SolveParts) -> list[Array]:
+    if not isinstance(jaxprs, SolveJaxprs):
+        problem = "custom_linear_solve can be bound only with the jaxprs that an equation gave."
+        raise NotImplementedError(located(problem, "Call lax.custom_linear_solve instead."))
+    constants = operands[const_lengths.matvec + const_lengths.vecmat :][: const_lengths.solve]
+    return jaxprs.call.around(jaxprs.solve, [*constants, *operands[sum(const_lengths) :]])
+
+
+class Callback(NamedTuple):
+    """The core primitive that calls some Python function, with its parameters."""
+
+    primitive: Primitive
+    params: Mapping[str, Any]
+
+    def __call__(self, *operands: Any) -> list[Array]:
+        arrays = [as_input(*pair) for pair in zip(operands, self.params["takes"], strict=True)]
+        return self.primitive.apply(arrays, self.params)
+
+    def __repr__(self) -> str:
+        return name_of(self.params["function"])
+
+
+def _callback(name: str, *, has_effects: bool) -> JaxPrimitive:
+    primitive = JaxPrimitive(name, lambda *operands, callback, **_: callback(*operands), True)
+    primitive.has_effects = has_effects
+    return primitive
 
 
 jit_p = JaxPrimitive("jit", _jit, True)
@@ -243,6 +269,9 @@ scan_p = JaxPrimitive("scan", _scan, True)
 reduce_p = JaxPrimitive("reduce", _reduce, True)
 reduce_window_p = JaxPrimitive("reduce_window", _reduce_window, True)
 linear_solve_p = JaxPrimitive("custom_linear_solve", _linear_solve, True)
+pure_callback_p = _callback("pure_callback", has_effects=False)
+io_callback_p = _callback("io_callback", has_effects=True)
+debug_callback_p = _callback("debug_callback", has_effects=True)
 call_p, closed_call_p = CallPrimitive("call"), CallPrimitive("closed_call")
 custom_jvp_call_p = _CustomCall("custom_jvp_call", "jvp_jaxpr_fun")
 custom_vjp_call_p = _CustomCall("custom_vjp_call", "fwd_jaxpr_thunk", "bwd")

@@ -261,6 +261,12 @@ def subjaxprs(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
         yield from jaxprs_in_params(eqn.params)
 
 
+def _is_set(value: Any) -> bool:
+    """Whether a parameter is worth printing."""
+    items = value if isinstance(value, tuple) and value else [value]
+    return any(item is not None and item is not False for item in items)
+
+
 class _Printer:
     def __init__(self) -> None:
         self.names: dict[Var, str] = {}
@@ -291,7 +297,7 @@ class _Printer:
 
     def equation(self, eqn: JaxprEqn, indent: str) -> str:
         operands, results = list(map(self.atom, eqn.invars)), self.typed(eqn.outvars)
-        shown = {name: x for name, x in sorted(eqn.params.items()) if x is not None}
+        shown = {name: x for name, x in sorted(eqn.params.items()) if _is_set(x)}
         params = " ".join(f"{name}={self.parameter(x, indent)}" for name, x in shown.items())
         call = " ".join([f"{eqn.primitive}[{params}]" if params else str(eqn.primitive), *operands])
         return f"{results} = {call}" if results else call

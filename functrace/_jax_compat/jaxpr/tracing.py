@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from functrace._jax_compat.jaxpr import primitive  # noqa: F401  (for `get_bind_params`)
 from functrace._jax_compat.jaxpr.ir import ClosedJaxpr
 from functrace._jax_compat.jaxpr.view import view
 from functrace.core import trees
