@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from functrace import _exports, core, numpy  # numpy also gives Array its methods
+from functrace import _exports, core, numpy, sharding  # the last two give Array its methods
 from functrace._contexts import (
     debug_nans,
     default_matmul_precision,
@@ -32,6 +32,16 @@ from functrace.core.axes import process_count, process_index
 from functrace.core.devices import Device
 from functrace.core.dtypes import float0
 from functrace.core.settings import config
+from functrace.sharding import NamedSharding, PartitionSpec, reshard, set_mesh
+from functrace.sharding._arrays import (
+    Shard,
+    make_array_from_callback,
+    make_array_from_process_local_data,
+    make_array_from_single_device_arrays,
+)
+from functrace.sharding._meshes import make_mesh
+from functrace.sharding._pmap import device_put_replicated, device_put_sharded, pmap
+from functrace.sharding._shard_map import shard_map
 from functrace.transforms import rules as _rules  # noqa: F401
 from functrace.transforms.abstract import ShapeDtypeStruct, eval_shape
 from functrace.transforms.abstract import leaf_type as typeof
@@ -59,13 +69,17 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __version_info__ = tuple(map(int, __version__.split(".")))  # noqa: RUF048
+P = PartitionSpec
 jacobian = jacrev
 remat = checkpoint
 
 __all__ = [
     "Array",
     "Device",
+    "NamedSharding",
+    "P",
     "ShapeDtypeStruct",
+    "Shard",
     "block_until_ready",
     "checkpoint",
     "clear_caches",
@@ -81,6 +95,8 @@ __all__ = [
     "device_count",
     "device_get",
     "device_put",
+    "device_put_replicated",
+    "device_put_sharded",
     "devices",
     "disable_jit",
     "effects_barrier",
@@ -103,17 +119,26 @@ __all__ = [
     "local_device_count",
     "local_devices",
     "log_compiles",
+    "make_array_from_callback",
+    "make_array_from_process_local_data",
+    "make_array_from_single_device_arrays",
     "make_jaxpr",
+    "make_mesh",
     "named_call",
     "named_scope",
     "numpy",
     "numpy_dtype_promotion",
     "numpy_rank_promotion",
+    "pmap",
     "process_count",
     "process_index",
     "pure_callback",
     "remat",
+    "reshard",
     "save",
+    "set_mesh",
+    "shard_map",
+    "sharding",
     "typeof",
     "value_and_grad",
     "vjp",

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.constraints import taking_out_sharding
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
 from functrace.core.types import ceil_div
@@ -75,7 +76,7 @@ def _segment_reduction(name: str, op: str, meaning: str, empty: str) -> Callable
     An empty segment gives {empty}. Labels out of range are dropped, unless `mode` is "clip".
     `num_segments` must be static under jit. `bucket_size` combines that many rows at a time.
     """
-    return apply
+    return taking_out_sharding(apply)
 
 
 segment_sum = _segment_reduction("segment_sum", "add", "sum", "0")

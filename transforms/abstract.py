@@ -7,9 +7,11 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.constraints import as_sharding
 from functrace.core.conversion import dtype_and_weakness, is_array_like
 from functrace.core.errors import entry_point, located
 from functrace.core.float0 import flatten_values
+from functrace.core.layouts import Format
 from functrace.core.types import ArrayType
 from functrace.transforms import staging
 
@@ -22,7 +24,8 @@ class ShapeDtypeStruct:
     def __init__(
         self, shape: Sequence[int], dtype: Any, *, sharding: Any = None, weak_type: bool = False
     ) -> None:
-        self.shape, self.weak_type, self.sharding = tuple(shape), weak_type, sharding
+        self.shape, self.weak_type = tuple(shape), weak_type
+        self.sharding = as_sharding(sharding, "ShapeDtypeStruct", TypeError)
         self.dtype = dtypes.resolve(dtype)
 
     @property
@@ -32,6 +35,14 @@ class ShapeDtypeStruct:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def format(self) -> Format:
+        return Format(None, self.sharding)
+
+    def update(self, **changes: Any) -> "ShapeDtypeStruct":
+        """A copy with another `shape`, `dtype`, `sharding` or `weak_type`."""
+        return ShapeDtypeStruct(**{name: getattr(self, name) for name in self.__slots__} | changes)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -46,7 +57,8 @@ class ShapeDtypeStruct:
 
     def __repr__(self) -> str:
         weak = ", weak_type=True" if self.weak_type else ""
-        return f"ShapeDtypeStruct(shape={self.shape}, dtype={self.dtype.name}{weak})"
+        placed = f", sharding={self.sharding}" if self.sharding else ""
+        return f"ShapeDtypeStruct(shape={self.shape}, dtype={self.dtype.name}{placed}{weak})"
 
 
 def leaf_type(leaf: Any) -> ArrayType:

@@ -34,3 +34,19 @@ def absent_decorator(jax_name: str, *advice: str) -> Callable[..., Any]:
     """For a name that libraries call while they are imported. What it returns raises when used."""
     result = absent(jax_name, *advice)
     return lambda *args, **kwargs: result
+
+
+def absent_base(jax_name: str, *advice: str) -> Any:
+    """For a class whose subclasses libraries instantiate while they are imported.
+
+    An instance raises when it is asked for anything that the subclass does not define.
+    """
+    missing = absent(jax_name, *advice)
+
+    def look_up(self: Any, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise missing.refuse()
+
+    members = {"__init__": lambda *args, **kwargs: None, "__getattr__": look_up}
+    return type(missing.__name__, (), members)

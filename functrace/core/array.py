@@ -18,10 +18,11 @@ from functrace.core.types import ArrayType, Shape
 class Array:
     """An immutable array: either data on a device, or a stand-in for it during a transform."""
 
-    __slots__ = ("__weakref__", "type")
+    __slots__ = ("__weakref__", "assigned_sharding", "type")
     __array_priority__ = 100  # NumPy's operators defer to ours
     __hash__: ClassVar[None] = None  # type: ignore[assignment]
     type: ArrayType
+    assigned_sharding: Any  # set only on the arrays that were given one
 
     @property
     def shape(self) -> Shape:

@@ -44,11 +44,17 @@ class World(Protocol):
 
 
 class NamedAxis(NamedTuple):
-    """Its members are the processes of `world`, or else the slices of a vmap."""
+    """Its members are the processes of `world`, the devices of a mesh, or the slices of a vmap."""
 
     name: Hashable
     size: int
     world: World | None = None
+    of_devices: bool = False
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether its collectives are array operations at once, with no vmap to wait for."""
+        return self.size == 1 and (self.of_devices or self.world is not None)
 
     def __repr__(self) -> str:
         return repr(self.name)
@@ -77,10 +83,10 @@ def process_count() -> int:
 
 
 @contextlib.contextmanager
-def mapping_over(name: Hashable, size: int) -> Iterator[None]:
-    """Bind `name`, unless it is None, while a function is traced for vmap."""
+def mapping_over(name: Hashable, size: int, of_devices: bool = False) -> Iterator[None]:
+    """Bind `name`, unless it is None, while a function is traced for vmap or shard_map."""
     outer = bindings.mapped
-    bindings.mapped = outer if name is None else (*outer, NamedAxis(name, size))
+    bindings.mapped = outer if name is None else (*outer, NamedAxis(name, size, None, of_devices))
     try:
         yield
     finally:

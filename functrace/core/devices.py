@@ -6,7 +6,7 @@ import functools
 import importlib
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from functrace.core.types import ArrayType, ceil_div
 Handle = Any  # names row-major memory to compiled code: an address, or any other hashable object
 Block = tuple[Handle, Any]  # with the object that owns the memory
 
+MEMORY_KINDS = "device", "pinned_host", "unpinned_host"  # on the CPU, all are the same memory
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -29,6 +31,42 @@ class Reserve(Protocol):
     def idle_bytes(self) -> int: ...
 
     def release(self) -> None: ...
+
+
+class Memory(NamedTuple):
+    """One of the `MEMORY_KINDS` of a device."""
+
+    device: "Device"
+    kind: str
+
+    def addressable_by_devices(self) -> list["Device"]:
+        return [self.device]
+
+
+class Client(NamedTuple):
+    """The devices of one platform."""
+
+    platform: str
+    device: "Device"
+
+    def devices(self) -> list["Device"]:
+        return [self.device]
+
+    def device_count(self) -> int:
+        return len(self.devices())
+
+    def process_index(self) -> int:
+        return process_index()
+
+    local_devices, local_device_count = devices, device_count
+
+    @property
+    def platform_version(self) -> str:
+        return self.device.name
+
+    @property
+    def runtime_type(self) -> str:
+        return "functrace"
 
 
 class Device(abc.ABC):
@@ -54,6 +92,17 @@ class Device(abc.ABC):
     @property
     def process_index(self) -> int:
         return process_index()
+
+    @property
+    def client(self) -> Client:
+        return Client(self.platform, self)
+
+    def addressable_memories(self) -> list[Memory]:
+        """Where its arrays can be kept."""
+        return [Memory(self, kind) for kind in MEMORY_KINDS[: None if self.is_host else 1]]
+
+    def default_memory(self) -> Memory:
+        return self.addressable_memories()[0]
 
     @property
     def device_kind(self) -> str:

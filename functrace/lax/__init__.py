@@ -2,8 +2,9 @@
 
 # ruff: noqa: F401, F403
 from functrace import _exports
+from functrace.core import constraints as _constraints
 from functrace.core import replay as _replay
-from functrace.lax import _collectives, linalg
+from functrace.lax import _collectives, _sharding, linalg
 from functrace.lax._collectives import *
 from functrace.lax._control_flow import *
 from functrace.lax._convolution import *
@@ -15,6 +16,7 @@ from functrace.lax._ordering import *
 from functrace.lax._products import *
 from functrace.lax._reductions import *
 from functrace.lax._shapes import *
+from functrace.lax._sharding import *
 from functrace.lax._slicing import *
 from functrace.lax._sorting import *
 from functrace.lax._sparse_products import *
@@ -24,5 +26,10 @@ from functrace.transforms.autodiff.implicit import custom_linear_solve as custom
 from functrace.transforms.autodiff.implicit import custom_root as custom_root
 
 _exports.list_public_names(globals())
-_replay.replay_public_functions(globals(), but=dir(_collectives))
+_constraints.add_out_sharding(
+    globals(),
+    "broadcast broadcast_in_dim broadcasted_iota conv_general_dilated dot dot_general ragged_dot "
+    "reduce reduce_sum reshape",
+)
+_replay.replay_public_functions(globals(), but=[*dir(_collectives), *_sharding.__all__])
 _exports.add_jax_names(globals())

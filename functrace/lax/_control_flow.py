@@ -105,11 +105,13 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
+    _split_transpose: bool = False,
 ) -> tuple[Any, Any]:
     """Run `carry, y = f(carry, x)` for each slice `x` along the first axis of `xs`.
 
     Returns the last carry and the `y`s, stacked in the order of `xs` even when `reverse` is set.
     All three may be pytrees. `unroll` has no effect: a step of a native loop costs only its work.
+    Nor has `_split_transpose`, a hint to JAX's compiler.
     """
     require_functions("scan", f)
     _check_unroll(unroll)

@@ -8,6 +8,7 @@ import functrace.numpy as jnp
 from functrace import random
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.constraints import constrain_tree
 from functrace.core.conversion import ArrayLike
 from functrace.core.dtypes import DType
 from functrace.core.errors import located
@@ -55,12 +56,17 @@ _TRUNCATED_COMPLEX_DEVIATION = 0.95311164  # 1% below the exact value, to give J
 class Initializer(Protocol):
     """The type of an initializer."""
 
-    def __call__(self, key: Array, shape: Sequence[int], dtype: Any = None) -> Array: ...
+    def __call__(
+        self, key: Array, shape: Sequence[int], dtype: Any = None, out_sharding: Any = None
+    ) -> Array: ...
 
 
 def _initializer(draw: Callable[[Array, Shape, DType], Array], default: Any) -> Initializer:
-    def init(key: Array, shape: Sequence[int], dtype: Any = default) -> Array:
-        return draw(key, as_shape(shape), dtypes.resolve(float if dtype is None else dtype))
+    def init(
+        key: Array, shape: Sequence[int], dtype: Any = default, out_sharding: Any = None
+    ) -> Array:
+        weights = draw(key, as_shape(shape), dtypes.resolve(float if dtype is None else dtype))
+        return constrain_tree(weights, out_sharding, "out_sharding")
 
     return init
 

@@ -113,11 +113,19 @@ def _aligned(term: _Term, labels: str) -> Array:
     return reshaped(ordered, [lengths.get(label, 1) for label in labels])
 
 
-def _product(a: _Term, b: _Term, needed: str, precision: Any) -> _Term:
+def _product(a: _Term, b: _Term, needed: str, precision: Any, custom: Any) -> _Term:
     """Multiply two terms and sum over the labels not `needed`, whose order is the one preferred."""
     a, b = _summed_down_to(a, needed + b.labels), _summed_down_to(b, needed + a.labels)
     summed = a.without(needed)
     order = "".join(label for label in dict.fromkeys(needed) if label in a.labels + b.labels)
+    if custom:
+        batch = "".join(label for label in order if label in a.labels and label in b.labels)
+        # JAX's order of operands, since a quantized product treats its two differently.
+        if batch + a.without(b.labels) + b.without(a.labels) != order:
+            a, b = b, a
+        numbers = [(tuple(a.axes(labels)), tuple(b.axes(labels))) for labels in (summed, batch)]
+        product = custom(a.array, b.array, tuple(numbers), precision)
+        return _Term(product, batch + a.without(b.labels) + b.without(a.labels))
     if not summed:
         return _Term(multiply(_aligned(a, order), _aligned(b, order)), order)
     if order and order[-1] not in b.labels:  # the other way round may save a transpose
@@ -141,17 +149,21 @@ def einsum(
     optimize: Any = "auto",
     precision: Any = None,
     preferred_element_type: Any = None,
+    _dot_general: Any = None,
 ) -> Array:
     """Sum products of the operands over the subscripts that the result lacks.
 
     `einsum("bij,bjk->bik", a, b)` is a batch of matrix products. `optimize` names one of
     opt_einsum's searches for the cheapest order, or is a path from `einsum_path`.
+    `_dot_general` is a replacement for `lax.dot_general`, which then multiplies each pair.
     """
     refuse_out(out, "einsum")
     subscripts, operands_given = _subscripts_and_operands(subscripts, operands)
     arrays = promote(*operands_given)
     dtype = None if preferred_element_type is None else dtypes.resolve(preferred_element_type)
-    if dtype is not None:  # every step accumulates in a type that is at least as wide
+    kind = arrays[0].dtype if dtype is None else dtype
+    custom = _dot_general and functools.partial(_dot_general, preferred_element_type=kind)
+    if dtype is not None and not custom:  # every step accumulates in a type at least as wide
         arrays = promote(*arrays, to=lambda own: dtypes.promote((own, False), (dtype, False))[0])
     plan = _plan(subscripts, tuple(x.shape for x in arrays), _strategy(optimize))
     terms = [_with_distinct_labels(_Term(*pair), plan.lengths) for pair in zip(arrays, plan.inputs)]
@@ -160,7 +172,7 @@ def einsum(
         while factors:
             factor = factors.pop(0)
             needed = "".join(term.labels for term in (*factors, *terms)) + plan.output
-            product = _product(product, factor, needed, precision)
+            product = _product(product, factor, needed, precision, custom)
         terms.append(product)
     if len(terms) != 1:
         raise ValueError(located(f"The einsum path {optimize} leaves {len(terms)} operands."))

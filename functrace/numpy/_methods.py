@@ -6,6 +6,7 @@ from typing import Any
 import functrace.numpy
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.constraints import constrain_tree, taking_out_sharding
 from functrace.core.errors import located
 from functrace.core.primitive import state
 from functrace.core.replay import replayed
@@ -49,9 +50,10 @@ def _astype(self: Array, dtype: Any, copy: bool = False, device: Any = None) -> 
     return _conversion.astype(self, dtype, copy=copy, device=device)
 
 
-def _reshape(self: Array, *shape: Any, order: str = "C") -> Array:
+def _reshape(self: Array, *shape: Any, order: str = "C", out_sharding: Any = None) -> Array:
     """The same elements in a new shape, given as a tuple or as separate lengths."""
-    return _shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
+    x = _shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
+    return x if out_sharding is None else constrain_tree(x, out_sharding, "out_sharding")
 
 
 def _transpose(self: Array, *axes: Any) -> Array:
@@ -88,7 +90,7 @@ _ATTRIBUTES = {
     **{name: _forward(name) for name in _FORWARDED},
     "astype": _astype,
     "byteswap": _byteswap,
-    "flatten": _flatten,
+    "flatten": taking_out_sharding(_flatten),
     "reshape": _reshape,
     "transpose": _transpose,
     "view": _conversion.view,

@@ -11,6 +11,7 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.constraints import constrain_tree
 from functrace.core.conversion import dtype_and_weakness
 from functrace.core.errors import ShapeError, TracedValueError, located
 from functrace.core.primitive import state
@@ -254,9 +255,11 @@ def _method(name: str, function: Callable[..., Array], doc: str) -> Callable[...
         unique_indices: bool = False,
         mode: Any = None,
         wrap_negative_indices: bool = True,
+        out_sharding: Any = None,
     ) -> Array:
         values = asarray(values) if isinstance(values, (list, tuple)) else values
-        return function(self.array, self.index, values, mode, unique_indices, wrap_negative_indices)
+        x = function(self.array, self.index, values, mode, unique_indices, wrap_negative_indices)
+        return x if out_sharding is None else constrain_tree(x, out_sharding, "out_sharding")
 
     return named(method, name, doc)
 
@@ -284,11 +287,13 @@ class IndexedArray:
         mode: Any = None,
         fill_value: Any = None,
         wrap_negative_indices: bool = True,
+        out_sharding: Any = None,
     ) -> Array:
         """`x[index]`. The default `fill_value` is NaN, True, or the integer farthest from zero."""
         x, wrap = self.array, wrap_negative_indices
         selection = resolve(x.shape, index_items(self.index), mode, wrap)
-        return read(x, selection, parse_mode(mode), fill_value, wrap)
+        x = read(x, selection, parse_mode(mode), fill_value, wrap)
+        return x if out_sharding is None else constrain_tree(x, out_sharding, "out_sharding")
 
     set = _method("set", _combining("set"), "`x[index] = values`.")
     add = _method("add", _combining("add"), "`x[index] += values`.")

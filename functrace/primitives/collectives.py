@@ -48,7 +48,7 @@ def collective(
     """`place` is the position of the array axis that runs over the members, where there is one."""
     if not operands:
         return []
-    if axis.world and axis.size == 1:
+    if axis.is_alone:
         alone = (as_array_operation(x, False, axis, pattern, place) for x in operands)
         return [reshaped(x, x.shape[1:]) if differs else x for x, differs in alone]
     primitive = over_processes if axis.world else over_slices
@@ -207,5 +207,7 @@ slice_index = Primitive("axis_index", lambda *, axis: ArrayType((), dtypes.int32
 
 
 def member_index(axis: NamedAxis) -> Array:
+    if axis.is_alone:
+        return _numbers(0)
     # A process's number is data, not a literal, so that all processes compile the same code.
     return reshaped(_numbers([axis.world.rank]), ()) if axis.world else slice_index(axis=axis)

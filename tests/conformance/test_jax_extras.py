@@ -190,4 +190,4 @@ def test_idioms_of_older_scripts():
     assert ft.lax.cond(False, x, jnp.abs, 2 * x, jnp.negative).tolist() == [-6, 2]
     assert ft.lax.broadcast_like(1.0, x).tolist() == [1, 1]
     assert [e.primitive.name for e in ft.make_jaxpr(jnp.sin)(x).jaxpr.eqns] == ["sin"]
-    assert ft.typeof(x).sharding is None and ft.config.x64_enabled is False
+    assert ft.typeof(x).sharding.mesh.empty and ft.config.x64_enabled is False

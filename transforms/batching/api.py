@@ -61,13 +61,14 @@ def vmap(
     out_axes: Any = 0,
     axis_name: Hashable = None,
     axis_size: int | None = None,
+    spmd_axis_name: Hashable = None,
 ) -> Callable[..., Any]:
     """A function that applies `fun` to every slice along an axis, in one pass.
 
     `in_axes` gives the mapped axis of each positional argument, or None for one that is shared; it
     may be a prefix of their pytree. Keyword arguments are mapped along axis 0. `out_axes` says
     where the mapped axis goes in each result. Collectives such as `lax.psum` find the axis by
-    its `axis_name`.
+    its `axis_name`. `spmd_axis_name` is the mesh axis that would split it among several devices.
     """
     for what, axes in {"in_axes": in_axes, "out_axes": out_axes}.items():
         if not all(
