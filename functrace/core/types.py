@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from functrace.core.dimensions import Dimension, is_surely_below
 from functrace.core.dtypes import INEXACT, DType, canonicalize, float0, resolve
 from functrace.core.errors import ShapeError, located
 
@@ -29,8 +30,9 @@ class ArrayType:
             return known
         dtype = dtype if isinstance(dtype, np.dtype) else resolve(dtype)
         self = super().__new__(cls)
-        self.shape, self.dtype, self.weak_type = tuple(map(int, shape)), dtype, bool(weak_type)
-        if any(length < 0 for length in self.shape):
+        self.shape = tuple([n if type(n) is Dimension else int(n) for n in shape])  # type: ignore[misc]
+        self.dtype, self.weak_type = dtype, bool(weak_type)
+        if any(is_surely_below(length, 0) for length in self.shape):
             raise ShapeError(located(f"The shape {self.shape} has a negative length."))
         self.ndim, self.size = len(shape), math.prod(self.shape)
         return _INTERNED.setdefault((self.shape, dtype, self.weak_type), self)

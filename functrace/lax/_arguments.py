@@ -9,6 +9,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array, is_on_host
 from functrace.core.conversion import as_array, dtype_and_weakness, is_python_scalar
+from functrace.core.dimensions import as_dimension
 from functrace.core.errors import located
 from functrace.primitives.movement import require_shapes
 from functrace.primitives.operators import promote
@@ -36,7 +37,7 @@ def integer_array(x: Any, name: str) -> Array:
 def integers(values: Any) -> tuple[int, ...]:
     """A sequence of static integers as a tuple. A lone integer counts as a sequence of one."""
     is_sequence = isinstance(values, Iterable) and getattr(values, "ndim", None) != 0
-    return tuple(map(operator.index, values if is_sequence else [values]))
+    return tuple(map(as_dimension, values if is_sequence else [values]))
 
 
 def one_axis(axis: Any, rank: int) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
 from functrace.core.conversion import is_python_scalar, unmasked
 from functrace.core.devices import Device, current_device, device_named
+from functrace.core.dimensions import Dimension
 from functrace.core.errors import located
 from functrace.core.primitive import state
 from functrace.core.types import Shape
@@ -19,7 +20,7 @@ Axis = int | Iterable[int] | None
 
 def static_int(value: Any, name: str) -> int:
     """An argument that decides a shape, and so must be known while tracing."""
-    if type(value) is int:
+    if type(value) is int or type(value) is Dimension:
         return value
     if isinstance(value, Array) and not value.ndim and value.dtype.kind in "iu":
         return int(value.host_value(f"The argument `{name}`", discrete=True))

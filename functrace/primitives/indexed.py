@@ -15,6 +15,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.dimensions import is_surely_below
 from functrace.core.dtypes import DType
 from functrace.core.errors import NotLinearError, located
 from functrace.core.primitive import Linear, Primitive, tangent_rule
@@ -288,7 +289,17 @@ def _scatter_transpose(
     return results
 
 
+def _are_many(shape: Sequence[int], indices: Sequence[Array]) -> bool:
+    """Whether they address single elements, and outnumber those of the array."""
+    return len(shape) == len(indices) and is_surely_below(math.prod(shape), indices[0].size)
+
+
 def _scatter_batch(batched: Sequence[bool], *operands: Array, **params: Any) -> Array:
+    x, updates, *indices = operands
+    if not any(batched[2:]) and not params["unique"] and _are_many(x.shape[batched[0] :], indices):
+        # Each index then moves a whole row of the batch, which repays the transposes.
+        x, updates = (move_axis(y, 0, -1) for y in batch_all(batched[:2], operands[:2]))
+        return move_axis(scatter(x, updates, *indices, **params), -1, 0)
     x, updates, *indices = batch_all(batched, operands)
     return scatter(x, updates, positions(indices[0].shape, 0), *indices, **params)
 

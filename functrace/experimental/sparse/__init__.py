@@ -3,6 +3,7 @@
 They are pytrees of ordinary arrays, and their operations are gathers and scatters of those.
 """
 
+# ruff: noqa: F403
 from functrace import _exports
 from functrace.experimental.sparse import _methods, linalg  # noqa: F401
 from functrace.experimental.sparse._arrays import *

@@ -1,4 +1,4 @@
-"""Other ways to store the same BCOO array: sorted, without duplicates, or with other axes sparse."""
+"""Other ways to store a BCOO array: sorted, without duplicates, or with other axes sparse."""
 
 import math
 
