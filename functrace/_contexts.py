@@ -30,6 +30,44 @@ def debug_nans(new_val: bool = True) -> Context:
     return config.override("debug_nans", new_val)
 
 
+def debug_infs(new_val: bool = True) -> Context:
+    """Raise FloatingPointError at the operation that makes an infinity."""
+    return config.override("debug_infs", new_val)
+
+
+def check_tracer_leaks(new_val: bool = True) -> Context:
+    """Raise `errors.LeakedTracerError` as a transform ends, if something still holds its tracers."""
+    return config.override("check_tracer_leaks", new_val)
+
+
+def checking_leaks() -> Context:
+    """The same as `check_tracer_leaks(True)`."""
+    return check_tracer_leaks()
+
+
+def transfer_guard(new_val: str) -> Context:
+    """Choose to "allow", "log" or "disallow" implicit transfers between the host and a device.
+
+    "log_explicit" and "disallow_explicit" apply to `device_put` and `device_get` too.
+    """
+    return config.override("transfer_guard", new_val)
+
+
+def transfer_guard_host_to_device(new_val: str) -> Context:
+    """As `transfer_guard`, for host data that becomes an array, on the CPU too. Scalars may pass."""
+    return config.override("transfer_guard_host_to_device", new_val)
+
+
+def transfer_guard_device_to_host(new_val: str) -> Context:
+    """As `transfer_guard`, for reading an array that is on a GPU."""
+    return config.override("transfer_guard_device_to_host", new_val)
+
+
+def transfer_guard_device_to_device(new_val: str) -> Context:
+    """As `transfer_guard`, for copies between GPUs. A process has only one, so it makes none."""
+    return config.override("transfer_guard_device_to_device", new_val)
+
+
 def log_compiles(new_val: bool = True) -> Context:
     """Log each compilation."""
     return config.override("log_compiles", new_val)

@@ -14,6 +14,7 @@ from functrace.core.devices import CPU, Device, current_device, device_named
 from functrace.core.errors import located
 from functrace.core.primitive import require_concrete, state
 from functrace.core.settings import config
+from functrace.core.transfer_guards import explicit_transfers
 from functrace.numpy._arguments import as_device
 
 
@@ -50,6 +51,7 @@ def default_device(device: Device | str | None) -> AbstractContextManager[None]:
     return config.override("device", None if device is None else as_device(device).name)
 
 
+@explicit_transfers()
 def _put(leaf: Any, place: Any) -> Array:
     device = None if place is None else as_device(place)
     if type(leaf) is np.ndarray and not (target := device or current_device()).is_host:
@@ -84,7 +86,8 @@ def device_get(x: Any) -> Any:
             return leaf
         return _put(leaf, CPU) if leaf.dtype is dtypes.KEY else np.asarray(leaf)
 
-    return trees.map_leaves(fetch, x)
+    with explicit_transfers():
+        return trees.map_leaves(fetch, x)
 
 
 def effects_barrier() -> None:

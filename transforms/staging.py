@@ -13,10 +13,12 @@ from functrace.core.conversion import as_array, is_array_like, is_python_scalar,
 from functrace.core.errors import located
 from functrace.core.float0 import flatten_values
 from functrace.core.program import Program
+from functrace.core.settings import config
 from functrace.core.tracing import Input, Trace, Tracer
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.operators import narrowed
+from functrace.transforms.leaks import LeakCheckingTrace
 
 
 def name_of(function: Any) -> str:
@@ -144,5 +146,6 @@ def stage(
         found.append(tree)
         return leaves
 
-    program, captures = Trace(name, describe).run(flat, inputs)
+    recorder = LeakCheckingTrace if config.check_tracer_leaks else Trace
+    program, captures = recorder(name, describe).run(flat, inputs)
     return Staged(program, captures, found[0])

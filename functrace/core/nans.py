@@ -1,4 +1,4 @@
-"""`debug_nans`: blaming a NaN on the operation that made it.
+"""`debug_nans` and `debug_infs`: blaming a NaN, or an infinity, on the operation that made it.
 
 An eager operation raises as soon as its result has one. A compiled program is replayed only once a
 NaN has reached its results. The blame then travels with each NaN, so that one which the program
@@ -17,6 +17,7 @@ import numpy as np
 from functrace.core import dtypes, trees
 from functrace.core.array import Array, Constant
 from functrace.core.errors import located, user_source
+from functrace.core.settings import config
 
 
 class _Blame(NamedTuple):
@@ -33,12 +34,24 @@ _clock = itertools.count()
 
 
 def has_nan(x: Array) -> bool:
+    """Whether it has a value that the settings forbid. Here "NaN" stands for either kind."""
     return x.dtype in dtypes.INEXACT and x.device.entered(lambda: bool(_nans(x).any()))()
 
 
 def _nans(x: Array) -> Any:
-    values = x.buffer if x.device.xp else x.host_value("debug_nans")
-    return values != values
+    return _forbidden(x.device.xp or np, x.buffer if x.device.xp else x.host_value("debug_nans"))
+
+
+def _forbidden(xp: Any, values: Any) -> Any:
+    if not config.debug_infs:
+        return values != values
+    return ~xp.isfinite(values) if config.debug_nans else xp.isinf(values)
+
+
+def named(x: Array) -> str:
+    """The forbidden value that `x` has, in words."""
+    is_nan = config.debug_nans and bool(np.isnan(x.host_value("debug_nans")).any())
+    return "a NaN" if is_nan else "an infinity"
 
 
 def _accuse(name: str, pointwise: bool, operands: Sequence[Array], result: Array) -> _Blame:
@@ -51,15 +64,15 @@ def _accuse(name: str, pointwise: bool, operands: Sequence[Array], result: Array
         values = [np.broadcast_to(x.host_value(name), result.shape)[first] for x in operands]
         listed = ", ".join(map(str, values))
         advice.append(f"{place}, from {name}({listed})." if first else f"It was {name}({listed}).")
-        given = any(value != value for value in values)
+        given = any(_forbidden(np, value) for value in values)
     else:
         advice += [f"{place}."] * bool(first)
         given = any(map(has_nan, operands))
     if given:
-        advice.append("The NaN came in with an argument or a constant.")
+        advice.append(f"The {named(result).split()[1]} came in with an argument or a constant.")
     elif where:
         advice.append("Keep the operand away from that point, in branches of where() too.")
-    problem = f"{name} {'was given' if given else 'made'} a NaN{where}."
+    problem = f"{name} {'was given' if given else 'made'} {named(result)}{where}."
     return _Blame(next(_clock), located(problem, *advice))
 
 

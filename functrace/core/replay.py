@@ -185,7 +185,7 @@ def _call_and_record(
     """
     messages = origin.messages
     result, recording = function(*args, **kwargs), _NEVER
-    if origin.messages == messages and not config.debug_nans:
+    if origin.messages == messages and not config.debug_floats and not config.guards_uploads:
         try:
             recording = _recorded(function, args, kwargs)
         except (TypeError, ValueError, DeviceError):
@@ -220,7 +220,7 @@ def replayed(function: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if state.trace is not None:
             return function(*args, **kwargs)
-        if config.debug_nans:
+        if config.debug_nans or config.debug_infs:
             return as_one_operation(function, args, kwargs)
         parts, buffers = [config.shared_key, config.thread_key], []
         if kwargs:

@@ -83,6 +83,10 @@ class Setting:
     parse: Callable[[Any], Any]
 
 
+_guard_level = _one_of("allow", "log", "disallow", "log_explicit", "disallow_explicit")
+_GUARDS = tuple(
+    f"transfer_guard_{way}" for way in ("host_to_device", "device_to_host", "device_to_device")
+)
 SETTINGS = {
     "device": Setting(None, _device),
     "cpu_code": Setting("simd", _one_of("simd", "numba")),
@@ -93,6 +97,9 @@ SETTINGS = {
     "deterministic": Setting(False, _flag),
     "cudnn": Setting(None, lambda value: None if value is None else _flag(value)),
     "debug_nans": Setting(False, _flag),
+    "debug_infs": Setting(False, _flag),
+    "check_tracer_leaks": Setting(False, _flag),
+    **dict.fromkeys(_GUARDS, Setting("allow", _guard_level)),
     "check_indices": Setting(False, _flag),
     "warn_recompiles": Setting(True, _flag),
     "warn_key_reuse": Setting(True, _flag),
@@ -114,6 +121,8 @@ _ALIASES = {
     "platforms": "device",
     "x64_enabled": "enable_x64",
 }
+# Each of these changes several settings at once.
+_GROUPS = {"debug_floats": ("debug_nans", "debug_infs"), "transfer_guard": _GUARDS}
 
 
 def _bare_name(name: str) -> str:
@@ -121,12 +130,14 @@ def _bare_name(name: str) -> str:
     return _ALIASES.get(bare, bare)
 
 
-def _parse(name: str, value: Any) -> tuple[str, Any]:
+def _parse(name: str, value: Any) -> dict[str, Any]:
     bare = _bare_name(name)
+    if bare in _GROUPS:
+        return {member: _parse(member, value)[member] for member in _GROUPS[bare]}
     if bare not in SETTINGS:
         raise AttributeError(f"Unknown setting {name!r}. The settings are: {', '.join(SETTINGS)}.")
     try:
-        return bare, SETTINGS[bare].parse(value)
+        return {bare: SETTINGS[bare].parse(value)}
     except (TypeError, ValueError) as error:
         raise ValueError(f"Bad value {value!r} for the setting {name!r}: {error}.") from None
 
@@ -151,14 +162,25 @@ class Config(threading.local):
 
     def update(self, name: str, value: Any) -> None:
         """Set a setting for the whole process. A `functrace_` or `jax_` prefix is optional."""
-        setattr(Config, *_parse(name, value))
+        for bare, parsed in _parse(name, value).items():
+            setattr(Config, bare, parsed)
         Config.shared_key = repr([getattr(Config, setting) for setting in SETTINGS])
 
     def update_from_environment(self, prefix: str) -> None:
         """Take each setting from the variable that has its name in capitals after `prefix`."""
-        for name in [*SETTINGS, *_ALIASES]:
+        for name in [*_GROUPS, *SETTINGS, *_ALIASES]:
             if (text := os.environ.get(prefix + name.upper())) is not None:
                 self.update(name, text)
+
+    @property
+    def debug_floats(self) -> bool:
+        """Whether results are examined for NaNs or for infinities."""
+        return config.debug_nans or config.debug_infs
+
+    @property
+    def guards_uploads(self) -> bool:
+        """Whether host data is watched as it becomes an array, even on the CPU."""
+        return config.transfer_guard_host_to_device != "allow"
 
     def read(self, name: str) -> Any:
         """The current value of a setting."""
@@ -167,9 +189,8 @@ class Config(threading.local):
     @contextlib.contextmanager
     def override(self, name: str, value: Any) -> Iterator[None]:
         """Change a setting for this thread, until the end of a `with` block."""
-        bare, parsed = _parse(name, value)
         before = dict(own := vars(self))
-        own[bare] = parsed
+        own.update(_parse(name, value))
         own["thread_key"] = repr([(key, own[key]) for key in SETTINGS if key in own])
         try:
             yield

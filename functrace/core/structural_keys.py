@@ -47,5 +47,5 @@ def structure_of(program: Program) -> Hashable:
     numbers = Numbering(zip(program.inputs, range(len(program.inputs))))
     equations = numbers.equations(program.equations)
     outputs = tuple(map(numbers.atom, program.outputs))
-    lines = config.debug_nans and tuple(e.source for e in program.equations)  # an error names one
+    lines = config.debug_floats and tuple(e.source for e in program.equations)  # an error names one
     return tuple(program.input_types), equations, outputs, lines

@@ -45,7 +45,7 @@ __all__ = [
 ]
 
 # The estimate and the search mark what is unknown, or too far, by NaN.
-_using_nan = config.override("debug_nans", False)
+_using_nan = config.override("debug_floats", False)
 
 
 class ScaleByLBFGSState(NamedTuple):

@@ -62,7 +62,7 @@ def _function(name: str, tail: Callable[..., Tail], *jvp: Rule) -> Callable[...,
         return [result]
 
     def eager(*operands: Array, **form: Any) -> list[Array]:
-        if config.debug_nans:  # a NaN on the way is no fault
+        if config.debug_floats:  # a NaN on the way is no fault
             return as_one_operation(mended, operands, form)
         return mended(*operands, **form)
 

@@ -151,7 +151,7 @@ def run_masked(
         branches = trace_closed(skip, types), mapped(_copied, batched)
         return cond(converted(any_active(active), dtypes.int32), active, *inputs, branches=branches)
 
-    if program.uses(while_) or program.uses(callback) or program.has_effects or config.debug_nans:
+    if program.uses(while_) or program.uses(callback) or program.has_effects or config.debug_floats:
         return with_copies(active, *operands)
     read = dependencies(program, [x for x in program.outputs if x.type.dtype in dtypes.INEXACT])
     smooth = tuple(var in read and var.type.dtype in dtypes.INEXACT for var in program.inputs)

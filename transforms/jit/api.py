@@ -207,7 +207,7 @@ class Jitted(Wrapper):
             for position, x in enumerate(signature.leaves)
         ]
         types = list(map(_type_of, arrays))
-        if tracing or config.debug_nans:
+        if tracing or config.debug_floats:
             program, captures, tree = self._trace(signature, types)
             operands = [*captures, *arrays]
             if self._device and not tracing:

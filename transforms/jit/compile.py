@@ -4,7 +4,7 @@ import contextlib
 import gc
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from functrace.core import nans
 from functrace.core.array import Array, ConcreteArray, common_device, to_device
@@ -22,6 +22,16 @@ from functrace.primitives.calls import compiled_call
 from functrace.transforms.simplify.driver import simplify
 
 _logger = logging.getLogger("functrace")
+# Each is told of a compilation before it starts, and may forbid it by raising.
+COMPILE_OBSERVERS: list[Callable[[Device], None]] = []
+
+
+@contextlib.contextmanager
+def _unwatched() -> Iterator[None]:
+    """Folding may make a NaN, and a program's constants must reach its device."""
+    with config.override("debug_floats", False), config.override("transfer_guard", "allow"):
+        with config.override("check_indices", False):
+            yield
 
 
 @contextlib.contextmanager
@@ -43,8 +53,9 @@ def executable_for(
 
     def build() -> Executable:
         start = time.perf_counter()
-        # Folding may make a NaN.
-        with COMPILING, suspended(), config.override("debug_nans", False), _collector_paused():
+        for observer in COMPILE_OBSERVERS:
+            observer(device)
+        with COMPILING, suspended(), _unwatched(), _collector_paused():
             canonical = canonicalize(program, backend_for(device).target(), simplify)
             executable = Executable(canonical, program, device, donated)
         if config.log_compiles:
@@ -72,11 +83,13 @@ def _run(*operands: ConcreteArray, body: Program, name: str) -> Sequence[Array]:
     if nans.is_replaying():
         return interpret(body, placed)
     results = executable_for(body, name, device)(placed)
-    if config.debug_nans and any(map(nans.has_nan, results)):
+    if config.debug_floats and (faulty := list(filter(nans.has_nan, results))):
         with nans.replaying():
             blame = nans.first_blame(interpret(body.without_effects(), placed))
         reason = "No operation makes one when run alone: look at its arguments and constants."
-        raise FloatingPointError(blame or located(f"`{name}` returned a NaN.", reason))
+        raise FloatingPointError(
+            blame or located(f"`{name}` returned {nans.named(faulty[0])}.", reason)
+        )
     return results
 
 

@@ -13,6 +13,7 @@ from functrace.core.array import CONCRETE, Array, ConcreteArray, Constant, to_de
 from functrace.core.conversion import dtype_and_weakness, from_numpy, scalar
 from functrace.core.identities import identity_of
 from functrace.core.primitive import require_concrete
+from functrace.core.settings import config
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.kernels.runtime.executable import Executable
@@ -75,13 +76,15 @@ class Ready:
     ) -> None:
         self._device = device = executable.device
         self._execute = executable.__call__
-        self._captures = [to_device(require_concrete(x), device) for x in staged.captures]
+        with config.override("transfer_guard", "allow"):  # these are a part of the program
+            self._captures = [to_device(require_concrete(x), device) for x in staged.captures]
         self._unflatten = None if staged.tree.is_leaf() else staged.tree.builder()
         # Equal scalars may share one `Constant`, which a donation must not delete.
+        converts = executable.reuses or config.guards_uploads
         self._misplaced = [
             position
             for position, x in enumerate(arguments, len(staged.captures))
-            if x.device is not device or type(x) is Constant and executable.reuses
+            if x.device is not device or type(x) is Constant and converts
         ]
 
     def run(self, arguments: Sequence[Any]) -> Any:
