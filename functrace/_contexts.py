@@ -36,7 +36,7 @@ def debug_infs(new_val: bool = True) -> Context:
 
 
 def check_tracer_leaks(new_val: bool = True) -> Context:
-    """Raise `errors.LeakedTracerError` as a transform ends, if something still holds its tracers."""
+    """Raise `errors.LeakedTracerError` as a transform ends, if its tracers are still held."""
     return config.override("check_tracer_leaks", new_val)
 
 
@@ -54,7 +54,7 @@ def transfer_guard(new_val: str) -> Context:
 
 
 def transfer_guard_host_to_device(new_val: str) -> Context:
-    """As `transfer_guard`, for host data that becomes an array, on the CPU too. Scalars may pass."""
+    """As `transfer_guard`, for host data that becomes an array, on the CPU too. Scalars pass."""
     return config.override("transfer_guard_host_to_device", new_val)
 
 

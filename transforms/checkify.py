@@ -150,7 +150,7 @@ def _ignoring(policy: Policy) -> Policy:
     return Policy(frozenset(), policy.caught | policy.dropped)
 
 
-def _call(primitive: Primitive, policy: Policy, operands: list[Array], **params: Any) -> Checked:
+def _call(primitive: Primitive, policy: Policy, operands: list[Array], /, **params: Any) -> Checked:
     if "body" not in params or primitive.impl is not primitive.decompose:
         return primitive.apply(operands, params), NO_ERROR  # no mere call, so its checks raise
     body, layout = _checked_program(params["body"], policy)

@@ -15,11 +15,10 @@ from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.errors import CheckError, entry_point, located
 from functrace.core.settings import config
-from functrace.core.tracing import Trace
 from functrace.transforms.checkify import Policy, evaluate_checked
 from functrace.transforms.control_flow.callbacks import call_unless, formatted
 from functrace.transforms.error_values import NO_ERROR, Error
-from functrace.transforms.staging import name_of
+from functrace.transforms.staging import name_of, stage
 
 __all__ = [
     "Error",
@@ -82,23 +81,13 @@ def checkify(
 
     @entry_point
     def checked(*args: Any, **kwargs: Any) -> tuple[Error, Any]:
-        leaves: list[Any] = []
-        found: list[trees.Tree] = []
-
-        def flat() -> list[Array]:
-            values, tree = trees.flatten(f(*args, **kwargs))
-            leaves.extend(values)
-            found.append(tree)
-            return [x for x in values if isinstance(x, Array)]
-
         # An index is clamped before any primitive sees it, so its check is made while tracing.
         marking = config.override("check_indices", True)
         with marking if "index" in kinds else contextlib.nullcontext():
-            program, captures = Trace(f"checkify of `{name_of(f)}`").run(flat, [])
+            call = lambda: f(*args, **kwargs)
+            program, captures, tree = stage(call, [], f"checkify of `{name_of(f)}`")
         outputs, error = evaluate_checked(program, policy, captures)
-        remaining = iter(outputs)
-        results = [next(remaining) if isinstance(x, Array) else x for x in leaves]
-        return error, found[0].unflatten(results)
+        return error, tree.unflatten(outputs)
 
     return checked
 

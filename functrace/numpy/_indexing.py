@@ -118,7 +118,7 @@ def _mask_indices(mask: Array, lengths: Sequence[int]) -> list[Array]:
 def _static_pick(index: int, axis: int, length: int, mode: Any, wrap: bool) -> int | Array:
     if -length * wrap <= index < length:
         return index % length
-    if mode is None:
+    if mode is None and not config.check_indices:  # else the check reports it
         problem = f"Index {index} is out of bounds for axis {axis} with size {length}."
         raise IndexError(located(problem, "To clamp, fill or drop, give .at[...] a `mode`."))
     return index_array(index)

@@ -29,9 +29,12 @@ COMPILE_OBSERVERS: list[Callable[[Device], None]] = []
 @contextlib.contextmanager
 def _unwatched() -> Iterator[None]:
     """Folding may make a NaN, and a program's constants must reach its device."""
-    with config.override("debug_floats", False), config.override("transfer_guard", "allow"):
-        with config.override("check_indices", False):
-            yield
+    with (
+        config.override("debug_floats", False),
+        config.override("transfer_guard", "allow"),
+        config.override("check_indices", False),
+    ):
+        yield
 
 
 @contextlib.contextmanager
