@@ -4,6 +4,9 @@ from typing import TYPE_CHECKING
 
 from functrace import _exports, core, numpy, sharding  # the last two give Array its methods
 from functrace._contexts import (
+    check_tracer_leaks,
+    checking_leaks,
+    debug_infs,
     debug_nans,
     default_matmul_precision,
     disable_jit,
@@ -14,6 +17,10 @@ from functrace._contexts import (
     named_scope,
     numpy_dtype_promotion,
     numpy_rank_promotion,
+    transfer_guard,
+    transfer_guard_device_to_device,
+    transfer_guard_device_to_host,
+    transfer_guard_host_to_device,
 )
 from functrace._placement import (
     block_until_ready,
@@ -81,6 +88,8 @@ __all__ = [
     "ShapeDtypeStruct",
     "Shard",
     "block_until_ready",
+    "check_tracer_leaks",
+    "checking_leaks",
     "checkpoint",
     "clear_caches",
     "closure_convert",
@@ -88,6 +97,7 @@ __all__ = [
     "custom_gradient",
     "custom_jvp",
     "custom_vjp",
+    "debug_infs",
     "debug_nans",
     "default_backend",
     "default_device",
@@ -139,6 +149,10 @@ __all__ = [
     "set_mesh",
     "shard_map",
     "sharding",
+    "transfer_guard",
+    "transfer_guard_device_to_device",
+    "transfer_guard_device_to_host",
+    "transfer_guard_host_to_device",
     "typeof",
     "value_and_grad",
     "vjp",

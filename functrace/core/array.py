@@ -12,6 +12,8 @@ from functrace.core import dtypes
 from functrace.core.devices import CPU, Device, Handle, current_device
 from functrace.core.dtypes import DType
 from functrace.core.errors import DeviceError, located
+from functrace.core.settings import config
+from functrace.core.transfer_guards import guard
 from functrace.core.types import ArrayType, Shape
 
 
@@ -182,6 +184,8 @@ class ConcreteArray(Array):
         return self.known_handle
 
     def host_value(self, purpose: str, *, discrete: bool = False) -> np.ndarray:
+        if not self.device.is_host and config.transfer_guard_device_to_host != "allow":
+            guard(config.transfer_guard_device_to_host, "device-to-host", self.type)
         if self.known_buffer is None and not self.device.is_host:
             values = self.device.download(self.handle, self.type)
         else:
@@ -265,6 +269,8 @@ def to_device(x: ConcreteArray, device: Device) -> ConcreteArray:
     """`x`, placed on `device`. Its memory has been read by the time this returns."""
     if x.placement is device:
         return x
+    if config.transfer_guard_host_to_device != "allow" and x.device.is_host and x.type.ndim:
+        guard(config.transfer_guard_host_to_device, "host-to-device", x.type)
     values = x.buffer if x.device.is_host else x.host_value("A transfer")
     if device.is_host:
         return ConcreteArray(values, x.type, device)

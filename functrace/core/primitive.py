@@ -303,7 +303,7 @@ class Primitive:
             results = run_compiled(self, operands, params, device)
         else:
             results = self._run_impl(operands, params, types, device, key)
-        if config.debug_nans:
+        if config.debug_floats:
             device.entered(nans.watch)(self.name, self.pointwise, operands, results)
         return results
 
@@ -319,10 +319,10 @@ class Primitive:
         function = specialized(device.eager_impl(self), xp, [x.type for x in operands], params)
         if not self.has_effects:
             function = device.retry_on_oom(function)
-        if key and not config.debug_nans:
+        if key and not config.debug_floats and not config.guards_uploads:
             operation = Operation(function, operands, types[0], device)
             remember(self._operations, key, device.entered(operation.run))
-        if not device.is_host:
+        if not device.is_host or config.guards_uploads:
             operands = [to_device(x, device) for x in operands]
 
         def compute() -> list[Array]:

@@ -139,7 +139,7 @@ def test_an_error_can_be_thrown_again_under_checkify():
         checkify.check(y > 0, "outer")
         checkify.check_error(ft.vmap(checkify.checkify(logged))(x)[0])
 
-    assert message(outer, jnp.array([1.0, -1.0]), 1).startswith("bad -1.0")
+    assert message(outer, jnp.array([1.0, -1.0]), 1, errors=checkify.user_checks)[:8] == "bad -1.0"
     assert message(outer, jnp.array([1.0, -1.0]), 0).startswith("outer")
     assert message(outer, jnp.array([1.0, 1.0]), 1) is None
 
