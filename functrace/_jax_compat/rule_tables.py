@@ -3,18 +3,20 @@
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+from functrace._jax_compat.jaxpr.primitive import JaxPrimitive
 from functrace.core.errors import located
 from functrace.core.primitive import Primitive, Rule
 
 
 def core_primitive(key: Any) -> Primitive:
     """The primitive whose rules `key` stands for."""
-    if not isinstance(key, Primitive):
+    primitive = key.core if isinstance(key, JaxPrimitive) else key
+    if not isinstance(primitive, Primitive):
         problem = f"The rules of {key!r} cannot be read or replaced."
         raise NotImplementedError(
             located(problem, "Make a Primitive of your own, or a custom_jvp.")
         )
-    return key
+    return primitive
 
 
 class RuleTable(MutableMapping[Any, Rule]):
@@ -46,6 +48,9 @@ class RuleTable(MutableMapping[Any, Rule]):
     def __delitem__(self, key: Any) -> None:
         del self._rules[core_primitive(key)]
         self._assigned.pop(core_primitive(key), None)
+
+    def __contains__(self, key: object) -> bool:
+        return (key.core if isinstance(key, JaxPrimitive) else key) in self._rules
 
     def __iter__(self) -> Iterator[Primitive]:
         return iter(self._rules)
