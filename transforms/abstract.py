@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from functrace.core import dtypes
+from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.constraints import as_sharding
 from functrace.core.conversion import dtype_and_weakness, is_array_like
@@ -13,6 +13,7 @@ from functrace.core.errors import entry_point, located
 from functrace.core.float0 import flatten_values
 from functrace.core.layouts import Format
 from functrace.core.types import ArrayType
+from functrace.primitives.movement import zeros
 from functrace.transforms import staging
 
 
@@ -74,6 +75,15 @@ def leaf_type(leaf: Any) -> ArrayType:
     raise TypeError(located(problem, "Close over other arguments with functools.partial."))
 
 
+def _with_placeholders(result: Any) -> Any:
+    """Where only types are wanted, a function may return a type in place of an array."""
+    is_type = lambda leaf: isinstance(leaf, (ShapeDtypeStruct, ArrayType))
+    if not any(map(is_type, trees.leaves(result))):
+        return result
+    placeholder = lambda leaf: zeros(leaf_type(leaf)) if is_type(leaf) else leaf
+    return trees.map_leaves(placeholder, result)
+
+
 def stage_abstractly(
     transform: str,
     fun: Any,
@@ -87,7 +97,8 @@ def stage_abstractly(
 
     def flat(*inputs: Array) -> Any:
         args, kwargs = tree.unflatten(inputs)
-        return fun(*(fixed.get(position, arg) for position, arg in enumerate(args)), **kwargs)
+        result = fun(*(fixed.get(position, arg) for position, arg in enumerate(args)), **kwargs)
+        return _with_placeholders(result) if transform == "eval_shape" else result
 
     describe = functools.partial(staging.leaf_name, fun, staging.by_position(traced, kwargs))
     name = f"{transform} of `{staging.name_of(fun)}`"
