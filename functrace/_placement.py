@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from functrace import sharding  # noqa: F401  (gives arrays their `sharding`)
 from functrace.core import axes, dtypes, trees
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
+from functrace.core.constraints import as_sharding, assigned, constrained, only_device, with_devices
 from functrace.core.conversion import as_array, dtype_and_weakness, from_numpy
 from functrace.core.devices import CPU, Device, current_device, device_named
 from functrace.core.errors import located
 from functrace.core.primitive import require_concrete, state
 from functrace.core.settings import config
+from functrace.core.shardings import SingleDeviceSharding
 from functrace.core.transfer_guards import explicit_transfers
 from functrace.numpy._arguments import as_device
 
@@ -53,7 +54,16 @@ def default_device(device: Device | str | None) -> AbstractContextManager[None]:
 
 @explicit_transfers()
 def _put(leaf: Any, place: Any) -> Array:
-    device = None if place is None else as_device(place)
+    if isinstance(place, (Device, str)):
+        x = _moved(leaf, device := as_device(place))
+        return constrained(x, SingleDeviceSharding(device)) if assigned(x) else x
+    if (sharding := as_sharding(place, "device_put")) is None:
+        return _moved(leaf, None)
+    placed = with_devices(sharding)
+    return constrained(_moved(leaf, placed and only_device(placed)), sharding)
+
+
+def _moved(leaf: Any, device: Device | None) -> Array:
     if type(leaf) is np.ndarray and not (target := device or current_device()).is_host:
         # The upload is a copy already.
         return to_device(from_numpy(leaf, dtype_and_weakness(leaf)[0], borrow=True), target)
@@ -65,13 +75,18 @@ def _put(leaf: Any, place: Any) -> Array:
 
 
 def device_put(
-    x: Any, device: Any = None, *, donate: Any = False, may_alias: bool | None = None
+    x: Any,
+    device: Any = None,
+    *,
+    src: Any = None,
+    donate: Any = False,
+    may_alias: bool | None = None,
 ) -> Any:
-    """The pytree `x`, with its leaves as arrays on `device`, or on a pytree of devices.
+    """The pytree `x`, with its leaves as arrays on `device`: a device, a sharding or a pytree.
 
     With no device, arrays stay where they are and other leaves go to the default one. A traced
     value stays too, as a transformed function runs on the one device of its arguments.
-    With `may_alias=False` the result outlives a donation of `x`. `donate` is only a hint.
+    With `may_alias=False` the result outlives a donation of `x`. `src` and `donate` are hints.
     """
     leaves, structure = trees.flatten(x)
     placed = map(_put, leaves, trees.expand_prefix(device, structure))

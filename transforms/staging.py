@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
+from functrace.core.constraints import restoring_shardings
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar, scalar
 from functrace.core.errors import located
 from functrace.core.float0 import flatten_values
@@ -134,16 +135,18 @@ def stage(
     inputs: Sequence[ArrayType | Input],
     name: str,
     describe: Callable[[int], str] = "number {}".format,
+    keep_shardings: bool = False,
 ) -> Staged:
     """Trace a function of flat arrays that returns a pytree.
 
     For errors, `name` is like "jit of `step`", and `describe` names an input by its position.
+    With `keep_shardings`, the tree gives the results the shardings that the function gave them.
     """
     found: list[Tree] = []
 
     def flat(*arguments: Array) -> list[Array]:
         leaves, tree = flatten_result(function(*map(narrowed, arguments)), name)
-        found.append(tree)
+        found.append(restoring_shardings(tree, leaves) if keep_shardings else tree)
         return leaves
 
     recorder = LeakCheckingTrace if config.check_tracer_leaks else Trace

@@ -26,7 +26,8 @@ class Shard(NamedTuple):
 
 
 def _sharding(x: ConcreteArray) -> Sharding:
-    if sharding := assigned(x):
+    # A traced function may have named a device on which it did not run.
+    if (sharding := assigned(x)) and x.device in sharding.device_set:
         return sharding
     if x.device in (mesh := mesh_context().concrete).local_devices:
         return NamedSharding(mesh, PartitionSpec())

@@ -29,6 +29,7 @@ from functrace.transforms.abstract import leaf_type
 from functrace.transforms.jit.compile import executable_for
 from functrace.transforms.jit.dispatch import Ready, borrowed, dynamic, includes, leaf_arrays
 from functrace.transforms.jit.recompile_warnings import Facts, History, is_internal, watch_constants
+from functrace.transforms.jit.shardings import Shardings, shardings_of
 from functrace.transforms.jit.stages import Lowered
 from functrace.transforms.staging import Staged, argument_array, name_of
 from functrace.transforms.wrappers import Transformed, Wrapper
@@ -114,6 +115,7 @@ class Jitted(Wrapper):
     """What `jit` returns."""
 
     __slots__ = ("_history", "_ready", "_traces")
+    _shardings: Shardings | None = None  # older pickles lack it
 
     def __init__(
         self,
@@ -121,13 +123,15 @@ class Jitted(Wrapper):
         static: frozenset[int | str],
         donated: frozenset[int | str],
         device: Device | None,
+        shardings: Shardings | None = None,
     ) -> None:
         super().__init__(fun)
         self._fun, self._static, self._donated, self._device = fun, static, donated, device
+        self._shardings = shardings
         self._find_caches()
 
     def _find_caches(self) -> None:
-        options = self._static, self._donated, self._device
+        options = self._static, self._donated, self._device, self._shardings
         self._traces, self._ready, self._history = _caches_for(self._fun, options)
         _all_caches.add(self)
 
@@ -233,13 +237,18 @@ class Jitted(Wrapper):
             args, kwargs = signature.tree.unflatten(inputs)
             static = signature.static
             args = [static.get(position, arg) for position, arg in enumerate(args)]
-            return self._fun(*args, **{name: static.get(name, arg) for name, arg in kwargs.items()})
+            kwargs = {name: static.get(name, arg) for name, arg in kwargs.items()}
+            if self._shardings:
+                return self._shardings.call(self._fun, args, kwargs, static)
+            return self._fun(*args, **kwargs)
 
         describe = functools.partial(self._describe, signature)
         outline = signature._replace(leaves=list(types))  # it must not keep the arrays alive
         facts = functools.partial(_facts, staging.positional_names(self._fun), outline)
         with self._history.tracing((signature.tree, signature.static_key, *types), facts):
-            staged = staging.stage(flat, types, f"jit of `{name_of(self._fun)}`", describe)
+            staged = staging.stage(
+                flat, types, f"jit of `{name_of(self._fun)}`", describe, keep_shardings=True
+            )
         if not any(isinstance(x, Tracer) for x in staged.captures):
             remember(self._traces, key, staged)
         return staged
@@ -299,6 +308,8 @@ def jit(
     fun: Callable[..., Any] | None = None,
     /,
     *,
+    in_shardings: Any = None,
+    out_shardings: Any = None,
     static_argnums: int | Sequence[int] | None = None,
     static_argnames: str | Iterable[str] | None = None,
     donate_argnums: int | Sequence[int] | None = None,
@@ -307,15 +318,22 @@ def jit(
     device: Device | None = None,
     backend: str | None = None,
     inline: bool = False,
+    compiler_options: dict[str, Any] | None = None,
 ) -> Any:
     """Compile `fun` for each signature that it is called with. Also works as `@jit(options)`.
 
     A static argument is any hashable value; each new one compiles again. A donated argument's
-    memory may be reused for a result, and it must not be used after the call. `keep_unused` and
-    `inline` change no result, and are accepted for JAX's sake.
+    memory may be reused for a result, and it must not be used after the call. The shardings are
+    prefixes of the other positional arguments and of the result. `keep_unused` and `inline` change
+    no result, and are accepted for JAX's sake.
     """
     if device is not None and backend is not None:
         raise ValueError(located("jit takes a device or a backend, but not both."))
+    if compiler_options:
+        problem = f"compiler_options={compiler_options} are options of XLA, which is not used here."
+        raise NotImplementedError(located(problem, "Leave them out."))
+    if shardings := shardings_of(in_shardings, out_shardings):
+        device = device or shardings.device()
 
     def decorate(fun: Callable[..., Any]) -> Jitted:
         static = _selected(fun, static_argnums, static_argnames)
@@ -324,6 +342,6 @@ def jit(
             raise ValueError(
                 located(f"An argument cannot be both static and donated: {set(both)}.")
             )
-        return Jitted(fun, static, donated, device_named(backend) if backend else device)
+        return Jitted(fun, static, donated, device_named(backend) if backend else device, shardings)
 
     return decorate if fun is None else decorate(fun)
