@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.constraints import as_sharding
@@ -27,7 +29,7 @@ class ShapeDtypeStruct:
     ) -> None:
         self.shape, self.weak_type = tuple(shape), weak_type
         self.sharding = as_sharding(sharding, "ShapeDtypeStruct", TypeError)
-        self.dtype = dtypes.resolve(dtype)
+        self.dtype = dtype if dtype is dtypes.float0 else dtypes.resolve(dtype)
 
     @property
     def ndim(self) -> int:
@@ -70,9 +72,16 @@ def leaf_type(leaf: Any) -> ArrayType:
         return ArrayType(tuple(getattr(leaf, "shape", ())), *dtype_and_weakness(leaf))
     if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
         weak = getattr(leaf, "weak_type", False)
-        return ArrayType(tuple(leaf.shape), dtypes.resolve(leaf.dtype), weak)
+        dtype = leaf.dtype if leaf.dtype is dtypes.float0 else dtypes.resolve(leaf.dtype)
+        return ArrayType(tuple(leaf.shape), dtype, weak)
     problem = f"Expected an array, a scalar or a ShapeDtypeStruct, not {type(leaf).__name__}."
     raise TypeError(located(problem, "Close over other arguments with functools.partial."))
+
+
+def _float0_as_array(leaf: Any) -> Any:
+    """No program holds a float0, so it crosses into a trace as an array does."""
+    is_type = isinstance(leaf, (ShapeDtypeStruct, ArrayType)) and leaf.dtype is dtypes.float0
+    return np.zeros(leaf.shape, dtypes.float0) if is_type else leaf
 
 
 def _with_placeholders(result: Any) -> Any:
@@ -81,7 +90,7 @@ def _with_placeholders(result: Any) -> Any:
     if not any(map(is_type, trees.leaves(result))):
         return result
     placeholder = lambda leaf: zeros(leaf_type(leaf)) if is_type(leaf) else leaf
-    return trees.map_leaves(placeholder, result)
+    return trees.map_leaves(lambda leaf: placeholder(_float0_as_array(leaf)), result)
 
 
 def stage_abstractly(
@@ -94,6 +103,8 @@ def stage_abstractly(
     fixed = staging.static_arguments("static_argnums", static, args)
     traced = tuple(None if position in fixed else arg for position, arg in enumerate(args))
     leaves, tree = flatten_values((traced, kwargs))
+    if any(_float0_as_array(leaf) is not leaf for leaf in leaves):
+        leaves, tree = flatten_values(trees.map_leaves(_float0_as_array, (traced, kwargs)))
 
     def flat(*inputs: Array) -> Any:
         args, kwargs = tree.unflatten(inputs)

@@ -1,6 +1,7 @@
 """Error classes, and finding the line of the user's code that an operation came from."""
 
 import functools
+import glob
 import linecache
 import os
 import sys
@@ -69,6 +70,16 @@ def user_source() -> Source:
     return Source("<unknown>", 0)
 
 
+@functools.lru_cache(maxsize=1024)
+def is_installed(filename: str) -> bool:
+    """Whether this file is an installed library's, about which advice would not help the user."""
+    folders = (folder for folder in sys.path if filename.startswith(os.path.join(folder, "")))
+    return f"-packages{os.sep}" in filename or any(
+        os.path.dirname(filename) != folder and glob.glob("*.dist-info", root_dir=folder)
+        for folder in filter(None, folders)
+    )
+
+
 def module_called_by_user() -> str | None:
     """The module by which the user's line entered functrace. None for an installed library's."""
     module, frame = None, sys._getframe(1)
@@ -76,7 +87,7 @@ def module_called_by_user() -> str | None:
         if not filename.startswith(_CORE):  # the core has only wrappers
             module = frame.f_globals.get("__name__")
         frame = frame.f_back
-    return None if f"-packages{os.sep}" in filename else module
+    return None if is_installed(filename) else module
 
 
 def located(problem: str, *advice: str, at: Source | None = None) -> str:

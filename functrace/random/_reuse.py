@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.errors import KeyReuseWarning, Source, user_source, warn
+from functrace.core.errors import KeyReuseWarning, Source, is_installed, user_source, warn
 from functrace.core.primitive import state
 from functrace.core.program import Atom, Equation, Var
 from functrace.core.settings import config
@@ -127,7 +127,7 @@ def spend(key: Any, amount: int | tuple[int, ...]) -> None:
     identity, here = uses.identity(trace, key), user_source()
     use = _Use(here, (_samplers(), amount), len(trace.equations))
     first = uses.first.setdefault(identity, use)
-    if first is use or uses.warned:
+    if first is use or uses.warned or is_installed(here.filename):
         return
     if first.draw == use.draw:
         since = trace.equations[first.start :]

@@ -7,7 +7,13 @@ from collections.abc import Callable, Hashable, Iterator
 
 from functrace.core import dtypes
 from functrace.core.eager import remember
-from functrace.core.errors import RecompilationWarning, module_called_by_user, user_source, warn
+from functrace.core.errors import (
+    RecompilationWarning,
+    is_installed,
+    module_called_by_user,
+    user_source,
+    warn,
+)
 from functrace.core.program import Atom, Literal, Program
 from functrace.core.settings import config
 
@@ -47,7 +53,8 @@ class History:
         finally:
             _nesting.inside_jit = nested
         seen = self._signatures
-        if seen is not None and not nested and config.warn_recompiles:
+        watched = not nested and config.warn_recompiles
+        if watched and seen is not None and not is_installed(user_source().filename):
             seen[signature] = facts
             if len(seen) >= _PATIENCE:
                 self._signatures = None
