@@ -133,7 +133,11 @@ class _Walk:
 
     def _describe(self, step: Step, report: StepReport) -> None:
         origin = _origin_of(step)
-        sources = {source._replace(derivative_of="") for _, source in origin.operations if source}
+        sources = {
+            source._replace(derivative_of="", scopes=())
+            for _, source in origin.operations
+            if source
+        }
         report.lines = sorted(sources, key=lambda source: (source.backward, source))
         if isinstance(step, (Launch, Matmul, LibraryCall)):
             report.code = self.stepper.source_of(step)

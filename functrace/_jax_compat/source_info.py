@@ -1,16 +1,21 @@
 """Where an equation came from: the user's line, and the names of the scopes around it."""
 
 import contextlib
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from functrace.core.errors import Source, origin, user_source
+from functrace.core.errors import Source, origin, user_source, within_scopes
 
 
-class Scope(NamedTuple):
-    name: str
-    is_transform: bool = False
+class Scope(str):
+    __slots__ = ()
+    name = property(str.__str__)
+
+
+class Transform(Scope):
+    """It wraps the next name, as in "jvp(layer)"."""
+
+    __slots__ = ()
 
 
 class NameStack(NamedTuple):
@@ -18,19 +23,23 @@ class NameStack(NamedTuple):
 
     stack: tuple[Scope, ...] = ()
 
+    @classmethod
+    def of(cls, names: Iterable[str]) -> "NameStack":
+        return cls(tuple(name if isinstance(name, Scope) else Scope(name) for name in names))
+
     def extend(self, name: str) -> "NameStack":
         return NameStack((*self.stack, Scope(name)))
 
     def transform(self, transform_name: str) -> "NameStack":
-        return NameStack((*self.stack, Scope(transform_name, True)))
+        return NameStack((*self.stack, Transform(transform_name)))
 
     def __add__(self, other: Any) -> "NameStack":  # type: ignore[override]
         return NameStack(self.stack + other.stack)
 
     def __str__(self) -> str:
         parts: list[str] = []
-        for name, is_transform in reversed(self.stack):
-            if is_transform:
+        for name in reversed(self.stack):
+            if isinstance(name, Transform):
                 parts[:1] = [f"{name}({''.join(parts[:1])})"]
             else:
                 parts.insert(0, name)
@@ -47,11 +56,13 @@ class SourceInfo(NamedTuple):
         return self._replace(**{name: x for name, x in changes.items() if x is not None})
 
 
-class _Names(threading.local):
-    current = NameStack()
-
-
-_names = _Names()
+def source_info_of(source: Source) -> SourceInfo:
+    """A core equation's source. The names of derivatives go around its outermost scope."""
+    marks = ["transpose"] * source.backward + ["jvp"] * bool(
+        source.backward or source.derivative_of
+    )
+    names = [*map(Transform, marks), *source.scopes]
+    return SourceInfo(source._replace(scopes=()), NameStack.of(names))
 
 
 def new_source_info() -> SourceInfo:
@@ -66,7 +77,7 @@ def new_name_stack(name: str = "") -> NameStack:
 
 def current_name_stack() -> NameStack:
     """The names of the scopes that are open."""
-    return _names.current
+    return NameStack.of(origin.scopes)
 
 
 def current() -> SourceInfo:
@@ -83,11 +94,8 @@ def summarize(source_info: SourceInfo, num_frames: int = 1) -> str:
 @contextlib.contextmanager
 def set_name_stack(name_stack: NameStack) -> Iterator[NameStack]:
     """Replace the open scopes."""
-    outer, _names.current = _names.current, name_stack
-    try:
+    with within_scopes(name_stack.stack):
         yield name_stack
-    finally:
-        _names.current = outer
 
 
 def extend_name_stack(name: str) -> contextlib.AbstractContextManager[NameStack]:

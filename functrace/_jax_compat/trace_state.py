@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+from functrace._jax_compat.tracer_kinds import EAGER, find_top_trace
 from functrace.core.array import Array
 from functrace.core.axes import bindings
 from functrace.core.conversion import is_array_like
@@ -12,25 +13,18 @@ from functrace.core.primitive import state
 from functrace.core.tracing import Tracer, suspended
 
 
-def _innermost() -> Any:
-    """`ensure_compile_time_eval` wraps a trace without starting another."""
-    trace = state.trace
-    while hasattr(trace, "outer"):
-        trace = trace.outer
-    return trace
-
-
 class OpaqueTraceState:
     """Equal to another that was taken in the same trace. It does not keep that trace alive."""
 
     def __init__(self, trace: Any) -> None:
-        self._reference = None if trace is None else weakref.ref(trace)
+        self._reference = weakref.ref(trace)
+        self._hash = id(trace)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, OpaqueTraceState) and self._reference == other._reference
 
     def __hash__(self) -> int:
-        return hash(self._reference is None)
+        return self._hash
 
     def __deepcopy__(self, memo: Any) -> "OpaqueTraceState":
         return self
@@ -38,7 +32,7 @@ class OpaqueTraceState:
 
 def get_opaque_trace_state(convention: str | None = None) -> OpaqueTraceState:
     """A token by which a library notices that a mutable object has crossed a transform."""
-    return OpaqueTraceState(_innermost())
+    return OpaqueTraceState(find_top_trace(()))
 
 
 def trace_state_clean() -> bool:
@@ -54,7 +48,7 @@ def eval_context() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def take_current_trace() -> Iterator[Any]:
     """Set the trace in progress aside, and give it. `set_current_trace` puts it back."""
-    current = state.trace
+    current = state.trace or EAGER
     with suspended():
         yield current
 
@@ -62,7 +56,7 @@ def take_current_trace() -> Iterator[Any]:
 @contextlib.contextmanager
 def set_current_trace(trace: Any, check_leaks: bool = False) -> Iterator[None]:
     """Send operations to `trace`."""
-    outer, state.trace = state.trace, trace
+    outer, state.trace = state.trace, None if trace is EAGER else trace
     try:
         yield
     finally:

@@ -65,7 +65,7 @@ class BatchTracer(metaclass=_Dependence):
         return list(equation.results)
 
 
-_EAGER = Trace("eager evaluation")
+EAGER = Trace("eager evaluation")
 
 
 def find_top_trace(xs: Any) -> Trace:
@@ -73,7 +73,7 @@ def find_top_trace(xs: Any) -> Trace:
     trace = state.trace
     while hasattr(trace, "outer"):  # `ensure_compile_time_eval` makes no tracers of its own
         trace = trace.outer
-    return trace or _EAGER
+    return trace or EAGER
 
 
 Tracer._trace = property(lambda self: self.owner)  # type: ignore[attr-defined]

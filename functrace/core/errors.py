@@ -1,5 +1,6 @@
 """Error classes, and finding the line of the user's code that an operation came from."""
 
+import contextlib
 import functools
 import glob
 import linecache
@@ -7,7 +8,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,12 +33,13 @@ class Source(NamedTuple):
     line: int
     derivative_of: str = ""  # the name of a primitive
     backward: bool = False
+    scopes: tuple[str, ...] = ()  # the names around the operation, within its program
 
     def derivative(self, name: str) -> "Source":
-        return self if self.derivative_of else Source(self.filename, self.line, name, self.backward)
+        return self if self.derivative_of else Source(*self[:2], name, *self[3:])
 
     def transposed(self) -> "Source":
-        return Source(self.filename, self.line, self.derivative_of, True)
+        return Source(*self[:3], True, self.scopes)
 
     def __str__(self) -> str:
         text = linecache.getline(self.filename, self.line).strip()
@@ -47,6 +49,7 @@ class Source(NamedTuple):
 class _Origin(threading.local):
     # While an equation is replayed or rewritten, its line stands in for the Python stack.
     source: Source | None = None
+    scopes: tuple[str, ...] = ()  # the names that have been opened within the innermost trace
     messages = 0  # how many errors and warnings have been worded
 
 
@@ -78,6 +81,16 @@ def is_installed(filename: str) -> bool:
         os.path.dirname(filename) != folder and glob.glob("*.dist-info", root_dir=folder)
         for folder in filter(None, folders)
     )
+
+
+@contextlib.contextmanager
+def within_scopes(scopes: tuple[str, ...]) -> Iterator[None]:
+    """Record equations with these names around them."""
+    outer, origin.scopes = origin.scopes, scopes
+    try:
+        yield
+    finally:
+        origin.scopes = outer
 
 
 def module_called_by_user() -> str | None:

@@ -41,7 +41,10 @@ class Tracer(Array):
     __slots__ = ("owner", "variable", "wide")  # `trace` and `var` are methods of arrays
 
     def __init__(self, trace: "Trace", var: Var) -> None:
-        self.owner, self.variable, self.type = trace, var, var.type
+        try:
+            self.owner, self.variable, self.type = trace, var, var.type
+        except AttributeError:  # a user's subclass gives just the type
+            self.owner, self.variable, self.type = trace, Var(var), var  # type: ignore[arg-type,assignment]
         # Where this stands for a Python float or complex: the same value in double precision.
         self.wide: Array | None = None
 
@@ -111,8 +114,8 @@ class Trace:
         for spec in inputs:
             spec = spec if isinstance(spec, Input) else Input(spec)
             self.inputs[Var(spec.type)] = spec
-        self.source, outer = user_source(), state.trace
-        state.trace, self.active = self, True
+        self.source, outer, scopes = user_source(), state.trace, origin.scopes
+        state.trace, self.active, origin.scopes = self, True, ()
         try:
             results = function(*[Tracer(self, var) for var in self.inputs])
             outputs = tuple(map(self.atom, results))
@@ -120,7 +123,7 @@ class Trace:
             traced = Traced(program, list(self.captures.values()))
         finally:
             # A tracer that outlives its trace must not keep the caller's arrays alive.
-            state.trace, self.active = outer, False
+            state.trace, self.active, origin.scopes = outer, False, scopes
             self.inputs, self.captures, self._captured, self._values = {}, {}, {}, {}
         if config.check_programs:
             program.check()
@@ -158,6 +161,8 @@ class Trace:
             results.append(var := Var(result_type))
             tracers.append(Tracer(self, var))
         source = origin.source or user_source()
+        if origin.scopes:
+            source = source._replace(scopes=origin.scopes + source.scopes)
         self.equations.append(Equation(primitive, tuple(atoms), tuple(results), params, source))
         return tracers  # type: ignore[return-value]
 

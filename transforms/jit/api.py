@@ -30,7 +30,7 @@ from functrace.transforms.jit.compile import executable_for
 from functrace.transforms.jit.dispatch import Ready, borrowed, dynamic, includes, leaf_arrays
 from functrace.transforms.jit.recompile_warnings import Facts, History, is_internal, watch_constants
 from functrace.transforms.jit.shardings import Shardings, shardings_of
-from functrace.transforms.jit.stages import Lowered
+from functrace.transforms.jit.stages import Lowered, Traced
 from functrace.transforms.staging import Staged, argument_array, name_of
 from functrace.transforms.wrappers import Transformed, Wrapper
 
@@ -289,6 +289,10 @@ class Jitted(Wrapper):
             self._donated_inputs(signature, len(staged.captures)),
             self._device or common_device(arrays, "jit"),
         )
+
+    def trace(self, *args: Any, **kwargs: Any) -> Traced:
+        """The same, for a caller that wants the program as a closed jaxpr."""
+        return Traced(self.lower(*args, **kwargs))
 
     def dynamic_leaves(self, *args: Any, **kwargs: Any) -> list[Any]:
         """The leaves of the arguments that are not static."""

@@ -1,11 +1,12 @@
 """The stages of `jit(f).lower(*args).compile()`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from functrace.core.array import ConcreteArray, to_device
-from functrace.core.devices import Device, listed_device
+from functrace.core.devices import Device, listed_device, load
 from functrace.core.errors import entry_point, located
 from functrace.core.float0 import flatten_values
 from functrace.core.primitive import require_concrete
@@ -49,6 +50,23 @@ class Lowered:
     def compile(self, device: str | None = None) -> "Compiled":
         """Compile for the arguments' device, or for "cpu" or "cuda". Compiling needs no GPU."""
         return Compiled(self, self.device if device is None else listed_device(device))
+
+
+class Traced:
+    """What `jit(f).trace(*args)` gives: the stage before `lower()`, in JAX's terms."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered, self.fun_name, self.out_info = lowered, lowered.name, lowered.out_info
+
+    @functools.cached_property
+    def jaxpr(self) -> Any:
+        """The closed program, as `make_jaxpr` gives it."""
+        program, captures, _ = self._lowered.staged
+        return load("functrace._jax_compat.jaxpr.tracing:close")(program, captures)
+
+    def lower(self) -> Lowered:
+        """The next stage."""
+        return self._lowered
 
 
 class MemoryAnalysis(NamedTuple):

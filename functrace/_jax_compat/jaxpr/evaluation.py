@@ -11,6 +11,7 @@ from functrace._jax_compat.jaxpr.ir import (
     ClosedJaxpr,
     DropVar,
     Jaxpr,
+    JaxprEqn,
     JaxprTypeError,
     Literal,
     Var,
@@ -57,7 +58,18 @@ def eval_jaxpr(
             results[place] = np.zeros(results[place].shape, dtypes.float0)
         return results
 
-    values = dict(zip(inputs, arrays))
+    def bind(eqn: JaxprEqn, operands: list[Any]) -> Any:
+        with user_context(eqn.source_info.traceback if propagate_source_info else None):
+            return eqn.primitive.bind(*operands, **eqn.params)
+
+    return evaluate_equations(jaxpr, arrays, bind)
+
+
+def evaluate_equations(
+    jaxpr: Jaxpr, inputs: Sequence[Any], bind: Callable[[JaxprEqn, list[Any]], Any]
+) -> list[Any]:
+    """The outputs, given the constants and then the arguments."""
+    values = dict(zip(jaxpr.constvars + jaxpr.invars, inputs, strict=True))
 
     def read(atom: Atom) -> Any:
         if isinstance(atom, Literal):
@@ -65,9 +77,8 @@ def eval_jaxpr(
         return values[atom]
 
     for eqn in jaxpr.eqns:
-        with user_context(eqn.source_info.traceback if propagate_source_info else None):
-            result = eqn.primitive.bind(*map(read, eqn.invars), **eqn.params)
-        values.update(zip(eqn.outvars, eqn.primitive.listed(result), strict=True))
+        results = eqn.primitive.listed(bind(eqn, list(map(read, eqn.invars))))
+        values.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 

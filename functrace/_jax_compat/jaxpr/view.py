@@ -14,7 +14,7 @@ import numpy as np
 
 from functrace._jax_compat.jaxpr import ir
 from functrace._jax_compat.jaxpr.primitive import JaxPrimitive
-from functrace._jax_compat.source_info import SourceInfo
+from functrace._jax_compat.source_info import source_info_of
 from functrace.core import dtypes
 from functrace.core.array import Array, ConcreteArray
 from functrace.core.conversion import dtype_and_weakness
@@ -163,7 +163,7 @@ def _translate(
         effects = ir.ordered_effects if acts else ir.no_effects
         invars = list(map(shown, operands))
         eqns.append(
-            ir.JaxprEqn(invars, outvars, primitive, dict(params), effects, SourceInfo(source))
+            ir.JaxprEqn(invars, outvars, primitive, dict(params), effects, source_info_of(source))
         )
     outputs = list(map(shown, translated.outputs))
     for place in float0_outputs:

@@ -17,6 +17,7 @@ from functrace._jax_compat.jaxpr.ir import (
     new_jaxpr_eqn,
     no_effects,
 )
+from functrace._jax_compat.jaxpr.user_traces import Trace
 from functrace._jax_compat.linear_util import DebugInfo
 from functrace._jax_compat.trace_state import (
     concrete_or_error,
@@ -26,5 +27,4 @@ from functrace._jax_compat.trace_state import (
     valid_jaxtype,
 )
 from functrace._jax_compat.tracer_kinds import find_top_trace
-from functrace.core.tracing import Trace
 from functrace.core.types import ArrayType as AbstractValue
