@@ -7,26 +7,16 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import PYTHON_SCALARS, as_array
-from functrace.core.errors import located
 from functrace.core.types import ArrayType
 from functrace.transforms.abstract import leaf_type
 
 array_types = {np.ndarray, *(dtype.type for dtype in dtypes.NUMERIC)}
 
-
-class _ArrayClasses(dict[type, Any]):
-    """A table by the class of an operand. A subclass of a listed one may be listed too."""
-
-    def __setitem__(self, kind: type, value: Any) -> None:
-        if not issubclass(kind, tuple(self)) and not hasattr(kind, "__jax_array__"):
-            problem = f"functrace cannot register {kind.__name__} as a kind of array."
-            raise NotImplementedError(located(problem, "Give it a __jax_array__ method."))
-        super().__setitem__(kind, value)
-
-
+# Libraries add their subclasses and proxies of these, which `isinstance` accepts as they are. An
+# instance of any other class raises when it is used as an operand, whether or not it is listed.
 _OPERANDS = Array, *array_types, *PYTHON_SCALARS
-pytype_aval_mappings = _ArrayClasses(dict.fromkeys(_OPERANDS, leaf_type))
-canonicalize_dtype_handlers = _ArrayClasses(dict.fromkeys(_OPERANDS, as_array))
+pytype_aval_mappings = dict.fromkeys(_OPERANDS, leaf_type)
+canonicalize_dtype_handlers = dict.fromkeys(_OPERANDS, as_array)
 
 
 def physical_aval(aval: ArrayType) -> ArrayType:
