@@ -12,7 +12,7 @@ from functrace import _exports, tree_util
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dimensions import Dimension, max_dim, min_dim, variable
-from functrace.core.errors import located
+from functrace.core.errors import TracedValueError, located
 from functrace.core.primitive import Primitive
 from functrace.core.types import ArrayType
 from functrace.transforms.abstract import ShapeDtypeStruct, leaf_type
@@ -121,19 +121,18 @@ def symbolic_args_specs(
     return tree_util.tree_map(each, shapes_specs, args, is_leaf=lambda spec: spec is None)
 
 
-def _no_value(xp: Any, *, length: Dimension, dtype: Any) -> NoReturn:
+def _no_value(xp: Any, *, length: Dimension, type: ArrayType) -> NoReturn:
     problem = f"The symbolic dimension {length} has no value."
-    raise TypeError(located(problem, "It can be used only inside eval_shape or make_jaxpr."))
+    raise TracedValueError(located(problem, "It can be used only inside eval_shape or make_jaxpr."))
 
 
-_dimension = Primitive(
-    "dimension", infer=lambda *, length, dtype: ArrayType((), dtype, True), impl=_no_value
-)
+_dimension = Primitive("dimension", infer=lambda *, length, type: type, impl=_no_value)
 
 
-def dimension_value(length: Dimension) -> Array:
-    """A symbolic dimension as a traced integer."""
-    return _dimension(length=length, dtype=dtypes.default_int())
+def dimension_value(length: Dimension, dtype: Any, weak: bool) -> Array:
+    """A symbolic dimension as a traced scalar."""
+    dtype = dtypes.default_int() if dtype is None else dtype
+    return _dimension(length=length, type=ArrayType((), dtype, weak))
 
 
 _exports.add_jax_names(globals())

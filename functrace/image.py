@@ -10,6 +10,7 @@ import functrace.numpy as jnp
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.dimensions import max_dim
 from functrace.numpy._arguments import normalize_axes, require_choice, static_shape
 from functrace.primitives.movement import require_shapes
 from functrace.primitives.operators import promote
@@ -121,11 +122,14 @@ def resize(
     image, shape, method = _checked(image, shape, method)
     axes = [axis for axis, length in enumerate(shape) if length != image.shape[axis]]
     if method is not ResizeMethod.NEAREST:
-        scale = [shape[axis] / max(image.shape[axis], 1) or math.inf for axis in axes]
+        scale = [
+            shape[axis] / max_dim(image.shape[axis], 1) if shape[axis] else math.inf
+            for axis in axes
+        ]
         still = [0.0] * len(axes)
         return scale_and_translate(image, shape, axes, scale, still, method, antialias, precision)
     for axis in axes:
         old, new = image.shape[axis], shape[axis]
-        centres = (2 * jnp.arange(new, dtype=dtypes.int64) + 1) * old // max(2 * new, 1)
+        centres = (2 * jnp.arange(new, dtype=dtypes.int64) + 1) * old // max_dim(2 * new, 1)
         image = jnp.take(image, centres, axis, mode="clip")
     return image

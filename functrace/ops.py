@@ -7,6 +7,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.constraints import taking_out_sharding
 from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.dimensions import as_dimension
 from functrace.core.errors import located
 from functrace.core.types import ceil_div
 from functrace.lax._arguments import integer_array
@@ -26,9 +27,9 @@ def _segment_count(ids: Array, num_segments: int | None) -> int:
     if num_segments is None:
         labels = ids.host_value("A segment reduction without num_segments")
         return int(labels.max()) + 1 if labels.size and labels.max() >= 0 else 0
-    if operator.index(num_segments) < 0:
+    if as_dimension(num_segments) < 0:
         raise ValueError(located(f"num_segments must not be negative, but is {num_segments}."))
-    return operator.index(num_segments)
+    return as_dimension(num_segments)
 
 
 def _combine(

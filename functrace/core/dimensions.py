@@ -20,7 +20,7 @@ from functrace.core.errors import located
 _LIMIT = 2**31 - 1
 
 
-class InconclusiveDimensionOperation(TypeError, ValueError):  # noqa: N818
+class InconclusiveDimensionOperation(TypeError, ValueError):
     """The answer depends on the value of a symbolic dimension."""
 
 
@@ -149,7 +149,7 @@ def _at_least(x: Any, y: Any) -> bool:
 
 
 class Dimension:
-    """A length that is not known. It is `==` only to what it is sure to equal.
+    """A length that is not known. It is `==` only to what it is sure to equal, and so is true.
 
     `<` and the like raise if the answer depends on its value. In arithmetic with arrays and
     floats, it is a traced integer.
@@ -198,15 +198,14 @@ class Dimension:
     def __hash__(self) -> int:
         return self._hash
 
-    def __bool__(self) -> bool:
-        return self > 0 or self < 0
-
     def __index__(self) -> NoReturn:
         problem = f"This needs a Python integer, but the dimension {self} is symbolic."
         raise InconclusiveDimensionOperation(located(problem))
 
-    def __jax_array__(self) -> Any:
-        return pkgutil.resolve_name("functrace.export:dimension_value")(self)
+    def as_array(self, dtype: Any = None, weak: bool = True) -> Any:
+        return pkgutil.resolve_name("functrace.export:dimension_value")(self, dtype, weak)
+
+    __jax_array__ = as_array
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dimension, (self.terms,)  # the hash of a string differs between processes
@@ -243,6 +242,8 @@ def is_surely_below(x: Any, y: Any) -> bool:
 
 
 def _extreme(name: str, choose: Callable[..., Any], x: Any, y: Any) -> Any:
+    if type(x) is not Dimension and type(y) is not Dimension:
+        return choose(x, y)
     for pair in (x, y), (y, x):
         if is_surely_at_least(*pair):
             return pair[name == "min"]
@@ -263,3 +264,36 @@ def min_dim(x: Any, y: Any) -> Any:
 def range_length(start: Any, stop: Any, step: Any = 1) -> Any:
     """`len(range(start, stop, step))`, for arguments that may be symbolic."""
     return max_dim(-((start - stop) // step), 0)
+
+
+class SymbolicRange(NamedTuple):
+    """Stands for a `range` whose start or length is symbolic."""
+
+    start: Any
+    step: int
+    length: Any
+
+
+RANGES = range, SymbolicRange
+
+
+def length_of(positions: range | SymbolicRange) -> Any:
+    return len(positions) if isinstance(positions, range) else positions.length
+
+
+def sliced_range(length: Any, item: slice = slice(None)) -> range | SymbolicRange:
+    """`range(length)[item]`, where the length and the bounds may be symbolic."""
+    try:
+        return range(length)[item]
+    except InconclusiveDimensionOperation:
+        step = 1 if item.step is None else operator.index(item.step)
+    first, last = (0, length) if step > 0 else (-1, length - 1)
+
+    def bound(index: Any, default: Any) -> Any:
+        if index is None:
+            return default
+        index = as_dimension(index)
+        return max_dim(index + length, first) if index < 0 else min_dim(index, last)
+
+    start, stop = map(bound, (item.start, item.stop), (first, last)[:: 1 if step > 0 else -1])
+    return SymbolicRange(start, step, range_length(start, stop, step))

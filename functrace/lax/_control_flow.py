@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like
+from functrace.core.dimensions import as_dimension
 from functrace.core.errors import CheckError, ShapeError, entry_point, located
 from functrace.core.float0 import flatten_values, map_values
 from functrace.core.program import Atom, Program
@@ -52,7 +53,7 @@ def _sequences(construct: str, xs: Any, length: Any) -> tuple[list[Array], trees
     leaves, tree = flatten_values(xs)
     arrays = leaf_arrays(construct, "xs", leaves, tree)
     lengths = {x.shape[:1] for x in arrays}
-    lengths |= set() if length is None else {(operator.index(length),)}
+    lengths |= set() if length is None else {(as_dimension(length),)}
     if not lengths:
         raise ValueError(located(f"{construct} has nothing to run over.", "Give xs, or length."))
     if len(lengths) > 1 or () in lengths or min(lengths) < (0,):

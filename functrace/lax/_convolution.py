@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.dimensions import is_surely_at_least
 from functrace.core.errors import located
 from functrace.core.types import Shape
 from functrace.lax._arguments import per_axis
@@ -126,7 +127,9 @@ def _convolve(x: Array, w: Array, geometry: _Geometry, groups: int, precision: s
         (n - 1) * gap + 1 + reach for n, gap, reach in zip(x.shape[1:], spacings, reaches)
     )
     trims = [(before - reach, after - reach) for (before, after), reach in zip(edges, reaches)]
-    has_result = x.size and all(n + sum(trim) > 0 for n, trim in zip(space, trims))
+    has_result = x.size and all(
+        is_surely_at_least(n + sum(trim), 1) for n, trim in zip(space, trims)
+    )
     if math.prod(spacings) > math.prod(strides) == 1 and has_result:
         # This is the transpose of a strided convolution, which skips the holes in the input.
         kernel = convolution.reversed_kernel(w, groups)

@@ -8,6 +8,7 @@ from typing import Any
 from functrace.core import dtypes, types
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.dimensions import is_surely_below, max_dim, min_dim
 from functrace.core.errors import located
 from functrace.lax._arguments import (
     distinct_axes,
@@ -173,7 +174,9 @@ def collapse(operand: ArrayLike, start_dimension: int, stop_dimension: int | Non
     """Merge the axes from `start_dimension` up to `stop_dimension` into one."""
     x = as_array(operand)
     start, stop, _ = slice(start_dimension, stop_dimension).indices(x.ndim)
-    require_shapes(start <= stop, f"Cannot collapse the axes from {start} back to {stop}.")
+    require_shapes(
+        not is_surely_below(stop, start), f"Cannot collapse the axes from {start} back to {stop}."
+    )
     return reshaped(x, (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))
 
 
@@ -220,12 +223,12 @@ def pad(
         f"padding_config {config} does not suit a {x.type} array.",
         "Give (before, after, between) for each axis; only the first two may be negative.",
     )
-    growth = [(max(before, 0), max(after, 0), between) for before, after, between in config]
+    growth = [(max_dim(before, 0), max_dim(after, 0), between) for before, after, between in config]
     result = padded(x, growth)
     if result is not x and not is_plain_zero(static_scalar(padding_value)):
         result = select(padded(movement.full(x.shape, True, dtypes.bool_), growth), result, fill)
     for axis, (before, after, _) in enumerate(config):
-        start, stop = max(-before, 0), result.shape[axis] + min(after, 0)
+        start, stop = max_dim(-before, 0), result.shape[axis] + min_dim(after, 0)
         require_shapes(start <= stop, f"padding_config {config} removes more than {x.type} holds.")
         result = slice_axis(result, axis, start, stop)
     return result

@@ -9,6 +9,7 @@ import numpy as np
 
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.dimensions import as_dimension, max_dim, min_dim, range_length
 from functrace.core.errors import located
 from functrace.lax._arguments import (
     integer_array,
@@ -61,7 +62,7 @@ def slice(
     steps = per_axis(strides, x.ndim, "strides", least=1)
     inside = all(start <= limit <= length for start, limit, length in zip(starts, limits, x.shape))
     require_shapes(inside, f"A slice from {starts} to {limits} does not fit a {x.type} array.")
-    shape = tuple(len(range(*bounds)) for bounds in zip(starts, limits, steps))
+    shape = tuple(range_length(*bounds) for bounds in zip(starts, limits, steps))
     return x if shape == x.shape else slice_(x, starts=starts, steps=steps, shape=shape)
 
 
@@ -77,7 +78,7 @@ def slice_in_dim(
     axis = one_axis(axis, x.ndim)
 
     def bound(index: int | None, default: int) -> int:
-        index = default if index is None else operator.index(index)
+        index = default if index is None else as_dimension(index)
         return index + x.shape[axis] if index < 0 else index
 
     starts = replaced([0] * x.ndim, axis, bound(start_index, 0))
@@ -87,7 +88,7 @@ def slice_in_dim(
 
 def index_in_dim(operand: ArrayLike, index: int, axis: int = 0, keepdims: bool = True) -> Array:
     """The slice at one static index along an axis."""
-    x, index = as_array(operand), operator.index(index)
+    x, index = as_array(operand), as_dimension(index)
     length = x.shape[one_axis(axis, x.ndim)]
     if not -length <= index < length:
         raise IndexError(located(f"Index {index} is outside axis {axis} of a {x.type} array."))
@@ -119,7 +120,7 @@ def _block_starts(
         check_index(start, x.shape, axis, size, wrap=wrapped)
         if isinstance(start, (int, np.integer)):
             start = int(start) + (length if wrapped and start < 0 else 0)
-            starts.append(min(max(start, 0), length - size))
+            starts.append(min_dim(max_dim(start, 0), length - size))
             continue
         start = integer_array(start, "A start index")
         require_shapes(not start.ndim, f"A start index must be a scalar, not {start.type}.")
@@ -156,7 +157,7 @@ def dynamic_slice(
     sizes = per_axis(slice_sizes, x.ndim, "slice_sizes")
     starts = _block_starts(x, start_indices, sizes, allow_negative_indices)
     for axis, start in enumerate(starts):
-        if isinstance(start, int):
+        if not isinstance(start, Array):
             x = slice_axis(x, axis, start, start + sizes[axis])
     moving = [axis for axis, start in enumerate(starts) if isinstance(start, Array)]
     if not moving:

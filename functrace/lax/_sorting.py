@@ -1,12 +1,12 @@
 """Sorting and selection. Each finds indices and then gathers, which supplies the derivatives."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.dimensions import as_dimension
 from functrace.core.errors import located
 from functrace.lax._arguments import one_axis
 from functrace.numpy._sorting import sorting_order
@@ -44,7 +44,7 @@ def sort_key_val(
 
 
 def _first_k(operand: ArrayLike, k: int, axis: int, *, greatest: bool) -> tuple[Array, Array]:
-    x, k = as_array(operand), operator.index(k)
+    x, k = as_array(operand), as_dimension(k)
     axis = one_axis(axis, x.ndim)
     require_shapes(0 <= k <= x.shape[axis], f"Cannot take k={k} along axis {axis} of {x.type}.")
     if x.dtype not in dtypes.REAL | dtypes.BOOL:

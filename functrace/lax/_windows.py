@@ -8,6 +8,7 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.dimensions import max_dim
 from functrace.core.errors import located
 from functrace.core.tracing import trace
 from functrace.core.types import ArrayType, Shape, ceil_div
@@ -55,7 +56,7 @@ def padtype_to_pads(
     widths = []
     for length, size, stride in zip(*map(integers, (in_shape, window_shape, window_strides))):
         needed = (ceil_div(length, stride) - 1) * stride + size - length
-        total = 0 if kind == "VALID" else max(needed, 0)
+        total = 0 if kind == "VALID" else max_dim(needed, 0)
         before = (total + (kind == "SAME_LOWER")) // 2
         widths.append((before, total - before))
     return widths

@@ -64,9 +64,9 @@ def _per_sequence(lengths: ArrayLike, name: str, batch: int, longest: int) -> Ar
 
 def _window(size: Any, is_causal: bool, queries: int, keys: int) -> tuple[int | None, int | None]:
     """How far a query sees to its left and right, or None where that hides nothing."""
-    pair = (
-        (queries, keys) if size is None else size if isinstance(size, (tuple, list)) else [size] * 2
-    )
+    if size is None:
+        return None, 0 if is_causal and keys not in (0, 1) else None
+    pair = size if isinstance(size, (tuple, list)) else [size] * 2
     if len(pair) != 2 or not all(isinstance(reach, numbers.Integral) for reach in pair):
         problem = f"`local_window_size` must be an integer or a pair of them, not {size!r}."
         raise TypeError(located(problem))
@@ -76,8 +76,9 @@ def _window(size: Any, is_causal: bool, queries: int, keys: int) -> tuple[int | 
 
 
 def _may_see_nothing(options: Options, queries: int, keys: int) -> bool:
-    left = queries if options.left is None else options.left
-    return min(left, options.right or 0) < 0 or queries - left > keys or not keys
+    if (options.right or 0) < 0 or not keys:
+        return True
+    return options.left is not None and (options.left < 0 or queries - options.left > keys)
 
 
 def _with_blind_queries(output: Array, value: Array, blind: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array, ConcreteArray, Constant
 from functrace.core.conversion import as_array, dtype_and_weakness, from_numpy, is_python_scalar
+from functrace.core.dimensions import Dimension, range_length
 from functrace.core.errors import located
 from functrace.numpy._arguments import (
     normalize_axis,
@@ -99,6 +100,10 @@ def arange(
     dtype = result_type(*given) if dtype is None else dtypes.resolve(dtype)
     start, stop = (0, start) if stop is None else (start, stop)
     named = {"start": start, "stop": stop, "step": 1 if step is None else step}
+    if any(type(bound) is Dimension for bound in given):
+        start, stop, step = (static_int(value, name) for name, value in named.items())
+        values = movement.iota(size=range_length(start, stop, step), dtype=dtypes.int32)
+        return cast(values * step + start, dtype)
     first, last, stride = (static_values(value, name).item() for name, value in named.items())
     if first.imag or last.imag or stride.imag:
         problem = "Complex numbers have no order, so arange needs real bounds and a real step."
@@ -132,7 +137,9 @@ def _spaced(start: Any, stop: Any, num: int, endpoint: bool, dtype: Any) -> tupl
     if num < 0:
         raise ValueError(located(f"`num` must not be negative, but is {num}."))
     intervals = num - bool(endpoint)
-    if all(is_python_scalar(x) or isinstance(x, np.generic) for x in (start, stop)):
+    if type(num) is int and all(
+        is_python_scalar(x) or isinstance(x, np.generic) for x in (start, stop)
+    ):
         first, last = (np.asarray(x).item() for x in (start, stop))
         if cmath.isfinite(last - first):
             values, step = np.linspace(first, last, num, endpoint, retstep=True)  # type: ignore[call-overload]

@@ -10,6 +10,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, from_numpy, is_array_like
+from functrace.core.dimensions import length_of, sliced_range
 from functrace.core.errors import ShapeError, TracedValueError, located
 from functrace.core.types import ceil_div
 from functrace.numpy._arguments import (
@@ -148,10 +149,11 @@ def _split(ary: Any, sections: Any, axis: int, *, even: bool) -> list[Array]:
             raise ValueError(located(problem, "For unequal parts, use array_split."))
         return _pieces(x, axis, [length // count + (i < length % count) for i in range(count)])
     edges = [0, *static_ints(cuts, "indices_or_sections"), length]
-    spans = [range(length)[start:stop] for start, stop in itertools.pairwise(edges)]
-    if sum(map(len, spans)) == length:
-        return _pieces(x, axis, [len(span) for span in spans])
-    return [slice_axis(x, axis, span.start, span.stop) for span in spans]  # these overlap
+    spans = [sliced_range(length, slice(*pair)) for pair in itertools.pairwise(edges)]
+    sizes = list(map(length_of, spans))
+    if sum(sizes) == length:
+        return _pieces(x, axis, sizes)
+    return [slice_axis(x, axis, s.start, s.start + n) for s, n in zip(spans, sizes)]  # overlapping
 
 
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
@@ -245,7 +247,7 @@ def resize(a: Any, new_shape: Any) -> Array:
 
 def _roll_axis(x: Array, shift: Any, axis: int) -> Array:
     length = x.shape[axis]
-    if length < 2:
+    if length in (0, 1):
         return x
     if isinstance(shift, Array):
         sources = positions((length,), 0) - cast(cast(shift, dtypes.int64) % length, dtypes.int32)

@@ -6,6 +6,7 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
+from functrace.core.dimensions import as_dimension, is_surely_below
 from functrace.core.errors import ShapeError, located
 from functrace.numpy._arguments import is_plain_zero, normalize_axis, require_choice
 from functrace.numpy._functional import apply_along_axis
@@ -138,8 +139,8 @@ def _widths(pad_width: Any, rank: int) -> list[tuple[int, int]]:
     pairs = _per_side(pad_width, rank, "pad_width")
     if any(as_array(width).dtype not in dtypes.INTEGER for pair in pairs for width in pair):
         raise TypeError(located(f"pad_width must hold integers, not {pad_width}."))
-    widths = [(int(before), int(after)) for before, after in pairs]
-    if any(min(pair) < 0 for pair in widths):
+    widths = [(as_dimension(before), as_dimension(after)) for before, after in pairs]
+    if any(is_surely_below(width, 0) for pair in widths for width in pair):
         problem = f"pad_width cannot be negative, but is {pad_width}."
         raise ValueError(located(problem, "Slice the array to shorten it, or use lax.pad."))
     return widths

@@ -13,6 +13,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.constraints import constrain_tree
 from functrace.core.conversion import dtype_and_weakness
+from functrace.core.dimensions import RANGES, length_of, sliced_range
 from functrace.core.errors import ShapeError, TracedValueError, located
 from functrace.core.primitive import state
 from functrace.core.tracing import trace_closed
@@ -67,11 +68,11 @@ def _addresses(selection: Selection, mode: str | None, wrap: bool) -> list[Array
     picks, block, block_at = list(selection.picks), selection.block, selection.block_at
     while (
         picks
-        and isinstance(picks[-1], range)
-        and picks[-1] == range(selection.source[len(picks) - 1])
+        and isinstance(picks[-1], RANGES)
+        and picks[-1] == sliced_range(selection.source[len(picks) - 1])
     ):
         picks.pop()
-    lengths = [len(pick) for pick in picks if isinstance(pick, range)]
+    lengths = [length_of(pick) for pick in picks if isinstance(pick, RANGES)]
     shape = (*lengths[:block_at], *block, *lengths[block_at:])
     range_axes = iter([*range(block_at), *range(block_at + len(block), len(shape))])
     addresses = []
@@ -79,9 +80,10 @@ def _addresses(selection: Selection, mode: str | None, wrap: bool) -> list[Array
         dtype = dtypes.int32 if length < 2**31 else dtypes.int64
         if isinstance(pick, int):
             index = full((), pick, dtype)
-        elif isinstance(pick, range):
-            index = positions((len(pick), *[1] * (len(shape) - next(range_axes) - 1)), 0, dtype)
-            index = index * pick.step if pick.step != 1 and len(pick) > 1 else index
+        elif isinstance(pick, RANGES):
+            count = length_of(pick)
+            index = positions((count, *[1] * (len(shape) - next(range_axes) - 1)), 0, dtype)
+            index = index * pick.step if pick.step != 1 and count != 1 else index
             index = index + pick.start if pick.start else index
         else:
             index = in_range(pick, length, wrap=wrap, clip=mode == "clip")

@@ -11,6 +11,7 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import scalar
+from functrace.core.dimensions import is_surely_at_least, is_surely_below, max_dim, range_length
 from functrace.core.dtypes import DType
 from functrace.core.eager import ByType
 from functrace.core.errors import ShapeError, located
@@ -144,7 +145,10 @@ flip: Primitive = view(
 
 def _slice_type(x: ArrayType, *, starts: Axes, steps: Axes, shape: Shape) -> ArrayType:
     inside = len(starts) == len(steps) == len(shape) == x.ndim and all(
-        count == 0 or step > 0 and start >= 0 and start + (count - 1) * step < length
+        count == 0
+        or step > 0
+        and not is_surely_below(start, 0)
+        and not is_surely_at_least(start + (count - 1) * step, length)
         for start, step, count, length in zip(starts, steps, shape, x.shape)
     )
     if not inside:
@@ -184,10 +188,12 @@ slice_: Primitive = view(
 
 
 def _pad_type(x: ArrayType, *, padding: Padding) -> ArrayType:
-    valid = len(padding) == x.ndim and all(min(widths) >= 0 for widths in padding)
+    valid = len(padding) == x.ndim and not any(
+        is_surely_below(width, 0) for widths in padding for width in widths
+    )
     require_shapes(valid, f"The padding {padding} does not suit a {x} array.")
     pairs = zip(x.shape, padding)
-    return x.with_shape([a + b + n + max(n - 1, 0) * gap for n, (a, b, gap) in pairs])
+    return x.with_shape([a + b + n + max_dim(n - 1, 0) * gap for n, (a, b, gap) in pairs])
 
 
 def _unpadding(padding: Padding) -> tuple[Axes, Axes]:
@@ -351,7 +357,7 @@ def with_unit_axes(x: Array, axes: Sequence[int]) -> Array:
 
 def slice_axis(x: Array, axis: int, start: int, stop: int, step: int = 1) -> Array:
     """`x[start:stop:step]` along one axis, for bounds that lie inside it."""
-    count = len(range(start, stop, step))
+    count = range_length(start, stop, step)
     if count == x.shape[axis]:
         return x
     starts, steps = replaced([0] * x.ndim, axis, start), replaced([1] * x.ndim, axis, step)

@@ -163,7 +163,7 @@ scaled_product: Primitive = Primitive(
 
 
 def _needs_scaling(x: Array, op: str, count: int) -> bool:
-    return op == "mul" and x.dtype in INEXACT and x.size > 0 and count > 2
+    return op == "mul" and x.dtype in INEXACT and x.size != 0 and count not in (0, 1, 2)
 
 
 def reduced_in_range(x: Array, op: str, axes: Sequence[int], start: Array | None = None) -> Array:

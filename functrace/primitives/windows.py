@@ -5,6 +5,7 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.dimensions import max_dim
 from functrace.core.primitive import Primitive
 from functrace.core.types import ArrayType
 from functrace.primitives.indexed import scatter
@@ -25,7 +26,7 @@ _MAX_SUMMED_WINDOW = 16
 
 
 def window_count(length: int, size: int, stride: int, dilation: int) -> int:
-    return max(0, (length - (size - 1) * dilation - 1) // stride + 1)
+    return max_dim(0, (length - (size - 1) * dilation - 1) // stride + 1)
 
 
 def _unfold_type(x: ArrayType, *, axis: int, size: int, stride: int, dilation: int) -> ArrayType:

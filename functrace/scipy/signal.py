@@ -1,4 +1,4 @@
-"""Convolution and correlation of arrays with any number of axes."""
+"""Convolution and correlation of arrays with any number of axes, and spectra of signals."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +11,20 @@ from functrace.core.conversion import ArrayLike
 from functrace.numpy._arguments import normalize_axes, require_choice
 from functrace.primitives.movement import require_shapes
 from functrace.primitives.operators import promote
+from functrace.scipy._spectra import csd, detrend, istft, stft, welch
 
-__all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
+__all__ = [
+    "convolve",
+    "convolve2d",
+    "correlate",
+    "correlate2d",
+    "csd",
+    "detrend",
+    "fftconvolve",
+    "istft",
+    "stft",
+    "welch",
+]
 
 
 def _operands(in1: ArrayLike, in2: ArrayLike, rank: int | None = None) -> list[Array]:
