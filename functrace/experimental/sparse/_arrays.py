@@ -123,6 +123,12 @@ class JAXSparse:
         except (AttributeError, ValueError):  # as a pytree, it may hold anything
             return f"{type(self).__name__}(<invalid>)"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Not by the class's module, which is JAX's while functrace stands in for it."""
+        if type(self) not in (BCOO, BCSR):
+            return super().__reduce_ex__(protocol)
+        return _restore, (type(self).__name__, *self.tree_flatten())
+
     def with_data(self, data: Array) -> Self:
         """The same positions with other values."""
         arrays, static = self.tree_flatten()
@@ -201,3 +207,7 @@ class BCSR(JAXSparse):
         if indptr.shape[self.n_batch :] != (self.sparse_shape[0] + 1,):
             problem = f"A BCSR array of shape {self.shape} cannot have indptr {indptr.type}."
             raise ValueError(located(problem, "It needs one more element than there are rows."))
+
+
+def _restore(kind: str, arrays: Sequence[Array], static: Any) -> JAXSparse:
+    return (BCOO if kind == "BCOO" else BCSR).tree_unflatten(static, arrays)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from functrace.experimental.sparse._conversion import bcoo_todense, densify
 from functrace.experimental.sparse._elementwise import apply_pointwise, refuse
 from functrace.experimental.sparse._indexing import gathered, sliced
 from functrace.experimental.sparse._products import bcoo_dot_general, broadcast_sparse
-from functrace.primitives import calls, control, indexed, movement, reductions
+from functrace.primitives import calls, control, elementary, indexed, moments, movement, reductions
 from functrace.primitives.matmul import matmul
 from functrace.transforms import staging
 from functrace.transforms.autodiff.custom_rules import custom_jvp
@@ -38,6 +39,14 @@ def _reduce(x: BCOO, *, op: str, axes: Sequence[int]) -> Any:
         refuse(f"reduce by {op}", "the only reduction is the sum")
     total = _shapes.bcoo_reduce_sum(x, axes=axes)
     return total if total.ndim else bcoo_todense(total)
+
+
+def _moment(divisor: Any, *parts: Any, axes: Sequence[int], power: int, root: bool) -> Any:
+    if isinstance(divisor, BCOO) or not all(isinstance(x, BCOO) for x in parts):
+        refuse("mean or norm", "only the summed values may be sparse")
+    total = functools.reduce(operator.add, (x if power == 1 else x * x for x in parts))
+    mean = _reduce(total, op="add", axes=axes) / divisor
+    return sparsify(elementary.sqrt)(mean) if root else mean
 
 
 def _concat(*parts: Any, axis: int) -> BCOO:
@@ -120,6 +129,7 @@ _RULES: dict[Primitive, Callable[..., Any]] = {
     densify: bcoo_todense,
     matmul: _matmul,
     reductions.reduce: _reduce,
+    moments.moment: _moment,
     movement.broadcast: broadcast_sparse,
     movement.concat: _concat,
     movement.flip: lambda x, *, axes: _shapes.bcoo_rev(x, axes),
