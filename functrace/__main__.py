@@ -2,32 +2,61 @@
 
 usage: python -m functrace script.py [args]
        python -m functrace -m module [args]
+       python -m functrace -c command [args]
+       python -m functrace                    a prompt, or the program on standard input
 """
 
+import code
 import os
 import runpy
 import sys
 from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
 
 from functrace._jax_compat import stand_in
 
+_LAUNCHER = sys.modules[__name__]  # kept, as another module takes its place
+
+
+def _new_main() -> dict[str, Any]:
+    """The namespace of an empty `__main__`, where pickle will look for what the program defines."""
+    sys.modules["__main__"] = ModuleType("__main__")
+    return vars(sys.modules["__main__"])
+
+
+def _interact() -> None:
+    namespace = _new_main()
+    if hook := getattr(sys, "__interactivehook__", None):  # history and completion
+        hook()
+    banner = f"Python {sys.version.split()[0]}, in which `import jax` gives functrace"
+    code.interact(banner, local=namespace, exitmsg="")
+
 
 def main(arguments: Sequence[str]) -> None:
-    if list(arguments[:1]) in (["-h"], ["--help"]):
+    first, *rest = arguments or ["-"]
+    if first in ("-h", "--help"):
         print(__doc__)
         return
-    as_module = list(arguments[:1]) == ["-m"]
-    sys.argv[:] = arguments[as_module:]
-    if not sys.argv:
+    if first[:2] in ("-c", "-m") and first[2:]:
+        first, rest = first[:2], [first[2:], *rest]
+    if first.startswith("-") and first != "-" and not (first in ("-c", "-m") and rest):
         sys.exit(__doc__)
-    if not as_module and not os.path.exists(sys.argv[0]):
-        sys.exit(f"functrace: there is no script {sys.argv[0]!r}")
+    if not first.startswith("-") and not os.path.exists(first):
+        sys.exit(f"functrace: there is no script {first!r}")
     stand_in.install()
-    if as_module:
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    sys.argv[:] = {"-m": rest, "-c": [first, *rest[1:]]}.get(first, [first, *rest])
+    if first == "-m":
+        runpy.run_module(rest[0], run_name="__main__", alter_sys=True)
+    elif first == "-c":
+        exec(compile(rest[0], "<string>", "exec"), _new_main())
+    elif first != "-":
+        sys.path.insert(0, os.path.dirname(os.path.abspath(first)))
+        runpy.run_path(first, run_name="__main__")
+    elif sys.stdin.isatty() or sys.flags.interactive:
+        _interact()
     else:
-        sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        exec(compile(sys.stdin.buffer.read(), "<stdin>", "exec"), _new_main())
 
 
 if __name__ == "__main__":

@@ -2,18 +2,21 @@
 
 import importlib
 import importlib.abc
+import importlib.util
 import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from functrace._jax_compat import JAX_VERSION
 from functrace._jax_compat.modules import version
 from functrace.core.settings import config
 
+# Its `jax.py` is what a new interpreter finds before any other.
+_CHILD_PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "child_path")
 
-def counterpart(name: str) -> ModuleType:
+
+def counterpart(name: str) -> ModuleType | None:
     """`functrace.x.y`, given "jax.x.y"."""
     if name == "jax":  # a script may have set such a variable just before this import
         config.update_from_environment("JAX_")
@@ -24,8 +27,7 @@ def counterpart(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if error.name != ours:
             raise
-        problem = f"functrace stands in for JAX here, and it has no counterpart of {name}."
-        raise ModuleNotFoundError(problem, name=name) from None
+        return None
 
 
 class _JaxAlias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -34,7 +36,14 @@ class _JaxAlias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "jax":
             return None
-        return ModuleSpec(name, self, loader_state=counterpart(name))
+        if module := counterpart(name):
+            return ModuleSpec(name, self, loader_state=module)
+        # A library that only asks whether the module exists expects None, and not an error.
+        asker = sys._getframe(1).f_back
+        if asker and asker.f_code is importlib.util.find_spec.__code__:
+            return None
+        problem = f"functrace stands in for JAX here, and it has no counterpart of {name}."
+        raise ModuleNotFoundError(problem, name=name)
 
     def exec_module(self, module: ModuleType) -> None:
         # An import returns whatever its loader leaves in sys.modules.
@@ -42,14 +51,45 @@ class _JaxAlias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         sys.modules[module.__name__] = module.__spec__.loader_state
 
 
+_FINDER = _JaxAlias()
+
+
 def install() -> None:
-    """Make `import jax` give functrace, here and in the Python processes that this one starts."""
-    sys.meta_path.insert(0, _JaxAlias())
-    # Libraries choose their code by JAX's version.
-    top = vars(sys.modules["functrace"])
-    top.update(__version__=version.__version__, __version_info__=JAX_VERSION)
+    """Make `import jax` give functrace, here and in the Python processes that this one starts.
+
+    Call it before anything imports JAX, which need not be installed; if that is too late, it
+    raises. From then on `__version__` is that of the JAX which functrace matches, as libraries
+    choose their code by it. A second call does nothing.
+    """
+    ours = sys.modules["functrace"]
+    if sys.modules.get("jax") not in (None, ours):
+        raise RuntimeError(
+            "JAX is already imported, so functrace cannot stand in for it: part of the program "
+            "would go on running on JAX. Install functrace before importing JAX or any library "
+            "that does. In a notebook, restart the kernel first."
+        )
+    if _FINDER in sys.meta_path:
+        return
+    sys.meta_path.insert(0, _FINDER)
+    vars(ours).update(__version__=version.__version__, __version_info__=version.__version_info__)
     # A worker of multiprocessing takes its parent's `sys.path`. A fork server, while it preloads
     # modules, and a plain subprocess have only the environment.
-    folder = os.path.join(os.path.dirname(os.path.abspath(__file__)), "child_path")
-    sys.path.insert(0, folder)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.getenv("PYTHONPATH")]))
+    if _CHILD_PATH not in sys.path:
+        sys.path.insert(0, _CHILD_PATH)
+    others = os.getenv("PYTHONPATH", "").split(os.pathsep)
+    folders = dict.fromkeys(filter(None, [_CHILD_PATH, *others]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(folders)
+
+
+def load_ipython_extension(ipython: object) -> None:
+    """What `%load_ext functrace` calls."""
+    install()
+
+
+def pytest_addoption() -> None:
+    """The hook that `pytest -p functrace` calls first, before other plugins and any conftest."""
+    install()
+
+
+def pytest_report_header() -> str:
+    return f"functrace stands in for JAX {version.__version__}"
