@@ -16,7 +16,7 @@ from functrace.core.conversion import as_array
 from functrace.core.errors import CheckError, entry_point, located
 from functrace.core.settings import config
 from functrace.transforms.checkify import Policy, evaluate_checked
-from functrace.transforms.control_flow.callbacks import call_unless, formatted
+from functrace.transforms.control_flow.callbacks import call_unless
 from functrace.transforms.error_values import NO_ERROR, Error
 from functrace.transforms.staging import name_of, stage
 
@@ -103,7 +103,7 @@ def _check(name: str, kind: str, pred: Any, msg: str, args: Any, kwargs: Any) ->
             raise TypeError(located(problem, "Put other values into the message itself."))
 
     def fail(args: Any, kwargs: Any) -> NoReturn:
-        raise CheckError(f"{formatted(msg, args, kwargs)} (`check` failed)")
+        raise CheckError(f"{msg.format(*args, **kwargs)} (`check` failed)")
 
     call_unless(as_array(pred), fail, (args, kwargs), {}, kind)
 

@@ -1,6 +1,7 @@
 """jit: trace a function once for each signature, and run it as compiled code."""
 
 import functools
+import inspect
 import operator
 import types
 import weakref
@@ -111,10 +112,21 @@ def _caches_for(fun: Any, options: Hashable) -> _Caches:
     return _shared.setdefault(fun, {}).setdefault(options, fresh)
 
 
+class _OwnSignature:
+    """Lets `inspect.signature` work without following `__wrapped__`. The class keeps its own."""
+
+    def __get__(self, jitted: Any, owner: Any = None) -> inspect.Signature | None:
+        try:
+            return None if jitted is None else inspect.signature(jitted.__wrapped__)
+        except ValueError:  # a builtin that has none
+            return None
+
+
 class Jitted(Wrapper):
     """What `jit` returns."""
 
     __slots__ = ("_history", "_ready", "_traces")
+    __signature__ = _OwnSignature()
     _shardings: Shardings | None = None  # older pickles lack it
 
     def __init__(
