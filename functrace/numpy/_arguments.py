@@ -30,11 +30,17 @@ def static_int(value: Any, name: str) -> int:
         raise TypeError(located(f"`{name}` must be an integer, not {value!r}.")) from None
 
 
+def _is_collection(values: Any) -> bool:
+    """Whether this is some library's own class of shapes."""
+    kind = type(values)
+    return not hasattr(kind, "__index__") and hasattr(kind, "__iter__") and kind is not str
+
+
 def static_ints(values: Any, name: str) -> tuple[int, ...]:
     """One integer or several, as a tuple."""
     if isinstance(values, (Array, np.ndarray)) and values.ndim == 1:
         values = static_values(values, name).tolist()
-    if isinstance(values, (tuple, list, range)):
+    if isinstance(values, (tuple, list, range)) or _is_collection(values):
         return tuple([static_int(value, name) for value in values])
     return (static_int(values, name),)
 

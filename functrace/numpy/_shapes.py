@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from functrace.core import types
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_python_scalar
@@ -35,9 +37,11 @@ def shape(a: Any) -> Shape:
         if len(inner := set(map(shape, a))) > 1:
             raise ValueError(located(f"The nested sequences differ in shape: {sorted(inner)}."))
         return (len(a), *next(iter(inner), ()))
-    if is_python_scalar(a):
+    if is_python_scalar(a) or a is None:
         return ()
-    return tuple(a.shape) if hasattr(a, "shape") else as_array(a, "`a`").shape
+    if hasattr(a, "shape"):
+        return tuple(a.shape)
+    return as_array(a).shape if hasattr(a, "__jax_array__") else np.shape(a)
 
 
 def ndim(a: Any) -> int:
