@@ -78,6 +78,31 @@ def default_matmul_precision(new_val: Any) -> Context:
     return config.override("default_matmul_precision", new_val)
 
 
+def default_prng_impl(new_val: str) -> Context:
+    """Choose "threefry2x32", "rbg" or "unsafe_rbg" for new keys, and for all raw keys."""
+    return config.override("default_prng_impl", new_val)
+
+
+def threefry_partitionable(new_val: bool = True) -> Context:
+    """With False, give the random streams that JAX had by default before its version 0.5."""
+    return config.override("threefry_partitionable", new_val)
+
+
+def legacy_prng_key(new_val: str) -> Context:
+    """Choose to "allow", "warn" of or raise an "error" at the use of a raw random key."""
+    return config.override("legacy_prng_key", new_val)
+
+
+def debug_key_reuse(new_val: bool = True) -> Context:
+    """Warn of a random key that a traced function uses twice."""
+    return config.override("warn_key_reuse", new_val)
+
+
+def enable_checks(new_val: bool = True) -> Context:
+    """Verify the programs and kernels that the compiler makes."""
+    return config.override("check_programs", new_val)
+
+
 def numpy_dtype_promotion(new_val: str) -> Context:
     """Choose "standard", or "strict" to refuse to mix arrays of different types."""
     return config.override("numpy_dtype_promotion", new_val)

@@ -99,7 +99,7 @@ def device_get(x: Any) -> Any:
     def fetch(leaf: Any) -> Any:
         if not isinstance(leaf, Array):
             return leaf
-        return _put(leaf, CPU) if leaf.dtype is dtypes.KEY else np.asarray(leaf)
+        return _put(leaf, CPU) if leaf.dtype in dtypes.KEYS else np.asarray(leaf)
 
     with explicit_transfers():
         return trees.map_leaves(fetch, x)

@@ -17,4 +17,7 @@ def from_dlpack(external_array: Any, device: Any = None, copy: bool | None = Non
 
 def is_supported_dtype(dtype: Any) -> bool:
     """Whether arrays of this type can be exchanged."""
-    return dtype is not dtypes.KEY and numpy_dtype(dtype) in dtypes.NUMERIC
+    return (
+        not isinstance(dtype, dtypes.KeyDType)
+        and numpy_dtype(dtype) in dtypes.NUMERIC - dtypes.NARROW
+    )

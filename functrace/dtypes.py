@@ -21,7 +21,7 @@ TypePromotionError = ValueError  # what strict promotion raises
 
 def canonicalize_dtype(dtype: Any, allow_extended_dtype: bool = False) -> DType:
     """The default-width form of a type: 64-bit types narrow unless `enable_x64` is set."""
-    if dtype is not dtypes.KEY:
+    if not isinstance(dtype, dtypes.KeyDType):
         return dtypes.canonicalize(np.dtype(dtype))
     if not allow_extended_dtype:
         problem = f"`dtype` is {dtype}, which is not a NumPy type."
@@ -31,11 +31,7 @@ def canonicalize_dtype(dtype: Any, allow_extended_dtype: bool = False) -> DType:
 
 def itemsize_bits(dtype: Any) -> int:
     """The number of bits in one element."""
-    if issubdtype(dtype, np.integer):
-        return iinfo(dtype).bits
-    if issubdtype(dtype, np.floating):
-        return finfo(dtype).bits
-    return 8 * dtypes.resolve(dtype).itemsize
+    return dtypes.bit_width(dtypes.resolve(dtype))
 
 
 def scalar_type_of(x: Any) -> type:

@@ -69,7 +69,7 @@ def _needs_whole_blocks(source: str, entry: str) -> bool:
 
 def _require_supported(types: Sequence[ArrayType], what: str) -> None:
     for position, type in enumerate(types):
-        if type.dtype is dtypes.KEY or type.dtype in dtypes.COMPLEX:
+        if type.dtype in dtypes.KEYS or type.dtype in dtypes.COMPLEX:
             remedy = "Use real and imaginary parts, or random.key_data(key)."
             raise TypeError(located(f"A kernel's {what} {position} cannot be {type}.", remedy))
 

@@ -1,7 +1,7 @@
 """Check derivatives against central differences."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from functrace.transforms.autodiff.api import jvp, vjp
 
 __all__ = ["check_grads", "check_jvp", "check_vjp"]
 
+Tolerance = float | Mapping[Any, float] | None  # a mapping has one for each element type
 # For each width in bytes: the step of a difference, and the error that it leaves.
 _STEP = {2: 2.0**-4, 4: 2.0**-9, 8: 2.0**-20}
 _TOLERANCE = {2: 1e-1, 4: 2e-3, 8: 1e-5}
@@ -62,15 +63,22 @@ def _difference(
     return [(after - before) / (2 * step) for after, before in zip(at(step), at(-step))]
 
 
+def _tolerance(given: Tolerance, width: int) -> float:
+    if isinstance(given, Mapping):
+        fits = lambda dtype: dtype in dtypes.INEXACT and dtypes.to_real(dtype).itemsize == width
+        given = max((x for spec, x in given.items() if fits(np.dtype(spec))), default=None)
+    return _TOLERANCE[width] if given is None else given
+
+
 def _assert_close(
     found: Sequence[Any],
     expected: Sequence[Any],
     width: int,
-    atol: float | None,
-    rtol: float | None,
+    atol: Tolerance,
+    rtol: Tolerance,
     message: str,
 ) -> None:
-    atol, rtol = (_TOLERANCE[width] if given is None else given for given in (atol, rtol))
+    atol, rtol = (_tolerance(given, width) for given in (atol, rtol))
     for a, b in zip(found, expected, strict=True):
         np.testing.assert_allclose(a, b, rtol, atol, equal_nan=False, err_msg=message)
 
@@ -79,8 +87,8 @@ def check_jvp(
     f: Callable[..., Any],
     f_jvp: Callable[..., Any],
     args: Sequence[Any],
-    atol: float | None = None,
-    rtol: float | None = None,
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
     eps: float | None = None,
     err_msg: str = "",
 ) -> None:
@@ -97,8 +105,8 @@ def check_vjp(
     f: Callable[..., Any],
     f_vjp: Callable[..., Any],
     args: Sequence[Any],
-    atol: float | None = None,
-    rtol: float | None = None,
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
     eps: float | None = None,
     err_msg: str = "",
 ) -> None:
@@ -122,8 +130,8 @@ def check_grads(
     args: Sequence[Any],
     order: int,
     modes: Sequence[str] = ("fwd", "rev"),
-    atol: float | None = None,
-    rtol: float | None = None,
+    atol: Tolerance = None,
+    rtol: Tolerance = None,
     eps: float | None = None,
 ) -> None:
     """Assert that derivatives of `f` at `args`, up to `order`, agree with central differences.

@@ -21,6 +21,7 @@ from functrace.kernels.passes.complex import without_complex
 from functrace.kernels.passes.composites import without_composites
 from functrace.kernels.passes.in_place import with_readers_first
 from functrace.kernels.passes.legalize import lower_control_flow, lower_operations
+from functrace.kernels.passes.narrow import without_narrow
 
 
 def canonicalize(
@@ -28,6 +29,7 @@ def canonicalize(
 ) -> Program:
     """Remove calls, composites and complex types. `simplify` is passed in by a higher layer."""
     program = simplify(program)  # inlining, constant folding, algebraic rules, CSE and DCE
+    program = simplify(without_narrow(program))  # 8-bit floats and the like are only moved
     program = simplify(without_composites(program, target))  # library kernels, or decompositions
     return simplify(without_complex(program))  # to real arrays with a last axis of 2
 

@@ -49,7 +49,7 @@ def _require_storable(name: str, leaf: Any, format: str) -> None:
         problem = f"The leaf {name!r} of `x` is a {type(leaf).__name__}, which cannot be saved."
         raise TypeError(located(problem, "Leaves may be arrays, Python numbers and strings."))
     numpy_formats.require_unmasked(leaf, f"The leaf {name!r} of `x`")
-    if getattr(leaf, "dtype", None) is dtypes.KEY and format != "safetensors":
+    if getattr(leaf, "dtype", None) in dtypes.KEYS and format != "safetensors":
         problem = f"The leaf {name!r} of `x` is a random key, which a .{format} file cannot hold."
         raise TypeError(located(problem, "Save to a .safetensors file."))
 

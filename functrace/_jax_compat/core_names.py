@@ -21,7 +21,9 @@ canonicalize_dtype_handlers = dict.fromkeys(_OPERANDS, as_array)
 
 def physical_aval(aval: ArrayType) -> ArrayType:
     """The type of a value's data, as `random.key_data` gives it for keys."""
-    return ArrayType((*aval.shape, 2), dtypes.uint32) if aval.dtype is dtypes.KEY else aval
+    if aval.dtype not in dtypes.KEYS:
+        return aval
+    return ArrayType((*aval.shape, aval.dtype.itemsize // 4), dtypes.uint32)
 
 
 def primal_dtype_to_tangent_dtype(primal_dtype: Any) -> Any:

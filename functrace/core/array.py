@@ -103,7 +103,7 @@ class Array:
         return self.host_value(".tolist()").tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if self.dtype is dtypes.KEY:
+        if self.dtype in dtypes.KEYS:
             problem = "A typed random key cannot be converted to a NumPy array."
             raise TypeError(located(problem, "Use random.key_data(key) to get its bits."))
         return np.array(self.host_value("Conversion to a NumPy array"), dtype, copy=copy)
@@ -199,9 +199,12 @@ class ConcreteArray(Array):
 
     def shared_buffer(self) -> Any:
         """The buffer to show another library: row-major, as not all can read negative strides."""
-        if self.dtype is dtypes.KEY:
+        if self.dtype in dtypes.KEYS:
             problem = "A typed random key cannot be shared with another library."
             raise BufferError(located(problem, "Use random.key_data(key) to get its bits."))
+        if self.dtype in dtypes.NARROW:
+            problem = f"An array of {self.dtype} cannot be shared with another library."
+            raise BufferError(located(problem, "Share its bytes, with .view(uint8)."))
         if not self.buffer.flags.c_contiguous or not getattr(self.buffer.flags, "writeable", True):
             self.known_buffer = self.copied_buffer()
         return self.buffer
@@ -235,12 +238,15 @@ class ConcreteArray(Array):
         return format(self.item(), specification) if specification and not self.ndim else str(self)
 
     def __str__(self) -> str:
-        return repr(self) if self.dtype is dtypes.KEY else str(self.host_value("str()"))
+        return repr(self) if self.dtype in dtypes.KEYS else str(self.host_value("str()"))
 
     def __repr__(self) -> str:
         if self.is_deleted():
             return f"Array(<deleted> {self.type})"
-        text = np.array2string(self.host_value("repr()"), separator=", ", prefix="Array(")
+        values = self.host_value("repr()")
+        if self.dtype in dtypes.WIDE_KEYS:
+            values = values[..., None].view(np.uint64)
+        text = np.array2string(values, separator=", ", prefix="Array(")
         shape = f"shape={self.shape}, " if not self.size else ""
         weak = ", weak_type=True" if self.weak_type else ""
         return f"Array({text}, {shape}dtype={self.dtype.name}{weak})"

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import importlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -80,6 +80,12 @@ class Device(abc.ABC):
 
     def __init__(self) -> None:
         self.reserves: list[Reserve] = []  # back ends add theirs
+
+    def has_buffers_for(self, types: Iterable[ArrayType]) -> bool:
+        """Whether the array module can hold these. If not, only compiled code can use them."""
+        if self.xp is None:
+            return False
+        return self.is_host or not any(type.dtype in dtypes.NARROW for type in types)
 
     def why_unusable(self) -> str | None:
         """What is missing, or None if the device works. It must be cheap after the first call."""

@@ -4,32 +4,45 @@ A weak type is that of a Python scalar: it has a kind, but takes its width from 
 """
 
 import functools
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from functrace.core.callers import callers_arguments
 from functrace.core.errors import located
-from functrace.core.narrow_floats import WithBfloat16, numpy_dtype
+from functrace.core.narrow_floats import (
+    FLOAT_NAMES,
+    INTEGER_NAMES,
+    TypeSet,
+    finfo,
+    iinfo,
+    numpy_dtype,
+)
 from functrace.core.settings import config
 
-DType = Any  # a numpy.dtype, or KEY
+DType = Any  # a numpy.dtype, or one of KEYS
 
 
 class KeyDType:
-    """The element type of typed random keys. A key is stored as one uint64: high word first."""
+    """The element type of typed random keys. A key is one or two uint64, each high word first."""
 
-    name, kind, itemsize = "key<fry>", "k", 8
+    kind = "k"
+
+    def __init__(self, tag: str, itemsize: int, global_name: str) -> None:
+        self.name, self.itemsize, self._global_name = f"key<{tag}>", itemsize, global_name
 
     def __repr__(self) -> str:
         return self.name
 
     def __reduce__(self) -> str:
-        return "KEY"
+        return self._global_name
 
 
-KEY = KeyDType()
+KEY = KeyDType("fry", 8, "KEY")
+RBG_KEY, UNSAFE_RBG_KEY = KeyDType("rbg", 16, "RBG_KEY"), KeyDType("urbg", 16, "UNSAFE_RBG_KEY")
+WIDE_KEYS: frozenset[DType] = frozenset([RBG_KEY, UNSAFE_RBG_KEY])
+KEYS = WIDE_KEYS | {KEY}
 bool_ = np.dtype(np.bool_)
 int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
@@ -42,24 +55,29 @@ float0 = np.dtype([("float0", np.void, 0)])
 BOOL: frozenset[DType] = frozenset([bool_])
 SIGNED: frozenset[DType] = frozenset([int8, int16, int32, int64])
 UNSIGNED: frozenset[DType] = frozenset([uint8, uint16, uint32, uint64])
-HALF: Set[DType] = WithBfloat16([float16])
+NARROW_FLOATS: Set[DType] = TypeSet([], FLOAT_NAMES)
+# Pointwise primitives compute these in 8 bits. They index nothing, so are not among INTEGER.
+NARROW_INTEGERS: Set[DType] = TypeSet([], INTEGER_NAMES)
+NARROW = NARROW_FLOATS | NARROW_INTEGERS
+# The floats that are computed in float32, and rounded.
+HALF = TypeSet([float16], ["bfloat16"]) | NARROW_FLOATS
 FLOATING = HALF | {float32, float64}
 COMPLEX: frozenset[DType] = frozenset([complex64, complex128])
 INTEGER = SIGNED | UNSIGNED
 INEXACT = FLOATING | COMPLEX
 REAL = INTEGER | FLOATING
 NUMBER = INTEGER | INEXACT
-NUMERIC = NUMBER | BOOL
-ANY = NUMERIC | {KEY}
+NUMERIC = NUMBER | BOOL | NARROW_INTEGERS
+ANY = NUMERIC | KEYS
 
-_NARROW: dict[DType, DType] = {int64: int32, uint64: uint32, float64: float32}
-_NARROW[complex128] = complex64
+_DEFAULT_WIDTH: dict[DType, DType] = {int64: int32, uint64: uint32, float64: float32}
+_DEFAULT_WIDTH[complex128] = complex64
 _PYTHON: dict[Any, DType] = {bool: bool_, int: int64, float: float64, complex: complex128}
 
 # Each type's next wider types. The Python classes stand for the weak types.
 _WIDER: dict[str, tuple[str, ...]] = {
     "bool": ("int",),
-    "int": ("uint8", "int8"),
+    "int": ("uint8", "int8", *INTEGER_NAMES),
     "uint8": ("int16", "uint16"),
     "uint16": ("int32", "uint32"),
     "uint32": ("int64", "uint64"),
@@ -68,27 +86,27 @@ _WIDER: dict[str, tuple[str, ...]] = {
     "int16": ("int32",),
     "int32": ("int64",),
     "int64": ("float",),
-    "float": ("bfloat16", "float16", "complex"),
+    "float": ("bfloat16", "float16", "complex", *FLOAT_NAMES),
     "bfloat16": ("float32",),
     "float16": ("float32",),
     "float32": ("float64", "complex64"),
     "float64": ("complex128",),
     "complex": ("complex64",),
     "complex64": ("complex128",),
-    "complex128": (),
+    **dict.fromkeys(["complex128", *FLOAT_NAMES, *INTEGER_NAMES], ()),
 }
 _WEAK = {"int": int64, "float": float64, "complex": complex128}
 
 
 def canonicalize(dtype: DType) -> DType:
     """The default-width form of a type: 64-bit types narrow unless `enable_x64` is set."""
-    return dtype if config.enable_x64 else _NARROW.get(dtype, dtype)
+    return dtype if config.enable_x64 else _DEFAULT_WIDTH.get(dtype, dtype)
 
 
 def resolve(spec: Any) -> DType:
     """The type that a `dtype=` argument asks for. Python's classes mean the default width."""
-    if spec is KEY:
-        return KEY
+    if type(spec) is KeyDType:
+        return spec
     if isinstance(spec, type) and spec in _PYTHON:
         return canonicalize(_PYTHON[spec])
     dtype = numpy_dtype(spec).newbyteorder("=") if not isinstance(spec, np.dtype) else spec
@@ -108,7 +126,14 @@ def default_float() -> DType:
 
 def storage(dtype: DType) -> np.dtype:
     """The NumPy type of the bytes in memory."""
-    return uint64 if dtype is KEY else dtype
+    if type(dtype) is not KeyDType:
+        return dtype
+    return uint64 if dtype is KEY else complex128
+
+
+def element_type(dtype: DType) -> np.dtype:
+    """The type that a kernel sees in memory."""
+    return uint8 if dtype in NARROW else storage(dtype)
 
 
 def to_inexact(dtype: DType) -> DType:
@@ -132,6 +157,13 @@ def to_real(dtype: DType) -> DType:
     return {complex64: float32, complex128: float64}.get(dtype, dtype)
 
 
+def bit_width(dtype: DType) -> int:
+    """The bits that an element uses, which for a narrow type may be fewer than its byte has."""
+    if dtype not in NARROW:
+        return 8 * dtype.itemsize
+    return (finfo if dtype in NARROW_FLOATS else iinfo)(dtype).bits
+
+
 def unsigned_like(dtype: DType) -> DType:
     return np.dtype(f"uint{8 * dtype.itemsize}")
 
@@ -143,8 +175,8 @@ def signed_like(dtype: DType) -> DType:
 @functools.cache
 def limits(dtype: DType) -> tuple[Any, Any]:
     """The least and greatest values of a real type; infinite for floats."""
-    if dtype in INTEGER:
-        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    if dtype in INTEGER or dtype in NARROW_INTEGERS:
+        return int(iinfo(dtype).min), int(iinfo(dtype).max)
     return (False, True) if dtype in BOOL else (-np.inf, np.inf)
 
 
@@ -153,8 +185,10 @@ def _at_least(name: str) -> frozenset[str]:
     return frozenset([name]).union(*map(_at_least, _WIDER[name]))
 
 
-def _join(names: Iterable[str]) -> str:
-    common = frozenset.intersection(*map(_at_least, names))
+def _join(names: Set[str]) -> str:
+    if not (common := frozenset.intersection(*map(_at_least, names))):
+        problem = f"Types {sorted(names)} have no common type, as one is too narrow to be promoted."
+        raise ValueError(located(problem, "Convert one of them with .astype(...)."))
     return next(name for name in common if _at_least(name) == common)
 
 
@@ -201,12 +235,13 @@ def _promote(operands: tuple[tuple[DType, bool], ...], x64: bool) -> tuple[DType
     all_weak = all(weak for _, weak in operands)
     if len(dtypes) == 1:
         return operands[0][0], all_weak
-    if KEY in dtypes:
-        raise TypeError(located("A random key cannot be combined with numbers."))
-    name = _join(_name(dtype, weak and not all_weak) for dtype, weak in operands)
+    if KEYS & dtypes:
+        problem = "A random key cannot be combined with numbers, or with another generator's."
+        raise TypeError(located(problem))
+    name = _join({_name(dtype, weak and not all_weak) for dtype, weak in operands})
     result = _WEAK[name] if name in _WEAK else np.dtype(name)
-    if not x64 and (name in _WEAK or not dtypes & _NARROW.keys()):
-        result = _NARROW.get(result, result)
+    if not x64 and (name in _WEAK or not dtypes & _DEFAULT_WIDTH.keys()):
+        result = _DEFAULT_WIDTH.get(result, result)
     return result, all_weak or name in _WEAK
 
 

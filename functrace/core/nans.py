@@ -39,7 +39,9 @@ def has_nan(x: Array) -> bool:
 
 
 def _nans(x: Array) -> Any:
-    return _forbidden(x.device.xp or np, x.buffer if x.device.xp else x.host_value("debug_nans"))
+    if x.device.has_buffers_for([x.type]):
+        return _forbidden(x.device.xp, x.buffer)
+    return _forbidden(np, x.host_value("debug_nans"))
 
 
 def _forbidden(xp: Any, values: Any) -> Any:

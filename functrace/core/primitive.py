@@ -298,7 +298,7 @@ class Primitive:
         if oversized := [type for type in types if type.nbytes > sys.maxsize]:
             raise MemoryError(located(f"Cannot allocate a {oversized[0]} array."))
         device = common_device(operands, self.name)
-        if device.xp is None:
+        if not device.has_buffers_for([*(x.type for x in operands), *types]):
             run_compiled = load("functrace.transforms.jit.eager_control_flow:run_compiled")
             results = run_compiled(self, operands, params, device)
         else:

@@ -168,7 +168,10 @@ def _recorded(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -
     is_computed = program.outputs and (affected - set(program.inputs)).issuperset(program.outputs)
     if not is_computed or not _can_replay(program) or any(x.device is not device for x in arrays):
         return _NEVER
-    if device.xp is None or any(x.size > _MAX_CONSTANT for x in constants):
+    values = (x for e in program.equations for x in (*e.operands, *e.results))
+    if not device.has_buffers_for(x.type for x in values):
+        return _NEVER
+    if any(x.size > _MAX_CONSTANT for x in constants):
         return _NEVER
     with config.override("device", device.name):
         replay = Replay(program, constants, device)  # type: ignore[arg-type]

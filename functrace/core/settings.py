@@ -9,11 +9,20 @@ from typing import Any
 
 from functrace.core.resources import usable_cores
 
+# JAX's names for a product's types, each with the precision that is at least as accurate.
+DOT_ALGORITHMS = {
+    **{f"ANY_F8_ANY_F8_{x}": "tensorfloat32" for x in ("F32", "F32_FAST_ACCUM", "ANY")},
+    **dict.fromkeys(["F16_F16_F16", "F16_F16_F32", "TF32_TF32_F32"], "tensorfloat32"),
+    **dict.fromkeys(["BF16_BF16_BF16", "BF16_BF16_F32"], "tensorfloat32"),
+    **{f"BF16_BF16_F32_X{passes}": "float32" for passes in (3, 6, 9)},
+    **dict.fromkeys(["TF32_TF32_F32_X3", "F32_F32_F32"], "float32"),
+}
 _PRECISIONS = {
     **dict.fromkeys(["float32", "highest"], "float32"),
     **dict.fromkeys(["tensorfloat32", "high", "bfloat16_3x"], "tensorfloat32"),
     **dict.fromkeys(["bfloat16", "fastest"], "tensorfloat32"),
     "default": None,
+    **{name.lower(): precision for name, precision in DOT_ALGORITHMS.items()},
 }
 # Where each device is defined, as "module:name", in order of preference.
 DEVICES = {
@@ -47,12 +56,6 @@ def _device(value: Any) -> str | None:
     known = _one_of(None, *sorted(DEVICES))
     first, *others = (known(DEVICE_ALIASES.get(name, name) or None) for name in ours)
     return None if first != "cpu" and "cpu" in others else first
-
-
-def _always_on(value: Any) -> bool:
-    if not _flag(value):
-        raise ValueError("functrace has only the behaviour that True names")
-    return True
 
 
 def _count(value: Any) -> int:
@@ -110,13 +113,14 @@ SETTINGS = {
     "check_memory": Setting(False, _flag),
     "numpy_rank_promotion": Setting("allow", _one_of("allow", "warn", "raise")),
     "numpy_dtype_promotion": Setting("standard", _one_of("standard", "strict")),
-    # Scripts written for JAX set these to what is always so here.
-    "default_prng_impl": Setting("threefry2x32", _one_of("threefry2x32")),
-    "threefry_partitionable": Setting(True, _always_on),
+    "default_prng_impl": Setting("threefry2x32", _one_of("threefry2x32", "rbg", "unsafe_rbg")),
+    "threefry_partitionable": Setting(True, _flag),
+    "legacy_prng_key": Setting("allow", _one_of("allow", "warn", "error")),
 }
 _ALIASES = {
     "compilation_cache_dir": "cache_dir",
     "debug_key_reuse": "warn_key_reuse",
+    "enable_checks": "check_programs",
     "platform_name": "device",
     "platforms": "device",
     "x64_enabled": "enable_x64",

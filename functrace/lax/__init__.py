@@ -4,7 +4,8 @@
 from functrace import _exports
 from functrace.core import constraints as _constraints
 from functrace.core import replay as _replay
-from functrace.lax import _collectives, _sharding, linalg
+from functrace.lax import _collectives, _platforms, _sharding, linalg
+from functrace.lax._bits import *
 from functrace.lax._collectives import *
 from functrace.lax._control_flow import *
 from functrace.lax._convolution import *
@@ -13,7 +14,9 @@ from functrace.lax._fourier import *
 from functrace.lax._hadamard import *
 from functrace.lax._indexed import *
 from functrace.lax._ordering import *
+from functrace.lax._platforms import *
 from functrace.lax._products import *
+from functrace.lax._ragged import *
 from functrace.lax._reductions import *
 from functrace.lax._shapes import *
 from functrace.lax._sharding import *
@@ -31,5 +34,7 @@ _constraints.add_out_sharding(
     "broadcast broadcast_in_dim broadcasted_iota conv_general_dilated dot dot_general ragged_dot "
     "reduce reduce_sum reshape",
 )
-_replay.replay_public_functions(globals(), but=[*dir(_collectives), *_sharding.__all__])
+_replay.replay_public_functions(
+    globals(), but=[*dir(_collectives), *_sharding.__all__, *_platforms.__all__]
+)
 _exports.add_jax_names(globals())

@@ -139,7 +139,7 @@ def stage_loop_body(
         return [widened_like(leaf, x.type) for leaf, x in zip(new, initial)], y
 
     def promoted(leaf: Any, x: Array, new: ArrayType) -> Array:
-        if not x.weak_type or x.dtype == new.dtype or new.dtype is dtypes.KEY:
+        if not x.weak_type or x.dtype == new.dtype or new.dtype in dtypes.KEYS:
             return x
         dtype, _ = dtypes.promote((x.dtype, True), (new.dtype, new.weak_type))
         return x if dtype == x.dtype else cast(leaf, dtype)  # `leaf` has all its digits

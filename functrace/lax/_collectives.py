@@ -94,7 +94,7 @@ def _own_axes(x: Array, positions: Sequence[int]) -> list[int]:
 
 def _numeric(what: str, x: Array) -> Array:
     is_sum = what.startswith("psum")
-    if x.dtype is dtypes.KEY or x.dtype in dtypes.COMPLEX and not is_sum:
+    if x.dtype in dtypes.KEYS or x.dtype in dtypes.COMPLEX and not is_sum:
         raise TypeError(located(f"{what} does not accept {x.type}."))
     return converted(x, dtypes.int32) if is_sum and x.dtype == dtypes.bool_ else x
 

@@ -22,9 +22,8 @@ from functrace.numpy._conversion import reinterpreted
 from functrace.primitives import elementary, operators
 from functrace.primitives import pointwise as ops
 from functrace.primitives.composites import impl_from
-from functrace.primitives.movement import positions, require_shapes, with_unit_axes
+from functrace.primitives.movement import require_shapes, reshaped, with_unit_axes
 from functrace.primitives.pointwise import converted, like
-from functrace.primitives.reductions import reduced
 
 __all__ = [
     "RoundingMethod",
@@ -119,21 +118,26 @@ def _require(x: Array, accepted: Set[DType], name: str) -> None:
 
 def _is_finite(x: Array) -> Array:
     _require(x, FLOATING, "is_finite")
-    return ops.abs_(x) < np.inf
+    return ops.abs_(ops.unnarrowed(x)) < np.inf
 
 
 def _shift_right_as(kind: Callable[[DType], DType]) -> Callable[[Array, Array], Array]:
     def shift(x: Array, count: Array) -> Array:
+        if x.dtype in dtypes.NARROW_INTEGERS:  # as the highest bits of a byte
+            spare, wide = 8 - dtypes.bit_width(x.dtype), converted(x, dtypes.int8)
+            moved = shift(shift(wide << spare, like(wide, spare)), converted(count, dtypes.int8))
+            return converted(moved, x.dtype)
         _require(x, INTEGER, "shift_right")
         moved = ops.shift_right(*(reinterpreted(a, kind(x.dtype)) for a in (x, count)))
-        return reinterpreted(moved, x.dtype)
+        return converted(reinterpreted(moved, x.dtype), x.dtype, x.weak_type and count.weak_type)
 
     return shift
 
 
 def _population_count(x: Array) -> Array:
     _require(x, INTEGER, "population_count")
-    return converted(jnp.bitwise_count(reinterpreted(x, dtypes.unsigned_like(x.dtype))), x.dtype)
+    count = jnp.bitwise_count(reinterpreted(x, dtypes.unsigned_like(x.dtype)))
+    return converted(count, x.dtype, x.weak_type)
 
 
 def _leading_zeros(x: Array) -> Array:
@@ -194,8 +198,8 @@ min = _binary("min", jnp.minimum, "minimum; NaN wins")
 atan2 = _binary("atan2", elementary.atan2, "angle whose tangent is x / y")
 nextafter = _binary("nextafter", jnp.nextafter, "neighbour of x in the direction of y")
 complex = _binary("complex", ops.complex_, "x + iy")
-eq = _binary("eq", ops.eq, "x == y")
-ne = _binary("ne", ops.ne, "x != y")
+eq = _binary("eq", operators.equal, "x == y")
+ne = _binary("ne", operators.not_equal, "x != y")
 lt = _binary("lt", operators.less, "x < y")
 le = _binary("le", operators.less_equal, "x <= y")
 gt = _binary("gt", operators.greater, "x > y")
@@ -298,8 +302,9 @@ def stop_gradient(x: Any) -> Any:
 
 
 def dtype(x: Any) -> DType:
-    """The element type that `x` has as an array."""
-    return dtype_and_weakness(x)[0]
+    """The element type that `x` has as an array, or that it names."""
+    is_type = isinstance(x, (type, np.dtype))
+    return dtypes.canonicalize(dtypes.resolve(x)) if is_type else dtype_and_weakness(x)[0]
 
 
 def convert_element_type(operand: ArrayLike, new_dtype: Any) -> Array:
@@ -315,20 +320,16 @@ def bitcast_convert_type(operand: ArrayLike, new_dtype: Any) -> Array:
     A narrower type adds a last axis, least significant part first; a wider one consumes it.
     """
     x, target = as_array(operand), dtypes.resolve(new_dtype)
-    if x.itemsize == target.itemsize:
-        return reinterpreted(x, target)
-    narrow, wide = sorted((x.dtype, target), key=lambda dtype: dtype.itemsize)
-    count, word = wide.itemsize // narrow.itemsize, dtypes.unsigned_like(wide)
-    if not {narrow, wide} <= dtypes.REAL:
+    own, other = dtypes.bit_width(x.dtype), dtypes.bit_width(target)
+    if own == other:
+        return converted(reinterpreted(x, target), target)
+    if {x.dtype, target} & (dtypes.BOOL | COMPLEX | dtypes.KEYS):
         raise TypeError(located(f"Cannot reinterpret the bits of {x.dtype} as {target}."))
-    offsets = positions((count,), 0, word) * (8 * narrow.itemsize)
-    bits = converted(reinterpreted(x, dtypes.unsigned_like(x.dtype)), word)
-    if target == narrow:
-        parts = with_unit_axes(bits, [x.ndim]) >> offsets
-        return reinterpreted(converted(parts, dtypes.unsigned_like(target)), target)
-    problem = f"To become {target}, a {x.type} array needs a last axis of length {count}."
-    require_shapes(x.shape[-1:] == (count,), problem)
-    return reinterpreted(reduced(bits << offsets, "add", [x.ndim - 1]), target)
+    if own > other:
+        return reinterpreted(with_unit_axes(x, [x.ndim]), target)
+    problem = f"To become {target}, a {x.type} array needs a last axis of length {other // own}."
+    require_shapes(x.shape[-1:] == (other // own,), problem)
+    return reshaped(reinterpreted(x, target), x.shape[:-1])
 
 
 def _rounded(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
@@ -360,7 +361,7 @@ _reduce_precision: Primitive = ops.pointwise(
 def reduce_precision(operand: ArrayLike, exponent_bits: int, mantissa_bits: int) -> Array:
     """Round to a narrower float format, ties to even, keeping the type. Subnormals become zero."""
     x = as_array(operand)
-    _require(x, FLOATING, "reduce_precision")
+    _require(x, FLOATING - dtypes.NARROW, "reduce_precision")
     if exponent_bits < 1 or mantissa_bits < 0:
         problem = f"No format has {exponent_bits} exponent and {mantissa_bits} mantissa bits."
         raise ValueError(located(problem))

@@ -8,6 +8,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
+from functrace.core.settings import DOT_ALGORITHMS, config
 from functrace.lax._arguments import distinct_axes, static_scalar
 from functrace.numpy import _matmul, matmul, result_type
 from functrace.primitives.matmul import contract
@@ -15,6 +16,7 @@ from functrace.primitives.movement import broadcast_to, require_shapes
 from functrace.primitives.operators import promote
 
 __all__ = [
+    "DotAlgorithmPreset",
     "DotDimensionNumbers",
     "Precision",
     "PrecisionLike",
@@ -48,7 +50,14 @@ class Precision(enum.Enum):
         return next((member for member, names in spellings.items() if value in names), None)
 
 
-PrecisionLike = str | Precision | tuple[str, str] | tuple[Precision, Precision] | None
+DotAlgorithmPreset: Any = enum.Enum(
+    "DotAlgorithmPreset", ["DEFAULT", *DOT_ALGORITHMS], module=__name__
+)  # type: ignore[misc]
+DotAlgorithmPreset.__doc__ = """A `precision` that names the types of operands and of their sum.
+
+Each is served by TF32 or by full float32, whichever is at least as accurate.
+"""
+PrecisionLike = str | enum.Enum | tuple[str, str] | tuple[Precision, Precision] | None
 
 
 def in_preferred_type(
@@ -56,9 +65,10 @@ def in_preferred_type(
 ) -> Array:
     """As in `numpy`, but `lax` refuses a result type of a lower kind than the operands'."""
     if preferred is not None:
-        own, preferred = result_type(lhs, rhs), dtypes.resolve(preferred)
-        if any(own in kind and preferred not in kind for kind in (dtypes.INEXACT, dtypes.COMPLEX)):
-            raise TypeError(located(f"preferred_element_type {preferred} cannot hold {own}."))
+        preferred, kinds = dtypes.resolve(preferred), (dtypes.INEXACT, dtypes.COMPLEX)
+        for own in map(result_type, (lhs, rhs)):
+            if any(own in kind and preferred not in kind for kind in kinds):
+                raise TypeError(located(f"preferred_element_type {preferred} cannot hold {own}."))
     return _matmul.in_preferred_type(product, lhs, rhs, preferred)
 
 
@@ -83,7 +93,10 @@ def dot_general(
             distinct_axes(summed[side] + batch[side], x.ndim)
         return contract(a, b, summed, batch, precision)
 
-    return in_preferred_type(product, lhs, rhs, preferred_element_type)
+    if config.numpy_dtype_promotion == "standard":
+        return in_preferred_type(product, lhs, rhs, preferred_element_type)
+    with config.override("numpy_dtype_promotion", "standard"):  # these may have any two types
+        return in_preferred_type(product, lhs, rhs, preferred_element_type)
 
 
 def dot(
@@ -95,12 +108,12 @@ def dot(
     preferred_element_type: Any = None,
 ) -> Array:
     """The product of vectors or matrices, or `dot_general` if `dimension_numbers` is given."""
-    a, b = promote(lhs, rhs)
+    a, b = as_array(lhs), as_array(rhs)
     if dimension_numbers is None:
         problem = f"lax.dot needs vectors or matrices, not shapes {a.shape} and {b.shape}."
         require_shapes({a.ndim, b.ndim} <= {1, 2}, problem, "Use lax.dot_general.")
         dimension_numbers = (((a.ndim - 1,), (0,)), ((), ()))
-    return dot_general(a, b, dimension_numbers, precision, preferred_element_type)
+    return dot_general(lhs, rhs, dimension_numbers, precision, preferred_element_type)
 
 
 def batch_matmul(lhs: ArrayLike, rhs: ArrayLike, precision: PrecisionLike = None) -> Array:

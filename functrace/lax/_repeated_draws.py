@@ -16,7 +16,7 @@ from functrace.primitives.control import cond
 from functrace.primitives.indexed import gather
 from functrace.primitives.pointwise import cloned, select, threefry
 
-_KEY_TYPES = frozenset([dtypes.KEY, dtypes.uint32])
+_KEY_TYPES = dtypes.KEYS | {dtypes.uint32}
 _reported: set[Source] = set()
 
 
@@ -59,7 +59,7 @@ def _repeated_draw(step: Program, varying: Sequence[Var]) -> Source | None:
         for x in operands:
             if type(x) is Var:
                 bits |= hashes.get(x, 0)
-            elif x.type.dtype is dtypes.KEY:
+            elif x.type.dtype in dtypes.KEYS:
                 keyed.add(x)
         if primitive is cloned:
             cleared |= bits

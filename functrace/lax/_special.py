@@ -6,9 +6,13 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
 from functrace.numpy._elementwise import inexact
 from functrace.primitives import incomplete, special
-from functrace.primitives.elementary import exp, widening_halves
+from functrace.primitives.elementary import exp, log, widening_halves
+from functrace.primitives.movement import full
 from functrace.primitives.operators import where
-from functrace.primitives.pointwise import stop_gradient
+from functrace.primitives.pointwise import converted, stop_gradient
+from functrace.primitives.stirling import doubled
+from functrace.primitives.tails import gamma_expansion
+from functrace.transforms.autodiff.api import jvp
 
 __all__ = [
     "bessel_i0e",
@@ -17,9 +21,11 @@ __all__ = [
     "digamma",
     "erf_inv",
     "igamma",
+    "igamma_grad_a",
     "igammac",
     "lgamma",
     "polygamma",
+    "random_gamma_grad",
     "zeta",
 ]
 
@@ -69,6 +75,21 @@ def igamma(a: ArrayLike, x: ArrayLike) -> Array:
 def igammac(a: ArrayLike, x: ArrayLike) -> Array:
     """1 - igamma(a, x), accurate when it is small."""
     return incomplete.igamma(*inexact(a, x), complement=True)
+
+
+def igamma_grad_a(a: ArrayLike, x: ArrayLike) -> Array:
+    """The derivative of `igamma` in `a`."""
+    a, x = inexact(a, x)
+    return jvp(lambda a: incomplete.igamma(a, x), (a,), (full(a.shape, 1, a.dtype),))[1]
+
+
+def random_gamma_grad(a: ArrayLike, x: ArrayLike) -> Array:
+    """The derivative in `a` of a gamma variate `x`, which moves so as to keep `igamma(a, x)`."""
+    a, x = inexact(a, x)
+    inside = (a > 0) & (x > 0) & (x < math.inf)
+    shape, point = where(inside, a, 1), doubled(where(inside, x, 1))
+    slope = converted(-gamma_expansion(shape, log(point), point).slope * point, a.dtype)
+    return where(inside, slope, where((x == 0) & (a == a), 0, math.nan))
 
 
 def betainc(a: ArrayLike, b: ArrayLike, x: ArrayLike) -> Array:

@@ -50,7 +50,7 @@ def widened(name: str, *operands: Array | None) -> tuple[list[Any], DType]:
     Sums in half precision lose too much, so the function `name` rounds only once, at its end.
     """
     common, _ = dtypes.promote(*[(x.dtype, x.weak_type) for x in operands if x is not None])
-    if common is dtypes.KEY or common in dtypes.COMPLEX:
+    if common in dtypes.KEYS or common in dtypes.COMPLEX:
         raise TypeError(located(f"{name} needs real numbers, not {common}."))
     dtype = dtypes.to_inexact(common)
     wide = dtypes.widened(dtype)

@@ -83,7 +83,8 @@ def _from_nested(items: Any, dtype: DType | None) -> Array:
 def _duplicate(x: Array) -> Array:
     """`x` in memory of its own, so that it outlives the donation of the original."""
     if isinstance(x, ConcreteArray) and not state.trace:
-        return type(x)(x.copied_buffer(), x.type, x.device) if x.device.xp else deepcopy(x)
+        has_buffer = x.device.has_buffers_for([x.type])
+        return type(x)(x.copied_buffer(), x.type, x.device) if has_buffer else deepcopy(x)
     return x
 
 
@@ -137,18 +138,22 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = False, device: Any = None) -> 
 
 def reinterpreted(x: Array, dtype: DType) -> Array:
     """A view between real types. Memory is little-endian."""
-    if x.itemsize == dtype.itemsize:
-        return x if x.dtype == dtype else ops.bitcast(x, dtype=dtype)
-    bits, unsigned = reinterpreted(x, dtypes.unsigned_like(x.dtype)), dtypes.unsigned_like(dtype)
-    if x.itemsize > dtype.itemsize:
-        shifts = range(0, 8 * x.itemsize, 8 * dtype.itemsize)
-        pieces = stacked([ops.converted(bits >> shift, unsigned) for shift in shifts], x.ndim)
-        return reinterpreted(_merge_last_axes(pieces), dtype)
-    ratio, wide = dtype.itemsize // x.itemsize, ops.converted(bits, unsigned)
+    own, other = dtypes.bit_width(x.dtype), dtypes.bit_width(dtype)
+    if max(own, other) % min(own, other):
+        raise TypeError(located(f"Cannot reinterpret the bits of {x.dtype} as {dtype}."))
+    as_type = lambda x, dtype: x if x.dtype == dtype else ops.bitcast(x, dtype=dtype)
+    if own == other:
+        return as_type(x, dtype)
+    bits, unsigned = as_type(x, dtypes.unsigned_like(x.dtype)), dtypes.unsigned_like(dtype)
+    lowest = lambda x: x & (1 << min(own, other)) - 1 if min(own, other) < 8 else x
+    if own > other:
+        pieces = [lowest(ops.converted(bits >> shift, unsigned)) for shift in range(0, own, other)]
+        return as_type(_merge_last_axes(stacked(pieces, x.ndim)), dtype)
+    ratio, wide = other // own, ops.converted(lowest(bits), unsigned)
     result = wide[..., ::ratio]
     for piece in range(1, ratio):
-        result = result | wide[..., piece::ratio] << 8 * x.itemsize * piece
-    return reinterpreted(result, dtype)
+        result = result | wide[..., piece::ratio] << own * piece
+    return as_type(result, dtype)
 
 
 def _merge_last_axes(x: Array) -> Array:
@@ -161,7 +166,8 @@ def view(x: Array, dtype: Any = None, type: None = None) -> Array:
     dtype = x.dtype if dtype is None else dtypes.resolve(dtype)
     if dtype == x.dtype:
         return x
-    if dtype.itemsize != x.itemsize and (not x.ndim or x.shape[-1] * x.itemsize % dtype.itemsize):
+    own, other = dtypes.bit_width(x.dtype), dtypes.bit_width(dtype)
+    if own != other and (not x.ndim or x.shape[-1] * own % other):
         problem = f"The last axis of a {x.type} array is not a whole number of {dtype} elements."
         raise ValueError(located(problem))
     if not x.ndim:

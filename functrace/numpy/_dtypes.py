@@ -29,11 +29,12 @@ from functrace.numpy._conversion import asarray
 __all__ = [
     "ComplexWarning", "bfloat16", "bool", "bool_", "can_cast", "cdouble", "character", "complex64",
     "complex128", "complex_", "complexfloating", "csingle", "double", "finfo", "flexible",
-    "float4_e2m1fn", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
-    "float8_e5m2fnuz", "float8_e8m0fnu", "float16", "float32", "float64", "float_", "floating",
-    "generic", "iinfo", "inexact", "int4", "int8", "int16", "int32", "int64", "int_", "integer",
-    "iscomplexobj", "isdtype", "isrealobj", "isscalar", "issubdtype", "ndarray", "number",
-    "object_", "promote_types", "result_type", "signedinteger", "single", "uint", "uint4", "uint8",
+    "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e3m4", "float8_e4m3",
+    "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
+    "float8_e8m0fnu", "float16", "float32", "float64", "float_", "floating", "generic", "iinfo",
+    "inexact", "int2", "int4", "int8", "int16", "int32", "int64", "int_", "integer", "iscomplexobj",
+    "isdtype", "isrealobj", "isscalar", "issubdtype", "ndarray", "number", "object_",
+    "promote_types", "result_type", "signedinteger", "single", "uint", "uint2", "uint4", "uint8",
     "uint16", "uint32", "uint64", "unsignedinteger",
 ]  # fmt: skip
 
@@ -93,11 +94,13 @@ bfloat16, complex64, complex128 = map(_scalar_type, ("bfloat16", "complex64", "c
 single, double, csingle, cdouble = float32, float64, complex64, complex128
 int_, uint = _scalar_type("int_", "int64"), _scalar_type("uint", "uint64")
 float_, complex_ = _scalar_type("float_", "float64"), _scalar_type("complex_", "complex128")
-# These can be compared and given to finfo or iinfo, but no array can have them as its type.
-int4, uint4, float4_e2m1fn = map(_scalar_type, ("int4", "uint4", "float4_e2m1fn"))
-float8_e4m3fn, float8_e4m3fnuz, float8_e4m3b11fnuz, float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu = (
-    _scalar_type(f"float8_{layout}")
-    for layout in ("e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+int2, int4, uint2, uint4 = map(_scalar_type, narrow_floats.INTEGER_NAMES)
+float4_e2m1fn, float6_e2m3fn, float6_e3m2fn = map(_scalar_type, narrow_floats.FLOAT_NAMES[:3])
+float8_e3m4, float8_e4m3, float8_e4m3fn, float8_e4m3fnuz, float8_e4m3b11fnuz = (
+    _scalar_type(f"float8_e{x}") for x in ("3m4", "4m3", "4m3fn", "4m3fnuz", "4m3b11fnuz")
+)
+float8_e5m2, float8_e5m2fnuz, float8_e8m0fnu = (
+    _scalar_type(f"float8_e{layout}") for layout in ("5m2", "5m2fnuz", "8m0fnu")
 )
 
 
@@ -116,14 +119,14 @@ _ABSTRACT += (complexfloating, flexible, character, extended, prng_key)  # type:
 def _named_dtype(spec: Any) -> DType:
     """The type that a class, a string or an array names, whether arrays may have it or not."""
     spec = spec.dtype if isinstance(spec, (Array, np.ndarray, np.generic)) else spec
-    return spec if spec is dtypes.KEY else narrow_floats.numpy_dtype(spec)
+    return spec if isinstance(spec, dtypes.KeyDType) else narrow_floats.numpy_dtype(spec)
 
 
 def _class_of(spec: Any) -> type:
     if any(spec is kind for kind in _ABSTRACT):
         return spec
     named = _named_dtype(spec)
-    return prng_key if named is dtypes.KEY else named.type
+    return prng_key if named in dtypes.KEYS else named.type
 
 
 def issubdtype(arg1: Any, arg2: Any) -> builtins.bool:

@@ -316,7 +316,7 @@ def gcd(x1: Any, x2: Any) -> Array:
 def lcm(x1: Any, x2: Any) -> Array:
     """The least common multiple of each pair."""
     a, b = _integers("lcm", x1, x2)
-    return absolute(a * ops.div(b, ops.maximum(gcd(a, b), like(a, 1))))
+    return absolute(a) * ops.div(absolute(b), ops.maximum(gcd(a, b), like(a, 1)))
 
 
 def bitwise_count(x: Any, /) -> Array:

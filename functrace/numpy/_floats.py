@@ -105,7 +105,7 @@ def isnan(x: Any, /) -> Array:
 
 def isinf(x: Any, /) -> Array:
     """Where an element, or either part of a complex one, is infinite."""
-    x = as_array(x)
+    x = ops.unnarrowed(as_array(x))
     if x.dtype in COMPLEX:
         return isinf(ops.real(x)) | isinf(ops.imag(x))
     return ops.abs_(x) == math.inf if x.dtype in FLOATING else full(x.shape, False, dtypes.bool_)
@@ -113,7 +113,7 @@ def isinf(x: Any, /) -> Array:
 
 def isfinite(x: Any, /) -> Array:
     """Where an element is neither infinite nor NaN."""
-    x = as_array(x)
+    x = ops.unnarrowed(as_array(x))
     if x.dtype in COMPLEX:
         return isfinite(ops.real(x)) & isfinite(ops.imag(x))
     return ops.abs_(x) < math.inf if x.dtype in FLOATING else full(x.shape, True, dtypes.bool_)
@@ -122,13 +122,13 @@ def isfinite(x: Any, /) -> Array:
 def isposinf(x: Any, /, out: None = None) -> Array:
     """Where an element is positive infinity."""
     refuse_out(out, "isposinf")
-    return _real_floats("isposinf", x)[0] == math.inf
+    return ops.unnarrowed(*_real_floats("isposinf", x)) == math.inf
 
 
 def isneginf(x: Any, /, out: None = None) -> Array:
     """Where an element is negative infinity."""
     refuse_out(out, "isneginf")
-    return _real_floats("isneginf", x)[0] == -math.inf
+    return ops.unnarrowed(*_real_floats("isneginf", x)) == -math.inf
 
 
 def iscomplex(x: Any) -> Array:
@@ -151,7 +151,7 @@ def nan_to_num(
         result = select(x != x, cast(nan, x.dtype, x.weak_type), x)
         for value, sign in ((posinf, 1), (neginf, -1)):
             substitute = cast(sign * largest if value is None else value, x.dtype, x.weak_type)
-            result = select(x == sign * math.inf, substitute, result)
+            result = select(ops.unnarrowed(x) == sign * math.inf, substitute, result)
         return result
 
     x = as_array(x)
@@ -164,7 +164,7 @@ def _bits(x: Array) -> Array:
 
 def signbit(x: Any, /) -> Array:
     """Where the sign bit is set, as it is for -0.0."""
-    return _bits(*_real_floats("signbit", x)) < 0
+    return _bits(ops.unnarrowed(*_real_floats("signbit", x))) < 0
 
 
 def copysign(x1: Any, x2: Any, /) -> Array:
@@ -176,6 +176,8 @@ def copysign(x1: Any, x2: Any, /) -> Array:
 def nextafter(x: Any, y: Any, /) -> Array:
     """The next representable number after `x` in the direction of `y`."""
     x, y = _real_floats("nextafter", x, y)
+    if x.dtype in dtypes.NARROW:
+        raise TypeError(located(f"nextafter does not accept {x.dtype}."))
     bits, least = _bits(x), dtypes.limits(dtypes.signed_like(x.dtype))[0]
     from_zero = select(y < 0, like(bits, least + 1), like(bits, 1))
     stepped = select(x == 0, from_zero, select((y > x) == (x > 0), bits + 1, bits - 1))
@@ -186,7 +188,8 @@ def nextafter(x: Any, y: Any, /) -> Array:
 def spacing(x: Any, /) -> Array:
     """The step from each element to the next representable number away from zero."""
     (x,) = _real_floats("spacing", x)
-    outwards = select(x < 0, like(x, -math.inf), like(x, math.inf))
+    below_zero = math.inf if x.dtype == dtypes.float16 else -math.inf  # NumPy's float16 steps up
+    outwards = select(x < 0, like(x, below_zero), like(x, math.inf))
     return nextafter(x, outwards) - ops.stop_gradient(x)
 
 

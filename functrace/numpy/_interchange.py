@@ -125,5 +125,5 @@ class __array_namespace_info__:
         return {kind: dtypes.resolve(python_type) for kind, python_type in kinds.items()}
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, DType]:
-        standard = sorted(dtypes.NUMERIC - dtypes.HALF, key=lambda dtype: dtype.num)
+        standard = sorted(dtypes.NUMERIC - dtypes.HALF - dtypes.NARROW, key=lambda dtype: dtype.num)
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}

@@ -5,14 +5,20 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.conversion import as_array
 from functrace.core.errors import ShapeError, located
 from functrace.core.types import broadcast_shapes
 from functrace.primitives.matmul import contract
 from functrace.primitives.movement import inverse_permutation, permuted, reshaped
 from functrace.primitives.operators import multiply, promote
-from functrace.primitives.pointwise import converted
+from functrace.primitives.pointwise import converted, unnarrowed
 
 __all__ = ["dot", "matmul"]
+
+
+def _promotable(x: Any) -> Any:
+    """A narrow type has no common type with any other, so a wider one stands in for it."""
+    return unnarrowed(as_array(x)) if getattr(x, "dtype", None) in dtypes.NARROW else x
 
 
 def in_preferred_type(
@@ -22,7 +28,10 @@ def in_preferred_type(
     if dtype is None:
         return product(*promote(a, b))
     dtype = dtypes.resolve(dtype)
-    widen = lambda own: dtypes.promote((own, False), (dtype, False))[0]
+    a, b = (_promotable(x) for x in (a, b))
+    widen = lambda own: (
+        own if dtype in dtypes.NARROW else dtypes.promote((own, False), (dtype, False))[0]
+    )
     return converted(product(*promote(a, b, to=widen)), dtype)
 
 

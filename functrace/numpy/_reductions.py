@@ -55,8 +55,8 @@ def _total_type(x: Array, dtype: Any, promote_integers: bool) -> DType:
         return dtypes.resolve(dtype)
     default = dtypes.default_int()
     narrow = x.dtype.kind in "iu" and x.itemsize < default.itemsize
-    if x.dtype in BOOL or narrow and promote_integers:
-        return dtypes.unsigned_like(default) if x.dtype.kind == "u" else default
+    if x.dtype in BOOL or (narrow or x.dtype in dtypes.NARROW_INTEGERS) and promote_integers:
+        return dtypes.unsigned_like(default) if x.dtype.name[0] == "u" else default
     return x.dtype
 
 

@@ -53,7 +53,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
 
 def _within_type(bound: Any, x: Array) -> Any:
     """A Python integer beyond the type of `x` stands for its limit: it must not wrap round."""
-    if type(bound) is not int or x.dtype not in dtypes.INTEGER:
+    if type(bound) is not int or x.dtype not in dtypes.INTEGER | dtypes.NARROW_INTEGERS:
         return bound
     least, greatest = dtypes.limits(x.dtype)
     return min(max(bound, least), greatest)
@@ -71,7 +71,7 @@ def clip(arr: Any, /, min: Any = None, max: Any = None) -> Array:
 
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
     """Where `|a - b| <= atol + rtol * |b|`. An infinity is close only to itself."""
-    if as_array(a, "`a`").dtype is dtypes.KEY:
+    if as_array(a, "`a`").dtype in dtypes.KEYS:
         return a == b
     a, b = operators.promote(a, b, to=lambda own: own if own in dtypes.INEXACT else dtypes.float64)
     close = (absolute(a - b) <= atol + rtol * absolute(b)) & isfinite(a) & isfinite(b) | (a == b)

@@ -20,7 +20,7 @@ from functrace.core.conversion import (
     is_python_scalar,
     scalar,
 )
-from functrace.core.dtypes import BOOL, COMPLEX, INTEGER, DType
+from functrace.core.dtypes import BOOL, COMPLEX, INTEGER, NARROW_INTEGERS, DType
 from functrace.core.errors import ShapeError, located, warn
 from functrace.core.replay import replayed
 from functrace.core.settings import config
@@ -30,6 +30,7 @@ from functrace.primitives import elementary
 from functrace.primitives import pointwise as ops
 from functrace.primitives.movement import full
 from functrace.primitives.pointwise import converted, like, select
+from functrace.primitives.wide_keys import words_of
 
 Binary = Callable[[Any, Any], Array]
 
@@ -38,7 +39,8 @@ def cast(x: Any, dtype: DType, weak: bool = False) -> Array:
     """An array, NumPy array or Python scalar as this type, rounded once from its own precision."""
     if is_python_scalar(x):
         lossy = isinstance(x, complex) and dtype not in COMPLEX
-        if not lossy and not (isinstance(x, float) and dtype in INTEGER):
+        truncates = isinstance(x, float) and (dtype in INTEGER or dtype in NARROW_INTEGERS)
+        if not lossy and not truncates:
             return scalar(x, dtype, weak)
         x = scalar(x, dtypes.complex128 if lossy else dtypes.float64)
     elif isinstance(x, (np.ndarray, np.generic)):
@@ -199,7 +201,17 @@ def _promoting(primitive: Any, to: Callable[[DType], DType] | None = None) -> Bi
     return lambda x, y: primitive(*promote(x, y, to=to, broadcast=True))
 
 
-equal, not_equal = _promoting(ops.eq), _promoting(ops.ne)
+def _equality(primitive: Any, combine: Any) -> Binary:
+    def compare(x: Any, y: Any) -> Array:
+        x, y = promote(x, y, broadcast=True)
+        if x.dtype in dtypes.WIDE_KEYS:
+            return combine(*map(primitive, words_of(x), words_of(y)))
+        return primitive(x, y)
+
+    return compare
+
+
+equal, not_equal = _equality(ops.eq, ops.and_), _equality(ops.ne, ops.or_)
 less, less_equal = _ordering(ops.lt), _ordering(ops.le)
 greater, greater_equal = _ordering(ops.gt), _ordering(ops.ge)
 bitwise_and, bitwise_or, bitwise_xor = map(_promoting, (ops.and_, ops.or_, ops.xor))

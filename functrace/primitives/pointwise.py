@@ -18,7 +18,18 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import scalar
-from functrace.core.dtypes import ANY, BOOL, COMPLEX, FLOATING, HALF, INTEGER, NUMBER, REAL, DType
+from functrace.core.dtypes import (
+    ANY,
+    BOOL,
+    COMPLEX,
+    FLOATING,
+    HALF,
+    INEXACT,
+    INTEGER,
+    NUMBER,
+    REAL,
+    DType,
+)
 from functrace.core.eager import ByType, specialized
 from functrace.core.errors import NotLinearError, located
 from functrace.core.narrow_floats import is_bfloat16
@@ -56,7 +67,8 @@ def pointwise(
 
     def infer_type(*types: ArrayType, **params: Any) -> ArrayType:
         dtype = types[0].dtype
-        if dtype not in accepts or any(other.dtype != dtype for other in types):
+        usual = dtypes.int8 if dtype in dtypes.NARROW_INTEGERS else dtype
+        if usual not in accepts or any(other.dtype != dtype for other in types):
             listed = " and ".join(str(type.dtype) for type in types)
             raise TypeError(located(f"{name} does not accept {listed}.", "Use .astype(...)."))
         dtype = result(dtype) if result else dtype
@@ -64,6 +76,10 @@ def pointwise(
         return ArrayType(_common_shape(name, types), dtype, weak)
 
     def rounded_impl(xp: Any, *types: ArrayType, **params: Any) -> Rule:
+        if types[0].dtype in dtypes.NARROW_INTEGERS:
+            wide = [ArrayType(x.shape, dtypes.int8) for x in types]
+            function = specialized(impl, xp, wide, params)
+            return lambda *buffers: function(*[buffer.astype(np.int8) for buffer in buffers])
         function = specialized(impl, xp, types, params)
         if types[0].dtype not in HALF:
             return function
@@ -104,6 +120,13 @@ def converted(x: Array, dtype: DType, weak: bool = False) -> Array:
         return x
     wide = getattr(x, "wide", None) if dtype in (dtypes.float64, dtypes.complex128) else None
     return convert(x if wide is None else wide, dtype=dtype, weak=weak)
+
+
+def unnarrowed(x: Array) -> Array:
+    """`x` exactly, in a standard type, which has the usual infinities and layout of bits."""
+    if x.dtype not in dtypes.NARROW:
+        return x
+    return converted(x, dtypes.float32 if x.dtype in dtypes.NARROW_FLOATS else dtypes.int8)
 
 
 def _only_linear(operands: Sequence[Any], *cotangents: Callable[[], Array]) -> list[Array | None]:
@@ -258,8 +281,8 @@ def _comparison(name: str, function: str, accepts: Set[DType]) -> Primitive:
     )
 
 
-eq: Primitive = _comparison("eq", "equal", ANY)
-ne: Primitive = _comparison("ne", "not_equal", ANY)
+eq: Primitive = _comparison("eq", "equal", ANY - dtypes.WIDE_KEYS)
+ne: Primitive = _comparison("ne", "not_equal", ANY - dtypes.WIDE_KEYS)
 lt: Primitive = _comparison("lt", "less", REAL | BOOL)
 le: Primitive = _comparison("le", "less_equal", REAL | BOOL)
 
@@ -327,7 +350,7 @@ select: Primitive = pointwise(
 
 
 def _convert_type(x: ArrayType, *, dtype: DType, weak: bool) -> ArrayType:
-    if (x.dtype is dtypes.KEY) != (dtype is dtypes.KEY):
+    if x.dtype != dtype and {x.dtype, dtype} & dtypes.KEYS:
         problem = f"Cannot convert {x.dtype} to {dtype}."
         raise TypeError(located(problem, "Use random.key_data or random.wrap_key_data."))
     return ArrayType(x.shape, dtype, weak)
@@ -350,7 +373,14 @@ def _converter(xp: Any, x: ArrayType, *, dtype: DType, weak: bool) -> Rule:
     if x.dtype in COMPLEX and dtype in REAL:
         rest = then(dtypes.to_real(x.dtype))
         return lambda buffer: rest(buffer.real)
-    if x.dtype != dtypes.float32 != dtype and (x.dtype in HALF or is_bfloat16(dtype)):
+    if x.dtype in dtypes.NARROW_INTEGERS:
+        rest = then(dtypes.int8)
+        return lambda buffer: rest(buffer.astype(np.int8))
+    if dtype in dtypes.NARROW_INTEGERS and x.dtype in INEXACT:
+        saturated, limits = _converter(xp, x, dtype=dtypes.int8, weak=weak), dtypes.limits(dtype)
+        return lambda buffer: saturated(buffer).clip(*limits).astype(dtype)
+    is_foreign = is_bfloat16(dtype) or dtype in dtypes.NARROW_FLOATS
+    if x.dtype != dtypes.float32 != dtype and (x.dtype in HALF or is_foreign):
         rest = then(dtypes.float32)
         return lambda buffer: rest(buffer.astype(np.float32))
     if x.dtype in FLOATING and dtype in INTEGER:

@@ -30,7 +30,7 @@ from functrace.primitives.movement import (
     slice_axis,
     with_unit_axes,
 )
-from functrace.primitives.pointwise import converted, like, select
+from functrace.primitives.pointwise import converted, like, select, unnarrowed
 
 # A reduction is named by the pointwise primitive that it repeats.
 COMBINERS = {p.name: p for p in (ops.add, ops.mul, ops.maximum, ops.minimum)}
@@ -217,6 +217,7 @@ def ordered_bits(x: Array, *, nan_first: bool = False) -> Array:
     """Unsigned integers that sort as `x` does. NaN is greatest or least; the zeros are equal."""
     if x.dtype in BOOL:
         return converted(x, dtypes.uint8)
+    x = unnarrowed(x)
     unsigned = dtypes.unsigned_like(x.dtype)
     top = 1 << 8 * x.dtype.itemsize - 1
     if x.dtype in INTEGER:

@@ -34,6 +34,7 @@ from functrace.random._keys import (
     folded,
     hashes,
     requested_dtype,
+    spare_bits,
     subkeys,
 )
 
@@ -84,18 +85,22 @@ def prepared(name: str, shape: ShapeLike | None, dtype: Any, *parameters: ArrayL
     return [sample_shape(name, shape, *(x.shape for x in arrays)), dtype, *arrays]
 
 
+def bits_for(dtype: DType) -> DType:
+    """The type of the bits that a uniform float is made from."""
+    return dtypes.uint8 if finfo(dtype).nmant < 8 else dtypes.unsigned_like(dtype)
+
+
 def unit_interval(words: Array, dtype: DType) -> Array:
     """Hashes as floats in [0, 1): the bits become the fraction of a number in [1, 2)."""
-    info, unsigned = finfo(dtype), dtypes.unsigned_like(dtype)
-    source = dtypes.uint8 if info.nmant < 8 else unsigned
+    info, unsigned, source = finfo(dtype), dtypes.unsigned_like(dtype), bits_for(dtype)
     fraction = converted(folded(words, source), unsigned) >> 8 * source.itemsize - info.nmant
     exponent_of_one = (1 << info.nexp - 1) - 1
     return bitcast(fraction | exponent_of_one << info.nmant, dtype=dtype) - 1
 
 
-def within_gap(words: Array, dtype: DType) -> Array:
+def within_gap(key: ArrayLike, words: Array, dtype: DType) -> Array:
     """What fills the gap above the float32 `unit_interval(words)`, from the bits that it leaves."""
-    return converted(converted(words, dtypes.uint32), dtype) * 2.0**-55
+    return converted(spare_bits(key, words), dtype) * 2.0**-55
 
 
 def standard_normal(words: Array, dtype: DType) -> Array:
@@ -113,7 +118,7 @@ def uniform(
 ) -> Array:
     """Floats that are uniform in [minval, maxval)."""
     shape, dtype, low, high = prepared("uniform", shape, dtype, minval, maxval)
-    unit = unit_interval(hashes(key, as_shape(shape)), dtype)
+    unit = unit_interval(hashes(key, as_shape(shape), bits_for(dtype)), dtype)
     if is_python_scalar(minval) and is_python_scalar(maxval) and (minval, maxval) == (0, 1):
         return unit
     part = where(high - low == math.inf, like(high, 0.5), 1)
@@ -130,7 +135,7 @@ def normal(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     if dtype in dtypes.COMPLEX:
         parts = [normal(part, shape, dtypes.to_real(dtype)) / math.sqrt(2) for part in subkeys(key)]
         return complex_(*parts)
-    return standard_normal(hashes(key, as_shape(shape)), dtype)
+    return standard_normal(hashes(key, as_shape(shape), bits_for(dtype)), dtype)
 
 
 def _coarse_and_fine(key: ArrayLike, shape: Shape, dtype: DType) -> tuple[Array, Array]:
@@ -150,10 +155,10 @@ def bernoulli(
     is_common = isinstance(p, float) and p >= _RARE
     size, dtype, p = prepared("bernoulli", shape, dtypes.widened(dtype), p)
     if mode != "high":
-        unit = unit_interval(words := hashes(key, size), dtype)
+        unit = unit_interval(words := hashes(key, size, bits_for(dtype)), dtype)
         if is_common or dtype == dtypes.float64:
             return unit < p
-        return where(p < _RARE, unit + within_gap(words, dtype), unit) < p
+        return where(p < _RARE, unit + within_gap(key, words, dtype), unit) < p
     coarse, fine = _coarse_and_fine(key, size, dtype)
     return fine < p - coarse
 

@@ -19,7 +19,7 @@ from functrace.primitives.operators import cast, promote
 from functrace.primitives.special import lgamma
 from functrace.random._basic import float_dtype, prepared, sample_shape, uniform
 from functrace.random._continuous import positive_uniform
-from functrace.random._keys import ShapeLike, requested_dtype, split, subkeys, wrap_key_data
+from functrace.random._keys import ShapeLike, requested_dtype, split, subkeys, typed_key
 
 __all__ = ["binomial", "geometric", "multinomial", "poisson"]
 
@@ -44,7 +44,7 @@ def _count_arrivals(
         return keys[1 - drawn], time, count + (time < horizon)
 
     zeros = jnp.zeros_like(horizon)
-    start = wrap_key_data(key), zeros, zeros
+    start = typed_key(key), zeros, zeros
     return lax.while_loop(lambda state: (state[1] < horizon).any(), arrive, start)[2]
 
 
@@ -70,7 +70,7 @@ def _transformed_rejection(key: ArrayLike, hat: _Hat, log_mass: Callable[[Array]
         accepted = (k >= 0) & (k <= hat.greatest) & (surely | under)
         return key, jnp.where(accepted, k, state[1]), state[2] & ~accepted
 
-    start = wrap_key_data(key), jnp.zeros_like(hat.a), jnp.ones(hat.a.shape, bool)
+    start = typed_key(key), jnp.zeros_like(hat.a), jnp.ones(hat.a.shape, bool)
     return lax.while_loop(lambda state: state[2].any(), attempt, start)[1]
 
 

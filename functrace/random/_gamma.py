@@ -19,6 +19,7 @@ from functrace.primitives.elementary import logistic
 from functrace.primitives.operators import cast
 from functrace.primitives.tails import gamma_expansion
 from functrace.random._basic import (
+    bits_for,
     drawn_wide,
     float_dtype,
     normal,
@@ -29,7 +30,8 @@ from functrace.random._basic import (
     unit_interval,
 )
 from functrace.random._continuous import exponential
-from functrace.random._keys import ShapeLike, as_shape, child, hashes, subkeys
+from functrace.random._generators import Words
+from functrace.random._keys import Keys, ShapeLike, as_shape, split_keys, subkeys
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 
 __all__ = [
@@ -48,20 +50,26 @@ __all__ = [
 class _Attempt(NamedTuple):
     """For each element: its stream of rounds, that round's stream of normals, and the outcome."""
 
-    rounds: Array
-    normals: Array
+    rounds: Words
+    normals: Words
     cube: Array
     pending: Array
 
 
-def _marsaglia_tsang(streams: Array, a: Array) -> Array:
+def _chosen(condition: Array, keys: Keys, others: Keys) -> Keys:
+    words = (jnp.where(condition, *pair) for pair in zip(keys.words, others.words))
+    return keys._replace(words=tuple(words))
+
+
+def _marsaglia_tsang(streams: Keys, a: Array) -> Array:
     """Gamma variates for a >= 1 (Marsaglia and Tsang, 2000), each from a key of its own."""
     d = a - 1 / 3
     c = (1 / 3) / jnp.sqrt(d)
 
     def attempt(state: _Attempt) -> _Attempt:
-        x = standard_normal(child(child(state.normals, 1), 0), a.dtype)
-        u = unit_interval(child(child(state.rounds, 2), 0), a.dtype)
+        rounds, normals = (streams._replace(words=words) for words in state[:2])
+        x = standard_normal(normals.child(1).one_hash(bits_for(a.dtype)), a.dtype)
+        u = unit_interval(rounds.child(2, 3).one_hash(bits_for(a.dtype)), a.dtype)
         v = 1 + x * c
         cube, square = v * v * v, x * x
         # Written so that a NaN is accepted, and ends the loop.
@@ -69,21 +77,22 @@ def _marsaglia_tsang(streams: Array, a: Array) -> Array:
             jnp.log(u) >= 0.5 * square + d * (1 - cube + jnp.log(cube))
         )
         outside = v <= 0  # this takes another normal, within the same round
-        rounds = jnp.where(outside, state.rounds, child(state.rounds, 0))
-        normals = jnp.where(outside, child(state.normals, 0), child(rounds, 1))
+        rounds = _chosen(outside, rounds, rounds.child(0, 3))
+        normals = _chosen(outside, normals.child(0), rounds.child(1, 3))
         cube = jnp.where(state.pending, cube, state.cube)
-        return _Attempt(rounds, normals, cube, state.pending & (outside | rejected))
+        return _Attempt(rounds.words, normals.words, cube, state.pending & (outside | rejected))
 
-    start = _Attempt(streams, child(streams, 1), jnp.ones_like(a), jnp.ones(a.shape, bool))
+    first = streams.child(1, 3)
+    start = _Attempt(streams.words, first.words, jnp.ones_like(a), jnp.ones(a.shape, bool))
     return d * lax.while_loop(lambda state: state.pending.any(), attempt, start).cube
 
 
-def _variate_and_log(streams: Array, a: Array) -> tuple[Array, Array]:
+def _variate_and_log(streams: Keys, a: Array) -> tuple[Array, Array]:
     """Gamma variates, and their logarithms, which stay finite when a variate underflows."""
     small = a < 1  # gamma(a) is then gamma(a + 1) * u**(1 / a)
-    base = _marsaglia_tsang(child(streams, 0), jnp.where(small, a + 1, a))
+    base = _marsaglia_tsang(streams.child(0), jnp.where(small, a + 1, a))
     base = jnp.where(a < 0, math.nan, base)
-    log_u = jnp.log1p(-unit_interval(child(child(streams, 1), 0), a.dtype))
+    log_u = jnp.log1p(-unit_interval(streams.child(1).one_hash(bits_for(a.dtype)), a.dtype))
     log_factor = jnp.where(small & (log_u != 0), log_u / a, 0)
     return base * jnp.exp(log_factor), jnp.log(base) + log_factor
 
@@ -112,7 +121,7 @@ def _draw(
     Elsewhere the caller's result is flat, and a slope that overflowed would make that NaN.
     """
     a = jnp.broadcast_to(a.astype(dtypes.widened(a.dtype)), shape)
-    fixed = _variate_and_log(hashes(key, shape), lax.stop_gradient(a))
+    fixed = _variate_and_log(split_keys(key, shape), lax.stop_gradient(a))
 
     def moving(matters: Any) -> list[Array]:
         harmless = (jnp.where(matters, x, other) for x, other in zip((a, *fixed), (1, 1, 0)))

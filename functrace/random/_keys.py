@@ -1,23 +1,26 @@
 """Random keys, typed and raw, and the stream of bits that each one names.
 
-A typed key is a scalar of type `dtypes.KEY`; a raw key is the same 64 bits as `uint32[2]`. Element
-i of any draw is the hash of i under the key, so a draw fuses into whatever consumes it.
+A typed key is a scalar whose type names its generator. A raw key is the same bits as a uint32
+vector, and belongs to the generator that the setting `default_prng_impl` names.
 """
 
 import math
 import operator
 from collections.abc import Sequence, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array, dtype_and_weakness, scalar
 from functrace.core.dtypes import DType
-from functrace.core.errors import located
+from functrace.core.errors import located, warn
+from functrace.core.settings import config
 from functrace.core.types import Shape
 from functrace.primitives.movement import iota, reshaped, slice_axis, stacked
 from functrace.primitives.operators import cast
-from functrace.primitives.pointwise import bitcast, cloned, converted, threefry
+from functrace.primitives.pointwise import cloned, converted, threefry
+from functrace.primitives.wide_keys import keys_from, words_of
+from functrace.random._generators import GENERATOR_OF, GENERATORS, Generator, Words
 from functrace.random._reuse import note_fold, note_split, spend
 
 __all__ = [
@@ -34,7 +37,6 @@ __all__ = [
 ]
 
 ShapeLike = int | Sequence[int]
-_GENERATOR = "threefry2x32"
 
 
 def as_shape(shape: Any) -> Shape:
@@ -45,71 +47,120 @@ def as_shape(shape: Any) -> Shape:
 def requested_dtype(name: str, dtype: Any, default: DType, allowed: Set[DType]) -> DType:
     """The type that the `dtype` argument of the sampler `name` asks for."""
     dtype = dtypes.canonicalize(default) if dtype is None else dtypes.resolve(dtype)
-    if dtype not in allowed:
-        listed = ", ".join(sorted(map(str, allowed)))
+    if dtype not in allowed or dtype in dtypes.NARROW:
+        listed = ", ".join(sorted(map(str, allowed - dtypes.NARROW)))
         raise ValueError(located(f"The dtype of {name} cannot be {dtype}.", f"Use: {listed}."))
     return dtype
 
 
-def _require_threefry(impl: Any, dtype: Any = None) -> None:
-    if impl not in (None, _GENERATOR) or not (dtype is None or dtype is dtypes.KEY):
-        problem = f"The random generator {impl or dtype!r} is not available."
-        raise ValueError(located(problem, f"Leave out `impl`, or pass {_GENERATOR!r}."))
+def _generator(impl: Any = None, dtype: Any = None) -> Generator:
+    """The generator that is asked for by name or by its keys' type, or else the default."""
+    if impl is not None and dtype is not None:
+        raise ValueError(located("A generator is chosen by `impl` or by `dtype`, not by both."))
+    asked = config.default_prng_impl if impl is None and dtype is None else impl or dtype
+    if not isinstance(asked, str) and dtype is None:
+        raise TypeError(located(f"The argument `impl` must be a generator's name, not {impl!r}."))
+    if (found := GENERATORS.get(asked) or GENERATOR_OF.get(asked)) is None:
+        problem = f"The random generator {asked!r} is not available."
+        raise ValueError(located(problem, f"Use one of {list(GENERATORS)}."))
+    return found
 
 
-def _words(keys: ArrayLike) -> Array:
-    """Keys of either kind as uint64."""
+class Keys(NamedTuple):
+    """An array of keys, taken apart."""
+
+    generator: Generator
+    words: Words
+
+    def child(self, index: int, count: int = 2) -> "Keys":
+        """`split(key, count)[index]` of each key."""
+        place = scalar(index, dtypes.uint64)
+        return Keys(self.generator, self.generator.child(self.words, place, count))
+
+    def one_hash(self, dtype: DType) -> Array:
+        """`hashes(key, (), dtype)` of each key."""
+        return self.generator.bits(self.words, scalar(0, dtypes.uint64), 1, dtype)
+
+    def typed(self) -> Array:
+        return keys_from(self.words, self.generator.dtype)
+
+    def raw(self) -> Array:
+        halves = [half for word in self.words for half in (word >> 32, word)]
+        return stacked([converted(half, dtypes.uint32) for half in halves], halves[0].ndim)
+
+    def in_form_of(self, key: ArrayLike) -> Array:
+        return self.typed() if dtype_and_weakness(key)[0] in dtypes.KEYS else self.raw()
+
+
+def _unpacked(keys: ArrayLike, if_raw: Generator | None = None) -> Keys:
     keys = as_array(keys, "The argument `key`")
-    if keys.dtype is dtypes.KEY:
-        return bitcast(keys, dtype=dtypes.uint64)
-    if keys.dtype != dtypes.uint32 or keys.shape[-1:] != (2,):
+    if keys.dtype in dtypes.KEYS:
+        return Keys(GENERATOR_OF[keys.dtype], words_of(keys))
+    generator = if_raw or GENERATORS[config.default_prng_impl]
+    length = generator.dtype.itemsize // 4
+    if keys.dtype != dtypes.uint32 or keys.shape[-1:] != (length,):
         problem = f"The argument `key` must be a random key, not a {keys.type} array."
-        raise TypeError(located(problem, "Make one with random.key(seed)."))
+        remedy = f"Make one with random.key(seed). A raw {generator.name} key is uint32[{length}]."
+        raise TypeError(located(problem, remedy))
+    if config.legacy_prng_key != "allow" and not if_raw:
+        problem = "A raw random key is used (legacy_prng_key). Make a typed one with random.key."
+        if config.legacy_prng_key == "error":
+            raise ValueError(located(problem))
+        warn(UserWarning, problem)
     wide = converted(keys, dtypes.uint64)
-    high, low = (slice_axis(wide, keys.ndim - 1, i, i + 1) for i in (0, 1))
-    return reshaped(high << 32 | low, keys.shape[:-1])
+    halves = [slice_axis(wide, keys.ndim - 1, i, i + 1) for i in range(length)]
+    pairs = zip(halves[::2], halves[1::2])
+    return Keys(generator, tuple(reshaped(a << 32 | b, keys.shape[:-1]) for a, b in pairs))
 
 
-def _raw(words: Array) -> Array:
-    return stacked([converted(half, dtypes.uint32) for half in (words >> 32, words)], words.ndim)
-
-
-def _same_kind(words: Array, key: ArrayLike) -> Array:
-    typed = dtype_and_weakness(key)[0] is dtypes.KEY
-    return bitcast(words, dtype=dtypes.KEY) if typed else _raw(words)
-
-
-def key_word(key: ArrayLike) -> Array:
-    """One key of either kind, as a uint64 scalar."""
-    word = _words(key)
-    if word.ndim:
-        problem = f"The argument `key` must be one key, not an array of {word.shape} keys."
+def _one(key: ArrayLike) -> Keys:
+    keys = _unpacked(key)
+    if shape := keys.words[0].shape:
+        problem = f"The argument `key` must be one key, not an array of {shape} keys."
         raise ValueError(located(problem, "Index it, or map over it with vmap."))
-    return word
+    return keys
 
 
-def hashes(key: ArrayLike, shape: Shape) -> Array:
-    """64 random bits for each element of `shape`."""
+def _counters(shape: Shape) -> Array:
+    return reshaped(iota(size=math.prod(shape), dtype=dtypes.uint64), shape)
+
+
+def hashes(key: ArrayLike, shape: Shape, dtype: DType) -> Array:
+    """For each element of `shape`, random bits that `folded` makes the unsigned `dtype`."""
     spend(key, shape)
-    counters = reshaped(iota(size=math.prod(shape), dtype=dtypes.uint64), shape)
-    return threefry(key_word(key), counters)
+    counters, (generator, words) = _counters(shape), _one(key)
+    return generator.bits(words, counters, math.prod(shape), dtype)
 
 
-def child(words: Array, index: int) -> Array:
-    """`split(key)[index]`, for any number of keys held as uint64."""
-    return threefry(words, scalar(index, dtypes.uint64))
+def spare_bits(key: ArrayLike, drawn: Array) -> Array:
+    """For each element of `drawn = hashes(key, shape, uint32)`, 32 bits that are independent."""
+    if drawn.dtype != dtypes.uint64:  # counters that no draw or split reaches
+        drawn = threefry(_one(key).words[-1], ~_counters(drawn.shape))
+    return converted(drawn, dtypes.uint32)
+
+
+def split_keys(key: ArrayLike, shape: Shape) -> Keys:
+    """`split(key, shape)`, still taken apart."""
+    spend(key, shape)
+    counters, (generator, words) = _counters(shape), _one(key)
+    return Keys(generator, generator.child(words, counters, math.prod(shape)))
 
 
 def subkeys(key: ArrayLike, count: int = 2) -> list[Array]:
     """The items of `split(key, count)` as typed keys, with no array in between."""
     spend(key, count)
-    word = key_word(key)
-    return [bitcast(child(word, index), dtype=dtypes.KEY) for index in range(count)]
+    parent = _one(key)
+    return [parent.child(index, count).typed() for index in range(count)]
+
+
+def typed_key(key: ArrayLike) -> Array:
+    """A key of either form as a typed one."""
+    return _unpacked(key).typed()
 
 
 def folded(words: Array, dtype: DType) -> Array:
     """Hashes as unsigned integers of this type."""
-    if dtype == dtypes.uint64:
+    if words.dtype == dtype:
         return words
     return converted(converted(words >> 32, dtypes.uint32) ^ converted(words, dtypes.uint32), dtype)
 
@@ -129,21 +180,23 @@ def _seed_word(seed: ArrayLike) -> Array:
 def key(seed: ArrayLike, *, impl: str | None = None, dtype: Any = None) -> Array:
     """A typed random key from an integer. The same key always gives the same numbers.
 
+    `impl` is "threefry2x32", "rbg" or "unsafe_rbg". The default is the setting `default_prng_impl`.
+
     >>> key_data(key(7)).tolist()
     [0, 7]
     """
-    _require_threefry(impl, dtype)
-    return bitcast(_seed_word(seed), dtype=dtypes.KEY)
+    generator = _generator(impl, dtype)
+    return Keys(generator, generator.seeded(_seed_word(seed))).typed()
 
 
 def PRNGKey(seed: ArrayLike, *, impl: str | None = None) -> Array:
-    """A raw random key: the bits of `key(seed)` as `uint32[2]`."""
+    """A raw random key: the bits of `key(seed)` as `uint32[2]`, or `uint32[4]` for rbg."""
     return key_data(key(seed, impl=impl))
 
 
 def split(key: ArrayLike, num: ShapeLike = 2) -> Array:
     """`num` independent keys of the same kind as `key`. `num` may be a shape."""
-    result = _same_kind(hashes(key, shape := as_shape(num)), key)
+    result = split_keys(key, shape := as_shape(num)).in_form_of(key)
     note_split(result, key, shape)
     return result
 
@@ -154,42 +207,42 @@ def fold_in(key: ArrayLike, data: ArrayLike) -> Array:
     if word.ndim:
         problem = f"The argument `data` of fold_in must be a scalar, not of shape {word.shape}."
         raise TypeError(located(problem, "Map over it with vmap."))
-    result = _same_kind(threefry(key_word(key), converted(word, dtypes.uint64)), key)
+    generator, words = _one(key)
+    words = generator.folded_in(words, converted(word, dtypes.uint64))
+    result = Keys(generator, words).in_form_of(key)
     note_fold(result, key, data)
     return result
 
 
 def clone(key: ArrayLike) -> Array:
     """The same key. It tells a reader, and the warning, that it is used twice on purpose."""
-    return _same_kind(cloned(_words(key)), key)
+    generator, words = _unpacked(key)
+    return Keys(generator, tuple(map(cloned, words))).in_form_of(key)
 
 
 def key_data(keys: ArrayLike) -> Array:
-    """The bits of some keys, as uint32 with a last axis of length 2."""
-    return _raw(_words(keys))
+    """The bits of some keys, as uint32 with a last axis of length 2, or 4 for rbg."""
+    return _unpacked(keys).raw()
 
 
 def wrap_key_data(
     key_bits_array: ArrayLike, *, impl: str | None = None, dtype: Any = None
 ) -> Array:
     """Typed keys from their bits: the inverse of `key_data`."""
-    _require_threefry(impl, dtype)
-    return bitcast(_words(key_bits_array), dtype=dtypes.KEY)
+    return _unpacked(key_bits_array, _generator(impl, dtype)).typed()
 
 
 def key_impl(keys: ArrayLike) -> str:
-    """The name of the generator behind some keys. There is only one."""
-    _words(keys)
-    return _GENERATOR
+    """The name of the generator behind some keys."""
+    return _unpacked(keys).generator.name
 
 
 def key_dtype(impl_spec: str | None = None) -> DType:
     """The element type of typed keys."""
-    _require_threefry(impl_spec)
-    return dtypes.KEY
+    return _generator(impl_spec).dtype
 
 
 def bits(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
     """Unsigned integers whose bits are all uniform and independent."""
     dtype = requested_dtype("bits", dtype, dtypes.uint64, dtypes.UNSIGNED)
-    return folded(hashes(key, as_shape(shape)), dtype)
+    return folded(hashes(key, as_shape(shape), dtype), dtype)

@@ -14,6 +14,7 @@ from functrace.primitives.moments import binary_scale
 from functrace.primitives.movement import replaced
 from functrace.primitives.operators import promote
 from functrace.random._basic import (
+    bits_for,
     gumbel,
     randint,
     sample_shape,
@@ -74,11 +75,11 @@ def _require_weights(weights: Array, needed: int) -> None:
 
 def _inverted(key: ArrayLike, weights: Array, shape: tuple[int, ...]) -> Array:
     """Where uniform variates fall among the running totals of the weights."""
-    unit = unit_interval(words := hashes(key, shape), weights.dtype)
+    unit = unit_interval(words := hashes(key, shape, bits_for(weights.dtype)), weights.dtype)
     if weights.dtype == dtypes.float32 and len(weights) > _MANY_ITEMS:
         weights = weights.astype(dtypes.float64)
         unit = jnp.minimum(
-            unit.astype(weights.dtype) + within_gap(words, weights.dtype), 1 - 2**-53
+            unit.astype(weights.dtype) + within_gap(key, words, weights.dtype), 1 - 2**-53
         )
     weights = lax.stop_gradient(weights) / binary_scale(weights, [0])
     # Totals that are summed in blocks may rise by rounding alone, at an item of no weight.

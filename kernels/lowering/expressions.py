@@ -68,7 +68,7 @@ class Lowering:
         return self.slots.setdefault((var, written), len(self.slots))
 
     def slot_types(self) -> list[Slot]:
-        return [Slot(dtypes.storage(v.type.dtype), v.type.size, out) for v, out in self.slots]
+        return [Slot(dtypes.element_type(v.type.dtype), v.type.size, out) for v, out in self.slots]
 
     def subloops(self, key: LoopKey) -> list[LoopKey]:
         level, position, extent = key
@@ -140,9 +140,11 @@ class Lowering:
                 return node
 
     def _load(self, atom: Atom, point: Point) -> Node:
-        dtype, graph = dtypes.storage(atom.type.dtype), self.graph
+        dtype, graph = dtypes.element_type(atom.type.dtype), self.graph
         if isinstance(atom, Literal):
-            return graph.const(atom.value, dtype)
+            return graph.const(
+                atom.bits[0] if atom.type.dtype in dtypes.NARROW else atom.value, dtype
+            )
         index = graph.as_node(graph.flatten(point, atom.type.shape))
         return graph.load(self.slot(atom, written=False), dtype, atom.type.size, index)
 
@@ -162,7 +164,7 @@ class Lowering:
         return (yield from (self._gather if primitive is gather else self._reduce)(equation, point))
 
     def _zero(self, equation: Equation) -> Node:
-        return self.graph.const(0, dtypes.storage(equation.results[0].type.dtype))
+        return self.graph.const(0, dtypes.element_type(equation.results[0].type.dtype))
 
     def _all_hold(self, bounds: Sequence[Bound]) -> Node:
         holds = self.graph.const(True, dtypes.bool_)

@@ -2,13 +2,16 @@
 
 Assumes that calls are inlined and `decompose` rules applied. A complex input, output or operand
 of a body becomes a real array with a trailing axis of 2, which has the same bytes. In between, a
-value is a pair of real arrays. The result has dead code, so it should be simplified again.
+value is a pair of real arrays. A random key of two words is split into those in the same way. The
+result has dead code, so it should be simplified again.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
@@ -22,20 +25,25 @@ from functrace.core.tracing import Embedded, constant, interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.kernels.ir.primitives import library_call
 from functrace.kernels.passes.complex_math import POINTWISE, Parts, multiply
-from functrace.primitives import control, indexed, movement, reductions, windows
+from functrace.primitives import control, indexed, movement, reductions, wide_keys, windows
 from functrace.primitives import pointwise as ops
 from functrace.primitives.barrier import barrier
 from functrace.primitives.matmul import matmul
 from functrace.primitives.movement import broadcast_to, concatenated, reshaped, slice_axis
 
 Value = Array | Parts
+_PAIRED = COMPLEX | dtypes.WIDE_KEYS
+
+
+def _part(dtype: DType) -> DType:
+    return dtypes.uint64 if dtype in dtypes.WIDE_KEYS else dtypes.to_real(dtype)
 
 
 def packed_type(type: ArrayType) -> ArrayType:
     """The real type with the same bytes."""
-    if type.dtype not in COMPLEX:
+    if type.dtype not in _PAIRED:
         return type
-    return ArrayType((*type.shape, 2), dtypes.to_real(type.dtype))
+    return ArrayType((*type.shape, 2), _part(type.dtype))
 
 
 def without_complex(program: Program) -> Program:
@@ -53,11 +61,11 @@ def without_complex(program: Program) -> Program:
 
 def _has_complex(program: Program) -> bool:
     ends = (*program.inputs, *program.outputs)
-    return any(x.type.dtype in COMPLEX for x in ends) or program.has("complex", _touches_complex)
+    return any(x.type.dtype in _PAIRED for x in ends) or program.has("complex", _touches_complex)
 
 
 def _touches_complex(equation: Equation) -> bool:
-    return any(x.type.dtype in COMPLEX for x in (*equation.operands, *equation.results))
+    return any(x.type.dtype in _PAIRED for x in (*equation.operands, *equation.results))
 
 
 def _pack(x: Value) -> Array:
@@ -68,17 +76,17 @@ def _pack(x: Value) -> Array:
 
 def _unpack(x: Array, type: ArrayType) -> Value:
     """The value of this type that `x` holds."""
-    if type.dtype not in COMPLEX:
+    if type.dtype not in _PAIRED:
         return x
     re, im = (reshaped(slice_axis(x, type.ndim, i, i + 1), type.shape) for i in range(2))
     return Parts(re, im, x)
 
 
 def _literal(x: Constant) -> Value:
-    if x.dtype not in COMPLEX:
+    if x.dtype not in _PAIRED:
         return x
-    value, dtype = complex(x.buffer), dtypes.to_real(x.dtype)
-    return Parts(scalar(value.real, dtype), scalar(value.imag, dtype))
+    re, im = _packed_buffer(np, x.buffer, x.type).tolist()
+    return Parts(scalar(re, _part(x.dtype)), scalar(im, _part(x.dtype)))
 
 
 def _step(equation: Equation, operands: list[Value]) -> Sequence[Value]:
@@ -109,7 +117,7 @@ def _conformed(x: Value, type: ArrayType) -> Value:
     """Parts have the full shape, and are never weak: a Python scalar must not widen them."""
     if not isinstance(x, Parts):
         return ops.converted(broadcast_to(x, type.shape), type.dtype, type.weak_type)
-    dtype = dtypes.to_real(type.dtype)
+    dtype = _part(type.dtype)
     re, im = (ops.converted(broadcast_to(part, type.shape), dtype) for part in (x.re, x.im))
     return Parts(re, im, x.packed)
 
@@ -188,6 +196,8 @@ _RULES: dict[object, Callable[..., Value | None]] = {
     **POINTWISE,
     **{primitive: _on_each_part(primitive) for primitive in _MOVES},
     ops.complex_: Parts,
+    wide_keys.join_words: lambda first, second, *, dtype: Parts(first, second),
+    wide_keys.key_word: lambda key, *, index: key[index],
     ops.convert: _convert,
     movement.iota: lambda *, size, dtype: _convert(
         movement.positions((size,), 0), dtype=dtype, weak=False
@@ -200,10 +210,10 @@ _RULES: dict[object, Callable[..., Value | None]] = {
 
 
 def _packed_buffer(xp: Any, buffer: Any, type: ArrayType) -> Any:
-    if type.dtype not in COMPLEX:
+    if type.dtype not in _PAIRED:
         return buffer
-    line = xp.ascontiguousarray(xp.asarray(buffer, type.dtype)).reshape(-1)
-    return line.view(dtypes.to_real(type.dtype)).reshape(*type.shape, 2)
+    line = xp.ascontiguousarray(xp.asarray(buffer, dtypes.storage(type.dtype))).reshape(-1)
+    return line.view(_part(type.dtype)).reshape(*type.shape, 2)
 
 
 def _complex_buffer(xp: Any, buffer: Any) -> Any:
@@ -217,9 +227,9 @@ def _packed_array(x: ConcreteArray) -> ConcreteArray:
     return type(x)(buffer, packed_type(x.type), x.device)
 
 
-def _complex_array(x: ConcreteArray) -> ConcreteArray:
+def _complex_array(x: ConcreteArray, type: ArrayType) -> ConcreteArray:
     buffer = x.device.entered(_complex_buffer)(x.device.xp, x.buffer)
-    return ConcreteArray(buffer, ArrayType(buffer.shape, buffer.dtype), x.device)
+    return ConcreteArray(buffer, type, x.device)
 
 
 @functools.cache
@@ -229,14 +239,14 @@ def _on_parts(primitive: Primitive) -> Primitive:
     def on_buffers(xp: Any, /, *buffers: Any, complex_signature: Any, **params: Any) -> list[Any]:
         takes, gives = complex_signature
         pairs = zip(buffers, takes)
-        operands = [_complex_buffer(xp, x) if t.dtype in dtypes.COMPLEX else x for x, t in pairs]
+        operands = [_complex_buffer(xp, x) if t.dtype in _PAIRED else x for x, t in pairs]
         impl = device_of(xp).eager_impl(primitive)
         results = primitive.listed(specialized(impl, xp, takes, params)(*operands))
         return [_packed_buffer(xp, x, type) for x, type in zip(results, gives)]
 
     def on_arrays(*arrays: Any, complex_signature: Any, **params: Any) -> Any:
         pairs = zip(arrays, complex_signature[0])
-        operands = [_complex_array(x) if t.dtype in dtypes.COMPLEX else x for x, t in pairs]
+        operands = [_complex_array(x, t) if t.dtype in _PAIRED else x for x, t in pairs]
         return [_packed_array(x) for x in primitive.impl(*operands, **params)]
 
     return Primitive(

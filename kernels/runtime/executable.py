@@ -123,7 +123,7 @@ def _require_types(program: Program, target: Target, device: Device) -> None:
     if target.element_types is None:
         return
     for var in itertools.chain(program.inputs, *(e.results for e in program.equations)):
-        if dtypes.storage(var.type.dtype) not in target.element_types:
+        if dtypes.element_type(var.type.dtype) not in target.element_types:
             problem = f"The back end of {device} has no {var.type.dtype}, as a {var.type} needs."
             raise DeviceError(located(problem, "Use another type, or another device."))
     for body in itertools.chain(*(e.bodies() for e in program.equations)):
@@ -137,7 +137,7 @@ def _own_memory(donated: ConcreteArray, is_repeated: bool, bin: Bin) -> Lease:
         if sys.getrefcount(donated.memory) <= _SOLE_OWNER:
             return donated.memory
     lease, device = bin.lease(), donated.device
-    if device.xp is None:
+    if not device.has_buffers_for([donated.type]):
         device.upload(lease.block[0], donated.host_value("A copy"))
     else:
         copy = device.view(None, lease.block[0], donated.type)

@@ -24,7 +24,7 @@ def _view(handle: Handle, type: ArrayType, device: Device) -> Any:
 def run_host_call(step: HostCall, handles: Sequence[Handle], device: Device) -> None:
     """`handles` are those of `step.buffers`. The device must be `entered`."""
     types, count = (*step.operand_types, *step.result_types), len(step.operand_types)
-    if device.xp is None:  # the CPU does the work, on copies
+    if not device.has_buffers_for(types):  # the CPU does the work, on copies
         copies = [CPU.row_major(device.download(*pair)) for pair in zip(handles, types)]
         run_host_call(step, [address for address, _ in copies], CPU)
         for handle, (_, values) in zip(handles[count:], copies[count:]):

@@ -26,7 +26,7 @@ from functrace.core import dtypes
 from tests.support.processes import ROOT, posix, run_python
 
 FORMATS = ["npy", "npz", "safetensors"]
-TYPES = sorted(dtypes.NUMERIC, key=str)
+TYPES = sorted(dtypes.NUMERIC - dtypes.NARROW, key=str)
 Moments = collections.namedtuple("Moments", "count mean")
 
 

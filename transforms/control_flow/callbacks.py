@@ -234,7 +234,7 @@ def formatted(fmt: str, args: Any, kwargs: Any) -> str:
     """`fmt.format(*args, **kwargs)`, with arrays shown as NumPy shows them."""
 
     def printable(leaf: Any) -> Any:
-        is_data = isinstance(leaf, Array) and leaf.dtype is not dtypes.KEY
+        is_data = isinstance(leaf, Array) and leaf.dtype not in dtypes.KEYS
         return np.asarray(leaf) if is_data else leaf
 
     args, kwargs = trees.map_leaves(printable, (args, kwargs))

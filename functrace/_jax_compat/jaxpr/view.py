@@ -139,7 +139,7 @@ def _rules() -> dict[Primitive | None, Rule]:
 
 def _literal(x: ConcreteArray) -> ir.Literal:
     """A scalar is a Python or NumPy number, where that keeps its type as an operand."""
-    if not x.ndim and x.dtype is not dtypes.KEY:
+    if not x.ndim and x.dtype not in dtypes.KEYS:
         number = x.host_value("A literal")[()]
         number = number.item() if x.weak_type else number
         if dtype_and_weakness(number) == (x.dtype, x.weak_type):

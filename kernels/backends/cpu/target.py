@@ -1,10 +1,12 @@
 """The costs and limits that both CPU back ends share."""
 
 from functrace.core import dtypes
+from functrace.core.conversion import scalar
 from functrace.core.types import ceil_div
 from functrace.kernels.backend import Target
 from functrace.kernels.ir.scalar import Op
 from functrace.primitives.fft import fft
+from functrace.primitives.platforms import runs_on_cpu
 from functrace.primitives.small_fourier import by_products
 
 _FLOATS = frozenset([dtypes.float32, dtypes.float64])
@@ -23,6 +25,7 @@ def chunk_count(rows: int, width: int, lanes: int = 16) -> int:
 
 
 CPU_TARGET = Target(
+    custom_lowerings={runs_on_cpu: lambda: scalar(True, dtypes.bool_)},
     custom_lowerings_in_loops={fft: by_products},
     matmul_types=_FLOATS,
     reads_layout=lambda batch, rows, columns, layout: True,

@@ -117,6 +117,8 @@ class CudaDevice(Device):
         return load(f"{_EAGER}:special_function")(self.xp, name)
 
     def view(self, owner: Any, handle: int, type: ArrayType) -> Any:
+        if not self.has_buffers_for([type]):
+            return None
         cuda = self.xp.cuda
         pointer = cuda.MemoryPointer(cuda.UnownedMemory(handle, type.nbytes, owner, 0), 0)
         return self.xp.ndarray(type.shape, dtypes.storage(type.dtype), pointer)

@@ -223,7 +223,7 @@ BAD_CALLS = [
     (lambda k: random.normal(0), TypeError, "must be a random key"),
     (lambda k: random.normal(random.split(k)), ValueError, "one key"),
     (lambda k: random.key(1.5), TypeError, "integer scalar"),
-    (lambda k: random.key(0, impl="rbg"), ValueError, "not available"),
+    (lambda k: random.key(0, impl="mersenne"), ValueError, "not available"),
     (lambda k: random.uniform(k, dtype=int), ValueError, "dtype of uniform"),
     (lambda k: random.gamma(k, ROW, (4, 1)), ValueError, "do not broadcast"),
     (lambda k: random.choice(k, 3, (4,), replace=False), ValueError, "Cannot draw 4 of 3"),

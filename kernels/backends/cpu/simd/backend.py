@@ -52,7 +52,12 @@ def target() -> Target:
         reads_nested=gemm.reads_nested,
         split_k=gemm.split_k,
         panel_width=microkernels.panel_width,
-        custom_lowerings=attention.LOWERINGS | factorizations.LOWERINGS | sorting.LOWERINGS,
+        custom_lowerings={
+            **CPU_TARGET.custom_lowerings,
+            **attention.LOWERINGS,
+            **factorizations.LOWERINGS,
+            **sorting.LOWERINGS,
+        },
         functions=functions,
     )
 

@@ -1,0 +1,59 @@
+"""Operations that JAX uses to address its compiler."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from functrace.core import trees
+from functrace.core.array import ConcreteArray, common_device
+from functrace.core.devices import listed_devices
+from functrace.core.errors import located
+from functrace.core.primitive import state
+from functrace.lax._bodies import require_functions
+from functrace.lax._control_flow import cond
+from functrace.primitives.platforms import runs_on_cpu
+
+__all__ = ["composite", "platform_dependent"]
+
+
+def composite(decomposition: Callable[..., Any], name: str, version: int = 0) -> Callable[..., Any]:
+    """A named operation that `decomposition` defines. Its keyword arguments are static.
+
+    XLA may put its own code in place of a name that it knows. No back end here does, so the
+    result is always that of `decomposition`, and it differentiates and maps as that does.
+    """
+    require_functions("composite", decomposition)
+
+    @functools.wraps(decomposition)
+    def operation(*args: Any, **attributes: Any) -> Any:
+        return decomposition(*args, **attributes)
+
+    return operation
+
+
+def platform_dependent(
+    *args: Any, default: Callable[..., Any] | None = None, **per_platform: Callable[..., Any]
+) -> Any:
+    """`cpu(*args)` or `cuda(*args)`, by the device that the code runs on; or else `default(*args)`.
+
+    The branches must return the same types. Those for devices that this machine lacks are never
+    called, and the choice among the rest costs nothing in compiled code.
+    """
+    if "gpu" in per_platform:
+        raise ValueError(located("platform_dependent takes `cuda`, as `gpu` is ambiguous."))
+    require_functions("platform_dependent", *per_platform.values(), *filter(None, [default]))
+    if state.trace is None:
+        arrays = [x for x in trees.leaves(args) if isinstance(x, ConcreteArray)]
+        names = [common_device(arrays, "platform_dependent").name]
+    else:
+        names = [device.name for device in listed_devices() if not device.why_unusable()]
+    branches = {name: branch for name in names if (branch := per_platform.get(name, default))}
+    # Without a branch for every device, the program is meant for those that have one.
+    if len(branches) < len(names):
+        names = [common_device([], "platform_dependent").name] if len(names) > 1 else names
+        if names[0] not in branches:
+            problem = f"platform_dependent has no branch for {names[0]}, and no default."
+            raise NotImplementedError(located(problem))
+    if len(names) == 1 or branches["cpu"] is branches["cuda"]:
+        return branches[names[0]](*args)
+    return cond(runs_on_cpu(), branches["cpu"], branches["cuda"], *args)
