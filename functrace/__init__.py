@@ -169,17 +169,18 @@ __all__ = [
     "vmap",
 ]
 
+_HOOKS = ["load_ipython_extension", "pytest_addoption", "pytest_report_header"]
 # Submodules and a few functions load on first use, which keeps `import functrace` quick.
 _exports.add_jax_names(
     globals(),
     explain="functrace._explain",
-    install="functrace._jax_compat.stand_in",
     load="functrace._files.formats",
     make_jaxpr="functrace._jax_compat.jaxpr.tracing",
     save="functrace._files.formats",
+    **dict.fromkeys(["install", *_HOOKS], "functrace._jax_compat.stand_in"),
 )
 _exports.add_jax_names(vars(core))  # from here, as the core knows nothing of the layers above it
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_HOOKS})

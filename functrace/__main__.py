@@ -53,7 +53,9 @@ def main(arguments: Sequence[str]) -> None:
     elif first != "-":
         sys.path.insert(0, os.path.dirname(os.path.abspath(first)))
         runpy.run_path(first, run_name="__main__")
-    elif sys.stdin.isatty() or sys.flags.interactive:
+    elif sys.flags.interactive:  # Python's own prompt follows
+        _new_main()
+    elif sys.stdin.isatty():
         _interact()
     else:
         exec(compile(sys.stdin.buffer.read(), "<stdin>", "exec"), _new_main())

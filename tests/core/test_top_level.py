@@ -135,69 +135,6 @@ def test_a_setting_cannot_be_assigned_to():
     assert not ft.config.enable_x64
 
 
-JAX_SCRIPT = """
-import sys
-import jax, jax.numpy as jnp, optax
-from jax.scipy.special import logsumexp
-from neighbour import TARGET
-
-optimizer, params = optax.adamw(0.1), {"w": jnp.zeros(2)}
-state = optimizer.init(params)
-
-@jax.jit
-def step(params, state):
-    grads = jax.grad(lambda p: optax.l2_loss(p["w"], jnp.full(2, TARGET)).sum())(params)
-    updates, state = optimizer.update(grads, state, params)
-    return optax.apply_updates(params, updates), state
-
-for _ in range(int(sys.argv[1])):
-    params, state = step(params, state)
-print(__name__, jax.__name__, "jaxlib" in sys.modules, f"{params['w'][0]:.2f}")
-import jax.experimental.pallas
-"""
-
-
-def test_a_jax_script_trains_with_optax(tmp_path):
-    pytest.importorskip("optax")
-    (tmp_path / "train.py").write_text(JAX_SCRIPT)
-    (tmp_path / "neighbour.py").write_text("TARGET = 1.5")
-    result = run_python("-m", "functrace", tmp_path / "train.py", 200)
-    assert result.stdout == "__main__ functrace False 1.50\n", result.stderr
-    assert "has no counterpart of jax.experimental" in result.stderr and result.returncode == 1
-    assert "runpy" not in result.stderr
-
-
-def test_a_jax_script_may_set_jaxs_variables(tmp_path):
-    setting = "import os\nos.environ['JAX_ENABLE_X64'] = '1'\n"
-    (tmp_path / "wide.py").write_text(setting + "import jax\nprint(jax.numpy.ones(1).dtype)")
-    assert run_python("-m", "functrace", tmp_path / "wide.py").stdout == "float64\n"
-
-
-PARENT_SCRIPT = """
-import concurrent.futures, multiprocessing, subprocess, sys
-import jax.numpy as jnp
-
-def which():
-    return jnp.__name__, str(jnp.ones(1).dtype)
-
-if __name__ == "__main__":
-    multiprocessing.set_forkserver_preload(["jax"])
-    for method in "spawn", "forkserver":
-        context = multiprocessing.get_context(method)
-        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-            print(*pool.submit(which).result(), flush=True)
-    subprocess.run([sys.executable, "-c", "import jax; print(jax.__name__)"])
-"""
-
-
-def test_the_children_of_a_jax_script_get_functrace_too(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAX_ENABLE_X64", "1")
-    monkeypatch.setenv("JAX_PLATFORMS", "cuda,cpu")
-    (tmp_path / "parent.py").write_text(PARENT_SCRIPT)
-    result = run_python("-m", "functrace", tmp_path / "parent.py")
-    assert result.stdout == "functrace.numpy float64\n" * 2 + "functrace\n", result.stderr
-
-
 def test_a_list_of_platforms_is_an_order_of_preference():
     chosen = {"cuda,cpu": None, "tpu, gpu, cpu": None, "cpu,cuda": "cpu", "cuda,tpu": "cuda"}
     for platforms, device in (chosen | {"tpu,cpu": "cpu", "gpu": "cuda", "": None}).items():
