@@ -14,7 +14,7 @@ from functrace._jax_compat.linear_util import (
 from functrace.core import trees
 from functrace.core.errors import located
 from functrace.transforms import staging
-from functrace.tree_util import PyTreeDef, tree_broadcast, tree_flatten
+from functrace.tree_util import PyTreeDef, tree_flatten
 
 
 def safe_map(f: Callable[..., Any], *args: Iterable[Any]) -> list[Any]:
@@ -74,19 +74,11 @@ def flatten_axes(
     name: str, treedef: PyTreeDef, axis_tree: Any, *, kws: bool = False, tupled_args: bool = False
 ) -> list[Any]:
     """The axis of each leaf of `treedef`, given a prefix of it whose leaves are axes or None."""
-    is_none = lambda x: x is None
-    full = treedef.unflatten([object()] * treedef.num_leaves)
-    boxed = trees.map_leaves(_Box, axis_tree, is_leaf=is_none)
     try:
-        return [box.value for box in trees.leaves(tree_broadcast(boxed, full))]
+        return trees.expand_prefix(axis_tree, treedef)
     except ValueError:
         problem = f"{name} specification must be a tree prefix of the corresponding value"
         raise ValueError(located(f"{problem}: got {axis_tree} for {treedef}.")) from None
-
-
-class _Box:
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
 
 @transformation2
@@ -118,7 +110,7 @@ def donation_vector(
     donate_argnums: Sequence[int], donate_argnames: Sequence[str], in_tree: Any, kws: bool = True
 ) -> tuple[bool, ...]:
     """For each leaf of (args, kwargs), or without `kws` of `args`, whether it is donated."""
-    filled = in_tree.unflatten([0] * in_tree.num_leaves)
+    filled = in_tree.unflatten([object()] * in_tree.num_leaves)
     given = staging.by_position(*filled) if kws else dict(enumerate(filled))
     donated = {*donate_argnums, *donate_argnames}
     return tuple(key in donated for key, x in given.items() for _ in trees.leaves(x))

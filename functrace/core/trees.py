@@ -78,8 +78,14 @@ def expand_prefix(prefix: Any, structure: Tree) -> list[Any]:
     Raises ValueError if it is not a prefix.
     """
     entries, outline = flatten(prefix, lambda node: node is None)
-    subtrees = outline.flatten_up_to(structure.unflatten([0] * structure.num_leaves))
-    return [entry for entry, subtree in zip(entries, subtrees) for _ in leaves(subtree)]
+    if outline.is_leaf():
+        return entries * structure.num_leaves
+    # A class may take a number among its children for static data, but never a plain object.
+    subtrees = outline.flatten_up_to(structure.unflatten([object()] * structure.num_leaves))
+    expanded = [entry for entry, subtree in zip(entries, subtrees) for _ in leaves(subtree)]
+    if len(expanded) != structure.num_leaves:
+        raise ValueError(f"A node of {structure} does not give back the children that it is given.")
+    return expanded
 
 
 class Partial(functools.partial):  # type: ignore[type-arg]
