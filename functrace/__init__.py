@@ -27,6 +27,10 @@ from functrace._contexts import (
     transfer_guard_device_to_host,
     transfer_guard_host_to_device,
 )
+from functrace._jax_compat.stand_in import install
+from functrace._jax_compat.stand_in import load_ipython_extension as load_ipython_extension
+from functrace._jax_compat.stand_in import pytest_addoption as pytest_addoption
+from functrace._jax_compat.stand_in import pytest_report_header as pytest_report_header
 from functrace._placement import (
     block_until_ready,
     default_backend,
@@ -77,7 +81,6 @@ if TYPE_CHECKING:
     from functrace._explain import explain
     from functrace._files.formats import load, save
     from functrace._jax_compat.jaxpr.tracing import make_jaxpr
-    from functrace._jax_compat.stand_in import install
 
 __version__ = "0.1.0"
 __version_info__ = tuple(map(int, __version__.split(".")))  # noqa: RUF048
@@ -169,7 +172,6 @@ __all__ = [
     "vmap",
 ]
 
-_HOOKS = ["load_ipython_extension", "pytest_addoption", "pytest_report_header"]
 # Submodules and a few functions load on first use, which keeps `import functrace` quick.
 _exports.add_jax_names(
     globals(),
@@ -177,10 +179,9 @@ _exports.add_jax_names(
     load="functrace._files.formats",
     make_jaxpr="functrace._jax_compat.jaxpr.tracing",
     save="functrace._files.formats",
-    **dict.fromkeys(["install", *_HOOKS], "functrace._jax_compat.stand_in"),
 )
 _exports.add_jax_names(vars(core))  # from here, as the core knows nothing of the layers above it
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, *_HOOKS})
+    return sorted({*globals(), *__all__})

@@ -5,4 +5,5 @@ or the extra names of one that it has (see `_exports.add_jax_names`). Python may
 under two names, so it only re-exports: classes, tables and other state live beside `modules/`.
 """
 
-JAX_VERSION = (0, 10, 2)
+JAX_VERSION_INFO = (0, 10, 2)
+JAX_VERSION = ".".join(map(str, JAX_VERSION_INFO))

@@ -1,7 +1,6 @@
 """Making `import jax` give functrace, in this process and in those that it starts."""
 
 import importlib
-import importlib.abc
 import importlib.util
 import os
 import sys
@@ -9,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from functrace._jax_compat.modules import version
+from functrace._jax_compat import JAX_VERSION, JAX_VERSION_INFO
 from functrace.core.settings import config
 
 # Its `jax.py` is what a new interpreter finds before any other.
@@ -30,14 +29,14 @@ def counterpart(name: str) -> ModuleType | None:
         return None
 
 
-class _JaxAlias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class _JaxAlias:
     """Makes `jax.x.y` the very same module as `functrace.x.y`."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "jax":
             return None
         if module := counterpart(name):
-            return ModuleSpec(name, self, loader_state=module)
+            return ModuleSpec(name, _FINDER, loader_state=module)
         # A library that only asks whether the module exists expects None, and not an error.
         asker = sys._getframe(1).f_back
         if asker and asker.f_code is importlib.util.find_spec.__code__:
@@ -45,13 +44,16 @@ class _JaxAlias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         problem = f"functrace stands in for JAX here, and it has no counterpart of {name}."
         raise ModuleNotFoundError(problem, name=name)
 
+    def create_module(self, spec: ModuleSpec) -> None:
+        pass
+
     def exec_module(self, module: ModuleType) -> None:
         # An import returns whatever its loader leaves in sys.modules.
         assert module.__spec__
         sys.modules[module.__name__] = module.__spec__.loader_state
 
 
-_FINDER = _JaxAlias()
+_FINDER: Any = _JaxAlias()
 
 
 def install() -> None:
@@ -71,7 +73,7 @@ def install() -> None:
     if _FINDER in sys.meta_path:
         return
     sys.meta_path.insert(0, _FINDER)
-    vars(ours).update(__version__=version.__version__, __version_info__=version.__version_info__)
+    vars(ours).update(__version__=JAX_VERSION, __version_info__=JAX_VERSION_INFO)
     # A worker of multiprocessing takes its parent's `sys.path`. A fork server, while it preloads
     # modules, and a plain subprocess have only the environment.
     if _CHILD_PATH not in sys.path:
@@ -92,4 +94,4 @@ def pytest_addoption() -> None:
 
 
 def pytest_report_header() -> str:
-    return f"functrace stands in for JAX {version.__version__}"
+    return f"functrace stands in for JAX {JAX_VERSION}"

@@ -1,6 +1,6 @@
 """The version of JAX that functrace matches."""
 
-from functrace._jax_compat import JAX_VERSION
+from functrace._jax_compat import JAX_VERSION, JAX_VERSION_INFO
 
-__version_info__ = JAX_VERSION
-__version__ = ".".join(map(str, JAX_VERSION))
+__version__ = JAX_VERSION
+__version_info__ = JAX_VERSION_INFO
