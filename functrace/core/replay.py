@@ -6,6 +6,7 @@ also traced, and later ones run that program: the same calls on the same buffers
 """
 
 import functools
+import inspect
 import operator
 import types
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -263,7 +264,7 @@ def replay_public_functions(namespace: dict[str, Any], but: Iterable[str] = ()) 
     for name in sorted(set(namespace["__all__"]).difference(but)):
         function: Any = namespace.get(name)
         ours = type(function) is types.FunctionType and function.__module__.startswith("functrace")
-        if ours and "device" not in function.__code__.co_varnames:
+        if ours and "device" not in inspect.unwrap(function).__code__.co_varnames:
             if function not in wrappers:
                 wrappers[function] = wrapper = replayed(function)
                 wrapper.__module__ = namespace["__name__"]  # so that pickle finds it

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -64,6 +65,14 @@ def _count(value: Any) -> int:
     return int(value)
 
 
+def _device_count(value: Any) -> int:
+    """A script may ask for several, and then adapt to what `devices()` gives."""
+    if str(value).strip() != "-1" and _count(value) > 1:
+        note = f"functrace: num_cpu_devices={value} has no effect, as a process has one device."
+        print(note, file=sys.stderr)
+    return 1
+
+
 def _folder(value: Any) -> str | None:
     return os.path.expanduser(os.fspath(value)) if value else None
 
@@ -94,6 +103,7 @@ SETTINGS = {
     "device": Setting(None, _device),
     "cpu_code": Setting("simd", _one_of("simd", "numba")),
     "num_threads": Setting(usable_cores(), _count),
+    "num_cpu_devices": Setting(1, _device_count),
     "cache_dir": Setting(_default_cache_dir(), _folder),
     "enable_x64": Setting(False, _flag),
     "default_matmul_precision": Setting(None, parse_precision),
@@ -146,6 +156,9 @@ def _parse(name: str, value: Any) -> dict[str, Any]:
         raise ValueError(f"Bad value {value!r} for the setting {name!r}: {error}.") from None
 
 
+_UNSET = object()
+
+
 class Config(threading.local):
     """The settings, as attributes.
 
@@ -190,17 +203,29 @@ class Config(threading.local):
         """The current value of a setting."""
         return getattr(self, name)
 
+    def swap(self, name: str, value: Any) -> Any:
+        """Give this thread a value that traces depend on. Swapping the result back undoes that."""
+        own = vars(self)
+        before = own.pop(name, _UNSET)
+        if value is not _UNSET:
+            own[name] = value
+        own.pop("thread_key", None)
+        if own:
+            own["thread_key"] = repr(sorted(own.items()))
+        return before
+
     @contextlib.contextmanager
-    def override(self, name: str, value: Any) -> Iterator[None]:
-        """Change a setting for this thread, until the end of a `with` block."""
-        before = dict(own := vars(self))
-        own.update(_parse(name, value))
-        own["thread_key"] = repr([(key, own[key]) for key in SETTINGS if key in own])
+    def swapped(self, name: str, value: Any) -> Iterator[None]:
+        """`swap`, until the end of a `with` block."""
+        before = self.swap(name, value)
         try:
             yield
         finally:
-            vars(self).clear()
-            vars(self).update(before)
+            self.swap(name, before)
+
+    def override(self, name: str, value: Any) -> contextlib.AbstractContextManager[None]:
+        """Change a setting for this thread, until the end of a `with` block."""
+        return self.swapped(*_parse(name, value))
 
 
 def _prefixed(bare: str) -> property:

@@ -10,6 +10,7 @@ import numpy as _np
 from numpy import e, euler_gamma, inf, nan, newaxis, pi
 
 from functrace import _exports
+from functrace.core import constraints as _constraints
 from functrace.core import narrow_floats as _narrow_floats
 from functrace.core import replay as _replay
 from functrace.numpy import _methods
@@ -51,6 +52,11 @@ from functrace.numpy._polynomials import *
 from functrace.numpy import fft, linalg
 
 _exports.list_public_names(globals(), "dtype")
+_constraints.add_out_sharding(
+    globals(),
+    "arange array asarray bincount broadcast_to dot einsum empty full full_like matmul ones "
+    "ones_like percentile ravel repeat reshape tensordot zeros zeros_like",
+)
 _replay.replay_public_functions(globals(), but=["copy", "save", "savez"])
 
 if _typing.TYPE_CHECKING:
