@@ -9,6 +9,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array, Constant
+from functrace.core.dimensions import Dimension
 from functrace.core.dtypes import DType
 from functrace.core.errors import located
 from functrace.core.types import ArrayType
@@ -56,6 +57,8 @@ def scalar(value: Any, dtype: DType, weak: bool = False) -> Constant:
 
 
 def _scalar(value: Any, dtype: DType, weak: bool) -> Constant:
+    if type(value) is Dimension:
+        return value.as_array(dtype, weak)
     if dtype in dtypes.INTEGER and isinstance(value, int):
         bits = 8 * dtype.itemsize
         if not -(1 << max(bits, 32) - 1) <= value < 1 << max(bits, 32) - (dtype.kind == "i"):

@@ -14,6 +14,15 @@ import numpy as np
 from functrace.core import dtypes
 from functrace.core.array import Array, ConcreteArray, is_on_host
 from functrace.core.conversion import from_numpy, scalar, unmasked
+from functrace.core.dimensions import (
+    RANGES,
+    Dimension,
+    InconclusiveDimensionOperation,
+    SymbolicRange,
+    length_of,
+    max_dim,
+    sliced_range,
+)
 from functrace.core.errors import ShapeError, TracedValueError, located
 from functrace.core.primitive import state
 from functrace.core.settings import config
@@ -88,6 +97,8 @@ def index_items(index: Any) -> list[Any]:
     for item in index if isinstance(index, tuple) else (index,):
         if isinstance(item, (int, np.integer)) and not isinstance(item, bool):
             item = int(item)
+        elif type(item) is Dimension:
+            item = item.as_array()
         elif item is not None and item is not ... and not isinstance(item, slice):
             item = index_array(item)
         items.append(item)
@@ -98,9 +109,11 @@ def _axes_consumed(item: Any) -> int:
     return 0 if item is None or item is ... else item.ndim if is_mask(item) else 1
 
 
-def _slice_range(item: slice, length: int) -> range:
+def _slice_range(item: slice, length: int) -> range | SymbolicRange:
     try:
-        return range(length)[item]
+        return sliced_range(length, item)
+    except InconclusiveDimensionOperation:
+        raise
     except TracedValueError as error:
         advice = "For a slice of fixed length at a traced place, use lax.dynamic_slice."
         raise TracedValueError(f"{error}\n  {advice}") from None
@@ -117,6 +130,8 @@ def _mask_indices(mask: Array, lengths: Sequence[int]) -> list[Array]:
 
 
 def _static_pick(index: int, axis: int, length: int, mode: Any, wrap: bool) -> int | Array:
+    if type(length) is Dimension:
+        return index_array(index)
     if -length * wrap <= index < length:
         return index % length
     if mode is None and not config.check_indices:  # else the check reports it
@@ -143,9 +158,9 @@ def resolve(shape: Shape, items: list[Any], mode: Any = None, wrap: bool = True)
         if item is None:
             lengths.append(1)
         elif item is ... or isinstance(item, slice):
-            ranges = [range(n) if item is ... else _slice_range(item, n) for n in covered]
+            ranges = [sliced_range(n) if item is ... else _slice_range(item, n) for n in covered]
             picks += ranges
-            lengths += map(len, ranges)
+            lengths += map(length_of, ranges)
         else:
             if not advanced:
                 block_at, block_axis = len(picks), len(lengths)
@@ -165,7 +180,7 @@ def resolve(shape: Shape, items: list[Any], mode: Any = None, wrap: bool = True)
         block = broadcast_shapes(*(x.shape for x in picks if isinstance(x, Array)), name="Indexing")
     except ShapeError as error:
         raise IndexError(str(error)) from None
-    unique = all(is_mask(x) or x.size <= 1 for x in items if isinstance(x, Array)) and (
+    unique = all(is_mask(x) or x.size in (0, 1) for x in items if isinstance(x, Array)) and (
         sum(map(is_mask, items)) <= 1
     )
     result = (*lengths[:block_axis], *block, *lengths[block_axis:])
@@ -173,7 +188,7 @@ def resolve(shape: Shape, items: list[Any], mode: Any = None, wrap: bool = True)
 
 
 def _known_in_range(index: Array, length: int) -> bool:
-    if not is_on_host(index):
+    if not is_on_host(index) or type(length) is Dimension:
         return False
     return not index.size or index.buffer.min() >= 0 and index.buffer.max() < length
 
@@ -190,7 +205,7 @@ def in_range(index: Array, length: int, *, wrap: bool, clip: bool) -> Array:
             index = select(ops.lt(index, zero), ops.add(index, like(index, length)), index)
         if clip:
             index = ops.maximum(index, zero)
-    return ops.minimum(index, like(index, max(length - 1, 0))) if clip else index
+    return ops.minimum(index, like(index, max_dim(length - 1, 0))) if clip else index
 
 
 def check_picks(selection: Selection, wrap: bool) -> None:
@@ -254,18 +269,18 @@ def _viewed(x: Array, picks: Sequence[Any]) -> Array:
     """`x` cut down by the static picks. An axis that an integer picks keeps a length of 1."""
     ranges = [
         pick
-        if isinstance(pick, range)
+        if isinstance(pick, RANGES)
         else range(pick, pick + 1)
         if isinstance(pick, int)
-        else range(n)
+        else sliced_range(n)
         for pick, n in zip(picks, x.shape)
     ]
-    shape = tuple(map(len, ranges))
+    shape = tuple(map(length_of, ranges))
+    steps = [r.step if n not in (0, 1) else 1 for r, n in zip(ranges, shape)]
     if shape != x.shape:
-        starts = tuple(min(r[0], r[-1]) if r else 0 for r in ranges)
-        steps = tuple(abs(r.step) if len(r) > 1 else 1 for r in ranges)
-        x = slice_(x, starts=starts, steps=steps, shape=shape)
-    backwards = tuple(axis for axis, r in enumerate(ranges) if r.step < 0 and len(r) > 1)
+        starts = [r.start + (n - 1) * min(r.step, 0) if n else 0 for r, n in zip(ranges, shape)]
+        x = slice_(x, starts=tuple(starts), steps=tuple(map(abs, steps)), shape=shape)
+    backwards = tuple(axis for axis, step in enumerate(steps) if step < 0)
     return flip(x, axes=backwards) if backwards else x
 
 

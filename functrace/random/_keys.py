@@ -5,13 +5,13 @@ vector, and belongs to the generator that the setting `default_prng_impl` names.
 """
 
 import math
-import operator
 from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array, dtype_and_weakness, scalar
+from functrace.core.dimensions import as_dimension, is_integer
 from functrace.core.dtypes import DType
 from functrace.core.errors import located, warn
 from functrace.core.settings import config
@@ -40,8 +40,8 @@ ShapeLike = int | Sequence[int]
 
 
 def as_shape(shape: Any) -> Shape:
-    lengths = [shape] if isinstance(shape, int) or getattr(shape, "ndim", 1) == 0 else shape
-    return tuple(map(operator.index, lengths))
+    lengths = [shape] if is_integer(shape) or getattr(shape, "ndim", 1) == 0 else shape
+    return tuple(map(as_dimension, lengths))
 
 
 def requested_dtype(name: str, dtype: Any, default: DType, allowed: Set[DType]) -> DType:
