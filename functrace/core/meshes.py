@@ -204,12 +204,12 @@ class Mesh(_Grid):
     def __enter__(self) -> "Mesh":
         """The older way to give a `PartitionSpec` its mesh. `get_mesh` does not see it."""
         context = mesh_context()
-        config.swap(CONTEXT, context._replace(entered=(*context.entered, self)))
+        config.swap({CONTEXT: context._replace(entered=(*context.entered, self))})
         return self
 
     def __exit__(self, *error: Any) -> None:
         context = mesh_context()
-        config.swap(CONTEXT, context._replace(entered=context.entered[:-1]))
+        config.swap({CONTEXT: context._replace(entered=context.entered[:-1])})
 
 
 class MeshContext(NamedTuple):

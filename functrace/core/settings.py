@@ -203,29 +203,28 @@ class Config(threading.local):
         """The current value of a setting."""
         return getattr(self, name)
 
-    def swap(self, name: str, value: Any) -> Any:
-        """Give this thread a value that traces depend on. Swapping the result back undoes that."""
+    def swap(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Give this thread values that traces depend on. Swapping the result back undoes that."""
         own = vars(self)
-        before = own.pop(name, _UNSET)
-        if value is not _UNSET:
-            own[name] = value
+        before = {name: own.pop(name, _UNSET) for name in values}
+        own.update({name: value for name, value in values.items() if value is not _UNSET})
         own.pop("thread_key", None)
         if own:
             own["thread_key"] = repr(sorted(own.items()))
         return before
 
     @contextlib.contextmanager
-    def swapped(self, name: str, value: Any) -> Iterator[None]:
+    def swapped(self, values: dict[str, Any]) -> Iterator[None]:
         """`swap`, until the end of a `with` block."""
-        before = self.swap(name, value)
+        before = self.swap(values)
         try:
             yield
         finally:
-            self.swap(name, before)
+            self.swap(before)
 
     def override(self, name: str, value: Any) -> contextlib.AbstractContextManager[None]:
         """Change a setting for this thread, until the end of a `with` block."""
-        return self.swapped(*_parse(name, value))
+        return self.swapped(_parse(name, value))
 
 
 def _prefixed(bare: str) -> property:

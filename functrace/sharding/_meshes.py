@@ -58,24 +58,25 @@ class set_mesh:
             raise ValueError(located(problem, "Call it outside, or use use_abstract_mesh."))
         before = mesh_context()
         self.prev_mesh = before.concrete
-        changes = {CONTEXT: before._replace(concrete=mesh, abstract=mesh.abstract_mesh)}
+        changes: dict[str, Any] = {
+            CONTEXT: before._replace(concrete=mesh, abstract=mesh.abstract_mesh)
+        }
         if not mesh.empty and (device := mesh.local_devices[0]) is not current_device():
-            changes["device"] = device.name  # type: ignore[assignment]
-        self._before = {name: config.swap(name, value) for name, value in changes.items()}
+            changes["device"] = device.name
+        self._before = config.swap(changes)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *error: Any) -> None:
-        for name, value in self._before.items():
-            config.swap(name, value)
+        config.swap(self._before)
 
 
 def use_abstract_mesh(mesh: AbstractMesh) -> AbstractContextManager[None]:
     """Within a `with` block, make `mesh` the current abstract mesh. It works while tracing."""
     if not isinstance(mesh, AbstractMesh):
         raise ValueError(located(f"use_abstract_mesh needs an AbstractMesh, not {mesh!r}."))
-    return config.swapped(CONTEXT, mesh_context()._replace(abstract=mesh))
+    return config.swapped({CONTEXT: mesh_context()._replace(abstract=mesh)})
 
 
 def get_mesh() -> Mesh:
