@@ -13,6 +13,8 @@ from functrace.core.settings import config
 
 # Its `jax.py` is what a new interpreter finds before any other.
 _CHILD_PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "child_path")
+# To avoid importing JAX, libraries tell its arrays by the module that their class names.
+_ARRAY_CLASSES = {"jax": ["Array"], "jax.experimental.sparse": ["BCOO", "BCSR", "JAXSparse"]}
 
 
 def counterpart(name: str) -> ModuleType | None:
@@ -22,11 +24,14 @@ def counterpart(name: str) -> ModuleType | None:
         config.update_from_environment("FUNCTRACE_")
     ours = "functrace" + name.removeprefix("jax")
     try:
-        return importlib.import_module(ours)
+        module = importlib.import_module(ours)
     except ModuleNotFoundError as error:
         if error.name != ours:
             raise
         return None
+    for array_class in _ARRAY_CLASSES.get(name, ()):
+        getattr(module, array_class).__module__ = name
+    return module
 
 
 class _JaxAlias:
