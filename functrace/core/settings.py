@@ -1,7 +1,9 @@
 """Settings: process-wide values, their environment variables, and per-thread overrides."""
 
 import contextlib
+import itertools
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -188,6 +190,22 @@ class Config(threading.local):
         for name in [*_GROUPS, *SETTINGS, *_ALIASES]:
             if (text := os.environ.get(prefix + name.upper())) is not None:
                 self.update(name, text)
+
+    def parse_flags_with_absl(self) -> None:
+        """Take settings such as `--jax_enable_x64=true` or `--nojax_debug_nans` out of `sys.argv`.
+
+        absl, if it is in use, does not know them as flags, and may read its own from then on.
+        """
+        for argument in list(itertools.takewhile("--".__ne__, sys.argv)):
+            if match := re.fullmatch(r"--(no)?((?:jax|functrace)_\w+)(?:=(.*))?", argument):
+                negated, name, value = match.groups()
+                if _bare_name(name) in (*SETTINGS, *_GROUPS):
+                    self.update(name, not negated if value is None else value)
+                    sys.argv.remove(argument)
+        if flags := sys.modules.get("absl.flags"):
+            flags.FLAGS.mark_as_parsed()
+
+    config_with_absl = parse_flags_with_absl
 
     @property
     def debug_floats(self) -> bool:
