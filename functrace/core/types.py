@@ -22,9 +22,12 @@ class ArrayType:
     weak_type: bool
     ndim: int
     size: int
-    sharding = None  # for libraries that ask `typeof(x)` how it is split: it never is
+    sharding: Any  # a property, which `functrace.sharding` attaches
 
-    def __new__(cls, shape: Shape, dtype: DType, weak_type: bool = False) -> "ArrayType":
+    def __new__(
+        cls, shape: Shape, dtype: DType, weak_type: bool = False, sharding: Any = None
+    ) -> "ArrayType":
+        """`sharding` is no part of a type, since on one device all shardings are equivalent."""
         known = _INTERNED.get((tuple(shape), dtype, weak_type))
         if known is not None:
             return known

@@ -57,7 +57,7 @@ _ATTRIBUTES = {
 }
 for _name, _attribute in _ATTRIBUTES.items():
     setattr(ConcreteArray, _name, _attribute)
-ArrayType.sharding = property(_sharding_of_type)  # type: ignore[assignment]
+ArrayType.sharding = property(_sharding_of_type)
 
 
 def _required(given: Any, what: str) -> Sharding:

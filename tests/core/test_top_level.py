@@ -61,8 +61,8 @@ def test_ensure_compile_time_eval():
 
 
 def test_a_name_that_is_absent_says_so():
-    with pytest.raises(AttributeError, match=r"'shard_map'.*does not provide"):
-        _ = ft.shard_map
+    with pytest.raises(AttributeError, match=r"'make_user_context'.*does not provide"):
+        _ = ft.make_user_context
 
 
 def rolling_primitive():
