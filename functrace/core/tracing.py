@@ -5,6 +5,7 @@ transforms cannot confuse each other's variables.
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array, ConcreteArray, Constant, is_on_host
+from functrace.core.axes import NamedAxis
 from functrace.core.errors import (
     LeakedTracerError,
     Source,
@@ -33,6 +35,8 @@ from functrace.core.program import (
 )
 from functrace.core.settings import config
 from functrace.core.types import ArrayType
+
+_MAX_KEPT = 4096  # elements of a capture that a trace holds on to after its end
 
 
 class Tracer(Array):
@@ -106,6 +110,7 @@ class Trace:
         self.source: Source | None = None
         self._captured: dict[Any, Var] = {}
         self._values: dict[Var, ConcreteArray] = {}
+        self._remains: dict[Var, Any] = {}  # the captures, once the trace has ended
 
     def run(
         self, function: Callable[..., Sequence[Array]], inputs: Sequence[ArrayType | Input]
@@ -122,7 +127,8 @@ class Trace:
             program = Program((*self.captures, *self.inputs), tuple(self.equations), outputs)
             traced = Traced(program, list(self.captures.values()))
         finally:
-            # A tracer that outlives its trace must not keep the caller's arrays alive.
+            # A tracer that outlives its trace must not keep the caller's large arrays alive.
+            self._remains = {var: _reference(x) for var, x in self.captures.items()}
             state.trace, self.active, origin.scopes = outer, False, scopes
             self.inputs, self.captures, self._captured, self._values = {}, {}, {}, {}
         if config.check_programs:
@@ -188,6 +194,23 @@ class Trace:
                 values.update(zip(equation.results, bind_equation(equation, operands)))
         return values[var]
 
+    def constant_value(self, var: Var) -> ConcreteArray | None:
+        """After the trace has ended: the value of `var`, if no input had any part in it.
+
+        Code that fills a cache under grad or vmap leaves such tracers behind.
+        """
+        if var not in self._values:
+            needed, read = needed_equations(self.equations, [var], effects=False)
+            made = {result for equation in needed for result in equation.results}
+            sources = [x for x in read if type(x) is Var and x not in made]
+            known = [_constant(self._remains.get(source)) for source in sources]
+            if any(x is None for x in known) or any(map(_varies, needed)):
+                return None
+            with suspended():
+                (value,) = interpret(Program(tuple(sources), tuple(needed), (var,)), known)
+            self._values[var] = value
+        return self._values[var]
+
     def _refuse_gradient_loss(self, var: Var, request: "_Request") -> None:
         smooth = [
             equation
@@ -226,6 +249,24 @@ class Trace:
         return value
 
 
+def _reference(x: Array) -> Any:
+    return x if type(x) is Tracer or x.type.size <= _MAX_KEPT else weakref.ref(x)
+
+
+def _constant(reference: Any) -> ConcreteArray | None:
+    x = reference() if isinstance(reference, weakref.ref) else reference
+    if isinstance(x, Tracer):
+        return None if x.owner.active else x.owner.constant_value(x.variable)
+    return x
+
+
+def _varies(equation: Equation) -> bool:
+    """Whether its results depend on more than its operands: on the world, or on a named axis."""
+    is_collective = any(isinstance(value, NamedAxis) for value in equation.params.values())
+    inner = (inner for body in equation.bodies() for inner in body.equations)
+    return equation.primitive.has_effects or is_collective or any(map(_varies, inner))
+
+
 class _Request(NamedTuple):
     purpose: str
     type: ArrayType
@@ -252,6 +293,8 @@ def _value_of(x: Array, request: _Request) -> ConcreteArray:
 def _substitute(x: Tracer) -> Array:
     if x.variable in state.substitutes:
         return state.substitutes[x.variable]
+    if (value := x.owner.constant_value(x.variable)) is not None:
+        return value
     made = next((e.source for e in x.owner.equations if x.variable in e.results), None)
     raise LeakedTracerError(
         located(
