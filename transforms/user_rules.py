@@ -4,6 +4,7 @@ They materialize symbolic zeros, and check what a rule returns against the abstr
 """
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from functrace.core.array import Array, ConcreteArray, to_device
@@ -48,6 +49,18 @@ def _abstract_eval(primitive: Primitive, rule: Rule) -> Rule:
     return infer
 
 
+class _UserImpl(ByType):
+    """We pass an array module first. An interpreter calls `primitive.impl(*arrays)`, as in JAX."""
+
+    def __init__(self, choose: Rule, rule: Rule) -> None:
+        super().__init__(choose)
+        self.rule = rule
+
+    def __call__(self, /, *arguments: Any, **params: Any) -> Any:
+        has_module = arguments and isinstance(arguments[0], ModuleType)
+        return (super().__call__ if has_module else self.rule)(*arguments, **params)
+
+
 def _impl(primitive: Primitive, rule: Rule) -> Rule:
     """It goes by the operands' types, as a buffer does not show that it is weak or holds keys."""
 
@@ -65,7 +78,7 @@ def _impl(primitive: Primitive, rule: Rule) -> Rule:
 
         return run
 
-    return ByType(for_types)
+    return _UserImpl(for_types, rule)
 
 
 def _lowering(primitive: Primitive, rule: Rule) -> Rule:

@@ -87,10 +87,15 @@ class Transformed(Wrapper):
 
     def __getattr__(self, name: str) -> Any:
         # Not while unpickling, when the function may still be incomplete.
-        if name != "_closure":
-            raise AttributeError(f"A transformed function has no attribute {name!r}.")
-        self._closure = self._recipe()._closure
-        return self._closure
+        if name == "_closure":
+            self._closure = self._recipe()._closure
+            return self._closure
+        fun: Any = self
+        while isinstance(fun, Wrapper) and not name.startswith("_"):
+            fun = vars(fun).get("__wrapped__")
+            if name in getattr(fun, "__dict__", ()):  # such as the fields of a model
+                return getattr(fun, name)
+        raise AttributeError(f"A transformed function has no attribute {name!r}.")
 
     @entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,9 +8,12 @@ from typing import Any
 
 from functrace.core.dtypes import INEXACT
 from functrace.core.primitive import state
-from functrace.core.program import Atom, Equation
+from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.tracing import Input, Trace, Tracer
+from functrace.primitives.calls import custom_call
 from functrace.primitives.pointwise import stop_gradient
+from functrace.transforms.autodiff.jvp import jvp_program
+from functrace.transforms.flags import Flags, flagged
 
 
 class _Dependence(type):
@@ -35,9 +38,17 @@ class _Dependence(type):
         )
         for equation in trace.equations[done:] if reached else ():
             if not reached.isdisjoint(equation.operands):
-                reached.update(cls._flows_to(equation))
+                flags = tuple(x in reached for x in equation.operands)
+                reached.update(flagged(equation.results, cls._flows_to(equation, flags)))
         cls._reached[trace] = reached, len(trace.equations)
         return x.variable in reached
+
+
+def _nonzero_tangents(equation: Equation, perturbed: Flags) -> Flags:
+    """The derivatives of the bodies are cached, so the transform does not trace them again."""
+    inputs = tuple(Var(x.type) for x in equation.operands)
+    alone = Program(inputs, (equation._replace(operands=inputs),), equation.results)
+    return jvp_program(alone, perturbed)[1]
 
 
 class JVPTracer(metaclass=_Dependence):
@@ -48,9 +59,12 @@ class JVPTracer(metaclass=_Dependence):
         return spec.differentiated
 
     @staticmethod
-    def _flows_to(equation: Equation) -> list[Atom]:
-        results = () if equation.primitive is stop_gradient else equation.results
-        return [var for var in results if var.type.dtype in INEXACT]
+    def _flows_to(equation: Equation, perturbed: Flags) -> Flags:
+        primitive = equation.primitive
+        if primitive.runs_programs and primitive is not custom_call:
+            return _nonzero_tangents(equation, perturbed)
+        smooth = primitive is not stop_gradient
+        return tuple(smooth and var.type.dtype in INEXACT for var in equation.results)
 
 
 class BatchTracer(metaclass=_Dependence):
@@ -61,8 +75,8 @@ class BatchTracer(metaclass=_Dependence):
         return spec.mapped
 
     @staticmethod
-    def _flows_to(equation: Equation) -> list[Atom]:
-        return list(equation.results)
+    def _flows_to(equation: Equation, mapped: Flags) -> Flags:
+        return (True,) * len(equation.results)
 
 
 EAGER = Trace("eager evaluation")

@@ -168,3 +168,16 @@ def test_excluded_files_leave_a_traceback():
     finally:
         traceback_util._exclude_paths.remove("/library")
     assert [entry.name for entry in caught.traceback[1:]] == ["<lambda>"]
+
+
+def test_a_tracers_kind_is_followed_through_calls():
+    def differentiated(x):
+        results = ft.jit(lambda x, y: (2 * x, 2 * y))(x, jnp.ones(()))
+        assert [isinstance(v, ad.JVPTracer) for v in results] == [True, False]
+        return results[0]
+
+    assert ft.grad(differentiated)(1.0) == 2
+
+
+def test_an_interpreter_can_call_the_impl():
+    close(ft.jit(primitive(jnp.sin).impl)(X), np.sin(X))
