@@ -32,6 +32,7 @@ DEVICES = {
     "cuda": "functrace.kernels.backends.cuda.device:CUDA",
     "cpu": "functrace.core.devices:CPU",
 }
+_WAYS_TO_FILTER = "tracebackhide", "remove_frames", "quiet_remove_frames"  # here, all are "auto"
 DEVICE_ALIASES = {"gpu": "cuda"}
 _OTHER_PLATFORMS = ("tpu", "rocm", "metal", "METAL")  # a list written for JAX may have them
 
@@ -118,7 +119,7 @@ SETTINGS = {
     "check_indices": Setting(False, _flag),
     "warn_recompiles": Setting(True, _flag),
     "warn_key_reuse": Setting(True, _flag),
-    "traceback_filtering": Setting("auto", _one_of("auto", "off")),
+    "traceback_filtering": Setting("auto", _one_of("auto", "off", *_WAYS_TO_FILTER)),
     "disable_jit": Setting(False, _flag),
     "log_compiles": Setting(False, _flag),
     "check_programs": Setting(False, _flag),

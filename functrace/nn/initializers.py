@@ -77,6 +77,7 @@ def constant(value: ArrayLike, dtype: Any = None) -> Initializer:
 
 
 zeros, ones = constant(0), constant(1)
+zeros.__name__, ones.__name__ = "zeros", "ones"  # type: ignore[attr-defined]
 
 
 def _scaled(sample: Callable[..., Array], scale: ArrayLike, dtype: Any) -> Initializer:

@@ -9,6 +9,7 @@ from functrace.core.errors import NotLinearError, located, origin
 from functrace.core.primitive import TRANSPOSE_RULES, Linear
 from functrace.core.program import Atom, Equation, Literal, Program, Var
 from functrace.core.tracing import interpret, trace_closed
+from functrace.primitives.calls import linear_call
 from functrace.primitives.movement import or_zeros, slice_, slice_transpose
 from functrace.primitives.pointwise import accumulate
 from functrace.primitives.reductions import sum_to_shape
@@ -58,10 +59,17 @@ def evaluate_transpose(
 
     collect(body.outputs, cotangents)
     outer = origin.source
+    # What leads to a backward rule of the user's. Another such rule there runs even if the first
+    # gave it no cotangent, as it need not be linear: some pass statistics out as gradients.
+    before_a_rule: set[Atom] = set()
     try:
         for equation in reversed(body.equations):
             incoming: list[Any] = list(map(total, equation.results))
-            if not any(presence(incoming)):
+            is_rule, has_cotangent = equation.primitive is linear_call, any(presence(incoming))
+            is_needed = not before_a_rule.isdisjoint(equation.results)
+            if is_needed or is_rule and has_cotangent:
+                before_a_rule.update(x for x in equation.operands if isinstance(x, Var))
+            if not has_cotangent and not (is_rule and is_needed):
                 continue
             if equation.primitive is slice_ and equation.operands[0] in pieces and incoming[0].size:
                 where = equation.params["starts"], equation.params["steps"]

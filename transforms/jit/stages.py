@@ -46,6 +46,10 @@ class Lowered:
         """The IR."""
         return str(self.staged.program)
 
+    def cost_analysis(self) -> dict[str, float]:
+        """That of the compiled function, since what an operation costs depends on fusion."""
+        return self.compile().cost_analysis()
+
     @entry_point
     def compile(self, device: str | None = None) -> "Compiled":
         """Compile for the arguments' device, or for "cpu" or "cuda". Compiling needs no GPU."""
