@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like
-from functrace.core.dimensions import as_dimension
+from functrace.core.dimensions import Dimension, as_dimension
 from functrace.core.errors import CheckError, ShapeError, entry_point, located
 from functrace.core.float0 import flatten_values, map_values
 from functrace.core.program import Atom, Program
@@ -235,7 +235,7 @@ def fori_loop(
         raise TypeError(located(f"fori_loop needs integer scalars as bounds, not {given}."))
     start = converted(start, start.dtype, start.weak_type and stop.weak_type)
     advance = lambda pair: _Counted(pair.i + 1, body_fun(pair.i, pair.value))
-    if isinstance(lower, Tracer) or isinstance(upper, Tracer):
+    if isinstance(lower, (Tracer, Dimension)) or isinstance(upper, (Tracer, Dimension)):
         going = lambda pair: pair.i < stop
         return _while("fori_loop", body_fun, going, advance, _Counted(start, init_val)).value
     steps = range(int(lower), int(upper))

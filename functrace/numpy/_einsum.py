@@ -81,7 +81,9 @@ def _plan(subscripts: str, shapes: tuple[Shape, ...], strategy: Any) -> _Plan:
     if len(inputs) <= 2:
         return _Plan(inputs, output, lengths, [range(len(inputs))])
     equation = f"{joined}->{output}"
-    path, _ = opt_einsum.contract_path(equation, *shapes, shapes=True, optimize=strategy)
+    # The order of the products changes no shape, so any length serves for a symbolic one.
+    sizes = [tuple(n if isinstance(n, int) else 8 for n in shape) for shape in shapes]
+    path, _ = opt_einsum.contract_path(equation, *sizes, shapes=True, optimize=strategy)
     return _Plan(inputs, output, lengths, path)
 
 

@@ -9,6 +9,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, is_array_like
 from functrace.core.errors import ShapeError, located
+from functrace.core.types import broadcast_shapes
 from functrace.numpy._arguments import (
     normalize_axis,
     refuse_out,
@@ -113,7 +114,7 @@ def take_along_axis(
         fill_value = 0
     wrap = wrap_negative_indices is None or bool(wrap_negative_indices)
     check_index(index, x.shape, axis, wrap=wrap)
-    shape = np.broadcast_shapes(replaced(x.shape, axis, 1), index.shape)
+    shape = broadcast_shapes(replaced(x.shape, axis, 1), index.shape)
     # Trailing axes along which the index is constant are moved as whole rows.
     used = max([axis + 1] + [i + 1 for i in range(x.ndim) if index.shape[i] != 1])
     x = broadcast_to(x, replaced(shape, axis, x.shape[axis]))
@@ -164,7 +165,7 @@ def choose(a: Any, choices: Any, out: None = None, mode: str = "raise") -> Array
     require_choice(mode, "mode", "raise", "wrap", "clip")
     options = choices if is_array_like(choices) else stack(broadcast_arrays(*choices))
     options, index = as_array(options), _integer_indices(a)
-    shape = np.broadcast_shapes(index.shape, options.shape[1:])
+    shape = broadcast_shapes(index.shape, options.shape[1:])
     options, index = align_batched(options, len(shape)), broadcast_to(index, shape)
     if mode == "raise":
         values = index.host_value('choose with mode="raise"', discrete=True)

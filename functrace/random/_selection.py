@@ -33,7 +33,8 @@ _LARGE_LOGIT = 256  # beyond this, noise that is added loses digits
 
 def _shuffled(key: ArrayLike, x: Array, axis: int) -> Array:
     # Ties among 32-bit sort keys keep their order, so sort until size**3 outcomes are told apart.
-    for _ in range(math.ceil(3 * math.log(max(x.size, 1)) / math.log(2**32 - 1))):
+    size = x.size if isinstance(x.size, int) else 2**31  # the most that a symbolic one can be
+    for _ in range(math.ceil(3 * math.log(max(size, 1)) / math.log(2**32 - 1))):
         key, this_round = subkeys(key)
         order = jnp.argsort(bits(this_round, x.shape, dtypes.uint32), axis=axis)
         x = jnp.take_along_axis(x, order, axis)
