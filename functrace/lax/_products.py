@@ -51,11 +51,12 @@ class Precision(enum.Enum):
 
 
 DotAlgorithmPreset: Any = enum.Enum(
-    "DotAlgorithmPreset", ["DEFAULT", *DOT_ALGORITHMS], module=__name__
+    "DotAlgorithmPreset", ["DEFAULT", *DOT_ALGORITHMS, "F64_F64_F64"], module=__name__
 )  # type: ignore[misc]
 DotAlgorithmPreset.__doc__ = """A `precision` that names the types of operands and of their sum.
 
-Each is served by TF32 or by full float32, whichever is at least as accurate.
+Each is served by TF32 or by full float32, whichever is at least as accurate. F64_F64_F64 is
+refused: convert the operands to float64 instead.
 """
 PrecisionLike = str | enum.Enum | tuple[str, str] | tuple[Precision, Precision] | None
 
