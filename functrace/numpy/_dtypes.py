@@ -203,7 +203,8 @@ def iinfo(int_type: Any) -> Any:
 
 def iscomplexobj(x: Any) -> builtins.bool:
     """Whether the type of `x` is complex, whatever its values."""
-    typed = is_array_like(x) or isinstance(x, type)  # a scalar type, such as complex64, counts
+    # A scalar type, such as complex64, counts, and so does a ShapeDtypeStruct.
+    typed = is_array_like(x) or isinstance(x, type) or hasattr(x, "dtype")
     return x is not None and result_type(x if typed else asarray(x)) in dtypes.COMPLEX
 
 
