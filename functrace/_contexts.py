@@ -1,12 +1,13 @@
 """Context managers that change a setting or the way of tracing. Each is also a decorator."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from functrace.core.array import Array, ConcreteArray
-from functrace.core.errors import located
+from functrace.core.errors import located, origin
 from functrace.core.primitive import Primitive, state
 from functrace.core.program import Atom
 from functrace.core.settings import config
@@ -146,16 +147,32 @@ def ensure_compile_time_eval() -> Iterator[None]:
         state.trace = outer
 
 
-class _Scope(contextlib.nullcontext[None]):
+class _Scope:
+    """A context manager that is also a decorator."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __enter__(self) -> None:
+        origin.scopes += (self.name,)
+
+    def __exit__(self, *error: object) -> None:
+        origin.scopes = origin.scopes[:-1]
+
     def __call__(self, fun: Callable[..., Any]) -> Callable[..., Any]:
-        return fun
+        @functools.wraps(fun)
+        def scoped(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return fun(*args, **kwargs)
+
+        return scoped
 
 
 def named_scope(name: str) -> _Scope:
-    """In JAX, a label for profiles. Here equations carry their source line, so it adds nothing."""
+    """Give the equations within it a name, which shows in a jaxpr's `source_info.name_stack`."""
     if not isinstance(name, str):
         raise TypeError(located(f"named_scope needs a string, not {type(name).__name__}."))
-    return _Scope()
+    return _Scope(name)
 
 
 def named_call(fun: Callable[..., Any], *, name: str | None = None) -> Callable[..., Any]:

@@ -94,10 +94,13 @@ def device_put(
 
 
 def device_get(x: Any) -> Any:
-    """The pytree `x`, with read-only NumPy arrays for its arrays. Random keys move to the CPU."""
+    """The pytree `x`, with read-only NumPy arrays for its arrays.
+
+    Random keys move to the CPU, and traced arrays stay as they are.
+    """
 
     def fetch(leaf: Any) -> Any:
-        if not isinstance(leaf, Array):
+        if not isinstance(leaf, ConcreteArray):
             return leaf
         return _put(leaf, CPU) if leaf.dtype in dtypes.KEYS else np.asarray(leaf)
 

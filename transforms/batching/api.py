@@ -43,7 +43,8 @@ def _common_size(
         examples = {x.shape[0]: position for position, x in reversed(mapped.items())}
         found = [f"{describe(position)} has {size}" for size, position in sorted(examples.items())]
         found += [f"axis_size is {axis_size}"] if axis_size is not None else []
-        problem = f"vmap needs mapped axes of one length, but {', and '.join(found)}."
+        listed = ", and ".join(found)
+        problem = f"vmap got inconsistent sizes for array axes to be mapped: {listed}."
         raise ShapeError(located(problem, "Give in_axes=None for an argument that is not mapped."))
     return sizes.pop()
 

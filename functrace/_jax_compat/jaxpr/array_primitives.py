@@ -37,6 +37,8 @@ _CORE = {
 
 def define(name: str, function: Callable[..., Any], *, many: bool = False, shown: str = "") -> None:
     def bind(*operands: Any, **params: Any) -> Any:
+        if params.get("out_dtype") is None:  # inverters pass the parameters of mul on to div
+            params.pop("out_dtype", None)
         return function(*operands, **{key: x for key, x in params.items() if key not in _HINTS})
 
     PRIMITIVES[f"{name}_p"] = JaxPrimitive(shown or name, bind, many, _CORE.get(name))

@@ -105,6 +105,7 @@ class Origin(NamedTuple):
     # From the variables for its inputs to the equations and the outputs.
     translate: Callable[[Sequence[Var]], tuple[list[JaxprEqn], list[Atom]]]
     float0_outputs: frozenset[int] = frozenset()  # which the program gives as booleans
+    is_expansion: bool = False  # whether it is one primitive of ours, written out in JAX's
 
 
 class Jaxpr:

@@ -72,6 +72,8 @@ class Trace(tracing.Trace, metaclass=_AnyTrace):
 
     def _process(self, eqn: JaxprEqn, operands: list[Any]) -> Any:
         primitive = eqn.primitive
+        if primitive is calls.jit_p and (body := eqn.params["jaxpr"].jaxpr).origin.is_expansion:
+            return evaluate_equations(body, operands, self._process)  # to run it would come here
         if primitive not in (calls.custom_jvp_call_p, calls.custom_vjp_call_p):
             return self.process_primitive(primitive, operands, eqn.params)
         params = primitive.get_bind_params(eqn.params)

@@ -182,7 +182,8 @@ def view(
 ) -> ir.Jaxpr:
     """The jaxpr that runs as `program`. It has the equations of `shown`, if that equal is given."""
     translate = functools.partial(_translate, shown or program, float0_outputs)
-    return ir.Jaxpr.viewing(ir.Origin(program, translate, float0_outputs), constants, debug_info)
+    origin = ir.Origin(program, translate, float0_outputs, is_expansion=shown is not None)
+    return ir.Jaxpr.viewing(origin, constants, debug_info)
 
 
 def closed_view(body: Program) -> ir.ClosedJaxpr:
