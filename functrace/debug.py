@@ -9,10 +9,13 @@ import string
 from collections.abc import Callable
 from typing import Any
 
-from functrace.core import dtypes
+import numpy as np
+
+from functrace.core import dtypes, trees
+from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.errors import CheckError, entry_point, located
-from functrace.transforms.control_flow.callbacks import call_for_effect, call_unless, formatted
+from functrace.transforms.control_flow.callbacks import call_for_effect, call_unless
 
 __all__ = ["callback", "check", "print"]
 
@@ -41,7 +44,7 @@ def print(
     _check_fields("debug.print", fmt, args, kwargs)
 
     def show(args: Any, kwargs: Any) -> None:
-        builtins.print(formatted(fmt, args, kwargs))
+        builtins.print(_formatted(fmt, args, kwargs))
 
     call_for_effect(show, (args, kwargs), {})
 
@@ -63,9 +66,18 @@ def check(condition: Any, message: str = "A check failed.", /, *args: Any, **kwa
         _check_fields("debug.check", message, args, kwargs)
 
     def fail(args: Any, kwargs: Any) -> None:
-        raise CheckError(located(formatted(message, args, kwargs) if args or kwargs else message))
+        raise CheckError(located(_formatted(message, args, kwargs) if args or kwargs else message))
 
     call_unless(holds.all(), fail, (args, kwargs), {})
+
+
+def _formatted(fmt: str, args: Any, kwargs: Any) -> str:
+    def printable(leaf: Any) -> Any:
+        is_data = isinstance(leaf, Array) and leaf.dtype not in dtypes.KEYS
+        return np.asarray(leaf) if is_data else leaf
+
+    args, kwargs = trees.map_leaves(printable, (args, kwargs))
+    return fmt.format(*args, **kwargs)
 
 
 class _FieldChecker(string.Formatter):

@@ -56,6 +56,8 @@ class Target:
 
     # The real element types that programs may have, or None for all. Any other is an error.
     element_types: Set[DType] | None = None
+    # Whether code is queued, so that the host must wait to learn which case a branch takes.
+    is_asynchronous: bool = False
     # For a primitive, `lower(*operands, **params)` gives an equal result, or None to decline.
     custom_lowerings: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
     # More of them, only for the bodies of loops, which a host call would break up.

@@ -21,6 +21,7 @@ from functrace.kernels.pipeline import compile_to_plan
 from functrace.kernels.runtime.cache_key import compiler_version, program_text
 from functrace.kernels.runtime.check_memory import GuardedCode
 from functrace.kernels.runtime.disk_cache import cached
+from functrace.kernels.runtime.speculation import SpeculativeCode, can_speculate
 
 _Parts = tuple[Code, Sequence[ConcreteArray], Mapping[int, int]]  # the last two as in a `Plan`
 _NONE: Mapping[int, Lease] = {}
@@ -49,7 +50,13 @@ class Executable:
 
     def _built(self) -> _Parts:
         plan, build = self.plan, self._backend.compile
-        code = GuardedCode(plan, build, self.device) if config.check_memory else build(plan)
+        code: Code
+        if config.check_memory:
+            code = GuardedCode(plan, build, self.device)
+        elif self._backend.target().is_asynchronous and can_speculate(plan):
+            code = SpeculativeCode(plan, self._backend, self.device)
+        else:
+            code = build(plan)
         return code, plan.constants, plan.reuses
 
     def _from_disk_cache(self, program: Program) -> _Parts | None:

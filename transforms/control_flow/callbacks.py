@@ -230,16 +230,5 @@ def call_unless(
     check(holds, *operands, function=call, kind=kind)
 
 
-def formatted(fmt: str, args: Any, kwargs: Any) -> str:
-    """`fmt.format(*args, **kwargs)`, with arrays shown as NumPy shows them."""
-
-    def printable(leaf: Any) -> Any:
-        is_data = isinstance(leaf, Array) and leaf.dtype not in dtypes.KEYS
-        return np.asarray(leaf) if is_data else leaf
-
-    args, kwargs = trees.map_leaves(printable, (args, kwargs))
-    return fmt.format(*args, **kwargs)
-
-
 BATCH_RULES[check] = _batch_check
 BATCH_RULES[callback], BATCH_RULES[effect] = _batch_callback, _batch_effect

@@ -51,6 +51,7 @@ def target() -> Target:
         max_instance_scalars=32,
         max_loop_kernel_slots=MAX_WORDS,  # NVRTC's time grows as their square
         max_streaming_instances=1 << 62,
+        is_asynchronous=True,
         custom_lowerings={
             user_kernel: lower_user_kernel,
             argsort: lower_argsort,
