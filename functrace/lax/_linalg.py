@@ -4,6 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any
 
+from functrace import numpy as jnp
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
@@ -281,7 +282,7 @@ def _shifted(x: Array, distance: int) -> Array:
     return slice_axis(pad_axis(x, 0, behind, ahead), 0, ahead, ahead + len(x))
 
 
-def _eliminate_bands(below: Array, middle: Array, above: Array, b: Array) -> Array:
+def _eliminate_bands(below: Array, middle: Array, above: Array, b: Array, perturb: bool) -> Array:
     """Gaussian elimination with row swaps along the first axis. A swap fills one more band."""
 
     def forwards(held: Sequence[Array], new: Sequence[Array]) -> tuple[Any, Any]:
@@ -299,13 +300,19 @@ def _eliminate_bands(below: Array, middle: Array, above: Array, b: Array) -> Arr
 
     following = [_shifted(x, 1) for x in (below, middle, above, b)]
     _, rows = scan(forwards, (middle[0], above[0], b[0]), following)
+    if perturb:
+        greatest = jnp.stack([abs(band) for band in rows[:3]]).max((0, 1), keepdims=True)[0]
+        least = where(greatest == 0, 1, greatest) * float(jnp.finfo(b.dtype).eps)
+        direction = where(rows[0] == 0, 1, jnp.sign(rows[0]))
+        rows = [where(abs(rows[0]) < least, direction * least.astype(b.dtype), rows[0]), *rows[1:]]
     return scan(backwards, (following[3][-1],) * 2, rows, reverse=True)[1]
 
 
 def tridiagonal_solve(dl: Any, d: Any, du: Any, b: Any, *, perturb_singular: bool = False) -> Array:
-    """The x with dl[i] x[i - 1] + d[i] x[i] + du[i] x[i + 1] = b[i], for a matrix b."""
-    if perturb_singular:
-        raise NotImplementedError(located("tridiagonal_solve does not support `perturb_singular`."))
+    """The x with dl[i] x[i - 1] + d[i] x[i] + du[i] x[i + 1] = b[i], for a matrix b.
+
+    With `perturb_singular`, a pivot that is lost in rounding is enlarged, so that x is finite.
+    """
     *bands, b = strongly_inexact(dl, d, du, b)
     fits = b.ndim >= 2 and all(band.shape == b.shape[:-1] for band in bands)
     require_shapes(fits, f"Bands of shapes {[x.shape for x in bands]} do not suit b of {b.shape}.")
@@ -317,7 +324,7 @@ def tridiagonal_solve(dl: Any, d: Any, du: Any, b: Any, *, perturb_singular: boo
     x = custom_linear_solve(
         lambda x: below * _shifted(x, -1) + middle * x + above * _shifted(x, 1),
         move_axis(b, -2, 0),
-        lambda _, b: _eliminate_bands(below, middle, above, b),
-        lambda _, b: _eliminate_bands(*mirrored, b),
+        lambda _, b: _eliminate_bands(below, middle, above, b, perturb_singular),
+        lambda _, b: _eliminate_bands(*mirrored, b, perturb_singular),
     )
     return move_axis(x, 0, -2)

@@ -1,9 +1,11 @@
-"""The exponential and the square root of a matrix, and Sylvester's equation."""
+"""Functions of a matrix, such as its exponential, and Sylvester's equation."""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
+from functrace import numpy as jnp
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.lax._control_flow import cond, fori_loop
@@ -13,7 +15,16 @@ from functrace.numpy._factorizations import as_matrices, strongly_inexact
 from functrace.primitives import linalg, spectral
 from functrace.primitives import pointwise as ops
 from functrace.primitives.elementary import exp2, log2
-from functrace.primitives.matrices import adjoint, as_column, identity, product, real_part
+from functrace.primitives.matrices import (
+    adjoint,
+    as_column,
+    common_stack,
+    grid,
+    identity,
+    masked,
+    product,
+    real_part,
+)
 from functrace.primitives.movement import require_shapes, swap_last, zeros
 from functrace.primitives.operators import where
 from functrace.primitives.reductions import reduced
@@ -21,7 +32,7 @@ from functrace.transforms.autodiff.api import jvp
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 from functrace.transforms.autodiff.implicit import custom_linear_solve
 
-__all__ = ["expm", "expm_frechet", "solve_sylvester", "sqrtm"]
+__all__ = ["expm", "expm_frechet", "funm", "rsf2csf", "solve_sylvester", "sqrtm"]
 
 # A Pade approximant's degree, and the 1-norm up to which it is exact to rounding (Higham, 2005).
 _PADE = {dtypes.float32: (7, 3.9257), dtypes.float64: (13, 5.3719)}
@@ -93,10 +104,11 @@ def solve_sylvester(A: Any, B: Any, C: Any, *, method: str = "schur", tol: float
     require_choice(method, "method", "schur", "eigen")
     a, b, c = strongly_inexact(A, B, C)
     a, b = (as_matrices("solve_sylvester", x, square=True) for x in (a, b))
-    fits = a.shape[:-2] == b.shape[:-2] and c.shape == (*a.shape[:-1], b.shape[-1])
+    fits = c.shape[-2:] == (a.shape[-1], b.shape[-1])
     require_shapes(
         fits, f"The shapes {a.shape}, {b.shape} and {c.shape} do not suit A X + X B = C."
     )
+    a, b, c = common_stack(a, b, c)
     first, second = (numpy_linalg.eigvals(ops.stop_gradient(x)) for x in (a, b))
     clashes = abs(as_column(first) + swap_last(as_column(second))) < tol
     singular = as_column(as_column(reduced(clashes, "or", [c.ndim - 2, c.ndim - 1])))
@@ -123,3 +135,56 @@ _root.defjvps(lambda t, root, a: _sylvester(root, root, t))
 def sqrtm(A: Any, blocksize: int = 1) -> Array:
     """The principal square root of a matrix, which is always of a complex type."""
     return _root(_as_complex(as_matrices("sqrtm", A, square=True)))
+
+
+def rsf2csf(T: Any, Z: Any, check_finite: bool = True) -> tuple[Array, Array]:
+    """The complex Schur form and its vectors, from the real ones."""
+    t, z = (as_matrices("rsf2csf", x, square=True) for x in strongly_inexact(T, Z))
+    require_shapes(t.shape[-1] == z.shape[-1], f"`T` is {t.shape}, but `Z` is {z.shape}.")
+    (t, z), size = common_stack(_as_complex(t), _as_complex(z)), t.shape[-1]
+    rounding = float(jnp.finfo(t.dtype).eps)
+
+    def triangular(step: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        """A rotation that clears one element below the diagonal, from the bottom up."""
+        (t, z), m = pair, size - 1 - step
+        both = jnp.stack([m - 1, m])
+        block = t[..., both, :][..., both]
+        below, corner = block[..., 1, 0], block[..., 1, 1]
+        needed = abs(below) > rounding * (abs(block[..., 0, 0]) + abs(corner))
+        shift = numpy_linalg.eigvals(block)[..., 0] - corner
+        length = where(needed, jnp.hypot(abs(shift), abs(below)), 1).astype(t.dtype)
+        c, s = where(needed, shift / length, 1), where(needed, below / length, 0)
+        turn = jnp.stack([jnp.stack([c.conj(), s], -1), jnp.stack([-s, c], -1)], -2)
+        t = t.at[..., both, :].set(product(turn, t[..., both, :]))
+        t, z = (x.at[..., both].set(product(x[..., both], adjoint(turn))) for x in (t, z))
+        return t.at[..., m, m - 1].set(0), z
+
+    return fori_loop(0, size - 1, triangular, (t, z)) if size > 1 else (t, z)
+
+
+def funm(A: Any, func: Callable[[Array], Array], disp: bool = True) -> Any:
+    """A function of one matrix, given that function of numbers; without `disp`, an error bound too.
+
+    Parlett's recurrence divides by the gaps between eigenvalues, so needs them well apart. The
+    result is always of a complex type.
+    """
+    a = as_matrices("funm", A, square=True)
+    require_shapes(a.ndim == 2, f"funm needs one matrix, not {a.type}.", "Map it with vmap.")
+    t, z = spectral.schur(a)
+    t, z = (t, z) if a.dtype in dtypes.COMPLEX else rsf2csf(t, z)
+    (row, column), values = grid(t.shape), t.diagonal()
+    gaps, upper = values[None] - values[:, None], masked(row < column, t)
+
+    def next_diagonal(distance: Array, f: Array) -> Array:
+        # As F T = T F, each diagonal of F follows from those below it.
+        known = product(upper, f) - product(f, upper)
+        return where(column - row == distance, known / where(gaps == 0, 1, gaps), f)
+
+    f = fori_loop(1, len(t), next_diagonal, jnp.diag(jnp.asarray(func(values), t.dtype)))
+    result = product(z, f, adjoint(z))
+    if disp:
+        return result
+    rounding = float(jnp.finfo(t.dtype).eps)
+    least = jnp.min(abs(gaps), where=row < column, initial=abs(values[0]))
+    error = rounding / where(least == 0, rounding, least) * numpy_linalg.matrix_norm(upper, ord=1)
+    return result, where(jnp.isfinite(result).any(), error.clip(rounding, 1), math.inf)

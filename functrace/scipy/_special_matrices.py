@@ -7,6 +7,7 @@ import numpy as np
 
 from functrace import numpy as jnp
 from functrace.core.array import Array
+from functrace.core.errors import located
 from functrace.numpy._arguments import require_choice, static_int
 from functrace.numpy._factorizations import strongly_inexact
 from functrace.primitives.matrices import as_column, as_row, common_stack, grid, masked
@@ -20,6 +21,7 @@ __all__ = [
     "convolution_matrix",
     "dft",
     "fiedler",
+    "fiedler_companion",
     "hadamard",
     "hankel",
     "helmert",
@@ -74,6 +76,7 @@ def circulant(c: Any) -> Array:
 def convolution_matrix(a: Any, n: int, mode: str = "full") -> Array:
     """The matrix that convolves a vector of length `n` with `a`."""
     require_choice(mode, "mode", "full", "same", "valid")
+    require_shapes(jnp.ndim(a) > 0, "convolution_matrix needs an array `a`, not a scalar.")
     (a,), n = _lines(a), static_int(n, "n")
     shorter, longer = sorted((a.shape[-1], n))
     require_shapes(shorter > 0, "convolution_matrix needs `a` and `n` of length 1 or more.")
@@ -105,6 +108,24 @@ def fiedler(a: Any) -> Array:
     return abs(as_column(a) - as_row(a))
 
 
+def fiedler_companion(a: Any) -> Array:
+    """A pentadiagonal matrix whose eigenvalues are the roots of the polynomial `a`."""
+    (a,) = strongly_inexact(*_lines(a))
+    require_shapes(a.shape[-1] >= 1, "fiedler_companion needs a coefficient.")
+    size, negated = a.shape[-1] - 1, -a[..., 1:] / a[..., :1]
+    ones, (even, odd) = np.zeros((size, size), bool), (np.arange(k, size, 2) for k in (0, 1))
+    ones[even[:-1], even[1:]] = ones[odd[1:], odd[:-1]] = ones[1:2, :1] = True
+    place = np.full((size, size), -1)  # which coefficient each element holds
+    place[:1, :1] = 0
+    place[odd - 1, odd], place[even[1:], even[1:] - 1] = odd, even[1:]
+    chosen = negated[..., place.clip(0)]
+    return jnp.where(
+        jnp.broadcast_to(place >= 0, chosen.shape),
+        chosen,
+        jnp.broadcast_to(ones, chosen.shape).astype(a.dtype),
+    )
+
+
 def _from_scipy(name: str, n: int, *arguments: Any, dtype: Any = float) -> Array:
     """These depend on no array, so SciPy's exact values are rounded once."""
     table = getattr(importlib.import_module("scipy.linalg"), name)(static_int(n, "n"), *arguments)
@@ -113,6 +134,8 @@ def _from_scipy(name: str, n: int, *arguments: Any, dtype: Any = float) -> Array
 
 def dft(n: int, scale: str | None = None, *, dtype: Any = None) -> Array:
     """The matrix of the discrete Fourier transform, divided by "n" or "sqrtn" if asked."""
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.complexfloating):
+        raise ValueError(located(f"The dtype of dft must be complex, not {jnp.dtype(dtype)}."))
     return _from_scipy("dft", n, scale, dtype=complex if dtype is None else dtype)
 
 
@@ -123,6 +146,7 @@ def hadamard(n: int, dtype: Any = int) -> Array:
 
 def helmert(n: int, full: bool = False) -> Array:
     """The orthogonal Helmert matrix, without its constant first row unless it is `full`."""
+    require_shapes(static_int(n, "n") > 0, f"helmert needs a positive `n`, not {n}.")
     return _from_scipy("helmert", n, full)
 
 

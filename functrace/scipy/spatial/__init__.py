@@ -1,0 +1,5 @@
+"""Geometry in three dimensions."""
+
+from functrace.scipy.spatial import transform
+
+__all__ = ["transform"]
