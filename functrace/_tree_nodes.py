@@ -120,7 +120,7 @@ def register_static(cls: Class) -> Class:
 
 def static(**kwargs: Any) -> Any:
     """A `dataclasses.field` that `register_dataclass` treats as static."""
-    metadata = {**(kwargs.pop("metadata", None) or {}), "static": True}
+    metadata = {"static": True, **(kwargs.pop("metadata", None) or {})}
     return dataclasses.field(metadata=metadata, **kwargs)
 
 

@@ -77,10 +77,12 @@ def _assert_close(
     atol: Tolerance,
     rtol: Tolerance,
     message: str,
+    value: Any,
 ) -> None:
+    has_nan = any(np.isnan(x).any() for x in _wide_leaves(value))  # else NaN is no agreement
     atol, rtol = (_tolerance(given, width) for given in (atol, rtol))
     for a, b in zip(found, expected, strict=True):
-        np.testing.assert_allclose(a, b, rtol, atol, equal_nan=False, err_msg=message)
+        np.testing.assert_allclose(a, b, rtol, atol, equal_nan=has_nan, err_msg=message)
 
 
 def check_jvp(
@@ -96,7 +98,9 @@ def check_jvp(
     args = tuple(args)
     tangents = _direction(args, seed=0)
     value, tangent = f_jvp(args, tangents)
-    close = functools.partial(_assert_close, width=_narrowest((args, value)), atol=atol, rtol=rtol)
+    close = functools.partial(
+        _assert_close, width=_narrowest((args, value)), atol=atol, rtol=rtol, value=value
+    )
     close(_wide_leaves(value), _wide_leaves(f(*args)), message=f"{err_msg} value")
     close(_wide_leaves(tangent), _difference(f, args, tangents, eps), message=f"{err_msg} tangent")
 
@@ -117,7 +121,9 @@ def check_vjp(
     args = tuple(args)
     value, pull_back = f_vjp(*args)
     tangents, cotangents = _direction(args, seed=0), _direction(value, seed=1)
-    close = functools.partial(_assert_close, width=_narrowest((args, value)), atol=atol, rtol=rtol)
+    close = functools.partial(
+        _assert_close, width=_narrowest((args, value)), atol=atol, rtol=rtol, value=value
+    )
     close(_wide_leaves(value), _wide_leaves(f(*args)), message=f"{err_msg} value")
     dot = lambda xs, ys: sum(np.sum(x * y).real for x, y in zip(xs, ys, strict=True))
     backward = dot(_wide_leaves(tangents), _wide_leaves(pull_back(cotangents)))

@@ -27,9 +27,19 @@ class ShapeDtypeStruct:
     def __init__(
         self, shape: Sequence[int], dtype: Any, *, sharding: Any = None, weak_type: bool = False
     ) -> None:
+        if dtype is None:  # NumPy would read it as float64
+            raise ValueError(located("ShapeDtypeStruct needs a dtype, not None."))
         self.shape, self.weak_type = tuple(shape), weak_type
         self.sharding = as_sharding(sharding, "ShapeDtypeStruct", TypeError)
         self.dtype = dtype if dtype is dtypes.float0 else dtypes.resolve(dtype)
+
+    @classmethod
+    def like(cls, x: Any) -> "ShapeDtypeStruct":
+        """That of an array, or of anything else that has a shape and a dtype."""
+        type = leaf_type(x)
+        return cls(
+            type.shape, type.dtype, sharding=getattr(x, "sharding", None), weak_type=type.weak_type
+        )
 
     @property
     def ndim(self) -> int:

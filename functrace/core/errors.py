@@ -170,6 +170,10 @@ class TracedValueError(TypeError):
     """Python needed the value of an array that is being traced without one."""
 
 
+class TracedIndexError(TracedValueError, IndexError):
+    """The shape that an index selects depends on a value that is being traced."""
+
+
 class LeakedTracerError(RuntimeError):
     """A traced array was used after the transform that made it had returned."""
 

@@ -26,6 +26,7 @@ from functrace.primitives.movement import require_shapes, reshaped, with_unit_ax
 from functrace.primitives.pointwise import converted, like
 
 __all__ = [
+    "AccuracyMode",
     "RoundingMethod",
     "abs",
     "acos",
@@ -105,6 +106,22 @@ def _unary(name: str, apply: Callable[[Array], Array], meaning: str) -> Callable
     return named(function, name, f"Elementwise {meaning}.")
 
 
+class AccuracyMode(enum.Enum):
+    """The `accuracy` of an elementary function. Each has one implementation, which serves both."""
+
+    HIGHEST = 1
+    DEFAULT = 2
+
+
+def _approximate(name: str, apply: Callable[[Array], Array], meaning: str) -> Callable[..., Array]:
+    def function(x: ArrayLike, accuracy: AccuracyMode | None = None) -> Array:
+        if accuracy is not None and not isinstance(accuracy, AccuracyMode):
+            raise TypeError(located(f"`accuracy` must be a lax.AccuracyMode, not {accuracy!r}."))
+        return apply(as_array(x, f"The operand of lax.{name}"))
+
+    return named(function, name, f"Elementwise {meaning}.")
+
+
 def _binary(
     name: str, apply: Callable[[Array, Array], Array], meaning: str
 ) -> Callable[[Any, Any], Array]:
@@ -155,24 +172,24 @@ ceil = _unary("ceil", ops.ceil, "rounding up")
 is_finite = _unary("is_finite", _is_finite, "test for being neither infinite nor NaN")
 square = _unary("square", lambda x: integer_pow(x, 2), "x * x")
 reciprocal = _unary("reciprocal", lambda x: integer_pow(x, -1), "1 / x")
-sqrt = _unary("sqrt", elementary.sqrt, "square root")
-rsqrt = _unary("rsqrt", elementary.rsqrt, "1 / sqrt(x)")
-cbrt = _unary("cbrt", elementary.cbrt, "cube root")
-exp = _unary("exp", elementary.exp, "e ** x")
-exp2 = _unary("exp2", elementary.exp2, "2 ** x")
-expm1 = _unary("expm1", elementary.expm1, "exp(x) - 1, accurate near zero")
-log = _unary("log", elementary.log, "natural logarithm")
-log1p = _unary("log1p", elementary.log1p, "log(1 + x), accurate near zero")
-logistic = _unary("logistic", elementary.logistic, "1 / (1 + exp(-x))")
-sin = _unary("sin", elementary.sin, "sine")
-cos = _unary("cos", elementary.cos, "cosine")
-tan = _unary("tan", elementary.tan, "tangent")
+sqrt = _approximate("sqrt", elementary.sqrt, "square root")
+rsqrt = _approximate("rsqrt", elementary.rsqrt, "1 / sqrt(x)")
+cbrt = _approximate("cbrt", elementary.cbrt, "cube root")
+exp = _approximate("exp", elementary.exp, "e ** x")
+exp2 = _approximate("exp2", elementary.exp2, "2 ** x")
+expm1 = _approximate("expm1", elementary.expm1, "exp(x) - 1, accurate near zero")
+log = _approximate("log", elementary.log, "natural logarithm")
+log1p = _approximate("log1p", elementary.log1p, "log(1 + x), accurate near zero")
+logistic = _approximate("logistic", elementary.logistic, "1 / (1 + exp(-x))")
+sin = _approximate("sin", elementary.sin, "sine")
+cos = _approximate("cos", elementary.cos, "cosine")
+tan = _approximate("tan", elementary.tan, "tangent")
 asin = _unary("asin", elementary.asin, "inverse sine")
 acos = _unary("acos", elementary.acos, "inverse cosine")
 atan = _unary("atan", elementary.atan, "inverse tangent")
 sinh = _unary("sinh", elementary.sinh, "hyperbolic sine")
 cosh = _unary("cosh", elementary.cosh, "hyperbolic cosine")
-tanh = _unary("tanh", elementary.tanh, "hyperbolic tangent")
+tanh = _approximate("tanh", elementary.tanh, "hyperbolic tangent")
 asinh = _unary("asinh", elementary.asinh, "inverse hyperbolic sine")
 acosh = _unary("acosh", elementary.acosh, "inverse hyperbolic cosine")
 atanh = _unary("atanh", elementary.atanh, "inverse hyperbolic tangent")

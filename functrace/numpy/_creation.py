@@ -145,12 +145,12 @@ def _spaced(start: Any, stop: Any, num: int, endpoint: bool, dtype: Any) -> tupl
             values, step = np.linspace(first, last, num, endpoint, retstep=True)  # type: ignore[call-overload]
             return from_numpy(values, dtype), cast(step, dtype)
     start, stop = cast(start, dtype), cast(stop, dtype)
-    step = (stop - start) / intervals if intervals > 0 else (stop - start) * math.nan
+    step = (stop - start) / intervals if intervals > 0 else stop - start
     count = cast(positions((num, *[1] * step.ndim), 0), dtypes.to_real(dtype))
     fraction = count / max(intervals, 1)
     blended = start * (1 - fraction) + stop * fraction
     if intervals < 1:
-        return blended, step
+        return blended, cast(math.nan, dtype)
     # Counting steps keeps whole values exact. The blend ends on `stop`, and cannot overflow.
     values = ops.select(isfinite(step) & (count < intervals), start + count * step, blended)
     return values, ops.select(isfinite(step), step, stop / intervals - start / intervals)

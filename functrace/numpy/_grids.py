@@ -31,6 +31,8 @@ class _Grid:
     def __getitem__(self, key: slice | tuple[slice, ...]) -> Any:
         if isinstance(key, slice):
             return _line(key)
+        if not key:
+            return [] if self._sparse else arange(0)
         grids = meshgrid(*promote(*map(_line, key)), sparse=self._sparse, indexing="ij")
         return grids if self._sparse else stack(grids)
 

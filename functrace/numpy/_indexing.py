@@ -23,7 +23,7 @@ from functrace.core.dimensions import (
     max_dim,
     sliced_range,
 )
-from functrace.core.errors import ShapeError, TracedValueError, located
+from functrace.core.errors import ShapeError, TracedIndexError, TracedValueError, located
 from functrace.core.primitive import state
 from functrace.core.settings import config
 from functrace.core.types import ArrayType, Shape, broadcast_shapes
@@ -116,16 +116,19 @@ def _slice_range(item: slice, length: int) -> range | SymbolicRange:
         raise
     except TracedValueError as error:
         advice = "For a slice of fixed length at a traced place, use lax.dynamic_slice."
-        raise TracedValueError(f"{error}\n  {advice}") from None
+        raise TracedIndexError(f"{error}\n  {advice}") from None
     except TypeError:
         raise TypeError(located(f"The bounds of {item} must be integers or None.")) from None
 
 
 def _mask_indices(mask: Array, lengths: Sequence[int]) -> list[Array]:
-    if mask.shape != tuple(lengths):
+    if any(own not in (length, 0) for own, length in zip(mask.shape, lengths, strict=True)):
         problem = f"A boolean index of shape {mask.shape} does not match axes of lengths {lengths}."
         raise IndexError(located(problem))
-    values = mask.host_value("Indexing with a boolean mask", discrete=True)
+    try:
+        values = mask.host_value("Indexing with a boolean mask", discrete=True)
+    except TracedValueError as error:
+        raise TracedIndexError(str(error)) from None
     return [index_array(found) for found in np.atleast_1d(values).nonzero()]
 
 

@@ -29,6 +29,8 @@ def _diagonal_and_column(rows: Any, columns: Any, k: Any) -> tuple[Array, Array]
     require_shapes(min(rows, columns) >= 0, f"The shape {(rows, columns)} has a negative length.")
     if type(k) is not int and as_array(k, "`k`").dtype in dtypes.INEXACT:
         raise TypeError(located(f"`k` must be an integer, not {as_array(k).dtype}."))
+    if type(k) is type(rows) is type(columns) is int:  # further out, it might not fit an index
+        k = min(max(k, -rows - 1), columns + 1)
     crossing = positions((rows, 1), 0)
     return crossing if type(k) is int and not k else crossing + k, positions((columns,), 0)
 

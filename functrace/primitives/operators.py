@@ -241,14 +241,22 @@ def _in_double_precision(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
+def _reflects(sequence: Any, name: str) -> bool:
+    """Whether a subclass of list or tuple has a reflected operator of its own."""
+    own = getattr(type(sequence), f"__r{name}__", None)
+    return own not in (None, list.__rmul__, tuple.__rmul__)
+
+
 def attach_operator(name: str, function: Callable[..., Any], *, reflected: bool = True) -> None:
     """Make `function` the binary operator `__name__` of Array."""
 
     def forward(x: Array, y: Any) -> Any:
         if isinstance(y, Array) or is_array_like(y):
             return function(x, y)
-        if isinstance(y, (list, tuple)):  # Python would answer == by identity, and * by repeating
-            as_array(y, "The other operand")
+        if isinstance(y, (list, tuple)) and not _reflects(y, name):
+            as_array(
+                y, "The other operand"
+            )  # Python would answer == by identity, and * by repeating
         return NotImplemented
 
     def backward(x: Array, y: Any) -> Any:

@@ -58,7 +58,7 @@ def _generator(impl: Any = None, dtype: Any = None) -> Generator:
     if impl is not None and dtype is not None:
         raise ValueError(located("A generator is chosen by `impl` or by `dtype`, not by both."))
     asked = config.default_prng_impl if impl is None and dtype is None else impl or dtype
-    if not isinstance(asked, str) and dtype is None:
+    if not isinstance(asked, (str, dtypes.KeyDType)) and dtype is None:
         raise TypeError(located(f"The argument `impl` must be a generator's name, not {impl!r}."))
     if (found := GENERATORS.get(asked) or GENERATOR_OF.get(asked)) is None:
         problem = f"The random generator {asked!r} is not available."

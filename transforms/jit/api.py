@@ -175,7 +175,11 @@ class Jitted(Wrapper):
             ready = self._ready.get(key)
             if ready is None and tree is not None and (nuances := nuances_of_tree(tree)):
                 ready = self._ready.get(key := (key, nuances))
-        except (TypeError, OverflowError):  # the general path says which argument is at fault
+        except (
+            TypeError,
+            OverflowError,
+            AttributeError,
+        ):  # the general path says which argument is at fault
             key = ready = None
         if ready is None:
             return self._call_in_general(args, kwargs, key)

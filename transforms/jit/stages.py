@@ -1,6 +1,7 @@
 """The stages of `jit(f).lower(*args).compile()`."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +18,15 @@ from functrace.primitives.operators import cast
 from functrace.transforms.abstract import result_shapes
 from functrace.transforms.jit.compile import executable_for
 from functrace.transforms.staging import Staged, argument_array
+
+
+@dataclass(frozen=True)
+class ArgInfo:
+    """One array among the arguments of a lowered function."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    donated: bool
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,6 +46,23 @@ class Lowered:
     @property
     def leaf_types(self) -> list[ArrayType]:
         return self.staged.program.input_types[len(self.staged.captures) :]
+
+    @property
+    def in_avals(self) -> Any:
+        """The types of (args, kwargs)."""
+        return self.in_tree.unflatten([type.as_seen for type in self.leaf_types])
+
+    @property
+    def donate_argnums(self) -> tuple[int, ...]:
+        """The places of the donated arrays, in flat order."""
+        return tuple(sorted(place - len(self.staged.captures) for place in self.donated))
+
+    @property
+    def args_info(self) -> Any:
+        """An `ArgInfo` for each array in (args, kwargs)."""
+        types, donated = [type.as_seen for type in self.leaf_types], self.donate_argnums
+        facts = [ArgInfo(x.shape, x.dtype, place in donated) for place, x in enumerate(types)]
+        return self.in_tree.unflatten(facts)
 
     @property
     def out_info(self) -> Any:
@@ -87,6 +114,11 @@ class Compiled:
         self.lowered, self._types = lowered, lowered.leaf_types
         program = lowered.staged.program
         self.executable = executable_for(program, lowered.name, device, lowered.donated)
+
+    in_tree, in_avals, args_info, donate_argnums, out_info = (
+        property(operator.attrgetter(f"lowered.{name}"))
+        for name in ("in_tree", "in_avals", "args_info", "donate_argnums", "out_info")
+    )
 
     def as_text(self) -> str:
         """The generated code."""
