@@ -57,7 +57,9 @@ def _selected(fun: Any, numbers: Any, names: Any) -> frozenset[int | str]:
             raise TypeError(located(f"jit's {what}, not {given!r}."))
         chosen.update(map(kind, listed))
     staging.require_arguments("jit", fun, chosen)
-    for position, name in enumerate(staging.positional_names(fun)):
+    # Given both, JAX infers neither. So a wrapper may then take other arguments than it shows.
+    shown = numbers is None or names is None
+    for position, name in enumerate(staging.positional_names(fun, follow_wrapped=shown)):
         if position in chosen or name in chosen:
             chosen |= {position, name}
     return frozenset(chosen)
