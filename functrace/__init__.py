@@ -33,6 +33,7 @@ from functrace._jax_compat.stand_in import pytest_addoption as pytest_addoption
 from functrace._jax_compat.stand_in import pytest_report_header as pytest_report_header
 from functrace._placement import (
     block_until_ready,
+    copy_to_host_async,
     default_backend,
     default_device,
     device_count,
@@ -102,6 +103,7 @@ __all__ = [
     "clear_caches",
     "closure_convert",
     "config",
+    "copy_to_host_async",
     "custom_gradient",
     "custom_jvp",
     "custom_vjp",

@@ -80,7 +80,7 @@ def default_matmul_precision(new_val: Any) -> Context:
 
 
 def default_prng_impl(new_val: str) -> Context:
-    """Choose "threefry2x32", "rbg" or "unsafe_rbg" for new keys, and for all raw keys."""
+    """Choose the generator, such as "rbg", for new keys and for all raw keys."""
     return config.override("default_prng_impl", new_val)
 
 

@@ -112,6 +112,11 @@ def effects_barrier() -> None:
     """Wait for pending callbacks. There are none, as each runs before its program returns."""
 
 
+def copy_to_host_async(x: Any) -> Any:
+    """`x`. In JAX this is a hint; here an array is copied to the host when it is read."""
+    return x
+
+
 def block_until_ready(x: Any) -> Any:
     """Wait for every array of the pytree `x`, and return `x`."""
     # A device finishes its work in order, so each is waited for once.

@@ -19,7 +19,7 @@ from functrace.transforms.batching.interpreter import Axis, evaluate_batched
 from functrace.transforms.control_flow.bodies import partial_eval_as_call, rewired
 from functrace.transforms.flags import Flags, either, flagged, presence, present, spread
 from functrace.transforms.staging import flatten_result, name_of, stage
-from functrace.transforms.wrappers import Wrapper
+from functrace.transforms.wrappers import Customized
 
 __all__ = ["custom_vmap", "sequential_vmap"]
 
@@ -30,7 +30,7 @@ _Rule = Callable[[Axis, Flags, Sequence[Array]], tuple[Sequence[Array], Sequence
 _call = calling("custom_vmap")
 
 
-class custom_vmap(Wrapper):
+class custom_vmap(Customized):
     """A function that `vmap` maps by the rule given to `def_vmap`.
 
     Forward mode under `vmap` differentiates the rule. Reverse mode under `vmap` takes the

@@ -72,6 +72,16 @@ def _found_or_blank(kind: type, proxy: Any) -> Any:
     return object.__new__(kind)
 
 
+class Customized(Wrapper):
+    """A function with a rule of the user's. Stacked, these share their `def...` methods."""
+
+    def __getattr__(self, name: str) -> Any:
+        inner = vars(self).get("__wrapped__")
+        if name.startswith("def") and isinstance(inner, Customized):
+            return getattr(inner, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
 class Transformed(Wrapper):
     """A closure, which a pickle holds as the call that made it."""
 

@@ -42,10 +42,10 @@ _CODES = {  # by the name of the type
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
 }
 _TYPE_NAMES = {code: name for name, code in _CODES.items()}
-_WIDE_KEYS = {dtype.name: dtype for dtype in dtypes.WIDE_KEYS}
+_OTHER_KEYS = {dtype.name: dtype for dtype in dtypes.KEYS - {dtypes.KEY}}
 # The types that safetensors lacks are stored as pairs of these, along a new last axis.
 _PAIRED = {"key": dtypes.uint32, "complex128": dtypes.float64}
-_PAIRED |= dict.fromkeys(_WIDE_KEYS, dtypes.uint64)
+_PAIRED |= {name: np.dtype(f"u{dtype.itemsize // 2}") for name, dtype in _OTHER_KEYS.items()}
 
 
 def is_literal(leaf: Any) -> bool:
@@ -196,8 +196,8 @@ def _unpaired(values: np.ndarray, kind: str) -> Constant:
     if kind == "key":
         words = np.asarray(values[..., 0].astype(np.uint64) << 32 | values[..., 1])
         return Constant(words, ArrayType(words.shape, dtypes.KEY))
-    type = ArrayType(values.shape[:-1], _WIDE_KEYS.get(kind, kind))
-    return Constant(values.view(np.complex128)[..., 0], type)
+    type = ArrayType(values.shape[:-1], _OTHER_KEYS.get(kind, kind))
+    return Constant(values.view(dtypes.storage(type.dtype))[..., 0], type)
 
 
 def _restored(tensors: dict[str, np.ndarray], record: dict[str, Any]) -> dict[str, Any]:

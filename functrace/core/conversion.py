@@ -66,6 +66,10 @@ def _scalar(value: Any, dtype: DType, weak: bool) -> Constant:
             raise OverflowError(located(problem, "Ask for a wider type, such as dtype=int64."))
         least = -(1 << bits - 1) if dtype.kind == "i" else 0
         data = np.array((value - least) % (1 << bits) + least, dtype)
+    elif type(dtype) is dtypes.KeyDType:  # the value of each word of the raw key
+        data = (
+            np.full(dtype.itemsize // 4, value, np.uint32).view(dtypes.storage(dtype)).reshape(())
+        )
     else:
         value = float(value) if isinstance(value, int) and dtype in dtypes.INEXACT else value
         data = silently().run(np.array, value, dtypes.storage(dtype))

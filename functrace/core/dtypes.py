@@ -25,7 +25,7 @@ DType = Any  # a numpy.dtype, or one of KEYS
 
 
 class KeyDType:
-    """The element type of typed random keys. A key is one or two uint64, each high word first."""
+    """The element type of typed random keys. A key is a uint32, or uint64s with high word first."""
 
     kind = "k"
 
@@ -41,8 +41,10 @@ class KeyDType:
 
 KEY = KeyDType("fry", 8, "KEY")
 RBG_KEY, UNSAFE_RBG_KEY = KeyDType("rbg", 16, "RBG_KEY"), KeyDType("urbg", 16, "UNSAFE_RBG_KEY")
-WIDE_KEYS: frozenset[DType] = frozenset([RBG_KEY, UNSAFE_RBG_KEY])
-KEYS = WIDE_KEYS | {KEY}
+THREEFRY4_KEY = KeyDType("fry4", 16, "THREEFRY4_KEY")
+PHILOX2_KEY, PHILOX4_KEY = KeyDType("phx2", 4, "PHILOX2_KEY"), KeyDType("phx4", 8, "PHILOX4_KEY")
+WIDE_KEYS: frozenset[DType] = frozenset([RBG_KEY, UNSAFE_RBG_KEY, THREEFRY4_KEY])
+KEYS = WIDE_KEYS | {KEY, PHILOX2_KEY, PHILOX4_KEY}
 bool_ = np.dtype(np.bool_)
 int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
@@ -128,7 +130,7 @@ def storage(dtype: DType) -> np.dtype:
     """The NumPy type of the bytes in memory."""
     if type(dtype) is not KeyDType:
         return dtype
-    return uint64 if dtype is KEY else complex128
+    return uint64 if dtype.itemsize == 8 else uint32 if dtype.itemsize == 4 else complex128
 
 
 def element_type(dtype: DType) -> np.dtype:

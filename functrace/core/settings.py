@@ -34,6 +34,7 @@ DEVICES = {
 }
 _WAYS_TO_FILTER = "tracebackhide", "remove_frames", "quiet_remove_frames"  # here, all are "auto"
 DEVICE_ALIASES = {"gpu": "cuda"}
+_GENERATORS = "threefry2x32", "threefry4x32", "philox2x32", "philox4x32", "rbg", "unsafe_rbg"
 _OTHER_PLATFORMS = ("tpu", "rocm", "metal", "METAL")  # a list written for JAX may have them
 
 
@@ -126,7 +127,7 @@ SETTINGS = {
     "check_memory": Setting(False, _flag),
     "numpy_rank_promotion": Setting("allow", _one_of("allow", "warn", "raise")),
     "numpy_dtype_promotion": Setting("standard", _one_of("standard", "strict")),
-    "default_prng_impl": Setting("threefry2x32", _one_of("threefry2x32", "rbg", "unsafe_rbg")),
+    "default_prng_impl": Setting("threefry2x32", _one_of(*_GENERATORS)),
     "threefry_partitionable": Setting(True, _flag),
     "legacy_prng_key": Setting("allow", _one_of("allow", "warn", "error")),
 }

@@ -32,7 +32,7 @@ _exports.list_public_names(globals())
 _constraints.add_out_sharding(
     globals(),
     "broadcast broadcast_in_dim broadcasted_iota conv_general_dilated dot dot_general ragged_dot "
-    "reduce reduce_sum reshape",
+    "ragged_dot_general reduce reduce_sum reshape",
 )
 _replay.replay_public_functions(
     globals(), but=[*dir(_collectives), *_sharding.__all__, *_platforms.__all__]

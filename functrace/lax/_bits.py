@@ -11,8 +11,8 @@ from functrace.core.errors import located
 from functrace.core.types import ceil_div
 from functrace.lax._arguments import integer_array, integers, same_type
 from functrace.numpy._conversion import reinterpreted
+from functrace.primitives.counter_hashes import items_per_block, philox_bits
 from functrace.primitives.movement import iota, reshaped, stacked
-from functrace.primitives.philox import items_per_block, philox_bits
 from functrace.primitives.pointwise import converted, like, select
 
 __all__ = ["RandomAlgorithm", "mulhi", "rng_bit_generator"]

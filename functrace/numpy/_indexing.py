@@ -13,7 +13,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array, ConcreteArray, is_on_host
-from functrace.core.conversion import from_numpy, scalar, unmasked
+from functrace.core.conversion import from_numpy, unmasked
 from functrace.core.dimensions import (
     RANGES,
     Dimension,
@@ -35,7 +35,6 @@ from functrace.primitives.indexed import gather
 from functrace.primitives.movement import broadcast_to, flip, permuted, positions, reshaped, slice_
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import converted, like, select
-from functrace.primitives.wide_keys import keys_from
 
 _MODES = {"clip": "clip", "promise_in_bounds": None}
 _MODES |= dict.fromkeys(["fill", "drop", "fill_or_drop", "one_hot"], "fill")
@@ -234,7 +233,7 @@ def fill_scalar(x: Array, fill_value: Any = None) -> Array:
     if x.dtype in dtypes.INEXACT:
         return like(x, np.nan)
     if x.dtype in dtypes.KEYS:
-        return keys_from((scalar(2**64 - 1, dtypes.uint64),) * (x.itemsize // 8), x.dtype)
+        return like(x, 2**32 - 1)
     least, greatest = dtypes.limits(x.dtype)
     return like(x, least or greatest)
 

@@ -12,7 +12,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import DType
 from functrace.core.types import ArrayType, broadcast_shapes
-from functrace.primitives.pointwise import bitcast, pointwise
+from functrace.primitives.pointwise import bitcast, converted, pointwise
 
 
 def _joined(xp: Any, first: Any, second: Any, *, dtype: DType) -> Any:
@@ -38,9 +38,11 @@ def words_of(keys: Array) -> tuple[Array, ...]:
     """Typed keys of any width as uint64 arrays of the same shape."""
     if keys.dtype in dtypes.WIDE_KEYS:
         return key_word(keys, index=0), key_word(keys, index=1)
-    return (bitcast(keys, dtype=dtypes.uint64),)
+    return (converted(bitcast(keys, dtype=dtypes.storage(keys.dtype)), dtypes.uint64),)
 
 
 def keys_from(words: tuple[Array, ...], dtype: DType) -> Array:
     """The inverse of `words_of`."""
-    return (join_words if dtype in dtypes.WIDE_KEYS else bitcast)(*words, dtype=dtype)
+    if dtype in dtypes.WIDE_KEYS:
+        return join_words(*words, dtype=dtype)
+    return bitcast(converted(words[0], dtypes.storage(dtype)), dtype=dtype)

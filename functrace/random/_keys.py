@@ -20,7 +20,14 @@ from functrace.primitives.movement import iota, reshaped, slice_axis, stacked
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import cloned, converted, threefry
 from functrace.primitives.wide_keys import keys_from, words_of
-from functrace.random._generators import GENERATOR_OF, GENERATORS, Generator, Words
+from functrace.random._generators import (
+    GENERATOR_OF,
+    GENERATORS,
+    Generator,
+    Words,
+    halves_of,
+    words_from,
+)
 from functrace.random._reuse import note_fold, note_split, spend
 
 __all__ = [
@@ -85,8 +92,8 @@ class Keys(NamedTuple):
         return keys_from(self.words, self.generator.dtype)
 
     def raw(self) -> Array:
-        halves = [half for word in self.words for half in (word >> 32, word)]
-        return stacked([converted(half, dtypes.uint32) for half in halves], halves[0].ndim)
+        halves = halves_of(self.words, self.generator.raw_length)
+        return stacked(halves, halves[0].ndim)
 
     def in_form_of(self, key: ArrayLike) -> Array:
         return self.typed() if dtype_and_weakness(key)[0] in dtypes.KEYS else self.raw()
@@ -97,7 +104,7 @@ def _unpacked(keys: ArrayLike, if_raw: Generator | None = None) -> Keys:
     if keys.dtype in dtypes.KEYS:
         return Keys(GENERATOR_OF[keys.dtype], words_of(keys))
     generator = if_raw or GENERATORS[config.default_prng_impl]
-    length = generator.dtype.itemsize // 4
+    length = generator.raw_length
     if keys.dtype != dtypes.uint32 or keys.shape[-1:] != (length,):
         problem = f"The argument `key` must be a random key, not a {keys.type} array."
         remedy = f"Make one with random.key(seed). A raw {generator.name} key is uint32[{length}]."
@@ -109,8 +116,7 @@ def _unpacked(keys: ArrayLike, if_raw: Generator | None = None) -> Keys:
         warn(UserWarning, problem)
     wide = converted(keys, dtypes.uint64)
     halves = [slice_axis(wide, keys.ndim - 1, i, i + 1) for i in range(length)]
-    pairs = zip(halves[::2], halves[1::2])
-    return Keys(generator, tuple(reshaped(a << 32 | b, keys.shape[:-1]) for a, b in pairs))
+    return Keys(generator, tuple(reshaped(word, keys.shape[:-1]) for word in words_from(halves)))
 
 
 def _one(key: ArrayLike) -> Keys:
@@ -180,7 +186,8 @@ def _seed_word(seed: ArrayLike) -> Array:
 def key(seed: ArrayLike, *, impl: str | None = None, dtype: Any = None) -> Array:
     """A typed random key from an integer. The same key always gives the same numbers.
 
-    `impl` is "threefry2x32", "rbg" or "unsafe_rbg". The default is the setting `default_prng_impl`.
+    `impl` is "threefry2x32", "threefry4x32", "philox2x32", "philox4x32", "rbg" or "unsafe_rbg".
+    The default is the setting `default_prng_impl`.
 
     >>> key_data(key(7)).tolist()
     [0, 7]
@@ -190,7 +197,7 @@ def key(seed: ArrayLike, *, impl: str | None = None, dtype: Any = None) -> Array
 
 
 def PRNGKey(seed: ArrayLike, *, impl: str | None = None) -> Array:
-    """A raw random key: the bits of `key(seed)` as `uint32[2]`, or `uint32[4]` for rbg."""
+    """A raw random key: the bits of `key(seed)` as a uint32 vector, of length 2 by default."""
     return key_data(key(seed, impl=impl))
 
 
@@ -221,7 +228,7 @@ def clone(key: ArrayLike) -> Array:
 
 
 def key_data(keys: ArrayLike) -> Array:
-    """The bits of some keys, as uint32 with a last axis of length 2, or 4 for rbg."""
+    """The bits of some keys, as uint32 with a last axis whose length is 2 by default."""
     return _unpacked(keys).raw()
 
 

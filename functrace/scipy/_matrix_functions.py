@@ -155,8 +155,10 @@ def rsf2csf(T: Any, Z: Any, check_finite: bool = True) -> tuple[Array, Array]:
         length = where(needed, jnp.hypot(abs(shift), abs(below)), 1).astype(t.dtype)
         c, s = where(needed, shift / length, 1), where(needed, below / length, 0)
         turn = jnp.stack([jnp.stack([c.conj(), s], -1), jnp.stack([-s, c], -1)], -2)
-        t = t.at[..., both, :].set(product(turn, t[..., both, :]))
-        t, z = (x.at[..., both].set(product(x[..., both], adjoint(turn))) for x in (t, z))
+        row, column = grid(t.shape)  # what lies further below the diagonal is left alone
+        t = where(column >= m - 1, t.at[..., both, :].set(product(turn, t[..., both, :])), t)
+        turned, z = (x.at[..., both].set(product(x[..., both], adjoint(turn))) for x in (t, z))
+        t = where(row <= m, turned, t)
         return t.at[..., m, m - 1].set(0), z
 
     return fori_loop(0, size - 1, triangular, (t, z)) if size > 1 else (t, z)

@@ -20,9 +20,13 @@ def draws(r, key):
     return [r.key_data(keys), *(r.bits(keys[i], (7,), f"u{1 << i}") for i in range(3))]
 
 
+OTHERS = [(name, True) for name in ("unsafe_rbg", "threefry4x32", "philox2x32", "philox4x32")]
+OTHERS += [("rbg", False), ("threefry2x32", False)]
+
+
 @pytest.mark.parametrize(
     ("impl", "partitionable"),
-    [("rbg", True), ("rbg", False), ("unsafe_rbg", True), ("threefry2x32", False)],
+    [("rbg", True), *(pytest.param(*case, marks=pytest.mark.rotating(4)) for case in OTHERS)],
 )
 def test_streams_are_those_of_jax(impl, partitionable):
     jax = pytest.importorskip("jax")
@@ -36,7 +40,7 @@ def test_streams_are_those_of_jax(impl, partitionable):
         np.testing.assert_array_equal(ours, theirs)
 
 
-@pytest.mark.rotating(4)
+@pytest.mark.rotating(10)
 def test_gamma_and_wide_bits_without_partitioning():
     jax = pytest.importorskip("jax")
     found = []
@@ -75,6 +79,13 @@ def test_wide_keys_are_saved(tmp_path):
     for copy in ft.load(tmp_path / "keys.safetensors")["keys"], pickle.loads(pickle.dumps(keys)):
         assert random.key_impl(copy) == "unsafe_rbg"
         np.testing.assert_array_equal(random.key_data(copy), AWKWARD)
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "philox2x32", "rbg"])
+def test_a_key_is_filled_word_by_word(impl, tmp_path):
+    keys = jnp.full(2, 7, random.key_dtype(impl))
+    ft.save(tmp_path / "keys.safetensors", {"keys": keys})
+    assert (random.key_data(ft.load(tmp_path / "keys.safetensors")["keys"]) == 7).all()
 
 
 def test_raw_keys_belong_to_the_default_generator():

@@ -18,6 +18,7 @@ def test_fiedler_companion():
         np.testing.assert_allclose(linalg.fiedler_companion(a), scipy.linalg.fiedler_companion(a))
 
 
+@pytest.mark.rotating(3)
 def test_a_function_of_a_matrix_with_complex_eigenvalues():
     np.testing.assert_allclose(linalg.funm(A, jnp.exp), scipy.linalg.expm(A), atol=1e-10)
     t, z = map(np.asarray, linalg.rsf2csf(*scipy.linalg.schur(A)))

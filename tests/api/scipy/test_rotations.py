@@ -59,6 +59,7 @@ def test_operations():
     close(Slerp.init(knots, ours)(times).as_matrix(), expected.as_matrix())
 
 
+@pytest.mark.rotating(3)
 def test_the_derivative_at_no_rotation_is_finite():
     there_and_back = lambda vector: Rotation.from_rotvec(vector).as_rotvec()
     close(ft.jit(ft.jacrev(there_and_back))(jnp.zeros(3)), np.eye(3))
