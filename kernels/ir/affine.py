@@ -116,7 +116,7 @@ class IndexGraph(Graph):
         return flat
 
     def _rejoin(self, x: Index) -> Index | None:
-        """Replace one `c * (y // c) + y % c` by y."""
+        """Replace one `c * (y // c) + y % c` by y, or `c * (y // c % d) + y % c` by y % (c * d)."""
         coefficients = dict(x.terms)
         for atom, k in x.terms:
             division = self.divisions.get(atom)
@@ -125,6 +125,11 @@ class IndexGraph(Graph):
                 whole = self.quotient(y, c)
                 if all(coefficients.get(a) == j * k * c for a, j in whole.terms):
                     return combine([(x, 1), (index_of(atom), -k), (whole, -k * c), (y, k)])
+                for other in (a for a, j in x.terms if j == k * c and a in self.divisions):
+                    op, _, d = self.divisions[other]
+                    if op == Op.REM and self.remainder(whole, d) == index_of(other):
+                        parts = (index_of(atom), -k), (index_of(other), -k * c)
+                        return combine([(x, 1), *parts, (self.remainder(y, c * d), k)])
         return None
 
     def unflatten(self, flat: Index, shape: Sequence[int]) -> Point:

@@ -63,6 +63,15 @@ def test_a_reshape_and_its_inverse_leave_no_division():
         assert graph.flatten(graph.unflatten(flat, shape), shape) == flat
 
 
+def test_a_broadcast_over_several_axes_leaves_one_remainder():
+    graph = IndexGraph()
+    flat = index_of(variable := graph.variable(0, (), 360))
+    index = graph.flatten(graph.unflatten(flat, (3, 4, 6, 5))[1:], (4, 6, 5))
+    assert len(index.terms) == 1
+    found = _evaluated(graph.as_node(index), {variable: np.arange(360)})
+    np.testing.assert_array_equal(found, np.arange(360) % 120)
+
+
 def test_integers_that_wrap_keep_their_values_and_bounds():
     types = dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.int32
     for seed in range(200):

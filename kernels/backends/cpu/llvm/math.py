@@ -102,15 +102,15 @@ def expm1(x: Node) -> Node:
     return patch("expm1", x > 80, x.equals(0).choose(x, y), x)
 
 
-def log_parts(x: Node) -> tuple[Node, Node]:
+def log_parts(x: Node, *, is_normal: bool = False) -> tuple[Node, Node]:
     """(k, y) with log(x) = k * log(2) + y, for a positive, finite x."""
     info, integers = np.finfo(x.dtype), signed_like(x.dtype)
     subnormal = x < float(info.tiny)
     # Measured from the square root of a half, the mantissa lies in [0.707, 1.414).
     origin = np.array(math.sqrt(0.5), x.dtype).view(integers).item()
-    bits = subnormal.choose(x * 2.0**info.nmant, x).bits_as(integers) - origin
+    bits = (x if is_normal else subnormal.choose(x * 2.0**info.nmant, x)).bits_as(integers) - origin
     exponent = (bits >> info.nmant).to(np.dtype(np.int32)).to(x.dtype)
-    exponent = subnormal.choose(exponent - info.nmant, exponent)
+    exponent = exponent if is_normal else subnormal.choose(exponent - info.nmant, exponent)
     m = ((bits & (1 << info.nmant) - 1) + origin).bits_as(x.dtype) - 1
     if x.dtype == float32:
         y = fma(m * m, polynomial(m, _LOG_32), m)
@@ -133,8 +133,9 @@ def log(x: Node) -> Node:
 def log1p(x: Node) -> Node:
     """The second term restores what rounding 1 + x lost."""
     u = x + 1
-    corrected = ((u > 0) & (u < math.inf)).choose(log(u) + (x - (u - 1)) / u, log(u))
-    return u.equals(1).choose(x, corrected)
+    exponent, rest = log_parts(u, is_normal=True)
+    corrected = fma(exponent, math.log(2), rest) + (x - (u - 1)) / u
+    return u.equals(1).choose(x, with_logarithm_limits(u, corrected))
 
 
 def _odd_rational(x: Node, limit: float, fit: tuple[Sequence[float], Sequence[float]]) -> Node:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from functrace.core.dtypes import BOOL, DType
+from functrace.core.dtypes import BOOL, DType, uint8
 from functrace.kernels.backends.cpu.library import microkernels
 from functrace.kernels.backends.cpu.llvm.builder import (
     Function,
@@ -71,23 +71,50 @@ class MemoryEmitter(ValueEmitter):
             spread = f.binary("and", repeated, spread)
         return self._address(slot, first), list(range(0, lanes * step, step)), spread
 
-    def _fetch(self, slot: int, index: Node, mask: Value | None) -> Value:
-        """A vector of elements."""
+    def _spaced(self, slot: int, index: Node, step: int) -> Value:
+        """The active lanes' elements, from two plain loads that overlap so as to end at the last.
+
+        A masked load is slower, and for bytes most processors have none. Idle lanes repeat one.
+        """
+        assert self.vectors
+        f, dtype, (_, lanes, active) = self.f, self.kernel.slots[slot].dtype, self.vectors
+        length = (active - 1) * step + 1
+        half = 1 << length.bit_length() - 1
+        starts = self.values[index], f.binary("add", self.values[index], length - half)
+        low, high = (f.load(self._address(slot, x), stored_element_of(dtype), half) for x in starts)
+        offsets = (min(lane, active - 1) * step for lane in range(lanes))
+        value = f.shuffle(low, [k if k < half else k + 2 * half - length for k in offsets], high)
+        return f.binary("icmp ne", value, 0) if dtype in BOOL else value
+
+    def _fetch(self, slot: int, index: Node, guard: Value | None) -> Value:
+        """A vector of elements, with zeros where `guard` is false."""
         assert self.vectors
         dtype, lanes, step = self.kernel.slots[slot].dtype, self.vectors.lanes, self._step(index)
+        f, mask, is_narrow = self.f, self._in_range(guard), dtype.itemsize < 4
         if not step or not -1 <= step <= MAX_SHUFFLED_STRIDE:
             return self._read(self._addresses(slot, index, lanes), dtype, lanes, mask)
-        pointer, places, mask = self._span(slot, index, step, mask)
-        span = self._read(pointer, dtype, lanes * abs(step), mask)
-        return span if step == 1 else self.f.shuffle(span, places)
+
+        def masked() -> list[Value]:
+            pointer, places, touched = self._span(slot, index, step, mask)
+            span = self._read(pointer, dtype, lanes * abs(step), touched)
+            return [span if step == 1 else f.shuffle(span, places)]
+
+        if guard is None:
+            is_plain = step > 1 or step == 1 and is_narrow and mask is not None
+            return self._spaced(slot, index, step) if is_plain else masked()[0]
+        last_start = self.kernel.slots[slot].size - 1 - (self.vectors.active - 1) * step
+        if not is_narrow or step < 0 or last_start < 0:
+            return masked()[0]
+        # The mask matters for safety only at the ends of the array.
+        plain = lambda: [f.select(guard, self._spaced(slot, index, step), literal(0, dtype, lanes))]
+        return f.either(f.binary("icmp ule", self.values[index], last_start), plain, masked)[0]
 
     def _load(self, node: Load) -> Value:
         f, (index, *guard) = self.f, node.operands
         if guard and guard[0] in self.decided and not self.decided[guard.pop()]:
             return literal(0, node.dtype)
         if lanes := self._lanes_of([index]):
-            mask = self._in_range(self.value(guard[0], lanes) if guard else None)
-            return self._fetch(node.slot, index, mask)
+            return self._fetch(node.slot, index, self.value(guard[0], lanes) if guard else None)
         if not guard:
             return self._read(self._address(node.slot, self._first_lane(index)), node.dtype)
         inside = self._first_lane(guard[0])
@@ -113,6 +140,8 @@ class MemoryEmitter(ValueEmitter):
                 rest += family.values()
                 continue
             parts = [self.value(family[first + k].value, lanes) for k in range(step)]
+            if dtype in BOOL and not op:  # bytes shuffle well, and bits do not
+                parts, dtype = [self.f.cast("zext", x, "i8") for x in parts], uint8
             while len(parts) > 1:
                 parts += parts[: len(parts) % 2]
                 parts = [
@@ -138,10 +167,10 @@ class MemoryEmitter(ValueEmitter):
         elif self.kernel.has_write_conflicts and self.vectors and self._step(store.index) != 1:
             self._store_serially(store)
         elif lanes := self._lanes_of([store.index, store.mask or store.index]):
-            mask = self._in_range(self.value(store.mask, lanes) if store.mask else None)
+            mask = self._in_range(guard := self.value(store.mask, lanes) if store.mask else None)
             value, step = self.value(store.value, lanes), self._step(store.index)
             if op:
-                value = arithmetic(f, op, dtype, self._fetch(slot, store.index, mask), value)
+                value = arithmetic(f, op, dtype, self._fetch(slot, store.index, guard), value)
             if not step or not -1 <= step <= MAX_SHUFFLED_STRIDE:
                 self._write(self._addresses(slot, store.index, lanes), dtype, value, mask)
                 return

@@ -271,3 +271,16 @@ def test_an_error_stops_a_long_program_at_once():
     with pytest.raises(ZeroDivisionError):
         ft.jit(lambda x: one_pass(0, lax.fori_loop(0, 3, one_pass, x)))(0)
     assert seen == [*range(40), *range(5)]
+
+
+@pytest.mark.parametrize("dtype, length", [(bool, 43), (np.int16, 9), (np.float32, 64)])
+def test_spaced_and_padded_loads_of_narrow_types(dtype, length):
+    def spaced(xp, x):
+        padded = xp.pad(x, 3)
+        parts = x[::3], x[1:], padded[::2], padded, xp.stack([x, x[::-1], x], -1)
+        return [part.astype(np.float32) + 1 for part in parts[:4]] + [parts[4]]
+
+    x = (np.arange(length) * 7 % 5).astype(dtype)
+    with ft.config.override("check_memory", True):
+        for found, expected in zip(ft.jit(functools.partial(spaced, jnp))(x), spaced(np, x)):
+            np.testing.assert_array_equal(found, expected)
