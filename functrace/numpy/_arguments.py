@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,11 +12,15 @@ from functrace.core.array import Array, ConcreteArray, Constant, to_device
 from functrace.core.conversion import is_python_scalar, unmasked
 from functrace.core.devices import Device, current_device, device_named
 from functrace.core.dimensions import Dimension
-from functrace.core.errors import located
+from functrace.core.dtypes import NUMERIC
+from functrace.core.errors import is_ours, located
 from functrace.core.primitive import state
 from functrace.core.types import Shape
+from functrace.primitives.pointwise import convert
 
 Axis = int | Iterable[int] | None
+_CONSTRUCTORS = {f"functrace.numpy.{name}" for name in ("_conversion", "_creation", "_dtypes")}
+_CONSTRUCTORS.add("functrace.core.constraints")  # which wraps them
 
 
 def static_int(value: Any, name: str) -> int:
@@ -110,7 +115,21 @@ def placed(x: Array, device: Any = None) -> Array:
     if device is not None:
         target = as_device(device)
         return to_device(x, target) if isinstance(x, ConcreteArray) and not state.trace else x
-    return to_device(x, current_device()) if type(x) is Constant and not state.trace else x
+    if type(x) is not Constant:
+        return x
+    if not state.trace:
+        return to_device(x, current_device())
+    # A scalar that the user makes while tracing is a variable, as in JAX, and not a literal. So
+    # it is among the `consts` of a jaxpr that closes over it, where libraries put later values.
+    is_variable = not x.ndim and x.dtype in NUMERIC and _is_made_for_user()
+    return convert(x, dtype=x.dtype, weak=x.weak_type) if is_variable else x
+
+
+def _is_made_for_user() -> bool:
+    frame = sys._getframe(2)
+    while frame.f_globals.get("__name__") in _CONSTRUCTORS and frame.f_back:
+        frame = frame.f_back
+    return not is_ours(frame)
 
 
 def named(function: Callable[..., Any], name: str, doc: str) -> Callable[..., Any]:

@@ -25,3 +25,12 @@ def test_what_varies_is_still_a_leak(value):
     ft.vmap(lambda x: kept.append(value(x)), axis_name="i")(jnp.ones(3))
     with pytest.raises(LeakedTracerError):
         kept[0] + 1
+
+
+def test_a_scalar_made_while_tracing_is_a_constant_that_can_be_replaced():
+    def replaced(later):
+        count = jnp.array(0)
+        closed = ft.make_jaxpr(lambda x: x * count.astype(float) + 0)(1.0)
+        return ft.core.eval_jaxpr(closed.jaxpr, [later], 2.0)[0]
+
+    assert ft.jit(replaced)(5) == 10
