@@ -25,6 +25,7 @@ from functrace.core.errors import NotLinearError, entry_point, located
 from functrace.core.float0 import is_float0
 from functrace.core.primitive import BATCH_RULES, JVP_RULES, TRANSPOSE_RULES, Linear, state
 from functrace.core.program import Equation, Program, Var
+from functrace.core.settings import config
 from functrace.core.tracing import Input, Traced, Tracer, interpret, trace, trace_closed
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
@@ -59,6 +60,12 @@ Rule = Callable[[Sequence[Array], Tangents], tuple[Sequence[Array], Tangents]]
 # Rules call other custom functions, whose rules are rehearsed too. A rule that makes a new custom
 # function on each run would never end, so there is a limit.
 _MAX_REHEARSED = 8
+_TRACING_SETTINGS = (
+    "default_matmul_precision",
+    "enable_x64",
+    "numpy_dtype_promotion",
+    "numpy_rank_promotion",
+)
 
 
 class _Rehearsal(threading.local):
@@ -163,6 +170,16 @@ class _Call:
         self.static, self.in_tree = static, in_tree
         self.out_tree, self.out_types = out_tree, out_types
         self.closure = _Closure([])
+        self.settings = [(name, getattr(config, name)) for name in _TRACING_SETTINGS]
+
+    @contextlib.contextmanager
+    def resumed(self, operands: Sequence[Array]) -> Iterator[None]:
+        """A rule runs later than its call, but with the tracers and the settings of that time."""
+        changed = [pair for pair in self.settings if getattr(config, pair[0]) != pair[1]]
+        with self.closure.bound_to(operands), contextlib.ExitStack() as settings:
+            for pair in changed:
+                settings.enter_context(config.override(*pair))
+            yield
 
     def results(self, what: str, values: Any) -> list[Array]:
         return _conform(what, values, self.out_tree, self.out_types)
@@ -273,7 +290,7 @@ class _CustomFunction(Wrapper):
             results, by_body = evaluate_jvp(once, primals, [*tangents[:count], *others])
             terms.append(by_body)
         if any(presence(tangents[count:])):
-            with call.closure.bound_to(primals):
+            with call.resumed(primals):
                 results, by_rule = self._apply_rule(
                     call, primals[:count], primals[count:], tangents[count:]
                 )
@@ -389,7 +406,7 @@ class custom_vjp(_CustomFunction):
                 [a if flag else s for a, s, flag in zip(arrays, saved, is_array)]
             )
             given = self._shown(spread(cotangents, inexact), call.out_types)
-            with call.closure.bound_to(known):
+            with call.resumed(known):
                 returned = bwd(*call.static.values(), residuals, call.out_tree.unflatten(given))
                 returned = tuple(returned) if isinstance(returned, list) else returned
                 what = f"The backward rule of `{name}`: its tuple of cotangents"

@@ -71,3 +71,12 @@ def test_a_jitted_function_keeps_its_rules_when_another_rule_calls_it_first():
     x = jnp.float32(1)
     ft.eval_shape(outer, x)
     assert ft.grad(jitted)(x) == 10
+
+
+def test_a_rule_runs_under_the_settings_of_its_call():
+    f = ft.custom_jvp(lambda x: x)
+    f.defjvp(lambda xs, ts: (xs[0], ts[0] * jnp.int32(3)))
+
+    with ft.numpy_dtype_promotion("strict"):
+        lenient = ft.numpy_dtype_promotion("standard")(f)
+        assert ft.grad(lenient)(jnp.float32(1)) == 3
