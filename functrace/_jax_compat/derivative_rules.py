@@ -19,6 +19,10 @@ from functrace.transforms.abstract import leaf_type
 from functrace.transforms.autodiff.symbolic_zeros import user_tangent
 
 
+class CustomVJPException(Exception):
+    """JAX's refusal to differentiate by what a custom_vjp closes over. Here that works."""
+
+
 class _TypeOnly:
     """A pytree with no leaves, so that a rule can pass it through vmap."""
 

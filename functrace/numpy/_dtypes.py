@@ -112,6 +112,9 @@ class prng_key(extended):
     """The abstract class of the element types of random keys."""
 
 
+dtypes.KeyDType.type = prng_key  # type: ignore[attr-defined]  # its scalar class, as a dtype has
+
+
 _ABSTRACT = (generic, number, integer, signedinteger, unsignedinteger, inexact, floating)
 _ABSTRACT += (complexfloating, flexible, character, extended, prng_key)  # type: ignore[assignment]
 

@@ -133,7 +133,7 @@ def io_callback(
 def _typed_call(function: Any, results: Any, arguments: Any) -> tuple[list[Array], _TypedCall]:
     operands, in_tree = flatten_result(arguments, "the arguments of a callback")
     shapes, out_tree = trees.flatten(results)
-    gives = tuple(ArrayType(type.shape, type.dtype) for type in map(leaf_type, shapes))
+    gives = tuple(map(leaf_type, shapes))
     return operands, _TypedCall(function, in_tree, out_tree, gives, user_source())
 
 

@@ -1,0 +1,5 @@
+"""`jax._src.interpreters`."""
+
+from functrace import _exports
+
+_exports.add_jax_names(globals())
