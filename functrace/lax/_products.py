@@ -50,9 +50,8 @@ class Precision(enum.Enum):
         return next((member for member, names in spellings.items() if value in names), None)
 
 
-DotAlgorithmPreset: Any = enum.Enum(
-    "DotAlgorithmPreset", ["DEFAULT", *DOT_ALGORITHMS, "F64_F64_F64"], module=__name__
-)  # type: ignore[misc]
+_ALGORITHMS = ["DEFAULT", *DOT_ALGORITHMS, "F64_F64_F64"]
+DotAlgorithmPreset = enum.Enum("DotAlgorithmPreset", _ALGORITHMS, module=__name__)  # type: ignore[misc]
 DotAlgorithmPreset.__doc__ = """A `precision` that names the types of operands and of their sum.
 
 Each is served by TF32 or by full float32, whichever is at least as accurate. F64_F64_F64 is

@@ -121,7 +121,7 @@ class _Widener(Rewriter):
         if primitive in (cond, scan, while_):
             return Trace.record(self, primitive, operands, map_bodies(without_narrow, params))
         types = primitive.result_types([x.type for x in operands], params)
-        is_narrow = any(x.dtype in NARROW for x in (*operands, *types))
+        is_narrow = any(x.dtype in NARROW for x in [*(x.type for x in operands), *types])
         if not is_narrow or _only_moves(primitive, params):
             return None
         wide = list(map(_widened, operands))

@@ -119,6 +119,13 @@ def test_donation_reuses_a_handle_unless_it_is_shared():
     check(kept, 4 * VALUES)
 
 
+def test_narrow_types_and_wide_keys_need_no_array_module():
+    x = ft.device_put(VALUES, "toy")
+    check((x.astype(jnp.float8_e5m2) * 2).astype(jnp.float32), 2 * VALUES)
+    key = ft.random.key(3, impl="rbg")
+    check(ft.random.key_data(ft.device_put(key, "toy")), ft.random.key_data(key))
+
+
 def test_a_host_call_runs_on_the_cpu():
     x = ft.device_put(VALUES, "toy")
     check(ft.pure_callback(np.sort, x, x), np.sort(VALUES))

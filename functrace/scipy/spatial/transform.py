@@ -88,8 +88,8 @@ class Rotation:
         skew = (m - turned)[..., [2, 0, 1], [1, 2, 0]]
         block = m + turned + jnp.where(jnp.eye(3, dtype=bool), (1 - trace)[..., None], 0)
         # Each row is a multiple of the quaternion. The greatest loses the fewest digits.
-        rows = [_joined(block, skew[..., None]), _joined(skew, 1 + trace)[..., None, :]]
-        rows = jnp.concatenate(rows, -2)
+        parts = [_joined(block, skew[..., None]), _joined(skew, 1 + trace)[..., None, :]]
+        rows = jnp.concatenate(parts, -2)
         best = jnp.diagonal(rows, axis1=-2, axis2=-1).argmax(-1)[..., None, None]
         return cls.from_quat(jnp.take_along_axis(rows, best, -2)[..., 0, :])
 
