@@ -8,7 +8,7 @@ from typing import Any
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike
-from functrace.numpy._arguments import require_choice, static_int
+from functrace.numpy._arguments import require_choice, static_int, static_values
 from functrace.numpy._folds import fold
 from functrace.numpy._matmul import in_preferred_type
 from functrace.primitives.elementary import cos, exp, sqrt
@@ -89,7 +89,9 @@ def correlate(
 
 def _window(length: int, profile: Callable[[Array], Array]) -> Array:
     """`profile` at evenly spaced points from -1 to 1."""
-    length, dtype = static_int(length, "M"), dtypes.default_float()
+    given = static_values(length, "M").item()  # NumPy takes a whole number of any type
+    is_whole = isinstance(given, float) and given.is_integer()
+    length, dtype = static_int(int(given) if is_whole else given, "M"), dtypes.default_float()
     if length <= 1:
         return full((max(length, 0),), 1, dtype)
     return profile((2 * iota(size=length, dtype=dtype) - (length - 1)) / (length - 1))

@@ -117,20 +117,22 @@ def _times_dense(mat: BCOO, x: Array, summed: Pairs, batch: Pairs, precision: An
 _compiled_times_dense = jit(_times_dense, static_argnums=(2, 3, 4))
 
 
-def _matched(lhs: BCOO, rhs: BCOO, pairs: Pairs) -> tuple[Array, list[Array], list[Array], Array]:
+def _matched(
+    lhs: BCOO, rhs: BCOO, pairs: Pairs, n_dense: int = 0
+) -> tuple[Array, list[Array], list[Array], Array]:
     """The products of all entries that agree along paired axes, by sorting and searching.
 
     Returns them, their coordinates in each operand, and which are not padding. If the indices
     are traced, there is room for as many products as there could be.
     """
-    lhs, rhs = (without_duplicates(with_sparser_layout(x)) for x in (lhs, rhs))
+    lhs, rhs = (without_duplicates(with_sparser_layout(x, 0, n_dense)) for x in (lhs, rhs))
     (left, left_valid), (right, right_valid) = coordinates(lhs), coordinates(rhs)
     lengths = [lhs.shape[i] for i, _ in pairs]
     stored = keys([right[j] for _, j in pairs], right_valid, lengths)
     order, wanted = jnp.argsort(stored), keys([left[i] for i, _ in pairs], left_valid, lengths)
     start, counts = matching_ranges(gather(stored, order), wanted, left_valid)
     room = [
-        min(x.nse, math.prod(x.shape[axis] for axis in _free_axes(x.ndim, pairs, side)))
+        min(x.nse, math.prod(x.shape[axis] for axis in _free_axes(x.n_sparse, pairs, side)))
         for side, x in enumerate((lhs, rhs))
     ]
     bound = min(lhs.nse * room[1], rhs.nse * room[0])
@@ -250,7 +252,9 @@ def bcoo_multiply_sparse(lhs: BCOO, rhs: BCOO) -> BCOO:
     if lhs.n_batch and rhs.n_batch:
         lhs, rhs = (broadcast_sparse(x, shape[:1] + x.shape[1:]) for x in (lhs, rhs))
         return vmap(bcoo_multiply_sparse)(lhs, rhs)
+    n_dense = min(lhs.n_dense, rhs.n_dense)
+    shape = shape[: len(shape) - n_dense]
     pairs = tuple((i, i) for i in range(len(shape)) if lhs.shape[i] == rhs.shape[i])
-    data, left, right, valid = _matched(lhs, rhs, pairs)
+    data, left, right, valid = _matched(lhs, rhs, pairs, n_dense)
     places = [x if own == n else y for x, y, own, n in zip(left, right, lhs.shape, shape)]
     return assembled(data, places, valid, shape, lhs.indices.dtype, unique=True)
