@@ -39,8 +39,8 @@ def named_leaves(tree: Any) -> dict[str, Any]:
 
 
 def on_device(stored: Any, device: Device | None = None) -> Any:
-    """Numbers from a file as an Array of the stored type. Text and the like stay as they are."""
-    if isinstance(stored, np.ndarray) and stored.dtype in dtypes.NUMERIC:
+    """Numbers from a file as an Array of their type. Text and narrow types stay as they are."""
+    if isinstance(stored, np.ndarray) and stored.dtype in dtypes.NUMERIC - dtypes.NARROW:
         if stored.dtype == dtypes.bool_:  # compiled code relies on a boolean byte being 0 or 1
             stored = np.asarray(stored.view(np.uint8) != 0)
         stored = from_numpy(stored, stored.dtype, borrow=True)

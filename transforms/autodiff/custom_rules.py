@@ -53,7 +53,7 @@ from functrace.transforms.staging import (
     stage,
     static_arguments,
 )
-from functrace.transforms.wrappers import Wrapper
+from functrace.transforms.wrappers import Customized
 
 Rule = Callable[[Sequence[Array], Tangents], tuple[Sequence[Array], Tangents]]
 
@@ -192,7 +192,7 @@ def _merge(static: Mapping[int, Any], dynamic: Any) -> list[Any]:
     ]
 
 
-class _CustomFunction(Wrapper):
+class _CustomFunction(Customized):
     _symbolic_zeros = False
 
     def __init__(
