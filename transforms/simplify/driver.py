@@ -24,6 +24,7 @@ from functrace.primitives.matching import unbroadcast
 from functrace.primitives.movement import broadcast_to, zeros
 from functrace.transforms.simplify.algebra import folded, rules
 from functrace.transforms.simplify.dce import pruned
+from functrace.transforms.simplify.early_sums import with_early_sums
 
 _SMALL_CHECKPOINT = 1 << 22  # bytes
 
@@ -63,6 +64,8 @@ class _Simplifier(Rewriter):
 def simplify(program: Program) -> Program:
     def build() -> Program:
         result, _ = pruned(_Simplifier(rules).apply(program), (True,) * len(program.outputs))
+        if earlier := with_early_sums(result):
+            return simplify(earlier)
         result.derive("simplified", lambda: None)
         return result
 
