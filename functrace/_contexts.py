@@ -89,6 +89,11 @@ def threefry_partitionable(new_val: bool = True) -> Context:
     return config.override("threefry_partitionable", new_val)
 
 
+def enable_custom_prng(new_val: bool = True) -> Context:
+    """Make `random.PRNGKey` give a typed key."""
+    return config.override("enable_custom_prng", new_val)
+
+
 def legacy_prng_key(new_val: str) -> Context:
     """Choose to "allow", "warn" of or raise an "error" at the use of a raw random key."""
     return config.override("legacy_prng_key", new_val)

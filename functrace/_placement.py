@@ -1,6 +1,7 @@
 """Listing the devices, and moving pytrees to and from them."""
 
 import copy
+import gc
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -106,6 +107,13 @@ def device_get(x: Any) -> Any:
 
     with explicit_transfers():
         return trees.map_leaves(fetch, x)
+
+
+def live_arrays(platform: str | None = None) -> list[Array]:
+    """The arrays that hold memory on a device, by default any. It searches the whole process."""
+    wanted = platform and device_named(platform)
+    found = (x for x in gc.get_objects() if type(x) is ConcreteArray and not x.is_deleted())
+    return [x for x in found if wanted in (None, x.device)]
 
 
 def effects_barrier() -> None:

@@ -129,6 +129,7 @@ SETTINGS = {
     "numpy_dtype_promotion": Setting("standard", _one_of("standard", "strict")),
     "default_prng_impl": Setting("threefry2x32", _one_of(*_GENERATORS)),
     "threefry_partitionable": Setting(True, _flag),
+    "enable_custom_prng": Setting(False, _flag),
     "legacy_prng_key": Setting("allow", _one_of("allow", "warn", "error")),
 }
 _ALIASES = {

@@ -173,10 +173,15 @@ def _promotion_operand(x: Any) -> tuple[DType, builtins.bool]:
 
 
 def result_type(*args: Any, return_weak_type_flag: builtins.bool = False) -> Any:
-    """The type that arithmetic on these arrays, scalars or types gives."""
+    """The type that arithmetic on these arrays, scalars or types gives.
+
+    A scalar class by itself, as in `result_type(float64)`, asks for the default width of its kind.
+    """
     if not args:
         raise ValueError(located("result_type needs at least one array or dtype."))
     promoted = dtypes.promote(*map(_promotion_operand, args))
+    if len(args) == 1 and isinstance(args[0], type):
+        promoted = dtypes.canonicalize(promoted[0]), promoted[1]
     return promoted if return_weak_type_flag else promoted[0]
 
 

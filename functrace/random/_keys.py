@@ -198,7 +198,8 @@ def key(seed: ArrayLike, *, impl: str | None = None, dtype: Any = None) -> Array
 
 def PRNGKey(seed: ArrayLike, *, impl: str | None = None) -> Array:
     """A raw random key: the bits of `key(seed)` as a uint32 vector, of length 2 by default."""
-    return key_data(key(seed, impl=impl))
+    typed = key(seed, impl=impl)
+    return typed if config.enable_custom_prng else key_data(typed)
 
 
 def split(key: ArrayLike, num: ShapeLike = 2) -> Array:

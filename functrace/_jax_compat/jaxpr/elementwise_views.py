@@ -86,15 +86,17 @@ def _convert(x: Array, *, dtype: Any, weak: bool) -> Call | Array:
     return call("convert_element_type", x, new_dtype=dtype, weak_type=weak, sharding=None)
 
 
-def _is_zero(x: Array) -> bool:
-    return isinstance(x, ConcreteArray) and not x.ndim and x.dtype in dtypes.REAL and not x.item()
+def is_literal(x: Array, value: int) -> bool:
+    return (
+        isinstance(x, ConcreteArray) and not x.ndim and x.dtype in dtypes.REAL and x.item() == value
+    )
 
 
 @views(ops.select)
 def _select(condition: Array, x: Array, y: Array) -> Any:
-    if _is_zero(x) and (test := maker(condition, ops.le, unshared=True)):
+    if is_literal(x, 0) and (test := maker(condition, ops.le, unshared=True)):
         tested, bound = test.operands
-        if tested is y and _is_zero(bound):
+        if tested is y and is_literal(bound, 0):
             return _relu(y, x)
     shape = broadcast_shapes(condition.shape, x.shape, y.shape)
     condition = broadcast_to(condition, shape) if condition.ndim else condition

@@ -16,6 +16,7 @@ from functrace.core.tracing import trace_closed
 from functrace.core.types import Shape
 from functrace.primitives import collectives, movement
 from functrace.primitives.indexed import gather, scatter
+from functrace.primitives.matmul import matmul
 from functrace.primitives.movement import Axes, positions, reshape, stacked
 from functrace.primitives.pointwise import converted
 from functrace.primitives.reductions import COMBINERS
@@ -48,8 +49,8 @@ def _broadcast_in_dim(x: Array, shape: Shape, places: Sequence[int]) -> Call:
 
 @views(reshape)
 def _reshape(x: Array, *, shape: Shape) -> Call | Array:
-    while before := maker(x, reshape):
-        (x,) = before.operands
+    if product := maker(x, matmul) and maker(x, reshape):  # it was made a matrix just now
+        (x,) = product.operands
     if x.shape == shape:
         return x
     if (places := _places(x.shape, shape)) is not None:

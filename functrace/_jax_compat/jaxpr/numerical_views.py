@@ -8,7 +8,7 @@ from typing import Any
 
 from functrace import lax
 from functrace._jax_compat.jaxpr.call_views import shown_as
-from functrace._jax_compat.jaxpr.elementwise_views import call
+from functrace._jax_compat.jaxpr.elementwise_views import call, is_literal
 from functrace._jax_compat.jaxpr.view import Call, maker, views
 from functrace.core import dtypes
 from functrace.core.array import Array
@@ -54,7 +54,8 @@ def _scaled_product(x: Array, *, running: bool) -> Call:
 @views(moment)
 def _moment(divisor: Array, *parts: Array, axes: Axes, power: int, root: bool) -> Array:
     sums = [reductions.sum_over(x if power == 1 else mul(x, x), axes) for x in parts]
-    mean = div(functools.reduce(add, sums), divisor)
+    total = functools.reduce(add, sums)
+    mean = total if is_literal(divisor, 1) else div(total, divisor)
     return sqrt(mean) if root else mean
 
 
@@ -87,9 +88,9 @@ def _untransposed(x: Array) -> tuple[Array, Axes]:
 def _as_matrices(x: Array) -> Iterator[tuple[Array, int]]:
     """Arrays that `x` is a reshaping of, each with the first of the axes that make its columns."""
     batch, sources = x.shape[:-2], [x]
-    while x.size and (made := maker(sources[0], movement.reshape)):
-        sources.insert(0, made.operands[0])
-    for source in sources:
+    while x.size and (made := maker(sources[-1], movement.reshape)):
+        sources.append(made.operands[0])
+    for source in [*sources[1:], x]:
         cuts = range(len(batch), source.ndim + 1) if source.shape[: len(batch)] == batch else ()
         for cut in cuts:
             lengths = math.prod(source.shape[len(batch) : cut]), math.prod(source.shape[cut:])
