@@ -31,7 +31,7 @@ from functrace.transforms.jit.compile import executable_for
 from functrace.transforms.jit.dispatch import Ready, borrowed, dynamic, includes, leaf_arrays
 from functrace.transforms.jit.recompile_warnings import Facts, History, is_internal, watch_constants
 from functrace.transforms.jit.shardings import Shardings, shardings_of
-from functrace.transforms.jit.stages import Lowered, Traced
+from functrace.transforms.jit.stages import Lowered, Traced, refuse_compiler_options
 from functrace.transforms.staging import Staged, argument_array, name_of
 from functrace.transforms.wrappers import Transformed, Wrapper
 
@@ -351,9 +351,7 @@ def jit(
     """
     if device is not None and backend is not None:
         raise ValueError(located("jit takes a device or a backend, but not both."))
-    if compiler_options:
-        problem = f"compiler_options={compiler_options} are options of XLA, which is not used here."
-        raise NotImplementedError(located(problem, "Leave them out."))
+    refuse_compiler_options(compiler_options)
     if shardings := shardings_of(in_shardings, out_shardings):
         device = device or shardings.device()
 

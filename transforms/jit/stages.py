@@ -29,6 +29,12 @@ class ArgInfo:
     donated: bool
 
 
+def refuse_compiler_options(options: dict[str, Any] | None) -> None:
+    if options:
+        problem = f"compiler_options={options} are options of XLA, which is not used here."
+        raise NotImplementedError(located(problem, "Leave them out."))
+
+
 @dataclass(frozen=True, repr=False)
 class Lowered:
     """A function traced for one signature. `leaf_names` names its arrays, in flat order.
@@ -78,8 +84,11 @@ class Lowered:
         return self.compile().cost_analysis()
 
     @entry_point
-    def compile(self, device: str | None = None) -> "Compiled":
+    def compile(self, device: str | None = None, compiler_options: Any = None) -> "Compiled":
         """Compile for the arguments' device, or for "cpu" or "cuda". Compiling needs no GPU."""
+        if isinstance(device, dict):  # JAX takes the options first
+            device, compiler_options = None, device
+        refuse_compiler_options(compiler_options)
         return Compiled(self, self.device if device is None else listed_device(device))
 
 
