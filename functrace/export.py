@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from functrace import _exports, tree_util
+from functrace import tree_util
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dimensions import Dimension, max_dim, min_dim, variable
@@ -133,6 +133,3 @@ def dimension_value(length: Dimension, dtype: Any, weak: bool) -> Array:
     """A symbolic dimension as a traced scalar."""
     dtype = dtypes.default_int() if dtype is None else dtype
     return _dimension(length=length, type=ArrayType((), dtype, weak))
-
-
-_exports.add_jax_names(globals())

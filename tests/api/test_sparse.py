@@ -127,6 +127,8 @@ def test_traced_indices_get_room_for_every_product():
 
 def test_vmap_and_scan_add_and_remove_batch_axes():
     x, dense = untidy(n_batch=1)
+    stack = sparse.sparsify(jnp.stack)([x.sum(0), -x.sum(0)])
+    close(ft.vmap(lambda x: x.sum())(stack), [dense.sum(), -dense.sum()])
     same(ft.vmap(lambda x: x.T)(x), dense.swapaxes(1, 2))
     same(ft.vmap(lambda x: BCSR.fromdense(x, nse=9))(dense), dense)
     same(lax.scan(lambda total, x: (total + x.sum(), 2 * x), 0.0, x)[1], 2 * dense)

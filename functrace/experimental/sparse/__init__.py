@@ -18,4 +18,3 @@ from functrace.experimental.sparse._shapes import *
 from functrace.experimental.sparse._transform import *
 
 _exports.list_public_names(globals())
-_exports.add_jax_names(globals())

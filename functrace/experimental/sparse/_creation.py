@@ -60,7 +60,7 @@ def eye(
     _, lengths, _ = split_shape(shape, n_batch, n_dense)
     if n_dense or n_batch == 2:  # such a layout stores whole rows
         layout = {"n_batch": n_batch, "n_dense": n_dense}
-        mat = bcoo_fromdense(jnp.eye(*shape, k, dtype), index_dtype=index_dtype, **layout)
+        mat = bcoo_fromdense(jnp.eye(N, M, k, dtype), index_dtype=index_dtype, **layout)
         return _in_format(mat, sparse_format)
     rows = jnp.arange(N)[:, None] if n_batch else jnp.arange(max(-k, 0), min(N, shape[1] - k))
     valid = (rows + k >= 0) & (rows + k < shape[1])

@@ -116,7 +116,7 @@ def unraveled(key: Array, lengths: Sequence[int]) -> list[Array]:
     """The coordinates of positions in row-major order."""
     found = []
     for length in reversed(lengths[1:]):
-        key, last = divmod(key, length)
+        key, last = key // length, key % length
         found.append(last)
     return [key, *found[::-1]] if lengths else []
 

@@ -46,7 +46,7 @@ def sliced(
     for axis, x in enumerate(old, mat.n_batch):
         x = cut(x, batch) - starts[axis]
         if steps[axis] != 1:
-            x, rest = divmod(x, steps[axis])
+            x, rest = x // steps[axis], x % steps[axis]
             valid &= rest == 0
         valid &= (x >= 0) & (x < shape[axis])
         places.append(x)

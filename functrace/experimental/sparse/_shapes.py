@@ -88,6 +88,10 @@ def _common_prefix(old: Shape, most: int, new: Shape) -> tuple[int, int]:
     return 0, 0
 
 
+def _leading_ones(shape: Shape) -> int:
+    return next((axis for axis, length in enumerate(shape) if length != 1), len(shape))
+
+
 def bcoo_reshape(
     mat: BCOO,
     *,
@@ -103,6 +107,8 @@ def bcoo_reshape(
     if shape == mat.shape:
         return mat
     n_batch, start = _common_prefix(mat.shape, mat.n_batch if mat.size else 0, shape)
+    # New axes of length 1 before the sparse ones are batch axes, so a stack can be mapped over.
+    start += max(_leading_ones(shape[start:]) - _leading_ones(mat.shape[n_batch:]), 0)
     n_dense, count = _common_prefix(
         mat.shape[::-1], mat.n_dense if mat.size else 0, shape[start:][::-1]
     )

@@ -180,12 +180,19 @@ def sparsify(f: Callable[..., Any], use_tracer: bool = False) -> Callable[..., A
 
         types = [ArrayType(x.shape, x.dtype, x.data.weak_type) for x in given]
         staged = staging.stage(flat, types, f"sparsify of `{staging.name_of(f)}`")
-        results = _run(staged.program, [*staged.captures, *map(to_bcoo, given)])
-        if all(isinstance(x, BCSR) for x in given):
-            results = [
-                from_bcoo(x) if isinstance(x, BCOO) and x.n_sparse == 2 else x for x in results
-            ]
-        return staged.tree.unflatten(results)
+        converted = list(map(to_bcoo, given))
+
+        def in_given_format(x: Any) -> Any:
+            if not isinstance(x, BCOO):
+                return x
+            for original, own in zip(given, converted):
+                if x.indices is own.indices:
+                    return original.with_data(x.data)
+            compressed = x.n_sparse == 2 and all(isinstance(y, BCSR) for y in given)
+            return from_bcoo(x) if compressed else x
+
+        results = _run(staged.program, [*staged.captures, *converted])
+        return staged.tree.unflatten(list(map(in_given_format, results)))
 
     return sparsified
 
