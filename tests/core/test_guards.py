@@ -37,7 +37,12 @@ def test_debug_infs_blames_an_infinity_and_lets_a_nan_pass():
 
 @pytest.mark.parametrize(
     "transform",
-    [ft.jit, ft.grad, ft.checkpoint, lambda f: lambda x: lax.map(f, x[None])[0]],
+    [
+        ft.jit,
+        lambda f: lambda x: ft.grad(lambda x: (f(x), -x), has_aux=True)(x)[0],
+        ft.checkpoint,
+        lambda f: lambda x: lax.map(f, x[None])[0],
+    ],
 )
 def test_a_leak_is_found_as_the_transform_ends(transform):
     kept = []

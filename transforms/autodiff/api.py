@@ -72,7 +72,7 @@ def _trace_at(
                 raise TypeError(located(problem, f"It returned a {type(result).__name__}."))
             result, aux = result
         found, aux_tree = trees.flatten(aux)
-        aux_leaves.extend(found)
+        aux_leaves.extend(None if isinstance(leaf, Array) else leaf for leaf in found)
         aux_trees.append(aux_tree)
         return result, [leaf for leaf in found if isinstance(leaf, Array)]
 
@@ -82,7 +82,7 @@ def _trace_at(
     def rebuild(outputs: list[Array]) -> tuple[Any, Any]:
         result, arrays = staged.tree.unflatten(outputs)
         remaining = iter(arrays)
-        aux = [next(remaining) if isinstance(leaf, Array) else leaf for leaf in aux_leaves]
+        aux = [next(remaining) if leaf is None else leaf for leaf in aux_leaves]
         return result, aux_trees[0].unflatten(aux)
 
     out_tree = staged.tree.child(0)
