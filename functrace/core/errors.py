@@ -182,7 +182,7 @@ class DeviceError(RuntimeError):
     """A device is unusable, or the operands of one operation are on different devices."""
 
 
-class NotLinearError(TypeError):
+class NotLinearError(TypeError, NotImplementedError):
     """A function that had to be linear, in order to be transposed, is not."""
 
 
