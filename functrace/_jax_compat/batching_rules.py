@@ -4,13 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from functrace._jax_compat.rule_tables import RuleTable
+from functrace._jax_compat.rule_tables import RuleTable, program_of
 from functrace.core.conversion import as_array
 from functrace.core.errors import located
 from functrace.core.primitive import BATCH_RULES, Primitive, Rule
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import move_axis
-from functrace.transforms.batching.interpreter import Axis
+from functrace.transforms.batching.interpreter import Axis, evaluate_batched
 from functrace.transforms.user_rules import with_axis
 
 Place = int | None
@@ -91,9 +91,16 @@ def _expose_plain(primitive: Primitive, rule: Rule) -> Rule:
     return lambda *arguments, **params: batch(Axis(_size(*arguments)), *arguments, **params)
 
 
-primitive_batchers = RuleTable(BATCH_RULES, Primitive.def_vmap, _expose_plain)
-axis_primitive_batchers = RuleTable(BATCH_RULES, _install_named, _expose_named)
-fancy_primitive_batchers = RuleTable(BATCH_RULES, _install_fancy, _expose_fancy)
+def _batch_of(
+    primitive: Primitive, axis: Axis, flags: Any, /, *operands: Any, **params: Any
+) -> Any:
+    types = [x.type.with_shape(x.shape[flag:]) for x, flag in zip(operands, flags)]
+    return evaluate_batched(program_of(primitive, types, params), axis, operands, flags)
+
+
+primitive_batchers = RuleTable(BATCH_RULES, Primitive.def_vmap, _expose_plain, _batch_of)
+axis_primitive_batchers = RuleTable(BATCH_RULES, _install_named, _expose_named, _batch_of)
+fancy_primitive_batchers = RuleTable(BATCH_RULES, _install_fancy, _expose_fancy, _batch_of)
 
 
 def _mapped_first(primitive: Primitive, /, *operands: Any, **params: Any) -> Any:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from functrace._jax_compat.rule_tables import RuleTable
+from functrace._jax_compat.rule_tables import RuleTable, program_of
 from functrace.core.conversion import as_array
 from functrace.core.dtypes import float0
 from functrace.core.errors import NotLinearError, located
@@ -16,7 +16,9 @@ from functrace.core.types import ArrayType
 from functrace.primitives.movement import broadcast_to, zeros
 from functrace.primitives.reductions import sum_to_shape
 from functrace.transforms.abstract import leaf_type
+from functrace.transforms.autodiff.jvp import evaluate_jvp
 from functrace.transforms.autodiff.symbolic_zeros import user_tangent
+from functrace.transforms.autodiff.transpose import evaluate_transpose
 
 
 class CustomVJPException(Exception):
@@ -138,8 +140,19 @@ def _expose_transpose(primitive: Primitive, rule: Rule) -> Rule:
     return transpose
 
 
-primitive_jvps = RuleTable(JVP_RULES, _install_jvp, _expose_jvp)
-primitive_transposes = RuleTable(TRANSPOSE_RULES, _install_transpose, _expose_transpose)
+def _jvp_of(primitive: Primitive, primals: Any, tangents: Any, /, **params: Any) -> Any:
+    return evaluate_jvp(program_of(primitive, [x.type for x in primals], params), primals, tangents)
+
+
+def _transpose_of(primitive: Primitive, cotangents: Any, /, *operands: Any, **params: Any) -> Any:
+    program = program_of(primitive, [x.type for x in operands], params)
+    return evaluate_transpose(program, operands, cotangents)
+
+
+primitive_jvps = RuleTable(JVP_RULES, _install_jvp, _expose_jvp, _jvp_of)
+primitive_transposes = RuleTable(
+    TRANSPOSE_RULES, _install_transpose, _expose_transpose, _transpose_of
+)
 
 
 def get_primitive_transpose(primitive: Primitive) -> Rule:

@@ -1,28 +1,38 @@
 """JAX's tables of rules, as views of ours that translate each rule's signature."""
 
-from collections.abc import Callable, Iterator, MutableMapping
+import functools
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 from functrace._jax_compat.jaxpr.primitive import JaxPrimitive
 from functrace.core.errors import located
 from functrace.core.primitive import Primitive, Rule
+from functrace.core.program import Program
+from functrace.core.tracing import trace_closed
+from functrace.core.types import ArrayType
 
 
 def core_primitive(key: Any) -> Primitive:
     """The primitive whose rules `key` stands for."""
     primitive = key.core if isinstance(key, JaxPrimitive) else key
     if not isinstance(primitive, Primitive):
-        problem = f"The rules of {key!r} cannot be read or replaced."
+        problem = f"The rules of {key!r} cannot be replaced."
         raise NotImplementedError(
             located(problem, "Make a Primitive of your own, or a custom_jvp.")
         )
     return primitive
 
 
+def program_of(primitive: Primitive, types: Sequence[ArrayType], params: Any) -> Program:
+    """What binding a primitive does, in the core's operations."""
+    return trace_closed(lambda *operands: primitive.apply(operands, params), types)
+
+
 class RuleTable(MutableMapping[Any, Rule]):
     """`install(primitive, rule)` puts a rule with JAX's signature into `rules`.
 
-    Reading gives back what was assigned, or else `expose(primitive, our rule)`.
+    Reading gives back what was assigned, or else `expose(primitive, our rule)`. One of JAX's own
+    primitives has other parameters than ours, so its rule is `transform(primitive, *arguments)`.
     """
 
     def __init__(
@@ -30,8 +40,10 @@ class RuleTable(MutableMapping[Any, Rule]):
         rules: dict[Primitive, Rule],
         install: Callable[[Primitive, Rule], Any],
         expose: Callable[[Primitive, Rule], Rule],
+        transform: Rule,
     ) -> None:
-        self._rules, self._install, self._expose = rules, install, expose
+        self._rules, self._install = rules, install
+        self._expose, self._transform = expose, transform
         self._assigned: dict[Primitive, tuple[Rule, Rule]] = {}
 
     def __setitem__(self, key: Any, rule: Rule) -> None:
@@ -40,17 +52,20 @@ class RuleTable(MutableMapping[Any, Rule]):
         self._assigned[primitive] = rule, self._rules[primitive]
 
     def __getitem__(self, key: Any) -> Rule:
-        primitive = core_primitive(key)
-        ours = self._rules[primitive]
-        given, installed = self._assigned.get(primitive, (ours, None))
-        return given if installed is ours else self._expose(primitive, ours)
+        primitive = key.core if isinstance(key, JaxPrimitive) else key
+        if primitive in self._assigned:
+            given, installed = self._assigned[primitive]
+            if installed is self._rules.get(primitive):
+                return given
+        if primitive is key:
+            return self._expose(key, self._rules[key])
+        if primitive and primitive not in self._rules:
+            raise KeyError(key)
+        return self._expose(key, functools.partial(self._transform, key))
 
     def __delitem__(self, key: Any) -> None:
         del self._rules[core_primitive(key)]
         self._assigned.pop(core_primitive(key), None)
-
-    def __contains__(self, key: object) -> bool:
-        return (key.core if isinstance(key, JaxPrimitive) else key) in self._rules
 
     def __iter__(self) -> Iterator[Primitive]:
         return iter(self._rules)

@@ -124,6 +124,15 @@ def test_rules_can_be_read_and_given_to_built_in_primitives():
     assert batching.primitive_batchers[stop_gradient_p]([X], [1])[0].shape == (4, 3)
 
 
+def test_the_rules_of_jaxs_primitives_take_its_parameters():
+    close(ad.primitive_jvps[lax.integer_pow_p]([X], [Y], y=3)[1], 3 * X**2 * Y)
+    linear = ad.UndefinedPrimal(ShapedArray(X.shape, X.dtype))
+    close(ad.primitive_transposes[lax.transpose_p](Y.T, linear, permutation=(1, 0))[0], Y)
+    total, axis = batching.primitive_batchers[lax.reduce_sum_p]([X], [1], axes=(0,))
+    close(total, X.sum(0))
+    assert axis == 0 and lax.sin_p not in ad.primitive_transposes
+
+
 def test_an_effectful_primitive_runs_although_unused():
     log, noisy = [], Primitive("noisy")
     noisy.def_impl(lambda x: log.append(float(x)) or x)
