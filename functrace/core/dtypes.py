@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from functrace.core.callers import callers_arguments
-from functrace.core.errors import located
+from functrace.core.errors import located, warn
 from functrace.core.narrow_floats import (
     FLOAT_NAMES,
     INTEGER_NAMES,
@@ -115,7 +115,20 @@ def resolve(spec: Any) -> DType:
     if dtype not in NUMERIC:
         names = ", ".join(sorted(str(known) for known in NUMERIC))
         raise TypeError(located(f"Arrays of type {dtype} are not supported.", f"Use: {names}."))
+    if config.explicit_x64_dtypes != "allow" and canonicalize(dtype) != dtype:
+        return _narrowed_request(spec, dtype)
     return dtype
+
+
+def _narrowed_request(spec: Any, dtype: DType) -> DType:
+    """The library's own steps in double precision stay as they are."""
+    if not any(argument is spec for argument in callers_arguments()):
+        return dtype
+    problem = f"Explicitly requested dtype {dtype} is not available, as enable_x64 is off"
+    if config.explicit_x64_dtypes == "error":
+        raise ValueError(located(f"{problem}."))
+    warn(UserWarning, f"{problem}, and will be truncated to {canonicalize(dtype)}.")
+    return canonicalize(dtype)
 
 
 def default_int() -> DType:

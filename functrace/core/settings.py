@@ -110,6 +110,7 @@ SETTINGS = {
     "num_cpu_devices": Setting(1, _device_count),
     "cache_dir": Setting(_default_cache_dir(), _folder),
     "enable_x64": Setting(False, _flag),
+    "explicit_x64_dtypes": Setting("allow", _one_of("allow", "warn", "error")),
     "default_matmul_precision": Setting(None, parse_precision),
     "deterministic": Setting(False, _flag),
     "cudnn": Setting(None, lambda value: None if value is None else _flag(value)),

@@ -68,7 +68,7 @@ class ArrayType:
         """The type of a derivative: float0, unless this one is floating or complex."""
         return self if self.dtype in INEXACT else self.update(dtype=float0)
 
-    to_ct_aval = to_cotangent_aval = to_tangent_aval
+    at_least_vspace = to_ct_aval = to_cotangent_aval = to_tangent_aval
 
     def str_short(self, short_dtypes: bool = False, mesh_axis_types: bool = False) -> str:
         """Such as "float32[2,3]", or "f32[2,3]" with `short_dtypes`."""

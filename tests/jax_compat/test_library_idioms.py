@@ -72,3 +72,15 @@ def test_sm3_agrees_with_jax(shape):
 
     found = pytest.importorskip("jax").jit(lambda: descend(theirs))()
     np.testing.assert_allclose(descend(optimizers), found, rtol=1e-5)
+
+
+def test_narrowing_an_explicit_float64_leaves_the_library_s_own_steps_wide():
+    with ft.config.override("explicit_x64_dtypes", "warn"):
+        with pytest.warns(UserWarning, match="truncated to float32"):
+            assert jnp.ones(2).astype(np.float64).dtype == np.float32
+        np.testing.assert_allclose(jnp.linalg.norm(jnp.full(4, 1e30)), 2e30, rtol=1e-6)
+    with ft.config.override("explicit_x64_dtypes", "error"):
+        with pytest.raises(ValueError, match="int64"):
+            jnp.zeros(2, "int64")
+        with ft.enable_x64():
+            assert jnp.zeros(2, "int64").dtype == np.int64
