@@ -19,7 +19,7 @@ from typing import Any
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
-from functrace.core.axes import mapping_over
+from functrace.core.axes import bindings, mapping_over
 from functrace.core.conversion import as_array
 from functrace.core.errors import NotLinearError, entry_point, located
 from functrace.core.float0 import is_float0
@@ -95,6 +95,8 @@ class _Closure:
             elif living.variable in places:
                 places[dead] = places[living.variable]
         self.places, self.count = places, len(captured)
+        # A rule may run after its shard_map has returned. vmap binds its own axis again itself.
+        self.axes = tuple(axis for axis in bindings.mapped if axis.of_devices)
 
     @contextlib.contextmanager
     def bound_to(self, operands: Sequence[Array]) -> Iterator[None]:
@@ -102,10 +104,11 @@ class _Closure:
         mine = {var: operands[place] for var, place in self.places.items()}
         living = {v: x for v, x in mine.items() if not isinstance(x, Tracer) or x.variable is not v}
         state.substitutes = {**outer, **self.constants, **living}
+        mapped, bindings.mapped = bindings.mapped, (*bindings.mapped, *self.axes)
         try:
             yield
         finally:
-            state.substitutes = outer
+            state.substitutes, bindings.mapped = outer, mapped
 
 
 @contextlib.contextmanager
