@@ -6,7 +6,7 @@ once for each slice if any of its arguments is mapped. Derivatives do not repeat
 
 import builtins
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.errors import CheckError, entry_point, located
+from functrace.core.shardings import Sharding
 from functrace.transforms.control_flow.callbacks import call_for_effect, call_unless
 
-__all__ = ["callback", "check", "print"]
+__all__ = ["callback", "check", "print", "visualize_array_sharding", "visualize_sharding"]
 
 
 def callback(
@@ -97,3 +98,15 @@ def _check_fields(name: str, fmt: str, args: Any, kwargs: Any) -> None:
         problem = f"{name} takes a format string before the values, not a {type(fmt).__name__}."
         raise TypeError(located(problem, 'Write "{}", x.'))
     _FieldChecker().vformat(fmt, args, kwargs)
+
+
+def visualize_sharding(shape: Sequence[int], sharding: Sharding, **style: Any) -> None:
+    """Print which device holds which part of an array. It is plain text, in any `style`."""
+    for device, index in sharding.devices_indices_map(shape).items():
+        ranges = ("{}:{}".format(*part.indices(length)) for part, length in zip(index, shape))
+        builtins.print(f"{device} holds [{', '.join(ranges)}]")
+
+
+def visualize_array_sharding(arr: Array, **style: Any) -> None:
+    """`visualize_sharding` for an array that is not traced."""
+    visualize_sharding(arr.shape, arr.sharding, **style)

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
+from functrace.core.constraints import as_sharding, constrained
 from functrace.core.conversion import is_python_scalar, unmasked
 from functrace.core.devices import Device, current_device, device_named
 from functrace.core.dimensions import Dimension
 from functrace.core.dtypes import NUMERIC
 from functrace.core.errors import is_ours, located
+from functrace.core.partition_spec import PartitionSpec
 from functrace.core.primitive import state
+from functrace.core.shardings import NamedSharding
 from functrace.core.types import Shape
 from functrace.primitives.pointwise import convert
 
@@ -112,6 +115,8 @@ def as_device(device: Any) -> Device:
 
 def placed(x: Array, device: Any = None) -> Array:
     """A new array on `device`, or on the default one. A traced program runs on one device."""
+    if isinstance(device, (NamedSharding, PartitionSpec)):
+        return constrained(x, as_sharding(device, "`device`"))
     if device is not None:
         target = as_device(device)
         return to_device(x, target) if isinstance(x, ConcreteArray) and not state.trace else x

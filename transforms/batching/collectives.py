@@ -21,7 +21,7 @@ def axis_marks(rule: Program) -> tuple[Equation, ...]:
     return tuple(
         Equation(collectives.slice_index, (), (Var(index),), {"axis": axis}, user_source())
         for axis in bindings.mapped
-        if Axis(axis.size, axis.name).is_used_in(rule)
+        if not axis.of_devices and Axis(axis.size, axis.name).is_used_in(rule)
     )
 
 
