@@ -7,7 +7,7 @@ class. Other code catches the original class. One exception serves both.
 import contextlib
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 
@@ -31,7 +31,7 @@ def _joint_class(kind: type) -> Any:
     return type(CallbackError.__name__, (kind, CallbackError), own)
 
 
-def _wrapped(error: Exception) -> Exception:
+def _wrapped(error: Any) -> Exception:
     try:
         joint = _joint_class(type(error))
         wrapped = joint.__new__(joint, *error.args)
@@ -47,12 +47,10 @@ def _wrapped(error: Exception) -> Exception:
     return wrapped
 
 
-@contextlib.contextmanager
-def as_runtime_errors() -> Iterator[None]:
-    """Make an exception that leaves the block a `CallbackError` too."""
+def run_callback(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`function(*args, **kwargs)`, but an exception from it is a `CallbackError` too."""
     try:
-        yield
-        return
+        return function(*args, **kwargs)
     except CallbackError:
         raise
     except Exception as error:

@@ -10,7 +10,9 @@ import functrace.numpy as jnp
 from functrace import debug, errors, lax
 
 
-@pytest.mark.parametrize("original", [KeyError("k"), FileNotFoundError(2, "gone"), Exception("e")])
+@pytest.mark.parametrize(
+    "original", [KeyError("k"), FileNotFoundError(2, "gone"), Exception("e"), StopIteration()]
+)
 def test_a_callbacks_exception_keeps_its_class_and_is_a_runtime_error(original):
     def fail(x):
         raise original

@@ -9,7 +9,7 @@ import numpy as np
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
-from functrace.core.callback_errors import as_runtime_errors
+from functrace.core.callback_errors import run_callback
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar, unmasked
 from functrace.core.errors import Source, entry_point, located, user_source
 from functrace.core.primitive import BATCH_RULES
@@ -56,8 +56,7 @@ class _TypedCall:
         return name_of(self.function)
 
     def __call__(self, *arrays: Array) -> list[np.ndarray]:
-        with as_runtime_errors():
-            return self._call(arrays)
+        return run_callback(self._call, arrays)
 
     def _call(self, arrays: Sequence[Array]) -> list[np.ndarray]:
         args, kwargs = self.in_tree.unflatten(arrays)
@@ -195,8 +194,7 @@ def call_for_effect(function: Callable[..., Any], args: Any, kwargs: Any) -> Non
     numbers, such as strings, are passed as they are."""
 
     def guarded(*args: Any, **kwargs: Any) -> None:
-        with as_runtime_errors():
-            function(*args, **kwargs)
+        run_callback(function, *args, **kwargs)
 
     guarded.__name__ = name_of(function)
     operands, call = _effect_call(guarded, args, kwargs)
