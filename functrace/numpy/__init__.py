@@ -54,7 +54,7 @@ from functrace.numpy import fft, linalg
 _exports.list_public_names(globals(), "dtype")
 _constraints.add_out_sharding(
     globals(),
-    "arange array asarray bincount broadcast_to dot einsum empty full full_like matmul ones "
+    "arange array bincount broadcast_to dot einsum empty full full_like matmul ones "
     "ones_like percentile ravel repeat reshape tensordot zeros zeros_like",
 )
 _replay.replay_public_functions(globals(), but=["copy", "save", "savez"])

@@ -9,6 +9,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array, ConcreteArray
+from functrace.core.constraints import constrain_tree
 from functrace.core.conversion import (
     PYTHON_SCALARS,
     as_array,
@@ -89,9 +90,18 @@ def _duplicate(x: Array) -> Array:
 
 
 def asarray(
-    a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None = None, device: Any = None
+    a: Any,
+    dtype: Any = None,
+    order: Any = None,
+    *,
+    copy: bool | None = None,
+    device: Any = None,
+    out_sharding: Any = None,
 ) -> Array:
     """`a` as an array. It may be a scalar, any library's array, or nested sequences of those."""
+    if out_sharding is not None:  # not by `taking_out_sharding`, whose call would double the time
+        x = asarray(a, dtype, order, copy=copy, device=device)
+        return constrain_tree(x, out_sharding, "out_sharding")
     if order is not None:
         require_choice(order, "order", "K", "A", "C", "F")
     dtype = None if dtype is None else dtypes.resolve(dtype)
