@@ -121,7 +121,10 @@ def effects_barrier() -> None:
 
 
 def copy_to_host_async(x: Any) -> Any:
-    """`x`. In JAX this is a hint; here an array is copied to the host when it is read."""
+    """Give each leaf of `x` that hint, and return `x`. Our own arrays are copied when read."""
+    for leaf in trees.leaves(x):
+        if hasattr(leaf, "copy_to_host_async"):
+            leaf.copy_to_host_async()
     return x
 
 
