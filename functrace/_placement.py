@@ -61,7 +61,7 @@ def _put(leaf: Any, place: Any) -> Array:
     if (sharding := as_sharding(place, "device_put")) is None:
         return _moved(leaf, None)
     placed = with_devices(sharding)
-    return constrained(_moved(leaf, placed and only_device(placed)), sharding)
+    return constrained(_moved(leaf, only_device(placed) if placed else None), sharding)
 
 
 def _moved(leaf: Any, device: Device | None) -> Array:

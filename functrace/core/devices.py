@@ -58,7 +58,11 @@ class Client(NamedTuple):
     def process_index(self) -> int:
         return process_index()
 
-    local_devices, local_device_count = devices, device_count
+    def local_devices(self) -> list["Device"]:
+        return self.devices()
+
+    def local_device_count(self) -> int:
+        return self.device_count()
 
     @property
     def platform_version(self) -> str:

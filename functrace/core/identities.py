@@ -58,7 +58,7 @@ class _Splits(dict[type, Split | None]):
 _splits = _Splits()
 
 
-def _nuances(value: Any, seen: set[type] | None = None) -> Hashable:
+def _nuances(value: Any, seen: set[type] | None = None) -> Any:
     """What equality overlooks: the classes within a value, and the signs of its zeros.
 
     A model's static description may have thousands of parts, and is walked at every jitted call.
@@ -85,7 +85,8 @@ def _nuances(value: Any, seen: set[type] | None = None) -> Hashable:
 
 def identity_of(value: Any) -> Hashable:
     """A key for a hashable value. One NaN is as good as another."""
-    if _splits[kind := type(value)] is None:
+    kind: Any = type(value)
+    if _splits[kind] is None:
         return value, kind
     return None if isinstance(value, float) and value != value else value, _nuances(value)
 

@@ -191,7 +191,7 @@ class Mesh(_Grid):
 
     def update(self, devices: Any = None, axis_names: Any = None, axis_types: Any = None) -> "Mesh":
         """A copy with the given parts replaced."""
-        pairs = (
+        pairs: Any = (
             (self.devices, devices),
             (self.axis_names, axis_names),
             (self.axis_types, axis_types),

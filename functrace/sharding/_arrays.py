@@ -1,7 +1,8 @@
 """The shards of an array, and arrays made from shards."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array, ConcreteArray
@@ -16,7 +17,8 @@ from functrace.core.shardings import Index, NamedSharding, Sharding, SingleDevic
 from functrace.core.types import ArrayType
 
 
-class Shard(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Shard:
     """The `data` that one device holds, which is `index` of the whole array."""
 
     device: Device

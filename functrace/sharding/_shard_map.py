@@ -64,7 +64,7 @@ def shard_map(
     On one device every result is replicated, so `check_vma` finds no fault.
     """
     if f is None:
-        options = {"mesh": mesh, "axis_names": axis_names, "check_vma": check_vma}
+        options: dict[str, Any] = {"mesh": mesh, "axis_names": axis_names, "check_vma": check_vma}
         return functools.partial(shard_map, out_specs=out_specs, in_specs=in_specs, **options)
     if not isinstance(mesh, Mesh | AbstractMesh | None):
         raise TypeError(located(f"shard_map needs a Mesh or an AbstractMesh, not {mesh!r}."))

@@ -1,7 +1,6 @@
 """`jax._src.tree_util`."""
 
 from functrace._jax_compat.absent import absent
-from functrace._jax_compat.pytree_registry import flatten_one_level as flatten_one_level
 from functrace.core.tree_nodes import RULES
 from functrace.tree_util import *  # noqa: F403
 
