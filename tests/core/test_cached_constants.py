@@ -34,3 +34,12 @@ def test_a_scalar_made_while_tracing_is_a_constant_that_can_be_replaced():
         return ft.core.eval_jaxpr(closed.jaxpr, [later], 2.0)[0]
 
     assert ft.jit(replaced)(5) == 10
+
+
+def test_a_python_float_among_the_constants_has_the_default_width():
+    def closing(a):
+        closed = ft.make_jaxpr(lambda x: (a + 1) * x)(jnp.float32(1))
+        assert [x.dtype for x in closed.consts] == [np.float32]
+        return ft.core.eval_jaxpr(closed.jaxpr, closed.consts, jnp.float32(3))[0]
+
+    assert ft.value_and_grad(closing)(0.5) == (4.5, 3)

@@ -14,6 +14,7 @@ from functrace.core.errors import user_source
 from functrace.core.float0 import is_float0
 from functrace.core.program import Equation, Program
 from functrace.core.tracing import Embedded, constant
+from functrace.primitives.operators import narrowed
 from functrace.transforms.abstract import result_shapes, stage_abstractly
 from functrace.transforms.staging import name_of
 from functrace.transforms.wrappers import transform, transform_of
@@ -30,7 +31,8 @@ def close(program: Program, captures: Sequence[Array], **options: Any) -> Closed
         ]
         inputs = tuple(var for var in program.inputs if var not in scalars)
         program = Program(inputs, (*embedded, *program.equations), program.outputs)
-    consts = [x for var, x in pairs if var not in scalars]
+    # A traced Python float is shown at the default width, which it keeps in a loop's carry.
+    consts = [narrowed(x) for var, x in pairs if var not in scalars]
     return ClosedJaxpr(view(program, len(consts), **options), consts)
 
 
