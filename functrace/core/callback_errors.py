@@ -33,7 +33,7 @@ def _joint_class(kind: type) -> Any:
 
 def _wrapped(error: Any) -> Exception:
     try:
-        joint = _joint_class(type(error))
+        joint = _joint_class(error.__class__)
         wrapped = joint.__new__(joint, *error.args)
     except TypeError:  # a class that cannot be extended is better left as it is
         return error
