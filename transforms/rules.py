@@ -3,6 +3,7 @@ primitives, and the adapters for users' rules.
 """
 
 from functrace.transforms import user_rules  # noqa: F401
+from functrace.transforms.autodiff import custom_calls  # noqa: F401
 from functrace.transforms.control_flow import (  # noqa: F401
     call,
     cond,

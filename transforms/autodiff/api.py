@@ -22,7 +22,7 @@ from functrace.core.types import ArrayType
 from functrace.primitives.movement import full, zeros
 from functrace.primitives.operators import cast, is_wide_scalar, narrowed
 from functrace.transforms.abstract import leaf_type
-from functrace.transforms.autodiff.custom_rules import expand_linear_calls
+from functrace.transforms.autodiff.custom_calls import expand_linear_calls
 from functrace.transforms.autodiff.jvp import evaluate_jvp
 from functrace.transforms.autodiff.partial_eval import partial_eval
 from functrace.transforms.autodiff.symbolic_zeros import user_tangent

@@ -19,7 +19,8 @@ from functrace.core.tracing import Traced, trace
 from functrace.primitives import control
 from functrace.primitives.calls import checkpoint_call, compiled_call, custom_call
 from functrace.primitives.operators import cast
-from functrace.transforms.autodiff.custom_rules import custom_jvp, user_tangent
+from functrace.transforms.autodiff.custom_rules import custom_jvp
+from functrace.transforms.autodiff.symbolic_zeros import user_tangent
 from functrace.transforms.flags import present
 from functrace.transforms.staging import name_of
 
