@@ -57,7 +57,7 @@ class RuleTable(MutableMapping[Any, Rule]):
             given, installed = self._assigned[primitive]
             if installed is self._rules.get(primitive):
                 return given
-        if primitive is key:
+        if not isinstance(key, JaxPrimitive):
             return self._expose(key, self._rules[key])
         if primitive and primitive not in self._rules:
             raise KeyError(key)

@@ -15,7 +15,7 @@ from functrace.core.tracing import Trace, Tracer
 from functrace.core.types import ArrayType
 
 # The nearest objects are searched first. A tracer that is missed raises as leaked when it is used.
-_MAX_VISITED = 50_000
+_MAX_VISITED = 100_000
 _OPAQUE = (
     *(str, bytes, int, float, complex, type(None), np.ndarray, np.generic, np.dtype),
     *(type, types.ModuleType, types.FrameType, types.CodeType),
@@ -33,7 +33,9 @@ def reachable_tracers(*roots: Any) -> list[Tracer]:
     """The usable tracers among the closures, attributes and items of `roots`, at any depth."""
     pending, found = collections.deque(roots), []
     visited: dict[int, Any] = {}
-    while pending and len(visited) < _MAX_VISITED:
+    for _ in range(_MAX_VISITED):
+        if not pending:
+            break
         value = pending.popleft()
         kind = type(value)  # `isinstance` would run a proxy's `__class__`
         if issubclass(kind, Tracer):
