@@ -35,7 +35,9 @@ def test_streams_are_those_of_jax(impl, partitionable):
         on_cpu = jax.default_device("cpu") if library is jax else contextlib.nullcontext()
         with on_cpu, library.threefry_partitionable(partitionable):
             key = library.random.key(1234, impl=impl)
-            found.append(library.jit(draws, static_argnums=0)(library.random, key))
+            # Under one jit, JAX takes minutes over threefry4x32.
+            run = draws if library is jax else ft.jit(draws, static_argnums=0)
+            found.append(run(library.random, key))
     for ours, theirs in zip(*found, strict=True):
         np.testing.assert_array_equal(ours, theirs)
 
