@@ -105,6 +105,14 @@ def test_jit_s_trace_stage():
     assert "integer_pow" in traced.lower().as_text()
 
 
+def test_a_python_float_shows_at_the_default_width():
+    scaled = ft.jit(lambda x, by: x * by)
+    assert scaled.trace(X, 0.1).jaxpr.in_avals[1].dtype == np.float32
+    closed = ft.make_jaxpr(lambda x: scaled(x, 0.1))(X)
+    assert names_in(closed.jaxpr) == ["jit", "mul"]
+    np.testing.assert_array_equal(rebound(closed, X)[0], scaled(X, 0.1))
+
+
 def test_scopes_are_relative_to_their_jaxpr():
     inner = ft.jit(ft.named_call(jnp.sin, name="c"))
 

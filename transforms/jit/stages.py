@@ -101,8 +101,7 @@ class Traced:
     @functools.cached_property
     def jaxpr(self) -> Any:
         """The closed program, as `make_jaxpr` gives it."""
-        program, captures, _ = self._lowered.staged
-        return load("functrace._jax_compat.jaxpr.tracing:close")(program, captures)
+        return load("functrace._jax_compat.jaxpr.tracing:close_staged")(self._lowered.staged)
 
     def lower(self) -> Lowered:
         """The next stage."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from functrace._jax_compat.jaxpr import call_primitives as calls
 from functrace._jax_compat.jaxpr.ir import ClosedJaxpr
+from functrace._jax_compat.jaxpr.tracing import with_narrow_scalars
 from functrace._jax_compat.jaxpr.view import Call, closed_view, view, views
 from functrace._jax_compat.linear_util import wrap_init
 from functrace.core import dtypes
@@ -15,6 +16,7 @@ from functrace.core.tracing import Embedded, constant, trace_closed
 from functrace.primitives import control
 from functrace.primitives.callback import callback, check, effect
 from functrace.primitives.calls import checkpoint_call, compiled_call, custom_call
+from functrace.primitives.pointwise import converted
 from functrace.transforms.autodiff.custom_rules import custom_vjp
 from functrace.transforms.autodiff.implicit import linear_solve
 from functrace.transforms.flags import flagged
@@ -72,9 +74,16 @@ def _constant(*, value: Embedded) -> list[Array]:
     return [value.array]
 
 
+def _narrowed(operands: Sequence[Array], body: Program) -> tuple[list[Array], ClosedJaxpr]:
+    narrow = with_narrow_scalars(body)
+    pairs = zip(operands, narrow.input_types)
+    given = [x if x.dtype == type.dtype else converted(x, type.dtype, True) for x, type in pairs]
+    return given, closed_view(narrow)
+
+
 @views(compiled_call)
 def _compiled_call(*operands: Array, body: Program, name: str, **_: Any) -> Call:
-    return _jit(operands, closed_view(body), name)
+    return _jit(*_narrowed(operands, body), name)
 
 
 @views(custom_call)
@@ -91,9 +100,8 @@ def _custom_call(*operands: Array, **params: Any) -> Call:
 
 @views(checkpoint_call)
 def _checkpoint(*operands: Array, body: Program, **params: Any) -> Call:
-    return Call(
-        calls.remat_p, *operands, jaxpr=closed_view(body).jaxpr, differentiated=False, **params
-    )
+    given, closed = _narrowed(operands, body)
+    return Call(calls.remat_p, *given, jaxpr=closed.jaxpr, differentiated=False, **params)
 
 
 @views(control.cond)

@@ -12,12 +12,44 @@ from functrace.core.array import Array, ConcreteArray
 from functrace.core.axes import mapping_over
 from functrace.core.errors import user_source
 from functrace.core.float0 import is_float0
-from functrace.core.program import Equation, Program
+from functrace.core.program import Equation, Program, reader_counts
 from functrace.core.tracing import Embedded, constant
-from functrace.primitives.operators import narrowed
+from functrace.primitives.operators import is_wide_scalar, narrowed
+from functrace.primitives.pointwise import convert, converted
 from functrace.transforms.abstract import result_shapes, stage_abstractly
-from functrace.transforms.staging import name_of
+from functrace.transforms.staging import Staged, name_of
 from functrace.transforms.wrappers import transform, transform_of
+
+
+def with_narrow_scalars(program: Program) -> Program:
+    """A Python float enters a jitted function in double precision. If all that happens to it there
+    is rounding to the default width, then this equal program takes it rounded, as JAX's would."""
+
+    def build() -> Program:
+        readers = reader_counts(program)
+        roundings = {
+            e.operands[0]: e.results[0]
+            for e in program.equations
+            if e.primitive is convert
+            and e.operands[0] in wide
+            and readers[e.operands[0]] == 1
+            and e.results[0].type is e.operands[0].type.as_seen
+        }
+        inputs = tuple(roundings.get(var, var) for var in program.inputs)
+        rest = (e for e in program.equations if roundings.keys().isdisjoint(e.operands))
+        return Program(inputs, tuple(rest), program.outputs)
+
+    wide = {var for var in program.inputs if is_wide_scalar(var.type)}
+    return program.derive("narrow scalars", build) if wide else program
+
+
+def close_staged(staged: Staged) -> ClosedJaxpr:
+    """The closed jaxpr of what jit has traced."""
+    program, captures, _ = staged
+    narrow = with_narrow_scalars(program)
+    return close(
+        narrow, [converted(x, v.type.dtype, x.weak_type) for x, v in zip(captures, narrow.inputs)]
+    )
 
 
 def close(program: Program, captures: Sequence[Array], **options: Any) -> ClosedJaxpr:
