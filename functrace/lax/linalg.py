@@ -5,3 +5,4 @@ from functrace import _exports
 from functrace.lax._linalg import *
 
 _exports.list_public_names(globals())
+_exports.add_jax_names(globals())

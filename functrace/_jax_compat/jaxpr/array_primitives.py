@@ -44,6 +44,10 @@ def define(name: str, function: Callable[..., Any], *, many: bool = False, shown
     PRIMITIVES[f"{name}_p"] = JaxPrimitive(shown or name, bind, many, _CORE.get(name))
 
 
+def _only(axis: int) -> int:
+    return axis
+
+
 def _require_default(name: str, **params: Any) -> None:
     if given := {key: value for key, value in params.items() if value}:
         raise NotImplementedError(located(f"functrace's {name} does not support {given}."))
@@ -76,8 +80,8 @@ define("empty2", lambda *, dtype, memory_space=None: lax.empty((), dtype))
 define("iota", lambda *, dtype, shape, dimension: lax.broadcasted_iota(dtype, shape, dimension))
 define("concatenate", lambda *parts, dimension: lax.concatenate(parts, dimension))
 define("stack", lambda *parts, axis: lax.stack(parts, axis))
-define("argmax", lambda x, *, axes, index_dtype: lax.argmax(x, *axes, index_dtype))
-define("argmin", lambda x, *, axes, index_dtype: lax.argmin(x, *axes, index_dtype))
+define("argmax", lambda x, *, axes, index_dtype: lax.argmax(x, _only(*axes), index_dtype))
+define("argmin", lambda x, *, axes, index_dtype: lax.argmin(x, _only(*axes), index_dtype))
 define("sort", lambda *operands, **params: lax.sort(operands, **params), many=True)
 define("optimization_barrier", lambda *operands: lax.optimization_barrier(operands), many=True)
 define(

@@ -1,6 +1,7 @@
 """JAX's primitives that hold jaxprs. Binding one binds the core's, on the jaxprs' programs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from functrace import lax
@@ -118,7 +119,8 @@ class CallPrimitive(JaxPrimitive):
         return rest
 
 
-class CoreCall(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class CoreCall:
     """A core primitive with derivative rules of its own, which a custom call shows as `shown`.
 
     As a function it is the flat jvp, from primals and tangents to results and tangents.
@@ -159,7 +161,8 @@ class CoreCall(NamedTuple):
         return getattr(self.params.get("rule"), "__name__", self.primitive.name)
 
 
-class _Body(NamedTuple):
+@dataclass(frozen=True)
+class _Body:
     jaxpr: ClosedJaxpr
 
     def __call__(self, *args: Any) -> list[Any]:
@@ -242,7 +245,8 @@ def _linear_solve(*operands: Any, jaxprs: SolveJaxprs, const_lengths: SolveParts
     return jaxprs.call.around(jaxprs.solve, [*constants, *operands[sum(const_lengths) :]])
 
 
-class Callback(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Callback:
     """The core primitive that calls some Python function, with its parameters."""
 
     primitive: Primitive

@@ -8,15 +8,15 @@ from typing import Any
 from functrace import lax
 from functrace._jax_compat.jaxpr.array_primitives import PRIMITIVES
 from functrace._jax_compat.jaxpr.call_views import shown_as
+from functrace._jax_compat.jaxpr.primitive import BY_NAME
 from functrace._jax_compat.jaxpr.view import VIEW_RULES, Call, maker, views
 from functrace.core import dtypes
 from functrace.core.array import Array, ConcreteArray
-from functrace.core.primitive import Primitive
 from functrace.core.tracing import suspended, trace_closed
 from functrace.core.types import ArrayType, broadcast_shapes
 from functrace.lax._elementwise import _reduce_precision
 from functrace.nn._gated import approximate_gelu, sigmoid_weighted
-from functrace.primitives import elementary, incomplete
+from functrace.primitives import elementary
 from functrace.primitives import pointwise as ops
 from functrace.primitives.barrier import barrier, labelled
 from functrace.primitives.calls import compiled_call
@@ -42,7 +42,7 @@ _APPROXIMATED = "cbrt cos exp exp2 expm1 log log1p logistic rsqrt sin sqrt tan t
 _PARAMS: dict[str, dict[str, Any]] = {name: {"accuracy": None} for name in _APPROXIMATED}
 _PARAMS["mul"] = {"out_dtype": None}
 _PARAMS["round"] = {"rounding_method": lax.RoundingMethod.TO_NEAREST_EVEN}
-_SAME = {x.core: x.name for x in PRIMITIVES.values() if getattr(x, "core", None)}
+_SAME = {x.core: x.name for x in BY_NAME.values() if x.core}
 _SAME |= {ops.stop_gradient: "stop_gradient"}
 _SAME |= {_reduce_precision: "reduce_precision"}
 for _core, _name in _SAME.items():
@@ -119,20 +119,6 @@ views(sigmoid_weighted)(lambda x: x * logistic(x))
 views(approximate_gelu)(
     lambda x: x * (0.5 * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
 )
-
-
-def _tail(primitive: Primitive, names: Sequence[str | None], *operands: Array, **form: bool) -> Any:
-    """`names` are those of the lower and of the upper tail."""
-    if form["logarithm"] or not (name := names[form["complement"]]):
-        return VIEW_RULES[None](Call(primitive, *operands, **form))
-    return _renamed(name, {}, *operands)
-
-
-for _core, _names in [
-    (incomplete.igamma, ("igamma", "igammac")),
-    (incomplete.betainc, ("regularized_incomplete_beta", None)),
-]:
-    VIEW_RULES[_core] = functools.partial(_tail, _core, _names)
 
 
 @views(ops.threefry)

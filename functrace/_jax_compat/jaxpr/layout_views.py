@@ -145,6 +145,7 @@ def _collective(*operands: Array, axis: NamedAxis, pattern: Pattern, place: int)
         "axis_size": collectives.group_size(axis, pattern),
         "tiled": False,
     }
+    params: dict[str, Any]
     if pattern.op in collectives.REDUCTIONS:
         name, params = f"p{pattern.op}", {"axes": names, **groups}
     elif pattern.op == "gather":
