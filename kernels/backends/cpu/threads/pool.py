@@ -2,16 +2,13 @@
 
 import ctypes
 import functools
-import gc
-import importlib
 import os
-import re
+import platform
 import sys
 import threading
 from pathlib import Path
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from functrace.core.locks import COMPILING
@@ -19,11 +16,10 @@ from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backends.cpu import machine
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant
 from functrace.kernels.backends.cpu.threads import layout
-from functrace.kernels.runtime.disk_cache import cached
 
 POOL = Value("@functrace_pool", "ptr")
-_ENTRIES = ("functrace_work", "functrace_run_tasks", "functrace_poll")
-_SOURCES = ("pool", "source", "layout", "../numba_support")
+ENTRIES = ("functrace_work", "functrace_run_tasks", "functrace_poll")
+TRANSLATION = Path(__file__).with_name("pool.ll")  # of `source.py`
 _MAX_THREADS = 1024
 _WORK_BETWEEN_POLLS = 1 << 24
 _WORD = constant(0)
@@ -41,39 +37,17 @@ def task_function(name: str) -> Function:
     return Function(name, ("ptr", "i64", "i64", "ptr"))
 
 
-def _self_contained(text: str) -> str:
-    """Numba's wrappers name its error handling, which this code never reaches. Define it away."""
-    text = re.sub(
-        r"^declare (?![^\n]*@llvm\.)([^\n]*\))[^\n)]*$",
-        r"define internal \1 { unreachable }",
-        text,
-        flags=re.M,
-    )
-    return re.sub(
-        r"= external (?:local_unnamed_addr )?global ([^\n,]+)",
-        r"= internal global \1 zeroinitializer",
-        text,
-    )
-
-
-def _build() -> bytes:
-    source = importlib.import_module("functrace.kernels.backends.cpu.threads.source")
-    modules = []
-    for (text, name), public in zip(source.compile_entries(), _ENTRIES):
-        modules.append(llvm.parse_assembly(_self_contained(text)))
-        modules[-1].get_function(name).name = public
-    for module in modules[1:]:
-        modules[0].link_in(module)
-    gc.collect()  # Numba leaves so many objects that the caller would soon pause for this instead
-    return machine.emit_object(str(modules[0]))
+def pool_text() -> str:
+    """The pool as LLVM IR for this processor."""
+    text, is_x86 = TRANSLATION.read_text(), platform.machine().lower() in ("x86_64", "amd64")
+    return text if is_x86 else text.replace('"pause"', '"yield"')
 
 
 class _Pool:
     def __init__(self) -> None:
-        sources = (Path(__file__).parent / f"{name}.py" for name in _SOURCES)
-        library = machine.Library(cached(machine.cache_key(*map(Path.read_text, sources)), _build))
-        library.publish(*_ENTRIES)
-        self._work = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library.address(_ENTRIES[0]))
+        library = machine.Library(*machine.compile_modules([pool_text()]))
+        library.publish(*ENTRIES)
+        self._work = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library.address(ENTRIES[0]))
         words = np.zeros(layout.FIRST_SEAT + layout.SEAT * (_MAX_THREADS + 1), np.int64)
         self._words = words[-words.ctypes.data % 128 // 8 :]
         machine.keep_for_ever(words)
@@ -148,9 +122,7 @@ def run_tasks(f: Function, name: str, arguments: Value, tasks: int, max_threads:
     if max_threads > 1:
         function = Value(f"@{name}", "ptr")
         f.declarations[name] = f"declare void @{name}(ptr, i64, i64, ptr)"
-        f.call(
-            _ENTRIES[1], _declare_pool(f), function, arguments, tasks, max_threads, returns=_WORD
-        )
+        f.call(ENTRIES[1], _declare_pool(f), function, arguments, tasks, max_threads, returns=_WORD)
     else:
         f.call(name, arguments, 0, tasks, f.word(f.word(arguments, 0), layout.WORKSPACE))
 
@@ -160,7 +132,7 @@ def poll_now_and_then(f: Function, context: Value, count: Value, work: int, pass
     period = 1 << max(_WORK_BETWEEN_POLLS // max(work, 1), 1).bit_length() - 1
     if passes > period:
         with f.when(f.binary("icmp eq", f.binary("and", count, period - 1), period - 1)):
-            stopped = f.call(_ENTRIES[2], _declare_pool(f), context, returns=_WORD)
+            stopped = f.call(ENTRIES[2], _declare_pool(f), context, returns=_WORD)
             f.return_if(f.binary("icmp ne", stopped, 0), "done")
 
 

@@ -1,4 +1,4 @@
-"""The thread pool, in Numba. It is compiled once, and then loaded from the disk cache.
+"""The thread pool, in Numba. What runs is its translation, which `translate.py` writes.
 
 The caller works too. A job is cut into a few shares for each thread, which claims its own first
 and then steals, so a thread that is slow to wake delays nothing. Addresses travel as integers.
@@ -43,6 +43,7 @@ def _generate_call(builder: Any, function: Any, *arguments: Any) -> Any:
 
 
 def _generate_pause(builder: Any, *words: Any) -> Any:
+    # `pool.py` respells it for the processor that loads the translation.
     instruction = "pause" if platform.machine().lower() in ("x86_64", "amd64") else "yield"
     builder.asm(ir.FunctionType(ir.VoidType(), []), instruction, "", [], side_effect=True)
     return words[0]

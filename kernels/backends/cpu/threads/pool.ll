@@ -1,0 +1,607 @@
+; Written by `python -m functrace.kernels.backends.cpu.threads.translate` from sources 13bb5963e26878bd.
+
+define noalias noundef nonnull ptr @functrace_work(i64 %.1, i64 %.2) nounwind {
+entry:
+  %sunkaddr.i = inttoptr i64 %.1 to ptr
+  %sunkaddr26.i = shl i64 %.2, 7
+  %sunkaddr27.i = getelementptr i8, ptr %sunkaddr.i, i64 %sunkaddr26.i
+  %sunkaddr28.i = getelementptr i8, ptr %sunkaddr27.i, i64 384
+  %sunkaddr30.i = getelementptr i8, ptr %sunkaddr.i, i64 264
+  %sunkaddr42.i = getelementptr i8, ptr %sunkaddr27.i, i64 448
+  %sunkaddr48.i = getelementptr i8, ptr %sunkaddr.i, i64 272
+  %sunkaddr52.i = getelementptr i8, ptr %sunkaddr27.i, i64 456
+  %sunkaddr38.i = getelementptr i8, ptr %sunkaddr27.i, i64 464
+  %.7.i.i = getelementptr i8, ptr %sunkaddr.i, i64 32
+  %sunkaddr10.i = getelementptr i8, ptr %sunkaddr.i, i64 24
+  %sunkaddr20.i = getelementptr i8, ptr %sunkaddr.i, i64 16
+  %sunkaddr22.i = getelementptr i8, ptr %sunkaddr.i, i64 8
+  %sunkaddr4.i = getelementptr i8, ptr %sunkaddr.i, i64 128
+  br label %B66.i
+
+B66.i:
+  %idle.4.0.i = phi i64 [ 0, %entry ], [ %idle.4.0.i.be, %B66.i.backedge ]
+  %.21.i = add nsw i64 %idle.4.0.i, 1
+  br label %B46.endif.i.i
+
+B94.i.i:
+  tail call void asm sideeffect "pause", ""()
+  %lsr.iv.next.i = add nsw i64 %lsr.iv.i, -1
+  %.97.i.i = icmp samesign ugt i64 %lsr.iv.i, 3
+  br i1 %.97.i.i, label %B46.endif.i.i, label %B232.i
+
+B46.endif.i.i:
+  %lsr.iv.i = phi i64 [ %lsr.iv.next.i, %B94.i.i ], [ 66, %B66.i ]
+  %.8.i.i.i = load atomic i64, ptr %sunkaddr28.i seq_cst, align 8
+  %.163.i.i = icmp sgt i64 %.8.i.i.i, 0
+  br i1 %.163.i.i, label %B138.endif.i, label %B94.i.i
+
+B232.i:
+  %.8.i5.i.i = load atomic i64, ptr %sunkaddr30.i seq_cst, align 8
+  %.218.i.i = inttoptr i64 %.8.i5.i.i to ptr
+  %.219.i.i = tail call i64 %.218.i.i(i64 0, i64 0, i64 0)
+  %.133.i = icmp sgt i64 %idle.4.0.i, 199
+  br i1 %.133.i, label %B254.endif.i, label %B66.i.backedge
+
+B386.i:
+  %.180.i = atomicrmw xchg ptr %sunkaddr42.i, i64 0 seq_cst, align 8
+  %.181.i = icmp eq i64 %.180.i, 0
+  br i1 %.181.i, label %B456.endif.endif.i, label %B66.i.backedge
+
+B138.endif.i:
+  %.8.i.i = load atomic i64, ptr %sunkaddr38.i seq_cst, align 8
+  %.8.i.i1 = load atomic i64, ptr %.7.i.i seq_cst, align 8
+  %.121127.not.i = icmp slt i64 %.8.i.i1, 1
+  br i1 %.121127.not.i, label %B66.i.backedge, label %B86.endif.i
+
+B66.i.backedge:
+  %idle.4.0.i.be = phi i64 [ 0, %B386.i ], [ %.21.i, %B232.i ], [ 0, %B456.endif.endif.i ], [ 0, %B138.endif.i ], [ 0, %B896.i ]
+  br label %B66.i
+
+B276.i:
+  %.273.i = atomicrmw add ptr %.7.i57.i, i64 -1 seq_cst, align 8
+  %.278.i = icmp sgt i64 %.273.i, 0
+  br i1 %.278.i, label %B326.endif.endif.i, label %B854.endif.i
+
+B798.i:
+  %.589.i = atomicrmw add ptr %sunkaddr4.i, i64 1 seq_cst, align 8
+  br label %B854.endif.i
+
+B896.i:
+  %exitcond.not.i = icmp eq i64 %.134.i, %.8.i.i1
+  br i1 %exitcond.not.i, label %B66.i.backedge, label %B86.endif.i
+
+B86.endif.i:
+  %.64.0.i = phi i64 [ %.134.i, %B896.i ], [ 0, %B138.endif.i ]
+  %.134.i = add nuw nsw i64 %.64.0.i, 1
+  %.160.i = add nsw i64 %.64.0.i, %.2
+  %.8.i44.i = load atomic i64, ptr %.7.i.i seq_cst, align 8
+  %.189.i = icmp eq i64 %.8.i44.i, 0
+  br i1 %.189.i, label %B86.endif.endif.endif.i, label %B86.endif.else.i
+
+B86.endif.else.i:
+  %.200.i = icmp ne i64 %.160.i, -9223372036854775808
+  %.201.i = icmp ne i64 %.8.i44.i, -1
+  %.202.not.i = or i1 %.200.i, %.201.i
+  br i1 %.202.not.i, label %B86.endif.else.if.i, label %B86.endif.endif.endif.i
+
+B86.endif.else.if.i:
+  %0 = or i64 %.160.i, %.8.i44.i
+  %1 = icmp ult i64 %0, 4294967296
+  br i1 %1, label %2, label %7
+
+2:
+  %3 = trunc nuw i64 %.8.i44.i to i32
+  %4 = trunc nuw i64 %.160.i to i32
+  %5 = urem i32 %4, %3
+  %6 = zext i32 %5 to i64
+  br label %9
+
+7:
+  %8 = srem i64 %.160.i, %.8.i44.i
+  br label %9
+
+9:
+  %10 = phi i64 [ %6, %2 ], [ %8, %7 ]
+  %.207.i = xor i64 %10, %.8.i44.i
+  %.208.i = icmp slt i64 %.207.i, 0
+  %.209.i = icmp ne i64 %10, 0
+  %.210.i = and i1 %.209.i, %.208.i
+  %.217.i = select i1 %.210.i, i64 %.8.i44.i, i64 0
+  %spec.select.i = add i64 %.217.i, %10
+  br label %B86.endif.endif.endif.i
+
+B86.endif.endif.endif.i:
+  %rem.0.i = phi i64 [ 0, %B86.endif.i ], [ 0, %B86.endif.else.i ], [ %spec.select.i, %9 ]
+  %.idx.i = shl i64 %rem.0.i, 7
+  %11 = getelementptr i8, ptr %sunkaddr.i, i64 %.idx.i
+  %.7.i57.i = getelementptr i8, ptr %11, i64 384
+  %.8.i58.i = load atomic i64, ptr %.7.i57.i seq_cst, align 8
+  %.264.i = icmp sgt i64 %.8.i58.i, 0
+  br i1 %.264.i, label %B276.preheader.i, label %B896.i
+
+B276.preheader.i:
+  %.281.i = shl i64 %rem.0.i, 3
+  %.282.i = add i64 %.281.i, 8
+  br label %B276.i
+
+B326.endif.endif.i:
+  %.8.i47.i = load atomic i64, ptr %.7.i.i seq_cst, align 8
+  %.8.i61.i = load atomic i64, ptr %sunkaddr10.i seq_cst, align 8
+  %.343.i = icmp eq i64 %.8.i47.i, 0
+  br i1 %.343.i, label %B326.endif.endif.endif.endif.endif.endif.thread.i, label %B326.endif.endif.endif.endif.endif.endif.i
+
+B326.endif.endif.endif.endif.endif.endif.thread.i:
+  %.8.i6472.i = load atomic i64, ptr %sunkaddr10.i seq_cst, align 8
+  %.8.i6777.i = load atomic i64, ptr %sunkaddr20.i seq_cst, align 8
+  br label %B798.i
+
+B326.endif.endif.endif.endif.endif.endif.i:
+  %.313.i = shl nsw i64 %.8.i47.i, 3
+  %.284.i = sub i64 %.282.i, %.273.i
+  %.340.i = mul nsw i64 %.8.i61.i, %.284.i
+  %12 = or i64 %.340.i, %.313.i
+  %13 = icmp ult i64 %12, 4294967296
+  br i1 %13, label %14, label %21
+
+14:
+  %15 = trunc nuw i64 %.313.i to i32
+  %16 = trunc nuw i64 %.340.i to i32
+  %17 = udiv i32 %16, %15
+  %18 = urem i32 %16, %15
+  %19 = zext i32 %17 to i64
+  %20 = zext i32 %18 to i64
+  br label %24
+
+21:
+  %22 = sdiv i64 %.340.i, %.313.i
+  %23 = srem i64 %.340.i, %.313.i
+  br label %24
+
+24:
+  %25 = phi i64 [ %19, %14 ], [ %22, %21 ]
+  %26 = phi i64 [ %20, %14 ], [ %23, %21 ]
+  %.361.i = xor i64 %26, %.313.i
+  %.362.i = icmp slt i64 %.361.i, 0
+  %.363.i = icmp ne i64 %26, 0
+  %.364.i = and i1 %.363.i, %.362.i
+  %.369.i = sext i1 %.364.i to i64
+  %spec.select85.i = add i64 %25, %.369.i
+  %.8.i64.i = load atomic i64, ptr %sunkaddr10.i seq_cst, align 8
+  %.407.i = add nsw i64 %.284.i, 1
+  %.408.i = mul nsw i64 %.8.i64.i, %.407.i
+  %27 = or i64 %.408.i, %.313.i
+  %28 = icmp ult i64 %27, 4294967296
+  br i1 %28, label %29, label %36
+
+29:
+  %30 = trunc nuw i64 %.313.i to i32
+  %31 = trunc nuw i64 %.408.i to i32
+  %32 = udiv i32 %31, %30
+  %33 = urem i32 %31, %30
+  %34 = zext i32 %32 to i64
+  %35 = zext i32 %33 to i64
+  br label %39
+
+36:
+  %37 = sdiv i64 %.408.i, %.313.i
+  %38 = srem i64 %.408.i, %.313.i
+  br label %39
+
+39:
+  %40 = phi i64 [ %34, %29 ], [ %37, %36 ]
+  %41 = phi i64 [ %35, %29 ], [ %38, %36 ]
+  %.429.i = xor i64 %41, %.313.i
+  %.430.i = icmp slt i64 %.429.i, 0
+  %.431.i = icmp ne i64 %41, 0
+  %.432.i = and i1 %.431.i, %.430.i
+  %.437.i = sext i1 %.432.i to i64
+  %spec.select86.i = add i64 %40, %.437.i
+  %.8.i67.i = load atomic i64, ptr %sunkaddr20.i seq_cst, align 8
+  %.486.i = icmp slt i64 %spec.select85.i, %spec.select86.i
+  br i1 %.486.i, label %B624.endif.endif.i, label %B798.i
+
+B624.endif.endif.i:
+  %.6.i48.i = inttoptr i64 %.8.i67.i to ptr
+  %.8.i49.i = load atomic i64, ptr %.6.i48.i seq_cst, align 8
+  %.6.i68.i = inttoptr i64 %.8.i49.i to ptr
+  %.8.i70.i = load atomic i64, ptr %.6.i68.i seq_cst, align 8
+  %.539.i = icmp eq i64 %.8.i70.i, 0
+  br i1 %.539.i, label %B712.endif.i, label %B798.i
+
+B712.endif.i:
+  %.8.i52.i = load atomic i64, ptr %sunkaddr22.i seq_cst, align 8
+  %.571.i = inttoptr i64 %.8.i52.i to ptr
+  %.572.i = tail call i64 %.571.i(i64 %.8.i67.i, i64 %spec.select85.i, i64 %spec.select86.i, i64 %.8.i.i)
+  br label %B798.i
+
+B854.endif.i:
+  %.8.i55.i = load atomic i64, ptr %.7.i57.i seq_cst, align 8
+  %.620.i = icmp sgt i64 %.8.i55.i, 0
+  br i1 %.620.i, label %B276.i, label %B896.i
+
+B254.endif.i:
+  %.144.i = atomicrmw xchg ptr %sunkaddr42.i, i64 1 seq_cst, align 8
+  %.8.i17.i = load atomic i64, ptr %sunkaddr28.i seq_cst, align 8
+  %.173.i = icmp slt i64 %.8.i17.i, 1
+  br i1 %.173.i, label %B456.endif.endif.i, label %B386.i
+
+B456.endif.endif.i:
+  %.8.i20.i = load atomic i64, ptr %sunkaddr48.i seq_cst, align 8
+  %.8.i23.i = load atomic i64, ptr %sunkaddr52.i seq_cst, align 8
+  %.237.i = inttoptr i64 %.8.i20.i to ptr
+  %.238.i = tail call i64 %.237.i(i64 %.8.i23.i, i64 1, i64 0)
+  br label %B66.i.backedge
+}
+
+define i64 @functrace_run_tasks(i64 %.1, i64 %.2, i64 %.3, i64 %.4, i64 %.5) nounwind {
+entry:
+  %.6.i.i = inttoptr i64 %.1 to ptr
+  %.7.i.i = getelementptr i8, ptr %.6.i.i, i64 256
+  %.8.i.i = load atomic i64, ptr %.7.i.i seq_cst, align 8
+  %.13.i.i = tail call i64 @llvm.smin.i64(i64 %.5, i64 %.8.i.i)
+  %.6.i15.i = inttoptr i64 %.3 to ptr
+  %.8.i16.i = load atomic i64, ptr %.6.i15.i seq_cst, align 8
+  %.6.i17.i = inttoptr i64 %.8.i16.i to ptr
+  %.7.i18.i = getelementptr i8, ptr %.6.i17.i, i64 80
+  %.8.i19.i = load atomic i64, ptr %.7.i18.i seq_cst, align 8
+  %.131.i = icmp eq i64 %.13.i.i, 1
+  br i1 %.131.i, label %B240.i, label %B176.i
+
+B176.i:
+  %.136.i = atomicrmw xchg ptr %.6.i.i, i64 1 seq_cst, align 8
+  %.137.not.i = icmp eq i64 %.136.i, 0
+  br i1 %.137.not.i, label %B278.endif.i, label %B240.i
+
+B240.i:
+  %.147.i = inttoptr i64 %.2 to ptr
+  %.148.i = tail call i64 %.147.i(i64 %.3, i64 0, i64 %.4, i64 %.8.i19.i)
+  br label %_ZN9functrace7kernels8backends3cpu7threads6source9run_tasksB2v6B56c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAg6cJqBrMeIZJFEGM0QQAExxxxx.exit
+
+B786.i:
+  %.351.i = atomicrmw xchg ptr %scevgep57.i, i64 0 seq_cst, align 8
+  %.352.not.i = icmp eq i64 %.351.i, 0
+  br i1 %.352.not.i, label %B994.i, label %B856.endif.endif.i
+
+B994.i:
+  %scevgep55.i = getelementptr i8, ptr %lsr.iv54.i, i64 128
+  %lsr.iv.next59.i = add nsw i64 %lsr.iv58.i, -1
+  %exitcond.not.i = icmp eq i64 %lsr.iv.next59.i, 0
+  br i1 %exitcond.not.i, label %B996.i, label %B590.endif.i
+
+B996.i:
+  %.8.i.i3 = load atomic i64, ptr %.181.i seq_cst, align 8
+  %.121127.not.i = icmp slt i64 %.8.i.i3, 1
+  br i1 %.121127.not.i, label %_ZN9functrace7kernels8backends3cpu7threads6source11take_sharesB2v8B58c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAQ4s_2fqErM2IZJFEEM0wQAEx23Literal_5bint_5d_280_29x.exit, label %B86.endif.i
+
+B276.i:
+  %.273.i = atomicrmw add ptr %.7.i57.i, i64 -1 seq_cst, align 8
+  %.278.i = icmp sgt i64 %.273.i, 0
+  br i1 %.278.i, label %B326.endif.endif.i, label %B854.endif.i
+
+B798.i:
+  %.589.i = atomicrmw add ptr %.185.i, i64 1 seq_cst, align 8
+  br label %B854.endif.i
+
+B896.i:
+  %exitcond.not.i4 = icmp eq i64 %.134.i, %.8.i.i3
+  br i1 %exitcond.not.i4, label %_ZN9functrace7kernels8backends3cpu7threads6source11take_sharesB2v8B58c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAQ4s_2fqErM2IZJFEEM0wQAEx23Literal_5bint_5d_280_29x.exit, label %B86.endif.i
+
+B86.endif.i:
+  %.64.0.i = phi i64 [ %.134.i, %B896.i ], [ 0, %B996.i ]
+  %.134.i = add nuw nsw i64 %.64.0.i, 1
+  %.8.i44.i = load atomic i64, ptr %.181.i seq_cst, align 8
+  %.189.i = icmp eq i64 %.8.i44.i, 0
+  br i1 %.189.i, label %B86.endif.endif.endif.i, label %B86.endif.else.if.i
+
+B86.endif.else.if.i:
+  %0 = or i64 %.8.i44.i, %.64.0.i
+  %1 = icmp ult i64 %0, 4294967296
+  br i1 %1, label %2, label %7
+
+2:
+  %3 = trunc nuw i64 %.8.i44.i to i32
+  %4 = trunc nuw i64 %.64.0.i to i32
+  %5 = urem i32 %4, %3
+  %6 = zext i32 %5 to i64
+  br label %9
+
+7:
+  %8 = srem i64 %.64.0.i, %.8.i44.i
+  br label %9
+
+9:
+  %10 = phi i64 [ %6, %2 ], [ %8, %7 ]
+  %.209.not.i = icmp eq i64 %10, 0
+  %11 = tail call i64 @llvm.smin.i64(i64 %.8.i44.i, i64 0)
+  %.217.i = select i1 %.209.not.i, i64 0, i64 %11
+  %spec.select.i = add nsw i64 %.217.i, %10
+  br label %B86.endif.endif.endif.i
+
+B86.endif.endif.endif.i:
+  %rem.0.i = phi i64 [ 0, %B86.endif.i ], [ %spec.select.i, %9 ]
+  %.idx.i = shl i64 %rem.0.i, 7
+  %12 = getelementptr i8, ptr %.6.i.i, i64 %.idx.i
+  %.7.i57.i = getelementptr i8, ptr %12, i64 384
+  %.8.i58.i = load atomic i64, ptr %.7.i57.i seq_cst, align 8
+  %.264.i = icmp sgt i64 %.8.i58.i, 0
+  br i1 %.264.i, label %B276.preheader.i, label %B896.i
+
+B276.preheader.i:
+  %.281.i = shl i64 %rem.0.i, 3
+  %.282.i = add i64 %.281.i, 8
+  br label %B276.i
+
+B326.endif.endif.i:
+  %.8.i47.i = load atomic i64, ptr %.181.i seq_cst, align 8
+  %.8.i61.i = load atomic i64, ptr %.174.i seq_cst, align 8
+  %.343.i = icmp eq i64 %.8.i47.i, 0
+  br i1 %.343.i, label %B326.endif.endif.endif.endif.endif.endif.thread.i, label %B326.endif.endif.endif.endif.endif.endif.i
+
+B326.endif.endif.endif.endif.endif.endif.thread.i:
+  %.8.i6472.i = load atomic i64, ptr %.174.i seq_cst, align 8
+  %.8.i6777.i = load atomic i64, ptr %.169.i seq_cst, align 8
+  br label %B798.i
+
+B326.endif.endif.endif.endif.endif.endif.i:
+  %.313.i = shl nsw i64 %.8.i47.i, 3
+  %.284.i = sub i64 %.282.i, %.273.i
+  %.340.i = mul nsw i64 %.8.i61.i, %.284.i
+  %13 = or i64 %.340.i, %.313.i
+  %14 = icmp ult i64 %13, 4294967296
+  br i1 %14, label %15, label %22
+
+15:
+  %16 = trunc nuw i64 %.313.i to i32
+  %17 = trunc nuw i64 %.340.i to i32
+  %18 = udiv i32 %17, %16
+  %19 = urem i32 %17, %16
+  %20 = zext i32 %18 to i64
+  %21 = zext i32 %19 to i64
+  br label %25
+
+22:
+  %23 = sdiv i64 %.340.i, %.313.i
+  %24 = srem i64 %.340.i, %.313.i
+  br label %25
+
+25:
+  %26 = phi i64 [ %20, %15 ], [ %23, %22 ]
+  %27 = phi i64 [ %21, %15 ], [ %24, %22 ]
+  %.361.i = xor i64 %27, %.313.i
+  %.362.i = icmp slt i64 %.361.i, 0
+  %.363.i = icmp ne i64 %27, 0
+  %.364.i = and i1 %.363.i, %.362.i
+  %.369.i = sext i1 %.364.i to i64
+  %spec.select85.i = add i64 %26, %.369.i
+  %.8.i64.i = load atomic i64, ptr %.174.i seq_cst, align 8
+  %.407.i = add nsw i64 %.284.i, 1
+  %.408.i = mul nsw i64 %.8.i64.i, %.407.i
+  %28 = or i64 %.408.i, %.313.i
+  %29 = icmp ult i64 %28, 4294967296
+  br i1 %29, label %30, label %37
+
+30:
+  %31 = trunc nuw i64 %.313.i to i32
+  %32 = trunc nuw i64 %.408.i to i32
+  %33 = udiv i32 %32, %31
+  %34 = urem i32 %32, %31
+  %35 = zext i32 %33 to i64
+  %36 = zext i32 %34 to i64
+  br label %40
+
+37:
+  %38 = sdiv i64 %.408.i, %.313.i
+  %39 = srem i64 %.408.i, %.313.i
+  br label %40
+
+40:
+  %41 = phi i64 [ %35, %30 ], [ %38, %37 ]
+  %42 = phi i64 [ %36, %30 ], [ %39, %37 ]
+  %.429.i = xor i64 %42, %.313.i
+  %.430.i = icmp slt i64 %.429.i, 0
+  %.431.i = icmp ne i64 %42, 0
+  %.432.i = and i1 %.431.i, %.430.i
+  %.437.i = sext i1 %.432.i to i64
+  %spec.select86.i = add i64 %41, %.437.i
+  %.8.i67.i = load atomic i64, ptr %.169.i seq_cst, align 8
+  %.486.i = icmp slt i64 %spec.select85.i, %spec.select86.i
+  br i1 %.486.i, label %B624.endif.endif.i, label %B798.i
+
+B624.endif.endif.i:
+  %.6.i48.i = inttoptr i64 %.8.i67.i to ptr
+  %.8.i49.i = load atomic i64, ptr %.6.i48.i seq_cst, align 8
+  %.6.i68.i = inttoptr i64 %.8.i49.i to ptr
+  %.8.i70.i = load atomic i64, ptr %.6.i68.i seq_cst, align 8
+  %.539.i = icmp eq i64 %.8.i70.i, 0
+  br i1 %.539.i, label %B712.endif.i, label %B798.i
+
+B712.endif.i:
+  %.8.i52.i = load atomic i64, ptr %.162.i seq_cst, align 8
+  %.571.i = inttoptr i64 %.8.i52.i to ptr
+  %.572.i = tail call i64 %.571.i(i64 %.8.i67.i, i64 %spec.select85.i, i64 %spec.select86.i, i64 %.8.i19.i)
+  br label %B798.i
+
+B854.endif.i:
+  %.8.i55.i = load atomic i64, ptr %.7.i57.i seq_cst, align 8
+  %.620.i = icmp sgt i64 %.8.i55.i, 0
+  br i1 %.620.i, label %B276.i, label %B896.i
+
+_ZN9functrace7kernels8backends3cpu7threads6source11take_sharesB2v8B58c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAQ4s_2fqErM2IZJFEEM0wQAEx23Literal_5bint_5d_280_29x.exit:
+  %.454.i = shl nsw i64 %.13.i.i, 3
+  br label %B46.endif.i25.i
+
+B94.i.i:
+  tail call void asm sideeffect "pause", ""()
+  %lsr.iv.next.i = add nsw i64 %lsr.iv.i, -1
+  %.97.i.i = icmp samesign ugt i64 %lsr.iv.i, 3
+  br i1 %.97.i.i, label %B46.endif.i.i, label %B1204.endif.endif.i
+
+B46.endif.i.i:
+  %lsr.iv.i = phi i64 [ %lsr.iv.next.i, %B94.i.i ], [ 66, %B46.endif.i.i.preheader ]
+  %.8.i.i.i = load atomic i64, ptr %.185.i seq_cst, align 8
+  %.163.not.i.i = icmp slt i64 %.8.i.i.i, %.454.i
+  br i1 %.163.not.i.i, label %B94.i.i, label %B1276.i
+
+B1276.i:
+  store atomic i64 0, ptr %.6.i.i release, align 8
+  br label %_ZN9functrace7kernels8backends3cpu7threads6source9run_tasksB2v6B56c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAg6cJqBrMeIZJFEGM0QQAExxxxx.exit
+
+B278.endif.i:
+  %.162.i = getelementptr i8, ptr %.6.i.i, i64 8
+  store atomic i64 %.2, ptr %.162.i release, align 8
+  %.169.i = getelementptr i8, ptr %.6.i.i, i64 16
+  store atomic i64 %.3, ptr %.169.i release, align 8
+  %.174.i = getelementptr i8, ptr %.6.i.i, i64 24
+  store atomic i64 %.4, ptr %.174.i release, align 8
+  %.181.i = getelementptr i8, ptr %.6.i.i, i64 32
+  store atomic i64 %.13.i.i, ptr %.181.i release, align 8
+  %.185.i = getelementptr i8, ptr %.6.i.i, i64 128
+  store atomic i64 0, ptr %.185.i release, align 8
+  %.267115.not.i = icmp slt i64 %.13.i.i, 1
+  br i1 %.267115.not.i, label %B996.i, label %B590.endif.preheader.i
+
+B590.endif.preheader.i:
+  %scevgep.i = getelementptr i8, ptr %.6.i.i, i64 456
+  %sunkaddr62.i = getelementptr i8, ptr %.6.i.i, i64 280
+  br label %B590.endif.i
+
+B590.endif.i:
+  %lsr.iv58.i = phi i64 [ %.13.i.i, %B590.endif.preheader.i ], [ %lsr.iv.next59.i, %B994.i ]
+  %lsr.iv54.i = phi ptr [ %scevgep.i, %B590.endif.preheader.i ], [ %scevgep55.i, %B994.i ]
+  %scevgep56.i = getelementptr i8, ptr %lsr.iv54.i, i64 -72
+  %.315.i = atomicrmw xchg ptr %scevgep56.i, i64 8 seq_cst, align 8
+  %scevgep57.i = getelementptr i8, ptr %lsr.iv54.i, i64 -8
+  %.8.i9.i = load atomic i64, ptr %scevgep57.i seq_cst, align 8
+  %.344.not.i = icmp eq i64 %.8.i9.i, 0
+  br i1 %.344.not.i, label %B994.i, label %B786.i
+
+B856.endif.endif.i:
+  %.8.i12.i = load atomic i64, ptr %sunkaddr62.i seq_cst, align 8
+  %.8.i22.i = load atomic i64, ptr %lsr.iv54.i seq_cst, align 8
+  %.410.i = inttoptr i64 %.8.i12.i to ptr
+  %.411.i = tail call i64 %.410.i(i64 %.8.i22.i, i64 0, i64 0)
+  br label %B994.i
+
+B94.i30.i:
+  tail call void asm sideeffect "pause", ""()
+  %lsr.iv.next53.i = add nsw i64 %lsr.iv52.i, -1
+  %.97.i32.i = icmp samesign ugt i64 %lsr.iv52.i, 3
+  br i1 %.97.i32.i, label %B46.endif.i25.i, label %B996.endif.endif.endif.i
+
+B46.endif.i25.i:
+  %lsr.iv52.i = phi i64 [ %lsr.iv.next53.i, %B94.i30.i ], [ 66, %_ZN9functrace7kernels8backends3cpu7threads6source11take_sharesB2v8B58c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAQ4s_2fqErM2IZJFEEM0wQAEx23Literal_5bint_5d_280_29x.exit ]
+  %.8.i.i27.i = load atomic i64, ptr %.185.i seq_cst, align 8
+  %.163.not.i28.i = icmp slt i64 %.8.i.i27.i, %.454.i
+  br i1 %.163.not.i28.i, label %B94.i30.i, label %B1276.i
+
+B996.endif.endif.endif.i:
+  %.7.i4.i35.i = getelementptr i8, ptr %.6.i.i, i64 264
+  %.8.i5.i36.i = load atomic i64, ptr %.7.i4.i35.i seq_cst, align 8
+  %.218.i37.i = inttoptr i64 %.8.i5.i36.i to ptr
+  %.219.i38.i = tail call i64 %.218.i37.i(i64 0, i64 0, i64 0)
+  %sunkaddr66.i = getelementptr i8, ptr %.6.i.i, i64 288
+  %sunkaddr68.i = getelementptr i8, ptr %.6.i.i, i64 304
+  %sunkaddr70.i = getelementptr i8, ptr %.6.i.i, i64 312
+  %sunkaddr72.i = getelementptr i8, ptr %.6.i.i, i64 296
+  br label %B1106.endif.i
+
+B1106.endif.i:
+  %waited.2.0.i = phi i64 [ %.495.i, %B1204.endif.endif.i ], [ 0, %B996.endif.endif.endif.i ]
+  %.495.i = add nuw nsw i64 %waited.2.0.i, 1
+  %.521.i = and i64 %.495.i, 4095
+  %.542.i = icmp eq i64 %.521.i, 0
+  br i1 %.542.i, label %B1144.endif.i, label %B46.endif.i.i.preheader
+
+B46.endif.i.i.preheader:
+  br label %B46.endif.i.i
+
+B1144.endif.i:
+  %.8.i14.i = load atomic i64, ptr %.6.i15.i seq_cst, align 8
+  %.6.i.i.i = inttoptr i64 %.8.i14.i to ptr
+  %.8.i.i40.i = load atomic i64, ptr %.6.i.i.i seq_cst, align 8
+  %.38.not.i.i = icmp eq i64 %.8.i.i40.i, 0
+  br i1 %.38.not.i.i, label %B116.endif.endif.i.i, label %_ZN9functrace7kernels8backends3cpu7threads6source11interruptedB3v10B58c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAQ4s_2fqErM2IZJFEEM0wQAExx.exit.i
+
+B116.endif.endif.i.i:
+  %.8.i4.i.i = load atomic i64, ptr %sunkaddr66.i seq_cst, align 8
+  %.98.i.i = inttoptr i64 %.8.i4.i.i to ptr
+  %.99.i.i = tail call i64 %.98.i.i(i64 0, i64 0, i64 0)
+  %.7.i12.i.i = getelementptr i8, ptr %.6.i.i.i, i64 8
+  %.8.i13.i.i = load atomic i64, ptr %.7.i12.i.i seq_cst, align 8
+  %.126.i.i = icmp eq i64 %.99.i.i, %.8.i13.i.i
+  br i1 %.126.i.i, label %B256.endif.endif.endif.endif.i.i, label %_ZN9functrace7kernels8backends3cpu7threads6source11interruptedB3v10B58c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAQ4s_2fqErM2IZJFEEM0wQAExx.exit.i
+
+B256.endif.endif.endif.endif.i.i:
+  %.8.i7.i.i = load atomic i64, ptr %sunkaddr68.i seq_cst, align 8
+  %.7.i15.i.i = getelementptr i8, ptr %.6.i.i.i, i64 16
+  %.8.i16.i.i = load atomic i64, ptr %.7.i15.i.i seq_cst, align 8
+  %.180.i.i = inttoptr i64 %.8.i7.i.i to ptr
+  %.181.i.i = tail call i64 %.180.i.i(i64 %.8.i16.i.i, i64 0, i64 0)
+  %.8.i19.i.i = load atomic i64, ptr %sunkaddr70.i seq_cst, align 8
+  %.208.i.i = inttoptr i64 %.8.i19.i.i to ptr
+  %.209.i.i = tail call i64 %.208.i.i(i64 0, i64 0, i64 0)
+  %.8.i22.i.i = load atomic i64, ptr %sunkaddr72.i seq_cst, align 8
+  %.210.i.i = and i64 %.209.i.i, 4294967295
+  %.239.i.i = inttoptr i64 %.8.i22.i.i to ptr
+  %.240.i.i = tail call i64 %.239.i.i(i64 0, i64 0, i64 0)
+  store atomic i64 %.210.i.i, ptr %.6.i.i.i release, align 8
+  br label %_ZN9functrace7kernels8backends3cpu7threads6source11interruptedB3v10B58c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAQ4s_2fqErM2IZJFEEM0wQAExx.exit.i
+
+_ZN9functrace7kernels8backends3cpu7threads6source11interruptedB3v10B58c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAQ4s_2fqErM2IZJFEEM0wQAExx.exit.i:
+  %.8.i10.i.i = load atomic i64, ptr %.6.i.i.i seq_cst, align 8
+  br label %B46.endif.i.i.preheader
+
+B1204.endif.endif.i:
+  %.8.i5.i.i = load atomic i64, ptr %.7.i4.i35.i seq_cst, align 8
+  %.218.i.i = inttoptr i64 %.8.i5.i.i to ptr
+  %.219.i.i = tail call i64 %.218.i.i(i64 0, i64 0, i64 0)
+  br label %B1106.endif.i
+
+_ZN9functrace7kernels8backends3cpu7threads6source9run_tasksB2v6B56c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAg6cJqBrMeIZJFEGM0QQAExxxxx.exit:
+  %storemerge.i = phi i64 [ 0, %B1276.i ], [ %.148.i, %B240.i ]
+  ret i64 %storemerge.i
+}
+
+declare i64 @llvm.smin.i64(i64, i64)
+
+define i64 @functrace_poll(i64 %.1, i64 %.2) nounwind {
+entry:
+  %.6.i.i.i = inttoptr i64 %.2 to ptr
+  %.8.i.i.i = load atomic i64, ptr %.6.i.i.i seq_cst, align 8
+  %.38.not.i.i = icmp eq i64 %.8.i.i.i, 0
+  br i1 %.38.not.i.i, label %B116.endif.endif.i.i, label %_ZN9functrace7kernels8backends3cpu7threads6source4pollB3v11B56c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAg6cJqBrMeIZJFEGM0QQAExx.exit
+
+B116.endif.endif.i.i:
+  %.6.i3.i.i = inttoptr i64 %.1 to ptr
+  %.7.i.i.i = getelementptr i8, ptr %.6.i3.i.i, i64 288
+  %.8.i4.i.i = load atomic i64, ptr %.7.i.i.i seq_cst, align 8
+  %.98.i.i = inttoptr i64 %.8.i4.i.i to ptr
+  %.99.i.i = tail call i64 %.98.i.i(i64 0, i64 0, i64 0)
+  %.7.i12.i.i = getelementptr i8, ptr %.6.i.i.i, i64 8
+  %.8.i13.i.i = load atomic i64, ptr %.7.i12.i.i seq_cst, align 8
+  %.126.i.i = icmp eq i64 %.99.i.i, %.8.i13.i.i
+  br i1 %.126.i.i, label %B256.endif.endif.endif.endif.i.i, label %_ZN9functrace7kernels8backends3cpu7threads6source4pollB3v11B56c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAg6cJqBrMeIZJFEGM0QQAExx.exit
+
+B256.endif.endif.endif.endif.i.i:
+  %.7.i6.i.i = getelementptr i8, ptr %.6.i3.i.i, i64 304
+  %.8.i7.i.i = load atomic i64, ptr %.7.i6.i.i seq_cst, align 8
+  %.7.i15.i.i = getelementptr i8, ptr %.6.i.i.i, i64 16
+  %.8.i16.i.i = load atomic i64, ptr %.7.i15.i.i seq_cst, align 8
+  %.180.i.i = inttoptr i64 %.8.i7.i.i to ptr
+  %.181.i.i = tail call i64 %.180.i.i(i64 %.8.i16.i.i, i64 0, i64 0)
+  %.7.i18.i.i = getelementptr i8, ptr %.6.i3.i.i, i64 312
+  %.8.i19.i.i = load atomic i64, ptr %.7.i18.i.i seq_cst, align 8
+  %.208.i.i = inttoptr i64 %.8.i19.i.i to ptr
+  %.209.i.i = tail call i64 %.208.i.i(i64 0, i64 0, i64 0)
+  %.7.i21.i.i = getelementptr i8, ptr %.6.i3.i.i, i64 296
+  %.8.i22.i.i = load atomic i64, ptr %.7.i21.i.i seq_cst, align 8
+  %.210.i.i = and i64 %.209.i.i, 4294967295
+  %.239.i.i = inttoptr i64 %.8.i22.i.i to ptr
+  %.240.i.i = tail call i64 %.239.i.i(i64 0, i64 0, i64 0)
+  store atomic i64 %.210.i.i, ptr %.6.i.i.i release, align 8
+  br label %_ZN9functrace7kernels8backends3cpu7threads6source4pollB3v11B56c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAg6cJqBrMeIZJFEGM0QQAExx.exit
+
+_ZN9functrace7kernels8backends3cpu7threads6source4pollB3v11B56c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAg6cJqBrMeIZJFEGM0QQAExx.exit:
+  %.8.i10.i.i = load atomic i64, ptr %.6.i.i.i seq_cst, align 8
+  ret i64 %.8.i10.i.i
+}
