@@ -144,14 +144,17 @@ def isreal(x: Any) -> Array:
 def nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Array:
-    """`x` with NaN and the infinities replaced: by default with 0 and the extreme finite values."""
+    """`x` with NaN and the infinities replaced: by default with 0 and the extreme finite values.
+
+    As in JAX, and unlike in NumPy, they go in turn: an infinite `nan` is itself replaced.
+    """
 
     def replace(x: Array) -> Array:
         largest = float(finfo(x.dtype).max)
         result = select(x != x, cast(nan, x.dtype, x.weak_type), x)
         for value, sign in ((posinf, 1), (neginf, -1)):
             substitute = cast(sign * largest if value is None else value, x.dtype, x.weak_type)
-            result = select(ops.unnarrowed(x) == sign * math.inf, substitute, result)
+            result = select(ops.unnarrowed(result) == sign * math.inf, substitute, result)
         return result
 
     x = as_array(x)

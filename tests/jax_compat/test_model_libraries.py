@@ -79,3 +79,8 @@ def test_names_that_are_only_imported_raise_when_used():
     instance = type("Mine", (absent_base("jax.Base"),), {})("name")
     with pytest.raises(NotImplementedError, match=r"jax\.Base"):
         instance.bind(1)
+
+
+def test_nan_to_num_replaces_in_turn():
+    found = jnp.nan_to_num(jnp.array([np.nan, np.inf, 1]), nan=-np.inf)
+    assert found.tolist() == [np.finfo(np.float32).min, np.finfo(np.float32).max, 1]
