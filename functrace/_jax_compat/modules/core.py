@@ -27,4 +27,5 @@ from functrace._jax_compat.trace_state import (
     valid_jaxtype,
 )
 from functrace._jax_compat.tracer_kinds import find_top_trace
+from functrace.core.dimensions import InconclusiveDimensionOperation, max_dim, min_dim
 from functrace.core.types import ArrayType as AbstractValue
