@@ -108,6 +108,15 @@ def test_a_scipy_matrix_compiles_maps_and_differentiates(kind):
     same(by_matrix, slopes(lambda x: loss(x, vectors[0]), dense) * (dense != 0))
 
 
+@pytest.mark.parametrize("kind", [BCOO, BCSR])
+def test_parts_may_be_numpy_arrays(kind):
+    dense = untidy((4, 5))[1]
+    x = ft.device_get(kind.fromdense(dense))
+    assert isinstance(x.data, np.ndarray)
+    same(x, dense)
+    same((-x).T @ x.sum_duplicates(), -dense.T @ dense)
+
+
 def test_compressed_rows_are_scipys():
     x, dense = untidy((6, 5))
     expected = scipy.sparse.csr_array(dense)

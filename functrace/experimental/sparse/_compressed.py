@@ -17,6 +17,7 @@ from functrace.experimental.sparse._entries import (
     coordinates,
     index_type,
     require_bcoo,
+    takes_sparse,
 )
 from functrace.experimental.sparse._layouts import bcoo_sort_indices, bcoo_sum_duplicates
 from functrace.experimental.sparse._products import bcoo_dot_general
@@ -35,6 +36,7 @@ __all__ = [
 ]
 
 
+@takes_sparse
 def to_bcoo(mat: Any) -> Any:
     """A BCSR array as a BCOO array with the same entries. Anything else is left as it is."""
     if not isinstance(mat, BCSR):
@@ -47,6 +49,7 @@ def to_bcoo(mat: Any) -> Any:
     return BCOO((mat.data, indices), shape=mat.shape, **flags)
 
 
+@takes_sparse
 def from_bcoo(arr: BCOO) -> BCSR:
     """A BCOO array with two sparse axes, as a BCSR array."""
     require_bcoo(arr)

@@ -22,6 +22,7 @@ from functrace.experimental.sparse._entries import (
     read,
     required_nse,
     taken,
+    takes_sparse,
     unraveled,
 )
 from functrace.primitives.indexed import scatter
@@ -61,6 +62,7 @@ def bcoo_fromdense(
     )
 
 
+@takes_sparse
 def bcoo_todense(mat: BCOO) -> Array:
     """The dense array that `mat` stands for."""
     places, valid = coordinates(mat)
@@ -80,6 +82,7 @@ def values_at(mat: BCOO, x: Array) -> Array:
     return read(x, [places[axis] for axis in varying], valid.shape)
 
 
+@takes_sparse
 def bcoo_extract(sparr: BCOO, arr: ArrayLike, *, assume_unique: bool | None = None) -> BCOO:
     """The elements of the dense `arr` at the positions of `sparr`.
 

@@ -3,9 +3,10 @@
 A coordinate is an array of shape (*batch, nse): each entry's position along one axis.
 """
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import functrace.numpy as jnp
 from functrace.core import dtypes
@@ -13,17 +14,40 @@ from functrace.core.array import Array
 from functrace.core.dtypes import DType
 from functrace.core.errors import TracedValueError, located
 from functrace.core.types import Shape
-from functrace.experimental.sparse._arrays import BCOO
+from functrace.experimental.sparse._arrays import BCOO, JAXSparse
 from functrace.numpy._indexing import in_range, signed_index
 from functrace.primitives.indexed import gather, in_bounds, scatter
 from functrace.primitives.movement import broadcast_to, full, positions, reshaped
 from functrace.primitives.pointwise import converted, like, select
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def require_bcoo(*arrays: Any) -> None:
     for x in arrays:
         if not isinstance(x, BCOO):
             raise TypeError(located(f"Expected a BCOO array, not {type(x).__name__}."))
+
+
+def with_device_arrays(x: Any) -> Any:
+    """A sparse array, or a list of them, whose parts may be NumPy's, as after `device_get`."""
+    if isinstance(x, list) or type(x) is tuple:
+        return type(x)(map(with_device_arrays, x))
+    if not isinstance(x, JAXSparse):
+        return x
+    arrays, static = x.tree_flatten()
+    return x.tree_unflatten(static, [y if isinstance(y, Array) else jnp.asarray(y) for y in arrays])
+
+
+def takes_sparse(function: Function) -> Function:
+    """Applies `with_device_arrays` to a public function's arguments."""
+
+    @functools.wraps(function)
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        named = {name: with_device_arrays(x) for name, x in kwargs.items()}
+        return function(*with_device_arrays(args), **named)
+
+    return apply  # type: ignore[return-value]
 
 
 def index_type(largest: int, least: DType = dtypes.int32) -> DType:

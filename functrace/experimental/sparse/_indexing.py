@@ -14,6 +14,7 @@ from functrace.experimental.sparse._entries import (
     keys,
     known,
     matching_ranges,
+    takes_sparse,
 )
 from functrace.experimental.sparse._layouts import bcoo_sum_duplicates, trimmed, with_sparser_layout
 from functrace.numpy._indexing import in_range, index_array, signed_index
@@ -56,6 +57,7 @@ def sliced(
     )
 
 
+@takes_sparse
 def bcoo_slice(
     mat: BCOO,
     *,
@@ -70,6 +72,7 @@ def bcoo_slice(
     return sliced(mat, list(map(int, start_indices)), steps, shape)
 
 
+@takes_sparse
 def bcoo_dynamic_slice(mat: BCOO, start_indices: Any, slice_sizes: Sequence[int]) -> BCOO:
     """A block of static shape at a place that may be traced. It is moved to lie inside `mat`."""
     dense = ShapeDtypeStruct(mat.shape, mat.dtype)

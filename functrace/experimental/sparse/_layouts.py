@@ -20,6 +20,7 @@ from functrace.experimental.sparse._entries import (
     require_bcoo,
     required_nse,
     taken,
+    takes_sparse,
 )
 from functrace.numpy._arguments import require_choice
 from functrace.primitives.movement import broadcast_to, pad_axis, positions, reshaped
@@ -27,6 +28,7 @@ from functrace.primitives.movement import broadcast_to, pad_axis, positions, res
 __all__ = ["bcoo_sort_indices", "bcoo_sum_duplicates", "bcoo_update_layout"]
 
 
+@takes_sparse
 def bcoo_sort_indices(mat: BCOO) -> BCOO:
     """The same array with its entries in row-major order, and its padding last."""
     places, valid = coordinates(mat)
@@ -35,6 +37,7 @@ def bcoo_sort_indices(mat: BCOO) -> BCOO:
     return BCOO(arrays, shape=mat.shape, indices_sorted=True, unique_indices=mat.unique_indices)
 
 
+@takes_sparse
 def bcoo_sum_duplicates(mat: BCOO, nse: int | None = None) -> BCOO:
     """The same array with one entry for each position, in order.
 
@@ -135,6 +138,7 @@ def _one_more_dense_axis(mat: BCOO) -> BCOO:
     return assembled(data, places, valid, mat.sparse_shape[:-1], mat.indices.dtype)
 
 
+@takes_sparse
 def bcoo_update_layout(
     mat: BCOO,
     *,

@@ -24,6 +24,7 @@ from functrace.experimental.sparse._entries import (
     matching_ranges,
     read,
     require_bcoo,
+    takes_sparse,
 )
 from functrace.experimental.sparse._layouts import (
     bcoo_sum_duplicates,
@@ -173,6 +174,7 @@ def _times_sparse(lhs: BCOO, rhs: BCOO, summed: Pairs, batch: Pairs) -> BCOO:
     return product(leading(lhs, 0), leading(rhs, 1), len(batch))
 
 
+@takes_sparse
 def bcoo_dot_general(
     lhs: BCOO | ArrayLike,
     rhs: BCOO | ArrayLike,
@@ -235,6 +237,7 @@ def broadcast_sparse(mat: BCOO, shape: Sequence[int]) -> BCOO:
     return bcoo_broadcast_in_dim(mat, shape=shape, broadcast_dimensions=axes)
 
 
+@takes_sparse
 def bcoo_multiply_dense(sp_mat: BCOO, v: ArrayLike) -> Array:
     """The `data` of `sp_mat * v`, for a dense `v` that broadcasts to the shape of `sp_mat`."""
     require_bcoo(sp_mat)
@@ -244,6 +247,7 @@ def bcoo_multiply_dense(sp_mat: BCOO, v: ArrayLike) -> Array:
     return sp_mat.data * (values_at(sp_mat, factor) if factor.ndim else factor)
 
 
+@takes_sparse
 def bcoo_multiply_sparse(lhs: BCOO, rhs: BCOO) -> BCOO:
     """The elementwise product of two BCOO arrays, which broadcast against each other."""
     require_bcoo(lhs, rhs)

@@ -19,6 +19,7 @@ from functrace.experimental.sparse._entries import (
     index_type,
     keys,
     require_bcoo,
+    takes_sparse,
     unraveled,
 )
 from functrace.experimental.sparse._layouts import (
@@ -57,6 +58,7 @@ def data_axes(mat: BCOO, axes: Sequence[int]) -> list[int]:
     return [axis if axis < mat.n_batch else axis + 1 - mat.n_sparse for axis in kept]
 
 
+@takes_sparse
 def bcoo_transpose(mat: BCOO, *, permutation: Sequence[int]) -> BCOO:
     """The array whose axis i is axis `permutation[i]` of `mat`."""
     require_bcoo(mat)
@@ -92,6 +94,7 @@ def _leading_ones(shape: Shape) -> int:
     return next((axis for axis, length in enumerate(shape) if length != 1), len(shape))
 
 
+@takes_sparse
 def bcoo_reshape(
     mat: BCOO,
     *,
@@ -131,6 +134,7 @@ def bcoo_reshape(
     )
 
 
+@takes_sparse
 def bcoo_squeeze(arr: BCOO, *, dimensions: Sequence[int]) -> BCOO:
     """`arr` without these axes, which must have length 1."""
     axes = distinct_axes(dimensions, arr.ndim)
@@ -138,6 +142,7 @@ def bcoo_squeeze(arr: BCOO, *, dimensions: Sequence[int]) -> BCOO:
     return bcoo_reduce_sum(arr, axes=axes)
 
 
+@takes_sparse
 def bcoo_broadcast_in_dim(
     mat: BCOO, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], sharding: Any = None
 ) -> BCOO:
@@ -177,6 +182,7 @@ def bcoo_broadcast_in_dim(
     )
 
 
+@takes_sparse
 def bcoo_concatenate(operands: Sequence[BCOO], *, dimension: int) -> BCOO:
     """The arrays joined along an axis."""
     require_bcoo(*operands)
@@ -204,6 +210,7 @@ def bcoo_concatenate(operands: Sequence[BCOO], *, dimension: int) -> BCOO:
     return assembled(data, places, valid, lengths, parts[0].indices.dtype, unique=unique)
 
 
+@takes_sparse
 def bcoo_rev(operand: BCOO, dimensions: Sequence[int]) -> BCOO:
     """`operand` reversed along these axes."""
     (places, valid), mat = coordinates(operand), operand
@@ -218,6 +225,7 @@ def bcoo_rev(operand: BCOO, dimensions: Sequence[int]) -> BCOO:
     )
 
 
+@takes_sparse
 def bcoo_reduce_sum(mat: BCOO, *, axes: Sequence[int]) -> BCOO:
     """The sum over some axes. It keeps every entry, so several may share a position."""
     require_bcoo(mat)
