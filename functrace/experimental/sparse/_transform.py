@@ -18,6 +18,7 @@ from functrace.experimental.sparse._arrays import BCOO, BCSR, JAXSparse
 from functrace.experimental.sparse._compressed import from_bcoo, to_bcoo
 from functrace.experimental.sparse._conversion import bcoo_todense, densify
 from functrace.experimental.sparse._elementwise import apply_pointwise, refuse
+from functrace.experimental.sparse._entries import with_device_arrays
 from functrace.experimental.sparse._indexing import gathered, sliced
 from functrace.experimental.sparse._products import bcoo_dot_general, broadcast_sparse
 from functrace.primitives import calls, control, elementary, indexed, moments, movement, reductions
@@ -171,7 +172,7 @@ def sparsify(f: Callable[..., Any], use_tracer: bool = False) -> Callable[..., A
     def sparsified(*args: Any, **kwargs: Any) -> Any:
         is_sparse = lambda x: isinstance(x, JAXSparse)
         leaves, tree = tree_util.tree_flatten((args, kwargs), is_sparse)
-        given = list(filter(is_sparse, leaves))
+        given = with_device_arrays(list(filter(is_sparse, leaves)))
 
         def flat(*inputs: Array) -> Any:
             stand_ins = iter(inputs)
