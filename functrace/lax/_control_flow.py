@@ -226,13 +226,16 @@ def fori_loop(
     """Repeat `value = body_fun(i, value)` for `i` in `range(lower, upper)`.
 
     It is a `scan` if the bounds are known while tracing, and a `while_loop` if they are not.
+    As in JAX, known float bounds are truncated, and traced ones run while `i < upper`.
     """
     require_functions("fori_loop", body_fun)
     _check_unroll(unroll)
     start, stop = promote(lower, upper)
-    if start.ndim or stop.ndim or start.dtype not in dtypes.INTEGER:
+    are_floats = all(as_array(x).dtype in dtypes.FLOATING for x in (lower, upper))
+    if start.ndim or stop.ndim or start.dtype not in dtypes.INTEGER and not are_floats:
         given = " and ".join(str(as_array(x).type.as_seen) for x in (lower, upper))
-        raise TypeError(located(f"fori_loop needs integer scalars as bounds, not {given}."))
+        problem = f"fori_loop needs integer scalars, or two floats, as bounds, not {given}."
+        raise TypeError(located(problem))
     start = converted(start, start.dtype, start.weak_type and stop.weak_type)
     advance = lambda pair: _Counted(pair.i + 1, body_fun(pair.i, pair.value))
     if isinstance(lower, (Tracer, Dimension)) or isinstance(upper, (Tracer, Dimension)):
@@ -240,7 +243,7 @@ def fori_loop(
         return _while("fori_loop", body_fun, going, advance, _Counted(start, init_val)).value
     steps = range(int(lower), int(upper))
     # Known bounds count as Python integers, unless they were made wide on purpose.
-    plain = start.itemsize <= 4 and steps.stop < 2**31
+    plain = are_floats or start.itemsize <= 4 and steps.stop < 2**31
     init = _Counted(steps.start if plain else start, init_val)
     step = lambda pair, _: (advance(pair), None)
     return _scan("fori_loop", body_fun, step, init, None, len(steps))[0].value

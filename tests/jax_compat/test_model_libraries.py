@@ -84,3 +84,13 @@ def test_names_that_are_only_imported_raise_when_used():
 def test_nan_to_num_replaces_in_turn():
     found = jnp.nan_to_num(jnp.array([np.nan, np.inf, 1]), nan=-np.inf)
     assert found.tolist() == [np.finfo(np.float32).min, np.finfo(np.float32).max, 1]
+
+
+def test_fori_loop_takes_float_bounds():
+    jax = pytest.importorskip("jax")
+
+    def totals(library):
+        total = lambda n: library.lax.fori_loop(0 * n, n, lambda i, x: x + i + 1, 0.0)
+        return float(total(2.5)), float(library.jit(total)(2.5))
+
+    assert totals(ft) == totals(jax)
