@@ -85,10 +85,6 @@ define("argmin", lambda x, *, axes, index_dtype: lax.argmin(x, _only(*axes), ind
 define("sort", lambda *operands, **params: lax.sort(operands, **params), many=True)
 define("optimization_barrier", lambda *operands: lax.optimization_barrier(operands), many=True)
 define(
-    "convert_element_type",
-    lambda x, *, new_dtype, weak_type=False: cast(x, dtypes.resolve(new_dtype), weak_type),
-)
-define(
     "device_put",
     lambda *operands, devices, **copying: list(map(device_put, operands, devices)),
     many=True,
@@ -114,6 +110,12 @@ define(
         x, update, starts, allow_negative_indices=False
     ),
 )
+
+
+def _convert(x: Any, *, new_dtype: Any, weak_type: bool = False) -> Array:
+    """Unlike `astype`, it drops an imaginary part with no warning, as derivatives do."""
+    convert = pointwise.converted if isinstance(x, Array) else cast
+    return convert(x, dtypes.resolve(new_dtype), weak_type)
 
 
 def _bitcast(x: Any, *, new_dtype: Any) -> Array:
@@ -144,6 +146,7 @@ def _gather(x: Any, indices: Any, **params: Any) -> Array:
     return lax.gather(x, indices, **params)
 
 
+define("convert_element_type", _convert)
 define("bitcast_convert_type", _bitcast)
 define("gather", _gather)
 
