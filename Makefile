@@ -39,5 +39,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/dev.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e ".[examples,dev,mpi,$(or $(CUDA),nvrtc)]"
+	$(BIN)/pip install -q -e ".[examples,dev,libraries,mpi,$(or $(CUDA),nvrtc)]"
 	touch $@
