@@ -8,6 +8,7 @@ The sweep tracks the symbolic indices (points) at which each group reads each va
 how much recomputation inlining would cause. Costs are in scalar operations for each element.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -90,8 +91,10 @@ def _variables(atoms: Iterable[Atom]) -> list[Var]:
 
 def _enclosing(point: Point, nest: Nest) -> Nest:
     """The loops in which a value read at `point` is computed. It is hoisted out of the others."""
-    used = variables_of(point)
-    return nest[: max((i + 1 for i, variable in enumerate(nest) if variable in used), default=0)]
+    used, depth = variables_of(point), len(nest)
+    while depth and nest[depth - 1] not in used:
+        depth -= 1
+    return nest[:depth]
 
 
 def _repeats(point: Point, nest: Nest) -> Nest:
@@ -116,6 +119,7 @@ class _Fuser:
         self.operations: dict[int, UnfusedOp] = {}
         self.costs: dict[Var, int] = {}  # to recompute; only inlinable values have one
         self.cheap: set[Var] = set()
+        self.repeats = functools.cache(_repeats)  # a chain of equations is read at one point
         for var in _variables(program.outputs):
             self._need(var, len(program.equations))
         for position, equation in enumerate(program.equations):
@@ -215,7 +219,7 @@ class _Fuser:
 
     def _is_in_order(self, var: Var, point: Point, nest: Nest) -> bool:
         """Whether this read visits each element once, in row-major order."""
-        loops = _repeats(point, nest)
+        loops = self.repeats(point, nest)
         if _extent(loops) != var.type.size or loops != nest[: len(loops)]:
             return False
         own = self.graph.flatten(list(map(index_of, loops)), [v.extent for v in loops])
@@ -328,7 +332,7 @@ class _Fuser:
         is_serial = self.target.ordered_scatter and any(g.has_write_conflicts for g in reads)
         if is_serial and self.costs[var] > 8:
             return "its reader is a scatter that runs on one thread"
-        work = sum(_extent(_repeats(*read)) for points in reads.values() for read in points.items())
+        work = sum(_extent(self.repeats(*x)) for points in reads.values() for x in points.items())
         if _is_long_reduction(equation):
             # Small results are materialized for now. Sibling fusion may yet merge their kernels.
             large = var.type.nbytes > _CACHED_BYTES or work < var.type.size
@@ -350,7 +354,7 @@ class _Fuser:
 
     def _rows_after(self, group: Group, points: dict[Point, Nest]) -> int:
         """The group's rows once a reduction is computed at these points, or 0 if too few."""
-        rows = math.gcd(group.rows, *(_extent(_repeats(*read)) for read in points.items()))
+        rows = math.gcd(group.rows, *(_extent(self.repeats(*read)) for read in points.items()))
         return rows if rows_suffice(rows, group, self.target) else 0
 
     def _may_add_output(self, group: Group, equation: Equation, points: dict[Point, Nest]) -> bool:

@@ -6,13 +6,14 @@ Floor quotients and remainders by constants become atoms only where they cannot 
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from functrace.kernels.ir.scalar import INDEX, Graph, Index, LoopVar, Node, Op, free_variables
 
 ZERO = Index()
 Point = tuple[Index, ...]  # one index for each axis
+Result = TypeVar("Result")
 
 
 def index_of(atom: Node) -> Index:
@@ -27,17 +28,19 @@ def combine(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
         for atom, k in index.terms:
             terms[atom] = terms.get(atom, 0) + k * factor
     kept = [term for term in terms.items() if term[1]]
-    return Index(constant, tuple(sorted(kept, key=lambda term: term[0].number)))
+    if len(kept) > 1:
+        kept.sort(key=lambda term: term[0].number)
+    return Index(constant, tuple(kept))
 
 
 def variables_of(point: Iterable[Index]) -> frozenset[LoopVar]:
-    return free_variables(atom for index in point for atom, _ in index.terms)
+    return free_variables([atom for index in point for atom, _ in index.terms])
 
 
 def _split(x: Index, divisor: int) -> tuple[Index, Index]:
     """(whole, rest) with x = divisor * whole + rest."""
-    whole = tuple((atom, k // divisor) for atom, k in x.terms if k % divisor == 0)
-    rest = Index(x.constant, tuple(term for term in x.terms if term[1] % divisor))
+    whole = tuple([(atom, k // divisor) for atom, k in x.terms if k % divisor == 0])
+    rest = Index(x.constant, tuple([term for term in x.terms if term[1] % divisor]))
     carried = rest.low // divisor  # leaves the rest at 0 or more, so that C's division will do
     return Index(carried, whole), rest.shifted(-carried * divisor)
 
@@ -58,6 +61,19 @@ class Division(NamedTuple):
     divisor: int
 
 
+def _remembered(method: Callable[[Any, Any, Any], Result]) -> Callable[[Any, Any, Any], Result]:
+    """For a method of `IndexGraph`. The arrays of a kernel ask for the same few indices."""
+
+    @functools.wraps(method)
+    def lookup(graph: "IndexGraph", x: Any, y: Any) -> Result:
+        results, key = graph.remembered, (method, x, y)
+        if (result := results.get(key)) is None:
+            result = results[key] = method(graph, x, y)
+        return result
+
+    return lookup
+
+
 class IndexGraph(Graph):
     """A graph of scalars that also does index arithmetic, as index maps need."""
 
@@ -66,11 +82,15 @@ class IndexGraph(Graph):
     def __init__(self) -> None:
         super().__init__()
         self.divisions: dict[Node, Division] = {}
+        self.remembered: dict[Any, Any] = {}
         self.as_node = functools.cache(self._as_node)  # most arrays of a kernel share an index
 
     def _division(self, op: Op, x: Index, divisor: int) -> Index:
+        newest, division = len(self.nodes), Division(op, x, divisor)
         atom = self.apply(op, self.as_node(x), self.const(divisor, INDEX))
-        self.divisions[atom] = Division(op, x, divisor)
+        if atom.number <= newest and self.divisions.get(atom) != division:
+            self.remembered = {}  # indices that have this atom may now simplify further
+        self.divisions[atom] = division
         return index_of(atom)
 
     def _sole_division(self, x: Index, op: Op) -> Division | None:
@@ -79,6 +99,7 @@ class IndexGraph(Graph):
             return division if division and division.op == op else None
         return None
 
+    @_remembered
     def quotient(self, x: Index, divisor: int) -> Index:
         whole, rest = _split(x, divisor)
         if rest.high < divisor:
@@ -92,6 +113,7 @@ class IndexGraph(Graph):
             part = self._division(Op.QUOT, rest, divisor)
         return combine([(whole, 1), (part, 1)])
 
+    @_remembered
     def remainder(self, x: Index, divisor: int) -> Index:
         _, rest = _split(x, divisor)
         if rest.high < divisor:
@@ -106,6 +128,10 @@ class IndexGraph(Graph):
 
     def flatten(self, point: Sequence[Index], shape: Sequence[int]) -> Index:
         """The row-major position of a point."""
+        return self._flatten(tuple(point), tuple(shape))
+
+    @_remembered
+    def _flatten(self, point: Point, shape: tuple[int, ...]) -> Index:
         parts, stride = [], 1
         for index, length in zip(point[::-1], shape[::-1]):
             parts.append((index, stride))
@@ -133,6 +159,10 @@ class IndexGraph(Graph):
         return None
 
     def unflatten(self, flat: Index, shape: Sequence[int]) -> Point:
+        return self._unflatten(flat, tuple(shape))
+
+    @_remembered
+    def _unflatten(self, flat: Index, shape: tuple[int, ...]) -> Point:
         point, stride, size = [], 1, math.prod(shape)
         for length in shape[::-1]:
             index = self.quotient(flat, stride) if length > 1 else ZERO

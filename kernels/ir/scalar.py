@@ -6,9 +6,11 @@ from which schedules read the stride and the alignment of a load or store.
 """
 
 import enum
+import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+import struct
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -67,11 +69,17 @@ class Index(NamedTuple):
 
     @property
     def low(self) -> int:
-        return self.constant + sum(k * (atom.low if k > 0 else atom.high) for atom, k in self.terms)
+        total = self.constant
+        for atom, k in self.terms:
+            total += k * (atom.low if k > 0 else atom.high)
+        return total
 
     @property
     def high(self) -> int:
-        return self.constant + sum(k * (atom.high if k > 0 else atom.low) for atom, k in self.terms)
+        total = self.constant
+        for atom, k in self.terms:
+            total += k * (atom.high if k > 0 else atom.low)
+        return total
 
     def coefficient(self, atom: "Node") -> int:
         return dict(self.terms).get(atom, 0)
@@ -203,6 +211,8 @@ class Graph:
 
     def __init__(self) -> None:
         self.nodes: dict[Any, Any] = {}
+        # The results of a target's expansions of maths functions, with the name and the arguments.
+        self.expansions: dict[Node, tuple[str, Sequence[Node]]] = {}
 
     def node(
         self, kind: type[N], op: Op, dtype: DType, operands: tuple[Node, ...] = (), key: Any = None
@@ -226,9 +236,7 @@ class Graph:
         elif dtype in BOOL:
             key = value = bool(value)
         else:
-            with np.errstate(all="ignore"):
-                rounded = np.array(float(value), dtype)
-            key, value = rounded.tobytes(), float(rounded)
+            key, value = _rounded(struct.pack("d", float(value)), dtype)
         node = self.node(Const, Op.CONST, dtype, (), key)
         node.value = value
         return node
@@ -311,6 +319,14 @@ class Graph:
         return None
 
 
+@functools.lru_cache(1024)
+def _rounded(double: bytes, dtype: DType) -> tuple[bytes, float]:
+    """A float's bits and value in `dtype`. It comes as bytes, which tell -0.0 from 0.0."""
+    with np.errstate(all="ignore"):
+        rounded = np.array(struct.unpack("d", double)[0], dtype)
+    return rounded.tobytes(), float(rounded)
+
+
 def _rank(node: Node) -> float:
     return math.inf if isinstance(node, Const) else node.number
 
@@ -318,8 +334,8 @@ def _rank(node: Node) -> float:
 def free_variables(nodes: Iterable[Node]) -> frozenset[LoopVar]:
     free = _NOTHING
     for node in nodes:
-        if not node.free <= free:
-            free = node.free if free <= node.free else free | node.free
+        if (own := node.free) is not free and not own <= free:
+            free = own if free <= own else free | own
     return free
 
 
@@ -339,6 +355,8 @@ def _extremes(node: Node) -> list[int]:
         return [0, 1] if a and a.dtype in BOOL and op == Op.CONVERT else []
     if b is None:
         return [a.low, a.high] if op == Op.CONVERT else [-a.low, -a.high] if op == Op.NEG else []
+    if op == Op.ADD:
+        return [a.low + b.low, a.high + b.high]
     if op in _MONOTONIC or op == Op.SHR and b.low >= 0:
         return [_EXACT[op](x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
     if op == Op.SELECT:
@@ -387,5 +405,10 @@ def stride(index: Node, variable: LoopVar) -> int | None:
         return 0
     if index.dtype not in INTEGER:
         return None
-    varying = [term for term in index.affine.terms if variable in term[0].free]
-    return varying[0][1] if len(varying) == 1 and varying[0][0] is variable else None
+    step = None
+    for atom, k in index.affine.terms:
+        if atom is variable:
+            step = k
+        elif variable in atom.free:
+            return None
+    return step

@@ -45,7 +45,10 @@ class _NestBuilder:
         plain: dict[int, list[Node]] = {}
         loops: dict[int, dict[LoopVar | Fold, tuple[list[Any], list[NestedStore]]]] = {}
         for node in reachable(roots, self.computed):
-            phase = ready[node] = max((ready.get(x, 0) for x in node.operands), default=0)
+            phase = 0
+            for x in node.operands if loops else ():
+                phase = max(phase, ready.get(x, 0))
+            ready[node] = phase
             if not node.free <= bound or node.op in _NOT_STATEMENTS:
                 continue
             if isinstance(node, (Reduce, Fold)):
