@@ -26,6 +26,7 @@ Elements = Callable[[Point], Node]  # an array, as a function from a point to it
 
 _MAX_NODES = 12_000
 _NODES_PER_ELEMENT = 8  # the typical cost of one element of one equation
+_WIDE_ROW = 16
 _UNBOUNDED = 1 << 62  # the extent of a while loop
 
 
@@ -211,16 +212,27 @@ def _inner_equations(equation: Equation) -> Iterator[Equation]:
             yield from _inner_equations(inner)
 
 
+def _has_wide_state(scan_equation: Equation, instances: int) -> bool:
+    """Whether most of what an instance carries lies in rows that fill vectors by themselves."""
+    types = scan_equation.params["body"].output_types[: scan_equation.params["carries"]]
+    wide = [t for t in types if t.ndim and min(t.shape[-1], t.size // instances) >= _WIDE_ROW]
+    return 2 * sum(t.size for t in wide) > sum(t.size for t in types)
+
+
 def _max_nodes(equation: Equation, target: Target, instances: int) -> int:
     """The largest body worth one kernel. An instance is serial, so with too few to fill the device,
     a large iteration is quicker as separate launches, with a thread for each element."""
+    primitives = [inner.primitive for inner in _inner_equations(equation)]
+    launches, most = 1 + sum(not (p.pointwise or p.is_view) for p in primitives), _MAX_NODES
+    # Separate launches have real loops along a wide state, where one kernel repeats its code for
+    # each element. But they would keep every instance of a while loop waiting for the slowest.
+    if while_ not in (equation.primitive, *primitives) and _has_wide_state(equation, instances):
+        most = min(launches * target.launch_cost, most)
     idle = 1 - instances * target.launch_latency / max(target.launch_cost, 1)
     if idle <= 0:
-        return _MAX_NODES
-    primitives = [inner.primitive for inner in _inner_equations(equation)]
-    launches = 1 + sum(not (p.pointwise or p.is_view) for p in primitives)
+        return most
     launches_cost = launches * target.launch_latency + _NODES_PER_ELEMENT * len(primitives)
-    return min(int(launches_cost / idle), _MAX_NODES)
+    return min(int(launches_cost / idle), most)
 
 
 def _lower(equation: Equation, target: Target, instances: int) -> tuple[Kernel, list[Var]]:
