@@ -132,4 +132,8 @@ def lower_pointwise(
     elif name in _DECOMPOSITIONS:
         return _DECOMPOSITIONS[name](*operands, **params)
     expansion = functions.get((name, dtype))
-    return expansion(*operands) if expansion else graph.call(name, *operands)
+    if expansion is None:
+        return graph.call(name, *operands)
+    result = expansion(*operands)
+    graph.expansions[result] = name, operands
+    return result

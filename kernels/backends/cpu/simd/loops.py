@@ -9,6 +9,7 @@ from functrace.kernels.backends.cpu.schedule.peel_and_tile import Boundary, boun
 from functrace.kernels.backends.cpu.schedule.row_cache import CachedRows, reads_of, with_cached_rows
 from functrace.kernels.backends.cpu.schedule.vectorize import VectorPlan
 from functrace.kernels.backends.cpu.simd.memory import MemoryEmitter
+from functrace.kernels.backends.cpu.simd.outlining import call_maths, call_totals, outlined
 from functrace.kernels.backends.cpu.simd.values import VectorLoop
 from functrace.kernels.backends.cpu.threads.pool import poll_now_and_then
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, work_of
@@ -25,6 +26,8 @@ class LoopEmitter(MemoryEmitter):
         if self.plan.vectorizes_outer and size > _MAX_BYTES_PER_LANE:
             shorter, self.cached, self.plan = kernel, {}, VectorPlan(kernel, vector_bytes)
         super().__init__(f, shorter)
+        # A cached row may stand in for a part of an expansion, and then the argument is missing.
+        self.outlined, self.unneeded = ({}, set()) if self.cached else outlined(shorter)
         self.context = f.word(f.arguments[0], 0)
         self.rows: dict[Node, Value] = {}  # where each cached value's row now is
         # In a loop that runs per lane: which, of how many.
@@ -39,7 +42,10 @@ class LoopEmitter(MemoryEmitter):
                 stores.append(s)
             elif isinstance(s, Loop):
                 (self._sequential_loop if s.sequential else self._loop)(s)
-            elif s not in found:
+            elif s in self.outlined:
+                name, (x,) = self.outlined[s]
+                self.values[s] = call_maths(self.f, name, x.dtype, self.value(x))
+            elif s not in found and s not in self.unneeded:
                 self.values[s] = self._load(s) if isinstance(s, Load) else self._compute(s)
         for store in self._store_interleaved(stores):
             self._store(store)
@@ -181,9 +187,7 @@ class LoopEmitter(MemoryEmitter):
         f.loop(0, outer.active, 1, one_lane)
         self.values, self.vectors, self.lane = values, outer, None
         for node, row in zip(loop.reductions, parts):
-            lanes = (constant(min(k, outer.active - 1)) for k in range(outer.lanes))
-            vectors = [self._read(part(node, row, lane), node.dtype, own) for lane in lanes]
-            total = self._each_horizontal(node.combine, node.dtype, vectors)
+            total = call_totals(f, node, row, own, outer)
             values[node] = total if outer.variable in node.free else f.extract(total, 0)
 
     def _sequential_loop(self, loop: Loop) -> None:

@@ -12,6 +12,7 @@ from functrace.kernels.backends.cpu.llvm.builder import (
     constants,
 )
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
+from functrace.kernels.backends.cpu.machine import processor
 from functrace.kernels.backends.cpu.schedule.vectorize import MAX_SHUFFLED_STRIDE
 from functrace.kernels.backends.cpu.simd.values import ValueEmitter, fits_32
 from functrace.kernels.ir.loop import Kernel, Store
@@ -86,13 +87,25 @@ class MemoryEmitter(ValueEmitter):
         value = f.shuffle(low, [k if k < half else k + 2 * half - length for k in offsets], high)
         return f.binary("icmp ne", value, 0) if dtype in BOOL else value
 
+    def _gather(self, slot: int, index: Node, guard: Value | None, mask: Value | None) -> Value:
+        assert self.vectors
+        f, (dtype, size, _), lanes = self.f, self.kernel.slots[slot], self.vectors.lanes
+        has_instruction = dtype.itemsize >= 4 and processor().vector_bytes == 64
+        if guard is None or has_instruction or not size:
+            return self._read(self._addresses(slot, index, lanes), dtype, lanes, mask)
+        # LLVM would branch around each lane's load. Instead, those masked off read element 0.
+        offsets = (self._narrow if fits_32(index) else self.value)(index, lanes)
+        safe = f.select(guard, offsets, constant(0, offsets.element, lanes))
+        found = self._read(self._address(slot, safe), dtype, lanes, self._in_range())
+        return f.select(guard, found, literal(0, dtype, lanes))
+
     def _fetch(self, slot: int, index: Node, guard: Value | None) -> Value:
         """A vector of elements, with zeros where `guard` is false."""
         assert self.vectors
         dtype, lanes, step = self.kernel.slots[slot].dtype, self.vectors.lanes, self._step(index)
         f, mask, is_narrow = self.f, self._in_range(guard), dtype.itemsize < 4
         if not step or not -1 <= step <= MAX_SHUFFLED_STRIDE:
-            return self._read(self._addresses(slot, index, lanes), dtype, lanes, mask)
+            return self._gather(slot, index, guard, mask)
 
         def masked() -> list[Value]:
             pointer, places, touched = self._span(slot, index, step, mask)

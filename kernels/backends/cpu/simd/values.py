@@ -68,8 +68,11 @@ class ValueEmitter:
         return self._ramp(value, step) if step else self.f.splat(value, lanes)
 
     def _lanes_of(self, nodes: Sequence[Node]) -> int:
-        varying = self.vectors and any(self._step(node) != 0 for node in nodes)
-        return self.vectors.lanes if self.vectors and varying else 0
+        if self.vectors:
+            for node in nodes:
+                if self._step(node) != 0:
+                    return self.vectors.lanes
+        return 0
 
     def _in_range(self, mask: Value | None = None) -> Value | None:
         """`mask`, less the lanes past the end of the loop."""
@@ -124,7 +127,7 @@ class ValueEmitter:
     def _horizontal(self, op: Op, dtype: DType, vector: Value) -> Value:
         return self.f.extract(self._folded(op, dtype, vector, 1), 0)
 
-    def _each_horizontal(self, op: Op, dtype: DType, vectors: Sequence[Value]) -> Value:
+    def each_horizontal(self, op: Op, dtype: DType, vectors: Sequence[Value]) -> Value:
         """Reduce each vector to a lane of the result, which may not be longer than any of them."""
         vectors, bit = [self._folded(op, dtype, x, len(vectors)) for x in vectors], 1
         while len(vectors) > 1:

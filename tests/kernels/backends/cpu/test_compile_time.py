@@ -1,0 +1,83 @@
+"""What keeps compiling short: each measure applies where it should, and changes no result."""
+
+import re
+
+import numpy as np
+import pytest
+
+import functrace as ft
+import functrace.numpy as jnp
+from functrace import lax
+from functrace.kernels.backends.cpu.simd import outlining
+from functrace.kernels.ir.plan import Repeat
+from tests.support.arrays import normal
+
+
+@pytest.fixture(autouse=True)
+def vector_code():
+    with (
+        ft.config.override("device", "cpu"),
+        ft.config.override("cpu_code", "simd"),
+        ft.config.override("cache_dir", None),
+    ):
+        yield
+
+
+def compiled(function, *arguments):
+    return ft.jit(lambda *a: function(*a)).lower(*arguments).compile()
+
+
+def test_many_maths_functions_are_calls_with_the_same_results(monkeypatch):
+    def chain(xp, x):
+        for _ in range(17):
+            x = xp.sin(x) + xp.exp(-x * x) - xp.tanh(x)
+        return x
+
+    x = np.append(normal(10), np.float32([1e9, np.nan, -0.0]))
+    outlined = compiled(lambda x: chain(jnp, x), x)
+    monkeypatch.setattr(outlining, "_MAX_INLINED", 1000)
+    inlined = compiled(lambda x: chain(jnp, x), x)
+    assert len(re.findall("define .* @outlined_sin", outlined.as_text())) == 1
+    assert 4 * len(outlined.as_text()) < len(inlined.as_text())
+    np.testing.assert_array_equal(outlined(x), inlined(x))
+    np.testing.assert_allclose(outlined(x), chain(np, x.astype(float)), atol=1e-4)
+
+
+def test_a_wide_state_with_much_arithmetic_is_not_unrolled():
+    def step(xp, row):
+        return xp.logaddexp(xp.logaddexp(row, xp.roll(row, 1, -1)), xp.sin(row)) - 1
+
+    def run(row):
+        return lax.scan(lambda row, _: (step(jnp, row), None), row, length=5)[0]
+
+    wide, narrow = (compiled(ft.vmap(run), normal(10, width)) for width in (63, 3))
+    assert any(isinstance(step, Repeat) for step in wide.executable.plan.steps)
+    assert not any(isinstance(step, Repeat) for step in narrow.executable.plan.steps)
+    expected = x = normal(10, 63)
+    for _ in range(5):
+        expected = step(np, expected.astype(float))
+    np.testing.assert_allclose(wide(x), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, np.bool_])
+def test_a_padded_read_across_rows_needs_no_branch(dtype):
+    def spread(xp, x):
+        return xp.pad(x, 9)[::7]
+
+    x = (normal(200) * 9).astype(dtype)
+    code = compiled(lambda x: spread(jnp, x), x)
+    np.testing.assert_array_equal(code(x), spread(np, x))
+    masks = re.findall(r"call .*masked.gather.*x i1> (\S)", code.as_text())
+    assert masks
+    assert dtype == np.float32 or "%" not in masks  # AVX-512 gathers words under a mask
+
+
+def test_the_reductions_of_short_rows_finish_in_a_shared_routine():
+    def summary(xp, x):
+        return x.max(1), (x > 2).any(1), (x > -2).all(1), (x > 0).astype(xp.int32).sum(1)
+
+    x = normal(203, 40)
+    code = compiled(lambda x: summary(jnp, x), x)
+    assert "outlined_totals" in code.as_text()
+    for found, expected in zip(code(x), summary(np, x), strict=True):
+        np.testing.assert_array_equal(found, expected)
