@@ -272,7 +272,7 @@ def test_quotients_that_share_a_divisor_are_rounded_correctly(octaves):
 @needs_gpu
 @pytest.mark.parametrize("width", [(), (8,)])
 def test_a_deterministic_scatter_adds_in_order(width):
-    places, updates = integers(7, 5000), normal(5000, *width)
+    places, updates = integers(7, 4000), normal(4000, *width)  # more would add in float64
     np.add.at(expected := np.zeros((7, *width), np.float32), places, updates)
     with ft.config.override("deterministic", True):
         got = ft.jit(lambda i, u: jnp.zeros((7, *width)).at[i].add(u))(places, updates)
