@@ -60,8 +60,6 @@ class Target:
     is_asynchronous: bool = False
     # For a primitive, `lower(*operands, **params)` gives an equal result, or None to decline.
     custom_lowerings: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
-    # More of them, only for the bodies of loops, which a host call would break up.
-    custom_lowerings_in_loops: Mapping[Primitive, Callable[..., Any]] = field(default_factory=dict)
     # Expansions of maths functions into scalar operations, by name and element type.
     functions: Mapping[tuple[str, DType], Callable[..., Node]] = field(default_factory=dict)
 

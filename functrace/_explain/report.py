@@ -91,7 +91,8 @@ def _origin_of(step: Step) -> Origin:
         results = zip(step.buffers[len(step.operand_types) :], step.result_types)
         return Origin([(step.primitive.name, step.source)], {b: (t, "") for b, t in results})
     if isinstance(step, LibraryCall):
-        return Origin([(type(step.kernel).__name__, step.source)])
+        name = getattr(step.kernel, "summary", type(step.kernel).__name__)
+        return Origin([(name, step.source)])
     return Origin()
 
 

@@ -47,7 +47,7 @@ def _fft_impl(xp: Any, x: Any, *, kind: str, axes: Axes, length: int, norm: str)
     return _scipy_function(f"{kind}n")(x, lengths, axes, norm, workers=workers)
 
 
-def normalized(x: Array, kind: str, count: int, norm: str) -> Array:
+def normalized(x: Any, kind: str, count: int, norm: str) -> Any:
     """Scale the plain sums of a transform, which have `count` terms each."""
     if norm == "ortho":
         return x * count**-0.5

@@ -43,7 +43,7 @@ def each_matrix(
     return [join(parts).reshape(leading + parts[0].shape) for parts in zip(*results)]
 
 
-def _as_one_stack(a: Any) -> bool:
+def as_one_stack(a: Any) -> bool:
     return a.ndim > 2 and max(a.shape[-2:]) <= _MAX_IN_NUMPY
 
 
@@ -125,7 +125,7 @@ def lu(xp: Any, a: Any) -> Sequence[Any]:
 
 
 def qr(xp: Any, a: Any, *, full: bool) -> Sequence[Any]:
-    if _as_one_stack(a):
+    if as_one_stack(a):
         return xp.linalg.qr(a, "complete" if full else "reduced")
     factor, mode = _module("scipy.linalg").qr, "full" if full else "economic"
     return each_matrix(lambda a: factor(a, mode=mode, check_finite=False), a)
@@ -138,7 +138,7 @@ def eigh(xp: Any, a: Any, *, vectors: bool) -> Sequence[Any]:
         return _checked(results[: 1 + vectors], status)
 
     def whole(a: Any) -> Sequence[Any]:
-        if not _as_one_stack(a):
+        if not as_one_stack(a):
             return each_matrix(one, a)
         return xp.linalg.eigh(a, "L") if vectors else [xp.linalg.eigvalsh(a, "L")]
 
@@ -147,16 +147,28 @@ def eigh(xp: Any, a: Any, *, vectors: bool) -> Sequence[Any]:
     return on_finite(xp, whole, xp.tril(a))
 
 
+def _best_work(name: str, dtype: np.dtype, *arguments: int) -> int:
+    work, _ = _routine(f"{name}_lwork", dtype)(*arguments)
+    return int(work.real * (1 + 2**-20)) + 1  # it is reported as a rounded float
+
+
+def svd_work(dtype: np.dtype, shape: Sequence[int], *, vectors: bool, full: bool) -> int:
+    return _best_work("gesdd", dtype, *shape, vectors, full)
+
+
+def eig_work(dtype: np.dtype, size: int, left: bool, right: bool) -> int:
+    return _best_work("geev", dtype, size, left, right)
+
+
 def svd(xp: Any, a: Any, *, vectors: bool, full: bool) -> Sequence[Any]:
     def one(a: np.ndarray) -> Sequence[np.ndarray]:
         options = {"compute_uv": vectors, "full_matrices": full}
-        work, _ = _routine("gesdd_lwork", a.dtype)(*a.shape, **options)
-        length = int(work.real * (1 + 2**-20)) + 1  # it is reported as a rounded float
+        length = svd_work(a.dtype, a.shape, vectors=vectors, full=full)
         u, s, vh, status = _routine("gesdd", a.dtype)(a, lwork=length, **options)
         return _checked([s, u, vh] if vectors else [s], status)
 
     def whole(a: Any) -> Sequence[Any]:
-        if not _as_one_stack(a):
+        if not as_one_stack(a):
             return each_matrix(one, a)
         if not vectors:
             return [xp.linalg.svd(a, False, False)]

@@ -104,7 +104,7 @@ class HostCall(NamedTuple):
 class LibraryKernel(Protocol):
     """Code that one back end has ready, such as attention. Equal ones are interchangeable.
 
-    One may say how many `operations` it does, for `explain`.
+    For `explain`, one may have a `summary` of what it does, and its number of `operations`.
     """
 
     def reads_layout(self, position: int, layout: Layout) -> bool:

@@ -9,36 +9,32 @@ from functrace.core.program import Program, map_bodies
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import Trace
 from functrace.kernels.backend import Target
-from functrace.primitives.control import scan, while_
 
 
 def _has_composites(program: Program, target: Target) -> bool:
-    lowered = {*target.custom_lowerings, *target.custom_lowerings_in_loops}
+    lowered = target.custom_lowerings
     return program.has(target, lambda e: e.primitive.composite or e.primitive in lowered)
 
 
 class _Expansion(Rewriter):
-    def __init__(self, target: Target, in_loop: bool) -> None:
+    def __init__(self, target: Target) -> None:
         super().__init__(RuleSet())
-        self.target, self.in_loop = target, in_loop
-        self.lowerings = dict(target.custom_lowerings)
-        self.lowerings.update(target.custom_lowerings_in_loops if in_loop else {})
+        self.target = target
 
     def rewritten(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> Any:
-        lower = self.lowerings.get(primitive)
+        lower = self.target.custom_lowerings.get(primitive)
         if lower and (result := lower(*operands, **params)) is not None:
             return result
         if primitive.composite and primitive.decompose:
             return primitive.decompose(*operands, **params)
-        in_loop = self.in_loop or primitive in (scan, while_)
-        expanded = map_bodies(lambda body: without_composites(body, self.target, in_loop), params)
+        expanded = map_bodies(lambda body: without_composites(body, self.target), params)
         # Not through the rules again: a composite that has declined is still in the bodies.
         return None if expanded == params else Trace.record(self, primitive, operands, expanded)
 
 
-def without_composites(program: Program, target: Target, in_loop: bool = False) -> Program:
+def without_composites(program: Program, target: Target) -> Program:
     if not _has_composites(program, target):
         return program
-    return _Expansion(target, in_loop).apply(program)
+    return _Expansion(target).apply(program)

@@ -8,6 +8,7 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
+from functrace.kernels.ir.plan import HostCall, all_steps
 
 EMITTERS = {
     "simd": {"device": "cpu", "cpu_code": "simd"},
@@ -36,6 +37,11 @@ def emitting(emitter, *lowerings):
 def plan_of(function, *arguments, device=None, **options):
     """The plan that `jit(function, **options)` compiles for these arguments."""
     return ft.jit(function, **options).lower(*arguments).compile(device=device).executable.plan
+
+
+def calls_back(compiled):
+    """Whether what `lower(...).compile()` gave has a host call."""
+    return any(isinstance(step, HostCall) for step in all_steps(compiled.executable.plan.steps))
 
 
 @ft.jit

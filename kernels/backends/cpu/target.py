@@ -5,9 +5,7 @@ from functrace.core.conversion import scalar
 from functrace.core.types import ceil_div
 from functrace.kernels.backend import Target
 from functrace.kernels.ir.scalar import Op
-from functrace.primitives.fft import fft
 from functrace.primitives.platforms import runs_on_cpu
-from functrace.primitives.small_fourier import by_products
 
 _FLOATS = frozenset([dtypes.float32, dtypes.float64])
 _MAX_RUN = 2048  # terms that one accumulator may add serially
@@ -26,7 +24,6 @@ def chunk_count(rows: int, width: int, lanes: int = 16) -> int:
 
 CPU_TARGET = Target(
     custom_lowerings={runs_on_cpu: lambda: scalar(True, dtypes.bool_)},
-    custom_lowerings_in_loops={fft: by_products},
     matmul_types=_FLOATS,
     reads_layout=lambda batch, rows, columns, layout: True,
     ordered_scatter=True,

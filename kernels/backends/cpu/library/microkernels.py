@@ -1,23 +1,20 @@
 """The microkernels of matmuls. Each is compiled once, and serves every shape."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from functrace.core.dtypes import DType
 from functrace.core.types import ceil_div
+from functrace.kernels.backends.cpu.library.routines import routine
 from functrace.kernels.backends.cpu.llvm.builder import (
     Function,
     Integer,
     Value,
     constant,
     constants,
-    module_text,
 )
 from functrace.kernels.backends.cpu.llvm.instructions import element_of
-from functrace.kernels.backends.cpu.machine import Library, processor
+from functrace.kernels.backends.cpu.machine import processor
 
 _ROWS_AT_ONCE = 8
 
@@ -59,6 +56,7 @@ class Matrix(NamedTuple):
     row_stride: Integer
 
 
+@routine
 def _tile_kernel(name: str, dtype: DType, height: int, columns: int) -> Function:
     element, lanes = element_of(dtype), lanes_of(dtype)
     kinds = ("ptr", "ptr", "ptr", "i64", "i64", "i64", "ptr", "i64", "ptr", "i64", "i64", "i64")
@@ -114,7 +112,7 @@ def multiply_panel(
     adding: Integer,
 ) -> None:
     """c = a @ b, or c += a @ b if `adding` is not 0. `tile` is (height, the columns of b)."""
-    f.call(f"functrace_tile_{dtype}_{tile[0]}_{tile[1]}", *a, *b, *c, rows, adding)
+    f.call(_tile_kernel(dtype, *tile), *a, *b, *c, rows, adding)
 
 
 def _below(f: Function, count: Value, lanes: int) -> Value:
@@ -142,6 +140,7 @@ def packed_width(width: int) -> int:
     return width if width > 8 else 1 << (width - 1).bit_length()
 
 
+@routine
 def _packing_kernel(name: str, dtype: DType, width: int, transposed: int) -> Function:
     element, span, lanes = element_of(dtype), packed_width(width), lanes_of(dtype)
     f = Function(name, ("ptr", "i64", "i64", "i64", "ptr", "i64"))
@@ -206,25 +205,4 @@ def pack(
 ) -> None:
     """Copy a (depth, columns) matrix into panels. If `transposed`, `source` is its transpose, and
     `width` is a whole number of vectors."""
-    f.call(f"functrace_pack_{dtype}_{width}_{transposed:d}", *source, *shape, target, panel_stride)
-
-
-_published: set[str] = set()
-
-
-def missing_kernels(text: str) -> dict[str, str]:
-    """The LLVM IR of each microkernel that `text` declares and that is not loaded yet, by name."""
-    texts = {}
-    for name in re.findall(r"^declare void @(functrace_(?:tile|pack)_\w+)", text, re.M):
-        if name not in _published and name not in texts:
-            _, kind, dtype, *numbers = name.split("_")
-            write = _tile_kernel if kind == "tile" else _packing_kernel
-            f = write(name, np.dtype(dtype), *map(int, numbers))
-            f.do("ret void")
-            texts[name] = module_text([f])
-    return texts
-
-
-def publish_kernel(name: str, code: bytes) -> None:
-    Library(code).publish(name)
-    _published.add(name)
+    f.call(_packing_kernel(dtype, width, transposed), *source, *shape, target, panel_stride)

@@ -1,25 +1,26 @@
-"""Heap-based top-k: the indices of the smallest elements of each row, in order.
+"""The indices of the smallest elements of each row, in order: by a heap if they are few, and else
+by a radix sort of the whole row."""
 
-It serves `top_k`, and sorts rows too short to repay a call to NumPy.
-"""
-
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import DType
-from functrace.core.types import ArrayType
+from functrace.core.types import ArrayType, ceil_div
+from functrace.kernels.backends.cpu.library.batches import Batch
 from functrace.kernels.backends.cpu.llvm.builder import Function, Integer, Value, constant, integer
+from functrace.kernels.backends.cpu.threads.layout import WORKSPACE_BYTES
 from functrace.kernels.backends.cpu.threads.pool import TaskFunction, task_function
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call
-from functrace.primitives.movement import move_axis
+from functrace.primitives.movement import move_axis, replaced, zeros
 from functrace.primitives.pointwise import converted
-from functrace.primitives.reductions import MAX_COUNTED_SORT, arg_least, argsort, ordered_bits
+from functrace.primitives.reductions import MAX_COUNTED_SORT, ordered_bits
 
-_MAX_HEAP = {4: 512, 8: 1 << 14}  # by the size of a key; NumPy has vector code for short keys
+_MAX_HEAP = 1 << 14
+_MAX_SPARE_BYTES = 1 << 26  # for sorting several long rows at once
 _BLOCK = 32  # keys that one comparison can pass over
 
 
@@ -112,21 +113,116 @@ class _Selection:
             f.loop(blocks_start, length, _BLOCK, offer_block)
 
 
-def _lower_arg_least(x: Array, *, axis: int, count: int) -> Array | None:
-    length, size = x.shape[axis], max(x.dtype.itemsize, 4)
-    most = _MAX_HEAP[size] if 16 * count > length else _MAX_HEAP[8]
-    if not x.size or not MAX_COUNTED_SORT < length < 2**31 or not 1 < count <= most:
+@dataclass(frozen=True)
+class _RadixSort:
+    """From the lowest digit up, which is stable. Its items are those of the heap."""
+
+    keys: ArrayType
+    count: int
+    key_bits: int  # those above are 0
+    digit_bits: int
+    summary = "argsort"
+
+    def reads_layout(self, position: int, layout: Layout) -> bool:
+        return False
+
+    @property
+    def digits(self) -> int:
+        return ceil_div(self.key_bits, self.digit_bits)
+
+    @property
+    def batch(self) -> Batch:
+        length, counters = self.keys.shape[-1], self.digits << self.digit_bits
+        rows, memory = self.keys.size // length, 4 * (counters + length * self.keys.dtype.itemsize)
+        tasks = rows if memory <= WORKSPACE_BYTES else min(rows, ceil_div(_MAX_SPARE_BYTES, memory))
+        return Batch(rows, tasks, memory, 8 * length * (self.digits + 1) + 2 * counters)
+
+    def emit(self, name: str, layouts: Sequence[Layout | None]) -> TaskFunction:
+        f, length, bins = task_function(name), self.keys.shape[-1], 1 << self.digit_bits
+        items = _Heap(f, 8 * self.keys.dtype.itemsize)
+        at = lambda start, i: f.at(start, items.item, i)
+
+        def counter(counters: Value, item: Value, shift: Value) -> Value:
+            key = f.binary("lshr", item, items.bits)
+            key = key if key.element == "i64" else f.cast("trunc", key, "i64")
+            return f.at(counters, "i32", f.binary("and", f.binary("lshr", key, shift), bins - 1))
+
+        def advance(place: Value) -> Value:
+            f.store(place, f.binary("add", before := f.load(place, "i32"), 1))
+            return f.cast("zext", before, "i64")
+
+        def sort(number: Value, memory: Value) -> None:
+            row = f.at(f.word(f.arguments[0], 1), items.key, f.affine((number, length)))
+            places = f.at(f.word(f.arguments[0], 2), "i32", f.affine((number, self.count)))
+            first = f.at(memory, "i32", self.digits * bins)
+            of_digit = lambda k: (
+                f.at(memory, "i32", f.affine((k, bins))),
+                f.affine((k, self.digit_bits)),
+            )
+            digits = [of_digit(k) for k in range(self.digits)]
+
+            def tally(i: Value) -> None:
+                f.store(at(first, i), item := items.item_at(row, i))
+                for counters, shift in digits:
+                    advance(counter(counters, item, shift))
+
+            def by_digit(k: Value, source: Value, target: Value) -> list[Value]:
+                counters, shift = of_digit(k)
+
+                def accumulate(i: Value, total: Value) -> list[Value]:
+                    size = f.load(place := f.at(counters, "i32", i), "i32")
+                    f.store(place, total)
+                    return [f.binary("add", total, size)]
+
+                def move(i: Value) -> None:
+                    item = f.load(at(source, i), items.item)
+                    f.store(at(target, advance(counter(counters, item, shift))), item)
+
+                def distribute() -> list[Value]:
+                    f.loop(0, bins, 1, accumulate, constant(0, "i32"))
+                    f.loop(0, length, 1, move)
+                    return [target, source]
+
+                alike = f.load(counter(counters, f.load(source, items.item), shift), "i32")
+                return f.changed_if(
+                    f.binary("icmp ne", alike, length), [source, target], distribute
+                )
+
+            zeros = constant(0, "i32", 16)
+            f.loop(0, self.digits * bins, 16, lambda i: f.store(f.at(memory, "i32", i), zeros))
+            f.loop(0, length, 1, tally)
+            done, _ = f.loop(0, self.digits, 1, by_digit, first, at(first, length))
+            index = lambda i: f.cast("trunc", f.load(at(done, i), items.item), "i32")
+            f.loop(0, self.count, 1, lambda i: f.store(f.at(places, "i32", i), index(i)))
+
+        return self.batch.emit(f, 2, sort)
+
+
+def _suits_heap(count: int, length: int, bits: int) -> bool:
+    """By the steps that each way takes on keys in random order."""
+    sinks = count * (2 + math.log(length / count))
+    return count <= _MAX_HEAP and 7 * sinks * count.bit_length() < bits * (length + 40)
+
+
+def lower_arg_least(x: Array, *, axis: int, count: int) -> Array | None:
+    length = x.shape[axis]
+    if not MAX_COUNTED_SORT < length < 2**31 or count == 1:
         return None
+    if not x.size or not count:
+        return zeros(ArrayType(replaced(x.shape, axis, count), dtypes.int32))
     keys = ordered_bits(move_axis(x, axis, -1))
-    keys = converted(keys, dtypes.uint32) if size == 4 else keys
+    bits = 8 * keys.dtype.itemsize
+    keys = converted(keys, dtypes.uint32) if bits < 32 else keys
     places = ArrayType((*keys.shape[:-1], count), dtypes.int32)
-    (found,) = library_call(keys, kernel=_Selection(keys.type, count), types=(places,))
+    if _suits_heap(count, length, bits):
+        (found,) = library_call(keys, kernel=_Selection(keys.type, count), types=(places,))
+    else:
+        digit_bits = 6 if length < 128 else 8 if length < 4096 else 11
+        kernel = _RadixSort(keys.type, count, bits, digit_bits)
+        (found,) = kernel.batch.call(kernel, [keys], [places])
     return move_axis(found, -1, axis)
 
 
-def _lower_argsort(x: Array, *, axis: int, dtype: DType) -> Array | None:
-    places = _lower_arg_least(x, axis=axis, count=x.shape[axis])
+def lower_argsort(x: Array, *, axis: int, dtype: DType) -> Array | None:
+    places = lower_arg_least(x, axis=axis, count=x.shape[axis])
     return None if places is None else converted(places, dtype)
-
-
-LOWERINGS: dict[Any, Any] = {arg_least: _lower_arg_least, argsort: _lower_argsort}

@@ -7,18 +7,13 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from functrace.core.devices import load
 from functrace.core.settings import config
 from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backend import Backend, Serializer, Target
 from functrace.kernels.backends.cpu import machine
 from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
-from functrace.kernels.backends.cpu.library import (
-    attention,
-    factorizations,
-    gemm,
-    microkernels,
-    sorting,
-)
+from functrace.kernels.backends.cpu.library import gemm, lowerings, microkernels, routines
 from functrace.kernels.backends.cpu.llvm import math, rare_math
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant, module_texts
 from functrace.kernels.backends.cpu.simd.kernel import KernelEmitter
@@ -31,7 +26,6 @@ from functrace.kernels.ir.loop import Loop, walk
 from functrace.kernels.ir.plan import Buffer, Plan, Step
 
 _MIN_THREAD_WORK = 6000  # less is not worth waking one for
-_BRIEF_WORK = 2000  # a call this short keeps the interpreter lock
 _MAX_STACK_SCRATCH = 2048
 _MAX_PART = 32  # steps
 _MAX_MODULES = 16
@@ -52,12 +46,7 @@ def target() -> Target:
         reads_nested=gemm.reads_nested,
         split_k=gemm.split_k,
         panel_width=microkernels.panel_width,
-        custom_lowerings={
-            **CPU_TARGET.custom_lowerings,
-            **attention.LOWERINGS,
-            **factorizations.LOWERINGS,
-            **sorting.LOWERINGS,
-        },
+        custom_lowerings={**CPU_TARGET.custom_lowerings, **lowerings.LOWERINGS},
         functions=functions,
     )
 
@@ -87,7 +76,7 @@ class _Main:
         workspace = f.at(self.scratch, "i8", plan.scratch_size)
         f.store(f.at(self.context, "i64", layout.WORKSPACE), workspace)
         f.store(f.at(self.context, "i64", layout.STOPPED), constant(0))
-        is_long = self._work(plan.steps) > _BRIEF_WORK or any(map(_polls, steps))
+        is_long = self._work(plan.steps) > runtime.BRIEF_WORK or any(map(_polls, steps))
         if is_long:
             runtime.release_interpreter(f, self.context)
         self._run(plan.steps)
@@ -175,13 +164,13 @@ class _Main:
                 self._while(step)
 
     def _launch(self, step: _Work) -> None:
-        function, tasks, work = self._function(step)
+        function, tasks, work, polls = self._function(step)
         is_serial = isinstance(step, ir.Launch) and step.kernel.has_write_conflicts
         threads = 1 if is_serial else min(tasks, work // _MIN_THREAD_WORK)
         self.is_parallel |= threads > 1
         self._pass(step.buffers)
         runtime.run_tasks(self.f, function.name, self.arguments, tasks, threads)
-        if _polls(step):
+        if polls or _polls(step):
             self._stop_if(self.f.word(self.context, layout.STOPPED, "i64"))
 
     def _stop_if(self, stopped: Value) -> None:
@@ -242,11 +231,13 @@ class SimdCode:
     def __init__(self, listing: _Listing, host_calls: Sequence[ir.HostCall] = ()) -> None:
         texts, self._is_parallel, scratch_size, table_size = listing
         self.source, self._threads = "\n".join(texts), runtime.pool()
-        missing = microkernels.missing_kernels(self.source)
+        missing = routines.missing(self.source)
         objects = machine.compile_modules([*texts, *missing.values()])
         for name, code in zip(missing, objects[len(texts) :]):
-            microkernels.publish_kernel(name, code)
+            routines.publish(name, code)
         machine.provide_maths(self.source)
+        if "@functrace_lapack" in self.source:
+            load("functrace.kernels.backends.cpu.library.lapack_calls:provide")(self.source)
         self._library = machine.Library(*objects[: len(texts)])
         self._entry = _Entry(self._library.address("main"))
         self._callbacks = Callbacks(host_calls) if host_calls else None

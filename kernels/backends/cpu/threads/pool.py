@@ -20,6 +20,7 @@ from functrace.kernels.backends.cpu.threads import layout
 POOL = Value("@functrace_pool", "ptr")
 ENTRIES = ("functrace_work", "functrace_run_tasks", "functrace_poll")
 TRANSLATION = Path(__file__).with_name("pool.ll")  # of `source.py`
+BRIEF_WORK = 2000  # a call this short keeps the interpreter lock
 _MAX_THREADS = 1024
 _WORK_BETWEEN_POLLS = 1 << 24
 _WORD = constant(0)
@@ -29,6 +30,7 @@ class TaskFunction(NamedTuple):
     function: Function
     tasks: int
     work: int  # roughly, in vector instructions
+    polls: bool = False  # whether Ctrl-C may leave its results unfinished
 
 
 def task_function(name: str) -> Function:
@@ -64,10 +66,10 @@ class _Pool:
         words = self._words
         words[:], words[layout.THREADS] = 0, 1
         if sys.platform == "win32":
-            give_way = ctypes.windll.kernel32.SwitchToThread
+            yield_ = ctypes.windll.kernel32.SwitchToThread
         else:
-            give_way = machine.c_library().sched_yield
-        words[layout.YIELD] = machine.address_of(give_way)
+            yield_ = machine.c_library().sched_yield
+        words[layout.YIELD] = machine.address_of(yield_)
         for word, name in {
             layout.ACQUIRE: "PyThread_acquire_lock",
             layout.RELEASE: "PyThread_release_lock",
@@ -127,13 +129,21 @@ def run_tasks(f: Function, name: str, arguments: Value, tasks: int, max_threads:
         f.call(name, arguments, 0, tasks, f.word(f.word(arguments, 0), layout.WORKSPACE))
 
 
+def polling_period(work: int) -> int:
+    return 1 << max(_WORK_BETWEEN_POLLS // max(work, 1), 1).bit_length() - 1
+
+
 def poll_now_and_then(f: Function, context: Value, count: Value, work: int, passes: int) -> None:
     """In a loop whose iteration `count` does about `work`: go to the block "done" on Ctrl-C."""
-    period = 1 << max(_WORK_BETWEEN_POLLS // max(work, 1), 1).bit_length() - 1
+    period = polling_period(work)
     if passes > period:
         with f.when(f.binary("icmp eq", f.binary("and", count, period - 1), period - 1)):
             stopped = f.call(ENTRIES[2], _declare_pool(f), context, returns=_WORD)
             f.return_if(f.binary("icmp ne", stopped, 0), "done")
+
+
+def give_way(f: Function) -> None:
+    f.emit(f"call i32 {f.word(_declare_pool(f), layout.YIELD).name}()", "i32")
 
 
 def release_interpreter(f: Function, context: Value) -> None:

@@ -18,7 +18,7 @@ from functrace import lax
 from functrace.kernels.ir.plan import HostCall, Matmul, all_steps
 from functrace.kernels.runtime import executable
 from tests.support.arrays import normal
-from tests.support.backends import plan_of
+from tests.support.backends import calls_back, plan_of
 
 
 @pytest.fixture(autouse=True)
@@ -198,7 +198,7 @@ def test_middling_lu_agrees_with_lapack(shape):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])
-def test_sorting_and_selecting_with_a_heap(dtype):
+def test_sorting_and_selecting(dtype):
     x = np.round(5 * normal(3, 301)).astype(dtype)
     if dtype != np.int8:
         x[0, ::9], x[1] = np.nan, np.sort(x[1])
@@ -212,17 +212,13 @@ def test_sorting_and_selecting_with_a_heap(dtype):
         np.testing.assert_array_equal(places, expected)
 
 
-@pytest.mark.parametrize("shape", [(1,), (7,), (256,), (6, 45), (3, 40, 2)])
-def test_small_fourier_transforms_in_a_loop_need_no_library(shape):
-    def transforms(xp, x):
-        z, axes = xp.fft.fftn(x * (1 + 2j), norm="ortho"), range(x.ndim)
-        halves = xp.fft.rfftn(x, norm="forward"), xp.fft.irfftn(z, x.shape, axes)
-        return z, xp.fft.ifft(z, axis=0), *halves
-
-    function = lambda xs: lax.map(lambda x: transforms(jnp, x), xs)
-    oracle = lambda xs: [np.stack(parts) for parts in zip(*(transforms(np, x) for x in xs))]
-    check(function, oracle, xs := normal(3, *shape))
-    assert not any(isinstance(step, HostCall) for step in all_steps(plan_of(function, xs).steps))
+@pytest.mark.parametrize("shape, dtype", [((5, 40), "f2"), ((2, 5000), "i8"), ((2, 70_000), "f4")])
+def test_sorting_rows_of_any_length_is_stable(shape, dtype):
+    x = np.round(300 * normal(*shape)).astype(dtype)
+    with ft.enable_x64():
+        compiled = ft.jit(jnp.argsort).lower(x).compile()
+        np.testing.assert_array_equal(compiled(x), np.argsort(x, kind="stable"))
+    assert not calls_back(compiled)
 
 
 @pytest.mark.parametrize("width", [16, 37])
