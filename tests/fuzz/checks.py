@@ -16,7 +16,7 @@ from functrace.core.array import ConcreteArray
 from functrace.core.devices import device_named
 from functrace.core.tracing import interpret, trace_closed
 from functrace.kernels.backend import backend_for
-from functrace.kernels.backends.cpu.simd import outlining
+from functrace.kernels.backends.cpu.simd import loops, outlining
 from tests.fuzz.comparison import difference
 from tests.fuzz.namespace import NAMES, PLAIN_NAMES, load
 from tests.support.backends import EMITTERS
@@ -60,6 +60,7 @@ def _compiling(emitter, chance):
             target = _other_costs(backend.target(), chance.choice)
             stack.enter_context(mock.patch.object(backend, "target", lambda: target))
             stack.enter_context(mock.patch.object(outlining, "_MAX_INLINED", 0))
+            stack.enter_context(mock.patch.multiple(loops, _LONG_BODY=0, _MAX_REPEATED=1))
         yield
 
 

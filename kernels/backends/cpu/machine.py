@@ -19,6 +19,8 @@ llvm.initialize_native_asmprinter()
 llvm.initialize_native_asmparser()
 hold_during_fork(llvm.ffi.lib._lock)  # any thread may take it, to free code
 
+UNOPTIMIZED = "; unoptimized\n"  # the first line of a module for LLVM's quickest code generator
+
 
 class Processor(NamedTuple):
     name: str
@@ -47,10 +49,10 @@ def processor() -> Processor:
     return Processor(name, features.flatten(), *vectors)
 
 
-def _new_machine() -> Any:
+def _new_machine(level: int = 1) -> Any:
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(
-        cpu=processor().name, features=processor().features, opt=1, jit=True
+        cpu=processor().name, features=processor().features, opt=level, jit=True
     )
 
 
@@ -79,7 +81,7 @@ def _generate(machine: Any, module: Any) -> bytes:
 def emit_object(text: str) -> bytes:
     """No optimisation pass runs: the emitters write the code that they want."""
     with (
-        _new_machine() as machine,
+        _new_machine(0 if text.startswith(UNOPTIMIZED) else 1) as machine,
         llvm.create_context() as context,
         llvm.parse_assembly(text, context) as module,
     ):

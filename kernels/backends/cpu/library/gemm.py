@@ -114,6 +114,16 @@ class _Driver:
         blocks = ceil_div(matmul.m, cut.tall), ceil_div(cut.panels, cut.wide)
         self.counts = (matmul.parts, *matmul.batch, *blocks)
 
+    def own_work(self) -> int:
+        """Roughly how many instructions the driver runs outside the microkernels."""
+        cut, matmul = self.cut, self.matmul
+        layout, rows = matmul.a_layout, min(cut.tall, matmul.m)
+        for_rows = ceil_div(rows, self.block_rows) * (20 + 30 * cut.wide)
+        for_rows += 15 * len(layout.outer_rows) * rows
+        for_block = 30 + for_rows + 15 * len(layout.outer_columns) * (cut.depth // cut.run)
+        for_task = 15 * len(self.counts) + ceil_div(cut.part, cut.depth) * for_block
+        return math.prod(self.counts) * for_task
+
     def task(self, number: Value) -> None:
         f, cut, matmul = self.f, self.cut, self.matmul
         a_layout, b_layout, m, n = matmul.a_layout, matmul.b_layout, matmul.m, matmul.n
@@ -252,5 +262,6 @@ def emit_matmul(matmul: Matmul, name: str) -> TaskFunction:
     f, vectors = driver.f, ceil_div(matmul.n, microkernels.lanes_of(matmul.dtype))
     f.loop(f.arguments[1], f.arguments[2], 1, driver.task)
     f.do("ret void")
+    f.own_work = driver.own_work()
     work = math.prod(matmul.batch) * (matmul.m + 4) * vectors * matmul.k // 2
     return TaskFunction(f, math.prod(driver.counts), work)

@@ -1,10 +1,14 @@
 """Writing LLVM IR as text, already in SSA form so that no pass has to clean it up."""
 
 import contextlib
+import enum
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from functrace.kernels.backends.cpu.machine import UNOPTIMIZED
 
 _MIN_LINES = 200  # that are worth a module of their own
 
@@ -21,7 +25,8 @@ class Value(NamedTuple):
         return type_name(self.element, self.lanes)
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        name, element, lanes = self
+        return f"<{lanes} x {element}> {name}" if lanes else f"{element} {name}"
 
 
 Integer = Value | int
@@ -38,6 +43,11 @@ def constant(number: Any, element: str = "i64", lanes: int = 0) -> Value:
 
 
 def constants(numbers: Iterable[int], element: str) -> Value:
+    return _constants(tuple(numbers), element)
+
+
+@functools.lru_cache(1024)
+def _constants(numbers: tuple[int, ...], element: str) -> Value:
     items = [f"{element} {int(number)}" for number in numbers]
     return Value(f"<{', '.join(items)}>", element, len(items))
 
@@ -58,6 +68,25 @@ def _suffix(value: Value) -> str:
     return f"v{value.lanes}{element}" if value.lanes else element
 
 
+class Effort(enum.Enum):
+    """How hard LLVM works on a function. Results are the same bits at each level."""
+
+    NONE = enum.auto()  # compiles several times sooner, and runs a few times slower
+    MODERATE = enum.auto()  # no strength reduction, whose time explodes with a loop's addresses
+    HIGH = enum.auto()  # strength reduction of innermost loops
+    FULL = enum.auto()
+
+
+def _hidden(increment: str) -> str:
+    """The line that advances a counter, with casts that cost nothing but hide it from analysis."""
+    name, instruction = increment.strip().split(" = ")
+    return (
+        f"  {name}.next = {instruction}\n"
+        f"  {name}.bits = bitcast i64 {name}.next to double\n"
+        f"  {name} = bitcast double {name}.bits to i64"
+    )
+
+
 class Function:
     """One function, written from top to bottom."""
 
@@ -69,11 +98,20 @@ class Function:
         self.block = "entry"
         self._allocations: list[str] = []
         self._numbers = itertools.count()
+        self.effort = Effort.FULL
+        # For scalar code that leaves the work to what it calls: roughly, the instructions it runs.
+        self.own_work: int | None = None
+        self._loops = 0
+        self._increments: list[tuple[int, bool]] = []  # a loop's line, and whether it is innermost
 
     def text(self) -> str:
         parameters = ", ".join(map(str, self.arguments))
         head = f"define {self.result} @{self.name}({parameters}) nounwind {{"
-        return "\n".join([head, "entry:", *self._allocations, *self.lines, "}"])
+        lines = list(self.lines)
+        for line, is_innermost in self._increments:
+            if self.effort == Effort.MODERATE or self.effort == Effort.HIGH and not is_innermost:
+                lines[line] = _hidden(lines[line])
+        return "\n".join([head, "entry:", *self._allocations, *lines, "}"])
 
     def fresh(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
@@ -84,7 +122,7 @@ class Function:
     def emit(self, instruction: str, element: str, lanes: int = 0) -> Value:
         name = f"%v{next(self._numbers)}"
         self.lines.append(f"  {name} = {instruction}")
-        return Value(name, element, lanes)
+        return tuple.__new__(Value, (name, element, lanes))  # twice as quick as calling the class
 
     def binary(self, op: str, a: Integer, b: Integer) -> Value:
         a = integer(a)
@@ -270,6 +308,7 @@ class Function:
     ) -> Sequence[Value]:
         """Run `again, values = body(*values)` at least once, and return the last values."""
         head, after, before = self.fresh("loop"), self.fresh("after"), self.block
+        self._loops += 1
         self.jump(head)
         self.start(head)
         place = len(self.lines)
@@ -298,7 +337,10 @@ class Function:
         """`values = body(i, *values)` for i in a range, which must not be empty."""
 
         def counted(i: Value, *values: Value) -> tuple[Value, Sequence[Value]]:
+            loops = self._loops
             following, later = body(i, *values) or (), self.binary("add nuw nsw", i, step)
+            if later.type == "i64":
+                self._increments.append((len(self.lines) - 1, self._loops == loops))
             return self.binary("icmp slt", later, stop), (later, *following)
 
         return self.iterate((integer(start), *initial), counted)[1:]
@@ -316,7 +358,16 @@ def module_text(functions: Sequence[Function]) -> str:
 
 
 def module_texts(functions: Sequence[Function], most: int) -> list[str]:
-    """Up to `most` modules of about equal size, which can be compiled side by side."""
+    """Modules that can be compiled side by side: up to `most` of about equal size, and then one
+    for the functions that get no effort."""
+    hasty = [f for f in functions if f.effort == Effort.NONE]
+    if sum(len(f.lines) for f in hasty) < _MIN_LINES:
+        return _even_modules(functions, most)
+    others = [f for f in functions if f.effort != Effort.NONE]
+    return [*_even_modules(others, most), UNOPTIMIZED + module_text(hasty)]
+
+
+def _even_modules(functions: Sequence[Function], most: int) -> list[str]:
     count = min(most, len(functions), 1 + sum(len(f.lines) for f in functions) // _MIN_LINES)
     shares: list[list[Function]] = [[] for _ in range(count)]
     sizes = [0] * count

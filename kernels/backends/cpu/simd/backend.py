@@ -16,6 +16,7 @@ from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
 from functrace.kernels.backends.cpu.library import gemm, lowerings, microkernels, routines
 from functrace.kernels.backends.cpu.llvm import math, rare_math
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant, module_texts
+from functrace.kernels.backends.cpu.simd.effort import Timing, choose_efforts
 from functrace.kernels.backends.cpu.simd.kernel import KernelEmitter
 from functrace.kernels.backends.cpu.target import CPU_TARGET
 from functrace.kernels.backends.cpu.threads import layout
@@ -62,6 +63,9 @@ class _Main:
         self.host_calls: list[ir.HostCall] = []
         self.is_parallel = False
         f, steps = self.f, list(ir.all_steps(plan.steps))
+        self.in_place = {
+            s.kernel.text for s in steps if isinstance(s, ir.Launch) and _is_in_place(s)
+        }
         self.context = f.allocate("i64", layout.CONTEXT_SIZE)
         self.arguments = f.allocate(
             "ptr", 1 + max((len(getattr(s, "buffers", ())) for s in steps), default=0)
@@ -86,7 +90,10 @@ class _Main:
             runtime.restore_interpreter(f, self.context)
         f.do(f"ret {f.word(self.context, layout.STOPPED, 'i64')}")
         functions = [*(task.function for task in self.functions.values()), *self.parts, f]
-        texts = module_texts(functions, min(2 * config.num_threads - 1, _MAX_MODULES))
+        choose_efforts(plan.steps, self._timing, [*self.parts, f])
+        # Two for each thread even out the errors in their estimated sizes.
+        modules = min(2 * config.num_threads, _MAX_MODULES) if config.num_threads > 1 else 1
+        texts = module_texts(functions, modules)
         leased = 0 if self.scratch_is_on_stack else self.scratch_size
         self.listing: _Listing = texts, self.is_parallel, leased, plan.table_size
 
@@ -97,7 +104,8 @@ class _Main:
             number = len(self.functions)
             if isinstance(step, ir.Launch):
                 width = machine.processor().vector_bytes
-                function = KernelEmitter(step.kernel, f"kernel{number}", width).emit()
+                in_place = key in self.in_place
+                function = KernelEmitter(step.kernel, f"kernel{number}", width, in_place).emit()
             elif isinstance(step, ir.Matmul):
                 function = gemm.emit_matmul(step, f"matmul{number}")
             else:
@@ -118,6 +126,18 @@ class _Main:
                 trips = step.count if isinstance(step, ir.Repeat) else 100
                 total += trips * (1 + self._work(step.body))
         return total
+
+    def _threads(self, step: _Work) -> int:
+        """The most that are worth using."""
+        task = self._function(step)
+        is_serial = isinstance(step, ir.Launch) and step.kernel.has_write_conflicts
+        return 1 if is_serial else max(min(task.tasks, task.work // _MIN_THREAD_WORK), 1)
+
+    def _timing(self, step: Step) -> Timing | None:
+        if not isinstance(step, _Work) or _polls(step):
+            return None
+        task = self._function(step)
+        return Timing(task.function, task.work, min(self._threads(step), config.num_threads))
 
     def _address(self, buffer: Buffer) -> Value:
         if buffer.entry is None:
@@ -164,9 +184,8 @@ class _Main:
                 self._while(step)
 
     def _launch(self, step: _Work) -> None:
-        function, tasks, work, polls = self._function(step)
-        is_serial = isinstance(step, ir.Launch) and step.kernel.has_write_conflicts
-        threads = 1 if is_serial else min(tasks, work // _MIN_THREAD_WORK)
+        function, tasks, _, polls = self._function(step)
+        threads = self._threads(step)
         self.is_parallel |= threads > 1
         self._pass(step.buffers)
         runtime.run_tasks(self.f, function.name, self.arguments, tasks, threads)
@@ -205,6 +224,12 @@ class _Main:
 
         with f.when(going()):
             f.iterate([constant(0)], iteration)
+
+
+def _is_in_place(launch: ir.Launch) -> bool:
+    pairs = list(zip(launch.kernel.slots, launch.buffers, strict=True))
+    written = [buffer for slot, buffer in pairs if slot.written]
+    return any(x.overlaps(buffer) for slot, buffer in pairs if not slot.written for x in written)
 
 
 def _polls(step: Step) -> bool:

@@ -25,8 +25,9 @@ _TILE_ROWS = 16  # a whole cache line of each row that is read across
 
 
 class KernelEmitter(LoopEmitter):
-    def __init__(self, kernel: Kernel, name: str, vector_bytes: int) -> None:
-        super().__init__(pool.task_function(name), kernel, vector_bytes)
+    def __init__(self, kernel: Kernel, name: str, vector_bytes: int, in_place: bool = True) -> None:
+        """Unless it may run `in_place`, no slot that it writes has the memory of one it reads."""
+        super().__init__(pool.task_function(name), kernel, vector_bytes, in_place)
         grid, lanes = kernel.grid, self.plan.grid_lanes
         self.steps = [max(n, 1) for n in lanes]
         if self.plan.transpose:
@@ -76,13 +77,18 @@ class KernelEmitter(LoopEmitter):
             self.values[variable] = start
             body()
 
+        inner = [s for level in self.kernel.levels[depth + 1 :] for s in level]
+        overlaps = lanes > 0 and self._overlaps(variable, lanes, inner)
         if lanes and depth >= len(digits):
             peelable = statements if is_last and not transpose else ()
-            self._strip_mined(variable, lanes, peelable, body)
+            self._strip_mined(variable, lanes, peelable, body, overlaps=overlaps)
         elif depth >= len(digits):
             f.loop(0, variable.extent, self.steps[depth], from_start)
         elif not lanes:
             from_start(f.affine((digits[depth], self.steps[depth])))
+        elif overlaps:
+            start = f.least(f.binary("mul nuw nsw", digits[depth], lanes), variable.extent - lanes)
+            self._as_vectors(VectorLoop(variable, lanes, lanes), start, body)
         else:
             whole, rest = divmod(variable.extent, lanes)
             start = f.binary("mul nuw nsw", digits[depth], lanes)

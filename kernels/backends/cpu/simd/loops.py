@@ -7,20 +7,22 @@ from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constan
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
 from functrace.kernels.backends.cpu.schedule.peel_and_tile import Boundary, boundaries_of
 from functrace.kernels.backends.cpu.schedule.row_cache import CachedRows, reads_of, with_cached_rows
-from functrace.kernels.backends.cpu.schedule.vectorize import VectorPlan
+from functrace.kernels.backends.cpu.schedule.vectorize import MAX_SHUFFLED_STRIDE, VectorPlan
 from functrace.kernels.backends.cpu.simd.memory import MemoryEmitter
 from functrace.kernels.backends.cpu.simd.outlining import call_maths, call_totals, outlined
 from functrace.kernels.backends.cpu.simd.values import VectorLoop
 from functrace.kernels.backends.cpu.threads.pool import poll_now_and_then
-from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, work_of
-from functrace.kernels.ir.scalar import Load, LoopVar, Node, Reduce
+from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk, work_of
+from functrace.kernels.ir.scalar import Load, LoopVar, Node, Reduce, stride
 from functrace.primitives.reductions import identity
 
 _MAX_BYTES_PER_LANE = 4 << 10  # of cached rows, where each lane has its own
+_LONG_BODY = 20  # statements, beside which finding the start of a vector costs nothing
+_MAX_REPEATED = 0.04  # of a loop's work
 
 
 class LoopEmitter(MemoryEmitter):
-    def __init__(self, f: Function, kernel: Kernel, vector_bytes: int) -> None:
+    def __init__(self, f: Function, kernel: Kernel, vector_bytes: int, in_place: bool) -> None:
         shorter, self.cached, size = with_cached_rows(kernel)
         self.plan = VectorPlan(shorter, vector_bytes)
         if self.plan.vectorizes_outer and size > _MAX_BYTES_PER_LANE:
@@ -28,6 +30,7 @@ class LoopEmitter(MemoryEmitter):
         super().__init__(f, shorter)
         # A cached row may stand in for a part of an expansion, and then the argument is missing.
         self.outlined, self.unneeded = ({}, set()) if self.cached else outlined(shorter)
+        self.in_place = in_place
         self.context = f.word(f.arguments[0], 0)
         self.rows: dict[Node, Value] = {}  # where each cached value's row now is
         # In a loop that runs per lane: which, of how many.
@@ -62,6 +65,26 @@ class LoopEmitter(MemoryEmitter):
         self.vectors = None
         return results
 
+    def _overlaps(self, variable: LoopVar, lanes: int, statements: Sequence[Statement]) -> bool:
+        """Whether a loop's last vector should step back to end with the loop, and so repeat some
+        iterations. That saves a second, masked copy of `statements`."""
+        extent, native, inner = variable.extent, self.plan.native, list(walk(statements))
+        if self.in_place or extent < lanes or not extent % lanes or len(inner) < _LONG_BODY:
+            return False
+        # The order of a per-lane reduction depends on the lane, and may show in a zero's sign.
+        if self.kernel.has_write_conflicts or not self.plan.per_lane.isdisjoint(map(id, inner)):
+            return False
+        if any(isinstance(s, Store) and s.combine for s in inner):
+            return False
+        # A masked copy skips idle registers, and the idle lanes of gathers and scatters.
+        steps = (stride(s.index, variable) for s in inner if isinstance(s, (Load, Store)))
+        by_lane = any(step is None or not -1 <= step <= MAX_SHUFFLED_STRIDE for step in steps)
+        has_carries = any(isinstance(s, Loop) and s.sequential for s in inner)
+        skipped = -extent % lanes
+        return _MAX_REPEATED * extent >= (
+            skipped if by_lane and not has_carries else skipped - skipped % native
+        )
+
     def _strip_mined(
         self,
         variable: LoopVar,
@@ -69,10 +92,11 @@ class LoopEmitter(MemoryEmitter):
         statements: Sequence[Statement],
         body: Callable[..., Sequence[Value]],
         *carried: Value,
+        overlaps: bool = False,
     ) -> Sequence[Value]:
         """`carried = body(*carried)`, which runs `statements`, for each value of `variable`: whole
-        vectors, then a masked tail."""
-        f, rest = self.f, variable.extent % lanes if lanes else 0
+        vectors, then a masked tail or one that `overlaps`."""
+        f, rest = self.f, variable.extent % lanes if lanes and not overlaps else 0
         whole = variable.extent - rest
         boundaries = boundaries_of(statements, variable) if lanes and whole >= 4 * lanes else []
         low, high = self._interior(boundaries, variable, lanes)
@@ -87,6 +111,7 @@ class LoopEmitter(MemoryEmitter):
             if not lanes:
                 self.values[variable] = at
                 return body(*carried)
+            at = f.least(at, variable.extent - lanes) if overlaps else at
             if not boundaries:
                 return given({})
             inside = f.binary("and", f.binary("icmp sge", at, low), f.binary("icmp sle", at, high))
@@ -155,7 +180,8 @@ class LoopEmitter(MemoryEmitter):
             count = length * (outer.lanes if outer else copies)
             self.rows[x] = f.allocate(stored_element_of(x.dtype), count)
         starts = [literal(identity(r.combine, r.dtype), r.dtype, width(r)) for r in loop.reductions]
-        return self._strip_mined(loop.variable, own, loop.body, body, *starts)
+        overlaps = bool(own and not starts) and self._overlaps(loop.variable, own, loop.body)
+        return self._strip_mined(loop.variable, own, loop.body, body, *starts, overlaps=overlaps)
 
     def _per_lane(self, loop: Loop) -> None:
         """Run a loop once for each lane, and then finish all their reductions at once."""

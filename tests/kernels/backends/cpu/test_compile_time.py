@@ -1,5 +1,6 @@
 """What keeps compiling short: each measure applies where it should, and changes no result."""
 
+import itertools
 import re
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
+from functrace.kernels.backends.cpu.machine import UNOPTIMIZED
 from functrace.kernels.backends.cpu.simd import outlining
 from functrace.kernels.ir.plan import Repeat
 from tests.support.arrays import normal
@@ -81,3 +83,44 @@ def test_the_reductions_of_short_rows_finish_in_a_shared_routine():
     assert "outlined_totals" in code.as_text()
     for found, expected in zip(code(x), summary(np, x), strict=True):
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("shape", [(2001,), (70, 1003), (100_001,)])
+def test_a_last_vector_overlaps_unless_the_kernel_runs_in_place(shape):
+    def update(xp, x, scale):
+        return xp.exp(-x * x) * scale + x
+
+    x, scale = normal(*shape), normal(shape[-1])
+    for donated in (), (0,):
+        function = ft.jit(lambda *a: update(jnp, *a), donate_argnums=donated)
+        assert ("masked.load" in function.lower(x, scale).compile().as_text()) == bool(donated)
+        expected = update(np, x.astype(float), scale)
+        np.testing.assert_allclose(function(jnp.array(x), scale), expected, atol=2e-6)
+
+
+def unoptimized_functions(code):
+    modules = code.as_text().split(UNOPTIMIZED)[1:]
+    return re.findall(r"^define \w+ @([a-z]+)", "".join(modules), re.M)
+
+
+def test_only_drivers_that_take_no_time_go_unoptimized():
+    def products(x, *weights):
+        for w in weights:
+            x = x @ w
+        return x
+
+    def repeated(x, *weights):
+        step = lambda state: (state[0] + 1, products(state[1], *weights))
+        return lax.while_loop(lambda state: state[0] < 2, step, (0, x))[1]
+
+    def chain(widths):
+        return [normal(m, n) / np.float32(m**0.5) for m, n in itertools.pairwise(widths)]
+
+    large, tiny = chain([300, 320, 352, 384, 416]), chain([9, 9, 12, 17, 16, 9])
+    code = compiled(products, *large)
+    assert unoptimized_functions(code).count("matmul") == 3
+    expected = products(*(x.astype(float) for x in large))
+    np.testing.assert_allclose(code(*large), expected, atol=1e-5)
+    # However much else a program does, a loop of unknown length may be where its time goes.
+    both = compiled(lambda a, b: (products(*a), repeated(*b)), large, tiny)
+    assert sorted(unoptimized_functions(both)) == ["matmul"] * 3
