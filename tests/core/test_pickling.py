@@ -96,3 +96,9 @@ def test_cloudpickle_takes_the_functions_of_a_script(tmp_path):
     assert result.returncode == 0, result.stderr
     found = [np.ravel(f(jnp.full(1, 2.0))) for f in pickle.loads(path.read_bytes())]
     np.testing.assert_allclose(found, [[16], [1.5], [4], [4], [3]], rtol=1e-4)
+
+
+def test_a_jitted_function_that_the_first_release_pickled_opens():
+    empty = b"cbuiltins\nfrozenset\n)R"
+    saved = b"cfunctrace.transforms.jit\nJitted\n(cfunctrace.numpy\nsquare\n" + 2 * empty + b"NtR."
+    assert pickle.loads(saved)(3) == 9

@@ -1,6 +1,10 @@
 """Libraries that tell JAX's arrays by the module of their class."""
 
+import io
 import pickle
+import re
+
+import pytest
 
 import functrace.numpy as jnp
 from functrace import Array, config
@@ -20,3 +24,17 @@ def test_classes_name_jax_modules_but_pickles_do_not(monkeypatch):
     saved = pickle.dumps((dense, x))
     assert b"jax" not in saved
     assert pickle.loads(saved)[1].todense().tolist() == dense.tolist()
+
+
+def test_arrays_that_jax_pickled_open():
+    jax = pytest.importorskip("jax")
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            return super().find_class(re.sub(r"^jax\b", "functrace", module), name)
+
+    theirs = [jax.numpy.arange(6).reshape(2, 3), jax.numpy.asarray(1.5)]
+    theirs += [jax.numpy.ones(2, "bfloat16"), jax.random.PRNGKey(7)]
+    for ours, x in zip(Unpickler(io.BytesIO(pickle.dumps(theirs))).load(), theirs, strict=True):
+        assert isinstance(ours, Array) and (ours.dtype, ours.weak_type) == (x.dtype, x.weak_type)
+        assert (ours + ours).tolist() == (x + x).tolist()
