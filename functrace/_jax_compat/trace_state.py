@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from functrace._jax_compat.tracer_kinds import EAGER, find_top_trace
-from functrace.core.array import Array
 from functrace.core.axes import bindings
 from functrace.core.conversion import is_array_like
 from functrace.core.primitive import state
@@ -88,7 +87,7 @@ def concrete_or_error(force: Callable[[Any], Any] | None, val: Any, context: str
 def is_concrete(x: Any) -> bool:
     """Whether the value of `x` is known."""
     try:
-        return not isinstance(x, Array) or x.concrete_value() is not None
+        return not isinstance(x, Tracer) or x.concrete_value() is not None
     except TypeError:
         return False
 

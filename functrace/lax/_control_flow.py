@@ -334,7 +334,9 @@ def _branch(
         name = f"{construct} of `{name_of(function)}`"
         return stage(flat, [x.type for x in arrays], name, describe)
 
-    traced = [staged(function) for function in functions]
+    # JAX traces `true_fun` first. It shows where a library counts the keys that it hands out.
+    order = -1 if construct == "cond" else 1
+    traced = [staged(function) for function in functions[::order]][::order]
     for label, other in zip(labels, traced):
         if other.tree != traced[0].tree:
             problem = f"The branches of {construct} return different structures."

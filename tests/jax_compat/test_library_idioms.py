@@ -84,3 +84,31 @@ def test_narrowing_an_explicit_float64_leaves_the_library_s_own_steps_wide():
             jnp.zeros(2, "int64")
         with ft.enable_x64():
             assert jnp.zeros(2, "int64").dtype == np.int64
+
+
+def test_branches_are_traced_in_the_order_that_jax_has():
+    numbers = iter(range(10))  # as a library counts the keys that it hands out
+    draw = lambda: next(numbers)
+    assert ft.lax.cond(True, draw, draw) == 0 and ft.lax.cond(False, draw, draw) == 3
+    assert ft.lax.switch(0, [draw, draw]) == 4
+
+
+def test_is_concrete():
+    assert all(map(ft.core.is_concrete, [jnp.ones(2), np.ones(2), 1.0]))
+    assert not ft.jit(ft.core.is_concrete)(1.0)
+
+
+@pytest.mark.parametrize(
+    "setting", [("threefry_partitionable", False), ("default_prng_impl", "rbg")], ids=str
+)
+def test_a_custom_rule_draws_from_the_generator_of_its_call(setting):
+    noise = lambda: ft.random.normal(ft.random.PRNGKey(0), (3,)).sum()
+    noisy = ft.custom_jvp(lambda x: x * noise())
+    noisy.defjvps(lambda tangent, *_: tangent * noise())
+
+    def loss(x):
+        with ft.config.override(*setting):
+            return noisy(x)
+
+    assert loss(1.0) != noise()
+    np.testing.assert_allclose(ft.grad(loss)(1.0), loss(1.0), rtol=1e-6)

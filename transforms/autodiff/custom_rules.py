@@ -57,9 +57,14 @@ from functrace.transforms.wrappers import Customized
 _MAX_REHEARSED = 8
 _TRACING_SETTINGS = (
     "default_matmul_precision",
+    "default_prng_impl",
+    "enable_custom_prng",
     "enable_x64",
+    "explicit_x64_dtypes",
+    "legacy_prng_key",
     "numpy_dtype_promotion",
     "numpy_rank_promotion",
+    "threefry_partitionable",
 )
 
 
