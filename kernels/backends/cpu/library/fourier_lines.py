@@ -1,5 +1,5 @@
-"""The library kernel of Fourier transforms. A task brings as many lines as a vector has lanes into
-its thread's workspace, transforms them there, and writes them out."""
+"""The library kernel of Fourier transforms. A block is as many lines as a vector has lanes. A task
+brings a few into its thread's workspace, transforms them there, and writes them out."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,12 +16,15 @@ from functrace.kernels.backends.cpu.library import butterflies
 from functrace.kernels.backends.cpu.library.butterflies import MAX_RADIX, Pair, Vectors, roots
 from functrace.kernels.backends.cpu.library.fourier_moves import Move, Order, Side
 from functrace.kernels.backends.cpu.library.microkernels import lanes_of
-from functrace.kernels.backends.cpu.llvm.builder import Value
+from functrace.kernels.backends.cpu.llvm.builder import Value, constant
 from functrace.kernels.backends.cpu.machine import processor
 from functrace.kernels.backends.cpu.threads.layout import WORKSPACE_BYTES
 from functrace.kernels.backends.cpu.threads.pool import TaskFunction, task_function
 from functrace.kernels.ir.plan import Layout
 
+_CACHED_BYTES = 1 << 21
+_MAX_GROUP = 8
+_MIN_TASKS = 16
 _MARGIN = 9  # elements after a line: one for a half spectrum, and the rest to spread cache sets
 
 
@@ -108,37 +111,71 @@ class Fourier:
         lines = self.lines if self.twisted else 0
         return _table(replace(self, stack=0, lines=lines, orders=("rows", "rows"), scale=1.0))
 
+    @property
+    def group(self) -> int:
+        """The blocks of one task. Memory is slow to give a single cache line of each row."""
+        size = self.stack * self.side(0).size * self.dtype.itemsize
+        if self.orders == ("rows", "rows") or size < _CACHED_BYTES:
+            return 1
+        fitting = max_length() // (self.room + _MARGIN) - 1  # in half of the workspace
+        return max(min(_MAX_GROUP, fitting, self.blocks, self.stack * self.blocks // _MIN_TASKS), 1)
+
     def emit(self, name: str, layouts: Sequence[Layout | None]) -> TaskFunction:
-        f = task_function(name)
-        v = Vectors(f, self.dtype)
+        f, group = task_function(name), self.group
+        v, groups = Vectors(f, self.dtype), ceil_div(self.blocks, group)
         source, table, target = (f.word(f.arguments[0], number) for number in (1, 2, 3))
-        memory = [v.at(f.arguments[3], k * (self.room + _MARGIN)) for k in range(3)]
         before, after = self.side(0), self.side(1)
+        room, twists = self.room + _MARGIN, self.twisted * self.blocks * after.length
+        area = lambda k, plus: v.at(f.arguments[3], f.affine((k, room), offset=plus * room))
+        spare = v.at(f.arguments[3], (group + 1) * room)
+        # Block k arrives in area k + 1. Its result stays there, or else ends in the area before.
+        stays = self.room == self.size and len(butterflies.radices(self.room) or ()) % 2 == 0
 
         def task(number: Value) -> None:
-            matrix, block = f.digits(number, (self.stack, self.blocks))
-            # The last block may overlap the one before, and store the same values again.
-            first = f.least(f.affine((block, v.lanes)), max(self.lines - v.lanes, 0))
+            matrix, own = f.digits(number, (self.stack, groups))
             corner = lambda start, side: f.at(start, v.scalar, f.affine((matrix, side.size)))
-            if self.lines < v.lanes or ("r" in self.kind and self.size == self.length):
-                _clear(v, memory[0], 0, self.size + 1)
-            Move(v, before, corner(source, before), first, memory[0]).emit()
-            twists = self.twisted * self.blocks * after.length
-            line, scale = self._transform(v, v.at(table, twists), memory)
-            if self.twisted:
-                factors = v.at(table, f.affine((block, after.length)))
-                _fill(
-                    v, line, 1, after.length, lambda k: v.times(v.load(line, k), v.load(factors, k))
+            start = f.affine((own, group))
+            count = f.least(f.binary("sub", self.blocks, start), group) if group > 1 else 1
+
+            def each(body: Callable[[Value, Value], object]) -> object:
+                one = lambda k: body(k, f.binary("add", start, k))
+                return f.loop(0, count, 1, one) if group > 1 else body(constant(0), start)
+
+            def blocks(plus: int, body: Callable[[Value, Value], object]) -> None:
+                # The last block may overlap the one before, and store the same values again.
+                last = max(self.lines - v.lanes, 0)
+                each(
+                    lambda k, block: body(f.least(f.affine((block, v.lanes)), last), area(k, plus))
                 )
-            Move(v, after, corner(target, after), first, line, scale).emit()
+
+            def transform(k: Value, block: Value) -> None:
+                memory = [area(k, 1), f.arguments[3] if stays else area(k, 0), spare]
+                line = self._transform(v, v.at(table, twists), memory)
+                if self.twisted:
+                    factors = v.at(table, f.affine((block, after.length)))
+                    twisted = lambda j: v.times(v.load(line, j), v.load(factors, j))
+                    _fill(v, line, 1, after.length, twisted)
+
+            if self.lines < v.lanes or ("r" in self.kind and self.size == self.length):
+                each(lambda k, _: _clear(v, area(k, 1), 0, self.size + 1))
+            Move(v, before, corner(source, before), functools.partial(blocks, 1)).emit()
+            each(transform)
+            results = functools.partial(blocks, int(stays))
+            Move(v, after, corner(target, after), results, self._final_scale).emit()
 
         f.loop(f.arguments[1], f.arguments[2], 1, task)
         f.do("ret void")
-        return TaskFunction(f, self.stack * self.blocks, self.work)
+        return TaskFunction(f, self.stack * groups, self.work)
 
-    def _transform(self, v: Vectors, table: Value, memory: Sequence[Value]) -> tuple[Value, float]:
-        """Gives where the result is, and what to multiply it by."""
-        f, size, scale = v.f, self.size, self.scale
+    @property
+    def _final_scale(self) -> float:
+        """Untangling doubles a spectrum. In an odd inverse, most terms stand for two."""
+        factors = {("rfft", 0): 0.5, ("irfft", 1): 2}
+        return self.scale * factors.get((self.kind, self.length % 2), 1)
+
+    def _transform(self, v: Vectors, table: Value, memory: Sequence[Value]) -> Value:
+        """Gives the area that has the result."""
+        f, size = v.f, self.size
         is_halved, line = size != self.length, memory[0]
         if self.kind == "irfft":  # the terms that are their own mirror images count as real
             for k in (0, size) if is_halved else (0,):
@@ -147,8 +184,6 @@ class Fourier:
                 v.store(line, k, Pair(re, v.number(0)))
             if is_halved:
                 f.call(butterflies.untangle(self.dtype), line, table, size)
-            else:  # every other term stands for two
-                scale *= 2
         rest = v.entry(table, is_halved * (size // 2 + 1))
         if self.room == size:
             line, *_ = butterflies.transform(v, size, self.kind.startswith("i"), rest, memory)
@@ -157,8 +192,7 @@ class Fourier:
         if self.kind == "rfft" and is_halved:
             v.store(line, size, v.load(line))
             f.call(butterflies.untangle(self.dtype), line, table, size)
-            scale /= 2
-        return line, scale
+        return line
 
     def _convolve(self, v: Vectors, chirp: Value, memory: Sequence[Value]) -> Value:
         """Two forward transforms leave a line in reverse, so it is read from the end."""

@@ -1,5 +1,7 @@
 """Moving a block of lines between an array and the workspace, where each has a lane."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 from functrace.core.dtypes import DType
@@ -69,26 +71,24 @@ def _transpose(name: str, dtype: DType) -> Function:
 
 
 class Move(NamedTuple):
-    """Of the lines from `first` on. With a `scale`, it goes out of the workspace."""
+    """Of a few adjacent blocks. With a `scale`, it goes out of the workspace."""
 
     v: Vectors
     side: Side
     matrix: Value
-    first: Value
-    line: Value
+    # Runs a body for each block, on the number of its first line and its place in the workspace.
+    blocks: Callable[[Callable[[Value, Value], object]], object]
     scale: float | None = None
 
     def emit(self) -> None:
-        v, side, f = self.v, self.side, self.v.f
-        count, is_folded = side.length * side.parts, side.order == "folded"
+        v, side = self.v, self.side
+        is_folded = side.order == "folded"
         if is_folded and self.scale is not None:
-            self._make_ends_real()
-        is_narrow = side.lines < v.lanes or (side.order == "rows" and count < v.lanes)
+            self.blocks(self._make_ends_real)
+        is_short = side.order == "rows" and side.length * side.parts < v.lanes
+        is_narrow = side.lines < v.lanes or is_short
         if side.order == "rows" and not is_narrow:
-            outside = self._outside(constant(0), self.first, False), count, 1
-            inside = self.line, side.step * v.lanes, side.step * v.lanes
-            ends = (*outside, *inside) if self.scale is None else (*inside, *outside)
-            f.call(_transpose(v.dtype), *ends, count, self._factor(False))
+            self.blocks(self._along_rows)
             return
         move = self._one_by_one if is_narrow else self._across_columns
         direct = (side.length + 1) // 2 if is_folded else side.length
@@ -96,7 +96,14 @@ class Move(NamedTuple):
         if direct < side.length:
             move(direct, side.length, True)
         if is_folded and self.scale is None:
-            self._make_ends_real()
+            self.blocks(self._make_ends_real)
+
+    def _along_rows(self, first: Value, area: Value) -> None:
+        v, side, count = self.v, self.side, self.side.length * self.side.parts
+        outside = self._outside(constant(0), first, False), count, 1
+        inside = area, side.step * v.lanes, side.step * v.lanes
+        ends = (*outside, *inside) if self.scale is None else (*inside, *outside)
+        v.f.call(_transpose(v.dtype), *ends, count, self._factor(False))
 
     def _factor(self, negated: bool) -> Value:
         scale = float(self.v.dtype.type(1 if self.scale is None else self.scale))
@@ -120,43 +127,43 @@ class Move(NamedTuple):
     def _one_by_one(self, start: int, stop: int, mirrored: bool) -> None:
         v, f, side = self.v, self.v.f, self.side
 
-        def move(k: Value, lane: Value) -> None:
-            outside = self._outside(k, f.binary("add", self.first, lane), mirrored)
+        def move(first: Value, area: Value, lane: Value, k: Value) -> None:
+            outside = self._outside(k, f.binary("add", first, lane), mirrored)
             at = f.affine((k, side.parts * side.step * v.lanes), (lane, 1))
-            inside = f.at(self.line, v.scalar, at)
+            inside = f.at(area, v.scalar, at)
             for part in range(side.parts):
                 places = f.at(outside, v.scalar, part), f.at(inside, v.vector, part)
                 self._copy(*places, 0, mirrored and part == 1)
 
-        in_lane = lambda lane: f.loop(start, stop, 1, lambda k: move(k, lane))
-        f.loop(0, min(side.lines, v.lanes), 1, in_lane)
+        in_lane = lambda *where: f.loop(start, stop, 1, partial(move, *where))
+        lanes = min(side.lines, v.lanes)
+        self.blocks(lambda *block: f.loop(0, lanes, 1, partial(in_lane, *block)))
 
     def _across_columns(self, start: int, stop: int, mirrored: bool) -> None:
         v, f = self.v, self.v.f
         lanes = range(v.lanes)[:: -1 if mirrored else 1]
-        lowest = f.binary("add", self.first, lanes[0])
 
-        def move(k: Value) -> None:
-            outside = self._outside(k, lowest, mirrored)
+        def move(k: Value, first: Value, area: Value) -> None:
+            outside = self._outside(k, f.affine((first, 1), offset=lanes[0]), mirrored)
             if self.side.parts == 1:
-                inside = f.at(self.line, v.vector, f.affine((k, self.side.step)))
+                inside = f.at(area, v.vector, f.affine((k, self.side.step)))
                 self._copy(outside, inside, v.lanes)
             elif self.scale is None:
                 low, high = v.load(outside)
                 re, im = (f.shuffle(low, [2 * i + part for i in lanes], high) for part in (0, 1))
-                v.store(self.line, k, Pair(re, self._adjusted(im, mirrored)))
+                v.store(area, k, Pair(re, self._adjusted(im, mirrored)))
             else:
-                re, im = map(self._adjusted, v.load(self.line, k), (False, mirrored))
+                re, im = map(self._adjusted, v.load(area, k), (False, mirrored))
                 f.store(outside, f.shuffle(re, [i + at for i in lanes for at in (0, v.lanes)], im))
 
-        f.loop(start, stop, 1, move)
+        f.loop(start, stop, 1, lambda k: self.blocks(partial(move, k)))
 
-    def _make_ends_real(self) -> None:
+    def _make_ends_real(self, first: Value, area: Value) -> None:
         """The terms of a spectrum that are their own mirror images."""
         v, f, whole = self.v, self.v.f, self.side.whole
         for place in (0,) if whole % 2 else (0, whole // 2):
             k, line = divmod(place, whole // self.side.length)
-            lane = f.binary("sub", line, self.first)
+            lane = f.binary("sub", line, first)
             with f.when(f.binary("icmp ult", lane, v.lanes)):
                 at = f.binary("add", lane, (2 * k + 1) * v.lanes)
-                f.store(f.at(self.line, v.scalar, at), constant(0, v.scalar))
+                f.store(f.at(area, v.scalar, at), constant(0, v.scalar))

@@ -5,7 +5,7 @@ import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
-from functrace.kernels.backends.cpu.library import fourier
+from functrace.kernels.backends.cpu.library import fourier, fourier_lines
 from tests.support.arrays import normal
 from tests.support.backends import calls_back, emitting
 
@@ -55,6 +55,14 @@ CASES = {
 )
 def test_transforms_are_accurate_to_a_few_roundings(case, dtype):
     check(*CASES[case], dtype)
+
+
+@pytest.mark.parametrize("shape, axes", [((6, 16, 150), (0, 1)), ((2, 12_000), (1,))])
+def test_several_blocks_in_one_task(monkeypatch, shape, axes):
+    monkeypatch.setattr(fourier_lines, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(fourier_lines, "_MIN_TASKS", 1)
+    with ft.config.override("cache_dir", None):
+        check(shape, axes, np.float32)
 
 
 def test_a_line_too_long_for_two_stages(monkeypatch):
