@@ -22,6 +22,7 @@ BLOCK = 256
 MAX_GROUP = 1024
 _VECTOR_BYTES = 16
 _MAX_ELEMENTS = 32  # of one value, in a thread's registers
+_MAX_CAPPED_STATEMENTS = 100  # a longer kernel has too many live values to guess its registers
 _INDEX_REGISTERS = 8  # for addresses and counters
 _MAX_UNROLLED_WORK = 4096
 _MAX_UNDISTRIBUTED = 4  # no loop this short is worth distributing
@@ -245,7 +246,7 @@ class _Scheduler:
                 alone = self.distribute(mapping, loop.variable, 1)
                 if alone.width > 1:
                     mapping.distributions.setdefault(loop.variable, alone)
-        if self.kernel.chunks:
+        if self.kernel.chunks and sum(1 for _ in walk(self.body)) <= _MAX_CAPPED_STATEMENTS:
             self.keep_to_one_wave(mapping)
         return mapping
 
@@ -257,7 +258,8 @@ class _Scheduler:
 
         def elements(a: Access) -> int:
             own = [splits.get(variable) for variable in a.loops]
-            if a.store and a.store.partial:
+            # An accumulator, or a load that NVRTC hoists out of the loop over the grid.
+            if a.store.partial if a.store else a.index.free.isdisjoint(self.grid):
                 return math.prod(s.trips * s.width if s else v.extent for s, v in zip(own, a.loops))
             return 0 if a.store else math.prod(s.elements * s.resident if s else 0 for s in own)
 
