@@ -58,6 +58,8 @@ def _put(leaf: Any, place: Any) -> Array:
     if isinstance(place, (Device, str)):
         x = _moved(leaf, device := as_device(place))
         return constrained(x, SingleDeviceSharding(device)) if assigned(x) else x
+    if isinstance(place, int):
+        raise TypeError(located(f"device_put needs a device, such as devices()[{place}]."))
     if (sharding := as_sharding(place, "device_put")) is None:
         return _moved(leaf, None)
     placed = with_devices(sharding)

@@ -170,10 +170,21 @@ def _complex_div(x: Any, y: Any) -> Any:
         return np.where(rescaled == rescaled, rescaled, x / y)
 
 
+def _complex_div_on_device(xp: Any, x: Any, y: Any) -> Any:
+    """The same where an overflow raises nothing, so the range must always be provided for."""
+    if y.dtype == dtypes.complex64:
+        return xp.divide(x, y, dtype=dtypes.complex128).astype(y.dtype)
+    size = xp.maximum(abs(y.real), abs(y.imag))
+    scale = xp.where(size < 2.0**-1000, 2.0**54, xp.where(size > 2.0**1000, 2.0**-4, 1.0))
+    return xp.where(scale == 1, xp.divide(x, y), xp.multiply(x, scale) / xp.multiply(y, scale))
+
+
 def _div_impl(xp: Any, x: ArrayType, y: ArrayType) -> Rule:
     if x.dtype in INTEGER:
         return functools.partial(_integer_div, xp)
-    return _complex_div if xp is np and x.dtype in COMPLEX else xp.divide
+    if x.dtype in COMPLEX:
+        return _complex_div if xp is np else functools.partial(_complex_div_on_device, xp)
+    return xp.divide
 
 
 def _integer_rem(xp: Any, x: Any, y: Any) -> Any:

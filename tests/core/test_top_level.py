@@ -29,7 +29,7 @@ def test_choosing_a_device():
     assert ft.grad(lambda x: ft.device_put(x) ** 2)(3.0) == 6
     with pytest.raises(ft.errors.DeviceError, match="tpu"):
         ft.devices("tpu")
-    with pytest.raises(TypeError, match="must be one device"):
+    with pytest.raises(TypeError, match="needs a device"):
         ft.device_put(1.0, 0)
 
 

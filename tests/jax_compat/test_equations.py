@@ -68,6 +68,8 @@ def outline(jaxpr):
 @pytest.mark.parametrize("name", ALIKE)
 def test_the_equations_are_those_of_jax(name):
     jax = pytest.importorskip("jax")
+    if jax.__version_info__[:2] != ft.version.__version_info__[:2]:
+        pytest.skip("other releases of JAX give their primitives other parameters")
     ours = ft.make_jaxpr(lambda x: ALIKE[name](jnp, lax, x))(A)
     assert outline(ours) == outline(jax.make_jaxpr(lambda x: ALIKE[name](jax.numpy, jax.lax, x))(A))
 
