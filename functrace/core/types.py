@@ -40,6 +40,15 @@ class ArrayType:
         self.ndim, self.size = len(shape), math.prod(self.shape)
         return _INTERNED.setdefault((self.shape, dtype, self.weak_type), self)
 
+    def __init_subclass__(cls) -> None:
+        """A library may define one. An instance, being interned, would be every array's type."""
+
+        def refuse(*args: Any, **kwargs: Any) -> Any:
+            problem = f"{cls.__name__} extends ShapedArray, but arrays can have no other type."
+            raise NotImplementedError(located(problem, "Register a pytree instead."))
+
+        cls.__new__ = staticmethod(refuse)  # type: ignore[method-assign]
+
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize

@@ -112,3 +112,13 @@ def test_a_custom_rule_draws_from_the_generator_of_its_call(setting):
 
     assert loss(1.0) != noise()
     np.testing.assert_allclose(ft.grad(loss)(1.0), loss(1.0), rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(), (17, 3, 19)], ids=["seen before", "new"])
+def test_a_subclass_of_shaped_array_has_no_instances(shape):
+    class Quantized(ft.core.ShapedArray):
+        pass
+
+    with pytest.raises(NotImplementedError, match="Quantized extends ShapedArray"):
+        Quantized(shape, np.dtype("float32"))
+    assert type(ft.typeof(jnp.ones(shape))) is ft.core.ShapedArray
