@@ -29,7 +29,7 @@ _CONSTRUCTORS.add("functrace.core.constraints")  # which wraps them
 def static_int(value: Any, name: str) -> int:
     """An argument that decides a shape, and so must be known while tracing."""
     if type(value) is int or type(value) is Dimension:
-        return value
+        return value  # type: ignore[return-value]  # it serves wherever a length does
     if isinstance(value, Array) and not value.ndim and value.dtype.kind in "iu":
         return int(value.host_value(f"The argument `{name}`", discrete=True))
     try:
