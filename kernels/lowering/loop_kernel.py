@@ -12,7 +12,7 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.program import Atom, Equation, Program, Var
-from functrace.core.types import ArrayType
+from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.backend import Target
 from functrace.kernels.ir.affine import Point, combine, index_of
 from functrace.kernels.ir.loop import Carry, Kernel, Store
@@ -26,7 +26,7 @@ Elements = Callable[[Point], Node]  # an array, as a function from a point to it
 
 _MAX_NODES = 12_000
 _NODES_PER_ELEMENT = 8  # the typical cost of one element of one equation
-_WIDE_ROW = 16
+_LANES = 8  # of a typical vector
 _UNBOUNDED = 1 << 62  # the extent of a while loop
 
 
@@ -213,9 +213,12 @@ def _inner_equations(equation: Equation) -> Iterator[Equation]:
 
 
 def _has_wide_state(scan_equation: Equation, instances: int) -> bool:
-    """Whether most of what an instance carries lies in rows that fill vectors by themselves."""
+    """Whether most of what an instance carries lies in rows that fill several vectors, and about
+    as fully as the instances would."""
+    filled = lambda length: length / (ceil_div(length, _LANES) * _LANES)
+    is_wide = lambda row: row >= 2 * _LANES and filled(row) >= 0.95 * filled(instances)
     types = scan_equation.params["body"].output_types[: scan_equation.params["carries"]]
-    wide = [t for t in types if t.ndim and min(t.shape[-1], t.size // instances) >= _WIDE_ROW]
+    wide = [t for t in types if t.ndim and is_wide(min(t.shape[-1], t.size // instances))]
     return 2 * sum(t.size for t in wide) > sum(t.size for t in types)
 
 
@@ -227,7 +230,7 @@ def _max_nodes(equation: Equation, target: Target, instances: int) -> int:
     # Separate launches have real loops along a wide state, where one kernel repeats its code for
     # each element. But they would keep every instance of a while loop waiting for the slowest.
     if while_ not in (equation.primitive, *primitives) and _has_wide_state(equation, instances):
-        most = min(launches * target.launch_cost, most)
+        most = min((launches + 1) * target.launch_cost // 2, most)  # measured to break even
     idle = 1 - instances * target.launch_latency / max(target.launch_cost, 1)
     if idle <= 0:
         return most
