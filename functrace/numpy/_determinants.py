@@ -3,7 +3,7 @@ range of its type."""
 
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from functrace.core.array import Array
 from functrace.core.conversion import from_numpy
 from functrace.numpy._arguments import require_choice
 from functrace.numpy._factorizations import as_matrices
-from functrace.numpy._linear_systems import inv
+from functrace.numpy._linear_systems import SlogdetResult, inv
 from functrace.primitives import linalg, spectral
 from functrace.primitives import pointwise as ops
 from functrace.primitives.elementary import exp, log
@@ -43,11 +43,6 @@ __all__ = ["det", "slogdet"]
 _MAX_BY_MINORS = 3
 _LIFTED = 3  # derivatives up to this order hold at every rank
 _NO_EXPONENT = -(2**20)
-
-
-class SlogdetResult(NamedTuple):
-    sign: Array
-    logabsdet: Array
 
 
 def _along_last(x: Array, op: str) -> Array:

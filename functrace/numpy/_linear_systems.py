@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,11 @@ from functrace.primitives.reductions import reduced
 from functrace.transforms.autodiff.implicit import custom_linear_solve
 
 __all__ = ["inv", "matrix_power", "solve", "tensorinv", "tensorsolve"]
+
+
+class SlogdetResult(NamedTuple):  # pickles name this module
+    sign: Array
+    logabsdet: Array
 
 
 def solve_stacks(

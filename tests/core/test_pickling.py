@@ -102,3 +102,8 @@ def test_a_jitted_function_that_the_first_release_pickled_opens():
     empty = b"cbuiltins\nfrozenset\n)R"
     saved = b"cfunctrace.transforms.jit\nJitted\n(cfunctrace.numpy\nsquare\n" + 2 * empty + b"NtR."
     assert pickle.loads(saved)(3) == 9
+
+
+def test_a_result_that_the_first_release_pickled_opens():
+    saved = b"cfunctrace.numpy._linear_systems\nSlogdetResult\n(I1\nI0\ntR."
+    assert type(pickle.loads(saved)) is type(jnp.linalg.slogdet(jnp.eye(2)))
