@@ -14,9 +14,10 @@ from functrace.primitives.movement import or_zeros, slice_, slice_transpose
 from functrace.primitives.pointwise import accumulate
 from functrace.primitives.reductions import sum_to_shape
 from functrace.transforms.autodiff.jvp import Tangents
+from functrace.transforms.autodiff.needed_rules import has_rule, reaching_rules, used_operands
 from functrace.transforms.autodiff.partial_eval import partial_eval
 from functrace.transforms.autodiff.slice_sums import MIN_JOINED_SLICES, Piece, joined
-from functrace.transforms.flags import Flags, flagged, negated, presence, present, spread
+from functrace.transforms.flags import Flags, either, flagged, negated, presence, present, spread
 
 
 def _pull_back(equation: Equation, cotangents: list[Array | None], operands: list[Any]) -> Tangents:
@@ -59,17 +60,22 @@ def evaluate_transpose(
 
     collect(body.outputs, cotangents)
     outer = origin.source
-    # What leads to a backward rule of the user's. Another such rule there runs even if the first
-    # gave it no cotangent, as it need not be linear: some pass statistics out as gradients.
+    has_rules = body.uses(linear_call)
     before_a_rule: set[Atom] = set()
     try:
         for equation in reversed(body.equations):
             incoming: list[Any] = list(map(total, equation.results))
-            is_rule, has_cotangent = equation.primitive is linear_call, any(presence(incoming))
-            is_needed = not before_a_rule.isdisjoint(equation.results)
-            if is_needed or is_rule and has_cotangent:
-                before_a_rule.update(x for x in equation.operands if isinstance(x, Var))
-            if not has_cotangent and not (is_rule and is_needed):
+            must_run = False
+            if has_rules:
+                used = needed = tuple(x in before_a_rule for x in equation.results)
+                if has_rule(equation):
+                    used = either(needed, presence(incoming))
+                    must_run = equation.primitive is linear_call and any(needed)
+                before_a_rule.update(used_operands(equation, used))
+                if any(needed) and has_rule(equation):
+                    operands = list(map(operand, equation.operands))
+                    equation, incoming = reaching_rules(equation, operands, incoming, needed)
+            if not must_run and not any(presence(incoming)):
                 continue
             if equation.primitive is slice_ and equation.operands[0] in pieces and incoming[0].size:
                 where = equation.params["starts"], equation.params["steps"]

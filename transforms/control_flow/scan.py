@@ -9,6 +9,7 @@ from functrace.core.program import Atom, Equation, Program, Var, needed_equation
 from functrace.primitives.control import loop_operands, scan
 from functrace.primitives.movement import move_axis
 from functrace.transforms.autodiff.jvp import Tangents
+from functrace.transforms.autodiff.needed_rules import has_rule
 from functrace.transforms.autodiff.partial_eval import Halves
 from functrace.transforms.batching.interpreter import Axis
 from functrace.transforms.control_flow import fixed_point
@@ -63,7 +64,8 @@ def _invariants(body: Program, fixed: Sequence[Var]) -> tuple[set[Atom], list[Va
     hoisted: list[Var] = []
     for equation in body.equations:
         operands = [x for x in equation.operands if isinstance(x, Var)]
-        if invariant.issuperset(operands) and not equation.has_effects:
+        # A backward rule need not be linear (clipping), so it must see each step's cotangent.
+        if invariant.issuperset(operands) and not equation.has_effects and not has_rule(equation):
             invariant.update(equation.results)
             if from_literals.issuperset(operands) and is_cheap(equation):
                 from_literals.update(equation.results)
