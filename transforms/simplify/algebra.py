@@ -328,6 +328,32 @@ def update_most_by_selecting(
     return ops.select(inside, spread if combine == "set" else COMBINERS[combine](x, spread), x)
 
 
+_LONG_ROW = 1024  # elements; a select over fewer costs little, and fuses
+
+
+@rules(ops.select)
+def update_selected_rows(condition: Array, new: Array, old: Array) -> Array | None:
+    """Choosing row by row between an array and an update of it is an update of the chosen rows,
+    which can be made in place. The others' indices are moved out of range."""
+    made = produced_by(new, scatter)
+    if not made or not condition.ndim or not has_one_reader(new):
+        return None
+    x, updates, *indices = made.operands
+    shape = (1,) * (x.ndim - condition.ndim) + condition.shape
+    if not is_same(x, old) or condition.ndim > x.ndim or math.prod(shape[len(indices) :]) != 1:
+        return None
+    if any(length not in (1, own) for length, own in zip(shape, x.shape)):
+        return None
+    if x.size < max(_LONG_ROW * condition.size, 8 * updates.size):
+        return None
+    axes = [axis for axis, length in enumerate(shape) if length != 1]
+    chosen = reshaped(condition, [shape[axis] for axis in axes])
+    chosen = gather(chosen, *(indices[axis] for axis in axes)) if axes else chosen
+    *others, last = indices
+    last = last if last.dtype.kind == "i" else ops.converted(last, dtypes.int64)
+    return scatter(x, updates, *others, ops.select(chosen, last, ops.like(last, -1)), **made.params)
+
+
 def folded(primitive: Any, operands: Sequence[Array], params: Any) -> np.ndarray | None:
     """The value of a pointwise operation on literals."""
     values = [literal_value(x) for x in operands]

@@ -204,3 +204,35 @@ def test_debug_nans_ignores_a_branch_that_a_lane_does_not_take():
         )
         with pytest.raises(FloatingPointError, match="sqrt"):
             root(jnp.array([-1.0, -3]))
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 1), (2, 1), (3, 2, 1), (1, 1, 1), (2000,)])
+@pytest.mark.parametrize("combine", ["set", "add"])
+def test_choosing_by_rows_between_an_array_and_its_update(shape, combine):
+    rng = np.random.default_rng(1)
+    x, values = rng.random((3, 2, 2000), np.float32), rng.random(6, np.float32)
+    places = np.array([[0, 1, 2, 2, 0, 7], [0, 1, 1, 0, 1, 0], [5, 9, 9, 1999, 0, 3]], np.uint16)
+    new = x.copy()
+    new[tuple(places[:, :5])] = values[:5] + (x[tuple(places[:, :5])] if combine == "add" else 0)
+
+    @ft.jit
+    def choose(flags, x, places):
+        return jnp.where(flags, getattr(x.at[tuple(places)], combine)(values, mode="drop"), x)
+
+    flags = rng.random(shape) < 0.5
+    for chosen in flags, ~flags:
+        np.testing.assert_array_equal(choose(chosen, x, places), np.where(chosen, new, x))
+
+
+def test_a_batched_loop_that_keeps_finished_rows_touches_only_their_places():
+    def fill(counts, x):
+        def step(i, x):
+            new = ft.vmap(lambda row, place: row.at[place].set(1))(x, counts - 1 - i)
+            return jnp.where((i < counts)[:, None], new, x)
+
+        return lax.fori_loop(0, 1000, step, x)
+
+    counts, x = np.array([3, 700]), np.zeros((2, 5000), np.float32)
+    compiled = ft.jit(fill).lower(counts, x).compile()
+    assert compiled.cost_analysis()["bytes accessed"] < 50 * x.nbytes
+    np.testing.assert_array_equal(compiled(counts, x), np.arange(5000) < counts[:, None])
