@@ -1,9 +1,10 @@
 """Arrays: the interface that tracers share, and the concrete arrays that hold data.
 
 Higher layers attach the operators and NumPy's methods to `Array`, since those bind primitives.
+`array_interface` declares them for type checkers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeGuard
 
 import numpy as np
@@ -16,8 +17,15 @@ from functrace.core.settings import config
 from functrace.core.transfer_guards import guard
 from functrace.core.types import ArrayType, Shape
 
+if TYPE_CHECKING:
+    from functrace.core.array_interface import ArrayInterface
 
-class Array:
+    _Base = ArrayInterface["Array"]
+else:
+    _Base = object
+
+
+class Array(_Base):
     """An immutable array: either data on a device, or a stand-in for it during a transform."""
 
     __slots__ = ("__weakref__", "assigned_sharding", "type")
@@ -119,23 +127,6 @@ class Array:
 
     def __copy__(self) -> "Array":
         return self.__deepcopy__({})  # another object, which outlives the donation of this one
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
-        def __getitem__(self, index: Any) -> "Array": ...
-        def __iter__(self) -> Iterator["Array"]: ...
-        def __neg__(self) -> "Array": ...
-        def __add__(self, other: Any) -> "Array": ...
-        def __eq__(self, other: Any) -> "Array": ...  # type: ignore[override]
-        def __ne__(self, other: Any) -> "Array": ...  # type: ignore[override]
-
-        __pos__ = __abs__ = __invert__ = __neg__
-        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = __add__
-        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __add__
-        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __matmul__ = __add__
-        __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __rmatmul__ = __add__
-        __lt__ = __le__ = __gt__ = __ge__ = __add__
 
 
 class ConcreteArray(Array):

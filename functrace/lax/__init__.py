@@ -1,10 +1,11 @@
 """Lower-level array operations, under the names of `jax.lax`."""
 
-# ruff: noqa: F401, F403
+# ruff: noqa: F403
 from functrace import _exports
 from functrace.core import constraints as _constraints
 from functrace.core import replay as _replay
-from functrace.lax import _collectives, _platforms, _sharding, linalg
+from functrace.lax import _collectives, _platforms, _sharding
+from functrace.lax import linalg as linalg
 from functrace.lax._bits import *
 from functrace.lax._collectives import *
 from functrace.lax._control_flow import *

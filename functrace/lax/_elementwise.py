@@ -4,7 +4,7 @@ import builtins
 import enum
 import operator
 from collections.abc import Callable, Set
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from functrace.core.errors import located
 from functrace.core.narrow_floats import finfo
 from functrace.core.primitive import Primitive
 from functrace.lax._arguments import same_type
-from functrace.numpy._arguments import named
+from functrace.numpy._arguments import Named, named
 from functrace.numpy._conversion import reinterpreted
 from functrace.primitives import elementary, operators
 from functrace.primitives import pointwise as ops
@@ -113,7 +113,11 @@ class AccuracyMode(enum.Enum):
     DEFAULT = 2
 
 
-def _approximate(name: str, apply: Callable[[Array], Array], meaning: str) -> Callable[..., Array]:
+class _Approximate(Named, Protocol):
+    def __call__(self, x: ArrayLike, accuracy: AccuracyMode | None = None) -> Array: ...
+
+
+def _approximate(name: str, apply: Callable[[Array], Array], meaning: str) -> _Approximate:
     def function(x: ArrayLike, accuracy: AccuracyMode | None = None) -> Array:
         if accuracy is not None and not isinstance(accuracy, AccuracyMode):
             raise TypeError(located(f"`accuracy` must be a lax.AccuracyMode, not {accuracy!r}."))

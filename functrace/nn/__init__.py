@@ -1,10 +1,10 @@
 """Building blocks of neural networks: activations, layers, attention, losses and initializers."""
 
-# ruff: noqa: F401, F403, F405
+# ruff: noqa: F403, F405
 from functrace import _exports
 from functrace._numerics.softmax import logsumexp as logsumexp
 from functrace.core import replay as _replay
-from functrace.nn import initializers
+from functrace.nn import initializers as initializers
 from functrace.nn._activations import *
 from functrace.nn._arrays import *
 from functrace.nn._attention import *

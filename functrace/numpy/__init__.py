@@ -3,11 +3,16 @@
 Each module below lists its public names in its own `__all__`.
 """
 
-# ruff: noqa: F401, F403
+# ruff: noqa: F403
 import typing as _typing
 
 import numpy as _np
-from numpy import e, euler_gamma, inf, nan, newaxis, pi
+from numpy import e as e
+from numpy import euler_gamma as euler_gamma
+from numpy import inf as inf
+from numpy import nan as nan
+from numpy import newaxis as newaxis
+from numpy import pi as pi
 
 from functrace import _exports
 from functrace.core import constraints as _constraints
@@ -49,7 +54,8 @@ from functrace.numpy._index_arrays import *
 from functrace.numpy._packed_bits import *
 from functrace.numpy._printing_and_files import *
 from functrace.numpy._polynomials import *
-from functrace.numpy import fft, linalg
+from functrace.numpy import fft as fft
+from functrace.numpy import linalg as linalg
 
 _exports.list_public_names(globals(), "dtype")
 _constraints.add_out_sharding(
@@ -58,6 +64,7 @@ _constraints.add_out_sharding(
     "ones_like percentile ravel repeat reshape tensordot zeros zeros_like",
 )
 _replay.replay_public_functions(globals(), but=["copy", "save", "savez"])
+_methods.describe_methods(globals())
 
 if _typing.TYPE_CHECKING:
     from numpy import dtype as dtype

@@ -3,8 +3,8 @@
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from functrace.core.conversion import is_python_scalar, unmasked
 from functrace.core.devices import Device, current_device, device_named
 from functrace.core.dimensions import Dimension
 from functrace.core.dtypes import NUMERIC
-from functrace.core.errors import is_ours, located
+from functrace.core.errors import Function, is_ours, located
 from functrace.core.partition_spec import PartitionSpec
 from functrace.core.primitive import state
 from functrace.core.shardings import NamedSharding
@@ -137,7 +137,13 @@ def _is_made_for_user() -> bool:
     return not is_ours(frame)
 
 
-def named(function: Callable[..., Any], name: str, doc: str) -> Callable[..., Any]:
+class Named(Protocol):
+    """The base of the protocols that tell a type checker what a factory's functions take."""
+
+    __name__: str
+
+
+def named(function: Function, name: str, doc: str) -> Function:
     """Give a function that a factory made its public name and docstring."""
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from functrace.core import dtypes
 from functrace.core.array import Array
@@ -31,13 +31,15 @@ __all__ = [
     "sin", "sinc", "sinh", "sqrt", "square", "tan", "tanh", "true_divide",
 ]  # fmt: skip
 
+_Result = TypeVar("_Result")
+
 
 def inexact(*operands: Any) -> list[Array]:
     """The operands in their common floating or complex type."""
     return promote(*operands, to=dtypes.to_inexact, broadcast=True)
 
 
-def _unary(name: str, primitive: Callable[[Array], Array], meaning: str) -> Callable[..., Array]:
+def _unary(name: str, primitive: Callable[[Array], Array], meaning: str) -> Callable[[Any], Array]:
     def function(x: Any, /) -> Array:
         ready = isinstance(x, Array) and x.type.dtype in INEXACT
         return primitive(x if ready else inexact(x)[0])
@@ -45,8 +47,10 @@ def _unary(name: str, primitive: Callable[[Array], Array], meaning: str) -> Call
     return named(function, name, f"The {meaning} of each element.")
 
 
-def _binary(name: str, operator: Callable[[Any, Any], Any], formula: str) -> Callable[..., Any]:
-    def function(x1: Any, x2: Any, /) -> Any:
+def _binary(
+    name: str, operator: Callable[[Any, Any], _Result], formula: str
+) -> Callable[[Any, Any], _Result]:
+    def function(x1: Any, x2: Any, /) -> _Result:
         return operator(x1, x2)
 
     return named(function, name, f"`{formula}`, elementwise.")

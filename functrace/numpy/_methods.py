@@ -42,7 +42,14 @@ def _forward(name: str) -> Callable[..., Any]:
     def method(self: Array, *args: Any, **kwargs: Any) -> Any:
         return getattr(functrace.numpy, name)(self, *args, **kwargs)
 
-    return named(method, name, f"See `functrace.numpy.{name}`.")
+    return named(method, name, "")
+
+
+def describe_methods(functions: dict[str, Any]) -> None:
+    """Give `help` the signature and docstring of each method's function, once those exist."""
+    for name in _FORWARDED:
+        method = getattr(Array, name)
+        method.__wrapped__, method.__doc__ = functions[name], functions[name].__doc__
 
 
 def _astype(self: Array, dtype: Any, copy: bool = False, device: Any = None) -> Array:
@@ -61,9 +68,19 @@ def _transpose(self: Array, *axes: Any) -> Array:
     return _shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
 
-def _compress(self: Array, condition: Any, *args: Any, **kwargs: Any) -> Array:
-    """See `functrace.numpy.compress`."""
-    return functrace.numpy.compress(condition, self, *args, **kwargs)
+def _compress(
+    self: Array,
+    condition: Any,
+    axis: int | None = None,
+    *,
+    size: int | None = None,
+    fill_value: Any = 0,
+    out: None = None,
+) -> Array:
+    """The slices along `axis` at which `condition` holds. See `functrace.numpy.compress`."""
+    return functrace.numpy.compress(
+        condition, self, axis, size=size, fill_value=fill_value, out=out
+    )
 
 
 def _byteswap(self: Array) -> Array:

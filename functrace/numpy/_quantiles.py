@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, is_python_scalar
 from functrace.core.errors import located
-from functrace.numpy._arguments import named, normalize_axes, refuse_out
+from functrace.numpy._arguments import Named, named, normalize_axes, refuse_out
 from functrace.numpy._sorting import sorting_order
 from functrace.numpy._statistics import weights_along
 from functrace.primitives.indexed import take_along
@@ -96,7 +96,22 @@ def _quantiles(
     return reshaped(move_axis(result, last, 0), (*q_shape, *kept))
 
 
-def _quantile_function(name: str, whole: int, skip_nan: bool) -> Callable[..., Array]:
+class _Quantile(Named, Protocol):
+    def __call__(
+        self,
+        a: ArrayLike,
+        q: ArrayLike,
+        axis: Any = None,
+        out: None = None,
+        overwrite_input: bool = False,
+        method: str = "linear",
+        keepdims: bool = False,
+        *,
+        weights: ArrayLike | None = None,
+    ) -> Array: ...
+
+
+def _quantile_function(name: str, whole: int, skip_nan: bool) -> _Quantile:
     def function(
         a: ArrayLike,
         q: ArrayLike,

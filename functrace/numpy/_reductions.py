@@ -1,14 +1,21 @@
 """Sums, products, extremes, moments and running totals."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
 from functrace.core.dtypes import BOOL, COMPLEX, INEXACT, DType
 from functrace.core.errors import ShapeError, located
-from functrace.numpy._arguments import Axis, named, normalize_axes, normalize_axis, refuse_out
+from functrace.numpy._arguments import (
+    Axis,
+    Named,
+    named,
+    normalize_axes,
+    normalize_axis,
+    refuse_out,
+)
 from functrace.numpy._elementwise import maximum, minimum
 from functrace.numpy._shapes import ravel, with_rank
 from functrace.primitives import movement
@@ -60,7 +67,21 @@ def _total_type(x: Array, dtype: Any, promote_integers: bool) -> DType:
     return x.dtype
 
 
-def _total(name: str, op: str, doc: str) -> Any:
+class _Total(Named, Protocol):
+    def __call__(
+        self,
+        a: Any,
+        axis: Axis = None,
+        dtype: Any = None,
+        out: None = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = None,
+        promote_integers: bool = True,
+    ) -> Array: ...
+
+
+def _total(name: str, op: str, doc: str) -> _Total:
     def total(
         a: Any,
         axis: Axis = None,
@@ -91,7 +112,19 @@ def _complex_extreme(op: str, x: Array, axis: Axis, keepdims: bool, where: Any) 
     return ops.complex_(reshaped(real, imag.shape), imag)
 
 
-def _extreme(op: str, doc: str) -> Any:
+class _Extreme(Named, Protocol):
+    def __call__(
+        self,
+        a: Any,
+        axis: Axis = None,
+        out: None = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = None,
+    ) -> Array: ...
+
+
+def _extreme(op: str, doc: str) -> _Extreme:
     def extreme(
         a: Any,
         axis: Axis = None,
@@ -173,7 +206,23 @@ def mean(
     return with_unit_axes(result, axes) if keepdims else result
 
 
-def _spread(name: str, doc: str) -> Any:
+class _Spread(Named, Protocol):
+    def __call__(
+        self,
+        a: Any,
+        axis: Axis = None,
+        dtype: Any = None,
+        out: None = None,
+        ddof: Any = 0,
+        keepdims: bool = False,
+        *,
+        where: Any = None,
+        mean: Any = None,
+        correction: Any = None,
+    ) -> Array: ...
+
+
+def _spread(name: str, doc: str) -> _Spread:
     average = mean
 
     def spread(

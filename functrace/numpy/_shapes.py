@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -151,16 +151,28 @@ def _one_or_list(arrays: list[Array]) -> Any:
     return arrays[0] if len(arrays) == 1 else arrays
 
 
+@overload
+def atleast_1d(x: Any, /) -> Array: ...
+@overload
+def atleast_1d(*arys: Any) -> Any: ...
 def atleast_1d(*arys: Any) -> Any:
     """Each argument with at least one axis."""
     return _one_or_list([with_rank(x, 1) for x in arys])
 
 
+@overload
+def atleast_2d(x: Any, /) -> Array: ...
+@overload
+def atleast_2d(*arys: Any) -> Any: ...
 def atleast_2d(*arys: Any) -> Any:
     """Each argument with at least two axes. A vector becomes a row."""
     return _one_or_list([with_rank(x, 2) for x in arys])
 
 
+@overload
+def atleast_3d(x: Any, /) -> Array: ...
+@overload
+def atleast_3d(*arys: Any) -> Any: ...
 def atleast_3d(*arys: Any) -> Any:
     """Each argument with at least three axes: (n,) becomes (1, n, 1), and (m, n) (m, n, 1)."""
     matrices = [with_rank(x, 2) for x in arys]

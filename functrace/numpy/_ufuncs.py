@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from functrace.core import dtypes
 from functrace.core.array import Array
@@ -125,7 +125,7 @@ class ufunc:
         stops = movement.pad_axis(starts, 0, 0, 1).at[-1].set(len(rows))[1:]
         first, last = (reshaped(i, i.shape + (1,) * (x.ndim - 1)) for i in (starts, stops))
         step = lambda totals, row, i: where((first < i) & (i < last), self(totals, row), totals)
-        combine = {add: "add", subtract: "add", multiply: "mul"}.get(self, "set")
+        combine = "add" if self in (add, subtract) else "mul" if self is multiply else "set"
         start = cast(rows[starts], scatter_accumulator(rows.dtype, combine, len(rows)))
         totals = compiled_fold(step, start, rows, movement.positions((len(rows),), 0))
         return move_axis(cast(totals, rows.dtype, rows.weak_type), 0, axis)
@@ -152,7 +152,16 @@ class ufunc:
         return reshaped(flat, x.shape)
 
 
-class _Associative(ufunc):
+if TYPE_CHECKING:
+
+    class _OneResult(ufunc):
+        def __call__(self, *args: Any, out: None = None) -> Array: ...
+
+else:
+    _OneResult = ufunc
+
+
+class _Associative(_OneResult):
     """A ufunc whose reductions are primitives."""
 
     def __init__(self, func: Callable[..., Any], op: str, identity: Any = None) -> None:
@@ -161,8 +170,8 @@ class _Associative(ufunc):
 
     def _reduce(self, x: Array, axes: Any, dtype: Any, initial: Any, mask: Any) -> Array:
         if self._op in ("add", "mul"):
-            total = _reductions.sum if self._op == "add" else _reductions.prod
-            return total(x, axes, dtype, initial=initial, where=mask)
+            function = _reductions.sum if self._op == "add" else _reductions.prod
+            return function(x, axes, dtype, initial=initial, where=mask)
         if self._op in ("max", "min"):
             return getattr(_reductions, self._op)(x, axes, initial=initial, where=mask)
         own = self._in_result_type(x, None)  # a logical function combines booleans, not bits
@@ -177,7 +186,7 @@ class _Associative(ufunc):
         return totals if dtype is None else cast(totals, x.dtype)
 
 
-class _LogOfSum(ufunc):
+class _LogOfSum(_OneResult):
     """A ufunc that adds numbers that are held as logarithms."""
 
     def __init__(self, func: Callable[..., Any], power: Any, logarithm: Any) -> None:
@@ -224,8 +233,14 @@ logical_or = _Associative(_elementwise.logical_or, "or", False)
 logical_xor = _Associative(_elementwise.logical_xor, "xor", False)
 logaddexp = _LogOfSum(replayed(_elementwise.logaddexp), _elementwise.exp, _elementwise.log)
 logaddexp2 = _LogOfSum(replayed(_elementwise.logaddexp2), _elementwise.exp2, _elementwise.log2)
-subtract = ufunc(_elementwise.subtract, 2, 1)
-negative = ufunc(_elementwise.negative, 1, 1)
+subtract = _OneResult(_elementwise.subtract, 2, 1)
+negative = _OneResult(_elementwise.negative, 1, 1)
 
 # The ufuncs whose `at` is a method of `x.at[...]`.
-_SCATTERS = {add: "add", subtract: "subtract", multiply: "multiply", maximum: "max", minimum: "min"}
+_SCATTERS: dict[ufunc, str] = {
+    add: "add",
+    subtract: "subtract",
+    multiply: "multiply",
+    maximum: "max",
+    minimum: "min",
+}

@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 from functrace.core import dtypes
 from functrace.core.array import Array
@@ -40,6 +40,8 @@ from functrace.random._keys import (
 
 __all__ = ["bernoulli", "gumbel", "normal", "rademacher", "randint", "uniform"]
 
+_P = ParamSpec("_P")
+
 _RARE = 2.0**-13  # below this, the gaps between uniform float32 variates bias a probability by 0.1%
 
 
@@ -47,7 +49,7 @@ def float_dtype(name: str, dtype: Any) -> DType:
     return requested_dtype(name, dtype, dtypes.float64, dtypes.FLOATING)
 
 
-def drawn_wide(sampler: Callable[..., Array]) -> Callable[..., Array]:
+def drawn_wide(sampler: Callable[_P, Array]) -> Callable[_P, Array]:
     """Make a sampler serve a 16-bit `dtype` by drawing in float32, and rounding once.
 
     A uniform bfloat16 has only 128 values, and a float16 has 1,024.
@@ -60,8 +62,8 @@ def drawn_wide(sampler: Callable[..., Array]) -> Callable[..., Array]:
         dtype = float_dtype(sampler.__name__, args[place] if args[place:] else kwargs.get("dtype"))
         if dtype not in dtypes.HALF:
             return sampler(*args, **kwargs)
-        arguments = signature.bind(*args, **kwargs).arguments
-        return converted(sampler(**arguments | {"dtype": dtypes.float32}), dtype)
+        wide = signature.bind(*args, **kwargs).arguments | {"dtype": dtypes.float32}
+        return converted(sampler(**wide), dtype)  # type: ignore[call-arg,arg-type]
 
     return draw
 
