@@ -110,7 +110,12 @@ def enable_checks(new_val: bool = True) -> Context:
 
 
 def numpy_dtype_promotion(new_val: str) -> Context:
-    """Choose "standard", or "strict" to refuse to mix arrays of different types."""
+    """Choose "standard", or "strict" to refuse to mix arrays of different types.
+
+    >>> with ft.numpy_dtype_promotion("strict"):  # Python scalars still adapt
+    ...     print((jnp.ones(2, jnp.float16) * 2).dtype)
+    float16
+    """
     return config.override("numpy_dtype_promotion", new_val)
 
 

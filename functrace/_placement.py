@@ -90,6 +90,9 @@ def device_put(
     With no device, arrays stay where they are and other leaves go to the default one. A traced
     value stays too, as a transformed function runs on the one device of its arguments.
     With `may_alias=False` the result outlives a donation of `x`. `src` and `donate` are hints.
+
+    >>> ft.device_put({"step": jnp.arange(2)}, ft.devices("cpu")[0])
+    {'step': Array([0, 1], dtype=int32)}
     """
     leaves, structure = trees.flatten(x)
     placed = map(_put, leaves, trees.expand_prefix(device, structure))
@@ -100,6 +103,9 @@ def device_get(x: Any) -> Any:
     """The pytree `x`, with read-only NumPy arrays for its arrays.
 
     Random keys move to the CPU, and traced arrays stay as they are.
+
+    >>> ft.device_get({"loss": jnp.array([0.5, 0.25])})
+    {'loss': array([0.5 , 0.25], dtype=float32)}
     """
 
     def fetch(leaf: Any) -> Any:

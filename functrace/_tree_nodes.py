@@ -200,7 +200,14 @@ def flatten_one_level_with_keys(tree: Any) -> tuple[list[tuple[Any, Any]], Any]:
 
 
 def keystr(keys: Iterable[Any], *, simple: bool = False, separator: str = "") -> str:
-    """A path as text, such as `['layers'][0].weight`. `simple` leaves out the punctuation."""
+    """A path as text, such as `['layers'][0].weight`. `simple` leaves out the punctuation.
+
+    `separator` goes between the keys.
+
+    >>> [(path, leaf)] = ft.tree.leaves_with_path({"layers": [7]})
+    >>> ft.tree_util.keystr(path), ft.tree_util.keystr(path, simple=True, separator="/")
+    ("['layers'][0]", 'layers/0')
+    """
     ours = (SequenceKey, DictKey, GetAttrKey, FlattenedIndexKey)
     bare = lambda key: next(iter(vars(key).values())) if isinstance(key, ours) else key
     return separator.join(str(bare(key) if simple else key) for key in keys)

@@ -43,6 +43,12 @@ def ravel_pytree(pytree: Any) -> tuple[Array, Callable[[Any], Any]]:
     """All the elements in one vector of their common type, and the function that undoes this.
 
     If the leaves share a type, that function takes a vector of any type and keeps it.
+
+    >>> vector, unravel = ft.flatten_util.ravel_pytree({"a": jnp.array([1, 2]), "b": 3})
+    >>> vector
+    Array([1, 2, 3], dtype=int32)
+    >>> unravel(10 * vector)["a"]
+    Array([10, 20], dtype=int32)
     """
     leaves, structure = trees.flatten(pytree)
     arrays = [as_array(leaf, "A leaf") for leaf in leaves]

@@ -13,6 +13,7 @@ from functrace.core.types import ceil_div
 from functrace.lax._arguments import integer_array
 from functrace.lax._indexed import GatherScatterMode, Mode
 from functrace.lax._slicing import clamped
+from functrace.numpy._docstrings import extend_doc
 from functrace.numpy._indexing import signed_index
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import broadcast_to, full, positions, require_shapes
@@ -84,3 +85,9 @@ segment_sum = _segment_reduction("segment_sum", "add", "sum", "0")
 segment_prod = _segment_reduction("segment_prod", "mul", "product", "1")
 segment_max = _segment_reduction("segment_max", "max", "maximum", "the type's least value")
 segment_min = _segment_reduction("segment_min", "min", "minimum", "the type's greatest value")
+extend_doc(
+    segment_sum,
+    """>>> ft.ops.segment_sum(jnp.array([1, 2, 4]), jnp.array([2, 0, 2]), num_segments=3)
+    Array([2, 0, 5], dtype=int32)
+    """,
+)

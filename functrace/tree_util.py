@@ -73,27 +73,60 @@ _ABSENT: Any = object()
 
 
 def tree_flatten(tree: Any, is_leaf: _IsLeaf = None) -> tuple[list[Any], PyTreeDef]:
-    """The leaves from left to right, and the structure. `is_leaf` can stop the descent."""
+    """The leaves from left to right, and the structure. `is_leaf` can stop the descent.
+
+    Tuples, lists, dicts and registered classes are containers, None is an empty one, and anything
+    else is a leaf. A dict is visited in the order of its sorted keys. A container for which
+    `is_leaf` returns true counts as a leaf.
+
+    >>> ft.tree.flatten({"b": [1, None], "a": 2})
+    ([2, 1], PyTreeDef({'a': *, 'b': [*, None]}))
+    """
     return trees.flatten(tree, is_leaf)
 
 
 def tree_leaves(tree: Any, is_leaf: _IsLeaf = None) -> list[Any]:
-    """The leaves, from left to right."""
+    """The leaves, from left to right.
+
+    A dict is visited in the order of its sorted keys, and None has no leaves. A container for which
+    `is_leaf` returns true counts as a leaf.
+
+    >>> ft.tree.leaves({"b": [1, None], "a": 2})
+    [2, 1]
+    """
     return trees.leaves(tree, is_leaf)
 
 
 def tree_structure(tree: Any, is_leaf: _IsLeaf = None) -> PyTreeDef:
-    """The structure, without the leaves."""
+    """The structure, without the leaves.
+
+    Structures can be compared and hashed. `is_leaf` is as in `tree_flatten`.
+
+    >>> ft.tree.structure({"w": 1, "b": (2, 3)})
+    PyTreeDef({'b': (*, *), 'w': *})
+    """
     return tree_flatten(tree, is_leaf)[1]
 
 
 def tree_unflatten(treedef: PyTreeDef, leaves: Iterable[Any]) -> Any:
-    """The inverse of `tree_flatten`."""
+    """The pytree of structure `treedef` that holds `leaves`: the inverse of `tree_flatten`.
+
+    >>> ft.tree.unflatten(ft.tree.structure({"a": 0, "b": [0, 0]}), [1, 2, 3])
+    {'a': 1, 'b': [2, 3]}
+    """
     return treedef.unflatten(leaves)
 
 
 def tree_map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf = None) -> Any:
-    """`tree`, with `f` applied to each leaf and to what lies at the same place in `rest`."""
+    """`tree`, with `f` applied to each leaf and to what lies at the same place in `rest`.
+
+    Each of `rest` must have the structure of `tree`, but may hold a whole subtree where that has a
+    leaf. None is an empty container, so `f` never sees it. A container for which `is_leaf` returns
+    true is passed to `f` whole.
+
+    >>> ft.tree.map(lambda x, y: x + y, {"a": 1, "b": [2, 3]}, {"a": 10, "b": [20, 30]})
+    {'a': 11, 'b': [22, 33]}
+    """
     return trees.map_leaves(f, tree, *rest, is_leaf=is_leaf)
 
 
@@ -113,7 +146,14 @@ def tree_reduce(
     initializer: Any = _ABSENT,
     is_leaf: _IsLeaf = None,
 ) -> Any:
-    """Combine the leaves from left to right."""
+    """Combine the leaves from left to right.
+
+    `function(total, leaf)` gives the next total. The first is `initializer`, or else the first
+    leaf.
+
+    >>> ft.tree.reduce(lambda n, x: n + x.size, [jnp.ones((2, 3)), jnp.ones(4)], 0)
+    10
+    """
     start = [] if initializer is _ABSENT else [initializer]
     return functools.reduce(function, tree_leaves(tree, is_leaf), *start)
 

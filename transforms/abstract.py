@@ -75,7 +75,13 @@ class ShapeDtypeStruct:
 
 
 def leaf_type(leaf: Any) -> ArrayType:
-    """The type of an array, a scalar, or anything else that has a shape and a dtype."""
+    """The type of an array, a scalar, or anything else that has a shape and a dtype.
+
+    It has the attributes `shape`, `dtype` and `weak_type`.
+
+    >>> ft.typeof(jnp.zeros((2, 3)))
+    float32[2, 3]
+    """
     if isinstance(leaf, Array):
         return leaf.type
     if is_array_like(leaf):
@@ -135,5 +141,12 @@ def result_shapes(staged: staging.Staged) -> Any:
 
 @entry_point
 def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The shapes and types of `fun(*args, **kwargs)`, found without computing anything."""
+    """The shapes and types of `fun(*args, **kwargs)`, found without computing anything.
+
+    A `ShapeDtypeStruct` can stand in for any array argument, and the result is a pytree of them.
+    Every argument is traced, so close over those that must stay Python values.
+
+    >>> ft.eval_shape(lambda x: x.T @ x, ft.ShapeDtypeStruct((1000, 3), jnp.float32))
+    ShapeDtypeStruct(shape=(3, 3), dtype=float32)
+    """
     return result_shapes(stage_abstractly("eval_shape", fun, args, kwargs))

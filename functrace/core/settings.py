@@ -184,7 +184,13 @@ class Config(threading.local):
         return "config"
 
     def update(self, name: str, value: Any) -> None:
-        """Set a setting for the whole process. A `functrace_` or `jax_` prefix is optional."""
+        """Set a setting for the whole process. A `functrace_` or `jax_` prefix is optional.
+
+        >>> ft.config.update("numpy_rank_promotion", "raise")
+        >>> ft.config.numpy_rank_promotion
+        'raise'
+        >>> ft.config.update("numpy_rank_promotion", "allow")
+        """
         for bare, parsed in _parse(name, value).items():
             setattr(Config, bare, parsed)
         Config.shared_key = repr([getattr(Config, setting) for setting in SETTINGS])

@@ -110,9 +110,16 @@ def scan(
 ) -> tuple[Any, Any]:
     """Run `carry, y = f(carry, x)` for each slice `x` along the first axis of `xs`.
 
-    Returns the last carry and the `y`s, stacked in the order of `xs` even when `reverse` is set.
-    All three may be pytrees. `unroll` has no effect: a step of a native loop costs only its work.
-    Nor has `_split_transpose`, a hint to JAX's compiler.
+    Returns the last carry and the `y`s, stacked in the order of `xs` even when `reverse` runs from
+    the last slice to the first. All three may be pytrees. The carry starts as `init`, and must keep
+    its structure, shapes and types. Without `xs`, `length` gives the number of steps, and `x` is
+    None. `f` is traced, not called at each step, so compiling takes no longer for a long loop.
+
+    `unroll` has no effect: a step of a native loop costs only its work. Nor has `_split_transpose`,
+    a hint to JAX's compiler.
+
+    >>> ft.lax.scan(lambda total, x: (total + x, total), jnp.int32(0), jnp.array([1, 2, 3]))
+    (Array(6, dtype=int32), Array([0, 1, 3], dtype=int32))
     """
     require_functions("scan", f)
     _check_unroll(unroll)
@@ -171,9 +178,16 @@ def while_loop(
 ) -> Any:
     """Repeat `value = body_fun(value)` while `cond_fun(value)` holds, and return the last value.
 
-    Reverse mode keeps 32 values and recomputes the others, so n steps take O(n log n) time. With
-    `max_steps` it takes time and memory in proportion to that instead. A loop that needs more steps
-    raises `CheckError`, unless `truncate` asks for the value that it has reached.
+    The value starts as `init_val`, a pytree, and must keep its structure, shapes and types.
+    `cond_fun` returns a boolean scalar.
+
+    Unlike in JAX, reverse mode works. It keeps 32 values and recomputes the others, so n steps take
+    O(n log n) time. With `max_steps` it takes time and memory in proportion to that instead. A loop
+    that needs more steps raises `CheckError`, unless `truncate` asks for the value that it has
+    reached.
+
+    >>> ft.lax.while_loop(lambda n: n < 100, lambda n: 2 * n, 1).item()
+    128
     """
     require_functions("while_loop", cond_fun, body_fun)
     if max_steps is None:
@@ -227,6 +241,13 @@ def fori_loop(
 
     It is a `scan` if the bounds are known while tracing, and a `while_loop` if they are not.
     As in JAX, known float bounds are truncated, and traced ones run while `i < upper`.
+
+    The value starts as `init_val`, a pytree, and must keep its structure, shapes and types. `i` is
+    traced, so it can index an array but not a list. Unlike in JAX, reverse mode works with traced
+    bounds too. `unroll` has no effect.
+
+    >>> ft.lax.fori_loop(1, 5, lambda i, product: product * i, 1).item()
+    24
     """
     require_functions("fori_loop", body_fun)
     _check_unroll(unroll)
@@ -375,7 +396,13 @@ def cond(
 ) -> Any:
     """`true_fun(*operands)` if the scalar `pred` is true or nonzero, else `false_fun(*operands)`.
 
-    Under `vmap`, a branch that a batch element skips affects neither its values nor its gradients.
+    `pred` may be traced, which Python's `if` does not allow. The branches must return the same
+    structure, shapes and types. Under `vmap`, a branch that a batch element skips affects neither
+    its values nor its gradients. To choose element by element, use `numpy.where`.
+
+    >>> x = jnp.array([1, -3])
+    >>> ft.lax.cond(x.sum() > 0, lambda x: x, lambda x: -x, x)
+    Array([-1,  3], dtype=int32)
     """
     if not callable(true_fun) and len(operands) == 2:  # JAX's old form: each operand, then its use
         first, use_first, second, use_second = true_fun, false_fun, *operands
@@ -393,7 +420,14 @@ def cond(
 def switch(
     index: Any, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = _NO_OPERAND
 ) -> Any:
-    """`branches[index](*operands)`. An index out of range takes the nearest branch."""
+    """`branches[index](*operands)`. An index out of range takes the nearest branch.
+
+    `index` is an integer scalar, and may be traced. The branches must return the same structure,
+    shapes and types.
+
+    >>> ft.lax.switch(1, [jnp.negative, jnp.square], jnp.array([2, 3]))
+    Array([4, 9], dtype=int32)
+    """
     number = as_array(index, "The index of switch")
     if number.ndim or number.dtype not in dtypes.INTEGER:
         problem = f"The index of switch must be an integer scalar, not {number.type}."

@@ -169,8 +169,28 @@ def conv_general_dilated(
 ) -> Array:
     """Cross-correlate the input `lhs` with the kernel `rhs`, over any number of spatial axes.
 
-    The input is dilated, then padded. Each group of output features reads its own group of input
-    channels (`feature_group_count`) or of the batch (`batch_group_count`).
+    The kernel is not flipped. The strides, padding and dilations have an entry for each spatial
+    axis.
+
+    - `window_strides`: the step from one window to the next.
+    - `padding`: (before, after) pairs of zeros, "VALID" for none, or "SAME" for an output of
+      ceil(length / stride). An odd total has its extra zero at the end, or with "SAME_LOWER" at the
+      start.
+    - `lhs_dilation`: d puts d - 1 zeros between the input's elements, before it is padded, as in a
+      transposed convolution.
+    - `rhs_dilation`: the same for the kernel, which widens its reach.
+    - `dimension_numbers`: the layouts of input, kernel and output, such as
+      `("NHWC", "HWIO", "NHWC")`. N is the batch, C the channels, I and O the kernel's input and
+      output channels, and other letters are spatial. The default is channels first:
+      `("NCHW", "OIHW", "NCHW")` in two dimensions.
+    - `feature_group_count`: splits the channels into groups, and each group of outputs reads only
+      its own inputs, so I has length C / groups. With C groups the convolution is depthwise.
+    - `batch_group_count`: each group of output channels reads its own part of the batch instead.
+    - `precision`, `preferred_element_type`: as in `numpy.matmul`.
+
+    >>> x, kernel = jnp.array([[[1, 2, 3, 4]]]), jnp.array([[[1, 10]]])
+    >>> ft.lax.conv_general_dilated(x, kernel, window_strides=(1,), padding="SAME").tolist()
+    [[[21, 32, 43, 4]]]
     """
 
     def product(x: Array, w: Array) -> Array:
@@ -245,9 +265,16 @@ def conv_transpose(
 ) -> Array:
     """A convolution that upsamples by `strides`. The default layout is channels last.
 
-    With `transpose_kernel` it is the gradient of the forward convolution with the same kernel.
-    Pairs in `padding` pad the dilated input, or with `use_consistent_padding` name the padding
-    of that forward convolution.
+    That is (batch, *spatial, channels), with a kernel of (*spatial, inputs, outputs);
+    `dimension_numbers` and `rhs_dilation` are as in `conv_general_dilated`. With `padding="SAME"`
+    each length is multiplied by its stride. Pairs in `padding` pad the dilated input, or with
+    `use_consistent_padding` name the padding of the forward convolution. `transpose_kernel` flips
+    the kernel and exchanges its inputs and outputs, which gives the gradient of the forward
+    convolution with the same kernel.
+
+    >>> x, kernel = jnp.array([1, 2]).reshape(1, 2, 1), jnp.ones((2, 1, 1), int)
+    >>> ft.lax.conv_transpose(x, kernel, strides=(2,), padding="SAME").ravel()
+    Array([1, 1, 2, 2], dtype=int32)
     """
     x, w = promote(lhs, rhs)
     rank = x.ndim - 2

@@ -14,6 +14,7 @@ from functrace.lax._control_flow import fori_loop
 from functrace.lax._shapes import unstack
 from functrace.lax._slicing import clamped
 from functrace.numpy._arguments import named
+from functrace.numpy._docstrings import extend_doc
 from functrace.numpy._indexing import fill_scalar, signed_index
 from functrace.primitives import indexed
 from functrace.primitives.index_checks import check_index
@@ -89,7 +90,13 @@ class GatherDimensionNumbers(NamedTuple):
 
 
 class ScatterDimensionNumbers(NamedTuple):
-    """The fields of `GatherDimensionNumbers`, with `updates` in the place of the result."""
+    """The fields of `GatherDimensionNumbers`, with `updates` in the place of the result.
+
+    - update_window_dims: the axes of `updates` that run within a window.
+    - inserted_window_dims: operand axes along which a window has length 1 and no axis in `updates`.
+    - scatter_dims_to_operand_dims: the operand axis that each entry of an index vector addresses.
+    - operand_batching_dims, scatter_indices_batching_dims: axes that pair off, as under vmap.
+    """
 
     update_window_dims: tuple[int, ...]
     inserted_window_dims: tuple[int, ...]
@@ -163,7 +170,29 @@ def gather(
     mode: Mode = None,
     fill_value: Any = None,
 ) -> Array:
-    """Read a window of shape `slice_sizes` at each index vector along the last axis."""
+    """Read a window of shape `slice_sizes` at each index vector along the last axis.
+
+    `start_indices` has shape (*batch, k), and each of its vectors is the corner of one window:
+    entry j is the start along operand axis `start_index_map[j]`, and other axes start at 0.
+    `slice_sizes` has a length for every axis of `operand`. The window's axes in
+    `collapsed_slice_dims` have length 1 and are dropped. Its others go, in order, to the places
+    `offset_dims` of the result, and the batch axes fill the remaining places. These three are
+    fields of `GatherDimensionNumbers`.
+
+    A window that is not wholly inside `operand` is moved inside, or with `mode="fill"` is all
+    `fill_value` (for floats, NaN by default). Negative starts do not count from the end.
+    `unique_indices` and `indices_are_sorted` have no effect. Indexing, `numpy.take` and `vmap` of
+    `dynamic_slice` are simpler ways to most gathers.
+
+    Two elements of row 2 from column 1, and two of row 0 from column 2:
+
+    >>> x = jnp.arange(12).reshape(3, 4)
+    >>> numbers = ft.lax.GatherDimensionNumbers(
+    ...     offset_dims=(1,), collapsed_slice_dims=(0,), start_index_map=(0, 1)
+    ... )
+    >>> ft.lax.gather(x, jnp.array([[2, 1], [0, 2]]), numbers, slice_sizes=(1, 2)).tolist()
+    [[9, 10], [2, 3]]
+    """
     x, starts = as_array(operand), integer_array(start_indices, "start_indices")
     if not x.ndim:
         return broadcast_to(x, starts.shape[:-1])
@@ -228,7 +257,18 @@ def _scatter_by(
             combine, x, starts, prepare(values), dimension_numbers, unique_indices, mode
         )
 
-    return named(apply, name, f"`operand`, with the window at each index vector {meaning}.")
+    doc = f"""`operand`, with the window at each index vector {meaning}.
+
+    `scatter_indices` has shape (*batch, k), and each of its vectors is the corner of one window.
+    `updates` has the type of `operand`, and is laid out as `gather` would return those windows:
+    its axes `update_window_dims` give their shape, and its others are the batch axes. See
+    `ScatterDimensionNumbers`. `x.at[index]` is a simpler way to most scatters.
+
+    A window that is not wholly inside `operand` is dropped, or with `mode="clip"` moved inside.
+    Negative starts do not count from the end. `unique_indices` promises that no windows overlap,
+    which can be faster. `indices_are_sorted` has no effect.
+    """
+    return named(apply, name, doc)
 
 
 scatter = _scatter_by("scatter", "set", "replaced by its update; the last writer wins")
@@ -237,6 +277,16 @@ scatter_sub = _scatter_by("scatter_sub", "add", "decreased by its update", neg)
 scatter_mul = _scatter_by("scatter_mul", "mul", "multiplied by its update")
 scatter_min = _scatter_by("scatter_min", "min", "lowered to its update, where that is less")
 scatter_max = _scatter_by("scatter_max", "max", "raised to its update, where that is greater")
+extend_doc(
+    scatter,
+    """Two elements written into row 1 from column 1:
+
+    >>> numbers = ft.lax.ScatterDimensionNumbers((1,), (0,), (0, 1))
+    >>> x, starts, updates = jnp.zeros((2, 3), int), jnp.array([[1, 1]]), jnp.array([[7, 8]])
+    >>> ft.lax.scatter(x, starts, updates, numbers).tolist()
+    [[0, 0, 0], [0, 7, 8]]
+    """,
+)
 
 
 def scatter_apply(

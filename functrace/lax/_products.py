@@ -81,7 +81,14 @@ def dot_general(
 ) -> Array:
     """A contraction, given ((lhs summed, rhs summed), (lhs batch, rhs batch)) axes.
 
-    The result has the batch axes, then the other axes of `lhs`, then those of `rhs`.
+    Each of the four is a sequence of axes, and those of `lhs` pair off in order with those of
+    `rhs`. Products are summed over the first pairs, separately at each position of the second. The
+    result has the batch axes, then the other axes of `lhs`, then those of `rhs`. `precision` and
+    `preferred_element_type` are as in `numpy.matmul`.
+
+    >>> a, b = jnp.ones((8, 2, 3)), jnp.ones((8, 3, 5))
+    >>> ft.lax.dot_general(a, b, (((2,), (1,)), ((0,), (0,)))).shape  # "bij,bjk->bik"
+    (8, 2, 5)
     """
 
     def product(a: Array, b: Array) -> Array:

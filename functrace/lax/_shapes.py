@@ -101,7 +101,14 @@ def broadcasted_iota(dtype: Any, shape: Sequence[int], dimension: int) -> Array:
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
-    """The shape that NumPy's broadcasting gives."""
+    """The shape that NumPy's broadcasting gives.
+
+    The shapes line up at their last axes, and a length of 1, or a missing axis, takes the others'
+    length. Any other mismatch is an error.
+
+    >>> ft.lax.broadcast_shapes((4, 1), (3,))
+    (4, 3)
+    """
     return types.broadcast_shapes(*map(integers, shapes))
 
 
@@ -214,7 +221,14 @@ def tile(operand: ArrayLike, reps: Sequence[int]) -> Array:
 def pad(
     operand: ArrayLike, padding_value: ArrayLike, padding_config: Sequence[Sequence[int]]
 ) -> Array:
-    """Pad each axis by (before, after, between). A negative width at an edge removes elements."""
+    """Pad each axis by (before, after, between). A negative width at an edge removes elements.
+
+    `padding_config` has that triple for each axis: `between` counts the copies of the scalar
+    `padding_value` that go between neighbours.
+
+    >>> ft.lax.pad(jnp.array([1, 2, 3]), 0, [(2, -1, 1)])
+    Array([0, 0, 1, 0, 2, 0], dtype=int32)
+    """
     x, fill = same_type("pad", operand, padding_value)
     config = [integers(widths) for widths in padding_config]
     require_shapes(not fill.ndim, f"padding_value must be a scalar, not a {fill.type} array.")

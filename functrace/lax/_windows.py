@@ -137,7 +137,16 @@ def reduce_window(
 ) -> Any:
     """`reduce` over each window. Padding, and the holes of `base_dilation`, hold `init_value`.
 
-    With `max` or `min`, the gradient of a window goes to its first extreme element.
+    `computation(a, b)` combines two values, starting from `init_value`. `window_dimensions`,
+    `window_strides` and the dilations have an entry for every axis of `operand`, with 1 for batch
+    and channel axes. `padding` is "VALID" for none, "SAME" for ceil(length / stride) windows, or a
+    (before, after) pair for each axis. `base_dilation` spaces out the elements of `operand`, and
+    `window_dilation` those of the window. With `max` or `min`, the gradient of a window goes to its
+    first extreme element.
+
+    >>> x = jnp.array([1.0, 5.0, 2.0, 3.0])
+    >>> ft.lax.reduce_window(x, -jnp.inf, ft.lax.max, (2,), (2,))  # max pooling
+    Array([5., 3.], dtype=float32)
     """
     monoid = Monoid("reduce_window", operand, init_value, computation)
     shape, rank = monoid.operands[0].shape, monoid.operands[0].ndim

@@ -67,7 +67,11 @@ def identity(x: ArrayLike) -> Array:
 
 
 def relu(x: ArrayLike) -> Array:
-    """max(x, 0), with slope 0 at 0."""
+    """max(x, 0), with slope 0 at 0.
+
+    >>> ft.nn.relu(jnp.array([-1.0, 0.0, 2.0]))
+    Array([0., 0., 2.], dtype=float32)
+    """
     x = as_array(x)
     return where(x <= 0, 0, x)
 
@@ -101,7 +105,11 @@ def hard_silu(x: ArrayLike) -> Array:
 
 
 def sigmoid(x: ArrayLike) -> Array:
-    """1 / (1 + exp(-x))."""
+    """1 / (1 + exp(-x)).
+
+    >>> ft.nn.sigmoid(jnp.array([-jnp.inf, 0.0, jnp.inf]))
+    Array([0. , 0.5, 1. ], dtype=float32)
+    """
     return logistic(*inexact(x))
 
 
@@ -117,7 +125,13 @@ def _softplus(x: Array) -> Array:
 
 
 def softplus(x: ArrayLike) -> Array:
-    """log(1 + exp(x))."""
+    """log(1 + exp(x)).
+
+    It is a smooth `relu`, whose slope is `sigmoid(x)`. A large `x` does not overflow.
+
+    >>> print(f"{ft.nn.softplus(0.0):.3f} {ft.nn.softplus(1000.0):.1f}")
+    0.693 1000.0
+    """
     return _softplus(*inexact(x))
 
 

@@ -28,7 +28,12 @@ __all__ = ["log_softmax", "logmeanexp", "one_hot", "scaled_matmul", "softmax", "
 def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
     """exp(x) / sum(exp(x)) along `axis`. Elements outside `where` take no part, and give 0.
 
-    A row that is all -inf, or that holds +inf, gives NaN.
+    `axis` may be a tuple. The greatest element is subtracted first, so large values do not
+    overflow. A row that is all -inf, or that holds +inf, gives NaN. For the logarithm,
+    `log_softmax` is more accurate.
+
+    >>> ft.nn.softmax(jnp.array([7.0, 7.0, 9.0]), where=jnp.array([True, True, False]))
+    Array([0.5, 0.5, 0. ], dtype=float32)
     """
     return masked_softmax(x, axis, where)
 

@@ -14,6 +14,7 @@ from functrace.core.dtypes import DType
 from functrace.core.errors import located
 from functrace.core.types import Shape
 from functrace.numpy._arguments import named, require_choice
+from functrace.numpy._docstrings import extend_doc
 from functrace.random._keys import as_shape
 
 __all__ = [
@@ -152,8 +153,18 @@ def variance_scaling(
 ) -> Initializer:
     """Weights of mean 0 and variance scale / fan.
 
-    `mode` picks the fan: "fan_in", "fan_out", or their mean "fan_avg" or "fan_geo_avg".
-    `distribution` is "truncated_normal", "normal" or "uniform".
+    `mode` picks the fan: "fan_in", "fan_out", or their mean "fan_avg" or geometric mean
+    "fan_geo_avg". The fan-in is the size of `in_axis` times that of the receptive field, and the
+    fan-out likewise for `out_axis`. The receptive field is every axis that is not one of those or
+    in `batch_axis`: a kernel of shape (3, 3, 16, 32) has a fan-in of 144. Each may be several axes.
+
+    `distribution` is "normal", "uniform" or "truncated_normal", which is cut off at two deviations
+    and then widened to keep the variance. The result is a function `init(key, shape, dtype)`, for
+    which `dtype` here is the default.
+
+    >>> init = ft.nn.initializers.variance_scaling(2.0, "fan_in", "normal")
+    >>> print(f"{init(ft.random.key(0), (200, 100)).std():.2f}")
+    0.10
     """
     require_choice(mode, "mode", *_FANS)
     require_choice(distribution, "distribution", *_UNIT_VARIANCE)
@@ -173,7 +184,12 @@ def _preset(name: str, scale: float, mode: str, distribution: str) -> Callable[.
     ) -> Initializer:
         return variance_scaling(scale, mode, distribution, in_axis, out_axis, batch_axis, dtype)
 
-    return named(preset, name, f"variance_scaling({scale}, {mode!r}, {distribution!r}).")
+    doc = f"""{distribution.replace("_", " ").capitalize()} weights of variance {scale:g} / {mode}.
+
+    It is `variance_scaling({scale}, {mode!r}, {distribution!r})`, which explains the arguments.
+    The result is a function `init(key, shape, dtype)`.
+    """
+    return named(preset, name, doc)
 
 
 glorot_normal = xavier_normal = _preset("glorot_normal", 1.0, "fan_avg", "truncated_normal")
@@ -182,10 +198,22 @@ he_normal = kaiming_normal = _preset("he_normal", 2.0, "fan_in", "truncated_norm
 he_uniform = kaiming_uniform = _preset("he_uniform", 2.0, "fan_in", "uniform")
 lecun_normal = _preset("lecun_normal", 1.0, "fan_in", "truncated_normal")
 lecun_uniform = _preset("lecun_uniform", 1.0, "fan_in", "uniform")
+extend_doc(
+    lecun_uniform,
+    """>>> init = ft.nn.initializers.lecun_uniform()
+    >>> weights = init(ft.random.key(0), (12, 5))  # within ±sqrt(3 / 12)
+    >>> weights.shape, bool(abs(weights).max() <= 0.5)
+    ((12, 5), True)
+    """,
+)
 
 
 def orthogonal(scale: ArrayLike = 1.0, column_axis: int = -1, dtype: Any = None) -> Initializer:
-    """`scale` times a random orthogonal matrix: `column_axis` against all the other axes."""
+    """`scale` times a random orthogonal matrix: `column_axis` against all the other axes.
+
+    The weights, seen as a matrix with `column_axis` as its columns, have orthonormal columns before
+    scaling, or orthonormal rows if there are fewer of those.
+    """
 
     def sample(key: Array, shape: Shape, dtype: DType) -> Array:
         if len(shape) < 2:
@@ -201,7 +229,11 @@ def orthogonal(scale: ArrayLike = 1.0, column_axis: int = -1, dtype: Any = None)
 def delta_orthogonal(
     scale: ArrayLike = 1.0, column_axis: int = -1, dtype: Any = None
 ) -> Initializer:
-    """A convolution kernel that is orthogonal at its centre and 0 elsewhere (Xiao et al., 2018)."""
+    """A convolution kernel that is orthogonal at its centre and 0 elsewhere (Xiao et al., 2018).
+
+    The shape is (*spatial, inputs, outputs), with 1 to 3 spatial axes and no more inputs than
+    outputs. `scale` and `column_axis` are those of `orthogonal`, for the matrix at the centre.
+    """
 
     def draw(key: Array, shape: Shape, dtype: DType) -> Array:
         if not 3 <= len(shape) <= 5 or shape[-1] < shape[-2]:

@@ -98,7 +98,16 @@ def asarray(
     device: Any = None,
     out_sharding: Any = None,
 ) -> Array:
-    """`a` as an array. It may be a scalar, any library's array, or nested sequences of those."""
+    """`a` as an array. It may be a scalar, any library's array, or nested sequences of those.
+
+    An array that already has the `dtype` and `device` asked for is not copied, unless `copy` is
+    True. `copy=False` refuses anything that is not already a functrace array. With no `dtype`,
+    Python numbers and NumPy's 64-bit arrays become 32-bit; unlike in JAX, an explicit 64-bit
+    `dtype` is honoured. `order` has no effect.
+
+    >>> jnp.asarray([1, 2.5])
+    Array([1. , 2.5], dtype=float32)
+    """
     if out_sharding is not None:  # not by `taking_out_sharding`, whose call would double the time
         x = asarray(a, dtype, order, copy=copy, device=device)
         return constrain_tree(x, out_sharding, "out_sharding")
@@ -124,7 +133,18 @@ def array(
     *,
     device: Any = None,
 ) -> Array:
-    """A new array holding `object`, with at least `ndmin` axes."""
+    """A new array holding `object`, with at least `ndmin` axes.
+
+    `object` is a scalar, any library's array, or nested sequences of those, which may be traced.
+    With no `dtype`, Python numbers and NumPy's 64-bit arrays become 32-bit; unlike in JAX, an
+    explicit 64-bit `dtype` is honoured. `copy=False` copies only if it must, and `order` has no
+    effect. Strings, objects and ragged lists are refused.
+
+    >>> jnp.array([1, 2, 3])
+    Array([1, 2, 3], dtype=int32)
+    >>> jnp.array([1, 2, 3], dtype=jnp.float64)
+    Array([1., 2., 3.], dtype=float64)
+    """
     result = asarray(object, dtype, order, copy=copy or None, device=device)
     return reshaped(result, (1,) * (ndmin - result.ndim) + result.shape)
 
@@ -140,7 +160,13 @@ def copy(a: Any, order: Any = None) -> Array:
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = False, device: Any = None) -> Array:
-    """`x` converted to `dtype`. Floats round towards zero, and saturate, on the way to integers."""
+    """`x` converted to `dtype`. Floats round towards zero, and saturate, on the way to integers.
+
+    `copy` asks for new memory even if the type is unchanged, and `device` moves the result.
+
+    >>> jnp.astype(jnp.array([-1.5, 2.5, 300.0]), jnp.uint8)
+    Array([  0,   2, 255], dtype=uint8)
+    """
     if not is_array_like(x):
         as_array(x, "`x`")
     return asarray(x, float if dtype is None else dtype, copy=copy or None, device=device)

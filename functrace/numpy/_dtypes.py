@@ -133,7 +133,14 @@ def _class_of(spec: Any) -> type:
 
 
 def issubdtype(arg1: Any, arg2: Any) -> builtins.bool:
-    """Whether the type `arg1` is `arg2`, or belongs to that abstract class."""
+    """Whether the type `arg1` is `arg2`, or belongs to that abstract class.
+
+    The abstract classes include `floating`, `complexfloating`, `inexact` (either of those),
+    `integer` and `number`. Unlike in NumPy, bfloat16 and the narrower floats are `floating`.
+
+    >>> jnp.issubdtype(jnp.bfloat16, jnp.floating), jnp.issubdtype(jnp.bool_, jnp.integer)
+    (True, False)
+    """
     kind, parent = _class_of(arg1), _class_of(arg2)
     if kind is not parent and kind.__module__.startswith("ml_dtypes"):
         # NumPy places these outside its hierarchy of numbers.
@@ -175,7 +182,13 @@ def _promotion_operand(x: Any) -> tuple[DType, builtins.bool]:
 def result_type(*args: Any, return_weak_type_flag: builtins.bool = False) -> Any:
     """The type that arithmetic on these arrays, scalars or types gives.
 
-    A scalar class by itself, as in `result_type(float64)`, asks for the default width of its kind.
+    The rules are JAX's, not NumPy's: an integer type with a floating type gives that floating type,
+    and a Python scalar takes the width of the array that it meets. `return_weak_type_flag` gives a
+    pair of the type and whether it adapts as such a scalar does. A scalar class by itself, as in
+    `result_type(float64)`, asks for the default width of its kind.
+
+    >>> jnp.result_type(jnp.int32, jnp.float16), jnp.result_type(jnp.int8, 1)
+    (dtype('float16'), dtype('int8'))
     """
     if not args:
         raise ValueError(located("result_type needs at least one array or dtype."))
@@ -200,7 +213,15 @@ def _limits_dtype(spec: Any) -> DType:
 
 
 def finfo(dtype: Any) -> Any:
-    """The limits and precision of a floating type, or of an array's type."""
+    """The limits and precision of a floating type, or of an array's type.
+
+    Its attributes include `eps` (the gap from 1 to the next value), `max`, `min` (the most negative
+    value), `tiny` (the least positive normal value) and `bits`. Unlike NumPy's, it knows bfloat16
+    and the narrower floats.
+
+    >>> float(jnp.finfo(jnp.bfloat16).eps), float(jnp.finfo(jnp.float16).max)
+    (0.0078125, 65504.0)
+    """
     return narrow_floats.finfo(_limits_dtype(dtype))
 
 

@@ -155,9 +155,24 @@ def einsum(
 ) -> Array:
     """Sum products of the operands over the subscripts that the result lacks.
 
-    `einsum("bij,bjk->bik", a, b)` is a batch of matrix products. `optimize` names one of
-    opt_einsum's searches for the cheapest order, or is a path from `einsum_path`.
-    `_dot_general` is a replacement for `lax.dot_general`, which then multiplies each pair.
+    `subscripts` gives each axis a letter, with commas between operands and the result after "->".
+    Axes with the same letter are matched up, and a letter repeated within an operand takes its
+    diagonal. "..." stands for the remaining axes, which broadcast. Without "->", the result has
+    those axes and then the letters that occur once, in alphabetical order. Operands may instead
+    alternate with lists of integer labels: `einsum(a, [0, 1], b, [1], [0])`.
+
+    Operands are multiplied two at a time. `optimize` names one of opt_einsum's searches for the
+    cheapest order, or is a path from `einsum_path`; unlike NumPy, the default searches. `precision`
+    and `preferred_element_type` are as in `matmul`. `_dot_general` is a replacement for
+    `lax.dot_general`, which then multiplies each pair.
+
+    >>> a = jnp.array([[1, 2], [3, 4]])
+    >>> jnp.einsum("ij,jk->ik", a, a).tolist()
+    [[7, 10], [15, 22]]
+    >>> jnp.einsum("ii->i", a)
+    Array([1, 4], dtype=int32)
+    >>> jnp.einsum("...j,...j->...", a, a)
+    Array([ 5, 25], dtype=int32)
     """
     refuse_out(out, "einsum")
     subscripts, operands_given = _subscripts_and_operands(subscripts, operands)

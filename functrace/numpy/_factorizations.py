@@ -78,7 +78,14 @@ def as_matrices(name: str, a: Any, *, square: bool) -> Array:
 
 
 def cholesky(a: Any, *, upper: bool = False, symmetrize_input: bool = True) -> Array:
-    """The lower L with a = L L^H, or its adjoint; NaN unless `a` is positive definite."""
+    """The lower L with a = L L^H, or its adjoint; NaN unless `a` is positive definite.
+
+    Leading axes are a batch, and `upper` asks for the adjoint. NumPy reads one triangle, and raises
+    on failure; here `a` is first averaged with its adjoint, unless `symmetrize_input` is False.
+
+    >>> jnp.linalg.cholesky(jnp.array([[4.0, 2.0], [2.0, 5.0]])).tolist()
+    [[2.0, 0.0], [1.0, 2.0]]
+    """
     a = as_matrices("cholesky", a, square=True)
     factor = linalg.cholesky(hermitian_part(a) if symmetrize_input else a)
     return adjoint(factor) if upper else factor

@@ -39,7 +39,13 @@ def _real_floats(name: str, *operands: Any) -> list[Array]:
 
 
 def floor(x: Any, /) -> Array:
-    """Each element rounded down."""
+    """Each element rounded down.
+
+    The type stays the same, and the derivative is 0.
+
+    >>> jnp.floor(jnp.array([-1.5, 1.5]))
+    Array([-2.,  1.], dtype=float32)
+    """
     x = as_array(x)
     return ops.floor(x) if x.dtype in INEXACT else x
 
@@ -98,7 +104,11 @@ def modf(x: Any, /, out: None = None) -> tuple[Array, Array]:
 
 
 def isnan(x: Any, /) -> Array:
-    """Where an element is NaN."""
+    """Where an element is NaN.
+
+    >>> jnp.isnan(jnp.array([1.0, jnp.inf, jnp.nan]))
+    Array([False, False,  True], dtype=bool)
+    """
     x = as_array(x)
     return x != x
 
@@ -112,7 +122,11 @@ def isinf(x: Any, /) -> Array:
 
 
 def isfinite(x: Any, /) -> Array:
-    """Where an element is neither infinite nor NaN."""
+    """Where an element is neither infinite nor NaN.
+
+    >>> jnp.isfinite(jnp.array([1.0, jnp.inf, jnp.nan]))
+    Array([ True, False, False], dtype=bool)
+    """
     x = ops.unnarrowed(as_array(x))
     if x.dtype in COMPLEX:
         return isfinite(ops.real(x)) & isfinite(ops.imag(x))

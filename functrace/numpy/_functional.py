@@ -81,6 +81,12 @@ def vectorize(
 
     With a `signature` such as "(m,n),(n)->(m)" it is a function of the arguments' last axes.
     Arguments that are None, or whose position or keyword is `excluded`, are passed as they are.
+
+    Unlike NumPy's, it is `vmap` and not a Python loop, so `pyfunc` must be traceable.
+
+    >>> inner = jnp.vectorize(jnp.dot, signature="(n),(n)->()")
+    >>> inner(jnp.array([[1, 2], [3, 4]]), jnp.array([1, 10]))
+    Array([21, 43], dtype=int32)
     """
     if any(not isinstance(key, (int, str)) or isinstance(key, int) and key < 0 for key in excluded):
         problem = f"vectorize's `excluded` must hold positions and keywords, not {excluded}."

@@ -54,7 +54,14 @@ def _common_type(arrays: Any, dtype: Any, name: str) -> list[Array]:
 
 
 def concatenate(arrays: Any, axis: int | None = 0, dtype: Any = None) -> Array:
-    """The arrays joined along an existing axis. With `axis=None` they are flattened first."""
+    """The arrays joined along an existing axis. With `axis=None` they are flattened first.
+
+    Their shapes must agree along every other axis. They are converted to `dtype`, or else to their
+    common type.
+
+    >>> jnp.concatenate([jnp.array([1, 2]), jnp.array([3])])
+    Array([1, 2, 3], dtype=int32)
+    """
     if isinstance(arrays, (Array, np.ndarray)) and (arrays.ndim > 1 or axis is None):
         whole = asarray(arrays, dtype)
         if axis is None:
@@ -75,7 +82,14 @@ def concat(arrays: Any, /, *, axis: int | None = 0) -> Array:
 
 
 def stack(arrays: Any, axis: int = 0, out: None = None, dtype: Any = None) -> Array:
-    """Arrays of one shape, joined along a new axis."""
+    """Arrays of one shape, joined along a new axis.
+
+    `axis` is the place of the new axis in the result. They are converted to `dtype`, or else to
+    their common type.
+
+    >>> jnp.stack([jnp.array([1, 2]), jnp.array([3, 4])], axis=1).tolist()
+    [[1, 3], [2, 4]]
+    """
     refuse_out(out, "stack")
     if isinstance(arrays, (Array, np.ndarray)):
         return move_axis(asarray(arrays, dtype), 0, normalize_axis(axis, arrays.ndim))
@@ -94,7 +108,11 @@ def _each_reshaped(arrays: Any, dtype: Any, name: str, shaped: Callable[[Array],
 
 
 def vstack(tup: Any, dtype: Any = None) -> Array:
-    """The arrays joined along the first axis, with vectors as rows."""
+    """The arrays joined along the first axis, with vectors as rows.
+
+    >>> jnp.vstack([jnp.array([1, 2]), jnp.array([[3, 4], [5, 6]])]).tolist()
+    [[1, 2], [3, 4], [5, 6]]
+    """
     return concatenate(_each_reshaped(tup, dtype, "vstack", lambda x: with_rank(x, 2)))
 
 
@@ -157,7 +175,14 @@ def _split(ary: Any, sections: Any, axis: int, *, even: bool) -> list[Array]:
 
 
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
-    """`ary` cut into this many equal parts, or cut at these indices."""
+    """`ary` cut into this many equal parts, or cut at these indices.
+
+    A count must divide the length of `axis`; `array_split` allows unequal parts. Each index starts
+    a new part. Neither can be traced, as they fix the shapes.
+
+    >>> [part.tolist() for part in jnp.split(jnp.arange(5), [1, 3])]
+    [[0], [1, 2], [3, 4]]
+    """
     return _split(ary, indices_or_sections, axis, even=True)
 
 
@@ -190,7 +215,14 @@ def unstack(x: Any, /, *, axis: int = 0) -> tuple[Array, ...]:
 
 
 def tile(A: Any, reps: Any) -> Array:
-    """Copies of the whole of `A`, `reps[i]` of them along axis i."""
+    """Copies of the whole of `A`, `reps[i]` of them along axis i.
+
+    `reps` lines up with the last axes of `A`, and adds leading axes if it is longer. To repeat each
+    element in its place, use `repeat`.
+
+    >>> jnp.tile(jnp.array([1, 2]), 2)
+    Array([1, 2, 1, 2], dtype=int32)
+    """
     counts = static_ints(reps, "reps")
     x = with_rank(A, len(counts))
     pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape))
@@ -209,8 +241,12 @@ def repeat(
 ) -> Array:
     """Each element along `axis`, repeated.
 
-    Traced `repeats` need `total_repeat_length`. The result is cut to that length, or filled up
-    with the last element.
+    `repeats` is one count, or a count for each element along `axis`. With `axis=None` the array is
+    flattened first. Traced `repeats` need `total_repeat_length`: the result is cut to that length,
+    or filled up with the last element.
+
+    >>> jnp.repeat(jnp.array([7, 8]), jnp.array([1, 3]))
+    Array([7, 8, 8, 8], dtype=int32)
     """
     x = ravel(a) if axis is None else as_array(a, "`a`")
     axis = normalize_axis(axis or 0, x.ndim)
@@ -257,7 +293,14 @@ def _roll_axis(x: Array, shift: Any, axis: int) -> Array:
 
 
 def roll(a: Any, shift: Any, axis: Axis = None) -> Array:
-    """`a` shifted along `axis`; what leaves one end enters the other. `shift` may be traced."""
+    """`a` shifted along `axis`; what leaves one end enters the other. `shift` may be traced.
+
+    A positive shift moves elements to higher indices. `shift` and `axis` may be sequences that pair
+    off. With `axis=None` the elements move in flattened order, and the shape is kept.
+
+    >>> jnp.roll(jnp.arange(4), 1)
+    Array([3, 0, 1, 2], dtype=int32)
+    """
     x = as_array(a, "`a`")
     if axis is None:
         return reshaped(roll(ravel(x), shift, 0), x.shape)

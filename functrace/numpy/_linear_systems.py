@@ -98,12 +98,26 @@ def solve_general(a: Array, b: Array) -> Array:
 
 
 def solve(a: Any, b: Any) -> Array:
-    """The x with a x = b, for a vector or for matrices `b`. Not finite if `a` is singular."""
+    """The x with a x = b, for a vector or for matrices `b`. Not finite if `a` is singular.
+
+    `a` has shape (..., n, n), and `b` (n,) or (..., n, k); leading axes broadcast. For a batch of
+    vectors pass `b[..., None]`. NumPy raises for a singular matrix, but this does not.
+
+    >>> jnp.linalg.solve(jnp.array([[2.0, 1.0], [0.0, 4.0]]), jnp.array([4.0, 8.0]))
+    Array([1., 2.], dtype=float32)
+    """
     return solve_stacks("solve", solve_general, a, b, vectors=as_array(b, "`b`").ndim == 1)
 
 
 def inv(a: Any) -> Array:
-    """The inverse of a square matrix. Not finite if it is singular."""
+    """The inverse of a square matrix. Not finite if it is singular.
+
+    Leading axes are a batch. NumPy raises for a singular matrix, but this does not. To apply the
+    inverse, `solve` is faster and more accurate.
+
+    >>> jnp.linalg.inv(jnp.array([[2.0, 1.0], [2.0, 2.0]])).tolist()
+    [[1.0, -0.5], [-1.0, 1.0]]
+    """
     a = as_matrices("inv", a, square=True)
     return solve_general(a, identity(a.shape, a.dtype))
 

@@ -65,10 +65,27 @@ def _matmul(a: Array, b: Array, precision: Any) -> Array:
 
 
 def matmul(a: Any, b: Any, *, precision: Any = None, preferred_element_type: Any = None) -> Array:
-    """`a @ b`: the products of the matrices in the last two axes. Leading axes broadcast."""
+    """`a @ b`: the products of the matrices in the last two axes. Leading axes broadcast.
+
+    A vector acts as a row on the left and as a column on the right, and the result lacks that axis.
+    `preferred_element_type` is the type of the result, and the sums are at least that wide. On a
+    GPU, float32 products are full float32 unless `precision` or the setting
+    `default_matmul_precision` asks for TF32, which is JAX's default.
+
+    >>> jnp.matmul(jnp.array([[1, 2], [3, 4]]), jnp.array([1, 10]))
+    Array([21, 43], dtype=int32)
+    """
     return in_preferred_type(lambda a, b: _matmul(a, b, precision), a, b, preferred_element_type)
 
 
 def dot(a: Any, b: Any, *, precision: Any = None, preferred_element_type: Any = None) -> Array:
-    """Sums of products over the last axis of `a` and the last but one (or only) axis of `b`."""
+    """Sums of products over the last axis of `a` and the last but one (or only) axis of `b`.
+
+    That is the inner product of vectors, without conjugation, and the product of matrices. A scalar
+    just multiplies. With more axes, the result has all the other axes of `a` and then those of `b`;
+    for a batch of products use `matmul`, which also explains the keywords.
+
+    >>> jnp.dot(jnp.array([1, 2, 3]), jnp.array([4, 5, 6]))
+    Array(32, dtype=int32)
+    """
     return in_preferred_type(lambda a, b: _dot(a, b, precision), a, b, preferred_element_type)

@@ -71,7 +71,19 @@ def _of_matrices(x: Array, order: Any, axes: tuple[int, ...]) -> Array:
 
 
 def norm(x: Any, ord: Order = None, axis: Axis = None, keepdims: bool = False) -> Array:
-    """A vector norm over one axis, or a matrix norm over two; by default the 2-norm of all of x."""
+    """A vector norm over one axis, or a matrix norm over two; by default the 2-norm of all of x.
+
+    For vectors, `ord=p` gives `sum(abs(x)**p)**(1/p)`, inf and -inf give the greatest and least
+    magnitude, and 0 counts the nonzero elements. For matrices, "fro" (the default) is the 2-norm of
+    the elements, "nuc" the sum of the singular values, 2 the greatest of them, 1 the greatest sum
+    of magnitudes in a column, and inf that in a row; -2, -1 and -inf take the least instead.
+    `keepdims` leaves the axes with length 1. Unlike in JAX, a norm that is in range is right even
+    if the squares are not.
+
+    >>> x = jnp.array([3.0, -4.0])
+    >>> print(f"{jnp.linalg.norm(x):.1f} {jnp.linalg.norm(x, ord=1):.1f}")
+    5.0 7.0
+    """
     (x,) = strongly_inexact(x)
     axes = normalize_axes(axis, x.ndim)
     if len(axes) == 1 or axis is None and ord is None:

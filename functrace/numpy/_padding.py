@@ -149,8 +149,31 @@ def _widths(pad_width: Any, rank: int) -> list[tuple[int, int]]:
 def pad(array: ArrayLike, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Array:
     """Lengthen each axis by `pad_width`: n, (before, after), or such a pair for each axis.
 
-    `mode` is one of NumPy's, with its options, or a function `(row, widths, axis, kwargs)` that
-    returns a zero-padded row with its borders filled in.
+    `pad_width` may also be a dict from axes to widths. It cannot be traced or negative; `lax.pad`
+    can remove elements. `mode` says what the new elements are:
+
+    - "constant": `constant_values`, by default 0.
+    - "edge": the nearest element.
+    - "reflect": the mirror image about the edge element, which is not repeated.
+    - "symmetric": the mirror image, edge element included. In both, `reflect_type="odd"` gives
+      twice the edge element less that image.
+    - "wrap": the elements from the other end.
+    - "linear_ramp": even steps from the edge element to `end_values`, by default 0.
+    - "maximum", "minimum", "mean", "median": that of the `stat_length` nearest elements along the
+      axis, by default all.
+    - "empty": zeros, where NumPy leaves the memory as it is.
+    - A function `(row, widths, axis, kwargs)` that is given each row padded with zeros. It returns
+      the row with its borders filled in, where NumPy's changes it in place.
+
+    `constant_values`, `end_values` and `stat_length` may be given for each side, as widths are.
+
+    >>> x = jnp.array([1, 2, 3])
+    >>> jnp.pad(x, (1, 2), constant_values=9)
+    Array([9, 1, 2, 3, 9, 9], dtype=int32)
+    >>> jnp.pad(x, 2, "reflect")
+    Array([3, 2, 1, 2, 3, 2, 1], dtype=int32)
+    >>> jnp.pad(x, 2, "symmetric")
+    Array([2, 1, 1, 2, 3, 3, 2], dtype=int32)
     """
     x = as_array(array, "`array`")
     widths = _widths(pad_width, x.ndim)

@@ -63,7 +63,14 @@ def sort(
     stable: bool = True,
     descending: bool = False,
 ) -> Array:
-    """The elements in order along `axis`. NaN counts as the greatest value."""
+    """The elements in order along `axis`. NaN counts as the greatest value.
+
+    `axis=None` sorts the flattened array. The sort is always stable, and NumPy's `kind` and `order`
+    are refused. `x.sort()` also returns a new array, where NumPy's works in place.
+
+    >>> jnp.sort(jnp.array([2, 3, 1]), descending=True)
+    Array([3, 2, 1], dtype=int32)
+    """
     _refuse_numpy_options(kind, order)
     x, axis = along_axis(a, axis)
     ascending = take_along(x, sorting_order([x], axis), axis)
@@ -80,7 +87,14 @@ def argsort(
     descending: bool = False,
     dtype: Any = None,
 ) -> Array:
-    """The indices that sort along `axis`. Equal elements keep their order, in either direction."""
+    """The indices that sort along `axis`. Equal elements keep their order, in either direction.
+
+    `axis=None` sorts the flattened array, and `dtype` is the type of the indices. NaN counts as the
+    greatest value. NumPy's `kind` and `order` are refused, and `stable` has no effect.
+
+    >>> jnp.argsort(jnp.array([30, 10, 20]))
+    Array([1, 2, 0], dtype=int32)
+    """
     _refuse_numpy_options(kind, order)
     x, axis = along_axis(a, axis)
     dtype = dtypes.resolve(int if dtype is None else dtype)

@@ -68,8 +68,13 @@ def take(
 ) -> Array:
     """The slices of `a` at `indices` along `axis`.
 
-    Out of range, `mode` "fill" (the default) gives `fill_value`, "wrap" goes round, and "clip"
-    clamps, negative indices included.
+    The axes of `indices` take the place of `axis`; with `axis=None`, `a` is flattened first. Where
+    NumPy raises for an index out of range, `mode` "fill" (the default) gives `fill_value`, which
+    for floats defaults to NaN. "wrap" goes round, and "clip" clamps, negative indices included.
+    `unique_indices` and `indices_are_sorted` have no effect.
+
+    >>> jnp.take(jnp.array([10.0, 20.0, 30.0]), jnp.array([0, -1, 5]))
+    Array([10., 30., nan], dtype=float32)
     """
     refuse_out(out, "take")
     if mode == "raise":  # numpy.take passes it on, and on a TypeError does the work itself
@@ -108,7 +113,16 @@ def take_along_axis(
     *,
     wrap_negative_indices: bool | None = None,
 ) -> Array:
-    """`result[..., j, ...] = arr[..., indices[..., j, ...], ...]`. `mode` defaults to "fill"."""
+    """`result[..., j, ...] = arr[..., indices[..., j, ...], ...]`. `mode` defaults to "fill".
+
+    `indices` has as many axes as `arr`, and the other axes broadcast. It suits the results of
+    `argsort`, or picking one element from each row. `mode` and `fill_value` are as in
+    `x.at[i].get`.
+
+    >>> x = jnp.array([[1, 2], [3, 4]])
+    >>> jnp.take_along_axis(x, jnp.array([[1], [0]]), axis=1).tolist()
+    [[2], [3]]
+    """
     x, index, axis = _along_axis(arr, indices, axis)
     if fill_value is None and str(getattr(mode, "name", mode)).lower() == "one_hot":
         fill_value = 0

@@ -32,7 +32,14 @@ def tensordot(
     precision: Any = None,
     preferred_element_type: Any = None,
 ) -> Array:
-    """Sum products over `axes`: a pair of axis lists, or a count of a's last and b's first."""
+    """Sum products over `axes`: a pair of axis lists, or a count of a's last and b's first.
+
+    The result has the other axes of `a`, then those of `b`. So `axes=1` is the matrix product, and
+    `axes=0` the outer product. The keywords are as in `matmul`.
+
+    >>> jnp.tensordot(jnp.ones((2, 3, 4)), jnp.ones((3, 5)), axes=([1], [0])).shape
+    (2, 4, 5)
+    """
     a, b = promote(a, b)
     if not isinstance(axes, (tuple, list)):
         problem = f"tensordot cannot sum over {axes} axes of shapes {a.shape} and {b.shape}."
@@ -55,7 +62,13 @@ def inner(
 
 
 def outer(a: ArrayLike, b: ArrayLike, out: None = None) -> Array:
-    """The matrix of the products of every element of `a` with every element of `b`."""
+    """The matrix of the products of every element of `a` with every element of `b`.
+
+    Both are flattened first.
+
+    >>> jnp.outer(jnp.array([1, 2]), jnp.array([1, 10])).tolist()
+    [[1, 10], [2, 20]]
+    """
     refuse_out(out, "outer")
     a, b = promote(a, b)
     return multiply(reshaped(a, (a.size, 1)), reshaped(b, (1, b.size)))
@@ -138,7 +151,14 @@ def cross(
     axisc: int = -1,
     axis: int | None = None,
 ) -> Array:
-    """The cross product of vectors. Of two plane vectors, just its third component."""
+    """The cross product of vectors. Of two plane vectors, just its third component.
+
+    The components, 2 or 3 of them, lie along `axisa` of `a`, `axisb` of `b` and `axisc` of the
+    result; `axis` sets all three. The other axes broadcast.
+
+    >>> jnp.cross(jnp.array([1, 0, 0]), jnp.array([0, 1, 0]))
+    Array([0, 0, 1], dtype=int32)
+    """
     if axis is not None:
         axisa = axisb = axisc = axis
     u, v = map(_components, promote(as_array(a, "`a`"), as_array(b, "`b`")), (axisa, axisb))

@@ -38,7 +38,14 @@ def _diagonal_and_column(rows: Any, columns: Any, k: Any) -> tuple[Array, Array]
 def eye(
     N: int, M: int | None = None, k: Any = 0, dtype: Any = None, *, device: Any = None
 ) -> Array:
-    """An N by M matrix with ones on diagonal `k` and zeros elsewhere."""
+    """An N by M matrix with ones on diagonal `k` and zeros elsewhere.
+
+    `M` defaults to `N`, and `dtype` to float32. Diagonal 0 is the main one, and a positive `k` lies
+    above it. `k` may be traced.
+
+    >>> jnp.eye(2, 3, k=1, dtype=int).tolist()
+    [[0, 1, 0], [0, 0, 1]]
+    """
     crossing, column = _diagonal_and_column(N, M, k)
     return placed(
         cast(column == crossing, dtypes.resolve(float if dtype is None else dtype)), device
@@ -46,7 +53,11 @@ def eye(
 
 
 def identity(n: int, dtype: Any = None) -> Array:
-    """The n by n identity matrix."""
+    """The n by n identity matrix.
+
+    >>> jnp.identity(2).tolist()
+    [[1.0, 0.0], [0.0, 1.0]]
+    """
     return eye(n, dtype=dtype)
 
 
@@ -77,7 +88,14 @@ def triu(m: Any, k: Any = 0) -> Array:
 
 
 def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    """A diagonal of the matrices that two axes span, along a new last axis."""
+    """A diagonal of the matrices that two axes span, along a new last axis.
+
+    A positive `offset` lies above the main diagonal. The axes default to the first two, so for a
+    stack of matrices pass `axis1=-2, axis2=-1`.
+
+    >>> jnp.diagonal(jnp.arange(9).reshape(3, 3), offset=1)
+    Array([1, 5], dtype=int32)
+    """
     a, offset = _matrices(a, "diagonal"), static_int(offset, "offset")
     a = moveaxis(a, normalize_axes((axis1, axis2), a.ndim), (-2, -1))
     *batch, rows, columns = a.shape
@@ -99,7 +117,15 @@ def trace(
 
 
 def diag(v: Any, k: int = 0) -> Array:
-    """Diagonal `k` of a matrix, or the square matrix that has a vector on diagonal `k`."""
+    """Diagonal `k` of a matrix, or the square matrix that has a vector on diagonal `k`.
+
+    Diagonal 0 is the main one, and a positive `k` lies above it.
+
+    >>> jnp.diag(jnp.array([1, 2])).tolist()
+    [[1, 0], [0, 2]]
+    >>> jnp.diag(jnp.array([[1, 2], [3, 4]]))
+    Array([1, 4], dtype=int32)
+    """
     v, k = as_array(v, "`v`"), static_int(k, "k")
     require_shapes(v.ndim in (1, 2), f"diag needs a vector or a matrix, not a {v.type} array.")
     if v.ndim == 2:

@@ -297,8 +297,30 @@ class IndexedArray:
         x = read(x, selection, parse_mode(mode), fill_value, wrap)
         return x if out_sharding is None else constrain_tree(x, out_sharding, "out_sharding")
 
-    set = _method("set", _combining("set"), "`x[index] = values`.")
-    add = _method("add", _combining("add"), "`x[index] += values`.")
+    set = _method(
+        "set",
+        _combining("set"),
+        """`x[index] = values`.
+
+        It returns a new array, and leaves `x` as it was. `values` is broadcast to the shape of
+        `x[index]`. `help(x.at[0])` explains the options and indices out of range.
+
+        >>> jnp.zeros(3, int).at[1:].set(7)
+        Array([0, 7, 7], dtype=int32)
+        """,
+    )
+    add = _method(
+        "add",
+        _combining("add"),
+        """`x[index] += values`.
+
+        It returns a new array. Unlike NumPy's `+=`, an index that occurs several times adds each
+        time. `help(x.at[0])` explains the options and indices out of range.
+
+        >>> jnp.zeros(3, int).at[jnp.array([0, 0, 2])].add(1)
+        Array([2, 0, 1], dtype=int32)
+        """,
+    )
     subtract = _method("subtract", _subtract, "`x[index] -= values`.")
     multiply = mul = _method("multiply", _combining("mul"), "`x[index] *= values`.")
     divide = _method("divide", _through_product(operators.true_divide), "`x[index] /= values`.")

@@ -197,20 +197,43 @@ def key(seed: ArrayLike, *, impl: str | None = None, dtype: Any = None) -> Array
 
 
 def PRNGKey(seed: ArrayLike, *, impl: str | None = None) -> Array:
-    """A raw random key: the bits of `key(seed)` as a uint32 vector, of length 2 by default."""
+    """A raw random key: the bits of `key(seed)` as a uint32 vector, of length 2 by default.
+
+    It draws the same numbers as `key(seed)`. Prefer that in new code, as a typed key cannot be
+    mistaken for data. `impl` is as in `key`.
+
+    >>> ft.random.PRNGKey(7)
+    Array([0, 7], dtype=uint32)
+    """
     typed = key(seed, impl=impl)
     return typed if config.enable_custom_prng else key_data(typed)
 
 
 def split(key: ArrayLike, num: ShapeLike = 2) -> Array:
-    """`num` independent keys of the same kind as `key`. `num` may be a shape."""
+    """`num` independent keys of the same kind as `key`. `num` may be a shape.
+
+    A key gives the same numbers each time it is used, so split it to get one for each draw, and do
+    not use `key` itself again. The new keys lie along the leading axes of the result.
+
+    >>> key, subkey = ft.random.split(ft.random.key(0))
+    >>> ft.random.split(key, (2, 3)).shape
+    (2, 3)
+    """
     result = split_keys(key, shape := as_shape(num)).in_form_of(key)
     note_split(result, key, shape)
     return result
 
 
 def fold_in(key: ArrayLike, data: ArrayLike) -> Array:
-    """An independent key for each 32-bit integer `data`, such as a step number."""
+    """An independent key for each 32-bit integer `data`, such as a step number.
+
+    `data` is a scalar, and may be traced. Unlike `split`, it needs no count in advance, and no key
+    has to be carried from step to step.
+
+    >>> key = ft.random.key(0)
+    >>> [ft.random.randint(ft.random.fold_in(key, step), (), 0, 100).item() for step in (0, 1, 0)]
+    [91, 22, 91]
+    """
     word = cast(data, dtypes.uint32)
     if word.ndim:
         problem = f"The argument `data` of fold_in must be a scalar, not of shape {word.shape}."

@@ -45,6 +45,9 @@ def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0, independent: bool =
     """`x` shuffled along an axis, or a shuffled `arange(x)` if it is an integer.
 
     With `independent`, each line along the axis gets its own order.
+
+    >>> ft.random.permutation(ft.random.key(0), 6)
+    Array([0, 1, 5, 4, 3, 2], dtype=int32)
     """
     x = as_array(x, "The argument `x` of permutation")
     x = x if x.ndim else jnp.arange(operator.index(x))
@@ -99,8 +102,15 @@ def choice(
 ) -> Array:
     """Items of `a` along an axis, or of `arange(a)`, drawn with probabilities in proportion to `p`.
 
-    `mode` is that of `gumbel`, which serves weighted draws without replacement. A `p` with too few
-    positive items raises, unless it is traced: items of probability 0 then come after all others.
+    The axes of `shape` take the place of `axis`. `p` has a weight for each item, and without it all
+    are equally likely. With `replace=False` no item is drawn twice.
+
+    `mode` is that of `gumbel`, which serves weighted draws without replacement. Unlike in JAX, a
+    `p` with too few positive items raises, unless it is traced: items of probability 0 then come
+    after all others.
+
+    >>> ft.random.choice(ft.random.key(0), jnp.array([10, 20, 30]), (4,), p=jnp.array([0, 1, 1]))
+    Array([20, 20, 30, 30], dtype=int32)
     """
     items, shape = as_array(a, "The argument `a` of choice"), as_shape(shape)
     axis = normalize_axis(axis, items.ndim) if items.ndim else 0
@@ -134,8 +144,14 @@ def categorical(
 ) -> Array:
     """Indices along `axis`, drawn with probabilities `softmax(logits, axis)`.
 
-    The other axes of `logits` must broadcast to `shape`, whose extra leading axes count the draws.
-    16-bit logits give the draws of their float32 values.
+    `logits` are logarithms of probabilities, up to a constant; -inf is never drawn while a finite
+    one remains. The other axes of `logits` must broadcast to `shape`, whose extra leading axes
+    count the draws. With `replace=False` those draws are distinct. `mode` is that of `gumbel`.
+    Unlike in JAX, 16-bit logits give the draws of their float32 values.
+
+    >>> logits = jnp.log(jnp.array([[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]))
+    >>> ft.random.categorical(ft.random.key(0), logits)
+    Array([1, 2], dtype=int32)
     """
     logits = as_array(logits, "The argument `logits` of categorical")
     logits = logits.astype(dtypes.widened(logits.dtype))

@@ -125,7 +125,16 @@ def solve_triangular(
     debug: Any = None,
     check_finite: bool = True,
 ) -> Array:
-    """The x with a x = b, for a triangular a. `trans` takes its transpose "T" or adjoint "C"."""
+    """The x with a x = b, for a triangular a. `trans` takes its transpose "T" or adjoint "C".
+
+    Only the upper triangle of `a` is read, or with `lower` the lower one. `unit_diagonal` takes the
+    diagonal to be ones. `overwrite_b`, `debug` and `check_finite` have no effect, and a singular
+    `a` gives values that are not finite, where SciPy raises.
+
+    >>> from functrace.scipy.linalg import solve_triangular
+    >>> solve_triangular(jnp.array([[2.0, 0.0], [1.0, 4.0]]), jnp.array([2.0, 9.0]), lower=True)
+    Array([1., 2.], dtype=float32)
+    """
     trans = _transposition(trans)
     shape = {"lower": bool(lower), "unit_diagonal": bool(unit_diagonal)}
     solver = lambda a, b: linalg.divide_left(

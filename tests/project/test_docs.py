@@ -6,6 +6,7 @@ import runpy
 import sys
 import types
 
+import numpy as np
 import pytest
 
 import functrace as ft
@@ -55,12 +56,28 @@ def test_every_setting_is_documented():
     assert [name for name in SETTINGS if f"`{name}`" not in text] == []
 
 
-def test_the_examples_in_docstrings_hold():
-    list(API["public_modules"]())
+def docstring_examples():
+    """Each docstring once. doctest alone misses ufuncs, and functions that a factory made."""
+    owners = [*API["public_modules"](), ft.Array, type(ft.numpy.zeros(1).at[0])]
     names = {"ft": ft, "jnp": ft.numpy}
     modules = [module for name, module in sys.modules.items() if name.startswith("functrace")]
     found = [test for m in modules for test in doctest.DocTestFinder().find(m, extraglobs=names)]
+    tests = {test.docstring: test for test in found if test.examples}
+    for owner in owners:
+        for name in getattr(owner, "__all__", None) or dir(owner):
+            doc = getattr(owner, name).__doc__
+            is_foreign = name in vars(np) and doc == getattr(np, name).__doc__
+            if isinstance(doc, str) and ">>>" in doc and doc not in tests and not is_foreign:
+                label = f"{owner.__name__}.{name}"
+                tests[doc] = doctest.DocTestParser().get_doctest(doc, names, label, None, 0)
+    return tests
+
+
+def test_the_examples_in_docstrings_hold(restored_settings):
+    tests = docstring_examples()
+    made = [ft.numpy.dot, ft.numpy.pad, ft.ops.segment_sum, ft.lax.scatter]
+    assert [function for function in made if function.__doc__ not in tests] == []
     runner = doctest.DocTestRunner()
-    for test in found:
+    for test in tests.values():
         runner.run(test)
-    assert runner.tries > 0 and runner.failures == 0
+    assert runner.failures == 0

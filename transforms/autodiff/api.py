@@ -193,7 +193,13 @@ def jvp(
 ) -> tuple[Any, ...]:
     """Forward mode: `fun(*primals)`, and its derivative in the direction of `tangents`.
 
-    With `has_aux`, `fun` returns (result, aux), and aux comes back as a third value.
+    `primals` and `tangents` are tuples with an entry for each argument, and match in structure,
+    shapes and types. With `has_aux`, `fun` returns (result, aux), and aux comes back as a third
+    value.
+
+    >>> value, slope = ft.jvp(lambda x, y: x * y, (3.0, 4.0), (1.0, 0.0))
+    >>> value.item(), slope.item()
+    (12.0, 4.0)
     """
     if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):
         raise TypeError(located("jvp needs primals and tangents as tuples, one entry an argument."))
@@ -229,7 +235,16 @@ def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> 
 
 @entry_point
 def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """Reverse mode: `fun(*primals)`, and a function from its cotangent to the arguments'."""
+    """Reverse mode: `fun(*primals)`, and a function from its cotangent to the arguments'.
+
+    That function takes a cotangent shaped like the result, and returns a tuple with an entry for
+    each of `primals`: the cotangent times the Jacobian. With `has_aux`, `fun` returns (result,
+    aux), and aux comes back as a third value.
+
+    >>> value, pull_back = ft.vjp(lambda x: x * x, jnp.array([1.0, 2.0]))
+    >>> pull_back(jnp.array([1.0, 10.0]))
+    (Array([ 2., 40.], dtype=float32),)
+    """
     subject = _trace_at("vjp", fun, dict(enumerate(primals)), fun, has_aux)
     linearized = _linearize(subject)
     result, aux = subject.rebuild(linearized.outputs)
@@ -346,7 +361,14 @@ def value_and_grad(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Callable[..., Any]:
-    """A function that returns both the value of `fun` and its gradient. See `grad`."""
+    """A function that returns both the value of `fun` and its gradient. See `grad`.
+
+    `fun` is evaluated once for both. With `has_aux` the result is ((value, aux), gradient).
+
+    >>> value, gradient = ft.value_and_grad(lambda x: (x * x).sum())(jnp.array([1.0, 2.0]))
+    >>> value.item(), gradient.tolist()
+    (5.0, [2.0, 4.0])
+    """
 
     @transform_of(fun)
     def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
@@ -372,11 +394,15 @@ def grad(
 ) -> Callable[..., Any]:
     """A function that returns the gradient of the scalar-valued `fun`.
 
-    `argnums` picks the argument, or a tuple of them. With `has_aux`, `fun` returns (value, aux)
-    and the new function returns (gradient, aux).
+    `argnums` picks the positional argument, or a tuple of them. Each may be a pytree, and its
+    gradient has the same structure and shapes. With `has_aux`, `fun` returns (value, aux) and the
+    new function returns (gradient, aux). A complex value needs `holomorphic`, a promise that `fun`
+    is complex-differentiable. Integer arguments need `allow_int`, and get gradients of type float0.
 
-    >>> grad(lambda x: x**3)(2.0)
+    >>> ft.grad(lambda x: x**3)(2.0)
     Array(12., dtype=float32, weak_type=True)
+    >>> ft.grad(lambda p, x: p["w"] @ x)({"w": jnp.ones(2)}, jnp.array([3.0, 4.0]))
+    {'w': Array([3., 4.], dtype=float32)}
     """
     both = value_and_grad(fun, argnums, has_aux, holomorphic, allow_int)
 

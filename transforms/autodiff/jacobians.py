@@ -57,7 +57,14 @@ def jacfwd(
     has_aux: bool = False,
     holomorphic: bool = False,
 ) -> Callable[..., Any]:
-    """A function that returns the Jacobian of `fun`, one forward pass for each input element."""
+    """A function that returns the Jacobian of `fun`, one forward pass for each input element.
+
+    The Jacobian has the axes of the result, then those of the argument. The passes run as one
+    batch; with fewer outputs than inputs, `jacrev` is cheaper. The options are those of `grad`.
+
+    >>> ft.jacfwd(lambda x: x * x[0])(jnp.array([2.0, 3.0])).tolist()
+    [[4.0, 0.0], [3.0, 2.0]]
+    """
 
     @transform_of(fun)
     def jacobian(*args: Any, **kwargs: Any) -> Any:
@@ -101,7 +108,14 @@ def jacrev(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Callable[..., Any]:
-    """A function that returns the Jacobian of `fun`, one backward pass for each output element."""
+    """A function that returns the Jacobian of `fun`, one backward pass for each output element.
+
+    The Jacobian has the axes of the result, then those of the argument. The passes run as one
+    batch; with fewer inputs than outputs, `jacfwd` is cheaper. The options are those of `grad`.
+
+    >>> ft.jacrev(lambda x: x * x[0])(jnp.array([2.0, 3.0])).tolist()
+    [[4.0, 0.0], [3.0, 2.0]]
+    """
 
     @transform_of(fun)
     def jacobian(*args: Any, **kwargs: Any) -> Any:

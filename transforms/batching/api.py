@@ -70,6 +70,12 @@ def vmap(
     may be a prefix of their pytree. Keyword arguments are mapped along axis 0. `out_axes` says
     where the mapped axis goes in each result. Collectives such as `lax.psum` find the axis by
     its `axis_name`. `spmd_axis_name` is the mesh axis that would split it among several devices.
+
+    The mapped axes must have one length, which `axis_size` gives if no argument is mapped.
+
+    >>> rows, weights = jnp.array([[1, 2], [3, 4]]), jnp.array([1, 10])
+    >>> ft.vmap(jnp.dot, in_axes=(0, None))(rows, weights)
+    Array([21, 43], dtype=int32)
     """
     for what, axes in {"in_axes": in_axes, "out_axes": out_axes}.items():
         if not all(

@@ -36,7 +36,14 @@ __all__ = [
 
 
 def gammaln(x: ArrayLike) -> Array:
-    """log |gamma(x)|."""
+    """The logarithm of |gamma(x)|, which stays finite long after gamma overflows.
+
+    `gammaln(n + 1)` is the logarithm of n factorial. `gammasgn` gives the sign.
+
+    >>> from functrace.scipy.special import gammaln
+    >>> print(f"{jnp.exp(gammaln(5.0)):.1f}")
+    24.0
+    """
     return lax.lgamma(x)
 
 
