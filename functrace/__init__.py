@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from functrace import _exports, core, numpy, sharding  # the last two give Array its methods
+from functrace import _exports, numpy, sharding  # the last two give Array its methods
+from functrace import core as core
 from functrace._contexts import (
     check_tracer_leaks,
     checking_leaks,
@@ -80,7 +81,38 @@ from functrace.transforms.control_flow.callbacks import pure_callback
 from functrace.transforms.control_flow.checkpoint import checkpoint
 from functrace.transforms.jit.api import clear_caches, jit
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # what loads on first use
+    from functrace import ad_checkpoint as ad_checkpoint
+    from functrace import algorithms as algorithms
+    from functrace import checkpoint_policies as checkpoint_policies
+    from functrace import custom_batching as custom_batching
+    from functrace import custom_derivatives as custom_derivatives
+    from functrace import debug as debug
+    from functrace import distributed as distributed
+    from functrace import dlpack as dlpack
+    from functrace import dtypes as dtypes
+    from functrace import errors as errors
+    from functrace import example_libraries as example_libraries
+    from functrace import experimental as experimental
+    from functrace import export as export
+    from functrace import extend as extend
+    from functrace import flatten_util as flatten_util
+    from functrace import image as image
+    from functrace import lax as lax
+    from functrace import monitoring as monitoring
+    from functrace import nn as nn
+    from functrace import ops as ops
+    from functrace import optim as optim
+    from functrace import quant as quant
+    from functrace import random as random
+    from functrace import runtime as runtime
+    from functrace import scipy as scipy
+    from functrace import stages as stages
+    from functrace import test_util as test_util
+    from functrace import testing as testing
+    from functrace import tree as tree
+    from functrace import tree_util as tree_util
+    from functrace import typing as typing
     from functrace._explain import explain
     from functrace._files.formats import load, save
     from functrace._jax_compat.jaxpr.tracing import make_jaxpr
