@@ -117,7 +117,12 @@ def resize(
 ) -> Array:
     """`image` stretched to `shape`, by "nearest", "linear", "cubic", "lanczos3" or "lanczos5".
 
-    With `antialias`, an image that shrinks is smoothed too.
+    `shape` has a length for every axis, batch and channels included, and only those that change are
+    resampled. Pixels are sampled at their centres. Every method but "nearest" gives floats, and
+    with `antialias` smooths an image that shrinks.
+
+    >>> ft.image.resize(jnp.array([[1, 2]]), (1, 4), "nearest").tolist()
+    [[1, 1, 2, 2]]
     """
     image, shape, method = _checked(image, shape, method)
     axes = [axis for axis, length in enumerate(shape) if length != image.shape[axis]]

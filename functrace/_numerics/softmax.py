@@ -72,7 +72,12 @@ def logsumexp(
 ) -> Any:
     """log(sum(b * exp(a))) over the elements in `where`, without overflow.
 
-    With `return_sign`, gives the logarithm of the sum's size, and its sign.
+    `axis` is one axis, a tuple, or None for all; `keepdims` leaves those axes with length 1. The
+    weights `b` broadcast against `a`. A negative sum gives NaN, unless `return_sign` asks for a
+    pair: the logarithm of the sum's size, and its sign.
+
+    >>> print(f"{ft.nn.logsumexp(jnp.array([1000.0, 1000.0])):.2f}")
+    1000.69
     """
     a, *weights = inexact(a) if b is None else inexact(a, b)
     x = _masked(widened(a), where, -math.inf)

@@ -103,11 +103,26 @@ class Array(_Base):
         return complex(self._scalar("complex()", discrete=False))
 
     def item(self, *index: Any) -> Any:
-        """One element, as a Python scalar."""
+        """One element, as a Python scalar.
+
+        With no `index` the array must have just one element. One integer indexes the flattened
+        array, and several give coordinates. It waits for the device. Under `jit`, an array that
+        depends on the arguments has no value to give.
+
+        >>> jnp.array([[1, 2], [3, 4]]).item(1, 0)
+        3
+        """
         return self.host_value(".item()").item(*index)
 
     def tolist(self) -> Any:
-        """The elements, as nested Python lists."""
+        """The elements, as nested Python lists.
+
+        A scalar array gives a Python scalar. It waits for the device. Under `jit`, an array that
+        depends on the arguments has no value to give.
+
+        >>> jnp.arange(4).reshape(2, 2).tolist()
+        [[0, 1], [2, 3]]
+        """
         return self.host_value(".tolist()").tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

@@ -275,6 +275,12 @@ def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> A
     """Apply `f` to each slice along the first axis of `xs` in turn, and stack the results.
 
     With `batch_size`, each step is a `vmap` over that many slices; 0 means all of them.
+
+    `xs` and the results may be pytrees. It gives the values of `vmap(f)(xs)`, but holds the
+    intermediates of only one step at a time.
+
+    >>> ft.lax.map(jnp.sum, jnp.arange(6).reshape(3, 2), batch_size=2)
+    Array([1, 5, 9], dtype=int32)
     """
     require_functions("map", f)
     each = lambda g, xs: _scan("map", f, lambda _, x: (None, g(x)), None, xs, None)[1]
@@ -458,6 +464,12 @@ def associative_scan(
     """Every prefix of `elems` along `axis`, combined by an associative `fn`, in O(log n) rounds.
 
     `fn(a, b)` gets many pairs at once, along `axis`. With `reverse` the prefixes start at the end.
+
+    `elems` may be a pytree of arrays with one length along `axis`. `fn` need not be commutative:
+    `a` is the part that the scan met first.
+
+    >>> ft.lax.associative_scan(jnp.maximum, jnp.array([1, 3, 2, 5]))
+    Array([1, 3, 3, 5], dtype=int32)
     """
     require_functions("associative_scan", fn)
     leaves, tree = trees.flatten(elems)

@@ -217,7 +217,11 @@ def conv(
     precision: PrecisionLike = None,
     preferred_element_type: Any = None,
 ) -> Array:
-    """`conv_general_dilated` with channels first and no dilation."""
+    """`conv_general_dilated` with channels first and no dilation.
+
+    `lhs` has shape (batch, inputs, *spatial), `rhs` (outputs, inputs, *window), and the result
+    (batch, outputs, *spatial). `padding` is "VALID", "SAME", or (before, after) pairs.
+    """
     return conv_with_general_padding(
         lhs, rhs, window_strides, padding, None, None, precision, preferred_element_type
     )

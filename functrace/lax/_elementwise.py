@@ -19,6 +19,7 @@ from functrace.core.primitive import Primitive
 from functrace.lax._arguments import same_type
 from functrace.numpy._arguments import Named, named
 from functrace.numpy._conversion import reinterpreted
+from functrace.numpy._docstrings import extend_doc
 from functrace.primitives import elementary, operators
 from functrace.primitives import pointwise as ops
 from functrace.primitives.composites import impl_from
@@ -209,6 +210,12 @@ conj = _unary(
 bitwise_not = _unary("bitwise_not", ops.not_, "~x")
 population_count = _unary("population_count", _population_count, "number of set bits")
 clz = _unary("clz", _leading_zeros, "number of zeros above the highest set bit")
+extend_doc(
+    rsqrt,
+    """>>> print(f"{ft.lax.rsqrt(16.0):.3f}")
+    0.250
+    """,
+)
 
 add = _binary("add", ops.add, "x + y")
 sub = _binary("sub", ops.sub, "x - y")
@@ -287,7 +294,14 @@ def clamp(min: ArrayLike, x: ArrayLike, max: ArrayLike) -> Array:
 
 
 def select(pred: ArrayLike, on_true: ArrayLike, on_false: ArrayLike) -> Array:
-    """`on_true` where the boolean `pred` holds, and `on_false` elsewhere."""
+    """`on_true` where the boolean `pred` holds, and `on_false` elsewhere.
+
+    The two must have the same shape and type, and `pred` is a scalar or has that shape.
+    `numpy.where` is the form that broadcasts and promotes.
+
+    >>> ft.lax.select(jnp.array([True, False]), jnp.array([1, 2]), jnp.array([10, 20]))
+    Array([ 1, 20], dtype=int32)
+    """
     return select_n(operators.cast(pred, dtypes.bool_), on_false, on_true)
 
 
@@ -316,7 +330,13 @@ def _frozen(x: Array) -> Array:
 
 
 def stop_gradient(x: Any) -> Any:
-    """A pytree with the same values, through which no derivative flows."""
+    """A pytree with the same values, through which no derivative flows.
+
+    Forward and reverse mode both treat the result as a constant.
+
+    >>> ft.grad(lambda x: x * ft.lax.stop_gradient(x))(3.0).item()
+    3.0
+    """
     return trees.map_leaves(
         lambda leaf: _frozen(as_array(leaf)) if is_array_like(leaf) else leaf, x
     )
@@ -329,7 +349,11 @@ def dtype(x: Any) -> DType:
 
 
 def convert_element_type(operand: ArrayLike, new_dtype: Any) -> Array:
-    """The same values in another element type. Floats saturate on the way to integers."""
+    """The same values in another element type. Floats saturate on the way to integers.
+
+    >>> ft.lax.convert_element_type(jnp.array([1.75, 300.0]), jnp.int8)
+    Array([  1, 127], dtype=int8)
+    """
     if new_dtype is None:  # NumPy would read it as float64
         raise ValueError(located("lax.convert_element_type needs a dtype, not None."))
     return operators.cast(operand, dtypes.resolve(new_dtype))

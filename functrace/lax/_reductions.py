@@ -165,7 +165,15 @@ def _built_in(program: Program) -> str | None:
 def reduce(
     operands: Any, init_values: Any, computation: Callable[..., Any], dimensions: Sequence[int]
 ) -> Any:
-    """Fold pytrees of arrays along some axes, with an associative function of scalars."""
+    """Fold pytrees of arrays along some axes, with an associative function of scalars.
+
+    `computation(a, b)` combines two pytrees of scalars, each structured like `operands`.
+    `init_values` is such a pytree, and should be neutral, as 0 is for a sum. The result lacks the
+    axes `dimensions`.
+
+    >>> ft.lax.reduce(jnp.array([[1, 2], [3, 4]]), 0, ft.lax.add, (1,))
+    Array([3, 7], dtype=int32)
+    """
     monoid = Monoid("reduce", operands, init_values, computation)
     axes = distinct_axes(dimensions, monoid.operands[0].ndim)
     return monoid.tree.unflatten(monoid.reduce(monoid.operands, axes))

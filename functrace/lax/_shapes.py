@@ -132,7 +132,14 @@ def broadcast_to_rank(x: ArrayLike, rank: int) -> Array:
 def broadcast_in_dim(
     operand: ArrayLike, shape: Sequence[int], broadcast_dimensions: Sequence[int]
 ) -> Array:
-    """Broadcast to `shape`, with axis i of `operand` as axis `broadcast_dimensions[i]`."""
+    """Broadcast to `shape`, with axis i of `operand` as axis `broadcast_dimensions[i]`.
+
+    Each of those axes has length 1 or the length that `shape` gives it. The array is repeated along
+    the other axes.
+
+    >>> ft.lax.broadcast_in_dim(jnp.array([1, 2]), (2, 3), (0,)).tolist()
+    [[1, 1, 1], [2, 2, 2]]
+    """
     x, shape = as_array(operand), integers(shape)
     axes = distinct_axes(broadcast_dimensions, len(shape))
     require_shapes(

@@ -55,7 +55,11 @@ def slice(
     limit_indices: Sequence[int],
     strides: Sequence[int] | None = None,
 ) -> Array:
-    """`operand[start:limit:stride, ...]`, for static bounds that lie inside it."""
+    """`operand[start:limit:stride, ...]`, for static bounds that lie inside it.
+
+    `start_indices`, `limit_indices` and `strides` have an entry for each axis. Bounds cannot be
+    negative, and strides are positive. For a traced position, use `dynamic_slice`.
+    """
     x = as_array(operand)
     starts = per_axis(start_indices, x.ndim, "start_indices")
     limits = per_axis(limit_indices, x.ndim, "limit_indices")
@@ -152,7 +156,16 @@ def dynamic_slice(
     *,
     allow_negative_indices: bool | Sequence[bool] = True,
 ) -> Array:
-    """A block of static shape at a computed position, moved as needed to lie inside `operand`."""
+    """A block of static shape at a computed position, moved as needed to lie inside `operand`.
+
+    `start_indices` has an integer for each axis, which may be traced, and `slice_sizes` is the
+    block's shape. A negative start counts from the end, unless `allow_negative_indices` (one flag,
+    or one for each axis) is False. Use it where `x[i:i + n]` has a traced `i`; unlike that, it
+    never returns a shorter block.
+
+    >>> ft.lax.dynamic_slice(jnp.arange(5), (4,), (2,))
+    Array([3, 4], dtype=int32)
+    """
     x = as_array(operand)
     sizes = per_axis(slice_sizes, x.ndim, "slice_sizes")
     starts = _block_starts(x, start_indices, sizes, allow_negative_indices)
@@ -174,7 +187,14 @@ def dynamic_update_slice(
     *,
     allow_negative_indices: bool | Sequence[bool] = True,
 ) -> Array:
-    """`operand` with a block replaced by `update`, moved as needed to lie inside it."""
+    """`operand` with a block replaced by `update`, moved as needed to lie inside it.
+
+    `update` has the type and number of axes of `operand`. `start_indices` gives its corner, as in
+    `dynamic_slice`.
+
+    >>> ft.lax.dynamic_update_slice(jnp.zeros(4, int), jnp.array([7, 8]), (1,))
+    Array([0, 7, 8, 0], dtype=int32)
+    """
     x, block = same_type("dynamic_update_slice", operand, update)
     starts = _block_starts(x, start_indices, block.shape, allow_negative_indices)
     partial = [axis for axis in range(x.ndim) if block.shape[axis] != x.shape[axis]]
@@ -194,7 +214,11 @@ def dynamic_slice_in_dim(
     *,
     allow_negative_indices: bool = True,
 ) -> Array:
-    """`dynamic_slice` along one axis."""
+    """`dynamic_slice` along one axis.
+
+    It takes `slice_size` elements from `start_index`, which may be traced, and all of the other
+    axes.
+    """
     x = as_array(operand)
     axis = one_axis(axis, x.ndim)
     starts, sizes = replaced([0] * x.ndim, axis, start_index), replaced(x.shape, axis, slice_size)
@@ -209,7 +233,10 @@ def dynamic_index_in_dim(
     *,
     allow_negative_indices: bool = True,
 ) -> Array:
-    """The slice at one computed index along an axis."""
+    """The slice at one computed index along an axis.
+
+    The axis stays, with length 1, unless `keepdims` is False. An index out of range is clamped.
+    """
     wrap = allow_negative_indices
     row = dynamic_slice_in_dim(operand, index, 1, axis, allow_negative_indices=wrap)
     return row if keepdims else squeeze(row, [axis])

@@ -23,7 +23,16 @@ def sort(
     is_stable: bool = True,
     num_keys: int = 1,
 ) -> Any:
-    """Sort an array, or several together by the first `num_keys` in turn. Always stable."""
+    """Sort an array, or several together by the first `num_keys` in turn. Always stable.
+
+    Given a sequence of arrays of one shape, it returns a tuple of them, all reordered alike along
+    `dimension`. The first array decides the order, and each further key breaks the ties that
+    remain.
+
+    >>> keys, values = ft.lax.sort((jnp.array([3, 1, 2]), jnp.array([30, 10, 20])))
+    >>> values
+    Array([10, 20, 30], dtype=int32)
+    """
     several = isinstance(operand, Sequence)
     arrays = [as_array(x) for x in (operand if isinstance(operand, Sequence) else [operand])]
     if not 1 <= num_keys <= len(arrays):
@@ -54,7 +63,14 @@ def _first_k(operand: ArrayLike, k: int, axis: int, *, greatest: bool) -> tuple[
 
 
 def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> tuple[Array, Array]:
-    """The k greatest values in falling order, and their indices. Ties go to the lower index."""
+    """The k greatest values in falling order, and their indices. Ties go to the lower index.
+
+    Both results have length `k` along `axis`, so `k` cannot be traced. Every NaN is greatest and
+    the two zeros tie, whereas JAX orders them by sign bit.
+
+    >>> ft.lax.top_k(jnp.array([3, 9, 1, 9]), 3)
+    (Array([9, 9, 3], dtype=int32), Array([1, 3, 0], dtype=int32))
+    """
     return _first_k(operand, k, axis, greatest=True)
 
 

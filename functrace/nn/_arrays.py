@@ -39,7 +39,10 @@ def softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Ar
 
 
 def log_softmax(x: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None) -> Array:
-    """x - logsumexp(x) along `axis`. Elements outside `where` take no part, and give -inf."""
+    """x - logsumexp(x) along `axis`. Elements outside `where` take no part, and give -inf.
+
+    It stays finite where `log(softmax(x))` would underflow to -inf, so it suits cross-entropies.
+    """
     return masked_log_softmax(x, axis, where)
 
 

@@ -36,7 +36,14 @@ __all__ = [
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) -> Array:
-    """An array of this shape, filled with a value or with copies of an array."""
+    """An array of this shape, filled with a value or with copies of an array.
+
+    `fill_value` is broadcast to `shape`, and gives the type unless `dtype` does. It may be traced,
+    but `shape` must be known while tracing.
+
+    >>> jnp.full((2, 2), jnp.array([7, 8])).tolist()
+    [[7, 8], [7, 8]]
+    """
     if is_python_scalar(fill_value):
         value = as_array(fill_value) if dtype is None else cast(fill_value, dtypes.resolve(dtype))
     else:
@@ -45,12 +52,26 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Any = None) 
 
 
 def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
-    """An array of zeros."""
+    """An array of zeros.
+
+    `shape` is a length or a tuple of lengths, known while tracing. The default `dtype` is float32,
+    where NumPy's is float64.
+
+    >>> jnp.zeros(3)
+    Array([0., 0., 0.], dtype=float32)
+    """
     return full(shape, 0, float if dtype is None else dtype, device=device)
 
 
 def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
-    """An array of ones."""
+    """An array of ones.
+
+    `shape` is a length or a tuple of lengths, known while tracing. The default `dtype` is float32,
+    where NumPy's is float64.
+
+    >>> jnp.ones(3, dtype=int)
+    Array([1, 1, 1], dtype=int32)
+    """
     return full(shape, 1, float if dtype is None else dtype, device=device)
 
 
@@ -76,12 +97,20 @@ def full_like(
 
 
 def zeros_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None) -> Array:
-    """Zeros, with the shape and type of `a` unless overridden."""
+    """Zeros, with the shape and type of `a` unless overridden.
+
+    >>> jnp.zeros_like(jnp.array([4, 5]))
+    Array([0, 0], dtype=int32)
+    """
     return full_like(a, 0, dtype, shape, device=device)
 
 
 def ones_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None) -> Array:
-    """Ones, with the shape and type of `a` unless overridden."""
+    """Ones, with the shape and type of `a` unless overridden.
+
+    >>> jnp.ones_like(jnp.array([4, 5]), shape=3)
+    Array([1, 1, 1], dtype=int32)
+    """
     return full_like(a, 1, dtype, shape, device=device)
 
 
@@ -95,7 +124,16 @@ def empty_like(
 def arange(
     start: Any, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
 ) -> Array:
-    """The values from `start` up to, but without, `stop`. One argument alone is `stop`."""
+    """The values from `start` up to, but without, `stop`. One argument alone is `stop`.
+
+    `step` defaults to 1. The three fix the length, so they cannot be traced; for a traced start,
+    write `start + arange(n)`. The type is that of the arguments unless `dtype` is given. With a
+    fractional step, rounding decides whether a last value near `stop` is included; `linspace` takes
+    the count instead.
+
+    >>> jnp.arange(10, 0, -3)
+    Array([10,  7,  4,  1], dtype=int32)
+    """
     given = [bound for bound in (start, stop, step) if bound is not None]
     dtype = result_type(*given) if dtype is None else dtypes.resolve(dtype)
     start, stop = (0, start) if stop is None else (start, stop)
@@ -200,7 +238,15 @@ def linspace(
     *,
     device: Any = None,
 ) -> Any:
-    """`num` evenly spaced values from `start` to `stop`; with `retstep`, their spacing too."""
+    """`num` evenly spaced values from `start` to `stop`; with `retstep`, their spacing too.
+
+    `endpoint=False` stops one step short of `stop`. The bounds may be arrays, and the values then
+    run along a new `axis` of the result. The bounds may be traced, but `num` may not. An integer
+    `dtype` rounds down.
+
+    >>> jnp.linspace(0, 1, 5)
+    Array([0.  , 0.25, 0.5 , 0.75, 1.  ], dtype=float32)
+    """
     dtype, working = _spacing_types(start, stop, dtype)
     values, step = _spaced(start, stop, num, endpoint, working)
     values = ops.floor(values) if dtype in dtypes.INTEGER else values
@@ -250,7 +296,16 @@ def geomspace(
 def meshgrid(
     *xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
 ) -> list[Array]:
-    """The coordinates of every point of a grid. With "xy" the first two axes are exchanged."""
+    """The coordinates of every point of a grid. With "xy" the first two axes are exchanged.
+
+    Each of `xi` is a vector of positions along one axis, and gives one array of the result. For
+    lengths m and n the arrays have shape (n, m), or (m, n) with `indexing="ij"`. `sparse` leaves
+    each with length 1 along the other axes, ready to broadcast. `copy` has no effect.
+
+    >>> x, y = jnp.meshgrid(jnp.arange(3), jnp.arange(2))
+    >>> x.tolist(), y.tolist()
+    ([[0, 1, 2], [0, 1, 2]], [[0, 0, 0], [1, 1, 1]])
+    """
     require_choice(indexing, "indexing", "xy", "ij")
     lines = [as_array(x, "Each coordinate vector") for x in xi]
     if any(line.ndim != 1 for line in lines):

@@ -13,6 +13,7 @@ from functrace.core.errors import located
 from functrace.core.tracing import trace_closed
 from functrace.core.types import broadcast_shapes
 from functrace.numpy._arguments import named
+from functrace.numpy._docstrings import extend_doc
 from functrace.primitives import elementary, movement, operators
 from functrace.primitives import pointwise as ops
 from functrace.primitives.control import while_
@@ -91,6 +92,67 @@ radians = deg2rad = _unary(
 degrees = rad2deg = _unary(
     "rad2deg", rounded_once(lambda x: x * (180 / math.pi)), "angle in degrees"
 )
+extend_doc(
+    sqrt,
+    """Integers become floats. A negative real gives NaN, and the slope at 0 is infinite.
+
+    >>> jnp.sqrt(jnp.array([4, 9]))
+    Array([2., 3.], dtype=float32)
+    """,
+)
+extend_doc(
+    exp,
+    """Integers become floats. In float32 it overflows to infinity above about 88.7.
+
+    >>> jnp.exp(jnp.array([0.0, -jnp.inf]))
+    Array([1., 0.], dtype=float32)
+    """,
+)
+extend_doc(
+    log,
+    """Integers become floats. A negative real gives NaN, without NumPy's warning.
+
+    >>> jnp.log(jnp.array([1.0, 0.0, -1.0]))
+    Array([  0., -inf,  nan], dtype=float32)
+    """,
+)
+extend_doc(
+    log1p,
+    """>>> x = jnp.float32(1e-10)
+    >>> print(f"{jnp.log1p(x):.1e} {jnp.log(1 + x):.1e}")
+    1.0e-10 0.0e+00
+    """,
+)
+extend_doc(
+    sin,
+    """Angles are in radians.
+
+    >>> print(f"{jnp.sin(jnp.pi / 6):.3f}")
+    0.500
+    """,
+)
+extend_doc(
+    cos,
+    """Angles are in radians.
+
+    >>> print(f"{jnp.cos(jnp.pi / 3):.3f}")
+    0.500
+    """,
+)
+extend_doc(
+    tanh,
+    """>>> jnp.tanh(jnp.array([-jnp.inf, 0.0, jnp.inf]))
+    Array([-1.,  0.,  1.], dtype=float32)
+    """,
+)
+extend_doc(
+    reciprocal,
+    """Unlike in NumPy, integers become floats first.
+
+    >>> jnp.reciprocal(jnp.array([2, 4]))
+    Array([0.5 , 0.25], dtype=float32)
+    """,
+)
 
 add = _binary("add", operators.add, "x1 + x2")
 subtract = _binary("subtract", operators.subtract, "x1 - x2")
@@ -111,6 +173,37 @@ bitwise_or = _binary("bitwise_or", operators.bitwise_or, "x1 | x2")
 bitwise_xor = _binary("bitwise_xor", operators.bitwise_xor, "x1 ^ x2")
 bitwise_left_shift = left_shift = _binary("left_shift", operators.left_shift, "x1 << x2")
 bitwise_right_shift = right_shift = _binary("right_shift", operators.right_shift, "x1 >> x2")
+extend_doc(
+    multiply,
+    """>>> jnp.multiply(jnp.array([1, 2]), 3)
+    Array([3, 6], dtype=int32)
+    """,
+)
+extend_doc(
+    mod,
+    """The result has the sign of `x2`, as in Python. That of `fmod` has the sign of `x1`.
+
+    >>> jnp.mod(jnp.array([-4, 4]), 3)
+    Array([2, 1], dtype=int32)
+    """,
+)
+extend_doc(
+    power,
+    """Integers stay integers, so they refuse a negative Python exponent. A negative real base with
+    a fractional exponent gives NaN.
+
+    >>> jnp.power(jnp.array([2, 3]), 3)
+    Array([ 8, 27], dtype=int32)
+    """,
+)
+extend_doc(
+    equal,
+    """NaN equals nothing, not even itself. `array_equal` gives one answer for whole arrays.
+
+    >>> jnp.equal(jnp.array([1.0, jnp.nan]), jnp.array([1.0, jnp.nan]))
+    Array([ True, False], dtype=bool)
+    """,
+)
 
 
 def _logical(name: str, primitive: Callable[[Array, Array], Array], formula: str) -> Any:
@@ -121,6 +214,22 @@ def _logical(name: str, primitive: Callable[[Array, Array], Array], formula: str
 logical_and = _logical("logical_and", ops.and_, "bool(x1) and bool(x2)")
 logical_or = _logical("logical_or", ops.or_, "bool(x1) or bool(x2)")
 logical_xor = _logical("logical_xor", ops.xor, "bool(x1) != bool(x2)")
+extend_doc(
+    logical_and,
+    """Use it, or `&` on booleans, where Python's `and` would need a single known value.
+
+    >>> jnp.logical_and(jnp.array([0, 1, 2]), jnp.array([1, 0, 1]))
+    Array([False, False,  True], dtype=bool)
+    """,
+)
+extend_doc(
+    logical_or,
+    """Use it, or `|` on booleans, where Python's `or` would need a single known value.
+
+    >>> jnp.logical_or(jnp.array([0, 0, 2]), jnp.array([0, 1, 0]))
+    Array([False,  True,  True], dtype=bool)
+    """,
+)
 
 
 def logical_not(x: Any, /) -> Array:
@@ -144,17 +253,33 @@ def positive(x: Any, /) -> Array:
 
 
 def absolute(x: Any, /) -> Array:
-    """The magnitude of each element."""
+    """The magnitude of each element.
+
+    A complex array gives a real one.
+
+    >>> jnp.abs(jnp.array([-3, 2]))
+    Array([3, 2], dtype=int32)
+    """
     return operators.absolute(x)
 
 
 def square(x: Any, /) -> Array:
-    """`x * x`, elementwise."""
+    """`x * x`, elementwise.
+
+    >>> jnp.square(jnp.array([-3, 2]))
+    Array([9, 4], dtype=int32)
+    """
     return operators.power(x, 2)
 
 
 def sign(x: Any, /) -> Array:
-    """-1, 0 or 1 for each element; `x / |x|` for a complex one."""
+    """-1, 0 or 1 for each element; `x / |x|` for a complex one.
+
+    NaN stays NaN. At a complex number the derivative is that of `x / |x|`, where JAX's is 0.
+
+    >>> jnp.sign(jnp.array([-2.5, 0.0, 4.0]))
+    Array([-1.,  0.,  1.], dtype=float32)
+    """
     x = as_array(x)
     if x.dtype not in COMPLEX:
         return ops.sign(x)
@@ -208,13 +333,25 @@ def fmod(x1: Any, x2: Any, /) -> Array:
 
 
 def maximum(x: Any, y: Any, /) -> Array:
-    """The greater of each pair. A NaN wins, and a tie shares the gradient."""
+    """The greater of each pair. A NaN wins, and a tie shares the gradient.
+
+    `x` and `y` broadcast together. `fmax` skips NaN, and `max` reduces one array.
+
+    >>> jnp.maximum(jnp.array([-1, 5]), 0)
+    Array([0, 5], dtype=int32)
+    """
     x, y = promote(x, y, broadcast=True)
     return select((x > y) | (x != x), x, y) if x.dtype in COMPLEX else ops.maximum(x, y)
 
 
 def minimum(x: Any, y: Any, /) -> Array:
-    """The lesser of each pair. A NaN wins, and a tie shares the gradient."""
+    """The lesser of each pair. A NaN wins, and a tie shares the gradient.
+
+    `x` and `y` broadcast together. `fmin` skips NaN, and `min` reduces one array.
+
+    >>> jnp.minimum(jnp.array([-1, 5]), 0)
+    Array([-1,  0], dtype=int32)
+    """
     x, y = promote(x, y, broadcast=True)
     return select((x < y) | (x != x), x, y) if x.dtype in COMPLEX else ops.minimum(x, y)
 

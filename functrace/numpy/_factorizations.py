@@ -94,7 +94,9 @@ def cholesky(a: Any, *, upper: bool = False, symmetrize_input: bool = True) -> A
 def qr(a: Any, mode: str = "reduced") -> Any:
     """An orthonormal Q and an upper triangular R with a = Q R; R alone for mode "r".
 
-    Mode "raw" gives LAPACK's packed reflections, transposed, and their taus, as `ormqr` takes.
+    For `a` of shape (..., m, n) and k = min(m, n), mode "reduced" gives Q of m by k and R of k by
+    n, and "complete" gives m by m and m by n. Mode "raw" gives LAPACK's packed reflections,
+    transposed, and their taus, as `ormqr` takes.
     """
     require_choice(mode, "mode", "reduced", "complete", "full", "r", "raw")
     if mode == "raw":
@@ -121,7 +123,12 @@ def _hermitian(name: str, a: Any, triangle: str | None, symmetrize: bool) -> Arr
 
 
 def eigh(a: Any, UPLO: str | None = None, symmetrize_input: bool = True) -> EighResult:
-    """The ascending eigenvalues of a Hermitian matrix, and its eigenvectors as columns."""
+    """The ascending eigenvalues of a Hermitian matrix, and its eigenvectors as columns.
+
+    Leading axes are a batch. Unlike in NumPy, `a` is first averaged with its adjoint; only with
+    `symmetrize_input=False` does `UPLO` choose one triangle to read, "L" (the default) or "U". The
+    sign or phase of each vector is arbitrary.
+    """
     return EighResult(*spectral.eigh(_hermitian("eigh", a, UPLO, symmetrize_input), vectors=True))
 
 
@@ -158,7 +165,13 @@ def svd(
     hermitian: bool = False,
     subset_by_index: tuple[int, int] | None = None,
 ) -> Any:
-    """U, the descending singular values S, and Vh, with a = (U * S) @ Vh; or S alone."""
+    """U, the descending singular values S, and Vh, with a = (U * S) @ Vh; or S alone.
+
+    For `a` of shape (..., m, n), S has k = min(m, n) values. U is m by m and Vh is n by n, of which
+    that formula uses k columns and rows; `full_matrices=False` returns just those.
+    `compute_uv=False` gives S alone. `hermitian` promises that `a` is, and uses `eigh`.
+    `subset_by_index` is a (start, stop) range of the values to return.
+    """
     a, vectors = as_matrices("svd", a, square=hermitian), bool(compute_uv)
     if hermitian:
         values, *bases = _svd_from_eigenvalues(a, vectors)
@@ -185,7 +198,11 @@ def epsilon(a: Array) -> float:
 
 
 def matrix_rank(M: Any, rtol: Any = None, *, hermitian: bool = False, tol: Any = None) -> Array:
-    """How many singular values exceed `rtol` times the largest, or else exceed `tol`."""
+    """How many singular values exceed `rtol` times the largest, or else exceed `tol`.
+
+    `rtol` defaults to the longer side of the matrix times the type's epsilon. It is relative as in
+    NumPy, whereas JAX takes it as absolute. `hermitian` is as in `svd`.
+    """
     (a,) = strongly_inexact(M)
     if a.ndim < 2:
         return converted(reduced(a != 0, "or", range(a.ndim)), dtypes.int32)
@@ -281,7 +298,11 @@ def polar_isometry(a: Array) -> Array:
 
 
 def pinv(a: Any, rtol: Any = None, hermitian: bool = False, *, rcond: Any = None) -> Array:
-    """The pseudo-inverse, ignoring singular values up to `rtol` times the largest."""
+    """The pseudo-inverse, ignoring singular values up to `rtol` times the largest.
+
+    `rtol`, or its other name `rcond`, defaults to 10 times the longer side of the matrix times the
+    type's epsilon. `hermitian` is as in `svd`.
+    """
     a = as_matrices("pinv", a, square=hermitian)
     if rtol is not None and rcond is not None:
         raise ValueError(located("pinv takes `rtol` or `rcond`, not both."))
@@ -295,7 +316,13 @@ def lstsq(
     a: Any, b: Any, rcond: Any = None, *, numpy_resid: bool = False
 ) -> tuple[Array, Array, Array, Array]:
     """The shortest x that minimizes |b - a x|, the squared residuals, the rank of `a` and its
-    singular values. With `numpy_resid`, residuals are empty unless `a` is tall and of full rank."""
+    singular values.
+
+    `a` has shape (m, n), and `b` (m,) or (m, k). Singular values below `rcond` times the largest
+    count as 0; it defaults to max(m, n) times the type's epsilon. The residuals are always
+    computed, unless `numpy_resid` asks for NumPy's, which are empty unless `a` is tall and of full
+    rank.
+    """
     a, b = strongly_inexact(a, b)
     fits = a.ndim == 2 and b.ndim in (1, 2) and len(a) == len(b)
     require_shapes(

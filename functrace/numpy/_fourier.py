@@ -45,6 +45,16 @@ __all__ = [
 
 Lengths = Sequence[int] | None
 
+_OPTIONS = """
+
+    The input is cut, or extended with zeros, to suit the length. `norm` says which direction is
+    divided by the number of points: the inverse ("backward", the default), the "forward" one, or
+    each by its square root ("ortho"). `fftfreq` gives the order of the frequencies.
+
+    Along the last transformed axis, a real signal of length n has n // 2 + 1 terms. From m terms
+    the real inverses make 2 * (m - 1) points by default, so an odd length must be given.
+    """
+
 
 def resized(x: Array, axis: int, length: int) -> Array:
     """Cut one axis to this length, or extend it with zeros."""
@@ -103,9 +113,11 @@ def _family(kind: str, what: str) -> list[Callable[..., Array]]:
         return transform(kind, a, s, axes, norm)
 
     return [
-        named(along_one, kind, f"{what}, of length `n` along one axis."),
-        named(along_two, f"{kind}2", f"{what}, of lengths `s` along two axes."),
-        named(along_any, f"{kind}n", f"{what}, of lengths `s` along `axes`, or along all."),
+        named(along_one, kind, f"{what}, of length `n` along one axis.{_OPTIONS}"),
+        named(along_two, f"{kind}2", f"{what}, of lengths `s` along two axes.{_OPTIONS}"),
+        named(
+            along_any, f"{kind}n", f"{what}, of lengths `s` along `axes`, or along all.{_OPTIONS}"
+        ),
     ]
 
 

@@ -124,7 +124,10 @@ def vectorize(
 def apply_along_axis(
     func1d: Callable[..., Any], axis: int, arr: ArrayLike, *args: Any, **kwargs: Any
 ) -> Array:
-    """Call `func1d(row, *args, **kwargs)` on the rows along `axis`. Results take their place."""
+    """Call `func1d(row, *args, **kwargs)` on the rows along `axis`. Results take their place.
+
+    Unlike NumPy's, it is `vmap` and not a Python loop, so `func1d` must be traceable.
+    """
     x = as_array(arr, "`arr`")
     axis = normalize_axis(axis, x.ndim)
     function: Callable[[Array], Array] = lambda row: func1d(row, *args, **kwargs)
@@ -149,7 +152,9 @@ def apply_over_axes(func: Callable[..., Any], a: ArrayLike, axes: Any) -> Array:
 def piecewise(x: ArrayLike, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Array:
     """Each element mapped by the function, or constant, of the last condition that it meets.
 
-    One extra item of `funclist` serves the elements that meet none, which otherwise become 0.
+    `condlist` holds masks that broadcast to `x`, and `funclist` an item for each. One extra item
+    serves the elements that meet none, which otherwise become 0. Unlike in NumPy, a function is
+    traced on a scalar, followed by `args` and `kw`. The result has the type of `x`.
     """
     x = as_array(x, "`x`")
     listed = isinstance(condlist, (list, tuple)) or as_array(condlist).ndim > x.ndim

@@ -33,7 +33,13 @@ _FORWARDED = (
 
 
 def _flatten(self: Array, order: str = "C") -> Array:
-    """As `ravel`, but never this same object, which a donation would delete."""
+    """The elements along one axis, in row-major order, or column-major if `order` is "F".
+
+    Unlike `ravel`, it never returns this same object, which a donation would delete.
+
+    >>> jnp.array([[1, 2], [3, 4]]).flatten()
+    Array([1, 2, 3, 4], dtype=int32)
+    """
     flat = _shapes.ravel(self, order)
     return flat.__copy__() if flat is self else flat
 
@@ -53,18 +59,34 @@ def describe_methods(functions: dict[str, Any]) -> None:
 
 
 def _astype(self: Array, dtype: Any, copy: bool = False, device: Any = None) -> Array:
-    """The array converted to `dtype`."""
+    """The array converted to `dtype`.
+
+    Floats round towards zero, and saturate, on the way to integers. See `functrace.numpy.astype`.
+
+    >>> jnp.array([1.75, -1.75]).astype(int)
+    Array([ 1, -1], dtype=int32)
+    """
     return _conversion.astype(self, dtype, copy=copy, device=device)
 
 
 def _reshape(self: Array, *shape: Any, order: str = "C", out_sharding: Any = None) -> Array:
-    """The same elements in a new shape, given as a tuple or as separate lengths."""
+    """The same elements in a new shape, given as a tuple or as separate lengths.
+
+    One length may be -1, to be inferred. `order` is as in `functrace.numpy.reshape`.
+
+    >>> jnp.arange(6).reshape(-1, 2).shape
+    (3, 2)
+    """
     x = _shapes.reshape(self, shape[0] if len(shape) == 1 else shape, order)
     return x if out_sharding is None else constrain_tree(x, out_sharding, "out_sharding")
 
 
 def _transpose(self: Array, *axes: Any) -> Array:
-    """The array with its axes reversed, or in the order given."""
+    """The array with its axes reversed, or in the order given.
+
+    >>> jnp.zeros((2, 3, 4)).transpose(1, 0, 2).shape
+    (3, 2, 4)
+    """
     return _shapes.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
 

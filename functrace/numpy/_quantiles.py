@@ -126,8 +126,15 @@ def _quantile_function(name: str, whole: int, skip_nan: bool) -> _Quantile:
         refuse_out(out, name)
         return _quantiles(a, q, whole, axis, method, keepdims, weights, skip_nan)
 
-    doc = f"The values below which `q` parts in {whole} of the elements lie."
-    return named(function, name, doc + " NaNs are left out." if skip_nan else doc)
+    doc = f"""The values below which `q` parts in {whole} of the elements lie.
+
+    {"NaNs are left out." if skip_nan else "A NaN among the elements gives NaN."}
+    `q` may be an array, whose axes come first in the result. `axis` and `keepdims` are as in `sum`.
+    Between two elements, `method` is "linear", "lower", "higher", "nearest" or "midpoint".
+    "inverted_cdf" takes the first element by which that share is reached, and alone accepts
+    `weights`. NumPy's other methods are refused, and `overwrite_input` has no effect.
+    """
+    return named(function, name, doc)
 
 
 quantile = _quantile_function("quantile", 1, skip_nan=False)

@@ -100,8 +100,34 @@ def _total(name: str, op: str, doc: str) -> _Total:
     return named(total, name, doc)
 
 
-sum = _total("sum", "add", "The sum over `axis`, of the elements at which `where` holds.")
-prod = _total("prod", "mul", "The product over `axis`, of the elements at which `where` holds.")
+sum = _total(
+    "sum",
+    "add",
+    """The sum over `axis`, of the elements at which `where` holds.
+
+    `axis` is one axis, a tuple, or None for all; `keepdims` leaves those axes with length 1.
+    `initial` is a scalar to start from, and `dtype` the type of the result. By default booleans are
+    counted, and 8- and 16-bit integers widen to 32 bits (in NumPy, to 64) unless `promote_integers`
+    is False. 16-bit floats are added in float32. `out` must be None.
+
+    >>> x = jnp.array([[1, 2], [3, 4]])
+    >>> jnp.sum(x, axis=0)
+    Array([4, 6], dtype=int32)
+    >>> x.sum(where=x > 2)
+    Array(7, dtype=int32)
+    """,
+)
+prod = _total(
+    "prod",
+    "mul",
+    """The product over `axis`, of the elements at which `where` holds.
+
+    The arguments are those of `sum`. An empty product is 1.
+
+    >>> jnp.prod(jnp.array([[1, 2], [3, 4]]), axis=1)
+    Array([ 2, 12], dtype=int32)
+    """,
+)
 
 
 def _complex_extreme(op: str, x: Array, axis: Axis, keepdims: bool, where: Any) -> Array:
@@ -148,8 +174,30 @@ def _extreme(op: str, doc: str) -> _Extreme:
     return named(extreme, op, doc)
 
 
-max = amax = _extreme("max", "The greatest element over `axis`. Ties share the gradient.")
-min = amin = _extreme("min", "The least element over `axis`. Ties share the gradient.")
+max = amax = _extreme(
+    "max",
+    """The greatest element over `axis`. Ties share the gradient.
+
+    `axis` is one axis, a tuple, or None for all; `keepdims` leaves those axes with length 1.
+    `initial` competes as one more element, and is needed with a `where` mask or an empty axis. A
+    NaN wins; `nanmax` skips it. To compare two arrays, use `maximum`.
+
+    >>> jnp.max(jnp.array([[1, 5], [3, 4]]), axis=1)
+    Array([5, 4], dtype=int32)
+    """,
+)
+min = amin = _extreme(
+    "min",
+    """The least element over `axis`. Ties share the gradient.
+
+    `axis` is one axis, a tuple, or None for all; `keepdims` leaves those axes with length 1.
+    `initial` competes as one more element, and is needed with a `where` mask or an empty axis. A
+    NaN wins; `nanmin` skips it. To compare two arrays, use `minimum`.
+
+    >>> jnp.min(jnp.array([[1, 5], [3, 4]]), axis=1)
+    Array([1, 3], dtype=int32)
+    """,
+)
 
 
 def ptp(a: Any, axis: Axis = None, out: None = None, keepdims: bool = False) -> Array:
@@ -160,7 +208,14 @@ def ptp(a: Any, axis: Axis = None, out: None = None, keepdims: bool = False) -> 
 def all(
     a: Any, axis: Axis = None, out: None = None, keepdims: bool = False, *, where: Any = None
 ) -> Array:
-    """Whether every element over `axis` is true."""
+    """Whether every element over `axis` is true.
+
+    Any nonzero number is true, and so is the result for no elements. `axis`, `keepdims` and the
+    mask `where` are as in `sum`.
+
+    >>> jnp.all(jnp.array([[1, 0], [2, 3]]), axis=1)
+    Array([False,  True], dtype=bool)
+    """
     refuse_out(out, "all")
     return reduce_with("and", cast(a, dtypes.bool_), axis, keepdims, where=where)
 
@@ -168,7 +223,14 @@ def all(
 def any(
     a: Any, axis: Axis = None, out: None = None, keepdims: bool = False, *, where: Any = None
 ) -> Array:
-    """Whether some element over `axis` is true."""
+    """Whether some element over `axis` is true.
+
+    Any nonzero number is true, and the result for no elements is false. `axis`, `keepdims` and the
+    mask `where` are as in `sum`.
+
+    >>> jnp.any(jnp.array([[0, 0], [0, 3]]), axis=1)
+    Array([False,  True], dtype=bool)
+    """
     refuse_out(out, "any")
     return reduce_with("or", cast(a, dtypes.bool_), axis, keepdims, where=where)
 
@@ -195,7 +257,15 @@ def mean(
     *,
     where: Any = None,
 ) -> Array:
-    """The average over `axis`, of the elements at which `where` holds."""
+    """The average over `axis`, of the elements at which `where` holds.
+
+    `axis` is one axis, a tuple, or None for all; `keepdims` leaves those axes with length 1.
+    Integers and booleans give a floating result unless `dtype` says otherwise. 16-bit floats are
+    added in float32. The mean of no elements is NaN.
+
+    >>> jnp.mean(jnp.array([[1, 2], [3, 4]]), axis=0)
+    Array([2., 3.], dtype=float32)
+    """
     refuse_out(out, "mean")
     own = dtypes.to_inexact(as_array(a, "`a`").dtype)
     dtype = own if dtype is None else dtypes.resolve(dtype)
@@ -264,8 +334,29 @@ def _spread(name: str, doc: str) -> _Spread:
     return named(spread, name, doc)
 
 
-var = _spread("var", "The variance over `axis`: the squared deviations, summed, over n - ddof.")
-std = _spread("std", "The standard deviation over `axis`: the square root of `var`.")
+var = _spread(
+    "var",
+    """The variance over `axis`: the squared deviations, summed, over n - ddof.
+
+    `ddof=1` gives the unbiased estimate from a sample, and `correction` is another name for it. If
+    n - ddof is not positive, the result is NaN. `mean` supplies a mean that is already known,
+    shaped as by `keepdims=True`. `axis`, `keepdims` and the mask `where` are as in `sum`.
+
+    >>> x = jnp.array([1.0, 3.0])
+    >>> jnp.var(x).item(), x.var(ddof=1).item()
+    (1.0, 2.0)
+    """,
+)
+std = _spread(
+    "std",
+    """The standard deviation over `axis`: the square root of `var`.
+
+    The arguments are those of `var`: by default the divisor is n, and with `ddof=1` it is n - 1.
+
+    >>> print(f"{jnp.std(jnp.array([1.0, 5.0])):.1f}")
+    2.0
+    """,
+)
 
 
 def _arg_extreme(op: str, a: Any, axis: int | None, out: None, keepdims: bool | None) -> Array:
@@ -280,7 +371,14 @@ def _arg_extreme(op: str, a: Any, axis: int | None, out: None, keepdims: bool | 
 def argmax(
     a: Any, axis: int | None = None, out: None = None, keepdims: bool | None = None
 ) -> Array:
-    """The index of the first greatest element along `axis`. A NaN wins."""
+    """The index of the first greatest element along `axis`. A NaN wins.
+
+    With `axis=None` it is an index into the flattened array, which `unravel_index` turns into
+    coordinates. `keepdims` leaves the axis with length 1.
+
+    >>> jnp.argmax(jnp.array([[1, 7, 7], [9, 0, 2]]), axis=1)
+    Array([1, 0], dtype=int32)
+    """
     return _arg_extreme("max", a, axis, out, keepdims)
 
 
@@ -306,7 +404,14 @@ def _running(
 
 
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
-    """The running sum along `axis`, or along the flattened array."""
+    """The running sum along `axis`, or along the flattened array.
+
+    `dtype` is the type of the sums. Booleans are counted, but unlike in NumPy, 8- and 16-bit
+    integers keep their type, and may wrap round.
+
+    >>> jnp.cumsum(jnp.array([1, 2, 3]))
+    Array([1, 3, 6], dtype=int32)
+    """
     refuse_out(out, "cumsum")
     return _running("add", a, axis, dtype)
 

@@ -42,7 +42,14 @@ def diff(
     prepend: ArrayLike | None = None,
     append: ArrayLike | None = None,
 ) -> Array:
-    """Differences of neighbours along `axis`, taken `n` times. For booleans, where they differ."""
+    """Differences of neighbours along `axis`, taken `n` times. For booleans, where they differ.
+
+    Each is the later element less the earlier, so the axis gets shorter by `n`. `prepend` and
+    `append` are scalars or arrays that are joined to its ends first.
+
+    >>> jnp.diff(jnp.array([1, 4, 9]), prepend=0)
+    Array([1, 3, 5], dtype=int32)
+    """
     x = as_array(a, "`a`")
     if n < 0:
         raise ValueError(located(f"diff's order `n` cannot be negative, but is {n}."))

@@ -62,7 +62,12 @@ def searchsorted(
 ) -> Array:
     """Where to insert each of `v` to keep `a` sorted: before equal elements, or to their right.
 
-    Every `method` gives the same result, by a branch-free binary search.
+    `a` is an ascending vector, or `sorter` holds the indices that make it one. `side` is "left" or
+    "right". The result has the shape of `v`. Every `method` gives the same result, by a branch-free
+    binary search.
+
+    >>> jnp.searchsorted(jnp.array([1, 3, 3, 7]), jnp.array([3, 8]), side="right")
+    Array([3, 4], dtype=int32)
     """
     require_choice(side, "side", "left", "right")
     require_choice(method, "method", "scan", "scan_unrolled", "sort", "compare_all")
@@ -86,7 +91,14 @@ def searchsorted(
 
 
 def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False, *, method: Any = None) -> Array:
-    """The bin of each element, for edges that ascend or descend. `right` closes the upper edge."""
+    """The bin of each element, for edges that ascend or descend. `right` closes the upper edge.
+
+    For ascending `bins`, the result is the i with `bins[i - 1] <= x < bins[i]`: 0 below the first
+    edge, and `len(bins)` from the last one on.
+
+    >>> jnp.digitize(jnp.array([-1, 0, 5, 10]), jnp.array([0, 10]))
+    Array([0, 1, 1, 2], dtype=int32)
+    """
     bins = as_array(bins, "`bins`")
     require_shapes(bins.ndim == 1, f"digitize needs `bins` of one axis, not shape {bins.shape}.")
     ascends = bins[-1] >= bins[0] if bins.size else as_array(True)
@@ -142,7 +154,11 @@ def coordinates(position: Array, shape: Sequence[int]) -> tuple[Array, ...]:
 def nonzero(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) -> tuple[Array, ...]:
     """The indices of the nonzero elements: an array for each axis.
 
-    Under `jit` give their `size`; spare places hold `fill_value`, or one such for each axis.
+    Their number depends on the values, so under `jit` give a `size`. Any beyond it are dropped, and
+    spare places hold `fill_value` (by default 0), or one such for each axis.
+
+    >>> jnp.nonzero(jnp.array([0, 5, 0, 7]), size=3, fill_value=-1)
+    (Array([ 1,  3, -1], dtype=int32),)
     """
     x = as_array(a, "`a`")
     require_shapes(x.ndim > 0, "nonzero needs at least one axis.", "Use atleast_1d(a).")
@@ -180,7 +196,12 @@ def bincount(
 ) -> Array:
     """How often each integer occurs, or its total weight. Negative values count as 0.
 
-    Under `jit` give the result's `length`; greater values are then left out.
+    `x` is a vector, and `weights` has its shape. The result reaches to the greatest value, and has
+    at least `minlength` entries. Under `jit` give the result's `length`; greater values are then
+    left out. NumPy raises for negative values.
+
+    >>> jnp.bincount(jnp.array([0, 2, 2, 9]), length=4)
+    Array([1, 0, 2, 0], dtype=int32)
     """
     (values,) = promote(x, to=to_number)
     if values.dtype not in dtypes.INTEGER:

@@ -22,7 +22,16 @@ __all__ = ["allclose", "array_equal", "array_equiv", "clip", "isclose", "select"
 def where(
     condition: Any, x: Any = None, y: Any = None, /, *, size: Any = None, fill_value: Any = None
 ) -> Any:
-    """`x` where `condition` holds and `y` elsewhere. With one argument, the same as `nonzero`."""
+    """`x` where `condition` holds and `y` elsewhere. With one argument, the same as `nonzero`.
+
+    The three arrays broadcast together. Both `x` and `y` are computed everywhere, so an infinite or
+    NaN slope on the side not chosen still makes the gradient NaN: guard that side's input as well.
+    `size` and `fill_value` belong to the one-argument form, which needs `size` under `jit`.
+
+    >>> x = jnp.array([-2, 0, 3])
+    >>> jnp.where(x > 0, x, 0)
+    Array([0, 0, 3], dtype=int32)
+    """
     if x is None and y is None:
         return functrace.numpy.nonzero(condition, size=size, fill_value=fill_value)
     if x is None or y is None:
@@ -60,7 +69,14 @@ def _within_type(bound: Any, x: Array) -> Any:
 
 
 def clip(arr: Any, /, min: Any = None, max: Any = None) -> Array:
-    """`arr` limited to the interval from `min` to `max`. Either bound may be None."""
+    """`arr` limited to the interval from `min` to `max`. Either bound may be None.
+
+    The bounds broadcast against `arr`; where they cross, `max` wins. A Python integer beyond an
+    integer array's type stands for the type's limit, as in NumPy, whereas in JAX it wraps round.
+
+    >>> jnp.clip(jnp.array([-5, 2, 9]), 0, 4)
+    Array([0, 2, 4], dtype=int32)
+    """
     x = as_array(arr, "`arr`")
     x = x if min is None else maximum(_within_type(min, x), x)
     x = x if max is None else minimum(_within_type(max, x), x)
@@ -70,7 +86,13 @@ def clip(arr: Any, /, min: Any = None, max: Any = None) -> Array:
 
 
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
-    """Where `|a - b| <= atol + rtol * |b|`. An infinity is close only to itself."""
+    """Where `|a - b| <= atol + rtol * |b|`. An infinity is close only to itself.
+
+    The test is not symmetric: `b` is the reference. `equal_nan` makes two NaNs close.
+
+    >>> jnp.isclose(jnp.array([100.5, 102.0]), 100.0, rtol=0.01)
+    Array([ True, False], dtype=bool)
+    """
     if as_array(a, "`a`").dtype in dtypes.KEYS:
         return a == b
     a, b = operators.promote(a, b, to=lambda own: own if own in dtypes.INEXACT else dtypes.float64)

@@ -65,8 +65,15 @@ def unique(
 ) -> Any:
     """The distinct elements, or the distinct slices along `axis`, in ascending order.
 
-    On request also: where each first occurs, the indices that rebuild `ar` from them, and how often
-    each occurs. With `size`, spare places hold `fill_value`, or else the least element.
+    `return_index` adds where each first occurs, `return_inverse` the indices that rebuild `ar` from
+    them, and `return_counts` how often each occurs, in that order. `equal_nan` counts all NaNs as
+    one value. `sorted` has no effect.
+
+    Their number depends on the values, so under `jit` give a `size`. Any beyond it are dropped, and
+    spare places hold `fill_value`, or else the least element.
+
+    >>> jnp.unique(jnp.array([3, 1, 3]), return_counts=True)
+    (Array([1, 3], dtype=int32), Array([1, 2], dtype=int32))
     """
     ar = as_array(ar, "`ar`")
     x, along = along_axis(ar, axis)
@@ -138,7 +145,10 @@ def isin(
     *,
     method: str = "auto",
 ) -> Array:
-    """Whether each of `element` equals one of `test_elements`. Every `method` gives the same."""
+    """Whether each of `element` equals one of `test_elements`. Every `method` gives the same.
+
+    The result has the shape of `element`, and `invert` negates it. `assume_unique` has no effect.
+    """
     require_choice(method, "method", "auto", "compare_all", "binary_search", "sort")
     x, members = comparable(element, test_elements)
     if min(x.size, members.size) <= _MAX_COMPARED:

@@ -32,7 +32,11 @@ __all__ = [
 
 
 def shape(a: Any) -> Shape:
-    """The lengths of the axes of an array, a scalar or nested sequences."""
+    """The lengths of the axes of an array, a scalar or nested sequences.
+
+    >>> jnp.shape([[1, 2, 3], [4, 5, 6]])
+    (2, 3)
+    """
     if isinstance(a, (list, tuple)):
         if len(inner := set(map(shape, a))) > 1:
             raise ValueError(located(f"The nested sequences differ in shape: {sorted(inner)}."))
@@ -45,18 +49,33 @@ def shape(a: Any) -> Shape:
 
 
 def ndim(a: Any) -> int:
-    """The number of axes."""
+    """The number of axes of an array, a scalar or nested sequences.
+
+    >>> jnp.ndim(3.0), jnp.ndim([[1, 2]])
+    (0, 2)
+    """
     return len(shape(a))
 
 
 def size(a: Any, axis: Axis = None) -> int:
-    """The number of elements, in all or along `axis`."""
+    """The number of elements, in all or along `axis`.
+
+    >>> jnp.size(jnp.ones((2, 3))), jnp.size(jnp.ones((2, 3)), axis=1)
+    (6, 3)
+    """
     lengths = shape(a)
     return math.prod(lengths[i] for i in normalize_axes(axis, len(lengths)))
 
 
 def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Array:
-    """The same elements in a new shape, one of whose lengths may be -1 to be inferred."""
+    """The same elements in a new shape, one of whose lengths may be -1 to be inferred.
+
+    Elements are read and placed with the last index changing fastest, or the first with
+    `order="F"`. NumPy's order "A" is refused. `copy` has no effect, as arrays are immutable.
+
+    >>> jnp.reshape(jnp.arange(6), (2, -1)).tolist()
+    [[0, 1, 2], [3, 4, 5]]
+    """
     a, lengths = as_array(a, "`a`"), static_shape(shape)
     if -1 in lengths:
         known = -math.prod(lengths)
@@ -77,7 +96,13 @@ def ravel(a: Any, order: str = "C") -> Array:
 
 
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Array:
-    """`a` with its axes in the order `axes`, or reversed."""
+    """`a` with its axes in the order `axes`, or reversed.
+
+    Axis i of the result is axis `axes[i]` of `a`. To transpose each matrix of a stack, use `a.mT`.
+
+    >>> jnp.transpose(jnp.zeros((2, 3, 4)), (2, 0, 1)).shape
+    (4, 2, 3)
+    """
     a = as_array(a, "`a`")
     order = range(a.ndim)[::-1] if axes is None else normalize_axes(axes, a.ndim, "axes")
     return permuted(a, order)
@@ -96,14 +121,24 @@ def matrix_transpose(x: Any, /) -> Array:
 
 
 def swapaxes(a: Any, axis1: int, axis2: int) -> Array:
-    """`a` with two axes exchanged."""
+    """`a` with two axes exchanged.
+
+    >>> jnp.swapaxes(jnp.zeros((2, 3, 4)), 0, -1).shape
+    (4, 3, 2)
+    """
     a = as_array(a, "`a`")
     i, j = normalize_axis(axis1, a.ndim, "axis1"), normalize_axis(axis2, a.ndim, "axis2")
     return permuted(a, [{i: j, j: i}.get(axis, axis) for axis in range(a.ndim)])
 
 
 def moveaxis(a: Any, source: Axis, destination: Axis) -> Array:
-    """`a` with the axes `source` moved to `destination`. The others keep their order."""
+    """`a` with the axes `source` moved to `destination`. The others keep their order.
+
+    Each is one axis or a sequence of them, and `destination` counts in the result.
+
+    >>> jnp.moveaxis(jnp.zeros((2, 3, 4)), 0, -1).shape
+    (3, 4, 2)
+    """
     a = as_array(a, "`a`")
     moved = normalize_axes(source, a.ndim, "source")
     places = normalize_axes(destination, a.ndim, "destination")
@@ -124,7 +159,14 @@ def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
 
 
 def squeeze(a: Any, axis: Axis = None) -> Array:
-    """`a` without these axes of length 1, or without all such axes."""
+    """`a` without these axes of length 1, or without all such axes.
+
+    Naming an axis of another length is an error.
+
+    >>> x = jnp.zeros((1, 3, 1))
+    >>> jnp.squeeze(x).shape, x.squeeze(0).shape
+    ((3,), (3, 1))
+    """
     a = as_array(a, "`a`")
     units = [i for i, length in enumerate(a.shape) if length == 1]
     dropped = units if axis is None else normalize_axes(axis, a.ndim)
@@ -136,7 +178,11 @@ def squeeze(a: Any, axis: Axis = None) -> Array:
 
 
 def expand_dims(a: Any, axis: int | Sequence[int]) -> Array:
-    """`a` with new axes of length 1 at these positions of the result."""
+    """`a` with new axes of length 1 at these positions of the result.
+
+    >>> jnp.expand_dims(jnp.zeros(3), (0, -1)).shape
+    (1, 3, 1)
+    """
     a, axes = as_array(a, "`a`"), static_ints(axis, "axis")
     return movement.with_unit_axes(a, normalize_axes(axes, a.ndim + len(axes)))
 
@@ -165,7 +211,13 @@ def atleast_2d(x: Any, /) -> Array: ...
 @overload
 def atleast_2d(*arys: Any) -> Any: ...
 def atleast_2d(*arys: Any) -> Any:
-    """Each argument with at least two axes. A vector becomes a row."""
+    """Each argument with at least two axes. A vector becomes a row.
+
+    One argument gives an array, and several give a list.
+
+    >>> jnp.atleast_2d(jnp.zeros(3)).shape
+    (1, 3)
+    """
     return _one_or_list([with_rank(x, 2) for x in arys])
 
 
@@ -185,7 +237,13 @@ def broadcast_shapes(*shapes: Any) -> Shape:
 
 
 def broadcast_to(array: Any, shape: Any) -> Array:
-    """`array` repeated along new axes, and along its axes of length 1, to fill `shape`."""
+    """`array` repeated along new axes, and along its axes of length 1, to fill `shape`.
+
+    The axes of `array` line up with the last axes of `shape`.
+
+    >>> jnp.broadcast_to(jnp.array([1, 2]), (2, 2)).tolist()
+    [[1, 2], [1, 2]]
+    """
     return movement.broadcast_to(as_array(array, "`array`"), static_shape(shape))
 
 

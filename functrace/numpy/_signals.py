@@ -64,7 +64,14 @@ def convolve(
     precision: Any = None,
     preferred_element_type: Any = None,
 ) -> Array:
-    """out[k] = sum of a[j] * v[k - j]: at every overlap, the middle ones, or the complete ones."""
+    """out[k] = sum of a[j] * v[k - j]: at every overlap, the middle ones, or the complete ones.
+
+    `a` and `v` are vectors. For lengths m >= n, `mode` "full" gives m + n - 1 values, "same" gives
+    m, and "valid" m - n + 1. The keywords are as in `matmul`.
+
+    >>> jnp.convolve(jnp.array([1.0, 2.0, 3.0]), jnp.array([1.0, 10.0]))
+    Array([ 1., 12., 23., 30.], dtype=float32)
+    """
     a, v = _vectors(a, v, preferred_element_type)
     slide = functools.partial(_slide, mode=mode, precision=precision)
     signal, kernel = (a, v) if a.size >= v.size else (v, a)
@@ -79,7 +86,10 @@ def correlate(
     precision: Any = None,
     preferred_element_type: Any = None,
 ) -> Array:
-    """out[k] = sum of a[j + k] * conj(v[j]), for the overlaps that `mode` names."""
+    """out[k] = sum of a[j + k] * conj(v[j]), for the overlaps that `mode` names.
+
+    The arguments are those of `convolve`, but the default `mode` is "valid".
+    """
     a, v = _vectors(a, v, preferred_element_type)
     slide = functools.partial(_slide, mode=mode, precision=precision)
     if a.size >= v.size:

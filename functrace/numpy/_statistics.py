@@ -78,7 +78,10 @@ def average(
     returned: bool = False,
     keepdims: bool = False,
 ) -> Any:
-    """The weighted mean, and if `returned` also the sum of the weights."""
+    """The weighted mean, and if `returned` also the sum of the weights.
+
+    `weights` has the shape of `a`, or that of the axes in `axis`. They are divided by their sum.
+    """
     x = as_array(a, "`a`")
     axes = normalize_axes(axis, x.ndim)
     if weights is None:
@@ -136,7 +139,9 @@ def cov(
 ) -> Array:
     """The covariance matrix of the variables in the rows (or else the columns) of `m` and `y`.
 
-    `fweights` says how often each observation was made, and `aweights` how much it matters.
+    `rowvar=False` takes each column as a variable and each row as an observation. The divisor is n
+    - `ddof`, where `ddof` defaults to 1, or to 0 with `bias`. `fweights` says how often each
+    observation was made, and `aweights` how much it matters.
     """
     ddof = (0 if bias else 1) if ddof is None else ddof
     arrays = [m] if y is None else [m, y]
@@ -215,7 +220,16 @@ def histogram(
     weights: ArrayLike | None = None,
     density: bool | None = None,
 ) -> tuple[Array, Array]:
-    """The count, total weight or `density` of the elements in each bin, and the bins' edges."""
+    """The count, total weight or `density` of the elements in each bin, and the bins' edges.
+
+    `bins` is a count of equal bins that span `range` (by default that of the data), or their edges;
+    NumPy's named rules are refused. A bin includes its lower edge, and the last also its upper one.
+    Elements outside are left out. With `density` the histogram integrates to 1. Unlike in NumPy,
+    the counts are floats.
+
+    >>> jnp.histogram(jnp.array([0, 1, 1, 4]), bins=jnp.array([0, 2, 4]))[0]
+    Array([3., 1.], dtype=float32)
+    """
     x, *w = promote(*([a] if weights is None else [a, weights]), to=dtypes.to_inexact)
     counts, (edges,) = _histogram([x], [bins], [range], w[0] if w else None, density)
     return converted(counts, x.dtype), edges

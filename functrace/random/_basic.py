@@ -118,7 +118,15 @@ def uniform(
     minval: ArrayLike = 0.0,
     maxval: ArrayLike = 1.0,
 ) -> Array:
-    """Floats that are uniform in [minval, maxval)."""
+    """Floats that are uniform in [minval, maxval).
+
+    The bounds broadcast to `shape`. They come after `dtype`, so pass them by keyword. The default
+    `dtype` is float32.
+
+    >>> x = ft.random.uniform(ft.random.key(0), (1000,), minval=2, maxval=3)
+    >>> bool(x.min() >= 2), bool(x.max() < 3)
+    (True, True)
+    """
     shape, dtype, low, high = prepared("uniform", shape, dtype, minval, maxval)
     unit = unit_interval(hashes(key, as_shape(shape), bits_for(dtype)), dtype)
     if is_python_scalar(minval) and is_python_scalar(maxval) and (minval, maxval) == (0, 1):
@@ -132,7 +140,16 @@ def uniform(
 
 
 def normal(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
-    """Normal variates of mean 0 and variance 1. Complex ones share that variance evenly."""
+    """Normal variates of mean 0 and variance 1. Complex ones share that variance evenly.
+
+    For another mean and deviation, write `mean + std * normal(key, shape)`. The default `dtype` is
+    float32. 16-bit types give JAX's coarse draws, so bfloat16 stays within ±2.9: for the tails,
+    draw in float32 and convert.
+
+    >>> x = ft.random.normal(ft.random.key(0), (2,))
+    >>> print(f"{x[0]:.2f} {x[1]:.2f}")
+    1.62 2.03
+    """
     dtype = requested_dtype("normal", dtype, dtypes.float64, dtypes.INEXACT)
     if dtype in dtypes.COMPLEX:
         parts = [normal(part, shape, dtypes.to_real(dtype)) / math.sqrt(2) for part in subkeys(key)]
@@ -149,7 +166,13 @@ def _coarse_and_fine(key: ArrayLike, shape: Shape, dtype: DType) -> tuple[Array,
 def bernoulli(
     key: ArrayLike, p: ArrayLike = 0.5, shape: ShapeLike | None = None, mode: str = "low"
 ) -> Array:
-    """True with probability `p`, however small. Mode "high" draws twice the bits."""
+    """True with probability `p`, however small. Mode "high" draws twice the bits.
+
+    `p` must be floating. It broadcasts to `shape`, which defaults to its own.
+
+    >>> ft.random.bernoulli(ft.random.key(0), jnp.array([0.0, 1.0]))
+    Array([False,  True], dtype=bool)
+    """
     require_choice(mode, "mode", None, "low", "high")
     dtype = dtype_and_weakness(p)[0]
     if dtype not in dtypes.FLOATING:
@@ -219,7 +242,14 @@ def _without_bias(offset: Array, span: Array, upper: Array, lower: Array) -> Arr
 def randint(
     key: ArrayLike, shape: ShapeLike, minval: ArrayLike, maxval: ArrayLike, dtype: Any = None
 ) -> Array:
-    """Integers that are uniform in [minval, maxval). An empty range gives `minval`."""
+    """Integers that are uniform in [minval, maxval). An empty range gives `minval`.
+
+    The bounds broadcast to `shape`, and may be traced. The default `dtype` is int32. Over a span
+    beyond 2²⁵ some draws differ from JAX's, which are biased there.
+
+    >>> ft.random.randint(ft.random.key(0), (5,), 1, 7)
+    Array([2, 1, 3, 2, 6], dtype=int32)
+    """
     dtype = dtypes.default_int() if dtype is None else dtypes.resolve(dtype)
     if dtype not in dtypes.INTEGER:
         raise TypeError(located(f"The dtype of randint must be an integer type, not {dtype}."))

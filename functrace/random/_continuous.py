@@ -51,20 +51,29 @@ _TAIL = 3.0  # beyond this many standard deviations, erf is too near 1 to be inv
 
 @drawn_wide
 def exponential(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
-    """Variates of density exp(-x) on x >= 0."""
+    """Variates of density exp(-x) on x >= 0.
+
+    The rate is 1: divide by another rate, or multiply by a mean (NumPy's `scale`).
+    """
     return -jnp.log1p(-uniform(key, shape, float_dtype("exponential", dtype)))
 
 
 @drawn_wide
 def cauchy(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
-    """Variates of density 1 / (pi * (1 + x**2))."""
+    """Variates of density 1 / (pi * (1 + x**2)).
+
+    For another median and half-width, write `loc + scale * cauchy(key, shape)`.
+    """
     dtype = float_dtype("cauchy", dtype)
     return jnp.tan(math.pi * (uniform(key, shape, dtype, float(finfo(dtype).eps)) - 0.5))
 
 
 @drawn_wide
 def laplace(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
-    """Variates of density exp(-|x|) / 2."""
+    """Variates of density exp(-|x|) / 2.
+
+    The variance is 2. For NumPy's `loc` and `scale`, write `loc + scale * laplace(key, shape)`.
+    """
     dtype = float_dtype("laplace", dtype)
     u = uniform(key, shape, dtype, float(finfo(dtype).epsneg) - 1)
     return jnp.sign(u) * jnp.log1p(-abs(u))
@@ -72,7 +81,11 @@ def laplace(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
 
 @drawn_wide
 def logistic(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
-    """Variates whose distribution function is the sigmoid."""
+    """Variates whose distribution function is the sigmoid.
+
+    The variance is pi**2 / 3. For NumPy's `loc` and `scale`, write
+    `loc + scale * logistic(key, shape)`.
+    """
     dtype = float_dtype("logistic", dtype)
     u = uniform(key, shape, dtype, float(finfo(dtype).tiny))
     return jnp.log(u) - jnp.log1p(-u)
@@ -82,7 +95,11 @@ def logistic(key: ArrayLike, shape: ShapeLike = (), dtype: Any = None) -> Array:
 def lognormal(
     key: ArrayLike, sigma: ArrayLike = 1.0, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
-    """The exponential of a normal variate of standard deviation `sigma`."""
+    """The exponential of a normal variate of standard deviation `sigma`.
+
+    That variate has mean 0; for NumPy's `mean`, multiply by `exp(mean)`. `sigma` broadcasts to
+    `shape`, which defaults to its own.
+    """
     size, dtype, sigma = prepared("lognormal", shape, dtype, sigma)
     return jnp.exp(normal(key, size, dtype) * sigma)
 
@@ -91,7 +108,10 @@ def lognormal(
 def pareto(
     key: ArrayLike, b: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
-    """Variates of density b / x**(b + 1) on x >= 1."""
+    """Variates of density b / x**(b + 1) on x >= 1.
+
+    NumPy's `pareto` is this less 1. `b` broadcasts to `shape`, which defaults to its own.
+    """
     size, dtype, b = prepared("pareto", shape, dtype, b)
     return jnp.exp(exponential(key, size, dtype) / b)
 
@@ -100,7 +120,10 @@ def pareto(
 def rayleigh(
     key: ArrayLike, scale: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
-    """The length of a normal vector in the plane, whose parts have this standard deviation."""
+    """The length of a normal vector in the plane, whose parts have this standard deviation.
+
+    `scale` is also the mode. It broadcasts to `shape`, which defaults to its own.
+    """
     size, dtype, scale = prepared("rayleigh", shape, dtype, scale)
     return jnp.sqrt(-2 * jnp.log(positive_uniform(key, size, dtype))) * scale
 
@@ -119,7 +142,12 @@ def weibull_min(
     shape: ShapeLike = (),
     dtype: Any = None,
 ) -> Array:
-    """Variates that exceed x with probability exp(-(x / scale)**concentration)."""
+    """Variates that exceed x with probability exp(-(x / scale)**concentration).
+
+    NumPy's `weibull(a)` has `scale=1` and `concentration=a`. One variate is drawn for each element
+    of `shape`, and then broadcast against the parameters: for independent draws, `shape` must cover
+    their axes.
+    """
     draw = exponential(key, shape, float_dtype("weibull_min", dtype))
     return draw ** (1 / cast(concentration, draw.dtype)) * cast(scale, draw.dtype)
 
@@ -151,7 +179,10 @@ def triangular(
     shape: ShapeLike | None = None,
     dtype: Any = None,
 ) -> Array:
-    """Variates whose density rises in a line from `left` to `mode`, then falls to `right`."""
+    """Variates whose density rises in a line from `left` to `mode`, then falls to `right`.
+
+    The three broadcast to `shape`, which defaults to their common shape.
+    """
     size, dtype, start, peak, end = prepared("triangular", shape, dtype, left, mode, right)
     u, width = uniform(key, size, dtype), end - start
     rising = u * width < peak - start
@@ -164,7 +195,11 @@ def triangular(
 def wald(
     key: ArrayLike, mean: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
-    """The inverse Gaussian distribution of shape 1, by Michael, Schucany and Haas (1976)."""
+    """The inverse Gaussian distribution of shape 1, by Michael, Schucany and Haas (1976).
+
+    The variance is `mean**3`. For NumPy's `wald(mean, scale)`, write
+    `scale * wald(key, mean / scale)`. `mean` broadcasts to `shape`, which defaults to its own.
+    """
     size, dtype, centre = prepared("wald", shape, dtype, mean)
     for_roots, for_choice = subkeys(key)
     half = 0.5 * centre * normal(for_roots, size, dtype) ** 2
@@ -206,7 +241,11 @@ def truncated_normal(
     shape: ShapeLike | None = None,
     dtype: Any = None,
 ) -> Array:
-    """Standard normal variates, conditioned to lie strictly between `lower` and `upper`."""
+    """Standard normal variates, conditioned to lie strictly between `lower` and `upper`.
+
+    The bounds count standard deviations from 0, so scale and shift the result afterwards. They
+    broadcast to `shape`, which defaults to their common shape.
+    """
     size, dtype, low, high = prepared("truncated_normal", shape, dtype, lower, upper)
     u = uniform(key, size, dtype)
     starts_early = isinstance(lower, int | float) and lower <= _TAIL
@@ -248,7 +287,9 @@ def multivariate_normal(
 ) -> Array:
     """Normal vectors of this mean and covariance. `shape` leaves out the vectors' own axis.
 
-    A singular covariance has no Cholesky factor, and needs the method "svd" or "eigh".
+    `mean` has shape (..., n) and `cov` (..., n, n). Their leading axes broadcast to `shape`, and
+    the result has shape (*shape, n). `method` says how `cov` is factored: a singular covariance has
+    no Cholesky factor, and needs "svd" or "eigh".
     """
     mean, cov = promote(as_array(mean), as_array(cov), to=dtypes.to_inexact)
     if not mean.ndim or cov.shape[-2:] != mean.shape[-1:] * 2:
@@ -263,7 +304,11 @@ def multivariate_normal(
 def orthogonal(
     key: ArrayLike, n: int, shape: ShapeLike = (), dtype: Any = None, m: int | None = None
 ) -> Array:
-    """Uniformly distributed n by m matrices whose rows or columns are orthonormal."""
+    """Uniformly distributed n by m matrices whose rows or columns are orthonormal.
+
+    `m` defaults to `n`, and the result has shape (*shape, n, m). A complex `dtype` gives unitary
+    matrices.
+    """
     dtype = requested_dtype("orthogonal", dtype, dtypes.float64, dtypes.INEXACT)
     m = n if m is None else m
     working = dtypes.widened(dtype)

@@ -82,7 +82,10 @@ def _wide_parameters(name: str, shape: ShapeLike | None, *parameters: ArrayLike)
 def poisson(
     key: ArrayLike, lam: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
-    """Counts of mean `lam`. A negative or NaN mean gives -1."""
+    """Counts of mean `lam`. A negative or NaN mean gives -1.
+
+    `lam` broadcasts to `shape`, which defaults to its own. The default `dtype` is int32.
+    """
     dtype = requested_dtype("poisson", dtype, dtypes.int64, dtypes.REAL)
     (mean,) = _wide_parameters("poisson", shape, lam)
     small, large = mean < _SMALL_MEAN, (mean >= _SMALL_MEAN) & (mean < math.inf)
@@ -110,7 +113,11 @@ def _many_successes(key: ArrayLike, n: Array, p: Array) -> Array:
 def binomial(
     key: ArrayLike, n: ArrayLike, p: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
-    """The successes in `n` trials of probability `p`, as floats. Bad parameters give NaN."""
+    """The successes in `n` trials of probability `p`, as floats. Bad parameters give NaN.
+
+    `n` is rounded down. It and `p` broadcast to `shape`, which defaults to their common shape.
+    NumPy gives integers, and raises for bad parameters.
+    """
     dtype = float_dtype("binomial", dtype)
     trials, chance = _wide_parameters("binomial", shape, n, p)
     trials, rare = jnp.floor(trials), jnp.minimum(chance, 1 - chance)
@@ -136,7 +143,11 @@ def multinomial(
     dtype: Any = None,
     unroll: int | bool = 1,
 ) -> Array:
-    """How often each outcome comes up in `n` trials. The last axis of `p` and `shape` is theirs."""
+    """How often each outcome comes up in `n` trials. The last axis of `p` and `shape` is theirs.
+
+    `p` is divided by its sum, and `n` broadcasts against its other axes. The counts are floats,
+    where NumPy's are integers. `unroll` has no effect.
+    """
     dtype = float_dtype("multinomial", promote(n, p, 1.0)[0].dtype if dtype is None else dtype)
     trials, chances = cast(n, dtypes.float64), as_array(p).astype(dtypes.float64)
     if not chances.ndim:
@@ -158,7 +169,10 @@ def multinomial(
 def geometric(
     key: ArrayLike, p: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
-    """The number of trials of probability `p` up to and including the first success."""
+    """The number of trials of probability `p` up to and including the first success.
+
+    The least value is 1, and the mean 1 / p. `p` broadcasts to `shape`, which defaults to its own.
+    """
     dtype = requested_dtype("geometric", dtype, dtypes.int64, dtypes.INTEGER)
     working = dtypes.widened(promote(p, 1.0)[0].dtype)
     size, _, chance = prepared("geometric", shape, working, p)

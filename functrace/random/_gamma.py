@@ -136,7 +136,12 @@ def _visible(logs: Array) -> Array:
 
 
 def gamma(key: ArrayLike, a: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None) -> Array:
-    """Variates of density x**(a - 1) * exp(-x) / gamma(a). Differentiable in `a`."""
+    """Variates of density x**(a - 1) * exp(-x) / gamma(a). Differentiable in `a`.
+
+    `a` is the shape parameter, and equals the mean and the variance. The scale is 1: multiply by
+    another scale, or divide by a rate. `a` broadcasts to `shape`, which defaults to its own. For a
+    small `a`, draws underflow to 0; `loggamma` does not.
+    """
     size, dtype, alpha = prepared("gamma", shape, dtype, a)
     logs, moving = _draw(key, alpha, size)
     return moving(_visible(logs))[0].astype(dtype)
@@ -160,7 +165,11 @@ def _log_ratio(keys: Sequence[Array], parameters: Sequence[Array], shape: tuple[
 def beta(
     key: ArrayLike, a: ArrayLike, b: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
-    """Variates of density proportional to x**(a - 1) * (1 - x)**(b - 1)."""
+    """Variates of density proportional to x**(a - 1) * (1 - x)**(b - 1).
+
+    They lie in [0, 1], with mean a / (a + b). The positive `a` and `b` broadcast to `shape`, which
+    defaults to their common shape.
+    """
     size, dtype, *parameters = prepared("beta", shape, dtype, a, b)
     return logistic(_log_ratio(subkeys(key), parameters, size)).astype(dtype)
 
@@ -168,7 +177,11 @@ def beta(
 def dirichlet(
     key: ArrayLike, alpha: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
-    """Probability vectors with concentrations `alpha`. `shape` leaves out their own axis."""
+    """Probability vectors with concentrations `alpha`. `shape` leaves out their own axis.
+
+    `alpha` has shape (..., n), and the mean is `alpha` divided by its sum. Its leading axes
+    broadcast to `shape`, and the result has shape (*shape, n).
+    """
     alpha = cast(alpha, float_dtype("dirichlet", dtype))
     if not alpha.ndim:
         raise ShapeError(located("The argument `alpha` of dirichlet must have at least one axis."))
@@ -183,7 +196,10 @@ def dirichlet(
 def chisquare(
     key: ArrayLike, df: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None
 ) -> Array:
-    """The chi-squared distribution with `df` degrees of freedom."""
+    """The chi-squared distribution with `df` degrees of freedom.
+
+    `df` is the mean, and need not be whole. It broadcasts to `shape`, which defaults to its own.
+    """
     size, dtype, degrees = prepared("chisquare", shape, dtype, df)
     return 2 * gamma(key, degrees / 2, size, dtype)
 
@@ -196,7 +212,11 @@ def f(
     shape: ShapeLike | None = None,
     dtype: Any = None,
 ) -> Array:
-    """The ratio of two chi-squared variates, each divided by its degrees of freedom."""
+    """The ratio of two chi-squared variates, each divided by its degrees of freedom.
+
+    `dfnum` belongs to the numerator, and `dfden` to the denominator. They broadcast to `shape`,
+    which defaults to their common shape.
+    """
     size, dtype, above, below = prepared("f", shape, dtype, dfnum, dfden)
     log_ratio = _log_ratio(subkeys(key)[::-1], [above / 2, below / 2], size)
     return jnp.exp(log_ratio + (jnp.log(below) - jnp.log(above)))
@@ -204,7 +224,11 @@ def f(
 
 @drawn_wide
 def t(key: ArrayLike, df: ArrayLike, shape: ShapeLike | None = None, dtype: Any = None) -> Array:
-    """Student's t distribution with `df` degrees of freedom."""
+    """Student's t distribution with `df` degrees of freedom.
+
+    Its location is 0 and its scale 1. `df` need not be whole. It broadcasts to `shape`, which
+    defaults to its own.
+    """
     size, dtype, degrees = prepared("t", shape, dtype, df)
     for_normal, for_scale = subkeys(key)
     # By logarithms, since the gamma variate underflows long before its root does.
@@ -216,7 +240,10 @@ def t(key: ArrayLike, df: ArrayLike, shape: ShapeLike | None = None, dtype: Any 
 def generalized_normal(
     key: ArrayLike, p: ArrayLike, shape: ShapeLike = (), dtype: Any = None
 ) -> Array:
-    """Variates of density proportional to exp(-|x|**p)."""
+    """Variates of density proportional to exp(-|x|**p).
+
+    `p=1` is the Laplace distribution, and `p=2` a normal one of variance 1/2.
+    """
     size, dtype, power = prepared("generalized_normal", shape, dtype, p)
     for_size, for_sign = subkeys(key)
     magnitude = jnp.exp(loggamma(for_size, 1 / power, size, dtype) / power)
@@ -229,7 +256,8 @@ def ball(
 ) -> Array:
     """Points that are uniform in the unit ball of the p-norm in `d` dimensions.
 
-    By Barthe, Guédon, Mendelson and Naor (2005).
+    The result has shape (*shape, d). The method is that of Barthe, Guédon, Mendelson and Naor
+    (2005).
     """
     size, dtype, power = as_shape(shape), *prepared("ball", (), dtype, p)[1:]
     for_direction, for_radius = subkeys(key)

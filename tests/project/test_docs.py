@@ -75,7 +75,7 @@ def docstring_examples():
 
 def test_the_examples_in_docstrings_hold(restored_settings):
     tests = docstring_examples()
-    made = [ft.numpy.dot, ft.numpy.pad, ft.ops.segment_sum, ft.lax.scatter]
+    made = [ft.numpy.pad, ft.numpy.sqrt, ft.numpy.maximum, ft.Array.reshape, ft.lax.scatter]
     assert [function for function in made if function.__doc__ not in tests] == []
     runner = doctest.DocTestRunner()
     for test in tests.values():

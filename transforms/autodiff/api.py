@@ -215,7 +215,16 @@ def jvp(
 
 @entry_point
 def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`fun(*primals)`, and a function from tangents to the result's tangent at that point."""
+    """`fun(*primals)`, and a function from tangents to the result's tangent at that point.
+
+    Each call of that function gives the tangent that `jvp` would, without evaluating `fun` again,
+    at the cost of keeping intermediate values. With `has_aux`, `fun` returns (result, aux), and aux
+    comes back as a third value.
+
+    >>> value, slope = ft.linearize(lambda x: x * x, 3.0)
+    >>> slope(1.0).item(), slope(10.0).item()
+    (6.0, 60.0)
+    """
     subject = _trace_at("linearize", fun, dict(enumerate(primals)), fun, has_aux)
     outputs, linear, residuals, inexact, nonzero = _linearize(subject)
     types, result_types = [x.type for x in subject.primals], subject.result_types

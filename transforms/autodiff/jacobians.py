@@ -154,5 +154,12 @@ def hessian(
     has_aux: bool = False,
     holomorphic: bool = False,
 ) -> Callable[..., Any]:
-    """A function that returns the Hessian of `fun`, by forward mode over reverse mode."""
+    """A function that returns the Hessian of `fun`, by forward mode over reverse mode.
+
+    It has the axes of the result, then those of the argument twice. The options are those of
+    `grad`. For its product with a vector, `jvp` of `grad` is much cheaper.
+
+    >>> ft.hessian(lambda x: x[0] * x[0] * x[1])(jnp.array([2.0, 3.0])).tolist()
+    [[6.0, 4.0], [4.0, 0.0]]
+    """
     return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)
