@@ -143,7 +143,14 @@ def cg(
     maxiter: Any = None,
     M: Any = None,
 ) -> tuple[Any, None]:
-    """(x, None) with A x = b, by conjugate gradients. A must be Hermitian and positive definite."""
+    """(x, None) with A x = b, by conjugate gradients. A must be Hermitian and positive definite.
+
+    `A` is a matrix or a linear function, and `b` may be a pytree if it is a function. `M`, in
+    either form, approximates the inverse of `A`. The iteration starts from `x0`, or zero, and stops
+    when the residual's norm is at most `max(tol * norm(b), atol)`, or after `maxiter` steps (by
+    default 10 times the size of `b`). Unlike in SciPy, nothing reports whether it converged.
+    Derivatives come from another solve, not from the steps, so they hold only if it did.
+    """
     return _solve(_conjugate_gradients, A, b, x0, tol, atol, maxiter, M), None
 
 
@@ -181,7 +188,10 @@ def bicgstab(
     maxiter: Any = None,
     M: Any = None,
 ) -> tuple[Any, None]:
-    """(x, None) with A x = b, by stabilized biconjugate gradients. A need not be symmetric."""
+    """(x, None) with A x = b, by stabilized biconjugate gradients. A need not be symmetric.
+
+    The arguments are those of `cg`.
+    """
     return _solve(_stabilized, A, b, x0, tol, atol, maxiter, M), None
 
 
@@ -247,6 +257,8 @@ def gmres(
     """x with A x = b, and a status that is 0 if x is finite and else -1, by restarted GMRES.
 
     A step builds `restart` vectors. Both values of `solve_method` test convergence between steps.
+
+    The other arguments are those of `cg`. A status of 0 does not mean that it converged.
     """
     require_choice(solve_method, "solve_method", "batched", "incremental")
     if restart < 1:

@@ -101,7 +101,11 @@ def eig(
     implementation: EigImplementation | None = None,
     use_magma: bool | None = None,
 ) -> list[Array]:
-    """The eigenvalues, then any left and right eigenvectors. The right ones have derivatives."""
+    """The eigenvalues, then any left and right eigenvectors. The right ones have derivatives.
+
+    The result is a list. `compute_left_eigenvectors` and `compute_right_eigenvectors` each add a
+    matrix with the vectors as columns. The other keywords have no effect.
+    """
     left, right = bool(compute_left_eigenvectors), bool(compute_right_eigenvectors)
     return spectral.eig(as_matrices("eig", x, square=True), left=left, right=right)
 
@@ -115,7 +119,13 @@ def eigh(
     subset_by_index: tuple[int, int] | None = None,
     implementation: EighImplementation | None = None,
 ) -> tuple[Array, Array]:
-    """The eigenvectors of a Hermitian matrix, then its eigenvalues, which always ascend."""
+    """The eigenvectors of a Hermitian matrix, then its eigenvalues, which always ascend.
+
+    That is the reverse of the order in `numpy.linalg.eigh`. `x` is averaged with its adjoint, or
+    with `symmetrize_input=False` only the triangle that `lower` picks is read. `subset_by_index` is
+    a (start, stop) range of the eigenvalues to return. `sort_eigenvalues` and `implementation` have
+    no effect.
+    """
     values, vectors = factorizations.eigh(x, "L" if lower else "U", symmetrize_input)
     count = values.shape[-1]
     return subset(vectors, -1, subset_by_index, count), subset(values, -1, subset_by_index, count)
@@ -135,7 +145,11 @@ def lu_pivots_to_permutation(pivots: Any, permutation_size: int) -> Array:
 def qr(
     x: Any, *, pivoting: bool = False, full_matrices: bool = True, use_magma: bool | None = None
 ) -> tuple[Array, ...]:
-    """Q and R with x = Q R. With `pivoting`, also the order P of the columns: x[:, P] = Q R."""
+    """Q and R with x = Q R. With `pivoting`, also the order P of the columns: x[:, P] = Q R.
+
+    Q is square unless `full_matrices` is False, which gives the reduced factors that are the
+    default of `numpy.linalg.qr`. `use_magma` has no effect.
+    """
     x = as_matrices("qr", x, square=False)
     if not pivoting:
         return tuple(linalg.qr(x, full=bool(full_matrices)))
@@ -151,7 +165,10 @@ def svd(
     subset_by_index: tuple[int, int] | None = None,
     algorithm: SvdAlgorithm | None = None,
 ) -> Any:
-    """U, the singular values and the adjoint of V; or the values alone."""
+    """U, the singular values and the adjoint of V; or the values alone.
+
+    The options are those of `numpy.linalg.svd`, and `algorithm` has no effect.
+    """
     result = factorizations.svd(x, full_matrices, compute_uv, subset_by_index=subset_by_index)
     return tuple(result) if compute_uv else result
 
@@ -179,7 +196,12 @@ def triangular_solve(
     conjugate_a: bool = False,
     unit_diagonal: bool = False,
 ) -> Array:
-    """The x with x a = b, or with a x = b on the `left_side`, for a triangular a."""
+    """The x with x a = b, or with a x = b on the `left_side`, for a triangular a.
+
+    Only the upper triangle of `a` is read, or with `lower` the lower one. `transpose_a` and
+    `conjugate_a` then apply to it, and `unit_diagonal` takes its diagonal to be ones. Leading axes
+    are a batch.
+    """
     a, b = strongly_inexact(a, b)
     vectors = b.ndim == a.ndim - 1
     turn = (lambda x: x) if left_side or vectors else swap_last

@@ -41,7 +41,13 @@ def lgamma(x: ArrayLike) -> Array:
 
 
 def digamma(x: ArrayLike) -> Array:
-    """The derivative of `lgamma`."""
+    """The derivative of `lgamma`.
+
+    It has poles at 0 and the negative integers, and approaches log(x) for a large `x`.
+
+    >>> print(f"{ft.lax.digamma(1.0):.4f}")
+    -0.5772
+    """
     return special.digamma(*inexact(x))
 
 

@@ -236,7 +236,11 @@ def any(
 
 
 def count_nonzero(a: Any, axis: Axis = None, keepdims: bool = False) -> Array:
-    """The number of elements over `axis` that are not zero."""
+    """The number of elements over `axis` that are not zero.
+
+    >>> jnp.count_nonzero(jnp.array([[0, 5], [6, 7]]), axis=1)
+    Array([1, 2], dtype=int32)
+    """
     return sum(cast(a, dtypes.bool_), axis, keepdims=keepdims)
 
 

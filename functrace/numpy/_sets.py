@@ -167,7 +167,10 @@ def _flat_pair(ar1: ArrayLike, ar2: ArrayLike) -> list[Array]:
 def union1d(
     ar1: ArrayLike, ar2: ArrayLike, *, size: int | None = None, fill_value: Any = None
 ) -> Array:
-    """The sorted distinct elements that are in either array."""
+    """The sorted distinct elements that are in either array.
+
+    `size`, which `jit` needs, and `fill_value` are as in `unique`.
+    """
     return unique(concatenated(_flat_pair(ar1, ar2), 0), size=size, fill_value=fill_value)
 
 
@@ -180,7 +183,11 @@ def intersect1d(
     size: int | None = None,
     fill_value: Any = None,
 ) -> Any:
-    """The sorted distinct elements that are in both arrays, and on request where they first are."""
+    """The sorted distinct elements that are in both arrays, and on request where they first are.
+
+    `return_indices` adds their indices in each flattened array. Under `jit` give the result's
+    `size`; spare places hold `fill_value`. `assume_unique` has no effect.
+    """
     x, y = map(ravel, comparable(ar1, ar2))
     order, starts = _sorted_runs(x, equal_nan=True)
     ascending = gather(x, order)
@@ -203,7 +210,10 @@ def setdiff1d(
     size: int | None = None,
     fill_value: Any = None,
 ) -> Array:
-    """The distinct elements of `ar1` that are not in `ar2`: sorted, unless `assume_unique`."""
+    """The distinct elements of `ar1` that are not in `ar2`: sorted, unless `assume_unique`.
+
+    Under `jit` give the result's `size`; spare places hold `fill_value`, by default 0.
+    """
     x, starts = ravel(ar1), as_array(True)
     if not assume_unique:
         order, starts = _sorted_runs(x, equal_nan=True)
@@ -220,7 +230,11 @@ def setxor1d(
     size: int | None = None,
     fill_value: Any = None,
 ) -> Array:
-    """The sorted distinct elements that are in just one of the arrays."""
+    """The sorted distinct elements that are in just one of the arrays.
+
+    Under `jit` give the result's `size`; spare places hold `fill_value`. `assume_unique` has no
+    effect.
+    """
     x, y = _flat_pair(ar1, ar2)
     both = concatenated([x, y], 0)
     order, starts = _sorted_runs(both, equal_nan=True)

@@ -242,7 +242,11 @@ def histogramdd(
     weights: ArrayLike | None = None,
     density: bool | None = None,
 ) -> tuple[Array, list[Array]]:
-    """The histogram of points that are the rows of `sample`, and the edges for each coordinate."""
+    """The histogram of points that are the rows of `sample`, and the edges for each coordinate.
+
+    `bins` is one count for all coordinates, or a count or edges for each. `range` has a (low, high)
+    pair for each. `weights` and `density` are as in `histogram`.
+    """
     (points,) = promote(sample, to=dtypes.to_inexact)
     require_shapes(points.ndim == 2, f"histogramdd needs `sample` of two axes: {points.shape}.")
     rank = points.shape[1]
@@ -262,7 +266,11 @@ def histogram2d(
     weights: ArrayLike | None = None,
     density: bool | None = None,
 ) -> tuple[Array, Array, Array]:
-    """The histogram of the points (x, y), and the edges for each coordinate."""
+    """The histogram of the points (x, y), and the edges for each coordinate.
+
+    The first axis of the counts follows `x`. The options are those of `histogramdd`, but `bins` may
+    also be one vector of edges, more than two, for both coordinates.
+    """
     if (isinstance(bins, (list, tuple)) or np.ndim(bins)) and len(bins) != 2:
         bins = [bins, bins]
     points = stacked([ravel(coordinate) for coordinate in promote(x, y)], 1)

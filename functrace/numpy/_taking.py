@@ -139,7 +139,11 @@ def take_along_axis(
 def put_along_axis(
     arr: Any, indices: Any, values: Any, axis: int | None, inplace: bool = True, *, mode: Any = None
 ) -> Array:
-    """A copy of `arr` with `values` written where `take_along_axis` would read."""
+    """A copy of `arr` with `values` written where `take_along_axis` would read.
+
+    NumPy's changes `arr`, so `inplace=False` is required to acknowledge the difference. `mode` is
+    as in `x.at[i].set`.
+    """
     _refuse_inplace(inplace, "put_along_axis")
     x, index, axis = _along_axis(arr, indices, axis)
     lines = [positions((n, *[1] * (x.ndim - i - 1)), 0) for i, n in enumerate(x.shape)]
@@ -147,7 +151,11 @@ def put_along_axis(
 
 
 def put(a: Any, ind: Any, v: Any, mode: str | None = None, *, inplace: bool = True) -> Array:
-    """A copy of `a` with the values `v`, repeated if too few, at the flat indices `ind`."""
+    """A copy of `a` with the values `v`, repeated if too few, at the flat indices `ind`.
+
+    NumPy's changes `a`, so `inplace=False` is required to acknowledge the difference. An index out
+    of range is dropped, unless `mode` is "wrap" or "clip", as in `take`.
+    """
     _refuse_inplace(inplace, "put")
     require_choice(mode, "mode", None, "wrap", "clip")
     x, index, values = as_array(a, "`a`"), ravel(_integer_indices(ind)), asarray(v)

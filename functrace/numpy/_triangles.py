@@ -108,7 +108,13 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
 def trace(
     a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: None = None
 ) -> Array:
-    """The sum along a diagonal of the matrices that two axes span."""
+    """The sum along a diagonal of the matrices that two axes span.
+
+    `offset`, `axis1` and `axis2` are as in `diagonal`, but `offset` may be traced.
+
+    >>> jnp.trace(jnp.array([[1, 2], [3, 4]]))
+    Array(5, dtype=int32)
+    """
     refuse_out(out, "trace")
     if not isinstance(offset, Array):
         return _reductions.sum(diagonal(a, offset, axis1, axis2), -1, dtype)

@@ -28,7 +28,11 @@ def sgd(
     nesterov: bool = False,
     accumulator_dtype: Any = None,
 ) -> GradientTransformation:
-    """Gradient descent: the update is -learning_rate * t, where t = g + momentum * t."""
+    """Gradient descent: the update is -learning_rate * t, where t = g + momentum * t.
+
+    g is the gradient, and with no `momentum` t is just g. `nesterov` steps along g + momentum * t
+    instead. `accumulator_dtype` is the type in which t is kept.
+    """
     direction = identity() if momentum is None else trace(momentum, nesterov, accumulator_dtype)
     return chain(direction, scale_by_learning_rate(learning_rate))
 
@@ -132,7 +136,11 @@ def lion(
     weight_decay: ScalarOrSchedule = 1e-3,
     mask: Any = None,
 ) -> GradientTransformation:
-    """Lion: the update is -learning_rate * (sign(b1 m + (1 - b1) g) + weight_decay * params)."""
+    """Lion: the update is -learning_rate * (sign(b1 m + (1 - b1) g) + weight_decay * params).
+
+    m is a running mean of the gradient g, with decay rate `b2`, kept in `mu_dtype`. `mask` picks
+    the parameters that decay, as in `adamw`.
+    """
     return chain(
         adaptive.scale_by_lion(b1, b2, mu_dtype),
         add_decayed_weights(weight_decay, mask),

@@ -45,7 +45,13 @@ def _transform(x: Any, type: int, s: Lengths, axes: Axis, norm: str | None, inve
 def dct(
     x: Any, type: int = 2, n: int | None = None, axis: int = -1, norm: str | None = None
 ) -> Array:
-    """The discrete cosine transform, of length `n` along one axis."""
+    """The discrete cosine transform, of length `n` along one axis.
+
+    `type` is 2 or 3; SciPy's types 1 and 4 are refused. Type 2 is `y[k] = 2 * sum(x[j] * cos(pi * k
+    * (2 * j + 1) / (2 * n)))`, and type 3 is its inverse times 2n. `x` is cut, or extended with
+    zeros, to length `n`. `norm="ortho"` makes the transform orthogonal, and "forward" divides it,
+    and not the inverse, by 2n.
+    """
     return dctn(x, type, None if n is None else [n], axis, norm)
 
 
@@ -59,7 +65,10 @@ def idct(
 def dctn(
     x: Any, type: int = 2, s: Lengths = None, axes: Axis = None, norm: str | None = None
 ) -> Array:
-    """The discrete cosine transform, of lengths `s` along `axes`, or along all."""
+    """The discrete cosine transform, of lengths `s` along `axes`, or along all.
+
+    `type` and `norm` are as in `dct`.
+    """
     return _transform(x, type, s, axes, norm, inverse=False)
 
 

@@ -255,7 +255,10 @@ def svd(
     check_finite: bool = True,
     lapack_driver: str = "gesdd",
 ) -> Any:
-    """U, the singular values and the adjoint of V; or the values alone."""
+    """U, the singular values and the adjoint of V; or the values alone.
+
+    `full_matrices` and `compute_uv` are as in `numpy.linalg.svd`. The other options have no effect.
+    """
     require_choice(lapack_driver, "lapack_driver", "gesdd", "gesvd")
     return lax_linalg.svd(a, full_matrices=full_matrices, compute_uv=compute_uv)
 
@@ -309,6 +312,9 @@ def eigh_tridiagonal(
     """`eigh` of the matrix with `d` on its diagonal and `e` above it, built densely.
 
     The result has full precision, so it needs neither `tol` nor `key`.
+
+    `eigvals_only` leaves out the vectors. `select="i"` keeps the eigenvalues whose indices lie in
+    `select_range`, both ends included; SciPy's selection by value is refused.
     """
     require_choice(select, "select", "a", "i")
     d, e = strongly_inexact(d, e)

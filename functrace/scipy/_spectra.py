@@ -151,7 +151,13 @@ def istft(
     time_axis: int = -1,
     freq_axis: int = -2,
 ) -> tuple[Array, Array]:
-    """The times and the signal whose `stft` is nearest to `Zxx`, by weighted overlap-add."""
+    """The times and the signal whose `stft` is nearest to `Zxx`, by weighted overlap-add.
+
+    `fs`, `window`, `nperseg`, `noverlap` and `nfft` must be those that `stft` was given.
+    `input_onesided` says that `Zxx` holds only the non-negative frequencies of a real signal, and
+    `boundary` that half a segment was added at each end, to be removed. `time_axis` and `freq_axis`
+    are axes of `Zxx`.
+    """
     (given,) = promote(Zxx, to=dtypes.to_inexact)
     require_shapes(given.ndim >= 2, f"`Zxx` needs axes of frequency and time, not {given.type}.")
     spectra = jnp.moveaxis(given, (time_axis, freq_axis), (-2, -1))
@@ -227,6 +233,13 @@ def welch(
     axis: int = -1,
     average: str = "mean",
 ) -> tuple[Array, Array]:
-    """The frequencies, and the power spectral density: the average of segments' periodograms."""
+    """The frequencies, and the power spectral density: the average of segments' periodograms.
+
+    `fs` is the sampling rate. Each segment has `nperseg` samples, of which it shares `noverlap` (by
+    default half) with the next. It loses the trend that `detrend` names, is multiplied by `window`,
+    and is extended with zeros to `nfft` points. `return_onesided` folds a real signal's negative
+    frequencies onto the positive ones. `scaling` is "density", for power per unit of frequency, or
+    "spectrum", for power. `average` is "mean" or "median".
+    """
     options = nperseg, noverlap, nfft, detrend, return_onesided, scaling, axis, average
     return csd(x, None, fs, window, *options)

@@ -87,7 +87,12 @@ def _smooth_length(least: int) -> int:
 def convolve(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto", precision: Any = None
 ) -> Array:
-    """out[k] = sum of in1[j] * in2[k - j]: at every overlap, those of `in1`, or the whole ones."""
+    """out[k] = sum of in1[j] * in2[k - j]: at every overlap, those of `in1`, or the whole ones.
+
+    The arrays have the same number of axes. Those three are the modes "full", "same" and "valid".
+    `method="fft"` uses `fftconvolve`, which is faster for long kernels; unlike in SciPy, "auto"
+    always means "direct".
+    """
     require_choice(method, "method", "auto", "direct", "fft")
     a, b = _operands(in1, in2)
     return fftconvolve(a, b, mode) if method == "fft" else _direct(a, b, mode, precision)
@@ -96,7 +101,10 @@ def convolve(
 def correlate(
     in1: ArrayLike, in2: ArrayLike, mode: str = "full", method: str = "auto", precision: Any = None
 ) -> Array:
-    """The convolution of `in1` with `in2` reversed and conjugated."""
+    """The convolution of `in1` with `in2` reversed and conjugated.
+
+    `mode` and `method` are as in `convolve`.
+    """
     a, b = _operands(in1, in2)
     return convolve(a, jnp.flip(b).conj(), mode, method, precision)
 
@@ -115,7 +123,10 @@ def convolve2d(
     fillvalue: float = 0,
     precision: Any = None,
 ) -> Array:
-    """`convolve` for matrices, with zeros beyond their edges."""
+    """`convolve` for matrices, with zeros beyond their edges.
+
+    SciPy's other values of `boundary` and `fillvalue` are refused.
+    """
     a, b = _planes(in1, in2, boundary, fillvalue)
     return _direct(a, b, mode, precision)
 
@@ -128,6 +139,9 @@ def correlate2d(
     fillvalue: float = 0,
     precision: Any = None,
 ) -> Array:
-    """`correlate` for matrices, with zeros beyond their edges."""
+    """`correlate` for matrices, with zeros beyond their edges.
+
+    SciPy's other values of `boundary` and `fillvalue` are refused.
+    """
     a, b = _planes(in1, in2, boundary, fillvalue)
     return _direct(a, jnp.flip(b).conj(), mode, precision, late=True)

@@ -111,7 +111,12 @@ def _log_rising(z: Array, m: Array) -> Array:
 
 
 def betaln(a: ArrayLike, b: ArrayLike) -> Array:
-    """log |beta(a, b)|."""
+    """The logarithm of |gamma(a) * gamma(b) / gamma(a + b)|, the beta function.
+
+    >>> from functrace.scipy.special import betaln
+    >>> print(f"{jnp.exp(betaln(1.0, 4.0)):.3f}")
+    0.250
+    """
     a, b = inexact(a, b)
     least, greatest = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
     return gammaln(least) - _log_rising(greatest, least)

@@ -7,6 +7,7 @@ decorator here promotes the arguments and adds `loc` and `scale`, as SciPy has t
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,19 @@ from functrace.primitives.pointwise import converted
 from functrace.primitives.special import log_of_total
 
 Function = Callable[..., Array]
+
+
+_PLACEMENTS = {
+    ("loc", "scale"): "`scale` stretches its standard form, and `loc` then shifts it. ",
+    ("loc",): "`loc` shifts it. ",
+    (): "",
+}
+
+
+def _described(standard: Function, added: tuple[str, ...]) -> str:
+    """Its docstring, then what its module says of the distribution, and the added parameters."""
+    own, module = (inspect.getdoc(x) for x in (standard, sys.modules[standard.__module__]))
+    return f"{own}\n\n{module}\n{_PLACEMENTS[added]}The arguments broadcast together."
 
 
 def _decorator(apply: Function, **defaults: int) -> Callable[[Function], Function]:
@@ -40,6 +54,7 @@ def _decorator(apply: Function, **defaults: int) -> Callable[[Function], Functio
             weak = all(x.weak_type for x in (point, *rest))
             return converted(result, result.dtype, weak) if weak else result
 
+        public.__doc__ = _described(standard, tuple(defaults))
         public.__signature__ = signature  # type: ignore[attr-defined]
         return public
 
@@ -101,7 +116,8 @@ def exp_of(function: Function) -> Function:
         return jnp.exp(function(*args, **kwargs))
 
     public.__name__ = public.__qualname__ = function.__name__.removeprefix("log")
-    public.__doc__ = f"exp({function.__name__}(...))."
+    details = (function.__doc__ or "").partition("\n\n")[2]
+    public.__doc__ = f"The exponential of `{function.__name__}`.\n\n{details}".strip()
     return public
 
 

@@ -84,7 +84,11 @@ def sem(
     *,
     keepdims: bool = False,
 ) -> Array:
-    """The standard error of the mean."""
+    """The standard error of the mean.
+
+    It is the standard deviation along `axis`, with divisor n - `ddof`, over sqrt(n). `nan_policy`
+    is "propagate", or "omit" to leave NaNs out.
+    """
     require_choice(nan_policy, "nan_policy", "propagate", "omit")
     (x,) = inexact(a)
     kept = ~jnp.isnan(x) if nan_policy == "omit" else jnp.ones(x.shape, bool)
