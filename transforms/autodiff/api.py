@@ -28,6 +28,7 @@ from functrace.transforms.autodiff.partial_eval import partial_eval
 from functrace.transforms.autodiff.symbolic_zeros import user_tangent
 from functrace.transforms.autodiff.transpose import evaluate_transpose
 from functrace.transforms.flags import flagged, presence, present, spread
+from functrace.transforms.signatures import LikeFunction, P, R
 from functrace.transforms.staging import argument_array, argument_arrays, leaf_name, name_of, stage
 from functrace.transforms.wrappers import transform, transform_of
 
@@ -364,12 +365,12 @@ def _differentiator(subject: _Subject) -> Callable[..., Any]:
 
 @transform
 def value_and_grad(
-    fun: Callable[..., Any],
+    fun: Callable[P, R],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
-) -> Callable[..., Any]:
+) -> LikeFunction[P, tuple[R, Any]]:
     """A function that returns both the value of `fun` and its gradient. See `grad`.
 
     `fun` is evaluated once for both. With `has_aux` the result is ((value, aux), gradient).
@@ -395,12 +396,12 @@ def value_and_grad(
 
 @transform
 def grad(
-    fun: Callable[..., Any],
+    fun: Callable[P, Any],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
-) -> Callable[..., Any]:
+) -> LikeFunction[P, Any]:
     """A function that returns the gradient of the scalar-valued `fun`.
 
     `argnums` picks the positional argument, or a tuple of them. Each may be a pytree, and its

@@ -16,6 +16,7 @@ from functrace.primitives.pointwise import converted
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.autodiff.api import check_differentiable, choose_arguments, jvp, vjp
 from functrace.transforms.batching.api import vmap
+from functrace.transforms.signatures import LikeFunction, P
 from functrace.transforms.staging import name_of
 from functrace.transforms.wrappers import transform, transform_of
 
@@ -52,11 +53,11 @@ def _require_kind(transform: str, what: str, types: Sequence[ArrayType], holomor
 
 @transform
 def jacfwd(
-    fun: Callable[..., Any],
+    fun: Callable[P, Any],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
-) -> Callable[..., Any]:
+) -> LikeFunction[P, Any]:
     """A function that returns the Jacobian of `fun`, one forward pass for each input element.
 
     The Jacobian has the axes of the result, then those of the argument. The passes run as one
@@ -102,12 +103,12 @@ def jacfwd(
 
 @transform
 def jacrev(
-    fun: Callable[..., Any],
+    fun: Callable[P, Any],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
-) -> Callable[..., Any]:
+) -> LikeFunction[P, Any]:
     """A function that returns the Jacobian of `fun`, one backward pass for each output element.
 
     The Jacobian has the axes of the result, then those of the argument. The passes run as one
@@ -149,11 +150,11 @@ def jacrev(
 
 
 def hessian(
-    fun: Callable[..., Any],
+    fun: Callable[P, Any],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     holomorphic: bool = False,
-) -> Callable[..., Any]:
+) -> LikeFunction[P, Any]:
     """A function that returns the Hessian of `fun`, by forward mode over reverse mode.
 
     It has the axes of the result, then those of the argument twice. The options are those of

@@ -15,6 +15,7 @@ from functrace.core.tracing import Input
 from functrace.core.trees import Tree
 from functrace.primitives.movement import move_axis
 from functrace.transforms.batching.interpreter import Axis, evaluate_batched
+from functrace.transforms.signatures import LikeFunction, P, R
 from functrace.transforms.staging import argument_array, by_position, leaf_name, name_of, stage
 from functrace.transforms.wrappers import transform, transform_of
 
@@ -57,13 +58,13 @@ def _check_axis(what: str, axis: int, rank: int, name: Callable[[], str]) -> Non
 
 @transform
 def vmap(
-    fun: Callable[..., Any],
+    fun: Callable[P, R],
     in_axes: Any = 0,
     out_axes: Any = 0,
     axis_name: Hashable = None,
     axis_size: int | None = None,
     spmd_axis_name: Hashable = None,
-) -> Callable[..., Any]:
+) -> LikeFunction[P, R]:
     """A function that applies `fun` to every slice along an axis, in one pass.
 
     `in_axes` gives the mapped axis of each positional argument, or None for one that is shared; it
