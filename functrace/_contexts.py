@@ -3,17 +3,22 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 from functrace.core.array import Array, ConcreteArray
-from functrace.core.errors import located, origin
+from functrace.core.errors import Function, located, origin
 from functrace.core.primitive import Primitive, state
 from functrace.core.program import Atom
 from functrace.core.settings import config
 from functrace.core.tracing import Trace
 
-Context = AbstractContextManager[None]
+
+class Context(Protocol):
+    """A context manager that is also a decorator."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> bool | None: ...
+    def __call__(self, func: Function, /) -> Function: ...
 
 
 def disable_jit(disable: bool = True) -> Context:

@@ -2,11 +2,11 @@
 
 import copy
 import gc
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
+from functrace._contexts import Context
 from functrace.core import axes, dtypes, trees
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
 from functrace.core.constraints import as_sharding, assigned, constrained, only_device, with_devices
@@ -48,7 +48,7 @@ def default_backend() -> str:
     return current_device().platform
 
 
-def default_device(device: Device | str | None) -> AbstractContextManager[None]:
+def default_device(device: Device | str | None) -> Context:
     """Within a `with` block, put new arrays on `device`. None means the best one there is."""
     return config.override("device", None if device is None else as_device(device).name)
 

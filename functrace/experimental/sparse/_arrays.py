@@ -151,9 +151,19 @@ class JAXSparse:
         vars(self).update(zip(cls._fields, children, strict=True))
         return self
 
-    if TYPE_CHECKING:
+    if TYPE_CHECKING:  # `_methods` attaches these and the rest
+        fromdense: ClassVar[Any]
+        from_bcoo: ClassVar[Any]
+        from_scipy_sparse: ClassVar[Any]
 
         def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, index: Any) -> Any: ...
+        def __neg__(self) -> Any: ...
+        def __add__(self, other: Any) -> Any: ...
+
+        __pos__ = __abs__ = __neg__
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
+        __pow__ = __rpow__ = __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
 
 
 @register_pytree_node_class

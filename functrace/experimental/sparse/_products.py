@@ -193,6 +193,7 @@ def bcoo_dot_general(
     dtype = jnp.result_type(*(x.data if isinstance(x, BCOO) else x for x in (a, b)), *wanted)
     a, b = as_type(a, dtype), as_type(b, dtype)
     precision = tuple(precision) if isinstance(precision, list) else precision
+    result: Any
     if not isinstance(b, BCOO):
         result = _compiled_times_dense(a, b, summed, batch, precision)
     elif isinstance(a, BCOO):

@@ -5,6 +5,7 @@ import math
 import functrace.numpy as jnp
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike
 from functrace.core.errors import ShapeError, located
 from functrace.primitives.operators import promote
 from functrace.scipy.stats._family import at_least, exp_of, only
@@ -13,7 +14,7 @@ from functrace.scipy.stats._saddle_point import log_dirichlet_density
 __all__ = ["logpdf", "pdf"]
 
 
-def logpdf(x: Array, alpha: Array) -> Array:
+def logpdf(x: ArrayLike, alpha: ArrayLike) -> Array:
     """The logarithm of the density."""
     x, alpha = promote(x, alpha, to=dtypes.to_inexact)
     if alpha.ndim != 1 or not x.ndim or len(alpha) - len(x) not in (0, 1):

@@ -5,6 +5,7 @@ import math
 import functrace.numpy as jnp
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike
 from functrace.primitives.operators import promote
 from functrace.scipy.special._support import as_count
 from functrace.scipy.stats._family import vanishing
@@ -13,7 +14,7 @@ from functrace.scipy.stats._saddle_point import log_multinomial_mass
 __all__ = ["logpmf", "pmf"]
 
 
-def logpmf(x: Array, n: Array, p: Array) -> Array:
+def logpmf(x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Array:
     """The logarithm of the probability of the counts along the last axis of x."""
     x, n, p = promote(as_count(x), as_count(n), p, to=dtypes.to_inexact)
     outside = (x.astype(dtypes.float64).sum(-1).astype(x.dtype) != n) | (x < 0).any(-1)
@@ -21,7 +22,7 @@ def logpmf(x: Array, n: Array, p: Array) -> Array:
     return jnp.where(outside, -math.inf, log_multinomial_mass(x, jnp.where(outside, 0, n), p))
 
 
-def pmf(x: Array, n: Array, p: Array) -> Array:
+def pmf(x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Array:
     """The probability of the counts along the last axis of x."""
     counts, p = promote(as_count(x), p, to=dtypes.to_inexact)
     absent = (p == 0) & (counts > 0)

@@ -5,6 +5,7 @@ import math
 import functrace.numpy as jnp
 from functrace.core import dtypes
 from functrace.core.array import Array
+from functrace.core.conversion import ArrayLike
 from functrace.core.errors import ShapeError, located
 from functrace.primitives.operators import promote
 from functrace.scipy import linalg
@@ -13,7 +14,9 @@ from functrace.scipy.stats._family import exp_of
 __all__ = ["logpdf", "pdf"]
 
 
-def logpdf(x: Array, mean: Array, cov: Array, allow_singular: bool | None = None) -> Array:
+def logpdf(
+    x: ArrayLike, mean: ArrayLike, cov: ArrayLike, allow_singular: bool | None = None
+) -> Array:
     """The logarithm of the density. A scalar `cov` is a multiple of the identity."""
     if allow_singular:
         raise NotImplementedError(located("allow_singular=True is not supported."))
