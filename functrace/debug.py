@@ -6,6 +6,7 @@ once for each slice if any of its arguments is mapped. Derivatives do not repeat
 
 import builtins
 import string
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,11 +15,19 @@ import numpy as np
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array
+from functrace.core.devices import load
 from functrace.core.errors import CheckError, entry_point, located
 from functrace.core.shardings import Sharding
 from functrace.transforms.control_flow.callbacks import call_for_effect, call_unless
 
-__all__ = ["callback", "check", "print", "visualize_array_sharding", "visualize_sharding"]
+__all__ = [
+    "breakpoint",
+    "callback",
+    "check",
+    "print",
+    "visualize_array_sharding",
+    "visualize_sharding",
+]
 
 
 def callback(
@@ -48,6 +57,32 @@ def print(
         builtins.print(_formatted(fmt, args, kwargs))
 
     call_for_effect(show, (args, kwargs), {})
+
+
+def breakpoint(
+    *,
+    backend: str | None = None,
+    filter_frames: bool = True,
+    num_frames: int | None = None,
+    ordered: bool = False,
+    token: Any = None,
+    **kwargs: Any,
+) -> Any:
+    """Open pdb here each time that the program runs, with the values that the variables have then.
+
+    You can evaluate expressions and go `up` and `down`, but not step or change the program's
+    values. `continue` resumes it, and `quit` raises `bdb.BdbQuit` from it.
+
+    `num_frames` limits how many frames are kept, from this one outwards, and `filter_frames` leaves
+    out functrace's own. Other keywords, such as `stdin` and `stdout`, go to `pdb.Pdb`. It returns
+    `token`, and always stops in program order, whether or not that is used.
+    """
+    if backend not in (None, "pdb", "cli"):
+        raise ValueError(located(f"debug.breakpoint has no backend {backend!r}.", "Leave it out."))
+    if num_frames is not None and num_frames < 1:
+        raise ValueError(located(f"num_frames must be at least 1, not {num_frames}."))
+    load("functrace._debugger:stop_at")(sys._getframe(1), num_frames, filter_frames, kwargs)
+    return token
 
 
 @entry_point

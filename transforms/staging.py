@@ -3,11 +3,12 @@
 import functools
 import inspect
 import math
+import sys
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from functrace.core import dtypes, trees
+from functrace.core import dtypes, nans, timeline, trees
 from functrace.core.array import Array
 from functrace.core.constraints import restoring_shardings
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar, scalar
@@ -23,9 +24,23 @@ from functrace.transforms.leaks import LeakCheckingTrace
 
 
 def name_of(function: Any) -> str:
+    """What messages call it. A private function of ours goes by the public name that has it."""
     while isinstance(function, functools.partial):
         function = function.func
-    return getattr(function, "__name__", type(function).__name__)
+    name = getattr(function, "__name__", type(function).__name__)
+    module = getattr(function, "__module__", None)
+    if type(module) is str and module.startswith("functrace."):
+        return _public_name(module, getattr(function, "__qualname__", name), name)
+    return name
+
+
+@functools.lru_cache(maxsize=1024)
+def _public_name(module: str, qualified: str, name: str) -> str:
+    if not name.startswith("_") and not qualified.endswith(f"<locals>.{name}"):
+        return name
+    public, outermost = module.partition("._")[0], qualified.partition(".")[0]
+    is_exported = outermost[0] != "_" and outermost in vars(sys.modules[public])
+    return outermost if is_exported else public
 
 
 def positional_names(function: Any, follow_wrapped: bool = True) -> list[str]:
@@ -79,6 +94,18 @@ def leaf_name(function: Any, arguments: dict[Any, Any], leaf: int) -> str:
 def by_position(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Any, Any]:
     """The arguments keyed by position or keyword, in the order that `(args, kwargs)` flattens."""
     return dict(enumerate(args)) | dict(sorted(kwargs.items()))
+
+
+def name_nan_arguments(
+    error: FloatingPointError, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> None:
+    """For `debug_nans`: add to `error` which arguments of this call have the NaN that it means."""
+
+    def leaves() -> Iterator[tuple[str, Any]]:
+        arguments = by_position(args, kwargs)
+        yield from zip(leaf_names(function, arguments), trees.leaves(list(arguments.values())))
+
+    nans.name_arguments(error, leaves())
 
 
 def static_arguments(option: str, positions: Sequence[int], args: Sequence[Any]) -> dict[int, Any]:
@@ -150,5 +177,6 @@ def stage(
         return leaves
 
     recorder = LeakCheckingTrace if config.check_tracer_leaks else Trace
-    program, captures = recorder(name, describe).run(flat, inputs)
+    with timeline.span("trace", f"trace {name}"):
+        program, captures = recorder(name, describe).run(flat, inputs)
     return Staged(program, captures, found[0])

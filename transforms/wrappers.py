@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from functrace.core.errors import Function, entry_point, located
+from functrace.transforms.staging import name_nan_arguments
 
 
 class Wrapper:
@@ -109,7 +110,11 @@ class Transformed(Wrapper):
 
     @entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._closure(*args, **kwargs)
+        try:
+            return self._closure(*args, **kwargs)
+        except FloatingPointError as error:
+            name_nan_arguments(error, self, args, kwargs)
+            raise
 
 
 def transform(make: Function) -> Function:

@@ -9,7 +9,7 @@ from functrace._jax_compat.tracer_kinds import EAGER, find_top_trace
 from functrace.core.axes import bindings
 from functrace.core.conversion import is_array_like
 from functrace.core.primitive import state
-from functrace.core.tracing import Tracer, suspended
+from functrace.core.tracing import Tracer, suspended, value_without_derivative
 
 
 class OpaqueTraceState:
@@ -77,19 +77,15 @@ def nonempty_axis_env() -> bool:
 
 
 def concrete_or_error(force: Callable[[Any], Any] | None, val: Any, context: str = "") -> Any:
-    """`force(val)`, where a traced `val` must have a known value."""
+    """`force(val)`, where a traced `val` must have a known value. That has no derivative."""
     if isinstance(val, Tracer):
-        val.host_value(context or "concrete_or_error", discrete=True)
-        val = val.concrete_value()
+        val = value_without_derivative(val, context or "concrete_or_error")
     return force(val) if force else val
 
 
 def is_concrete(x: Any) -> bool:
     """Whether the value of `x` is known."""
-    try:
-        return not isinstance(x, Tracer) or x.concrete_value() is not None
-    except TypeError:
-        return False
+    return not isinstance(x, Tracer) or x.to_concrete_value() is not None
 
 
 def valid_jaxtype(x: Any) -> bool:

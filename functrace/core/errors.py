@@ -34,12 +34,15 @@ class Source(NamedTuple):
     derivative_of: str = ""  # the name of a primitive
     backward: bool = False
     scopes: tuple[str, ...] = ()  # the names around the operation, within its program
+    mapped: tuple[int, ...] = ()  # for debug_nans: the lengths of the leading axes that vmap added
 
     def derivative(self, name: str) -> "Source":
-        return self if self.derivative_of else Source(*self[:2], name, *self[3:])
+        if self.derivative_of:
+            return self
+        return Source(self.filename, self.line, name, self.backward, self.scopes, self.mapped)
 
     def transposed(self) -> "Source":
-        return Source(*self[:3], True, self.scopes)
+        return Source(self.filename, self.line, self.derivative_of, True, self.scopes, self.mapped)
 
     def __str__(self) -> str:
         text = linecache.getline(self.filename, self.line).strip()
@@ -61,6 +64,9 @@ def _is_users(filename: str) -> bool:
     return not filename.startswith(_OUR_FOLDERS) and not filename.endswith("contextlib.py")
 
 
+_source_at = functools.lru_cache(maxsize=4096)(Source)  # quicker than making one for each equation
+
+
 def user_source() -> Source:
     """The innermost line outside functrace that led to the current operation."""
     if origin.source is not None:
@@ -68,7 +74,7 @@ def user_source() -> Source:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if _is_users(frame.f_code.co_filename):
-            return Source(frame.f_code.co_filename, frame.f_lineno)
+            return _source_at(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return Source("<unknown>", 0)
 

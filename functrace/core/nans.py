@@ -9,14 +9,14 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from functrace.core import dtypes, trees
-from functrace.core.array import Array, Constant
-from functrace.core.errors import located, user_source
+from functrace.core.array import Array, ConcreteArray, Constant
+from functrace.core.errors import Source, located, user_source
 from functrace.core.settings import config
 
 
@@ -27,10 +27,14 @@ class _Blame(NamedTuple):
 
 class _Replay(threading.local):
     blames: dict[int, _Blame] | None = None  # by the identity of each array that holds a NaN
+    steps: tuple[tuple[int, Source], ...] = ()  # of the loops that are running, innermost first
 
 
 _replay = _Replay()
 _clock = itertools.count()
+_GIVEN = "came in with an argument or a constant."
+NO_CULPRIT = "No operation makes one when run alone: look at its arguments and constants."
+_MAX_NAMED = 3
 
 
 def has_nan(x: Array) -> bool:
@@ -70,8 +74,12 @@ def _accuse(name: str, pointwise: bool, operands: Sequence[Array], result: Array
     else:
         advice += [f"{place}."] * bool(first)
         given = any(map(has_nan, operands))
+    if pointwise and (count := len(source.mapped)) and result.shape[:count] == source.mapped:
+        element = list(map(int, first[:count]))
+        advice.append(f"That is in element {element if count > 1 else element[0]} of vmap.")
+    advice += [f"That is in step {step} of the loop at {line}" for step, line in _replay.steps]
     if given:
-        advice.append(f"The {named(result).split()[1]} came in with an argument or a constant.")
+        advice.append(f"The {named(result).split()[1]} {_GIVEN}")
     elif where:
         advice.append("Keep the operand away from that point, in branches of where() too.")
     problem = f"{name} {'was given' if given else 'made'} {named(result)}{where}."
@@ -93,6 +101,35 @@ def watch(name: str, pointwise: bool, operands: Sequence[Array], results: Sequen
         ]
         blames[id(result)] = min(inherited or [_accuse(name, pointwise, operands, result)])
         weakref.finalize(result, blames.pop, id(result), None)
+
+
+@contextlib.contextmanager
+def in_step(step: int) -> Iterator[None]:
+    """A NaN that is made within this is reported with this step of the current line's loop."""
+    outer = _replay.steps
+    _replay.steps = ((step, user_source()), *outer)
+    try:
+        yield
+    finally:
+        _replay.steps = outer
+
+
+def name_arguments(error: FloatingPointError, arguments: Iterable[tuple[str, Any]]) -> None:
+    """If `error` says that its NaN was not made but given, add which of these leaves have one."""
+    if not config.debug_floats or not str(error).endswith((_GIVEN, NO_CULPRIT)):
+        return
+    lines = []
+    for name, x in arguments:
+        is_array = isinstance(x, ConcreteArray) and not x.is_deleted()
+        if is_array or isinstance(x, (np.ndarray, np.generic, float, complex)):
+            values = x.host_value("debug_nans") if is_array else np.asarray(x)
+            if values.dtype in dtypes.INEXACT and (found := _forbidden(np, values)).any():
+                first = list(map(int, np.unravel_index(found.argmax(), found.shape)))
+                place = f"has one at index {first}" if first else "is one"
+                lines.append(f"The argument {name} {place}.")
+    if len(lines) > _MAX_NAMED + 1:
+        lines[_MAX_NAMED:] = [f"So do {len(lines) - _MAX_NAMED} more."]
+    error.args = ("\n  ".join([str(error), *lines]),)
 
 
 def is_replaying() -> bool:

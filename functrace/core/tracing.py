@@ -14,7 +14,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array, ConcreteArray, Constant, is_on_host
-from functrace.core.axes import NamedAxis
+from functrace.core.dependence import detached, passes_tangents, varies
 from functrace.core.errors import (
     LeakedTracerError,
     Source,
@@ -37,6 +37,7 @@ from functrace.core.settings import config
 from functrace.core.types import ArrayType
 
 _MAX_KEPT = 4096  # elements of a capture that a trace holds on to after its end
+_AS_IS = contextlib.nullcontext()
 
 
 class Tracer(Array):
@@ -61,18 +62,34 @@ class Tracer(Array):
             return _value_of(self, _Request("Evaluation while tracing", self.type, discrete=False))
         return require_concrete(_substitute(self))
 
+    def to_concrete_value(self) -> ConcreteArray | None:
+        """Its value without its derivative, or None where that is not known, as under `jit`."""
+        return _peek(self, discrete=True)
+
+    def _shown(self) -> ConcreteArray | None:
+        return self.to_concrete_value() if _has_value(self) else None
+
     def __deepcopy__(self, memo: Any) -> "Tracer":
         return self
 
     def __format__(self, specification: str) -> str:
         if not specification:
             return str(self)
+        if (value := self._shown()) is not None:
+            return format(value, specification)
         problem = f"A {self.type.as_seen} array cannot be formatted while {self.owner.name} traces."
         remedy = f'Print it when the program runs: debug.print("{{:{specification}}}", x).'
         raise TracedValueError(located(problem, remedy))
 
+    def __str__(self) -> str:
+        return repr(self) if (value := self._shown()) is None else str(value)
+
     def __repr__(self) -> str:
-        return f"Traced<{self.type}>"
+        name = f"Traced<{self.type}>"
+        if (value := self._shown()) is None or self.dtype in dtypes.KEYS:
+            return name
+        values = value.host_value("repr()")
+        return f"{name}({np.array2string(values, separator=', ', prefix=name + '(')})"
 
 
 class Input(NamedTuple):
@@ -111,6 +128,14 @@ class Trace:
         self._captured: dict[Any, Var] = {}
         self._values: dict[Var, ConcreteArray] = {}
         self._remains: dict[Var, Any] = {}  # the captures, once the trace has ended
+        self._tracers: list[weakref.ref[Any]] | None = None  # if any may be stored for its value
+
+    def has_value_of(self, var: Var) -> bool:
+        """Whether the inputs have values, as under `grad` outside `jit`, or this one was kept."""
+        if not self.active:
+            return var in self._values
+        # One input tells the kind of trace. Evaluation still checks each that it needs.
+        return bool(self.inputs) and _has_value(next(iter(self.inputs.values())).link)
 
     def run(
         self, function: Callable[..., Sequence[Array]], inputs: Sequence[ArrayType | Input]
@@ -119,21 +144,40 @@ class Trace:
         for spec in inputs:
             spec = spec if isinstance(spec, Input) else Input(spec)
             self.inputs[Var(spec.type)] = spec
+            if spec.differentiated and self._tracers is None and _has_value(spec.link):
+                self._tracers = []
+        stored: dict[Var, ConcreteArray] = {}
         self.source, outer, scopes = user_source(), state.trace, origin.scopes
         state.trace, self.active, origin.scopes = self, True, ()
         try:
-            results = function(*[Tracer(self, var) for var in self.inputs])
-            outputs = tuple(map(self.atom, results))
+            outputs = tuple(map(self.atom, function(*[Tracer(self, var) for var in self.inputs])))
             program = Program((*self.captures, *self.inputs), tuple(self.equations), outputs)
             traced = Traced(program, list(self.captures.values()))
+            if self._tracers and (alive := [x for f in self._tracers if (x := f()) is not None]):
+                stored = self._stored_values(alive)
         finally:
             # A tracer that outlives its trace must not keep the caller's large arrays alive.
             self._remains = {var: _reference(x) for var, x in self.captures.items()}
             state.trace, self.active, origin.scopes = outer, False, scopes
-            self.inputs, self.captures, self._captured, self._values = {}, {}, {}, {}
+            self.inputs, self.captures, self._captured, self._values = {}, {}, {}, stored
+            self._tracers, self.describe = None, str  # that may hold the arguments
         if config.check_programs:
             program.check()
         return traced
+
+    def _stored_values(self, alive: list[Tracer]) -> dict[Var, ConcreteArray]:
+        """The values of the tracers that outlive the function and have no tangent.
+
+        They are computed now, since the arguments may soon be freed or donated.
+        """
+        wanted = detached(self.equations, self.inputs)
+        # An enclosing derivative may still reach a float, which is then left as a leak.
+        found = {
+            x.variable: _peek(x, discrete=x.dtype not in dtypes.INEXACT)
+            for x in alive
+            if x.variable in wanted
+        }
+        return {var: value for var, value in found.items() if value is not None}
 
     def atom(self, x: Array) -> Atom:
         """What stands for `x` in this trace's equations."""
@@ -162,10 +206,12 @@ class Trace:
             atom = x.variable if type(x) is Tracer and x.owner is self else self.atom(x)
             atoms.append(atom)
             types.append(atom.type)
-        results, tracers = [], []
+        results, tracers, watched = [], [], self._tracers
         for result_type in primitive.result_types(types, params):
             results.append(var := Var(result_type))
-            tracers.append(Tracer(self, var))
+            tracers.append(tracer := Tracer(self, var))
+            if watched is not None:
+                watched.append(weakref.ref(tracer))
         source = origin.source or user_source()
         if origin.scopes:
             source = source._replace(scopes=origin.scopes + source.scopes)
@@ -185,6 +231,8 @@ class Trace:
                 needed.append(equation.without_effects())  # they run with the whole program
                 pending.difference_update(equation.results)
                 pending.update(x for x in equation.operands if type(x) is Var and x not in values)
+        if request.is_optional and any(map(varies, needed)):
+            raise TracedValueError("Only the whole program may run an effect or a collective.")
         for source in [*self.captures, *self.inputs] if pending else []:
             if source in pending:
                 values[source] = _value_of(self._outer_value(source, request), request)
@@ -204,7 +252,7 @@ class Trace:
             made = {result for equation in needed for result in equation.results}
             sources = [x for x in read if type(x) is Var and x not in made]
             known = [_constant(self._remains.get(source)) for source in sources]
-            if any(x is None for x in known) or any(map(_varies, needed)):
+            if any(x is None for x in known) or any(map(varies, needed)):
                 return None
             with suspended():
                 (value,) = interpret(Program(tuple(sources), tuple(needed), (var,)), known)
@@ -212,12 +260,7 @@ class Trace:
         return self._values[var]
 
     def _refuse_gradient_loss(self, var: Var, request: "_Request") -> None:
-        smooth = [
-            equation
-            for equation in self.equations
-            if equation.primitive.name != "stop_gradient"
-            and any(result.type.dtype in dtypes.INEXACT for result in equation.results)
-        ]
+        smooth = list(filter(passes_tangents, self.equations))
         _, sources = needed_equations(smooth, [var], effects=False)
         for position, (source, spec) in enumerate(self.inputs.items()):
             if source in sources and spec.differentiated:
@@ -249,6 +292,19 @@ class Trace:
         return value
 
 
+def _has_value(x: Array | None) -> bool:
+    return x.owner.has_value_of(x.variable) if isinstance(x, Tracer) else x is not None
+
+
+def _peek(x: Tracer, discrete: bool) -> ConcreteArray | None:
+    """The value of `x` if it is known. Looking runs no effect, and does not stop at a NaN."""
+    try:
+        with config.override("debug_floats", False) if config.debug_floats else _AS_IS:
+            return _value_of(x, _Request("A look", x.type, discrete, is_optional=True))
+    except (TracedValueError, LeakedTracerError):
+        return None
+
+
 def _reference(x: Array) -> Any:
     return x if type(x) is Tracer or x.type.size <= _MAX_KEPT else weakref.ref(x)
 
@@ -260,17 +316,11 @@ def _constant(reference: Any) -> ConcreteArray | None:
     return x
 
 
-def _varies(equation: Equation) -> bool:
-    """Whether its results depend on more than its operands: on the world, or on a named axis."""
-    is_collective = any(isinstance(value, NamedAxis) for value in equation.params.values())
-    inner = (inner for body in equation.bodies() for inner in body.equations)
-    return equation.primitive.has_effects or is_collective or any(map(_varies, inner))
-
-
 class _Request(NamedTuple):
     purpose: str
     type: ArrayType
     discrete: bool
+    is_optional: bool = False
 
     @property
     def remedy(self) -> str:
@@ -288,6 +338,11 @@ def _value_of(x: Array, request: _Request) -> ConcreteArray:
     if x.variable in state.substitutes or not x.owner.active:
         return _value_of(_substitute(x), request)
     return x.owner.compute(x.variable, request)
+
+
+def value_without_derivative(x: Array, purpose: str) -> ConcreteArray:
+    """The value of `x`. If that is not known, an error names the `purpose`."""
+    return _value_of(x, _Request(purpose, x.type, discrete=True))
 
 
 def _substitute(x: Tracer) -> Array:

@@ -3,10 +3,11 @@
 Their transformation rules live in `transforms`, and their lowerings in `kernels`.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from functrace.core import dtypes
+from functrace.core import dtypes, nans
 from functrace.core.array import Array
 from functrace.core.errors import located
 from functrace.core.primitive import Primitive, Rule
@@ -90,8 +91,10 @@ def any_active(active: Array) -> Array:
 
 def run_while(*operands: Array, test: Program, body: Program, fixed: int) -> list[Array]:
     constants, carries, _ = loop_operands(operands, fixed)
+    steps = itertools.count()
     while any_active(active := interpret(test, constants + carries)[0]):
-        carries = select_active(active, interpret(body, constants + carries), carries)
+        with nans.in_step(next(steps)):
+            carries = select_active(active, interpret(body, constants + carries), carries)
     return carries
 
 
@@ -122,7 +125,8 @@ def run_scan(
     direction, emitted = -1 if reverse else 1, []
     for step in range(length)[::direction]:
         slices = [reshaped(slice_axis(x, 0, step, step + 1), x.shape[1:]) for x in sequences]
-        results = interpret(body, constants + state + slices)
+        with nans.in_step(step):
+            results = interpret(body, constants + state + slices)
         state = results[:carries]
         emitted.append(results[carries:])
     return state + [stacked(values[::direction]) for values in zip(*emitted)]

@@ -69,7 +69,7 @@ def formatting(x):
         (ft.jit(wrong_callback), ValueError, "promised float32"),
         (huge_scan, MemoryError, "Cannot allocate"),
         (ft.jit(formatting), errors.TracedValueError, r'debug.print\("{:.2f}"'),
-        (ft.grad(formatting), errors.TracedValueError, "debug.print"),
+        (ft.jit(ft.grad(formatting)), errors.TracedValueError, "debug.print"),
     ],
 )
 def test_an_error_names_the_line_on_a_first_call_and_a_repeat(function, kind, text):

@@ -5,9 +5,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from functrace.core.array import Array
-from functrace.core.errors import located
+from functrace.core.errors import located, origin
 from functrace.core.primitive import BATCH_RULES
 from functrace.core.program import Equation, Program
+from functrace.core.settings import config
 from functrace.core.tracing import interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.primitives.calls import linear_call
@@ -59,6 +60,8 @@ def evaluate_batched(
         operands, flags = [pair[0] for pair in pairs], tuple(pair[1] for pair in pairs)
         if not any(flags) and not axis.is_used_by(equation):
             return [(x, False) for x in primitive.apply(operands, params)]
+        if primitive.pointwise and config.debug_floats:
+            origin.source = equation.source._replace(mapped=(axis.size, *equation.source.mapped))
         if rule := BATCH_RULES.get(primitive):
             return list(zip(*rule(axis, flags, *operands, **params), strict=True))
         problem = f"The primitive {primitive} has no rule for vmap."

@@ -234,7 +234,12 @@ class Jitted(Wrapper):
             operands = [*captures, *arrays]
             if self._device and not tracing:
                 operands = [to_device(require_concrete(x), self._device) for x in operands]
-            return tree.unflatten(compiled_call(*operands, body=program, name=name_of(self._fun)))
+            try:
+                results = compiled_call(*operands, body=program, name=name_of(self._fun))
+            except FloatingPointError as error:
+                staging.name_nan_arguments(error, self._fun, args, kwargs)
+                raise
+            return tree.unflatten(results)
         concrete = list(map(require_concrete, arrays))
         device = self._device or common_device(concrete, f"jit of `{name_of(self._fun)}`")
         is_first, staged = not self._traces, self._trace(signature, types)

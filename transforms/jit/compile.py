@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from functrace.core import nans
+from functrace.core import nans, timeline
 from functrace.core.array import Array, ConcreteArray, common_device, to_device
 from functrace.core.devices import Device
 from functrace.core.errors import located
@@ -21,6 +21,7 @@ from functrace.kernels.runtime.executable import Executable
 from functrace.primitives.calls import compiled_call
 from functrace.transforms.simplify.driver import simplify
 
+_MAX_SHOWN = 3
 _logger = logging.getLogger("functrace")
 # Each is told of a compilation before it starts, and may forbid it by raising.
 COMPILE_OBSERVERS: list[Callable[[Device], None]] = []
@@ -49,6 +50,14 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _call_text(name: str, program: Program) -> str:
+    """The name and the inputs' types, short enough for one line however many there are."""
+    types = [str(var.type.as_seen) for var in program.inputs[-_MAX_SHOWN:]]
+    if (hidden := len(program.inputs) - len(types)) > 0:
+        types.insert(0, f"{hidden} more")  # the last are shown, as a batch follows the weights
+    return f"{name}({', '.join(types)})"
+
+
 def executable_for(
     program: Program, name: str, device: Device, donated: frozenset[int] = frozenset()
 ) -> Executable:
@@ -58,14 +67,14 @@ def executable_for(
         start = time.perf_counter()
         for observer in COMPILE_OBSERVERS:
             observer(device)
-        with COMPILING, suspended(), _unwatched(), _collector_paused():
+        call = _call_text(name, program)
+        span = timeline.span("compile", f"compile {name}", call=call, device=device)
+        with span, COMPILING, suspended(), _unwatched(), _collector_paused():
             canonical = canonicalize(program, backend_for(device).target(), simplify)
             executable = Executable(canonical, program, device, donated)
         if config.log_compiles:
             seconds = time.perf_counter() - start
-            _logger.warning(
-                "Compiled %s%s for %s in %.3f s", name, program.input_types, device, seconds
-            )
+            _logger.warning("Compiled %s for %s in %.3f s", call, device, seconds)
         return executable
 
     key = (
@@ -85,13 +94,13 @@ def _run(*operands: ConcreteArray, body: Program, name: str) -> Sequence[Array]:
     placed = [to_device(x, device) for x in operands]
     if nans.is_replaying():
         return interpret(body, placed)
-    results = executable_for(body, name, device)(placed)
+    with timeline.span("run", f"run {name}"):
+        results = executable_for(body, name, device)(placed)
     if config.debug_floats and (faulty := list(filter(nans.has_nan, results))):
         with nans.replaying():
             blame = nans.first_blame(interpret(body.without_effects(), placed))
-        reason = "No operation makes one when run alone: look at its arguments and constants."
         raise FloatingPointError(
-            blame or located(f"`{name}` returned {nans.named(faulty[0])}.", reason)
+            blame or located(f"`{name}` returned {nans.named(faulty[0])}.", nans.NO_CULPRIT)
         )
     return results
 
