@@ -11,9 +11,10 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import ShapeError, entry_point, located
 from functrace.flatten_util import ravel_pytree
-from functrace.transforms.autodiff.api import vjp
+from functrace.transforms.autodiff.api import jvp, vjp
 from functrace.transforms.autodiff.closures import closure_convert
 from functrace.transforms.autodiff.custom_rules import custom_vjp
+from functrace.transforms.autodiff.symbolic_zeros import SymbolicZero, custom_vjp_primal_tree_values
 
 __all__ = ["odeint"]
 
@@ -92,16 +93,22 @@ def _solve(func: Callable[..., Any], limits: _Limits, y0: Any, t: Array, args: A
     return tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), y0, later)
 
 
-def _forward(func: Callable[..., Any], limits: _Limits, y0: Any, t: Array, args: Any) -> Any:
+def _dense(tangents: Any) -> Any:
+    fill = lambda x: jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x
+    return tree.map(fill, tangents)
+
+
+def _forward(func: Callable[..., Any], limits: _Limits, *primals: Any) -> Any:
+    y0, t, args = custom_vjp_primal_tree_values(primals)
     ys = _differentiable_solve(func, limits, y0, t, args)
     return ys, (ys, t, args)
 
 
 def _backward(func: Callable[..., Any], limits: _Limits, saved: Any, cotangents: Any) -> Any:
     """Solve the adjoint equation backwards, with steps that suit it as well as the solution."""
-    ys, t, args = saved
+    (ys, t, args), cotangents = saved, _dense(cotangents)
 
-    def field(state: Any, minus_time: Array) -> Any:
+    def field(state: Any, minus_time: Array, *args: Array) -> Any:
         slope, pull_back = vjp(lambda y, args: func(y, -minus_time, *args), state[0], args)
         return tree.map(jnp.negative, slope), *pull_back(state[1])
 
@@ -112,8 +119,8 @@ def _backward(func: Callable[..., Any], limits: _Limits, saved: Any, cotangents:
     def retreat(sums: Any, point: Any) -> Any:
         y, cotangent, time, earlier = point
         start = y, tree.map(jnp.add, sums[0], cotangent), sums[1]
-        _, *sums = _integrate(field, limits, start, -jnp.stack([time, earlier]))
-        return tree.map(lambda x: x[0], tuple(sums)), along_flow(y, time, cotangent)
+        _, *sums = _differentiable_solve(field, limits, start, -jnp.stack([time, earlier]), args)
+        return tree.map(lambda x: x[1], tuple(sums)), along_flow(y, time, cotangent)
 
     y0, first = tree.map(lambda x: x[0], (ys, cotangents))
     points = (*tree.map(lambda x: x[1:], (ys, cotangents)), t[1:], t[:-1])
@@ -123,8 +130,35 @@ def _backward(func: Callable[..., Any], limits: _Limits, saved: Any, cotangents:
     return tree.map(jnp.add, for_y0, first), for_t, for_args
 
 
+def _tangent(func: Callable[..., Any], limits: _Limits, saved: Any, tangents: Any) -> Any:
+    """Solve the sensitivity equation beside the solution, with steps that suit both."""
+    (ys, t, args), (y0_dot, t_dot, args_dot) = saved, tangents
+    moving = {i: dot for i, dot in enumerate(args_dot) if not isinstance(dot, SymbolicZero)}
+
+    def field(state: Any, time: Array, *values: Array) -> Any:
+        def slope(y: Any, moved: dict[int, Array]) -> Any:
+            return func(y, time, *(moved.get(i, x) for i, x in enumerate(values[: len(args)])))
+
+        primals, dots = {i: values[i] for i in moving}, dict(zip(moving, values[len(args) :]))
+        return jvp(slope, (state[0], primals), (state[1], dots))
+
+    def delayed(y_dot: Any, y: Any, time: Array, delay: Array) -> Any:
+        return tree.map(lambda a, b: a + (delay * b).astype(a.dtype), y_dot, func(y, time, *args))
+
+    y0, y0_dot = tree.map(lambda x: x[0], ys), _dense(y0_dot)
+    solved = lambda y0_dot: _differentiable_solve(
+        field, limits, (y0, y0_dot), t, (*args, *moving.values())
+    )[1]
+    if isinstance(t_dot, SymbolicZero):
+        return solved(y0_dot)
+    ys_dot = solved(delayed(y0_dot, y0, t[0], -t_dot[0]))
+    return lax.map(lambda point: delayed(*point), (ys_dot, ys, t, t_dot))
+
+
+# Each derivative is another such solve, so errors are controlled at every order.
 _differentiable_solve = custom_vjp(_solve, nondiff_argnums=(0, 1))
-_differentiable_solve.defvjp(_forward, _backward)
+_differentiable_solve.defvjp(_forward, _backward, symbolic_zeros=True)
+_differentiable_solve._forward_mode = _tangent
 
 
 def _like_state(slope: Any, y: Any) -> Any:
@@ -155,7 +189,8 @@ def odeint(
 
     `y0` is a pytree, and each of its leaves gains a first axis. Steps are at most `hmax` long. If
     `mxstep` of them do not reach the next time, the solution is NaN from there on. Reverse mode
-    solves the adjoint equation, so its memory does not grow with the steps.
+    solves the adjoint equation, so its memory does not grow with the steps. Forward mode solves the
+    sensitivity equation. The two compose, as in `hessian`, and each keeps to `rtol` and `atol`.
     """
     t = jnp.asarray(t)
     if t.ndim != 1 or not t.size or t.dtype not in dtypes.FLOATING:
