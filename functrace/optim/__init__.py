@@ -7,11 +7,14 @@ from functrace.optim._adaptive import *
 from functrace.optim._base import *
 from functrace.optim._cma_es import *
 from functrace.optim._first_order import *
+from functrace.optim._inverse_hessian import *
 from functrace.optim._lbfgs import *
 from functrace.optim._minimize import *
+from functrace.optim._progress import *
 from functrace.optim._schedules import *
 from functrace.optim._status import *
 from functrace.optim._steps import *
+from functrace.optim._stopping import *
 from functrace.optim._wrappers import *
 from functrace.optim.losses import *
 

@@ -8,6 +8,7 @@ from functrace import numpy as jnp
 from functrace.core.array import Array
 from functrace.optim._curvature import DenseInverse, RecentPairs, free_gradient, unit_scale
 from functrace.optim._line_search import Point, Wolfe, line_search
+from functrace.optim._progress import Progress, with_pair
 from functrace.optim._status import RUNNING, Goal, Status, first_reason
 from functrace.optim._vectors import Box, inner, largest, projected
 
@@ -26,6 +27,11 @@ class Descent(NamedTuple):
     settled: Array  # whether the last quasi-Newton step promised next to nothing
     stuck: Array
     softness: Array  # the greatest reciprocal of the curvature along recent steps
+    log: Any = None  # an observer's
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.point.x, self.point.value, self.iterations, self.evaluations)
 
 
 def _tolerance(goal: Goal, first_size: Array) -> Any:
@@ -52,6 +58,7 @@ def descend(
     rules: Wolfe,
     size_of: Callable[[Array], Array] = largest,
     exhaustive: bool = False,
+    observer: Any = None,
 ) -> Descent:
     """Minimize from `x`, until `size_of` the gradient is within the tolerance or nothing helps.
 
@@ -99,7 +106,7 @@ def descend(
             )
         softness = largest(step) / largest(change)
         softness = jnp.maximum(jnp.where(jnp.isfinite(softness), softness, 0), 0.9 * state.softness)
-        return Descent(
+        state = Descent(
             new,
             state.curvature.after(step, change),
             iterations,
@@ -110,11 +117,19 @@ def descend(
             settled,
             stuck,
             softness,
+            state.log,
         )
+        if observer is None:
+            return state
+        log = with_pair(state.log, new.x, step, change)
+        log, status = observer.step(log, state.progress, state.status)
+        return state._replace(log=log, status=status)
 
     zero, no = jnp.zeros((), jnp.int32), jnp.asarray(False)
     status, lowest = status_at(start, zero, no, no), (start.value, steepness(start))
     state = Descent(
         start, curvature, zero, zero + 1, status, lowest, zero, no, no, jnp.zeros((), x.dtype)
     )
+    if observer is not None:
+        state = state._replace(log=observer.start(state.progress))
     return lax.while_loop(lambda state: state.status == RUNNING, iterate, state)

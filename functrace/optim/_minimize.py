@@ -13,15 +13,19 @@ from functrace._numerics.krylov import cg
 from functrace.core import trees
 from functrace.core.array import Array
 from functrace.core.dtypes import float0
-from functrace.core.errors import located
+from functrace.core.errors import TracedValueError, located
+from functrace.core.primitive import state
 from functrace.core.tracing import Tracer
 from functrace.optim._cma_es import default_population, first_state, spreads_for
 from functrace.optim._curvature import RecentPairs
 from functrace.optim._descent import Descent, descend
-from functrace.optim._evolution import evolve
+from functrace.optim._evolution import Evolution, default_generations, evolve
+from functrace.optim._host import black_box_objective, reporter, stand_ins
+from functrace.optim._inverse_hessian import InverseHessian
 from functrace.optim._line_search import Point, Wolfe
-from functrace.optim._objective import Objective, compiled, trace_objective
-from functrace.optim._status import Goal, MinimizeResult, Status
+from functrace.optim._objective import BlackBox, Objective, compiled, trace_objective
+from functrace.optim._progress import Observer, Progress, padded
+from functrace.optim._status import Goal, MinimizeResult, Status, checked_goal, detailed
 from functrace.optim._vectors import Box, as_vector, box_for, floating, require_count
 from functrace.optim._verification import MAX_DENSE, checked, continued
 from functrace.transforms.autodiff.api import jvp
@@ -34,51 +38,59 @@ _MEMORY_SIZE = 10
 _MAX_LBFGS_STEPS = 15_000
 
 
-def _result(x: Array, value: Array, counts: Any, status: Array, box: Box | None) -> MinimizeResult:
+def _ended(end: Descent | Evolution, box: Box | None) -> MinimizeResult:
+    status = end.status
+    details: dict[str, Any] = {}
     if box is not None:
         status = jnp.where((box.lower <= box.upper).all(), status, Status.CROSSED_BOUNDS)
     success = (status == Status.CONVERGED) | (status == Status.REACHED_TARGET)
-    return MinimizeResult(x, value, counts[0], counts[1], success, Status(status))
-
-
-def _ended(end: Descent, box: Box | None) -> MinimizeResult:
-    return _result(end.point.x, end.point.value, (end.iterations, end.evaluations), end.status, box)
+    if end.log is not None and end.log.history is not None:
+        details["history"] = padded(end.log.history, end.progress.nit)
+    if end.log is not None and end.log.pairs is not None:
+        details["hess_inv"] = InverseHessian(end.log.pairs)
+    return detailed(MinimizeResult(*end.progress, success, Status(status)), details)
 
 
 def _evaluator(objective: Objective, data: Any) -> Callable[[Array], Point]:
     return lambda x: Point(x, *objective.value_and_gradient(data, x))
 
 
-def _first_stage(objective: Objective, data: Any, box: Box | None, x: Array, goal: Goal) -> Any:
+def _first_stage(
+    objective: Objective, observer: Any, data: Any, box: Box | None, x: Array, goal: Goal
+) -> Any:
     """The result so far, and what a second stage would need, if there can be one."""
-    evaluate = _evaluator(objective, data)
-    end = descend(evaluate, x, box, RecentPairs.empty(x, _MEMORY_SIZE), goal, Wolfe())
+    evaluate, memory = _evaluator(objective, data), RecentPairs.empty(x, _MEMORY_SIZE)
+    end = descend(evaluate, x, box, memory, goal, Wolfe(), observer=observer)
     if goal.tol is not None:
         return _ended(end, box), None
     end, *findings = checked(evaluate, x, end._replace(curvature=None), box, goal)
     return _ended(end, box), (end, *findings) if x.size <= MAX_DENSE else None
 
 
-def _second_stage(objective: Objective, data: Any, box: Box | None, rest: Any, goal: Goal) -> Any:
-    return _ended(continued(_evaluator(objective, data), *rest, box, goal), box)  # type: ignore
+def _second_stage(
+    objective: Objective, observer: Any, data: Any, box: Box | None, rest: Any, goal: Goal
+) -> Any:
+    end, around, doubtful = rest
+    evaluate = _evaluator(objective, data)
+    return _ended(continued(evaluate, end, around, doubtful, box, goal, observer), box)
 
 
-def _by_lbfgs(objective: Objective, data: Any, box: Box | None, x: Array, goal: Goal) -> Any:
+def _by_lbfgs(
+    objective: Objective, observer: Any, data: Any, box: Box | None, x: Array, goal: Goal
+) -> Any:
     """Most solves need no second stage, and outside a trace they do not compile one."""
-    result, rest = compiled(_first_stage, objective)(data, box, x, goal)
+    result, rest = compiled(_first_stage, objective, observer)(data, box, x, goal)
     if rest is None or not isinstance(doubtful := rest[-1], Tracer) and not doubtful:
         return result
-    return compiled(_second_stage, objective)(data, box, rest, goal)
+    return compiled(_second_stage, objective, observer)(data, box, rest, goal)
 
 
 def _by_cma_es(
-    objective: Objective, population: int, data: Any, box: Box | None, x: Array, *rest: Any
+    objective: Objective | BlackBox, observer: Any, population: int, *inputs: Any
 ) -> MinimizeResult:
-    goal, key, spreads = rest
+    data, box, x, goal, key, spreads = inputs
     start = first_state(x, key, spreads, box, population)
-    state, status, *_ = evolve(lambda x: objective.value(data, x), start, goal)
-    counts = state.count, 1 + population * state.count
-    return _result(state.best_params, state.best_value, counts, status, box)
+    return _ended(evolve(lambda x: objective.values(data, x), start, goal, observer), box)
 
 
 def _with_implicit_derivative(solve: Callable[..., Any], objective: Objective, lands: bool) -> Any:
@@ -114,11 +126,31 @@ def _with_implicit_derivative(solve: Callable[..., Any], objective: Objective, l
     return differentiable
 
 
-def _checked_goal(tol: Any, target: Any, max_steps: Any) -> Goal:
-    for name, value in ("tol", tol), ("max_steps", max_steps):
-        if value is not None and not isinstance(value, Tracer) and not value >= 0:
-            raise ValueError(located(f"{name} must be zero or more, not {value}."))
-    return Goal(tol, target, max_steps)
+def _without_derivative(solve: Callable[..., Any]) -> Any:
+    def refuse(inputs: Any, tangents: Any) -> Any:
+        problem = "The minimum of a black-box function has no derivative."
+        raise NotImplementedError(located(problem, "Write `fun` with functrace.numpy."))
+
+    guarded = custom_jvp(lambda *inputs: solve(*inputs))
+    guarded.defjvp(refuse)
+    return guarded
+
+
+def _history_rows(max_steps: Any) -> int:
+    if max_steps is None or isinstance(max_steps, Tracer) or max_steps == math.inf:
+        problem = "In a transformed function, a history needs a known max_steps for its length."
+        raise ValueError(located(problem, "Pass an integer, such as max_steps=200."))
+    return math.ceil(max_steps) + 1
+
+
+def _as_parameters(result: Any, rows: list[Any] | None, unravel: Any) -> MinimizeResult:
+    """`result`, with pytrees in place of vectors, and the history that Python kept in `rows`."""
+    details = dict(getattr(result, "details", {}))
+    if rows is not None:
+        details["history"] = Progress._make(jnp.asarray(np.stack(field)) for field in zip(*rows))
+    if "history" in details:
+        details["history"] = details["history"]._replace(x=vmap(unravel)(details["history"].x))
+    return detailed(result._replace(x=unravel(result.x)), details)
 
 
 def minimize(
@@ -134,6 +166,10 @@ def minimize(
     key: Any = None,
     sigma: Any = None,
     population_size: int | None = None,
+    black_box: bool | None = None,
+    callback: Callable[..., Any] | None = None,
+    history: bool = False,
+    hess_inv: bool = False,
 ) -> MinimizeResult:
     """Minimize `fun(x, *args)` over a pytree `x`, from `x0`, by "lbfgs" or "cma_es".
 
@@ -142,6 +178,14 @@ def minimize(
     recent values for CMA-ES. By default both go on until little more could be gained in the type of
     `x0`, at any scale. `target` stops at a value, and `max_steps` counts iterations or generations.
     `key`, `sigma` and `population_size` are for `cma_es`; the first two default to key(0) and 1.
+
+    With `black_box`, CMA-ES calls `fun` as plain Python, on NumPy arrays, once for each candidate.
+    By default it does so if `fun` cannot be traced. Pass True if `fun` has effects or noise.
+
+    After each iteration, `callback(x)` gets the best parameters, or a `Progress` if its argument is
+    named `intermediate_result`. It stops the solve by raising StopIteration or returning True.
+    `history` adds the `Progress` of every iteration to the result, and `hess_inv` adds L-BFGS's
+    `InverseHessian`. Both are attributes that unpacking leaves out, and constants to a derivative.
 
     The derivative of the result, in `args`, `bounds` or what `fun` closes over, is that of the
     exact minimum, by the implicit function theorem. It means nothing if the solve did not converge.
@@ -155,22 +199,63 @@ def minimize(
     solve: Callable[..., Any]
     params = floating(x0, "x0")
     (x, unravel), box = as_vector(params), box_for(bounds, params)
-    objective, data = trace_objective(fun, args, x, unravel, gradient=method == "lbfgs")
+    options: list[Any] = []
     if method == "lbfgs":
-        for name, value in ("key", key), ("sigma", sigma), ("population_size", population_size):
+        others = {"key": key, "sigma": sigma, "population_size": population_size}
+        for name, value in (*others.items(), ("black_box", black_box or None)):
             if value is not None:
                 raise ValueError(located(f'{name} is for method="cma_es", not for "lbfgs".'))
-        solve, most_steps, options = functools.partial(_by_lbfgs, objective), _MAX_LBFGS_STEPS, []
+        most_steps = _MAX_LBFGS_STEPS
     else:
+        if hess_inv:
+            raise ValueError(located('hess_inv is for method="lbfgs", not for "cma_es".'))
         population = default_population(x.size) if population_size is None else population_size
         require_count(population, "population_size", 2)
-        most_steps = min(1000 + int(150 * (x.size + 3) ** 2 / math.sqrt(population)), 10**7)
+        most_steps = default_generations(population, x.size)
         spreads = spreads_for(1.0 if sigma is None else sigma, params)
         options = [random.key(0) if key is None else key, spreads]
-        solve = compiled(_by_cma_es, objective, population)
-    goal = _checked_goal(tol, target, most_steps if max_steps is None else max_steps)
-    inputs: Any = data, box, x, goal, *options
-    if any(isinstance(leaf, Tracer) for leaf in trees.leaves(inputs)):
-        solve = _with_implicit_derivative(solve, objective, lands=method == "lbfgs")
-    result = solve(*inputs)
-    return result._replace(x=unravel(result.x))
+    goal = checked_goal(tol, target, most_steps if max_steps is None else max_steps)
+
+    objective: Any
+    evaluate, untraceable = None, None
+    try:
+        if not black_box:
+            objective, data = trace_objective(fun, args, x, unravel, gradient=method == "lbfgs")
+    except Exception as error:
+        # Foreign code refuses a tracer in many ways, and a real mistake raises again at the first
+        # evaluation. In a trace that would come too late to be understood.
+        may_try = state.trace is None or isinstance(error, TracedValueError)
+        if method == "lbfgs" or black_box is not None or not may_try:
+            raise
+        black_box, untraceable = True, f"{type(error).__name__}: {error}"
+    if black_box:
+        evaluate, data = black_box_objective(fun, args, params)
+
+    # Outside a trace Python keeps the history, which then needs no length in advance.
+    rows: list[Any] | None = [] if history and state.trace is None else None
+    length = _history_rows(max_steps) if history and rows is None else 0
+    report = None if callback is None and rows is None else reporter(callback, rows, params)
+    with stand_ins(report, evaluate) as (report, evaluate):
+        observer = None
+        if report or length or hess_inv:
+            observer = Observer(report, length, _MEMORY_SIZE if hess_inv else 0)
+        if method == "lbfgs":
+            solve = functools.partial(_by_lbfgs, objective, observer)
+        else:
+            objective = BlackBox(evaluate) if black_box else objective
+            solve = compiled(_by_cma_es, objective, observer, population)
+        inputs: Any = data, box, x, goal, *options
+        is_traced = any(isinstance(leaf, Tracer) for leaf in trees.leaves(inputs))
+        if is_traced and black_box:
+            solve = _without_derivative(solve)
+        elif is_traced:
+            solve = _with_implicit_derivative(solve, objective, lands=method == "lbfgs")
+        try:
+            result = solve(*inputs)
+        except Exception as error:
+            if untraceable:
+                error.add_note(
+                    f"`fun` was taken as a black box, since tracing it raised {untraceable}"
+                )
+            raise
+    return _as_parameters(result, rows, unravel)

@@ -16,8 +16,11 @@ from functrace.core.errors import located
 from functrace.core.program import Program
 from functrace.core.structural_keys import structure_of
 from functrace.core.tracing import interpret
+from functrace.core.types import ArrayType
 from functrace.primitives.operators import cast
 from functrace.transforms.autodiff.api import value_and_grad
+from functrace.transforms.batching.api import vmap
+from functrace.transforms.control_flow.callbacks import io_callback
 from functrace.transforms.flags import flagged, spread
 from functrace.transforms.jit.api import jit
 from functrace.transforms.staging import Staged, argument_arrays, name_of, stage
@@ -38,6 +41,10 @@ class Objective:
     def value(self, data: Sequence[Array], x: Array) -> Array:
         return self._run(data, x)[0]
 
+    def values(self, data: Sequence[Array], x: Array) -> Array:
+        """The value of a vector, or of each row of a matrix."""
+        return self.value(data, x) if x.ndim == 1 else vmap(lambda x: self.value(data, x))(x)
+
     def value_and_gradient(self, data: Sequence[Array], x: Array) -> tuple[Array, Array]:
         if len(self.program.outputs) == 1:
             return value_and_grad(self.value, 1)(data, x)
@@ -45,8 +52,22 @@ class Objective:
         return value, gradient
 
 
+@dataclass(frozen=True)
+class BlackBox:
+    """An objective that Python runs: `evaluate(data, rows)` gives the value of each row."""
+
+    evaluate: Callable[..., Any]
+
+    def values(self, data: Sequence[Array], x: Array) -> Array:
+        rows = x.reshape(-1, x.shape[-1])
+        values = io_callback(self.evaluate, ArrayType(rows.shape[:1], x.dtype), data, rows)
+        return values.reshape(x.shape[:-1])
+
+
 @functools.lru_cache(maxsize=128)
-def compiled(solver: Callable[..., Any], objective: Objective, *options: Hashable) -> Any:
+def compiled(
+    solver: Callable[..., Any], objective: Objective | BlackBox, *options: Hashable
+) -> Any:
     """`solver` under jit, with the objective and the options as its first arguments."""
     return jit(functools.partial(solver, objective, *options))
 

@@ -6,6 +6,8 @@ import numpy as np
 
 from functrace import numpy as jnp
 from functrace.core.array import Array, ConcreteArray
+from functrace.core.errors import located
+from functrace.core.tracing import Tracer
 from functrace.tree_util import register_pytree_node_class
 
 __all__ = ["MinimizeResult", "Status"]
@@ -25,6 +27,8 @@ class Status:
     NO_PROGRESS = 5
     NOT_FINITE = 6
     CROSSED_BOUNDS = 7
+    STOPPED = 8
+    RUNNING = RUNNING
 
     _REASONS = {
         CONVERGED: "converged",
@@ -35,6 +39,8 @@ class Status:
         NO_PROGRESS: "no progress: the objective is unbounded or not smooth, or its gradient wrong",
         NOT_FINITE: "the objective or its gradient is not finite",
         CROSSED_BOUNDS: "the bounds are crossed",
+        STOPPED: "stopped by the callback",
+        RUNNING: "running",
     }
 
     def __init__(self, code: Any) -> None:
@@ -100,6 +106,13 @@ class Goal(NamedTuple):
         return Status.CONVERGED if self.target is None else Status.ABOVE_TARGET
 
 
+def checked_goal(tol: Any, target: Any, max_steps: Any) -> Goal:
+    for name, value in ("tol", tol), ("max_steps", max_steps):
+        if value is not None and not isinstance(value, Tracer) and not value >= 0:
+            raise ValueError(located(f"{name} must be zero or more, not {value}."))
+    return Goal(tol, target, max_steps)
+
+
 class MinimizeResult(NamedTuple):
     """The best parameters `x`, the value `fun` there, and the iterations and evaluations spent."""
 
@@ -109,3 +122,41 @@ class MinimizeResult(NamedTuple):
     nfev: Array
     success: Array
     status: Status
+
+    @property
+    def history(self) -> Any:
+        """The `Progress` at the start and after each iteration, if it was asked for."""
+        return self._detail("history")
+
+    @property
+    def hess_inv(self) -> Any:
+        """L-BFGS's `InverseHessian` at `x`, if it was asked for."""
+        return self._detail("hess_inv")
+
+    def _detail(self, name: str) -> Any:
+        if name not in (details := getattr(self, "details", {})):
+            raise AttributeError(f"This result has no {name}. Pass {name}=True to minimize.")
+        return details[name]
+
+
+@register_pytree_node_class
+class DetailedResult(MinimizeResult):
+    """A result that unpacks as any other, with `details` that are further leaves of its pytree."""
+
+    details: dict[str, Any]
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+        return (*self, self.details), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> "DetailedResult":
+        result = cls(*children[:-1])
+        result.details = children[-1]
+        return result
+
+    def _replace(self, **fields: Any) -> Any:  # type: ignore[misc]
+        return detailed(MinimizeResult(*self)._replace(**fields), self.details)
+
+
+def detailed(result: MinimizeResult, details: dict[str, Any]) -> MinimizeResult:
+    return DetailedResult.tree_unflatten(None, (*result, details)) if details else result

@@ -6,7 +6,7 @@ both (Lewis and Overton, 2013).
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from functrace import lax
 from functrace import numpy as jnp
@@ -14,6 +14,7 @@ from functrace.core.array import Array
 from functrace.optim._curvature import DenseInverse, free_gradient
 from functrace.optim._descent import Descent, descend
 from functrace.optim._line_search import Point, Wolfe
+from functrace.optim._progress import Log, Observer, Progress
 from functrace.optim._status import Goal, Status
 from functrace.optim._vectors import Box, chosen, largest, projected
 
@@ -94,6 +95,22 @@ class _Restarts(NamedTuple):
     lost: Array  # whether the last showed that rounding hides some directions
 
 
+class _Resumed(NamedTuple):
+    """An observer of a restart, which shows it as more iterations from the `best` so far."""
+
+    observer: Observer
+    best: Descent
+
+    def start(self, progress: Progress) -> Log:
+        return self.best.log
+
+    def step(self, log: Log, now: Progress, status: Array) -> tuple[Log, Any]:
+        old = self.best.progress
+        x, value = chosen(now.fun <= old.fun, now[:2], old[:2])
+        whole = Progress(x, value, old.nit + now.nit, old.nfev + now.nfev)
+        return self.observer.step(log, whole, status)
+
+
 def continued(
     evaluate: Callable[[Array], Point],
     end: Descent,
@@ -101,6 +118,7 @@ def continued(
     doubtful: Array,
     box: Box | None,
     goal: Goal,
+    observer: Observer | None,
 ) -> Descent:
     """Run BFGS from near the best point, again and again until that gains nothing."""
     x, curvatures = end.point.x, around.curvatures.astype(jnp.float64)
@@ -117,7 +135,10 @@ def continued(
         # On a kink itself, the gradient need not lead down.
         start = _near(best.point.x, 16 * eps**0.5 * around.size, state.runs, box)
         rest = goal._replace(max_steps=jnp.minimum(left, 200 + 40 * x.size))
-        more = descend(evaluate, start, box, estimate, rest, Wolfe(strong=False), exhaustive=True)
+        weak, resumed = Wolfe(strong=False), observer and _Resumed(observer, best)
+        more = descend(
+            evaluate, start, box, estimate, rest, weak, exhaustive=True, observer=resumed
+        )
         point, cut_short = more.point, more.status == Status.MAX_STEPS
         gain = jnp.where(point.is_finite(), best.point.value - point.value, jnp.nan)
         value = jnp.minimum(abs(point.value), abs(best.point.value))
@@ -132,9 +153,14 @@ def continued(
             iterations=best.iterations + more.iterations,
             evaluations=best.evaluations + more.evaluations,
             status=jnp.where(confirmed, settled, status),
+            log=more.log,
         )
         tries = jnp.where(fruitful, _TRIES, jnp.where(level | confirmed, 0, state.tries - 1))
         tries = jnp.where((more.stuck | cut_short) & (more.iterations < left), tries, 0)
+        if observer is not None:
+            stopped = more.status == Status.STOPPED
+            best = best._replace(status=jnp.where(stopped, Status.STOPPED, best.status))
+            tries = jnp.where(stopped, 0, tries)
         return _Restarts(best, state.runs + 1, tries, level & ~agrees & (value > floor))
 
     tries = jnp.where(doubtful, jnp.int32(_TRIES), 0)

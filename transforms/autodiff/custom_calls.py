@@ -91,6 +91,12 @@ def _batch_linear_call(
         pairs = zip(results, batched[known:])
         return [x if x is None or flag else sum_over(x, [0]) for x, flag in pairs]
 
+    def batched_forward(saved: Sequence[Array], tangents: Tangents) -> Tangents:
+        one = lambda *values: backward.transposed(values[:known], values[known:])
+        return _on_batch(one, axis, [*saved, *tangents], batched)
+
+    if hasattr(backward, "transposed"):
+        vars(batched_backward)["transposed"] = batched_forward
     mapped = tuple(map(axis.added_to, types))
     return linear_call(*operands, known=known, backward=batched_backward, types=mapped), everything
 
@@ -115,7 +121,9 @@ TRANSPOSE_RULES[linear_call] = _transpose_linear_call
 def _run_forwards(
     operands: Sequence[Array], *, known: int, backward: Any, types: Sequence[ArrayType]
 ) -> list[Array]:
-    """A linear_call's value: the transpose of its transpose."""
+    """A linear_call's value: the transpose of its transpose, which `backward` may carry."""
+    if hasattr(backward, "transposed"):
+        return list(map(or_zeros, backward.transposed(operands[:known], operands[known:]), types))
     found: list[bool] = []
 
     def flat(*cotangents: Array) -> list[Array]:

@@ -364,6 +364,8 @@ class custom_vjp(_CustomFunction):
     """
 
     _pair: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+    # `(*nondiff, residuals, tangents) -> the result's tangent`, where `bwd` cannot be transposed.
+    _forward_mode: Callable[..., Any] | None = None
 
     def defvjp(
         self,
@@ -403,11 +405,20 @@ class custom_vjp(_CustomFunction):
         in_types, nonzero, count = [x.type for x in primals], presence(tangents), len(captured)
         inexact = [type.dtype in dtypes.INEXACT for type in call.out_types]
 
-        def backward(known: Sequence[Array], cotangents: Tangents) -> Tangents:
+        def residuals_in(known: Sequence[Array]) -> Any:
             arrays = spread(known[count:], is_array)
-            residuals = saved_tree.unflatten(
+            return saved_tree.unflatten(
                 [a if flag else s for a, s, flag in zip(arrays, saved, is_array)]
             )
+
+        def forward(rule: Any, known: Sequence[Array], tangents: Tangents) -> list[Array]:
+            given = call.in_tree.unflatten(self._shown(spread(tangents, nonzero), in_types))
+            with call.resumed(known):
+                returned = rule(*call.static.values(), residuals_in(known), given)
+                return flagged(call.results(f"The tangent of `{name}`", returned), inexact)
+
+        def backward(known: Sequence[Array], cotangents: Tangents) -> Tangents:
+            residuals = residuals_in(known)
             given = self._shown(spread(cotangents, inexact), call.out_types)
             with call.resumed(known):
                 returned = bwd(*call.static.values(), residuals, call.out_tree.unflatten(given))
@@ -416,6 +427,8 @@ class custom_vjp(_CustomFunction):
                 return flagged(_conform(what, returned, call.in_tree, in_types), nonzero)
 
         backward.__name__ = name
+        if self._forward_mode is not None:
+            vars(backward)["transposed"] = functools.partial(forward, self._forward_mode)
         if _rehearsal.active:
             backward(known, flagged(results, inexact))
         out_types = tuple(flagged(call.out_types, inexact))
