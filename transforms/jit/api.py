@@ -6,7 +6,7 @@ import operator
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack, overload
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from functrace.transforms.jit.dispatch import Ready, borrowed, dynamic, includes
 from functrace.transforms.jit.recompile_warnings import Facts, History, is_internal, watch_constants
 from functrace.transforms.jit.shardings import Shardings, shardings_of
 from functrace.transforms.jit.stages import Lowered, Traced, refuse_compiler_options
+from functrace.transforms.signatures import LikeFunction, P, R
 from functrace.transforms.staging import Staged, argument_array, name_of
 from functrace.transforms.wrappers import Transformed, Wrapper
 
@@ -331,6 +332,29 @@ class Jitted(Wrapper):
         self._ready.clear()
 
 
+class _Options(TypedDict, total=False):
+    in_shardings: Any
+    out_shardings: Any
+    static_argnums: int | Sequence[int] | None
+    static_argnames: str | Iterable[str] | None
+    donate_argnums: int | Sequence[int] | None
+    donate_argnames: str | Iterable[str] | None
+    keep_unused: bool
+    device: Device | None
+    backend: str | None
+    inline: bool
+    compiler_options: dict[str, Any] | None
+
+
+if TYPE_CHECKING:
+
+    class _JittedLike(LikeFunction[P, R], Jitted): ...  # type: ignore[misc]
+
+
+@overload
+def jit(fun: Callable[P, R], /, **options: Unpack[_Options]) -> "_JittedLike[P, R]": ...
+@overload
+def jit(**options: Unpack[_Options]) -> "Callable[[Callable[P, R]], _JittedLike[P, R]]": ...
 def jit(
     fun: Callable[..., Any] | None = None,
     /,
