@@ -50,7 +50,14 @@ def callback(
 def print(
     fmt: str, *args: Any, ordered: bool = False, partitioned: bool = False, **kwargs: Any
 ) -> None:
-    """Print `fmt.format(*args, **kwargs)` with the values that the arguments have at run time."""
+    """Print `fmt.format(*args, **kwargs)` with the values that the arguments have at run time.
+
+    Under `jit`, Python's `print` and f-strings run only while tracing; this prints on every call.
+    Output is always in program order, so `ordered` has no effect, and nor has `partitioned`.
+
+    >>> ft.debug.print("x = {}, total = {total}", jnp.arange(3), total=jnp.arange(3).sum())
+    x = [0 1 2], total = 3
+    """
     _check_fields("debug.print", fmt, args, kwargs)
 
     def show(args: Any, kwargs: Any) -> None:

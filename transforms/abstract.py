@@ -20,7 +20,11 @@ from functrace.transforms import staging
 
 
 class ShapeDtypeStruct:
-    """A shape and an element type, standing in for an array that has no data."""
+    """A shape and an element type, standing in for an array that has no data.
+
+    >>> ft.ShapeDtypeStruct((2, 3), jnp.float32).ndim
+    2
+    """
 
     __slots__ = ("dtype", "shape", "sharding", "weak_type")
 
