@@ -361,6 +361,13 @@ class custom_vjp(_CustomFunction):
 
     Forward mode works too, by transposing the backward rule, provided that it is linear.
     Arguments in `nondiff_argnums` may be any Python value, and go first to the backward rule.
+
+    This passes its argument on, and clips the gradient that comes back:
+
+    >>> clipped = ft.custom_vjp(lambda x: x)
+    >>> clipped.defvjp(lambda x: (x, None), lambda saved, g: (jnp.clip(g, -1, 1),))
+    >>> ft.grad(lambda x: 5 * clipped(x))(2.0).item()
+    1.0
     """
 
     _pair: tuple[Callable[..., Any], Callable[..., Any]] | None = None

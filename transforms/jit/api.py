@@ -373,10 +373,20 @@ def jit(
 ) -> Any:
     """Compile `fun` for each signature that it is called with. Also works as `@jit(options)`.
 
-    A static argument is any hashable value; each new one compiles again. A donated argument's
-    memory may be reused for a result, and it must not be used after the call. The shardings are
-    prefixes of the other positional arguments and of the result. `keep_unused` and `inline` change
-    no result, and are accepted for JAX's sake.
+    A signature is the arguments' pytree structure, shapes and types, with the values of the static
+    ones. The Python body runs only to trace a new signature, on arrays without values: so `print`
+    runs only then, and `if` cannot test a traced array (use `lax.cond` or `numpy.where`).
+
+    `static_argnums` and `static_argnames` pick arguments that stay Python values. These must be
+    hashable, and each new one compiles again. `donate_argnums` and `donate_argnames` pick those
+    whose memory may be reused for a result; they must not be used after the call. `device` or
+    `backend` says where to run. The shardings are prefixes of the positional arguments that are not
+    static, and of the result. `keep_unused` and `inline` change no result, and are accepted for
+    JAX's sake.
+
+    >>> head = ft.jit(lambda x, n: 2 * x[:n], static_argnames="n")
+    >>> head(jnp.arange(5), n=3)
+    Array([0, 2, 4], dtype=int32)
     """
     if device is not None and backend is not None:
         raise ValueError(located("jit takes a device or a backend, but not both."))
