@@ -1,6 +1,6 @@
 """Choosing elementwise between arrays, and comparing whole arrays."""
 
-from typing import Any
+from typing import Any, overload
 
 import functrace.numpy
 from functrace.core import dtypes
@@ -19,6 +19,10 @@ from functrace.primitives.movement import broadcast_to
 __all__ = ["allclose", "array_equal", "array_equiv", "clip", "isclose", "select", "where"]
 
 
+@overload
+def where(condition: Any, x: Any, y: Any, /) -> Array: ...
+@overload
+def where(condition: Any, /, *, size: Any = None, fill_value: Any = None) -> tuple[Array, ...]: ...
 def where(
     condition: Any, x: Any = None, y: Any = None, /, *, size: Any = None, fill_value: Any = None
 ) -> Any:

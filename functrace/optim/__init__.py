@@ -1,8 +1,10 @@
 """Optimizers, as pure functions on pytrees. The names that optax has keep its interface."""
 
-# ruff: noqa: F401, F403
+# ruff: noqa: F403
 from functrace import _exports
-from functrace.optim import losses, tree, tree_utils
+from functrace.optim import losses as losses
+from functrace.optim import tree as tree
+from functrace.optim import tree_utils as tree_utils
 from functrace.optim._adaptive import *
 from functrace.optim._base import *
 from functrace.optim._cma_es import *

@@ -104,7 +104,8 @@ def _with_implicit_derivative(solve: Callable[..., Any], objective: Objective, l
     @differentiable.defjvp
     def rule(inputs: Any, tangents: Any) -> tuple[MinimizeResult, MinimizeResult]:
         result, (data, box), (data_dot, box_dot) = differentiable(*inputs), inputs[:2], tangents[:2]
-        x, held, x_dot = result.x, False, jnp.zeros_like(result.x)
+        x, x_dot = result.x, jnp.zeros_like(result.x)
+        held: Any = False
         hessian_times = lambda v: jvp(lambda x: both(data, x)[1], (x,), (v,))[1]
         if box is not None:
             gradient = both(data, x)[1]
