@@ -103,6 +103,7 @@ if TYPE_CHECKING:  # what loads on first use
     from functrace import nn as nn
     from functrace import ops as ops
     from functrace import optim as optim
+    from functrace import profiler as profiler
     from functrace import quant as quant
     from functrace import random as random
     from functrace import runtime as runtime

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import pkgutil
 import sys
 
 import pytest
@@ -58,6 +59,9 @@ ft.grad(lambda x: head(x[None], 1)[0])(2.0)
 ft.jit(loss).lower(w, x)
 Model().apply(x)
 """
+SUBMODULES = {module.name for module in pkgutil.iter_modules(ft.__path__[:1])}
+SUBMODULES -= {"kernels", "primitives", "transforms"}  # internal
+CORRECT += "".join(f"print(ft.{name})\n" for name in sorted(SUBMODULES) if name[0] != "_")
 MISTAKES = [
     "x.reshap(3)",
     "x.sum(axes=0)",
