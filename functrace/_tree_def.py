@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import warnings
 from typing import Any
 
 from functrace.core.tree_nodes import BUILT_IN, RULES
@@ -14,6 +15,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(name)
     optree = importlib.import_module("optree")
     for kind in RULES.keys() - BUILT_IN:
-        with contextlib.suppress(ValueError):  # an earlier pickle registered it
+        # An earlier pickle may have registered it, and optree remarks on a named tuple.
+        with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
             optree.register_pytree_node(kind, *RULES[kind][:2], namespace="functrace")
     return lambda spec: flatten(spec.unflatten(range(spec.num_leaves)))[1]
