@@ -246,13 +246,16 @@ def tangent(options: Options, *, output: Array, **given: Array) -> list[Array]:
             weighted = weights * functools.reduce(operator.add, changes)
             d_output = d_output + cut.product(weighted, blocks["value"])
             d_logsum = d_logsum + _per_row(weighted, "add")
+        direct = blocks["direct"]
         if "d_value" in blocks:
-            d_output = d_output + cut.product(weights, blocks["d_value"])
-        return {"mean": d_output, "d_logsum": d_logsum}
+            direct = direct + cut.product(weights, blocks["d_value"])
+        return {"mean": d_output, "d_logsum": d_logsum, "direct": direct}
 
-    totals = cut.fold(step, {"mean": cut.filled("query"), "d_logsum": cut.filled("logsum")})
+    # The values' share is kept apart: the scores' may be huge, and cancel where one weight is 1.
+    starts = {"mean": "query", "d_logsum": "logsum", "direct": "query"}
+    totals = cut.fold(step, {name: cut.filled(like) for name, like in starts.items()})
     wide = permuted(converted(output, cut.dtype), (0, 2, 1, 3))
-    d_output = _heads_last(totals["mean"] - totals["d_logsum"] * wide, output)
+    d_output = _heads_last(totals["mean"] - totals["d_logsum"] * wide + totals["direct"], output)
     return [d_output, reshaped(totals["d_logsum"], given["logsum"].shape)]
 
 

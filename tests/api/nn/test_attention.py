@@ -160,3 +160,11 @@ def test_memory_is_linear_at_16384_tokens():
 def test_bad_options_are_named(options, error):
     with pytest.raises(error, match=next(iter(options))):
         nn.flash_attention(*operands(1, 2, 2, 1, 1, 2)[:3], **options)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ft.jit], ids=["eager", "jit"])
+def test_a_saturated_softmax_passes_on_the_tangent_of_its_value(wrap):
+    query = jnp.full((1, 1, 2), 2.0**40)
+    keys, tangent = jnp.array([[[1.0, 2]], [[-1, 0]]]), jnp.array([[[3.0, 5]], [[7, 1]]])
+    attend = lambda x: ft.nn.dot_product_attention(query, x, x, scale=1.0)
+    assert wrap(lambda x: ft.jvp(attend, (x,), (tangent,))[1])(keys).tolist() == [[[3, 5]]]
