@@ -16,8 +16,6 @@ from typing import Any
 
 from functrace._jax_compat import stand_in
 
-_LAUNCHER = sys.modules[__name__]  # kept, as another module takes its place
-
 
 def _new_main() -> dict[str, Any]:
     """The namespace of an empty `__main__`, where pickle will look for what the program defines."""

@@ -220,10 +220,8 @@ class _Printer(Writer):
                 kinds[node.combine, node.dtype].append(total.text)
         self.flush()
         for (op, dtype), names in kinds.items():
-            array, function = (
-                self.fresh("w"),
-                f"combine_each<{m.group_size}, {m.block}, {len(names)}>",
-            )
+            array = self.fresh("w")
+            function = f"combine_each<{m.group_size}, {m.block}, {len(names)}>"
             self.line(f"{c_type(dtype)} {array}[] = {{{', '.join(names)}}};")
             self.line(f"{function}({array}, {combiner(op, dtype)});")
             self.line(" ".join(f"{name} = {array}[{k}];" for k, name in enumerate(names)))
@@ -433,10 +431,9 @@ def emit(
     to. One launch can run it on up to `copies` sets of buffers, one for each blockIdx.y."""
     printer, count = _Printer(kernel, mapping, overwritten), len(kernel.slots)
     printer.grid()
-    lines = [f"KERNEL({name}, {mapping.block}, {count * copies}) {{"]
-    if mapping.min_blocks > 1:
-        bounds = f"LAUNCH_BOUNDS({mapping.block}, {mapping.min_blocks})"
-        lines = [f"KERNEL({name}, {bounds}, {count * copies}) {{"]
+    is_capped = mapping.min_blocks > 1
+    bounds = f"LAUNCH_BOUNDS({mapping.block}, {mapping.min_blocks})" if is_capped else mapping.block
+    lines = [f"KERNEL({name}, {bounds}, {count * copies}) {{"]
     for number, slot in enumerate(kernel.slots):
         place = f"blockIdx.y * {count} + {number}" if copies > 1 else str(number)
         aligned = printer.scalar_loads[number] > 1

@@ -253,15 +253,16 @@ class _Scheduler:
     def keep_to_one_wave(self, mapping: Mapping) -> None:
         """Chunks are few and long, so a few registers too many, which leave some for a second
         wave, double the time. Cap the registers where what must stay in them fits."""
-
         splits = mapping.distributions
 
         def elements(a: Access) -> int:
+            if a.store and not a.store.partial:
+                return 0
             own = [splits.get(variable) for variable in a.loops]
             # An accumulator, or a load that NVRTC hoists out of the loop over the grid.
-            if a.store.partial if a.store else a.index.free.isdisjoint(self.grid):
+            if a.store or a.index.free.isdisjoint(self.grid):
                 return math.prod(s.trips * s.width if s else v.extent for s, v in zip(own, a.loops))
-            return 0 if a.store else math.prod(s.elements * s.resident if s else 0 for s in own)
+            return math.prod(s.elements if s and s.resident else 0 for s in own)
 
         distinct = {(a.slot, a.index): a for a in self.accesses}.values()
         held = sum(elements(a) * max(a.itemsize // 4, 1) for a in distinct)
