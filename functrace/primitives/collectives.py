@@ -51,7 +51,7 @@ def collective(
     if axis.is_alone:
         alone = (as_array_operation(x, False, axis, pattern, place) for x in operands)
         return [reshaped(x, x.shape[1:]) if differs else x for x, differs in alone]
-    primitive = over_processes if axis.world else over_slices
+    primitive = over_devices if axis.of_devices else over_processes if axis.world else over_slices
     return primitive(*operands, axis=axis, pattern=pattern, place=place)
 
 
@@ -203,11 +203,15 @@ over_processes = Primitive(
     runs_programs=True,
     has_effects=True,
 )
+over_devices = Primitive("collective", _infer, _unresolved, _jvp, _transpose, multiple_results=True)
 slice_index = Primitive("axis_index", lambda *, axis: ArrayType((), dtypes.int32), _unresolved)
+device_index = Primitive("axis_index", slice_index.infer, _unresolved)
 
 
 def member_index(axis: NamedAxis) -> Array:
     if axis.is_alone:
         return _numbers(0)
+    if axis.of_devices:
+        return device_index(axis=axis)
     # A process's number is data, not a literal, so that all processes compile the same code.
     return reshaped(_numbers([axis.world.rank]), ()) if axis.world else slice_index(axis=axis)

@@ -28,7 +28,7 @@ def axis_marks(rule: Program) -> tuple[Equation, ...]:
 def _batch(
     mapped: Axis, batched: Flags, *operands: Array, axis: NamedAxis, pattern: Pattern, place: int
 ) -> Any:
-    if not axis.world and axis.name == mapped.name:
+    if not axis.world and not axis.of_devices and axis.name == mapped.name:
         pairs = zip(operands, batched)
         return zip(*(collectives.as_array_operation(*x, axis, pattern, place) for x in pairs))
     results: dict[int, Array] = {}
@@ -44,4 +44,5 @@ def _batch_index(mapped: Axis, batched: Flags, *, axis: NamedAxis) -> tuple[list
 
 
 BATCH_RULES[collectives.over_slices] = BATCH_RULES[collectives.over_processes] = _batch
+BATCH_RULES[collectives.over_devices] = _batch
 BATCH_RULES[collectives.slice_index] = _batch_index
