@@ -15,7 +15,6 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.types import ArrayType, ceil_div, row_major_strides
 from functrace.kernels.backends.cpu.library import microkernels
-from functrace.kernels.backends.cpu.llvm import math as maths
 from functrace.kernels.backends.cpu.llvm.builder import Integer, Value, constant, constants
 from functrace.kernels.backends.cpu.llvm.instructions import (
     arithmetic,
@@ -28,6 +27,7 @@ from functrace.kernels.backends.cpu.threads.pool import TaskFunction, task_funct
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call
 from functrace.kernels.ir.scalar import Op
+from functrace.kernels.lowering import math as maths
 from functrace.primitives.attention import attention, attention_backward, by_name
 from functrace.primitives.attention_blocks import Options, row_terms
 from functrace.primitives.elementary import log

@@ -14,7 +14,6 @@ from functrace.kernels.backend import Backend, Serializer, Target
 from functrace.kernels.backends.cpu import machine
 from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
 from functrace.kernels.backends.cpu.library import gemm, lowerings, microkernels, routines
-from functrace.kernels.backends.cpu.llvm import math, rare_math
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant, module_texts
 from functrace.kernels.backends.cpu.simd.effort import Timing, choose_efforts
 from functrace.kernels.backends.cpu.simd.kernel import KernelEmitter
@@ -25,6 +24,7 @@ from functrace.kernels.backends.cpu.threads.pool import TaskFunction
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.loop import Loop, walk
 from functrace.kernels.ir.plan import Buffer, Plan, Step
+from functrace.kernels.lowering import math, rare_math
 
 _MIN_THREAD_WORK = 6000  # less is not worth waking one for
 _MAX_STACK_SCRATCH = 2048

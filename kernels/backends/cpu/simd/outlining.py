@@ -8,12 +8,12 @@ import functools
 from collections.abc import Sequence
 
 from functrace.core.dtypes import BOOL, DType, uint8
-from functrace.kernels.backends.cpu.llvm import math, rare_math
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, type_name
 from functrace.kernels.backends.cpu.llvm.instructions import element_of, expanded
 from functrace.kernels.backends.cpu.simd.values import ValueEmitter, VectorLoop
 from functrace.kernels.ir.loop import Kernel, Loop, Store, walk
 from functrace.kernels.ir.scalar import Node, Op, Reduce
+from functrace.kernels.lowering import math, rare_math
 
 _FUNCTIONS = math.FUNCTIONS | rare_math.FUNCTIONS
 # Expansions in one kernel. Calls slow a chain of them by a twentieth, but a sequential loop by a

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from functrace.core.dtypes import float32, float64, signed_like
-from functrace.kernels.backends.cpu.llvm.math import (
+from functrace.kernels.ir.scalar import Node, Op
+from functrace.kernels.lowering.math import (
     HALF_PI,
     clamp,
     exp,
@@ -23,7 +24,6 @@ from functrace.kernels.backends.cpu.llvm.math import (
     too_large_to_reduce,
     with_logarithm_limits,
 )
-from functrace.kernels.ir.scalar import Node, Op
 
 # A minimax fit of erfc(a) exp(a**2) / t in t - 1/2, where t = 1 / (1 + a / 2).
 _ERFC_32 = [0.51079136, 0.68716097, 0.5589392, 0.1457409, -0.17186803, -0.103000216]
