@@ -4,14 +4,16 @@ import abc
 import ctypes
 import functools
 import importlib
+import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.axes import process_index
+from functrace.core.axes import process_count, process_index
 from functrace.core.errors import DeviceError
 from functrace.core.settings import DEVICE_ALIASES, DEVICES, config
 from functrace.core.types import ArrayType, ceil_div
@@ -21,6 +23,7 @@ Block = tuple[Handle, Any]  # with the object that owns the memory
 
 MEMORY_KINDS = "device", "pinned_host", "unpinned_host"  # on the CPU, all are the same memory
 
+_XLA_DEVICE_COUNT = r"xla_force_host_platform_device_count=(\d+)"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -50,7 +53,9 @@ class Client(NamedTuple):
     device: "Device"
 
     def devices(self) -> list["Device"]:
-        return [self.device]
+        """Those of the whole job, by process. Every process has as many as this one."""
+        own, ranks = self.local_devices(), range(process_count())
+        return [x if k == process_index() else _remote(x, k) for k in ranks for x in own]
 
     def device_count(self) -> int:
         return len(self.devices())
@@ -59,10 +64,10 @@ class Client(NamedTuple):
         return process_index()
 
     def local_devices(self) -> list["Device"]:
-        return self.devices()
+        return self.device.siblings()
 
     def local_device_count(self) -> int:
-        return self.device_count()
+        return len(self.local_devices())
 
     @property
     def platform_version(self) -> str:
@@ -79,7 +84,7 @@ class Device(abc.ABC):
     name: str  # its key in `settings.DEVICES`
     platform: str
     backend: str  # "module:function", where the function gives this device's `Backend`
-    id = 0
+    index = 0  # its place among its `siblings`
     is_host = False  # whether its buffers are NumPy arrays
 
     def __init__(self) -> None:
@@ -99,13 +104,31 @@ class Device(abc.ABC):
         """Whether the hardware exists, so that being unusable deserves a warning."""
         return False
 
+    def siblings(self) -> list["Device"]:
+        """This process's devices of this kind."""
+        return [self]
+
+    @property
+    def local(self) -> "Device":
+        """Itself; or, for another process's device, the one that has its place in this process."""
+        return self
+
+    @property
+    def id(self) -> int:
+        """Its place among the job's devices of this kind."""
+        rank = self.process_index
+        return rank * len(self.siblings()) + self.index if rank else self.index
+
     @property
     def process_index(self) -> int:
         return process_index()
 
+    host_id = task_id = property(lambda self: self.process_index)
+    local_hardware_id = property(lambda self: self.index)
+
     @property
     def client(self) -> Client:
-        return Client(self.platform, self)
+        return Client(self.platform, self.siblings()[0])
 
     def addressable_memories(self) -> list[Memory]:
         """Where its arrays can be kept."""
@@ -206,17 +229,57 @@ class Device(abc.ABC):
 
     def id_of(self, buffer: Any) -> int:
         """Which device of this kind holds a buffer that another library made."""
-        return self.id
+        return self.index
 
     def through_host(self, source: Any, target: Any, work: Callable[[Any, Any], None]) -> None:
         """Fill one row-major buffer from another, by `work` on NumPy arrays in their place."""
         work(source, target)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return listed_device, (self.name,)
+        return listed_device, (self.name, self.index)
 
     def __repr__(self) -> str:
         return f"{self.name}:{self.id}"
+
+
+class RemoteDevice(Device):
+    """A device of another process. It can be a part of a mesh, but holds nothing here."""
+
+    def __init__(self, counterpart: Device, rank: int) -> None:
+        super().__init__()
+        self._counterpart, self._rank = counterpart, rank
+        self.name, self.platform = counterpart.name, counterpart.platform
+        self.index, self.is_host = counterpart.index, counterpart.is_host
+
+    def siblings(self) -> list[Device]:
+        return self._counterpart.siblings()
+
+    @property
+    def local(self) -> Device:
+        return self._counterpart
+
+    @property
+    def process_index(self) -> int:
+        return self._rank
+
+    @property
+    def device_kind(self) -> str:
+        return self._counterpart.device_kind
+
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise DeviceError(f"{self} belongs to process {self._rank}, not to this one.")
+
+    allocate = upload = download = _refuse  # type: ignore[assignment]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _device_of_process, (self._counterpart, self._rank)
+
+
+_remote = functools.cache(RemoteDevice)
+
+
+def _device_of_process(counterpart: Device, rank: int) -> Device:
+    return counterpart if rank == process_index() else _remote(counterpart, rank)
 
 
 class _Exposed:
@@ -241,6 +304,14 @@ class CpuDevice(Device):
     backend = "functrace.kernels.backends.cpu.backend:backend"
     is_host, array_module = True, "numpy"
     dlpack_types = 1, 3  # kDLCPU, kDLCUDAHost
+
+    def siblings(self) -> list[Device]:
+        """They share the memory, and divide the cores when they run together."""
+        count = config.num_cpu_devices
+        if count < 0:
+            asked = re.findall(_XLA_DEVICE_COUNT, os.environ.get("XLA_FLAGS", ""))
+            count = int(asked[-1]) if asked else 1
+        return [CPU, *map(_further_cpu, range(1, count))]
 
     def allocate(self, size: int) -> Block:
         try:
@@ -277,18 +348,31 @@ CPU = CpuDevice()
 
 
 @functools.cache
+def _further_cpu(index: int) -> Device:
+    device = CpuDevice()
+    device.index, device.reserves = index, CPU.reserves
+    return device
+
+
+@functools.cache
 def load(path: str) -> Any:
     """The object at "module:name". Devices and back ends load late, as their libraries are big."""
     module, name = path.split(":")
     return getattr(importlib.import_module(module), name)
 
 
-def listed_device(name: str) -> Device:
+def listed_device(name: str, index: int = 0) -> Device:
     """The device of this name, usable or not: code can be compiled for it either way."""
     if (path := DEVICES.get(DEVICE_ALIASES.get(name, name))) is None:
         known = " and ".join(map(repr, sorted(DEVICES)))
         raise DeviceError(f"Unknown device {name!r}. The devices are {known}.")
-    return load(path)
+    return _sibling(load(path), index) if index else load(path)
+
+
+def _sibling(first: Device, index: int) -> Device:
+    if index >= len(siblings := first.siblings()):
+        raise DeviceError(f"There is no device {first.name}:{index}. This process has {siblings}.")
+    return siblings[index]
 
 
 def listed_devices() -> Iterator[Device]:
@@ -321,7 +405,8 @@ def _best_device() -> Device:
 def current_device() -> Device:
     """Where new arrays go."""
     name = config.device
-    return _best_device() if name is None else CPU if name == "cpu" else device_named(name)
+    first = _best_device() if name is None else CPU if name == "cpu" else device_named(name)
+    return _sibling(first, config.device_index) if config.device_index else first
 
 
 def __getattr__(name: str) -> Device:

@@ -70,11 +70,14 @@ def _count(value: Any) -> int:
 
 
 def _device_count(value: Any) -> int:
-    """A script may ask for several, and then adapt to what `devices()` gives."""
-    if str(value).strip() != "-1" and _count(value) > 1:
-        note = f"functrace: num_cpu_devices={value} has no effect, as a process has one device."
-        print(note, file=sys.stderr)
-    return 1
+    """-1 leaves it to XLA_FLAGS."""
+    return -1 if str(value).strip() == "-1" else _count(value)
+
+
+def _position(value: Any) -> int:
+    if not str(value).strip().isdigit():
+        raise ValueError("expected a whole number, at least 0")
+    return int(value)
 
 
 def _folder(value: Any) -> str | None:
@@ -105,9 +108,10 @@ _GUARDS = tuple(
 )
 SETTINGS = {
     "device": Setting(None, _device),
+    "device_index": Setting(0, _position),
     "cpu_code": Setting("simd", _one_of("simd", "numba")),
     "num_threads": Setting(usable_cores(), _count),
-    "num_cpu_devices": Setting(1, _device_count),
+    "num_cpu_devices": Setting(-1, _device_count),
     "cache_dir": Setting(_default_cache_dir(), _folder),
     "enable_x64": Setting(False, _flag),
     "explicit_x64_dtypes": Setting("allow", _one_of("allow", "warn", "error")),

@@ -129,12 +129,6 @@ def test_refusals_name_the_line(fault, message, mesh):
         fault(mesh)
 
 
-def test_asking_for_several_devices_is_noted_and_adds_none(capsys):
-    with ft.config.override("jax_num_cpu_devices", 4):
-        assert len(ft.devices("cpu")) == ft.config.num_cpu_devices == 1
-    assert "num_cpu_devices=4 has no effect" in capsys.readouterr().err
-
-
 def test_exchanges_of_one_process():
     assert multihost_utils.process_allgather({"x": X})["x"].shape == (1, 2, 3)
     np.testing.assert_array_equal(multihost_utils.process_allgather(X, tiled=True), X)

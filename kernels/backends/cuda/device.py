@@ -137,7 +137,7 @@ class CudaDevice(Device):
         return buffer.data.ptr, buffer
 
     def to_numpy(self, buffer: Any) -> np.ndarray:
-        if self.id_of(buffer) != self.id:
+        if self.id_of(buffer) != self.index:
             with buffer.device, self.xp.cuda.Stream.null:
                 return buffer.get()
         packed = buffer if buffer.flags.c_contiguous else on_gpu(self.xp.ascontiguousarray)(buffer)
