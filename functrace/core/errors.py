@@ -21,6 +21,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # An editable install maps these two packages to folders beside the main one.
 _SIBLINGS = [os.path.dirname(_PACKAGE[:-1]) + os.sep + name for name in ("kernels", "transforms")]
 _OUR_FOLDERS = (_PACKAGE, *(folder + os.sep for folder in _SIBLINGS))
+_JIT = tuple(os.path.join(top, "jit", "") for top in (_PACKAGE + "transforms", _SIBLINGS[1]))
 # Frames of these libraries lie between ours, or below them.
 _OUR_HELPERS = ("contextlib", "cupy", "llvmlite", "numba", "numpy", "opt_einsum", "scipy")
 _AT = "\n  at "
@@ -35,18 +36,20 @@ class Source(NamedTuple):
     backward: bool = False
     scopes: tuple[str, ...] = ()  # the names around the operation, within its program
     mapped: tuple[int, ...] = ()  # for debug_nans: the lengths of the leading axes that vmap added
+    caller: "Source | None" = None  # if this line is an installed library's, the user's own
 
     def derivative(self, name: str) -> "Source":
         if self.derivative_of:
             return self
-        return Source(self.filename, self.line, name, self.backward, self.scopes, self.mapped)
+        return Source(self.filename, self.line, name, *self[3:])
 
     def transposed(self) -> "Source":
-        return Source(self.filename, self.line, self.derivative_of, True, self.scopes, self.mapped)
+        return Source(self.filename, self.line, self.derivative_of, True, *self[4:])
 
     def __str__(self) -> str:
         text = linecache.getline(self.filename, self.line).strip()
-        return f"{self.filename}:{self.line}" + (f": {text}" if text else "")
+        place = f"{self.filename}:{self.line}" + (f": {text}" if text else "")
+        return f"{place}\n  called from {self.caller}" if self.caller else place
 
 
 class _Origin(threading.local):
@@ -74,9 +77,26 @@ def user_source() -> Source:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if _is_users(frame.f_code.co_filename):
-            return _source_at(frame.f_code.co_filename, frame.f_lineno)
+            source = _source_at(frame.f_code.co_filename, frame.f_lineno)
+            if (config.record_callers or config.debug_nans) and is_installed(source.filename):
+                return source._replace(caller=_own_line(frame))
+            return source
         frame = frame.f_back
     return Source("<unknown>", 0)
+
+
+def _own_line(frame: FrameType | None) -> Source | None:
+    """The innermost line outside any library. A jit's trace serves many callers, so stop there."""
+    while frame is not None and not (filename := frame.f_code.co_filename).startswith(_JIT):
+        if _is_users(filename) and not is_installed(filename) and not _is_standard(filename):
+            return _source_at(filename, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def _is_standard(filename: str) -> bool:
+    """Whether it is a file of Python's own library, or code that one generated."""
+    return filename.startswith((os.path.dirname(os.__file__) + os.sep, "<frozen", "<string"))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -128,6 +128,7 @@ SETTINGS = {
     "traceback_filtering": Setting("auto", _one_of("auto", "off", *_WAYS_TO_FILTER)),
     "disable_jit": Setting(False, _flag),
     "log_compiles": Setting(False, _flag),
+    "record_callers": Setting(False, _flag),
     "check_programs": Setting(False, _flag),
     "check_memory": Setting(False, _flag),
     "numpy_rank_promotion": Setting("allow", _one_of("allow", "warn", "raise")),
