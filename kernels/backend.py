@@ -1,5 +1,6 @@
 """The interface of a back end: what the passes need to know of it, and what it gives back."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -7,9 +8,26 @@ from typing import Any, NamedTuple, Protocol
 from functrace.core.devices import Device, Handle, load
 from functrace.core.dtypes import DType
 from functrace.core.primitive import Primitive
+from functrace.core.types import ArrayType
 from functrace.kernels.allocator import Pool
 from functrace.kernels.ir.plan import Layout, Plan
 from functrace.kernels.ir.scalar import Node
+
+
+class Product(NamedTuple):
+    """The sizes of a matmul: `batches` of [m, k] times [k, n]."""
+
+    dtype: DType
+    precision: str
+    batches: int
+    m: int
+    n: int
+    k: int
+
+    @classmethod
+    def of(cls, a: ArrayType, b: ArrayType, precision: str) -> "Product":
+        *batch, m, k = a.shape
+        return cls(a.dtype, precision, math.prod(batch), m, b.shape[-1], k)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +71,8 @@ class Target:
     reads_nested: Callable[[int, Layout], bool] = lambda columns, layout: False
     # The split-K factor of a matmul (batches, m, n, k).
     split_k: Callable[[int, int, int, int], int] = lambda batches, m, n, k: 1
+    # What a matmul loses if its rows are not aligned to 16 bytes, in bytes of memory traffic.
+    misalignment_cost: Callable[[Product], int] = lambda product: 0
 
     # The real element types that programs may have, or None for all. Any other is an error.
     element_types: Set[DType] | None = None

@@ -20,6 +20,7 @@ from functrace.kernels.lowering.contraction import mark_contractible
 from functrace.kernels.passes.complex import without_complex
 from functrace.kernels.passes.composites import without_composites
 from functrace.kernels.passes.in_place import with_readers_first
+from functrace.kernels.passes.layouts import with_convolution_layouts
 from functrace.kernels.passes.legalize import lower_control_flow, lower_operations
 from functrace.kernels.passes.narrow import without_narrow
 
@@ -30,6 +31,7 @@ def canonicalize(
     """Remove calls, composites and complex types. `simplify` is passed in by a higher layer."""
     program = simplify(program)  # inlining, constant folding, algebraic rules, CSE and DCE
     program = simplify(without_narrow(program))  # 8-bit floats and the like are only moved
+    program = with_convolution_layouts(program)  # transposes between convolutions cancel
     program = simplify(without_composites(program, target))  # library kernels, or decompositions
     return simplify(without_complex(program))  # to real arrays with a last axis of 2
 

@@ -75,6 +75,7 @@ class Matmul(NamedTuple):
     neither. Half precision accumulates in float32. No length is 0.
 
     With several `parts`, `out` has a leading axis, over which it sums to the result: split-K.
+    Those of a half-precision matmul are float32.
     """
 
     dtype: DType

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from functrace.core import dtypes
 from functrace.core.primitive import Primitive
 from functrace.core.program import Program
 from functrace.core.types import ArrayType, broadcast_shapes
@@ -45,10 +46,14 @@ partial_reduce = _internal(
 # a[*batch, m, k] times the first n columns of b[*batch, panels, k, panel width].
 panel_matmul = _internal("panel_matmul", lambda a, b, *, n: a.with_shape((*a.shape[:-1], n)))
 
+
+def _parts_type(a: ArrayType, b: ArrayType, *, parts: int, precision: str) -> ArrayType:
+    dtype = dtypes.float32 if a.dtype in dtypes.HALF else a.dtype
+    return ArrayType((parts, *a.shape[:-1], b.shape[-1]), dtype, a.weak_type)
+
+
 # Split-K: terms whose sum over the first axis is a[*batch, m, k] @ b[*batch, k, n].
-split_k_matmul = _internal(
-    "split_k_matmul", lambda a, b, *, parts: a.with_shape((parts, *a.shape[:-1], b.shape[-1]))
-)
+split_k_matmul = _internal("split_k_matmul", _parts_type)
 
 
 def _loop_type(*types: ArrayType, body: Program, **params: Any) -> list[ArrayType]:

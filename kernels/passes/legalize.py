@@ -15,6 +15,7 @@ from functrace.core.program import Atom, Program, Var, map_bodies, reader_counts
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.kernels.backend import Target
 from functrace.kernels.passes import lower_loops
+from functrace.kernels.passes.alignment import with_aligned_matmuls
 from functrace.kernels.passes.matmul import lower_matmul
 from functrace.kernels.passes.scatters import lower_scatter
 from functrace.kernels.passes.split_reductions import cumulative_by_scan, split_reduction
@@ -69,7 +70,8 @@ class _LowerOperations(Rewriter):
 
     def inline(self, program: Program, arguments: Sequence[Array]) -> list[Array]:
         self.invariant.update(map(self.atom, arguments[: self.fixed]))
-        return super().inline(_with_narrowed_matmuls(program), arguments)
+        program = with_aligned_matmuls(_with_narrowed_matmuls(program), self.target, self.fixed)
+        return super().inline(program, arguments)
 
     def _is_invariant(self, x: Array) -> bool:
         return self.atom(x) in self.invariant or not x.ndim and is_on_host(x)

@@ -1,13 +1,12 @@
 """Lowering a matmul: as a fusable reduction, on a packed operand, split-K, or as it is."""
 
-import math
 from collections.abc import Callable
 
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.rewriting import produced_by
 from functrace.core.types import ceil_div
-from functrace.kernels.backend import Target
+from functrace.kernels.backend import Product, Target
 from functrace.kernels.ir.primitives import contractible_mul, copy, panel_matmul, split_k_matmul
 from functrace.kernels.lowering.contraction import FMA_TYPES
 from functrace.kernels.lowering.expressions import SHORT_AXIS
@@ -54,20 +53,32 @@ def _panels(b: Array, width: int) -> Array:
     return broadcast_to(copy(panels), (*b.shape[:-2], *panels.shape[-3:]))
 
 
+def _is_sum(product: Product) -> bool:
+    m, n, k = product.m, product.n, product.k
+    return min(m, n) == 1 or k <= SHORT_AXIS or m * n * k <= _TINY_MATMUL
+
+
+def is_matmul_step(target: Target, product: Product) -> bool:
+    """Whether it will be a step of the plan, rather than fuse."""
+    return product.dtype in target.matmul_types and not _is_sum(product)
+
+
 def lower_matmul(
     target: Target, is_invariant: Callable[[Array], bool], a: Array, b: Array, *, precision: str
 ) -> Array | None:
     """`is_invariant` says whether an array is invariant in an enclosing loop."""
-    (m, k), n = a.shape[-2:], b.shape[-1]
-    as_sum = min(m, n) == 1 or k <= SHORT_AXIS or m * n * k <= _TINY_MATMUL
-    if a.dtype in dtypes.HALF and (as_sum or a.dtype not in target.matmul_types):
+    product, n = Product.of(a.type, b.type, precision), b.shape[-1]
+    fuses = not is_matmul_step(target, product)
+    if fuses and a.dtype in dtypes.HALF:
         wide = matmul(
             converted(a, dtypes.float32), converted(b, dtypes.float32), precision=precision
         )
         return converted(wide, a.dtype)
-    if as_sum or a.dtype not in target.matmul_types:
+    if fuses:
         return _as_sum(a, b)
     if is_invariant(b) and (width := target.panel_width(a.dtype, n)):
         return panel_matmul(a, _panels(b, width), n=n)
-    parts = target.split_k(math.prod(a.shape[:-2]), m, n, k)
-    return sum_over(split_k_matmul(a, b, parts=parts), [0]) if parts > 1 else None
+    if (parts := target.split_k(*product[2:])) == 1:
+        return None
+    total = sum_over(split_k_matmul(a, b, parts=parts, precision=precision), [0])
+    return converted(total, a.dtype, total.weak_type)

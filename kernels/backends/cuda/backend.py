@@ -7,7 +7,7 @@ from functrace.core.dtypes import FLOATING
 from functrace.kernels.backend import Backend, Target
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
-from functrace.kernels.backends.cuda.library import factorizations
+from functrace.kernels.backends.cuda.library import factorizations, matmul_tiling
 from functrace.kernels.backends.cuda.library.registry import LOWERINGS
 from functrace.kernels.backends.cuda.library.sorting import lower_argsort
 from functrace.kernels.backends.cuda.library.user_kernel import lower_user_kernel
@@ -51,6 +51,7 @@ def target() -> Target:
         max_instance_scalars=32,
         max_loop_kernel_slots=MAX_WORDS,  # NVRTC's time grows as their square
         max_streaming_instances=1 << 62,
+        misalignment_cost=matmul_tiling.misalignment_cost,
         is_asynchronous=True,
         custom_lowerings={
             user_kernel: lower_user_kernel,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from functrace.core import dtypes
 from functrace.core.dtypes import DType
 from functrace.core.types import ceil_div
+from functrace.kernels.backend import Product
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.ir.plan import Matmul
 
@@ -97,6 +98,15 @@ def beats_cublas(problem: Problem) -> bool:
         and (is_thin or work <= _MAX_WORK[arithmetic] * driver.limits().processors)
         and problem.batches * problem.m * problem.n < 1 << 29
     )
+
+
+def misalignment_cost(product: Product) -> int:
+    problem = Problem(*product)
+    if problem.arithmetic == "float32" or product.dtype == dtypes.float64:
+        return 0
+    batches, m, n, k = product[2:]
+    traffic, work = batches * (m * k + k * n + m * n) * product.dtype.itemsize, batches * m * n * k
+    return traffic + work // 20 if problem.arithmetic == "half" else traffic // 4 + work // 32
 
 
 def tilings(problem: Problem) -> Iterator[Tiling]:
