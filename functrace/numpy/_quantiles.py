@@ -13,6 +13,7 @@ from functrace.numpy._sorting import sorting_order
 from functrace.numpy._statistics import weights_along
 from functrace.primitives.indexed import take_along
 from functrace.primitives.movement import (
+    full,
     move_axis,
     permuted,
     positions,
@@ -76,7 +77,10 @@ def _quantiles(
     q = cast(q, dtype)
     q_shape, q = q.shape, reshaped(q, (q.size,))
     order = sorting_order([rows], last)
-    count = converted((rows == rows).sum(-1, keepdims=True), dtype)
+    # Unless NaNs are skipped, any of them spoils the result, so the positions are constants.
+    count = full((*rows.shape[:-1], 1), length, dtype)
+    if skip_nan:
+        count = converted((rows == rows).sum(-1, keepdims=True), dtype)
     if weights is not None:
         w = _as_rows(weights_along(cast(weights, dtype), x.shape, axes), axes)
         w = take_along(w, order, last)
@@ -90,7 +94,7 @@ def _quantiles(
 
     low, fraction = element(floor(rank)), rank - floor(rank)
     result = select(fraction == 0, low, _BLENDS[method](low, element(ceil(rank)), fraction))
-    undefined = count == 0 if skip_nan or not length else count < length
+    undefined = count == 0 if skip_nan or not length else (rows != rows).any(-1, keepdims=True)
     result = converted(select(undefined, like(result, math.nan), result), x.dtype)
     kept = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
     return reshaped(move_axis(result, last, 0), (*q_shape, *kept))

@@ -8,7 +8,7 @@ writes nothing, which makes gather and scatter-add exact transposes.
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dimensions import is_surely_below
 from functrace.core.dtypes import DType
+from functrace.core.eager import ByType
 from functrace.core.errors import NotLinearError, located
 from functrace.core.primitive import Linear, Primitive, tangent_rule
 from functrace.core.types import ArrayType
@@ -42,6 +43,8 @@ from functrace.primitives.pointwise import (
     select,
 )
 from functrace.primitives.reductions import UFUNCS, argsort, reduced
+
+_FEW_INDICES = 32  # Python checks so many sooner than NumPy starts to
 
 
 def _gather_type(x: ArrayType, *indices: ArrayType) -> ArrayType:
@@ -88,6 +91,19 @@ def _gather_impl(xp: Any, x: Any, *indices: Any) -> Any:
     return xp.where(inside, found, xp.zeros((), x.dtype))
 
 
+def _gatherer(xp: Any, x: ArrayType, *indices: ArrayType) -> Callable[..., Any]:
+    general = functools.partial(_gather_impl, xp)
+    if xp is not np or len(indices) > 1 or not x.size or not 0 < indices[0].size <= _FEW_INDICES:
+        return general
+
+    def few(x: np.ndarray, index: np.ndarray) -> np.ndarray:
+        places = index.ravel().tolist()
+        is_plain = x.flags.c_contiguous and min(places) >= 0 and max(places) < len(x)
+        return x.take(index.astype(np.intp), 0) if is_plain else general(x, index)
+
+    return few
+
+
 def _gather_transpose(cotangent: Array, x: Linear, *indices: Array) -> list[Array | None]:
     require_known("gather", *indices)
     spread = scatter(zeros(x.type), cotangent, *indices, combine="add", unique=False)
@@ -105,7 +121,7 @@ def _gather_batch(batched: Sequence[bool], x: Array, *indices: Array) -> Array:
 gather: Primitive = Primitive(
     "gather",
     infer=_gather_type,
-    impl=_gather_impl,
+    impl=ByType(_gatherer),
     linear=True,
     transpose=_gather_transpose,
     batch=_gather_batch,

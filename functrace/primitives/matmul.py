@@ -15,6 +15,7 @@ from functrace.core.locks import native
 from functrace.core.primitive import Linear, Primitive
 from functrace.core.settings import config, parse_precision
 from functrace.core.types import ArrayType
+from functrace.primitives.host_products import half_product, integer_product, long_product
 from functrace.primitives.movement import batch_all, move_axis, permuted, reshaped, swap_last
 from functrace.primitives.pointwise import add, converted, require_known
 
@@ -22,7 +23,7 @@ from functrace.primitives.pointwise import add, converted, require_known
 _NARROW = 16
 
 _MIN_THREADED = 1 << 11  # multiplications; BLAS does fewer on the caller's thread
-_MAX_NAIVE, _MAX_BLAS_TERMS = 1 << 12, 1 << 18  # terms of a sum in NumPy's own loop, and in BLAS
+_MAX_NAIVE = 1 << 12  # terms of a sum in NumPy's own loop
 
 
 def _matmul_type(a: ArrayType, b: ArrayType, *, precision: str) -> ArrayType:
@@ -33,15 +34,8 @@ def _matmul_type(a: ArrayType, b: ArrayType, *, precision: str) -> ArrayType:
     return ArrayType((*a.shape[:-1], b.shape[-1]), a.dtype, a.weak_type and b.weak_type)
 
 
-def _long_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Always by BLAS, and in parts that are short enough for its float32 accumulators."""
-
-    def for_blas(x: np.ndarray) -> np.ndarray:
-        inner, outer = sorted(x.strides[-2:])
-        return x if inner == x.itemsize < outer else np.ascontiguousarray(x)
-
-    parts = (slice(k, k + _MAX_BLAS_TERMS) for k in range(0, a.shape[-1], _MAX_BLAS_TERMS))
-    return functools.reduce(np.add, (for_blas(a[..., k]) @ for_blas(b[..., k, :]) for k in parts))
+def _repays_conversion(a: ArrayType, b: ArrayType) -> bool:
+    return min(*a.shape[-2:], b.shape[-1]) >= 4 and a.size * b.shape[-1] >= 16 * _MIN_THREADED
 
 
 def _multiplier(xp: Any, a: ArrayType, b: ArrayType, *, precision: str) -> Callable[..., Any]:
@@ -53,8 +47,12 @@ def _multiplier(xp: Any, a: ArrayType, b: ArrayType, *, precision: str) -> Calla
     if not a.size or not b.size:
         return lambda a, b: xp.zeros((*a.shape[:-1], b.shape[-1]), a.dtype)
     if xp is np and a.shape[-1] > _MAX_NAIVE and a.dtype in dtypes.INEXACT:
-        product = _long_product
+        product = long_product
+    if xp is np and a.dtype in dtypes.INTEGER and _repays_conversion(a, b):
+        product = integer_product
     multiply = native(product) if a.size * b.shape[-1] >= _MIN_THREADED else product
+    if xp is np and a.dtype in dtypes.HALF:
+        return functools.partial(half_product, multiply)
     if a.dtype in dtypes.HALF:
         return lambda a, b: multiply(a.astype(np.float32), b.astype(np.float32))
     return multiply
