@@ -12,6 +12,7 @@ from functrace.core.types import ArrayType
 from functrace.kernels.allocator import Pool
 from functrace.kernels.ir.plan import Layout, Plan
 from functrace.kernels.ir.scalar import Node
+from functrace.kernels.variants import Variants
 
 
 class Product(NamedTuple):
@@ -114,6 +115,8 @@ class Backend:
     compile: Callable[[Plan], Code]
     pool: Callable[[], Pool]  # for the results
     serializer: Serializer | None = None
+    # As `compile`, but from size-generic code, which it finds among the variants or adds to them.
+    generic: Callable[[Plan, Variants], Code] | None = None
 
 
 def backend_for(device: Device) -> Backend:

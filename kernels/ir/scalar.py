@@ -17,6 +17,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.dtypes import BOOL, HALF, INTEGER, DType
+from functrace.kernels.ir.sizes import Size, key_of
 
 INDEX = dtypes.int64
 _MAX_TERMS = 64  # of a node's affine form; a longer sum is an atom
@@ -224,13 +225,20 @@ class Graph:
             node = self.nodes[identity] = kind()
             node.graph, node.op, node.dtype, node.operands = self, op, dtype, operands
             node.number, node.free = len(self.nodes), free_variables(operands)
-            if dtype in INTEGER:
-                _analyse(node, key)
+            if dtype in INTEGER and kind is not Const:
+                _analyse(node)
         return node
 
     def const(self, value: Any, dtype: DType) -> Node:
+        """A float that is a `Size` must be one that `dtype` holds exactly."""
         key: Any
-        if dtype in INTEGER:
+        is_integer = dtype in INTEGER
+        if type(value) is Size and type(value.example) is (int if is_integer else float):
+            least, greatest = dtypes.limits(dtype) if is_integer else (0, 0)
+            if is_integer and not least <= value <= greatest:
+                value = (value - least) % (greatest - least + 1) + least
+            key = key_of(value)
+        elif is_integer:
             least, greatest = dtypes.limits(dtype)
             key = value = (int(value) - least) % (greatest - least + 1) + least
         elif dtype in BOOL:
@@ -239,10 +247,12 @@ class Graph:
             key, value = _rounded(struct.pack("d", float(value)), dtype)
         node = self.node(Const, Op.CONST, dtype, (), key)
         node.value = value
+        if is_integer and node.low is None:
+            node.low, node.high, node.affine = value, value, Index(value)
         return node
 
     def variable(self, level: int, position: tuple[int, ...], extent: int) -> LoopVar:
-        node = self.node(LoopVar, Op.VARIABLE, INDEX, (), (level, position, extent))
+        node = self.node(LoopVar, Op.VARIABLE, INDEX, (), (level, position, key_of(extent)))
         node.level, node.position, node.extent = level, position, extent
         node.free, node.low, node.high = frozenset([node]), 0, extent - 1
         return node
@@ -376,11 +386,8 @@ def _affine_form(node: Node) -> Index | None:
     return a.affine if op == Op.CONVERT and a.dtype in INTEGER else None
 
 
-def _analyse(node: Node, key: Any) -> None:
-    """Give a new integer node its range and its affine form. A constant's `key` is its value."""
-    if isinstance(node, Const):
-        node.low, node.high, node.affine = key, key, Index(key)
-        return
+def _analyse(node: Node) -> None:
+    """Give a new integer node its range and its affine form."""
     ends, (least, greatest) = sorted(_extremes(node)), dtypes.limits(node.dtype)
     node.may_wrap = not ends or ends[0] < least or ends[-1] > greatest
     node.low, node.high = (least, greatest) if node.may_wrap else (ends[0], ends[-1])

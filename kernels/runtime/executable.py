@@ -5,7 +5,9 @@ import functools
 import itertools
 import json
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from functrace.core import dtypes
@@ -21,6 +23,7 @@ from functrace.kernels.pipeline import compile_to_plan
 from functrace.kernels.runtime.cache_key import compiler_version, program_text
 from functrace.kernels.runtime.check_memory import GuardedCode
 from functrace.kernels.runtime.disk_cache import cached
+from functrace.kernels.runtime.families import Family, WarmingCode
 from functrace.kernels.runtime.speculation import SpeculativeCode, can_speculate
 
 _Parts = tuple[Code, Sequence[ConcreteArray], Mapping[int, int]]  # the last two as in a `Plan`
@@ -32,21 +35,64 @@ class Executable:
     """A program compiled for one device. The arguments numbered in `donated` may be overwritten."""
 
     def __init__(
-        self, program: Program, signature: Program, device: Device, donated: frozenset[int]
+        self,
+        program: Program,
+        signature: Program,
+        device: Device,
+        donated: frozenset[int],
+        family: Family | None = None,
+        compiling: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
-        """`program` is canonical. `signature` has the types that callers see."""
+        """`program` is canonical. `signature` has the types that callers see.
+
+        In a `family`, it may start with size-generic code, and later specialize while `compiling`.
+        """
         self._backend, self.device = backend_for(device), device
+        self._family, self._compiling = family if self._backend.generic else None, compiling
         # Without its equations or its cache, which holds this object.
         signature = Program(signature.inputs, (), signature.outputs)
         self._request = program, signature, self._backend.target(), donated
         _require_types(program, self._request[2], device)
         self.result_types = signature.output_types
-        self.code, self.constants, self.reuses = self._from_disk_cache(program) or self._built()
+        self.reused_code = 0.0  # the share of its steps that needed no new machine code
+        self.code, self.constants, self.reuses = self._generic() or self._specialized()
         self._results: list[Any] | None = None
 
     @functools.cached_property
     def plan(self) -> Plan:
         return compile_to_plan(*self._request)
+
+    @property
+    def is_generic(self) -> bool:
+        return isinstance(self.code, WarmingCode)
+
+    def specialize(self) -> Code:
+        """Replace size-generic code, if it has that, with code for its own sizes."""
+        if self.is_generic:
+            with self._compiling():
+                code, constants, reuses = self._specialized()
+            assert list(map(id, constants)) == list(map(id, self.constants))
+            assert reuses == self.reuses
+            self.code = code
+        return self.code
+
+    def _generic(self) -> _Parts | None:
+        variants = self._family and self._family.variants_for(self._request[0])
+        if not variants or not self._backend.generic or config.check_memory:
+            return None
+        start = time.perf_counter()
+        plan = compile_to_plan(*self._request)  # not kept, as there may be thousands of sizes
+        seconds, before = time.perf_counter() - start, (variants.generated, variants.served)
+        code = WarmingCode(self._backend.generic(plan, variants), seconds, self.specialize)
+        generated, served = variants.generated - before[0], variants.served - before[1]
+        self.reused_code = 1 - generated / max(served, 1)
+        return code, plan.constants, plan.reuses
+
+    def _specialized(self) -> _Parts:
+        parts = self._from_disk_cache(self._request[0]) or self._built()
+        if self._family:
+            self._family.note_specialized(self._request[0], vars(self).get("plan"))
+        return parts
 
     def _built(self) -> _Parts:
         plan, build = self.plan, self._backend.compile

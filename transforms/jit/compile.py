@@ -1,6 +1,7 @@
 """Compiling the body of a jit call, and running it."""
 
 import contextlib
+import functools
 import gc
 import logging
 import time
@@ -18,6 +19,7 @@ from functrace.core.tracing import interpret, suspended
 from functrace.kernels.backend import backend_for
 from functrace.kernels.pipeline import canonicalize
 from functrace.kernels.runtime.executable import Executable
+from functrace.kernels.runtime.families import family_of
 from functrace.primitives.calls import compiled_call
 from functrace.transforms.simplify.driver import simplify
 
@@ -58,27 +60,31 @@ def _call_text(name: str, program: Program) -> str:
     return f"{name}({', '.join(types)})"
 
 
+@contextlib.contextmanager
+def _compiling(verb: str, name: str, call: str, device: Device) -> Iterator[None]:
+    start, span = (
+        time.perf_counter(),
+        timeline.span("compile", f"compile {name}", call=call, device=device),
+    )
+    with span, COMPILING, suspended(), _unwatched(), _collector_paused():
+        yield
+    if config.log_compiles:
+        _logger.warning("%s %s for %s in %.3f s", verb, call, device, time.perf_counter() - start)
+
+
 def executable_for(
-    program: Program, name: str, device: Device, donated: frozenset[int] = frozenset()
+    program: Program,
+    name: str,
+    device: Device,
+    donated: frozenset[int] = frozenset(),
+    *,
+    specialized: bool = False,
 ) -> Executable:
-    """Compile `program`, once for each choice of device and emitter."""
+    """Compile `program`, once for each choice of device and emitter.
 
-    def build() -> Executable:
-        start = time.perf_counter()
-        for observer in COMPILE_OBSERVERS:
-            observer(device)
-        call = _call_text(name, program)
-        span = timeline.span("compile", f"compile {name}", call=call, device=device)
-        with span, COMPILING, suspended(), _unwatched(), _collector_paused():
-            canonical = canonicalize(program, backend_for(device).target(), simplify)
-            executable = Executable(canonical, program, device, donated)
-        if config.log_compiles:
-            seconds = time.perf_counter() - start
-            _logger.warning("Compiled %s for %s in %.3f s", call, device, seconds)
-        return executable
-
-    key = (
-        "executable",
+    Unless `specialized`, it gets size-generic code if others like it have had other sizes.
+    """
+    options = (
         device,
         donated,
         config.cpu_code,
@@ -86,7 +92,21 @@ def executable_for(
         config.cudnn,
         config.check_memory,
     )
-    return program.derive(key, build)
+
+    def build() -> Executable:
+        for observer in COMPILE_OBSERVERS:
+            observer(device)
+        call = _call_text(name, program)
+        with _compiling("Compiled", name, call, device):
+            canonical = canonicalize(program, backend_for(device).target(), simplify)
+            family = None if specialized else family_of(program, (name, *options))
+            later = functools.partial(_compiling, "Specialized", name, call, device)
+            return Executable(canonical, program, device, donated, family, later)
+
+    executable = program.derive(("executable", *options), build)
+    if specialized:
+        executable.specialize()
+    return executable
 
 
 def _run(*operands: ConcreteArray, body: Program, name: str) -> Sequence[Array]:

@@ -121,7 +121,9 @@ class Compiled:
     def __init__(self, lowered: Lowered, device: Device) -> None:
         self.lowered, self._types = lowered, lowered.leaf_types
         program = lowered.staged.program
-        self.executable = executable_for(program, lowered.name, device, lowered.donated)
+        self.executable = executable_for(
+            program, lowered.name, device, lowered.donated, specialized=True
+        )
 
     in_tree, in_avals, args_info, donate_argnums, out_info = (
         property(operator.attrgetter(f"lowered.{name}"))

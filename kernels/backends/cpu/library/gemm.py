@@ -7,6 +7,7 @@ never materialized. The order of each sum depends on the shapes alone, never on 
 
 import math
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 
 from functrace.core.settings import config
 from functrace.core.types import ceil_div
@@ -17,12 +18,14 @@ from functrace.kernels.backends.cpu.llvm.instructions import element_of
 from functrace.kernels.backends.cpu.threads.layout import WORKSPACE_BYTES
 from functrace.kernels.backends.cpu.threads.pool import TaskFunction, task_function
 from functrace.kernels.ir.plan import Layout, Matmul
+from functrace.kernels.ir.sizes import varies
 
 _DEPTH = 400  # of a block: a panel of the right operand then stays in the first-level cache
 _MAX_RUN = 2 * _DEPTH  # so that each part of a sum has a whole run
 _STRIPS = 8  # of a block of the left operand, which stays in the second-level cache
 _RIGHT_BLOCK_BYTES = 272 << 10
 _CLOSE_ROWS_BYTES = 512  # rows further apart than this crowd into a few cache sets
+_TALL = 840  # rows, which every height of a tile divides
 _MIN_TASK = 1 << 16  # multiplications
 
 
@@ -47,14 +50,17 @@ def _even_block(length: int, most: int, multiple: int = 1) -> int:
     return ceil_div(length, ceil_div(length, most) * multiple) * multiple
 
 
-class _Blocking:
+class Blocking(SimpleNamespace):
     """A task computes `tall` rows of `wide` panels, `depth` terms of the sums at a time."""
 
-    def __init__(self, matmul: Matmul) -> None:
+    def __init__(self, matmul: Matmul, any_size: bool = False) -> None:
+        """For code that serves `any_size`, tall matmuls all have one tile, which changes no sum."""
         dtype, m, n, k = matmul.dtype, matmul.m, matmul.n, matmul.k
         a, b, size = matmul.a_layout, matmul.b_layout, matmul.dtype.itemsize
         self.width = b.panel or microkernels.panel_width(dtype, n)
-        self.height = microkernels.tile_height(dtype, m, self.width)
+        self.height = microkernels.tile_height(
+            dtype, _TALL if any_size and m > 32 else m, self.width
+        )
         self.panels = ceil_div(n, self.width)
         self.run = k // math.prod(extent for extent, _ in a.outer_columns)
         unit = self.run if a.outer_columns else 1
@@ -73,6 +79,8 @@ class _Blocking:
         self.panel_size = microkernels.panel_size(dtype, self.depth, self.width)
         self.strip_size = microkernels.panel_size(dtype, self.depth, self.height)
         self.tall, self.wide = self._cut(matmul)
+        self.rows = min(self.tall, m)
+        self.block_rows = _even_block(self.rows, _STRIPS * self.height, self.height)
         assert self.wide * self.panel_size * size <= WORKSPACE_BYTES // 2
 
     def _cut(self, matmul: Matmul) -> tuple[int, int]:
@@ -104,21 +112,21 @@ def _nested_offset(
 
 
 class _Driver:
-    def __init__(self, matmul: Matmul, name: str) -> None:
-        self.matmul, self.cut, self.f = matmul, _Blocking(matmul), task_function(name)
-        self.element, f, cut = element_of(matmul.dtype), self.f, self.cut
+    def __init__(self, matmul: Matmul, name: str, cut: Blocking) -> None:
+        self.matmul, self.cut, self.f = matmul, cut, task_function(name)
+        self.element, f = element_of(matmul.dtype), self.f
+        cut.height, cut.width = int(cut.height), int(cut.width)  # each tile has its own code
         self.a, self.b, self.c = (f.word(f.arguments[0], number) for number in (1, 2, 3))
         self.packed_right = f.arguments[3]
         self.packed_left = f.at(f.arguments[3], "i8", WORKSPACE_BYTES // 2)
-        self.block_rows = _even_block(min(cut.tall, matmul.m), _STRIPS * cut.height, cut.height)
         blocks = ceil_div(matmul.m, cut.tall), ceil_div(cut.panels, cut.wide)
         self.counts = (matmul.parts, *matmul.batch, *blocks)
 
     def own_work(self) -> int:
         """Roughly how many instructions the driver runs outside the microkernels."""
         cut, matmul = self.cut, self.matmul
-        layout, rows = matmul.a_layout, min(cut.tall, matmul.m)
-        for_rows = ceil_div(rows, self.block_rows) * (20 + 30 * cut.wide)
+        layout, rows = matmul.a_layout, cut.rows
+        for_rows = ceil_div(rows, cut.block_rows) * (20 + 30 * cut.wide)
         for_rows += 15 * len(layout.outer_rows) * rows
         for_block = 30 + for_rows + 15 * len(layout.outer_columns) * (cut.depth // cut.run)
         for_task = 15 * len(self.counts) + ceil_div(cut.part, cut.depth) * for_block
@@ -145,13 +153,13 @@ class _Driver:
             segments = self._segments(start, depth)
 
             def some_rows(row: Value) -> None:
-                rows = f.least(f.binary("sub", bottom, row), self.block_rows)
+                rows = f.least(f.binary("sub", bottom, row), cut.block_rows)
                 operand = self._left(a, row, rows, start, depth, segments)
                 out = f.at(c, self.element, f.affine((row, n)))
                 adding = f.binary("sub", start, first)
                 self._panels(operand, right, panel_stride, out, rows, columns, adding)
 
-            f.loop(top, bottom, self.block_rows, some_rows)
+            f.loop(top, bottom, cut.block_rows, some_rows)
 
         f.loop(first, end, cut.depth, block)
 
@@ -185,6 +193,14 @@ class _Driver:
         f.loop(0, count, 1, lambda i: f.store(f.at(table, "i64", i), entry(i)))
         return table
 
+    def _offsets(self, rows: Value, height: int, stride: int) -> Value:
+        """Where each row of a block starts, in strips of `height` that lie `stride` apart."""
+        f, most = self.f, self.cut.block_rows
+        if not varies(most):
+            return f.table([i // height * stride + i % height for i in range(most)])
+        entry = lambda i: f.affine(*zip(f.digits(i, (most, height)), (stride, 1)))
+        return self._filled(most, rows, entry)
+
     def _segments(self, start: Value, depth: Value) -> tuple[Value, Integer, Integer]:
         f, run, layout = self.f, self.cut.run, self.matmul.a_layout
         if not layout.outer_columns:
@@ -211,12 +227,12 @@ class _Driver:
             (row, 0 if layout.outer_rows else layout.row_stride),
             (start, 0 if layout.outer_columns else layout.column_stride),
         )
-        corner, numbers = f.at(a, self.element, offset), range(self.block_rows)
+        corner = f.at(a, self.element, offset)
         if cut.packs_left:
             source = Matrix(corner, layout.column_stride)
             places = self.packed_left, cut.height, cut.strip_size
             microkernels.pack(f, self.matmul.dtype, source, (depth, rows), *places)
-            table = f.table([i // cut.height * cut.strip_size + i % cut.height for i in numbers])
+            table = self._offsets(rows, cut.height, cut.strip_size)
             return Left(self.packed_left, table, *segments, packed_width(cut.height))
         if layout.outer_rows:
 
@@ -224,9 +240,9 @@ class _Driver:
                 m, index = self.matmul.m, f.binary("add", row, i)
                 return _nested_offset(f, index, m, layout.outer_rows, layout.row_stride)
 
-            table = self._filled(self.block_rows, rows, entry)
+            table = self._filled(cut.block_rows, rows, entry)
         else:
-            table = f.table([i * layout.row_stride for i in numbers])
+            table = self._offsets(rows, 1, layout.row_stride)
         return Left(corner, table, *segments, layout.column_stride)
 
     def _panels(
@@ -245,8 +261,9 @@ class _Driver:
             panel = f.affine((f.binary("udiv", column, cut.width), panel_stride))
             right = b._replace(start=f.at(b.start, self.element, panel))
             out = Matrix(f.at(c, self.element, column), n)
-            for width in sorted({min(n, cut.width), n % cut.width} - {0}):
-                test = "icmp sge" if width == cut.width else "icmp slt"
+            for width, test in (n % cut.width, "icmp slt"), (cut.width, "icmp sge"):
+                if not varies(n) and not 0 < width <= n:
+                    continue
                 with f.when(f.binary(test, f.binary("sub", columns, column), cut.width)):
                     tile = cut.height, width
                     microkernels.multiply_panel(
@@ -256,9 +273,9 @@ class _Driver:
         f.loop(0, columns, cut.width, one_panel)
 
 
-def emit_matmul(matmul: Matmul, name: str) -> TaskFunction:
+def emit_matmul(matmul: Matmul, name: str, cut: Blocking | None = None) -> TaskFunction:
     """The arguments are the call's context, then the addresses of a, b and the result."""
-    driver = _Driver(matmul, name)
+    driver = _Driver(matmul, name, cut or Blocking(matmul))
     f, vectors = driver.f, ceil_div(matmul.n, microkernels.lanes_of(matmul.dtype))
     f.loop(f.arguments[1], f.arguments[2], 1, driver.task)
     f.do("ret void")

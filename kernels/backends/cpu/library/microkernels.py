@@ -11,10 +11,10 @@ from functrace.kernels.backends.cpu.llvm.builder import (
     Integer,
     Value,
     constant,
-    constants,
 )
 from functrace.kernels.backends.cpu.llvm.instructions import element_of
 from functrace.kernels.backends.cpu.machine import processor
+from functrace.kernels.ir.sizes import varies
 
 _ROWS_AT_ONCE = 8
 
@@ -57,13 +57,16 @@ class Matrix(NamedTuple):
 
 
 @routine
-def _tile_kernel(name: str, dtype: DType, height: int, columns: int) -> Function:
+def _tile_kernel(name: str, dtype: DType, height: int, columns: int, ragged: int) -> Function:
+    """If `ragged`, one more argument says how many columns the last vector has."""
     element, lanes = element_of(dtype), lanes_of(dtype)
     kinds = ("ptr", "ptr", "ptr", "i64", "i64", "i64", "ptr", "i64", "ptr", "i64", "i64", "i64")
-    f = Function(name, kinds)
+    f = Function(name, kinds + ("i64",) * ragged)
     a, b, c = Left(*f.arguments[:6]), Matrix(*f.arguments[6:8]), Matrix(*f.arguments[8:10])
-    rows, adding = f.arguments[10:]
+    rows, adding, *rest = f.arguments[10:]
+    parts: list[tuple[int, Integer]]
     parts = [(first, min(lanes, columns - first)) for first in range(0, columns, lanes)]
+    parts[-1] = (parts[-1][0], *rest) if ragged else parts[-1]  # type: ignore[assignment]
 
     def strip(top: Value) -> None:
         # Past the last row, the tile repeats it, and stores the same values again.
@@ -112,12 +115,14 @@ def multiply_panel(
     adding: Integer,
 ) -> None:
     """c = a @ b, or c += a @ b if `adding` is not 0. `tile` is (height, the columns of b)."""
-    f.call(_tile_kernel(dtype, *tile), *a, *b, *c, rows, adding)
-
-
-def _below(f: Function, count: Value, lanes: int) -> Value:
-    limit = f.splat(f.cast("trunc", count, "i32"), lanes)
-    return f.binary("icmp slt", constants(range(lanes), "i32"), limit)
+    (height, columns), lanes, arguments = tile, lanes_of(dtype), (*a, *b, *c, rows, adding)
+    if not varies(columns):
+        f.call(_tile_kernel(dtype, height, columns, False), *arguments)
+        return
+    last = (columns - 1) % lanes + 1
+    for whole in range(0, panel_width(dtype, 1 << 10), lanes):
+        with f.when(f.binary("icmp eq", columns - last, whole)):
+            f.call(_tile_kernel(dtype, height, whole + lanes, True), *arguments, last)
 
 
 def _whole_then_ragged(
@@ -130,7 +135,7 @@ def _whole_then_ragged(
         with f.when(f.binary("icmp sge", left, span)):
             move(at, None)
         with f.when(f.binary("icmp slt", left, span)):
-            move(at, _below(f, left, span))
+            move(at, f.first_lanes(left, span))
 
     f.loop(0, length, step, one)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from functrace.kernels.backends.cpu.machine import UNOPTIMIZED
+from functrace.kernels.ir.sizes import Derivation, Size, is_always, varies
 
 _MIN_LINES = 200  # that are worth a module of their own
 
@@ -37,6 +38,9 @@ def type_name(element: str, lanes: int) -> str:
 
 
 def constant(number: Any, element: str = "i64", lanes: int = 0) -> Value:
+    """A number that varies becomes a register, which `Function.take_sizes` then defines."""
+    if type(number) is Size and not number.is_pinned:
+        return Value(f"%size{number.as_argument((element, lanes))}", element, lanes)
     is_float = element in ("float", "double")
     text = "0x" + struct.pack(">d", number).hex() if is_float else str(int(number))
     return Value(f"splat ({element} {text})" if lanes else text, element, lanes)
@@ -113,6 +117,21 @@ class Function:
                 lines[line] = _hidden(lines[line])
         return "\n".join([head, "entry:", *self._allocations, *lines, "}"])
 
+    def take_sizes(self, derivation: Derivation, table: Value, entry: int) -> str:
+        """Begin by loading the sizes that the finished function uses, from the address that is in
+        an `entry` of `table`. Returns their layout there, as a format of `struct`."""
+        body, self.lines, formats = self.lines, [], ""
+        start = self.word(table, entry)
+        for number, (_, (element, lanes)) in enumerate(derivation.arguments):  # type: ignore[misc]
+            is_float = element in ("float", "double")
+            formats += "d" if is_float else "q"
+            x = self.word(start, number, "double" if is_float else "i64")
+            x = x if x.element == element else self.cast("fp" * is_float + "trunc", x, element)
+            x = self.splat(x, lanes)
+            self.do(f"%size{number} = bitcast {x} to {x.type}")
+        self._allocations[:0], self.lines = self.lines, body
+        return formats
+
     def fresh(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
 
@@ -132,9 +151,9 @@ class Function:
     def affine(self, *terms: tuple[Integer, int], offset: Integer = 0) -> Value:
         """offset + sum(value * factor)."""
         for value, factor in terms:
-            if factor:
-                term = value if factor == 1 else self.binary("mul", value, factor)
-                offset = term if offset == 0 else self.binary("add", term, offset)
+            if not is_always(factor, 0):
+                term = value if is_always(factor, 1) else self.binary("mul", value, factor)
+                offset = term if is_always(offset, 0) else self.binary("add", term, offset)
         return integer(offset)
 
     def digits(self, number: Value, bases: Sequence[int]) -> list[Value]:
@@ -199,11 +218,11 @@ class Function:
 
     def allocate(self, element: str, count: int) -> Value:
         name = self.fresh("%stack")
-        self._allocations.append(f"  {name} = alloca {element}, i64 {count}, align 64")
+        self._allocations.append(f"  {name} = alloca {element}, {constant(count)}, align 64")
         return Value(name, "ptr")
 
     def at(self, pointer: Value, element: str, index: Integer) -> Value:
-        if index == 0:
+        if type(index) is not Value and is_always(index, 0):
             return pointer
         index = integer(index)
         return self.emit(f"getelementptr {element}, {pointer}, {index}", "ptr", index.lanes)
@@ -229,13 +248,22 @@ class Function:
             name = f"llvm.masked.{kind}.{_suffix(x)}.{_suffix(pointer)}"
             self.call(name, x, pointer, _alignment(x.element), mask or constant(1, "i1", x.lanes))
 
-    def load_first(self, pointer: Value, element: str, lanes: int, count: int) -> Value:
-        mask = constants((k < count for k in range(lanes)), "i1") if count < lanes else None
-        return self.load(pointer, element, lanes, mask)
+    def first_lanes(self, count: Integer, lanes: int) -> Value | None:
+        """A mask of so many lanes, or None if that is all."""
+        if isinstance(count, Value) or varies(count):
+            limit = self.splat(self.cast("trunc", integer(count), "i32"), lanes)
+            return self.binary("icmp slt", constants(range(lanes), "i32"), limit)
+        return constants((k < count for k in range(lanes)), "i1") if count < lanes else None
 
-    def store_first(self, pointer: Value, x: Value, count: int) -> None:
-        """A few narrower stores, since a masked one is very slow on some processors."""
-        self.store(pointer, x if count == x.lanes else self.shuffle(x, range(count)))
+    def load_first(self, pointer: Value, element: str, lanes: int, count: Integer) -> Value:
+        return self.load(pointer, element, lanes, self.first_lanes(count, lanes))
+
+    def store_first(self, pointer: Value, x: Value, count: Integer) -> None:
+        """A few narrower stores if it can, since a masked one is very slow on some processors."""
+        if isinstance(count, Value) or varies(count):
+            self.store(pointer, x, self.first_lanes(count, x.lanes))
+        else:
+            self.store(pointer, x if count == x.lanes else self.shuffle(x, range(count)))
 
     def table(self, numbers: Sequence[int]) -> Value:
         """The address of some constant words."""
@@ -330,6 +358,14 @@ class Function:
         with self.when(condition):
             made, last = body(), self.block
         return self._phis(kept, before, made, last)
+
+    def unless_zero(
+        self, count: int, body: Callable[[], Any], kept: Sequence[Value] = ()
+    ) -> Sequence[Value]:
+        """`body() if count else kept`, which is decided at run time if the count varies."""
+        if varies(count):
+            return self.changed_if(self.binary("icmp ne", count, 0), kept, lambda: body() or ())
+        return (body() or ()) if count else kept
 
     def loop(
         self, start: Integer, stop: Integer, step: int, body: Callable[..., Any], *initial: Value

@@ -30,8 +30,8 @@ def _as_boundary(condition: Node) -> Boundary | None:
     if a is None or b is None:
         return None
     margin = Index(-(condition.op == Op.LT)).plus(b).plus(a, -1)
-    at = lambda part: margin.constant + sum(k * int(v.high * part) for v, k in margin.terms)
-    outcomes = {at(part) >= 0 for part in (0.2, 0.5, 0.8)}  # with every loop that far along
+    at = lambda part: margin.constant + sum(k * (v.high * part // 10) for v, k in margin.terms)
+    outcomes = {at(part) >= 0 for part in (2, 5, 8)}  # with every loop so many tenths along
     if len(outcomes) > 1:
         return None
     interior = outcomes.pop()

@@ -12,6 +12,7 @@ from functrace.core.types import ceil_div
 from functrace.kernels.backends.cpu.schedule.peel_and_tile import tiled_transpose
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk, work_of
 from functrace.kernels.ir.scalar import Const, Load, LoopVar, Node, Op, stride
+from functrace.kernels.ir.sizes import least
 
 MAX_SHUFFLED_STRIDE = 4  # up to this, a strided access is whole vectors and a shuffle
 _MIN_TASKS = 4  # for the thread pool; a choice that leaves fewer is penalized
@@ -83,16 +84,16 @@ class VectorPlan:
         """Interleaving several registers hides latency, but takes longer to compile."""
         extent, statements = loop.variable.extent, list(walk(loop.body))
         is_hot = self.is_hot and _is_innermost(loop)
-        fits = lambda count: extent % (count * self.native) == 0 or extent > 4 * count * self.native
+        fits = lambda count: extent > 4 * count * self.native or extent % (count * self.native) == 0
         if is_hot and _SHORT_BODY < len(statements) < _LONG_BODY and fits(4):
             return 4 * self.native
         is_short = len(statements) < _LONG_BODY * (3 if is_hot else 1)
         has_lane_loops = not self.per_lane.isdisjoint(map(id, statements))
-        is_long = _is_innermost(loop) or extent >= 16 * self.native
+        is_long = lambda: _is_innermost(loop) or extent >= 16 * self.native
         sums_columns = not _is_innermost(loop) and len(statements) <= _SHORT_BODY
-        if is_short and (is_long or sums_columns) and fits(2) and not has_lane_loops:
+        if is_short and not has_lane_loops and (sums_columns or is_long()) and fits(2):
             return (4 if sums_columns and fits(4) else 2) * self.native
-        return min(self.native, 1 << (extent - 1).bit_length())
+        return self.native if 2 * extent > self.native else int(1 << (extent - 1).bit_length())
 
     def _scalar(self, statements: Sequence[Statement]) -> _Choice:
         """The best way to run these outside any vector loop."""
@@ -116,7 +117,10 @@ class VectorPlan:
     def _vectorize(self, loop: Loop, horizontal_cost: int) -> _Choice:
         """Vectorize `loop`. `horizontal_cost` is the cost of reducing a vector to a scalar."""
         body = self._vector(loop.body, loop.variable, by_lane=True)
-        cost = ceil_div(loop.variable.extent, self.native) * (1 + body.cost)
+        # Smooth in a long extent, so that nearby sizes get one schedule and so can share code.
+        short = least(loop.variable.extent, 4 * self.native)
+        vectors = ceil_div(short, self.native) + (loop.variable.extent - short) / self.native
+        cost = vectors * (1 + body.cost)
         return _Choice(cost + horizontal_cost * len(loop.reductions), (loop,), body.per_lane)
 
     def _vector(self, statements: Sequence[Statement], variable: LoopVar, by_lane: bool) -> _Choice:

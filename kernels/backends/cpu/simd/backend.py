@@ -7,33 +7,38 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from functrace.core.devices import load
 from functrace.core.settings import config
 from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backend import Backend, Serializer, Target
 from functrace.kernels.backends.cpu import machine
 from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
-from functrace.kernels.backends.cpu.library import gemm, lowerings, microkernels, routines
+from functrace.kernels.backends.cpu.library import gemm, lowerings, microkernels
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant, module_texts
 from functrace.kernels.backends.cpu.simd.effort import Timing, choose_efforts
+from functrace.kernels.backends.cpu.simd.generic import GenericCode
 from functrace.kernels.backends.cpu.simd.kernel import KernelEmitter
+from functrace.kernels.backends.cpu.simd.steps import (
+    Work,
+    is_in_place,
+    loaded,
+    module_count,
+    polls,
+    thread_count,
+    total_work,
+)
 from functrace.kernels.backends.cpu.target import CPU_TARGET
 from functrace.kernels.backends.cpu.threads import layout
 from functrace.kernels.backends.cpu.threads import pool as runtime
 from functrace.kernels.backends.cpu.threads.pool import TaskFunction
 from functrace.kernels.ir import plan as ir
-from functrace.kernels.ir.loop import Loop, walk
 from functrace.kernels.ir.plan import Buffer, Plan, Step
 from functrace.kernels.lowering import math, rare_math
 
-_MIN_THREAD_WORK = 6000  # less is not worth waking one for
 _MAX_STACK_SCRATCH = 2048
 _MAX_PART = 32  # steps
-_MAX_MODULES = 16
 _ENDLESS = 1 << 62
 # The LLVM IR, whether it uses the threads, the bytes of scratch to lease, and the table's size.
 _Listing = tuple[list[str], bool, int, int]
-_Work = ir.Launch | ir.Matmul | ir.LibraryCall
 # It raises what a signal handler did. Bytes pass as a pointer, and sooner if left undeclared.
 _Entry = ctypes.PYFUNCTYPE(ctypes.c_int64)
 
@@ -64,7 +69,7 @@ class _Main:
         self.is_parallel = False
         f, steps = self.f, list(ir.all_steps(plan.steps))
         self.in_place = {
-            s.kernel.text for s in steps if isinstance(s, ir.Launch) and _is_in_place(s)
+            s.kernel.text for s in steps if isinstance(s, ir.Launch) and is_in_place(s)
         }
         self.context = f.allocate("i64", layout.CONTEXT_SIZE)
         self.arguments = f.allocate(
@@ -80,7 +85,7 @@ class _Main:
         workspace = f.at(self.scratch, "i8", plan.scratch_size)
         f.store(f.at(self.context, "i64", layout.WORKSPACE), workspace)
         f.store(f.at(self.context, "i64", layout.STOPPED), constant(0))
-        is_long = self._work(plan.steps) > runtime.BRIEF_WORK or any(map(_polls, steps))
+        is_long = self._work(plan.steps) > runtime.BRIEF_WORK or any(map(polls, steps))
         if is_long:
             runtime.release_interpreter(f, self.context)
         self._run(plan.steps)
@@ -91,13 +96,11 @@ class _Main:
         f.do(f"ret {f.word(self.context, layout.STOPPED, 'i64')}")
         functions = [*(task.function for task in self.functions.values()), *self.parts, f]
         choose_efforts(plan.steps, self._timing, [*self.parts, f])
-        # Two for each thread even out the errors in their estimated sizes.
-        modules = min(2 * config.num_threads, _MAX_MODULES) if config.num_threads > 1 else 1
-        texts = module_texts(functions, modules)
+        texts = module_texts(functions, module_count())
         leased = 0 if self.scratch_is_on_stack else self.scratch_size
         self.listing: _Listing = texts, self.is_parallel, leased, plan.table_size
 
-    def _function(self, step: _Work) -> TaskFunction:
+    def _function(self, step: Work) -> TaskFunction:
         key: Any = step.kernel.text if isinstance(step, ir.Launch) else step._replace(buffers=())
         key = (step.kernel, *step.layouts) if isinstance(step, ir.LibraryCall) else key
         if key not in self.functions:
@@ -114,27 +117,14 @@ class _Main:
         return self.functions[key]
 
     def _work(self, steps: Sequence[Step]) -> int:
-        total = 0
-        for step in steps:
-            if isinstance(step, _Work):
-                total += 10 + self._function(step).work
-            elif isinstance(step, ir.Branch):
-                total += max(map(self._work, step.cases))
-            elif isinstance(step, ir.HostCall):
-                total += 1 << 17
-            else:
-                trips = step.count if isinstance(step, ir.Repeat) else 100
-                total += trips * (1 + self._work(step.body))
-        return total
+        return total_work(steps, lambda step: self._function(step).work)
 
-    def _threads(self, step: _Work) -> int:
-        """The most that are worth using."""
+    def _threads(self, step: Work) -> int:
         task = self._function(step)
-        is_serial = isinstance(step, ir.Launch) and step.kernel.has_write_conflicts
-        return 1 if is_serial else max(min(task.tasks, task.work // _MIN_THREAD_WORK), 1)
+        return thread_count(step, task.tasks, task.work)
 
     def _timing(self, step: Step) -> Timing | None:
-        if not isinstance(step, _Work) or _polls(step):
+        if not isinstance(step, Work) or polls(step):
             return None
         task = self._function(step)
         return Timing(task.function, task.work, min(self._threads(step), config.num_threads))
@@ -169,7 +159,7 @@ class _Main:
 
     def _run_here(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            if isinstance(step, _Work):
+            if isinstance(step, Work):
                 self._launch(step)
             elif isinstance(step, ir.HostCall):
                 self._call_back(step)
@@ -183,13 +173,13 @@ class _Main:
             else:
                 self._while(step)
 
-    def _launch(self, step: _Work) -> None:
-        function, tasks, _, polls = self._function(step)
+    def _launch(self, step: Work) -> None:
+        function, tasks, _, may_stop = self._function(step)
         threads = self._threads(step)
         self.is_parallel |= threads > 1
         self._pass(step.buffers)
         runtime.run_tasks(self.f, function.name, self.arguments, tasks, threads)
-        if polls or _polls(step):
+        if may_stop or polls(step):
             self._stop_if(self.f.word(self.context, layout.STOPPED, "i64"))
 
     def _stop_if(self, stopped: Value) -> None:
@@ -226,18 +216,6 @@ class _Main:
             f.iterate([constant(0)], iteration)
 
 
-def _is_in_place(launch: ir.Launch) -> bool:
-    pairs = list(zip(launch.kernel.slots, launch.buffers, strict=True))
-    written = [buffer for slot, buffer in pairs if slot.written]
-    return any(x.overlaps(buffer) for slot, buffer in pairs if not slot.written for x in written)
-
-
-def _polls(step: Step) -> bool:
-    if isinstance(step, ir.Launch):
-        return any(isinstance(s, Loop) and s.is_while for s in walk(step.kernel.statements))
-    return isinstance(step, ir.While)
-
-
 def _short_runs(steps: Sequence[Step]) -> list[list[Step]]:
     """Consecutive steps, few in all with those of their bodies, or else a single one."""
     runs: list[list[Step]] = []
@@ -256,14 +234,7 @@ class SimdCode:
     def __init__(self, listing: _Listing, host_calls: Sequence[ir.HostCall] = ()) -> None:
         texts, self._is_parallel, scratch_size, table_size = listing
         self.source, self._threads = "\n".join(texts), runtime.pool()
-        missing = routines.missing(self.source)
-        objects = machine.compile_modules([*texts, *missing.values()])
-        for name, code in zip(missing, objects[len(texts) :]):
-            routines.publish(name, code)
-        machine.provide_maths(self.source)
-        if "@functrace_lapack" in self.source:
-            load("functrace.kernels.backends.cpu.library.lapack_calls:provide")(self.source)
-        self._library = machine.Library(*objects[: len(texts)])
+        self._library = loaded(texts)
         self._entry = _Entry(self._library.address("main"))
         self._callbacks = Callbacks(host_calls) if host_calls else None
         self._callback = self._callbacks.address if self._callbacks else 0
@@ -295,4 +266,4 @@ def _serialize(plan: Plan) -> _Listing | None:
 
 
 _SERIALIZER = Serializer(_serialize, SimdCode, lambda: machine.cache_key(str(config.num_threads)))
-BACKEND = Backend(target, build, lambda: HOST_POOL, _SERIALIZER)
+BACKEND = Backend(target, build, lambda: HOST_POOL, _SERIALIZER, GenericCode)

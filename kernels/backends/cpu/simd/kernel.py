@@ -16,6 +16,7 @@ from functrace.kernels.backends.cpu.simd.values import VectorLoop
 from functrace.kernels.backends.cpu.threads import pool
 from functrace.kernels.ir.loop import Kernel, stores_in
 from functrace.kernels.ir.scalar import Const
+from functrace.kernels.ir.sizes import is_always, varies
 from functrace.primitives.reductions import identity
 
 _PARTIAL_BYTES_ON_STACK = 64 << 10
@@ -93,9 +94,11 @@ class KernelEmitter(LoopEmitter):
             whole, rest = divmod(variable.extent, lanes)
             start = f.binary("mul nuw nsw", digits[depth], lanes)
             for active, test in (lanes, "icmp slt"), (rest, "icmp eq"):
-                if active and (whole or test == "icmp eq"):
-                    applies = f.binary(test, digits[depth], whole) if rest else constant(1, "i1")
-                    with f.when(applies):
+                if not is_always(active, 0) and (test == "icmp eq" or not is_always(whole, 0)):
+                    always = is_always(rest, 0)
+                    with f.when(
+                        constant(1, "i1") if always else f.binary(test, digits[depth], whole)
+                    ):
                         self._as_vectors(VectorLoop(variable, lanes, active), start, body)
 
     def _tiles(self, transpose: TiledTranspose) -> None:
@@ -162,9 +165,10 @@ class KernelEmitter(LoopEmitter):
         lanes, element = self.plan.native, stored_element_of(dtype)
         whole, rest = count - count % lanes, count % lanes
         put = lambda at, n: self._write(self.f.at(pointer, element, at), dtype, values(at, n))
-        if whole:
-            self.f.loop(0, whole, lanes, lambda at: put(at, lanes))
-        if rest:
+        self.f.unless_zero(whole, lambda: self.f.loop(0, whole, lanes, lambda at: put(at, lanes)))
+        if varies(rest):
+            self.f.unless_zero(rest, lambda: self.f.loop(whole, count, 1, lambda at: put(at, 0)))
+        elif rest:
             put(constant(whole), rest)
 
     def _fill(self, pointer: Value, dtype: DType, number: float, count: int) -> None:

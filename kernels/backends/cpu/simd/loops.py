@@ -14,6 +14,7 @@ from functrace.kernels.backends.cpu.simd.values import VectorLoop
 from functrace.kernels.backends.cpu.threads.pool import poll_now_and_then
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk, work_of
 from functrace.kernels.ir.scalar import Load, LoopVar, Node, Reduce, stride
+from functrace.kernels.ir.sizes import is_always, varies
 from functrace.primitives.reductions import identity
 
 _MAX_BYTES_PER_LANE = 4 << 10  # of cached rows, where each lane has its own
@@ -69,13 +70,15 @@ class LoopEmitter(MemoryEmitter):
         """Whether a loop's last vector should step back to end with the loop, and so repeat some
         iterations. That saves a second, masked copy of `statements`."""
         extent, native, inner = variable.extent, self.plan.native, list(walk(statements))
-        if self.in_place or extent < lanes or not extent % lanes or len(inner) < _LONG_BODY:
+        if self.in_place or len(inner) < _LONG_BODY or is_always(extent % lanes, 0):
             return False
         # The order of a per-lane reduction depends on the lane, and may show in a zero's sign.
         if self.kernel.has_write_conflicts or not self.plan.per_lane.isdisjoint(map(id, inner)):
             return False
         if any(isinstance(s, Store) and s.combine for s in inner):
             return False
+        if extent < lanes or varies(extent):  # a mask that varies skips nothing
+            return extent >= lanes
         # A masked copy skips idle registers, and the idle lanes of gathers and scatters.
         steps = (stride(s.index, variable) for s in inner if isinstance(s, (Load, Store)))
         by_lane = any(step is None or not -1 <= step <= MAX_SHUFFLED_STRIDE for step in steps)
@@ -118,10 +121,13 @@ class LoopEmitter(MemoryEmitter):
             interior = {boundary.condition: boundary.interior for boundary in boundaries}
             return f.either(inside, lambda: given(interior), lambda: given({}))
 
-        results = f.loop(0, whole, lanes or 1, iteration, *carried) if whole else carried
-        if not rest:
-            return results
-        return self._as_vectors(VectorLoop(variable, lanes, rest), constant(whole), body, *results)
+        results = f.unless_zero(
+            whole, lambda: f.loop(0, whole, lanes or 1, iteration, *carried), carried
+        )
+        tail = VectorLoop(variable, lanes, rest)
+        return f.unless_zero(
+            rest, lambda: self._as_vectors(tail, constant(whole), body, *results), results
+        )
 
     def _interior(
         self, boundaries: Sequence[Boundary], variable: LoopVar, lanes: int
@@ -213,7 +219,9 @@ class LoopEmitter(MemoryEmitter):
         f.loop(0, outer.active, 1, one_lane)
         self.values, self.vectors, self.lane = values, outer, None
         for node, row in zip(loop.reductions, parts):
-            total = call_totals(f, node, row, own, outer)
+            # Idle lanes may as well total what is left on the stack.
+            rows = outer._replace(active=outer.lanes) if varies(outer.active) else outer
+            total = call_totals(f, node, row, own, rows)
             values[node] = total if outer.variable in node.free else f.extract(total, 0)
 
     def _sequential_loop(self, loop: Loop) -> None:

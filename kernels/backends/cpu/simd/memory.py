@@ -17,6 +17,7 @@ from functrace.kernels.backends.cpu.schedule.vectorize import MAX_SHUFFLED_STRID
 from functrace.kernels.backends.cpu.simd.values import ValueEmitter, fits_32
 from functrace.kernels.ir.loop import Kernel, Store
 from functrace.kernels.ir.scalar import Const, Load, Node, Op
+from functrace.kernels.ir.sizes import key_of, varies
 
 
 class MemoryEmitter(ValueEmitter):
@@ -112,6 +113,8 @@ class MemoryEmitter(ValueEmitter):
             span = self._read(pointer, dtype, lanes * abs(step), touched)
             return [span if step == 1 else f.shuffle(span, places)]
 
+        if varies(self.vectors.active):
+            return masked()[0]
         if guard is None:
             is_plain = step > 1 or step == 1 and is_narrow and mask is not None
             return self._spaced(slot, index, step) if is_plain else masked()[0]
@@ -137,22 +140,27 @@ class MemoryEmitter(ValueEmitter):
 
     def _store_interleaved(self, stores: list[Store]) -> list[Store]:
         """Write as one vector the stores that fill each other's gaps, and return the others."""
-        if self.vectors is None:
+        if self.vectors is None or varies(self.vectors.active):
             return stores
         lanes, families, rest = self.vectors.lanes, {}, []  # type: ignore[var-annotated]
         for store in stores:
-            step, (offset, base) = self._step(store.index), store.index.affine
+            step, base = self._step(store.index), store.index.affine.terms
             is_plain = not (store.mask or self.kernel.has_write_conflicts)
             if step and 1 < step <= 2 * MAX_SHUFFLED_STRIDE and is_plain:
-                families.setdefault((store.slot, base, step, store.combine), {})[offset] = store
+                terms = tuple((atom, key_of(k)) for atom, k in base)
+                families.setdefault((store.slot, terms, step, store.combine), []).append(store)
             else:
                 rest.append(store)
-        for (slot, _, step, op), family in families.items():
-            first, dtype = min(family), self.kernel.slots[slot].dtype
-            if sorted(family) != list(range(first, first + step)):
-                rest += family.values()
+        for (slot, _, step, op), members in families.items():
+            first, dtype = (
+                min(s.index.affine.constant for s in members),
+                self.kernel.slots[slot].dtype,
+            )
+            family = sorted(members, key=lambda s: s.index.affine.constant)
+            if [s.index.affine.constant - first for s in family] != list(range(step)):
+                rest += members
                 continue
-            parts = [self.value(family[first + k].value, lanes) for k in range(step)]
+            parts = [self.value(store.value, lanes) for store in family]
             if dtype in BOOL and not op:  # bytes shuffle well, and bits do not
                 parts, dtype = [self.f.cast("zext", x, "i8") for x in parts], uint8
             while len(parts) > 1:
@@ -164,7 +172,7 @@ class MemoryEmitter(ValueEmitter):
             merged = self.f.shuffle(
                 parts[0], [k % step * lanes + k // step for k in range(step * self.vectors.active)]
             )
-            self._update(self._address(slot, self.values[family[first].index]), dtype, op, merged)
+            self._update(self._address(slot, self.values[family[0].index]), dtype, op, merged)
         return rest
 
     def _store(self, store: Store) -> None:
@@ -188,8 +196,9 @@ class MemoryEmitter(ValueEmitter):
                 self._write(self._addresses(slot, store.index, lanes), dtype, value, mask)
                 return
             if step == 1 and not store.mask and self.vectors:
-                first = f.shuffle(value, range(self.vectors.active)) if mask else value
-                self._write(self._address(slot, self.values[store.index]), dtype, first)
+                value = f.cast("zext", value, "i8") if dtype in BOOL else value
+                pointer = self._address(slot, self.values[store.index])
+                f.store_first(pointer, value, self.vectors.active)
                 return
             pointer, places, mask = self._span(slot, store.index, step, mask)
             order = places if step == -1 else [k // step for k in range(lanes * step)]

@@ -11,6 +11,7 @@ from functrace.core.dtypes import BOOL, DType
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant, constants
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, compute, literal
 from functrace.kernels.ir.scalar import COMPARISONS, INDEX, Const, Index, LoopVar, Node, Op, stride
+from functrace.kernels.ir.sizes import varies
 from functrace.primitives.reductions import identity
 
 
@@ -53,9 +54,12 @@ class ValueEmitter:
 
     def _ramp(self, first: Value, step: int) -> Value:
         assert self.vectors
-        modulus = 1 << int(first.element[1:])
-        offsets = constants((k * step % modulus for k in range(self.vectors.lanes)), first.element)
-        return self.f.binary("add", self.f.splat(first, self.vectors.lanes), offsets)
+        f, lanes, modulus = self.f, self.vectors.lanes, 1 << int(first.element[1:])
+        if varies(step):
+            offsets = f.binary("mul", constants(range(lanes), first.element), step)
+        else:
+            offsets = constants((k * step % modulus for k in range(lanes)), first.element)
+        return f.binary("add", f.splat(first, lanes), offsets)
 
     def _first_lane(self, node: Node) -> Value:
         return literal(node.value, node.dtype) if isinstance(node, Const) else self.values[node]
@@ -76,10 +80,8 @@ class ValueEmitter:
 
     def _in_range(self, mask: Value | None = None) -> Value | None:
         """`mask`, less the lanes past the end of the loop."""
-        if self.vectors is None or self.vectors.active == self.vectors.lanes:
-            return mask
-        active = constants((k < self.vectors.active for k in range(self.vectors.lanes)), "i1")
-        return active if mask is None else self.f.binary("and", mask, active)
+        active = self.vectors and self.f.first_lanes(self.vectors.active, self.vectors.lanes)
+        return self.f.binary("and", mask, active) if mask and active else mask or active
 
     def _affine(self, index: Index) -> Value:
         terms = ((self.values[variable], k) for variable, k in index.terms)

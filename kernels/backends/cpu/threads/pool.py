@@ -14,7 +14,7 @@ import numpy as np
 from functrace.core.locks import COMPILING
 from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backends.cpu import machine
-from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant
+from functrace.kernels.backends.cpu.llvm.builder import Function, Integer, Value, constant
 from functrace.kernels.backends.cpu.threads import layout
 
 POOL = Value("@functrace_pool", "ptr")
@@ -129,6 +129,15 @@ def run_tasks(f: Function, name: str, arguments: Value, tasks: int, max_threads:
         f.call(name, arguments, 0, tasks, f.word(f.word(arguments, 0), layout.WORKSPACE))
 
 
+def run_tasks_at(f: Function, function: Value, arguments: Value, tasks: Value, most: Value) -> None:
+    """The same, for a function and a number of threads that are known only at run time."""
+    with f.when(f.binary("icmp sgt", most, 1)):
+        f.call(ENTRIES[1], _declare_pool(f), function, arguments, tasks, most, returns=_WORD)
+    with f.when(f.binary("icmp sle", most, 1)):
+        workspace = f.word(f.word(arguments, 0), layout.WORKSPACE)
+        f.do(f"call void {function.name}({arguments}, i64 0, {tasks}, {workspace})")
+
+
 def polling_period(work: int) -> int:
     return 1 << max(_WORK_BETWEEN_POLLS // max(work, 1), 1).bit_length() - 1
 
@@ -137,9 +146,15 @@ def poll_now_and_then(f: Function, context: Value, count: Value, work: int, pass
     """In a loop whose iteration `count` does about `work`: go to the block "done" on Ctrl-C."""
     period = polling_period(work)
     if passes > period:
-        with f.when(f.binary("icmp eq", f.binary("and", count, period - 1), period - 1)):
-            stopped = f.call(ENTRIES[2], _declare_pool(f), context, returns=_WORD)
-            f.return_if(f.binary("icmp ne", stopped, 0), "done")
+        poll_every(f, context, count, period)
+
+
+def poll_every(f: Function, context: Value, count: Value, period: Integer) -> None:
+    """The same, with a `period` that is a power of two."""
+    last = f.binary("sub", period, 1) if isinstance(period, Value) else period - 1
+    with f.when(f.binary("icmp eq", f.binary("and", count, last), last)):
+        stopped = f.call(ENTRIES[2], _declare_pool(f), context, returns=_WORD)
+        f.return_if(f.binary("icmp ne", stopped, 0), "done")
 
 
 def give_way(f: Function) -> None:
