@@ -124,7 +124,7 @@ class Function:
         start = self.word(table, entry)
         for number, (_, (element, lanes)) in enumerate(derivation.arguments):  # type: ignore[misc]
             is_float = element in ("float", "double")
-            formats += "d" if is_float else "q"
+            formats += "d" if is_float else "Q"
             x = self.word(start, number, "double" if is_float else "i64")
             x = x if x.element == element else self.cast("fp" * is_float + "trunc", x, element)
             x = self.splat(x, lanes)

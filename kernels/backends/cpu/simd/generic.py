@@ -116,6 +116,7 @@ class _Writer:
             subject = subject, gemm.Blocking(subject, any_size=True)
         emit = functools.partial(_emitted, f"task{variants.generated}", step)
         routine, (tasks, work, *numbers) = variants.code_for(subject, options, emit, is_matmul)
+        numbers = [x if isinstance(x, float) else int(x) % 2**64 for x in numbers]
         return _Task(routine, routine.packing.pack(*numbers), tasks, work)
 
     def load(self) -> list[_Routine]:

@@ -31,7 +31,8 @@ class Kind(enum.IntEnum):
 
 
 def words(numbers: Sequence[int]) -> bytes:
-    return struct.pack(f"{len(numbers)}q", *numbers)
+    """A number too large for one is part of a call that will fail to allocate its memory."""
+    return struct.pack(f"{len(numbers)}Q", *[x % 2**64 for x in numbers])
 
 
 def record(
