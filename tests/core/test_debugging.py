@@ -223,27 +223,42 @@ def warnings_of(function):
     return caught
 
 
+DTYPES = ["int8", "int16", "int32", "uint8", "uint16", "uint32", "float16", "float32", "bool"]
+STEPS = [object() for _ in range(9)]
+
+
 @pytest.mark.parametrize(
-    "arguments, name",
+    "arguments, name, advice",
     [
-        (lambda n: ({"x": np.ones(n), "y": 1.0}, 0), "batch['x']"),
-        (lambda n: ({"x": np.ones(1 + n % 2)}, n), "step"),
-        (lambda n: ([1.0] * n, 0), "batch"),
+        (lambda n: ({"x": np.ones(2, DTYPES[n]), "y": 1.0}, 0), "batch['x']", "one dtype"),
+        (lambda n: (1.0, n + 0.5), "step", "out of static_argnums"),
+        (lambda n: (1.0, STEPS[n]), "step", "Make it once"),
+        (lambda n: ([1.0] * (n + 1), 0), "batch", "structure fixed"),
     ],
 )
-def test_recompiling_warns_once_and_names_the_argument(arguments, name):
-    function = ft.jit(lambda batch, step: step, static_argnames="step")
-    assert not warnings_of(lambda: [function(*arguments(n % 4 + 1)) for n in range(12)])
-    (warning,) = warnings_of(lambda: [function(*arguments(n)) for n in range(1, 12)])
+def test_recompiling_warns_once_with_the_argument_and_advice(arguments, name, advice):
+    total = lambda batch, step: sum(map(jnp.sum, ft.tree.leaves(batch))) + 1
+    function = ft.jit(total, static_argnames="step")
+    assert not warnings_of(lambda: [function(*arguments(n % 4)) for n in range(12)])
+    (warning,) = warnings_of(lambda: [function(*arguments(n)) for n in range(9)])
     assert warning.category is errors.RecompilationWarning and warning.filename == __file__
     assert f"argument {name} keeps changing" in str(warning.message)
+    assert advice in str(warning.message)
+
+
+def test_new_sizes_warn_only_if_they_cannot_share_code():
+    calls = lambda function: [function(np.ones(n)) for n in range(20, 30)]
+    assert not warnings_of(lambda: calls(ft.jit(lambda x: x + 1)))
+    with ft.config.override("check_memory", True):
+        (warning,) = warnings_of(lambda: calls(ft.jit(lambda x: x + 2)))
+    assert "Pad it to a few sizes" in str(warning.message)
 
 
 def test_no_warning_for_a_function_that_is_inlined_or_if_turned_off():
-    inner = ft.jit(lambda x: x.sum())
-    assert not warnings_of(ft.jit(lambda: [inner(jnp.ones(n)) for n in range(12)]))
+    inner = ft.jit(lambda x: x[0] + 1)
+    assert not warnings_of(ft.jit(lambda: [inner([1.0] * n) for n in range(1, 12)]))
     with ft.config.override("warn_recompiles", False):
-        assert not warnings_of(lambda: [inner.lower(np.ones(n)) for n in range(12)])
+        assert not warnings_of(lambda: [inner([1.0] * n) for n in range(1, 10)])
 
 
 def test_jit_applied_again_to_a_function_does_not_trace_again():

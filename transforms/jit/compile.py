@@ -21,6 +21,7 @@ from functrace.kernels.pipeline import canonicalize
 from functrace.kernels.runtime.executable import Executable
 from functrace.kernels.runtime.families import family_of
 from functrace.primitives.calls import compiled_call
+from functrace.transforms.jit.recompile_warnings import note_compilation
 from functrace.transforms.simplify.driver import simplify
 
 _MAX_SHOWN = 3
@@ -101,7 +102,9 @@ def executable_for(
             canonical = canonicalize(program, backend_for(device).target(), simplify)
             family = None if specialized else family_of(program, (name, *options))
             later = functools.partial(_compiling, "Specialized", name, call, device)
-            return Executable(canonical, program, device, donated, family, later)
+            executable = Executable(canonical, program, device, donated, family, later)
+        note_compilation(is_new_code=executable.reused_code < 0.5)
+        return executable
 
     executable = program.derive(("executable", *options), build)
     if specialized:

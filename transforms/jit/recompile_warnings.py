@@ -1,9 +1,12 @@
 """Noticing a function that keeps compiling, and finding the argument or number at fault."""
 
 import contextlib
+import functools
+import numbers
 import reprlib
 import threading
 from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.eager import remember
@@ -16,6 +19,8 @@ from functrace.core.errors import (
 )
 from functrace.core.program import Atom, Literal, Program
 from functrace.core.settings import config
+from functrace.core.trees import Tree
+from functrace.core.types import ArrayType
 
 _PATIENCE = 8  # training, evaluation and a last short batch make a few signatures in any program
 _MAX_CONSTANTS = 16  # more, as a short sweep over a rate is no mistake
@@ -26,6 +31,8 @@ Facts = dict[str, tuple[Hashable, object]]
 
 class _Nesting(threading.local):
     inside_jit = False
+    # Tells the history of the function that was traced last whether that needed machine code.
+    report: Callable[[bool], None] | None = None
 
 
 _nesting = _Nesting()
@@ -38,7 +45,8 @@ def is_internal(fun: object) -> bool:
 
 
 class History:
-    """The first signatures of one function. They are described only if there is a warning."""
+    """The signatures of one function that were compiled in a row. Size-generic code that serves
+    one ends the row. They are described only if there is a warning."""
 
     def __init__(self, name: str, watched: bool) -> None:
         self._name = name
@@ -52,28 +60,68 @@ class History:
             yield
         finally:
             _nesting.inside_jit = nested
-        seen = self._signatures
-        watched = not nested and config.warn_recompiles
-        if watched and seen is not None and not is_installed(user_source().filename):
-            seen[signature] = facts
-            if len(seen) >= _PATIENCE:
-                self._signatures = None
-                self._warn([describe() for describe in list(seen.values())])
+        watched = not nested and config.warn_recompiles and self._signatures is not None
+        watched = watched and not is_installed(user_source().filename)
+        _nesting.report = functools.partial(self._note, signature, facts) if watched else None
+
+    def _note(self, signature: Hashable, facts: Callable[[], Facts], is_new_code: bool) -> None:
+        if (seen := self._signatures) is None:
+            return
+        seen[signature] = facts
+        if not is_new_code:
+            seen.clear()
+        elif len(seen) >= _PATIENCE:
+            self._signatures = None
+            self._warn([describe() for describe in list(seen.values())])
 
     def _warn(self, calls: list[Facts]) -> None:
         values: dict[str, dict[Hashable, object]] = {}
         for facts in calls:
             for name, (key, shown) in facts.items():
                 values.setdefault(name, {})[key] = shown
-        name = max(values, key=lambda name: len(values[name]))
-        latest = ", then ".join(map(reprlib.repr, list(values[name].values())[-3:]))
+        # Sizes that change along with something else would not have needed new code.
+        is_array = lambda name: isinstance(next(iter(values[name].values())), ArrayType)
+        name = max(values, key=lambda name: (len(values[name]), not is_array(name)))
+        shown = list(values[name].values())
+        latest = ", then ".join(map(reprlib.repr, shown[-3:]))
         warn(
             RecompilationWarning,
             f"`{self._name}` has been compiled {len(calls)} times, "
             f"because its argument {name} keeps changing: {latest}.",
-            "Pad arrays to a few shapes, and keep values that vary out of static_argnums.",
+            _advice(shown),
             'To silence this: config.update("warn_recompiles", False).',
         )
+
+
+def _advice(values: list[Any]) -> str:
+    """What to do about an argument that has had these types, structures or static values."""
+    if all(isinstance(x, ArrayType) for x in values):
+        dtypes_, ranks = {(x.dtype, x.weak_type) for x in values}, {x.ndim for x in values}
+        if 2 * len(dtypes_) > len(values):
+            return "Convert it to one dtype before the call."
+        if 2 * len(ranks) > len(values):
+            return "Reshape it to one number of axes before the call."
+        return "Its sizes could not share code. Pad it to a few sizes, and mask the padding."
+    if any(isinstance(x, Tree) for x in values):
+        return (
+            "Keep its structure fixed: stack a list that grows into one array, "
+            "and store a field that varies as a leaf."
+        )
+    if all(isinstance(x, numbers.Number) for x in values):
+        return "If no shape or Python branch depends on it, leave it out of static_argnums."
+    if type(values[-1]).__eq__ is object.__eq__:
+        return (
+            "A static argument without __eq__ is new whenever it is made again. "
+            "Make it once, outside the loop, or use a frozen dataclass."
+        )
+    return "Move the part of it that varies into an argument that is not static."
+
+
+def note_compilation(is_new_code: bool) -> None:
+    """Count the compilation that has just ended against the function that was traced for it."""
+    report, _nesting.report = _nesting.report, None
+    if report:
+        report(is_new_code)
 
 
 def _outline(program: Program, floats: list[Literal]) -> int:
