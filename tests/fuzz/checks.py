@@ -20,6 +20,7 @@ from functrace.kernels.backends.cpu.simd import loops, outlining
 from tests.fuzz.comparison import difference
 from tests.fuzz.namespace import NAMES, PLAIN_NAMES, load
 from tests.support.backends import EMITTERS
+from tests.support.gpu_interpreter import simulating
 
 
 def fenced(x, at_end):
@@ -50,12 +51,15 @@ def _other_costs(target, choice):
 
 @contextlib.contextmanager
 def _compiling(emitter, chance):
-    settings = EMITTERS[emitter] | {"check_memory": chance.random() < 0.5}
+    has_guards = chance.random() < 0.5 and emitter != "simulated"  # which checks every access
+    settings = EMITTERS.get(emitter, {"device": emitter}) | {"check_memory": has_guards}
     settings |= {"deterministic": chance.random() < 0.2, "check_programs": True}
     with contextlib.ExitStack() as stack:
+        if emitter == "simulated":
+            stack.enter_context(simulating(chance))
         for name, value in settings.items():
             stack.enter_context(ft.config.override(name, value))
-        if chance.random() < 0.3:
+        if chance.random() < (0.7 if emitter == "simulated" else 0.3):
             backend = backend_for(device_named(settings["device"]))
             target = _other_costs(backend.target(), chance.choice)
             stack.enter_context(mock.patch.object(backend, "target", lambda: target))
@@ -79,7 +83,7 @@ def check_compiled(listing, emitter, seed):
     with _compiling(emitter, chance):
         function, arguments = load(listing, NAMES)
         donated = [n for n, x in enumerate(listing.arguments) if x.passing == "donated"]
-        if emitter != "cuda" and hasattr(mmap, "PROT_READ"):
+        if emitter in ("simd", "numba") and hasattr(mmap, "PROT_READ"):
             arguments = [fenced(x, chance.random() < 0.7) for x in arguments]
         found = ft.jit(function, donate_argnums=donated)(*arguments)
     for number, (x, original) in enumerate(zip(arguments, originals)):

@@ -55,7 +55,9 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--count", type=int, default=1000, help="how many programs to check")
     parser.add_argument("--seed", type=int, default=0, help="the first program's seed")
-    parser.add_argument("--emitter", choices=[*EMITTERS, "derivatives"], default="simd")
+    parser.add_argument(
+        "--emitter", choices=[*EMITTERS, "simulated", "derivatives"], default="simd"
+    )
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="when to stop early")
     parser.add_argument("--shrink", type=int, default=200, help="the most trials for one failure")

@@ -16,6 +16,7 @@ ORDERS = {
     "transforms": "staging abstract batching autodiff control_flow simplify jit rules",
     "kernels": "ir backend lowering passes fusion bufferize pipeline runtime backends",
     "kernels.backends.cpu": "machine schedule llvm threads library simd",
+    "kernels.backends.gpu": "limits ir schedule builder accesses lower summary cost_model search",
     "kernels.backends.cuda": "driver memory codegen vendor library runtime backend",
 }
 

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 from functrace.core.errors import DeviceError
 from functrace.kernels.backends.cuda import probe
 from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu
+from functrace.kernels.backends.gpu.limits import Limits as SchedulingLimits
 
 Handle = int
+WARP = 32
 
 WHILE, SWITCH = "CU_GRAPH_COND_TYPE_WHILE", "CU_GRAPH_COND_TYPE_SWITCH"
 _MIN_DRIVER_FOR_SWITCH = 12_080
@@ -28,6 +30,7 @@ class Limits(NamedTuple):
     shared_bytes: int  # the most that one block can ask for
     memory: int
     has_conditional_nodes: bool
+    scheduling: SchedulingLimits = SchedulingLimits()
 
     @property
     def has_tensor_cores(self) -> bool:
@@ -74,15 +77,25 @@ def limits() -> Limits:
     """The device's. Without one, code is still compiled, for an H100."""
     if probe.why_cuda_is_unusable():
         return Limits(90, 132, 65_536, 227 << 10, 80 << 30, has_conditional_nodes=True)
-    names = "MULTIPROCESSOR_COUNT", "MAX_REGISTERS_PER_BLOCK", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"
-    processors, registers, shared = (
-        probe.gpu_attribute(getattr(_cu().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}").value)
-        for name in names
-    )
+    attributes = _cu().CUdevice_attribute
+    get = lambda name: probe.gpu_attribute(getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}").value)
+    processors, registers = get("MULTIPROCESSOR_COUNT"), get("MAX_REGISTERS_PER_BLOCK")
+    shared = get("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
     call("cuDeviceTotalMem_v2", byref(memory := c_size_t()), 0)
     conditional = probe.driver_version() >= _MIN_DRIVER_FOR_SWITCH
     architecture = probe.gpu_architecture()
-    return Limits(architecture, processors, registers, shared, memory.value, conditional)
+    scheduling = SchedulingLimits(
+        processors,
+        max_threads=get("MAX_THREADS_PER_MULTIPROCESSOR"),
+        registers=registers,
+        cache_bytes=get("L2_CACHE_SIZE"),
+        hertz=1e3 * get("CLOCK_RATE"),
+        bandwidth=1e3 * get("MEMORY_CLOCK_RATE") * get("GLOBAL_MEMORY_BUS_WIDTH") / 4,
+        has_vector_atomics=architecture >= 90,
+    )
+    return Limits(
+        architecture, processors, registers, shared, memory.value, conditional, scheduling
+    )
 
 
 @on_gpu

@@ -85,6 +85,8 @@ def expression(node: Node, operands: Sequence[str]) -> str:
     dtype = max([*types, held_as(node)], key=lambda dtype: dtype.itemsize)
     if op in (Op.SHL, Op.SHR) and node.operands[1].high >= 32:
         dtype = node.dtype  # narrow registers do not allow so long a shift
+    if op in (Op.QUOT, Op.REM) and all(x.low >= 0 for x in node.operands):
+        dtype = dtypes.unsigned_like(dtype)  # which needs no correction for the sign
     operands = [cast(x, source, dtype) for x, source in zip(operands, types)]
     return _operation(op, dtype, operands, may_wrap=node.may_wrap)
 

@@ -11,9 +11,10 @@ from functrace.core.errors import DeviceError
 from functrace.core.settings import config
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.prelude import PRELUDE, SUPPORT
-from functrace.kernels.backends.cuda.codegen.printer import emit
-from functrace.kernels.backends.cuda.codegen.schedule import map_in_order, map_kernel
+from functrace.kernels.backends.cuda.codegen.printer import print_kernel
 from functrace.kernels.backends.cuda.parts import SourceLaunch
+from functrace.kernels.backends.gpu.lower import lower
+from functrace.kernels.backends.gpu.schedule import Schedule
 from functrace.kernels.ir.loop import Kernel
 from functrace.kernels.runtime import disk_cache
 from functrace.kernels.runtime.parallel_compile import run_in_parallel
@@ -69,15 +70,16 @@ def compile_source(source: str, options: Sequence[str] = ()) -> bytes:
 
 
 class Function:
-    """A kernel's source and launch geometry. See `emit` for `overwritten` and `copies`."""
+    """A kernel's source and launch geometry. See `print_kernel` for `overwritten` and `copies`."""
 
-    def __init__(self, kernel: Kernel, overwritten: frozenset[int], copies: int) -> None:
-        in_order = kernel.has_write_conflicts and config.deterministic
-        mapping = map_in_order(kernel) if in_order else map_kernel(kernel, driver.limits())
-        source = emit("NAME", kernel, mapping, overwritten, copies)
+    def __init__(
+        self, kernel: Kernel, schedule: Schedule, overwritten: frozenset[int], copies: int
+    ) -> None:
+        lowered = lower(kernel, schedule, driver.limits().scheduling, bool(overwritten))
+        source = print_kernel("NAME", lowered, overwritten, copies)
         self.name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
         self.source = source.replace("NAME", self.name, 1)
-        self.blocks, self.block = mapping.blocks, mapping.block
+        self.blocks, self.block = schedule.blocks, schedule.block
         self.slot_count = len(kernel.slots) * copies
 
     @property

@@ -37,7 +37,7 @@ INLINE uint64 resolved(uint64 word) { return (uint32)word & 1 ? __ldg((uint64*)(
 #define SLOT(origin, k) (origin + resolved(slots.at[k]))
 
 template <class T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) VectorOf { T at[N]; };
+struct alignas(sizeof(T) * (N & -N) < 16 ? sizeof(T) * (N & -N) : 16) VectorOf { T at[N]; };
 
 template <int N, class T> INLINE void load(T* values, const T* from) {
   const VectorOf<T, N> vector = *(const VectorOf<T, N>*)from;
@@ -97,25 +97,27 @@ INLINE bfloat16 to_bfloat16(float x) {
 }
 #endif
 
-// Divides N numbers by one, rounding correctly. Away from the ends of the range, a division is a
-// product with the reciprocal and one correction; so they can share that reciprocal, and the test.
-template <int N> INLINE void divide(float* values, float divisor) {
-  constexpr float LEAST = 0x1p-60f, GREATEST = 0x1p60f;
-  float largest = divisor;
+// NaN for a divisor that `divide` cannot take the quick way.
+INLINE float reciprocalf(float x) {
+  return x >= 0x1p-60f && x <= 0x1p60f ? 1 / x : bitcast<float>(0x7fc00000);
+}
+
+// Away from the ends of the range, a product with the reciprocal and one correction round a
+// quotient correctly. N quotients share the test of that range.
+template <int N> INLINE VectorOf<float, N> divide(
+    const float (&x)[N], const float (&divisors)[N], const float (&reciprocals)[N]) {
+  VectorOf<float, N> y;
+  float zero = 0;  // or NaN, if any quotient is not finite
   uint32 smallest = ~0u;  // twice the bits, less one: which drops the sign, and puts zeros last
   EACH_ELEMENT(N) {
-    largest = maximum(largest, fabsf(values[l]));
-    smallest = minimum(smallest, 2 * bitcast<uint32>(values[l]) - 1);
+    const float near = x[l] * reciprocals[l];
+    y.at[l] = fmaf(-fmaf(near, divisors[l], -x[l]), reciprocals[l], near);
+    zero = fmaf(y.at[l], 0, zero);
+    smallest = minimum(smallest, 2 * bitcast<uint32>(x[l]) - 1);
   }
-  if (divisor >= LEAST && largest <= GREATEST && smallest >= 2 * bitcast<uint32>(LEAST)) {
-    const float reciprocal = 1 / divisor;
-    EACH_ELEMENT(N) {
-      const float near = values[l] * reciprocal;
-      values[l] = fmaf(-fmaf(near, divisor, -values[l]), reciprocal, near);
-    }
-  } else {
-    EACH_ELEMENT(N) values[l] /= divisor;
-  }
+  if (zero != 0 || smallest < 2 * bitcast<uint32>(0x1p-60f))
+    EACH_ELEMENT(N) y.at[l] = x[l] / divisors[l];
+  return y;
 }
 
 template <int BLOCK> INLINE uint64* shared_words() {
@@ -149,18 +151,6 @@ template <int COUNT, int STEP, int BLOCK, class T, class Op> INLINE T combine(T 
   return x;
 }
 
-// The same for N values and whole warps of adjacent threads, which then meet at two barriers only.
-template <int COUNT, int BLOCK, int N, class T, class Op> INLINE void combine_each(T* x, Op op) {
-  static_assert(COUNT > 32 && N <= 32);
-  EACH_ELEMENT(N) x[l] = combine<32, 1, BLOCK>(x[l], op);
-  T* parts = (T*)shared_words<BLOCK>();
-  __syncthreads();
-  if (threadIdx.x % 32 == 0) EACH_ELEMENT(N) parts[l * (BLOCK / 32) + threadIdx.x / 32] = x[l];
-  __syncthreads();
-  parts += threadIdx.x / COUNT * (COUNT / 32) + threadIdx.x % (COUNT / 32);
-  EACH_ELEMENT(N) x[l] = combine<COUNT / 32, 1, BLOCK>(parts[l * (BLOCK / 32)], op);
-}
-
 // *place = op(*place, x) atomically, by compare-and-swap on the word that holds the element.
 template <class Word, class T, class Op> INLINE void atomic_update(T* place, T x, Op op) {
   const int shift = (uint64)place % sizeof(Word) * 8;
@@ -185,8 +175,9 @@ INLINE void add_atomically(float* to, float x) {
   else if (x != 0) atomic_update<uint32>(to, x, [](float a, float b) { return a + b; });
 }
 
-template <int N> INLINE void add_atomically(float* to, const float* values) {
+template <int N> INLINE void add_atomically(float* to, VectorOf<float, N> vector) {
   static_assert(N == 4);
+  const float* values = vector.at;
   bool at_once = true;
   EACH_ELEMENT(N) at_once &= hides_subnormals(values[l]);
   if (at_once) {

@@ -15,7 +15,7 @@ from functrace.core.dtypes import DType
 from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.expressions import c_type
-from functrace.kernels.backends.cuda.codegen.schedule import WARP
+from functrace.kernels.backends.cuda.driver import WARP
 from functrace.kernels.backends.cuda.parts import CudaKernel, SourceLaunch, defining, source_file
 from functrace.kernels.backends.cuda.vendor import cusolver
 from functrace.kernels.ir.plan import Layout

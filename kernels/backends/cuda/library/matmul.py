@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from functrace.core import dtypes
 from functrace.kernels.backends.cuda.codegen.expressions import c_type
-from functrace.kernels.backends.cuda.codegen.printer import emit_point, pointer
-from functrace.kernels.backends.cuda.codegen.schedule import WARP, Digit, Mapping
+from functrace.kernels.backends.cuda.codegen.printer import pointer, print_statements
+from functrace.kernels.backends.cuda.driver import WARP, limits
 from functrace.kernels.backends.cuda.library.matmul_tiling import (
     Problem,
     Tiling,
@@ -21,6 +21,7 @@ from functrace.kernels.backends.cuda.library.matmul_tiling import (
 )
 from functrace.kernels.backends.cuda.parts import CudaKernel, SourceLaunch, defining, source_file
 from functrace.kernels.backends.cuda.vendor import cublas
+from functrace.kernels.backends.gpu.lower import lower_epilogue
 from functrace.kernels.ir.loop import Kernel, Slot, work_of
 from functrace.kernels.ir.plan import Layout, Matmul
 
@@ -89,12 +90,9 @@ class SmallMatmul(CudaKernel):
                 for number, (slot, place) in enumerate(zip(kernel.slots, places))
                 if number != given
             ]
-            fastest, *rest = reversed(kernel.grid)
-            digits = [Digit(fastest, fastest.extent // width, width)]
-            digits += [Digit(variable, variable.extent, 1) for variable in rest]
-            mapping = Mapping(kernel.statements, digits, width, block=1)
-            finish.append("  const uint32 point = place / WIDTH;")
-            finish += emit_point(kernel, mapping, given, f"values[{'l' if width > 1 else 0}]")
+            statements, tile, values = lower_epilogue(kernel, limits().scheduling, given, width)
+            names = {x: f"values[{k}]" for k, x in enumerate(values)}
+            finish += print_statements(statements, {tile: "(int32)(place / WIDTH)", **names})
         body = [
             *pointers,
             "multiply(a, b, [=](uint32 place, const Result* values) {",

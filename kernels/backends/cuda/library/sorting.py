@@ -9,7 +9,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import DType
 from functrace.core.types import ArrayType, ceil_div
-from functrace.kernels.backends.cuda.codegen.schedule import WARP
+from functrace.kernels.backends.cuda.driver import WARP
 from functrace.kernels.backends.cuda.parts import CudaKernel, SourceLaunch, defining, source_file
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from functrace.core.settings import config
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen import nvrtc
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
-from functrace.kernels.backends.cuda.codegen.schedule import BLOCK
 from functrace.kernels.backends.cuda.device import CUDA
 from functrace.kernels.backends.cuda.driver import Call, Graph, Handle
 from functrace.kernels.backends.cuda.parts import Capture, Part, SourceLaunch, parts_of
@@ -16,12 +16,14 @@ from functrace.kernels.backends.cuda.runtime.launch_order import Task, order, ov
 from functrace.kernels.backends.cuda.scope import on_gpu
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.backends.cuda.vendor.loader import VendorKernel
+from functrace.kernels.backends.gpu.search import best_schedule
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.plan import Buffer, Step
 
 # An iteration of a WHILE node costs as much as several small kernels, so its body is unrolled.
 _UNROLLED_STEPS = 128
 COUNTER_BYTES = 16
+_COPYING_BLOCK = 256
 
 Nodes = list[Handle]
 
@@ -77,7 +79,9 @@ class Compiled:
             launches = [x for task in tasks for x in task.steps if isinstance(x, ir.Launch)]
             overwritten = frozenset(slot for step in launches for slot in overwritten_slots(step))
             copies = max(len(task.steps) for task in tasks)
-            self.functions[text] = nvrtc.Function(launches[0].kernel, overwritten, copies)
+            kernel = launches[0].kernel
+            schedule = best_schedule(kernel, driver.limits().scheduling, config.deterministic)
+            self.functions[text] = nvrtc.Function(kernel, schedule, overwritten, copies)
         nvrtc.compile_functions(self.functions.values(), self.hand_written)
 
     @property
@@ -208,8 +212,12 @@ class Builder:
         for start in range(0, len(copies), MAX_WORDS // 3):
             some = copies[start : start + MAX_WORDS // 3]
             words = [word for copy in some for word in copy]
-            blocks = min(ceil_div(max(words[2::3]), 16 * BLOCK), 8 * driver.limits().processors)
+            blocks = min(
+                ceil_div(max(words[2::3]), 16 * _COPYING_BLOCK), 8 * driver.limits().processors
+            )
             words = [*words, *[0] * (MAX_WORDS - len(words))]
-            call = Call(nvrtc.support_functions()["copy"], (blocks, len(some)), (BLOCK,), 0, words)
+            call = Call(
+                nvrtc.support_functions()["copy"], (blocks, len(some)), (_COPYING_BLOCK,), 0, words
+            )
             after = graph.add_call(after, call)
         return after

@@ -1,4 +1,5 @@
-"""Each kind of CUDA kernel and step, against NumPy. Without a GPU they are compiled, not run."""
+"""Each kind of CUDA kernel and step, against NumPy. Without a GPU they are compiled, and
+those that need no library run in an interpreter of the GPU IR."""
 
 import concurrent.futures
 import dataclasses
@@ -21,10 +22,11 @@ from functrace.kernels.backends.cuda.codegen import nvrtc
 from functrace.kernels.backends.cuda.codegen.prelude import PRELUDE, SUPPORT
 from functrace.kernels.backends.cuda.parts import SourceLaunch
 from functrace.kernels.backends.cuda.runtime import epilogues, graphs
-from functrace.kernels.ir.plan import Repeat
+from functrace.kernels.ir.plan import LibraryCall, Matmul, Repeat, all_steps
 from functrace.kernels.ir.primitives import library_call
 from tests.support.arrays import normal
 from tests.support.backends import needs_gpu
+from tests.support.gpu_interpreter import simulating
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 TOLERANCES = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 2e-5, "float64": 1e-12}
@@ -51,12 +53,14 @@ def check(function, *arguments, reference=None, mentions=()):
     """`function` takes the array module first, so by default it is its own reference."""
     jitted = ft.jit(lambda *arrays: function(jnp, *arrays))
     with ft.config.override("enable_x64", any(x.dtype.itemsize == 8 for x in arguments)):
-        source = jitted.lower(*arguments).compile(device="cuda").as_text()
+        compiled = jitted.lower(*arguments).compile(device="cuda")
         for text in mentions:
-            assert text in source.removeprefix(PRELUDE.lstrip())
-        if reason := why_cuda_is_unusable():
+            assert text in compiled.as_text().removeprefix(PRELUDE.lstrip())
+        reason, plan = why_cuda_is_unusable(), compiled.executable.plan
+        is_generated = not any(isinstance(s, (Matmul, LibraryCall)) for s in all_steps(plan.steps))
+        if reason and not (is_generated and sum(k.work for k in plan.kernels) < 10**8):
             pytest.skip(f"compiled but not run, as {reason}")
-        with ft.config.override("device", "cuda"):
+        with simulating(), ft.config.override("device", "simulated" if reason else "cuda"):
             got = jitted(*arguments)
     wide = [x.astype(np.float64) if x.dtype.name in TOLERANCES else x for x in arguments]
     assert_close(got, reference(*wide) if reference else function(np, *wide))
@@ -70,7 +74,12 @@ def softmax(xp, x):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, BFLOAT16, np.int8])
 def test_pointwise_work_uses_packs(dtype):
     x, bias = (4 * normal(MANY // 32, 64)).astype(dtype), (4 * normal(64)).astype(dtype)
-    check(lambda xp, x, b: xp.maximum(x + b, x), x, bias, mentions=["load<", "store<"])
+    check(
+        lambda xp, x, b: xp.maximum(x + b, x),
+        x,
+        bias,
+        mentions=["*(const VectorOf<", "*(VectorOf<"],
+    )
 
 
 @pytest.mark.parametrize("size", [1, 31, 257, MANY + 1, 3 * MANY + 1])
@@ -210,7 +219,7 @@ def test_rows_are_added_by_packs_where_aligned(offset):
 
     scatter = lambda xp, x, places, updates: x.at[places, offset : offset + 60].add(updates)
     arrays = normal(1000, 64), integers(1100, 4001), normal(4001, 60)
-    mention = "add_atomically(" if offset else "add_atomically<4>"
+    mention = "add_atomically(" if offset else "VectorOf<float, 4>{v"
     check(scatter, *arrays, reference=expected, mentions=[mention])
 
 

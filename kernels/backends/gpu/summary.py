@@ -1,0 +1,227 @@
+"""What the cost model needs to know of a kernel's statements, whatever their schedule."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from functrace.core.dtypes import FLOATING, INTEGER, float64
+from functrace.kernels.backends.gpu.lower import is_affine
+from functrace.kernels.backends.gpu.schedule import Path, statements_of
+from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store
+from functrace.kernels.ir.scalar import INDEX, Call, Const, Load, LoopVar, Node, Op, stride
+
+Variables = frozenset[LoopVar]
+
+RANDOM = 1 << 20  # the stride of an index that is loaded
+_INSTRUCTIONS = {Op.DIV: 10, Op.SQRT: 9, Op.QUOT: 3, Op.REM: 4, Op.BITCAST: 0}
+_INSTRUCTIONS |= dict.fromkeys([Op.FLOOR, Op.CEIL, Op.ROUND, Op.CONVERT], 2)
+_CALLS = {"exp": 9, "exp2": 5, "tanh": 18, "pow": 80}
+_OTHER_CALLS = 30
+
+
+def instructions(node: Node) -> int:
+    """About how many a GPU runs for one value."""
+    count = (
+        _CALLS.get(node.name, _OTHER_CALLS)
+        if isinstance(node, Call)
+        else _INSTRUCTIONS.get(node.op, 1)
+    )
+    if node.op in (Op.QUOT, Op.REM) and not isinstance(node.operands[1], Const):
+        count = 25
+    is_wide = node.dtype == float64 or node.dtype == INDEX and node.high >= 2**31
+    return count * (4 if count > 4 else 2) if is_wide else count
+
+
+def _slope(node: Node, variable: LoopVar) -> float:
+    """How far an index moves for one step of a variable, where it moves evenly at all."""
+    if variable not in node.free or node is variable:
+        return float(node is variable)
+    if node.dtype not in INTEGER or isinstance(node, Load) or not node.operands:
+        return RANDOM
+    if node.affine.terms != ((node, 1),):
+        return min(abs(sum(k * _slope(atom, variable) for atom, k in node.affine.terms)), RANDOM)
+    if node.op == Op.QUOT and isinstance(divisor := node.operands[1], Const):
+        return _slope(node.operands[0], variable) / abs(divisor.value)
+    if node.op in (Op.REM, Op.MIN, Op.MAX):
+        return max(_slope(x, variable) for x in node.operands)
+    return RANDOM
+
+
+@dataclass(eq=False)
+class Access:
+    """Loads, or stores, of one slot in one loop, whose indices differ only by `offsets`."""
+
+    slot: int
+    itemsize: int
+    size: int
+    store: Store | None
+    path: Path
+    strides: dict[LoopVar, float]  # an int where it is exact
+    alignment: int  # of the index's terms that are not loop variables
+    offsets: tuple[int, ...]
+    chain: int  # how many loads of its loop must end, one after another, before it has its index
+    passes: int = 1  # over its loop, by siblings
+
+    @functools.cached_property
+    def elements(self) -> int:
+        """How many distinct ones it touches, at most."""
+        return min(len(self.offsets) * math.prod(v.extent for v in self.strides), self.size)
+
+    def widest(self, variable: LoopVar) -> int:
+        """The alignment of a run along this variable, in its steps; 0 if there is no limit."""
+        step = self.strides.get(variable)
+        if not isinstance(step, int) or step > len(self.offsets):
+            return 1
+        others = (k for v, k in self.strides.items() if v is not variable and isinstance(k, int))
+        alignment = math.gcd(self.alignment, *others)
+        return alignment // math.gcd(alignment, step) if alignment else 0
+
+
+@dataclass(eq=False)
+class Site:
+    """All the loops that have one path; or, for the empty path, the statements outside loops."""
+
+    path: Path
+    children: list["Site"] = field(default_factory=list)
+    passes: int = 0
+    loop: Loop | None = None
+    # Instructions by their free variables: in all passes, and without those that a pass repeats.
+    total: Counter[Variables] = field(default_factory=Counter)
+    distinct: Counter[Variables] = field(default_factory=Counter)
+    # Registers by free variables: of values that a later pass reuses if it can; and of values
+    # whose users have more free variables, by those as well.
+    reused: Counter[Variables] = field(default_factory=Counter)
+    invariant: Counter[tuple[Variables, Variables]] = field(default_factory=Counter)
+    reductions: Counter[Variables] = field(default_factory=Counter)
+    reducing_passes: int = 0
+    sums_floats: bool = False
+    carries: int = 0
+    accumulators: int = 0  # registers, for each iteration, of the partial stores here
+    accesses: list[Access] = field(default_factory=list)
+    seen: dict[Node, int] = field(default_factory=dict)  # the pass that first computes each node
+
+    @functools.cached_property
+    def nest(self) -> list["Site"]:
+        """This site and all those inside it."""
+        return [self, *(site for child in self.children for site in child.nest)]
+
+    @functools.cached_property
+    def accumulates(self) -> bool:
+        return any(site.accumulators for site in self.nest)
+
+
+def _registers(node: Node) -> int:
+    return 2 if node.dtype == float64 else 1
+
+
+class Summary:
+    """Of the statements that run at each point of the first `depth` grid variables."""
+
+    def __init__(self, kernel: Kernel, depth: int) -> None:
+        self.kernel, self.grid = kernel, kernel.grid[:depth]
+        self.statements, self.root = statements_of(kernel, depth), Site(())
+        self._homes: dict[Node, Site] = {}
+        self._counted: set[object] = set()
+        self._visit(self.statements, self.root)
+        self.accesses = [access for site in self.root.nest for access in site.accesses]
+        touched: Counter[int] = Counter()
+        for access in self.accesses:
+            touched[access.slot] += access.elements
+        slots = kernel.slots
+        self.bytes = sum(
+            min(n, slots[k].size) * slots[k].dtype.itemsize for k, n in touched.items()
+        )
+        self.loops = [site.loop for site in self.root.nest if site.loop]
+
+    def contiguous_bytes(self, variable: LoopVar, site: Site) -> int:
+        """What neighbouring threads along this variable would access side by side."""
+        return sum(
+            a.itemsize * len(a.offsets) * math.prod(v.extent for v in a.strides)
+            for inner in site.nest
+            for a in inner.accesses
+            if 0 < a.strides.get(variable, 0) <= len(a.offsets)
+        )
+
+    def _use(self, site: Site, operands: Sequence[Node], free: Variables, is_new: bool) -> None:
+        for x in operands:
+            if home := self._homes.get(x):
+                if home is site and site.seen[x] < site.passes:
+                    if is_new and (key := (x, site)) not in self._counted:
+                        self._counted.add(key)
+                        site.reused[x.free] += _registers(x)
+                elif x.free < free and (x, free) not in self._counted:
+                    self._counted.add((x, free))
+                    home.invariant[x.free, free] += _registers(x)
+
+    def _visit(self, statements: Sequence[Statement], site: Site) -> None:
+        site.passes += 1
+        chains: dict[Node, int] = {}
+        offsets: dict[object, tuple[Load | Store, set[int]]] = {}
+        for s in statements:
+            if isinstance(s, Loop):
+                self._visit_loop(s, site)
+                continue
+            if isinstance(s, (Load, Store)):
+                first = offsets.setdefault((s.slot, s.index.affine.terms), (s, set()))
+                first[1].add(s.index.affine.constant)
+            if isinstance(s, Store):
+                self._use(site, s.operands, frozenset([*self.grid, *site.path]), True)
+                site.accumulators += s.partial * _registers(s.value)
+                continue
+            chains[s] = isinstance(s, Load) + max([chains.get(x, 0) for x in s.operands])
+            if not is_affine(s):
+                is_new = s not in site.seen
+                site.seen.setdefault(s, site.passes)
+                self._homes[s] = site
+                self._use(site, s.operands, s.free, is_new)
+                count = 0 if isinstance(s, Load) else instructions(s)
+                site.total[s.free] += count
+                site.distinct[s.free] += count * is_new
+        for s, constants in offsets.values():
+            self._add_access(site, s, tuple(sorted(constants)), chains.get(s.index, 0))
+
+    def _add_access(
+        self, site: Site, s: Load | Store, offsets: tuple[int, ...], chain: int
+    ) -> None:
+        exact = {v: stride(s.index, v) for v in sorted(s.index.free, key=lambda v: v.number)}
+        strides = {v: _slope(s.index, v) if k is None else abs(k) for v, k in exact.items()}
+        for other in site.accesses:
+            is_alike = (other.slot, other.strides, other.offsets) == (s.slot, strides, offsets)
+            if is_alike and RANDOM not in strides.values():
+                other.passes += 1
+                return
+        others = (k for atom, k in s.index.affine.terms if exact.get(atom) is None)  # type: ignore[call-overload]
+        dtype, size, _ = self.kernel.slots[s.slot]
+        store = s if isinstance(s, Store) else None
+        access = Access(
+            s.slot,
+            dtype.itemsize,
+            size,
+            store,
+            site.path,
+            strides,
+            math.gcd(*others),
+            offsets,
+            chain,
+        )
+        site.accesses.append(access)
+
+    def _visit_loop(self, loop: Loop, parent: Site) -> None:
+        path = (*parent.path, loop.variable)
+        site = next((child for child in parent.children if child.path == path), None)
+        if site is None:
+            parent.children.append(site := Site(path, loop=loop))
+        self._visit(loop.body, site)
+        site.reducing_passes += bool(loop.reductions)
+        site.carries += sum(_registers(carry.state) for carry in loop.carries)
+        for node in loop.reductions:
+            free, is_new = node.free | {loop.variable}, node not in parent.seen
+            self._use(site, node.operands, free, is_new)
+            parent.seen.setdefault(node, parent.passes)
+            self._homes[node] = parent
+            site.total[free] += 1
+            site.distinct[free] += is_new
+            site.reductions[node.free] += _registers(node) * is_new
+            site.sums_floats |= node.combine == Op.ADD and node.dtype in FLOATING
