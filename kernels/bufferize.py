@@ -255,7 +255,7 @@ class _Bufferizer:
 
     def _origin(self, equations: Iterable[Equation], reasons: dict[Var, str]) -> ir.Origin:
         results = {self.buffer(var): (var.type, reason) for var, reason in reasons.items()}
-        return ir.Origin([(e.primitive.name, e.source) for e in equations], results)
+        return ir.Origin(list(equations), results)
 
     def _add_unfused(self, operation: UnfusedOp) -> None:
         equation, operands = operation.equation, list(map(self.buffer, operation.loads))

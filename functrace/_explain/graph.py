@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 from html import escape
 
-from functrace._explain import table
+from functrace._explain import wording
 from functrace._explain.report import Report, StepReport
 
 _WIDTH, _HEIGHT, _ACROSS, _DOWN, _MARGIN = 168, 44, 180, 76, 8
@@ -38,7 +38,7 @@ def _nodes(report: Report) -> list[_Node]:
     kernels: dict[int, _Node] = {}
     for step in report.kernels:
         sources = {arguments[name]: name for name in step.arguments if arguments}
-        sources |= {kernels[link.maker]: table.why_apart([link])[0] for link in step.links}
+        sources |= {kernels[link.maker]: wording.why_apart([link])[0] for link in step.links}
         kernels[step.number] = _Node(step, f"{step.number}  {step.summary}", sources)
     return [*arguments.values(), *kernels.values()]
 
@@ -90,7 +90,7 @@ def _box(node: _Node, anchor: str) -> str:
             f'<rect x="{x}" y="{y + _HEIGHT - 24}" width="{_WIDTH}" height="24" rx="12"/>'
             f'<text x="{x + _WIDTH / 2}" y="{y + _HEIGHT - 8}">{_clipped(node.label)}</text></g>'
         )
-    facts = [table.size(step.bytes) if step.seconds is None else table.duration(step.seconds)]
+    facts = [wording.size(step.bytes) if step.seconds is None else wording.duration(step.seconds)]
     facts += [f"inside {step.within[-1][0]}"] if step.within else []
     facts += [f"→ {step.results[0]}"] if step.results else []
     return (

@@ -1,10 +1,15 @@
 """A report as HTML that needs no script and no other file. All text from outside is escaped."""
 
 import uuid
+from collections.abc import Iterable, Sequence
 from html import escape
 
-from functrace._explain import graph, table
+from functrace._explain import graph, sections, totals, wording
 from functrace._explain.report import Report, StepReport
+from functrace._explain.sections import Section
+
+_MAX_DRAWN = 150  # kernels: a larger graph cannot be read
+_MAX_ROWS = 12
 
 # Every rule is under one class, so that none reaches the rest of a notebook.
 _STYLE = """
@@ -28,13 +33,13 @@ _STYLE = """
 .functrace table { border-collapse: collapse; width: 100%; table-layout: fixed }
 .functrace th, .functrace td { padding: 6px 8px; border-top: 1px solid #d5dbe3; text-align: right;
   vertical-align: top; background: #fff; font-variant-numeric: tabular-nums }
-.functrace th { width: 84px }
-.functrace th:first-child { width: 28px }
+.functrace th { width: 80px }
+.functrace td code { white-space: pre-wrap }
+.functrace summary h2 { display: inline-block }
 .functrace th:last-child, .functrace td:last-child { width: auto; text-align: left;
   overflow-wrap: anywhere }
-.functrace tr:target td { background: #fff8d8 }
+.functrace tr:has(:target) td { background: #fff8d8 }
 .functrace .bar { height: 4px; margin: 2px 0 0 auto; background: #d2452e }
-.functrace .inside { border-left: 3px solid #d5dbe3; padding-left: 12px }
 .functrace .apart { color: #8a5a10 }
 .functrace summary { cursor: pointer; color: #2d5fb0 }
 .functrace code, .functrace pre { font: 12px/1.4 ui-monospace, monospace }
@@ -43,49 +48,62 @@ _STYLE = """
 
 
 def _details(report: Report, step: StepReport) -> str:
-    parts = [f"<p><b>{escape(table.title(report, step))}</b></p>"]
-    for place, text in map(table.place_and_text, step.lines):
+    parts = [f"<p><b>{escape(wording.title(report, step))}</b></p>"]
+    for place, text in map(wording.place_and_text, step.lines):
         parts.append(
             f'<p><span class="quiet">{escape(place)}</span> <code>{escape(text)}</code></p>'
         )
     for verb, names in ("reads", step.arguments), ("writes", step.results):
         parts += [f'<p class="quiet">{verb} {escape(", ".join(names))}</p>'] * bool(names)
-    for reason in table.why_apart(step.links):
+    parts += [f'<p class="quiet">{escape(note)}</p>' for note in step.notes]
+    for reason in wording.why_apart(step.links):
         parts.append(f'<p class="apart">{escape(reason)}</p>')
     for name, text in ("loops", step.loops), ("generated code", step.code):
         if text:
             parts.append(f"<details><summary>{name}</summary><pre>{escape(text)}</pre></details>")
-    depth = len(step.within)
-    return '<div class="inside">' * depth + "\n".join(parts) + "</div>" * depth
+    return "\n".join(parts)
 
 
-def _row(report: Report, step: StepReport, anchor: str, longest: float) -> str:
-    bar = f'<div class="bar" style="width: {100 * (step.seconds or 0) / longest:.0f}%"></div>'
-    figures = (
-        table.duration(step.seconds) + bar,
-        table.size(step.bytes),
-        table.amount(step.operations),
-    )
-    cells = "".join(f"<td>{cell}</td>" for cell in (step.number, *figures, _details(report, step)))
-    return f'<tr id="{anchor}{step.number}">{cells}</tr>'
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are HTML already."""
+    lines = ["<tr>" + "".join(f"<th>{head}</th>" for head in heads) + "</tr>"]
+    lines += ["<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows]
+    return "\n".join(["<table>", *lines, "</table>"])
 
 
-def fragment(report: Report) -> str:
+def _section(section: Section) -> str:
+    rows = [
+        [*map(escape, cells[:-1]), f"<code>{escape(chr(10).join([cells[-1], *notes]))}</code>"]
+        for cells, notes in section.rows
+    ]
+    return f"<h2>{escape(section.title)}</h2>" + _table(section.heads, rows)
+
+
+def _step_row(report: Report, fold: totals.Fold, anchor: str | None) -> list[str]:
+    targets = "".join(f'<a id="{anchor}{step.number}"></a>' for step in fold.steps if anchor)
+    number, share, *others = sections.figures(report, fold)
+    bar = f'<div class="bar" style="width: {100 * fold.share:.0f}%"></div>'
+    return [targets + number, share + bar, *others, _details(report, fold.steps[0])]
+
+
+def fragment(report: Report, is_open: bool = False) -> str:
+    """The graph and the steps start folded away, unless `is_open`."""
+    is_drawn = len(report.kernels) <= _MAX_DRAWN
     anchor = f"step-{uuid.uuid4().hex[:6]}-"  # a notebook may hold several reports
-    longest = max((step.seconds or 0 for step in report.steps), default=0) or 1
-    heads = "".join(f"<th>{name}</th>" for name in ("#", "time", "bytes", "operations", "step"))
-    return "\n".join(
-        [
-            f'<div class="functrace"><style>{_STYLE}</style>',
-            f"<h1>{escape(table.headline(report))}</h1>",
-            f'<p class="quiet">{table.memory(report)}</p>',
-            f'<h2>Graph</h2><div class="graph">{graph.svg(report, anchor)}</div>',
-            '<h2>Steps</h2><p class="quiet">Each is timed alone. In a loop, it is one pass.</p>',
-            f"<table><tr>{heads}</tr>",
-            *(_row(report, step, anchor, longest) for step in report.steps),
-            "</table></div>",
-        ]
-    )
+    rows = [
+        _step_row(report, f, anchor if is_drawn else None) for f in totals.folded(report.kernels)
+    ]
+    details = f"<details{' open' * is_open}><summary><h2>{{}}</h2></summary>{{}}</details>".format
+    parts = [
+        f'<div class="functrace"><style>{_STYLE}</style>',
+        f"<h1>{escape(wording.headline(report))}</h1>",
+        *(f'<p class="quiet">{line}</p>' for line in wording.overview(report)),
+        *map(_section, sections.summaries(report, _MAX_ROWS)),
+        details(sections.STEPS_TITLE, _table(sections.STEP_HEADS, rows)),
+    ]
+    if is_drawn:
+        parts.append(details("Graph", f'<div class="graph">{graph.svg(report, anchor)}</div>'))
+    return "\n".join([*parts, "</div>"])
 
 
 def document(report: Report) -> str:
@@ -93,5 +111,5 @@ def document(report: Report) -> str:
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{escape(report.name)}: functrace.explain</title></head>\n"
-        f"<body>{fragment(report)}</body></html>\n"
+        f"<body>{fragment(report, is_open=True)}</body></html>\n"
     )

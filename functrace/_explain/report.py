@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from functrace._explain.memory import Holder, holders
+from functrace._explain.roofline import Roofline, roofline_for
 from functrace.core import trees
 from functrace.core.conversion import is_array_like
+from functrace.core.devices import Device
 from functrace.core.errors import Source
+from functrace.core.program import Equation
 from functrace.core.settings import config
 from functrace.core.types import ArrayType
 from functrace.kernels.ir.plan import (
@@ -21,15 +25,17 @@ from functrace.kernels.ir.plan import (
     Repeat,
     Step,
     While,
+    all_steps,
     bodies_of,
     uses,
 )
-from functrace.kernels.runtime.profiler import Stepper
+from functrace.kernels.runtime.profiler import Stepper, is_effect
 from functrace.kernels.schedule import cost_model
 from functrace.transforms.jit.stages import Compiled
 
 _UNREMARKABLE = ("broadcast", "reshape")
 _NAMES = {"kernel_call": "a whole loop", "partial_reduce": "partial reduce", "effect": "callback"}
+_OPERATIONS_A_BYTE = 8  # that take as long as moving it, for a guess where nothing has run
 _APART = {
     "product": "a matrix product reads and writes memory",
     "library call": "a library call runs by itself",
@@ -47,7 +53,10 @@ class Link(NamedTuple):
 
 @dataclass
 class StepReport:
-    """In a loop, the figures are those of one pass. `seconds` is None if the step did not run."""
+    """In a loop, the figures are those of one pass. `seconds` is None if the step did not run.
+
+    `share` is its part of a whole call's time, over all passes.
+    """
 
     number: int
     kind: str
@@ -56,12 +65,30 @@ class StepReport:
     bytes: int
     operations: int
     seconds: float | None
-    lines: list[Source] = field(default_factory=list)
+    share: float = 0.0
+    roofline: float | None = None  # the least possible time over its own
+    sources: dict[Source, float] = field(default_factory=dict)  # each one's part of its work
+    notes: list[str] = field(default_factory=list)  # what the back end says of it
     links: list[Link] = field(default_factory=list)
     arguments: list[str] = field(default_factory=list)  # those of the function that it reads
     results: list[str] = field(default_factory=list)  # those of the function that it writes
     loops: str = ""  # the loop IR
     code: str = ""
+
+    @property
+    def lines(self) -> list[Source]:
+        """The lines that it computes: forward, then backward."""
+        lines = {source._replace(scopes=()) for source in self.sources}
+        return sorted(lines, key=lambda source: (source.backward, source))
+
+    @property
+    def main_line(self) -> Source | None:
+        """The line with the most work."""
+        return (
+            max(self.sources, key=self.sources.__getitem__)._replace(scopes=())
+            if self.sources
+            else None
+        )
 
 
 @dataclass(frozen=True)
@@ -73,6 +100,9 @@ class Report:
     steps: list[StepReport]
     seconds: float | None
     memory: dict[str, int]
+    holders: list[Holder]
+    peaks: Roofline | None
+    roofline: float | None
 
     @property
     def peak_bytes(self) -> int:
@@ -85,15 +115,27 @@ class Report:
 
 
 def _origin_of(step: Step) -> Origin:
-    if isinstance(step, (Launch, Matmul)):
-        return step.origin
     if isinstance(step, HostCall):
         results = zip(step.buffers[len(step.operand_types) :], step.result_types)
-        return Origin([(step.primitive.name, step.source)], {b: (t, "") for b, t in results})
-    if isinstance(step, LibraryCall):
-        name = getattr(step.kernel, "summary", type(step.kernel).__name__)
-        return Origin([(name, step.source)])
-    return Origin()
+        return Origin(results={buffer: (type, "") for buffer, type in results})
+    return getattr(step, "origin", Origin())
+
+
+def _work(equation: Equation) -> int:
+    reads_all = not equation.primitive.pointwise and not equation.primitive.index_map
+    arrays = (*equation.results, *(equation.operands if reads_all else ()))
+    return 1 + equation.primitive.cost * max((x.type.size for x in arrays), default=0)
+
+
+def _sources_of(step: Step) -> dict[Source, float]:
+    """A fused kernel cannot be timed in parts, so its lines share it by their arithmetic."""
+    if isinstance(step, (HostCall, LibraryCall)):
+        return {step.source._replace(derivative_of=""): 1.0} if step.source else {}
+    work: collections.Counter[Source] = collections.Counter()
+    for equation in _origin_of(step).equations:
+        if equation.source:
+            work[equation.source._replace(derivative_of="", mapped=())] += _work(equation)
+    return {source: each / work.total() for source, each in work.items()}
 
 
 def _kind_and_summary(step: Step) -> tuple[str, str]:
@@ -106,18 +148,21 @@ def _kind_and_summary(step: Step) -> tuple[str, str]:
     if isinstance(step, Matmul):
         a = ArrayType((*step.batch, step.m, step.k), step.dtype)
         return "product", f"{a} @ {[step.k, step.n]}"
-    names = [_NAMES.get(name, name) for name, _ in _origin_of(step).operations]
+    if isinstance(step, LibraryCall):
+        return "routine", getattr(step.kernel, "summary", type(step.kernel).__name__)
+    primitives = [step.primitive] if isinstance(step, HostCall) else []
+    primitives += [equation.primitive for equation in _origin_of(step).equations]
+    names = [_NAMES.get(primitive.name, primitive.name) for primitive in primitives]
     counts = collections.Counter([name for name in names if name not in _UNREMARKABLE] or names)
     listed = ", ".join(name + f" x{count}" * (count > 1) for name, count in counts.items())
-    kinds = {Launch: "kernel", HostCall: "library call", LibraryCall: "routine"}
-    return kinds[type(step)], listed or "copy"
+    return "library call" if isinstance(step, HostCall) else "kernel", listed or "copy"
 
 
 class _Walk:
     def __init__(self, stepper: Stepper, arguments: dict[int, str], results: dict[int, str]):
         """The names are by entry of the address table."""
         self.stepper, self.arguments, self.results = stepper, arguments, results
-        self.reports: list[StepReport] = []
+        self.reports: dict[int, StepReport] = {}  # by the identity of the step, in order
         self.makers: dict[Buffer, list[tuple[StepReport, Origin]]] = {}
 
     def add(self, steps: Sequence[Step], within: tuple[tuple[int, int], ...] = ()) -> None:
@@ -126,7 +171,7 @@ class _Walk:
             report = StepReport(
                 number, *_kind_and_summary(step), within, *cost_model.cost_of(step), seconds
             )
-            self.reports.append(report)
+            self.reports[id(step)] = report
             for case, body in enumerate(bodies_of(step)):
                 self.add(body, (*within, (number, case)))
             if not bodies_of(step):
@@ -134,12 +179,11 @@ class _Walk:
 
     def _describe(self, step: Step, report: StepReport) -> None:
         origin = _origin_of(step)
-        sources = {
-            source._replace(derivative_of="", scopes=())
-            for _, source in origin.operations
-            if source
-        }
-        report.lines = sorted(sources, key=lambda source: (source.backward, source))
+        report.sources = _sources_of(step)
+        if report.seconds and not isinstance(step, HostCall):
+            peaks = roofline_for(self.stepper.device, step)
+            least = max(report.bytes / peaks.bytes, report.operations / peaks.operations)
+            report.roofline = min(least / report.seconds, 1.0)  # a cache beats the bandwidth
         if isinstance(step, (Launch, Matmul, LibraryCall)):
             report.code = self.stepper.source_of(step)
         report.loops = step.kernel.text if isinstance(step, Launch) else ""
@@ -155,6 +199,33 @@ class _Walk:
             if buffer.entry in self.results:
                 report.results.append(self.results[buffer.entry])
 
+    def share_out(self, steps: Sequence[Step], share: float) -> None:
+        """Divide `share` among the steps by their times, or by a guess if none of them ran."""
+        reports = [self.reports[id(step)] for step in steps]
+        weights = [report.seconds or 0 for report in reports]
+        weights = weights if any(weights) else list(map(_guess, reports))
+        unit = share / (sum(weights) or 1)
+        for step, report, weight in zip(steps, reports, weights):
+            report.share += unit * weight
+            untimed, part = self._untimed(step) if isinstance(step, Repeat) else ([], 0.0)
+            self.share_out(untimed, unit * weight * part)
+            inner = [each for body in bodies_of(step) for each in body]
+            self.share_out(inner, unit * weight * (1 - part))
+
+    def _untimed(self, loop: Repeat) -> tuple[list[Step], float]:
+        """The steps that its first pass skipped, and the part of its time that is left for them."""
+        seconds = self.stepper.seconds
+        inner = (step for step in all_steps(loop.body) if not bodies_of(step))
+        untimed = [step for step in inner if id(step) not in seconds and not is_effect(step)]
+        if not untimed or id(loop) not in seconds:
+            return [], 0.0
+        timed = loop.count * sum(seconds.get(id(step), 0) for step in loop.body)
+        return untimed, max(1 - timed / seconds[id(loop)], 0)
+
+
+def _guess(step: StepReport) -> float:
+    return 1 + step.operations + _OPERATIONS_A_BYTE * step.bytes
+
 
 def _link(maker: StepReport, origin: Origin, buffer: Buffer, reader: StepReport) -> Link:
     type, reason = origin.results.get(buffer, (f"{buffer.size} bytes", ""))
@@ -165,6 +236,18 @@ def _link(maker: StepReport, origin: Origin, buffer: Buffer, reader: StepReport)
     elif _NAMES["kernel_call"] in (maker.summary, reader.summary):
         reason = "a whole loop is a kernel by itself"
     return Link(maker.number, str(type), reason or "it is needed in memory anyway")
+
+
+def _arithmetic_seconds(steps: Sequence[Step], device: Device) -> float:
+    """The least time of the arithmetic: one pass of a `While`, and a branch's cheapest case."""
+    total = 0.0
+    for step in steps:
+        if bodies := bodies_of(step):
+            passes = step.count if isinstance(step, Repeat) else 1
+            total += passes * min(_arithmetic_seconds(body, device) for body in bodies)
+        else:
+            total += cost_model.cost_of(step).operations / roofline_for(device, step).operations
+    return total
 
 
 def report_on(compiled: Compiled, leaves: Sequence[Any] | None) -> Report:
@@ -181,5 +264,15 @@ def report_on(compiled: Compiled, leaves: Sequence[Any] | None) -> Report:
     }
     walk = _Walk(stepper, dict(enumerate(names)), results)
     walk.add(plan.steps)
+    walk.share_out(plan.steps, 1.0)
+    leaves_of_plan = [step for step in all_steps(plan.steps) if not bodies_of(step)]
+    held = holders(plan, names, [(s, walk.reports[id(s)].main_line) for s in leaves_of_plan])
+    peaks, fraction = None, None
+    if seconds and plan.steps:
+        peaks = roofline_for(device)
+        moved = sum(x.nbytes for x in (*plan.argument_types, *plan.result_types))
+        least = max(moved / peaks.bytes, _arithmetic_seconds(plan.steps, device))
+        fraction = min(least / seconds, 1.0)
     target = f"cpu ({config.cpu_code})" if device.is_host else device.name
-    return Report(lowered.name, target, walk.reports, seconds, plan.memory)
+    steps = list(walk.reports.values())
+    return Report(lowered.name, target, steps, seconds, plan.memory, held, peaks, fraction)

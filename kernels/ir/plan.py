@@ -8,6 +8,7 @@ from functrace.core.array import ConcreteArray
 from functrace.core.dtypes import DType
 from functrace.core.errors import Source
 from functrace.core.primitive import Primitive
+from functrace.core.program import Equation
 from functrace.core.types import ArrayType
 from functrace.kernels.ir.loop import Kernel
 
@@ -33,8 +34,8 @@ class Buffer:
 class Origin:
     """Where a step came from, for `explain`. Origins are all equal, as they change no code."""
 
-    # The name and the user's line of each equation, in program order.
-    operations: Sequence[tuple[str, Source | None]] = field(default=(), compare=False)
+    # The equations that it computes, in program order.
+    equations: Sequence[Equation] = field(default=(), compare=False)
     # For each buffer that it writes: the array's type, and why its readers are not fused.
     results: Mapping[Buffer, tuple[ArrayType, str]] = field(default_factory=dict, compare=False)
 

@@ -40,10 +40,10 @@ def _rebuilt(steps: Sequence[Step], place: Callable[[Buffer], Buffer]) -> list[S
             return step._replace(index=place(step.index), cases=cases)
         return step._replace(buffers=list(map(place, step.buffers)))
 
-    return [rebuild(step) for step in steps if not _is_effect(step)]
+    return [rebuild(step) for step in steps if not is_effect(step)]
 
 
-def _is_effect(step: Step) -> bool:
+def is_effect(step: Step) -> bool:
     return isinstance(step, ir.HostCall) and step.primitive.has_effects
 
 
@@ -134,7 +134,7 @@ class Stepper:
         return step.body if isinstance(step, ir.Repeat) and step.count else ()
 
     def _measure_step(self, step: Step) -> None:
-        if _is_effect(step):
+        if is_effect(step):
             return
         restore = self._snapshot(buffer for buffer, written in ir.uses(step) if written)
         for inner in self._next_body(step):
@@ -142,11 +142,11 @@ class Stepper:
         max_runs = 1 if ir.bodies_of(step) else _BATCH
         self.seconds[id(step)] = self._time(*self._compiled(step), restore, max_runs)
 
-    def measure(self, arguments: Sequence[ConcreteArray]) -> float:
+    def measure(self, arguments: Sequence[ConcreteArray], each_step: bool = True) -> float:
         """Time each step, and return the time of the whole plan. The arguments stay as they are."""
-        return self.device.entered(self._measure)(arguments)
+        return self.device.entered(self._measure)(arguments, each_step)
 
-    def _measure(self, arguments: Sequence[ConcreteArray]) -> float:
+    def _measure(self, arguments: Sequence[ConcreteArray], each_step: bool) -> float:
         plan = self.plan
         named = {b.entry: b for step in plan.steps for b, _ in ir.uses(step) if b.entry is not None}
         given = [to_device(x, self.device) for x in (*arguments, *plan.constants)]
@@ -162,7 +162,7 @@ class Stepper:
         total = self._time(self.backend.compile(whole), table, restore, 1)
         restore()
         last_use = {b: n for n, step in enumerate(plan.steps) for b, _ in ir.uses(step)}
-        for number, step in enumerate(plan.steps):
+        for number, step in enumerate(plan.steps if each_step else ()):
             self._measure_step(step)
             for buffer, _ in ir.uses(step):
                 if last_use[buffer] == number:

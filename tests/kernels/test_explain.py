@@ -1,6 +1,8 @@
 """functrace.explain, and the analyses of a compiled function."""
 
 import html.parser
+import re
+import runpy
 
 import numpy as np
 import pytest
@@ -80,7 +82,89 @@ def test_loops_and_branches_run_on_real_values_without_effects_or_donation():
     assert [step.seconds for step in few.steps if "eig" in step.summary] == [None]
     (loop,) = (step for step in many.steps if step.kind == "loop")
     assert loop.seconds > 10 * timed["loop"]
-    assert "| | case 1, product" in str(few) and few.memory["results"] == 0
+    assert re.search(r"in loop \d, case 1 of \d, product", few.listing())
+    assert few.memory["results"] == 0
+
+
+def tower(params, x):
+    for number, w in enumerate(params):
+        with ft.named_scope(f"layer_{number}"):
+            x = block(w, x)
+    return x.sum()
+
+
+@ft.jit
+def block(w, x):
+    with ft.named_scope("dense"):
+        x = x @ w
+    return jnp.tanh(x)
+
+
+def test_repeated_layers_fold_and_a_call_keeps_its_scopes():
+    def explained(depth):
+        params = [ft.ShapeDtypeStruct((N, N), np.float32)] * depth
+        return ft.explain(ft.grad(tower), params, ft.ShapeDtypeStruct((4 * N, N), np.float32))
+
+    shallow, deep = explained(4), explained(8)
+    assert len(str(deep).splitlines()) == len(str(shallow).splitlines()) < 50
+    assert len(deep.listing().splitlines()) > 1.5 * len(shallow.listing().splitlines())
+    layers, dense = deep.scopes
+    assert (layers.path, layers.copies, dense.path) == (("layer_*",), 8, ("layer_*", "dense"))
+    first = deep.lines[0]
+    assert "x @ w" in str(first.source) and 0.8 < first.share <= dense.share + 1e-9 < layers.share
+    assert first.backward / first.share == pytest.approx(15 / 23)  # of the products
+    assert sum(step.share for step in deep.kernels) == pytest.approx(1)
+    activations, *others = deep.holders  # the backward pass needs one of each layer
+    assert activations.source.line - block.__wrapped__.__code__.co_firstlineno in (3, 4)
+    assert activations.bytes == activations.arrays * 16 * N**2 and activations.arrays >= 7
+    assert (8 * 4 * N**2, 8, "argument params", None) in others
+    assert 0.8 * deep.peak_bytes < sum(x.bytes for x in deep.holders) <= deep.peak_bytes
+
+
+def test_a_slow_line_comes_first_though_a_loop_reaches_it_late():
+    def function(x):
+        def body(step, x):
+            slow = lambda: jnp.sort(x)
+            return lax.cond(step > 0, slow, lambda: x)[::-1] + 1
+
+        return lax.fori_loop(0, 20, body, jnp.cos(x))
+
+    report = ft.explain(function, np.arange(50_000.0))
+    assert "jnp.sort" in str(report.lines[0].source) and report.lines[0].share > 0.5
+    assert sum(step.share for step in report.kernels) == pytest.approx(1)
+
+
+def test_the_lines_of_a_fused_kernel_share_it_by_their_arithmetic():
+    def function(x):
+        y = x + 1
+        return jnp.sin(y)
+
+    sine, addition = ft.explain(function, ft.ShapeDtypeStruct((N, N), np.float32)).lines
+    assert "sin" in str(sine.source) and sine.share > 4 * addition.share > 0
+
+
+def test_a_product_is_nearer_its_roofline_than_a_sort():
+    x = np.random.default_rng(0).normal(size=(1024, 1024))
+    product, ordering = ft.explain(lambda x: x @ x, x), ft.explain(jnp.sort, x)
+    assert 1 >= product.roofline > ordering.roofline > 0
+    assert product.roofline == min(2 * 1024**3 / product.peaks.operations / product.seconds, 1)
+
+
+def test_a_librarys_operations_belong_to_the_line_that_called_it(tmp_path):
+    (path := tmp_path / "site-packages" / "layers.py").parent.mkdir()
+    path.write_text("import functrace as ft\nroot = lambda x: x**0.5\nfast = ft.jit(root)\n")
+    library = runpy.run_path(str(path))
+
+    def model(x):
+        a = library["root"](x)
+        b = library["fast"](x + 1)
+        return a, b, library["fast"](x + 2)
+
+    lines = ft.explain(model, ft.ShapeDtypeStruct((N,), np.float32)).lines
+    assert sorted(line.source.line - model.__code__.co_firstlineno for line in lines) == [1, 2, 3]
+    assert min(line.share for line in lines) > 0.2
+    with ft.debug_nans(), pytest.raises(FloatingPointError, match=r"(?s)layers.py:2.*from .* a = "):
+        ft.jit(model)(-jnp.ones(3))
 
 
 class Page(html.parser.HTMLParser):

@@ -1,0 +1,49 @@
+"""The roofline model: work takes at least as long as its memory traffic, and as its arithmetic."""
+
+import functools
+from typing import NamedTuple
+
+from functrace import numpy as jnp
+from functrace.core import dtypes
+from functrace.core.array import to_device
+from functrace.core.devices import Device
+from functrace.core.dtypes import DType
+from functrace.core.settings import config
+from functrace.kernels.ir.plan import Matmul, Step
+from functrace.kernels.runtime.profiler import Stepper
+from functrace.transforms.jit.api import jit
+
+
+class Roofline(NamedTuple):
+    """A device's measured speed at a large copy, and at a large matmul, for each second."""
+
+    bytes: float
+    operations: float
+
+
+def _seconds(function: object, shape: tuple[int, ...], dtype: DType, device: Device) -> float:
+    x = to_device(jnp.ones(shape, dtype), device)
+    compiled = jit(function).lower(x).compile()  # type: ignore[call-overload]
+    return Stepper(compiled.executable.plan, device).measure([x], each_step=False)
+
+
+# The last parameter of these two stands for the settings that change a device's speed.
+@functools.cache
+def _bandwidth(device: Device, _: object) -> float:
+    count = 1 << (24 if device.is_host else 26)  # beyond any cache
+    return 8 * count / _seconds(lambda x: -x, (count,), dtypes.float32, device)
+
+
+@functools.cache
+def _matmul_speed(device: Device, dtype: DType, precision: str, _: object) -> float:
+    # Large enough to reach full speed, yet brief, so that some run is not interrupted.
+    n = (512 if config.num_threads <= 4 else 1024) if device.is_host else 4096
+    square = lambda x: jnp.matmul(x, x, precision=precision)
+    return 2 * n**3 / _seconds(square, (n, n), dtype, device)
+
+
+def roofline_for(device: Device, step: Step | None = None) -> Roofline:
+    """A matmul is held to the speed of its own type and precision, and all else to float32's."""
+    kind = (step.dtype, step.precision) if isinstance(step, Matmul) else (dtypes.float32, "float32")
+    settings = config.cpu_code, config.num_threads
+    return Roofline(_bandwidth(device, settings), _matmul_speed(device, *kind, settings))
