@@ -20,6 +20,7 @@ _MIXTURES = [
     [_SHORT, _MEDIUM, _MEDIUM, range(9, 70)],
     [_SHORT, _MEDIUM, range(40, 300), range(40, 300), [64, 96, 128, 256, 1700, 2048]],
 ]
+_DIVISIBLE = [[2, 4, 6], [4, 8, 12], [8, 12, 16, 24], _SHORT]
 
 
 class Unsuitable(Exception):
@@ -32,16 +33,19 @@ def require(condition):
 
 
 class Builder:
-    """A `smooth` listing has only float64 for floats, with no ties or edges in their data."""
+    """A `smooth` listing has only float64 for floats, with no ties or edges in their data.
 
-    def __init__(self, seed, smooth=False):
+    Most lengths of a `divisible` one can be split among the devices of a small mesh.
+    """
+
+    def __init__(self, seed, smooth=False, divisible=False):
         self.random = random.Random(seed)
         self.choice, self.integer, self.smooth = self.random.choice, self.random.randint, smooth
         self._numbers = itertools.count(1000 * seed)  # names seed the data, so they all differ
         self.inputs, self.lines, self.scope = [], [], []
         self.depth, self.passes, self.lanes = 0, 1, 1
 
-        pools = self.choice(_MIXTURES)
+        pools = _DIVISIBLE if divisible else self.choice(_MIXTURES)
         self._lengths = [self.choice(_SHORT if smooth else pool) for pool in pools]
         self._lengths += [0] * self.chance(0.04)
         floats = ["float32"] * 8 + [*FLOATS, "float64", *COMPLEX]

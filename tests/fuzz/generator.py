@@ -158,9 +158,9 @@ def call(b):
 _NESTING = [scan, scan, while_, switch, vmap, vmap, jvp, vjp, vjp, vjp, call]
 
 
-def draw(seed, smooth=False):
+def draw(seed, smooth=False, divisible=False):
     """The listing of this seed. Its results are what nothing reads, and a few other values."""
-    b = Builder(seed, smooth)
+    b = Builder(seed, smooth, divisible)
     b.scope.append(b.input(b.shape(), b.dtype()))
     made = _extend(b, b.choice([2, 3, 4, 5, 6, 8, 12])) or b.scope
     results = [made[-1], *(x for x in b.visible() if b.chance(0.05))]
