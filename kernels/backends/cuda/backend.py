@@ -9,7 +9,7 @@ from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.library import factorizations, matmul_tiling
 from functrace.kernels.backends.cuda.library.registry import LOWERINGS
-from functrace.kernels.backends.cuda.library.sorting import lower_argsort
+from functrace.kernels.backends.cuda.library.sorting import lower_arg_least, lower_argsort
 from functrace.kernels.backends.cuda.library.user_kernel import lower_user_kernel
 from functrace.kernels.backends.cuda.memory import pool
 from functrace.kernels.backends.cuda.runtime.runner import CudaCode
@@ -17,7 +17,7 @@ from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.backends.cuda.vendor.cufft import lower_fft
 from functrace.kernels.runtime.user_kernel import user_kernel
 from functrace.primitives.fft import fft
-from functrace.primitives.reductions import argsort
+from functrace.primitives.reductions import arg_least, argsort
 
 _MAX_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
 _MAX_PLAIN_SUM = 12_000
@@ -56,6 +56,7 @@ def target() -> Target:
         custom_lowerings={
             user_kernel: lower_user_kernel,
             argsort: lower_argsort,
+            arg_least: lower_arg_least,
             fft: lower_fft,
             **LOWERINGS,
             **factorizations.LOWERINGS,

@@ -305,13 +305,26 @@ def test_sorting_is_stable_with_nan_last(shape, dtype):
     check(
         lambda xp, x: (xp.argsort(x, stable=True), xp.argsort(x.T, 0, stable=True)),
         x,
-        mentions=["sort_runs"],
+        mentions=["sort_by_digit"],
     )
 
 
 def test_both_halves_of_a_wide_key_count():
     x = integers(9, 2, 500, dtype=np.int64) - 4 << 32 | integers(1 << 32, 2, 500, dtype=np.int64)
-    check(lambda xp, x: xp.argsort(x, stable=True), x, mentions=["sort_runs"])
+    check(lambda xp, x: xp.argsort(x, stable=True), x, mentions=["sort_by_digit"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "dtype"),
+    [((300, 700), 5, np.float32), ((2, 50_001), 50, np.float16), ((40_000,), 900, np.int32)],
+)
+def test_top_k_gives_ties_to_the_lower_index(shape, count, dtype):
+    check(
+        lambda xp, x: lax.top_k(x, count)[1],
+        (30 * normal(*shape)).round().astype(dtype),
+        reference=lambda x: np.argsort(-x, stable=True)[..., :count],
+        mentions=["select_least"],
+    )
 
 
 def test_the_gradient_of_a_long_sort():
