@@ -170,20 +170,11 @@ def _complex_div(x: Any, y: Any) -> Any:
         return np.where(rescaled == rescaled, rescaled, x / y)
 
 
-def _complex_div_on_device(xp: Any, x: Any, y: Any) -> Any:
-    """The same where an overflow raises nothing, so the range must always be provided for."""
-    if y.dtype == dtypes.complex64:
-        return xp.divide(x, y, dtype=dtypes.complex128).astype(y.dtype)
-    size = xp.maximum(abs(y.real), abs(y.imag))
-    scale = xp.where(size < 2.0**-1000, 2.0**54, xp.where(size > 2.0**1000, 2.0**-4, 1.0))
-    return xp.where(scale == 1, xp.divide(x, y), xp.multiply(x, scale) / xp.multiply(y, scale))
-
-
 def _div_impl(xp: Any, x: ArrayType, y: ArrayType) -> Rule:
     if x.dtype in INTEGER:
         return functools.partial(_integer_div, xp)
     if x.dtype in COMPLEX:
-        return _complex_div if xp is np else functools.partial(_complex_div_on_device, xp)
+        return _complex_div
     return xp.divide
 
 
@@ -312,22 +303,10 @@ xor = pointwise("xor", INTEGER | BOOL, ufunc("bitwise_xor"))
 not_ = pointwise("not", INTEGER | BOOL, ufunc("invert"))
 
 
-def _shift(xp: Any, x: Any, count: Any, *, left: bool) -> Any:
-    """A count that is negative, or the width or more, shifts everything out."""
-    last = x.dtype.type(8 * x.dtype.itemsize - 1)
-    inside = (count >= 0) & (count <= last)
-    moved = (xp.left_shift if left else xp.right_shift)(x, xp.where(inside, count, last))
-    return moved if not left and x.dtype.kind == "i" else xp.where(inside, moved, x.dtype.type(0))
-
-
-def _shifter(*, left: bool) -> ByType:
-    own = np.left_shift if left else np.right_shift  # NumPy's treat such counts that way
-    return ByType(lambda xp, x, y: own if xp is np else functools.partial(_shift, xp, left=left))
-
-
-shift_left = pointwise("shift_left", INTEGER, _shifter(left=True))
+# A count that is negative, or the width or more, shifts everything out, as it does in NumPy.
+shift_left = pointwise("shift_left", INTEGER, ByType(lambda xp, x, y: xp.left_shift))
 # Arithmetic for signed types, logical for unsigned ones.
-shift_right = pointwise("shift_right", INTEGER, _shifter(left=False))
+shift_right = pointwise("shift_right", INTEGER, ByType(lambda xp, x, y: xp.right_shift))
 
 
 def _select_type(condition: ArrayType, x: ArrayType, y: ArrayType) -> ArrayType:

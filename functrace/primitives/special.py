@@ -182,7 +182,7 @@ _CENTRE_ARRAYS = [np.array(c, np.float32) for c in _CENTRE]  # NumPy is slower w
 _FEW = 128  # so many normal variates are likely to have none in the tails
 
 
-def _single_erf_inv(y: Any, log1p: Rule, sqrt: Rule, where: Rule) -> Any:
+def single_erf_inv(y: Any, log1p: Rule, sqrt: Rule, where: Rule) -> Any:
     """Rounding y * y moves the result by up to 60 ULP near 1, less than one step of y does.
 
     JAX's normal variates carry that rounding, so the eager form uses this formula too.
@@ -197,13 +197,13 @@ def _erf_inv_impl(xp: Any, y: Any) -> Any:
         return special("erfinv")(xp, y)
     if xp is np and 0 < y.size <= _FEW and (w := -np.log1p(-(y * y))).max() < 5:
         return y * polynomial(w - 2.5, _CENTRE_ARRAYS)  # the same bits, with half of the calls
-    return _single_erf_inv(y, xp.log1p, xp.sqrt, xp.where)
+    return single_erf_inv(y, xp.log1p, xp.sqrt, xp.where)
 
 
 def _erf_inv(y: Array) -> Array:
     if y.dtype == dtypes.float64:
         return sign(y) * _erfc_root(1 - abs(y), abs(y))
-    return _single_erf_inv(y, log1p, sqrt, where)
+    return single_erf_inv(y, log1p, sqrt, where)
 
 
 erf_inv = _unary("erf_inv", _erf_inv_impl, lambda out, y: (ROOT_PI / 2) * exp(out * out), _erf_inv)

@@ -11,19 +11,22 @@ from typing import Any
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.eager import Function
+from functrace.core.dtypes import DType
+from functrace.core.eager import ByType, Function, specialized
 from functrace.core.primitive import Primitive
 from functrace.core.settings import config
-from functrace.kernels.backends.cuda.eager import linalg
+from functrace.core.types import ArrayType
+from functrace.kernels.backends.cuda.eager import kernels, linalg
 from functrace.kernels.backends.cuda.eager.scatter import scatter_in_parallel
 from functrace.primitives.composites import impl_from
 from functrace.primitives.fft import fft
 from functrace.primitives.indexed import scatter
 from functrace.primitives.moments import moment
 from functrace.primitives.movement import Axes
+from functrace.primitives.pointwise import div, shift_left, shift_right, threefry
 from functrace.primitives.reductions import UFUNCS, accumulator, cumulative, reduce
 from functrace.primitives.scaled_products import scaled_product
-from functrace.primitives.special import hankel, hankel_series
+from functrace.primitives.special import erf_inv, hankel, hankel_series
 
 _METHODS = {"mul": "prod", "max": "max", "min": "min"}
 
@@ -36,10 +39,18 @@ def _hillis_steele_scan(xp: Any, x: Any, op: str, axis: int) -> Any:
     return xp.moveaxis(x, 0, axis)
 
 
+def _sum(xp: Any, x: Any, axes: Axes, result: DType) -> Any:
+    if xp is not np and kernels.can_reduce(x, "add", axes):
+        return kernels.reduced(xp, x, "add", axes, accumulator(x.dtype), result)
+    return x.sum(axes, dtype=accumulator(x.dtype))
+
+
 def _reduce(xp: Any, x: Any, *, op: str, axes: Axes) -> Any:
     x = x.astype(np.float32) if x.dtype in dtypes.HALF else x
     if op == "add":
-        return x.sum(axes, dtype=accumulator(x.dtype))
+        return _sum(xp, x, axes, x.dtype)
+    if xp is not np and kernels.can_reduce(x, op, axes):
+        return kernels.reduced(xp, x, op, axes, x.dtype, x.dtype)
     if op in _METHODS:
         return getattr(x, _METHODS[op])(axes)
     for axis in reversed(axes):  # CuPy has no bitwise reductions
@@ -66,7 +77,7 @@ def _moment(xp: Any, divisor: Any, *parts: Any, axes: Axes, power: int, root: bo
     if divisor.dtype == dtypes.float64:
         return _decomposed(moment)(xp, divisor, *parts, axes=axes, power=power, root=root)
     terms = parts if power == 1 else [xp.multiply(x, x, dtype=dtypes.float64) for x in parts]
-    total = functools.reduce(xp.add, [x.sum(axes, dtypes.float64) for x in terms])
+    total = functools.reduce(xp.add, [_sum(xp, x, axes, dtypes.float64) for x in terms])
     return xp.sqrt(total / divisor) if root else total / divisor
 
 
@@ -88,6 +99,34 @@ def _fft(xp: Any, x: Any, *, kind: str, axes: Axes, length: int, norm: str) -> A
     return xp.fft.irfft(x, length, axes[-1], norm)
 
 
+def _complex_div(xp: Any, x: Any, y: Any) -> Any:
+    """An overflow on the way raises nothing here, so the range must always be provided for."""
+    if y.dtype == dtypes.complex64:
+        return xp.divide(x, y, dtype=dtypes.complex128).astype(y.dtype)
+    size = xp.maximum(abs(y.real), abs(y.imag))
+    scale = xp.where(size < 2.0**-1000, 2.0**54, xp.where(size > 2.0**1000, 2.0**-4, 1.0))
+    return xp.where(scale == 1, xp.divide(x, y), xp.multiply(x, scale) / xp.multiply(y, scale))
+
+
+def _divider(xp: Any, x: ArrayType, y: ArrayType) -> Function:
+    if x.dtype in dtypes.COMPLEX:
+        return functools.partial(_complex_div, xp)
+    return specialized(div.impl, xp, (x, y), {})
+
+
+def _shifter(primitive: Primitive, xp: Any, x: ArrayType, count: ArrayType) -> Function:
+    options = primitive is shift_left, x.dtype.kind == "i"
+    return kernels.elementwise(xp, primitive.name, 2, kernels.shift_source, *options)
+
+
+def _erf_inv(xp: Any, y: Any) -> Any:
+    if y.dtype == dtypes.float64:
+        return erf_inv.impl(xp, y)
+    return kernels.elementwise(xp, "erf_inv", 1, kernels.erf_inv_source)(
+        y.astype(np.float32, copy=False)
+    )
+
+
 def _unless_empty(
     primitive: Primitive, impl: Function, xp: Any, *buffers: Any, **params: Any
 ) -> Any:
@@ -96,6 +135,12 @@ def _unless_empty(
 
 _NONEMPTY: dict[Primitive, Function] = {reduce: _reduce, cumulative: _cumulative, fft: _fft}
 IMPLS: dict[Primitive, Function] = {
+    div: ByType(_divider),
+    erf_inv: _erf_inv,
+    threefry: ByType(
+        lambda xp, *_: kernels.elementwise(xp, "threefry", 2, kernels.threefry_source)
+    ),
+    **{p: ByType(functools.partial(_shifter, p)) for p in (shift_left, shift_right)},
     moment: _moment,
     scaled_product: _decomposed(scaled_product),
     scatter: _scatter,

@@ -7,6 +7,7 @@ launch picks one of the two. The rest of the program runs the machine code that 
 
 import functools
 import gc
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -65,6 +66,16 @@ def _forget_kernels() -> None:
                 del memo[key]
 
 
+_COMPLEX_HEADER = "#include <cupy/complex.cuh>"
+_NEEDS_COMPLEX_HEADER = re.compile(r"complex|thrust|\bcub\b|FLT_|DBL_")
+
+
+def _trimmed(source: str) -> str:
+    """Half of the time to compile a kernel goes to a header that few of them use."""
+    rest = source.replace(_COMPLEX_HEADER, "", 1)
+    return source if _NEEDS_COMPLEX_HEADER.search(rest) else rest
+
+
 def keep_while(thread: Any) -> None:
     """From now on, kernels keep subnormals when launched while `thread.outer` is set."""
     compile_module = compiler._compile_module_with_cache
@@ -74,9 +85,12 @@ def keep_while(thread: Any) -> None:
             return compile_module(source, options, **settings)
 
         def build(keeps: bool) -> Any:
-            return compile_module(
-                source, _WithoutFlushing(options) if keeps else options, **settings
-            )
+            if not keeps:
+                return compile_module(source, options, **settings)
+            try:
+                return compile_module(_trimmed(source), _WithoutFlushing(options), **settings)
+            except compiler.CompileException:
+                return compile_module(source, _WithoutFlushing(options), **settings)
 
         return _TwinnedModule(build, thread)
 

@@ -10,7 +10,7 @@ import functrace.numpy as jnp
 from functrace.kernels.backends.cuda.device import CUDA
 from functrace.primitives.fft import fft
 from functrace.primitives.linalg import cholesky
-from functrace.primitives.pointwise import _complex_div_on_device
+from functrace.primitives.pointwise import div
 from functrace.primitives.reductions import cumulative, reduce
 
 X = np.random.default_rng(0).normal(size=(5, 6))
@@ -41,7 +41,7 @@ def test_a_complex_quotient_is_right_at_both_ends_of_the_range(dtype):
     info = np.finfo(dtype)
     y = np.array([0.9 * info.max, info.smallest_normal / 64, 3], dtype) * dtype(1 + 1j)
     with np.errstate(all="ignore"):
-        quotients = _complex_div_on_device(np, y.conj(), y)
+        quotients = CUDA.eager_impl(div)(np, y.conj(), y)
     assert quotients.dtype == dtype
     np.testing.assert_allclose(quotients, -1j, rtol=4 * info.eps)
 
