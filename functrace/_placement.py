@@ -9,37 +9,49 @@ import numpy as np
 from functrace._contexts import Context
 from functrace.core import axes, dtypes, trees
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
-from functrace.core.constraints import as_sharding, assigned, constrained, only_device, with_devices
+from functrace.core.constraints import (
+    as_sharding,
+    assigned,
+    constrained,
+    first_device,
+    with_devices,
+)
 from functrace.core.conversion import as_array, dtype_and_weakness, from_numpy
-from functrace.core.devices import CPU, Device, current_device, device_named
+from functrace.core.devices import CPU, Client, Device, current_device, device_named
 from functrace.core.errors import located
 from functrace.core.primitive import require_concrete, state
 from functrace.core.settings import config
+from functrace.core.sharded_array import ShardedArray, shards_of
 from functrace.core.shardings import SingleDeviceSharding
 from functrace.core.transfer_guards import explicit_transfers
 from functrace.numpy._arguments import as_device
 
 
+def _client(backend: str | None) -> Client:
+    return (current_device() if backend is None else device_named(backend)).client
+
+
 def devices(backend: str | None = None) -> list[Device]:
-    """The devices of "cpu", of "cuda" (or "gpu"), or of the default one. There is always one."""
-    return [current_device() if backend is None else device_named(backend)]
+    """The job's devices of "cpu", of "cuda" (or "gpu"), or of the default kind, by process."""
+    return _client(backend).devices()
 
 
 def local_devices(process_index: int | None = None, backend: str | None = None) -> list[Device]:
-    """The same as `devices`."""
-    if process_index not in (None, axes.process_index()):
-        problem = f"process_index={process_index}, but this is process {axes.process_index()}."
-        raise ValueError(located(problem, "A process sees only its own devices."))
-    return devices(backend)
+    """Those of `devices(backend)` that belong to a process, by default this one."""
+    rank = axes.process_index() if process_index is None else process_index
+    if not 0 <= rank < axes.process_count():
+        problem = f"process_index={rank}, but the job has {axes.process_count()} processes."
+        raise ValueError(located(problem))
+    return [device for device in devices(backend) if device.process_index == rank]
 
 
 def local_device_count(backend: str | None = None) -> int:
-    """The length of `devices(backend)`."""
-    return len(devices(backend))
+    """The length of `local_devices`."""
+    return _client(backend).local_device_count()
 
 
 def device_count(backend: str | None = None) -> int:
-    """The number of devices in the whole job: one for each process."""
+    """The number of devices in the whole job."""
     return local_device_count(backend) * axes.process_count()
 
 
@@ -50,7 +62,10 @@ def default_backend() -> str:
 
 def default_device(device: Device | str | None) -> Context:
     """Within a `with` block, put new arrays on `device`. None means the best one there is."""
-    return config.override("device", None if device is None else as_device(device).name)
+    chosen = None if device is None else as_device(device)
+    return config.swapped(
+        {"device": chosen and chosen.name, "device_index": chosen.index if chosen else 0}
+    )
 
 
 @explicit_transfers()
@@ -62,8 +77,10 @@ def _put(leaf: Any, place: Any) -> Array:
         raise TypeError(located(f"device_put needs a device, such as devices()[{place}]."))
     if (sharding := as_sharding(place, "device_put")) is None:
         return _moved(leaf, None)
+    if sharding.num_devices > 1:
+        return constrained(as_array(leaf, "What device_put moves"), sharding)
     placed = with_devices(sharding)
-    return constrained(_moved(leaf, only_device(placed) if placed else None), sharding)
+    return constrained(_moved(leaf, first_device(placed) if placed else None), sharding)
 
 
 def _moved(leaf: Any, device: Device | None) -> Array:
@@ -73,7 +90,8 @@ def _moved(leaf: Any, device: Device | None) -> Array:
     x = as_array(leaf, "What device_put moves")
     if state.trace is not None and not isinstance(x, ConcreteArray):
         return x
-    x = require_concrete(x)
+    if type(x := require_concrete(x)) is ShardedArray and device is None:
+        return x
     return to_device(x, device or (current_device() if type(x) is Constant else x.device))
 
 
@@ -88,7 +106,7 @@ def device_put(
     """The pytree `x`, with its leaves as arrays on `device`: a device, a sharding or a pytree.
 
     With no device, arrays stay where they are and other leaves go to the default one. A traced
-    value stays too, as a transformed function runs on the one device of its arguments.
+    value is not moved to a single device, and a sharding over several is a constraint on it.
     With `may_alias=False` the result outlives a donation of `x`. `src` and `donate` are hints.
 
     >>> ft.device_put({"step": jnp.arange(2)}, ft.devices("cpu")[0])
@@ -121,7 +139,7 @@ def live_arrays(platform: str | None = None) -> list[Array]:
     """The arrays that hold memory on a device, by default any. It searches the whole process."""
     wanted = platform and device_named(platform)
     found = (x for x in gc.get_objects() if type(x) is ConcreteArray and not x.is_deleted())
-    return [x for x in found if wanted in (None, x.device)]
+    return [x for x in found if wanted in (None, x.device.client.device)]
 
 
 def effects_barrier() -> None:
@@ -139,6 +157,7 @@ def copy_to_host_async(x: Any) -> Any:
 def block_until_ready(x: Any) -> Any:
     """Wait for every array of the pytree `x`, and return `x`."""
     # A device finishes its work in order, so each is waited for once.
-    for device in {leaf.device for leaf in trees.leaves(x) if isinstance(leaf, ConcreteArray)}:
+    arrays = [leaf for leaf in trees.leaves(x) if isinstance(leaf, ConcreteArray)]
+    for device in {shard.device for array in arrays for shard in shards_of(array)}:
         device.synchronize()
     return x

@@ -9,11 +9,14 @@ import numpy as np
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
-from functrace.core.constraints import as_sharding
+from functrace.core.constraints import as_sharding, assigned
 from functrace.core.conversion import dtype_and_weakness, is_array_like
 from functrace.core.errors import entry_point, located
 from functrace.core.float0 import flatten_values
 from functrace.core.layouts import Format
+from functrace.core.meshes import mesh_context
+from functrace.core.partition_spec import PartitionSpec
+from functrace.core.shardings import NamedSharding
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import zeros
 from functrace.transforms import staging
@@ -96,6 +99,16 @@ def leaf_type(leaf: Any) -> ArrayType:
         return ArrayType(tuple(leaf.shape), dtype, weak)
     problem = f"Expected an array, a scalar or a ShapeDtypeStruct, not {type(leaf).__name__}."
     raise TypeError(located(problem, "Close over other arguments with functools.partial."))
+
+
+def sharding_in_type(x: Any) -> NamedSharding:
+    """How `x` lies along the explicit axes of its mesh."""
+    sharding, rank = assigned(x), len(x.shape)
+    if not isinstance(sharding, NamedSharding):
+        return NamedSharding(mesh_context().abstract, PartitionSpec(*[None] * rank))
+    mesh, by_axis = sharding.mesh.abstract_mesh, sharding.spec.names_by_axis()
+    entries = [[name for name in names if name in mesh.explicit_axes] for names in by_axis]
+    return NamedSharding(mesh, PartitionSpec(*entries, *[None] * (rank - len(entries))))
 
 
 def _float0_as_array(leaf: Any) -> Any:

@@ -13,3 +13,4 @@ from functrace.transforms.control_flow import (  # noqa: F401
     while_transpose,
 )
 from functrace.transforms.jit import eager_control_flow  # noqa: F401
+from functrace.transforms.sharding import shard_map  # noqa: F401

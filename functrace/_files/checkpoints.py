@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -173,8 +173,8 @@ def _read_header(path: str, name: str) -> tuple[dict[str, tuple[str, Shape]], di
         raise unreadable(name, f"it is truncated or damaged ({error})") from None
 
 
-def _read_tensors(file: File) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The library cannot give 8-bit floats to NumPy, so we read the data."""
+def _read_tensors(file: File, only: Container[str] | None) -> tuple[dict[str, Any], Any, Any]:
+    """The library cannot give 8-bit floats to NumPy, so we read the data. The types are of all."""
     tensors = {}
     with _on_disk(file) as (stream, path):
         types, metadata = _read_header(path, name_of(file))
@@ -184,10 +184,14 @@ def _read_tensors(file: File) -> tuple[dict[str, np.ndarray], dict[str, str]]:
             if code not in _TYPE_NAMES:
                 reason = f"{name!r} holds {code}, a type that functrace cannot unpack"
                 raise unreadable(name_of(file), reason)
-            tensors[name] = values = np.empty(shape, narrow_floats.numpy_dtype(_TYPE_NAMES[code]))
+            dtype = narrow_floats.numpy_dtype(_TYPE_NAMES[code])
+            if only is not None and name not in only:
+                stream.seek(math.prod(shape) * dtype.itemsize, os.SEEK_CUR)
+                continue
+            tensors[name] = values = np.empty(shape, dtype)
             if stream.readinto(values.reshape(-1).view(np.uint8)) < values.nbytes:
                 raise unreadable(name_of(file), "it is truncated")
-    return tensors, metadata
+    return tensors, types, metadata
 
 
 def _unpaired(values: np.ndarray, kind: str) -> Constant:
@@ -213,12 +217,20 @@ def _restored(tensors: dict[str, np.ndarray], record: dict[str, Any]) -> dict[st
     return leaves
 
 
+def _cut_down(record: dict[str, Any], names: Container[str]) -> dict[str, Any]:
+    kept = lambda part: {name: x for name, x in record[part].items() if name in names}
+    weak = [name for name in record["weak"] if name in names]
+    return {"pairs": kept("pairs"), "literals": kept("literals"), "weak": weak}
+
+
 def _damaged_part(
-    tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str], record: Mapping[str, Any]
+    tensors: Mapping[str, np.ndarray],
+    types: Any,
+    metadata: Mapping[str, str],
+    record: Mapping[str, Any],
 ) -> str | None:
     if record["version"] == 1 and _CHECKSUM not in metadata:
         return None
-    types = {name: (_CODES[x.dtype.name], x.shape) for name, x in tensors.items()}
     if metadata[_CHECKSUM] != _header_checksum(metadata[_RECORD], types):
         return "its header"
     sums = record["crc32"]
@@ -226,9 +238,9 @@ def _damaged_part(
     return next(map(repr, filter(differs, tensors)), None)
 
 
-def read_safetensors(file: File) -> dict[str, Any]:
+def read_safetensors(file: File, only: Container[str] | None = None) -> dict[str, Any]:
     """Each leaf by name: a NumPy array, an Array whose type NumPy lacks, or a Python value."""
-    tensors, metadata = _read_tensors(file)
+    tensors, types, metadata = _read_tensors(file, only)
     if _RECORD not in metadata and _CHECKSUM not in metadata:
         return tensors
     try:
@@ -236,11 +248,11 @@ def read_safetensors(file: File) -> dict[str, Any]:
         if record["version"] > VERSION:
             reason = f"it has format version {record['version']}, and this release reads up to"
             reason, advice = f"{reason} {VERSION}", "Upgrade functrace."
-        elif part := _damaged_part(tensors, metadata, record):
+        elif part := _damaged_part(tensors, types, metadata, record):
             reason = f"it is damaged, as {part} fails its checksum"
             advice = "A tool that changes a checkpoint on purpose must leave out its metadata."
         else:
-            return _restored(tensors, record)
+            return _restored(tensors, record if only is None else _cut_down(record, only))
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise unreadable(name_of(file), f"its metadata is damaged ({error!r})") from None
     raise unreadable(name_of(file), reason, advice)

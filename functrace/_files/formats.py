@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from functrace._files import checkpoints, numpy_formats
+from functrace._files import checkpoints, numpy_formats, shards
 from functrace._files.leaves import ROOT, named_leaves, on_device, restored_like
-from functrace._files.streams import File, created, name_of, opened, unreadable
+from functrace._files.streams import File, created, name_of, opened, path_of, unreadable
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.errors import located
+from functrace.core.sharded_array import ShardedArray
 
-_FORMATS = ("npy", "npz", "safetensors")
+_FORMATS = ("npy", "npz", "safetensors", "sharded")
 _PICKLE = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 
 
@@ -25,6 +26,8 @@ def _checked(format: Any) -> str:
 
 def stored_format(file: File) -> str:
     """The format that the first bytes of a file show, whatever its name."""
+    if (path := path_of(file)) and os.path.isfile(os.path.join(path, shards.INDEX)):
+        return "sharded"
     with opened(file) as stream:
         position, start = stream.tell(), stream.read(64)
         stream.seek(position)
@@ -49,7 +52,7 @@ def _require_storable(name: str, leaf: Any, format: str) -> None:
         problem = f"The leaf {name!r} of `x` is a {type(leaf).__name__}, which cannot be saved."
         raise TypeError(located(problem, "Leaves may be arrays, Python numbers and strings."))
     numpy_formats.require_unmasked(leaf, f"The leaf {name!r} of `x`")
-    if getattr(leaf, "dtype", None) in dtypes.KEYS and format != "safetensors":
+    if getattr(leaf, "dtype", None) in dtypes.KEYS and format in ("npy", "npz"):
         problem = f"The leaf {name!r} of `x` is a random key, which a .{format} file cannot hold."
         raise TypeError(located(problem, "Save to a .safetensors file."))
 
@@ -60,16 +63,24 @@ def save(file: File, x: Any, format: str | None = None) -> None:
     `format` is "npy" (one array), "npz" or "safetensors". It defaults to the file's extension if
     that is one of them, else to safetensors, which alone holds every leaf exactly: random keys,
     weak types, Python numbers and strings too. A path keeps its old contents if the save fails.
+
+    The format "sharded" is a folder of safetensors files, to which every process of a job writes
+    its own shards. It is the default if other processes hold parts of an array.
     """
-    extension = os.path.splitext(name_of(file))[1][1:].lower()
+    extension, leaves = os.path.splitext(name_of(file))[1][1:].lower(), named_leaves(x)
     default = extension if extension in _FORMATS else "safetensors"
+    if any(type(leaf) is ShardedArray and not leaf.is_at_hand for leaf in leaves.values()):
+        default = "sharded"
     format = default if format is None else _checked(format)
-    leaves = named_leaves(x)
     for name, leaf in leaves.items():
         _require_storable(name, leaf, format)
     if format == "npy" and not trees.flatten(x)[1].is_leaf():
         problem = f"A .npy file holds one array, but `x` is a {type(x).__name__}."
         raise TypeError(located(problem, "Save a pytree to a .safetensors or .npz file."))
+    if format == "sharded":
+        if not (path := path_of(file)):
+            raise TypeError(located("A sharded checkpoint is a folder, so `file` must be a path."))
+        return shards.write_shards(path, leaves)
     with created(file) as stream:
         if format == "npy":
             numpy_formats.write_npy(stream, x, "`x`")
@@ -79,7 +90,9 @@ def save(file: File, x: Any, format: str | None = None) -> None:
             checkpoints.write_safetensors(stream, leaves)
 
 
-def _read(file: File, format: str) -> dict[str, Any]:
+def _read(file: File, format: str, like: Any) -> dict[str, Any]:
+    if format == "sharded":
+        return shards.read_shards(name_of(file), {} if like is None else named_leaves(like))
     if format == "safetensors":
         return checkpoints.read_safetensors(file)
     if format == "npz":
@@ -94,12 +107,13 @@ def load(file: File, format: str | None = None, *, like: Any = None) -> Any:
 
     Arrays keep their stored types, 64-bit ones included. With `like`, a pytree of arrays or of
     `ShapeDtypeStruct`s, the result has its structure, and the file must match it leaf for leaf.
+    Each array then gets the sharding of its leaf, whatever mesh it was saved from.
     The contents decide the format; `format` only insists on one. Nothing is ever unpickled.
     """
     found = stored_format(file)
     if format is not None and _checked(format) != found:
         raise unreadable(name_of(file), f"`format` is {format!r}, but it is a .{found} file")
-    stored = _read(file, found)
+    stored = _read(file, found, like)
     if like is not None:
         leaves = {name: x for name, x in stored.items() if not isinstance(x, bytes)}
         return restored_like(like, leaves, name_of(file))

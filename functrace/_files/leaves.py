@@ -11,9 +11,12 @@ from functrace._files.numpy_formats import RAW_BYTE
 from functrace._files.streams import unreadable
 from functrace.core import dtypes, trees
 from functrace.core.array import Array, ConcreteArray, to_device
+from functrace.core.constraints import constrained, with_devices
 from functrace.core.conversion import from_numpy
-from functrace.core.devices import Device, current_device
+from functrace.core.devices import CPU, Device, current_device
 from functrace.core.errors import located
+from functrace.core.sharded_array import ShardedArray
+from functrace.transforms.jit.sharded import sharding_of
 from functrace.tree_util import keystr, tree_leaves_with_path
 
 ROOT = "array"  # the name of a tree that is a single leaf
@@ -60,7 +63,8 @@ def _typed_by(model: Any, stored: Any) -> Any:
     """
     if getattr(stored, "dtype", None) in dtypes.HALF and not getattr(model, "weak_type", False):
         widens = getattr(model, "dtype", None) in {dtypes.float32}
-        return np.asarray(stored).astype(np.float32) if widens else stored
+        wider = stored if type(stored) is ShardedArray else np.asarray(stored)
+        return wider.astype(np.float32) if widens else stored
     if not isinstance(stored, np.ndarray):
         return stored
     if isinstance(model, str) and stored.dtype.kind == "U" and not stored.shape:
@@ -79,10 +83,20 @@ def _fits(stored: Any, model: Any) -> bool:
     return same_shape and (not firm or stored.dtype.name == model.dtype.name)
 
 
+def sharding_for(model: Any) -> Any:
+    """That of an array or a `ShapeDtypeStruct` of `like`, if it lies on several devices."""
+    sharding = sharding_of(model)
+    return sharding and with_devices(sharding)
+
+
 def _in_place_of(model: Any, stored: Any) -> Any:
     if isinstance(model, (np.ndarray, np.generic)) and not is_literal(stored):
         values = np.array(stored, copy=True if isinstance(stored, Array) else None)
         return values[()] if isinstance(model, np.generic) else values
+    if (sharding := sharding_for(model)) and not isinstance(stored, str):
+        return constrained(
+            stored if type(stored) is ShardedArray else on_device(stored, CPU), sharding
+        )
     return on_device(stored, model.device if isinstance(model, ConcreteArray) else None)
 
 

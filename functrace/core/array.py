@@ -274,16 +274,16 @@ CONCRETE = frozenset([ConcreteArray, Constant])  # quicker to look in than `isin
 
 def is_on_host(x: object) -> TypeGuard[ConcreteArray]:
     """Whether `x` is an array whose `buffer` can be read without tracing or waiting."""
-    return isinstance(x, ConcreteArray) and x.device.is_host
+    return type(x) in CONCRETE and x.device.is_host  # type: ignore[attr-defined]
 
 
 def to_device(x: ConcreteArray, device: Device) -> ConcreteArray:
     """`x`, placed on `device`. Its memory has been read by the time this returns."""
     if x.placement is device:
         return x
-    if config.transfer_guard_host_to_device != "allow" and x.device.is_host and x.type.ndim:
+    if config.transfer_guard_host_to_device != "allow" and is_on_host(x) and x.type.ndim:
         guard(config.transfer_guard_host_to_device, "host-to-device", x.type)
-    values = x.buffer if x.device.is_host else x.host_value("A transfer")
+    values = x.buffer if is_on_host(x) else x.host_value("A transfer")
     if device.is_host:
         return ConcreteArray(values, x.type, device)
     handle, memory = device.allocate(values.nbytes)
@@ -294,6 +294,9 @@ def to_device(x: ConcreteArray, device: Device) -> ConcreteArray:
 def common_device(operands: Sequence[ConcreteArray], name: str) -> Device:
     """The device on which the operation `name` must run."""
     placed = {x.placement: x for x in reversed(operands) if x.placement}
+    if len(placed) > 1:  # arrays on the first device of a kind, where new ones go, follow the rest
+        chosen = {device.name for device in placed if device.index}
+        placed = {d: x for d, x in placed.items() if d.index or d.name not in chosen}
     if len(placed) > 1:
         listed = sorted(placed.values(), key=lambda x: repr(x.device))
         found = " and ".join(f"{x.type} on {x.device}" for x in listed)

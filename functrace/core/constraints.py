@@ -1,28 +1,34 @@
 """Giving arrays shardings.
 
-On one device all shardings of an array are equivalent. So a sharding is checked, and decides the
-device, but it is no part of the program: the array object only remembers it.
+On one device all shardings of an array are equivalent. So such a sharding is checked, and decides
+the device, but it is no part of the program: the array object only remembers it. A sharding over
+several devices moves a concrete array at once, and is an equation in a trace.
 """
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from functrace.core import trees
 from functrace.core.array import Array, ConcreteArray, to_device
+from functrace.core.axes import bindings
 from functrace.core.conversion import as_array
-from functrace.core.devices import MEMORY_KINDS, Device
+from functrace.core.devices import MEMORY_KINDS, Device, load
 from functrace.core.errors import located
 from functrace.core.layouts import Format
 from functrace.core.meshes import Mesh, current_mesh, mesh_context
 from functrace.core.partition_spec import PartitionSpec
-from functrace.core.primitive import state
+from functrace.core.primitive import Primitive, require_concrete, state
+from functrace.core.sharded_array import Placement, ShardedArray, distributed, placement_of
 from functrace.core.shardings import NamedSharding, Sharding, SingleDeviceSharding
 from functrace.core.tracing import Tracer
 from functrace.core.tree_def import Node
 from functrace.core.tree_nodes import Rule, register
 from functrace.core.trees import Tree
+
+_RESHARDED = "functrace.transforms.jit.sharded:resharded"
 
 
 def as_sharding(given: Any, what: str, error: type[Exception] = ValueError) -> Sharding | None:
@@ -48,8 +54,9 @@ def with_devices(sharding: Sharding) -> Sharding | None:
     return sharding.update(mesh=mesh) if is_current else None
 
 
-def only_device(sharding: Sharding) -> Device:
-    (device,) = sharding.device_set
+def first_device(sharding: Sharding) -> Device:
+    """One of this process's devices that can hold arrays with this sharding."""
+    device = (sharding._addressable_device_assignment or sharding._device_assignment)[0].local
     if sharding.memory_kind != MEMORY_KINDS[0] and not device.is_host:
         problem = f"Arrays of {device} cannot be kept in {sharding.memory_kind} memory."
         raise NotImplementedError(located(problem, "Move them with device_put(x, 'cpu')."))
@@ -61,18 +68,94 @@ def assigned(x: Any) -> Sharding | None:
     return getattr(x, "assigned_sharding", None) if isinstance(x, Array) else None
 
 
+def relocated(x: ConcreteArray, placement: Placement) -> ShardedArray:
+    """`x` with another placement, or itself. Among processes, all must make the same call."""
+    if type(x) is ShardedArray:
+        if (own := x.placement) is placement:
+            return x
+        if own.is_like(placement, x.shape):
+            return ShardedArray(x.type, placement, list(map(copy.copy, x.shards)))
+        # Where the host cannot serve, or would be a detour, collectives move the elements.
+        if own.mesh == placement.mesh and not (x.is_at_hand and own.devices[0].is_host):
+            return load(_RESHARDED)(x, placement.spec)
+    return ShardedArray(x.type, placement, distributed(at_hand(x), placement))
+
+
+def at_hand(x: ConcreteArray) -> ConcreteArray:
+    """`x`, gathered if other processes hold parts of it. They must make the same call."""
+    is_spread = type(x) is ShardedArray and not x.is_at_hand
+    return load(_RESHARDED)(x, PartitionSpec()) if is_spread else x
+
+
+def _moved(x: ConcreteArray, *, sharding: NamedSharding) -> list[Array]:
+    if (placed := with_devices(sharding)) is None:
+        if type(x) is not ShardedArray or x.placement.mesh.shape != sharding.mesh.shape:
+            return [x]
+        placed = sharding.update(mesh=x.placement.mesh)
+    assert isinstance(placed, NamedSharding) and isinstance(placed.mesh, Mesh)
+    first_device(placed)
+    result = relocated(x, placement_of(placed.mesh, placed.spec))
+    if PartitionSpec.UNCONSTRAINED in placed.spec or result.assigned_sharding == placed:
+        return [result]
+    return [result.spelled(placed)]
+
+
+def _batch(batched: Any, x: Array, *, sharding: NamedSharding) -> Array:
+    spec = PartitionSpec(PartitionSpec.UNCONSTRAINED) + sharding.spec
+    return sharding_constraint(x, sharding=sharding.update(spec=spec))
+
+
+# The identity. Its result, and its derivatives, lie on a mesh of several devices as it says.
+sharding_constraint = Primitive(
+    "sharding_constraint",
+    lambda x, *, sharding: x,
+    _moved,
+    transpose=lambda cotangent, x, *, sharding: [sharding_constraint(cotangent, sharding=sharding)],
+    batch=_batch,
+    linear=True,
+    runs_programs=True,
+)
+
+
+def _on_mesh(x: Array, sharding: NamedSharding) -> Array:
+    if state.trace is None:
+        return _moved(require_concrete(x), sharding=sharding)[0]
+    manual = {axis.name for axis in bindings.mapped if axis.of_devices}
+    if fixed := manual.intersection(sum(sharding.spec.names_by_axis(), ())):
+        raise ValueError(located(f"{sharding.spec} names {fixed}, which shard_map has mapped."))
+    free = [size for name, size in sharding.mesh.shape_tuple if name not in manual]
+    if manual and (math.prod(free) == 1 or len(free) == len(sharding.mesh.axis_names)):
+        return x  # it is one device's own
+    placed = with_devices(sharding) or sharding
+    result = sharding_constraint(x, sharding=placed)
+    return result if PartitionSpec.UNCONSTRAINED in sharding.spec else spelled(result, placed)
+
+
+def spelled(x: Array, sharding: Sharding) -> Array:
+    """The new array `x`, which lies as `sharding` says, made to report just that."""
+    if isinstance(x, ConcreteArray):
+        return constrained(x, sharding)
+    if not any(axis.of_devices for axis in bindings.mapped):
+        x.assigned_sharding = sharding
+    return x
+
+
 def constrained(x: Any, sharding: Sharding | None) -> Any:
-    """The array `x` with a sharding. A traced one does not move, as a program has one device."""
+    """The array `x` with a sharding. One device's sharding does not move a traced array."""
     if sharding is None:
         return x
     x = as_array(x, "What is given a sharding")
     sharding.shard_shape(x.shape)
+    if isinstance(sharding, NamedSharding) and sharding.num_devices > 1:
+        return _on_mesh(x, sharding)
     if (sharding := with_devices(sharding)) is None:
         return x
-    device = only_device(sharding)
+    device = first_device(sharding)
     if isinstance(x, Tracer):
         result: Any = Tracer(x.owner, x.variable)
         result.wide = x.wide
+    elif state.trace and type(x) is ShardedArray:
+        return x
     else:
         result = to_device(x, device) if state.trace is None else x
         if result is x:
@@ -103,7 +186,10 @@ class _Sharded:
 
 def _join(sharding: Sharding, children: Sequence[Any]) -> Any:
     (x,) = children
-    if type(x) is ConcreteArray:  # at each call of a jitted function, whose trace checked the rest
+    if type(x) is ShardedArray and x.assigned_sharding == sharding:
+        return x
+    # At each call of a jitted function, whose trace checked the rest.
+    if type(x) is ConcreteArray and sharding.num_devices == 1:
         x = ConcreteArray(x.known_buffer, x.type, x.device, x.known_handle, x.memory)
         x.assigned_sharding = sharding
         return x

@@ -7,13 +7,13 @@ import importlib
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.axes import process_count, process_index
+from functrace.core.axes import HOST_LINK, MEMORY_LINK, World, process_count, process_index
 from functrace.core.errors import DeviceError
 from functrace.core.settings import DEVICE_ALIASES, DEVICES, config
 from functrace.core.types import ArrayType, ceil_div
@@ -34,6 +34,19 @@ class Reserve(Protocol):
     def idle_bytes(self) -> int: ...
 
     def release(self) -> None: ...
+
+
+class Seats(Protocol):
+    """The state of some devices that run at the same time, each known by its position."""
+
+    def take(self, position: int) -> None:
+        """Make the calling thread that device's, for good."""
+
+    def reset(self) -> None:
+        """Prepare for a run."""
+
+    def leave(self, position: int) -> bool:
+        """Note the end of that device's run. The result is whether it gave up on another."""
 
 
 class Memory(NamedTuple):
@@ -107,6 +120,14 @@ class Device(abc.ABC):
     def siblings(self) -> list["Device"]:
         """This process's devices of this kind."""
         return [self]
+
+    def link_among(self, devices: Sequence["Device"], processes: World | None) -> str:
+        """What carries collectives between these siblings, and those of the other `processes`."""
+        return HOST_LINK
+
+    def seats(self, count: int) -> Seats | None:
+        """What `count` siblings need to run a program together, each on a thread."""
+        return None
 
     @property
     def local(self) -> "Device":
@@ -312,6 +333,12 @@ class CpuDevice(Device):
             asked = re.findall(_XLA_DEVICE_COUNT, os.environ.get("XLA_FLAGS", ""))
             count = int(asked[-1]) if asked else 1
         return [CPU, *map(_further_cpu, range(1, count))]
+
+    def link_among(self, devices: Sequence[Device], processes: World | None) -> str:
+        return HOST_LINK if processes else MEMORY_LINK
+
+    def seats(self, count: int) -> Seats:
+        return load("functrace.kernels.backends.cpu.threads.seats:Seats")(count)
 
     def allocate(self, size: int) -> Block:
         try:

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import functools
 import math
 import operator
 from collections.abc import Hashable, Mapping, Sequence
@@ -9,7 +10,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from functrace.core.axes import process_count
 from functrace.core.devices import Device
 from functrace.core.errors import located
 from functrace.core.settings import config
@@ -29,21 +29,10 @@ class AxisType(enum.Enum):
 AxisTypes = AxisType | Sequence[AxisType] | None
 
 
-def refuse_devices(what: str, count: int) -> NoReturn:
-    problem = f"{what} needs {count} devices, but a process of functrace has one."
-    remedy = (
-        "Take the size from len(devices()), or run a process for each device, as "
-        "docs/distributed.md describes. Setting num_cpu_devices adds none."
-    )
+def refuse_devices(what: str, count: int, available: int) -> NoReturn:
+    problem = f"{what} needs {count} devices, but {available} are available."
+    remedy = "Take the size from len(devices()). On the CPU, the setting num_cpu_devices adds some."
     raise ValueError(located(problem, remedy))
-
-
-def require_one_process(what: str) -> None:
-    """In JAX the collectives of a mesh span the job, so a local one would compute other values."""
-    if process_count() > 1:
-        problem = f"{what} cannot span the {process_count()} processes of this job."
-        remedy = "Use collectives over the axis 'processes', as docs/distributed.md describes."
-        raise NotImplementedError(located(problem, remedy))
 
 
 def as_names(names: Any) -> tuple[Hashable, ...]:
@@ -94,6 +83,14 @@ class _Grid:
     def empty(self) -> bool:
         return self.size == 0
 
+    def position(self, names: Sequence[Hashable]) -> np.ndarray:
+        """For each device, its place along the axes `names` taken as one, the first slowest."""
+        places, sizes = np.indices(self.axis_sizes), self.shape
+        number = np.zeros(self.axis_sizes, int)
+        for name in names:
+            number = number * sizes[name] + places[self.axis_names.index(name)]
+        return number
+
     def _axes_of(self, kind: AxisType) -> tuple[Hashable, ...]:
         return tuple(name for name, own in zip(self.axis_names, self.axis_types) if own is kind)
 
@@ -108,10 +105,10 @@ class _Grid:
         return self.axis_sizes, self.axis_names, self.axis_types
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and self._key() == other._key()
+        return other is self or type(other) is type(self) and self._key() == other._key()
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash((self.axis_sizes, self.axis_names))
 
     def __repr__(self) -> str:
         axes = ", ".join(f"{name!r}: {size}" for name, size in self.shape_tuple) or "()"
@@ -152,41 +149,55 @@ class AbstractMesh(_Grid):
 
 
 class Mesh(_Grid):
-    """An array of `devices` with a name for each axis. All axes have size 1 at present."""
-
-    is_multi_process = False
+    """An array of `devices`, of this process or of several, with a name for each axis."""
 
     def __init__(self, devices: Any, axis_names: Any, axis_types: AxisTypes = None) -> None:
         self.devices = np.array(devices, dtype=object)
         self.devices.flags.writeable = False
         super().__init__(self.devices.shape, axis_names, axis_types)
-        if self.devices.size > 1:
-            refuse_devices(f"A mesh of shape {self.axis_sizes}", self.devices.size)
-        if not all(isinstance(device, Device) for device in self.local_devices):
+        listed = self.flat_devices
+        if not all(isinstance(device, Device) for device in listed):
             raise TypeError(located(f"A mesh is made of devices, not of {devices!r}."))
-        if not self.empty:
-            require_one_process("A mesh")
+        if len(set(listed)) < len(listed) or len({device.name for device in listed}) > 1:
+            problem = f"A mesh needs different devices of one kind, not {list(listed)}."
+            raise ValueError(located(problem))
 
     @property
     def size(self) -> int:
         return self.devices.size if self.devices.ndim or self.devices[()] is not None else 0
 
+    @functools.cached_property
+    def flat_devices(self) -> tuple[Device, ...]:
+        return () if self.empty else tuple(self.devices.flat)
+
     @property
     def local_devices(self) -> list[Device]:
-        return [] if self.empty else list(self.devices.flat)
+        """Those of this process, in the mesh's order."""
+        return [device for device in self.flat_devices if device.local is device]
+
+    @property
+    def is_multi_process(self) -> bool:
+        return len(self.local_devices) < self.size
 
     @property
     def local_mesh(self) -> "Mesh":
-        return self
+        """The part that this process has, which must be a block of the whole."""
+        if not self.is_multi_process:
+            return self
+        mine = np.reshape([device.local is device for device in self.flat_devices], self.axis_sizes)
+        block = self.devices[np.ix_(*map(np.unique, np.nonzero(mine)))]
+        if block.size != mine.sum():
+            raise ValueError(located(f"This process's devices are not a block of {self}."))
+        return self.update(block)
 
     @property
     def device_ids(self) -> np.ndarray:
-        return np.reshape([device.id for device in self.local_devices], self.axis_sizes)
+        return np.reshape([device.id for device in self.flat_devices], self.axis_sizes)
 
-    @property
+    @functools.cached_property
     def abstract_mesh(self) -> AbstractMesh:
         """The same axes, without the devices."""
-        kinds = (AbstractDevice(x.device_kind, None, x.platform) for x in self.local_devices)
+        kinds = (AbstractDevice(x.device_kind, None, x.platform) for x in self.flat_devices)
         return AbstractMesh(*super()._key(), abstract_device=next(kinds, None))
 
     def update(self, devices: Any = None, axis_names: Any = None, axis_types: Any = None) -> "Mesh":
@@ -199,7 +210,7 @@ class Mesh(_Grid):
         return Mesh(*(old if new is None else new for old, new in pairs))
 
     def _key(self) -> tuple[Any, ...]:
-        return *super()._key(), *self.local_devices
+        return *super()._key(), *self.flat_devices
 
     def __enter__(self) -> "Mesh":
         """The older way to give a `PartitionSpec` its mesh. `get_mesh` does not see it."""

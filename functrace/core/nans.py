@@ -18,6 +18,7 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array, ConcreteArray, Constant
 from functrace.core.errors import Source, located, user_source
 from functrace.core.settings import config
+from functrace.core.sharded_array import ShardedArray
 
 
 class _Blame(NamedTuple):
@@ -39,6 +40,8 @@ _MAX_NAMED = 3
 
 def has_nan(x: Array) -> bool:
     """Whether it has a value that the settings forbid. Here "NaN" stands for either kind."""
+    if isinstance(x, ShardedArray):
+        return any(map(has_nan, x.shards))
     return x.dtype in dtypes.INEXACT and x.device.entered(lambda: bool(_nans(x).any()))()
 
 

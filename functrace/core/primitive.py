@@ -21,7 +21,10 @@ from functrace.core.eager import Operation, remember, specialized
 from functrace.core.errors import hide_our_frames, located, origin
 from functrace.core.identities import identity_of
 from functrace.core.settings import config
+from functrace.core.sharded_array import ShardedArray
 from functrace.core.types import ArrayType
+
+_EAGER_CODE = "functrace.transforms.jit.eager_control_flow"
 
 Rule = Callable[..., Any]
 UserRule = TypeVar("UserRule", bound=Rule)
@@ -295,11 +298,13 @@ class Primitive:
         types = self.result_types([x.type for x in operands], params)
         if self.runs_programs:
             return EAGER_RULES.get(self, self.impl)(*operands, **params)
-        if oversized := [type for type in types if type.nbytes > sys.maxsize]:
+        if ShardedArray in map(type, operands):
+            return load(f"{_EAGER_CODE}:run_on_mesh")(self, *operands, **params)
+        if oversized := [x for x in types if x.nbytes > sys.maxsize]:
             raise MemoryError(located(f"Cannot allocate a {oversized[0]} array."))
         device = common_device(operands, self.name)
         if not device.has_buffers_for([*(x.type for x in operands), *types]):
-            run_compiled = load("functrace.transforms.jit.eager_control_flow:run_compiled")
+            run_compiled = load(f"{_EAGER_CODE}:run_compiled")
             results = run_compiled(self, operands, params, device)
         else:
             results = self._run_impl(operands, params, types, device, key)

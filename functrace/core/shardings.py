@@ -24,7 +24,6 @@ class Sharding(abc.ABC):
     """A placement of an array's elements on devices."""
 
     memory_kind: str | None = MEMORY_KINDS[0]
-    is_fully_addressable = has_addressable_devices = True
 
     @property
     @abc.abstractmethod
@@ -33,7 +32,15 @@ class Sharding(abc.ABC):
     @property
     def addressable_devices(self) -> set[Device]:
         """Those of its devices that belong to this process."""
-        return self.device_set
+        return {device for device in self.device_set if device.local is device}
+
+    @property
+    def is_fully_addressable(self) -> bool:
+        return self.addressable_devices == self.device_set
+
+    @property
+    def has_addressable_devices(self) -> bool:
+        return bool(self.addressable_devices)
 
     @property
     def num_devices(self) -> int:
@@ -43,11 +50,17 @@ class Sharding(abc.ABC):
     def _device_assignment(self) -> tuple[Device, ...]:
         return tuple(self.device_set)
 
-    _addressable_device_assignment = _device_assignment
+    @property
+    def _addressable_device_assignment(self) -> tuple[Device, ...]:
+        return tuple(device for device in self._device_assignment if device.local is device)
 
     def _pieces(self, rank: int) -> list[int]:
         """Into how many pieces each axis is cut."""
         return [1] * rank
+
+    def _places(self, rank: int) -> dict[Device, tuple[int, ...]]:
+        """Which piece of each axis each device holds."""
+        return dict.fromkeys(self._device_assignment, (0,) * rank)
 
     @property
     def is_fully_replicated(self) -> bool:
@@ -64,14 +77,19 @@ class Sharding(abc.ABC):
 
     def devices_indices_map(self, global_shape: Sequence[int]) -> dict[Device, Index]:
         """The part of the array that each device holds."""
-        whole = (slice(None),) * len(self.shard_shape(global_shape))
-        return dict.fromkeys(self.device_set, whole)
+        sizes, pieces = self.shard_shape(global_shape), self._pieces(len(global_shape))
+        part = lambda k, size, count: slice(k * size, (k + 1) * size) if count > 1 else slice(None)
+        places = self._places(len(global_shape)).items()
+        return {device: tuple(map(part, place, sizes, pieces)) for device, place in places}
 
-    addressable_devices_indices_map = devices_indices_map
+    def addressable_devices_indices_map(self, global_shape: Sequence[int]) -> dict[Device, Index]:
+        """The same, for this process's devices."""
+        indices = self.devices_indices_map(global_shape).items()
+        return {device: index for device, index in indices if device.local is device}
 
     def is_equivalent_to(self, other: "Sharding", ndim: int) -> bool:
         """Whether both put the same elements of an array with `ndim` axes in the same memory."""
-        mine, theirs = ((x._pieces(ndim), x.device_set, x.memory_kind) for x in (self, other))
+        mine, theirs = ((x._places(ndim), x.memory_kind) for x in (self, other))
         return mine == theirs
 
     def __eq__(self, other: object) -> bool:
@@ -128,9 +146,13 @@ class NamedSharding(Sharding):
 
     @property
     def device_set(self) -> set[Device]:
+        return set(self._device_assignment)
+
+    @property
+    def _device_assignment(self) -> tuple[Device, ...]:
         if isinstance(self.mesh, AbstractMesh):
             raise ValueError(located(f"{self} has an abstract mesh, and so no devices."))
-        return set(self.mesh.local_devices)
+        return self.mesh.flat_devices
 
     @property
     def num_devices(self) -> int:
@@ -143,6 +165,12 @@ class NamedSharding(Sharding):
             raise ShapeError(located(f"{problem}, but this one has {rank} axes."))
         pieces = [math.prod(sizes[name] for name in names) for names in by_axis]
         return pieces + [1] * (rank - len(pieces))
+
+    def _places(self, rank: int) -> dict[Device, tuple[int, ...]]:
+        by_axis = self.spec.names_by_axis() + [()] * (len(self._pieces(rank)) - len(self.spec))
+        columns = [self.mesh.position(names).ravel().tolist() for names in by_axis]
+        devices = enumerate(self._device_assignment)
+        return {device: tuple(column[k] for column in columns) for k, device in devices}
 
     @property
     def is_fully_replicated(self) -> bool:

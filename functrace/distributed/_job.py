@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from functrace.core.axes import Pattern, bindings, set_world
+from functrace.core.axes import HOST_LINK, Pattern, bindings, set_world
 from functrace.core.errors import ShapeError, located
 from functrace.core.resources import allowed_cores, processor_quota
 from functrace.distributed import _resources
@@ -34,7 +34,13 @@ _TIME_TO_FORWARD_OUTPUT = 0.3  # an abort drops what the launcher has not yet pa
 class _Alone:
     """The world of a script that no launcher started."""
 
-    rank, size = 0, 1
+    rank, size, link = 0, 1, HOST_LINK
+
+    def among(self, ranks: tuple[int, ...]) -> "_Alone":
+        return self
+
+    def require_agreement(self, pattern: Pattern | None, what: str) -> None:
+        pass
 
     def exchange(self, pattern: Pattern, what: str, sent: np.ndarray, received: np.ndarray) -> None:
         raise AssertionError("the collectives of one process are array operations")
@@ -118,7 +124,8 @@ def _join(gpu: int | None, seconds: float) -> MpiWorld:
     share = _resources.share_of_cores(cores, host.allgather(cores), processor_quota())
     _resources.limit_threads(share)
     host.Free()
-    return MpiWorld(mpi)
+    # A communicator of our own keeps these messages apart from the script's.
+    return MpiWorld(mpi, mpi.COMM_WORLD.Dup(), HOST_LINK)
 
 
 def initialize(

@@ -54,11 +54,16 @@ def _differences(texts: list[str]) -> list[str]:
 class MpiWorld:
     """`mpi` is the module `mpi4py.MPI`."""
 
-    def __init__(self, mpi: Any) -> None:
-        # A communicator of our own keeps these messages apart from the script's.
-        self._mpi, self._everyone = mpi, mpi.COMM_WORLD.Dup()
+    def __init__(self, mpi: Any, communicator: Any, link: str) -> None:
+        self._mpi, self._everyone, self.link = mpi, communicator, link
         self.rank, self.size = self._everyone.rank, self._everyone.size
         self._subgroups: dict[Groups | None, Any] = {None: self._everyone}
+
+    def among(self, ranks: tuple[int, ...]) -> "MpiWorld":
+        if len(ranks) == self.size:
+            return self
+        group = self._everyone.Get_group().Incl(ranks)
+        return MpiWorld(self._mpi, self._everyone.Create_group(group), self.link)
 
     def require_agreement(self, pattern: Pattern | None, what: str) -> None:
         """Wait for all processes. MPI itself would hang or mix up data if their calls differed."""

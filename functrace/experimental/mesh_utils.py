@@ -30,5 +30,7 @@ def create_hybrid_device_mesh(
     should_sort_granules_by_key: bool = True,
     allow_split_physical_axes: bool = False,
 ) -> np.ndarray:
-    """As `create_device_mesh`, for `dcn_mesh_shape` groups of `mesh_shape` devices each."""
-    return device_grid([a * b for a, b in zip(mesh_shape, dcn_mesh_shape, strict=True)], devices)
+    """`dcn_mesh_shape` blocks of `mesh_shape` devices, with consecutive devices in each block."""
+    whole = [a * b for a, b in zip(dcn_mesh_shape, mesh_shape, strict=True)]
+    order = np.arange(2 * len(whole)).reshape(2, -1).T.ravel()
+    return device_grid([*dcn_mesh_shape, *mesh_shape], devices).transpose(order).reshape(whole)

@@ -7,11 +7,14 @@ import numpy as np
 
 from functrace.core import trees
 from functrace.core.axes import PROCESSES, process_count, process_index
-from functrace.core.constraints import constrain_tree
+from functrace.core.constraints import at_hand, constrained
 from functrace.core.errors import located
 from functrace.core.meshes import Mesh
+from functrace.core.partition_spec import PartitionSpec
+from functrace.core.sharded_array import ShardedArray
 from functrace.core.shardings import NamedSharding
 from functrace.lax import all_gather
+from functrace.sharding._arrays import from_local_parts, to_local_part
 
 __all__ = [
     "assert_equal",
@@ -34,9 +37,16 @@ def _gathered(leaf: Any) -> np.ndarray:
 
 
 def process_allgather(in_tree: Any, tiled: bool = False) -> Any:
-    """Each leaf of every process, as a NumPy array: stacked, or concatenated if `tiled`."""
+    """Each leaf of every process, as a NumPy array: stacked, or concatenated if `tiled`.
+
+    An array whose mesh spans processes is gathered whole, and needs `tiled`.
+    """
 
     def gather(leaf: Any) -> np.ndarray:
+        if type(leaf) is ShardedArray and not leaf.is_fully_addressable:
+            if not tiled:
+                raise ValueError(located("An array that spans processes needs tiled=True."))
+            return np.asarray(at_hand(leaf))
         parts = _gathered(leaf)
         if not tiled or parts.ndim == 1 and len(parts) > 1:
             return parts
@@ -70,12 +80,29 @@ def reached_preemption_sync_point(step_id: int) -> bool:
     return False
 
 
+def _with_specs(function: Any, tree: Any, mesh: Mesh, specs: Any) -> Any:
+    leaves, structure = trees.flatten(tree)
+    listed = [PartitionSpec() if x is None else x for x in trees.expand_prefix(specs, structure)]
+    return structure.unflatten(
+        [function(x, NamedSharding(mesh, s)) for x, s in zip(leaves, listed)]
+    )
+
+
 def host_local_array_to_global_array(local_inputs: Any, global_mesh: Mesh, pspecs: Any) -> Any:
-    """Arrays sharded by `pspecs`, given this process's part. A mesh lies in one process."""
-    shardings = trees.map_leaves(lambda spec: NamedSharding(global_mesh, spec), pspecs)
-    return constrain_tree(local_inputs, shardings, "pspecs")
+    """Arrays sharded by `pspecs`, given this process's part of each."""
+
+    def joined(x: Any, sharding: NamedSharding) -> Any:
+        is_global = sharding.is_fully_addressable or not getattr(x, "is_fully_addressable", True)
+        return constrained(x, sharding) if is_global else from_local_parts(x, sharding)
+
+    return _with_specs(joined, local_inputs, global_mesh, pspecs)
 
 
 def global_array_to_host_local_array(global_inputs: Any, global_mesh: Mesh, pspecs: Any) -> Any:
     """The inverse of `host_local_array_to_global_array`."""
-    return host_local_array_to_global_array(global_inputs, global_mesh.local_mesh, pspecs)
+
+    def own_part(x: Any, sharding: NamedSharding) -> Any:
+        x = constrained(x, sharding)
+        return x if sharding.is_fully_addressable else to_local_part(x)
+
+    return _with_specs(own_part, global_inputs, global_mesh, pspecs)

@@ -1,10 +1,11 @@
-"""Operations among the members of a named axis: the slices of a vmap, or a job's processes.
+"""Operations among the members of a named axis: devices, processes, or the slices of a vmap.
 
 `axis_name` is a name or a tuple of them, the first varying slowest. `axis_index_groups` divides the
 members into groups of one size, each of which acts by itself. For `psum`, `pmean`, `pmax` and
 `pmin`, an integer that names no axis is a position among the operand's own axes.
 """
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
-from functrace.core.axes import Groups, NamedAxis, Pattern, axis_named, bindings
+from functrace.core.axes import Groups, NamedAxis, Pattern, axis_named, bindings, joint_axis
 from functrace.core.conversion import as_array, is_python_scalar, scalar
 from functrace.core.errors import ShapeError, located
 from functrace.primitives.collectives import REDUCTIONS, collective, member_index
@@ -47,7 +48,9 @@ def _names(axis_name: Any) -> Sequence[Any]:
 
 
 def _axes(axis_name: Any) -> list[NamedAxis]:
-    return list(map(axis_named, _names(axis_name)))
+    """Neighbouring axes of a mesh act as one, which takes one exchange."""
+    runs = itertools.groupby(map(axis_named, _names(axis_name)), lambda axis: axis.of_devices)
+    return [x for is_mesh, run in runs for x in ([joint_axis(list(run))] if is_mesh else run)]
 
 
 def _names_and_positions(axis_name: Any) -> tuple[list[Any], list[int]]:
@@ -105,7 +108,7 @@ def _reduce(op: str, x: Any, axis_name: Any, groups: IndexGroups) -> Any:
         if positions:
             arrays = [reduced(x, REDUCTIONS[op], _own_axes(x, positions)) for x in arrays]
         # Slices combine first, which leaves less to send.
-        for axis in sorted(_axes(names), key=lambda axis: axis.world is not None):
+        for axis in sorted(_axes(names), key=lambda axis: axis.of_devices or bool(axis.world)):
             arrays = collective(arrays, axis, pattern)
         return arrays
 
@@ -183,14 +186,23 @@ def all_gather(
     axis_index_groups: IndexGroups = None,
     axis: int = 0,
     tiled: bool = False,
+    to: str = "varying",
 ) -> Any:
-    """Every member's `x`, stacked along a new `axis`, or concatenated along it if `tiled`."""
+    """Every member's `x`, stacked along a new `axis`, or concatenated along it if `tiled`.
+
+    With `to="invarying"`, shard_map's `check_vma` counts the result as the same on all devices.
+    """
+    if to not in ("varying", "invarying"):
+        raise ValueError(
+            located(f"all_gather's `to` must be 'varying' or 'invarying', not {to!r}.")
+        )
+    role = "replicas" if to == "invarying" else "values"
     groups, axes = _groups(axis_name, axis_index_groups), _axes(axis_name)
     count = math.prod(_sizes(axis_name, groups))
 
     def gathered(arrays: list[Array]) -> list[Array]:
         for named in reversed(axes):
-            arrays = collective(arrays, named, Pattern("gather", groups))
+            arrays = collective(arrays, named, Pattern("gather", groups, role=role))
         flat = (reshaped(y, (count, *y.shape[len(axes) :])) for y in arrays)
         return [_members_placed("all_gather's axis", y, axis, tiled) for y in flat]
 

@@ -9,6 +9,7 @@ from functrace.core.array import ConcreteArray, common_device
 from functrace.core.devices import listed_devices
 from functrace.core.errors import located
 from functrace.core.primitive import state
+from functrace.core.sharded_array import shards_of
 from functrace.lax._bodies import require_functions
 from functrace.lax._control_flow import cond
 from functrace.primitives.platforms import runs_on_cpu
@@ -43,7 +44,7 @@ def platform_dependent(
         raise ValueError(located("platform_dependent takes `cuda`, as `gpu` is ambiguous."))
     require_functions("platform_dependent", *per_platform.values(), *filter(None, [default]))
     if state.trace is None:
-        arrays = [x for x in trees.leaves(args) if isinstance(x, ConcreteArray)]
+        arrays = [shards_of(x)[0] for x in trees.leaves(args) if isinstance(x, ConcreteArray)]
         names = [common_device(arrays, "platform_dependent").name]
     else:
         names = [device.name for device in listed_devices() if not device.why_unusable()]

@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from functrace.core.axes import axis_named
+from functrace.core import trees
+from functrace.core.axes import axis_named, checked_axes
 from functrace.core.constraints import constrain_tree
+from functrace.core.conversion import as_array
 from functrace.core.errors import located
 from functrace.core.meshes import as_names
+from functrace.primitives.replicas import varying
 
 __all__ = ["pcast", "pvary", "with_sharding_constraint"]
 
@@ -21,9 +24,11 @@ def pcast(x: Any, axis_name: Any, *, to: str) -> Any:
     """Within `shard_map`, declare `x` "varying", "unreduced" or "reduced" along mesh axes."""
     if to not in _CASTS:
         raise ValueError(located(f"pcast's `to` must be one of {_CASTS}, not {to!r}."))
-    for name in as_names(axis_name):
-        axis_named(name)
-    return x
+    axes = tuple(axis for axis in map(axis_named, as_names(axis_name)) if axis in checked_axes())
+    if axes and to != "varying":
+        problem = f"pcast to {to!r} is not supported on several devices."
+        raise NotImplementedError(located(problem, "Use lax.psum."))
+    return trees.map_leaves(lambda leaf: varying(as_array(leaf), axes=axes), x) if axes else x
 
 
 def pvary(x: Any, axis_name: Any) -> Any:

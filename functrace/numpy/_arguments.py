@@ -110,7 +110,7 @@ def as_device(device: Any) -> Device:
     found = list(getattr(device, "device_set", [device]))
     if len(found) != 1 or not isinstance(found[0], Device):
         raise TypeError(located(f"`device` must be one device, not {device!r}."))
-    return found[0]
+    return found[0].local
 
 
 def placed(x: Array, device: Any = None) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.array import Array, ConcreteArray
+from functrace.core.array import CONCRETE, Array, ConcreteArray
 from functrace.core.constraints import constrain_tree
 from functrace.core.conversion import (
     PYTHON_SCALARS,
@@ -84,7 +84,7 @@ def _from_nested(items: Any, dtype: DType | None) -> Array:
 def _duplicate(x: Array) -> Array:
     """`x` in memory of its own, so that it outlives the donation of the original."""
     if isinstance(x, ConcreteArray) and not state.trace:
-        has_buffer = x.device.has_buffers_for([x.type])
+        has_buffer = type(x) in CONCRETE and x.device.has_buffers_for([x.type])
         return type(x)(x.copied_buffer(), x.type, x.device) if has_buffer else deepcopy(x)
     return x
 

@@ -12,6 +12,8 @@ from functrace.core.array import Array, ConcreteArray, Constant
 from functrace.core.conversion import as_array, dtype_and_weakness, from_numpy, is_python_scalar
 from functrace.core.dimensions import Dimension, range_length
 from functrace.core.errors import located
+from functrace.core.partition_spec import PartitionSpec
+from functrace.core.shardings import NamedSharding
 from functrace.numpy._arguments import (
     normalize_axis,
     placed,
@@ -91,9 +93,14 @@ def full_like(
     else:
         element_type = dtypes.resolve(dtype), False
     if device is None and isinstance(a, ConcreteArray) and type(a) is not Constant:
-        device = a.device
-    value = placed(cast(fill_value, *element_type), device)
-    return broadcast_to(value, a.shape if shape is None else static_shape(shape))
+        device = a.device if shape is None or type(a) is ConcreteArray else None
+    value, shape = (
+        cast(fill_value, *element_type),
+        a.shape if shape is None else static_shape(shape),
+    )
+    if isinstance(device, (NamedSharding, PartitionSpec)):
+        return placed(broadcast_to(value, shape), device)
+    return broadcast_to(placed(value, device), shape)
 
 
 def zeros_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None) -> Array:

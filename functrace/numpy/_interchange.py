@@ -8,7 +8,7 @@ from numpy import iterable
 
 import functrace.numpy
 from functrace.core import dtypes, narrow_floats
-from functrace.core.array import Array, ConcreteArray
+from functrace.core.array import CONCRETE, Array, ConcreteArray, is_on_host
 from functrace.core.devices import Device, current_device, listed_devices
 from functrace.core.dtypes import DType
 from functrace.core.errors import located
@@ -45,7 +45,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
 
 
 def _exported(x: ConcreteArray) -> ConcreteArray:
-    if not x.device.dlpack_types:
+    if type(x) not in CONCRETE or not x.device.dlpack_types:
         raise BufferError(located(f"An array on {x.device} cannot be shared through DLPack."))
     return x
 
@@ -64,7 +64,7 @@ def _to_dlpack(self: ConcreteArray, *, copy: bool | None = None, **options: Any)
 
 
 def _to_buffer(self: ConcreteArray, flags: int) -> memoryview:
-    if not self.device.is_host:
+    if not is_on_host(self):
         raise TypeError(f"An array on {self.device} is not a bytes-like object.")
     return memoryview(self.shared_buffer()).toreadonly()
 
@@ -91,10 +91,6 @@ _PROTOCOLS: dict[type, dict[str, Any]] = {
         "__buffer__": _to_buffer,
         "__dlpack__": _to_dlpack,
         "__dlpack_device__": lambda self: _exported(self).buffer.__dlpack_device__(),
-        "addressable_data": lambda self, index: [self][index],
-        "copy_to_host_async": lambda self: None,  # only a hint: a later read waits for the data
-        "is_fully_addressable": True,
-        "is_fully_replicated": True,
         "unsafe_buffer_pointer": lambda self: self.handle,
     },
 }

@@ -1,45 +1,37 @@
 """Collectives: operations among the members of a named axis.
 
 Over an axis of vmap they become array operations when that vmap is applied. Over processes they
-become a few messages, each of which holds many operands. Messages are effects: every process sends
-them in program order, whether or not it uses their results.
+are exchanges, and so effects. Over the axes of a mesh they are pure, since all devices run the same
+program, and become exchanges just before it is compiled.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import Array, Constant
-from functrace.core.axes import NamedAxis, Pattern
-from functrace.core.devices import device_of
+from functrace.core.axes import NamedAxis, Pattern, Route
 from functrace.core.errors import NotLinearError, TracedValueError, located
 from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType
-from functrace.primitives import movement
 from functrace.primitives.indexed import gather
-from functrace.primitives.movement import broadcast_to, move_axis, replaced, reshaped
+from functrace.primitives.messages import REDUCTIONS, exchange, exchanged_types
+from functrace.primitives.movement import broadcast_to, move_axis, reshaped
 from functrace.primitives.pointwise import converted, like, select
 from functrace.primitives.reductions import reduced
 
-_MAX_MESSAGE = 1 << 26  # in bytes, unless one operand is larger
-REDUCTIONS = {"sum": "add", "max": "max", "min": "min"}
 _TRANSPOSES = {"gather": "scatter", "scatter": "gather"}
 
 
 def group_size(axis: NamedAxis, pattern: Pattern) -> int:
-    return len(pattern.groups[0]) if pattern.groups else axis.size
+    return pattern.group_size(axis.size)
 
 
-def _infer(*types: ArrayType, axis: NamedAxis, pattern: Pattern, place: int, **_: Any) -> Any:
-    def shape(x: ArrayType) -> tuple[int, ...]:
-        if pattern.op == "gather":
-            return (*x.shape[:place], group_size(axis, pattern), *x.shape[place:])
-        return replaced(x.shape, place) if pattern.op == "scatter" else x.shape
-
-    return [x.with_shape(shape(x)) for x in types]
+def _infer(*types: ArrayType, axis: NamedAxis, pattern: Pattern, place: int) -> Any:
+    return exchanged_types(types, pattern, place, axis.size)
 
 
 def collective(
@@ -125,80 +117,27 @@ def as_array_operation(
 def _unresolved(*operands: Any, axis: NamedAxis, **params: Any) -> NoReturn:
     raise TracedValueError(
         located(
-            f"A collective over vmap's axis {axis} has no value for one slice by itself.",
+            f"A collective over the axis {axis} has no value for one member by itself.",
             "It cannot decide a Python `if`, or be in a custom_vmap function, or in a branch or "
             "loop that differs between slices and has effects. Compute it outside of those.",
         )
     )
 
 
-def _send(xp: Any, x: Any, *, axis: NamedAxis, pattern: Pattern, place: int, what: str) -> Any:
-    world, x = axis.world, xp.ascontiguousarray(x)
-    assert world
-    (type,) = _infer(ArrayType(x.shape, x.dtype), axis=axis, pattern=pattern, place=place)
-    result = xp.empty(type.shape, x.dtype)
-    device_of(xp).through_host(x, result, lambda *pair: world.exchange(pattern, what, *pair))
-    return [result]
-
-
-# `what` describes the contents, for processes to compare.
-_message = Primitive("message", _infer, _send, multiple_results=True, has_effects=True)
-
-
-def _bundles(operands: Sequence[Array]) -> Iterator[list[int]]:
-    """The positions of the operands in each message."""
-    for dtype in dict.fromkeys(x.dtype for x in operands):
-        bundle: list[int] = []
-        size = 0
-        for position, x in enumerate(operands):
-            if x.dtype != dtype:
-                continue
-            if bundle and size + x.nbytes > _MAX_MESSAGE:
-                yield bundle
-                bundle, size = [], 0
-            bundle.append(position)
-            size += x.nbytes
-        yield bundle
-
-
-def _as_messages(*operands: Array, axis: NamedAxis, pattern: Pattern, place: int) -> list[Array]:
-    """A message is flat, but for a leading axis over the members where the pattern has one."""
-    types = _infer(*(x.type for x in operands), axis=axis, pattern=pattern, place=place)
-    count, what = group_size(axis, pattern), ", ".join(str(x.type) for x in operands)
-    what += f" along axis {place}" if place else ""
-    is_sliced = pattern.op in ("scatter", "swap")
-
-    def packed(x: Array) -> Array:
-        # Half precision is summed in float32, as along an array's axis.
-        widens = x.dtype in dtypes.HALF and pattern.op in (*REDUCTIONS, "scatter")
-        x = converted(x, dtypes.float32 if widens else x.dtype)
-        if is_sliced:
-            return reshaped(move_axis(x, place, 0), (count, x.size // count))
-        return reshaped(x, (x.size,))
-
-    def unpacked(x: Array, type: ArrayType) -> Array:
-        if x.ndim == 2:
-            x = move_axis(reshaped(x, (count, *replaced(type.shape, place))), 0, place)
-        return converted(reshaped(x, type.shape), type.dtype, type.weak_type)
-
-    parts = list(map(packed, operands))
-    results: dict[int, Array] = {}
-    for bundle in _bundles(parts):
-        sent = movement.concatenated([parts[k] for k in bundle], int(is_sliced))
-        (received,) = _message(sent, axis=axis, pattern=pattern, place=0, what=what)
-        sizes = tuple(parts[k].shape[-1] for k in bundle)
-        results.update(zip(bundle, movement.split(received, axis=received.ndim - 1, sizes=sizes)))
-    return [unpacked(results[k], type) for k, type in enumerate(types)]
+def _as_exchange(*operands: Array, axis: NamedAxis, pattern: Pattern, place: int) -> list[Array]:
+    assert axis.world
+    route = Route(axis.size, axis.world.link, of_processes=True)
+    return exchange(*operands, route=route, pattern=pattern, place=place)
 
 
 over_slices = Primitive("collective", _infer, _unresolved, _jvp, _transpose, multiple_results=True)
 over_processes = Primitive(
     "collective",
     _infer,
-    _as_messages,
+    _as_exchange,
     _jvp,
     _transpose,
-    decompose=_as_messages,
+    decompose=_as_exchange,
     multiple_results=True,
     runs_programs=True,
     has_effects=True,

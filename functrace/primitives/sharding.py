@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
 
-from functrace.core.array import Array
-from functrace.core.devices import load
+from functrace.core.constraints import sharding_constraint
 from functrace.core.meshes import AbstractMesh, Mesh
 from functrace.core.partition_spec import PartitionSpec
 from functrace.core.primitive import Primitive
@@ -14,28 +12,9 @@ from functrace.core.shardings import NamedSharding
 from functrace.core.types import ArrayType
 from functrace.primitives.calls import check_arguments
 
+__all__ = ["shard_map", "shard_type", "sharding_constraint", "whole_type"]
+
 Specs = tuple[PartitionSpec, ...]
-
-
-def _placed(x: Array, *, sharding: NamedSharding) -> list[Array]:
-    return [load("functrace.core.constraints:constrained")(x, sharding)]
-
-
-def _batch_constraint(batched: Any, x: Array, *, sharding: NamedSharding) -> Array:
-    spec = PartitionSpec(PartitionSpec.UNCONSTRAINED) + sharding.spec
-    return sharding_constraint(x, sharding=sharding.update(spec=spec))
-
-
-# The identity. Its result, and its derivatives, lie on the mesh as `sharding` says.
-sharding_constraint = Primitive(
-    "sharding_constraint",
-    lambda x, *, sharding: x,
-    _placed,
-    transpose=lambda cotangent, x, *, sharding: [sharding_constraint(cotangent, sharding=sharding)],
-    batch=_batch_constraint,
-    linear=True,
-    runs_programs=True,
-)
 
 
 def shard_type(type: ArrayType, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> ArrayType:

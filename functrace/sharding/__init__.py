@@ -1,4 +1,4 @@
-"""Meshes of devices, and the ways in which arrays lie on them. A mesh has one device at present."""
+"""Meshes of devices, and the ways in which arrays lie on them."""
 
 from functrace.core.meshes import AbstractDevice, AbstractMesh, AxisType, Mesh
 from functrace.core.partition_spec import PartitionSpec

@@ -25,9 +25,13 @@ from functrace.core.settings import config
 
 def device_grid(shape: Sequence[int], devices: Sequence[Device] | None) -> np.ndarray:
     """The first of `devices`, or of all there are, as an array of this shape."""
-    listed = [current_device()] if devices is None else list(np.ravel(np.array(devices, object)))
+    listed = list(
+        np.ravel(
+            np.array(current_device().client.devices() if devices is None else devices, object)
+        )
+    )
     if (count := math.prod(shape)) > len(listed):
-        refuse_devices(f"A mesh of shape {tuple(shape)}", count)
+        refuse_devices(f"A mesh of shape {tuple(shape)}", count, len(listed))
     return np.array(listed[:count], object).reshape(shape)
 
 
@@ -61,8 +65,8 @@ class set_mesh:
         changes: dict[str, Any] = {
             CONTEXT: before._replace(concrete=mesh, abstract=mesh.abstract_mesh)
         }
-        if not mesh.empty and (device := mesh.local_devices[0]) is not current_device():
-            changes["device"] = device.name
+        if (local := mesh.local_devices) and local[0] is not current_device():
+            changes.update(device=local[0].name, device_index=local[0].index)
         self._before = config.swap(changes)
 
     def __enter__(self) -> None:

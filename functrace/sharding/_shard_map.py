@@ -2,48 +2,128 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator
+import math
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 from functrace.core import trees
-from functrace.core.axes import mapping_over
-from functrace.core.constraints import constrain_tree
+from functrace.core.array import Array
+from functrace.core.axes import bindings, mapping_over
+from functrace.core.constraints import constrained, spelled, with_devices
 from functrace.core.errors import located
-from functrace.core.meshes import (
-    AbstractMesh,
-    AxisType,
-    Mesh,
-    current_mesh,
-    refuse_devices,
-    require_one_process,
-)
+from functrace.core.meshes import AbstractMesh, AxisType, Mesh, current_mesh
 from functrace.core.partition_spec import PartitionSpec
+from functrace.core.program import Program
 from functrace.core.shardings import NamedSharding
+from functrace.core.trees import Tree
+from functrace.primitives import sharding as primitives
 from functrace.sharding._meshes import get_abstract_mesh, use_abstract_mesh
+from functrace.transforms import staging
+from functrace.transforms.abstract import sharding_in_type
+from functrace.transforms.sharding.variance import named_by, of_outputs
 from functrace.transforms.wrappers import transform, transform_of
+
+Grid = Mesh | AbstractMesh
 
 
 @contextlib.contextmanager
-def _manual(mesh: AbstractMesh, names: Collection[Hashable]) -> Iterator[None]:
-    """Bind the axes `names`, each of size 1, for collectives."""
+def _manual(mesh: AbstractMesh, names: Sequence[Hashable], checked: bool) -> Iterator[None]:
+    """Bind the axes `names` for collectives."""
     outer = [name for name in get_abstract_mesh().manual_axes if name in mesh.axis_names]
     inner = mesh.update_axis_types(dict.fromkeys([*outer, *names], AxisType.Manual))
     with use_abstract_mesh(inner), contextlib.ExitStack() as bound:
         for name in names:
-            bound.enter_context(mapping_over(name, 1, of_devices=True))
+            bound.enter_context(mapping_over(name, mesh.shape[name], True, checked))
         yield
 
 
-def _shardings(what: str, specs: Any, mesh: Mesh | AbstractMesh, names: Collection[Any]) -> Any:
-    def sharding(spec: Any) -> NamedSharding:
+def _specs(what: str, specs: Any, tree: Tree, mesh: Grid, names: Sequence[Hashable]) -> list[Any]:
+    """A spec or None for each leaf of `tree`."""
+    for spec in trees.leaves(specs):
         if not isinstance(spec, PartitionSpec):
             raise TypeError(located(f"shard_map's {what} must be PartitionSpecs, not {spec!r}."))
-        result = NamedSharding(mesh, spec)
-        if not {*sum(spec.names_by_axis(), ())} <= {*names}:
+        NamedSharding(mesh, spec)
+        if not named_by(spec) <= {*names} or PartitionSpec.UNCONSTRAINED in spec:
             raise ValueError(located(f"shard_map's {what} has {spec}, but it maps only {names}."))
-        return result
+        if spec.unreduced and mesh.size > 1:
+            problem = f"shard_map's {what} has {spec}, but no array is kept as a sum of terms."
+            raise NotImplementedError(located(problem, "Use lax.psum."))
+    try:
+        return trees.expand_prefix(specs, tree)
+    except ValueError:
+        problem = f"shard_map's {what} must be a tree prefix of {tree}, but it is {specs!r}."
+        raise ValueError(located(problem)) from None
 
-    return trees.map_leaves(sharding, specs)
+
+def _require_replicas(body: Program, params: dict[str, Any], tree: Tree) -> None:
+    found = of_outputs(body, list(map(named_by, params["in_specs"])))
+    for place, (differing, spec) in enumerate(zip(found, params["out_specs"])):
+        if names := [name for name in params["axes"] if name in differing - named_by(spec)]:
+            path = trees.leaf_paths(tree)[place]
+            problem = f"shard_map's out_specs{path} is {spec}, which requires replication along"
+            problem += f" {names}, but that result may differ between those devices."
+            remedy = "Name the axes in the spec, apply lax.psum or pmean, or pass check_vma=False."
+            raise ValueError(located(problem, remedy))
+
+
+def _inferred_spec(x: Any, names: Sequence[Hashable]) -> PartitionSpec:
+    by_axis = sharding_in_type(x).spec.names_by_axis()
+    return PartitionSpec(*([name for name in own if name in names] for own in by_axis))
+
+
+def map_over_shards(
+    f: Callable[..., Any],
+    args: Sequence[Any],
+    mesh: Grid,
+    names: Sequence[Hashable],
+    in_specs: Any,
+    out_specs: Callable[[], Any],
+    checked: bool,
+    name: str,
+) -> Any:
+    """`out_specs` is asked once `f` has run. An argument whose spec is None reaches `f` whole."""
+    leaves, tree = trees.flatten(tuple(args))
+    if in_specs is None:
+        specs = [_inferred_spec(x, names) if isinstance(x, Array) else None for x in leaves]
+    else:
+        specs = _specs("in_specs", in_specs, tree, mesh, names)
+    describe = functools.partial(staging.leaf_name, f, dict(enumerate(args)))
+    mapped = [place for place, spec in enumerate(specs) if spec is not None]
+    arrays = [staging.argument_array(leaves[k], functools.partial(describe, k)) for k in mapped]
+    types = [primitives.shard_type(x.type, mesh, specs[k]) for x, k in zip(arrays, mapped)]
+
+    def on_shards(*shards: Any) -> Any:
+        given = dict(zip(mapped, shards))
+        with _manual(mesh.abstract_mesh, names, checked):
+            return f(*tree.unflatten([given.get(place, x) for place, x in enumerate(leaves)]))
+
+    def wanted(tree: Tree) -> list[PartitionSpec]:
+        found = _specs("out_specs", out_specs(), tree, mesh, names)
+        return [PartitionSpec() if spec is None else spec for spec in found]
+
+    if math.prod(mesh.shape[name] for name in names) == 1:  # each shard is the whole array
+        is_whole = mesh.size == 1
+        place = lambda x, spec: constrained(x, NamedSharding(mesh, spec)) if is_whole else x
+        results, out_tree = trees.flatten(on_shards(*(place(leaves[k], specs[k]) for k in mapped)))
+        return out_tree.unflatten(list(map(place, results, wanted(out_tree))))
+    body, captures, out_tree = staging.stage(on_shards, types, name, lambda k: describe(mapped[k]))
+    placed: Any = with_devices(NamedSharding(mesh, PartitionSpec()))
+    params: dict[str, Any] = {
+        "mesh": placed.mesh if placed else mesh,
+        "axes": tuple(names),
+        "in_specs": (*[PartitionSpec()] * len(captures), *(specs[k] for k in mapped)),
+        "out_specs": tuple(wanted(out_tree)),
+    }
+    for type, spec in zip(body.output_types, params["out_specs"]):
+        if len(spec) > type.ndim:
+            NamedSharding(mesh, spec).shard_shape(type.shape)  # which raises
+    if checked:
+        _require_replicas(body, params, out_tree)
+    results = primitives.shard_map(*captures, *arrays, body=body, **params)
+    if len(names) == len(mesh.axis_names):
+        shardings = [NamedSharding(params["mesh"], spec) for spec in params["out_specs"]]
+        results = list(map(spelled, results, shardings))
+    return out_tree.unflatten(results)
 
 
 @transform
@@ -53,7 +133,7 @@ def shard_map(
     *,
     out_specs: Any,
     in_specs: Any = None,
-    mesh: Mesh | AbstractMesh | None = None,
+    mesh: Grid | None = None,
     axis_names: Collection[Hashable] = frozenset(),
     check_vma: bool = True,
 ) -> Any:
@@ -61,7 +141,9 @@ def shard_map(
 
     `in_specs` and `out_specs` are prefixes of the arguments and the result, with `PartitionSpec`s
     of `mesh` or of the current one. Collectives in `f` may name its `axis_names`, by default all.
-    On one device every result is replicated, so `check_vma` finds no fault.
+
+    With `check_vma`, a result must be the same along the axes that its spec leaves out, and a
+    gradient taken inside `f` with respect to a value that devices share is summed over them.
     """
     if f is None:
         options: dict[str, Any] = {"mesh": mesh, "axis_names": axis_names, "check_vma": check_vma}
@@ -74,17 +156,13 @@ def shard_map(
     def mapped(*args: Any) -> Any:
         if (grid := current_mesh() if mesh is None else mesh).empty:
             raise ValueError(located("shard_map has no mesh.", "Pass one, or call set_mesh first."))
-        if grid.size > 1:
-            refuse_devices(f"shard_map over {grid}", grid.size)
-        require_one_process("shard_map")
-        names = [name for name in grid.axis_names if not axis_names or name in axis_names]
+        taken = {axis.name for axis in bindings.mapped if axis.of_devices}
+        free = [name for name in grid.axis_names if name not in taken]
+        names = [name for name in free if not axis_names or name in axis_names]
         if unknown := {*axis_names} - {*names}:
-            raise ValueError(located(f"shard_map's axis_names has {unknown}, which {grid} lacks."))
-        given, wanted = (_shardings(*pair, grid, names) for pair in specs.items())
-        args = constrain_tree(args, given, "shard_map's in_specs")
-        with _manual(grid.abstract_mesh, names):
-            result = f(*args)
-        return constrain_tree(result, wanted, "shard_map's out_specs")
+            problem = f"shard_map's axis_names has {unknown}, but {grid} has only {free} to map."
+            raise ValueError(located(problem))
+        name = f"shard_map of `{staging.name_of(f)}`"
+        return map_over_shards(f, args, grid, names, in_specs, lambda: out_specs, check_vma, name)
 
-    specs = {"in_specs": in_specs, "out_specs": out_specs}
     return mapped

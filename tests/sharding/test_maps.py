@@ -70,11 +70,10 @@ def test_pmap_drops_and_adds_the_mapped_axis():
     "several",
     [
         lambda: ft.pmap(jnp.sin)(X),
-        lambda: ft.pmap(jnp.sin, axis_size=2),
-        lambda: ft.device_put_sharded([X, X], ft.devices() * 2),
+        lambda: ft.pmap(jnp.sin, in_axes=None, axis_size=2)(X),
         lambda: ft.shard_map(jnp.sin, mesh=AbstractMesh((2,), "i"), out_specs=P("i"))(X),
     ],
 )
-def test_several_devices_are_refused(several):
+def test_more_devices_than_there_are(several):
     with pytest.raises(ValueError, match="needs 2 devices"):
         several()

@@ -114,7 +114,7 @@ def test_axis_types_change_within_a_function():
     ("fault", "message"),
     [
         (lambda m: ft.make_mesh((2, 2), ("a", "b")), "needs 4 devices"),
-        (lambda m: Mesh(ft.devices() * 2, "a"), "needs 2 devices"),
+        (lambda m: Mesh(ft.devices() * 2, "a"), "different devices"),
         (lambda m: Mesh(ft.devices(), ("a", "b")), "axis names"),
         (lambda m: NamedSharding(m, P("c")), "'c'.* not found"),
         (lambda m: NamedSharding(m, P("a", "a")), "duplicate"),

@@ -8,6 +8,7 @@ import numpy as np
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
+from functrace.core.axes import checked_axes
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar
 from functrace.core.eager import remember
 from functrace.core.errors import entry_point, located
@@ -21,6 +22,7 @@ from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import full, zeros
 from functrace.primitives.operators import cast, is_wide_scalar, narrowed
+from functrace.primitives.replicas import marked
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.autodiff.custom_calls import expand_linear_calls
 from functrace.transforms.autodiff.jvp import evaluate_jvp
@@ -66,12 +68,16 @@ def _trace_at(
     aux_trees: list[Tree] = []
 
     def flat(*inputs: Array) -> tuple[Any, list[Array]]:
+        if axes := checked_axes():
+            inputs = tuple(marked(x, "sum", axes) for x in inputs)
         result, aux = call(*in_tree.unflatten(inputs)), None
         if has_aux:
             if not isinstance(result, (tuple, list)) or len(result) != 2:
                 problem = f"With has_aux=True, `{name_of(function)}` must return (result, aux)."
                 raise TypeError(located(problem, f"It returned a {type(result).__name__}."))
             result, aux = result
+        if axes:
+            result = trees.map_leaves(lambda x: marked(x, "share", axes), result)
         found, aux_tree = trees.flatten(aux)
         aux_leaves.extend(None if isinstance(leaf, Array) else leaf for leaf in found)
         aux_trees.append(aux_tree)

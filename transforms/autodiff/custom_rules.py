@@ -19,7 +19,7 @@ from typing import Any
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
-from functrace.core.axes import bindings
+from functrace.core.axes import NamedAxis, bindings, checked_axes
 from functrace.core.conversion import as_array
 from functrace.core.errors import entry_point, located
 from functrace.core.float0 import is_float0
@@ -30,9 +30,11 @@ from functrace.core.tracing import Input, Traced, Tracer, trace
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.calls import custom_call, linear_call
+from functrace.primitives.collectives import over_devices
 from functrace.primitives.movement import broadcast_to
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import add
+from functrace.primitives.replicas import marked, varying
 from functrace.transforms.autodiff.jvp import Tangents, evaluate_jvp
 from functrace.transforms.autodiff.reachable import reachable_tracers
 from functrace.transforms.autodiff.symbolic_zeros import (
@@ -279,7 +281,14 @@ class _CustomFunction(Customized):
         call.closure = _Closure(extra + captured)
         rule = functools.partial(self._rule, call, body)
         rule.__name__ = name_of(self._fun)  # type: ignore[attr-defined]
-        return out_tree.unflatten(custom_call(*extra, *captured, *primals, body=body, rule=rule))
+        axes = self._whole_cotangent_axes(call, body, rehearsal) if call.closure.axes else ()
+        primals = [marked(x, "share", axes) for x in primals] if axes else primals
+        results = custom_call(*extra, *captured, *primals, body=body, rule=rule)
+        return out_tree.unflatten([marked(x, "sum", axes) for x in results] if axes else results)
+
+    def _whole_cotangent_axes(self, call: _Call, *programs: Program) -> tuple[NamedAxis, ...]:
+        """The axes along which its rule takes and gives whole cotangents: see `replicas`."""
+        return ()
 
     def _rule(
         self, call: _Call, body: Program, primals: Sequence[Array], tangents: Tangents
@@ -388,6 +397,13 @@ class custom_vjp(_CustomFunction):
         that is known to be zero reaches `bwd` as a `SymbolicZero`.
         """
         self._pair, self._symbolic_zeros = (fwd, bwd), symbolic_zeros
+
+    def _whole_cotangent_axes(self, call: _Call, *programs: Program) -> tuple[NamedAxis, ...]:
+        if any(program.uses(over_devices) or program.uses(varying) for program in programs):
+            return checked_axes()
+        # It knows nothing of devices, so its rule serves for shares, as do those that it calls.
+        call.closure.axes = tuple(axis._replace(is_checked=False) for axis in call.closure.axes)
+        return ()
 
     def _apply_rule(
         self, call: _Call, captured: Sequence[Array], primals: Sequence[Array], tangents: Tangents

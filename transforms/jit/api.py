@@ -23,13 +23,20 @@ from functrace.core.settings import config
 from functrace.core.tracing import Tracer
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
-from functrace.kernels.runtime.executable import Executable
 from functrace.primitives.calls import compiled_call
 from functrace.transforms import staging
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.jit.compile import executable_for
 from functrace.transforms.jit.dispatch import Ready, borrowed, dynamic, includes, leaf_arrays
 from functrace.transforms.jit.recompile_warnings import Facts, History, is_internal, watch_constants
+from functrace.transforms.jit.sharded import (
+    ReadyOnMesh,
+    mesh_executable,
+    mesh_program,
+    needs_mesh,
+    sharding_of,
+)
+from functrace.transforms.jit.sharded_stages import LoweredOnMesh
 from functrace.transforms.jit.shardings import Shardings, shardings_of
 from functrace.transforms.jit.stages import Lowered, Traced, refuse_compiler_options
 from functrace.transforms.signatures import LikeFunction, P, R
@@ -242,11 +249,10 @@ class Jitted(Wrapper):
                 raise
             return tree.unflatten(results)
         concrete = list(map(require_concrete, arrays))
-        device = self._device or common_device(concrete, f"jit of `{name_of(self._fun)}`")
         is_first, staged = not self._traces, self._trace(signature, types)
         if is_first:
             watch_constants(name_of(self._fun), staged.program, __name__)
-        ready = Ready(self._compile(staged, signature, device), staged, concrete)
+        ready = self._made_ready(staged, signature, concrete)
         if key and not any(isinstance(x, Tracer) for x in (*staged.captures, *arrays)):
             remember(self._ready, key, ready)
         return ready.run(concrete)
@@ -287,9 +293,14 @@ class Jitted(Wrapper):
             trees.leaves([v for k, v in given if includes(self._donated, k, len(args))])
         )
 
-    def _compile(self, staged: Staged, signature: _Signature, device: Device) -> Executable:
-        donated = self._donated_inputs(signature, len(staged.captures))
-        return executable_for(staged.program, name_of(self._fun), device, donated)
+    def _made_ready(self, staged: Staged, signature: _Signature, arrays: Sequence[Any]) -> Any:
+        name, donated = name_of(self._fun), self._donated_inputs(signature, len(staged.captures))
+        operands = [*map(require_concrete, staged.captures), *arrays]
+        if needs_mesh(staged.program, operands):
+            executable = mesh_executable(staged.program, name, operands, donated)
+            return ReadyOnMesh(executable, operands[: len(staged.captures)], staged.tree)
+        device = self._device or common_device(arrays, f"jit of `{name}`")
+        return Ready(executable_for(staged.program, name, device, donated), staged, arrays)
 
     @entry_point
     def lower(self, *args: Any, **kwargs: Any) -> Lowered:
@@ -305,14 +316,18 @@ class Jitted(Wrapper):
         arrays = [x for x in signature.leaves if isinstance(x, ConcreteArray)]
         args = tuple(x for position, x in enumerate(args) if position not in signature.static)
         kwargs = {name: x for name, x in kwargs.items() if name not in signature.static}
-        return Lowered(
+        given = tuple(map(sharding_of, [*staged.captures, *signature.leaves]))
+        has_mesh = any(given) or needs_mesh(staged.program, ())
+        on_mesh = mesh_program(staged.program, name_of(self._fun), given) if has_mesh else None
+        lowered = Lowered(
             name_of(self._fun),
             staged,
             flatten_values((args, kwargs))[1],
             lambda: staging.leaf_names(self._fun, outline.arguments),
             self._donated_inputs(signature, len(staged.captures)),
-            self._device or common_device(arrays, "jit"),
+            on_mesh.device if on_mesh else self._device or common_device(arrays, "jit"),
         )
+        return LoweredOnMesh.like(lowered, on_mesh) if on_mesh else lowered
 
     def trace(self, *args: Any, **kwargs: Any) -> Traced:
         """The same, for a caller that wants the program as a closed jaxpr."""

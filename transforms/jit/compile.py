@@ -1,26 +1,22 @@
-"""Compiling the body of a jit call, and running it."""
+"""Compiling the body of a jit call."""
 
 import contextlib
 import functools
 import gc
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from functrace.core import nans, timeline
-from functrace.core.array import Array, ConcreteArray, common_device, to_device
+from functrace.core import timeline
 from functrace.core.devices import Device
-from functrace.core.errors import located
 from functrace.core.locks import COMPILING
-from functrace.core.primitive import EAGER_RULES
 from functrace.core.program import Program
 from functrace.core.settings import config
-from functrace.core.tracing import interpret, suspended
+from functrace.core.tracing import suspended
 from functrace.kernels.backend import backend_for
 from functrace.kernels.pipeline import canonicalize
 from functrace.kernels.runtime.executable import Executable
 from functrace.kernels.runtime.families import family_of
-from functrace.primitives.calls import compiled_call
 from functrace.transforms.jit.recompile_warnings import note_compilation
 from functrace.transforms.simplify.driver import simplify
 
@@ -110,22 +106,3 @@ def executable_for(
     if specialized:
         executable.specialize()
     return executable
-
-
-def _run(*operands: ConcreteArray, body: Program, name: str) -> Sequence[Array]:
-    device = common_device(operands, name)
-    placed = [to_device(x, device) for x in operands]
-    if nans.is_replaying():
-        return interpret(body, placed)
-    with timeline.span("run", f"run {name}"):
-        results = executable_for(body, name, device)(placed)
-    if config.debug_floats and (faulty := list(filter(nans.has_nan, results))):
-        with nans.replaying():
-            blame = nans.first_blame(interpret(body.without_effects(), placed))
-        raise FloatingPointError(
-            blame or located(f"`{name}` returned {nans.named(faulty[0])}.", nans.NO_CULPRIT)
-        )
-    return results
-
-
-EAGER_RULES[compiled_call] = _run

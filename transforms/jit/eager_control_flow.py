@@ -9,18 +9,21 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from functrace.core import nans
-from functrace.core.array import Array, ConcreteArray, to_device
+from functrace.core import nans, timeline
+from functrace.core.array import Array, ConcreteArray, common_device, to_device
 from functrace.core.devices import Device
+from functrace.core.errors import located
 from functrace.core.primitive import EAGER_RULES, Primitive
 from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.core.structural_keys import parameters_key
-from functrace.core.tracing import trace_closed
+from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.calls import compiled_call
 from functrace.primitives.control import cond, scan, while_
+from functrace.primitives.sharding import shard_map
 from functrace.transforms.jit.compile import executable_for
 from functrace.transforms.jit.recompile_warnings import watch_constants
+from functrace.transforms.jit.sharded import mesh_executable, needs_mesh
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,28 @@ def _one_equation(primitive: Primitive, operands: Sequence[Array], params: Any) 
     return _program_for(_Call(primitive, types, parameters_key(primitive, params), params))
 
 
+def _run_call(*operands: ConcreteArray, body: Program, name: str) -> Sequence[Array]:
+    placed: Sequence[ConcreteArray] = operands
+    if not (is_on_mesh := needs_mesh(body, operands)):
+        device = common_device(operands, name)
+        placed = [to_device(x, device) for x in operands]
+    if nans.is_replaying():
+        return interpret(body, placed)
+    with timeline.span("run", f"run {name}"):
+        results: Sequence[ConcreteArray] = (
+            mesh_executable(body, name, placed)
+            if is_on_mesh
+            else executable_for(body, name, device)
+        )(placed)
+    if config.debug_floats and (faulty := list(filter(nans.has_nan, results))):
+        with nans.replaying():
+            blame = nans.first_blame(interpret(body.without_effects(), placed))
+        raise FloatingPointError(
+            blame or located(f"`{name}` returned {nans.named(faulty[0])}.", nans.NO_CULPRIT)
+        )
+    return results
+
+
 def _run(primitive: Primitive, *operands: Array, **params: Any) -> list[Array]:
     if config.disable_jit or nans.is_replaying():
         return primitive.impl(*operands, **params)
@@ -60,4 +85,14 @@ def run_compiled(
     return executable_for(program, primitive.name, device)([to_device(x, device) for x in operands])
 
 
-EAGER_RULES.update({p: functools.partial(_run, p) for p in (cond, scan, while_)})
+def run_on_mesh(
+    primitive: Primitive, /, *operands: ConcreteArray, **params: Any
+) -> Sequence[Array]:
+    """How a primitive runs on sharded arrays: each device does its part eagerly."""
+    program = _one_equation(primitive, operands, params)
+    return mesh_executable(program, primitive.name, operands, is_eager=True)(operands)
+
+
+EAGER_RULES[compiled_call] = _run_call
+EAGER_RULES.update({p: functools.partial(_run, p) for p in (cond, scan, while_, shard_map)})
+shard_map.impl = functools.partial(run_on_mesh, shard_map)

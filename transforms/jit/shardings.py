@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from functrace.core import trees
-from functrace.core.constraints import as_sharding, constrain_tree, only_device, with_devices
+from functrace.core.constraints import as_sharding, constrain_tree, first_device, with_devices
 from functrace.core.devices import Device
 from functrace.core.errors import DeviceError, located
 from functrace.core.partition_spec import PartitionSpec
@@ -18,10 +18,12 @@ class Shardings(NamedTuple):
     tree: Tree
 
     def device(self) -> Device | None:
-        """The one that they name. A `PartitionSpec` names none until the function is called."""
+        """The single one that they name. A `PartitionSpec` names none until the call."""
         given = (as_sharding(x, "jit") for x in self.leaves if not isinstance(x, PartitionSpec))
         placed = (with_devices(sharding) for sharding in given if sharding)
-        found = {only_device(sharding) for sharding in placed if sharding}
+        found = {
+            first_device(sharding) for sharding in placed if sharding and sharding.num_devices == 1
+        }
         if len(found) > 1:
             raise DeviceError(located(f"jit's shardings are on different devices: {found}."))
         return next(iter(found), None)

@@ -11,7 +11,8 @@ from functrace.core.devices import Device, listed_device, load
 from functrace.core.errors import entry_point, located
 from functrace.core.float0 import flatten_values
 from functrace.core.primitive import require_concrete
-from functrace.core.trees import Tree
+from functrace.core.shardings import SingleDeviceSharding
+from functrace.core.trees import Tree, map_leaves
 from functrace.core.types import ArrayType
 from functrace.kernels.schedule.cost_model import total_cost
 from functrace.primitives.operators import cast
@@ -89,7 +90,15 @@ class Lowered:
         if isinstance(device, dict):  # JAX takes the options first
             device, compiler_options = None, device
         refuse_compiler_options(compiler_options)
-        return Compiled(self, self.device if device is None else listed_device(device))
+        return self.compiled_for(self.device if device is None else listed_device(device))
+
+    def compiled_for(self, device: Device) -> "Compiled":
+        return Compiled(self, device)
+
+    @property
+    def partitioned(self) -> Any:
+        """On a mesh of several devices, the partitioner's result. Otherwise None."""
+        return None
 
 
 class Traced:
@@ -130,6 +139,18 @@ class Compiled:
         for name in ("in_tree", "in_avals", "args_info", "donate_argnums", "out_info")
     )
 
+    @property
+    def input_shardings(self) -> Any:
+        """Those of (args, kwargs)."""
+        own = SingleDeviceSharding(self.executable.device)
+        return self.lowered.in_tree.unflatten([own] * len(self._types))
+
+    @property
+    def output_shardings(self) -> Any:
+        """Those of the result."""
+        own = SingleDeviceSharding(self.executable.device)
+        return map_leaves(lambda x: x.sharding or own, self.out_info)
+
     def as_text(self) -> str:
         """The generated code."""
         return self.executable.code.source
@@ -148,6 +169,12 @@ class Compiled:
 
     def inputs_for(self, leaves: Sequence[Any]) -> list[ConcreteArray]:
         """What the executable takes, given the leaves of the arguments that are not static."""
+        return [to_device(x, self.executable.device) for x in self._checked(leaves)]
+
+    def _run(self, leaves: Sequence[Any]) -> Sequence[ConcreteArray]:
+        return self.executable(self.inputs_for(leaves))
+
+    def _checked(self, leaves: Sequence[Any]) -> list[ConcreteArray]:
         arrays = [*self.lowered.staged.captures]
         for position, (leaf, type) in enumerate(zip(leaves, self._types, strict=True)):
             name = lambda position=position: self.lowered.leaf_names()[position]
@@ -156,7 +183,7 @@ class Compiled:
                 problem = f"`{self.lowered.name}` was compiled for {name()} of type {type.as_seen}"
                 raise TypeError(located(f"{problem}, not {x.type.as_seen}."))
             arrays.append(x if x.dtype == type.dtype else cast(x, type.dtype))
-        return [to_device(require_concrete(x), self.executable.device) for x in arrays]
+        return list(map(require_concrete, arrays))
 
     @entry_point
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -166,5 +193,4 @@ class Compiled:
             problem = f"`{self.lowered.name}` was compiled for (args, kwargs) of the structure"
             remedy = "Pass the arguments as `lower` got them, but leave out the static ones."
             raise TypeError(located(f"{problem} {self.lowered.in_tree}, not {tree}.", remedy))
-        results = self.executable(self.inputs_for(leaves))
-        return self.lowered.staged.tree.unflatten(results)
+        return self.lowered.staged.tree.unflatten(self._run(leaves))

@@ -7,6 +7,7 @@ from functrace.core.devices import load
 from functrace.kernels.backends.cpu.library import attention
 from functrace.primitives import linalg, spectral
 from functrace.primitives.fft import fft
+from functrace.primitives.messages import exchange
 from functrace.primitives.reductions import arg_least, argsort
 
 
@@ -23,6 +24,7 @@ LOWERINGS: dict[Any, Any] = {
     **{
         primitive: _on_first_use("lapack:lower", primitive) for primitive in (*_DIRECT, *_ITERATIVE)
     },
+    exchange: _on_first_use("exchange:lower"),
     fft: _on_first_use("fourier:lower"),
     arg_least: _on_first_use("sorting:lower_arg_least"),
     argsort: _on_first_use("sorting:lower_argsort"),

@@ -7,7 +7,7 @@ import platform
 import sys
 import threading
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backends.cpu import machine
 from functrace.kernels.backends.cpu.llvm.builder import Function, Integer, Value, constant
 from functrace.kernels.backends.cpu.threads import layout
+from functrace.kernels.backends.cpu.threads.thread_words import OWN_POOL, SEAT, python_function
 
 POOL = Value("@functrace_pool", "ptr")
 ENTRIES = ("functrace_work", "functrace_run_tasks", "functrace_poll")
@@ -45,17 +46,25 @@ def pool_text() -> str:
     return text if is_x86 else text.replace('"pause"', '"yield"')
 
 
+@functools.cache
+def _worker_loop() -> Any:
+    """Load the pool's code, and publish what emitted code calls."""
+    library = machine.Library(*machine.compile_modules([pool_text()]))
+    library.publish(*ENTRIES)
+    for name in "PyEval_SaveThread", "PyEval_RestoreThread", "PyThread_get_thread_ident":
+        machine.publish(f"functrace_{name}", python_function(name))
+    OWN_POOL.publish()
+    SEAT.publish()
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library.address(ENTRIES[0]))
+
+
 class _Pool:
     def __init__(self) -> None:
-        library = machine.Library(*machine.compile_modules([pool_text()]))
-        library.publish(*ENTRIES)
-        self._work = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library.address(ENTRIES[0]))
+        self._work = _worker_loop()
         words = np.zeros(layout.FIRST_SEAT + layout.SEAT * (_MAX_THREADS + 1), np.int64)
         self._words = words[-words.ctypes.data % 128 // 8 :]
+        self.address = self._words.ctypes.data
         machine.keep_for_ever(words)
-        machine.publish(POOL.name[1:], self._words.ctypes.data)
-        for name in "PyEval_SaveThread", "PyEval_RestoreThread", "PyThread_get_thread_ident":
-            machine.publish(f"functrace_{name}", _python_function(name))
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
@@ -78,14 +87,12 @@ class _Pool:
             layout.RESTORE: "PyEval_RestoreThread",
             layout.CHECK_SIGNALS: "PyErr_CheckSignals",
         }.items():
-            words[word] = _python_function(name)
+            words[word] = python_function(name)
 
     def resize(self, threads: int) -> None:
         """Workers beyond the number in use are given nothing, and sleep."""
-        new_lock = ctypes.PYFUNCTYPE(ctypes.c_int64)(_python_function("PyThread_allocate_lock"))
-        acquire = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(
-            _python_function("PyThread_acquire_lock")
-        )
+        new_lock = ctypes.PYFUNCTYPE(ctypes.c_int64)(python_function("PyThread_allocate_lock"))
+        acquire = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(python_function("PyThread_acquire_lock"))
         with self._starting:
             while self._started < min(threads, _MAX_THREADS):
                 acquire(lock := new_lock(), 1)
@@ -103,16 +110,18 @@ class _Pool:
             self.threads, self._words[layout.THREADS] = threads, min(threads, self._started)
 
 
-def _python_function(name: str) -> int:
-    return machine.address_of(getattr(ctypes.pythonapi, name))
+@functools.cache
+def _pool_of(position: int | None) -> _Pool:
+    made = _Pool()
+    if position is None:
+        machine.publish(POOL.name[1:], made.address)
+    return made
 
 
-_only_pool = functools.cache(_Pool)
-
-
-def pool() -> _Pool:
+def pool(position: int | None = None) -> _Pool:
+    """The process's own; or that of the device at `position`, among several that run at once."""
     with COMPILING:
-        return _only_pool()
+        return _pool_of(position)
 
 
 def _declare_pool(f: Function) -> Value:
@@ -120,11 +129,16 @@ def _declare_pool(f: Function) -> Value:
     return POOL
 
 
+def _own_pool(f: Function) -> Value:
+    own = OWN_POOL.load(f)
+    return f.select(f.emit(f"icmp eq {own}, null", "i1"), _declare_pool(f), own)
+
+
 def run_tasks(f: Function, name: str, arguments: Value, tasks: int, max_threads: int) -> None:
     if max_threads > 1:
         function = Value(f"@{name}", "ptr")
         f.declarations[name] = f"declare void @{name}(ptr, i64, i64, ptr)"
-        f.call(ENTRIES[1], _declare_pool(f), function, arguments, tasks, max_threads, returns=_WORD)
+        f.call(ENTRIES[1], _own_pool(f), function, arguments, tasks, max_threads, returns=_WORD)
     else:
         f.call(name, arguments, 0, tasks, f.word(f.word(arguments, 0), layout.WORKSPACE))
 
@@ -132,7 +146,7 @@ def run_tasks(f: Function, name: str, arguments: Value, tasks: int, max_threads:
 def run_tasks_at(f: Function, function: Value, arguments: Value, tasks: Value, most: Value) -> None:
     """The same, for a function and a number of threads that are known only at run time."""
     with f.when(f.binary("icmp sgt", most, 1)):
-        f.call(ENTRIES[1], _declare_pool(f), function, arguments, tasks, most, returns=_WORD)
+        f.call(ENTRIES[1], _own_pool(f), function, arguments, tasks, most, returns=_WORD)
     with f.when(f.binary("icmp sle", most, 1)):
         workspace = f.word(f.word(arguments, 0), layout.WORKSPACE)
         f.do(f"call void {function.name}({arguments}, i64 0, {tasks}, {workspace})")

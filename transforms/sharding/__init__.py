@@ -1,0 +1,1 @@
+"""Programs over several devices: shard_map, and the partitioning of jit."""
