@@ -23,6 +23,7 @@ from functrace.core.rewriting import (
 from functrace.core.types import Shape
 from functrace.primitives import movement
 from functrace.primitives import pointwise as ops
+from functrace.primitives.convolution import conv
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.matching import counts_along, is_filled_with, range_along, unbroadcast
 from functrace.primitives.matmul import matmul, matmul_shared_rhs, summed_matmul
@@ -135,6 +136,24 @@ def slice_within_concat(x: Array, *, starts: Axes, steps: Axes, shape: Shape) ->
     if first + (shape[axis] - 1) * steps[axis] >= part.shape[axis]:
         return None
     return movement.slice_(part, starts=replaced(starts, axis, first), steps=steps, shape=shape)
+
+
+@rules(movement.slice_)
+def slice_convolution_padding(x: Array, *, starts: Axes, steps: Axes, shape: Shape) -> Array | None:
+    """An input gradient pads its operand widely, and is then cut to size. Less padding will do."""
+    made = produced_by(x, conv)
+    padded = made and has_one_reader(x) and produced_by(made.operands[0], movement.pad)
+    if not made or not padded or {*steps, *made.params["strides"]} != {1}:
+        return None
+    cuts = [(start, whole - start - length) for start, whole, length in zip(starts, x.shape, shape)]
+    padding = [
+        (before - head, after - tail, between)
+        for (before, after, between), (head, tail) in zip(padded.params["padding"], cuts)
+    ]
+    widths = list(itertools.chain(*padding))
+    if cuts[-1] != (0, 0) or not all(type(width) is int and width >= 0 for width in widths):
+        return None
+    return conv(movement.padded(padded.operands[0], padding), made.operands[1], **made.params)
 
 
 @rules(movement.concat)

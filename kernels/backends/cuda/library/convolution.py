@@ -58,7 +58,7 @@ class Convolution(NamedTuple):
 
 
 def described(x: Array, window: Shape, features: int, **params: Any) -> Convolution | None:
-    """The convolution, with any padding of `x` taken into it; or None if tiles do not suit it."""
+    """The convolution, with any padding of `x` taken into it; None if it is empty or huge."""
     before = after = (0,) * len(window)
     if made := produced_by(x, movement.pad):
         batch, *space, channels = made.params["padding"]
@@ -66,10 +66,13 @@ def described(x: Array, window: Shape, features: int, **params: Any) -> Convolut
             x, (before, after, _) = made.operands[0], zip(*space)
     each = features // params["groups"]
     job = Convolution(x, before, after, window, features=each, **params)
-    is_thin = job.groups > 1 and job.channels * each < _MIN_PAIRS
     sizes_fit = x.size and each and 0 < job.rows < 1 << 30 and 0 < job.depth < 1 << 27
-    suits = sizes_fit and not is_thin and len(window) <= _AXES
-    return job if suits and tensor_cores.has_tensor_cores(x.dtype) else None
+    return job if sizes_fit and len(window) <= _AXES else None
+
+
+def suits_tiles(job: Convolution) -> bool:
+    is_thin = job.groups > 1 and job.channels * job.features < _MIN_PAIRS
+    return not is_thin and tensor_cores.has_tensor_cores(job.x.dtype)
 
 
 def _grouped_chunks(x: Array, groups: int) -> Array:
@@ -94,7 +97,7 @@ def in_chunks(job: Convolution, other: Array) -> tuple[Convolution, Array]:
     return job._replace(x=_grouped_chunks(job.x, job.groups), features=features), other
 
 
-def _macros(job: Convolution) -> dict[str, object]:
+def macros_of(job: Convolution) -> dict[str, object]:
     per_axis = {
         "LENGTH": (job.x.shape[1:-1], 1),
         "PLACES": (job.places, 1),
@@ -125,6 +128,10 @@ def _rounded(x: Array, precision: str) -> Array:
     usually within the kernel that makes `x`."""
     if x.dtype != dtypes.float32 or precision == "float32":
         return x
+    if made := produced_by(x, movement.concat):  # whose parts are stored by kernels of their own
+        return movement.concat(
+            *(_rounded(part, precision) for part in made.operands), **made.params
+        )
     bits = bitcast(x, dtype=dtypes.uint32)
     bits = (bits + (bits >> 13 & 1) + 0xFFF) >> 13 << 13
     return select(ne(x, x), x, bitcast(bits, dtype=x.dtype))
@@ -158,7 +165,7 @@ def forward(job: Convolution, w: Array) -> Array | None:
         return None
     blocks, dtype = _blocks(job, job.rows, tiling), w.dtype
     name = "convolution_forward"
-    kernel = tensor_cores.tiled_kernel(name, blocks, tiling, dtype, job.precision, _macros(job))
+    kernel = tensor_cores.tiled_kernel(name, blocks, tiling, dtype, job.precision, macros_of(job))
     by_feature = reshaped(move_axis(w, -1, 0), (job.groups, job.features, job.depth))
     operands = {
         "input": reshaped(_rounded(job.x, job.precision), (job.x.size,)),
@@ -175,7 +182,7 @@ def kernel_gradient(job: Convolution, y: Array) -> Array | None:
         return None
     blocks, room = _blocks(job, job.depth, tiling), driver.limits().processors * tiling.resident
     split_k = max(min(room // blocks, job.rows // (TILE * _MIN_STEPS)), 1)
-    macros, name = _macros(job) | {"SHARES": split_k}, "convolution_kernel_gradient"
+    macros, name = macros_of(job) | {"SHARES": split_k}, "convolution_kernel_gradient"
     kernel = tensor_cores.tiled_kernel(
         name, blocks * split_k, tiling, y.dtype, job.precision, macros
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 from functrace.core.array import Array
 from functrace.core.types import Shape
-from functrace.kernels.backends.cuda.library import attention, convolution, cudnn
+from functrace.kernels.backends.cuda.library import attention, convolution, cudnn, depthwise
 from functrace.primitives import attention as attention_primitives
 from functrace.primitives.attention import by_name
 from functrace.primitives.convolution import conv, conv_kernel_gradient
@@ -25,7 +25,9 @@ _correlate = _first_of(cudnn.convolution_kernel_gradient, convolution.kernel_gra
 
 def _lower_conv(x: Array, w: Array, **params: Any) -> Array | None:
     job = convolution.described(x, w.shape[:-2], w.shape[-1], **params)
-    if job is None:
+    if job and depthwise.suits(job):
+        return depthwise.forward(job, w)
+    if job is None or not convolution.suits_tiles(job):
         return None
     whole, w = convolution.in_chunks(job, w)
     y = _convolve(whole, pad_axis(w, w.ndim - 2, 0, whole.channels - job.channels))
@@ -36,8 +38,11 @@ def _lower_conv_kernel_gradient(
     x: Array, y: Array, *, window: Shape, **params: Any
 ) -> Array | None:
     job = convolution.described(x, window, y.shape[-1], **params)
-    w = job and _correlate(*convolution.in_chunks(job, y))
-    if job is None or w is None:
+    if job and depthwise.suits(job):
+        return depthwise.kernel_gradient(job, y)
+    if job is None or not convolution.suits_tiles(job):
+        return None
+    if (w := _correlate(*convolution.in_chunks(job, y))) is None:
         return None
     return convolution.own_features(job, slice_axis(w, w.ndim - 2, 0, job.channels))
 

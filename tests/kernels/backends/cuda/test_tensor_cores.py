@@ -194,13 +194,18 @@ CONVOLUTIONS = {
     "grouped": ((3, 401, 20), (3, 10, 140), (2,), [(2, 1)], (2,), 2),
     "volume": ((2, 4, 7, 5, 8), (2, 3, 2, 8, 6), (1, 2, 1), [(0, 1), (1, 1), (0, 0)], (1, 1, 1), 1),
 }
+DEPTHWISE = {
+    "square": ((3, 11, 23, 24), (7, 7, 1, 24), (1, 1), [(3, 3)] * 2, (1, 1), 24),
+    "strided": ((2, 12, 21, 10), (3, 4, 1, 10), (2, 2), [(0, 1), (2, 1)], (2, 1), 10),
+    "long": ((4, 101, 9), (15, 1, 9), (1,), [(28, 0)], (2,), 9),
+}
 
 
 def check_convolution(
     numbers, name, routines=("convolution_forward", "convolution_kernel_gradient")
 ):
     dtype, precision, tolerance = NUMBERS[numbers]
-    x_shape, w_shape, strides, padding, dilations, groups = CONVOLUTIONS[name]
+    x_shape, w_shape, strides, padding, dilations, groups = (CONVOLUTIONS | DEPTHWISE)[name]
     space = "DHW"[-len(strides) :]
     layout = (f"N{space}C", f"{space}IO", f"N{space}C")
     convolve = lambda x, w: lax.conv_general_dilated(
@@ -216,6 +221,13 @@ def check_convolution(
     arrays.append(normal(ft.eval_shape(convolve, *arrays).shape))
     found = run(function, arrays, routines, precision)
     assert_all_close(found, convolved(*arrays, strides, padding, dilations, groups), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "name"), [("float32", "square"), ("bfloat16", "strided"), ("float16", "long")]
+)
+def test_depthwise_convolution(numbers, name):
+    check_convolution(numbers, name, ["depthwise_forward", "depthwise_kernel_gradient"])
 
 
 def test_convolution_of_an_image():

@@ -1,0 +1,92 @@
+// Depthwise convolution in two dimensions, and its kernel gradient.
+//
+// A thread takes WIDTH neighbouring channels, and a run of RUN places along the last spatial axis.
+// Their windows overlap, so each input that it loads serves several taps. See convolution.cuh for
+// the macros; the axes are numbered 1 and 2.
+
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+constexpr int VECTORS = GROUPS / WIDTH, RUNS = (PLACES_2 + RUN - 1) / RUN;
+constexpr int ALL_RUNS = BATCH * PLACES_1 * RUNS;
+
+template <class T> INLINE void load_wide(float* values, const T* from, bool exists) {
+  T vector[WIDTH] = {};
+  if (exists) load<WIDTH>(vector, from);
+  EACH_ELEMENT(WIDTH) values[l] = WIDE(vector[l]);
+}
+
+struct Run {
+  int line, first, channel;  // a line is one batch element and row of the output
+  INLINE Run(uint32 number, int vector)
+      : line(number / RUNS), first(number % RUNS * RUN), channel(vector * WIDTH) {}
+
+  INLINE bool has(int place) const { return PLACES_2 % RUN == 0 || first + place < PLACES_2; }
+  INLINE Offset output(int place) const {
+    return ((Offset)line * PLACES_2 + first + place) * GROUPS + channel;
+  }
+
+  // Calls use(place, tap, input) for each of its places, and each tap in this row of the window.
+  template <class Use> INLINE void each_term(const Element* input, int tap_row, Use use) const {
+    const int row = line % PLACES_1 * STRIDE_1 + tap_row * DILATION_1 - BEFORE_1;
+    const int left = first * STRIDE_2 - BEFORE_2;
+    const bool has_row = (uint32)row < LENGTH_1;
+    input += (((Offset)(line / PLACES_1) * LENGTH_1 + row) * LENGTH_2 + left) * GROUPS + channel;
+    EACH(column, (RUN - 1) * STRIDE_2 + (TAPS_2 - 1) * DILATION_2 + 1) {
+      float x[WIDTH];
+      load_wide(x, input + column * GROUPS, has_row && (uint32)(left + column) < LENGTH_2);
+      EACH(place, RUN) {
+        const int reach = column - place * STRIDE_2;
+        if (reach >= 0 && reach % DILATION_2 == 0 && reach / DILATION_2 < TAPS_2)
+          use(place, reach / DILATION_2, x);
+      }
+    }
+  }
+};
+
+#if !SHARES
+// From the input and the kernel to the output.
+KERNEL(depthwise_forward, THREADS, 3) {
+  const uint32 thread = blockIdx.x * THREADS + threadIdx.x;
+  if (thread >= ALL_RUNS * VECTORS) return;
+  const Run run(thread / VECTORS, thread % VECTORS);
+  const Element* const kernel = (const Element*)SLOT(inputs, 1) + run.channel;
+  const Element* const input = (const Element*)SLOT(inputs, 0);
+  float sums[RUN][WIDTH] = {};
+#pragma unroll 1
+  for (int tap_row = 0; tap_row < TAPS_1; ++tap_row) {
+    float w[TAPS_2][WIDTH];
+    EACH(tap, TAPS_2) load_wide(w[tap], kernel + (tap_row * TAPS_2 + tap) * GROUPS, true);
+    run.each_term(input, tap_row, [&](int place, int tap, const float* x) {
+      EACH_ELEMENT(WIDTH) sums[place][l] = fmaf(x[l], w[tap][l], sums[place][l]);
+    });
+  }
+  Element* const output = (Element*)SLOT(outputs, 2);
+  EACH(place, RUN) {
+    Element values[WIDTH];
+    EACH_ELEMENT(WIDTH) values[l] = NARROW(sums[place][l]);
+    if (run.has(place)) store<WIDTH>(output + run.output(place), values);
+  }
+}
+#else
+// From the input and the output's cotangent to partial[share, taps, channel], each the sum over one
+// share of the runs. A thread has one row of the window.
+KERNEL(depthwise_kernel_gradient, THREADS, 3) {
+  const uint32 thread = blockIdx.x * THREADS + threadIdx.x, vector = thread % VECTORS;
+  const int tap_row = thread / VECTORS % TAPS_1, share = thread / (VECTORS * TAPS_1);
+  if (share >= SHARES) return;
+  const Element* const input = (const Element*)SLOT(inputs, 0);
+  const Element* const output = (const Element*)SLOT(inputs, 1);
+  float sums[TAPS_2][WIDTH] = {};
+#pragma unroll 1
+  for (int number = share; number < ALL_RUNS; number += SHARES) {
+    const Run run(number, vector);
+    float y[RUN][WIDTH];
+    EACH(place, RUN) load_wide(y[place], output + run.output(place), run.has(place));
+    run.each_term(input, tap_row, [&](int place, int tap, const float* x) {
+      if (run.has(place)) EACH_ELEMENT(WIDTH) sums[tap][l] = fmaf(x[l], y[place][l], sums[tap][l]);
+    });
+  }
+  float* const partial = (float*)SLOT(outputs, 2) + vector * WIDTH;
+  EACH(tap, TAPS_2) store<WIDTH>(partial + ((share * TAPS_1 + tap_row) * TAPS_2 + tap) * GROUPS, sums[tap]);
+}
+#endif
