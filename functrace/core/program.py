@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,8 +28,8 @@ class Literal:
 
     __slots__ = ("array", "bits", "type", "value")
 
-    def __init__(self, value: Any, type: ArrayType) -> None:
-        self.array, self.type = Constant(value, type), type
+    def __init__(self, value: Any, type: ArrayType, array: Constant | None = None) -> None:
+        self.array, self.type = Constant(value, type) if array is None else array, type
         self.value, self.bits = value[()], value.tobytes()
 
     def __eq__(self, other: object) -> bool:
@@ -63,13 +63,15 @@ class Equation(NamedTuple):
     params: Mapping[str, Any]
     source: Source
 
-    def bodies(self) -> Iterator["Program"]:
+    def bodies(self) -> list["Program"]:
         """The programs among the parameters."""
+        found: list[Program] = []
         for value in self.params.values():
             if isinstance(value, Program):
-                yield value
+                found.append(value)
             elif isinstance(value, tuple) and value and isinstance(value[0], Program):
-                yield from value
+                found += value
+        return found
 
     def map_bodies(self, change: Callable[["Program"], "Program"]) -> dict[str, Any]:
         return map_bodies(change, self.params)
@@ -82,7 +84,10 @@ class Equation(NamedTuple):
     @property
     def has_effects(self) -> bool:
         """Whether it must run even if unused, and in order with others of its kind."""
-        return self.primitive.has_effects or any(body.has_effects for body in self.bodies())
+        for body in self.bodies() if self.params else ():
+            if body.has_effects:
+                return True
+        return self.primitive.has_effects
 
     def without_effects(self) -> "Equation":
         """This equation less the effects in its bodies, for recomputing its results."""
@@ -130,8 +135,11 @@ class Program:
 
     def has(self, key: Hashable, test: Callable[[Equation], bool]) -> bool:
         """Whether an equation here or in any body passes the `test`, which `key` names."""
-        found = lambda e: test(e) or any(body.has(key, test) for body in e.bodies())
-        return self.derive(key, lambda: any(map(found, self.equations)))
+        within = lambda: any(body.has(key, test) for body in self.derive("bodies", self._bodies))
+        return self.derive(key, lambda: any(map(test, self.equations)) or within())
+
+    def _bodies(self) -> list["Program"]:
+        return [body for e in self.equations if e.params for body in e.bodies()]
 
     def uses(self, primitive: Primitive) -> bool:
         return self.has(primitive, lambda equation: equation.primitive is primitive)

@@ -59,7 +59,10 @@ class Rewriter(Trace):
     def record(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> list[Array]:
-        key: Any = (primitive, tuple(map(self.atom, operands)), primitive.key(params))
+        found = []
+        for x in operands:
+            found.append(x.variable if type(x) is Tracer and x.owner is self else self.atom(x))
+        key: Any = primitive, (atoms := tuple(found)), primitive.key(params) if params else ()
         try:
             results = self.recorded.get(key)
         except TypeError:  # a user's primitive may have parameters that cannot be hashed
@@ -67,9 +70,10 @@ class Rewriter(Trace):
         if results is None:
             replacement = self.rewritten(primitive, operands, params)
             if replacement is None:
-                results = super().record(primitive, operands, params)
+                results = self.append(primitive, atoms, params)
                 equation = self.equations[-1]
-                self.producers.update(dict.fromkeys(equation.results, equation))
+                for var in equation.results:
+                    self.producers[var] = equation
                 if equation.has_effects or not primitive.mergeable:
                     return results
             else:
@@ -82,18 +86,19 @@ class Rewriter(Trace):
 
     def apply(self, program: Program) -> Program:
         """The rewritten program, with no dead code."""
-        return without_dead_code(
-            trace_closed(lambda *inputs: self.inline(program, inputs), program.input_types, self)
-        )
+        made = trace_closed(lambda *inputs: self.inline(program, inputs), program.input_types, self)
+        self.recorded.clear()  # its tracers refer to this, which would leave all to the collector
+        self.facts.clear()
+        return without_dead_code(made)
 
     def inline(self, program: Program, arguments: Sequence[Array]) -> list[Array]:
-        counts = reader_counts(program)
+        counts, readers, record = reader_counts(program), self.readers, self.record
 
         def step(equation: Equation, operands: list[Array]) -> list[Array]:
-            results = equation.primitive.apply(operands, equation.params)
+            results = record(equation.primitive, operands, equation.params)
             for old, new in zip(equation.results, results):
-                atom = self.atom(new)
-                self.readers[atom] = self.readers.get(atom, 0) + counts.get(old, 0)
+                if type(new) is Tracer:
+                    readers[new.variable] = readers.get(new.variable, 0) + counts.get(old, 0)
             return results
 
         return interpret(program, arguments, step)
@@ -111,8 +116,8 @@ class Production(NamedTuple):
 
 def produced_by(x: Array, primitive: Primitive) -> Production | None:
     """In a rule: the operands and parameters with which `primitive` made `x`, if it did."""
-    rewriter = _current()
-    equation = rewriter.producers.get(x.variable) if isinstance(x, Tracer) else None
+    rewriter = state.trace
+    equation = rewriter.producers.get(x.variable) if type(x) is Tracer else None
     if equation is None or equation.primitive is not primitive:
         return None
     operands: list[Array] = [
@@ -148,5 +153,7 @@ def has_one_reader(x: Array) -> bool:
 
 def literal_value(x: Array) -> Any:
     """In a rule: the NumPy scalar that `x` is known to be, or None."""
+    if type(x) is Tracer and x.owner is state.trace:
+        return None
     atom = _current().atom(x)
     return atom.value if isinstance(atom, Literal) else None

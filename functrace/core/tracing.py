@@ -8,6 +8,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ from functrace.core.types import ArrayType
 
 _MAX_KEPT = 4096  # elements of a capture that a trace holds on to after its end
 _AS_IS = contextlib.nullcontext()
+_blank = object.__new__  # filling the slots of an object is quicker than calling its class
 
 
 class Tracer(Array):
@@ -189,7 +191,7 @@ class Trace:
                 return self.atom(_substitute(x))
             key = x.variable
         elif is_on_host(x) and not x.type.ndim:
-            return Literal(x.buffer, x.type)
+            return Literal(x.buffer, x.type, x if type(x) is Constant else None)
         else:
             key = id(x)
         var = self._captured.get(key)
@@ -201,21 +203,29 @@ class Trace:
     def record(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> list[Array]:
-        atoms, types = [], []
+        atoms = []
         for x in operands:
-            atom = x.variable if type(x) is Tracer and x.owner is self else self.atom(x)
-            atoms.append(atom)
-            types.append(atom.type)
-        results, tracers, watched = [], [], self._tracers
-        for result_type in primitive.result_types(types, params):
-            results.append(var := Var(result_type))
-            tracers.append(tracer := Tracer(self, var))
-            if watched is not None:
-                watched.append(weakref.ref(tracer))
+            atoms.append(x.variable if type(x) is Tracer and x.owner is self else self.atom(x))
+        return self.append(primitive, tuple(atoms), params)
+
+    def append(
+        self, primitive: Primitive, atoms: tuple[Atom, ...], params: Mapping[str, Any]
+    ) -> list[Array]:
+        """Add an equation as it is. Every transform and pass comes here for each one it makes."""
+        results, tracers = [], []
+        for result_type in primitive.result_types([x.type for x in atoms], params):
+            var, tracer = _blank(Var), _blank(Tracer)
+            tracer.owner, tracer.variable, tracer.wide = self, var, None
+            var.type = tracer.type = result_type
+            results.append(var)
+            tracers.append(tracer)
+        if self._tracers is not None:
+            self._tracers += map(weakref.ref, tracers)
         source = origin.source or user_source()
         if origin.scopes:
             source = source._replace(scopes=origin.scopes + source.scopes)
-        self.equations.append(Equation(primitive, tuple(atoms), tuple(results), params, source))
+        fields = primitive, atoms, tuple(results), params, source
+        self.equations.append(tuple.__new__(Equation, fields))
         return tracers  # type: ignore[return-value]
 
     def compute(self, var: Var, request: "_Request") -> ConcreteArray:
@@ -430,16 +440,21 @@ def interpret(
     operands to its results, and the way to make such a value from a `literal`.
     """
     values = dict(zip(program.inputs, arguments, strict=True))
-    dying = program.derive("last uses", lambda: last_uses(program))
+    # Under a trace, the values hold no memory.
+    is_eager = state.trace is None
+    dying = program.derive("last uses", lambda: last_uses(program)) if is_eager else repeat(())
     outer = origin.source
     try:
         for equation, dead in zip(program.equations, dying):
-            origin.source = equation.source
-            operands = [
-                values[x] if type(x) is Var else literal(x.array)  # type: ignore[union-attr]
-                for x in equation.operands
-            ]
-            values.update(zip(equation.results, step(equation, operands), strict=True))
+            origin.source, operands = equation.source, []
+            for x in equation.operands:
+                operands.append(values[x] if type(x) is Var else literal(x.array))  # type: ignore[union-attr]
+            results = step(equation, operands)
+            if len(equation.results) == 1:
+                (values[equation.results[0]],) = results
+            else:
+                values.update(zip(equation.results, results, strict=True))
+            results = ()
             for var in dead:
                 del values[var]
     finally:

@@ -214,16 +214,22 @@ class _Fuser:
         return var in self.reads or var in self.needed
 
     def _record_order(self, group: Group, var: Var, points: dict[Point, Nest]) -> None:
-        in_order = all(self._is_in_order(var, point, nest) for point, nest in points.items())
+        in_order = True
+        for point, nest in points.items():
+            in_order = in_order and self._is_in_order(var, point, nest)
         group.in_order[var] = in_order
 
     def _is_in_order(self, var: Var, point: Point, nest: Nest) -> bool:
         """Whether this read visits each element once, in row-major order."""
-        loops = self.repeats(point, nest)
-        if _extent(loops) != var.type.size or loops != nest[: len(loops)]:
-            return False
-        own = self.graph.flatten(list(map(index_of, loops)), [v.extent for v in loops])
-        return self.graph.flatten(point, var.type.shape) == own
+        key = _Fuser._is_in_order, var.type.shape, point, nest
+        if (known := self.graph.remembered.get(key)) is None:
+            loops = self.repeats(point, nest)
+            known = _extent(loops) == var.type.size and loops == nest[: len(loops)]
+            if known:
+                own = self.graph.flatten(list(map(index_of, loops)), [v.extent for v in loops])
+                known = self.graph.flatten(point, var.type.shape) == own
+            self.graph.remembered[key] = known
+        return known
 
     def _load_in_readers(self, var: Var) -> None:
         for group, points in self.reads.pop(var, {}).items():

@@ -1,9 +1,12 @@
 """Following index maps: the point that a reduction reads, and the array behind a chain of views."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from functrace.core.program import Atom, Equation, Var
+from functrace.core.types import ArrayType
 from functrace.kernels.ir.affine import IndexGraph, Point, index_of
 from functrace.kernels.ir.plan import Layout
 from functrace.primitives import movement
@@ -20,18 +23,29 @@ def reduced_point(point: Point, axes: Sequence[int], along: Point) -> Point:
 
 def strided_source(producers: Mapping[Var, Equation], matrix: Var) -> tuple[Var, Layout]:
     """The furthest array behind a chain of views in which `matrix` lies with fixed strides."""
-    graph, atom = IndexGraph(), matrix
-    axes = [graph.variable(axis, (), length) for axis, length in enumerate(matrix.type.shape)]
+    chain, views = [matrix], []
+    while (e := producers.get(chain[-1])) and e.primitive.is_view and type(e.operands[0]) is Var:
+        chain.append(e.operands[0])
+        views.append((e.primitive, e.operands[0].type, tuple(e.params.items())))
+    depth, layout = _furthest_layout(matrix.type, tuple(views))
+    return chain[depth], layout
+
+
+@functools.lru_cache(256)  # layers repeat their views
+def _furthest_layout(type: ArrayType, views: tuple[Any, ...]) -> tuple[int, Layout]:
+    """Each view is a primitive, its operand's type and its parameters."""
+    graph = IndexGraph()
+    axes = [graph.variable(axis, (), length) for axis, length in enumerate(type.shape)]
     point = tuple(map(index_of, axes))
-    while True:
-        flat = graph.flatten(point, atom.type.shape)
+    for depth in range(len(views) + 1):
+        flat = graph.flatten(point, type.shape)
         if all(term in axes and k > 0 for term, k in flat.terms):
             *batch, rows, columns = (dict(flat.terms).get(axis, 0) for axis in axes)
-            found = atom, Layout(flat.constant, tuple(batch), rows, columns)
-        equation = producers.get(atom)
-        if not equation or not equation.primitive.is_view or type(equation.operands[0]) is not Var:
-            return found
-        atom, (_, point, _) = equation.operands[0], operand_reads(graph, equation, point)[0]
+            found = depth, Layout(flat.constant, tuple(batch), rows, columns)
+        for primitive, source, params in views[depth : depth + 1]:
+            equation = Equation(primitive, (Var(source),), (Var(type),), dict(params), None)  # type: ignore[arg-type]
+            type, (_, point, _) = source, operand_reads(graph, equation, point)[0]
+    return found
 
 
 def _digits(extents: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:

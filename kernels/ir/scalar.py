@@ -7,7 +7,6 @@ from which schedules read the stride and the alignment of a load or store.
 
 import enum
 import functools
-import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
@@ -58,6 +57,7 @@ _EXACT: dict[Op, Callable[..., Any]] = {
 _RIGHT_IDENTITY_ONE = frozenset([Op.MUL, Op.DIV, Op.QUOT])
 _RIGHT_IDENTITY_ZERO = frozenset([Op.ADD, Op.SUB, Op.OR, Op.XOR, Op.SHL, Op.SHR])
 _MONOTONIC = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX])  # in each operand
+_BY_BOUNDS = frozenset([Op.MIN, Op.MAX, *COMPARISONS])
 _NOTHING: frozenset["LoopVar"] = frozenset()
 
 
@@ -98,8 +98,9 @@ class Index(NamedTuple):
 
 def _binary(op: Op, *, reflected: bool = False) -> Callable[["Node", Any], "Node"]:
     def apply(node: "Node", other: Any) -> "Node":
-        other = other if isinstance(other, Node) else node.graph.const(other, node.dtype)
-        return node.graph.apply(op, *((other, node) if reflected else (node, other)))
+        graph = node.graph
+        other = other if isinstance(other, Node) else graph.const(other, node.dtype)
+        return graph.apply(op, other, node) if reflected else graph.apply(op, node, other)
 
     return apply
 
@@ -212,6 +213,7 @@ class Graph:
 
     def __init__(self) -> None:
         self.nodes: dict[Any, Any] = {}
+        self._constants: dict[tuple[int | float, DType], Node] = {}  # by what was asked for
         # The results of a target's expansions of maths functions, with the name and the arguments.
         self.expansions: dict[Node, tuple[str, Sequence[Node]]] = {}
 
@@ -224,13 +226,20 @@ class Graph:
         if node is None:
             node = self.nodes[identity] = kind()
             node.graph, node.op, node.dtype, node.operands = self, op, dtype, operands
-            node.number, node.free = len(self.nodes), free_variables(operands)
+            node.number = len(self.nodes)
+            node.free = operands[0].free if len(operands) == 1 else free_variables(operands)
             if dtype in INTEGER and kind is not Const:
                 _analyse(node)
         return node
 
     def const(self, value: Any, dtype: DType) -> Node:
         """A float that is a `Size` must be one that `dtype` holds exactly."""
+        if type(value) is int or type(value) is float and value:  # the zeros of floats are equal
+            node = self._constants.get(asked := (value, dtype))
+            return node or self._constants.setdefault(asked, self._const(value, dtype))
+        return self._const(value, dtype)
+
+    def _const(self, value: Any, dtype: DType) -> Node:
         key: Any
         is_integer = dtype in INTEGER
         if type(value) is Size and type(value.example) is (int if is_integer else float):
@@ -293,10 +302,18 @@ class Graph:
         return self.node(Node, Op.CONVERT, dtype, (x,))
 
     def apply(self, op: Op, *operands: Node) -> Node:
-        dtype = dtypes.bool_ if op in COMPARISONS else operands[0].dtype
-        if op in _COMMUTATIVE and _rank(operands[0]) > _rank(operands[1]):
-            operands = operands[::-1]
-        simpler = self._fold(op, dtype, *operands) if len(operands) <= 2 else None
+        a, b = operands[0], operands[-1]
+        dtype = dtypes.bool_ if op in COMPARISONS else a.dtype
+        # Constants go last, and the rest by age.
+        if (
+            op in _COMMUTATIVE
+            and type(b) is not Const
+            and (type(a) is Const or a.number > b.number)
+        ):
+            operands = a, b = b, a
+        # Only a constant, the range of an integer or a double negation can simplify it.
+        may_fold = type(b) is Const or len(operands) == 1 or op in _BY_BOUNDS
+        simpler = self._fold(op, dtype, *operands) if may_fold and len(operands) <= 2 else None
         return simpler or self.node(Node, op, dtype, operands)
 
     def _fold(self, op: Op, dtype: DType, a: Node, b: Node | None = None) -> Node | None:
@@ -316,7 +333,9 @@ class Graph:
             return a if op in _RIGHT_IDENTITY_ZERO else b
         if dtype in BOOL and b.is_const(True) and op in (Op.AND, Op.OR):
             return a if op == Op.AND else b
-        return self._decided_by_bounds(op, a, b) if a.dtype in INTEGER else None
+        return (
+            self._decided_by_bounds(op, a, b) if op in _BY_BOUNDS and a.dtype in INTEGER else None
+        )
 
     def _decided_by_bounds(self, op: Op, a: Node, b: Node) -> Node | None:
         if op in (Op.MIN, Op.MAX) and (a.high <= b.low or b.high <= a.low):
@@ -335,10 +354,6 @@ def _rounded(double: bytes, dtype: DType) -> tuple[bytes, float]:
     with np.errstate(all="ignore"):
         rounded = np.array(struct.unpack("d", double)[0], dtype)
     return rounded.tobytes(), float(rounded)
-
-
-def _rank(node: Node) -> float:
-    return math.inf if isinstance(node, Const) else node.number
 
 
 def free_variables(nodes: Iterable[Node]) -> frozenset[LoopVar]:
@@ -398,11 +413,10 @@ def reachable(roots: Iterable[Node], known: Any = ()) -> list[Node]:
     """The roots and all that they depend on, in order of creation, stopping at `known` nodes."""
     seen: set[Node] = set()
     pending = list(roots)
-    while pending:
-        node = pending.pop()
+    for node in pending:
         if node not in seen and node not in known:
             seen.add(node)
-            pending.extend(node.operands)
+            pending += node.operands
     return sorted(seen, key=operator.attrgetter("number"))
 
 

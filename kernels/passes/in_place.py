@@ -59,6 +59,8 @@ def _in_place_inputs(program: Program) -> list[int | None]:
 
 
 def in_place_operands(equation: Equation) -> list[Atom]:
+    if equation.primitive.is_plain and equation.primitive is not scatter:
+        return []
     found = (in_place_operand(equation, position) for position in range(len(equation.results)))
     return [atom for atom in found if atom is not None]
 
@@ -68,12 +70,11 @@ def with_readers_first(program: Program) -> Program:
     if not program.uses(scatter):
         return program
     producers = program.producers()
-    last_read: dict[Atom, int] = {
-        x: position
-        for position, equation in enumerate(program.equations)
-        for operand in equation.operands
-        for x in viewed(producers, operand)
-    }
+    last_read: dict[Atom, int] = {}
+    direct = {x: k for k, e in enumerate(program.equations) for x in e.operands if type(x) is Var}
+    for operand, position in direct.items():
+        for x in viewed(producers, operand):
+            last_read[x] = max(position, last_read.get(x, 0))
     waiting: dict[Atom, Equation] = {}
     ordered: list[Equation] = []
 
@@ -108,6 +109,9 @@ def with_readers_first(program: Program) -> Program:
 
     for position, equation in enumerate(program.equations):
         if id(equation) in moved:
+            continue
+        if not waiting and equation.primitive.is_plain and equation.primitive is not scatter:
+            ordered.append(equation)
             continue
         updates = equation.primitive is scatter or any(b.uses(scatter) for b in equation.bodies())
         bases = in_place_operands(equation) if updates and not equation.has_effects else []

@@ -13,12 +13,10 @@ def pruned(program: Program, used: Flags) -> tuple[Program, Flags]:
         live: set[Atom] = set(outputs)
         kept = []
         for equation in reversed(program.equations):
-            wanted = tuple(var in live for var in equation.results)
-            if any(wanted) or equation.has_effects:
-                if equation.primitive is cond:
-                    equation = _prune_cond(equation, wanted)
-                elif equation.primitive in (scan, while_):
-                    equation = _prune_loop(equation, wanted)
+            if not live.isdisjoint(equation.results) or equation.has_effects:
+                if equation.primitive in (cond, scan, while_):
+                    prune = _prune_cond if equation.primitive is cond else _prune_loop
+                    equation = prune(equation, tuple(var in live for var in equation.results))
                 kept.append(equation)
                 live.update(equation.operands)
         result = Program(program.inputs, tuple(kept[::-1]), outputs)

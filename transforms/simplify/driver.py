@@ -5,6 +5,7 @@ literals, no empty intermediate array, no repeated equation and no dead code. Br
 late as they can.
 """
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,8 @@ class _Simplifier(Rewriter):
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> Any:
         types = primitive.result_types([x.type for x in operands], params)
-        if types and not any(type.size for type in types) and not primitive.runs_programs:
+        is_empty = types and not types[0].size and not any(type.size for type in types)
+        if is_empty and not primitive.runs_programs:
             is_blank = primitive is movement.broadcast and not operands[0].ndim
             if is_blank or primitive.has_effects:
                 return None
@@ -54,7 +56,7 @@ class _Simplifier(Rewriter):
         self, primitive: Primitive, operands: Sequence[Array], params: Any, type: Any
     ) -> Any:
         sources = list(map(unbroadcast, operands))
-        if any(source is not x for source, x in zip(sources, operands)):
+        if any(map(operator.is_not, sources, operands)):
             return primitive(*sources, **params)
         if not type.ndim and (value := folded(primitive, operands, params)) is not None:
             return Constant(value.astype(dtypes.storage(type.dtype)), type)
