@@ -105,6 +105,10 @@ class Function:
         self.effort = Effort.FULL
         # For scalar code that leaves the work to what it calls: roughly, the instructions it runs.
         self.own_work: int | None = None
+        # Without mask registers, LLVM packs and unpacks vectors of flags around each logical
+        # operation. So those are done on integers of this type, if there is one.
+        self.mask_element = ""
+        self._masks: dict[Value, Value] = {}
         self._loops = 0
         self._increments: list[tuple[int, bool]] = []  # a loop's line, and whether it is innermost
 
@@ -146,7 +150,21 @@ class Function:
     def binary(self, op: str, a: Integer, b: Integer) -> Value:
         a = integer(a)
         b = b if isinstance(b, Value) else constant(b, a.element, a.lanes)
+        if a.element == "i1" and a.lanes and self.mask_element and op in ("and", "or", "xor"):
+            return self._as_flags(self.binary(op, self._as_mask(a), self._as_mask(b)))
         return self.emit(f"{op} {a}, {b.name}", "i1" if "cmp" in op else a.element, a.lanes)
+
+    def _as_mask(self, flags: Value) -> Value:
+        return self._masks.get(flags) or self.cast("sext", flags, self.mask_element)
+
+    def _as_flags(self, mask: Value) -> Value:
+        self._masks[flags := self.binary("icmp slt", mask, 0)] = mask
+        return flags
+
+    def keep_as_mask(self, flag: Value) -> None:
+        """Widen a flag here, for the code that later makes vectors of it, perhaps in a loop."""
+        if self.mask_element and flag not in self._masks and flag.name.startswith("%"):
+            self._masks[flag] = self._as_mask(flag)
 
     def affine(self, *terms: tuple[Integer, int], offset: Integer = 0) -> Value:
         """offset + sum(value * factor)."""
@@ -187,11 +205,25 @@ class Function:
             return x
         if not x.name.startswith("%"):
             return Value(f"splat ({x})", x.element, lanes)
+        if x.element == "i1" and self.mask_element:
+            return self._as_flags(self.splat(self._as_mask(x), lanes))
         type = type_name(x.element, lanes)
         one = self.emit(f"insertelement {type} poison, {x}, i32 0", x.element, lanes)
         return self.emit(
             f"shufflevector {one}, {type} poison, <{lanes} x i32> zeroinitializer", x.element, lanes
         )
+
+    def vector(self, items: Sequence[Value], lanes: int) -> Value:
+        """The items in its first lanes, and zeros in the others."""
+        element = items[0].element
+        vector = constant(0, element, lanes)
+        for lane, x in enumerate(items):
+            vector = self.emit(f"insertelement {vector}, {x}, i32 {lane}", element, lanes)
+        return vector
+
+    def widened(self, x: Value, lanes: int) -> Value:
+        """With zeros in the further lanes."""
+        return self.shuffle(x, [min(k, x.lanes) for k in range(lanes)], constant(0, *x[1:]))
 
     def exchanged(self, a: Value, b: Value, bit: int) -> tuple[Value, Value]:
         """Swap the lanes of `a` whose numbers have this bit with those of `b` that lack it."""

@@ -12,16 +12,17 @@ from functrace.kernels.backends.cpu.llvm.builder import Value, constant
 from functrace.kernels.backends.cpu.llvm.instructions import literal, stored_element_of
 from functrace.kernels.backends.cpu.schedule.peel_and_tile import TiledTranspose
 from functrace.kernels.backends.cpu.simd.loops import LoopEmitter
-from functrace.kernels.backends.cpu.simd.values import VectorLoop
 from functrace.kernels.backends.cpu.threads import pool
 from functrace.kernels.ir.loop import Kernel, stores_in
 from functrace.kernels.ir.scalar import Const
-from functrace.kernels.ir.sizes import is_always, varies
+from functrace.kernels.ir.sizes import greatest, is_always, least, varies
 from functrace.primitives.reductions import identity
 
 _PARTIAL_BYTES_ON_STACK = 64 << 10
 _LONG_KERNEL = 1 << 32  # scalar operations: enough to keep Ctrl-C waiting
 _MIN_TASKS = 64
+_MIN_TASK_WORK = 2000  # vector instructions
+_MAX_RUN = 64  # steps along an axis, in one unit
 _TILE_ROWS = 16  # a whole cache line of each row that is read across
 
 
@@ -34,9 +35,14 @@ class KernelEmitter(LoopEmitter):
         if self.plan.transpose:
             self.steps[self.plan.transpose.depth] = max(lanes[-1], _TILE_ROWS)
         counts = [ceil_div(v.extent, n) for v, n in zip(grid, self.steps)]
-        enough = max(_MIN_TASKS, 4 * kernel.chunks)
+        work = kernel.work // self.plan.native
+        enough = greatest(least(_MIN_TASKS, work // _MIN_TASK_WORK), max(4 * kernel.chunks, 1))
         depth = next((n for n in range(len(grid)) if math.prod(counts[:n]) >= enough), len(grid))
         self.outer_counts = counts[: min(depth, 1) if kernel.has_write_conflicts else depth]
+        # Along the last axis that is cut, a unit has several steps, which share what is hoisted.
+        spare = math.prod(self.outer_counts) // (4 * enough)
+        self.run_length = greatest(least(spare, _MAX_RUN), 1)
+        self.outer_counts[-1:] = [ceil_div(n, self.run_length) for n in self.outer_counts[-1:]]
 
     def emit(self) -> pool.TaskFunction:
         f, kernel, units = self.f, self.kernel, math.prod(self.outer_counts)
@@ -70,7 +76,7 @@ class KernelEmitter(LoopEmitter):
             if transpose and is_last:
                 self._tiles(transpose)
             elif not transpose or depth < transpose.depth:
-                self.run(statements)
+                self.run(statements, wanted=() if is_last else None)
             self._grid(depth + 1, digits)
             return ()
 
@@ -78,28 +84,19 @@ class KernelEmitter(LoopEmitter):
             self.values[variable] = start
             body()
 
-        inner = [s for level in self.kernel.levels[depth + 1 :] for s in level]
-        overlaps = lanes > 0 and self._overlaps(variable, lanes, inner)
-        if lanes and depth >= len(digits):
+        span, step = None, self.steps[depth]
+        if depth < len(digits):
+            length = step * (self.run_length if depth == len(digits) - 1 else 1)
+            first = f.affine((digits[depth], length))
+            if not lanes and is_always(length - step, 0):
+                return from_start(first)
+            span = first, f.least(f.binary("add", first, length), variable.extent)
+        if lanes:
+            inner = [s for level in self.kernel.levels[depth + 1 :] for s in level]
             peelable = statements if is_last and not transpose else ()
-            self._strip_mined(variable, lanes, peelable, body, overlaps=overlaps)
-        elif depth >= len(digits):
-            f.loop(0, variable.extent, self.steps[depth], from_start)
-        elif not lanes:
-            from_start(f.affine((digits[depth], self.steps[depth])))
-        elif overlaps:
-            start = f.least(f.binary("mul nuw nsw", digits[depth], lanes), variable.extent - lanes)
-            self._as_vectors(VectorLoop(variable, lanes, lanes), start, body)
+            self._strip_mined(variable, lanes, peelable, body, repeatable=inner, span=span)
         else:
-            whole, rest = divmod(variable.extent, lanes)
-            start = f.binary("mul nuw nsw", digits[depth], lanes)
-            for active, test in (lanes, "icmp slt"), (rest, "icmp eq"):
-                if not is_always(active, 0) and (test == "icmp eq" or not is_always(whole, 0)):
-                    always = is_always(rest, 0)
-                    with f.when(
-                        constant(1, "i1") if always else f.binary(test, digits[depth], whole)
-                    ):
-                        self._as_vectors(VectorLoop(variable, lanes, active), start, body)
+            f.loop(*(span or (0, variable.extent)), step, from_start)
 
     def _tiles(self, transpose: TiledTranspose) -> None:
         """Run a block of values of the tiled variable, for the vector of points now current."""

@@ -1,11 +1,15 @@
 """The statements within a kernel's grid point, loops included, as LLVM IR."""
 
+import collections
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from functrace.core.dtypes import BOOL
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
 from functrace.kernels.backends.cpu.schedule.peel_and_tile import Boundary, boundaries_of
+from functrace.kernels.backends.cpu.schedule.predicates import Predicate, needed_when
 from functrace.kernels.backends.cpu.schedule.row_cache import CachedRows, reads_of, with_cached_rows
 from functrace.kernels.backends.cpu.schedule.vectorize import MAX_SHUFFLED_STRIDE, VectorPlan
 from functrace.kernels.backends.cpu.simd.memory import MemoryEmitter
@@ -13,13 +17,33 @@ from functrace.kernels.backends.cpu.simd.outlining import call_maths, call_total
 from functrace.kernels.backends.cpu.simd.values import VectorLoop
 from functrace.kernels.backends.cpu.threads.pool import poll_now_and_then
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk, work_of
-from functrace.kernels.ir.scalar import Load, LoopVar, Node, Reduce, stride
+from functrace.kernels.ir.scalar import INDEX, Const, Load, LoopVar, Node, Reduce, stride
 from functrace.kernels.ir.sizes import is_always, varies
 from functrace.primitives.reductions import identity
 
 _MAX_BYTES_PER_LANE = 4 << 10  # of cached rows, where each lane has its own
 _LONG_BODY = 20  # statements, beside which finding the start of a vector costs nothing
 _MAX_REPEATED = 0.04  # of a loop's work
+
+
+def _atoms(node: Node) -> list[Node]:
+    return [atom for atom, _ in node.affine.terms] if node.dtype == INDEX else []
+
+
+def _sources(node: Node) -> Sequence[Node]:
+    """What its code reads. That of a gather takes the terms of its index apart."""
+    return [*node.operands, *_atoms(node.index)] if isinstance(node, Load) else node.operands
+
+
+def _has_gathers(statements: Sequence[Statement], variable: LoopVar) -> bool:
+    steps = (stride(s.index, variable) for s in statements if isinstance(s, (Load, Store)))
+    return any(step is None or not -1 <= step <= MAX_SHUFFLED_STRIDE for step in steps)
+
+
+def _hoisted_flags(kernel: Kernel) -> set[Node]:
+    """The conditions that are used in a loop inside the one that computes them."""
+    users = (s for s in walk(kernel.statements) if isinstance(s, Node))
+    return {x for s in users for x in s.operands[:2] if x.dtype in BOOL and x.free != s.free}
 
 
 class LoopEmitter(MemoryEmitter):
@@ -29,30 +53,104 @@ class LoopEmitter(MemoryEmitter):
         if self.plan.vectorizes_outer and size > _MAX_BYTES_PER_LANE:
             shorter, self.cached, self.plan = kernel, {}, VectorPlan(kernel, vector_bytes)
         super().__init__(f, shorter)
+        f.mask_element = f"i{8 * vector_bytes // self.plan.native}" if vector_bytes < 64 else ""
         # A cached row may stand in for a part of an expansion, and then the argument is missing.
         self.outlined, self.unneeded = ({}, set()) if self.cached else outlined(shorter)
-        self.in_place = in_place
+        self.in_place, self.hoisted = in_place, _hoisted_flags(shorter)
         self.context = f.word(f.arguments[0], 0)
         self.rows: dict[Node, Value] = {}  # where each cached value's row now is
         # In a loop that runs per lane: which, of how many.
         self.lane: tuple[Value, int] | None = None
 
-    def run(self, statements: Sequence[Statement], found: Mapping[Any, Value] = {}) -> None:
-        """The values in `found` need not be computed."""
+    def run(
+        self,
+        statements: Sequence[Statement],
+        found: Mapping[Any, Value] = {},
+        wanted: Sequence[Node] | None = None,
+    ) -> None:
+        """The values in `found` need not be computed. If later code reads only those `wanted`,
+        others may be skipped."""
         self.values.update(found)
-        stores = []
-        for s in statements:
-            if isinstance(s, Store):
-                stores.append(s)
-            elif isinstance(s, Loop):
-                (self._sequential_loop if s.sequential else self._loop)(s)
-            elif s in self.outlined:
-                name, (x,) = self.outlined[s]
-                self.values[s] = call_maths(self.f, name, x.dtype, self.value(x))
-            elif s not in found and s not in self.unneeded:
-                self.values[s] = self._load(s) if isinstance(s, Load) else self._compute(s)
+        stores = [s for s in statements if isinstance(s, Store)]
+        rest = [
+            s
+            for s in statements
+            if isinstance(s, Loop) or not isinstance(s, Store) and s not in found
+        ]
+        predicates = {}
+        is_flat = not self.outlined and not any(isinstance(s, Loop) for s in rest)
+        if wanted is not None and self.vectors and is_flat:
+            predicates = needed_when(statements, wanted, self._is_uniform)
+        if predicates:
+            self._run_predicated(rest, predicates, [*(wanted or ()), *reads_of(stores)])
+        else:
+            for s in rest:
+                self._statement(s)
         for store in self._store_interleaved(stores):
             self._store(store)
+
+    def _statement(self, s: Node | Loop) -> None:
+        if isinstance(s, Loop):
+            (self._sequential_loop if s.sequential else self._loop)(s)
+        elif s in self.outlined:
+            name, (x,) = self.outlined[s]
+            self.values[s] = call_maths(self.f, name, x.dtype, self.value(x))
+        elif s not in self.unneeded:
+            self.values[s] = self._load(s) if isinstance(s, Load) else self._compute(s)
+            if s.dtype in BOOL and s in self.hoisted:
+                self.f.keep_as_mask(self.values[s])
+
+    def _is_uniform(self, condition: Node) -> bool:
+        return not isinstance(condition, Const) and not self._is_vector(condition)
+
+    def _run_predicated(
+        self, nodes: Sequence[Any], predicates: Mapping[Node, Predicate], wanted: Sequence[Node]
+    ) -> None:
+        """Nodes wait until another needs them, so that those of one predicate share a branch."""
+        waiting: dict[Predicate, dict[Node, None]] = {}
+        readers = collections.Counter(x for node in nodes for x in _sources(node))
+        readers.update(x for node in wanted for x in (node, *_atoms(node)))
+
+        def release(predicate: Predicate) -> None:
+            group = waiting.pop(predicate)
+            within = collections.Counter(x for node in group for x in _sources(node))
+            self._run_if(predicate, list(group), [x for x in group if readers[x] > within[x]])
+
+        for node in nodes:
+            own = predicates.get(node)
+            for x in _sources(node):
+                if (other := predicates.get(x)) and other != own and x in waiting.get(other, ()):
+                    release(other)
+            if own:
+                waiting.setdefault(own, {})[node] = None
+            else:
+                self._statement(node)
+        for predicate in list(waiting):
+            release(predicate)
+
+    def _run_if(self, predicate: Predicate, nodes: Sequence[Node], results: Sequence[Node]) -> None:
+        """The `results` are zeros if the predicate fails."""
+        f, decided = self.f, self.decided
+        terms = sorted(
+            (x for x in predicate if decided.get(x[0]) != x[1]), key=lambda x: x[0].number
+        )
+        made: list[Value] = []
+
+        def compute() -> Sequence[Value]:
+            self.decided = decided | dict(terms)
+            for node in nodes:
+                self._statement(node)
+            self.decided = decided
+            made.extend(self.values[x] for x in results)
+            return made
+
+        if not terms:
+            compute()
+            return
+        flags = (f.binary("icmp eq", self._first_lane(x), value) for x, value in terms)
+        holds = functools.reduce(functools.partial(f.binary, "and"), flags)
+        zeros = lambda: [constant(0, x.element, x.lanes) for x in made]
+        self.values.update(zip(results, f.either(holds, compute, zeros)))
 
     def _as_vectors(
         self,
@@ -66,27 +164,27 @@ class LoopEmitter(MemoryEmitter):
         self.vectors = None
         return results
 
-    def _overlaps(self, variable: LoopVar, lanes: int, statements: Sequence[Statement]) -> bool:
-        """Whether a loop's last vector should step back to end with the loop, and so repeat some
-        iterations. That saves a second, masked copy of `statements`."""
-        extent, native, inner = variable.extent, self.plan.native, list(walk(statements))
-        if self.in_place or len(inner) < _LONG_BODY or is_always(extent % lanes, 0):
+    def _may_repeat(self, statements: Sequence[Statement]) -> bool:
+        """Whether running an iteration of these a second time changes nothing."""
+        inner = list(walk(statements))
+        if self.in_place or self.kernel.has_write_conflicts or not inner:
             return False
         # The order of a per-lane reduction depends on the lane, and may show in a zero's sign.
-        if self.kernel.has_write_conflicts or not self.plan.per_lane.isdisjoint(map(id, inner)):
-            return False
-        if any(isinstance(s, Store) and s.combine for s in inner):
+        is_plain = self.plan.per_lane.isdisjoint(map(id, inner))
+        return is_plain and not any(isinstance(s, Store) and s.combine for s in inner)
+
+    def _overlaps(self, variable: LoopVar, lanes: int, statements: Sequence[Statement]) -> bool:
+        """Whether a loop's last vector should step back to end with the loop, and so repeat some
+        iterations. That saves a second copy of `statements`."""
+        extent, native, inner = variable.extent, self.plan.native, list(walk(statements))
+        if len(inner) < _LONG_BODY or is_always(extent % lanes, 0):
             return False
         if extent < lanes or varies(extent):  # a mask that varies skips nothing
             return extent >= lanes
-        # A masked copy skips idle registers, and the idle lanes of gathers and scatters.
-        steps = (stride(s.index, variable) for s in inner if isinstance(s, (Load, Store)))
-        by_lane = any(step is None or not -1 <= step <= MAX_SHUFFLED_STRIDE for step in steps)
+        # A copy skips idle registers, and the idle lanes of gathers and scatters.
         has_carries = any(isinstance(s, Loop) and s.sequential for s in inner)
-        skipped = -extent % lanes
-        return _MAX_REPEATED * extent >= (
-            skipped if by_lane and not has_carries else skipped - skipped % native
-        )
+        skipped, counts_lanes = -extent % lanes, _has_gathers(inner, variable) and not has_carries
+        return _MAX_REPEATED * extent >= (skipped if counts_lanes else skipped - skipped % native)
 
     def _strip_mined(
         self,
@@ -95,11 +193,15 @@ class LoopEmitter(MemoryEmitter):
         statements: Sequence[Statement],
         body: Callable[..., Sequence[Value]],
         *carried: Value,
-        overlaps: bool = False,
+        repeatable: Sequence[Statement] = (),
+        span: tuple[Value, Value] | None = None,
     ) -> Sequence[Value]:
-        """`carried = body(*carried)`, which runs `statements`, for each value of `variable`: whole
-        vectors, then a masked tail or one that `overlaps`."""
-        f, rest = self.f, variable.extent % lanes if lanes and not overlaps else 0
+        """`carried = body(*carried)`, which runs `statements`, for each value of `variable`, or
+        those in a `span`: whole vectors, then a tail. That may overlap the last of them, if all
+        that `body` runs is given as `repeatable`."""
+        f, may_repeat = self.f, lanes > 0 and self._may_repeat(repeatable)
+        overlaps = may_repeat and self._overlaps(variable, lanes, repeatable)
+        rest = variable.extent % lanes if lanes and not overlaps else 0
         whole = variable.extent - rest
         boundaries = boundaries_of(statements, variable) if lanes and whole >= 4 * lanes else []
         low, high = self._interior(boundaries, variable, lanes)
@@ -121,13 +223,29 @@ class LoopEmitter(MemoryEmitter):
             interior = {boundary.condition: boundary.interior for boundary in boundaries}
             return f.either(inside, lambda: given(interior), lambda: given({}))
 
-        results = f.unless_zero(
-            whole, lambda: f.loop(0, whole, lanes or 1, iteration, *carried), carried
-        )
-        tail = VectorLoop(variable, lanes, rest)
-        return f.unless_zero(
-            rest, lambda: self._as_vectors(tail, constant(whole), body, *results), results
-        )
+        def vectors() -> Sequence[Value]:
+            if span:
+                with f.when(f.binary("icmp slt", span[0], whole)):
+                    f.loop(span[0], f.least(span[1], whole), lanes, iteration)
+                return ()
+            if is_always(whole, lanes):
+                return iteration(constant(0), *carried)
+            return f.loop(0, whole, lanes or 1, iteration, *carried)
+
+        def tail() -> Sequence[Value]:
+            start, width, active = whole, lanes, rest
+            if not carried and not varies(rest):
+                inner, is_tiled = list(walk(repeatable)), self.plan.transpose is not None
+                if not is_tiled and self.plan.per_lane.isdisjoint(map(id, inner)):
+                    width = min(lanes, max(1 << int(rest - 1).bit_length(), self.plan.native // 2))
+                if may_repeat and whole and not _has_gathers(inner, variable):
+                    start, active = variable.extent - width, width
+            last = VectorLoop(variable, width, active)
+            run = lambda: self._as_vectors(last, constant(start), body, *results)
+            return f.changed_if(f.binary("icmp sgt", span[1], whole), (), run) if span else run()
+
+        results = f.unless_zero(whole, vectors, carried)
+        return f.unless_zero(rest, tail, results)
 
     def _interior(
         self, boundaries: Sequence[Boundary], variable: LoopVar, lanes: int
@@ -161,6 +279,8 @@ class LoopEmitter(MemoryEmitter):
         length = loop.variable.extent + 4 * self.plan.native  # a last vector may overrun the end
 
         def width(node: Node) -> int:
+            if own and self.vectors:  # a tail may be narrower
+                return self.vectors.lanes
             return outer.lanes if outer and outer.variable in node.free else own
 
         def place(node: Node) -> Value:
@@ -177,7 +297,9 @@ class LoopEmitter(MemoryEmitter):
             return f.select(active, new, total) if active else new
 
         def body(*totals: Value) -> Sequence[Value]:
-            self.run(loop.body, {x: self._read(place(x), x.dtype, width(x)) for x in reads})
+            found = {x: self._read(place(x), x.dtype, width(x)) for x in reads}
+            wanted = [*writes, *(x for node in loop.reductions for x in node.operands)]
+            self.run(loop.body, found, wanted)
             for x in writes:
                 f.store(place(x), self.value(x, width(x)))
             return list(map(accumulate, loop.reductions, totals))
@@ -186,8 +308,10 @@ class LoopEmitter(MemoryEmitter):
             count = length * (outer.lanes if outer else copies)
             self.rows[x] = f.allocate(stored_element_of(x.dtype), count)
         starts = [literal(identity(r.combine, r.dtype), r.dtype, width(r)) for r in loop.reductions]
-        overlaps = bool(own and not starts) and self._overlaps(loop.variable, own, loop.body)
-        return self._strip_mined(loop.variable, own, loop.body, body, *starts, overlaps=overlaps)
+        repeatable = () if starts else loop.body
+        return self._strip_mined(
+            loop.variable, own, loop.body, body, *starts, repeatable=repeatable
+        )
 
     def _per_lane(self, loop: Loop) -> None:
         """Run a loop once for each lane, and then finish all their reductions at once."""

@@ -13,10 +13,11 @@ from functrace.kernels.backends.cpu.llvm.builder import (
 )
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
 from functrace.kernels.backends.cpu.machine import processor
+from functrace.kernels.backends.cpu.schedule.predicates import inside_when
 from functrace.kernels.backends.cpu.schedule.vectorize import MAX_SHUFFLED_STRIDE
 from functrace.kernels.backends.cpu.simd.values import ValueEmitter, fits_32
 from functrace.kernels.ir.loop import Kernel, Store
-from functrace.kernels.ir.scalar import Const, Load, Node, Op
+from functrace.kernels.ir.scalar import INDEX, Const, Index, Load, Node, Op
 from functrace.kernels.ir.sizes import key_of, varies
 
 
@@ -27,6 +28,7 @@ class MemoryEmitter(ValueEmitter):
         self.slots = [f.word(f.arguments[0], n + 1) for n in range(len(kernel.slots))]
         # For each partial sum at a constant index, by slot and index: a vector accumulator.
         self.totals: dict[tuple[int, int], Value] = {}
+        self.inside_when = inside_when(kernel)
         self.padded: set[int] = set()  # partial slots with room for a vector past their end
 
     def _read(
@@ -51,8 +53,50 @@ class MemoryEmitter(ValueEmitter):
     def _address(self, slot: int, index: Integer) -> Value:
         return self.f.at(self.slots[slot], stored_element_of(self.kernel.slots[slot].dtype), index)
 
-    def _addresses(self, slot: int, index: Node, lanes: int) -> Value:
-        return self._address(slot, (self._narrow if fits_32(index) else self.value)(index, lanes))
+    def _places(self, slot: int, index: Node, guard: Value | None = None) -> tuple[Value, Value]:
+        """An address, and each lane's offset from it. Lanes that fail a `guard` get element 0."""
+        assert self.vectors
+        f, (variable, lanes, _) = self.f, self.vectors
+        moving = [(x, k) for x, k in index.affine.terms if variable in x.free]
+        # Neighbouring elements then share their offsets.
+        if guard is None and len(moving) == 1 and not varies(step := moving[0][1]):
+            atom = moving[0][0]
+            if (
+                atom is not variable
+                and self._is_vector(atom)
+                and abs(step) * max(-atom.low, atom.high) < 2**31
+            ):
+                still = Index(
+                    index.affine.constant, tuple(t for t in index.affine.terms if t[0] is not atom)
+                )
+                if all(x.dtype == INDEX and not self._is_vector(x) for x, _ in still.terms):
+                    offsets = f.binary("mul", self._narrow(atom, lanes), step)
+                    return self._address(slot, self._affine(still)), offsets
+        offsets = (self._narrow if fits_32(index) else self.value)(index, lanes)
+        if guard:
+            offsets = f.select(guard, offsets, constant(0, offsets.element, lanes))
+        return self.slots[slot], offsets
+
+    def _lane_addresses(self, slot: int, index: Node, guard: Value | None = None) -> list[Value]:
+        """Those of the active lanes. LLVM would compute them in vectors, and take those apart."""
+        assert self.vectors
+        f, element = self.f, stored_element_of(self.kernel.slots[slot].dtype)
+        active = range(self.vectors.active)
+        if guard is None and (step := self._step(index)):
+            first = self._address(slot, self.values[index])
+            return [f.at(first, element, k * step) for k in active]
+        start, offsets = self._places(slot, index, guard)
+        return [f.at(start, element, f.extract(offsets, k)) for k in active]
+
+    def _has_own_lanes(self, dtype: DType) -> bool:
+        """Whether scalar loads and stores beat LLVM's gathers and scatters."""
+        assert self.vectors
+        has_instruction = dtype.itemsize >= 4 and processor().vector_bytes == 64
+        return not has_instruction and not varies(self.vectors.active)
+
+    def _vector_addresses(self, slot: int, index: Node, guard: Value | None = None) -> Value:
+        start, offsets = self._places(slot, index, guard)
+        return self.f.at(start, stored_element_of(self.kernel.slots[slot].dtype), offsets)
 
     def _span(
         self, slot: int, index: Node, step: int, mask: Value | None
@@ -92,15 +136,22 @@ class MemoryEmitter(ValueEmitter):
         assert self.vectors
         f, (dtype, size, _), lanes = self.f, self.kernel.slots[slot], self.vectors.lanes
         has_instruction = dtype.itemsize >= 4 and processor().vector_bytes == 64
-        if guard is None or has_instruction or not size:
-            return self._read(self._addresses(slot, index, lanes), dtype, lanes, mask)
+        if has_instruction or not size:
+            return self._read(self._vector_addresses(slot, index), dtype, lanes, mask)
         # LLVM would branch around each lane's load. Instead, those masked off read element 0.
-        offsets = (self._narrow if fits_32(index) else self.value)(index, lanes)
-        safe = f.select(guard, offsets, constant(0, offsets.element, lanes))
-        found = self._read(self._address(slot, safe), dtype, lanes, self._in_range())
-        return f.select(guard, found, literal(0, dtype, lanes))
+        if self._has_own_lanes(dtype):
+            places = self._lane_addresses(slot, index, guard)
+            found = f.vector([f.load(x, stored_element_of(dtype)) for x in places], lanes)
+            found = f.binary("icmp ne", found, 0) if dtype in BOOL else found
+        else:
+            found = self._read(
+                self._vector_addresses(slot, index, guard), dtype, lanes, self._in_range()
+            )
+        return f.select(guard, found, literal(0, dtype, lanes)) if guard else found
 
-    def _fetch(self, slot: int, index: Node, guard: Value | None) -> Value:
+    def _fetch(
+        self, slot: int, index: Node, guard: Value | None, was_stored: bool = False
+    ) -> Value:
         """A vector of elements, with zeros where `guard` is false."""
         assert self.vectors
         dtype, lanes, step = self.kernel.slots[slot].dtype, self.vectors.lanes, self._step(index)
@@ -115,6 +166,11 @@ class MemoryEmitter(ValueEmitter):
 
         if varies(self.vectors.active):
             return masked()[0]
+        # A masked load waits for earlier stores to finish, and loads of the same pieces do not.
+        active, is_tail = self.vectors.active, not guard and step == 1 and mask and not is_narrow
+        if is_tail and (was_stored or int(active).bit_count() == 1):
+            pointer = self._address(slot, self.values[index])
+            return f.widened(f.load(pointer, stored_element_of(dtype), active), lanes)
         if guard is None:
             is_plain = step > 1 or step == 1 and is_narrow and mask is not None
             return self._spaced(slot, index, step) if is_plain else masked()[0]
@@ -127,6 +183,9 @@ class MemoryEmitter(ValueEmitter):
 
     def _load(self, node: Load) -> Value:
         f, (index, *guard) = self.f, node.operands
+        enough = self.inside_when.get(node)
+        if enough is not None and all(self.decided.get(x) == value for x, value in enough):
+            guard = []
         if guard and guard[0] in self.decided and not self.decided[guard.pop()]:
             return literal(0, node.dtype)
         if lanes := self._lanes_of([index]):
@@ -191,10 +250,9 @@ class MemoryEmitter(ValueEmitter):
             mask = self._in_range(guard := self.value(store.mask, lanes) if store.mask else None)
             value, step = self.value(store.value, lanes), self._step(store.index)
             if op:
-                value = arithmetic(f, op, dtype, self._fetch(slot, store.index, guard), value)
+                value = arithmetic(f, op, dtype, self._fetch(slot, store.index, guard, True), value)
             if not step or not -1 <= step <= MAX_SHUFFLED_STRIDE:
-                self._write(self._addresses(slot, store.index, lanes), dtype, value, mask)
-                return
+                return self._scatter(slot, store.index, value, guard)
             if step == 1 and not store.mask and self.vectors:
                 value = f.cast("zext", value, "i8") if dtype in BOOL else value
                 pointer = self._address(slot, self.values[store.index])
@@ -206,6 +264,16 @@ class MemoryEmitter(ValueEmitter):
         else:
             value = self._uniform_value(store)
             self._update(self._address(slot, self._first_lane(store.index)), dtype, op, value)
+
+    def _scatter(self, slot: int, index: Node, value: Value, guard: Value | None) -> None:
+        f, dtype = self.f, self.kernel.slots[slot].dtype
+        if guard or not self._has_own_lanes(dtype):
+            return self._write(
+                self._vector_addresses(slot, index), dtype, value, self._in_range(guard)
+            )
+        value = f.cast("zext", value, "i8") if dtype in BOOL else value
+        for lane, place in enumerate(self._lane_addresses(slot, index)):
+            f.store(place, f.extract(value, lane))
 
     def _store_serially(self, store: Store) -> None:
         """Conflicting lanes store one by one. Masked ones go to a dummy, with no branch."""

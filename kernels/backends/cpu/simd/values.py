@@ -7,12 +7,14 @@ and stores (`memory.py`), loops (`loops.py`), and the grid (`kernel.py`).
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from functrace.core.dtypes import BOOL, DType
+from functrace.core.dtypes import BOOL, INTEGER, DType, int32, uint32
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant, constants
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, compute, literal
 from functrace.kernels.ir.scalar import COMPARISONS, INDEX, Const, Index, LoopVar, Node, Op, stride
 from functrace.kernels.ir.sizes import varies
 from functrace.primitives.reductions import identity
+
+_NARROW_OPS = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX])
 
 
 class VectorLoop(NamedTuple):
@@ -35,6 +37,7 @@ class ValueEmitter:
         self.vectors: VectorLoop | None = None
         # Conditions that hold, or fail, in every lane of the code being written.
         self.decided: dict[Node, bool] = {}
+        self._narrowed: dict[Value, Value] = {}  # for vectors of int64 that were made as int32
 
     def _step(self, node: Node) -> int | None:
         """A node's stride from lane to lane: 0 if it is uniform, None if it is a full vector."""
@@ -61,14 +64,22 @@ class ValueEmitter:
             offsets = constants((k * step % modulus for k in range(lanes)), first.element)
         return f.binary("add", f.splat(first, lanes), offsets)
 
+    def _is_vector(self, node: Node) -> bool:
+        return self.values[node].lanes > 0
+
     def _first_lane(self, node: Node) -> Value:
         return literal(node.value, node.dtype) if isinstance(node, Const) else self.values[node]
 
     def _narrow(self, node: Node, lanes: int) -> Value:
-        """An int64 whose bounds allow it, as a vector of int32: half the registers."""
+        """An integer whose bounds allow it, as a vector of int32: half the registers."""
         if isinstance(node, Const):
             return constant(node.value, "i32", lanes)
-        value, step = self.f.cast("trunc", self.values[node], "i32"), self._step(node)
+        value, step = self._narrowed.get(self.values[node], self.values[node]), self._step(node)
+        if value.element != "i32":
+            how = (
+                "trunc" if value.element == "i64" else "sext" if node.dtype.kind == "i" else "zext"
+            )
+            value = self.f.cast(how, value, "i32")
         return self._ramp(value, step) if step else self.f.splat(value, lanes)
 
     def _lanes_of(self, nodes: Sequence[Node]) -> int:
@@ -107,11 +118,28 @@ class ValueEmitter:
             return compute(self.f, node, list(map(self._first_lane, node.operands)))
         if node.op in COMPARISONS and all(map(fits_32, node.operands)):
             return compute(self.f, node, [self._narrow(x, lanes) for x in node.operands])
+        if fits_32(node) and (narrow := self._compute_narrow(node, lanes)):
+            wide = self.f.cast("sext", narrow, "i64")
+            self._narrowed[wide] = narrow
+            return wide
         operands = [self.value(x, lanes) for x in node.operands]
         may_trap = node.op in (Op.QUOT, Op.REM) and not isinstance(node.operands[1], Const)
         if may_trap and (active := self._in_range()):
             operands[1] = self.f.select(active, operands[1], literal(1, node.dtype, lanes))
         return compute(self.f, node, operands)
+
+    def _compute_narrow(self, node: Node, lanes: int) -> Value | None:
+        """Index arithmetic in 32 bits, if its operands allow that."""
+        op, (first, *_) = node.op, node.operands
+        if op == Op.CONVERT:
+            return self._narrow(first, lanes) if first.dtype in INTEGER else None
+        divides = op in (Op.QUOT, Op.REM) and isinstance(node.operands[1], Const) and first.low >= 0
+        if not (divides or op in _NARROW_OPS) or not all(map(fits_32, node.operands)):
+            return None
+        a, b = (self._narrow(x, lanes) for x in node.operands)
+        return arithmetic(
+            self.f, op, uint32 if divides and node.operands[1].low > 0 else int32, a, b
+        )
 
     def _or_identity(self, op: Op, node: Node) -> Value:
         assert self.vectors
