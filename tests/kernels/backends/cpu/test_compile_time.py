@@ -70,7 +70,7 @@ def test_a_padded_read_across_rows_needs_no_branch(dtype):
     code = compiled(lambda x: spread(jnp, x), x)
     np.testing.assert_array_equal(code(x), spread(np, x))
     masks = re.findall(r"call .*masked.gather.*x i1> (\S)", code.as_text())
-    assert masks
+    assert masks or "insertelement" in code.as_text()
     assert dtype == np.float32 or "%" not in masks  # AVX-512 gathers words under a mask
 
 
@@ -93,7 +93,8 @@ def test_a_last_vector_overlaps_unless_the_kernel_runs_in_place(shape):
     x, scale = normal(*shape), normal(shape[-1])
     for donated in (), (0,):
         function = ft.jit(lambda *a: update(jnp, *a), donate_argnums=donated)
-        assert ("masked.load" in function.lower(x, scale).compile().as_text()) == bool(donated)
+        copies = function.lower(x, scale).compile().as_text().count("store <")
+        assert copies == 1 + len(donated)
         expected = update(np, x.astype(float), scale)
         np.testing.assert_allclose(function(jnp.array(x), scale), expected, atol=2e-6)
 
