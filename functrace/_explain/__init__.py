@@ -1,5 +1,6 @@
 """`explain`: what `jit` makes of a function."""
 
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ from functrace._explain.sources import with_own_lines
 from functrace.core import trees
 from functrace.core.errors import entry_point
 from functrace.core.settings import config
+from functrace.core.tracing import Tracer
 from functrace.transforms.jit.api import Jitted, jit
 from functrace.transforms.jit.stages import Compiled
+from functrace.transforms.staging import name_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,6 +57,20 @@ class Explanation(Report):
         Path(path).write_text(self.to_html(), encoding="utf-8")
 
 
+def _returning_updates(fun: Callable[..., Any]) -> Callable[..., Any]:
+    """What `fun` stores in its arguments, as a step of Flax NNX does, must not be dead code."""
+
+    @functools.wraps(fun, updated=())
+    def updating(*args: Any, **kwargs: Any) -> Any:
+        given = {id(leaf): leaf for leaf in trees.leaves((args, kwargs))}
+        result, leaves = fun(*args, **kwargs), trees.leaves((args, kwargs))
+        stored = [x for x in leaves if isinstance(x, Tracer) and id(x) not in given]
+        return (result, stored) if stored else result
+
+    updating.__name__ = name_of(fun)
+    return updating
+
+
 @entry_point
 def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Compile `fun` for these arguments, time its kernels, and say where time and memory go.
@@ -74,7 +91,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanatio
         return Explanation(**vars(report_on(compiled, leaves)))
     if isinstance(fun, MethodType) and isinstance(fun.__func__, Jitted):
         args, fun = (fun.__self__, *args), fun.__func__
-    jitted = fun if isinstance(fun, Jitted) else jit(fun)
+    jitted = fun if isinstance(fun, Jitted) else jit(_returning_updates(fun))
     with config.override("record_callers", True):
         lowered = jitted.lower(*args, **kwargs)
     compiled = with_own_lines(lowered).compile()

@@ -34,7 +34,12 @@ from functrace.kernels.schedule import cost_model
 from functrace.transforms.jit.stages import Compiled
 
 _UNREMARKABLE = ("broadcast", "reshape")
-_NAMES = {"kernel_call": "a whole loop", "partial_reduce": "partial reduce", "effect": "callback"}
+_NAMES = {
+    "contractible_mul": "mul",
+    "kernel_call": "a whole loop",
+    "partial_reduce": "partial reduce",
+    "effect": "callback",
+}
 _OPERATIONS_A_BYTE = 8  # that take as long as moving it, for a guess where nothing has run
 _APART = {
     "product": "a matrix product reads and writes memory",

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from functrace._explain.report import Link, Report, StepReport
-from functrace.core.errors import Source
+from functrace.core.errors import Source, cell_name
 
 
 def _scaled(number: float, units: tuple[str, ...]) -> str:
@@ -34,7 +34,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def place_and_text(source: Source) -> tuple[str, str]:
-    place = f"{os.path.basename(source.filename)}:{source.line}" + " backward" * source.backward
+    file = cell_name(source.filename) or os.path.basename(source.filename)
+    place = f"{file}:{source.line}" + " backward" * source.backward
     return place, linecache.getline(source.filename, source.line).strip()
 
 

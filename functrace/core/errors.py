@@ -27,6 +27,14 @@ _OUR_HELPERS = ("contextlib", "cupy", "llvmlite", "numba", "numpy", "opt_einsum"
 _AT = "\n  at "
 
 
+def cell_name(filename: str) -> str | None:
+    """Such as "In[3]", if a notebook made up this file's name for one of its cells."""
+    ipython = sys.modules.get("IPython")
+    compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
+    described = getattr(compiler, "format_code_name", lambda _: None)(filename)
+    return described[1] if described else None
+
+
 class Source(NamedTuple):
     """A line of the user's code, and which part of its derivative is meant, if any."""
 
@@ -48,7 +56,7 @@ class Source(NamedTuple):
 
     def __str__(self) -> str:
         text = linecache.getline(self.filename, self.line).strip()
-        place = f"{self.filename}:{self.line}" + (f": {text}" if text else "")
+        place = f"{cell_name(self.filename) or self.filename}:{self.line}" + (f": {text}" if text else "")
         return f"{place}\n  called from {self.caller}" if self.caller else place
 
 

@@ -143,6 +143,16 @@ def test_the_lines_of_a_fused_kernel_share_it_by_their_arithmetic():
     assert "sin" in str(sine.source) and sine.share > 4 * addition.share > 0
 
 
+def test_what_a_function_stores_in_its_arguments_is_counted():
+    def step(model, x):
+        model["w"] = model["w"] @ x
+        return x.sum()
+
+    model = {"w": (w := jnp.ones((N, N)))}
+    report = ft.explain(step, model, w)
+    assert "product" in [step.kind for step in report.steps] and model["w"] is w
+
+
 def test_a_product_is_nearer_its_roofline_than_a_sort():
     x = np.random.default_rng(0).normal(size=(1024, 1024))
     product, ordering = ft.explain(lambda x: x @ x, x), ft.explain(jnp.sort, x)
