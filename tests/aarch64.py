@@ -2,7 +2,7 @@
 
     python -m tests.aarch64 [--tests N] [--programs N] [--seed N] [-- PYTHON'S ARGUMENTS]
 
-It needs Debian or Ubuntu with `qemu-user-static`, and no privileges. The first run unpacks the
+It needs Debian with `qemu-user-static`, and no privileges. The first run unpacks the
 system's arm64 Python and the Arm wheels of our dependencies into build/aarch64. Emulation checks
 the instructions and their results, but neither speed nor Arm's weaker ordering of memory.
 """
