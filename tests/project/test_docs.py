@@ -1,6 +1,8 @@
 """The code in the manual and in docstrings runs, and the manual is complete."""
 
 import doctest
+import importlib.util
+import os
 import re
 import runpy
 import sys
@@ -15,7 +17,7 @@ from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 from tests.support.processes import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-API = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
+API = runpy.run_path(str(ROOT / "docs" / "api_pages.py"))
 
 
 @pytest.fixture
@@ -47,8 +49,35 @@ def test_the_links_of_a_page_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-def test_the_api_reference_is_current():
-    assert API["PAGE"].read_text("utf-8") == API["page"](), "run `make docs`"
+def test_the_readme_shows_what_its_example_prints(capsys):
+    text = (ROOT / "README.md").read_text("utf-8")
+    source, printed = re.search(r"```python\n(.*?)```\s*```text\n(.*?)```", text, re.S).groups()
+    exec(source, {})
+    assert capsys.readouterr().out == printed
+
+
+def test_the_tutorial_finds_its_mistakes_and_resumes(tmp_path, monkeypatch):
+    nbclient, nbformat = map(pytest.importorskip, ["nbclient", "nbformat"])
+    if not importlib.util.find_spec("flax"):  # importing it here would bring in JAX
+        pytest.skip("needs Flax")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), *sys.path]))
+    saved, fresh = (nbformat.read(ROOT / "docs" / "tutorial.ipynb", 4) for _ in range(2))
+    nbclient.execute(fresh, cwd=tmp_path)
+    for notebook in saved, fresh:
+        outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+        text = "".join(output.get("text", "") for output in outputs)
+        assert "div made a NaN.\n  at In[3]:3: return (x - centre)" in text
+        assert "In[5]:2: centre = jnp.median" in text and "backward: h = nnx.relu" in text
+        assert re.search(r"the same losses: True\ntest accuracy: 9\d%", text)
+
+
+def test_the_reference_shows_signatures_prose_and_examples():
+    pages = API["pages"]()
+    entry = pages["functrace.numpy"].split("{py:function} pad")[1].split("::::")[0]
+    assert entry.startswith("(array, pad_width, mode='constant'") and "```pycon\n>>> " in entry
+    assert "{py:method} reshape(" in pages["functrace"]
+    assert "## scipy.stats.norm" in pages["functrace.scipy.stats"]
+    assert API["_prose"]("a*b <i> `c*d<`") == [r"a\*b &lt;i> `c*d<`"]
 
 
 def test_every_setting_is_documented():
