@@ -1,9 +1,10 @@
 """The worst error of each vector maths function, in units in the last place.
 
-    python benchmarks/accuracy.py [--samples 2000000]
+    python benchmarks/accuracy.py [--samples 2000000] [--device wgpu]
 
 A third of the arguments are random bit patterns, a third spread over the useful range, and a third
 crowd around the places where functions are delicate. The oracle works in the next wider type.
+wgpu's adapters may flush subnormal numbers, so there such arguments and results are left out.
 """
 
 import argparse
@@ -44,7 +45,7 @@ def arguments(dtype, count, random):
 
 
 @np.errstate(all="ignore")
-def worst_error(name, dtype, count):
+def worst_error(name, dtype, count, device="cpu"):
     """The error and its arguments. A wrong NaN, infinity or sign of zero counts as infinite."""
     random, info = np.random.default_rng(0), np.finfo(dtype)
     operands = [arguments(dtype, count, random)]
@@ -53,7 +54,7 @@ def worst_error(name, dtype, count):
         both = operands[0], random.permutation(arguments(dtype, count, random))
         operands = [np.append(x, edges) for x, edges in zip(both, pairs)]
     primitive = PRIMITIVES.get(name) or getattr(elementary, name)
-    with ft.config.override("device", "cpu"), ft.config.override("cpu_code", "simd"):
+    with ft.config.override("device", device), ft.config.override("cpu_code", "simd"):
         found = np.asarray(
             ft.jit(lambda *x: primitive(*x))(*(jnp.array(x, dtype) for x in operands))
         )
@@ -67,15 +68,19 @@ def worst_error(name, dtype, count):
     error = np.nan_to_num(error / unit, nan=np.inf, posinf=np.inf)
     error[np.isnan(found) & np.isnan(exact)] = 0
     error[(exact == 0) & (np.signbit(found) != np.signbit(exact))] = np.inf
+    for x in (*operands, exact) if device == "wgpu" else ():
+        error[(x != 0) & (abs(x) < info.tiny)] = 0
     return float(error.max()), [float(x[error.argmax()]) for x in operands]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=2_000_000)
-    count = parser.parse_args().samples
-    for name, dtype in vector_functions():
-        error, where = worst_error(name, dtype, count)
+    parser.add_argument("--device", choices=["cpu", "wgpu"], default="cpu")
+    options = parser.parse_args()
+    more = [("cbrt", "float32"), ("cbrt", "float64"), ("log10", "float64"), ("pow", "float64")]
+    for name, dtype in sorted(vector_functions() + more * (options.device == "wgpu")):
+        error, where = worst_error(name, dtype, options.samples, options.device)
         print(f"{name:7}{dtype:9}{error:6.2f}   at {', '.join(map(repr, where))}", flush=True)
 
 

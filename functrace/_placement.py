@@ -32,7 +32,7 @@ def _client(backend: str | None) -> Client:
 
 
 def devices(backend: str | None = None) -> list[Device]:
-    """The job's devices of "cpu", of "cuda" (or "gpu"), or of the default kind, by process."""
+    """The job's devices of "cpu", of "cuda" (or "gpu"), "wgpu" or the default kind, by process."""
     return _client(backend).devices()
 
 
@@ -56,7 +56,7 @@ def device_count(backend: str | None = None) -> int:
 
 
 def default_backend() -> str:
-    """Where new arrays go: "cpu" or "gpu"."""
+    """Where new arrays go: "cpu", "gpu" (which is CUDA) or "wgpu"."""
     return current_device().platform
 
 

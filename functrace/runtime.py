@@ -1,4 +1,4 @@
-"""Kernels that you write in CUDA C, as functions of arrays."""
+"""Kernels that you write in CUDA C or WGSL, as functions of arrays."""
 
 import functools
 import importlib
@@ -32,6 +32,8 @@ _MAX_THREADS = 1024
 _NEEDS_WHOLE_BLOCKS = re.compile(
     r"gridDim|__shared__|__sync|_sync\b|cooperative_groups|cub::|__activemask"
 )
+_NEEDS_WHOLE_WORKGROUPS = re.compile(r"num_workgroups|var\s*<\s*workgroup|Barrier|subgroup")
+_COMMENT = re.compile(r"//.*|/\*[\s\S]*?\*/")
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,25 @@ class LaunchConfig:
 
 def _needs_whole_blocks(source: str, entry: str) -> bool:
     """Whether the entry's threads work together, or stride over the grid. Then none may be cut."""
-    source = re.sub(r"//.*|/\*[\s\S]*?\*/", "", source)
+    source = _COMMENT.sub("", source)
     pieces = re.split(r"(?=__global__|__device__)", source)
     is_mine = re.compile(rf"(?!__global__)|[^{{]*\b{entry}\b").match
     return any(_NEEDS_WHOLE_BLOCKS.search(piece) for piece in pieces if is_mine(piece))
+
+
+def _workgroup_size(source: str, entry: str) -> tuple[int, ...] | None:
+    """What the attribute of a WGSL entry point says, if it has one."""
+    found = re.search(
+        rf"@workgroup_size\s*\(([^()]*)\)[^{{}};]*?\bfn\s+{re.escape(entry)}\b", source
+    )
+    constants = dict(re.findall(r"\b(?:const|override)\s+(\w+)[^=;]*=\s*(\w+)\s*;", source))
+    sizes = [
+        constants.get(x, x).rstrip("iu") for x in re.findall(r"[^\s,]+", found[1] if found else "")
+    ]
+    if not all(map(str.isdigit, sizes)):
+        problem = f"The @workgroup_size of `{entry}` must have numbers, or names for numbers."
+        raise ValueError(located(problem, "Or leave it out, and give `launch` a LaunchConfig."))
+    return tuple(map(int, sizes)) or None
 
 
 def _require_supported(types: Sequence[ArrayType], what: str) -> None:
@@ -82,11 +99,17 @@ class _Kernel:
     ) -> None:
         self.__name__, self._source, self._out_shapes = name, source, out_shapes
         self._cpu, self._launch, self._zeroed = cpu, launch, zeroed
-        entry = name.partition("<")[0].rpartition(":")[2]
+        entry, code = name.partition("<")[0].rpartition(":")[2], _COMMENT.sub("", source)
+        is_wgsl = re.search(r"@(binding|compute)\b", code)
+        self._language = "WGSL" if is_wgsl else "CUDA C"
         if entry not in re.findall(r"\w+", source) and "##" not in source:
-            found = re.findall(r"__global__[^{;]*?(\w+)\s*\([^()]*\)\s*{", source)
+            kernels = r"\bfn\s+(\w+)" if is_wgsl else r"__global__[^{;]*?(\w+)\s*\([^()]*\)\s*{"
+            found = re.findall(kernels, source)
             raise ValueError(located(f"The source has no kernel {name!r}. It defines {found}."))
-        self._is_guarded = not _needs_whole_blocks(source, entry)
+        self._own_block = _workgroup_size(code, entry) if is_wgsl else None
+        self._is_guarded = not (
+            _NEEDS_WHOLE_WORKGROUPS.search(code) if is_wgsl else _needs_whole_blocks(source, entry)
+        )
         self._twin = cpu and self._run_twin
         self._call_for = functools.lru_cache(maxsize=256)(self._describe)
 
@@ -119,10 +142,14 @@ class _Kernel:
             threads = gives[0].size if launch is None else operator.index(launch)
             if threads < 0:
                 raise ValueError(located(f"launch={threads} is not a number of threads."))
-            launch = LaunchConfig(ceil_div(threads, _BLOCK), _BLOCK)
+            block = (self._own_block or [_BLOCK])[0]
+            launch = LaunchConfig(ceil_div(threads, block), block)
+        if self._own_block and (*self._own_block, 1, 1)[:3] != (*launch.block, 1, 1)[:3]:
+            problem = f"`{self.__name__}` has the @workgroup_size {self._own_block}."
+            raise ValueError(located(problem, "Give `launch` a LaunchConfig with that block."))
         geometry = launch.grid, launch.block, launch.shared_bytes
         guard = threads if self._is_guarded else None
-        code = self._source, self.__name__, self._twin
+        code = self._language, self._source, self.__name__, self._twin
         return UserCall(*code, takes, gives, *geometry, guard, self._zeroed), tree
 
     def _check_twin(self, arguments: int, results: int) -> None:
@@ -166,6 +193,9 @@ def custom_kernel(
     the arguments' shapes and types. Given a number, the extra threads of the last block do nothing,
     unless the kernel uses `gridDim`, shared memory, barriers or warp functions: such a kernel runs
     in whole blocks, and checks its own bounds.
+
+    `source` may instead be WGSL, for the device "wgpu". Its storage bindings in group 0 then get
+    the arguments, scalars too, and then the results. Its `@workgroup_size` may be left out.
 
     `cpu(*arguments, *results)` is the same kernel for the CPU, and is compiled with Numba. For
     derivatives, wrap the call in `custom_vjp` or `custom_jvp`.

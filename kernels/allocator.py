@@ -49,7 +49,7 @@ class Bin:
     def drop(self, count: int) -> None:
         with contextlib.suppress(IndexError):  # another thread may take one
             for _ in range(count):
-                self.free.pop()
+                self.pool.discard(self.free.pop())
                 self.count -= 1
 
     def lease(self) -> Lease:
@@ -99,6 +99,9 @@ class Pool:
         except MemoryError:
             self.release()
             return self._allocate(size)
+
+    def discard(self, block: Block) -> None:
+        """Called as a block leaves the pool, which frees it if it has an owner."""
 
     def enlarge(self, bin: Bin) -> Block:
         """A new block for an empty bin."""

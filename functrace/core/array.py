@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeGuard
 import numpy as np
 
 from functrace.core import dtypes
-from functrace.core.devices import CPU, Device, Handle, current_device
+from functrace.core.devices import CPU, Device, Handle, Ticket, current_device
 from functrace.core.dtypes import DType
 from functrace.core.errors import DeviceError, located
 from functrace.core.settings import config
@@ -153,12 +153,13 @@ class ConcreteArray(Array):
     or `memory` is None. On a device with no array module, `buffer` is always None.
     """
 
-    __slots__ = ("device", "known_buffer", "known_handle", "memory")
+    __slots__ = ("device", "known_buffer", "known_handle", "memory", "ticket")
     device: Device
     placement: Device | None  # for dispatch: the `device`, or None for a `Constant`
     known_buffer: Any
     known_handle: Handle
     memory: Any
+    ticket: Ticket | None  # for the work that makes it; unused on the host
 
     def __init__(
         self,
@@ -169,7 +170,7 @@ class ConcreteArray(Array):
         memory: Any = None,
     ) -> None:
         self.known_buffer, self.type, self.device = buffer, type, device
-        self.known_handle, self.memory = handle, memory
+        self.known_handle, self.memory, self.ticket = handle, memory, device.ticket
 
     @property
     def buffer(self) -> Any:
@@ -223,8 +224,8 @@ class ConcreteArray(Array):
         self.known_handle = self.memory = self.known_buffer = None
 
     def is_ready(self) -> bool:
-        """Whether the computation of this array has finished."""
-        return self.device.is_idle()
+        """Whether the computation of this array has finished. It does not wait."""
+        return self.device.is_host or not self.ticket or self.ticket.is_done()
 
     def block_until_ready(self) -> "ConcreteArray":
         """Wait until the computation of this array has finished."""

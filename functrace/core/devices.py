@@ -49,6 +49,13 @@ class Seats(Protocol):
         """Note the end of that device's run. The result is whether it gave up on another."""
 
 
+class Ticket:
+    """Stands for the work that a device is given up to its next `fence`."""
+
+    def __init__(self, is_done: Callable[[], bool]) -> None:
+        self.is_done = is_done
+
+
 class Memory(NamedTuple):
     """One of the `MEMORY_KINDS` of a device."""
 
@@ -102,6 +109,7 @@ class Device(abc.ABC):
 
     def __init__(self) -> None:
         self.reserves: list[Reserve] = []  # back ends add theirs
+        self.ticket = None if self.is_host else Ticket(self.is_idle)  # which new arrays take
 
     def has_buffers_for(self, types: Iterable[ArrayType]) -> bool:
         """Whether the array module can hold these. If not, only compiled code can use them."""
@@ -112,6 +120,14 @@ class Device(abc.ABC):
     def why_unusable(self) -> str | None:
         """What is missing, or None if the device works. It must be cheap after the first call."""
         return None
+
+    def is_candidate(self) -> bool:
+        """Whether the automatic choice considers it."""
+        return True
+
+    def is_started(self) -> bool:
+        """False if nothing has asked for it yet, and `why_unusable` would be slow to answer."""
+        return True
 
     def is_present(self) -> bool:
         """Whether the hardware exists, so that being unusable deserves a warning."""
@@ -185,6 +201,16 @@ class Device(abc.ABC):
 
     def is_idle(self) -> bool:
         return True
+
+    def marker(self) -> Callable[[], bool]:
+        """A test of whether the work that is queued now has finished."""
+        return self.is_idle
+
+    def fence(self) -> None:
+        """Let the arrays that exist now be ready, whatever is queued after them."""
+        ended, self.ticket = self.ticket, Ticket(self.is_idle)
+        if ended:
+            ended.is_done = self.marker()
 
     def memory_stats(self) -> dict[str, int]:
         """Counts of bytes. `bytes_idle` is what `release_memory` would give back.
@@ -391,7 +417,8 @@ def load(path: str) -> Any:
 def listed_device(name: str, index: int = 0) -> Device:
     """The device of this name, usable or not: code can be compiled for it either way."""
     if (path := DEVICES.get(DEVICE_ALIASES.get(name, name))) is None:
-        known = " and ".join(map(repr, sorted(DEVICES)))
+        *others, last = map(repr, sorted(DEVICES))
+        known = f"{', '.join(others)} and {last}"
         raise DeviceError(f"Unknown device {name!r}. The devices are {known}.")
     return _sibling(load(path), index) if index else load(path)
 
@@ -407,6 +434,12 @@ def listed_devices() -> Iterator[Device]:
     return map(load, DEVICES.values())
 
 
+def usable_devices() -> list[Device]:
+    """Those that work, among the default one and any others that are quick to ask."""
+    current_device()
+    return [x for x in listed_devices() if x.is_started() and not x.why_unusable()]
+
+
 def device_named(name: str) -> Device:
     if reason := (device := listed_device(name)).why_unusable():
         raise DeviceError(f"{device.name.upper()} was asked for, but {reason}.")
@@ -420,13 +453,16 @@ def device_of(xp: Any) -> Device:
 
 @functools.cache
 def _best_device() -> Device:
-    for device in listed_devices():
+    passed_over = []
+    for device in (x for x in listed_devices() if x.is_candidate()):
         if (reason := device.why_unusable()) is None:
-            return device
-        if device.is_present():
-            quiet = "FUNCTRACE_DEVICE=cpu chooses it without this warning."
-            warnings.warn(f"A GPU is present, but {reason}. Using the CPU; {quiet}", stacklevel=2)
-    return CPU
+            break
+        passed_over += [reason] * device.is_present()
+    name = "the CPU" if device.is_host else device.name
+    for reason in passed_over:
+        quiet = f"FUNCTRACE_DEVICE={device.name} chooses it without this warning."
+        warnings.warn(f"A GPU is present, but {reason}. Using {name}; {quiet}", stacklevel=2)
+    return device
 
 
 def current_device() -> Device:

@@ -30,10 +30,11 @@ _PRECISIONS = {
 # Where each device is defined, as "module:name", in order of preference.
 DEVICES = {
     "cuda": "functrace.kernels.backends.cuda.device:CUDA",
+    "wgpu": "functrace.kernels.backends.wgpu.device:WGPU",
     "cpu": "functrace.core.devices:CPU",
 }
 _WAYS_TO_FILTER = "tracebackhide", "remove_frames", "quiet_remove_frames"  # here, all are "auto"
-DEVICE_ALIASES = {"gpu": "cuda"}
+DEVICE_ALIASES = {"gpu": "cuda", **dict.fromkeys(["vulkan", "metal", "METAL"], "wgpu")}
 _GENERATORS = "threefry2x32", "threefry4x32", "philox2x32", "philox4x32", "rbg", "unsafe_rbg"
 _OTHER_PLATFORMS = ("tpu", "rocm", "metal", "METAL")  # a list written for JAX may have them
 

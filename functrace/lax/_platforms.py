@@ -6,13 +6,13 @@ from typing import Any
 
 from functrace.core import trees
 from functrace.core.array import ConcreteArray, common_device
-from functrace.core.devices import listed_devices
+from functrace.core.devices import usable_devices
 from functrace.core.errors import located
 from functrace.core.primitive import state
 from functrace.core.sharded_array import shards_of
 from functrace.lax._bodies import require_functions
 from functrace.lax._control_flow import cond
-from functrace.primitives.platforms import runs_on_cpu
+from functrace.primitives.platforms import runs_on
 
 __all__ = ["composite", "platform_dependent"]
 
@@ -35,7 +35,7 @@ def composite(decomposition: Callable[..., Any], name: str, version: int = 0) ->
 def platform_dependent(
     *args: Any, default: Callable[..., Any] | None = None, **per_platform: Callable[..., Any]
 ) -> Any:
-    """`cpu(*args)` or `cuda(*args)`, by the device that the code runs on; or else `default(*args)`.
+    """`cpu(*args)`, `cuda(*args)` or `wgpu(*args)`, by where the code runs; or `default(*args)`.
 
     The branches must return the same types. Those for devices that this machine lacks are never
     called, and the choice among the rest costs nothing in compiled code.
@@ -47,7 +47,7 @@ def platform_dependent(
         arrays = [shards_of(x)[0] for x in trees.leaves(args) if isinstance(x, ConcreteArray)]
         names = [common_device(arrays, "platform_dependent").name]
     else:
-        names = [device.name for device in listed_devices() if not device.why_unusable()]
+        names = [device.name for device in usable_devices()]
     branches = {name: branch for name in names if (branch := per_platform.get(name, default))}
     # Without a branch for every device, the program is meant for those that have one.
     if len(branches) < len(names):
@@ -55,6 +55,8 @@ def platform_dependent(
         if names[0] not in branches:
             problem = f"platform_dependent has no branch for {names[0]}, and no default."
             raise NotImplementedError(located(problem))
-    if len(names) == 1 or branches["cpu"] is branches["cuda"]:
-        return branches[names[0]](*args)
-    return cond(runs_on_cpu(), branches["cpu"], branches["cuda"], *args)
+    chosen = branches[names[0]]
+    for name in names[1:]:
+        if branches[name] is not branches[names[0]]:
+            chosen = functools.partial(cond, runs_on(name=name), branches[name], chosen)
+    return chosen(*args)

@@ -9,7 +9,7 @@ from numpy import iterable
 import functrace.numpy
 from functrace.core import dtypes, narrow_floats
 from functrace.core.array import CONCRETE, Array, ConcreteArray, is_on_host
-from functrace.core.devices import Device, current_device, listed_devices
+from functrace.core.devices import Device, current_device, usable_devices
 from functrace.core.dtypes import DType
 from functrace.core.errors import located
 from functrace.core.types import ArrayType
@@ -109,7 +109,7 @@ class __array_namespace_info__:
         return current_device()
 
     def devices(self) -> list[Device]:
-        return sorted((x for x in listed_devices() if not x.why_unusable()), key=repr)
+        return sorted(usable_devices(), key=repr)
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, DType]:
         kinds = {

@@ -1,17 +1,24 @@
 """The one value that depends on the device that a program is compiled for."""
 
-import numpy as np
+from collections.abc import Callable
 
 from functrace.core import dtypes
+from functrace.core.array import Array
 from functrace.core.conversion import scalar
+from functrace.core.devices import device_of
 from functrace.core.primitive import Primitive
 from functrace.core.types import ArrayType
 
-# A composite, so that it stays until the device is known. The CPU's back ends lower it to True.
-runs_on_cpu = Primitive(
-    "runs_on_cpu",
-    lambda: ArrayType((), dtypes.bool_),
-    lambda xp: xp.asarray(xp is np),
-    decompose=lambda: scalar(False, dtypes.bool_),
+# A composite, so that it stays until the device is known. That device's back end lowers it by
+# `lowering_for`. CUDA's needs none, as it comes first and so gets what the others leave.
+runs_on = Primitive(
+    "runs_on",
+    lambda *, name: ArrayType((), dtypes.bool_),
+    lambda xp, *, name: xp.asarray(device_of(xp).name == name),
+    decompose=lambda *, name: scalar(False, dtypes.bool_),
     composite=True,
 )
+
+
+def lowering_for(device: str) -> Callable[..., Array]:
+    return lambda *, name: scalar(name == device, dtypes.bool_)

@@ -102,8 +102,8 @@ def expm1(x: Node) -> Node:
     return patch("expm1", x > 80, x.equals(0).choose(x, y), x)
 
 
-def log_parts(x: Node, *, is_normal: bool = False) -> tuple[Node, Node]:
-    """(k, y) with log(x) = k * log(2) + y, for a positive, finite x."""
+def exponent_and_offset(x: Node, *, is_normal: bool = False) -> tuple[Node, Node]:
+    """(k, m) with x = 2**k * (1 + m), for a positive, finite x."""
     info, integers = np.finfo(x.dtype), signed_like(x.dtype)
     subnormal = x < float(info.tiny)
     # Measured from the square root of a half, the mantissa lies in [0.707, 1.414).
@@ -111,7 +111,12 @@ def log_parts(x: Node, *, is_normal: bool = False) -> tuple[Node, Node]:
     bits = (x if is_normal else subnormal.choose(x * 2.0**info.nmant, x)).bits_as(integers) - origin
     exponent = (bits >> info.nmant).to(np.dtype(np.int32)).to(x.dtype)
     exponent = exponent if is_normal else subnormal.choose(exponent - info.nmant, exponent)
-    m = ((bits & (1 << info.nmant) - 1) + origin).bits_as(x.dtype) - 1
+    return exponent, ((bits & (1 << info.nmant) - 1) + origin).bits_as(x.dtype) - 1
+
+
+def log_parts(x: Node, *, is_normal: bool = False) -> tuple[Node, Node]:
+    """(k, y) with log(x) = k * log(2) + y, for a positive, finite x."""
+    exponent, m = exponent_and_offset(x, is_normal=is_normal)
     if x.dtype == float32:
         y = fma(m * m, polynomial(m, _LOG_32), m)
     else:  # log(1 + m) = 2 atanh(s), arranged so that the rounding of s matters little

@@ -31,7 +31,7 @@ _ERFC_32 += [0.09532813, 0.04832259, -0.059093706]
 _STIRLING = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
 
 
-def _with_sign_of(size: Node, x: Node) -> Node:
+def with_sign_of(size: Node, x: Node) -> Node:
     integers = signed_like(x.dtype)
     return (size.bits_as(integers) | x.bits_as(integers) & np.iinfo(integers).min).bits_as(x.dtype)
 
@@ -62,7 +62,7 @@ def tan(x: Node) -> Node:
 def sinh(x: Node) -> Node:
     grown = expm1(abs(x).at_most(80))
     size = (grown + grown / (grown + 1)) * 0.5
-    return patch("sinh", abs(x) > 80, _with_sign_of(size, x), x)
+    return patch("sinh", abs(x) > 80, with_sign_of(size, x), x)
 
 
 def cosh(x: Node) -> Node:
@@ -73,7 +73,7 @@ def cosh(x: Node) -> Node:
 def asinh(x: Node) -> Node:
     a = abs(x)
     size = log1p(a + a * a / (fma(a, a, 1).unary(Op.SQRT) + 1))
-    return patch("asinh", a > 1e18, _with_sign_of(size, x), x)
+    return patch("asinh", a > 1e18, with_sign_of(size, x), x)
 
 
 def acosh(x: Node) -> Node:
@@ -83,7 +83,7 @@ def acosh(x: Node) -> Node:
 
 def atanh(x: Node) -> Node:
     a = abs(x)
-    return patch("atanh", a > 1, _with_sign_of(log1p((a + a) / (1 - a)) * 0.5, x), x)
+    return patch("atanh", a > 1, with_sign_of(log1p((a + a) / (1 - a)) * 0.5, x), x)
 
 
 def _angle(y: Node, x: Node) -> Node:
@@ -99,19 +99,19 @@ def _angle(y: Node, x: Node) -> Node:
     return steep.choose(low - angle + high, angle)
 
 
-def _whole_angle(y: Node, x: Node) -> Node:
+def whole_angle(y: Node, x: Node) -> Node:
     angle, (high, low, _) = _angle(abs(y), abs(x)), HALF_PI[x.dtype]
     return (x < 0).choose(2 * low - angle + 2 * high, angle)
 
 
 def atan(x: Node) -> Node:
-    return _with_sign_of(_angle(abs(x).at_most(1e30), x.graph.const(1, x.dtype)), x)
+    return with_sign_of(_angle(abs(x).at_most(1e30), x.graph.const(1, x.dtype)), x)
 
 
 def atan2(y: Node, x: Node) -> Node:
     size = abs(x) + abs(y)
     ordinary = (size > 0) & (size < math.inf)
-    return patch("atan2", ~ordinary, _with_sign_of(_whole_angle(y, x), y), y, x)
+    return patch("atan2", ~ordinary, with_sign_of(whole_angle(y, x), y), y, x)
 
 
 def _other_side(x: Node) -> Node:
@@ -119,11 +119,11 @@ def _other_side(x: Node) -> Node:
 
 
 def asin(x: Node) -> Node:
-    return _with_sign_of(_angle(abs(x), _other_side(x)), x)
+    return with_sign_of(_angle(abs(x), _other_side(x)), x)
 
 
 def acos(x: Node) -> Node:
-    return _whole_angle(_other_side(x), x)
+    return whole_angle(_other_side(x), x)
 
 
 def fmod(x: Node, y: Node) -> Node:
@@ -131,7 +131,7 @@ def fmod(x: Node, y: Node) -> Node:
     a, b = abs(x), abs(y)
     rest = fma(-(a / b).unary(Op.FLOOR), b, a)
     ordinary = (a / b < 2.0 ** np.finfo(x.dtype).nmant) & (b < math.inf)
-    return patch("fmod", ~ordinary, _with_sign_of((rest < 0).choose(rest + b, rest), x), x, y)
+    return patch("fmod", ~ordinary, with_sign_of((rest < 0).choose(rest + b, rest), x), x, y)
 
 
 def erfc(x: Node) -> Node:
@@ -142,13 +142,16 @@ def erfc(x: Node) -> Node:
     return (x < 0).choose(2 - tail, x.equals(0).choose(1, tail))
 
 
-def lgamma(x: Node) -> Node:
-    """In float32, through float64: Stirling's series at x + 8, brought back by the recurrence."""
-    wide = x.to(float64)
-    z, product = wide + 8, math.prod((wide + k for k in range(1, 8)), start=wide)
+def wide_lgamma(x: Node) -> Node:
+    """For a float32 that is now a float64: Stirling's series at x + 8, and then the recurrence."""
+    z, product = x + 8, math.prod((x + k for k in range(1, 8)), start=x)
     inverse = 1 / z
     series = fma(inverse, polynomial(inverse * inverse, _STIRLING), math.log(2 * math.pi) / 2)
-    y = (fma(z - 0.5, log(z), -z) + series - log(product)).to(float32)
+    return fma(z - 0.5, log(z), -z) + series - log(product)
+
+
+def lgamma(x: Node) -> Node:
+    y = wide_lgamma(x.to(float64)).to(float32)
     return patch("lgamma", ~((x > 0) & (x < 1e30)), (x.equals(1) | x.equals(2)).choose(0, y), x)
 
 

@@ -25,8 +25,10 @@ from functrace.kernels.runtime.check_memory import GuardedCode
 from functrace.kernels.runtime.disk_cache import cached
 from functrace.kernels.runtime.families import Family, WarmingCode
 from functrace.kernels.runtime.speculation import SpeculativeCode, can_speculate
+from functrace.primitives.matmul import matmul
 
 _Parts = tuple[Code, Sequence[ConcreteArray], Mapping[int, int]]  # the last two as in a `Plan`
+_LONG_WORK, _TERMS_OF_AN_ELEMENT = 1 << 27, 64  # in elements computed; a product's terms are quick
 _NONE: Mapping[int, Lease] = {}
 _blank = object.__new__  # filling the slots of an array is quicker than calling its class
 
@@ -54,6 +56,7 @@ class Executable:
         self._request = program, signature, self._backend.target(), donated
         _require_types(program, self._request[2], device)
         self.result_types = signature.output_types
+        self._may_be_long = not device.is_host and _may_be_long(program)
         self.reused_code = 0.0  # the share of its steps that needed no new machine code
         self.code, self.constants, self.reuses = self._generic() or self._specialized()
         self._results: list[Any] | None = None
@@ -153,12 +156,23 @@ class Executable:
             handles.append(handle)
             results.append(result)
         try:
-            self.code.run(handles)
+            if device.is_host:
+                self.code.run(handles)
+            else:
+                self._queue(handles, results)
         finally:  # not sooner: a donor that is also another argument is read through its own memory
             if donations:
                 for donor in donations:
                     arguments[donor].delete()
         return results
+
+    def _queue(self, handles: list[Handle], results: list[ConcreteArray]) -> None:
+        if self._may_be_long:
+            self.device.fence()
+        self.code.run(handles)
+        ticket = self.device.ticket
+        for result in results:
+            result.ticket = ticket
 
     def _take_donations(
         self, arguments: Sequence[ConcreteArray], handles: list[Handle]
@@ -170,6 +184,16 @@ class Executable:
                 leases[donor] = _own_memory(arguments[donor], uses[handles[donor]] > 1, bin)
                 handles[donor] = leases[donor].block[0]
         return leases
+
+
+def _may_be_long(program: Program) -> bool:
+    """Whether it is worth a fence, which takes microseconds, so that earlier arrays need not wait
+    for it to be ready."""
+    work = 0
+    for e in program.equations:
+        terms = e.operands[0].type.shape[-1] if e.primitive is matmul else 0
+        work += sum(x.type.size for x in e.results) * (1 + terms // _TERMS_OF_AN_ELEMENT)
+    return work >= _LONG_WORK or any(any(e.bodies()) for e in program.equations)
 
 
 def _require_types(program: Program, target: Target, device: Device) -> None:

@@ -1,4 +1,4 @@
-"""A kernel that the user wrote, as a primitive: CUDA C on the GPU, and its twin on the CPU."""
+"""A kernel that the user wrote, as a primitive: CUDA C or WGSL on a GPU, or its CPU twin."""
 
 import functools
 from collections.abc import Callable
@@ -16,11 +16,14 @@ from functrace.core.types import ArrayType
 from functrace.kernels.backend import backend_for
 from functrace.kernels.runtime.executable import Executable
 
+_RUNS = {"CUDA C": "cuda", "WGSL": "wgpu"}
+
 
 @dataclass(frozen=True)
 class UserCall:
     """One way of calling a user's kernel. Threads numbered `threads` and up do nothing."""
 
+    language: str
     source: str
     name: str
     twin: Callable[..., Any] | None
@@ -60,14 +63,16 @@ _twin = Primitive("cpu_twin", _infer, _run_twin, multiple_results=True)
 
 def _on_cpu(*operands: Array, call: UserCall) -> list[Array]:
     if call.twin is None:
-        problem = f"The kernel `{call.name}` is only CUDA C, but it is being run on the CPU."
-        raise DeviceError(located(problem, "Give custom_kernel a twin, cpu=..., or use a GPU."))
+        problem = f"The kernel `{call.name}` is only {call.language}, which this device cannot run."
+        remedy = f"Give custom_kernel a twin, cpu=..., or use the device {_RUNS[call.language]!r}."
+        raise DeviceError(located(problem, remedy))
     return _twin(*operands, call=call)
 
 
 @functools.lru_cache(maxsize=256)
 def _compiled_alone(call: UserCall, device: Device) -> Executable:
-    lower = backend_for(device).target().custom_lowerings.get(user_kernel, _on_cpu)
+    lowerings = backend_for(device).target().custom_lowerings
+    lower = lowerings[user_kernel] if device.name == _RUNS[call.language] else _on_cpu
     program = trace_closed(functools.partial(lower, call=call), call.takes)
     return Executable(program, program, device, frozenset())
 

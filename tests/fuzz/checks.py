@@ -51,7 +51,10 @@ def _other_costs(target, choice):
 
 @contextlib.contextmanager
 def _compiling(emitter, chance):
-    has_guards = chance.random() < 0.5 and emitter != "simulated"  # which checks every access
+    has_guards = chance.random() < 0.5 and emitter not in (
+        "simulated",
+        "wgpu",
+    )  # which checks every access
     settings = EMITTERS.get(emitter, {"device": emitter}) | {"check_memory": has_guards}
     settings |= {"deterministic": chance.random() < 0.2, "check_programs": True}
     with contextlib.ExitStack() as stack:

@@ -16,7 +16,7 @@ from tests.ops.spec import OpSpec
 
 # These mean nothing without a named axis, a checkpoint or a callback, and are tested with those.
 TESTED_ELSEWHERE = ("axis_index", "callback", "collective", "labelled")
-TESTED_ELSEWHERE += ("join_words", "key_word", "runs_on_cpu")  # with rbg keys, and with devices
+TESTED_ELSEWHERE += ("join_words", "key_word", "runs_on")  # with rbg keys, and with devices
 
 
 def declared_primitives():

@@ -8,12 +8,14 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
+from functrace.kernels.backends.wgpu.probe import why_wgpu_is_unusable
 from functrace.kernels.ir.plan import HostCall, all_steps
 
 EMITTERS = {
     "simd": {"device": "cpu", "cpu_code": "simd"},
     "numba": {"device": "cpu", "cpu_code": "numba"},
     "cuda": {"device": "cuda"},
+    "wgpu": {"device": "wgpu"},
 }
 
 needs_gpu = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as there is no GPU")
@@ -28,6 +30,8 @@ def emitting(emitter, *lowerings):
         for lower in lowerings:
             lower().compile(device="cuda")
         pytest.skip(f"{'compiled but ' * bool(lowerings)}not run, as {why_cuda_is_unusable()}")
+    if emitter == "wgpu" and (reason := why_wgpu_is_unusable()):
+        pytest.skip(f"wgpu is not tested, as {reason}")
     with contextlib.ExitStack() as settings:
         for name, value in EMITTERS[emitter].items():
             settings.enter_context(ft.config.override(name, value))

@@ -1,11 +1,10 @@
 """The costs and limits that both CPU back ends share."""
 
 from functrace.core import dtypes
-from functrace.core.conversion import scalar
 from functrace.core.types import ceil_div
 from functrace.kernels.backend import Target
 from functrace.kernels.ir.scalar import Op
-from functrace.primitives.platforms import runs_on_cpu
+from functrace.primitives.platforms import lowering_for, runs_on
 
 _FLOATS = frozenset([dtypes.float32, dtypes.float64])
 _MAX_RUN = 2048  # terms that one accumulator may add serially
@@ -23,7 +22,7 @@ def chunk_count(rows: int, width: int, lanes: int = 16) -> int:
 
 
 CPU_TARGET = Target(
-    custom_lowerings={runs_on_cpu: lambda: scalar(True, dtypes.bool_)},
+    custom_lowerings={runs_on: lowering_for("cpu")},
     matmul_types=_FLOATS,
     reads_layout=lambda batch, rows, columns, layout: True,
     ordered_scatter=True,

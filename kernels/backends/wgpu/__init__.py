@@ -1,0 +1,1 @@
+"""The portable GPU back end: WGSL compute shaders, through wgpu."""

@@ -1,0 +1,73 @@
+"""The wgpu back end, as the compiler sees it."""
+
+import functools
+
+from functrace.core import dtypes
+from functrace.core.devices import Device
+from functrace.core.settings import config
+from functrace.kernels.backend import Backend, Serializer, Target
+from functrace.kernels.backends.wgpu.capabilities import Capabilities, capabilities
+from functrace.kernels.backends.wgpu.library import matmul
+from functrace.kernels.backends.wgpu.library.fourier import lower_fft
+from functrace.kernels.backends.wgpu.library.sorting import lower_argsort
+from functrace.kernels.backends.wgpu.library.user_kernel import lower_user_kernel
+from functrace.kernels.backends.wgpu.memory import pool
+from functrace.kernels.backends.wgpu.runtime import commands
+from functrace.kernels.backends.wgpu.runtime.runner import WgpuCode
+from functrace.kernels.backends.wgpu.runtime.translation import translate
+from functrace.kernels.runtime.user_kernel import user_kernel
+from functrace.primitives.fft import fft
+from functrace.primitives.platforms import lowering_for, runs_on
+from functrace.primitives.reductions import argsort
+
+_MAX_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
+_MAX_PLAIN_SUM = 12_000
+
+
+def _chunk_count(processors: int, rows: int, width: int) -> int:
+    most = 4 * processors
+    worthwhile = width <= _MAX_PARTIAL_SUM and rows > most and rows * width > _MAX_PLAIN_SUM
+    return min(rows // 4, most) if worthwhile else 0
+
+
+@functools.cache
+def target_for(found: Capabilities) -> Target:
+    processors = found.processors
+    return Target(
+        matmul_types=dtypes.FLOATING if found.has_float64 else dtypes.FLOATING - {dtypes.float64},
+        reads_layout=lambda batch, rows, columns, layout: True,
+        reads_nested=lambda columns, layout: True,
+        split_k=functools.partial(matmul.split_k, found),
+        ordered_scatter=False,
+        panel_width=lambda dtype, n: 0,
+        launch_cost=processors << 15,
+        launch_latency=800,
+        enough_rows=processors,
+        max_row_length=1 << 14,
+        chunk_count=functools.partial(_chunk_count, processors),
+        storage_cost=lambda itemsize: 48 + 8 * itemsize,
+        negligible_bytes=1 << 18,
+        max_nest_length=2048,
+        max_instance_scalars=32,
+        max_loop_kernel_slots=found.max_bindings,
+        max_streaming_instances=1 << 62,
+        is_asynchronous=True,
+        custom_lowerings={
+            user_kernel: lower_user_kernel,
+            argsort: lower_argsort,
+            fft: lower_fft,
+            runs_on: lowering_for("wgpu"),
+        },
+    )
+
+
+@functools.cache
+def backend(device: Device) -> Backend:
+    """The disk cache keeps shaders and commands. Drivers keep their machine code themselves."""
+    serializer = Serializer(
+        lambda plan: commands.serialize(translate(plan, capabilities())),
+        lambda saved: WgpuCode(commands.deserialize(saved)),
+        lambda: [repr(capabilities()), repr(config.deterministic)],
+    )
+    build = lambda plan: WgpuCode(translate(plan, capabilities()))
+    return Backend(lambda: target_for(capabilities()), build, pool, serializer)

@@ -1,0 +1,1 @@
+"""From the GPU IR to WGSL."""

@@ -1,0 +1,205 @@
+"""Printing a kernel of the GPU IR as WGSL."""
+
+from collections.abc import Mapping, Sequence
+
+from functrace.core import dtypes
+from functrace.kernels.backends.gpu import ir
+from functrace.kernels.backends.gpu.ir import Barrier, GpuKernel, Memory, Space
+from functrace.kernels.backends.wgpu.capabilities import UnsupportedError
+from functrace.kernels.backends.wgpu.codegen.expressions import (
+    as_type,
+    cast,
+    combined,
+    expression,
+    held_as,
+    literal,
+    type_of,
+)
+from functrace.kernels.backends.wgpu.codegen.shaders import Launchable, launchable
+from functrace.kernels.backends.wgpu.codegen.storage import Storage
+from functrace.kernels.ir.scalar import Const, Node, Op
+
+
+class _Printer:
+    def __init__(self, kernel: GpuKernel, storage: Storage, counters: Mapping[int, int]) -> None:
+        self.storage, self.counters = storage, counters
+        self.lines: list[str] = []
+        self.depth = self.count = 0
+        self.names: dict[Node, str] = {}
+        self.regions = {memory: self._declare(memory) for memory in kernel.memories}
+        # Ordering global memory is slow, and matters only where an element is accessed twice.
+        accesses = [s for s in ir.walk(kernel.body) if isinstance(s, (ir.Read, ir.Write))]
+        used = [s for s in accesses if s.memory.space == Space.GLOBAL]
+        blocks = lambda kind: [
+            storage.regions[s.memory.number].block for s in used if isinstance(s, kind)
+        ]
+        written = blocks(ir.Write)
+        self.orders_storage = len(set(written)) < len(written) or bool(
+            {*written} & {*blocks(ir.Read)}
+        )
+        self.define(kernel.block, f"{held_as(kernel.block)}(group)")
+        self.define(kernel.thread, "i32(thread)")
+
+    def _declare(self, memory: Memory) -> int:
+        if memory.space == Space.SHARED:
+            return self.storage.add_shared(memory.dtype, memory.size)
+        self.line(f"var own{memory.number}: array<{type_of(memory.dtype)}, {memory.size}>;")
+        return -1
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    def fresh(self) -> str:
+        self.count += 1
+        return f"v{self.count}"
+
+    def define(self, node: Node, text: str, keyword: str = "let") -> str:
+        self.names[node] = name = self.fresh()
+        self.line(f"{keyword} {name} = {text};")
+        return name
+
+    def name(self, node: Node) -> str:
+        if isinstance(node, Const):
+            return literal(node.value, node.dtype, held_as(node))
+        return self.names[node]
+
+    def as_type(self, node: Node, type: str) -> str:
+        return as_type(node, self.name(node), type)
+
+    def region_of(self, memory: Memory) -> int:
+        return memory.number if memory.space == Space.GLOBAL else self.regions[memory]
+
+    def run(self, statements: Sequence[ir.Statement]) -> None:
+        for s in statements:
+            if isinstance(s, Node):
+                self.define(s, self._value(s))
+            elif isinstance(s, ir.Write):
+                self._write(s)
+            elif isinstance(s, ir.For):
+                self._loop(s)
+            elif isinstance(s, ir.If):
+                self.line(f"if {self.name(s.condition)} {{")
+                self.depth += 1
+                self.run(s.body)
+                self.depth -= 1
+                self.line("}")
+            elif s is Barrier.GRID:
+                raise UnsupportedError("WGSL has no barrier of a whole grid")
+            elif s is Barrier.SUBGROUP:
+                self.line("subgroupBarrier();")
+            else:
+                self.line("workgroupBarrier();" + " storageBarrier();" * self.orders_storage)
+
+    def _value(self, node: Node) -> str:
+        if isinstance(node, ir.Read):
+            return self._read(node)
+        operands, first = list(map(self.name, node.operands)), node.operands[0]
+        if isinstance(node, ir.Element):
+            return f"{operands[0]}[{node.position}]"
+        is_narrowing = node.op == Op.CONVERT and node.dtype == dtypes.float32
+        if is_narrowing and self.storage.is_in_words(first.dtype) and not isinstance(first, Const):
+            return f"from_float64({operands[0]})"
+        if any(self.storage.is_in_words(x.dtype) for x in (node, *node.operands)):
+            raise UnsupportedError("the adapter has no float64")
+        if isinstance(node, ir.Shuffle):
+            return _shuffled(self.as_type(first, held_as(node)), held_as(node), node.distance)
+        return expression(node, operands)
+
+    def _read(self, node: ir.Read) -> str:
+        memory, (index, *mask) = node.memory, node.operands
+        if memory.space == Space.GLOBAL and memory.number in self.counters:
+            type, text = "i64", f"i64(counters.of{self.counters[memory.number]})"
+        elif memory.space == Space.PRIVATE:
+            type = type_of(memory.dtype)
+            own = [f"own{memory.number}[{self.name(index)} + {k}]" for k in range(node.width)]
+            type, text = (type, own[0]) if node.width == 1 else (f"array<{type}, {node.width}>", "")
+            text = text or f"{type}({', '.join(own)})"
+        else:
+            region = self.region_of(memory)
+            type = self.storage.value_type(region, node.width)
+            place = self.as_type(index, self.storage.index_type(region))
+            text = f"{self.storage.function(region, 'load', node.width)}({place})"
+        if not mask:
+            return text
+        # A zero that the driver could see would let it fold a product with the value.
+        is_plain = "array" not in type and "vec2u" not in type
+        zero = f"{type}({literal(0, memory.dtype) * is_plain})"
+        if is_plain:  # every access is kept within its buffer, so this needs no branch
+            return f"select({zero}, {text}, {self.name(mask[0])})"
+        self.line(f"var {(name := self.fresh())} = {zero};")
+        self.line(f"if {self.name(mask[0])} {{ {name} = {text}; }}")
+        return name
+
+    def _write(self, write: ir.Write) -> None:
+        memory, dtype = write.memory, write.memory.dtype
+        if self.storage.is_in_words(dtype) and any(isinstance(x, Const) for x in write.values):
+            raise UnsupportedError("the adapter has no float64")
+        values = [self.as_type(x, type_of(dtype)) for x in write.values]
+        if memory.space == Space.PRIVATE:
+            places = [
+                f"own{memory.number}[{self.name(write.index)} + {k}]" for k in range(len(values))
+            ]
+            if write.combine:
+                values = [combined(write.combine, dtype, *pair) for pair in zip(places, values)]
+            texts = [f"{place} = {value};" for place, value in zip(places, values)]
+        else:
+            region = self.region_of(memory)
+            index = self.as_type(write.index, self.storage.index_type(region))
+            if write.combine:
+                function = self.storage.function(region, write.combine)
+                texts = [f"{function}({index} + {k}, {x});" for k, x in enumerate(values)]
+            else:
+                whole = f"{self.storage.value_type(region, len(values))}({', '.join(values)})"
+                texts = [
+                    f"{self.storage.function(region, 'store', len(values))}({index}, {whole});"
+                ]
+        text = " ".join(texts)
+        self.line(f"if {self.name(write.mask)} {{ {text} }}" if write.mask else text)
+
+    def _loop(self, loop: ir.For) -> None:
+        types = [held_as(carry.state) for carry in loop.carries]
+        if any(self.storage.is_in_words(carry.state.dtype) for carry in loop.carries):
+            raise UnsupportedError("the adapter has no float64")
+        held = [self.fresh() for _ in loop.carries]
+        for name, type, carry in zip(held, types, loop.carries):
+            self.line(f"var {name} = {self.as_type(carry.initial, type)};")
+        if loop.count is None:
+            self.line(f"while {held[0]} {{")
+        else:
+            type = max(held_as(loop.variable), held_as(loop.count))
+            number, count = self.fresh(), self.as_type(loop.count, type)
+            self.line(f"for (var {number} = {type}(0); {number} < {count}; {number}++) {{")
+        self.depth += 1
+        if loop.count is not None:
+            self.define(loop.variable, cast(number, type, held_as(loop.variable)))
+        for name, carry in zip(held, loop.carries):
+            self.define(carry.state, name)
+        self.run(loop.body)
+        for name, type, carry in zip(held, types, loop.carries):
+            self.line(f"{name} = {self.as_type(carry.next, type)};")
+        self.depth -= 1
+        self.line("}")
+        for name, type, carry in zip(held, types, loop.carries):
+            self.define(carry.result, cast(name, type, held_as(carry.result)))
+
+
+def _shuffled(value: str, type: str, distance: int) -> str:
+    """Only numbers of 32 bits can be shuffled everywhere."""
+    shuffle = lambda word: f"subgroupShuffleXor({word}, {distance}u)"
+    if type == "bool":
+        return f"{shuffle(f'u32({value})')} != 0"
+    if type.endswith("32"):
+        return shuffle(value)
+    low, high = (shuffle(f"u32(bitcast<u64>({value}){shift})") for shift in ("", " >> 32"))
+    return f"bitcast<{type}>(u64({low}) | (u64({high}) << 32))"
+
+
+def print_kernel(kernel: GpuKernel, storage: Storage, counters: Sequence[int] = ()) -> Launchable:
+    """`storage` has a region for each slot. The slots in `counters` are those of loops, whose
+    values come as immediates. Raises an `UnsupportedError` if the adapter lacks something."""
+    printer = _Printer(kernel, storage, {slot: k for k, slot in enumerate(counters)})
+    printer.run(kernel.body)
+    fields = ", ".join(f"of{k}: u32" for k in range(len(counters)))
+    head = f"struct Counters {{ {fields} }}\nvar<immediate> counters: Counters;" * bool(counters)
+    geometry = kernel.block.extent, kernel.thread.extent
+    return launchable(storage, "\n".join(printer.lines), *geometry, head, 4 * len(counters))

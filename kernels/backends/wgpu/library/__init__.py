@@ -1,0 +1,1 @@
+"""Hand-written shaders, and the custom lowerings that use them."""

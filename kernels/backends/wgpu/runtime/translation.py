@@ -1,0 +1,218 @@
+"""Turning a plan's steps into commands: generating shaders, and placing their memory."""
+
+import bisect
+import functools
+from collections.abc import Hashable, Sequence
+from typing import cast
+
+from functrace.core.errors import DeviceError, located
+from functrace.core.settings import config
+from functrace.core.types import ceil_div
+from functrace.kernels.backends.gpu.limits import Limits
+from functrace.kernels.backends.gpu.lower import lower
+from functrace.kernels.backends.gpu.search import best_schedule
+from functrace.kernels.backends.wgpu.capabilities import Capabilities, UnsupportedError
+from functrace.kernels.backends.wgpu.codegen.printer import print_kernel
+from functrace.kernels.backends.wgpu.codegen.shaders import Launchable
+from functrace.kernels.backends.wgpu.codegen.storage import Block, Region, Storage, page_count
+from functrace.kernels.backends.wgpu.device import WGPU
+from functrace.kernels.backends.wgpu.library.matmul import matmul_part
+from functrace.kernels.backends.wgpu.parts import Generated, Part, Use, Verbatim, WgslKernel
+from functrace.kernels.backends.wgpu.runtime import commands
+from functrace.kernels.backends.wgpu.runtime.commands import Command, Copy, Dispatch, OnHost, Script
+from functrace.kernels.backends.wgpu.runtime.fallback import KernelOnCpu
+from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.loop import Kernel
+from functrace.kernels.ir.plan import Buffer, Plan, Step
+from functrace.kernels.ir.verify import _extend_live_ranges
+from functrace.kernels.runtime.host_calls import run_host_call
+from functrace.kernels.schedule.cost_model import cost_of
+
+_WORK_OF_A_BYTE = 10
+_MAX_SLACK = 4  # a scratch block serves buffers down to this many times smaller
+_BANDWIDTH = 2.5e10  # of each processor, in bytes a second
+
+
+def limits_of(capabilities: Capabilities) -> Limits:
+    """No API tells of registers or caches, so those are taken to be as on a typical large GPU."""
+    return Limits(
+        processors=capabilities.processors,
+        subgroup=capabilities.subgroup_size,
+        max_block=1 << capabilities.max_threads.bit_length() - 1,
+        shared_bytes=capabilities.shared_bytes,
+        bandwidth=capabilities.processors * _BANDWIDTH,
+        max_registers=40 if capabilities.is_software else 255,  # it compiles long code slowly
+        has_vector_atomics=False,
+        has_exact_fma=False,
+    )
+
+
+def _scratch_blocks(plan: Plan) -> tuple[dict[Buffer, int], list[int]]:
+    """A block for each scratch buffer, shared by those that are never live together; and sizes."""
+    ranges: dict[Buffer, list[int]] = {}
+    _extend_live_ranges(plan.steps, ranges, 0)
+    scratch = [buffer for buffer in ranges if buffer.entry is None]
+    events = sorted((ranges[b][end], end, n) for n, b in enumerate(scratch) for end in (0, 1))
+    blocks: dict[Buffer, int] = {}
+    sizes: list[int] = []
+    free: list[tuple[int, int]] = []
+    for _, is_end, number in events:
+        buffer = scratch[number]
+        if is_end:
+            bisect.insort(free, (sizes[blocks[buffer]], blocks[buffer]))
+            continue
+        at = bisect.bisect(free, (buffer.size, -1))
+        if at < len(free) and free[at][0] <= _MAX_SLACK * max(buffer.size, ir.ALIGNMENT):
+            blocks[buffer] = free.pop(at)[1]
+        else:
+            blocks[buffer] = len(sizes)
+            sizes.append(buffer.size)
+    return blocks, sizes
+
+
+def _aligned(size: int) -> int:
+    return max(ceil_div(size, 16), 1) * 16
+
+
+class _Translator:
+    def __init__(self, plan: Plan, capabilities: Capabilities) -> None:
+        self.capabilities, self.limits = capabilities, limits_of(capabilities)
+        self.first_scratch, (self.blocks, self.sizes) = plan.table_size, _scratch_blocks(plan)
+        self.counters = {s.counter for s in ir.all_steps(plan.steps) if isinstance(s, ir.Repeat)}
+        self.stored: set[Buffer] = set()  # the counters that are needed in memory
+        self.bundles: dict[bool, Buffer] = {}
+        self.generated: dict[Hashable, Launchable] = {}
+        self.on_cpu: dict[str, KernelOnCpu] = {}
+
+    def index(self, buffer: Buffer) -> int:
+        if buffer in self.counters:
+            self.stored.add(buffer)
+        return self.first_scratch + self.blocks[buffer] if buffer.entry is None else buffer.entry
+
+    def steps(self, steps: Sequence[Step]) -> list[Command]:
+        return [command for step in steps for command in self._step(step)]
+
+    def _step(self, step: Step) -> Sequence[Command]:
+        if isinstance(step, ir.Repeat):
+            body, counter = self.steps(step.body), self.first_scratch + self.blocks[step.counter]
+            return [commands.Repeat(step.count, counter, step.counter in self.stored, body)]
+        if isinstance(step, ir.While):
+            return [commands.While(self.index(step.flag), self.steps(step.body))]
+        if isinstance(step, ir.Branch):
+            return [commands.Branch(self.index(step.index), list(map(self.steps, step.cases)))]
+        if isinstance(step, ir.HostCall):
+            run = functools.partial(run_host_call, step, device=WGPU)
+            return [OnHost(run, list(map(self.index, step.buffers)), "it has no shader")]
+        if isinstance(step, ir.Launch):
+            return self._launch(step)
+        parts: Sequence[Part]
+        if isinstance(step, ir.Matmul):
+            key, parts = step._replace(buffers=()), [matmul_part(step, self.capabilities)]
+        else:
+            key = step.kernel, tuple(step.layouts)  # type: ignore[assignment]
+            parts = cast(WgslKernel, step.kernel).parts(step.layouts)
+        try:
+            return [
+                x for k, part in enumerate(parts) for x in self._part((key, k), part, step.buffers)
+            ]
+        except UnsupportedError as error:
+            raise DeviceError(located(f"{WGPU} cannot run this program, as {error}.")) from None
+
+    def _launch(self, step: ir.Launch) -> Sequence[Command]:
+        kernel, slots = step.kernel, range(len(step.buffers))
+        counters = tuple(k for k in slots if step.buffers[k] in self.counters)
+        uses = [Use(k, slot.dtype, slot.written) for k, slot in enumerate(kernel.slots)]
+        generate = functools.partial(self._printed, kernel, counters)
+        part = Generated(uses, generate, cost_of(step).operations)
+        try:
+            return self._generated((kernel.text, counters), part, step.buffers, counters)
+        except UnsupportedError as error:
+            if kernel.text not in self.on_cpu:
+                self.on_cpu[kernel.text] = KernelOnCpu(kernel, WGPU)
+            return [
+                OnHost(self.on_cpu[kernel.text], list(map(self.index, step.buffers)), str(error))
+            ]
+
+    def _printed(self, kernel: Kernel, counters: Sequence[int], storage: Storage) -> Launchable:
+        regions = [region for k, region in enumerate(storage.regions) if k not in counters]
+        overwrites = len({x[1:] for x in regions if storage.blocks[x.block].written}) < sum(
+            storage.blocks[x.block].written for x in regions
+        )
+        schedule = best_schedule(kernel, self.limits, config.deterministic)
+        return print_kernel(lower(kernel, schedule, self.limits, overwrites), storage, counters)
+
+    def _part(self, key: Hashable, part: Part, buffers: Sequence[Buffer]) -> Sequence[Command]:
+        if isinstance(part, Generated):
+            return self._generated(key, part, buffers)
+        if isinstance(part, Verbatim):
+            bindings = [(self.index(b), 0, max(ceil_div(b.size, 4), 1) * 4) for b in buffers]
+            return [Dispatch(*part.launchable, bindings)]
+        return [commands.Clear(self.index(buffers[part.position]))]
+
+    def _bundled(self, written: dict[Buffer, bool]) -> dict[Buffer, int]:
+        """If there are too many buffers to bind: the offsets of the smallest in two bundles, one to
+        read and one to write, to which they are copied."""
+        most, page = self.capabilities.max_bindings, self.capabilities.page_bytes
+        excess = sum(page_count(buffer.size, self.capabilities) for buffer in written) - most
+        offsets: dict[Buffer, int] = {}
+        ends = {False: 0, True: 0}
+        for buffer in sorted(written, key=lambda x: x.size) if excess > 0 else ():
+            start = ends[written[buffer]]
+            if excess > 0 and start + _aligned(buffer.size) <= page:
+                offsets[buffer], ends[written[buffer]] = start, start + _aligned(buffer.size)
+                excess -= start > 0
+        if excess > 0:
+            raise UnsupportedError(f"the arrays of a step need more than {most} bindings")
+        for is_written, end in ends.items():
+            if end and is_written not in self.bundles:
+                self.bundles[is_written] = bundle = Buffer(0)
+                self.blocks[bundle] = len(self.sizes)
+                self.sizes.append(0)
+            if end:
+                block = self.blocks[self.bundles[is_written]]
+                self.sizes[block] = max(self.sizes[block], end)
+        return offsets
+
+    def _generated(
+        self,
+        key: Hashable,
+        part: Generated,
+        buffers: Sequence[Buffer],
+        counters: Sequence[int] = (),
+    ) -> list[Command]:
+        """Each buffer is bound once, however many uses it has."""
+        written: dict[Buffer, bool] = {}
+        for use in (use for use in part.uses if use.position not in counters):
+            written[buffers[use.position]] = use.written or written.get(
+                buffers[use.position], False
+            )
+        offsets = self._bundled(written)
+        homes = {b: self.bundles[written[b]] if b in offsets else b for b in written}
+        bound = {home: Block(b.size, written[b]) for b, home in homes.items()}
+        numbers = {b: list(bound).index(home) for b, home in homes.items()}
+        regions = [
+            Region(use.dtype, numbers.get(b := buffers[use.position], -1), offsets.get(b, 0))
+            for use in part.uses
+        ]
+        if (key := (key, *bound.values(), *regions)) not in self.generated:
+            self.generated[key] = part.generate(
+                Storage([*bound.values()], regions, self.capabilities)
+            )
+        bindings = [
+            (self.index(home), page, 0)
+            for home, block in bound.items()
+            for page in range(page_count(block.size, self.capabilities))
+        ]
+        loops = [self.first_scratch + self.blocks[buffers[k]] for k in counters]
+        work = part.operations + _WORK_OF_A_BYTE * sum(buffer.size for buffer in written)
+        places = {b: (self.index(homes[b]), offset) for b, offset in offsets.items()}
+        inward = [Copy(self.index(b), 0, *places[b], _aligned(b.size)) for b in offsets]
+        outward = [
+            Copy(*places[b], self.index(b), 0, _aligned(b.size)) for b in offsets if written[b]
+        ]
+        return [*inward, Dispatch(*self.generated[key], bindings, loops, work), *outward]
+
+
+def translate(plan: Plan, capabilities: Capabilities) -> Script:
+    translator = _Translator(plan, capabilities)
+    return Script(translator.steps(plan.steps), translator.sizes)
