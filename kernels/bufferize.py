@@ -20,6 +20,7 @@ from functrace.kernels.fusion.producer_consumer import MATMULS, UnfusedOp
 from functrace.kernels.fusion.sibling import Task, inputs_of
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir import primitives
+from functrace.kernels.ir.collectives import collective_call
 from functrace.kernels.ir.loop import Kernel, Store, walk
 from functrace.kernels.ir.plan import Buffer, Plan, Step
 from functrace.kernels.ir.scalar import Load, Node
@@ -283,6 +284,9 @@ class _Bufferizer:
                 self._add(
                     ir.LibraryCall(params["kernel"], operation.layouts, buffers, equation.source)
                 )
+            elif primitive is collective_call:
+                layouts = [None] * len(operands)
+                self._add(ir.LibraryCall(params["kernel"], layouts, buffers, equation.source))
             elif primitive in MATMULS:
                 self._add(_matmul(operation, buffers)._replace(origin=origin))
             else:

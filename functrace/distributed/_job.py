@@ -10,12 +10,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from functrace.core.axes import HOST_LINK, Pattern, bindings, set_world
+from functrace.core.axes import HOST_LINK, NCCL_LINK, Pattern, bindings, set_world
+from functrace.core.devices import load
 from functrace.core.errors import ShapeError, located
 from functrace.core.resources import allowed_cores, processor_quota
+from functrace.core.settings import config
 from functrace.distributed import _resources
 from functrace.distributed._world import MpiWorld
-from functrace.kernels.backends.cuda.probe import take_gpu
+from functrace.kernels.backends.cuda.probe import take_gpu, why_cuda_is_unusable
 
 # What launchers put in the environment. MPI's own come first, as they may run inside Slurm's.
 _RANKS = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")
@@ -27,6 +29,7 @@ _RANKS_ON_HOST = (
     "PALS_LOCAL_RANKID",
     "SLURM_LOCALID",
 )
+_CAN_USE_NCCL = "functrace.kernels.backends.cuda.vendor.nccl:can_join"
 _STANDARD_ERROR = 2
 _TIME_TO_FORWARD_OUTPUT = 0.3  # an abort drops what the launcher has not yet passed on
 
@@ -125,7 +128,11 @@ def _join(gpu: int | None, seconds: float) -> MpiWorld:
     _resources.limit_threads(share)
     host.Free()
     # A communicator of our own keeps these messages apart from the script's.
-    return MpiWorld(mpi, mpi.COMM_WORLD.Dup(), HOST_LINK)
+    world = MpiWorld(mpi, mpi.COMM_WORLD.Dup(), HOST_LINK)
+    has_gpu = world.size > 1 and config.device in (None, "cuda") and not why_cuda_is_unusable()
+    if all(mpi.COMM_WORLD.allgather(has_gpu)) and load(_CAN_USE_NCCL)([0], world):
+        world.link = NCCL_LINK
+    return world
 
 
 def initialize(

@@ -23,6 +23,7 @@ from functrace.core.primitive import Primitive
 from functrace.core.program import Equation, Program
 from functrace.core.tracing import Embedded, constant, interpret, trace_closed
 from functrace.core.types import ArrayType
+from functrace.kernels.ir.collectives import collective_call
 from functrace.kernels.ir.primitives import library_call
 from functrace.kernels.passes.complex_math import POINTWISE, Parts, multiply
 from functrace.primitives import control, indexed, movement, reductions, wide_keys, windows
@@ -102,7 +103,7 @@ def _step(equation: Equation, operands: list[Value]) -> Sequence[Value]:
         return on_packed(primitive, params)
     if primitive is constant:
         return on_packed(constant, {"value": Embedded(_packed_array(params["value"].array))})
-    if primitive is library_call:
+    if primitive in (library_call, collective_call):
         return on_packed(primitive, {**params, "types": tuple(map(packed_type, types))})
     if primitive is indexed.scatter and params["combine"] != "mul":
         return on_packed(primitive, params)  # so that a loop can update its carry in place

@@ -19,6 +19,7 @@ from functrace.core.types import ArrayType
 from functrace.kernels.allocator import Lease, bytes_at
 from functrace.kernels.backend import Code, backend_for
 from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.collectives import is_collective
 from functrace.kernels.ir.plan import Buffer, Plan, Step
 
 _MAX_SAMPLES = 7
@@ -44,7 +45,7 @@ def _rebuilt(steps: Sequence[Step], place: Callable[[Buffer], Buffer]) -> list[S
 
 
 def is_effect(step: Step) -> bool:
-    return isinstance(step, ir.HostCall) and step.primitive.has_effects
+    return is_collective(step) or isinstance(step, ir.HostCall) and step.primitive.has_effects
 
 
 def _alone(step: Step) -> tuple[Plan, list[Buffer]]:

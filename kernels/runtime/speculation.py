@@ -19,6 +19,7 @@ from functrace.core.tracing import trace_closed
 from functrace.core.types import ArrayType
 from functrace.kernels.backend import Backend, Code, Target
 from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.collectives import has_collectives
 from functrace.kernels.ir.loop import Loop, walk
 from functrace.kernels.ir.plan import Buffer, Plan, Step
 from functrace.kernels.ir.verify import verify_plan
@@ -41,7 +42,7 @@ def _must_call_host(step: Step) -> bool:
 
 def can_speculate(plan: Plan) -> bool:
     """Whether it is possible, and saves waits. Donated arguments would not survive for a rerun."""
-    if plan.reuses or any(map(_must_call_host, plan.steps)):
+    if plan.reuses or has_collectives(plan.steps) or any(map(_must_call_host, plan.steps)):
         return False
     waits = [s for s in ir.all_steps(plan.steps) if ir.bodies_of(s) and _has_host_call([s])]
     return len(waits) > 1

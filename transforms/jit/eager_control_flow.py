@@ -11,6 +11,7 @@ from typing import Any
 
 from functrace.core import nans, timeline
 from functrace.core.array import Array, ConcreteArray, common_device, to_device
+from functrace.core.axes import NCCL_LINK, Route
 from functrace.core.devices import Device
 from functrace.core.errors import located
 from functrace.core.primitive import EAGER_RULES, Primitive
@@ -20,6 +21,7 @@ from functrace.core.structural_keys import parameters_key
 from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.calls import compiled_call
 from functrace.primitives.control import cond, scan, while_
+from functrace.primitives.messages import exchange
 from functrace.primitives.sharding import shard_map
 from functrace.transforms.jit.compile import executable_for
 from functrace.transforms.jit.recompile_warnings import watch_constants
@@ -93,6 +95,13 @@ def run_on_mesh(
     return mesh_executable(program, primitive.name, operands, is_eager=True)(operands)
 
 
-EAGER_RULES[compiled_call] = _run_call
+def _exchange(*operands: ConcreteArray, route: Route, **params: Any) -> Sequence[Array]:
+    """Only compiled code calls NCCL."""
+    if route.link == NCCL_LINK and not (device := common_device(operands, "A collective")).is_host:
+        return run_compiled(exchange, operands, {"route": route, **params}, device)
+    return exchange.impl(*operands, route=route, **params)
+
+
+EAGER_RULES[compiled_call], EAGER_RULES[exchange] = _run_call, _exchange
 EAGER_RULES.update({p: functools.partial(_run, p) for p in (cond, scan, while_, shard_map)})
 shard_map.impl = functools.partial(run_on_mesh, shard_map)

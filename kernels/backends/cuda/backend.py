@@ -13,10 +13,11 @@ from functrace.kernels.backends.cuda.library.sorting import lower_arg_least, low
 from functrace.kernels.backends.cuda.library.user_kernel import lower_user_kernel
 from functrace.kernels.backends.cuda.memory import pool
 from functrace.kernels.backends.cuda.runtime.runner import CudaCode
-from functrace.kernels.backends.cuda.vendor import cublas
+from functrace.kernels.backends.cuda.vendor import cublas, nccl
 from functrace.kernels.backends.cuda.vendor.cufft import lower_fft
 from functrace.kernels.runtime.user_kernel import user_kernel
 from functrace.primitives.fft import fft
+from functrace.primitives.messages import exchange
 from functrace.primitives.reductions import arg_least, argsort
 
 _MAX_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
@@ -58,6 +59,7 @@ def target() -> Target:
             argsort: lower_argsort,
             arg_least: lower_arg_least,
             fft: lower_fft,
+            exchange: nccl.lower_exchange,
             **LOWERINGS,
             **factorizations.LOWERINGS,
         },
@@ -66,4 +68,4 @@ def target() -> Target:
 
 @functools.cache
 def backend(device: Device) -> Backend:
-    return Backend(target, CudaCode, pool)
+    return Backend(target, lambda plan: nccl.with_agreement(CudaCode(plan), plan), pool)

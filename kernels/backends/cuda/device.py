@@ -1,7 +1,7 @@
 """The CUDA device: memory, transfers and eager arrays, through CuPy, which loads on first use."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.array import ConcreteArray
+from functrace.core.axes import HOST_LINK, NCCL_LINK, World
 from functrace.core.devices import Block, Device, load
 from functrace.core.types import ArrayType
 from functrace.kernels.backends.cuda import probe
@@ -31,6 +32,12 @@ class CudaDevice(Device):
 
     def is_present(self) -> bool:
         return probe.driver_status() != probe.CUDA_ERROR_NO_DEVICE
+
+    def link_among(self, devices: Sequence[Device], processes: World | None) -> str:
+        if processes:
+            return processes.link
+        can_join = load("functrace.kernels.backends.cuda.vendor.nccl:can_join")
+        return NCCL_LINK if can_join([device.index for device in devices], None) else HOST_LINK
 
     @property
     def device_kind(self) -> str:

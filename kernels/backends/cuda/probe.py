@@ -62,6 +62,12 @@ def gpu_attribute(number: int) -> int:
     return _driver_integer("cuDeviceGetAttribute", number, 0)
 
 
+def gpu_identity(ordinal: int) -> str:
+    """What tells this card from all others."""
+    getattr(cuda_driver(), "cuDeviceGetUuid_v2")(uuid := ctypes.create_string_buffer(16), ordinal)  # noqa: B009
+    return uuid.raw.hex()
+
+
 def gpu_architecture() -> int:
     """90 for compute capability 9.0."""
     major = gpu_attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)

@@ -20,8 +20,8 @@ from functrace.kernels.backends.cpu.llvm.builder import Function, Integer, Value
 from functrace.kernels.backends.cpu.threads import layout, pool, seats
 from functrace.kernels.backends.cpu.threads.pool import TaskFunction, task_function
 from functrace.kernels.backends.cpu.threads.thread_words import SEAT
+from functrace.kernels.ir.collectives import Collective, collective_call
 from functrace.kernels.ir.plan import Layout
-from functrace.kernels.ir.primitives import library_call
 from functrace.primitives.messages import over_link
 
 _OPS = "sum", "scatter", "gather", "swap", "permute"
@@ -151,7 +151,7 @@ def transfer(name: str, dtype: DType, kind: int, size: int) -> Function:
 
 
 @dataclass(frozen=True)
-class _Exchange:
+class _Exchange(Collective):
     """`shapes` has the rows and the row length of what goes to one device, in units of `dtype`."""
 
     pattern: Pattern
@@ -162,9 +162,6 @@ class _Exchange:
     @property
     def summary(self) -> str:
         return f"{self.pattern.op} among {self.pattern.group_size(self.members)} devices"
-
-    def reads_layout(self, position: int, layout: Layout) -> bool:
-        return False
 
     def _roles(self, member: int) -> list[int]:
         """Its place in its group, the place of its source or -1, and that group."""
@@ -178,8 +175,6 @@ class _Exchange:
         bytes_moved = sum(map(math.prod, self.shapes)) * self.dtype.itemsize
         bytes_moved *= 1 if self.pattern.op == "permute" else size
         tasks = min(ceil_div(bytes_moved, _TASK_BYTES), _MAX_TASKS)
-        # `explain` times a step by itself, on a thread that has no seat.
-        f.return_if(f.emit(f"icmp eq {seat}, null", "i1"), "done")
         table = f.table([x for member in range(self.members) for x in self._roles(member)])
         roles = f.at(table, "i64", f.binary("mul", f.word(seat, seats.NUMBER, "i64"), size + 2))
         group, block = f.at(roles, "i64", 2), f.allocate("i64", _PEERS + size)
@@ -229,7 +224,7 @@ def lower(*operands: Array, route: Route, pattern: Pattern, place: int) -> list[
         rows = [1 if pattern.op in ("sum", "permute") else math.prod(x.shape[:place]) for x in sent]
         shapes = [(n, x.nbytes // (n * pieces * unit.itemsize)) for n, x in zip(rows, sent)]
         kernel = _Exchange(pattern, route.size, unit, tuple(shapes))
-        return library_call(*sent, kernel=kernel, types=tuple(types))
+        return collective_call(*sent, kernel=kernel, types=tuple(types))
 
     after = place + (pattern.op != "gather")
     has_long_runs = lambda x: math.prod(x.shape[after:]) * x.itemsize >= _MIN_RUN
