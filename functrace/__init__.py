@@ -64,7 +64,6 @@ from functrace.sharding._pmap import device_put_replicated, device_put_sharded, 
 from functrace.sharding._shard_map import shard_map
 from functrace.transforms import rules as _rules  # noqa: F401
 from functrace.transforms.abstract import ShapeDtypeStruct, eval_shape
-from functrace.transforms.abstract import leaf_type as typeof
 from functrace.transforms.autodiff.api import (
     grad,
     jvp,
@@ -80,6 +79,7 @@ from functrace.transforms.batching.api import vmap
 from functrace.transforms.control_flow.callbacks import pure_callback
 from functrace.transforms.control_flow.checkpoint import checkpoint
 from functrace.transforms.jit.api import clear_caches, jit
+from functrace.transforms.sharding.explicit_axes import typeof
 
 if TYPE_CHECKING:  # what loads on first use
     from functrace import ad_checkpoint as ad_checkpoint

@@ -9,14 +9,11 @@ import numpy as np
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
-from functrace.core.constraints import as_sharding, assigned
+from functrace.core.constraints import as_sharding
 from functrace.core.conversion import dtype_and_weakness, is_array_like
 from functrace.core.errors import entry_point, located
 from functrace.core.float0 import flatten_values
 from functrace.core.layouts import Format
-from functrace.core.meshes import mesh_context
-from functrace.core.partition_spec import PartitionSpec
-from functrace.core.shardings import NamedSharding
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import zeros
 from functrace.transforms import staging
@@ -82,13 +79,7 @@ class ShapeDtypeStruct:
 
 
 def leaf_type(leaf: Any) -> ArrayType:
-    """The type of an array, a scalar, or anything else that has a shape and a dtype.
-
-    It has the attributes `shape`, `dtype` and `weak_type`.
-
-    >>> ft.typeof(jnp.zeros((2, 3)))
-    float32[2, 3]
-    """
+    """The type of an array, a scalar, or anything else that has a shape and a dtype."""
     if isinstance(leaf, Array):
         return leaf.type
     if is_array_like(leaf):
@@ -99,16 +90,6 @@ def leaf_type(leaf: Any) -> ArrayType:
         return ArrayType(tuple(leaf.shape), dtype, weak)
     problem = f"Expected an array, a scalar or a ShapeDtypeStruct, not {type(leaf).__name__}."
     raise TypeError(located(problem, "Close over other arguments with functools.partial."))
-
-
-def sharding_in_type(x: Any) -> NamedSharding:
-    """How `x` lies along the explicit axes of its mesh."""
-    sharding, rank = assigned(x), len(x.shape)
-    if not isinstance(sharding, NamedSharding):
-        return NamedSharding(mesh_context().abstract, PartitionSpec(*[None] * rank))
-    mesh, by_axis = sharding.mesh.abstract_mesh, sharding.spec.names_by_axis()
-    entries = [[name for name in names if name in mesh.explicit_axes] for names in by_axis]
-    return NamedSharding(mesh, PartitionSpec(*entries, *[None] * (rank - len(entries))))
 
 
 def _float0_as_array(leaf: Any) -> Any:
@@ -146,7 +127,9 @@ def stage_abstractly(
 
     describe = functools.partial(staging.leaf_name, fun, staging.by_position(traced, kwargs))
     name = f"{transform} of `{staging.name_of(fun)}`"
-    return staging.stage(flat, list(map(leaf_type, leaves)), name, describe)
+    return staging.stage(
+        flat, list(map(leaf_type, leaves)), name, describe, transform == "eval_shape"
+    )
 
 
 def result_shapes(staged: staging.Staged) -> Any:

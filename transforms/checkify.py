@@ -12,13 +12,18 @@ from typing import Any, NamedTuple, NoReturn
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import CheckError
+from functrace.core.partition_spec import PartitionSpec
 from functrace.core.primitive import Primitive
 from functrace.core.program import Equation, Program
 from functrace.core.tracing import Input, bind_equation, interpret, trace, trace_closed
 from functrace.primitives.callback import check
 from functrace.primitives.calls import custom_call, guarded
 from functrace.primitives.control import any_active, cond, scan, select_active, while_
+from functrace.primitives.index_checks import first_false
+from functrace.primitives.indexed import gather
+from functrace.primitives.movement import reshaped
 from functrace.primitives.pointwise import div
+from functrace.primitives.sharding import shard_map
 from functrace.transforms.autodiff.jvp import Tangents, evaluate_jvp
 from functrace.transforms.control_flow.bodies import rewired
 from functrace.transforms.error_values import (
@@ -36,6 +41,7 @@ from functrace.transforms.flags import presence, present, spread
 _CANNOT_MAKE_NAN = {"barrier", "bitcast", "cloned", "constant", "convert", "labelled", "split"}
 _CANNOT_MAKE_NAN |= {"abs", "ceil", "complex", "floor", "imag", "neg", "real", "round", "sign"}
 _CANNOT_MAKE_NAN |= {"callback", "effect", "gather", "max", "min", "select", "stop_gradient"}
+_CANNOT_MAKE_NAN |= {"correction", "pvary", "sharding_constraint"}
 
 
 class Policy(NamedTuple):
@@ -254,10 +260,30 @@ def _while(
     return _separated(results, layout)
 
 
+def _shard_map(
+    _: Primitive, policy: Policy, operands: list[Array], *, body: Program, **params: Any
+) -> Checked:
+    """Each device gives its own error, and that of the first one to fail counts."""
+    layout = _checked_program(body, policy)[1]
+
+    def stacking(*inputs: Array) -> list[Array]:
+        outputs, error = _run_checked(body, policy, inputs)
+        return [*outputs, *(reshaped(x, (1, *x.shape)) for x in error.arrays)]
+
+    params["out_specs"] += (PartitionSpec(params["axes"]),) * len(layout.types)
+    results = shard_map(*operands, body=trace_closed(stacking, body.input_types), **params)
+    outputs, errors = _separated(results, layout)
+    if not errors.arrays:
+        return outputs, errors
+    first = first_false(errors.arrays[0] == 0)
+    return outputs, Error(layout, [gather(x, first) for x in errors.arrays])  # zero past the end
+
+
 _RULES: dict[Primitive, Callable[..., Checked]] = {
     cond: _cond,
     custom_call: _custom_call,
     guarded: _guarded,
     scan: _scan,
+    shard_map: _shard_map,
     while_: _while,
 }

@@ -100,18 +100,12 @@ def _moved(x: ConcreteArray, *, sharding: NamedSharding) -> list[Array]:
     return [result.spelled(placed)]
 
 
-def _batch(batched: Any, x: Array, *, sharding: NamedSharding) -> Array:
-    spec = PartitionSpec(PartitionSpec.UNCONSTRAINED) + sharding.spec
-    return sharding_constraint(x, sharding=sharding.update(spec=spec))
-
-
 # The identity. Its result, and its derivatives, lie on a mesh of several devices as it says.
 sharding_constraint = Primitive(
     "sharding_constraint",
     lambda x, *, sharding: x,
     _moved,
     transpose=lambda cotangent, x, *, sharding: [sharding_constraint(cotangent, sharding=sharding)],
-    batch=_batch,
     linear=True,
     runs_programs=True,
 )
@@ -131,13 +125,19 @@ def _on_mesh(x: Array, sharding: NamedSharding) -> Array:
     return result if PartitionSpec.UNCONSTRAINED in sharding.spec else spelled(result, placed)
 
 
-def spelled(x: Array, sharding: Sharding) -> Array:
+def spelled(x: Array, sharding: NamedSharding) -> Array:
     """The new array `x`, which lies as `sharding` says, made to report just that."""
     if isinstance(x, ConcreteArray):
         return constrained(x, sharding)
     if not any(axis.of_devices for axis in bindings.mapped):
-        x.assigned_sharding = sharding
+        x.assigned_sharding = in_full(sharding, x.ndim)
     return x
+
+
+def in_full(sharding: NamedSharding, rank: int) -> NamedSharding:
+    """As JAX reports a result's: on a mesh with explicit axes, it has an entry for every axis."""
+    missing = rank - len(sharding.spec) if sharding.mesh.explicit_axes else 0
+    return sharding.update(spec=sharding.spec + [None] * missing) if missing else sharding
 
 
 def constrained(x: Any, sharding: Sharding | None) -> Any:
@@ -166,8 +166,21 @@ def constrained(x: Any, sharding: Sharding | None) -> Any:
     return result
 
 
+def hinted(x: Any, sharding: Sharding | None) -> Any:
+    """As `constrained`; but in a trace, an axis that does not divide is left to the partitioner."""
+    if isinstance(x, Tracer) and isinstance(sharding, NamedSharding):
+        entries = zip(sharding.spec, x.shape, sharding._pieces(x.ndim))
+        kept = [PartitionSpec.UNCONSTRAINED if n % count else entry for entry, n, count in entries]
+        sharding = sharding.update(spec=sharding.spec.update(partitions=kept))
+    return constrained(x, sharding)
+
+
 def constrain_tree(
-    tree: Any, shardings: Any, what: str, error: type[Exception] = ValueError
+    tree: Any,
+    shardings: Any,
+    what: str,
+    error: type[Exception] = ValueError,
+    place: Callable[[Any, Sharding | None], Any] = constrained,
 ) -> Any:
     """`shardings` is a prefix of `tree`. None leaves a part as it is."""
     leaves, structure = trees.flatten(tree)
@@ -177,7 +190,7 @@ def constrain_tree(
         problem = f"{what} must be a tree prefix of {structure}, but it is {shardings!r}."
         raise ValueError(located(problem)) from None
     pairs = zip(leaves, listed)
-    return structure.unflatten([constrained(x, as_sharding(y, what, error)) for x, y in pairs])
+    return structure.unflatten([place(x, as_sharding(y, what, error)) for x, y in pairs])
 
 
 class _Sharded:

@@ -46,7 +46,7 @@ def has_nan(x: Array) -> bool:
 
 
 def _nans(x: Array) -> Any:
-    if x.device.has_buffers_for([x.type]):
+    if not isinstance(x, ShardedArray) and x.device.has_buffers_for([x.type]):
         return _forbidden(x.device.xp, x.buffer)
     return _forbidden(np, x.host_value("debug_nans"))
 

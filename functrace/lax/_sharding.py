@@ -4,7 +4,7 @@ from typing import Any
 
 from functrace.core import trees
 from functrace.core.axes import axis_named, checked_axes
-from functrace.core.constraints import constrain_tree
+from functrace.core.constraints import constrain_tree, hinted
 from functrace.core.conversion import as_array
 from functrace.core.errors import located
 from functrace.core.meshes import as_names
@@ -17,7 +17,7 @@ _CASTS = "varying", "unreduced", "reduced"
 
 def with_sharding_constraint(x: Any, shardings: Any) -> Any:
     """The pytree `x` with these shardings, which may be `PartitionSpec`s of the current mesh."""
-    return constrain_tree(x, shardings, "with_sharding_constraint", RuntimeError)
+    return constrain_tree(x, shardings, "with_sharding_constraint", RuntimeError, hinted)
 
 
 def pcast(x: Any, axis_name: Any, *, to: str) -> Any:

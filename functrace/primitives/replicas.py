@@ -2,50 +2,40 @@
 
 Our transposes treat each device's copy of such an invariant value as a variable of its own, so each
 holds a share of its cotangent. What the user sees, from `grad` or in a backward rule, is the whole
-cotangent on every device. Marks convert between the two at those boundaries. Which values are
+cotangent on every device. Corrections convert between the two at those boundaries. Which values are
 invariant is known only once the whole body has been traced: `transforms.sharding.variance` then
-replaces the corrections that the marks left.
+replaces each correction by a collective, a division or nothing.
 """
 
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
-from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.core.axes import NamedAxis, checked_axes
+from functrace.core.axes import NamedAxis
 from functrace.core.errors import TracedValueError, located
 from functrace.core.primitive import BATCH_RULES, Primitive
 
-Correction = Literal["sum", "share"]
-
 
 def _unresolved(*operands: Any, **params: Any) -> NoReturn:
-    raise TracedValueError(
-        located("A gradient inside shard_map has no value for one device alone.")
-    )
+    raise TracedValueError(located("A gradient in shard_map has no value for one device alone."))
 
 
-def _linear_in_first(name: str, impl: Any, transposed: Any, **options: Any) -> Primitive:
-    """Its second operand only shows along which `axes` the first is invariant."""
-
-    def jvp(tangents: Sequence[Any], result: Array, x: Array, like: Array, **params: Any) -> Any:
-        return None if tangents[0] is None else primitive(tangents[0], like, **params)
-
-    def transpose(cotangent: Array, x: Any, like: Any, **params: Any) -> list[Array | None]:
-        return [transposed()(cotangent, like, **params), None]
-
-    primitive = Primitive(name, lambda x, like, **_: x, impl, jvp, transpose, **options)
-    BATCH_RULES[primitive] = lambda axis, flags, *x, **p: ([primitive(*x, **p)], flags[:1])
-    return primitive
+def _tangent(tangents: Sequence[Any], result: Array, x: Array, like: Array, **params: Any) -> Any:
+    return None if tangents[0] is None else correction(tangents[0], like, **params)
 
 
-# The sum over the devices that share `like`, or each one's share.
-correction: Primitive = _linear_in_first("correction", _unresolved, lambda: correction)
-# The identity, whose transpose is a `correction`.
-mark = _linear_in_first("mark", lambda xp, x, like, **_: x, lambda: correction)
+# The "sum" of its first operand over the devices that share the second, or each one's "share".
+correction: Primitive = Primitive(
+    "correction",
+    lambda x, like, *, op, axes: x,
+    _unresolved,
+    _tangent,
+    lambda cotangent, x, like, **params: [correction(cotangent, like, **params), None],
+)
+BATCH_RULES[correction] = lambda axis, flags, *x, **params: ([correction(*x, **params)], flags[:1])
 
 # The identity, whose result counts as differing along `axes`.
-varying = Primitive(
+varying: Primitive = Primitive(
     "pvary",
     lambda x, *, axes: x,
     lambda xp, x, *, axes: x,
@@ -55,8 +45,14 @@ varying = Primitive(
 )
 
 
-def marked(x: Any, op: Correction, axes: tuple[NamedAxis, ...] | None = None) -> Any:
-    """`x`. If it is invariant, reverse mode applies `op` to its cotangent."""
-    axes = checked_axes() if axes is None else axes
-    is_differentiable = isinstance(x, Array) and x.dtype in dtypes.INEXACT
-    return mark(x, x, op=op, axes=axes) if axes and is_differentiable else x
+def corrected(
+    cotangents: Sequence[Array | None],
+    primals: Sequence[Array],
+    op: Literal["sum", "share"],
+    axes: tuple[NamedAxis, ...],
+) -> Sequence[Array | None]:
+    """Whole cotangents from shares, or shares from whole ones. With no `axes` they are the same."""
+    if not axes:
+        return cotangents
+    pairs = zip(cotangents, primals, strict=True)
+    return [None if x is None else correction(x, like, op=op, axes=axes) for x, like in pairs]

@@ -8,7 +8,7 @@ from typing import Any
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
-from functrace.core.constraints import as_sharding, assigned, constrained
+from functrace.core.constraints import as_sharding, assigned, constrained, in_full
 from functrace.core.conversion import as_array
 from functrace.core.devices import Device
 from functrace.core.errors import ShapeError, located
@@ -20,6 +20,7 @@ from functrace.core.sharded_array import ShardedArray, bounds_of, placement_of, 
 from functrace.core.shardings import Index, NamedSharding, Sharding, SingleDeviceSharding
 from functrace.core.tracing import suspended
 from functrace.core.types import ArrayType, Shape
+from functrace.transforms.sharding.explicit_axes import typeof
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +44,7 @@ def _sharding(x: ConcreteArray) -> Sharding:
         return sharding
     # Under `set_mesh`, a new array counts as replicated. Its copies are made when they are needed.
     if x.device in (mesh := mesh_context().concrete).local_devices[:1]:
-        return NamedSharding(mesh, PartitionSpec())
+        return in_full(NamedSharding(mesh, PartitionSpec()), x.ndim)
     return SingleDeviceSharding(x.device)
 
 
@@ -84,6 +85,7 @@ _ATTRIBUTES = {
 }
 for _name, _attribute in _ATTRIBUTES.items():
     setattr(ConcreteArray, _name, _attribute)
+ShardedArray.aval = property(typeof)  # type: ignore[assignment,method-assign]
 ArrayType.sharding = property(_sharding_of_type)
 
 

@@ -19,7 +19,7 @@ from functrace.core.trees import Tree
 from functrace.primitives import sharding as primitives
 from functrace.sharding._meshes import get_abstract_mesh, use_abstract_mesh
 from functrace.transforms import staging
-from functrace.transforms.abstract import sharding_in_type
+from functrace.transforms.sharding.explicit_axes import explicit_spec
 from functrace.transforms.sharding.variance import named_by, of_outputs
 from functrace.transforms.wrappers import transform, transform_of
 
@@ -66,9 +66,15 @@ def _require_replicas(body: Program, params: dict[str, Any], tree: Tree) -> None
             raise ValueError(located(problem, remedy))
 
 
-def _inferred_spec(x: Any, names: Sequence[Hashable]) -> PartitionSpec:
-    by_axis = sharding_in_type(x).spec.names_by_axis()
-    return PartitionSpec(*([name for name in own if name in names] for own in by_axis))
+def _inferred_spec(x: Any, mesh: Grid, names: Sequence[Hashable]) -> PartitionSpec | None:
+    if not isinstance(x, Array):
+        return None
+    split = [name for name in names if mesh.shape[name] > 1]
+    spec = explicit_spec(x, mesh.abstract_mesh) if split else PartitionSpec()
+    if spec is None or not {*split} <= {*mesh.explicit_axes}:
+        problem = f"shard_map cannot tell how a {x.type} argument is split along {split}."
+        raise TypeError(located(problem, "Pass in_specs."))
+    return PartitionSpec(*([y for y in own if y in names] for own in spec.names_by_axis()))
 
 
 def map_over_shards(
@@ -83,8 +89,8 @@ def map_over_shards(
 ) -> Any:
     """`out_specs` is asked once `f` has run. An argument whose spec is None reaches `f` whole."""
     leaves, tree = trees.flatten(tuple(args))
-    if in_specs is None:
-        specs = [_inferred_spec(x, names) if isinstance(x, Array) else None for x in leaves]
+    if in_specs is ...:
+        specs = [_inferred_spec(x, mesh, names) for x in leaves]
     else:
         specs = _specs("in_specs", in_specs, tree, mesh, names)
     describe = functools.partial(staging.leaf_name, f, dict(enumerate(args)))
@@ -132,7 +138,7 @@ def shard_map(
     /,
     *,
     out_specs: Any,
-    in_specs: Any = None,
+    in_specs: Any = ...,
     mesh: Grid | None = None,
     axis_names: Collection[Hashable] = frozenset(),
     check_vma: bool = True,
@@ -141,6 +147,7 @@ def shard_map(
 
     `in_specs` and `out_specs` are prefixes of the arguments and the result, with `PartitionSpec`s
     of `mesh` or of the current one. Collectives in `f` may name its `axis_names`, by default all.
+    Along explicit axes, `in_specs` may be left to the arguments' types.
 
     With `check_vma`, a result must be the same along the axes that its spec leaves out, and a
     gradient taken inside `f` with respect to a value that devices share is summed over them.

@@ -8,6 +8,9 @@ import numpy as np
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
+from functrace.core.constraints import constrained
+from functrace.core.devices import load
+from functrace.core.meshes import NO_MESH, mesh_context
 from functrace.core.axes import checked_axes
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar
 from functrace.core.eager import remember
@@ -22,7 +25,7 @@ from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import full, zeros
 from functrace.primitives.operators import cast, is_wide_scalar, narrowed
-from functrace.primitives.replicas import marked
+from functrace.primitives.replicas import corrected
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.autodiff.custom_calls import expand_linear_calls
 from functrace.transforms.autodiff.jvp import evaluate_jvp
@@ -34,6 +37,7 @@ from functrace.transforms.signatures import LikeFunction, P, R
 from functrace.transforms.staging import argument_array, argument_arrays, leaf_name, name_of, stage
 from functrace.transforms.wrappers import transform, transform_of
 
+_INPUT_SHARDINGS = "functrace.transforms.sharding.explicit_axes:input_shardings"
 _MAX_DIFFERENTIATORS = 64
 _differentiators: dict[Hashable, Callable[..., Any]] = {}
 
@@ -68,16 +72,14 @@ def _trace_at(
     aux_trees: list[Tree] = []
 
     def flat(*inputs: Array) -> tuple[Any, list[Array]]:
-        if axes := checked_axes():
-            inputs = tuple(marked(x, "sum", axes) for x in inputs)
+        if mesh_context() is not NO_MESH and (explicit := load(_INPUT_SHARDINGS)(primals)):
+            inputs = tuple(map(constrained, inputs, explicit))  # a gradient has its primal's type
         result, aux = call(*in_tree.unflatten(inputs)), None
         if has_aux:
             if not isinstance(result, (tuple, list)) or len(result) != 2:
                 problem = f"With has_aux=True, `{name_of(function)}` must return (result, aux)."
                 raise TypeError(located(problem, f"It returned a {type(result).__name__}."))
             result, aux = result
-        if axes:
-            result = trees.map_leaves(lambda x: marked(x, "share", axes), result)
         found, aux_tree = trees.flatten(aux)
         aux_leaves.extend(None if isinstance(leaf, Array) else leaf for leaf in found)
         aux_trees.append(aux_tree)
@@ -182,16 +184,26 @@ def _linearize(subject: _Subject) -> _Linearized:
 def _pullback(subject: _Subject, linearized: _Linearized) -> Callable[[Any], Any]:
     types = [x.type for x in subject.primals]
     in_tree, out_tree, result_types = subject.in_tree, subject.out_tree, subject.result_types
-    _, linear, residuals, inexact, nonzero = linearized
+    outputs, linear, saved, inexact, nonzero = linearized
+    axes, count, results_at = checked_axes(), len(saved), len(saved) + sum(inexact)
+    if axes:  # inside shard_map, the primals show which cotangents the devices share
+        saved = [
+            *saved,
+            *flagged(subject.primals, inexact),
+            *flagged(outputs[: len(nonzero)], nonzero),
+        ]
 
     @entry_point
     def pull_back(residuals: list[Array], cotangent: Any) -> Any:
-        cotangents = flagged(_accept("cotangent", cotangent, out_tree, result_types), nonzero)
-        arguments: list[Any] = [*map(as_array, residuals), *map(Linear, flagged(types, inexact))]
-        results = evaluate_transpose(linear, arguments, cotangents)[len(residuals) :]
-        return _deliver(spread(results, inexact), in_tree, types)
+        given = flagged(_accept("cotangent", cotangent, out_tree, result_types), nonzero)
+        known = list(map(as_array, residuals))
+        arguments: list[Any] = [*known[:count], *map(Linear, flagged(types, inexact))]
+        cotangents = corrected(given, known[results_at:], "share", axes)
+        results = evaluate_transpose(linear, arguments, cotangents)[count:]
+        whole = corrected(results, known[count:results_at], "sum", axes)
+        return _deliver(spread(whole, inexact), in_tree, types)
 
-    return trees.Partial(pull_back, residuals)
+    return trees.Partial(pull_back, saved)
 
 
 @entry_point
@@ -280,11 +292,15 @@ def linear_transpose(fun: Callable[..., Any], *primals: Any) -> Callable[[Any], 
             located("linear_transpose needs floating or complex arguments and results.")
         )
 
+    axes = checked_axes() if all(isinstance(leaf, Array) for leaf in leaves) else ()
+    outputs, points = (interpret(program, [*captures, *leaves]), leaves) if axes else ([], [])
+
     @entry_point
     def transposed(captures: list[Array], cotangent: Any) -> Any:
-        cotangents = _accept("cotangent", cotangent, out_tree, program.output_types)
+        given = _accept("cotangent", cotangent, out_tree, program.output_types)
+        cotangents = corrected(given, outputs, "share", axes)
         results = evaluate_transpose(program, [*captures, *map(Linear, types)], cotangents)
-        return _deliver(results[len(captures) :], in_tree, types)
+        return _deliver(corrected(results[len(captures) :], points, "sum", axes), in_tree, types)
 
     return trees.Partial(transposed, captures)
 

@@ -34,7 +34,7 @@ from functrace.primitives.collectives import over_devices
 from functrace.primitives.movement import broadcast_to
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import add
-from functrace.primitives.replicas import marked, varying
+from functrace.primitives.replicas import corrected, varying
 from functrace.transforms.autodiff.jvp import Tangents, evaluate_jvp
 from functrace.transforms.autodiff.reachable import reachable_tracers
 from functrace.transforms.autodiff.symbolic_zeros import (
@@ -175,6 +175,8 @@ class _Call:
         self.static, self.in_tree = static, in_tree
         self.out_tree, self.out_types = out_tree, out_types
         self.closure = _Closure([])
+        # Along these, its backward rule takes and gives whole cotangents: see `replicas`.
+        self.checked_axes: tuple[NamedAxis, ...] = ()
         self.settings = [(name, getattr(config, name)) for name in _TRACING_SETTINGS]
 
     @contextlib.contextmanager
@@ -281,14 +283,12 @@ class _CustomFunction(Customized):
         call.closure = _Closure(extra + captured)
         rule = functools.partial(self._rule, call, body)
         rule.__name__ = name_of(self._fun)  # type: ignore[attr-defined]
-        axes = self._whole_cotangent_axes(call, body, rehearsal) if call.closure.axes else ()
-        primals = [marked(x, "share", axes) for x in primals] if axes else primals
-        results = custom_call(*extra, *captured, *primals, body=body, rule=rule)
-        return out_tree.unflatten([marked(x, "sum", axes) for x in results] if axes else results)
+        if call.closure.axes:
+            self._meet_devices(call, body, rehearsal)
+        return out_tree.unflatten(custom_call(*extra, *captured, *primals, body=body, rule=rule))
 
-    def _whole_cotangent_axes(self, call: _Call, *programs: Program) -> tuple[NamedAxis, ...]:
-        """The axes along which its rule takes and gives whole cotangents: see `replicas`."""
-        return ()
+    def _meet_devices(self, call: _Call, *programs: Program) -> None:
+        """Inside shard_map, given what its body and its rule do."""
 
     def _rule(
         self, call: _Call, body: Program, primals: Sequence[Array], tangents: Tangents
@@ -398,12 +398,11 @@ class custom_vjp(_CustomFunction):
         """
         self._pair, self._symbolic_zeros = (fwd, bwd), symbolic_zeros
 
-    def _whole_cotangent_axes(self, call: _Call, *programs: Program) -> tuple[NamedAxis, ...]:
+    def _meet_devices(self, call: _Call, *programs: Program) -> None:
         if any(program.uses(over_devices) or program.uses(varying) for program in programs):
-            return checked_axes()
-        # It knows nothing of devices, so its rule serves for shares, as do those that it calls.
-        call.closure.axes = tuple(axis._replace(is_checked=False) for axis in call.closure.axes)
-        return ()
+            call.checked_axes = checked_axes()
+        else:  # it knows nothing of devices, so its rule serves for shares, as do those it calls
+            call.closure.axes = tuple(x._replace(is_checked=False) for x in call.closure.axes)
 
     def _apply_rule(
         self, call: _Call, captured: Sequence[Array], primals: Sequence[Array], tangents: Tangents
@@ -427,9 +426,11 @@ class custom_vjp(_CustomFunction):
         saved = [None if flag else leaf for leaf, flag in zip(saved, is_array)]
         in_types, nonzero, count = [x.type for x in primals], presence(tangents), len(captured)
         inexact = [type.dtype in dtypes.INEXACT for type in call.out_types]
+        axes, first, second = call.checked_axes, len(known), len(known) + sum(nonzero)
+        known += [*flagged(primals, nonzero), *flagged(results, inexact)] if axes else []
 
         def residuals_in(known: Sequence[Array]) -> Any:
-            arrays = spread(known[count:], is_array)
+            arrays = spread(known[count:first], is_array)
             return saved_tree.unflatten(
                 [a if flag else s for a, s, flag in zip(arrays, saved, is_array)]
             )
@@ -442,12 +443,14 @@ class custom_vjp(_CustomFunction):
 
         def backward(known: Sequence[Array], cotangents: Tangents) -> Tangents:
             residuals = residuals_in(known)
-            given = self._shown(spread(cotangents, inexact), call.out_types)
+            whole = corrected(cotangents, known[second:], "sum", axes)
+            given = self._shown(spread(whole, inexact), call.out_types)
             with call.resumed(known):
                 returned = bwd(*call.static.values(), residuals, call.out_tree.unflatten(given))
                 returned = tuple(returned) if isinstance(returned, list) else returned
                 what = f"The backward rule of `{name}`: its tuple of cotangents"
-                return flagged(_conform(what, returned, call.in_tree, in_types), nonzero)
+                found = flagged(_conform(what, returned, call.in_tree, in_types), nonzero)
+            return corrected(found, known[first:second], "share", axes)
 
         backward.__name__ = name
         if self._forward_mode is not None:

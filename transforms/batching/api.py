@@ -11,6 +11,7 @@ from functrace.core.array import Array
 from functrace.core.axes import mapping_over
 from functrace.core.errors import ShapeError, located
 from functrace.core.float0 import flatten_values
+from functrace.core.meshes import as_names
 from functrace.core.tracing import Input
 from functrace.core.trees import Tree
 from functrace.primitives.movement import move_axis
@@ -70,7 +71,7 @@ def vmap(
     `in_axes` gives the mapped axis of each positional argument, or None for one that is shared; it
     may be a prefix of their pytree. Keyword arguments are mapped along axis 0. `out_axes` says
     where the mapped axis goes in each result. Collectives such as `lax.psum` find the axis by
-    its `axis_name`. `spmd_axis_name` is the mesh axis that would split it among several devices.
+    its `axis_name`. `spmd_axis_name` is the mesh axis that splits it in sharding constraints.
 
     The mapped axes must have one length, which `axis_size` gives if no argument is mapped.
 
@@ -98,7 +99,7 @@ def vmap(
                 x = argument_array(leaf, name)
                 _check_axis("in_axes", place, x.ndim, name)
                 mapped[position] = move_axis(x, place, 0)
-        axis = Axis(_common_size(mapped, axis_size, describe), axis_name)
+        axis = Axis(_common_size(mapped, axis_size, describe), axis_name, as_names(spmd_axis_name))
 
         def one_slice(*slices: Array) -> Any:
             given = dict(zip(mapped, slices))

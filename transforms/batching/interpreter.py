@@ -22,6 +22,7 @@ class Axis(NamedTuple):
 
     size: int
     name: Hashable = None
+    mesh_axes: tuple[Hashable, ...] = ()  # those that split it in constraints and shard_maps
 
     def added_to(self, type: ArrayType) -> ArrayType:
         return type.with_shape((self.size, *type.shape))

@@ -13,6 +13,7 @@ import numpy as np
 from functrace.core import trees
 from functrace.core.array import CONCRETE, Array, ConcreteArray, common_device, to_device
 from functrace.core.axes import bindings
+from functrace.core.constraints import constrained
 from functrace.core.devices import Device, device_named
 from functrace.core.eager import remember
 from functrace.core.errors import entry_point, hide_our_frames, located
@@ -39,6 +40,7 @@ from functrace.transforms.jit.sharded import (
 from functrace.transforms.jit.sharded_stages import LoweredOnMesh
 from functrace.transforms.jit.shardings import Shardings, shardings_of
 from functrace.transforms.jit.stages import Lowered, Traced, refuse_compiler_options
+from functrace.transforms.sharding.explicit_axes import input_shardings
 from functrace.transforms.signatures import LikeFunction, P, R
 from functrace.transforms.staging import Staged, argument_array, name_of
 from functrace.transforms.wrappers import Transformed, Wrapper
@@ -259,12 +261,14 @@ class Jitted(Wrapper):
 
     def _trace(self, signature: _Signature, types: Sequence[ArrayType]) -> Staged:
         settings = config.shared_key, config.thread_key, bindings.mapped
-        key: Any = (signature.tree, signature.static_key, *settings, *types)
+        explicit = input_shardings(signature.leaves)
+        key: Any = (signature.tree, signature.static_key, *settings, explicit, *types)
         if staged := self._traces.get(key):
             return staged
 
         def flat(*inputs: Array) -> Any:
-            args, kwargs = signature.tree.unflatten(inputs)
+            given = list(map(constrained, inputs, explicit)) if explicit else inputs
+            args, kwargs = signature.tree.unflatten(given)
             static = signature.static
             args = [static.get(position, arg) for position, arg in enumerate(args)]
             kwargs = {name: static.get(name, arg) for name, arg in kwargs.items()}

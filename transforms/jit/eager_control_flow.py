@@ -4,6 +4,7 @@ Its functions are traced at every call, since only that shows whether what they 
 changed. Calls that trace to the same equations then share one program, and so one executable.
 """
 
+import contextlib
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -92,7 +93,18 @@ def run_on_mesh(
 ) -> Sequence[Array]:
     """How a primitive runs on sharded arrays: each device does its part eagerly."""
     program = _one_equation(primitive, operands, params)
-    return mesh_executable(program, primitive.name, operands, is_eager=True)(operands)
+    run = mesh_executable(program, primitive.name, operands, is_eager=True)
+    if not config.debug_floats:
+        return run(operands)
+    # Only within a shard_map does a device's own part of the work mean anything to the user.
+    with (
+        contextlib.nullcontext()
+        if primitive is shard_map
+        else config.override("debug_floats", False)
+    ):
+        results = run(operands)
+    nans.watch(primitive.name, primitive.pointwise, operands, results)
+    return results
 
 
 def _exchange(*operands: ConcreteArray, route: Route, **params: Any) -> Sequence[Array]:

@@ -8,9 +8,9 @@ import numpy as np
 
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
 from functrace.core.axes import Route
-from functrace.core.constraints import first_device, relocated
+from functrace.core.constraints import first_device, in_full, relocated
 from functrace.core.devices import CPU, Device, current_device, load
-from functrace.core.errors import DeviceError, located
+from functrace.core.errors import located
 from functrace.core.meshes import Mesh
 from functrace.core.partition_spec import PartitionSpec
 from functrace.core.program import Program, Var
@@ -26,12 +26,13 @@ from functrace.transforms.jit.compile import executable_for
 from functrace.transforms.sharding.exchanges import PLACE, with_exchanges
 from functrace.transforms.sharding.one_mesh import (
     Grid,
+    IncompatibleDevicesError,
     common_mesh,
     meshes_in,
     on_mesh,
     translated,
 )
-from functrace.transforms.sharding.variance import without_marks
+from functrace.transforms.sharding.variance import without_corrections
 from functrace.transforms.simplify.driver import simplify
 
 _PARTITION = "functrace.transforms.sharding.partition:partition"  # most programs never need it
@@ -59,7 +60,7 @@ class MeshProgram:
         self.mesh: Grid = common_mesh(program, [x.mesh for x in given if x], f"`{name}`")
         specs = [x and translated(x.spec, x.mesh, self.mesh) for x in given]
         with suspended(), config.override("debug_floats", False):
-            whole = on_mesh(without_marks(program), self.mesh)
+            whole = on_mesh(without_corrections(program), self.mesh)
             self.partitioned = load(_PARTITION)(whole, self.mesh, specs, wanted)
 
     @functools.cached_property
@@ -86,7 +87,7 @@ class MeshProgram:
     def _spelled(self, spec: PartitionSpec, type: ArrayType) -> NamedSharding:
         """As in JAX: in full along explicit axes, else as an operand has it, else briefly."""
         if self.mesh.explicit_axes:
-            return NamedSharding(self.mesh, spec + [None] * (type.ndim - len(spec)))
+            return in_full(NamedSharding(self.mesh, spec), type.ndim)
         padded = lambda spec: (spec.names_by_axis() + [()] * type.ndim)[: max(type.ndim, len(spec))]
         for given in self._distinct:
             if given.mesh == self.mesh and padded(given.spec) == padded(spec):
@@ -155,7 +156,7 @@ class MeshExecutable:
             problem = (
                 f"`{self._name}` got incompatible devices: {x.type} on {x.device} and {placement}."
             )
-            raise DeviceError(located(problem, "Move it to the mesh with device_put."))
+            raise IncompatibleDevicesError(located(problem, "Move it to the mesh with device_put."))
         return relocated(x, placement)
 
     def rows(self, arguments: Sequence[ConcreteArray]) -> list[Sequence[ConcreteArray]]:

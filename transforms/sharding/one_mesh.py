@@ -20,6 +20,10 @@ from functrace.primitives.sharding import shard_map, sharding_constraint
 Grid = Mesh | AbstractMesh
 
 
+class IncompatibleDevicesError(DeviceError, ValueError):
+    """The operands of one program lie on different devices."""
+
+
 def _mesh_of(equation: Equation) -> Grid | None:
     if equation.primitive is sharding_constraint:
         return equation.params["sharding"].mesh
@@ -78,7 +82,9 @@ def common_mesh(program: Program, given: Sequence[Grid], name: str) -> Grid:
         if mesh.size != first.size or mesh in placed and mesh.flat_devices != first.flat_devices:
             shown = [f"{x} of {list(getattr(x, 'flat_devices', ()))}" for x in (first, mesh)]
             problem = f"{name} got incompatible devices: {shown[0]} and {shown[1]}."
-            raise DeviceError(located(problem, "Move all to one mesh with device_put."))
+            raise IncompatibleDevicesError(
+                located(problem, "Move all to one mesh with device_put.")
+            )
     mapped = [mesh for mesh, user in named.items() if user.primitive is shard_map]
     for mesh in sorted([*placed, *meshes], key=lambda x: -sum(n > 1 for n in x.axis_sizes)):
         if all(translated(PartitionSpec(*x.axis_names), x, mesh) is not None for x in mapped):

@@ -1,5 +1,6 @@
 """The derivative and batching rules of shard_map: transform the body, and find the new specs."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,10 +15,11 @@ from functrace.core.primitive import (
     Linear,
 )
 from functrace.core.program import Equation, Program, Var
+from functrace.core.shardings import NamedSharding
 from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.collectives import collective
 from functrace.primitives.movement import reshaped
-from functrace.primitives.sharding import Specs, shard_map, whole_type
+from functrace.primitives.sharding import Specs, shard_map, sharding_constraint, whole_type
 from functrace.transforms.autodiff.jvp import Tangents, jvp_program
 from functrace.transforms.autodiff.partial_eval import Halves, partial_eval
 from functrace.transforms.autodiff.transpose import transpose_program
@@ -140,12 +142,26 @@ def _batch(
     out_specs: Specs,
     **params: Any,
 ) -> Any:
-    mapped, flags = batch_program(body, axis, batched)
-    shifted = lambda spec, flag: PartitionSpec(None) + spec if flag else spec
+    mesh, used = params["mesh"], frozenset().union(*map(named_by, (*in_specs, *out_specs)))
+    names = [name for name in axis.mesh_axes if name in params["axes"] and name not in used]
+    count = math.prod(mesh.shape[name] for name in names)
+    if axis.size % count or axis.is_used_in(body):  # each device then maps the whole axis
+        names, count = [], 1
+    mapped, flags = batch_program(body, Axis(axis.size // count, axis.name), batched)
+    shifted = lambda spec, flag: PartitionSpec(names) + spec if flag else spec
     params["in_specs"] = tuple(map(shifted, in_specs, batched))
     params["out_specs"] = tuple(map(shifted, out_specs, flags))
     return shard_map(*operands, body=mapped, **params), flags
 
 
+def _batch_constraint(axis: Axis, batched: Flags, x: Array, *, sharding: NamedSharding) -> Any:
+    free = {*sharding.mesh.axis_names} - named_by(sharding.spec)
+    names = [name for name in axis.mesh_axes if name in free]
+    divides = axis.size % math.prod(sharding.mesh.shape[name] for name in names) == 0
+    first = PartitionSpec(names if names and divides else PartitionSpec.UNCONSTRAINED)
+    return [sharding_constraint(x, sharding=sharding.update(spec=first + sharding.spec))], batched
+
+
+BATCH_RULES[sharding_constraint] = _batch_constraint
 JVP_RULES[shard_map], PARTIAL_EVAL_RULES[shard_map] = _jvp, _partial_eval
 TRANSPOSE_RULES[shard_map], BATCH_RULES[shard_map] = _transpose, _batch

@@ -20,7 +20,7 @@ from functrace.primitives.sharding import shard_map
 Variance = frozenset[Hashable]
 _INVARIANT: Variance = frozenset()
 _CALLS = compiled_call, checkpoint_call, custom_call, guarded
-_MARKS = replicas.mark, replicas.correction, replicas.varying
+_MARKS = replicas.correction, replicas.varying
 
 
 def named_by(spec: PartitionSpec) -> Variance:
@@ -76,8 +76,7 @@ def _of_results(equation: Equation, given: list[Variance]) -> list[Variance]:
         names = frozenset(axis.name for axis in params["axes"])
         if primitive is replicas.varying:
             return [given[0] | names]
-        is_sum = primitive is replicas.correction and params["op"] == "sum"
-        return [given[0] - names | given[1] if is_sum else given[0]]
+        return [given[0] - names | given[1] if params["op"] == "sum" else given[0]]
     if primitive is barrier:
         return given
     if primitive not in (*_CALLS, shard_map, cond, scan, while_):
@@ -101,8 +100,8 @@ def _corrected(x: Array, like: Variance, op: str, axes: Sequence[Any]) -> Array:
     return collective([x], axis, Pattern("sum"))[0] if op == "sum" else x / axis.size
 
 
-def without_marks(program: Program, inputs: Sequence[Variance] | None = None) -> Program:
-    """`program` with collectives for the corrections of `primitives.replicas`, and no marks."""
+def without_corrections(program: Program, inputs: Sequence[Variance] | None = None) -> Program:
+    """`program` with collectives for the corrections of `primitives.replicas`, and no pvary."""
     if not program.has("marks", lambda equation: equation.primitive in _MARKS):
         return program
     inputs = [_INVARIANT] * len(program.inputs) if inputs is None else inputs
@@ -117,7 +116,7 @@ def without_marks(program: Program, inputs: Sequence[Variance] | None = None) ->
         if any(equation.bodies()):
             inner = _of_body_inputs(equation, given)
             equation = equation._replace(
-                params=equation.map_bodies(lambda body: without_marks(body, inner))
+                params=equation.map_bodies(lambda body: without_corrections(body, inner))
             )
         return bind_equation(equation, operands)
 

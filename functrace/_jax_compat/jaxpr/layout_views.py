@@ -12,6 +12,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.axes import NamedAxis, Pattern
 from functrace.core.conversion import scalar
+from functrace.core.meshes import as_names
 from functrace.core.tracing import trace_closed
 from functrace.core.types import Shape
 from functrace.primitives import collectives, movement
@@ -132,14 +133,17 @@ def _unfold(x: Array, **params: int) -> Call | None:
     return shown_as(Call(unfold, x, **params), gathered)
 
 
-views(collectives.slice_index)(lambda *, axis: call("axis_index", axis_name=axis.name))
+views(collectives.slice_index, collectives.device_index)(
+    lambda *, axis: call("axis_index", axis_name=axis.name)
+)
 
 
-@views(collectives.over_slices, collectives.over_processes)
+@views(collectives.over_slices, collectives.over_processes, collectives.over_devices)
 def _collective(*operands: Array, axis: NamedAxis, pattern: Pattern, place: int) -> Any:
     if axis.world:  # one message holds them all, and it runs in order
         return None
-    names, groups = (axis.name,), {"axis_index_groups": pattern.groups}
+    names = as_names(axis.name) if axis.of_devices else (axis.name,)
+    groups = {"axis_index_groups": pattern.groups}
     members = {
         "axis_name": names,
         "axis_size": collectives.group_size(axis, pattern),

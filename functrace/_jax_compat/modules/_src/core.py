@@ -8,4 +8,4 @@ from functrace._jax_compat.trace_state import trace_state_clean
 from functrace.core import ShapedArray, Tracer
 from functrace.core.primitive import Primitive
 from functrace.transforms.abstract import leaf_type as get_aval
-from functrace.transforms.abstract import leaf_type as typeof
+from functrace.transforms.sharding.explicit_axes import typeof
