@@ -117,7 +117,8 @@ def _within(part: Bounds, whole: Bounds) -> tuple[Any, ...]:
 def _assembled(bounds: Bounds, pieces: Mapping[Bounds, Any]) -> Any:
     if bounds in pieces:
         return pieces[bounds]
-    like = next(iter(pieces.values()))
+    if (like := next(iter(pieces.values()), None)) is None:
+        raise LookupError("a piece of an array is missing")
     shape, filled = tuple(stop - start for start, stop in bounds), 0
     values = np.empty(shape, dtypes.storage(like.dtype))
     for own, piece in pieces.items():
@@ -125,7 +126,7 @@ def _assembled(bounds: Bounds, pieces: Mapping[Bounds, Any]) -> Any:
             data = (piece.buffer if isinstance(piece, Array) else piece)[_within(common, own)]
             values[_within(common, bounds)], filled = data, filled + data.size
     if filled != values.size:
-        raise ValueError("the pieces of an array do not cover it")
+        raise LookupError("the pieces of an array do not cover it")
     return Constant(values, like.type.with_shape(shape)) if isinstance(like, Array) else values
 
 
@@ -139,7 +140,7 @@ def _read_index(path: str) -> dict[str, Any]:
         reason = f"it has format version {index['functrace']}, and this release reads {VERSION}"
         raise unreadable(path, reason, "Upgrade functrace.")
     if not all(map(_FILE.fullmatch, index["files"])):
-        raise ValueError("it names a file that is not a part of a checkpoint")
+        raise LookupError("it names a file that is not a part of a checkpoint")
     return index
 
 
@@ -181,5 +182,5 @@ def read_shards(path: str, models: Mapping[str, Any]) -> dict[str, Any]:
     """Each leaf by name. Of one whose model lies on a mesh, only this process's parts are read."""
     try:
         return _read(path, models)
-    except (KeyError, IndexError, json.JSONDecodeError) as error:
+    except (LookupError, json.JSONDecodeError) as error:
         raise unreadable(path, f"its {INDEX} is damaged ({error!r})") from None

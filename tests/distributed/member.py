@@ -15,7 +15,7 @@ from functrace import lax
 from functrace.core.resources import usable_cores
 from functrace.distributed import _world
 from functrace.distributed._world import MpiWorld
-from tests.distributed import cases
+from tests.distributed import cases, meshes
 
 AXIS = "processes"
 
@@ -163,12 +163,26 @@ def resources():
 
 
 def on_the_gpu():
-    (gpu,) = ft.devices()
+    (gpu,) = ft.local_devices()
     before = gpu.memory_stats()["pinned_uses"]
     x = jnp.full(40 << 20, ft.process_index() + 1.0)
     mean, twice = ft.jit(lambda x: lax.pmean((x, 2 * x), AXIS))(x)
     assert mean.device is gpu and (mean == 1.5).all() and (twice == 3).all()
     assert gpu.memory_stats()["pinned_uses"] == before + 4
+
+
+def over_nccl():
+    (gpu,) = ft.local_devices()
+    x = jnp.full(40 << 20, ft.process_index() + 1.0)
+    before = gpu.memory_stats()["pinned_uses"]
+    mean, total = ft.jit(lambda x: lax.pmean(x, AXIS))(x), lax.psum(x, AXIS)
+    assert gpu.memory_stats()["pinned_uses"] == before
+    assert (mean == 1.5).all() and (total == 3).all()
+
+
+def two_devices_each():
+    ft.config.update("num_cpu_devices", 2)
+    assert [device.process_index for device in ft.devices()] == [0, 0, 1, 1]
 
 
 def _fail_by(fault):
@@ -209,7 +223,10 @@ def with_checkpoints():
 
 if __name__ == "__main__":
     ft.config.update("check_programs", True)
+    if "--as-hosts" in sys.argv:
+        sys.argv.remove("--as-hosts")
+        os.environ.update(NCCL_HOSTID=f"host{os.getpid()}", NCCL_IB_DISABLE="1")
     ft.distributed.initialize()
     for name in sys.argv[1:]:
-        globals()[name]()
+        (globals().get(name) or getattr(meshes, name))()
     os.write(1, f"process {ft.process_index()} of {ft.process_count()} is done\n".encode())

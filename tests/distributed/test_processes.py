@@ -15,6 +15,7 @@ import pytest
 import functrace as ft
 from functrace.distributed import _resources
 from functrace.kernels.backends.cuda import probe
+from functrace.kernels.backends.cuda.vendor import nccl
 from tests.distributed import cases, member
 from tests.support.backends import needs_gpu
 from tests.support.processes import ROOT, run_python
@@ -27,6 +28,7 @@ QUICK_CHECKS = {
     2: ["control_flow", "order", "disagreements", "resources", "short_integers"],
     3: ["each_kind", "in_pieces", "special_values", "higher_derivatives"],
 }
+ON_A_MESH = ["training_on_a_mesh", "pmap_over_all_devices", "checkpoint_on_another_mesh"]
 
 
 def launch(count, *arguments, device="cpu"):
@@ -56,6 +58,25 @@ def test_processes_match_one_process(count, pytestconfig):
     every = ["eager", "compiled", *QUICK_CHECKS[2], *QUICK_CHECKS[3]]
     names = every if pytestconfig.getoption("thorough") else QUICK_CHECKS[count]
     assert_members_pass(count, "training", *names)
+
+
+@needs_mpi
+def test_a_mesh_spans_processes(tmp_path, monkeypatch, thorough):
+    monkeypatch.setenv("CHECKPOINT", str(tmp_path / "run"))
+    more = ["collectives_on_a_mesh", "control_flow_on_a_mesh"] if thorough else []
+    assert_members_pass(2, *ON_A_MESH, *more, "two_devices_each", *ON_A_MESH)
+
+
+@needs_mpi
+@needs_gpu
+def test_two_nccl_ranks_share_a_gpu(tmp_path, monkeypatch):
+    """With a host name each, NCCL lets them use one card, and connects them over loopback."""
+    if not nccl.can_join([0], None):
+        pytest.skip("needs NCCL")
+    for name, value in {"CHECKPOINT": tmp_path / "run", "NCCL_SOCKET_IFNAME": "lo"}.items():
+        monkeypatch.setenv(name, str(value))
+    names = "over_nccl", "order", "collectives_on_a_mesh", "control_flow_on_a_mesh", *ON_A_MESH
+    assert_members_pass(2, "--as-hosts", *names, device="cuda")
 
 
 @needs_mpi

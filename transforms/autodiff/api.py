@@ -8,14 +8,14 @@ import numpy as np
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
-from functrace.core.constraints import constrained
-from functrace.core.devices import load
-from functrace.core.meshes import NO_MESH, mesh_context
 from functrace.core.axes import checked_axes
+from functrace.core.constraints import constrained
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar
+from functrace.core.devices import load
 from functrace.core.eager import remember
 from functrace.core.errors import entry_point, located
 from functrace.core.float0 import is_float0
+from functrace.core.meshes import NO_MESH, mesh_context
 from functrace.core.primitive import Linear, state
 from functrace.core.program import Program
 from functrace.core.replay import replayed
