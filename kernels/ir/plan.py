@@ -154,6 +154,12 @@ def bodies_of(step: Step) -> Sequence[Sequence[Step]]:
     return [step.body] if isinstance(step, (Repeat, While)) else []
 
 
+def with_bodies(step: Step, bodies: Sequence[Sequence[Step]]) -> Step:
+    if isinstance(step, Branch):
+        return step._replace(cases=bodies)
+    return step._replace(body=bodies[0]) if isinstance(step, (Repeat, While)) else step
+
+
 def buffers_of(step: Step) -> Sequence[Buffer]:
     """The buffers that a step names itself, those of its bodies aside."""
     if isinstance(step, (Repeat, While, Branch)):

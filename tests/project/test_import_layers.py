@@ -16,7 +16,7 @@ ORDERS = {
     "transforms": "staging abstract batching autodiff control_flow simplify jit rules",
     "kernels": "ir backend lowering passes fusion bufferize pipeline runtime backends",
     "kernels.backends.cpu": "machine schedule llvm threads library simd",
-    "kernels.backends.gpu": "limits ir schedule builder accesses lower summary cost_model search",
+    "kernels.backends.gpu": "limits ir schedule builder statements lower summary cost_model search",
     "kernels.backends.cuda": "driver memory codegen vendor library runtime backend",
 }
 
@@ -67,7 +67,8 @@ def test_the_compiler_does_not_import_the_public_api():
 
 
 def test_no_back_end_imports_another():
-    assert not dependencies().get("kernels.backends")
+    assert set().union(*dependencies()["kernels.backends"].values()) <= {"gpu"}
+    assert "gpu" not in dependencies()["kernels.backends"]
 
 
 def test_the_product_never_imports_its_oracles():

@@ -7,6 +7,7 @@ who touched what since the last barrier, and a race fails. So does an access out
 import contextlib
 import dataclasses
 import functools
+import random
 from unittest import mock
 
 import numpy as np
@@ -18,10 +19,11 @@ from functrace.core.settings import DEVICES, config
 from functrace.kernels.allocator import Pool, bytes_at
 from functrace.kernels.backend import Backend
 from functrace.kernels.backends.cuda import backend as cuda
-from functrace.kernels.backends.gpu import ir
+from functrace.kernels.backends.gpu import ir, persistent
 from functrace.kernels.backends.gpu.ir import Barrier, Space
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.lower import lower
+from functrace.kernels.backends.gpu.matmul_loops import matmul_launches
 from functrace.kernels.backends.gpu.search import Search, best_schedule
 from functrace.kernels.ir import plan as plans
 from functrace.kernels.ir.scalar import Call, Const, Node, Op
@@ -43,14 +45,16 @@ FUNCTIONS["rsqrt"] = lambda x: 1 / np.sqrt(x)
 
 
 class Interpreter:
-    def __init__(self, kernel, slots, limits):
+    """Runs a range of a kernel's blocks. `run` is a generator, which yields at grid barriers."""
+
+    def __init__(self, kernel, slots, limits, blocks):
         self.slots, self.limits, self.size = slots, limits, kernel.thread.extent
-        self.everyone = np.arange(kernel.block.extent * self.size)
+        self.everyone = np.arange(len(blocks) * self.size)
         self.block, thread = np.divmod(self.everyone, self.size)
-        self.values = {kernel.block: self.block, kernel.thread: thread}
+        self.values = {kernel.block: self.block + blocks.start, kernel.thread: thread}
         self.memories, self.touched = {}, {}
         for memory in kernel.memories:
-            owners = kernel.block.extent if memory.space == Space.SHARED else len(self.everyone)
+            owners = len(blocks) if memory.space == Space.SHARED else len(self.everyone)
             self.memories[memory] = np.ones(owners * memory.size, memory.dtype)
 
     def value(self, node):
@@ -126,7 +130,7 @@ class Interpreter:
         while (active := active & (number < self.value(s.count) if s.count else states[0])).any():
             self.values[s.variable] = np.full(len(active), number)
             self.values.update(zip((carry.state for carry in s.carries), states))
-            following = self.run(s.body, active, [carry.next for carry in s.carries])
+            following = yield from self.run(s.body, active, [carry.next for carry in s.carries])
             states = [np.where(active, x, old) for x, old in zip(following, states)]
             number += 1
         self.values.update(zip((carry.result for carry in s.carries), states))
@@ -141,22 +145,32 @@ class Interpreter:
             elif isinstance(s, ir.Write):
                 self.write(s, active)
             elif isinstance(s, ir.For):
-                self.loop(s, active)
+                yield from self.loop(s, active)
             elif isinstance(s, ir.If):
-                self.run(s.body, active & self.value(s.condition))
+                if (inside := active & self.value(s.condition)).any():
+                    yield from self.run(s.body, inside)
             else:
                 spans = {Barrier.SUBGROUP: self.limits.subgroup, Barrier.BLOCK: self.size}
                 self.check_together(active, spans.get(s, len(active)))
                 self.touched = self.touched if s == Barrier.SUBGROUP else {}
+                if s == Barrier.GRID:
+                    yield True
         results, self.values = list(map(self.value, wanted)), outer
         return results
 
 
-def interpret(kernel, slots, limits):
-    """Run a `GpuKernel` on a flat array for each slot."""
-    interpreter = Interpreter(kernel, slots, limits)
+def interpret(kernel, slots, limits, rng=None):
+    """Run a `GpuKernel` on a flat array for each slot. With `rng`, the blocks run one at a time, in
+    a random order, each as far as it may: which shows where a barrier of the grid is missing."""
+    everything = range(kernel.block.extent)
+    parts = [everything[k : k + 1] for k in everything] if rng else [everything]
+    interpreters = [Interpreter(kernel, slots, limits, blocks) for blocks in parts]
+    runs = [x.run(kernel.body, np.ones(len(x.everyone), bool)) for x in interpreters]
     with np.errstate(all="ignore"):
-        interpreter.run(kernel.body, np.ones(len(interpreter.everyone), bool))
+        while any(
+            waiting := [next(x, False) for x in (rng.sample(runs, len(runs)) if rng else runs)]
+        ):
+            assert all(waiting), "some blocks never reach a barrier of the grid"
 
 
 def random_schedule(kernel, limits, rng):
@@ -164,10 +178,10 @@ def random_schedule(kernel, limits, rng):
     search = Search(kernel, limits)
     depth = rng.choice(list(search.spaces))
     space = search.spaces[depth]
-    candidate = rng.choice([x for x in map(search.candidate, space.starts(depth)) if x])
+    candidate = rng.choice([x for x in map(search.candidate, space.starts()) if x])
     for _ in range(rng.randrange(24)):
-        choices = rng.choice([c for group in space.neighbours(candidate.choices) for c in group])
-        other = search.candidate(choices)
+        change = rng.choice([c for changes in space.changes(candidate.choices) for c in changes])
+        other = search.candidate(candidate.choices._replace(**change))
         candidate = other if other and other.estimate.excess <= 1 else candidate
     return candidate.schedule
 
@@ -177,7 +191,7 @@ class SimulatedGpu(Device):
 
     name = platform = "simulated"
     backend = f"{__name__}:simulated_backend"
-    limits, rng = Limits(), None
+    limits, rng, loops = Limits(), None, None  # the last lists its persistent kernels
 
     def allocate(self, size):
         return CPU.allocate(size)
@@ -198,12 +212,22 @@ SMALL_GPUS = [
 ]
 
 
+def _always_persistent(rng):
+    if not rng or rng.random() < 0.3:
+        return {"_MAX_TRIALS": persistent._MAX_TRIALS}
+    barriers = dict(zip(persistent._BARRIERS, [0, 0, rng.choice([0, 1e-6, 1e-3])]))
+    return {"_MIN_SAVING": 0, "_MAX_SECONDS": 1, "_MAX_SHARE": 1e9, "_BARRIERS": barriers}
+
+
 @contextlib.contextmanager
 def simulating(rng=None):
     """Offer the device "simulated": an H100; or with `rng`, one of random limits and schedules."""
     with (
         mock.patch.dict(DEVICES, simulated=f"{__name__}:SIMULATED"),
-        mock.patch.multiple(SIMULATED, limits=rng.choice(SMALL_GPUS) if rng else Limits(), rng=rng),
+        mock.patch.multiple(
+            SIMULATED, limits=rng.choice(SMALL_GPUS) if rng else Limits(), rng=rng, loops=[]
+        ),
+        mock.patch.multiple(persistent, **_always_persistent(rng)),
     ):
         yield
 
@@ -212,7 +236,15 @@ class SimulatedCode:
     source = ""
 
     def __init__(self, plan):
-        self.plan, self.limits, self.kernels = plan, SIMULATED.limits, {}
+        self.limits, self.kernels, self.rng = (
+            SIMULATED.limits,
+            {},
+            SIMULATED.rng or random.Random(0),
+        )
+        steps = persistent.with_persistent_loops(
+            plan, self.limits, config.deterministic, self.one_launch
+        )
+        self.plan = plan = dataclasses.replace(plan, steps=steps)
         for step in plan.launches:
             kernel, rng = step.kernel, SIMULATED.rng
             if rng and not config.deterministic:
@@ -222,6 +254,12 @@ class SimulatedCode:
             overwrites = len(set(step.buffers)) < len(step.buffers)
             self.kernels[id(step)] = lower(kernel, schedule, self.limits, overwrites)
 
+    def one_launch(self, step, loop):
+        SIMULATED.loops.append(loop)
+        return plans.LibraryCall(
+            (*persistent.lower_persistent(loop), loop.temporaries), (), (), None
+        )
+
     def run(self, handles):
         scratch, _owner = CPU.allocate(self.plan.scratch_size)
         self.steps(
@@ -230,10 +268,26 @@ class SimulatedCode:
 
     def steps(self, steps, address):
         view = lambda buffer, dtype: bytes_at(CPU, address(buffer), buffer.size).view(dtype)
+
+        def arrays(kernel, buffers, own=()):
+            types = (slot.dtype for slot in kernel.slots)
+            return [own[x].view(t) if x in own else view(x, t) for x, t in zip(buffers, types)]
+
         for step in steps:
             if isinstance(step, plans.Launch):
-                slots = [view(b, slot.dtype) for b, slot in zip(step.buffers, step.kernel.slots)]
-                interpret(self.kernels[id(step)], slots, self.limits)
+                interpret(self.kernels[id(step)], arrays(step.kernel, step.buffers), self.limits)
+            elif isinstance(step, plans.LibraryCall):
+                kernel, buffers, temporaries = step.kernel
+                own = {x: np.ones(x.size, np.uint8) for x in temporaries}
+                interpret(kernel, arrays(kernel, buffers, own), self.limits, self.rng)
+            elif isinstance(step, plans.Matmul):
+                between = {}
+                for kernel, buffers, _ in matmul_launches(step, self.limits.processors):
+                    between |= {
+                        x: np.ones(x.size, np.uint8) for x in {*buffers} - {*step.buffers, *between}
+                    }
+                    lowered = lower(kernel, best_schedule(kernel, self.limits), self.limits, False)
+                    interpret(lowered, arrays(kernel, buffers, between), self.limits)
             elif isinstance(step, plans.Repeat):
                 for number in range(step.count):
                     view(step.counter, np.int64)[0] = number
@@ -251,7 +305,6 @@ class SimulatedCode:
 def simulated_backend(device):
     target = dataclasses.replace(
         cuda.target(),
-        matmul_types=frozenset(),
         custom_lowerings={},
         is_asynchronous=False,
     )

@@ -176,9 +176,15 @@ class Graph:
     def __init__(self, handle: Handle) -> None:
         self.handle = c_void_p(handle)
 
-    def add_call(self, after: Sequence[Handle], kernel: Call) -> list[Handle]:
-        node = _KernelNode(kernel.function, kernel.geometry, ctypes.addressof(kernel.parameters))
-        return [create("cuGraphAddKernelNode", self.handle, *_handles(after), byref(node))]
+    def add_call(
+        self, after: Sequence[Handle], kernel: Call, is_cooperative: bool = False
+    ) -> list[Handle]:
+        params = _KernelNode(kernel.function, kernel.geometry, ctypes.addressof(kernel.parameters))
+        node = create("cuGraphAddKernelNode", self.handle, *_handles(after), byref(params))
+        if is_cooperative:
+            attribute = _cu().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE.value
+            call("cuGraphKernelNodeSetAttribute", c_void_p(node), attribute, (c_int * 16)(1))
+        return [node]
 
     def add_captured(self, after: Sequence[Handle], queue: Any) -> list[Handle]:
         """Add whatever `queue(stream)` puts on that stream, and return its last nodes."""

@@ -34,6 +34,7 @@ class SourceLaunch(NamedTuple):
     shared_bytes: int = 0
     indirect: bool = False
     options: tuple[str, ...] = ()  # for NVRTC
+    is_cooperative: bool = False  # all its blocks must be resident at once
 
 
 # Queues work on a stream, given the addresses of all the step's buffers and that stream's handle.

@@ -71,6 +71,11 @@ class Schedule:
         return self.block // self.group_size
 
     @property
+    def rank_bits(self) -> int:
+        """The bits of a thread's index that hold its rank."""
+        return (self.group_size - 1) * self.lanes
+
+    @property
     def rounds(self) -> int:
         """The iterations of the grid-stride loop."""
         span = self.groups_per_block * self.unroll

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from functrace.core.dtypes import FLOATING, INTEGER, float64
-from functrace.kernels.backends.gpu.lower import is_affine
 from functrace.kernels.backends.gpu.schedule import Path, statements_of
+from functrace.kernels.backends.gpu.statements import is_affine
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store
 from functrace.kernels.ir.scalar import INDEX, Call, Const, Load, LoopVar, Node, Op, stride
 

@@ -151,6 +151,20 @@ template <int COUNT, int STEP, int BLOCK, class T, class Op> INLINE T combine(T 
   return x;
 }
 
+// The arrivals of all the blocks add up to 2^31, so the counter's top bit flips with the last one.
+INLINE void grid_barrier(uint32* counter) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    const uint32 arrival = blockIdx.x == 0 ? 0x80000000 - (gridDim.x - 1) : 1;
+    uint32 before, now;
+    asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;"
+                 : "=r"(before) : "l"(counter), "r"(arrival) : "memory");
+    do asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+    while ((int32)(before ^ now) >= 0);
+  }
+  __syncthreads();
+}
+
 // *place = op(*place, x) atomically, by compare-and-swap on the word that holds the element.
 template <class Word, class T, class Op> INLINE void atomic_update(T* place, T x, Op op) {
   const int shift = (uint64)place % sizeof(Word) * 8;

@@ -12,6 +12,7 @@ from functrace.kernels.ir.scalar import Const, Node
 
 _PREFIXES = {Space.GLOBAL: "s", Space.SHARED: "shared", Space.PRIVATE: "totals"}
 _BARRIERS = {Barrier.SUBGROUP: "__syncwarp();", Barrier.BLOCK: "__syncthreads();"}
+_BARRIERS[Barrier.GRID] = "grid_barrier((uint32*)word0);"
 
 
 def _name(memory: Memory) -> str:
@@ -37,7 +38,7 @@ class _Printer:
 
     def body(self, header: str, statements: Sequence[ir.Statement]) -> None:
         """Opens a block, which the caller closes."""
-        self.line(f"{header} {{")
+        self.line(header + "{")
         self.indent += "  "
         self.statements(statements)
 
@@ -54,7 +55,8 @@ class _Printer:
             elif isinstance(s, ir.For):
                 self.loop(s)
             elif isinstance(s, ir.If):
-                self.body(f"if ({self.text(s.condition)})", s.body)
+                always = s.condition.is_const(True)
+                self.body("" if always else f"if ({self.text(s.condition)}) ", s.body)
                 self.close()
             else:
                 self.line(_BARRIERS[s])
@@ -101,7 +103,9 @@ class _Printer:
             f"{name} < {self.text(loop.count)}" if loop.count else self.text(loop.carries[0].state)
         )
         self.line(f"#pragma unroll {loop.unroll}")
-        self.body(f"for ({c_type(held_as(loop.variable))} {name} = 0; {more}; ++{name})", loop.body)
+        self.body(
+            f"for ({c_type(held_as(loop.variable))} {name} = 0; {more}; ++{name}) ", loop.body
+        )
         states = {carry.state for carry in loop.carries}
         following = [
             self.declare("const auto", self.text(x), "n") if x in states else self.text(x)
@@ -119,21 +123,43 @@ def print_statements(statements: Sequence[ir.Statement], names: Mapping[Node, st
     return printer.lines
 
 
+def _function(name: str, kernel: GpuKernel, words: int, pointers: Sequence[str]) -> str:
+    threads = kernel.thread.extent
+    bounds = f"LAUNCH_BOUNDS({threads}, {kernel.min_blocks})" if kernel.min_blocks > 1 else threads
+    lines = [*pointers, "const int32 block = blockIdx.x, thread = threadIdx.x;"]
+    for memory in kernel.memories:
+        space = "__shared__ __align__(16) " * (memory.space == Space.SHARED)
+        lines.append(f"{space}{c_type(memory.dtype)} {_name(memory)}[{memory.size}];")
+    body = print_statements(kernel.body, {kernel.block: "block", kernel.thread: "thread"})
+    header = f"KERNEL({name}, {bounds}, {words}) {{"
+    return "\n".join([header, *(f"  {line}" for line in lines), *body, "}\n"])
+
+
 def print_kernel(name: str, kernel: GpuKernel, overwritten: frozenset[int], copies: int) -> str:
     """The source of a kernel. Its `overwritten` slots are loaded from memory that it also stores
     to. One launch can run it on up to `copies` sets of buffers, one for each blockIdx.y."""
-    count, threads = len(kernel.slots), kernel.thread.extent
-    bounds = f"LAUNCH_BOUNDS({threads}, {kernel.min_blocks})" if kernel.min_blocks > 1 else threads
-    lines = [f"KERNEL({name}, {bounds}, {count * copies}) {{"]
-    for number, slot in enumerate(kernel.slots):
-        place = f"blockIdx.y * {count} + {number}" if copies > 1 else str(number)
-        lines.append(f"  {pointer(f's{number}', slot, place, number in overwritten)}")
-    for memory in kernel.memories:
-        space = "__shared__ __align__(16) " * (memory.space == Space.SHARED)
-        lines.append(f"  {space}{c_type(memory.dtype)} {_name(memory)}[{memory.size}];")
-    lines.append("  const int32 block = blockIdx.x, thread = threadIdx.x;")
-    names: dict[Node, str] = {kernel.block: "block", kernel.thread: "thread"}
-    return "\n".join([*lines, *print_statements(kernel.body, names), "}\n"])
+    count = len(kernel.slots)
+    first = f"blockIdx.y * {count} + " * (copies > 1)
+    pointers = [
+        pointer(f"s{k}", slot, f"{first}{k}", k in overwritten)
+        for k, slot in enumerate(kernel.slots)
+    ]
+    return _function(name, kernel, count * copies, pointers)
+
+
+def print_persistent(
+    name: str, kernel: GpuKernel, words: int, places: Sequence[tuple[int, int]]
+) -> str:
+    """Each slot has a place: one of the kernel's `words`, and a distance in bytes from there. The
+    first word is the address of the counter for barriers."""
+    written = {0, *(word for (word, _), slot in zip(places, kernel.slots) if slot.written)}
+    pointers = [
+        f"const auto word{k} = SLOT({'outputs' if k in written else 'inputs'}, {k});"
+        for k in range(words)
+    ]
+    for k, (slot, (word, distance)) in enumerate(zip(kernel.slots, places)):
+        pointers.append(f"const auto s{k} = ({c_type(slot.dtype)}*)(word{word} + {distance}ll);")
+    return _function(name, kernel, words, pointers)
 
 
 def pointer(name: str, slot: Slot, place: str, overwritten: bool) -> str:

@@ -72,12 +72,10 @@ def _rewritten(steps: Sequence[Step], use_counts: Counter[Buffer]) -> list[Step]
     for later, earlier in enumerate(conflicts_among(steps) if small else ()):
         for number in earlier:
             followers.setdefault(number, later)
-    rewritten: dict[int, Step] = dict(enumerate(steps))
-    for number, step in enumerate(steps):
-        if isinstance(step, ir.Branch):
-            rewritten[number] = step._replace(cases=[_rewritten(x, use_counts) for x in step.cases])
-        elif isinstance(step, (ir.Repeat, ir.While)):
-            rewritten[number] = step._replace(body=_rewritten(step.body, use_counts))
+    rewritten = {
+        number: ir.with_bodies(step, [_rewritten(body, use_counts) for body in ir.bodies_of(step)])
+        for number, step in enumerate(steps)
+    }
     for number, matmul in reversed(small.items()):
         follower = rewritten.get(followers.get(number, -1))
         if isinstance(follower, ir.Launch) and _is_epilogue(follower, matmul):

@@ -162,7 +162,7 @@ class Builder:
         scalars, words = (2, [0, 0, *self.slots(words)]) if part.indirect else (len(words), words)
         handle = nvrtc.hand_written_handle(part)
         call = Call(handle, part.grid, part.block, scalars, words, part.shared_bytes)
-        return graph.add_call(after, call)
+        return graph.add_call(after, call, part.is_cooperative)
 
     def iterations(self, graph: Graph, after: Nodes, loop: ir.Repeat, count: int) -> Nodes:
         for number in range(count):

@@ -26,6 +26,7 @@ from functrace.kernels.backends.cuda.runtime import graphs
 from functrace.kernels.backends.cuda.runtime.epilogues import with_small_matmuls
 from functrace.kernels.backends.cuda.runtime.graphs import Builder, Compiled
 from functrace.kernels.backends.cuda.runtime.launch_order import Task
+from functrace.kernels.backends.cuda.runtime.persistent import with_persistent_loops
 from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.ir import plan as ir
@@ -220,6 +221,7 @@ class CudaCode:
     """A plan, compiled. Nothing touches the device until it first runs."""
 
     def __init__(self, plan: Plan) -> None:
+        plan = with_persistent_loops(plan)
         self._compiled, self._scratch_size = Compiled(), plan.scratch_size
         # Other programs can run between its segments, so such a plan cannot use the arena.
         self._has_own_scratch = any(map(_needs_host, plan.steps))

@@ -1,0 +1,113 @@
+"""Loops as persistent kernels: on the GPU, and in the interpreter, whose blocks run out of step."""
+
+import contextlib
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import functrace as ft
+import functrace.numpy as jnp
+from functrace import lax
+from functrace.kernels.backends.gpu import barriers, persistent
+from functrace.kernels.backends.gpu.ir import Barrier
+from functrace.kernels.backends.gpu.limits import Limits
+from tests.support.arrays import normal
+from tests.support.backends import needs_gpu, plan_of
+from tests.support.gpu_interpreter import SIMULATED, simulating
+
+
+def shifted_rows(x, moves):
+    def step(alpha, move):
+        before = jnp.concatenate([jnp.full(1, -9.0), alpha[:-1]])
+        return jnp.logaddexp(alpha, before) + move, alpha.max()
+
+    return ft.vmap(lambda row: lax.scan(step, row, moves))(x)
+
+
+def recurrent_gradient(w, xs):
+    cell = lambda w: lambda h, x: (h := jnp.tanh(h @ w + x), (h * h).sum(1))
+    return ft.value_and_grad(lambda w: lax.scan(cell(w), jnp.zeros(xs.shape[1:]), xs)[1].sum())(w)
+
+
+def whole_stencil(u):
+    step = lambda _, u: (jnp.roll(u, 1, 0) + jnp.roll(u, -1, 1)) / 2 - u.mean()
+    return lax.fori_loop(0, 9, step, u)
+
+
+def until_small(x):
+    cases = [lambda x: x * 0.5, lambda x: jnp.flip(x, 0) - x.mean(1, keepdims=True) / 4]
+    step = lambda s: (s[0] + 1, lax.switch(s[0] % 2, cases, s[1]))
+    return lax.while_loop(lambda s: jnp.abs(s[1]).max() > 0.1, step, (0, x))
+
+
+def counting(table, places):
+    step = lambda x, row: (ft.vmap(lambda x, at: x.at[at].add(x.max() / 8))(x, row), x[:, 0])
+    return lax.scan(step, table, places)
+
+
+PROGRAMS = {
+    shifted_rows: (normal(11, 70), normal(9, 70)),
+    recurrent_gradient: (normal(36, 36) / 6, normal(5, 21, 36)),
+    whole_stencil: (normal(33, 40),),
+    until_small: (normal(10, 50),),
+    counting: (normal(7, 40), (np.abs(normal(6, 7, 50)) * 9).astype(np.int32)),
+}
+
+
+@contextlib.contextmanager
+def insisting(grid_barrier):
+    """Every loop is persistent. The cost of a barrier decides its form."""
+    costs = {None: 0, Barrier.BLOCK: 0, Barrier.GRID: grid_barrier}
+    with mock.patch.multiple(persistent, _MIN_SAVING=0, _MAX_SHARE=1e9, _BARRIERS=costs):
+        yield
+
+
+def check(function, device):
+    with ft.config.override("device", "cpu"), ft.disable_jit():
+        expected = function(*PROGRAMS[function])
+    with ft.config.override("device", device):
+        got = ft.jit(lambda *arrays: function(*arrays))(*PROGRAMS[function])
+    for x, y in zip(ft.tree.leaves(got), ft.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(x, y, 1e-4, 1e-4)
+
+
+@contextlib.contextmanager
+def four_blocks():
+    with simulating(), mock.patch.multiple(SIMULATED, limits=Limits(4), rng=random.Random(0)):
+        yield
+
+
+@pytest.mark.parametrize("grid_barrier", [-1e-3, 0])
+@pytest.mark.parametrize("function", PROGRAMS)
+def test_in_the_interpreter(function, grid_barrier):
+    with four_blocks(), insisting(grid_barrier), ft.config.override("cache_dir", None):
+        check(function, "simulated")
+        assert SIMULATED.loops
+
+
+@needs_gpu
+@pytest.mark.parametrize("grid_barrier", [-1e-3, 0, 1e-3])
+@pytest.mark.parametrize("function", PROGRAMS)
+def test_on_the_gpu(function, grid_barrier):
+    with insisting(grid_barrier):
+        check(function, "cuda")
+
+
+def test_a_missing_barrier_of_the_grid_would_show(monkeypatch):
+    between = barriers._barrier_between
+    monkeypatch.setattr(
+        barriers, "_barrier_between", lambda *uses: between(*uses) and Barrier.BLOCK
+    )
+    monkeypatch.setattr(persistent.PersistentLoop, "least_seconds", property(lambda x: -x.blocks))
+    with four_blocks(), insisting(0), pytest.raises(AssertionError, match="Not equal"):
+        check(whole_stencil, "simulated")
+
+
+def test_instances_that_read_only_their_own_rows_never_wait_for_each_other():
+    pytest.importorskip("cuda.bindings.nvrtc")
+    plan = plan_of(shifted_rows, normal(200, 150), normal(300, 150), device="cuda")
+    loops = []
+    persistent.with_persistent_loops(plan, Limits(), False, lambda _, loop: loops.append(loop))
+    assert [(x.instances, x.has_grid_barriers) for x in loops] == [(200, False)]
