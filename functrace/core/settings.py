@@ -118,6 +118,7 @@ SETTINGS = {
     "explicit_x64_dtypes": Setting("allow", _one_of("allow", "warn", "error")),
     "default_matmul_precision": Setting(None, parse_precision),
     "deterministic": Setting(False, _flag),
+    "autotune": Setting(False, _flag),
     "cudnn": Setting(None, lambda value: None if value is None else _flag(value)),
     "debug_nans": Setting(False, _flag),
     "debug_infs": Setting(False, _flag),

@@ -86,6 +86,7 @@ def executable_for(
         donated,
         config.cpu_code,
         config.deterministic,
+        config.autotune,
         config.cudnn,
         config.check_memory,
     )

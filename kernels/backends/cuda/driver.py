@@ -7,8 +7,8 @@ All work goes to the default stream of the `GpuScope`'s context, which must be c
 import ctypes
 import functools
 import importlib
-from collections.abc import Sequence
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 from functrace.core.errors import DeviceError
@@ -244,6 +244,33 @@ class Executable:
     def __del__(self) -> None:
         if self._handle:  # the driver waits for launches in flight before it frees the graph
             self._destroy(self._handle)
+
+
+def least_seconds(queue: Callable[[], None]) -> float:
+    """The device's own time for what `queue` puts on the stream: the lesser of two runs, which
+    follow a first so closely that the device never waits for the host."""
+    events = [c_void_p(create("cuEventCreate", 0)) for _ in range(3)]
+    try:
+        for event in events:
+            queue()
+            call("cuEventRecord", event, None)
+        call("cuEventSynchronize", events[-1])
+        times = [c_float(), c_float()]
+        for time, start, end in zip(times, events, events[1:]):
+            call("cuEventElapsedTime", byref(time), start, end)
+        return min(time.value for time in times) / 1000
+    finally:
+        for event in events:
+            call("cuEventDestroy_v2", event)
+
+
+def resources(function: Handle) -> tuple[int, int]:
+    """A thread's registers, and the bytes that it keeps in memory for want of more."""
+    values = {"NUM_REGS": c_int(), "LOCAL_SIZE_BYTES": c_int()}
+    for name, value in values.items():
+        attribute = getattr(_cu().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}").value
+        call("cuFuncGetAttribute", byref(value), attribute, c_void_p(function))
+    return values["NUM_REGS"].value, values["LOCAL_SIZE_BYTES"].value
 
 
 def read_integer(address: int, size: int) -> int:

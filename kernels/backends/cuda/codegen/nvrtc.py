@@ -86,6 +86,9 @@ class Function:
     def handle(self) -> driver.Handle:
         return _batches[self.name].handles[self.name]
 
+    def call(self, copies: int, slots: Sequence[int]) -> driver.Call:
+        return driver.Call(self.handle, (self.blocks, copies), (self.block,), 2, [0, 0, *slots])
+
 
 class _Batch:
     """Functions that were compiled together."""

@@ -12,12 +12,16 @@ from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.device import CUDA
 from functrace.kernels.backends.cuda.driver import Call, Graph, Handle
 from functrace.kernels.backends.cuda.parts import Capture, Part, SourceLaunch, parts_of
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
+from functrace.kernels.backends.cuda.runtime.autotune import tuned_schedule
 from functrace.kernels.backends.cuda.runtime.launch_order import Task, order, overwritten_slots
 from functrace.kernels.backends.cuda.scope import on_gpu
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.backends.cuda.vendor.loader import VendorKernel
+from functrace.kernels.backends.gpu.schedule import Schedule
 from functrace.kernels.backends.gpu.search import best_schedule
 from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.loop import Kernel
 from functrace.kernels.ir.plan import Buffer, Step
 
 # An iteration of a WHILE node costs as much as several small kernels, so its body is unrolled.
@@ -47,6 +51,12 @@ def _unroll_factor(count: int, size: int) -> int:
 def unroll_factor(loop: ir.Repeat) -> int:
     """How many iterations of a loop its graph unrolls, each with a counter of its own."""
     return _unroll_factor(loop.count, _nodes_in(loop.body))
+
+
+def schedule_of(kernel: Kernel) -> Schedule:
+    if config.autotune and not config.deterministic and not why_cuda_is_unusable():
+        return tuned_schedule(kernel)
+    return best_schedule(kernel, driver.limits().scheduling, config.deterministic)
 
 
 class Compiled:
@@ -80,8 +90,7 @@ class Compiled:
             overwritten = frozenset(slot for step in launches for slot in overwritten_slots(step))
             copies = max(len(task.steps) for task in tasks)
             kernel = launches[0].kernel
-            schedule = best_schedule(kernel, driver.limits().scheduling, config.deterministic)
-            self.functions[text] = nvrtc.Function(kernel, schedule, overwritten, copies)
+            self.functions[text] = nvrtc.Function(kernel, schedule_of(kernel), overwritten, copies)
         nvrtc.compile_functions(self.functions.values(), self.hand_written)
 
     @property
@@ -91,10 +100,6 @@ class Compiled:
 
 def support_call(name: str, threads: int, *words: int) -> Call:
     return Call(nvrtc.support_functions()[name], (1,), (threads,), len(words) - 1, words)
-
-
-def kernel_call(function: nvrtc.Function, copies: int, slots: Sequence[int]) -> Call:
-    return Call(function.handle, (function.blocks, copies), (function.block,), 2, [0, 0, *slots])
 
 
 class Builder:
@@ -136,7 +141,7 @@ class Builder:
             function = self.compiled.functions[step.kernel.text]
             slots = list(map(self.place, task.buffers))
             slots = self.slots(slots + [0] * (function.slot_count - len(slots)))
-            return graph.add_call(after, kernel_call(function, len(task.steps), slots))
+            return graph.add_call(after, function.call(len(task.steps), slots))
         if isinstance(step, ir.Matmul):
             addresses = list(map(self.place, step.buffers))
             queue = functools.partial(cublas.multiply, step, addresses, task.workspace)

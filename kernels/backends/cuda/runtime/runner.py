@@ -174,7 +174,7 @@ class _Launch:
     @functools.cached_property
     def ready(self) -> tuple[Callable[..., None], driver.Call]:
         function = self.compiled.functions[self.text]
-        call = graphs.kernel_call(function, len(self.task.steps), [0] * function.slot_count)
+        call = function.call(len(self.task.steps), [0] * function.slot_count)
         return _packer(call, 2, len(self.buffers)), call
 
     def run(self, addresses: Sequence[int], scratch: int) -> None:
