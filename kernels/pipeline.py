@@ -7,6 +7,7 @@ The disk cache is keyed by the result of `canonicalize`, so a hit skips all that
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 from functrace.core.program import Program
 from functrace.core.settings import config
@@ -42,6 +43,10 @@ def compile_to_plan(
     """Compile a canonical program. `signature` has the types that callers see, complex or not."""
     program = lower_operations(program, target)  # matmuls, scatters and prefix scans; LICM
     program = mark_contractible(program)  # the multiplications that may become FMAs
+    return _to_plan(program, signature, target, donated)
+
+
+def _to_plan(program: Program, signature: Program, target: Target, donated: frozenset[int]) -> Plan:
     program = _legalize_body(program, target)
     # Each fused group is lowered to the loop IR as its buffers are assigned.
     plan = bufferize(program, signature, target, donated, functools.partial(_fuse_body, target))
@@ -53,7 +58,8 @@ def compile_to_plan(
 def _legalize_body(program: Program, target: Target) -> Program:
     """Runs on the whole program, and on the body of each loop and branch, as does `_fuse_body`."""
     on_bodies = functools.partial(_legalize_body, target=target)
-    program = lower_control_flow(program, target, on_bodies)  # also splits long reductions
+    on_part = lambda part: _to_plan(part, part, replace(target, max_parts=1), frozenset())
+    program = lower_control_flow(program, target, on_bodies, on_part)  # also splits reductions
     return with_readers_first(program)  # so that updates can be in place
 
 

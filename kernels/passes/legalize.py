@@ -14,9 +14,11 @@ from functrace.core.primitive import Primitive
 from functrace.core.program import Atom, Program, Var, map_bodies, reader_counts, without_dead_code
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.kernels.backend import Target
+from functrace.kernels.ir.plan import Plan
 from functrace.kernels.passes import lower_loops
 from functrace.kernels.passes.alignment import with_aligned_matmuls
 from functrace.kernels.passes.matmul import lower_matmul
+from functrace.kernels.passes.parallel_loops import LoopSplitter
 from functrace.kernels.passes.scatters import lower_scatter
 from functrace.kernels.passes.split_reductions import cumulative_by_scan, split_reduction
 from functrace.primitives import pointwise as ops
@@ -91,11 +93,19 @@ class _LowerOperations(Rewriter):
 
 
 class _LowerControlFlow(Rewriter):
-    def __init__(self, target: Target, finish: Callable[[Program], Program]) -> None:
+    def __init__(
+        self,
+        target: Target,
+        finish: Callable[[Program], Program],
+        compile_part: Callable[[Program], Plan],
+    ) -> None:
         rules = RuleSet()
         rules(reduce)(functools.partial(split_reduction, target))
+        splitter = LoopSplitter(target.max_parts, compile_part, self.atom)
         for loop in scan, while_:
             rules(loop)(functools.partial(lower_loops.as_kernel, target, loop))
+            if target.max_parts > 1:
+                rules(loop)(functools.partial(splitter, loop))
         rules(scan)(functools.partial(lower_loops.scan_by_steps, finish))
         rules(while_)(functools.partial(lower_loops.while_by_steps, finish))
         super().__init__(rules)
@@ -115,7 +125,11 @@ def lower_operations(program: Program, target: Target) -> Program:
 
 
 def lower_control_flow(
-    program: Program, target: Target, on_bodies: Callable[[Program], Program]
+    program: Program,
+    target: Target,
+    on_bodies: Callable[[Program], Program],
+    compile_part: Callable[[Program], Plan],
 ) -> Program:
-    """Make each loop one kernel, or else a repetition of its body, which `on_bodies` legalizes."""
-    return _LowerControlFlow(target, on_bodies).apply(program)
+    """Make each loop one kernel; or parts of its batch, whose plan `compile_part` makes; or else a
+    repetition of its body, which `on_bodies` legalizes."""
+    return _LowerControlFlow(target, on_bodies, compile_part).apply(program)

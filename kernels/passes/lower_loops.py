@@ -15,7 +15,7 @@ from functrace.kernels.ir import primitives
 from functrace.kernels.lowering.loop_kernel import lower_loop
 from functrace.primitives import movement
 from functrace.primitives.control import any_active, loop_operands, select_active, while_
-from functrace.primitives.indexed import gather, put_row
+from functrace.primitives.indexed import gather, put_row, scatter
 from functrace.primitives.pointwise import add, convert, like, maximum, minimum, mul, sub
 
 _LARGE_CARRY = 1024  # elements
@@ -112,7 +112,10 @@ def _stencil_carries(body: Program, fixed: int, carries: int) -> set[int]:
     shifted: set[Atom] = set()
     for equation in body.equations if large else ():
         primitive, operands = equation.primitive, equation.operands
-        if primitive.pointwise or primitive.index_map:
+        if primitive is scatter:
+            for same in in_place, shifted:
+                same.update(equation.results if operands[0] in same else ())
+        elif primitive.pointwise or primitive.index_map:
             keeps_places = primitive.pointwise or primitive is movement.reshape
             if not shifted.isdisjoint(operands):
                 shifted.update(equation.results)

@@ -9,6 +9,7 @@ from functrace.core.eager import remember
 from functrace.core.program import Program
 from functrace.kernels.backend import Code
 from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.parts import parts_of, steps_with_parts
 from functrace.kernels.variants import Variants
 
 _MAX_FAMILIES = 256
@@ -33,7 +34,7 @@ class Family:
         """There is no `plan` if the code came from the disk cache."""
         remember(self._specialized, _sizes(program), None)
         if plan and not self._variants:
-            steps = ir.all_steps(plan.steps)
+            steps = (s for s in steps_with_parts(plan.steps) if not parts_of(s))
             kernels = (s.kernel for s in steps if isinstance(s, (ir.Launch, ir.LibraryCall)))
             self._variants = Variants(dict.fromkeys(kernels))
 

@@ -5,7 +5,7 @@ Smaller ones unroll and fuse, and larger ones repay a call to LAPACK. A task tak
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from functrace.core import dtypes
@@ -85,6 +85,13 @@ class _Factorization:
 
     def reads_layout(self, position: int, layout: Layout) -> bool:
         return False
+
+    @property
+    def is_stack(self) -> bool:
+        return self.type.ndim > 2
+
+    def with_stack(self, length: int) -> "_Factorization":
+        return replace(self, type=self.type.with_shape((length, *self.type.shape[1:])))
 
     def row_of(self, f: Function, buffer: int, matrix: Value, first: Integer = 0) -> Callable:
         (height, width), start = self.type.shape[-2:], f.word(f.arguments[0], buffer + 1)

@@ -63,6 +63,13 @@ class _Selection:
     keys: ArrayType
     count: int
 
+    @property
+    def is_stack(self) -> bool:
+        return self.keys.ndim > 1
+
+    def with_stack(self, length: int) -> "_Selection":
+        return _Selection(self.keys.with_shape((length, *self.keys.shape[1:])), self.count)
+
     def reads_layout(self, position: int, layout: Layout) -> bool:
         return False
 

@@ -1,10 +1,11 @@
 """The SIMD back end: a plan becomes one native function, loops and branches included."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from functrace.core.settings import config
@@ -13,7 +14,13 @@ from functrace.kernels.backend import Backend, Serializer, Target
 from functrace.kernels.backends.cpu import machine
 from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
 from functrace.kernels.backends.cpu.library import gemm, lowerings, microkernels
-from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant, module_texts
+from functrace.kernels.backends.cpu.llvm.builder import (
+    Effort,
+    Function,
+    Value,
+    constant,
+    module_texts,
+)
 from functrace.kernels.backends.cpu.simd.effort import Timing, choose_efforts
 from functrace.kernels.backends.cpu.simd.generic import GenericCode
 from functrace.kernels.backends.cpu.simd.kernel import KernelEmitter
@@ -31,6 +38,7 @@ from functrace.kernels.backends.cpu.threads import layout
 from functrace.kernels.backends.cpu.threads import pool as runtime
 from functrace.kernels.backends.cpu.threads.pool import TaskFunction
 from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.parts import Parts, parts_of, steps_with_parts
 from functrace.kernels.ir.plan import Buffer, Plan, Step
 from functrace.kernels.lowering import math, rare_math
 
@@ -54,6 +62,7 @@ def target() -> Target:
         panel_width=microkernels.panel_width,
         custom_lowerings={**CPU_TARGET.custom_lowerings, **lowerings.LOWERINGS},
         functions=functions,
+        max_parts=32,
     )
 
 
@@ -67,14 +76,14 @@ class _Main:
         self.parts: list[Function] = []
         self.host_calls: list[ir.HostCall] = []
         self.is_parallel = False
-        f, steps = self.f, list(ir.all_steps(plan.steps))
+        f, steps = self.f, list(steps_with_parts(plan.steps))
         self.in_place = {
             s.kernel.text for s in steps if isinstance(s, ir.Launch) and is_in_place(s)
         }
         self.context = f.allocate("i64", layout.CONTEXT_SIZE)
-        self.arguments = f.allocate(
-            "ptr", 1 + max((len(getattr(s, "buffers", ())) for s in steps), default=0)
-        )
+        self.most_buffers = max((len(getattr(s, "buffers", ())) for s in steps), default=0)
+        self.arguments = f.allocate("ptr", 1 + self.most_buffers)
+        self.table, self.within_part = f.arguments[0], False
         # The caller's workspace follows the plan's scratch memory.
         has_workspace = any(isinstance(step, (ir.Matmul, ir.LibraryCall)) for step in steps)
         self.scratch_size = plan.scratch_size + layout.WORKSPACE_BYTES * has_workspace
@@ -82,8 +91,8 @@ class _Main:
         on_stack = f.allocate("i8", plan.scratch_size) if self.scratch_is_on_stack else None
         self.scratch = on_stack or f.word(f.arguments[0], plan.table_size)
         f.store(self.arguments, self.context)
-        workspace = f.at(self.scratch, "i8", plan.scratch_size)
-        f.store(f.at(self.context, "i64", layout.WORKSPACE), workspace)
+        self.workspace = f.at(self.scratch, "i8", plan.scratch_size)
+        f.store(f.at(self.context, "i64", layout.WORKSPACE), self.workspace)
         f.store(f.at(self.context, "i64", layout.STOPPED), constant(0))
         is_long = self._work(plan.steps) > runtime.BRIEF_WORK or any(map(polls, steps))
         if is_long:
@@ -105,7 +114,9 @@ class _Main:
         key = (step.kernel, *step.layouts) if isinstance(step, ir.LibraryCall) else key
         if key not in self.functions:
             number = len(self.functions)
-            if isinstance(step, ir.Launch):
+            if parts := parts_of(step):
+                function = self._in_parts(parts)
+            elif isinstance(step, ir.Launch):
                 width = machine.processor().vector_bytes
                 in_place = key in self.in_place
                 function = KernelEmitter(step.kernel, f"kernel{number}", width, in_place).emit()
@@ -116,6 +127,39 @@ class _Main:
             self.functions[key] = function
         return self.functions[key]
 
+    def _in_parts(self, parts: Parts) -> TaskFunction:
+        """Each task runs the plan on one thread, with a table of its own."""
+        work = self._work(parts.plan.steps)
+        f = runtime.task_function(f"parts{len(self.functions)}")
+        given, first, end, workspace = f.arguments
+        table, context = f.allocate("ptr", len(parts.strides)), f.word(given, 0)
+        f.store(arguments := f.allocate("ptr", 1 + self.most_buffers), context)
+
+        def task(number: Value) -> None:
+            for k, stride in enumerate(parts.strides):
+                place = f.at(f.word(given, k + 1), "i8", f.affine((number, stride)))
+                f.store(f.at(table, "ptr", k), place)
+            with self._writing(f, table, place, arguments, context, workspace):
+                self._run(parts.plan.steps)
+
+        self.within_part = True
+        f.loop(first, end, 1, task)
+        self.within_part = False
+        _finish(f)
+        f.effort = Effort.MODERATE
+        return TaskFunction(f, parts.count, parts.count * work, polls=True)
+
+    @contextlib.contextmanager
+    def _writing(self, f: Function, *frame: Value) -> Iterator[None]:
+        outer = self.f, *self._frame
+        self.f, self.table, self.scratch, self.arguments, self.context, self.workspace = f, *frame
+        yield
+        self.f, self.table, self.scratch, self.arguments, self.context, self.workspace = outer
+
+    @property
+    def _frame(self) -> tuple[Value, ...]:
+        return self.table, self.scratch, self.arguments, self.context, self.workspace
+
     def _work(self, steps: Sequence[Step]) -> int:
         return total_work(steps, lambda step: self._function(step).work)
 
@@ -124,7 +168,7 @@ class _Main:
         return thread_count(step, task.tasks, task.work)
 
     def _timing(self, step: Step) -> Timing | None:
-        if not isinstance(step, Work) or polls(step):
+        if not isinstance(step, Work) or polls(step) or parts_of(step):
             return None
         task = self._function(step)
         return Timing(task.function, task.work, min(self._threads(step), config.num_threads))
@@ -132,7 +176,7 @@ class _Main:
     def _address(self, buffer: Buffer) -> Value:
         if buffer.entry is None:
             return self.f.at(self.scratch, "i8", buffer.offset)
-        return self.f.word(self.f.arguments[0], buffer.entry)
+        return self.f.word(self.table, buffer.entry)
 
     def _pass(self, buffers: Sequence[Buffer]) -> None:
         for number, buffer in enumerate(buffers, 1):
@@ -145,17 +189,13 @@ class _Main:
             (self._run_apart if len(runs) > 1 else self._run_here)(run)
 
     def _run_apart(self, steps: Sequence[Step]) -> None:
-        outer, part = self.f, Function(f"part{len(self.parts)}", ["ptr"] * 4)
+        part = Function(f"part{len(self.parts)}", ["ptr"] * len(self._frame))
         self.parts.append(part)
-        given = outer.arguments[0], self.scratch, self.arguments, self.context
-        self.f, (_, self.scratch, self.arguments, self.context) = part, part.arguments
-        self._run_here(steps)
-        part.jump("done")
-        part.start("done")
-        part.do("ret void")
-        self.f, (_, self.scratch, self.arguments, self.context) = outer, given
-        outer.call(part.name, *given)
-        self._stop_if(outer.word(self.context, layout.STOPPED, "i64"))
+        with self._writing(part, *part.arguments):
+            self._run_here(steps)
+        _finish(part)
+        self.f.call(part.name, *self._frame)
+        self._stop_if(self.f.word(self.context, layout.STOPPED, "i64"))
 
     def _run_here(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -176,9 +216,12 @@ class _Main:
     def _launch(self, step: Work) -> None:
         function, tasks, _, may_stop = self._function(step)
         threads = self._threads(step)
-        self.is_parallel |= threads > 1
         self._pass(step.buffers)
-        runtime.run_tasks(self.f, function.name, self.arguments, tasks, threads)
+        if self.within_part:
+            self.f.call(function.name, self.arguments, 0, tasks, self.workspace)
+        else:
+            self.is_parallel |= threads > 1
+            runtime.run_tasks(self.f, function.name, self.arguments, tasks, threads)
         if may_stop or polls(step):
             self._stop_if(self.f.word(self.context, layout.STOPPED, "i64"))
 
@@ -214,6 +257,12 @@ class _Main:
 
         with f.when(going()):
             f.iterate([constant(0)], iteration)
+
+
+def _finish(f: Function) -> None:
+    f.jump("done")
+    f.start("done")
+    f.do("ret void")
 
 
 def _short_runs(steps: Sequence[Step]) -> list[list[Step]]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from functrace.kernels.backends.cpu.llvm.builder import Effort, Function
 from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.parts import parts_of
 
 _HOT_SHARE = 0.1  # of the time, from which a function gets high effort
 _HASTY_SHARE = 0.005  # of the time, at most, in all the functions that get no effort
@@ -33,7 +34,9 @@ def _regions(steps: Sequence[ir.Step]) -> Iterator[list[tuple[ir.Step, int]]]:
     while pending:
         step, runs = pending.pop()
         region.append((step, runs))
-        if isinstance(step, ir.Repeat):
+        if parts := parts_of(step):
+            pending += [(inner, runs * parts.count) for inner in parts.plan.steps]
+        elif isinstance(step, ir.Repeat):
             pending += [(inner, runs * step.count) for inner in step.body]
         elif isinstance(step, (ir.While, ir.Branch)):
             for body in step.cases if isinstance(step, ir.Branch) else [step.body]:

@@ -22,6 +22,7 @@ from functrace.kernels.backends.cpu.simd.kernel import KernelEmitter
 from functrace.kernels.backends.cpu.threads import layout
 from functrace.kernels.backends.cpu.threads import pool as runtime
 from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.parts import parts_of, steps_with_parts
 from functrace.kernels.ir.sizes import Derivation
 from functrace.kernels.variants import Variants
 
@@ -93,12 +94,14 @@ class _Writer:
     """Finds the code of each of a plan's steps, and then writes their records."""
 
     def __init__(self, plan: ir.Plan, variants: Variants) -> None:
-        self.plan, self.steps = plan, list(ir.all_steps(plan.steps))
+        self.plan, self.steps = plan, list(steps_with_parts(plan.steps))
         self.host_calls: list[ir.HostCall] = []
         self.is_parallel = False
+        self.most_buffers = max((len(ir.buffers_of(s)) for s in self.steps), default=0)
+        self.part: ir.Plan | None = None  # while its records are written
         self.tasks: dict[int, _Task] = {}  # by the identity of a step
         found: dict[Any, _Task] = {}
-        for step in (s for s in self.steps if isinstance(s, steps.Work)):
+        for step in (s for s in self.steps if isinstance(s, steps.Work) and not parts_of(s)):
             subject: Any
             if isinstance(step, ir.Launch):
                 subject, options = step.kernel, steps.is_in_place(step)
@@ -130,10 +133,16 @@ class _Writer:
         return routines
 
     def _work(self, body: Sequence[ir.Step]) -> int:
-        return steps.total_work(body, lambda step: self.tasks[id(step)].work)
+        def of_step(step: ir.Step) -> int:
+            parts = parts_of(step)
+            return (
+                parts.count * self._work(parts.plan.steps) if parts else self.tasks[id(step)].work
+            )
+
+        return steps.total_work(body, of_step)
 
     def words(self) -> bytes:
-        plan, most = self.plan, max((len(ir.buffers_of(s)) for s in self.steps), default=0)
+        plan, most = self.plan, self.most_buffers
         is_long = self._work(plan.steps) > runtime.BRIEF_WORK or any(map(steps.polls, self.steps))
         records = self._records(plan.steps)
         return interpreter.whole(records, most, plan.table_size, plan.scratch_size, is_long)
@@ -143,10 +152,16 @@ class _Writer:
 
     def _record(self, step: ir.Step) -> bytes:
         places: list[int] = []
+        scratch = (self.part or self.plan).table_size
         for x in ir.buffers_of(step):
-            places += (self.plan.table_size, x.offset) if x.entry is None else (x.entry, 0)
+            places += (scratch, x.offset) if x.entry is None else (x.entry, 0)
+        if parts := parts_of(step):
+            threads = steps.thread_count(step, parts.count, self._work([step]))
+            self.part, self.is_parallel = parts.plan, self.is_parallel or threads > 1
+            tail, self.part = words(parts.strides) + self._records(parts.plan.steps), None
+            return record(Kind.PARTS, places, tail, self.most_buffers, parts.count, threads)
         if task := self.tasks.get(id(step)):
-            threads = steps.thread_count(step, task.tasks, task.work)
+            threads = 1 if self.part else steps.thread_count(step, task.tasks, task.work)
             self.is_parallel |= threads > 1
             address = task.routine.address
             return record(Kind.TASKS, places, task.numbers, address, task.tasks, threads)

@@ -3,6 +3,7 @@
 Each step is a record: a header, an (entry of the call's table, offset) for each buffer, and then a
 tail. A task's tail has the numbers that its code takes, and a loop's has the records of its body.
 A branch's has the offsets at which its cases start and the last one ends, and then their records.
+That of a plan in parts has the stride of each buffer, and then the records of the plan.
 """
 
 import ctypes
@@ -28,6 +29,7 @@ class Kind(enum.IntEnum):
     REPEAT = enum.auto()
     WHILE = enum.auto()
     BRANCH = enum.auto()
+    PARTS = enum.auto()  # its target is the most buffers that one of its steps has
 
 
 def words(numbers: Sequence[int]) -> bytes:
@@ -50,11 +52,11 @@ def whole(records: bytes, max_buffers: int, entry: int, workspace: int, is_long:
 
 
 class _Steps:
-    """`void steps(ptr first, ptr end, ptr table, ptr arguments, ptr callback)`"""
+    """`void steps(ptr first, ptr end, ptr table, ptr arguments, ptr callback, ptr workspace)`"""
 
     def __init__(self) -> None:
-        self.f = f = Function("steps", ["ptr"] * 5)
-        first, end, self.table, self.arguments, self.callback = f.arguments
+        self.f = f = Function("steps", ["ptr"] * 6)
+        first, end, self.table, self.arguments, self.callback, self.workspace = f.arguments
         self.context = f.word(self.arguments, 0)
 
         def one(step: Value) -> tuple[Value, list[Value]]:
@@ -72,6 +74,7 @@ class _Steps:
         kind, length, buffers, self.target, self.count, self.most = (
             f.word(step, k, "i64") for k in range(_HEADER)
         )
+        self.buffers = buffers
         self.end, places = f.at(step, "i8", length), f.at(step, "i64", _HEADER)
         self.tail = f.at(places, "i64", f.affine((buffers, 2)))
 
@@ -84,7 +87,7 @@ class _Steps:
             f.loop(0, buffers, 1, pass_buffer)
         f.store(f.at(self.arguments, "ptr", f.binary("add", buffers, 1)), self.tail)
         self.buffer = f.word(self.arguments, 1)
-        cases = self._tasks, self._host_call, self._repeat, self._while, self._branch
+        cases = self._tasks, self._host_call, self._repeat, self._while, self._branch, self._parts
         for number, case in zip(Kind, cases, strict=True):
             with f.when(f.binary("icmp eq", kind, number)):
                 case()
@@ -96,7 +99,19 @@ class _Steps:
 
     def _tasks(self) -> None:
         function = self.f.cast("inttoptr", self.target, "ptr")
-        runtime.run_tasks_at(self.f, function, self.arguments, self.count, self.most)
+        runtime.run_tasks_at(
+            self.f, function, self.arguments, self.count, self.most, self.workspace
+        )
+
+    def _parts(self) -> None:
+        f, block = self.f, self.f.allocate("i64", 6)
+        for k, x in enumerate(
+            (self.context, self.arguments, self.tail, self.end, self.buffers, self.target)
+        ):
+            f.store(f.at(block, "i64", k), x)
+        runtime.run_tasks_at(
+            f, Value("@parts", "ptr"), block, self.count, self.most, self.workspace
+        )
 
     def _host_call(self) -> None:
         f, addresses = self.f, self.f.at(self.arguments, "ptr", 1)
@@ -104,7 +119,7 @@ class _Steps:
         f.store(f.at(self.context, "i64", layout.STOPPED), f.binary("sub", status, 1))
 
     def _body(self, first: Value, end: Value) -> None:
-        self.f.call("steps", first, end, self.table, self.arguments, self.callback)
+        self.f.call("steps", first, end, self.table, self.arguments, self.callback, self.workspace)
         self._stop_if_asked()
 
     def _repeat(self) -> None:
@@ -136,6 +151,29 @@ class _Steps:
             self._body(*(f.at(self.tail, "i8", offset) for offset in offsets))
 
 
+def _parts() -> Function:
+    """The task function of a plan in parts. Its arguments are those that `_Steps._parts` lists."""
+    f = runtime.task_function("parts")
+    block, first, last, workspace = f.arguments
+    context, given, strides, end = (f.word(block, k) for k in range(4))
+    buffers, most = (f.word(block, k, "i64") for k in (4, 5))
+    table = f.emit(f"alloca ptr, {buffers}", "ptr")
+    f.store(arguments := f.emit(f"alloca ptr, {f.binary('add', most, 2)}", "ptr"), context)
+
+    def task(number: Value) -> None:
+        def place(k: Value) -> None:
+            offset = f.binary("mul", number, f.word(strides, k, "i64"))
+            f.store(f.at(table, "ptr", k), f.at(f.word(given, f.binary("add", k, 1)), "i8", offset))
+
+        f.loop(0, buffers, 1, place)
+        records = f.at(strides, "i64", buffers)
+        f.call("steps", records, end, table, arguments, Value("null", "ptr"), workspace)
+
+    f.loop(first, last, 1, task)
+    f.do("ret void")
+    return f
+
+
 def _main() -> Function:
     """`i64 main(ptr table, ptr words)`. The result is 0, or else the call was stopped."""
     f = Function("main", ["ptr"] * 2, "i64")
@@ -144,13 +182,14 @@ def _main() -> Function:
     context = f.allocate("i64", layout.CONTEXT_SIZE)
     arguments = f.emit(f"alloca ptr, {f.binary('add', buffers, 2)}", "ptr")
     f.store(arguments, context)
-    f.store(f.at(context, "i64", layout.WORKSPACE), f.at(f.word(table, entry), "i8", workspace))
+    workspace = f.at(f.word(table, entry), "i8", workspace)
+    f.store(f.at(context, "i64", layout.WORKSPACE), workspace)
     f.store(f.at(context, "i64", layout.STOPPED), constant(0))
     callback, releases = f.word(table, f.binary("add", entry, 1)), f.binary("icmp ne", is_long, 0)
     with f.when(releases):
         runtime.release_interpreter(f, context)
     first, last = f.at(program, "i64", _START), f.at(program, "i8", end)
-    f.call("steps", first, last, table, arguments, callback)
+    f.call("steps", first, last, table, arguments, callback, workspace)
     with f.when(releases):
         runtime.restore_interpreter(f, context)
     f.do(f"ret {f.word(context, layout.STOPPED, 'i64')}")
@@ -161,6 +200,8 @@ def _main() -> Function:
 def interpreter() -> Callable[[bytes, bytes], Any]:
     """`run(table, words)`. It raises what a signal handler did."""
     runtime.pool()  # whose symbols it needs
-    library = machine.Library(*machine.compile_modules([module_text([_Steps().f, _main()])]))
+    library = machine.Library(
+        *machine.compile_modules([module_text([_Steps().f, _parts(), _main()])])
+    )
     machine.keep_for_ever(library)
     return ctypes.PYFUNCTYPE(ctypes.c_int64)(library.address("main"))

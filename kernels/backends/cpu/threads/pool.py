@@ -143,12 +143,13 @@ def run_tasks(f: Function, name: str, arguments: Value, tasks: int, max_threads:
         f.call(name, arguments, 0, tasks, f.word(f.word(arguments, 0), layout.WORKSPACE))
 
 
-def run_tasks_at(f: Function, function: Value, arguments: Value, tasks: Value, most: Value) -> None:
+def run_tasks_at(
+    f: Function, function: Value, arguments: Value, tasks: Value, most: Value, workspace: Value
+) -> None:
     """The same, for a function and a number of threads that are known only at run time."""
     with f.when(f.binary("icmp sgt", most, 1)):
         f.call(ENTRIES[1], _own_pool(f), function, arguments, tasks, most, returns=_WORD)
     with f.when(f.binary("icmp sle", most, 1)):
-        workspace = f.word(f.word(arguments, 0), layout.WORKSPACE)
         f.do(f"call void {function.name}({arguments}, i64 0, {tasks}, {workspace})")
 
 
