@@ -17,6 +17,7 @@ from functrace.core.devices import device_named
 from functrace.core.tracing import interpret, trace_closed
 from functrace.kernels.backend import backend_for
 from functrace.kernels.backends.cpu.simd import loops, outlining
+from functrace.kernels.passes import parallel_loops
 from tests.fuzz.comparison import difference
 from tests.fuzz.namespace import NAMES, PLAIN_NAMES, load
 from tests.support.backends import EMITTERS
@@ -68,6 +69,8 @@ def _compiling(emitter, chance):
             stack.enter_context(mock.patch.object(backend, "target", lambda: target))
             stack.enter_context(mock.patch.object(outlining, "_MAX_INLINED", 0))
             stack.enter_context(mock.patch.multiple(loops, _LONG_BODY=0, _MAX_REPEATED=1))
+            in_parts = lambda loop, batch, *_: (2, batch.size // 3 + batch.size % 2 or 1)
+            stack.enter_context(mock.patch.object(parallel_loops, "_best_part", in_parts))
         yield
 
 
