@@ -6,23 +6,45 @@ a gradient that a loop accumulates, however many passes it makes.
 
 from functrace.primitives import movement, pointwise
 from functrace.primitives.reductions import reduce
-from functrace.transforms.sharding.graph import Graph, Node, Use
+from functrace.transforms.sharding.graph import MAX_KEPT_WHOLE, Graph, Node, Use, Value
 from functrace.transforms.sharding.layouts import SUM, placed
 
 _LINEAR = pointwise.add, pointwise.accumulate, pointwise.sub, pointwise.neg
 _LINEAR += movement.reshape, movement.transpose  # type: ignore[assignment]
+_MAX_LOOKAHEAD = 6  # nodes
 _MAX_STACKED = 1 << 20  # bytes; a larger sum of one pass is sent while the next is computed
 
 
 def _can_pass(node: Node, axis: int) -> bool:
-    """A link that splits its value is there to save memory, which a partial sum would not."""
+    """A link that splits a large value saves memory, which a partial sum would not."""
     if node.equation is None:
-        is_small = node.role == "stack" and node.operands[0].value.type.nbytes <= _MAX_STACKED
-        return (is_small or node.role in ("carry", "merge")) and not node.choices[axis]
+        size, is_split = node.results[0].type.nbytes, bool(node.choices[axis])
+        if node.role == "stack":
+            return not is_split and node.operands[0].value.type.nbytes <= _MAX_STACKED
+        return node.role in ("carry", "merge") and (not is_split or size <= MAX_KEPT_WHOLE)
     if node.equation.primitive is reduce:
         return node.equation.params["op"] == "add"
     same_size = len({x.type.size for x in node.values}) == 1
     return node.equation.primitive in _LINEAR and same_size
+
+
+def times_summed(x: Value, axis: int) -> int:
+    """How many more reductions a call would likely take if `x` were a partial sum."""
+    times = x.times
+    for _ in range(_MAX_LOOKAHEAD):
+        node = x.readers[0].node if len(x.readers) == 1 else None
+        if not node or not _can_pass(node, axis):
+            break
+        if node.role == "carry":
+            return node.results[-1].times
+        for other in (use.value for use in node.operands if use.value is not x):
+            other = [other, *(view.values[0] for view in other.sources())][-1]
+            if other.made[axis] == SUM and len(other.readers) == 1:
+                return 0
+            if not other.producer or other.producer.role != "carry":
+                return times
+        x = node.results[0]
+    return times
 
 
 def _delay(graph: Graph, axis: int) -> None:

@@ -7,7 +7,7 @@ through loops, branches and barriers as they do through any other node.
 
 import collections
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,9 @@ from functrace.transforms.simplify.driver import simplify
 # Each reader gets its own copy of these, so that it is their source that is sent, and only once.
 _VIEWS = movement.reshape, movement.transpose, movement.broadcast, movement.iota
 _PASSES = 8  # a guess, for a while loop
+# A loop may hold an array of so many bytes whole, to send it once and not in every pass. Larger
+# ones are most likely split because a device has no room for them all.
+MAX_KEPT_WHOLE = 1 << 23
 
 
 @dataclass(eq=False)
@@ -54,6 +57,13 @@ class Value:
     readers: list["Use"] = field(default_factory=list)
     demands: collections.Counter[Layout] = field(default_factory=collections.Counter)
 
+    def sources(self) -> Iterator["Node"]:
+        """The views that it comes through, which leave any sending to their source."""
+        x = self
+        while not x.everywhere and (node := x.producer) and node.is_view:
+            yield node
+            x = node.operands[0].value
+
 
 @dataclass(eq=False)
 class Use:
@@ -68,7 +78,8 @@ class Use:
 class Node:
     """`choices` has the split of a loop, or None, for each mesh axis. Some may be `forced`.
 
-    The `role` of a link is "carry", "invariant", "stack" or "merge", if it has one of those.
+    The `role` of a link is "carry", "stack" or "merge", if it is one of those. The link of a
+    loop's small invariant counts as a view.
     """
 
     nest: Nest
@@ -303,8 +314,9 @@ class Graph:
         body.inputs = [self.value(type, body) for type in program.input_types]
         return body
 
-    def enter(self, call: Call, x: Value, inner: list[Value], role: str = "") -> None:
-        call.operands += (node := self.link([x], inner, role)).operands
+    def enter(self, call: Call, x: Value, inner: list[Value], is_view: bool = False) -> None:
+        call.operands += (node := self.link([x], inner)).operands
+        node.is_view = node.follows_readers = is_view
         self.follow_if_free(node)
 
     def pass_through(self, outer: Body, call: Call, operands: list[Value]) -> None:
@@ -338,7 +350,8 @@ class Graph:
                 x.readers.remove(node.operands.pop())
                 call.operands += node.operands
             else:
-                self.enter(call, x, inner, "invariant" if number < fixed else "")
+                is_kept = number < fixed and x.type.nbytes <= MAX_KEPT_WHOLE
+                self.enter(call, x, inner, is_view=is_kept)
         for body, program in zip(bodies, programs):
             outputs = self.fill(body, program, body.inputs)
             if program is not params["body"]:
@@ -366,7 +379,7 @@ class Graph:
             point = [nest.sum_of([(d, n), (i, 1)]) for d, i, n in zip(devices, within, lengths)]
             pairs = [(whole, point), (part, within)][:: 1 if enters else -1]
             nest.indexing([x.type.shape for x, _ in pairs], [pairs[0][1]], [pairs[1][1]])
-            node = self.node(nest, [pairs[0][0]], [pairs[1][0]], role="boundary")
+            node = self.node(nest, [pairs[0][0]], [pairs[1][0]])
             choices = grid.layout_of(spec, tuple(counts))
             node.forced = {axis: choices[axis] for axis in manual}  # type: ignore[misc]
             return node.operands

@@ -8,8 +8,9 @@ asks for is free, so a weight that is gathered for the forward pass serves the b
 import itertools
 from collections.abc import Iterator, Sequence
 
+from functrace.transforms.sharding.delayed_sums import times_summed
 from functrace.transforms.sharding.graph import Graph, Node, Use, Value
-from functrace.transforms.sharding.layouts import Grid, Layout, Placement, Split, placed
+from functrace.transforms.sharding.layouts import SUM, Grid, Layout, Placement, Split, placed
 from functrace.transforms.sharding.resharding import bytes_to_serve
 
 
@@ -51,14 +52,15 @@ class _Search:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.grid = graph, graph.grid
         self.sources: dict[tuple[Value, Layout], tuple[Value, Layout]] = {}
-        self.chosen: set[Node] = set()
 
     def source(self, value: Value, layout: Layout) -> tuple[Value, Layout]:
         """The array behind any views, and the layout of it that gives theirs."""
         key = value, layout
         if key not in self.sources:
-            while not value.everywhere and (view := value.producer) and view.is_view:
-                value, layout = view.operands[0].value, _choices_for(self.grid, view, layout)[1][0]
+            for node in value.sources():
+                pairs = zip(_choices_for(self.grid, node, layout)[1][0], layout)
+                value = node.operands[0].value
+                layout = tuple(SUM if wanted == SUM else own for own, wanted in pairs)
             self.sources[key] = value, layout
         return self.sources[key]
 
@@ -76,10 +78,12 @@ class _Search:
             x, layout = self.source(use.value, layout)
             if not x.everywhere:
                 wanted.setdefault(x, list(x.demands)).append(layout)
-        return sum(
-            bytes_to_serve(self.grid, x.type, made.get(x, x.made), asked) * x.times
-            for x, asked in wanted.items()
-        )
+        total = 0.0
+        for x, asked in wanted.items():
+            layout = made.get(x, x.made)
+            times = [times_summed(x, axis) for axis, own in enumerate(layout) if own == SUM]
+            total += bytes_to_serve(self.grid, x.type, layout, asked) * max(times, default=x.times)
+        return total
 
     def options(self, node: Node, axis: int) -> list[Placement]:
         """What the readers want comes first, so that a tie moves a conversion towards the inputs,
@@ -143,12 +147,11 @@ class _Search:
             self.follow_readers(node)
 
     def follow_readers(self, node: Node) -> None:
-        """A loop's invariant does so too, if they agree: it is then sent once, before the loop."""
-        if node.follows_readers or node.role == "invariant":
+        """As far as they agree. A loop's invariant is then sent once, before the loop."""
+        if node.follows_readers:
             wanted = {use.layout for x in node.results for use in x.readers}
-            if node.follows_readers or len(wanted) == 1:
-                common = tuple(x[0] if len({*x}) == 1 else None for x in zip(*wanted))
-                _set(node, *_choices_for(self.grid, node, common or self.grid.whole))
+            common = tuple(x[0] if len({*x}) == 1 else None for x in zip(*wanted))
+            _set(node, *_choices_for(self.grid, node, common or self.grid.whole))
 
 
 def place(graph: Graph) -> None:

@@ -8,8 +8,9 @@ order of the program, so a batch's split reaches a layer before those of its wei
 import heapq
 from typing import Any
 
+from functrace.transforms.sharding.delayed_sums import times_summed
 from functrace.transforms.sharding.graph import Graph, Node, Value
-from functrace.transforms.sharding.layouts import Grid, Partial, Placement, Split, placed
+from functrace.transforms.sharding.layouts import SUM, Grid, Partial, Placement, Split, placed
 from functrace.transforms.sharding.resharding import bytes_sent
 
 
@@ -105,7 +106,9 @@ class _Propagation:
             if own or is_result and (type(wanted) is Partial or x.is_pinned):
                 ends = ((own,), (wanted,))[:: -1 if is_result else 1]
                 others = self.graph.grid.pieces(placed(x.layout, [self.axis], [None]))
-                total += bytes_sent(self.line, x.type, *ends) * x.times / others
+                times = min(y.times for y in (x, *(view.values[0] for view in x.sources())))
+                times = times_summed(x, self.axis) if is_result and wanted == SUM else times
+                total += bytes_sent(self.line, x.type, *ends) * times / others
         return total
 
 

@@ -16,9 +16,10 @@ from functrace.primitives.convolution import conv, conv_kernel_gradient
 from functrace.primitives.fft import fft
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.matmul import matmul
+from functrace.primitives.movement import replaced
 from functrace.primitives.reductions import arg_least, argsort, cumulative, reduce
 from functrace.primitives.windows import unfold
-from functrace.transforms.sharding.nests import Index, Nest, from_index_map, shapes_of
+from functrace.transforms.sharding.nests import Index, Nest, Port, from_index_map, shapes_of
 
 NestRule = Callable[..., Nest | None]
 # rule(equation) -> its nest, or None. A primitive whose parameters depend on its shapes also needs
@@ -58,6 +59,18 @@ def _iota(equation: Equation) -> Nest:
 def _unfold(equation: Equation) -> Nest | None:
     if nest := from_index_map(equation):
         nest.keep_whole(nest.ports[1].point[equation.params["axis"] + 1])
+    return nest
+
+
+@_rule(movement.concat)
+def _concat(equation: Equation) -> Nest | None:
+    """The index map reads a part of length 1 at zero, which would have every device need it."""
+    axis, start = equation.params["axis"], 0
+    if nest := from_index_map(equation):
+        for number, (shape, _) in enumerate(nest.ports[:-1]):
+            point = nest.ports[-1].point
+            nest.ports[number] = Port(shape, replaced(point, axis, point[axis].shifted(-start)))
+            start += shape[axis]
     return nest
 
 
