@@ -72,6 +72,8 @@ class Target:
     late_reuse_bytes: int = 0
     # Whether a `Matmul` can read a left operand (columns, layout) with multi-stride axes.
     reads_nested: Callable[[int, Layout], bool] = lambda columns, layout: False
+    # A better way to run a matmul (a, b, whether b is loop-invariant), or None for the usual ways.
+    special_matmul: Callable[[Any, Any, bool], Any] = lambda a, b, is_invariant: None
     # The split-K factor of a matmul (batches, m, n, k).
     split_k: Callable[[int, int, int, int], int] = lambda batches, m, n, k: 1
     # What a matmul loses if its rows are not aligned to 16 bytes, in bytes of memory traffic.
