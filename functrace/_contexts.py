@@ -22,17 +22,28 @@ class Context(Protocol):
 
 
 def disable_jit(disable: bool = True) -> Context:
-    """Run jitted functions and control flow as plain Python, one operation at a time."""
+    """Run jitted functions and control flow as plain Python, one operation at a time.
+
+    It is a context manager and a decorator. Within it, `print` and a debugger see values.
+    """
     return config.override("disable_jit", disable)
 
 
 def enable_x64(new_val: bool = True) -> Context:
-    """Make the default types 64 bits wide."""
+    """Make the default types 64 bits wide.
+
+    It is a context manager and a decorator, for this thread. `config.update("enable_x64", True)`
+    sets it for the process.
+    """
     return config.override("enable_x64", new_val)
 
 
 def debug_nans(new_val: bool = True) -> Context:
-    """Raise FloatingPointError at the operation that makes a NaN."""
+    """Raise FloatingPointError at the operation that makes a NaN.
+
+    It is a context manager and a decorator. The message names the line, and compiled functions stay
+    compiled until one returns a NaN.
+    """
     return config.override("debug_nans", new_val)
 
 
@@ -184,12 +195,15 @@ class _Scope:
 
 
 def named_scope(name: str) -> _Scope:
-    """Give the equations within it a name, which shows in a jaxpr's `source_info.name_stack`."""
+    """A context manager and decorator that names the operations within it.
+
+    `explain` adds up their time under that name, and a jaxpr shows it in `source_info.name_stack`.
+    """
     if not isinstance(name, str):
         raise TypeError(located(f"named_scope needs a string, not {type(name).__name__}."))
     return _Scope(name)
 
 
 def named_call(fun: Callable[..., Any], *, name: str | None = None) -> Callable[..., Any]:
-    """`fun`, run within a `named_scope`."""
+    """`fun`, run within a `named_scope` that has `name`, or else the function's own."""
     return named_scope(name or getattr(fun, "__name__", "call"))(fun)

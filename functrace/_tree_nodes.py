@@ -78,6 +78,7 @@ def register_pytree_node(
 
     `flatten_func(node)` returns (children, static data), and `unflatten_func(static data,
     children)` builds the node again. Nodes have equal structures if their static data are equal.
+    `flatten_with_keys_func` gives (key, child) for each child, so that paths can name them.
     """
     _register(nodetype, flatten_func, unflatten_func, flatten_with_keys_func)
 
@@ -150,7 +151,8 @@ def register_dataclass(
 ) -> Class:
     """Register a dataclass: `data_fields` are children, and `meta_fields` are static.
 
-    By default a field is static if its metadata has `static=True`.
+    By default a field is static if its metadata has `static=True`. `drop_fields` are neither, and
+    take their defaults when a node is rebuilt. It works as a decorator.
     """
     data, meta = _split_fields(nodetype, data_fields, meta_fields, drop_fields)
 

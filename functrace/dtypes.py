@@ -20,7 +20,10 @@ TypePromotionError = ValueError  # what strict promotion raises
 
 
 def canonicalize_dtype(dtype: Any, allow_extended_dtype: bool = False) -> DType:
-    """The default-width form of a type: 64-bit types narrow unless `enable_x64` is set."""
+    """The default-width form of a type: 64-bit types narrow unless `enable_x64` is set.
+
+    The type of random keys raises, unless `allow_extended_dtype`.
+    """
     if not isinstance(dtype, dtypes.KeyDType):
         return dtypes.canonicalize(np.dtype(dtype))
     if not allow_extended_dtype:

@@ -78,8 +78,9 @@ def symbolic_shape(
 ) -> tuple[Any, ...]:
     """A shape from text such as "batch, 2 * n + 1, 8".
 
-    `_` stands for one length of the shape `like`, and a final `...` for all that remain.
-    Variables are equal if they have the same name and the same bounds.
+    `_` stands for one length of the shape `like`, and a final `...` for all that remain. Variables
+    are equal if they have the same name and the same bounds. `constraints` are bounds such as "n >=
+    2". A `scope` holds those for several shapes.
     """
     if scope and constraints:
         raise ValueError(located("Give symbolic_shape `scope` or `constraints`, not both."))

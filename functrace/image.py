@@ -90,7 +90,9 @@ def scale_and_translate(
 ) -> Array:
     """An image of `shape` in which the point x lies at `x * scale + translation`.
 
-    Pixel i covers the range from i to i + 1. Samples from outside the image are zero.
+    Pixel i covers the range from i to i + 1. Samples from outside the image are zero. `scale` and
+    `translation` have one element for each axis in `spatial_dims`. `method` and `antialias` are as
+    in `resize`, but "nearest" is refused.
     """
     image, shape, method = _checked(image, shape, method)
     require_choice(method, "method", *_KERNELS)

@@ -94,7 +94,10 @@ def check_jvp(
     eps: float | None = None,
     err_msg: str = "",
 ) -> None:
-    """Assert that `f_jvp(args, tangents)` gives the value of `f` and its central difference."""
+    """Assert that `f_jvp(args, tangents)` gives the value of `f` and its central difference.
+
+    `atol`, `rtol` and `eps` are as in `check_grads`. `err_msg` goes into the message of a failure.
+    """
     args = tuple(args)
     tangents = _direction(args, seed=0)
     value, tangent = f_jvp(args, tangents)
@@ -116,7 +119,8 @@ def check_vjp(
 ) -> None:
     """Assert that the pullback of `f_vjp(*args)` satisfies <J v, w> = <v, J^T w>.
 
-    J v is a central difference of `f`.
+    J v is a central difference of `f`. `atol`, `rtol` and `eps` are as in `check_grads`. `err_msg`
+    goes into the message of a failure.
     """
     args = tuple(args)
     value, pull_back = f_vjp(*args)
@@ -143,7 +147,8 @@ def check_grads(
     """Assert that derivatives of `f` at `args`, up to `order`, agree with central differences.
 
     Every sequence of the given `modes` is tried. The default step and tolerances follow the
-    narrowest floating type among the arguments and results.
+    narrowest floating type among the arguments and results. `atol` and `rtol` replace the
+    tolerances, and `eps` the step. A mismatch raises AssertionError.
     """
     if not modes or not set(modes) <= {"fwd", "rev"}:
         raise ValueError(f"modes must hold 'fwd', 'rev' or both, not {modes!r}.")

@@ -131,7 +131,7 @@ def tree_map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: _IsLeaf = No
 
 
 def tree_all(tree: Any, *, is_leaf: _IsLeaf = None) -> bool:
-    """Whether every leaf is true."""
+    """Whether every leaf is true. `is_leaf(node)` may mark a container as a leaf."""
     return all(tree_leaves(tree, is_leaf))
 
 
@@ -165,7 +165,11 @@ def tree_reduce_associative(
     identity: Any = _ABSENT,
     is_leaf: _IsLeaf = None,
 ) -> Any:
-    """Combine the leaves by halves. A tree with none gives `identity`."""
+    """Combine the leaves by halves. A tree with none gives `identity`.
+
+    `operation(a, b)` must be associative. A long tree then loses less to rounding than in
+    `tree_reduce`.
+    """
 
     def combine(leaves: list[Any]) -> Any:
         half = len(leaves) // 2
@@ -186,7 +190,11 @@ def tree_broadcast(prefix_tree: Any, full_tree: Any, is_leaf: _IsLeaf = None) ->
 def tree_transpose(
     outer_treedef: PyTreeDef, inner_treedef: PyTreeDef | None, pytree_to_transpose: Any
 ) -> Any:
-    """Turn an outer tree of inner trees inside out. None infers the inner structure."""
+    """Turn an outer tree of inner trees inside out. None infers the inner structure.
+
+    `outer_treedef` and `inner_treedef` are the two structures. So a list of dictionaries becomes a
+    dictionary of lists.
+    """
     leaves, found = tree_flatten(pytree_to_transpose)
     if inner_treedef is None:
         inner_treedef = tree_structure(outer_treedef.flatten_up_to(pytree_to_transpose)[0])
@@ -218,7 +226,11 @@ def treedef_is_leaf(treedef: PyTreeDef) -> bool:
 def tree_flatten_with_path(
     tree: Any, is_leaf: _IsLeaf = None, is_leaf_takes_path: bool = False
 ) -> tuple[list[tuple[Any, Any]], PyTreeDef]:
-    """As `tree_flatten`, with (path, leaf) for each leaf. A path is a tuple of keys."""
+    """As `tree_flatten`, with (path, leaf) for each leaf. A path is a tuple of keys.
+
+    `is_leaf(node)` may mark a container as a leaf. With `is_leaf_takes_path` it is `is_leaf(path,
+    node)`.
+    """
     stops: list[bool] = []
 
     def walk(path: tuple[Any, ...], node: Any) -> Iterator[tuple[Any, Any]]:
@@ -238,7 +250,7 @@ def tree_flatten_with_path(
 def tree_leaves_with_path(
     tree: Any, is_leaf: _IsLeaf = None, is_leaf_takes_path: bool = False
 ) -> list[tuple[Any, Any]]:
-    """(path, leaf) for each leaf."""
+    """(path, leaf) for each leaf, as from `tree_flatten_with_path`. `keystr` prints a path."""
     return tree_flatten_with_path(tree, is_leaf, is_leaf_takes_path)[0]
 
 
@@ -249,7 +261,10 @@ def tree_map_with_path(
     is_leaf: _IsLeaf = None,
     is_leaf_takes_path: bool = False,
 ) -> Any:
-    """As `tree_map`, with each leaf's path as the first argument of `f`."""
+    """As `tree_map`, with each leaf's path as the first argument of `f`.
+
+    A path is a tuple of keys, which `keystr` prints. `is_leaf` is as in `tree_flatten_with_path`.
+    """
     pairs, treedef = tree_flatten_with_path(tree, is_leaf, is_leaf_takes_path)
     rows = zip(pairs, *map(treedef.flatten_up_to, rest))
     return treedef.unflatten([f(*pair, *others) for pair, *others in rows])

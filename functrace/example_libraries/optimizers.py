@@ -100,7 +100,7 @@ def _descent(step_size: Any, slots: int, direction: Callable[..., Sequence[Any]]
 
 
 def sgd(step_size: Any) -> Optimizer:
-    """Gradient descent."""
+    """Gradient descent. `step_size` is a number, or a function of the step's number."""
     return _descent(step_size, 0, lambda _, g: [g])
 
 
@@ -120,7 +120,10 @@ def nesterov(step_size: Any, mass: float) -> Optimizer:
 
 
 def adagrad(step_size: Any, momentum: float = 0.9) -> Optimizer:
-    """A running mean of the gradient over the root of its summed squares."""
+    """A running mean of the gradient over the root of its summed squares.
+
+    The mean decays at the rate `momentum`.
+    """
 
     def direction(_: Any, g: Array, squares: Array, mean: Array) -> Any:
         squares += g * g
@@ -131,7 +134,10 @@ def adagrad(step_size: Any, momentum: float = 0.9) -> Optimizer:
 
 
 def rmsprop(step_size: Any, gamma: float = 0.9, eps: float = 1e-8) -> Optimizer:
-    """The gradient over the root of its running mean square."""
+    """The gradient over the root of its running mean square.
+
+    The mean square decays at the rate `gamma`, and `eps` is added to it.
+    """
 
     def direction(_: Any, g: Array, square: Array) -> Any:
         square = gamma * square + (1 - gamma) * g * g
@@ -143,7 +149,10 @@ def rmsprop(step_size: Any, gamma: float = 0.9, eps: float = 1e-8) -> Optimizer:
 def rmsprop_momentum(
     step_size: Any, gamma: float = 0.9, eps: float = 1e-8, momentum: float = 0.9
 ) -> Optimizer:
-    """`rmsprop`, whose steps add to a velocity."""
+    """`rmsprop`, whose steps add to a velocity.
+
+    The velocity decays at the rate `momentum`.
+    """
     rate = make_schedule(step_size)
 
     def direction(count: Any, g: Array, square: Array, velocity: Array) -> Any:
@@ -159,7 +168,10 @@ def _unbiased(mean: Array, decay: float, count: Any) -> Array:
 
 
 def adam(step_size: Any, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Optimizer:
-    """The running mean of the gradient over the root of its running mean square."""
+    """The running mean of the gradient over the root of its running mean square.
+
+    The two decay at the rates `b1` and `b2`, and `eps` is added to the root.
+    """
 
     def direction(count: Any, g: Array, mean: Array, square: Array) -> Any:
         mean, square = b1 * mean + (1 - b1) * g, b2 * square + (1 - b2) * g * g
@@ -170,7 +182,10 @@ def adam(step_size: Any, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) 
 
 
 def adamax(step_size: Any, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Optimizer:
-    """`adam` with a decaying maximum in place of the root mean square."""
+    """`adam` with a decaying maximum in place of the root mean square.
+
+    The mean decays at the rate `b1` and the maximum at `b2`. `eps` is added to the maximum.
+    """
 
     def direction(count: Any, g: Array, mean: Array, largest: Array) -> Any:
         mean, largest = b1 * mean + (1 - b1) * g, jnp.maximum(b2 * largest, abs(g))
@@ -212,14 +227,17 @@ def make_schedule(scalar_or_schedule: Any) -> Schedule:
 
 
 def exponential_decay(step_size: Any, decay_steps: Any, decay_rate: Any) -> Schedule:
-    """Shrinks by the factor `decay_rate` in every `decay_steps` steps."""
+    """A schedule from `step_size` that shrinks by `decay_rate` in every `decay_steps` steps."""
     return lambda count: step_size * decay_rate ** (count / decay_steps)
 
 
 def inverse_time_decay(
     step_size: Any, decay_steps: Any, decay_rate: Any, staircase: bool = False
 ) -> Schedule:
-    """`step_size / (1 + decay_rate * periods)`, in whole periods if `staircase`."""
+    """`step_size / (1 + decay_rate * periods)`, in whole periods if `staircase`.
+
+    A period has `decay_steps` steps.
+    """
     periods = lambda count: count // decay_steps if staircase else count / decay_steps
     return lambda count: step_size / (1 + decay_rate * periods(count))
 
@@ -227,7 +245,10 @@ def inverse_time_decay(
 def polynomial_decay(
     step_size: Any, decay_steps: Any, final_step_size: Any, power: float = 1.0
 ) -> Schedule:
-    """Falls to `final_step_size` as a power of the steps that remain."""
+    """A schedule that falls from `step_size` to `final_step_size` in `decay_steps` steps.
+
+    The part still to fall is the `power` of the part of the steps that remains.
+    """
     remaining = lambda count: 1 - jnp.minimum(count, decay_steps) / decay_steps
     return lambda count: final_step_size + (step_size - final_step_size) * remaining(count) ** power
 

@@ -85,7 +85,10 @@ def FanInConcat(axis: int = -1) -> Layer:
 
 
 def Dense(out_dim: int, W_init: Any = None, b_init: Any = None) -> Layer:
-    """`x @ W + b`. The initializers default to `glorot_normal()` and `normal()`."""
+    """`x @ W + b`, with `out_dim` outputs.
+
+    `W_init` defaults to `glorot_normal()`, and `b_init` to `normal()`.
+    """
 
     def init(key: Array, shape: Shape) -> Any:
         for_weights, for_bias = random.split(key)
@@ -124,11 +127,33 @@ def _convolution(
     return init, apply
 
 
-GeneralConv = functools.partial(_convolution, lax.conv_general_dilated)
-GeneralConvTranspose = functools.partial(_convolution, lax.conv_transpose)
-Conv = functools.partial(GeneralConv, ("NHWC", "HWIO", "NHWC"))
-ConvTranspose = functools.partial(GeneralConvTranspose, ("NHWC", "HWIO", "NHWC"))
-Conv1DTranspose = functools.partial(GeneralConvTranspose, ("NHC", "HIO", "NHC"))
+def _described(doc: str, layer: Callable[..., Layer], *first: Any) -> Callable[..., Layer]:
+    """`layer`, with its first arguments given."""
+    bound = functools.partial(layer, *first)
+    bound.__doc__ = doc
+    return bound
+
+
+GeneralConv = _described(
+    """A convolution with `out_chan` filters of `filter_shape`, and a bias for each.
+
+    `dimension_numbers`, `strides` and `padding` are as in `lax.conv_general_dilated`. `W_init` and
+    `b_init` are the initializers of the filters and of the bias.
+    """,
+    _convolution,
+    lax.conv_general_dilated,
+)
+GeneralConvTranspose = _described(
+    "`GeneralConv`, with `lax.conv_transpose` as its operation.", _convolution, lax.conv_transpose
+)
+_IMAGES, _SEQUENCES = ("NHWC", "HWIO", "NHWC"), ("NHC", "HIO", "NHC")
+Conv = _described("`GeneralConv` for (batch, height, width, channels).", GeneralConv, _IMAGES)
+ConvTranspose = _described(
+    "`GeneralConvTranspose` for (batch, height, width, channels).", GeneralConvTranspose, _IMAGES
+)
+Conv1DTranspose = _described(
+    "`GeneralConvTranspose` for (batch, length, channels).", GeneralConvTranspose, _SEQUENCES
+)
 
 
 def _pooling(
@@ -155,7 +180,14 @@ def _pooling(
     return _fixed(pool, functools.partial(_shape_after, pool))
 
 
-MaxPool, SumPool, AvgPool = (functools.partial(_pooling, kind) for kind in ("max", "sum", "mean"))
+_POOLING = """The {} of each window of `window_shape`, at `strides` that default to 1.
+
+`padding` is "VALID" or "SAME". `spec` names the axes, with N for the batch and C for the channels,
+which by default come first and last.
+"""
+MaxPool, SumPool, AvgPool = (
+    _described(_POOLING.format(kind), _pooling, kind) for kind in ("max", "sum", "mean")
+)
 
 
 def BatchNorm(
@@ -166,7 +198,11 @@ def BatchNorm(
     beta_init: Any = zeros,
     gamma_init: Any = ones,
 ) -> Layer:
-    """Standardizes over `axis` by the batch's own statistics, then scales and shifts."""
+    """Standardizes over `axis` by the batch's own statistics, then scales and shifts.
+
+    `epsilon` is added to the variance. `center` and `scale` say whether there is a learned shift
+    and scale, which start from `beta_init` and `gamma_init`.
+    """
     axes = (axis,) if isinstance(axis, int) else tuple(axis)
 
     def init(key: Array, shape: Shape) -> Any:
@@ -184,7 +220,10 @@ def BatchNorm(
 
 
 def Dropout(rate: float, mode: str = "train") -> Layer:
-    """Keeps each element with the probability `rate`. Its `apply` needs the keyword `rng`."""
+    """Keeps each element with the probability `rate`. Its `apply` needs the keyword `rng`.
+
+    The kept elements are divided by `rate`. Unless `mode` is "train", it changes nothing.
+    """
 
     def apply(params: Any, x: Array, rng: Array | None = None, **_: Any) -> Array:
         if rng is None:

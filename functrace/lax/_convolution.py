@@ -75,7 +75,12 @@ def conv_general_permutations(dimension_numbers: Sequence[str]) -> tuple[Axes, A
 def conv_dimension_numbers(
     lhs_shape: Sequence[int], rhs_shape: Sequence[int], dimension_numbers: Any
 ) -> ConvDimensionNumbers:
-    """`dimension_numbers` in their explicit form. None means channels first."""
+    """`dimension_numbers` in their explicit form. None means channels first.
+
+    They may be given as three strings, such as ("NHWC", "HWIO", "NHWC"). The result has the order
+    of the axes of the input, the kernel and the output: batch or output features, features, then
+    space.
+    """
     axes = list(range(len(lhs_shape)))
     specs: Any = [axes] * 3 if dimension_numbers is None else dimension_numbers
     specs = conv_general_permutations(specs) if isinstance(specs[0], str) else specs
@@ -314,7 +319,8 @@ def conv_general_dilated_patches(
 ) -> Array:
     """What a convolution's window sees at each place, as features ordered (channel, *window).
 
-    The elements are copied, so they are exact at every `precision`.
+    The elements are copied, so they are exact at every `precision`. `filter_shape` is the window's
+    size. The other arguments are as in `conv_general_dilated`.
     """
     x = as_array(lhs)
     rank, specs = x.ndim - 2, conv_dimension_numbers(x.shape, x.shape, dimension_numbers)
@@ -343,7 +349,8 @@ def conv_general_dilated_local(
     """A convolution with its own weights at each place.
 
     The spatial axes of `rhs` are those of the result, and its input features are those of
-    `conv_general_dilated_patches`.
+    `conv_general_dilated_patches`. `filter_shape` is the window's size. The other arguments are as
+    in `conv_general_dilated`.
     """
     x, w = promote(lhs, rhs)
     specs = conv_dimension_numbers(x.shape, w.shape, dimension_numbers)

@@ -124,13 +124,14 @@ def _approximate(name: str, apply: Callable[[Array], Array], meaning: str) -> _A
             raise TypeError(located(f"`accuracy` must be a lax.AccuracyMode, not {accuracy!r}."))
         return apply(as_array(x, f"The operand of lax.{name}"))
 
-    return named(function, name, f"Elementwise {meaning}.")
+    return named(function, name, f"Elementwise {meaning}. Every `accuracy` gives the same result.")
 
 
 def _binary(
     name: str, apply: Callable[[Array, Array], Array], meaning: str
 ) -> Callable[[Any, Any], Array]:
-    return named(lambda x, y: apply(*same_type(name, x, y)), name, f"Elementwise {meaning}.")
+    doc = f"Elementwise {meaning}. Unlike in NumPy, both operands must have the same element type."
+    return named(lambda x, y: apply(*same_type(name, x, y)), name, doc)
 
 
 def _require(x: Array, accepted: Set[DType], name: str) -> None:
@@ -274,7 +275,11 @@ class RoundingMethod(enum.IntEnum):
 
 
 def round(x: ArrayLike, rounding_method: RoundingMethod = RoundingMethod.AWAY_FROM_ZERO) -> Array:
-    """Elementwise rounding to the nearest integer."""
+    """Elementwise rounding to the nearest integer.
+
+    Ties go away from zero, or with `RoundingMethod.TO_NEAREST_EVEN` to the even integer, as in
+    NumPy.
+    """
     x = as_array(x)
     nearest = ops.round_(x)
     if RoundingMethod(rounding_method) is RoundingMethod.TO_NEAREST_EVEN:
@@ -284,7 +289,7 @@ def round(x: ArrayLike, rounding_method: RoundingMethod = RoundingMethod.AWAY_FR
 
 
 def clamp(min: ArrayLike, x: ArrayLike, max: ArrayLike) -> Array:
-    """`x`, kept between two bounds. At a bound, the derivative is zero."""
+    """`x`, kept between `min` and `max` of the same type. At a bound, the derivative is zero."""
     low, x, high = same_type("clamp", min, x, max)
     bounded = ops.minimum(ops.maximum(x, low), high)
     if x.dtype not in FLOATING:
@@ -404,7 +409,11 @@ _reduce_precision: Primitive = ops.pointwise(
 
 
 def reduce_precision(operand: ArrayLike, exponent_bits: int, mantissa_bits: int) -> Array:
-    """Round to a narrower float format, ties to even, keeping the type. Subnormals become zero."""
+    """Round to a narrower float format, ties to even, keeping the type. Subnormals become zero.
+
+    The format has `exponent_bits` and `mantissa_bits`: 8 and 7 for bfloat16, or 5 and 10 for
+    float16.
+    """
     x = as_array(operand)
     _require(x, FLOATING - dtypes.NARROW, "reduce_precision")
     if exponent_bits < 1 or mantissa_bits < 0:

@@ -20,7 +20,10 @@ class FftType(enum.IntEnum):
 
 
 def fft(x: Any, fft_type: FftType | str, fft_lengths: Sequence[int]) -> Array:
-    """A Fourier transform of the last axes, whose lengths in the time domain are `fft_lengths`."""
+    """A Fourier transform of the last axes, whose lengths in the time domain are `fft_lengths`.
+
+    `fft_type` is "fft", "ifft", "rfft" or "irfft", or the `FftType` of that name.
+    """
     kind = (fft_type if isinstance(fft_type, str) else FftType(fft_type).name).lower()
     require_choice(kind, "fft_type", "fft", "ifft", "rfft", "irfft")
     x, expected = as_array(x, "`x`"), list(fft_lengths)

@@ -300,7 +300,11 @@ def scatter_apply(
     unique_indices: bool = False,
     mode: Mode = None,
 ) -> Array:
-    """Apply the elementwise `func` to each element once for every window that covers it."""
+    """Apply the elementwise `func` to each element once for every window that covers it.
+
+    `update_shape` is the shape that `scatter`'s updates would have. The other arguments are as
+    there.
+    """
     x = as_array(operand)
     none, ones = full(x.shape, 0, dtypes.int32), full(update_shape, 1, dtypes.int32)
     visits = scatter_add(none, scatter_indices, ones, dimension_numbers, mode=mode)
@@ -309,7 +313,10 @@ def scatter_apply(
 
 
 def index_take(src: ArrayLike, idxs: Sequence[ArrayLike], axes: Sequence[int]) -> Array:
-    """Index `axes` together by one vector each, wrapping round. The vectors' axis comes first."""
+    """Index `axes` together by one vector each, wrapping round. The vectors' axis comes first.
+
+    `idxs` has those vectors of indices into `src`.
+    """
     x = as_array(src)
     axes = distinct_axes(axes, x.ndim)
     indices = [

@@ -68,20 +68,30 @@ __all__ = [
 
 # These name other routes to the same factorization. Each device has one route, and takes it.
 class EigImplementation(enum.Enum):
+    """JAX's choice of a library routine. It is accepted, and has no effect."""
+
     CUSOLVER, MAGMA, LAPACK = "cusolver", "magma", "lapack"
 
 
 class EighImplementation(enum.Enum):
+    """JAX's choice of a library routine. It is accepted, and has no effect."""
+
     QR, JACOBI, QDWH = "qr", "jacobi", "qdwh"
 
 
 class SvdAlgorithm(enum.Enum):
+    """JAX's choice of a library routine. It is accepted, and has no effect."""
+
     DEFAULT, QR, JACOBI, POLAR = "default", "QR", "Jacobi", "polar"
     DIVIDE_AND_CONQUER = "divide_and_conquer"
 
 
 def cholesky(x: Any, *, symmetrize_input: bool = True) -> Array:
-    """The lower L with x = L L^H; NaN unless x is positive definite."""
+    """The lower L with x = L L^H; NaN unless x is positive definite.
+
+    It factors the mean of x and its adjoint. Without `symmetrize_input` it reads only the lower
+    triangle.
+    """
     return factorizations.cholesky(x, symmetrize_input=symmetrize_input)
 
 
@@ -180,7 +190,10 @@ def schur(
     sort_eig_vals: bool = False,
     select_callable: Any = None,
 ) -> tuple[Array, ...]:
-    """T and Z with x = Z T Z^H. T is triangular, but for blocks of 2 if x is real."""
+    """T and Z with x = Z T Z^H. T is triangular, but for blocks of 2 if x is real.
+
+    Without `compute_schur_vectors` the tuple has T alone. Sorting the eigenvalues is refused.
+    """
     if sort_eig_vals or select_callable is not None:
         raise NotImplementedError(located("schur cannot sort or select its eigenvalues."))
     return tuple(spectral.schur(as_matrices("schur", x, square=True))[: 1 + compute_schur_vectors])
@@ -229,7 +242,11 @@ def symmetric_product(
 
 
 def ormqr(a: Any, taus: Any, c: Any, *, left: bool = True, transpose: bool = False) -> Array:
-    """Q c or c Q, or the same with the adjoint of Q, for the Q of `householder_product`."""
+    """Q c or c Q, or the same with the adjoint of Q, for the Q of `householder_product`.
+
+    `a` and `taus` hold Q's reflections. It goes on the `left` of `c`, or else on the right, and
+    `transpose` takes its adjoint.
+    """
     a, taus, c = strongly_inexact(a, taus, c)
     if not left:
         return adjoint(ormqr(a, taus, adjoint(c), transpose=not transpose))
@@ -268,7 +285,10 @@ def hessenberg(a: Any) -> tuple[Array, Array]:
 
 def tridiagonal(a: Any, *, lower: bool = True) -> tuple[Array, Array, Array, Array]:
     """Reduce a Hermitian matrix, given by one triangle. The results are `a` with that triangle
-    replaced by the bands and the reflections' vectors, the two real bands, and the taus."""
+    replaced by the bands and the reflections' vectors, the two real bands, and the taus.
+
+    It reads the `lower` triangle, or else the upper.
+    """
     a = as_matrices("tridiagonal", a, square=True)
     if not lower:  # the same steps, from the opposite corner
         packed, *lines = tridiagonal(a[..., ::-1, ::-1])
@@ -290,7 +310,11 @@ def qdwh(
     eps: float | None = None,
     dynamic_shape: None = None,
 ) -> tuple[Array, Array, Array, Array]:
-    """U and H with x = U H, no iterations, and True: it is computed directly, from the SVD."""
+    """U and H with x = U H, no iterations, and True: it is computed directly, from the SVD.
+
+    This is the polar decomposition. `dynamic_shape` is refused, and the other options have no
+    effect.
+    """
     if dynamic_shape is not None:
         raise NotImplementedError(located("qdwh does not support `dynamic_shape`."))
     x = as_matrices("qdwh", x, square=False)

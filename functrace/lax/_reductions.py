@@ -73,12 +73,12 @@ def _position_of(op: str, operand: ArrayLike, axis: int, index_dtype: Any) -> Ar
 
 
 def argmax(operand: ArrayLike, axis: int, index_dtype: Any) -> Array:
-    """The index of the first greatest element along an axis."""
+    """The index of the first greatest element along `axis`, of the integer type `index_dtype`."""
     return _position_of("max", operand, axis, index_dtype)
 
 
 def argmin(operand: ArrayLike, axis: int, index_dtype: Any) -> Array:
-    """The index of the first least element along an axis."""
+    """The index of the first least element along `axis`, of the integer type `index_dtype`."""
     return _position_of("min", operand, axis, index_dtype)
 
 
@@ -197,7 +197,10 @@ def _running(name: str, op: str, meaning: str) -> Callable[..., Array]:
         totals = cumulative_in_range(x, op, axis, bool(reverse))
         return _delayed(totals, axis, reverse, identity(op, x.dtype)) if exclusive else totals
 
-    doc = f"The running {meaning}. An `exclusive` one leaves out each element itself."
+    doc = (
+        f"The running {meaning} along `axis`, from its start or, if `reverse`, from its end.\n\n"
+        "An `exclusive` one leaves out each element itself."
+    )
     return named(apply, name, doc)
 
 
@@ -208,7 +211,10 @@ cummax, cummin = _running("cummax", "max", "maximum"), _running("cummin", "min",
 def cumlogsumexp(
     operand: ArrayLike, axis: int = 0, reverse: bool = False, *, exclusive: bool = False
 ) -> Array:
-    """log(cumsum(exp(x))), without overflow. An `exclusive` one leaves out each element itself."""
+    """log(cumsum(exp(x))), without overflow. An `exclusive` one leaves out each element itself.
+
+    With `reverse` it runs from the end of `axis`.
+    """
     x = as_array(operand)
     if x.dtype not in dtypes.INEXACT:
         raise TypeError(located(f"lax.cumlogsumexp does not accept {x.dtype}."))

@@ -95,7 +95,7 @@ def iota(dtype: Any, size: int) -> Array:
 
 
 def broadcasted_iota(dtype: Any, shape: Sequence[int], dimension: int) -> Array:
-    """An array whose every element is its own index along one axis."""
+    """An array of this `shape` whose elements are their own indices along `dimension`."""
     shape = integers(shape)
     return positions(shape, one_axis(dimension, len(shape)), dtypes.resolve(dtype))
 
@@ -152,7 +152,7 @@ def broadcast_in_dim(
 def reshape(
     operand: ArrayLike, new_sizes: Sequence[int], dimensions: Sequence[int] | None = None
 ) -> Array:
-    """The elements in a new shape, read after transposing by `dimensions` if that is given."""
+    """The elements in the shape `new_sizes`, after any transpose by `dimensions`."""
     x = as_array(operand) if dimensions is None else transpose(operand, dimensions)
     return reshaped(x, integers(new_sizes))
 
@@ -208,7 +208,7 @@ def stack(operands: Sequence[ArrayLike], axis: int = 0) -> Array:
 
 
 def split(operand: ArrayLike, sizes: Sequence[int], axis: int = 0) -> list[Array]:
-    """Cut into consecutive pieces of these lengths."""
+    """Cut `operand` along `axis` into consecutive pieces, whose lengths are `sizes`."""
     x = as_array(operand)
     return movement.split(x, axis=one_axis(axis, x.ndim), sizes=integers(sizes))
 
@@ -285,7 +285,7 @@ def as_strided(
 def number_of_elements(
     x: ArrayLike, axes: Sequence[int] | None = None, inverted: bool = False, dtype: Any = "int32"
 ) -> Array:
-    """The product of the lengths of these axes (by default all), or its reciprocal."""
+    """The product of the lengths of `axes` (by default all), or if `inverted` its reciprocal."""
     x, dtype = as_array(x), dtypes.resolve(dtype)
     chosen = range(x.ndim) if axes is None else distinct_axes(axes, x.ndim)
     count = math.prod(x.shape[axis] for axis in chosen)

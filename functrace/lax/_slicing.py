@@ -77,7 +77,10 @@ def slice_in_dim(
     stride: int = 1,
     axis: int = 0,
 ) -> Array:
-    """`slice` along one axis. A negative bound counts from the end."""
+    """Every `stride`-th element along `axis`, from `start_index` up to but without `limit_index`.
+
+    The bounds are static. A negative one counts from the end, and None is the end of the axis.
+    """
     x = as_array(operand)
     axis = one_axis(axis, x.ndim)
 
@@ -235,7 +238,8 @@ def dynamic_index_in_dim(
 ) -> Array:
     """The slice at one computed index along an axis.
 
-    The axis stays, with length 1, unless `keepdims` is False. An index out of range is clamped.
+    The axis stays, with length 1, unless `keepdims` is False. An index out of range is clamped. A
+    negative index counts from the end, unless `allow_negative_indices` is False.
     """
     wrap = allow_negative_indices
     row = dynamic_slice_in_dim(operand, index, 1, axis, allow_negative_indices=wrap)
@@ -250,7 +254,11 @@ def dynamic_update_slice_in_dim(
     *,
     allow_negative_indices: bool = True,
 ) -> Array:
-    """`dynamic_update_slice` along one axis."""
+    """`dynamic_update_slice` along one axis.
+
+    The result is a copy of `operand` with `update` written from `start_index`, which may be traced.
+    It is moved so that the update fits.
+    """
     x = as_array(operand)
     starts = replaced([0] * x.ndim, one_axis(axis, x.ndim), start_index)
     return dynamic_update_slice(x, update, starts, allow_negative_indices=allow_negative_indices)
@@ -264,7 +272,11 @@ def dynamic_update_index_in_dim(
     *,
     allow_negative_indices: bool = True,
 ) -> Array:
-    """Replace the slice at one computed index. `update` may lack the axis."""
+    """Replace the slice at one computed index. `update` may lack the axis.
+
+    The result is a changed copy. A negative `index` counts from the end, unless
+    `allow_negative_indices` is False, and one out of range is clamped.
+    """
     x, row = same_type("dynamic_update_index_in_dim", operand, update)
     row = row if row.ndim == x.ndim else expand_dims(row, [axis])
     wrap = allow_negative_indices

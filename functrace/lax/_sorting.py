@@ -48,7 +48,10 @@ def sort(
 def sort_key_val(
     keys: ArrayLike, values: ArrayLike, dimension: int = -1, is_stable: bool = True
 ) -> tuple[Array, Array]:
-    """Sort `keys`, and move `values` along with them."""
+    """Sort `keys` along the axis `dimension`, and move `values` along with them.
+
+    Both come back, as a pair. Equal keys keep their order, whatever `is_stable` says.
+    """
     return sort((keys, values), dimension, is_stable)
 
 
@@ -82,7 +85,11 @@ def approx_max_k(
     reduction_input_size_override: int = -1,
     aggregate_to_topk: bool = True,
 ) -> tuple[Array, Array]:
-    """`top_k`. The answer is exact, so it meets every recall target with just k candidates."""
+    """`top_k`. The answer is exact, so it meets every recall target with just k candidates.
+
+    It gives the `k` greatest values along `reduction_dimension`, and their indices. The other
+    options have no effect.
+    """
     return _first_k(operand, k, reduction_dimension, greatest=True)
 
 

@@ -90,7 +90,8 @@ def block_masked_mm(
 ) -> Array:
     """mask_out * ((mask_lhs * a) @ (mask_rhs * b)), where a mask entry covers a square block.
 
-    A float mask scales its blocks. No product is computed with, or for, a block marked False.
+    A float mask scales its blocks. No product is computed with, or for, a block marked False. A
+    block has `block_size` rows and columns.
     """
     a, b = _matrices("block_masked_mm", a, b)
     if block_size < 1:

@@ -36,7 +36,7 @@ def erf_inv(x: ArrayLike) -> Array:
 
 
 def lgamma(x: ArrayLike) -> Array:
-    """log |gamma(x)|."""
+    """The logarithm of the absolute value of the gamma function, elementwise."""
     return special.lgamma(*inexact(x))
 
 

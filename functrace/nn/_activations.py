@@ -62,7 +62,7 @@ def _gated(x: Array, *, gate: Callable[[Array], Array]) -> Array:
 
 
 def identity(x: ArrayLike) -> Array:
-    """x itself."""
+    """`x` itself, as an array: for a layer that needs an activation and should have none."""
     return as_array(x)
 
 
@@ -100,7 +100,7 @@ def hard_sigmoid(x: ArrayLike) -> Array:
 
 
 def hard_silu(x: ArrayLike) -> Array:
-    """x * hard_sigmoid(x)."""
+    """x * hard_sigmoid(x): an approximation of `silu` with no exponential."""
     return _gated(inexact(x)[0], gate=hard_sigmoid)
 
 
@@ -114,7 +114,7 @@ def sigmoid(x: ArrayLike) -> Array:
 
 
 def silu(x: ArrayLike) -> Array:
-    """x * sigmoid(x)."""
+    """The sigmoid linear unit, x * sigmoid(x), which is also called swish."""
     return widening_halves(sigmoid_weighted)(*inexact(x))
 
 
@@ -141,7 +141,7 @@ def log_sigmoid(x: ArrayLike) -> Array:
 
 
 def mish(x: ArrayLike) -> Array:
-    """x * tanh(softplus(x))."""
+    """The Mish activation, x * tanh(softplus(x))."""
     return widening_halves(_gated)(*inexact(x), gate=lambda x: tanh(_softplus(x)))
 
 

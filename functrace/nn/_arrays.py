@@ -121,7 +121,10 @@ def scaled_matmul(
     rhs_scales: ArrayLike,
     preferred_element_type: Any = dtypes.float32,
 ) -> Array:
-    """The product of (B, M, K) and (B, N, K) over K, where each block of K has its own scale."""
+    """The product of (B, M, K) and (B, N, K) over K, where each block of K has its own scale.
+
+    `lhs_scales` is (B, M, blocks) and `rhs_scales` (B, N, blocks). The result is (B, M, N).
+    """
 
     def expanded(values: ArrayLike, scales: ArrayLike) -> Array:
         x, scales = as_array(values), as_array(scales)

@@ -113,7 +113,8 @@ def dot_product_attention(
     t + right for a `local_window_size` of (left, right). Queries past their length give 0.
 
     Every `implementation` means the same function. With `return_residual`, the logsumexp of each
-    query's scores comes too, as (B, T, N), with no gradient.
+    query's scores comes too, as (B, T, N), with no gradient. `query_seq_lengths` and
+    `key_value_seq_lengths` give those lengths, for each batch element.
     """
     if implementation not in (None, "xla", "cudnn"):
         problem = f"`implementation` must be None, 'xla' or 'cudnn', not {implementation!r}."

@@ -143,7 +143,8 @@ def batch_norm(
 
     `running` is (mean, variance), at first zeros and ones. In `training` the batch's own moments
     normalize it, and each running value moves a share `momentum` of the way to the batch's mean or
-    unbiased variance. Otherwise the running values normalize it, and stay as they are.
+    unbiased variance. Otherwise the running values normalize it, and stay as they are. `epsilon` is
+    added to the variance. The result is multiplied by `scale`, and `bias` is added.
     """
     check_number(momentum, "momentum", lambda m: 0 <= m <= 1, "between 0 and 1")
     if running is None and not training:

@@ -79,6 +79,8 @@ def constant(value: ArrayLike, dtype: Any = None) -> Initializer:
 
 zeros, ones = constant(0), constant(1)
 zeros.__name__, ones.__name__ = "zeros", "ones"  # type: ignore[attr-defined]
+zeros.__doc__ = "Weights of this `shape` that are all 0. It is an initializer, and ignores `key`."
+ones.__doc__ = "Weights of this `shape` that are all 1. It is an initializer, and ignores `key`."
 
 
 def _scaled(sample: Callable[..., Array], scale: ArrayLike, dtype: Any) -> Initializer:

@@ -28,12 +28,12 @@ def outer(x1: Any, x2: Any, /) -> Array:
 
 
 def diagonal(x: Any, /, *, offset: int = 0) -> Array:
-    """A diagonal of each matrix in a stack."""
+    """The diagonal `offset` places above the main one, of each matrix in the last two axes."""
     return _triangles.diagonal(x, offset, -2, -1)
 
 
 def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Array:
-    """The sum along a diagonal of each matrix in a stack."""
+    """The sum of the diagonal `offset` places above the main one, of each matrix in a stack."""
     return _triangles.trace(x, offset, -2, -1, dtype)
 
 

@@ -271,7 +271,10 @@ def logspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Array:
-    """`base` raised to `num` evenly spaced powers from `start` to `stop`."""
+    """`base` raised to `num` evenly spaced powers from `start` to `stop`.
+
+    Without `endpoint`, `stop` is left out. If the ends are arrays, the values go along `axis`.
+    """
     dtype, working = _spacing_types(start, stop, dtype)
     if np.ndim(base):  # it broadcasts against the bounds, and never along the new axis
         shape = np.broadcast_shapes(*map(np.shape, (start, stop, base)))
@@ -283,7 +286,10 @@ def logspace(
 def geomspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
 ) -> Array:
-    """`num` values from `start` to `stop`, each a constant multiple of the one before."""
+    """`num` values from `start` to `stop`, each a constant multiple of the one before.
+
+    Without `endpoint`, `stop` is left out. If the ends are arrays, the values go along `axis`.
+    """
     dtype, working = _spacing_types(start, stop, dtype)
     wide = result_type(working, dtypes.float64)  # exp magnifies the rounding of the exponent
     start, stop = promote(cast(start, wide), cast(stop, wide))
@@ -328,7 +334,10 @@ def meshgrid(
 
 
 def indices(dimensions: Sequence[int], dtype: Any = None, sparse: bool = False) -> Any:
-    """The index of every element of a shape: `indices(shape)[k]` counts along axis k."""
+    """The index of every element of a shape: `indices(shape)[k]` counts along axis k.
+
+    With `sparse` the result is a tuple of arrays that broadcast to the shape `dimensions`.
+    """
     dtype = int if dtype is None else dtype
     lines = [arange(length, dtype=dtype) for length in static_shape(dimensions)]
     grids = meshgrid(*lines, sparse=sparse, indexing="ij")

@@ -208,7 +208,10 @@ def _slogdet_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
 
 
 def slogdet(a: Any, *, method: str | None = None) -> SlogdetResult:
-    """The sign of the determinant, and the logarithm of its size; (0, -inf) if it is zero."""
+    """The sign of the determinant, and the logarithm of its size; (0, -inf) if it is zero.
+
+    `method` names the factorization: "lu", the default, or "qr".
+    """
     require_choice(method, "method", None, "lu", "qr")
     a, _, exponent = _equilibrated(as_matrices("slogdet", a, square=True))
     if method == "qr":

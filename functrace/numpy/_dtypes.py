@@ -204,7 +204,7 @@ def promote_types(a: Any, b: Any) -> DType:
 
 
 def can_cast(from_: Any, to: Any, casting: Any = "safe") -> builtins.bool:
-    """Whether NumPy's rule `casting` allows a conversion between two types."""
+    """Whether NumPy's rule `casting` allows a conversion from the type `from_` to the type `to`."""
     return np.can_cast(_named_dtype(from_), _named_dtype(to), casting)
 
 

@@ -113,7 +113,11 @@ def delete(
 
 
 def trim_zeros(filt: ArrayLike, trim: str = "fb", axis: Any = None) -> Array:
-    """`filt` without the all-zero slices at the front ("f") or back ("b") of the axes."""
+    """`filt` without the all-zero slices at the front ("f") or back ("b") of the axes.
+
+    `trim` has the letters of the ends to trim. The result's shape depends on the values, so it
+    fails under `jit`.
+    """
     x, trim = as_array(filt, "`filt`"), trim.lower()
     if not trim or set(trim) - set("fb"):
         raise ValueError(located(f"trim_zeros's trim must be 'f', 'b' or 'fb', not {trim!r}."))

@@ -200,7 +200,11 @@ def einsum(
 def einsum_path(
     subscripts: Any, /, *operands: Any, optimize: Any = "auto"
 ) -> tuple[list[tuple[int, ...]], Any]:
-    """The order in which `einsum` would multiply the operands, and a printable report of it."""
+    """The order in which `einsum` would multiply the operands, and a printable report of it.
+
+    The arguments are those of `einsum`, but only the operands' shapes are read. `optimize` names a
+    strategy of opt_einsum. The order is a list of tuples of operands' positions.
+    """
     subscripts, operands_given = _subscripts_and_operands(subscripts, operands)
     shapes = [getattr(x, "shape", ()) for x in operands_given]
     path, report = opt_einsum.contract_path(

@@ -248,7 +248,7 @@ def negative(x: Any, /) -> Array:
 
 
 def positive(x: Any, /) -> Array:
-    """`+x`, elementwise."""
+    """`+x`, elementwise: the same values, as an array."""
     return as_array(x)
 
 
@@ -312,7 +312,7 @@ def arctan2(x1: Any, x2: Any, /) -> Array:
 
 
 def angle(z: Any, deg: bool = False) -> Array:
-    """The angle of each complex number, in radians or degrees."""
+    """The angle of each complex number from the real axis: in radians, or degrees if `deg`."""
     result = arctan2(imag(z), real(z))
     return degrees(result) if deg else result
 

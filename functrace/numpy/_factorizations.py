@@ -133,7 +133,10 @@ def eigh(a: Any, UPLO: str | None = None, symmetrize_input: bool = True) -> Eigh
 
 
 def eigvalsh(a: Any, UPLO: str | None = "L", *, symmetrize_input: bool = True) -> Array:
-    """The ascending eigenvalues of a Hermitian matrix."""
+    """The ascending eigenvalues of a Hermitian matrix.
+
+    `UPLO` and `symmetrize_input` say which elements are read, as in `eigh`.
+    """
     return spectral.eigh(_hermitian("eigvalsh", a, UPLO, symmetrize_input), vectors=False)[0]
 
 

@@ -160,7 +160,8 @@ def nan_to_num(
 ) -> Array:
     """`x` with NaN and the infinities replaced: by default with 0 and the extreme finite values.
 
-    As in JAX, and unlike in NumPy, they go in turn: an infinite `nan` is itself replaced.
+    As in JAX, and unlike in NumPy, they go in turn: an infinite `nan` is itself replaced. `nan`,
+    `posinf` and `neginf` are the replacements. `copy` has no effect, as `x` never changes.
     """
 
     def replace(x: Array) -> Array:

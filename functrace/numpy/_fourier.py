@@ -128,12 +128,19 @@ irfft, irfft2, irfftn = _family("irfft", "The real array with these non-negative
 
 
 def hfft(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
-    """The real transform of a signal with Hermitian symmetry, given its first half."""
+    """The real transform of a signal with Hermitian symmetry, given its first half.
+
+    The result has `n` points along `axis`, by default 2 (m - 1) for m given. `norm` is as in `fft`.
+    """
     return irfft(conj(as_array(a, "`a`")), n, axis, primitive.OPPOSITE_NORM[resolve_norm(norm)])
 
 
 def ihfft(a: Any, n: int | None = None, axis: int = -1, norm: str | None = None) -> Array:
-    """The inverse of `hfft`."""
+    """The inverse of `hfft`.
+
+    The real `a` is cut or extended with zeros to `n` points along `axis`, and the result has n // 2
+    + 1. `norm` is as in `fft`.
+    """
     return conj(rfft(a, n, axis, primitive.OPPOSITE_NORM[resolve_norm(norm)]))
 
 
@@ -164,10 +171,10 @@ def _shift(x: Any, axes: Axis, direction: int) -> Array:
 
 
 def fftshift(x: Any, axes: Axis = None) -> Array:
-    """Move the zero frequency to the middle of each axis."""
+    """Move the zero frequency to the middle of each of `axes`, by default all."""
     return _shift(x, axes, 1)
 
 
 def ifftshift(x: Any, axes: Axis = None) -> Array:
-    """The inverse of `fftshift`."""
+    """Move the zero frequency back to the start of each of `axes`: the inverse of `fftshift`."""
     return _shift(x, axes, -1)

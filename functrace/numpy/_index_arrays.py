@@ -48,13 +48,13 @@ def _matrix_shape(arr: ArrayLike) -> tuple[int, ...]:
 
 
 def tril_indices_from(arr: ArrayLike, k: int = 0) -> tuple[Array, Array]:
-    """`tril_indices` for the shape of `arr`."""
+    """The indices of the elements of the matrix `arr` on and below its diagonal number `k`."""
     n, m = _matrix_shape(arr)
     return tril_indices(n, k, m)
 
 
 def triu_indices_from(arr: ArrayLike, k: int = 0) -> tuple[Array, Array]:
-    """`triu_indices` for the shape of `arr`."""
+    """The indices of the elements of the matrix `arr` on and above its diagonal number `k`."""
     n, m = _matrix_shape(arr)
     return triu_indices(n, k, m)
 
@@ -77,7 +77,10 @@ def diag_indices_from(arr: ArrayLike) -> tuple[Array, ...]:
 def mask_indices(
     n: int, mask_func: Callable[[Array, int], Array], k: int = 0, *, size: int | None = None
 ) -> tuple[Array, ...]:
-    """The indices that `mask_func(matrix, k)`, such as `triu`, keeps of an n by n matrix."""
+    """The indices that `mask_func(matrix, k)`, such as `triu`, keeps of an n by n matrix.
+
+    Under `jit`, give their number as `size`.
+    """
     return nonzero(mask_func(full((n, n), 1, dtypes.default_int()), k), size=size)
 
 
@@ -128,7 +131,8 @@ def ravel_multi_index(
     """The flat index for an index along each axis.
 
     `mode` says what to do with one out of range: "raise" (not under `jit`), "wrap", "clip" or
-    "ignore".
+    "ignore". `multi_index` has an array for each axis of the shape `dims`. The last axis varies
+    fastest, or the first with `order="F"`.
     """
     dims = static_ints(dims, "dims")
     require_choice(mode, "mode", "raise", "wrap", "clip", "ignore")

@@ -187,7 +187,7 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
 
 
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
-    """As `split`, but the first parts may be one longer than the rest."""
+    """As `split`, but a number of sections need not divide the length: the first get one more."""
     return _split(ary, indices_or_sections, axis, even=False)
 
 

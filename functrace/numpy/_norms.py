@@ -97,7 +97,11 @@ def norm(x: Any, ord: Order = None, axis: Axis = None, keepdims: bool = False) -
 
 
 def vector_norm(x: Any, /, *, axis: Axis = None, keepdims: bool = False, ord: Order = 2) -> Array:
-    """The norm of the elements along any axes, taken as one vector."""
+    """The norm of the elements along any axes, taken as one vector.
+
+    It is sum(|x| ** ord) ** (1 / ord). An `ord` of infinity gives the greatest |x|, minus infinity
+    the least, and 0 the number of nonzero elements.
+    """
     (x,) = strongly_inexact(x)
     axes = normalize_axes(axis, x.ndim)
     result = _of_vectors(x, order=ord, axes=axes)
@@ -105,7 +109,10 @@ def vector_norm(x: Any, /, *, axis: Axis = None, keepdims: bool = False, ord: Or
 
 
 def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Order = "fro") -> Array:
-    """The norm of each matrix in a stack."""
+    """The norm of each matrix in a stack.
+
+    `ord` is "fro", "nuc", or plus or minus 1, 2 or infinity, as in `norm`.
+    """
     return norm(x, ord, (-2, -1), keepdims)
 
 

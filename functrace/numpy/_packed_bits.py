@@ -20,7 +20,11 @@ def _shifts(bitorder: str) -> Array:
 
 
 def packbits(a: ArrayLike, axis: int | None = None, bitorder: str = "big") -> Array:
-    """Bytes with a bit for each element along `axis`, set where it is nonzero."""
+    """Bytes with a bit for each element along `axis`, set where it is nonzero.
+
+    The first element is the highest bit, or the lowest with `bitorder="little"`. Zeros fill the
+    last byte. With no `axis` the array is flattened.
+    """
     x, axis = along_axis(a, axis)
     if x.dtype not in dtypes.INTEGER | dtypes.BOOL:
         raise TypeError(located(f"packbits needs booleans or integers, not {x.dtype}."))
@@ -33,7 +37,10 @@ def packbits(a: ArrayLike, axis: int | None = None, bitorder: str = "big") -> Ar
 def unpackbits(
     a: ArrayLike, axis: int | None = None, count: int | None = None, bitorder: str = "big"
 ) -> Array:
-    """The bits of bytes along `axis`: the first `count`, or if that is negative all but so many."""
+    """The bits of bytes along `axis`: the first `count`, or if that is negative all but so many.
+
+    Each byte's highest bit comes first, or its lowest with `bitorder="little"`.
+    """
     x, axis = along_axis(a, axis)
     if x.dtype != dtypes.uint8:
         raise TypeError(located(f"unpackbits needs uint8, not {x.dtype}."))

@@ -45,7 +45,10 @@ def _order(value: int, name: str) -> int:
 
 
 def polyval(p: ArrayLike, x: ArrayLike, *, unroll: int = 16) -> Array:
-    """The value at `x`, by Horner's rule. A long loop takes `unroll` coefficients a step."""
+    """The value at `x`, by Horner's rule. A long loop takes `unroll` coefficients a step.
+
+    The coefficients `p` start with the highest power. Any further axes of `p` broadcast with `x`.
+    """
     p, x = promote(p, x)
     shape = broadcast_shapes(p.shape[1:], x.shape)
     if not len(p):
@@ -79,7 +82,11 @@ def polysub(a1: ArrayLike, a2: ArrayLike) -> Array:
 
 
 def polymul(a1: ArrayLike, a2: ArrayLike, *, trim_leading_zeros: bool = False) -> Array:
-    """The product of two polynomials. Trimming needs the values, so it fails under `jit`."""
+    """The product of two polynomials. Trimming needs the values, so it fails under `jit`.
+
+    The coefficients start with the highest power. `trim_leading_zeros` first drops those that are
+    zero from the start of each factor.
+    """
     factors = promote(a1, a2, to=dtypes.to_inexact)
     factors = [trim_zeros(x, "f") if trim_leading_zeros else x for x in factors]
     a, b = (x if x.size else full((1,), 0, x.dtype) for x in factors)
@@ -87,7 +94,11 @@ def polymul(a1: ArrayLike, a2: ArrayLike, *, trim_leading_zeros: bool = False) -
 
 
 def polydiv(u: ArrayLike, v: ArrayLike, *, trim_leading_zeros: bool = False) -> tuple[Array, Array]:
-    """The quotient and the remainder. The remainder is as long as `u`, unless it is trimmed."""
+    """The quotient and the remainder. The remainder is as long as `u`, unless it is trimmed.
+
+    It divides `u` by `v`, whose coefficients start with the highest power. `trim_leading_zeros`
+    needs the values, so it fails under `jit`.
+    """
     rest, divisor = promote(u, v, to=dtypes.to_inexact)
     length, degree, quotient = len(rest), len(divisor) - 1, full((1,), 0, rest.dtype)
 
@@ -123,7 +134,10 @@ def polyder(p: ArrayLike, m: int = 1) -> Array:
 
 
 def polyint(p: ArrayLike, m: int = 1, k: ArrayLike | None = None) -> Array:
-    """The antiderivative of order `m`. `k` is the constant of every integration, or of each."""
+    """The antiderivative of order `m`. `k` is the constant of every integration, or of each.
+
+    The coefficients `p` start with the highest power.
+    """
     p, constants = promote(p, 0 if k is None else k, to=dtypes.to_inexact)
     problem = f"polyint needs 1 or {m} constants in `k`, not shape {constants.shape}."
     require_shapes(constants.shape in ((), (1,), (_order(m, "m"),)), problem)
@@ -163,7 +177,10 @@ def roots(p: ArrayLike, *, strip_zeros: bool = True) -> Array:
 
 
 def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Array:
-    """The matrix whose `N` columns are the powers of `x`, by default the highest first."""
+    """The matrix whose `N` columns are the powers of `x`, by default the highest first.
+
+    With `increasing`, the lowest comes first. `N` defaults to the length of `x`.
+    """
     (x,) = promote(x, to=to_number)
     require_shapes(x.ndim == 1, f"vander needs a vector, not shape {x.shape}.")
     exponents = counting(x.size if N is None else _order(N, "N"))

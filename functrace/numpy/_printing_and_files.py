@@ -26,7 +26,10 @@ def array_repr(
     precision: int | None = None,
     suppress_small: bool | None = None,
 ) -> str:
-    """The elements and their type, as NumPy's `repr` shows them."""
+    """The elements and their type, as NumPy's `repr` shows them.
+
+    The options are NumPy's. It reads the values, so it does not work under `jit`.
+    """
     return np.array_repr(np.asarray(arr), max_line_width, precision, suppress_small)
 
 
@@ -36,7 +39,10 @@ def array_str(
     precision: int | None = None,
     suppress_small: bool | None = None,
 ) -> str:
-    """The elements, as `str` shows them."""
+    """The elements, as `str` shows them.
+
+    The options are NumPy's. It reads the values, so it does not work under `jit`.
+    """
     return np.array_str(np.asarray(a), max_line_width, precision, suppress_small)
 
 

@@ -154,7 +154,11 @@ def median(
     overwrite_input: bool = False,
     keepdims: bool = False,
 ) -> Array:
-    """The middle element, or the mean of the middle two."""
+    """The middle element, or the mean of the middle two.
+
+    It is taken along `axis`, or over all elements. Any NaN gives NaN.
+    `overwrite_input` has no effect.
+    """
     return quantile(a, 0.5, axis, out, method="midpoint", keepdims=keepdims)
 
 
@@ -165,5 +169,8 @@ def nanmedian(
     overwrite_input: bool = False,
     keepdims: bool = False,
 ) -> Array:
-    """The median of the elements that are not NaN."""
+    """The median of the elements that are not NaN.
+
+    It is taken along `axis`, or over all elements. It is NaN where all of them are NaN.
+    """
     return nanquantile(a, 0.5, axis, out, method="midpoint", keepdims=keepdims)

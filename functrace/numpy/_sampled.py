@@ -98,6 +98,7 @@ def gradient(
     """Central differences along each axis, one-sided at the ends. Several axes give a list.
 
     `varargs` is one spacing for all axes, or for each a spacing or the samples' coordinates.
+    NumPy's `edge_order=2` is refused.
     """
     if edge_order not in (None, 1):
         raise NotImplementedError(located(f"gradient's edge_order={edge_order} is not supported."))

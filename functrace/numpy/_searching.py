@@ -170,12 +170,18 @@ def nonzero(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) ->
 
 
 def flatnonzero(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) -> Array:
-    """The indices of the nonzero elements of the flattened array. See `nonzero`."""
+    """The indices of the nonzero elements of the flattened array. See `nonzero`.
+
+    Under `jit`, give their number as `size`. Spare places hold `fill_value`.
+    """
     return nonzero(ravel(a), size=size, fill_value=fill_value)[0]
 
 
 def argwhere(a: ArrayLike, *, size: int | None = None, fill_value: Any = None) -> Array:
-    """The index of each nonzero element, as the rows of a matrix. See `nonzero`."""
+    """The index of each nonzero element, as the rows of a matrix. See `nonzero`.
+
+    Under `jit`, give the number of rows as `size`. Spare rows hold `fill_value`.
+    """
     x = as_array(a, "`a`")
     rows = stacked(nonzero(x if x.ndim else ravel(x), size=size, fill_value=fill_value), 1)
     return rows[:, : x.ndim]

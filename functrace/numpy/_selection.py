@@ -46,7 +46,10 @@ def where(
 
 
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
-    """For each element the first choice whose condition holds, or else `default`."""
+    """For each element the first choice whose condition holds, or else `default`.
+
+    `condlist` and `choicelist` are equally long, and all their arrays broadcast together.
+    """
     if len(condlist) != len(choicelist) or not len(condlist):
         problem = f"select got {len(condlist)} conditions and {len(choicelist)} choices."
         raise ValueError(located(problem, "Give as many of one as of the other, and at least one."))
@@ -105,12 +108,12 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 
 
 def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
-    """Whether `isclose` holds everywhere."""
+    """Whether `|a - b| <= atol + rtol * |b|` everywhere. With `equal_nan`, NaN matches NaN."""
     return _reductions.all(isclose(a, b, rtol, atol, equal_nan))
 
 
 def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Array:
-    """Whether two arrays have the same shape and elements."""
+    """Whether two arrays have the same shape and elements. With `equal_nan`, NaN matches NaN."""
     a, b = asarray(a1), asarray(a2)
     if a.shape != b.shape:
         return asarray(False)

@@ -110,7 +110,11 @@ class UniqueInverse(NamedTuple):
 
 
 def unique_all(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> UniqueAll:
-    """All four results of `unique`, with every NaN distinct."""
+    """All four results of `unique`, with every NaN distinct.
+
+    They are the distinct elements, where each first occurs, the indices that rebuild `x`, and the
+    counts. `size`, which `jit` needs, and `fill_value` are as in `unique`.
+    """
     return UniqueAll(
         *unique(x, True, True, True, equal_nan=False, size=size, fill_value=fill_value)
     )
@@ -119,7 +123,10 @@ def unique_all(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = No
 def unique_counts(
     x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None
 ) -> UniqueCounts:
-    """The distinct elements and how often each occurs, with every NaN distinct."""
+    """The distinct elements and how often each occurs, with every NaN distinct.
+
+    `size`, which `jit` needs, and `fill_value` are as in `unique`.
+    """
     found = unique(x, return_counts=True, equal_nan=False, size=size, fill_value=fill_value)
     return UniqueCounts(*found)
 
@@ -127,13 +134,19 @@ def unique_counts(
 def unique_inverse(
     x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None
 ) -> UniqueInverse:
-    """The distinct elements and the indices that rebuild `x`, with every NaN distinct."""
+    """The distinct elements and the indices that rebuild `x`, with every NaN distinct.
+
+    `size`, which `jit` needs, and `fill_value` are as in `unique`.
+    """
     found = unique(x, return_inverse=True, equal_nan=False, size=size, fill_value=fill_value)
     return UniqueInverse(*found)
 
 
 def unique_values(x: ArrayLike, /, *, size: int | None = None, fill_value: Any = None) -> Array:
-    """The distinct elements, with every NaN distinct."""
+    """The distinct elements, with every NaN distinct.
+
+    They are sorted. `size`, which `jit` needs, and `fill_value` are as in `unique`.
+    """
     return unique(x, equal_nan=False, size=size, fill_value=fill_value)
 
 

@@ -91,7 +91,7 @@ def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -
 
 
 def ravel(a: Any, order: str = "C") -> Array:
-    """The elements along one axis."""
+    """The elements along one axis. The last index varies fastest, or the first with `order="F"`."""
     return reshape(a, (size(a),), order)
 
 

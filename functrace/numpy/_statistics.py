@@ -152,7 +152,10 @@ def cov(
 def corrcoef(
     x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True, dtype: Any = None
 ) -> Array:
-    """Pearson's correlation coefficients of the variables, which are laid out as for `cov`."""
+    """Pearson's correlation coefficients of the variables, which are laid out as for `cov`.
+
+    Each row of `x` and of `y` is a variable, or each column if `rowvar` is False.
+    """
     arrays = [x] if y is None else [x, y]
     covariance, _, dtype = _scaled_covariance(arrays, rowvar, 1, None, None, dtype)
     return converted(_correlations(covariance.squeeze()), dtype)
@@ -171,7 +174,10 @@ def _correlations(covariance: Array) -> Array:
 def histogram_bin_edges(
     a: ArrayLike, bins: Any = 10, range: Any = None, weights: ArrayLike | None = None
 ) -> Array:
-    """The edges of `bins` equal bins that span `range`, or else the data. Edges pass through."""
+    """The edges of `bins` equal bins that span `range`, or else the data. Edges pass through.
+
+    NumPy's rules for choosing bins, such as "auto", are refused. `weights` has no effect.
+    """
     if isinstance(bins, str):
         problem = f"Choosing bins by a rule ({bins!r}) is not supported."
         raise NotImplementedError(located(problem, "Give their number or their edges."))

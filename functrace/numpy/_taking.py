@@ -171,7 +171,10 @@ def put(a: Any, ind: Any, v: Any, mode: str | None = None, *, inplace: bool = Tr
 
 
 def place(arr: Any, mask: Any, vals: Any, *, inplace: bool = True) -> Array:
-    """A copy of `arr` with the values `vals`, in a cycle, at the places where `mask` holds."""
+    """A copy of `arr` with the values `vals`, in a cycle, at the places where `mask` holds.
+
+    NumPy's changes `arr`, so `inplace=False` is required to acknowledge the difference.
+    """
     _refuse_inplace(inplace, "place")
     x = as_array(arr, "`arr`")
     chosen, values = ravel(cast(mask, dtypes.bool_)), ravel(asarray(vals, x.dtype))
@@ -206,7 +209,10 @@ def compress(
     fill_value: Any = 0,
     out: None = None,
 ) -> Array:
-    """The slices along `axis` at which `condition` holds. Under jit, `size` is needed."""
+    """The slices along `axis` at which `condition` holds. Under jit, `size` is needed.
+
+    `size` fixes their number: any beyond it are dropped, and spare ones hold `fill_value`.
+    """
     refuse_out(out, "compress")
     x, chosen = ravel(a) if axis is None else as_array(a, "`a`"), asarray(condition, bool)
     axis = normalize_axis(axis or 0, x.ndim)
@@ -227,12 +233,18 @@ def compress(
 
 
 def extract(condition: Any, arr: Any, *, size: int | None = None, fill_value: Any = 0) -> Array:
-    """The elements at which `condition` holds, in order. Under jit, `size` is needed."""
+    """The elements at which `condition` holds, in order. Under jit, `size` is needed.
+
+    `size` fixes their number: any beyond it are dropped, and spare places hold `fill_value`.
+    """
     return compress(ravel(asarray(condition)), arr, size=size, fill_value=fill_value)
 
 
 def fill_diagonal(a: Any, val: Any, wrap: bool = False, *, inplace: bool = True) -> Array:
-    """A copy of `a` with `val` on its main diagonal, which may `wrap` round a tall matrix."""
+    """A copy of `a` with `val` on its main diagonal, which may `wrap` round a tall matrix.
+
+    NumPy's changes `a`, so `inplace=False` is required to acknowledge the difference.
+    """
     _refuse_inplace(inplace, "fill_diagonal")
     x = as_array(a, "`a`")
     valid = x.ndim == 2 or x.ndim > 2 and len(set(x.shape)) == 1

@@ -209,7 +209,11 @@ class _LogOfSum(_OneResult):
 
 
 def frompyfunc(func: Callable[..., Any], /, nin: int, nout: int, *, identity: Any = None) -> ufunc:
-    """A ufunc from a traceable function of `nin` scalars that has `nout` results."""
+    """A ufunc from a traceable function of `nin` scalars that has `nout` results.
+
+    `func` is mapped over the broadcast operands. `identity` starts the ufunc's `reduce`. Unlike
+    NumPy's, it gives arrays of numbers and not of objects.
+    """
 
     @functools.wraps(func)
     def elementwise(*operands: Any) -> Any:

@@ -100,7 +100,11 @@ def scale_by_rms(
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
 ) -> GradientTransformation:
-    """Divide g by sqrt(v + eps), or sqrt(v) + eps, for a running mean v of g²."""
+    """Divide g by sqrt(v + eps), for a running mean v of g² that decays at the rate `decay`.
+
+    v starts at `initial_scale`, and `bias_correction` divides it by 1 - decay ** steps. Without
+    `eps_in_sqrt`, the divisor is sqrt(v) + eps.
+    """
     return _by_running_spread(False, decay, eps, initial_scale, eps_in_sqrt, bias_correction)
 
 
@@ -122,7 +126,10 @@ class ScaleByRssState(NamedTuple):
 def scale_by_rss(
     initial_accumulator_value: float | Array = 0.1, eps: float | Array = 1e-7
 ) -> GradientTransformation:
-    """Divide g by sqrt(s + eps), for the sum s of all g² so far."""
+    """Divide g by sqrt(s + eps), for the sum s of all g² so far.
+
+    s starts at `initial_accumulator_value`.
+    """
 
     def update(updates: Any, state: ScaleByRssState) -> tuple[Any, Any]:
         sums = map_present(lambda g, s: weighted_square(1, g) + s, updates, state.sum_of_squares)
@@ -158,7 +165,10 @@ class ScaleByLionState(NamedTuple):
 def scale_by_lion(
     b1: float | Array = 0.9, b2: float | Array = 0.99, mu_dtype: Any = None
 ) -> GradientTransformation:
-    """Replace g by the sign of b1 * m + (1 - b1) * g, for a running mean m that decays by `b2`."""
+    """Replace g by the sign of b1 * m + (1 - b1) * g, for a running mean m that decays by `b2`.
+
+    `mu_dtype` is the type in which m is kept.
+    """
 
     def update(updates: Any, state: ScaleByLionState) -> tuple[Any, Any]:
         signs = tree_map(jnp.sign, incremental_update(updates, state.mu, 1 - b1))
@@ -172,7 +182,10 @@ def scale_by_lion(
 def scale_by_trust_ratio(
     min_norm: float | Array = 0.0, trust_coefficient: float | Array = 1.0, eps: float | Array = 0.0
 ) -> GradientTransformation:
-    """Multiply each leaf by trust_coefficient * |params| / (|updates| + eps), if neither is 0."""
+    """Multiply each leaf by trust_coefficient * |params| / (|updates| + eps), if neither is 0.
+
+    Each of the two norms counts as at least `min_norm`.
+    """
 
     def trusted(update: Any, param: Any) -> Array:
         (size, to_norm), (step, _) = map(root_mean_square, (param, update))

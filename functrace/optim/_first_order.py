@@ -50,6 +50,8 @@ def adam(
     """Adam (Kingma and Ba, 2015): the update is -learning_rate * m / (sqrt(v + eps_root) + eps).
 
     m and v are running means of the gradient and of its square, with decay rates `b1` and `b2`.
+    `learning_rate` is a number or a schedule. `mu_dtype` is the type in which m is kept. With
+    `nesterov`, m looks one step ahead, as in `nadam`.
     """
     direction = scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
     return chain(direction, scale_by_learning_rate(learning_rate))
@@ -83,6 +85,8 @@ def adamw(
 
 nadam = functools.partial(adam, nesterov=True)
 nadamw = functools.partial(adamw, nesterov=True)
+nadam.__doc__ = "`adam` with Nesterov's momentum: the mean of the gradient looks one step ahead."
+nadamw.__doc__ = "`adamw` with Nesterov's momentum: the mean of the gradient looks one step ahead."
 
 
 def rmsprop(
@@ -98,7 +102,8 @@ def rmsprop(
 ) -> GradientTransformation:
     """RMSProp: the update is -learning_rate * g / sqrt(v + eps), for a running mean v of g².
 
-    If `centered`, v is the running variance. `momentum` applies after the learning rate.
+    If `centered`, v is the running variance. `momentum` applies after the learning rate. `nesterov`
+    is as in `trace`. The other options are those of `scale_by_rms`.
     """
     scaling = adaptive.scale_by_stddev if centered else adaptive.scale_by_rms
     return chain(
@@ -113,7 +118,10 @@ def adagrad(
     initial_accumulator_value: float | Array = 0.1,
     eps: float | Array = 1e-7,
 ) -> GradientTransformation:
-    """AdaGrad: the update is -learning_rate * g / sqrt(s + eps), for the sum s of all g² so far."""
+    """AdaGrad: the update is -learning_rate * g / sqrt(s + eps), for the sum s of all g² so far.
+
+    s starts at `initial_accumulator_value`. `learning_rate` is a number or a schedule.
+    """
     direction = adaptive.scale_by_rss(initial_accumulator_value, eps)
     return chain(direction, scale_by_learning_rate(learning_rate))
 
@@ -124,7 +132,10 @@ def adamax(
     b2: float | Array = 0.999,
     eps: float | Array = 1e-8,
 ) -> GradientTransformation:
-    """`adam` with a decaying maximum of |g| + eps in place of the root mean square."""
+    """`adam` with a decaying maximum of |g| + eps in place of the root mean square.
+
+    The mean of g decays at the rate `b1`, and the maximum at `b2`.
+    """
     return chain(adaptive.scale_by_adamax(b1, b2, eps), scale_by_learning_rate(learning_rate))
 
 
@@ -157,7 +168,10 @@ def lamb(
     weight_decay: ScalarOrSchedule = 0.0,
     mask: Any = None,
 ) -> GradientTransformation:
-    """LAMB: `adamw`, with the update of each leaf scaled to learning_rate times its own norm."""
+    """LAMB: `adamw`, with the update of each leaf scaled to learning_rate times its own norm.
+
+    The arguments are those of `adamw`.
+    """
     return chain(
         scale_by_adam(b1, b2, eps, eps_root),
         add_decayed_weights(weight_decay, mask),

@@ -81,6 +81,8 @@ def scale_by_lbfgs(
 
     The estimate starts from (sᵀy / yᵀy) I, or from I without `scale_init_precond`, and skips a pair
     with sᵀy ≤ 0. While it has no pair, it shortens the gradient to a length of at most 1.
+    `memory_size` is the number of steps that it keeps. `bounds` is (lower, upper), as in
+    `minimize`.
     """
     require_count(memory_size, "memory_size", 1)
 
@@ -148,6 +150,8 @@ def scale_by_zoom_linesearch(
     Call `update(u, state, x, value=f(x), grad=∇f(x), value_fn=f, **keywords_of_f)`. The first trial
     is the last step taken ("keep") or 1 ("one"), and the k-th is at most k * `increase_factor`
     times longer than the one before. Values within `approx_dec_rtol` of f(x) are judged by slope.
+    It makes at most `max_linesearch_steps` trials, of steps up to `max_learning_rate`, and stops
+    once its bracket's relative width is `stepsize_precision`.
     """
     require_count(max_linesearch_steps, "max_linesearch_steps", 1)
     if initial_guess_strategy not in ("keep", "one"):

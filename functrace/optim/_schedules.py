@@ -33,7 +33,8 @@ def polynomial_schedule(
 ) -> Schedule:
     """end + (init - end) * (1 - p) ** power, as p goes from 0 to 1 over the transition.
 
-    With no `transition_steps`, the value stays at `init_value`.
+    With no `transition_steps`, the value stays at `init_value`. The transition starts at the step
+    `transition_begin`, and ends at `end_value`.
     """
     if transition_steps <= 0:
         return constant_schedule(init_value)
@@ -49,14 +50,21 @@ def polynomial_schedule(
 def linear_schedule(
     init_value: Any, end_value: Any, transition_steps: int, transition_begin: int = 0
 ) -> Schedule:
-    """A straight line from `init_value` to `end_value`, level before and after."""
+    """A straight line from `init_value` to `end_value`, level before and after.
+
+    It starts at the step `transition_begin`, and takes `transition_steps`.
+    """
     return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)
 
 
 def cosine_decay_schedule(
     init_value: Any, decay_steps: int, alpha: Any = 0.0, exponent: Any = 1.0
 ) -> Schedule:
-    """init * (alpha + (1 - alpha) * ((1 + cos(pi * p)) / 2) ** exponent), as p goes from 0 to 1."""
+    """A schedule that falls along half a cosine from `init_value`, over `decay_steps` steps.
+
+    It is init_value * (alpha + (1 - alpha) * ((1 + cos(pi * p)) / 2) ** exponent), as p goes from 0
+    to 1. After that it stays level.
+    """
     if decay_steps <= 0:
         raise ValueError(located(f"A cosine decay needs at least one step, not {decay_steps}."))
 
@@ -83,7 +91,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
 
 
 def warmup_constant_schedule(init_value: Any, peak_value: Any, warmup_steps: int) -> Schedule:
-    """Rise in a straight line to `peak_value`, and stay there."""
+    """Rise linearly from `init_value` to `peak_value` in `warmup_steps`, and stay there."""
     return linear_schedule(init_value, peak_value, warmup_steps)
 
 
@@ -97,7 +105,8 @@ def warmup_cosine_decay_schedule(
 ) -> Schedule:
     """Rise in a straight line to `peak_value`, then fall along a cosine to `end_value`.
 
-    `decay_steps` is the whole length, with the warm-up.
+    `decay_steps` is the whole length, with the warm-up. The rise starts at `init_value` and takes
+    `warmup_steps`. `exponent` is as in `cosine_decay_schedule`.
     """
     fall = cosine_decay_schedule(peak_value - end_value, decay_steps - warmup_steps, 0.0, exponent)
     rise = linear_schedule(init_value, peak_value, warmup_steps)
@@ -114,7 +123,8 @@ def exponential_decay(
 ) -> Schedule:
     """init * decay_rate ** p, where p rises by 1 in `transition_steps`: in jumps, if `staircase`.
 
-    The value goes no further than `end_value`. With no steps or a rate of zero, it is constant.
+    The value goes no further than `end_value`. With no steps or a rate of zero, it is constant. It
+    stays at `init_value` until the step `transition_begin`.
     """
     if transition_steps <= 0 or isinstance(decay_rate, (int, float)) and decay_rate == 0:
         return constant_schedule(init_value)
@@ -139,7 +149,11 @@ def warmup_exponential_decay_schedule(
     staircase: bool = False,
     end_value: Any = None,
 ) -> Schedule:
-    """Rise in a straight line to `peak_value`, then follow `exponential_decay`."""
+    """Rise in a straight line to `peak_value`, then follow `exponential_decay`.
+
+    The rise starts at `init_value` and takes `warmup_steps`. The other arguments are those of
+    `exponential_decay`, whose steps count from the peak.
+    """
     fall = exponential_decay(
         peak_value, transition_steps, decay_rate, transition_begin, staircase, end_value
     )
@@ -150,7 +164,10 @@ def warmup_exponential_decay_schedule(
 def piecewise_constant_schedule(
     init_value: Any, boundaries_and_scales: Mapping[int, float] | None = None
 ) -> Schedule:
-    """`init_value`, times the scale of each boundary that has been reached."""
+    """`init_value`, times the scale of each boundary that has been reached.
+
+    `boundaries_and_scales` maps a step to its scale, as in {1000: 0.1, 2000: 0.1}.
+    """
     scales = sorted((boundaries_and_scales or {}).items())
     if any(scale < 0 for _, scale in scales):
         raise ValueError(located(f"boundaries_and_scales has a negative scale: {dict(scales)}."))
@@ -171,7 +188,11 @@ def cosine_onecycle_schedule(
     div_factor: Any = 25.0,
     final_div_factor: Any = 1e4,
 ) -> Schedule:
-    """Cosines from peak / div_factor up to the peak, and down to that start / final_div_factor."""
+    """A schedule that rises along a cosine to `peak_value`, and falls along another.
+
+    It starts at peak_value / div_factor, and ends at that over `final_div_factor`. The whole takes
+    `transition_steps`, and the rise takes the fraction `pct_start` of them.
+    """
     if transition_steps <= 0:
         raise ValueError(located(f"transition_steps must be positive, not {transition_steps}."))
     top, start = int(pct_start * transition_steps), peak_value / div_factor

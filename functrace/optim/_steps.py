@@ -123,7 +123,11 @@ def scale_by_schedule(step_size_fn: Schedule) -> GradientTransformation:
 def scale_by_learning_rate(
     learning_rate: ScalarOrSchedule | None = None, *, flip_sign: bool = True
 ) -> GradientTransformation:
-    """Multiply by minus the learning rate, so that adding the updates descends."""
+    """Multiply by minus the learning rate, so that adding the updates descends.
+
+    `learning_rate` is a number, a schedule, or None for no change. Without `flip_sign` it is not
+    negated.
+    """
     if learning_rate is None:
         return identity()
     sign = -1 if flip_sign else 1
@@ -155,7 +159,10 @@ class TraceState(NamedTuple):
 def trace(
     decay: float | Array, nesterov: bool = False, accumulator_dtype: Any = None
 ) -> GradientTransformation:
-    """Momentum: t = g + decay * t. The update is t, or with `nesterov`, g + decay * t."""
+    """Momentum: t = g + decay * t. The update is t, or with `nesterov`, g + decay * t.
+
+    `accumulator_dtype` is the type in which t is kept.
+    """
 
     def update(updates: Any, state: TraceState) -> tuple[Any, TraceState]:
         advance = lambda old: map_present(lambda g, t: g + decay * t, updates, old)
@@ -202,7 +209,10 @@ def scale_by_adam(
     *,
     nesterov: bool = False,
 ) -> GradientTransformation:
-    """Replace g by m / (sqrt(v + eps_root) + eps), for unbiased running means of g and g²."""
+    """Replace g by m / (sqrt(v + eps_root) + eps), for unbiased running means of g and g².
+
+    `b1` and `b2` are their decay rates. The other options are those of `adam`.
+    """
     require_rates(b1=b1, b2=b2)
 
     def update(updates: Any, state: ScaleByAdamState) -> tuple[Any, Any]:
@@ -253,7 +263,11 @@ class EmaState(NamedTuple):
 def ema(
     decay: float | Array, debias: bool = True, accumulator_dtype: Any = None
 ) -> GradientTransformation:
-    """Replace the updates by their running mean, m = decay * m + (1 - decay) * g."""
+    """Replace the updates by their running mean, m = decay * m + (1 - decay) * g.
+
+    `debias` divides by 1 - decay ** steps, to make up for starting at zero. `accumulator_dtype` is
+    the type in which m is kept.
+    """
 
     def update(updates: Any, state: EmaState) -> tuple[Any, EmaState]:
         mean, count = incremental_update(updates, state.ema, 1 - decay), next_count(state.count)

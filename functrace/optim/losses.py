@@ -50,13 +50,16 @@ def squared_error(predictions: Any, targets: Any = None) -> Array:
 
 
 def l2_loss(predictions: Any, targets: Any = None) -> Array:
-    """Half of `squared_error`."""
+    """(predictions - targets)² / 2 for each element. `targets` defaults to zeros."""
     errors = _matched_errors(predictions, targets)
     return 0.5 * errors * errors
 
 
 def huber_loss(predictions: Any, targets: Any = None, *, delta: Any = 1.0) -> Array:
-    """e² / 2 for an error e up to `delta` in size, and delta * (|e| - delta / 2) beyond."""
+    """e² / 2 for an error e up to `delta` in size, and delta * (|e| - delta / 2) beyond.
+
+    The error is `predictions - targets`, or `predictions` alone. The losses are not summed.
+    """
     size = jnp.abs(_errors(predictions, targets))
     quadratic = jnp.where(size <= delta, size, delta)
     return quadratic * (size - 0.5 * quadratic)
@@ -86,7 +89,10 @@ def softmax_cross_entropy(logits: Any, labels: Any, axis: Any = -1, where: Any =
 def softmax_cross_entropy_with_integer_labels(
     logits: Any, labels: Any, axis: int = -1, where: Any = None
 ) -> Array:
-    """-log_softmax(logits) at each label. It is 0 where `where` keeps no class."""
+    """-log_softmax(logits) at each label. It is 0 where `where` keeps no class.
+
+    The classes lie along `axis`, and `labels` has the other axes. The losses are not summed.
+    """
     logits, labels = _floats(logits, "logits"), jnp.asarray(labels)
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         problem = f"labels must be integers, not {labels.dtype}."

@@ -20,14 +20,17 @@ __all__ = ["add", "add_scale", "get", "norm", "scale", "sub", "vdot", "zeros_lik
 
 
 def add(tree_x: Any, tree_y: Any, *other_trees: Any) -> Any:
+    """The sum of pytrees of one structure, leaf by leaf."""
     return tree_map(lambda x, *others: sum(others, x), tree_x, tree_y, *other_trees)
 
 
 def sub(tree_x: Any, tree_y: Any) -> Any:
+    """`tree_x - tree_y`, leaf by leaf."""
     return tree_map(lambda x, y: x - y, tree_x, tree_y)
 
 
 def scale(scalar: Any, tree: Any) -> Any:
+    """`tree`, with each leaf multiplied by `scalar`."""
     return tree_map(lambda x: scalar * x, tree)
 
 
@@ -48,7 +51,10 @@ def vdot(tree_x: Any, tree_y: Any) -> Array:
 
 
 def norm(tree: Any, ord: Any = None, squared: bool = False) -> Array:
-    """The norm of all the leaves together. `ord` is 2 (the default), 1 or infinity."""
+    """The norm of all the leaves together. `ord` is 2 (the default), 1 or infinity.
+
+    With `squared`, the result is its square.
+    """
     if ord in (None, 2) and squared:
         squares = (weighted_square(1, x).sum() for x in tree_leaves(widened(tree)))
         return narrowed(jnp.asarray(sum(squares)), tree)
@@ -76,7 +82,8 @@ def get(
 ) -> Any:
     """The one field, dictionary entry or named tuple in `tree` that is called `key`, at any depth.
 
-    If there are several, `filtering(path, value)` must choose one.
+    If there are several, `filtering(path, value)` must choose one. If there is none, the result is
+    `default`.
     """
     found = [pair for pair in _named(tree, key, ()) if filtering is None or filtering(*pair)]
     if len(found) > 1:

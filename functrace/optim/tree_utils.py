@@ -26,4 +26,5 @@ __all__ = [
 
 
 def tree_l2_norm(tree: Any, squared: bool = False) -> Array:
+    """The Euclidean norm of all the leaves together, or its square if `squared`."""
     return tree_norm(tree, 2, squared)

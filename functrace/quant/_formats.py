@@ -183,7 +183,11 @@ def dequantize(
     global_scale: ArrayLike | None = None,
     dtype: Any = None,
 ) -> Array:
-    """The values that `quantize` stored. By default in the type of affine scales, else bfloat16."""
+    """The values that `quantize` stored. By default in the type of affine scales, else bfloat16.
+
+    `w`, `scales` and `biases` are its results. `group_size`, `bits`, `mode` and `global_scale` must
+    be those that it was given.
+    """
     format = Format.named(mode, group_size, bits)
     stored = format.stored(w, scales, biases)
     own = stored[1].dtype if mode == "affine" else dtypes.bfloat16

@@ -33,7 +33,11 @@ def gather_qmm(
     *,
     sorted_indices: bool = False,
 ) -> Array:
-    """`lax.gather_mm` with a stack of quantized matrices, each transposed if `transpose`."""
+    """`lax.gather_mm` with a stack of quantized matrices, each transposed if `transpose`.
+
+    `lhs_indices` picks matrices of `x`, and `rhs_indices` those of `w`. The quantized matrices and
+    their format are given as to `dequantize`.
+    """
     x, format = as_array(x, "x"), Format.named(mode, group_size, bits)
     stored = format.stored(w, scales, biases)
     if x.dtype not in dtypes.FLOATING:
@@ -69,7 +73,8 @@ def quantized_matmul(
 ) -> Array:
     """x @ W.T, or x @ W without `transpose`, where W is `dequantize(w, scales, biases)`.
 
-    W is never held whole. Differentiable in `x`, and in affine scales and biases.
+    W is never held whole. Differentiable in `x`, and in affine scales and biases. `group_size`,
+    `bits` and `mode` must be those that `quantize` was given.
     """
     x, w = as_array(x, "x"), as_array(w, "w")
     as_rows = x.ndim == 1 or x.ndim > 2 == w.ndim
@@ -113,6 +118,7 @@ def qqmm(
     """R(x) @ R(w).T, where R quantizes and dequantizes in a float mode.
 
     `w` is packed, with its `scales`, or holds floats. Derivatives treat R as the identity.
+    `group_size`, `bits` and `mode` are as in `quantize`.
     """
     x, w = as_array(x, "x"), as_array(w, "w")
     if Format.named(mode, group_size, bits).mode == "affine":

@@ -259,7 +259,11 @@ def key_data(keys: ArrayLike) -> Array:
 def wrap_key_data(
     key_bits_array: ArrayLike, *, impl: str | None = None, dtype: Any = None
 ) -> Array:
-    """Typed keys from their bits: the inverse of `key_data`."""
+    """Typed keys from their bits: the inverse of `key_data`.
+
+    The last axis holds each key's words. `impl` or `dtype` names the generator, if it is not the
+    default one.
+    """
     return _unpacked(key_bits_array, _generator(impl, dtype)).typed()
 
 
@@ -269,7 +273,7 @@ def key_impl(keys: ArrayLike) -> str:
 
 
 def key_dtype(impl_spec: str | None = None) -> DType:
-    """The element type of typed keys."""
+    """The element type of the typed keys of the generator `impl_spec`, or of the default one."""
     return _generator(impl_spec).dtype
 
 

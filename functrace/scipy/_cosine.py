@@ -58,7 +58,10 @@ def dct(
 def idct(
     x: Any, type: int = 2, n: int | None = None, axis: int = -1, norm: str | None = None
 ) -> Array:
-    """The inverse of `dct`."""
+    """The inverse of `dct`, given the same `type`, `axis` and `norm`.
+
+    `x` is first cut or extended with zeros to `n` points.
+    """
     return idctn(x, type, None if n is None else [n], axis, norm)
 
 
@@ -75,5 +78,8 @@ def dctn(
 def idctn(
     x: Any, type: int = 2, s: Lengths = None, axes: Axis = None, norm: str | None = None
 ) -> Array:
-    """The inverse of `dctn`."""
+    """The inverse of `dctn`, given the same `type`, `axes` and `norm`.
+
+    `x` is first cut or extended with zeros to the lengths `s`.
+    """
     return _transform(x, type, s, axes, norm, inverse=True)

@@ -97,7 +97,10 @@ def cholesky(
 def cho_factor(
     a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> tuple[Array, bool]:
-    """The Cholesky factor and `lower`, for `cho_solve`."""
+    """The Cholesky factor and `lower`, for `cho_solve`.
+
+    `a` is Hermitian and positive definite, and only its upper or `lower` triangle is read.
+    """
     return cholesky(a, lower), lower
 
 
@@ -224,7 +227,10 @@ def qr(
     pivoting: bool = False,
     check_finite: bool = True,
 ) -> tuple[Array, ...]:
-    """Q (unless the mode is "r") and R, then with `pivoting` the order of the columns."""
+    """Q (unless the mode is "r") and R, then with `pivoting` the order of the columns.
+
+    `mode="full"` gives a square Q, and "economic" only as many columns as R needs.
+    """
     require_choice(mode, "mode", "full", "r", "economic")
     results = lax_linalg.qr(a, pivoting=pivoting, full_matrices=mode != "economic")
     return results[1:] if mode == "r" else results
@@ -239,7 +245,10 @@ def qr_multiply(
     overwrite_a: bool = False,
     overwrite_c: bool = False,
 ) -> tuple[Array, ...]:
-    """c Q, or Q c in the mode "left", then the other results of the economic `qr`."""
+    """c Q, or Q c in the mode "left", then the other results of the economic `qr`.
+
+    With `conjugate`, Q is conjugated first.
+    """
     require_choice(mode, "mode", "left", "right")
     a, c = strongly_inexact(a, c)
     q, *others = qr(a, mode="economic", pivoting=pivoting)
@@ -277,7 +286,8 @@ def eigh(
 ) -> Any:
     """The ascending w and the v with a v = w b v, for a Hermitian `a` and a positive definite `b`.
 
-    Only their `lower` or upper triangles are read. `eigvals` gives the first and last to keep.
+    Only their `lower` or upper triangles are read. `eigvals` gives the first and last to keep. With
+    `eigvals_only` the result is w alone. A `type` other than 1 is refused.
     """
     require_choice(type, "type", 1)
     whole = lambda x: _mirrored(as_matrices("eigh", x, square=True), bool(lower), True)
@@ -329,7 +339,10 @@ def eigh_tridiagonal(
 
 
 def schur(a: Any, output: str = "real") -> tuple[Array, ...]:
-    """T and Z with a = Z T Z^H. In the "real" form T may have blocks of 2 on its diagonal."""
+    """T and Z with a = Z T Z^H. In the "real" form T may have blocks of 2 on its diagonal.
+
+    With `output="complex"` T is triangular.
+    """
     require_choice(output, "output", "real", "complex")
     a = as_matrices("schur", a, square=True)
     return lax_linalg.schur(a if output == "real" else converted(a, dtypes.to_complex(a.dtype)))

@@ -52,7 +52,10 @@ def _pade_halves(a: Array, degree: int) -> tuple[Array, Array]:
 
 
 def expm(A: Any, *, upper_triangular: bool = False, max_squarings: int = 16) -> Array:
-    """The matrix exponential, by scaling and squaring; NaN if it exceeds `max_squarings`."""
+    """The matrix exponential, by scaling and squaring; NaN if it exceeds `max_squarings`.
+
+    `upper_triangular` promises that `A` is so, which saves work.
+    """
     a = as_matrices("expm", A, square=True)
     degree, reach = _PADE[dtypes.to_real(a.dtype)]
     excess = log2(numpy_linalg.matrix_norm(ops.stop_gradient(a), ord=1, keepdims=True) / reach)
@@ -73,7 +76,10 @@ def expm(A: Any, *, upper_triangular: bool = False, max_squarings: int = 16) -> 
 
 
 def expm_frechet(A: Any, E: Any, *, method: str | None = None, compute_expm: bool = True) -> Any:
-    """expm(A), unless `compute_expm` is false, and its derivative in the direction E."""
+    """expm(A), unless `compute_expm` is false, and its derivative in the direction E.
+
+    Every `method` gives the same result.
+    """
     require_choice(method, "method", None, "SPS", "blockEnlarge")
     a, e = strongly_inexact(A, E)
     require_shapes(a.shape == e.shape, f"`A` and `E` differ in shape: {a.shape} and {e.shape}.")
@@ -100,7 +106,10 @@ def _bartels_stewart(a: Array, b: Array, c: Array) -> Array:
 
 
 def solve_sylvester(A: Any, B: Any, C: Any, *, method: str = "schur", tol: float = 1e-8) -> Array:
-    """The X with A X + X B = C; NaN if an eigenvalue of A is within `tol` of one of -B."""
+    """The X with A X + X B = C; NaN if an eigenvalue of A is within `tol` of one of -B.
+
+    `method` is "schur" or "eigen", and both give the same result.
+    """
     require_choice(method, "method", "schur", "eigen")
     a, b, c = strongly_inexact(A, B, C)
     a, b = (as_matrices("solve_sylvester", x, square=True) for x in (a, b))

@@ -74,7 +74,10 @@ def circulant(c: Any) -> Array:
 
 
 def convolution_matrix(a: Any, n: int, mode: str = "full") -> Array:
-    """The matrix that convolves a vector of length `n` with `a`."""
+    """The matrix that convolves a vector of length `n` with `a`.
+
+    `mode` is "full", "same" or "valid", as in `numpy.convolve`.
+    """
     require_choice(mode, "mode", "full", "same", "valid")
     require_shapes(jnp.ndim(a) > 0, "convolution_matrix needs an array `a`, not a scalar.")
     (a,), n = _lines(a), static_int(n, "n")
@@ -133,7 +136,10 @@ def _from_scipy(name: str, n: int, *arguments: Any, dtype: Any = float) -> Array
 
 
 def dft(n: int, scale: str | None = None, *, dtype: Any = None) -> Array:
-    """The matrix of the discrete Fourier transform, divided by "n" or "sqrtn" if asked."""
+    """The matrix of the discrete Fourier transform, divided by "n" or "sqrtn" if asked.
+
+    `scale` is one of those two names, or None.
+    """
     if dtype is not None and not jnp.issubdtype(dtype, jnp.complexfloating):
         raise ValueError(located(f"The dtype of dft must be complex, not {jnp.dtype(dtype)}."))
     return _from_scipy("dft", n, scale, dtype=complex if dtype is None else dtype)
@@ -161,7 +167,7 @@ def invhilbert(n: int) -> Array:
 
 
 def pascal(n: int, kind: str | None = None) -> Array:
-    """The "symmetric", "lower" or "upper" matrix of binomial coefficients."""
+    """The `n` by `n` matrix of binomial coefficients. `kind` is "symmetric", "lower" or "upper"."""
     return _from_scipy("pascal", n, kind or "symmetric")
 
 

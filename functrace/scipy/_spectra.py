@@ -32,7 +32,10 @@ def detrend(
     bp: int | Sequence[int] = 0,
     overwrite_data: bool | None = None,
 ) -> Array:
-    """`data` less its mean or its least-squares line, which may break at the indices `bp`."""
+    """`data` less its mean or its least-squares line, which may break at the indices `bp`.
+
+    `type` is "constant" for the mean, or "linear". `overwrite_data=True` is refused.
+    """
     require_choice(type, "type", "linear", "constant")
     require_choice(overwrite_data, "overwrite_data", None, False)
     (x,) = promote(data, to=dtypes.to_inexact)
@@ -124,7 +127,8 @@ def stft(
     """The frequencies, the times, and the Fourier transform of each windowed segment of `x`.
 
     Frequency takes the place of `axis`, and time comes last. `boundary` extends the signal by half
-    a segment at each end, and `padded` adds zeros to fill the last segment.
+    a segment at each end, and `padded` adds zeros to fill the last segment. The other arguments are
+    those of `welch`.
     """
     require_choice(boundary, "boundary", *_BOUNDARIES, None)
     signal = jnp.moveaxis(promote(x, to=dtypes.to_inexact)[0], axis, -1)
@@ -197,6 +201,7 @@ def csd(
     """The frequencies, and the cross spectral density of two signals by Welch's method.
 
     The shorter signal is extended with zeros. With `y=None` it is the real density of `x` alone.
+    The other arguments are those of `welch`.
     """
     require_choice(scaling, "scaling", "density", "spectrum")
     require_choice(average, "average", "mean", "median")

@@ -1,4 +1,8 @@
-"""Linear algebra, under the names of `jax.scipy.linalg`."""
+"""Linear algebra, under the names of `jax.scipy.linalg`.
+
+SciPy's `overwrite_*` and `check_finite` are accepted and have no effect: an array never changes,
+and a NaN in it passes to the result.
+"""
 
 # ruff: noqa: F403
 from functrace import _exports

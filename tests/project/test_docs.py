@@ -1,6 +1,7 @@
 """The code in the manual and in docstrings runs, and the manual is complete."""
 
 import doctest
+import functools
 import importlib.util
 import os
 import re
@@ -78,6 +79,15 @@ def test_the_reference_shows_signatures_prose_and_examples():
     assert "{py:method} reshape(" in pages["functrace"]
     assert "## scipy.stats.norm" in pages["functrace.scipy.stats"]
     assert API["_prose"]("a*b <i> `c*d<`") == [r"a\*b &lt;i> `c*d<`"]
+
+
+def test_every_public_function_has_a_docstring_of_its_own():
+    inherited = None, "", functools.partial.__doc__
+    values = {
+        f"{m.__name__}.{n}": getattr(m, n) for m in API["public_modules"]() for n in m.__all__
+    }
+    ours = {name: x for name, x in values.items() if callable(x) and API["is_ours"](x)}
+    assert [name for name, x in ours.items() if x.__doc__ in inherited] == []
 
 
 def test_every_setting_is_documented():

@@ -80,7 +80,8 @@ def make_jaxpr(
 
     That prints as functrace's own IR, which is its `.program`. Its `.jaxpr` has equations over
     JAX's primitives, and its `.consts` are the arrays that `fun` closes over. `axis_env` gives the
-    name and the size of each axis that collectives may use.
+    name and the size of each axis that collectives may use. The arguments at `static_argnums` are
+    not traced. With `return_shape`, the shapes and types of the result come too.
     """
     static = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
 

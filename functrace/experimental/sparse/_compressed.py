@@ -75,7 +75,11 @@ def bcsr_fromdense(
     n_dense: int = 0,
     index_dtype: Any = dtypes.int32,
 ) -> BCSR:
-    """The nonzero elements of an array, padded or cut to `nse`. Under jit that must be given."""
+    """The nonzero elements of an array, padded or cut to `nse`. Under jit that must be given.
+
+    The first `n_batch` axes and the last `n_dense` are stored densely, which must leave two.
+    Positions are stored as `index_dtype`.
+    """
     if jnp.ndim(mat) - n_batch - n_dense != 2:
         problem = f"The shape {jnp.shape(mat)}, with {n_batch=} and {n_dense=},"
         raise ValueError(located(f"{problem} does not leave the two sparse axes of BCSR."))
@@ -89,7 +93,10 @@ def bcsr_todense(mat: BCSR) -> Array:
 
 
 def bcsr_extract(indices: ArrayLike, indptr: ArrayLike, mat: ArrayLike) -> Array:
-    """The `data` that the dense `mat` has at these positions."""
+    """The `data` that the dense `mat` has at these positions.
+
+    `indices` and `indptr` are those of a `BCSR` array.
+    """
     x, shape = jnp.asarray(mat), jnp.shape(indices)
     blank = jnp.zeros(shape + x.shape[len(shape) + 1 :], x.dtype)
     pattern = to_bcoo(BCSR((blank, indices, indptr), shape=x.shape))

@@ -47,7 +47,11 @@ def bcoo_fromdense(
     n_dense: int = 0,
     index_dtype: Any = dtypes.int32,
 ) -> BCOO:
-    """The nonzero elements of an array, padded or cut to `nse`. Under jit that must be given."""
+    """The nonzero elements of an array, padded or cut to `nse`. Under jit that must be given.
+
+    The first `n_batch` axes and the last `n_dense` are stored densely. Positions are stored as
+    `index_dtype`.
+    """
     x = jnp.asarray(mat)
     batch, lengths, dense = split_shape(x.shape, n_batch, n_dense)
     x = reshaped(x, (*batch, math.prod(lengths), *dense))

@@ -36,7 +36,11 @@ def empty(
     n_dense: int = 0,
     nse: int = 0,
 ) -> JAXSparse:
-    """A sparse array of zeros, with `nse` entries of padding."""
+    """A sparse array of zeros, with `nse` entries of padding.
+
+    `sparse_format` is "bcoo" or "bcsr". The first `n_batch` axes and the last `n_dense` are stored
+    densely.
+    """
     batch, lengths, dense = split_shape(static_shape(shape), n_batch, n_dense)
     data, valid = jnp.zeros((*batch, nse, *dense), dtype), jnp.zeros((*batch, nse), bool)
     places = [valid] * len(lengths)
@@ -55,7 +59,11 @@ def eye(
     n_batch: int = 0,
     n_dense: int = 0,
 ) -> JAXSparse:
-    """A sparse N by M matrix with ones on its k-th diagonal."""
+    """A sparse N by M matrix with ones on its k-th diagonal.
+
+    `sparse_format` is "bcoo" or "bcsr". The first `n_batch` axes and the last `n_dense` are stored
+    densely.
+    """
     shape, k = static_shape((N, N if M is None else M)), operator.index(k)
     _, lengths, _ = split_shape(shape, n_batch, n_dense)
     if n_dense or n_batch == 2:  # such a layout stores whole rows
@@ -85,7 +93,9 @@ def random_bcoo(
 ) -> BCOO:
     """A BCOO array with `nse` entries at random positions, or that fraction of them if below 1.
 
-    The values are `generator(key, shape=..., dtype=dtype, **kwds)`.
+    The values are `generator(key, shape=..., dtype=dtype, **kwds)`. The first `n_batch` axes and
+    the last `n_dense` are stored densely. `unique_indices` draws no position twice, and
+    `sorted_indices` puts them in order.
     """
     batch, lengths, dense = split_shape(static_shape(shape), n_batch, n_dense)
     size = math.prod(lengths)

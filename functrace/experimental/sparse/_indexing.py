@@ -74,7 +74,10 @@ def bcoo_slice(
 
 @takes_sparse
 def bcoo_dynamic_slice(mat: BCOO, start_indices: Any, slice_sizes: Sequence[int]) -> BCOO:
-    """A block of static shape at a place that may be traced. It is moved to lie inside `mat`."""
+    """A block of static shape at a place that may be traced. It is moved to lie inside `mat`.
+
+    `start_indices` and `slice_sizes` are as in `lax.dynamic_slice`.
+    """
     dense = ShapeDtypeStruct(mat.shape, mat.dtype)
     shape = eval_shape(lambda x: lax.dynamic_slice(x, start_indices, slice_sizes), dense).shape
     starts = [

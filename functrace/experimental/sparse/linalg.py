@@ -29,7 +29,8 @@ def spsolve(
     """The vector x with A @ x == b, for a square A in compressed-row form.
 
     SciPy's sparse LU factorization solves it on the host. That has its own pivoting and ordering,
-    so it has no use for the hints `tol` and `reorder`.
+    so it has no use for the hints `tol` and `reorder`. `data`, `indices` and `indptr` are those of
+    A as a `BCSR` array.
     """
     rhs = jnp.asarray(b)
     require_shapes(rhs.ndim == 1, f"spsolve needs a vector as `b`, not {rhs.type}.")

@@ -84,14 +84,17 @@ def loggamma(x: Array) -> Array:
 
 @functools.partial(in_double, real=False)
 def gamma(x: Array) -> Array:
-    """The gamma function."""
+    """The gamma function, of real or complex x. For a positive integer it is (x - 1)!."""
     if x.dtype in dtypes.COMPLEX:
         return jnp.exp(_complex_loggamma(x))
     return gammasgn(x) * jnp.exp(gammaln(x))
 
 
 def factorial(n: ArrayLike, exact: bool = False) -> Array:
-    """gamma(n + 1), and 0 for n < 0."""
+    """gamma(n + 1), and 0 for n < 0.
+
+    The result is a float. SciPy's `exact=True` is refused.
+    """
     if exact:
         raise NotImplementedError(located("exact=True is not supported.", "Use math.factorial."))
     (n,) = inexact(n)
@@ -168,7 +171,10 @@ def _beta(a: Array, b: Array) -> Array:
 
 @in_double
 def comb(N: Array, k: Array, *, repetition: bool = False) -> Array:
-    """The number of ways to choose k of N things, as a float."""
+    """The number of ways to choose k of N things, as a float.
+
+    With `repetition`, a thing may be chosen more than once.
+    """
     total = N + k - 1 if repetition else N
     none = (k < 0) | (total < k) | (N < 0)
     total, chosen = jnp.where(none, 1, total), jnp.where(none, 1, k)

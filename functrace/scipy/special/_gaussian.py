@@ -34,7 +34,7 @@ _ROOT_HALF = math.sqrt(0.5)
 
 
 def erf(x: ArrayLike) -> Array:
-    """The error function."""
+    """The error function: 2 / sqrt(pi) times the integral of exp(-t²) from 0 to x."""
     return elementary.erf(*inexact(x))
 
 

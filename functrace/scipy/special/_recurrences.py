@@ -59,7 +59,7 @@ def sph_harm_y(
 ) -> Array:
     """The spherical harmonic of degree n and order m, at polar angle theta and azimuth phi.
 
-    Under jit, pass the greatest degree as `n_max`.
+    Under jit, pass the greatest degree as `n_max`. SciPy's `diff_n` is refused: use `jacfwd`.
     """
     if diff_n is not None:
         raise NotImplementedError(located("`diff_n` is not supported.", "Use jacfwd."))

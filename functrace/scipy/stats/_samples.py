@@ -35,7 +35,11 @@ def _runs(ordered: Array) -> tuple[Array, Array]:
 def rankdata(
     a: ArrayLike, method: str = "average", *, axis: int | None = None, nan_policy: str = "propagate"
 ) -> Array:
-    """Ranks from 1, as floats. `method` says what tied elements get; a NaN spoils its whole row."""
+    """Ranks from 1, as floats. `method` says what tied elements get; a NaN spoils its whole row.
+
+    It is "average", "min", "max", "dense" or "ordinal". With no `axis` the array is flattened. The
+    only `nan_policy` is "propagate".
+    """
     require_choice(method, "method", "average", "min", "max", "dense", "ordinal")
     require_choice(nan_policy, "nan_policy", "propagate")
     x = _along_last(jnp.asarray(a), axis)
@@ -57,7 +61,10 @@ def rankdata(
 def mode(
     a: ArrayLike, axis: int | None = 0, nan_policy: str = "propagate", keepdims: bool = False
 ) -> ModeResult:
-    """The commonest value along an axis, the least if several tie, and how often it occurs."""
+    """The commonest value along an axis, the least if several tie, and how often it occurs.
+
+    The only `nan_policy` is "propagate".
+    """
     require_choice(nan_policy, "nan_policy", "propagate")
     x = jnp.atleast_1d(jnp.asarray(a))
     ordered = jnp.sort(_along_last(x, axis), axis=-1)

@@ -15,7 +15,10 @@ __all__ = ["logpmf", "pmf"]
 
 
 def logpmf(x: ArrayLike, n: ArrayLike, p: ArrayLike) -> Array:
-    """The logarithm of the probability of the counts along the last axis of x."""
+    """The logarithm of the probability of the counts along the last axis of x.
+
+    There are `n` draws, and `p` has the probability of each category along its last axis.
+    """
     x, n, p = promote(as_count(x), as_count(n), p, to=dtypes.to_inexact)
     outside = (x.astype(dtypes.float64).sum(-1).astype(x.dtype) != n) | (x < 0).any(-1)
     x = jnp.where(outside[..., None], 0, x)

@@ -17,7 +17,11 @@ __all__ = ["logpdf", "pdf"]
 def logpdf(
     x: ArrayLike, mean: ArrayLike, cov: ArrayLike, allow_singular: bool | None = None
 ) -> Array:
-    """The logarithm of the density. A scalar `cov` is a multiple of the identity."""
+    """The logarithm of the density. A scalar `cov` is a multiple of the identity.
+
+    The last axis of `x` and of `mean`, and the last two of `cov`, are the variables. Other axes
+    broadcast. SciPy's `allow_singular=True` is refused.
+    """
     if allow_singular:
         raise NotImplementedError(located("allow_singular=True is not supported."))
     x, mean, cov = promote(x, mean, cov, to=dtypes.to_inexact)
