@@ -105,6 +105,7 @@ class Device(abc.ABC):
     platform: str
     backend: str  # "module:function", where the function gives this device's `Backend`
     index = 0  # its place among its `siblings`
+    ordinal = 0  # the number by which other libraries know it
     is_host = False  # whether its buffers are NumPy arrays
 
     def __init__(self) -> None:
@@ -136,6 +137,10 @@ class Device(abc.ABC):
     def siblings(self) -> list["Device"]:
         """This process's devices of this kind."""
         return [self]
+
+    def current(self) -> "Device":
+        """The sibling that this thread has `entered`."""
+        return self
 
     def link_among(self, devices: Sequence["Device"], processes: World | None) -> str:
         """What carries collectives between these siblings, and those of the other `processes`."""
@@ -276,7 +281,7 @@ class Device(abc.ABC):
 
     def id_of(self, buffer: Any) -> int:
         """Which device of this kind holds a buffer that another library made."""
-        return self.index
+        return self.ordinal
 
     def through_host(self, source: Any, target: Any, work: Callable[[Any, Any], None]) -> None:
         """Fill one row-major buffer from another, by `work` on NumPy arrays in their place."""
@@ -448,7 +453,11 @@ def device_named(name: str) -> Device:
 
 def device_of(xp: Any) -> Device:
     """The device on which an `impl` that was given `xp` is running."""
-    return CPU if xp is np else next(x for x in listed_devices() if x.array_module == xp.__name__)
+    return (
+        CPU
+        if xp is np
+        else next(x for x in listed_devices() if x.array_module == xp.__name__).current()
+    )
 
 
 @functools.cache

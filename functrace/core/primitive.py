@@ -324,7 +324,8 @@ class Primitive:
         function = specialized(device.eager_impl(self), xp, [x.type for x in operands], params)
         if not self.has_effects:
             function = device.retry_on_oom(function)
-        if key and not config.debug_floats and not config.guards_uploads:
+        is_near = all(x.device.is_host or x.device is device for x in operands)
+        if key and is_near and not config.debug_floats and not config.guards_uploads:
             operation = Operation(function, operands, types[0], device)
             remember(self._operations, key, device.entered(operation.run))
         if not device.is_host or config.guards_uploads:

@@ -57,7 +57,7 @@ def viewed(x: Any) -> tuple[Device, Any]:
 def copied(home: Device, data: Any, dtype: DType, *, wait: bool = True) -> ConcreteArray:
     """An array of our own from such a view, whose owner may write to it once this returns."""
     type_ = ArrayType(data.shape, dtype)
-    if home.id_of(data) != home.index:  # not every two GPUs can reach each other's memory
+    if home.id_of(data) != home.ordinal:  # not every two GPUs can reach each other's memory
         return to_device(ConcreteArray(home.to_numpy(data).astype(dtype, "C"), type_), home)
     copy = ConcreteArray(home.entered(home.retry_on_oom(data.astype))(dtype, "C"), type_, home)
     return copy.block_until_ready() if wait else copy

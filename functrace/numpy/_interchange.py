@@ -36,10 +36,10 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> A
     home, data = viewed(x)
     number = home.id_of(data)
     target, dtype = home if device is None else as_device(device), dtypes.resolve(data.dtype)
-    if copy is False and (target is not home or number != home.index):
+    if copy is False and (target is not home or number != home.ordinal):
         problem = f"Moving an array from {home.name}:{number} to {target} needs a copy."
         raise ValueError(located(problem))
-    if copy or number != home.index:
+    if copy or number != home.ordinal:
         return placed(copied(home, data, dtype), device)
     return placed(ConcreteArray(data, ArrayType(data.shape, dtype), home), device)
 

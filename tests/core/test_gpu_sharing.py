@@ -154,7 +154,7 @@ def test_bfloat16_by_either_protocol(cupy):
 
 def test_an_array_on_another_gpu_is_copied(cupy, monkeypatch):
     source = cupy.asarray(VALUES).T
-    monkeypatch.setattr(CUDA, "id", 1)  # so that the only GPU is another
+    monkeypatch.setattr(CUDA, "ordinal", 1)  # so that the only GPU is another
     copies = jnp.from_dlpack(source), jnp.asarray(source)
     with pytest.raises(ValueError, match=r"from cuda:0 .* needs a copy"):
         jnp.from_dlpack(source, copy=False)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from functrace.core.errors import DeviceError
 from functrace.kernels.backends.cuda import probe
-from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu
+from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu, per_gpu
 from functrace.kernels.backends.gpu.limits import Limits as SchedulingLimits
 
 Handle = int
@@ -217,7 +217,7 @@ class Graph:
         return [added], [Graph(int(body)) for body in node.phGraph_out]
 
 
-@functools.cache
+@per_gpu
 def _capture_stream() -> c_void_p:
     return c_void_p(create("cuStreamCreate", _cu().CUstream_flags.CU_STREAM_NON_BLOCKING.value))
 

@@ -3,28 +3,28 @@
 Memory may be freed while queued work still uses it: its next user queues on the same stream.
 """
 
-import functools
 import threading
 
 from functrace.kernels.allocator import Pool
 from functrace.kernels.backends.cuda import driver
-from functrace.kernels.backends.cuda.device import CUDA
-
-# Guards the arena, cuBLAS's handle, the capture stream and the arguments of direct launches.
-# A garbage collection inside it can run any code, so it must be re-entrant.
-LOCK = threading.RLock()
+from functrace.kernels.backends.cuda.device import selected_gpu
+from functrace.kernels.backends.cuda.scope import per_gpu
 
 
-@functools.cache
+@per_gpu
 def pool() -> Pool:
-    CUDA.reserves.append(made := Pool(CUDA.allocate, driver.limits().memory // 16))
+    device = selected_gpu()
+    device.reserves.append(made := Pool(device.allocate, driver.limits().memory // 16))
     return made
 
 
-class _Arena:
-    """The scratch memory of every graph. They can share it, as they run one after another."""
+class Arena:
+    """The scratch memory of a GPU's graphs. They can share it, as they run one after another."""
 
     def __init__(self) -> None:
+        # It also guards cuBLAS's handle, the capture stream and the arguments of direct launches.
+        # A garbage collection inside it can run any code, so it must be re-entrant.
+        self.lock = threading.RLock()
         self.release()
 
     @property
@@ -32,7 +32,7 @@ class _Arena:
         return self.size
 
     def release(self) -> None:
-        with LOCK:
+        with self.lock:
             self.size, self.address, self._owner = 0, 0, None
 
     def grow(self, size: int) -> None:
@@ -43,5 +43,12 @@ class _Arena:
         self.size = size
 
 
-ARENA = _Arena()
-CUDA.reserves.append(ARENA)
+_arenas: dict[int, Arena] = {}
+
+
+def arena() -> Arena:
+    """That of the selected GPU. Two threads must never get one each."""
+    device, new = selected_gpu(), Arena()
+    if _arenas.setdefault(device.index, new) is new:
+        device.reserves.append(new)
+    return _arenas[device.index]

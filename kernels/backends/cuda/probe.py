@@ -57,9 +57,15 @@ def driver_version() -> int:
     return _driver_integer("cuDriverGetVersion")
 
 
-def gpu_attribute(number: int) -> int:
+def gpu_attribute(number: int, ordinal: int = 0) -> int:
     """One of the driver's `CUdevice_attribute`s."""
-    return _driver_integer("cuDeviceGetAttribute", number, 0)
+    return _driver_integer("cuDeviceGetAttribute", number, ordinal)
+
+
+@functools.cache
+def gpu_ordinals() -> list[int]:
+    """The driver's number for each of our devices. Without a GPU, code is compiled for one."""
+    return [0] if driver_status() else list(range(_driver_integer("cuDeviceGetCount")))
 
 
 def gpu_identity(ordinal: int) -> str:
@@ -68,10 +74,10 @@ def gpu_identity(ordinal: int) -> str:
     return uuid.raw.hex()
 
 
-def gpu_architecture() -> int:
+def gpu_architecture(ordinal: int = 0) -> int:
     """90 for compute capability 9.0."""
-    major = gpu_attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
-    return 10 * major + gpu_attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+    major = gpu_attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, ordinal)
+    return 10 * major + gpu_attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, ordinal)
 
 
 def _old_hardware() -> str | None:

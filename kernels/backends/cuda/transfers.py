@@ -37,9 +37,12 @@ class _Pinned(NamedTuple):
 
 
 class Transfers:
-    """`runtime` is CuPy's binding of the CUDA runtime, and `driver` is the driver's library."""
+    """`runtime` is CuPy's binding of the CUDA runtime, and `driver` is the driver's library.
 
-    def __init__(self, runtime: Any, driver: Any) -> None:
+    `enter` makes the GPU's context current in a new thread.
+    """
+
+    def __init__(self, runtime: Any, driver: Any, enter: Callable[[], None] | None = None) -> None:
         self._runtime, self._write_word = runtime, driver.cuStreamWriteValue64_v2
         self._write_word.argtypes = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint
         self._to_device, self._to_host = runtime.memcpyHostToDevice, runtime.memcpyDeviceToHost
@@ -48,7 +51,7 @@ class Transfers:
         self._buffers: dict[int, collections.deque[_Pinned]] = {}
         self._bytes = self._allocations = self._uses = 0
         threads = min(config.num_threads, _MAX_THREADS)
-        self._threads = concurrent.futures.ThreadPoolExecutor(threads, "functrace-copy")
+        self._threads = concurrent.futures.ThreadPoolExecutor(threads, "functrace-copy", enter)
 
     def upload(self, address: int, values: np.ndarray) -> None:
         """Queue a copy of `values` to `address`, which has room for a whole number of 8-byte words.

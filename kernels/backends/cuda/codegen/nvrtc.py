@@ -13,6 +13,7 @@ from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.prelude import PRELUDE, SUPPORT
 from functrace.kernels.backends.cuda.codegen.printer import print_kernel
 from functrace.kernels.backends.cuda.parts import SourceLaunch
+from functrace.kernels.backends.cuda.scope import per_gpu
 from functrace.kernels.backends.gpu.lower import lower
 from functrace.kernels.backends.gpu.schedule import Schedule
 from functrace.kernels.ir.loop import Kernel
@@ -94,11 +95,11 @@ class _Batch:
     """Functions that were compiled together."""
 
     def __init__(self, image: bytes, names: Sequence[str]) -> None:
-        self.image, self.names = image, names
+        self._load = per_gpu(lambda: dict(zip(names, driver.load_functions(image, names))))
 
-    @functools.cached_property
+    @property
     def handles(self) -> dict[str, driver.Handle]:
-        return dict(zip(self.names, driver.load_functions(self.image, self.names)))
+        return self._load()
 
 
 # By function name, which is a hash of the source: a function is compiled and loaded once.
@@ -142,7 +143,7 @@ def compile_functions(functions: Iterable[Function], launches: Iterable[SourceLa
     run_in_parallel([*tasks, *(functools.partial(build, share) for share in shares)])
 
 
-@functools.cache
+@per_gpu
 def support_functions() -> dict[str, driver.Handle]:
     names = re.findall(r"__global__ void (\w+)", SUPPORT)
     return _Batch(compile_source(PRELUDE + SUPPORT), names).handles

@@ -23,7 +23,7 @@ from functrace.kernels.backends.cuda.library import tensor_cores
 from functrace.kernels.backends.cuda.library.convolution import Convolution
 from functrace.kernels.backends.cuda.parts import Capture, CudaKernel, Queue
 from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
-from functrace.kernels.backends.cuda.scope import on_gpu
+from functrace.kernels.backends.cuda.scope import on_gpu, per_gpu
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call
 from functrace.primitives.attention_blocks import Options
@@ -35,6 +35,7 @@ _TYPE_NAMES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT"}
 _MAX_WORKSPACE = 4  # times the size of the operands and results, for a convolution
 
 
+@functools.cache
 def _import_front_end() -> Any:
     """It would import PyTorch if that is installed, which takes seconds and is of no use here."""
     if "torch" in sys.modules or "cudnn" in sys.modules:
@@ -47,7 +48,7 @@ def _import_front_end() -> Any:
             del sys.modules[name]
 
 
-@functools.cache
+@per_gpu
 def _library() -> tuple[Any, Any] | None:
     """The front end and a handle."""
     if why_cuda_is_unusable() or not importlib.util.find_spec("cudnn"):
@@ -121,7 +122,7 @@ def _build(module: Any, handle: Any, operation: _Operation) -> _Plan:
     return _Plan(graph.get_workspace_size(), queue)
 
 
-@functools.cache
+@per_gpu
 def _plan(operation: _Operation) -> _Plan | None:
     module, handle = _library()  # type: ignore[misc]  # it was loaded before any plan
     try:

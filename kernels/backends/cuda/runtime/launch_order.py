@@ -8,6 +8,7 @@ from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.vendor.cublas import WORKSPACES
 from functrace.kernels.backends.cuda.vendor.loader import VendorKernel
 from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.collectives import has_collectives
 from functrace.kernels.ir.plan import Buffer, Step
 
 
@@ -56,6 +57,8 @@ def conflicts_among(steps: Sequence[Step], workspaces: Sequence[int] = ()) -> li
         if workspaces and any(map(_needs_workspace, ir.all_steps([step]))):
             mine = [workspaces[number]] if isinstance(step, ir.Matmul) else range(WORKSPACES)
             written.update(("workspace", k) for k in mine)
+        if has_collectives([step]):  # all ranks must start theirs in one order
+            written.add("collectives")
         earlier = {writer[region] for region in read | written if region in writer}
         for region in read - written:
             readers.setdefault(region, []).append(number)

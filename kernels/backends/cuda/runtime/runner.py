@@ -19,17 +19,18 @@ from functrace.kernels.allocator import Lease
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.nvrtc import support_functions
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS, PRELUDE
-from functrace.kernels.backends.cuda.device import CUDA
-from functrace.kernels.backends.cuda.memory import ARENA, LOCK, pool
+from functrace.kernels.backends.cuda.device import selected_gpu
+from functrace.kernels.backends.cuda.memory import arena, pool
 from functrace.kernels.backends.cuda.parts import Capture, directly_addressed
 from functrace.kernels.backends.cuda.runtime import graphs
 from functrace.kernels.backends.cuda.runtime.epilogues import with_small_matmuls
 from functrace.kernels.backends.cuda.runtime.graphs import Builder, Compiled
 from functrace.kernels.backends.cuda.runtime.launch_order import Task
 from functrace.kernels.backends.cuda.runtime.persistent import with_persistent_loops
-from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu
+from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu, selecting, selection
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.ir import plan as ir
+from functrace.kernels.ir.collectives import has_collectives
 from functrace.kernels.ir.plan import Buffer, Plan, Step
 from functrace.kernels.runtime.host_calls import run_host_call
 
@@ -62,7 +63,7 @@ class _Segment:
         used = [pair for step in steps for pair in ir.uses(step)]
         self.sizes = {b.entry: b.size for b, _ in used if b.entry is not None}
         self.written = {buffer.entry for buffer, writes in used if writes}
-        self.rounds = 0
+        self.rounds, self.arena = 0, arena()
         self._arrange([])
 
     @functools.cached_property
@@ -109,17 +110,18 @@ class _Segment:
         self._arrange(sorted(self.moving + (moved if self.rounds <= _MAX_ROUNDS else self.fixed)))
 
     def run(self, addresses: Sequence[int], scratch: int) -> None:
-        with LOCK:
+        shared = self.arena
+        with shared.lock:
             fixed = self.pick_fixed(addresses)
-            found = self.graphs.get((ARENA.address, scratch, fixed))
-            if found is None or ARENA.size < self.arena_size:
+            found = self.graphs.get((shared.address, scratch, fixed))
+            if found is None or shared.size < self.arena_size:
                 if len(self.graphs) >= _MAX_GRAPHS:
                     self._make_room(scratch, fixed)
                 self._prepare_libraries()  # which may run out of memory, and so release the arena
-                if ARENA.size < self.arena_size:
-                    ARENA.grow(self.arena_size)
-                found = self._build(addresses, scratch or ARENA.address)
-                self.graphs[ARENA.address, scratch, self.pick_fixed(addresses)] = found
+                if shared.size < self.arena_size:
+                    shared.grow(self.arena_size)
+                found = self._build(addresses, scratch or shared.address)
+                self.graphs[shared.address, scratch, self.pick_fixed(addresses)] = found
             graph, table_writes = found
             if table_writes:
                 moving = self.pick_moving(addresses)
@@ -136,11 +138,11 @@ class _Segment:
                 part.prepare()
 
     def _build(self, addresses: Sequence[int], scratch: int) -> tuple[driver.Executable, list[Any]]:
-        arena, table = ARENA.address, ARENA.address + self.table
+        base, table = self.arena.address, self.arena.address + self.table
         codes = {entry: table + 8 * number + 1 for number, entry in enumerate(self.moving)}
-        staged = {entry: arena + offset for entry, offset in self.staged.items()}
+        staged = {entry: base + offset for entry, offset in self.staged.items()}
         places = [staged.get(e) or codes.get(e) or address for e, address in enumerate(addresses)]
-        counters = {counter: arena + offset for counter, offset in self.counters.items()}
+        counters = {counter: base + offset for counter, offset in self.counters.items()}
         builder = Builder(self.compiled, lambda b: _address(b, places, scratch), counters)
         inward = [(staged[e], codes[e], self.sizes[e]) for e in staged]
         outward = [(codes[e], staged[e], self.sizes[e]) for e in staged if e in self.written]
@@ -168,6 +170,7 @@ class _Launch:
 
     def __init__(self, task: Task, text: str, compiled: Compiled) -> None:
         self.task, self.text, self.compiled, self.buffers = task, text, compiled, task.buffers
+        self.lock = arena().lock
         entries = [buffer.entry for buffer in self.buffers if buffer.entry is not None]
         self.pick = _picker(entries) if len(entries) == len(self.buffers) else None
 
@@ -179,15 +182,15 @@ class _Launch:
 
     def run(self, addresses: Sequence[int], scratch: int) -> None:
         places = self.pick(addresses) if self.pick else _places(self.buffers, addresses, scratch)
-        with LOCK:
+        with self.lock:
             pack, call = self.ready
             pack(*places)
             if status := call.launch():
                 driver.fail("A kernel launch", status)
 
 
-def _multiply(step: ir.Matmul, addresses: Sequence[int], scratch: int) -> None:
-    with LOCK:
+def _multiply(step: ir.Matmul, lock: Any, addresses: Sequence[int], scratch: int) -> None:
+    with lock:
         cublas.multiply(step, _places(step.buffers, addresses, scratch), 0, None)
 
 
@@ -199,7 +202,7 @@ def _in_sequence(runners: Sequence[Runner], addresses: Sequence[int], scratch: i
 def _on_host(step: Step, bodies: Sequence[Runner], addresses: Sequence[int], scratch: int) -> None:
     places = _places(ir.buffers_of(step), addresses, scratch)
     if isinstance(step, ir.HostCall):
-        on_gpu(run_host_call)(step, places, CUDA)
+        on_gpu(run_host_call)(step, places, selected_gpu())
     elif isinstance(step, ir.Repeat):
         for number in range(step.count):
             graphs.support_call("set_counters", 1, places[0], number).run()
@@ -212,13 +215,16 @@ def _on_host(step: Step, bodies: Sequence[Runner], addresses: Sequence[int], scr
 
 
 def _needs_host(step: Step) -> bool:
-    if ir.bodies_of(step) and not driver.limits().has_conditional_nodes:
+    # NCCL adds kinds of node that the body of a conditional node may not have.
+    if ir.bodies_of(step) and (
+        not driver.limits().has_conditional_nodes or has_collectives([step])
+    ):
         return True
     return any(isinstance(inner, ir.HostCall) for inner in ir.all_steps([step]))
 
 
 class CudaCode:
-    """A plan, compiled. Nothing touches the device until it first runs."""
+    """A plan, compiled for the selected GPU. Nothing touches the device until it first runs."""
 
     def __init__(self, plan: Plan) -> None:
         plan = with_persistent_loops(plan)
@@ -226,6 +232,7 @@ class CudaCode:
         # Other programs can run between its segments, so such a plan cannot use the arena.
         self._has_own_scratch = any(map(_needs_host, plan.steps))
         self._idle_scratch: list[Lease] = []
+        self._gpu = selection.gpu
         self._runner = self._link(with_small_matmuls(plan.steps))
         self._compiled.compile()
         sources = [function.source for function in self._compiled.functions.values()]
@@ -250,10 +257,12 @@ class CudaCode:
         if is_alone and isinstance(step, ir.Launch) and len(task.buffers) <= MAX_WORDS:
             return _Launch(task, step.kernel.text, self._compiled).run
         if is_alone and isinstance(step, ir.Matmul):
-            return functools.partial(_multiply, step)
+            return functools.partial(_multiply, step, arena().lock)
         return _Segment(steps, self._compiled, in_arena).run
 
     def run(self, addresses: Sequence[int]) -> None:
+        if selection.gpu != self._gpu:
+            return selecting(self._gpu, self.run)(addresses)
         scope = gpu_scope()
         if scope.current_context() != scope.context:  # launches need no more of the scope
             return scope.inside(self.run, addresses)
