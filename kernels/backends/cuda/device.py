@@ -1,5 +1,6 @@
 """The CUDA device: memory, transfers and eager arrays, through CuPy, which loads on first use."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from functrace.core.array import ConcreteArray
 from functrace.core.axes import HOST_LINK, NCCL_LINK, World
 from functrace.core.devices import Block, Device, load
 from functrace.core.types import ArrayType
+from functrace.kernels.backend import Backend
 from functrace.kernels.backends.cuda import probe
 from functrace.kernels.backends.cuda.scope import (
     LEGACY_STREAM,
@@ -43,7 +45,7 @@ class CudaDevice(Device):
     """A visible GPU and its default stream. Handles are addresses, and buffers CuPy's."""
 
     name, platform = "cuda", "gpu"
-    backend = "functrace.kernels.backends.cuda.backend:backend"
+    backend = "functrace.kernels.backends.cuda.device:backend_of"
     array_module, array_interface, stream = "cupy", "__cuda_array_interface__", LEGACY_STREAM
     dlpack_types = 2, 13  # kDLCUDA, kDLCUDAManaged
 
@@ -205,6 +207,14 @@ CUDA = CudaDevice()
 @functools.cache
 def _gpu_at(index: int) -> CudaDevice:
     return CudaDevice(index, probe.gpu_ordinals()[index]) if index else CUDA
+
+
+@functools.cache
+def backend_of(device: Device) -> Backend:
+    """The back end, with its code and its memory tied to one GPU."""
+    shared = load("functrace.kernels.backends.cuda.backend:backend")(device)
+    own = functools.partial(selecting, device.index)
+    return dataclasses.replace(shared, compile=own(shared.compile), pool=own(shared.pool))
 
 
 def selected_gpu() -> CudaDevice:
