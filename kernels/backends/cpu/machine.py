@@ -28,6 +28,9 @@ class Processor(NamedTuple):
     vector_bytes: int  # 0 if the vector emitter does not know this processor
     registers: int
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
 
 @functools.cache
 def processor() -> Processor:

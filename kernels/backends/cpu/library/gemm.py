@@ -13,6 +13,7 @@ from functrace.core.settings import config
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cpu.library import microkernels
 from functrace.kernels.backends.cpu.library.microkernels import Left, Matrix, packed_width
+from functrace.kernels.backends.cpu.library.terms import Terms
 from functrace.kernels.backends.cpu.llvm.builder import Function, Integer, Value
 from functrace.kernels.backends.cpu.llvm.instructions import element_of
 from functrace.kernels.backends.cpu.threads.layout import WORKSPACE_BYTES
@@ -112,9 +113,11 @@ def _nested_offset(
 
 
 class _Driver:
-    def __init__(self, matmul: Matmul, name: str, cut: Blocking) -> None:
+    def __init__(self, matmul: Matmul, name: str, cut: Blocking, terms: Terms) -> None:
         self.matmul, self.cut, self.f = matmul, cut, task_function(name)
         self.element, f = element_of(matmul.dtype), self.f
+        self.terms, self.left_element = terms, terms.left_element(matmul.dtype)
+        cut.packs_left = cut.packs_left and terms == Terms.PLAIN
         cut.height, cut.width = int(cut.height), int(cut.width)  # each tile has its own code
         self.a, self.b, self.c = (f.word(f.arguments[0], number) for number in (1, 2, 3))
         self.packed_right = f.arguments[3]
@@ -137,8 +140,11 @@ class _Driver:
         a_layout, b_layout, m, n = matmul.a_layout, matmul.b_layout, matmul.m, matmul.n
         part, *batch, block_row, block_column = f.digits(number, self.counts)
         a, b = (
-            f.at(base, self.element, f.affine(*zip(batch, x.batch_strides), offset=x.offset))
-            for base, x in ((self.a, a_layout), (self.b, b_layout))
+            f.at(base, element, f.affine(*zip(batch, x.batch_strides), offset=x.offset))
+            for base, element, x in (
+                (self.a, self.left_element, a_layout),
+                (self.b, self.element, b_layout),
+            )
         )
         matrix = f.binary("udiv", number, self.counts[-2] * self.counts[-1])
         top, left = f.affine((block_row, cut.tall)), f.affine((block_column, cut.wide * cut.width))
@@ -227,7 +233,7 @@ class _Driver:
             (row, 0 if layout.outer_rows else layout.row_stride),
             (start, 0 if layout.outer_columns else layout.column_stride),
         )
-        corner = f.at(a, self.element, offset)
+        corner = f.at(a, self.left_element, offset)
         if cut.packs_left:
             source = Matrix(corner, layout.column_stride)
             places = self.packed_left, cut.height, cut.strip_size
@@ -267,15 +273,17 @@ class _Driver:
                 with f.when(f.binary(test, f.binary("sub", columns, column), cut.width)):
                     tile = cut.height, width
                     microkernels.multiply_panel(
-                        f, self.matmul.dtype, tile, a, right, out, rows, adding
+                        f, self.matmul.dtype, tile, a, right, out, rows, adding, self.terms
                     )
 
         f.loop(0, columns, cut.width, one_panel)
 
 
-def emit_matmul(matmul: Matmul, name: str, cut: Blocking | None = None) -> TaskFunction:
+def emit_matmul(
+    matmul: Matmul, name: str, cut: Blocking | None = None, terms: Terms = Terms.PLAIN
+) -> TaskFunction:
     """The arguments are the call's context, then the addresses of a, b and the result."""
-    driver = _Driver(matmul, name, cut or Blocking(matmul))
+    driver = _Driver(matmul, name, cut or Blocking(matmul), terms)
     f, vectors = driver.f, ceil_div(matmul.n, microkernels.lanes_of(matmul.dtype))
     f.loop(f.arguments[1], f.arguments[2], 1, driver.task)
     f.do("ret void")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from functrace.core.dtypes import DType
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cpu.library.routines import routine
+from functrace.kernels.backends.cpu.library.terms import Terms
 from functrace.kernels.backends.cpu.llvm.builder import (
     Function,
     Integer,
@@ -33,7 +34,7 @@ def panel_width(dtype: DType, n: int) -> int:
 def tile_height(dtype: DType, m: int, width: int) -> int:
     """A tile needs eight sums in flight to keep the processor busy, and a register for each."""
     vectors = width // lanes_of(dtype)
-    tallest = min(8, (processor().registers - vectors - 1) // vectors)
+    tallest = min(8, (processor().registers - vectors - 1 - (dtype.kind == "i")) // vectors)
     cost = lambda height: ceil_div(m, height) * (max(height, 8.5 / vectors) + 0.2)
     return min(range(1, tallest + 1), key=cost)
 
@@ -57,9 +58,12 @@ class Matrix(NamedTuple):
 
 
 @routine
-def _tile_kernel(name: str, dtype: DType, height: int, columns: int, ragged: int) -> Function:
+def _tile_kernel(
+    name: str, dtype: DType, height: int, columns: int, ragged: int, kind: int
+) -> Function:
     """If `ragged`, one more argument says how many columns the last vector has."""
-    element, lanes = element_of(dtype), lanes_of(dtype)
+    element, lanes, terms = element_of(dtype), lanes_of(dtype), Terms(kind)
+    narrow, add = terms.left_element(dtype), "fadd" if dtype.kind == "f" else "add"
     kinds = ("ptr", "ptr", "ptr", "i64", "i64", "i64", "ptr", "i64", "ptr", "i64", "i64", "i64")
     f = Function(name, kinds + ("i64",) * ragged)
     a, b, c = Left(*f.arguments[:6]), Matrix(*f.arguments[6:8]), Matrix(*f.arguments[8:10])
@@ -72,14 +76,14 @@ def _tile_kernel(name: str, dtype: DType, height: int, columns: int, ragged: int
         # Past the last row, the tile repeats it, and stores the same values again.
         last = f.binary("sub", rows, 1)
         numbers = [f.least(f.binary("add", top, i), last) for i in range(height)]
-        lines = [f.at(a.start, element, f.word(a.rows, i, "i64")) for i in numbers]
+        lines = [f.at(a.start, narrow, f.word(a.rows, i, "i64")) for i in numbers]
 
         def step(_: Value, along: Value, row: Value, *sums: Value) -> list[Value]:
             right = [f.load_first(f.at(row, element, at), element, lanes, n) for at, n in parts]
             totals, updated = iter(sums), []
             for line in lines:
-                left = f.splat(f.load(f.at(line, element, along), element), lanes)
-                updated += [f.intrinsic("fma", left, x, next(totals)) for x in right]
+                left = terms.left_vector(f, f.at(line, narrow, along), dtype, lanes)
+                updated += [terms.added(f, next(totals), left, x) for x in right]
             return [f.binary("add", along, a.step), f.at(row, element, b.row_stride), *updated]
 
         def segment(number: Value, *state: Value) -> Sequence[Value]:
@@ -92,7 +96,7 @@ def _tile_kernel(name: str, dtype: DType, height: int, columns: int, ragged: int
         for test in "icmp eq", "icmp ne":
             with f.when(f.binary(test, adding, 0)):
                 values = [
-                    f.binary("fadd", x, f.load_first(place, element, lanes, n))
+                    f.binary(add, x, f.load_first(place, element, lanes, n))
                     if test == "icmp ne"
                     else x
                     for x, (place, n) in zip(sums, places)
@@ -113,16 +117,17 @@ def multiply_panel(
     c: Matrix,
     rows: Integer,
     adding: Integer,
+    terms: Terms = Terms.PLAIN,
 ) -> None:
     """c = a @ b, or c += a @ b if `adding` is not 0. `tile` is (height, the columns of b)."""
     (height, columns), lanes, arguments = tile, lanes_of(dtype), (*a, *b, *c, rows, adding)
     if not varies(columns):
-        f.call(_tile_kernel(dtype, height, columns, False), *arguments)
+        f.call(_tile_kernel(dtype, height, columns, False, terms), *arguments)
         return
     last = (columns - 1) % lanes + 1
     for whole in range(0, panel_width(dtype, 1 << 10), lanes):
         with f.when(f.binary("icmp eq", columns - last, whole)):
-            f.call(_tile_kernel(dtype, height, whole + lanes, True), *arguments, last)
+            f.call(_tile_kernel(dtype, height, whole + lanes, True, terms), *arguments, last)
 
 
 def _whole_then_ragged(

@@ -70,7 +70,7 @@ def tiled_transpose(
         return None
     loads = [s for s in kernel.levels[-1] if isinstance(s, Load)]
     indices = {
-        x: _in_loop_variables(x.index) for x in loads if x.dtype.itemsize >= max(4, itemsize)
+        x: _in_loop_variables(x.index) for x in loads if max(x.dtype.itemsize, 4) >= itemsize
     }
     far = {x: i for x, i in indices.items() if i and i.coefficient(last) > max_stride}
     for depth, variable in enumerate(kernel.grid[:-1]):

@@ -13,7 +13,7 @@ from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backend import Backend, Serializer, Target
 from functrace.kernels.backends.cpu import machine
 from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
-from functrace.kernels.backends.cpu.library import gemm, lowerings, microkernels
+from functrace.kernels.backends.cpu.library import gemm, lowerings, microkernels, narrow_products
 from functrace.kernels.backends.cpu.llvm.builder import (
     Effort,
     Function,
@@ -59,6 +59,7 @@ def target() -> Target:
         reads_layout=gemm.reads_layout,
         reads_nested=gemm.reads_nested,
         split_k=gemm.split_k,
+        special_matmul=lambda a, b, is_invariant: narrow_products.lower(a, b),
         panel_width=microkernels.panel_width,
         custom_lowerings={**CPU_TARGET.custom_lowerings, **lowerings.LOWERINGS},
         functions=functions,

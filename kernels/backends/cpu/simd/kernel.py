@@ -106,11 +106,10 @@ class KernelEmitter(LoopEmitter):
         rows = f.least(f.binary("sub", variable.extent, first), block)
         tiles = {x: self._transposed_tile(x, rows, block) for x in transpose.loads}
         levels = self.kernel.levels[transpose.depth + 1 :]
-        row_of = lambda x, row: f.at(tiles[x], stored_element_of(x.dtype), f.affine((row, lanes)))
 
         def one_row(row: Value) -> None:
             self.values[variable] = f.binary("add", first, row)
-            found = {x: self._read(row_of(x, row), x.dtype, lanes) for x in tiles}
+            found = {x: self._tile_row(tile, x.dtype, row, lanes) for x, tile in tiles.items()}
             self.run([s for level in levels for s in level], found)
 
         f.loop(0, rows, 1, one_row)

@@ -1,5 +1,7 @@
 """A kernel's loads and stores, as the best vector instructions for each one's stride."""
 
+import functools
+
 import numpy as np
 
 from functrace.core.dtypes import BOOL, DType, uint8
@@ -18,7 +20,12 @@ from functrace.kernels.backends.cpu.schedule.vectorize import MAX_SHUFFLED_STRID
 from functrace.kernels.backends.cpu.simd.values import ValueEmitter, fits_32
 from functrace.kernels.ir.loop import Kernel, Store
 from functrace.kernels.ir.scalar import INDEX, Const, Index, Load, Node, Op
-from functrace.kernels.ir.sizes import key_of, varies
+from functrace.kernels.ir.sizes import greatest, key_of, varies
+
+
+def tile_element(dtype: DType) -> str:
+    """Narrow elements are transposed as words."""
+    return "i32" if dtype.itemsize < 4 else stored_element_of(dtype)
 
 
 class MemoryEmitter(ValueEmitter):
@@ -308,6 +315,13 @@ class MemoryEmitter(ValueEmitter):
         value = self._or_identity(store.combine, store.value)
         self._write(pointer, dtype, arithmetic(self.f, store.combine, dtype, total, value))
 
+    def _tile_row(self, tile: Value, dtype: DType, row: Value, lanes: int) -> Value:
+        f, wide = self.f, tile_element(dtype)
+        words = f.load(f.at(tile, wide, f.affine((row, lanes))), wide, lanes)
+        if dtype in BOOL:
+            return f.binary("icmp ne", words, 0)
+        return f.cast("trunc", words, stored_element_of(dtype)) if dtype.itemsize < 4 else words
+
     def _transposed_tile(self, load: Load, rows: Value, most: int) -> Value:
         """Transpose a tile of a load onto the stack: a vector for each of the next `rows` values,
         at most `most`, of the variable along which the load is contiguous."""
@@ -315,19 +329,26 @@ class MemoryEmitter(ValueEmitter):
         f, (variable, lanes, active), element = self.f, self.vectors, stored_element_of(load.dtype)
         corner, stride = self._affine(load.index.affine), load.index.affine.coefficient(variable)
         source = microkernels.Matrix(self._address(load.slot, corner), stride)
-        if len(load.operands) > 1:  # masked: first copy what lies inside the array
-            source = microkernels.Matrix(f.allocate(element, lanes * most), most)
+        wide = tile_element(load.dtype)
+        if len(load.operands) > 1 or wide != element:  # first copy what lies inside the array
+            source = microkernels.Matrix(f.allocate(wide, lanes * most), most)
             size = self.kernel.slots[load.slot].size
 
             def copy_line(lane: Value) -> None:
                 start = f.affine((lane, stride), offset=corner)
-                places = f.binary("add", f.splat(start, most), constants(range(most), "i64"))
-                inside = f.binary("icmp ult", places, size)
-                line = self._read(self._address(load.slot, start), load.dtype, most, inside)
-                f.store(f.at(source.start, element, f.affine((lane, most))), line)
+                read = functools.partial(f.load, self._address(load.slot, start), element, most)
+
+                def masked() -> list[Value]:
+                    places = f.binary("add", f.splat(start, most), constants(range(most), "i64"))
+                    return [read(f.binary("icmp ult", places, size))]
+
+                inside = f.binary("icmp ult", start, greatest(size - most + 1, 0))
+                (line,) = f.either(inside, lambda: [read()], masked)
+                line = line if wide == element else f.cast("zext", line, wide)
+                f.store(f.at(source.start, wide, f.affine((lane, most))), line)
 
             f.loop(0, active, 1, copy_line)
-        tile = f.allocate(element, most * lanes)
-        same_size = np.dtype(f"f{load.dtype.itemsize}")
+        tile = f.allocate(wide, most * lanes)
+        same_size = np.dtype(f"f{max(load.dtype.itemsize, 4)}")
         microkernels.pack(f, same_size, source, (rows, active), tile, lanes, 0, transposed=True)
         return tile
