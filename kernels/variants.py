@@ -1,5 +1,6 @@
 """Code that serves many sizes: generated once for a step's structure, and found again by guards."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,6 +25,7 @@ class _Variant(NamedTuple):
     fixed: list[Any]
     sources: list[int]
     formula: Formula
+    example: list[Any]
 
     def outputs(self, numbers: list[Any]) -> list[Any] | None:
         given = [numbers[k] for k in self.inputs]
@@ -63,22 +65,25 @@ class Variants:
         for variant in known:
             if (outputs := variant.outputs(template.numbers)) is not None:
                 return variant.product, outputs
-        keys = range(len(template.numbers)) if all_vary else self._guess(template, known)
+        alike = self._examples.get(hash(template.structure), [])
+        keys = range(len(template.numbers)) if all_vary else self._guess(template, alike, known)
+        earlier = [*alike, *(variant.example for variant in known)]
         try:
-            variant = _generated(template, keys, generate)
+            variant = _generated(template, keys, earlier, generate)
         except (TypeError, AttributeError, AssertionError):  # it needs plain numbers
             if config.check_programs:
                 raise
-            variant = _generated(template, [None] * len(keys), generate)
+            variant = _generated(template, [None] * len(keys), earlier, generate)
         remember(self._known, key, [variant, *known[: _MAX_VARIANTS - 1]], 4096)
         self.generated += 1
         outputs = variant.outputs(template.numbers)
         assert outputs is not None
         return variant.product, outputs
 
-    def _guess(self, template: Template, known: list[_Variant]) -> list[Hashable]:
+    def _guess(
+        self, template: Template, alike: list[list[Any]], known: list[_Variant]
+    ) -> list[Hashable]:
         """Equal numbers share an input, which saves registers."""
-        alike = self._examples.get(hash(template.structure))
 
         def is_fixed(k: int, x: Any) -> bool:
             is_usual = any(x == numbers[k] for numbers in alike) if alike else x in self._usual
@@ -87,7 +92,9 @@ class Variants:
         return [None if is_fixed(k, x) else (type(x), x) for k, x in enumerate(template.numbers)]
 
 
-def _generated(template: Template, keys: Sequence[Hashable], generate: Generator[Any]) -> _Variant:
+def _generated(
+    template: Template, keys: Sequence[Hashable], earlier: list[list[Any]], generate: Generator[Any]
+) -> _Variant:
     """Numbers with equal `keys` are one input, and those with None are fixed."""
     numbers, derivation = template.numbers, Derivation()
     positions = {key: k for k, key in enumerate(keys) if key is not None}
@@ -95,6 +102,16 @@ def _generated(template: Template, keys: Sequence[Hashable], generate: Generator
     places = {k: place for place, k in enumerate(inputs + fixed)}
     sources = [places[positions.get(key, k)] for k, key in enumerate(keys)]
     values = [numbers[k] for k in fixed]
-    pool = [derivation.given(numbers[k]) for k in inputs] + values
+    pool = [
+        derivation.given(numbers[k], _common_factor(numbers[k], [x[k] for x in earlier]))
+        for k in inputs
+    ] + values
     product, results = generate(template.filled(pool[k] for k in sources), derivation)
-    return _Variant(product, inputs, values, sources, derivation.formula(results))
+    return _Variant(product, inputs, values, sources, derivation.formula(results), numbers)
+
+
+def _common_factor(number: Any, earlier: list[Any]) -> int:
+    """With nothing to compare, only a large power of two is taken to be more than chance."""
+    if type(number) is not int:
+        return 1
+    return math.gcd(number, *earlier) if earlier else 1 if number % 64 else 32

@@ -1,6 +1,7 @@
 """The static type of an array."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ Shape = tuple[int, ...]
 class ArrayType:
     """A shape, an element type and a weak flag. Interned, so equal types are the same object."""
 
-    __slots__ = ("dtype", "ndim", "shape", "size", "weak_type")
+    __slots__ = ("__weakref__", "dtype", "ndim", "shape", "size", "weak_type")
     shape: Shape
     dtype: DType
     weak_type: bool
@@ -38,7 +39,7 @@ class ArrayType:
         if any(is_surely_below(length, 0) for length in self.shape):
             raise ShapeError(located(f"The shape {self.shape} has a negative length."))
         self.ndim, self.size = len(shape), math.prod(self.shape)
-        return _INTERNED.setdefault((self.shape, dtype, self.weak_type), self)
+        return _interned((self.shape, dtype, self.weak_type), self)
 
     def __init_subclass__(cls) -> None:
         """A library may define one. An instance, being interned, would be every array's type."""
@@ -103,7 +104,20 @@ class ArrayType:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
 
 
-_INTERNED: dict[tuple[Shape, DType, bool], ArrayType] = {}
+_Key = tuple[Shape, DType, bool]
+_MAX_INTERNED = 4096
+# Recent types are kept, and older ones only while they are in use, as sizes may never repeat.
+_INTERNED: dict[_Key, ArrayType] = {}
+_OLDER: "weakref.WeakValueDictionary[_Key, ArrayType]" = weakref.WeakValueDictionary()
+
+
+def _interned(key: _Key, new: ArrayType) -> ArrayType:
+    """A type is always in one of the two tables, so threads need no lock."""
+    if len(_INTERNED) >= _MAX_INTERNED:
+        for old_key, old in _INTERNED.copy().items():
+            _OLDER[old_key] = old
+            _INTERNED.pop(old_key, None)
+    return _INTERNED.get(key) or _INTERNED.setdefault(key, _OLDER.get(key, new))
 
 
 def row_major_strides(shape: Sequence[int]) -> list[int]:

@@ -276,9 +276,9 @@ class Graph:
         node.slot, node.index = slot, index
         return node
 
-    def reduce(self, op: Op, variable: LoopVar, value: Node) -> Reduce:
-        node = self.node(Reduce, Op.REDUCE, value.dtype, (value,), (op, variable))
-        node.combine, node.variable, node.free = op, variable, value.free - {variable}
+    def reduce(self, op: Op, variable: LoopVar, *factors: Node) -> Reduce:
+        node = self.node(Reduce, Op.REDUCE, factors[0].dtype, factors, (op, variable))
+        node.combine, node.variable, node.free = op, variable, free_variables(factors) - {variable}
         return node
 
     def call(self, name: str, *operands: Node, op: Op = Op.CALL) -> Call:

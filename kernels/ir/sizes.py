@@ -65,9 +65,10 @@ class Derivation:
         # The sizes that the code reads when it runs, each with the form in which it wants that.
         self.arguments: list[tuple[Size, Hashable]] = []
 
-    def given(self, example: int | float) -> Any:
+    def given(self, example: int | float, factor: int = 1) -> Any:
         """A new input."""
         size = self._size(example)
+        size.factor = factor
         self._inputs.append(size.place)
         return size
 
@@ -140,13 +141,14 @@ def _bit_length(x: int, _: int) -> int:
 class Size:
     """An integer or a float. It is a subclass of neither, as C code could then read it unseen."""
 
-    __slots__ = ("derivation", "example", "is_pinned", "place")
+    __slots__ = ("derivation", "example", "factor", "is_pinned", "place")
     __array_priority__ = 1000  # NumPy's operators defer to ours
 
     def __init__(self, derivation: Derivation, place: int, example: Any) -> None:
         self.derivation, self.place, self.example = derivation, place, example
         # From then on it acts as a plain number, and so may be a key of a cache that outlives it.
         self.is_pinned = False
+        self.factor = 1  # a guess at what divides its other values too
 
     __add__, __radd__ = _arithmetic(operator.add)
     __sub__, __rsub__ = _arithmetic(operator.sub)
@@ -222,6 +224,12 @@ class Size:
 def varies(x: Any) -> bool:
     """Whether it is known only at run time. Testing such a number in Python makes a guard."""
     return type(x) is Size and not x.is_pinned
+
+
+def require(holds: bool) -> None:
+    """For a comparison that is there to make a guard. Unlike `assert`, it is never skipped."""
+    if not holds:
+        raise AssertionError("A size does not pass its own guard.")
 
 
 def is_always(x: Any, value: int) -> bool:

@@ -12,9 +12,11 @@ import functrace as ft
 from tests.fuzz.checks import check_compiled, check_derivatives
 from tests.fuzz.generator import draw
 from tests.fuzz.shrinking import shrink
+from tests.fuzz.sizes import report_on_sizes
 from tests.support.backends import EMITTERS
 
 _SECONDS_OF_A_HANG = 400
+_SIZES = {"sizes": "cpu"} | {f"sizes-{device}": device for device in ("cuda", "wgpu", "simulated")}
 
 
 def _problem(check, listing):
@@ -26,6 +28,8 @@ def _problem(check, listing):
 
 def report(seed, emitter, most_trials=200):
     """What is wrong with the program of this seed, with a short script that shows it; or None."""
+    if emitter in _SIZES:
+        return report_on_sizes(seed, _SIZES[emitter])
     smooth = emitter == "derivatives"
     check = check_derivatives if smooth else check_compiled
     problem = functools.partial(_problem, functools.partial(check, emitter=emitter, seed=seed))
@@ -56,7 +60,7 @@ def main():
     parser.add_argument("--count", type=int, default=1000, help="how many programs to check")
     parser.add_argument("--seed", type=int, default=0, help="the first program's seed")
     parser.add_argument(
-        "--emitter", choices=[*EMITTERS, "simulated", "derivatives"], default="simd"
+        "--emitter", choices=[*EMITTERS, "simulated", "derivatives", *_SIZES], default="simd"
     )
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="when to stop early")

@@ -21,6 +21,7 @@ SAMPLES = {
     "numba": (1, 12, 40),
     "cuda": (25, 25, 500),
     "simulated": (30, 300, 800),
+    "sizes": (5, 80, 200),
     "derivatives": (30, 600, 600),
 }
 
