@@ -120,7 +120,8 @@ class Backend:
     pool: Callable[[], Pool]  # for the results
     serializer: Serializer | None = None
     # As `compile`, but from size-generic code, which it finds among the variants or adds to them.
-    generic: Callable[[Plan, Variants], Code] | None = None
+    # It may change the plan, unless it declines with None.
+    generic: Callable[[Plan, Variants], Code | None] | None = None
 
 
 def backend_for(device: Device) -> Backend:

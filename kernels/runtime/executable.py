@@ -84,12 +84,16 @@ class Executable:
         if not variants or not self._backend.generic or config.check_memory:
             return None
         start = time.perf_counter()
-        plan = compile_to_plan(*self._request)  # not kept, as there may be thousands of sizes
-        seconds, before = time.perf_counter() - start, (variants.generated, variants.served)
-        code = WarmingCode(self._backend.generic(plan, variants), seconds, self.specialize)
-        generated, served = variants.generated - before[0], variants.served - before[1]
-        self.reused_code = 1 - generated / max(served, 1)
-        return code, plan.constants, plan.reuses
+        plan, seconds = self.plan, time.perf_counter() - start
+        generated, served = variants.generated, variants.served
+        if self._speculates(plan) or not (code := self._backend.generic(plan, variants)):
+            return None
+        del self.plan  # there may be thousands of sizes
+        self.reused_code = 1 - (variants.generated - generated) / max(variants.served - served, 1)
+        return WarmingCode(code, seconds, self.specialize), plan.constants, plan.reuses
+
+    def _speculates(self, plan: Plan) -> bool:
+        return self._backend.target().is_asynchronous and can_speculate(plan)
 
     def _specialized(self) -> _Parts:
         parts = self._from_disk_cache(self._request[0]) or self._built()
@@ -102,7 +106,7 @@ class Executable:
         code: Code
         if config.check_memory:
             code = GuardedCode(plan, build, self.device)
-        elif self._backend.target().is_asynchronous and can_speculate(plan):
+        elif self._speculates(plan):
             code = SpeculativeCode(plan, self._backend, self.device)
         else:
             code = build(plan)

@@ -22,6 +22,7 @@ SAMPLES = {
     "cuda": (25, 25, 500),
     "simulated": (30, 300, 800),
     "sizes": (5, 80, 200),
+    "sizes-simulated": (3, 80, 100),
     "derivatives": (30, 600, 600),
 }
 

@@ -20,6 +20,8 @@ from functrace.kernels.allocator import Pool, bytes_at
 from functrace.kernels.backend import Backend
 from functrace.kernels.backends.cuda import backend as cuda
 from functrace.kernels.backends.gpu import ir, persistent
+from functrace.kernels.backends.gpu.builder import ANY_SIZE
+from functrace.kernels.backends.gpu.generic import padded_code
 from functrace.kernels.backends.gpu.ir import Barrier, Space
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.lower import lower
@@ -65,7 +67,8 @@ class Interpreter:
     def places(self, memory, index, width, active, writes):
         """The array, and the active threads' first places in it."""
         index = index[active]
-        end = memory.size if writes else -(-memory.size // width) * width
+        size = len(self.slots[memory.number]) if memory.size == ANY_SIZE else memory.size
+        end = size if writes else -(-size // width) * width
         assert (index >= 0).all() and (index + width <= end).all(), "out of bounds"
         assert not (index % width).any(), "misaligned"
         if memory.space == Space.GLOBAL:
@@ -235,16 +238,18 @@ def simulating(rng=None):
 class SimulatedCode:
     source = ""
 
-    def __init__(self, plan):
+    def __init__(self, plan, as_given=False):
         self.limits, self.kernels, self.rng = (
             SIMULATED.limits,
             {},
             SIMULATED.rng or random.Random(0),
         )
-        steps = persistent.with_persistent_loops(
-            plan, self.limits, config.deterministic, self.one_launch
-        )
-        self.plan = plan = dataclasses.replace(plan, steps=steps)
+        if not as_given:
+            steps = persistent.with_persistent_loops(
+                plan, self.limits, config.deterministic, self.one_launch
+            )
+            plan = dataclasses.replace(plan, steps=steps)
+        self.plan = plan
         for step in plan.launches:
             kernel, rng = step.kernel, SIMULATED.rng
             if rng and not config.deterministic:
@@ -309,4 +314,7 @@ def simulated_backend(device):
         is_asynchronous=False,
     )
     pool = Pool(device.allocate, 1 << 20)
-    return Backend(lambda: target, SimulatedCode, lambda: pool)
+    generic = functools.partial(
+        padded_code, device, functools.partial(SimulatedCode, as_given=True)
+    )
+    return Backend(lambda: target, SimulatedCode, lambda: pool, generic=generic)

@@ -14,6 +14,7 @@ from functrace.kernels.ir.affine import ZERO, IndexGraph, combine, index_of
 from functrace.kernels.ir.loop import Carry, Slot
 from functrace.kernels.ir.scalar import INDEX, Const, Index, LoopVar, Node, Op, reachable
 
+ANY_SIZE = 1 << 30  # of a slot that may be shorter, and whose accesses are all within it
 EXCHANGE_BYTES = 4096  # of shared memory, for each type that threads reduce
 _MAX_SERIAL_PARTS = 16  # that one thread combines in one stage of a reduction
 
@@ -32,6 +33,8 @@ class Builder:
         self.true = self.graph.const(True, dtypes.bool_)
         self.scopes, self.defined = [_Scope(None, [], [])], set[Node]([self.block, self.thread])
         self.memories: list[Memory] = []
+        # Whether a tile must stay within its loop, since some slot's size cannot mask its loads.
+        self.clamps = False
         self._exchanges: dict[DType, Memory] = {}
 
     def finish(self, slots: Sequence[Slot], min_blocks: int = 1) -> ir.GpuKernel:

@@ -14,6 +14,7 @@ import numpy as np
 from functrace.core.array import ConcreteArray
 from functrace.core.devices import Device, Handle
 from functrace.core.dtypes import int32
+from functrace.core.settings import config
 from functrace.core.types import ArrayType
 from functrace.kernels.backend import Code
 from functrace.kernels.backends.gpu.padding import padded
@@ -31,7 +32,14 @@ def once_for(kernel: Kernel, key: Hashable, make: Callable[[], Result]) -> Resul
     return known[key] if key in known else known.setdefault(key, make())
 
 
-class PaddedCode:
+def padded_code(
+    device: Device, compile: Callable[[ir.Plan], Code], plan: ir.Plan, variants: Variants
+) -> Code | None:
+    """None if results must repeat, as the order of sums would depend on the earlier sizes."""
+    return None if config.deterministic else _PaddedCode(device, compile, plan, variants)
+
+
+class _PaddedCode:
     """The numbers of each launch are one more constant of the plan, which it uses up."""
 
     def __init__(

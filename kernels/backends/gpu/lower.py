@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functrace.core.dtypes import FLOATING
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.gpu import ir
-from functrace.kernels.backends.gpu.builder import Builder
+from functrace.kernels.backends.gpu.builder import ANY_SIZE, Builder
 from functrace.kernels.backends.gpu.ir import Barrier, Memory, Space
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.schedule import Digit, Path, Schedule
@@ -148,6 +148,7 @@ def _own_slots(kernel: Kernel) -> dict[int, Binding]:
 def lower(kernel: Kernel, schedule: Schedule, limits: Limits, overwrites: bool) -> ir.GpuKernel:
     """`overwrites` says whether a launch may give a stored slot the memory of a loaded one."""
     builder = Builder(limits, schedule.blocks, schedule.block)
+    builder.clamps = any(slot.size == ANY_SIZE for slot in kernel.slots)
     run_kernel(Lowering(builder, kernel, schedule, _own_slots(kernel), overwrites, {}))
     return builder.finish(kernel.slots, schedule.min_blocks)
 

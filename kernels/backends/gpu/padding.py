@@ -13,6 +13,7 @@ from typing import Any
 
 from functrace.core import dtypes
 from functrace.core.types import ceil_div
+from functrace.kernels.backends.gpu.builder import ANY_SIZE
 from functrace.kernels.backends.gpu.schedule import statements_of
 from functrace.kernels.ir.affine import IndexGraph
 from functrace.kernels.ir.loop import (
@@ -30,7 +31,6 @@ from functrace.kernels.ir.scalar import INDEX, Call, Const, Load, LoopVar, Node,
 from functrace.kernels.ir.sizes import example_of, require, varies
 from functrace.primitives.reductions import identity
 
-ANY_SIZE = 1 << 30  # declared for a slot whose size varies
 _MAX_NUMBER = 1 << 27
 _WORDS = frozenset([dtypes.int32, dtypes.uint32, INDEX, dtypes.float32])  # the types of numbers
 # Padding may add this share of a kernel's work, and so many operations: about a microsecond's.

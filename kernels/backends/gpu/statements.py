@@ -81,8 +81,10 @@ def tile_of(builder: Builder, number: Index, extent: int, size: int) -> list[tup
         inside = graph.as_node(number) < count
         number = graph.as_index(graph.as_node(number).at_most(count - 1))
     values = [combine([(number, size)], k) for k in range(size)]
+    within = lambda x: graph.as_index(graph.as_node(x).at_most(extent - 1)) if builder.clamps else x
     return [
-        (x, inside & (graph.as_node(x) < extent) if x.high >= extent else inside) for x in values
+        (within(x), inside & (graph.as_node(x) < extent)) if x.high >= extent else (x, inside)
+        for x in values
     ]
 
 

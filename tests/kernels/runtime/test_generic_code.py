@@ -61,7 +61,7 @@ def test_new_sizes_load_no_code_and_have_the_bits_of_their_own(function, oracle,
     for n in 141, 150, 151:
         jitted(normal(n, 16) / 2)
     loads.clear()
-    found = {n: jitted(normal(n, 16) / 2) for n in (143, 160, 171)}
+    found = {n: jitted(normal(n, 16) / 2) for n in (143, 161, 171)}
     assert not loads
     for n, results in found.items():
         x = normal(n, 16) / 2
