@@ -138,9 +138,8 @@ def project(options):
         batch = 4 * sharded_workloads.MESHES[kind](count)[0]
         sent, calls, held = count_bytes(f"transformer/{kind}", count, batch=batch, **LARGE)
         rate = options.link if count <= 8 else options.network
-        print(
-            f"| {kind} | {count} | {held / 1e9:.2f} | {sent / 1e9:.2f} | {calls} | {sent / rate / 1e6:.0f} |"
-        )
+        sizes = f"{held / 1e9:.2f} | {sent / 1e9:.2f}"
+        print(f"| {kind} | {count} | {sizes} | {calls} | {sent / rate / 1e6:.0f} |", flush=True)
 
 
 def main():
@@ -170,9 +169,8 @@ def main():
     for name, (a, b, c) in ours.items():
         x, y, z = theirs[name]
         if options.what == "bytes":
-            print(
-                f"| {name} | {a / 1e6:.2f} | {x / 1e6:.2f} | {a / x:.2f} | {b} | {y} | {c / 1e6:.1f} |"
-            )
+            sent = f"{a / 1e6:.2f} | {x / 1e6:.2f} | {a / x:.2f}"
+            print(f"| {name} | {sent} | {b} | {y} | {c / 1e6:.1f} |")
         elif math.isclose(c, z, rel_tol=1e-3):
             print(f"| {name} | {a * 1e3:.1f} | {x * 1e3:.1f} | {x / a:.2f} | {b:.1f} | {y:.1f} |")
         else:

@@ -108,6 +108,7 @@ class Report:
     holders: list[Holder]
     peaks: Roofline | None
     roofline: float | None
+    transfers: Sequence[Any] = ()  # on a mesh, a `Transfer` for each array in each collective
 
     @property
     def peak_bytes(self) -> int:
@@ -259,9 +260,13 @@ def report_on(compiled: Compiled, leaves: Sequence[Any] | None) -> Report:
     """It has times if `leaves` are the function's arrays."""
     plan, device, lowered = compiled.executable.plan, compiled.executable.device, compiled.lowered
     stepper, seconds = Stepper(plan, device), None
-    if leaves is not None and all(map(is_array_like, leaves)):
+    sent = lowered.partitioned.transfers if lowered.partitioned else ()
+    # One device is timed without its collectives, and a loop that needs them might never end.
+    can_run = not any(x.in_while for x in sent)
+    if can_run and leaves is not None and all(map(is_array_like, leaves)):
         seconds = stepper.measure(compiled.inputs_for(leaves))
     names = [f"a captured {x.type}" for x in lowered.staged.captures] + lowered.leaf_names()
+    names += ["the device's number"] * bool(lowered.partitioned)
     first = len(plan.argument_types) + len(plan.constants)
     results = {
         plan.reuses.get(position, first + position): f"result{path}"
@@ -280,4 +285,4 @@ def report_on(compiled: Compiled, leaves: Sequence[Any] | None) -> Report:
         fraction = min(least / seconds, 1.0)
     target = f"cpu ({config.cpu_code})" if device.is_host else device.name
     steps = list(walk.reports.values())
-    return Report(lowered.name, target, steps, seconds, plan.memory, held, peaks, fraction)
+    return Report(lowered.name, target, steps, seconds, plan.memory, held, peaks, fraction, sent)

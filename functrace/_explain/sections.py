@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from functrace._explain import totals, wording
+from functrace._explain import collectives, totals, wording
 from functrace._explain.report import Report, StepReport
 from functrace._explain.wording import counted, duration, percentage, quoted, size
 
@@ -74,9 +74,26 @@ def _memory(report: Report, limit: int | None) -> Section:
     return Section("Memory at its peak", ["bytes", "arrays", "held by"], rows)
 
 
+def _collectives(report: Report, limit: int | None) -> Section:
+    found, count = (
+        collectives.by_line(report.transfers),
+        collectives.message_count(report.transfers),
+    )
+    rows = [
+        Row([size(sent) + " a pass" * in_while, str(arrays), kind, axes, quoted(source)])
+        for kind, axes, source, in_while, sent, arrays in found[:limit]
+    ]
+    if rest := found[len(rows) :]:
+        sent, arrays = sum(x.bytes for x in rest), sum(x.arrays for x in rest)
+        rows.append(Row([size(sent), str(arrays), "", "", counted(len(rest), "other")]))
+    total = f"{size(sum(x.bytes for x in found))} in {counted(count, 'collective')}"
+    title = f"Each device sends {total}, which the times leave out"
+    return Section(title, ["bytes", "arrays", "kind", "over", "line"], rows)
+
+
 def summaries(report: Report, limit: int | None) -> list[Section]:
     """What leads a report, with at most `limit` rows each. A table with no row is left out."""
-    tables = [table(report, limit) for table in (_lines, _scopes, _memory)]
+    tables = [table(report, limit) for table in (_lines, _scopes, _collectives, _memory)]
     return [table for table in tables if table.rows]
 
 

@@ -5,6 +5,8 @@ import functools
 
 from functrace.core.errors import Source, is_installed
 from functrace.core.program import Program
+from functrace.transforms.jit.sharded import MeshProgram
+from functrace.transforms.jit.sharded_stages import LoweredOnMesh
 from functrace.transforms.jit.stages import Lowered
 
 
@@ -39,4 +41,7 @@ def with_own_lines(lowered: Lowered) -> Lowered:
     This must precede compilation, since inlining forgets the equation that held a body.
     """
     staged = lowered.staged._replace(program=_relabelled(lowered.staged.program))
+    if isinstance(lowered, LoweredOnMesh):
+        on_mesh = MeshProgram(staged.program, lowered.name, tuple(lowered.on_mesh.input_shardings))
+        lowered = dataclasses.replace(lowered, on_mesh=on_mesh)
     return dataclasses.replace(lowered, staged=staged)

@@ -22,6 +22,7 @@ class _Scheduler:
         self.done: list[list[Equation]] = []
         self.buckets: dict[Hashable, list[Equation]] = {}
         self.sizes: dict[Hashable, int] = {}
+        self.places: dict[Hashable, int] = {}
         self.waiting: list[Equation] = []
         self.awaited: dict[Atom, set[Hashable]] = {}  # the buckets that each atom depends on
 
@@ -34,7 +35,8 @@ class _Scheduler:
                 self.awaited.setdefault(x, set()).update(keys)
 
     def send(self, keys: Collection[Hashable]) -> None:
-        self.done += [self.buckets.pop(key) for key in list(self.buckets) if key in keys]
+        for key in keys:  # it leaves as soon as its last member can
+            self.done[self.places[key]] = self.buckets.pop(key)
         self.awaited = {
             x: left for x, own in self.awaited.items() if (left := own.difference(keys))
         }
@@ -58,6 +60,8 @@ class _Scheduler:
         )
         self.sizes[key] = size + (self.sizes[key] if key in self.buckets else 0)
         self.buckets.setdefault(key, []).append(equation)
+        self.places[key] = len(self.done)
+        self.done.append([])
         self.hold(equation, [key])
         if self.sizes[key] >= BUCKET_BYTES:
             self.send([key])
@@ -66,7 +70,7 @@ class _Scheduler:
         for equation in equations:
             self.add(equation)
         self.send(list(self.buckets))
-        return self.done
+        return list(filter(None, self.done))
 
 
 def _merged(bucket: Sequence[Equation]) -> Equation:

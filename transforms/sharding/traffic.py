@@ -64,6 +64,7 @@ def transfers(program: Program, unmerged: Program) -> tuple[Transfer, ...]:
         axis, pattern = equation.params["axis"], equation.params["pattern"]
         fraction = sent_fraction(pattern.op, group_size(axis, pattern))
         for x, result in zip(equation.operands, equation.results):
-            what = _NAMES[pattern.op], axis, x.type, round(x.type.nbytes * fraction)
+            width = max(x.type.dtype.itemsize, 4 * (pattern.op in ("sum", "scatter")))  # as summed
+            what = _NAMES[pattern.op], axis, x.type, round(x.type.size * width * fraction)
             found.append(Transfer(number, *what, *repeats, sources[result]))
     return tuple(found)
