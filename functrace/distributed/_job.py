@@ -16,6 +16,8 @@ from functrace.core.errors import ShapeError, located
 from functrace.core.resources import allowed_cores, processor_quota
 from functrace.core.settings import config
 from functrace.distributed import _resources
+from functrace.distributed._heartbeat import Heartbeat
+from functrace.distributed._store import Store
 from functrace.distributed._world import MpiWorld
 from functrace.kernels.backends.cuda.probe import take_gpu, why_cuda_is_unusable
 
@@ -32,6 +34,24 @@ _RANKS_ON_HOST = (
 _CAN_USE_NCCL = "functrace.kernels.backends.cuda.vendor.nccl:can_join"
 _STANDARD_ERROR = 2
 _TIME_TO_FORWARD_OUTPUT = 0.3  # an abort drops what the launcher has not yet passed on
+
+
+class _Threads:
+    """What a job of several processes does in the background, if its MPI library allows threads."""
+
+    def __init__(self, mpi: Any, timeout: float) -> None:
+        hosts = mpi.COMM_WORLD.allgather(mpi.Get_processor_name())
+        silent = lambda k: _abort(mpi, f"had no sign of process {k} on {hosts[k]} for {timeout} s")
+        self.heartbeat = Heartbeat(mpi, mpi.COMM_WORLD.Dup(), timeout, silent)
+        self.store = Store(mpi, mpi.COMM_WORLD.Dup())
+
+
+_background: list[_Threads] = []
+
+
+def shared_store() -> Store | None:
+    """None in a job of one process, or if its MPI library allows only one thread."""
+    return _background[0].store.opened() if _background else None
 
 
 class _Alone:
@@ -109,7 +129,7 @@ def _end_job_on_faults(mpi: Any) -> None:
     atexit.register(on_exit)
 
 
-def _join(gpu: int | None, seconds: float) -> MpiWorld:
+def _join(gpu: int | None, seconds: float, heartbeat_seconds: float) -> MpiWorld:
     # An MPI library that knows of CUDA may start it, so the GPU is chosen first if possible.
     gpu = _from_launcher(_RANKS_ON_HOST) if gpu is None else gpu
     if gpu is not None:
@@ -129,6 +149,8 @@ def _join(gpu: int | None, seconds: float) -> MpiWorld:
     host.Free()
     # A communicator of our own keeps these messages apart from the script's.
     world = MpiWorld(mpi, mpi.COMM_WORLD.Dup(), HOST_LINK)
+    if world.size > 1 and mpi.Query_thread() == mpi.THREAD_MULTIPLE:
+        _background.append(_Threads(mpi, heartbeat_seconds))
     has_gpu = world.size > 1 and config.device in (None, "cuda") and not why_cuda_is_unusable()
     if all(mpi.COMM_WORLD.allgather(has_gpu)) and load(_CAN_USE_NCCL)([0], world):
         world.link = NCCL_LINK
@@ -142,13 +164,14 @@ def initialize(
     local_device_ids: Any = None,
     *,
     initialization_timeout: float = 300,
+    heartbeat_timeout_seconds: float = 300,
 ) -> None:
-    """Bind the axis name "processes" to the MPI job. With no launcher, it has one member.
+    """Join the MPI job: `devices()` then spans it, as does the axis name "processes".
 
     Call it before making any array. Each process takes its share of its host's cores, and one GPU:
     the next in turn, or the one numbered in `local_device_ids`. From then on, an unhandled error in
     any process ends the job. So does one that has not called this within `initialization_timeout`
-    seconds. A second call does nothing.
+    seconds, or that is silent for `heartbeat_timeout_seconds`. A second call does nothing.
 
     The launcher connects the processes, so `coordinator_address` has no use, and `num_processes`
     and `process_id` are only checked against it.
@@ -161,7 +184,8 @@ def initialize(
         if gpus and not _is_launched():
             take_gpu(gpus[0])
         gpu = gpus[0] if gpus else None
-        set_world(_join(gpu, initialization_timeout) if _is_launched() else _Alone())
+        timeouts = initialization_timeout, heartbeat_timeout_seconds
+        set_world(_join(gpu, *timeouts) if _is_launched() else _Alone())
     world = bindings.world
     assert world
     if num_processes not in (None, world.size) or process_id not in (None, world.rank):
@@ -183,3 +207,7 @@ def shutdown() -> None:
     set_world(None)
     if isinstance(world, MpiWorld):
         world.require_agreement(None, "has ended")
+    while _background:
+        threads = _background.pop()
+        threads.heartbeat.close()
+        threads.store.close()

@@ -14,6 +14,7 @@ import functrace.numpy as jnp
 from functrace import lax
 from functrace.core.resources import usable_cores
 from functrace.distributed import _world
+from functrace.distributed._job import shared_store
 from functrace.distributed._world import MpiWorld
 from tests.distributed import cases, meshes
 
@@ -200,6 +201,24 @@ def one_leaves():
     _fail_by(sys.exit)
 
 
+def one_freezes():
+    _fail_by(lambda: os.kill(os.getpid(), signal.SIGSTOP))
+
+
+def shared_keys():
+    store, rank = shared_store(), ft.process_index()
+    store.key_value_set(f"ranks/{rank}", str(rank))
+    for _ in range(2):
+        store.wait_at_barrier("set", 30_000)
+    assert store.key_value_dir_get("ranks/") == [("ranks/0", "0"), ("ranks/1", "1")]
+    assert store.blocking_key_value_get(f"ranks/{1 - rank}", 30_000) == str(1 - rank)
+    np.testing.assert_raises_regex(RuntimeError, "EXISTS", store.key_value_set, "ranks/0", "x")
+    store.wait_at_barrier("read", 30_000)
+    store.key_value_delete("ranks")
+    np.testing.assert_raises_regex(RuntimeError, "NOT_FOUND", store.key_value_try_get, "ranks/1")
+    np.testing.assert_raises_regex(RuntimeError, "DEADLINE", store.wait_at_barrier, f"{rank}", 10)
+
+
 def with_checkpoints():
     """Eight steps of training. A run that starts from nothing loses process 1 in the fifth."""
     rank, count, path = ft.process_index(), ft.process_count(), os.environ["CHECKPOINT"]
@@ -226,7 +245,7 @@ if __name__ == "__main__":
     if "--as-hosts" in sys.argv:
         sys.argv.remove("--as-hosts")
         os.environ.update(NCCL_HOSTID=f"host{os.getpid()}", NCCL_IB_DISABLE="1")
-    ft.distributed.initialize()
+    ft.distributed.initialize(heartbeat_timeout_seconds=2 if "one_freezes" in sys.argv else 300)
     for name in sys.argv[1:]:
         (globals().get(name) or getattr(meshes, name))()
     os.write(1, f"process {ft.process_index()} of {ft.process_count()} is done\n".encode())

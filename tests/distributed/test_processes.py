@@ -61,10 +61,10 @@ def test_processes_match_one_process(count, pytestconfig):
 
 
 @needs_mpi
-def test_a_mesh_spans_processes(tmp_path, monkeypatch, thorough):
+def test_a_mesh_spans_processes(tmp_path, monkeypatch, pytestconfig):
     monkeypatch.setenv("CHECKPOINT", str(tmp_path / "run"))
-    more = ["collectives_on_a_mesh", "control_flow_on_a_mesh"] if thorough else []
-    assert_members_pass(2, *ON_A_MESH, *more, "two_devices_each", *ON_A_MESH)
+    more = ["collectives_on_a_mesh", "control_flow_on_a_mesh"] * pytestconfig.getoption("thorough")
+    assert_members_pass(2, *ON_A_MESH, *more, "shared_keys", "two_devices_each", *ON_A_MESH)
 
 
 @needs_mpi
@@ -92,6 +92,7 @@ def test_two_processes_share_a_gpu():
     [
         ("one_raises", ["ZeroDivisionError: division", "process 1 of 2 raised ZeroDivisionError"]),
         ("one_leaves", ["Process 1 has ended", "ending the job"]),
+        ("one_freezes", ["no sign of process 1 on", "ending the job"]),
     ],
 )
 def test_a_fault_in_one_process_ends_the_job(fault, messages):

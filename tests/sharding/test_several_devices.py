@@ -90,7 +90,8 @@ def test_collectives_match_vmap(compiled):
         meshes.agrees_with_vmap(cases.PLAIN, -1, compiled)
 
 
-def test_collectives_in_control_flow_and_custom_rules(thorough):
+def test_collectives_in_control_flow_and_custom_rules(pytestconfig):
+    thorough = pytestconfig.getoption("thorough")
     chosen = (
         cases.CASES[len(cases.PLAIN) :] if thorough else [cases.in_a_scan, cases.in_custom_rules]
     )
