@@ -19,7 +19,7 @@ from functrace.core.array import CONCRETE, Array, ConcreteArray, common_device, 
 from functrace.core.conversion import as_array, silently
 from functrace.core.devices import Device
 from functrace.core.eager import Function, remember, specialized
-from functrace.core.errors import DeviceError, origin
+from functrace.core.errors import DeviceError, hide_our_frames, origin
 from functrace.core.nans import as_one_operation
 from functrace.core.primitive import EAGER_RULES, Primitive, state
 from functrace.core.program import (
@@ -222,35 +222,39 @@ def replayed(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if state.trace is not None:
-            return function(*args, **kwargs)
-        if config.debug_nans or config.debug_infs:
-            return as_one_operation(function, args, kwargs)
-        parts, buffers = [config.shared_key, config.thread_key], []
-        if kwargs:
-            parts += kwargs
-        for x in (*args, *kwargs.values()) if kwargs else args:
-            kind: Any = type(x)
-            if kind in CONCRETE and not x.is_deleted():
-                buffers.append(x.buffer)
-                kind, x = x.placement, x.type
-            elif kind is np.ndarray and _is_data(x):
-                buffers.append(np.array(x, order="C"))  # a result may be a view of it
-                x = ArrayType(x.shape, x.dtype)
-            elif kind not in _PLAIN and (x := _static_key(x)) is None:
+        try:
+            if state.trace is not None:
                 return function(*args, **kwargs)
-            parts.append(kind)
-            parts.append(x)
-        recording = recordings.get(key := tuple(parts))
-        if type(recording) is tuple:
-            run, unflatten = recording
-            return run(buffers)[0] if unflatten is None else unflatten(run(buffers))
-        if recording is _SEEN_ONCE:
-            result, recordings[key] = _call_and_record(function, args, kwargs)
-            return result
-        if recording is None and buffers:
-            remember(recordings, key, _SEEN_ONCE, _MAX_SIGNATURES)
-        return function(*args, **kwargs)
+            if config.debug_nans or config.debug_infs:
+                return as_one_operation(function, args, kwargs)
+            parts, buffers = [config.shared_key, config.thread_key], []
+            if kwargs:
+                parts += kwargs
+            for x in (*args, *kwargs.values()) if kwargs else args:
+                kind: Any = type(x)
+                if kind in CONCRETE and not x.is_deleted():
+                    buffers.append(x.buffer)
+                    kind, x = x.placement, x.type
+                elif kind is np.ndarray and _is_data(x):
+                    buffers.append(np.array(x, order="C"))  # a result may be a view of it
+                    x = ArrayType(x.shape, x.dtype)
+                elif kind not in _PLAIN and (x := _static_key(x)) is None:
+                    return function(*args, **kwargs)
+                parts.append(kind)
+                parts.append(x)
+            recording = recordings.get(key := tuple(parts))
+            if type(recording) is tuple:
+                run, unflatten = recording
+                return run(buffers)[0] if unflatten is None else unflatten(run(buffers))
+            if recording is _SEEN_ONCE:
+                result, recordings[key] = _call_and_record(function, args, kwargs)
+                return result
+            if recording is None and buffers:
+                remember(recordings, key, _SEEN_ONCE, _MAX_SIGNATURES)
+            return function(*args, **kwargs)
+        except Exception as error:
+            hide_our_frames(error)
+            raise
 
     return call
 

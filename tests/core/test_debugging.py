@@ -34,6 +34,13 @@ def deeply(body):
     return ft.jit(ft.vmap(ft.grad(ft.checkpoint(lambda x: loop(x).sum()))))
 
 
+def test_an_eager_function_leaves_its_inner_frames_out():
+    with ft.config.override("traceback_filtering", "auto"), pytest.raises(TypeError) as caught:
+        jnp.matmul(jnp.ones(3), jnp.ones(4))
+    frames = [frame for frame, _ in traceback.walk_tb(caught.tb)]
+    assert sum(map(is_ours, frames)) <= 1
+
+
 @pytest.mark.parametrize("body", [lambda x: x + jnp.ones(5), lambda x: x[7], lambda x: {}["k"]])
 def test_a_traceback_has_the_users_frames_and_at_most_one_of_ours(body):
     frames = frames_of(deeply(body), jnp.ones((2, 3)))
