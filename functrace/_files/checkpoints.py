@@ -8,6 +8,7 @@ import json
 import math
 import os
 import shutil
+import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -159,7 +160,8 @@ def _on_disk(file: Any) -> Iterator[tuple[Any, str]]:
                 shutil.copyfileobj(file, copy)
         stream = stack.enter_context(open(path, "rb"))
         same = f"/dev/fd/{stream.fileno()}"  # even if a save replaces the path meanwhile
-        yield stream, same if os.path.exists(same) else path
+        # Only on Linux does that name open the file afresh, with a position of its own.
+        yield stream, same if sys.platform == "linux" and os.path.exists(same) else path
 
 
 def _read_header(path: str, name: str) -> tuple[dict[str, tuple[str, Shape]], dict[str, str]]:

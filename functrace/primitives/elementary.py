@@ -5,6 +5,7 @@ Each derivative is written so that it keeps its relative accuracy in the tails.
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -62,9 +63,13 @@ def _unary(
     """`of_complex` is the eager form for complex numbers, where the library's own is poor."""
 
     def choose(xp: Any, x: Any) -> Any:
+        form = getattr(xp, function)
         if of_complex and x.dtype in COMPLEX:
-            return functools.partial(of_complex, xp)
-        return getattr(xp, function)
+            form = functools.partial(of_complex, xp)
+        if x.dtype == dtypes.complex64 and sys.platform == "win32":
+            # There NumPy's own forms overflow where one part of the result is still in range.
+            return lambda z: form(z.astype(dtypes.complex128)).astype(dtypes.complex64)
+        return form
 
     return pointwise(name, INEXACT, ByType(choose), [jvp], cost=cost)
 

@@ -213,7 +213,7 @@ def test_bad_arguments(tmp_path):
         ft.load(path, "npz")
     with pytest.raises(TypeError, match="The file comes first"):
         ft.save({"w": 1}, path)
-    with pytest.raises(FileNotFoundError, match=r"absent.x\.npy"):
+    with pytest.raises(FileNotFoundError, match=r"absent\W+x\.npy"):
         ft.save(tmp_path / "absent" / "x.npy", 1)
     with pytest.raises(ft.errors.TracedValueError):
         ft.jit(lambda x: ft.save(path, x))(1.0)
@@ -468,6 +468,8 @@ AWKWARD = {
 @pytest.mark.parametrize("kind", AWKWARD)
 def test_what_save_accepts_loads(kind):
     tree, able = AWKWARD[kind]
+    if kind == "surrogates" and os.sep == "\\":  # zipfile would turn the escape's \ into a /
+        able = ["safetensors"]
     for format in FORMATS:
         if format in able:
             found = ft.load(io.BytesIO(saved(tree, format)), like=tree)

@@ -23,7 +23,7 @@ ORDERS = {
 
 def imported_by(path):
     """Dotted names as lists. The last part may be a module, or a name in one."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

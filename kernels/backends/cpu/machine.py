@@ -1,5 +1,6 @@
 """This processor, and turning LLVM IR into running code for it."""
 
+import contextlib
 import ctypes
 import ctypes.util
 import functools
@@ -35,7 +36,9 @@ class Processor(NamedTuple):
 @functools.cache
 def processor() -> Processor:
     """FUNCTRACE_CPU_FEATURES, such as "-avx512f", changes what is detected."""
-    name, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    name, features = llvm.get_host_cpu_name(), llvm.FeatureMap()
+    with contextlib.suppress(RuntimeError):  # on some systems LLVM knows them only by the name
+        features = llvm.get_host_cpu_features()
     for change in filter(None, os.environ.get("FUNCTRACE_CPU_FEATURES", "").split(",")):
         if change[0] not in "+-":
             raise ValueError(f"FUNCTRACE_CPU_FEATURES needs a + or a - before {change!r}.")

@@ -11,6 +11,7 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
+from tests.support.processes import posix
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +92,7 @@ def test_a_loop_of_no_steps_does_not_run_its_body(size):
     assert time.process_time() - start < 1
 
 
+@posix
 @pytest.mark.parametrize("emitter", ["simd", "numba"])
 @pytest.mark.parametrize("size", [1, 1000], ids=["one kernel", "step by step"])
 def test_ctrl_c_stops_an_endless_loop(emitter, size):
