@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from functrace.core.dtypes import INTEGER
 from functrace.core.program import Atom, Equation, Program, Var
 from functrace.kernels.backend import Target
 from functrace.kernels.fusion.group import Group, Write
@@ -24,11 +25,12 @@ from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.scalar import INDEX, Index, LoopVar, Node, Op
 from functrace.kernels.lowering.expressions import SHORT_AXIS, can_inline
 from functrace.kernels.passes.in_place import in_place_operands, same_memory
+from functrace.kernels.passes.scatters import LONG_SLICE
 from functrace.primitives import movement
 from functrace.primitives.index_maps import operand_reads
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.matmul import matmul
-from functrace.primitives.pointwise import convert
+from functrace.primitives.pointwise import add, convert
 from functrace.primitives.reductions import reduce
 
 MATMULS = frozenset([matmul, primitives.panel_matmul, primitives.split_k_matmul])
@@ -83,6 +85,13 @@ def _widens(equation: Equation) -> bool:
 def _gathers_long_slices(equation: Equation) -> bool:
     is_gather = equation.primitive is gather
     return is_gather and 16 * equation.operands[1].type.size <= equation.results[0].type.size
+
+
+def _scatters_short_slices(group: Group) -> bool:
+    scattering = group.writes[0].equation
+    if not group.has_write_conflicts or not scattering:
+        return False
+    return scattering.operands[1].type.size < LONG_SLICE * scattering.operands[2].type.size
 
 
 def _variables(atoms: Iterable[Atom]) -> list[Var]:
@@ -330,12 +339,12 @@ class _Fuser:
         if count > _MAX_POINTS * (1 if equation.primitive.cost else 8):
             return "it is read in too many places"
         feeds_scatters = _widens(equation) and all(g.has_write_conflicts for g in reads)
-        if not equation.primitive.cost or feeds_scatters:
+        if not equation.primitive.cost or feeds_scatters or self._shifts_a_range(equation):
             return ""
         if len(reads) > 1 and var not in self.cheap and not self._is_at_hand(equation, reads):
             return "several kernels read it, and it is cheaper to load than to compute again"
-        # A scatter that runs in order is not parallel, so little work should move into it.
-        is_serial = self.target.ordered_scatter and any(g.has_write_conflicts for g in reads)
+        # An ordered scatter of short slices is not parallel, so little work should move into it.
+        is_serial = self.target.ordered_scatter and any(map(_scatters_short_slices, reads))
         if is_serial and self.costs[var] > 8:
             return "its reader is a scatter that runs on one thread"
         work = sum(_extent(self.repeats(*x)) for points in reads.values() for x in points.items())
@@ -349,6 +358,15 @@ class _Fuser:
         traffic = _materialization_cost(var, self.target) * var.type.size + 2 * work
         storing = traffic + self.target.launch_cost
         return "" if recomputing <= storing else "its reader would compute each element many times"
+
+    def _shifts_a_range(self, equation: Equation) -> bool:
+        """Whether it adds an integer to an iota. Inlined, that keeps a mapped slice contiguous."""
+        if equation.primitive is not add or equation.results[0].type.dtype not in INTEGER:
+            return False
+        sources = (x for operand in equation.operands for x in viewed(self.producers, operand))
+        return any(
+            x in self.producers and self.producers[x].primitive is movement.iota for x in sources
+        )
 
     def _is_at_hand(self, equation: Equation, reads: Reads) -> bool:
         """Whether it is one operation on values that each of its readers has there anyway."""

@@ -114,7 +114,8 @@ _DECOMPOSITIONS: dict[str, Callable[..., Node]] = {
     "shift_right": lambda x, y: _shift(x, y, left=False),
     "threefry": _threefry,
 }
-POINTWISE = frozenset(_SAME_NAME | C_FUNCTIONS | _DECOMPOSITIONS.keys())
+_EXPANDED = {"unit_log1p"}  # made only by a target that has an expansion for it
+POINTWISE = frozenset(_SAME_NAME | C_FUNCTIONS | _EXPANDED | _DECOMPOSITIONS.keys())
 
 
 def lower_pointwise(

@@ -7,6 +7,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import HALF
 from functrace.core.rewriting import literal_value, produced_by
+from functrace.core.types import ceil_div
 from functrace.kernels.backend import Target
 from functrace.kernels.ir.primitives import copy, own_copy, uncrowded_copy
 from functrace.primitives import pointwise as ops
@@ -18,11 +19,13 @@ from functrace.primitives.indexed import (
     scatter_accumulator,
 )
 from functrace.primitives.matching import range_along, unbroadcast
-from functrace.primitives.movement import full, iota, reshaped, slice_axis
+from functrace.primitives.movement import full, iota, pad_axis, positions, reshaped, slice_axis
 from functrace.primitives.pointwise import converted, like, select
-from functrace.primitives.reductions import COMBINERS, cumulative, identity
+from functrace.primitives.reductions import COMBINERS, cumulative, identity, sum_over
 
 _SPARSE = 8  # a destination this many times as large as its updates is not worth copying
+_MAX_TABLES = 8
+LONG_SLICE = 32  # elements, from which threads can share an ordered scatter by its rows
 _CROWD = MAX_FLOAT32_TERMS // 2
 
 
@@ -87,6 +90,32 @@ def _added_with_crowds_spread(x: Array, updates: Array, indices: Sequence[Array]
     return x + reshaped(slice_axis(totals, 0, 0, rows), x.shape)
 
 
+def _table_count(target: Target, x: Array, updates: Array, indices: Sequence[Array]) -> int:
+    """Where the order of a scatter keeps it on one thread: for how many runs of the updates a
+    table of their own is worth filling and adding up."""
+    is_batched = any(range_along(index, 0) is not None for index in indices)
+    if not target.ordered_scatter or is_batched or updates.size < 64 * target.launch_cost:
+        return 1
+    affordable = min(updates.size // (_SPARSE * x.size), len(updates) // _SPARSE, _MAX_TABLES)
+    if affordable < _MAX_TABLES and updates.size >= LONG_SLICE * indices[0].size:
+        return 1
+    return 1 << max(affordable, 1).bit_length() - 1
+
+
+def _added_in_tables(x: Array, updates: Array, indices: Sequence[Array], count: int) -> Array:
+    """Privatization. The padding adds zeros to the first slice."""
+    length = ceil_div(len(updates), count)
+    whole = lambda y: pad_axis(y, 0, 0, count * length - len(y))
+    updates, *indices = (
+        reshaped(whole(y), (count, length, *y.shape[1:])) for y in (updates, *indices)
+    )
+    blank = full((count, *x.shape), 0, x.dtype)
+    tables = scatter(
+        blank, updates, positions(indices[0].shape, 0), *indices, combine="add", unique=False
+    )
+    return x + sum_over(tables, [0])
+
+
 def lower_scatter(
     target: Target, x: Array, updates: Array, *indices: Array, combine: str, unique: bool
 ) -> Array | None:
@@ -99,6 +128,18 @@ def lower_scatter(
             return None
         return scatter(x, updates, *last_writers(x.shape, indices), combine=combine, unique=True)
     wide = scatter_accumulator(x.dtype, combine, 1 if conflict_free else _max_conflicts(indices))
+    is_sum = combine == "add" and not conflict_free and x.size
+    spreads = (x.dtype, combine) == (dtypes.float32, "add") and _spreading_pays(
+        target, x, updates, indices
+    )
+    if (
+        is_sum
+        and not spreads
+        and x.dtype not in HALF
+        and (count := _table_count(target, x, updates, indices)) > 1
+    ):
+        wide_x, wide_updates = converted(x, wide), converted(updates, wide)
+        return converted(_added_in_tables(wide_x, wide_updates, indices, count), x.dtype)
     if wide == x.dtype and not is_blank:
         return None
     if wide == x.dtype:
@@ -108,8 +149,7 @@ def lower_scatter(
         return scatter(x, combined, *indices, combine="set", unique=True)
     if x.dtype not in HALF and x.size > _SPARSE * updates.size and indices[0].size < 2**31:
         return _combined_beforehand(x, updates, indices, combine)
-    is_float32_sum = (x.dtype, combine) == (dtypes.float32, "add")
-    if is_float32_sum and _spreading_pays(target, x, updates, indices):
+    if spreads:
         return _added_with_crowds_spread(x, updates, indices)
     base = own_copy(converted(x, wide))
     totals = scatter(base, converted(updates, wide), *indices, combine=combine, unique=False)

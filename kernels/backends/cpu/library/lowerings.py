@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from functrace.core.devices import load
-from functrace.kernels.backends.cpu.library import attention
+from functrace.kernels.backends.cpu.library import attention, logarithms
 from functrace.primitives import linalg, spectral
+from functrace.primitives.elementary import log1p
 from functrace.primitives.fft import fft
 from functrace.primitives.messages import exchange
 from functrace.primitives.reductions import arg_least, argsort
@@ -25,6 +26,7 @@ LOWERINGS: dict[Any, Any] = {
         primitive: _on_first_use("lapack:lower", primitive) for primitive in (*_DIRECT, *_ITERATIVE)
     },
     exchange: _on_first_use("exchange:lower"),
+    log1p: logarithms.lower_log1p,
     fft: _on_first_use("fourier:lower"),
     arg_least: _on_first_use("sorting:lower_arg_least"),
     argsort: _on_first_use("sorting:lower_argsort"),

@@ -52,14 +52,21 @@ def _is_innermost(loop: Loop) -> bool:
     return not any(isinstance(s, Loop) for s in loop.body)
 
 
+def _is_map(loop: Loop) -> bool:
+    """Whether it is innermost and combines nothing, so that its vector length changes no result."""
+    combines = any(isinstance(s, Store) and s.combine for s in loop.body)
+    return _is_innermost(loop) and not loop.reductions and not combines
+
+
 class VectorPlan:
     """Vector lengths: `lanes` by the `id` of a loop, `grid_lanes` by grid axis (0 if scalar)."""
 
-    def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
+    def __init__(self, kernel: Kernel, vector_bytes: int, runs: int = 1) -> None:
         nodes = [s for s in walk(kernel.statements) if isinstance(s, Node)]
         doubles = sum(node.dtype.itemsize == 8 and node.dtype.kind == "f" for node in nodes)
         self.native = vector_bytes // (8 if 4 * doubles > len(nodes) else 4)  # lanes in a register
         self.has_write_conflicts, self.is_hot = kernel.has_write_conflicts, kernel.work >= _HOT_WORK
+        self.runs_long = runs > 1 and kernel.work * runs >= _HOT_WORK // 2
         in_loops = any(isinstance(s, Loop) for s in kernel.statements)
         self._innermost = kernel.grid[-1] if kernel.grid and not in_loops else None
         loops: list[Loop] = []
@@ -87,6 +94,10 @@ class VectorPlan:
         fits = lambda count: extent > 4 * count * self.native or extent % (count * self.native) == 0
         if is_hot and _SHORT_BODY < len(statements) < _LONG_BODY and fits(4):
             return 4 * self.native
+        if self.runs_long and len(statements) < 3 * _LONG_BODY and _is_map(loop):
+            lanes = (4 if _SHORT_BODY < len(statements) < _LONG_BODY // 2 else 2) * self.native
+            if extent > 4 * lanes or -extent % lanes < self.native:
+                return lanes
         is_short = len(statements) < _LONG_BODY * (3 if is_hot else 1)
         has_lane_loops = not self.per_lane.isdisjoint(map(id, statements))
         is_long = lambda: _is_innermost(loop) or extent >= 16 * self.native

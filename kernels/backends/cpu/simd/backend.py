@@ -13,7 +13,13 @@ from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backend import Backend, Serializer, Target
 from functrace.kernels.backends.cpu import machine
 from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
-from functrace.kernels.backends.cpu.library import gemm, lowerings, microkernels, narrow_products
+from functrace.kernels.backends.cpu.library import (
+    gemm,
+    logarithms,
+    lowerings,
+    microkernels,
+    narrow_products,
+)
 from functrace.kernels.backends.cpu.llvm.builder import (
     Effort,
     Function,
@@ -23,10 +29,11 @@ from functrace.kernels.backends.cpu.llvm.builder import (
 )
 from functrace.kernels.backends.cpu.simd.effort import Timing, choose_efforts
 from functrace.kernels.backends.cpu.simd.generic import GenericCode
-from functrace.kernels.backends.cpu.simd.kernel import KernelEmitter
+from functrace.kernels.backends.cpu.simd.kernel import KernelEmitter, inline_kernel
 from functrace.kernels.backends.cpu.simd.steps import (
     Work,
     is_in_place,
+    kernel_runs,
     loaded,
     module_count,
     polls,
@@ -44,6 +51,7 @@ from functrace.kernels.lowering import math, rare_math
 
 _MAX_STACK_SCRATCH = 2048
 _MAX_PART = 32  # steps
+_MAX_INLINED, _OFTEN = 64, 1000  # scalar operations, and runs
 _ENDLESS = 1 << 62
 # The LLVM IR, whether it uses the threads, the bytes of scratch to lease, and the table's size.
 _Listing = tuple[list[str], bool, int, int]
@@ -53,7 +61,12 @@ _Entry = ctypes.PYFUNCTYPE(ctypes.c_int64)
 
 @functools.cache
 def target() -> Target:
-    functions = {**CPU_TARGET.functions, **math.FUNCTIONS, **rare_math.FUNCTIONS}
+    functions = {
+        **CPU_TARGET.functions,
+        **math.FUNCTIONS,
+        **rare_math.FUNCTIONS,
+        **logarithms.FUNCTIONS,
+    }
     return dataclasses.replace(
         CPU_TARGET,
         reads_layout=gemm.reads_layout,
@@ -81,6 +94,7 @@ class _Main:
         self.in_place = {
             s.kernel.text for s in steps if isinstance(s, ir.Launch) and is_in_place(s)
         }
+        self.runs = kernel_runs(plan.steps)
         self.context = f.allocate("i64", layout.CONTEXT_SIZE)
         self.most_buffers = max((len(getattr(s, "buffers", ())) for s in steps), default=0)
         self.arguments = f.allocate("ptr", 1 + self.most_buffers)
@@ -120,7 +134,10 @@ class _Main:
             elif isinstance(step, ir.Launch):
                 width = machine.processor().vector_bytes
                 in_place = key in self.in_place
-                function = KernelEmitter(step.kernel, f"kernel{number}", width, in_place).emit()
+                emitter = KernelEmitter(
+                    step.kernel, f"kernel{number}", width, in_place, self.runs[key]
+                )
+                function = emitter.emit()
             elif isinstance(step, ir.Matmul):
                 function = gemm.emit_matmul(step, f"matmul{number}")
             else:
@@ -162,14 +179,17 @@ class _Main:
         return self.table, self.scratch, self.arguments, self.context, self.workspace
 
     def _work(self, steps: Sequence[Step]) -> int:
-        return total_work(steps, lambda step: self._function(step).work)
+        return total_work(
+            steps,
+            lambda step: step.kernel.work if self._is_inlined(step) else self._function(step).work,
+        )
 
     def _threads(self, step: Work) -> int:
         task = self._function(step)
-        return thread_count(step, task.tasks, task.work)
+        return thread_count(task.tasks, task.work)
 
     def _timing(self, step: Step) -> Timing | None:
-        if not isinstance(step, Work) or polls(step) or parts_of(step):
+        if not isinstance(step, Work) or polls(step) or parts_of(step) or self._is_inlined(step):
             return None
         task = self._function(step)
         return Timing(task.function, task.work, min(self._threads(step), config.num_threads))
@@ -214,7 +234,16 @@ class _Main:
             else:
                 self._while(step)
 
+    def _is_inlined(self, step: Work) -> bool:
+        """Whether it is a kernel that runs often, and takes no longer than a call of it would."""
+        if not isinstance(step, ir.Launch) or step.kernel.chunks or polls(step):
+            return False
+        return step.kernel.work <= _MAX_INLINED and self.runs[step.kernel.text] >= _OFTEN
+
     def _launch(self, step: Work) -> None:
+        if isinstance(step, ir.Launch) and self._is_inlined(step):
+            slots, width = list(map(self._address, step.buffers)), machine.processor().vector_bytes
+            return inline_kernel(self.f, step.kernel, width, slots, self.context)
         function, tasks, _, may_stop = self._function(step)
         threads = self._threads(step)
         self._pass(step.buffers)

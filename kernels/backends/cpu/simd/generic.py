@@ -156,12 +156,12 @@ class _Writer:
         for x in ir.buffers_of(step):
             places += (scratch, x.offset) if x.entry is None else (x.entry, 0)
         if parts := parts_of(step):
-            threads = steps.thread_count(step, parts.count, self._work([step]))
+            threads = steps.thread_count(parts.count, self._work([step]))
             self.part, self.is_parallel = parts.plan, self.is_parallel or threads > 1
             tail, self.part = words(parts.strides) + self._records(parts.plan.steps), None
             return record(Kind.PARTS, places, tail, self.most_buffers, parts.count, threads)
         if task := self.tasks.get(id(step)):
-            threads = 1 if self.part else steps.thread_count(step, task.tasks, task.work)
+            threads = 1 if self.part else steps.thread_count(task.tasks, task.work)
             self.is_parallel |= threads > 1
             address = task.routine.address
             return record(Kind.TASKS, places, task.numbers, address, task.tasks, threads)

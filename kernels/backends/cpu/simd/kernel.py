@@ -5,16 +5,23 @@ How its tasks are cut never depends on the number of threads, so neither do the 
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from functrace.core.dtypes import DType
+from functrace.core.settings import config
 from functrace.core.types import ceil_div
-from functrace.kernels.backends.cpu.llvm.builder import Value, constant
+from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant
 from functrace.kernels.backends.cpu.llvm.instructions import literal, stored_element_of
+from functrace.kernels.backends.cpu.schedule.conflicts import (
+    Ownership,
+    has_disjoint_rows,
+    ownership,
+)
 from functrace.kernels.backends.cpu.schedule.peel_and_tile import TiledTranspose
 from functrace.kernels.backends.cpu.simd.loops import LoopEmitter
 from functrace.kernels.backends.cpu.threads import pool
-from functrace.kernels.ir.loop import Kernel, stores_in
-from functrace.kernels.ir.scalar import Const
+from functrace.kernels.ir.loop import Kernel, Loop, stores_in
+from functrace.kernels.ir.scalar import Const, Node, reachable
 from functrace.kernels.ir.sizes import greatest, is_always, least, varies
 from functrace.primitives.reductions import identity
 
@@ -23,46 +30,20 @@ _LONG_KERNEL = 1 << 32  # scalar operations: enough to keep Ctrl-C waiting
 _MIN_TASKS = 64
 _MIN_TASK_WORK = 2000  # vector instructions
 _MAX_RUN = 64  # steps along an axis, in one unit
+_MAX_OWNERS, _MIN_OWNED_WORK = 8, 40_000  # of a scatter's rows; each owner reads all the indices
+_LISTED = 256  # of its slices at a time
+_GOLDEN = 40503  # that ratio in 16 bits, whose multiples spread evenly
 _TILE_ROWS = 16  # a whole cache line of each row that is read across
 
 
-class KernelEmitter(LoopEmitter):
-    def __init__(self, kernel: Kernel, name: str, vector_bytes: int, in_place: bool = True) -> None:
-        """Unless it may run `in_place`, no slot that it writes has the memory of one it reads."""
-        super().__init__(pool.task_function(name), kernel, vector_bytes, in_place)
-        grid, lanes = kernel.grid, self.plan.grid_lanes
+class _GridEmitter(LoopEmitter):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.run_length = 1  # the steps in one unit, along the last axis that is cut into units
+        lanes = self.plan.grid_lanes
         self.steps = [max(n, 1) for n in lanes]
         if self.plan.transpose:
             self.steps[self.plan.transpose.depth] = max(lanes[-1], _TILE_ROWS)
-        counts = [ceil_div(v.extent, n) for v, n in zip(grid, self.steps)]
-        work = kernel.work // self.plan.native
-        enough = greatest(least(_MIN_TASKS, work // _MIN_TASK_WORK), max(4 * kernel.chunks, 1))
-        depth = next((n for n in range(len(grid)) if math.prod(counts[:n]) >= enough), len(grid))
-        self.outer_counts = counts[: min(depth, 1) if kernel.has_write_conflicts else depth]
-        # Along the last axis that is cut, a unit has several steps, which share what is hoisted.
-        spare = math.prod(self.outer_counts) // (4 * enough)
-        self.run_length = greatest(least(spare, _MAX_RUN), 1)
-        self.outer_counts[-1:] = [ceil_div(n, self.run_length) for n in self.outer_counts[-1:]]
-
-    def emit(self) -> pool.TaskFunction:
-        f, kernel, units = self.f, self.kernel, math.prod(self.outer_counts)
-        if kernel.grid:
-            self.run(kernel.levels[0])
-        f.loop(f.arguments[1], f.arguments[2], 1, self._chunk if kernel.chunks else self._unit)
-        f.jump("done")
-        f.start("done")
-        f.do("ret void")
-        work = kernel.work // (self.plan.native if self.plan.lanes else 1)
-        return pool.TaskFunction(f, kernel.chunks or units, work)
-
-    def _unit(self, number: Value) -> None:
-        units = math.prod(self.outer_counts)
-        if self.kernel.work > _LONG_KERNEL:
-            work = self.kernel.work // units // 16
-            pool.poll_now_and_then(self.f, self.context, number, work, units)
-        if not self.kernel.grid:  # the one level has the stores, which must run within a chunk
-            self.run(self.kernel.levels[0])
-        self._grid(0, self.f.digits(number, self.outer_counts))
 
     def _grid(self, depth: int, digits: Sequence[Value]) -> None:
         if depth == len(self.kernel.grid):
@@ -114,6 +95,111 @@ class KernelEmitter(LoopEmitter):
 
         f.loop(0, rows, 1, one_row)
         self.values[variable] = first
+
+
+def inline_kernel(
+    f: Function, kernel: Kernel, vector_bytes: int, slots: Sequence[Value], context: Value
+) -> None:
+    """Write the whole of a kernel that has no chunks into `f`."""
+    emitter = _GridEmitter(f, kernel, vector_bytes, slots, context, True, 1)
+    emitter.run(emitter.kernel.levels[0])
+    emitter._grid(0, [])
+
+
+class KernelEmitter(_GridEmitter):
+    def __init__(
+        self, kernel: Kernel, name: str, vector_bytes: int, in_place: bool = True, runs: int = 1
+    ) -> None:
+        """Unless it may run `in_place`, no slot that it writes has the memory of one it reads.
+        The number of its `runs` changes no result."""
+        f = pool.task_function(name)
+        context, *slots = (f.word(f.arguments[0], n) for n in range(len(kernel.slots) + 1))
+        super().__init__(f, kernel, vector_bytes, slots, context, in_place, runs)
+        counts = [ceil_div(v.extent, n) for v, n in zip(kernel.grid, self.steps)]
+        self.work = self.kernel.work // (self.plan.native if self.plan.lanes else 1)
+        work = kernel.work // self.plan.native
+        enough = greatest(least(_MIN_TASKS, work // _MIN_TASK_WORK), max(4 * kernel.chunks, 1))
+        depth = next(
+            (n for n in range(len(counts)) if math.prod(counts[:n]) >= enough), len(counts)
+        )
+        self.outer_counts = counts[: min(depth, 1) if kernel.has_write_conflicts else depth]
+        # Several steps in one unit share what is hoisted.
+        spare = math.prod(self.outer_counts) // (4 * enough)
+        self.run_length = greatest(least(spare, _MAX_RUN), 1)
+        self.outer_counts[-1:] = [ceil_div(n, self.run_length) for n in self.outer_counts[-1:]]
+
+    def emit(self) -> pool.TaskFunction:
+        f, kernel, units = self.f, self.kernel, math.prod(self.outer_counts)
+        first, end, tasks = f.arguments[1], f.arguments[2], kernel.chunks or units
+        if kernel.grid:
+            self.run(kernel.levels[0])
+        if not kernel.has_write_conflicts or has_disjoint_rows(kernel):
+            f.loop(first, end, 1, self._chunk if kernel.chunks else self._unit)
+        elif rows := self._ownership():
+            tasks = min(config.num_threads, _MAX_OWNERS)
+            self._own_rows(rows, first, end, tasks)
+        else:
+            tasks = 1
+            f.loop(0, units, 1, self._unit)
+        f.jump("done")
+        f.start("done")
+        f.do("ret void")
+        return pool.TaskFunction(f, tasks, self.work)
+
+    def _unit(self, number: Value) -> None:
+        units = math.prod(self.outer_counts)
+        if self.kernel.work > _LONG_KERNEL:
+            work = self.kernel.work // units // 16
+            pool.poll_now_and_then(self.f, self.context, number, work, units)
+        if not self.kernel.grid:  # the one level has the stores, which must run within a chunk
+            self.run(self.kernel.levels[0])
+        self._grid(0, self.f.digits(number, self.outer_counts))
+
+    def _ownership(self) -> Ownership | None:
+        if (
+            config.num_threads == 1
+            or self.plan.grid_lanes[:1] != [0]
+            or self.work < _MIN_OWNED_WORK
+        ):
+            return None
+        is_plain = not self.outlined and not any(isinstance(s, Loop) for s in self.kernel.levels[1])
+        return ownership(self.kernel) if is_plain and self.kernel.work <= _LONG_KERNEL else None
+
+    def _own_rows(self, rows: Ownership, first: Value, end: Value, owners: int) -> None:
+        """Run, in order, the slices that go to the rows of owners `first` to `end`. They are listed
+        beforehand, since a branch on each would be mispredicted."""
+        f, variable, level = self.f, self.kernel.grid[0], self.kernel.levels[1]
+        needed = set(reachable(atom for atom, _ in rows.row.terms))
+        listed, own = f.allocate("i64", _LISTED), f.binary("sub", end, first)
+
+        def consider(i: Value, count: Value) -> list[Value]:
+            self.values[variable] = i
+            self.run([s for s in level if s in needed])
+            wide = lambda x: self.values[x] if x.dtype.itemsize == 8 else self._as_int64(x)
+            block = f.binary(
+                "lshr", f.affine(*((wide(x), k) for x, k in rows.row.terms)), rows.bits
+            )
+            fraction = f.binary("and", f.binary("mul", block, _GOLDEN), 0xFFFF)
+            owner = f.binary("lshr", f.binary("mul", fraction, owners), 16)
+            is_own = f.binary("icmp ult", f.binary("sub", owner, first), own)
+            f.store(f.at(listed, "i64", count), i)
+            return [f.binary("add", count, f.cast("zext", is_own, "i64"))]
+
+        def one_slice(k: Value) -> None:
+            self.values[variable] = f.word(listed, k, "i64")
+            self.run(level)
+            self._grid(1, [])
+
+        def some_slices(start: Value) -> None:
+            stop = f.least(f.binary("add", start, _LISTED), variable.extent)
+            (count,) = f.loop(start, stop, 1, consider, constant(0))
+            with f.when(f.binary("icmp ne", count, 0)):
+                f.loop(0, count, 1, one_slice)
+
+        f.loop(0, variable.extent, _LISTED, some_slices)
+
+    def _as_int64(self, node: Node) -> Value:
+        return self.f.cast("sext" if node.dtype.kind == "i" else "zext", self.values[node], "i64")
 
     def _chunk(self, chunk: Value) -> None:
         """One row of each partial slot. Until the end, a short row stays on the stack, apart from

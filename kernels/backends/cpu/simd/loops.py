@@ -47,17 +47,26 @@ def _hoisted_flags(kernel: Kernel) -> set[Node]:
 
 
 class LoopEmitter(MemoryEmitter):
-    def __init__(self, f: Function, kernel: Kernel, vector_bytes: int, in_place: bool) -> None:
+    def __init__(
+        self,
+        f: Function,
+        kernel: Kernel,
+        vector_bytes: int,
+        slots: Sequence[Value],
+        context: Value,
+        in_place: bool,
+        runs: int,
+    ) -> None:
         shorter, self.cached, size = with_cached_rows(kernel)
-        self.plan = VectorPlan(shorter, vector_bytes)
+        self.plan = VectorPlan(shorter, vector_bytes, runs)
         if self.plan.vectorizes_outer and size > _MAX_BYTES_PER_LANE:
-            shorter, self.cached, self.plan = kernel, {}, VectorPlan(kernel, vector_bytes)
-        super().__init__(f, shorter)
+            shorter, self.cached, self.plan = kernel, {}, VectorPlan(kernel, vector_bytes, runs)
+        super().__init__(f, shorter, slots)
         f.mask_element = f"i{8 * vector_bytes // self.plan.native}" if vector_bytes < 64 else ""
         # A cached row may stand in for a part of an expansion, and then the argument is missing.
         self.outlined, self.unneeded = ({}, set()) if self.cached else outlined(shorter)
         self.in_place, self.hoisted = in_place, _hoisted_flags(shorter)
-        self.context = f.word(f.arguments[0], 0)
+        self.context = context
         self.rows: dict[Node, Value] = {}  # where each cached value's row now is
         # In a loop that runs per lane: which, of how many.
         self.lane: tuple[Value, int] | None = None

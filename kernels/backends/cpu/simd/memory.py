@@ -1,6 +1,7 @@
 """A kernel's loads and stores, as the best vector instructions for each one's stride."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from functrace.kernels.backends.cpu.simd.values import ValueEmitter, fits_32
 from functrace.kernels.ir.loop import Kernel, Store
 from functrace.kernels.ir.scalar import INDEX, Const, Index, Load, Node, Op
 from functrace.kernels.ir.sizes import greatest, key_of, varies
+from functrace.primitives.reductions import identity
 
 
 def tile_element(dtype: DType) -> str:
@@ -29,10 +31,10 @@ def tile_element(dtype: DType) -> str:
 
 
 class MemoryEmitter(ValueEmitter):
-    def __init__(self, f: Function, kernel: Kernel) -> None:
+    def __init__(self, f: Function, kernel: Kernel, slots: Sequence[Value]) -> None:
         super().__init__(f)
         self.kernel = kernel
-        self.slots = [f.word(f.arguments[0], n + 1) for n in range(len(kernel.slots))]
+        self.slots = list(slots)
         # For each partial sum at a constant index, by slot and index: a vector accumulator.
         self.totals: dict[tuple[int, int], Value] = {}
         self.inside_when = inside_when(kernel)
@@ -286,6 +288,17 @@ class MemoryEmitter(ValueEmitter):
         """Conflicting lanes store one by one. Masked ones go to a dummy, with no branch."""
         assert self.vectors
         f, dtype, (_, lanes, active) = self.f, store.value.dtype, self.vectors
+        if store.combine and dtype not in BOOL and not varies(active):
+            # The index is clamped, so a masked lane may as well combine what changes nothing.
+            op, value = store.combine, self.value(store.value, lanes)
+            neutral = -0.0 if op == Op.ADD and dtype.kind == "f" else identity(op, dtype)
+            if store.mask:
+                value = f.select(
+                    self.value(store.mask, lanes), value, literal(neutral, dtype, lanes)
+                )
+            for lane, place in enumerate(self._lane_addresses(store.slot, store.index)):
+                self._update(place, dtype, op, f.extract(value, lane))
+            return
         element, spare = stored_element_of(dtype), f.allocate(stored_element_of(dtype), 1)
         self._write(spare, dtype, literal(0, dtype))
         places = self._address(store.slot, self.value(store.index, lanes))

@@ -1,5 +1,6 @@
 """What specialized and size-generic code share: facts about a plan's steps, and loading code."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ from functrace.kernels.backends.cpu.library import routines
 from functrace.kernels.backends.cpu.threads import pool as runtime
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.loop import Loop, walk
+from functrace.kernels.ir.parts import parts_of
 
 _MIN_THREAD_WORK = 6000  # less is not worth waking one for
 _MAX_MODULES = 16
+_OPEN_TRIPS = 100  # a guess, for a while loop
 
 Work = ir.Launch | ir.Matmul | ir.LibraryCall  # the steps that call a task function
 
@@ -40,15 +43,31 @@ def total_work(steps: Sequence[ir.Step], work_of: Callable[[Any], int]) -> int:
         elif isinstance(step, ir.HostCall):
             total += 1 << 17
         else:
-            trips = step.count if isinstance(step, ir.Repeat) else 100
+            trips = step.count if isinstance(step, ir.Repeat) else _OPEN_TRIPS
             total += trips * (1 + total_work(step.body, work_of))
     return total
 
 
-def thread_count(step: ir.Step, tasks: int, work: int) -> int:
+def kernel_runs(steps: Sequence[ir.Step]) -> collections.Counter[str]:
+    """Roughly how often each kernel runs, by its text."""
+    runs: collections.Counter[str] = collections.Counter()
+    pending = [(step, 1) for step in steps]
+    while pending:
+        step, count = pending.pop()
+        if isinstance(step, ir.Launch):
+            runs[step.kernel.text] += count
+        elif parts := parts_of(step):
+            pending += [(inner, count * parts.count) for inner in parts.plan.steps]
+        count *= (
+            step.count if isinstance(step, ir.Repeat) else _OPEN_TRIPS ** isinstance(step, ir.While)
+        )
+        pending += [(inner, count) for body in ir.bodies_of(step) for inner in body]
+    return runs
+
+
+def thread_count(tasks: int, work: int) -> int:
     """The most that are worth using."""
-    is_serial = isinstance(step, ir.Launch) and step.kernel.has_write_conflicts
-    return 1 if is_serial else max(min(tasks, work // _MIN_THREAD_WORK), 1)
+    return max(min(tasks, work // _MIN_THREAD_WORK), 1)
 
 
 def module_count() -> int:
