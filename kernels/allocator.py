@@ -6,9 +6,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from functrace.core import dtypes
-from functrace.core.devices import CPU, Block, Device
-from functrace.core.errors import DeviceError
+from functrace.core.devices import CPU, Block, Device, Handle
 from functrace.core.locks import hold_during_fork
 from functrace.core.resources import free_address_space, usable_memory
 from functrace.core.types import ArrayType, ceil_div
@@ -154,11 +155,34 @@ class Pool:
             bin.drop(len(bin.free))
 
 
-def bytes_at(device: Device, address: int, size: int) -> Any:
+class _Mirror:
+    """Some bytes on a device with no array module. They are read and written whole, by transfers."""
+
+    def __init__(self, device: Device, handle: Handle, size: int) -> None:
+        self._device, self._handle, self._type = device, handle, ArrayType((size,), dtypes.uint8)
+
+    def copy(self) -> np.ndarray:
+        return self._device.download(self._handle, self._type)
+
+    def view(self, dtype: Any) -> np.ndarray:
+        return self.copy().view(dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self.copy()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.copy()[index]
+
+    def __setitem__(self, whole: Any, values: Any) -> None:
+        values = np.broadcast_to(np.asarray(values, np.uint8), self._type.shape)
+        self._device.upload(self._handle, values)
+
+
+def bytes_at(device: Device, handle: Handle, size: int) -> Any:
     """A buffer over some memory, which it does not keep alive. For the debugging tools."""
     if device.xp is None:
-        raise DeviceError(f"Timing steps and check_memory need an array module; {device} has none.")
-    return device.view(None, address, ArrayType((size,), dtypes.uint8))
+        return _Mirror(device, handle, size)
+    return device.view(None, handle, ArrayType((size,), dtypes.uint8))
 
 
 HOST_POOL = Pool(CPU.allocate, usable_memory() // 8, 64 << 20, free_address_space)

@@ -13,6 +13,8 @@ from functrace.kernels.ir.plan import Matmul, Step
 from functrace.kernels.runtime.profiler import Stepper
 from functrace.transforms.jit.api import jit
 
+_LONG_ENOUGH = 5e-3  # in seconds; a GPU this slow, such as a software driver, gets no larger test
+
 
 class Roofline(NamedTuple):
     """A device's measured speed at a large copy, and at a large matmul, for each second."""
@@ -30,16 +32,21 @@ def _seconds(function: object, shape: tuple[int, ...], dtype: DType, device: Dev
 # The last parameter of these two stands for the settings that change a device's speed.
 @functools.cache
 def _bandwidth(device: Device, _: object) -> float:
-    count = 1 << (24 if device.is_host else 26)  # beyond any cache
-    return 8 * count / _seconds(lambda x: -x, (count,), dtypes.float32, device)
+    for count in [1 << 24] if device.is_host else [1 << 22, 1 << 26]:  # beyond any cache
+        if (seconds := _seconds(lambda x: -x, (count,), dtypes.float32, device)) > _LONG_ENOUGH:
+            break
+    return 8 * count / seconds
 
 
 @functools.cache
 def _matmul_speed(device: Device, dtype: DType, precision: str, _: object) -> float:
     # Large enough to reach full speed, yet brief, so that some run is not interrupted.
-    n = (512 if config.num_threads <= 4 else 1024) if device.is_host else 4096
+    sizes = [512 if config.num_threads <= 4 else 1024] if device.is_host else [256, 1024, 4096]
     square = lambda x: jnp.matmul(x, x, precision=precision)
-    return 2 * n**3 / _seconds(square, (n, n), dtype, device)
+    for n in sizes:
+        if (seconds := _seconds(square, (n, n), dtype, device)) > _LONG_ENOUGH:
+            break
+    return 2 * n**3 / seconds
 
 
 def roofline_for(device: Device, step: Step | None = None) -> Roofline:

@@ -24,6 +24,8 @@ _BACKENDS: dict[str, dict[str, Any]] = {
     "cpu-numba": {"device": "cpu", "disable_jit": False, "cpu_code": "numba"},
     "cuda-eager": {"device": "cuda", "disable_jit": True},
     "cuda": {"device": "cuda", "disable_jit": False},
+    "wgpu-eager": {"device": "wgpu", "disable_jit": True},
+    "wgpu": {"device": "wgpu", "disable_jit": False},
 }
 
 
@@ -73,10 +75,10 @@ def assert_backends_agree(
     """Raise AssertionError unless `fun(*args)` is the same on each back end. Returns their names.
 
     By default they are all that this machine has of "cpu-eager", "cpu-simd", "cpu-numba",
-    "cuda-eager" and "cuda". Each is compared with the first. One that is named in `backends` must
-    be usable. Structure, shapes, types, integers and the places of NaNs must be equal. For floats,
-    `rtol` is by default the type's epsilon to the power 0.7 (1.4e-5 for float32), and `atol` is
-    that much of the result's largest magnitude.
+    "cuda-eager", "cuda", "wgpu-eager" and "wgpu". Each is compared with the first. One that is
+    named in `backends` must be usable. Structure, shapes, types, integers and the places of NaNs
+    must be equal. For floats, `rtol` is by default the type's epsilon to the power 0.7 (1.4e-5 for
+    float32), and `atol` is that much of the result's largest magnitude.
     """
     names = list(filter(_is_available, _BACKENDS) if backends is None else backends)
     if len(set(names)) < 2 or not set(names) <= _BACKENDS.keys():

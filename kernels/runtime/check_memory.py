@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from functrace.core import dtypes
 from functrace.core.devices import Device
 from functrace.core.types import ArrayType, ceil_div
@@ -41,7 +43,35 @@ class GuardedCode:
         self._first_result = len(plan.argument_types) + len(plan.constants)
 
     def run(self, addresses: Sequence[int]) -> None:
-        self._device.entered(self._run)(addresses)
+        self._device.entered(self._run if self._device.xp else self._run_apart)(addresses)
+
+    def _fault(self, entry: int, place: int) -> AssertionError:
+        return AssertionError(
+            f"Compiled code wrote to byte {place} of buffer {entry}, which has "
+            f"{self._sizes[entry]} bytes{' and is read-only' * (entry < self._first_result)}. "
+            "This is a fault in functrace."
+        )
+
+    def _run_apart(self, handles: Sequence[Any]) -> None:
+        """Where handles are not addresses, each buffer gets a block with a guard at its end."""
+        device, first, sizes = self._device, self._first_result, self._sizes
+        before = [np.full(size + _GUARD, _POISON, dtypes.uint8) for size in sizes]
+        for values, handle, size in zip(before, handles[:first], sizes):
+            values[:size] = bytes_at(device, handle, size)
+        blocks = [device.allocate(values.size) for values in before]
+        for (handle, _), values in zip(blocks, before):
+            device.upload(handle, values)
+        for position, donor in self._plan.reuses.items():
+            blocks[first + position] = blocks[donor]
+        self._code.run([handle for handle, _ in blocks])
+        for entry, ((handle, _), expected, size) in enumerate(zip(blocks, before, sizes)):
+            found = bytes_at(device, handle, expected.size).copy()
+            if entry >= first or entry in self._plan.reuses.values():
+                expected[:size] = found[:size]
+            if (damaged := found != expected).any():
+                raise self._fault(entry, int(damaged.argmax()))
+            if first <= entry < len(handles):
+                device.upload(handles[entry], found[:size])
 
     def _run(self, addresses: Sequence[int]) -> None:
         xp, first, reuses = self._device.xp, self._first_result, self._plan.reuses
@@ -73,8 +103,4 @@ class GuardedCode:
             start, entry = max(
                 (x, n) for n, x in enumerate(starts) if x <= at + _GUARD // 2 or not n
             )
-            raise AssertionError(
-                f"Compiled code wrote to byte {at - start} of buffer {entry}, which has "
-                f"{self._sizes[entry]} bytes{' and is read-only' * (entry < first)}. "
-                "This is a fault in functrace."
-            )
+            raise self._fault(entry, at - start)

@@ -10,6 +10,7 @@ from functrace.kernels.backends.wgpu.capabilities import Capabilities, capabilit
 from functrace.kernels.backends.wgpu.library import matmul
 from functrace.kernels.backends.wgpu.library.fourier import lower_fft
 from functrace.kernels.backends.wgpu.library.sorting import lower_argsort
+from functrace.kernels.backends.wgpu.library.spectral import lower_eigh, lower_svd
 from functrace.kernels.backends.wgpu.library.user_kernel import lower_user_kernel
 from functrace.kernels.backends.wgpu.memory import pool
 from functrace.kernels.backends.wgpu.runtime import commands
@@ -19,6 +20,7 @@ from functrace.kernels.runtime.user_kernel import user_kernel
 from functrace.primitives.fft import fft
 from functrace.primitives.platforms import lowering_for, runs_on
 from functrace.primitives.reductions import argsort
+from functrace.primitives.spectral import eigh, svd
 
 _MAX_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
 _MAX_PLAIN_SUM = 12_000
@@ -56,6 +58,8 @@ def target_for(found: Capabilities) -> Target:
             user_kernel: lower_user_kernel,
             argsort: lower_argsort,
             fft: lower_fft,
+            eigh: lower_eigh,
+            svd: lower_svd,
             runs_on: lowering_for("wgpu"),
         },
     )

@@ -18,12 +18,12 @@ from functrace.kernels.backends.cuda.codegen.expressions import c_type
 from functrace.kernels.backends.cuda.driver import WARP
 from functrace.kernels.backends.cuda.parts import CudaKernel, SourceLaunch, defining, source_file
 from functrace.kernels.backends.cuda.vendor import cusolver
+from functrace.kernels.backends.gpu.spectral import svd_by
 from functrace.kernels.ir.plan import Layout
 from functrace.kernels.ir.primitives import library_call
 from functrace.primitives import linalg, matrices, small_matrices, spectral
-from functrace.primitives.movement import pad_axis, swap_last
-from functrace.primitives.operators import where
-from functrace.primitives.phases import settled_eigh, settled_svd
+from functrace.primitives.movement import swap_last
+from functrace.primitives.phases import settled_eigh
 
 _MAX_FUSED_ELEMENTS = 32
 _SPARE_SHARED_BYTES = 12 << 10  # for the kernels' own small arrays
@@ -184,26 +184,8 @@ def _lower_eigh(a: Array, *, vectors: bool) -> list[Array] | None:
     return settled_eigh(_jacobi(a, vectors=vectors, one_sided=False))
 
 
-def _svd_of_tall(a: Array, vectors: bool, full: bool) -> list[Array]:
-    height, width = a.shape[-2:]
-    square = linalg.qr(a, full=False)[1] if height > width else a
-    if not vectors:
-        return _jacobi(square, vectors=False, one_sided=True)
-    values, v = _jacobi(square, vectors=True, one_sided=True)
-    # Dividing a v by the values would fail where they are small, and give no more columns.
-    q, r = linalg.qr(matrices.product(a, v), full=full)
-    signs = pad_axis(matrices.real_part(matrices.diagonal(r)), a.ndim - 2, 0, q.shape[-1] - width)
-    u = where(matrices.as_row(signs) < 0, -q, q)
-    return [values, where(matrices.as_row(values[..., :1]) >= 0, u, math.nan), matrices.adjoint(v)]
-
-
 def _lower_svd(a: Array, *, vectors: bool, full: bool) -> list[Array] | None:
-    if not _jacobi_shape(a, vectors):
-        return None
-    if a.shape[-2] >= a.shape[-1]:
-        return settled_svd(_svd_of_tall(a, vectors, full))
-    values, *bases = _svd_of_tall(matrices.adjoint(a), vectors, full)
-    return settled_svd([values, *map(matrices.adjoint, bases[::-1])])
+    return svd_by(_jacobi, a, vectors=vectors, full=full) if _jacobi_shape(a, vectors) else None
 
 
 LOWERINGS: dict[Any, Any] = {

@@ -133,8 +133,7 @@ def _shielded(node: Node, position: int, text: str) -> str:
     """A float operand, hidden unless no rewrite across it could change a value."""
     x, op, type = node.operands[position], node.op, type_of(node.operands[position].dtype)
     if isinstance(x, Const):
-        folds = position == 0 and all(isinstance(other, Const) for other in node.operands)
-        return f"hide_{type}({text})" if folds else text  # WGSL refuses a constant that overflows
+        return text
     if position == 1 and (op == Op.SUB or op in COMPARISONS):  # it may equal the first
         is_apart = op == Op.SUB and _memory_of(x) not in (None, _memory_of(node.operands[0]))
         return text if is_apart else f"disguise_{type}({text})"
@@ -174,8 +173,10 @@ def expression(node: Node, operands: Sequence[str]) -> str:
         return f"{'!' * (op == Op.EQ)}is_nan_{types[0]}({operands[0]})"
     if first.dtype in FLOATS and op in _ALGEBRAIC:
         operands = [_shielded(node, position, x) for position, x in enumerate(operands)]
-    elif first.dtype in INTEGER and all(isinstance(x, Const) for x in node.operands):
-        operands = [f"({operands[0]} ^ {types[0]}(zero))", *operands[1:]]  # wgpu folds them badly
+    if all(isinstance(x, Const) for x in node.operands) and first.dtype not in BOOL:
+        # wgpu would fold it, and refuses an overflow and much that has 64 bits.
+        own = f"hide_{types[0]}({{}})" if first.dtype in FLOATS else f"({{}} ^ {types[0]}(zero))"
+        operands = [own.format(operands[0]), *operands[1:]]
     if isinstance(node, Call):
         return f"{node.name}_{type_of(node.dtype)}({', '.join(operands)})"
     if op == Op.SELECT:

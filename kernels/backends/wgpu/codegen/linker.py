@@ -27,7 +27,8 @@ def source_file(name: str) -> str:
     return re.sub(r"^ *//.*\n", "", text, flags=re.M).strip()
 
 
-def _facts(type: str) -> dict[str, object]:
+def facts_of(type: str) -> dict[str, object]:
+    """What the sources may ask of a float type."""
     info, suffix = np.finfo(_TYPES[type]), "u" if type == "f32" else "lu"
     high, rest, _ = HALF_PI[info.dtype]
     return {
@@ -48,7 +49,7 @@ def _facts(type: str) -> dict[str, object]:
 @functools.cache
 def _written_by_hand() -> dict[str, str]:
     template = string.Template(source_file("numbers.wgsl"))
-    texts = [text for type in _TYPES for text in template.substitute(_facts(type)).split("\n\n")]
+    texts = [text for type in _TYPES for text in template.substitute(facts_of(type)).split("\n\n")]
     return {text[3 : text.index("(")]: text for text in texts}
 
 

@@ -186,15 +186,14 @@ class _Operand:
         for group in range(groups):
             own, first = f"{name}_{group}_", group * quarter // groups
             if not self.along_terms:
-                reads.append(
-                    f"let {own}{term} = {name}[{place} + quad * {self.side} + {term * quarter + first}];"
-                )
+                shift = f"quad * {self.side} + {term * quarter + first}"
+                reads.append(f"let {own}{term} = {name}[{place} + {shift}];")
                 values.append([f"{own}{term}.{part}" for part in "xyzw"])
                 continue
             for line in range(4 * (term % 4 == 0)):
-                shift = (line * quarter + first) * _PITCH + term // 4
+                step = (line * quarter + first) * _PITCH + term // 4
                 reads.append(
-                    f"let {own}{line}_{term // 4} = {name}[{place} * {_PITCH} + quad + {shift}];"
+                    f"let {own}{line}_{term // 4} = {name}[{place} * {_PITCH} + quad + {step}];"
                 )
             values.append([f"{own}{line}_{term // 4}.{'xyzw'[term % 4]}" for line in range(4)])
         return reads, values
