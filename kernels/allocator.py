@@ -156,7 +156,7 @@ class Pool:
 
 
 class _Mirror:
-    """Some bytes on a device with no array module. They are read and written whole, by transfers."""
+    """Some bytes on a device with no array module, read and written whole by transfers."""
 
     def __init__(self, device: Device, handle: Handle, size: int) -> None:
         self._device, self._handle, self._type = device, handle, ArrayType((size,), dtypes.uint8)

@@ -66,6 +66,8 @@ class Target:
     max_nest_length: int = 1 << 62
     # The most arrays that a loop inside one kernel may use.
     max_loop_kernel_slots: int = 1 << 62
+    # The most operations that a loop inside one kernel may run one after another; 0 for any number.
+    max_serial_work: int = 0
     # The most parts in which a batched loop may run, side by side: see `ir.parts`.
     max_parts: int = 1
     # Reuse of scratch buffers up to this size is delayed, so that their steps can overlap.

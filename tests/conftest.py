@@ -64,6 +64,9 @@ def pytest_sessionstart(session):
 
 
 def pytest_terminal_summary(terminalreporter, exitstatus, config):
+    skipped = (str(report.longrepr[-1]) for report in terminalreporter.stats.get("skipped", ()))
+    for reason in {text for text in skipped if "wgpu is not tested" in text}:
+        terminalreporter.write_line(f"{reason} `make lavapipe` installs a software driver.")
     if exitstatus == pytest.ExitCode.TESTS_FAILED:
         terminalreporter.write_line(f"To repeat this sample: --rotation={config.option.rotation}")
 

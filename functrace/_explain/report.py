@@ -192,6 +192,7 @@ class _Walk:
             report.roofline = min(least / report.seconds, 1.0)  # a cache beats the bandwidth
         if isinstance(step, (Launch, Matmul, LibraryCall)):
             report.code = self.stepper.source_of(step)
+        report.notes += [f"It runs on the CPU, as {why}." for why in self._why_on_cpu(step)]
         report.loops = step.kernel.text if isinstance(step, Launch) else ""
         used = dict.fromkeys(uses(step))
         for buffer in (buffer for buffer, written in used if not written):
@@ -204,6 +205,11 @@ class _Walk:
             self.makers[buffer] = [*earlier, (report, origin)]
             if buffer.entry in self.results:
                 report.results.append(self.results[buffer.entry])
+
+    def _why_on_cpu(self, step: Step) -> list[str]:
+        if self.stepper.device.xp or is_effect(step):
+            return []
+        return getattr(self.stepper._compiled(step)[0], "on_cpu", [])
 
     def share_out(self, steps: Sequence[Step], share: float) -> None:
         """Divide `share` among the steps by their times, or by a guess if none of them ran."""

@@ -15,7 +15,7 @@ from functrace.core.program import Atom, Program, Var, map_bodies, reader_counts
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.kernels.backend import Target
 from functrace.kernels.ir.plan import Plan
-from functrace.kernels.passes import lower_loops
+from functrace.kernels.passes import long_loops, lower_loops
 from functrace.kernels.passes.alignment import with_aligned_matmuls
 from functrace.kernels.passes.matmul import lower_matmul
 from functrace.kernels.passes.parallel_loops import LoopSplitter
@@ -104,7 +104,7 @@ class _LowerControlFlow(Rewriter):
         rules(reduce)(functools.partial(split_reduction, target))
         splitter = LoopSplitter(target.max_parts, compile_part, self.atom)
         for loop in scan, while_:
-            rules(loop)(functools.partial(lower_loops.as_kernel, target, loop))
+            rules(loop)(functools.partial(long_loops.as_kernels, target, finish, loop))
             if target.max_parts > 1:
                 rules(loop)(functools.partial(splitter, loop))
         rules(scan)(functools.partial(lower_loops.scan_by_steps, finish))

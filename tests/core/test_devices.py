@@ -65,6 +65,15 @@ def test_a_batch_may_be_overwritten_as_soon_as_the_call_returns(device, size):
 
 
 @needs_gpu
+def test_an_array_is_ready_before_later_work_is():
+    ft.block_until_ready(slowly(early := jnp.ones(3) * 2))
+    late = slowly(early)
+    while not early.is_ready():
+        pass
+    assert not late.is_ready() and late.block_until_ready().is_ready()
+
+
+@needs_gpu
 def test_calls_and_uploads_do_not_wait_for_the_gpu():
     batch = np.zeros(1 << 18, np.float32)
     scale = ft.jit(lambda x, rate, small: x * rate + small.sum())

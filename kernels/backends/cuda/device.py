@@ -115,6 +115,12 @@ class CudaDevice(Device):
         return bool(self.xp.cuda.Stream.null.done)
 
     @_on_own_gpu
+    def marker(self) -> Callable[[], bool]:
+        event = self.xp.cuda.Event(disable_timing=True)
+        event.record(self.xp.cuda.Stream.null)
+        return lambda: bool(event.done)
+
+    @_on_own_gpu
     def memory_stats(self) -> dict[str, int]:
         pool, idle = self.xp.get_default_memory_pool(), super().memory_stats()["bytes_idle"]
         in_use = max(pool.used_bytes() - idle, 0)  # the program may have replaced CuPy's pool

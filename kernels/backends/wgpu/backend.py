@@ -14,6 +14,7 @@ from functrace.kernels.backends.wgpu.library.spectral import lower_eigh, lower_s
 from functrace.kernels.backends.wgpu.library.user_kernel import lower_user_kernel
 from functrace.kernels.backends.wgpu.memory import pool
 from functrace.kernels.backends.wgpu.runtime import commands
+from functrace.kernels.backends.wgpu.runtime.commands import MAX_SERIAL_WORK
 from functrace.kernels.backends.wgpu.runtime.runner import WgpuCode
 from functrace.kernels.backends.wgpu.runtime.translation import translate
 from functrace.kernels.runtime.user_kernel import user_kernel
@@ -53,6 +54,7 @@ def target_for(found: Capabilities) -> Target:
         max_instance_scalars=32,
         max_loop_kernel_slots=found.max_bindings,
         max_streaming_instances=1 << 62,
+        max_serial_work=MAX_SERIAL_WORK,
         is_asynchronous=True,
         custom_lowerings={
             user_kernel: lower_user_kernel,

@@ -1,6 +1,5 @@
 """What the code generator and the driver share: an adapter's capabilities, and shaders."""
 
-import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +38,5 @@ class Capabilities:
     has_float32_atomics: bool
 
 
-@functools.cache
 def capabilities() -> Capabilities:
     return probe.chosen_adapter().capabilities

@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 from functrace.core.devices import Handle
 from functrace.kernels.backends.wgpu.capabilities import Shader
 
+# A desktop's watchdog resets a GPU that spends a second or two on one submission. A slow GPU takes
+# about a tenth of a second over this much work for each processor, or for each thread.
+SUBMISSION_WORK, MAX_SERIAL_WORK = 1 << 31, 1 << 24
+
 
 class Dispatch(NamedTuple):
     """Each binding is (index, page, bytes), where 0 bytes are all. The values of the loops'

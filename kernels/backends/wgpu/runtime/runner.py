@@ -18,13 +18,15 @@ from functrace.kernels.backends.wgpu.native import NULL, WgpuError, lib
 from functrace.kernels.backends.wgpu.pipelines import Pipeline, pipeline_for
 from functrace.kernels.backends.wgpu.queue import LOCK, queue
 from functrace.kernels.backends.wgpu.runtime import commands
-from functrace.kernels.backends.wgpu.runtime.commands import Command, Dispatch, Script
+from functrace.kernels.backends.wgpu.runtime.commands import (
+    SUBMISSION_WORK,
+    Command,
+    Dispatch,
+    Script,
+)
 from functrace.kernels.backends.wgpu.transfers import transfers
 from functrace.kernels.runtime.parallel_compile import run_in_parallel
 
-# A desktop's watchdog resets a GPU that spends a second or two on one submission. This much work
-# for each processor takes a slow one a tenth of a second.
-SUBMISSION_WORK = 1 << 31
 # A loop is also submitted after this many dispatches, so that the device runs while we record.
 LOOP_DISPATCHES = 96
 _MAX_GROUPS = 16  # of one dispatch, for the sets of memory that it has met

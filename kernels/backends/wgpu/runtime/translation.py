@@ -25,8 +25,8 @@ from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.loop import Kernel
 from functrace.kernels.ir.plan import Buffer, Plan, Step
 from functrace.kernels.ir.verify import _extend_live_ranges
+from functrace.kernels.passes.long_loops import serial_work
 from functrace.kernels.runtime.host_calls import run_host_call
-from functrace.kernels.schedule.cost_model import cost_of
 
 _WORK_OF_A_BYTE = 10
 _MAX_SLACK = 4  # a scratch block serves buffers down to this many times smaller
@@ -123,7 +123,10 @@ class _Translator:
         counters = tuple(k for k in slots if step.buffers[k] in self.counters)
         uses = [Use(k, slot.dtype, slot.written) for k, slot in enumerate(kernel.slots)]
         generate = functools.partial(self._printed, kernel, counters)
-        part = Generated(uses, generate, cost_of(step).operations)
+        processors = self.capabilities.processors
+        share = serial_work(kernel, processors) / commands.MAX_SERIAL_WORK
+        work = max(kernel.work, int(share * commands.SUBMISSION_WORK * processors))
+        part = Generated(uses, generate, work)
         try:
             return self._generated((kernel.text, counters), part, step.buffers, counters)
         except UnsupportedError as error:

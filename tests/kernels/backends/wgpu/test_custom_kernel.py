@@ -34,7 +34,9 @@ fn tiles(@builtin(workgroup_id) tile: vec3u, @builtin(global_invocation_id) id: 
 
 
 def saxpy(source=SAXPY, **options):
-    return custom_kernel(source, name="saxpy", out_shapes=lambda *x: x[-1], zero_outputs=True, **options)
+    return custom_kernel(
+        source, name="saxpy", out_shapes=lambda *x: x[-1], zero_outputs=True, **options
+    )
 
 
 @pytest.mark.parametrize("count", [0, 1, 63, 65])
@@ -50,8 +52,13 @@ def test_fewer_threads_and_more_than_a_dimension_has(monkeypatch):
 
 
 def test_explicit_workgroups_under_jit_and_vmap():
-    x, shape = np.arange(2 * 6 * 8, dtype=np.int32).reshape(2, 6, 8), ft.ShapeDtypeStruct((3, 2), "i")
-    tiles = custom_kernel(TILES, name="tiles", out_shapes=shape, launch=LaunchConfig((2, 3), (4, 2)))
+    x, shape = (
+        np.arange(2 * 6 * 8, dtype=np.int32).reshape(2, 6, 8),
+        ft.ShapeDtypeStruct((3, 2), "i"),
+    )
+    tiles = custom_kernel(
+        TILES, name="tiles", out_shapes=shape, launch=LaunchConfig((2, 3), (4, 2))
+    )
     found = ft.jit(ft.vmap(lambda x: tiles(x + 1) * 2))(x)
     np.testing.assert_array_equal(found, 2 * (x + 1).reshape(2, 3, 2, 2, 4).sum((2, 4)))
 

@@ -74,6 +74,8 @@ def test_attention_is_right_and_takes_linear_memory():
     q = np.float64(normal(1, 40, 1, 16))
     scores = np.where(np.tri(40), q[0, :, 0] @ q[0, :, 0].T / 4, -np.inf)
     assert_near(on_device(attend, q)[0, :, 0], scipy.special.softmax(scores, 1) @ q[0, :, 0])
+    long = ft.ShapeDtypeStruct((1, 1 << 15, 1, 16), np.float32)
+    assert plan_of(attend, long).scratch_size < (1 << 15) ** 2 * 4 / 50
 
 
 @pytest.mark.parametrize("shape, dtype", [((3, 70), np.float64), ((2, 9001), np.float32)])
@@ -86,7 +88,11 @@ def test_sorting_is_stable(shape, dtype):
 
 @pytest.mark.parametrize(
     "name, shape",
-    [("rfft2", (3, 20)), ("irfft", (2, 8)), pytest.param("ifft", (53,), marks=pytest.mark.rotating(3))],
+    [
+        ("rfft2", (3, 20)),
+        ("irfft", (2, 8)),
+        pytest.param("ifft", (53,), marks=pytest.mark.rotating(3)),
+    ],
 )
 def test_fourier_transforms(name, shape):
     x = normal(*shape) if name == "rfft2" else normal(*shape) + 1j * normal(2, *shape)[0]

@@ -14,12 +14,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 EDGES = np.float32([0, -0.0, 1, -1, 1.3, 3, 12582912, 2e38, -2e38, 1e-30, np.inf, -np.inf, np.nan])
 
 
-def assert_identical(found, expected):
+def assert_identical(found, expected, label=""):
     found, expected = np.asarray(found), np.asarray(expected)
-    np.testing.assert_array_equal(found, expected, strict=True)
+    np.testing.assert_array_equal(found, expected, label, strict=True)
     if expected.dtype.kind not in "iub":
         known = expected == expected
-        np.testing.assert_array_equal(np.signbit(found)[known], np.signbit(expected)[known])
+        np.testing.assert_array_equal(np.signbit(found)[known], np.signbit(expected)[known], label)
 
 
 def traps(xp, x, y):
@@ -36,9 +36,7 @@ def test_no_algebra_changes_a_value(dtype):
     x, y = (values.ravel() for values in np.meshgrid(*[EDGES.astype(dtype)] * 2))
     found = ft.jit(lambda x, y: traps(jnp, x, y))(jnp.array(x, dtype), jnp.array(y, dtype))
     for number, pair in enumerate(zip(found, traps(np, x, y), strict=True)):
-        with np.errstate(all="ignore"), pytest.MonkeyPatch.context():
-            print("result", number)
-            assert_identical(*pair)
+        assert_identical(*pair, f"result {number}")
 
 
 def test_quotients_and_roots_round_correctly():
@@ -100,7 +98,11 @@ def test_threads_that_share_a_word_keep_each_others_bytes():
 def test_random_bits_are_the_cpus():
     def draws():
         key = ft.random.key(7)
-        return ft.random.bits(key, (33,)), ft.random.uniform(key, (9,)), ft.random.randint(key, (5,), 0, 99)
+        return (
+            ft.random.bits(key, (33,)),
+            ft.random.uniform(key, (9,)),
+            ft.random.randint(key, (5,), 0, 99),
+        )
 
     with ft.default_device("cpu"):
         expected = draws()
