@@ -71,7 +71,7 @@ class WgpuDevice(Device):
         self._queue.synchronize()
 
     def is_idle(self) -> bool:
-        return self._queue.is_idle()
+        return self.marker()()
 
     def marker(self) -> Callable[[], bool]:
         return self._queue.marker()

@@ -49,6 +49,7 @@ class Queue:
         self.doomed: list[Any] = []  # buffers to destroy once no unsubmitted command can name them
         self._device, self._encoder, self._pass = self.connection.device, None, None
         self._latest = self._milestone = 0  # wgpu's numbers of submissions
+        self._watched = -1, Notice()  # the latest submission whose end was asked about
         self._commands = ffi.new("WGPUCommandBuffer[1]")
         atexit.register(self._drain)
 
@@ -95,27 +96,29 @@ class Queue:
 
     def wait_until(self, notice: Notice) -> None:
         """Another thread's poll may have taken the notice, and be about to deliver it."""
-        while notice.status is None:
-            self.connection.check()
-            lib.wgpuDevicePoll(self._device, False, NULL)
+        while not self._has_arrived(notice):
+            pass
 
     def synchronize(self) -> None:
         with LOCK:
             latest = self.submit()
         self.wait_for(latest)
 
-    def is_idle(self) -> bool:
-        with LOCK:
-            self.connection.check()
-            self.submit()
-        return bool(lib.wgpuDevicePoll(self._device, False, NULL))
-
     def marker(self) -> Callable[[], bool]:
         """A test of whether all that is queued now has finished."""
-        self.is_idle()  # which submits what is recorded, and delivers earlier notices
-        notice = Notice()
-        lib.wgpuQueueOnSubmittedWorkDone(self.connection.queue, notice.request(_ON_DONE))
-        return lambda: self.is_idle() or notice.status is not None
+        with LOCK:
+            self.connection.check()
+            if (latest := self.submit()) != self._watched[0]:
+                self._watched = latest, Notice()
+                request = self._watched[1].request(_ON_DONE)
+                lib.wgpuQueueOnSubmittedWorkDone(self.connection.queue, request)
+            return functools.partial(self._has_arrived, self._watched[1])
+
+    def _has_arrived(self, notice: Notice) -> bool:
+        self.connection.check()
+        if notice.status is None:
+            lib.wgpuDevicePoll(self._device, False, NULL)
+        return notice.status is not None
 
     def _drain(self) -> None:
         """A software driver's threads must not be running a shader when it is unloaded."""

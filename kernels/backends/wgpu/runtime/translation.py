@@ -1,6 +1,5 @@
 """Turning a plan's steps into commands: generating shaders, and placing their memory."""
 
-import bisect
 import functools
 from collections.abc import Hashable, Sequence
 from typing import cast
@@ -21,15 +20,14 @@ from functrace.kernels.backends.wgpu.parts import Generated, Part, Use, Verbatim
 from functrace.kernels.backends.wgpu.runtime import commands
 from functrace.kernels.backends.wgpu.runtime.commands import Command, Copy, Dispatch, OnHost, Script
 from functrace.kernels.backends.wgpu.runtime.fallback import KernelOnCpu
+from functrace.kernels.backends.wgpu.runtime.scratch import scratch_blocks
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.loop import Kernel
 from functrace.kernels.ir.plan import Buffer, Plan, Step
-from functrace.kernels.ir.verify import _extend_live_ranges
 from functrace.kernels.passes.long_loops import serial_work
 from functrace.kernels.runtime.host_calls import run_host_call
 
 _WORK_OF_A_BYTE = 10
-_MAX_SLACK = 4  # a scratch block serves buffers down to this many times smaller
 _BANDWIDTH = 2.5e10  # of each processor, in bytes a second
 
 
@@ -47,29 +45,6 @@ def limits_of(capabilities: Capabilities) -> Limits:
     )
 
 
-def _scratch_blocks(plan: Plan) -> tuple[dict[Buffer, int], list[int]]:
-    """A block for each scratch buffer, shared by those that are never live together; and sizes."""
-    ranges: dict[Buffer, list[int]] = {}
-    _extend_live_ranges(plan.steps, ranges, 0)
-    scratch = [buffer for buffer in ranges if buffer.entry is None]
-    events = sorted((ranges[b][end], end, n) for n, b in enumerate(scratch) for end in (0, 1))
-    blocks: dict[Buffer, int] = {}
-    sizes: list[int] = []
-    free: list[tuple[int, int]] = []
-    for _, is_end, number in events:
-        buffer = scratch[number]
-        if is_end:
-            bisect.insort(free, (sizes[blocks[buffer]], blocks[buffer]))
-            continue
-        at = bisect.bisect(free, (buffer.size, -1))
-        if at < len(free) and free[at][0] <= _MAX_SLACK * max(buffer.size, ir.ALIGNMENT):
-            blocks[buffer] = free.pop(at)[1]
-        else:
-            blocks[buffer] = len(sizes)
-            sizes.append(buffer.size)
-    return blocks, sizes
-
-
 def _aligned(size: int) -> int:
     return max(ceil_div(size, 16), 1) * 16
 
@@ -77,7 +52,7 @@ def _aligned(size: int) -> int:
 class _Translator:
     def __init__(self, plan: Plan, capabilities: Capabilities) -> None:
         self.capabilities, self.limits = capabilities, limits_of(capabilities)
-        self.first_scratch, (self.blocks, self.sizes) = plan.table_size, _scratch_blocks(plan)
+        self.first_scratch, (self.blocks, self.sizes) = plan.table_size, scratch_blocks(plan)
         self.counters = {s.counter for s in ir.all_steps(plan.steps) if isinstance(s, ir.Repeat)}
         self.stored: set[Buffer] = set()  # the counters that are needed in memory
         self.bundles: dict[bool, Buffer] = {}

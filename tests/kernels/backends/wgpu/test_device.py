@@ -81,6 +81,12 @@ def test_a_long_loop_is_several_submissions():
     assert 2 < submissions(loop, x) < 20
 
 
+def test_a_scans_stacked_results_keep_their_memory_through_the_loop():
+    step = lambda _, x: (None, jnp.sort(x + 1)[-6:])
+    found = ft.jit(lambda x: lax.scan(step, None, x)[1].T)(X[:3, :40])
+    np.testing.assert_array_equal(found, X[:3, 34:40].T + 1)
+
+
 def test_an_array_is_ready_before_later_work_is():
     spin = ft.jit(lambda x: lax.fori_loop(0, 500_000, lambda _, y: y * y * 0.5 + 0.25, x))
     ft.block_until_ready(spin(early := scale(jnp.ones(()), 0.5)))
@@ -139,7 +145,7 @@ def test_it_agrees_with_the_other_back_ends():
 
 
 def test_running_out_of_memory_is_an_error_to_go_on_from():
-    with pytest.raises(MemoryError, match="Cannot allocate .* on the GPU"):
+    with pytest.raises(MemoryError, match=r"Cannot allocate .* on the GPU"):
         ft.jit(lambda: jnp.zeros(1 << 40))()
     assert scale(2.0, 3.0) == 6
 
@@ -172,7 +178,7 @@ def test_a_forked_child_gets_an_error():
 def test_no_adapter(monkeypatch):
     monkeypatch.setenv("WGPU_ADAPTER_NAME", "no such card")
     monkeypatch.setattr(probe, "_best_adapter", probe._best_adapter.__wrapped__)
-    with pytest.raises(ft.errors.DeviceError, match="finds no Vulkan.*no such card"):
+    with pytest.raises(ft.errors.DeviceError, match=r"finds no Vulkan.*no such card"):
         ft.devices("wgpu")
 
 

@@ -97,11 +97,11 @@ def test_threads_that_share_a_word_keep_each_others_bytes():
 
 def test_random_bits_are_the_cpus():
     def draws():
-        key = ft.random.key(7)
+        a, b, c = ft.random.split(ft.random.key(7), 3)
         return (
-            ft.random.bits(key, (33,)),
-            ft.random.uniform(key, (9,)),
-            ft.random.randint(key, (5,), 0, 99),
+            ft.random.bits(a, (33,)),
+            ft.random.uniform(b, (9,)),
+            ft.random.randint(c, (5,), 0, 9),
         )
 
     with ft.default_device("cpu"):
