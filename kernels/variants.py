@@ -14,6 +14,7 @@ Product = TypeVar("Product")
 Generator = Callable[[Any, Derivation], tuple[Product, Sequence[Any]]]
 
 _MAX_VARIANTS = 32  # of one structure
+_MAX_USUAL = 256  # a larger number gains little from being fixed, and may recur by chance
 _SMALL = range(-4, 5)  # steps and offsets, which decide the instructions
 
 
@@ -48,7 +49,7 @@ class Variants:
         self._usual: set[Any] = set(_SMALL)
         for structure, numbers in map(template_of, examples):
             self._examples.setdefault(hash(structure), []).append(numbers)
-            self._usual.update(numbers)
+            self._usual.update(x for x in numbers if type(x) is float or abs(x) <= _MAX_USUAL)
         self._known: dict[Hashable, list[_Variant]] = {}
         self.served = self.generated = 0  # running counts of steps
 

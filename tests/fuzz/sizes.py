@@ -36,6 +36,7 @@ jnp.where({a} > {b}, {a}, 0.5)
 {a}.astype("float16")
 {a}.astype("bfloat16") * 2
 {a} > 0
+({a}.astype("float64") / (3 + len({a}))).astype("float32")
 {a} @ {b}
 {a} @ {b}.T
 {a}.T @ {b}
@@ -81,7 +82,7 @@ lax.cond({b}.ravel()[0] > 0, jnp.cos, lambda x: x - x.sum(0), {a})
 ft.grad(lambda x: (nn.softmax(x, {axis}) * {b}).sum())({a})
 ft.grad(lambda x: jnp.tanh(x @ {b}).sum())({a})
 ft.grad(lambda x: (x[1:] * x[:-1]).sum())({a})
-ft.pure_callback(lambda x: x[::-1], {a}, {a})
+ft.pure_callback(lambda x: x.ravel()[::-1].reshape(x.shape), {a}, {a})
 """.strip().splitlines()
 
 

@@ -4,7 +4,6 @@ A back end finds its code for a kernel again by the kernel's identity, through `
 """
 
 import dataclasses
-import struct
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -26,10 +25,10 @@ Result = TypeVar("Result")
 _made: "weakref.WeakKeyDictionary[Kernel, dict[Hashable, Any]]" = weakref.WeakKeyDictionary()
 
 
-def once_for(kernel: Kernel, key: Hashable, make: Callable[[], Result]) -> Result:
-    """`make()`, which is kept as long as the kernel is, and so must not refer to it."""
-    known = _made.setdefault(kernel, {})
-    return known[key] if key in known else known.setdefault(key, make())
+def once_for(kernel: Kernel, make: Callable[..., Result], *arguments: Hashable) -> Result:
+    """`make(kernel, *arguments)`. It lives as long as the kernel, so must not refer to that."""
+    known, key = _made.setdefault(kernel, {}), (make, *arguments)
+    return known[key] if key in known else known.setdefault(key, make(kernel, *arguments))
 
 
 def padded_code(
@@ -90,8 +89,10 @@ class _Rewriter:
         return step._replace(body=self.steps(step.body)) if ir.bodies_of(step) else step
 
     def _padded(self, kernel: Kernel) -> tuple[Kernel, list[ir.Buffer]]:
-        found, numbers = self.variants.code_for(kernel, (), lambda sized, _: padded(sized))
-        words = b"".join(struct.pack("f" if isinstance(x, float) else "i", x) for x in numbers)
+        (found, layout), numbers = self.variants.code_for(
+            kernel, (), lambda sized, _: padded(sized)
+        )
+        words = layout.pack(*numbers)
         if words and words not in self.tables:
             self.tables[words] = ir.Buffer(len(words), self.first_entry + len(self.tables))
         return found, [self.tables[words]] if words else []

@@ -7,7 +7,9 @@ becomes a while loop. Guards hold each size to its capacity, and limit the work 
 
 import collections
 import dataclasses
+import itertools
 import math
+import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -31,17 +33,26 @@ from functrace.kernels.ir.scalar import INDEX, Call, Const, Load, LoopVar, Node,
 from functrace.kernels.ir.sizes import example_of, require, varies
 from functrace.primitives.reductions import identity
 
-_MAX_NUMBER = 1 << 27
-_WORDS = frozenset([dtypes.int32, dtypes.uint32, INDEX, dtypes.float32])  # the types of numbers
+_MAX_NUMBER = 1 << 26
+# How the numbers of each type are passed, as formats of `struct`. Those of others are pinned.
+_FORMATS = {
+    dtypes.int32: "i",
+    dtypes.uint32: "i",
+    INDEX: "i",
+    dtypes.float32: "f",
+    dtypes.float64: "d",
+}
 # Padding may add this share of a kernel's work, and so many operations: about a microsecond's.
 _WASTED_SHARE, _WASTED_WORK = 0.3, 1 << 25
-_MAX_PADDING = 4  # times the size, since a schedule suits its capacity
-_MAX_FACTOR = 32  # an alignment beyond this gains nothing
+_MAX_PADDING = 8  # times the size, since a schedule suits its capacity
+# The choices, from the roomiest: how much to allow for growth, and the capacities in each octave.
+_CAPACITIES = (1.5, 1), (1, 1), (1, 4), (1, 16), (1, _MAX_NUMBER)
+_MIN_FACTOR, _MAX_FACTOR = 4, 32  # a smaller one may be chance, and a larger one gains nothing
 
 
-def padded(kernel: Kernel) -> tuple[Kernel, list[Any]]:
-    """The new kernel, and the numbers for its last slot: int32s, or the bits of float32s. With no
-    numbers there is no such slot."""
+def padded(kernel: Kernel) -> tuple[tuple[Kernel, struct.Struct], list[Any]]:
+    """The new kernel, the layout of its last slot, and the numbers for that. With no numbers there
+    is no such slot."""
     loops = [
         s.variable for s in walk(kernel.statements) if isinstance(s, Loop) and not s.sequential
     ]
@@ -50,14 +61,14 @@ def padded(kernel: Kernel) -> tuple[Kernel, list[Any]]:
             _pin(kernel.slots[store.slot].size, *(v.extent for v in store.index.free))
     extents = {v: example_of(v.extent) for v in (*kernel.grid, *loops) if _is_open(v.extent)}
     limit = (1 + _WASTED_SHARE) * kernel.work + _WASTED_WORK
-    for steps in 1, 4, 16, _MAX_NUMBER:  # capacities between two powers of two
-        capacities = {v: _rounded_up(extent, steps) for v, extent in extents.items()}
+    for room, steps in _CAPACITIES:
+        capacities = {v: _rounded_up(int(room * n), steps) for v, n in extents.items()}
         work = _work(statements_of(kernel, 0), capacities)
         if example_of(work) <= example_of(limit):
             break
     require(work <= limit)
     padding = _Padding(kernel, capacities)
-    return padding.build(), padding.numbers
+    return (padding.build(), struct.Struct(padding.format)), padding.numbers
 
 
 def _work(statements: Sequence[Statement], capacities: dict[LoopVar, int]) -> int:
@@ -88,15 +99,15 @@ def _rounded_up(extent: int, steps: int) -> int:
 def _factor(size: Any, capacity: int = 0) -> int:
     """A power of two that the code takes to divide the size, so that it can use vectors."""
     factor = math.gcd(size.factor, size.example, capacity, _MAX_FACTOR)
-    require(factor == 1 or size % factor == 0)
-    return factor
+    return factor if factor >= _MIN_FACTOR and size % factor == 0 else 1
 
 
 class _Padding:
     def __init__(self, kernel: Kernel, capacities: dict[LoopVar, int]) -> None:
         self.kernel, self.capacities, self.graph = kernel, capacities, IndexGraph()
         self.numbers: list[Any] = []
-        self.words: dict[tuple[int, int], Node] = {}  # by a size's place, and a factor
+        self.format = "="
+        self.offsets: dict[tuple[int, int, str], int] = {}  # by a size's place, factor and format
         self.first: list[Statement] = []  # the statements that load the numbers
         self.scopes: list[dict[Node, None]] = [{}]  # the nodes that each open one defines
         self.values: dict[Node, Node] = {}
@@ -125,24 +136,31 @@ class _Padding:
             levels.append(self._undefined([self.values[variable], inside]))
             levels[-1] += self._statements(level, inside)
         levels[0] = self.first + levels[0]
-        slots = self.slots + [Slot(dtypes.int32, len(self.numbers), False)] * bool(self.numbers)
+        slots = self.slots + [Slot(dtypes.int32, struct.calcsize(self.format) // 4, False)] * bool(
+            self.numbers
+        )
         (chunks,) = _pin(kernel.chunks)
         return dataclasses.replace(kernel, slots=slots, grid=grid, levels=levels, chunks=chunks)
 
-    def _number(self, size: Any, factor: int = 1, most: int = 0) -> Node:
+    def _number(self, size: Any, factor: int = 1, most: int = 0, format: str = "i") -> Node:
         """`size // factor`. Its range is generous, but mostly keeps indices within 32 bits."""
         graph, number = self.graph, size // factor if factor > 1 else size
-        if (key := (size.place, factor)) not in self.words:
-            place = graph.const(len(self.numbers), INDEX)
-            self.words[key] = graph.load(len(self.slots), dtypes.int32, ANY_SIZE, place)
+        if (key := (size.place, factor, format)) not in self.offsets:
+            self.offsets[key] = struct.calcsize(self.format) // 4
+            self.format += format
             self.numbers.append(number)
-        if isinstance(size.example, float):
-            node = self.words[key].bits_as(dtypes.float32)
+        places = (graph.const(self.offsets[key] + k, INDEX) for k in itertools.count())
+        words = (graph.load(len(self.slots), dtypes.int32, ANY_SIZE, place) for place in places)
+        if format == "f":
+            node = next(words).bits_as(dtypes.float32)
+        elif format == "d":
+            low, high = (next(words).bits_as(dtypes.uint32).to(dtypes.uint64) for _ in range(2))
+            node = (high << 32 | low).bits_as(dtypes.float64)
         else:
             most = most or _MAX_PADDING << abs(example_of(number)).bit_length()
             least = 1 if size.example > 0 else -most
             require(least <= number <= most)
-            node = self.words[key].at_least(least).at_most(most).to(INDEX)
+            node = next(words).at_least(least).at_most(most).to(INDEX)
         new = [x for x in reachable([node], self.scopes[0]) if not isinstance(x, Const)]
         self.first += new
         self.scopes[0].update(dict.fromkeys(new))
@@ -170,10 +188,10 @@ class _Padding:
     def _value(self, node: Node) -> Node:
         if not isinstance(node, Const):
             return self.values[node]
-        if node.dtype not in _WORDS or not _is_open(node.value):
+        if node.dtype not in _FORMATS or not _is_open(node.value):
             return self.graph.const(*_pin(node.value), node.dtype)
-        if node.dtype == dtypes.float32:
-            return self._number(node.value)
+        if node.dtype in dtypes.FLOATING:
+            return self._number(node.value, format=_FORMATS[node.dtype])
         factor = _factor(node.value)
         return (self._number(node.value, factor) * factor).to(node.dtype)
 

@@ -18,6 +18,8 @@ from functrace.kernels.backends.cuda.runtime.launch_order import Task, order, ov
 from functrace.kernels.backends.cuda.scope import on_gpu
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.backends.cuda.vendor.loader import VendorKernel
+from functrace.kernels.backends.gpu.builder import ANY_SIZE
+from functrace.kernels.backends.gpu.generic import once_for
 from functrace.kernels.backends.gpu.schedule import Schedule
 from functrace.kernels.backends.gpu.search import best_schedule
 from functrace.kernels.ir import plan as ir
@@ -54,9 +56,14 @@ def unroll_factor(loop: ir.Repeat) -> int:
 
 
 def schedule_of(kernel: Kernel) -> Schedule:
-    if config.autotune and not config.deterministic and not why_cuda_is_unusable():
+    is_padded = any(slot.size == ANY_SIZE for slot in kernel.slots)  # no data to time it on
+    if config.autotune and not (config.deterministic or is_padded or why_cuda_is_unusable()):
         return tuned_schedule(kernel)
     return best_schedule(kernel, driver.limits().scheduling, config.deterministic)
+
+
+def _function(kernel: Kernel, overwritten: frozenset[int], copies: int) -> nvrtc.Function:
+    return nvrtc.Function(kernel, schedule_of(kernel), overwritten, copies)
 
 
 class Compiled:
@@ -89,8 +96,7 @@ class Compiled:
             launches = [x for task in tasks for x in task.steps if isinstance(x, ir.Launch)]
             overwritten = frozenset(slot for step in launches for slot in overwritten_slots(step))
             copies = max(len(task.steps) for task in tasks)
-            kernel = launches[0].kernel
-            self.functions[text] = nvrtc.Function(kernel, schedule_of(kernel), overwritten, copies)
+            self.functions[text] = once_for(launches[0].kernel, _function, overwritten, copies)
         nvrtc.compile_functions(self.functions.values(), self.hand_written)
 
     @property

@@ -226,14 +226,15 @@ def _needs_host(step: Step) -> bool:
 class CudaCode:
     """A plan, compiled for the selected GPU. Nothing touches the device until it first runs."""
 
-    def __init__(self, plan: Plan) -> None:
-        plan = with_persistent_loops(plan)
+    def __init__(self, plan: Plan, as_given: bool = False) -> None:
+        """Unless `as_given`, some steps are merged into kernels that serve only their sizes."""
+        plan = plan if as_given else with_persistent_loops(plan)
         self._compiled, self._scratch_size = Compiled(), plan.scratch_size
         # Other programs can run between its segments, so such a plan cannot use the arena.
         self._has_own_scratch = any(map(_needs_host, plan.steps))
         self._idle_scratch: list[Lease] = []
         self._gpu = selection.gpu
-        self._runner = self._link(with_small_matmuls(plan.steps))
+        self._runner = self._link(plan.steps if as_given else with_small_matmuls(plan.steps))
         self._compiled.compile()
         sources = [function.source for function in self._compiled.functions.values()]
         sources += dict.fromkeys(launch.source for launch in self._compiled.hand_written)
