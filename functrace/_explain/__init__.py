@@ -16,7 +16,7 @@ from functrace.core.errors import entry_point
 from functrace.core.settings import config
 from functrace.core.tracing import Tracer
 from functrace.transforms.jit.api import Jitted, jit
-from functrace.transforms.jit.stages import Compiled
+from functrace.transforms.jit.stages import Compiled, Lowered
 from functrace.transforms.staging import name_of
 
 
@@ -72,22 +72,25 @@ def _returning_updates(fun: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @entry_point
-def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(fun: Callable[..., Any] | Lowered, /, *args: Any, **kwargs: Any) -> Explanation:
     """Compile `fun` for these arguments, time its kernels, and say where time and memory go.
 
     The result shows the time by line and by `named_scope`, what holds memory at the peak, and the
     costliest kernels with their fraction of the roofline.
     A jitted function keeps its static and donated arguments, but nothing is consumed, and effects
     such as `debug.print` do not happen. There are no times if an argument is a `ShapeDtypeStruct`,
-    or if `fun` is the result of `.lower(...).compile(...)` and the arguments are left out.
+    or if `fun` is the result of `.lower(...)` or `.compile(...)` and the arguments are left out.
 
     >>> report = ft.explain(lambda x: jnp.tanh(x @ x), jnp.ones((256, 256)))
     >>> [step.kind for step in report.steps][-2:]
     ['product', 'kernel']
     """
-    if isinstance(fun, Compiled):
+    if isinstance(fun, (Lowered, Compiled)):
         leaves = trees.leaves((args, kwargs)) if args or kwargs else None
-        compiled = Compiled(with_own_lines(fun.lowered), fun.executable.device)
+        if isinstance(fun, Lowered):
+            compiled = with_own_lines(fun).compile()
+        else:
+            compiled = Compiled(with_own_lines(fun.lowered), fun.executable.device)
         return Explanation(**vars(report_on(compiled, leaves)))
     if isinstance(fun, MethodType) and isinstance(fun.__func__, Jitted):
         args, fun = (fun.__self__, *args), fun.__func__

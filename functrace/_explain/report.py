@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from functrace._explain.attribution import Lines, guessed_work
 from functrace._explain.memory import Holder, holders
 from functrace._explain.roofline import Roofline, roofline_for
 from functrace.core import trees
 from functrace.core.conversion import is_array_like
 from functrace.core.devices import Device
 from functrace.core.errors import Source
-from functrace.core.program import Equation
 from functrace.core.settings import config
 from functrace.core.types import ArrayType
 from functrace.kernels.ir.plan import (
@@ -40,7 +40,6 @@ _NAMES = {
     "partial_reduce": "partial reduce",
     "effect": "callback",
 }
-_OPERATIONS_A_BYTE = 8  # that take as long as moving it, for a guess where nothing has run
 _APART = {
     "product": "a matrix product reads and writes memory",
     "library call": "a library call runs by itself",
@@ -127,23 +126,6 @@ def _origin_of(step: Step) -> Origin:
     return getattr(step, "origin", Origin())
 
 
-def _work(equation: Equation) -> int:
-    reads_all = not equation.primitive.pointwise and not equation.primitive.index_map
-    arrays = (*equation.results, *(equation.operands if reads_all else ()))
-    return 1 + equation.primitive.cost * max((x.type.size for x in arrays), default=0)
-
-
-def _sources_of(step: Step) -> dict[Source, float]:
-    """A fused kernel cannot be timed in parts, so its lines share it by their arithmetic."""
-    if isinstance(step, (HostCall, LibraryCall)):
-        return {step.source._replace(derivative_of=""): 1.0} if step.source else {}
-    work: collections.Counter[Source] = collections.Counter()
-    for equation in _origin_of(step).equations:
-        if equation.source:
-            work[equation.source._replace(derivative_of="", mapped=())] += _work(equation)
-    return {source: each / work.total() for source, each in work.items()}
-
-
 def _kind_and_summary(step: Step) -> tuple[str, str]:
     if isinstance(step, Repeat):
         return "loop", f"{step.count} passes"
@@ -165,9 +147,12 @@ def _kind_and_summary(step: Step) -> tuple[str, str]:
 
 
 class _Walk:
-    def __init__(self, stepper: Stepper, arguments: dict[int, str], results: dict[int, str]):
+    def __init__(
+        self, stepper: Stepper, lines: Lines, arguments: dict[int, str], results: dict[int, str]
+    ):
         """The names are by entry of the address table."""
         self.stepper, self.arguments, self.results = stepper, arguments, results
+        self.lines = lines
         self.reports: dict[int, StepReport] = {}  # by the identity of the step, in order
         self.makers: dict[Buffer, list[tuple[StepReport, Origin]]] = {}
 
@@ -185,7 +170,7 @@ class _Walk:
 
     def _describe(self, step: Step, report: StepReport) -> None:
         origin = _origin_of(step)
-        report.sources = _sources_of(step)
+        report.sources = self.lines.of(step)
         if report.seconds and not isinstance(step, HostCall):
             peaks = roofline_for(self.stepper.device, step)
             least = max(report.bytes / peaks.bytes, report.operations / peaks.operations)
@@ -207,7 +192,7 @@ class _Walk:
                 report.results.append(self.results[buffer.entry])
 
     def _why_on_cpu(self, step: Step) -> list[str]:
-        if self.stepper.device.xp or is_effect(step):
+        if self.stepper.device.array_module or is_effect(step):
             return []
         return getattr(self.stepper._compiled(step)[0], "on_cpu", [])
 
@@ -215,7 +200,7 @@ class _Walk:
         """Divide `share` among the steps by their times, or by a guess if none of them ran."""
         reports = [self.reports[id(step)] for step in steps]
         weights = [report.seconds or 0 for report in reports]
-        weights = weights if any(weights) else list(map(_guess, reports))
+        weights = weights if any(weights) else list(map(guessed_work, steps))
         unit = share / (sum(weights) or 1)
         for step, report, weight in zip(steps, reports, weights):
             report.share += unit * weight
@@ -233,10 +218,6 @@ class _Walk:
             return [], 0.0
         timed = loop.count * sum(seconds.get(id(step), 0) for step in loop.body)
         return untimed, max(1 - timed / seconds[id(loop)], 0)
-
-
-def _guess(step: StepReport) -> float:
-    return 1 + step.operations + _OPERATIONS_A_BYTE * step.bytes
 
 
 def _link(maker: StepReport, origin: Origin, buffer: Buffer, reader: StepReport) -> Link:
@@ -278,7 +259,7 @@ def report_on(compiled: Compiled, leaves: Sequence[Any] | None) -> Report:
         plan.reuses.get(position, first + position): f"result{path}"
         for position, path in enumerate(trees.leaf_paths(lowered.staged.tree))
     }
-    walk = _Walk(stepper, dict(enumerate(names)), results)
+    walk = _Walk(stepper, Lines(lowered.staged.program), dict(enumerate(names)), results)
     walk.add(plan.steps)
     walk.share_out(plan.steps, 1.0)
     leaves_of_plan = [step for step in all_steps(plan.steps) if not bodies_of(step)]

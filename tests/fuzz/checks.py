@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import mmap
 import random
+import sys
 from unittest import mock
 
 import numpy as np
@@ -30,7 +31,12 @@ def fenced(x, at_end):
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for offset in 0, page + size:
         address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+        if sys.platform == "win32":
+            no_access, before = 1, ctypes.byref(ctypes.c_ulong())
+            protect = ctypes.windll.kernel32.VirtualProtect
+            assert protect(address, ctypes.c_size_t(page), no_access, before)
+        else:
+            assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
     start = page + (size - x.nbytes) * at_end
     copy = memory[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
     copy[...] = x
@@ -89,7 +95,7 @@ def check_compiled(listing, emitter, seed):
     with _compiling(emitter, chance):
         function, arguments = load(listing, NAMES)
         donated = [n for n, x in enumerate(listing.arguments) if x.passing == "donated"]
-        if emitter in ("simd", "numba") and hasattr(mmap, "PROT_READ"):
+        if emitter in ("simd", "numba"):
             arguments = [fenced(x, chance.random() < 0.7) for x in arguments]
         found = ft.jit(function, donate_argnums=donated)(*arguments)
     for number, (x, original) in enumerate(zip(arguments, originals)):

@@ -143,6 +143,17 @@ def test_the_lines_of_a_fused_kernel_share_it_by_their_arithmetic():
     assert "sin" in str(sine.source) and sine.share > 4 * addition.share > 0
 
 
+@pytest.mark.parametrize("shape", [(4096,), (64, 128)], ids=["in one kernel", "with a product"])
+def test_the_time_of_a_loop_goes_to_the_lines_of_its_body(shape):
+    def step(x, _):
+        x = x + 1
+        return jnp.tanh(x @ jnp.eye(128)) if x.ndim else jnp.sin(jnp.exp(x)), None
+
+    run = ft.vmap(lambda x: lax.scan(step, x, length=100)[0])
+    first, *_ = ft.explain(ft.jit(run).lower(jnp.ones(shape))).lines
+    assert first.source.line == step.__code__.co_firstlineno + 2 and first.share > 0.6
+
+
 def test_what_a_function_stores_in_its_arguments_is_counted():
     def step(model, x):
         model["w"] = model["w"] @ x
