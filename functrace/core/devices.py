@@ -295,7 +295,10 @@ class Device(abc.ABC):
 
 
 class RemoteDevice(Device):
-    """A device of another process. It can be a part of a mesh, but holds nothing here."""
+    """A device of another process. It can be a part of a mesh.
+
+    By itself it stands for its `local` counterpart, so `devices()[0]` serves in every process.
+    """
 
     def __init__(self, counterpart: Device, rank: int) -> None:
         super().__init__()
@@ -317,6 +320,15 @@ class RemoteDevice(Device):
     @property
     def device_kind(self) -> str:
         return self._counterpart.device_kind
+
+    def memory_stats(self) -> dict[str, int]:
+        return self._counterpart.memory_stats()
+
+    def release_memory(self) -> None:
+        self._counterpart.release_memory()
+
+    def synchronize(self) -> None:
+        self._counterpart.synchronize()
 
     def _refuse(self, *arguments: Any) -> NoReturn:
         raise DeviceError(f"{self} belongs to process {self._rank}, not to this one.")

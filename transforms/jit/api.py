@@ -300,7 +300,7 @@ class Jitted(Wrapper):
     def _made_ready(self, staged: Staged, signature: _Signature, arrays: Sequence[Any]) -> Any:
         name, donated = name_of(self._fun), self._donated_inputs(signature, len(staged.captures))
         operands = [*map(require_concrete, staged.captures), *arrays]
-        if needs_mesh(staged.program, operands):
+        if needs_mesh(staged.program, () if self._device else operands):
             executable = mesh_executable(staged.program, name, operands, donated)
             return ReadyOnMesh(executable, operands[: len(staged.captures)], staged.tree)
         device = self._device or common_device(arrays, f"jit of `{name}`")
@@ -321,7 +321,7 @@ class Jitted(Wrapper):
         args = tuple(x for position, x in enumerate(args) if position not in signature.static)
         kwargs = {name: x for name, x in kwargs.items() if name not in signature.static}
         given = tuple(map(sharding_of, [*staged.captures, *signature.leaves]))
-        has_mesh = any(given) or needs_mesh(staged.program, ())
+        has_mesh = any(given) and not self._device or needs_mesh(staged.program, ())
         on_mesh = mesh_program(staged.program, name_of(self._fun), given) if has_mesh else None
         lowered = Lowered(
             name_of(self._fun),
@@ -410,6 +410,7 @@ def jit(
     if device is not None and backend is not None:
         raise ValueError(located("jit takes a device or a backend, but not both."))
     refuse_compiler_options(compiler_options)
+    device = device and device.local
     if shardings := shardings_of(in_shardings, out_shardings):
         device = device or shardings.device()
 

@@ -12,7 +12,7 @@ from typing import Any
 from functrace.core.array import Array
 from functrace.core.constraints import assigned, sharding_constraint
 from functrace.core.devices import load
-from functrace.core.meshes import AbstractMesh, mesh_context
+from functrace.core.meshes import NO_MESH, AbstractMesh, mesh_context
 from functrace.core.partition_spec import PartitionSpec
 from functrace.core.program import Atom, Equation, Program, Var, needed_equations
 from functrace.core.shardings import NamedSharding
@@ -90,7 +90,9 @@ def explicit_spec(x: Any, mesh: AbstractMesh) -> Spec:
 def _sharding_in_type(x: Any) -> NamedSharding | None:
     """None unless an explicit axis splits `x`."""
     own = assigned(x) if isinstance(x, Array) else getattr(x, "sharding", None)
-    mesh = mesh_context().abstract
+    if (context := mesh_context()) is NO_MESH and own is None:
+        return None
+    mesh = context.abstract
     mesh = own.mesh.abstract_mesh if mesh.empty and isinstance(own, NamedSharding) else mesh
     if not has_explicit_axes(mesh) or not (spec := explicit_spec(x, mesh)):
         return None
