@@ -45,6 +45,9 @@ class Seats(Protocol):
     def reset(self) -> None:
         """Prepare for a run."""
 
+    def stop(self) -> None:
+        """Have each device end its run when it comes to a collective."""
+
     def leave(self, position: int) -> bool:
         """Note the end of that device's run. The result is whether it gave up on another."""
 

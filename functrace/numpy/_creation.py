@@ -12,6 +12,7 @@ from functrace.core.array import Array, ConcreteArray, Constant
 from functrace.core.conversion import as_array, dtype_and_weakness, from_numpy, is_python_scalar
 from functrace.core.dimensions import Dimension, range_length
 from functrace.core.errors import located
+from functrace.core.meshes import NO_MESH, mesh_context
 from functrace.core.partition_spec import PartitionSpec
 from functrace.core.shardings import NamedSharding
 from functrace.numpy._arguments import (
@@ -30,6 +31,7 @@ from functrace.primitives import pointwise as ops
 from functrace.primitives.movement import broadcast_to, move_axis, positions, reshaped
 from functrace.primitives.operators import cast, power, promote
 from functrace.transforms.batching.api import vmap
+from functrace.transforms.sharding.explicit_axes import typeof
 
 __all__ = [
     "arange", "empty", "empty_like", "fromfunction", "full", "full_like", "geomspace", "indices",
@@ -94,6 +96,8 @@ def full_like(
         element_type = dtypes.resolve(dtype), False
     if device is None and isinstance(a, ConcreteArray) and type(a) is not Constant:
         device = a.device if shape is None or type(a) is ConcreteArray else None
+    elif device is None and shape is None and mesh_context() is not NO_MESH:
+        device = own if any((own := typeof(a).sharding).spec) else None
     value, shape = (
         cast(fill_value, *element_type),
         a.shape if shape is None else static_shape(shape),

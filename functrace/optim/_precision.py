@@ -51,6 +51,6 @@ def accumulators(params: Any, dtype: Any = None, value: Any = 0) -> Any:
 
     def filled(x: Any) -> Array:
         own = dtypes.float32 if is_half(x) else jnp.result_type(x)
-        return jnp.full(jnp.shape(x), value, own if dtype is None else dtype)
+        return jnp.full_like(x, value, own if dtype is None else dtype)
 
     return tree_map(filled, params)

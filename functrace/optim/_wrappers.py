@@ -136,7 +136,7 @@ class MultiSteps:
         self.inner_opt, self._every, self._averages = opt, every_k_schedule, use_grad_mean
 
     def init(self, params: Any) -> MultiStepsState:
-        wide = lambda x: jnp.zeros(jnp.shape(x), jnp.result_type(x, jnp.float32))
+        wide = lambda x: jnp.zeros_like(x, jnp.result_type(x, jnp.float32))
         sums = tree_map(wide, params)
         return MultiStepsState(first_count(), first_count(), self.inner_opt.init(params), sums)
 

@@ -41,7 +41,7 @@ def add_scale(tree_x: Any, scalar: Any, tree_y: Any) -> Any:
 
 def zeros_like(tree: Any, dtype: Any = None) -> Any:
     """Zeros that are not weakly typed, so that a state made of them keeps its type."""
-    return tree_map(lambda x: jnp.zeros(jnp.shape(x), dtype or jnp.result_type(x)), tree)
+    return tree_map(lambda x: jnp.zeros_like(x, dtype or jnp.result_type(x)), tree)
 
 
 def vdot(tree_x: Any, tree_y: Any) -> Array:

@@ -78,6 +78,8 @@ class Member:
         return [every[member] for member in group]
 
     def exchange(self, pattern: Pattern, what: str, sent: np.ndarray, received: np.ndarray) -> None:
+        if self._crew.is_dismissed:
+            raise AbandonedError
         group = pattern.group_of(self.rank, self.size)
         parts = self._from_group(pattern, what, sent)
         if pattern.op in ("scatter", "swap"):
@@ -105,7 +107,7 @@ class _Crew:
 
     def __init__(self, team: "Team") -> None:
         self.devices, self.processes, self.route = team.devices, team.processes, team.route
-        self.owner = os.getpid()
+        self.owner, self.is_dismissed = os.getpid(), False
         self.members = [Member(self, position) for position in range(len(self.devices))]
         self._seats = self.devices[0].seats(len(self.devices))
         self._orders: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in self.devices]
@@ -153,6 +155,9 @@ class _Crew:
         return list(results)
 
     def dismiss(self) -> None:
+        self.is_dismissed = True
+        if self._seats:
+            self._seats.stop()
         for orders in self._orders:
             orders.put(None)
 

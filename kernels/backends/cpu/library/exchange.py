@@ -190,6 +190,9 @@ class _Exchange(Collective):
             with f.when(f.binary("icmp ne", f.word(peer, seats.SUBJECT, "i64"), subject)):
                 f.store(f.at(seat, "i64", seats.GAVE_UP), constant(1))
 
+        # Only here is it safe to stop, as no other device is using this one's buffers.
+        f.store(f.at(seat, "i64", seats.GAVE_UP), _shared(f, seat, seats.MUST_STOP))
+        stop_if_given_up()
         f.store(f.at(seat, "i64", seats.SUBJECT), subject)
         f.store(f.at(seat, "i64", seats.ARGUMENTS), arguments)
         f.call(meet(dtypes.uint8), seat, group, size)

@@ -12,7 +12,7 @@ from functrace.kernels.backends.cpu.threads import pool
 from functrace.kernels.backends.cpu.threads.thread_words import OWN_POOL, SEAT
 
 # The words of a seat. After them, for each device, comes how often this one has come to meet it.
-NUMBER, ROW_LENGTH, HAS_LEFT, GAVE_UP, SUBJECT, ARGUMENTS, MEETINGS = *range(6), 8
+NUMBER, ROW_LENGTH, HAS_LEFT, GAVE_UP, SUBJECT, ARGUMENTS, MUST_STOP, MEETINGS = range(8)
 _LINE = 16  # words; no two seats share a cache line
 
 
@@ -37,6 +37,9 @@ class Seats:
         for own in self._pools:
             if own.threads != share:
                 own.resize(share)
+
+    def stop(self) -> None:
+        self._board[:, MUST_STOP] = 1
 
     def leave(self, position: int) -> bool:
         """Tell the others not to wait for this device. The result is whether it gave up on one."""
