@@ -16,6 +16,7 @@ from functrace.core.array import Array
 from functrace.core.primitive import Linear, Primitive
 from functrace.core.types import ArrayType, ceil_div
 from functrace.lax._sparse_products import FEW_ROWS
+from functrace.primitives.barrier import barrier
 from functrace.primitives.block_products import batch_indices, merge_batch
 from functrace.primitives.composites import impl_from
 from functrace.primitives.indexed import gather, scatter
@@ -32,8 +33,10 @@ from functrace.primitives.movement import (
     reshaped,
     slice_axis,
     stacked,
+    swap_last,
     zeros,
 )
+from functrace.primitives.platforms import runs_on
 from functrace.primitives.pointwise import converted, require_known
 from functrace.primitives.reductions import sum_over
 from functrace.quant._formats import Format
@@ -118,14 +121,28 @@ def _compiled_product(
     if height > FEW_ROWS:
         params: dict[str, Any] = {"format": format, "transpose": transpose, "precision": precision}
         return _product_by_bands(x, owners, *stored, **params)
-    # Each row decodes the weights for itself: shared ones would have to be stored.
-    owners = broadcast_to(reshaped(owners, (count, 1)), (count, height))
-    weights = format.values([gather(stack, owners) for stack in stored], dtypes.widened(x.dtype))
-    rows = converted(x, weights.dtype)
+    dtype = dtypes.widened(x.dtype)
+
+    def decoded() -> Array:
+        # Each row decodes the weights for itself: shared ones would have to be stored.
+        each = broadcast_to(reshaped(owners, (count, 1)), (count, height))
+        return format.values([gather(stack, each) for stack in stored], dtype)
+
+    def by_groups(rows: Array) -> Array:
+        weights = decoded()
+        return sum_over(reshaped(rows, (count, height, 1, *weights.shape[3:])) * weights, [3, 4, 5])
+
+    def by_words(rows: Array) -> Array:
+        """With a SIMD lane for each word of a group, and the rows stored in that order."""
+        weights = swap_last(decoded())
+        rows = reshaped(rows, (count, height, 1, weights.shape[3], *weights.shape[:3:-1]))
+        (rows,) = barrier(swap_last(rows))
+        return sum_over(sum_over(sum_over(rows * weights, [4]), [3]), [3])
+
     if transpose:
-        sums = sum_over(reshaped(rows, (count, height, 1, *weights.shape[3:])) * weights, [3, 4, 5])
+        sums = lax.cond(runs_on(name="cpu"), by_words, by_groups, converted(x, dtype))
     else:
-        sums = sum_over(reshaped(rows, (*x.shape, 1, 1, 1)) * weights, [2])
+        sums = sum_over(reshaped(converted(x, dtype), (*x.shape, 1, 1, 1)) * decoded(), [2])
         sums = reshaped(sums, (count, height, format.length(stored[0])))
     return converted(sums, x.dtype)
 
