@@ -153,7 +153,7 @@ def _read(path: str, models: Mapping[str, Any]) -> dict[str, Any]:
         wanted = [tuple((0, length) for length in shape)]
         if sharding:
             wanted = placement_of(sharding.mesh, sharding.spec).bounds(shape)
-        names = {}
+        names: dict[Bounds, str] = {}
         for count, piece in enumerate(entry["pieces"]):
             bounds = tuple(map(tuple, piece["bounds"]))
             if not names and 0 in shape or any(_overlap(bounds, x) is not None for x in wanted):

@@ -54,6 +54,8 @@ class World(Protocol):
     def exchange(self, pattern: Pattern, what: str, sent: np.ndarray, received: np.ndarray) -> None:
         """Fill `received`. Raises everywhere unless all pass the same `pattern` and `what`."""
 
+    def __hash__(self) -> int: ...
+
     def among(self, ranks: tuple[int, ...]) -> "World":
         """Some of the processes, this one included."""
 

@@ -16,7 +16,7 @@ from functrace.core.layouts import Format, Layout
 from functrace.core.meshes import Mesh, mesh_context
 from functrace.core.partition_spec import PartitionSpec
 from functrace.core.primitive import require_concrete
-from functrace.core.sharded_array import ShardedArray, bounds_of, placement_of, shards_of
+from functrace.core.sharded_array import ShardedArray, bounds_of, index_of, placement_of, shards_of
 from functrace.core.shardings import Index, NamedSharding, Sharding, SingleDeviceSharding
 from functrace.core.tracing import suspended
 from functrace.core.types import ArrayType, Shape
@@ -50,9 +50,8 @@ def _sharding(x: ConcreteArray) -> Sharding:
 
 def _global_shards(x: ConcreteArray) -> list[Shard]:
     sharding, seen = x.sharding, collections.Counter[Any]()
+    own = lambda y: constrained(y, SingleDeviceSharding(y.device, memory_kind=sharding.memory_kind))
     with suspended():
-        own = lambda y: constrained(y, SingleDeviceSharding(y.device, memory_kind=kind))
-        kind = sharding.memory_kind
         held = {y.device: own(y) for y in shards_of(constrained(x, sharding))}
     shards = []
     for device, index in sharding.devices_indices_map(x.shape).items():
@@ -183,7 +182,7 @@ def from_local_parts(data: Any, sharding: Sharding, shape: Shape | None = None) 
             shards.append(local[device])
             continue
         values = x.host_value("A transfer") if values is None else values
-        part = values[(*(slice(*ends) for ends in bounds), ...)].copy()
+        part = values[index_of(bounds)].copy()
         shards.append(Constant(part, x.type.with_shape(sizes)))
     return from_shards(shape, sharding, shards)
 

@@ -89,6 +89,7 @@ def map_over_shards(
 ) -> Any:
     """`out_specs` is asked once `f` has run. An argument whose spec is None reaches `f` whole."""
     leaves, tree = trees.flatten(tuple(args))
+    specs: list[Any]
     if in_specs is ...:
         specs = [_inferred_spec(x, mesh, names) for x in leaves]
     else:

@@ -118,7 +118,7 @@ def _shown(names: Sequence[Hashable]) -> str:
 @functools.lru_cache(maxsize=4096)
 def _sharded_type(plain: ArrayType, sharding: NamedSharding) -> ArrayType:
     type = object.__new__(_ShardedType)
-    for name in ArrayType.__slots__:
+    for name in {*ArrayType.__slots__} - {"__weakref__"}:
         setattr(type, name, getattr(plain, name))
     type.sharding = sharding
     return type

@@ -77,9 +77,13 @@ def common_mesh(program: Program, given: Sequence[Grid], name: str) -> Grid:
     placed = [mesh for mesh in meshes if isinstance(mesh, Mesh)]
     if not placed and (current := mesh_context().concrete).size == meshes[0].size:
         placed = [current]
-    first = (placed or meshes)[0]
+    first: Any = (placed or meshes)[0]
     for mesh in meshes:
-        if mesh.size != first.size or mesh in placed and mesh.flat_devices != first.flat_devices:
+        if (
+            mesh.size != first.size
+            or isinstance(mesh, Mesh)
+            and mesh.flat_devices != first.flat_devices
+        ):
             shown = [f"{x} of {list(getattr(x, 'flat_devices', ()))}" for x in (first, mesh)]
             problem = f"{name} got incompatible devices: {shown[0]} and {shown[1]}."
             raise IncompatibleDevicesError(
@@ -101,7 +105,7 @@ def on_mesh(program: Program, mesh: Grid, within: Grid | None = None) -> Program
         return program
 
     def renamed(equation: Equation) -> Equation:
-        own, params = _mesh_of(equation) or within, dict(equation.params)
+        own, params = _mesh_of(equation) or within or mesh, dict(equation.params)
         axis = params.get("axis")
         if equation.primitive is sharding_constraint:
             free = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * equation.results[0].type.ndim)

@@ -51,7 +51,7 @@ def _jvp(
 
 
 def _adapted(
-    program: Program, function: Callable[..., Sequence[Array]], types: Any, key: Hashable
+    program: Program, function: Callable[..., Sequence[Array]], types: Any, key: Any
 ) -> Program:
     return program.derive(key, lambda: trace_closed(function, types))
 

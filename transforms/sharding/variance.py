@@ -37,7 +37,7 @@ def variances(program: Program, inputs: Sequence[Variance]) -> dict[Atom, Varian
             known.update(zip(equation.results, _of_results(equation, given), strict=True))
         return known
 
-    return program.derive(("variances", *inputs), find)
+    return program.derive(("variances", tuple(inputs)), find)
 
 
 def of_outputs(program: Program, inputs: Sequence[Variance]) -> list[Variance]:
@@ -122,5 +122,5 @@ def without_corrections(program: Program, inputs: Sequence[Variance] | None = No
 
     resolved = lambda *arguments: interpret(program, arguments, step)
     return program.derive(
-        ("unmarked", *inputs), lambda: trace_closed(resolved, program.input_types)
+        ("corrected", tuple(inputs)), lambda: trace_closed(resolved, program.input_types)
     )
