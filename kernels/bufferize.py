@@ -7,7 +7,7 @@ if that holds nothing live. A scatter or a loop reuses its operand's buffer if t
 import bisect
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
 
 from functrace.core import dtypes
 from functrace.core.array import ConcreteArray
@@ -32,6 +32,8 @@ from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import reshape
 
 Fuser = Callable[[Program], list[Task]]
+# By the structure of a group: its kernel, and which of its arrays each slot has.
+Lowered = MutableMapping[Hashable, tuple[Kernel, list[int]]]
 
 _FOREVER = math.inf
 _REUSE_DELAY = 8  # steps that a small buffer stays reserved: prompt reuse serializes its users
@@ -81,20 +83,19 @@ def _overwritable(kernel: Kernel) -> dict[int, list[int]]:
 class _PlanState:
     """State that all the bodies of one plan share: constants, live ranges and lowered kernels."""
 
-    def __init__(self, target: Target, fuse: Fuser) -> None:
-        self.target, self.fuse = target, fuse
+    def __init__(self, target: Target, fuse: Fuser, kernels: Lowered) -> None:
+        self.target, self.fuse, self.kernels = target, fuse, kernels
         self.constants: dict[int, tuple[ConcreteArray, Buffer]] = {}
         self.live_ranges: dict[Buffer, list[int]] = {}
         self.clock = 0
-        self.kernels: dict[Hashable, tuple[Kernel, list[int]]] = {}
 
     def lowered(self, group: Group) -> tuple[Kernel, list[Var]]:
         """As `lower_group`, but once for all groups of equal structure, as in a stack of layers."""
         key, variables = group.structure()
-        if key not in self.kernels:
+        if not (found := self.kernels.get(key)):
             kernel, slots = lower_group(group, self.target)
-            self.kernels[key] = kernel, list(map(variables.index, slots))
-        kernel, positions = self.kernels[key]
+            found = kernel, list(map(variables.index, slots))
+        kernel, positions = self.kernels[key] = found
         return kernel, [variables[position] for position in positions]
 
     def touch(self, buffers: Iterable[Buffer]) -> None:
@@ -349,10 +350,15 @@ def _match_donations(program: Program, donated: frozenset[int]) -> dict[int, int
 
 
 def bufferize(
-    program: Program, signature: Program, target: Target, donated: frozenset[int], fuse: Fuser
+    program: Program,
+    signature: Program,
+    target: Target,
+    donated: frozenset[int],
+    fuse: Fuser,
+    kernels: Lowered,
 ) -> Plan:
     """`signature` has the types that callers see; `program` has complex ones as real pairs."""
-    state, reuses = _PlanState(target, fuse), _match_donations(signature, donated)
+    state, reuses = _PlanState(target, fuse, kernels), _match_donations(signature, donated)
     arguments = [Buffer(type.nbytes, entry) for entry, type in enumerate(signature.input_types)]
     results = [
         arguments[reuses[position]] if position in reuses else Buffer(type.nbytes, -1)

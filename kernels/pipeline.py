@@ -12,7 +12,7 @@ from dataclasses import replace
 from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.kernels.backend import Target
-from functrace.kernels.bufferize import bufferize
+from functrace.kernels.bufferize import Lowered, bufferize
 from functrace.kernels.fusion.producer_consumer import fuse
 from functrace.kernels.fusion.sibling import Task, merge
 from functrace.kernels.ir.plan import Plan
@@ -38,27 +38,38 @@ def canonicalize(
 
 
 def compile_to_plan(
-    program: Program, signature: Program, target: Target, donated: frozenset[int]
+    program: Program,
+    signature: Program,
+    target: Target,
+    donated: frozenset[int],
+    kernels: Lowered | None = None,
 ) -> Plan:
-    """Compile a canonical program. `signature` has the types that callers see, complex or not."""
+    """Compile a canonical program. `signature` has the types that callers see, complex or not.
+
+    It takes what `kernels` it can from an earlier plan for this target, and stores all of its own.
+    """
     program = lower_operations(program, target)  # matmuls, scatters and prefix scans; LICM
     program = mark_contractible(program)  # the multiplications that may become FMAs
-    return _to_plan(program, signature, target, donated)
+    return _to_plan(program, signature, target, donated, {} if kernels is None else kernels)
 
 
-def _to_plan(program: Program, signature: Program, target: Target, donated: frozenset[int]) -> Plan:
-    program = _legalize_body(program, target)
+def _to_plan(
+    program: Program, signature: Program, target: Target, donated: frozenset[int], kernels: Lowered
+) -> Plan:
+    program = _legalize_body(program, target, kernels)
     # Each fused group is lowered to the loop IR as its buffers are assigned.
-    plan = bufferize(program, signature, target, donated, functools.partial(_fuse_body, target))
+    plan = bufferize(
+        program, signature, target, donated, functools.partial(_fuse_body, target), kernels
+    )
     if config.check_programs:
         verify_plan(plan)
     return plan
 
 
-def _legalize_body(program: Program, target: Target) -> Program:
+def _legalize_body(program: Program, target: Target, kernels: Lowered) -> Program:
     """Runs on the whole program, and on the body of each loop and branch, as does `_fuse_body`."""
-    on_bodies = functools.partial(_legalize_body, target=target)
-    on_part = lambda part: _to_plan(part, part, replace(target, max_parts=1), frozenset())
+    on_bodies = functools.partial(_legalize_body, target=target, kernels=kernels)
+    on_part = lambda part: _to_plan(part, part, replace(target, max_parts=1), frozenset(), kernels)
     program = lower_control_flow(program, target, on_bodies, on_part)  # also splits reductions
     return with_readers_first(program)  # so that updates can be in place
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from functrace.core.array import Array
+from functrace.core.errors import origin
 from functrace.core.primitive import Primitive, Rule, state
 from functrace.core.program import (
     Atom,
@@ -39,13 +40,18 @@ class RuleSet:
 
 
 class Rewriter(Trace):
-    def __init__(self, rules: RuleSet) -> None:
+    def __init__(self, rules: RuleSet, *, sparse: bool = False) -> None:
+        """If `sparse`, a plain equation is kept with no call of `record`, unless it `has_rule`."""
         super().__init__()
+        self.sparse = sparse
         self.rules = rules.rules
         self.producers: dict[Atom, Equation] = {}
         self.readers: dict[Atom, int] = {}
         self.facts: dict[Hashable, Any] = {}
         self.recorded: dict[Any, list[Array]] = {}
+
+    def has_rule(self, primitive: Primitive) -> bool:
+        return primitive in self.rules
 
     def rewritten(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
@@ -101,7 +107,46 @@ class Rewriter(Trace):
                     readers[new.variable] = readers.get(new.variable, 0) + counts.get(old, 0)
             return results
 
-        return interpret(program, arguments, step)
+        if not self.sparse:
+            return interpret(program, arguments, step)
+        renamed = dict(zip(program.inputs, map(self.atom, arguments)))
+        outer = origin.source
+        try:
+            for equation in program.equations:
+                if not renamed.keys().isdisjoint(equation.operands):
+                    operands = [renamed.get(x, x) for x in equation.operands]  # type: ignore[arg-type]
+                    is_alike = all(x.type is y.type for x, y in zip(operands, equation.operands))
+                    equation = equation._replace(operands=tuple(operands))
+                else:
+                    is_alike = True
+                if is_alike and self._kept(equation):
+                    readers[equation.results[0]] = counts.get(equation.results[0], 0)
+                else:
+                    origin.source = equation.source
+                    results = step(equation, list(map(self._array, equation.operands)))
+                    renamed.update(zip(equation.results, map(self.atom, results), strict=True))
+        finally:
+            origin.source = outer
+        return [self._array(renamed.get(x, x)) for x in program.outputs]  # type: ignore[arg-type]
+
+    def _array(self, atom: Atom) -> Array:
+        return Tracer(self, atom) if isinstance(atom, Var) else atom.array
+
+    def _kept(self, equation: Equation) -> bool:
+        """Add the equation with its own result, unless it may have to change."""
+        primitive, operands, results, params, _ = equation
+        if not primitive.is_plain or self.has_rule(primitive):
+            return False
+        if primitive.mergeable:
+            made: list[Array] = [Tracer(self, results[0])]
+            if (
+                self.recorded.setdefault((primitive, operands, tuple(params.items())), made)
+                is not made
+            ):
+                return False
+        self.equations.append(equation)
+        self.producers[results[0]] = equation
+        return True
 
 
 def _current() -> Rewriter:
@@ -120,10 +165,7 @@ def produced_by(x: Array, primitive: Primitive) -> Production | None:
     equation = rewriter.producers.get(x.variable) if type(x) is Tracer else None
     if equation is None or equation.primitive is not primitive:
         return None
-    operands: list[Array] = [
-        Tracer(rewriter, x) if isinstance(x, Var) else x.array for x in equation.operands
-    ]
-    return Production(operands, equation.params)
+    return Production(list(map(rewriter._array, equation.operands)), equation.params)
 
 
 def fact_about(x: Array, find: Callable[[Array], Any]) -> Any:

@@ -64,9 +64,14 @@ class _Describer:
             self.numbers.append(x)
             return _NUMBER
         if isinstance(x, (tuple, list)):
-            return kind, *map(self.describe, x)
+            places, describe = self.places, self.describe  # most items are statements
+            return kind, *[
+                places.get(y) or self._place(y) if type(y) is Node else describe(y) for y in x
+            ]
         if kind is ArrayType:
             return kind, self.describe(x.shape), x.dtype, x.weak_type
+        if x is None or kind is bool:
+            return object, x
         if dataclasses.is_dataclass(kind) or isinstance(x, SimpleNamespace):
             is_open = isinstance(x, SimpleNamespace)
             names = list(vars(x)) if is_open else [field.name for field in dataclasses.fields(x)]

@@ -18,10 +18,20 @@ def _has_composites(program: Program, target: Target) -> bool:
 
 class _Expansion(Rewriter):
     def __init__(self, target: Target) -> None:
-        super().__init__(RuleSet())
-        self.target = target
+        super().__init__(RuleSet(), sparse=True)
+        self.target, self.has_changed = target, False
+
+    def has_rule(self, primitive: Primitive) -> bool:
+        return primitive.composite or primitive in self.target.custom_lowerings
 
     def rewritten(
+        self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
+    ) -> Any:
+        result = self._expanded(primitive, operands, params)
+        self.has_changed |= result is not None
+        return result
+
+    def _expanded(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> Any:
         lower = self.target.custom_lowerings.get(primitive)
@@ -37,4 +47,5 @@ class _Expansion(Rewriter):
 def without_composites(program: Program, target: Target) -> Program:
     if not _has_composites(program, target):
         return program
-    return _Expansion(target).apply(program)
+    expanded = (expansion := _Expansion(target)).apply(program)
+    return expanded if expansion.has_changed else program  # which needs no more simplifying

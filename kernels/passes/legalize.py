@@ -67,7 +67,7 @@ class _LowerOperations(Rewriter):
         rules(scatter)(functools.partial(lower_scatter, target))
         rules(cumulative)(cumulative_by_scan)
         rules(reduce)(_widen_half_reduction)
-        super().__init__(rules)
+        super().__init__(rules, sparse=not fixed)  # in a loop, it must see what is invariant
         self.target, self.fixed = target, fixed
         self.invariant: set[Atom] = set()
 
@@ -109,7 +109,7 @@ class _LowerControlFlow(Rewriter):
                 rules(loop)(functools.partial(splitter, loop))
         rules(scan)(functools.partial(lower_loops.scan_by_steps, finish))
         rules(while_)(functools.partial(lower_loops.while_by_steps, finish))
-        super().__init__(rules)
+        super().__init__(rules, sparse=True)
         self.finish = finish
 
     def record(

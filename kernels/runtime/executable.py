@@ -81,14 +81,15 @@ class Executable:
 
     def _generic(self) -> _Parts | None:
         variants = self._family and self._family.variants_for(self._request[0])
-        if not variants or not self._backend.generic or config.check_memory:
+        if not (self._family and variants and self._backend.generic) or config.check_memory:
             return None
         start = time.perf_counter()
-        plan, seconds = self.plan, time.perf_counter() - start
+        plan = compile_to_plan(*self._request, self._family.next_kernels())  # not kept: it is large
+        seconds = time.perf_counter() - start
         generated, served = variants.generated, variants.served
         if self._speculates(plan) or not (code := self._backend.generic(plan, variants)):
+            self.plan = plan
             return None
-        del self.plan  # there may be thousands of sizes
         self.reused_code = 1 - (variants.generated - generated) / max(variants.served - served, 1)
         return WarmingCode(code, seconds, self.specialize), plan.constants, plan.reuses
 

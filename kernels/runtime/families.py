@@ -1,5 +1,6 @@
 """When a program gets size-generic code, and when that gives way to specialized code."""
 
+import collections
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -8,6 +9,7 @@ from functrace.core.devices import Handle
 from functrace.core.eager import remember
 from functrace.core.program import Program
 from functrace.kernels.backend import Code
+from functrace.kernels.bufferize import Lowered
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.parts import parts_of, steps_with_parts
 from functrace.kernels.variants import Variants
@@ -25,6 +27,12 @@ class Family:
     def __init__(self) -> None:
         self._variants: Variants | None = None
         self._specialized: dict[Hashable, None] = {}
+        self._kernels: Lowered = {}
+
+    def next_kernels(self) -> Lowered:
+        """For lowering one more plan. Those of the last whose sizes have stayed will serve it."""
+        last, self._kernels = self._kernels, {}
+        return collections.ChainMap(self._kernels, last)
 
     def variants_for(self, program: Program) -> Variants | None:
         """None if the program is the first, or has sizes whose code the disk cache should have."""
