@@ -10,6 +10,7 @@ from functrace.core.dtypes import DType
 from functrace.core.primitive import Primitive
 from functrace.core.types import ArrayType
 from functrace.kernels.allocator import Pool
+from functrace.kernels.ir.loop import Kernel
 from functrace.kernels.ir.plan import Layout, Plan
 from functrace.kernels.ir.scalar import Node
 from functrace.kernels.variants import Variants
@@ -76,6 +77,9 @@ class Target:
     reads_nested: Callable[[int, Layout], bool] = lambda columns, layout: False
     # A better way to run a matmul (a, b, whether b is loop-invariant), or None for the usual ways.
     special_matmul: Callable[[Any, Any, bool], Any] = lambda a, b, is_invariant: None
+    # The cost model's time for a kernel's best schedule, or infinity if none keeps to the budgets.
+    kernel_seconds: Callable[[Kernel], float] | None = None
+    launch_seconds: float = 2e-6  # of the least kernel, by that model
     # The split-K factor of a matmul (batches, m, n, k).
     split_k: Callable[[int, int, int, int], int] = lambda batches, m, n, k: 1
     # What a matmul loses if its rows are not aligned to 16 bytes, in bytes of memory traffic.

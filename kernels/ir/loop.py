@@ -14,6 +14,8 @@ from typing import NamedTuple
 from functrace.core.dtypes import DType
 from functrace.kernels.ir.scalar import Call, Const, Load, LoopVar, Node, Op, Reduce
 
+WHILE_TRIPS = 100  # what estimates assume of a while loop
+
 
 class Slot(NamedTuple):
     """A kernel's parameter: a flat array that it reads or writes. A bool takes a byte."""
@@ -61,8 +63,8 @@ class Loop(NamedTuple):
     before the body, and whose values are defined after the loop.
 
     A `sequential` loop runs in order, and may have carries. If `is_while` is set too, it
-    ignores the extent, and runs while its first carry, a bool, is true. Bodies of sequential loops
-    hold no other kind of loop, and only the outermost holds stores.
+    ignores the extent, and runs while its first carry, a bool, is true.
+    The loops inside it hold no stores, and are sequential too unless the target has a cost model.
     """
 
     variable: LoopVar
@@ -74,7 +76,7 @@ class Loop(NamedTuple):
 
     @property
     def estimated_trips(self) -> int:
-        return 100 if self.is_while else self.variable.extent
+        return WHILE_TRIPS if self.is_while else self.variable.extent
 
 
 Statement = Node | Store | Loop

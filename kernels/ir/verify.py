@@ -70,8 +70,9 @@ def _check_loop(kernel: Kernel, loop: Loop, defined: set[Node]) -> None:
     _require(has_flag or not loop.is_while, "a while loop carries a flag", variable)
     for inner in walk(loop.body) if loop.sequential else ():
         if isinstance(inner, Loop):
-            is_pure = inner.sequential and not stores_in(inner.body)
-            _require(is_pure, "a loop in a sequential one is sequential, with no stores", variable)
+            _require(
+                not stores_in(inner.body), "a loop in a sequential one has no stores", variable
+            )
     _check_uses([carry.initial for carry in carries], defined)
     inside = _check(kernel, loop.body, defined | {variable, *(c.state for c in carries)})
     for carry in carries:

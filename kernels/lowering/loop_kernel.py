@@ -2,6 +2,8 @@
 
 Each carry is cut into equal consecutive parts, one for each instance, which keeps its parts in
 registers. There is no dependence analysis: lowering gives up if an instance reads another's part.
+Where a target has a cost model, an instance may also run matmuls and long reductions, as loops
+that several threads share.
 """
 
 import functools
@@ -15,12 +17,14 @@ from functrace.core.program import Atom, Equation, Program, Var
 from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.backend import Target
 from functrace.kernels.ir.affine import Point, combine, index_of
-from functrace.kernels.ir.loop import Carry, Kernel, Store
-from functrace.kernels.ir.scalar import Index, LoopVar, Node, Op, free_variables
+from functrace.kernels.ir.loop import WHILE_TRIPS, Carry, Kernel, Store
+from functrace.kernels.ir.scalar import Contractible, Index, LoopVar, Node, Op, free_variables
 from functrace.kernels.lowering.expressions import Frame, Lowering, Range, can_inline
 from functrace.kernels.lowering.loop_nest import Fold, NestedStore, build_kernel
 from functrace.primitives.barrier import barrier
 from functrace.primitives.control import cond, loop_operands, scan, while_
+from functrace.primitives.matmul import matmul
+from functrace.primitives.reductions import reduce
 
 Elements = Callable[[Point], Node]  # an array, as a function from a point to its element
 
@@ -39,16 +43,33 @@ class _InstanceLowering(Lowering):
         self, target: Target, instances: int, max_nodes: int, splits: dict[Any, int]
     ) -> None:
         super().__init__(target, splits)
-        self.max_nodes = max_nodes
+        self.max_nodes, self.is_modelled = max_nodes, False
         self.instances, self.grid = instances, self.range(0, instances, 0)
         self.enclosing: list[LoopVar] = []
         self.outer_flags: list[Node] = []  # the conditions of the enclosing while loops
         self.numbers = itertools.count()  # sequential loop n has the position (-1, n)
 
     def reduction_ranges(self, point: Point, extent: int) -> Iterator[Range]:
-        if extent > self.target.max_instance_scalars:
+        if extent <= self.target.max_instance_scalars:
+            yield Range((), list(map(Index, range(extent))))
+            return
+        self._need_cost_model()
+        yield next(super().reduction_ranges(point, extent))
+
+    def _need_cost_model(self) -> None:
+        if not self.target.kernel_seconds:
             raise _UnsuitableError
-        yield Range((), list(map(Index, range(extent))))
+        self.is_modelled = True
+
+    def _matmul(self, equation: Equation, a: Elements, b: Elements, point: Point) -> Node:
+        self._need_cost_model()
+        (*batch, row, column), type = point, equation.operands[0].type
+        depth, dtype = type.shape[-1], type.dtype
+        wide = dtypes.float32 if dtype in dtypes.HALF else dtype
+        variables, indices = next(self.reduction_ranges(point, depth))
+        pairs = ((a((*batch, row, k)).to(wide), b((*batch, k, column)).to(wide)) for k in indices)
+        terms = [self.graph.node(Contractible, Op.MUL, wide, pair, True) for pair in pairs]
+        return self.reduction("add", variables, terms).to(dtype)
 
     def value(self, frame: Frame, atom: Atom, point: Point) -> Node:
         if len(self.graph.nodes) > self.max_nodes:
@@ -96,6 +117,8 @@ class _InstanceLowering(Lowering):
                 results = self._cond(equation, operands)
             elif equation.primitive is barrier:
                 results = operands
+            elif equation.primitive is matmul:
+                results = [functools.partial(self._matmul, equation, *operands)]
             else:
                 results, _ = self.loop(equation, operands)
             definitions.update(zip(equation.results, results, strict=True))
@@ -183,7 +206,7 @@ class _InstanceLowering(Lowering):
 def _fits(program: Program, max_elements: int, *, in_branch: bool = False) -> bool:
     for equation in program.equations:
         primitive = equation.primitive
-        if can_inline(equation) or primitive is barrier:
+        if can_inline(equation) or primitive in (barrier, matmul):
             continue
         stacks = primitive is scan and len(equation.results) > equation.params["carries"]
         # A loop in a branch that is not taken might never end.
@@ -238,9 +261,27 @@ def _max_nodes(equation: Equation, target: Target, instances: int) -> int:
     return min(int(launches_cost / idle), most)
 
 
+def _seconds_by_steps(equation: Equation, target: Target) -> float:
+    """A rough time of a loop with a launch for each step that does not fuse."""
+    launches, operations, inner = 1, 0, 0.0
+    for step in (step for body in equation.bodies() for step in body.equations):
+        primitive, sizes = step.primitive, [x.type.size for x in (*step.operands, *step.results)]
+        if any(step.bodies()):
+            inner += _seconds_by_steps(step, target)
+        elif primitive is matmul:
+            operations += sizes[-1] * step.operands[0].type.shape[-1] // 4
+        else:
+            operations += primitive.cost * max(sizes if primitive is reduce else sizes[-1:])
+        launches += primitive in (matmul, reduce)
+    trips = equation.params.get("length", WHILE_TRIPS if equation.primitive is while_ else 1)
+    return trips * (
+        inner + target.launch_seconds * (launches + operations / (8 * target.launch_cost))
+    )
+
+
 def _lower(equation: Equation, target: Target, instances: int) -> tuple[Kernel, list[Var]]:
     splits: dict[Any, int] = {}
-    max_nodes = _max_nodes(equation, target, instances)
+    max_nodes = _MAX_NODES if target.kernel_seconds else _max_nodes(equation, target, instances)
     while True:
         lowering = _InstanceLowering(target, instances, max_nodes, splits)
         operands = lowering._elements(Frame({}), equation.operands)
@@ -256,6 +297,11 @@ def _lower(equation: Equation, target: Target, instances: int) -> tuple[Kernel, 
     if len(slots) > target.max_loop_kernel_slots:
         raise _UnsuitableError
     kernel = build_kernel(slots, grid, list(map(NestedStore, stores)), [fold])
+    if lowering.is_modelled and target.kernel_seconds:
+        if target.kernel_seconds(kernel) > _seconds_by_steps(equation, target):
+            raise _UnsuitableError
+    elif len(lowering.graph.nodes) > _max_nodes(equation, target, instances):
+        raise _UnsuitableError
     return kernel, [var for var, _ in lowering.slots]
 
 

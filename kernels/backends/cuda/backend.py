@@ -15,6 +15,7 @@ from functrace.kernels.backends.cuda.memory import pool
 from functrace.kernels.backends.cuda.runtime.runner import CudaCode
 from functrace.kernels.backends.cuda.vendor import cublas, nccl
 from functrace.kernels.backends.cuda.vendor.cufft import lower_fft
+from functrace.kernels.backends.gpu.search import kernel_seconds
 from functrace.kernels.runtime.user_kernel import user_kernel
 from functrace.primitives.fft import fft
 from functrace.primitives.messages import exchange
@@ -54,6 +55,7 @@ def target() -> Target:
         max_streaming_instances=1 << 62,
         misalignment_cost=matmul_tiling.misalignment_cost,
         is_asynchronous=True,
+        kernel_seconds=lambda kernel: kernel_seconds(kernel, driver.limits().scheduling),
         custom_lowerings={
             user_kernel: lower_user_kernel,
             argsort: lower_argsort,

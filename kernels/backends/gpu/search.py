@@ -107,6 +107,11 @@ def best_candidate(kernel: Kernel, limits: Limits) -> Candidate:
     return _chosen[kernel][1]
 
 
+def kernel_seconds(kernel: Kernel, limits: Limits) -> float:
+    cost = best_candidate(kernel, limits).estimate
+    return cost.seconds if cost.excess <= 1 else math.inf
+
+
 def best_schedule(kernel: Kernel, limits: Limits, deterministic: bool = False) -> Schedule:
     if kernel.has_write_conflicts and deterministic:
         return in_order(kernel, limits)

@@ -67,14 +67,15 @@ class Space:
         # Among equals, the last.
         self.grid = sorted(self.summary.grid[::-1], key=lambda v: -self.contiguous(v, root))
         self.points = math.prod(variable.extent for variable in self.grid)
-        self.is_serial = any(loop.sequential for loop in self.summary.loops)
+        self.is_serial = all(loop.sequential for loop in self.summary.loops)
         self.has_while = any(loop.is_while for loop in self.summary.loops)
-        self.most_threads = 1 if self.is_serial else self._most_threads(root)
+        self.most_threads = self._most_threads(root)
         may_privatize = kernel.has_write_conflicts and not placement
         self.private, self.copies = self._privatization() if may_privatize else ({}, 0)
 
     def _most_threads(self, site: Site) -> int:
-        inner = (ceil_pow2(x.path[-1].extent) * self._most_threads(x) for x in site.children)
+        own = lambda x: 1 if x.loop.sequential else ceil_pow2(x.path[-1].extent)
+        inner = (own(x) * self._most_threads(x) for x in site.children)
         return min(max(inner, default=1), self.limits.max_block)
 
     def _natural_width(self, variable: LoopVar, site: Site) -> int:
@@ -141,7 +142,7 @@ class Space:
             )
             splits[site.path] = Split(unroll=hint)
             for child in site.children:
-                self._split(child, c, 1, 1, room, splits)
+                self._split(child, c, step, threads, room, splits)
             return 0
         width = min(c.loop_width, self.natural_width(variable, site))
         wanted = ceil_pow2(variable.extent / width)
@@ -255,29 +256,24 @@ class Space:
         )
 
     def _is_valid(self, c: Choices) -> bool:
-        limits, rank = self.limits, len(self.grid)
-        order = [v for k, v in enumerate(self.grid) if k != c.minor]
-        second = order[c.second - 1].extent if 1 <= c.second <= len(order) else 1
-        resident = ceil_div(self.kernel.chunks, limits.processors) * max(
-            c.block, c.group_size * c.lanes
-        )
+        limits, extents = self.limits, [v.extent for v in self.grid] + [1, 1]
+        first = extents.pop(c.minor)
+        second, block = extents[c.second - 1], max(c.block, c.group_size * c.lanes)
+        resident = block * ceil_div(self.kernel.chunks, limits.processors)
+        is_tiled = c.group_size == 1 and 2 <= c.lanes_across <= 16 and second > 2
+        # Threads that exchange values must leave a while loop together.
+        is_uniform = c.lanes == 1 and c.group_size in (1, limits.subgroup, block)
         return (
-            c.minor < max(rank, 1)
-            and c.second < max(rank, 2)
-            and c.width <= (min(ceil_pow2(self.grid[c.minor].extent), 16) if rank else 1)
+            c.width <= min(ceil_pow2(first), 16)
             and c.height <= min(second, 8)
-            and (
-                not c.lanes_across or c.group_size == 1 and 2 <= c.lanes_across <= 16 and second > 2
-            )
             and c.unroll <= min(self.points, 8)
-            and max(limits.subgroup, 32) <= c.block <= limits.max_block
+            and (is_tiled or not c.lanes_across)
+            and max(limits.subgroup, 32) <= c.block <= block <= limits.max_block
             and c.group_size <= self.most_threads
-            and c.lanes <= min(ceil_pow2(self.points), 64)
-            and c.group_size * c.lanes <= limits.max_block
-            and (c.lanes == 1 or c.group_size > 1)
-            and max(c.resident // 16, c.loop_unroll, c.loop_width, c.inner_threads // 64) <= 16
+            and c.lanes <= (min(ceil_pow2(self.points), 64) if c.group_size > 1 else 1)
+            and max(c.resident // 16, c.loop_unroll) <= 16
             and (not c.is_capped or 0 < resident <= limits.max_threads)
-            and (not self.has_while or c.width * c.height * c.unroll == 1)
+            and (not self.has_while or is_uniform and c.width * c.height * c.unroll == 1)
         )
 
     def starts(self) -> Iterator[Choices]:
@@ -297,8 +293,10 @@ class Space:
             yield plain._replace(width=width, lanes_across=8, height=height, block=256)
         if self.most_threads > 1:
             plain = plain if placement else plain._replace(block=128)
-            longest = max(math.prod(v.extent for v in site.path) for site in root.nest)
+            serial = {loop.variable for loop in self.summary.loops if loop.sequential}
+            longest = max(math.prod(v.extent for v in {*site.path} - serial) for site in root.nest)
             size = ceil_pow2(max(longest / 16, min(longest / 2, 8), threads / self.points / 4))
+            size = limits.subgroup if self.has_while else size
             yield plain._replace(group_size=min(size, self.most_threads, largest), resident=32)
             lanes = min(ceil_pow2(self.points), 32 // min(width, 4), largest // 2)
             size = max(ceil_pow2(threads * width / self.points), 2)
