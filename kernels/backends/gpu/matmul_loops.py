@@ -67,7 +67,7 @@ def _in_two_stages(step: Matmul, chunks: int) -> list[Launch]:
     place, chunk = graph.variable(0, (), size), graph.variable(1, (), chunks)
     total = graph.reduce(Op.ADD, chunk, graph.load(0, *rows[:2], chunk * size + place))
     part = graph.variable(1, (0,), step.parts)  # the first has it all
-    value = part.equals(0).choose(total.to(result.dtype), 0)
+    value = graph.as_node(index_of(part)).equals(0).choose(total.to(result.dtype), 0)
     store = Store(1, graph.as_node(combine([(index_of(part), size), (index_of(place), 1)])), value)
     stores = [NestedStore(store, (part,) * (step.parts > 1))]
     second = build_kernel([rows._replace(written=False), result], [place], stores)
