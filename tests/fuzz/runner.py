@@ -11,11 +11,13 @@ import traceback
 import functrace as ft
 from tests.fuzz.checks import check_compiled, check_derivatives
 from tests.fuzz.generator import draw
+from tests.fuzz.sharded import check_sharded
 from tests.fuzz.shrinking import shrink
 from tests.fuzz.sizes import report_on_sizes
 from tests.support.backends import EMITTERS
 
 _SECONDS_OF_A_HANG = 400
+_CHECKS = {"derivatives": check_derivatives, "sharded": check_sharded, "mesh": check_sharded}
 _SIZES = {"sizes": "cpu"} | {f"sizes-{device}": device for device in ("cuda", "wgpu", "simulated")}
 
 
@@ -31,9 +33,9 @@ def report(seed, emitter, most_trials=200):
     if emitter in _SIZES:
         return report_on_sizes(seed, _SIZES[emitter])
     smooth = emitter == "derivatives"
-    check = check_derivatives if smooth else check_compiled
+    check = _CHECKS.get(emitter, check_compiled)
     problem = functools.partial(_problem, functools.partial(check, emitter=emitter, seed=seed))
-    listing = draw(seed, smooth)
+    listing = draw(seed, smooth, divisible=check is check_sharded)
     if not (first := problem(listing)):
         return None
     same_kind = lambda other: (problem(other) or "").startswith(first.split()[0])
@@ -60,7 +62,7 @@ def main():
     parser.add_argument("--count", type=int, default=1000, help="how many programs to check")
     parser.add_argument("--seed", type=int, default=0, help="the first program's seed")
     parser.add_argument(
-        "--emitter", choices=[*EMITTERS, "simulated", "derivatives", *_SIZES], default="simd"
+        "--emitter", choices=[*EMITTERS, "simulated", *_CHECKS, *_SIZES], default="simd"
     )
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="when to stop early")

@@ -24,6 +24,8 @@ SAMPLES = {
     "sizes": (5, 80, 200),
     "sizes-simulated": (3, 80, 100),
     "derivatives": (30, 600, 600),
+    "sharded": (40, 1000, 1000),
+    "mesh": (4, 100, 100),
 }
 
 

@@ -4,18 +4,22 @@ Each device is a generator that stops at its collectives, which NumPy then carri
 is compiled, a mesh may have any size, and devices that fall out of step are an error, not a hang.
 """
 
+import collections
 import itertools
 
 import numpy as np
 
 import functrace as ft
 from functrace.core.array import ConcreteArray
+from functrace.core.constraints import sharding_constraint
 from functrace.core.conversion import scalar
-from functrace.core.meshes import as_names
+from functrace.core.meshes import AbstractMesh, as_names
 from functrace.core.program import Var
+from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.collectives import device_index, over_devices
 from functrace.primitives.control import cond, loop_operands, scan, select_active, while_
 from functrace.primitives.movement import reshaped, slice_axis, stacked
+from functrace.transforms.sharding.partition import partition
 
 
 def _number(mesh, place, names):
@@ -145,3 +149,45 @@ def run_in_lockstep(partitioned, mesh, arguments):
                 pairs = zip(partitioned.outputs, zip(*results), strict=True)
                 return [_assembled(mesh, places, *pair) for pair in pairs]
             answers = list(_exchanged(mesh, places, requests))
+
+
+def checked(function, sizes, *given, outputs=None, tolerance=1e-5):
+    """Partition `function` for a mesh with the axes x, y and z, and compare it with itself.
+
+    Each of `given` is an argument, or the shape of a random one, with its spec.
+    """
+    mesh, random = AbstractMesh(sizes, tuple("xyz"[: len(sizes)])), np.random.default_rng(0)
+    with ft.config.override("device", "cpu"), ft.sharding.use_abstract_mesh(mesh):
+        drawn = (random.standard_normal(x, np.float32) if type(x) is tuple else x for x, _ in given)
+        arguments = list(map(ft.numpy.asarray, drawn))
+        flat = lambda *inputs: ft.tree.leaves(function(*inputs))
+        program = trace_closed(flat, [x.type for x in arguments])
+        partitioned = partition(program, mesh, [spec for _, spec in given], outputs)
+        with ft.disable_jit():
+            expected = interpret(_unconstrained(program), arguments)
+    for x, y in zip(run_in_lockstep(partitioned, mesh, arguments), expected, strict=True):
+        assert x.type.matches(y.type)
+        scale = float(np.max(np.abs(np.asarray(y, np.float64)), initial=0)) if tolerance else 0
+        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * scale)
+    return partitioned
+
+
+def _unconstrained(program):
+    def step(equation, operands):
+        if equation.primitive is sharding_constraint:
+            return operands
+        return equation.primitive.apply(operands, equation.map_bodies(_unconstrained))
+
+    return trace_closed(lambda *inputs: interpret(program, inputs, step), program.input_types)
+
+
+def sent(partitioned):
+    """The bytes that a device sends, by the kind of collective."""
+    totals = collections.Counter()
+    for x in partitioned.transfers:
+        totals[x.kind] += x.bytes * x.times
+    return dict(totals)
+
+
+def messages(partitioned):
+    return sum({x.number: x.times for x in partitioned.transfers}.values())

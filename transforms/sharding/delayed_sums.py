@@ -6,7 +6,7 @@ a gradient that a loop accumulates, however many passes it makes.
 
 from functrace.primitives import movement, pointwise
 from functrace.primitives.reductions import reduce
-from functrace.transforms.sharding.graph import MAX_KEPT_WHOLE, Graph, Node, Use, Value
+from functrace.transforms.sharding.graph import Graph, Node, Use, Value
 from functrace.transforms.sharding.layouts import SUM, placed
 
 _LINEAR = pointwise.add, pointwise.accumulate, pointwise.sub, pointwise.neg
@@ -18,10 +18,10 @@ _MAX_STACKED = 1 << 20  # bytes; a larger sum of one pass is sent while the next
 def _can_pass(node: Node, axis: int) -> bool:
     """A link that splits a large value saves memory, which a partial sum would not."""
     if node.equation is None:
-        size, is_split = node.results[0].type.nbytes, bool(node.choices[axis])
-        if node.role == "stack":
-            return not is_split and node.operands[0].value.type.nbytes <= _MAX_STACKED
-        return node.role in ("carry", "merge") and (not is_split or size <= MAX_KEPT_WHOLE)
+        if node.nest.is_costly and node.choices[axis]:
+            return False
+        is_small = node.operands[0].value.type.nbytes <= _MAX_STACKED
+        return node.role in ("carry", "merge") or node.role == "stack" and is_small
     if node.equation.primitive is reduce:
         return node.equation.params["op"] == "add"
     same_size = len({x.type.size for x in node.values}) == 1
@@ -47,7 +47,7 @@ def times_summed(x: Value, axis: int) -> int:
     return times
 
 
-def _delay(graph: Graph, axis: int) -> None:
+def _delay(graph: Graph, axis: int) -> int:
     # Those that a partial sum may reach, less those that would not get only such sums.
     passing: set[Node] = set()
     reached = [x for x in graph.values if x.made[axis] == SUM]
@@ -83,8 +83,9 @@ def _delay(graph: Graph, axis: int) -> None:
             use.layout = placed(use.layout, [axis], [SUM])
         for x in node.results:
             x.made = placed(x.made, [axis], [SUM])
+    return len(passing)
 
 
-def delay_sums(graph: Graph) -> None:
-    for axis in range(len(graph.grid.sizes)):
-        _delay(graph, axis)
+def delay_sums(graph: Graph) -> int:
+    """Returns the number of nodes that now take and give partial sums."""
+    return sum(_delay(graph, axis) for axis in range(len(graph.grid.sizes)))

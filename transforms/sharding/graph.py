@@ -35,7 +35,7 @@ _VIEWS = movement.reshape, movement.transpose, movement.broadcast, movement.iota
 _PASSES = 8  # a guess, for a while loop
 # A loop may hold an array of so many bytes whole, to send it once and not in every pass. Larger
 # ones are most likely split because a device has no room for them all.
-MAX_KEPT_WHOLE = 1 << 23
+_MAX_KEPT_WHOLE = 1 << 23
 
 
 @dataclass(eq=False)
@@ -270,12 +270,16 @@ class Graph:
         body.steps.append(node)
         return results
 
-    def link(self, operands: list[Value], results: list[Value], role: str = "", **how: Any) -> Node:
+    def link(
+        self, operands: list[Value], results: list[Value], role: str = "", slides: bool = True
+    ) -> Node:
         """Values with more axes than the others are stacks of them."""
         shapes = tuple(x.type.shape for x in (*operands, *results))
-        if (key := (shapes, len(operands), *how.items())) not in self.memo:
-            nest, item = Nest(), min(shapes, key=len)
-            point = nest.loops(item, slides=how.get("slides", True))
+        item = min(shapes, key=len)
+        stays_split = {*shapes} != {item} or operands[0].type.nbytes > _MAX_KEPT_WHOLE
+        if (key := (shapes, len(operands), slides, stays_split)) not in self.memo:
+            nest = Nest(is_costly=stays_split)
+            point = nest.loops(item, slides=slides)
             points = [[nest.zero] * (len(shape) - len(item)) + point for shape in shapes]
             self.memo[key] = nest.indexing(shapes, points[: len(operands)], points[len(operands) :])
         return self.node(self.memo[key], operands, results, role=role)
@@ -350,7 +354,7 @@ class Graph:
                 x.readers.remove(node.operands.pop())
                 call.operands += node.operands
             else:
-                is_kept = number < fixed and x.type.nbytes <= MAX_KEPT_WHOLE
+                is_kept = number < fixed and x.type.nbytes <= _MAX_KEPT_WHOLE
                 self.enter(call, x, inner, is_view=is_kept)
         for body, program in zip(bodies, programs):
             outputs = self.fill(body, program, body.inputs)

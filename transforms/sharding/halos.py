@@ -1,6 +1,7 @@
 """Ragged splits: fetching the neighbours' elements that a shift, a pad or a window reads."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,18 +10,20 @@ from functrace.core.axes import Pattern
 from functrace.core.primitive import Primitive
 from functrace.primitives import movement
 from functrace.primitives.collectives import collective
+from functrace.primitives.indexed import gather
 from functrace.primitives.movement import (
     broadcast_to,
     concatenated,
+    move_axis,
+    pad_axis,
     replaced,
     reshaped,
     slice_axis,
     zeros,
 )
 from functrace.primitives.pointwise import select
-from functrace.transforms.sharding.layouts import Grid, Partial, Split, placed
+from functrace.transforms.sharding.layouts import Grid, Partial, Split, neutral, placed
 from functrace.transforms.sharding.nests import Nest
-from functrace.transforms.sharding.resharding import neutral
 
 
 def window(x: Array, grid: Grid, axis: int, split: Split, start: int, stop: int) -> Array:
@@ -42,6 +45,20 @@ def window(x: Array, grid: Grid, axis: int, split: Split, start: int, stop: int)
         parts.append(part)
         start += end - first
     return concatenated(parts, dim)
+
+
+def taken(x: Array, dim: int, positions: Array) -> Array:
+    return move_axis(gather(move_axis(x, dim, 0), positions), 0, dim)
+
+
+def shifted(x: Array, grid: Grid, axis: int, old: Split, new: Split, length: int) -> Array:
+    """From one stride to a similar one. How far the window moves depends on the device."""
+    layout = placed(grid.whole, [axis], [new._replace(dim=0)])
+    positions = grid.global_positions((length,), layout, 0)
+    drift = (new.stride - old.stride) * (grid.sizes[axis] - 1)
+    x = window(x, grid, axis, old, min(drift, 0), max(drift, 0) + positions.size)
+    first = grid.member([axis], positions.dtype) * old.stride + min(drift, 0)
+    return taken(x, old.dim, positions - first)
 
 
 def _along(line: Array, dim: int, rank: int) -> Array:
@@ -66,7 +83,8 @@ class Sliding:
         reach = sum(
             k * ((count if i == self.loop else self.nest.extents[i]) - 1) for i, k in index.terms
         )
-        x = window(x, self.grid, self.axis, split, index.constant, index.constant + reach + 1)
+        first, last = math.floor(index.constant), math.floor(index.constant + reach)
+        x = window(x, self.grid, self.axis, split, first, last + 1)
         size, partial = self.grid.sizes[self.axis], self.placements[-1]
         if type(partial) is not Partial or self.extent == self.stride * size:
             return x
@@ -84,8 +102,11 @@ class Sliding:
         if primitive is movement.slice_:
             return found, {**params, "starts": replaced(params["starts"], dim, 0)}
         if primitive is movement.pad:
-            before, after, _ = params["padding"][dim]
+            before, after, gap = params["padding"][dim]
             (x,), place = found, _along(self.counters, dim, found[0].ndim)
+            if gap:
+                start = -before % (gap + 1)
+                x = slice_axis(pad_axis(x, dim, 0, gap, gap), dim, start, start + len(place))
             if before or after:
                 inside = (place >= before) & (place < self.extent - after)
                 x = select(inside, x, zeros(x.type.with_shape(())))

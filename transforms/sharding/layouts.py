@@ -18,6 +18,7 @@ from functrace.core.types import ArrayType, Shape
 from functrace.primitives.collectives import member_index
 from functrace.primitives.movement import iota, replaced
 from functrace.primitives.pointwise import converted, div, like, rem
+from functrace.primitives.reductions import identity
 
 
 class Split(NamedTuple):
@@ -48,6 +49,13 @@ def placed(layout: Layout, axes: Iterable[int], placements: Iterable[Placement])
     """`layout`, with other placements on some axes."""
     changes = dict(zip(axes, placements))
     return tuple(changes.get(axis, old) for axis, old in enumerate(layout))
+
+
+def neutral(x: Array, op: str) -> Array:
+    """What changes no value under `op`. Adding 0.0 would change -0.0."""
+    if op == "add" and x.dtype in dtypes.INEXACT:
+        return like(x, complex(-0.0, -0.0) if x.dtype in dtypes.COMPLEX else -0.0)
+    return like(x, identity(op, x.dtype))
 
 
 def index_type(length: int) -> DType:

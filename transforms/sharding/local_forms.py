@@ -17,8 +17,7 @@ from functrace.primitives.movement import positions, reshaped
 from functrace.primitives.pointwise import converted, like, select
 from functrace.transforms.sharding.graph import Node
 from functrace.transforms.sharding.halos import Sliding
-from functrace.transforms.sharding.layouts import Grid, Layout, Partial, index_type
-from functrace.transforms.sharding.resharding import neutral
+from functrace.transforms.sharding.layouts import Grid, Layout, Partial, index_type, neutral
 from functrace.transforms.sharding.rules import GROUPS
 
 

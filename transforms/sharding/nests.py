@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from functrace.core.program import Equation
 from functrace.core.types import Shape
 from functrace.primitives.index_maps import operand_reads
-from functrace.transforms.sharding.layouts import Partial, Placement, Split
+from functrace.transforms.sharding.layouts import Grid, Layout, Partial, Placement, Split
 
 
 class Index(NamedTuple):
@@ -55,8 +55,8 @@ class Nest:
     operands: int = 0
     combine: str | None = None
     start: int | None = None
-    is_costly: bool = False  # never worth repeating on every device
-    _placements: dict[Any, Any] = field(default_factory=dict)
+    is_costly: bool = False  # it stays split, even where repeating it would send less
+    _known: dict[Any, Any] = field(default_factory=dict)
 
     zero = Index()
 
@@ -103,9 +103,22 @@ class Nest:
 
     def placements(self, choice: Split, size: int) -> tuple[Placement, ...] | None:
         """Of each port, if a loop can be split so among `size` members."""
-        if (key := (choice, size)) not in self._placements:
-            self._placements[key] = self._find_placements(choice, size)
-        return self._placements[key]
+        if (key := (choice, size)) not in self._known:
+            self._known[key] = self._find_placements(choice, size)
+        return self._known[key]
+
+    def layouts(self, grid: Grid, choices: Layout) -> list[Layout] | None:
+        """Of each port, if these choices for the mesh axes go together."""
+        if (key := (grid, choices)) not in self._known:
+            blank = (None,) * len(self.ports)
+            pairs = zip(choices, grid.sizes)
+            columns: Any = [self.placements(x, n) if type(x) is Split else blank for x, n in pairs]
+            found = None
+            if None not in columns:
+                found = [tuple(column[k] for column in columns) for k in range(len(blank))]
+            fit = found is not None and all(map(grid.is_consistent, [choices, *found]))
+            self._known[key] = found if fit else None
+        return self._known[key]
 
     def _find_placements(self, choice: Split, size: int) -> tuple[Placement, ...] | None:
         loop = choice.dim
@@ -150,9 +163,9 @@ class Nest:
         loop, factor = index.terms[0]
         stride = factor * choice.stride
         is_near = (size - 1) * stride < length <= (size + 1) * stride or 2 * length <= stride
-        if loop != choice.dim or index.unit or not is_near:
+        if loop != choice.dim or index.unit or stride % 1 or not is_near:
             return None
-        return Split(dim, stride, length != stride * size)
+        return Split(dim, int(stride), length != stride * size)
 
     def has_halo(self, choice: Split) -> bool:
         """Whether a device may read beyond its own part of an operand."""
@@ -168,6 +181,11 @@ class Nest:
         """The choice, if any, that splits the port `number` in this way."""
         if type(split) is not Split:
             return None
+        if (key := (number, split, size)) not in self._known:
+            self._known[key] = self._find_choice(number, split, size)
+        return self._known[key]
+
+    def _find_choice(self, number: int, split: Split, size: int) -> Split | None:
         index = self.ports[number].point[split.dim]
         stride = split.stride * (index.unit or 1)
         for ragged in False, True:

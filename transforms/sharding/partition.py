@@ -1,6 +1,6 @@
 """The partitioner: from a program on whole arrays to the program of each device of a mesh.
 
-    simplify -> graph -> propagate -> place -> delay sums -> trace one device's program -> buckets
+    simplify -> graph -> propagate -> place -> trace one device's program -> buckets
 
 Whatever layouts are chosen, the result is right: each operand is brought into the layout that its
 reader's choice asks for. The choices decide only how much is sent.
@@ -18,7 +18,6 @@ from functrace.core.tracing import suspended
 from functrace.core.types import Shape
 from functrace.primitives.sharding import shard_map, sharding_constraint
 from functrace.transforms.sharding.buckets import with_buckets
-from functrace.transforms.sharding.delayed_sums import delay_sums
 from functrace.transforms.sharding.graph import Graph
 from functrace.transforms.sharding.layouts import Grid, Layout
 from functrace.transforms.sharding.per_device import program_of
@@ -40,15 +39,16 @@ class Partitioned(NamedTuple):
 
 
 def _best_graph(program: Program, grid: Grid, inputs: Specs, outputs: Specs) -> Graph:
-    graphs, memo = [], dict[Any, Any]()
+    graphs: dict[Any, Graph] = {}  # by the layouts that were proposed
+    memo: dict[Any, Any] = {}
     for favourite in None, 0, 1:
-        graphs.append(graph := Graph(program, grid, inputs, outputs, memo))
+        graph = Graph(program, grid, inputs, outputs, memo)
         has_conflicts = propagate(graph, favourite)
-        place(graph)
-        delay_sums(graph)
+        if graphs.setdefault(tuple(x.layout for x in graph.values), graph) is graph:
+            place(graph)
         if not has_conflicts:
             return graph
-    return min(graphs, key=planned_bytes)
+    return min(graphs.values(), key=planned_bytes)
 
 
 def _spec_for(grid: Grid, layout: Layout, shape: Shape, known: Specs) -> PartitionSpec:

@@ -8,23 +8,10 @@ asks for is free, so a weight that is gathered for the forward pass serves the b
 import itertools
 from collections.abc import Iterator, Sequence
 
-from functrace.transforms.sharding.delayed_sums import times_summed
+from functrace.transforms.sharding.delayed_sums import delay_sums, times_summed
 from functrace.transforms.sharding.graph import Graph, Node, Use, Value
 from functrace.transforms.sharding.layouts import SUM, Grid, Layout, Placement, Split, placed
 from functrace.transforms.sharding.resharding import bytes_to_serve
-
-
-def _layouts(grid: Grid, node: Node, choices: Layout) -> list[Layout] | None:
-    """Of each port, if these choices go together."""
-    blank = (None,) * len(node.nest.ports)
-    columns = [
-        node.nest.placements(choice, size) if type(choice) is Split else blank
-        for choice, size in zip(choices, grid.sizes)
-    ]
-    if None in columns or not grid.is_consistent(choices):
-        return None
-    layouts = list(zip(*columns)) if columns else [()] * len(blank)  # type: ignore[misc]
-    return layouts if all(map(grid.is_consistent, layouts)) else None
 
 
 def _choices_for(grid: Grid, node: Node, wanted: Layout) -> tuple[Layout, list[Layout]]:
@@ -35,7 +22,7 @@ def _choices_for(grid: Grid, node: Node, wanted: Layout) -> tuple[Layout, list[L
         if split and not choice and node.is_view and node.operands:
             choice = node.nest.choice_for(0, node.operands[0].value.layout[axis], size)
         tried = placed(choices, [axis], [choice])
-        if choice and not node.nest.has_halo(choice) and (found := _layouts(grid, node, tried)):
+        if choice and not node.nest.has_halo(choice) and (found := node.nest.layouts(grid, tried)):
             choices, layouts = tried, found
     return choices, layouts
 
@@ -102,23 +89,32 @@ class _Search:
     def candidates(self, node: Node) -> Iterator[tuple[Layout, list[Layout]]]:
         options = [self.options(node, axis) for axis in range(len(self.grid.sizes))]
         for choices in itertools.product(*options):
-            if (layouts := _layouts(self.grid, node, choices)) is not None:
+            if (layouts := node.nest.layouts(self.grid, choices)) is not None:
                 yield choices, layouts
 
-    def improve(self, node: Node) -> bool:
-        for use in node.operands:
-            self.demand(use, -1)
-
+    def improve(self, node: Node) -> None:
         def rank(candidate: tuple[Layout, list[Layout]]) -> tuple[float, ...]:
             choices, layouts = candidate
-            work, halos = -self.grid.pieces(choices), sum(x.ragged for x in choices if x)  # type: ignore[union-attr]
+            work = -self.grid.pieces(choices)
+            halos = sum(type(x) is Split and x.ragged for x in choices)
             return work * node.nest.is_costly, self.cost(node, layouts), work, halos
 
-        before, found = node.choices, list(self.candidates(node))
-        _set(node, *(min(found, key=rank) if len(found) > 1 else found[0]))
+        for use in node.operands:
+            self.demand(use, -1)
+        candidates = self.candidates(node)
+        best = next(candidates)
+        if not self.is_unbeatable(node, *best):
+            best = min([best, *candidates], key=rank)
+        _set(node, *best)
         for use in node.operands:
             self.demand(use, 1)
-        return node.choices != before
+
+    def is_unbeatable(self, node: Node, choices: Layout, layouts: Sequence[Layout]) -> bool:
+        """As most nodes are: it takes and gives every value as proposed, and has no halo."""
+        if any(type(x) is Split and x.ragged for x in choices):
+            return False
+        as_proposed = all(x.everywhere or x.layout == y for x, y in zip(node.values, layouts))
+        return as_proposed and not self.cost(node, layouts)
 
     def is_settled(self, node: Node) -> bool:
         """Whether nothing around it is sent, and all is made as it is read."""
@@ -143,20 +139,23 @@ class _Search:
         for node in [*reversed(free), *free]:
             if not self.is_settled(node):
                 self.improve(node)
-        for node in reversed(graph.nodes):
-            self.follow_readers(node)
 
-    def follow_readers(self, node: Node) -> None:
-        """As far as they agree. A loop's invariant is then sent once, before the loop."""
-        if node.follows_readers:
+
+def _follow_readers(graph: Graph) -> None:
+    """As far as they agree. A loop's invariant is then sent once, before the loop."""
+    for node in reversed(graph.nodes):
+        if node.follows_readers and all(SUM not in x.made for x in node.results):
             wanted = {use.layout for x in node.results for use in x.readers}
             common = tuple(x[0] if len({*x}) == 1 else None for x in zip(*wanted))
-            _set(node, *_choices_for(self.grid, node, common or self.grid.whole))
+            _set(node, *_choices_for(graph.grid, node, common or graph.grid.whole))
 
 
 def place(graph: Graph) -> None:
     """Set the `choices` of each node, and with them how each value is made and used."""
     _Search(graph).run()
+    _follow_readers(graph)
+    if delay_sums(graph):
+        _follow_readers(graph)
 
 
 def planned_bytes(graph: Graph) -> float:

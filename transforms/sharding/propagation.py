@@ -6,12 +6,19 @@ order of the program, so a batch's split reaches a layer before those of its wei
 """
 
 import heapq
+import math
 from typing import Any
 
 from functrace.transforms.sharding.delayed_sums import times_summed
 from functrace.transforms.sharding.graph import Graph, Node, Value
 from functrace.transforms.sharding.layouts import SUM, Grid, Partial, Placement, Split, placed
 from functrace.transforms.sharding.resharding import bytes_sent
+
+
+def _spans(value: Value, node: Node) -> bool:
+    """Whether the node does no more work than the value has elements."""
+    sizes = math.prod(node.nest.extents), *(x.type.size for x in node.values)
+    return not node.equation or max(sizes) <= value.type.size
 
 
 class _Propagation:
@@ -40,63 +47,50 @@ class _Propagation:
         self.seeds[value] = seed
         for node in value.producer, *(use.node for use in value.readers):
             if node and node not in self.decided:
-                is_plain = (
-                    not node.equation or len(node.nest.extents) == value.type.ndim or node.is_view
-                )
-                is_largest = all(x.type.size <= value.type.size for x in node.values)
-                is_plain = not node.equation or is_plain and is_largest and not node.nest.is_costly
-                heapq.heappush(self.queue, (not is_plain, node.position))
+                heapq.heappush(self.queue, (not _spans(value, node), node.position))
 
     def propose(self, value: Value, split: Placement, seed: Any) -> None:
-        if (
-            type(split) is not Split
-            or value.layout[self.axis]
-            or value.is_pinned
-            or value.everywhere
-        ):
-            return
-        layout = placed(value.layout, [self.axis], [split])
-        is_short = value.type.shape[split.dim] <= split.stride  # it would lie on one device
-        if not is_short and self.graph.grid.is_consistent(layout):
-            value.layout = layout
-            self.announce(value, seed)
+        is_open = not (value.layout[self.axis] or value.is_pinned or value.everywhere)
+        # An array no longer than the stride would lie on one device.
+        if is_open and type(split) is Split and value.type.shape[split.dim] > split.stride:
+            layout = placed(value.layout, [self.axis], [split])
+            if self.graph.grid.is_consistent(layout):
+                value.layout = layout
+                self.announce(value, seed)
 
-    def decide(self, node: Node, choice: Split | None, seed: Any) -> None:
+    def decide(self, node: Node, choice: Split | None, seed: Any, first: int = 0) -> None:
+        """Propose what the choice implies, for the ports from `first` on."""
         self.decided.add(node)
         placements = node.nest.placements(choice, self.size) if choice else None
-        for value, split in zip(node.values, placements or ()):
+        for value, split in list(zip(node.values, placements or ()))[first:]:
             self.propose(value, split, seed)
 
     def visit(self, node: Node) -> None:
         options: dict[Split, Any] = {}
-        stuck = []
         for number, x in enumerate(node.values):
-            if choice := node.nest.choice_for(number, x.layout[self.axis], self.size):
+            choice = node.nest.choice_for(number, x.layout[self.axis], self.size)
+            if choice and node.allows(choice):
                 options.setdefault(choice, self.seeds[x])
-            elif x.layout[self.axis] and number < len(node.operands):
-                stuck.append((number, x))
-        options = {choice: seed for choice, seed in options.items() if node.allows(choice)}
-        if len(options) > 1 and not self.rivals and len({*options.values()}) > 1:
-            self.rivals = list(options.values())
-        if options:
-            best = min(
-                options, key=lambda x: (not self.is_favoured(options[x]), self.cost(node, x))
-            )
-            self.decide(node, best, options[best])
-            return
-        # Data must move here, as in a sort along a split axis. What follows is split all the same.
-        for number, x in stuck:
-            for port, dim in node.nest.counterparts(number, x.layout[self.axis].dim):  # type: ignore[union-attr]
-                result = node.values[port]
-                stride, rest = divmod(result.type.shape[dim], self.size)
-                self.propose(
-                    result, None if rest or not stride else Split(dim, stride), self.seeds[x]
-                )
+        if not options:
+            return self.pass_over(node)
+        ranked = list(options)
+        if len(options) > 1:
+            if not self.rivals and len({*options.values()}) > 1:
+                self.rivals = list(options.values())
+            favoured = [] if self.favourite is None else self.rivals[self.favourite :][:1]
+            ranked.sort(key=lambda x: (options[x] not in favoured, self.cost(node, x)))
+        self.decide(node, ranked[0], options[ranked[0]])
+        for choice in ranked[1:]:  # a partial sum is scattered, for half the bytes of an all-reduce
+            self.decide(node, choice, options[choice], len(node.operands))
 
-    def is_favoured(self, seed: Any) -> bool:
-        return (
-            self.favourite is not None and seed in self.rivals[self.favourite : self.favourite + 1]
-        )
+    def pass_over(self, node: Node) -> None:
+        """Data must move, as in a sort along a split axis. What follows is split all the same."""
+        for number, use in enumerate(node.operands):
+            if type(split := use.value.layout[self.axis]) is Split:
+                for port, dim in node.nest.counterparts(number, split.dim):
+                    stride, rest = divmod(node.values[port].type.shape[dim], self.size)
+                    if stride and not rest:
+                        self.propose(node.values[port], Split(dim, stride), self.seeds[use.value])
 
     def cost(self, node: Node, choice: Split) -> float:
         """A value that has no split yet takes any for nothing."""

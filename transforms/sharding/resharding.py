@@ -20,14 +20,16 @@ from functrace.primitives.movement import (
     reshaped,
     slice_axis,
 )
-from functrace.primitives.pointwise import like, select
-from functrace.primitives.reductions import identity, reduced
-from functrace.transforms.sharding.layouts import SUM, Grid, Layout, Partial, Split, placed
+from functrace.primitives.pointwise import select
+from functrace.primitives.reductions import reduced
+from functrace.transforms.sharding.halos import shifted, taken
+from functrace.transforms.sharding.layouts import SUM, Grid, Layout, Partial, Split, neutral, placed
 from functrace.transforms.sharding.traffic import sent_fraction
 
 
 class Move(NamedTuple):
-    """`op` is that of a collective over `axes`, or "slice" or "spread", which send nothing."""
+    """`op` is that of a collective over `axes`, "shift" for a halo, or one that sends nothing:
+    "slice" splits a whole value, and "spread" makes it partial."""
 
     op: str
     axes: tuple[int, ...]
@@ -80,6 +82,17 @@ def _detour(grid: Grid, shape: Shape, axis: int, now: Layout, target: Layout) ->
     return None
 
 
+def _drift(grid: Grid, shape: Shape, axis: int, now: Layout, target: Layout) -> float | None:
+    """If one window can become the other by a halo: its length, as a part of the stride."""
+    old, new, size = now[axis], target[axis], grid.sizes[axis]
+    if type(old) is not Split or type(new) is not Split or old.dim != new.dim:
+        return None
+    are_windows = all(x.ragged or x.stride * size == shape[x.dim] for x in (old, new))
+    is_alone = all(len(grid.splits(layout, old.dim)) == 1 for layout in (now, target))
+    drift = abs(new.stride - old.stride) * (size - 1) / old.stride
+    return drift if are_windows and is_alone and drift <= 1 else None
+
+
 def _next_move(grid: Grid, shape: Shape, now: Layout, target: Layout) -> Move:
     """Moves that shrink the array come first, so that the others send less."""
     axes = [axis for axis, pair in enumerate(zip(now, target)) if pair[0] != pair[1]]
@@ -98,6 +111,9 @@ def _next_move(grid: Grid, shape: Shape, now: Layout, target: Layout) -> Move:
     if partial := [a for a in axes if type(now[a]) is Partial]:
         alike = tuple(a for a in partial if now[a] == now[partial[0]])
         return Move("sum", alike, placed(now, alike, itertools.repeat(None)))
+    for axis in cut:
+        if _drift(grid, shape, axis, now, target) is not None:
+            return Move("shift", (axis,), placed(now, [axis], [target[axis]]))
     moving = [a for a in cut if _is_even(now[a]) and _is_even(target[a])]
     if move := _joint(grid, "swap", moving, now, target):
         return move
@@ -123,8 +139,11 @@ def bytes_sent(grid: Grid, type: ArrayType, source: Layout, target: Layout) -> f
     """By each device."""
     total = 0.0
     for op, axes, result in route(grid, type.shape, source, target):
-        if op not in ("slice", "spread"):
-            total += grid.local_type(type, source).nbytes * sent_fraction(op, grid.named(axes).size)
+        held = grid.local_type(type, source).nbytes
+        if op == "shift":
+            total += held * (_drift(grid, type.shape, axes[0], source, result) or 0)
+        elif op not in ("slice", "spread"):
+            total += held * sent_fraction(op, grid.named(axes).size)
         source = result
     return total
 
@@ -175,13 +194,6 @@ def _joined_windows(parts: Array, split: Split, length: int) -> Array:
     return slice_axis(concatenated([others, last], dim), dim, 0, length)
 
 
-def neutral(x: Array, op: str) -> Array:
-    """What changes no value under `op`. Adding 0.0 would change -0.0."""
-    if op == "add" and x.dtype in dtypes.INEXACT:
-        return like(x, complex(-0.0, -0.0) if x.dtype in dtypes.COMPLEX else -0.0)
-    return like(x, identity(op, x.dtype))
-
-
 def _reduced(x: Array, grid: Grid, axes: Sequence[int], op: str) -> Array:
     patterns = {"add": "sum", "max": "max", "min": "min"}
     patterns |= {"or": "max", "and": "min"} if x.dtype == dtypes.bool_ else {}
@@ -203,8 +215,10 @@ def _moved(x: Array, grid: Grid, shape: Shape, now: Layout, move: Move) -> Array
     old_first, new_first = now[axes[0]], new[axes[0]]
     send = lambda y: collective([y], grid.named(axes), Pattern(op))[0]
     if op == "slice" and type(new_first) is Split and new_first.ragged:
-        positions = grid.global_positions(shape, new, new_first.dim)
-        return move_axis(gather(move_axis(x, new_first.dim, 0), positions), 0, new_first.dim)
+        return taken(x, new_first.dim, grid.global_positions(shape, new, new_first.dim))
+    if op == "shift":
+        assert type(old_first) is Split and type(new_first) is Split
+        return shifted(x, grid, axes[0], old_first, new_first, shape[old_first.dim])
     if op == "slice":
         return gather(_dealt(x, grid, shape, new, axes), grid.member(axes))
     if op == "scatter":

@@ -5,6 +5,7 @@ primitive without one has a nest of no loops, so that each device computes it on
 """
 
 from collections.abc import Callable, Collection, Mapping
+from fractions import Fraction
 from typing import Any
 
 from functrace.core import dtypes
@@ -74,6 +75,20 @@ def _concat(equation: Equation) -> Nest | None:
     return nest
 
 
+@_rule(movement.pad)
+def _pad(equation: Equation) -> Nest | None:
+    """With gaps, the operand advances by a fraction of an element, which a window can follow."""
+    if nest := from_index_map(equation):
+        shape, point = nest.ports[0]
+        for loop, (before, _, gap) in enumerate(equation.params["padding"]):
+            if gap:
+                step: Any = Fraction(1, gap + 1)
+                point = replaced(point, loop, Index(((loop, step),), -before * step))
+                nest.sliding.add(loop)
+        nest.ports[0] = Port(shape, point)
+    return nest
+
+
 @_rule(reduce)
 def _reduce(equation: Equation) -> Nest:
     nest, shapes, axes = (
@@ -90,7 +105,8 @@ def _along_axes(equation: Equation) -> Nest:
     nest, shapes, params = Nest(), shapes_of(equation), equation.params
     axes = params["axes"] if "axes" in params else [params["axis"]]
     point = [nest.loop(length, splits=dim not in axes) for dim, length in enumerate(shapes[0])]
-    return nest.indexing(shapes, [point], [point])
+    result = point if equation.primitive is not arg_least else replaced(point, axes[0], nest.zero)
+    return nest.indexing(shapes, [point], [result])
 
 
 @_rule(linalg.triangular_solve, linalg.cholesky, linalg.lu, linalg.qr, linalg.column_pivots)
