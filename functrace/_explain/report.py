@@ -14,6 +14,7 @@ from functrace.core.devices import Device
 from functrace.core.errors import Source
 from functrace.core.settings import config
 from functrace.core.types import ArrayType
+from functrace.kernels.ir.parts import Parts, bodies_with_parts, parts_of
 from functrace.kernels.ir.plan import (
     Branch,
     Buffer,
@@ -127,6 +128,8 @@ def _origin_of(step: Step) -> Origin:
 
 
 def _kind_and_summary(step: Step) -> tuple[str, str]:
+    if parts := parts_of(step):
+        return "loop", f"{parts.count} parts of a batch, side by side"
     if isinstance(step, Repeat):
         return "loop", f"{step.count} passes"
     if isinstance(step, While):
@@ -163,9 +166,13 @@ class _Walk:
                 number, *_kind_and_summary(step), within, *cost_model.cost_of(step), seconds
             )
             self.reports[id(step)] = report
-            for case, body in enumerate(bodies_of(step)):
+            names = self.arguments, self.results
+            if parts_of(step):  # its plan has an address table of its own
+                self.arguments, self.results = {}, {}
+            for case, body in enumerate(bodies_with_parts(step)):
                 self.add(body, (*within, (number, case)))
-            if not bodies_of(step):
+            self.arguments, self.results = names
+            if not bodies_with_parts(step):
                 self._describe(step, report)
 
     def _describe(self, step: Step, report: StepReport) -> None:
@@ -206,7 +213,7 @@ class _Walk:
             report.share += unit * weight
             untimed, part = self._untimed(step) if isinstance(step, Repeat) else ([], 0.0)
             self.share_out(untimed, unit * weight * part)
-            inner = [each for body in bodies_of(step) for each in body]
+            inner = [each for body in bodies_with_parts(step) for each in body]
             self.share_out(inner, unit * weight * (1 - part))
 
     def _untimed(self, loop: Repeat) -> tuple[list[Step], float]:
@@ -235,8 +242,9 @@ def _arithmetic_seconds(steps: Sequence[Step], device: Device) -> float:
     """The least time of the arithmetic: one pass of a `While`, and a branch's cheapest case."""
     total = 0.0
     for step in steps:
-        if bodies := bodies_of(step):
-            passes = step.count if isinstance(step, Repeat) else 1
+        if bodies := bodies_with_parts(step):
+            counted = parts_of(step) or step
+            passes = counted.count if isinstance(counted, (Repeat, Parts)) else 1
             total += passes * min(_arithmetic_seconds(body, device) for body in bodies)
         else:
             total += cost_model.cost_of(step).operations / roofline_for(device, step).operations

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from functrace.kernels.ir.plan import Layout, LibraryCall, Plan, Step, all_steps
+from functrace.kernels.ir.plan import Layout, LibraryCall, Plan, Step, all_steps, bodies_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,10 +18,6 @@ class Parts:
     count: int
     strides: Sequence[int]
 
-    @property
-    def summary(self) -> str:
-        return f"a loop in {self.count} parts"
-
     def reads_layout(self, position: int, layout: Layout) -> bool:
         return False
 
@@ -29,6 +25,11 @@ class Parts:
 def parts_of(step: Step) -> Parts | None:
     is_call = isinstance(step, LibraryCall) and isinstance(step.kernel, Parts)
     return step.kernel if is_call else None  # type: ignore[union-attr,return-value]
+
+
+def bodies_with_parts(step: Step) -> Sequence[Sequence[Step]]:
+    parts = parts_of(step)
+    return [parts.plan.steps] if parts else bodies_of(step)
 
 
 def steps_with_parts(steps: Sequence[Step]) -> Iterator[Step]:

@@ -120,7 +120,8 @@ def _along(x: Array, kind: str, axis: int, length: int, scale: float) -> Array:
     kernels = _best(rows)
     if inner > 1:
         columns = [Fourier(dtype, kind, outer, inner, length, ("columns", "columns"), scale)]
-        if _work(columns) < _work(kernels) + 2 * (_STAGE_WORK + x.size):  # for the transposes
+        moved = max(x.size, math.prod(shape))  # by each of the transposes that rows need
+        if _work(columns) < _work(kernels) + 2 * (_STAGE_WORK + moved):
             return _run(columns, x, shape)
     elif _work(kernels) < math.inf:
         is_idle = rows.lines == 1 and len(kernels) == 1 and rows.room != rows.size

@@ -98,7 +98,7 @@ class MemoryEmitter(ValueEmitter):
         return [f.at(start, element, f.extract(offsets, k)) for k in active]
 
     def _has_own_lanes(self, dtype: DType) -> bool:
-        """Whether scalar loads and stores beat LLVM's gathers and scatters."""
+        """Whether scalar loads and stores beat LLVM's gathers, scatters and masked stores."""
         assert self.vectors
         has_instruction = dtype.itemsize >= 4 and processor().vector_bytes == 64
         return not has_instruction and not varies(self.vectors.active)
@@ -210,7 +210,7 @@ class MemoryEmitter(ValueEmitter):
         """Write as one vector the stores that fill each other's gaps, and return the others."""
         if self.vectors is None or varies(self.vectors.active):
             return stores
-        lanes, families, rest = self.vectors.lanes, {}, []  # type: ignore[var-annotated]
+        families, rest = {}, []  # type: ignore[var-annotated]
         for store in stores:
             step, base = self._step(store.index), store.index.affine.terms
             is_plain = not (store.mask or self.kernel.has_write_conflicts)
@@ -219,29 +219,28 @@ class MemoryEmitter(ValueEmitter):
                 families.setdefault((store.slot, terms, step, store.combine), []).append(store)
             else:
                 rest.append(store)
-        for (slot, _, step, op), members in families.items():
-            first, dtype = (
-                min(s.index.affine.constant for s in members),
-                self.kernel.slots[slot].dtype,
-            )
-            family = sorted(members, key=lambda s: s.index.affine.constant)
-            if [s.index.affine.constant - first for s in family] != list(range(step)):
-                rest += members
-                continue
-            parts = [self.value(store.value, lanes) for store in family]
-            if dtype in BOOL and not op:  # bytes shuffle well, and bits do not
-                parts, dtype = [self.f.cast("zext", x, "i8") for x in parts], uint8
-            while len(parts) > 1:
-                parts += parts[: len(parts) % 2]
-                parts = [
-                    self.f.shuffle(a, range(2 * a.lanes), b)
-                    for a, b in zip(parts[::2], parts[1::2])
-                ]
-            merged = self.f.shuffle(
-                parts[0], [k % step * lanes + k // step for k in range(step * self.vectors.active)]
-            )
-            self._update(self._address(slot, self.values[family[0].index]), dtype, op, merged)
+        for (_, _, step, _), members in families.items():
+            members.sort(key=lambda s: s.index.affine.constant)
+            while members:
+                family, first = members[:step], members[0].index.affine.constant
+                if [s.index.affine.constant - first for s in family] == list(range(step)):
+                    self._store_together(family)
+                    del members[:step]
+                else:
+                    rest.append(members.pop(0))
         return rest
+
+    def _store_together(self, family: Sequence[Store]) -> None:
+        assert self.vectors
+        f, (_, lanes, active), step, op = self.f, self.vectors, len(family), family[0].combine
+        parts, dtype = [self.value(store.value, lanes) for store in family], family[0].value.dtype
+        if dtype in BOOL and not op:  # bytes shuffle well, and bits do not
+            parts, dtype = [f.cast("zext", x, "i8") for x in parts], uint8
+        while len(parts) > 1:
+            parts += parts[: len(parts) % 2]
+            parts = [f.shuffle(a, range(2 * a.lanes), b) for a, b in zip(parts[::2], parts[1::2])]
+        merged = f.shuffle(parts[0], [k % step * lanes + k // step for k in range(step * active)])
+        self._update(self._address(family[0].slot, self.values[family[0].index]), dtype, op, merged)
 
     def _store(self, store: Store) -> None:
         f, slot, op, dtype = self.f, store.slot, store.combine, store.value.dtype
@@ -260,7 +259,13 @@ class MemoryEmitter(ValueEmitter):
             value, step = self.value(store.value, lanes), self._step(store.index)
             if op:
                 value = arithmetic(f, op, dtype, self._fetch(slot, store.index, guard, True), value)
-            if not step or not -1 <= step <= MAX_SHUFFLED_STRIDE:
+            has_gaps = not guard and step != 1 and (step != -1 or mask)
+            if (
+                not step
+                or not -1 <= step <= MAX_SHUFFLED_STRIDE
+                or has_gaps
+                and self._has_own_lanes(dtype)
+            ):
                 return self._scatter(slot, store.index, value, guard)
             if step == 1 and not store.mask and self.vectors:
                 value = f.cast("zext", value, "i8") if dtype in BOOL else value
