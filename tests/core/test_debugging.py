@@ -1,6 +1,7 @@
 """Short tracebacks, debug_nans, debug.check, and the two warnings."""
 
 import inspect
+import re
 import traceback
 import warnings
 
@@ -191,9 +192,8 @@ def test_check_raises_from_a_compiled_loop(emitter):
     function = ft.jit(loop)
     with emitting(emitter, lambda: function.lower(3.0, 2)):
         np.testing.assert_allclose(function(3.0, 3), np.log(np.log(np.log(3))), 1e-5)
-        with pytest.raises(
-            errors.CheckError, match=rf"x is -2.36\d*\n  at {marked_line(checked_log)}"
-        ):
+        place = re.escape(marked_line(checked_log))
+        with pytest.raises(errors.CheckError, match=rf"x is -2.36\d*\n  at {place}"):
             function(3.0, 4)
 
 

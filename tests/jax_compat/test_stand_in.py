@@ -55,7 +55,7 @@ def which():
 
 if __name__ == "__main__":
     multiprocessing.set_forkserver_preload(["jax"])
-    for method in "spawn", "forkserver":
+    for method in "spawn", "spawn" if sys.platform == "win32" else "forkserver":
         context = multiprocessing.get_context(method)
         with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
             print(*pool.submit(which).result(), flush=True)
