@@ -40,6 +40,7 @@ _EXCHANGE = 1.2  # by which they are slower for reading what others have just wr
 _FETCH_ROWS = 6  # reading a matrix takes as long as multiplying so many rows by it
 _WHILE_TRIPS = 8
 _MIN_GAIN = 1.15
+_SMALL_BYTES, _MAX_BYTES = 256 << 10, 256 << 20  # of copies: always harmless, and never
 
 
 class _Work(NamedTuple):
@@ -117,7 +118,12 @@ def _best_part(loop: Equation, batch: Batch, most: int, given: set[int]) -> tupl
 
     sizes = {ceil_div(batch.size, count) for count in (2, 4, 6, 8, 12, 16, 32) if count <= most}
     sizes |= {ceil_div(size, _LANES) * _LANES for size in sizes} | given
-    return max((gain(size), size) for size in sizes if size < batch.size)
+    # Each part has its own of every result that lacks the batch, and may copy its piece of the rest.
+    repeated = sum(x.type.nbytes for x in loop.results if x not in batch.axes)
+    total = sum(x.type.nbytes for x in (*loop.operands, *loop.results))
+    fits = lambda size: repeated * (ceil_div(batch.size, size) - 1) <= max(total // 4, _SMALL_BYTES)
+    found = ((gain(size), size) for size in sizes if size < batch.size and fits(size))
+    return max(found if total <= _MAX_BYTES else (), default=(0, batch.size))
 
 
 class _Rewriting:

@@ -28,6 +28,11 @@ def _ordered(condition: Array, low: Array, high: Array) -> bool:
     return made is not None and all(map(is_same, made.operands, (low, high)))
 
 
+def _negates(x: Array, y: Array) -> bool:
+    made = produced_by(x, ops.neg)
+    return made is not None and is_same(made.operands[0], y)
+
+
 def _is_never_positive(x: Array, depth: int = 3) -> bool:
     if made := produced_by(x, ops.neg):
         return produced_by(made.operands[0], ops.abs_) is not None
@@ -42,8 +47,8 @@ def _is_never_positive(x: Array, depth: int = 3) -> bool:
         )
     if depth and (made := produced_by(x, ops.select)):
         condition, a, b = made.operands
-        negated, test = produced_by(a, ops.neg), produced_by(condition, ops.lt)
-        if negated and test and is_same(negated.operands[0], b) and is_same(test.operands[1], b):
+        test = produced_by(condition, ops.lt)
+        if test and is_same(test.operands[1], b) and (_negates(a, b) or _negates(b, a)):
             return is_filled_with(test.operands[0], 0)
         return all(_is_never_positive(y, depth - 1) for y in (a, b))
     return is_filled_with(x, 0) or is_filled_with(x, -math.inf)
