@@ -69,7 +69,8 @@ def hlo_traffic(text):
     return sum(size for size, _ in found), sum(times for _, times in found)
 
 
-def count_bytes(name, devices, **sizes):
+def lowered_step(name, devices, **sizes):
+    """It also gives the bytes of weights and optimizer state that a device holds."""
     import jax
     import sharded_workloads
 
@@ -78,15 +79,14 @@ def count_bytes(name, devices, **sizes):
     arguments = jax.tree.map(with_sharding, jax.eval_shape(start), shardings)
     state = jax.tree.leaves(arguments[0])
     held = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in state)
-    lowered = jax.jit(step).lower(*arguments)
+    return jax.jit(step).lower(*arguments), held
+
+
+def traffic(lowered):
     if not hasattr(lowered, "partitioned"):
-        return *hlo_traffic(lowered.compile({"xla_backend_optimization_level": 0}).as_text()), held
+        return hlo_traffic(lowered.compile({"xla_backend_optimization_level": 0}).as_text())
     sent = lowered.partitioned.transfers
-    return (
-        sum(x.bytes * x.times for x in sent),
-        sum({x.number: x.times for x in sent}.values()),
-        held,
-    )
+    return sum(x.bytes * x.times for x in sent), sum({x.number: x.times for x in sent}.values())
 
 
 def time_step(name, devices, seconds):
@@ -110,15 +110,14 @@ def member(options):
     import sharded_workloads
 
     for name in sharded_workloads.WORKLOADS:
-        if name.startswith(tuple(options.only)):
-            devices = jax.devices()
-            is_timed = options.what == "time"
-            found = (
-                time_step(name, devices, options.seconds)
-                if is_timed
-                else count_bytes(name, devices)
-            )
-            print(json.dumps([name, found]), flush=True)
+        if not name.startswith(tuple(options.only)):
+            continue
+        if options.what == "time":
+            found = time_step(name, jax.devices(), options.seconds)
+        else:
+            lowered, held = lowered_step(name, jax.devices())
+            found = *traffic(lowered), held
+        print(json.dumps([name, found]), flush=True)
 
 
 def measured(options, *launcher):
@@ -136,10 +135,13 @@ def project(options):
     print("|---|---:|---:|---:|---:|---:|")
     for kind, count in PROJECTED:
         batch = 4 * sharded_workloads.MESHES[kind](count)[0]
-        sent, calls, held = count_bytes(f"transformer/{kind}", count, batch=batch, **LARGE)
-        rate = options.link if count <= 8 else options.network
+        lowered, held = lowered_step(f"transformer/{kind}", count, batch=batch, **LARGE)
+        (sent, calls), seconds = traffic(lowered), 0
+        for x in lowered.partitioned.transfers:
+            is_in_host = count <= 8 or x.axis.name == "model"
+            seconds += x.bytes * x.times / (options.link if is_in_host else options.network) / 1e9
         sizes = f"{held / 1e9:.2f} | {sent / 1e9:.2f}"
-        print(f"| {kind} | {count} | {sizes} | {calls} | {sent / rate / 1e6:.0f} |", flush=True)
+        print(f"| {kind} | {count} | {sizes} | {calls} | {seconds * 1e3:.0f} |", flush=True)
 
 
 def main():

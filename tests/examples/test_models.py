@@ -203,3 +203,22 @@ def test_published_gpt2_matches_transformers(torch, transformers, gpt2):
         divergence = sp.rel_entr(sp.softmax(expected, 1), sp.softmax(found, 1)).sum(1).mean()
         print(f"{bits} bits: a KL divergence of {divergence:.4f} a token")
         assert divergence < most
+
+
+@pytest.mark.rotating(3)
+def test_the_transformer_has_the_same_losses_on_any_mesh(transformer, main, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "char_transformer", transformer)
+    monkeypatch.setattr(ft.distributed, "initialize", lambda: None)
+    (path := tmp_path / "text.txt").write_text(TEXT, "utf-8")
+
+    def losses(devices, *options):
+        with ft.default_device("cpu"), ft.config.override("num_cpu_devices", devices):
+            printed = main(
+                example("mesh_transformer"), path, "--steps=4", "--print-every=1", *options
+            )
+        return [float(line.split()[2]) for line in printed.splitlines()[1:]]
+
+    alone = losses(1, "--checkpoint=alone")
+    resumed = losses(4, "--mesh", 2, 2, "--stop-at=2") + losses(2, "--resume")
+    assert len(alone) == 4 and alone[-1] < alone[0]
+    np.testing.assert_allclose(resumed, alone, rtol=1e-4)

@@ -17,7 +17,7 @@ from functrace.primitives.movement import positions, reshaped
 from functrace.primitives.pointwise import converted, like, select
 from functrace.transforms.sharding.graph import Node
 from functrace.transforms.sharding.halos import Sliding
-from functrace.transforms.sharding.layouts import Grid, Layout, Partial, index_type, neutral
+from functrace.transforms.sharding.layouts import Grid, Layout, Partial, Split, index_type, neutral
 from functrace.transforms.sharding.rules import GROUPS
 
 
@@ -27,7 +27,7 @@ def computed(grid: Grid, node: Node, operands: Sequence[Array]) -> list[Array]:
     if not any(node.choices):
         return primitive.apply(operands, params)
     for axis, choice in enumerate(node.choices):
-        if choice and choice.ragged:
+        if type(choice) is Split and choice.ragged:
             sliding = Sliding(grid, axis, node.nest, choice)
             operands, params = sliding.applied(primitive, operands, params)
     if form := _FORMS.get(primitive):

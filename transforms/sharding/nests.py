@@ -140,8 +140,8 @@ class Nest:
             # Elements that two devices hold would be counted twice.
             if self.has_halo(choice) and self.extents[loop] != choice.stride * size:
                 return None
-            for number, split in enumerate(found):
-                if split is None and (number >= self.operands or number == self.start):
+            for number in range(len(found)):
+                if found[number] is None and (number >= self.operands or number == self.start):
                     found[number] = Partial(self.combine)
         return tuple(found)
 

@@ -11,6 +11,7 @@ from functrace.core.program import Equation, Program, without_dead_code
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import bind_equation, interpret, trace_closed
 from functrace.core.types import ArrayType
+from functrace.primitives.barrier import barrier
 from functrace.primitives.collectives import collective, over_devices
 from functrace.primitives.control import any_active, cond, select_active, while_
 from functrace.primitives.movement import reshaped, slice_axis, zeros
@@ -21,6 +22,9 @@ from functrace.transforms.sharding.layouts import Grid, Layout, Split
 from functrace.transforms.sharding.local_forms import computed
 from functrace.transforms.sharding.resharding import nearest, resharded, settled
 
+# Of what the forward pass gathered, so many bytes are kept for the backward pass, which gathers
+# the rest again. Keeping all would put the whole of a fully sharded model on every device.
+_MAX_KEPT = 1 << 28
 Wanted = Sequence[tuple[Value, Layout]]
 
 
@@ -39,17 +43,17 @@ class _Writer:
     def __init__(self, grid: Grid, body: Body) -> None:
         self.grid, self.body = grid, body
         self.copies: dict[Value, dict[Layout, Array]] = {}
+        self.gathered: dict[Value, int] = {}  # the bytes of the forward pass's larger copies
+        self.kept = 0
 
     def run(self, inputs: Sequence[Array], outputs: Wanted | None = None) -> list[Array]:
         outer = origin.source
         try:
             self.define(self.body.inputs, inputs)
             for step in self.body.steps:
-                origin.source = step.equation.source if step.equation else step.source  # type: ignore[union-attr]
+                origin.source = step.equation.source if isinstance(step, Call) else step.source
                 operands = [self.fetch(use.value, use.layout) for use in step.operands]
-                found = (
-                    self.call(step, operands) if type(step) is Call else self.node(step, operands)
-                )  # type: ignore[arg-type]
+                found = (self.call if isinstance(step, Call) else self.node)(step, operands)  # type: ignore[arg-type]
                 self.define(step.results, found)
             results = []
             for x, layout in outputs or [(use.value, use.layout) for use in self.body.outputs]:
@@ -70,10 +74,17 @@ class _Writer:
     def fetch(self, x: Value, layout: Layout) -> Array:
         if x.literal is not None:
             self.copies[x] = {self.grid.whole: x.literal}
+        is_backward = bool(origin.source and origin.source.backward)
+        if is_backward and x in self.gathered:
+            self.kept += self.gathered.pop(x)
+            if self.kept > _MAX_KEPT:  # the barrier keeps CSE from merging the two gathers
+                self.copies[x] = {x.made: barrier(self.copies[x][x.made])[0]}
         copies = self.copies[x]
         if layout not in copies:
             source = nearest(self.grid, x.type, copies, layout)
             copies[layout] = resharded(copies[source], self.grid, x.type.shape, source, layout)
+            if not is_backward and copies[layout].size > copies[x.made].size:
+                self.gathered[x] = copies[layout].nbytes
         return copies[layout]
 
     def node(self, node: Node, operands: list[Array]) -> Sequence[Array]:

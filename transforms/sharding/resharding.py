@@ -48,7 +48,7 @@ def _can_exchange(grid: Grid, first: Layout, second: Layout) -> bool:
 
 def _joint(grid: Grid, op: str, axes: Iterable[int], now: Layout, target: Layout) -> Move | None:
     """One move to the target's splits, on as many of these axes as can take part."""
-    chosen, result = [], now
+    chosen, result = list[int](), now
     for axis in axes:
         if _can_exchange(grid, now, tried := placed(result, [axis], [target[axis]])):
             chosen, result = [*chosen, axis], tried

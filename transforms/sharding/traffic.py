@@ -60,11 +60,11 @@ def transfers(program: Program, unmerged: Program) -> tuple[Transfer, ...]:
     """In the order of the program, with every branch. The lines come from before the buckets."""
     sources = {x: e.source for e, _, _ in _collectives(unmerged) for x in e.results}
     found = []
-    for number, (equation, *repeats) in enumerate(_collectives(program), 1):
+    for number, (equation, times, in_while) in enumerate(_collectives(program), 1):
         axis, pattern = equation.params["axis"], equation.params["pattern"]
         fraction = sent_fraction(pattern.op, group_size(axis, pattern))
         for x, result in zip(equation.operands, equation.results):
             width = max(x.type.dtype.itemsize, 4 * (pattern.op in ("sum", "scatter")))  # as summed
             what = _NAMES[pattern.op], axis, x.type, round(x.type.size * width * fraction)
-            found.append(Transfer(number, *what, *repeats, sources[result]))
+            found.append(Transfer(number, *what, times, in_while, sources[result]))
     return tuple(found)

@@ -6,7 +6,7 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import P, lax, nn
-from functrace.transforms.sharding import buckets, graph
+from functrace.transforms.sharding import buckets, graph, per_device
 from tests.support.lockstep import checked, messages, sent
 
 ROWS, COLUMNS, WHOLE = P("x"), P(None, "x"), P()
@@ -34,6 +34,13 @@ def test_full_sharding_gathers_each_weight_once_and_scatters_its_gradient(spec):
     half = all_reduce(2 * 128) // 2
     assert sent(found) == {"all-gather": half, "reduce-scatter": half, "all-reduce": all_reduce(1)}
     assert found.outputs == (spec, spec) and messages(found) == 3
+
+
+def test_the_backward_pass_gathers_again_what_is_too_much_to_keep(monkeypatch):
+    monkeypatch.setattr(per_device, "_MAX_KEPT", 100)
+    found = checked(descent, (4,), ((8, 16), ROWS), ((16, 8), ROWS), ((256, 8), ROWS))
+    gathers = [x.source.backward for x in found.transfers if x.kind == "all-gather"]
+    assert gathers == [False, False, True]  # nothing needs the gradient of `x`, and so `up`
 
 
 def test_tensor_parallelism_sums_activations_and_moves_no_weight():
