@@ -155,7 +155,8 @@ def test_debug_nans_passes_over_a_nan_that_compiled_code_discards():
     x = jnp.array([-1.0, 1.0])
     with ft.debug_nans():
         assert ft.jit(function)(x, 4.0).tolist() == [2, 2]
-        with pytest.raises(FloatingPointError, match=f"sqrt made .*\n  at {marked_line(function)}"):
+        place = re.escape(marked_line(function))
+        with pytest.raises(FloatingPointError, match=f"sqrt made .*\n  at {place}"):
             ft.jit(function)(x, -4.0)
 
 

@@ -213,7 +213,8 @@ def test_ctrl_c_stops_one_long_kernel_within_a_second(cpu_code):
 
 def _growth(action, count):
     """The bytes by which resident memory grows over `count` actions, once caches have filled."""
-    if not (statistics := Path("/proc/self/statm")).exists():
+    statistics = Path("/proc/self/statm")
+    if sys.platform != "linux":
         pytest.skip("needs /proc")
     sizes = []
     for batch in min(count, 1000), count:
