@@ -1,13 +1,15 @@
 """The roofline model: work takes at least as long as its memory traffic, and as its arithmetic."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from functrace import numpy as jnp
 from functrace.core import dtypes
 from functrace.core.array import to_device
 from functrace.core.devices import Device
 from functrace.core.dtypes import DType
+from functrace.core.primitive import require_concrete
 from functrace.core.settings import config
 from functrace.kernels.ir.plan import Matmul, Step
 from functrace.kernels.runtime.profiler import Stepper
@@ -23,9 +25,11 @@ class Roofline(NamedTuple):
     operations: float
 
 
-def _seconds(function: object, shape: tuple[int, ...], dtype: DType, device: Device) -> float:
-    x = to_device(jnp.ones(shape, dtype), device)
-    compiled = jit(function).lower(x).compile()  # type: ignore[call-overload]
+def _seconds(
+    function: Callable[[Any], Any], shape: tuple[int, ...], dtype: DType, device: Device
+) -> float:
+    x = to_device(require_concrete(jnp.ones(shape, dtype)), device)
+    compiled = jit(function).lower(x).compile()
     return Stepper(compiled.executable.plan, device).measure([x], each_step=False)
 
 
