@@ -14,6 +14,7 @@ import scipy.special
 
 import functrace as ft
 import functrace.numpy as jnp
+from functrace.kernels.backends.cpu.library import logarithms
 from functrace.kernels.backends.cpu.simd import backend
 from functrace.primitives import elementary, pointwise, special
 
@@ -27,7 +28,8 @@ WIDER = {"float32": np.float64, "float64": np.longdouble}
 
 def vector_functions():
     """(name, type) for each that can be measured: some machines have nothing beyond float64."""
-    found = sorted((name, dtype.name) for name, dtype in backend.target().functions)
+    public = backend.target().functions.keys() - logarithms.FUNCTIONS.keys()
+    found = sorted((name, dtype.name) for name, dtype in public)
     return [(name, type) for name, type in found if np.finfo(WIDER[type]).eps < np.finfo(type).eps]
 
 

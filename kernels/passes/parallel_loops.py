@@ -94,6 +94,22 @@ def _times(works: Sequence[_Work], share: float, elements: int) -> list[tuple[fl
     return [*steps, (launches, fused / launches)]
 
 
+def _affordable_parts(loop: Equation, batch: Batch) -> int:
+    """Each part has its own of every result that lacks the batch, and may copy its piece of others.
+
+    A scan over layers would repeat the gradient of all their weights. Its forward pass stays whole
+    too, or the backward one would have to copy what that saves.
+    """
+    size = lambda atoms: sum(x.type.nbytes for x in atoms)
+    shared = lambda atoms: size(x for x in atoms if x not in batch.axes)
+    count, total = loop.params.get("carries", len(loop.results)), size(loop.operands + loop.results)
+    stacks, sequences = loop.results[count:], loop.operands[loop.params["fixed"] + count :]
+    has_layers = max(shared(stacks), shared(sequences)) > max(total // 64, _SMALL_BYTES // 8)
+    if total > _MAX_BYTES or has_layers and (shared(stacks) or size(stacks) > _SMALL_BYTES):
+        return 1
+    return 1 + max(total // 4, _SMALL_BYTES) // max(shared(loop.results), 1)
+
+
 def _best_part(loop: Equation, batch: Batch, most: int, given: set[int]) -> tuple[float, int]:
     """The gain from running in parts, and the elements in each. A size `given` saves copies."""
     if not (works := list(_works(loop, batch))):
@@ -118,12 +134,9 @@ def _best_part(loop: Equation, batch: Batch, most: int, given: set[int]) -> tupl
 
     sizes = {ceil_div(batch.size, count) for count in (2, 4, 6, 8, 12, 16, 32) if count <= most}
     sizes |= {ceil_div(size, _LANES) * _LANES for size in sizes} | given
-    # Each part has its own of every result that lacks the batch, and may copy its piece of the rest.
-    repeated = sum(x.type.nbytes for x in loop.results if x not in batch.axes)
-    total = sum(x.type.nbytes for x in (*loop.operands, *loop.results))
-    fits = lambda size: repeated * (ceil_div(batch.size, size) - 1) <= max(total // 4, _SMALL_BYTES)
-    found = ((gain(size), size) for size in sizes if size < batch.size and fits(size))
-    return max(found if total <= _MAX_BYTES else (), default=(0, batch.size))
+    most = _affordable_parts(loop, batch)
+    fitting = (size for size in sizes if 1 < ceil_div(batch.size, size) <= most)
+    return max(((gain(size), size) for size in fitting), default=(0, batch.size))
 
 
 class _Rewriting:
