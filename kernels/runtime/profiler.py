@@ -20,6 +20,7 @@ from functrace.kernels.allocator import Lease, bytes_at
 from functrace.kernels.backend import Code, backend_for
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.collectives import is_collective
+from functrace.kernels.ir.parts import bodies_with_parts, parts_of
 from functrace.kernels.ir.plan import Buffer, Plan, Step
 
 _MAX_SAMPLES = 7
@@ -127,7 +128,17 @@ class Stepper:
                 least = min(least, sample(runs))
         return min(least, sample(1)) if runs > 1 else least
 
+    def _first_part(self, plan: Plan, buffers: Sequence[Buffer]) -> Sequence[Step]:
+        """The steps of a plan in parts, on memory that starts where each of `buffers` does."""
+        for inner in (b for step in plan.steps for b, _ in ir.uses(step)):
+            if inner.entry is not None:
+                self._address(outer := buffers[inner.entry])
+                self._memory[inner] = self._memory[outer]
+        return plan.steps
+
     def _next_body(self, step: Step) -> Sequence[Step]:
+        if parts := parts_of(step):
+            return self._first_part(parts.plan, ir.buffers_of(step))
         if isinstance(step, ir.Branch):
             return step.cases[int(self._contents(step.index).view(dtypes.int32)[0])]
         if isinstance(step, ir.While):
@@ -140,7 +151,7 @@ class Stepper:
         restore = self._snapshot(buffer for buffer, written in ir.uses(step) if written)
         for inner in self._next_body(step):
             self._measure_step(inner)
-        max_runs = 1 if ir.bodies_of(step) else _BATCH
+        max_runs = 1 if bodies_with_parts(step) else _BATCH
         self.seconds[id(step)] = self._time(*self._compiled(step), restore, max_runs)
 
     def measure(self, arguments: Sequence[ConcreteArray], each_step: bool = True) -> float:

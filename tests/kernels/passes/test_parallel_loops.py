@@ -121,3 +121,14 @@ def test_brief_steps_of_many_chains_run_in_parts_at_any_size_and_thread_count():
         with ft.config.override("num_threads", 1):
             alone = ft.jit(chains).lower(weights, normal(rows, 70)).compile()
             np.testing.assert_array_equal(found, alone(weights, normal(rows, 70)))
+
+
+def test_explain_times_the_steps_of_a_part():
+    def chains(weights, x):
+        return lax.fori_loop(0, 60, lambda _, x: jnp.sin(x @ weights), x)
+
+    steps = ft.explain(chains, normal(70, 70) / 8, normal(48, 70)).steps
+    (whole,) = (step for step in steps if "parts" in step.summary)
+    (product,) = (step for step in steps if step.kind == "product")
+    assert product.within[0][0] == whole.number
+    assert 0 < product.seconds < whole.seconds
