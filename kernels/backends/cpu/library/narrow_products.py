@@ -1,4 +1,4 @@
-"""Matmuls that read 8-bit or 16-bit operands as they are.
+"""Matmuls that read 8-bit or 16-bit operands as they are, and those of integers.
 
 The microkernel reads its left operand in place, an element or a word at a time. So a large matrix
 that few rows use goes on the left, and then passes through the cache once, with no copy.
@@ -15,6 +15,7 @@ from functrace.core.rewriting import produced_by
 from functrace.core.types import ArrayType
 from functrace.kernels.backends.cpu.library import gemm
 from functrace.kernels.backends.cpu.library.terms import Terms
+from functrace.kernels.backends.cpu.machine import processor
 from functrace.kernels.backends.cpu.threads.pool import TaskFunction
 from functrace.kernels.ir.plan import Layout, Matmul
 from functrace.kernels.ir.primitives import copy, library_call
@@ -114,7 +115,9 @@ def _of_floats(a: Array, b: Array) -> Array | None:
     """`a` is the operand to read in place."""
     is_thin = b.shape[-1] <= _FEW_ROWS and math.prod(a.shape[-2:]) >= _LARGE
     has_pairs = is_bfloat16(a.dtype) and a.dtype == b.dtype and Terms.BFLOAT16_PAIRS.is_available
-    if has_pairs and not (is_thin and produced_by(a, movement.transpose)):
+    # On processors with matrix tiles, the dot instruction only saves loads: FMAs are as quick.
+    pays = not produced_by(a, movement.transpose) if is_thin else not processor().has("amx-bf16")
+    if has_pairs and pays:
         return _multiplied(Terms.BFLOAT16_PAIRS, a, b)
     if is_thin and a.dtype in dtypes.HALF:
         return _multiplied(Terms.BFLOAT16 if is_bfloat16(a.dtype) else Terms.FLOAT16, a, b)
@@ -126,6 +129,8 @@ def lower(a: Array, b: Array) -> Array | None:
     if min(m, n) == 1 or k < _MIN_DEPTH or m * n * k < _MIN_WORK:
         return None
     left, right = _unconverted(a), _unconverted(b)
+    if a.dtype == dtypes.int32 and max(left.itemsize, right.itemsize) == 4:
+        return _multiplied(Terms.PLAIN, a, b)
     if min(left.itemsize, right.itemsize) > 2:
         return None
     are_integers = left.dtype in _SHORT_INTEGERS and right.dtype in _SHORT_INTEGERS

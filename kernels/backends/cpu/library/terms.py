@@ -48,6 +48,8 @@ class Terms(enum.IntEnum):
         return f.splat(f.load(place, element_of(dtype)), lanes)
 
     def added(self, f: Function, total: Value, left: Value, right: Value) -> Value:
+        if self.per_word == 1 and total.element == "i32":
+            return f.binary("add", total, f.binary("mul", left, right))
         if self.per_word == 1:
             return f.intrinsic("fma", left, right, total)
         bits, lanes = 32 * total.lanes, total.lanes * self.per_word

@@ -1,4 +1,4 @@
-; Written by `python -m functrace.kernels.backends.cpu.threads.translate` from sources 13bb5963e26878bd.
+; Written by `python -m functrace.kernels.backends.cpu.threads.translate` from sources b0330912d413d322.
 
 define noalias noundef nonnull ptr @functrace_work(i64 %.1, i64 %.2) nounwind {
 entry:
@@ -50,63 +50,72 @@ B386.i:
 B138.endif.i:
   %.8.i.i = load atomic i64, ptr %sunkaddr38.i seq_cst, align 8
   %.8.i.i1 = load atomic i64, ptr %.7.i.i seq_cst, align 8
-  %.121127.not.i = icmp slt i64 %.8.i.i1, 1
-  br i1 %.121127.not.i, label %B66.i.backedge, label %B86.endif.i
+  %.121156.not.i = icmp slt i64 %.8.i.i1, 1
+  br i1 %.121156.not.i, label %B66.i.backedge, label %B86.endif.i
 
 B66.i.backedge:
-  %idle.4.0.i.be = phi i64 [ 0, %B386.i ], [ %.21.i, %B232.i ], [ 0, %B456.endif.endif.i ], [ 0, %B138.endif.i ], [ 0, %B896.i ]
+  %idle.4.0.i.be = phi i64 [ 0, %B386.i ], [ %.21.i, %B232.i ], [ 0, %B456.endif.endif.i ], [ 0, %B138.endif.i ], [ 0, %B912.i ]
   br label %B66.i
 
-B276.i:
-  %.273.i = atomicrmw add ptr %.7.i57.i, i64 -1 seq_cst, align 8
-  %.278.i = icmp sgt i64 %.273.i, 0
-  br i1 %.278.i, label %B326.endif.endif.i, label %B854.endif.i
+B280.i:
+  %finished.2.1.i = phi i64 [ %finished.3.2.i, %B810.endif.i ], [ 0, %B280.preheader.i ]
+  %.285.i = atomicrmw add ptr %.7.i58.i, i64 -1 seq_cst, align 8
+  %.290.i = icmp sgt i64 %.285.i, 0
+  br i1 %.290.i, label %B328.endif.endif.i, label %B810.endif.i
 
-B798.i:
-  %.589.i = atomicrmw add ptr %sunkaddr4.i, i64 1 seq_cst, align 8
-  br label %B854.endif.i
+B800.i:
+  %.601.i = add nsw i64 %finished.2.1.i, 1
+  br label %B810.endif.i
 
-B896.i:
+B852.i:
+  %.658.not.i = icmp eq i64 %finished.3.2.i, 0
+  br i1 %.658.not.i, label %B912.i, label %B856.i
+
+B856.i:
+  %.664.i = atomicrmw add ptr %sunkaddr4.i, i64 %finished.3.2.i seq_cst, align 8
+  br label %B912.i
+
+B912.i:
   %exitcond.not.i = icmp eq i64 %.134.i, %.8.i.i1
   br i1 %exitcond.not.i, label %B66.i.backedge, label %B86.endif.i
 
 B86.endif.i:
-  %.64.0.i = phi i64 [ %.134.i, %B896.i ], [ 0, %B138.endif.i ]
+  %.64.0.i = phi i64 [ %.134.i, %B912.i ], [ 0, %B138.endif.i ]
   %.134.i = add nuw nsw i64 %.64.0.i, 1
   %.160.i = add nsw i64 %.64.0.i, %.2
-  %.8.i44.i = load atomic i64, ptr %.7.i.i seq_cst, align 8
-  %.189.i = icmp eq i64 %.8.i44.i, 0
+  %.8.i45.i = load atomic i64, ptr %.7.i.i seq_cst, align 8
+  %.189.i = icmp eq i64 %.8.i45.i, 0
   br i1 %.189.i, label %B86.endif.endif.endif.i, label %B86.endif.else.i
 
 B86.endif.else.i:
   %.200.i = icmp ne i64 %.160.i, -9223372036854775808
-  %.201.i = icmp ne i64 %.8.i44.i, -1
+  %.201.i = icmp ne i64 %.8.i45.i, -1
   %.202.not.i = or i1 %.200.i, %.201.i
   br i1 %.202.not.i, label %B86.endif.else.if.i, label %B86.endif.endif.endif.i
 
 B86.endif.else.if.i:
-  %0 = or i64 %.160.i, %.8.i44.i
+  %0 = or i64 %.160.i, %.8.i45.i
   %1 = icmp ult i64 %0, 4294967296
   br i1 %1, label %2, label %7
 
 2:
-  %3 = trunc nuw i64 %.8.i44.i to i32
+  %3 = trunc nuw i64 %.8.i45.i to i32
   %4 = trunc nuw i64 %.160.i to i32
   %5 = urem i32 %4, %3
   %6 = zext i32 %5 to i64
   br label %9
 
 7:
-  %8 = srem i64 %.160.i, %.8.i44.i
+  %8 = srem i64 %.160.i, %.8.i45.i
   br label %9
 
 9:
   %10 = phi i64 [ %6, %2 ], [ %8, %7 ]
-  %.207.i = xor i64 %10, %.8.i44.i
+  %.207.i = xor i64 %10, %.8.i45.i
   %.208.i = icmp slt i64 %.207.i, 0
   %.209.i = icmp ne i64 %10, 0
   %.210.i = and i1 %.209.i, %.208.i
-  %.217.i = select i1 %.210.i, i64 %.8.i44.i, i64 0
+  %.217.i = select i1 %.210.i, i64 %.8.i45.i, i64 0
   %spec.select.i = add i64 %.217.i, %10
   br label %B86.endif.endif.endif.i
 
@@ -114,38 +123,38 @@ B86.endif.endif.endif.i:
   %rem.0.i = phi i64 [ 0, %B86.endif.i ], [ 0, %B86.endif.else.i ], [ %spec.select.i, %9 ]
   %.idx.i = shl i64 %rem.0.i, 7
   %11 = getelementptr i8, ptr %sunkaddr.i, i64 %.idx.i
-  %.7.i57.i = getelementptr i8, ptr %11, i64 384
-  %.8.i58.i = load atomic i64, ptr %.7.i57.i seq_cst, align 8
-  %.264.i = icmp sgt i64 %.8.i58.i, 0
-  br i1 %.264.i, label %B276.preheader.i, label %B896.i
+  %.7.i58.i = getelementptr i8, ptr %11, i64 384
+  %.8.i59.i = load atomic i64, ptr %.7.i58.i seq_cst, align 8
+  %.270.i = icmp sgt i64 %.8.i59.i, 0
+  br i1 %.270.i, label %B280.preheader.i, label %B912.i
 
-B276.preheader.i:
-  %.281.i = shl i64 %rem.0.i, 3
-  %.282.i = add i64 %.281.i, 8
-  br label %B276.i
+B280.preheader.i:
+  %.295.i = shl i64 %rem.0.i, 3
+  %.296.i = add i64 %.295.i, 8
+  br label %B280.i
 
-B326.endif.endif.i:
-  %.8.i47.i = load atomic i64, ptr %.7.i.i seq_cst, align 8
-  %.8.i61.i = load atomic i64, ptr %sunkaddr10.i seq_cst, align 8
-  %.343.i = icmp eq i64 %.8.i47.i, 0
-  br i1 %.343.i, label %B326.endif.endif.endif.endif.endif.endif.thread.i, label %B326.endif.endif.endif.endif.endif.endif.i
+B328.endif.endif.i:
+  %.8.i48.i = load atomic i64, ptr %.7.i.i seq_cst, align 8
+  %.8.i62.i = load atomic i64, ptr %sunkaddr10.i seq_cst, align 8
+  %.357.i = icmp eq i64 %.8.i48.i, 0
+  br i1 %.357.i, label %B328.endif.endif.endif.endif.endif.endif.thread.i, label %B328.endif.endif.endif.endif.endif.endif.i
 
-B326.endif.endif.endif.endif.endif.endif.thread.i:
-  %.8.i6472.i = load atomic i64, ptr %sunkaddr10.i seq_cst, align 8
-  %.8.i6777.i = load atomic i64, ptr %sunkaddr20.i seq_cst, align 8
-  br label %B798.i
+B328.endif.endif.endif.endif.endif.endif.thread.i:
+  %.8.i6573.i = load atomic i64, ptr %sunkaddr10.i seq_cst, align 8
+  %.8.i6878.i = load atomic i64, ptr %sunkaddr20.i seq_cst, align 8
+  br label %B800.i
 
-B326.endif.endif.endif.endif.endif.endif.i:
-  %.313.i = shl nsw i64 %.8.i47.i, 3
-  %.284.i = sub i64 %.282.i, %.273.i
-  %.340.i = mul nsw i64 %.8.i61.i, %.284.i
-  %12 = or i64 %.340.i, %.313.i
+B328.endif.endif.endif.endif.endif.endif.i:
+  %.327.i = shl nsw i64 %.8.i48.i, 3
+  %.298.i = sub i64 %.296.i, %.285.i
+  %.354.i = mul nsw i64 %.8.i62.i, %.298.i
+  %12 = or i64 %.354.i, %.327.i
   %13 = icmp ult i64 %12, 4294967296
   br i1 %13, label %14, label %21
 
 14:
-  %15 = trunc nuw i64 %.313.i to i32
-  %16 = trunc nuw i64 %.340.i to i32
+  %15 = trunc nuw i64 %.327.i to i32
+  %16 = trunc nuw i64 %.354.i to i32
   %17 = udiv i32 %16, %15
   %18 = urem i32 %16, %15
   %19 = zext i32 %17 to i64
@@ -153,29 +162,29 @@ B326.endif.endif.endif.endif.endif.endif.i:
   br label %24
 
 21:
-  %22 = sdiv i64 %.340.i, %.313.i
-  %23 = srem i64 %.340.i, %.313.i
+  %22 = sdiv i64 %.354.i, %.327.i
+  %23 = srem i64 %.354.i, %.327.i
   br label %24
 
 24:
   %25 = phi i64 [ %19, %14 ], [ %22, %21 ]
   %26 = phi i64 [ %20, %14 ], [ %23, %21 ]
-  %.361.i = xor i64 %26, %.313.i
-  %.362.i = icmp slt i64 %.361.i, 0
-  %.363.i = icmp ne i64 %26, 0
-  %.364.i = and i1 %.363.i, %.362.i
-  %.369.i = sext i1 %.364.i to i64
-  %spec.select85.i = add i64 %25, %.369.i
-  %.8.i64.i = load atomic i64, ptr %sunkaddr10.i seq_cst, align 8
-  %.407.i = add nsw i64 %.284.i, 1
-  %.408.i = mul nsw i64 %.8.i64.i, %.407.i
-  %27 = or i64 %.408.i, %.313.i
+  %.375.i = xor i64 %26, %.327.i
+  %.376.i = icmp slt i64 %.375.i, 0
+  %.377.i = icmp ne i64 %26, 0
+  %.378.i = and i1 %.377.i, %.376.i
+  %.383.i = sext i1 %.378.i to i64
+  %spec.select113.i = add i64 %25, %.383.i
+  %.8.i65.i = load atomic i64, ptr %sunkaddr10.i seq_cst, align 8
+  %.421.i = add nsw i64 %.298.i, 1
+  %.422.i = mul nsw i64 %.8.i65.i, %.421.i
+  %27 = or i64 %.422.i, %.327.i
   %28 = icmp ult i64 %27, 4294967296
   br i1 %28, label %29, label %36
 
 29:
-  %30 = trunc nuw i64 %.313.i to i32
-  %31 = trunc nuw i64 %.408.i to i32
+  %30 = trunc nuw i64 %.327.i to i32
+  %31 = trunc nuw i64 %.422.i to i32
   %32 = udiv i32 %31, %30
   %33 = urem i32 %31, %30
   %34 = zext i32 %32 to i64
@@ -183,41 +192,42 @@ B326.endif.endif.endif.endif.endif.endif.i:
   br label %39
 
 36:
-  %37 = sdiv i64 %.408.i, %.313.i
-  %38 = srem i64 %.408.i, %.313.i
+  %37 = sdiv i64 %.422.i, %.327.i
+  %38 = srem i64 %.422.i, %.327.i
   br label %39
 
 39:
   %40 = phi i64 [ %34, %29 ], [ %37, %36 ]
   %41 = phi i64 [ %35, %29 ], [ %38, %36 ]
-  %.429.i = xor i64 %41, %.313.i
-  %.430.i = icmp slt i64 %.429.i, 0
-  %.431.i = icmp ne i64 %41, 0
-  %.432.i = and i1 %.431.i, %.430.i
-  %.437.i = sext i1 %.432.i to i64
-  %spec.select86.i = add i64 %40, %.437.i
-  %.8.i67.i = load atomic i64, ptr %sunkaddr20.i seq_cst, align 8
-  %.486.i = icmp slt i64 %spec.select85.i, %spec.select86.i
-  br i1 %.486.i, label %B624.endif.endif.i, label %B798.i
+  %.443.i = xor i64 %41, %.327.i
+  %.444.i = icmp slt i64 %.443.i, 0
+  %.445.i = icmp ne i64 %41, 0
+  %.446.i = and i1 %.445.i, %.444.i
+  %.451.i = sext i1 %.446.i to i64
+  %spec.select114.i = add i64 %40, %.451.i
+  %.8.i68.i = load atomic i64, ptr %sunkaddr20.i seq_cst, align 8
+  %.500.i = icmp slt i64 %spec.select113.i, %spec.select114.i
+  br i1 %.500.i, label %B626.endif.endif.i, label %B800.i
 
-B624.endif.endif.i:
-  %.6.i48.i = inttoptr i64 %.8.i67.i to ptr
-  %.8.i49.i = load atomic i64, ptr %.6.i48.i seq_cst, align 8
-  %.6.i68.i = inttoptr i64 %.8.i49.i to ptr
-  %.8.i70.i = load atomic i64, ptr %.6.i68.i seq_cst, align 8
-  %.539.i = icmp eq i64 %.8.i70.i, 0
-  br i1 %.539.i, label %B712.endif.i, label %B798.i
+B626.endif.endif.i:
+  %.6.i49.i = inttoptr i64 %.8.i68.i to ptr
+  %.8.i50.i = load atomic i64, ptr %.6.i49.i seq_cst, align 8
+  %.6.i69.i = inttoptr i64 %.8.i50.i to ptr
+  %.8.i71.i = load atomic i64, ptr %.6.i69.i seq_cst, align 8
+  %.553.i = icmp eq i64 %.8.i71.i, 0
+  br i1 %.553.i, label %B714.endif.i, label %B800.i
 
-B712.endif.i:
-  %.8.i52.i = load atomic i64, ptr %sunkaddr22.i seq_cst, align 8
-  %.571.i = inttoptr i64 %.8.i52.i to ptr
-  %.572.i = tail call i64 %.571.i(i64 %.8.i67.i, i64 %spec.select85.i, i64 %spec.select86.i, i64 %.8.i.i)
-  br label %B798.i
+B714.endif.i:
+  %.8.i53.i = load atomic i64, ptr %sunkaddr22.i seq_cst, align 8
+  %.585.i = inttoptr i64 %.8.i53.i to ptr
+  %.586.i = tail call i64 %.585.i(i64 %.8.i68.i, i64 %spec.select113.i, i64 %spec.select114.i, i64 %.8.i.i)
+  br label %B800.i
 
-B854.endif.i:
-  %.8.i55.i = load atomic i64, ptr %.7.i57.i seq_cst, align 8
-  %.620.i = icmp sgt i64 %.8.i55.i, 0
-  br i1 %.620.i, label %B276.i, label %B896.i
+B810.endif.i:
+  %finished.3.2.i = phi i64 [ %.601.i, %B800.i ], [ %finished.2.1.i, %B280.i ]
+  %.8.i56.i = load atomic i64, ptr %.7.i58.i seq_cst, align 8
+  %.644.i = icmp sgt i64 %.8.i56.i, 0
+  br i1 %.644.i, label %B280.i, label %B852.i
 
 B254.endif.i:
   %.144.i = atomicrmw xchg ptr %sunkaddr42.i, i64 1 seq_cst, align 8
@@ -270,49 +280,58 @@ B994.i:
 
 B996.i:
   %.8.i.i3 = load atomic i64, ptr %.181.i seq_cst, align 8
-  %.121127.not.i = icmp slt i64 %.8.i.i3, 1
-  br i1 %.121127.not.i, label %_ZN9functrace7kernels8backends3cpu7threads6source11take_sharesB2v8B58c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAQ4s_2fqErM2IZJFEEM0wQAEx23Literal_5bint_5d_280_29x.exit, label %B86.endif.i
+  %.121156.not.i = icmp slt i64 %.8.i.i3, 1
+  br i1 %.121156.not.i, label %_ZN9functrace7kernels8backends3cpu7threads6source11take_sharesB2v8B58c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAQ4s_2fqErM2IZJFEEM0wQAEx23Literal_5bint_5d_280_29x.exit, label %B86.endif.i
 
-B276.i:
-  %.273.i = atomicrmw add ptr %.7.i57.i, i64 -1 seq_cst, align 8
-  %.278.i = icmp sgt i64 %.273.i, 0
-  br i1 %.278.i, label %B326.endif.endif.i, label %B854.endif.i
+B280.i:
+  %finished.2.1.i = phi i64 [ %finished.3.2.i, %B810.endif.i ], [ 0, %B280.preheader.i ]
+  %.285.i = atomicrmw add ptr %.7.i58.i, i64 -1 seq_cst, align 8
+  %.290.i = icmp sgt i64 %.285.i, 0
+  br i1 %.290.i, label %B328.endif.endif.i, label %B810.endif.i
 
-B798.i:
-  %.589.i = atomicrmw add ptr %.185.i, i64 1 seq_cst, align 8
-  br label %B854.endif.i
+B800.i:
+  %.601.i = add nsw i64 %finished.2.1.i, 1
+  br label %B810.endif.i
 
-B896.i:
+B852.i:
+  %.658.not.i = icmp eq i64 %finished.3.2.i, 0
+  br i1 %.658.not.i, label %B912.i, label %B856.i
+
+B856.i:
+  %.664.i = atomicrmw add ptr %.185.i, i64 %finished.3.2.i seq_cst, align 8
+  br label %B912.i
+
+B912.i:
   %exitcond.not.i4 = icmp eq i64 %.134.i, %.8.i.i3
   br i1 %exitcond.not.i4, label %_ZN9functrace7kernels8backends3cpu7threads6source11take_sharesB2v8B58c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAQ4s_2fqErM2IZJFEEM0wQAEx23Literal_5bint_5d_280_29x.exit, label %B86.endif.i
 
 B86.endif.i:
-  %.64.0.i = phi i64 [ %.134.i, %B896.i ], [ 0, %B996.i ]
+  %.64.0.i = phi i64 [ %.134.i, %B912.i ], [ 0, %B996.i ]
   %.134.i = add nuw nsw i64 %.64.0.i, 1
-  %.8.i44.i = load atomic i64, ptr %.181.i seq_cst, align 8
-  %.189.i = icmp eq i64 %.8.i44.i, 0
+  %.8.i45.i = load atomic i64, ptr %.181.i seq_cst, align 8
+  %.189.i = icmp eq i64 %.8.i45.i, 0
   br i1 %.189.i, label %B86.endif.endif.endif.i, label %B86.endif.else.if.i
 
 B86.endif.else.if.i:
-  %0 = or i64 %.8.i44.i, %.64.0.i
+  %0 = or i64 %.8.i45.i, %.64.0.i
   %1 = icmp ult i64 %0, 4294967296
   br i1 %1, label %2, label %7
 
 2:
-  %3 = trunc nuw i64 %.8.i44.i to i32
+  %3 = trunc nuw i64 %.8.i45.i to i32
   %4 = trunc nuw i64 %.64.0.i to i32
   %5 = urem i32 %4, %3
   %6 = zext i32 %5 to i64
   br label %9
 
 7:
-  %8 = srem i64 %.64.0.i, %.8.i44.i
+  %8 = srem i64 %.64.0.i, %.8.i45.i
   br label %9
 
 9:
   %10 = phi i64 [ %6, %2 ], [ %8, %7 ]
   %.209.not.i = icmp eq i64 %10, 0
-  %11 = tail call i64 @llvm.smin.i64(i64 %.8.i44.i, i64 0)
+  %11 = tail call i64 @llvm.smin.i64(i64 %.8.i45.i, i64 0)
   %.217.i = select i1 %.209.not.i, i64 0, i64 %11
   %spec.select.i = add nsw i64 %.217.i, %10
   br label %B86.endif.endif.endif.i
@@ -321,38 +340,38 @@ B86.endif.endif.endif.i:
   %rem.0.i = phi i64 [ 0, %B86.endif.i ], [ %spec.select.i, %9 ]
   %.idx.i = shl i64 %rem.0.i, 7
   %12 = getelementptr i8, ptr %.6.i.i, i64 %.idx.i
-  %.7.i57.i = getelementptr i8, ptr %12, i64 384
-  %.8.i58.i = load atomic i64, ptr %.7.i57.i seq_cst, align 8
-  %.264.i = icmp sgt i64 %.8.i58.i, 0
-  br i1 %.264.i, label %B276.preheader.i, label %B896.i
+  %.7.i58.i = getelementptr i8, ptr %12, i64 384
+  %.8.i59.i = load atomic i64, ptr %.7.i58.i seq_cst, align 8
+  %.270.i = icmp sgt i64 %.8.i59.i, 0
+  br i1 %.270.i, label %B280.preheader.i, label %B912.i
 
-B276.preheader.i:
-  %.281.i = shl i64 %rem.0.i, 3
-  %.282.i = add i64 %.281.i, 8
-  br label %B276.i
+B280.preheader.i:
+  %.295.i = shl i64 %rem.0.i, 3
+  %.296.i = add i64 %.295.i, 8
+  br label %B280.i
 
-B326.endif.endif.i:
-  %.8.i47.i = load atomic i64, ptr %.181.i seq_cst, align 8
-  %.8.i61.i = load atomic i64, ptr %.174.i seq_cst, align 8
-  %.343.i = icmp eq i64 %.8.i47.i, 0
-  br i1 %.343.i, label %B326.endif.endif.endif.endif.endif.endif.thread.i, label %B326.endif.endif.endif.endif.endif.endif.i
+B328.endif.endif.i:
+  %.8.i48.i = load atomic i64, ptr %.181.i seq_cst, align 8
+  %.8.i62.i = load atomic i64, ptr %.174.i seq_cst, align 8
+  %.357.i = icmp eq i64 %.8.i48.i, 0
+  br i1 %.357.i, label %B328.endif.endif.endif.endif.endif.endif.thread.i, label %B328.endif.endif.endif.endif.endif.endif.i
 
-B326.endif.endif.endif.endif.endif.endif.thread.i:
-  %.8.i6472.i = load atomic i64, ptr %.174.i seq_cst, align 8
-  %.8.i6777.i = load atomic i64, ptr %.169.i seq_cst, align 8
-  br label %B798.i
+B328.endif.endif.endif.endif.endif.endif.thread.i:
+  %.8.i6573.i = load atomic i64, ptr %.174.i seq_cst, align 8
+  %.8.i6878.i = load atomic i64, ptr %.169.i seq_cst, align 8
+  br label %B800.i
 
-B326.endif.endif.endif.endif.endif.endif.i:
-  %.313.i = shl nsw i64 %.8.i47.i, 3
-  %.284.i = sub i64 %.282.i, %.273.i
-  %.340.i = mul nsw i64 %.8.i61.i, %.284.i
-  %13 = or i64 %.340.i, %.313.i
+B328.endif.endif.endif.endif.endif.endif.i:
+  %.327.i = shl nsw i64 %.8.i48.i, 3
+  %.298.i = sub i64 %.296.i, %.285.i
+  %.354.i = mul nsw i64 %.8.i62.i, %.298.i
+  %13 = or i64 %.354.i, %.327.i
   %14 = icmp ult i64 %13, 4294967296
   br i1 %14, label %15, label %22
 
 15:
-  %16 = trunc nuw i64 %.313.i to i32
-  %17 = trunc nuw i64 %.340.i to i32
+  %16 = trunc nuw i64 %.327.i to i32
+  %17 = trunc nuw i64 %.354.i to i32
   %18 = udiv i32 %17, %16
   %19 = urem i32 %17, %16
   %20 = zext i32 %18 to i64
@@ -360,29 +379,29 @@ B326.endif.endif.endif.endif.endif.endif.i:
   br label %25
 
 22:
-  %23 = sdiv i64 %.340.i, %.313.i
-  %24 = srem i64 %.340.i, %.313.i
+  %23 = sdiv i64 %.354.i, %.327.i
+  %24 = srem i64 %.354.i, %.327.i
   br label %25
 
 25:
   %26 = phi i64 [ %20, %15 ], [ %23, %22 ]
   %27 = phi i64 [ %21, %15 ], [ %24, %22 ]
-  %.361.i = xor i64 %27, %.313.i
-  %.362.i = icmp slt i64 %.361.i, 0
-  %.363.i = icmp ne i64 %27, 0
-  %.364.i = and i1 %.363.i, %.362.i
-  %.369.i = sext i1 %.364.i to i64
-  %spec.select85.i = add i64 %26, %.369.i
-  %.8.i64.i = load atomic i64, ptr %.174.i seq_cst, align 8
-  %.407.i = add nsw i64 %.284.i, 1
-  %.408.i = mul nsw i64 %.8.i64.i, %.407.i
-  %28 = or i64 %.408.i, %.313.i
+  %.375.i = xor i64 %27, %.327.i
+  %.376.i = icmp slt i64 %.375.i, 0
+  %.377.i = icmp ne i64 %27, 0
+  %.378.i = and i1 %.377.i, %.376.i
+  %.383.i = sext i1 %.378.i to i64
+  %spec.select113.i = add i64 %26, %.383.i
+  %.8.i65.i = load atomic i64, ptr %.174.i seq_cst, align 8
+  %.421.i = add nsw i64 %.298.i, 1
+  %.422.i = mul nsw i64 %.8.i65.i, %.421.i
+  %28 = or i64 %.422.i, %.327.i
   %29 = icmp ult i64 %28, 4294967296
   br i1 %29, label %30, label %37
 
 30:
-  %31 = trunc nuw i64 %.313.i to i32
-  %32 = trunc nuw i64 %.408.i to i32
+  %31 = trunc nuw i64 %.327.i to i32
+  %32 = trunc nuw i64 %.422.i to i32
   %33 = udiv i32 %32, %31
   %34 = urem i32 %32, %31
   %35 = zext i32 %33 to i64
@@ -390,41 +409,42 @@ B326.endif.endif.endif.endif.endif.endif.i:
   br label %40
 
 37:
-  %38 = sdiv i64 %.408.i, %.313.i
-  %39 = srem i64 %.408.i, %.313.i
+  %38 = sdiv i64 %.422.i, %.327.i
+  %39 = srem i64 %.422.i, %.327.i
   br label %40
 
 40:
   %41 = phi i64 [ %35, %30 ], [ %38, %37 ]
   %42 = phi i64 [ %36, %30 ], [ %39, %37 ]
-  %.429.i = xor i64 %42, %.313.i
-  %.430.i = icmp slt i64 %.429.i, 0
-  %.431.i = icmp ne i64 %42, 0
-  %.432.i = and i1 %.431.i, %.430.i
-  %.437.i = sext i1 %.432.i to i64
-  %spec.select86.i = add i64 %41, %.437.i
-  %.8.i67.i = load atomic i64, ptr %.169.i seq_cst, align 8
-  %.486.i = icmp slt i64 %spec.select85.i, %spec.select86.i
-  br i1 %.486.i, label %B624.endif.endif.i, label %B798.i
+  %.443.i = xor i64 %42, %.327.i
+  %.444.i = icmp slt i64 %.443.i, 0
+  %.445.i = icmp ne i64 %42, 0
+  %.446.i = and i1 %.445.i, %.444.i
+  %.451.i = sext i1 %.446.i to i64
+  %spec.select114.i = add i64 %41, %.451.i
+  %.8.i68.i = load atomic i64, ptr %.169.i seq_cst, align 8
+  %.500.i = icmp slt i64 %spec.select113.i, %spec.select114.i
+  br i1 %.500.i, label %B626.endif.endif.i, label %B800.i
 
-B624.endif.endif.i:
-  %.6.i48.i = inttoptr i64 %.8.i67.i to ptr
-  %.8.i49.i = load atomic i64, ptr %.6.i48.i seq_cst, align 8
-  %.6.i68.i = inttoptr i64 %.8.i49.i to ptr
-  %.8.i70.i = load atomic i64, ptr %.6.i68.i seq_cst, align 8
-  %.539.i = icmp eq i64 %.8.i70.i, 0
-  br i1 %.539.i, label %B712.endif.i, label %B798.i
+B626.endif.endif.i:
+  %.6.i49.i = inttoptr i64 %.8.i68.i to ptr
+  %.8.i50.i = load atomic i64, ptr %.6.i49.i seq_cst, align 8
+  %.6.i69.i = inttoptr i64 %.8.i50.i to ptr
+  %.8.i71.i = load atomic i64, ptr %.6.i69.i seq_cst, align 8
+  %.553.i = icmp eq i64 %.8.i71.i, 0
+  br i1 %.553.i, label %B714.endif.i, label %B800.i
 
-B712.endif.i:
-  %.8.i52.i = load atomic i64, ptr %.162.i seq_cst, align 8
-  %.571.i = inttoptr i64 %.8.i52.i to ptr
-  %.572.i = tail call i64 %.571.i(i64 %.8.i67.i, i64 %spec.select85.i, i64 %spec.select86.i, i64 %.8.i19.i)
-  br label %B798.i
+B714.endif.i:
+  %.8.i53.i = load atomic i64, ptr %.162.i seq_cst, align 8
+  %.585.i = inttoptr i64 %.8.i53.i to ptr
+  %.586.i = tail call i64 %.585.i(i64 %.8.i68.i, i64 %spec.select113.i, i64 %spec.select114.i, i64 %.8.i19.i)
+  br label %B800.i
 
-B854.endif.i:
-  %.8.i55.i = load atomic i64, ptr %.7.i57.i seq_cst, align 8
-  %.620.i = icmp sgt i64 %.8.i55.i, 0
-  br i1 %.620.i, label %B276.i, label %B896.i
+B810.endif.i:
+  %finished.3.2.i = phi i64 [ %.601.i, %B800.i ], [ %finished.2.1.i, %B280.i ]
+  %.8.i56.i = load atomic i64, ptr %.7.i58.i seq_cst, align 8
+  %.644.i = icmp sgt i64 %.8.i56.i, 0
+  br i1 %.644.i, label %B280.i, label %B852.i
 
 _ZN9functrace7kernels8backends3cpu7threads6source11take_sharesB2v8B58c8tJTIeFIjxB2IKSgI4CrvQCk0Z4yRYcWsBAQ4s_2fqErM2IZJFEEM0wQAEx23Literal_5bint_5d_280_29x.exit:
   %.454.i = shl nsw i64 %.13.i.i, 3

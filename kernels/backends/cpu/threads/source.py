@@ -89,6 +89,7 @@ def take_shares(pool: int, me: int, workspace: int) -> None:
     for distance in range(get(pool, layout.SHARERS)):
         owner = (me + distance) % get(pool, layout.SHARERS)
         left_at = layout.FIRST_SEAT + layout.SEAT * owner + layout.SHARES_LEFT
+        finished = 0  # reported together, as every thread contends for that counter
         while get(pool, left_at) > 0:
             left = _add(pool, left_at, -1, 0)
             if left > 0:
@@ -100,7 +101,9 @@ def take_shares(pool: int, me: int, workspace: int) -> None:
                 arguments = get(pool, layout.ARGUMENTS)
                 if start < end and get(get(arguments, 0), layout.STOPPED) == 0:  # by Ctrl-C
                     run(get(pool, layout.FUNCTION), arguments, start, end, workspace)
-                _add(pool, layout.FINISHED, 1, 0)
+                finished += 1
+        if finished:
+            _add(pool, layout.FINISHED, finished, 0)
 
 
 @njit_inner

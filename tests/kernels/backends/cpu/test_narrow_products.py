@@ -31,6 +31,7 @@ def product(a, b, transposed, dtype):
         ("int8", "uint8", "int32", (40, 65, 33), True),
         ("uint8", "int8", "int32", (3, 301, 259), True),
         ("int16", "int16", "int32", (37, 67, 41), False),
+        ("int32", "int32", "int32", (37, 467, 41), True),
     ],
 )
 def test_integers_are_exact_and_wrap(left, right, result, shape, transposed):
@@ -40,7 +41,7 @@ def test_integers_are_exact_and_wrap(left, right, result, shape, transposed):
     a[..., 0, :], b[..., 0] = np.iinfo(left).min, np.iinfo(right).min
     found, is_special = product(a, b, transposed, result)
     np.testing.assert_array_equal(found, (a.astype(np.int64) @ b.astype(np.int64)).astype(result))
-    assert is_special == Terms.INT16_PAIRS.is_available
+    assert is_special == (left == "int32" or Terms.INT16_PAIRS.is_available)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
