@@ -200,6 +200,20 @@ class Graph:
         finally:
             call("cuStreamEndCapture", stream, byref(c_void_p()))
 
+    def add_child(self, after: Sequence[Handle], queue: Any) -> list[Handle]:
+        """The same as a nested graph, for a library that needs a capture all to itself."""
+        stream, child = _capture_stream(), c_void_p()
+        relaxed = _cu().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED.value
+        call("cuStreamBeginCapture_v2", stream, relaxed)
+        try:
+            queue(stream.value)
+        finally:
+            call("cuStreamEndCapture", stream, byref(child))
+        try:
+            return [create("cuGraphAddChildGraphNode", self.handle, *_handles(after), child)]
+        finally:
+            call("cuGraphDestroy", child)  # the node has a copy
+
     def condition(self) -> Handle:
         """A value that kernels can set, and that one conditional node of this graph obeys."""
         context = c_void_p(gpu_scope().context)

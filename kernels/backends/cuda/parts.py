@@ -50,6 +50,7 @@ class Capture(NamedTuple):
     """
 
     prepare: Callable[[], Queue]
+    is_nested: bool = False  # whether it is recorded as a graph of its own
 
 
 Part = SourceLaunch | Capture

@@ -165,7 +165,8 @@ class Builder:
 
     def part(self, graph: Graph, after: Nodes, part: Part, places: Sequence[int]) -> Nodes:
         if isinstance(part, Capture):
-            return graph.add_captured(after, functools.partial(part.prepare(), places))
+            add = graph.add_child if part.is_nested else graph.add_captured
+            return add(after, functools.partial(part.prepare(), places))
         words = [
             places[x] if isinstance(x, int) else int.from_bytes(x.tobytes(), "little")
             for x in part.arguments
