@@ -13,7 +13,7 @@ NAVIGATION = {
     "Guides": "transforms control-flow optimizers catalogue attention sparse files debugging"
     " profiling",
     "Coming from JAX": "porting libraries coverage jaxprs",
-    "Hardware and speed": "devices sharding distributed performance gpu-performance",
+    "Hardware and speed": "devices sharding partitioning distributed performance gpu-performance",
     "Reference": "reference settings limits ../CHANGELOG",
     "Development": "architecture ../CONTRIBUTING",
 }
