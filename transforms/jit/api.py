@@ -46,6 +46,7 @@ from functrace.transforms.staging import Staged, argument_array, name_of
 from functrace.transforms.wrappers import Transformed, Wrapper
 
 _MAX_FUNCTIONS = 256
+_MANY_TRACES = 64  # beyond these, a trace is not kept for a call that is ready, as it is large
 _type_of = operator.attrgetter("type")
 _all_caches: "weakref.WeakSet[Jitted]" = weakref.WeakSet()
 
@@ -257,6 +258,8 @@ class Jitted(Wrapper):
         ready = self._made_ready(staged, signature, concrete)
         if key and not any(isinstance(x, Tracer) for x in (*staged.captures, *arrays)):
             remember(self._ready, key, ready)
+            if len(self._traces) > _MANY_TRACES:
+                self._traces.popitem()
         return ready.run(concrete)
 
     def _trace(self, signature: _Signature, types: Sequence[ArrayType]) -> Staged:

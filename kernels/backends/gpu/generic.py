@@ -4,6 +4,7 @@ A back end finds its code for a kernel again by the kernel's identity, through `
 """
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from functrace.core.dtypes import int32
 from functrace.core.settings import config
 from functrace.core.types import ArrayType
 from functrace.kernels.backend import Code
+from functrace.kernels.backends.gpu.matmul_loops import matmul_kernel
 from functrace.kernels.backends.gpu.padding import padded
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.loop import Kernel
@@ -32,20 +34,33 @@ def once_for(kernel: Kernel, make: Callable[..., Result], *arguments: Hashable) 
 
 
 def padded_code(
-    device: Device, compile: Callable[[ir.Plan], Code], plan: ir.Plan, variants: Variants
+    device: Device,
+    compile: Callable[[ir.Plan], Code],
+    plan: ir.Plan,
+    variants: Variants,
+    max_plain_matmul: int = 0,
 ) -> Code | None:
-    """None if results must repeat, as the order of sums would depend on the earlier sizes."""
-    return None if config.deterministic else _PaddedCode(device, compile, plan, variants)
+    """None if results must repeat, as the order of sums would depend on the earlier sizes.
+
+    A matmul of up to `max_plain_matmul` multiplications becomes a kernel like any other.
+    """
+    if config.deterministic:
+        return None
+    first_entry = len(plan.argument_types) + len(plan.constants)
+    return _PaddedCode(device, compile, plan, _Rewriter(variants, first_entry, max_plain_matmul))
 
 
 class _PaddedCode:
     """The numbers of each launch are one more constant of the plan, which it uses up."""
 
     def __init__(
-        self, device: Device, compile: Callable[[ir.Plan], Code], plan: ir.Plan, variants: Variants
+        self,
+        device: Device,
+        compile: Callable[[ir.Plan], Code],
+        plan: ir.Plan,
+        rewriter: "_Rewriter",
     ) -> None:
-        self._device, self._place = device, len(plan.argument_types) + len(plan.constants)
-        rewriter = _Rewriter(variants, self._place)
+        self._device, self._place = device, rewriter.first_entry
         steps = rewriter.steps(plan.steps)
         for buffer in {x for step in ir.all_steps(plan.steps) for x in ir.buffers_of(step)}:
             if buffer.entry is not None and buffer.entry >= self._place:
@@ -70,8 +85,9 @@ class _PaddedCode:
 
 
 class _Rewriter:
-    def __init__(self, variants: Variants, first_entry: int) -> None:
+    def __init__(self, variants: Variants, first_entry: int, max_plain_matmul: int) -> None:
         self.variants, self.first_entry = variants, first_entry
+        self.max_plain_matmul = max_plain_matmul
         self.tables: dict[bytes, ir.Buffer] = {}
         self.kernels: dict[Kernel, tuple[Kernel, list[ir.Buffer]]] = {}
 
@@ -79,6 +95,8 @@ class _Rewriter:
         return list(map(self._step, steps))
 
     def _step(self, step: Any) -> ir.Step:
+        if isinstance(step, ir.Matmul) and self._is_plain(step):
+            step = ir.Launch(matmul_kernel(step), step.buffers)
         if isinstance(step, ir.Launch):
             if step.kernel not in self.kernels:
                 self.kernels[step.kernel] = self._padded(step.kernel)
@@ -87,6 +105,11 @@ class _Rewriter:
         if isinstance(step, ir.Branch):
             return step._replace(cases=list(map(self.steps, step.cases)))
         return step._replace(body=self.steps(step.body)) if ir.bodies_of(step) else step
+
+    def _is_plain(self, step: ir.Matmul) -> bool:
+        is_nested = any(x.outer_rows or x.outer_columns for x in (step.a_layout, step.b_layout))
+        work = math.prod(step.batch) * step.m * step.n * step.k
+        return work <= self.max_plain_matmul and not is_nested
 
     def _padded(self, kernel: Kernel) -> tuple[Kernel, list[ir.Buffer]]:
         (found, layout), numbers = self.variants.code_for(

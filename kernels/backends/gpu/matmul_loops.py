@@ -44,7 +44,7 @@ class _Product:
         return graph.node(Contractible, Op.MUL, self.wide, factors)
 
 
-def _whole(step: Matmul) -> Kernel:
+def matmul_kernel(step: Matmul) -> Kernel:
     product, depth = _Product(step), ceil_div(step.k, step.parts)
     grid, (part, *point), position = product.axes(0, (step.parts, *step.batch, step.m, step.n))
     variable = product.graph.variable(1, (), depth)
@@ -80,4 +80,4 @@ def matmul_launches(step: Matmul, processors: int) -> list[Launch]:
     size = math.prod(step.batch) * step.m * step.n
     if size <= min(_MAX_PARTIAL_SUMS, step.k) and step.k >= _MIN_CHUNK * processors:
         return _in_two_stages(step, processors)
-    return [Launch(_whole(step), step.buffers)]
+    return [Launch(matmul_kernel(step), step.buffers)]

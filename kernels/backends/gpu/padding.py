@@ -249,30 +249,38 @@ class _Padding:
 
     def _sequential(self, loop: Loop, inside: Node) -> list[Statement]:
         graph, old = self.graph, loop.variable
-        is_open = not loop.is_while and _is_open(old.extent)
-        count = self._number(old.extent) if is_open else None
+        count = self._number(old.extent) if not loop.is_while and _is_open(old.extent) else None
         extent = count.high if count else _pin(old.extent)[0]
         variable = self.values[old] = graph.variable(old.level, (old.number,), extent)
-        if count:  # a while loop's variable has no range in the GPU IR
-            self.values[old] = variable.at_most(count - 1)
         initial = [self._value(carry.initial) for carry in loop.carries]
         before = self._undefined(initial)
         self.scopes.append({})
+        own = self._counting(old, variable, count) if count else []
         states = [self._given(carry.state) for carry in loop.carries]
         body = self._statements(loop.body, inside)
         following = [self._value(carry.next) for carry in loop.carries]
-        goes_on = [variable + 1 < count] if count else []
-        body += self._undefined([*following, *goes_on])
+        body += self._undefined([*following, *(carry.next for carry in own)])
         self.scopes.pop()
         results = [self._given(carry.result) for carry in loop.carries]
-        carries = list(map(Carry, states, initial, following, results))
-        for flag in goes_on:
-            state, result = (
-                graph.node(Node, op, flag.dtype, (), (old.number,)) for op in (Op.STATE, Op.RESULT)
-            )
-            state.free = frozenset([variable])
-            carries.insert(0, Carry(state, graph.const(True, flag.dtype), flag, result))
-        return [*before, Loop(variable, body, (), carries, True, loop.is_while or is_open)]
+        carries = [*own, *map(Carry, states, initial, following, results)]
+        return [*before, Loop(variable, body, (), carries, True, loop.is_while or bool(own))]
+
+    def _counting(self, old: LoopVar, variable: LoopVar, count: Node) -> list[Carry]:
+        """The flag and the counter of a while loop that runs `count` times."""
+
+        def carried(dtype: dtypes.DType, op: Op) -> Node:
+            node = self.graph.node(Node, op, dtype, (), (old.number,))
+            node.free = frozenset([variable] if op == Op.STATE else [])
+            self.scopes[-1][node] = None
+            return node
+
+        flag, counter = (carried(dtype, Op.STATE) for dtype in (dtypes.bool_, dtypes.int32))
+        time = self.values[old] = counter.at_least(0).at_most(count.high - 1).to(INDEX)
+        steps = (flag, True, time + 1 < count), (counter, 0, counter + 1)
+        return [
+            Carry(x, self.graph.const(first, x.dtype), following, carried(x.dtype, Op.RESULT))
+            for x, first, following in steps
+        ]
 
     def _given(self, old: Node) -> Node:
         """The state or the result of a carry."""

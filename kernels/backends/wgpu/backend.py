@@ -6,6 +6,7 @@ from functrace.core import dtypes
 from functrace.core.devices import Device
 from functrace.core.settings import config
 from functrace.kernels.backend import Backend, Serializer, Target
+from functrace.kernels.backends.gpu.generic import padded_code
 from functrace.kernels.backends.wgpu.capabilities import Capabilities, capabilities
 from functrace.kernels.backends.wgpu.library import matmul
 from functrace.kernels.backends.wgpu.library.fourier import lower_fft
@@ -24,6 +25,7 @@ from functrace.primitives.reductions import argsort
 from functrace.primitives.spectral import eigh, svd
 
 _MAX_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
+_MAX_PLAIN_MATMUL = 1 << 24  # multiplications, which take less time than a launch even untiled
 _MAX_PLAIN_SUM = 12_000
 
 
@@ -76,4 +78,5 @@ def backend(device: Device) -> Backend:
         lambda: [repr(capabilities()), repr(config.deterministic)],
     )
     build = lambda plan: WgpuCode(translate(plan, capabilities()))
-    return Backend(lambda: target_for(capabilities()), build, pool, serializer)
+    generic = functools.partial(padded_code, device, build, max_plain_matmul=_MAX_PLAIN_MATMUL)
+    return Backend(lambda: target_for(capabilities()), build, pool, serializer, generic)

@@ -1,5 +1,6 @@
 """Turning a plan's steps into commands: generating shaders, and placing their memory."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
 from typing import cast
@@ -7,6 +8,7 @@ from typing import cast
 from functrace.core.errors import DeviceError, located
 from functrace.core.settings import config
 from functrace.core.types import ceil_div
+from functrace.kernels.backends.gpu.generic import once_for
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.lower import lower
 from functrace.kernels.backends.gpu.search import best_schedule
@@ -49,9 +51,24 @@ def _aligned(size: int) -> int:
     return max(ceil_div(size, 16), 1) * 16
 
 
+def _printed(
+    kernel: Kernel,
+    counters: Sequence[int],
+    blocks: Sequence[Block],
+    regions: Sequence[Region],
+    capabilities: Capabilities,
+) -> Launchable:
+    written = [
+        x[1:] for k, x in enumerate(regions) if k not in counters and blocks[x.block].written
+    ]
+    limits, overwrites = limits_of(capabilities), len(set(written)) < len(written)
+    lowered = lower(kernel, best_schedule(kernel, limits, config.deterministic), limits, overwrites)
+    return print_kernel(lowered, Storage(blocks, regions, capabilities), counters)
+
+
 class _Translator:
     def __init__(self, plan: Plan, capabilities: Capabilities) -> None:
-        self.capabilities, self.limits = capabilities, limits_of(capabilities)
+        self.capabilities = capabilities
         self.first_scratch, (self.blocks, self.sizes) = plan.table_size, scratch_blocks(plan)
         self.counters = {s.counter for s in ir.all_steps(plan.steps) if isinstance(s, ir.Repeat)}
         self.stored: set[Buffer] = set()  # the counters that are needed in memory
@@ -97,7 +114,7 @@ class _Translator:
         kernel, slots = step.kernel, range(len(step.buffers))
         counters = tuple(k for k in slots if step.buffers[k] in self.counters)
         uses = [Use(k, slot.dtype, slot.written) for k, slot in enumerate(kernel.slots)]
-        generate = functools.partial(self._printed, kernel, counters)
+        generate = functools.partial(self._shader, kernel, counters)
         processors = self.capabilities.processors
         share = serial_work(kernel, processors) / commands.MAX_SERIAL_WORK
         work = max(kernel.work, int(share * commands.SUBMISSION_WORK * processors))
@@ -105,19 +122,21 @@ class _Translator:
         try:
             return self._generated((kernel.text, counters), part, step.buffers, counters)
         except UnsupportedError as error:
+            sizes = (x.size // slot.dtype.itemsize for x, slot in zip(step.buffers, kernel.slots))
+            true = [x._replace(size=min(x.size, n)) for x, n in zip(kernel.slots, sizes)]
+            kernel = dataclasses.replace(kernel, slots=true)  # a padded one declares more
             if kernel.text not in self.on_cpu:
                 self.on_cpu[kernel.text] = KernelOnCpu(kernel, WGPU)
             return [
                 OnHost(self.on_cpu[kernel.text], list(map(self.index, step.buffers)), str(error))
             ]
 
-    def _printed(self, kernel: Kernel, counters: Sequence[int], storage: Storage) -> Launchable:
-        regions = [region for k, region in enumerate(storage.regions) if k not in counters]
-        overwrites = len({x[1:] for x in regions if storage.blocks[x.block].written}) < sum(
-            storage.blocks[x.block].written for x in regions
+    def _shader(self, kernel: Kernel, counters: tuple[int, ...], storage: Storage) -> Launchable:
+        least = min(self.capabilities.page_bytes, 1 << 31)  # up to which a size changes no code
+        blocks = tuple(x._replace(size=max(x.size, least)) for x in storage.blocks)
+        return once_for(
+            kernel, _printed, counters, blocks, tuple(storage.regions), self.capabilities
         )
-        schedule = best_schedule(kernel, self.limits, config.deterministic)
-        return print_kernel(lower(kernel, schedule, self.limits, overwrites), storage, counters)
 
     def _part(self, key: Hashable, part: Part, buffers: Sequence[Buffer]) -> Sequence[Command]:
         if isinstance(part, Generated):
