@@ -16,7 +16,7 @@ from functrace.kernels.backends.gpu.accesses import cover, widest_vector
 from functrace.kernels.backends.gpu.builder import EXCHANGE_BYTES
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.schedule import Schedule, Split
-from functrace.kernels.backends.gpu.summary import Access, Site, Summary, Variables
+from functrace.kernels.backends.gpu.summary import RANDOM, Access, Site, Summary, Variables
 from functrace.kernels.ir.scalar import LoopVar
 
 MAX_SERIAL_SUM = 4096  # a float32 sum in one thread loses accuracy as it grows
@@ -28,30 +28,39 @@ _BASE_REGISTERS, _MAX_RESIDENT_BLOCKS = 18, 32
 class Rates(NamedTuple):
     """Cycles of one processor, unless they say otherwise."""
 
-    launch: float = 1.3e-6  # seconds
-    sharpness: float = 3.0  # the norm that stands for a maximum
-    memory_efficiency: float = 0.93  # of the stated bandwidth
-    short_run: float = 0.3  # more memory time for each 64 bytes that begin a run
-    reread: float = 0.1  # the share of a large array's repeated reads that reach memory
-    instruction: float = 0.3  # for a warp
-    line: float = 1.0  # that one request touches in the first-level cache
-    sector_read: float = 1.0  # from the last level to the first
-    sector_written: float = 1.5
-    sector_atomic: float = 2.5
-    lone_sector: float = 0.6  # for a processor that has the last level to itself
-    block: float = 60.0  # to start one
-    dependent: float = 4.0  # the latency of an instruction that waits for the one before
-    fetch: float = 2.0  # of an instruction, when it first runs
-    l1_latency: float = 35.0
-    l2_latency: float = 300.0
-    memory_latency: float = 650.0
-    shuffle: float = 25.0
-    barrier: float = 40.0
-    working_set: float = (
-        1.0  # relative to the first-level cache, at which half of its reuse is lost
+    launch: float = 1.07e-06  # seconds
+    sharpness: float = 1.96  # the norm that stands for a maximum
+    memory_efficiency: float = 1.05  # of the stated bandwidth
+    warm: float = 0.609  # the share of the last-level cache that a kernel finds its data in
+    short_run: float = 0.218  # more memory time for each 64 bytes that begin a run
+    reread: float = 0.0824  # the share of a large array's reads by other blocks that reach memory
+    reach: float = 0.998  # the share of the last-level cache that serves a block's second pass
+    tail: float = 0.0701  # of one wave of blocks, during which the device is part idle
+    instruction: float = 0.235  # for a warp
+    line: float = 0.806  # that one request touches in the first-level cache
+    sector_read: float = 0.543  # from the last level to the first
+    sector_written: float = 1.11
+    sector_atomic: float = 4.98
+    contention: float = 0.817  # of atomics that no thread has merged, for each that one has
+    scattered: float = (
+        0.378  # the share of loaded indices' accesses that find a sector of their own
     )
-    in_flight: float = 0.7  # registers for each value that a thread loads at once
-    kept: float = 1.1  # and for each that it must keep
+    lone_sector: float = 0.446  # for a processor that has the last level to itself
+    block: float = 68.0  # to start one
+    dependent: float = 2.95  # the latency of an instruction that waits for the one before
+    fetch: float = 1.16  # of an instruction, when it first runs
+    l1_latency: float = 44.7
+    l2_latency: float = 209.0
+    memory_latency: float = 732.0
+    queue: float = 7.58  # for each more value that a thread loads at once
+    shuffle: float = 20.6
+    barrier: float = 41.3
+    working_set: float = 0.293  # relative to the first-level cache, at which half its reuse is lost
+    crowding: float = (
+        0.981  # the slowdown of a kernel that needs all the registers that it may have
+    )
+    bulk: float = 0.0449  # the slowdown for each thousand instructions of code
+    grain: float = 0.05  # and for each thousand threads of a block, which hold resources to the end
 
 
 RATES = Rates()
@@ -68,6 +77,7 @@ class Counts:
     in_flight: float = 0  # the most values that it loads at once
     waits: float = 0  # for loads
     misses: float = 0  # those of them that go beyond the first-level cache
+    queued: float = 0  # the values that those bring
     shuffles: float = 0
     barriers: float = 0
     lines: float = 0  # that its warp's requests touch
@@ -76,9 +86,15 @@ class Counts:
     read_again: float = 0
     written: float = 0
     atomic: float = 0
+    unmerged: float = 0
+    gathered: float = 0
     working_set: float = 0  # bytes, of one iteration of a block
     runs: float = 0  # of adjacent bytes, in all blocks
-    reread: float = 0  # bytes, in all blocks, of arrays too large for any cache
+    # Bytes of arrays too large for any cache: that blocks read again after others have, that a
+    # block reads again itself, and that one block reads between the two.
+    reread: float = 0
+    repassed: float = 0
+    pass_bytes: float = 0
     longest_sum: int = 0
 
 
@@ -134,6 +150,7 @@ class _Counter:
         self.block = {v: n * self.width[v] for v, n in self._spans(span).items()}
         self.whole = dict(self.block)
         self.threads: dict[LoopVar, int] = {}
+        self.passed: set[int] = set()  # the large slots that a loop has gone through
         self.rolled: dict[LoopVar, float] = {}  # the iterations of the enclosing loops that remain
 
     def _spans(self, groups: float) -> dict[LoopVar, float]:
@@ -194,6 +211,7 @@ class _Counter:
             c.misses + misses,
             max(c.in_flight, loaded),
         )
+        c.queued += misses * loaded
         return kept + max(
             (self._loop(child, repeats, copies) for child in site.children), default=0
         )
@@ -300,6 +318,10 @@ class _Counter:
                 c.atomic += a.size * size / _SECTOR
             else:
                 c.atomic += sectors
+                merged = math.prod(
+                    self.width.get(v, 1) for v, x in a.strides.items() if x >= RANDOM
+                )
+                c.unmerged += sectors / min(merged * (4 if s.merge_distance else 1), 8)
         if len(a.offsets) > 1:
             step = (a.offsets[-1] - a.offsets[0]) / (len(a.offsets) - 1) * size
             block.append((step, len(a.offsets)))
@@ -310,9 +332,17 @@ class _Counter:
         nbytes = a.size * size
         if 4 * nbytes > self.limits.cache_bytes:
             c.runs += runs * rounds * s.blocks * min(run / 64, 1)
-            c.reread += max(once * passes * s.blocks * _SECTOR - a.elements * size, 0)
+            c.reread += max(once * s.blocks * _SECTOR - a.elements * size, 0)
+            if not a.store and (passes > 1 or a.slot in self.passed):
+                c.repassed += (passes - (a.slot not in self.passed)) * a.elements * size
+            if a.path:
+                self.passed.add(a.slot)
+                c.pass_bytes += once / rounds * _SECTOR
         if a.store:
             return 0, times, 0
+        if 2 * nbytes > _L1_BYTES and RANDOM in a.strides.values():
+            c.gathered += once
+            return vectors * separate * max(width * size / 4, 1), times, 1
         if 2 * nbytes <= _L1_BYTES:  # each processor reads it once
             once = min(once, nbytes / _SECTOR * min(self.limits.processors / s.blocks, 1) + 1)
         else:
@@ -339,46 +369,54 @@ def register_limit(schedule: Schedule, limits: Limits) -> int:
     return min(limits.max_registers, limits.registers // (schedule.block * schedule.min_blocks))
 
 
-def registers(c: Counts, rates: Rates = RATES) -> float:
-    return _BASE_REGISTERS + rates.kept * c.kept + rates.in_flight * min(c.in_flight, 64)
+def registers(c: Counts) -> float:
+    """What a compiler takes if it may. It can hold fewer, by loading less at once."""
+    return 20 + 0.62 * c.kept + 1.8 * math.sqrt(c.in_flight) + 0.55 * math.sqrt(c.code)
 
 
 def seconds(
-    c: Counts,
-    schedule: Schedule,
-    nbytes: int,
-    shared_bytes: int,
-    limits: Limits,
-    rates: Rates = RATES,
+    c: Counts, schedule: Schedule, nbytes: int, shared: int, limits: Limits, rates: Rates = RATES
 ) -> float:
-    s, r = schedule, rates
-    used = min(ceil_div(int(registers(c, r)), 8) * 8, register_limit(s, limits))
+    s, r, wanted, most = schedule, rates, registers(c), register_limit(schedule, limits)
+    used = min(ceil_div(int(wanted), 8) * 8, most)
     fitting = min(limits.registers // (used * s.block), limits.max_threads // s.block)
-    fitting = max(
-        min(fitting, 4 * limits.shared_bytes // (shared_bytes + 1), _MAX_RESIDENT_BLOCKS), 1
-    )
+    fitting = max(min(fitting, 4 * limits.shared_bytes // (shared + 1), _MAX_RESIDENT_BLOCKS), 1)
     blocks = ceil_div(s.blocks, limits.processors)  # of the busiest processor
     resident, warps = min(blocks, fitting), blocks * ceil_div(s.block, _WARP)
-    crowding = (c.working_set * resident / (_L1_BYTES * r.working_set)) ** 2
-    read = c.read + c.read_again * crowding / (1 + crowding)
-    # What fits in the last-level cache was left there by the kernel before.
-    cold = min(max(2.5 * nbytes / limits.cache_bytes - 1, 0), 1)
+    waves = ceil_div(blocks, resident) if blocks < 4 * resident else blocks / resident
+
+    lost = _overflow(c.working_set * resident / (_L1_BYTES * r.working_set))
+    read = c.read + c.read_again * lost + c.gathered * r.scattered
+    atomic = c.atomic * r.sector_atomic + c.unmerged * r.contention
+    sectors = read * r.sector_read + c.written * r.sector_written + atomic
+    cold = _overflow(nbytes / (limits.cache_bytes * r.warm))
+    at_once = min(resident * limits.processors, s.blocks)
+    lost = _overflow(c.pass_bytes * at_once / (limits.cache_bytes * r.reach))
+    moved = cold * (nbytes + c.runs * 64 * r.short_run + c.reread * r.reread + c.repassed * lost)
+
     latency = r.l2_latency + cold * (r.memory_latency - r.l2_latency)
-    chain = c.serial * r.dependent + c.waits * r.l1_latency + c.misses * latency
+    chain = (
+        c.serial * r.dependent + c.waits * r.l1_latency + c.misses * latency + c.queued * r.queue
+    )
     chain += c.shuffles * r.shuffle + c.barriers * r.barrier
-    sectors = read * r.sector_read + c.written * r.sector_written + c.atomic * r.sector_atomic
-    moved = cold * (nbytes + c.runs * 64 * r.short_run + c.reread * r.reread)
     cycles = (
         moved / (limits.bandwidth * r.memory_efficiency) * limits.hertz,
         sectors * s.blocks / limits.processors,
         (read + c.written + c.atomic) * blocks * r.lone_sector,
         c.lines * warps * r.line,
         c.instructions * max(warps, 4) * r.instruction,
-        chain * (ceil_div(blocks, resident) if blocks < 4 * resident else blocks / resident)
-        + c.code * r.fetch,
+        chain * waves + c.code * r.fetch,
         blocks * r.block,
     )
-    return r.launch + sum(x**r.sharpness for x in cycles) ** (1 / r.sharpness) / limits.hertz
+    slowdown = 1 + r.crowding * max(wanted / most - 0.5, 0) ** 2 + r.bulk * c.code / 1000
+    slowdown += (r.tail / waves + r.grain * s.block / 1000) * (blocks > resident)
+    bound = sum(x**r.sharpness for x in cycles) ** (1 / r.sharpness)
+    return r.launch + slowdown * bound / limits.hertz
+
+
+def _overflow(ratio: float) -> float:
+    """The share of reuse that a cache loses, for a working set of that many times its size."""
+    return ratio**4 / (1 + ratio**4)
 
 
 def shared_bytes(summary: Summary, schedule: Schedule, c: Counts) -> int:
@@ -391,7 +429,7 @@ def estimate(summary: Summary, schedule: Schedule, limits: Limits) -> Estimate:
     c = count(summary, schedule, limits)
     shared, most = shared_bytes(summary, schedule, c), register_limit(schedule, limits)
     excess = max(
-        (_BASE_REGISTERS + RATES.kept * c.kept + min(c.in_flight, 16)) / most,
+        (_BASE_REGISTERS + c.kept + c.in_flight * schedule.is_jammed / 2) / most,
         shared / limits.shared_bytes,
         c.code / MAX_CODE,
         c.longest_sum / MAX_SERIAL_SUM,

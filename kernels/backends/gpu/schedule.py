@@ -71,6 +71,12 @@ class Schedule:
         return self.block // self.group_size
 
     @property
+    def is_jammed(self) -> bool:
+        """Whether a thread has several elements."""
+        splits = self.splits.values()
+        return bool(self.tile) or self.unroll > 1 or any(x.width * x.unroll > 1 for x in splits)
+
+    @property
     def rank_bits(self) -> int:
         """The bits of a thread's index that hold its rank."""
         return (self.group_size - 1) * self.lanes

@@ -14,7 +14,7 @@ from functrace.kernels.ir.scalar import INDEX, Call, Const, Load, LoopVar, Node,
 
 Variables = frozenset[LoopVar]
 
-RANDOM = 1 << 20  # the stride of an index that is loaded
+RANDOM = float(1 << 20)  # the stride of an index that is loaded
 _INSTRUCTIONS = {Op.DIV: 10, Op.SQRT: 9, Op.QUOT: 3, Op.REM: 4, Op.BITCAST: 0}
 _INSTRUCTIONS |= dict.fromkeys([Op.FLOOR, Op.CEIL, Op.ROUND, Op.CONVERT], 2)
 _CALLS = {"exp": 9, "exp2": 5, "tanh": 18, "pow": 80}

@@ -74,6 +74,14 @@ INLINE float16 to_float16(float x) {
 template <class T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 
+// Hides that a short integer comes from a vector. NVRTC 13 would add packed bytes as they lie, and
+// then lose the sign of a sum.
+template <class T> INLINE T opaque(T x) {
+  int32 word = x;
+  asm("" : "+r"(word));
+  return word;
+}
+
 #if __CUDA_ARCH__ >= 800
 INLINE bfloat16 to_bfloat16(float x) {
   bfloat16 y;

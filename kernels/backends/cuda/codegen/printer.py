@@ -64,7 +64,9 @@ class _Printer:
     def node(self, node: Node) -> str:
         type, operands = c_type(held_as(node)), list(map(self.text, node.operands))
         if isinstance(node, ir.Element):
-            return f"{operands[0]}.at[{node.position}]"
+            text = f"{operands[0]}.at[{node.position}]"
+            is_short = node.dtype.kind in "iub" and node.dtype.itemsize < 4
+            return self.declare(f"const {type}", f"opaque({text})") if is_short else text
         if isinstance(node, ir.Read):
             text, zero = f"{_name(node.memory)}[{operands[0]}]", literal(0, node.dtype)
             if node.width > 1:
