@@ -80,8 +80,8 @@ class Target:
     # The cost model's time for a kernel's best schedule, or infinity if none keeps to the budgets.
     kernel_seconds: Callable[[Kernel], float] | None = None
     launch_seconds: float = 2e-6  # of the least kernel, by that model
-    # The split-K factor of a matmul (batches, m, n, k).
-    split_k: Callable[[int, int, int, int], int] = lambda batches, m, n, k: 1
+    # The split-K factor of a matmul.
+    split_k: Callable[[Product], int] = lambda product: 1
     # What a matmul loses if its rows are not aligned to 16 bytes, in bytes of memory traffic.
     misalignment_cost: Callable[[Product], int] = lambda product: 0
 

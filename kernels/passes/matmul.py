@@ -20,7 +20,7 @@ from functrace.primitives.movement import (
     swap_last,
     with_unit_axes,
 )
-from functrace.primitives.pointwise import converted, mul
+from functrace.primitives.pointwise import convert, converted, mul
 from functrace.primitives.reductions import sum_over
 
 _TINY_MATMUL = 512  # multiplications in one matrix of the batch
@@ -29,7 +29,10 @@ _TINY_MATMUL = 512  # multiplications in one matrix of the batch
 def _as_sum(a: Array, b: Array) -> Array:
     """A matmul as a reduction, which fuses. The loop order follows the larger operand's layout."""
     rank, larger = a.ndim, a if a.size >= b.size else b
-    transposed = produced_by(larger, movement.transpose) is not None
+    widened = produced_by(larger, convert)
+    transposed = (
+        produced_by(widened.operands[0] if widened else larger, movement.transpose) is not None
+    )
     # As in BLAS. A few terms are all rounded, so that a vector is orthogonal to its normal.
     fuses = a.shape[-1] > SHORT_AXIS and a.dtype in FMA_TYPES
     times = contractible_mul if fuses else mul
@@ -78,7 +81,7 @@ def lower_matmul(
         return _as_sum(a, b)
     if is_invariant(b) and (width := target.panel_width(a.dtype, n)):
         return panel_matmul(a, _panels(b, width), n=n)
-    if (parts := target.split_k(*product[2:])) == 1:
+    if (parts := target.split_k(product)) == 1:
         return None
     total = sum_over(split_k_matmul(a, b, parts=parts, precision=precision), [0])
     return converted(total, a.dtype, total.weak_type)

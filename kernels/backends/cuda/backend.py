@@ -53,6 +53,7 @@ def target() -> Target:
         max_instance_scalars=32,
         max_loop_kernel_slots=MAX_WORDS,  # NVRTC's time grows as their square
         max_streaming_instances=1 << 62,
+        split_k=matmul_tiling.split_k,
         misalignment_cost=matmul_tiling.misalignment_cost,
         is_asynchronous=True,
         kernel_seconds=lambda kernel: kernel_seconds(kernel, driver.limits().scheduling),

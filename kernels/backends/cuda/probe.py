@@ -3,10 +3,12 @@
 The driver is asked through ctypes: that is quick, and works where cuda-bindings is missing.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -117,9 +119,20 @@ def _missing_software() -> str | None:
     return None
 
 
+def _start_together() -> None:
+    """The driver takes as long to start as CuPy does to load. Failures are found again later."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if cuda_driver() is not None and not is_hidden:
+        (starting := threading.Thread(target=driver_status)).start()
+        with contextlib.suppress(ImportError, RuntimeError, OSError):
+            importlib.import_module("cupy")
+        starting.join()
+
+
 @functools.cache
 def why_cuda_is_unusable() -> str | None:
     """The missing part, or None if CUDA works."""
+    _start_together()
     return _missing_gpu() or _old_hardware() or _missing_software() or _unknown_architecture()
 
 

@@ -22,7 +22,7 @@ from functrace.primitives.composites import impl_from
 from functrace.primitives.fft import fft
 from functrace.primitives.indexed import scatter
 from functrace.primitives.moments import moment
-from functrace.primitives.movement import Axes
+from functrace.primitives.movement import Axes, iota
 from functrace.primitives.pointwise import div, shift_left, shift_right, threefry
 from functrace.primitives.reductions import UFUNCS, accumulator, cumulative, reduce
 from functrace.primitives.scaled_products import scaled_product
@@ -119,6 +119,13 @@ def _shifter(primitive: Primitive, xp: Any, x: ArrayType, count: ArrayType) -> F
     return kernels.elementwise(xp, primitive.name, 2, kernels.shift_source, *options)
 
 
+def _iota(xp: Any, *, size: int, dtype: DType) -> Any:
+    """With no conversion, if that would keep the bits."""
+    if dtype in (dtypes.int64, dtypes.uint64):
+        return xp.arange(size, dtype=dtypes.int64).view(dtype)
+    return iota.impl(xp, size=size, dtype=dtype)
+
+
 def _erf_inv(xp: Any, y: Any) -> Any:
     if y.dtype == dtypes.float64:
         return erf_inv.impl(xp, y)
@@ -137,6 +144,7 @@ _NONEMPTY: dict[Primitive, Function] = {reduce: _reduce, cumulative: _cumulative
 IMPLS: dict[Primitive, Function] = {
     div: ByType(_divider),
     erf_inv: _erf_inv,
+    iota: _iota,
     threefry: ByType(
         lambda xp, *_: kernels.elementwise(xp, "threefry", 2, kernels.threefry_source)
     ),

@@ -88,7 +88,8 @@ def keep_while(thread: Any) -> None:
             if not keeps:
                 return compile_module(source, options, **settings)
             try:
-                return compile_module(_trimmed(source), _WithoutFlushing(options), **settings)
+                lean = _WithoutFlushing((*options, "--minimal"))
+                return compile_module(_trimmed(source), lean, **settings)
             except compiler.CompileException:
                 return compile_module(source, _WithoutFlushing(options), **settings)
 

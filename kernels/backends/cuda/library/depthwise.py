@@ -20,7 +20,7 @@ from functrace.kernels.ir.primitives import library_call
 from functrace.primitives.pointwise import converted
 from functrace.primitives.reductions import sum_over
 
-_THREADS = 128
+_THREADS, _RESIDENT = 128, 4  # of a block, and the blocks on an SM
 _MIN_TAPS = 9  # with fewer, it is better fused with its neighbours
 _MIN_CHANNELS = 8  # neighbouring threads must read neighbouring channels
 _MAX_REACH = 64  # of a window along the last axis, whose loop is unrolled
@@ -66,7 +66,7 @@ def _blocking(job: Convolution) -> tuple[int, int, int]:
 def _header(job: Convolution, shares: int) -> str:
     (width, run, _), dtype = _blocking(job), job.x.dtype
     own = {"Element": c_type(dtype), "WIDE": widening(dtype), "THREADS": _THREADS}
-    own |= {"NARROW": f"to_{dtype.name}" * (dtype in dtypes.HALF)}
+    own |= {"RESIDENT": _RESIDENT, "NARROW": f"to_{dtype.name}" * (dtype in dtypes.HALF)}
     return defining({**macros_of(job), **own, "WIDTH": width, "RUN": run, "SHARES": shares})
 
 
@@ -80,7 +80,7 @@ def forward(job: Convolution, w: Array) -> Array:
 def kernel_gradient(job: Convolution, y: Array) -> Array:
     width, _, runs = _blocking(job)
     each_share = math.prod(job.window[:-1]) * job.groups // width
-    shares = max(min(4 * _THREADS * driver.limits().processors // each_share, runs // 2), 1)
+    shares = max(min(_RESIDENT * _THREADS * driver.limits().processors // each_share, runs // 2), 1)
     kernel = _Depthwise("depthwise_kernel_gradient", _header(job, shares), shares * each_share)
     type = ArrayType((shares, *job.window, 1, job.groups), dtypes.float32)
     (partial,) = library_call(job.x, y, kernel=kernel, types=(type,))

@@ -32,9 +32,9 @@ _MMA_FORMS = {
 }
 
 
-def is_small(step: Matmul) -> bool:
-    """Whether it runs here, and not in cuBLAS."""
-    return step.parts > 1 or beats_cublas(Problem.of(step))
+def is_small(step: Matmul, finishing: int | None) -> bool:
+    """Whether it runs here, and not in cuBLAS, if it has an epilogue of so many operations."""
+    return step.parts > 1 or beats_cublas(Problem.of(step), finishing)
 
 
 class Epilogue(NamedTuple):
@@ -99,7 +99,7 @@ class SmallMatmul(CudaKernel):
             *finish,
             "});",
         ]
-        header = f"KERNEL(matmul, THREADS, {self.buffer_count}) {{"
+        header = f"KERNEL(matmul, LAUNCH_BOUNDS(THREADS, RESIDENT), {self.buffer_count}) {{"
         return [header, *(f"  {line}" for line in body), "}\n"]
 
 
@@ -124,7 +124,8 @@ def _macros(step: Matmul, tiling: Tiling) -> dict[str, object]:
         "PARTS": step.parts,
         "TENSOR_CORES": on_tensor_cores,
         "MMA_FORM": f'"{_MMA_FORMS[step.dtype.name]}"',
-        "UNROLLED": 4 if on_tensor_cores and tiling.ahead == 1 else 1,
+        # Only if told the occupancy to aim for does the compiler spend registers on early loads.
+        "RESIDENT": tiling.resident(problem),
         "WIDEN": f"from_{step.dtype.name}" * half,
         "NARROW": f"to_{step.dtype.name}" * (_result_type(step) in dtypes.HALF),
     }

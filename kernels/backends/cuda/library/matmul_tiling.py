@@ -1,4 +1,7 @@
-"""Which matmuls run in `sources/matmul.cu`, and with what tiles."""
+"""Which matmuls run in `sources/matmul.cu`, and with what tiles: a model of it, and one of cuBLAS.
+
+Times are in cycles. The constants were fitted to measurements on an H200.
+"""
 
 import functools
 import itertools
@@ -11,14 +14,49 @@ from functrace.core.dtypes import DType
 from functrace.core.types import ceil_div
 from functrace.kernels.backend import Product
 from functrace.kernels.backends.cuda import driver
-from functrace.kernels.ir.plan import Matmul
+from functrace.kernels.backends.cuda.driver import WARP
+from functrace.kernels.backends.cuda.vendor import cublas
+from functrace.kernels.ir.plan import Layout, Matmul
+from functrace.kernels.lowering.expressions import SHORT_AXIS
 
-_WARP = 32
 _MAX_SHARED_BYTES = 48 << 10
-# The most multiplications that one SM may get, by the kind of arithmetic.
-_MAX_WORK = {"tensorfloat32": 1 << 20, "float32": 300_000, "half": 1 << 19}
-_THIN = 64  # if two lengths are this short, tensor cores wait for memory at any size
-_MAX_K = 2048  # beyond it, cuBLAS does better by split-K over blocks
+_MIN_SPLIT_K = 1024
+_LAUNCH = 2400
+
+
+class _Costs(NamedTuple):
+    line: float = 1.0  # for a warp's load to touch one line of the L1 cache
+    multiply: float = 1.0  # for a warp to multiply 8 rows by 8 columns by a step, on tensor cores
+    from_l2: float = 0.035  # to bring a byte to an SM
+    reduce: float = 0.125  # to pass a partial sum through shared memory
+    finish: float = 0.02  # for one operation of the epilogue, on one element
+    block: float = 900  # the latency of a block's start and end
+    load: float = 700  # the latency of a load
+    serial: float = 4  # the latency of each load's and each multiplication's own instruction
+
+
+_COSTS = _Costs()
+
+
+class _Cublas(NamedTuple):
+    start: int  # beyond a launch
+    rate: int  # multiplications, on each SM
+    term: float  # one block takes this long for each term
+    unaligned: float  # how many times as long it takes on unaligned rows
+
+
+_CUBLAS = {
+    "half": _Cublas(3200, 1400, 3, 3.5),
+    "tensorfloat32": _Cublas(7000, 650, 19, 1.6),
+    "float32": _Cublas(10_000, 85, 40, 1),
+}
+
+
+class Side(NamedTuple):
+    """How an operand lies in memory."""
+
+    along: bool  # whether the terms of a sum are adjacent
+    vector: int  # how many adjacent elements are aligned, up to 16 bytes
 
 
 class Problem(NamedTuple):
@@ -30,16 +68,34 @@ class Problem(NamedTuple):
     m: int
     n: int
     k: int
+    sides: tuple[Side, Side]
+    limits: driver.Limits
     parts: int = 1
 
     @classmethod
     def of(cls, step: Matmul) -> "Problem":
+        def side(layout: Layout, along: bool, length: int) -> Side:
+            apart = max(layout.row_stride, layout.column_stride)
+            starts = layout.offset, apart, cublas.batch_stride(step.batch, layout) or 0
+            return Side(
+                along, math.gcd(*starts, step.k if along else length, 16 // step.dtype.itemsize)
+            )
+
+        a, b = step.a_layout, step.b_layout
+        sides = side(a, a.column_stride == 1, step.m), side(b, b.row_stride == 1, step.n)
         lengths = math.prod(step.batch), step.m, step.n, step.k
-        return cls(step.dtype, step.precision, *lengths, step.parts)
+        return cls(step.dtype, step.precision, *lengths, sides, driver.limits(), step.parts)
+
+    @classmethod
+    def likely(cls, product: Product) -> "Problem":
+        """Before layouts are known. A deep product is most often a gradient, a.T @ b."""
+        lengths = product.m if product.m > 16 else product.k, product.n
+        a, b = (math.gcd(length, 16 // product.dtype.itemsize) for length in lengths)
+        return cls(*product, (Side(product.m <= 16, a), Side(False, b)), driver.limits())
 
     @property
     def arithmetic(self) -> str:
-        if not driver.limits().has_tensor_cores:
+        if not self.limits.has_tensor_cores:
             return "float32"
         return "half" if self.dtype in dtypes.HALF else self.precision
 
@@ -52,6 +108,11 @@ class Problem(NamedTuple):
     def may_stage(self) -> bool:
         return self.parts == 1 and self.step // 2 < self.k <= 2 * self.step
 
+    def traffic(self, least: int = 1) -> int:
+        """In bytes, if m and n were at least `least`."""
+        m, n = max(self.m, least), max(self.n, least)
+        return self.batches * ((m + n) * self.k + m * n) * self.dtype.itemsize
+
 
 class Tiling(NamedTuple):
     """See matmul.cu."""
@@ -61,7 +122,7 @@ class Tiling(NamedTuple):
     row_warps: int
     column_warps: int
     depth_warps: int
-    ahead: int = 1
+    ahead: int
 
     @property
     def height(self) -> int:
@@ -79,58 +140,143 @@ class Tiling(NamedTuple):
         tiles = ceil_div(problem.m, self.height) * ceil_div(problem.n, self.breadth)
         return problem.parts * problem.batches * tiles
 
-    def fits(self, problem: Problem) -> bool:
+    def resident(self, problem: Problem) -> int:
+        """How many blocks an SM holds at once; 0 if one is too large."""
         shared = 4 * self.depth_warps * self.height * (self.breadth + 4)
-        if problem.may_stage:
+        if problem.may_stage and any(side.along and side.vector == 1 for side in problem.sides):
             shared += 4 * (self.height + self.breadth) * 36
-        depth = self.depth_warps * self.ahead * problem.parts
-        idle = depth // 2 * problem.step >= problem.k
-        return 4 <= self.warps <= 16 and shared <= _MAX_SHARED_BYTES and not idle
-
-
-def beats_cublas(problem: Problem) -> bool:
-    arithmetic, lengths = problem.arithmetic, (problem.m, problem.n, problem.k)
-    is_thin = arithmetic == "tensorfloat32" and sorted(lengths)[1] <= _THIN
-    work = problem.batches * math.prod(lengths)
-    return (
-        problem.dtype != dtypes.float64
-        and problem.k <= _MAX_K
-        and (is_thin or work <= _MAX_WORK[arithmetic] * driver.limits().processors)
-        and problem.batches * problem.m * problem.n < 1 << 29
-    )
-
-
-def misalignment_cost(product: Product) -> int:
-    problem = Problem(*product)
-    if problem.arithmetic == "float32" or product.dtype == dtypes.float64:
-        return 0
-    batches, m, n, k = product[2:]
-    traffic, work = batches * (m * k + k * n + m * n) * product.dtype.itemsize, batches * m * n * k
-    return traffic + work // 20 if problem.arithmetic == "half" else traffic // 4 + work // 32
+        loaded = self.rows + self.columns * (4 if problem.arithmetic == "float32" else 1)
+        registers = max(24 + 2 * max(self.rows, 2) * self.columns + 4 * loaded * self.ahead, 64)
+        if shared > _MAX_SHARED_BYTES or registers > 240:
+            return 0
+        by_registers = problem.limits.registers // (WARP * self.warps * registers)
+        return min(by_registers, problem.limits.shared_bytes // (shared + 1024))
 
 
 def tilings(problem: Problem) -> Iterator[Tiling]:
-    shapes = itertools.product((2, 4), (1, 2, 4), (1, 2, 4), (1, 2), (1, 2, 4, 8, 16))
-    return (tiling for tiling in itertools.starmap(Tiling, shapes) if tiling.fits(problem))
+    """Those that fit, and leave less than half of their threads idle."""
+    counts, steps = (1, 2, 4, 8), ceil_div(problem.k, problem.step * problem.parts)
+    down, across = (
+        [(x, warps) for x in counts for warps in counts[:3] if 4 * x * warps < max(length, 16) + 1]
+        for length in (problem.m, problem.n)
+    )
+    aheads = (1,) if problem.arithmetic == "float32" else (1, 2, 4)
+    for (rows, row_warps), (columns, column_warps) in itertools.product(down, across):
+        if rows == 1 and problem.m > 16 or rows * columns > 32:
+            continue
+        for depth_warps, ahead in itertools.product((*counts, 16), aheads):
+            is_idle = depth_warps * ahead // 2 >= steps
+            if 4 <= row_warps * column_warps * depth_warps <= 16 and not is_idle:
+                tiling = Tiling(rows, columns, row_warps, column_warps, depth_warps, ahead)
+                if tiling.resident(problem):
+                    yield tiling
+
+
+def _memory_cycles(problem: Problem, size: float) -> float:
+    return size * problem.limits.scheduling.hertz / (0.9 * problem.limits.scheduling.bandwidth)
 
 
 def _cycles(problem: Problem, finishing: int, tiling: Tiling) -> float:
-    """A rough model of one SM's time, where each element needs `finishing` operations."""
-    blocks, area = (
-        ceil_div(tiling.blocks(problem), driver.limits().processors),
-        tiling.height * tiling.breadth,
-    )
-    iterations = ceil_div(problem.k, problem.step * tiling.depth_warps)
-    from_l2 = (min(tiling.height, problem.m) + min(tiling.breadth, problem.n)) * problem.k / 12
-    loading, latency = 8 * (tiling.rows + tiling.columns), 250
-    if problem.arithmetic == "float32":
-        loading, latency = 16 * (tiling.rows + 2 * tiling.columns), 1000
-    busy = max(from_l2, tiling.warps * iterations * loading) + tiling.depth_warps * area / 8
-    waiting = 600 + latency * iterations + 4 * finishing * area / (_WARP * tiling.warps)
-    registers = 32 + 4 * tiling.rows * tiling.columns + 4 * (tiling.rows + tiling.columns)
-    at_once = max(driver.limits().registers // (_WARP * tiling.warps * registers), 1)
-    return blocks * busy + ceil_div(blocks, at_once) * waiting
+    """Beyond the launch. Each element needs `finishing` operations."""
+    size, is_plain = problem.dtype.itemsize, problem.arithmetic == "float32"
+    loads = lines = brought = 0.0
+    extents = min(tiling.height, problem.m), min(tiling.breadth, problem.n)
+    for side, count, extent in zip(problem.sides, (tiling.rows, tiling.columns), extents):
+        own = count * problem.step / 4 / (side.vector if side.along else min(side.vector, count))
+        loads, lines = loads + own, lines + own * (8 if side.along else max(4, count * size / 4))
+        brought += extent * size if side.along else max(extent * size, 48)
+    products = tiling.rows * tiling.columns * (8 if is_plain else 2 if tiling.rows == 1 else 1)
+    loads, lines = (6 * loads, 3 * lines) if is_plain else (loads, lines)
+    rounds = ceil_div(problem.k, problem.step * tiling.depth_warps * problem.parts * tiling.ahead)
+    steps, area = rounds * tiling.ahead, tiling.height * tiling.breadth
+
+    costs, blocks = _COSTS, ceil_div(tiling.blocks(problem), problem.limits.processors)
+    multiplying = tiling.warps * steps * (costs.line * lines + costs.multiply * products)
+    fetching = costs.from_l2 * brought * problem.k / problem.parts
+    ending = area * (costs.reduce * tiling.depth_warps + costs.finish * finishing)
+    busy = blocks * (math.hypot(multiplying, fetching) + ending)
+    chain = steps * (loads + products) + finishing * area / (WARP * tiling.warps)
+    latency = costs.block + costs.load * rounds + costs.serial * chain
+    waiting = ceil_div(blocks, tiling.resident(problem)) * latency
+    return math.hypot(busy, waiting, _memory_cycles(problem, problem.traffic()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _best(problem: Problem, finishing: int) -> tuple[float, Tiling]:
+    return min((_cycles(problem, finishing, tiling), tiling) for tiling in tilings(problem))
 
 
 def best_tiling(problem: Problem, finishing: int) -> Tiling:
-    return min(tilings(problem), key=functools.partial(_cycles, problem, finishing))
+    return _best(problem, finishing)[1]
+
+
+def _cublas_cycles(problem: Problem) -> float:
+    """Its tiles are wide, and it splits K only for a single matrix."""
+    costs, work = _CUBLAS[problem.arithmetic], problem.batches * problem.m * problem.n * problem.k
+    vector = 16 // problem.dtype.itemsize
+    is_aligned = problem.n % vector == 0 and all(side.vector == vector for side in problem.sides)
+    busy = math.hypot(
+        1.2 * _memory_cycles(problem, problem.traffic(32)),
+        work / costs.rate / problem.limits.processors,
+    )
+    depth = problem.k if problem.batches > 1 else min(problem.k, 6000 / costs.term)
+    return costs.start + max(busy * (1 if is_aligned else costs.unaligned), depth * costs.term)
+
+
+def _may_win(problem: Problem) -> bool:
+    """A quick test, which spares most large products the search."""
+    if problem.dtype == dtypes.float64 or problem.batches * problem.m * problem.n >= 1 << 29:
+        return False
+    work = problem.batches * problem.m * problem.n * problem.k
+    least = 3 * work / _CUBLAS[problem.arithmetic].rate / problem.limits.processors
+    return problem.k < 1 << 30 and least < _cublas_cycles(problem) + 2 * _LAUNCH
+
+
+def beats_cublas(problem: Problem, finishing: int | None) -> bool:
+    """With an epilogue of `finishing` operations, cuBLAS needs a launch and a pass more."""
+    if not _may_win(problem):
+        return False
+    results = problem.batches * problem.m * problem.n * problem.dtype.itemsize
+    apart = 0 if finishing is None else 1.5 * _LAUNCH + _memory_cycles(problem, 2 * results)
+    return _best(problem, finishing or 0)[0] < _cublas_cycles(problem) + apart
+
+
+def _adding_cycles(problem: Problem) -> float:
+    """To add up the parts. The kernel that reads a few of them does so itself."""
+    partial = 4 * problem.parts * problem.batches * problem.m * problem.n
+    return _memory_cycles(problem, 2 * partial) + (
+        _LAUNCH // 3 if problem.parts <= SHORT_AXIS else 2 * _LAUNCH
+    )
+
+
+def split_k(product: Product) -> int:
+    if not all(type(length) is int for length in product[2:]) or product.k < _MIN_SPLIT_K:
+        return 1
+    return _best_parts(whole) if _may_win(whole := Problem.likely(product)) else 1
+
+
+@functools.lru_cache(maxsize=1024)
+def _best_parts(whole: Problem) -> int:
+    cycles, processors = (
+        {1: min(_best(whole, 0)[0], _cublas_cycles(whole))},
+        whole.limits.processors,
+    )
+    for tiling in tilings(whole):
+        for blocks in {processors, processors * tiling.resident(whole)}:  # one wave
+            most = min(
+                blocks // tiling.blocks(whole),
+                whole.k // (whole.step * tiling.depth_warps * tiling.ahead),
+            )
+            for parts in {most, min(most, SHORT_AXIS)} - {0, 1}:
+                split = whole._replace(parts=parts)
+                total = _cycles(split, 0, tiling) + _adding_cycles(split)
+                cycles[parts] = min(total, cycles.get(parts, total))
+    return min(cycles, key=cycles.__getitem__)
+
+
+def misalignment_cost(product: Product) -> int:
+    problem = Problem.likely(product)
+    if problem.arithmetic == "float32" or product.dtype == dtypes.float64:
+        return 0
+    traffic, work = problem.traffic(), math.prod(product[2:])
+    return traffic + work // 12 if problem.arithmetic == "half" else traffic // 4 + work // 24

@@ -23,7 +23,7 @@ from functrace.primitives.reductions import MAX_COUNTED_SORT, argsort, ordered_b
 _WARP, _MAX_WARPS, _MAX_ITEMS, _DIGITS = 32, 32, 16, 256
 _MAX_ROW = 1 << 30
 # Up to this many winners, or in rows this short, a fused pass for each is quicker than selection.
-_MAX_PASSES, _MIN_SELECTED_ROW = 4, 256
+_MAX_PASSES, _MIN_SELECTED_ROW = 8, 256
 
 
 class _Tile(NamedTuple):
@@ -109,8 +109,9 @@ def _taken(x: Array, places: Array) -> Array:
 def _order_by_low_bits(keys: Array) -> Array:
     rows, length = keys.size // keys.shape[-1], keys.shape[-1]
     tile, order = _whole_row(rows, length), ArrayType(keys.shape, dtypes.int32)
-    if tile.items > _MAX_ITEMS or tile.shared_bytes > driver.limits().shared_bytes:
-        tile = _PART
+    is_few = keys.size < driver.limits().processors * _PART.size
+    if length > _LARGEST.size // (1 + is_few) or tile.shared_bytes > driver.limits().shared_bytes:
+        tile = _PART._replace(items=4) if is_few else _PART
     kernel = _Sort(rows, length, min(8 * keys.dtype.itemsize, 32), tile)
     tallies = order.with_shape((rows, _DIGITS, kernel.tiles + 1))
     types = (order,) if kernel.tiles == 1 else (order, tallies, order, order, order)

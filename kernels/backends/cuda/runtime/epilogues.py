@@ -66,7 +66,7 @@ def _fused(
 
 
 def _rewritten(steps: Sequence[Step], use_counts: Counter[Buffer]) -> list[Step]:
-    small = {n: s for n, s in enumerate(steps) if isinstance(s, ir.Matmul) and is_small(s)}
+    small = {n: s for n, s in enumerate(steps) if isinstance(s, ir.Matmul) and is_small(s, 0)}
     # A matmul can wait until the first step that conflicts with it.
     followers: dict[int, int] = {}
     for later, earlier in enumerate(conflicts_among(steps) if small else ()):
@@ -78,10 +78,14 @@ def _rewritten(steps: Sequence[Step], use_counts: Counter[Buffer]) -> list[Step]
     }
     for number, matmul in reversed(small.items()):
         follower = rewritten.get(followers.get(number, -1))
-        if isinstance(follower, ir.Launch) and _is_epilogue(follower, matmul):
+        if (
+            isinstance(follower, ir.Launch)
+            and _is_epilogue(follower, matmul)
+            and is_small(matmul, work_of(follower.kernel.statements))
+        ):
             rewritten[followers[number]] = _fused(matmul, follower, use_counts)
             del rewritten[number]
-        else:
+        elif is_small(matmul, None):
             rewritten[number] = _fused(matmul, None, use_counts)
     return list(rewritten.values())
 

@@ -45,7 +45,7 @@ struct Run {
 
 #if !SHARES
 // From the input and the kernel to the output.
-KERNEL(depthwise_forward, THREADS, 3) {
+KERNEL(depthwise_forward, LAUNCH_BOUNDS(THREADS, RESIDENT), 3) {
   const uint32 thread = blockIdx.x * THREADS + threadIdx.x;
   if (thread >= ALL_RUNS * VECTORS) return;
   const Run run(thread / VECTORS, thread % VECTORS);
@@ -70,7 +70,7 @@ KERNEL(depthwise_forward, THREADS, 3) {
 #else
 // From the input and the output's cotangent to partial[share, taps, channel], each the sum over one
 // share of the runs. A thread has one row of the window.
-KERNEL(depthwise_kernel_gradient, THREADS, 3) {
+KERNEL(depthwise_kernel_gradient, LAUNCH_BOUNDS(THREADS, RESIDENT), 3) {
   const uint32 thread = blockIdx.x * THREADS + threadIdx.x, vector = thread % VECTORS;
   const int tap_row = thread / VECTORS % TAPS_1, share = thread / (VECTORS * TAPS_1);
   if (share >= SHARES) return;

@@ -161,7 +161,7 @@ template <class Finish> INLINE void multiply(const Element* a, const Element* b,
   if (A_STAGED || B_STAGED) __syncthreads();
 
   float sums[ROWS + ROWS % 2][2 * COLUMNS] = {};  // tensor cores take rows in pairs
-#pragma unroll UNROLLED
+#pragma unroll 1
   for (Index iteration = 0; iteration < ITERATIONS; iteration += AHEAD)
     add_terms(sums, rows, columns, row, column, iteration * ROUND + (part * DEPTH_WARPS + layer) * STEP);
   EACH(i, ROWS) store<2 * COLUMNS>(&tile[layer][row + i][column + lane % 4 * 2 * COLUMNS], sums[i]);

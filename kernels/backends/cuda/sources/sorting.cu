@@ -190,7 +190,7 @@ KERNEL(sum_tallies, 128, 1) {
 #else
 // The arguments are the keys and their first places, where these go, the tallies and the shift.
 // A tile is sorted first, so that the keys with each digit are stored together.
-KERNEL(move_by_digit, LAUNCH_BOUNDS(THREADS, 3), 6) {
+KERNEL(move_by_digit, LAUNCH_BOUNDS(THREADS, (ITEMS > 8 ? 768 : 1024) / THREADS), 6) {
   const int shift = slots.at[5];
   const int* const tallies = (const int*)SLOT(inputs, 4);
   uint32 keys[ITEMS], tags[ITEMS];

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from functrace.core import dtypes
 from functrace.core.dtypes import HALF, DType
 from functrace.core.types import ceil_div
+from functrace.kernels.backend import Product
 from functrace.kernels.backends.wgpu.capabilities import Capabilities
 from functrace.kernels.backends.wgpu.codegen.expressions import type_of
 from functrace.kernels.backends.wgpu.codegen.shaders import Launchable, launchable
@@ -82,9 +83,10 @@ def _cycles(
 
 
 @functools.lru_cache(1024)
-def split_k(capabilities: Capabilities, batches: int, m: int, n: int, k: int) -> int:
+def split_k(capabilities: Capabilities, product: Product) -> int:
     """Deep products are cut so as to fill the device, and to keep their sums accurate."""
-    least, sizes = ceil_div(k, _MAX_TERMS), (capabilities.processors, batches, m, n, k)
+    k = product.k
+    least, sizes = ceil_div(k, _MAX_TERMS), (capabilities.processors, *product[2:])
     counts = [least << n for n in range(9) if not n or k >> n >= least * 4 * DEPTH]
     tilings = _tilings(4, capabilities)
     return min(counts, key=lambda parts: min(_cycles(x, parts, *sizes) for x in tilings))

@@ -25,7 +25,7 @@ from functrace.kernels.backends.cuda.runtime import epilogues, graphs
 from functrace.kernels.ir.plan import LibraryCall, Matmul, Repeat, all_steps
 from functrace.kernels.ir.primitives import library_call
 from tests.support.arrays import normal
-from tests.support.backends import needs_gpu
+from tests.support.backends import needs_gpu, plan_of
 from tests.support.gpu_interpreter import simulating
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -316,7 +316,7 @@ def test_both_halves_of_a_wide_key_count():
 
 @pytest.mark.parametrize(
     ("shape", "count", "dtype"),
-    [((300, 700), 5, np.float32), ((2, 50_001), 50, np.float16), ((40_000,), 900, np.int32)],
+    [((300, 700), 9, np.float32), ((2, 50_001), 50, np.float16), ((40_000,), 900, np.int32)],
 )
 def test_top_k_gives_ties_to_the_lower_index(shape, count, dtype):
     check(
@@ -359,7 +359,7 @@ MATMULS = {
 def any_size(request, monkeypatch):
     """Small products go each way."""
     if request.param == "cuBLAS":
-        monkeypatch.setattr(epilogues, "is_small", lambda step: False)
+        monkeypatch.setattr(epilogues, "is_small", lambda step, finishing: False)
 
 
 @pytest.mark.parametrize("name", MATMULS)
@@ -371,6 +371,14 @@ def test_product_layouts(name, any_size):
 def test_product_types(dtype, any_size):
     a, b = (3 * normal(64, 2000)).astype(dtype), (3 * normal(2000, 48)).astype(dtype)
     check(lambda xp, a, b: a @ b, a, b)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BFLOAT16])
+def test_deep_products_are_split_over_blocks(dtype, any_size):
+    a, b = normal(3, 20_001, 24).astype(dtype), normal(3, 20_001, 40).astype(dtype)
+    plan = plan_of(lambda a, b: a.mT @ b, a, b, device="cuda")
+    assert any(step.parts > 1 for step in plan.steps if isinstance(step, Matmul))
+    check(lambda xp, a, b: a.mT @ b, a, b)
 
 
 def in_tf32(x):
