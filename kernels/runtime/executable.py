@@ -1,6 +1,7 @@
 """Compiling a program for a device, and calling the result with arrays."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import json
@@ -14,8 +15,10 @@ from functrace.core import dtypes
 from functrace.core.array import ConcreteArray, to_device
 from functrace.core.devices import Device, Handle
 from functrace.core.errors import DeviceError, located
+from functrace.core.locks import COMPILING
 from functrace.core.program import Program
 from functrace.core.settings import config
+from functrace.core.types import ArrayType
 from functrace.kernels.allocator import Bin, Lease
 from functrace.kernels.backend import Code, Target, backend_for
 from functrace.kernels.ir.plan import Plan
@@ -28,6 +31,8 @@ from functrace.kernels.runtime.speculation import SpeculativeCode, can_speculate
 from functrace.primitives.matmul import matmul
 
 _Parts = tuple[Code, Sequence[ConcreteArray], Mapping[int, int]]  # the last two as in a `Plan`
+_Layout = list[tuple[ArrayType, Bin, int | None]]  # each result's type, its memory, and any donor
+_Loaded = tuple[Code, _Layout, list[Handle], list[Any]]  # with the constants' handles and memory
 _LONG_WORK, _TERMS_OF_AN_ELEMENT = 1 << 27, 64  # in elements computed; a product's terms are quick
 _NONE: Mapping[int, Lease] = {}
 _blank = object.__new__  # filling the slots of an array is quicker than calling its class
@@ -59,7 +64,7 @@ class Executable:
         self._may_be_long = not device.is_host and _may_be_long(program)
         self.reused_code = 0.0  # the share of its steps that needed no new machine code
         self.code, self.constants, self.reuses = self._generic() or self._specialized()
-        self._results: list[Any] | None = None
+        self._loaded: _Loaded | None = None
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -69,26 +74,28 @@ class Executable:
     def is_generic(self) -> bool:
         return isinstance(self.code, WarmingCode)
 
-    def specialize(self) -> Code:
+    def specialize(self) -> None:
         """Replace size-generic code, if it has that, with code for its own sizes."""
         if self.is_generic:
             with self._compiling():
-                code, constants, reuses = self._specialized()
-            assert list(map(id, constants)) == list(map(id, self.constants))
-            assert reuses == self.reuses
-            self.code = code
-        return self.code
+                if self.is_generic:  # unless another thread has just done so
+                    code, self.constants, self.reuses = self._specialized()
+                    self.code, self._loaded = code, None
 
     def _generic(self) -> _Parts | None:
-        variants = self._family and self._family.variants_for(self._request[0])
+        program, signature, target, donated = self._request
+        variants = self._family and self._family.variants_for(program)
         if not (self._family and variants and self._backend.generic) or config.check_memory:
             return None
         start = time.perf_counter()
-        plan = compile_to_plan(*self._request, self._family.next_kernels())  # not kept: it is large
-        seconds = time.perf_counter() - start
-        generated, served = variants.generated, variants.served
+        target = dataclasses.replace(target, kernel_seconds=None)  # a search for each new size
+        plan = compile_to_plan(program, signature, target, donated, self._family.next_kernels())
+        seconds, generated, served = (
+            time.perf_counter() - start,
+            variants.generated,
+            variants.served,
+        )
         if self._speculates(plan) or not (code := self._backend.generic(plan, variants)):
-            self.plan = plan
             return None
         self.reused_code = 1 - (variants.generated - generated) / max(variants.served - served, 1)
         return WarmingCode(code, seconds, self.specialize), plan.constants, plan.reuses
@@ -132,27 +139,28 @@ class Executable:
         used = [constants[number] for number in order]
         return saved and (serializer.deserialize(saved), used, dict(reuses))
 
-    def _load_on_device(self) -> list[Any]:
+    def _load_on_device(self) -> _Loaded:
         """What needs the device itself waits for the first call, so compiling does not."""
-        pool = self._backend.pool()
-        constants = [to_device(x, self.device) for x in self.constants]
-        self._constant_handles = [x.handle for x in constants]
-        self._constant_memory = [x.memory for x in constants]
-        self._results = [
-            (type, pool.bin(type.nbytes), self.reuses.get(position))
-            for position, type in enumerate(self.result_types)
-        ]
-        return self._results
+        with COMPILING if self.is_generic else nullcontext():  # lest it be specialized meanwhile
+            pool = self._backend.pool()
+            constants = [to_device(x, self.device) for x in self.constants]
+            layout = [
+                (type, pool.bin(type.nbytes), self.reuses.get(position))
+                for position, type in enumerate(self.result_types)
+            ]
+            memory = [x.memory for x in constants]
+            self._loaded = self.code, layout, [x.handle for x in constants], memory
+            return self._loaded
 
     def __call__(self, arguments: Sequence[ConcreteArray]) -> list[ConcreteArray]:
         """The arguments must be on this device, and of the program's input types."""
-        layout = self._load_on_device() if self._results is None else self._results
+        code, layout, constants, _memory = self._loaded or self._load_on_device()
         handles, results, device = [], [], self.device
         for x in arguments:  # plain loops over slots are the quickest way, for few arrays or many
             handles.append(x.known_handle or x.handle)
-        if self._constant_handles:
-            handles += self._constant_handles
-        donations = self._take_donations(arguments, handles) if self.reuses else _NONE
+        if constants:
+            handles += constants
+        donations = self._take_donations(arguments, handles, layout) if self.reuses else _NONE
         for type, bin, donor in layout:
             result = _blank(ConcreteArray)
             result.memory = lease = bin.lease() if donor is None else donations[donor]
@@ -162,29 +170,29 @@ class Executable:
             results.append(result)
         try:
             if device.is_host:
-                self.code.run(handles)
+                code.run(handles)
             else:
-                self._queue(handles, results)
+                self._queue(code, handles, results)
         finally:  # not sooner: a donor that is also another argument is read through its own memory
             if donations:
                 for donor in donations:
                     arguments[donor].delete()
         return results
 
-    def _queue(self, handles: list[Handle], results: list[ConcreteArray]) -> None:
+    def _queue(self, code: Code, handles: list[Handle], results: list[ConcreteArray]) -> None:
         if self._may_be_long:
             self.device.fence()
-        self.code.run(handles)
+        code.run(handles)
         ticket = self.device.ticket
         for result in results:
             result.ticket = ticket
 
     def _take_donations(
-        self, arguments: Sequence[ConcreteArray], handles: list[Handle]
+        self, arguments: Sequence[ConcreteArray], handles: list[Handle], layout: _Layout
     ) -> dict[int, Lease]:
         """The memory that each donor gives to a result. Its entry in `handles` moves there."""
         uses, leases = collections.Counter(handles), {}
-        for _, bin, donor in self._results or ():
+        for _, bin, donor in layout:
             if donor is not None:
                 leases[donor] = _own_memory(arguments[donor], uses[handles[donor]] > 1, bin)
                 handles[donor] = leases[donor].block[0]

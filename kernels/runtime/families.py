@@ -74,7 +74,7 @@ def forget_families() -> None:
 class WarmingCode:
     """Size-generic code that calls `specialize`, a method, once its size is hot."""
 
-    def __init__(self, code: Code, pass_seconds: float, specialize: Callable[[], Code]) -> None:
+    def __init__(self, code: Code, pass_seconds: float, specialize: Callable[[], None]) -> None:
         self._code, self._specialize = code, weakref.WeakMethod(specialize)
         self._calls_left, self._seconds_left = _HOT_CALLS, _HOT_TIME * pass_seconds
 
@@ -83,8 +83,8 @@ class WarmingCode:
         return self._code.source
 
     def run(self, handles: Sequence[Handle], /) -> None:
-        if (self._calls_left <= 0 or self._seconds_left < 0) and (owner := self._specialize()):
-            return owner().run(handles)
+        if (self._calls_left <= 0 or self._seconds_left < 0) and (specialize := self._specialize()):
+            specialize()  # for the next call, as this one has its handles
         start = time.perf_counter()
         self._code.run(handles)
         self._seconds_left -= time.perf_counter() - start
