@@ -63,6 +63,7 @@ class Lowering:
         self.target, self.splits = target, splits
         self.graph = IndexGraph()
         self.slots: dict[tuple[Var, bool], int] = {}
+        self.keys: dict[LoopVar, dict[LoopKey, None]] = {}  # the loops that share each variable
 
     def slot(self, var: Var, *, written: bool) -> int:
         return self.slots.setdefault((var, written), len(self.slots))
@@ -78,18 +79,26 @@ class Lowering:
         return self.subloops(outer) + self.subloops((level, (*position, extent), self.splits[key]))
 
     def range(self, level: int, extent: int, max_unrolled: int = SHORT_AXIS) -> Range:
+        """Within a grid point, each piece of a split loop is one level deeper. So it shares its
+        variable, and its work, with the reductions that nest as deeply."""
+        keys, is_rolled, copies = self.subloops((level, (), extent)), [], 1
+        for _, _, length in reversed(keys):
+            unrolls = (
+                length == 1 or length <= max_unrolled and copies * length <= _MAX_UNROLLED_COPIES
+            )
+            is_rolled.insert(0, not unrolls)
+            copies *= length if unrolls else 1
         variables: list[LoopVar] = []
-        choices, stride, copies = [], 1, 1
-        for key in reversed(self.subloops((level, (), extent))):
-            length = key[2]
-            if length == 1 or length <= max_unrolled and copies * length <= _MAX_UNROLLED_COPIES:
-                choices.append([(Index(k), stride) for k in range(length)])
-                copies *= length
-            else:
-                variables.insert(0, self.graph.variable(*key))
-                choices.append([(index_of(variables[0]), stride)])
-            stride *= length
-        return Range(tuple(variables), list(map(combine, itertools.product(*choices[::-1]))))
+        choices, stride = [], extent
+        for key, rolled in zip(keys, is_rolled):
+            stride //= key[2]
+            if rolled:
+                own = (level + len(variables), (), key[2]) if level else key
+                variables.append(self.graph.variable(*own))
+                self.keys.setdefault(variables[-1], {})[key] = None
+            indices = [index_of(variables[-1])] if rolled else map(Index, range(key[2]))
+            choices.append([(index, stride) for index in indices])
+        return Range(tuple(variables), list(map(combine, itertools.product(*choices))))
 
     def split_divided_loops(self, roots: Iterable[Node]) -> bool:
         """Record a split of each loop whose variable is under a `//` or `%`. True if any is new.
@@ -109,11 +118,13 @@ class Lowering:
                         divisors.setdefault(atom, set()).add(divisor // abs(k))
         before = len(self.splits)
         for variable, sizes in divisors.items():
-            level, position, extent, done = variable.level, variable.position, variable.extent, 1
-            for size in sorted(sizes):
-                if size % done == 0 and extent % size == 0 and done < size < extent:
-                    self.splits.setdefault((level, position, extent // done), size // done)
-                    done = size
+            own = variable.level, variable.position, variable.extent
+            for level, position, extent in self.keys.get(variable, [own]):
+                done = 1
+                for size in sorted(sizes):
+                    if size % done == 0 and extent % size == 0 and done < size < extent:
+                        self.splits.setdefault((level, position, extent // done), size // done)
+                        done = size
         return len(self.splits) > before
 
     def value(self, frame: Frame, atom: Atom, point: Point) -> Node:
