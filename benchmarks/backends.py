@@ -12,7 +12,7 @@ import collections
 import multiprocessing
 import statistics
 import time
-import types
+from unittest import mock
 
 import numpy as np
 import workloads
@@ -62,8 +62,8 @@ PROGRAMS = {name: x for group in GROUPS.values() for name, x in group.items()}
 
 def in_float32(name, gpu):
     """A workload's function and arguments, with float32 wherever it asks for bfloat16."""
-    numpy = types.SimpleNamespace(**{**vars(jnp), "bfloat16": jnp.float32})
-    function, arguments = PROGRAMS[name](types.SimpleNamespace(**{**vars(ft), "numpy": numpy}), gpu)
+    with mock.patch.object(jnp, "bfloat16", jnp.float32):
+        function, arguments = PROGRAMS[name](ft, gpu)
     widened = lambda x: x.astype(np.float32) if x.dtype.name == "bfloat16" else x
     return ft.jit(function), ft.tree.map(widened, arguments)
 
@@ -100,6 +100,7 @@ def measure(name, options, compiled, timing, rows):
     with timing:
         times = []
         for own in placed.values():
+            seconds_per_call(function, own, 2)  # memory for two results at once
             once = seconds_per_call(function, own, 1)
             calls = int(options.seconds / 2 / once)
             rounds = [seconds_per_call(function, own, calls) for _ in range(2 * bool(calls))]

@@ -17,7 +17,8 @@ from functrace.kernels.backends.wgpu.memory import pool
 from functrace.kernels.backends.wgpu.runtime import commands
 from functrace.kernels.backends.wgpu.runtime.commands import MAX_SERIAL_WORK
 from functrace.kernels.backends.wgpu.runtime.runner import WgpuCode
-from functrace.kernels.backends.wgpu.runtime.translation import translate
+from functrace.kernels.backends.wgpu.runtime.translation import limits_of, translate
+from functrace.kernels.backends.gpu.search import kernel_seconds
 from functrace.kernels.runtime.user_kernel import user_kernel
 from functrace.primitives.fft import fft
 from functrace.primitives.platforms import lowering_for, runs_on
@@ -27,6 +28,7 @@ from functrace.primitives.spectral import eigh, svd
 _MAX_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
 _MAX_PLAIN_MATMUL = 1 << 24  # multiplications, which take less time than a launch even untiled
 _MAX_PLAIN_SUM = 12_000
+_LAUNCH_SECONDS = 4e-6  # the host records each dispatch anew
 
 
 def _chunk_count(processors: int, rows: int, width: int) -> int:
@@ -57,6 +59,8 @@ def target_for(found: Capabilities) -> Target:
         max_loop_kernel_slots=found.max_bindings,
         max_streaming_instances=1 << 62,
         max_serial_work=MAX_SERIAL_WORK,
+        kernel_seconds=lambda kernel: kernel_seconds(kernel, limits_of(found)),
+        launch_seconds=_LAUNCH_SECONDS,
         is_asynchronous=True,
         custom_lowerings={
             user_kernel: lower_user_kernel,

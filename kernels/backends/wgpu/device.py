@@ -11,6 +11,11 @@ from functrace.core import dtypes
 from functrace.core.devices import Block, Device, Handle
 from functrace.core.types import ArrayType
 from functrace.kernels.backends.wgpu import probe
+from functrace.kernels.backends.wgpu.capabilities import Shader
+
+_SUBGROUP_SIZE = """@group(0) @binding(0) var<storage, read_write> found: u32;
+@compute @workgroup_size(64) fn main(@builtin(subgroup_size) size: u32) { found = size; }
+"""
 
 
 def _module(name: str) -> Any:
@@ -39,9 +44,16 @@ class WgpuDevice(Device):
         adapter = probe.chosen_adapter()
         return f"{adapter.name} ({adapter.api})"
 
-    @property
-    def warp_size(self) -> int:
-        return probe.chosen_adapter().capabilities.subgroup_size
+    @functools.cached_property
+    def warp_size(self) -> int:  # type: ignore[override]
+        """The subgroup size that a small shader gets."""
+        if probe.chosen_adapter().capabilities.subgroup_size == 1:
+            return 1
+        shader, commands = Shader(_SUBGROUP_SIZE, "w"), _module("runtime.commands")
+        script = commands.Script([commands.Dispatch(shader, (1, 1, 1), [(0, 0, 0)])], [])
+        handle, _lease = self.allocate(4)
+        _module("runtime.runner").WgpuCode(script).run([handle])
+        return int(self.download(handle, ArrayType((), dtypes.uint32)))
 
     @functools.cached_property
     def _queue(self) -> Any:

@@ -30,6 +30,9 @@ _PROCESSORS = {
     lib.WGPUAdapterType_Unknown: 32,
     lib.WGPUAdapterType_CPU: min(usable_cores(), 8),
 }
+# By vendor: NVIDIA, AMD, Apple and Intel. wgpu does not tell, and a driver may choose by shader.
+_APPLE = 0x106B
+_LEAST_SUBGROUPS = {0x10DE: 32, 0x1002: 32, _APPLE: 32, 0x8086: 8}
 _APIS = {lib.WGPUBackendType_Metal: "Metal", lib.WGPUBackendType_D3D12: "DirectX 12"}
 
 
@@ -51,11 +54,13 @@ class Adapter:
         self.features = {k: n for k, n in numbers.items() if lib.wgpuAdapterHasFeature(handle, n)}
         limits, has = self.limits, self.features.__contains__
         page = min(limits.maxStorageBufferBindingSize, limits.maxBufferSize, _MAX_PAGE)
+        vendor = _APPLE if self.name.startswith("Apple") else info.vendorID
+        least_subgroup = _LEAST_SUBGROUPS.get(vendor, 4)
         has_subgroups = has("Subgroup") and has("SubgroupBarrier")
         self.capabilities = Capabilities(
             is_software=self.is_software,
             processors=_PROCESSORS[info.adapterType],
-            subgroup_size=max(info.subgroupMinSize, 1) if has_subgroups else 1,
+            subgroup_size=least_subgroup if has_subgroups else 1,
             max_threads=min(
                 limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX
             ),
