@@ -34,6 +34,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # JAX is only an oracle. On a GPU, each worker's would take three quarters of the memory.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    if ft.config.device is None and ft.default_backend() == "wgpu":  # it has tests of its own
+        os.environ["FUNCTRACE_DEVICE"] = "cpu"
+        ft.config.update("device", "cpu")
     ft.config.update("check_programs", True)
     ft.config.update("traceback_filtering", "off")
     if "FUNCTRACE_CACHE_DIR" not in os.environ:  # workers and subprocesses inherit the folder

@@ -13,6 +13,7 @@ from functrace.kernels.lowering import pointwise as scalar_ops
 from functrace.primitives import pointwise
 from tests.fuzz.generator import draw
 from tests.fuzz.runner import report
+from tests.support.backends import require_wgpu
 
 # How many programs a run takes, from how many, and how many `--thorough` takes. About one program
 # in 1,000 is a false alarm, so a run draws only among the first seeds, which are known to pass.
@@ -20,6 +21,7 @@ SAMPLES = {
     "simd": (30, 300, 800),
     "numba": (1, 12, 40),
     "cuda": (25, 25, 500),
+    "wgpu": (12, 300, 2000),
     "simulated": (30, 300, 800),
     "sizes": (5, 80, 200),
     "sizes-simulated": (3, 80, 100),
@@ -33,6 +35,8 @@ SAMPLES = {
 def test_random_programs(emitter, rotation):
     if emitter == "cuda" and (reason := why_cuda_is_unusable()):
         pytest.skip(reason)
+    if emitter == "wgpu":
+        require_wgpu()
     count, known, most = SAMPLES[emitter]
     seeds = range(most if rotation.thorough else known)
     for seed in rotation.sample(f"fuzz {emitter}", seeds, count):

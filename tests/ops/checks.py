@@ -303,14 +303,17 @@ def lowering(jobs):
     return lambda: together(jobs).lower([job.values for job in jobs])
 
 
-def check_jit(jobs):
-    """Compiled results equal eager ones, and the operands are left as they were."""
+def check_jit(jobs, eager_device=None):
+    """Compiled results equal eager ones, and the operands are left as they were.
+
+    A device that compiles its eager operations too is compared with another, the `eager_device`.
+    """
     operands = [placed(job.values) for job in jobs]
     results = together(jobs)(operands)
     for job, xs, found in zip(jobs, operands, results):
-        with noting(f"in {job.label}"):
-            assert_same(xs, placed(job.values), 0)
-            assert_same(found, job.function(*xs), job.factor)
+        with noting(f"in {job.label}"), ft.default_device(eager_device or current_device()):
+            assert_same(xs, given := placed(job.values), 0)
+            assert_same(found, job.function(*given), job.factor)
 
 
 def check_bad_inputs(spec):

@@ -18,12 +18,14 @@ from tests.support.backends import EMITTERS, emitting
 KNOWN_GAPS: dict[str, str] = {}
 
 ROWS_IN_A_BATCH = 12  # a slow emitter compiles this many rows as one program
-# Numba and NVRTC would take too long over every row and type, so their sample has few variants.
+# Numba, NVRTC and a software driver would take too long over every row and type, so their sample
+# has few variants.
 SLOW_SAMPLES = 3
+WGPU_TURNS = 6
 
 
 def is_slow(emitter):
-    return emitter == "numba" or emitter == "cuda" and bool(why_cuda_is_unusable())
+    return emitter in ("numba", "wgpu") or emitter == "cuda" and bool(why_cuda_is_unusable())
 
 
 def slow_sample(row):
@@ -36,9 +38,9 @@ def batches(rows, emitter):
     if not is_slow(emitter) or all(row.rotation.thorough for row in rows):
         return [[row] for row in rows if row.takes(emitter, 3 if emitter == "simd" else 2)]
     chosen = [row for row in map(slow_sample, rows) if row.takes(emitter, 64)]
-    if emitter == "numba" and chosen:  # the primitives take turns
-        turn = chosen[0].rotation.seed
-        primitives = [row for row in chosen if row.full][turn::SLOW_SAMPLES]
+    if emitter != "cuda" and chosen:  # the primitives take turns
+        turns = SLOW_SAMPLES if emitter == "numba" else WGPU_TURNS
+        primitives = [row for row in chosen if row.full][rows[0].rotation.seed % turns :: turns]
         chosen = primitives + [row for row in chosen if not row.full]
     return [chosen[n : n + ROWS_IN_A_BATCH] for n in range(0, len(chosen), ROWS_IN_A_BATCH)]
 
@@ -47,6 +49,7 @@ def pytest_generate_tests(metafunc):
     test, rows = metafunc.function.__name__, table_rows(metafunc.config)
     applies = {
         "test_derivatives": lambda row: row.spec.differentiable,
+        "test_values_on_wgpu": lambda row: row.rotation.thorough or row.drawn_for("eager", 150),
         "test_bad_inputs": lambda row: row.spec.bad_inputs,
     }
     rows = list(filter(applies.get(test), rows))
@@ -66,6 +69,11 @@ def pytest_generate_tests(metafunc):
 
 def test_values(row):
     checks.check_values(row.spec, row.dtypes("values"))
+
+
+def test_values_on_wgpu(row):
+    with emitting("wgpu"):
+        checks.check_values(row.spec, row.dtypes("values")[: None if row.rotation.thorough else 1])
 
 
 def test_derivatives(row):
@@ -107,4 +115,4 @@ def test_jit(rows, emitter):
     with checks.noting(f"in {[row.id for row in rows]}"), emitting(emitter, *lowerings):
         for wide, jobs in by_width.items():
             with ft.enable_x64(wide):
-                checks.check_jit(jobs)
+                checks.check_jit(jobs, "cpu" if emitter == "wgpu" else None)

@@ -22,6 +22,11 @@ needs_gpu = pytest.mark.skipif(bool(why_cuda_is_unusable()), reason="not run, as
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 
+def require_wgpu():
+    if reason := why_wgpu_is_unusable():
+        pytest.skip(f"wgpu is not tested, as {reason}")
+
+
 @contextlib.contextmanager
 def emitting(emitter, *lowerings):
     """Use this emitter. With no GPU, only compile what each function lowers, and skip the test."""
@@ -30,8 +35,8 @@ def emitting(emitter, *lowerings):
         for lower in lowerings:
             lower().compile(device="cuda")
         pytest.skip(f"{'compiled but ' * bool(lowerings)}not run, as {why_cuda_is_unusable()}")
-    if emitter == "wgpu" and (reason := why_wgpu_is_unusable()):
-        pytest.skip(f"wgpu is not tested, as {reason}")
+    if emitter == "wgpu":
+        require_wgpu()
     with contextlib.ExitStack() as settings:
         for name, value in EMITTERS[emitter].items():
             settings.enter_context(ft.config.override(name, value))

@@ -7,6 +7,7 @@ from functrace.core.devices import Device
 from functrace.core.settings import config
 from functrace.kernels.backend import Backend, Serializer, Target
 from functrace.kernels.backends.gpu.generic import padded_code
+from functrace.kernels.backends.gpu.search import kernel_seconds
 from functrace.kernels.backends.wgpu.capabilities import Capabilities, capabilities
 from functrace.kernels.backends.wgpu.library import matmul
 from functrace.kernels.backends.wgpu.library.fourier import lower_fft
@@ -18,7 +19,6 @@ from functrace.kernels.backends.wgpu.runtime import commands
 from functrace.kernels.backends.wgpu.runtime.commands import MAX_SERIAL_WORK
 from functrace.kernels.backends.wgpu.runtime.runner import WgpuCode
 from functrace.kernels.backends.wgpu.runtime.translation import limits_of, translate
-from functrace.kernels.backends.gpu.search import kernel_seconds
 from functrace.kernels.runtime.user_kernel import user_kernel
 from functrace.primitives.fft import fft
 from functrace.primitives.platforms import lowering_for, runs_on

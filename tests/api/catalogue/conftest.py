@@ -13,7 +13,7 @@ def run(request):
     """run(function, *arrays) gives NumPy results. Each definition compiles only once."""
     if request.param == "cuda" and why_cuda_is_unusable():
         pytest.skip(f"not run, as {why_cuda_is_unusable()}")
-    if request.param == "numba" and not request.config.getoption("thorough"):
+    if request.param in ("numba", "wgpu") and not request.config.getoption("thorough"):
         pytest.skip("needs --thorough")
     compiled = {}
 

@@ -140,7 +140,11 @@ def _shielded(node: Node, position: int, text: str) -> str:
     if op in COMPARISONS:  # or a choice by it would become a maximum, which drops NaN
         return f"hide_{type}({text})"
     if op == Op.FMA and position == 2:
-        is_safe = x.op == Op.STATE
+        factors = [*node.operands[:2], *x.operands[:2]]  # a common one might be taken out
+        are_apart = {*factors[:2]}.isdisjoint(factors[2:]) and all(
+            y.op != Op.CONST for y in factors
+        )
+        is_safe = x.op == Op.STATE or x.op == Op.FMA and are_apart
     else:
         is_plain_sum = x.op in (Op.ADD, Op.SUB) and not any(
             isinstance(y, Const) for y in x.operands
