@@ -78,7 +78,10 @@ def lower_matmul(
         )
         return converted(wide, a.dtype)
     if fuses:
-        return _as_sum(a, b)
+        # Every row reads all of `b` again, and across its rows if it is transposed.
+        is_reread = product.k <= SHORT_AXIS < n and product.m * n >= 64 * target.launch_cost
+        is_across = is_reread and product.m >= n and produced_by(b, movement.transpose)
+        return _as_sum(a, copy(b) if is_across else b)
     if is_invariant(b) and (width := target.panel_width(a.dtype, n)):
         return panel_matmul(a, _panels(b, width), n=n)
     if (parts := target.split_k(product)) == 1:
