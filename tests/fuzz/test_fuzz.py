@@ -11,6 +11,7 @@ from functrace.kernels.fusion import group
 from functrace.kernels.lowering import contraction
 from functrace.kernels.lowering import pointwise as scalar_ops
 from functrace.primitives import pointwise
+from functrace.transforms.sharding.layouts import Grid
 from tests.fuzz.generator import draw
 from tests.fuzz.runner import report
 from tests.support.backends import require_wgpu
@@ -60,6 +61,11 @@ def test_contraction_of_equal_products_is_found(monkeypatch):
     monkeypatch.setattr(contraction, "_exposed_values", lambda program: set())
     seeds = (seed for seed in range(100) if "leaves_residue" in str(draw(seed)))
     assert "are wrong" in _first_report("simd", seeds, 0)
+
+
+def test_a_device_that_takes_the_wrong_part_is_found(monkeypatch):
+    monkeypatch.setattr(Grid, "member", lambda grid, axes, dtype="int32": jnp.zeros((), dtype))
+    assert "are wrong" in _first_report("sharded", most_trials=0)
 
 
 def test_a_wrong_transpose_is_found(monkeypatch):

@@ -32,6 +32,7 @@ from functrace.transforms.simplify.driver import simplify
 
 # Each reader gets its own copy of these, so that it is their source that is sent, and only once.
 _VIEWS = movement.reshape, movement.transpose, movement.broadcast, movement.iota
+_MEMBERWISE = "sum", "max", "min", "permute"  # collectives that keep each element in its place
 _PASSES = 8  # a guess, for a while loop
 # A loop may hold an array of so many bytes whole, to send it once and not in every pass. Larger
 # ones are most likely split because a device has no room for them all.
@@ -167,10 +168,9 @@ class Graph:
             x.layout = x.made = grid.layout_of(spec or PartitionSpec(), x.type.shape)
             x.is_pinned, x.everywhere = True, not any(x.layout)
         for x, spec in zip(self.fill(main, program, given), outputs, strict=True):
-            source = x.producer.source if x.producer else None
-            main.outputs.append(
-                self.use(x if spec is None else self.constrain(main, x, spec, source))
-            )
+            if spec is not None:
+                x = self.constrain(main, x, spec, x.producer.source if x.producer else None)
+            main.outputs.append(self.use(x))
 
     def value(self, type: ArrayType, body: Body) -> Value:
         self.values.append(Value(type, self.grid.whole, self.grid.whole, body.times))
@@ -249,19 +249,11 @@ class Graph:
     def operation(
         self, body: Body, equation: Equation, operands: list[Value], counting: dict[int, int]
     ) -> list[Value]:
-        primitive, results = (
-            equation.primitive,
-            [self.value(x.type, body) for x in equation.results],
-        )
-        is_plain = primitive.is_plain or primitive.pointwise
-        params = tuple(equation.params.items()) if is_plain else id(equation)
-        key = (
-            primitive,
-            params,
-            *(x.type.shape for x in operands),
-            results[0].type if results else 0,
-        )
-        if (key := (*key, *counting.items())) not in self.memo:
+        primitive = equation.primitive
+        results = [self.value(x.type, body) for x in equation.results]
+        params = tuple(equation.params.items()) if primitive.is_plain else id(equation)
+        key = primitive, params, *counting.items(), *(x.type for x in operands)
+        if key not in self.memo:
             self.memo[key] = nest_of(equation, counting)
         node = self.node(self.memo[key], operands, results, equation=equation, counting=counting)
         node.is_view = node.follows_readers = primitive in _VIEWS
@@ -395,7 +387,6 @@ class Graph:
             body.outputs += boundary(x, inner, spec, False)
 
 
-_MEMBERWISE = "sum", "max", "min", "permute"
 _OPENERS = {
     barrier: Graph.pass_through,
     cond: Graph.open_cond,

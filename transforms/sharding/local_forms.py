@@ -17,7 +17,7 @@ from functrace.primitives.movement import positions, reshaped
 from functrace.primitives.pointwise import converted, like, select
 from functrace.transforms.sharding.graph import Node
 from functrace.transforms.sharding.halos import Sliding
-from functrace.transforms.sharding.layouts import Grid, Layout, Partial, Split, index_type, neutral
+from functrace.transforms.sharding.layouts import Grid, Split, index_type, neutral
 from functrace.transforms.sharding.rules import GROUPS
 
 
@@ -70,19 +70,17 @@ def _convolution(grid: Grid, node: Node, *operands: Array, groups: int, **params
 
 
 def _local_indices(
-    grid: Grid, node: Node, layout: Layout, indices: Sequence[Array]
+    grid: Grid, node: Node, block: Shape, indices: Sequence[Array]
 ) -> tuple[list[Array], list[Array]]:
-    """Indices into this device's part, and flags for those that lie on other devices."""
+    """Indices into this device's part, and flags for those that lie on other devices.
+
+    `block` is the shape of what this device reads or writes.
+    """
+    layout = node.operands[0].layout
     shape, found, elsewhere = node.operands[0].value.type.shape, [], []
-    block = next((x.shape for k, x in enumerate(indices) if k not in node.counting), None)
-    if block is None:
-        local = grid.local_shape(node.results[0].type.shape, node.results[0].made)
-        if node.equation and node.equation.primitive is scatter:
-            local = grid.local_shape(node.operands[1].value.type.shape, node.operands[1].layout)
-        block = local[: indices[0].ndim]
     for dim, index in enumerate(indices):
         if dim in node.counting:
-            index = positions(block, node.counting[dim])
+            index = positions(block[: index.ndim], node.counting[dim])
         elif grid.splits(layout, dim):
             inside = in_bounds([index], [shape[dim]])
             index, tests = grid.local_positions(
@@ -96,11 +94,10 @@ def _local_indices(
 
 
 def _gather(grid: Grid, node: Node, x: Array, *indices: Array) -> Array:
-    local, elsewhere = _local_indices(grid, node, node.operands[0].layout, indices)
+    local, elsewhere = _local_indices(grid, node, _shape(grid, node), indices)
     found = gather(x, *local)
     if not elsewhere or x.dtype not in dtypes.INEXACT:
         return found
-    assert Partial in map(type, node.results[0].made)
     missing = functools.reduce(operator.or_, elsewhere)
     missing = reshaped(missing, missing.shape + (1,) * (found.ndim - missing.ndim))
     return select(missing, neutral(x, "add"), found)
@@ -109,7 +106,7 @@ def _gather(grid: Grid, node: Node, x: Array, *indices: Array) -> Array:
 def _scatter(
     grid: Grid, node: Node, x: Array, updates: Array, *indices: Array, **params: Any
 ) -> Array:
-    local, _ = _local_indices(grid, node, node.operands[0].layout, indices)
+    local, _ = _local_indices(grid, node, updates.shape, indices)
     return scatter(x, updates, *local, **params)
 
 

@@ -53,8 +53,10 @@ class _Writer:
             for step in self.body.steps:
                 origin.source = step.equation.source if isinstance(step, Call) else step.source
                 operands = [self.fetch(use.value, use.layout) for use in step.operands]
-                found = (self.call if isinstance(step, Call) else self.node)(step, operands)  # type: ignore[arg-type]
-                self.define(step.results, found)
+                if isinstance(step, Call):
+                    self.define(step.results, self.call(step, operands))
+                else:
+                    self.define(step.results, self.node(step, operands))
             results = []
             for x, layout in outputs or [(use.value, use.layout) for use in self.body.outputs]:
                 origin.source = x.producer.source if x.producer else outer
