@@ -1,0 +1,66 @@
+"""Pruned Fourier transforms give the values of whole ones, and are pruned only where they may."""
+
+import numpy as np
+import pytest
+
+import functrace as ft
+import functrace.numpy as jnp
+from functrace.core.tracing import interpret
+from functrace.kernels.passes.spectra import with_pruned_transforms
+from functrace.primitives.fft import fft
+from functrace.transforms.simplify.driver import simplify
+from tests.support.arrays import normal
+
+
+def spectral_layer(x):
+    spectrum = jnp.fft.rfft2(x, axes=(1, 2))
+    mixed = jnp.zeros_like(spectrum).at[:, :3, :4].set(spectrum[:, :3, :4] * (1 + 2j))
+    mixed = mixed.at[:, -3:, :4].add(spectrum[:, -3:, 1:5] ** 2 / 9)
+    return jnp.fft.irfft2(mixed, s=x.shape[1:3], axes=(1, 2))
+
+
+def resampled(x):
+    return jnp.fft.irfft(jnp.fft.rfft(x, norm="ortho")[..., :5] * 1j, 37, norm="forward")
+
+
+def whole_spectrum_is_read(x):
+    spectrum = jnp.fft.rfft(x)
+    return abs(spectrum[..., :3]) + abs(spectrum).max()
+
+
+def high_frequencies(x):
+    return jnp.fft.irfft(jnp.pad(jnp.fft.rfft(x)[..., -3:], [(0, 0)] * 3 + [(8, 0)]))
+
+
+def zeros_do_not_stay(x):
+    return jnp.fft.irfft(jnp.pad(x[..., :3] * 1j, [(0, 0)] * 3 + [(0, 12)]) + 1)
+
+
+def indices_are_unknown(x):
+    return abs(jnp.fft.rfft(x)[0, 0, 0, 9 - x[0, 0, :3].argmax(1) % 2])
+
+
+PRUNED = [spectral_layer, resampled]
+WHOLE = [whole_spectrum_is_read, high_frequencies, zeros_do_not_stay, indices_are_unknown]
+
+
+@pytest.mark.parametrize("function", PRUNED + WHOLE)
+def test_values_and_gradients_are_kept(function):
+    def with_gradient(x):
+        y, pull_back = ft.vjp(function, x)
+        return y, *pull_back(jnp.sin(y))
+
+    x = jnp.asarray(normal(2, 9, 21, 20))
+    program = with_pruned_transforms(simplify(ft.make_jaxpr(with_gradient)(x).program))
+    program.check()
+    for got, expected in zip(interpret(program, [x]), with_gradient(x), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-4 * np.abs(expected).max())
+    kinds = {e.params["kind"] for e in program.equations if e.primitive is fft}
+    assert kinds.isdisjoint(["rfft", "irfft"]) == (function in PRUNED)
+
+
+def test_a_compiled_filter_agrees_with_numpy():
+    x = normal(3, 50, 2)
+    smooth = lambda xp, x: xp.fft.irfft(xp.fft.rfft(x, axis=1)[:, :6], 50, axis=1)
+    found = ft.jit(lambda x: smooth(jnp, x))(x)
+    np.testing.assert_allclose(found, smooth(np, x.astype(np.float64)), atol=1e-6)
