@@ -30,9 +30,9 @@ _PROCESSORS = {
     lib.WGPUAdapterType_Unknown: 32,
     lib.WGPUAdapterType_CPU: min(usable_cores(), 8),
 }
-# By vendor: NVIDIA, AMD, Apple and Intel. wgpu does not tell, and a driver may choose by shader.
-_APPLE = 0x106B
-_LEAST_SUBGROUPS = {0x10DE: 32, 0x1002: 32, _APPLE: 32, 0x8086: 8}
+_NVIDIA, _AMD, _APPLE, _INTEL = 0x10DE, 0x1002, 0x106B, 0x8086
+# wgpu does not tell these, and a driver may choose a size for each shader.
+_LEAST_SUBGROUPS = {_NVIDIA: 32, _AMD: 32, _APPLE: 32, _INTEL: 8}
 _APIS = {lib.WGPUBackendType_Metal: "Metal", lib.WGPUBackendType_D3D12: "DirectX 12"}
 
 
@@ -56,11 +56,12 @@ class Adapter:
         page = min(limits.maxStorageBufferBindingSize, limits.maxBufferSize, _MAX_PAGE)
         vendor = _APPLE if self.name.startswith("Apple") else info.vendorID
         least_subgroup = _LEAST_SUBGROUPS.get(vendor, 4)
-        has_subgroups = has("Subgroup") and has("SubgroupBarrier")
+        has_subgroups = has("Subgroup") and (vendor != _NVIDIA or has("SubgroupBarrier"))
         self.capabilities = Capabilities(
             is_software=self.is_software,
             processors=_PROCESSORS[info.adapterType],
             subgroup_size=least_subgroup if has_subgroups else 1,
+            runs_in_lockstep=vendor != _NVIDIA,
             max_threads=min(
                 limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX
             ),

@@ -86,7 +86,9 @@ class _Printer:
             elif s is Barrier.GRID:
                 raise UnsupportedError("WGSL has no barrier of a whole grid")
             elif s is Barrier.SUBGROUP:
-                self.line("subgroupBarrier();")
+                # Where the size is only a lower bound, a part of the real subgroup may have left.
+                if not self.storage.capabilities.runs_in_lockstep:
+                    self.line("subgroupBarrier();")
             else:
                 self.line("workgroupBarrier();" + " storageBarrier();" * self.orders_storage)
 

@@ -95,6 +95,13 @@ def test_threads_that_share_a_word_keep_each_others_bytes():
     assert_identical(np.asarray(flags)[order], values > 0)
 
 
+def test_a_few_threads_reduce_and_store_several_results():
+    x = np.arange(20, dtype=np.float32).reshape(4, 5)
+    arrays = [x.astype(dtype) for dtype in (np.float32, np.float16, ml_dtypes.bfloat16)]
+    for found in ft.jit(lambda arrays: [(y - y.max(1)[:, None]).sum(1) for y in arrays])(arrays):
+        assert_identical(np.float32(found), np.float32([-10] * 4))
+
+
 def test_random_bits_are_the_cpus():
     def draws():
         a, b, c = ft.random.split(ft.random.key(7), 3)
