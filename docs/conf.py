@@ -10,8 +10,8 @@ DOCS = pathlib.Path(__file__).parent
 # A page under docs/ that is not listed here fails the build.
 NAVIGATION = {
     "Getting started": "quickstart tutorial",
-    "Guides": "transforms control-flow optimizers catalogue attention sparse files debugging"
-    " profiling",
+    "Guides": "transforms sizes control-flow optimizers catalogue attention sparse files"
+    " debugging profiling",
     "Coming from JAX": "porting libraries coverage jaxprs",
     "Hardware and speed": "devices sharding partitioning distributed performance gpu-performance",
     "Reference": "reference settings limits ../CHANGELOG",
