@@ -61,7 +61,7 @@ from functrace.sharding._arrays import (
 )
 from functrace.sharding._meshes import make_mesh
 from functrace.sharding._pmap import device_put_replicated, device_put_sharded, pmap
-from functrace.sharding._shard_map import shard_map
+from functrace.sharding._shard_map import shard_map, smap
 from functrace.transforms import rules as _rules  # noqa: F401
 from functrace.transforms.abstract import ShapeDtypeStruct, eval_shape
 from functrace.transforms.autodiff.api import (
@@ -200,6 +200,7 @@ __all__ = [
     "set_mesh",
     "shard_map",
     "sharding",
+    "smap",
     "threefry_partitionable",
     "transfer_guard",
     "transfer_guard_device_to_device",

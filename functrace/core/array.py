@@ -283,7 +283,9 @@ def to_device(x: ConcreteArray, device: Device) -> ConcreteArray:
     if x.placement is device:
         return x
     if config.transfer_guard_host_to_device != "allow" and is_on_host(x) and x.type.ndim:
-        guard(config.transfer_guard_host_to_device, "host-to-device", x.type)
+        is_upload = type(x) is Constant or not device.is_host  # CPU devices share their memory
+        if is_upload:
+            guard(config.transfer_guard_host_to_device, "host-to-device", x.type)
     values = x.buffer if is_on_host(x) else x.host_value("A transfer")
     if device.is_host:
         return ConcreteArray(values, x.type, device)

@@ -1,6 +1,7 @@
 """Meshes: grids of devices whose axes have names, and the one that is current in a thread."""
 
 import collections
+import contextlib
 import enum
 import functools
 import math
@@ -148,7 +149,7 @@ class AbstractMesh(_Grid):
         return self.update(axis_types=[*map(name_to_type.get, self.axis_names, self.axis_types)])
 
 
-class Mesh(_Grid):
+class Mesh(_Grid, contextlib.ContextDecorator):
     """An array of `devices`, of this process or of several, with a name for each axis."""
 
     def __init__(self, devices: Any, axis_names: Any, axis_types: AxisTypes = None) -> None:

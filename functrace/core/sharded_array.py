@@ -161,14 +161,14 @@ def distributed(x: ConcreteArray, placement: Placement) -> list[ConcreteArray]:
         raise DeviceError(located(f"This process has no device in {placement}."))
     whole = tuple((0, length) for length in x.shape)
     held: dict[Bounds, Any] = x.distinct_shards() if type(x) is ShardedArray else {whole: x}
-    shards = []
+    shards, on_host = [], Constant if type(x) is Constant else ConcreteArray
     for device, bounds in zip(placement.devices, placement.bounds(x.shape)):
         if bounds not in held:
             if whole not in held or not held[whole].device.is_host:
-                held[whole] = Constant(x.host_value("A transfer"), x.type)
+                held[whole] = on_host(x.host_value("A transfer"), x.type)
             # A copy, since a view would keep all of the array alive.
             part = np.array(held[whole].buffer[index_of(bounds)], order="C")
-            held[bounds] = Constant(part, x.type.with_shape(part.shape))
+            held[bounds] = on_host(part, x.type.with_shape(part.shape))
         moved = to_device(held[bounds], device)
         shards.append(copy.copy(moved) if moved is held[bounds] else moved)
     return shards

@@ -174,3 +174,29 @@ def shard_map(
         return map_over_shards(f, args, grid, names, in_specs, lambda: out_specs, check_vma, name)
 
     return mapped
+
+
+def smap(
+    f: Callable[..., Any] | None = None,
+    /,
+    *,
+    in_axes: Any = ...,
+    out_axes: Any,
+    axis_name: Hashable,
+) -> Any:
+    """`shard_map` over one axis of the current mesh, with positions for specs, as in `vmap`.
+
+    A mapped axis keeps its place, and is split among the devices. None means a shared value.
+    """
+
+    def spec(axis: int | None) -> PartitionSpec:
+        if axis is not None and axis < 0:
+            raise ValueError(located(f"smap's axes must not be negative, but one is {axis}."))
+        return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, axis_name)
+
+    def specs(axes: Any) -> Any:
+        leaves, tree = trees.flatten(axes, lambda node: node is None)
+        return tree.unflatten(list(map(spec, leaves)))
+
+    in_specs = in_axes if in_axes is ... else specs(in_axes)
+    return shard_map(f, in_specs=in_specs, out_specs=specs(out_axes), axis_names={axis_name})

@@ -177,6 +177,24 @@ def test_vmap_and_forward_mode_of_shard_map():
     assert_close(ft.jit(lambda: both(mapped))(), both(plain))
 
 
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_vmap_splits_its_axis_only_where_no_collective_names_it(check_vma):
+    """The transpose sums over "a", along which the function's operands are repeated."""
+    body = lambda x: lax.psum(jnp.sin(x).sum(), "b")
+    total = ft.shard_map(body, mesh=grid(), in_specs=P("b"), out_specs=P(), check_vma=check_vma)
+    totals = ft.vmap(total, spmd_axis_name="a")
+    assert totals(X).sharding.spec == P("a")
+    assert_close(ft.vmap(ft.grad(total), spmd_axis_name="a")(X), np.cos(X))
+    assert_close(ft.grad(lambda x: totals(x).sum())(X), np.cos(X))
+
+
+def test_a_value_that_every_branch_passes_on_stays_shared():
+    body = lambda w, x: lax.cond(x[0, 0] > 0, lambda: (w, x), lambda: (w, -x))
+    with ft.set_mesh(meshes.line()):
+        w, x = ft.smap(body, in_axes=(None, 0), out_axes=(None, 0), axis_name="i")(X[0], X[:4])
+    assert_close([w, x], [X[0], X[:4] * np.sign(X[:4, :1])])
+
+
 def test_one_program_may_cut_the_same_devices_in_two_ways():
     numbered = by_rows(lambda x: x + lax.axis_index("i"))
     y = ft.jit(lambda x: numbered(x) * x)(ft.device_put(X, on("b", "a")))

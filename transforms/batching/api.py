@@ -9,9 +9,10 @@ import numpy as np
 from functrace.core import trees
 from functrace.core.array import Array
 from functrace.core.axes import mapping_over
+from functrace.core.devices import load
 from functrace.core.errors import ShapeError, located
 from functrace.core.float0 import flatten_values
-from functrace.core.meshes import as_names
+from functrace.core.meshes import NO_MESH, as_names, mesh_context
 from functrace.core.tracing import Input
 from functrace.core.trees import Tree
 from functrace.primitives.movement import move_axis
@@ -19,6 +20,8 @@ from functrace.transforms.batching.interpreter import Axis, evaluate_batched
 from functrace.transforms.signatures import LikeFunction, P, R
 from functrace.transforms.staging import argument_array, by_position, leaf_name, name_of, stage
 from functrace.transforms.wrappers import transform, transform_of
+
+_TYPEOF = "functrace.transforms.sharding.explicit_axes:typeof"
 
 
 def _axis_of_each_leaf(what: str, axes: Any, tree: Tree) -> list[int | None]:
@@ -99,7 +102,10 @@ def vmap(
                 x = argument_array(leaf, name)
                 _check_axis("in_axes", place, x.ndim, name)
                 mapped[position] = move_axis(x, place, 0)
-        axis = Axis(_common_size(mapped, axis_size, describe), axis_name, as_names(spmd_axis_name))
+        names = as_names(spmd_axis_name)
+        if not names and mapped and mesh_context() is not NO_MESH:  # an explicit axis may split it
+            names = as_names(load(_TYPEOF)(next(iter(mapped.values()))).sharding.spec[0])
+        axis = Axis(_common_size(mapped, axis_size, describe), axis_name, names)
 
         def one_slice(*slices: Array) -> Any:
             given = dict(zip(mapped, slices))

@@ -25,7 +25,7 @@ from functrace.transforms.autodiff.partial_eval import Halves, partial_eval
 from functrace.transforms.autodiff.transpose import transpose_program
 from functrace.transforms.batching.interpreter import Axis, batch_program
 from functrace.transforms.flags import Flags, flagged, negated, presence, present, spread
-from functrace.transforms.sharding.variance import named_by, of_outputs
+from functrace.transforms.sharding.variance import named_by, named_in, of_outputs
 
 
 def _repeated_along(spec: PartitionSpec, mesh: Any, axes: Sequence[Hashable]) -> NamedAxis:
@@ -142,7 +142,7 @@ def _batch(
     out_specs: Specs,
     **params: Any,
 ) -> Any:
-    mesh, used = params["mesh"], frozenset().union(*map(named_by, (*in_specs, *out_specs)))
+    mesh, used = params["mesh"], named_in(body).union(*map(named_by, (*in_specs, *out_specs)))
     names = [name for name in axis.mesh_axes if name in params["axes"] and name not in used]
     count = math.prod(mesh.shape[name] for name in names)
     if axis.size % count or axis.is_used_in(body):  # each device then maps the whole axis

@@ -20,11 +20,26 @@ from functrace.primitives.sharding import shard_map
 Variance = frozenset[Hashable]
 _INVARIANT: Variance = frozenset()
 _CALLS = compiled_call, checkpoint_call, custom_call, guarded
+_COLLECTIVES = over_devices, device_index
 _MARKS = replicas.correction, replicas.varying
 
 
 def named_by(spec: PartitionSpec) -> Variance:
     return frozenset(sum(spec.names_by_axis(), ()))
+
+
+def named_in(program: Program) -> Variance:
+    """The mesh axes that its collectives name, or may come to name."""
+
+    def of_equation(equation: Equation) -> Variance:
+        axes = equation.params["axes"] if equation.primitive in _MARKS else ()
+        axes = [equation.params["axis"]] if equation.primitive in _COLLECTIVES else axes
+        own = frozenset(name for axis in axes for name in as_names(axis.name))
+        return own.union(*map(named_in, equation.bodies()))
+
+    return program.derive(
+        "named axes", lambda: _INVARIANT.union(*map(of_equation, program.equations))
+    )
 
 
 def variances(program: Program, inputs: Sequence[Variance]) -> dict[Atom, Variance]:
@@ -64,6 +79,12 @@ def _of_body_inputs(equation: Equation, given: list[Variance]) -> list[Variance]
         given = grown
 
 
+def _passed_through(branch: Program) -> list[Any]:
+    """For each output, what is equal in two branches only if they give the same value."""
+    places: dict[Atom, Any] = {var: place for place, var in enumerate(branch.inputs)}
+    return [places.get(x, x) for x in branch.outputs]
+
+
 def _of_results(equation: Equation, given: list[Variance]) -> list[Variance]:
     primitive, params = equation.primitive, equation.params
     if primitive is device_index:
@@ -84,7 +105,9 @@ def _of_results(equation: Equation, given: list[Variance]) -> list[Variance]:
     inner = _of_body_inputs(equation, given)
     if primitive is cond:
         cases = [of_outputs(branch, inner) for branch in params["branches"]]
-        return [given[0].union(*column) for column in zip(*cases)]
+        passed = zip(*map(_passed_through, params["branches"]))
+        by_index = [_INVARIANT if len({*places}) == 1 else given[0] for places in passed]
+        return [own.union(*column) for own, column in zip(by_index, zip(*cases))]
     results = of_outputs(params["body"], inner)
     if primitive in (scan, while_):
         carries = inner[params["fixed"] :][: params.get("carries")]
