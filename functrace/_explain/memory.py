@@ -23,7 +23,8 @@ def _live_ranges(steps: Sequence[Step], clock: Iterator[int]) -> dict[Buffer, tu
     """The first and last moment of each buffer. One that enters a loop lives to its end."""
     ranges: dict[Buffer, tuple[int, int]] = {}
     for step in steps:
-        start, inner = next(clock), {}
+        start = next(clock)
+        inner: dict[Buffer, tuple[int, int]] = {}
         for body in bodies_of(step):
             inner |= _live_ranges(body, clock)
         end = next(clock)
