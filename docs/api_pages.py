@@ -4,6 +4,7 @@ Sphinx's autodoc would read them as reStructuredText, and take ufuncs for plain 
 """
 
 import doctest
+import enum
 import importlib
 import inspect
 import pkgutil
@@ -67,6 +68,8 @@ def _parameters(function):
         default = ... if is_opaque else parameter.default
         return parameter.replace(annotation=parameter.empty, default=default)
 
+    if isinstance(function, enum.EnumType):
+        return ""
     try:
         given = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):  # a property, or a class that is made in C

@@ -86,7 +86,7 @@ def transfer_guard_device_to_device(new_val: str) -> Context:
 
 
 def log_compiles(new_val: bool = True) -> Context:
-    """Log each compilation."""
+    """Log each compilation and its time. It is a context manager and a decorator."""
     return config.override("log_compiles", new_val)
 
 

@@ -36,22 +36,27 @@ class Array(_Base):
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis. It is known even while the array is traced."""
         return self.type.shape
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return self.type.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self.type.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self.type.size
 
     @property
     def weak_type(self) -> bool:
+        """Whether its type gives way to the other operand's, as a Python scalar's does."""
         return self.type.weak_type
 
     @property
@@ -61,10 +66,12 @@ class Array(_Base):
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return self.type.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all its elements."""
         return self.type.nbytes
 
     def host_value(self, purpose: str, *, discrete: bool = False) -> np.ndarray:

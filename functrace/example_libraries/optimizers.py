@@ -29,6 +29,8 @@ Schedule = Callable[[Any], Any]
 
 
 class Optimizer(NamedTuple):
+    """Three functions: `init(params)`, `update(step, grads, state)` and `get_params(state)`."""
+
     init_fn: Callable[..., Any]
     update_fn: Callable[..., Any]
     params_fn: Callable[..., Any]
@@ -110,7 +112,7 @@ def momentum(step_size: Any, mass: float) -> Optimizer:
 
 
 def nesterov(step_size: Any, mass: float) -> Optimizer:
-    """`momentum`, looking one step ahead."""
+    """`momentum`, looking one step ahead. The velocity decays at the rate `mass`."""
 
     def direction(_: Any, g: Array, velocity: Array) -> Any:
         velocity = mass * velocity + g

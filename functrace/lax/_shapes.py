@@ -113,7 +113,7 @@ def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
 
 
 def broadcast(operand: ArrayLike, sizes: Sequence[int]) -> Array:
-    """`operand` repeated along new leading axes."""
+    """`operand`, repeated along new leading axes whose lengths are `sizes`."""
     x = as_array(operand)
     return broadcast_to(x, (*integers(sizes), *x.shape))
 
@@ -163,7 +163,7 @@ def transpose(operand: ArrayLike, permutation: Sequence[int]) -> Array:
 
 
 def rev(operand: ArrayLike, dimensions: Sequence[int]) -> Array:
-    """`operand` reversed along these axes."""
+    """`operand`, reversed along each axis in `dimensions`."""
     x = as_array(operand)
     axes = tuple(sorted(distinct_axes(dimensions, x.ndim)))
     return movement.flip(x, axes=axes) if axes else x
@@ -195,7 +195,7 @@ def collapse(operand: ArrayLike, start_dimension: int, stop_dimension: int | Non
 
 
 def concatenate(operands: Sequence[ArrayLike], dimension: int) -> Array:
-    """Join arrays along an existing axis."""
+    """Join arrays of one element type along their axis `dimension`."""
     if not len(operands):
         raise ValueError(located("lax.concatenate needs at least one array."))
     parts = same_type("concatenate", *operands)

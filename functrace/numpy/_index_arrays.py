@@ -67,7 +67,7 @@ def diag_indices(n: int, ndim: int = 2) -> tuple[Array, ...]:
 
 
 def diag_indices_from(arr: ArrayLike) -> tuple[Array, ...]:
-    """`diag_indices` for the shape of `arr`."""
+    """The indices of the main diagonal of `arr`, whose axes must be equally long."""
     shape = as_array(arr, "`arr`").shape
     problem = f"`arr` needs two or more axes of one length, but has shape {shape}."
     require_shapes(len(shape) >= 2 and len(set(shape)) == 1, problem)

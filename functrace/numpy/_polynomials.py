@@ -72,12 +72,12 @@ def _of_equal_length(a1: ArrayLike, a2: ArrayLike) -> list[Array]:
 
 
 def polyadd(a1: ArrayLike, a2: ArrayLike) -> Array:
-    """The sum of two polynomials."""
+    """The sum of two polynomials, whose coefficients start with the highest power."""
     return operator.add(*_of_equal_length(a1, a2))
 
 
 def polysub(a1: ArrayLike, a2: ArrayLike) -> Array:
-    """The difference of two polynomials."""
+    """`a1 - a2`, for polynomials whose coefficients start with the highest power."""
     return operator.sub(*_of_equal_length(a1, a2))
 
 
@@ -126,7 +126,7 @@ def _countdown(like: Array) -> Array:
 
 
 def polyder(p: ArrayLike, m: int = 1) -> Array:
-    """The derivative of order `m`."""
+    """The derivative of order `m`, for coefficients `p` that start with the highest power."""
     (p,) = promote(p, to=dtypes.to_inexact)
     for _ in range(_order(m, "m")):
         p = p[:-1] * _countdown(p[:-1])

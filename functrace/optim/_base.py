@@ -149,6 +149,8 @@ class MaskedNode(NamedTuple):
 
 
 class MaskedState(NamedTuple):
+    """The state of `masked`: that of the inner transformation, for the chosen leaves."""
+
     inner_state: Any
 
 

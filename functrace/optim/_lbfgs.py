@@ -49,6 +49,8 @@ _using_nan = config.override("debug_floats", False)
 
 
 class ScaleByLBFGSState(NamedTuple):
+    """The number of steps, the last parameters and gradient, recent steps, and the bounds."""
+
     count: Array  # type: ignore[assignment]
     params: Any  # those of the last update
     updates: Any  # the gradient there
@@ -57,10 +59,14 @@ class ScaleByLBFGSState(NamedTuple):
 
 
 class ZoomLinesearchInfo(NamedTuple):
+    """How many evaluations the last line search took."""
+
     num_linesearch_steps: Array
 
 
 class ScaleByZoomLinesearchState(NamedTuple):
+    """The last search's step, and the value and gradient where it ended."""
+
     learning_rate: Array
     value: Array  # at the updated parameters, or infinity if that is not known
     grad: Any

@@ -92,6 +92,8 @@ def scale(step_size: float | Array) -> GradientTransformation:
 
 
 class ScaleByScheduleState(NamedTuple):
+    """The number of steps so far, which the schedule is given."""
+
     count: Array  # type: ignore[assignment]
 
 
@@ -153,6 +155,8 @@ def add_decayed_weights(
 
 
 class TraceState(NamedTuple):
+    """The state of `trace`: the momentum of each leaf."""
+
     trace: Any
 
 
@@ -174,6 +178,8 @@ def trace(
 
 
 class ScaleByAdamState(NamedTuple):
+    """The number of steps, and the running means of the gradient (`mu`) and its square (`nu`)."""
+
     count: Array  # type: ignore[assignment]
     mu: Any
     nu: Any

@@ -113,6 +113,8 @@ def apply_if_finite(
 
 
 class MultiStepsState(NamedTuple):
+    """The state of `MultiSteps`: its two counters, the inner state, and the gradients so far."""
+
     mini_step: Array
     gradient_step: Array
     inner_opt_state: Any
@@ -136,11 +138,13 @@ class MultiSteps:
         self.inner_opt, self._every, self._averages = opt, every_k_schedule, use_grad_mean
 
     def init(self, params: Any) -> MultiStepsState:
+        """The first state, with no gradient accumulated."""
         wide = lambda x: jnp.zeros_like(x, jnp.result_type(x, jnp.float32))
         sums = tree_map(wide, params)
         return MultiStepsState(first_count(), first_count(), self.inner_opt.init(params), sums)
 
     def update(self, updates: Any, state: MultiStepsState, params: Any = None, **extra: Any) -> Any:
+        """Add one gradient, and return the updates and the next state."""
         every = self._every(state.gradient_step) if callable(self._every) else self._every
         seen = next_count(state.mini_step)
         add = lambda g, old: old + ((g - old) / seen if self._averages else g)
@@ -158,6 +162,7 @@ class MultiSteps:
         return (state.mini_step == 0) & (state.gradient_step > 0)
 
     def gradient_transformation(self) -> GradientTransformation:
+        """Its two functions as a pair, for use in a chain."""
         return GradientTransformation(self.init, self.update)
 
 

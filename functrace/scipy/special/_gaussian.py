@@ -54,7 +54,7 @@ def ndtr(x: ArrayLike) -> Array:
 
 
 def ndtri(p: ArrayLike) -> Array:
-    """The inverse of `ndtr`."""
+    """The quantile of the standard normal distribution at `p`: the inverse of `ndtr`."""
     return special.ndtri(*inexact(p))
 
 

@@ -38,7 +38,7 @@ def log_softmax(x: ArrayLike, /, *, axis: Axis = None) -> Array:
 
 
 def expit(x: ArrayLike) -> Array:
-    """1 / (1 + exp(-x))."""
+    """The logistic function, 1 / (1 + exp(-x)): the inverse of `logit`."""
     return logistic(*inexact(x))
 
 
@@ -85,7 +85,7 @@ def rel_entr(p: ArrayLike, q: ArrayLike) -> Array:
 
 
 def kl_div(p: ArrayLike, q: ArrayLike) -> Array:
-    """rel_entr(p, q) - p + q."""
+    """p log(p / q) - p + q, elementwise: a term of the Kullback-Leibler divergence."""
     return _divergence(*inexact(p, q), balanced=True)
 
 
