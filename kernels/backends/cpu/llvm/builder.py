@@ -299,6 +299,11 @@ class Function:
 
     def table(self, numbers: Sequence[int]) -> Value:
         """The address of some constant words."""
+        if any(map(varies, numbers)):
+            start = self.allocate("i64", len(numbers))
+            for place, number in enumerate(numbers):
+                self.store(self.at(start, "i64", place), constant(number))
+            return start
         name, words = self.fresh(f"@{self.name}.table"), ", ".join(f"i64 {x}" for x in numbers)
         self.declarations[name] = f"{name} = private constant [{len(numbers)} x i64] [{words}]"
         return Value(name, "ptr")
