@@ -20,6 +20,10 @@ Handle = int
 WARP = 32
 
 WHILE, SWITCH = "CU_GRAPH_COND_TYPE_WHILE", "CU_GRAPH_COND_TYPE_SWITCH"
+_OVERLAPS_LAUNCHES = True
+_PROGRAMMATIC_EDGE = bytes(
+    [1, 0, 1, 0, 0, 0, 0, 0]
+)  # a CUgraphEdgeData: its two ports and its type
 _MIN_DRIVER_FOR_SWITCH = 12_080
 
 
@@ -137,6 +141,7 @@ class Call:
     """A function with its launch geometry and arguments, all of them 8-byte `words`.
 
     Each of the first `scalars` words is one parameter, and the rest together are the last.
+    A function that `waits` for the kernel before it is one that the prelude's KERNEL defined.
     """
 
     def __init__(
@@ -147,8 +152,9 @@ class Call:
         scalars: int,
         words: Sequence[int],
         shared_bytes: int = 0,
+        waits: bool = False,
     ) -> None:
-        self.function = c_void_p(function)
+        self.function, self.waits = c_void_p(function), waits
         self.geometry = _Geometry((*grid, 1, 1)[:3], (*block, 1, 1)[:3], shared_bytes)
         self.words = (c_uint64 * len(words))(*words)
         start = ctypes.addressof(self.words)
@@ -175,13 +181,25 @@ class Graph:
 
     def __init__(self, handle: Handle) -> None:
         self.handle = c_void_p(handle)
+        self._plain_kernels: set[Handle] = set()
 
     def add_call(
         self, after: Sequence[Handle], kernel: Call, is_cooperative: bool = False
     ) -> list[Handle]:
         params = _KernelNode(kernel.function, kernel.geometry, ctypes.addressof(kernel.parameters))
-        node = create("cuGraphAddKernelNode", self.handle, *_handles(after), byref(params))
-        if is_cooperative:
+        # A kernel that does its own waiting can be launched while the one before it drains.
+        overlaps = _OVERLAPS_LAUNCHES and kernel.waits and limits().architecture >= 90
+        overlaps = (
+            overlaps and not is_cooperative and len(after) == 1 and after[0] in self._plain_kernels
+        )
+        before = _handles(() if overlaps else after)
+        node = create("cuGraphAddKernelNode", self.handle, *before, byref(params))
+        if overlaps:
+            ends = (byref(c_void_p(end)) for end in (after[0], node))
+            call("cuGraphAddDependencies_v2", self.handle, *ends, _PROGRAMMATIC_EDGE, c_size_t(1))
+        if not is_cooperative:
+            self._plain_kernels.add(node)
+        else:
             attribute = _cu().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE.value
             call("cuGraphKernelNodeSetAttribute", c_void_p(node), attribute, (c_int * 16)(1))
         return [node]

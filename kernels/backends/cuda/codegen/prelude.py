@@ -27,12 +27,26 @@ template <int N, bool FITS = N <= MAX_WORDS> struct Slots { uint64 at[N]; };
 template <int N> struct Slots<N, false> { const uint64* at; };  // in device memory
 INLINE uint64 resolved(uint64 word) { return (uint32)word & 1 ? __ldg((uint64*)(word - 1)) : word; }
 
+// A kernel may start before the stores of the one before it have landed (see `Graph.add_call`).
+// No real grid makes the loop repeat, but it keeps the compiler from moving loads before the wait.
+INLINE void await_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  do asm volatile("griddepcontrol.wait;" ::: "memory");
+  while ((gridDim.x & gridDim.y & gridDim.z) == 0xffff);
+#endif
+}
+
 // Addresses count from `inputs` or `outputs`, two null pointers. Only for what it derives from
 // a restricted parameter does the compiler move loads past stores.
 #define KERNEL(name, threads, count) \
+  INLINE void name##_body(const char*, char*, const Slots<count>&); \
   extern "C" __global__ void __launch_bounds__(threads) name( \
       const char* __restrict__ inputs, char* __restrict__ outputs, \
-      const __grid_constant__ Slots<count> slots)
+      const __grid_constant__ Slots<count> slots) { \
+    await_earlier_kernel(); \
+    name##_body(inputs, outputs, slots); \
+  } \
+  INLINE void name##_body(const char* inputs, char* outputs, const Slots<count>& slots)
 #define LAUNCH_BOUNDS(threads, blocks) threads, blocks
 #define SLOT(origin, k) (origin + resolved(slots.at[k]))
 
