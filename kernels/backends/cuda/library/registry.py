@@ -1,14 +1,16 @@
-"""Custom lowerings of attention and convolution: to cuDNN if it can, or else to our kernels."""
+"""Custom lowerings of attention, convolution and scans: to cuDNN if it can, or to our kernels."""
 
 from typing import Any
 
 from functrace.core.array import Array
 from functrace.core.types import Shape
 from functrace.kernels.backends.cuda.library import attention, convolution, cudnn, depthwise
+from functrace.kernels.backends.cuda.library.scan import lower_cumulative
 from functrace.primitives import attention as attention_primitives
 from functrace.primitives.attention import by_name
 from functrace.primitives.convolution import conv, conv_kernel_gradient
 from functrace.primitives.movement import pad_axis, slice_axis
+from functrace.primitives.reductions import cumulative
 
 
 def _first_of(*lowerings: Any) -> Any:
@@ -52,6 +54,7 @@ LOWERINGS: dict[Any, Any] = {
     attention_primitives.attention_backward: by_name(
         _first_of(cudnn.attention_backward, attention.backward)
     ),
+    cumulative: lower_cumulative,
     conv: _lower_conv,
     conv_kernel_gradient: _lower_conv_kernel_gradient,
 }

@@ -327,6 +327,24 @@ def test_top_k_gives_ties_to_the_lower_index(shape, count, dtype):
     )
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((1, 900_001), np.float32),
+        ((2, 9001, 3), np.int32),
+        ((3, 700, 45), np.float16),
+        ((5000, 61), np.float64),
+    ],
+)
+def test_running_totals(shape, dtype):
+    def totals(xp, x):
+        if xp is jnp:
+            return x.cumsum(1), lax.cummax(x, 1, reverse=True)
+        return x.cumsum(1), np.maximum.accumulate(x[:, ::-1], 1)[:, ::-1]
+
+    check(totals, (3 * normal(*shape) + 1).astype(dtype), mentions=["running_totals"])
+
+
 def test_the_gradient_of_a_long_sort():
     x, weights = normal(100), normal(100, seed=1)
     slopes = lambda xp, x, weights: ft.grad(lambda x: jnp.sort(x) @ weights)(x)
