@@ -81,7 +81,8 @@ class Lowering:
     def range(self, level: int, extent: int, max_unrolled: int = SHORT_AXIS) -> Range:
         """Within a grid point, each piece of a split loop is one level deeper. So it shares its
         variable, and its work, with the reductions that nest as deeply."""
-        keys, is_rolled, copies = self.subloops((level, (), extent)), [], 1
+        keys, copies = self.subloops((level, (), extent)), 1
+        is_rolled: list[bool] = []
         for _, _, length in reversed(keys):
             unrolls = (
                 length == 1 or length <= max_unrolled and copies * length <= _MAX_UNROLLED_COPIES

@@ -229,7 +229,10 @@ def _passes_sums(equation: Equation, axes: dict[Atom, int]) -> bool:
     """Whether it only moves or adds its operands, and so may take the terms of a sum apart."""
     primitive, result = equation.primitive, equation.results[0]
     adds = primitive in _ADDITIONS or primitive is reduce and equation.params["op"] == "add"
-    return result not in axes and bool(adds or primitive.index_map or primitive is ops.neg)
+    types = equation.operands[0].type.dtype, result.type.dtype
+    widens = primitive is ops.convert and types == (dtypes.float32, dtypes.float64)
+    moves = bool(primitive.index_map) or primitive is ops.neg or widens
+    return result not in axes and (adds or moves)
 
 
 def _find_sums(equation: Equation, axes: dict[Atom, int], sums: set[Atom]) -> None:

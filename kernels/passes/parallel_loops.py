@@ -65,7 +65,7 @@ def _works(loop: Equation, batch: Batch, trips: float = 1, waits: int = 0) -> It
         if any(equation.bodies()):
             yield from _works(equation, batch, trips, waits)
         elif primitive.cost:
-            atoms = [operands[1]] if primitive is scatter else [*results]
+            atoms: list[Atom] = [operands[1]] if primitive is scatter else [*results]
             atoms += [] if primitive in (gather, scatter) else operands
             largest = max(atoms, key=lambda x: x.type.size)
             size, cost, fixed = largest.type.size, float(primitive.cost), 0
@@ -290,7 +290,7 @@ class LoopSplitter:
             gain, size = _best_part(loop, batch, self.most, given)
             if gain > best and max(x.type.size for x in batch.axes) < 2**30:
                 best, parts = gain, _Rewriting(batch, size)
-        return parts and self._in_parts(loop, operands, parts)
+        return self._in_parts(loop, operands, parts) if parts else None
 
     def _in_parts(
         self, loop: Equation, operands: Sequence[Array], parts: _Rewriting

@@ -38,13 +38,10 @@ def _is_never_positive(x: Array, depth: int = 3) -> bool:
         return produced_by(made.operands[0], ops.abs_) is not None
     if made := produced_by(x, ops.sub):  # the lesser of two numbers, less the greater
         low, high = (produced_by(y, ops.select) for y in made.operands)
-        swapped = low and high and [low.operands[0], *low.operands[:0:-1]]
-        return bool(
-            swapped
-            and high
-            and all(map(is_same, swapped, high.operands))
-            and _ordered(*low.operands)
-        )
+        if not low or not high:
+            return False
+        condition, a, b = low.operands
+        return all(map(is_same, (condition, b, a), high.operands)) and _ordered(condition, a, b)
     if depth and (made := produced_by(x, ops.select)):
         condition, a, b = made.operands
         test = produced_by(condition, ops.lt)

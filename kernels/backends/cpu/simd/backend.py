@@ -169,10 +169,12 @@ class _Main:
 
     @contextlib.contextmanager
     def _writing(self, f: Function, *frame: Value) -> Iterator[None]:
-        outer = self.f, *self._frame
-        self.f, self.table, self.scratch, self.arguments, self.context, self.workspace = f, *frame
+        outer, before = self.f, self._frame
+        self.f = f
+        self.table, self.scratch, self.arguments, self.context, self.workspace = frame
         yield
-        self.f, self.table, self.scratch, self.arguments, self.context, self.workspace = outer
+        self.f = outer
+        self.table, self.scratch, self.arguments, self.context, self.workspace = before
 
     @property
     def _frame(self) -> tuple[Value, ...]:

@@ -77,7 +77,8 @@ class _GridEmitter(LoopEmitter):
             peelable = statements if is_last and not transpose else ()
             self._strip_mined(variable, lanes, peelable, body, repeatable=inner, span=span)
         else:
-            f.loop(*(span or (0, variable.extent)), step, from_start)
+            start, stop = span or (0, variable.extent)
+            f.loop(start, stop, step, from_start)
 
     def _tiles(self, transpose: TiledTranspose) -> None:
         """Run a block of values of the tiled variable, for the vector of points now current."""
