@@ -9,7 +9,7 @@ from functrace.kernels.backend import Backend, Serializer, Target
 from functrace.kernels.backends.gpu.generic import padded_code
 from functrace.kernels.backends.gpu.search import kernel_seconds
 from functrace.kernels.backends.wgpu.capabilities import Capabilities, capabilities
-from functrace.kernels.backends.wgpu.library import matmul
+from functrace.kernels.backends.wgpu.library import attention, matmul
 from functrace.kernels.backends.wgpu.library.fourier import lower_fft
 from functrace.kernels.backends.wgpu.library.sorting import lower_argsort
 from functrace.kernels.backends.wgpu.library.spectral import lower_eigh, lower_svd
@@ -66,6 +66,7 @@ def target_for(found: Capabilities) -> Target:
             user_kernel: lower_user_kernel,
             argsort: lower_argsort,
             fft: lower_fft,
+            **attention.LOWERINGS,
             eigh: lower_eigh,
             svd: lower_svd,
             runs_on: lowering_for("wgpu"),

@@ -19,6 +19,7 @@ from functrace.kernels.backends.wgpu.capabilities import Capabilities
 
 NULL = ffi.NULL
 _PRIMARY_APIS = 0b1101  # as WGPUInstanceBackend flags: DirectX 12, Metal and Vulkan
+_BUDGET_PERCENT = 98  # of the memory on offer; beyond it a driver may page, or lose the device
 _MAX_PAGE = 1 << 30
 _MAX_BINDINGS = 128  # drivers that allow more compile such shaders slowly
 _FEATURES = "Immediates ShaderF64 ShaderInt64 ShaderInt64AtomicAllOps ShaderFloat32Atomic"
@@ -78,7 +79,8 @@ class Adapter:
 def best_adapter() -> Adapter | None:
     """OpenGL is left out: wgpu would fall back to it, though it lacks much."""
     chain = {"sType": lib.WGPUSType_InstanceExtras}
-    options = {"chain": chain, "backends": _PRIMARY_APIS}
+    budget = ffi.new("uint8_t*", _BUDGET_PERCENT)
+    options = {"chain": chain, "backends": _PRIMARY_APIS, "budgetForDeviceCreation": budget}
     extras = ffi.new("WGPUInstanceExtras*", options)
     instance = lib.wgpuCreateInstance(
         ffi.new("WGPUInstanceDescriptor*", [ffi.addressof(extras, "chain")])

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import itertools
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -52,6 +53,12 @@ class Queue:
         self._watched = -1, Notice()  # the latest submission whose end was asked about
         self._commands = ffi.new("WGPUCommandBuffer[1]")
         atexit.register(self._drain)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._abandon)
+
+    def _abandon(self) -> None:
+        """With nothing begun, every use starts by checking the connection."""
+        self._encoder = self._pass = None
 
     def encoder(self) -> Any:
         """For a copy."""
@@ -85,7 +92,7 @@ class Queue:
             if not self.submissions % _MAX_AHEAD:
                 earlier, self._milestone = self._milestone, self._latest
                 self.wait_for(earlier)
-        while self.doomed:
+        while self.doomed and not probe.is_forked:
             lib.wgpuBufferDestroy(self.doomed.pop())
         return self._latest
 

@@ -19,7 +19,8 @@ _INFIX = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.QUOT: "/", Op.REM: "%"}
 _INFIX |= {Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"}
 _INFIX |= {Op.EQ: "==", Op.NE: "!=", Op.LT: "<", Op.LE: "<="}
 _FLOAT_FUNCTIONS = {Op.DIV: "divide_{}", Op.SQRT: "root_{}", Op.MIN: "min_{}", Op.MAX: "max_{}"}
-_FLOAT_FUNCTIONS |= {op: str(op) for op in (Op.FMA, Op.ABS, Op.FLOOR, Op.CEIL, Op.ROUND)}
+_FLOAT_FUNCTIONS |= {op: str(op) for op in (Op.FMA, Op.ABS, Op.FLOOR, Op.CEIL)}
+_FLOAT_FUNCTIONS[Op.ROUND] = "round_{}"
 _MAY_OVERFLOW = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.SHL, Op.NOT])
 _ALGEBRAIC = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.FMA, Op.SQRT, Op.CONVERT, *COMPARISONS])
 _SUFFIXES = {"i32": "i", "u32": "u", "i64": "li", "u64": "lu", "f32": "f", "f64": "lf"}

@@ -39,7 +39,7 @@ def limits_of(capabilities: Capabilities) -> Limits:
         processors=capabilities.processors,
         subgroup=capabilities.subgroup_size,
         max_block=1 << capabilities.max_threads.bit_length() - 1,
-        shared_bytes=capabilities.shared_bytes,
+        shared_bytes=capabilities.shared_bytes - 256,  # each array is padded to 16 bytes
         bandwidth=capabilities.processors * _BANDWIDTH,
         max_registers=40 if capabilities.is_software else 255,  # it compiles long code slowly
         has_vector_atomics=False,

@@ -38,6 +38,15 @@ fn root_$T(x: $T) -> $T {
   return select(better, rough, is_nan_$T(better));
 }
 
+// Some drivers round the ties of a float64 wrongly.
+fn round_f64(x: f64) -> f64 {
+  let size = hide_f64(hide_f64(abs(x)) + 4503599627370496.0lf) - 4503599627370496.0lf;
+  let whole = bitcast<f64>(bitcast<u64>(size) | (bitcast<u64>(x) ^ magnitude_f64(x)));
+  return select(x, whole, abs(x) < 4503599627370496.0lf);
+}
+
+fn round_f32(x: f32) -> f32 { return round(x); }
+
 fn rsqrt_f32(x: f32) -> f32 { return inverseSqrt(x); }
 
 fn rsqrt_f64(x: f64) -> f64 { return divide_f64(1, root_f64(x)); }

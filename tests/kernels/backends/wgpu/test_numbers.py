@@ -28,7 +28,7 @@ def traps(xp, x, y):
     products = x * 0.0, x * 1e30 * 1e-30, x * y - y * x, x * (y > 0), x / x, x / 0.0, x / 47
     tests = x != x, x != y, ~(x < y), x <= x, x < np.inf, x - y < 0
     choices = xp.where(x > y, x, y), xp.where(x < 1, 1, x), xp.maximum(x, 0.5), xp.minimum(y, x + 7)
-    return *sums, *products, *tests, *choices, half, xp.sqrt(x), xp.fmod(x, y)
+    return *sums, *products, *tests, *choices, half, xp.sqrt(x), xp.fmod(x, y), xp.round(x / 2)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
