@@ -13,7 +13,8 @@ NAVIGATION = {
     "Guides": "transforms sizes control-flow optimizers catalogue attention sparse files"
     " debugging profiling",
     "Coming from JAX": "porting libraries coverage jaxprs",
-    "Hardware and speed": "devices sharding partitioning distributed performance gpu-performance",
+    "Hardware and speed": "devices wgpu"
+    " sharding partitioning distributed performance gpu-performance",
     "Reference": "reference settings limits ../CHANGELOG",
     "Development": "architecture ../CONTRIBUTING",
 }

@@ -9,12 +9,13 @@ from typing import Any
 
 from functrace.core.array import Array, ConcreteArray, to_device
 from functrace.core.conversion import as_array
-from functrace.core.devices import device_of
+from functrace.core.devices import current_device, device_of
 from functrace.core.dtypes import INEXACT
 from functrace.core.eager import ByType
 from functrace.core.errors import located
 from functrace.core.float0 import is_float0
 from functrace.core.primitive import USER_RULE_ADAPTERS, Linear, Primitive, Rule, require_concrete
+from functrace.core.settings import config
 from functrace.core.tracing import suspended
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import move_axis
@@ -70,7 +71,9 @@ def _impl(primitive: Primitive, rule: Rule) -> Rule:
         def run(*buffers: Any) -> Any:
             # Compiled code reuses its buffers, and the rule may keep what it is given.
             arrays = [ConcreteArray(x.copy(), type, device) for x, type in zip(buffers, types)]
-            with suspended():
+            # The arrays that it makes must be beside those that it is given.
+            is_default = current_device().name == device.name
+            with suspended(), config.swapped({} if is_default else {"device": device.name}):
                 value = device.left(rule)(*arrays, **params)
                 results = _conformed(primitive, "impl", value, expected)
             placed = [to_device(require_concrete(x), device) for x in results]

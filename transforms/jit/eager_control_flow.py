@@ -37,7 +37,6 @@ class _Call:
     params: Mapping[str, Any] = field(compare=False)
 
 
-@functools.lru_cache(maxsize=128)
 def _program_for(call: _Call) -> Program:
     program = trace_closed(
         lambda *operands: call.primitive.apply(operands, call.params), call.types
@@ -46,9 +45,14 @@ def _program_for(call: _Call) -> Program:
     return program
 
 
+# One operation is small, and a device with no array module needs a program for each.
+_loop_for, _operation_for = (functools.lru_cache(size)(_program_for) for size in (128, 4096))
+
+
 def _one_equation(primitive: Primitive, operands: Sequence[Array], params: Any) -> Program:
     types = tuple(x.type for x in operands)
-    return _program_for(_Call(primitive, types, parameters_key(primitive, params), params))
+    find = _loop_for if primitive.runs_programs else _operation_for
+    return find(_Call(primitive, types, parameters_key(primitive, params), params))
 
 
 def _run_call(*operands: ConcreteArray, body: Program, name: str) -> Sequence[Array]:

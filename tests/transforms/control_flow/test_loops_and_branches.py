@@ -153,10 +153,10 @@ def test_eager_loops_share_a_program_and_see_current_closures():
     step = lambda i, x: ft.nn.relu(x * settings["factor"] + settings["offset"])
     run = lambda: lax.fori_loop(0, 2, step, jnp.ones(2))
     assert_array_equal(run(), [7, 7])
-    built = eager_control_flow._program_for.cache_info().misses
+    built = eager_control_flow._loop_for.cache_info().misses
     settings["offset"] = jnp.zeros(2)
     assert_array_equal(run(), [4, 4])
-    assert eager_control_flow._program_for.cache_info().misses == built
+    assert eager_control_flow._loop_for.cache_info().misses == built
     settings["factor"] = 3.0
     assert_array_equal(run(), [9, 9])
 
