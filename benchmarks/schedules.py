@@ -79,6 +79,9 @@ class Trials(Stepper):
             code.run(list(map(self._address, buffers)))
         return 0.0
 
+    def _queued_time(self, step, buffers, restore):
+        return self._time(*self._compiled(step), restore)
+
     def _difference(self, step, expected):
         """The largest relative error among the results. A partial sum's rows count together."""
         xp, results = CUDA.xp, []
@@ -135,7 +138,7 @@ def measure(name, count, lock):
         calls = [BUILDERS[name](ft, True)]
     seen, prepared, records = set(), [], []
     for function, arguments in calls:
-        compiled = ft.jit(function).lower(*arguments).compile(device="cuda")
+        compiled = ft.jit(lambda *x, f=function: f(*x)).lower(*arguments).compile(device="cuda")
         leaves = ft.tree.leaves(arguments)
         if name in SWEEPS:
             leaves = [workloads.Inputs().normal(*x.shape).astype(x.dtype) for x in leaves]

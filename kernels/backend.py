@@ -80,6 +80,7 @@ class Target:
     # The cost model's time for a kernel's best schedule, or infinity if none keeps to the budgets.
     kernel_seconds: Callable[[Kernel], float] | None = None
     launch_seconds: float = 2e-6  # of the least kernel, by that model
+    bandwidth: float = 1e12  # of memory, in bytes a second
     # The split-K factor of a matmul.
     split_k: Callable[[Product], int] = lambda product: 1
     # What a matmul loses if its rows are not aligned to 16 bytes, in bytes of memory traffic.
@@ -128,6 +129,8 @@ class Backend:
     # As `compile`, but from size-generic code, which it finds among the variants or adds to them.
     # It may change the plan, unless it declines with None.
     generic: Callable[[Plan, Variants], Code | None] | None = None
+    # What `explain` says of how a plan's steps run, by their identities.
+    notes: Callable[[Plan], Mapping[int, str]] = lambda plan: {}
 
 
 def backend_for(device: Device) -> Backend:

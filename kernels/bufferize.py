@@ -7,7 +7,7 @@ if that holds nothing live. A scatter or a loop reuses its operand's buffer if t
 import bisect
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from functrace.core import dtypes
 from functrace.core.array import ConcreteArray
@@ -15,7 +15,7 @@ from functrace.core.program import Atom, Equation, Literal, Program, Var
 from functrace.core.tracing import constant
 from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.backend import Target
-from functrace.kernels.fusion.group import Group, Write, lower_group
+from functrace.kernels.fusion.group import Group, Lowered, Write, lowered
 from functrace.kernels.fusion.producer_consumer import MATMULS, UnfusedOp
 from functrace.kernels.fusion.sibling import Task, inputs_of
 from functrace.kernels.ir import plan as ir
@@ -32,9 +32,6 @@ from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import reshape
 
 Fuser = Callable[[Program], list[Task]]
-# By the structure of a group: its kernel, and which of its arrays each slot has.
-Lowered = MutableMapping[Hashable, tuple[Kernel, list[int]]]
-
 _FOREVER = math.inf
 _REUSE_DELAY = 8  # steps that a small buffer stays reserved: prompt reuse serializes its users
 
@@ -90,13 +87,7 @@ class _PlanState:
         self.clock = 0
 
     def lowered(self, group: Group) -> tuple[Kernel, list[Var]]:
-        """As `lower_group`, but once for all groups of equal structure, as in a stack of layers."""
-        key, variables = group.structure()
-        if not (found := self.kernels.get(key)):
-            kernel, slots = lower_group(group, self.target)
-            found = kernel, list(map(variables.index, slots))
-        kernel, positions = self.kernels[key] = found
-        return kernel, [variables[position] for position in positions]
+        return lowered(group, self.target, self.kernels)
 
     def touch(self, buffers: Iterable[Buffer]) -> None:
         """Extend the live ranges of these buffers to a new point in time."""

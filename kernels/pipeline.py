@@ -12,9 +12,11 @@ from dataclasses import replace
 from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.kernels.backend import Target
-from functrace.kernels.bufferize import Lowered, bufferize
+from functrace.kernels.bufferize import bufferize
+from functrace.kernels.fusion.group import Lowered
 from functrace.kernels.fusion.producer_consumer import fuse
 from functrace.kernels.fusion.sibling import Task, merge
+from functrace.kernels.fusion.splitting import split_slow_groups
 from functrace.kernels.ir.plan import Plan
 from functrace.kernels.ir.verify import verify_plan
 from functrace.kernels.lowering.contraction import mark_contractible
@@ -50,6 +52,8 @@ def compile_to_plan(
     """
     program = lower_operations(program, target)  # matmuls, scatters and prefix scans; LICM
     program = mark_contractible(program)  # the multiplications that may become FMAs
+    if kernels is not None:  # the caller wants a plan at once, and schedules take long to search
+        target = replace(target, kernel_seconds=None)
     return _to_plan(program, signature, target, donated, {} if kernels is None else kernels)
 
 
@@ -58,9 +62,8 @@ def _to_plan(
 ) -> Plan:
     program = _legalize_body(program, target, kernels)
     # Each fused group is lowered to the loop IR as its buffers are assigned.
-    plan = bufferize(
-        program, signature, target, donated, functools.partial(_fuse_body, target), kernels
-    )
+    fuse_body = functools.partial(_fuse_body, target, kernels)
+    plan = bufferize(program, signature, target, donated, fuse_body, kernels)
     if config.check_programs:
         verify_plan(plan)
     return plan
@@ -74,6 +77,7 @@ def _legalize_body(program: Program, target: Target, kernels: Lowered) -> Progra
     return with_readers_first(program)  # so that updates can be in place
 
 
-def _fuse_body(target: Target, program: Program) -> list[Task]:
+def _fuse_body(target: Target, kernels: Lowered, program: Program) -> list[Task]:
     groups, operations = fuse(program, target)  # producers into their consumers
-    return merge(groups, operations, program, target)  # siblings with a common outer loop
+    tasks = merge(groups, operations, program, target)  # siblings with a common outer loop
+    return split_slow_groups(tasks, target, kernels)  # if the target has a cost model

@@ -156,6 +156,7 @@ class _Walk:
         """The names are by entry of the address table."""
         self.stepper, self.arguments, self.results = stepper, arguments, results
         self.lines = lines
+        self.notes = stepper.backend.notes(stepper.plan)
         self.reports: dict[int, StepReport] = {}  # by the identity of the step, in order
         self.makers: dict[Buffer, list[tuple[StepReport, Origin]]] = {}
 
@@ -165,6 +166,7 @@ class _Walk:
             report = StepReport(
                 number, *_kind_and_summary(step), within, *cost_model.cost_of(step), seconds
             )
+            report.notes += [self.notes[id(step)]] if id(step) in self.notes else []
             self.reports[id(step)] = report
             names = self.arguments, self.results
             if parts_of(step):  # its plan has an address table of its own

@@ -1,7 +1,7 @@
 """A fusion group, the equations that run as one kernel, and its lowering to the loop IR."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, MutableMapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +17,9 @@ from functrace.kernels.lowering.loop_nest import NestedStore, build_kernel
 from functrace.kernels.lowering.pointwise import reduction_op
 from functrace.primitives.indexed import scatter
 from functrace.primitives.movement import concat, replaced
+
+# By the structure of a group: its kernel, and which of its arrays each slot has.
+Lowered = MutableMapping[Hashable, tuple[Kernel, list[int]]]
 
 _MAX_SPLITTING_ROUNDS = 4
 _LONG_ROW = 128
@@ -158,3 +161,13 @@ def lower_group(group: Group, target: Target) -> tuple[Kernel, list[Var]]:
         slots, grid, stores, chunks=group.chunks, has_write_conflicts=group.has_write_conflicts
     )
     return kernel, [var for var, _ in lowering.slots]
+
+
+def lowered(group: Group, target: Target, kernels: Lowered) -> tuple[Kernel, list[Var]]:
+    """As `lower_group`, but once for all groups of equal structure, as in a stack of layers."""
+    key, variables = group.structure()
+    if not (found := kernels.get(key)):
+        kernel, slots = lower_group(group, target)
+        found = kernel, list(map(variables.index, slots))
+    kernel, positions = kernels[key] = found
+    return kernel, [variables[position] for position in positions]

@@ -72,7 +72,7 @@ def _reduced_count(equation: Equation) -> int:
     return equation.operands[0].type.size // equation.results[0].type.size
 
 
-def _is_long_reduction(equation: Equation) -> bool:
+def is_long_reduction(equation: Equation) -> bool:
     return equation.primitive is reduce and _reduced_count(equation) > SHORT_AXIS
 
 
@@ -199,7 +199,7 @@ class _Fuser:
                 self.cheap.add(var)
             inlined = var in self.cheap or readers[var] == 1 or not equation.primitive.cost
             materialized = var in self.needed and equation.primitive.cost > 0
-            is_small = len(read) <= _MAX_RECOMPUTE_LOADS and not _is_long_reduction(equation)
+            is_small = len(read) <= _MAX_RECOMPUTE_LOADS and not is_long_reduction(equation)
             if inlined and not materialized and is_small:
                 leaves[var] = read
 
@@ -348,7 +348,7 @@ class _Fuser:
         if is_serial and self.costs[var] > 8:
             return "its reader is a scatter that runs on one thread"
         work = sum(_extent(self.repeats(*x)) for points in reads.values() for x in points.items())
-        if _is_long_reduction(equation):
+        if is_long_reduction(equation):
             # Small results are materialized for now. Sibling fusion may yet merge their kernels.
             large = var.type.nbytes > _CACHED_BYTES or work < var.type.size
             fits = all(self._rows_after(group, points) for group, points in reads.items())
@@ -388,7 +388,7 @@ class _Fuser:
             and len(points) == 1
             and len(group.members) < MAX_MEMBERS
             and not group.has_write_conflicts
-            and not _is_long_reduction(equation)
+            and not is_long_reduction(equation)
             and not self._outlives_operand(equation, [group])
             and self._is_in_order(var, *next(iter(points.items())))
             and rows_suffice(math.gcd(group.rows, var.type.size), group, self.target)
@@ -397,7 +397,7 @@ class _Fuser:
     def _inline(self, equation: Equation, group: Group, points: dict[Point, Nest]) -> None:
         group.members[equation.results[0]] = equation
         self._record_order(group, equation.results[0], points)
-        if _is_long_reduction(equation):
+        if is_long_reduction(equation):
             group.rows = self._rows_after(group, points)
         for point, nest in points.items():
             if equation.primitive is reduce:

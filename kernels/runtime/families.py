@@ -9,7 +9,7 @@ from functrace.core.devices import Handle
 from functrace.core.eager import remember
 from functrace.core.program import Program
 from functrace.kernels.backend import Code
-from functrace.kernels.bufferize import Lowered
+from functrace.kernels.fusion.group import Lowered
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.parts import parts_of, steps_with_parts
 from functrace.kernels.variants import Variants

@@ -25,7 +25,7 @@ from functrace.kernels.ir.plan import Buffer, Plan, Step
 
 _MAX_SAMPLES = 7
 _SECONDS_FOR_SAMPLES = 0.02
-_BATCH = 8  # runs of a brief step in one sample, so that waiting for a GPU does not count as work
+_BATCH = 16  # runs of a brief step in one sample
 _BRIEF_SECONDS = 1e-3
 
 
@@ -49,14 +49,14 @@ def is_effect(step: Step) -> bool:
     return is_collective(step) or isinstance(step, ir.HostCall) and step.primitive.has_effects
 
 
-def _alone(step: Step) -> tuple[Plan, list[Buffer]]:
-    """A plan of one step, and the buffer for each entry of its address table."""
+def _alone(step: Step, copies: int = 1) -> tuple[Plan, list[Buffer]]:
+    """A plan of one step, or of its copies, and the buffer for each entry of its address table."""
     counters = [inner.counter for inner in ir.all_steps([step]) if isinstance(inner, ir.Repeat)]
     places = {b: Buffer(b.size, None, n * ir.ALIGNMENT) for n, b in enumerate(counters)}
     entries = list(dict.fromkeys(buffer for buffer, _ in ir.uses(step) if buffer not in places))
     places |= {buffer: Buffer(buffer.size, entry) for entry, buffer in enumerate(entries)}
     types = [ArrayType((buffer.size,), dtypes.uint8) for buffer in entries]
-    steps = _rebuilt([step], places.__getitem__)
+    steps = _rebuilt([step] * copies, places.__getitem__)
     return Plan(steps, (), (), types, {}, len(counters) * ir.ALIGNMENT), entries
 
 
@@ -151,8 +151,22 @@ class Stepper:
         restore = self._snapshot(buffer for buffer, written in ir.uses(step) if written)
         for inner in self._next_body(step):
             self._measure_step(inner)
-        max_runs = 1 if bodies_with_parts(step) else _BATCH
-        self.seconds[id(step)] = self._time(*self._compiled(step), restore, max_runs)
+        code, buffers = self._compiled(step)
+        is_plain = not (bodies_with_parts(step) or isinstance(step, ir.HostCall))
+        if is_plain and self.backend.target().is_asynchronous:
+            self.seconds[id(step)] = self._queued_time(step, buffers, restore)
+        else:
+            self.seconds[id(step)] = self._time(code, buffers, restore, _BATCH if is_plain else 1)
+
+    def _queued_time(
+        self, step: Step, buffers: Sequence[Buffer], restore: Callable[[], None]
+    ) -> float:
+        """What one more run adds to a submission, which leaves out the host's part in that."""
+        codes = [self.backend.compile(_alone(step, count)[0]) for count in (2 + _BATCH, 2)]
+        more, fewer = (self._time(code, buffers, restore, 1) for code in codes)
+        restore()
+        self._compiled(step)[0].run(list(map(self._address, buffers)))
+        return max(more - fewer, more / 100) / _BATCH
 
     def measure(self, arguments: Sequence[ConcreteArray], each_step: bool = True) -> float:
         """Time each step, and return the time of the whole plan. The arguments stay as they are."""

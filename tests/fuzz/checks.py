@@ -18,11 +18,14 @@ from functrace.core.devices import device_named
 from functrace.core.tracing import interpret, trace_closed
 from functrace.kernels.backend import backend_for
 from functrace.kernels.backends.cpu.simd import loops, outlining
+from functrace.kernels.backends.cuda.runtime import functions
+from functrace.kernels.backends.gpu.search import best_schedule
+from functrace.kernels.fusion import splitting
 from functrace.kernels.passes import parallel_loops
 from tests.fuzz.comparison import difference
 from tests.fuzz.namespace import NAMES, PLAIN_NAMES, load
 from tests.support.backends import EMITTERS
-from tests.support.gpu_interpreter import simulating
+from tests.support.gpu_interpreter import random_schedule, simulating
 
 
 def fenced(x, at_end):
@@ -69,9 +72,20 @@ def _compiling(emitter, chance):
             stack.enter_context(simulating(chance))
         for name, value in settings.items():
             stack.enter_context(ft.config.override(name, value))
-        if chance.random() < (0.7 if emitter == "simulated" else 0.3):
+        if chance.random() < (0.7 if emitter in ("simulated", "cuda") else 0.3):
             backend = backend_for(device_named(settings["device"]))
             target = _other_costs(backend.target(), chance.choice)
+            if target.kernel_seconds and chance.random() < 0.5:  # fusions are then split at random
+                seconds = lambda kernel: random.Random(kernel.text).expovariate(1e3) ** 2
+                target = dataclasses.replace(target, kernel_seconds=seconds, launch_seconds=1e-9)
+                stack.enter_context(mock.patch.object(splitting, "_SMALL_WORK", 0))
+            if emitter == "cuda":
+                schedule = lambda kernel, limits, in_order: (
+                    best_schedule(kernel, limits, True)
+                    if in_order
+                    else random_schedule(kernel, limits, chance)
+                )
+                stack.enter_context(mock.patch.object(functions, "best_schedule", schedule))
             stack.enter_context(mock.patch.object(backend, "target", lambda: target))
             stack.enter_context(mock.patch.object(outlining, "_MAX_INLINED", 0))
             stack.enter_context(mock.patch.multiple(loops, _LONG_BODY=0, _MAX_REPEATED=1))

@@ -4,6 +4,7 @@ import functools
 
 from functrace.core.devices import Device
 from functrace.core.dtypes import FLOATING
+from functrace.core.settings import config
 from functrace.kernels.backend import Backend, Target
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
@@ -12,10 +13,13 @@ from functrace.kernels.backends.cuda.library.registry import LOWERINGS
 from functrace.kernels.backends.cuda.library.sorting import lower_arg_least, lower_argsort
 from functrace.kernels.backends.cuda.library.user_kernel import lower_user_kernel
 from functrace.kernels.backends.cuda.memory import pool
+from functrace.kernels.backends.cuda.runtime.functions import schedule_of
 from functrace.kernels.backends.cuda.runtime.runner import CudaCode
 from functrace.kernels.backends.cuda.vendor import cublas, nccl
 from functrace.kernels.backends.cuda.vendor.cufft import lower_fft
-from functrace.kernels.backends.gpu.search import kernel_seconds
+from functrace.kernels.backends.gpu.persistent import PersistentLoop, with_persistent_loops
+from functrace.kernels.backends.gpu.search import describe, kernel_seconds
+from functrace.kernels.ir.plan import Plan, Step
 from functrace.kernels.runtime.user_kernel import user_kernel
 from functrace.primitives.fft import fft
 from functrace.primitives.messages import exchange
@@ -56,6 +60,7 @@ def target() -> Target:
         split_k=matmul_tiling.split_k,
         misalignment_cost=matmul_tiling.misalignment_cost,
         is_asynchronous=True,
+        bandwidth=driver.limits().scheduling.bandwidth,
         kernel_seconds=lambda kernel: kernel_seconds(kernel, driver.limits().scheduling),
         custom_lowerings={
             user_kernel: lower_user_kernel,
@@ -69,6 +74,22 @@ def target() -> Target:
     )
 
 
+def _notes(plan: Plan) -> dict[int, str]:
+    limits = driver.limits().scheduling
+    notes = {
+        id(step): describe(step.kernel, schedule_of(step.kernel), limits) for step in plan.launches
+    }
+
+    def note(step: Step, loop: PersistentLoop) -> Step:
+        alone = "The times of its steps are those of separate launches."
+        notes[id(step)] = f"It runs as {loop}. {alone}"
+        return step
+
+    with_persistent_loops(plan, limits, config.deterministic, note)
+    return notes
+
+
 @functools.cache
 def backend(device: Device) -> Backend:
-    return Backend(target, lambda plan: nccl.with_agreement(CudaCode(plan), plan), pool)
+    compile = lambda plan: nccl.with_agreement(CudaCode(plan), plan)
+    return Backend(target, compile, pool, notes=_notes)

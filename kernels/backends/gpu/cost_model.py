@@ -435,4 +435,4 @@ def estimate(summary: Summary, schedule: Schedule, limits: Limits) -> Estimate:
         c.longest_sum / MAX_SERIAL_SUM,
     )
     time = seconds(c, schedule, summary.bytes, shared, limits)
-    return Estimate(time, min(int(registers(c)), most), shared, int(c.code), excess)
+    return Estimate(time, int(registers(c)), shared, int(c.code), excess)

@@ -5,15 +5,17 @@ import weakref
 from typing import NamedTuple
 
 from functrace.core.types import ceil_div
-from functrace.kernels.backends.gpu.cost_model import Estimate, estimate
+from functrace.kernels.backends.gpu.cost_model import Estimate, estimate, register_limit
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.schedule import Digit, Schedule
 from functrace.kernels.backends.gpu.space import Choices, Placement, Space
+from functrace.kernels.backends.gpu.summary import Summary
 from functrace.kernels.ir.loop import Kernel, Loop, Store, stores_in
 from functrace.kernels.ir.scalar import LoopVar, stride
 
 _MIN_GAIN = 0.99  # a change must bring the time down to this share
 _SECONDS_PER_INSTRUCTION = 1e-9  # of code: its compilation, spread over a typical number of calls
+_MAX_SLOWDOWN = 1.5  # that a simpler schedule may be expected to bring
 _BRIEF_SECONDS = 4e-6  # a kernel so brief has little to gain from a wider search
 
 
@@ -105,6 +107,26 @@ def best_candidate(kernel: Kernel, limits: Limits) -> Candidate:
     if kernel not in _chosen or _chosen[kernel][0] != limits:
         _chosen[kernel] = limits, Search(kernel, limits).best()
     return _chosen[kernel][1]
+
+
+def simpler_schedule(kernel: Kernel, limits: Limits) -> Schedule:
+    """For a kernel whose best schedule the compiler could not fit: one that needs few registers."""
+    ranked = Search(kernel, limits).ranking()
+    close = [x for x in ranked if x.rank <= (ranked[0].rank[0], _MAX_SLOWDOWN * ranked[0].rank[1])]
+    return min(
+        close, key=lambda x: x.estimate.registers / register_limit(x.schedule, limits)
+    ).schedule
+
+
+def describe(kernel: Kernel, schedule: Schedule, limits: Limits) -> str:
+    if schedule.in_order:
+        return f"Schedule: {schedule}."
+    depth = len({digit.variable for digit in schedule.digits})
+    time, registers, shared, code, _ = estimate(Summary(kernel, depth), schedule, limits)
+    return (
+        f"Schedule: {schedule}. Estimate: {time * 1e6:,.1f} µs, {registers} registers, "
+        f"{shared:,} bytes of shared memory, {code:,} instructions."
+    )
 
 
 def kernel_seconds(kernel: Kernel, limits: Limits) -> float:

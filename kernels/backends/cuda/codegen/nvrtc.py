@@ -23,6 +23,11 @@ from functrace.kernels.runtime.parallel_compile import run_in_parallel
 # Starting NVRTC costs about as much as compiling this many characters of kernels.
 _MIN_BATCH = 2000
 _MAX_BATCHES = 16
+_SPILLS = re.compile(r"properties for (\w+)\n[^\n]*?(\d+) bytes spill stores")
+
+
+class RejectedError(RuntimeError):
+    """NVRTC could not compile a source."""
 
 
 @functools.cache
@@ -44,6 +49,7 @@ def _fetch(program: Any, part: str) -> bytes:
 
 
 def _run_nvrtc(source: str, options: Sequence[str], output: str) -> bytes:
+    """The log, a zero byte, and the output."""
     nvrtc = _nvrtc()
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
     try:
@@ -51,13 +57,13 @@ def _run_nvrtc(source: str, options: Sequence[str], output: str) -> bytes:
         if int(status):
             log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             lines = (f"{number:5}  {line}" for number, line in enumerate(source.split("\n"), 1))
-            raise RuntimeError("\n".join([f"NVRTC failed with {status.name}:", log, *lines]))
-        return _fetch(program, output)
+            raise RejectedError("\n".join([f"NVRTC failed with {status.name}:", log, *lines]))
+        return _fetch(program, "ProgramLog").rstrip(b"\0") + b"\0" + _fetch(program, output)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def compile_source(source: str, options: Sequence[str] = ()) -> bytes:
+def _log_and_image(source: str, options: Sequence[str]) -> list[bytes]:
     """Machine code for the device; or, if it is newer than NVRTC, PTX for its driver to finish."""
     nvrtc, architecture = _nvrtc(), driver.limits().architecture
     known = nvrtc.nvrtcGetSupportedArchs()[1]
@@ -66,8 +72,14 @@ def compile_source(source: str, options: Sequence[str] = ()) -> bytes:
     chosen = {option.split("=")[0] for option in options}
     defaults = {"-arch": f"{kind}_{nearest}", "--std": "c++17"}
     options = [*(f"{key}={x}" for key, x in defaults.items() if key not in chosen), *options]
-    ingredients = [f"NVRTC {nvrtc.nvrtcVersion()[1:]}", *options, source]
-    return disk_cache.cached(ingredients, lambda: _run_nvrtc(source, options, output))
+    ingredients = [f"log and image of NVRTC {nvrtc.nvrtcVersion()[1:]}", *options, source]
+    return disk_cache.cached(ingredients, lambda: _run_nvrtc(source, options, output)).split(
+        b"\0", 1
+    )
+
+
+def compile_source(source: str, options: Sequence[str] = ()) -> bytes:
+    return _log_and_image(source, options)[1]
 
 
 class Function:
@@ -87,6 +99,11 @@ class Function:
     def handle(self) -> driver.Handle:
         return _batches[self.name].handles[self.name]
 
+    @property
+    def spilled_bytes(self) -> int:
+        """What a thread stores in memory for want of registers."""
+        return _batches[self.name].spills.get(self.name, 0)
+
     def call(self, copies: int, slots: Sequence[int]) -> driver.Call:
         return driver.Call(self.handle, (self.blocks, copies), (self.block,), 2, [0, 0, *slots])
 
@@ -94,7 +111,8 @@ class Function:
 class _Batch:
     """Functions that were compiled together."""
 
-    def __init__(self, image: bytes, names: Sequence[str]) -> None:
+    def __init__(self, image: bytes, names: Sequence[str], log: bytes = b"") -> None:
+        self.spills = {name: int(size) for name, size in _SPILLS.findall(log.decode())}
         self._load = per_gpu(lambda: dict(zip(names, driver.load_functions(image, names))))
 
     @property
@@ -131,8 +149,9 @@ def compile_functions(functions: Iterable[Function], launches: Iterable[SourceLa
 
     def build(share: dict[str, str]) -> None:
         # The loop IR says where FMAs may be formed.
-        image = compile_source("\n".join([PRELUDE, *share.values()]), ["--fmad=false"])
-        _batches.update(dict.fromkeys(share, _Batch(image, list(share))))
+        options = ["--fmad=false", "--ptxas-options=-v"]
+        log, image = _log_and_image("\n".join([PRELUDE, *share.values()]), options)
+        _batches.update(dict.fromkeys(share, _Batch(image, list(share), log)))
 
     def build_hand_written(launch: SourceLaunch) -> None:
         image = compile_source(PRELUDE * launch.indirect + launch.source, launch.options)

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from functrace.core.settings import config
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen import nvrtc
@@ -12,18 +11,12 @@ from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.device import CUDA
 from functrace.kernels.backends.cuda.driver import Call, Graph, Handle
 from functrace.kernels.backends.cuda.parts import Capture, Part, SourceLaunch, parts_of
-from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
-from functrace.kernels.backends.cuda.runtime.autotune import tuned_schedule
+from functrace.kernels.backends.cuda.runtime.functions import compiled_functions
 from functrace.kernels.backends.cuda.runtime.launch_order import Task, order, overwritten_slots
 from functrace.kernels.backends.cuda.scope import on_gpu
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.backends.cuda.vendor.loader import VendorKernel
-from functrace.kernels.backends.gpu.builder import ANY_SIZE
-from functrace.kernels.backends.gpu.generic import once_for
-from functrace.kernels.backends.gpu.schedule import Schedule
-from functrace.kernels.backends.gpu.search import best_schedule
 from functrace.kernels.ir import plan as ir
-from functrace.kernels.ir.loop import Kernel
 from functrace.kernels.ir.plan import Buffer, Step
 
 # An iteration of a WHILE node costs as much as several small kernels, so its body is unrolled.
@@ -55,17 +48,6 @@ def unroll_factor(loop: ir.Repeat) -> int:
     return _unroll_factor(loop.count, _nodes_in(loop.body))
 
 
-def schedule_of(kernel: Kernel) -> Schedule:
-    is_padded = any(slot.size == ANY_SIZE for slot in kernel.slots)  # no data to time it on
-    if config.autotune and not (config.deterministic or is_padded or why_cuda_is_unusable()):
-        return tuned_schedule(kernel)
-    return best_schedule(kernel, driver.limits().scheduling, config.deterministic)
-
-
-def _function(kernel: Kernel, overwritten: frozenset[int], copies: int) -> nvrtc.Function:
-    return nvrtc.Function(kernel, schedule_of(kernel), overwritten, copies)
-
-
 class Compiled:
     """What all the graphs of a plan share."""
 
@@ -92,12 +74,13 @@ class Compiled:
                 self.workspaces.add(task.workspace)
             elif isinstance(task.steps[0], ir.LibraryCall):
                 self.parts[id(task.steps[0])] = parts_of(task.steps[0])
-        for text, tasks in alike.items():
+        requests = []
+        for tasks in alike.values():
             launches = [x for task in tasks for x in task.steps if isinstance(x, ir.Launch)]
             overwritten = frozenset(slot for step in launches for slot in overwritten_slots(step))
             copies = max(len(task.steps) for task in tasks)
-            self.functions[text] = once_for(launches[0].kernel, _function, overwritten, copies)
-        nvrtc.compile_functions(self.functions.values(), self.hand_written)
+            requests.append((launches[0].kernel, overwritten, copies))
+        self.functions.update(zip(alike, compiled_functions(requests, self.hand_written)))
 
     @property
     def hand_written(self) -> list[SourceLaunch]:

@@ -1,0 +1,68 @@
+"""From kernels to compiled functions: which schedule each gets, and what if that does not fit."""
+
+from collections.abc import Sequence
+
+from functrace.core.settings import config
+from functrace.kernels.backends.cuda import driver
+from functrace.kernels.backends.cuda.codegen.nvrtc import Function, RejectedError, compile_functions
+from functrace.kernels.backends.cuda.parts import SourceLaunch
+from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
+from functrace.kernels.backends.cuda.runtime.autotune import tuned_schedule
+from functrace.kernels.backends.gpu.builder import ANY_SIZE
+from functrace.kernels.backends.gpu.generic import once_for
+from functrace.kernels.backends.gpu.schedule import Schedule
+from functrace.kernels.backends.gpu.search import best_schedule, simpler_schedule
+from functrace.kernels.ir.loop import Kernel
+
+_MAX_SPILLED_BYTES = 64  # fewer cost too little to compile again for
+
+Request = tuple[Kernel, frozenset[int], int]  # the rest are `Function`'s overwritten and copies
+
+
+def schedule_of(kernel: Kernel) -> Schedule:
+    is_padded = any(slot.size == ANY_SIZE for slot in kernel.slots)  # no data to time it on
+    if config.autotune and not (config.deterministic or is_padded or why_cuda_is_unusable()):
+        return tuned_schedule(kernel)
+    return best_schedule(kernel, driver.limits().scheduling, config.deterministic)
+
+
+def _best(kernel: Kernel, overwritten: frozenset[int], copies: int) -> Function:
+    return Function(kernel, schedule_of(kernel), overwritten, copies)
+
+
+def _simpler(kernel: Kernel, overwritten: frozenset[int], copies: int) -> Function:
+    if kernel.has_write_conflicts and config.deterministic:  # it has but one schedule
+        return _best(kernel, overwritten, copies)
+    return Function(
+        kernel, simpler_schedule(kernel, driver.limits().scheduling), overwritten, copies
+    )
+
+
+def _is_rejected(function: Function) -> bool:
+    try:
+        compile_functions([function], ())
+    except RejectedError:
+        return True
+    return False
+
+
+def compiled_functions(
+    requests: Sequence[Request], others: Sequence[SourceLaunch]
+) -> list[Function]:
+    """A kernel that the compiler rejects, or can only fit by spilling, gets a simpler schedule."""
+    functions = [once_for(kernel, _best, *rest) for kernel, *rest in requests]
+    try:
+        compile_functions(functions, others)
+    except RejectedError:
+        functions = [_simpler(*x) if _is_rejected(f) else f for x, f in zip(requests, functions)]
+        compile_functions(functions, others)
+    spares = {
+        number: once_for(kernel, _simpler, *rest)
+        for number, (kernel, *rest) in enumerate(requests)
+        if functions[number].spilled_bytes > _MAX_SPILLED_BYTES
+    }
+    compile_functions(spares.values(), ())
+    for number, spare in spares.items():
+        if 2 * spare.spilled_bytes < functions[number].spilled_bytes:
+            functions[number] = spare
+    return functions
