@@ -67,7 +67,7 @@ class Trials(Stepper):
                     (x, nvrtc.Function(step.kernel, x.schedule, overwritten, 1))
                     for x in candidates_of(step.kernel, count)
                 ]
-        nvrtc.compile_functions([f for pairs in self.waiting.values() for _, f in pairs], ())
+        nvrtc.compile_functions([f for pairs in self.waiting.values() for _, f in pairs])
         for step in all_steps(plan.steps):
             self._compiled(step)
         # The whole plan need not be timed.

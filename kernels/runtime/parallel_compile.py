@@ -11,8 +11,11 @@ from functrace.core.settings import config
 Result = TypeVar("Result")
 
 
-def run_in_parallel(tasks: Sequence[Callable[[], Result]]) -> list[Result]:
-    """The result of each task. The caller works too, and alone if no thread can be started.
+def run_in_parallel(
+    tasks: Sequence[Callable[[], Result]], first: Callable[[], object] | None = None
+) -> list[Result]:
+    """The result of each task. The caller works too, and alone if no thread can be started. But
+    `first` it runs that, under its own settings.
 
     `ThreadPoolExecutor` refuses work once Python is exiting, and needs a lock that a fork holds
     while it waits for the compiler.
@@ -35,9 +38,14 @@ def run_in_parallel(tasks: Sequence[Callable[[], Result]]) -> list[Result]:
 
     helpers = []
     with contextlib.suppress(RuntimeError):
-        for _ in range(min(len(tasks), config.num_threads) - 1):
+        for _ in range(min(len(tasks) + bool(first), config.num_threads) - 1):
             (helper := threading.Thread(target=work, name="functrace-compile")).start()
             helpers.append(helper)
+    try:
+        if first:
+            first()
+    except BaseException as error:
+        errors.append(error)
     work()
     for helper in helpers:
         helper.join()

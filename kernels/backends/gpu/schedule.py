@@ -6,6 +6,7 @@ is interleaved (unroll-and-jam), so that they share values and vector accesses, 
 overlap. Loops that are unrolled fully leave their values in registers, for later loops to reuse.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -62,7 +63,7 @@ class Schedule:
     # The slots that are privatized in shared memory: how stores combine there, and in what type.
     private: Mapping[int, tuple[Op, DType]] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def groups(self) -> int:
         return math.prod(digit.extent for digit in self.digits)
 
@@ -81,7 +82,7 @@ class Schedule:
         """The bits of a thread's index that hold its rank."""
         return (self.group_size - 1) * self.lanes
 
-    @property
+    @functools.cached_property
     def rounds(self) -> int:
         """The iterations of the grid-stride loop."""
         span = self.groups_per_block * self.unroll

@@ -5,7 +5,7 @@ import weakref
 from typing import NamedTuple
 
 from functrace.core.types import ceil_div
-from functrace.kernels.backends.gpu.cost_model import Estimate, estimate, register_limit
+from functrace.kernels.backends.gpu.cost_model import RATES, Estimate, estimate, register_limit
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.schedule import Digit, Schedule
 from functrace.kernels.backends.gpu.space import Choices, Placement, Space
@@ -15,6 +15,7 @@ from functrace.kernels.ir.scalar import LoopVar, stride
 
 _MIN_GAIN = 0.99  # a change must bring the time down to this share
 _SECONDS_PER_INSTRUCTION = 1e-9  # of code: its compilation, spread over a typical number of calls
+_SLACK, _MIN_GAIN_SECONDS = 1.1, 0.5e-6  # beyond the time of memory, and of the launch
 _MAX_SLOWDOWN = 1.5  # that a simpler schedule may be expected to bring
 _BRIEF_SECONDS = 4e-6  # a kernel so brief has little to gain from a wider search
 
@@ -41,6 +42,9 @@ class Search:
                 depths.append(depth)
                 break
         self.spaces = {depth: Space(kernel, limits, depth, placement) for depth in depths}
+        memory = self.spaces[len(kernel.grid)].summary.bytes / limits.bandwidth
+        # A rank that leaves too little to gain. Steps with a placement have no launch to hide in.
+        self._enough = 1, RATES.launch + _SLACK * memory + (0 if placement else _MIN_GAIN_SECONDS)
         self.seen: dict[Choices, Candidate | None] = {}
 
     def candidate(self, choices: Choices) -> Candidate | None:
@@ -52,7 +56,7 @@ class Search:
         return self.seen[choices]
 
     def _improved(self, best: Candidate) -> Candidate:
-        while True:
+        while best.rank > self._enough:
             before = best
             for changes in self.spaces[best.choices.depth].changes(best.choices):
                 for change in changes:
@@ -61,7 +65,8 @@ class Search:
                         best = other
                         break
             if best is before:
-                return best
+                break
+        return best
 
     def best(self) -> Candidate:
         choices = [c for space in self.spaces.values() for c in space.starts()]
@@ -69,13 +74,15 @@ class Search:
         best = self._improved(first)
         for start in others:
             is_promising = start.estimate.seconds < 3 * best.estimate.seconds - _BRIEF_SECONDS
-            if is_promising or best.estimate.excess > 1:
+            if best.rank > self._enough and (is_promising or best.estimate.excess > 1):
                 best = min(best, self._improved(start), key=lambda x: x.rank)
         return best
 
     def ranking(self) -> list[Candidate]:
-        """The best, and then the other distinct schedules that its search met."""
-        ranked = [self.best(), *sorted(filter(None, self.seen.values()), key=lambda x: x.rank)]
+        """The best, and then the other distinct schedules that a search to the end meets."""
+        best, self._enough = self.best(), (0, 0.0)
+        self.best()
+        ranked = [best, *sorted(filter(None, self.seen.values()), key=lambda x: x.rank)]
         distinct: dict[str, Candidate] = {}
         for candidate in ranked:
             distinct.setdefault(f"{candidate.schedule} {candidate.schedule.min_blocks}", candidate)

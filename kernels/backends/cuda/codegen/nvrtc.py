@@ -4,7 +4,7 @@ import functools
 import hashlib
 import importlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from functrace.core.errors import DeviceError
@@ -139,7 +139,7 @@ def hand_written_handle(launch: SourceLaunch) -> driver.Handle:
     return handle
 
 
-def compile_functions(functions: Iterable[Function], launches: Iterable[SourceLaunch]) -> None:
+def compile_functions(functions: Iterable[Function]) -> None:
     sources = {f.name: f.source for f in functions if f.name not in _batches}
     total = sum(map(len, sources.values()))
     count = min(len(sources), config.num_threads, _MAX_BATCHES, 1 + total // _MIN_BATCH)
@@ -153,13 +153,18 @@ def compile_functions(functions: Iterable[Function], launches: Iterable[SourceLa
         log, image = _log_and_image("\n".join([PRELUDE, *share.values()]), options)
         _batches.update(dict.fromkeys(share, _Batch(image, list(share), log)))
 
-    def build_hand_written(launch: SourceLaunch) -> None:
+    run_in_parallel([functools.partial(build, share) for share in shares])
+
+
+def compile_hand_written(launches: Iterable[SourceLaunch], meanwhile: Callable[[], object]) -> None:
+    """They take longest, so they compile while the caller does something else."""
+
+    def build(launch: SourceLaunch) -> None:
         image = compile_source(PRELUDE * launch.indirect + launch.source, launch.options)
         _hand_written[_key(launch)] = _Batch(image, [launch.name])
 
     new = {_key(launch): launch for launch in launches if _key(launch) not in _hand_written}
-    tasks = [functools.partial(build_hand_written, launch) for launch in new.values()]
-    run_in_parallel([*tasks, *(functools.partial(build, share) for share in shares)])
+    run_in_parallel([functools.partial(build, launch) for launch in new.values()], meanwhile)
 
 
 @per_gpu

@@ -36,9 +36,10 @@ def seconds_of(function: nvrtc.Function, addresses: Sequence[int], expected: flo
 
 @on_gpu
 def _fastest(kernel: Kernel, search: Search) -> Choices:
-    candidates = [x for x in search.ranking() if x.rank[0] <= search.best().rank[0]][:_CANDIDATES]
+    ranked = search.ranking()
+    candidates = [x for x in ranked if x.rank[0] <= ranked[0].rank[0]][:_CANDIDATES]
     functions = [nvrtc.Function(kernel, x.schedule, frozenset(), 1) for x in candidates]
-    nvrtc.compile_functions(functions, ())
+    nvrtc.compile_functions(functions)
     # Every byte is 1, which is a valid bool; and in a float, the top one makes a normal number.
     arrays = [CUDA.xp.ones(slot.size * slot.dtype.itemsize, "uint8") for slot in kernel.slots]
     for array, (dtype, _, _) in zip(arrays, kernel.slots):

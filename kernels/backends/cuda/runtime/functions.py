@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functrace.core.settings import config
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.nvrtc import Function, RejectedError, compile_functions
-from functrace.kernels.backends.cuda.parts import SourceLaunch
 from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 from functrace.kernels.backends.cuda.runtime.autotune import tuned_schedule
 from functrace.kernels.backends.gpu.builder import ANY_SIZE
@@ -40,28 +39,26 @@ def _simpler(kernel: Kernel, overwritten: frozenset[int], copies: int) -> Functi
 
 def _is_rejected(function: Function) -> bool:
     try:
-        compile_functions([function], ())
+        compile_functions([function])
     except RejectedError:
         return True
     return False
 
 
-def compiled_functions(
-    requests: Sequence[Request], others: Sequence[SourceLaunch]
-) -> list[Function]:
+def compiled_functions(requests: Sequence[Request]) -> list[Function]:
     """A kernel that the compiler rejects, or can only fit by spilling, gets a simpler schedule."""
     functions = [once_for(kernel, _best, *rest) for kernel, *rest in requests]
     try:
-        compile_functions(functions, others)
+        compile_functions(functions)
     except RejectedError:
         functions = [_simpler(*x) if _is_rejected(f) else f for x, f in zip(requests, functions)]
-        compile_functions(functions, others)
+        compile_functions(functions)
     spares = {
         number: once_for(kernel, _simpler, *rest)
         for number, (kernel, *rest) in enumerate(requests)
         if functions[number].spilled_bytes > _MAX_SPILLED_BYTES
     }
-    compile_functions(spares.values(), ())
+    compile_functions(spares.values())
     for number, spare in spares.items():
         if 2 * spare.spilled_bytes < functions[number].spilled_bytes:
             functions[number] = spare

@@ -80,7 +80,8 @@ class Compiled:
             overwritten = frozenset(slot for step in launches for slot in overwritten_slots(step))
             copies = max(len(task.steps) for task in tasks)
             requests.append((launches[0].kernel, overwritten, copies))
-        self.functions.update(zip(alike, compiled_functions(requests, self.hand_written)))
+        generate = lambda: self.functions.update(zip(alike, compiled_functions(requests)))
+        nvrtc.compile_hand_written(self.hand_written, generate)
 
     @property
     def hand_written(self) -> list[SourceLaunch]:
