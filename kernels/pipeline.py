@@ -26,6 +26,7 @@ from functrace.kernels.passes.in_place import with_readers_first
 from functrace.kernels.passes.layouts import with_convolution_layouts
 from functrace.kernels.passes.legalize import lower_control_flow, lower_operations
 from functrace.kernels.passes.narrow import without_narrow
+from functrace.kernels.passes.spectra import with_pruned_transforms
 
 
 def canonicalize(
@@ -35,6 +36,7 @@ def canonicalize(
     program = simplify(program)  # inlining, constant folding, algebraic rules, CSE and DCE
     program = simplify(without_narrow(program))  # 8-bit floats and the like are only moved
     program = with_convolution_layouts(program)  # transposes between convolutions cancel
+    program = with_pruned_transforms(program)  # few frequencies come from a matmul
     program = simplify(without_composites(program, target))  # library kernels, or decompositions
     return simplify(without_complex(program))  # to real arrays with a last axis of 2
 

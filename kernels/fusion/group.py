@@ -91,8 +91,9 @@ class _GroupLowering(Lowering):
         super().__init__(target, splits)
         self.group, self.frame = group, Frame(group.members)
         # Unrolling would change the order of conflicting stores, and make partial stores meet.
-        # A few long rows would only repeat their code.
-        few_long_rows = group.rows <= SHORT_AXIS and group.work > _LONG_ROW * group.rows
+        # A few long rows would only repeat their code, and leave a GPU too few blocks.
+        few = SHORT_AXIS * (2 * target.enough_rows if target.kernel_seconds else 1)
+        few_long_rows = group.rows <= few and group.work > _LONG_ROW * group.rows
         self.unrolled = (
             0 if group.has_write_conflicts or group.chunks or few_long_rows else SHORT_AXIS
         )

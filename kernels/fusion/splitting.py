@@ -52,7 +52,7 @@ def _part(group: Group, writes: Sequence[Write], stored: Set[Var] = frozenset())
 
 
 def _cuts(group: Group) -> Iterator[list[Group]]:
-    """Pairs of groups that do the same: with one more value materialized, or half the writes."""
+    """Pairs of groups that do the same: with more values materialized, or half the writes."""
     costs: dict[Var, int] = {}
     for var, equation in group.members.items():
         # A reduction stands for the work before it, and is the smaller thing to store.
@@ -61,10 +61,18 @@ def _cuts(group: Group) -> Iterator[list[Group]]:
         elif equation.primitive.cost >= _MIN_COST:
             costs[var] = equation.primitive.cost * var.type.size
     reason = "one kernel would be slower, by the cost model"
-    for var in sorted(costs, key=lambda var: -costs[var])[:_MAX_TRIALS]:
-        own = [w for w in group.writes if w.target is var] or [Write(var, var, reason=reason)]
-        if others := [w for w in group.writes if w.target is not var]:
-            yield [_part(group, own), _part(group, others, {var})]
+    ranked = sorted(costs, key=lambda var: -costs[var])
+    # Sibling reductions keep a group's rows few until the last of them has gone.
+    alike = [
+        var
+        for var in ranked
+        if (costs[var], var.type.size) == (costs[ranked[0]], ranked[0].type.size)
+    ]
+    for cut in [alike] * (len(alike) > 1) + [[var] for var in ranked[:_MAX_TRIALS]]:
+        own = {var: Write(var, var, reason=reason) for var in cut}
+        own |= {w.target: w for w in group.writes if w.target in own}
+        if others := [w for w in group.writes if w.target not in own]:
+            yield [_part(group, list(own.values())), _part(group, others, own.keys())]
     if half := len(group.writes) // 2:
         yield [_part(group, group.writes[:half]), _part(group, group.writes[half:])]
 

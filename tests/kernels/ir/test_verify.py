@@ -62,7 +62,7 @@ FAULTS = [
     ("has carries", kernel(Loop(t, [], (), [carry]))),
     ("carries a flag", kernel(Loop(t, [], (), [carry], True, is_while=True))),
     ("keeps its type", kernel(Loop(t, [], (), [carry._replace(next=t)], True))),
-    ("is sequential", kernel(Loop(t, [Loop(j, [])], sequential=True))),
+    ("has no stores", kernel(Loop(t, [Loop(j, [Store(1, j, zero)])], sequential=True))),
 ]
 
 

@@ -105,7 +105,8 @@ class Function:
         return _batches[self.name].spills.get(self.name, 0)
 
     def call(self, copies: int, slots: Sequence[int]) -> driver.Call:
-        return driver.Call(self.handle, (self.blocks, copies), (self.block,), 2, [0, 0, *slots])
+        geometry = (self.blocks, copies), (self.block,)
+        return driver.Call(self.handle, *geometry, 2, [0, 0, *slots], waits=True)
 
 
 class _Batch:

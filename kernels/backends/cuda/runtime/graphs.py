@@ -157,7 +157,7 @@ class Builder:
         ]
         scalars, words = (2, [0, 0, *self.slots(words)]) if part.indirect else (len(words), words)
         handle = nvrtc.hand_written_handle(part)
-        call = Call(handle, part.grid, part.block, scalars, words, part.shared_bytes)
+        call = Call(handle, part.grid, part.block, scalars, words, part.shared_bytes, part.indirect)
         return graph.add_call(after, call, part.is_cooperative)
 
     def iterations(self, graph: Graph, after: Nodes, loop: ir.Repeat, count: int) -> Nodes:
