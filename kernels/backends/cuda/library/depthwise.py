@@ -1,6 +1,7 @@
-"""Depthwise convolution and its kernel gradient, in registers. See `sources/depthwise.cu`.
+"""Convolution with small groups, such as depthwise, in registers. See `sources/depthwise.cu`.
 
 Decomposed, each multiplication loads both of its factors, and the L1 cache sets the pace.
+On tensor cores, tiles would be nearly all padding.
 """
 
 import math
@@ -21,21 +22,22 @@ from functrace.primitives.pointwise import converted
 from functrace.primitives.reductions import sum_over
 
 _THREADS, _RESIDENT = 128, 4  # of a block, and the blocks on an SM
-_MIN_TAPS = 9  # with fewer, it is better fused with its neighbours
-_MIN_CHANNELS = 8  # neighbouring threads must read neighbouring channels
+_MIN_TAPS = 9  # with fewer, a depthwise one is better fused with its neighbours
+_MIN_GROUPS = 4  # neighbouring threads must read neighbouring channels
+_MAX_PAIRS = 64  # of a channel and a feature in a group
 _MAX_REACH = 64  # of a window along the last axis, whose loop is unrolled
 _MAX_RUN, _MAX_REGISTERS = 9, 64  # for a run's values and a row of taps
 
 
 def suits(job: Convolution) -> bool:
     return (
-        job.channels == job.features == 1
+        job.channels * job.features <= _MAX_PAIRS
         and (job.x.dtype in dtypes.HALF or job.x.dtype == dtypes.float32)
-        and job.groups >= _MIN_CHANNELS
+        and job.groups >= _MIN_GROUPS
         and len(job.window) <= 2
-        and math.prod(job.window) >= _MIN_TAPS
+        and (job.channels * job.features > 1 or math.prod(job.window) >= _MIN_TAPS)
         and max(job.window[-1] * job.dilations[-1], _MAX_RUN * job.strides[-1]) <= _MAX_REACH
-        and job.rows * job.groups < 1 << 30
+        and job.rows * job.groups * job.features < 1 << 30
     )
 
 
@@ -55,12 +57,12 @@ class _Depthwise(CudaKernel):
 
 
 def _blocking(job: Convolution) -> tuple[int, int, int]:
-    """The channels and the places of one thread, and how many such runs each channel has."""
+    """The features and the places of one thread, and how many such runs each feature has."""
     each_line = ceil_div(job.places[-1], _MAX_RUN)
     run = ceil_div(job.places[-1], each_line)
     fitting = (n for n in (4, 2) if n * (run + job.window[-1]) <= _MAX_REGISTERS)
     runs = job.rows // job.places[-1] * ceil_div(job.places[-1], run)
-    return math.gcd(next(fitting, 1), job.groups), run, runs
+    return math.gcd(next(fitting, 1), job.groups * job.features), run, runs
 
 
 def _header(job: Convolution, shares: int) -> str:
@@ -72,16 +74,16 @@ def _header(job: Convolution, shares: int) -> str:
 
 def forward(job: Convolution, w: Array) -> Array:
     width, _, runs = _blocking(job)
-    kernel = _Depthwise("depthwise_forward", _header(job, 0), runs * job.groups // width)
-    type = ArrayType((job.x.shape[0], *job.places, job.groups), w.dtype)
+    kernel = _Depthwise("depthwise_forward", _header(job, 0), runs * w.shape[-1] // width)
+    type = ArrayType((job.x.shape[0], *job.places, w.shape[-1]), w.dtype)
     return library_call(job.x, w, kernel=kernel, types=(type,))[0]
 
 
 def kernel_gradient(job: Convolution, y: Array) -> Array:
     width, _, runs = _blocking(job)
-    each_share = math.prod(job.window[:-1]) * job.groups // width
+    each_share = math.prod(job.window[:-1]) * job.channels * y.shape[-1] // width
     shares = max(min(_RESIDENT * _THREADS * driver.limits().processors // each_share, runs // 2), 1)
     kernel = _Depthwise("depthwise_kernel_gradient", _header(job, shares), shares * each_share)
-    type = ArrayType((shares, *job.window, 1, job.groups), dtypes.float32)
+    type = ArrayType((shares, *job.window, job.channels, y.shape[-1]), dtypes.float32)
     (partial,) = library_call(job.x, y, kernel=kernel, types=(type,))
     return converted(sum_over(partial, [0]), y.dtype)

@@ -198,6 +198,8 @@ DEPTHWISE = {
     "square": ((3, 11, 23, 24), (7, 7, 1, 24), (1, 1), [(3, 3)] * 2, (1, 1), 24),
     "strided": ((2, 12, 21, 10), (3, 4, 1, 10), (2, 2), [(0, 1), (2, 1)], (2, 1), 10),
     "long": ((4, 101, 9), (15, 1, 9), (1,), [(28, 0)], (2,), 9),
+    "fours": ((2, 9, 14, 20), (3, 3, 4, 20), (1, 1), [(1, 1)] * 2, (1, 1), 5),
+    "uneven": ((2, 9, 14, 8), (2, 3, 2, 12), (1, 1), [(1, 0)] * 2, (1, 1), 4),
 }
 
 
@@ -224,7 +226,7 @@ def check_convolution(
 
 
 @pytest.mark.parametrize(
-    ("numbers", "name"), [("float32", "square"), ("bfloat16", "strided"), ("float16", "long")]
+    ("numbers", "name"), [("float32", "square"), ("bfloat16", "strided"), ("float16", "long"), ("float32", "fours"), ("float16", "uneven")]
 )
 def test_depthwise_convolution(numbers, name):
     check_convolution(numbers, name, ["depthwise_forward", "depthwise_kernel_gradient"])
