@@ -75,8 +75,8 @@ class Target:
     late_reuse_bytes: int = 0
     # Whether a `Matmul` can read a left operand (columns, layout) with multi-stride axes.
     reads_nested: Callable[[int, Layout], bool] = lambda columns, layout: False
-    # A better way to run a matmul (a, b, whether b is loop-invariant), or None for the usual ways.
-    special_matmul: Callable[[Any, Any, bool], Any] = lambda a, b, is_invariant: None
+    # A better way to run a matmul (a, b, precision), or None for the usual ways.
+    special_matmul: Callable[[Any, Any, str], Any] = lambda a, b, precision: None
     # The cost model's time for a kernel's best schedule, or infinity if none keeps to the budgets.
     kernel_seconds: Callable[[Kernel], float] | None = None
     launch_seconds: float = 2e-6  # of the least kernel, by that model

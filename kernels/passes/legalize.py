@@ -62,7 +62,7 @@ class _LowerOperations(Rewriter):
 
     def __init__(self, target: Target, fixed: int = 0) -> None:
         rules = RuleSet()
-        rules(matmul)(lambda a, b, **_: target.special_matmul(a, b, self._is_invariant(b)))
+        rules(matmul)(lambda a, b, precision: target.special_matmul(a, b, precision))
         rules(matmul)(functools.partial(lower_matmul, target, self._is_invariant))
         rules(scatter)(functools.partial(lower_scatter, target))
         rules(cumulative)(cumulative_by_scan)

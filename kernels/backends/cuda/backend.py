@@ -8,7 +8,7 @@ from functrace.core.settings import config
 from functrace.kernels.backend import Backend, Target
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
-from functrace.kernels.backends.cuda.library import factorizations, matmul_tiling
+from functrace.kernels.backends.cuda.library import factorizations, matmul_tiling, narrow_matmul
 from functrace.kernels.backends.cuda.library.registry import LOWERINGS
 from functrace.kernels.backends.cuda.library.sorting import lower_arg_least, lower_argsort
 from functrace.kernels.backends.cuda.library.user_kernel import lower_user_kernel
@@ -57,6 +57,7 @@ def target() -> Target:
         max_instance_scalars=32,
         max_loop_kernel_slots=MAX_WORDS,  # NVRTC's time grows as their square
         max_streaming_instances=1 << 62,
+        special_matmul=narrow_matmul.lower,
         split_k=matmul_tiling.split_k,
         misalignment_cost=matmul_tiling.misalignment_cost,
         is_asynchronous=True,

@@ -72,7 +72,7 @@ def target() -> Target:
         reads_layout=gemm.reads_layout,
         reads_nested=gemm.reads_nested,
         split_k=lambda x: gemm.split_k(x.batches, x.m, x.n, x.k),
-        special_matmul=lambda a, b, is_invariant: narrow_products.lower(a, b),
+        special_matmul=lambda a, b, precision: narrow_products.lower(a, b),
         panel_width=microkernels.panel_width,
         custom_lowerings={**CPU_TARGET.custom_lowerings, **lowerings.LOWERINGS},
         functions=functions,

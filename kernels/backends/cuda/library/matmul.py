@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from functrace.core import dtypes
+from functrace.core.dtypes import DType
 from functrace.kernels.backends.cuda.codegen.expressions import c_type
 from functrace.kernels.backends.cuda.codegen.printer import pointer, print_statements
 from functrace.kernels.backends.cuda.driver import WARP, limits
@@ -50,12 +51,20 @@ class Epilogue(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class SmallMatmul(CudaKernel):
     """Its first buffers are the matmul's operands. It writes the matmul's own result only
-    if `result` gives that buffer's position."""
+    if `result` gives that buffer's position. The operands of a float32 one may be `stored` in
+    narrower types."""
 
     step: Matmul
     buffer_count: int
     result: int | None
     epilogue: Epilogue | None = None
+    stored: tuple[DType, DType] | None = None
+
+    @property
+    def types(self) -> tuple[DType, ...]:
+        """Those of the operands and the result."""
+        dtype = self.step.dtype
+        return *(self.stored or (dtype, dtype)), dtypes.float32 if self.step.parts > 1 else dtype
 
     def reads_layout(self, position: int, layout: Layout) -> bool:
         return True
@@ -68,7 +77,10 @@ class SmallMatmul(CudaKernel):
         step = self.step
         last = self.epilogue.kernel.grid[-1].extent if self.epilogue else step.n
         width = math.gcd(step.n, last, 4)
-        source = [defining(_macros(step, tiling) | {"WIDTH": width}), source_file("matmul.cu")]
+        source = [
+            defining(_macros(step, self.types, tiling) | {"WIDTH": width}),
+            source_file("matmul.cu"),
+        ]
         source += self._entry(width)
         geometry = (tiling.blocks(Problem.of(step)),), (WARP * tiling.warps,)
         arguments, options = range(self.buffer_count), ("--fmad=false",)
@@ -76,9 +88,10 @@ class SmallMatmul(CudaKernel):
 
     def _entry(self, width: int) -> list[str]:
         pointers, finish = [], []
-        for name, place, buffer in zip(("a", "b", "out"), (0, 1, self.result), self.step.buffers):
+        for name, place, dtype, buffer in zip(
+            ("a", "b", "out"), (0, 1, self.result), self.types, self.step.buffers
+        ):
             if place is not None:
-                dtype = _result_type(self.step) if name == "out" else self.step.dtype
                 slot = Slot(dtype, buffer.size // dtype.itemsize, name == "out")
                 pointers.append(pointer(name, slot, str(place), False))
         if self.result is not None:
@@ -103,18 +116,14 @@ class SmallMatmul(CudaKernel):
         return [header, *(f"  {line}" for line in body), "}\n"]
 
 
-def _result_type(step: Matmul) -> dtypes.DType:
-    return dtypes.float32 if step.parts > 1 else step.dtype
-
-
-def _macros(step: Matmul, tiling: Tiling) -> dict[str, object]:
+def _macros(step: Matmul, types: Sequence[DType], tiling: Tiling) -> dict[str, object]:
     problem, half = Problem.of(step), step.dtype in dtypes.HALF
     on_tensor_cores, terms = problem.arithmetic != "float32", problem.step // 4
     names = "ROWS", "COLUMNS", "ROW_WARPS", "COLUMN_WARPS", "DEPTH_WARPS", "AHEAD"
     macros: dict[str, object] = dict(zip(names, tiling, strict=True))
     macros |= {
-        "Element": c_type(step.dtype),
-        "Result": c_type(_result_type(step)),
+        **dict(zip(("LeftElement", "RightElement", "Result"), map(c_type, types))),
+        "IS_PACKED": half,
         "Register": "uint32" if half else "float",
         "Index": "int" if all(buffer.size < 2**31 for buffer in step.buffers) else "int64",
         "BATCHES": problem.batches,
@@ -126,8 +135,8 @@ def _macros(step: Matmul, tiling: Tiling) -> dict[str, object]:
         "MMA_FORM": f'"{_MMA_FORMS[step.dtype.name]}"',
         # Only if told the occupancy to aim for does the compiler spend registers on early loads.
         "RESIDENT": tiling.resident(problem),
-        "WIDEN": f"from_{step.dtype.name}" * half,
-        "NARROW": f"to_{step.dtype.name}" * (_result_type(step) in dtypes.HALF),
+        "WIDEN": next((f"from_{x.name}" for x in types if x in dtypes.HALF), ""),
+        "NARROW": f"to_{step.dtype.name}" * (types[2] in dtypes.HALF),
     }
     a, b = step.a_layout, step.b_layout
     columns = tiling.columns * (1 if on_tensor_cores else 2)
@@ -135,10 +144,10 @@ def _macros(step: Matmul, tiling: Tiling) -> dict[str, object]:
         "A": (a, step.m, tiling.rows, a.row_stride, a.column_stride),
         "B": (b, step.n, columns, b.column_stride, b.row_stride),
     }
-    for side, (layout, length, count, stride, term_stride) in sides.items():
+    for dtype, (side, (layout, length, count, stride, term_stride)) in zip(types, sides.items()):
         batch_stride = cublas.batch_stride(step.batch, layout) or 0
-        aligned = math.gcd(layout.offset, batch_stride, terms)
-        along = math.gcd(aligned, stride, step.k) if term_stride == 1 else 1
+        aligned = math.gcd(layout.offset, batch_stride, 16 // dtype.itemsize)
+        along = math.gcd(aligned, stride, step.k, terms) if term_stride == 1 else 1
         across = math.gcd(aligned, term_stride, length, count) if stride == 1 and along == 1 else 1
         own = {"OFFSET": layout.offset, "BATCH_STRIDE": batch_stride, "STRIDE": stride}
         own |= {"TERM_STRIDE": term_stride, "ACROSS": across, "ALONG": along}

@@ -250,15 +250,26 @@ def _adding_cycles(problem: Problem) -> float:
 
 
 def split_k(product: Product) -> int:
-    if not all(type(length) is int for length in product[2:]) or product.k < _MIN_SPLIT_K:
+    if (
+        not all(type(length) is int for length in product[2:])
+        or product.k < _MIN_SPLIT_K
+        or product.dtype == dtypes.float64
+    ):
         return 1
-    return _best_parts(whole) if _may_win(whole := Problem.likely(product)) else 1
+    whole = Problem.likely(product)
+    return _best_parts(whole, _cublas_cycles(whole)) if _may_win(whole) else 1
+
+
+def own_split_k(product: Product) -> int:
+    """For a matmul that cuBLAS cannot run."""
+    return _best_parts(Problem.likely(product), math.inf)
 
 
 @functools.lru_cache(maxsize=1024)
-def _best_parts(whole: Problem) -> int:
+def _best_parts(whole: Problem, otherwise: float) -> int:
+    """1, unless a split takes fewer cycles than `otherwise`."""
     cycles, processors = (
-        {1: min(_best(whole, 0)[0], _cublas_cycles(whole))},
+        {1: min(_best(whole, 0)[0], otherwise)},
         whole.limits.processors,
     )
     for tiling in tilings(whole):

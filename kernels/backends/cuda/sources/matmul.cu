@@ -10,7 +10,7 @@
 
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
-constexpr int PACK = TENSOR_CORES && sizeof(Element) == 2 ? 2 : 1;  // the terms in a register
+constexpr int PACK = TENSOR_CORES && IS_PACKED ? 2 : 1;  // the terms in a register
 constexpr int STEP = 16 * PACK;                                     // those that a warp takes at once
 constexpr int HEIGHT = 8 * ROWS * ROW_WARPS, BREADTH = 8 * COLUMNS * COLUMN_WARPS;
 constexpr int TILES_DOWN = (M + HEIGHT - 1) / HEIGHT, TILES_ACROSS = (N + BREADTH - 1) / BREADTH;
@@ -19,8 +19,15 @@ constexpr int ROUND = STEP * DEPTH_WARPS * PARTS;  // the terms that they all ta
 constexpr int ITERATIONS = (K + ROUND * AHEAD - 1) / (ROUND * AHEAD) * AHEAD;
 constexpr Index DEPTH = (Index)ITERATIONS * ROUND;
 
+INLINE float widened(float x) { return x; }
+INLINE float widened(uint16 x) { return WIDEN(x); }
+// A small integer becomes the low bits of a float's fraction, which is quicker than converting it.
+INLINE float widened(uint8 x) { return bitcast<float>(0x4b000000u | x) - 0x1p23f; }
+INLINE float widened(int8 x) { return bitcast<float>(0x4b000080u ^ (uint8)x) - (0x1p23f + 128); }
+
 // A block's TILE rows or columns of an operand, which has LENGTH of them, from the `first` on.
-template <int LENGTH, int TILE, Index STRIDE, Index TERM_STRIDE, int ACROSS, int ALONG>
+// It may be stored in a narrower type than it is multiplied in.
+template <class Element, int LENGTH, int TILE, Index STRIDE, Index TERM_STRIDE, int ACROSS, int ALONG>
 struct Operand {
   const Element* matrix;
   int first;
@@ -36,9 +43,17 @@ struct Operand {
   template <int COUNT> INLINE void fetch(float (&block)[COUNT][4], int start, Index term) const {
     EACH(i, COUNT / ACROSS) EACH(k, 4 / ALONG) {
       Element vector[ACROSS * ALONG];
-      get<ACROSS * ALONG>(vector, first + start + i * ACROSS, term + k * ALONG);
+      const int place = first + start + i * ACROSS;
+      if constexpr (sizeof(Element) < 4 && sizeof(vector) >= 4) {  // taken apart only once it is here
+        uint32 words[sizeof(vector) / 4];
+        get<sizeof(vector) / 4>(words, place, term + k * ALONG);
+        constexpr int EACH_WORD = 4 / sizeof(Element);
+        EACH_ELEMENT(ACROSS * ALONG) vector[l] = words[l / EACH_WORD] >> l % EACH_WORD * (32 / EACH_WORD);
+      } else {
+        get<ACROSS * ALONG>(vector, place, term + k * ALONG);
+      }
       EACH_ELEMENT(ACROSS * ALONG)
-        block[i * ACROSS + l % ACROSS][k * ALONG + l / ACROSS] = WIDEN(vector[l]);
+        block[i * ACROSS + l % ACROSS][k * ALONG + l / ACROSS] = widened(vector[l]);
     }
   }
 
@@ -80,15 +95,15 @@ struct Operand {
         const int i = start + l * AT_ONCE;
         if (TILE % AT_ONCE == 0 || i < TILE) copy[i * PITCH + term] = term < K ? values[l] : 0;
       }
-      return Operand<TILE, TILE, PITCH, 1, 1, 4 * PACK>{copy, 0};
+      return Operand<Element, TILE, TILE, PITCH, 1, 1, 4 * PACK>{copy, 0};
     } else {
       return *this;
     }
   }
 };
 
-using Left = Operand<M, HEIGHT, A_STRIDE, A_TERM_STRIDE, A_ACROSS, A_ALONG>;
-using Right = Operand<N, BREADTH, B_STRIDE, B_TERM_STRIDE, B_ACROSS, B_ALONG>;
+using Left = Operand<LeftElement, M, HEIGHT, A_STRIDE, A_TERM_STRIDE, A_ACROSS, A_ALONG>;
+using Right = Operand<RightElement, N, BREADTH, B_STRIDE, B_TERM_STRIDE, B_ACROSS, B_ALONG>;
 
 #if TENSOR_CORES
 INLINE uint32 for_mma(uint32 pair) { return pair; }
@@ -145,7 +160,7 @@ INLINE void add_terms(float (*sums)[2 * COLUMNS], A a, B b, int row, int column,
 #endif
 
 // Calls finish(place, values) for each WIDTH elements of this block's tile of the row-major result.
-template <class Finish> INLINE void multiply(const Element* a, const Element* b, Finish finish) {
+template <class Finish> INLINE void multiply(const LeftElement* a, const RightElement* b, Finish finish) {
   __shared__ __align__(16) float tile[DEPTH_WARPS][HEIGHT][BREADTH + 4];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int matrix = blockIdx.x / (TILES_DOWN * TILES_ACROSS);
