@@ -13,11 +13,12 @@ from tests.fuzz.checks import check_compiled, check_derivatives
 from tests.fuzz.generator import draw
 from tests.fuzz.sharded import check_sharded
 from tests.fuzz.shrinking import shrink
-from tests.fuzz.sizes import report_on_sizes
+from tests.fuzz.sizes import check_generic, report_on_sizes
 from tests.support.backends import EMITTERS
 
 _SECONDS_OF_A_HANG = 400
 _CHECKS = {"derivatives": check_derivatives, "sharded": check_sharded, "mesh": check_sharded}
+_CHECKS |= {f"generic{other}": check_generic for other in ("", "-cuda", "-wgpu", "-simulated")}
 _SIZES = {"sizes": "cpu"} | {f"sizes-{device}": device for device in ("cuda", "wgpu", "simulated")}
 
 

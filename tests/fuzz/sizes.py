@@ -6,6 +6,7 @@ Every result must have the bits of specialized code, and agree with eager code.
 import contextlib
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 
@@ -13,7 +14,10 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax, nn
 from functrace.core.tracing import interpret, trace_closed
-from tests.fuzz.checks import fenced
+from functrace.kernels.runtime.families import Family
+from functrace.kernels.variants import Variants
+from tests.fuzz import namespace
+from tests.fuzz.checks import check_compiled, fenced
 from tests.fuzz.comparison import difference
 from tests.support.gpu_interpreter import simulating
 
@@ -84,6 +88,27 @@ ft.grad(lambda x: jnp.tanh(x @ {b}).sum())({a})
 ft.grad(lambda x: (x[1:] * x[:-1]).sum())({a})
 ft.pure_callback(lambda x: x.ravel()[::-1].reshape(x.shape), {a}, {a})
 """.strip().splitlines()
+
+
+def check_generic(listing, emitter, seed):
+    """A listing, whose sizes are fixed, as generic code in which all but the smallest numbers vary.
+    `emitter` is "generic", or that and a hyphen before another than the CPU's."""
+    emitter = emitter.partition("-")[2] or "simd"
+    all_vary = mock.patch.object(Family, "variants_for", lambda *_: Variants([]))
+    if emitter != "simd":
+        with all_vary:
+            return check_compiled(listing, emitter, seed)
+
+    def results():
+        function, arguments = namespace.load(listing, namespace.NAMES)
+        found = ft.jit(function)(*(fenced(x, seed % 4 > 0) for x in arguments))
+        return [np.asarray(x).tobytes() for x in found]
+
+    with ft.config.override("device", "cpu"), ft.config.override("check_programs", True):
+        with mock.patch.object(Family, "variants_for", lambda *_: None):
+            expected = results()
+        with all_vary:
+            return None if results() == expected else "specialized code gives other bits"
 
 
 def _lengths(shape, sizes):

@@ -164,7 +164,7 @@ class _Blocks:
     def _left(
         self, matrix: microkernels.Matrix, most: int, depth: Integer, transposed: bool
     ) -> microkernels.Left:
-        assert isinstance(matrix.row_stride, int)
+        assert not isinstance(matrix.row_stride, Value)
         down, along = (1, matrix.row_stride) if transposed else (matrix.row_stride, 1)
         rows = self.f.table([i * down for i in range(most)])
         return microkernels.Left(matrix.start, rows, self.f.table([0]), 1, depth, along)
