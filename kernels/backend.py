@@ -129,6 +129,8 @@ class Backend:
     # As `compile`, but from size-generic code, which it finds among the variants or adds to them.
     # It may change the plan, unless it declines with None.
     generic: Callable[[Plan, Variants], Code | None] | None = None
+    # The target for such a plan. If results are to have the same bits, it is the usual one.
+    generic_target: Callable[[Target], Target] = lambda target: target
     # What `explain` says of how a plan's steps run, by their identities.
     notes: Callable[[Plan], Mapping[int, str]] = lambda plan: {}
 

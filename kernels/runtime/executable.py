@@ -1,7 +1,6 @@
 """Compiling a program for a device, and calling the result with arrays."""
 
 import collections
-import dataclasses
 import functools
 import itertools
 import json
@@ -88,7 +87,7 @@ class Executable:
         if not (self._family and variants and self._backend.generic) or config.check_memory:
             return None
         start = time.perf_counter()
-        target = dataclasses.replace(target, kernel_seconds=None)  # a search for each new size
+        target = self._backend.generic_target(target)
         plan = compile_to_plan(program, signature, target, donated, self._family.next_kernels())
         seconds, generated, served = (
             time.perf_counter() - start,

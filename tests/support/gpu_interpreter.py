@@ -21,7 +21,7 @@ from functrace.kernels.backend import Backend
 from functrace.kernels.backends.cuda import backend as cuda
 from functrace.kernels.backends.gpu import ir, persistent
 from functrace.kernels.backends.gpu.builder import ANY_SIZE
-from functrace.kernels.backends.gpu.generic import padded_code
+from functrace.kernels.backends.gpu.generic import for_any_size, padded_code
 from functrace.kernels.backends.gpu.ir import Barrier, Space
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.lower import lower
@@ -317,4 +317,6 @@ def simulated_backend(device):
     generic = functools.partial(
         padded_code, device, functools.partial(SimulatedCode, as_given=True)
     )
-    return Backend(lambda: target, SimulatedCode, lambda: pool, generic=generic)
+    return Backend(
+        lambda: target, SimulatedCode, lambda: pool, generic=generic, generic_target=for_any_size
+    )

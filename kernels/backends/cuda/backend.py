@@ -1,11 +1,12 @@
 """The CUDA back end, as the compiler sees it. Compiling needs NVRTC, but no GPU."""
 
+import dataclasses
 import functools
 
 from functrace.core.devices import Device
 from functrace.core.dtypes import FLOATING
 from functrace.core.settings import config
-from functrace.kernels.backend import Backend, Target
+from functrace.kernels.backend import Backend, Code, Target
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
 from functrace.kernels.backends.cuda.library import factorizations, matmul_tiling, narrow_matmul
@@ -17,10 +18,13 @@ from functrace.kernels.backends.cuda.runtime.functions import schedule_of
 from functrace.kernels.backends.cuda.runtime.runner import CudaCode
 from functrace.kernels.backends.cuda.vendor import cublas, nccl
 from functrace.kernels.backends.cuda.vendor.cufft import lower_fft
+from functrace.kernels.backends.gpu.generic import for_any_size, padded_code
 from functrace.kernels.backends.gpu.persistent import PersistentLoop, with_persistent_loops
 from functrace.kernels.backends.gpu.search import describe, kernel_seconds
-from functrace.kernels.ir.plan import Plan, Step
+from functrace.kernels.ir.collectives import is_collective
+from functrace.kernels.ir.plan import Plan, Step, all_steps
 from functrace.kernels.runtime.user_kernel import user_kernel
+from functrace.kernels.variants import Variants
 from functrace.primitives.fft import fft
 from functrace.primitives.messages import exchange
 from functrace.primitives.reductions import arg_least, argsort
@@ -90,7 +94,19 @@ def _notes(plan: Plan) -> dict[int, str]:
     return notes
 
 
+def _generic_target(target: Target) -> Target:
+    return dataclasses.replace(for_any_size(target), split_k=lambda product: 1)  # cuBLAS splits
+
+
+def _generic_code(device: Device, plan: Plan, variants: Variants) -> Code | None:
+    """Not with collectives, whose members would each specialize at a time of its own."""
+    if any(map(is_collective, all_steps(plan.steps))):
+        return None
+    return padded_code(device, functools.partial(CudaCode, as_given=True), plan, variants)
+
+
 @functools.cache
 def backend(device: Device) -> Backend:
     compile = lambda plan: nccl.with_agreement(CudaCode(plan), plan)
-    return Backend(target, compile, pool, notes=_notes)
+    generic = functools.partial(_generic_code, device)
+    return Backend(target, compile, pool, None, generic, _generic_target, notes=_notes)

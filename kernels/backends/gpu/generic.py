@@ -16,7 +16,7 @@ from functrace.core.devices import Device, Handle
 from functrace.core.dtypes import int32
 from functrace.core.settings import config
 from functrace.core.types import ArrayType
-from functrace.kernels.backend import Code
+from functrace.kernels.backend import Code, Target
 from functrace.kernels.backends.gpu.matmul_loops import matmul_kernel
 from functrace.kernels.backends.gpu.padding import padded
 from functrace.kernels.ir import plan as ir
@@ -31,6 +31,17 @@ def once_for(kernel: Kernel, make: Callable[..., Result], *arguments: Hashable) 
     """`make(kernel, *arguments)`. It lives as long as the kernel, so must not refer to that."""
     known, key = _made.setdefault(kernel, {}), (make, *arguments)
     return known[key] if key in known else known.setdefault(key, make(kernel, *arguments))
+
+
+def for_any_size(target: Target) -> Target:
+    """Without the choices that are slow to make, or that give nearby sizes different kernels."""
+
+    def chunk_count(rows: int, width: int) -> int:
+        return 1 << target.chunk_count(rows, width).bit_length() >> 1
+
+    return dataclasses.replace(
+        target, chunk_count=chunk_count, kernel_seconds=None, misalignment_cost=lambda product: 0
+    )
 
 
 def padded_code(

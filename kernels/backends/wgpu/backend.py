@@ -6,7 +6,7 @@ from functrace.core import dtypes
 from functrace.core.devices import Device
 from functrace.core.settings import config
 from functrace.kernels.backend import Backend, Serializer, Target
-from functrace.kernels.backends.gpu.generic import padded_code
+from functrace.kernels.backends.gpu.generic import for_any_size, padded_code
 from functrace.kernels.backends.gpu.search import kernel_seconds
 from functrace.kernels.backends.wgpu.capabilities import Capabilities, capabilities
 from functrace.kernels.backends.wgpu.library import attention, matmul
@@ -84,4 +84,6 @@ def backend(device: Device) -> Backend:
     )
     build = lambda plan: WgpuCode(translate(plan, capabilities()))
     generic = functools.partial(padded_code, device, build, max_plain_matmul=_MAX_PLAIN_MATMUL)
-    return Backend(lambda: target_for(capabilities()), build, pool, serializer, generic)
+    return Backend(
+        lambda: target_for(capabilities()), build, pool, serializer, generic, for_any_size
+    )
