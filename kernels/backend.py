@@ -104,7 +104,8 @@ class Target:
 class Code(Protocol):
     """A plan, compiled."""
 
-    source: str
+    @property
+    def source(self) -> str: ...
 
     def run(self, handles: Sequence[Handle], /) -> None:
         """Run or queue it on the memory of the plan's arguments, constants and results."""

@@ -83,7 +83,7 @@ class Variants:
 
     def _guess(
         self, template: Template, alike: list[list[Any]], known: list[_Variant]
-    ) -> list[Hashable]:
+    ) -> list[Any]:
         """Equal numbers share an input, which saves registers."""
 
         def is_fixed(k: int, x: Any) -> bool:

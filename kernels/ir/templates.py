@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from functrace.core import dtypes
 from functrace.core.types import ArrayType
 from functrace.kernels.ir.affine import IndexGraph
+from functrace.kernels.ir.loop import Kernel
 from functrace.kernels.ir.scalar import Const, Load, LoopVar, Node, Op
 
 _LIMIT = 1 << 62  # of a number, so that every back end can pass one
@@ -52,11 +53,11 @@ class _Describer:
 
     def __init__(self) -> None:
         self.places: dict[Node, int] = {}
-        self.nodes: list[Hashable] = []
+        self.nodes: list[Any] = []
         self.node_numbers: list[int | float] = []
         self.numbers: list[int | float] = []
 
-    def describe(self, x: Any) -> Hashable:
+    def describe(self, x: Any) -> Any:
         kind = type(x)
         if isinstance(x, Node):
             return self._constant(x, self.numbers) if kind is Const else self._place(x)
@@ -72,7 +73,8 @@ class _Describer:
             return kind, self.describe(x.shape), x.dtype, x.weak_type
         if x is None or kind is bool:
             return object, x
-        if dataclasses.is_dataclass(kind) or isinstance(x, SimpleNamespace):
+        has_identity = kind.__hash__ is object.__hash__ and kind is not Kernel
+        if dataclasses.is_dataclass(kind) and not has_identity or isinstance(x, SimpleNamespace):
             is_open = isinstance(x, SimpleNamespace)
             names = list(vars(x)) if is_open else [field.name for field in dataclasses.fields(x)]
             return kind, *((name, self.describe(getattr(x, name))) for name in names)
@@ -159,7 +161,7 @@ class _Builder:
             return self.graph.const(value, parts[0])
         if kind is ArrayType:  # not interned, as hashing its shape would pin that
             made = object.__new__(ArrayType)
-            made.shape, made.dtype, made.weak_type = self._value(parts[0]), *parts[1:]
+            made.shape, made.dtype, made.weak_type = self._value(parts[0]), parts[1], parts[2]
             made.ndim, made.size = len(made.shape), math.prod(made.shape)
             return made
         if issubclass(kind, (tuple, list)):

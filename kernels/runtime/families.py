@@ -11,7 +11,7 @@ from functrace.core.program import Program
 from functrace.kernels.backend import Code
 from functrace.kernels.fusion.group import Lowered
 from functrace.kernels.ir import plan as ir
-from functrace.kernels.ir.parts import parts_of, steps_with_parts
+from functrace.kernels.ir.parts import steps_with_parts
 from functrace.kernels.variants import Variants
 
 _MAX_FAMILIES = 256
@@ -42,8 +42,7 @@ class Family:
         """There is no `plan` if the code came from the disk cache."""
         remember(self._specialized, _sizes(program), None)
         if plan and not self._variants:
-            steps = (s for s in steps_with_parts(plan.steps) if not parts_of(s))
-            kernels = (s.kernel for s in steps if isinstance(s, (ir.Launch, ir.LibraryCall)))
+            kernels = (s.kernel for s in steps_with_parts(plan.steps) if isinstance(s, ir.Launch))
             self._variants = Variants(dict.fromkeys(kernels))
 
 

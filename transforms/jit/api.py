@@ -24,6 +24,7 @@ from functrace.core.settings import config
 from functrace.core.tracing import Tracer
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
+from functrace.kernels.runtime.families import forget_families
 from functrace.primitives.calls import compiled_call
 from functrace.transforms import staging
 from functrace.transforms.abstract import leaf_type
@@ -56,6 +57,7 @@ def clear_caches() -> None:
     for function in list(_all_caches):
         function.clear_cache()
     _shared.clear()
+    forget_families()
 
 
 def _selected(fun: Any, numbers: Any, names: Any) -> frozenset[int | str]:

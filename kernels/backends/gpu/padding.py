@@ -189,7 +189,7 @@ class _Padding:
         if not isinstance(node, Const):
             return self.values[node]
         if node.dtype not in _FORMATS or not _is_open(node.value):
-            return self.graph.const(*_pin(node.value), node.dtype)
+            return self.graph.const(_pin(node.value)[0], node.dtype)
         if node.dtype in dtypes.FLOATING:
             return self._number(node.value, format=_FORMATS[node.dtype])
         factor = _factor(node.value)
@@ -204,9 +204,9 @@ class _Padding:
                 return load(index)
             end = self._number(size) if varies(size) else graph.const(example_of(size), INDEX)
             return self._value(last).choose(load(index.at_least(0).at_most(end - 1)), 0)
-        is_scaled = node.op == Op.MUL and node.dtype == INDEX and isinstance(last, Const)
-        if is_scaled and _is_open(last.value):  # the factor comes last, to show in the affine form
-            factor = _factor(last.value)
+        is_product = node.op == Op.MUL and node.dtype == INDEX
+        if is_product and isinstance(last, Const) and _is_open(last.value):
+            factor = _factor(last.value)  # it comes last, to show in the affine form
             return self._value(node.operands[0]) * self._number(last.value, factor) * factor
         operands = tuple(map(self._value, node.operands))
         if isinstance(node, Call):
@@ -220,8 +220,9 @@ class _Padding:
             if isinstance(s, Loop):
                 made += self._sequential(s, inside) if s.sequential else [self._loop(s, inside)]
             elif isinstance(s, Store):
-                index, value, mask = self._value(s.index), self._value(s.value), inside
-                if s.partial:
+                index, value = self._value(s.index), self._value(s.value)
+                mask: Node | None = inside
+                if s.partial and s.combine:
                     value, mask = inside.choose(value, identity(s.combine, value.dtype)), None
                 elif s.mask:
                     mask = inside & self._value(s.mask)

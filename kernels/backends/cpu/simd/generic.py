@@ -103,6 +103,7 @@ class _Writer:
         found: dict[Any, _Task] = {}
         for step in (s for s in self.steps if isinstance(s, steps.Work) and not parts_of(s)):
             subject: Any
+            options: int
             if isinstance(step, ir.Launch):
                 subject, options = step.kernel, steps.is_in_place(step)
             elif isinstance(step, ir.Matmul):

@@ -1,0 +1,56 @@
+"""Padded kernels serve a range of sizes, on the simulated GPU, which checks every access."""
+
+import numpy as np
+import pytest
+
+import functrace as ft
+import functrace.numpy as jnp
+from functrace import lax
+from functrace.kernels.backends.gpu import generic
+from tests.support.gpu_interpreter import simulating
+
+normal = lambda *shape: np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@pytest.fixture
+def padded(monkeypatch):
+    """The kernels that have been padded so far."""
+    made, pad = [], generic.padded
+    monkeypatch.setattr(generic, "padded", lambda kernel: made.append(pad(kernel)) or made[-1])
+    with simulating(), ft.config.override("device", "simulated"):
+        yield made
+
+
+def centred(xp, x):
+    return xp.pad(x - x.mean(1, keepdims=True), 1) / len(x)
+
+
+def decayed(xp, x):
+    if xp is np:
+        return 0.5 ** np.arange(len(x))[::-1] @ x
+    return lax.scan(lambda total, row: (total / 2 + row, None), xp.zeros(x.shape[1]), x)[0]
+
+
+@pytest.mark.parametrize("function", [centred, decayed])
+def test_one_kernel_serves_nearby_sizes(padded, function):
+    jitted, counts = ft.jit(lambda x: function(jnp, x)), []
+    for shape in (41, 37), (57, 45), (33, 63), (62, 39), (21, 51):
+        x = normal(*shape)
+        np.testing.assert_allclose(jitted(x), function(np, x.astype(float)), atol=1e-5)
+        counts.append(len(padded))
+    assert counts[0] == 0 < counts[1] == counts[-1]
+
+
+def test_a_large_kernel_is_padded_only_a_little(padded):
+    heavy = ft.jit(lambda x: jnp.sin(x[:, None] - x).sum(1))
+    for n in 101, 1101:
+        heavy(normal(n))
+    (((kernel, _), _),) = padded
+    assert 1101 <= kernel.grid[0].extent < 1500
+
+
+def test_deterministic_results_are_never_generic(padded):
+    total = ft.jit(lambda x: x.sum())
+    with ft.config.override("deterministic", True):
+        assert [total(np.ones(n, np.float32)).item() for n in (50, 60)] == [50, 60]
+    assert not padded
