@@ -25,7 +25,7 @@ from functrace.kernels.pipeline import compile_to_plan
 from functrace.kernels.runtime.cache_key import compiler_version, program_text
 from functrace.kernels.runtime.check_memory import GuardedCode
 from functrace.kernels.runtime.disk_cache import cached
-from functrace.kernels.runtime.families import Family, WarmingCode
+from functrace.kernels.runtime.families import Family, WarmingCode, queued_seconds
 from functrace.kernels.runtime.speculation import SpeculativeCode, can_speculate
 from functrace.primitives.matmul import matmul
 
@@ -97,7 +97,8 @@ class Executable:
         if self._speculates(plan) or not (code := self._backend.generic(plan, variants)):
             return None
         self.reused_code = 1 - (variants.generated - generated) / max(variants.served - served, 1)
-        return WarmingCode(code, seconds, self.specialize), plan.constants, plan.reuses
+        queued = queued_seconds(plan.steps) if target.is_asynchronous else 0
+        return WarmingCode(code, seconds, queued, self.specialize), plan.constants, plan.reuses
 
     def _speculates(self, plan: Plan) -> bool:
         return self._backend.target().is_asynchronous and can_speculate(plan)

@@ -1,6 +1,7 @@
 """When a program gets size-generic code, and when that gives way to specialized code."""
 
 import collections
+import math
 import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -18,6 +19,7 @@ _MAX_FAMILIES = 256
 # A size is hot after so many calls, or once they have taken this multiple of the time that its
 # passes took, which is about twice what compiling it takes.
 _HOT_CALLS, _HOT_TIME = 1000, 8
+_LAUNCH_SECONDS, _BYTES_A_SECOND, _OPERATIONS_A_SECOND = 2e-6, 2e12, 2e13  # of a fast GPU
 
 
 class Family:
@@ -70,11 +72,30 @@ def forget_families() -> None:
     _families.clear()
 
 
+def queued_seconds(steps: Sequence[ir.Step]) -> float:
+    """Roughly how long a GPU takes over these steps, which the host's clock does not show."""
+    total = 0.0
+    for step in steps:
+        if bodies := ir.bodies_of(step):
+            count = step.count if isinstance(step, ir.Repeat) else 1
+            total += count * max(map(queued_seconds, bodies))
+            continue
+        work = step.kernel.work if isinstance(step, ir.Launch) else 0
+        if isinstance(step, ir.Matmul):
+            work = math.prod(step.batch) * step.m * step.n * step.k
+        moved = sum(buffer.size for buffer in ir.buffers_of(step))
+        total += max(_LAUNCH_SECONDS, moved / _BYTES_A_SECOND, work / _OPERATIONS_A_SECOND)
+    return total
+
+
 class WarmingCode:
     """Size-generic code that calls `specialize`, a method, once its size is hot."""
 
-    def __init__(self, code: Code, pass_seconds: float, specialize: Callable[[], None]) -> None:
-        self._code, self._specialize = code, weakref.WeakMethod(specialize)
+    def __init__(
+        self, code: Code, pass_seconds: float, queued: float, specialize: Callable[[], None]
+    ) -> None:
+        """Each call counts for at least the `queued` seconds."""
+        self._code, self._queued, self._specialize = code, queued, weakref.WeakMethod(specialize)
         self._calls_left, self._seconds_left = _HOT_CALLS, _HOT_TIME * pass_seconds
 
     @property
@@ -86,5 +107,5 @@ class WarmingCode:
             specialize()  # for the next call, as this one has its handles
         start = time.perf_counter()
         self._code.run(handles)
-        self._seconds_left -= time.perf_counter() - start
+        self._seconds_left -= max(time.perf_counter() - start, self._queued)
         self._calls_left -= 1

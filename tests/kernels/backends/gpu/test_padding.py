@@ -7,6 +7,8 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.kernels.backends.gpu import generic
+from functrace.kernels.runtime.families import queued_seconds
+from tests.support.backends import plan_of
 from tests.support.gpu_interpreter import simulating
 
 normal = lambda *shape: np.random.default_rng(shape).standard_normal(shape, np.float32)
@@ -54,3 +56,13 @@ def test_deterministic_results_are_never_generic(padded):
     with ft.config.override("deterministic", True):
         assert [total(np.ones(n, np.float32)).item() for n in (50, 60)] == [50, 60]
     assert not padded
+
+
+def test_a_long_loop_counts_towards_being_hot_although_it_is_only_queued():
+    step = lambda _, x: jnp.tanh(x @ x)
+    plans = (
+        plan_of(lambda x, n=n: lax.fori_loop(0, n, step, x), normal(90, 90), device="cpu")
+        for n in (9, 900)
+    )
+    brief, long = (queued_seconds(plan.steps) for plan in plans)
+    assert 1e-5 < brief < 1e-4 and 1e-3 < long < 1e-2
