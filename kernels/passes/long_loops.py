@@ -42,7 +42,7 @@ def _scan_in_pieces(
     pieces = [reshaped(x, (count, most, *x.shape[1:])) for x in cut(start, count * most)]
     types = [x.type for x in constants + state] + [x.type.with_shape(x.shape[1:]) for x in pieces]
     body = trace_closed(lambda *inputs: scan(*inputs, **params | {"length": most}), types)
-    outer = params | {"body": body, "length": count}
+    outer: Any = params | {"body": body, "length": count}
     results = lower_loops.scan_by_steps(finish, *constants, *state, *pieces, **outer)
     stacks = [reshaped(y, (count * most, *y.shape[2:])) for y in results[carries:]]
     if left:

@@ -68,7 +68,8 @@ def _expanded(name: str, type: str, dtype: DType) -> str:
     parameters = inspect.signature(expansion).parameters.values()
     given = [f"x{k}" for k, x in enumerate(parameters) if x.default is x.empty]
     names = {graph.node(Node, Op.UNKNOWN, dtype, (), x): x for x in given}
-    result, lines = expansion(*names), []
+    result = expansion(*names)
+    lines: list[str] = []
     for node in reachable([result], names):
         operands = [names[x] for x in node.operands]
         names[node] = own = f"v{len(lines)}"

@@ -44,7 +44,7 @@ class Tiling(NamedTuple):
     def threads(self) -> int:
         return self.height * self.width // (self.rows * self.columns)
 
-    def count(self, m: int, n: int) -> int:
+    def tiles(self, m: int, n: int) -> int:
         return ceil_div(m, self.height) * ceil_div(n, self.width)
 
 
@@ -76,7 +76,7 @@ def _tilings(itemsize: int, capabilities: Capabilities) -> list[Tiling]:
 def _cycles(
     tiling: Tiling, parts: int, processors: int, batches: int, m: int, n: int, k: int
 ) -> float:
-    waves = ceil_div(batches * parts * tiling.count(m, n), processors)
+    waves = ceil_div(batches * parts * tiling.tiles(m, n), processors)
     slab = waves * tiling.height * tiling.width * DEPTH / (_FMAS * tiling.efficiency)
     summing = _LAUNCH + parts * batches * m * n * 8 / (processors * _BYTES)
     return (ceil_div(k, parts * DEPTH) + 1) * (slab + _SLAB_LATENCY / waves) + summing * (parts > 1)
@@ -117,7 +117,11 @@ class _Operand:
             _digits(layout.outer_columns, columns, layout.column_stride),
         ]
         self.lines, self.terms = axes[::-1] if region else axes
-        self.name, self.length, self.side = "ab"[region], (step.m, step.n)[region], tiling[region]
+        self.name, self.length, self.side = (
+            "ab"[region],
+            (step.m, step.n)[region],
+            (tiling.height, tiling.width)[region],
+        )
         self.storage, self.region, self.dtype, self.layout = storage, region, step.dtype, layout
         self.batch = list(zip(step.batch, layout.batch_strides))
         self.threads, self.type = tiling.threads, storage.index_type(region)
@@ -234,7 +238,7 @@ def _shader(step: Matmul, tiling: Tiling, storage: Storage) -> Launchable:
     )
     batches, tiles, wide = (
         math.prod(step.batch),
-        tiling.count(step.m, step.n),
+        tiling.tiles(step.m, step.n),
         ceil_div(step.n, tiling.width),
     )
     share = ceil_div(step.k, step.parts * DEPTH) * DEPTH

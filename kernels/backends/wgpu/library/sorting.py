@@ -4,6 +4,7 @@ import functools
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from functrace.core.array import Array
 from functrace.core.dtypes import DType, uint32
@@ -70,7 +71,9 @@ class _RowSort(WgslKernel):
     def parts(self, layouts: Sequence[Layout | None]) -> list[Generated]:
         # The two results take turns, so that the last merge writes the first.
         places = [0] + [1 + (self.merges - k) % 2 for k in range(self.merges + 1)]
-        passes = [functools.partial(self._merge_runs, _MAX_RUN << k) for k in range(self.merges)]
+        passes: list[Any] = [
+            functools.partial(self._merge_runs, _MAX_RUN << k) for k in range(self.merges)
+        ]
         return [
             Generated((Use(places[k], uint32), Use(places[k + 1], uint32, True)), generate)
             for k, generate in enumerate([self._sort_runs, *passes])

@@ -80,7 +80,8 @@ class _Linker:
         return list(map(self._batch, batches, totals))
 
     def _row(self, dispatch: Dispatch) -> tuple[Any, ...]:
-        pipeline, groups = self.pipelines[dispatch.shader], {}
+        pipeline = self.pipelines[dispatch.shader]
+        groups: dict[Any, Any] = {}
         pick = operator.itemgetter(*(index for index, _, _ in dispatch.bindings))
 
         def bind(table: Table) -> Any:
@@ -145,7 +146,7 @@ def _while(flag: int, body: Runner, table: Table, counters: dict[int, int]) -> N
 
 
 def _branch(index: int, cases: Sequence[Runner], table: Table, counters: dict[int, int]) -> None:
-    cases[WGPU.download(table[index], _INDEX)](table, counters)
+    cases[int(WGPU.download(table[index], _INDEX))](table, counters)
 
 
 def _copy(copy: Any, table: Table, counters: dict[int, int]) -> None:
