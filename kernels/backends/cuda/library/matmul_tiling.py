@@ -46,8 +46,8 @@ class _Cublas(NamedTuple):
 
 
 _CUBLAS = {
-    "half": _Cublas(3200, 1400, 3, 3.5),
-    "tensorfloat32": _Cublas(7000, 650, 19, 1.6),
+    "half": _Cublas(3200, 1400, 3, 4.5),
+    "tensorfloat32": _Cublas(7000, 650, 19, 1.8),
     "float32": _Cublas(10_000, 85, 40, 1),
 }
 
@@ -210,11 +210,14 @@ def best_tiling(problem: Problem, finishing: int) -> Tiling:
     return _best(problem, finishing)[1]
 
 
-def _cublas_cycles(problem: Problem) -> float:
+def _cublas_cycles(problem: Problem, is_aligned: bool | None = None) -> float:
     """Its tiles are wide, and it splits K only for a single matrix."""
     costs, work = _CUBLAS[problem.arithmetic], problem.batches * problem.m * problem.n * problem.k
     vector = 16 // problem.dtype.itemsize
-    is_aligned = problem.n % vector == 0 and all(side.vector == vector for side in problem.sides)
+    if is_aligned is None:
+        is_aligned = problem.n % vector == 0 and all(
+            side.vector == vector for side in problem.sides
+        )
     busy = math.hypot(
         1.2 * _memory_cycles(problem, problem.traffic(32)),
         work / costs.rate / problem.limits.processors,
@@ -286,8 +289,13 @@ def _best_parts(whole: Problem, otherwise: float) -> int:
 
 
 def misalignment_cost(product: Product) -> int:
-    problem = Problem.likely(product)
-    if problem.arithmetic == "float32" or product.dtype == dtypes.float64:
+    """Our own kernel hardly minds, so there is little to gain where it can serve."""
+    aligned = Problem.likely(product)
+    if aligned.arithmetic == "float32" or product.dtype == dtypes.float64:
         return 0
-    traffic, work = problem.traffic(), math.prod(product[2:])
-    return traffic + work // 12 if problem.arithmetic == "half" else traffic // 4 + work // 24
+    vector = 16 // product.dtype.itemsize
+    sides = Side(True, math.gcd(product.k, vector)), Side(False, math.gcd(product.n, vector))
+    problem, quick = aligned._replace(sides=sides), _cublas_cycles(aligned, is_aligned=True)
+    slow = _cublas_cycles(problem, is_aligned=False)
+    slow = min(slow, _best(problem, 0)[0]) if _may_win(problem) else slow
+    return max(int((slow - quick - _LAUNCH) / _memory_cycles(problem, 1)), 0)
