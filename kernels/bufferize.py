@@ -85,6 +85,8 @@ class _PlanState:
         self.constants: dict[int, tuple[ConcreteArray, Buffer]] = {}
         self.live_ranges: dict[Buffer, list[int]] = {}
         self.clock = 0
+        # The operands and results of a collective that may still be running beside later steps.
+        self.in_flight: tuple[Sequence[Buffer], Sequence[Buffer]] = (), ()
 
     def lowered(self, group: Group) -> tuple[Kernel, list[Var]]:
         return lowered(group, self.target, self.kernels)
@@ -92,8 +94,12 @@ class _PlanState:
     def touch(self, buffers: Iterable[Buffer]) -> None:
         """Extend the live ranges of these buffers to a new point in time."""
         self.clock += 1
-        for buffer in buffers:
+        # A step that reused those operands would have to wait for the collective.
+        buffers, (sent, received) = list(buffers), self.in_flight
+        for buffer in (*buffers, *sent):
             self.live_ranges.setdefault(buffer, [self.clock, 0])[1] = self.clock
+        if received and not set(received).isdisjoint(buffers):
+            self.in_flight = (), ()
 
     def lay_out_scratch(self) -> int:
         """Give scratch buffers their offsets, by first fit over live ranges. Returns the size."""
@@ -279,6 +285,8 @@ class _Bufferizer:
             elif primitive is collective_call:
                 layouts = [None] * len(operands)
                 self._add(ir.LibraryCall(params["kernel"], layouts, buffers, equation.source))
+                if self.state.target.is_asynchronous:
+                    self.state.in_flight = operands, buffers[len(operands) :]
             elif primitive in MATMULS:
                 self._add(_matmul(operation, buffers)._replace(origin=origin))
             else:

@@ -20,8 +20,8 @@ def test_collectives_follow_each_other_and_overlap_later_work():
     options = {"route": Route(2, NCCL_LINK), "pattern": Pattern("sum"), "place": 0}
 
     def function(x):
-        y = x @ x
-        return exchange(y, **options), exchange(y @ y, **options), exchange(x, **options)
+        first = exchange(x @ x, **options)  # the next product could take the place of this one
+        return first, exchange(x.T @ x, **options), exchange(x, **options)
 
     lowered = ft.jit(function).lower(ft.ShapeDtypeStruct((2048, 2048), "float32"))
     tasks = order(lowered.compile(device="cuda").executable.plan.steps)
