@@ -36,7 +36,7 @@ from functrace.primitives.reductions import identity, reduce
 
 _VECTOR_BYTES = 16
 _LAUNCH_BYTES = 4 << 20  # the traffic that takes as long as one more launch
-_AXES = "mk", "kn"  # of each operand
+_AXES = ("m", "k"), ("k", "n")  # of each operand
 
 
 def _corner(x: Array, shape: Shape) -> Array:
@@ -67,7 +67,8 @@ def _padded_reshape(old: Shape, wide: Shape, new: Shape) -> Shape | None:
 
 
 def _product(equation: Equation) -> Product:
-    return Product.of(*(x.type for x in equation.operands), equation.params["precision"])
+    a, b = equation.operands
+    return Product.of(a.type, b.type, equation.params["precision"])
 
 
 def _unaligned_axes(target: Target, program: Program) -> dict[Var, set[str]]:
@@ -89,7 +90,7 @@ def _unaligned_axes(target: Target, program: Program) -> dict[Var, set[str]]:
         for x, (rows, columns) in zip(equation.operands, _AXES):
             assert isinstance(x, Var)
             layout, shape = strided_source(producers(), x)[1], x.type.shape
-            in_place = target.reads_layout(shape[:-2], *shape[-2:], layout)
+            in_place = target.reads_layout(shape[:-2], shape[-2], shape[-1], layout)
             contiguous.add(rows if in_place and layout.column_stride != 1 else columns)
         if unaligned & contiguous:
             found[result] = unaligned & contiguous
@@ -154,7 +155,7 @@ class _Padding(Rewriter):
         lengths, multiple = product._asdict(), _VECTOR_BYTES // product.dtype.itemsize
         lengths |= {name: lengths[name] + -lengths[name] % multiple for name in axes}
 
-        def operand(atom: Atom, x: Array, own: str) -> Array:
+        def operand(atom: Atom, x: Array, own: Sequence[str]) -> Array:
             shape, wide = (*x.shape[:-2], *(lengths[name] for name in own)), self.wide.get(atom)
             if wide is not None and all(a >= b for a, b in zip(wide.shape, shape)):
                 return _corner(wide, shape)

@@ -32,6 +32,10 @@ COMBINATIONS = {
 }
 
 
+def _operator(template: str) -> Any:
+    return lambda x, *others: x.made(template, *others)
+
+
 class _Term:
     """A C variable. A formula that is applied to terms writes its own statements, into `lines`."""
 
@@ -42,6 +46,12 @@ class _Term:
     def made(self, template: str, *others: Any) -> "_Term":
         return _Term(self.lines, template.format(*map(_spelled, (self, *others))))
 
+    __add__, __sub__, __neg__ = _operator("{} + {}"), _operator("{} - {}"), _operator("-{}")
+    __mul__ = __rmul__ = _operator("{} * {}")
+    __xor__, __or__ = _operator("{} ^ {}"), _operator("{} | {}")
+    __lshift__, __rshift__ = _operator("{} << {}"), _operator("{} >> {}")
+    __lt__, __eq__ = _operator("{} < {}"), _operator("{} == {}")
+
 
 def _spelled(x: _Term | float) -> str:
     if isinstance(x, _Term):
@@ -49,23 +59,6 @@ def _spelled(x: _Term | float) -> str:
     if isinstance(x, int):
         return str(x)
     return "__int_as_float(0x7f800000)" if x == math.inf else f"{x!r}f"
-
-
-_OPERATORS = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "xor": "^",
-    "or": "|",
-    "lshift": "<<",
-    "rshift": ">>",
-    "lt": "<",
-    "eq": "==",
-}
-for _name, _symbol in _OPERATORS.items():
-    setattr(_Term, f"__{_name}__", functools.partialmethod(_Term.made, f"{{}} {_symbol} {{}}"))
-_Term.__rmul__ = _Term.__mul__  # type: ignore[attr-defined,operator]
-_Term.__neg__ = functools.partialmethod(_Term.made, "-{}")  # type: ignore[attr-defined]
 
 
 def threefry_source() -> str:
@@ -79,8 +72,7 @@ def threefry_source() -> str:
 
 def erf_inv_source() -> str:
     lines: list[str] = []
-    calls = "log1pf({})", "sqrtf({})", "{} ? {} : {}"
-    functions = (lambda x, *rest, call=call: x.made(call, *rest) for call in calls)
+    functions = map(_operator, ["log1pf({})", "sqrtf({})", "{} ? {} : {}"])
     result = single_erf_inv(_Term(lines, "x"), *functions)
     return "\n".join([*lines, f"out = {result.name}"])
 

@@ -57,7 +57,7 @@ class _Product:
 
     def reads_layout(self, position: int, layout: Layout) -> bool:
         shape = (self.a, self.b)[position].shape
-        return cublas.reads_layout(shape[:-2], *shape[-2:], layout)
+        return cublas.reads_layout(shape[:-2], shape[-2], shape[-1], layout)
 
     def step(
         self, dtype: DType, precision: str, layouts: Sequence[Layout | None], parts: int
@@ -132,41 +132,29 @@ def _by_cublas(a: Array, b: Array, result: DType) -> Array:
     return slice_axis(slice_axis(y, y.ndim - 2, 0, m), y.ndim - 1, 0, n)
 
 
+def _streamed(a: Array, left: Array, right: Array, product: Product) -> Array:
+    """`left` and `right` are the narrow forms of the operands. TF32 holds any narrow value."""
+    precision = product.precision if left.dtype == dtypes.float32 else "tensorfloat32"
+    left = left if right.dtype in (left.dtype, *_BYTES) else a  # one kind of 16-bit type at most
+    parts = own_split_k(product._replace(dtype=dtypes.float32, precision=precision))
+    kernel = _Streamed(left.type, right.type, dtypes.float32, precision, parts)
+    type = ArrayType((parts, *a.shape[:-1], product.n), dtypes.float32)
+    (partial,) = library_call(left, right, kernel=kernel, types=(type,))
+    return converted(sum_over(partial, [0]), a.dtype)
+
+
 def lower(a: Array, b: Array, precision: str) -> Array | None:
-    product, dtype = Product.of(a.type, b.type, precision), a.dtype
-    if (
-        not driver.limits().has_tensor_cores
-        or not 0 < max(a.size, b.size) < 1 << 30
-        or min(product[2:]) < 1
-    ):
+    dtype, _, batches, m, n, k = product = Product.of(a.type, b.type, precision)
+    fits = min(m, n) > 1 and batches * max(m * k, k * n, m * n) < 1 << 29
+    if not fits or dtype == dtypes.float64 or not driver.limits().has_tensor_cores:
         return None
-    left, right, work = _unconverted(a), _unconverted(b), math.prod(product[2:])
-    if right.dtype == dtype or dtype == dtypes.float64:
-        return None
+    left, right, work = _unconverted(a), _unconverted(b), batches * m * n * k
     if dtype == dtypes.int32:
-        pays = work >= _MIN_INTEGER_WORK and min(product.m, product.n) > 1
-        return (
-            _by_cublas(left, right, dtype)
-            if pays and left.dtype == right.dtype == dtypes.int8
-            else None
-        )
-    if (
-        1 < product.m <= _FEW_ROWS
-        and product.k * product.n >= _MIN_STREAMED
-        and product.batches * product.n < 1 << 22
-    ):
-        precision = "tensorfloat32" if left.dtype != dtypes.float32 else precision  # which is exact
-        left = left if right.dtype in (left.dtype, *_BYTES) else a
-        parts = own_split_k(product._replace(dtype=dtypes.float32, precision=precision))
-        kernel = _Streamed(left.type, right.type, dtypes.float32, precision, parts)
-        type = ArrayType((parts, *a.shape[:-1], product.n), dtypes.float32)
-        return converted(
-            sum_over(library_call(left, right, kernel=kernel, types=(type,))[0], [0]), dtype
-        )
-    if (
-        left.dtype == right.dtype in dtypes.HALF
-        and work >= _MIN_WORK
-        and min(product.m, product.n) > 1
-    ):
-        return _by_cublas(left, right, dtype)
-    return None
+        pays = left.dtype == right.dtype == dtypes.int8 and work >= _MIN_INTEGER_WORK
+    elif right.dtype == dtype or not work:
+        pays = False
+    elif m <= _FEW_ROWS and k * n >= _MIN_STREAMED:
+        return _streamed(a, left, right, product)
+    else:
+        pays = left.dtype == right.dtype in dtypes.HALF and work >= _MIN_WORK
+    return _by_cublas(left, right, dtype) if pays else None
