@@ -25,7 +25,7 @@ from functrace.kernels.pipeline import compile_to_plan
 from functrace.kernels.runtime.cache_key import compiler_version, program_text
 from functrace.kernels.runtime.check_memory import GuardedCode
 from functrace.kernels.runtime.disk_cache import cached
-from functrace.kernels.runtime.families import Family, WarmingCode, queued_seconds
+from functrace.kernels.runtime.families import Family, WarmingCode, queued_seconds, sizes_of
 from functrace.kernels.runtime.speculation import SpeculativeCode, can_speculate
 from functrace.primitives.matmul import matmul
 
@@ -42,28 +42,36 @@ class Executable:
 
     def __init__(
         self,
-        program: Program,
+        canonical: Callable[[Target], Program],
         signature: Program,
         device: Device,
         donated: frozenset[int],
         family: Family | None = None,
         compiling: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
-        """`program` is canonical. `signature` has the types that callers see.
+        """`canonical` gives the program for a target. `signature` is that as it was traced.
 
         In a `family`, it may start with size-generic code, and later specialize while `compiling`.
         """
         self._backend, self.device = backend_for(device), device
         self._family, self._compiling = family if self._backend.generic else None, compiling
+        self._canonical, self._donated, self._sizes = canonical, donated, sizes_of(signature)
         # Without its equations or its cache, which holds this object.
-        signature = Program(signature.inputs, (), signature.outputs)
-        self._request = program, signature, self._backend.target(), donated
-        _require_types(program, self._request[2], device)
+        self._signature = Program(signature.inputs, (), signature.outputs)
         self.result_types = signature.output_types
-        self._may_be_long = not device.is_host and _may_be_long(program)
         self.reused_code = 0.0  # the share of its steps that needed no new machine code
         self.code, self.constants, self.reuses = self._generic() or self._specialized()
         self._loaded: _Loaded | None = None
+
+    def _request_for(self, target: Target) -> tuple[Program, Program, Target, frozenset[int]]:
+        program = self._canonical(target)
+        _require_types(program, target, self.device)
+        self._may_be_long = not self.device.is_host and _may_be_long(program)
+        return program, self._signature, target, self._donated
+
+    @functools.cached_property
+    def _request(self) -> tuple[Program, Program, Target, frozenset[int]]:
+        return self._request_for(self._backend.target())
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -82,18 +90,13 @@ class Executable:
                     self.code, self._loaded = code, None
 
     def _generic(self) -> _Parts | None:
-        program, signature, target, donated = self._request
-        variants = self._family and self._family.variants_for(program)
+        variants = self._family and self._family.variants_for(self._sizes)
         if not (self._family and variants and self._backend.generic) or config.check_memory:
             return None
-        start = time.perf_counter()
-        target = self._backend.generic_target(target)
-        plan = compile_to_plan(program, signature, target, donated, self._family.next_kernels())
-        seconds, generated, served = (
-            time.perf_counter() - start,
-            variants.generated,
-            variants.served,
-        )
+        start, target = time.perf_counter(), self._backend.generic_target(self._backend.target())
+        plan = compile_to_plan(*self._request_for(target), self._family.next_kernels())
+        seconds = time.perf_counter() - start
+        generated, served = variants.generated, variants.served
         if self._speculates(plan) or not (code := self._backend.generic(plan, variants)):
             return None
         self.reused_code = 1 - (variants.generated - generated) / max(variants.served - served, 1)
@@ -106,7 +109,7 @@ class Executable:
     def _specialized(self) -> _Parts:
         parts = self._from_disk_cache(self._request[0]) or self._built()
         if self._family:
-            self._family.note_specialized(self._request[0], vars(self).get("plan"))
+            self._family.note_specialized(self._sizes, vars(self).get("plan"))
         return parts
 
     def _built(self) -> _Parts:

@@ -36,19 +36,20 @@ class Family:
         last, self._kernels = self._kernels, {}
         return collections.ChainMap(self._kernels, last)
 
-    def variants_for(self, program: Program) -> Variants | None:
-        """None if the program is the first, or has sizes whose code the disk cache should have."""
-        return None if _sizes(program) in self._specialized else self._variants
+    def variants_for(self, sizes: int) -> Variants | None:
+        """None for the first program, and for sizes whose code the disk cache should have."""
+        return None if sizes in self._specialized else self._variants
 
-    def note_specialized(self, program: Program, plan: ir.Plan | None) -> None:
+    def note_specialized(self, sizes: int, plan: ir.Plan | None) -> None:
         """There is no `plan` if the code came from the disk cache."""
-        remember(self._specialized, _sizes(program), None)
+        remember(self._specialized, sizes, None)
         if plan and not self._variants:
             kernels = (s.kernel for s in steps_with_parts(plan.steps) if isinstance(s, ir.Launch))
             self._variants = Variants(dict.fromkeys(kernels))
 
 
-def _sizes(program: Program) -> int:
+def sizes_of(program: Program) -> int:
+    """A hash of its shapes."""
     variables = [*program.inputs, *(x for e in program.equations for x in e.results)]
     return hash(tuple([x.type.shape for x in variables]))
 

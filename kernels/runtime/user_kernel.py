@@ -74,7 +74,7 @@ def _compiled_alone(call: UserCall, device: Device) -> Executable:
     lowerings = backend_for(device).target().custom_lowerings
     lower = lowerings[user_kernel] if device.name == _RUNS[call.language] else _on_cpu
     program = trace_closed(functools.partial(lower, call=call), call.takes)
-    return Executable(program, program, device, frozenset())
+    return Executable(lambda target: program, program, device, frozenset())
 
 
 def _run(*operands: ConcreteArray, call: UserCall) -> Any:

@@ -13,7 +13,6 @@ from functrace.core.locks import COMPILING
 from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.core.tracing import suspended
-from functrace.kernels.backend import backend_for
 from functrace.kernels.pipeline import canonicalize
 from functrace.kernels.runtime.executable import Executable
 from functrace.kernels.runtime.families import family_of
@@ -96,7 +95,7 @@ def executable_for(
             observer(device)
         call = _call_text(name, program)
         with _compiling("Compiled", name, call, device):
-            canonical = canonicalize(program, backend_for(device).target(), simplify)
+            canonical = functools.partial(canonicalize, simplify(program), simplify=simplify)
             family = None if specialized else family_of(program, (name, *options))
             later = functools.partial(_compiling, "Specialized", name, call, device)
             executable = Executable(canonical, program, device, donated, family, later)

@@ -2,7 +2,10 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
+from functrace.core.array import Array
 from functrace.core.devices import Device
 from functrace.core.dtypes import FLOATING
 from functrace.core.settings import config
@@ -25,11 +28,13 @@ from functrace.kernels.ir.collectives import is_collective
 from functrace.kernels.ir.plan import Plan, Step, all_steps
 from functrace.kernels.runtime.user_kernel import user_kernel
 from functrace.kernels.variants import Variants
+from functrace.primitives.attention import attention, attention_backward
 from functrace.primitives.fft import fft
 from functrace.primitives.messages import exchange
-from functrace.primitives.reductions import arg_least, argsort
+from functrace.primitives.reductions import arg_least, argsort, cumulative
 
 _MAX_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
+_MAX_DECOMPOSED = 1 << 18  # elements of an operand
 _MAX_PLAIN_SUM = 12_000
 
 
@@ -94,8 +99,21 @@ def _notes(plan: Plan) -> dict[int, str]:
     return notes
 
 
+def _unless_small(lower: Callable[..., Any], *operands: Array, **params: Any) -> Any:
+    is_small = all(x.size <= _MAX_DECOMPOSED for x in operands)
+    return None if is_small else lower(*operands, **params)
+
+
+@functools.cache
 def _generic_target(target: Target) -> Target:
-    return dataclasses.replace(for_any_size(target), split_k=lambda product: 1)  # cuBLAS splits
+    """Our library kernels are compiled for each size, so some small operations do without them."""
+    optional = attention, attention_backward, cumulative
+    lowerings = {x: functools.partial(_unless_small, LOWERINGS[x]) for x in optional}
+    return dataclasses.replace(
+        for_any_size(target),
+        split_k=lambda product: 1,  # cuBLAS has its own
+        custom_lowerings={**target.custom_lowerings, **lowerings},
+    )
 
 
 def _generic_code(device: Device, plan: Plan, variants: Variants) -> Code | None:
