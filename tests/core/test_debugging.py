@@ -55,7 +55,7 @@ def test_an_eager_error_has_few_frames():
 
 def test_an_error_that_may_be_a_bug_of_ours_keeps_its_frames(monkeypatch):
     monkeypatch.setattr("functrace.transforms.jit.compile.simplify", None)
-    assert frames_of(ft.jit(lambda x: x), 1.0)[-1].filename.endswith("pipeline.py")
+    assert frames_of(ft.jit(lambda x: x), 1.0)[-1].filename.endswith("compile.py")
 
 
 def wrong_callback(x):
