@@ -8,7 +8,7 @@ padding may hold anything there: it is masked where it would be summed.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from functrace.core.array import Array
 from functrace.core.program import Atom, Equation, Program, Var
@@ -17,9 +17,11 @@ from functrace.core.tracing import interpret
 from functrace.core.types import Shape
 from functrace.kernels.backend import Product, Target
 from functrace.kernels.ir.index_maps import strided_source
+from functrace.kernels.ir.plan import Layout
 from functrace.kernels.lowering.expressions import can_inline
 from functrace.kernels.passes.matmul import is_matmul_step
 from functrace.primitives import movement
+from functrace.primitives.barrier import barrier
 from functrace.primitives.matmul import matmul
 from functrace.primitives.movement import (
     broadcast_to,
@@ -29,6 +31,7 @@ from functrace.primitives.movement import (
     positions,
     reshape,
     reshaped,
+    swap_last,
     transpose,
 )
 from functrace.primitives.pointwise import like, select
@@ -71,37 +74,87 @@ def _product(equation: Equation) -> Product:
     return Product.of(a.type, b.type, equation.params["precision"])
 
 
-def _unaligned_axes(target: Target, program: Program) -> dict[Var, set[str]]:
-    """For each matmul, by its result, those of m, n and k that are contiguous and unaligned."""
-    producers, found = functools.cache(program.producers), {}
-    for equation in (e for e in program.equations if e.primitive is matmul):
-        product, (result,) = _product(equation), equation.results
+class _Choice:
+    """Which axes of which matmuls to pad. Costs are in bytes of memory traffic."""
+
+    def __init__(self, target: Target, program: Program, fixed: int) -> None:
+        self.target, self.program, self.fixed = target, program, fixed
+
+    @functools.cached_property
+    def producers(self) -> dict[Var, Equation]:
+        return self.program.producers()
+
+    @functools.cached_property
+    def invariant(self) -> set[Atom]:
+        found: set[Atom] = set(self.program.inputs[: self.fixed])
+        for equation in self.program.equations if self.fixed else ():
+            if all(x in found or not isinstance(x, Var) for x in equation.operands):
+                found.update(equation.results)
+        return found
+
+    def _layout(self, x: Atom) -> Layout | None:
+        """That in which a matmul would read its operand in place; None if it would get a copy."""
+        assert isinstance(x, Var)
+        layout, (*batch, rows, columns) = strided_source(self.producers, x)[1], x.type.shape
+        return layout if self.target.reads_layout(tuple(batch), rows, columns, layout) else None
+
+    def is_turned(self, equation: Equation) -> bool:
+        """Whether the left operand needs a copy anyway, which is aligned if it goes by columns."""
+        a = equation.operands[0]
+        m, k = (length * a.type.dtype.itemsize % _VECTOR_BYTES for length in a.type.shape[-2:])
+        return bool(k) and not m and not self._layout(a)
+
+    def _unaligned(self, equation: Equation) -> dict[str, int]:
+        """The lengths of those of m, n and k that are contiguous and unaligned."""
         is_fixed = all(type(length) is int for x in equation.operands for length in x.type.shape)
-        if not is_fixed or not result.type.size or not is_matmul_step(target, product):
-            continue
-        unaligned = {
-            name
-            for name in "mnk"
-            if getattr(product, name) * product.dtype.itemsize % _VECTOR_BYTES
-        }
-        if not unaligned or not target.misalignment_cost(product):
-            continue
-        contiguous = {"n"}
-        for x, (rows, columns) in zip(equation.operands, _AXES):
-            assert isinstance(x, Var)
-            layout, shape = strided_source(producers(), x)[1], x.type.shape
-            in_place = target.reads_layout(shape[:-2], shape[-2], shape[-1], layout)
-            contiguous.add(rows if in_place and layout.column_stride != 1 else columns)
-        if unaligned & contiguous:
-            found[result] = unaligned & contiguous
-    return found
+        if not is_fixed or not equation.results[0].type.size:
+            return {}
+        product = _product(equation)
+        lengths = {name: getattr(product, name) for name in "mnk"}
+        odd = {name for name, n in lengths.items() if n * product.dtype.itemsize % _VECTOR_BYTES}
+        if not odd or not is_matmul_step(self.target, product):
+            return {}
+        a, b = map(self._layout, equation.operands)
+        left = "m" if self.is_turned(equation) or a and a.column_stride != 1 else "k"
+        contiguous = {"n", left, "k" if b and b.column_stride != 1 else "n"}
+        return {name: lengths[name] for name in odd & contiguous}
+
+    def _copy_cost(self, operand: Atom) -> int:
+        """Padding is free if a kernel makes the operand anyway, or if it is hoisted."""
+        x = operand
+        while (made := self.producers.get(x)) and made.primitive.is_view:  # type: ignore[arg-type]
+            x = made.operands[0]
+        is_free = x in self.invariant or made and can_inline(made) or not self._layout(operand)
+        return 0 if is_free else 2 * min(x.type.nbytes, operand.type.nbytes) + _LAUNCH_BYTES
+
+    def _gain(self, equation: Equation, axes: Set[str]) -> int:
+        padded = (x for x, own in zip(equation.operands, _AXES) if not axes.isdisjoint(own))
+        cost, (result,) = sum(map(self._copy_cost, padded)), equation.results
+        if axes != {"k"} and result in self.program.outputs:
+            cost += 2 * result.type.nbytes + _LAUNCH_BYTES
+        return self.target.misalignment_cost(_product(equation)) - cost
+
+    def axes(self) -> dict[Var, Set[str]]:
+        """Matmuls with the same odd lengths pass arrays to each other, so are decided together."""
+        groups: dict[frozenset[int], list[tuple[Equation, Set[str]]]] = {}
+        for equation in self.program.equations:
+            if equation.primitive is matmul and (lengths := self._unaligned(equation)):
+                groups.setdefault(frozenset(lengths.values()), []).append((equation, set(lengths)))
+        chosen = {}
+        for group in groups.values():
+            if any(self.target.misalignment_cost(_product(equation)) for equation, _ in group):
+                gains = [self._gain(*member) for member in group]
+                for (equation, axes), gain in zip(group, gains):
+                    traffic = sum(x.type.nbytes for x in (*equation.operands, *equation.results))
+                    if gain > 0 or sum(gains) > 0 and gain > -traffic:
+                        chosen[equation.results[0]] = axes
+        return chosen
 
 
 class _Padding(Rewriter):
-    def __init__(self, target: Target, program: Program, fixed: int) -> None:
+    def __init__(self, choice: _Choice, axes: Mapping[Var, Set[str]]) -> None:
         super().__init__(RuleSet())
-        self.target, self.unaligned = target, _unaligned_axes(target, program)
-        self.outputs, self.originals = set(program.outputs), program.producers()
+        self.axes, self.is_turned, program = axes, choice.is_turned, choice.program
         self.wide: dict[Atom, Array] = {}  # the padded array whose corner each value is
         self.multiplied: set[Atom] = set()  # operands of matmuls, whose padding must be zeros
         self.wanted: set[Atom] = set()  # the values that lead to a matmul or a reduction
@@ -113,10 +166,6 @@ class _Padding(Rewriter):
             passes_on = (is_view or primitive.pointwise) and results[0] in self.wanted
             if passes_on or primitive in (matmul, reduce):
                 self.wanted.update(equation.operands)
-        self.invariant: set[Atom] = set(program.inputs[:fixed])
-        for equation in program.equations if fixed else ():
-            if all(x in self.invariant or not isinstance(x, Var) for x in equation.operands):
-                self.invariant.update(equation.results)
 
     def inline(self, program: Program, arguments: Sequence[Array]) -> list[Array]:
         return interpret(program, arguments, self._step)
@@ -136,21 +185,9 @@ class _Padding(Rewriter):
             self.wide[var] = wide
         return [_corner(wide, var.type.shape)]
 
-    def _copy_cost(self, x: Atom) -> int:
-        """The bytes of traffic that padding it would add: none, if a kernel makes it anyway."""
-        while (made := self.originals.get(x)) and made.primitive.is_view:  # type: ignore[arg-type]
-            x = made.operands[0]
-        is_free = x in self.wide or x in self.invariant or made and can_inline(made)
-        return 0 if is_free else 2 * x.type.nbytes + _LAUNCH_BYTES
-
     def _matmul(self, equation: Equation, operands: list[Array]) -> Array | None:
         (result,), product = equation.results, _product(equation)
-        if not (axes := self.unaligned.get(result)):
-            return None
-        cost = sum(self._copy_cost(x) for x, own in zip(equation.operands, _AXES) if axes & {*own})
-        if axes & {*"mn"} and (result in self.outputs or result in self.multiplied):
-            cost += 2 * result.type.nbytes + _LAUNCH_BYTES
-        if cost >= self.target.misalignment_cost(product):
+        if not (axes := self.axes.get(result)):
             return None
         lengths, multiple = product._asdict(), _VECTOR_BYTES // product.dtype.itemsize
         lengths |= {name: lengths[name] + -lengths[name] % multiple for name in axes}
@@ -161,7 +198,10 @@ class _Padding(Rewriter):
                 return _corner(wide, shape)
             return self._with_zeros(x, shape)
 
-        return matmul(*map(operand, equation.operands, operands, _AXES), **equation.params)
+        a, b = map(operand, equation.operands, operands, _AXES)
+        if "k" not in axes and self.is_turned(equation):
+            a = swap_last(barrier(swap_last(a))[0])
+        return matmul(a, b, **equation.params)
 
     def _with_zeros(self, x: Array, shape: Shape) -> Array:
         """Padded before any view, so that matmuls of `x` and of its transpose share one copy."""
@@ -186,7 +226,9 @@ class _Padding(Rewriter):
         )
         if primitive is reduce and wide is not None:
             neutral = identity(params["op"], wide.dtype)
-            return reduce(_masked(wide, operands[0].shape, neutral, params["axes"]), **params)
+            total = reduce(_masked(wide, operands[0].shape, neutral, params["axes"]), **params)
+            # Fused with the slice that follows, it would run over the odd length.
+            return total if total.shape == equation.results[0].type.shape else barrier(total)[0]
         if len(equation.results) != 1 or equation.results[0] not in self.wanted:
             return None
         shape = equation.results[0].type.shape
@@ -253,6 +295,5 @@ def _stretched_shape(own: Shape, old: Shape, new: Shape) -> Shape:
 
 def with_aligned_matmuls(program: Program, target: Target, fixed: int) -> Program:
     """The first `fixed` inputs are loop-invariant, so their padding will be hoisted."""
-    if not _unaligned_axes(target, program):
-        return program
-    return _Padding(target, program, fixed).apply(program)
+    axes = (choice := _Choice(target, program, fixed)).axes()
+    return _Padding(choice, axes).apply(program) if axes else program
