@@ -22,6 +22,7 @@ import functrace as ft
 import functrace.numpy as jnp
 
 TOLERANCE = 5e-3
+ROUNDS = 3
 
 
 def _large(gpu):
@@ -81,31 +82,36 @@ def sample(results):
     return [x[:: max(1, x.size // 4099)].copy() for x in leaves]
 
 
-def measure(name, options, compiled, timing, rows):
+def prepared(name, options):
+    function, arguments = in_float32(name, not options.small)
+    placed = [ft.device_put(arguments, device) for device in options.devices]
+    first, *others = (sample(function(*own)) for own in placed)
+    for own in others:
+        gaps = (np.linalg.norm(x - y) / (np.linalg.norm(y) + 1e-12) for x, y in zip(first, own))
+        assert (gap := max(gaps)) < TOLERANCE, f"the results differ by {gap:.1e}"
+    return function, placed
+
+
+def least_seconds(function, arguments, seconds):
+    once = seconds_per_call(function, arguments, 2)  # which also finds memory for two results
+    once = min(once, seconds_per_call(function, arguments, 1))
+    calls = int(seconds / ROUNDS / once)
+    rounds = (seconds_per_call(function, arguments, calls) for _ in range(ROUNDS * (calls > 1)))
+    return min([once, *rounds])
+
+
+def measure(name, options, together, timing, rows):
     """Puts (name, the seconds on each device or an error's text)."""
     try:
-        function, arguments = in_float32(name, not options.small)
-        placed = {device: ft.device_put(arguments, device) for device in options.devices}
-        first, *others = (sample(function(*own)) for own in placed.values())
-        for own in others:
-            error = max(
-                np.linalg.norm(x - y) / (np.linalg.norm(y) + 1e-12) for x, y in zip(first, own)
-            )
-            assert error < TOLERANCE, f"the results differ by {error:.1e}"
+        function, placed = prepared(name, options)
     except Exception as error:
         rows.put((name, f"{type(error).__name__}: {error}"[:400]))
-        return
-    finally:
-        compiled.wait()
+        placed = []
+    together.wait()
     with timing:
-        times = []
-        for own in placed.values():
-            seconds_per_call(function, own, 2)  # memory for two results at once
-            once = seconds_per_call(function, own, 1)
-            calls = int(options.seconds / 2 / once)
-            rounds = [seconds_per_call(function, own, calls) for _ in range(2 * bool(calls))]
-            times.append(min([once, *rounds]))
-        rows.put((name, times))
+        if placed:
+            rows.put((name, [least_seconds(function, own, options.seconds) for own in placed]))
+    together.wait()  # a process that exits holds up the driver, and so would spoil others' times
 
 
 def measured(names, options):

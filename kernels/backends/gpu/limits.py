@@ -18,4 +18,6 @@ class Limits(NamedTuple):
     hertz: float = 1.755e9
     bandwidth: float = 3.35e12  # of memory, in bytes a second
     has_vector_atomics: bool = True  # that add four float32 numbers
+    has_grid_barriers: bool = True
+    host_seconds: float = 0.0  # to queue each launch, where no graph of them can be replayed
     has_exact_fma: bool = True  # then quotients can share a reciprocal, and still round correctly

@@ -186,6 +186,9 @@ def as_persistent(
         isinstance(x, (Launch, Matmul)) for x in leaves
     ):
         return None
+    layouts = [x for m in leaves if isinstance(m, Matmul) for x in (m.a_layout, m.b_layout)]
+    if any(x.panel or x.outer_rows or x.outer_columns for x in layouts):
+        return None
     if deterministic and any(
         isinstance(x, Launch) and x.kernel.has_write_conflicts for x in leaves
     ):
@@ -199,7 +202,7 @@ def as_persistent(
         return (
             matmuls[kernel]
             if kernel in matmuls
-            else best_candidate(kernel, limits).estimate.seconds
+            else max(best_candidate(kernel, limits).estimate.seconds, limits.host_seconds)
         )
 
     launched = _launched_seconds(stager.stage(step), seconds_of)
@@ -211,6 +214,7 @@ def as_persistent(
     for stager.instances in sorted({0, 1, *extents}, reverse=True):
         place_barriers([root := stager.stage(step)])
         forms.append(PersistentLoop(root, stager.instances, temporaries, limits, launched))
+    forms = [form for form in forms if limits.has_grid_barriers or not form.has_grid_barriers]
     best, goal = None, launched * _MAX_SHARE
     for form in sorted(forms, key=lambda form: form.least_seconds)[:_MAX_TRIALS]:
         if form.is_possible and form.least_seconds < goal and form.seconds < goal:
@@ -219,7 +223,8 @@ def as_persistent(
 
 
 class _Emitter:
-    def __init__(self, loop: PersistentLoop) -> None:
+    def __init__(self, loop: PersistentLoop, max_trips: int) -> None:
+        self.max_trips = max_trips
         self.loop, self.builder = loop, Builder(loop.limits, loop.blocks, loop.block)
         self.written = {use.buffer for x in loop.root.nest for use in x.uses if use.writes}
         self.strides = loop.in_shared_memory()
@@ -276,6 +281,14 @@ class _Emitter:
             self.launch(stage, step)
         elif isinstance(step, Repeat):
             builder.loop(step.count, [], iteration)
+        elif isinstance(step, While) and self.max_trips:
+
+            def counted(number: Index, states: Sequence[Node]) -> list[Node]:
+                trips = states[1] + 1
+                return [iteration(number, ())[0] & (trips < self.max_trips), trips]
+
+            start = builder.graph.const(0, dtypes.int32)
+            builder.loop(None, [self.scalar(step.flag, dtypes.bool_), start], counted)
         elif isinstance(step, While):
             builder.loop(None, [self.scalar(step.flag, dtypes.bool_)], iteration)
         elif isinstance(step, Branch):
@@ -285,9 +298,12 @@ class _Emitter:
                     self.stages(case)
 
 
-def lower_persistent(loop: PersistentLoop) -> tuple[ir.GpuKernel, list[Buffer]]:
-    """The kernel, and the buffer of each slot. Those of temporaries must not overlap each other."""
-    emitter = _Emitter(loop)
+def lower_persistent(loop: PersistentLoop, max_trips: int = 0) -> tuple[ir.GpuKernel, list[Buffer]]:
+    """The kernel, and the buffer of each slot. Those of temporaries must not overlap each other.
+
+    With `max_trips`, a `While` stops after so many, and goes on if the kernel is launched again.
+    """
+    emitter = _Emitter(loop, max_trips)
     emitter.stages([loop.root])
     kernel = emitter.builder.finish([slot for _, slot in emitter.slots])
     return kernel, [buffer for buffer, _ in emitter.slots]

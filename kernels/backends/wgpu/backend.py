@@ -7,7 +7,7 @@ from functrace.core.devices import Device
 from functrace.core.settings import config
 from functrace.kernels.backend import Backend, Serializer, Target
 from functrace.kernels.backends.gpu.generic import for_any_size, padded_code
-from functrace.kernels.backends.gpu.search import kernel_seconds
+from functrace.kernels.backends.gpu.search import best_schedule, describe, kernel_seconds
 from functrace.kernels.backends.wgpu.capabilities import Capabilities, capabilities
 from functrace.kernels.backends.wgpu.library import attention, matmul
 from functrace.kernels.backends.wgpu.library.fourier import lower_fft
@@ -18,7 +18,13 @@ from functrace.kernels.backends.wgpu.memory import pool
 from functrace.kernels.backends.wgpu.runtime import commands
 from functrace.kernels.backends.wgpu.runtime.commands import MAX_SERIAL_WORK
 from functrace.kernels.backends.wgpu.runtime.runner import WgpuCode
-from functrace.kernels.backends.wgpu.runtime.translation import limits_of, translate
+from functrace.kernels.backends.wgpu.runtime.translation import (
+    LAUNCH_SECONDS,
+    limits_of,
+    persistent_forms,
+    translate,
+)
+from functrace.kernels.ir.plan import Plan
 from functrace.kernels.runtime.user_kernel import user_kernel
 from functrace.primitives.fft import fft
 from functrace.primitives.platforms import lowering_for, runs_on
@@ -28,7 +34,6 @@ from functrace.primitives.spectral import eigh, svd
 _MAX_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
 _MAX_PLAIN_MATMUL = 1 << 24  # multiplications, which take less time than a launch even untiled
 _MAX_PLAIN_SUM = 12_000
-_LAUNCH_SECONDS = 4e-6  # the host records each dispatch anew
 
 
 def _chunk_count(processors: int, rows: int, width: int) -> int:
@@ -60,7 +65,8 @@ def target_for(found: Capabilities) -> Target:
         max_streaming_instances=1 << 62,
         max_serial_work=MAX_SERIAL_WORK,
         kernel_seconds=lambda kernel: kernel_seconds(kernel, limits_of(found)),
-        launch_seconds=_LAUNCH_SECONDS,
+        launch_seconds=LAUNCH_SECONDS,
+        bandwidth=limits_of(found).bandwidth,
         is_asynchronous=True,
         custom_lowerings={
             user_kernel: lower_user_kernel,
@@ -74,6 +80,20 @@ def target_for(found: Capabilities) -> Target:
     )
 
 
+def _notes(plan: Plan) -> dict[int, str]:
+    limits, alone = (
+        limits_of(capabilities()),
+        "The times of its steps are those of separate launches.",
+    )
+    notes = {
+        key: f"It runs as {x}. {alone}" for key, x in persistent_forms(plan, capabilities()).items()
+    }
+    for step in plan.launches:
+        schedule = best_schedule(step.kernel, limits, config.deterministic)
+        notes[id(step)] = describe(step.kernel, schedule, limits)
+    return notes
+
+
 @functools.cache
 def backend(device: Device) -> Backend:
     """The disk cache keeps shaders and commands. Drivers keep their machine code themselves."""
@@ -82,8 +102,15 @@ def backend(device: Device) -> Backend:
         lambda saved: WgpuCode(commands.deserialize(saved)),
         lambda: [repr(capabilities()), repr(config.deterministic)],
     )
-    build = lambda plan: WgpuCode(translate(plan, capabilities()))
-    generic = functools.partial(padded_code, device, build, max_plain_matmul=_MAX_PLAIN_MATMUL)
+    build = lambda plan, as_given=False: WgpuCode(translate(plan, capabilities(), as_given))
+    as_given = functools.partial(build, as_given=True)
+    generic = functools.partial(padded_code, device, as_given, max_plain_matmul=_MAX_PLAIN_MATMUL)
     return Backend(
-        lambda: target_for(capabilities()), build, pool, serializer, generic, for_any_size
+        lambda: target_for(capabilities()),
+        build,
+        pool,
+        serializer,
+        generic,
+        for_any_size,
+        notes=_notes,
     )

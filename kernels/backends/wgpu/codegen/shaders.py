@@ -4,7 +4,7 @@ import textwrap
 from typing import NamedTuple
 
 from functrace.core.types import ceil_div
-from functrace.kernels.backends.wgpu.capabilities import MAX_WORKGROUPS, Shader
+from functrace.kernels.backends.wgpu.capabilities import MAX_WORKGROUPS, Shader, UnsupportedError
 from functrace.kernels.backends.wgpu.codegen.linker import linked
 from functrace.kernels.backends.wgpu.codegen.storage import Storage
 
@@ -27,6 +27,9 @@ def launchable(
     storage: Storage, body: str, groups: int, threads: int, head: str = "", immediate_bytes: int = 0
 ) -> Launchable:
     """`body` runs for each `group` and `thread`, after the declarations of `head`."""
+    shared = sum(ceil_div(block.size, 16) * 16 for block in storage.blocks if block.is_shared)
+    if shared > storage.capabilities.shared_bytes:
+        raise UnsupportedError("the adapter has too little workgroup memory")
     down = max(ceil_div(groups, MAX_WORKGROUPS), 1)
     across = ceil_div(groups, down)
     guard = f"\n  if group >= {groups} {{ return; }}" * (across * down > groups)

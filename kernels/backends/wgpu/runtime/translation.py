@@ -1,5 +1,6 @@
 """Turning a plan's steps into commands: generating shaders, and placing their memory."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
@@ -11,6 +12,11 @@ from functrace.core.types import ceil_div
 from functrace.kernels.backends.gpu.generic import once_for
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.lower import lower
+from functrace.kernels.backends.gpu.persistent import (
+    PersistentLoop,
+    lower_persistent,
+    with_persistent_loops,
+)
 from functrace.kernels.backends.gpu.search import best_schedule
 from functrace.kernels.backends.wgpu.capabilities import Capabilities, UnsupportedError
 from functrace.kernels.backends.wgpu.codegen.printer import print_kernel
@@ -30,6 +36,8 @@ from functrace.kernels.passes.long_loops import serial_work
 from functrace.kernels.runtime.host_calls import run_host_call
 
 _WORK_OF_A_BYTE = 10
+LAUNCH_SECONDS = 5e-6  # the host records each dispatch anew
+_LOOP_SECONDS = 0.03  # that a persistent kernel may take by the cost model, far from any watchdog
 _BANDWIDTH = 2.5e10  # of each processor, in bytes a second
 
 
@@ -44,6 +52,8 @@ def limits_of(capabilities: Capabilities) -> Limits:
         max_registers=40 if capabilities.is_software else 255,  # it compiles long code slowly
         has_vector_atomics=False,
         has_exact_fma=False,
+        has_grid_barriers=False,
+        host_seconds=LAUNCH_SECONDS,
     )
 
 
@@ -66,8 +76,22 @@ def _printed(
     return print_kernel(lowered, Storage(blocks, regions, capabilities), counters)
 
 
+def persistent_forms(plan: Plan, capabilities: Capabilities) -> dict[int, PersistentLoop]:
+    """By the identity of each loop that is quicker as one kernel, and that would keep it short."""
+    forms = {}
+
+    def note(step: Step, loop: PersistentLoop) -> Step:
+        inner = list(ir.all_steps([step]))[1:]
+        if loop.seconds < _LOOP_SECONDS and not any(isinstance(x, ir.While) for x in inner):
+            forms[id(step)] = loop
+        return step
+
+    with_persistent_loops(plan, limits_of(capabilities), config.deterministic, note)
+    return forms
+
+
 class _Translator:
-    def __init__(self, plan: Plan, capabilities: Capabilities) -> None:
+    def __init__(self, plan: Plan, capabilities: Capabilities, as_given: bool) -> None:
         self.capabilities = capabilities
         self.first_scratch, (self.blocks, self.sizes) = plan.table_size, scratch_blocks(plan)
         self.counters = {s.counter for s in ir.all_steps(plan.steps) if isinstance(s, ir.Repeat)}
@@ -75,6 +99,12 @@ class _Translator:
         self.bundles: dict[bool, Buffer] = {}
         self.generated: dict[Hashable, Launchable] = {}
         self.on_cpu: dict[str, KernelOnCpu] = {}
+        self.persistent = {} if as_given else persistent_forms(plan, capabilities)
+
+    def _new_block(self, size: int) -> Buffer:
+        self.blocks[buffer := Buffer(size)] = len(self.sizes)
+        self.sizes.append(size)
+        return buffer
 
     def index(self, buffer: Buffer) -> int:
         if buffer in self.counters:
@@ -85,6 +115,9 @@ class _Translator:
         return [command for step in steps for command in self._step(step)]
 
     def _step(self, step: Step) -> Sequence[Command]:
+        if id(step) in self.persistent:
+            with contextlib.suppress(UnsupportedError):  # its steps may run one by one
+                return self._as_one_kernel(step, self.persistent[id(step)])
         if isinstance(step, ir.Repeat):
             body, counter = self.steps(step.body), self.first_scratch + self.blocks[step.counter]
             return [commands.Repeat(step.count, counter, step.counter in self.stored, body)]
@@ -109,6 +142,20 @@ class _Translator:
             ]
         except UnsupportedError as error:
             raise DeviceError(located(f"{WGPU} cannot run this program, as {error}.")) from None
+
+    def _as_one_kernel(self, step: Step, loop: PersistentLoop) -> Sequence[Command]:
+        """A `While` leaves its kernel now and then, and the host starts it again."""
+        kernel, own = lower_persistent(loop, max(int(_LOOP_SECONDS / loop.seconds), 1))
+        # Workgroups drift apart, so temporaries cannot take turns in one block.
+        moved = {x: self._new_block(x.size) for x in dict.fromkeys(own) if x in loop.temporaries}
+        buffers = [moved.get(x, x) for x in own]
+        counters = [k for k, buffer in enumerate(buffers) if buffer in self.counters]
+        uses = [Use(k, slot.dtype, slot.written) for k, slot in enumerate(kernel.slots)]
+        budget = commands.SUBMISSION_WORK * self.capabilities.processors
+        generate = lambda storage: print_kernel(kernel, storage, counters)
+        part = Generated(uses, generate, int(budget * loop.seconds / _LOOP_SECONDS))
+        once = self._generated(loop, part, buffers, counters)
+        return [commands.While(self.index(step.flag), once)] if isinstance(step, ir.While) else once
 
     def _launch(self, step: ir.Launch) -> Sequence[Command]:
         kernel, slots = step.kernel, range(len(step.buffers))
@@ -162,9 +209,7 @@ class _Translator:
             raise UnsupportedError(f"the arrays of a step need more than {most} bindings")
         for is_written, end in ends.items():
             if end and is_written not in self.bundles:
-                self.bundles[is_written] = bundle = Buffer(0)
-                self.blocks[bundle] = len(self.sizes)
-                self.sizes.append(0)
+                self.bundles[is_written] = self._new_block(0)
             if end:
                 block = self.blocks[self.bundles[is_written]]
                 self.sizes[block] = max(self.sizes[block], end)
@@ -210,6 +255,7 @@ class _Translator:
         return [*inward, Dispatch(*self.generated[key], bindings, loops, work), *outward]
 
 
-def translate(plan: Plan, capabilities: Capabilities) -> Script:
-    translator = _Translator(plan, capabilities)
+def translate(plan: Plan, capabilities: Capabilities, as_given: bool = False) -> Script:
+    """Unless `as_given`, some loops become kernels that serve only their sizes."""
+    translator = _Translator(plan, capabilities, as_given)
     return Script(translator.steps(plan.steps), translator.sizes)

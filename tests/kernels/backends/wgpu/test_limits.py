@@ -11,7 +11,10 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
 from functrace.kernels.backend import backend_for
+from functrace.kernels.backends.gpu.persistent import lower_persistent
+from functrace.kernels.backends.wgpu.capabilities import capabilities
 from functrace.kernels.backends.wgpu.device import WGPU
+from functrace.kernels.backends.wgpu.runtime import commands, translation
 from functrace.kernels.ir.plan import Repeat, While
 from tests.support.backends import plan_of
 
@@ -41,7 +44,7 @@ def test_python_floats_need_no_float64(adapter_with):
     assert not compiled.executable.code.on_cpu
     for rate in 0.1, -0.0, 1e-60, -1e39, 3.4028235e38, 3.4028236e38, np.inf, np.nan, *ties:
         with np.errstate(over="ignore"):
-            assert np.asarray(compiled(ones, rate))[0].tobytes() == np.float32(rate).tobytes()
+            assert repr(np.asarray(compiled(ones, rate))[0]) == repr(np.float32(rate))
 
 
 def test_a_function_without_a_shader_runs_on_the_cpu():
@@ -123,3 +126,35 @@ def test_a_long_while_loop_is_several_kernels(short_kernels):
     function = ft.vmap(lambda x: lax.while_loop(lambda pair: pair[0] < 900, step, (x, 0))[1])
     assert any(isinstance(step, While) for step in plan_of(function, starts).steps)
     np.testing.assert_array_equal(ft.jit(function)(starts), 2 * np.maximum(900 - starts, 0))
+
+
+def recurrence(w, xs):
+    return lax.scan(lambda h, x: (h := jnp.tanh(h @ w + x), h.max(1)), xs[0], xs)
+
+
+def diffusion(x):
+    step = lambda s: (s[0] + 1, (s[1] + jnp.roll(s[1], 1)) / 2.1)
+    return lax.while_loop(lambda s: abs(s[1]).max() > 0.05, step, (0, x))
+
+
+@pytest.mark.parametrize(
+    "function, arguments",
+    [(recurrence, (X[:36, :36] / 6, X[:, :72].reshape(20, 4, 36))), (diffusion, (X[:3].ravel(),))],
+    ids=["scan", "while"],
+)
+def test_a_loop_of_small_steps_is_one_kernel_without_barriers_of_the_grid(
+    function, arguments, monkeypatch
+):
+    monkeypatch.setattr("functrace.kernels.backends.gpu.persistent._MAX_SHARE", 1e9)
+    if function is diffusion:  # so that its kernel has to stop and go on
+        monkeypatch.setattr(translation, "lower_persistent", lambda x, _: lower_persistent(x, 5))
+    with ft.default_device("cpu"), ft.disable_jit():
+        expected = function(*arguments)
+    with ft.config.override("cache_dir", None):
+        compiled = ft.jit(function).lower(*arguments).compile()
+    script = translation.translate(compiled.executable.plan, capabilities())
+    loops = [x for x in script.commands if isinstance(x, (commands.Repeat, commands.While))]
+    assert [len(loop.body) for loop in loops] == [1] * (function is diffusion)
+    assert any(isinstance(step, (Repeat, While)) for step in compiled.executable.plan.steps)
+    for pair in zip(compiled(*arguments), expected):
+        np.testing.assert_allclose(*pair, 1e-4, 1e-5)
