@@ -19,7 +19,9 @@ from functrace.core.tracing import interpret, trace_closed
 from functrace.kernels.backend import backend_for
 from functrace.kernels.backends.cpu.simd import loops, outlining
 from functrace.kernels.backends.cuda.runtime import functions
+from functrace.kernels.backends.gpu import persistent
 from functrace.kernels.backends.gpu.search import best_schedule
+from functrace.kernels.backends.wgpu.runtime import translation
 from functrace.kernels.fusion import splitting
 from functrace.kernels.passes import parallel_loops
 from tests.fuzz.comparison import difference
@@ -61,10 +63,7 @@ def _other_costs(target, choice):
 
 @contextlib.contextmanager
 def _compiling(emitter, chance):
-    has_guards = chance.random() < 0.5 and emitter not in (
-        "simulated",
-        "wgpu",
-    )  # which checks every access
+    has_guards = chance.random() < 0.5 and emitter != "simulated"  # which checks every access
     settings = EMITTERS.get(emitter, {"device": emitter}) | {"check_memory": has_guards}
     settings |= {"deterministic": chance.random() < 0.2, "check_programs": True}
     with contextlib.ExitStack() as stack:
@@ -79,13 +78,16 @@ def _compiling(emitter, chance):
                 seconds = lambda kernel: random.Random(kernel.text).expovariate(1e3) ** 2
                 target = dataclasses.replace(target, kernel_seconds=seconds, launch_seconds=1e-9)
                 stack.enter_context(mock.patch.object(splitting, "_SMALL_WORK", 0))
-            if emitter == "cuda":
+            if emitter == "wgpu":
+                stack.enter_context(mock.patch.multiple(persistent, _MIN_SAVING=0, _MAX_SHARE=1e9))
+            if emitter in ("cuda", "wgpu"):
                 schedule = lambda kernel, limits, in_order: (
                     best_schedule(kernel, limits, True)
                     if in_order
                     else random_schedule(kernel, limits, chance)
                 )
-                stack.enter_context(mock.patch.object(functions, "best_schedule", schedule))
+                user = functions if emitter == "cuda" else translation
+                stack.enter_context(mock.patch.object(user, "best_schedule", schedule))
             stack.enter_context(mock.patch.object(backend, "target", lambda: target))
             stack.enter_context(mock.patch.object(outlining, "_MAX_INLINED", 0))
             stack.enter_context(mock.patch.multiple(loops, _LONG_BODY=0, _MAX_REPEATED=1))

@@ -1,6 +1,7 @@
 """The device's one queue: recording commands, submitting them and waiting for them."""
 
 import atexit
+import concurrent.futures
 import functools
 import itertools
 import os
@@ -51,14 +52,15 @@ class Queue:
         self._device, self._encoder, self._pass = self.connection.device, None, None
         self._latest = self._milestone = 0  # wgpu's numbers of submissions
         self._watched = -1, Notice()  # the latest submission whose end was asked about
-        self._commands = ffi.new("WGPUCommandBuffer[1]")
+        self._sender = concurrent.futures.ThreadPoolExecutor(1, "functrace-wgpu")
+        self._sending: concurrent.futures.Future[None] | None = None
         atexit.register(self._drain)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._abandon)
 
     def _abandon(self) -> None:
         """With nothing begun, every use starts by checking the connection."""
-        self._encoder = self._pass = None
+        self._encoder = self._pass = self._sending = None
 
     def encoder(self) -> Any:
         """For a copy."""
@@ -77,24 +79,44 @@ class Queue:
             self._pass = lib.wgpuCommandEncoderBeginComputePass(self.encoder(), NULL)
         return self._pass
 
+    def _send(self, encoder: Any) -> None:
+        commands = lib.wgpuCommandEncoderFinish(encoder, NULL)
+        try:
+            self.connection.check()
+            self._latest = lib.wgpuQueueSubmitForIndex(self.connection.queue, 1, [commands])
+        finally:
+            lib.wgpuCommandBufferRelease(commands)
+            lib.wgpuCommandEncoderRelease(encoder)
+        self.submissions += 1
+        if not self.submissions % _MAX_AHEAD:
+            earlier, self._milestone = self._milestone, self._latest
+            self.wait_for(earlier)
+
+    def _catch_up(self) -> None:
+        if sending := self._sending:
+            concurrent.futures.wait([sending])  # if this is interrupted, the next use waits again
+            self._sending = None
+            sending.result()
+
     def submit(self) -> int:
         """Start what has been recorded. Returns the number of the latest submission."""
+        self._catch_up()
         if self._encoder is not None:
             encoder, self._encoder, self.work = self.encoder(), None, 0
-            self._commands[0] = commands = lib.wgpuCommandEncoderFinish(encoder, NULL)
-            try:
-                self.connection.check()
-                self._latest = lib.wgpuQueueSubmitForIndex(self.connection.queue, 1, self._commands)
-            finally:
-                lib.wgpuCommandBufferRelease(commands)
-                lib.wgpuCommandEncoderRelease(encoder)
-            self.submissions += 1
-            if not self.submissions % _MAX_AHEAD:
-                earlier, self._milestone = self._milestone, self._latest
-                self.wait_for(earlier)
+            self._send(encoder)
         while self.doomed and not probe.is_forked:
             lib.wgpuBufferDestroy(self.doomed.pop())
         return self._latest
+
+    def submit_meanwhile(self) -> None:
+        """The same on another thread, while this one records on: wgpu does half its work here."""
+        self._catch_up()
+        if self._encoder is not None:
+            encoder, self._encoder, self.work = self.encoder(), None, 0
+            try:
+                self._sending = self._sender.submit(self._send, encoder)
+            except RuntimeError:  # Python is exiting
+                self._send(encoder)
 
     def wait_for(self, submission: int) -> None:
         self.connection.check()

@@ -101,8 +101,10 @@ class _Linker:
 
         def record(table: Table, counters: dict[int, int]) -> None:
             with LOCK:
-                if is_foreign or queue.work + work > budget:
+                if is_foreign:
                     queue.submit()
+                elif queue.work + work > budget:
+                    queue.submit_meanwhile()
                 queue.work += work
                 recorder = queue.compute_pass()
                 for pipeline, pick, known, bind, loops, pack, x, y, z in rows:

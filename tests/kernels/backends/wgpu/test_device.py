@@ -74,7 +74,8 @@ def test_a_call_with_a_new_scalar_is_one_submission_and_no_transfer():
     assert submissions(layers, x, 2.0) == 1 and WGPU.memory_stats()["pinned_uses"] == uses
 
 
-def test_a_long_loop_is_several_submissions():
+def test_a_long_loop_is_several_submissions(monkeypatch):
+    monkeypatch.setattr("functrace.kernels.backends.gpu.persistent._MAX_STEPS", 0)
     step = lambda k, x: jnp.roll(x, 1) + k
     x, loop = jnp.array(X.ravel()), ft.jit(lambda x: lax.fori_loop(0, 400, step, x))
     np.testing.assert_array_equal(loop(x), np.roll(X.ravel(), 400) + sum(range(400)))
