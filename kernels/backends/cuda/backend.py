@@ -23,7 +23,8 @@ from functrace.kernels.backends.cuda.vendor import cublas, nccl
 from functrace.kernels.backends.cuda.vendor.cufft import lower_fft
 from functrace.kernels.backends.gpu.generic import for_any_size, padded_code
 from functrace.kernels.backends.gpu.persistent import PersistentLoop, with_persistent_loops
-from functrace.kernels.backends.gpu.search import describe, kernel_seconds
+from functrace.kernels.backends.gpu.search import describe
+from functrace.kernels.backends.gpu.target import gpu_target
 from functrace.kernels.ir.collectives import is_collective
 from functrace.kernels.ir.plan import Plan, Step, all_steps
 from functrace.kernels.runtime.user_kernel import user_kernel
@@ -33,45 +34,23 @@ from functrace.primitives.fft import fft
 from functrace.primitives.messages import exchange
 from functrace.primitives.reductions import arg_least, argsort, cumulative
 
-_MAX_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
 _MAX_DECOMPOSED = 1 << 18  # elements of an operand
-_MAX_PLAIN_SUM = 12_000
-
-
-def _chunk_count(rows: int, width: int) -> int:
-    """A chunk is a block. A few for each SM fill the device, and are quick to add up."""
-    most = 4 * driver.limits().processors
-    worthwhile = width <= _MAX_PARTIAL_SUM and rows > most and rows * width > _MAX_PLAIN_SUM
-    # However few the terms, computing each may be a row's work, which needs all the SMs.
-    return min(rows // 4, most) if worthwhile else 0
 
 
 @functools.cache
 def target() -> Target:
     processors = driver.limits().processors
-    return Target(
+    return gpu_target(
+        lambda: driver.limits().scheduling,
         matmul_types=FLOATING,
         reads_layout=cublas.reads_layout,
-        ordered_scatter=False,
-        panel_width=lambda dtype, n: 0,
         launch_cost=processors << 14,
         launch_latency=400,
-        enough_rows=processors,
-        max_row_length=1 << 14,
-        chunk_count=_chunk_count,
-        storage_cost=lambda itemsize: 48 + 8 * itemsize,
-        negligible_bytes=1 << 18,
-        max_nest_length=2048,
         late_reuse_bytes=8 << 20,
-        max_instance_scalars=32,
         max_loop_kernel_slots=MAX_WORDS,  # NVRTC's time grows as their square
-        max_streaming_instances=1 << 62,
         special_matmul=narrow_matmul.lower,
         split_k=matmul_tiling.split_k,
         misalignment_cost=matmul_tiling.misalignment_cost,
-        is_asynchronous=True,
-        bandwidth=driver.limits().scheduling.bandwidth,
-        kernel_seconds=lambda kernel: kernel_seconds(kernel, driver.limits().scheduling),
         custom_lowerings={
             user_kernel: lower_user_kernel,
             argsort: lower_argsort,

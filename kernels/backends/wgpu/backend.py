@@ -7,7 +7,8 @@ from functrace.core.devices import Device
 from functrace.core.settings import config
 from functrace.kernels.backend import Backend, Serializer, Target
 from functrace.kernels.backends.gpu.generic import for_any_size, padded_code
-from functrace.kernels.backends.gpu.search import best_schedule, describe, kernel_seconds
+from functrace.kernels.backends.gpu.search import best_schedule, describe
+from functrace.kernels.backends.gpu.target import gpu_target
 from functrace.kernels.backends.wgpu.capabilities import Capabilities, capabilities
 from functrace.kernels.backends.wgpu.library import attention, matmul
 from functrace.kernels.backends.wgpu.library.fourier import lower_fft
@@ -31,43 +32,23 @@ from functrace.primitives.platforms import lowering_for, runs_on
 from functrace.primitives.reductions import argsort
 from functrace.primitives.spectral import eigh, svd
 
-_MAX_PARTIAL_SUM = 8192  # a block holds a row of partial sums in its registers
 _MAX_PLAIN_MATMUL = 1 << 24  # multiplications, which take less time than a launch even untiled
-_MAX_PLAIN_SUM = 12_000
-
-
-def _chunk_count(processors: int, rows: int, width: int) -> int:
-    most = 4 * processors
-    worthwhile = width <= _MAX_PARTIAL_SUM and rows > most and rows * width > _MAX_PLAIN_SUM
-    return min(rows // 4, most) if worthwhile else 0
 
 
 @functools.cache
 def target_for(found: Capabilities) -> Target:
     processors = found.processors
-    return Target(
+    return gpu_target(
+        lambda: limits_of(found),
         matmul_types=dtypes.FLOATING if found.has_float64 else dtypes.FLOATING - {dtypes.float64},
         reads_layout=lambda batch, rows, columns, layout: True,
         reads_nested=lambda columns, layout: True,
         split_k=functools.partial(matmul.split_k, found),
-        ordered_scatter=False,
-        panel_width=lambda dtype, n: 0,
         launch_cost=processors << 15,
         launch_latency=800,
-        enough_rows=processors,
-        max_row_length=1 << 14,
-        chunk_count=functools.partial(_chunk_count, processors),
-        storage_cost=lambda itemsize: 48 + 8 * itemsize,
-        negligible_bytes=1 << 18,
-        max_nest_length=2048,
-        max_instance_scalars=32,
         max_loop_kernel_slots=found.max_bindings,
-        max_streaming_instances=1 << 62,
         max_serial_work=MAX_SERIAL_WORK,
-        kernel_seconds=lambda kernel: kernel_seconds(kernel, limits_of(found)),
         launch_seconds=LAUNCH_SECONDS,
-        bandwidth=limits_of(found).bandwidth,
-        is_asynchronous=True,
         custom_lowerings={
             user_kernel: lower_user_kernel,
             argsort: lower_argsort,
