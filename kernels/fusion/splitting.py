@@ -81,7 +81,10 @@ def _split(group: Group, target: Target, kernels: Lowered) -> list[Group]:
     if not (seconds_of := target.kernel_seconds) or not group.rows:
         return [group]
     kernel, variables = lowered(group, target, kernels)
-    least = 2 * target.launch_seconds + sum(x.type.nbytes for x in variables) / target.bandwidth
+    launches = 1 if group.rows < target.enough_rows else 2
+    least = (
+        launches * target.launch_seconds + sum(x.type.nbytes for x in variables) / target.bandwidth
+    )
     if kernel.work <= _SMALL_WORK or (seconds := seconds_of(kernel)) < 2 * least:
         return [group]
     total = lambda parts: sum(seconds_of(lowered(part, target, kernels)[0]) for part in parts)

@@ -28,39 +28,36 @@ _BASE_REGISTERS, _MAX_RESIDENT_BLOCKS = 18, 32
 class Rates(NamedTuple):
     """Cycles of one processor, unless they say otherwise."""
 
-    launch: float = 1.07e-06  # seconds
-    sharpness: float = 1.96  # the norm that stands for a maximum
-    memory_efficiency: float = 1.05  # of the stated bandwidth
-    warm: float = 0.609  # the share of the last-level cache that a kernel finds its data in
-    short_run: float = 0.218  # more memory time for each 64 bytes that begin a run
-    reread: float = 0.0824  # the share of a large array's reads by other blocks that reach memory
-    reach: float = 0.998  # the share of the last-level cache that serves a block's second pass
-    tail: float = 0.0701  # of one wave of blocks, during which the device is part idle
-    instruction: float = 0.235  # for a warp
-    line: float = 0.806  # that one request touches in the first-level cache
-    sector_read: float = 0.543  # from the last level to the first
-    sector_written: float = 1.11
-    sector_atomic: float = 4.98
-    contention: float = 0.817  # of atomics that no thread has merged, for each that one has
-    scattered: float = (
-        0.378  # the share of loaded indices' accesses that find a sector of their own
-    )
-    lone_sector: float = 0.446  # for a processor that has the last level to itself
-    block: float = 68.0  # to start one
-    dependent: float = 2.95  # the latency of an instruction that waits for the one before
-    fetch: float = 1.16  # of an instruction, when it first runs
-    l1_latency: float = 44.7
-    l2_latency: float = 209.0
-    memory_latency: float = 732.0
-    queue: float = 7.58  # for each more value that a thread loads at once
-    shuffle: float = 20.6
-    barrier: float = 41.3
-    working_set: float = 0.293  # relative to the first-level cache, at which half its reuse is lost
-    crowding: float = (
-        0.981  # the slowdown of a kernel that needs all the registers that it may have
-    )
-    bulk: float = 0.0449  # the slowdown for each thousand instructions of code
-    grain: float = 0.05  # and for each thousand threads of a block, which hold resources to the end
+    launch: float = 1.08e-06  # seconds
+    sharpness: float = 1.87  # the norm that stands for a maximum
+    memory_efficiency: float = 1.08  # of the stated bandwidth
+    warm: float = 0.59  # the share of the last-level cache that a kernel finds its data in
+    short_run: float = 0.183  # more memory time for each 64 bytes that begin a run
+    reread: float = 0.0669  # the share of a large array's reads by other blocks that reach memory
+    reach: float = 1.24  # the share of the last-level cache that serves a block's second pass
+    tail: float = 0.0625  # of one wave of blocks, during which the device is part idle
+    instruction: float = 0.222  # for a warp
+    line: float = 0.794  # that one request touches in the first-level cache
+    sector_read: float = 0.502  # from the last level to the first
+    sector_written: float = 1.06
+    sector_atomic: float = 5.15
+    contention: float = 0.513  # of atomics that no thread has merged, for each that one has
+    scattered: float = 0.323  # the share of gathered reads that need a sector of their own
+    lone_sector: float = 0.411  # for a processor that has the last level to itself
+    block: float = 65.4  # to start one
+    dependent: float = 2.93  # the latency of an instruction that waits for the one before
+    fetch: float = 0.915  # of an instruction, when it first runs
+    l1_latency: float = 76.9
+    l2_latency: float = 152.0
+    memory_latency: float = 604.0
+    queue: float = 8.24  # for each more value that a thread loads at once
+    shuffle: float = 16.2
+    barrier: float = 46.7
+    working_set: float = 0.222  # as a share of the first-level cache, that loses half its reuse
+    appetite: float = 0.892  # for registers, relative to `registers`
+    crowding: float = 0.935  # the slowdown of a kernel that needs all its registers
+    bulk: float = 0.0566  # the slowdown for each thousand instructions of code
+    grain: float = 0.0176  # and for each thousand threads that a block keeps to its end
 
 
 RATES = Rates()
@@ -194,7 +191,7 @@ class _Counter:
             if deeper or self._times(users) > self._times(free):
                 kept += count * self._elements(free)
         if not repeats:
-            kept += sum(count * self._elements(free) for free, count in site.reused.items())
+            kept += max(sum(n * self._elements(free) for free, n in x.items()) for x in site.reused)
         if site.accumulators:
             self._accumulators(site)
         waits = misses = loaded = 0.0
@@ -378,12 +375,13 @@ def seconds(
     c: Counts, schedule: Schedule, nbytes: int, shared: int, limits: Limits, rates: Rates = RATES
 ) -> float:
     s, r, wanted, most = schedule, rates, registers(c), register_limit(schedule, limits)
-    used = min(ceil_div(int(wanted), 8) * 8, most)
-    fitting = min(limits.registers // (used * s.block), limits.max_threads // s.block)
-    fitting = max(min(fitting, 4 * limits.shared_bytes // (shared + 1), _MAX_RESIDENT_BLOCKS), 1)
+    # A compiler takes more or fewer than that, so on average half a block's room is lost.
+    fitting = limits.registers / (min(wanted * r.appetite, most) * s.block) - 0.5
+    fitting = min(fitting, limits.max_threads // s.block, 4 * limits.shared_bytes // (shared + 1))
+    fitting = max(min(fitting, _MAX_RESIDENT_BLOCKS), s.min_blocks)
     blocks = ceil_div(s.blocks, limits.processors)  # of the busiest processor
     resident, warps = min(blocks, fitting), blocks * ceil_div(s.block, _WARP)
-    waves = ceil_div(blocks, resident) if blocks < 4 * resident else blocks / resident
+    waves = blocks / resident + 0.5 * min(blocks / resident - 1, 1)
 
     lost = _overflow(c.working_set * resident / (_L1_BYTES * r.working_set))
     read = c.read + c.read_again * lost + c.gathered * r.scattered
@@ -394,7 +392,10 @@ def seconds(
     lost = _overflow(c.pass_bytes * at_once / (limits.cache_bytes * r.reach))
     moved = cold * (nbytes + c.runs * 64 * r.short_run + c.reread * r.reread + c.repassed * lost)
 
-    latency = r.l2_latency + cold * (r.memory_latency - r.l2_latency)
+    # Other kernels may have evicted what would fit, so a large array's loads are taken to be slow.
+    latency = r.l2_latency + max(cold, min(nbytes / limits.cache_bytes, 0.5)) * (
+        r.memory_latency - r.l2_latency
+    )
     chain = (
         c.serial * r.dependent + c.waits * r.l1_latency + c.misses * latency + c.queued * r.queue
     )
@@ -429,7 +430,7 @@ def estimate(summary: Summary, schedule: Schedule, limits: Limits) -> Estimate:
     c = count(summary, schedule, limits)
     shared, most = shared_bytes(summary, schedule, c), register_limit(schedule, limits)
     excess = max(
-        (_BASE_REGISTERS + c.kept + c.in_flight * schedule.is_jammed / 2) / most,
+        (_BASE_REGISTERS + max(c.kept, (c.kept + c.in_flight) * schedule.is_jammed / 2)) / most,
         shared / limits.shared_bytes,
         c.code / MAX_CODE,
         c.longest_sum / MAX_SERIAL_SUM,

@@ -9,7 +9,7 @@ that every thread reaches every barrier.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from functrace.core.dtypes import float32
@@ -36,6 +36,7 @@ from functrace.primitives.reductions import identity
 _QUOTIENTS = 8  # that share one test of their range
 
 T = TypeVar("T")
+Total = tuple[Reduce, int]  # a reduction, and the first element that needs this value of it
 
 
 class Point(NamedTuple):
@@ -307,75 +308,78 @@ class Lowering:
         free = sorted(node.free, key=lambda variable: variable.number)
         return [(node, *(element.at[v] for v in free)) for element in scope.elements]
 
-    def _loop(self, loop: Loop, scope: Scope) -> None:
+    def _trips(
+        self,
+        loop: Loop,
+        scope: Scope,
+        wanted: Iterable[Total],
+        first: Index,
+        count: int,
+        totals: Sequence[Node],
+    ) -> list[Node]:
+        """Run `count` trips of a loop together, and return the totals with their terms."""
         builder, variable, path = self.builder, loop.variable, (*scope.path, loop.variable)
-        threads, step, width, unroll = split = self.split(path)
+        threads, step, width, _ = split = self.split(path)
+        own, places = [], split.trips(variable.extent) * width
+        for trip in (first.shifted(k) for k in range(count)):
+            number = combine([(trip, threads), (builder.rank(step, threads), 1)])
+            for k, (x, inside) in enumerate(tile_of(builder, number, variable.extent, width)):
+                own.append((x, inside, combine([(trip, width)], k)))
+        elements = [
+            Point(
+                {**e.at, variable: x},
+                e.inside & inside,
+                e.live,
+                combine([(e.place, places), (k, 1)]),
+            )
+            for e in scope.elements
+            for x, inside, k in own
+        ]
+        inner = Scope(elements, dict(scope.values), path, scope.idle & ~((threads - 1) * step))
+        self.run(loop.body, inner)
+        terms = {x: [*zip(*(self.values(y, inner) for y in x.operands))] for x in loop.reductions}
+        following = []
+        for total, (node, element) in zip(totals, wanted):
+            for (_, inside, _), factors in zip(own, terms[node][element * len(own) :]):
+                if len(factors) == 2:
+                    total = inside.choose(self.graph.apply(Op.FMA, *factors, total), total)
+                else:
+                    total = inside.choose(builder.combined(node.combine, total, *factors), total)
+            following.append(total)
+        return following
+
+    def _all_trips(self, loop: Loop, scope: Scope, wanted: Mapping[object, Total]) -> None:
+        """Run a loop, and note the `wanted` totals, which all the threads that share it get."""
+        builder, split = self.builder, self.split((*scope.path, loop.variable))
+        run = functools.partial(self._trips, loop, scope, wanted.values())
+        kinds = [(node.combine, node.dtype) for node, _ in wanted.values()]
+        totals = [self.graph.const(identity(op, dtype), dtype) for op, dtype in kinds]
+        trips, unroll = split.trips(loop.variable.extent), split.unroll
+        iterations = trips // unroll if trips >= 2 * unroll else 0
+        if iterations:
+            known, step = dict(self.totals), lambda k, x: run(combine([(k, unroll)]), unroll, x)
+            totals, self.totals = builder.loop(iterations, totals, step), known
+        for first in range(iterations * unroll, trips, unroll):
+            totals = run(Index(first), min(unroll, trips - first), totals)
+        for kind in dict.fromkeys(kinds):
+            alike = {key: x for key, x, other in zip(wanted, totals, kinds) if other == kind}
+            reduced = builder.all_reduce(kind[0], list(alike.values()), split.step, split.threads)
+            self.totals.update(zip(alike, reduced))
+        for key in wanted:  # here, since all threads must take part in the shuffles
+            builder.emit([self.totals[key]])
+
+    def _loop(self, loop: Loop, scope: Scope) -> None:
         keys = {node: self._keys(node, scope) for node in loop.reductions}
-        # Each new total, with the first element that needs it. An earlier loop may have found some.
-        wanted: dict[object, tuple[Node, int]] = {}
+        wanted: dict[object, Total] = {}  # an earlier loop may have found some
         for node, own in keys.items():
-            for number, key in enumerate(own):
+            for element, key in enumerate(own):
                 if key not in self.totals:
-                    wanted.setdefault(key, (node, number))
-        trips, idle = split.trips(variable.extent), scope.idle & ~((threads - 1) * step)
-
-        def run(first: Index, count: int, totals: Sequence[Node]) -> list[Node]:
-            own = []
-            for trip in (first.shifted(k) for k in range(count)):
-                number = combine([(trip, threads), (builder.rank(step, threads), 1)])
-                tiles = tile_of(builder, number, variable.extent, width)
-                own += [
-                    (x, inside, combine([(trip, width)], k)) for k, (x, inside) in enumerate(tiles)
-                ]
-            elements = [
-                Point(
-                    {**e.at, variable: x},
-                    e.inside & inside,
-                    e.live,
-                    combine([(e.place, trips * width), (place, 1)]),
-                )
-                for e in scope.elements
-                for x, inside, place in own
-            ]
-            inner = Scope(elements, dict(scope.values), path, idle)
-            self.run(loop.body, inner)
-            terms = {
-                node: list(zip(*(self.values(x, inner) for x in node.operands))) for node in keys
-            }
-            following = []
-            for total, (node, number) in zip(totals, wanted.values()):
-                for (_, inside, _), factors in zip(own, terms[node][number * len(own) :]):
-                    if len(factors) == 2:
-                        more = self.graph.apply(Op.FMA, *factors, total)
-                    else:
-                        more = builder.combined(node.combine, total, *factors)  # type: ignore[attr-defined]
-                    total = inside.choose(more, total)
-                following.append(total)
-            return following
-
+                    wanted.setdefault(key, (node, element))
         has_stores = bool(stores_in(loop.body))
+        if has_stores and self.split((*scope.path, loop.variable)).threads > 1:
+            self._barrier(scope)
         if wanted or has_stores:
-            if has_stores and threads > 1:
-                self._barrier(scope)
-            nodes = [node for node, _ in wanted.values()]
-            totals = [self.graph.const(identity(x.combine, x.dtype), x.dtype) for x in nodes]  # type: ignore[attr-defined]
-            iterations = trips // unroll if trips >= 2 * unroll else 0
-            if iterations:
-                known = dict(self.totals)
-                totals = builder.loop(
-                    iterations, totals, lambda k, x: run(combine([(k, unroll)]), unroll, x)
-                )
-                self.totals = known
-            for first in range(iterations * unroll, trips, unroll):
-                totals = run(Index(first), min(unroll, trips - first), totals)
-            kinds = [(x.combine, x.dtype) for x in nodes]  # type: ignore[attr-defined]
-            for kind in dict.fromkeys(kinds):
-                own = {key: x for key, x, other in zip(wanted, totals, kinds) if other == kind}
-                self.totals.update(
-                    zip(own, builder.all_reduce(kind[0], list(own.values()), step, threads))
-                )
-            for key in wanted:  # here, since all threads must take part in the shuffles
-                builder.emit([self.totals[key]])
+            self._all_trips(loop, scope, wanted)
         scope.values.update((node, [self.totals[key] for key in own]) for node, own in keys.items())
 
     def _sequential(self, loop: Loop, scope: Scope) -> None:

@@ -90,9 +90,8 @@ class Site:
     # Instructions by their free variables: in all passes, and without those that a pass repeats.
     total: Counter[Variables] = field(default_factory=Counter)
     distinct: Counter[Variables] = field(default_factory=Counter)
-    # Registers by free variables: of values that a later pass reuses if it can; and of values
-    # whose users have more free variables, by those as well.
-    reused: Counter[Variables] = field(default_factory=Counter)
+    last_use: dict[Node, int] = field(default_factory=dict)  # the last later pass to reuse each
+    # Registers of values whose users have more free variables, by both sets.
     invariant: Counter[tuple[Variables, Variables]] = field(default_factory=Counter)
     reductions: Counter[Variables] = field(default_factory=Counter)
     reducing_passes: int = 0
@@ -106,6 +105,15 @@ class Site:
     def nest(self) -> list["Site"]:
         """This site and all those inside it."""
         return [self, *(site for child in self.children for site in child.nest)]
+
+    @functools.cached_property
+    def reused(self) -> list[Counter[Variables]]:
+        """After each pass, the registers of what later ones would reuse, by free variables."""
+        held: list[Counter[Variables]] = [Counter() for _ in range(self.passes)]
+        for node, last in self.last_use.items():
+            for after in range(self.seen[node], last):
+                held[after][node.free] += _registers(node)
+        return held
 
     @functools.cached_property
     def accumulates(self) -> bool:
@@ -124,6 +132,7 @@ class Summary:
         self.statements, self.root = statements_of(kernel, depth), Site(())
         self._homes: dict[Node, Site] = {}
         self._counted: set[object] = set()
+        self._from_indices: set[Node] = set()  # which a compiler can compute again, and not keep
         self._visit(self.statements, self.root)
         self.accesses = [access for site in self.root.nest for access in site.accesses]
         touched: Counter[int] = Counter()
@@ -148,9 +157,8 @@ class Summary:
         for x in operands:
             if home := self._homes.get(x):
                 if home is site and site.seen[x] < site.passes:
-                    if is_new and (key := (x, site)) not in self._counted:
-                        self._counted.add(key)
-                        site.reused[x.free] += _registers(x)
+                    if is_new and x not in self._from_indices:
+                        site.last_use[x] = site.passes
                 elif x.free < free and (x, free) not in self._counted:
                     self._counted.add((x, free))
                     home.invariant[x.free, free] += _registers(x)
@@ -175,6 +183,9 @@ class Summary:
                 is_new = s not in site.seen
                 site.seen.setdefault(s, site.passes)
                 self._homes[s] = site
+                inner = (x for x in s.operands if self._homes.get(x) is site)
+                if not isinstance(s, (Load, Call)) and self._from_indices.issuperset(inner):
+                    self._from_indices.add(s)
                 self._use(site, s.operands, s.free, is_new)
                 count = 0 if isinstance(s, Load) else instructions(s)
                 site.total[s.free] += count

@@ -29,7 +29,7 @@ def gpu_target(limits: Callable[[], Limits], **own: Any) -> Target:
         chunk_count=lambda rows, width: _chunk_count(limits().processors, rows, width),
         storage_cost=lambda itemsize: 48 + 8 * itemsize,
         negligible_bytes=1 << 18,
-        max_nest_length=2048,
+        max_nest_length=8192,
         max_instance_scalars=32,
         max_streaming_instances=1 << 62,
         is_asynchronous=True,
