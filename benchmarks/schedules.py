@@ -32,6 +32,7 @@ from functrace.kernels.backends.cuda.device import CUDA
 from functrace.kernels.backends.cuda.runtime.autotune import seconds_of
 from functrace.kernels.backends.cuda.runtime.launch_order import overwritten_slots
 from functrace.kernels.backends.gpu import cost_model
+from functrace.kernels.backends.gpu.counts import count
 from functrace.kernels.backends.gpu.search import Search
 from functrace.kernels.backends.gpu.space import Choices
 from functrace.kernels.ir.affine import IndexGraph
@@ -46,17 +47,17 @@ copyreg.pickle(IndexGraph, lambda graph: (IndexGraph, ()))  # a search needs onl
 sys.setrecursionlimit(100_000)
 
 
-def candidates_of(kernel, count):
+def candidates_of(kernel, wanted):
     """The model's best few, and a random sample of those that it expects to be not far behind."""
     first, *others = Search(kernel, driver.limits().scheduling).ranking()
-    count = count // 3 if first.estimate.seconds < BRIEF_SECONDS else count
+    wanted = wanted // 3 if first.estimate.seconds < BRIEF_SECONDS else wanted
     others = [x for x in others if x.rank < (1.2, 3 * first.rank[1])]
-    best, rest = others[: count // 3], others[count // 3 :]
-    return [first, *best, *random.Random(0).sample(rest, min(len(rest), count - 1 - len(best)))]
+    best, rest = others[: wanted // 3], others[wanted // 3 :]
+    return [first, *best, *random.Random(0).sample(rest, min(len(rest), wanted - 1 - len(best)))]
 
 
 class Trials(Stepper):
-    def __init__(self, plan, count, seen):
+    def __init__(self, plan, wanted, seen):
         super().__init__(plan, CUDA)
         self.waiting, self.records = {}, []
         for step in all_steps(plan.steps):
@@ -65,7 +66,7 @@ class Trials(Stepper):
                 overwritten = frozenset(overwritten_slots(step))
                 self.waiting[id(step)] = [
                     (x, nvrtc.Function(step.kernel, x.schedule, overwritten, 1))
-                    for x in candidates_of(step.kernel, count)
+                    for x in candidates_of(step.kernel, wanted)
                 ]
         nvrtc.compile_functions([f for pairs in self.waiting.values() for _, f in pairs])
         for step in all_steps(plan.steps):
@@ -129,7 +130,7 @@ class Trials(Stepper):
         super()._measure_step(step)
 
 
-def measure(name, count, lock):
+def measure(name, wanted, lock):
     ft.config.update("default_matmul_precision", "tensorfloat32")
     ft.config.update("num_threads", 4)
     if name in SWEEPS:
@@ -142,7 +143,7 @@ def measure(name, count, lock):
         leaves = ft.tree.leaves(arguments)
         if name in SWEEPS:
             leaves = [workloads.Inputs().normal(*x.shape).astype(x.dtype) for x in leaves]
-        prepared.append((Trials(compiled.executable.plan, count, seen), compiled, leaves))
+        prepared.append((Trials(compiled.executable.plan, wanted, seen), compiled, leaves))
     CUDA.synchronize()  # starts the device, without holding up the others
     with lock:
         for trials, compiled, leaves in prepared:
@@ -162,7 +163,7 @@ class Timed:
         for choices, seconds, _, registers, _ in trials:
             if candidate := self.search.candidate(Choices(**choices)):
                 summary, schedule = self.search.spaces[choices["depth"]].summary, candidate.schedule
-                counts = cost_model.count(summary, schedule, limits)
+                counts = count(summary, schedule, limits)
                 self.counts.append(
                     (counts, schedule, summary.bytes, candidate.estimate.shared_bytes)
                 )

@@ -118,7 +118,7 @@ class _InstanceLowering(Lowering):
             elif equation.primitive is barrier:
                 results = operands
             elif equation.primitive is matmul:
-                results = [functools.partial(self._matmul, equation, *operands)]
+                results = [functools.partial(self._matmul, equation, operands[0], operands[1])]
             else:
                 results, _ = self.loop(equation, operands)
             definitions.update(zip(equation.results, results, strict=True))

@@ -30,6 +30,7 @@ from functrace.kernels.ir.scalar import (
     LoopVar,
     Node,
     Op,
+    Reduce,
 )
 from functrace.primitives.reductions import identity
 
