@@ -59,7 +59,11 @@ def rows_suffice(rows: int, group: Group, target: Target) -> bool:
         return rows == group.rows
     is_nest = group.work > group.rows >= target.enough_rows  # parallel, with inner loops
     longest = min(target.max_row_length, target.max_nest_length if is_nest else math.inf)
-    return rows >= target.enough_rows or group.work // rows <= longest
+    # A cost model can split the group again, so it is worth a try on half the processors.
+    return (
+        rows * (2 if target.kernel_seconds else 1) >= target.enough_rows
+        or group.work // rows <= longest
+    )
 
 
 def _materialization_cost(var: Var, target: Target) -> int:

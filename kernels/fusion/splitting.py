@@ -81,7 +81,7 @@ def _split(group: Group, target: Target, kernels: Lowered) -> list[Group]:
     if not (seconds_of := target.kernel_seconds) or not group.rows:
         return [group]
     kernel, variables = lowered(group, target, kernels)
-    launches = 1 if group.rows < target.enough_rows else 2
+    launches, share = (1, 1.0) if group.rows < target.enough_rows else (2, _MAX_SHARE)
     least = (
         launches * target.launch_seconds + sum(x.type.nbytes for x in variables) / target.bandwidth
     )
@@ -89,7 +89,7 @@ def _split(group: Group, target: Target, kernels: Lowered) -> list[Group]:
         return [group]
     total = lambda parts: sum(seconds_of(lowered(part, target, kernels)[0]) for part in parts)
     best = min(_cuts(group), key=total, default=None)
-    if not best or total(best) >= seconds * _MAX_SHARE:
+    if not best or total(best) >= seconds * share:
         return [group]
     return [smaller for part in best for smaller in _split(part, target, kernels)]
 
