@@ -23,9 +23,11 @@ from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.device import CUDA
 from functrace.runtime import LaunchConfig, custom_kernel
 
-FILES = ["test_codegen", "test_tensor_cores", "test_linalg", "test_custom_kernel"]
-# The first three take too long, and the last needs CuPy's pool.
+FILES = ["cuda/test_codegen", "cuda/test_tensor_cores", "cuda/test_linalg"]
+FILES += ["cuda/test_custom_kernel", "gpu/test_persistent", "gpu/test_instance_loops"]
+# The first three take too long, the next needs CuPy's pool, and the rest use no GPU.
 LEFT_OUT = ["two_to_the_31", "16384_tokens", "fits_its_decays", "out_of_memory"]
+LEFT_OUT += ["in_the_interpreter", "would_show"]
 # Told to skip NVIDIA's kernels, racecheck crashes in some of them, under PyTorch too.
 LEFT_OUT_OF_RACECHECK = ["cuBLAS", "cudnn_attention", "cudnn_convolution"]
 # It takes minutes over larger arrays of these tests. Here are the most elements that it gets.
@@ -45,8 +47,8 @@ def expose_faults():
     """Give each array an allocation of its own size, and let the host run the loops, as the tool
     cannot follow conditional nodes."""
     CUDA.xp.cuda.set_allocator(None)
-    # In whole words, as an atomic update of a narrower element swaps the word around it.
-    allocator.Pool.bin = lambda pool, size: allocator.Bin(pool, 4 * ceil_div(max(size, 1), 4))
+    # In whole vectors, as a load may take all of an array's last one.
+    allocator.Pool.bin = lambda pool, size: allocator.Bin(pool, 16 * ceil_div(max(size, 1), 16))
     limits = driver.limits()._replace(has_conditional_nodes=False)
     driver.limits = lambda: limits
 
@@ -111,7 +113,7 @@ def run_tests(tool, processes, arguments):
     command = [*sanitized_python(tool), "-m", "pytest", "-p", __spec__.name, "-v", *arguments]
     command += [
         f"--sanitizer-tool={tool}",
-        *(f"tests/kernels/backends/cuda/{name}.py" for name in FILES),
+        *(f"tests/kernels/backends/{name}.py" for name in FILES),
     ]
     runs = {}
     for index in range(processes):
