@@ -134,7 +134,7 @@ def estimate(summary: Summary, schedule: Schedule, limits: Limits) -> Estimate:
     c = count(summary, schedule, limits)
     shared, most = shared_bytes(summary, schedule, c), register_limit(schedule, limits)
     excess = max(
-        (_BASE_REGISTERS + max(c.kept, (c.kept + c.in_flight) * schedule.is_jammed / 2)) / most,
+        (_BASE_REGISTERS + c.kept + 0.7 * c.passing * schedule.is_jammed) / most,
         shared / limits.shared_bytes,
         c.code / MAX_CODE,
         c.longest_sum / MAX_SERIAL_SUM,

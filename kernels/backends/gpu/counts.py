@@ -26,6 +26,7 @@ class Counts:
     code: float = 0
     kept: float = 0  # values that must stay in registers
     in_flight: float = 0  # the most values that it loads at once
+    passing: float = 0  # the same, less those that it keeps
     waits: float = 0  # for loads
     misses: float = 0  # those of them that go beyond the first-level cache
     queued: float = 0  # the values that those bring
@@ -129,7 +130,7 @@ class _Counter:
     def visit(self, site: Site, repeats: bool, copies: int) -> float:
         """Count a site, whose passes each do all their work if it `repeats`, and whose code has
         that many `copies`. Returns the registers that it holds while it runs."""
-        c, kept = self.counts, 0.0
+        c, kept, reused = self.counts, 0.0, 0
         everything = self.grid.union(site.path)
         parallel = min(self._elements(everything), 4)
         for free, count in (site.total if repeats else site.distinct).items():
@@ -142,7 +143,8 @@ class _Counter:
             if deeper or self._times(users) > self._times(free):
                 kept += count * self._elements(free)
         if not repeats:
-            kept += max(sum(n * self._elements(free) for free, n in x.items()) for x in site.reused)
+            held = (sum(n * self._elements(free) for free, n in x.items()) for x in site.reused)
+            kept += (reused := max(held))
         if site.accumulators:
             self._accumulators(site)
         waits = misses = loaded = 0.0
@@ -158,6 +160,7 @@ class _Counter:
         c.misses += misses
         c.queued += misses * loaded
         c.in_flight = max(c.in_flight, loaded)
+        c.passing = max(c.passing, loaded - reused)
         inner = [self._loop(child, repeats, copies) for child in site.children]
         return kept + max(inner, default=0)
 

@@ -16,6 +16,7 @@ from functrace.kernels.ir.loop import Kernel, Store, work_of
 from functrace.kernels.ir.scalar import Const, LoopVar, Op, stride
 
 _UPDATES_PER_COPY = 4  # a privatized copy pays off if each element gets this many updates
+_MAX_LOADS = 64  # for which a loop's trips are run together
 _MIN_COPIES = 16  # privatized copies, one in each block
 
 
@@ -79,18 +80,11 @@ class Space:
         return min(max(inner, default=1), self.limits.max_block)
 
     def _natural_width(self, variable: LoopVar, site: Site) -> int:
-        """The most adjacent values of a variable that some access could take as one vector."""
+        """The fewest adjacent values of a variable with which all accesses have full vectors."""
         accesses = [a for inner in site.nest for a in inner.accesses if variable in a.strides]
         most = max((a.elements * a.itemsize for a in accesses), default=0)
         widths = (
-            math.gcd(
-                a.widest(variable),
-                max(
-                    self.limits.vector_bytes
-                    // (a.itemsize * len(a.offsets) if a.strides[variable] > 1 else a.itemsize),
-                    1,
-                ),
-            )
+            a.widest(variable, self.limits.vector_bytes)
             for a in accesses
             if 8 * a.elements * a.itemsize >= most and not (a.store and a.store.partial)
         )
@@ -169,9 +163,9 @@ class Space:
         if forced or trips == 1 or 0 < elements <= room:
             splits[site.path] = split._replace(unroll=trips)
             return elements
-        splits[site.path] = split._replace(
-            unroll=1 if site.children else min(c.loop_unroll, trips // 2)
-        )
+        loads = width * sum(len(a.offsets) for a in site.accesses if not a.store)
+        unroll = min(c.loop_unroll, trips // 2, max(_MAX_LOADS // max(loads, 1), 1))
+        splits[site.path] = split._replace(unroll=1 if site.children else unroll)
         return 0
 
     def _digits(self, c: Choices) -> tuple[list[Digit], dict[LoopVar, int]]:
@@ -302,6 +296,7 @@ class Space:
             size = max(ceil_pow2(threads * width / self.points), 2)
             size = min(size, self.most_threads, largest // lanes)
             yield plain._replace(width=width, group_size=size, lanes=lanes)
+            yield plain._replace(group_size=min(size, 32), lanes=8)  # with room for more registers
 
     def changes(self, c: Choices) -> Iterator[Sequence[Mapping[str, int]]]:
         """For each choice that matters here, the other values to try."""

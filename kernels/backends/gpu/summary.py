@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from functrace.core.dtypes import FLOATING, INTEGER, float64
+from functrace.kernels.backends.gpu.accesses import widest_vector
 from functrace.kernels.backends.gpu.schedule import Path, statements_of
 from functrace.kernels.backends.gpu.statements import is_affine
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store
@@ -69,14 +70,14 @@ class Access:
         """How many distinct ones it touches, at most."""
         return min(len(self.offsets) * math.prod(v.extent for v in self.strides), self.size)
 
-    def widest(self, variable: LoopVar) -> int:
-        """The alignment of a run along this variable, in its steps; 0 if there is no limit."""
+    def widest(self, variable: LoopVar, vector_bytes: int) -> int:
+        """How many steps of a variable fill the widest vectors that are aligned."""
         step = self.strides.get(variable)
         if not isinstance(step, int) or step > len(self.offsets):
             return 1
         others = (k for v, k in self.strides.items() if v is not variable and isinstance(k, int))
-        alignment = math.gcd(self.alignment, *others)
-        return alignment // math.gcd(alignment, step) if alignment else 0
+        vector = widest_vector([self.alignment, *others], self.itemsize, vector_bytes)
+        return vector // math.gcd(vector, step)
 
 
 @dataclass(eq=False)
