@@ -59,3 +59,19 @@ jobs:
           cache: pip
       - run: python -m pip install -e ".[$EXTRAS]"
       - run: python -m pytest -q -n auto ${{ github.event_name == 'schedule' && '--thorough' || '' }}
+
+  wgpu:
+    name: WGSL on a software Vulkan driver
+    runs-on: ubuntu-24.04
+    timeout-minutes: ${{ github.event_name == 'schedule' && 360 || 30 }}
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+          cache: pip
+      - uses: mamba-org/setup-micromamba@v2
+      - run: make lavapipe
+      - run: make test-wgpu
+        env:
+          PYTEST_ADDOPTS: ${{ github.event_name == 'schedule' && '--thorough' || '' }}
