@@ -37,12 +37,14 @@ INLINE void await_earlier_kernel() {
 }
 
 // Addresses count from `inputs` or `outputs`, two null pointers. Only for what it derives from
-// a restricted parameter does the compiler move loads past stores.
+// a restricted parameter does the compiler move loads past stores. It would also take it that no
+// other thread writes there, and keep values across barriers, so `outputs` is made to escape.
 #define KERNEL(name, threads, count) \
   INLINE void name##_body(const char*, char*, const Slots<count>&); \
   extern "C" __global__ void __launch_bounds__(threads) name( \
       const char* __restrict__ inputs, char* __restrict__ outputs, \
       const __grid_constant__ Slots<count> slots) { \
+    asm volatile("" ::"l"(outputs) : "memory"); \
     await_earlier_kernel(); \
     name##_body(inputs, outputs, slots); \
   } \

@@ -570,6 +570,19 @@ def test_running_out_of_memory_is_survivable():
     assert_close(ft.jit(lambda x: x + 1)(normal(3)), normal(3) + 1)
 
 
+def test_no_value_in_memory_is_kept_across_a_barrier():
+    source = """KERNEL(square, 64, 1) {
+      float* x = (float*)SLOT(outputs, 0);
+      const float before = x[0];
+      __syncthreads();
+      if (threadIdx.x == 0) x[0] = before * before;
+      __syncthreads();
+      x[1 + threadIdx.x] = x[0];
+    }"""
+    ptx = nvrtc._run_nvrtc(PRELUDE + source, ["-arch=compute_80", "--std=c++17"], "PTX")
+    assert b"ld.global.f32" in ptx.rpartition(b"bar.sync")[2]
+
+
 def test_the_runtime_kernels_compile():
     assert nvrtc.compile_source(PRELUDE + SUPPORT)
 
