@@ -18,6 +18,7 @@ from functrace.kernels.ir.plan import ALIGNMENT, Plan, Repeat, all_steps, buffer
 
 _POISON = 0xFF
 _GUARD = ALIGNMENT
+_UPLOAD_SPILL = 16  # bytes by which the results of a step on the CPU may be padded
 
 
 def _without_shared_scratch(plan: Plan) -> Plan:
@@ -64,10 +65,11 @@ class GuardedCode:
         for position, donor in self._plan.reuses.items():
             blocks[first + position] = blocks[donor]
         self._code.run([handle for handle, _ in blocks])
+        spill = _UPLOAD_SPILL if getattr(self._code, "on_cpu", None) else 0
         for entry, ((handle, _), expected, size) in enumerate(zip(blocks, before, sizes)):
             found = bytes_at(device, handle, expected.size).copy()
             if entry >= first or entry in self._plan.reuses.values():
-                expected[:size] = found[:size]
+                expected[: size + spill] = found[: size + spill]
             if (damaged := found != expected).any():
                 raise self._fault(entry, int(damaged.argmax()))
             if first <= entry < len(handles):

@@ -45,6 +45,8 @@ def cast(text: str, source: str, type: str) -> str:
 
 
 def _integer(value: int, type: str) -> str:
+    if type[0] == "u":  # the index of a masked access may be negative
+        value %= 1 << int(type[1:])
     if value in (-(2**31), -(2**63)):  # a minus sign is no part of a literal
         return f"({value + 1}{_SUFFIXES[type]} - 1)"
     return f"({value}{_SUFFIXES[type]})" if value < 0 else f"{value}{_SUFFIXES[type]}"

@@ -9,7 +9,8 @@ fn hide_$T(x: $T) -> $T { return bitcast<$T>(bitcast<$U>(x) ^ $U(zero)); }
 // No driver can tell that this equals `hide` of the same value.
 fn disguise_$T(x: $T) -> $T { return bitcast<$T>(bitcast<$U>(x) + $U(zero)); }
 
-fn from_bits_$T(bits: $U) -> $T { return bitcast<$T>(bits ^ $U(zero)); }
+// Shifted, so that `hide` does not undo it.
+fn from_bits_$T(bits: $U) -> $T { return bitcast<$T>(bits ^ $U(zero << 1)); }
 
 fn magnitude_$T(x: $T) -> $U { return bitcast<$U>(x) & $MAGNITUDE; }
 

@@ -39,6 +39,16 @@ def test_no_algebra_changes_a_value(dtype):
         assert_identical(*pair, f"result {number}")
 
 
+def test_constants_that_meet_in_a_kernel():
+    def function():
+        counts = jnp.arange(4)
+        zeros = jnp.all(jnp.outer(counts, counts), 0).astype(np.float64)
+        return zeros.at[1:-1].set(zeros[:-2] - zeros[2:]), jnp.pad(counts[2:], (9, 0))
+
+    for pair in zip(ft.jit(function)(), (np.zeros(4), np.int32([0] * 9 + [2, 3]))):
+        assert_identical(*pair)
+
+
 def test_quotients_and_roots_round_correctly():
     random, whole = np.random.default_rng(0), np.arange(1, 4097, dtype=np.float32)
     x, y = (np.float32(10 ** random.uniform(-18, 18, 4096)) for _ in range(2))
