@@ -102,6 +102,15 @@ def _eagerly():
         yield
 
 
+def _unflushed(found, expected):
+    """wgpu's adapters may give zero for a subnormal number, unless it is a float16."""
+    if found.dtype != expected.dtype or found.dtype.name not in ("float32", "float64", "bfloat16"):
+        return found
+    x, y = np.asarray(found), np.asarray(expected)
+    is_flushed = (x == 0) & (y != 0) & (abs(y) < jnp.finfo(y.dtype).tiny)
+    return ConcreteArray(np.where(is_flushed, y, x), found.type)
+
+
 def check_compiled(listing, emitter, seed):
     """Compiled code gives what eager code does, and leaves its arguments alone."""
     chance = random.Random(seed)
@@ -114,6 +123,8 @@ def check_compiled(listing, emitter, seed):
         if emitter in ("simd", "numba"):
             arguments = [fenced(x, chance.random() < 0.7) for x in arguments]
         found = ft.jit(function, donate_argnums=donated)(*arguments)
+    if emitter == "wgpu":
+        found = [_unflushed(*pair) for pair in zip(found, expected, strict=True)]
     for number, (x, original) in enumerate(zip(arguments, originals)):
         if number not in donated and np.asarray(x).tobytes() != np.asarray(original).tobytes():
             return f"argument {number} was overwritten"
