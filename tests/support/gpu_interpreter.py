@@ -1,10 +1,12 @@
 """Runs the GPU IR in NumPy, with an array element for each thread; and a device that does so.
 
-All threads move in step, so a missing barrier would change no value. Shared memory therefore notes
-who touched what since the last barrier, and a race fails. So does an access out of bounds.
+Threads that move in step would hide a missing barrier. So shared memory notes who touched what
+since the last one, and a race fails, as does an access out of bounds. For races in global memory,
+blocks and their subgroups can take turns.
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import random
@@ -47,7 +49,8 @@ FUNCTIONS["rsqrt"] = lambda x: 1 / np.sqrt(x)
 
 
 class Interpreter:
-    """Runs a range of a kernel's blocks. `run` is a generator, which yields at grid barriers."""
+    """Runs a range of a kernel's blocks. `run` is a generator, which yields the barriers that
+    reach beyond a subgroup."""
 
     def __init__(self, kernel, slots, limits, blocks):
         self.slots, self.limits, self.size = slots, limits, kernel.thread.extent
@@ -55,6 +58,7 @@ class Interpreter:
         self.block, thread = np.divmod(self.everyone, self.size)
         self.values = {kernel.block: self.block + blocks.start, kernel.thread: thread}
         self.memories, self.touched = {}, {}
+        self.mine = np.ones(len(self.everyone), bool)  # the threads that it runs
         for memory in kernel.memories:
             owners = len(blocks) if memory.space == Space.SHARED else len(self.everyone)
             self.memories[memory] = np.ones(owners * memory.size, memory.dtype)
@@ -88,8 +92,8 @@ class Interpreter:
             who[places] = self.everyone[active]
 
     def check_together(self, active, count):
-        groups = active.reshape(-1, count)
-        assert (groups.any(1) == groups.all(1)).all(), "threads diverge where they must meet"
+        some, every = active.reshape(-1, count).any(1), (active == self.mine).reshape(-1, count)
+        assert every[some].all(), "threads diverge where they must meet"
 
     def compute(self, node, active):
         operands = list(map(self.value, node.operands))
@@ -155,24 +159,41 @@ class Interpreter:
             else:
                 spans = {Barrier.SUBGROUP: self.limits.subgroup, Barrier.BLOCK: self.size}
                 self.check_together(active, spans.get(s, len(active)))
-                self.touched = self.touched if s == Barrier.SUBGROUP else {}
-                if s == Barrier.GRID:
-                    yield True
+                if s != Barrier.SUBGROUP:
+                    yield s
         results, self.values = list(map(self.value, wanted)), outer
         return results
 
+    def in_turns(self, statements, rng):
+        """Yields at grid barriers. With `rng`, some subgroups reach each barrier before the rest
+        have left the one before."""
+        subgroups = range(self.size // self.limits.subgroup)
+        early = rng.sample(subgroups, len(subgroups) // 2) if rng else []
+        is_early = np.isin(self.everyone % self.size // self.limits.subgroup, early)
+        runs = []
+        for mine in filter(np.any, [is_early, ~is_early]):
+            part = copy.copy(self)
+            part.mine, part.values = mine, dict(self.values)
+            runs.append(part.run(statements, mine))
+        while (met := {next(x, None) for x in shuffled(runs, rng)}) != {None}:
+            assert len(met) == 1, "threads diverge where they must meet"
+            self.touched.clear()
+            if Barrier.GRID in met:
+                yield True
 
-def interpret(kernel, slots, limits, rng=None):
-    """Run a `GpuKernel` on a flat array for each slot. With `rng`, the blocks run one at a time, in
-    a random order, each as far as it may: which shows where a barrier of the grid is missing."""
+
+def shuffled(items, rng):
+    return rng.sample(items, len(items)) if rng else items
+
+
+def interpret(kernel, slots, limits, rng=None, blocks_apart=False):
+    """Run a `GpuKernel` on a flat array for each slot. With `blocks_apart`, they run one at a time,
+    in a random order, each as far as it may: which shows where a barrier of the grid is missing."""
     everything = range(kernel.block.extent)
-    parts = [everything[k : k + 1] for k in everything] if rng else [everything]
-    interpreters = [Interpreter(kernel, slots, limits, blocks) for blocks in parts]
-    runs = [x.run(kernel.body, np.ones(len(x.everyone), bool)) for x in interpreters]
+    parts = [everything[k : k + 1] for k in everything] if blocks_apart else [everything]
+    runs = [Interpreter(kernel, slots, limits, x).in_turns(kernel.body, rng) for x in parts]
     with np.errstate(all="ignore"):
-        while any(
-            waiting := [next(x, False) for x in (rng.sample(runs, len(runs)) if rng else runs)]
-        ):
+        while any(waiting := [next(x, False) for x in shuffled(runs, rng)]):
             assert all(waiting), "some blocks never reach a barrier of the grid"
 
 
@@ -280,11 +301,12 @@ class SimulatedCode:
 
         for step in steps:
             if isinstance(step, plans.Launch):
-                interpret(self.kernels[id(step)], arrays(step.kernel, step.buffers), self.limits)
+                slots = arrays(step.kernel, step.buffers)
+                interpret(self.kernels[id(step)], slots, self.limits, SIMULATED.rng)
             elif isinstance(step, plans.LibraryCall):
                 kernel, buffers, temporaries = step.kernel
                 own = {x: np.ones(x.size, np.uint8) for x in temporaries}
-                interpret(kernel, arrays(kernel, buffers, own), self.limits, self.rng)
+                interpret(kernel, arrays(kernel, buffers, own), self.limits, self.rng, True)
             elif isinstance(step, plans.Matmul):
                 between = {}
                 for kernel, buffers, _ in matmul_launches(step, self.limits.processors):
