@@ -29,6 +29,7 @@ from functrace.primitives.reductions import reduce
 Elements = Callable[[Point], Node]  # an array, as a function from a point to its element
 
 _MAX_NODES = 12_000
+_MAX_NESTING = 4  # of long reductions, each of which every term of the one around it repeats
 _NODES_PER_ELEMENT = 8  # the typical cost of one element of one equation
 _LANES = 8  # of a typical vector
 _UNBOUNDED = 1 << 62  # the extent of a while loop
@@ -54,7 +55,10 @@ class _InstanceLowering(Lowering):
             yield Range((), list(map(Index, range(extent))))
             return
         self._need_cost_model()
-        yield next(super().reduction_ranges(point, extent))
+        rolled = next(super().reduction_ranges(point, extent))
+        if any(variable.level > _MAX_NESTING for variable in rolled.variables):
+            raise _UnsuitableError
+        yield rolled
 
     def _need_cost_model(self) -> None:
         if not self.target.kernel_seconds:
@@ -311,6 +315,6 @@ def lower_loop(equation: Equation, target: Target) -> tuple[Kernel, list[Var]] |
         if all(_fits(body, instances * target.max_instance_scalars) for body in equation.bodies()):
             try:
                 return _lower(equation, target, instances)
-            except _UnsuitableError:
+            except (_UnsuitableError, RecursionError):  # each matmul or branch in a chain recurses
                 continue
     return None

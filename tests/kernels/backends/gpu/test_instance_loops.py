@@ -8,7 +8,8 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
-from functrace.kernels.ir.plan import Launch
+from functrace.kernels.backends.gpu import search
+from functrace.kernels.ir.plan import Launch, Repeat
 from tests.support.arrays import normal
 from tests.support.backends import needs_gpu, plan_of
 from tests.support.gpu_interpreter import simulating
@@ -45,6 +46,26 @@ def test_in_the_interpreter(function, seed):
         plan = plan_of(function, *ARGUMENTS, device="simulated")
         assert all(isinstance(step, Launch) for step in plan.steps)
         check(function, "simulated")
+
+
+@pytest.mark.parametrize(("layers", "width"), [(250, 12), (12, 40)])
+def test_a_chain_of_matmuls_keeps_its_steps_without_a_search(layers, width, monkeypatch):
+    def chain(x, first, w):
+        def step(x, _):
+            h = x @ first
+            for _ in range(layers):
+                h = h @ w
+            return h @ first.T, None
+
+        return lax.scan(step, x, None, 9)[0]
+
+    searched, best = [], search.Search.best
+    monkeypatch.setattr(search.Search, "best", lambda x: searched.append(x) or best(x))
+    with simulating():
+        arguments = normal(100, 12), normal(12, width), normal(width, width)
+        plan = plan_of(chain, *arguments, device="simulated")
+    assert any(isinstance(step, Repeat) for step in plan.steps)
+    assert all(len(space.summary.loops) < layers for x in searched for space in x.spaces.values())
 
 
 @needs_gpu
