@@ -11,12 +11,24 @@ from functrace.kernels.backends.gpu import ir
 from functrace.kernels.backends.gpu.ir import Barrier, Memory, Space
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.ir.affine import ZERO, IndexGraph, combine, index_of
-from functrace.kernels.ir.loop import Carry, Slot
+from functrace.kernels.ir.loop import Carry, Kernel, Loop, Slot, Store, walk
 from functrace.kernels.ir.scalar import INDEX, Const, Index, LoopVar, Node, Op, reachable
 
 ANY_SIZE = 1 << 30  # of a slot that may be shorter, and whose accesses are all within it
 EXCHANGE_BYTES = 4096  # of shared memory, for each type that threads reduce
 _MAX_SERIAL_PARTS = 16  # that one thread combines in one stage of a reduction
+
+
+def _exchange_size(dtype: DType, threads: int) -> int:
+    return max(EXCHANGE_BYTES // dtype.itemsize, threads)
+
+
+def exchange_bytes(kernels: Iterable[Kernel], threads: int) -> int:
+    """The most shared memory that a block takes for the reductions of these kernels."""
+    statements = [s for kernel in kernels for s in walk(kernel.statements)]
+    types = {node.dtype for s in statements if isinstance(s, Loop) for node in s.reductions}
+    types |= {s.value.dtype for s in statements if isinstance(s, Store) and s.partial}
+    return sum(_exchange_size(dtype, threads) * dtype.itemsize for dtype in types)
 
 
 class _Scope(NamedTuple):
@@ -192,7 +204,7 @@ class Builder:
             return values
         dtype, parts, places = values[0].dtype, count // near, self.thread.extent // near
         if dtype not in self._exchanges:
-            size = max(EXCHANGE_BYTES // dtype.itemsize, self.thread.extent)
+            size = _exchange_size(dtype, self.thread.extent)
             self._exchanges[dtype] = self.allocate(Space.SHARED, dtype, size)
         memory, as_node = self._exchanges[dtype], self.graph.as_node
         # A place is a thread's index without the digit that the shuffles have reduced.

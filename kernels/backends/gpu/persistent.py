@@ -15,7 +15,7 @@ from functrace.core import dtypes
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.gpu import ir
 from functrace.kernels.backends.gpu.barriers import Stage, Stager, dependencies, place_barriers
-from functrace.kernels.backends.gpu.builder import EXCHANGE_BYTES, Builder
+from functrace.kernels.backends.gpu.builder import Builder, exchange_bytes
 from functrace.kernels.backends.gpu.cost_model import RATES
 from functrace.kernels.backends.gpu.ir import Barrier, Memory, Space
 from functrace.kernels.backends.gpu.limits import Limits
@@ -164,7 +164,8 @@ class PersistentLoop:
                 kinds.setdefault(buffer, set()).add(
                     None if launch.kernel.chunks and slot.written else slot[:2]
                 )
-        room, chosen = self.limits.shared_bytes - 3 * EXCHANGE_BYTES, {}
+        kernels = (launch.kernel for launch in self.launches.values())
+        room, chosen = self.limits.shared_bytes - exchange_bytes(kernels, self.block), {}
         for buffer in sorted(kinds, key=lambda buffer: buffer.size):
             stride, *others = strides.get(buffer, [0])
             is_whole = not others and stride * self.instances == buffer.size and stride

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from functrace.core.dtypes import DType, float32, float64
 from functrace.core.types import ceil_div
-from functrace.kernels.backends.gpu.builder import EXCHANGE_BYTES
+from functrace.kernels.backends.gpu.builder import exchange_bytes
 from functrace.kernels.backends.gpu.cost_model import MAX_SERIAL_SUM
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.schedule import Digit, Path, Schedule, Split
@@ -108,9 +108,10 @@ class Space:
         in_float32 = all(_adds_widened_float32(s) for s, _, _ in stores) and needed <= most
         copies = max(copies, needed) if in_float32 else copies
         types = [float32 if in_float32 else slot.dtype for slot in slots]
-        size = sum(slot.size * dtype.itemsize for slot, dtype in zip(slots, types))
+        size = sum(ceil_div(x.size * dtype.itemsize, 16) * 16 for x, dtype in zip(slots, types))
+        size += exchange_bytes([self.kernel], self.limits.max_block)
         possible = len(dict(ops)) == len(ops) and all(s.combine for s, _, _ in stores)
-        fits = size <= self.limits.shared_bytes - 2 * EXCHANGE_BYTES
+        fits = size <= self.limits.shared_bytes
         if (
             possible
             and fits

@@ -131,7 +131,8 @@ def _function(name: str, kernel: GpuKernel, words: int, pointers: Sequence[str])
     lines = [*pointers, "const int32 block = blockIdx.x, thread = threadIdx.x;"]
     for memory in kernel.memories:
         space = "__shared__ __align__(16) " * (memory.space == Space.SHARED)
-        lines.append(f"{space}{c_type(memory.dtype)} {_name(memory)}[{memory.size}];")
+        spare = -memory.size % (16 // memory.dtype.itemsize) if space else 0  # for the last vector
+        lines.append(f"{space}{c_type(memory.dtype)} {_name(memory)}[{memory.size + spare}];")
     body = print_statements(kernel.body, {kernel.block: "block", kernel.thread: "thread"})
     header = f"KERNEL({name}, {bounds}, {words}) {{"
     return "\n".join([header, *(f"  {line}" for line in lines), *body, "}\n"])
