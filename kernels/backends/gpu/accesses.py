@@ -1,5 +1,6 @@
 """Loads and stores for all of a thread's elements at once: as vectors, and with fewer atomics."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -89,9 +90,8 @@ def store(builder: Builder, memory: Memory, updates: Sequence[Update], op: Op | 
         builder, memory, updates if op else list(dict.fromkeys(updates)), (16, 8, 4, 2, 1)
     )
     for run in runs if op else ():
-        index = builder.graph.as_node(run[0].index)
-        inside = (index >= 0) & (index < memory.size)
-        before = builder.read(memory, index, len(run), inside)
+        is_updated = functools.reduce(Node.__or__, dict.fromkeys(x.mask for x in run))
+        before = builder.read(memory, builder.graph.as_node(run[0].index), len(run), is_updated)
         run[:] = [x._replace(value=builder.combined(op, y, x.value)) for x, y in zip(run, before)]  # type: ignore[arg-type]
     for run in runs:
         _write(builder, memory, run, None)
