@@ -121,6 +121,11 @@ INLINE bfloat16 to_bfloat16(float x) {
 }
 #endif
 
+// For kernels with too many sines to inline.
+template <class T> __device__ __noinline__ T called_sin(T x) { return sin(x); }
+template <class T> __device__ __noinline__ T called_cos(T x) { return cos(x); }
+template <class T> __device__ __noinline__ T called_tan(T x) { return tan(x); }
+
 // NaN for a divisor that `divide` cannot take the quick way.
 INLINE float reciprocalf(float x) {
   return x >= 0x1p-60f && x <= 0x1p60f ? 1 / x : bitcast<float>(0x7fc00000);

@@ -8,19 +8,26 @@ from functrace.kernels.backends.cuda.codegen.expressions import c_type, held_as,
 from functrace.kernels.backends.gpu import ir
 from functrace.kernels.backends.gpu.ir import Barrier, GpuKernel, Memory, Space
 from functrace.kernels.ir.loop import Slot
-from functrace.kernels.ir.scalar import Const, Node
+from functrace.kernels.ir.scalar import Call, Const, Node
 
 _PREFIXES = {Space.GLOBAL: "s", Space.SHARED: "shared", Space.PRIVATE: "totals"}
 _BARRIERS = {Barrier.SUBGROUP: "__syncwarp();", Barrier.BLOCK: "__syncthreads();"}
 _BARRIERS[Barrier.GRID] = "grid_barrier((uint32*)word0);"
+# Each is inlined with its reduction of huge arguments: 2 KB of code, and 20 ms or more of NVRTC's.
+_MAX_INLINED_SINES = 96
 
 
 def _name(memory: Memory) -> str:
     return f"{_PREFIXES[memory.space]}{memory.number}"
 
 
+def _is_sine(s: ir.Statement) -> bool:
+    return isinstance(s, Call) and s.name in ("sin", "cos", "tan")
+
+
 class _Printer:
-    def __init__(self, names: Mapping[Node, str]) -> None:
+    def __init__(self, names: Mapping[Node, str], inlines_sines: bool) -> None:
+        self.inlines_sines = inlines_sines
         self.names, self.numbers = dict(names), itertools.count()
         self.lines: list[str] = []
         self.indent = "  "
@@ -79,6 +86,8 @@ class _Printer:
             type, text = "auto", f"divide<{count}>({', '.join(f'{{{x}}}' for x in vectors)})"
         elif isinstance(node, ir.Shuffle):
             text = f"__shfl_xor_sync(~0u, {operands[0]}, {node.distance})"
+        elif isinstance(node, Call) and _is_sine(node) and not self.inlines_sines:
+            text = f"called_{node.name}({operands[0]})"
         else:
             text = expressions.expression(node, operands)
         return self.declare(f"const {type}", text)
@@ -120,7 +129,7 @@ class _Printer:
 
 def print_statements(statements: Sequence[ir.Statement], names: Mapping[Node, str]) -> list[str]:
     """`names` has the expression of each node that they use and do not define."""
-    printer = _Printer(names)
+    printer = _Printer(names, sum(map(_is_sine, ir.walk(statements))) <= _MAX_INLINED_SINES)
     printer.statements(statements)
     return printer.lines
 

@@ -256,6 +256,16 @@ def test_many_updates_of_a_small_array_meet_in_shared_memory(op, dtype):
     check(scatter, *arrays, reference=expected, mentions=["__shared__"])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_kernel_with_very_many_sines_calls_them(dtype):
+    def settle(xp, x):
+        for _ in range(40):
+            x = (xp.sin(x) + xp.cos(x) + xp.tan(x / 4)) / 2
+        return x
+
+    check(settle, normal(300).astype(dtype), mentions=["called_sin(", "called_tan("])
+
+
 def test_long_shifts_of_narrow_values():
     shifts = lambda xp, x, wide: (x.astype(np.int64) >> 32, x.astype(np.int64) >> wide)
     check(shifts, integers(200, 40, dtype=np.int8), integers(64, 40, dtype=np.int64))
