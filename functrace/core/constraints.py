@@ -101,7 +101,7 @@ def _moved(x: ConcreteArray, *, sharding: NamedSharding) -> list[Array]:
 
 
 # The identity. Its result, and its derivatives, lie on a mesh of several devices as it says.
-sharding_constraint = Primitive(
+sharding_constraint: Primitive = Primitive(
     "sharding_constraint",
     lambda x, *, sharding: x,
     _moved,
@@ -120,7 +120,7 @@ def _on_mesh(x: Array, sharding: NamedSharding) -> Array:
     free = [size for name, size in sharding.mesh.shape_tuple if name not in manual]
     if manual and (math.prod(free) == 1 or len(free) == len(sharding.mesh.axis_names)):
         return x  # it is one device's own
-    placed = with_devices(sharding) or sharding
+    placed: Any = with_devices(sharding) or sharding
     result = sharding_constraint(x, sharding=placed)
     return result if PartitionSpec.UNCONSTRAINED in sharding.spec else spelled(result, placed)
 

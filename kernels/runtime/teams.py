@@ -127,6 +127,7 @@ class _Crew:
         if (order := self._orders[position].get()) is None:
             return False
         job, overrides = order
+        report: tuple[int, Any, BaseException | None]
         try:
             before = overrides and config.swap(overrides)
             report = position, job(position), None
