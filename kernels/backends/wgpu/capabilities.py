@@ -9,12 +9,16 @@ MAX_WORKGROUPS = 65_535  # along one dimension of a dispatch
 
 
 class Shader(NamedTuple):
-    """`access` has a letter for each storage binding of group 0: "r" to read, "w" also to write."""
+    """`access` has a letter for each storage binding of group 0: "r" to read, "w" also to write.
+
+    Unless it `is_checked`, it must keep every index in bounds by itself.
+    """
 
     source: str
     access: str
     immediate_bytes: int = 0
     entry: str = "main"
+    is_checked: bool = True
 
 
 class UnsupportedError(Exception):

@@ -29,14 +29,15 @@ def _layouts(access: str, immediate_bytes: int) -> tuple[Any, Any]:
     return group, connection().made("PipelineLayout", {"bindGroupLayoutCount": 1, **fields})
 
 
-def _module(source: str) -> Any:
-    """Accesses are checked, which is free. Loops get no counters, which would halve their speed."""
-    opened, text = connection(), ffi.new("char[]", source.encode())
+def _module(shader: Shader) -> Any:
+    """Loops get none of wgpu's counters, which would halve their speed."""
+    opened, text = connection(), ffi.new("char[]", shader.source.encode())
     opened.check()
     fields = {"chain": {"sType": lib.WGPUSType_ShaderSourceWGSL}, "code": [text, len(text) - 1]}
     wgsl = ffi.new("WGPUShaderSourceWGSL*", fields)
     descriptor = ffi.new("WGPUShaderModuleDescriptor*", [ffi.addressof(wgsl, "chain")])
-    handle = lib.wgpuDeviceCreateShaderModuleTrusted(opened.device, descriptor, _BOUNDS_CHECKS)
+    checks = _BOUNDS_CHECKS * shader.is_checked
+    handle = lib.wgpuDeviceCreateShaderModuleTrusted(opened.device, descriptor, checks)
     return opened.owned("ShaderModule", handle)
 
 
@@ -46,7 +47,7 @@ class Pipeline:
     def __init__(self, shader: Shader) -> None:
         self._connection = connection()
         self._group_layout, layout = _layouts(shader.access, shader.immediate_bytes)
-        module, entry = _module(shader.source), ffi.new("char[]", shader.entry.encode())
+        module, entry = _module(shader), ffi.new("char[]", shader.entry.encode())
         compute = {"module": module, "entryPoint": [entry, len(entry) - 1]}
         self.handle = connection().made("ComputePipeline", {"layout": layout, "compute": compute})
 

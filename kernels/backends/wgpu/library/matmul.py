@@ -22,7 +22,6 @@ from functrace.kernels.backends.wgpu.parts import Generated, Use
 from functrace.kernels.ir.plan import Layout, Matmul
 
 DEPTH = 16
-ROLLED = False
 _PITCH = DEPTH // 4 + 1  # vectors between the lines of a slab; being odd, it spreads over the banks
 _MAX_TERMS = 1 << 14  # that one accumulator adds in turn
 # In cycles: the least that a slab takes, and a second launch. A processor's FMAs and bytes in one.
@@ -206,7 +205,7 @@ class _Operand:
 
 
 def _products(a: _Operand, b: _Operand, tiling: Tiling) -> Iterator[str]:
-    unrolled = 4 if a.storage.capabilities.is_software or ROLLED else DEPTH
+    unrolled = 4 if a.storage.capabilities.is_software else DEPTH
     yield f"for (var quad = 0u; quad < {DEPTH // 4}; quad += {unrolled // 4}u) {{"
     for term in range(unrolled):
         left_reads, left = a.read("down", tiling.rows // 4, term)
@@ -277,7 +276,8 @@ def _shader(step: Matmul, tiling: Tiling, storage: Storage) -> Launchable:
         *_stores(storage, step, tiling),
     ]
     head, groups = f"{a.declaration}\n{b.declaration}", step.parts * batches * tiles
-    return launchable(storage, "\n".join(lines), groups, tiling.threads, head)
+    shader, grid = launchable(storage, "\n".join(lines), groups, tiling.threads, head)
+    return Launchable(shader._replace(is_checked=False), grid)  # checks would cost a tenth
 
 
 def best_tiling(step: Matmul, capabilities: Capabilities) -> Tiling:
