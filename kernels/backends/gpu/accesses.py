@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -90,7 +91,7 @@ def store(builder: Builder, memory: Memory, updates: Sequence[Update], op: Op | 
         builder, memory, updates if op else list(dict.fromkeys(updates)), (16, 8, 4, 2, 1)
     )
     for run in runs if op else ():
-        is_updated = functools.reduce(Node.__or__, dict.fromkeys(x.mask for x in run))
+        is_updated = functools.reduce(operator.or_, dict.fromkeys(x.mask for x in run))
         before = builder.read(memory, builder.graph.as_node(run[0].index), len(run), is_updated)
         run[:] = [x._replace(value=builder.combined(op, y, x.value)) for x, y in zip(run, before)]  # type: ignore[arg-type]
     for run in runs:
