@@ -79,6 +79,9 @@ class Primitive:
     `multiple_results` if the result is a list of arrays.
     """
 
+    # `fill(xp, results, *buffers, **params)`: for a host call, an `impl` that writes in place.
+    fill: Rule | None = None
+
     def __init__(
         self,
         name: str,

@@ -42,16 +42,20 @@ def _infer(*types: ArrayType, route: Route, pattern: Pattern, place: int = 0, **
     return exchanged_types(types, pattern, place, route.size)
 
 
-def _send(xp: Any, x: Any, *, route: Route, pattern: Pattern, what: str) -> Any:
-    world, x = route.world(), xp.ascontiguousarray(x)
-    (type,) = _infer(ArrayType(x.shape, x.dtype), route=route, pattern=pattern)
-    result = xp.empty(type.shape, x.dtype)
-    device_of(xp).through_host(x, result, lambda *pair: world.exchange(pattern, what, *pair))
-    return [result]
+def _receive(xp: Any, results: Any, x: Any, *, route: Route, pattern: Pattern, what: str) -> None:
+    world = route.world()
+    device_of(xp).through_host(x, results[0], lambda *pair: world.exchange(pattern, what, *pair))
+
+
+def _send(xp: Any, x: Any, **params: Any) -> Any:
+    (type,) = _infer(ArrayType(x.shape, x.dtype), **params)
+    _receive(xp, results := [xp.empty(type.shape, x.dtype)], xp.ascontiguousarray(x), **params)
+    return results
 
 
 # `what` describes the contents, for members to compare.
 _message = Primitive("message", _infer, _send, multiple_results=True, has_effects=True)
+_message.fill = _receive  # the pages of a new array would cost as much as the message
 
 
 def _bundles(operands: Sequence[Array]) -> Iterator[list[int]]:

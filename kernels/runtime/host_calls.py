@@ -38,6 +38,8 @@ def run_host_call(step: HostCall, handles: Sequence[Handle], device: Device) -> 
     outer, origin.source = origin.source, step.source
     try:
         with np.errstate(all="ignore"), suspended():
+            if fill := step.primitive.fill:
+                return fill(device.xp, views[count:], *views[:count], **step.params)
             results = step.primitive.listed(function(*views[:count]))
             for target, result, type in zip(views[count:], results, step.result_types, strict=True):
                 target[...] = device.xp.asarray(result, dtypes.storage(type.dtype))
