@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from functrace.core.array import Array, ConcreteArray
+from functrace.core.array import Array, Constant
 from functrace.core.program import Atom, Equation, Literal, Program, Var, map_bodies
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import interpret
@@ -48,7 +48,7 @@ def _applied(matrix: np.ndarray, x: Array, axis: int) -> Array:
     """`matrix` times each line of `x` along one axis."""
     before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     values = np.ascontiguousarray(matrix if after > 1 else matrix.T, x.dtype)
-    w: Array = ConcreteArray(values, ArrayType(values.shape, x.dtype))
+    w: Array = Constant(values, ArrayType(values.shape, x.dtype))
     if after > 1:
         operands = broadcast_to(w, (before, *w.shape)), reshaped(x, (before, x.shape[axis], after))
     else:

@@ -24,14 +24,15 @@ from functrace.primitives.reductions import sum_over
 _THREADS, _RESIDENT = 128, 4  # of a block, and the blocks on an SM
 _MIN_TAPS = 9  # with fewer, a depthwise one is better fused with its neighbours
 _MIN_GROUPS = 4  # neighbouring threads must read neighbouring channels
-_MAX_PAIRS = 64  # of a channel and a feature in a group
+_MAX_PAIRS = 128  # of a channel and a feature in a group; with more, tensor cores are quicker
 _MAX_REACH = 64  # of a window along the last axis, whose loop is unrolled
 _MAX_RUN, _MAX_REGISTERS = 9, 64  # for a run's values and a row of taps
 
 
 def suits(job: Convolution) -> bool:
     return (
-        job.channels * job.features <= _MAX_PAIRS
+        job.channels * job.features
+        <= (_MAX_PAIRS // 2 if job.x.dtype in dtypes.HALF else _MAX_PAIRS)
         and (job.x.dtype in dtypes.HALF or job.x.dtype == dtypes.float32)
         and job.groups >= _MIN_GROUPS
         and len(job.window) <= 2

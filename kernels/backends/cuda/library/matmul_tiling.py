@@ -25,14 +25,15 @@ _LAUNCH = 2400
 
 
 class _Costs(NamedTuple):
-    line: float = 1.0  # for a warp's load to touch one line of the L1 cache
-    multiply: float = 1.0  # for a warp to multiply 8 rows by 8 columns by a step, on tensor cores
-    from_l2: float = 0.035  # to bring a byte to an SM
-    reduce: float = 0.125  # to pass a partial sum through shared memory
-    finish: float = 0.02  # for one operation of the epilogue, on one element
-    block: float = 900  # the latency of a block's start and end
-    load: float = 700  # the latency of a load
-    serial: float = 4  # the latency of each load's and each multiplication's own instruction
+    line: float = 0.71  # for a warp's load to touch one line of the L1 cache
+    multiply: float = 0.45  # for a warp to multiply 8 rows by 8 columns by a step, on tensor cores
+    from_l2: float = 0.027  # to bring a byte to an SM
+    reduce: float = 0.11  # to pass a partial sum through shared memory
+    finish: float = 0.025  # for one operation of the epilogue, on one element
+    block: float = 590  # the latency of a block's start and end
+    load: float = 490  # the latency of a load
+    serial: float = 9  # the latency of each load's and each multiplication's own instruction
+    lockstep: float = 0.55  # the warps of one block wait and work at much the same times
 
 
 _COSTS = _Costs()
@@ -198,7 +199,11 @@ def _cycles(problem: Problem, finishing: int, tiling: Tiling) -> float:
     chain = steps * (loads + products) + finishing * area / (WARP * tiling.warps)
     latency = costs.block + costs.load * rounds + costs.serial * chain
     waiting = ceil_div(blocks, tiling.resident(problem)) * latency
-    return math.hypot(busy, waiting, _memory_cycles(problem, problem.traffic()))
+    memory = _memory_cycles(problem, problem.traffic())
+    unhidden = (
+        costs.lockstep * min(max(busy, memory), waiting) / min(blocks, tiling.resident(problem))
+    )
+    return math.hypot(busy, waiting, memory) + unhidden
 
 
 @functools.lru_cache(maxsize=1024)
@@ -297,5 +302,8 @@ def misalignment_cost(product: Product) -> int:
     sides = Side(True, math.gcd(product.k, vector)), Side(False, math.gcd(product.n, vector))
     problem, quick = aligned._replace(sides=sides), _cublas_cycles(aligned, is_aligned=True)
     slow = _cublas_cycles(problem, is_aligned=False)
-    slow = min(slow, _best(problem, 0)[0]) if _may_win(problem) else slow
+    if (split := aligned._replace(parts=split_k(product))).parts > 1:
+        slow = min(slow, _best(split, 0)[0] + _adding_cycles(split))
+    elif _may_win(problem):
+        slow = min(slow, _best(problem, 0)[0])
     return max(int((slow - quick - _LAUNCH) / _memory_cycles(problem, 1)), 0)
