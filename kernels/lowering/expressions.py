@@ -92,7 +92,7 @@ class Lowering:
         variables: list[LoopVar] = []
         choices, stride = [], extent
         for key, rolled in zip(keys, is_rolled):
-            stride //= key[2]
+            stride //= key[2] or 1
             if rolled:
                 own = (level + len(variables), (), key[2]) if level else key
                 variables.append(self.graph.variable(*own))
