@@ -46,9 +46,10 @@ __global__ void faulty(const float* x, float* out) {
 def expose_faults():
     """Give each array an allocation of its own size, and let the host run the loops, as the tool
     cannot follow conditional nodes."""
-    CUDA.xp.cuda.set_allocator(None)
-    # In whole vectors, as a load may take all of an array's last one.
-    allocator.Pool.bin = lambda pool, size: allocator.Bin(pool, 16 * ceil_div(max(size, 1), 16))
+    # In whole vectors, as a load may take all of the last one.
+    whole, cuda = lambda size: 16 * ceil_div(max(size, 1), 16), CUDA.xp.cuda
+    cuda.set_allocator(lambda size: cuda.MemoryPointer(cuda.Memory(whole(size)), 0))
+    allocator.Pool.bin = lambda pool, size: allocator.Bin(pool, whole(size))
     limits = driver.limits()._replace(has_conditional_nodes=False)
     driver.limits = lambda: limits
 
