@@ -103,7 +103,8 @@ def block(w, x):
 def test_repeated_layers_fold_and_a_call_keeps_its_scopes():
     def explained(depth):
         params = [ft.ShapeDtypeStruct((N, N), np.float32)] * depth
-        return ft.explain(ft.grad(tower), params, ft.ShapeDtypeStruct((4 * N, N), np.float32))
+        with ft.config.override("device", "cpu"):  # where each product is one step
+            return ft.explain(ft.grad(tower), params, ft.ShapeDtypeStruct((4 * N, N), np.float32))
 
     shallow, deep = explained(4), explained(8)
     assert len(str(deep).splitlines()) == len(str(shallow).splitlines()) < 50

@@ -11,6 +11,9 @@ from functrace.kernels.ir import plan
 from functrace.kernels.ir.plan import Buffer, Launch, Step, While
 from functrace.kernels.ir.scalar import LoopVar
 
+# Numbers of instances: all blocks share out each step as they like; or one runs everything.
+NO_BATCH, ONE_BLOCK = 0, 1
+
 
 class Use(NamedTuple):
     """`stride` is the bytes of one instance, if the step keeps to `ownership`'s rule; else 0."""
@@ -47,21 +50,20 @@ def _barrier_between(earlier: Use, later: Use) -> Barrier | None:
 
 @dataclass
 class Stager:
-    """With one instance, one block runs everything. With none, the blocks share out each step
-    without regard to the others."""
+    """Makes the stages of a loop, supposing that it is a batch of so many `instances`."""
 
     instances: int
     written: frozenset[Buffer]
     reaches: dict[object, list[ownership.Reach]] = field(default_factory=dict)  # a cache, by kernel
 
     def _whole(self, buffer: Buffer, writes: bool) -> Use:
-        return Use(buffer, writes, buffer.size if self.instances == 1 else 0)
+        return Use(buffer, writes, buffer.size if self.instances == ONE_BLOCK else 0)
 
     def _launch(self, step: Launch) -> Stage:
         kernel, slots = step.kernel, step.kernel.slots
         moving = [(k, buffer) for k, buffer in enumerate(step.buffers) if buffer in self.written]
         stages = [Stage(step, frozenset(self._whole(b, slots[k].written) for k, b in moving))]
-        for variable in kernel.grid if self.instances > 1 else ():
+        for variable in kernel.grid if self.instances > ONE_BLOCK else ():
             if variable.extent % self.instances == 0:
                 if kernel not in self.reaches:
                     self.reaches[kernel] = ownership.reaches(kernel)

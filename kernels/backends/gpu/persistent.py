@@ -5,6 +5,7 @@ divide a batch of instances among them where `ownership` finds one, and keep its
 shared memory. The cost model says whether all that beats a launch for each step.
 """
 
+import dataclasses
 import functools
 import math
 from collections import Counter
@@ -14,7 +15,14 @@ from dataclasses import dataclass
 from functrace.core import dtypes
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.gpu import ir
-from functrace.kernels.backends.gpu.barriers import Stage, Stager, dependencies, place_barriers
+from functrace.kernels.backends.gpu.barriers import (
+    NO_BATCH,
+    ONE_BLOCK,
+    Stage,
+    Stager,
+    dependencies,
+    place_barriers,
+)
 from functrace.kernels.backends.gpu.builder import Builder, exchange_bytes
 from functrace.kernels.backends.gpu.cost_model import RATES
 from functrace.kernels.backends.gpu.ir import Barrier, Memory, Space
@@ -36,6 +44,7 @@ _MAX_TRIALS = 3  # of the forms with the best bounds
 _MAX_SHARE = 0.85  # of the time of launches
 _MAX_SECONDS = 15e-6  # of the average step; a launch is then a small part of it
 _MIN_SAVING = 20e-6  # seconds, which repay the compilation
+_COMPILING = 1e-8  # seconds that each instruction must save in a call, for the same reason
 _WHILE_TRIPS = 10  # a guess
 # Seconds: of a barrier, of a conditional node's decision, and of a small matmul's own latency.
 _BARRIERS = {None: 0.0, Barrier.BLOCK: 0.05e-6, Barrier.GRID: 1.3e-6}
@@ -98,14 +107,15 @@ class PersistentLoop:
     instances: int
     temporaries: Set[Buffer]
     limits: Limits
-    launched_seconds: float = 0.0
 
     def __post_init__(self) -> None:
         processors = self.limits.processors
         self.launches = {x: x.step for x in self.root.nest if isinstance(x.step, Launch)}
         kernels = [launch.kernel for launch in self.launches.values()]
         self.share = ceil_div(self.instances, processors)  # instances of one block
-        self.blocks = ceil_div(self.instances, self.share) if self.instances else processors
+        self.blocks = (
+            processors if self.instances == NO_BATCH else ceil_div(self.instances, self.share)
+        )
         threads = max(map(_parallelism, kernels)) / self.blocks
         self.block = min(
             max(ceil_pow2(threads), self.limits.subgroup, 32), self.limits.max_block, _MAX_BLOCK
@@ -135,7 +145,8 @@ class PersistentLoop:
             estimate = self.candidate(stage).estimate
             return estimate.seconds - RATES.launch if estimate.excess <= 1 else math.inf
 
-        return RATES.launch + _persistent_seconds(self.root, seconds_of)
+        code = sum(self.candidate(stage).estimate.code for stage in self.launches)
+        return RATES.launch + _persistent_seconds(self.root, seconds_of) + code * _COMPILING
 
     @property
     def has_grid_barriers(self) -> bool:
@@ -152,59 +163,57 @@ class PersistentLoop:
 
     def in_shared_memory(self) -> dict[Buffer, int]:
         """The temporaries that each block can hold its part of, with an instance's bytes."""
-        kinds: dict[Buffer, set[object]] = {}
+        views: dict[Buffer, set[object]] = {}  # the types and lengths under which kernels see each
         strides: dict[Buffer, set[int]] = {}
-        for stage in self.root.nest:
+        for stage, launch in self.launches.items():
             for use in stage.uses:
-                strides.setdefault(use.buffer, set()).add(
-                    use.stride if stage in self.launches else 0
-                )
-        for launch in self.launches.values():
+                strides.setdefault(use.buffer, set()).add(use.stride)
             for buffer, slot in zip(launch.buffers, launch.kernel.slots):
-                kinds.setdefault(buffer, set()).add(
-                    None if launch.kernel.chunks and slot.written else slot[:2]
-                )
+                views.setdefault(buffer, set()).add(slot[:2])
+        # All blocks read a loop's flag, and the rows of a partial sum.
+        shared = {use.buffer for x in self.root.nest if x not in self.launches for use in x.uses}
+        chunked = (launch for launch in self.launches.values() if launch.kernel.chunks)
+        shared.update(buffer for x in chunked for buffer, writes in plan.uses(x) if writes)
         kernels = (launch.kernel for launch in self.launches.values())
         room, chosen = self.limits.shared_bytes - exchange_bytes(kernels, self.block), {}
-        for buffer in sorted(kinds, key=lambda buffer: buffer.size):
-            stride, *others = strides.get(buffer, [0])
-            is_whole = not others and stride * self.instances == buffer.size and stride
-            is_plain = len(kinds[buffer]) == 1 and None not in kinds[buffer]
-            if buffer in self.temporaries and is_whole and is_plain:
+        for buffer in sorted(views, key=lambda buffer: buffer.size):
+            if buffer in shared or buffer not in self.temporaries or buffer not in strides:
+                continue
+            stride, *others = strides[buffer]
+            if not others and stride * self.instances == buffer.size and len(views[buffer]) == 1:
                 room -= ceil_div(stride * self.share, 16) * 16
                 if room >= 0:
                     chosen[buffer] = stride
         return chosen
 
 
+def _can_persist(loop: Step, deterministic: bool) -> bool:
+    def fits(step: Step) -> bool:
+        if isinstance(step, Matmul):
+            layouts = step.a_layout, step.b_layout
+            return not any(x.panel or x.outer_rows or x.outer_columns for x in layouts)
+        return isinstance(step, Launch) and not (deterministic and step.kernel.has_write_conflicts)
+
+    leaves = [step for step in plan.all_steps([loop]) if not plan.bodies_of(step)]
+    return 0 < len(leaves) <= _MAX_STEPS and all(map(fits, leaves))
+
+
 def as_persistent(
     loop: Repeat | While, temporaries: Set[Buffer], limits: Limits, deterministic: bool
 ) -> PersistentLoop | None:
     """The quickest persistent form of a loop, if it has one that is quicker than launches."""
-    steps = list(plan.all_steps([loop]))
-    leaves = [step for step in steps if not plan.bodies_of(step)]
-    if not 0 < len(leaves) <= _MAX_STEPS or not all(
-        isinstance(x, (Launch, Matmul)) for x in leaves
-    ):
-        return None
-    layouts = [x for m in leaves if isinstance(m, Matmul) for x in (m.a_layout, m.b_layout)]
-    if any(x.panel or x.outer_rows or x.outer_columns for x in layouts):
-        return None
-    if deterministic and any(
-        isinstance(x, Launch) and x.kernel.has_write_conflicts for x in leaves
-    ):
+    if not _can_persist(loop, deterministic):
         return None
     matmuls: dict[Kernel, float] = {}
     (step,) = _with_kernels(loop, limits, matmuls)
-    stager = Stager(0, frozenset(buffer for buffer, writes in plan.uses(step) if writes))
-    temporaries = temporaries | stager.written.difference(buffer for buffer, _ in plan.uses(loop))
+    written = frozenset(buffer for buffer, writes in plan.uses(step) if writes)
+    stager = Stager(NO_BATCH, written)
+    temporaries = temporaries | written.difference(buffer for buffer, _ in plan.uses(loop))
 
     def seconds_of(kernel: Kernel) -> float:
-        return (
-            matmuls[kernel]
-            if kernel in matmuls
-            else max(best_candidate(kernel, limits).estimate.seconds, limits.host_seconds)
-        )
+        if kernel in matmuls:
+            return matmuls[kernel]
+        return max(best_candidate(kernel, limits).estimate.seconds, limits.host_seconds)
 
     launched = _launched_seconds(stager.stage(step), seconds_of)
     kernels = [x.kernel for x in plan.all_steps([step]) if isinstance(x, Launch)]
@@ -212,9 +221,9 @@ def as_persistent(
         return None
     extents = {variable.extent for kernel in kernels for variable in kernel.grid}
     forms = []
-    for stager.instances in sorted({0, 1, *extents}, reverse=True):
-        place_barriers([root := stager.stage(step)])
-        forms.append(PersistentLoop(root, stager.instances, temporaries, limits, launched))
+    for instances in sorted({NO_BATCH, ONE_BLOCK, *extents}, reverse=True):
+        place_barriers([root := dataclasses.replace(stager, instances=instances).stage(step)])
+        forms.append(PersistentLoop(root, instances, temporaries, limits))
     forms = [form for form in forms if limits.has_grid_barriers or not form.has_grid_barriers]
     best, goal = None, launched * _MAX_SHARE
     for form in sorted(forms, key=lambda form: form.least_seconds)[:_MAX_TRIALS]:

@@ -43,8 +43,13 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """A thread's index is, from the least significant: one of `lanes` groups, its rank in the
-    group, and the rest of the group's number within the block. All three are powers of two."""
+    """The bits of a thread's index, from the most significant:
+
+        | rest of its group's number | its rank, in `group_size` | one of `lanes` groups |
+
+    So with one lane a group's threads are adjacent, as suits rows; and with many, adjacent threads
+    belong to adjacent groups, as suits columns. Nested loops divide the rank's bits among them.
+    """
 
     statements: Sequence[Statement]  # what a group runs: see `statements_of`
     digits: Sequence[Digit]  # the least significant first

@@ -8,7 +8,7 @@ from functrace.core.types import ceil_div
 from functrace.kernels.backends.gpu.cost_model import RATES, Estimate, estimate, register_limit
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.schedule import Digit, Schedule
-from functrace.kernels.backends.gpu.space import Choices, Placement, Space
+from functrace.kernels.backends.gpu.space import Choices, Placement, SearchSpace
 from functrace.kernels.backends.gpu.summary import Summary
 from functrace.kernels.ir.loop import Kernel, Loop, Store, stores_in
 from functrace.kernels.ir.scalar import LoopVar, stride
@@ -41,7 +41,7 @@ class Search:
             if is_placed and any(isinstance(s, Loop) for s in kernel.levels[depth]):
                 depths.append(depth)
                 break
-        self.spaces = {depth: Space(kernel, limits, depth, placement) for depth in depths}
+        self.spaces = {depth: SearchSpace(kernel, limits, depth, placement) for depth in depths}
         memory = self.spaces[len(kernel.grid)].summary.bytes / limits.bandwidth
         # A rank that leaves too little to gain. Steps with a placement have no launch to hide in.
         self._enough = 1, RATES.launch + _SLACK * memory + (0 if placement else _MIN_GAIN_SECONDS)

@@ -54,7 +54,7 @@ def ceil_pow2(at_least: float) -> int:
     return 1 << max(math.ceil(at_least) - 1, 0).bit_length()
 
 
-class Space:
+class SearchSpace:
     """The schedules of one kernel at one depth."""
 
     def __init__(

@@ -253,17 +253,18 @@ class Lowering:
         schedule, memory = self.schedule, self.bindings[slot].memory
         if not (first.combine and self.kernel.has_write_conflicts) or schedule.in_order:
             return accesses.store(self.builder, memory, updates, first.combine)
-        # Neighbours along a variable on which only loaded indices depend may hit one element.
-        apart, direct = len(updates), {atom for atom, _ in first.index.affine.terms}
-        apart //= schedule.unroll
-        for variable, size in schedule.tile.items():
+        apart, distance = self._neighbours_apart(first, len(updates)), schedule.merge_distance
+        accesses.store_atomically(self.builder, memory, updates, first.combine, apart, distance)
+
+    def _neighbours_apart(self, store: Store, count: int) -> int:
+        """How far apart, among a thread's `count` updates, lie those that may hit one element: the
+        neighbours along a variable that only decides loaded indices. 0 if its tile has none."""
+        apart, direct = count // self.schedule.unroll, dict(store.index.affine.terms)
+        for variable, size in self.schedule.tile.items():
             apart //= size
             if variable not in direct:
-                break
-        else:
-            apart = 0
-        distance = schedule.merge_distance
-        accesses.store_atomically(self.builder, memory, updates, first.combine, apart, distance)
+                return apart
+        return 0
 
     def split(self, path: Path) -> Split:
         return self.schedule.splits.get(path, Split())
@@ -288,7 +289,8 @@ class Lowering:
         totals = builder.all_reduce(store.combine, totals, 1, s.lanes)
         far = s.lanes * s.group_size
         totals = builder.all_reduce(store.combine, totals, far, s.block // far)
-        owner = builder.is_first(scope.idle | s.block - 1 & ~((s.group_size - 1) * s.lanes))
+        group_bits = (s.block - 1) & ~s.rank_bits  # the block's first group writes for all
+        owner = builder.is_first(scope.idle | group_bits)
         memory, chunks = self.bindings[store.slot].memory, self.kernel.chunks
         rest = self.graph.const(identity(store.combine, memory.dtype), memory.dtype)
         for first in range(0, chunks, s.blocks):  # with too few blocks, the other rows add nothing

@@ -17,7 +17,7 @@ from typing import Any
 from functrace.core.types import ceil_div
 from functrace.kernels.allocator import Lease
 from functrace.kernels.backends.cuda import driver
-from functrace.kernels.backends.cuda.codegen.nvrtc import support_functions
+from functrace.kernels.backends.cuda.codegen.nvrtc import RejectedError, support_functions
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS, PRELUDE
 from functrace.kernels.backends.cuda.device import selected_gpu
 from functrace.kernels.backends.cuda.memory import arena, pool
@@ -228,7 +228,15 @@ class CudaCode:
 
     def __init__(self, plan: Plan, as_given: bool = False) -> None:
         """Unless `as_given`, some steps are merged into kernels that serve only their sizes."""
-        plan = plan if as_given else with_persistent_loops(plan)
+        merged = plan if as_given else with_persistent_loops(plan)
+        try:
+            self._build(merged, as_given)
+        except RejectedError:
+            if merged.scratch_size == plan.scratch_size:  # it has no persistent kernel to give up
+                raise
+            self._build(plan, as_given)
+
+    def _build(self, plan: Plan, as_given: bool) -> None:
         self._compiled, self._scratch_size = Compiled(), plan.scratch_size
         # Other programs can run between its segments, so such a plan cannot use the arena.
         self._has_own_scratch = any(map(_needs_host, plan.steps))

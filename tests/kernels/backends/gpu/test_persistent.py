@@ -17,6 +17,8 @@ from tests.support.arrays import normal
 from tests.support.backends import needs_gpu, plan_of
 from tests.support.gpu_interpreter import SIMULATED, simulating
 
+CUDA_RUNTIME = "functrace.kernels.backends.cuda.runtime"
+
 
 def shifted_rows(x, moves):
     def step(alpha, move):
@@ -197,3 +199,12 @@ def test_instances_that_read_only_their_own_rows_never_wait_for_each_other():
     loops = []
     persistent.with_persistent_loops(plan, Limits(), False, lambda _, loop: loops.append(loop))
     assert [(x.instances, x.has_grid_barriers) for x in loops] == [(200, False)]
+
+
+def test_a_loop_whose_kernel_is_rejected_runs_as_launches():
+    pytest.importorskip("cuda.bindings.nvrtc")
+    types = normal(200, 150), normal(300, 150)
+    source = lambda: ft.jit(lambda *x: shifted_rows(*x)).lower(*types).compile("cuda").as_text()
+    assert "KERNEL(loop" in source()
+    with mock.patch(f"{CUDA_RUNTIME}.persistent.print_persistent", return_value="this is not C"):
+        assert "KERNEL(kernel_" in source() and "not C" not in source()
