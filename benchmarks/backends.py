@@ -23,10 +23,12 @@ import functrace.numpy as jnp
 
 TOLERANCE = 5e-3
 ROUNDS = 3
+LONG_CALL = 0.2  # in seconds; such a call is timed once, after the first
 
 
 def _large(gpu):
-    return Inputs().normal(*((32768, 1024) if gpu else (512, 1024)))
+    """512 MiB, or 2 MiB."""
+    return np.tile(Inputs().normal(512, 1024), (256 if gpu else 1, 1))
 
 
 def _product(size):
@@ -93,9 +95,10 @@ def prepared(name, options):
 
 
 def least_seconds(function, arguments, seconds):
-    once = seconds_per_call(function, arguments, 2)  # which also finds memory for two results
-    once = min(once, seconds_per_call(function, arguments, 1))
-    calls = int(seconds / ROUNDS / once)
+    if (once := seconds_per_call(function, arguments, 1)) > LONG_CALL:
+        return once
+    once = min(once, seconds_per_call(function, arguments, 2))  # which finds room for two results
+    calls = int(seconds / ROUNDS / min(once, seconds_per_call(function, arguments, 1)))
     rounds = (seconds_per_call(function, arguments, calls) for _ in range(ROUNDS * (calls > 1)))
     return min([once, *rounds])
 
