@@ -20,10 +20,7 @@ Handle = int
 WARP = 32
 
 WHILE, SWITCH = "CU_GRAPH_COND_TYPE_WHILE", "CU_GRAPH_COND_TYPE_SWITCH"
-_OVERLAPS_LAUNCHES = True
-_PROGRAMMATIC_EDGE = bytes(
-    [1, 0, 1, 0, 0, 0, 0, 0]
-)  # a CUgraphEdgeData: its two ports and its type
+_PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # a CUgraphEdgeData: two ports and a type
 _MIN_DRIVER_FOR_SWITCH = 12_080
 
 
@@ -188,7 +185,7 @@ class Graph:
     ) -> list[Handle]:
         params = _KernelNode(kernel.function, kernel.geometry, ctypes.addressof(kernel.parameters))
         # A kernel that does its own waiting can be launched while the one before it drains.
-        overlaps = _OVERLAPS_LAUNCHES and kernel.waits and limits().architecture >= 90
+        overlaps = kernel.waits and limits().architecture >= 90
         overlaps = (
             overlaps and not is_cooperative and len(after) == 1 and after[0] in self._plain_kernels
         )

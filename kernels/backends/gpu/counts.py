@@ -197,7 +197,7 @@ class _Counter:
         split = self.schedule.splits.get(site.path, Split())
         outer = self.grid.union(site.path[:-1])
         totals = sum(count * self._elements(free) for free, count in site.reductions.items())
-        kept = totals + site.carries * self._elements(outer)
+        kept: float = totals + site.carries * self._elements(outer)
         if split.threads > 1 and totals:
             self._all_reduce(
                 totals, self._times(outer), split.step, split.threads, site.reducing_passes
