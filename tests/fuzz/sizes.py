@@ -77,7 +77,7 @@ jnp.diagonal({a})
 {a}.at[-1].set(2)
 ft.random.uniform(ft.random.key(0), {a}.shape) * {a}
 jnp.convolve({a}, jnp.arange(3.0), "same")
-nn.dot_product_attention(*[jnp.tanh({a}[:, None, None] * jnp.arange(8.0)).reshape(1, -1, 1, 8)] * 3)
+nn.dot_product_attention(*[jnp.tanh({a}.ravel()[:300, None] * jnp.arange(8.0))[None, :, None]] * 3)
 lax.scan(lambda c, x: (jnp.tanh(c + x),) * 2, {a}.sum(0), {a})[1]
 lax.scan(lambda c, x: (c / 2 + x.sum(), c), {a}.sum(), {a})[0]
 lax.fori_loop(0, 3, lambda i, x: jnp.tanh(x @ {b} @ {b}.T / 99), {a})

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from functrace.core.dtypes import BOOL, INTEGER
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, stores_in, walk
 from functrace.kernels.ir.scalar import Index, Load, LoopVar, Node, Op, reachable, stride
+from functrace.kernels.ir.sizes import example_of
 
 
 def _in_loop_variables(node: Node) -> Index | None:
@@ -31,7 +32,7 @@ def _as_boundary(condition: Node) -> Boundary | None:
         return None
     margin = Index(-(condition.op == Op.LT)).plus(b).plus(a, -1)
     at = lambda part: margin.constant + sum(k * (v.high * part // 10) for v, k in margin.terms)
-    outcomes = {at(part) >= 0 for part in (2, 5, 8)}  # with every loop so many tenths along
+    outcomes = {example_of(at(part)) >= 0 for part in (2, 5, 8)}  # so many tenths along each loop
     if len(outcomes) > 1:
         return None
     interior = outcomes.pop()

@@ -120,9 +120,9 @@ class KernelEmitter(_GridEmitter):
         self.work = self.kernel.work // (self.plan.native if self.plan.lanes else 1)
         work = kernel.work // self.plan.native
         enough = greatest(least(_MIN_TASKS, work // _MIN_TASK_WORK), max(4 * kernel.chunks, 1))
-        depth = next(
-            (n for n in range(len(counts)) if math.prod(counts[:n]) >= enough), len(counts)
-        )
+        # Where that decides no sum, code for any size is always cut, and so serves small ones too.
+        depths = range(varies(enough) and not kernel.chunks, len(counts))
+        depth = next((n for n in depths if math.prod(counts[:n]) >= enough), len(counts))
         self.outer_counts = counts[: min(depth, 1) if kernel.has_write_conflicts else depth]
         # Several steps in one unit share what is hoisted.
         spare = math.prod(self.outer_counts) // (4 * enough)

@@ -212,7 +212,8 @@ class LoopEmitter(MemoryEmitter):
         overlaps = may_repeat and self._overlaps(variable, lanes, repeatable)
         rest = variable.extent % lanes if lanes and not overlaps else 0
         whole = variable.extent - rest
-        boundaries = boundaries_of(statements, variable) if lanes and whole >= 4 * lanes else []
+        peels = lanes and (varies(whole) or whole >= 4 * lanes)
+        boundaries = boundaries_of(statements, variable) if peels else []
         low, high = self._interior(boundaries, variable, lanes)
 
         def iteration(at: Value, *carried: Value) -> Sequence[Value]:
