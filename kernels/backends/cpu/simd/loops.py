@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from functrace.core.dtypes import BOOL
+from functrace.core.dtypes import BOOL, float32
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
 from functrace.kernels.backends.cpu.schedule.peel_and_tile import Boundary, boundaries_of
@@ -17,13 +17,18 @@ from functrace.kernels.backends.cpu.simd.outlining import call_maths, call_total
 from functrace.kernels.backends.cpu.simd.values import VectorLoop
 from functrace.kernels.backends.cpu.threads.pool import poll_now_and_then
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store, walk, work_of
-from functrace.kernels.ir.scalar import INDEX, Const, Load, LoopVar, Node, Reduce, stride
+from functrace.kernels.ir.scalar import INDEX, Const, Load, LoopVar, Node, Op, Reduce, stride
 from functrace.kernels.ir.sizes import is_always, varies
 from functrace.primitives.reductions import identity
 
 _MAX_BYTES_PER_LANE = 4 << 10  # of cached rows, where each lane has its own
 _LONG_BODY = 20  # statements, beside which finding the start of a vector costs nothing
+_MAX_RUN, _BLOCK = 4096, 1024  # terms that one accumulator may add in turn, and adds if more
 _MAX_REPEATED = 0.04  # of a loop's work
+
+
+def _is_float32_sum(node: Reduce) -> bool:
+    return node.combine == Op.ADD and node.dtype == float32
 
 
 def _atoms(node: Node) -> list[Node]:
@@ -204,10 +209,11 @@ class LoopEmitter(MemoryEmitter):
         *carried: Value,
         repeatable: Sequence[Statement] = (),
         span: tuple[Value, Value] | None = None,
+        reductions: Sequence[Reduce] = (),
     ) -> Sequence[Value]:
         """`carried = body(*carried)`, which runs `statements`, for each value of `variable`, or
         those in a `span`: whole vectors, then a tail. That may overlap the last of them, if all
-        that `body` runs is given as `repeatable`."""
+        that `body` runs is given as `repeatable`. `carried` starts the `reductions`."""
         f, may_repeat = self.f, lanes > 0 and self._may_repeat(repeatable)
         overlaps = may_repeat and self._overlaps(variable, lanes, repeatable)
         rest = variable.extent % lanes if lanes and not overlaps else 0
@@ -240,7 +246,16 @@ class LoopEmitter(MemoryEmitter):
                 return ()
             if is_always(whole, lanes):
                 return iteration(constant(0), *carried)
-            return f.loop(0, whole, lanes or 1, iteration, *carried)
+            step = lanes or 1
+            if not any(map(_is_float32_sum, reductions)) or whole <= _MAX_RUN * step:
+                return f.loop(0, whole, step, iteration, *carried)
+
+            def block(start: Value, *totals: Value) -> Sequence[Value]:
+                stop = f.least(f.binary("add", start, _BLOCK * step), whole)
+                terms = zip(reductions, totals, f.loop(start, stop, step, iteration, *carried))
+                return [arithmetic(f, node.combine, node.dtype, a, b) for node, a, b in terms]
+
+            return f.loop(0, whole, _BLOCK * step, block, *carried)
 
         def tail() -> Sequence[Value]:
             start, width, active = whole, lanes, rest
@@ -320,7 +335,13 @@ class LoopEmitter(MemoryEmitter):
         starts = [literal(identity(r.combine, r.dtype), r.dtype, width(r)) for r in loop.reductions]
         repeatable = () if starts else loop.body
         return self._strip_mined(
-            loop.variable, own, loop.body, body, *starts, repeatable=repeatable
+            loop.variable,
+            own,
+            loop.body,
+            body,
+            *starts,
+            repeatable=repeatable,
+            reductions=loop.reductions,
         )
 
     def _per_lane(self, loop: Loop) -> None:

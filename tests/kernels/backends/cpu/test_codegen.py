@@ -280,3 +280,9 @@ def test_spaced_and_padded_loads_of_narrow_types(dtype, length):
     with ft.config.override("check_memory", True):
         for found, expected in zip(ft.jit(functools.partial(spaced, jnp))(x), spaced(np, x)):
             np.testing.assert_array_equal(found, expected)
+
+
+def test_a_long_sum_stays_accurate_when_its_rows_take_the_lanes(cpu_code):
+    sums = ft.jit(lambda scales, x: (x * (1 + scales[:, None])).sum(1))
+    found = sums(np.zeros(304, np.float32), np.full(30_011, 0.1, np.float32))
+    np.testing.assert_allclose(found, 30_011 * float(np.float32(0.1)), rtol=4e-5)
