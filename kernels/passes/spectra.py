@@ -31,9 +31,11 @@ from functrace.primitives.movement import (
     reshaped,
     slice_axis,
 )
+from functrace.primitives.reductions import reduced_keepdims
 
 _MAX_FREQUENCIES = 32  # each costs two multiplications for every element
 _MAX_LENGTH = 8192  # the terms of one sum
+_MAX_UNCENTERED = 160  # a longer signal has its mean taken out first, which costs a pass
 _MAX_DEPTH = 24  # of the equations that are followed back from a value
 _KEEPING_ZEROS = ops.add, ops.accumulate, ops.sub, ops.neg, ops.real, ops.imag, ops.complex_
 
@@ -62,7 +64,15 @@ def _along_others(x: Array, kind: str, axes: Axes, norm: str) -> Array:
 
 def _low_rfft(x: Array, count: int, *, kind: str, axes: Axes, length: int, norm: str) -> Array:
     waves, axis = normalized(_waves(count, length), kind, length, norm), axes[-1]
-    both = _applied(waves.reshape(2 * count, length), x, axis)
+    waves = waves.reshape(2 * count, length)
+    if length <= _MAX_UNCENTERED:
+        both = _applied(waves, x, axis)
+    else:
+        # An FFT cancels a constant offset at once. Here its rounding would reach every frequency.
+        mean = reduced_keepdims(x, "add", [axis]) / length
+        mean = ops.select(mean - mean == 0, mean, ops.like(mean, 0))  # only if it is finite
+        constant_term = pad_axis(mean * float(waves[0].sum()), axis, 0, 2 * count - 1)
+        both = _applied(waves, x - mean, axis) + constant_term
     spectrum = ops.complex_(*(slice_axis(both, axis, start, start + count) for start in (0, count)))
     return _along_others(spectrum, "fft", axes[:-1], norm)
 

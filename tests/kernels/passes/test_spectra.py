@@ -64,3 +64,14 @@ def test_a_compiled_filter_agrees_with_numpy():
     smooth = lambda xp, x: xp.fft.irfft(xp.fft.rfft(x, axis=1)[:, :6], 50, axis=1)
     found = ft.jit(lambda x: smooth(jnp, x))(x)
     np.testing.assert_allclose(found, smooth(np, x.astype(np.float64)), atol=1e-6)
+
+
+@pytest.mark.parametrize("norm", ["backward", "ortho"])
+def test_an_offset_does_not_drown_the_low_frequencies(norm):
+    x = normal(2, 4096, 3) + 1000
+    x[1, 7, 2] = np.inf
+    found = np.asarray(ft.jit(lambda x: jnp.fft.rfft(x, axis=1, norm=norm)[:, :9])(x))
+    expected = np.fft.rfft(x[0].astype(np.float64), axis=0, norm=norm)[:9]
+    np.testing.assert_allclose(found[0], expected, rtol=1e-4)
+    assert found[1, 0, 2].real == np.inf
+    assert np.isfinite(found[1, :, :2]).all()
