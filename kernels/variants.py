@@ -51,6 +51,8 @@ class Variants:
             self._examples.setdefault(hash(structure), []).append(numbers)
             self._usual.update(x for x in numbers if type(x) is float or abs(x) <= _MAX_USUAL)
         self._known: dict[Hashable, list[_Variant]] = {}
+        # A power of two that divides the present sizes by chance, and so says nothing of others.
+        self.luck = 1
         self.served = self.generated = 0  # running counts of steps
 
     def code_for(
@@ -69,12 +71,13 @@ class Variants:
         alike = self._examples.get(hash(template.structure), [])
         keys = range(len(template.numbers)) if all_vary else self._guess(template, alike, known)
         earlier = [*alike, *(variant.example for variant in known)]
+        factors = [_common_factor(self.luck, *same) for same in zip(template.numbers, *earlier)]
         try:
-            variant = _generated(template, keys, earlier, generate)
+            variant = _generated(template, keys, factors, generate)
         except (TypeError, AttributeError, AssertionError):  # it needs plain numbers
             if config.check_programs:
                 raise
-            variant = _generated(template, [None] * len(keys), earlier, generate)
+            variant = _generated(template, [None] * len(keys), factors, generate)
         remember(self._known, key, [variant, *known[: _MAX_VARIANTS - 1]], 4096)
         self.generated += 1
         outputs = variant.outputs(template.numbers)
@@ -94,7 +97,7 @@ class Variants:
 
 
 def _generated(
-    template: Template, keys: Sequence[Hashable], earlier: list[list[Any]], generate: Generator[Any]
+    template: Template, keys: Sequence[Hashable], factors: list[int], generate: Generator[Any]
 ) -> _Variant:
     """Numbers with equal `keys` are one input, and those with None are fixed."""
     numbers, derivation = template.numbers, Derivation()
@@ -103,16 +106,13 @@ def _generated(
     places = {k: place for place, k in enumerate(inputs + fixed)}
     sources = [places[positions.get(key, k)] for k, key in enumerate(keys)]
     values = [numbers[k] for k in fixed]
-    pool = [
-        derivation.given(numbers[k], _common_factor(numbers[k], [x[k] for x in earlier]))
-        for k in inputs
-    ] + values
+    pool = [derivation.given(numbers[k], factors[k]) for k in inputs] + values
     product, results = generate(template.filled(pool[k] for k in sources), derivation)
     return _Variant(product, inputs, values, sources, derivation.formula(results), numbers)
 
 
-def _common_factor(number: Any, earlier: list[Any]) -> int:
-    """With nothing to compare, only a large power of two is taken to be more than chance."""
+def _common_factor(luck: int, number: Any, *earlier: Any) -> int:
+    """With nothing to compare, allow for the luck of two axes."""
     if type(number) is not int:
         return 1
-    return math.gcd(number, *earlier) if earlier else 1 if number % 64 else 32
+    return math.gcd(number, *earlier) if earlier else number // math.gcd(number, luck * luck)

@@ -90,7 +90,9 @@ class Executable:
                     self.code, self._loaded = code, None
 
     def _generic(self) -> _Parts | None:
-        variants = self._family and self._family.variants_for(self._sizes)
+        variants = self._family and self._family.variants_for(
+            self._sizes, self._signature.input_types
+        )
         if not (self._family and variants and self._backend.generic) or config.check_memory:
             return None
         start, target = time.perf_counter(), self._backend.generic_target(self._backend.target())

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functrace.core.devices import Handle
 from functrace.core.eager import remember
 from functrace.core.program import Program
+from functrace.core.types import ArrayType
 from functrace.kernels.backend import Code
 from functrace.kernels.fusion.group import Lowered
 from functrace.kernels.ir import plan as ir
@@ -30,21 +31,29 @@ class Family:
         self._variants: Variants | None = None
         self._specialized: dict[Hashable, None] = {}
         self._kernels: Lowered = {}
+        self._lengths: list[int] = []  # of the axes of its first program's inputs
 
     def next_kernels(self) -> Lowered:
         """For lowering one more plan. Those of the last whose sizes have stayed will serve it."""
         last, self._kernels = self._kernels, {}
         return collections.ChainMap(self._kernels, last)
 
-    def variants_for(self, sizes: int) -> Variants | None:
+    def variants_for(self, sizes: int, inputs: Sequence[ArrayType]) -> Variants | None:
         """None for the first program, and for sizes whose code the disk cache should have."""
-        return None if sizes in self._specialized else self._variants
+        if not self._variants or sizes in self._specialized:
+            return None
+        pairs = zip(self._lengths, (n for type in inputs for n in type.shape))
+        self._variants.luck = max(
+            (math.gcd(n // math.gcd(n, m), 256) for m, n in pairs if n), default=1
+        )
+        return self._variants
 
     def note_specialized(self, sizes: int, plan: ir.Plan | None) -> None:
         """There is no `plan` if the code came from the disk cache."""
         remember(self._specialized, sizes, None)
         if plan and not self._variants:
             kernels = (s.kernel for s in steps_with_parts(plan.steps) if isinstance(s, ir.Launch))
+            self._lengths = [n for type in plan.argument_types for n in type.shape]
             self._variants = Variants(dict.fromkeys(kernels))
 
 

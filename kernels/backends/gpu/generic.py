@@ -24,6 +24,7 @@ from functrace.kernels.ir.loop import Kernel
 from functrace.kernels.variants import Variants
 
 Result = TypeVar("Result")
+_MAX_SMALL_WORK, _MAX_SMALL_DEPTH = 1 << 24, 2048  # a matmul's multiplications, and a sum's terms
 _made: "weakref.WeakKeyDictionary[Kernel, dict[Hashable, Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -49,16 +50,12 @@ def padded_code(
     compile: Callable[[ir.Plan], Code],
     plan: ir.Plan,
     variants: Variants,
-    max_plain_matmul: int = 0,
 ) -> Code | None:
-    """None if results must repeat, as the order of sums would depend on the earlier sizes.
-
-    A matmul of up to `max_plain_matmul` multiplications becomes a kernel like any other.
-    """
+    """None if results must repeat, as the order of sums would depend on the earlier sizes."""
     if config.deterministic:
         return None
     first_entry = len(plan.argument_types) + len(plan.constants)
-    return _PaddedCode(device, compile, plan, _Rewriter(variants, first_entry, max_plain_matmul))
+    return _PaddedCode(device, compile, plan, _Rewriter(variants, first_entry))
 
 
 class _PaddedCode:
@@ -95,10 +92,17 @@ class _PaddedCode:
         self._code.run([*handles[: self._place], *self._handles, *handles[self._place :]])
 
 
+def _is_small(step: ir.Matmul) -> bool:
+    """Whether an untiled kernel takes little more than its launch, and so beats a library's."""
+    is_nested = any(x.outer_rows or x.outer_columns for x in (step.a_layout, step.b_layout))
+    work = math.prod(step.batch) * step.m * step.n * step.k
+    return work <= _MAX_SMALL_WORK and step.k <= _MAX_SMALL_DEPTH * step.parts and not is_nested
+
+
 class _Rewriter:
-    def __init__(self, variants: Variants, first_entry: int, max_plain_matmul: int) -> None:
+    def __init__(self, variants: Variants, first_entry: int) -> None:
         self.variants, self.first_entry = variants, first_entry
-        self.max_plain_matmul = max_plain_matmul
+        self.matmuls: dict[ir.Matmul, Kernel] = {}
         self.tables: dict[bytes, ir.Buffer] = {}
         self.kernels: dict[Kernel, tuple[Kernel, list[ir.Buffer]]] = {}
 
@@ -106,8 +110,10 @@ class _Rewriter:
         return list(map(self._step, steps))
 
     def _step(self, step: Any) -> ir.Step:
-        if isinstance(step, ir.Matmul) and self._is_plain(step):
-            step = ir.Launch(matmul_kernel(step), step.buffers)
+        if isinstance(step, ir.Matmul) and _is_small(step):
+            key = step._replace(buffers=tuple(x.size for x in step.buffers))
+            kernel = self.matmuls.get(key) or self.matmuls.setdefault(key, matmul_kernel(step))
+            step = ir.Launch(kernel, step.buffers)
         if isinstance(step, ir.Launch):
             if step.kernel not in self.kernels:
                 self.kernels[step.kernel] = self._padded(step.kernel)
@@ -116,11 +122,6 @@ class _Rewriter:
         if isinstance(step, ir.Branch):
             return step._replace(cases=list(map(self.steps, step.cases)))
         return step._replace(body=self.steps(step.body)) if ir.bodies_of(step) else step
-
-    def _is_plain(self, step: ir.Matmul) -> bool:
-        is_nested = any(x.outer_rows or x.outer_columns for x in (step.a_layout, step.b_layout))
-        work = math.prod(step.batch) * step.m * step.n * step.k
-        return work <= self.max_plain_matmul and not is_nested
 
     def _padded(self, kernel: Kernel) -> tuple[Kernel, list[ir.Buffer]]:
         (found, layout), numbers = self.variants.code_for(

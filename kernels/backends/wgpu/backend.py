@@ -32,8 +32,6 @@ from functrace.primitives.platforms import lowering_for, runs_on
 from functrace.primitives.reductions import argsort
 from functrace.primitives.spectral import eigh, svd
 
-_MAX_PLAIN_MATMUL = 1 << 24  # multiplications, which take less time than a launch even untiled
-
 
 @functools.cache
 def target_for(found: Capabilities) -> Target:
@@ -85,7 +83,7 @@ def backend(device: Device) -> Backend:
     )
     build = lambda plan, as_given=False: WgpuCode(translate(plan, capabilities(), as_given))
     as_given = functools.partial(build, as_given=True)
-    generic = functools.partial(padded_code, device, as_given, max_plain_matmul=_MAX_PLAIN_MATMUL)
+    generic = functools.partial(padded_code, device, as_given)
     return Backend(
         lambda: target_for(capabilities()),
         build,

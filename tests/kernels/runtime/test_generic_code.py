@@ -58,10 +58,10 @@ def steps_in_numpy(x):
 @pytest.mark.parametrize("function, oracle", [(attend, attend_in_numpy), (steps, steps_in_numpy)])
 def test_new_sizes_load_no_code_and_have_the_bits_of_their_own(function, oracle, loads):
     jitted = ft.jit(function)
-    for n in 141, 150, 151:
+    for n in 139, 141, 151:
         jitted(normal(n, 16) / 2)
     loads.clear()
-    found = {n: jitted(normal(n, 16) / 2) for n in (143, 161, 171)}
+    found = {n: jitted(normal(n, 16) / 2) for n in (143, 146, 149)}
     assert not loads
     for n, results in found.items():
         x = normal(n, 16) / 2

@@ -27,6 +27,7 @@ _STRIPS = 8  # of a block of the left operand, which stays in the second-level c
 _RIGHT_BLOCK_BYTES = 272 << 10
 _CLOSE_ROWS_BYTES = 512  # rows further apart than this crowd into a few cache sets
 _TALL = 840  # rows, which every height of a tile divides
+_WIDE = 1 << 10  # columns, which fill the widest tile
 _MIN_TASK = 1 << 16  # multiplications
 
 
@@ -55,10 +56,10 @@ class Blocking(SimpleNamespace):
     """A task computes `tall` rows of `wide` panels, `depth` terms of the sums at a time."""
 
     def __init__(self, matmul: Matmul, any_size: bool = False) -> None:
-        """For code that serves `any_size`, tall matmuls all have one tile, which changes no sum."""
+        """In code for `any_size`, large matmuls all have one tile, which changes no sum."""
         dtype, m, n, k = matmul.dtype, matmul.m, matmul.n, matmul.k
         a, b, size = matmul.a_layout, matmul.b_layout, matmul.dtype.itemsize
-        self.width = b.panel or microkernels.panel_width(dtype, n)
+        self.width = b.panel or microkernels.panel_width(dtype, _WIDE if any_size and n > 32 else n)
         self.height = microkernels.tile_height(
             dtype, _TALL if any_size and m > 32 else m, self.width
         )

@@ -16,6 +16,7 @@ from functrace.kernels.backends.cuda.runtime.launch_order import Task, order, ov
 from functrace.kernels.backends.cuda.scope import on_gpu
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.backends.cuda.vendor.loader import VendorKernel
+from functrace.kernels.backends.gpu.builder import ANY_SIZE
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.plan import Buffer, Step
 
@@ -79,6 +80,9 @@ class Compiled:
             launches = [x for task in tasks for x in task.steps if isinstance(x, ir.Launch)]
             overwritten = frozenset(slot for step in launches for slot in overwritten_slots(step))
             copies = max(len(task.steps) for task in tasks)
+            slots = launches[0].kernel.slots
+            if any(slot.size == ANY_SIZE for slot in slots):  # other sizes may group them otherwise
+                copies = max(copies, min(len(launches), MAX_WORDS // len(slots)))
             requests.append((launches[0].kernel, overwritten, copies))
         generate = lambda: self.functions.update(zip(alike, compiled_functions(requests)))
         nvrtc.compile_hand_written(self.hand_written, generate)

@@ -53,9 +53,9 @@ def in_loop(monkeypatch):
     """Calls a function in the body of a loop whose length only the device knows."""
     build = runner.CudaCode.__init__
 
-    def checked(self, plan):
+    def checked(self, plan, **options):
         assert not any(isinstance(step, HostCall) for step in all_steps(plan.steps))
-        build(self, plan)
+        build(self, plan, **options)
 
     monkeypatch.setattr(runner.CudaCode, "__init__", checked)
 
