@@ -10,6 +10,7 @@ from functrace._files.leaves import ROOT, named_leaves, on_device, restored_like
 from functrace._files.streams import File, created, name_of, opened, path_of, unreadable
 from functrace.core import dtypes, trees
 from functrace.core.array import Array
+from functrace.core.axes import process_count
 from functrace.core.errors import located
 from functrace.core.sharded_array import ShardedArray
 
@@ -26,7 +27,7 @@ def _checked(format: Any) -> str:
 
 def stored_format(file: File) -> str:
     """The format that the first bytes of a file show, whatever its name."""
-    if (path := path_of(file)) and os.path.isfile(os.path.join(path, shards.INDEX)):
+    if (path := path_of(file)) and shards.is_checkpoint(path):
         return "sharded"
     with opened(file) as stream:
         position, start = stream.tell(), stream.read(64)
@@ -65,11 +66,21 @@ def save(file: File, x: Any, format: str | None = None) -> None:
     weak types, Python numbers and strings too. A path keeps its old contents if the save fails.
 
     The format "sharded" is a folder of safetensors files, to which every process of a job writes
-    its own shards. It is the default if other processes hold parts of an array.
+    its own shards. It is the default if other processes hold parts of an array. By default, a
+    path that has a checkpoint already stays a file or a folder.
     """
     extension, leaves = os.path.splitext(name_of(file))[1][1:].lower(), named_leaves(x)
     default = extension if extension in _FORMATS else "safetensors"
+    path = path_of(file)
     if any(type(leaf) is ShardedArray and not leaf.is_at_hand for leaf in leaves.values()):
+        if format is None and path and shards.is_file_for_all(path):
+            return shards.write_gathered(x, lambda whole: save(path, whole))
+        default = "sharded"
+    elif path and shards.is_checkpoint(path) and format != "sharded":
+        if format is not None or process_count() > 1:  # where the others may not be calling
+            problem = f"{path!r} is a sharded checkpoint, which a single file cannot replace."
+            remedy = 'Pass the format "sharded", in every process, or use another path.'
+            raise IsADirectoryError(located(problem, remedy))
         default = "sharded"
     format = default if format is None else _checked(format)
     for name, leaf in leaves.items():
@@ -78,7 +89,7 @@ def save(file: File, x: Any, format: str | None = None) -> None:
         problem = f"A .npy file holds one array, but `x` is a {type(x).__name__}."
         raise TypeError(located(problem, "Save a pytree to a .safetensors or .npz file."))
     if format == "sharded":
-        if not (path := path_of(file)):
+        if not path:
             raise TypeError(located("A sharded checkpoint is a folder, so `file` must be a path."))
         return shards.write_shards(path, leaves)
     with created(file) as stream:

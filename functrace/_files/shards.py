@@ -10,7 +10,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,11 @@ import numpy as np
 from functrace._files import checkpoints
 from functrace._files.leaves import sharding_for
 from functrace._files.streams import created, unreadable
-from functrace.core import dtypes
-from functrace.core.array import Array, Constant
+from functrace.core import dtypes, trees
+from functrace.core.array import Array, Constant, to_device
 from functrace.core.axes import Pattern, bindings, process_count, process_index
+from functrace.core.constraints import at_hand
+from functrace.core.devices import CPU
 from functrace.core.errors import located
 from functrace.core.sharded_array import Bounds, ShardedArray, bounds_of, index_of, placement_of
 from functrace.core.types import ArrayType
@@ -80,6 +82,30 @@ def _divided(leaves: Mapping[str, Any]) -> tuple[list[dict[str, Any]], dict[str,
     return entries, mine
 
 
+def is_checkpoint(path: str) -> bool:
+    return os.path.isfile(os.path.join(path, INDEX))
+
+
+def is_file_for_all(path: str) -> bool:
+    """What the first process sees, so that all go the same way."""
+    return bool(_from_all(os.path.isfile(path), "starting a checkpoint")[0])
+
+
+def write_gathered(tree: Any, write: Callable[[Any], None]) -> None:
+    """Every process calls this, and the first one writes. No folder replaces a file atomically."""
+
+    def whole(x: Any) -> Any:
+        x = at_hand(x) if type(x) is ShardedArray else x
+        if process_index():
+            return None
+        return to_device(x, CPU) if type(x) is ShardedArray else x
+
+    gathered = trees.map_leaves(whole, tree)
+    with _together("writing a checkpoint"):
+        if process_index() == 0:
+            write(gathered)
+
+
 def write_shards(path: str, leaves: Mapping[str, Any]) -> None:
     """Every process of the job calls this, with the same path on a file system that they share."""
     path, (entries, mine) = os.path.normpath(path), _divided(leaves)
@@ -89,6 +115,9 @@ def write_shards(path: str, leaves: Mapping[str, Any]) -> None:
     files = [f"shards-{drawn:016x}-{rank}.safetensors" for rank in range(process_count())]
     index = json.dumps({"functrace": VERSION, "files": files, "leaves": entries})
     with _together("writing shards"):
+        if os.path.isfile(folder):
+            problem = f"{folder!r} is a file, which a sharded checkpoint cannot replace."
+            raise FileExistsError(located(problem, "Leave out the format, or use another path."))
         os.makedirs(folder, exist_ok=True)
         with created(os.path.join(folder, files[process_index()])) as stream:
             checkpoints.write_safetensors(stream, mine)

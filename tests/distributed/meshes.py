@@ -94,3 +94,7 @@ def checkpoint_on_another_mesh():
     assert found["w"].sharding == columns and found["step"] == 1
     np.testing.assert_array_equal(whole(found["w"]), values + 1)
     np.testing.assert_array_equal(ft.load(path)["w"], values + 1)
+    if ft.process_index() == 0:
+        ft.save(f"{path}.single", {"w": values})
+    ft.save(f"{path}.single", found)
+    np.testing.assert_array_equal(ft.load(f"{path}.single")["w"], values + 1)

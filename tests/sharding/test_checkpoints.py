@@ -59,3 +59,13 @@ def test_damage_is_reported(tmp_path):
     (path / shards.INDEX).write_text(json.dumps(index))
     with pytest.raises(ValueError, match="json is damaged"):
         ft.load(path, like=tree)
+
+
+def test_a_save_keeps_the_kind_of_the_checkpoint_that_it_replaces(tmp_path):
+    ft.save(folder := tmp_path / "run.safetensors", {"step": 1}, "sharded")
+    ft.save(folder, {"step": 2})
+    ft.save(file := tmp_path / "single", {"step": 2})
+    for path, format in (folder, "safetensors"), (file, "sharded"):
+        with pytest.raises(OSError, match="cannot replace"):
+            ft.save(path, {"step": 3}, format)
+        assert ft.load(path) == {"step": 2}
