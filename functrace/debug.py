@@ -5,6 +5,7 @@ once for each slice if any of its arguments is mapped. Derivatives do not repeat
 """
 
 import builtins
+import functools
 import string
 import sys
 from collections.abc import Callable, Sequence
@@ -13,17 +14,20 @@ from typing import Any
 import numpy as np
 
 from functrace.core import dtypes, trees
-from functrace.core.array import Array
+from functrace.core.array import Array, ConcreteArray
 from functrace.core.conversion import as_array
 from functrace.core.devices import load
 from functrace.core.errors import CheckError, entry_point, located
 from functrace.core.shardings import Sharding
+from functrace.primitives.callback import effect
+from functrace.primitives.sharding import Inspection
 from functrace.transforms.control_flow.callbacks import call_for_effect, call_unless
 
 __all__ = [
     "breakpoint",
     "callback",
     "check",
+    "inspect_array_sharding",
     "print",
     "visualize_array_sharding",
     "visualize_sharding",
@@ -149,6 +153,19 @@ def visualize_sharding(shape: Sequence[int], sharding: Sharding, **style: Any) -
         builtins.print(f"{device} holds [{', '.join(ranges)}]")
 
 
+def inspect_array_sharding(value: Any, *, callback: Callable[[Sharding], Any]) -> None:
+    """Call `callback` with the sharding of each array of the pytree `value`.
+
+    For a traced array that is when its program is partitioned, or on one device when it runs.
+    """
+    for x in map(as_array, trees.leaves(value)):
+        if isinstance(x, ConcreteArray):
+            callback(x.sharding)
+        else:
+            effect(x, function=Inspection(callback), takes=(x.type,))
+
+
 def visualize_array_sharding(arr: Array, **style: Any) -> None:
-    """`visualize_sharding` for an array that is not traced."""
-    visualize_sharding(arr.shape, arr.sharding, **style)
+    """`visualize_sharding` for each array of a pytree, when `inspect_array_sharding` would tell."""
+    for x in map(as_array, trees.leaves(arr)):
+        inspect_array_sharding(x, callback=functools.partial(visualize_sharding, x.shape, **style))

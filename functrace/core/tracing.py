@@ -114,6 +114,10 @@ class Traced(NamedTuple):
     captures: list[Array]
 
 
+# It takes a program, its captures, the way to get an outer array's value, and a purpose.
+Evaluator = Callable[[Program, list[Array], Callable[[Array], ConcreteArray], str], ConcreteArray]
+
+
 class Trace:
     """Collects the equations of one function. Subclasses may rewrite them as they arrive."""
 
@@ -127,6 +131,8 @@ class Trace:
         self.inputs: dict[Var, Input] = {}
         self.captures: dict[Var, Array] = {}
         self.source: Source | None = None
+        # Where the inputs are shards: runs a part of the program on all their devices.
+        self.evaluate: Evaluator | None = None
         self._captured: dict[Any, Var] = {}
         self._values: dict[Var, ConcreteArray] = {}
         self._remains: dict[Var, Any] = {}  # the captures, once the trace has ended
@@ -162,7 +168,7 @@ class Trace:
             self._remains = {var: _reference(x) for var, x in self.captures.items()}
             state.trace, self.active, origin.scopes = outer, False, scopes
             self.inputs, self.captures, self._captured, self._values = {}, {}, {}, stored
-            self._tracers, self.describe = None, str  # that may hold the arguments
+            self._tracers, self.describe, self.evaluate = None, str, None  # may hold arguments
         if config.check_programs:
             program.check()
         return traced
@@ -230,9 +236,6 @@ class Trace:
 
     def compute(self, var: Var, request: "_Request") -> ConcreteArray:
         """Evaluate just the equations that `var` depends on."""
-        if not request.discrete:
-            self._refuse_gradient_loss(var, request)
-            request = request._replace(discrete=True)
         values, needed, pending = self._values, [], {var} - self._values.keys()
         for equation in reversed(self.equations):
             if not pending:
@@ -243,6 +246,12 @@ class Trace:
                 pending.update(x for x in equation.operands if type(x) is Var and x not in values)
         if request.is_optional and any(map(varies, needed)):
             raise TracedValueError("Only the whole program may run an effect or a collective.")
+        evaluate = None if request.is_optional else self.evaluate
+        if evaluate and (any(map(varies, needed)) or not pending.isdisjoint(self.inputs)):
+            return self._on_devices(evaluate, var, request)
+        if not request.discrete:
+            self._refuse_gradient_loss(var, request)
+            request = request._replace(discrete=True)
         for source in [*self.captures, *self.inputs] if pending else []:
             if source in pending:
                 values[source] = _value_of(self._outer_value(source, request), request)
@@ -251,6 +260,13 @@ class Trace:
                 operands = [values[x] if isinstance(x, Var) else x.array for x in equation.operands]
                 values.update(zip(equation.results, bind_equation(equation, operands)))
         return values[var]
+
+    def _on_devices(self, evaluate: Evaluator, var: Var, request: "_Request") -> ConcreteArray:
+        needed = needed_equations(self.equations, [var], effects=False)[0]
+        equations = tuple(equation.without_effects() for equation in needed)
+        part = Program((*self.captures, *self.inputs), equations, (var,))
+        value_of = lambda x: _value_of(x, request)
+        return evaluate(part, list(self.captures.values()), value_of, request.purpose)
 
     def constant_value(self, var: Var) -> ConcreteArray | None:
         """After the trace has ended: the value of `var`, if no input had any part in it.

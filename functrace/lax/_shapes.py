@@ -36,6 +36,7 @@ from functrace.primitives.movement import (
 )
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import converted, select
+from functrace.primitives.replicas import varying_like
 
 __all__ = [
     "as_strided",
@@ -81,7 +82,8 @@ def full_like(
         if dtype is None
         else (dtypes.resolve(dtype), False)
     )
-    return full(getattr(x, "shape", ()) if shape is None else shape, cast(fill_value, *element))
+    filled = full(getattr(x, "shape", ()) if shape is None else shape, cast(fill_value, *element))
+    return varying_like(filled, x)
 
 
 def empty(shape: Sequence[int], dtype: Any) -> Array:

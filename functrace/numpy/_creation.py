@@ -30,6 +30,7 @@ from functrace.primitives import elementary, movement
 from functrace.primitives import pointwise as ops
 from functrace.primitives.movement import broadcast_to, move_axis, positions, reshaped
 from functrace.primitives.operators import cast, power, promote
+from functrace.primitives.replicas import varying_like
 from functrace.transforms.batching.api import vmap
 from functrace.transforms.sharding.explicit_axes import typeof
 
@@ -103,8 +104,8 @@ def full_like(
         a.shape if shape is None else static_shape(shape),
     )
     if isinstance(device, (NamedSharding, PartitionSpec)):
-        return placed(broadcast_to(value, shape), device)
-    return broadcast_to(placed(value, device), shape)
+        return varying_like(placed(broadcast_to(value, shape), device), a)
+    return varying_like(broadcast_to(placed(value, device), shape), a)
 
 
 def zeros_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = None) -> Array:

@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
 from functrace.core.array import Array
-from functrace.core.axes import NamedAxis
+from functrace.core.axes import NamedAxis, checked_axes
 from functrace.core.errors import TracedValueError, located
-from functrace.core.primitive import BATCH_RULES, Primitive
+from functrace.core.primitive import BATCH_RULES, PARTIAL_EVAL_RULES, Linear, Primitive
+from functrace.core.program import Equation
+from functrace.core.tracing import Tracer
 
 
 def _unresolved(*operands: Any, **params: Any) -> NoReturn:
@@ -43,6 +45,31 @@ varying: Primitive = Primitive(
     batch=lambda batched, x, *, axes: varying(x, axes=axes),
     linear=True,
 )
+
+# Its first operand, which counts as differing wherever the second does.
+varying_as: Primitive = Primitive(
+    "pvary_as",
+    lambda x, like: x,
+    lambda xp, x, like: x,
+    lambda tangents, result, x, like: tangents[0],
+    lambda cotangent, x, like: [cotangent if isinstance(x, Linear) else None, None],
+)
+BATCH_RULES[varying_as] = lambda axis, flags, *x: ([varying_as(*x)], flags[:1])
+
+
+def _partial_eval(equation: Equation, unknown: Sequence[bool]) -> Any:
+    """What has only the type of a tangent is no tangent."""
+    x = equation.operands[0]
+    return ((), (equation,)) if unknown[0] else ((equation._replace(operands=(x, x)),), ())
+
+
+PARTIAL_EVAL_RULES[varying_as] = _partial_eval
+
+
+def varying_like(x: Array, like: Any) -> Array:
+    """`x`, made from the type of `like`. Devices that have their own `like` have their own `x`."""
+    is_traced = isinstance(like, Tracer) and like.owner.active
+    return varying_as(x, like) if is_traced and checked_axes() else x
 
 
 def corrected(

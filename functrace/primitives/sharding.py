@@ -1,7 +1,9 @@
 """The primitives of a program over several devices. The partitioner removes them both."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from functrace.core.constraints import sharding_constraint
 from functrace.core.meshes import AbstractMesh, Mesh
@@ -12,9 +14,20 @@ from functrace.core.shardings import NamedSharding
 from functrace.core.types import ArrayType
 from functrace.primitives.calls import check_arguments
 
-__all__ = ["shard_map", "shard_type", "sharding_constraint", "whole_type"]
+__all__ = ["Inspection", "shard_map", "shard_type", "sharding_constraint", "whole_type"]
 
 Specs = tuple[PartitionSpec, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Inspection:
+    """The function of an effect that reports a sharding. On a mesh, the partitioner answers."""
+
+    report: Callable[[Any], Any]
+
+    def __call__(self, x: Any) -> list[Any]:
+        self.report(x.sharding)
+        return []
 
 
 def shard_type(type: ArrayType, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> ArrayType:

@@ -87,6 +87,15 @@ def _without_static(args: Sequence[Any], static: Sequence[int]) -> tuple[Any, ..
     return tuple(None if k in static or k - len(args) in static else x for k, x in enumerate(args))
 
 
+def _mapped_leaves(in_axes: Any, args: Sequence[Any], kwargs: Any, static: Sequence[int]) -> Any:
+    """As `_axes_of`. `in_axes` needs no entry for static arguments at the end."""
+    dynamic = _without_static(args, static)
+    if isinstance(in_axes, tuple):
+        missing = range(len(in_axes), len(args))
+        in_axes += tuple(None for k in missing if k in static or k - len(args) in static)
+    return _axes_of("in_axes", (in_axes, 0), (dynamic, kwargs))
+
+
 def _with_static(dynamic: Sequence[Any], args: Sequence[Any], static: Sequence[int]) -> list[Any]:
     return [args[k] if k in static or k - len(args) in static else x for k, x in enumerate(dynamic)]
 
@@ -103,8 +112,7 @@ def _on_devices(
 ) -> Any:
     @transform_of(fun)
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        dynamic = _without_static(args, static), kwargs
-        leaves, places, tree = _axes_of("in_axes", (in_axes, 0), dynamic)
+        leaves, places, tree = _mapped_leaves(in_axes, args, kwargs, static)
         count, out_specs = _length(leaves, places, size), list[PartitionSpec]()
         structures = []
 
@@ -150,8 +158,7 @@ class _Pmapped(Jitted):
         if state.trace is not None:
             problem = "A pmap that spans processes cannot be called under a transform."
             raise NotImplementedError(located(problem, "Use shard_map, or put it outermost."))
-        dynamic = _without_static(args, static), kwargs
-        leaves, places, tree = _axes_of("in_axes", (in_axes, 0), dynamic)
+        leaves, places, tree = _mapped_leaves(in_axes, args, kwargs, static)
         count = size or (
             len(devices) if devices else _length(leaves, places, None) * process_count()
         )

@@ -10,11 +10,14 @@ from functrace.core import trees
 from functrace.core.array import Array
 from functrace.core.axes import bindings, mapping_over
 from functrace.core.constraints import constrained, spelled, with_devices
-from functrace.core.errors import located
+from functrace.core.errors import TracedValueError, located
 from functrace.core.meshes import AbstractMesh, AxisType, Mesh, current_mesh
 from functrace.core.partition_spec import PartitionSpec
+from functrace.core.primitive import state
 from functrace.core.program import Program
+from functrace.core.sharded_array import shards_of
 from functrace.core.shardings import NamedSharding
+from functrace.core.tracing import suspended
 from functrace.core.trees import Tree
 from functrace.primitives import sharding as primitives
 from functrace.sharding._meshes import get_abstract_mesh, use_abstract_mesh
@@ -66,6 +69,21 @@ def _require_replicas(body: Program, params: dict[str, Any], tree: Tree) -> None
             raise ValueError(located(problem, remedy))
 
 
+def _shared_value(part: Program, operands: list[Array], params: Any, purpose: str) -> Array:
+    """The result of the start of a body, for Python code in the rest. It runs once for all."""
+    (differing,) = of_outputs(part, list(map(named_by, params["in_specs"])))
+    if names := [name for name in params["axes"] if name in differing]:
+        problem = f"{purpose} needs one value, but this {part.output_types[0]} array may differ"
+        remedy = "Branch with lax.cond(...), or combine the values with lax.psum or pmax."
+        raise TracedValueError(located(f"{problem} between the devices along {names}.", remedy))
+    inner, bindings.mapped = bindings.mapped, ()
+    try:
+        (result,) = primitives.shard_map(*operands, body=part, **params)
+        return shards_of(constrained(result, NamedSharding(params["mesh"], PartitionSpec())))[0]
+    finally:
+        bindings.mapped = inner
+
+
 def _inferred_spec(x: Any, mesh: Grid, names: Sequence[Hashable]) -> PartitionSpec | None:
     if not isinstance(x, Array):
         return None
@@ -99,6 +117,27 @@ def map_over_shards(
     arrays = [staging.argument_array(leaves[k], functools.partial(describe, k)) for k in mapped]
     types = [primitives.shard_type(x.type, mesh, specs[k]) for x, k in zip(arrays, mapped)]
 
+    def parameters(captures: int, out_specs: Sequence[PartitionSpec]) -> dict[str, Any]:
+        placed: Any = with_devices(NamedSharding(mesh, PartitionSpec()))
+        return {
+            "mesh": placed.mesh if placed else mesh,
+            "axes": tuple(names),
+            "in_specs": (*[PartitionSpec()] * captures, *(specs[k] for k in mapped)),
+            "out_specs": tuple(out_specs),
+        }
+
+    def evaluate(part: Program, captures: list[Array], value_of: Any, purpose: str) -> Any:
+        operands = list(map(value_of, [*captures, *arrays]))
+        with use_abstract_mesh(outside), suspended():
+            return _shared_value(
+                part, operands, parameters(len(captures), [PartitionSpec()]), purpose
+            )
+
+    def traced(*shards: Any) -> Any:
+        if state.trace is not None and not bindings.mapped:
+            state.trace.evaluate = evaluate
+        return on_shards(*shards)
+
     def on_shards(*shards: Any) -> Any:
         given = dict(zip(mapped, shards))
         with _manual(mesh.abstract_mesh, names, checked):
@@ -113,14 +152,9 @@ def map_over_shards(
         place = lambda x, spec: constrained(x, NamedSharding(mesh, spec)) if is_whole else x
         results, out_tree = trees.flatten(on_shards(*(place(leaves[k], specs[k]) for k in mapped)))
         return out_tree.unflatten(list(map(place, results, wanted(out_tree))))
-    body, captures, out_tree = staging.stage(on_shards, types, name, lambda k: describe(mapped[k]))
-    placed: Any = with_devices(NamedSharding(mesh, PartitionSpec()))
-    params: dict[str, Any] = {
-        "mesh": placed.mesh if placed else mesh,
-        "axes": tuple(names),
-        "in_specs": (*[PartitionSpec()] * len(captures), *(specs[k] for k in mapped)),
-        "out_specs": tuple(wanted(out_tree)),
-    }
+    outside = get_abstract_mesh()
+    body, captures, out_tree = staging.stage(traced, types, name, lambda k: describe(mapped[k]))
+    params = parameters(len(captures), wanted(out_tree))
     for type, spec in zip(body.output_types, params["out_specs"]):
         if len(spec) > type.ndim:
             NamedSharding(mesh, spec).shard_shape(type.shape)  # which raises

@@ -15,7 +15,15 @@ from tests.ops.selection import table_rows
 from tests.ops.spec import OpSpec
 
 # These mean nothing without a named axis, a checkpoint or a callback, and are tested with those.
-TESTED_ELSEWHERE = ("axis_index", "callback", "collective", "correction", "labelled", "pvary")
+TESTED_ELSEWHERE = (
+    "axis_index",
+    "callback",
+    "collective",
+    "correction",
+    "labelled",
+    "pvary",
+    "pvary_as",
+)
 TESTED_ELSEWHERE += ("join_words", "key_word", "runs_on")  # with rbg keys, and with devices
 
 

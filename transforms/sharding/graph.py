@@ -24,7 +24,7 @@ from functrace.primitives.barrier import barrier
 from functrace.primitives.collectives import over_devices
 from functrace.primitives.control import cond, scan, while_
 from functrace.primitives.indexed import gather, scatter
-from functrace.primitives.sharding import shard_map, sharding_constraint
+from functrace.primitives.sharding import Inspection, shard_map, sharding_constraint
 from functrace.transforms.sharding.layouts import Grid, Layout, Split
 from functrace.transforms.sharding.nests import Nest
 from functrace.transforms.sharding.rules import nest_of
@@ -162,6 +162,7 @@ class Graph:
     ) -> None:
         """`memo` keeps what is the same in every graph of this program."""
         self.grid, self.memo, self.nodes, self.values = grid, memo, list[Node](), list[Value]()
+        self.inspections: list[tuple[Inspection, Value]] = []
         self.main = main = Body(1, frozenset())
         given = [self.value(type, main) for type in program.input_types]
         for x, spec in zip(given, inputs, strict=True):
@@ -296,6 +297,9 @@ class Graph:
         primitive, params = equation.primitive, equation.params
         if primitive is sharding_constraint:
             return [self.constrain(body, operands[0], params["sharding"].spec, equation.source)]
+        if isinstance(function := params.get("function"), Inspection):
+            self.inspections.append((function, operands[0]))
+            return []
         is_memberwise = primitive is over_devices and params["pattern"].op in _MEMBERWISE
         opener = Graph.pass_through if is_memberwise else _OPENERS.get(primitive)
         if opener is None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from functrace.core.meshes import AbstractMesh, Mesh
 from functrace.core.partition_spec import PartitionSpec
 from functrace.core.program import Program
+from functrace.core.shardings import NamedSharding
 from functrace.core.tracing import suspended
 from functrace.core.types import Shape
 from functrace.primitives.sharding import shard_map, sharding_constraint
@@ -93,6 +94,8 @@ def partition(
                 x.made = layout if layout == grid.in_blocks(layout, x.type.shape) else x.made
         local = program_of(grid, graph.main)
 
+    for inspection, x in graph.inspections:
+        inspection.report(NamedSharding(mesh, grid.spec_of(grid.in_blocks(x.layout, x.type.shape))))
     taken, given, stated = [], [], _stated_specs(program)
     like: dict[Any, PartitionSpec] = {}
     for x, spec in zip(graph.main.inputs, inputs):

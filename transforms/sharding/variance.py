@@ -125,7 +125,8 @@ def _corrected(x: Array, like: Variance, op: str, axes: Sequence[Any]) -> Array:
 
 def without_corrections(program: Program, inputs: Sequence[Variance] | None = None) -> Program:
     """`program` with collectives for the corrections of `primitives.replicas`, and no pvary."""
-    if not program.has("marks", lambda equation: equation.primitive in _MARKS):
+    marks = *_MARKS, replicas.varying_as
+    if not program.has("marks", lambda equation: equation.primitive in marks):
         return program
     inputs = [_INVARIANT] * len(program.inputs) if inputs is None else inputs
     known = variances(program, inputs)
@@ -134,7 +135,7 @@ def without_corrections(program: Program, inputs: Sequence[Variance] | None = No
         given = [known.get(x, _INVARIANT) for x in equation.operands]
         if equation.primitive is replicas.correction:
             return [_corrected(operands[0], given[1], **equation.params)]
-        if equation.primitive in _MARKS:
+        if equation.primitive in marks:
             return operands[:1]
         if any(equation.bodies()):
             inner = _of_body_inputs(equation, given)

@@ -1,0 +1,69 @@
+"""What Python code sees inside shard_map, pmap and a partitioned jit."""
+
+import numpy as np
+import pytest
+
+import functrace as ft
+import functrace.numpy as jnp
+from functrace import NamedSharding, P, lax
+from functrace.errors import TracedValueError
+from tests.distributed import meshes
+
+pytestmark = pytest.mark.usefixtures("devices")
+X = meshes.normal(0, 8, 4)
+
+
+def by_rows(function):
+    return ft.shard_map(function, mesh=meshes.line(), in_specs=P("i"), out_specs=P("i"))
+
+
+@pytest.mark.parametrize("like", [jnp.zeros_like, lambda x: lax.full_like(x, 0)])
+def test_an_array_made_like_a_shard_has_its_own_gradient(like):
+    slope = lambda x: ft.grad(lambda z: jnp.sin(z + x).sum())(like(x))
+    np.testing.assert_allclose(by_rows(slope)(X), np.cos(X), 1e-5)
+    np.testing.assert_allclose(by_rows(ft.vmap(slope))(X), np.cos(X), 1e-5)
+    np.testing.assert_allclose(ft.grad(lambda x: by_rows(slope)(x).sum())(X), -np.sin(X), 1e-5)
+
+
+def test_an_array_made_like_a_tangent_is_a_constant():
+    f = ft.custom_jvp(lambda x: 2 * x)
+    f.defjvp(lambda xs, ts: (f(*xs), ts[0] * jnp.full_like(ts[0], 2)))
+    np.testing.assert_array_equal(by_rows(ft.grad(lambda x: f(x).sum()))(X), np.full_like(X, 2))
+
+
+def test_python_reads_the_values_that_devices_share():
+    def halved(x):
+        while lax.pmax(abs(x).max(), "i") > 0.3:
+            x = x / 2
+        return x
+
+    scale = 2 ** -np.ceil(np.log2(abs(X).max() / 0.3))
+    np.testing.assert_allclose(by_rows(halved)(X), X * scale)
+    np.testing.assert_allclose(ft.grad(lambda x: by_rows(halved)(x).sum())(X), scale)
+    with pytest.raises(TracedValueError, match="traces without values"):
+        ft.jit(by_rows(halved))(X)
+    with pytest.raises(TracedValueError, match="may differ between the devices"):
+        by_rows(lambda x: x if x.sum() > 0 else -x)(X)
+    with pytest.raises(TracedValueError, match="drop the gradient"):
+        ft.grad(lambda x: by_rows(lambda x: x * float(lax.psum(x.sum(), "i")))(x).sum())(X)
+
+
+def test_in_axes_of_pmap_may_leave_out_static_arguments():
+    f = ft.pmap(lambda x, y, n: x * y + n, in_axes=(0, None), static_broadcasted_argnums=2)
+    np.testing.assert_allclose(f(X[:4], X[0], 3), X[:4] * X[0] + 3, 1e-6)
+
+
+def test_shardings_are_inspected_while_tracing(capsys):
+    seen = []
+
+    def f(x):
+        y = jnp.sin(x).T
+        ft.debug.inspect_array_sharding(y, callback=lambda s: seen.append(s.shard_shape((4, 8))))
+        ft.debug.visualize_array_sharding(y)
+        return y.sum()
+
+    rows = ft.device_put(X, NamedSharding(meshes.line(), P("i")))
+    for function, x in (ft.jit(f), rows), (f, rows), (ft.jit(f), X):
+        np.testing.assert_allclose(function(x), np.sin(X).sum(), 1e-5)
+    assert seen == [(4, 2), (4, 2), (4, 8)]
+    assert capsys.readouterr().out.count("holds [0:4, 6:8]") == 2
