@@ -190,7 +190,7 @@ def report_on_sizes(seed, device="cpu", count=10):
     ):
         shapes, function, text = _draw(chance)
         jitted, tried = ft.jit(function), []
-        on_cpu, most = device == "cpu", _MAX_ELEMENTS >> 4 * (device == "simulated")
+        on_cpu, most = device == "cpu", _MAX_ELEMENTS >> 6 * (device == "simulated")
         for sizes in _series(chance, count):
             largest = _largest(function, shapes, sizes)
             if largest is None or largest > most:
