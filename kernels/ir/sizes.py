@@ -61,7 +61,7 @@ class Derivation:
         self._values: list[Any] = []
         self._inputs: list[int] = []
         self._steps: list[_Step] = []
-        self._known: dict[Hashable, Any] = {}
+        self._known: dict[Any, Any] = {}
         # The sizes that the code reads when it runs, each with the form in which it wants that.
         self.arguments: list[tuple[Size, Hashable]] = []
 

@@ -102,7 +102,7 @@ def _is_small(step: ir.Matmul) -> bool:
 class _Rewriter:
     def __init__(self, variants: Variants, first_entry: int) -> None:
         self.variants, self.first_entry = variants, first_entry
-        self.matmuls: dict[ir.Matmul, Kernel] = {}
+        self.matmuls: dict[tuple[Any, ...], Kernel] = {}
         self.tables: dict[bytes, ir.Buffer] = {}
         self.kernels: dict[Kernel, tuple[Kernel, list[ir.Buffer]]] = {}
 
@@ -111,7 +111,7 @@ class _Rewriter:
 
     def _step(self, step: Any) -> ir.Step:
         if isinstance(step, ir.Matmul) and _is_small(step):
-            key = step._replace(buffers=tuple(x.size for x in step.buffers))
+            key = step._replace(buffers=()), *(x.size for x in step.buffers)
             kernel = self.matmuls.get(key) or self.matmuls.setdefault(key, matmul_kernel(step))
             step = ir.Launch(kernel, step.buffers)
         if isinstance(step, ir.Launch):
