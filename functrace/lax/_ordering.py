@@ -1,9 +1,11 @@
 """Limits on how the compiler may rearrange a computation."""
 
+import functools
 from typing import Any
 
 from functrace.core import trees
 from functrace.lax._bodies import leaf_arrays
+from functrace.primitives.replicas import varying_like
 from functrace.transforms.control_flow.checkpoint import barrier
 
 __all__ = ["depends", "optimization_barrier"]
@@ -14,7 +16,10 @@ def optimization_barrier(operand: Any, /) -> Any:
     the compiler neither fuses nor shares work across the barrier."""
     leaves, tree = trees.flatten(operand)
     arrays = leaf_arrays("optimization_barrier", "operand", leaves, tree)
-    return tree.unflatten(barrier(*arrays) if arrays else [])
+    if not arrays:
+        return tree.unflatten([])
+    every = functools.reduce(varying_like, arrays)  # in shard_map, all differ if one does
+    return tree.unflatten([varying_like(x, every) for x in barrier(*arrays)])
 
 
 def depends(inputs: Any, dependencies: Any) -> Any:

@@ -38,6 +38,7 @@ from functrace.primitives.movement import broadcast_to, full, positions, reshape
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import converted, like, select
 from functrace.primitives.reductions import reduced
+from functrace.primitives.replicas import varying_like
 from functrace.transforms.staging import stage
 
 _POINTWISE: dict[str, Callable[[Array, Array], Array]] = {
@@ -118,7 +119,7 @@ def write(
     check_picks(selection, wrap)
     source, indices = reshaped(x, selection.source), _addresses(selection, mode, wrap)
     if not indices:
-        return _POINTWISE[combine](x, reshaped(values, x.shape))
+        return varying_like(_POINTWISE[combine](x, reshaped(values, x.shape)), x)
     updates = reshaped(values, indices[0].shape + source.shape[len(indices) :])
     unique = selection.unique or unique and mode != "clip"  # clamping can make indices collide
     return reshaped(_scatter(combine, source, updates, indices, unique), x.shape)

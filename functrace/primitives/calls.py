@@ -10,6 +10,8 @@ from functrace.core.program import Program
 from functrace.core.tracing import interpret
 from functrace.core.types import ArrayType
 
+CALLS: set[Primitive] = set()  # all that `calling` has made
+
 
 def check_arguments(name: str, body: Program, types: Sequence[ArrayType]) -> None:
     expected = body.input_types
@@ -27,9 +29,11 @@ def calling(name: str) -> Primitive:
     def inline(*operands: Array, body: Program, **params: Any) -> list[Array]:
         return interpret(body, operands)
 
-    return Primitive(
+    primitive = Primitive(
         name, infer, inline, decompose=inline, multiple_results=True, runs_programs=True
     )
+    CALLS.add(primitive)
+    return primitive
 
 
 # A jitted function. Outside a trace, its entry in `EAGER_RULES` compiles the body and runs that.

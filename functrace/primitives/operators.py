@@ -30,6 +30,7 @@ from functrace.primitives import elementary
 from functrace.primitives import pointwise as ops
 from functrace.primitives.movement import full
 from functrace.primitives.pointwise import converted, like, select
+from functrace.primitives.replicas import varying_like
 from functrace.primitives.wide_keys import words_of
 
 Binary = Callable[[Any, Any], Array]
@@ -171,7 +172,7 @@ def power(x: Any, y: Any) -> Array:
             problem = f"An integer array cannot be raised to the negative power {y}."
             raise TypeError(located(problem, "Convert it to a floating type first."))
         if y == 0:
-            return full(x.shape, 1, x.dtype, x.weak_type)
+            return varying_like(full(x.shape, 1, x.dtype, x.weak_type), x)
         if x.dtype in INTEGER or abs(int(y)) <= 16:  # each further squaring doubles the error
             return elementary.integer_pow(x, exponent=int(y))
         y = int(y)

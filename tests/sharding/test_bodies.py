@@ -7,6 +7,7 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import NamedSharding, P, lax
 from functrace.errors import TracedValueError
+from functrace.scipy.sparse.linalg import cg
 from tests.distributed import meshes
 
 pytestmark = pytest.mark.usefixtures("devices")
@@ -17,7 +18,17 @@ def by_rows(function):
     return ft.shard_map(function, mesh=meshes.line(), in_specs=P("i"), out_specs=P("i"))
 
 
-@pytest.mark.parametrize("like", [jnp.zeros_like, lambda x: lax.full_like(x, 0)])
+ZEROS = [
+    jnp.zeros_like,
+    lambda x: lax.full_like(x, 0),
+    lambda x: x**0 - 1,
+    lambda x: x.at[:].set(0),
+    ft.grad(lambda x: 1.0),
+    lambda x: lax.optimization_barrier((jnp.zeros(x.shape), x))[0],
+]
+
+
+@pytest.mark.parametrize("like", ZEROS)
 def test_an_array_made_like_a_shard_has_its_own_gradient(like):
     slope = lambda x: ft.grad(lambda z: jnp.sin(z + x).sum())(like(x))
     np.testing.assert_allclose(by_rows(slope)(X), np.cos(X), 1e-5)
@@ -29,6 +40,30 @@ def test_an_array_made_like_a_tangent_is_a_constant():
     f = ft.custom_jvp(lambda x: 2 * x)
     f.defjvp(lambda xs, ts: (f(*xs), ts[0] * jnp.full_like(ts[0], 2)))
     np.testing.assert_array_equal(by_rows(ft.grad(lambda x: f(x).sum()))(X), np.full_like(X, 2))
+
+
+def test_a_solver_with_a_shared_operator_has_a_shared_solution():
+    def solve(rows, b):
+        return cg(lambda u: lax.psum(rows.T @ (rows @ u), "i") + u, b, maxiter=8)[0]
+
+    mapped = ft.shard_map(solve, mesh=meshes.line(), in_specs=(P("i"), P()), out_specs=P())
+    dense = lambda rows, b: jnp.linalg.solve(rows.T @ rows + jnp.eye(4), b)
+    found, expected = (
+        ft.grad(lambda *args, f=f: (f(*args) ** 2).sum(), (0, 1))(X, X[0]) for f in (mapped, dense)
+    )
+    for x, y in zip(found, expected):
+        np.testing.assert_allclose(x, y, 1e-3, 1e-5)
+
+
+def test_a_root_is_found_on_each_device():
+    def sqrt(x):
+        newton = lambda f, y: lax.fori_loop(0, 12, lambda _, y: y - f(y) / (2 * y), y)
+        divide = lambda g, y: y / g(jnp.ones_like(y))
+        return lax.custom_root(lambda y: y * y - x, jnp.ones_like(x), newton, divide)
+
+    x = abs(X) + 1
+    np.testing.assert_allclose(by_rows(sqrt)(x), x**0.5, 1e-5)
+    np.testing.assert_allclose(ft.grad(lambda x: by_rows(sqrt)(x).sum())(x), 0.5 / x**0.5, 1e-5)
 
 
 def test_python_reads_the_values_that_devices_share():

@@ -25,7 +25,7 @@ from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import full, zeros
 from functrace.primitives.operators import cast, is_wide_scalar, narrowed
-from functrace.primitives.replicas import corrected
+from functrace.primitives.replicas import corrected, varying_like
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.autodiff.custom_calls import expand_linear_calls
 from functrace.transforms.autodiff.jvp import evaluate_jvp
@@ -201,6 +201,9 @@ def _pullback(subject: _Subject, linearized: _Linearized) -> Callable[[Any], Any
         cotangents = corrected(given, known[results_at:], "share", axes)
         results = evaluate_transpose(linear, arguments, cotangents)[count:]
         whole = corrected(results, known[count:results_at], "sum", axes)
+        if axes:  # even a gradient of zeros differs where its primal does
+            pairs = zip(whole, known[count:results_at])
+            whole = [varying_like(zeros(like.type), like) if x is None else x for x, like in pairs]
         return _deliver(spread(whole, inexact), in_tree, types)
 
     return trees.Partial(pull_back, saved)

@@ -11,7 +11,7 @@ from functrace.core.program import Atom, Equation, Program
 from functrace.core.tracing import bind_equation, interpret, trace_closed
 from functrace.primitives import replicas
 from functrace.primitives.barrier import barrier
-from functrace.primitives.calls import checkpoint_call, compiled_call, custom_call, guarded
+from functrace.primitives.calls import CALLS
 from functrace.primitives.collectives import collective, device_index, over_devices
 from functrace.primitives.control import cond, scan, while_
 from functrace.primitives.messages import REDUCTIONS
@@ -19,7 +19,6 @@ from functrace.primitives.sharding import shard_map
 
 Variance = frozenset[Hashable]
 _INVARIANT: Variance = frozenset()
-_CALLS = compiled_call, checkpoint_call, custom_call, guarded
 _COLLECTIVES = over_devices, device_index
 _MARKS = replicas.correction, replicas.varying
 
@@ -100,7 +99,7 @@ def _of_results(equation: Equation, given: list[Variance]) -> list[Variance]:
         return [given[0] - names | given[1] if params["op"] == "sum" else given[0]]
     if primitive is barrier:
         return given
-    if primitive not in (*_CALLS, shard_map, cond, scan, while_):
+    if primitive not in CALLS and primitive not in (shard_map, cond, scan, while_):
         return [_INVARIANT.union(*given)] * len(equation.results)
     inner = _of_body_inputs(equation, given)
     if primitive is cond:
@@ -139,9 +138,10 @@ def without_corrections(program: Program, inputs: Sequence[Variance] | None = No
             return operands[:1]
         if any(equation.bodies()):
             inner = _of_body_inputs(equation, given)
-            equation = equation._replace(
-                params=equation.map_bodies(lambda body: without_corrections(body, inner))
-            )
+            # A program with other inputs serves only a derivative rule, and those have all run.
+            fits = lambda body: len(body.inputs) == len(inner)
+            resolve = lambda body: without_corrections(body, inner) if fits(body) else body
+            equation = equation._replace(params=equation.map_bodies(resolve))
         return bind_equation(equation, operands)
 
     resolved = lambda *arguments: interpret(program, arguments, step)
