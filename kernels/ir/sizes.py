@@ -63,7 +63,7 @@ class Derivation:
         self._steps: list[_Step] = []
         self._known: dict[Any, Any] = {}
         # The sizes that the code reads when it runs, each with the form in which it wants that.
-        self.arguments: list[tuple[Size, Hashable]] = []
+        self.arguments: list[tuple[Size, Any]] = []
 
     def given(self, example: int | float, factor: int = 1) -> Any:
         """A new input."""

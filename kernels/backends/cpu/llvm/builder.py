@@ -126,7 +126,7 @@ class Function:
         an `entry` of `table`. Returns their layout there, as a format of `struct`."""
         body, self.lines, formats = self.lines, [], ""
         start = self.word(table, entry)
-        for number, (_, (element, lanes)) in enumerate(derivation.arguments):  # type: ignore[misc]
+        for number, (_, (element, lanes)) in enumerate(derivation.arguments):
             is_float = element in ("float", "double")
             formats += "d" if is_float else "Q"
             x = self.word(start, number, "double" if is_float else "i64")
