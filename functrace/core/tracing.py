@@ -105,6 +105,12 @@ class Input(NamedTuple):
     link: Array | None = None
     differentiated: bool = False
     mapped: bool = False  # by vmap
+    like: Array | None = None  # with no `link`: it is sharded as the last axes of this array
+
+
+def slice_input(stack: Array, mapped: bool = False) -> Input:
+    """The input that stands for any slice along the first axis of `stack`."""
+    return Input(stack.type.with_shape(stack.shape[1:]), mapped=mapped, like=stack)
 
 
 class Traced(NamedTuple):

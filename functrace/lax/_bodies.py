@@ -10,6 +10,7 @@ from functrace.core.errors import TracedValueError, located
 from functrace.core.float0 import flatten_values
 from functrace.core.program import Program
 from functrace.core.settings import config
+from functrace.core.tracing import Input
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.operators import cast
@@ -118,7 +119,7 @@ def stage_loop_body(
     function: Any,
     step: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
-    slices: Sequence[ArrayType],
+    slices: Sequence[Input],
     slice_tree: Tree,
 ) -> LoopBody:
     """Trace `step(carry, x) -> (carry, y)`, which wraps the user's `function`.
@@ -145,7 +146,8 @@ def stage_loop_body(
         return x if dtype == x.dtype else cast(leaf, dtype)  # `leaf` has all its digits
 
     while True:
-        staged: Staged = stage(flat, [*(x.type for x in initial), *slices], name, describe)
+        carries = [Input(x.type, like=x) for x in initial]
+        staged: Staged = stage(flat, [*carries, *slices], name, describe)
         types, final = [x.type for x in initial], staged.program.output_types[:count]
         initial = list(map(promoted, leaves, initial, final))
         if types == [x.type for x in initial]:

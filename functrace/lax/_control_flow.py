@@ -14,7 +14,7 @@ from functrace.core.errors import CheckError, ShapeError, entry_point, located
 from functrace.core.float0 import flatten_values, map_values
 from functrace.core.program import Atom, Program
 from functrace.core.settings import config
-from functrace.core.tracing import Tracer, interpret, trace_closed
+from functrace.core.tracing import Input, Tracer, interpret, slice_input, trace_closed
 from functrace.core.types import ArrayType
 from functrace.lax._bodies import (
     leaf_arrays,
@@ -80,7 +80,7 @@ def _scan(
             carry, y = step(carry, tree.unflatten(rows))
             ys.append(y)
         return carry, map_values(lambda *rows: stacked(promote(*rows)), *ys[::direction])
-    slices = [x.type.with_shape(x.shape[1:]) for x in sequences]
+    slices = [slice_input(x) for x in sequences]
     body = stage_loop_body(construct, function, step, init, slices, tree)
     operands, carries = body.captures + body.sorted_carries(body.initial, 0), sum(body.changing)
     program, fixed = body.step(), len(operands) - carries
@@ -359,7 +359,7 @@ def _branch(
             return structure.unflatten(builtins.map(widened_like, found, widest))
 
         name = f"{construct} of `{name_of(function)}`"
-        return stage(flat, [x.type for x in arrays], name, describe)
+        return stage(flat, [Input(x.type, like=x) for x in arrays], name, describe)
 
     # JAX traces `true_fun` first. It shows where a library counts the keys that it hands out.
     order = -1 if construct == "cond" else 1

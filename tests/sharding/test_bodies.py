@@ -102,3 +102,23 @@ def test_shardings_are_inspected_while_tracing(capsys):
         np.testing.assert_allclose(function(x), np.sin(X).sum(), 1e-5)
     assert seen == [(4, 2), (4, 2), (4, 8)]
     assert capsys.readouterr().out.count("holds [0:4, 6:8]") == 2
+
+
+def test_explicit_axes_reach_loops_branches_and_vmap():
+    seen = []
+
+    def centred(x):
+        seen.append(str(ft.typeof(x)))
+        return ft.shard_map(lambda x: x - x.mean(0), out_specs=P("i"))(x)
+
+    def f(x, stack):
+        carry, rows = lax.scan(lambda c, row: (centred(c), centred(row)), x, stack)
+        branch = lax.cond(x[0, 0] < 9, centred, jnp.sin, x)
+        return carry, rows[0], branch, ft.vmap(centred, 1, 1)(x)
+
+    with ft.set_mesh(ft.make_mesh((4,), ("i",))):
+        found = ft.jit(f)(ft.device_put(X, P("i")), ft.device_put(np.stack([X, X]), P(None, "i")))
+    assert seen == ["float32[8@i,4]"] * 3 + ["float32[8@i]"]
+    pairs = X.reshape(4, 2, 4)
+    for y in found:
+        np.testing.assert_allclose(y, (pairs - pairs.mean(1, keepdims=True)).reshape(8, 4), 0, 1e-6)

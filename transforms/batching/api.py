@@ -13,7 +13,7 @@ from functrace.core.devices import load
 from functrace.core.errors import ShapeError, located
 from functrace.core.float0 import flatten_values
 from functrace.core.meshes import NO_MESH, as_names, mesh_context
-from functrace.core.tracing import Input
+from functrace.core.tracing import slice_input
 from functrace.core.trees import Tree
 from functrace.primitives.movement import move_axis
 from functrace.transforms.batching.interpreter import Axis, evaluate_batched
@@ -113,7 +113,7 @@ def vmap(
             with mapping_over(axis.name, axis.size):
                 return fun(*args, **kwargs)
 
-        inputs = [Input(x.type.with_shape(x.shape[1:]), mapped=True) for x in mapped.values()]
+        inputs = [slice_input(x, mapped=True) for x in mapped.values()]
         name_input = lambda number: describe(list(mapped)[number])
         program, captures, out_tree = stage(
             one_slice, inputs, f"vmap of `{name_of(fun)}`", name_input

@@ -16,13 +16,13 @@ from functrace.core.meshes import NO_MESH, AbstractMesh, mesh_context
 from functrace.core.partition_spec import PartitionSpec
 from functrace.core.program import Atom, Equation, Program, Var, needed_equations
 from functrace.core.shardings import NamedSharding
-from functrace.core.tracing import Trace, Tracer
+from functrace.core.tracing import Input, Trace, Tracer
 from functrace.core.types import ArrayType
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.sharding.one_mesh import meshes_in, on_mesh, translated
 from functrace.transforms.sharding.variance import without_corrections
 
-Spec = PartitionSpec | None  # None if unknown, as for the operand of a loop's body
+Spec = PartitionSpec | None  # None if unknown, as for an operand of shard_map's body
 _REPLICATED = PartitionSpec()
 _found: "weakref.WeakKeyDictionary[Trace, dict[Any, dict[Atom, Spec]]]"
 _found = weakref.WeakKeyDictionary()
@@ -65,6 +65,14 @@ def _of_results(equation: Equation, specs: Sequence[Spec], mesh: AbstractMesh) -
     return _partitioned(equation, specs, mesh)
 
 
+def _of_input(given: Input, mesh: AbstractMesh) -> Spec:
+    outer = given.like if given.link is None else given.link
+    if outer is None or (spec := explicit_spec(outer, mesh)) is None:
+        return None
+    last = spec.names_by_axis()[outer.ndim - given.type.ndim :]
+    return _explicit_part(PartitionSpec(*last), mesh)
+
+
 def explicit_spec(x: Any, mesh: AbstractMesh) -> Spec:
     """The explicit axes of `mesh` that split each axis of `x`."""
     if not isinstance(x, Tracer) or not x.owner.active or not x.ndim:
@@ -75,8 +83,10 @@ def explicit_spec(x: Any, mesh: AbstractMesh) -> Spec:
         if type(atom) is not Var or not atom.type.ndim:
             return _REPLICATED
         if atom not in known:
-            outer = trace.captures[atom] if atom in trace.captures else trace.inputs[atom].link
-            known[atom] = None if outer is None else explicit_spec(outer, mesh)
+            if atom in trace.captures:
+                known[atom] = explicit_spec(trace.captures[atom], mesh)
+            else:
+                known[atom] = _of_input(trace.inputs[atom], mesh)
         return known[atom]
 
     if x.variable not in known:
