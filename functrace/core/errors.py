@@ -56,7 +56,9 @@ class Source(NamedTuple):
 
     def __str__(self) -> str:
         text = linecache.getline(self.filename, self.line).strip()
-        place = f"{cell_name(self.filename) or self.filename}:{self.line}" + (f": {text}" if text else "")
+        place = f"{cell_name(self.filename) or self.filename}:{self.line}" + (
+            f": {text}" if text else ""
+        )
         return f"{place}\n  called from {self.caller}" if self.caller else place
 
 

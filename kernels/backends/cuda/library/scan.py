@@ -47,14 +47,22 @@ class _Scan(CudaKernel):
     @property
     def blocking(self) -> dict[str, int]:
         columns = min(1 << (self.inner - 1).bit_length(), WARP)
-        strips, loads = self.outer * ceil_div(self.inner, columns), ceil_div(self.length * columns, WARP)
+        strips, loads = (
+            self.outer * ceil_div(self.inner, columns),
+            ceil_div(self.length * columns, WARP),
+        )
         items = min(loads, _MAX_ITEMS * 4 // self.total_type.itemsize)
         warps = 1 if strips >= 24 * self.processors else min(ceil_div(loads, items), _WARPS)
         tiles = ceil_div(loads, items * warps)
         is_enough = strips * warps >= _WARPS * self.processors or tiles < _MIN_TILES
         chunks = 1 if is_enough else min(4 * self.processors // strips, tiles)
         each = min(ceil_div(tiles, chunks), _MAX_TILES)
-        counts = {"COLUMNS": columns, "ITEMS": items, "WARPS": warps, "STRIPS": 4 if warps == 1 else 1}
+        counts = {
+            "COLUMNS": columns,
+            "ITEMS": items,
+            "WARPS": warps,
+            "STRIPS": 4 if warps == 1 else 1,
+        }
         counts |= {"CHUNKS": ceil_div(tiles, each), "CHUNK": each * warps * items * WARP // columns}
         return counts | {"BLOCKS": ceil_div(strips * counts["CHUNKS"], counts["STRIPS"])}
 
@@ -79,7 +87,9 @@ class _Scan(CudaKernel):
         geometry = (counts["BLOCKS"],), (WARP * counts["WARPS"] * counts["STRIPS"],)
         stages = (True, False) if counts["CHUNKS"] > 1 else (False,)
         sources = (defining({**macros, "FINDS_TOTALS": x}) + source_file("scan.cu") for x in stages)
-        return [SourceLaunch(x, "running_totals", *geometry, range(3), indirect=True) for x in sources]
+        return [
+            SourceLaunch(x, "running_totals", *geometry, range(3), indirect=True) for x in sources
+        ]
 
 
 def lower_cumulative(x: Array, *, op: str, axis: int, reverse: bool) -> Array | None:

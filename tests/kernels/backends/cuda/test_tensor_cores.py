@@ -226,7 +226,14 @@ def check_convolution(
 
 
 @pytest.mark.parametrize(
-    ("numbers", "name"), [("float32", "square"), ("bfloat16", "strided"), ("float16", "long"), ("float32", "fours"), ("float16", "uneven")]
+    ("numbers", "name"),
+    [
+        ("float32", "square"),
+        ("bfloat16", "strided"),
+        ("float16", "long"),
+        ("float32", "fours"),
+        ("float16", "uneven"),
+    ],
 )
 def test_depthwise_convolution(numbers, name):
     check_convolution(numbers, name, ["depthwise_forward", "depthwise_kernel_gradient"])
