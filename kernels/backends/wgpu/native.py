@@ -63,7 +63,6 @@ class Adapter:
             processors=_PROCESSORS[info.adapterType],
             subgroup_size=least_subgroup if has_subgroups else 1,
             runs_in_lockstep=vendor != _NVIDIA,
-            keeps_fma=vendor == _NVIDIA,
             max_threads=min(
                 limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX
             ),

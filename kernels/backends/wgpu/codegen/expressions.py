@@ -2,7 +2,7 @@
 
 Types of fewer than 32 bits are held in 32: integers extended, and half precision as its bits.
 Drivers treat floats as real numbers, and would cancel, reassociate and contract. So an operation
-is a function, and gets its operands through `shield`: see `sources/hiding.wgsl`.
+gets its operands through `hide`, which costs one integer instruction.
 """
 
 import math
@@ -20,7 +20,6 @@ _INFIX |= {Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"}
 _INFIX |= {Op.EQ: "==", Op.NE: "!=", Op.LT: "<", Op.LE: "<="}
 _FLOAT_FUNCTIONS = {Op.DIV: "divide_{}", Op.SQRT: "root_{}", Op.MIN: "min_{}", Op.MAX: "max_{}"}
 _FLOAT_FUNCTIONS |= {op: str(op) for op in (Op.FMA, Op.ABS, Op.FLOOR, Op.CEIL)}
-_FLOAT_FUNCTIONS |= {Op.ADD: "add_{}", Op.SUB: "subtract_{}", Op.MUL: "multiply_{}"}
 _FLOAT_FUNCTIONS[Op.ROUND] = "round_{}"
 _MAY_OVERFLOW = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.SHL, Op.NOT])
 _ALGEBRAIC = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.FMA, Op.SQRT, Op.CONVERT, *COMPARISONS])
@@ -138,15 +137,11 @@ def _shielded(node: Node, position: int, text: str) -> str:
     x, op, type = node.operands[position], node.op, type_of(node.operands[position].dtype)
     if isinstance(x, Const):
         return text
-    if op in (Op.SQRT, Op.CONVERT):
-        return text if _memory_of(x) else f"hide_{type}({text})"
-    if position == 1 and op in COMPARISONS and x is node.operands[0]:
-        return f"disguise_{type}({text})"
     if position == 1 and (op == Op.SUB or op in COMPARISONS):  # it may equal the first
         is_apart = op == Op.SUB and _memory_of(x) not in (None, _memory_of(node.operands[0]))
-        return text if is_apart else f"shield_other_{type}({text})"
+        return text if is_apart else f"disguise_{type}({text})"
     if op in COMPARISONS:  # or a choice by it would become a maximum, which drops NaN
-        return f"shield_{type}({text})"
+        return f"hide_{type}({text})"
     if op == Op.FMA and position == 2:
         factors = [*node.operands[:2], *x.operands[:2]]  # a common one might be taken out
         are_apart = {*factors[:2]}.isdisjoint(factors[2:]) and all(
@@ -158,7 +153,7 @@ def _shielded(node: Node, position: int, text: str) -> str:
             isinstance(y, Const) for y in x.operands
         )
         is_safe = op == Op.FMA and x.op == Op.FMA or op in (Op.MUL, Op.FMA) and is_plain_sum
-    return text if is_safe or _memory_of(x) else f"shield_{type}({text})"
+    return text if is_safe or _memory_of(x) else f"hide_{type}({text})"
 
 
 def _converted(node: Node, text: str) -> str:
@@ -192,13 +187,6 @@ def expression(node: Node, operands: Sequence[str]) -> str:
     if isinstance(node, Call):
         return f"{node.name}_{type_of(node.dtype)}({', '.join(operands)})"
     if op == Op.SELECT:
-        compared = (first.operands[0] if first.op == Op.NOT else first).operands
-        operands = [
-            f"shield_choice_{type}({text})"
-            if x.dtype in FLOATS and x in compared and not isinstance(x, Const)
-            else text
-            for x, text, type in zip(node.operands, operands, types)
-        ]
         a, b = (as_type(x, text, held_as(node)) for x, text in zip(node.operands[1:], operands[1:]))
         return f"select({b}, {a}, {operands[0]})"
     if op == Op.BITCAST:

@@ -22,7 +22,7 @@ fn min_$T(a: $T, b: $T) -> $T { return select(b, a, (a < b) | is_nan_$T(a)); }
 
 // The built-in quotient is a product with a rough reciprocal, which a step of Newton's method
 // corrects. Scaling keeps the reciprocal and the residual in range.
-fn scaled_quotient_$T(x: $T, y: $T) -> $T {
+fn divide_$T(x: $T, y: $T) -> $T {
   let for_small = select($T(1), $T($SCALE), min(abs(x), abs(y)) < 1 / ($SCALE * $SCALE));
   let scale = select(for_small, $T(1 / $SCALE), abs(y) > $SCALE * $SCALE);
   let a = hide_$T(x * scale);
@@ -31,17 +31,6 @@ fn scaled_quotient_$T(x: $T, y: $T) -> $T {
   let rough = hide_$T(a * reciprocal);
   let better = fma(hide_$T(fma(-rough, b, a)), reciprocal, rough);
   return select(better, rough, is_nan_$T(better) | (rough == 0));
-}
-
-// Without scaling, whatever leaves the range fails the test, as NaN does.
-fn divide_$T(x: $T, y: $T) -> $T {
-  let a = shield_$T(x);
-  let b = shield_other_$T(y);
-  let reciprocal = shield_$T(1 / disguise_$T(y));
-  let rough = shield_$T(multiply_$T(a, reciprocal));
-  let better = fma(shield_$T(fma(-rough, b, a)), reciprocal, rough);
-  if abs(better) > $SMALL && abs(a) > $SMALL && abs(b) < 1 / $SMALL { return better; }
-  return scaled_quotient_$T(x, y);
 }
 
 fn root_$T(x: $T) -> $T {

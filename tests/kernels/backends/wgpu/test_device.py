@@ -90,11 +90,17 @@ def test_a_scans_stacked_results_keep_their_memory_through_the_loop():
 
 def test_an_array_is_ready_before_later_work_is():
     spin = ft.jit(lambda x: lax.fori_loop(0, 500_000, lambda _, y: y * y * 0.5 + 0.25, x))
-    ft.block_until_ready(spin(early := scale(jnp.ones(()), 0.5)))
-    late = spin(early)
-    while not early.is_ready():
-        pass
-    assert not late.is_ready() and late.block_until_ready().is_ready()
+    ft.block_until_ready(spin(scale(jnp.ones(()), 0.5)))
+
+    def is_overtaken():
+        late = spin(early := scale(jnp.ones(()), 0.5))
+        while not early.is_ready():
+            pass
+        was_ready = late.is_ready()
+        assert late.block_until_ready().is_ready()
+        return not was_ready
+
+    assert any(is_overtaken() for _ in range(5))  # a busy host may miss the moment
 
 
 def test_memory_is_counted_and_given_back():

@@ -39,14 +39,6 @@ def test_no_algebra_changes_a_value(dtype):
         assert_identical(*pair, f"result {number}")
 
 
-def test_arithmetic_as_fused_operations(adapter_with):
-    adapter_with(keeps_fma=True)
-    x, y = (values.ravel() for values in np.meshgrid(EDGES, EDGES))
-    run = lambda x, y: (x + y, x - y, x * y, x / 47)
-    for pair in zip(ft.jit(run)(x, y), run(x, y)):
-        assert_identical(*pair)
-
-
 def test_constants_that_meet_in_a_kernel():
     def function():
         counts = jnp.arange(4)
