@@ -12,7 +12,7 @@ from functrace.core.primitive import state
 from functrace.core.sharded_array import shards_of
 from functrace.lax._bodies import require_functions
 from functrace.lax._control_flow import cond
-from functrace.primitives.platforms import runs_on
+from functrace.primitives.platforms import no_branch_error, runs_on
 
 __all__ = ["composite", "platform_dependent"]
 
@@ -49,14 +49,14 @@ def platform_dependent(
     else:
         names = [device.name for device in usable_devices()]
     branches = {name: branch for name in names if (branch := per_platform.get(name, default))}
-    # Without a branch for every device, the program is meant for those that have one.
-    if len(branches) < len(names):
-        names = [common_device([], "platform_dependent").name] if len(names) > 1 else names
-        if names[0] not in branches:
-            problem = f"platform_dependent has no branch for {names[0]}, and no default."
-            raise NotImplementedError(located(problem))
-    chosen = branches[names[0]]
-    for name in names[1:]:
-        if branches[name] is not branches[names[0]]:
-            chosen = functools.partial(cond, runs_on(name=name), branches[name], chosen)
+    if not branches:
+        raise no_branch_error(" or ".join(names))
+    first, *rest = branches
+    chosen = branches[first]
+    tested = [name for name in rest if branches[name] is not chosen]
+    among = tuple(branches) if len(branches) < len(names) else ()
+    if among and not tested:
+        tested = [first]  # it is the test that refuses a device without a branch
+    for name in tested:
+        chosen = functools.partial(cond, runs_on(name=name, among=among), branches[name], chosen)
     return chosen(*args)

@@ -32,12 +32,27 @@ def test_one_traced_program_serves_each_device(emitter, monkeypatch):
     function = ft.jit(lambda x: lax.platform_dependent(x, cpu=jnp.sin, cuda=jnp.tanh))
     with emitting(emitter):
         with monkeypatch.context() as patch:
-            patch.setattr(listed_device("cuda"), "why_unusable", lambda: None)
+            for name in "cuda", "wgpu":  # the second has no branch, which must not matter
+                patch.setattr(listed_device(name), "why_unusable", lambda: None)
+                patch.setattr(listed_device(name), "is_started", lambda: True)
             lowered = function.lower(X)
         np.testing.assert_allclose(lowered.compile()(X), np.sin(X), rtol=1e-6)
     pytest.importorskip("cuda.bindings.nvrtc")
     (kernel,) = lowered.compile(device="cuda").executable.plan.kernels
     assert "tanh" in kernel.text and "sin" not in kernel.text
+
+
+def test_a_device_without_a_branch_is_refused(monkeypatch):
+    function = ft.jit(lambda x: lax.platform_dependent(x, cuda=jnp.tanh))
+    with emitting("simd"):
+        with monkeypatch.context() as patch:
+            patch.setattr(listed_device("cuda"), "why_unusable", lambda: None)
+            lowered = function.lower(X)
+        with pytest.raises(NotImplementedError, match="no branch for cpu"):
+            lowered.compile()
+    pytest.importorskip("cuda.bindings.nvrtc")
+    (kernel,) = lowered.compile(device="cuda").executable.plan.kernels
+    assert "tanh" in kernel.text
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint32", "int64", "uint64"])

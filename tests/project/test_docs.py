@@ -63,6 +63,8 @@ def test_the_tutorial_finds_its_mistakes_and_resumes(tmp_path, monkeypatch):
         pytest.skip("needs Flax")
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), *sys.path]))
     saved, fresh = (nbformat.read(ROOT / "docs" / "tutorial.ipynb", 4) for _ in range(2))
+    # Which steps the tutorial's three rows show depends on their times.
+    fresh.cells.append(nbformat.v4.new_code_cell("print(before.as_text(None))"))
     nbclient.execute(fresh, cwd=tmp_path)
     for notebook in saved, fresh:
         outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

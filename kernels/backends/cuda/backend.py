@@ -32,6 +32,7 @@ from functrace.kernels.variants import Variants
 from functrace.primitives.attention import attention, attention_backward
 from functrace.primitives.fft import fft
 from functrace.primitives.messages import exchange
+from functrace.primitives.platforms import lowering_for, runs_on
 from functrace.primitives.reductions import arg_least, argsort, cumulative
 
 _MAX_DECOMPOSED = 1 << 18  # elements of an operand
@@ -57,6 +58,7 @@ def target() -> Target:
             arg_least: lower_arg_least,
             fft: lower_fft,
             exchange: nccl.lower_exchange,
+            runs_on: lowering_for("cuda"),
             **LOWERINGS,
             **factorizations.LOWERINGS,
         },
