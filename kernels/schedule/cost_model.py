@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store
+from functrace.kernels.ir.parts import parts_of
 from functrace.kernels.ir.plan import Branch, Launch, LibraryCall, Matmul, Repeat, Step, While
 from functrace.kernels.ir.scalar import INDEX, Load, Op
 
@@ -56,6 +57,8 @@ def cost_of(step: Step) -> Cost:
         return max(map(total_cost, step.cases))
     if isinstance(step, (Repeat, While)):
         return total_cost(step.body, step.count if isinstance(step, Repeat) else 1)
+    if parts := parts_of(step):
+        return total_cost(parts.plan.steps, parts.count)
     if isinstance(step, Matmul):
         batch, m, n, k = math.prod(step.batch), step.m, step.n, step.k
         most = (batch * size * step.dtype.itemsize for size in (m * k, k * n, m * n))

@@ -132,3 +132,13 @@ def test_explain_times_the_steps_of_a_part():
     (product,) = (step for step in steps if step.kind == "product")
     assert product.within[0][0] == whole.number
     assert 0 < product.seconds < whole.seconds
+
+
+def test_cost_analysis_counts_every_part():
+    def chains(weights, x):
+        return lax.fori_loop(0, 60, lambda _, x: jnp.sin(x @ weights), x)
+
+    arguments = normal(70, 70), normal(48, 70)
+    assert part_counts(chains, *arguments)
+    flops = ft.jit(chains).lower(*arguments).compile().cost_analysis()["flops"]
+    assert 1 <= flops / (60 * 48 * 70 * 70 * 2) < 1.5
