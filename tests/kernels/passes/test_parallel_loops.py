@@ -12,16 +12,12 @@ from functrace.kernels.ir.parts import parts_of
 from functrace.kernels.ir.plan import all_steps
 from functrace.kernels.passes import lower_loops, parallel_loops
 from tests.support.arrays import normal, trees_close
-from tests.support.backends import plan_of
+from tests.support.backends import emitting, plan_of
 
 
 @pytest.fixture(autouse=True)
 def vector_code():
-    with (
-        ft.config.override("device", "cpu"),
-        ft.config.override("cpu_code", "simd"),
-        ft.config.override("cache_dir", None),
-    ):
+    with emitting("simd"), ft.config.override("cache_dir", None):
         yield
 
 

@@ -18,12 +18,12 @@ from functrace import lax
 from functrace.kernels.ir.plan import HostCall, Matmul, all_steps
 from functrace.kernels.runtime import executable
 from tests.support.arrays import normal
-from tests.support.backends import calls_back, plan_of
+from tests.support.backends import calls_back, emitting, plan_of
 
 
 @pytest.fixture(autouse=True)
 def vector_code():
-    with ft.config.override("device", "cpu"), ft.config.override("cpu_code", "simd"):
+    with emitting("simd"):
         yield
 
 

@@ -13,15 +13,12 @@ from functrace.kernels.backends.cpu.machine import UNOPTIMIZED
 from functrace.kernels.backends.cpu.simd import outlining
 from functrace.kernels.ir.plan import Repeat
 from tests.support.arrays import normal
+from tests.support.backends import emitting
 
 
 @pytest.fixture(autouse=True)
 def vector_code():
-    with (
-        ft.config.override("device", "cpu"),
-        ft.config.override("cpu_code", "simd"),
-        ft.config.override("cache_dir", None),
-    ):
+    with emitting("simd"), ft.config.override("cache_dir", None):
         yield
 
 

@@ -7,11 +7,12 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace.kernels.backends.cpu.library.terms import Terms
 from functrace.kernels.ir.plan import LibraryCall
+from tests.support.backends import emitting
 
 
 @pytest.fixture(autouse=True)
 def vector_code():
-    with ft.config.override("device", "cpu"), ft.config.override("cpu_code", "simd"):
+    with emitting("simd"):
         yield
 
 

@@ -7,11 +7,12 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
 from tests.support.arrays import close, normal
+from tests.support.backends import emitting
 
 
 @pytest.fixture(autouse=True)
 def vector_code():
-    with ft.config.override("device", "cpu"), ft.config.override("cpu_code", "simd"):
+    with emitting("simd"):
         yield
 
 
