@@ -6,7 +6,6 @@ import numpy as np
 from numpy import get_printoptions, printoptions, set_printoptions
 
 from functrace._files import numpy_formats
-from functrace._files.formats import stored_format
 from functrace._files.streams import File, created, name_of, opened, path_of, unreadable
 from functrace.core import dtypes
 from functrace.core.conversion import ArrayLike
@@ -72,6 +71,8 @@ def load(file: File, mmap_mode: str | None = None, allow_pickle: bool = False) -
     A file of pickled objects is refused, whatever `allow_pickle` says.
     """
     require_choice(mmap_mode, "mmap_mode", None, "r", "c")  # a change never reaches the file
+    from functrace._files.formats import stored_format  # which loads the checkpoints' libraries
+
     format = stored_format(file)
     if format == "npz":
         return numpy_formats.Archive(file)

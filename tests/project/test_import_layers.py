@@ -79,7 +79,15 @@ def test_the_product_never_imports_its_oracles():
 
 
 def test_importing_loads_no_compiler_or_gpu_library():
-    heavy = {"numba", "llvmlite", "cupy", "scipy", "ml_dtypes"}
+    heavy = {
+        "numba",
+        "llvmlite",
+        "cupy",
+        "scipy",
+        "ml_dtypes",
+        "safetensors",
+        "functrace.kernels.ir",
+    }
     modules = "functrace.nn, functrace.optim, functrace.scipy.special, functrace.scipy.linalg"
     result = run_python("-c", f"import sys, {modules}; print(sorted({heavy} & set(sys.modules)))")
     assert result.stdout == "[]\n", result.stderr

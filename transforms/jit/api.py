@@ -14,7 +14,7 @@ from functrace.core import trees
 from functrace.core.array import CONCRETE, Array, ConcreteArray, common_device, to_device
 from functrace.core.axes import bindings
 from functrace.core.constraints import constrained
-from functrace.core.devices import Device, device_named
+from functrace.core.devices import Device, device_named, load
 from functrace.core.eager import remember
 from functrace.core.errors import entry_point, hide_our_frames, located
 from functrace.core.float0 import flatten_values
@@ -24,7 +24,6 @@ from functrace.core.settings import config
 from functrace.core.tracing import Tracer
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
-from functrace.kernels.runtime.families import forget_families
 from functrace.primitives.calls import compiled_call
 from functrace.transforms import staging
 from functrace.transforms.abstract import leaf_type
@@ -57,7 +56,7 @@ def clear_caches() -> None:
     for function in list(_all_caches):
         function.clear_cache()
     _shared.clear()
-    forget_families()
+    load("functrace.kernels.runtime.families:forget_families")()
 
 
 def _selected(fun: Any, numbers: Any, names: Any) -> frozenset[int | str]:

@@ -6,6 +6,7 @@ import gc
 import logging
 import time
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from functrace.core import timeline
 from functrace.core.devices import Device
@@ -13,11 +14,11 @@ from functrace.core.locks import COMPILING
 from functrace.core.program import Program
 from functrace.core.settings import config
 from functrace.core.tracing import suspended
-from functrace.kernels.pipeline import canonicalize
-from functrace.kernels.runtime.executable import Executable
-from functrace.kernels.runtime.families import family_of
 from functrace.transforms.jit.recompile_warnings import note_compilation
 from functrace.transforms.simplify.driver import simplify
+
+if TYPE_CHECKING:
+    from functrace.kernels.runtime.executable import Executable
 
 _MAX_SHOWN = 3
 _logger = logging.getLogger("functrace")
@@ -75,7 +76,7 @@ def executable_for(
     donated: frozenset[int] = frozenset(),
     *,
     specialized: bool = False,
-) -> Executable:
+) -> "Executable":
     """Compile `program`, once for each choice of device and emitter.
 
     Unless `specialized`, it gets size-generic code if others like it have had other sizes.
@@ -90,7 +91,12 @@ def executable_for(
         config.check_memory,
     )
 
-    def build() -> Executable:
+    def build() -> "Executable":
+        # The compiler loads on first use, which keeps `import functrace` quick.
+        from functrace.kernels.pipeline import canonicalize
+        from functrace.kernels.runtime.executable import Executable
+        from functrace.kernels.runtime.families import family_of
+
         for observer in COMPILE_OBSERVERS:
             observer(device)
         call = _call_text(name, program)

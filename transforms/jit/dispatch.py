@@ -4,7 +4,7 @@ A call's key is its settings, static arguments and structure, and the device and
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,8 +16,10 @@ from functrace.core.primitive import require_concrete
 from functrace.core.settings import config
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
-from functrace.kernels.runtime.executable import Executable
 from functrace.transforms.staging import Staged, argument_array
+
+if TYPE_CHECKING:
+    from functrace.kernels.runtime.executable import Executable
 
 _PYTHON_FLOAT = ArrayType((), dtypes.float64, True)
 _NEVER_NODES = CONCRETE | {np.ndarray, float, int, bool}
@@ -72,7 +74,7 @@ class Ready:
     __slots__ = ("_captures", "_device", "_execute", "_misplaced", "_unflatten")
 
     def __init__(
-        self, executable: Executable, staged: Staged, arguments: Sequence[ConcreteArray]
+        self, executable: "Executable", staged: Staged, arguments: Sequence[ConcreteArray]
     ) -> None:
         self._device = device = executable.device
         self._execute = executable.__call__

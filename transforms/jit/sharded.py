@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from functrace.core.sharded_array import Placement, ShardedArray, placement_of
 from functrace.core.shardings import NamedSharding, Sharding
 from functrace.core.tracing import interpret, suspended
 from functrace.core.types import ArrayType
-from functrace.kernels.runtime.executable import Executable
 from functrace.kernels.runtime.teams import in_team_order, team_of
 from functrace.primitives.messages import exchange
 from functrace.transforms.jit.compile import executable_for
@@ -34,6 +33,9 @@ from functrace.transforms.sharding.one_mesh import (
 )
 from functrace.transforms.sharding.variance import without_corrections
 from functrace.transforms.simplify.driver import simplify
+
+if TYPE_CHECKING:
+    from functrace.kernels.runtime.executable import Executable
 
 _PARTITION = "functrace.transforms.sharding.partition:partition"  # most programs never need it
 _BRIEF = 1 << 16  # elements that a device computes sooner than its thread wakes
@@ -107,7 +109,7 @@ class MeshProgram:
     def output_shardings(self) -> list[NamedSharding]:
         return list(map(self._spelled, self.partitioned.outputs, self._types))
 
-    def executable(self, device: Device, donated: frozenset[int]) -> Executable:
+    def executable(self, device: Device, donated: frozenset[int]) -> "Executable":
         """CPU devices share their memory, and so their code."""
         return executable_for(
             self.per_device, self.name, CPU if device.is_host else device, donated

@@ -14,7 +14,6 @@ from functrace.core.primitive import require_concrete
 from functrace.core.shardings import SingleDeviceSharding
 from functrace.core.trees import Tree, map_leaves
 from functrace.core.types import ArrayType
-from functrace.kernels.schedule.cost_model import total_cost
 from functrace.primitives.operators import cast
 from functrace.transforms.abstract import result_shapes
 from functrace.transforms.jit.compile import executable_for
@@ -157,7 +156,7 @@ class Compiled:
 
     def cost_analysis(self) -> dict[str, float]:
         """The arithmetic and the memory traffic of one call, as `explain` counts them."""
-        cost = total_cost(self.executable.plan.steps)
+        cost = load("functrace.kernels.schedule.cost_model:total_cost")(self.executable.plan.steps)
         return {"flops": float(cost.operations), "bytes accessed": float(cost.bytes)}
 
     def memory_analysis(self) -> MemoryAnalysis:
