@@ -43,11 +43,12 @@ def truncated_quotient(context: Any, x: Any, y: Any) -> Any:
 
 
 @intrinsic
-def call_back(context: Any, function: Any, number: Any, addresses: Any) -> Any:
+def call_back(context: Any, closure: Any, number: Any, addresses: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         word = ir.IntType(64)
-        type = ir.FunctionType(word, [word, word]).as_pointer()
-        return builder.call(builder.inttoptr(arguments[0], type), arguments[1:])
+        type = ir.FunctionType(word, [word] * 3).as_pointer()
+        function = builder.load(builder.inttoptr(arguments[0], word.as_pointer()))
+        return builder.call(builder.inttoptr(function, type), arguments)
 
     return types.int64(*[types.int64] * 3), generate
 

@@ -194,6 +194,27 @@ def test_ctrl_c_stops_a_loop_within_a_second(cpu_code, name, rotation):
 
 
 @posix
+def test_a_signal_that_waits_as_a_callback_begins_raises_its_own_exception(cpu_code):
+    def expire(*_):
+        raise TimeoutError
+
+    def step(_, x):  # nearly all of the time passes where nothing polls
+        return ft.pure_callback(np.negative, x, jnp.sin(x @ x))
+
+    function, x = ft.jit(lambda x, n: lax.fori_loop(0, n, step, x)), jnp.ones((300, 300))
+    function(x, 1)
+    previous = signal.signal(signal.SIGVTALRM, expire)
+    try:
+        for _ in range(8):
+            with pytest.raises(TimeoutError):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.01)
+                function(x, 5000)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+
+
+@posix
 def test_ctrl_c_drops_the_lanes_that_have_not_begun():
     def count(x):
         return ft.lax.while_loop(lambda x: x > 0, lambda x: x + 1, x)

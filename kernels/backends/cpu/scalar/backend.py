@@ -18,7 +18,7 @@ from functrace.core.dtypes import DType, bool_, int32, int64
 from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backend import Backend, Target
 from functrace.kernels.backends.cpu import machine, numba_support
-from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
+from functrace.kernels.backends.cpu.callbacks import Callbacks
 from functrace.kernels.backends.cpu.scalar.emitter import KernelSource, Source, stored_type
 from functrace.kernels.backends.cpu.target import CPU_TARGET, chunk_count
 from functrace.kernels.ir import plan as ir
@@ -83,7 +83,7 @@ class _Module(Source):
                 addresses = ", ".join([*map(self.address, step.buffers), "0"])
                 self.line(depth, f"addresses = np.array([{addresses}])  # of {step.primitive}")
                 call = f"call_back(callback, {len(self.host_calls)}, int64(addresses.ctypes.data))"
-                self.stop_if(depth, f"{call} != 1 or addresses[-1]")  # the read keeps them alive
+                self.stop_if(depth, f"{call} or addresses[-1]")  # the read keeps them alive
                 self.host_calls.append(step)
             elif isinstance(step, ir.Branch):
                 index = f"{self.pointer(step.index, int32)}[0]"
@@ -154,7 +154,7 @@ class NumbaCode:
     def __init__(self, plan: Plan) -> None:
         module = _Module(plan)
         self.source, self._library = module.text, _load(module.text)
-        # This keeps the interpreter lock, and raises what a signal handler did.
+        # This keeps the interpreter lock, and raises what a signal handler or a callback did.
         prototype = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
         self._entry = prototype(self._library.address("main"))
         self._callbacks = Callbacks(module.host_calls)
@@ -163,8 +163,7 @@ class NumbaCode:
 
     def run(self, addresses: Sequence[int]) -> None:
         scratch = self._scratch.lease()
-        if self._entry(self._pack(*addresses, scratch.block[0], self._callbacks.address)):
-            raise_failure()
+        self._entry(self._pack(*addresses, scratch.block[0], self._callbacks.address))
 
 
 BACKEND = Backend(target, NumbaCode, lambda: HOST_POOL)

@@ -12,7 +12,7 @@ from functrace.core.settings import config
 from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backend import Backend, Serializer, Target
 from functrace.kernels.backends.cpu import machine
-from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
+from functrace.kernels.backends.cpu.callbacks import Callbacks
 from functrace.kernels.backends.cpu.library import (
     gemm,
     logarithms,
@@ -55,7 +55,7 @@ _MAX_INLINED, _OFTEN = 64, 1000  # scalar operations, and runs
 _ENDLESS = 1 << 62
 # The LLVM IR, whether it uses the threads, the bytes of scratch to lease, and the table's size.
 _Listing = tuple[list[str], bool, int, int]
-# It raises what a signal handler did. Bytes pass as a pointer, and sooner if left undeclared.
+# It raises what a signal handler or a callback did. Bytes pass as a pointer, sooner if undeclared.
 _Entry = ctypes.PYFUNCTYPE(ctypes.c_int64)
 
 
@@ -266,9 +266,9 @@ class _Main:
         self._pass(step.buffers)
         callback = f.word(f.arguments[0], self.plan.table_size + 1)
         addresses = f.at(self.arguments, "ptr", 1)
-        status = f.emit(f"call i64 {callback.name}(i64 {len(self.host_calls)}, {addresses})", "i64")
+        operands = f"{callback}, i64 {len(self.host_calls)}, {addresses}"
+        status = f.emit(f"call i64 {f.word(callback, 0).name}({operands})", "i64")
         self.host_calls.append(step)
-        status = f.binary("sub", status, 1)
         f.store(f.at(self.context, "i64", layout.STOPPED), status)
         self._stop_if(status)
 
@@ -317,8 +317,8 @@ class SimdCode:
         self.source, self._threads = "\n".join(texts), runtime.pool()
         self._library = loaded(texts)
         self._entry = _Entry(self._library.address("main"))
-        self._callbacks = Callbacks(host_calls) if host_calls else None
-        self._callback = self._callbacks.address if self._callbacks else 0
+        self._callbacks = Callbacks(host_calls)
+        self._callback = self._callbacks.address
         self._scratch = HOST_POOL.bin(scratch_size) if scratch_size else None
         self._pack = struct.Struct(f"{table_size + 2}Q").pack
         self._pack_entries = struct.Struct(f"{table_size}Q").pack
@@ -331,8 +331,7 @@ class SimdCode:
         else:
             scratch = self._scratch and self._scratch.lease()
             table = self._pack(*addresses, scratch.block[0] if scratch else 0, self._callback)
-        if self._entry(table):
-            raise_failure()
+        self._entry(table)
 
 
 def build(plan: Plan) -> SimdCode:

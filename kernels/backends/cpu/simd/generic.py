@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from functrace.core.settings import config
 from functrace.kernels.allocator import HOST_POOL
 from functrace.kernels.backends.cpu import machine
-from functrace.kernels.backends.cpu.callbacks import Callbacks, raise_failure
+from functrace.kernels.backends.cpu.callbacks import Callbacks
 from functrace.kernels.backends.cpu.library import gemm
 from functrace.kernels.backends.cpu.llvm.builder import Effort, Function, module_texts
 from functrace.kernels.backends.cpu.simd import interpreter, steps
@@ -73,8 +73,8 @@ class GenericCode:
         has_workspace = any(isinstance(s, (ir.Matmul, ir.LibraryCall)) for s in writer.steps)
         self._scratch = HOST_POOL.bin(plan.scratch_size + layout.WORKSPACE_BYTES * has_workspace)
         self._words, self._is_parallel = writer.words(), writer.is_parallel
-        self._callbacks = Callbacks(writer.host_calls) if writer.host_calls else None
-        self._callback = self._callbacks.address if self._callbacks else 0
+        self._callbacks = Callbacks(writer.host_calls)
+        self._callback = self._callbacks.address
         self._pack = struct.Struct(f"{plan.table_size + 2}Q").pack
         self._threads, self._interpret = runtime.pool(), interpreter.interpreter()
 
@@ -86,8 +86,7 @@ class GenericCode:
         if self._is_parallel and self._threads.threads != config.num_threads:
             self._threads.resize(config.num_threads)
         scratch = self._scratch.lease()
-        if self._interpret(self._pack(*addresses, scratch.block[0], self._callback), self._words):
-            raise_failure()
+        self._interpret(self._pack(*addresses, scratch.block[0], self._callback), self._words)
 
 
 class _Writer:

@@ -115,8 +115,9 @@ class _Steps:
 
     def _host_call(self) -> None:
         f, addresses = self.f, self.f.at(self.arguments, "ptr", 1)
-        status = f.emit(f"call i64 {self.callback.name}({self.target}, {addresses})", "i64")
-        f.store(f.at(self.context, "i64", layout.STOPPED), f.binary("sub", status, 1))
+        operands = f"{self.callback}, {self.target}, {addresses}"
+        status = f.emit(f"call i64 {f.word(self.callback, 0).name}({operands})", "i64")
+        f.store(f.at(self.context, "i64", layout.STOPPED), status)
 
     def _body(self, first: Value, end: Value) -> None:
         self.f.call("steps", first, end, self.table, self.arguments, self.callback, self.workspace)
@@ -198,7 +199,7 @@ def _main() -> Function:
 
 @functools.cache
 def interpreter() -> Callable[[bytes, bytes], Any]:
-    """`run(table, words)`. It raises what a signal handler did."""
+    """`run(table, words)`. It raises what a signal handler or a callback did."""
     runtime.pool()  # whose symbols it needs
     library = machine.Library(
         *machine.compile_modules([module_text([_Steps().f, _parts(), _main()])])
