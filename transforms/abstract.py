@@ -14,6 +14,7 @@ from functrace.core.conversion import dtype_and_weakness, is_array_like
 from functrace.core.errors import entry_point, located
 from functrace.core.float0 import flatten_values
 from functrace.core.layouts import Format
+from functrace.core.pickled_names import moved_from
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import zeros
 from functrace.transforms import staging
@@ -150,3 +151,6 @@ def eval_shape(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     ShapeDtypeStruct(shape=(3, 3), dtype=float32)
     """
     return result_shapes(stage_abstractly("eval_shape", fun, args, kwargs))
+
+
+__getattr__ = functools.partial(moved_from, __name__)

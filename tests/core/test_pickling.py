@@ -1,7 +1,9 @@
 """Transformed functions travel to other processes."""
 
 import copy
+import pathlib
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -98,12 +100,22 @@ def test_cloudpickle_takes_the_functions_of_a_script(tmp_path):
     np.testing.assert_allclose(found, [[16], [1.5], [4], [4], [3]], rtol=1e-4)
 
 
-def test_a_jitted_function_that_the_first_release_pickled_opens():
-    empty = b"cbuiltins\nfrozenset\n)R"
-    saved = b"cfunctrace.transforms.jit\nJitted\n(cfunctrace.numpy\nsquare\n" + 2 * empty + b"NtR."
-    assert pickle.loads(saved)(3) == 9
+def test_what_the_first_release_pickled_opens():
+    saved = pickle.loads(
+        (pathlib.Path(__file__).parents[1] / "data/objects_0.1.0.pickle").read_bytes()
+    )
+    assert all(f is getattr(ft, name) for name, f in saved["functions"].items())
+    assert (saved["cg"], saved["flatten"]) == (ft.scipy.sparse.linalg.cg, ft.tree.flatten)
+    assert saved["jitted"](3) == 9
+    # A square, with the rule of an exponential.
+    assert ft.jit(saved["steep"])(2.0) == 4 and ft.grad(saved["steep"])(0.0) == 1
+    updates, state = ft.optim.adam(0.1).update({"w": jnp.ones(2)}, saved["state"])
+    assert state[0].count == 2 and jnp.allclose(updates["w"], -0.1, rtol=1e-4)
+    assert ft.random.bits(saved["key"]) == ft.random.bits(ft.random.key(3))
+    assert type(saved["slogdet"]) is type(jnp.linalg.slogdet(jnp.eye(2)))
 
 
-def test_a_result_that_the_first_release_pickled_opens():
-    saved = b"cfunctrace.numpy._linear_systems\nSlogdetResult\n(I1\nI0\ntR."
-    assert type(pickle.loads(saved)) is type(jnp.linalg.slogdet(jnp.eye(2)))
+def test_the_modules_that_only_pickles_name_cannot_be_imported(monkeypatch):
+    monkeypatch.delitem(sys.modules, "functrace.transforms.vmap", raising=False)
+    with pytest.raises(ModuleNotFoundError):
+        import functrace.transforms.vmap  # noqa: F401

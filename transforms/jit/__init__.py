@@ -1,11 +1,7 @@
 """`jit`: tracing once for each signature, compiling, and dispatch."""
 
-from typing import Any
+import functools
 
-from functrace.core.devices import load
+from functrace.core.pickled_names import moved_from
 
-
-def __getattr__(name: str) -> Any:
-    if name == "Jitted":  # where the pickles of version 0.1.0 look for it
-        return load("functrace.transforms.jit.api:Jitted")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = functools.partial(moved_from, __name__)
