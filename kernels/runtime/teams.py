@@ -98,8 +98,7 @@ class Member:
         raise AssertionError("a team is not divided further")
 
     def require_agreement(self, pattern: Pattern | None, what: str) -> None:
-        if self._crew.processes and not self._position:
-            self._crew.processes.require_agreement(pattern, what)
+        self.exchange(Pattern("gather"), f"{pattern} {what}", np.zeros(1), np.zeros((self.size, 1)))
 
 
 class _Crew:

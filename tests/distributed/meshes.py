@@ -49,6 +49,20 @@ def control_flow_on_a_mesh():
     agrees_with_vmap([cases.in_a_scan, cases.in_a_branch, cases.used_by_one_member])
 
 
+def missed_collectives():
+    """A branch or a loop takes one device past a collective. All raise, and can go on."""
+    mapped = lambda f: ft.jit(
+        ft.shard_map(f, mesh=line(), in_specs=P("i"), out_specs=P("i"), check_vma=False)
+    )
+    total, x = lambda x: lax.psum(x, "i"), np.arange(ft.device_count(), dtype=np.float32)
+    in_a_branch = lambda x: lax.cond(x[0] > 0, total, lambda x: x, x)
+    in_a_loop = lambda x: lax.while_loop(lambda x: x[0] < 1, lambda x: total(x) + 1, x)
+    for function in in_a_branch, in_a_loop:
+        with np.testing.assert_raises_regex(Exception, "disagree about a|to the same collective"):
+            mapped(lambda x, f=function: lax.pmax(f(x), "i"))(x)
+    assert (whole(mapped(in_a_branch)(x + 1)) == (x + 1).sum()).all()
+
+
 def _step(params, x):
     loss = lambda params: jnp.mean((jnp.tanh(x @ params["up"]) @ params["down"] - x) ** 2)
     value, grads = ft.value_and_grad(loss)(params)

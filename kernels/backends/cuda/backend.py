@@ -17,6 +17,7 @@ from functrace.kernels.backends.cuda.library.registry import LOWERINGS
 from functrace.kernels.backends.cuda.library.sorting import lower_arg_least, lower_argsort
 from functrace.kernels.backends.cuda.library.user_kernel import lower_user_kernel
 from functrace.kernels.backends.cuda.memory import pool
+from functrace.kernels.backends.cuda.runtime.agreement import with_agreement
 from functrace.kernels.backends.cuda.runtime.functions import schedule_of
 from functrace.kernels.backends.cuda.runtime.runner import CudaCode
 from functrace.kernels.backends.cuda.vendor import cublas, nccl
@@ -106,6 +107,6 @@ def _generic_code(device: Device, plan: Plan, variants: Variants) -> Code | None
 
 @functools.cache
 def backend(device: Device) -> Backend:
-    compile = lambda plan: nccl.with_agreement(CudaCode(plan), plan)
+    compile = lambda plan: with_agreement(CudaCode(plan), plan)
     generic = functools.partial(_generic_code, device)
     return Backend(target, compile, pool, None, generic, _generic_target, notes=_notes)

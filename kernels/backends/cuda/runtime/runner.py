@@ -23,6 +23,7 @@ from functrace.kernels.backends.cuda.device import selected_gpu
 from functrace.kernels.backends.cuda.memory import arena, pool
 from functrace.kernels.backends.cuda.parts import Capture, directly_addressed
 from functrace.kernels.backends.cuda.runtime import graphs
+from functrace.kernels.backends.cuda.runtime.agreement import Agreement, agreements_at
 from functrace.kernels.backends.cuda.runtime.epilogues import with_small_matmuls
 from functrace.kernels.backends.cuda.runtime.graphs import Builder, Compiled
 from functrace.kernels.backends.cuda.runtime.launch_order import Task
@@ -199,7 +200,18 @@ def _in_sequence(runners: Sequence[Runner], addresses: Sequence[int], scratch: i
         runner(addresses, scratch)
 
 
-def _on_host(step: Step, bodies: Sequence[Runner], addresses: Sequence[int], scratch: int) -> None:
+def _agreed(value: int, agreements: Sequence[Agreement]) -> int:
+    agreements[value].require()
+    return value
+
+
+def _on_host(
+    step: Step,
+    bodies: Sequence[Runner],
+    agreements: Sequence[Agreement],
+    addresses: Sequence[int],
+    scratch: int,
+) -> None:
     places = _places(ir.buffers_of(step), addresses, scratch)
     if isinstance(step, ir.HostCall):
         on_gpu(run_host_call)(step, places, selected_gpu())
@@ -208,10 +220,10 @@ def _on_host(step: Step, bodies: Sequence[Runner], addresses: Sequence[int], scr
             graphs.support_call("set_counters", 1, places[0], number).run()
             bodies[0](addresses, scratch)
     elif isinstance(step, ir.While):
-        while driver.read_integer(places[0], 1):
+        while _agreed(bool(driver.read_integer(places[0], 1)), agreements):
             bodies[0](addresses, scratch)
     else:
-        bodies[driver.read_integer(places[0], 4)](addresses, scratch)
+        bodies[_agreed(driver.read_integer(places[0], 4), agreements)](addresses, scratch)
 
 
 def _needs_host(step: Step) -> bool:
@@ -256,7 +268,7 @@ class CudaCode:
                 runners.append(self._link_segment(some))
             for step in some if on_host else ():
                 bodies = list(map(self._link, ir.bodies_of(step)))
-                runners.append(functools.partial(_on_host, step, bodies))
+                runners.append(functools.partial(_on_host, step, bodies, agreements_at(step)))
         return runners[0] if len(runners) == 1 else functools.partial(_in_sequence, runners)
 
     def _link_segment(self, steps: Sequence[Step]) -> Runner:

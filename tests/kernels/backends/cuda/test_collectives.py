@@ -1,15 +1,20 @@
 """The place of NCCL's calls in a graph, and several GPUs in one process."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import functrace as ft
 import functrace.numpy as jnp
-from functrace.core.axes import NCCL_LINK, Pattern, Route
-from functrace.kernels.backends.cuda import probe
+from functrace import lax
+from functrace.core.axes import NCCL_LINK, Pattern, Route, bindings
+from functrace.kernels.backends.cuda import driver, probe
+from functrace.kernels.backends.cuda.runtime import runner
+from functrace.kernels.backends.cuda.runtime.agreement import agreements_at
 from functrace.kernels.backends.cuda.runtime.launch_order import order
 from functrace.kernels.ir.collectives import is_collective
-from functrace.kernels.ir.plan import Matmul
+from functrace.kernels.ir.plan import Matmul, bodies_of
 from functrace.primitives.messages import exchange
 from tests.distributed import meshes
 from tests.support.backends import needs_gpu
@@ -30,6 +35,22 @@ def test_collectives_follow_each_other_and_overlap_later_work():
     _, product = (task for task in tasks if isinstance(task.steps[0], Matmul))
     assert first in before(second) and second in before(third)
     assert first not in before(product) and product not in before(first)
+
+
+def test_hosts_compare_the_collectives_ahead_at_each_decision(monkeypatch):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    total = lambda x: exchange(x, route=Route(2, NCCL_LINK), pattern=Pattern("sum"), place=0)[0]
+    looped = lambda count: lambda x: lax.fori_loop(0, count, lambda _, x: total(x), x)
+    cases = [total, jnp.sin, lambda x: total(-x), looped(20), looped(30)]
+    function = lambda k, x: lax.while_loop(lambda x: x[0] < 9, total, lax.switch(k, cases, x))
+    plan = ft.jit(function).lower(0, np.ones(3, "f")).compile(device="cuda").executable.plan
+    branch, loop = (step for step in plan.steps if bodies_of(step))
+    monkeypatch.setattr(bindings, "member", world := mock.Mock())
+    monkeypatch.setattr(driver, "read_integer", mock.Mock(side_effect=[0, 1, 2, 3, 4, 1, 1, 0]))
+    for step in *[branch] * 5, loop:
+        runner._on_host(step, [mock.Mock()] * 5, agreements_at(step), [0] * 9, 0)
+    said = [call.args for call in world.require_agreement.call_args_list]
+    assert list(map(said.index, said)) == [0, 1, 0, 3, 4, 5, 5, 7]
 
 
 @pytest.fixture
@@ -55,3 +76,4 @@ def test_a_second_gpu_has_its_own_code_and_libraries(two_gpus):
 def test_a_mesh_of_two_gpus(two_gpus):
     meshes.training_on_a_mesh()
     meshes.pmap_over_all_devices()
+    meshes.missed_collectives()
