@@ -13,11 +13,11 @@ import numpy as np
 from functrace.core.axes import HOST_LINK, NCCL_LINK, Pattern, bindings, set_world
 from functrace.core.devices import load
 from functrace.core.errors import ShapeError, located
-from functrace.core.resources import allowed_cores, processor_quota
 from functrace.core.settings import config
 from functrace.distributed import _resources
 from functrace.distributed._heartbeat import Heartbeat
 from functrace.distributed._store import Store
+from functrace.distributed._watchdog import Watchdog
 from functrace.distributed._world import MpiWorld
 from functrace.kernels.backends.cuda.probe import take_gpu, why_cuda_is_unusable
 
@@ -47,6 +47,7 @@ class _Threads:
 
 
 _background: list[_Threads] = []
+_watchdogs: list[Watchdog] = []
 
 
 def shared_store() -> Store | None:
@@ -98,11 +99,17 @@ def _wait_for_all_processes(seconds: float) -> Any:
         faulthandler.cancel_dump_traceback_later()
 
 
+def _dismiss_watchdog() -> None:
+    while _watchdogs:
+        _watchdogs.pop().dismiss()
+
+
 def _abort(mpi: Any, reason: str) -> NoReturn:
     sys.stdout.flush()
     rank, size = mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size
     print(f"functrace: process {rank} of {size} {reason}; ending the job.", file=sys.stderr)
     sys.stderr.flush()
+    _dismiss_watchdog()
     time.sleep(_TIME_TO_FORWARD_OUTPUT)
     mpi.COMM_WORLD.Abort(1)
     os._exit(1)
@@ -124,7 +131,11 @@ def _end_job_on_faults(mpi: Any) -> None:
                 shutdown()
             except ShapeError:
                 _abort(mpi, "ended while others wait for it in a collective")
+        _dismiss_watchdog()
 
+    world = mpi.COMM_WORLD
+    name = f"process {world.rank} of {world.size} (pid {owner} on {mpi.Get_processor_name()})"
+    _watchdogs.append(Watchdog(f"functrace: {name} was killed or has crashed; ending the job."))
     sys.excepthook = on_error
     atexit.register(on_exit)
 
@@ -141,17 +152,17 @@ def _join(gpu: int | None, seconds: float, heartbeat_seconds: float) -> MpiWorld
         raise RuntimeError(located(problem, remedy))
     if mpi.COMM_WORLD.size > 1:
         _end_job_on_faults(mpi)
-    host, cores = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED), allowed_cores()
+    host = mpi.COMM_WORLD.Split_type(mpi.COMM_TYPE_SHARED)
     if gpu is None:
         take_gpu(host.rank)
-    share = _resources.share_of_cores(cores, host.allgather(cores), processor_quota())
-    _resources.limit_threads(share)
+    is_alone = mpi.COMM_WORLD.size == 1
+    has_gpu = not is_alone and config.device in (None, "cuda") and not why_cuda_is_unusable()
+    waiter = _resources.divide_cores(mpi, host, lends=not has_gpu)
     host.Free()
     # A communicator of our own keeps these messages apart from the script's.
-    world = MpiWorld(mpi, mpi.COMM_WORLD.Dup(), HOST_LINK)
-    if world.size > 1 and mpi.Query_thread() == mpi.THREAD_MULTIPLE:
+    world = MpiWorld(mpi, mpi.COMM_WORLD.Dup(), HOST_LINK, waiter)
+    if not is_alone and mpi.Query_thread() == mpi.THREAD_MULTIPLE:
         _background.append(_Threads(mpi, heartbeat_seconds))
-    has_gpu = world.size > 1 and config.device in (None, "cuda") and not why_cuda_is_unusable()
     if all(mpi.COMM_WORLD.allgather(has_gpu)) and load(_CAN_USE_NCCL)([0], world):
         world.link = NCCL_LINK
     return world

@@ -4,8 +4,11 @@ import importlib
 import math
 import os
 from collections.abc import Sequence
+from typing import Any
 
+from functrace.core.resources import allowed_cores, processor_quota
 from functrace.core.settings import SETTINGS, config
+from functrace.distributed._waiting import Waiter
 
 # What libraries that have not been loaded yet will read.
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -17,11 +20,20 @@ def share_of_cores(mine: set[int], on_host: Sequence[set[int]], quota: float = m
     return max(int(min(share, quota / len(on_host)) + 1e-6), 1)
 
 
-def limit_threads(count: int) -> None:
-    """For our kernels and for BLAS, unless the user has chosen a number."""
+def divide_cores(mpi: Any, host: Any, lends: bool) -> Waiter:
+    """Limit our kernels and BLAS to this process's share, unless the user has chosen a number.
+
+    `host` has the processes of this machine. If all `lends`, those that wait lend their shares.
+    """
+    cores, quota, waiter = allowed_cores(), processor_quota(), Waiter()
+    share = share_of_cores(cores, on_host := host.allgather(cores), quota)
     is_default = config.num_threads == SETTINGS["num_threads"].default
-    if is_default and "FUNCTRACE_NUM_THREADS" not in os.environ:
-        config.update("num_threads", count)
+    if is_ours := is_default and "FUNCTRACE_NUM_THREADS" not in os.environ:
+        config.update("num_threads", share)
     if not any(name in os.environ for name in _THREAD_VARIABLES):
         os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(config.num_threads)))
         importlib.import_module("threadpoolctl").threadpool_limits(config.num_threads)
+    has_own_cores = host.size <= min(len(set().union(*on_host)), quota)
+    if all(host.allgather(lends and is_ours and has_own_cores)):
+        waiter.pool_cores(mpi, host.Split(on_host.index(cores)), share)
+    return waiter

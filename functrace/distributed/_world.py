@@ -3,33 +3,18 @@
 import functools
 import hashlib
 import itertools
-import os
-import time
 from typing import Any
 
 import numpy as np
 
 from functrace.core.axes import Groups, Pattern
 from functrace.core.errors import ShapeError, located, user_source
+from functrace.distributed import _windows
+from functrace.distributed._waiting import Waiter
 
-# A process that waits for others first yields its core, and after this many seconds it sleeps.
-_PATIENCE = 0.02
-_NAP = 0.0005
 _MAX_DESCRIPTION = 300
 _MAX_MESSAGE = 1 << 30  # in bytes; before version 4, MPI counts in 32 bits
 _NAMES = {"gather": "all_gather", "scatter": "psum_scatter", "swap": "all_to_all"}
-_give_way = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
-
-
-def _wait(*requests: Any) -> None:
-    """MPI's own wait spins, which starves processes that share a core and shuts out Ctrl-C."""
-    start = time.perf_counter()
-    for request in requests:
-        while not request.Test():
-            if time.perf_counter() - start < _PATIENCE:
-                _give_way()
-            else:
-                time.sleep(_NAP)
 
 
 def _bytes(x: np.ndarray) -> np.ndarray:
@@ -54,21 +39,22 @@ def _differences(texts: list[str]) -> list[str]:
 class MpiWorld:
     """`mpi` is the module `mpi4py.MPI`."""
 
-    def __init__(self, mpi: Any, communicator: Any, link: str) -> None:
-        self._mpi, self._everyone, self.link = mpi, communicator, link
+    def __init__(self, mpi: Any, communicator: Any, link: str, wait: Waiter) -> None:
+        self._mpi, self._everyone, self.link, self._wait = mpi, communicator, link, wait
         self.rank, self.size = self._everyone.rank, self._everyone.size
         self._subgroups: dict[Groups | None, Any] = {None: self._everyone}
+        self._windows: dict[Groups | None, _windows.Window | None] = {}
 
     def among(self, ranks: tuple[int, ...]) -> "MpiWorld":
         if len(ranks) == self.size:
             return self
         group = self._everyone.Get_group().Incl(ranks)
-        return MpiWorld(self._mpi, self._everyone.Create_group(group), self.link)
+        return MpiWorld(self._mpi, self._everyone.Create_group(group), self.link, self._wait)
 
     def require_agreement(self, pattern: Pattern | None, what: str) -> None:
         """Wait for all processes. MPI itself would hang or mix up data if their calls differed."""
         mine, largest = _fingerprint(pattern, what), np.empty(2, np.int64)
-        _wait(self._everyone.Iallreduce(mine, largest, self._mpi.MAX))
+        self._wait(self._everyone.Iallreduce(mine, largest, self._mpi.MAX))
         if largest[0] == -largest[1]:
             return
         name = pattern and _NAMES.get(pattern.op, f"p{pattern.op}")
@@ -94,6 +80,13 @@ class MpiWorld:
             )
         return self._subgroups[groups]
 
+    def _window(self, groups: Groups | None) -> _windows.Window | None:
+        if groups not in self._windows:
+            self._windows[groups] = _windows.Window.opened(
+                self._mpi, self._group(groups), self._wait
+            )
+        return self._windows[groups]
+
     def exchange(self, pattern: Pattern, what: str, sent: np.ndarray, received: np.ndarray) -> None:
         self.require_agreement(pattern, what)
         group = self._group(pattern.groups)
@@ -111,7 +104,10 @@ class MpiWorld:
 
     def _send(self, group: Any, pattern: Pattern, sent: np.ndarray, received: np.ndarray) -> None:
         op = pattern.op
-        if op == "sum":
+        is_large = op in ("sum", "scatter") and sent.nbytes >= _windows.MIN_BYTES
+        if is_large and group.size > 1 and (window := self._window(pattern.groups)):
+            window.add(sent, received)
+        elif op == "sum":
             group.Allreduce(sent, received, self._mpi.SUM)
         elif op == "scatter":
             group.Reduce_scatter_block(sent, received, self._mpi.SUM)

@@ -12,10 +12,12 @@ import numpy as np
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
+from functrace.core.axes import bindings
 from functrace.core.resources import usable_cores
-from functrace.distributed import _world
+from functrace.distributed import _windows, _world
 from functrace.distributed._job import shared_store
 from functrace.distributed._world import MpiWorld
+from functrace.kernels.backends.cpu.threads import layout, pool
 from tests.distributed import cases, meshes
 
 AXIS = "processes"
@@ -86,6 +88,31 @@ def in_pieces():
     """As messages of gigabytes go."""
     with mock.patch.object(_world, "_MAX_MESSAGE", 60):
         each_kind()
+
+
+def through_a_window():
+    """Long sums take several rounds and a short last one, and add in the order of the ranks."""
+    rank, count = ft.process_index(), ft.process_count()
+    rng, add = np.random.default_rng(0), _windows.Window.add
+    with mock.patch.object(_windows.Window, "add", autospec=True, side_effect=add) as spy:
+        for dtype in "float32", "complex64", "int16":
+            every = (3000 * rng.standard_normal((count, count, 200_003))).astype(dtype)
+            total = functools.reduce(np.add, every)
+            np.testing.assert_array_equal(lax.psum(every[rank], AXIS), total, strict=True)
+            np.testing.assert_array_equal(lax.psum_scatter(every[rank], AXIS), total[rank])
+    assert spy.call_count == 6
+
+
+def lending():
+    """While process 0 waits, the kernels of process 1 have its threads too."""
+    words, x = pool.pool()._words, jnp.ones((600, 600))
+    product = ft.jit(lambda x: x @ x)
+    if ft.process_index() == 1 and usable_cores() >= ft.process_count():
+        deadline = time.monotonic() + 30
+        while words[layout.SHARERS] <= ft.config.num_threads:
+            assert product(x)[0, 0] == 600 and time.monotonic() < deadline
+    lax.psum(1, AXIS)
+    assert bindings.world._wait._board[ft.process_index()] == 0
 
 
 def small_problem():

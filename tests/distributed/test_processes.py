@@ -25,8 +25,8 @@ needs_mpi = pytest.mark.skipif(
     not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpiexec"
 )
 QUICK_CHECKS = {
-    2: ["control_flow", "order", "disagreements", "resources", "short_integers"],
-    3: ["each_kind", "in_pieces", "special_values", "higher_derivatives"],
+    2: ["control_flow", "order", "disagreements", "resources", "short_integers", "lending"],
+    3: ["each_kind", "in_pieces", "through_a_window", "special_values", "higher_derivatives"],
 }
 ON_A_MESH = ["training_on_a_mesh", "pmap_over_all_devices", "checkpoint_on_another_mesh"]
 
@@ -50,6 +50,7 @@ def finish(job):
 def assert_members_pass(count, *names, device="cpu"):
     output = finish(job := launch(count, "-m", member.__name__, *names, device=device))
     assert job.returncode == 0 and output.count(f"of {count} is done") == count, output
+    assert "functrace: process" not in output
 
 
 @needs_mpi
@@ -64,7 +65,9 @@ def test_processes_match_one_process(count, pytestconfig):
 def test_a_mesh_spans_processes(tmp_path, monkeypatch, pytestconfig):
     monkeypatch.setenv("CHECKPOINT", str(tmp_path / "run"))
     more = ["collectives_on_a_mesh", "control_flow_on_a_mesh"] * pytestconfig.getoption("thorough")
-    assert_members_pass(2, *ON_A_MESH, *more, "shared_keys", "two_devices_each", *ON_A_MESH)
+    assert_members_pass(
+        2, *ON_A_MESH, *more, "missed_collectives", "shared_keys", "two_devices_each", *ON_A_MESH
+    )
 
 
 @needs_mpi
@@ -76,6 +79,7 @@ def test_two_nccl_ranks_share_a_gpu(tmp_path, monkeypatch):
     for name, value in {"CHECKPOINT": tmp_path / "run", "NCCL_SOCKET_IFNAME": "lo"}.items():
         monkeypatch.setenv(name, str(value))
     names = "over_nccl", "order", "collectives_on_a_mesh", "control_flow_on_a_mesh", *ON_A_MESH
+    names += ("missed_collectives",)
     assert_members_pass(2, "--as-hosts", *names, device="cuda")
 
 
@@ -114,6 +118,8 @@ def test_a_killed_job_ends_at_once_and_its_checkpoint_resumes(tmp_path, monkeypa
     output = finish(job := launch(2, "-m", member.__name__, "with_checkpoints"))
     assert time.time() - float(re.search(r"killed at (\S+)", output)[1]) < 10
     assert job.returncode and "signal 9" in output and ft.load(path)["step"] == 4
+    # Open MPI's launcher gives the rank itself.
+    assert set(re.findall(r"(?:functrace: process|process rank) (\d)", output)) == {"1"}, output
     assert_members_pass(2, "with_checkpoints")
     params, xs, ys = member.small_problem()
     for x, y in zip(xs, ys):

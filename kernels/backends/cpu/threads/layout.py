@@ -4,6 +4,9 @@
 BUSY, FUNCTION, ARGUMENTS, TASKS, SHARERS = range(5)
 FINISHED = 16
 THREADS, YIELD, ACQUIRE, RELEASE, THREAD_NAME, SAVE, RESTORE, CHECK_SIGNALS = range(32, 40)
+# The board on which processes lend their cores: its address and length, this one's place there, and
+# the most threads that it may have.
+BOARD, LENDERS, OWN_PLACE, MOST_THREADS = range(40, 44)
 FIRST_SEAT, SEAT = 48, 16
 
 # A thread's seat in the pool.

@@ -72,6 +72,7 @@ class _Pool:
     def _reset(self) -> None:
         """Start with no workers, as a forked child does."""
         self.threads, self._started, self._starting = 1, 1, threading.Lock()
+        self._share, self._most, self._board = 0, 0, np.zeros(0, np.int64)
         words = self._words
         words[:], words[layout.THREADS] = 0, 1
         if sys.platform == "win32":
@@ -89,12 +90,26 @@ class _Pool:
         }.items():
             words[word] = python_function(name)
 
+    def borrow_from(self, board: np.ndarray, place: int, share: int, most: int) -> None:
+        """While it has `share` threads, grow up to `most` by the cores that others lend.
+
+        `board` has a word for each process, this one's at `place`: the cores that it lends now.
+        """
+        self._share, self._most, self._board = share, most, board
+        self._words[layout.BOARD], self._words[layout.OWN_PLACE] = board.ctypes.data, place
+        self.resize(share)
+
+    def stop_borrowing(self) -> None:
+        self._share = self._words[layout.LENDERS] = 0
+
     def resize(self, threads: int) -> None:
         """Workers beyond the number in use are given nothing, and sleep."""
         new_lock = ctypes.PYFUNCTYPE(ctypes.c_int64)(python_function("PyThread_allocate_lock"))
         acquire = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(python_function("PyThread_acquire_lock"))
+        borrows = threads == self._share
+        most = self._most if borrows else threads
         with self._starting:
-            while self._started < min(threads, _MAX_THREADS):
+            while self._started < min(most, _MAX_THREADS):
                 acquire(lock := new_lock(), 1)
                 seat = self._words[layout.FIRST_SEAT + layout.SEAT * self._started :]
                 machine.keep_for_ever(workspace := HOST_POOL.bin(layout.WORKSPACE_BYTES).lease())
@@ -108,6 +123,8 @@ class _Pool:
                     break
                 self._started += 1
             self.threads, self._words[layout.THREADS] = threads, min(threads, self._started)
+            self._words[layout.MOST_THREADS] = min(most, self._started)
+            self._words[layout.LENDERS] = len(self._board) if borrows else 0
 
 
 @functools.cache

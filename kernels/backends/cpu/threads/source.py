@@ -135,8 +135,23 @@ def work(pool: int, me: int) -> int:
             idle = 0
 
 
+@njit_inner
+def threads_with_loan(pool: int) -> int:
+    """The cores of the processes that wait are divided among those that do not."""
+    lent, borrowers, earlier = 0, 0, 0
+    for place in range(get(pool, layout.LENDERS)):
+        cores = get(get(pool, layout.BOARD), place)
+        lent += cores
+        borrowers += cores == 0
+        earlier += cores == 0 and place < get(pool, layout.OWN_PLACE)
+    own = get(pool, layout.THREADS)
+    if lent == 0 or borrowers == 0:
+        return own
+    return min(own + (lent + earlier) // borrowers, get(pool, layout.MOST_THREADS))
+
+
 def run_tasks(pool: int, function: int, arguments: int, tasks: int, max_threads: int) -> int:
-    threads = min(get(pool, layout.THREADS), max_threads)
+    threads = min(threads_with_loan(pool), max_threads)
     workspace = get(get(arguments, 0), layout.WORKSPACE)
     if threads == 1 or _swap(pool, layout.BUSY, 1, 0) != 0:  # another Python thread has the pool
         return run(function, arguments, 0, tasks, workspace)
