@@ -203,6 +203,7 @@ class _Fuser:
                 self.cheap.add(var)
             inlined = var in self.cheap or readers[var] == 1 or not equation.primitive.cost
             materialized = var in self.needed and equation.primitive.cost > 0
+            materialized |= equation.primitive is primitives.copy
             is_small = len(read) <= _MAX_RECOMPUTE_LOADS and not is_long_reduction(equation)
             if inlined and not materialized and is_small:
                 leaves[var] = read

@@ -36,6 +36,18 @@ def test_plain_operations_fuse_into_one_kernel(function, shape):
     np.testing.assert_allclose(ft.jit(bound)(x), function(np, x.astype(float)), 1e-5, 1e-5)
 
 
+def test_each_step_of_a_periodic_stencil_is_one_kernel():
+    step = lambda xp, x: sum(xp.roll(x, k, axis) for k in (1, -1) for axis in (0, 1)) / 4
+    function = lambda x: lax.fori_loop(0, 8, lambda _, y: step(jnp, y), x)
+    x = np.random.default_rng(0).normal(size=(48, 64)).astype(np.float32)
+    (loop,) = (s for s in plan_of(function, x).steps if isinstance(s, Repeat))
+    assert loop.count * len(loop.body) == 8
+    found = ft.jit(function)(x)
+    for _ in range(8):
+        x = step(np, x.astype(float))
+    np.testing.assert_allclose(found, x, atol=1e-6)
+
+
 def _set_row(i, x):
     return x.at[i + 1].set(x[i] + 1)
 
