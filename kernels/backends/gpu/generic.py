@@ -4,7 +4,6 @@ A back end finds its code for a kernel again by the kernel's identity, through `
 """
 
 import dataclasses
-import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -17,14 +16,13 @@ from functrace.core.dtypes import int32
 from functrace.core.settings import config
 from functrace.core.types import ArrayType
 from functrace.kernels.backend import Code, Target
-from functrace.kernels.backends.gpu.matmul_loops import matmul_kernel
+from functrace.kernels.backends.gpu.matmul_loops import is_small, matmul_kernel
 from functrace.kernels.backends.gpu.padding import padded
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.loop import Kernel
 from functrace.kernels.variants import Variants
 
 Result = TypeVar("Result")
-_MAX_SMALL_WORK, _MAX_SMALL_DEPTH = 1 << 24, 2048  # a matmul's multiplications, and a sum's terms
 _made: "weakref.WeakKeyDictionary[Kernel, dict[Hashable, Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -92,13 +90,6 @@ class _PaddedCode:
         self._code.run([*handles[: self._place], *self._handles, *handles[self._place :]])
 
 
-def _is_small(step: ir.Matmul) -> bool:
-    """Whether an untiled kernel takes little more than its launch, and so beats a library's."""
-    is_nested = any(x.outer_rows or x.outer_columns for x in (step.a_layout, step.b_layout))
-    work = math.prod(step.batch) * step.m * step.n * step.k
-    return work <= _MAX_SMALL_WORK and step.k <= _MAX_SMALL_DEPTH * step.parts and not is_nested
-
-
 class _Rewriter:
     def __init__(self, variants: Variants, first_entry: int) -> None:
         self.variants, self.first_entry = variants, first_entry
@@ -110,7 +101,7 @@ class _Rewriter:
         return list(map(self._step, steps))
 
     def _step(self, step: Any) -> ir.Step:
-        if isinstance(step, ir.Matmul) and _is_small(step):
+        if isinstance(step, ir.Matmul) and is_small(step):
             key = step._replace(buffers=()), *(x.size for x in step.buffers)
             kernel = self.matmuls.get(key) or self.matmuls.setdefault(key, matmul_kernel(step))
             step = ir.Launch(kernel, step.buffers)

@@ -13,6 +13,7 @@ from functrace.kernels.lowering.loop_nest import NestedStore, build_kernel
 
 _MAX_PARTIAL_SUMS = 4096  # that a block holds in its registers
 _MIN_CHUNK = 4  # terms
+_MAX_SMALL_WORK, _MAX_SMALL_DEPTH = 1 << 24, 2048  # a matmul's multiplications, and a sum's terms
 
 
 class _Product:
@@ -42,6 +43,13 @@ class _Product:
 
         factors = element(0, step.a_layout, row, k), element(1, step.b_layout, k, column)
         return graph.node(Contractible, Op.MUL, self.wide, factors)
+
+
+def is_small(step: Matmul) -> bool:
+    """Whether an untiled kernel takes little more than its launch, and so beats a library's."""
+    is_nested = any(x.outer_rows or x.outer_columns for x in (step.a_layout, step.b_layout))
+    work = math.prod(step.batch) * step.m * step.n * step.k
+    return work <= _MAX_SMALL_WORK and step.k <= _MAX_SMALL_DEPTH * step.parts and not is_nested
 
 
 def matmul_kernel(step: Matmul) -> Kernel:

@@ -33,6 +33,7 @@ class Capabilities:
     processors: int  # an estimate, as no API tells
     subgroup_size: int  # the least that a shader may get; 1 without subgroup operations
     runs_in_lockstep: bool  # whether a subgroup's threads keep together without barriers
+    keeps_fma: bool  # whether the driver is known never to take an FMA apart
     max_threads: int  # of a workgroup
     shared_bytes: int
     max_bindings: int

@@ -8,6 +8,7 @@ That API reports errors to a callback, and ends the process if an invalid object
 import functools
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from wgpu.backends.wgpu_native import ffi, lib
@@ -63,6 +64,7 @@ class Adapter:
             processors=_PROCESSORS[info.adapterType],
             subgroup_size=least_subgroup if has_subgroups else 1,
             runs_in_lockstep=vendor != _NVIDIA,
+            keeps_fma=vendor == _NVIDIA,
             max_threads=min(
                 limits.maxComputeInvocationsPerWorkgroup, limits.maxComputeWorkgroupSizeX
             ),
@@ -110,7 +112,8 @@ class Connection:
     """The open device. It lives as long as the process."""
 
     def __init__(self, adapter: Adapter) -> None:
-        self._name, self._reports, self._lost = adapter.name, _Reports(), ""
+        self._name, self._reports, self.lost = adapter.name, _Reports(), ""
+        self.after_loss: Callable[[], None] = lambda: None
         self._on_lost = ffi.callback("WGPUDeviceLostCallback", self._note_loss)
         self._on_error = ffi.callback("WGPUUncapturedErrorCallback", self._note_error)
         features = ffi.new("WGPUFeatureName[]", list(adapter.features.values()))
@@ -137,7 +140,11 @@ class Connection:
         self.queue = lib.wgpuDeviceGetQueue(self.device)
 
     def _note_loss(self, device: Any, reason: int, message: Any, *unused: Any) -> None:
-        self._lost = text_of(message) or "the driver gave no reason"
+        self.lose(text_of(message))
+
+    def lose(self, reason: str) -> None:
+        self.lost = self.lost or reason.strip() or "the driver gave no reason"
+        self.after_loss()
 
     def _note_error(self, device: Any, kind: int, message: Any, *unused: Any) -> None:
         self._reports.first = self._reports.first or (kind, text_of(message))
@@ -146,8 +153,8 @@ class Connection:
         """Raise if the device cannot be used, or for this thread's calls since the last check."""
         if probe.is_forked:
             probe.chosen_adapter()
-        if self._lost:
-            problem = f"The GPU ({self._name}) was lost, with its arrays: {self._lost.strip()}"
+        if self.lost:
+            problem = f"The GPU ({self._name}) was lost, with its arrays: {self.lost}"
             remedy = "A driver resets a GPU that faults or is busy too long. Start a new process."
             raise DeviceError(located(problem, remedy))
         if self._reports.first:
@@ -161,15 +168,16 @@ class Connection:
         return self.owned(kind, getattr(lib, f"wgpuDeviceCreate{kind}")(self.device, descriptor))
 
     def owned(self, kind: str, handle: Any) -> Any:
-        handle = ffi.gc(handle, _releaser(kind))
+        handle = ffi.gc(handle, _releaser(self, kind))
         self.check()
         return handle
 
 
 @functools.cache
-def _releaser(kind: str) -> Any:
+def _releaser(opened: Connection, kind: str) -> Any:
+    """After a fork or a loss, wgpu's locks may be held for ever."""
     release, state = getattr(lib, f"wgpu{kind}Release"), probe
-    return lambda handle: state.is_forked or release(handle)
+    return lambda handle: state.is_forked or opened.lost or release(handle)
 
 
 _opening = threading.Lock()

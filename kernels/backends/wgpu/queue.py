@@ -1,66 +1,74 @@
-"""The device's one queue: recording commands, submitting them and waiting for them."""
+"""The device's one queue: recording commands, submitting them and waiting for them.
+
+Any thread records, but only the queue's own submits and polls. That has two uses.
+
+- Between two submissions a GPU is idle for tens of microseconds. So while it has work in hand, the
+  commands of short calls collect, and that thread submits them together before it runs out.
+- wgpu aborts if it learns in a submission or a poll that the device is lost. With
+  `aborts.py` it ends only that thread.
+"""
 
 import atexit
-import concurrent.futures
+import collections
+import contextlib
 import functools
-import itertools
 import os
+import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
+from functrace.core.errors import DeviceError
 from functrace.core.locks import hold_during_fork
-from functrace.kernels.backends.wgpu import probe
-from functrace.kernels.backends.wgpu.native import NULL, connection, ffi, lib
+from functrace.kernels.backends.wgpu.aborts import stop_instead_of_aborting
+from functrace.kernels.backends.wgpu.native import NULL, WgpuError, connection, ffi, lib
 
-_MAX_AHEAD = 64  # submissions; the host runs ahead by at most twice as many
+_IN_HAND = 2  # unfinished submissions: one that runs, and the next
+_MAX_AHEAD = 64  # of those; the host then waits
+_MOMENT = 1e-3  # seconds, in which a thread that has been woken will usually answer
+_ABORTED = "a submission or a wait failed, and wgpu has printed why"
 
 LOCK = threading.RLock()  # held from the first command that belongs together to the last
 hold_during_fork(LOCK)
 
-_awaited: dict[int, "Notice"] = {}
-_numbers = itertools.count(1)
 
+class _Submission(NamedTuple):
+    """Once it has been sent, the `doomed` buffers are destroyed and `then` is called. With a list
+    for its `refusals`, an invalid one is not a fault of ours, and its error goes there."""
 
-class Notice:
-    """The outcome of an asynchronous request, which arrives while the device is polled."""
-
-    status: int | None = None
-
-    def request(self, callback: Any) -> dict[str, Any]:
-        _awaited[number := next(_numbers)] = self
-        mode = lib.WGPUCallbackMode_AllowSpontaneous
-        return {"mode": mode, "callback": callback, "userdata1": ffi.cast("void*", number)}
-
-
-def _notify(status: int, message: Any, number: Any, unused: Any) -> None:
-    _awaited.pop(int(ffi.cast("uintptr_t", number))).status = status
-
-
-ON_MAPPED = ffi.callback("WGPUBufferMapCallback", _notify)
-_ON_DONE = ffi.callback("WGPUQueueWorkDoneCallback", _notify)
+    encoder: Any
+    doomed: list[Any]
+    then: Callable[[], None] | None
+    refusals: list[Exception] | None
 
 
 class Queue:
-    """Commands collect in one encoder until `submit`. Their recorder must hold the `LOCK`."""
+    """Commands collect in one encoder until it is submitted. Their recorder must hold the `LOCK`.
+
+    Submissions are numbered from 1. Each is first sent to the driver, and then finishes.
+    """
 
     def __init__(self) -> None:
         self.connection = connection()
-        self.submissions = 0
+        self.submissions = self._sent = self._finished = 0
         self.work = 0  # that is recorded and not submitted, as a `Dispatch` counts it
-        self.doomed: list[Any] = []  # buffers to destroy once no unsubmitted command can name them
+        self.doomed: list[Any] = []  # buffers to destroy once no unsent command can name them
         self._device, self._encoder, self._pass = self.connection.device, None, None
-        self._latest = self._milestone = 0  # wgpu's numbers of submissions
-        self._watched = -1, Notice()  # the latest submission whose end was asked about
-        self._sender = concurrent.futures.ThreadPoolExecutor(1, "functrace-wgpu")
-        self._sending: concurrent.futures.Future[None] | None = None
+        self._is_due = False  # whether the encoder has the end of a call
+        self._wanted = 0  # the latest submission whose end was asked about
+        self._unsent: collections.deque[_Submission] = collections.deque()
+        self._alarm: SimpleQueue[None] = SimpleQueue()
+        self._progress = threading.Condition()
+        self.connection.after_loss = self._notify
+        threading.Thread(target=self._serve, name="functrace-wgpu", daemon=True).start()
         atexit.register(self._drain)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._abandon)
 
     def _abandon(self) -> None:
         """With nothing begun, every use starts by checking the connection."""
-        self._encoder = self._pass = self._sending = None
+        self._encoder = self._pass = None
 
     def encoder(self) -> Any:
         """For a copy."""
@@ -79,54 +87,60 @@ class Queue:
             self._pass = lib.wgpuCommandEncoderBeginComputePass(self.encoder(), NULL)
         return self._pass
 
-    def _send(self, encoder: Any) -> None:
-        commands = lib.wgpuCommandEncoderFinish(encoder, NULL)
-        try:
-            self.connection.check()
-            self._latest = lib.wgpuQueueSubmitForIndex(self.connection.queue, 1, [commands])
-        finally:
-            lib.wgpuCommandBufferRelease(commands)
-            lib.wgpuCommandEncoderRelease(encoder)
-        self.submissions += 1
-        if not self.submissions % _MAX_AHEAD:
-            earlier, self._milestone = self._milestone, self._latest
-            self.wait_for(earlier)
-
-    def _catch_up(self) -> None:
-        if sending := self._sending:
-            concurrent.futures.wait([sending])  # if this is interrupted, the next use waits again
-            self._sending = None
-            sending.result()
-
-    def submit(self) -> int:
+    def submit(
+        self, then: Callable[[], None] | None = None, refusals: list[Exception] | None = None
+    ) -> int:
         """Start what has been recorded. Returns the number of the latest submission."""
-        self._catch_up()
-        if self._encoder is not None:
-            encoder, self._encoder, self.work = self.encoder(), None, 0
-            self._send(encoder)
-        while self.doomed and not probe.is_forked:
-            lib.wgpuBufferDestroy(self.doomed.pop())
-        return self._latest
-
-    def submit_meanwhile(self) -> None:
-        """The same on another thread, while this one records on: wgpu does half its work here."""
-        self._catch_up()
-        if self._encoder is not None:
-            encoder, self._encoder, self.work = self.encoder(), None, 0
-            try:
-                self._sending = self._sender.submit(self._send, encoder)
-            except RuntimeError:  # Python is exiting
-                self._send(encoder)
-
-    def wait_for(self, submission: int) -> None:
         self.connection.check()
-        if submission:
-            lib.wgpuDevicePoll(self._device, True, ffi.new("WGPUSubmissionIndex*", submission))
+        if self._encoder is not None or self.doomed:
+            if self.submissions - self._finished >= _MAX_AHEAD:
+                self.wait_for(self.submissions - _MAX_AHEAD // 2)
+            doomed = [self.doomed.pop() for _ in range(len(self.doomed))]
+            submission = _Submission(self.encoder(), doomed, then, refusals)
+            # No call comes between these, so neither can an interrupt.
+            self._encoder, self._is_due, self.work = None, False, 0
+            self.submissions += 1
+            self._unsent += (submission,)
+            self._alarm.put(None)
+        return self.submissions
 
-    def wait_until(self, notice: Notice) -> None:
-        """Another thread's poll may have taken the notice, and be about to deliver it."""
-        while not self._has_arrived(notice):
-            pass
+    def submit_soon(self) -> None:
+        """The same, though later commands may join these while the device is busy."""
+        self.connection.check()
+        self._is_due = self._encoder is not None  # first, as our thread may be about to sleep
+        if self.submissions - self._finished < _IN_HAND:
+            self.submit()
+
+    def submit_now(self) -> None:
+        """Also see it sent if the device needs it, as busy Python code would starve our thread."""
+        number = self.submit()
+        self._wait(lambda: self._sent >= number or self._sent - self._finished >= _IN_HAND, _MOMENT)
+
+    def submit_foreign(self) -> None:
+        """For commands that wgpu may refuse, which raises a `WgpuError`."""
+        number = self.submit(refusals=(refusals := []))
+        self._wait(lambda: self._sent >= number)
+        if refusals:
+            raise refusals[0]
+
+    def _wait(self, has_happened: Callable[[], bool], seconds: float | None = None) -> None:
+        self.connection.check()
+        if not has_happened():
+            if sys.is_finalizing():
+                raise DeviceError("wgpu cannot be used while Python exits.")
+            with self._progress:
+                self._progress.wait_for(lambda: has_happened() or self.connection.lost, seconds)
+            self.connection.check()
+
+    def wait_for(self, submission: int, seconds: float | None = None) -> bool:
+        """Returns whether it has finished."""
+        self.connection.check()
+        if submission > self._finished:
+            with self._progress:
+                self._wanted = max(self._wanted, submission)
+            self._alarm.put(None)
+            self._wait(lambda: self._finished >= submission, seconds)
+        return self._finished >= submission
 
     def synchronize(self) -> None:
         with LOCK:
@@ -136,23 +150,72 @@ class Queue:
     def marker(self) -> Callable[[], bool]:
         """A test of whether all that is queued now has finished."""
         with LOCK:
-            self.connection.check()
-            if (latest := self.submit()) != self._watched[0]:
-                self._watched = latest, Notice()
-                request = self._watched[1].request(_ON_DONE)
-                lib.wgpuQueueOnSubmittedWorkDone(self.connection.queue, request)
-            return functools.partial(self._has_arrived, self._watched[1])
+            number = self.submissions + (self._encoder is not None)
 
-    def _has_arrived(self, notice: Notice) -> bool:
-        self.connection.check()
-        if notice.status is None:
-            lib.wgpuDevicePoll(self._device, False, NULL)
-        return notice.status is not None
+        def has_finished() -> bool:
+            if number > self.submissions:
+                with LOCK:
+                    self.submit()
+            return self.wait_for(number, _MOMENT if number > self._wanted else _MOMENT / 100)
+
+        return has_finished
+
+    def _serve(self) -> None:
+        """The queue's own thread."""
+        running: collections.deque[int] = collections.deque()  # wgpu's numbers of submissions
+        try:
+            stop_instead_of_aborting(functools.partial(self.connection.lose, _ABORTED))
+            while True:
+                if self._unsent:
+                    running.append(self._send(self._unsent.popleft()))
+                    self._sent += 1
+                elif len(running) >= _IN_HAND or running and self._wanted > self._finished:
+                    index = ffi.new("WGPUSubmissionIndex*", running.popleft())
+                    lib.wgpuDevicePoll(self._device, True, index)
+                    self._finished += 1
+                else:
+                    self._fetch_work()
+                    continue
+                self._notify()
+        except Exception as error:  # what has been queued since can never have its results
+            self.connection.lose(str(error))
+
+    def _fetch_work(self) -> None:
+        if not self._is_due:
+            self._alarm.get()
+        elif LOCK.acquire(timeout=_MOMENT):  # its holder may be waiting for this thread
+            try:
+                if self._is_due and not self._unsent:
+                    self.submit()
+            finally:
+                LOCK.release()
+
+    def _send(self, submission: _Submission) -> int:
+        commands, count = lib.wgpuCommandEncoderFinish(submission.encoder, NULL), 1
+        try:
+            self.connection.check()
+        except WgpuError as error:
+            if submission.refusals is None:
+                raise
+            submission.refusals.append(error)
+            count = 0
+        index = lib.wgpuQueueSubmitForIndex(self.connection.queue, count, [commands])
+        lib.wgpuCommandBufferRelease(commands)
+        lib.wgpuCommandEncoderRelease(submission.encoder)
+        for buffer in submission.doomed:
+            lib.wgpuBufferDestroy(buffer)
+        if submission.then:
+            submission.then()
+        return index
+
+    def _notify(self) -> None:
+        with self._progress:
+            self._progress.notify_all()
 
     def _drain(self) -> None:
         """A software driver's threads must not be running a shader when it is unloaded."""
-        if not probe.is_forked:
-            lib.wgpuDevicePoll(self._device, True, NULL)
+        with contextlib.suppress(DeviceError):
+            self.synchronize()
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 Types of fewer than 32 bits are held in 32: integers extended, and half precision as its bits.
 Drivers treat floats as real numbers, and would cancel, reassociate and contract. So an operation
-gets its operands through `hide`, which costs one integer instruction.
+is a function, and gets its operands through `shield`: see `sources/hiding.wgsl`.
 """
 
 import math
@@ -20,6 +20,7 @@ _INFIX |= {Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"}
 _INFIX |= {Op.EQ: "==", Op.NE: "!=", Op.LT: "<", Op.LE: "<="}
 _FLOAT_FUNCTIONS = {Op.DIV: "divide_{}", Op.SQRT: "root_{}", Op.MIN: "min_{}", Op.MAX: "max_{}"}
 _FLOAT_FUNCTIONS |= {op: str(op) for op in (Op.FMA, Op.ABS, Op.FLOOR, Op.CEIL)}
+_FLOAT_FUNCTIONS |= {Op.ADD: "add_{}", Op.SUB: "subtract_{}", Op.MUL: "multiply_{}"}
 _FLOAT_FUNCTIONS[Op.ROUND] = "round_{}"
 _MAY_OVERFLOW = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.SHL, Op.NOT])
 _ALGEBRAIC = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.FMA, Op.SQRT, Op.CONVERT, *COMPARISONS])
@@ -132,16 +133,36 @@ def _memory_of(node: Node) -> object:
     return read.memory if isinstance(read, Read) else None
 
 
+def _is_unknown(node: Node) -> bool:
+    """Whether no driver can find out that it is zero, as it might of a converted integer."""
+    if node.op == Op.NEG:
+        return _is_unknown(node.operands[0])
+    return node.op in (Op.ADD, Op.SUB, Op.MUL, Op.FMA) or bool(_memory_of(node))
+
+
+def guarded(node: Node, text: str) -> str:
+    """A float as an operand of arithmetic."""
+    if isinstance(node, Const) or _memory_of(node):
+        return text
+    return f"{'shield' if _is_unknown(node) else 'hide'}_{type_of(node.dtype)}({text})"
+
+
 def _shielded(node: Node, position: int, text: str) -> str:
     """A float operand, hidden unless no rewrite across it could change a value."""
     x, op, type = node.operands[position], node.op, type_of(node.operands[position].dtype)
     if isinstance(x, Const):
         return text
-    if position == 1 and (op == Op.SUB or op in COMPARISONS):  # it may equal the first
-        is_apart = op == Op.SUB and _memory_of(x) not in (None, _memory_of(node.operands[0]))
-        return text if is_apart else f"disguise_{type}({text})"
+    if op in (Op.SQRT, Op.CONVERT):
+        return text if _memory_of(x) else f"hide_{type}({text})"
     if op in COMPARISONS:  # or a choice by it would become a maximum, which drops NaN
-        return f"hide_{type}({text})"
+        return f"{'disguise' if position else 'hide'}_{type}({text})"
+    if position == 1 and op == Op.SUB:  # it may equal the first
+        is_apart = _memory_of(x) not in (None, _memory_of(node.operands[0]))
+        return (
+            text
+            if is_apart
+            else f"{'shield_other' if _is_unknown(x) else 'disguise'}_{type}({text})"
+        )
     if op == Op.FMA and position == 2:
         factors = [*node.operands[:2], *x.operands[:2]]  # a common one might be taken out
         are_apart = {*factors[:2]}.isdisjoint(factors[2:]) and all(
@@ -153,7 +174,7 @@ def _shielded(node: Node, position: int, text: str) -> str:
             isinstance(y, Const) for y in x.operands
         )
         is_safe = op == Op.FMA and x.op == Op.FMA or op in (Op.MUL, Op.FMA) and is_plain_sum
-    return text if is_safe or _memory_of(x) else f"hide_{type}({text})"
+    return text if is_safe else guarded(x, text)
 
 
 def _converted(node: Node, text: str) -> str:

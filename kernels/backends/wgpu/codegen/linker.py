@@ -38,6 +38,9 @@ def facts_of(type: str) -> dict[str, object]:
         "BIAS": info.maxexp - 1,
         "MAGNITUDE": f"{(1 << info.bits - 1) - 1:#x}{suffix}",
         "INFINITY": f"{(1 << info.nexp) - 1 << info.nmant:#x}{suffix}",
+        "ONE": f"{info.maxexp - 1 << info.nmant:#x}{suffix}",
+        "SIGN": f"{1 << info.bits - 1:#x}{suffix}",
+        "SMALL": repr(2.0 ** (-3 * info.maxexp // 4)),
         "EPSILON": repr(float(info.eps)),
         "SCALE": repr(2.0 ** (info.maxexp // 4)),
         "HALF_PI": literal(high, info.dtype),
@@ -47,8 +50,9 @@ def facts_of(type: str) -> dict[str, object]:
 
 
 @functools.cache
-def _written_by_hand() -> dict[str, str]:
-    template = string.Template(source_file("numbers.wgsl"))
+def _written_by_hand(keeps_fma: bool) -> dict[str, str]:
+    names = "numbers.wgsl", "fusing.wgsl" if keeps_fma else "hiding.wgsl"
+    template = string.Template("\n\n".join(map(source_file, names)))
     texts = [text for type in _TYPES for text in template.substitute(facts_of(type)).split("\n\n")]
     return {text[3 : text.index("(")]: text for text in texts}
 
@@ -85,11 +89,11 @@ def _expanded(name: str, type: str, dtype: DType) -> str:
 
 
 @functools.cache
-def _definition(function: str) -> tuple[str, list[str]]:
+def _definition(function: str, keeps_fma: bool) -> tuple[str, list[str]]:
     """With the functions that it calls."""
     name, _, type = function.rpartition("_")
-    if function in _written_by_hand():
-        text = _written_by_hand()[function]
+    if function in _written_by_hand(keeps_fma):
+        text = _written_by_hand(keeps_fma)[function]
     elif name == "two_over_pi":
         text = _table_of_two_over_pi(type)
     elif (name, _TYPES[type]) in math.FUNCTIONS:
@@ -105,7 +109,7 @@ def linked(source: str, capabilities: Capabilities) -> str:
     pending = _CALLED.findall(source)
     while pending:
         if (function := pending.pop()) not in definitions:
-            definitions[function], called = _definition(function)
+            definitions[function], called = _definition(function, capabilities.keeps_fma)
             pending += called
     text = "\n\n".join([source, _ZERO, *(definitions[name] for name in sorted(definitions))])
     if not capabilities.has_float64 and re.search(r"\bf64\b|\dlf\b", text):

@@ -11,6 +11,7 @@ from functrace.kernels.backends.wgpu.codegen.expressions import (
     cast,
     combined,
     expression,
+    guarded,
     held_as,
     literal,
     type_of,
@@ -98,6 +99,8 @@ class _Printer:
         operands, first = list(map(self.name, node.operands)), node.operands[0]
         if isinstance(node, ir.Element):
             return f"{operands[0]}[{node.position}]"
+        if isinstance(node, ir.Quotients):
+            return self._quotients(node)
         is_narrowing = node.op == Op.CONVERT and node.dtype == dtypes.float32
         if is_narrowing and self.storage.is_in_words(first.dtype) and not isinstance(first, Const):
             return f"from_float64({operands[0]})"
@@ -106,6 +109,21 @@ class _Printer:
         if isinstance(node, ir.Shuffle):
             return _shuffled(self.as_type(first, held_as(node)), held_as(node), node.distance)
         return expression(node, operands)
+
+    def _quotients(self, node: ir.Quotients) -> str:
+        """They share one test of whether any is near an end of the range."""
+        texts, count = [guarded(x, self.name(x)) for x in node.operands], len(node.operands) // 3
+        rows = [texts[k::count] for k in range(count)]
+        listed = lambda values: f"array<f32, {count}>({', '.join(values)})"
+        name, doubt, least = self.fresh(), literal(0, dtypes.float32), "0xffffffffu"
+        self.line(f"var {name} = {listed(f'quotient_f32({x}, {y}, {r})' for x, y, r in rows)};")
+        for k, x in enumerate(node.operands[:count]):
+            doubt = f"fma({name}[{k}], {literal(0, dtypes.float32)}, {doubt})"
+            least = f"min({least}, rank_f32({self.name(x)}))"
+        slowly = listed(f"scaled_quotient_f32({x}, {y})" for x, y, _ in rows)
+        test = f"is_nan_f32({doubt}) | ({least} < rank_f32(0x1p-60f))"
+        self.line(f"if {test} {{ {name} = {slowly}; }}")
+        return name
 
     def _read(self, node: ir.Read) -> str:
         memory, (index, *mask) = node.memory, node.operands
@@ -201,7 +219,5 @@ def print_kernel(kernel: GpuKernel, storage: Storage, counters: Sequence[int] = 
     values come as immediates. Raises an `UnsupportedError` if the adapter lacks something."""
     printer = _Printer(kernel, storage, {slot: k for k, slot in enumerate(counters)})
     printer.run(kernel.body)
-    fields = ", ".join(f"of{k}: u32" for k in range(len(counters)))
-    head = f"struct Counters {{ {fields} }}\nvar<immediate> counters: Counters;" * bool(counters)
     geometry = kernel.block.extent, kernel.thread.extent
-    return launchable(storage, "\n".join(printer.lines), *geometry, head, 4 * len(counters))
+    return launchable(storage, "\n".join(printer.lines), *geometry, counters=len(counters))

@@ -276,14 +276,19 @@ def _shader(step: Matmul, tiling: Tiling, storage: Storage) -> Launchable:
         *_stores(storage, step, tiling),
     ]
     head, groups = f"{a.declaration}\n{b.declaration}", step.parts * batches * tiles
-    shader, grid = launchable(storage, "\n".join(lines), groups, tiling.threads, head)
-    return Launchable(shader._replace(is_checked=False), grid)  # checks would cost a tenth
+    made = launchable(storage, "\n".join(lines), groups, tiling.threads, head)
+    return made._replace(shader=made.shader._replace(is_checked=False))  # checks would cost a tenth
 
 
 def best_tiling(step: Matmul, capabilities: Capabilities) -> Tiling:
     sizes = step.parts, capabilities.processors, math.prod(step.batch), step.m, step.n, step.k
     tilings = _tilings(dtypes.widened(step.dtype).itemsize, capabilities)
     return min(tilings, key=lambda tiling: _cycles(tiling, *sizes))
+
+
+def tiled_seconds(step: Matmul, capabilities: Capabilities, hertz: float) -> float:
+    sizes = step.parts, capabilities.processors, math.prod(step.batch), step.m, step.n, step.k
+    return _cycles(best_tiling(step, capabilities), *sizes) / hertz
 
 
 def matmul_part(step: Matmul, capabilities: Capabilities) -> Generated:

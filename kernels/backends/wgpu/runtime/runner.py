@@ -29,6 +29,8 @@ from functrace.kernels.runtime.parallel_compile import run_in_parallel
 
 # A loop is also submitted after this many dispatches, so that the device runs while we record.
 LOOP_DISPATCHES = 96
+# Calls may share a submission if each has at most this share of its work.
+_SHORT_CALL, _MAX_CALLS = 1 / 8, 256
 _MAX_GROUPS = 16  # of one dispatch, for the sets of memory that it has met
 _FLAG, _INDEX = ArrayType((), dtypes.bool_), ArrayType((), dtypes.int32)
 
@@ -101,10 +103,8 @@ class _Linker:
 
         def record(table: Table, counters: dict[int, int]) -> None:
             with LOCK:
-                if is_foreign:
+                if is_foreign or queue.work + work > budget:
                     queue.submit()
-                elif queue.work + work > budget:
-                    queue.submit_meanwhile()
                 queue.work += work
                 recorder = queue.compute_pass()
                 for pipeline, pick, known, bind, loops, pack, x, y, z in rows:
@@ -115,6 +115,8 @@ class _Linker:
                         values = pack(*[counters[loop] for loop in loops])
                         _set_immediates(recorder, 0, values, len(values))
                     _dispatch(recorder, x, y, z)
+                if is_foreign:
+                    queue.submit_foreign()
 
         return record
 
@@ -177,6 +179,10 @@ class WgpuCode:
         pipelines = run_in_parallel([functools.partial(_compiled, shader) for shader in shaders])
         linker = _Linker(dict(zip(shaders, pipelines)))
         self._runner, self._queue = linker.link(script.commands), linker.queue
+        is_loop = lambda x: isinstance(x, (commands.Repeat, commands.While))
+        work = sum(x.work for x in dispatches)
+        self._is_long = work > linker.budget * _SHORT_CALL or any(map(is_loop, everything))
+        self._least_work = linker.budget // _MAX_CALLS
         self._scratch = [pool().bin(size) for size in script.scratch]
         self.on_cpu = [x.reason for x in everything if isinstance(x, commands.OnHost)]
         notes = [f"// A step runs on the CPU, as {reason}.\n" for reason in self.on_cpu]
@@ -187,6 +193,14 @@ class WgpuCode:
         if self._scratch:
             leases = [bin.lease() for bin in self._scratch]
             handles = [*handles, *[lease.block[0] for lease in leases]]
+        queue = self._queue
+        if self._is_long:  # earlier results need not wait for it
+            with LOCK:
+                queue.submit()
         self._runner(handles, {})
         with LOCK:
-            self._queue.submit()
+            if self._is_long:
+                queue.submit_now()
+            else:
+                queue.work += self._least_work
+                queue.submit_soon()

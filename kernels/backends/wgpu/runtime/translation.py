@@ -9,21 +9,23 @@ from typing import cast
 from functrace.core.errors import DeviceError, located
 from functrace.core.settings import config
 from functrace.core.types import ceil_div
+from functrace.kernels.backends.gpu.cost_model import RATES
 from functrace.kernels.backends.gpu.generic import once_for
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.lower import lower
+from functrace.kernels.backends.gpu.matmul_loops import is_small, matmul_kernel
 from functrace.kernels.backends.gpu.persistent import (
     PersistentLoop,
     lower_persistent,
     with_persistent_loops,
 )
-from functrace.kernels.backends.gpu.search import best_schedule
+from functrace.kernels.backends.gpu.search import best_schedule, kernel_seconds
 from functrace.kernels.backends.wgpu.capabilities import Capabilities, UnsupportedError
 from functrace.kernels.backends.wgpu.codegen.printer import print_kernel
-from functrace.kernels.backends.wgpu.codegen.shaders import Launchable
+from functrace.kernels.backends.wgpu.codegen.shaders import Launchable, in_pieces
 from functrace.kernels.backends.wgpu.codegen.storage import Block, Region, Storage, page_count
 from functrace.kernels.backends.wgpu.device import WGPU
-from functrace.kernels.backends.wgpu.library.matmul import matmul_part
+from functrace.kernels.backends.wgpu.library.matmul import matmul_part, tiled_seconds
 from functrace.kernels.backends.wgpu.parts import Generated, Part, Use, Verbatim, WgslKernel
 from functrace.kernels.backends.wgpu.runtime import commands
 from functrace.kernels.backends.wgpu.runtime.commands import Command, Copy, Dispatch, OnHost, Script
@@ -36,6 +38,8 @@ from functrace.kernels.passes.long_loops import serial_work
 from functrace.kernels.runtime.host_calls import run_host_call
 
 _WORK_OF_A_BYTE = 10
+# For each processor: the work beyond which a dispatch is cut, and the fewest workgroups of a piece.
+_DISPATCH_WORK, _LEAST_GROUPS = 4 * commands.SUBMISSION_WORK, 2
 LAUNCH_SECONDS = 5e-6  # the host records each dispatch anew
 _LOOP_SECONDS = 0.03  # that a persistent kernel may take by the cost model, far from any watchdog
 _BANDWIDTH = 2.5e10  # of each processor, in bytes a second
@@ -51,7 +55,6 @@ def limits_of(capabilities: Capabilities) -> Limits:
         bandwidth=capabilities.processors * _BANDWIDTH,
         max_registers=40 if capabilities.is_software else 255,  # it compiles long code slowly
         has_vector_atomics=False,
-        has_exact_fma=False,
         has_grid_barriers=False,
         host_seconds=LAUNCH_SECONDS,
     )
@@ -98,6 +101,7 @@ class _Translator:
         self.stored: set[Buffer] = set()  # the counters that are needed in memory
         self.bundles: dict[bool, Buffer] = {}
         self.generated: dict[Hashable, Launchable] = {}
+        self.matmuls: dict[Hashable, Kernel | None] = {}
         self.on_cpu: dict[str, KernelOnCpu] = {}
         self.persistent = {} if as_given else persistent_forms(plan, capabilities)
 
@@ -130,6 +134,8 @@ class _Translator:
             return [OnHost(run, list(map(self.index, step.buffers)), "it has no shader")]
         if isinstance(step, ir.Launch):
             return self._launch(step)
+        if isinstance(step, ir.Matmul) and (kernel := self._untiled(step)):
+            return self._launch(ir.Launch(kernel, step.buffers))
         parts: Sequence[Part]
         if isinstance(step, ir.Matmul):
             key, parts = step._replace(buffers=()), [matmul_part(step, self.capabilities)]
@@ -142,6 +148,15 @@ class _Translator:
             ]
         except UnsupportedError as error:
             raise DeviceError(located(f"{WGPU} cannot run this program, as {error}.")) from None
+
+    def _untiled(self, step: ir.Matmul) -> Kernel | None:
+        """A small product has too few tiles to fill the device, and may be quicker without them."""
+        key = step._replace(buffers=()), *(x.size for x in step.buffers)
+        if key not in self.matmuls and is_small(step):
+            kernel, limits = matmul_kernel(step), limits_of(self.capabilities)
+            tiled = RATES.launch + tiled_seconds(step, self.capabilities, limits.hertz)
+            self.matmuls[key] = kernel if kernel_seconds(kernel, limits) < tiled else None
+        return self.matmuls.get(key)
 
     def _as_one_kernel(self, step: Step, loop: PersistentLoop) -> Sequence[Command]:
         """A `While` leaves its kernel now and then, and the host starts it again."""
@@ -190,7 +205,7 @@ class _Translator:
             return self._generated(key, part, buffers)
         if isinstance(part, Verbatim):
             bindings = [(self.index(b), 0, max(ceil_div(b.size, 4), 1) * 4) for b in buffers]
-            return [Dispatch(*part.launchable, bindings)]
+            return [Dispatch(part.launchable.shader, part.launchable.grid, bindings)]
         return [commands.Clear(self.index(buffers[part.position]))]
 
     def _bundled(self, written: dict[Buffer, bool]) -> dict[Buffer, int]:
@@ -252,7 +267,22 @@ class _Translator:
         outward = [
             Copy(*places[b], self.index(b), 0, _aligned(b.size)) for b in offsets if written[b]
         ]
-        return [*inward, Dispatch(*self.generated[key], bindings, loops, work), *outward]
+        made = self.generated[key]
+        dispatch = Dispatch(made.shader, made.grid, bindings, loops, work)
+        return [*inward, self._cut(dispatch, made, part.operations), *outward]
+
+    def _cut(self, dispatch: Dispatch, whole: Launchable, operations: int) -> Command:
+        """One that a watchdog might not wait for runs some of its workgroups at a time."""
+        processors = self.capabilities.processors
+        pieces = ceil_div(operations, _DISPATCH_WORK * processors)
+        at_once = max(ceil_div(whole.groups, max(pieces, 1)), _LEAST_GROUPS * processors)
+        if at_once >= whole.groups:
+            return dispatch
+        piece, count = in_pieces(whole, at_once)
+        counter = self.index(self._new_block(8))
+        loops, work = [*dispatch.counters, counter], dispatch.work // count
+        body = [Dispatch(piece.shader, piece.grid, dispatch.bindings, loops, work)]
+        return commands.Repeat(count, counter, False, body)
 
 
 def translate(plan: Plan, capabilities: Capabilities, as_given: bool = False) -> Script:

@@ -22,7 +22,7 @@ fn min_$T(a: $T, b: $T) -> $T { return select(b, a, (a < b) | is_nan_$T(a)); }
 
 // The built-in quotient is a product with a rough reciprocal, which a step of Newton's method
 // corrects. Scaling keeps the reciprocal and the residual in range.
-fn divide_$T(x: $T, y: $T) -> $T {
+fn scaled_quotient_$T(x: $T, y: $T) -> $T {
   let for_small = select($T(1), $T($SCALE), min(abs(x), abs(y)) < 1 / ($SCALE * $SCALE));
   let scale = select(for_small, $T(1 / $SCALE), abs(y) > $SCALE * $SCALE);
   let a = hide_$T(x * scale);
@@ -32,6 +32,33 @@ fn divide_$T(x: $T, y: $T) -> $T {
   let better = fma(hide_$T(fma(-rough, b, a)), reciprocal, rough);
   return select(better, rough, is_nan_$T(better) | (rough == 0));
 }
+
+// Without scaling, whatever leaves the range fails the test, as NaN does.
+fn divide_$T(x: $T, y: $T) -> $T {
+  let a = shield_$T(x);
+  let b = shield_other_$T(y);
+  let reciprocal = shield_$T(1 / disguise_$T(y));
+  let rough = shield_$T(multiply_$T(a, reciprocal));
+  let better = fma(shield_$T(fma(-rough, b, a)), reciprocal, rough);
+  if abs(better) > $SMALL && abs(a) > $SMALL && abs(b) < 1 / $SMALL { return better; }
+  return scaled_quotient_$T(x, y);
+}
+
+// Quotients can share a reciprocal. It is NaN for a divisor that needs `divide`.
+fn reciprocal_f32(y: f32) -> f32 {
+  let rough = hide_f32(1 / disguise_f32(y));
+  let better = fma(hide_f32(fma(-rough, hide_f32(y), 1)), rough, rough);
+  return select(from_bits_f32(0x7fc00000), better, bitcast<u32>(y) - 0x21800000 <= 0x3c000000);
+}
+
+// It is wrong if it is not finite, or if the `rank` of x is below that of 2**-60.
+fn quotient_f32(x: f32, y: f32, reciprocal: f32) -> f32 {
+  let rough = shield_f32(multiply_f32(x, reciprocal));
+  return fma(shield_f32(fma(rough, y, -x)), -reciprocal, rough);
+}
+
+// It drops the sign, and puts zeros last.
+fn rank_f32(x: f32) -> u32 { return 2 * bitcast<u32>(x) - 1; }
 
 fn root_$T(x: $T) -> $T {
   let rough = hide_$T(sqrt(x));

@@ -19,6 +19,14 @@ def on_wgpu():
 
 
 @pytest.fixture
+def tiled(monkeypatch):
+    """Even small products take the tiled matmul."""
+    monkeypatch.setattr("functrace.kernels.backends.wgpu.runtime.translation.is_small", lambda _: 0)
+    with ft.config.override("cache_dir", None):
+        yield
+
+
+@pytest.fixture
 def adapter_with(on_wgpu):
     """`adapter_with(**changes)` gives the adapter other capabilities until the test ends."""
 

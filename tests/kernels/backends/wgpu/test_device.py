@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 from unittest import mock
 
 import numpy as np
@@ -23,8 +24,9 @@ scale = ft.jit(lambda x, rate: x * rate)
 
 
 def submissions(function, *arguments):
+    WGPU.synchronize()
     before = WGPU._queue.submissions
-    function(*arguments)
+    ft.block_until_ready(function(*arguments))
     return WGPU._queue.submissions - before
 
 
@@ -72,6 +74,28 @@ def test_a_call_with_a_new_scalar_is_one_submission_and_no_transfer():
     layers(x, 1.0)
     uses = WGPU.memory_stats()["pinned_uses"]
     assert submissions(layers, x, 2.0) == 1 and WGPU.memory_stats()["pinned_uses"] == uses
+
+
+def test_short_calls_share_a_submission_while_the_device_is_busy():
+    spin = ft.jit(lambda x: lax.fori_loop(0, 500_000, lambda _, y: y * y * 0.5 + 0.25, x))
+
+    def calls(x):
+        x = spin(spin(spin(x))) * 0 + 1
+        for _ in range(30):
+            x = scale(x, 2.0)
+        return x
+
+    one = jnp.ones(())
+    assert calls(one) == 2**30
+    assert min(submissions(calls, one) for _ in range(3)) < 20
+    WGPU.synchronize()
+    before, queue = WGPU._queue.submissions, WGPU._queue
+    calls(one)
+    deadline = time.monotonic() + 60
+    while queue._encoder is not None:  # they start although nothing asks for them
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert queue.submissions > before
 
 
 def test_a_long_loop_is_several_submissions(monkeypatch):
@@ -191,18 +215,26 @@ def test_no_adapter(monkeypatch):
 
 LOSING = """
 import functrace as ft, numpy as np
-from functrace.kernels.backends.wgpu.native import connection, lib
+from functrace.kernels.backends.wgpu.native import Connection, connection, lib
+{}
 double = ft.jit(lambda x: x * 2)
 x = double(ft.device_put(np.ones(99, np.float32), "wgpu")).block_until_ready()
 lib.wgpuDeviceDestroy(connection().device)
-for use in lambda: double(x), x.tolist, x.block_until_ready, lambda: x + 1, x.is_ready:
+for use in lambda: double(x).tolist(), x.tolist, x.block_until_ready, lambda: x + 1, x.is_ready:
     try:
         use()
     except ft.errors.DeviceError as error:
         print("was lost" in str(error))
 """
+DEAF = "Connection._note_loss = Connection._note_error = lambda *_: None"
 
 
-def test_a_lost_device():
-    result = run_python("-c", LOSING, timeout=120)
+@pytest.mark.parametrize(
+    "setup",
+    [pytest.param("", marks=pytest.mark.rotating(2)), pytest.param(DEAF, marks=posix)],
+    ids=["known beforehand", "found by a submission"],
+)
+def test_a_lost_device(setup):
+    result = run_python("-c", LOSING.format(setup), timeout=120)
     assert (result.returncode, result.stdout.split()) == (0, ["True"] * 5), result.stderr
+    assert ("wgpuQueueSubmit" in result.stderr) == bool(setup)

@@ -38,7 +38,7 @@ def assert_near(found, expected, tolerance=1e-5):
     ],
     ids=["aligned", "odd and transposed", "batched slices", "deep"],
 )
-def test_matmul_reads_any_layout(a, b, view):
+def test_matmul_reads_any_layout(a, b, view, tiled):
     a, b, product = normal(*a), normal(*b), lambda a, b: jnp.matmul(*view(a, b))
     assert isinstance(plan_of(product, a, b).steps[0], Matmul)
     assert_near(on_device(product, a, b), np.matmul(*view(np.float64(a), b)))
@@ -46,15 +46,14 @@ def test_matmul_reads_any_layout(a, b, view):
 
 @pytest.mark.rotating(8)
 @pytest.mark.parametrize("tiling", matmul.TILINGS[1:], ids=lambda x: "x".join(map(str, x[:4])))
-def test_the_tilings_of_real_gpus(tiling, monkeypatch):
+def test_the_tilings_of_real_gpus(tiling, monkeypatch, tiled):
     monkeypatch.setattr(matmul, "best_tiling", lambda *given: tiling)
     a, b = normal(40, 132), normal(140, 40)
-    with ft.config.override("cache_dir", None):
-        assert_near(on_device(lambda a, b: a.T @ b.T, a, b), np.float64(a).T @ b.T)
+    assert_near(on_device(lambda a, b: a.T @ b.T, a, b), np.float64(a).T @ b.T)
 
 
 @pytest.mark.parametrize("dtype, tolerance", [("bfloat16", 4e-3), ("float64", 1e-14)])
-def test_matmul_of_other_types(dtype, tolerance):
+def test_matmul_of_other_types(dtype, tolerance, tiled):
     a, b = jnp.array(normal(17, 300), dtype), jnp.array(normal(300, 19), dtype)
     found = on_device(jnp.matmul, a, b)
     assert found.dtype == a.dtype

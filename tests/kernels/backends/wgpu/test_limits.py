@@ -95,11 +95,23 @@ def test_arrays_larger_than_a_binding(adapter_with):
     np.testing.assert_array_equal(ordered, np.sort(X.ravel()))
 
 
-def test_more_workgroups_than_one_dimension_allows(monkeypatch):
+def test_more_workgroups_than_one_dimension_allows(monkeypatch, tiled):
     monkeypatch.setattr("functrace.kernels.backends.wgpu.codegen.shaders.MAX_WORKGROUPS", 2)
     x = np.tile(X[:, :40], (4, 1))
-    with ft.config.override("cache_dir", None):
-        np.testing.assert_allclose(run(lambda x: x @ x[:32].T, x)[0], x @ x[:32].T, atol=1e-4)
+    np.testing.assert_allclose(run(lambda x: x @ x[:32].T, x)[0], x @ x[:32].T, atol=1e-4)
+
+
+def test_a_heavy_step_runs_some_of_its_workgroups_at_a_time(monkeypatch, tiled):
+    monkeypatch.setattr(translation, "_DISPATCH_WORK", 1000)
+    monkeypatch.setattr("functrace.kernels.backends.gpu.persistent._MAX_STEPS", 0)
+    x = RANDOM.standard_normal((2, 230, 9), np.float32)
+    function = lambda x: lax.map(lambda y: y @ y.T, x)
+    compiled = ft.jit(function).lower(x).compile()
+    np.testing.assert_allclose(compiled(x), np.float64(x) @ x.swapaxes(1, 2), atol=1e-4)
+    script = translation.translate(compiled.executable.plan, capabilities())
+    (loop,) = (x for x in script.commands if isinstance(x, commands.Repeat))
+    pieces = [x.body[0] for x in loop.body if isinstance(x, commands.Repeat) and x.count > 1]
+    assert {len(x.counters) for x in pieces} == {1, 2}  # the product, and the store of its row
 
 
 @pytest.fixture

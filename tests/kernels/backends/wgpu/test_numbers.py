@@ -28,7 +28,26 @@ def traps(xp, x, y):
     products = x * 0.0, x * 1e30 * 1e-30, x * y - y * x, x * (y > 0), x / x, x / 0.0, x / 47
     tests = x != x, x != y, ~(x < y), x <= x, x < np.inf, x - y < 0
     choices = xp.where(x > y, x, y), xp.where(x < 1, 1, x), xp.maximum(x, 0.5), xp.minimum(y, x + 7)
-    return *sums, *products, *tests, *choices, half, xp.sqrt(x), xp.fmod(x, y), xp.round(x / 2)
+    signs = (
+        -(x - y),
+        -(x + y),
+        -(x * y),
+        -(x - y) * 3,
+        x * ((y > 0).astype(np.int8) >> 1),
+        0.0 - x,
+        x / -3,
+    )
+    return (
+        *sums,
+        *products,
+        *tests,
+        *choices,
+        *signs,
+        half,
+        xp.sqrt(x),
+        xp.fmod(x, y),
+        xp.round(x / 2),
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -37,6 +56,14 @@ def test_no_algebra_changes_a_value(dtype):
     found = ft.jit(lambda x, y: traps(jnp, x, y))(jnp.array(x, dtype), jnp.array(y, dtype))
     for number, pair in enumerate(zip(found, traps(np, x, y), strict=True)):
         assert_identical(*pair, f"result {number}")
+
+
+def test_arithmetic_as_fused_operations(adapter_with):
+    adapter_with(keeps_fma=True)
+    x, y = (values.ravel() for values in np.meshgrid(EDGES, EDGES))
+    run = lambda x, y: (x + y, x - y, x * y, x / 47)
+    for pair in zip(ft.jit(run)(x, y), run(x, y)):
+        assert_identical(*pair)
 
 
 def test_constants_that_meet_in_a_kernel():
@@ -56,6 +83,18 @@ def test_quotients_and_roots_round_correctly():
     for pair in (x, y), (whole, whole.copy()), (x * np.float32(1e20), np.float32(3e38) + 0 * y):
         for found, expected in zip(run(*pair), (pair[0] / pair[1], np.sqrt(pair[0]))):
             assert_identical(found, expected)
+
+
+def test_quotients_that_share_a_divisor():
+    random = np.random.default_rng(0)
+    sizes = np.float32(10 ** random.uniform(-9, 9, (48, 512)) * random.choice([-1, 1], (48, 512)))
+    sizes[:6, :2], sizes[30:, : len(EDGES)] = EDGES[:2], EDGES
+    divisors = np.concatenate([abs(sizes[:35, -1]), EDGES])[:, None]
+    compiled = ft.jit(lambda x, y: x / y).lower(sizes, divisors).compile()
+    assert "reciprocal_f32" in compiled.as_text()
+    expected = sizes / divisors
+    is_normal = ~(abs(expected) < np.finfo(np.float32).tiny) | (sizes == 0)
+    assert_identical(np.asarray(compiled(sizes, divisors))[is_normal], expected[is_normal])
 
 
 def test_compensated_summation_survives_in_a_loop():
