@@ -35,11 +35,12 @@ def operand_reads(indices: Indices, equation: Equation, point: Point) -> list[Re
 
 
 def broadcast_reads(indices: Indices, equation: Equation, point: Point) -> list[Read]:
-    def source(shape: Sequence[int]) -> Point:
-        pairs = zip(point[len(point) - len(shape) :], shape)
-        return tuple(indices.zero if n == 1 else i for i, n in pairs)
-
-    whole = equation.results[0].type.shape
-    return [
-        (x, point if x.type.shape == whole else source(x.type.shape), ()) for x in equation.operands
-    ]
+    whole, zero = equation.results[0].type.shape, indices.zero
+    reads: list[Read] = []
+    for x in equation.operands:
+        if (shape := x.type.shape) == whole or not shape:
+            reads.append((x, point if shape else (), ()))
+        else:
+            pairs = zip(point[-len(shape) :], shape)
+            reads.append((x, tuple([zero if n == 1 else i for i, n in pairs]), ()))
+    return reads

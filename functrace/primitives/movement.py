@@ -1,5 +1,6 @@
 """Primitives that move elements without changing them, and shorthands that skip no-ops."""
 
+import functools
 import itertools
 import math
 import operator
@@ -86,20 +87,31 @@ def _reshape_type(x: ArrayType, *, shape: Shape) -> ArrayType:
     return x.with_shape(shape)
 
 
-def _reshape_source(indices: Indices, point: Point, x: ArrayType, *, shape: Shape) -> Point:
-    """Only the axes between those that both shapes share at their ends need any division."""
-    pairs = [(i, n) for i, n in zip(point, shape) if n > 1]
-    lengths = [n for n in x.shape if n > 1]
+@functools.lru_cache(1024)
+def _reshape_axes(old: Shape, new: Shape) -> tuple[list[int], Shape, list[int]]:
+    """Only the axes between those that both shapes share at their ends need any division.
+
+    Gives those of `new`, the lengths of those of `old`, and where each index of `old` is among a
+    point of `new`, the divided indices and a zero.
+    """
+    axes, lengths = [a for a, n in enumerate(new) if n > 1], [n for n in old if n > 1]
     head, tail = [], []
-    while pairs and pairs[0][1] == lengths[0]:
-        head.append(pairs.pop(0)[0])
+    while axes and new[axes[0]] == lengths[0]:
+        head.append(axes.pop(0))
         lengths.pop(0)
-    while pairs and pairs[-1][1] == lengths[-1]:
-        tail.append(pairs.pop()[0])
+    while axes and new[axes[-1]] == lengths[-1]:
+        tail.append(axes.pop())
         lengths.pop()
-    middle = indices.unflatten(indices.flatten(*zip(*pairs)), lengths) if pairs else ()
-    found = iter([*head, *middle, *tail[::-1]])
-    return tuple(next(found) if n > 1 else indices.zero for n in x.shape)
+    found = iter([*head, *range(len(new), len(new) + len(lengths)), *tail[::-1]])
+    return axes, tuple(lengths), [next(found) if n > 1 else -1 for n in old]
+
+
+def _reshape_source(indices: Indices, point: Point, x: ArrayType, *, shape: Shape) -> Point:
+    axes, lengths, places = _reshape_axes(x.shape, shape)
+    if axes:
+        flat = indices.flatten([point[a] for a in axes], [shape[a] for a in axes])
+        point = (*point, *indices.unflatten(flat, lengths))
+    return tuple(map((*point, indices.zero).__getitem__, places))
 
 
 reshape = view(

@@ -6,31 +6,42 @@ Floor quotients and remainders by constants become atoms only where they cannot 
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from functrace.kernels.ir.scalar import INDEX, Graph, Index, LoopVar, Node, Op, free_variables
+from functrace.kernels.ir.scalar import (
+    INDEX,
+    Graph,
+    Index,
+    LoopVar,
+    Node,
+    Op,
+    free_variables,
+    new_index,
+)
 
 ZERO = Index()
 Point = tuple[Index, ...]  # one index for each axis
 Result = TypeVar("Result")
+_age, _nesting = operator.attrgetter("number"), operator.attrgetter("level", "number")
 
 
 def index_of(atom: Node) -> Index:
-    return Index(atom.low) if atom.low == atom.high else Index(0, ((atom, 1),))
+    return new_index((atom.low, ()) if atom.low == atom.high else (0, ((atom, 1),)))
 
 
 def combine(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
     """`constant + sum(index * factor)`."""
     terms: dict[Node, int] = {}
-    for index, factor in parts:
-        constant += index.constant * factor
-        for atom, k in index.terms:
-            terms[atom] = terms.get(atom, 0) + k * factor
-    kept = [term for term in terms.items() if term[1]]
-    if len(kept) > 1:
-        kept.sort(key=lambda term: term[0].number)
-    return Index(constant, tuple(kept))
+    for (own, own_terms), factor in parts:
+        constant += own * factor
+        for atom, k in own_terms:
+            terms[atom] = terms[atom] + k * factor if atom in terms else k * factor
+    if len(terms) > 1:
+        atoms = sorted(terms, key=_age)
+        return new_index((constant, tuple([(x, terms[x]) for x in atoms if terms[x]])))
+    return new_index((constant, tuple(terms.items()) if all(terms.values()) else ()))
 
 
 def variables_of(point: Iterable[Index]) -> frozenset[LoopVar]:
@@ -39,10 +50,16 @@ def variables_of(point: Iterable[Index]) -> frozenset[LoopVar]:
 
 def _split(x: Index, divisor: int) -> tuple[Index, Index]:
     """(whole, rest) with x = divisor * whole + rest."""
-    whole = tuple([(atom, k // divisor) for atom, k in x.terms if k % divisor == 0])
-    rest = Index(x.constant, tuple([term for term in x.terms if term[1] % divisor]))
-    carried = rest.low // divisor  # leaves the rest at 0 or more, so that C's division will do
-    return Index(carried, whole), rest.shifted(-carried * divisor)
+    whole, rest, low = [], [], x.constant
+    for atom, k in x.terms:
+        if k % divisor:
+            rest.append((atom, k))
+            low += k * (atom.low if k > 0 else atom.high)
+        else:
+            whole.append((atom, k // divisor))
+    carried = low // divisor  # leaves the rest at 0 or more, so that C's division will do
+    left = x.constant - carried * divisor
+    return new_index((carried, tuple(whole))), new_index((left, tuple(rest)))
 
 
 def _common_factor(x: Index, divisor: int) -> tuple[int, Index, Index] | None:
@@ -83,7 +100,7 @@ class IndexGraph(Graph):
         super().__init__()
         self.divisions: dict[Node, Division] = {}
         self.remembered: dict[Any, Any] = {}
-        self.as_node = functools.cache(self._as_node)  # most arrays of a kernel share an index
+        self._as_nodes: dict[Index, Node] = {}  # most arrays of a kernel share an index
 
     def _division(self, op: Op, x: Index, divisor: int) -> Index:
         newest, division = len(self.nodes), Division(op, x, divisor)
@@ -170,18 +187,24 @@ class IndexGraph(Graph):
             point.append(self.remainder(index, length) if length > 1 and stride < size else index)
         return tuple(point[::-1])
 
-    def _as_node(self, x: Index) -> Node:
+    def as_node(self, x: Index) -> Node:
+        return self._as_nodes.get(x) or self._as_nodes.setdefault(x, self._sum(x))
+
+    def _sum(self, x: Index) -> Node:
         """Terms of outer loops are added first, so that their sum moves out of the inner loops."""
         total = None
-        for atom, k in sorted(x.terms, key=lambda term: _depth(term[0])):
-            term = atom.to(INDEX) * k
+        for atom, k in sorted(x.terms, key=_depth) if len(x.terms) > 1 else x.terms:
+            term = atom if atom.dtype is INDEX else atom.to(INDEX)
+            term = term if k == 1 else term * k
             total = term if total is None else total + term
-        return self.const(x.constant, INDEX) if total is None else total + x.constant
+        if total is None:
+            return self.const(x.constant, INDEX)
+        return total + x.constant if x.constant else total
 
     def as_index(self, node: Node) -> Index:
         """An integer node's affine form, made canonical."""
         return combine(((index_of(x), k) for x, k in node.affine.terms), node.affine.constant)
 
 
-def _depth(atom: Node) -> tuple[int, int]:
-    return max(((v.level, v.number) for v in atom.free), default=(-1, 0))
+def _depth(term: tuple[Node, int]) -> tuple[int, int]:
+    return max(map(_nesting, term[0].free), default=(-1, 0))

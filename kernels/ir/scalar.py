@@ -58,6 +58,8 @@ _RIGHT_IDENTITY_ONE = frozenset([Op.MUL, Op.DIV, Op.QUOT])
 _RIGHT_IDENTITY_ZERO = frozenset([Op.ADD, Op.SUB, Op.OR, Op.XOR, Op.SHL, Op.SHR])
 _MONOTONIC = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX])  # in each operand
 _BY_BOUNDS = frozenset([Op.MIN, Op.MAX, *COMPARISONS])
+_AFFINE = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.CONVERT])
+_FOLDS_WITH_FLOATS = _RIGHT_IDENTITY_ONE | COMPARISONS.keys()
 _NOTHING: frozenset["LoopVar"] = frozenset()
 
 
@@ -86,14 +88,37 @@ class Index(NamedTuple):
         return dict(self.terms).get(atom, 0)
 
     def shifted(self, amount: int) -> "Index":
-        return Index(self.constant + amount, self.terms)
+        return new_index((self.constant + amount, self.terms))
 
     def plus(self, other: "Index", times: int = 1) -> "Index":
         """`self + times * other`. A term that cancels stays, as a node still computes its atom."""
         terms = dict(self.terms)
         for atom, k in other.terms:
             terms[atom] = terms.get(atom, 0) + times * k
-        return Index(self.constant + times * other.constant, tuple(terms.items()))
+        return new_index((self.constant + times * other.constant, tuple(terms.items())))
+
+
+# Takes (constant, terms). A named tuple's own constructor is a Python function, and twice as slow.
+new_index: Callable[[tuple[Any, Any]], Index] = functools.partial(tuple.__new__, Index)  # type: ignore[arg-type]
+
+
+class _AffineForm:
+    """Finds `Node.affine` on first use, which most integers never have. It does not recurse, as a
+    sum may be long."""
+
+    def __get__(self, node: "Node", owner: Any = None) -> Index:
+        pending = [node]
+        while pending:
+            last = pending[-1]
+            is_affine = not last.may_wrap and last.op in _AFFINE
+            parts = last.operands if is_affine and last.operands[0].dtype in INTEGER else ()
+            if waiting := [x for x in parts if not x.has_affine]:
+                pending += waiting
+                continue
+            own = new_index((last.low, ()) if type(last) is Const else (0, ((last, 1),)))
+            last.affine, last.has_affine = parts and _affine_form(last) or own, True  # type: ignore[misc]
+            pending.pop()
+        return node.affine
 
 
 def _binary(op: Op, *, reflected: bool = False) -> Callable[["Node", Any], "Node"]:
@@ -117,7 +142,8 @@ class Node:
     low: Any = None  # an integer's least and greatest possible values
     high: Any = None
     may_wrap = False  # whether an integer's exact value may lie outside its type
-    affine: Index  # an integer's value, looking through arithmetic that cannot wrap
+    affine = _AffineForm()  # an integer's value, looking through arithmetic that cannot wrap
+    has_affine = False
 
     __add__, __radd__ = _binary(Op.ADD), _binary(Op.ADD, reflected=True)
     __sub__, __rsub__ = _binary(Op.SUB), _binary(Op.SUB, reflected=True)
@@ -153,14 +179,14 @@ class Node:
 
     def choose(self, a: Any, b: Any) -> "Node":
         """`a` where this condition holds, else `b`. One of the two may be a Python number."""
-        dtype = a.dtype if isinstance(a, Node) else b.dtype
-        a, b = (x if isinstance(x, Node) else self.graph.const(x, dtype) for x in (a, b))
-        if isinstance(self, Const) or a is b:
+        a = a if isinstance(a, Node) else self.graph.const(a, b.dtype)
+        b = b if isinstance(b, Node) else self.graph.const(b, a.dtype)
+        if type(self) is Const or a is b:
             return b if self.is_const(False) else a
-        return self.graph.node(Node, Op.SELECT, dtype, (self, a, b))
+        return self.graph.node(Node, Op.SELECT, a.dtype, (self, a, b))
 
     def is_const(self, value: Any) -> bool:
-        return isinstance(self, Const) and self.value == value
+        return type(self) is Const and self.value == value
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.number}>"
@@ -225,11 +251,14 @@ class Graph:
         node = self.nodes.get(identity)
         if node is None:
             node = self.nodes[identity] = kind()
-            node.graph, node.op, node.dtype, node.operands = self, op, dtype, operands
-            node.number = len(self.nodes)
-            node.free = operands[0].free if len(operands) == 1 else free_variables(operands)
-            if dtype in INTEGER and kind is not Const:
-                _analyse(node)
+            node.graph, node.op, node.dtype = self, op, dtype
+            node.operands, node.number, free = operands, len(self.nodes), _NOTHING
+            for x in operands:  # `free_variables`, without a call for each node
+                if (own := x.free) is not free and not own <= free:
+                    free = own if free <= own else free | own
+            node.free = free
+            if kind is not Const and dtype in INTEGER:
+                _find_range(node)
         return node
 
     def const(self, value: Any, dtype: DType) -> Node:
@@ -257,13 +286,14 @@ class Graph:
         node = self.node(Const, Op.CONST, dtype, (), key)
         node.value = value
         if is_integer and node.low is None:
-            node.low, node.high, node.affine = value, value, Index(value)
+            node.low = node.high = value
         return node
 
     def variable(self, level: int, position: tuple[int, ...], extent: int) -> LoopVar:
         node = self.node(LoopVar, Op.VARIABLE, INDEX, (), (level, position, key_of(extent)))
-        node.level, node.position, node.extent = level, position, extent
-        node.free, node.low, node.high = frozenset([node]), 0, extent - 1
+        if not node.free:
+            node.level, node.position, node.extent = level, position, extent
+            node.free, node.low, node.high = frozenset([node]), 0, extent - 1
         return node
 
     def load(self, slot: int, dtype: DType, size: int, index: Node) -> Node:
@@ -312,13 +342,17 @@ class Graph:
         ):
             operands = a, b = b, a
         # Only a constant, the range of an integer or a double negation can simplify it.
-        may_fold = type(b) is Const or len(operands) == 1 or op in _BY_BOUNDS
-        simpler = self._fold(op, dtype, *operands) if may_fold and len(operands) <= 2 else None
-        return simpler or self.node(Node, op, dtype, operands)
+        if len(operands) != 2:
+            may_fold = len(operands) == 1
+        elif a.dtype.kind in "iub":
+            may_fold = type(b) is Const or op in _BY_BOUNDS
+        else:
+            may_fold = type(b) is Const and op in _FOLDS_WITH_FLOATS
+        return may_fold and self._fold(op, dtype, *operands) or self.node(Node, op, dtype, operands)
 
     def _fold(self, op: Op, dtype: DType, a: Node, b: Node | None = None) -> Node | None:
         exact = a.dtype.kind in "iub"
-        if isinstance(a, Const) and (b is None or isinstance(b, Const)):
+        if type(a) is Const and (b is None or type(b) is Const):
             if op in _EXACT and (exact or op in COMPARISONS or op == Op.NEG):
                 return self.const(_EXACT[op](*(x.value for x in (a, b) if x)), dtype)
             if op == Op.NOT:
@@ -372,23 +406,30 @@ def _keeps_value(x: Node, dtype: DType) -> bool:
     return x.dtype in HALF and dtype == dtypes.float32
 
 
-def _extremes(node: Node) -> list[int]:
+def _extremes(node: Node) -> Sequence[int]:
     """Numbers whose range holds an integer node's exact value; none if nothing is known."""
-    op = node.op
-    a, b = node.operands[-2:] if len(node.operands) > 1 else (*node.operands, None, None)[:2]
-    if a is None or isinstance(node, Load) or a.dtype not in INTEGER:
-        return [0, 1] if a and a.dtype in BOOL and op == Op.CONVERT else []
-    if b is None:
-        return [a.low, a.high] if op == Op.CONVERT else [-a.low, -a.high] if op == Op.NEG else []
+    op, operands = node.op, node.operands
+    if len(operands) < 2:
+        if not operands or op not in (Op.CONVERT, Op.NEG):
+            return ()
+        if (a := operands[0]).dtype not in INTEGER:
+            return (0, 1) if a.dtype in BOOL else ()
+        return (a.low, a.high) if op == Op.CONVERT else (-a.low, -a.high)
+    a, b = operands[-2:]
+    if type(node) is Load or a.dtype not in INTEGER:
+        return ()
     if op == Op.ADD:
-        return [a.low + b.low, a.high + b.high]
+        return a.low + b.low, a.high + b.high
     if op in _MONOTONIC or op == Op.SHR and b.low >= 0:
-        return [_EXACT[op](x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
+        exact = _EXACT[op]
+        if type(b) is Const:
+            return exact(a.low, b.low), exact(a.high, b.low)
+        return [exact(x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
     if op == Op.SELECT:
-        return [a.low, a.high, b.low, b.high]
+        return a.low, a.high, b.low, b.high
     if op in (Op.QUOT, Op.REM) and a.low >= 0 and b.low > 0:
-        return [a.low // b.high, a.high // b.low] if op == Op.QUOT else [0, min(a.high, b.high - 1)]
-    return [0, b.high] if op == Op.AND and b.low >= 0 else []
+        return (a.low // b.high, a.high // b.low) if op == Op.QUOT else (0, min(a.high, b.high - 1))
+    return (0, b.high) if op == Op.AND and b.low >= 0 else ()
 
 
 def _affine_form(node: Node) -> Index | None:
@@ -396,17 +437,16 @@ def _affine_form(node: Node) -> Index | None:
     op, a, b = node.op, node.operands[0], node.operands[-1]
     if op == Op.MUL:
         return Index().plus(a.affine, b.value) if isinstance(b, Const) else None
-    if op in (Op.ADD, Op.SUB) and len(a.affine.terms) < _MAX_TERMS:
-        return a.affine.plus(b.affine, 1 if op == Op.ADD else -1)
-    return a.affine if op == Op.CONVERT and a.dtype in INTEGER else None
+    if op == Op.CONVERT:
+        return a.affine
+    is_short = len(a.affine.terms) < _MAX_TERMS
+    return a.affine.plus(b.affine, 1 if op == Op.ADD else -1) if is_short else None
 
 
-def _analyse(node: Node) -> None:
-    """Give a new integer node its range and its affine form."""
+def _find_range(node: Node) -> None:
     ends, (least, greatest) = sorted(_extremes(node)), dtypes.limits(node.dtype)
     node.may_wrap = not ends or ends[0] < least or ends[-1] > greatest
     node.low, node.high = (least, greatest) if node.may_wrap else (ends[0], ends[-1])
-    node.affine = (None if node.may_wrap else _affine_form(node)) or Index(0, ((node, 1),))
 
 
 def reachable(roots: Iterable[Node], known: Any = ()) -> list[Node]:

@@ -21,7 +21,7 @@ from functrace.kernels.ir.scalar import Const, Load, LoopVar, Node, Op
 _LIMIT = 1 << 62  # of a number, so that every back end can pass one
 _WIDE_FLOATS = frozenset([dtypes.float32, dtypes.float64])
 # What every node has, or what the graph works out again.
-_COMMON = frozenset([*Node.__annotations__, "may_wrap"])
+_COMMON = frozenset([*Node.__annotations__, "may_wrap", "affine", "has_affine"])
 _NUMBER = (int,)
 _DOUBLE = struct.Struct("d")
 _creation_order = operator.attrgetter("number")

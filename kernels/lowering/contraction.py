@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functrace.core import dtypes
 from functrace.core.program import Atom, Equation, Literal, Program, Var, reader_counts
 from functrace.kernels.ir.primitives import contractible_mul
-from functrace.kernels.ir.scalar import Contractible, Node, Op, Reduce, reachable
+from functrace.kernels.ir.scalar import Contractible, Node, Op, Reduce
 from functrace.primitives import pointwise as ops
 from functrace.primitives.control import cond, scan, while_
 from functrace.primitives.reductions import reduce
@@ -120,17 +120,19 @@ def mark_contractible(program: Program) -> Program:
     return Program(program.inputs, tuple(equations.values()), program.outputs)
 
 
-def contract(roots: Iterable[Node], stored: Iterable[Node]) -> None:
-    """Fuse each flagged product into its sum, in place, in a kernel's finished graph.
+def contract(nodes: Sequence[Node], stored: Iterable[Node]) -> None:
+    """Fuse each flagged product into its sum, in place, among all the `nodes` of a kernel.
 
     A product among the `stored` values stays: other kernels add its rounded value.
     """
-    kept = set(stored)
-    for node in reachable(roots):
+    products = {node for node in nodes if type(node) is Contractible}.difference(stored)
+    for node in nodes if products else ():
+        if products.isdisjoint(node.operands):
+            continue
         if (node.combine if isinstance(node, Reduce) else node.op) == Op.ADD:
             *others, last = node.operands
             for product, rest in (last, others), (node.operands[0], node.operands[1:]):
-                if isinstance(product, Contractible) and product not in kept:
+                if product in products:
                     node.op = Op.FMA if node.op == Op.ADD else node.op
                     node.operands = (*product.operands, *rest)
                     break

@@ -19,7 +19,7 @@ from functrace.kernels.ir.loop import Slot
 from functrace.kernels.ir.scalar import Contractible, Index, Load, LoopVar, Node, Op, reachable
 from functrace.kernels.lowering.pointwise import POINTWISE, convert, lower_pointwise, reduction_op
 from functrace.primitives import movement
-from functrace.primitives.index_maps import Bound, operand_reads
+from functrace.primitives.index_maps import Bound, broadcast_reads, operand_reads
 from functrace.primitives.indexed import gather
 from functrace.primitives.reductions import reduce
 
@@ -64,6 +64,7 @@ class Lowering:
         self.graph = IndexGraph()
         self.slots: dict[tuple[Var, bool], int] = {}
         self.keys: dict[LoopVar, dict[LoopKey, None]] = {}  # the loops that share each variable
+        self._ranges: dict[tuple[int, int, int], Range] = {}
 
     def slot(self, var: Var, *, written: bool) -> int:
         return self.slots.setdefault((var, written), len(self.slots))
@@ -79,6 +80,10 @@ class Lowering:
         return self.subloops(outer) + self.subloops((level, (*position, extent), self.splits[key]))
 
     def range(self, level: int, extent: int, max_unrolled: int = SHORT_AXIS) -> Range:
+        key = level, extent, max_unrolled
+        return self._ranges.get(key) or self._ranges.setdefault(key, self._range(*key))
+
+    def _range(self, level: int, extent: int, max_unrolled: int) -> Range:
         """Within a grid point, each piece of a split loop is one level deeper. So it shares its
         variable, and its work, with the reductions that nest as deeply."""
         keys, copies = self.subloops((level, (), extent)), 1
@@ -136,8 +141,8 @@ class Lowering:
             node: Any = known.get(request)
             if node is None:
                 atom, point = request
-                definition = frame.definitions.get(atom) if isinstance(atom, Var) else None
-                if isinstance(definition, Equation):
+                definition: Any = frame.definitions.get(atom) if type(atom) is Var else None
+                if type(definition) is Equation:
                     stack.append((request, self._evaluate(definition, point)))
                 else:
                     node = definition(point) if definition else self._load(atom, point)
@@ -161,19 +166,26 @@ class Lowering:
         return graph.load(self.slot(atom, written=False), dtype, atom.type.size, index)
 
     def _evaluate(self, equation: Equation, point: Point) -> Evaluation:
-        primitive, result = equation.primitive, equation.results[0].type
+        primitive = equation.primitive
         if primitive.index_map:
-            return (yield from self._movement(equation, point))
+            return self._movement(equation, point)
         if primitive.pointwise:
-            operands = []
-            for x, source, _ in operand_reads(self.graph, equation, point):
-                operands.append((yield x, source))
-            if primitive.name == "accumulate" and any(x.is_const(0) for x in operands):
-                return operands[operands[0].is_const(0)]
-            return lower_pointwise(primitive.name, operands, equation.params, self.target.functions)
+            return self._pointwise(equation, point)
         if primitive is movement.iota:
-            return convert(self.graph.as_node(point[0]), result.dtype)
-        return (yield from (self._gather if primitive is gather else self._reduce)(equation, point))
+            return self._iota(equation, point)
+        return (self._gather if primitive is gather else self._reduce)(equation, point)
+
+    def _iota(self, equation: Equation, point: Point) -> Evaluation:
+        yield from ()
+        return convert(self.graph.as_node(point[0]), equation.results[0].type.dtype)
+
+    def _pointwise(self, equation: Equation, point: Point) -> Evaluation:
+        name, operands = equation.primitive.name, []
+        for x, source, _ in broadcast_reads(self.graph, equation, point):
+            operands.append((yield x, source))
+        if name == "accumulate" and (operands[0].is_const(0) or operands[1].is_const(0)):
+            return operands[operands[0].is_const(0)]
+        return lower_pointwise(name, operands, equation.params, self.target.functions)
 
     def _zero(self, equation: Equation) -> Node:
         return self.graph.const(0, dtypes.element_type(equation.results[0].type.dtype))

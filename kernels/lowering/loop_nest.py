@@ -4,6 +4,7 @@ Each node goes in the outermost loop that binds all its free variables, which is
 and stores over the same variable are fused into one loop, unless one needs the other's result.
 """
 
+import collections
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ class Fold(Node):
     stores: list[Store]
 
 
-_NOT_STATEMENTS = (Op.CONST, Op.VARIABLE, Op.STATE, Op.RESULT)
+_NOT_STATEMENTS = frozenset([Op.CONST, Op.VARIABLE, Op.STATE, Op.RESULT])
 
 
 class _NestBuilder:
@@ -41,22 +42,24 @@ class _NestBuilder:
         """The statements that compute `wanted` and run `stores`, and the nodes that they define."""
         roots = [*wanted, *(node for nested in stores for node in nested.store.operands)]
         # A node's phase counts the loops of this scope that must end, in turn, before it is known.
-        ready: dict[Node, int] = {}
-        plain: dict[int, list[Node]] = {}
+        ready: dict[Node, int] = {}  # unless that is 0
+        plain: dict[int, list[Node]] = collections.defaultdict(list)
         loops: dict[int, dict[LoopVar | Fold, tuple[list[Any], list[NestedStore]]]] = {}
         for node in reachable(roots, self.computed):
             phase = 0
-            for x in node.operands if loops else ():
-                phase = max(phase, ready.get(x, 0))
-            ready[node] = phase
+            for x in node.operands if ready else ():
+                if x in ready and ready[x] > phase:
+                    phase = ready[x]
+            if phase:
+                ready[node] = phase
             if not node.free <= bound or node.op in _NOT_STATEMENTS:
                 continue
-            if isinstance(node, (Reduce, Fold)):
-                key = node.variable if isinstance(node, Reduce) else node
+            if type(node) is Reduce or type(node) is Fold:
+                key = node.variable if type(node) is Reduce else node
                 loops.setdefault(phase, {}).setdefault(key, ([], []))[0].append(node)
-                ready[node] += 1
+                ready[node] = phase + 1
             else:
-                plain.setdefault(phase, []).append(node)
+                plain[phase].append(node)
 
         last = max(ready.values(), default=0)
         for variable in dict.fromkeys(s.variables[0] for s in stores if s.variables):
@@ -69,8 +72,8 @@ class _NestBuilder:
         statements: list[Statement] = []
         defined: list[Node] = []
         for phase in range(last + 1):
-            statements += plain.get(phase, [])
-            self._define(defined, plain.get(phase, []))
+            statements += plain[phase]
+            self._define(defined, plain[phase])
             for key, (nodes, inner) in loops.get(phase, {}).items():
                 if isinstance(key, Fold):
                     statements.append(self._fold(key, bound))
@@ -110,8 +113,12 @@ def build_kernel(
     builder, levels = _NestBuilder(), []
     roots = [*folds, *(node for nested in stores for node in nested.store.operands)]
     stored = [s.store for s in stores] + [s for fold in folds for s in fold.stores]
-    contract(roots, (store.value for store in stored))
+    nodes = reachable(roots)
+    contract(nodes, (store.value for store in stored))
+    dependences = {node.free for node in nodes if node.op not in _NOT_STATEMENTS}
     for depth in range(len(grid)):
-        levels.append(builder.scope(roots, [], frozenset(grid[:depth]))[0])
+        bound = frozenset(grid[:depth])
+        is_used = any(map(bound.issuperset, dependences))
+        levels.append(builder.scope(roots, [], bound)[0] if is_used else [])
     levels.append(builder.scope(folds, stores, frozenset(grid))[0])
     return Kernel(tuple(slots), tuple(grid), levels, chunks, has_write_conflicts)

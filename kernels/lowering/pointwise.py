@@ -13,8 +13,8 @@ from functrace.primitives.pointwise import threefry_rounds
 
 Functions = Mapping[tuple[str, DType], Callable[..., Node]]
 
-_SAME_NAME = {"add", "sub", "mul", "neg", "and", "or", "xor", "not", "eq", "ne"}
-_SAME_NAME |= {"sqrt", "floor", "ceil", "round"}
+_SAME_NAME = {name: Op(name) for name in ("add", "sub", "mul", "neg", "and", "or", "xor", "not")}
+_SAME_NAME |= {name: Op(name) for name in ("eq", "ne", "sqrt", "floor", "ceil", "round")}
 C_FUNCTIONS = {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "pow", "cbrt", "rsqrt"}
 C_FUNCTIONS |= {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf", "erfc", "lgamma"}
 C_FUNCTIONS |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
@@ -85,8 +85,8 @@ def _threefry(key: Node, counter: Node) -> Node:
 def _divide(x: Node, y: Node) -> Node:
     if x.dtype in INTEGER:
         return _integer_division(Op.QUOT, x, y)
-    smallest = float(np.finfo(x.dtype).tiny)
     if isinstance(y, Const) and abs(math.frexp(y.value)[0]) == 0.5:  # the reciprocal is exact
+        smallest = float(np.finfo(x.dtype).tiny)
         return x * (1 / y.value) if smallest <= abs(y.value) <= 1 / smallest else x / y
     return x / y
 
@@ -115,7 +115,7 @@ _DECOMPOSITIONS: dict[str, Callable[..., Node]] = {
     "threefry": _threefry,
 }
 _EXPANDED = {"unit_log1p"}  # made only by a target that has an expansion for it
-POINTWISE = frozenset(_SAME_NAME | C_FUNCTIONS | _EXPANDED | _DECOMPOSITIONS.keys())
+POINTWISE = frozenset(_SAME_NAME.keys() | C_FUNCTIONS | _EXPANDED | _DECOMPOSITIONS.keys())
 
 
 def lower_pointwise(
@@ -123,11 +123,11 @@ def lower_pointwise(
 ) -> Node:
     """`functions` holds the target's own expansions of C's maths functions."""
     graph, dtype = operands[0].graph, operands[0].dtype
-    if dtype in HALF and name not in _MOVES_BITS:
+    if dtype.itemsize < 4 and dtype in HALF and name not in _MOVES_BITS:
         wide = lower_pointwise(name, [x.to(dtypes.float32) for x in operands], params, functions)
         return wide if wide.dtype in BOOL else wide.to(dtype)
     if name in _SAME_NAME:
-        return graph.apply(Op(name), *operands)
+        return graph.apply(_SAME_NAME[name], *operands)
     if name == "rem" and dtype in FLOATING:
         name = "fmod"
     elif name in _DECOMPOSITIONS:
