@@ -30,7 +30,8 @@ def add_jax_names(namespace: dict[str, Any], **homes: str) -> None:
 
     def find(name: str) -> Any:
         if name in homes:
-            return getattr(importlib.import_module(homes[name]), name)
+            namespace[name] = getattr(importlib.import_module(homes[name]), name)
+            return namespace[name]
         if not name.startswith("__"):
             if "__path__" in namespace and importlib.util.find_spec(f"{module}.{name}"):
                 return importlib.import_module(f"{module}.{name}")

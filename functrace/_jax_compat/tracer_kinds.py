@@ -3,45 +3,31 @@
 So `isinstance` asks what a value was computed from, in the trace that owns it.
 """
 
-import weakref
 from typing import Any
 
 from functrace.core.dtypes import INEXACT
 from functrace.core.primitive import state
-from functrace.core.program import Atom, Equation, Program, Var
+from functrace.core.program import Equation, Program, Var
 from functrace.core.tracing import Input, Trace, Tracer
 from functrace.primitives.calls import custom_call
 from functrace.primitives.pointwise import stop_gradient
+from functrace.transforms.autodiff.data_flow import Flow
 from functrace.transforms.autodiff.jvp import jvp_program
-from functrace.transforms.flags import Flags, flagged
+from functrace.transforms.flags import Flags
 
 
 class _Dependence(type):
     """The type of a class whose instances are the tracers that some inputs flow into."""
 
-    # For each trace: the variables that they reach, and how many equations that accounts for.
-    _reached: weakref.WeakKeyDictionary[Trace, tuple[set[Atom], int]]
     _starts_at: Any
     _flows_to: Any
 
     def __init__(cls, *args: Any) -> None:
         super().__init__(*args)
-        cls._reached = weakref.WeakKeyDictionary()
+        cls._flow = Flow(cls._starts_at, cls._flows_to)
 
     def __instancecheck__(cls, x: Any) -> bool:
-        if not isinstance(x, Tracer):
-            return False
-        trace = x.owner
-        reached, done = cls._reached.get(trace) or (
-            {var for var, spec in trace.inputs.items() if cls._starts_at(spec)},
-            0,
-        )
-        for equation in trace.equations[done:] if reached else ():
-            if not reached.isdisjoint(equation.operands):
-                flags = tuple(x in reached for x in equation.operands)
-                reached.update(flagged(equation.results, cls._flows_to(equation, flags)))
-        cls._reached[trace] = reached, len(trace.equations)
-        return x.variable in reached
+        return x in cls._flow
 
 
 def _nonzero_tangents(equation: Equation, perturbed: Flags) -> Flags:

@@ -98,10 +98,14 @@ def user_source() -> Source:
 def _own_line(frame: FrameType | None) -> Source | None:
     """The innermost line outside any library. A jit's trace serves many callers, so stop there."""
     while frame is not None and not (filename := frame.f_code.co_filename).startswith(_JIT):
-        if _is_users(filename) and not is_installed(filename) and not _is_standard(filename):
+        if is_outside_libraries(filename):
             return _source_at(filename, frame.f_lineno)
         frame = frame.f_back
     return None
+
+
+def is_outside_libraries(filename: str) -> bool:
+    return _is_users(filename) and not is_installed(filename) and not _is_standard(filename)
 
 
 def _is_standard(filename: str) -> bool:

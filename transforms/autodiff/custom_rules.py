@@ -5,9 +5,12 @@ The rule of a custom_vjp runs `fwd` and emits a `linear_call` whose transpose is
 
 A rule is Python code that runs only when a derivative is taken. By then the tracers that it closes
 over are dead. So each call first rehearses the rule to find them, makes them operands, and lets
-the operands stand in for them when the rule runs for real. A rule with `symbolic_zeros` can tell
-which tangents are zero, and may report that by a side effect, so it never runs on made-up ones:
-the tracers that its closure can reach are taken instead.
+the operands stand in for them when the rule runs for real.
+
+Some rules must not run once too often, and the tracers that their closures can reach are taken
+instead. One with `symbolic_zeros` may report by a side effect which tangents are zero. The forward
+rule of a custom_vjp does all that its function does, such as counting random draws; so where a
+derivative is sure to be taken, it is traced at the call, in the function's place.
 """
 
 import contextlib
@@ -24,9 +27,9 @@ from functrace.core.conversion import as_array
 from functrace.core.errors import entry_point, located
 from functrace.core.float0 import is_float0
 from functrace.core.primitive import state
-from functrace.core.program import Program, Var
+from functrace.core.program import Program, Var, without_dead_code
 from functrace.core.settings import config
-from functrace.core.tracing import Input, Traced, Tracer, trace
+from functrace.core.tracing import Input, Traced, Tracer, interpret, trace
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.calls import custom_call, linear_call
@@ -35,7 +38,8 @@ from functrace.primitives.movement import broadcast_to
 from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import add
 from functrace.primitives.replicas import corrected, varying
-from functrace.transforms.autodiff.jvp import Tangents, evaluate_jvp
+from functrace.transforms.autodiff.data_flow import will_be_differentiated
+from functrace.transforms.autodiff.jvp import Tangents, evaluate_jvp, jvp_program
 from functrace.transforms.autodiff.reachable import reachable_tracers
 from functrace.transforms.autodiff.symbolic_zeros import (
     CustomVJPPrimal,
@@ -46,6 +50,7 @@ from functrace.transforms.autodiff.symbolic_zeros import (
 from functrace.transforms.batching.collectives import axis_marks
 from functrace.transforms.flags import flagged, presence, present, spread
 from functrace.transforms.staging import (
+    Staged,
     flatten_result,
     name_of,
     positional_names,
@@ -177,6 +182,7 @@ class _Call:
         self.closure = _Closure([])
         # Along these, its backward rule takes and gives whole cotangents: see `replicas`.
         self.checked_axes: tuple[NamedAxis, ...] = ()
+        self.forward: Staged | None = None  # the forward rule, if it was traced at the call
         self.settings = [(name, getattr(config, name)) for name in _TRACING_SETTINGS]
 
     @contextlib.contextmanager
@@ -197,6 +203,25 @@ def _merge(static: Mapping[int, Any], dynamic: Any) -> list[Any]:
     return [
         static[i] if i in static else next(remaining) for i in range(len(static) + len(dynamic))
     ]
+
+
+def _inputs(primals: Sequence[Array]) -> list[Input]:
+    return [Input(x.type, x) for x in primals]
+
+
+def _without_residuals(forward: Staged) -> Staged:
+    program, tree = forward.program, forward.tree.child(0)
+    body = Program(program.inputs, program.equations, program.outputs[: tree.num_leaves])
+    return Staged(without_dead_code(body), forward.captures, tree)
+
+
+def _jvp_without_effects(
+    body: Program, primals: Sequence[Array], tangents: Tangents
+) -> tuple[list[Array], list[Array | None]]:
+    """They are taken out of the derivative, as the rules of inner calls would bring them back."""
+    both, nonzero = jvp_program(body, presence(tangents))
+    values = interpret(both.without_effects(), [*primals, *present(tangents)])
+    return values[: len(nonzero)], spread(values[len(nonzero) :], nonzero)
 
 
 class _CustomFunction(Customized):
@@ -227,8 +252,11 @@ class _CustomFunction(Customized):
             map(symbolic_tangent if self._symbolic_zeros else user_tangent, tangents, types)
         )
 
+    def _may_rehearse(self, call: _Call) -> bool:
+        return not self._symbolic_zeros
+
     def _rehearse(self, call: _Call, primals: Sequence[Array]) -> None:
-        if self._symbolic_zeros:
+        if not self._may_rehearse(call):
             for tracer in reachable_tracers(self, call.static, call.in_tree):
                 _living(tracer)
             return
@@ -273,8 +301,12 @@ class _CustomFunction(Customized):
             return out_tree.unflatten(results)
 
         with _noting_inner_calls(self):
-            body, captured, out_tree = stage(flat, [Input(x.type, x) for x in primals], name)
+            forward = self._staged_forward(static, in_tree, primals, name)
+            body, captured, out_tree = (
+                _without_residuals(forward) if forward else stage(flat, _inputs(primals), name)
+            )
             call = _Call(static, in_tree, out_tree, body.output_types)
+            call.forward = forward
             rehearsal, read = _rehearsed(self, call, [x.type for x in primals])
         known = {x.variable for x in captured if isinstance(x, Tracer)}
         extra = [x for x in read if isinstance(x, Tracer) and x.variable not in known]
@@ -287,6 +319,12 @@ class _CustomFunction(Customized):
             self._meet_devices(call, body, rehearsal)
         return out_tree.unflatten(custom_call(*extra, *captured, *primals, body=body, rule=rule))
 
+    def _staged_forward(
+        self, static: Mapping[int, Any], in_tree: Tree, primals: Sequence[Array], name: str
+    ) -> Staged | None:
+        """A program for (result, residuals), if that is to be traced in the function's place."""
+        return None
+
     def _meet_devices(self, call: _Call, *programs: Program) -> None:
         """Inside shard_map, given what its body and its rule do."""
 
@@ -298,8 +336,9 @@ class _CustomFunction(Customized):
         terms = []
         if any(presence(tangents[:count])):  # the rule says nothing of closed-over values
             others = [None] * (len(primals) - count)
-            once = body.without_effects() if any(presence(tangents[count:])) else body
-            results, by_body = evaluate_jvp(once, primals, [*tangents[:count], *others])
+            has_rule = any(presence(tangents[count:]))  # which then runs the effects
+            evaluate = _jvp_without_effects if has_rule and body.has_effects else evaluate_jvp
+            results, by_body = evaluate(body, primals, [*tangents[:count], *others])
             terms.append(by_body)
         if any(presence(tangents[count:])):
             with call.resumed(primals):
@@ -398,6 +437,35 @@ class custom_vjp(_CustomFunction):
         """
         self._pair, self._symbolic_zeros = (fwd, bwd), symbolic_zeros
 
+    def _may_rehearse(self, call: _Call) -> bool:
+        # Only a rehearsal shows which named axes the rule uses.
+        return super()._may_rehearse(call) and bool(call.forward or bindings.mapped)
+
+    def _forward(self, static: Mapping[int, Any], in_tree: Tree, leaves: Sequence[Any]) -> Any:
+        assert self._pair
+        pair = self._pair[0](*_merge(static, in_tree.unflatten(leaves)))
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            problem = f"The forward rule of `{name_of(self._fun)}` must return (result, residuals)."
+            raise TypeError(located(problem))
+        saved, tree = trees.flatten(pair[1])
+        is_array = tuple(isinstance(leaf, Array) for leaf in saved)
+        others = [None if flag else leaf for leaf, flag in zip(saved, is_array)]
+
+        def residuals_from(*arrays: Array) -> Any:
+            leaves = zip(spread(arrays, is_array), others, is_array)
+            return tree.unflatten([x if flag else other for x, other, flag in leaves])
+
+        return pair[0], trees.Partial(residuals_from, *flagged(saved, is_array))
+
+    def _staged_forward(
+        self, static: Mapping[int, Any], in_tree: Tree, primals: Sequence[Array], name: str
+    ) -> Staged | None:
+        # Which tangents are zero, or whether devices share a value, is found out only later.
+        must_wait = self._symbolic_zeros or any(axis.of_devices for axis in bindings.mapped)
+        if self._pair is None or must_wait or not will_be_differentiated(primals):
+            return None
+        return stage(lambda *xs: self._forward(static, in_tree, xs), _inputs(primals), name)
+
     def _meet_devices(self, call: _Call, *programs: Program) -> None:
         if any(program.uses(over_devices) or program.uses(varying) for program in programs):
             call.checked_axes = checked_axes()
@@ -410,39 +478,30 @@ class custom_vjp(_CustomFunction):
         name = name_of(self._fun)
         if self._pair is None:
             raise AttributeError(located(f"`{name}` has no vjp rule.", "Set it with .defvjp(...)."))
-        fwd, bwd = self._pair
+        bwd = self._pair[1]
         arguments: Sequence[Any] = primals
         if self._symbolic_zeros:
             arguments = list(map(CustomVJPPrimal, primals, presence(tangents)))
-        pair = fwd(*_merge(call.static, call.in_tree.unflatten(arguments)))
-        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
-            raise TypeError(
-                located(f"The forward rule of `{name}` must return (result, residuals).")
-            )
-        results = call.results(f"The forward rule of `{name}`: its result", pair[0])
-        saved, saved_tree = trees.flatten(pair[1])
-        is_array = [isinstance(leaf, Array) for leaf in saved]
-        known = [*captured, *map(_living, flagged(saved, is_array))]
-        saved = [None if flag else leaf for leaf, flag in zip(saved, is_array)]
+        if call.forward:
+            program, closed_over, tree = call.forward
+            result, saved = tree.unflatten(interpret(program, [*closed_over, *primals]))
+        else:
+            result, saved = self._forward(call.static, call.in_tree, arguments)
+        results = call.results(f"The forward rule of `{name}`: its result", result)
+        known, residuals_from = [*captured, *map(_living, saved.args)], saved.func
         in_types, nonzero, count = [x.type for x in primals], presence(tangents), len(captured)
         inexact = [type.dtype in dtypes.INEXACT for type in call.out_types]
         axes, first, second = call.checked_axes, len(known), len(known) + sum(nonzero)
         known += [*flagged(primals, nonzero), *flagged(results, inexact)] if axes else []
 
-        def residuals_in(known: Sequence[Array]) -> Any:
-            arrays = spread(known[count:first], is_array)
-            return saved_tree.unflatten(
-                [a if flag else s for a, s, flag in zip(arrays, saved, is_array)]
-            )
-
         def forward(rule: Any, known: Sequence[Array], tangents: Tangents) -> list[Array]:
             given = call.in_tree.unflatten(self._shown(spread(tangents, nonzero), in_types))
             with call.resumed(known):
-                returned = rule(*call.static.values(), residuals_in(known), given)
+                returned = rule(*call.static.values(), residuals_from(*known[count:first]), given)
                 return flagged(call.results(f"The tangent of `{name}`", returned), inexact)
 
         def backward(known: Sequence[Array], cotangents: Tangents) -> Tangents:
-            residuals = residuals_in(known)
+            residuals = residuals_from(*known[count:first])
             whole = corrected(cotangents, known[second:], "sum", axes)
             given = self._shown(spread(whole, inexact), call.out_types)
             with call.resumed(known):

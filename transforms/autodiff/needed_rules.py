@@ -2,7 +2,7 @@
 
 Such a rule need not be linear: some pass statistics out as gradients. As in JAX, it runs with zeros
 if its result is used, unless it is in a body that gets no cotangent at all. The carries of a scan
-always have one.
+always have one, and so do its operands.
 """
 
 from typing import Any
@@ -23,6 +23,11 @@ def has_rule(equation: Equation) -> bool:
     """Whether transposing it may run a backward rule of the user's."""
     bodies = equation.bodies()
     return equation.primitive is linear_call or any(body.uses(linear_call) for body in bodies)
+
+
+def has_scan(equation: Equation) -> bool:
+    """Whether a body of it has a scan, which gives cotangents although it gets none."""
+    return any(body.uses(scan) for body in equation.bodies())
 
 
 def _used_inputs(program: Program, used: Flags) -> Flags:
@@ -60,6 +65,11 @@ def used_operands(equation: Equation, used: Flags) -> list[Var]:
         read = either(*(_used_inputs(body, used) for body in equation.bodies()))
         operands = initial + flagged(operands[len(operands) - len(read) :], read)
     return [x for x in operands if isinstance(x, Var)]
+
+
+def operands_with_cotangents(equation: Equation, used: Flags) -> list[Var]:
+    """The operands that get zeros, if transposing it gives them nothing else."""
+    return used_operands(equation, used) if equation.primitive is scan else []
 
 
 def _blocking(body: Program, linear: Flags, blocked: Flags, like: Equation) -> Program:

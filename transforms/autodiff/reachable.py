@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core.array import Array
+from functrace.core.errors import is_outside_libraries
 from functrace.core.primitive import Primitive, state
 from functrace.core.program import Equation, Program, Var
 from functrace.core.tracing import Trace, Tracer
@@ -23,10 +24,18 @@ _OPAQUE = (
 )
 
 
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = (x for x in code.co_consts if isinstance(x, types.CodeType))
+    return [*code.co_names, *(name for x in inner for name in _names_in(x))]
+
+
 def _held_by(value: Any) -> Iterable[Any]:
-    if isinstance(value, types.FunctionType):  # not its globals, which lead to the whole process
-        return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
-    return gc.get_referents(value)
+    if not isinstance(value, types.FunctionType):
+        return gc.get_referents(value)
+    own = value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
+    if not is_outside_libraries(value.__code__.co_filename):  # whose globals lead everywhere
+        return own
+    return *own, *map(value.__globals__.get, _names_in(value.__code__))
 
 
 def reachable_tracers(*roots: Any) -> list[Tracer]:
@@ -41,6 +50,7 @@ def reachable_tracers(*roots: Any) -> list[Tracer]:
         if issubclass(kind, Tracer):
             if value.owner.active or value.variable in state.substitutes:
                 found.append(value)
+                pending.append(value.wide)
         elif not issubclass(kind, _OPAQUE) and id(value) not in visited:
             visited[id(value)] = value
             pending.extend(_held_by(value))

@@ -10,11 +10,17 @@ from functrace.core.primitive import TRANSPOSE_RULES, Linear
 from functrace.core.program import Atom, Equation, Literal, Program, Var
 from functrace.core.tracing import interpret, trace_closed
 from functrace.primitives.calls import linear_call
-from functrace.primitives.movement import or_zeros, slice_, slice_transpose
+from functrace.primitives.movement import or_zeros, slice_, slice_transpose, zeros
 from functrace.primitives.pointwise import accumulate
 from functrace.primitives.reductions import sum_to_shape
 from functrace.transforms.autodiff.jvp import Tangents
-from functrace.transforms.autodiff.needed_rules import has_rule, reaching_rules, used_operands
+from functrace.transforms.autodiff.needed_rules import (
+    has_rule,
+    has_scan,
+    operands_with_cotangents,
+    reaching_rules,
+    used_operands,
+)
 from functrace.transforms.autodiff.partial_eval import partial_eval
 from functrace.transforms.autodiff.slice_sums import MIN_JOINED_SLICES, Piece, joined
 from functrace.transforms.flags import Flags, either, flagged, negated, presence, present, spread
@@ -58,6 +64,15 @@ def evaluate_transpose(
             collect([var], slice_transpose(value, Linear(var.type), **params))
         return totals.pop(var, None)
 
+    def pull_back(equation: Equation, incoming: list[Any]) -> None:
+        if equation.primitive is slice_ and equation.operands[0] in pieces and incoming[0].size:
+            where = equation.params["starts"], equation.params["steps"]
+            pieces[equation.operands[0]].append(Piece(incoming[0], *where))
+        else:
+            origin.source = equation.source.transposed()
+            operands = list(map(operand, equation.operands))
+            collect(equation.operands, _pull_back(equation, incoming, operands))
+
     collect(body.outputs, cotangents)
     outer = origin.source
     has_rules = body.uses(linear_call)
@@ -65,25 +80,22 @@ def evaluate_transpose(
     try:
         for equation in reversed(body.equations):
             incoming: list[Any] = list(map(total, equation.results))
-            must_run = False
+            must_run, zeroed = False, list[Var]()
             if has_rules:
                 used = needed = tuple(x in before_a_rule for x in equation.results)
                 if has_rule(equation):
                     used = either(needed, presence(incoming))
                     must_run = equation.primitive is linear_call and any(needed)
                 before_a_rule.update(used_operands(equation, used))
-                if any(needed) and has_rule(equation):
+                zeroed = operands_with_cotangents(equation, used)
+                if any(needed) and (has_rule(equation) or has_scan(equation)):
                     operands = list(map(operand, equation.operands))
                     equation, incoming = reaching_rules(equation, operands, incoming, needed)
-            if not must_run and not any(presence(incoming)):
-                continue
-            if equation.primitive is slice_ and equation.operands[0] in pieces and incoming[0].size:
-                where = equation.params["starts"], equation.params["steps"]
-                pieces[equation.operands[0]].append(Piece(incoming[0], *where))
-            else:
-                origin.source = equation.source.transposed()
-                operands = list(map(operand, equation.operands))
-                collect(equation.operands, _pull_back(equation, incoming, operands))
+            if must_run or any(presence(incoming)):
+                pull_back(equation, incoming)
+            for var in zeroed:
+                if var not in totals and var not in known:
+                    totals[var] = zeros(var.type)
     finally:
         origin.source = outer
     return spread(list(map(total, body.inputs[len(residuals) :])), linear)

@@ -162,3 +162,38 @@ def test_nondiff_argnums_may_count_from_the_end():
     scaled = ft.custom_jvp(lambda a, x, b: a * x + b, nondiff_argnums=(0, -1))
     scaled.defjvp(lambda a, b, primals, tangents: (scaled(a, *primals, b), (a - b) * tangents[0]))
     assert ft.value_and_grad(scaled, 1)(5, 2.0, 1) == (11, 4)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        ft.jit,
+        ft.grad,
+        lambda f: ft.jit(ft.grad(f)),
+        lambda f: ft.grad(lambda x: ft.vmap(f)(x[None])[0]),
+    ],
+    ids=["jit", "grad", "jit of grad", "grad of vmap"],
+)
+def test_one_of_a_function_and_its_forward_rule_runs_and_in_program_order(transform):
+    draws = iter([2.0, 30.0, 400.0, 5000.0])
+
+    def forward(x):
+        return (draw := next(draws)) * x, draw
+
+    noisy = ft.custom_vjp(lambda x: forward(x)[0])
+    noisy.defvjp(forward, lambda draw, cotangent: (draw * cotangent,))
+    assert transform(lambda x: noisy(x) - noisy(x) + next(draws) * x)(jnp.float32(1)) == 372
+
+
+_SLOPES = {}
+
+
+def test_a_backward_rule_may_read_a_traced_value_from_a_global():
+    scaled = ft.custom_vjp(lambda x: x)
+    scaled.defvjp(lambda x: (x, None), lambda _, cotangent: (_SLOPES["x"] * cotangent,))
+
+    def f(x, slope):
+        _SLOPES["x"] = 2 * slope
+        return scaled(x)
+
+    assert ft.grad(f)(1.0, jnp.float32(3)) == ft.grad(ft.jit(f))(1.0, 3.0) == 6

@@ -73,3 +73,13 @@ def test_the_rule_of_a_loop_invariant_value_sees_the_cotangent_of_each_step(call
     xs = np.array([0.5, 3.0, 4.0], np.float32)
     loss = lambda w: lax.scan(lambda c, x: (c + call(clipped)(w) * x, None), 0.0, xs)[0]
     assert ft.grad(loss)(2.0) == np.clip(xs, -1, 1).sum()
+
+
+@each_call
+@pytest.mark.parametrize("step", [blocked, lambda x: 2 * x], ids=["inside", "after"])
+def test_a_scan_gives_its_operands_zeros_and_so_the_rules_before_it_run(call, step):
+    shared = lambda x: lax.scan(lambda c, _: (c, step(x)), 0, length=2)[1]
+    sliced = lambda x: lax.scan(lambda c, y: (c, step(y)), 0, x)[1]
+    for loop in shared, sliced:
+        last = (lambda x: x) if step is blocked else blocked
+        assert runs(lambda x, n, loop=loop, last=last: last(loop(call(counted)(x, n)))) == 1
