@@ -23,8 +23,10 @@ from functrace.core.primitive import require_concrete, state
 from functrace.core.settings import config
 from functrace.core.sharded_array import ShardedArray, shards_of
 from functrace.core.shardings import SingleDeviceSharding
+from functrace.core.tracing import Tracer
 from functrace.core.transfer_guards import explicit_transfers
 from functrace.numpy._arguments import as_device
+from functrace.primitives.transfer import runs_eagerly, transfer
 
 
 def _client(backend: str | None) -> Client:
@@ -78,9 +80,15 @@ def _put(leaf: Any, place: Any) -> Array:
     if (sharding := as_sharding(place, "device_put")) is None:
         return _moved(leaf, None)
     if sharding.num_devices > 1:
-        return constrained(as_array(leaf, "What device_put moves"), sharding)
+        return constrained(_followed(as_array(leaf, "What device_put moves"), None), sharding)
     placed = with_devices(sharding)
     return constrained(_moved(leaf, first_device(placed) if placed else None), sharding)
+
+
+def _followed(x: Array, device: Device | None) -> Array:
+    """Under `grad` outside `jit`, `x` will move to any `device`, and its cotangent move back."""
+    is_moved = isinstance(x, Tracer) and runs_eagerly(x)
+    return transfer(x, x, device=device, back=False) if is_moved else x
 
 
 def _moved(leaf: Any, device: Device | None) -> Array:
@@ -89,7 +97,7 @@ def _moved(leaf: Any, device: Device | None) -> Array:
         return to_device(from_numpy(leaf, dtype_and_weakness(leaf)[0], borrow=True), target)
     x = as_array(leaf, "What device_put moves")
     if state.trace is not None and not isinstance(x, ConcreteArray):
-        return x
+        return x if device is None else _followed(x, device)
     if type(x := require_concrete(x)) is ShardedArray and device is None:
         return x
     return to_device(x, device or (current_device() if type(x) is Constant else x.device))
@@ -105,8 +113,9 @@ def device_put(
 ) -> Any:
     """The pytree `x`, with its leaves as arrays on `device`: a device, a sharding or a pytree.
 
-    With no device, arrays stay where they are and other leaves go to the default one. A traced
-    value is not moved to a single device, and a sharding over several is a constraint on it.
+    With no device, arrays stay where they are and other leaves go to the default one. Under `jit`,
+    a value is not moved to a single device, and a sharding over several is a constraint on it.
+    Under `grad` outside `jit` it does move, and its cotangent moves back.
     With `may_alias=False` the result outlives a donation of `x`. `src` and `donate` are hints.
 
     >>> ft.device_put({"step": jnp.arange(2)}, ft.devices("cpu")[0])

@@ -41,7 +41,7 @@ from functrace.transforms.flags import presence, present, spread
 _CANNOT_MAKE_NAN = {"barrier", "bitcast", "cloned", "constant", "convert", "labelled", "split"}
 _CANNOT_MAKE_NAN |= {"abs", "ceil", "complex", "floor", "imag", "neg", "real", "round", "sign"}
 _CANNOT_MAKE_NAN |= {"callback", "effect", "gather", "max", "min", "select", "stop_gradient"}
-_CANNOT_MAKE_NAN |= {"correction", "pvary", "sharding_constraint"}
+_CANNOT_MAKE_NAN |= {"correction", "pvary", "sharding_constraint", "transfer"}
 
 
 class Policy(NamedTuple):

@@ -5,6 +5,7 @@ transforms cannot confuse each other's variables.
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -106,6 +107,7 @@ class Input(NamedTuple):
     differentiated: bool = False
     mapped: bool = False  # by vmap
     like: Array | None = None  # with no `link`: it is sharded as the last axes of this array
+    variance: frozenset[Any] | None = None  # on a mesh, if neither of those two tells it
 
 
 def slice_input(stack: Array, mapped: bool = False) -> Input:
@@ -162,6 +164,8 @@ class Trace:
                 self._tracers = []
         stored: dict[Var, ConcreteArray] = {}
         self.source, outer, scopes = user_source(), state.trace, origin.scopes
+        if outer and outer.evaluate and all(x.link is not None for x in self.inputs.values()):
+            self.evaluate = functools.partial(self._evaluate_in, outer)
         state.trace, self.active, origin.scopes = self, True, ()
         try:
             outputs = tuple(map(self.atom, function(*[Tracer(self, var) for var in self.inputs])))
@@ -253,6 +257,8 @@ class Trace:
         if request.is_optional and any(map(varies, needed)):
             raise TracedValueError("Only the whole program may run an effect or a collective.")
         evaluate = None if request.is_optional else self.evaluate
+        if not request.discrete and any(x.differentiated for x in self.inputs.values()):
+            evaluate = None  # the check below must see it
         if evaluate and (any(map(varies, needed)) or not pending.isdisjoint(self.inputs)):
             return self._on_devices(evaluate, var, request)
         if not request.discrete:
@@ -273,6 +279,17 @@ class Trace:
         part = Program((*self.captures, *self.inputs), equations, (var,))
         value_of = lambda x: _value_of(x, request)
         return evaluate(part, list(self.captures.values()), value_of, request.purpose)
+
+    def _evaluate_in(
+        self, outer: "Trace", part: Program, captures: list[Array], value_of: Any, purpose: str
+    ) -> ConcreteArray:
+        """As under `grad` in the body of a shard_map, whose trace can run `part` on its devices."""
+        inner, state.trace = state.trace, outer
+        try:
+            (x,) = interpret(part, [*captures, *(x.link for x in self.inputs.values())])
+        finally:
+            state.trace = inner
+        return value_of(x)
 
     def constant_value(self, var: Var) -> ConcreteArray | None:
         """After the trace has ended: the value of `var`, if no input had any part in it.

@@ -9,6 +9,7 @@ from functrace.transforms.control_flow.callbacks import io_callback
 
 if TYPE_CHECKING:  # what loads on first use
     from functrace.experimental import checkify as checkify
+    from functrace.experimental import custom_partitioning as custom_partitioning
     from functrace.experimental import jet as jet
     from functrace.experimental import layout as layout
     from functrace.experimental import mesh_utils as mesh_utils

@@ -4,7 +4,7 @@
 from functrace import _exports
 from functrace.core import constraints as _constraints
 from functrace.core import replay as _replay
-from functrace.lax import _collectives, _platforms, _sharding
+from functrace.lax import _collectives, _platforms, _ragged_collectives, _sharding
 from functrace.lax import linalg as linalg
 from functrace.lax._bits import *
 from functrace.lax._collectives import *
@@ -18,6 +18,7 @@ from functrace.lax._ordering import *
 from functrace.lax._platforms import *
 from functrace.lax._products import *
 from functrace.lax._ragged import *
+from functrace.lax._ragged_collectives import *
 from functrace.lax._reductions import *
 from functrace.lax._shapes import *
 from functrace.lax._sharding import *
@@ -36,6 +37,7 @@ _constraints.add_out_sharding(
     "ragged_dot_general reduce reduce_sum reshape",
 )
 _replay.replay_public_functions(
-    globals(), but=[*dir(_collectives), *_sharding.__all__, *_platforms.__all__]
+    globals(),
+    but=[*dir(_collectives), *_ragged_collectives.__all__, *_sharding.__all__, *_platforms.__all__],
 )
 _exports.add_jax_names(globals())

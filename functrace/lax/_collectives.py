@@ -16,6 +16,7 @@ from functrace.core.array import Array
 from functrace.core.axes import Groups, NamedAxis, Pattern, axis_named, bindings, joint_axis
 from functrace.core.conversion import as_array, is_python_scalar, scalar
 from functrace.core.errors import ShapeError, located
+from functrace.core.meshes import current_mesh
 from functrace.primitives.collectives import REDUCTIONS, collective, member_index
 from functrace.primitives.elementary import widened
 from functrace.primitives.movement import move_axis, replaced, reshaped
@@ -27,6 +28,7 @@ __all__ = [
     "all_to_all",
     "axis_index",
     "axis_size",
+    "pbroadcast",
     "pmax",
     "pmean",
     "pmin",
@@ -192,10 +194,8 @@ def all_gather(
 
     With `to="invarying"`, shard_map's `check_vma` counts the result as the same on all devices.
     """
-    if to not in ("varying", "invarying"):
-        raise ValueError(
-            located(f"all_gather's `to` must be 'varying' or 'invarying', not {to!r}.")
-        )
+    if to not in (kinds := ("varying", "invarying", "reduced")):
+        raise ValueError(located(f"all_gather's `to` must be one of {kinds}, not {to!r}."))
     role = "replicas" if to == "invarying" else "values"
     groups, axes = _groups(axis_name, axis_index_groups), _axes(axis_name)
     count = math.prod(_sizes(axis_name, groups))
@@ -267,14 +267,26 @@ def pswapaxes(x: Any, axis_name: Any, axis: int, *, axis_index_groups: IndexGrou
 
 
 def ppermute(x: Any, axis_name: Any, perm: Sequence[tuple[int, int]]) -> Any:
-    """Send `x` along each (source, destination) in `perm`. Who is sent nothing gets zeros."""
-    axis, pairs = _only_axis("ppermute", axis_name), list(perm)
+    """Send `x` along each (source, destination) in `perm`. Who is sent nothing gets zeros.
+
+    Over several axes of a mesh, devices are numbered in the mesh's order, whatever the tuple's.
+    """
+    names, order = _names(axis_name), current_mesh().axis_names
+    names = sorted(names, key=order.index) if {*names} <= {*order} else names
+    axis, pairs = _only_axis("ppermute", tuple(names)), list(perm)
     wrapped = sorted((int(a) % axis.size, int(b) % axis.size) for a, b in pairs)
     if any(len(set(ends)) < len(pairs) for ends in zip(*wrapped)):
         problem = f"ppermute's perm={pairs} repeats a source or a destination."
         raise ValueError(located(problem, f"The axis {axis} has {axis.size} members."))
     pattern = Pattern("permute", pairs=tuple(wrapped))
     return _on_leaves("ppermute", x, lambda arrays: collective(arrays, axis, pattern))
+
+
+def pbroadcast(x: Any, axis_name: Any, source: int) -> Any:
+    """Every member gets the `x` of member `source`. It sends as much as `all_gather`."""
+    if not 0 <= source < (count := axis_size(axis_name)):
+        raise ValueError(located(f"pbroadcast's source={source} is not one of {count} members."))
+    return trees.map_leaves(lambda every: every[source], all_gather(x, axis_name))
 
 
 def pshuffle(x: Any, axis_name: Any, perm: Sequence[int]) -> Any:

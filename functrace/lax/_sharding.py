@@ -21,13 +21,13 @@ def with_sharding_constraint(x: Any, shardings: Any) -> Any:
 
 
 def pcast(x: Any, axis_name: Any, *, to: str) -> Any:
-    """Within `shard_map`, declare `x` "varying", "unreduced" or "reduced" along mesh axes."""
+    """Within `shard_map`, declare `x` "varying", "unreduced" or "reduced" along mesh axes.
+
+    With each of the three, a device has its own value and its own gradient from then on.
+    """
     if to not in _CASTS:
         raise ValueError(located(f"pcast's `to` must be one of {_CASTS}, not {to!r}."))
     axes = tuple(axis for axis in map(axis_named, as_names(axis_name)) if axis in checked_axes())
-    if axes and to != "varying":
-        problem = f"pcast to {to!r} is not supported on several devices."
-        raise NotImplementedError(located(problem, "Use lax.psum."))
     return trees.map_leaves(lambda leaf: varying(as_array(leaf), axes=axes), x) if axes else x
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from functrace.core import dtypes, trees
 from functrace.core.array import Array, ConcreteArray, Constant, to_device
+from functrace.core.axes import checked_axes
 from functrace.core.constraints import as_sharding, assigned, constrained, in_full
 from functrace.core.conversion import as_array
 from functrace.core.devices import Device
@@ -18,9 +19,10 @@ from functrace.core.partition_spec import PartitionSpec
 from functrace.core.primitive import require_concrete
 from functrace.core.sharded_array import ShardedArray, bounds_of, index_of, placement_of, shards_of
 from functrace.core.shardings import Index, NamedSharding, Sharding, SingleDeviceSharding
-from functrace.core.tracing import suspended
+from functrace.core.tracing import Tracer, suspended
 from functrace.core.types import ArrayType, Shape
 from functrace.transforms.sharding.explicit_axes import typeof
+from functrace.transforms.sharding.traced_variance import ManualAxisType
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +87,15 @@ _ATTRIBUTES = {
 for _name, _attribute in _ATTRIBUTES.items():
     setattr(ConcreteArray, _name, _attribute)
 ShardedArray.aval = property(typeof)  # type: ignore[assignment,method-assign]
-ArrayType.sharding = property(_sharding_of_type)
+Tracer.aval = property(lambda x: typeof(x) if checked_axes() else x.type)  # type: ignore[assignment,method-assign]
+_TYPE_ATTRIBUTES = {
+    "sharding": _sharding_of_type,
+    "manual_axis_type": lambda type: ManualAxisType(),
+    "mat": lambda type: type.manual_axis_type,
+    "vma": lambda type: type.manual_axis_type.varying,
+}
+for _name, _getter in _TYPE_ATTRIBUTES.items():
+    setattr(ArrayType, _name, property(_getter))
 
 
 def _required(given: Any, what: str) -> Sharding:

@@ -8,8 +8,8 @@ from typing import Any
 
 from functrace.core import trees
 from functrace.core.array import Array
-from functrace.core.axes import bindings, mapping_over
-from functrace.core.constraints import constrained, spelled, with_devices
+from functrace.core.axes import bindings, checked_axes, mapping_over
+from functrace.core.constraints import constrained, reduced_names, spelled, with_devices
 from functrace.core.errors import TracedValueError, located
 from functrace.core.meshes import AbstractMesh, AxisType, Mesh, current_mesh
 from functrace.core.partition_spec import PartitionSpec
@@ -17,13 +17,20 @@ from functrace.core.primitive import state
 from functrace.core.program import Program
 from functrace.core.sharded_array import shards_of
 from functrace.core.shardings import NamedSharding
-from functrace.core.tracing import suspended
+from functrace.core.tracing import Input, suspended
 from functrace.core.trees import Tree
 from functrace.primitives import sharding as primitives
 from functrace.sharding._meshes import get_abstract_mesh, use_abstract_mesh
+from functrace.sharding._terms import stacked, stacked_spec
 from functrace.transforms import staging
 from functrace.transforms.sharding.explicit_axes import explicit_spec
-from functrace.transforms.sharding.variance import named_by, of_outputs
+from functrace.transforms.sharding.traced_variance import variance_of
+from functrace.transforms.sharding.variance import (
+    named_by,
+    of_outputs,
+    unreduced_names,
+    without_unreduced,
+)
 from functrace.transforms.wrappers import transform, transform_of
 
 Grid = Mesh | AbstractMesh
@@ -46,11 +53,11 @@ def _specs(what: str, specs: Any, tree: Tree, mesh: Grid, names: Sequence[Hashab
         if not isinstance(spec, PartitionSpec):
             raise TypeError(located(f"shard_map's {what} must be PartitionSpecs, not {spec!r}."))
         NamedSharding(mesh, spec)
-        if not named_by(spec) <= {*names} or PartitionSpec.UNCONSTRAINED in spec:
+        if (
+            not named_by(spec) | spec.unreduced | spec.reduced <= {*names}
+            or PartitionSpec.UNCONSTRAINED in spec
+        ):
             raise ValueError(located(f"shard_map's {what} has {spec}, but it maps only {names}."))
-        if spec.unreduced and mesh.size > 1:
-            problem = f"shard_map's {what} has {spec}, but no array is kept as a sum of terms."
-            raise NotImplementedError(located(problem, "Use lax.psum."))
     try:
         return trees.expand_prefix(specs, tree)
     except ValueError:
@@ -58,12 +65,19 @@ def _specs(what: str, specs: Any, tree: Tree, mesh: Grid, names: Sequence[Hashab
         raise ValueError(located(problem)) from None
 
 
-def _require_replicas(body: Program, params: dict[str, Any], tree: Tree) -> None:
+def _require_replicas(
+    body: Program, params: dict[str, Any], specs: Sequence[PartitionSpec], tree: Tree
+) -> None:
+    shown = lambda place: f"shard_map's out_specs{trees.leaf_paths(tree)[place]} is {specs[place]}"
     found = of_outputs(body, list(map(named_by, params["in_specs"])))
-    for place, (differing, spec) in enumerate(zip(found, params["out_specs"])):
-        if names := [name for name in params["axes"] if name in differing - named_by(spec)]:
-            path = trees.leaf_paths(tree)[place]
-            problem = f"shard_map's out_specs{path} is {spec}, which requires replication along"
+    for place, (differing, spec) in enumerate(zip(found, specs)):
+        free = named_by(spec) | spec.unreduced | spec.reduced
+        if names := [name for name in spec.unreduced - differing if params["mesh"].shape[name] > 1]:
+            problem = f"{shown(place)}, but the devices along {names} share"
+            remedy = "Use lax.pcast, or name the reduced and unreduced axes in in_specs."
+            raise ValueError(located(f"{problem} that result, and have no terms of it.", remedy))
+        if names := [name for name in params["axes"] if name in differing - free]:
+            problem = f"{shown(place)}, which requires replication along"
             problem += f" {names}, but that result may differ between those devices."
             remedy = "Name the axes in the spec, apply lax.psum or pmean, or pass check_vma=False."
             raise ValueError(located(problem, remedy))
@@ -92,7 +106,17 @@ def _inferred_spec(x: Any, mesh: Grid, names: Sequence[Hashable]) -> PartitionSp
     if spec is None or not {*split} <= {*mesh.explicit_axes}:
         problem = f"shard_map cannot tell how a {x.type} argument is split along {split}."
         raise TypeError(located(problem, "Pass in_specs."))
-    return PartitionSpec(*([y for y in own if y in names] for own in spec.names_by_axis()))
+    free = {*names} - named_by(spec)
+    return PartitionSpec(
+        *([y for y in own if y in names] for own in spec.names_by_axis()),
+        unreduced=free.intersection(unreduced_names(variance_of(x))),
+        reduced=free & reduced_names(x),
+    )
+
+
+def _shard_input(x: Array, mesh: Grid, spec: PartitionSpec) -> Input:
+    outer = without_unreduced(variance_of(x)) if checked_axes() else frozenset()
+    return Input(primitives.shard_type(x.type, mesh, spec), variance=outer | named_by(spec))
 
 
 def map_over_shards(
@@ -115,7 +139,14 @@ def map_over_shards(
     describe = functools.partial(staging.leaf_name, f, dict(enumerate(args)))
     mapped = [place for place, spec in enumerate(specs) if spec is not None]
     arrays = [staging.argument_array(leaves[k], functools.partial(describe, k)) for k in mapped]
-    types = [primitives.shard_type(x.type, mesh, specs[k]) for x, k in zip(arrays, mapped)]
+    is_alone = math.prod(mesh.shape[name] for name in names) == 1  # each shard is the whole array
+    stacks = [
+        j for j, k in enumerate(mapped) if specs[k].unreduced | specs[k].reduced and not is_alone
+    ]
+    for j in stacks:
+        spec = specs[mapped[j]]
+        arrays[j], specs[mapped[j]] = stacked(arrays[j], spec, mesh), stacked_spec(spec, mesh)
+    inputs = [_shard_input(x, mesh, specs[k]) for x, k in zip(arrays, mapped)]
 
     def parameters(captures: int, out_specs: Sequence[PartitionSpec]) -> dict[str, Any]:
         placed: Any = with_devices(NamedSharding(mesh, PartitionSpec()))
@@ -136,7 +167,11 @@ def map_over_shards(
     def traced(*shards: Any) -> Any:
         if state.trace is not None and not bindings.mapped:
             state.trace.evaluate = evaluate
-        return on_shards(*shards)
+        result = on_shards(*(x[0] if j in stacks else x for j, x in enumerate(shards)))
+        results, tree = staging.flatten_result(result, name)
+        pairs = zip(results, wanted(tree))
+        out_trees.append(tree)
+        return [x[None] if spec.unreduced else x for x, spec in pairs]
 
     def on_shards(*shards: Any) -> Any:
         given = dict(zip(mapped, shards))
@@ -147,23 +182,28 @@ def map_over_shards(
         found = _specs("out_specs", out_specs(), tree, mesh, names)
         return [PartitionSpec() if spec is None else spec for spec in found]
 
-    if math.prod(mesh.shape[name] for name in names) == 1:  # each shard is the whole array
+    if is_alone:
         is_whole = mesh.size == 1
         place = lambda x, spec: constrained(x, NamedSharding(mesh, spec)) if is_whole else x
         results, out_tree = trees.flatten(on_shards(*(place(leaves[k], specs[k]) for k in mapped)))
         return out_tree.unflatten(list(map(place, results, wanted(out_tree))))
-    outside = get_abstract_mesh()
-    body, captures, out_tree = staging.stage(traced, types, name, lambda k: describe(mapped[k]))
-    params = parameters(len(captures), wanted(out_tree))
+    outside, out_trees = get_abstract_mesh(), list[Tree]()
+    body, captures, _ = staging.stage(traced, inputs, name, lambda k: describe(mapped[k]))
+    stated = wanted(out_tree := out_trees[0])
+    plain = [stacked_spec(x.update(reduced=()), mesh) if x.unreduced else x for x in stated]
+    params = parameters(len(captures), plain)
     for type, spec in zip(body.output_types, params["out_specs"]):
         if len(spec) > type.ndim:
             NamedSharding(mesh, spec).shard_shape(type.shape)  # which raises
     if checked:
-        _require_replicas(body, params, out_tree)
+        _require_replicas(body, params, stated, out_tree)
     results = primitives.shard_map(*captures, *arrays, body=body, **params)
-    if len(names) == len(mesh.axis_names):
-        shardings = [NamedSharding(params["mesh"], spec) for spec in params["out_specs"]]
-        results = list(map(spelled, results, shardings))
+    for place, spec in enumerate(stated):
+        if spec.unreduced:
+            results[place] = results[place].sum(0, results[place].dtype)
+        if len(names) == len(mesh.axis_names):
+            state_it = constrained if spec.unreduced else spelled
+            results[place] = state_it(results[place], NamedSharding(params["mesh"], spec))
     return out_tree.unflatten(results)
 
 

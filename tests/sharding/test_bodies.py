@@ -1,5 +1,7 @@
 """What Python code sees inside shard_map, pmap and a partitioned jit."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -122,3 +124,63 @@ def test_explicit_axes_reach_loops_branches_and_vmap():
     pairs = X.reshape(4, 2, 4)
     for y in found:
         np.testing.assert_allclose(y, (pairs - pairs.mean(1, keepdims=True)).reshape(8, 4), 0, 1e-6)
+
+
+def test_python_can_branch_on_a_shared_value_inside_grad():
+    def loss(w, x):
+        mean = lax.pmean((w * x).mean(), "i")
+        return 2 * mean if mean > X.mean() / 2 else -mean
+
+    mapped = lambda f: ft.shard_map(f, mesh=meshes.line(), in_specs=(P(), P("i")), out_specs=P())
+    for w in 1.0, -1.0:
+        factor = 2 if w * X.mean() > X.mean() / 2 else -1
+        np.testing.assert_allclose(mapped(ft.grad(loss))(w, X), factor * X.mean(), 1e-5)
+    with pytest.raises(TracedValueError, match="may differ between the devices"):
+        mapped(ft.grad(lambda w, x: w if w * x.sum() > 0 else -w))(1.0, X)
+    with pytest.raises(TracedValueError, match="drop the gradient"):
+        mapped(ft.grad(lambda w, x: w * float(lax.psum(w * x.sum(), "i"))))(1.0, X)
+
+
+def square(devices):
+    return ft.sharding.Mesh(np.reshape(devices, (2, 2)), ("a", "b"))
+
+
+def test_ppermute_numbers_devices_in_the_order_of_the_mesh(devices):
+    specs = {"mesh": square(devices), "in_specs": P(("a", "b")), "out_specs": P(("a", "b"))}
+    for names in ("a", "b"), ("b", "a"):
+        send = functools.partial(lax.ppermute, axis_name=names, perm=[(0, 1), (1, 3)])
+        assert ft.shard_map(send, **specs)(np.arange(5, 9)).tolist() == [0, 5, 0, 6]
+
+
+def test_types_show_the_axes_along_which_a_value_varies(devices):
+    seen = []
+    note = lambda x, *_: (seen.append("".join(sorted(ft.typeof(x).mat.varying))), x)[1]
+    jitted = ft.jit(note)
+
+    def body(x, w):
+        for value in x, x * w, lax.psum(x * w, "b"), jnp.ones(2), lax.axis_index("b"):
+            note(value)
+        jitted(x), jitted(w), ft.vmap(note)(w), note(ft.grad(lambda w: (note(w) * x).sum())(w))
+        assert x.aval.vma == {"a"}
+        return lax.fori_loop(0, 2, lambda _, y: note(y), x)
+
+    ft.shard_map(body, mesh=square(devices), in_specs=(P("a"), P("b")), out_specs=P("a"))(X, X)
+    assert seen == ["a", "ab", "a", "", "b", "a", "b", "b", "b", "b", "a"]
+
+
+@pytest.mark.parametrize("members", [2, 3])
+def test_ragged_slices_and_broadcasts(members):
+    rng = np.random.default_rng(members)
+    sizes = rng.integers(0, 3, (members, members, 2))  # by sender, receiver and slice
+    starts = np.cumsum(sizes.reshape(members, -1), 1).reshape(sizes.shape) - sizes
+    arriving = sizes.swapaxes(0, 1)
+    places = np.cumsum(arriving.reshape(members, -1), 1).reshape(sizes.shape) - arriving + 1
+    x, empty = meshes.normal(1, members, 12, 2), np.full((members, 14, 2), 7, "f")
+    expected = empty.copy()
+    for (sender, to, k), n in np.ndenumerate(sizes):
+        expected[to, places[to, sender, k] :][:n] = x[sender, starts[sender, to, k] :][:n]
+    vectors = (y.reshape(members, -1) for y in (starts, sizes, places.swapaxes(0, 1), arriving))
+    exchange = functools.partial(lax.ragged_all_to_all, axis_name="i")
+    np.testing.assert_array_equal(ft.vmap(exchange, axis_name="i")(x, empty, *vectors), expected)
+    shared = ft.vmap(lambda x: lax.pbroadcast(x, "i", 1), axis_name="i")(x)
+    np.testing.assert_array_equal(shared, [x[1]] * members)

@@ -12,7 +12,7 @@ import numpy as np
 
 from functrace.core import trees
 from functrace.core.array import CONCRETE, Array, ConcreteArray, common_device, to_device
-from functrace.core.axes import bindings
+from functrace.core.axes import bindings, checked_axes
 from functrace.core.constraints import constrained
 from functrace.core.devices import Device, device_named, load
 from functrace.core.eager import remember
@@ -21,7 +21,7 @@ from functrace.core.float0 import flatten_values
 from functrace.core.identities import identity_of, nuances_of_tree
 from functrace.core.primitive import require_concrete, state
 from functrace.core.settings import config
-from functrace.core.tracing import Tracer
+from functrace.core.tracing import Input, Tracer
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.calls import compiled_call
@@ -41,6 +41,7 @@ from functrace.transforms.jit.sharded_stages import LoweredOnMesh
 from functrace.transforms.jit.shardings import Shardings, shardings_of
 from functrace.transforms.jit.stages import Lowered, Traced, refuse_compiler_options
 from functrace.transforms.sharding.explicit_axes import input_shardings
+from functrace.transforms.sharding.traced_variance import variance_of
 from functrace.transforms.signatures import LikeFunction, P, R
 from functrace.transforms.staging import Staged, argument_array, name_of
 from functrace.transforms.wrappers import Transformed, Wrapper
@@ -266,7 +267,8 @@ class Jitted(Wrapper):
     def _trace(self, signature: _Signature, types: Sequence[ArrayType]) -> Staged:
         settings = config.shared_key, config.thread_key, bindings.mapped
         explicit = input_shardings(signature.leaves)
-        key: Any = (signature.tree, signature.static_key, *settings, explicit, *types)
+        variances = tuple(map(variance_of, signature.leaves)) if explicit or checked_axes() else ()
+        key: Any = (signature.tree, signature.static_key, *settings, explicit, variances, *types)
         if staged := self._traces.get(key):
             return staged
 
@@ -284,8 +286,9 @@ class Jitted(Wrapper):
         outline = signature._replace(leaves=list(types))  # it must not keep the arrays alive
         facts = functools.partial(_facts, staging.positional_names(self._fun), outline)
         with self._history.tracing((signature.tree, signature.static_key, *types), facts):
+            inputs = [Input(type, variance=x) for type, x in zip(types, variances)] or types
             staged = staging.stage(
-                flat, types, f"jit of `{name_of(self._fun)}`", describe, keep_shardings=True
+                flat, inputs, f"jit of `{name_of(self._fun)}`", describe, keep_shardings=True
             )
         if not any(isinstance(x, Tracer) for x in staged.captures):
             remember(self._traces, key, staged)

@@ -31,7 +31,13 @@ from functrace.transforms.sharding.one_mesh import (
     on_mesh,
     translated,
 )
-from functrace.transforms.sharding.variance import without_corrections
+from functrace.transforms.sharding.variance import (
+    named_by,
+    of_outputs,
+    unreduced_in,
+    unreduced_names,
+    without_corrections,
+)
 from functrace.transforms.simplify.driver import simplify
 
 if TYPE_CHECKING:
@@ -64,6 +70,10 @@ class MeshProgram:
         with suspended(), config.override("debug_floats", False):
             whole = on_mesh(without_corrections(program), self.mesh)
             self.partitioned = load(_PARTITION)(whole, self.mesh, specs, wanted)
+        terms = [unreduced_in(x.spec) if x else frozenset() for x in given]
+        self._unreduced = (
+            of_outputs(program, terms) if self.mesh.explicit_axes and wanted is None else []
+        )
 
     @functools.cached_property
     def per_device(self) -> Program:
@@ -107,7 +117,11 @@ class MeshProgram:
 
     @functools.cached_property
     def output_shardings(self) -> list[NamedSharding]:
-        return list(map(self._spelled, self.partitioned.outputs, self._types))
+        specs = list(self.partitioned.outputs)
+        for place, names in enumerate(map(unreduced_names, self._unreduced)):
+            free = {*self.mesh.axis_names} - named_by(specs[place]) - specs[place].reduced
+            specs[place] = specs[place].update(unreduced=free.intersection(names))
+        return list(map(self._spelled, specs, self._types))
 
     def executable(self, device: Device, donated: frozenset[int]) -> "Executable":
         """CPU devices share their memory, and so their code."""

@@ -17,6 +17,8 @@ _MAX_STACKED = 1 << 20  # bytes; a larger sum of one pass is sent while the next
 
 def _can_pass(node: Node, axis: int) -> bool:
     """A link that splits a large value saves memory, which a partial sum would not."""
+    if axis in node.passes_sums:
+        return not (node.choices[axis] or node.forced.get(axis))
     if node.equation is None:
         if node.nest.is_costly and node.choices[axis]:
             return False

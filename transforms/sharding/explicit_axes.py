@@ -10,8 +10,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from functrace.core.array import Array
-from functrace.core.constraints import assigned, sharding_constraint
+from functrace.core.axes import checked_axes
+from functrace.core.constraints import assigned, reduced_names, sharding_constraint
 from functrace.core.devices import load
+from functrace.core.errors import located
 from functrace.core.meshes import NO_MESH, AbstractMesh, mesh_context
 from functrace.core.partition_spec import PartitionSpec
 from functrace.core.program import Atom, Equation, Program, Var, needed_equations
@@ -20,7 +22,14 @@ from functrace.core.tracing import Input, Trace, Tracer
 from functrace.core.types import ArrayType
 from functrace.transforms.abstract import leaf_type
 from functrace.transforms.sharding.one_mesh import meshes_in, on_mesh, translated
-from functrace.transforms.sharding.variance import without_corrections
+from functrace.transforms.sharding.traced_variance import UNKNOWN, ManualAxisType, variance_of
+from functrace.transforms.sharding.variance import (
+    Variance,
+    named_by,
+    unreduced_names,
+    without_corrections,
+    without_unreduced,
+)
 
 Spec = PartitionSpec | None  # None if unknown, as for an operand of shard_map's body
 _REPLICATED = PartitionSpec()
@@ -112,7 +121,20 @@ def _sharding_in_type(x: Any) -> NamedSharding | None:
 class _ShardedType(ArrayType):
     """What `typeof` shows. No array or variable has it as its `type`."""
 
-    __slots__ = ("sharding",)
+    __slots__ = ("_own", "_variance")
+    _own: NamedSharding | None
+    _variance: Variance
+
+    @property
+    def sharding(self) -> Any:
+        return self._own or super().sharding
+
+    @property
+    def manual_axis_type(self) -> ManualAxisType:
+        if UNKNOWN in self._variance:
+            problem = f"Along which mesh axes this {self} varies is not known in this function."
+            raise NotImplementedError(located(problem, "Ask outside it, or name the axes."))
+        return ManualAxisType(varying=self._variance)
 
     def __repr__(self) -> str:
         pairs = zip(self.shape, self.sharding.spec.names_by_axis())
@@ -126,26 +148,36 @@ def _shown(names: Sequence[Hashable]) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _sharded_type(plain: ArrayType, sharding: NamedSharding) -> ArrayType:
+def _sharded_type(
+    plain: ArrayType, sharding: NamedSharding | None, variance: Variance
+) -> ArrayType:
     type = object.__new__(_ShardedType)
     for name in {*ArrayType.__slots__} - {"__weakref__"}:
         setattr(type, name, getattr(plain, name))
-    type.sharding = sharding
+    type._own, type._variance = sharding, variance
     return type
+
+
+def _varying(x: Any) -> Variance:
+    if isinstance(x, _ShardedType):
+        return x._variance
+    return without_unreduced(variance_of(x))
 
 
 def typeof(x: Any) -> ArrayType:
     """The type of an array, a scalar, or anything else that has a shape and a dtype.
 
     It has the attributes `shape`, `dtype` and `weak_type`, and a `sharding` that names the explicit
-    axes of the mesh that split the array.
+    axes of the mesh that split the array. Inside `shard_map`, `mat.varying` (or `vma`) is the set
+    of mapped axes along which the array may differ between devices.
 
     >>> ft.typeof(jnp.zeros((2, 3)))
     float32[2, 3]
     """
     plain = leaf_type(x)
     sharding = _sharding_in_type(x) if plain.ndim else None
-    return _sharded_type(plain, sharding) if sharding else plain
+    variance = _varying(x) if checked_axes() else frozenset()
+    return _sharded_type(plain, sharding, variance) if sharding or variance else plain
 
 
 def input_shardings(leaves: Sequence[Any]) -> tuple[NamedSharding | None, ...]:
@@ -164,6 +196,8 @@ def input_shardings(leaves: Sequence[Any]) -> tuple[NamedSharding | None, ...]:
             return own
         entries = [names or PartitionSpec.UNCONSTRAINED for names in spec.names_by_axis()]
         free = [PartitionSpec.UNCONSTRAINED] * (rank - len(entries))
-        return NamedSharding(mesh, PartitionSpec(*entries, *free))
+        terms = {*unreduced_names(variance_of(x))} - named_by(spec)
+        stated = PartitionSpec(*entries, *free, unreduced=terms, reduced=reduced_names(x))
+        return NamedSharding(mesh, stated)
 
     return tuple(map(constraint, leaves))

@@ -7,7 +7,7 @@ through loops, branches and barriers as they do through any other node.
 
 import collections
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,6 +93,7 @@ class Node:
     role: str = ""
     forced: dict[int, Split | None] = field(default_factory=dict)
     counting: Mapping[int, int] = field(default_factory=dict)
+    passes_sums: Collection[int] = ()  # the mesh axes, for a constraint that allows partial sums
     is_view: bool = False
     follows_readers: bool = False  # it is computed in whatever layout they want
 
@@ -286,8 +287,12 @@ class Graph:
         point = [nest.loop(n, splits=is_open[dim] or dim in named) for dim, n in enumerate(shape)]
         node = self.node(nest.indexing([shape] * 2, [point], [point]), [x], [result])
         node.forced = {a: p for a, p in enumerate(layout) if p or not any(is_open)}  # type: ignore[misc]
+        node.passes_sums = [
+            a for a, x in enumerate(grid.names) if any(is_open) or x in spec.unreduced
+        ]
         if not any(is_open):
-            result.layout, result.is_pinned, result.everywhere = layout, True, not any(layout)
+            result.layout, result.is_pinned = layout, True
+            result.everywhere = not (any(layout) or node.passes_sums)
         node.source = source
         body.steps.append(node)
         return result

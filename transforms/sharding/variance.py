@@ -1,7 +1,10 @@
-"""Along which mesh axes each value in the body of a shard_map may differ between devices."""
+"""Along which mesh axes each value in the body of a shard_map may differ between devices.
+
+Outside a body, a variance has only the axes along which a value was declared `Unreduced`.
+"""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from functrace.core.array import Array
 from functrace.core.axes import Pattern, joint_axis
@@ -15,12 +18,31 @@ from functrace.primitives.calls import CALLS
 from functrace.primitives.collectives import collective, device_index, over_devices
 from functrace.primitives.control import cond, scan, while_
 from functrace.primitives.messages import REDUCTIONS
-from functrace.primitives.sharding import shard_map
+from functrace.primitives.sharding import shard_map, sharding_constraint
+from functrace.primitives.transfer import transfer
 
 Variance = frozenset[Hashable]
 _INVARIANT: Variance = frozenset()
 _COLLECTIVES = over_devices, device_index
 _MARKS = replicas.correction, replicas.varying
+
+
+class Unreduced(NamedTuple):
+    """An array holds the whole sum all the same, but shard_map must hand it out as terms."""
+
+    name: Hashable
+
+
+def unreduced_in(spec: PartitionSpec) -> Variance:
+    return frozenset(map(Unreduced, spec.unreduced))
+
+
+def unreduced_names(variance: Variance) -> list[Hashable]:
+    return [x.name for x in variance if isinstance(x, Unreduced)]
+
+
+def without_unreduced(variance: Variance) -> Variance:
+    return frozenset(x for x in variance if not isinstance(x, Unreduced))
 
 
 def named_by(spec: PartitionSpec) -> Variance:
@@ -48,7 +70,7 @@ def variances(program: Program, inputs: Sequence[Variance]) -> dict[Atom, Varian
         known: dict[Atom, Variance] = dict(zip(program.inputs, inputs, strict=True))
         for equation in program.equations:
             given = [known.get(x, _INVARIANT) for x in equation.operands]
-            known.update(zip(equation.results, _of_results(equation, given), strict=True))
+            known.update(zip(equation.results, of_results(equation, given), strict=True))
         return known
 
     return program.derive(("variances", tuple(inputs)), find)
@@ -62,7 +84,7 @@ def of_outputs(program: Program, inputs: Sequence[Variance]) -> list[Variance]:
 def _of_body_inputs(equation: Equation, given: list[Variance]) -> list[Variance]:
     primitive, params = equation.primitive, equation.params
     if primitive is shard_map:
-        return [x | named_by(spec) for x, spec in zip(given, params["in_specs"])]
+        return [without_unreduced(x) | named_by(y) for x, y in zip(given, params["in_specs"])]
     if primitive is cond:
         return given[1:]
     if primitive not in (scan, while_):
@@ -84,7 +106,7 @@ def _passed_through(branch: Program) -> list[Any]:
     return [places.get(x, x) for x in branch.outputs]
 
 
-def _of_results(equation: Equation, given: list[Variance]) -> list[Variance]:
+def of_results(equation: Equation, given: list[Variance]) -> list[Variance]:
     primitive, params = equation.primitive, equation.params
     if primitive is device_index:
         return [frozenset(as_names(params["axis"].name))]
@@ -97,6 +119,10 @@ def _of_results(equation: Equation, given: list[Variance]) -> list[Variance]:
         if primitive is replicas.varying:
             return [given[0] | names]
         return [given[0] - names | given[1] if params["op"] == "sum" else given[0]]
+    if primitive is sharding_constraint:
+        return [without_unreduced(given[0]) | unreduced_in(params["sharding"].spec)]
+    if primitive is transfer:
+        return given[:1]
     if primitive is barrier:
         return given
     if primitive not in CALLS and primitive not in (shard_map, cond, scan, while_):
