@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.special
 
 import functrace as ft
 import functrace.numpy as jnp
@@ -164,6 +165,14 @@ def test_random_bits_are_the_cpus():
         expected = draws()
     for pair in zip(ft.jit(draws)(), expected):
         assert_identical(*pair)
+
+
+@pytest.mark.parametrize("device", ["cpu", "wgpu"])
+def test_erf_keeps_its_bound_at_every_number_where_it_is_nearest_to_it(device):
+    x = np.arange(*np.float32([3.5, 3.875]).view(np.int32), dtype=np.int32).view(np.float32)
+    found = ft.jit(lax.erf)(ft.device_put(x, device))
+    error = abs(np.asarray(found) - scipy.special.erf(np.float64(x))).max() * 2**24
+    assert error <= documented_bounds()["erf", "float32"]
 
 
 OWN_BOUNDS = {("cbrt", "float32"): 1, ("cbrt", "float64"): 1, ("log10", "float64"): 1}
