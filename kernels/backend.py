@@ -65,7 +65,8 @@ class Target:
     launch_latency: int = 1 << 62
     # `max_row_length`, for work that has reductions of its own and enough rows without merging.
     max_nest_length: int = 1 << 62
-    # The most arrays that a loop inside one kernel may use.
+    # The most arrays that a kernel should use, and that a loop inside one kernel may.
+    max_slots: int = 1 << 62
     max_loop_kernel_slots: int = 1 << 62
     # The most operations that a loop inside one kernel may run one after another; 0 for any number.
     max_serial_work: int = 0

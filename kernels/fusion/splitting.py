@@ -1,9 +1,11 @@
-"""Undoing fusion where the target's cost model finds two kernels quicker than one.
+"""Undoing fusion where the target's cost model finds two kernels quicker than one, or where one
+would have more arrays than the device can bind.
 
 Fusion counts work and traffic, but knows no schedule. Its group may need more registers or code
 than a thread has, leave too few rows to fill the device, or compute a costly value many times.
 """
 
+import graphlib
 import math
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
@@ -77,7 +79,44 @@ def _cuts(group: Group) -> Iterator[list[Group]]:
         yield [_part(group, group.writes[:half]), _part(group, group.writes[half:])]
 
 
+def _slots(group: Group) -> int:
+    return len(group.loads | {w.target for w in group.writes})
+
+
+def _with_fewer_slots(group: Group, most: int) -> list[Group] | None:
+    """Two groups: with half the writes each, or the first for a value that reads many arrays."""
+    if half := len(group.writes) // 2:
+        halves = [_part(group, group.writes[:half]), _part(group, group.writes[half:])]
+        if max(map(_slots, halves)) < _slots(group) and len(group.loads) < most:
+            return halves
+    written = {w.target for w in group.writes}
+    largest = max(var.type.size for var in group.loads | written)
+    reads: dict[Var, frozenset[Var]] = {var: frozenset([var]) for var in group.loads}
+    for var in _operands_first(group):
+        reads[var] = frozenset().union(*(reads.get(x, ()) for x in group.members[var].operands))
+    storable = [
+        var
+        for var, equation in group.members.items()
+        if 1 < len(reads[var]) < most and var.type.size <= largest
+        if not equation.primitive.is_view and var not in written
+    ]
+    for var in sorted(storable, key=lambda var: -len(reads[var]))[:_MAX_TRIALS]:
+        own = Write(var, var, reason="one kernel would have more arrays than the device can bind")
+        if _slots(rest := _part(group, group.writes, {var})) < _slots(group):
+            return [_part(group, [own]), rest]
+    return halves if half else None
+
+
+def _operands_first(group: Group) -> list[Var]:
+    members = group.members
+    operands = {var: [x for x in e.operands if x in members] for var, e in members.items()}
+    return list(graphlib.TopologicalSorter(operands).static_order())  # type: ignore[arg-type]
+
+
 def _split(group: Group, target: Target, kernels: Lowered) -> list[Group]:
+    is_crowded = group.rows and _slots(group) > target.max_slots
+    if is_crowded and (pair := _with_fewer_slots(group, target.max_slots)):
+        return [smaller for part in pair for smaller in _split(part, target, kernels)]
     if not (seconds_of := target.kernel_seconds) or not group.rows:
         return [group]
     kernel, variables = lowered(group, target, kernels)

@@ -279,7 +279,7 @@ def _seconds_by_steps(equation: Equation, target: Target) -> float:
         launches += primitive in (matmul, reduce)
     trips = equation.params.get("length", WHILE_TRIPS if equation.primitive is while_ else 1)
     return trips * (
-        inner + target.launch_seconds * (launches + operations / (8 * target.launch_cost))
+        inner + target.launch_seconds * (launches + operations / max(8 * target.launch_cost, 1))
     )
 
 

@@ -44,6 +44,7 @@ def target_for(found: Capabilities) -> Target:
         split_k=functools.partial(matmul.split_k, found),
         launch_cost=processors << 15,
         launch_latency=800,
+        max_slots=found.max_bindings,
         max_loop_kernel_slots=found.max_bindings,
         max_serial_work=MAX_SERIAL_WORK,
         launch_seconds=LAUNCH_SECONDS,

@@ -14,7 +14,7 @@ from functrace.kernels.backend import backend_for
 from functrace.kernels.backends.gpu.persistent import lower_persistent
 from functrace.kernels.backends.wgpu.capabilities import capabilities
 from functrace.kernels.backends.wgpu.device import WGPU
-from functrace.kernels.backends.wgpu.runtime import commands, translation
+from functrace.kernels.backends.wgpu.runtime import commands, runner, translation
 from functrace.kernels.ir.plan import Repeat, While
 from tests.support.backends import plan_of
 
@@ -67,8 +67,11 @@ def test_the_least_adapter_reduces_and_scatters(adapter_with):
     np.testing.assert_allclose(added, expected, atol=1e-5)
 
 
-def test_a_kernel_with_more_arrays_than_bindings(adapter_with):
+@pytest.mark.parametrize("is_split", [True, False], ids=["split", "bundled"])
+def test_a_kernel_with_more_arrays_than_bindings(adapter_with, monkeypatch, is_split):
     adapter_with(max_bindings=4)
+    if not is_split:  # as when every cut would store too much
+        monkeypatch.setattr("functrace.kernels.fusion.splitting._with_fewer_slots", lambda *_: None)
     types = [np.float32, np.int8, np.float16, np.int32, np.bool_, np.uint16]
     arrays = [(9 * abs(row[:37])).astype(dtype) for row, dtype in zip(X, types)]
 
@@ -76,8 +79,10 @@ def test_a_kernel_with_more_arrays_than_bindings(adapter_with):
         total = sum(x.astype(np.float32) for x in arrays)
         return [(total + k).astype(dtype) for k, dtype in enumerate(types)]
 
-    found, reasons = run(function, arrays)
-    assert not reasons and max(len(x.slots) for x in plan_of(function, arrays).kernels) > 4
+    with ft.config.override("cache_dir", None):
+        found, reasons = run(function, arrays)
+        most = max(len(x.slots) for x in plan_of(function, arrays).kernels)
+    assert not reasons and (most <= 4) == is_split
     for pair in zip(found, function(arrays)):
         np.testing.assert_array_equal(*pair, strict=True)
 
@@ -117,7 +122,7 @@ def test_a_heavy_step_runs_some_of_its_workgroups_at_a_time(monkeypatch, tiled):
 @pytest.fixture
 def short_kernels():
     backend = backend_for(WGPU)
-    target = dataclasses.replace(backend.target(), max_serial_work=500)
+    target = dataclasses.replace(backend.target(), max_serial_work=2500)
     with mock.patch.object(backend, "target", lambda: target):
         yield
 
@@ -138,6 +143,45 @@ def test_a_long_while_loop_is_several_kernels(short_kernels):
     function = ft.vmap(lambda x: lax.while_loop(lambda pair: pair[0] < 900, step, (x, 0))[1])
     assert any(isinstance(step, While) for step in plan_of(function, starts).steps)
     np.testing.assert_array_equal(ft.jit(function)(starts), 2 * np.maximum(900 - starts, 0))
+
+
+def count_down(n):
+    return lax.while_loop(lambda s: s[0] > 0, lambda s: (s[0] - 1, s[1] + 2), (n, 0))[1]
+
+
+def long_scan_within(n):
+    inner = lambda total: lax.fori_loop(0, 5000, lambda k, x: (x + k) % 1009, total)
+    return lax.scan(lambda total, y: (inner(total + y),) * 2, 0, n)
+
+
+NESTED = {
+    "while in scan": lambda n: lax.scan(lambda total, y: (total + count_down(y),) * 2, 0, n),
+    "while in while": lambda n: lax.while_loop(
+        lambda s: s[1] != 2 * n.sum(), lambda s: (s[0] + 1, s[1] + count_down(n[s[0] % 7])), (0, 0)
+    ),
+    "scan in scan": long_scan_within,
+}
+
+
+@pytest.mark.rotating(2)
+@pytest.mark.parametrize("name", NESTED)
+def test_a_long_loop_within_a_loop_is_several_kernels(short_kernels, name, monkeypatch):
+    launches, record = [], runner._dispatch
+    monkeypatch.setattr(runner, "_dispatch", lambda *x: (launches.append(x), record(*x)))
+    monkeypatch.setattr("functrace.kernels.backends.gpu.persistent._MAX_STEPS", 0)
+    brief = np.int32([[3, 1, 4, 1, 5, 9, 2], [2, 7, 1, 8, 2, 8, 1]])
+    is_mapped = name != "while in while"
+    function, brief = (
+        ft.jit(ft.vmap(NESTED[name]) if is_mapped else NESTED[name]),
+        brief[: 1 + is_mapped].squeeze(),
+    )
+    for counts in brief, np.where(brief == 9, 20_000, brief):
+        launches.clear()
+        found = function(counts)
+        is_long = name == "scan in scan" or counts is not brief
+        assert (len(launches) > 30) == is_long
+        for pair in zip(found, function(ft.device_put(counts, "cpu"))):
+            np.testing.assert_array_equal(*pair)
 
 
 def recurrence(w, xs):
