@@ -16,7 +16,7 @@ import functrace as ft
 from functrace.distributed import _resources
 from functrace.kernels.backends.cuda import probe
 from functrace.kernels.backends.cuda.vendor import nccl
-from tests.distributed import cases, member
+from tests.distributed import cases, kill_and_resume, member
 from tests.support.backends import needs_gpu
 from tests.support.processes import ROOT, run_python
 
@@ -157,6 +157,12 @@ def test_the_example_matches_training_on_whole_batches(count, tmp_path, monkeypa
     cases.assert_same(ft, saved["state"], state)
     for found, expected in zip(*map(ft.tree.leaves, (saved["params"], params))):
         assert abs(found - expected).mean() < 1e-6
+
+
+@needs_mpi
+def test_the_mesh_example_resumes_on_another_mesh_after_a_kill(tmp_path, monkeypatch, thorough):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT), *sys.path]))
+    kill_and_resume.check([MPIEXEC, "-n", 2], tmp_path)
 
 
 def test_with_no_launcher_the_world_has_one_member():
