@@ -8,7 +8,7 @@ from functrace.core.program import Equation, Program
 from functrace.kernels.ir.parts import parts_of
 from functrace.kernels.ir.plan import HostCall, Launch, LibraryCall, Matmul, Repeat, Step, bodies_of
 from functrace.kernels.ir.primitives import kernel_call
-from functrace.kernels.schedule import cost_model
+from functrace.kernels.schedule.totals import cost_of
 
 _OPERATIONS_A_BYTE = 8  # that take as long as moving it
 Work = collections.defaultdict[Source, float]
@@ -16,7 +16,7 @@ Work = collections.defaultdict[Source, float]
 
 def guessed_work(step: Step) -> float:
     """In operations, for a step that has no time of its own."""
-    moved, operations = cost_model.cost_of(step)
+    moved, operations = cost_of(step)
     return 1 + operations + _OPERATIONS_A_BYTE * moved
 
 

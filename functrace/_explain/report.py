@@ -31,7 +31,7 @@ from functrace.kernels.ir.plan import (
     uses,
 )
 from functrace.kernels.runtime.profiler import Stepper, is_effect
-from functrace.kernels.schedule import cost_model
+from functrace.kernels.schedule.totals import cost_of
 from functrace.transforms.jit.stages import Compiled
 
 _UNREMARKABLE = ("broadcast", "reshape")
@@ -163,9 +163,7 @@ class _Walk:
     def add(self, steps: Sequence[Step], within: tuple[tuple[int, int], ...] = ()) -> None:
         for step in steps:
             number, seconds = len(self.reports) + 1, self.stepper.seconds.get(id(step))
-            report = StepReport(
-                number, *_kind_and_summary(step), within, *cost_model.cost_of(step), seconds
-            )
+            report = StepReport(number, *_kind_and_summary(step), within, *cost_of(step), seconds)
             report.notes += [self.notes[id(step)]] if id(step) in self.notes else []
             self.reports[id(step)] = report
             names = self.arguments, self.results
@@ -249,7 +247,7 @@ def _arithmetic_seconds(steps: Sequence[Step], device: Device) -> float:
             passes = counted.count if isinstance(counted, (Repeat, Parts)) else 1
             total += passes * min(_arithmetic_seconds(body, device) for body in bodies)
         else:
-            total += cost_model.cost_of(step).operations / roofline_for(device, step).operations
+            total += cost_of(step).operations / roofline_for(device, step).operations
     return total
 
 

@@ -1,67 +1,52 @@
-"""Counting the bytes that a step moves and the arithmetic that it does."""
+"""The cost model that chooses schedules on every device, and by which fusion cuts a kernel.
 
-import collections
-import math
-from collections.abc import Iterable, Sequence
+A schedule makes demands on several resources: issuing instructions, waiting for their results,
+moving data. The busiest one sets the time. Each kind of processor counts its own demands, since a
+GPU's come from threads and a CPU's from vectors, and gives its prices and limits as data.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store
-from functrace.kernels.ir.parts import parts_of
-from functrace.kernels.ir.plan import Branch, Launch, LibraryCall, Matmul, Repeat, Step, While
-from functrace.kernels.ir.scalar import INDEX, Load, Op
+from functrace.core.dtypes import float64
+from functrace.kernels.ir.scalar import INDEX, Call, Const, Node, Op
 
 
-class Cost(NamedTuple):
-    """An element that is read many times counts once, and so does a call such as `exp`."""
+class Prices(NamedTuple):
+    """What a processor pays for one value, in plain instructions or in cycles."""
 
-    bytes: int
-    operations: int
-
-
-def _kernel_cost(kernel: Kernel) -> Cost:
-    accesses: collections.Counter[int] = collections.Counter()
-
-    def operations(statements: Sequence[Statement], times: int) -> int:
-        total = 0
-        for s in statements:
-            if isinstance(s, Loop):
-                iterations = times * (1 if s.is_while else s.variable.extent)
-                total += operations(s.body, iterations) + iterations * sum(
-                    len(x.operands) for x in s.reductions
-                )
-            elif isinstance(s, Store):
-                accesses[s.slot] += times
-                total += times * bool(s.combine)
-            elif isinstance(s, Load):
-                accesses[s.slot] += times
-            elif s.dtype != INDEX and s.op != Op.BITCAST:
-                total += times * (2 if s.op == Op.FMA else 1)
-        return total
-
-    extents = [variable.extent for variable in kernel.grid]
-    count = sum(operations(level, math.prod(extents[:n])) for n, level in enumerate(kernel.levels))
-    moved = (min(accesses[n], s.size) * s.dtype.itemsize for n, s in enumerate(kernel.slots))
-    return Cost(sum(moved), count)
+    operations: Mapping[Op, int]  # any other costs 1
+    calls: Mapping[str, int]
+    other_calls: int
+    division: int  # of integers, by one that is no constant
+    # The factors for 64 bits: on a cheap operation, and on one that costs more than 4.
+    wide: tuple[int, int] = (1, 1)
 
 
-def total_cost(steps: Iterable[Step], times: int = 1) -> Cost:
-    costs = list(map(cost_of, steps))
-    return Cost(times * sum(c.bytes for c in costs), times * sum(c.operations for c in costs))
+def price(node: Node, prices: Prices) -> int:
+    if isinstance(node, Call) and node.op not in prices.operations:
+        cost = prices.calls.get(node.name, prices.other_calls)
+    elif node.op in (Op.QUOT, Op.REM) and not isinstance(node.operands[1], Const):
+        cost = prices.division
+    else:
+        cost = prices.operations.get(node.op, 1)
+    is_wide = node.dtype == float64 or node.dtype == INDEX and node.high >= 2**31
+    return cost * prices.wide[cost > 4] if is_wide else cost
 
 
-def cost_of(step: Step) -> Cost:
-    """A loop of unknown length counts one iteration, a branch its costliest case, a call none."""
-    if isinstance(step, Launch):
-        return _kernel_cost(step.kernel)
-    if isinstance(step, Branch):
-        return max(map(total_cost, step.cases))
-    if isinstance(step, (Repeat, While)):
-        return total_cost(step.body, step.count if isinstance(step, Repeat) else 1)
-    if parts := parts_of(step):
-        return total_cost(parts.plan.steps, parts.count)
-    if isinstance(step, Matmul):
-        batch, m, n, k = math.prod(step.batch), step.m, step.n, step.k
-        most = (batch * size * step.dtype.itemsize for size in (m * k, k * n, m * n))
-        return Cost(sum(map(min, most, (b.size for b in step.buffers))), 2 * batch * m * n * k)
-    operations = getattr(step.kernel, "operations", 0) if isinstance(step, LibraryCall) else 0
-    return Cost(sum(buffer.size for buffer in step.buffers), operations)
+def bottleneck(times: Iterable[float], sharpness: float) -> float:
+    """A smooth maximum of the resources' times, as one's work never quite hides another's."""
+    return sum(x**sharpness for x in times) ** (1 / sharpness)
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    registers: int
+    shared_bytes: int
+    code: int  # instructions
+    excess: float  # how far it goes over the tightest budget; at most 1 if it keeps to them all
+
+    def rank(self, seconds_per_instruction: float) -> tuple[float, float]:
+        """Lower is better, and any that keeps to the budgets comes before all that do not. Code
+        costs its compilation, spread over a typical number of calls."""
+        return max(self.excess, 1), self.seconds + self.code * seconds_per_instruction

@@ -156,7 +156,7 @@ class Compiled:
 
     def cost_analysis(self) -> dict[str, float]:
         """The arithmetic and the memory traffic of one call, as `explain` counts them."""
-        cost = load("functrace.kernels.schedule.cost_model:total_cost")(self.executable.plan.steps)
+        cost = load("functrace.kernels.schedule.totals:total_cost")(self.executable.plan.steps)
         return {"flops": float(cost.operations), "bytes accessed": float(cost.bytes)}
 
     def memory_analysis(self) -> MemoryAnalysis:

@@ -1,4 +1,4 @@
-"""The GPU cost model: the time, registers, shared memory and code size of a scheduled kernel.
+"""A GPU's side of the cost model: a scheduled kernel's time, registers, shared memory and code.
 
 `seconds` turns a schedule's `Counts` into the time of each resource that may limit the kernel, and
 takes a smooth maximum. Its rates were fitted to kernels timed on an H200, by
@@ -14,6 +14,7 @@ from functrace.kernels.backends.gpu.counts import L1_BYTES, WARP, Counts, count
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.schedule import Schedule
 from functrace.kernels.backends.gpu.summary import Summary
+from functrace.kernels.schedule.cost_model import Estimate, bottleneck
 
 MAX_SERIAL_SUM = 4096  # a float32 sum in one thread loses accuracy as it grows
 MAX_CODE = 6000  # instructions of an unrolled kernel
@@ -56,14 +57,6 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
-
-
-class Estimate(NamedTuple):
-    seconds: float
-    registers: int
-    shared_bytes: int
-    code: int
-    excess: float  # how far it goes over the tightest budget; at most 1 if it keeps to them all
 
 
 def register_limit(schedule: Schedule, limits: Limits) -> int:
@@ -115,8 +108,7 @@ def seconds(
     )
     slowdown = 1 + r.crowding * max(wanted / most - 0.5, 0) ** 2 + r.bulk * c.code / 1000
     slowdown += (r.tail / waves + r.grain * s.block / 1000) * (blocks > resident)
-    bound = sum(x**r.sharpness for x in cycles) ** (1 / r.sharpness)
-    return r.launch + slowdown * bound / limits.hertz
+    return r.launch + slowdown * bottleneck(cycles, r.sharpness) / limits.hertz
 
 
 def _overflow(ratio: float) -> float:

@@ -5,13 +5,14 @@ import weakref
 from typing import NamedTuple
 
 from functrace.core.types import ceil_div
-from functrace.kernels.backends.gpu.cost_model import RATES, Estimate, estimate, register_limit
+from functrace.kernels.backends.gpu.cost_model import RATES, estimate, register_limit
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.schedule import Digit, Schedule
 from functrace.kernels.backends.gpu.space import Choices, Placement, SearchSpace
 from functrace.kernels.backends.gpu.summary import Summary
 from functrace.kernels.ir.loop import Kernel, Loop, Store, stores_in
 from functrace.kernels.ir.scalar import LoopVar, stride
+from functrace.kernels.schedule.cost_model import Estimate
 
 _MIN_GAIN = 0.99  # a change must bring the time down to this share
 _SECONDS_PER_INSTRUCTION = 1e-9  # of code: its compilation, spread over a typical number of calls
@@ -27,9 +28,7 @@ class Candidate(NamedTuple):
 
     @property
     def rank(self) -> tuple[float, float]:
-        """Any that keeps to the budgets comes before all that do not."""
-        time, _, _, code, excess = self.estimate
-        return max(excess, 1), time + code * _SECONDS_PER_INSTRUCTION
+        return self.estimate.rank(_SECONDS_PER_INSTRUCTION)
 
 
 class Search:

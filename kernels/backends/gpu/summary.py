@@ -11,28 +11,20 @@ from functrace.kernels.backends.gpu.accesses import widest_vector
 from functrace.kernels.backends.gpu.schedule import Path, statements_of
 from functrace.kernels.backends.gpu.statements import is_affine
 from functrace.kernels.ir.loop import Kernel, Loop, Statement, Store
-from functrace.kernels.ir.scalar import INDEX, Call, Const, Load, LoopVar, Node, Op, stride
+from functrace.kernels.ir.scalar import Call, Const, Load, LoopVar, Node, Op, stride
+from functrace.kernels.schedule.cost_model import Prices, price
 
 Variables = frozenset[LoopVar]
 
 RANDOM = float(1 << 20)  # the stride of an index that is loaded
-_INSTRUCTIONS = {Op.DIV: 10, Op.SQRT: 9, Op.QUOT: 3, Op.REM: 4, Op.BITCAST: 0}
-_INSTRUCTIONS |= dict.fromkeys([Op.FLOOR, Op.CEIL, Op.ROUND, Op.CONVERT], 2)
-_CALLS = {"exp": 9, "exp2": 5, "tanh": 18, "pow": 80}
-_OTHER_CALLS = 30
-
-
-def instructions(node: Node) -> int:
-    """About how many a GPU runs for one value."""
-    count = (
-        _CALLS.get(node.name, _OTHER_CALLS)
-        if isinstance(node, Call)
-        else _INSTRUCTIONS.get(node.op, 1)
-    )
-    if node.op in (Op.QUOT, Op.REM) and not isinstance(node.operands[1], Const):
-        count = 25
-    is_wide = node.dtype == float64 or node.dtype == INDEX and node.high >= 2**31
-    return count * (4 if count > 4 else 2) if is_wide else count
+_PRICES = Prices(  # in instructions
+    {Op.DIV: 10, Op.SQRT: 9, Op.QUOT: 3, Op.REM: 4, Op.BITCAST: 0}
+    | dict.fromkeys([Op.FLOOR, Op.CEIL, Op.ROUND, Op.CONVERT], 2),
+    calls={"exp": 9, "exp2": 5, "tanh": 18, "pow": 80},
+    other_calls=30,
+    division=25,
+    wide=(2, 4),
+)
 
 
 def _slope(node: Node, variable: LoopVar) -> float:
@@ -188,7 +180,7 @@ class Summary:
                 if not isinstance(s, (Load, Call)) and self._from_indices.issuperset(inner):
                     self._from_indices.add(s)
                 self._use(site, s.operands, s.free, is_new)
-                count = 0 if isinstance(s, Load) else instructions(s)
+                count = 0 if isinstance(s, Load) else price(s, _PRICES)
                 site.total[s.free] += count
                 site.distinct[s.free] += count * is_new
         for s, constants in offsets.values():

@@ -11,7 +11,7 @@ import functrace.numpy as jnp
 from functrace import lax
 from functrace.errors import CheckError
 from functrace.kernels.ir.plan import Repeat, While, all_steps
-from functrace.kernels.schedule.cost_model import total_cost
+from functrace.kernels.schedule.totals import total_cost
 
 PYTHON = types.SimpleNamespace(
     cond=lambda flag, yes, no: yes() if flag else no(),

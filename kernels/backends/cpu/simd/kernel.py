@@ -3,6 +3,7 @@
 How its tasks are cut never depends on the number of threads, so neither do the results.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,8 +21,8 @@ from functrace.kernels.backends.cpu.schedule.conflicts import (
 from functrace.kernels.backends.cpu.schedule.peel_and_tile import TiledTranspose
 from functrace.kernels.backends.cpu.simd.loops import LoopEmitter
 from functrace.kernels.backends.cpu.threads import pool
-from functrace.kernels.ir.loop import Kernel, Loop, stores_in
-from functrace.kernels.ir.scalar import Const, Node, reachable
+from functrace.kernels.ir.loop import Kernel, Loop, stores_in, walk
+from functrace.kernels.ir.scalar import Const, Node, Op, reachable
 from functrace.kernels.ir.sizes import greatest, is_always, least, varies
 from functrace.primitives.reductions import identity
 
@@ -204,7 +205,7 @@ class KernelEmitter(_GridEmitter):
 
     def _chunk(self, chunk: Value) -> None:
         """One row of each partial slot. Until the end, a short row stays on the stack, apart from
-        those of other threads, and a sum at a constant index stays a vector."""
+        those of other threads, and its elements may stay vectors."""
         f, kernel, units = self.f, self.kernel, math.prod(self.outer_counts)
         partials = [s for s in stores_in(kernel.statements) if s.partial]
         bases, lanes = list(self.slots), max(self.plan.grid_lanes, default=0)
@@ -219,27 +220,39 @@ class KernelEmitter(_GridEmitter):
                 self.slots[slot] = f.allocate(element, width)
                 self.padded.add(slot)
             self._fill(self.slots[slot], dtype, identity(op, dtype), width)
-        scalars = {
-            (s.slot, s.index.value): s for s in partials if isinstance(s.index, Const) and lanes
-        }
-        for key, store in scalars.items():
-            dtype = store.value.dtype
-            self.totals[key] = f.allocate(stored_element_of(dtype), lanes)
-            self._fill(self.totals[key], dtype, identity(ops[store.slot], dtype), lanes)
+        for slot in self._summed_in_lanes() if lanes else ():
+            dtype, count = (
+                kernel.slots[slot].dtype,
+                kernel.slots[slot].size // kernel.chunks * lanes,
+            )
+            self.totals[slot] = f.allocate(stored_element_of(dtype), count), lanes
+            self._fill(self.totals[slot][0], dtype, identity(ops[slot], dtype), count)
         first, end = (
             f.binary("udiv", f.affine((chunk, units), offset=k * units), kernel.chunks)
             for k in (0, 1)
         )
         with f.when(f.binary("icmp slt", first, end)):
             f.loop(first, end, 1, self._unit)
-        for (slot, index), store in scalars.items():
-            dtype = store.value.dtype
-            vector = self._read(self.totals[slot, index], dtype, lanes)
-            total = self._horizontal(ops[slot], dtype, vector)
-            self._write(self._address(slot, index), dtype, total)
+        for slot in self.totals:
+            width = kernel.slots[slot].size // kernel.chunks
+            f.loop(0, width, 1, functools.partial(self._add_lanes, slot, ops[slot]))
         for slot, (row, dtype, width) in rows.items():
             self._copy(self.slots[slot], row, dtype, width)
         self.slots = bases
+
+    def _summed_in_lanes(self) -> list[int]:
+        """The partial slots that have an accumulator for each lane of the grid."""
+        loops = (s for s in walk(self.kernel.statements) if id(s) in self.plan.per_lane)
+        apart = {store.slot for store in stores_in(list(loops))}
+        stores = (s for s in stores_in(self.kernel.statements) if s.partial and s.slot not in apart)
+        slots = (s.slot for s in stores if self.plan.sums_in_lanes or isinstance(s.index, Const))
+        return list(dict.fromkeys(slots))
+
+    def _add_lanes(self, slot: int, op: Op, index: Value) -> None:
+        f, dtype, (start, lanes) = self.f, self.kernel.slots[slot].dtype, self.totals[slot]
+        place = f.at(start, stored_element_of(dtype), f.affine((index, lanes)))
+        total = self._horizontal(op, dtype, self._read(place, dtype, lanes))
+        self._write(self._address(slot, index), dtype, total)
 
     def _set(
         self, pointer: Value, dtype: DType, count: int, values: Callable[[Value, int], Value]

@@ -8,10 +8,11 @@ from typing import Any
 from functrace.core.dtypes import BOOL, float32
 from functrace.kernels.backends.cpu.llvm.builder import Function, Value, constant
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
+from functrace.kernels.backends.cpu.schedule.cost_model import MAX_SHUFFLED_STRIDE
 from functrace.kernels.backends.cpu.schedule.peel_and_tile import Boundary, boundaries_of
 from functrace.kernels.backends.cpu.schedule.predicates import Predicate, needed_when
 from functrace.kernels.backends.cpu.schedule.row_cache import CachedRows, reads_of, with_cached_rows
-from functrace.kernels.backends.cpu.schedule.vectorize import MAX_SHUFFLED_STRIDE, VectorPlan
+from functrace.kernels.backends.cpu.schedule.vectorize import VectorPlan
 from functrace.kernels.backends.cpu.simd.memory import MemoryEmitter
 from functrace.kernels.backends.cpu.simd.outlining import call_maths, call_totals, outlined
 from functrace.kernels.backends.cpu.simd.values import VectorLoop

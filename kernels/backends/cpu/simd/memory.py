@@ -16,11 +16,11 @@ from functrace.kernels.backends.cpu.llvm.builder import (
 )
 from functrace.kernels.backends.cpu.llvm.instructions import arithmetic, literal, stored_element_of
 from functrace.kernels.backends.cpu.machine import processor
+from functrace.kernels.backends.cpu.schedule.cost_model import MAX_SHUFFLED_STRIDE
 from functrace.kernels.backends.cpu.schedule.predicates import inside_when
-from functrace.kernels.backends.cpu.schedule.vectorize import MAX_SHUFFLED_STRIDE
 from functrace.kernels.backends.cpu.simd.values import ValueEmitter, fits_32
 from functrace.kernels.ir.loop import Kernel, Store
-from functrace.kernels.ir.scalar import INDEX, Const, Index, Load, Node, Op
+from functrace.kernels.ir.scalar import INDEX, Index, Load, Node, Op
 from functrace.kernels.ir.sizes import greatest, key_of, varies
 from functrace.primitives.reductions import identity
 
@@ -35,8 +35,8 @@ class MemoryEmitter(ValueEmitter):
         super().__init__(f)
         self.kernel = kernel
         self.slots = list(slots)
-        # For each partial sum at a constant index, by slot and index: a vector accumulator.
-        self.totals: dict[tuple[int, int], Value] = {}
+        # By partial slot: a vector accumulator for each element of its row, and their length.
+        self.totals: dict[int, tuple[Value, int]] = {}
         self.inside_when = inside_when(kernel)
         self.padded: set[int] = set()  # partial slots with room for a vector past their end
 
@@ -247,9 +247,11 @@ class MemoryEmitter(ValueEmitter):
         if store.mask and not self.value(store.mask).lanes:
             with f.when(self.value(store.mask)):  # a masked store is slow on some processors
                 self._store(store._replace(mask=None))
-        elif self.vectors and store.partial and isinstance(store.index, Const):
-            self._accumulate(self.totals[slot, store.index.value], store)
-        elif self.vectors and op and slot in self.padded and self._step(store.index) == 1:
+        elif self._has_lane_totals(store):
+            start, length = self.totals[slot]
+            place = f.affine((self._first_lane(store.index), length))
+            self._accumulate(f.at(start, stored_element_of(dtype), place), store)
+        elif self.vectors and op and slot in self.padded and self._covers_row(store):
             # Whole vectors, as a load that follows a narrower store has to wait for it.
             self._accumulate(self._address(slot, self.values[store.index]), store)
         elif self.kernel.has_write_conflicts and self.vectors and self._step(store.index) != 1:
@@ -278,6 +280,15 @@ class MemoryEmitter(ValueEmitter):
         else:
             value = self._uniform_value(store)
             self._update(self._address(slot, self._first_lane(store.index)), dtype, op, value)
+
+    def _covers_row(self, store: Store) -> bool:
+        """Whether its vectors lie side by side in a partial slot, so that none overlaps another."""
+        assert self.vectors
+        return self._step(store.index) == 1 and store.index.free == {self.vectors.variable}
+
+    def _has_lane_totals(self, store: Store) -> bool:
+        in_grid = self.vectors is not None and self.vectors.variable in self.kernel.grid
+        return in_grid and store.slot in self.totals
 
     def _scatter(self, slot: int, index: Node, value: Value, guard: Value | None) -> None:
         f, dtype = self.f, self.kernel.slots[slot].dtype
