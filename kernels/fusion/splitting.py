@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 
-from functrace.core.program import Var
+from functrace.core.program import Atom, Var
 from functrace.kernels.backend import Target
 from functrace.kernels.fusion.group import Group, Lowered, Write, lowered
 from functrace.kernels.fusion.producer_consumer import is_long_reduction
@@ -91,7 +91,7 @@ def _with_fewer_slots(group: Group, most: int) -> list[Group] | None:
             return halves
     written = {w.target for w in group.writes}
     largest = max(var.type.size for var in group.loads | written)
-    reads: dict[Var, frozenset[Var]] = {var: frozenset([var]) for var in group.loads}
+    reads: dict[Atom, frozenset[Var]] = {var: frozenset([var]) for var in group.loads}
     for var in _operands_first(group):
         reads[var] = frozenset().union(*(reads.get(x, ()) for x in group.members[var].operands))
     storable = [

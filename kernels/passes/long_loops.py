@@ -85,7 +85,7 @@ def _while_in_pieces(
             *inputs, full(params["test"].output_types[0].shape, 0, dtypes.int32), **bounded
         )
         fits = results is not None
-        return results[:-1] if fits else inputs[params["fixed"] :]
+        return inputs[params["fixed"] :] if results is None else results[:-1]
 
     outer = params | {"body": trace_closed(piece, [x.type for x in operands])}
     return lower_loops.while_by_steps(finish, *operands, **outer) if fits else None

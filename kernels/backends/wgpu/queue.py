@@ -118,7 +118,8 @@ class Queue:
 
     def submit_foreign(self) -> None:
         """For commands that wgpu may refuse, which raises a `WgpuError`."""
-        number = self.submit(refusals=(refusals := []))
+        refusals: list[Exception] = []
+        number = self.submit(refusals=refusals)
         self._wait(lambda: self._sent >= number)
         if refusals:
             raise refusals[0]
