@@ -48,14 +48,17 @@ def _without_literal_operands(program: Program) -> Program:
         return equations[-1].results[0]
 
     for equation in program.equations:
-        fused = can_inline(equation) or equation.primitive is scatter
-        if not fused or equation.primitive is reshape:
+        if Literal in map(type, equation.operands) and (
+            equation.primitive is reshape
+            or not (can_inline(equation) or equation.primitive is scatter)
+        ):
             equation = equation._replace(
                 operands=tuple(stored(x, equation) for x in equation.operands)
             )
         equations.append(equation)
     outputs = tuple(stored(atom, None) for atom in program.outputs)
-    return Program(program.inputs, tuple(equations), outputs)
+    is_same = len(equations) == len(program.equations)
+    return program if is_same else Program(program.inputs, tuple(equations), outputs)
 
 
 def _overwritable(kernel: Kernel) -> dict[int, list[int]]:
@@ -64,10 +67,10 @@ def _overwritable(kernel: Kernel) -> dict[int, list[int]]:
     stores: dict[int, set[Node]] = {}
     times: dict[int, int] = {}  # of a slot's last load, or of its first store
     for time, statement in enumerate(walk(kernel.statements)):
-        if isinstance(statement, Store):
+        if type(statement) is Store:
             stores.setdefault(statement.slot, set()).add(statement.index)
             times.setdefault(statement.slot, time)
-        elif isinstance(statement, Load):
+        elif type(statement) is Load:
             loads.setdefault(statement.slot, set()).add(statement.index)
             times[statement.slot] = time
     alike = lambda one, other: kernel.slots[one][:2] == kernel.slots[other][:2]  # dtype and size

@@ -4,12 +4,12 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from functrace.core.array import Array
 from functrace.core.dtypes import INEXACT
 from functrace.core.primitive import Primitive
-from functrace.core.rewriting import Production, is_same, literal_value, produced_by
+from functrace.core.rewriting import Production, is_same, literal_value, produced_by, producer_of
 from functrace.core.types import Shape
 from functrace.primitives import movement
 from functrace.primitives.indexed import scatter
@@ -68,12 +68,13 @@ class SparseSums:
             (inner,), _ = made
             x = inner if inner.dtype in INEXACT and inner.itemsize < x.itemsize else x
         while not terms and literal_value(unbroadcast(x)) != 0:
-            link = next(((p, made) for p in _LINKS if (made := produced_by(x, p))), None)
-            if not link or link[1].params.get("combine", "add") != "add" or not self.may_skip(x):
+            primitive: Any = producer_of(x)
+            made = produced_by(x, primitive) if primitive in _LINKS else None
+            if not made or made.params.get("combine", "add") != "add" or not self.may_skip(x):
                 return None
-            primitive, ((inner, *_), params) = link
+            (inner, *_), params = made
             if primitive is not movement.pad:
-                chain.append(link)
+                chain.append((primitive, made))
             elif self.max_fused_pad < x.size < 2**31 and 0 < 64 * inner.size <= x.size:
                 widths = enumerate(params["padding"])
                 places = [positions(inner.shape, a) * (gap + 1) + at for a, (at, _, gap) in widths]

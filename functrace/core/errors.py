@@ -47,12 +47,10 @@ class Source(NamedTuple):
     caller: "Source | None" = None  # if this line is an installed library's, the user's own
 
     def derivative(self, name: str) -> "Source":
-        if self.derivative_of:
-            return self
-        return Source(self.filename, self.line, name, *self[3:])
+        return self if self.derivative_of else _source_at(*self[:2], name, *self[3:])
 
     def transposed(self) -> "Source":
-        return Source(self.filename, self.line, self.derivative_of, True, *self[4:])
+        return _source_at(*self[:3], True, *self[4:])
 
     def __str__(self) -> str:
         text = linecache.getline(self.filename, self.line).strip()

@@ -1,12 +1,12 @@
 """The IR: an immutable, typed list of equations with no free variables."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from functrace.core.array import Constant
+from functrace.core.dtypes import DType
 from functrace.core.errors import Source
 from functrace.core.primitive import Primitive
 from functrace.core.types import ArrayType
@@ -66,7 +66,7 @@ class Equation(NamedTuple):
     def bodies(self) -> list["Program"]:
         """The programs among the parameters."""
         found: list[Program] = []
-        for value in self.params.values():
+        for value in () if self.primitive.is_plain else self.params.values():
             if isinstance(value, Program):
                 found.append(value)
             elif isinstance(value, tuple) and value and isinstance(value[0], Program):
@@ -84,7 +84,7 @@ class Equation(NamedTuple):
     @property
     def has_effects(self) -> bool:
         """Whether it must run even if unused, and in order with others of its kind."""
-        for body in self.bodies() if self.params else ():
+        for body in () if self.primitive.is_plain else self.bodies():
             if body.has_effects:
                 return True
         return self.primitive.has_effects
@@ -118,7 +118,30 @@ class Program:
 
     @property
     def has_effects(self) -> bool:
-        return self.derive("effects", lambda: any(e.has_effects for e in self.equations))
+        return self.derive("effects", lambda: any(p.has_effects for p in self.primitives))
+
+    @property
+    def bodies(self) -> list["Program"]:
+        """Those of its own equations."""
+        find = lambda: [x for e in self.equations if not e.primitive.is_plain for x in e.bodies()]
+        return self.derive("bodies", find)
+
+    @property
+    def primitives(self) -> set[Primitive]:
+        """Those that occur here or in any body. They show which passes have nothing to do."""
+        own = lambda: {e.primitive for e in self.equations}
+        return self.derive("primitives", lambda: own().union(*(x.primitives for x in self.bodies)))
+
+    @property
+    def dtypes(self) -> set[DType]:
+        """Those of the values here or in any body."""
+
+        def find() -> set[DType]:
+            types = {x.type for e in self.equations for x in e.operands + e.results}
+            types.update(self.input_types, self.output_types)
+            return {type.dtype for type in types}.union(*(x.dtypes for x in self.bodies))
+
+        return self.derive("dtypes", find)
 
     def without_effects(self) -> "Program":
         """This program less the effects that its outputs do not depend on, at any depth."""
@@ -135,14 +158,11 @@ class Program:
 
     def has(self, key: Hashable, test: Callable[[Equation], bool]) -> bool:
         """Whether an equation here or in any body passes the `test`, which `key` names."""
-        within = lambda: any(body.has(key, test) for body in self.derive("bodies", self._bodies))
+        within = lambda: any(body.has(key, test) for body in self.bodies)
         return self.derive(key, lambda: any(map(test, self.equations)) or within())
 
-    def _bodies(self) -> list["Program"]:
-        return [body for e in self.equations if e.params for body in e.bodies()]
-
     def uses(self, primitive: Primitive) -> bool:
-        return self.has(primitive, lambda equation: equation.primitive is primitive)
+        return primitive in self.primitives
 
     def derive(self, key: Hashable, compute: Callable[[], Result]) -> Result:
         """A fact about this program or a rewrite of it, computed once and freed with it."""
@@ -172,6 +192,8 @@ class Program:
             defined.update(equation.results)
             for body in equation.bodies():
                 body.check()
+            if equation.primitive.is_plain and Program in map(type, equation.params.values()):
+                raise TypeError(f"{equation.primitive} has a body, so it must run programs.")
         require_defined(self.outputs)
 
     def __repr__(self) -> str:
@@ -230,7 +252,7 @@ def without_dead_code(program: Program) -> Program:
 
 def reader_counts(program: Program) -> Counter[Atom]:
     """How often each atom is an operand or an output."""
-    return Counter(itertools.chain(program.outputs, *(e.operands for e in program.equations)))
+    return Counter([*program.outputs, *[x for e in program.equations for x in e.operands]])
 
 
 def last_uses(program: Program) -> list[list[Var]]:

@@ -41,17 +41,21 @@ class RuleSet:
 
 class Rewriter(Trace):
     def __init__(self, rules: RuleSet, *, sparse: bool = False) -> None:
-        """If `sparse`, a plain equation is kept with no call of `record`, unless it `has_rule`."""
+        """If `sparse`, it does not trace the program again. Plain equations do not go to `record`,
+        and each stays as it is unless it `may_change` and a rule applies."""
         super().__init__()
         self.sparse = sparse
         self.rules = rules.rules
         self.producers: dict[Atom, Equation] = {}
         self.readers: dict[Atom, int] = {}
         self.facts: dict[Hashable, Any] = {}
-        self.recorded: dict[Any, list[Array]] = {}
+        # For CSE: the results of each operation, or the variable of one that stayed as it was.
+        self.recorded: dict[Any, list[Array] | Var] = {}
+        self.has_changed = False  # whether a rule has applied
+        self._arrays: dict[Var, Array] = {}
 
-    def has_rule(self, primitive: Primitive) -> bool:
-        return primitive in self.rules
+    def may_change(self, equation: Equation) -> bool:
+        return equation.primitive in self.rules
 
     def rewritten(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
@@ -73,29 +77,32 @@ class Rewriter(Trace):
             results = self.recorded.get(key)
         except TypeError:  # a user's primitive may have parameters that cannot be hashed
             key = results = None
-        if results is None:
-            replacement = self.rewritten(primitive, operands, params)
-            if replacement is None:
-                results = self.append(primitive, atoms, params)
-                equation = self.equations[-1]
-                for var in equation.results:
-                    self.producers[var] = equation
-                if equation.has_effects or not primitive.mergeable:
-                    return results
-            else:
-                results = primitive.listed(replacement)
-                if primitive.runs_programs or primitive.has_effects or not primitive.mergeable:
-                    return results
-            if key is not None:
-                self.recorded[key] = results
+        if results is not None:
+            return [self.array(results)] if isinstance(results, Var) else results
+        replacement = self.rewritten(primitive, operands, params)
+        if replacement is None:
+            results = self.append(primitive, atoms, params)
+            equation = self.equations[-1]
+            for var in equation.results:
+                self.producers[var] = equation
+            is_pure = primitive.is_plain or not equation.has_effects
+        else:
+            results, self.has_changed = primitive.listed(replacement), True
+            is_pure = not primitive.runs_programs and not primitive.has_effects
+        if is_pure and primitive.mergeable and key is not None:
+            self.recorded[key] = results
         return results
 
     def apply(self, program: Program) -> Program:
         """The rewritten program, with no dead code."""
+        return without_dead_code(self.swept(program))
+
+    def swept(self, program: Program) -> Program:
+        """The rewritten program, in which the equations that rules looked through may be dead."""
         made = trace_closed(lambda *inputs: self.inline(program, inputs), program.input_types, self)
-        self.recorded.clear()  # its tracers refer to this, which would leave all to the collector
-        self.facts.clear()
-        return without_dead_code(made)
+        # Their tracers refer to this, which would leave all to the collector.
+        self.recorded, self.facts, self._arrays = {}, {}, {}
+        return made
 
     def inline(self, program: Program, arguments: Sequence[Array]) -> list[Array]:
         counts, readers, record = reader_counts(program), self.readers, self.record
@@ -109,44 +116,49 @@ class Rewriter(Trace):
 
         if not self.sparse:
             return interpret(program, arguments, step)
-        renamed = dict(zip(program.inputs, map(self.atom, arguments)))
-        outer = origin.source
+        renamed: dict[Any, Atom] = dict(zip(program.inputs, map(self.atom, arguments)))
+        is_unaffected, outer = renamed.keys().isdisjoint, origin.source
         try:
             for equation in program.equations:
-                if not renamed.keys().isdisjoint(equation.operands):
-                    operands = [renamed.get(x, x) for x in equation.operands]  # type: ignore[arg-type]
-                    is_alike = all(x.type is y.type for x, y in zip(operands, equation.operands))
-                    equation = equation._replace(operands=tuple(operands))
+                primitive, operands, results, params, origin.source = equation
+                keeps_type = primitive.is_plain and primitive.mergeable
+                if not is_unaffected(operands):
+                    given, operands = operands, tuple(map(renamed.get, operands, operands))
+                    equation = Equation(primitive, operands, results, params, equation.source)
+                    keeps_type &= [x.type for x in given] == [x.type for x in operands]
+                if not keeps_type:
+                    made = step(equation, list(map(self.array, operands)))
+                    renamed.update(zip(results, map(self.atom, made), strict=True))
+                elif (same := self._keep_or_replace(equation)) is None:
+                    readers[results[0]] = counts.get(results[0], 0)
                 else:
-                    is_alike = True
-                if is_alike and self._kept(equation):
-                    readers[equation.results[0]] = counts.get(equation.results[0], 0)
-                else:
-                    origin.source = equation.source
-                    results = step(equation, list(map(self._array, equation.operands)))
-                    renamed.update(zip(equation.results, map(self.atom, results), strict=True))
+                    renamed[results[0]] = same
+                    readers[same] = readers.get(same, 0) + counts.get(results[0], 0)
         finally:
             origin.source = outer
-        return [self._array(renamed.get(x, x)) for x in program.outputs]  # type: ignore[arg-type]
+        return [self.array(renamed.get(x, x)) for x in program.outputs]
 
-    def _array(self, atom: Atom) -> Array:
-        return Tracer(self, atom) if isinstance(atom, Var) else atom.array
-
-    def _kept(self, equation: Equation) -> bool:
-        """Add the equation with its own result, unless it may have to change."""
-        primitive, operands, results, params, _ = equation
-        if not primitive.is_plain or self.has_rule(primitive):
-            return False
-        if primitive.mergeable:
-            made: list[Array] = [Tracer(self, results[0])]
-            if (
-                self.recorded.setdefault((primitive, operands, tuple(params.items())), made)
-                is not made
-            ):
-                return False
+    def _keep_or_replace(self, equation: Equation) -> Atom | None:
+        """What takes the place of a plain equation's result, or None if it was added as it is."""
+        primitive, operands, (result,), params, _ = equation
+        known = self.recorded.get(key := (primitive, operands, tuple(params.items())))
+        if known is None and self.may_change(equation):
+            made = self.rewritten(primitive, list(map(self.array, operands)), params)
+            if made is not None:
+                known, self.has_changed = self.recorded.setdefault(key, [made]), True
+        if known is not None:
+            return known if isinstance(known, Var) else self.atom(known[0])
         self.equations.append(equation)
-        self.producers[results[0]] = equation
-        return True
+        self.recorded[key], self.producers[result] = result, equation
+        return None
+
+    def array(self, atom: Atom) -> Array:
+        """The inverse of `atom`."""
+        if isinstance(atom, Literal):
+            return atom.array
+        if atom not in self._arrays:
+            self._arrays[atom] = Tracer(self, atom)
+        return self._arrays[atom]
 
 
 def _current() -> Rewriter:
@@ -165,7 +177,13 @@ def produced_by(x: Array, primitive: Primitive) -> Production | None:
     equation = rewriter.producers.get(x.variable) if type(x) is Tracer else None
     if equation is None or equation.primitive is not primitive:
         return None
-    return Production(list(map(rewriter._array, equation.operands)), equation.params)
+    return Production(list(map(rewriter.array, equation.operands)), equation.params)
+
+
+def producer_of(x: Array) -> Primitive | None:
+    """In a rule: the primitive that made `x`, if any did."""
+    equation = state.trace.producers.get(x.variable) if type(x) is Tracer else None
+    return equation.primitive if equation else None
 
 
 def fact_about(x: Array, find: Callable[[Array], Any]) -> Any:
@@ -180,12 +198,13 @@ def already_recorded(primitive: Primitive, *operands: Array) -> Array | None:
     """In a rule: the result of this operation, which has no parameters, if there is one yet."""
     rewriter = _current()
     results = rewriter.recorded.get((primitive, tuple(map(rewriter.atom, operands)), ()))
-    return results[0] if results else None
+    return rewriter.array(results) if isinstance(results, Var) else results[0] if results else None
 
 
 def is_same(x: Array, y: Array) -> bool:
     """In a rule: whether both stand for one value."""
-    return _current().atom(x) == _current().atom(y)
+    rewriter = _current()
+    return rewriter.atom(x) == rewriter.atom(y)
 
 
 def has_one_reader(x: Array) -> bool:

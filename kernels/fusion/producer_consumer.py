@@ -9,6 +9,7 @@ how much recomputation inlining would cause. Costs are in scalar operations for 
 """
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -27,7 +28,7 @@ from functrace.kernels.lowering.expressions import SHORT_AXIS, can_inline
 from functrace.kernels.passes.in_place import in_place_operands, same_memory
 from functrace.kernels.passes.scatters import LONG_SLICE
 from functrace.primitives import movement
-from functrace.primitives.index_maps import operand_reads
+from functrace.primitives.index_maps import Read, operand_reads
 from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.matmul import matmul
 from functrace.primitives.pointwise import add, convert
@@ -117,7 +118,12 @@ def _repeats(point: Point, nest: Nest) -> Nest:
 
 
 def _extent(nest: Nest) -> int:
-    return math.prod(variable.extent for variable in nest)
+    return math.prod([variable.extent for variable in nest])
+
+
+def _runs(point: Point, nest: Nest) -> int:
+    """How often a value that is read at `point` is computed."""
+    return _extent(_repeats(point, nest))
 
 
 class _Fuser:
@@ -132,7 +138,7 @@ class _Fuser:
         self.operations: dict[int, UnfusedOp] = {}
         self.costs: dict[Var, int] = {}  # to recompute; only inlinable values have one
         self.cheap: set[Var] = set()
-        self.repeats = functools.cache(_repeats)  # a chain of equations is read at one point
+        self.runs = functools.cache(_runs)  # a chain of equations is read at one point
         for var in _variables(program.outputs):
             self._need(var, len(program.equations))
         for position, equation in enumerate(program.equations):
@@ -141,6 +147,17 @@ class _Fuser:
             elif not can_inline(equation) and equation.primitive is not primitives.partial_reduce:
                 self.operations[position] = self._unfused_op(position, equation)
         self._estimate_costs()
+        self.updated_views = self._updated_views()
+
+    def _updated_views(self) -> set[Atom]:
+        """The arrays that are updated in place, and their views."""
+        updates = (e for e in self.program.equations if e.primitive is scatter or e.bodies())
+        bases = (base for e in updates for base in in_place_operands(e))
+        found: set[Atom] = {x for base in bases for x in same_memory(self.producers, base)}
+        for e in self.program.equations if found else ():
+            if e.primitive.is_view and e.operands[0] in found:
+                found.add(e.results[0])
+        return found
 
     def _need(self, var: Atom, position: int) -> None:
         for same in same_memory(self.producers, var):
@@ -184,29 +201,42 @@ class _Fuser:
 
     def _estimate_costs(self) -> None:
         """Find each value's cost to recompute, and the `cheap` ones, where that beats a load."""
-        readers = Counter(x for e in self.program.equations for x in set(_variables(e.operands)))
-        leaves: dict[Var, frozenset[Var]] = {}  # what each value likely to be inlined would load
-        for equation in filter(self._is_inlinable, self.program.equations):
-            (var,), operands = equation.results, set(_variables(equation.operands))
-            cost = sum(self.costs.get(x, 0) for x in operands if x in leaves)
-            if equation.primitive is reduce:
+        equations, costs = self.program.equations, self.costs
+        inputs = [{x for x in e.operands if type(x) is Var} for e in equations]
+        readers = Counter(itertools.chain(*inputs))
+        leaves: dict[Var, set[Var]] = {}  # what each value likely to be inlined would load
+        for position, (equation, operands) in enumerate(zip(equations, inputs)):
+            if position in self.operations or not self._is_inlinable(equation):
+                continue
+            (var,), primitive = equation.results, equation.primitive
+            cost, read = 0, set()
+            for x in operands:
+                if x in leaves:
+                    cost += costs[x]
+                    read |= leaves[x]
+                else:
+                    read.add(x)
+            if primitive is reduce:
                 cost = (cost + 1) * _reduced_count(equation)
             else:
-                cost += equation.primitive.cost
-            read = frozenset().union(*(leaves.get(x, [x]) for x in operands))
+                cost += primitive.cost
             if _gathers_long_slices(equation) and equation.operands[0] not in leaves:
-                read = frozenset([var])  # no more memory traffic than if it were materialized
-            traffic = sum(min(x.type.size, 4 * var.type.size) * x.type.dtype.itemsize for x in read)
-            self.costs[var] = cost
-            low_traffic = traffic <= 1.5 * var.type.nbytes + self.target.negligible_bytes
-            if low_traffic and cost <= _materialization_cost(var, self.target):
+                read = {var}  # no more memory traffic than if it were materialized
+            costs[var] = cost
+            if cost <= _materialization_cost(var, self.target) and self._loads_little(var, read):
                 self.cheap.add(var)
-            inlined = var in self.cheap or readers[var] == 1 or not equation.primitive.cost
-            materialized = var in self.needed and equation.primitive.cost > 0
-            materialized |= equation.primitive is primitives.copy
+            inlined = var in self.cheap or readers[var] == 1 or not primitive.cost
+            materialized = var in self.needed and primitive.cost > 0
+            materialized |= primitive is primitives.copy
             is_small = len(read) <= _MAX_RECOMPUTE_LOADS and not is_long_reduction(equation)
             if inlined and not materialized and is_small:
                 leaves[var] = read
+
+    def _loads_little(self, var: Var, read: set[Var]) -> bool:
+        most, traffic = 4 * var.type.size, 0
+        for x in read:
+            traffic += (x.type.size if x.type.size < most else most) * x.type.dtype.itemsize
+        return traffic <= 1.5 * var.type.nbytes + self.target.negligible_bytes
 
     def run(self) -> None:
         for position in reversed(range(len(self.program.equations))):
@@ -237,7 +267,7 @@ class _Fuser:
         """Whether this read visits each element once, in row-major order."""
         key = _Fuser._is_in_order, var.type.shape, point, nest
         if (known := self.graph.remembered.get(key)) is None:
-            loops = self.repeats(point, nest)
+            loops = _repeats(point, nest)
             known = _extent(loops) == var.type.size and loops == nest[: len(loops)]
             if known:
                 own = self.graph.flatten(list(map(index_of, loops)), [v.extent for v in loops])
@@ -251,8 +281,12 @@ class _Fuser:
             self._record_order(group, var, points)
 
     def _read(self, group: Group, atom: Atom, point: Point, nest: Nest) -> None:
-        if isinstance(atom, Var):
-            self.reads.setdefault(atom, {}).setdefault(group, {}).setdefault(point, nest)
+        if type(atom) is not Var:
+            return
+        if (reads := self.reads.get(atom)) is None:
+            self.reads[atom] = {group: {point: nest}}
+        else:
+            reads.setdefault(group, {}).setdefault(point, nest)
 
     def _loops(self, nest: Nest, shape: Sequence[int]) -> tuple[Point, Nest]:
         """A point that ranges over `shape`, in new loops inside `nest`."""
@@ -325,9 +359,11 @@ class _Fuser:
 
     def _outlives_operand(self, equation: Equation, groups: Iterable[Group]) -> bool:
         """Whether inlining would delay the read of part of an array past its in-place update."""
+        if self.updated_views.isdisjoint(equation.operands):
+            return False
         limits = [
             self.overwritten[x]
-            for operand in (equation.operands if self.overwritten else ())
+            for operand in equation.operands
             for x in viewed(self.producers, operand)
             if x in self.overwritten and equation.results[0].type.size < x.type.size
         ]
@@ -339,8 +375,9 @@ class _Fuser:
         count = sum(map(len, reads.values()))
         if self._outlives_operand(equation, reads):
             return "its operand is updated in place before it is read"
-        if any(len(group.members) >= MAX_MEMBERS for group in reads):
-            return "its reader is as large as a kernel may be"
+        for group in reads:
+            if len(group.members) >= MAX_MEMBERS:
+                return "its reader is as large as a kernel may be"
         if count > _MAX_POINTS * (1 if equation.primitive.cost else 8):
             return "it is read in too many places"
         feeds_scatters = _widens(equation) and all(g.has_write_conflicts for g in reads)
@@ -349,10 +386,10 @@ class _Fuser:
         if len(reads) > 1 and var not in self.cheap and not self._is_at_hand(equation, reads):
             return "several kernels read it, and it is cheaper to load than to compute again"
         # An ordered scatter of short slices is not parallel, so little work should move into it.
-        is_serial = self.target.ordered_scatter and any(map(_scatters_short_slices, reads))
-        if is_serial and self.costs[var] > 8:
+        is_costly = self.target.ordered_scatter and self.costs[var] > 8
+        if is_costly and any(map(_scatters_short_slices, reads)):
             return "its reader is a scatter that runs on one thread"
-        work = sum(_extent(self.repeats(*x)) for points in reads.values() for x in points.items())
+        work = sum([self.runs(*x) for points in reads.values() for x in points.items()])
         if is_long_reduction(equation):
             # Small results are materialized for now. Sibling fusion may yet merge their kernels.
             large = var.type.nbytes > _CACHED_BYTES or work < var.type.size
@@ -383,7 +420,7 @@ class _Fuser:
 
     def _rows_after(self, group: Group, points: dict[Point, Nest]) -> int:
         """The group's rows once a reduction is computed at these points, or 0 if too few."""
-        rows = math.gcd(group.rows, *(_extent(self.repeats(*read)) for read in points.items()))
+        rows = math.gcd(group.rows, *(self.runs(*read) for read in points.items()))
         return rows if rows_suffice(rows, group, self.target) else 0
 
     def _may_add_output(self, group: Group, equation: Equation, points: dict[Point, Nest]) -> bool:
@@ -411,16 +448,16 @@ class _Fuser:
                 group.work = max(group.work, _extent(nest))
                 self._read(group, x, reduced_point(point, axes, along), nest)
             else:
-                for operand, source in self._operand_points(equation, point):
+                for operand, source, _ in self._operand_reads(equation, point):
                     self._read(group, operand, source, nest)
 
-    def _operand_points(self, equation: Equation, point: Point) -> list[tuple[Atom, Point]]:
+    def _operand_reads(self, equation: Equation, point: Point) -> list[Read]:
         if equation.primitive is not gather:
-            return [(x, source) for x, source, _ in operand_reads(self.graph, equation, point)]
+            return operand_reads(self.graph, equation, point)
         x, *indices = equation.operands
         outer = point[: indices[0].type.ndim]
         gathered = [self._gathered_index(i, outer, n) for i, n in zip(indices, x.type.shape)]
-        return [(x, (*gathered, *point[len(outer) :])), *((index, outer) for index in indices)]
+        return [(x, (*gathered, *point[len(outer) :]), ()), *((i, outer, ()) for i in indices)]
 
     def _gathered_index(self, index: Atom, point: Point, length: int) -> Index:
         """Exact for an iota. Otherwise unknown, save for the loops that it depends on."""
@@ -429,7 +466,7 @@ class _Fuser:
                 return point[0]
             if not equation.primitive.is_view:
                 break
-            ((index, point),) = self._operand_points(equation, point)
+            ((index, point, _),) = self._operand_reads(equation, point)
         unknown = self.graph.node(
             Node, Op.UNKNOWN, INDEX, tuple(variables_of(point)), (index, point, length)
         )

@@ -49,7 +49,7 @@ def packed_type(type: ArrayType) -> ArrayType:
 
 def without_complex(program: Program) -> Program:
     """`program` on real arrays alone; the same object if it had no complex value."""
-    if not _has_complex(program):
+    if _PAIRED.isdisjoint(program.dtypes):
         return program
 
     def rewritten(*arguments: Array) -> list[Array]:
@@ -58,11 +58,6 @@ def without_complex(program: Program) -> Program:
 
     types = list(map(packed_type, program.input_types))
     return program.derive("without complex", lambda: trace_closed(rewritten, types))
-
-
-def _has_complex(program: Program) -> bool:
-    ends = (*program.inputs, *program.outputs)
-    return any(x.type.dtype in _PAIRED for x in ends) or program.has("complex", _touches_complex)
 
 
 def _touches_complex(equation: Equation) -> bool:

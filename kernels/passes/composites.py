@@ -5,7 +5,7 @@ from typing import Any
 
 from functrace.core.array import Array
 from functrace.core.primitive import Primitive
-from functrace.core.program import Program, map_bodies
+from functrace.core.program import Equation, Program, map_bodies
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import Trace
 from functrace.kernels.backend import Target
@@ -13,25 +13,18 @@ from functrace.kernels.backend import Target
 
 def _has_composites(program: Program, target: Target) -> bool:
     lowered = target.custom_lowerings
-    return program.has(target, lambda e: e.primitive.composite or e.primitive in lowered)
+    return any(primitive.composite or primitive in lowered for primitive in program.primitives)
 
 
 class _Expansion(Rewriter):
     def __init__(self, target: Target) -> None:
         super().__init__(RuleSet(), sparse=True)
-        self.target, self.has_changed = target, False
+        self.target = target
 
-    def has_rule(self, primitive: Primitive) -> bool:
-        return primitive.composite or primitive in self.target.custom_lowerings
+    def may_change(self, equation: Equation) -> bool:
+        return equation.primitive.composite or equation.primitive in self.target.custom_lowerings
 
     def rewritten(
-        self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
-    ) -> Any:
-        result = self._expanded(primitive, operands, params)
-        self.has_changed |= result is not None
-        return result
-
-    def _expanded(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> Any:
         lower = self.target.custom_lowerings.get(primitive)

@@ -15,7 +15,7 @@ from functrace.core.conversion import silently
 from functrace.core.dtypes import NARROW, NARROW_FLOATS, DType, float32, uint8, uint32
 from functrace.core.narrow_floats import finfo, iinfo, is_loaded
 from functrace.core.primitive import Primitive
-from functrace.core.program import Equation, Program, map_bodies
+from functrace.core.program import Program, map_bodies
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import Trace, constant
 from functrace.primitives import indexed, movement
@@ -133,12 +133,8 @@ class _Widener(Rewriter):
         return primitive.unlisted([_narrowed(x, type.dtype) for x, type in zip(wide, types)])
 
 
-def _touches_narrow(equation: Equation) -> bool:
-    return any(x.type.dtype in NARROW for x in (*equation.operands, *equation.results))
-
-
 def without_narrow(program: Program) -> Program:
     """`program` with no computation in a narrow type; the same object if it had no such value."""
-    if not is_loaded() or not program.has("narrow", _touches_narrow):
+    if not is_loaded() or not any(dtype in NARROW for dtype in program.dtypes):
         return program
     return _Widener(RuleSet()).apply(program)

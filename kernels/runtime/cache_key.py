@@ -24,10 +24,13 @@ class _UncacheableError(Exception):
 class _Describer:
     def __init__(self) -> None:
         self.constants: dict[int, tuple[int, ConcreteArray]] = {}
+        self.type_text = functools.cache(repr)  # NumPy takes microseconds to name a type
 
     def value(self, x: Any) -> str:
-        if isinstance(x, (int, float, str, np.dtype, ArrayType)) or x is None:
+        if isinstance(x, (int, float, str)) or x is None:
             return repr(x)
+        if isinstance(x, (np.dtype, ArrayType)):
+            return self.type_text(x)
         if isinstance(x, tuple):
             return f"({','.join(map(self.value, x))})"
         if isinstance(x, Program):
@@ -42,14 +45,19 @@ class _Describer:
 
     def program(self, program: Program) -> str:
         names: dict[Atom, str] = {}
+        type_text = self.type_text
 
         def defined(variables: tuple[Var, ...]) -> str:
-            names.update({var: str(len(names) + k) for k, var in enumerate(variables)})
-            return repr([var.type for var in variables])
+            for var in variables:
+                names[var] = str(len(names))
+            return f"[{';'.join([type_text(var.type) for var in variables])}]"
 
         def read(atoms: tuple[Atom, ...]) -> str:
             return ",".join(
-                f"{x.type}{x.bits.hex()}" if isinstance(x, Literal) else names[x] for x in atoms
+                [
+                    type_text(x.type) + x.bits.hex() if type(x) is Literal else names[x]
+                    for x in atoms
+                ]
             )
 
         lines = [defined(program.inputs)]

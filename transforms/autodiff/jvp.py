@@ -35,8 +35,12 @@ def _default_jvp(
 
 
 def _step(equation: Equation, duals: list[Any]) -> list[tuple[Array, Array | None]]:
-    primals, tangents = [dual[0] for dual in duals], [dual[1] for dual in duals]
-    if not any(presence(tangents)):
+    primals, tangents, is_constant = [], [], True
+    for primal, tangent in duals:
+        primals.append(primal)
+        tangents.append(tangent)
+        is_constant = is_constant and tangent is None
+    if is_constant:
         return [(x, None) for x in equation.primitive.apply(primals, equation.params)]
     if rule := JVP_RULES.get(equation.primitive):
         results, out_tangents = rule(primals, tangents, **equation.params)
@@ -44,7 +48,8 @@ def _step(equation: Equation, duals: list[Any]) -> list[tuple[Array, Array | Non
         results, out_tangents = _default_jvp(equation, primals, tangents)
     duals = []
     for result, tangent in zip(results, out_tangents, strict=True):
-        if tangent is not None and not tangent.type.matches(result.type):
+        is_alike = tangent is None or tangent.type is result.type
+        if not is_alike and not tangent.type.matches(result.type):
             tangent = broadcast_to(tangent, result.shape)
             assert tangent.dtype == result.dtype, f"jvp of {equation.primitive}"
         duals.append((result, tangent))

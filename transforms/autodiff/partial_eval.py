@@ -46,18 +46,20 @@ def _partial_eval(program: Program, unknown_inputs: Flags, force: Flags | None) 
     for equation in program.equations:
         if unknown.isdisjoint(equation.operands):
             early.append(equation)
-            continue
-        rule = PARTIAL_EVAL_RULES.get(equation.primitive, lambda equation, flags: ((), (equation,)))
-        known_part, unknown_part = rule(equation, tuple(x in unknown for x in equation.operands))
-        early.extend(known_part)
-        late.extend(unknown_part)
-        unknown.update(result for part in unknown_part for result in part.results)
+        elif rule := PARTIAL_EVAL_RULES.get(equation.primitive):
+            known, rest = rule(equation, tuple(x in unknown for x in equation.operands))
+            early += known
+            late += rest
+            unknown.update(result for part in rest for result in part.results)
+        else:
+            late.append(equation)
+            unknown.update(equation.results)
 
     forced = force or (False,) * len(program.outputs)
     unknown_outputs = tuple(x in unknown or flag for x, flag in zip(program.outputs, forced))
     late_outputs = flagged(program.outputs, unknown_outputs)
     late, _ = needed_equations(late, late_outputs)
-    read = [*(x for equation in late for x in equation.operands), *late_outputs]
+    read = [x for equation in late for x in equation.operands] + late_outputs
     residuals = [x for x in dict.fromkeys(read) if isinstance(x, Var) and x not in unknown]
     early_outputs = (*flagged(program.outputs, negated(unknown_outputs)), *residuals)
     early, _ = needed_equations(early, early_outputs)

@@ -46,8 +46,9 @@ def evaluate_transpose(
     def collect(atoms: Sequence[Atom], terms: Tangents) -> None:
         for atom, term in zip(atoms, terms, strict=True):
             if term is not None and isinstance(atom, Var) and atom not in known:
-                term = sum_to_shape(term, atom.type.shape)
-                assert term.dtype == atom.type.dtype, "a transpose rule changed the type"
+                if term.type is not atom.type:
+                    term = sum_to_shape(term, atom.type.shape)
+                    assert term.dtype == atom.type.dtype, "a transpose rule changed the type"
                 totals[atom] = accumulate(totals[atom], term) if atom in totals else term
 
     def operand(atom: Atom) -> Array | Linear:

@@ -43,7 +43,8 @@ def meshes_in(program: Program) -> dict[Grid, Equation]:
                         found[mesh] = user
         return found
 
-    return program.derive("meshes", find)
+    has_any = program.uses(sharding_constraint) or program.uses(shard_map)
+    return program.derive("meshes", find) if has_any else {}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -155,6 +155,7 @@ def _has_summable_carry(program: Program, outputs: Flags) -> bool:
 def with_early_sums(program: Program) -> Program | None:
     """The rewritten program, or None if no loop's carry can be summed early."""
     inputs, outputs = (False,) * len(program.inputs), (False,) * len(program.outputs)
-    if any(map(_is_batch_sum, program.equations)) and _has_summable_carry(program, outputs):
+    has_sums = program.bodies and any(map(_is_batch_sum, program.equations))
+    if has_sums and _has_summable_carry(program, outputs):
         return _rewritten(program, inputs, outputs)
     return None
