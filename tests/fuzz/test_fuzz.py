@@ -51,7 +51,7 @@ def _first_report(emitter, seeds=range(100), most_trials=40):
 
 
 def test_a_slightly_wrong_kernel_is_found_and_shrunk(monkeypatch):
-    monkeypatch.setattr(scalar_ops, "_SAME_NAME", scalar_ops._SAME_NAME - {"sub"})
+    monkeypatch.delitem(scalar_ops._SAME_NAME, "sub")
     wrong = lambda x, y: x - y * 1.0001 if x.dtype == np.float32 else x - y
     monkeypatch.setitem(scalar_ops._DECOMPOSITIONS, "sub", wrong)
     text = _first_report("simd")
