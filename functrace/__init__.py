@@ -17,10 +17,12 @@ from functrace._contexts import (
     enable_custom_prng,
     enable_x64,
     ensure_compile_time_eval,
+    explain_cache_misses,
     legacy_prng_key,
     log_compiles,
     named_call,
     named_scope,
+    no_tracing,
     numpy_dtype_promotion,
     numpy_rank_promotion,
     threefry_partitionable,
@@ -114,9 +116,11 @@ if TYPE_CHECKING:  # what loads on first use
     from functrace import tree as tree
     from functrace import tree_util as tree_util
     from functrace import typing as typing
+    from functrace._environment import print_environment_info
     from functrace._explain import explain
     from functrace._files.formats import load, save
     from functrace._jax_compat.jaxpr.tracing import make_jaxpr
+    from functrace.transforms.jit.two_passes import fwd_and_bwd
 
 __version__ = "0.1.0"
 __version_info__ = tuple(map(int, __version__.split(".")))  # noqa: RUF048
@@ -163,7 +167,9 @@ __all__ = [
     "ensure_compile_time_eval",
     "eval_shape",
     "explain",
+    "explain_cache_misses",
     "float0",
+    "fwd_and_bwd",
     "grad",
     "hessian",
     "install",
@@ -187,10 +193,12 @@ __all__ = [
     "make_mesh",
     "named_call",
     "named_scope",
+    "no_tracing",
     "numpy",
     "numpy_dtype_promotion",
     "numpy_rank_promotion",
     "pmap",
+    "print_environment_info",
     "process_count",
     "process_index",
     "pure_callback",
@@ -216,6 +224,8 @@ __all__ = [
 _exports.add_jax_names(
     globals(),
     explain="functrace._explain",
+    fwd_and_bwd="functrace.transforms.jit.two_passes",
+    print_environment_info="functrace._environment",
     load="functrace._files.formats",
     make_jaxpr="functrace._jax_compat.jaxpr.tracing",
     save="functrace._files.formats",

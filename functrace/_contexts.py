@@ -90,6 +90,16 @@ def log_compiles(new_val: bool = True) -> Context:
     return config.override("log_compiles", new_val)
 
 
+def explain_cache_misses(new_val: bool = True) -> Context:
+    """Log each time that `jit` traces a function, with what has changed since the last time."""
+    return config.override("explain_cache_misses", new_val)
+
+
+def no_tracing(new_val: bool = True) -> Context:
+    """Raise RuntimeError where `jit` would trace, as it should not once a loop has warmed up."""
+    return config.override("no_tracing", new_val)
+
+
 def default_matmul_precision(new_val: Any) -> Context:
     """Choose "float32" or "tensorfloat32" for the float32 products that do not say."""
     return config.override("default_matmul_precision", new_val)

@@ -98,7 +98,9 @@ def _moved(leaf: Any, device: Device | None) -> Array:
     x = as_array(leaf, "What device_put moves")
     if state.trace is not None and not isinstance(x, ConcreteArray):
         return x if device is None else _followed(x, device)
-    if type(x := require_concrete(x)) is ShardedArray and device is None:
+    if (x := require_concrete(x)).is_deleted():
+        raise RuntimeError(located(f"This {x.type} array was deleted, or donated to a function."))
+    if type(x) is ShardedArray and device is None:
         return x
     return to_device(x, device or (current_device() if type(x) is Constant else x.device))
 
@@ -121,6 +123,8 @@ def device_put(
     >>> ft.device_put({"step": jnp.arange(2)}, ft.devices("cpu")[0])
     {'step': Array([0, 1], dtype=int32)}
     """
+    if may_alias and donate is True:
+        raise ValueError(located("device_put takes may_alias=True or donate=True, but not both."))
     leaves, structure = trees.flatten(x)
     placed = map(_put, leaves, trees.expand_prefix(device, structure))
     return structure.unflatten(list(map(copy.copy, placed) if may_alias is False else placed))

@@ -114,6 +114,7 @@ SETTINGS = {
     "num_threads": Setting(usable_cores(), _count),
     "num_cpu_devices": Setting(-1, _device_count),
     "cache_dir": Setting(_default_cache_dir(), _folder),
+    "enable_compilation_cache": Setting(True, _flag),
     "enable_x64": Setting(False, _flag),
     "explicit_x64_dtypes": Setting("allow", _one_of("allow", "warn", "error")),
     "default_matmul_precision": Setting(None, parse_precision),
@@ -125,11 +126,14 @@ SETTINGS = {
     "check_tracer_leaks": Setting(False, _flag),
     **dict.fromkeys(_GUARDS, Setting("allow", _guard_level)),
     "check_indices": Setting(False, _flag),
+    "check_static_indices": Setting(True, _flag),
     "warn_recompiles": Setting(True, _flag),
     "warn_key_reuse": Setting(True, _flag),
     "traceback_filtering": Setting("auto", _one_of("auto", "off", *_WAYS_TO_FILTER)),
     "disable_jit": Setting(False, _flag),
     "log_compiles": Setting(False, _flag),
+    "explain_cache_misses": Setting(False, _flag),
+    "no_tracing": Setting(False, _flag),
     "record_callers": Setting(False, _flag),
     "check_programs": Setting(False, _flag),
     "check_memory": Setting(False, _flag),
@@ -137,9 +141,25 @@ SETTINGS = {
     "numpy_dtype_promotion": Setting("standard", _one_of("standard", "strict")),
     "default_prng_impl": Setting("threefry2x32", _one_of(*_GENERATORS)),
     "threefry_partitionable": Setting(True, _flag),
+    "random_seed_offset": Setting(0, int),
     "enable_custom_prng": Setting(False, _flag),
     "legacy_prng_key": Setting("allow", _one_of("allow", "warn", "error")),
 }
+# Scripts set these to tune JAX's compiler and its cache. They change no result, and nothing here.
+HINTS = {
+    "compilation_cache_max_size": -1,
+    "cpu_enable_async_dispatch": True,
+    "disable_most_optimizations": False,
+    "include_full_tracebacks_in_locations": True,
+    "persistent_cache_enable_xla_caches": None,
+    "persistent_cache_min_compile_time_secs": 1.0,
+    "persistent_cache_min_entry_size_bytes": 0,
+    "softmax_custom_jvp": False,
+    "threefry_gpu_kernel_lowering": False,
+    "use_shardy_partitioner": True,
+}
+# No cache keys on these, or watching for a compilation would cause one.
+_UNKEYED = frozenset(["explain_cache_misses", "log_compiles", "no_tracing", *HINTS])
 _ALIASES = {
     "compilation_cache_dir": "cache_dir",
     "debug_key_reuse": "warn_key_reuse",
@@ -161,6 +181,14 @@ def _parse(name: str, value: Any) -> dict[str, Any]:
     bare = _bare_name(name)
     if bare in _GROUPS:
         return {member: _parse(member, value)[member] for member in _GROUPS[bare]}
+    if bare in HINTS:
+        return {bare: value}
+    if bare == "default_device":  # a device, the name of a kind, or None
+        kind, index = (
+            getattr(value, "name", value),
+            0 if isinstance(value, str | None) else value.index,
+        )
+        return _parse("device", kind) | _parse("device_index", index)
     if bare not in SETTINGS:
         raise AttributeError(f"Unknown setting {name!r}. The settings are: {', '.join(SETTINGS)}.")
     try:
@@ -200,7 +228,7 @@ class Config(threading.local):
         """
         for bare, parsed in _parse(name, value).items():
             setattr(Config, bare, parsed)
-        Config.shared_key = repr([getattr(Config, setting) for setting in SETTINGS])
+        Config.shared_key = repr([getattr(Config, x) for x in SETTINGS if x not in _UNKEYED])
 
     def update_from_environment(self, prefix: str) -> None:
         """Take each setting from the variable that has its name in capitals after `prefix`."""
@@ -216,7 +244,7 @@ class Config(threading.local):
         for argument in list(itertools.takewhile("--".__ne__, sys.argv)):
             if match := re.fullmatch(r"--(no)?((?:jax|functrace)_\w+)(?:=(.*))?", argument):
                 negated, name, value = match.groups()
-                if _bare_name(name) in (*SETTINGS, *_GROUPS):
+                if _bare_name(name) in (*SETTINGS, *HINTS, *_GROUPS):
                     self.update(name, not negated if value is None else value)
                     sys.argv.remove(argument)
         if flags := sys.modules.get("absl.flags"):
@@ -244,8 +272,8 @@ class Config(threading.local):
         before = {name: own.pop(name, _UNSET) for name in values}
         own.update({name: value for name, value in values.items() if value is not _UNSET})
         own.pop("thread_key", None)
-        if own:
-            own["thread_key"] = repr(sorted(own.items()))
+        if keyed := sorted(item for item in own.items() if item[0] not in _UNKEYED):
+            own["thread_key"] = repr(keyed)
         return before
 
     @contextlib.contextmanager
@@ -269,7 +297,9 @@ def _prefixed(bare: str) -> property:
 config: Any = Config()
 for _name, _setting in SETTINGS.items():
     setattr(Config, _name, _setting.default)
-for _name in [*SETTINGS, *_ALIASES]:
-    for _spelling in {_name, f"jax_{_name}", f"functrace_{_name}"} - set(SETTINGS):
+for _name, _default in HINTS.items():
+    setattr(Config, _name, _default)
+for _name in [*SETTINGS, *HINTS, *_ALIASES]:
+    for _spelling in {_name, f"jax_{_name}", f"functrace_{_name}"} - {*SETTINGS, *HINTS}:
         setattr(Config, _spelling, _prefixed(_bare_name(_name)))
 config.update_from_environment("FUNCTRACE_")

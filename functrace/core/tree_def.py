@@ -84,8 +84,22 @@ class PyTreeDef:
             if node is None:
                 found.append(pending.pop())
             else:
-                pending += _matching_children(*node, pending.pop())
+                pending += _required_children(*node, pending.pop())
         return found[::-1]
+
+    def mismatches(self, tree: Any) -> list[tuple[str, str]]:
+        """The path and the problem, wherever this structure fails to be a prefix of `tree`."""
+        found, pending = [], [("", self, tree)]
+        while pending:
+            path, structure, node = pending.pop()
+            if (root := structure.nodes[-1]) is None:
+                continue
+            if isinstance(children := _matching_children(*root, node), str):
+                found.append((path, children))
+            else:
+                paths = [path + step_text(*root[:2], k) for k in range(root[2])]
+                pending += reversed([*zip(paths, structure.children(), children)])
+        return found
 
     def children(self) -> list["PyTreeDef"]:
         starts: list[int] = []  # of the subtrees that have no parent yet
@@ -174,8 +188,14 @@ def step_text(kind: type, data: Any, position: int) -> str:
     return f"[{_key(kind, data, position)!r}]" if is_indexed else f"[<flat index {position}>]"
 
 
-def _matching_children(kind: type, data: Any, count: int, node: Any) -> Sequence[Any]:
-    """One class of dictionary may stand for another."""
+def _required_children(kind: type, data: Any, count: int, node: Any) -> Sequence[Any]:
+    if isinstance(children := _matching_children(kind, data, count, node), str):
+        raise ValueError(located(f"The pytrees differ in structure: {children}."))
+    return children
+
+
+def _matching_children(kind: type, data: Any, count: int, node: Any) -> list[Any] | str:
+    """The children of `node`, or how it differs. One class of dictionary may stand for another."""
     if kind in MAPPINGS and type(node) in MAPPINGS:
         keys = keys_of(kind, data)
         if len(node) == count and all(map(node.__contains__, keys)):
@@ -191,7 +211,7 @@ def _matching_children(kind: type, data: Any, count: int, node: Any) -> Sequence
             return children
     else:
         problem = f"expected {kind.__name__}, but got {type(node).__name__}"
-    raise ValueError(located(f"The pytrees differ in structure: {problem}."))
+    return problem
 
 
 def _public_data(kind: type, data: Any) -> Any:

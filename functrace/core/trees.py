@@ -88,6 +88,16 @@ def expand_prefix(prefix: Any, structure: Tree) -> list[Any]:
     return expanded
 
 
+def prefix_problems(name: str, prefix: Any, structure: Tree) -> list[str]:
+    """A sentence for each place at which `expand_prefix` would fail."""
+    outline = flatten(prefix, lambda node: node is None)[1]
+    whole = structure.unflatten([_Leaf()] * structure.num_leaves)
+    return [f"For {name}{path}: {problem}." for path, problem in outline.mismatches(whole)]
+
+
+_Leaf = type("a leaf", (), {})
+
+
 class Partial(functools.partial):  # type: ignore[type-arg]
     """`functools.partial` as a pytree: its arguments are leaves, so it can cross a transform."""
 

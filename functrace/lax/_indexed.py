@@ -117,6 +117,7 @@ class _Windows:
         self.x, self.starts, self.sizes, self.batch = x, starts, sizes, starts.shape[:-1]
         self.partner, kept = dict(zip(paired, partners)), other_axes(x.ndim, collapsed, paired)
         distinct_axes(self.mapped + paired, x.ndim)
+        distinct_axes(partners, len(self.batch))
         require_shapes(
             starts.shape[-1:] == (len(self.mapped),)
             and len(offsets) == len(kept)

@@ -4,11 +4,13 @@ import functools
 from typing import Any
 
 from functrace.core import trees
+from functrace.core.tree_nodes import Rule, register
 from functrace.lax._bodies import leaf_arrays
 from functrace.primitives.replicas import varying_like
+from functrace.transforms.control_flow.callbacks import call_for_effect
 from functrace.transforms.control_flow.checkpoint import barrier
 
-__all__ = ["depends", "optimization_barrier"]
+__all__ = ["after_all", "create_token", "dce_sink", "depends", "optimization_barrier"]
 
 
 def optimization_barrier(operand: Any, /) -> Any:
@@ -25,3 +27,25 @@ def optimization_barrier(operand: Any, /) -> Any:
 def depends(inputs: Any, dependencies: Any) -> Any:
     """`inputs` unchanged, but not used before `dependencies` have been computed."""
     return optimization_barrier((inputs, dependencies))[0]
+
+
+def dce_sink(val: Any, *, prevent_mlir_dce: bool = False) -> None:
+    """Have the pytree `val` computed, though nothing uses it. It is handed to the host."""
+    call_for_effect(lambda *_: None, trees.leaves(val), {})
+
+
+class Token:
+    """What JAX threads through effects to order them. Here it is an empty pytree."""
+
+
+register(Token, Rule(lambda token: ((), None), lambda *_: Token()))
+
+
+def create_token(_: Any = None) -> Token:
+    """A token, which orders nothing, as effects always happen in program order."""
+    return Token()
+
+
+def after_all(*operands: Token) -> Token:
+    """A token that follows these. See `create_token`."""
+    return Token()

@@ -19,7 +19,7 @@ from functrace.lax._arguments import (
     same_type,
     static_scalar,
 )
-from functrace.numpy import _joining, result_type
+from functrace.numpy import _joining, array, result_type
 from functrace.numpy._arguments import is_plain_zero
 from functrace.primitives import movement
 from functrace.primitives.indexed import gather
@@ -57,6 +57,7 @@ __all__ = [
     "pad",
     "reshape",
     "rev",
+    "shape_as_value",
     "split",
     "squeeze",
     "stack",
@@ -296,3 +297,8 @@ def number_of_elements(
     if dtype not in dtypes.INEXACT:
         raise TypeError(located(f"inverted=True needs a floating dtype, not {dtype}."))
     return converted(1 / cast(count, dtypes.float64), dtype)
+
+
+def shape_as_value(shape: Sequence[int]) -> Array:
+    """The lengths in `shape`, as a vector of integers."""
+    return array(list(shape), int)

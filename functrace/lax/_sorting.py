@@ -61,6 +61,9 @@ def _first_k(operand: ArrayLike, k: int, axis: int, *, greatest: bool) -> tuple[
     require_shapes(0 <= k <= x.shape[axis], f"Cannot take k={k} along axis {axis} of {x.type}.")
     if x.dtype not in dtypes.REAL | dtypes.BOOL:
         raise TypeError(located(f"Elements of type {x.dtype} have no order."))
+    require_shapes(
+        x.shape[axis] <= 2**31, f"Axis {axis} of {x.type} is too long for int32 indices."
+    )
     indices = arg_least(~ordered_bits(x) if greatest else x, axis=axis, count=k)
     return take_along(x, indices, axis), indices
 

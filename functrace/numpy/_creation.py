@@ -12,6 +12,7 @@ from functrace.core.array import Array, ConcreteArray, Constant
 from functrace.core.conversion import as_array, dtype_and_weakness, from_numpy, is_python_scalar
 from functrace.core.dimensions import Dimension, range_length
 from functrace.core.errors import located
+from functrace.core.float0 import is_float0
 from functrace.core.meshes import NO_MESH, mesh_context
 from functrace.core.partition_spec import PartitionSpec
 from functrace.core.shardings import NamedSharding
@@ -65,6 +66,8 @@ def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     >>> jnp.zeros(3)
     Array([0., 0., 0.], dtype=float32)
     """
+    if dtype is dtypes.float0:  # the derivative of an integer, which only NumPy's arrays can be
+        return np.zeros(static_shape(shape), dtype)  # type: ignore[return-value]
     return full(shape, 0, float if dtype is None else dtype, device=device)
 
 
@@ -114,6 +117,8 @@ def zeros_like(a: Any, dtype: Any = None, shape: Any = None, *, device: Any = No
     >>> jnp.zeros_like(jnp.array([4, 5]))
     Array([0, 0], dtype=int32)
     """
+    if dtype is dtypes.float0 or dtype is None and is_float0(a):
+        return zeros(np.shape(a) if shape is None else shape, dtypes.float0)
     return full_like(a, 0, dtype, shape, device=device)
 
 
@@ -155,7 +160,7 @@ def arange(
         values = movement.iota(size=range_length(start, stop, step), dtype=dtypes.int32)
         return cast(values * step + start, dtype)
     first, last, stride = (static_values(value, name).item() for name, value in named.items())
-    if first.imag or last.imag or stride.imag:
+    if any(isinstance(bound, complex) for bound in (first, last, stride)):
         problem = "Complex numbers have no order, so arange needs real bounds and a real step."
         raise ValueError(located(problem, "Use linspace."))
     if not stride:

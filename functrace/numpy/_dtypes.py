@@ -246,4 +246,6 @@ def isscalar(element: Any) -> builtins.bool:
     """Whether `element` is a scalar or an array with no axes."""
     if isinstance(element, (Array, np.ndarray)):
         return not element.ndim
+    if hasattr(element, "__jax_array__"):
+        return not element.__jax_array__().ndim
     return np.isscalar(element)

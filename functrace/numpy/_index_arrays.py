@@ -10,6 +10,7 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.core.errors import located
+from functrace.core.tracing import Tracer
 from functrace.numpy._arguments import require_choice, static_int, static_ints
 from functrace.numpy._conversion import asarray
 from functrace.numpy._indexing import signed_index
@@ -111,13 +112,30 @@ def _index_type(shape: Sequence[int]) -> dtypes.DType:
     return dtypes.default_int() if math.prod(shape) < 2**31 else dtypes.int64
 
 
+def _unravel_by_traced(indices: Array, shape: Sequence[Any]) -> tuple[Array, ...]:
+    position = _integers(indices, "indices", 0)
+    lengths = [converted(as_array(n), position.dtype) for n in shape]
+    size, found = math.prod(lengths), list[Array]()
+    position = select(position < 0, position + size, position).clip(0, size - 1)
+    for length in reversed(lengths):
+        position, index = divmod(position, length)
+        found.insert(0, converted(index, indices.dtype))
+    return tuple(found)
+
+
 def unravel_index(indices: ArrayLike, shape: Any) -> tuple[Array, ...]:
     """The index along each axis for flat indices, which may be negative and are clipped."""
+    if isinstance(shape, (tuple, list)) and any(isinstance(n, Tracer) for n in shape):
+        return _unravel_by_traced(as_array(indices), shape)
     shape = static_ints(shape, "shape")
     size = math.prod(shape)
     position = _integers(indices, "indices", size)
     position = select(position < 0, position + size, position).clip(0, size - 1)
-    return coordinates(_as_indices(position, indices, _index_type(shape)), shape)
+    found = coordinates(_as_indices(position, indices, _index_type(shape)), shape)
+    own = as_array(indices).dtype
+    if own not in dtypes.INTEGER or max(shape, default=0) - 1 > dtypes.limits(own)[1]:
+        return found
+    return tuple(converted(x, own) for x in found)
 
 
 def ravel_multi_index(

@@ -136,7 +136,7 @@ def _static_pick(index: int, axis: int, length: int, mode: Any, wrap: bool) -> i
         return index_array(index)
     if -length * wrap <= index < length:
         return index % length
-    if mode is None and not config.check_indices:  # else the check reports it
+    if mode is None and config.check_static_indices and not config.check_indices:
         problem = f"Index {index} is out of bounds for axis {axis} with size {length}."
         raise IndexError(located(problem, "To clamp, fill or drop, give .at[...] a `mode`."))
     return index_array(index)

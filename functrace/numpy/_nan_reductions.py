@@ -9,7 +9,6 @@ from functrace.core.array import Array
 from functrace.core.conversion import ArrayLike, as_array
 from functrace.numpy import _reductions as plain
 from functrace.numpy._arguments import named
-from functrace.primitives.operators import cast
 from functrace.primitives.pointwise import like, select
 
 __all__ = [
@@ -26,7 +25,7 @@ def _without_nan(a: ArrayLike, stand_in: float) -> Array:
 def _counted(a: ArrayLike, where: Any) -> Array:
     """Which elements take part."""
     x = as_array(a, "`a`")
-    return x == x if where is None else (x == x) & cast(where, dtypes.bool_)
+    return x == x if where is None else (x == x) & plain.as_mask(where)
 
 
 def _describe(function: Callable[..., Array], name: str) -> Callable[..., Array]:

@@ -35,7 +35,7 @@ __all__ = [
 _ON_BOOLEANS = {"add": "or", "mul": "and"}
 
 
-def _mask(where: Any) -> Array:
+def as_mask(where: Any) -> Array:
     mask = as_array(where, "`where`")
     if mask.dtype not in BOOL:
         raise ValueError(located(f"`where` must be boolean, not {mask.dtype}."))
@@ -49,7 +49,7 @@ def reduce_with(
     axes = normalize_axes(axis, x.ndim)
     op = _ON_BOOLEANS.get(op, op) if x.dtype in BOOL else op
     if where is not None:
-        x = select(_mask(where), x, like(x, identity(op, x.dtype)))
+        x = select(as_mask(where), x, like(x, identity(op, x.dtype)))
     start = None if initial is None else cast(initial, x.dtype)
     if start is not None and start.ndim:
         raise ValueError(located(f"`initial` must be a scalar, not {start.type}."))
@@ -248,7 +248,7 @@ def _count(x: Array, axes: Axes, where: Any) -> Any:
     """How many elements each result covers."""
     if where is None:
         return math.prod(x.shape[axis] for axis in axes)
-    count = sum(broadcast_to(_mask(where), x.shape), axes)
+    count = sum(broadcast_to(as_mask(where), x.shape), axes)
     return converted(count, dtypes.to_real(x.dtype))
 
 
@@ -275,7 +275,7 @@ def mean(
     dtype = own if dtype is None else dtypes.resolve(dtype)
     x = cast(a, dtypes.widened(dtype) if dtype in INEXACT else dtypes.float64)
     axes = normalize_axes(axis, x.ndim)
-    terms = x if where is None else select(_mask(where), x, like(x, 0))
+    terms = x if where is None else select(as_mask(where), x, like(x, 0))
     result = converted(divided_sum(terms, axes, _count(terms, axes, where)), dtype)
     return with_unit_axes(result, axes) if keepdims else result
 
@@ -322,7 +322,7 @@ def _spread(name: str, doc: str) -> _Spread:
             average(x, axes, keepdims=True, where=where) if mean is None else cast(mean, x.dtype)
         )
         # Masking before squaring keeps a NaN that is left out from reaching the gradient.
-        offset = x - centre if where is None else select(_mask(where), x - centre, like(x, 0))
+        offset = x - centre if where is None else select(as_mask(where), x - centre, like(x, 0))
         freedom = _count(x, axes, where) - (ddof if correction is None else correction)
         if isinstance(freedom, Array):
             freedom = cast(freedom, dtypes.to_real(x.dtype))

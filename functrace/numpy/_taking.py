@@ -82,6 +82,8 @@ def take(
     require_choice(mode, "mode", None, "fill", "wrap", "clip")
     x, index = ravel(a) if axis is None else as_array(a, "`a`"), _integer_indices(indices)
     axis = normalize_axis(axis or 0, x.ndim)
+    if index.size and not x.shape[axis]:
+        raise IndexError(located(f"Nothing can be taken along axis {axis} of {x.type}."))
     if mode == "wrap":
         index = _cyclic(index, x.shape[axis])
     filling = mode in (None, "fill")

@@ -175,11 +175,13 @@ def _seed_word(seed: ArrayLike) -> Array:
     if isinstance(seed, int):
         if not -(2**63) <= seed < 2**63:
             raise OverflowError(located(f"The seed {seed} does not fit in 64 bits."))
-        seed = scalar(seed % 2 ** (8 * dtypes.default_int().itemsize), dtypes.uint64)
+        modulus = 2 ** (8 * dtypes.default_int().itemsize)
+        return scalar((seed + config.random_seed_offset) % modulus, dtypes.uint64)
     seed = as_array(seed, "The argument `seed`")
     if seed.ndim or seed.dtype not in dtypes.INTEGER:
         problem = f"The argument `seed` must be an integer scalar, not {seed.type}."
         raise TypeError(located(problem, "Use vmap to make many keys from an array of seeds."))
+    seed = seed + config.random_seed_offset if config.random_seed_offset else seed
     return converted(converted(seed, dtypes.uint32) if seed.itemsize < 8 else seed, dtypes.uint64)
 
 

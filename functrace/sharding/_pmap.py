@@ -18,7 +18,7 @@ from functrace.core.shardings import NamedSharding
 from functrace.primitives.movement import move_axis, reshaped
 from functrace.sharding._arrays import from_local_parts, from_shards, to_local_part
 from functrace.sharding._shard_map import map_over_shards
-from functrace.transforms.batching.api import vmap
+from functrace.transforms.batching.api import check_axes, vmap
 from functrace.transforms.jit.api import Jitted, jit
 from functrace.transforms.staging import name_of
 from functrace.transforms.wrappers import transform, transform_of
@@ -187,6 +187,7 @@ def pmap(
     It is a `shard_map` over the first devices, or over `devices`. In a job, its collectives span
     all processes, each of which passes the slices for its own devices.
     """
+    check_axes("pmap", in_axes=in_axes, out_axes=out_axes)
     given = static_broadcasted_argnums
     static = (given,) if isinstance(given, int) else tuple(given)
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes

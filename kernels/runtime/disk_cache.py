@@ -23,7 +23,7 @@ def _checksum(name: str, contents: bytes) -> bytes:
 
 def _private_folder() -> str | None:
     """The folder for entries, unless someone else could put code in it."""
-    if config.cache_dir is None:
+    if config.cache_dir is None or not config.enable_compilation_cache:
         return None
     folder = os.path.join(config.cache_dir, "code")
     os.makedirs(folder, mode=0o700, exist_ok=True)

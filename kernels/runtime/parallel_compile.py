@@ -21,7 +21,8 @@ def run_in_parallel(
     while it waits for the compiler.
     """
     results: list[Any] = [None] * len(tasks)
-    pending, cache_dir = collections.deque(enumerate(tasks)), config.cache_dir
+    pending = collections.deque(enumerate(tasks))
+    cache_dir = config.cache_dir if config.enable_compilation_cache else None
     errors: list[BaseException] = []
 
     def work() -> None:

@@ -13,7 +13,7 @@ from functrace.core.constraints import constrained
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar
 from functrace.core.devices import load
 from functrace.core.eager import remember
-from functrace.core.errors import entry_point, located
+from functrace.core.errors import ShapeError, entry_point, located
 from functrace.core.float0 import is_float0
 from functrace.core.meshes import NO_MESH, mesh_context
 from functrace.core.primitive import Linear, state
@@ -103,7 +103,7 @@ def _accept(what: str, values: Any, tree: Tree, types: Sequence[ArrayType]) -> l
     leaves, found = trees.flatten(values)
     if found != tree:
         problem = f"The {what}s must have the structure {tree}, but they have {found}."
-        raise TypeError(located(problem))
+        raise ShapeError(located(problem))
     accepted: list[Array | None] = []
     for position, (leaf, type) in enumerate(zip(leaves, types)):
         if what == "tangent" and type.dtype not in dtypes.INEXACT and not is_float0(leaf):
@@ -121,9 +121,10 @@ def _accept(what: str, values: Any, tree: Tree, types: Sequence[ArrayType]) -> l
         )
         if given.shape != type.shape or given.dtype != dtype and not adapts:
             name = what + trees.leaf_paths(tree)[position]
-            error = TypeError if given.shape == type.shape else ValueError
             expected = ArrayType(type.shape, dtype)
-            raise error(located(f"The {name} has type {given}, but must have type {expected}."))
+            raise ShapeError(
+                located(f"The {name} has type {given}, but must have type {expected}.")
+            )
         accepted.append(cast(leaf, type.dtype, given.weak_type))
     return accepted
 
@@ -181,6 +182,15 @@ def _linearize(subject: _Subject) -> _Linearized:
     return _Linearized(values[:count], halves.unknown, values[count:], inexact, nonzero)
 
 
+def _restored(residuals: Sequence[Any], linear: Program) -> list[Array]:
+    """A Python float among them was narrowed, if they have since been arguments of a transform."""
+    wide = {k: var.type for k, var in enumerate(linear.inputs) if is_wide_scalar(var.type)}
+    return [
+        cast(argument_array(x, str), wide[k].dtype, weak=True) if k in wide else as_array(x)
+        for k, x in enumerate(residuals)
+    ]
+
+
 def _pullback(subject: _Subject, linearized: _Linearized) -> Callable[[Any], Any]:
     types = [x.type for x in subject.primals]
     in_tree, out_tree, result_types = subject.in_tree, subject.out_tree, subject.result_types
@@ -196,7 +206,7 @@ def _pullback(subject: _Subject, linearized: _Linearized) -> Callable[[Any], Any
     @entry_point
     def pull_back(residuals: list[Array], cotangent: Any) -> Any:
         given = flagged(_accept("cotangent", cotangent, out_tree, result_types), nonzero)
-        known = list(map(as_array, residuals))
+        known = [*_restored(residuals[:count], linear), *map(as_array, residuals[count:])]
         arguments: list[Any] = [*known[:count], *map(Linear, flagged(types, inexact))]
         cotangents = corrected(given, known[results_at:], "share", axes)
         results = evaluate_transpose(linear, arguments, cotangents)[count:]
@@ -255,7 +265,10 @@ def linearize(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> 
     @entry_point
     def push_forward(residuals: list[Array], *tangents: Any) -> Any:
         given = flagged(zip(_accept("tangent", tangents, in_tree, types), types), inexact)
-        arguments = [*map(as_array, residuals), *(zeros(t) if x is None else x for x, t in given)]
+        arguments = [
+            *_restored(residuals, linear),
+            *(zeros(t) if x is None else x for x, t in given),
+        ]
         results = interpret(expand_linear_calls(linear), arguments)
         return _deliver(spread(results, nonzero), out_tree, result_types)
 
@@ -302,7 +315,8 @@ def linear_transpose(fun: Callable[..., Any], *primals: Any) -> Callable[[Any], 
     def transposed(captures: list[Array], cotangent: Any) -> Any:
         given = _accept("cotangent", cotangent, out_tree, program.output_types)
         cotangents = corrected(given, outputs, "share", axes)
-        results = evaluate_transpose(program, [*captures, *map(Linear, types)], cotangents)
+        arguments = [*_restored(captures, program), *map(Linear, types)]
+        results = evaluate_transpose(program, arguments, cotangents)
         return _deliver(corrected(results[len(captures) :], points, "sum", axes), in_tree, types)
 
     return trees.Partial(transposed, captures)

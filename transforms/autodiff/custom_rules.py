@@ -24,7 +24,7 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.axes import NamedAxis, bindings, checked_axes
 from functrace.core.conversion import as_array
-from functrace.core.errors import entry_point, located
+from functrace.core.errors import ShapeError, entry_point, located
 from functrace.core.float0 import is_float0
 from functrace.core.primitive import state
 from functrace.core.program import Program, Var, without_dead_code
@@ -155,13 +155,17 @@ def _conform(what: str, values: Any, tree: Tree, types: Sequence[ArrayType]) -> 
         raise TypeError(located(f"{what} must have the structure {tree}, not {found}.")) from None
     conformed: list[Array | None] = []
     for position, (leaf, type) in enumerate(zip(leaves, types)):
-        if leaf is None or isinstance(leaf, SymbolicZero) or is_float0(leaf):
+        if leaf is None or is_float0(leaf):
             conformed.append(None)
             continue
-        found_type = as_array(leaf).type
+        is_zero = isinstance(leaf, SymbolicZero)
+        found_type = leaf.aval if is_zero else as_array(leaf).type
         if found_type.shape != type.shape and not (found_type.weak_type and not found_type.ndim):
             path = trees.leaf_paths(tree)[position]
-            raise TypeError(located(f"{what}{path} must have type {type}, not {found_type}."))
+            raise ShapeError(located(f"{what}{path} must have type {type}, not {found_type}."))
+        if is_zero:
+            conformed.append(None)
+            continue
         value = cast(leaf, type.dtype, type.weak_type)
         conformed.append(_living(broadcast_to(value, type.shape)))
     return conformed

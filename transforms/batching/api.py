@@ -31,6 +31,7 @@ def _axis_of_each_leaf(what: str, axes: Any, tree: Tree) -> list[int | None]:
         raise ValueError(
             located(
                 f"vmap's {what}={axes!r} does not match the structure {tree}.",
+                *trees.prefix_problems(what, axes, tree),
                 "Give one integer or None, or a tuple that has one for each entry.",
             )
         ) from None
@@ -60,6 +61,14 @@ def _check_axis(what: str, axis: int, rank: int, name: Callable[[], str]) -> Non
         raise ShapeError(located(problem, f"Use {what}=None for a value that is not mapped."))
 
 
+def check_axes(name: str, **options: Any) -> None:
+    for what, axes in options.items():
+        if not all(
+            isinstance(a, (int, np.integer)) and type(a) is not bool for a in trees.leaves(axes)
+        ):
+            raise TypeError(located(f"{name}'s {what} must hold integers and None, not {axes!r}."))
+
+
 @transform
 def vmap(
     fun: Callable[P, R],
@@ -82,11 +91,7 @@ def vmap(
     >>> ft.vmap(jnp.dot, in_axes=(0, None))(rows, weights)
     Array([21, 43], dtype=int32)
     """
-    for what, axes in {"in_axes": in_axes, "out_axes": out_axes}.items():
-        if not all(
-            isinstance(a, (int, np.integer)) and type(a) is not bool for a in trees.leaves(axes)
-        ):
-            raise TypeError(located(f"vmap's {what} must hold integers and None, not {axes!r}."))
+    check_axes("vmap", in_axes=in_axes, out_axes=out_axes)
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
     @transform_of(fun)

@@ -170,6 +170,10 @@ class Jitted(Wrapper):
     def __repr__(self) -> str:
         return f"jit({name_of(self._fun)})"
 
+    def _cache_size(self) -> int:
+        """The number of signatures that are kept. Tests written for JAX ask for it by this name."""
+        return max(len(self._traces), len(self._ready) * (len(self._traces) >= _MANY_TRACES))
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # This is the hot path. It finds a repeat call with as few Python calls as it can.
         if state.trace is not None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import numbers
 import reprlib
 import threading
@@ -13,6 +14,7 @@ from functrace.core.eager import remember
 from functrace.core.errors import (
     RecompilationWarning,
     is_installed,
+    located,
     module_called_by_user,
     user_source,
     warn,
@@ -24,6 +26,8 @@ from functrace.core.types import ArrayType
 
 _PATIENCE = 8  # training, evaluation and a last short batch make a few signatures in any program
 _MAX_CONSTANTS = 16  # more, as a short sweep over a rate is no mistake
+_MAX_CHANGES = 5
+_logger = logging.getLogger("functrace")
 
 # For each argument or leaf by name: what the compiled code depends on, and how to show that.
 Facts = dict[str, tuple[Hashable, object]]
@@ -51,10 +55,17 @@ class History:
     def __init__(self, name: str, watched: bool) -> None:
         self._name = name
         self._signatures: dict[Hashable, Callable[[], Facts]] | None = {} if watched else None
+        self._last: Callable[[], Facts] | None = None
 
     @contextlib.contextmanager
     def tracing(self, signature: Hashable, facts: Callable[[], Facts]) -> Iterator[None]:
         """A function traced inside another becomes part of that one, so does not count."""
+        if config.no_tracing:
+            problem = f"`{self._name}` must be traced, but no_tracing is set: {self._why(facts)}."
+            raise RuntimeError(located(problem))
+        if config.explain_cache_misses:
+            _logger.warning("Tracing `%s` at %s: %s.", self._name, user_source(), self._why(facts))
+        self._last = facts
         nested, _nesting.inside_jit = _nesting.inside_jit, True
         try:
             yield
@@ -63,6 +74,20 @@ class History:
         watched = not nested and config.warn_recompiles and self._signatures is not None
         watched = watched and not is_installed(user_source().filename)
         _nesting.report = functools.partial(self._note, signature, facts) if watched else None
+
+    def _why(self, facts: Callable[[], Facts]) -> str:
+        if self._last is None:
+            return "this is its first call, or the function was made anew"
+        old, new = self._last(), facts()
+        changes = [
+            f"{name} was {reprlib.repr(old[name][1])} and is {reprlib.repr(shown)}"
+            + " (one is weakly typed, or a Python number)" * (str(old[name][1]) == str(shown))
+            for name, (key, shown) in new.items()
+            if name in old and old[name][0] != key
+        ]
+        if not changes and old.keys() != new.keys():
+            return "it has other arguments than last time"
+        return "; ".join(changes[:_MAX_CHANGES]) or "a setting changed, or its trace was not kept"
 
     def _note(self, signature: Hashable, facts: Callable[[], Facts], is_new_code: bool) -> None:
         if (seen := self._signatures) is None:

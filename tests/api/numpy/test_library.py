@@ -248,7 +248,7 @@ HASHES = np.array([4_000_000_001, 7], np.uint32)
     [
         (lambda: jnp.geomspace(1, 256, 9, dtype=int), 2 ** np.arange(9)),
         (lambda: jnp.mean(np.full(2, 2**24 + 1), dtype=int), np.array(2**24 + 1)),
-        (lambda: jnp.unravel_index(HASHES, (2, 5))[1], np.array([4, 2])),
+        (lambda: jnp.unravel_index(HASHES, (2, 5))[1], np.uint32([4, 2])),
         (lambda: jnp.ravel_multi_index([HASHES], [5], "wrap"), np.array([1, 2])),
         (lambda: jnp.unwrap(A, period=4), np.unwrap(A, period=4)),
         (lambda: jnp.unwrap(A, period=7), np.unwrap(A, period=7)),

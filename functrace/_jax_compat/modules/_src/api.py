@@ -8,6 +8,7 @@ from functrace import (
     device_put,
     disable_jit,
     eval_shape,
+    fwd_and_bwd,
     grad,
     hessian,
     jacfwd,

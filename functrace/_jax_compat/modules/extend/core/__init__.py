@@ -33,3 +33,5 @@ from functrace._jax_compat.trace_state import (
 from functrace._jax_compat.trace_state import axis_names as unsafe_get_axis_names_DO_NOT_USE
 from functrace._jax_compat.trace_state import nonempty_axis_env as nonempty_axis_env_DO_NOT_USE
 from functrace._jax_compat.tracer_kinds import find_top_trace
+from functrace.core.dimensions import InconclusiveDimensionOperation
+from functrace.lax._ordering import Token
