@@ -198,12 +198,12 @@ def map_over_shards(
     if checked:
         _require_replicas(body, params, stated, out_tree)
     results = primitives.shard_map(*captures, *arrays, body=body, **params)
-    for place, spec in enumerate(stated):
-        if spec.unreduced:
-            results[place] = results[place].sum(0, results[place].dtype)
-        if len(names) == len(mesh.axis_names):
-            state_it = constrained if spec.unreduced else spelled
-            results[place] = state_it(results[place], NamedSharding(params["mesh"], spec))
+    results = [x.sum(0, x.dtype) if spec.unreduced else x for x, spec in zip(results, stated)]
+    if len(names) == len(mesh.axis_names):
+        results = [
+            (constrained if spec.unreduced else spelled)(x, NamedSharding(params["mesh"], spec))
+            for x, spec in zip(results, stated)
+        ]
     return out_tree.unflatten(results)
 
 
