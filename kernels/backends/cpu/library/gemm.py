@@ -22,10 +22,12 @@ from functrace.kernels.ir.plan import Layout, Matmul
 from functrace.kernels.ir.sizes import varies
 
 _DEPTH = 400  # of a block: a panel of the right operand then stays in the first-level cache
+_SHALLOW = 112  # if the left operand is read across its rows, so that its cache lines stay there too
 _MAX_RUN = 2 * _DEPTH  # so that each part of a sum has a whole run
 _STRIPS = 8  # of a block of the left operand, which stays in the second-level cache
 _RIGHT_BLOCK_BYTES = 272 << 10
 _CLOSE_ROWS_BYTES = 512  # rows further apart than this crowd into a few cache sets
+_FAR_ROWS_BYTES = 2048
 _TALL = 840  # rows, which every height of a tile divides
 _WIDE = 1 << 10  # columns, which fill the widest tile
 _MIN_TASK = 1 << 16  # multiplications
@@ -52,6 +54,11 @@ def _even_block(length: int, most: int, multiple: int = 1) -> int:
     return ceil_div(length, ceil_div(length, most) * multiple) * multiple
 
 
+def _is_crowded(stride: int) -> bool:
+    """Whether rows so many bytes apart fall into few cache sets, or lie in too many pages."""
+    return stride % _CLOSE_ROWS_BYTES == 0 or stride > _FAR_ROWS_BYTES
+
+
 class Blocking(SimpleNamespace):
     """A task computes `tall` rows of `wide` panels, `depth` terms of the sums at a time."""
 
@@ -59,30 +66,33 @@ class Blocking(SimpleNamespace):
         """In code for `any_size`, large matmuls all have one tile, which changes no sum."""
         dtype, m, n, k = matmul.dtype, matmul.m, matmul.n, matmul.k
         a, b, size = matmul.a_layout, matmul.b_layout, matmul.dtype.itemsize
-        self.width = b.panel or microkernels.panel_width(dtype, _WIDE if any_size and n > 32 else n)
-        self.height = microkernels.tile_height(
-            dtype, _TALL if any_size and m > 32 else m, self.width
-        )
+        tall, wide = _TALL if any_size and m > 32 else m, _WIDE if any_size and n > 32 else n
+        usual = microkernels.panel_width(dtype, wide)
+        self.width = b.panel or (usual if any_size else microkernels.best_width(dtype, m, n))
+        # Only code for one size knows how many columns its last panel has.
+        widest, rest = (self.width, 0) if any_size else (min(self.width, n), n % self.width)
+        self.height = microkernels.tile_height(dtype, tall, widest)
         self.panels = ceil_div(n, self.width)
         self.run = k // math.prod(extent for extent, _ in a.outer_columns)
         unit = self.run if a.outer_columns else 1
         self.part = ceil_div(k // unit, matmul.parts) * unit
-        self.depth = _even_block(self.part, _DEPTH, unit)
+        is_across = a.row_stride == 1 and not (a.outer_rows or a.outer_columns)
+        self.packs_left = is_across and _is_crowded(a.column_stride * size)
+        is_shallow = is_across and not self.packs_left
+        self.depth = _even_block(self.part, _SHALLOW if is_shallow else _DEPTH, unit)
         self.transposes_right = b.column_stride != 1
         little_reuse = m <= 2 * self.height and k * n * size <= _RIGHT_BLOCK_BYTES
         close = b.row_stride <= self.width or b.row_stride * size < _CLOSE_ROWS_BYTES and m < 64
         reads_in_place = b.panel or close or little_reuse
         self.packs_right = self.transposes_right or not reads_in_place
-        self.packs_left = (
-            a.row_stride == 1
-            and a.column_stride * size >= _CLOSE_ROWS_BYTES // (4 if self.panels > 2 else 1)
-            and not (a.outer_rows or a.outer_columns)
-        )
         self.panel_size = microkernels.panel_size(dtype, self.depth, self.width)
         self.strip_size = microkernels.panel_size(dtype, self.depth, self.height)
         self.tall, self.wide = self._cut(matmul)
         self.rows = min(self.tall, m)
         self.block_rows = _even_block(self.rows, _STRIPS * self.height, self.height)
+        is_own = rest and self.panels > 1
+        rows = min(self.block_rows, m)
+        self.last_height = microkernels.tile_height(dtype, rows, rest) if is_own else self.height
         assert self.wide * self.panel_size * size <= WORKSPACE_BYTES // 2
 
     def _cut(self, matmul: Matmul) -> tuple[int, int]:
@@ -272,9 +282,9 @@ class _Driver:
                 if not varies(n) and not 0 < width <= n:
                     continue
                 with f.when(f.binary(test, f.binary("sub", columns, column), cut.width)):
-                    tile = cut.height, width
+                    tile = int(cut.last_height) if test == "icmp slt" else cut.height, width
                     microkernels.multiply_panel(
-                        f, self.matmul.dtype, tile, a, right, out, rows, adding, self.terms
+                        f, self.matmul.dtype, tile, a, right, out, rows, adding, self.terms, cut.width
                     )
 
         f.loop(0, columns, cut.width, one_panel)

@@ -1,5 +1,6 @@
 """The microkernels of matmuls. Each is compiled once, and serves every shape."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -31,12 +32,39 @@ def panel_width(dtype: DType, n: int) -> int:
     return lanes_of(dtype) * ceil_div(vectors, panels)
 
 
-def tile_height(dtype: DType, m: int, width: int) -> int:
-    """A tile needs eight sums in flight to keep the processor busy, and a register for each."""
-    vectors = width // lanes_of(dtype)
-    tallest = min(8, (processor().registers - vectors - 1 - (dtype.kind == "i")) // vectors)
-    cost = lambda height: ceil_div(m, height) * (max(height, 8.5 / vectors) + 0.2)
-    return min(range(1, tallest + 1), key=cost)
+def _pairs_rows(dtype: DType, columns: int) -> bool:
+    """Whether the last vector of a tile's row is half empty, and so can serve two rows. That takes
+    a blend, which AVX-512 would run on a unit that does FMAs."""
+    lanes = lanes_of(dtype)
+    is_half = 0 < columns % lanes <= lanes // 2 and columns > lanes
+    return is_half and dtype.kind == "f" and processor().vector_bytes == 32
+
+
+@functools.lru_cache(1024)
+def _best_tile(dtype: DType, m: int, columns: int) -> tuple[float, int]:
+    """The cycles for each term of m rows, and the height. A core does two FMAs and two loads in a
+    cycle, needs eight sums in flight to keep busy, and a register for each."""
+    vectors, pairs = ceil_div(columns, lanes_of(dtype)), _pairs_rows(dtype, columns)
+    spare = processor().registers - vectors - 1 - (pairs or dtype.kind == "i")
+    sums = {height: height * vectors - pairs * (height // 2) for height in range(1, 9)}
+    cycles = lambda height: max(sums[height], height + vectors, 8.5) / 2 + 0.2
+    return min((ceil_div(m, h) * cycles(h), h) for h, count in sums.items() if count <= spare)
+
+
+def tile_height(dtype: DType, m: int, columns: int) -> int:
+    return _best_tile(dtype, int(m), int(columns))[1]
+
+
+def best_width(dtype: DType, m: int, n: int) -> int:
+    """As `panel_width`, or a vector more if the tiles then waste less."""
+    usual = panel_width(dtype, n)
+
+    def cycles(width: int) -> float:
+        whole, rest = divmod(n, width)
+        return whole * _best_tile(dtype, m, width)[0] + (rest and _best_tile(dtype, m, rest)[0])
+
+    wider = usual + lanes_of(dtype)
+    return wider if n > usual and 1.02 * cycles(wider) < cycles(usual) else usual
 
 
 class Left(NamedTuple):
@@ -71,6 +99,18 @@ def _tile_kernel(
     parts: list[tuple[int, Integer]]
     parts = [(first, min(lanes, columns - first)) for first in range(0, columns, lanes)]
     parts[-1] = (parts[-1][0], *rest) if ragged else parts[-1]  # type: ignore[assignment]
+    pairs, half = height // 2 * (terms == Terms.PLAIN and _pairs_rows(dtype, columns)), lanes // 2
+    # Each sum is of a vector of b, for one row of a or for two.
+    tile = [((i,), j) for i in range(height) for j in range(len(parts) - (i < 2 * pairs))]
+    tile += [((2 * i, 2 * i + 1), len(parts) - 1) for i in range(pairs)]
+    tile.sort(key=lambda x: x[0][-1])
+
+    def right_vectors(row: Value) -> list[Value]:
+        right = [f.load_first(f.at(row, element, at), element, lanes, n) for at, n in parts]
+        if pairs:
+            last = f.load_first(f.at(row, element, parts[-1][0]), element, half, parts[-1][1])
+            right[-1] = f.shuffle(last, [*range(half)] * 2)
+        return right
 
     def strip(top: Value) -> None:
         # Past the last row, the tile repeats it, and stores the same values again.
@@ -79,20 +119,29 @@ def _tile_kernel(
         lines = [f.at(a.start, narrow, f.word(a.rows, i, "i64")) for i in numbers]
 
         def step(_: Value, along: Value, row: Value, *sums: Value) -> list[Value]:
-            right = [f.load_first(f.at(row, element, at), element, lanes, n) for at, n in parts]
-            totals, updated = iter(sums), []
-            for line in lines:
-                left = terms.left_vector(f, f.at(line, narrow, along), dtype, lanes)
-                updated += [terms.added(f, next(totals), left, x) for x in right]
+            right, updated = right_vectors(row), []
+            left = functools.cache(
+                lambda i: terms.left_vector(f, f.at(lines[i], narrow, along), dtype, lanes)
+            )
+            for total, ((i, *other), j) in zip(sums, tile):
+                blend = [*range(half), *range(lanes + half, 2 * lanes)]
+                factor = f.shuffle(left(i), blend, left(*other)) if other else left(i)
+                updated.append(terms.added(f, total, factor, right[j]))
             return [f.binary("add", along, a.step), f.at(row, element, b.row_stride), *updated]
 
         def segment(number: Value, *state: Value) -> Sequence[Value]:
             return f.loop(0, a.run, 1, step, f.word(a.starts, number, "i64"), *state)[1:]
 
-        zeros = [constant(0, element, lanes)] * (height * len(parts))
+        zeros = [constant(0, element, lanes)] * len(tile)
         sums = f.loop(0, a.runs, 1, segment, b.start, *zeros)[1:]
         starts = [f.at(c.start, element, f.binary("mul", i, c.row_stride)) for i in numbers]
-        places = [(f.at(start, element, at), n) for start in starts for at, n in parts]
+        pieces = [
+            (f.shuffle(x, [*range(half, lanes)] * 2) if position else x, i, j)
+            for x, (own, j) in zip(sums, tile)
+            for position, i in enumerate(own)
+        ]
+        sums = [x for x, _, _ in pieces]
+        places = [(f.at(starts[i], element, parts[j][0]), parts[j][1]) for _, i, j in pieces]
         for test in "icmp eq", "icmp ne":
             with f.when(f.binary(test, adding, 0)):
                 values = [
@@ -118,14 +167,16 @@ def multiply_panel(
     rows: Integer,
     adding: Integer,
     terms: Terms = Terms.PLAIN,
+    widest: int = 0,
 ) -> None:
-    """c = a @ b, or c += a @ b if `adding` is not 0. `tile` is (height, the columns of b)."""
+    """c = a @ b, or c += a @ b if `adding` is not 0. `tile` is (height, the columns of b),
+    and columns that vary are at most `widest`, or else those of the usual panel."""
     (height, columns), lanes, arguments = tile, lanes_of(dtype), (*a, *b, *c, rows, adding)
     if not varies(columns):
         f.call(_tile_kernel(dtype, height, columns, False, terms), *arguments)
         return
     last = (columns - 1) % lanes + 1
-    for whole in range(0, panel_width(dtype, 1 << 10), lanes):
+    for whole in range(0, widest or panel_width(dtype, 1 << 10), lanes):
         with f.when(f.binary("icmp eq", columns - last, whole)):
             f.call(_tile_kernel(dtype, height, whole + lanes, True, terms), *arguments, last)
 
