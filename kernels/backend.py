@@ -43,8 +43,6 @@ class Target:
     reads_layout: Callable[[tuple[int, ...], int, int, Layout], bool]
     # Whether a kernel with write conflicts runs in grid order. If not, plain stores have none.
     ordered_scatter: bool
-    # The width of the panels into which to pack a loop-invariant right operand (dtype, n), or 0.
-    panel_width: Callable[[DType, int], int]
 
     # The cost of one more launch, in scalar operations.
     launch_cost: int
@@ -82,6 +80,8 @@ class Target:
     kernel_seconds: Callable[[Kernel], float] | None = None
     launch_seconds: float = 2e-6  # of the least kernel, by that model
     bandwidth: float = 1e12  # of memory, in bytes a second
+    # The width of the panels into which to pack a loop-invariant right operand, or 0.
+    panel_width: Callable[[Product], int] = lambda product: 0
     # The split-K factor of a matmul.
     split_k: Callable[[Product], int] = lambda product: 1
     # What a matmul loses if its rows are not aligned to 16 bytes, in bytes of memory traffic.

@@ -82,7 +82,7 @@ def lower_matmul(
         is_reread = product.k <= SHORT_AXIS < n and product.m * n >= 64 * target.launch_cost
         is_across = is_reread and product.m >= n and produced_by(b, movement.transpose)
         return _as_sum(a, copy(b) if is_across else b)
-    if is_invariant(b) and (width := target.panel_width(a.dtype, n)):
+    if is_invariant(b) and (width := target.panel_width(product)):
         return panel_matmul(a, _panels(b, width), n=n)
     if (parts := target.split_k(product)) == 1:
         return None

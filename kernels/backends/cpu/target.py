@@ -26,7 +26,6 @@ CPU_TARGET = Target(
     matmul_types=_FLOATS,
     reads_layout=lambda batch, rows, columns, layout: True,
     ordered_scatter=True,
-    panel_width=lambda dtype, n: 0,
     launch_cost=1024,
     launch_latency=192,  # one instance by itself leaves the rest of a vector idle
     enough_rows=16,

@@ -23,7 +23,6 @@ def gpu_target(limits: Callable[[], Limits], **own: Any) -> Target:
     """`own` has the fields that depend on a back end's libraries and on how it launches."""
     return Target(
         ordered_scatter=False,
-        panel_width=lambda dtype, n: 0,
         enough_rows=limits().processors,
         max_row_length=1 << 14,
         chunk_count=lambda rows, width: _chunk_count(limits().processors, rows, width),

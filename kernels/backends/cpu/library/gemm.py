@@ -22,7 +22,7 @@ from functrace.kernels.ir.plan import Layout, Matmul
 from functrace.kernels.ir.sizes import varies
 
 _DEPTH = 400  # of a block: a panel of the right operand then stays in the first-level cache
-_SHALLOW = 112  # if the left operand is read across its rows, so that its cache lines stay there too
+_SHALLOW = 96  # if the left operand is read across its rows: its cache lines then stay there too
 _MAX_RUN = 2 * _DEPTH  # so that each part of a sum has a whole run
 _STRIPS = 8  # of a block of the left operand, which stays in the second-level cache
 _RIGHT_BLOCK_BYTES = 272 << 10
@@ -78,7 +78,7 @@ class Blocking(SimpleNamespace):
         self.part = ceil_div(k // unit, matmul.parts) * unit
         is_across = a.row_stride == 1 and not (a.outer_rows or a.outer_columns)
         self.packs_left = is_across and _is_crowded(a.column_stride * size)
-        is_shallow = is_across and not self.packs_left
+        is_shallow = a.row_stride == 1 and not self.packs_left
         self.depth = _even_block(self.part, _SHALLOW if is_shallow else _DEPTH, unit)
         self.transposes_right = b.column_stride != 1
         little_reuse = m <= 2 * self.height and k * n * size <= _RIGHT_BLOCK_BYTES
@@ -284,7 +284,16 @@ class _Driver:
                 with f.when(f.binary(test, f.binary("sub", columns, column), cut.width)):
                     tile = int(cut.last_height) if test == "icmp slt" else cut.height, width
                     microkernels.multiply_panel(
-                        f, self.matmul.dtype, tile, a, right, out, rows, adding, self.terms, cut.width
+                        f,
+                        self.matmul.dtype,
+                        tile,
+                        a,
+                        right,
+                        out,
+                        rows,
+                        adding,
+                        self.terms,
+                        cut.width,
                     )
 
         f.loop(0, columns, cut.width, one_panel)

@@ -73,7 +73,7 @@ def target() -> Target:
         reads_nested=gemm.reads_nested,
         split_k=lambda x: gemm.split_k(x.batches, x.m, x.n, x.k),
         special_matmul=lambda a, b, precision: narrow_products.lower(a, b),
-        panel_width=microkernels.panel_width,
+        panel_width=lambda x: microkernels.best_width(x.dtype, x.m, x.n),
         custom_lowerings={**CPU_TARGET.custom_lowerings, **lowerings.LOWERINGS},
         functions=functions,
         max_parts=32,
