@@ -102,7 +102,7 @@ def factorial(n: ArrayLike, exact: bool = False) -> Array:
 
 
 @widening_halves
-def _log_rising(z: Array, m: Array) -> Array:
+def log_rising(z: Array, m: Array) -> Array:
     """lgamma(z + m) - lgamma(z), without the cancellation of large z."""
     large = (z >= STIRLING_FROM) & (z + m >= STIRLING_FROM) & (z + m < math.inf)
     start, step = jnp.where(large, z, STIRLING_FROM), jnp.where(large, m, 0)
@@ -122,10 +122,10 @@ def betaln(a: ArrayLike, b: ArrayLike) -> Array:
     """
     a, b = inexact(a, b)
     least, greatest = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
-    return gammaln(least) - _log_rising(greatest, least)
+    return gammaln(least) - log_rising(greatest, least)
 
 
-def _zero_at_pole(z: Array, log_size: Array) -> Array:
+def zero_at_pole(z: Array, log_size: Array) -> Array:
     """exp(log_size) / gamma(z) at a pole z: zero, with the slopes that reflection gives it."""
     pole = lax.stop_gradient(z)
     size = jnp.exp(jnp.minimum(log_size + gammaln(1 - z), 709))  # finite, so zero stays zero
@@ -140,11 +140,11 @@ def poch(z: Array, m: Array) -> Array:
     vanishes = is_pole(z) & ~both
     crosses = vanishes & jnp.isfinite(z + m)
     pole, end = jnp.where(crosses, z, 0), jnp.where(crosses, z + m, 1)
-    zero = gammasgn(end) * _zero_at_pole(pole, gammaln(end)) + 0.0
+    zero = gammasgn(end) * zero_at_pole(pole, gammaln(end)) + 0.0
     z, m = jnp.where(vanishes, 1, z), jnp.where(vanishes, 1, m)
     start = jnp.where(both, 1 - z - m, z)
     sign = jnp.where(both, 1 - 2 * (m % 2), gammasgn(z + m) * gammasgn(z))
-    result = sign * jnp.exp(_log_rising(start, m))
+    result = sign * jnp.exp(log_rising(start, m))
     result = jnp.where(both, result, jnp.where(is_pole(z + m), math.inf, result))
     return jnp.where(vanishes, zero, result)
 
@@ -154,7 +154,7 @@ def beta(a: Array, b: Array) -> Array:
     """gamma(a) * gamma(b) / gamma(a + b)."""
     vanishes = is_pole(a + b) & ~is_pole(a) & ~is_pole(b)
     p, q = jnp.where(vanishes, a, 0.5), jnp.where(vanishes, b, -0.5)
-    zero = gammasgn(p) * gammasgn(q) * _zero_at_pole(p + q, gammaln(p) + gammaln(q))
+    zero = gammasgn(p) * gammasgn(q) * zero_at_pole(p + q, gammaln(p) + gammaln(q))
     return jnp.where(vanishes, zero, _beta(jnp.where(vanishes, 1, a), jnp.where(vanishes, 1, b)))
 
 

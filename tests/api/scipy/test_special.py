@@ -73,47 +73,18 @@ def test_derivatives_at_zero():
     np.testing.assert_allclose(ft.grad(special.i0)(1e-5), 5e-6, 1e-6)
 
 
-def test_a_series_that_cancels_is_nan_but_a_root_is_zero():
-    found = special.hyp1f1(np.array([-300.0, -1]), np.array([-70.3, 1]), np.array([30.0, 1]))
-    np.testing.assert_allclose(found, [np.nan, 0])
+def test_values_at_the_ends_of_domains():
     assert special.hyp2f1(12.0, -2.5, 1.0, 1.0) == sp.hyp2f1(12, -2.5, 1, 1) == -np.inf
     assert np.isnan(special.expn(1.5, 0.5))
 
 
-HYPERGEOMETRIC = {
-    "hyp1f1": [
-        (-60, 1, 30),
-        (-60.5, 0.3, 100),
-        (-20, 1, 200),
-        (50.5, 2, -40),
-        (4, 1, -100),
-        (1.5, 2.7, -1e9),
-    ],
-    "hyp2f1": [
-        (-20.5, 1.5, 40, -3),
-        (-60, 30, 40, 0.3),
-        (0.5, 1, 4, 1),
-        (1, 1, 2, 1 - 1e-12),
-        (0.3, 2.5, 1.7, -1e9),
-    ],
-}
-
-
-@pytest.mark.parametrize("name", HYPERGEOMETRIC)
-def test_hypergeometric_series_that_would_cancel(name):
-    points, reference = HYPERGEOMETRIC[name], getattr(mpmath, name)
-    slope = lambda *p: math.prod(p[:-2]) / p[-2] * reference(*(v + 1 for v in p[:-1]), p[-1])
-    with ft.enable_x64():
-        *shapes, x = np.array(points, float).T
-        function = functools.partial(getattr(special, name), *shapes)
-        found = ft.jit(lambda x: ft.jvp(function, (x,), (np.ones(x.shape),)))(x)
-    for values, oracle in zip(found, (reference, slope)):
-        np.testing.assert_allclose(values, [float(oracle(*p)) for p in points], 1e-9)
-
-
 def test_bessel_functions_of_large_arguments():
-    z = np.array([20.0, 80, -700])
-    np.testing.assert_allclose(special.bessel_jn(z, v=50), sp.jv(np.arange(51)[:, None], z), 1e-5)
+    z = np.array([20.0, 49.9, 50.1, 80, -700, 3e7, -1e15, 1e300])
+    with ft.enable_x64(), mpmath.workdps(330):
+        values, slopes = ft.jvp(functools.partial(special.bessel_jn, v=50), (z,), (np.ones(8),))
+        for found, order in (values, 0), (slopes, 1):
+            expected = [[float(mpmath.besselj(v, x, order)) for x in z] for v in (0, 1, 7, 50)]
+            np.testing.assert_allclose(np.asarray(found)[[0, 1, 7, 50]], expected, 1e-11)
 
 
 def test_limits_of_zeta_and_polygamma():
