@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core.array import Array, Constant
+from functrace.core.dtypes import DType
 from functrace.core.program import Atom, Equation, Literal, Program, Var, map_bodies
 from functrace.core.rewriting import Rewriter, RuleSet
 from functrace.core.tracing import interpret
@@ -31,26 +32,30 @@ from functrace.primitives.movement import (
     reshaped,
     slice_axis,
 )
-from functrace.primitives.reductions import reduced_keepdims
+from functrace.primitives.reductions import reduced
 
 _MAX_FREQUENCIES = 32  # each costs two multiplications for every element
-_MAX_LENGTH = 8192  # the terms of one sum
-_MAX_UNCENTERED = 160  # a longer signal has its mean taken out first, which costs a pass
+_MAX_LENGTH = 8192
+_MAX_TERMS = 64  # of a sum that rounds little more than an FFT
+_MAX_SHORT = 160
 _MAX_DEPTH = 24  # of the equations that are followed back from a value
 _KEEPING_ZEROS = ops.add, ops.accumulate, ops.sub, ops.neg, ops.real, ops.imag, ops.complex_
 
 
-def _waves(count: int, length: int) -> np.ndarray:
+def _waves(count: int, length: int, places: np.ndarray) -> np.ndarray:
     """[real or imaginary, frequency, place]"""
-    angles = 2 * np.pi / length * (np.outer(np.arange(count), np.arange(length)) % length)
+    angles = 2 * np.pi / length * (np.outer(np.arange(count), places) % length)
     return np.stack([np.cos(angles), -np.sin(angles)])
+
+
+def _constant(values: np.ndarray, dtype: DType) -> Array:
+    return Constant(np.ascontiguousarray(values, dtype), ArrayType(values.shape, dtype))
 
 
 def _applied(matrix: np.ndarray, x: Array, axis: int) -> Array:
     """`matrix` times each line of `x` along one axis."""
     before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-    values = np.ascontiguousarray(matrix if after > 1 else matrix.T, x.dtype)
-    w: Array = Constant(values, ArrayType(values.shape, x.dtype))
+    w = _constant(matrix if after > 1 else matrix.T, x.dtype)
     if after > 1:
         operands = broadcast_to(w, (before, *w.shape)), reshaped(x, (before, x.shape[axis], after))
     else:
@@ -62,24 +67,57 @@ def _along_others(x: Array, kind: str, axes: Axes, norm: str) -> Array:
     return fft(x, kind=kind, axes=axes, length=x.shape[axes[-1]], norm=norm) if axes else x
 
 
+def _spectrum(real: Array, imag: Array, axis: int) -> Array:
+    """The constant term is real, though zero times an infinity is not zero."""
+    return ops.complex_(real, pad_axis(slice_axis(imag, axis, 1, imag.shape[axis]), axis, 1, 0))
+
+
+def _projected(waves: np.ndarray, x: Array, axis: int) -> Array:
+    count = waves.shape[1]
+    both = _applied(waves.reshape(2 * count, -1), x, axis)
+    return _spectrum(*(slice_axis(both, axis, k, k + count) for k in (0, count)), axis)
+
+
+def _decimated(x: Array, count: int, axis: int, scale: float) -> Array:
+    """One step of Cooley and Tukey: transform each phase `x[p::phases]`, then turn and add them.
+
+    A phase spans whole periods of every low frequency. So a strong tone cancels within a short sum,
+    where in consecutive samples it would build up, and its rounding with it.
+    """
+    length = x.shape[axis]
+    terms = min(
+        range(_MAX_TERMS // 2, _MAX_TERMS + 1), key=lambda n: (length % n != 0, abs(n - 4 * count))
+    )
+    phases = -(-length // terms)
+    x = pad_axis(x, axis, 0, terms * phases - length)
+    x = reshaped(x, (*x.shape[:axis], terms, phases, *x.shape[axis + 1 :]))
+    each = _projected(scale * _waves(count, length, phases * np.arange(terms)), x, axis)
+    real, imag = _waves(count, length, np.arange(phases))
+    turns = (real + 1j * imag).reshape(count, phases, *[1] * (x.ndim - axis - 2))
+    total = reduced(
+        each * broadcast_to(_constant(turns, each.dtype), each.shape), "add", [axis + 1]
+    )
+    return _spectrum(ops.real(total), ops.imag(total), axis)
+
+
 def _low_rfft(x: Array, count: int, *, kind: str, axes: Axes, length: int, norm: str) -> Array:
-    waves, axis = normalized(_waves(count, length), kind, length, norm), axes[-1]
-    waves = waves.reshape(2 * count, length)
-    if length <= _MAX_UNCENTERED:
-        both = _applied(waves, x, axis)
-    else:
-        # An FFT cancels a constant offset at once. Here its rounding would reach every frequency.
-        mean = reduced_keepdims(x, "add", [axis]) / length
-        mean = ops.select(mean - mean == 0, mean, ops.like(mean, 0))  # only if it is finite
-        constant_term = pad_axis(mean * float(waves[0].sum()), axis, 0, 2 * count - 1)
-        both = _applied(waves, x - mean, axis) + constant_term
-    spectrum = ops.complex_(*(slice_axis(both, axis, start, start + count) for start in (0, count)))
+    scale = float(normalized(np.ones(()), kind, length, norm))
+    axis, is_short = axes[-1], length <= _MAX_SHORT
+    # With a prime factor above 7, an FFT is slower and rounds more.
+    is_rough = pow(2 * 3 * 5 * 7, length, length) != 0
+    if length <= _MAX_TERMS or is_short and is_rough:
+        spectrum = _projected(scale * _waves(count, length, np.arange(length)), x, axis)
+    elif is_short or is_rough:
+        spectrum = _decimated(x, count, axis, scale)
+    else:  # as quick as a matmul, so only the work after it is saved
+        whole = fft(x, kind=kind, axes=(axis,), length=length, norm=norm)
+        spectrum = slice_axis(whole, axis, 0, count)
     return _along_others(spectrum, "fft", axes[:-1], norm)
 
 
 def _low_irfft(x: Array, *, kind: str, axes: Axes, length: int, norm: str) -> Array:
     x, axis = _along_others(x, "ifft", axes[:-1], norm), axes[-1]
-    waves = normalized(_waves(x.shape[axis], length), kind, length, norm)
+    waves = normalized(_waves(x.shape[axis], length, np.arange(length)), kind, length, norm)
     waves[:, 1:] *= 2  # for their mirror images
     # The constant term has no imaginary part, whatever the operand says.
     both = concatenated([ops.real(x), slice_axis(ops.imag(x), axis, 1, x.shape[axis])], axis)

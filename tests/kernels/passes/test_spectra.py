@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import scipy.fft
 
 import functrace as ft
 import functrace.numpy as jnp
 from functrace.core.tracing import interpret
 from functrace.kernels.passes.spectra import with_pruned_transforms
 from functrace.primitives.fft import fft
+from functrace.primitives.matmul import matmul
 from functrace.transforms.simplify.driver import simplify
 from tests.support.arrays import normal
 
@@ -67,11 +69,41 @@ def test_a_compiled_filter_agrees_with_numpy():
 
 
 @pytest.mark.parametrize("norm", ["backward", "ortho"])
-def test_an_offset_does_not_drown_the_low_frequencies(norm):
-    x = normal(2, 4096, 3) + 1000
+@pytest.mark.parametrize("length", [1021, 4096])
+def test_an_offset_does_not_drown_the_low_frequencies(norm, length):
+    x = normal(2, length, 3) + 1000
     x[1, 7, 2] = np.inf
     found = np.asarray(ft.jit(lambda x: jnp.fft.rfft(x, axis=1, norm=norm)[:, :9])(x))
     expected = np.fft.rfft(x[0].astype(np.float64), axis=0, norm=norm)[:9]
-    np.testing.assert_allclose(found[0], expected, rtol=1e-4)
+    error = lambda spectrum: np.linalg.norm(spectrum[1:9] - expected[1:])
+    assert error(found[0]) < 2 * error(
+        np.asarray(ft.jit(lambda x: jnp.fft.rfft(x, axis=1, norm=norm))(x))[0]
+    )
+    np.testing.assert_allclose(found[0, 0], expected[0], rtol=1e-6)
     assert found[1, 0, 2].real == np.inf
     assert np.isfinite(found[1, :, :2]).all()
+
+
+@pytest.mark.parametrize("length", [45, 421])
+def test_a_nan_reaches_every_frequency_of_its_own_line_alone(length):
+    x = normal(2, length)
+    x[1, 7] = np.nan
+    found = np.asarray(ft.jit(lambda x: jnp.fft.rfft(x)[:, :9])(x))
+    assert np.isfinite(found[0]).all() and np.isnan(found[1]).all()
+    assert (found[:, 0].imag == 0).all()
+
+
+@pytest.mark.parametrize("length", [128, 141, 1021, 4096])
+def test_a_strong_tone_rounds_about_as_in_a_whole_transform(length):
+    tone = 1000 * np.cos(4 * np.pi / length * np.arange(length) + normal(16, 1))
+    x = (tone + normal(16, length)).astype(np.float32)
+    exact = np.fft.rfft(x.astype(np.float64))[:, 3:12]
+    error = lambda spectrum: np.linalg.norm(np.asarray(spectrum)[:, 3:12] - exact)
+    assert error(ft.jit(lambda x: jnp.fft.rfft(x)[:, :12])(x)) < 4 * error(scipy.fft.rfft(x))
+
+
+def test_a_setting_for_coarser_products_does_not_apply():
+    with ft.default_matmul_precision("tensorfloat32"):
+        program = with_pruned_transforms(simplify(ft.make_jaxpr(resampled)(normal(3, 128)).program))
+    products = [e.params["precision"] for e in program.equations if e.primitive is matmul]
+    assert products == ["float32"] * 2
