@@ -44,13 +44,15 @@ class Variants:
     the numbers that it does not take at run time match. So which to take can be a mere guess: those
     that differ from the numbers of the `examples`, which are its kernels at another size."""
 
-    def __init__(self, examples: Iterable[Any]) -> None:
+    def __init__(self, examples: Iterable[Any], matmuls: Iterable[Hashable] = ()) -> None:
+        self.first_matmuls = frozenset(matmuls)  # the outlines of those at that size
         self._examples: dict[int, list[list[Any]]] = {}  # by the hash of their structure
         self._usual: set[Any] = set(_SMALL)
         for structure, numbers in map(template_of, examples):
             self._examples.setdefault(hash(structure), []).append(numbers)
             self._usual.update(x for x in numbers if type(x) is float or abs(x) <= _MAX_USUAL)
         self._known: dict[Hashable, list[_Variant]] = {}
+        self.derived: dict[Hashable, Any] = {}  # what a back end has made of several steps' code
         # A power of two that divides the present sizes by chance, and so says nothing of others.
         self.luck = 1
         self.served = self.generated = 0  # running counts of steps
@@ -91,7 +93,9 @@ class Variants:
 
         def is_fixed(k: int, x: Any) -> bool:
             is_usual = any(x == numbers[k] for numbers in alike) if alike else x in self._usual
-            return is_usual and not any(variant.leaves_open(k, x) for variant in known)
+            # A small power of two may be a scale that follows a size in steps, as a mean's does.
+            is_scale = type(x) is float and x < 1 / 8 and math.frexp(x)[0] == 0.5
+            return is_usual and not is_scale and not any(v.leaves_open(k, x) for v in known)
 
         return [None if is_fixed(k, x) else (type(x), x) for k, x in enumerate(template.numbers)]
 

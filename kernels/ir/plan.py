@@ -1,6 +1,6 @@
 """A plan: the steps of a compiled program, in order, on buffers that are statically allocated."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -91,6 +91,11 @@ class Matmul(NamedTuple):
     parts: int = 1
     origin: Origin = Origin()
 
+    @property
+    def outline(self) -> Hashable:
+        """Equal for matmuls that differ only in where their buffers are."""
+        return self._replace(buffers=()), *(buffer.size for buffer in self.buffers)
+
 
 class HostCall(NamedTuple):
     """Run a primitive's eager implementation on row-major operands, and copy its results out."""
@@ -129,6 +134,8 @@ class Repeat(NamedTuple):
     count: int  # type: ignore[assignment]
     counter: Buffer
     body: Sequence["Step"]
+    # In size-generic code, a constant that holds the count as an int32, for code that serves any.
+    stored_count: Buffer | None = None
 
 
 class While(NamedTuple):
@@ -163,7 +170,7 @@ def with_bodies(step: Step, bodies: Sequence[Sequence[Step]]) -> Step:
 def buffers_of(step: Step) -> Sequence[Buffer]:
     """The buffers that a step names itself, those of its bodies aside."""
     if isinstance(step, (Repeat, While, Branch)):
-        return [field for field in step if isinstance(field, Buffer)]
+        return [step.counter if isinstance(step, Repeat) else step[0]]
     return step.buffers
 
 

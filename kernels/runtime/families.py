@@ -52,9 +52,10 @@ class Family:
         """There is no `plan` if the code came from the disk cache."""
         remember(self._specialized, sizes, None)
         if plan and not self._variants:
-            kernels = (s.kernel for s in steps_with_parts(plan.steps) if isinstance(s, ir.Launch))
+            steps = list(steps_with_parts(plan.steps))
+            kernels = dict.fromkeys(s.kernel for s in steps if isinstance(s, ir.Launch))
             self._lengths = [n for type in plan.argument_types for n in type.shape]
-            self._variants = Variants(dict.fromkeys(kernels))
+            self._variants = Variants(kernels, (s.outline for s in steps if type(s) is ir.Matmul))
 
 
 def sizes_of(program: Program) -> int:

@@ -80,6 +80,7 @@ jnp.convolve({a}, jnp.arange(3.0), "same")
 nn.dot_product_attention(*[jnp.tanh({a}.ravel()[:300, None] * jnp.arange(8.0))[None, :, None]] * 3)
 lax.scan(lambda c, x: (jnp.tanh(c + x),) * 2, {a}.sum(0), {a})[1]
 lax.scan(lambda c, x: (c / 2 + x.sum(), c), {a}.sum(), {a})[0]
+lax.scan(lambda c, x: (jnp.tanh(c - c.mean() + x),) * 2, {a}.sum(0), {a}, reverse=True)[1]
 lax.fori_loop(0, 3, lambda i, x: jnp.tanh(x @ {b} @ {b}.T / 99), {a})
 lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] - s[1].mean(0)), (0, {a}))[1]
 lax.cond({b}.ravel()[0] > 0, jnp.cos, lambda x: x - x.sum(0), {a})

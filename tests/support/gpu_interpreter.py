@@ -24,6 +24,7 @@ from functrace.kernels.backends.cuda import backend as cuda
 from functrace.kernels.backends.gpu import ir, persistent
 from functrace.kernels.backends.gpu.builder import ANY_SIZE
 from functrace.kernels.backends.gpu.generic import for_any_size, padded_code
+from functrace.kernels.backends.gpu.generic_loops import with_generic_loops
 from functrace.kernels.backends.gpu.ir import Barrier, Space
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.lower import lower
@@ -259,17 +260,16 @@ def simulating(rng=None):
 class SimulatedCode:
     source = ""
 
-    def __init__(self, plan, as_given=False):
+    def __init__(self, plan, variants=None):
         self.limits, self.kernels, self.rng = (
             SIMULATED.limits,
             {},
             SIMULATED.rng or random.Random(0),
         )
-        if not as_given:
-            steps = persistent.with_persistent_loops(
-                plan, self.limits, config.deterministic, self.one_launch
-            )
-            plan = dataclasses.replace(plan, steps=steps)
+        if variants:
+            plan = with_generic_loops(plan, self.with_persistent_loops, variants.derived)
+        else:
+            plan = self.with_persistent_loops(plan)
         self.plan = plan
         for step in plan.launches:
             kernel, rng = step.kernel, SIMULATED.rng
@@ -280,11 +280,18 @@ class SimulatedCode:
             overwrites = len(set(step.buffers)) < len(step.buffers)
             self.kernels[id(step)] = lower(kernel, schedule, self.limits, overwrites)
 
+    def with_persistent_loops(self, plan):
+        steps = persistent.with_persistent_loops(
+            plan, self.limits, config.deterministic, self.one_launch
+        )
+        return dataclasses.replace(plan, steps=steps)
+
     def one_launch(self, step, loop):
         SIMULATED.loops.append(loop)
-        return plans.LibraryCall(
-            (*persistent.lower_persistent(loop), loop.temporaries), (), (), None
-        )
+        kernel, slots = persistent.lower_persistent(loop)
+        buffers = list(dict.fromkeys(slots))
+        own = [k for k, x in enumerate(buffers) if x in loop.temporaries]
+        return plans.LibraryCall((kernel, list(map(buffers.index, slots)), own), (), buffers, None)
 
     def run(self, handles):
         scratch, _owner = CPU.allocate(self.plan.scratch_size)
@@ -304,7 +311,8 @@ class SimulatedCode:
                 slots = arrays(step.kernel, step.buffers)
                 interpret(self.kernels[id(step)], slots, self.limits, SIMULATED.rng)
             elif isinstance(step, plans.LibraryCall):
-                kernel, buffers, temporaries = step.kernel
+                kernel, *places = step.kernel
+                buffers, temporaries = ([step.buffers[k] for k in some] for some in places)
                 own = {x: np.ones(x.size, np.uint8) for x in temporaries}
                 interpret(kernel, arrays(kernel, buffers, own), self.limits, self.rng, True)
             elif isinstance(step, plans.Matmul):
@@ -336,8 +344,8 @@ def simulated_backend(device):
         is_asynchronous=False,
     )
     pool = Pool(device.allocate, 1 << 20)
-    generic = functools.partial(
-        padded_code, device, functools.partial(SimulatedCode, as_given=True)
+    generic = lambda plan, variants: padded_code(
+        device, functools.partial(SimulatedCode, variants=variants), plan, variants
     )
     return Backend(
         lambda: target, SimulatedCode, lambda: pool, generic=generic, generic_target=for_any_size

@@ -22,7 +22,7 @@ from functrace.kernels.backends.cuda.runtime.functions import schedule_of
 from functrace.kernels.backends.cuda.runtime.runner import CudaCode
 from functrace.kernels.backends.cuda.vendor import cublas, nccl
 from functrace.kernels.backends.cuda.vendor.cufft import lower_fft
-from functrace.kernels.backends.gpu.generic import for_any_size, padded_code
+from functrace.kernels.backends.gpu.generic import for_any_size, padded_code, sort_padded
 from functrace.kernels.backends.gpu.persistent import PersistentLoop, with_persistent_loops
 from functrace.kernels.backends.gpu.search import describe
 from functrace.kernels.backends.gpu.target import gpu_target
@@ -91,6 +91,7 @@ def _generic_target(target: Target) -> Target:
     """Our library kernels are compiled for each size, so some small operations do without them."""
     optional = attention, attention_backward, cumulative
     lowerings = {x: functools.partial(_unless_small, LOWERINGS[x]) for x in optional}
+    lowerings[argsort] = functools.partial(sort_padded, lower_argsort)
     return dataclasses.replace(
         for_any_size(target),
         split_k=lambda product: 1,  # cuBLAS has its own
@@ -102,7 +103,7 @@ def _generic_code(device: Device, plan: Plan, variants: Variants) -> Code | None
     """Not with collectives, whose members would each specialize at a time of its own."""
     if any(map(is_collective, all_steps(plan.steps))):
         return None
-    return padded_code(device, functools.partial(CudaCode, as_given=True), plan, variants)
+    return padded_code(device, functools.partial(CudaCode, variants=variants), plan, variants)
 
 
 @functools.cache

@@ -4,25 +4,30 @@ A back end finds its code for a kernel again by the kernel's identity, through `
 """
 
 import dataclasses
+import struct
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from functrace.core.array import ConcreteArray
+from functrace.core.array import Array, ConcreteArray
 from functrace.core.devices import Device, Handle
-from functrace.core.dtypes import int32
+from functrace.core.dtypes import DType, int32
 from functrace.core.settings import config
 from functrace.core.types import ArrayType
 from functrace.kernels.backend import Code, Target
 from functrace.kernels.backends.gpu.matmul_loops import is_small, matmul_kernel
-from functrace.kernels.backends.gpu.padding import padded
+from functrace.kernels.backends.gpu.padding import padded, rounded_up
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.loop import Kernel
 from functrace.kernels.variants import Variants
+from functrace.primitives.movement import pad_axis, slice_axis
+from functrace.primitives.reductions import MAX_COUNTED_SORT, ordered_bits
 
 Result = TypeVar("Result")
+_STORED_COUNTS = range(5, 1 << 31)  # a shorter loop gains little from being one kernel
+_MAX_QUICK_SORT = 1 << 16  # elements, whose sort takes little more than its launches
 _made: "weakref.WeakKeyDictionary[Kernel, dict[Hashable, Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -41,6 +46,19 @@ def for_any_size(target: Target) -> Target:
     return dataclasses.replace(
         target, chunk_count=chunk_count, kernel_seconds=None, misalignment_cost=lambda product: 0
     )
+
+
+def sort_padded(lower: Callable[..., Any], x: Array, *, axis: int, dtype: DType) -> Array | None:
+    """`lower`, a lowering of `argsort` that is compiled for each length, at one of a few lengths.
+
+    The padding has the greatest key, so a stable sort leaves it last.
+    """
+    if (length := x.shape[axis]) <= MAX_COUNTED_SORT:
+        return lower(x, axis=axis, dtype=dtype)
+    capacity = rounded_up(length, 1 if x.size <= _MAX_QUICK_SORT else 4)
+    keys = ~pad_axis(~ordered_bits(x), axis, 0, capacity - length)
+    order = lower(keys, axis=axis, dtype=dtype)
+    return None if order is None else slice_axis(order, axis, 0, length)
 
 
 def padded_code(
@@ -93,32 +111,43 @@ class _PaddedCode:
 class _Rewriter:
     def __init__(self, variants: Variants, first_entry: int) -> None:
         self.variants, self.first_entry = variants, first_entry
-        self.matmuls: dict[tuple[Any, ...], Kernel] = {}
+        self.matmuls: dict[Hashable, Kernel] = {}
         self.tables: dict[bytes, ir.Buffer] = {}
-        self.kernels: dict[Kernel, tuple[Kernel, list[ir.Buffer]]] = {}
+        self.kernels: dict[tuple[Kernel, int], tuple[Kernel, list[ir.Buffer]]] = {}
+        self.looped: dict[Kernel, int] = {}  # numbers from 1 on, for the kernels within loops
 
-    def steps(self, steps: Sequence[ir.Step]) -> list[ir.Step]:
-        return list(map(self._step, steps))
+    def steps(self, steps: Sequence[ir.Step], in_loop: bool = False) -> list[ir.Step]:
+        return [self._step(step, in_loop) for step in steps]
 
-    def _step(self, step: Any) -> ir.Step:
+    def _step(self, step: Any, in_loop: bool) -> ir.Step:
+        """In a loop, a kernel shares no code with others, as that would leave more of its sizes
+        open. Those that are fixed show a persistent kernel which data stay within a block."""
         if isinstance(step, ir.Matmul) and is_small(step):
-            key = step._replace(buffers=()), *(x.size for x in step.buffers)
-            kernel = self.matmuls.get(key) or self.matmuls.setdefault(key, matmul_kernel(step))
+            is_fixed = in_loop and step.outline in self.variants.first_matmuls
+            made = self.variants.derived if is_fixed else self.matmuls
+            kernel = made.get(step.outline) or made.setdefault(step.outline, matmul_kernel(step))
+            if is_fixed:
+                return ir.Launch(kernel, step.buffers)
             step = ir.Launch(kernel, step.buffers)
         if isinstance(step, ir.Launch):
-            if step.kernel not in self.kernels:
-                self.kernels[step.kernel] = self._padded(step.kernel)
-            kernel, table = self.kernels[step.kernel]
+            place = self.looped.setdefault(step.kernel, len(self.looped) + 1) if in_loop else 0
+            if (step.kernel, place) not in self.kernels:
+                self.kernels[step.kernel, place] = self._padded(step.kernel, place)
+            kernel, table = self.kernels[step.kernel, place]
             return step._replace(kernel=kernel, buffers=[*step.buffers, *table])
-        if isinstance(step, ir.Branch):
-            return step._replace(cases=list(map(self.steps, step.cases)))
-        return step._replace(body=self.steps(step.body)) if ir.bodies_of(step) else step
+        if isinstance(step, ir.Repeat) and step.count in _STORED_COUNTS:
+            step = step._replace(stored_count=self._table(struct.pack("=i", step.count)))
+        in_loop = in_loop or isinstance(step, (ir.Repeat, ir.While))
+        return ir.with_bodies(step, [self.steps(body, in_loop) for body in ir.bodies_of(step)])
 
-    def _padded(self, kernel: Kernel) -> tuple[Kernel, list[ir.Buffer]]:
+    def _padded(self, kernel: Kernel, place: int) -> tuple[Kernel, list[ir.Buffer]]:
         (found, layout), numbers = self.variants.code_for(
-            kernel, (), lambda sized, _: padded(sized)
+            kernel, place, lambda sized, _: padded(sized)
         )
         words = layout.pack(*numbers)
-        if words and words not in self.tables:
-            self.tables[words] = ir.Buffer(len(words), self.first_entry + len(self.tables))
-        return found, [self.tables[words]] if words else []
+        # Each has a buffer of its own, lest equal numbers make two plans seem to differ.
+        return found, [dataclasses.replace(self._table(words))] if words else []
+
+    def _table(self, words: bytes) -> ir.Buffer:
+        entry = self.first_entry + len(self.tables)
+        return self.tables.setdefault(words, ir.Buffer(len(words), entry))

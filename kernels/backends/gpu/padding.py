@@ -62,7 +62,7 @@ def padded(kernel: Kernel) -> tuple[tuple[Kernel, struct.Struct], list[Any]]:
     extents = {v: example_of(v.extent) for v in (*kernel.grid, *loops) if _is_open(v.extent)}
     limit = (1 + _WASTED_SHARE) * kernel.work + _WASTED_WORK
     for room, steps in _CAPACITIES:
-        capacities = {v: _rounded_up(int(room * n), steps) for v, n in extents.items()}
+        capacities = {v: rounded_up(int(room * n), steps) for v, n in extents.items()}
         work = _work(statements_of(kernel, 0), capacities)
         if example_of(work) <= example_of(limit):
             break
@@ -90,7 +90,8 @@ def _is_open(number: Any) -> bool:
     return varies(number)
 
 
-def _rounded_up(extent: int, steps: int) -> int:
+def rounded_up(extent: int, steps: int) -> int:
+    """To one of so many capacities in each octave."""
     power = 1 << (extent - 1).bit_length()
     step = power if steps == 1 else max(power // (2 * steps), 1)
     return ceil_div(extent, step) * step
@@ -111,6 +112,8 @@ class _Padding:
         self.first: list[Statement] = []  # the statements that load the numbers
         self.scopes: list[dict[Node, None]] = [{}]  # the nodes that each open one defines
         self.values: dict[Node, Node] = {}
+        accesses = (s for s in walk(kernel.statements) if isinstance(s, (Load, Store)))
+        self.addresses = {s.index for s in accesses}
         self.slots = [self._slot(slot) for slot in kernel.slots]
 
     def _slot(self, slot: Slot) -> Slot:
@@ -185,14 +188,14 @@ class _Padding:
         self.scopes[-1].update(dict.fromkeys(new))
         return list(new)
 
-    def _value(self, node: Node) -> Node:
+    def _value(self, node: Node, is_offset: bool = False) -> Node:
         if not isinstance(node, Const):
             return self.values[node]
         if node.dtype not in _FORMATS or not _is_open(node.value):
             return self.graph.const(_pin(node.value)[0], node.dtype)
         if node.dtype in dtypes.FLOATING:
             return self._number(node.value, format=_FORMATS[node.dtype])
-        factor = _factor(node.value)
+        factor = _factor(node.value) if is_offset else 1
         return (self._number(node.value, factor) * factor).to(node.dtype)
 
     def _node(self, node: Node) -> Node:
@@ -208,7 +211,9 @@ class _Padding:
         if is_product and isinstance(last, Const) and _is_open(last.value):
             factor = _factor(last.value)  # it comes last, to show in the affine form
             return self._value(node.operands[0]) * self._number(last.value, factor) * factor
-        operands = tuple(map(self._value, node.operands))
+        # A few sizes often share a factor by chance. Only one that helps an address is worth that.
+        is_offset = node.op == Op.ADD and node in self.addresses
+        operands = tuple(self._value(x, is_offset) for x in node.operands)
         if isinstance(node, Call):
             return graph.call(node.name, *operands, op=node.op)
         return graph.node(Node, node.op, node.dtype, operands)

@@ -23,7 +23,7 @@ from functrace.kernels.backends.gpu.barriers import (
     dependencies,
     place_barriers,
 )
-from functrace.kernels.backends.gpu.builder import Builder, exchange_bytes
+from functrace.kernels.backends.gpu.builder import ANY_SIZE, Builder, exchange_bytes
 from functrace.kernels.backends.gpu.cost_model import RATES
 from functrace.kernels.backends.gpu.ir import Barrier, Memory, Space
 from functrace.kernels.backends.gpu.limits import Limits
@@ -269,6 +269,7 @@ class _Emitter:
             self.loop.candidate(stage).schedule,
             len(set(step.buffers)) < len(pairs),
         )
+        self.builder.clamps = any(slot.size == ANY_SIZE for slot in step.kernel.slots)
         with self.builder.only_if(self.builder.true):  # no load may be hoisted over a barrier
             run_kernel(Lowering(self.builder, step.kernel, schedule, bindings, overwrites, given))
 
@@ -290,7 +291,8 @@ class _Emitter:
         if isinstance(step, Launch):
             self.launch(stage, step)
         elif isinstance(step, Repeat):
-            builder.loop(step.count, [], iteration)
+            stored = step.stored_count and self.scalar(step.stored_count, dtypes.int32)
+            builder.loop(stored.at_least(0).to(INDEX) if stored else step.count, [], iteration)
         elif isinstance(step, While) and self.max_trips:
 
             def counted(number: Index, states: Sequence[Node]) -> list[Node]:

@@ -30,10 +30,12 @@ from functrace.kernels.backends.cuda.runtime.launch_order import Task
 from functrace.kernels.backends.cuda.runtime.persistent import with_persistent_loops
 from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu, selecting, selection
 from functrace.kernels.backends.cuda.vendor import cublas
+from functrace.kernels.backends.gpu.generic_loops import with_generic_loops
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.collectives import has_collectives
 from functrace.kernels.ir.plan import Buffer, Plan, Step
 from functrace.kernels.runtime.host_calls import run_host_call
+from functrace.kernels.variants import Variants
 
 _MAX_GRAPHS = 4
 _MAX_ROUNDS = 3  # after this many rounds of graphs, every entry counts as moving
@@ -238,9 +240,12 @@ def _needs_host(step: Step) -> bool:
 class CudaCode:
     """A plan, compiled for the selected GPU. Nothing touches the device until it first runs."""
 
-    def __init__(self, plan: Plan, as_given: bool = False) -> None:
-        """Unless `as_given`, some steps are merged into kernels that serve only their sizes."""
-        merged = plan if as_given else with_persistent_loops(plan)
+    def __init__(self, plan: Plan, variants: Variants | None = None) -> None:
+        """With `variants` it is size-generic, so no steps are merged into a kernel for one size."""
+        if as_given := variants is not None:
+            merged = with_generic_loops(plan, with_persistent_loops, variants.derived)
+        else:
+            merged = with_persistent_loops(plan)
         try:
             self._build(merged, as_given)
         except RejectedError:

@@ -1,5 +1,7 @@
 """Padded kernels serve a range of sizes, on the simulated GPU, which checks every access."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -8,8 +10,9 @@ import functrace.numpy as jnp
 from functrace import lax
 from functrace.kernels.backends.gpu import generic
 from functrace.kernels.runtime.families import queued_seconds
+from functrace.primitives.reductions import argsort
 from tests.support.backends import plan_of
-from tests.support.gpu_interpreter import simulating
+from tests.support.gpu_interpreter import SIMULATED, simulating
 
 normal = lambda *shape: np.random.default_rng(shape).standard_normal(shape, np.float32)
 
@@ -41,6 +44,33 @@ def test_one_kernel_serves_nearby_sizes(padded, function):
         np.testing.assert_allclose(jitted(x), function(np, x.astype(float)), atol=1e-5)
         counts.append(len(padded))
     assert counts[0] == 0 < counts[1] == counts[-1]
+
+
+def recurrence(xp, weights, xs):
+    """The states of a small recurrent layer, from the last input to the first."""
+    step = lambda h, x: xp.tanh(h @ weights + x)
+    if xp is np:
+        return np.array([*itertools.accumulate(xs[::-1], step, initial=0 * xs[0])][:0:-1])
+    return lax.scan(lambda h, x: (step(h, x),) * 2, xp.zeros(xs.shape[1:]), xs, reverse=True)[1]
+
+
+def test_one_persistent_kernel_serves_every_length_of_a_scan(padded):
+    jitted, weights, counts = ft.jit(lambda *x: recurrence(jnp, *x)), normal(40, 40) / 7, []
+    for length in 9, 14, 7, 12:
+        xs = normal(length, 3, 40)
+        np.testing.assert_allclose(jitted(weights, xs), recurrence(np, weights, xs), atol=1e-5)
+        counts.append(len(SIMULATED.loops))
+    assert counts[0] + 1 == counts[1] == counts[-1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "bool"])
+def test_padding_comes_last_in_a_sort_although_keys_equal_it(dtype):
+    x, lengths = (normal(3, 300) * 40).astype(dtype), []
+    x[:, ::7] = {"float32": np.nan, "int8": 127, "bool": True}[dtype]
+    lower = lambda keys, **params: lengths.append(keys.shape[1]) or argsort(keys, **params)
+    order = generic.sort_padded(lower, jnp.asarray(x), axis=1, dtype=np.dtype("int32"))
+    np.testing.assert_array_equal(order, np.argsort(x, 1, kind="stable"))
+    assert lengths == [512]
 
 
 def test_a_large_kernel_is_padded_only_a_little(padded):
