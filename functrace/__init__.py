@@ -108,6 +108,7 @@ if TYPE_CHECKING:  # what loads on first use
     from functrace import profiler as profiler
     from functrace import quant as quant
     from functrace import random as random
+    from functrace import ref as ref
     from functrace import runtime as runtime
     from functrace import scipy as scipy
     from functrace import stages as stages
@@ -120,6 +121,7 @@ if TYPE_CHECKING:  # what loads on first use
     from functrace._explain import explain
     from functrace._files.formats import load, save
     from functrace._jax_compat.jaxpr.tracing import make_jaxpr
+    from functrace.ref import Ref, empty_ref, free_ref, freeze, new_ref
     from functrace.transforms.jit.two_passes import fwd_and_bwd
 
 __version__ = "0.1.0"
@@ -133,6 +135,7 @@ __all__ = [
     "Device",
     "NamedSharding",
     "P",
+    "Ref",
     "ShapeDtypeStruct",
     "Shard",
     "block_until_ready",
@@ -161,6 +164,7 @@ __all__ = [
     "devices",
     "disable_jit",
     "effects_barrier",
+    "empty_ref",
     "enable_checks",
     "enable_custom_prng",
     "enable_x64",
@@ -169,6 +173,8 @@ __all__ = [
     "explain",
     "explain_cache_misses",
     "float0",
+    "free_ref",
+    "freeze",
     "fwd_and_bwd",
     "grad",
     "hessian",
@@ -193,6 +199,7 @@ __all__ = [
     "make_mesh",
     "named_call",
     "named_scope",
+    "new_ref",
     "no_tracing",
     "numpy",
     "numpy_dtype_promotion",
@@ -224,6 +231,7 @@ __all__ = [
 _exports.add_jax_names(
     globals(),
     explain="functrace._explain",
+    **dict.fromkeys(["Ref", "empty_ref", "free_ref", "freeze", "new_ref"], "functrace.ref"),
     fwd_and_bwd="functrace.transforms.jit.two_passes",
     print_environment_info="functrace._environment",
     load="functrace._files.formats",

@@ -15,6 +15,7 @@ from functrace.core.errors import entry_point, located
 from functrace.core.float0 import flatten_values
 from functrace.core.layouts import Format
 from functrace.core.pickled_names import moved_from
+from functrace.core.refs import RefUses, flatten_arguments
 from functrace.core.types import ArrayType
 from functrace.primitives.movement import zeros
 from functrace.transforms import staging
@@ -117,7 +118,7 @@ def stage_abstractly(
 ) -> staging.Staged:
     fixed = staging.static_arguments("static_argnums", static, args)
     traced = tuple(None if position in fixed else arg for position, arg in enumerate(args))
-    leaves, tree = flatten_values((traced, kwargs))
+    leaves, tree = flatten_arguments((traced, kwargs))
     if any(_float0_as_array(leaf) is not leaf for leaf in leaves):
         leaves, tree = flatten_values(trees.map_leaves(_float0_as_array, (traced, kwargs)))
 
@@ -128,13 +129,12 @@ def stage_abstractly(
 
     describe = functools.partial(staging.leaf_name, fun, staging.by_position(traced, kwargs))
     name = f"{transform} of `{staging.name_of(fun)}`"
-    return staging.stage(
-        flat, list(map(leaf_type, leaves)), name, describe, transform == "eval_shape"
-    )
+    types, only_types = list(map(leaf_type, leaves)), transform == "eval_shape"
+    return staging.stage(flat, types, name, describe, only_types, RefUses() if only_types else None)
 
 
 def result_shapes(staged: staging.Staged) -> Any:
-    types = staged.program.output_types
+    types = staged.program.output_types[: staged.tree.num_leaves]
     return staged.tree.unflatten(
         [ShapeDtypeStruct(type.shape, type.dtype, weak_type=type.weak_type) for type in types]
     )

@@ -1,5 +1,6 @@
 """The boundary between the user's functions on pytrees and programs on flat lists of arrays."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -15,12 +16,15 @@ from functrace.core.conversion import as_array, is_array_like, is_python_scalar,
 from functrace.core.errors import located
 from functrace.core.float0 import flatten_values
 from functrace.core.program import Program
+from functrace.core.refs import RefUses
 from functrace.core.settings import config
 from functrace.core.tracing import Input, Trace, Tracer
 from functrace.core.trees import Tree
 from functrace.core.types import ArrayType
 from functrace.primitives.operators import narrowed
 from functrace.transforms.leaks import LeakCheckingTrace
+
+_NO_REFS = contextlib.nullcontext()
 
 
 def name_of(function: Any) -> str:
@@ -163,20 +167,30 @@ def stage(
     name: str,
     describe: Callable[[int], str] = "number {}".format,
     keep_shardings: bool = False,
+    refs: RefUses | None = None,
 ) -> Staged:
     """Trace a function of flat arrays that returns a pytree.
 
     For errors, `name` is like "jit of `step`", and `describe` names an input by its position.
     With `keep_shardings`, the tree gives the results the shardings that the function gave them.
+
+    Only with `refs` may it use refs from outside. Their contents are then the last of its captures,
+    and those that it writes follow its outputs.
     """
     found: list[Tree] = []
 
     def flat(*arguments: Array) -> list[Array]:
         leaves, tree = flatten_result(function(*map(narrowed, arguments)), name)
         found.append(restoring_shardings(tree, leaves) if keep_shardings else tree)
-        return leaves
+        return leaves + refs.final() if refs else leaves
 
-    recorder = LeakCheckingTrace if config.check_tracer_leaks else Trace
-    with timeline.span("trace", f"trace {name}"):
-        program, captures = recorder(name, describe).run(flat, inputs)
+    named = lambda place: describe(place) if place < len(inputs) else "of type Ref"
+    recorder = (LeakCheckingTrace if config.check_tracer_leaks else Trace)(name, named)
+    with timeline.span("trace", f"trace {name}"), refs.within(recorder) if refs else _NO_REFS:
+        program, captures = recorder.run(flat, inputs)
+    if refs and refs.initial:
+        start, end = len(captures), len(captures) + len(inputs)
+        reordered = program.inputs[:start] + program.inputs[end:] + program.inputs[start:end]
+        program = Program(reordered, program.equations, program.outputs)
+        captures += refs.initial.values()
     return Staged(program, captures, found[0])

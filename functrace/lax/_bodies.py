@@ -1,5 +1,6 @@
 """Tracing the functions given to loops and branches, and checking that their types agree."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,8 +8,8 @@ from functrace.core import dtypes, trees
 from functrace.core.array import Array
 from functrace.core.conversion import as_array, dtype_and_weakness, is_array_like
 from functrace.core.errors import TracedValueError, located
-from functrace.core.float0 import flatten_values
 from functrace.core.program import Program
+from functrace.core.refs import RefUses, flatten_arguments
 from functrace.core.settings import config
 from functrace.core.tracing import Input
 from functrace.core.trees import Tree
@@ -78,13 +79,14 @@ def require_same_types(
 
 class LoopBody(NamedTuple):
     """A traced step. `program` takes `captures`, the carries and the slices, and returns the
-    carries and then the leaves of `emitted`."""
+    carries and then the leaves of `emitted`. The refs that it writes are its last carries."""
 
     program: Program
     captures: list[Array]
     initial: list[Array]
     carry: Tree
     emitted: Tree
+    refs: RefUses
 
     @property
     def changing(self) -> Flags:
@@ -111,7 +113,24 @@ class LoopBody(NamedTuple):
         """The carry after the loop, given its leaves that change."""
         remaining = iter(changed)
         pairs = zip(self.initial, self.changing)
-        return self.carry.unflatten([next(remaining) if flag else x for x, flag in pairs])
+        return self.restored([next(remaining) if flag else x for x, flag in pairs])
+
+    def restored(self, carries: Sequence[Array]) -> Any:
+        """The user's carry, with the refs given their contents of that time."""
+        return self.carry.unflatten(self.refs.commit(carries))
+
+
+def _carrying_refs(staged: Staged, refs: RefUses, count: int) -> tuple[Staged, list[Array]]:
+    """A step whose written refs follow its `count` carries, and their first contents."""
+    program, captures, tree = staged
+    places = dict(zip(refs.initial, itertools.count(len(captures) - len(refs.initial))))
+    moved, end = [places[ref] for ref in refs.written], len(captures) + count
+    kept = [place for place in range(end) if place not in moved]
+    inputs = (*(program.inputs[place] for place in kept + moved), *program.inputs[end:])
+    own, contents = program.outputs[: tree.num_leaves], program.outputs[tree.num_leaves :]
+    program = Program(inputs, program.equations, own[:count] + contents + own[count:])
+    fixed = [x for place, x in enumerate(captures) if place not in moved]
+    return Staged(program, fixed, tree), [captures[place] for place in moved]
 
 
 def stage_loop_body(
@@ -126,14 +145,14 @@ def stage_loop_body(
 
     A weakly typed carry takes the type that the step gives it, and the step is traced again.
     """
-    leaves, tree = flatten_values(init)
+    leaves, tree = flatten_arguments(init)
     initial, count = leaf_arrays(construct, "carry", leaves, tree), len(leaves)
     name = f"{construct} of `{name_of(function)}`"
     describe = lambda i: [*leaf_names("carry", tree), *leaf_names("x", slice_tree)][i]
 
     def flat(*inputs: Array) -> tuple[list[Any], Any]:
         carry, y = step(tree.unflatten(inputs[:count]), slice_tree.unflatten(inputs[count:]))
-        new, new_tree = flatten_values(carry)
+        new, new_tree = flatten_arguments(carry)
         if new_tree != tree:
             problem = f"In {name}, the carry changes its structure."
             raise TypeError(located(problem, f"It is {tree} on entry, but {new_tree} on exit."))
@@ -147,12 +166,15 @@ def stage_loop_body(
 
     while True:
         carries = [Input(x.type, like=x) for x in initial]
-        staged: Staged = stage(flat, [*carries, *slices], name, describe)
+        staged = stage(flat, [*carries, *slices], name, describe, refs=(refs := RefUses()))
         types, final = [x.type for x in initial], staged.program.output_types[:count]
         initial = list(map(promoted, leaves, initial, final))
         if types == [x.type for x in initial]:
             break
     problem = f"In {name}, the carry changes its type."
     require_same_types(problem, "carry", tree, ("on entry", types), ("on exit", final))
+    if refs.written:
+        staged, contents = _carrying_refs(staged, refs, count)
+        initial += contents
     program = predicating_selects(inline_jit_calls(staged.program))
-    return LoopBody(program, staged.captures, initial, tree, staged.tree.child(1))
+    return LoopBody(program, staged.captures, initial, tree, staged.tree.child(1), refs)

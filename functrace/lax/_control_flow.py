@@ -12,7 +12,16 @@ from functrace.core.conversion import as_array, is_array_like
 from functrace.core.dimensions import Dimension, as_dimension
 from functrace.core.errors import CheckError, ShapeError, entry_point, located
 from functrace.core.float0 import flatten_values, map_values
-from functrace.core.program import Atom, Program
+from functrace.core.program import Atom, Program, Var
+from functrace.core.refs import (
+    Ref,
+    RefUses,
+    flatten_arguments,
+    read,
+    sliced,
+    with_ref_arguments,
+    write,
+)
 from functrace.core.settings import config
 from functrace.core.tracing import Input, Tracer, interpret, slice_input, trace_closed
 from functrace.core.types import ArrayType
@@ -131,7 +140,20 @@ def scan(
             raise TypeError(located(problem, "Return (carry, None) if there is nothing to stack."))
         return result[0], result[1]
 
-    return _scan("scan", f, step, init, xs, length, reverse)
+    leaves, tree = trees.flatten(xs)
+    if not (places := [place for place, x in enumerate(leaves) if type(x) is Ref]):
+        return _scan("scan", f, step, init, xs, length, reverse)
+
+    def step_with_refs(carry: Any, slices: list[Any]) -> tuple[Any, Any]:
+        flat = with_ref_arguments(lambda *x: step(carry, tree.unflatten(x)), places)
+        (carry, y), written = flat(*slices)
+        return carry, (y, written)
+
+    with sliced(leaves, places) as contents:
+        carry, (ys, written) = _scan("scan", f, step_with_refs, init, contents, length, reverse)
+    for place, x in written.items():
+        write(leaves[place], x)
+    return carry, ys
 
 
 def _flag(result: Any, function: Any) -> Array:
@@ -154,12 +176,16 @@ def _while(construct: str, function: Any, cond_fun: Any, body_fun: Any, carry: A
     step = lambda carry, _: (body_fun(carry), None)
     body = stage_loop_body(construct, function, step, carry, [], _NOTHING)
     test, test_captures, _ = stage(
-        lambda *leaves: going(body.carry.unflatten(leaves)),
+        lambda *leaves: going(body.restored(leaves)),
         [x.type for x in body.initial],
         f"{construct} of `{name_of(cond_fun)}`",
-        lambda i: leaf_names("carry", body.carry)[i],
+        lambda i: [*leaf_names("carry", body.carry), *["of type Ref"] * len(body.refs.written)][i],
+        refs=(refs := RefUses()),
     )
-    test = rewired(test, body.sorted_carries(test.inputs, len(test_captures)))
+    if refs.writes > len(body.refs.written):
+        problem = f"In {construct}, `{name_of(cond_fun)}` writes to a Ref."
+        raise NotImplementedError(located(problem, "Write to it in the body."))
+    test = rewired(test, body.sorted_carries(test.inputs, len(test_captures)), test.outputs[:1])
     test, advance = sharing_inputs([test, body.step()], [len(test_captures), len(body.captures)])
     operands = test_captures + body.captures + body.sorted_carries(body.initial, 0)
     fixed = len(operands) - sum(body.changing)
@@ -197,7 +223,7 @@ def while_loop(
     if not config.disable_jit:  # settle the carry's types, so that the two branches agree
         plain = lambda carry, _: (body_fun(carry), None)
         body = stage_loop_body("while_loop", body_fun, plain, init_val, [], _NOTHING)
-        init_val = body.carry.unflatten(body.initial)
+        init_val = body.restored(body.initial)
         watch_draws("while_loop", body.step(), len(body.captures) + body.changing.count(False))
 
     tested = lambda value: (_flag(cond_fun(value), cond_fun), value)
@@ -338,6 +364,21 @@ def _choose(index: Array, branches: Sequence[Program], operands: Sequence[Array]
     return [next(results) if place is None else operands[place] for place in places]
 
 
+def _writing(every: RefUses, branch: Staged, own: RefUses) -> Staged:
+    """A branch that gives the contents of every ref that some branch writes."""
+    if not every.written:
+        return branch
+    program, captures, tree = branch
+    last = dict(zip(own.written, program.outputs[tree.num_leaves :]))
+    unwritten = {ref: Var(ref.inner_aval) for ref in every.written if ref not in last}
+    outputs = (
+        *program.outputs[: tree.num_leaves],
+        *builtins.map((last | unwritten).get, every.written),
+    )
+    program = Program((*unwritten.values(), *program.inputs), program.equations, outputs)
+    return Staged(program, [*builtins.map(read, unwritten), *captures], tree)
+
+
 def _branch(
     construct: str, index: Array, branches: dict[str, Callable[..., Any]], operands: Sequence[Any]
 ) -> Any:
@@ -346,11 +387,11 @@ def _branch(
     require_functions(construct, *functions)
     if (chosen := value_without_jit(index)) is not None:
         return functions[chosen](*operands)
-    leaves, tree = flatten_values(tuple(operands))
+    leaves, tree = flatten_arguments(tuple(operands))
     describe = lambda i: leaf_names("operands", tree)[i]
     arrays = argument_arrays(leaves, describe)
 
-    def staged(function: Any, widest: Sequence[ArrayType] = ()) -> Staged:
+    def staged(function: Any, widest: Sequence[ArrayType] = ()) -> tuple[Staged, RefUses]:
         def flat(*inputs: Array) -> Any:
             result = function(*tree.unflatten(inputs))
             if not widest:
@@ -359,11 +400,14 @@ def _branch(
             return structure.unflatten(builtins.map(widened_like, found, widest))
 
         name = f"{construct} of `{name_of(function)}`"
-        return stage(flat, [Input(x.type, like=x) for x in arrays], name, describe)
+        inputs, refs = [Input(x.type, like=x) for x in arrays], RefUses()
+        return stage(flat, inputs, name, describe, refs=refs), refs
 
     # JAX traces `true_fun` first. It shows where a library counts the keys that it hands out.
     order = -1 if construct == "cond" else 1
-    traced = [staged(function) for function in functions[::order]][::order]
+    with_uses, refs = [staged(function) for function in functions[::order]][::order], RefUses()
+    refs.written = {ref: None for _, own in with_uses for ref in own.written}
+    traced = [_writing(refs, *pair) for pair in with_uses]
     for label, other in zip(labels, traced):
         if other.tree != traced[0].tree:
             problem = f"The branches of {construct} return different structures."
@@ -374,7 +418,7 @@ def _branch(
     traced = [
         branch
         if all(builtins.map(ArrayType.matches, branch.program.output_types, widest))
-        else staged(function, widest)
+        else _writing(refs, *staged(function, widest))
         for function, branch in zip(functions, traced)
     ]
     results = [(f"in {label}", b.program.output_types) for label, b in zip(labels, traced)]
@@ -383,7 +427,8 @@ def _branch(
         require_same_types(problem, "result", traced[0].tree, results[0], other_results)
     programs = sharing_inputs([b.program for b in traced], [len(b.captures) for b in traced])
     captures = [x for branch in traced for x in branch.captures]
-    return traced[0].tree.unflatten(_choose(index, *_passed_once(programs, captures + arrays)))
+    chosen_results = _choose(index, *_passed_once(programs, captures + arrays))
+    return traced[0].tree.unflatten(refs.commit(chosen_results))
 
 
 def _operands(construct: str, operands: Sequence[Any], operand: Any) -> Sequence[Any]:

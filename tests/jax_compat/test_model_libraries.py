@@ -74,8 +74,8 @@ def test_the_registry_has_registered_classes():
 
 def test_names_that_are_only_imported_raise_when_used():
     assert not isinstance(jnp.ones(2), ft.Ref)
-    with pytest.raises(NotImplementedError, match="new_ref"):
-        ft.new_ref(jnp.ones(2))
+    with pytest.raises(NotImplementedError, match="HiType"):
+        ft.experimental.hijax.HiType()
     instance = type("Mine", (absent_base("jax.Base"),), {})("name")
     with pytest.raises(NotImplementedError, match=r"jax\.Base"):
         instance.bind(1)

@@ -92,12 +92,6 @@ def test_tokens_cross_transforms_and_a_sunk_value_is_computed():
     assert seen == [2] * 4
 
 
-def test_a_shared_value_that_every_branch_passes_on_stays_shared():
-    f = lambda x, y: lax.cond(x < 1, lambda x, y: (2 * x, y), lambda x, y: (3 * x, y), x, y)
-    mapped, shared = ft.vmap(f, (0, None), (0, None))(jnp.arange(3), jnp.ones(2))
-    assert mapped.tolist() == [0, 3, 6] and shared.tolist() == [1, 1]
-
-
 def test_unravel_index_keeps_the_type_and_takes_traced_lengths():
     flat = np.array([0, 7, 23], np.uint16)
     for f in jnp.unravel_index, ft.jit(jnp.unravel_index):

@@ -18,6 +18,7 @@ from functrace.core.float0 import is_float0
 from functrace.core.meshes import NO_MESH, mesh_context
 from functrace.core.primitive import Linear, state
 from functrace.core.program import Program
+from functrace.core.refs import RefUses
 from functrace.core.replay import replayed
 from functrace.core.structural_keys import structure_of
 from functrace.core.tracing import Input, interpret, trace
@@ -86,10 +87,11 @@ def _trace_at(
         return result, [leaf for leaf in found if isinstance(leaf, Array)]
 
     inputs = [Input(x.type, x, differentiated=x.dtype in dtypes.INEXACT) for x in primals]
-    staged = stage(flat, inputs, f"{transform} of `{name_of(function)}`", describe)
+    refs = RefUses(has_values=True)
+    staged = stage(flat, inputs, f"{transform} of `{name_of(function)}`", describe, refs=refs)
 
     def rebuild(outputs: list[Array]) -> tuple[Any, Any]:
-        result, arrays = staged.tree.unflatten(outputs)
+        result, arrays = staged.tree.unflatten(refs.commit(outputs))
         remaining = iter(arrays)
         aux = [next(remaining) if leaf is None else leaf for leaf in aux_leaves]
         return result, aux_trees[0].unflatten(aux)

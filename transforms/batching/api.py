@@ -13,6 +13,7 @@ from functrace.core.devices import load
 from functrace.core.errors import ShapeError, located
 from functrace.core.float0 import flatten_values
 from functrace.core.meshes import NO_MESH, as_names, mesh_context
+from functrace.core.refs import Ref, RefUses, sliced, with_ref_arguments, write
 from functrace.core.tracing import slice_input
 from functrace.core.trees import Tree
 from functrace.primitives.movement import move_axis
@@ -94,11 +95,25 @@ def vmap(
     check_axes("vmap", in_axes=in_axes, out_axes=out_axes)
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
+    def over_refs(leaves: list[Any], tree: Tree, axes: list[Any], places: list[int]) -> Any:
+        def flat(*inputs: Any) -> Any:
+            args, kwargs = tree.unflatten(inputs)
+            return fun(*args, **kwargs)
+
+        options = tuple(axes), (out_axes, 0), axis_name, axis_size, spmd_axis_name
+        with sliced(leaves, places) as contents:
+            result, written = vmap(with_ref_arguments(flat, places), *options)(*contents)
+        for place, x in written.items():
+            write(leaves[place], move_axis(x, 0, axes[place]))
+        return result
+
     @transform_of(fun)
     def mapped_function(*args: Any, **kwargs: Any) -> Any:
         leaves, in_tree = flatten_values((args, kwargs))
         axes = _axis_of_each_leaf("in_axes", in_axes, in_tree.child(0))
         axes += [0] * (len(leaves) - len(axes))
+        if places := [k for k, x in enumerate(leaves) if type(x) is Ref and axes[k] is not None]:
+            return over_refs(leaves, in_tree, axes, places)
         describe = functools.partial(leaf_name, fun, by_position(args, kwargs))
         mapped = {}
         for position, (leaf, place) in enumerate(zip(leaves, axes)):
@@ -120,11 +135,16 @@ def vmap(
 
         inputs = [slice_input(x, mapped=True) for x in mapped.values()]
         name_input = lambda number: describe(list(mapped)[number])
+        refs = RefUses(has_values=True)
         program, captures, out_tree = stage(
-            one_slice, inputs, f"vmap of `{name_of(fun)}`", name_input
+            one_slice, inputs, f"vmap of `{name_of(fun)}`", name_input, refs=refs
         )
         flags = [False] * len(captures) + [True] * len(mapped)
         outputs, batched = evaluate_batched(program, axis, [*captures, *mapped.values()], flags)
+        if any(batched[out_tree.num_leaves :]):
+            problem = "Under vmap, the slices write different values to one Ref."
+            raise ValueError(located(problem, "Return the values, and write them afterwards."))
+        refs.commit(outputs)
 
         def placed(position: int, place: int | None) -> Array:
             x, name = outputs[position], lambda: f"result{trees.leaf_paths(out_tree)[position]}"
@@ -137,7 +157,7 @@ def vmap(
             _check_axis("out_axes", place, x.ndim, name)
             return move_axis(x, 0, place)
 
-        places = _axis_of_each_leaf("out_axes", out_axes, out_tree)
-        return out_tree.unflatten([placed(*pair) for pair in enumerate(places)])
+        wanted = _axis_of_each_leaf("out_axes", out_axes, out_tree)
+        return out_tree.unflatten([placed(*pair) for pair in enumerate(wanted)])
 
     return mapped_function

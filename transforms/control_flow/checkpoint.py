@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from functrace.core.array import Array
-from functrace.core.float0 import flatten_values
 from functrace.core.primitive import BATCH_RULES, JVP_RULES, PARTIAL_EVAL_RULES, TRANSPOSE_RULES
 from functrace.core.program import Atom, Equation, Program, Var
+from functrace.core.refs import RefUses, flatten_arguments
 from functrace.core.tracing import Input
 from functrace.primitives.barrier import barrier
 from functrace.primitives.calls import checkpoint_call
@@ -132,7 +132,7 @@ def checkpoint(
         static = {*names, *named, *staging.static_arguments("static_argnums", numbers, args)}
         given = staging.by_position(args, kwargs)
         dynamic = {key: value for key, value in given.items() if key not in static}
-        leaves, tree = flatten_values(list(dynamic.values()))
+        leaves, tree = flatten_arguments(list(dynamic.values()))
         describe = functools.partial(staging.leaf_name, fun, dynamic)
         arrays = staging.argument_arrays(leaves, describe)
 
@@ -141,8 +141,9 @@ def checkpoint(
             return fun(*(values[i] for i in range(len(args))), **{k: values[k] for k in kwargs})
 
         name, inputs = f"checkpoint of `{staging.name_of(fun)}`", [Input(x.type, x) for x in arrays]
-        body, captures, out_tree = staging.stage(flat, inputs, name, describe)
+        refs = RefUses(has_values=True)
+        body, captures, out_tree = staging.stage(flat, inputs, name, describe, refs=refs)
         params = {"body": body, "policy": policy, "prevent_cse": bool(prevent_cse)}
-        return out_tree.unflatten(checkpoint_call(*captures, *arrays, **params))
+        return out_tree.unflatten(refs.commit(checkpoint_call(*captures, *arrays, **params)))
 
     return checkpointed

@@ -123,13 +123,6 @@ def _inputs_read(program: Program) -> Flags:
     return tuple(var in read for var in program.inputs)
 
 
-def _passed_on(branches: Sequence[Program]) -> list[int | None]:
-    """For each result, the operand that all branches return there as it is, if there is one."""
-    places = [{var: k for k, var in enumerate(branch.inputs)} for branch in branches]
-    found = zip(*(map(place.get, branch.outputs) for place, branch in zip(places, branches)))
-    return [each[0] if len(set(each)) == 1 else None for each in found]
-
-
 def _batch(
     axis: Axis, batched: Flags, index: Array, *operands: Array, branches: Sequence[Program]
 ) -> tuple[list[Array], Flags]:
@@ -157,9 +150,7 @@ def _batch(
                 new, old = outputs[position], results[position]
                 (outputs[position],) = select_active(active, [new], [old])
         results = outputs
-    shared = [None if k is None or batched[1 + k] else operands[k] for k in _passed_on(branches)]
-    results = [x if same is None else same for x, same in zip(results, shared)]
-    return results, negated(presence(shared))
+    return results, everything
 
 
 JVP_RULES[cond], PARTIAL_EVAL_RULES[cond] = _jvp, _partial_eval

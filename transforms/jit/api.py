@@ -20,6 +20,7 @@ from functrace.core.errors import entry_point, hide_our_frames, located
 from functrace.core.float0 import flatten_values
 from functrace.core.identities import identity_of, nuances_of_tree
 from functrace.core.primitive import require_concrete, state
+from functrace.core.refs import Ref, RefUses, read, with_ref_arguments
 from functrace.core.settings import config
 from functrace.core.tracing import Input, Tracer
 from functrace.core.trees import Tree
@@ -40,6 +41,7 @@ from functrace.transforms.jit.sharded import (
 from functrace.transforms.jit.sharded_stages import LoweredOnMesh
 from functrace.transforms.jit.shardings import Shardings, shardings_of
 from functrace.transforms.jit.stages import Lowered, Traced, refuse_compiler_options
+from functrace.transforms.jit.with_refs import CallWithRefs
 from functrace.transforms.sharding.explicit_axes import input_shardings
 from functrace.transforms.sharding.traced_variance import variance_of
 from functrace.transforms.signatures import LikeFunction, P, R
@@ -106,7 +108,7 @@ def _facts(names: list[str], signature: _Signature) -> Facts:
 
 
 class _Caches(NamedTuple):
-    traces: dict[Hashable, Staged]
+    traces: dict[Hashable, Staged | CallWithRefs]
     ready: dict[Hashable, Ready]
     history: History
 
@@ -242,12 +244,16 @@ class Jitted(Wrapper):
         arrays = [
             borrowed(x)
             if type(x) is np.ndarray and not tracing
+            else read(x)
+            if type(x) is Ref
             else argument_array(x, functools.partial(self._describe, signature, position))
             for position, x in enumerate(signature.leaves)
         ]
-        types = list(map(_type_of, arrays))
+        is_first, staged = not self._traces, self._trace(signature, list(map(_type_of, arrays)))
+        if isinstance(staged, CallWithRefs):
+            return staged(signature.leaves, arrays)
         if tracing or config.debug_floats:
-            program, captures, tree = self._trace(signature, types)
+            program, captures, tree = staged
             operands = [*captures, *arrays]
             if self._device and not tracing:
                 operands = [to_device(require_concrete(x), self._device) for x in operands]
@@ -258,7 +264,6 @@ class Jitted(Wrapper):
                 raise
             return tree.unflatten(results)
         concrete = list(map(require_concrete, arrays))
-        is_first, staged = not self._traces, self._trace(signature, types)
         if is_first:
             watch_constants(name_of(self._fun), staged.program, __name__)
         ready = self._made_ready(staged, signature, concrete)
@@ -268,11 +273,13 @@ class Jitted(Wrapper):
                 self._traces.popitem()
         return ready.run(concrete)
 
-    def _trace(self, signature: _Signature, types: Sequence[ArrayType]) -> Staged:
+    def _trace(self, signature: _Signature, types: Sequence[ArrayType]) -> Staged | CallWithRefs:
         settings = config.shared_key, config.thread_key, bindings.mapped
         explicit = input_shardings(signature.leaves)
         variances = tuple(map(variance_of, signature.leaves)) if explicit or checked_axes() else ()
-        key: Any = (signature.tree, signature.static_key, *settings, explicit, variances, *types)
+        refs = tuple(place for place, x in enumerate(signature.leaves) if type(x) is Ref)
+        key: Any = (signature.tree, signature.static_key, *settings, explicit, variances, refs)
+        key += tuple(types)
         if staged := self._traces.get(key):
             return staged
 
@@ -291,9 +298,12 @@ class Jitted(Wrapper):
         facts = functools.partial(_facts, staging.positional_names(self._fun), outline)
         with self._history.tracing((signature.tree, signature.static_key, *types), facts):
             inputs = [Input(type, variance=x) for type, x in zip(types, variances)] or types
-            staged = staging.stage(
-                flat, inputs, f"jit of `{name_of(self._fun)}`", describe, keep_shardings=True
-            )
+            name, uses = f"jit of `{name_of(self._fun)}`", RefUses()
+            function = with_ref_arguments(flat, refs) if refs else flat
+            staged = staging.stage(function, inputs, name, describe, keep_shardings=True, refs=uses)
+        if refs or uses.initial:
+            donating = lambda run: Jitted(run, frozenset(), frozenset([0]), self._device)
+            staged = CallWithRefs(staged, uses, bool(refs), donating)
         if not any(isinstance(x, Tracer) for x in staged.captures):
             remember(self._traces, key, staged)
         return staged
@@ -328,6 +338,8 @@ class Jitted(Wrapper):
             for position, x in enumerate(signature.leaves)
         ]
         staged, outline = self._trace(signature, types), signature._replace(leaves=types)
+        if isinstance(staged, CallWithRefs):
+            raise NotImplementedError(located("A function that uses a Ref cannot be lowered."))
         arrays = [x for x in signature.leaves if isinstance(x, ConcreteArray)]
         args = tuple(x for position, x in enumerate(args) if position not in signature.static)
         kwargs = {name: x for name, x in kwargs.items() if name not in signature.static}

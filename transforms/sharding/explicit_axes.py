@@ -17,6 +17,7 @@ from functrace.core.errors import located
 from functrace.core.meshes import NO_MESH, AbstractMesh, mesh_context
 from functrace.core.partition_spec import PartitionSpec
 from functrace.core.program import Atom, Equation, Program, Var, needed_equations
+from functrace.core.refs import Ref
 from functrace.core.shardings import NamedSharding
 from functrace.core.tracing import Input, Trace, Tracer
 from functrace.core.types import ArrayType
@@ -174,6 +175,8 @@ def typeof(x: Any) -> ArrayType:
     >>> ft.typeof(jnp.zeros((2, 3)))
     float32[2, 3]
     """
+    if type(x) is Ref:
+        return x.aval  # type: ignore[return-value]
     plain = leaf_type(x)
     sharding = _sharding_in_type(x) if plain.ndim else None
     variance = _varying(x) if checked_axes() else frozenset()

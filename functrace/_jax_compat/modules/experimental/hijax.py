@@ -6,7 +6,7 @@ from functrace._jax_compat.absent import absent, absent_base, absent_decorator
 from functrace._jax_compat.derivative_rules import Zero as Zero
 from functrace._jax_compat.derivative_rules import instantiate_zeros as instantiate_zeros
 from functrace._jax_compat.derivative_rules import is_undefined_primal as is_undefined_primal
-from functrace._jax_compat.modules.ref import AbstractRef as AbstractRef
+from functrace.core.refs import AbstractRef as AbstractRef
 from functrace.core.types import ArrayType
 
 _ADVICE = "Types of your own cannot be traced: register a pytree instead."

@@ -1,7 +1,3 @@
-"""The type of JAX's mutable arrays, which functrace never makes."""
+"""`jax._src.state.types`."""
 
-from functrace._jax_compat.absent import absent
-
-_ADVICE = "Mutable arrays are not supported: pass state in and out of functions."
-
-AbstractRef = absent("jax._src.state.types.AbstractRef", _ADVICE)
+from functrace.core.refs import AbstractRef as AbstractRef
