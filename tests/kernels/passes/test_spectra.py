@@ -80,7 +80,7 @@ def test_an_offset_does_not_drown_the_low_frequencies(norm, length):
         np.asarray(ft.jit(lambda x: jnp.fft.rfft(x, axis=1, norm=norm))(x))[0]
     )
     np.testing.assert_allclose(found[0, 0], expected[0], rtol=1e-6)
-    assert found[1, 0, 2].real == np.inf
+    assert not np.isfinite(found[1, :, 2]).any()
     assert np.isfinite(found[1, :, :2]).all()
 
 
