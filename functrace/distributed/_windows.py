@@ -57,10 +57,7 @@ class Window:
         self._window.Sync()
 
     def add(self, sent: np.ndarray, received: np.ndarray) -> None:
-        """Sum `sent` over the group: all of a vector, or of a matrix the row that has our rank.
-
-        The processes must have met since their last call.
-        """
+        """Sum `sent` over the group: all of a vector, or of a matrix the row that has our rank."""
         add = _sum_of_vector if sent.ndim == 1 else _sum_of_row
         with np.errstate(all="ignore"):
             add(self._rows.view(sent.dtype), self._group.rank, sent, received, self._meet)
@@ -88,11 +85,10 @@ def _sum_of_row(
     step = pieces.shape[2]
     for start in range(0, len(received), step):
         used = pieces[..., : len(received) - start]
-        if start:
-            meet()
         used[rank] = sent[:, start : start + step]
         meet()
         _add_rows(used[:, rank], received[start : start + step])
+        meet()
 
 
 def _add_rows(terms: np.ndarray, total: np.ndarray) -> None:
