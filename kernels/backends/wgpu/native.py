@@ -20,7 +20,7 @@ from functrace.kernels.backends.wgpu.capabilities import Capabilities
 
 NULL = ffi.NULL
 _PRIMARY_APIS = 0b1101  # as WGPUInstanceBackend flags: DirectX 12, Metal and Vulkan
-_BUDGET_PERCENT = 98  # of the memory on offer; beyond it a driver may page, or lose the device
+_NO_MEMORY = "Not enough memory"  # which wgpu reports as a fault of validation
 _MAX_PAGE = 1 << 30
 _MAX_BINDINGS = 128  # drivers that allow more compile such shaders slowly
 _FEATURES = "Immediates ShaderF64 ShaderInt64 ShaderInt64AtomicAllOps ShaderFloat32Atomic"
@@ -79,10 +79,13 @@ class Adapter:
 
 
 def best_adapter() -> Adapter | None:
-    """OpenGL is left out: wgpu would fall back to it, though it lacks much."""
+    """OpenGL is left out: wgpu would fall back to it, though it lacks much.
+
+    wgpu gets no memory budget. It would hold every buffer to that of the smallest heap, which has
+    256 MB on many cards, and give up the device on reaching it.
+    """
     chain = {"sType": lib.WGPUSType_InstanceExtras}
-    budget = ffi.new("uint8_t*", _BUDGET_PERCENT)
-    options = {"chain": chain, "backends": _PRIMARY_APIS, "budgetForDeviceCreation": budget}
+    options = {"chain": chain, "backends": _PRIMARY_APIS}
     extras = ffi.new("WGPUInstanceExtras*", options)
     instance = lib.wgpuCreateInstance(
         ffi.new("WGPUInstanceDescriptor*", [ffi.addressof(extras, "chain")])
@@ -159,7 +162,13 @@ class Connection:
             raise DeviceError(located(problem, remedy))
         if self._reports.first:
             (kind, message), self._reports.first = self._reports.first, None
-            raise (MemoryError if kind == lib.WGPUErrorType_OutOfMemory else WgpuError)(message)
+            is_full = kind == lib.WGPUErrorType_OutOfMemory or _NO_MEMORY in message
+            raise (MemoryError if is_full else WgpuError)(message)
+
+    def check_afresh(self) -> None:
+        """wgpu tells of a loss only when it is asked to make something."""
+        lib.wgpuCommandEncoderRelease(lib.wgpuDeviceCreateCommandEncoder(self.device, NULL))
+        self.check()
 
     def made(self, kind: str, fields: Any) -> Any:
         """A new object of the C API, such as a "Buffer", released when it is collected."""

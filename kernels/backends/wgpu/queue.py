@@ -173,6 +173,7 @@ class Queue:
                 elif len(running) >= _IN_HAND or running and self._wanted > self._finished:
                     index = ffi.new("WGPUSubmissionIndex*", running.popleft())
                     lib.wgpuDevicePoll(self._device, True, index)
+                    self.connection.check_afresh()  # a loss takes the mapped buffers with it
                     self._finished += 1
                 else:
                     self._fetch_work()

@@ -6,6 +6,7 @@ import pickle
 import signal
 import threading
 import time
+import types
 from unittest import mock
 
 import numpy as np
@@ -178,6 +179,23 @@ def test_it_agrees_with_the_other_back_ends():
 def test_running_out_of_memory_is_an_error_to_go_on_from():
     with pytest.raises(MemoryError, match=r"Cannot allocate .* on the GPU"):
         ft.jit(lambda: jnp.zeros(1 << 40))()
+    assert scale(2.0, 3.0) == 6
+
+
+def test_the_drivers_refusal_of_memory_is_a_memory_error(monkeypatch):
+    from functrace.kernels.backends.wgpu import native
+
+    def refusing(device, descriptor):
+        text = native.ffi.new("char[]", b"Validation Error: Not enough memory left.")
+        message = types.SimpleNamespace(data=text, length=len(text) - 1)
+        native.connection()._note_error(device, native.lib.WGPUErrorType_Validation, message)
+        return create(device, descriptor)
+
+    create = native.lib.wgpuDeviceCreateBuffer
+    with monkeypatch.context() as patch:
+        patch.setattr(native, "lib", mock.Mock(wraps=native.lib, wgpuDeviceCreateBuffer=refusing))
+        with pytest.raises(MemoryError, match="Cannot allocate"):
+            WGPU.allocate(7_654_321)
     assert scale(2.0, 3.0) == 6
 
 
