@@ -65,6 +65,11 @@ def _specs(what: str, specs: Any, tree: Tree, mesh: Grid, names: Sequence[Hashab
         raise ValueError(located(problem)) from None
 
 
+def _split_among(names: Collection[Hashable], params: dict[str, Any]) -> list[Hashable]:
+    """Those that are mapped and have several devices. Along the rest, nothing can differ."""
+    return [name for name in params["axes"] if name in names and params["mesh"].shape[name] > 1]
+
+
 def _require_replicas(
     body: Program, params: dict[str, Any], specs: Sequence[PartitionSpec], tree: Tree
 ) -> None:
@@ -72,11 +77,11 @@ def _require_replicas(
     found = of_outputs(body, list(map(named_by, params["in_specs"])))
     for place, (differing, spec) in enumerate(zip(found, specs)):
         free = named_by(spec) | spec.unreduced | spec.reduced
-        if names := [name for name in spec.unreduced - differing if params["mesh"].shape[name] > 1]:
+        if names := _split_among(spec.unreduced - differing, params):
             problem = f"{shown(place)}, but the devices along {names} share"
             remedy = "Use lax.pcast, or name the reduced and unreduced axes in in_specs."
             raise ValueError(located(f"{problem} that result, and have no terms of it.", remedy))
-        if names := [name for name in params["axes"] if name in differing - free]:
+        if names := _split_among(differing - free, params):
             problem = f"{shown(place)}, which requires replication along"
             problem += f" {names}, but that result may differ between those devices."
             remedy = "Name the axes in the spec, apply lax.psum or pmean, or pass check_vma=False."
@@ -86,7 +91,7 @@ def _require_replicas(
 def _shared_value(part: Program, operands: list[Array], params: Any, purpose: str) -> Array:
     """The result of the start of a body, for Python code in the rest. It runs once for all."""
     (differing,) = of_outputs(part, list(map(named_by, params["in_specs"])))
-    if names := [name for name in params["axes"] if name in differing]:
+    if names := _split_among(differing, params):
         problem = f"{purpose} needs one value, but this {part.output_types[0]} array may differ"
         remedy = "Branch with lax.cond(...), or combine the values with lax.psum or pmax."
         raise TracedValueError(located(f"{problem} between the devices along {names}.", remedy))
@@ -116,7 +121,8 @@ def _inferred_spec(x: Any, mesh: Grid, names: Sequence[Hashable]) -> PartitionSp
 
 def _shard_input(x: Array, mesh: Grid, spec: PartitionSpec) -> Input:
     outer = without_unreduced(variance_of(x)) if checked_axes() else frozenset()
-    return Input(primitives.shard_type(x.type, mesh, spec), variance=outer | named_by(spec))
+    own = {name for name in named_by(spec) if mesh.shape[name] > 1}
+    return Input(primitives.shard_type(x.type, mesh, spec), variance=outer | own)
 
 
 def map_over_shards(

@@ -184,3 +184,15 @@ def test_ragged_slices_and_broadcasts(members):
     np.testing.assert_array_equal(ft.vmap(exchange, axis_name="i")(x, empty, *vectors), expected)
     shared = ft.vmap(lambda x: lax.pbroadcast(x, "i", 1), axis_name="i")(x)
     np.testing.assert_array_equal(shared, [x[1]] * members)
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (1, 4)])
+def test_nothing_differs_along_an_axis_of_one_device(devices, shape):
+    def body(x):
+        total = lax.psum(lax.psum(x.sum(), "a"), "b")
+        assert not ft.typeof(total).vma
+        return total if total > -100 else 0.0
+
+    mesh = ft.sharding.Mesh(np.reshape(devices, shape), ("a", "b"))
+    found = ft.shard_map(body, mesh=mesh, in_specs=P("a", "b"), out_specs=P())(X)
+    np.testing.assert_allclose(found, X.sum(), 1e-5)
