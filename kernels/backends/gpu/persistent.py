@@ -39,6 +39,8 @@ from functrace.kernels.ir.plan import Branch, Buffer, Launch, Matmul, Repeat, St
 from functrace.kernels.ir.scalar import INDEX, Index, Node
 
 _MAX_STEPS = 150  # one kernel compiles on one core
+# More repay that if each runs so many times, on average: as in the nested loops of a sampler.
+_MAX_HOT_STEPS, _HOT_RUNS = 800, 5000
 _MAX_BLOCK = 512  # which leaves a thread 128 registers
 _MAX_TRIALS = 3  # of the forms with the best bounds
 _MAX_SHARE = 0.85  # of the time of launches
@@ -56,6 +58,12 @@ def _trips(step: Step | None) -> int:
     return (
         step.count if isinstance(step, Repeat) else _WHILE_TRIPS if isinstance(step, While) else 1
     )
+
+
+def _runs(step: Step) -> int:
+    """About how many launches it makes."""
+    bodies = (sum(map(_runs, body)) for body in plan.bodies_of(step))
+    return _trips(step) * max(bodies, default=1)
 
 
 def _with_kernels(step: Step, limits: Limits, seconds: dict[Kernel, float]) -> Sequence[Step]:
@@ -195,7 +203,8 @@ def _can_persist(loop: Step, deterministic: bool) -> bool:
         return isinstance(step, Launch) and not (deterministic and step.kernel.has_write_conflicts)
 
     leaves = [step for step in plan.all_steps([loop]) if not plan.bodies_of(step)]
-    return 0 < len(leaves) <= _MAX_STEPS and all(map(fits, leaves))
+    most = _MAX_HOT_STEPS if _runs(loop) >= _HOT_RUNS * len(leaves) else _MAX_STEPS
+    return 0 < len(leaves) <= most and all(map(fits, leaves))
 
 
 def as_persistent(

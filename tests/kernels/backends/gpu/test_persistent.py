@@ -201,6 +201,19 @@ def test_instances_that_read_only_their_own_rows_never_wait_for_each_other():
     assert [(x.instances, x.has_grid_barriers) for x in loops] == [(200, False)]
 
 
+def test_a_loop_of_many_steps_is_one_kernel_only_if_they_run_often(monkeypatch):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    monkeypatch.setattr(persistent, "_MAX_STEPS", 0)
+
+    def persists(count):
+        repeated = lambda u: lax.fori_loop(0, count, lambda _, u: whole_stencil(u), u)
+        loops, plan = [], plan_of(repeated, normal(40, 50), device="cuda")
+        persistent.with_persistent_loops(plan, Limits(), False, lambda *pair: loops.append(pair))
+        return bool(loops)
+
+    assert persists(10_000) and not persists(10)
+
+
 def test_a_loop_whose_kernel_is_rejected_runs_as_launches():
     pytest.importorskip("cuda.bindings.nvrtc")
     types = normal(200, 150), normal(300, 150)
