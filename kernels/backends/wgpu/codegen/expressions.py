@@ -22,6 +22,7 @@ _FLOAT_FUNCTIONS = {Op.DIV: "divide_{}", Op.SQRT: "root_{}", Op.MIN: "min_{}", O
 _FLOAT_FUNCTIONS |= {op: str(op) for op in (Op.FMA, Op.ABS, Op.FLOOR, Op.CEIL)}
 _FLOAT_FUNCTIONS |= {Op.ADD: "add_{}", Op.SUB: "subtract_{}", Op.MUL: "multiply_{}"}
 _FLOAT_FUNCTIONS[Op.ROUND] = "round_{}"
+_BOUNDS = {Op.MIN: "at_most", Op.MAX: "at_least"}
 _MAY_OVERFLOW = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.SHL, Op.NOT])
 _ALGEBRAIC = frozenset([Op.ADD, Op.SUB, Op.MUL, Op.FMA, Op.SQRT, Op.CONVERT, *COMPARISONS])
 _SUFFIXES = {"i32": "i", "u32": "u", "i64": "li", "u64": "lu", "f32": "f", "f64": "lf"}
@@ -207,6 +208,10 @@ def expression(node: Node, operands: Sequence[str]) -> str:
         operands = [own.format(operands[0]), *operands[1:]]
     if isinstance(node, Call):
         return f"{node.name}_{type_of(node.dtype)}({', '.join(operands)})"
+    last = node.operands[-1]
+    is_number = isinstance(last, Const) and not math.isnan(last.value)
+    if op in _BOUNDS and first.dtype in FLOATS and is_number:
+        return f"{_BOUNDS[op]}_{types[0]}({', '.join(operands)})"
     if op == Op.SELECT:
         a, b = (as_type(x, text, held_as(node)) for x, text in zip(node.operands[1:], operands[1:]))
         return f"select({b}, {a}, {operands[0]})"

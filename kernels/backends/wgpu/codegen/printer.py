@@ -1,6 +1,6 @@
 """Printing a kernel of the GPU IR as WGSL."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from functrace.core import dtypes
 from functrace.kernels.backends.gpu import ir
@@ -21,6 +21,32 @@ from functrace.kernels.backends.wgpu.codegen.storage import Storage
 from functrace.kernels.ir.scalar import Const, Node, Op
 
 
+def _phases(statements: Sequence[ir.Statement]) -> Iterator[list[ir.Statement]]:
+    """In order. A loop is one phase, as any of its statements may come before any other."""
+    for s in statements:
+        yield from _phases(s.body) if isinstance(s, ir.If) else [list(ir.walk([s]))]
+
+
+def _orders_storage(body: Sequence[ir.Statement], storage: Storage) -> Iterator[bool]:
+    """For each barrier of the block, whether it must order global memory, which is slow: that is,
+    whether it separates two accesses to one array, of which one writes."""
+    barriers: list[int] = []
+    accesses: dict[int, list[tuple[int, bool]]] = {}
+    for time, phase in enumerate(_phases(body)):
+        for s in phase:
+            if s is Barrier.BLOCK:
+                barriers.append(time)
+            elif isinstance(s, (ir.Read, ir.Write)) and s.memory.space == Space.GLOBAL:
+                block = storage.regions[s.memory.number].block
+                accesses.setdefault(block, []).append((time, isinstance(s, ir.Write)))
+    spans = [
+        (own[0][0], own[-1][0])
+        for own in accesses.values()
+        if len(own) > 1 and any(writes for _, writes in own)
+    ]
+    return (any(first <= time <= last for first, last in spans) for time in barriers)
+
+
 class _Printer:
     def __init__(self, kernel: GpuKernel, storage: Storage, counters: Mapping[int, int]) -> None:
         self.storage, self.counters = storage, counters
@@ -28,16 +54,7 @@ class _Printer:
         self.depth = self.count = 0
         self.names: dict[Node, str] = {}
         self.regions = {memory: self._declare(memory) for memory in kernel.memories}
-        # Ordering global memory is slow, and matters only where an element is accessed twice.
-        accesses = [s for s in ir.walk(kernel.body) if isinstance(s, (ir.Read, ir.Write))]
-        used = [s for s in accesses if s.memory.space == Space.GLOBAL]
-        blocks = lambda kind: [
-            storage.regions[s.memory.number].block for s in used if isinstance(s, kind)
-        ]
-        written = blocks(ir.Write)
-        self.orders_storage = len(set(written)) < len(written) or bool(
-            {*written} & {*blocks(ir.Read)}
-        )
+        self.orders_storage = _orders_storage(kernel.body, storage)
         self.define(kernel.block, f"{held_as(kernel.block)}(group)")
         self.define(kernel.thread, "i32(thread)")
 
@@ -91,7 +108,7 @@ class _Printer:
                 if not self.storage.capabilities.runs_in_lockstep:
                     self.line("subgroupBarrier();")
             else:
-                self.line("workgroupBarrier();" + " storageBarrier();" * self.orders_storage)
+                self.line("workgroupBarrier();" + " storageBarrier();" * next(self.orders_storage))
 
     def _value(self, node: Node) -> str:
         if isinstance(node, ir.Read):

@@ -20,6 +20,11 @@ fn max_$T(a: $T, b: $T) -> $T { return select(b, a, (a > b) | is_nan_$T(a)); }
 
 fn min_$T(a: $T, b: $T) -> $T { return select(b, a, (a < b) | is_nan_$T(a)); }
 
+// The same for a b that is not NaN.
+fn at_least_$T(a: $T, b: $T) -> $T { return select(a, b, hide_$T(a) <= b); }
+
+fn at_most_$T(a: $T, b: $T) -> $T { return select(a, b, hide_$T(a) >= b); }
+
 // The built-in quotient is a product with a rough reciprocal, which a step of Newton's method
 // corrects. Scaling keeps the reciprocal and the residual in range.
 fn scaled_quotient_$T(x: $T, y: $T) -> $T {

@@ -29,6 +29,7 @@ def traps(xp, x, y):
     products = x * 0.0, x * 1e30 * 1e-30, x * y - y * x, x * (y > 0), x / x, x / 0.0, x / 47
     tests = x != x, x != y, ~(x < y), x <= x, x < np.inf, x - y < 0
     choices = xp.where(x > y, x, y), xp.where(x < 1, 1, x), xp.maximum(x, 0.5), xp.minimum(y, x + 7)
+    choices += xp.minimum(x, 2.5), xp.maximum(x, -np.inf), xp.maximum(x, np.nan), xp.clip(x, -1, 1)
     signs = (
         -(x - y),
         -(x + y),
