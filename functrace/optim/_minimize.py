@@ -70,9 +70,9 @@ def _first_stage(
 def _second_stage(
     objective: Objective, observer: Any, data: Any, box: Box | None, rest: Any, goal: Goal
 ) -> Any:
-    end, around, doubtful = rest
+    end, x0, doubtful = rest
     evaluate = _evaluator(objective, data)
-    return _ended(continued(evaluate, end, around, doubtful, box, goal, observer), box)
+    return _ended(continued(evaluate, end, x0, doubtful, box, goal, observer), box)
 
 
 def _by_lbfgs(

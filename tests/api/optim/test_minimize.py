@@ -136,6 +136,25 @@ def test_lbfgs_claims_success_only_at_the_minimum():
     assert large.status == Status.NO_PROGRESS
 
 
+def test_lbfgs_is_not_stopped_by_elements_in_different_units():
+    units = np.float32([1e-3, 1e9])
+    result = minimize(lambda x: ((x / units - 1) ** 2).sum(), jnp.zeros(2))
+    assert result.success
+    np.testing.assert_allclose(result.x, units, 1e-5)
+    many = np.tile(units, 600)  # too many for a dense matrix
+    assert not minimize(lambda x: ((x / many - 1) ** 2).sum(), jnp.zeros(1200)).success
+
+
+@pytest.mark.rotating(3)
+def test_lbfgs_follows_meyers_valley_and_sees_no_minimum_on_a_slope():
+    times, truth = 50 + 5 * np.arange(16.0), np.array([0.0056, 6181, 345])
+    model = lambda xp, x: x[0] * xp.exp(x[1] / (times + x[2]))
+    misfit = lambda x: ((model(jnp, x) - model(np, truth)) ** 2).sum()
+    result = minimize(misfit, jnp.array([0.02, 4000, 250]))
+    assert np.allclose(result.x, truth, 0.05) or not result.success
+    assert not minimize(lambda x: x[0] + x[1] ** 2, jnp.array([1.0, 2.0])).success
+
+
 def test_each_reason_for_stopping():
     solve = lambda x=START, **options: minimize(rosenbrock, x, args=(1.0, 1.0), **options)
     there = solve(np.array([1, 1]))
