@@ -31,6 +31,8 @@ Elements = Callable[[Point], Node]  # an array, as a function from a point to it
 _MAX_NODES = 12_000
 _MAX_NESTING = 4  # of long reductions, each of which every term of the one around it repeats
 _NODES_PER_ELEMENT = 8  # the typical cost of one element of one equation
+_MATHS_COST, _NODES_PER_FUNCTION = 12, 36  # the least cost of a maths function, and a typical size
+_MIN_COPIES = 16  # of each function, from which real loops save much code
 _LANES = 8  # of a typical vector
 _UNBOUNDED = 1 << 62  # the extent of a while loop
 
@@ -249,6 +251,18 @@ def _has_wide_state(scan_equation: Equation, instances: int) -> bool:
     return 2 * sum(t.size for t in wide) > sum(t.size for t in types)
 
 
+def _is_mostly_repeated_maths(equation: Equation, target: Target, instances: int) -> bool:
+    """Whether one kernel would be mostly copies of a few maths functions. Separate launches keep
+    the state in arrays, with real loops, and such arithmetic hides their loads and stores."""
+    steps = (e for e in _inner_equations(equation) if e.primitive.pointwise)
+    costs = [(e.primitive.cost, ceil_div(e.results[0].type.size, instances)) for e in steps]
+    copies = [count for cost, count in costs if cost >= _MATHS_COST]
+    nodes = _NODES_PER_FUNCTION * sum(copies)
+    is_most = nodes > sum(count for _, count in costs)
+    is_large = nodes > 2 * target.launch_cost  # measured to break even
+    return is_most and is_large and sum(copies) >= _MIN_COPIES * len(copies)
+
+
 def _max_nodes(equation: Equation, target: Target, instances: int) -> int:
     """The largest body worth one kernel. An instance is serial, so with too few to fill the device,
     a large iteration is quicker as separate launches, with a thread for each element."""
@@ -312,6 +326,8 @@ def _lower(equation: Equation, target: Target, instances: int) -> tuple[Kernel, 
 def lower_loop(equation: Equation, target: Target) -> tuple[Kernel, list[Var]] | None:
     """A scan or while loop as a kernel, with the array in each slot; or None if it does not fit."""
     for instances in _instance_counts(equation, target):
+        if _is_mostly_repeated_maths(equation, target, instances):
+            return None
         if all(_fits(body, instances * target.max_instance_scalars) for body in equation.bodies()):
             try:
                 return _lower(equation, target, instances)

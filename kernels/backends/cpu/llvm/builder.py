@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from functrace.kernels.backends.cpu.machine import UNOPTIMIZED
 from functrace.kernels.ir.sizes import Derivation, Size, is_always, varies
 
+_MAX_LOADS = 200  # in a block
 _MIN_LINES = 200  # that are worth a module of their own
 
 
@@ -109,7 +110,7 @@ class Function:
         # operation. So those are done on integers of this type, if there is one.
         self.mask_element = ""
         self._masks: dict[Value, Value] = {}
-        self._loops = 0
+        self._loops = self._loads = 0  # so far, and in this block
         self._increments: list[tuple[int, bool]] = []  # a loop's line, and whether it is innermost
 
     def text(self) -> str:
@@ -263,6 +264,7 @@ class Function:
         self, pointer: Value, element: str, lanes: int = 0, mask: Value | None = None
     ) -> Value:
         """Lanes that are masked off read nothing and give zero."""
+        self._loads += 1
         if mask is None and not pointer.lanes:
             return self.emit(
                 f"load {type_name(element, lanes)}, {pointer}, align 1", element, lanes
@@ -326,7 +328,14 @@ class Function:
 
     def start(self, label: str) -> None:
         self.lines.append(f"{label}:")
-        self.block = label
+        self.block, self._loads = label, 0
+
+    def end_long_block(self, address: Value) -> None:
+        """Instruction selection takes the square of a block's loads. LLVM would undo a plain jump,
+        so this branches on whether the valid `address` is -1."""
+        if self._loads > _MAX_LOADS:
+            with self.when(self.emit(f"icmp eq {address}, inttoptr (i64 -1 to ptr)", "i1")):
+                self.call("llvm.trap")
 
     def jump(self, label: str) -> None:
         self.do(f"br label %{label}")

@@ -192,6 +192,7 @@ class MemoryEmitter(ValueEmitter):
 
     def _load(self, node: Load) -> Value:
         f, (index, *guard) = self.f, node.operands
+        f.end_long_block(self.slots[node.slot])
         enough = self.inside_when.get(node)
         if enough is not None and all(self.decided.get(x) == value for x, value in enough):
             guard = []
