@@ -71,7 +71,7 @@ class Blocking(SimpleNamespace):
         self.width = b.panel or (usual if any_size else microkernels.best_width(dtype, m, n))
         # Only code for one size knows how many columns its last panel has.
         widest, rest = (self.width, 0) if any_size else (min(self.width, n), n % self.width)
-        self.height = microkernels.tile_height(dtype, tall, widest)
+        self.height = microkernels.tile_height(dtype, tall, widest, any_size)
         self.panels = ceil_div(n, self.width)
         self.run = k // math.prod(extent for extent, _ in a.outer_columns)
         unit = self.run if a.outer_columns else 1

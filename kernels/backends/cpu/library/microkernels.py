@@ -41,18 +41,19 @@ def _pairs_rows(dtype: DType, columns: int) -> bool:
 
 
 @functools.lru_cache(1024)
-def _best_tile(dtype: DType, m: int, columns: int) -> tuple[float, int]:
+def _best_tile(dtype: DType, m: int, columns: int, ragged: bool = False) -> tuple[float, int]:
     """The cycles for each term of m rows, and the height. A core does two FMAs and two loads in a
     cycle, needs eight sums in flight to keep busy, and a register for each."""
     vectors, pairs = ceil_div(columns, lanes_of(dtype)), _pairs_rows(dtype, columns)
-    spare = processor().registers - vectors - 1 - (pairs or dtype.kind == "i")
+    spare = processor().registers - vectors - 1 - (pairs or ragged or dtype.kind == "i")
     sums = {height: height * vectors - pairs * (height // 2) for height in range(1, 9)}
     cycles = lambda height: max(sums[height], height + vectors, 8.5) / 2 + 0.2
     return min((ceil_div(m, h) * cycles(h), h) for h, count in sums.items() if count <= spare)
 
 
-def tile_height(dtype: DType, m: int, columns: int) -> int:
-    return _best_tile(dtype, int(m), int(columns))[1]
+def tile_height(dtype: DType, m: int, columns: int, ragged: bool = False) -> int:
+    """A `ragged` tile, whose width is known only at run time, may need a register for a mask."""
+    return _best_tile(dtype, int(m), int(columns), ragged)[1]
 
 
 def best_width(dtype: DType, m: int, n: int) -> int:
@@ -96,21 +97,23 @@ def _tile_kernel(
     f = Function(name, kinds + ("i64",) * ragged)
     a, b, c = Left(*f.arguments[:6]), Matrix(*f.arguments[6:8]), Matrix(*f.arguments[8:10])
     rows, adding, *rest = f.arguments[10:]
-    parts: list[tuple[int, Integer]]
-    parts = [(first, min(lanes, columns - first)) for first in range(0, columns, lanes)]
-    parts[-1] = (parts[-1][0], *rest) if ragged else parts[-1]  # type: ignore[assignment]
     pairs, half = height // 2 * (terms == Terms.PLAIN and _pairs_rows(dtype, columns)), lanes // 2
+    # The first column and the length of each vector. The last steps back, and so needs no mask.
+    parts: list[tuple[int, Integer]] = [(at, lanes) for at in range(0, columns, lanes)]
+    if ragged or columns < lanes:
+        parts[-1] = parts[-1][0], rest[0] if ragged else columns
+    else:
+        length = half if 0 < columns % lanes <= half else lanes
+        parts[-1] = columns - length, length
     # Each sum is of a vector of b, for one row of a or for two.
     tile = [((i,), j) for i in range(height) for j in range(len(parts) - (i < 2 * pairs))]
     tile += [((2 * i, 2 * i + 1), len(parts) - 1) for i in range(pairs)]
     tile.sort(key=lambda x: x[0][-1])
 
-    def right_vectors(row: Value) -> list[Value]:
-        right = [f.load_first(f.at(row, element, at), element, lanes, n) for at, n in parts]
-        if pairs:
-            last = f.load_first(f.at(row, element, parts[-1][0]), element, half, parts[-1][1])
-            right[-1] = f.shuffle(last, [*range(half)] * 2)
-        return right
+    def load(place: Value, count: Integer) -> Value:
+        if count == half:
+            return f.shuffle(f.load(place, element, half), [*range(half)] * 2)
+        return f.load_first(place, element, lanes, count)
 
     def strip(top: Value) -> None:
         # Past the last row, the tile repeats it, and stores the same values again.
@@ -119,7 +122,7 @@ def _tile_kernel(
         lines = [f.at(a.start, narrow, f.word(a.rows, i, "i64")) for i in numbers]
 
         def step(_: Value, along: Value, row: Value, *sums: Value) -> list[Value]:
-            right, updated = right_vectors(row), []
+            right, updated = [load(f.at(row, element, at), n) for at, n in parts], []
             left = functools.cache(
                 lambda i: terms.left_vector(f, f.at(lines[i], narrow, along), dtype, lanes)
             )
@@ -145,9 +148,7 @@ def _tile_kernel(
         for test in "icmp eq", "icmp ne":
             with f.when(f.binary(test, adding, 0)):
                 values = [
-                    f.binary(add, x, f.load_first(place, element, lanes, n))
-                    if test == "icmp ne"
-                    else x
+                    f.binary(add, x, load(place, n)) if test == "icmp ne" else x
                     for x, (place, n) in zip(sums, places)
                 ]
                 for value, (place, n) in zip(values, places):

@@ -24,6 +24,7 @@ from functrace.kernels.ir.scalar import LoopVar, Node
 from functrace.kernels.ir.sizes import example_of, least, varies
 from functrace.kernels.schedule.cost_model import Estimate
 
+MAX_RUN = 4096  # terms that one accumulator may add in turn
 _LANE_SUMS_BYTES = 16 << 10  # of partial results with an accumulator for each lane of a register
 _LONG = 33  # iterations of a loop whose length is not taken into account
 _SOME_WORK, _MUCH_WORK = 1 << 20, 1 << 24  # scalar operations, of typical kernels
@@ -54,7 +55,10 @@ def _is_innermost(loop: Loop) -> bool:
 
 
 class VectorPlan:
-    """Vector lengths: `lanes` by the `id` of a loop, `grid_lanes` by grid axis (0 if scalar)."""
+    """Vector lengths: `lanes` by the `id` of a loop, `grid_lanes` by grid axis (0 if scalar).
+
+    A loop's reductions have `sum_lanes` accumulators, into which a longer vector goes in pieces.
+    """
 
     def __init__(self, kernel: Kernel, vector_bytes: int, runs: int = 1) -> None:
         nodes = [s for s in walk(kernel.statements) if isinstance(s, Node)]
@@ -76,7 +80,10 @@ class VectorPlan:
         _, vectors, per_lane = self._scalar(body)
         self.per_lane = set(map(id, per_lane))
         self._vectors = len(vectors) + len(per_lane)
-        self.lanes = {id(loop): self._vector_length(loop) for loop in (*vectors, *per_lane)}
+        self.lanes: dict[int, int] = {}
+        self.sum_lanes: dict[int, int] = {}
+        for loop in (*vectors, *per_lane):
+            self.sum_lanes[id(loop)], self.lanes[id(loop)] = self._vector_lengths(loop)
         self.vectorizes_outer = not all(map(_is_innermost, vectors))
         self.grid_lanes = [self.lanes.get(id(loop), 0) for loop in loops]
         itemsize = vector_bytes // self.native
@@ -154,32 +161,40 @@ class VectorPlan:
             choices.append(best)
         return _total(choices)
 
-    def _vector_length(self, loop: Loop) -> int:
-        """Where it decides the order of a sum, it must not depend on sizes that code takes at run
-        time, save through a few comparisons. Elsewhere their present values are a good guess."""
+    def _vector_lengths(self, loop: Loop) -> tuple[int, int]:
+        """Of its accumulators, and of its other values. A length that decides the order of a sum
+        must not depend on sizes that code takes at run time, save through a few comparisons.
+        For any other, their present values are a good guess."""
         extent, native, work = loop.variable.extent, self.native, self.kernel.work
         if 2 * extent <= native:
-            return int(1 << (extent - 1).bit_length())
+            return (int(1 << (extent - 1).bit_length()),) * 2
         inner = [s for s in walk(loop.body) if isinstance(s, Loop)]
         if not self.per_lane.isdisjoint(map(id, inner)):
-            return native
-        others = self._other_points.get(id(loop))
-        if loop.reductions or others is not None and self.kernel.chunks:
-            exact, most = lambda size: size, self.limits.max_registers
+            return native, native
+        others, most = self._other_points.get(id(loop)), self.limits.max_registers
+
+        def fitting(registers: int, size: int) -> int:
+            while registers > 1:
+                tasks = others * ceil_div(size, registers * native) if inner and others else None
+                has_tasks = tasks is None or tasks >= self.limits.enough_tasks
+                if 2 * size > registers * native and has_tasks:
+                    break
+                registers //= 2
+            return registers * native
+
+        if others is not None and self.kernel.chunks:
             work, most = (_MUCH_WORK, most) if 2 * work >= _MUCH_WORK else (_MUCH_WORK // 4, 2)
-            registers = self._registers(loop, inner, _LONG, work, most)
-        else:
-            exact, filled = example_of, _LONG if varies(extent) else ceil_div(extent, native)
-            work = max(example_of(work), _SOME_WORK * varies(work)) * self.runs
-            most = 2 if varies(extent) else self.limits.max_registers
-            registers = self._registers(loop, inner, filled, work, most)
-        while registers > 1:
-            tasks = others * ceil_div(extent, registers * native) if inner and others else math.inf
-            is_filled = 2 * extent > registers * native or varies(extent) and exact is example_of
-            if is_filled and exact(tasks) >= self.limits.enough_tasks:
-                break
-            registers //= 2
-        return registers * native
+            return (fitting(self._registers(loop, inner, _LONG, work, most), extent),) * 2
+        sums = 0
+        if loop.reductions:
+            sums = fitting(self._registers(loop, inner, _LONG, _MUCH_WORK // 4, 2), extent)
+            if extent > MAX_RUN * sums:  # it is summed in blocks
+                return sums, sums
+        filled, most = (_LONG, 2) if varies(extent) else (ceil_div(extent, native), most)
+        work = max(example_of(work), _SOME_WORK * varies(work)) * self.runs
+        others, size = example_of(others), max(example_of(extent), filled * native * varies(extent))
+        lanes = max(sums, fitting(self._registers(loop, inner, filled, work, most), size))
+        return sums or lanes, lanes
 
     def _registers(self, loop: Loop, inner: list[Loop], filled: int, work: int, most: int) -> int:
         """How many to interleave, in a loop that fills so many, and a kernel of that much work.

@@ -12,7 +12,7 @@ from functrace.kernels.backends.cpu.schedule.cost_model import MAX_SHUFFLED_STRI
 from functrace.kernels.backends.cpu.schedule.peel_and_tile import Boundary, boundaries_of
 from functrace.kernels.backends.cpu.schedule.predicates import Predicate, needed_when
 from functrace.kernels.backends.cpu.schedule.row_cache import CachedRows, reads_of, with_cached_rows
-from functrace.kernels.backends.cpu.schedule.vectorize import VectorPlan
+from functrace.kernels.backends.cpu.schedule.vectorize import MAX_RUN, VectorPlan
 from functrace.kernels.backends.cpu.simd.memory import MemoryEmitter
 from functrace.kernels.backends.cpu.simd.outlining import call_maths, call_totals, outlined
 from functrace.kernels.backends.cpu.simd.values import VectorLoop
@@ -24,7 +24,7 @@ from functrace.primitives.reductions import identity
 
 _MAX_BYTES_PER_LANE = 4 << 10  # of cached rows, where each lane has its own
 _LONG_BODY = 20  # statements, beside which finding the start of a vector costs nothing
-_MAX_RUN, _BLOCK = 4096, 1024  # terms that one accumulator may add in turn, and adds if more
+_BLOCK = 1024  # terms that one accumulator adds, of a sum that is too long for it
 _MAX_REPEATED = 0.04  # of a loop's work
 
 
@@ -248,7 +248,7 @@ class LoopEmitter(MemoryEmitter):
             if is_always(whole, lanes):
                 return iteration(constant(0), *carried)
             step = lanes or 1
-            if not any(map(_is_float32_sum, reductions)) or whole <= _MAX_RUN * step:
+            if not any(map(_is_float32_sum, reductions)) or whole <= MAX_RUN * step:
                 return f.loop(0, whole, step, iteration, *carried)
 
             def block(start: Value, *totals: Value) -> Sequence[Value]:
@@ -260,7 +260,9 @@ class LoopEmitter(MemoryEmitter):
 
         def tail() -> Sequence[Value]:
             start, width, active = whole, lanes, rest
-            if not carried and not varies(rest):
+            if carried and not varies(rest):
+                width = max(1 << int(rest - 1).bit_length(), *(x.lanes for x in carried))
+            elif not varies(rest):
                 inner, is_tiled = list(walk(repeatable)), self.plan.transpose is not None
                 if not is_tiled and self.plan.per_lane.isdisjoint(map(id, inner)):
                     width = min(lanes, max(1 << int(rest - 1).bit_length(), self.plan.native // 2))
@@ -314,13 +316,20 @@ class LoopEmitter(MemoryEmitter):
             return f.at(self.rows[node], stored_element_of(node.dtype), at)
 
         def accumulate(node: Reduce, total: Value) -> Value:
-            op, terms = node.combine, [self.value(x, total.lanes) for x in node.operands]
-            if len(terms) == 2:
-                new = f.intrinsic("fma", *terms, total)
-            else:
-                new = arithmetic(f, op, node.dtype, total, *terms)
-            active = self._in_range() if own else None
-            return f.select(active, new, total) if active else new
+            lanes, active = (
+                (self.vectors.lanes, self._in_range()) if self.vectors and own else (0, None)
+            )
+            whole = [self.value(x, lanes or total.lanes) for x in node.operands]
+            for first in range(0, lanes, total.lanes) if lanes > total.lanes else [None]:
+                piece = lambda x: (
+                    x if first is None else f.shuffle(x, range(first, first + total.lanes))
+                )
+                if len(terms := list(map(piece, whole))) == 2:
+                    new = f.intrinsic("fma", *terms, total)
+                else:
+                    new = arithmetic(f, node.combine, node.dtype, total, *terms)
+                total = f.select(piece(active), new, total) if active else new
+            return total
 
         def body(*totals: Value) -> Sequence[Value]:
             found = {x: self._read(place(x), x.dtype, width(x)) for x in reads}
@@ -333,7 +342,10 @@ class LoopEmitter(MemoryEmitter):
         for x in writes:
             count = length * (outer.lanes if outer else copies)
             self.rows[x] = f.allocate(stored_element_of(x.dtype), count)
-        starts = [literal(identity(r.combine, r.dtype), r.dtype, width(r)) for r in loop.reductions]
+        summed = lambda node: self.plan.sum_lanes[id(loop)] if own else width(node)
+        starts = [
+            literal(identity(r.combine, r.dtype), r.dtype, summed(r)) for r in loop.reductions
+        ]
         repeatable = () if starts else loop.body
         return self._strip_mined(
             loop.variable,
@@ -347,7 +359,7 @@ class LoopEmitter(MemoryEmitter):
 
     def _per_lane(self, loop: Loop) -> None:
         """Run a loop once for each lane, and then finish all their reductions at once."""
-        f, outer, values, own = self.f, self.vectors, self.values, self.plan.lanes[id(loop)]
+        f, outer, values, own = self.f, self.vectors, self.values, self.plan.sum_lanes[id(loop)]
         assert outer
         inside = {*self.cached.get(id(loop), CachedRows([], [])).reads, loop.variable}
         inside.update(s for s in loop.body if isinstance(s, Node))
@@ -369,7 +381,9 @@ class LoopEmitter(MemoryEmitter):
                     moved, element = f.affine((lane, step or 0)), values[x].element
                     moved = moved if element == "i64" else f.cast("trunc", moved, element)
                     self.values[x] = f.binary("add", values[x], moved)
-            for node, row, total in zip(loop.reductions, parts, self._totals(loop, own)):
+            for node, row, total in zip(
+                loop.reductions, parts, self._totals(loop, self.plan.lanes[id(loop)])
+            ):
                 self._write(part(node, row, lane), node.dtype, total)
 
         f.loop(0, outer.active, 1, one_lane)
