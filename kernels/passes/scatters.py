@@ -1,16 +1,19 @@
 """Lowering a scatter: resolving its write conflicts, and choosing its accumulator type."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import HALF
-from functrace.core.rewriting import literal_value, produced_by
+from functrace.core.rewriting import literal_value, produced_by, producer_of
+from functrace.core.tracing import trace_closed
 from functrace.core.types import ceil_div
 from functrace.kernels.backend import Target
 from functrace.kernels.ir.primitives import copy, own_copy, uncrowded_copy
 from functrace.primitives import pointwise as ops
+from functrace.primitives.control import cond
 from functrace.primitives.indexed import (
     MAX_FLOAT32_TERMS,
     gather,
@@ -21,11 +24,19 @@ from functrace.primitives.indexed import (
 from functrace.primitives.matching import range_along, unbroadcast
 from functrace.primitives.movement import full, iota, pad_axis, positions, reshaped, slice_axis
 from functrace.primitives.pointwise import converted, like, select
-from functrace.primitives.reductions import COMBINERS, cumulative, identity, sum_over
+from functrace.primitives.reductions import (
+    COMBINERS,
+    cumulative,
+    identity,
+    reduce,
+    reduced,
+    sum_over,
+)
 
 _SPARSE = 8  # a destination this many times as large as its updates is not worth copying
 _MAX_TABLES = 8
 LONG_SLICE = 32  # elements, from which threads can share an ordered scatter by its rows
+_MIN_COUNTED_SLICE = 16  # elements
 _CROWD = MAX_FLOAT32_TERMS // 2
 
 
@@ -90,6 +101,38 @@ def _added_with_crowds_spread(x: Array, updates: Array, indices: Sequence[Array]
     return x + reshaped(slice_axis(totals, 0, 0, rows), x.shape)
 
 
+def _counting_pays(target: Target, x: Array, updates: Array, indices: Sequence[Array]) -> bool:
+    """Whether a float64 table costs an ordered scatter more than counting its updates does. Those
+    must then be materialized, which is free only if they would be anyway."""
+    made = producer_of(updates)
+    is_stored = made is None or not (made.pointwise or made.index_map or made in (gather, reduce))
+    has_slices = updates.size >= _MIN_COUNTED_SLICE * indices[0].size and indices[0].size < 2**31
+    return target.ordered_scatter and has_slices and (is_stored or 2 * x.size >= updates.size)
+
+
+def _added_by_count(x: Array, updates: Array, indices: Sequence[Array]) -> Array:
+    """Add in float32, unless some slice turns out to get too many updates for that."""
+    add, int32 = {"combine": "add", "unique": False}, dtypes.int32
+    ones = full(indices[0].shape, 1, int32)
+    counts = scatter(full(x.shape[: len(indices)], 0, int32), ones, *indices, **add)
+    is_crowded = reduced(counts, "max", range(counts.ndim)) > MAX_FLOAT32_TERMS
+    blank = literal_value(unbroadcast(x))  # if so, each branch fills its own
+    operands = [updates, *indices] + [x] * (blank is None)
+
+    def branch(dtype: dtypes.DType, updates: Array, *rest: Array) -> list[Array]:
+        base = converted(rest[-1], dtype) if blank is None else full(x.shape, blank, dtype)
+        totals = scatter(
+            uncrowded_copy(base), converted(updates, dtype), *rest[: len(indices)], **add
+        )
+        return [converted(totals, x.dtype)]
+
+    types = [y.type for y in operands]
+    branches = (
+        trace_closed(functools.partial(branch, t), types) for t in (x.dtype, dtypes.float64)
+    )
+    return cond(converted(is_crowded, int32), *operands, branches=tuple(branches))[0]
+
+
 def _table_count(target: Target, x: Array, updates: Array, indices: Sequence[Array]) -> int:
     """Where the order of a scatter keeps it on one thread: for how many runs of the updates a
     table of their own is worth filling and adding up."""
@@ -149,6 +192,10 @@ def lower_scatter(
         return scatter(x, combined, *indices, combine="set", unique=True)
     if x.dtype not in HALF and x.size > _SPARSE * updates.size and indices[0].size < 2**31:
         return _combined_beforehand(x, updates, indices, combine)
+    if (x.dtype, combine) == (dtypes.float32, "add") and _counting_pays(
+        target, x, updates, indices
+    ):
+        return _added_by_count(x, updates, indices)
     if spreads:
         return _added_with_crowds_spread(x, updates, indices)
     base = own_copy(converted(x, wide))
