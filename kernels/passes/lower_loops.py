@@ -7,7 +7,8 @@ from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.errors import user_source
 from functrace.core.primitive import Primitive
-from functrace.core.program import Atom, Equation, Program, Var, needed_equations
+from functrace.core.program import Atom, Equation, Literal, Program, Var, needed_equations
+from functrace.core.rewriting import literal_value
 from functrace.core.tracing import constant, interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.kernels.backend import Target
@@ -16,7 +17,7 @@ from functrace.kernels.lowering.loop_kernel import lower_loop
 from functrace.primitives import movement
 from functrace.primitives.control import any_active, loop_operands, select_active, while_
 from functrace.primitives.indexed import gather, put_row, scatter
-from functrace.primitives.pointwise import add, convert, like, maximum, minimum, mul, sub
+from functrace.primitives.pointwise import add, convert, converted, like, maximum, minimum, mul, sub
 
 _LARGE_CARRY = 1024  # elements
 _MAX_UNROLLED_EQUATIONS = 400  # equations in a body that is unrolled twice
@@ -124,6 +125,18 @@ def _stencil_carries(body: Program, fixed: int, carries: int) -> set[int]:
     return {k for k in large if body.outputs[k] in shifted}
 
 
+def _counters(body: Program, fixed: int, carries: int) -> dict[int, Array]:
+    """The integer carries that only grow by a constant, as a `fori_loop`'s index does, with it."""
+    producers, found = body.producers(), {}
+    for k, state in enumerate(body.inputs[fixed:][:carries]):
+        made = producers.get(body.outputs[k])  # type: ignore[call-overload]
+        if made and made.primitive is add and state.type.dtype in dtypes.INTEGER:
+            steps = [x for x in made.operands if isinstance(x, Literal)]
+            if steps and state in made.operands and not state.type.ndim:
+                found[k] = steps[0].array
+    return found
+
+
 def scan_by_steps(
     finish: Callable[[Program], Program],
     *operands: Array,
@@ -141,16 +154,27 @@ def scan_by_steps(
     ]
 
     shared, state = constants + sequences, initial + stacks
-    moving = _stencil_carries(body, fixed, carries)
+    moving, counters = _stencil_carries(body, fixed, carries), _counters(body, fixed, carries)
+    values = {k: literal_value(initial[k]) for k in counters}
+    starts = {k: (value, initial[k].type) for k, value in values.items() if value is not None}
+
+    def counted(k: int, time: Array) -> Array:
+        """Induction variable substitution, so that the counter's range is known."""
+        value, type = starts[k]
+        grown = counters[k] * converted(time, type.dtype)
+        return converted(grown + like(grown, value), type.dtype, type.weak_type)
+
     unroll = 2 if moving and length >= 8 and len(body.equations) <= _MAX_UNROLLED_EQUATIONS else 1
 
     def step(shared: list[Array], state: list[Array], time: Array) -> list[Array]:
+        given = [counted(k, time) if k in starts else x for k, x in enumerate(state[:carries])]
         time = length - 1 - time if reverse else time
         slices = [
             gather(x, time) if x.size else movement.zeros(x.type.with_shape(x.shape[1:]))
             for x in shared[fixed:]
         ]
-        results = interpret(body, shared[:fixed] + state[:carries] + slices)
+        results = interpret(body, shared[:fixed] + given + slices)
+        results = [state[k] if k in starts else x for k, x in enumerate(results)]
         pairs = zip(state[carries:], results[carries:], strict=True)
         return results[:carries] + [
             put_row(stack, y, time) if y.size else stack for stack, y in pairs
@@ -172,7 +196,9 @@ def scan_by_steps(
         return primitives.repeat(*shared, *state, body=program, fixed=len(shared), count=count)
 
     state = repeated(state, 0, length // unroll, unroll)
-    return repeated(state, length - 1, 1, 1) if length % unroll else state
+    state = repeated(state, length - 1, 1, 1) if length % unroll else state
+    end = movement.full((), length, dtypes.int64)
+    return [counted(k, end) if k in starts else x for k, x in enumerate(state)]
 
 
 def while_by_steps(

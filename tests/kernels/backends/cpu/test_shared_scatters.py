@@ -70,3 +70,37 @@ def test_softplus_and_logaddexp_keep_their_accuracy():
         expected = np.logaddexp(x.astype(np.float64), 0)
     for found in both(x):
         np.testing.assert_allclose(found, expected, rtol=3e-7, atol=1e-44)
+
+
+@pytest.mark.parametrize("is_crowded", [False, True])
+def test_a_sum_widens_only_if_some_row_is_crowded(is_crowded):
+    count, rows = 30_000, 9000
+    index = np.random.default_rng(2).integers(-5, rows + 5, count, np.int32)
+    index[: 25_000 * is_crowded] = 7
+    table, updates = normal(rows, 16), np.full((count, 16), 0.1, np.float32)
+    add = ft.jit(lambda x, i, y: (x.at[i].add(y), jnp.zeros_like(x).at[i].add(y)))
+    sums = np.zeros(table.shape)
+    np.add.at(sums, index[index < rows], updates[index < rows])
+    found = add(table, index, updates)
+    np.testing.assert_allclose(found[0], table + sums, rtol=2e-6, atol=2e-6)
+    np.testing.assert_allclose(found[1], sums, rtol=2e-6)
+
+
+@pytest.mark.parametrize(("dtype", "start", "step"), [(np.int32, -3, 1), (np.int8, 100, 7)])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_counter_follows_from_the_iteration(dtype, start, step, reverse):
+    def run(table):
+        def update(state, x):
+            i, table = state
+            return (i + dtype(step), table.at[i.astype(np.int32) % 300].add(x)), i
+
+        return lax.scan(update, (dtype(start), table), jnp.arange(41.0), reverse=reverse)
+
+    counts = (start + step * np.arange(42)).astype(dtype)  # these wrap
+    order = slice(None, None, -1 if reverse else 1)
+    expected = np.zeros(300)
+    np.add.at(expected, counts[:-1].astype(int) % 300, np.arange(41.0)[order])
+    (last, table), seen = ft.jit(run)(np.zeros(300, np.float32))
+    assert last == counts[-1] and last.dtype == dtype
+    np.testing.assert_array_equal(seen, counts[:-1][order])
+    np.testing.assert_array_equal(table, expected)
