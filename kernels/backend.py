@@ -57,6 +57,8 @@ class Target:
     max_streaming_instances: int
     # The cost of materializing an element (size) of a large array, in scalar operations.
     storage_cost: Callable[[int], int] = lambda itemsize: 64
+    # What a read costs more, in scalar operations, if it has bounds to test or its index divides.
+    irregular_read_cost: int = 0
     # How many more bytes a kernel may load to recompute a value, at no cost worth counting.
     negligible_bytes: int = 256
     # Launch latency, in serial scalar operations.

@@ -12,7 +12,13 @@ from functrace.kernels.ir.affine import Point, combine
 from functrace.kernels.ir.loop import Kernel, Store
 from functrace.kernels.ir.primitives import partial_reduce
 from functrace.kernels.ir.scalar import Index, Op
-from functrace.kernels.lowering.expressions import SHORT_AXIS, Frame, LoopKey, Lowering
+from functrace.kernels.lowering.expressions import (
+    MAX_UNROLLED_COPIES,
+    SHORT_AXIS,
+    Frame,
+    LoopKey,
+    Lowering,
+)
 from functrace.kernels.lowering.loop_nest import NestedStore, build_kernel
 from functrace.kernels.lowering.pointwise import reduction_op
 from functrace.primitives.indexed import scatter
@@ -87,7 +93,9 @@ class Group:
 
 
 class _GroupLowering(Lowering):
-    def __init__(self, group: Group, target: Target, splits: dict[LoopKey, int]) -> None:
+    def __init__(
+        self, group: Group, target: Target, splits: dict[LoopKey, int], most_copies: int
+    ) -> None:
         super().__init__(target, splits)
         self.group, self.frame = group, Frame(group.members)
         # Unrolling would change the order of conflicting stores, and make partial stores meet.
@@ -97,7 +105,7 @@ class _GroupLowering(Lowering):
         self.unrolled = (
             0 if group.has_write_conflicts or group.chunks or few_long_rows else SHORT_AXIS
         )
-        self.grid = self.range(0, group.rows, self.unrolled)
+        self.grid = self.range(0, group.rows, self.unrolled, most_copies)
 
     def stores(self, write: Write) -> list[NestedStore]:
         shape, stores = write.source.type.shape, []
@@ -148,15 +156,19 @@ class _GroupLowering(Lowering):
 def lower_group(group: Group, target: Target) -> tuple[Kernel, list[Var]]:
     """The kernel, and the array in each of its slots."""
     splits: dict[LoopKey, int] = {}
+    most_copies = MAX_UNROLLED_COPIES
     for _ in range(_MAX_SPLITTING_ROUNDS):
-        lowering = _GroupLowering(group, target, splits)
+        lowering = _GroupLowering(group, target, splits, most_copies)
         stores = [store for write in group.writes for store in lowering.stores(write)]
         if not lowering.split_divided_loops(x for s in stores for x in s.store.operands):
             break
         # An array with many tiny axes, like a quantum state, is better walked by one flat index.
         extents = [extent for _, _, extent in lowering.subloops((0, (), group.rows))]
         if sum(extent <= SHORT_AXIS for extent in extents) > _MAX_TINY_AXES:
-            break
+            # But where dividing costs, a long last axis repays loops around it, if they stay loops.
+            if not target.irregular_read_cost or max(extents[-2:]) <= 2 * SHORT_AXIS:
+                break
+            most_copies = extents[-1] if extents[-1] <= SHORT_AXIS else 1
     slots, grid = lowering.slot_types(), lowering.grid.variables
     kernel = build_kernel(
         slots, grid, stores, chunks=group.chunks, has_write_conflicts=group.has_write_conflicts

@@ -33,12 +33,15 @@ from functrace.primitives.indexed import gather, scatter
 from functrace.primitives.matmul import matmul
 from functrace.primitives.pointwise import add, convert
 from functrace.primitives.reductions import reduce
+from functrace.primitives.windows import unfold
 
 MATMULS = frozenset([matmul, primitives.panel_matmul, primitives.split_k_matmul])
 MAX_MEMBERS = 1000  # equations in one group
 _MAX_POINTS = 32  # distinct indices at which a value is inlined; bounds the sweep's time too
 _MAX_RECOMPUTE_LOADS = 8  # materialized arrays that the recomputation of one value may load
 _MAX_CONCAT_COST = 14  # the highest cost at which a concat is inlined
+_TABLE_REUSE = 4  # reads of each element, from which a gather's operand is taken to be stored
+_COPY_COST = 24  # of materializing an element of an array that stays in cache
 _CACHED_BYTES = 1 << 17  # an array up to this size stays in cache
 
 Nest = tuple[LoopVar, ...]  # the loops around a read, outermost first
@@ -70,7 +73,7 @@ def rows_suffice(rows: int, group: Group, target: Target) -> bool:
 def _materialization_cost(var: Var, target: Target) -> int:
     """How many operations on an element cost as much as storing it and loading it again."""
     cached = var.type.nbytes <= _CACHED_BYTES
-    return 24 if cached else target.storage_cost(var.type.dtype.itemsize)
+    return _COPY_COST if cached else target.storage_cost(var.type.dtype.itemsize)
 
 
 def _reduced_count(equation: Equation) -> int:
@@ -138,12 +141,15 @@ class _Fuser:
         self.operations: dict[int, UnfusedOp] = {}
         self.costs: dict[Var, int] = {}  # to recompute; only inlinable values have one
         self.cheap: set[Var] = set()
+        self.windowed: set[Atom] = set()  # the values that an `unfold` reads
         self.runs = functools.cache(_runs)  # a chain of equations is read at one point
         for var in _variables(program.outputs):
             self._need(var, len(program.equations))
         for position, equation in enumerate(program.equations):
             if equation.primitive is scatter:
                 self._need(equation.operands[0], position)
+            elif equation.primitive is unfold:
+                self.windowed.update(viewed(self.producers, equation.operands[0]))
             elif not can_inline(equation) and equation.primitive is not primitives.partial_reduce:
                 self.operations[position] = self._unfused_op(position, equation)
         self._estimate_costs()
@@ -220,8 +226,12 @@ class _Fuser:
                 cost = (cost + 1) * _reduced_count(equation)
             else:
                 cost += primitive.cost
-            if _gathers_long_slices(equation) and equation.operands[0] not in leaves:
-                read = {var}  # no more memory traffic than if it were materialized
+            if _gathers_long_slices(equation) and self._is_table(equation, leaves):
+                # No more memory traffic than if it were materialized.
+                cost, read = (
+                    cost - costs.get(equation.operands[0], 0) * (equation.operands[0] in leaves),
+                    {var},
+                )
             costs[var] = cost
             if cost <= _materialization_cost(var, self.target) and self._loads_little(var, read):
                 self.cheap.add(var)
@@ -231,6 +241,13 @@ class _Fuser:
             is_small = len(read) <= _MAX_RECOMPUTE_LOADS and not is_long_reduction(equation)
             if inlined and not materialized and is_small:
                 leaves[var] = read
+
+    def _is_table(self, gathering: Equation, leaves: dict[Var, set[Var]]) -> bool:
+        """Whether a gather will read a materialized array, as computing its rows would not pay."""
+        table, size = gathering.operands[0], gathering.results[0].type.size
+        return table not in leaves or (
+            bool(self.target.irregular_read_cost) and size >= _TABLE_REUSE * table.type.size
+        )
 
     def _loads_little(self, var: Var, read: set[Var]) -> bool:
         most, traffic = 4 * var.type.size, 0
@@ -381,6 +398,8 @@ class _Fuser:
         if count > _MAX_POINTS * (1 if equation.primitive.cost else 8):
             return "it is read in too many places"
         feeds_scatters = _widens(equation) and all(g.has_write_conflicts for g in reads)
+        if var in self.windowed and self._is_worth_copying(equation, reads):
+            return "its reader's windows overlap, and would compute each element many times"
         if not equation.primitive.cost or feeds_scatters or self._shifts_a_range(equation):
             return ""
         if len(reads) > 1 and var not in self.cheap and not self._is_at_hand(equation, reads):
@@ -400,6 +419,14 @@ class _Fuser:
         traffic = _materialization_cost(var, self.target) * var.type.size + 2 * work
         storing = traffic + self.target.launch_cost
         return "" if recomputing <= storing else "its reader would compute each element many times"
+
+    def _is_worth_copying(self, equation: Equation, reads: Reads) -> bool:
+        """Windows read an array plainly and from the nearest cache, so its copy costs little."""
+        size = equation.results[0].type.size
+        work = sum([self.runs(*x) for points in reads.values() for x in points.items()])
+        is_plain = not equation.primitive.cost and equation.primitive is not movement.pad
+        saved = self.target.irregular_read_cost * (work - size)
+        return not is_plain and saved > _COPY_COST * size + self.target.launch_cost
 
     def _shifts_a_range(self, equation: Equation) -> bool:
         """Whether it adds an integer to an iota. Inlined, that keeps a mapped slice contiguous."""

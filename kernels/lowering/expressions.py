@@ -25,7 +25,7 @@ from functrace.primitives.reductions import reduce
 
 SHORT_AXIS = 4  # loops this short are unrolled
 _MAX_NESTED_UNROLL = 32  # a reduction inside another loop may be unrolled up to this length
-_MAX_UNROLLED_COPIES = 32  # of a body, over all the loops of one `Range`
+MAX_UNROLLED_COPIES = 32  # of a body, over all the loops of one `Range`
 
 # What a variable means: an equation to inline, or a function of the point.
 Definitions = Mapping[Var, Equation | Callable[[Point], Node]]
@@ -64,7 +64,7 @@ class Lowering:
         self.graph = IndexGraph()
         self.slots: dict[tuple[Var, bool], int] = {}
         self.keys: dict[LoopVar, dict[LoopKey, None]] = {}  # the loops that share each variable
-        self._ranges: dict[tuple[int, int, int], Range] = {}
+        self._ranges: dict[tuple[int, ...], Range] = {}
 
     def slot(self, var: Var, *, written: bool) -> int:
         return self.slots.setdefault((var, written), len(self.slots))
@@ -79,19 +79,23 @@ class Lowering:
         outer = (level, position, extent // self.splits[key])
         return self.subloops(outer) + self.subloops((level, (*position, extent), self.splits[key]))
 
-    def range(self, level: int, extent: int, max_unrolled: int = SHORT_AXIS) -> Range:
-        key = level, extent, max_unrolled
+    def range(
+        self,
+        level: int,
+        extent: int,
+        max_unrolled: int = SHORT_AXIS,
+        most_copies: int = MAX_UNROLLED_COPIES,
+    ) -> Range:
+        key = level, extent, max_unrolled, most_copies
         return self._ranges.get(key) or self._ranges.setdefault(key, self._range(*key))
 
-    def _range(self, level: int, extent: int, max_unrolled: int) -> Range:
+    def _range(self, level: int, extent: int, max_unrolled: int, most_copies: int) -> Range:
         """Within a grid point, each piece of a split loop is one level deeper. So it shares its
         variable, and its work, with the reductions that nest as deeply."""
         keys, copies = self.subloops((level, (), extent)), 1
         is_rolled: list[bool] = []
         for _, _, length in reversed(keys):
-            unrolls = (
-                length == 1 or length <= max_unrolled and copies * length <= _MAX_UNROLLED_COPIES
-            )
+            unrolls = length == 1 or length <= max_unrolled and copies * length <= most_copies
             is_rolled.insert(0, not unrolls)
             copies *= length if unrolls else 1
         variables: list[LoopVar] = []

@@ -17,7 +17,7 @@ def chunk_count(rows: int, width: int, lanes: int = 16) -> int:
     """
     if rows * width < (1 << 15 if rows <= _MAX_RUN else 1 << 13) or rows < 16:
         return 0
-    for_threads = min(32, rows // 16)  # the kernel may do much else for each row
+    for_threads = min(32, max(rows // 16, 4))  # the kernel may do much else for each row
     return max(for_threads, ceil_div(rows, _MAX_RUN * (lanes if width == 1 else 1)))
 
 
@@ -28,7 +28,9 @@ CPU_TARGET = Target(
     ordered_scatter=True,
     launch_cost=1024,
     launch_latency=192,  # one instance by itself leaves the rest of a vector idle
+    irregular_read_cost=8,
     enough_rows=16,
+    max_nest_length=4096,
     max_row_length=1 << 15,
     chunk_count=chunk_count,
     max_instance_scalars=64,

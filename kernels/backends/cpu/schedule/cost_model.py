@@ -29,6 +29,7 @@ class Limits(NamedTuple):
     sharpness: float = 3
     bulk: float = 0.03  # the slowdown for each more register in a vector, from spills and the like
     compilation: float = 2e-8  # seconds for an instruction, spread over a typical number of calls
+    iteration: float = 4  # counting and branching
     index_arithmetic: float = 0.5  # on scalars, which have units of their own
     mask: float = 4  # of a load, outside the interior of a loop
     transfer: float = 1.5  # cycles, for a register from or to the second-level cache
@@ -68,7 +69,7 @@ class Counts(NamedTuple):
     carried: float  # cycles by which each iteration must follow the one before
 
     def cycles(self, registers: int, limits: Limits) -> float:
-        issuing = (registers * self.vector + self.scalar + 1) * limits.instruction
+        issuing = (registers * self.vector + self.scalar + limits.iteration) * limits.instruction
         overlapped = registers + limits.window / (self.vector + self.scalar + 1)
         waiting = registers * self.chain / overlapped
         moving = registers * self.streams * limits.transfer

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,12 @@ _MAX_REPEATED = 0.04  # of a loop's work
 
 def _is_float32_sum(node: Reduce) -> bool:
     return node.combine == Op.ADD and node.dtype == float32
+
+
+def _pieces(f: Function, x: Value, lanes: int) -> list[Value]:
+    if x.lanes == lanes:
+        return [x]
+    return [f.shuffle(x, range(first, first + lanes)) for first in range(0, x.lanes, lanes)]
 
 
 def _atoms(node: Node) -> list[Node]:
@@ -316,19 +323,16 @@ class LoopEmitter(MemoryEmitter):
             return f.at(self.rows[node], stored_element_of(node.dtype), at)
 
         def accumulate(node: Reduce, total: Value) -> Value:
-            lanes, active = (
-                (self.vectors.lanes, self._in_range()) if self.vectors and own else (0, None)
-            )
-            whole = [self.value(x, lanes or total.lanes) for x in node.operands]
-            for first in range(0, lanes, total.lanes) if lanes > total.lanes else [None]:
-                piece = lambda x: (
-                    x if first is None else f.shuffle(x, range(first, first + total.lanes))
-                )
-                if len(terms := list(map(piece, whole))) == 2:
+            lanes = self.vectors.lanes if self.vectors and own else total.lanes
+            active = self._in_range() if own else None
+            operands = [_pieces(f, self.value(x, lanes), total.lanes) for x in node.operands]
+            masks = _pieces(f, active, total.lanes) if active else []
+            for terms, mask in itertools.zip_longest(zip(*operands), masks):
+                if len(terms) == 2:
                     new = f.intrinsic("fma", *terms, total)
                 else:
                     new = arithmetic(f, node.combine, node.dtype, total, *terms)
-                total = f.select(piece(active), new, total) if active else new
+                total = f.select(mask, new, total) if mask else new
             return total
 
         def body(*totals: Value) -> Sequence[Value]:
