@@ -2,7 +2,7 @@
 
 Each stops once |b - A x| <= max(tol |b|, atol), or after `maxiter` steps. `M` approximates the
 inverse of A. A derivative is another solve, from zero, and is as accurate as that converges.
-A `b` that is not finite gives NaN.
+A `b` that is not finite gives NaN. So does a solve that fails, unless `maxiter` may have cut it.
 """
 
 import functools
@@ -24,6 +24,7 @@ from functrace.primitives.pointwise import conj, converted
 from functrace.transforms.autodiff.implicit import custom_linear_solve, custom_root
 
 Map = Callable[[Any], Any]
+_FAILURE = 0.01  # a residual, relative to b, that is no solution
 
 
 def _inner(x: Any, y: Any) -> Array:
@@ -92,7 +93,10 @@ def _solve(
         exponent = _magnitude((b, residual))
         unit = jnp.exp2(-exponent)
         goal = jnp.maximum(tol**2 * _squared_norm(_times(unit, b)), (unit * atol) ** 2)
-        found = method(apply, precondition, _times(unit, residual), goal, steps)
+        found, error = method(apply, precondition, _times(unit, residual), goal, steps)
+        if maxiter is None:
+            size = jnp.maximum(*(_squared_norm(_times(unit, x)) for x in (b, residual)))
+            exponent = jnp.where(error > jnp.maximum(goal, _FAILURE**2 * size), jnp.nan, exponent)
         return _times(jnp.exp2(exponent), found)
 
     def from_zero(b: Any) -> Any:
@@ -130,7 +134,8 @@ def _conjugate_gradients(apply: Map, precondition: Map, b: Any, goal: Any, steps
         return step + 1, _plus(x, length, direction), residual, turned, new_weight, error
 
     going = lambda state: (state[0] < steps) & (state[-1] > goal)
-    return while_loop(going, advance, (0, _zeros_like(b), b, *measure(b)))[1]
+    _, x, *_, error = while_loop(going, advance, (0, _zeros_like(b), b, *measure(b)))
+    return x, error
 
 
 def cg(
@@ -148,8 +153,9 @@ def cg(
     `A` is a matrix or a linear function, and `b` may be a pytree if it is a function. `M`, in
     either form, approximates the inverse of `A`. The iteration starts from `x0`, or zero, and stops
     when the residual's norm is at most `max(tol * norm(b), atol)`, or after `maxiter` steps (by
-    default 10 times the size of `b`). Unlike in SciPy, nothing reports whether it converged.
-    Derivatives come from another solve, not from the steps, so they hold only if it did.
+    default 10 times the size of `b`). Without `maxiter`, a solve that stalls or breaks down with a
+    residual over 1% of `b` gives NaN. Derivatives come from another solve, not from the steps, so
+    they hold only if it converged.
     """
     return _solve(_conjugate_gradients, A, b, x0, tol, atol, maxiter, M), None
 
@@ -175,7 +181,8 @@ def _stabilized(apply: Map, precondition: Map, b: Any, goal: Any, steps: Any) ->
         return step + 1, x, residual, direction, new_overlap
 
     going = lambda state: (state[0] < steps) & (_squared_norm(state[2]) > goal) & (state[4] != 0)
-    return while_loop(going, advance, (0, _zeros_like(b), b, b, _inner(b, b)))[1]
+    _, x, residual, *_ = while_loop(going, advance, (0, _zeros_like(b), b, b, _inner(b, b)))
+    return x, _squared_norm(residual)
 
 
 def bicgstab(
@@ -239,7 +246,8 @@ def _restarted(restart: int, apply: Map, precondition: Map, b: Any, goal: Any, s
         return step + 1, x, _plus(b, -1, apply(x))
 
     going = lambda state: (state[0] < steps) & (_squared_norm(state[2]) > goal)
-    return while_loop(going, advance, (0, _zeros_like(b), b))[1]
+    _, x, residual = while_loop(going, advance, (0, _zeros_like(b), b))
+    return x, _squared_norm(residual)
 
 
 def gmres(
@@ -258,7 +266,7 @@ def gmres(
 
     A step builds `restart` vectors. Both values of `solve_method` test convergence between steps.
 
-    The other arguments are those of `cg`. A status of 0 does not mean that it converged.
+    The other arguments are those of `cg`. As in JAX, one that `maxiter` cuts short has status 0.
     """
     require_choice(solve_method, "solve_method", "batched", "incremental")
     if restart < 1:

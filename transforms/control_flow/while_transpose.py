@@ -45,7 +45,6 @@ from functrace.transforms.flags import flagged, negated, presence, spread
 _SLOTS = 32
 _BLOCK_ROOM = 4  # the residuals of a block fill as much memory as this many states
 _MIN_BLOCK = 16
-_MAX_WIDENED = 1024  # elements in a sum
 PullBack = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 
 # A count that is at least its operand, and the same for all batch elements of any vmap. They then
@@ -178,8 +177,7 @@ def _transpose(
         return [*map(add_to, sums, results), *results[len(sums) :]]
 
     types = step.input_types[:count] + totals + [x.type for x in final]
-    # The number of steps is unknown, so a sum is kept in float64 if that costs next to nothing.
-    terms = lambda type: 2**31 if type.size <= _MAX_WIDENED else 2
+    terms = lambda type: 2**31  # the number of steps is unknown
     summed = summing_step(summing, types, range(count, count + len(totals)), terms)
     start = [*map(zeros, summed.input_types[count : count + len(totals)]), *final]
 

@@ -216,6 +216,14 @@ def test_iterative_solvers_on_pytrees_that_converge_at_once(solver):
     assert_close(found["b"], [np.zeros((2, 2)), np.full((2, 2), 2)])
 
 
+def test_an_iterative_solve_that_fails_is_nan_unless_it_was_cut_short():
+    shift, b = np.roll(np.eye(4), 1, 0), np.eye(4)[0]  # one breaks down, and the other stalls
+    assert np.isnan(bicgstab(shift, b)[0]).all()
+    x, status = gmres(shift, b, restart=2)
+    assert np.isnan(x).all() and status == -1
+    assert not gmres(shift, b, restart=2, maxiter=3)[0].any()
+
+
 def test_one_step_of_cg_is_steepest_descent():
     a, b = definite(5, 5), draw(5)
     assert_close(cg(a, b, maxiter=1)[0], b * (b @ b) / (b @ a @ b))

@@ -44,12 +44,19 @@ def reference(name, *point):
 
 
 @pytest.mark.parametrize("name", POINTS)
-def test_values_and_all_slopes(name):
+def test_values(name):
+    with ft.enable_x64():
+        values = ft.jit(getattr(special, name))(*np.array(POINTS[name], float).T)
+    np.testing.assert_allclose(values, [float(reference(name, *p)) for p in POINTS[name]], 1e-9)
+
+
+@pytest.mark.rotating(4)
+@pytest.mark.parametrize("name", POINTS)
+def test_all_slopes(name):
     points = np.array(POINTS[name], float)
     function = lambda point: getattr(special, name)(*point)
     with ft.enable_x64():
-        values, slopes = ft.jit(ft.vmap(ft.value_and_grad(function)))(points)
-    np.testing.assert_allclose(values, [float(reference(name, *p)) for p in points], 1e-9)
+        slopes = ft.jit(ft.vmap(ft.grad(function)))(points)
     with mpmath.workdps(60):
         for point, found in zip(points, np.asarray(slopes)):
             # From below, since x may be 1.

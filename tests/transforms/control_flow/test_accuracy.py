@@ -9,7 +9,8 @@ from functrace import lax
 
 
 @pytest.mark.parametrize(
-    ("dtype", "steps", "size"), [("float32", 200_000, 2), ("bfloat16", 2000, 100)]
+    ("dtype", "steps", "size"),
+    [("float32", 200_000, 2), ("float32", 20_000, 1100), ("bfloat16", 2000, 100)],
 )
 @pytest.mark.parametrize("is_while", [False, True])
 def test_a_shared_operand_keeps_its_gradient_over_many_steps(dtype, steps, size, is_while):
