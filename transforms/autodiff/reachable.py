@@ -30,7 +30,7 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 
 def _held_by(value: Any) -> Iterable[Any]:
-    if not isinstance(value, types.FunctionType):
+    if type(value) is not types.FunctionType:
         return gc.get_referents(value)
     own = value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
     if not is_outside_libraries(value.__code__.co_filename):  # whose globals lead everywhere

@@ -5,6 +5,7 @@ The rules here are wrong on purpose, by a factor of ten, so that a result shows 
 
 import functools
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace.errors import NotLinearError
+from functrace.transforms.autodiff.reachable import reachable_tracers
 from tests.support.arrays import trees_close
 from tests.support.transforms import WRAPPERS
 
@@ -139,6 +141,11 @@ def test_a_backward_rule_must_match_the_arguments(returned, message):
     f.defvjp(lambda x: (x.sum(), None), lambda _, cotangent: returned)
     with pytest.raises(TypeError, match=message):
         ft.grad(lambda x: f(x))(jnp.ones(3))
+
+
+def test_a_rule_may_close_over_a_proxy_of_a_dead_object():
+    dead = weakref.proxy(lambda: None)
+    assert reachable_tracers(lambda: dead) == []
 
 
 def test_closure_convert_makes_closed_over_values_arguments():
