@@ -26,6 +26,7 @@ from functrace.primitives.movement import broadcast_to, zeros
 from functrace.transforms.simplify.algebra import folded, rules
 from functrace.transforms.simplify.dce import pruned
 from functrace.transforms.simplify.early_sums import with_early_sums
+from functrace.transforms.simplify.fission import with_matmuls_ahead
 
 _SMALL_CHECKPOINT = 1 << 22  # bytes
 
@@ -113,6 +114,9 @@ def simplify_scan(*operands: Array, body: Program, fixed: int, carries: int, **p
     if simpler is body:
         return None
     return scan(*operands, body=simpler, fixed=fixed, carries=carries, **params)
+
+
+rules(scan)(with_matmuls_ahead)
 
 
 @rules(while_)
