@@ -21,6 +21,7 @@ from functrace.primitives.reductions import reduce
 
 _MAX_TRIALS = 3  # values to materialize, for one group
 _MAX_SHARE = 0.8  # of the time that the parts may take: estimates are rough
+_MIN_EXCESS = 1.5  # of a kernel's time over the least that its parts could take
 _MIN_COST = 8  # of an operation worth materializing
 _REDUCTION_COST = 32  # for each term
 _SMALL_WORK = 1 << 14  # operations of a kernel that cannot take much longer than its launch
@@ -124,7 +125,10 @@ def _split(group: Group, target: Target, kernels: Lowered) -> list[Group]:
     least = (
         launches * target.launch_seconds + sum(x.type.nbytes for x in variables) / target.bandwidth
     )
-    if kernel.work <= _SMALL_WORK or (seconds := seconds_of(kernel)) < 2 * least:
+    # A search that is not needed here is better made later, while other kernels compile.
+    if kernel.work <= _SMALL_WORK or not any(_cuts(group)):
+        return [group]
+    if (seconds := seconds_of(kernel)) < _MIN_EXCESS * least:
         return [group]
     total = lambda parts: sum(seconds_of(lowered(part, target, kernels)[0]) for part in parts)
     best = min(_cuts(group), key=total, default=None)

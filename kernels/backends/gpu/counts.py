@@ -2,18 +2,18 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.gpu.accesses import cover, widest_vector
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.schedule import Schedule, Split
-from functrace.kernels.backends.gpu.summary import RANDOM, Access, Site, Summary, Variables
+from functrace.kernels.backends.gpu.summary import LINE, RANDOM, Access, Site, Summary, Variables
 from functrace.kernels.ir.scalar import LoopVar
 
 WARP, L1_BYTES = 32, 128 << 10
-_SECTOR, _LINE = 32, 128  # bytes that caches move at once, and that they tag
+_SECTOR = 32  # bytes that caches move at once
 _SHARED_ATOMIC = 8  # as long as so many lines of plain accesses
 
 
@@ -98,6 +98,7 @@ class _Counter:
         span = s.groups_per_block * s.unroll
         self.block = {v: n * self.width[v] for v, n in self._spans(span).items()}
         self.whole = dict(self.block)
+        self.rounds = float(s.rounds)
         self.threads: dict[LoopVar, int] = {}
         self.passed: set[int] = set()  # the large slots that a loop has gone through
         self.rolled: dict[LoopVar, float] = {}  # the iterations of the enclosing loops that remain
@@ -116,10 +117,10 @@ class _Counter:
             count *= self.width.get(variable, 1) * self.unroll.get(variable, 1)
         return count
 
-    def _times(self, free: Variables) -> float:
+    def _times(self, free: Collection[LoopVar]) -> float:
         """How often a value is computed, once it is hoisted out of the loops that it can be."""
-        times, pending = 1.0, float(self.schedule.rounds)
-        if not free.isdisjoint(self.grid):
+        times, pending = 1.0, self.rounds
+        if not self.grid.isdisjoint(free):
             times, pending = pending, 1
         for variable, iterations in self.rolled.items():
             pending *= iterations
@@ -148,14 +149,13 @@ class _Counter:
         if site.accumulators:
             self._accumulators(site)
         waits = misses = loaded = 0.0
-        for access in site.accesses:
-            if not (access.store and access.store.partial):
-                passes = access.passes if repeats or access.store else 1
-                values, times, miss = self._access(access, passes, copies)
-                if not access.store:
-                    loaded += values
-                    waits = max(waits, times * passes * (1 + access.chain))
-                    misses = max(misses, times * passes * (1 + access.chain) * miss)
+        for access, slots in site.alike:
+            passes = access.passes if repeats or access.store else 1
+            values, times, miss = self._access(access, slots, passes, copies)
+            if not access.store:
+                loaded += values * slots
+                waits = max(waits, times * passes * (1 + access.chain))
+                misses = max(misses, times * passes * (1 + access.chain) * miss)
         c.waits += waits
         c.misses += misses
         c.queued += misses * loaded
@@ -240,83 +240,86 @@ class _Counter:
         return *_requests(a.offsets, tuple(own), widest), addresses
 
     def _axes(self, a: Access, spans: Mapping[LoopVar, float]) -> list[tuple[float, float]]:
-        axes = [(step * a.itemsize, spans.get(v, 1)) for v, step in a.strides.items()]
+        axes = [(step, spans.get(v, 1)) for v, step in a.byte_strides]
         if more := len(a.offsets) - 1:
             axes.append(((a.offsets[-1] - a.offsets[0]) / more * a.itemsize, more + 1))
         return axes
 
-    def _stored(self, a: Access, is_atomic: bool, requests: float, sectors: float) -> None:
+    def _stored(
+        self, a: Access, slots: int, is_atomic: bool, requests: float, sectors: float
+    ) -> None:
         assert a.store
         c, s = self.counts, self.schedule
         if not is_atomic:
             c.written += sectors * (2 if a.store.combine else 1)
         elif s.private:
             c.lines += _SHARED_ATOMIC * requests
-            c.atomic += a.size * a.itemsize / _SECTOR
+            c.atomic += slots * a.size * a.itemsize / _SECTOR
         else:
             merged = math.prod(self.width.get(v, 1) for v, x in a.strides.items() if x >= RANDOM)
             c.atomic += sectors
             c.unmerged += sectors / min(merged * (4 if s.merge_distance else 1), 8)
 
-    def _block_sectors(self, a: Access, passes: int, alignment: int) -> float:
+    def _block_sectors(self, a: Access, slots: int, passes: int, alignment: int) -> float:
         """Those that a block touches in all. For a large array, it notes the traffic of memory."""
         c, s, nbytes = self.counts, self.schedule, a.elements * a.itemsize
         runs, run = _footprint(self._axes(a, self.whole), a.itemsize, _SECTOR)
         rounds = 1 if self.grid.isdisjoint(a.strides) else s.rounds
         each_round = runs * _spanned(run, _SECTOR, alignment)
         if 4 * a.size * a.itemsize > self.limits.cache_bytes:
-            c.runs += runs * rounds * s.blocks * min(run / 64, 1)
-            c.reread += max(each_round * rounds * s.blocks * _SECTOR - nbytes, 0)
+            c.runs += slots * runs * rounds * s.blocks * min(run / 64, 1)
+            c.reread += slots * max(each_round * rounds * s.blocks * _SECTOR - nbytes, 0)
             if not a.store:
-                c.repassed += (passes - (a.slot not in self.passed)) * nbytes
+                c.repassed += slots * (passes - (a.slot not in self.passed)) * nbytes
             if a.path:
                 self.passed.add(a.slot)
-                c.pass_bytes += each_round * _SECTOR
+                c.pass_bytes += slots * each_round * _SECTOR
         return each_round * rounds
 
     def _miss_rate(
-        self, a: Access, passes: int, times: float, sectors: float, alignment: int
+        self, a: Access, slots: int, passes: int, times: float, sectors: float, alignment: int
     ) -> float:
         """Count a load's traffic from the last-level cache. Returns the share that waits for it."""
         c, s, nbytes = self.counts, self.schedule, a.size * a.itemsize
         requests = times * ceil_div(s.block, WARP)
         if 2 * nbytes <= L1_BYTES:  # each processor reads it once
             sectors = min(sectors, nbytes / _SECTOR * min(self.limits.processors / s.blocks, 1) + 1)
-            c.read += sectors
+            c.read += slots * sectors
             return min(sectors / requests, 1)
-        if RANDOM in a.strides.values():
-            c.gathered += sectors
+        if a.is_gathered:
+            c.gathered += slots * sectors
             return 1
         axes = self._axes(a, self.block)
         each = _granules(axes, a.itemsize, _SECTOR, alignment)
-        c.read += sectors
-        c.read_again += max(each * times * passes - sectors, 0)
-        c.working_set += _LINE * _granules(axes, a.itemsize, _LINE, alignment)
+        c.read += slots * sectors
+        c.read_again += slots * max(each * times * passes - sectors, 0)
+        c.working_set += slots * LINE * _granules(axes, a.itemsize, LINE, alignment)
         return min(8 * sectors / requests, 1)
 
-    def _access(self, a: Access, passes: int, copies: int) -> tuple[float, float, float]:
-        """Returns the registers that it fills, how often it runs, and the share that misses L1."""
+    def _access(
+        self, a: Access, slots: int, passes: int, copies: int
+    ) -> tuple[float, float, float]:
+        """Count it for that many slots. Returns the registers that one fills, how often it runs,
+        and the share that misses L1."""
         c, size, warps = self.counts, a.itemsize, ceil_div(self.schedule.block, WARP)
         is_atomic = bool(a.store and a.store.combine and self.summary.kernel.has_write_conflicts)
         vectors, width, addresses = self._vectors(a, is_atomic)
-        times = self._times(self.grid.union(a.path) if a.store else frozenset(a.strides))
-        requests, code = vectors * addresses * times * passes, (vectors + 2) * addresses * passes
+        times = self._times(self.grid.union(a.path) if a.store else a.strides)
+        requests = slots * vectors * addresses * times * passes
+        code = slots * (vectors + 2) * addresses * passes
         c.code += code * copies
         c.instructions += code * times
         c.serial += code * times / 2
-        far = (int(x * size) for x in a.strides.values() if x * size >= _LINE or x % 1)
-        alignment = math.gcd(a.alignment * size, a.offsets[0] * size, _LINE, *far)
-        warp = [
-            (x * self.width.get(v, 1) * size, self.warp.get(v, 1)) for v, x in a.strides.items()
-        ]
-        c.lines += requests * _granules(warp, width * size, _LINE, alignment)
-        sectors = self._block_sectors(a, passes, alignment)
+        alignment = a.line_alignment
+        warp = [(x * self.width.get(v, 1), self.warp.get(v, 1)) for v, x in a.byte_strides]
+        c.lines += requests * _granules(warp, width * size, LINE, alignment)
+        sectors = self._block_sectors(a, slots, passes, alignment)
         if a.store:
             each = _granules(warp, width * size, _SECTOR, alignment)
-            self._stored(a, is_atomic, requests, requests * each * warps)
+            self._stored(a, slots, is_atomic, requests, requests * each * warps)
             return 0, times, 0
         registers = vectors * addresses * max(width * size / 4, 1)
-        return registers, times, self._miss_rate(a, passes, times, sectors, alignment)
+        return registers, times, self._miss_rate(a, slots, passes, times, sectors, alignment)
 
 
 def count(summary: Summary, schedule: Schedule, limits: Limits) -> Counts:

@@ -29,7 +29,7 @@ from functrace.kernels.backends.gpu.ir import Barrier, Memory, Space
 from functrace.kernels.backends.gpu.limits import Limits
 from functrace.kernels.backends.gpu.lower import run_kernel
 from functrace.kernels.backends.gpu.matmul_loops import matmul_launches
-from functrace.kernels.backends.gpu.search import Candidate, Search, best_candidate
+from functrace.kernels.backends.gpu.search import Candidate, best_candidate, searched
 from functrace.kernels.backends.gpu.space import Placement, ceil_pow2
 from functrace.kernels.backends.gpu.statements import Binding, Lowering
 from functrace.kernels.ir import plan
@@ -136,7 +136,7 @@ class PersistentLoop:
         if (kernel, variable) not in self._searched:
             rows = variable.extent // self.instances * self.share if variable else 0
             placement = Placement(self.block, self.blocks, variable, rows)
-            self._searched[kernel, variable] = Search(kernel, self.limits, placement).best()
+            self._searched[kernel, variable] = searched(kernel, self.limits, placement)
         return self._searched[kernel, variable]
 
     @functools.cached_property

@@ -8,7 +8,7 @@ overlap. Loops that are unrolled fully leave their values in registers, for late
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -67,6 +67,12 @@ class Schedule:
     merge_distance: int = 0
     # The slots that are privatized in shared memory: how stores combine there, and in what type.
     private: Mapping[int, tuple[Op, DType]] = field(default_factory=dict)
+
+    @property
+    def key(self) -> Hashable:
+        """What tells it from the other schedules of its kernel."""
+        threads = self.block, self.blocks, self.group_size, self.lanes, self.min_blocks
+        return *threads, self.unroll, *self.digits, *self.tile.items(), *self.splits.values()
 
     @functools.cached_property
     def groups(self) -> int:

@@ -1,7 +1,9 @@
 """Choosing a schedule: a few typical ones, each improved one choice at a time by the cost model."""
 
+import functools
 import math
 import weakref
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from functrace.core.types import ceil_div
@@ -45,13 +47,15 @@ class Search:
         # A rank that leaves too little to gain. Steps with a placement have no launch to hide in.
         self._enough = 1, RATES.launch + _SLACK * memory + (0 if placement else _MIN_GAIN_SECONDS)
         self.seen: dict[Choices, Candidate | None] = {}
+        self._estimates: dict[Hashable, Estimate] = {}
 
     def candidate(self, choices: Choices) -> Candidate | None:
         if choices not in self.seen:
             space, self.seen[choices] = self.spaces[choices.depth], None
             if schedule := space.schedule(choices):
-                cost = estimate(space.summary, schedule, self.limits)
-                self.seen[choices] = Candidate(choices, schedule, cost)
+                if (key := schedule.key) not in self._estimates:  # many choices change nothing
+                    self._estimates[key] = estimate(space.summary, schedule, self.limits)
+                self.seen[choices] = Candidate(choices, schedule, self._estimates[key])
         return self.seen[choices]
 
     def _improved(self, best: Candidate) -> Candidate:
@@ -82,9 +86,9 @@ class Search:
         best, self._enough = self.best(), (0, 0.0)
         self.best()
         ranked = [best, *sorted(filter(None, self.seen.values()), key=lambda x: x.rank)]
-        distinct: dict[str, Candidate] = {}
+        distinct: dict[Hashable, Candidate] = {}
         for candidate in ranked:
-            distinct.setdefault(f"{candidate.schedule} {candidate.schedule.min_blocks}", candidate)
+            distinct.setdefault(candidate.schedule.key, candidate)
         return list(distinct.values())
 
 
@@ -105,13 +109,28 @@ def in_order(kernel: Kernel, limits: Limits) -> Schedule:
     return Schedule(body, digits, block, blocks, in_order=True)
 
 
+@functools.lru_cache(maxsize=512)
+def _memo(*problem: Hashable) -> list[Choices]:
+    return []
+
+
+def searched(kernel: Kernel, limits: Limits, placement: Placement | None = None) -> Candidate:
+    """The best candidate. Kernels with the same text share one search."""
+    search, owned = Search(kernel, limits, placement), placement and placement.variable
+    geometry = placement and placement._replace(variable=None)
+    memo = _memo(kernel.text, limits, geometry, *(x is owned for x in kernel.grid))
+    best = memo and search.candidate(memo[0]) or search.best()
+    memo[:] = [best.choices]
+    return best
+
+
 _chosen: weakref.WeakKeyDictionary[Kernel, tuple[Limits, Candidate]] = weakref.WeakKeyDictionary()
 
 
 def best_candidate(kernel: Kernel, limits: Limits) -> Candidate:
     """Fusion, the choice of persistent kernels and code generation all ask this."""
     if kernel not in _chosen or _chosen[kernel][0] != limits:
-        _chosen[kernel] = limits, Search(kernel, limits).best()
+        _chosen[kernel] = limits, searched(kernel, limits)
     return _chosen[kernel][1]
 
 

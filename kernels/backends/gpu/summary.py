@@ -16,6 +16,7 @@ from functrace.kernels.schedule.cost_model import Prices, price
 
 Variables = frozenset[LoopVar]
 
+LINE = 128  # bytes that caches tag
 RANDOM = float(1 << 20)  # the stride of an index that is loaded
 _PRICES = Prices(  # in instructions
     {Op.DIV: 10, Op.SQRT: 9, Op.QUOT: 3, Op.REM: 4, Op.BITCAST: 0}
@@ -56,11 +57,27 @@ class Access:
     offsets: tuple[int, ...]
     chain: int  # how many loads of its loop must end, one after another, before it has its index
     passes: int = 1  # over its loop, by siblings
+    shares_slot: bool = False  # with another access, which may find its data in a cache
 
     @functools.cached_property
     def elements(self) -> int:
         """How many distinct ones it touches, at most."""
         return min(len(self.offsets) * math.prod(v.extent for v in self.strides), self.size)
+
+    @functools.cached_property
+    def byte_strides(self) -> tuple[tuple[LoopVar, float], ...]:
+        return tuple((v, step * self.itemsize) for v, step in self.strides.items())
+
+    @functools.cached_property
+    def is_gathered(self) -> bool:
+        return RANDOM in self.strides.values()
+
+    @functools.cached_property
+    def line_alignment(self) -> int:
+        """In bytes, of the start of each run of nearby elements."""
+        size = self.itemsize
+        far = (int(x * size) for x in self.strides.values() if x * size >= LINE or x % 1)
+        return math.gcd(self.alignment * size, self.offsets[0] * size, LINE, *far)
 
     def widest(self, variable: LoopVar, vector_bytes: int) -> int:
         """How many steps of a variable fill the widest vectors that are aligned."""
@@ -109,6 +126,17 @@ class Site:
         return held
 
     @functools.cached_property
+    def alike(self) -> list[tuple[Access, int]]:
+        """The accesses that cost differently, each with the number of slots that have it."""
+        found: dict[object, tuple[Access, int]] = {}
+        for a in self.accesses:
+            if not (a.store and a.store.partial):
+                kind = a.store and (a.store.combine,), a.itemsize, a.size, a.chain, a.passes
+                key = a if a.shares_slot else (kind, a.alignment, a.offsets, *a.strides.items())
+                found[key] = a, found.get(key, (a, 0))[1] + 1
+        return list(found.values())
+
+    @functools.cached_property
     def accumulates(self) -> bool:
         return any(site.accumulators for site in self.nest)
 
@@ -128,8 +156,9 @@ class Summary:
         self._from_indices: set[Node] = set()  # which a compiler can compute again, and not keep
         self._visit(self.statements, self.root)
         self.accesses = [access for site in self.root.nest for access in site.accesses]
-        touched: Counter[int] = Counter()
+        touched, counts = Counter[int](), Counter(access.slot for access in self.accesses)
         for access in self.accesses:
+            access.shares_slot = counts[access.slot] > 1
             touched[access.slot] += access.elements
         slots = kernel.slots
         self.bytes = sum(

@@ -6,8 +6,9 @@ Times are in cycles. The constants were fitted to measurements on an H200.
 import functools
 import itertools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from functrace.core import dtypes
 from functrace.core.dtypes import DType
@@ -71,7 +72,7 @@ class Problem(NamedTuple):
     k: int
     sides: tuple[Side, Side]
     limits: driver.Limits
-    parts: int = 1
+    parts: Any = 1  # or an array, with an element for each candidate tiling
 
     @classmethod
     def of(cls, step: Matmul) -> "Problem":
@@ -107,7 +108,7 @@ class Problem(NamedTuple):
 
     @property
     def may_stage(self) -> bool:
-        return self.parts == 1 and self.step // 2 < self.k <= 2 * self.step
+        return (self.parts == 1) & (self.step // 2 < self.k <= 2 * self.step)
 
     def traffic(self, least: int = 1) -> int:
         """In bytes, if m and n were at least `least`."""
@@ -116,77 +117,86 @@ class Problem(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """See matmul.cu."""
+    """See matmul.cu. In a search, each field is an array, with an element for each candidate."""
 
-    rows: int
-    columns: int
-    row_warps: int
-    column_warps: int
-    depth_warps: int
-    ahead: int
+    rows: Any
+    columns: Any
+    row_warps: Any
+    column_warps: Any
+    depth_warps: Any
+    ahead: Any
 
     @property
-    def height(self) -> int:
+    def height(self) -> Any:
         return 8 * self.rows * self.row_warps
 
     @property
-    def breadth(self) -> int:
+    def breadth(self) -> Any:
         return 8 * self.columns * self.column_warps
 
     @property
-    def warps(self) -> int:
+    def warps(self) -> Any:
         return self.row_warps * self.column_warps * self.depth_warps
 
-    def blocks(self, problem: Problem) -> int:
+    def blocks(self, problem: Problem) -> Any:
         tiles = ceil_div(problem.m, self.height) * ceil_div(problem.n, self.breadth)
         return problem.parts * problem.batches * tiles
 
-    def resident(self, problem: Problem) -> int:
+    def resident(self, problem: Problem) -> Any:
         """How many blocks an SM holds at once; 0 if one is too large."""
         shared = 4 * self.depth_warps * self.height * (self.breadth + 4)
-        if problem.may_stage and any(side.along and side.vector == 1 for side in problem.sides):
-            shared += 4 * (self.height + self.breadth) * 36
+        if any(side.along and side.vector == 1 for side in problem.sides):
+            shared += 4 * (self.height + self.breadth) * 36 * problem.may_stage
         loaded = self.rows + self.columns * (4 if problem.arithmetic == "float32" else 1)
-        registers = max(24 + 2 * max(self.rows, 2) * self.columns + 4 * loaded * self.ahead, 64)
-        if shared > _MAX_SHARED_BYTES or registers > 240:
-            return 0
+        sums = 2 * np.maximum(self.rows, 2) * self.columns
+        registers = np.maximum(24 + sums + 4 * loaded * self.ahead, 64)
         by_registers = problem.limits.registers // (WARP * self.warps * registers)
-        return min(by_registers, problem.limits.shared_bytes // (shared + 1024))
+        fits = (shared <= _MAX_SHARED_BYTES) & (registers <= 240)
+        return fits * np.minimum(by_registers, problem.limits.shared_bytes // (shared + 1024))
+
+    def where(self, chosen: Any) -> "Tiling":
+        return Tiling(*(field[chosen] for field in self))
 
 
-def tilings(problem: Problem) -> Iterator[Tiling]:
-    """Those that fit, and leave less than half of their threads idle."""
-    counts, steps = (1, 2, 4, 8), ceil_div(problem.k, problem.step * problem.parts)
-    down, across = (
-        [(x, warps) for x in counts for warps in counts[:3] if 4 * x * warps < max(length, 16) + 1]
-        for length in (problem.m, problem.n)
+@functools.cache
+def _all_tilings() -> Tiling:
+    counts = 1, 2, 4, 8
+    ways = itertools.product(counts, counts, counts[:3], counts[:3], (*counts, 16), counts[:3])
+    every = Tiling(*np.array(list(ways)).T)
+    return every.where(
+        (every.warps >= 4) & (every.warps <= 16) & (every.rows * every.columns <= 32)
     )
-    aheads = (1,) if problem.arithmetic == "float32" else (1, 2, 4)
-    for (rows, row_warps), (columns, column_warps) in itertools.product(down, across):
-        if rows == 1 and problem.m > 16 or rows * columns > 32:
-            continue
-        for depth_warps, ahead in itertools.product((*counts, 16), aheads):
-            is_idle = depth_warps * ahead // 2 >= steps
-            if 4 <= row_warps * column_warps * depth_warps <= 16 and not is_idle:
-                tiling = Tiling(rows, columns, row_warps, column_warps, depth_warps, ahead)
-                if tiling.resident(problem):
-                    yield tiling
+
+
+def _tilings(problem: Problem) -> Tiling:
+    """Those that fit, and leave less than half of their threads idle."""
+    every, steps = _all_tilings(), ceil_div(problem.k, problem.step * problem.parts)
+    return every.where(
+        (every.height <= 2 * max(problem.m, 16))
+        & (every.breadth <= 2 * max(problem.n, 16))
+        & (every.depth_warps * every.ahead // 2 < steps)
+        & ((every.rows > 1) | (problem.m <= 16))
+        & ((every.ahead == 1) | (problem.arithmetic != "float32"))
+        & (every.resident(problem) > 0)
+    )
 
 
 def _memory_cycles(problem: Problem, size: float) -> float:
     return size * problem.limits.scheduling.hertz / (0.9 * problem.limits.scheduling.bandwidth)
 
 
-def _cycles(problem: Problem, finishing: int, tiling: Tiling) -> float:
+def _cycles(problem: Problem, finishing: int, tiling: Tiling) -> Any:
     """Beyond the launch. Each element needs `finishing` operations."""
     size, is_plain = problem.dtype.itemsize, problem.arithmetic == "float32"
     loads = lines = brought = 0.0
-    extents = min(tiling.height, problem.m), min(tiling.breadth, problem.n)
+    extents = np.minimum(tiling.height, problem.m), np.minimum(tiling.breadth, problem.n)
     for side, count, extent in zip(problem.sides, (tiling.rows, tiling.columns), extents):
-        own = count * problem.step / 4 / (side.vector if side.along else min(side.vector, count))
-        loads, lines = loads + own, lines + own * (8 if side.along else max(4, count * size / 4))
-        brought += extent * size if side.along else max(extent * size, 48)
-    products = tiling.rows * tiling.columns * (8 if is_plain else 2 if tiling.rows == 1 else 1)
+        vector = side.vector if side.along else np.minimum(side.vector, count)
+        own = count * problem.step / 4 / vector
+        loads = loads + own
+        lines = lines + own * (8 if side.along else np.maximum(4, count * size / 4))
+        brought = brought + np.maximum(extent * size, 0 if side.along else 48)
+    products = tiling.rows * tiling.columns * (8 if is_plain else 1 + (tiling.rows == 1))
     loads, lines = (6 * loads, 3 * lines) if is_plain else (loads, lines)
     rounds = ceil_div(problem.k, problem.step * tiling.depth_warps * problem.parts * tiling.ahead)
     steps, area = rounds * tiling.ahead, tiling.height * tiling.breadth
@@ -195,20 +205,21 @@ def _cycles(problem: Problem, finishing: int, tiling: Tiling) -> float:
     multiplying = tiling.warps * steps * (costs.line * lines + costs.multiply * products)
     fetching = costs.from_l2 * brought * problem.k / problem.parts
     ending = area * (costs.reduce * tiling.depth_warps + costs.finish * finishing)
-    busy = blocks * (math.hypot(multiplying, fetching) + ending)
+    busy, resident = blocks * (np.hypot(multiplying, fetching) + ending), tiling.resident(problem)
     chain = steps * (loads + products) + finishing * area / (WARP * tiling.warps)
     latency = costs.block + costs.load * rounds + costs.serial * chain
-    waiting = ceil_div(blocks, tiling.resident(problem)) * latency
-    memory = _memory_cycles(problem, problem.traffic())
-    unhidden = (
-        costs.lockstep * min(max(busy, memory), waiting) / min(blocks, tiling.resident(problem))
+    waiting, memory = (
+        ceil_div(blocks, resident) * latency,
+        _memory_cycles(problem, problem.traffic()),
     )
-    return math.hypot(busy, waiting, memory) + unhidden
+    unhidden = np.minimum(np.maximum(busy, memory), waiting) / np.minimum(blocks, resident)
+    return np.sqrt(busy**2 + waiting**2 + memory**2) + costs.lockstep * unhidden
 
 
 @functools.lru_cache(maxsize=1024)
 def _best(problem: Problem, finishing: int) -> tuple[float, Tiling]:
-    return min((_cycles(problem, finishing, tiling), tiling) for tiling in tilings(problem))
+    cycles = _cycles(problem, finishing, tilings := _tilings(problem))
+    return float(cycles.min()), Tiling(*map(int, tilings.where(cycles.argmin())))
 
 
 def best_tiling(problem: Problem, finishing: int) -> Tiling:
@@ -249,11 +260,11 @@ def beats_cublas(problem: Problem, finishing: int | None) -> bool:
     return _best(problem, finishing or 0)[0] < _cublas_cycles(problem) + apart
 
 
-def _adding_cycles(problem: Problem) -> float:
+def _adding_cycles(problem: Problem) -> Any:
     """To add up the parts. The kernel that reads a few of them does so itself."""
     partial = 4 * problem.parts * problem.batches * problem.m * problem.n
-    return _memory_cycles(problem, 2 * partial) + (
-        _LAUNCH // 3 if problem.parts <= SHORT_AXIS else 2 * _LAUNCH
+    return _memory_cycles(problem, 2 * partial) + np.where(
+        problem.parts <= SHORT_AXIS, _LAUNCH // 3, 2 * _LAUNCH
     )
 
 
@@ -276,21 +287,17 @@ def own_split_k(product: Product) -> int:
 @functools.lru_cache(maxsize=1024)
 def _best_parts(whole: Problem, otherwise: float) -> int:
     """1, unless a split takes fewer cycles than `otherwise`."""
-    cycles, processors = (
-        {1: min(_best(whole, 0)[0], otherwise)},
-        whole.limits.processors,
-    )
-    for tiling in tilings(whole):
-        for blocks in {processors, processors * tiling.resident(whole)}:  # one wave
-            most = min(
-                blocks // tiling.blocks(whole),
-                whole.k // (whole.step * tiling.depth_warps * tiling.ahead),
-            )
-            for parts in {most, min(most, SHORT_AXIS)} - {0, 1}:
-                split = whole._replace(parts=parts)
-                total = _cycles(split, 0, tiling) + _adding_cycles(split)
-                cycles[parts] = min(total, cycles.get(parts, total))
-    return min(cycles, key=cycles.__getitem__)
+    best, processors = (min(_best(whole, 0)[0], otherwise), 1), whole.limits.processors
+    tilings = _tilings(whole)
+    by_depth = whole.k // (whole.step * tilings.depth_warps * tilings.ahead)
+    for blocks in processors, processors * tilings.resident(whole):  # one wave
+        most = np.minimum(blocks // tilings.blocks(whole), by_depth)
+        for parts in most, np.minimum(most, SHORT_AXIS):
+            if (is_split := parts > 1).any():
+                split = whole._replace(parts=parts[is_split])
+                cycles = _cycles(split, 0, tilings.where(is_split)) + _adding_cycles(split)
+                best = min(best, (cycles.min(), int(split.parts[cycles.argmin()])))
+    return best[1]
 
 
 def misalignment_cost(product: Product) -> int:
