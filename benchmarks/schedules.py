@@ -28,6 +28,7 @@ import workloads
 import functrace as ft
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen import nvrtc
+from functrace.kernels.backends.cuda.codegen.printer import Hazards
 from functrace.kernels.backends.cuda.device import CUDA
 from functrace.kernels.backends.cuda.runtime.autotune import seconds_of
 from functrace.kernels.backends.cuda.runtime.launch_order import overwritten_slots
@@ -63,9 +64,9 @@ class Trials(Stepper):
         for step in all_steps(plan.steps):
             if isinstance(step, Launch) and step.kernel.text not in seen:
                 seen.add(step.kernel.text)
-                overwritten = frozenset(overwritten_slots(step))
+                hazards = Hazards(frozenset(overwritten_slots(step)))
                 self.waiting[id(step)] = [
-                    (x, nvrtc.Function(step.kernel, x.schedule, overwritten, 1))
+                    (x, nvrtc.Function(step.kernel, x.schedule, hazards, 1))
                     for x in candidates_of(step.kernel, wanted)
                 ]
         nvrtc.compile_functions([f for pairs in self.waiting.values() for _, f in pairs])

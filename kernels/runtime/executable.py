@@ -177,20 +177,16 @@ class Executable:
             if device.is_host:
                 code.run(handles)
             else:
-                self._queue(code, handles, results)
+                if self._may_be_long:
+                    device.fence()
+                code.run(handles)
+                for result in results:
+                    result.ticket = device.ticket
         finally:  # not sooner: a donor that is also another argument is read through its own memory
             if donations:
                 for donor in donations:
                     arguments[donor].delete()
         return results
-
-    def _queue(self, code: Code, handles: list[Handle], results: list[ConcreteArray]) -> None:
-        if self._may_be_long:
-            self.device.fence()
-        code.run(handles)
-        ticket = self.device.ticket
-        for result in results:
-            result.ticket = ticket
 
     def _take_donations(
         self, arguments: Sequence[ConcreteArray], handles: list[Handle], layout: _Layout

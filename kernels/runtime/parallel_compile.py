@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from functrace.core.settings import config
@@ -11,19 +11,18 @@ from functrace.core.settings import config
 Result = TypeVar("Result")
 
 
-def run_in_parallel(
-    tasks: Sequence[Callable[[], Result]], first: Callable[[], object] | None = None
-) -> list[Result]:
-    """The result of each task. The caller works too, and alone if no thread can be started. But
-    `first` it runs that, under its own settings.
+def run_in_parallel(tasks: Iterable[Callable[[], Result]]) -> list[Result]:
+    """The result of each task. Other threads start on them while the caller's iterator makes more.
+    Then the caller works too, and alone if no thread can be started.
 
     `ThreadPoolExecutor` refuses work once Python is exiting, and needs a lock that a fork holds
     while it waits for the compiler.
     """
-    results: list[Any] = [None] * len(tasks)
-    pending = collections.deque(enumerate(tasks))
+    results: list[Any] = []
+    pending: collections.deque[tuple[int, Callable[[], Result]]] = collections.deque()
     cache_dir = config.cache_dir if config.enable_compilation_cache else None
     errors: list[BaseException] = []
+    helpers: list[threading.Thread] = []
 
     def work() -> None:
         with config.override("cache_dir", cache_dir):  # the caller's, on whichever thread
@@ -37,14 +36,15 @@ def run_in_parallel(
                 except BaseException as error:
                     errors.append(error)
 
-    helpers = []
-    with contextlib.suppress(RuntimeError):
-        for _ in range(min(len(tasks) + bool(first), config.num_threads) - 1):
-            (helper := threading.Thread(target=work, name="functrace-compile")).start()
-            helpers.append(helper)
     try:
-        if first:
-            first()
+        for number, task in enumerate(tasks):
+            results.append(None)
+            pending.append((number, task))
+            is_last = isinstance(tasks, Sequence) and number == len(tasks) - 1
+            if not is_last and sum(x.is_alive() for x in helpers) < config.num_threads - 1:
+                with contextlib.suppress(RuntimeError):
+                    (helper := threading.Thread(target=work, name="functrace-compile")).start()
+                    helpers.append(helper)
     except BaseException as error:
         errors.append(error)
     work()

@@ -80,6 +80,8 @@ def _compiling(emitter, chance):
                 stack.enter_context(mock.patch.object(splitting, "_SMALL_WORK", 0))
             if emitter == "wgpu":
                 stack.enter_context(mock.patch.multiple(persistent, _MIN_SAVING=0, _MAX_SHARE=1e9))
+            if emitter == "cuda" and chance.random() < 0.5:  # so that steps share launches instead
+                stack.enter_context(mock.patch.object(persistent, "_MAX_TRIALS", 0))
             if emitter in ("cuda", "wgpu"):
                 schedule = lambda kernel, limits, in_order: (
                     best_schedule(kernel, limits, True)

@@ -141,6 +141,8 @@ class Call:
     A function that `waits` for the kernel before it is one that the prelude's KERNEL defined.
     """
 
+    is_long = False  # whether its launch is a negligible part of its time
+
     def __init__(
         self,
         function: Handle,
@@ -160,9 +162,13 @@ class Call:
     @functools.cached_property
     def launch(self) -> Any:
         """Queues it with the current `words`, and returns the driver's status."""
-        config = byref(_LaunchConfig(self.geometry))
+        # ctypes passes references as they are, and converts anything else at each call.
+        config, function = (
+            byref(_LaunchConfig(self.geometry)),
+            c_void_p.from_param(self.function.value),
+        )
         launch = symbol("cuLaunchKernelEx")
-        return functools.partial(launch, config, self.function, self.parameters, None)
+        return functools.partial(launch, config, function, byref(self.parameters), None)
 
     def run(self) -> None:
         if status := self.launch():
@@ -178,28 +184,31 @@ class Graph:
 
     def __init__(self, handle: Handle) -> None:
         self.handle = c_void_p(handle)
-        self._plain_kernels: set[Handle] = set()
+        self._overlappable: set[Handle] = set()
 
     def add_call(
         self, after: Sequence[Handle], kernel: Call, is_cooperative: bool = False
     ) -> list[Handle]:
         params = _KernelNode(kernel.function, kernel.geometry, ctypes.addressof(kernel.parameters))
-        # A kernel that does its own waiting can be launched while the one before it drains.
-        overlaps = kernel.waits and limits().architecture >= 90
-        overlaps = (
-            overlaps and not is_cooperative and len(after) == 1 and after[0] in self._plain_kernels
-        )
+        # A kernel that does its own waiting can be launched while those before it run. It then gets
+        # their division of cache and shared memory, which a long one can lose much by.
+        waits = kernel.waits and not is_cooperative and limits().architecture >= 90
+        overlaps = waits and not kernel.is_long and self._overlappable.issuperset(after)
         before = _handles(() if overlaps else after)
         node = create("cuGraphAddKernelNode", self.handle, *before, byref(params))
-        if overlaps:
-            ends = (byref(c_void_p(end)) for end in (after[0], node))
+        for earlier in after if overlaps else ():
+            ends = (byref(c_void_p(end)) for end in (earlier, node))
             call("cuGraphAddDependencies_v2", self.handle, *ends, _PROGRAMMATIC_EDGE, c_size_t(1))
-        if not is_cooperative:
-            self._plain_kernels.add(node)
-        else:
+        if waits:
+            self._overlappable.add(node)
+        if is_cooperative:
             attribute = _cu().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE.value
             call("cuGraphKernelNodeSetAttribute", c_void_p(node), attribute, (c_int * 16)(1))
         return [node]
+
+    def await_fully(self, nodes: Sequence[Handle]) -> None:
+        """No work that is added after these nodes may start before they end."""
+        self._overlappable.difference_update(nodes)
 
     def add_captured(self, after: Sequence[Handle], queue: Any) -> list[Handle]:
         """Add whatever `queue(stream)` puts on that stream, and return its last nodes."""

@@ -7,6 +7,7 @@ address is a buffer's start, aligned to 16 bytes; an operand begins `Layout.offs
 import abc
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import resources
 from typing import NamedTuple, cast
 
@@ -35,6 +36,7 @@ class SourceLaunch(NamedTuple):
     indirect: bool = False
     options: tuple[str, ...] = ()  # for NVRTC
     is_cooperative: bool = False  # all its blocks must be resident at once
+    is_long: bool = False  # as for `driver.Call`
 
 
 # Queues work on a stream, given the addresses of all the step's buffers and that stream's handle.
@@ -65,6 +67,16 @@ class CudaKernel(abc.ABC):
     @abc.abstractmethod
     def parts(self, layouts: Sequence[Layout | None]) -> Sequence[Part]:
         """What to run, in order, on operands with these layouts. It must not need a GPU."""
+
+
+@dataclass(frozen=True, eq=False)
+class FixedParts(CudaKernel):
+    """Steps of a plan that have been merged, and whose layouts are in the source already."""
+
+    launches: Sequence[Part]
+
+    def parts(self, layouts: Sequence[Layout | None]) -> Sequence[Part]:
+        return self.launches
 
 
 @functools.cache

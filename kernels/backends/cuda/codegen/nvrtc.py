@@ -4,25 +4,28 @@ import functools
 import hashlib
 import importlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from functrace.core.errors import DeviceError
 from functrace.core.settings import config
 from functrace.kernels.backends.cuda import driver
+from functrace.kernels.backends.cuda.codegen import workers
 from functrace.kernels.backends.cuda.codegen.prelude import PRELUDE, SUPPORT
-from functrace.kernels.backends.cuda.codegen.printer import print_kernel
+from functrace.kernels.backends.cuda.codegen.printer import Hazards, print_kernel
 from functrace.kernels.backends.cuda.parts import SourceLaunch
 from functrace.kernels.backends.cuda.scope import per_gpu
+from functrace.kernels.backends.gpu.builder import ANY_SIZE
 from functrace.kernels.backends.gpu.lower import lower
 from functrace.kernels.backends.gpu.schedule import Schedule
+from functrace.kernels.backends.gpu.search import best_candidate
 from functrace.kernels.ir.loop import Kernel
 from functrace.kernels.runtime import disk_cache
 from functrace.kernels.runtime.parallel_compile import run_in_parallel
 
 # Starting NVRTC costs about as much as compiling this many characters of kernels.
-_MIN_BATCH = 2000
-_MAX_BATCHES = 16
+_MIN_BATCH = 6000
+_LONG_SECONDS = 25e-6  # of a kernel: see `driver.Call`
 _SPILLS = re.compile(r"properties for (\w+)\n[^\n]*?(\d+) bytes spill stores")
 
 
@@ -41,26 +44,20 @@ def _nvrtc() -> Any:
     return module
 
 
-def _fetch(program: Any, part: str) -> bytes:
-    _, size = getattr(_nvrtc(), f"nvrtcGet{part}Size")(program)
-    contents = bytearray(size)
-    getattr(_nvrtc(), f"nvrtcGet{part}")(program, contents)
-    return bytes(contents)
+@functools.cache
+def _library_path() -> str:
+    _nvrtc()  # which raises if there is none
+    return str(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc").abs_path)
 
 
 def _run_nvrtc(source: str, options: Sequence[str], output: str) -> bytes:
     """The log, a zero byte, and the output."""
-    nvrtc = _nvrtc()
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [x.encode() for x in options])
-        if int(status):
-            log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-            lines = (f"{number:5}  {line}" for number, line in enumerate(source.split("\n"), 1))
-            raise RejectedError("\n".join([f"NVRTC failed with {status.name}:", log, *lines]))
-        return _fetch(program, "ProgramLog").rstrip(b"\0") + b"\0" + _fetch(program, output)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    error, log, image = workers.compiled(_library_path(), source, options, output)
+    if error:
+        lines = (f"{number:5}  {line}" for number, line in enumerate(source.split("\n"), 1))
+        heading = f"NVRTC failed with {error}:", log.decode(errors="replace")
+        raise RejectedError("\n".join([*heading, *lines]))
+    return log + b"\0" + image
 
 
 def _log_and_image(source: str, options: Sequence[str]) -> list[bytes]:
@@ -83,17 +80,18 @@ def compile_source(source: str, options: Sequence[str] = ()) -> bytes:
 
 
 class Function:
-    """A kernel's source and launch geometry. See `print_kernel` for `overwritten` and `copies`."""
+    """A kernel's source and launch geometry. See `print_kernel` for `copies`."""
 
-    def __init__(
-        self, kernel: Kernel, schedule: Schedule, overwritten: frozenset[int], copies: int
-    ) -> None:
-        lowered = lower(kernel, schedule, driver.limits().scheduling, bool(overwritten))
-        source = print_kernel("NAME", lowered, overwritten, copies)
+    def __init__(self, kernel: Kernel, schedule: Schedule, hazards: Hazards, copies: int) -> None:
+        lowered = lower(kernel, schedule, driver.limits().scheduling, bool(hazards.overwritten))
+        source = print_kernel("NAME", lowered, hazards, copies)
         self.name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
         self.source = source.replace("NAME", self.name, 1)
         self.blocks, self.block = schedule.blocks, schedule.block
         self.slot_count = len(kernel.slots) * copies
+        is_padded = any(slot.size == ANY_SIZE for slot in kernel.slots)
+        estimate = best_candidate(kernel, driver.limits().scheduling).estimate
+        self.is_long = estimate.seconds > _LONG_SECONDS and not is_padded
 
     @property
     def handle(self) -> driver.Handle:
@@ -106,7 +104,9 @@ class Function:
 
     def call(self, copies: int, slots: Sequence[int]) -> driver.Call:
         geometry = (self.blocks, copies), (self.block,)
-        return driver.Call(self.handle, *geometry, 2, [0, 0, *slots], waits=True)
+        call = driver.Call(self.handle, *geometry, 2, [0, 0, *slots], waits=True)
+        call.is_long = self.is_long
+        return call
 
 
 class _Batch:
@@ -140,13 +140,24 @@ def hand_written_handle(launch: SourceLaunch) -> driver.Handle:
     return handle
 
 
+def _shares(functions: Iterable[Function]) -> Iterator[dict[str, str]]:
+    """The new sources by name, in batches. The first are small, to give all cores work soon."""
+    share: dict[str, str] = {}
+    seen, size, total = set(_batches), 0, 0
+    for function in functions:
+        if function.name not in seen:
+            seen.add(function.name)
+            share[function.name] = function.source
+            size += len(function.source)
+        if size > _MIN_BATCH + total / config.num_threads:
+            yield share
+            share, size, total = {}, 0, total + size
+    if share:
+        yield share
+
+
 def compile_functions(functions: Iterable[Function]) -> None:
-    sources = {f.name: f.source for f in functions if f.name not in _batches}
-    total = sum(map(len, sources.values()))
-    count = min(len(sources), config.num_threads, _MAX_BATCHES, 1 + total // _MIN_BATCH)
-    shares: list[dict[str, str]] = [{} for _ in range(count)]
-    for name in sorted(sources, key=lambda name: -len(sources[name])):
-        min(shares, key=lambda share: sum(map(len, share.values())))[name] = sources[name]
+    """Those that have come are compiled while an iterator makes the rest."""
 
     def build(share: dict[str, str]) -> None:
         # The loop IR says where FMAs may be formed.
@@ -154,7 +165,8 @@ def compile_functions(functions: Iterable[Function]) -> None:
         log, image = _log_and_image("\n".join([PRELUDE, *share.values()]), options)
         _batches.update(dict.fromkeys(share, _Batch(image, list(share), log)))
 
-    run_in_parallel([functools.partial(build, share) for share in shares])
+    with workers.stopped_afterwards():
+        run_in_parallel(functools.partial(build, share) for share in _shares(functions))
 
 
 def compile_hand_written(launches: Iterable[SourceLaunch], meanwhile: Callable[[], object]) -> None:
@@ -165,7 +177,14 @@ def compile_hand_written(launches: Iterable[SourceLaunch], meanwhile: Callable[[
         _hand_written[_key(launch)] = _Batch(image, [launch.name])
 
     new = {_key(launch): launch for launch in launches if _key(launch) not in _hand_written}
-    run_in_parallel([functools.partial(build, launch) for launch in new.values()], meanwhile)
+
+    def tasks() -> Iterator[Callable[[], None]]:
+        for launch in sorted(new.values(), key=lambda launch: -len(launch.source)):
+            yield functools.partial(build, launch)
+        meanwhile()
+
+    with workers.stopped_afterwards():
+        run_in_parallel(tasks())
 
 
 @per_gpu

@@ -27,28 +27,38 @@ template <int N, bool FITS = N <= MAX_WORDS> struct Slots { uint64 at[N]; };
 template <int N> struct Slots<N, false> { const uint64* at; };  // in device memory
 INLINE uint64 resolved(uint64 word) { return (uint32)word & 1 ? __ldg((uint64*)(word - 1)) : word; }
 
-// A kernel may start before the stores of the one before it have landed (see `Graph.add_call`).
-// No real grid makes the loop repeat, but it keeps the compiler from moving loads before the wait.
-INLINE void await_earlier_kernel() {
+// A kernel may start while the one before it runs (see `Graph.add_call`), so it must wait here.
+// Then it lets the next one start. One thread says so for its block, as each signal takes time.
+// Compilers move loads of restricted inputs past any barrier, so their addresses must add the
+// result: a zero that only comes out of a loop around the wait, which never repeats.
+INLINE uint32 await_earlier_kernel(const char* null) {
 #if __CUDA_ARCH__ >= 900
-  do asm volatile("griddepcontrol.wait;" ::: "memory");
-  while ((gridDim.x & gridDim.y & gridDim.z) == 0xffff);
+  uint32 zero = (uint64)null;
+  asm volatile("{ .reg .pred again; .reg .b32 bit; WAIT: griddepcontrol.wait; shr.u32 %0, %0, 1; "
+               "and.b32 bit, %0, 1; setp.ne.u32 again, bit, 0; @again bra.uni WAIT; }"
+               : "+r"(zero) :: "memory");
+  if (threadIdx.x == 0) asm volatile("griddepcontrol.launch_dependents;");
+  return zero;
+#else
+  return 0;
 #endif
 }
 
 // Addresses count from `inputs` or `outputs`, two null pointers. Only for what it derives from
 // a restricted parameter does the compiler move loads past stores. It would also take it that no
 // other thread writes there, and keep values across barriers, so `outputs` is made to escape.
-#define KERNEL(name, threads, count) \
+#define KERNEL_AFTER(zero, name, count, ...) \
   INLINE void name##_body(const char*, char*, const Slots<count>&); \
-  extern "C" __global__ void __launch_bounds__(threads) name( \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name( \
       const char* __restrict__ inputs, char* __restrict__ outputs, \
       const __grid_constant__ Slots<count> slots) { \
     asm volatile("" ::"l"(outputs) : "memory"); \
-    await_earlier_kernel(); \
-    name##_body(inputs, outputs, slots); \
+    name##_body(inputs + zero, outputs, slots); \
   } \
   INLINE void name##_body(const char* inputs, char* outputs, const Slots<count>& slots)
+#define KERNEL(name, threads, count) \
+  KERNEL_AFTER(await_earlier_kernel(outputs), name, count, threads)
+#define EARLY_KERNEL(name, threads, count) KERNEL_AFTER(0, name, count, threads)  // waits itself
 #define LAUNCH_BOUNDS(threads, blocks) threads, blocks
 #define SLOT(origin, k) (origin + resolved(slots.at[k]))
 
@@ -131,6 +141,8 @@ INLINE float reciprocalf(float x) {
   return x >= 0x1p-60f && x <= 0x1p60f ? 1 / x : bitcast<float>(0x7fc00000);
 }
 
+__device__ __noinline__ float called_divide(float x, float divisor) { return x / divisor; }
+
 // Away from the ends of the range, a product with the reciprocal and one correction round a
 // quotient correctly. N quotients share the test of that range.
 template <int N> INLINE VectorOf<float, N> divide(
@@ -144,8 +156,18 @@ template <int N> INLINE VectorOf<float, N> divide(
     zero = fmaf(y.at[l], 0, zero);
     smallest = minimum(smallest, 2 * bitcast<uint32>(x[l]) - 1);
   }
-  if (zero != 0 || smallest < 2 * bitcast<uint32>(0x1p-60f))
-    EACH_ELEMENT(N) y.at[l] = x[l] / divisors[l];
+  if (zero != 0) {
+    EACH_ELEMENT(N) y.at[l] = called_divide(x[l], divisors[l]);
+  } else if (smallest < 2 * bitcast<uint32>(0x1p-60f)) {
+    // Tiny numbers are common where a field decays, and their plain division is many times slower.
+    // In float64 nothing underflows, and two corrections make a tie exact.
+    EACH_ELEMENT(N) {
+      const double wide = x[l], reciprocal = reciprocals[l], divisor = divisors[l];
+      double near = wide * reciprocal;
+      near = fma(-fma(near, divisor, -wide), reciprocal, near);
+      y.at[l] = fma(-fma(near, divisor, -wide), reciprocal, near);
+    }
+  }
   return y;
 }
 

@@ -2,8 +2,10 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from functrace.kernels.backends.cuda.codegen import expressions
+from functrace.kernels.backends.cuda.codegen.early_loads import Wait, with_wait
 from functrace.kernels.backends.cuda.codegen.expressions import c_type, held_as, literal
 from functrace.kernels.backends.gpu import ir
 from functrace.kernels.backends.gpu.ir import Barrier, GpuKernel, Memory, Space
@@ -13,6 +15,7 @@ from functrace.kernels.ir.scalar import Call, Const, Node
 _PREFIXES = {Space.GLOBAL: "s", Space.SHARED: "shared", Space.PRIVATE: "totals"}
 _BARRIERS = {Barrier.SUBGROUP: "__syncwarp();", Barrier.BLOCK: "__syncthreads();"}
 _BARRIERS[Barrier.GRID] = "grid_barrier((uint32*)word0);"
+_MAX_EARLY_BLOCKS = 600  # with more, most start long after the kernel before has ended
 # Each is inlined with its reduction of huge arguments: 2 KB of code, and 20 ms or more of NVRTC's.
 _MAX_INLINED_SINES = 96
 
@@ -65,6 +68,9 @@ class _Printer:
                 always = s.condition.is_const(True)
                 self.body("" if always else f"if ({self.text(s.condition)}) ", s.body)
                 self.close()
+            elif isinstance(s, Wait):
+                zero = self.declare("const uint32", "await_earlier_kernel(outputs)")
+                self.line(" ".join(f"s{k} += {zero};" for k in s.slots))
             else:
                 self.line(_BARRIERS[s])
 
@@ -134,29 +140,68 @@ def print_statements(statements: Sequence[ir.Statement], names: Mapping[Node, st
     return printer.lines
 
 
-def _function(name: str, kernel: GpuKernel, words: int, pointers: Sequence[str]) -> str:
-    threads = kernel.thread.extent
-    bounds = f"LAUNCH_BOUNDS({threads}, {kernel.min_blocks})" if kernel.min_blocks > 1 else threads
-    lines = [*pointers, "const int32 block = blockIdx.x, thread = threadIdx.x;"]
+class Hazards(NamedTuple):
+    """Of a kernel's loaded slots: those whose memory it also stores to, and those that are settled,
+    as no kernel that may still run when it starts writes there."""
+
+    overwritten: frozenset[int] = frozenset()
+    settled: frozenset[int] = frozenset()
+
+
+def _body(
+    kernel: GpuKernel, pointers: Sequence[str], statements: Sequence[Any], first_block: int = 0
+) -> list[str]:
+    block = "blockIdx.x" + f" - {first_block}" * bool(first_block)
+    lines = [*pointers, f"const int32 block = {block}, thread = threadIdx.x;"]
     for memory in kernel.memories:
         space = "__shared__ __align__(16) " * (memory.space == Space.SHARED)
         spare = -memory.size % (16 // memory.dtype.itemsize) if space else 0  # for the last vector
         lines.append(f"{space}{c_type(memory.dtype)} {_name(memory)}[{memory.size + spare}];")
-    body = print_statements(kernel.body, {kernel.block: "block", kernel.thread: "thread"})
-    header = f"KERNEL({name}, {bounds}, {words}) {{"
-    return "\n".join([header, *(f"  {line}" for line in lines), *body, "}\n"])
+    names: dict[Node, str] = {kernel.block: "block", kernel.thread: "thread"}
+    return [*(f"  {line}" for line in lines), *print_statements(statements, names)]
 
 
-def print_kernel(name: str, kernel: GpuKernel, overwritten: frozenset[int], copies: int) -> str:
-    """The source of a kernel. Its `overwritten` slots are loaded from memory that it also stores
-    to. One launch can run it on up to `copies` sets of buffers, one for each blockIdx.y."""
+def _function(macro: str, name: str, kernel: GpuKernel, words: int, body: Sequence[str]) -> str:
+    threads = kernel.thread.extent
+    bounds = f"LAUNCH_BOUNDS({threads}, {kernel.min_blocks})" if kernel.min_blocks > 1 else threads
+    return "\n".join([f"{macro}({name}, {bounds}, {words}) {{", *body, "}\n"])
+
+
+def _pointers(kernel: GpuKernel, hazards: Hazards, places: Sequence[object]) -> list[str]:
+    return [
+        pointer(f"s{k}", slot, str(place), k in hazards.overwritten)
+        for k, (slot, place) in enumerate(zip(kernel.slots, places, strict=True))
+    ]
+
+
+def print_kernel(name: str, kernel: GpuKernel, hazards: Hazards, copies: int) -> str:
+    """One launch can run it on up to `copies` sets of buffers, one for each blockIdx.y."""
     count = len(kernel.slots)
     first = f"blockIdx.y * {count} + " * (copies > 1)
-    pointers = [
-        pointer(f"s{k}", slot, f"{first}{k}", k in overwritten)
-        for k, slot in enumerate(kernel.slots)
-    ]
-    return _function(name, kernel, count * copies, pointers)
+    pointers = _pointers(kernel, hazards, [f"{first}{k}" for k in range(count)])
+    if not hazards.settled or kernel.block.extent > _MAX_EARLY_BLOCKS:
+        return _function(
+            "KERNEL", name, kernel, count * copies, _body(kernel, pointers, kernel.body)
+        )
+    body = _body(kernel, pointers, with_wait(kernel, hazards.settled))
+    return _function("EARLY_KERNEL", name, kernel, count * copies, body)
+
+
+def print_side_by_side(
+    name: str, parts: Sequence[tuple[GpuKernel, Hazards, Sequence[int]]], words: int
+) -> str:
+    """Kernels that each take a range of the blocks, and have their slots at those `words`."""
+    lines, start, threads = [], 0, max(kernel.thread.extent for kernel, _, _ in parts)
+    for kernel, hazards, places in parts:
+        end = start + kernel.block.extent
+        lines.append(f"  {'} else ' * bool(start)}if (blockIdx.x < {end}) {{")
+        if kernel.thread.extent < threads:
+            lines.append(f"    if (threadIdx.x >= {kernel.thread.extent}) return;")
+        statements = with_wait(kernel, hazards.settled)
+        body = _body(kernel, _pointers(kernel, hazards, places), statements, start)
+        lines += [f"  {line}" for line in body]
+        start = end
+    return "\n".join([f"EARLY_KERNEL({name}, {threads}, {words}) {{", *lines, "  }", "}\n"])
 
 
 def print_persistent(
@@ -171,7 +216,7 @@ def print_persistent(
     ]
     for k, (slot, (word, distance)) in enumerate(zip(kernel.slots, places)):
         pointers.append(f"const auto s{k} = ({c_type(slot.dtype)}*)(word{word} + {distance}ll);")
-    return _function(name, kernel, words, pointers)
+    return _function("KERNEL", name, kernel, words, _body(kernel, pointers, kernel.body))
 
 
 def pointer(name: str, slot: Slot, place: str, overwritten: bool) -> str:

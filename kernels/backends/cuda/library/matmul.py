@@ -52,13 +52,14 @@ class Epilogue(NamedTuple):
 class SmallMatmul(CudaKernel):
     """Its first buffers are the matmul's operands. It writes the matmul's own result only
     if `result` gives that buffer's position. The operands of a float32 one may be `stored` in
-    narrower types."""
+    narrower types. The right one `is_settled` if no kernel nearby writes it."""
 
     step: Matmul
     buffer_count: int
     result: int | None
     epilogue: Epilogue | None = None
     stored: tuple[DType, DType] | None = None
+    is_settled: bool = False
 
     @property
     def types(self) -> tuple[DType, ...]:
@@ -77,11 +78,10 @@ class SmallMatmul(CudaKernel):
         step = self.step
         last = self.epilogue.kernel.grid[-1].extent if self.epilogue else step.n
         width = math.gcd(step.n, last, 4)
-        source = [
-            defining(_macros(step, self.types, tiling) | {"WIDTH": width}),
-            source_file("matmul.cu"),
-        ]
-        source += self._entry(width)
+        macros = _macros(step, self.types, tiling) | {"WIDTH": width}
+        is_staged = macros["A_STAGED"] or macros["B_STAGED"]
+        macros["B_IS_EARLY"] = self.is_settled and macros["TENSOR_CORES"] and not is_staged
+        source = [defining(macros), source_file("matmul.cu"), *self._entry(width)]
         geometry = (tiling.blocks(Problem.of(step)),), (WARP * tiling.warps,)
         arguments, options = range(self.buffer_count), ("--fmad=false",)
         return SourceLaunch("\n".join(source), "matmul", *geometry, arguments, 0, True, options)
@@ -98,21 +98,22 @@ class SmallMatmul(CudaKernel):
             finish.append("  store<WIDTH>(out + place, values);")
         if self.epilogue:
             kernel, given, places, overwritten = self.epilogue
-            pointers += [
-                pointer(f"s{number}", slot, str(place), number in overwritten)
-                for number, (slot, place) in enumerate(zip(kernel.slots, places))
-                if number != given
-            ]
+            for k, (slot, place) in enumerate(zip(kernel.slots, places)):
+                if k != given:
+                    pointers.append(pointer(f"start{k}", slot, str(place), k in overwritten))
+                    finish.append(
+                        f"  const auto s{k} = start{k}{'' if slot.written else ' + after'};"
+                    )
             statements, tile, values = lower_epilogue(kernel, limits().scheduling, given, width)
             names = {x: f"values[{k}]" for k, x in enumerate(values)}
             finish += print_statements(statements, {tile: "(int32)(place / WIDTH)", **names})
         body = [
             *pointers,
-            "multiply(a, b, [=](uint32 place, const Result* values) {",
+            "multiply(a, b, outputs, [=](uint32 place, const Result* values, uint32 after) {",
             *finish,
             "});",
         ]
-        header = f"KERNEL(matmul, LAUNCH_BOUNDS(THREADS, RESIDENT), {self.buffer_count}) {{"
+        header = f"EARLY_KERNEL(matmul, LAUNCH_BOUNDS(THREADS, RESIDENT), {self.buffer_count}) {{"
         return [header, *(f"  {line}" for line in body), "}\n"]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen import nvrtc
+from functrace.kernels.backends.cuda.codegen.printer import Hazards
 from functrace.kernels.backends.cuda.device import CUDA
 from functrace.kernels.backends.cuda.scope import on_gpu
 from functrace.kernels.backends.gpu.schedule import Schedule
@@ -38,7 +39,7 @@ def seconds_of(function: nvrtc.Function, addresses: Sequence[int], expected: flo
 def _fastest(kernel: Kernel, search: Search) -> Choices:
     ranked = search.ranking()
     candidates = [x for x in ranked if x.rank[0] <= ranked[0].rank[0]][:_CANDIDATES]
-    functions = [nvrtc.Function(kernel, x.schedule, frozenset(), 1) for x in candidates]
+    functions = [nvrtc.Function(kernel, x.schedule, Hazards(), 1) for x in candidates]
     nvrtc.compile_functions(functions)
     # Every byte is 1, which is a valid bool; and in a float, the top one makes a normal number.
     arrays = [CUDA.xp.ones(slot.size * slot.dtype.itemsize, "uint8") for slot in kernel.slots]

@@ -7,7 +7,11 @@ from collections.abc import Sequence
 from functrace.core.errors import user_source
 from functrace.core.types import row_major_strides
 from functrace.kernels.backends.cuda.library.matmul import Epilogue, SmallMatmul, is_small
-from functrace.kernels.backends.cuda.runtime.launch_order import conflicts_among, overwritten_slots
+from functrace.kernels.backends.cuda.runtime.launch_order import (
+    conflicts_among,
+    overwritten_slots,
+    settled_among,
+)
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.loop import Kernel, Loop, work_of
 from functrace.kernels.ir.plan import Buffer, Step
@@ -48,7 +52,7 @@ def _is_epilogue(step: ir.Launch, matmul: ir.Matmul) -> bool:
 
 
 def _fused(
-    matmul: ir.Matmul, launch: ir.Launch | None, use_counts: Counter[Buffer]
+    matmul: ir.Matmul, launch: ir.Launch | None, use_counts: Counter[Buffer], is_settled: bool
 ) -> ir.LibraryCall:
     a, b, out = matmul.buffers
     used = list(ir.uses(launch)) if launch else []
@@ -61,7 +65,8 @@ def _fused(
         given = used.index((out, False))
         places = [0 if slot == given else buffers.index(x) for slot, (x, _) in enumerate(used)]
         epilogue = Epilogue(launch.kernel, given, places, frozenset(overwritten_slots(launch)))
-    kernel = SmallMatmul(matmul, len(buffers), len(buffers) - 1 if stored else None, epilogue)
+    result = len(buffers) - 1 if stored else None
+    kernel = SmallMatmul(matmul, len(buffers), result, epilogue, is_settled=is_settled)
     return ir.LibraryCall(kernel, [None] * len(read), buffers, user_source())
 
 
@@ -76,6 +81,7 @@ def _rewritten(steps: Sequence[Step], use_counts: Counter[Buffer]) -> list[Step]
         number: ir.with_bodies(step, [_rewritten(body, use_counts) for body in ir.bodies_of(step)])
         for number, step in enumerate(steps)
     }
+    is_settled = settled_among(steps)
     for number, matmul in reversed(small.items()):
         follower = rewritten.get(followers.get(number, -1))
         if (
@@ -83,10 +89,12 @@ def _rewritten(steps: Sequence[Step], use_counts: Counter[Buffer]) -> list[Step]
             and _is_epilogue(follower, matmul)
             and is_small(matmul, work_of(follower.kernel.statements))
         ):
-            rewritten[followers[number]] = _fused(matmul, follower, use_counts)
+            rewritten[followers[number]] = _fused(
+                matmul, follower, use_counts, is_settled(matmul.buffers[1])
+            )
             del rewritten[number]
         elif is_small(matmul, None):
-            rewritten[number] = _fused(matmul, None, use_counts)
+            rewritten[number] = _fused(matmul, None, use_counts, is_settled(matmul.buffers[1]))
     return list(rewritten.values())
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functrace.core.settings import config
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.nvrtc import Function, RejectedError, compile_functions
+from functrace.kernels.backends.cuda.codegen.printer import Hazards
 from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 from functrace.kernels.backends.cuda.runtime.autotune import tuned_schedule
 from functrace.kernels.backends.gpu.builder import ANY_SIZE
@@ -15,7 +16,7 @@ from functrace.kernels.ir.loop import Kernel
 
 _MAX_SPILLED_BYTES = 64  # fewer cost too little to compile again for
 
-Request = tuple[Kernel, frozenset[int], int]  # the rest are `Function`'s overwritten and copies
+Request = tuple[Kernel, Hazards, int]  # the rest are `Function`'s hazards and copies
 
 
 def schedule_of(kernel: Kernel) -> Schedule:
@@ -25,16 +26,14 @@ def schedule_of(kernel: Kernel) -> Schedule:
     return best_schedule(kernel, driver.limits().scheduling, config.deterministic)
 
 
-def _best(kernel: Kernel, overwritten: frozenset[int], copies: int) -> Function:
-    return Function(kernel, schedule_of(kernel), overwritten, copies)
+def _best(kernel: Kernel, hazards: Hazards, copies: int) -> Function:
+    return Function(kernel, schedule_of(kernel), hazards, copies)
 
 
-def _simpler(kernel: Kernel, overwritten: frozenset[int], copies: int) -> Function:
+def _simpler(kernel: Kernel, hazards: Hazards, copies: int) -> Function:
     if kernel.has_write_conflicts and config.deterministic:  # it has but one schedule
-        return _best(kernel, overwritten, copies)
-    return Function(
-        kernel, simpler_schedule(kernel, driver.limits().scheduling), overwritten, copies
-    )
+        return _best(kernel, hazards, copies)
+    return Function(kernel, simpler_schedule(kernel, driver.limits().scheduling), hazards, copies)
 
 
 def _is_rejected(function: Function) -> bool:
@@ -47,11 +46,15 @@ def _is_rejected(function: Function) -> bool:
 
 def compiled_functions(requests: Sequence[Request]) -> list[Function]:
     """A kernel that the compiler rejects, or can only fit by spilling, gets a simpler schedule."""
-    functions = [once_for(kernel, _best, *rest) for kernel, *rest in requests]
-    try:
-        compile_functions(functions)
+
+    def best(request: Request) -> Function:
+        return once_for(request[0], _best, *request[1:])
+
+    try:  # the heaviest tend to take longest to compile, so they start first
+        compile_functions(map(best, sorted(requests, key=lambda request: -request[0].work)))
+        functions = list(map(best, requests))
     except RejectedError:
-        functions = [_simpler(*x) if _is_rejected(f) else f for x, f in zip(requests, functions)]
+        functions = [_simpler(*x) if _is_rejected(best(x)) else best(x) for x in requests]
         compile_functions(functions)
     spares = {
         number: once_for(kernel, _simpler, *rest)

@@ -8,11 +8,17 @@ from functrace.core.types import ceil_div
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen import nvrtc
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
+from functrace.kernels.backends.cuda.codegen.printer import Hazards
 from functrace.kernels.backends.cuda.device import CUDA
 from functrace.kernels.backends.cuda.driver import Call, Graph, Handle
 from functrace.kernels.backends.cuda.parts import Capture, Part, SourceLaunch, parts_of
 from functrace.kernels.backends.cuda.runtime.functions import compiled_functions
-from functrace.kernels.backends.cuda.runtime.launch_order import Task, order, overwritten_slots
+from functrace.kernels.backends.cuda.runtime.launch_order import (
+    Task,
+    hazards_of,
+    order,
+    settled_among,
+)
 from functrace.kernels.backends.cuda.scope import on_gpu
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.backends.cuda.vendor.loader import VendorKernel
@@ -68,6 +74,12 @@ class Compiled:
     def compile(self) -> None:
         """Make one function for each kernel text, to serve all the tasks that were asked for."""
         alike: dict[str, list[Task]] = {}
+        hazards: dict[str, list[Hazards]] = {}
+        for steps, _ in self._orders.values():
+            is_settled = settled_among(steps)
+            for step in steps:
+                if isinstance(step, ir.Launch):
+                    hazards.setdefault(step.kernel.text, []).append(hazards_of(step, is_settled))
         for task in (task for _, tasks in self._orders.values() for task in tasks):
             if isinstance(task.steps[0], ir.Launch):
                 alike.setdefault(task.steps[0].kernel.text, []).append(task)
@@ -76,14 +88,15 @@ class Compiled:
             elif isinstance(task.steps[0], ir.LibraryCall):
                 self.parts[id(task.steps[0])] = parts_of(task.steps[0])
         requests = []
-        for tasks in alike.values():
+        for text, tasks in alike.items():
             launches = [x for task in tasks for x in task.steps if isinstance(x, ir.Launch)]
-            overwritten = frozenset(slot for step in launches for slot in overwritten_slots(step))
+            overwritten, settled = zip(*hazards[text])
+            worst = Hazards(frozenset.union(*overwritten), frozenset.intersection(*settled))
             copies = max(len(task.steps) for task in tasks)
             slots = launches[0].kernel.slots
             if any(slot.size == ANY_SIZE for slot in slots):  # other sizes may group them otherwise
                 copies = max(copies, min(len(launches), MAX_WORDS // len(slots)))
-            requests.append((launches[0].kernel, overwritten, copies))
+            requests.append((launches[0].kernel, worst, copies))
         generate = lambda: self.functions.update(zip(alike, compiled_functions(requests)))
         nvrtc.compile_hand_written(self.hand_written, generate)
 
@@ -162,6 +175,7 @@ class Builder:
         scalars, words = (2, [0, 0, *self.slots(words)]) if part.indirect else (len(words), words)
         handle = nvrtc.hand_written_handle(part)
         call = Call(handle, part.grid, part.block, scalars, words, part.shared_bytes, part.indirect)
+        call.is_long = part.is_long
         return graph.add_call(after, call, part.is_cooperative)
 
     def iterations(self, graph: Graph, after: Nodes, loop: ir.Repeat, count: int) -> Nodes:
@@ -178,6 +192,7 @@ class Builder:
         is_read = any(loop.counter in ir.buffers_of(step) for step in ir.all_steps(loop.body))
         if is_read or factor < loop.count:
             after = graph.add_call(after, support_call("set_counters", factor, counters, 0))
+        graph.await_fully(after)  # the body takes what they write to be settled
         if factor == loop.count:
             return self.iterations(graph, after, loop, factor)
         condition, left_over = graph.condition(), loop.count % factor

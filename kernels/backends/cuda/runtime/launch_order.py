@@ -1,10 +1,12 @@
 """Dependencies among steps, so that independent ones run concurrently or share a launch."""
 
 import bisect
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from functrace.kernels.backends.cuda.codegen.prelude import MAX_WORDS
+from functrace.kernels.backends.cuda.codegen.printer import Hazards
 from functrace.kernels.backends.cuda.vendor.cublas import WORKSPACES
 from functrace.kernels.backends.cuda.vendor.loader import VendorKernel
 from functrace.kernels.ir import plan as ir
@@ -30,6 +32,26 @@ def overwritten_slots(launch: ir.Launch) -> list[int]:
     used = list(ir.uses(launch))
     stored = {buffer for buffer, writes in used if writes}
     return [slot for slot, (buffer, writes) in enumerate(used) if buffer in stored and not writes]
+
+
+def settled_among(steps: Sequence[Step]) -> Callable[[Buffer], bool]:
+    """Whether none of the steps writes to a buffer. Whatever runs before them has ended when the
+    first one starts, so they can all read such a buffer at once."""
+    written = {buffer for step in steps for buffer, writes in ir.uses(step) if writes}
+    entries, scratch = {x.entry for x in written}, [x for x in written if x.entry is None]
+
+    @functools.cache
+    def is_settled(buffer: Buffer) -> bool:
+        if buffer.entry is not None:
+            return buffer.entry not in entries
+        return buffer not in written and not any(map(buffer.overlaps, scratch))
+
+    return is_settled
+
+
+def hazards_of(launch: ir.Launch, is_settled: Callable[[Buffer], bool]) -> Hazards:
+    settled = (slot for slot, buffer in enumerate(launch.buffers) if is_settled(buffer))
+    return Hazards(frozenset(overwritten_slots(launch)), frozenset(settled))
 
 
 def _needs_workspace(step: Step) -> bool:

@@ -1,27 +1,18 @@
 """Persistent loop kernels on CUDA: each replaces its loop by one launch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from functrace.core.errors import user_source
 from functrace.core.settings import config
 from functrace.core.types import ceil_div
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen.printer import print_persistent
-from functrace.kernels.backends.cuda.parts import CudaKernel, Part, SourceLaunch, zeroing
+from functrace.kernels.backends.cuda.parts import FixedParts, SourceLaunch, zeroing
 from functrace.kernels.backends.gpu import persistent
 from functrace.kernels.ir import plan as ir
-from functrace.kernels.ir.plan import Buffer, Layout, Plan, Step
+from functrace.kernels.ir.plan import Buffer, Plan, Step
 
 _BARRIER_BYTES = 16
-
-
-@dataclass(frozen=True, eq=False)
-class _Persistent(CudaKernel):
-    launches: Sequence[Part]
-
-    def parts(self, layouts: Sequence[Layout | None]) -> Sequence[Part]:
-        return self.launches
 
 
 def with_persistent_loops(plan: Plan) -> Plan:
@@ -54,9 +45,11 @@ def with_persistent_loops(plan: Plan) -> Plan:
         launch = SourceLaunch(
             source, "loop", (loop.blocks,), (loop.block,), list(map(buffers.index, words))
         )
-        launch = launch._replace(indirect=True, options=("--fmad=false",), is_cooperative=meets)
+        launch = launch._replace(
+            indirect=True, options=("--fmad=false",), is_cooperative=meets, is_long=True
+        )
         parts = [zeroing(len(read), _BARRIER_BYTES), launch] if meets else [launch]
-        return ir.LibraryCall(_Persistent(parts), [None] * len(read), buffers, user_source())
+        return ir.LibraryCall(FixedParts(parts), [None] * len(read), buffers, user_source())
 
     limits = driver.limits().scheduling
     steps = persistent.with_persistent_loops(plan, limits, config.deterministic, one_launch)

@@ -12,6 +12,7 @@ import itertools
 import operator
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from functrace.core.types import ceil_div
@@ -26,9 +27,10 @@ from functrace.kernels.backends.cuda.runtime import graphs
 from functrace.kernels.backends.cuda.runtime.agreement import Agreement, agreements_at
 from functrace.kernels.backends.cuda.runtime.epilogues import with_small_matmuls
 from functrace.kernels.backends.cuda.runtime.graphs import Builder, Compiled
+from functrace.kernels.backends.cuda.runtime.horizontal import with_shared_launches
 from functrace.kernels.backends.cuda.runtime.launch_order import Task
 from functrace.kernels.backends.cuda.runtime.persistent import with_persistent_loops
-from functrace.kernels.backends.cuda.scope import gpu_scope, on_gpu, selecting, selection
+from functrace.kernels.backends.cuda.scope import GpuScope, gpu_scope, on_gpu, selecting, selection
 from functrace.kernels.backends.cuda.vendor import cublas
 from functrace.kernels.backends.gpu.generic_loops import with_generic_loops
 from functrace.kernels.ir import plan as ir
@@ -242,24 +244,26 @@ class CudaCode:
 
     def __init__(self, plan: Plan, variants: Variants | None = None) -> None:
         """With `variants` it is size-generic, so no steps are merged into a kernel for one size."""
-        if as_given := variants is not None:
+        if variants is not None:
             merged = with_generic_loops(plan, with_persistent_loops, variants.derived)
         else:
             merged = with_persistent_loops(plan)
+            merged = replace(merged, steps=with_shared_launches(with_small_matmuls(merged.steps)))
         try:
-            self._build(merged, as_given)
-        except RejectedError:
-            if merged.scratch_size == plan.scratch_size:  # it has no persistent kernel to give up
-                raise
-            self._build(plan, as_given)
+            self._build(merged)
+        except RejectedError:  # a merged kernel may be too much for the compiler
+            steps = with_small_matmuls(plan.steps) if variants is None else plan.steps
+            self._build(replace(plan, steps=steps))
 
-    def _build(self, plan: Plan, as_given: bool) -> None:
+    def _build(self, plan: Plan) -> None:
         self._compiled, self._scratch_size = Compiled(), plan.scratch_size
         # Other programs can run between its segments, so such a plan cannot use the arena.
         self._has_own_scratch = any(map(_needs_host, plan.steps))
-        self._idle_scratch: list[Lease] = []
+        self._scope: GpuScope | None = None
         self._gpu = selection.gpu
-        self._runner = self._link(plan.steps if as_given else with_small_matmuls(plan.steps))
+        self._runner = self._link(plan.steps)
+        if self._has_own_scratch:
+            self._runner = functools.partial(_with_own_scratch, self._runner, plan.scratch_size, [])
         self._compiled.compile()
         sources = [function.source for function in self._compiled.functions.values()]
         sources += dict.fromkeys(launch.source for launch in self._compiled.hand_written)
@@ -287,16 +291,26 @@ class CudaCode:
         return _Segment(steps, self._compiled, in_arena).run
 
     def run(self, addresses: Sequence[int]) -> None:
-        if selection.gpu != self._gpu:
-            return selecting(self._gpu, self.run)(addresses)
-        scope = gpu_scope()
-        if scope.current_context() != scope.context:  # launches need no more of the scope
-            return scope.inside(self.run, addresses)
-        if not self._has_own_scratch:
-            return self._runner(addresses, 0)
-        try:
-            lease = self._idle_scratch.pop()
-        except IndexError:
-            lease = pool().bin(self._scratch_size).lease()
-        self._runner(addresses, lease.block[0])
-        self._idle_scratch.append(lease)
+        scope = self._scope  # of which launches need only the context
+        if scope and selection.gpu == self._gpu and scope.current_context() == scope.context:
+            self._runner(addresses, 0)
+        else:
+            selecting(self._gpu, self._run_in_scope)(addresses)
+
+    def _run_in_scope(self, addresses: Sequence[int]) -> None:
+        self._scope = scope = gpu_scope()
+        if scope.current_context() == scope.context:
+            self._runner(addresses, 0)
+        else:
+            scope.inside(self._runner, addresses, 0)
+
+
+def _with_own_scratch(
+    runner: Runner, size: int, idle: list[Lease], addresses: Sequence[int], _: int
+) -> None:
+    try:
+        lease = idle.pop()
+    except IndexError:
+        lease = pool().bin(size).lease()
+    runner(addresses, lease.block[0])
+    idle.append(lease)

@@ -128,13 +128,19 @@ INLINE void mma(float* upper, float* lower, const uint32 (&x)[4], const uint32 (
 // Adds AHEAD steps, all of whose loads are in flight together. `row` is this thread's first, and
 // `column` its warp's.
 template <class A, class B>
-INLINE void add_terms(float (*sums)[2 * COLUMNS], A a, B b, int row, int column, Index term) {
+INLINE void add_terms(float (*sums)[2 * COLUMNS], A a, B b, int row, int column, Index term,
+                      bool is_first, const char* null, uint32& after) {
   const int lane = threadIdx.x % 32;
   Register x[AHEAD][ROWS][4], y[AHEAD][COLUMNS][4];
   term += lane % 4 * 4 * PACK;
   EACH(step, AHEAD) {
-    a.fetch(x[step], row, term + step * ROUND);
+    if (!B_IS_EARLY) a.fetch(x[step], row, term + step * ROUND);
     b.fetch(y[step], column + lane / 4 * COLUMNS, term + step * ROUND);
+  }
+  if (B_IS_EARLY) {  // the weights are on their way while the kernel before this one ends
+    if (is_first) after = await_earlier_kernel(null);
+    a.matrix += after;
+    EACH(step, AHEAD) a.fetch(x[step], row, term + step * ROUND);
   }
   EACH(step, AHEAD) EACH(half, 2) EACH(pair, (ROWS + 1) / 2) {
     uint32 left[4];
@@ -147,8 +153,9 @@ INLINE void add_terms(float (*sums)[2 * COLUMNS], A a, B b, int row, int column,
 }
 #else
 template <class A, class B>
-INLINE void add_terms(float (*sums)[2 * COLUMNS], A a, B b, int row, int column, Index term) {
-  static_assert(AHEAD == 1);
+INLINE void add_terms(float (*sums)[2 * COLUMNS], A a, B b, int row, int column, Index term,
+                      bool, const char*, uint32&) {
+  static_assert(AHEAD == 1 && !B_IS_EARLY);
 #pragma unroll
   for (int part = 0; part < STEP && part < K; part += 4) {
     float x[ROWS][4], y[2 * COLUMNS][4];
@@ -159,8 +166,10 @@ INLINE void add_terms(float (*sums)[2 * COLUMNS], A a, B b, int row, int column,
 }
 #endif
 
-// Calls finish(place, values) for each WIDTH elements of this block's tile of the row-major result.
-template <class Finish> INLINE void multiply(const LeftElement* a, const RightElement* b, Finish finish) {
+// Calls finish(place, values, after) for each WIDTH elements of this block's tile of the row-major result.
+// It also gets the zero that `await_earlier_kernel` returned.
+template <class Finish>
+INLINE void multiply(const LeftElement* a, const RightElement* b, const char* null, Finish finish) {
   __shared__ __align__(16) float tile[DEPTH_WARPS][HEIGHT][BREADTH + 4];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int matrix = blockIdx.x / (TILES_DOWN * TILES_ACROSS);
@@ -171,6 +180,8 @@ template <class Finish> INLINE void multiply(const LeftElement* a, const RightEl
   const int layer = warp % DEPTH_WARPS;
   const int column = warp / DEPTH_WARPS % COLUMN_WARPS * 8 * COLUMNS;
   const int row = (warp / (DEPTH_WARPS * COLUMN_WARPS) * 8 + lane / 4) * ROWS;
+  uint32 after = B_IS_EARLY ? 0 : await_earlier_kernel(null);
+  a += after, b += after;
   const auto rows = Left{a + A_OFFSET + batch * A_BATCH_STRIDE, top}.staged<A_STAGED, 'a'>();
   const auto columns = Right{b + B_OFFSET + batch * B_BATCH_STRIDE, left}.staged<B_STAGED, 'b'>();
   if (A_STAGED || B_STAGED) __syncthreads();
@@ -178,7 +189,8 @@ template <class Finish> INLINE void multiply(const LeftElement* a, const RightEl
   float sums[ROWS + ROWS % 2][2 * COLUMNS] = {};  // tensor cores take rows in pairs
 #pragma unroll 1
   for (Index iteration = 0; iteration < ITERATIONS; iteration += AHEAD)
-    add_terms(sums, rows, columns, row, column, iteration * ROUND + (part * DEPTH_WARPS + layer) * STEP);
+    add_terms(sums, rows, columns, row, column, iteration * ROUND + (part * DEPTH_WARPS + layer) * STEP,
+              !iteration, null, after);
   EACH(i, ROWS) store<2 * COLUMNS>(&tile[layer][row + i][column + lane % 4 * 2 * COLUMNS], sums[i]);
   __syncthreads();
 
@@ -195,7 +207,7 @@ template <class Finish> INLINE void multiply(const LeftElement* a, const RightEl
       }
       Result values[WIDTH];
       EACH_ELEMENT(WIDTH) values[l] = NARROW(total[l]);
-      finish((matrix * M + top + i) * N + left + j, values);
+      finish((matrix * M + top + i) * N + left + j, values, after);
     }
   }
 }

@@ -286,6 +286,9 @@ def test_quotients_that_share_a_divisor_are_rounded_correctly(octaves):
             return xp.where(quotients == quotients, quotients, np.float32(7)).view(np.int32)
 
         check(bits, x, divisors, mentions=["divide<"])
+        # Subnormal quotients, many of them halfway between two numbers.
+        tiny = integers(1 << 16, 1024, 1024).view(np.float32) * np.float32([1, -1] * 512)
+        check(bits, tiny, np.arange(1, 1025, dtype=np.float32)[:, None], mentions=["divide<"])
 
 
 @needs_gpu

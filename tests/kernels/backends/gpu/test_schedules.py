@@ -11,6 +11,7 @@ import functrace as ft
 import functrace.numpy as jnp
 from functrace.kernels.backends.cuda import backend, driver
 from functrace.kernels.backends.cuda.codegen import nvrtc
+from functrace.kernels.backends.cuda.codegen.printer import Hazards
 from functrace.kernels.backends.cuda.device import CUDA
 from functrace.kernels.backends.cuda.runtime import autotune, functions
 from functrace.kernels.backends.gpu.cost_model import MAX_CODE
@@ -70,7 +71,7 @@ def check_budgets(kernels, limits, compiling=False):
         if not any(s.sequential for s in kernel.statements if hasattr(s, "sequential")):
             threads = min(schedule.groups * schedule.group_size, schedule.block * schedule.blocks)
             assert kernel.work < 1 << 25 or threads >= 32 * limits.processors, kernel.text
-    requests = [(kernel, frozenset(), 1) for kernel in kernels if compiling]
+    requests = [(kernel, Hazards(), 1) for kernel in kernels if compiling]
     assert all(f.spilled_bytes <= 128 for f in functions.compiled_functions(requests))
 
 
@@ -131,20 +132,20 @@ def test_a_fusion_with_too_few_rows_is_split():
 @pytest.mark.parametrize("fault", ["rejected", "spilled"])
 def test_a_kernel_that_does_not_fit_gets_a_simpler_schedule(fault, monkeypatch):
     (kernel,) = kernels_of(lambda x: ft.nn.softmax(x * 1.25), *of_shapes((3000, 4096)))
-    best = functions._best(kernel, frozenset(), 1)
+    best = functions._best(kernel, Hazards(), 1)
     if fault == "rejected":
         best.source += "this is not C"
         monkeypatch.setattr(nvrtc, "_batches", {})
     else:
         monkeypatch.setattr(nvrtc.Function, "spilled_bytes", property(lambda f: 999 * (f is best)))
     monkeypatch.setattr(functions, "_best", lambda *_: best)
-    (function,) = functions.compiled_functions([(kernel, frozenset(), 1)])
+    (function,) = functions.compiled_functions([(kernel, Hazards(), 1)])
     assert function.name != best.name
 
 
 def test_spills_are_noticed():
     (kernel,) = kernels_of(ft.nn.softmax, *of_shapes((3000, 4096)))
-    function = functions._best(kernel, frozenset(), 1)
+    function = functions._best(kernel, Hazards(), 1)
     function.name = "spilling"
     function.source = """KERNEL(spilling, LAUNCH_BOUNDS(1024, 2), 1) {
       volatile float* x = (float*)SLOT(outputs, 0);
