@@ -5,6 +5,8 @@ import importlib.util
 import os
 from typing import Any
 
+from functrace.core.errors import user_source
+
 _ADAPTER = "functrace._jax_compat.modules"
 _ADAPTER_FOLDER = os.path.join(os.path.dirname(__file__), "_jax_compat", "modules")
 
@@ -41,6 +43,7 @@ def add_jax_names(namespace: dict[str, Any], **homes: str) -> None:
         raise AttributeError(
             f"module {module!r} has no attribute {name!r}. "
             "If JAX has that name, it is a part of JAX that functrace does not provide."
+            f"\n  at {user_source()}"
         )
 
     namespace["__getattr__"] = find

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from functrace._jax_compat import JAX_VERSION, JAX_VERSION_INFO
+from functrace.core.errors import located
 from functrace.core.settings import config
 
 # Its `jax.py` is what a new interpreter finds before any other.
@@ -47,7 +48,7 @@ class _JaxAlias:
         if asker and asker.f_code is importlib.util.find_spec.__code__:
             return None
         problem = f"functrace stands in for JAX here, and it has no counterpart of {name}."
-        raise ModuleNotFoundError(problem, name=name)
+        raise ModuleNotFoundError(located(problem), name=name)
 
     def create_module(self, spec: ModuleSpec) -> None:
         pass

@@ -72,7 +72,8 @@ origin = _Origin()
 
 @functools.lru_cache(maxsize=1024)
 def _is_users(filename: str) -> bool:
-    return not filename.startswith(_OUR_FOLDERS) and not filename.endswith("contextlib.py")
+    is_plumbing = filename.endswith("contextlib.py") or filename.startswith("<frozen importlib")
+    return not filename.startswith(_OUR_FOLDERS) and not is_plumbing
 
 
 _source_at = functools.lru_cache(maxsize=4096)(Source)  # quicker than making one for each equation

@@ -61,7 +61,9 @@ def test_ensure_compile_time_eval():
 
 
 def test_a_name_that_is_absent_says_so():
-    with pytest.raises(AttributeError, match=r"'make_user_context'.*does not provide"):
+    with pytest.raises(
+        AttributeError, match=r"'make_user_context'.*does not provide.\n  at .*top_level"
+    ):
         _ = ft.make_user_context
 
 
