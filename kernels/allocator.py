@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -26,10 +27,10 @@ class Lease:
     bin: "Bin"
     block: Block
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         bin = self.bin
         bin.free.append(self.block)
-        if len(bin.free) > bin.room:
+        if len(bin.free) > bin.room and not is_exiting():  # by then, globals may have gone
             bin.pool.make_room(bin)
 
 
