@@ -142,6 +142,7 @@ class Trace:
         # Where the inputs are shards: runs a part of the program on all their devices.
         self.evaluate: Evaluator | None = None
         self._captured: dict[Any, Var] = {}
+        self._literals: dict[int, Literal] = {}
         self._values: dict[Var, ConcreteArray] = {}
         self._remains: dict[Var, Any] = {}  # the captures, once the trace has ended
         self._tracers: list[weakref.ref[Any]] | None = None  # if any may be stored for its value
@@ -178,6 +179,7 @@ class Trace:
             self._remains = {var: _reference(x) for var, x in self.captures.items()}
             state.trace, self.active, origin.scopes = outer, False, scopes
             self.inputs, self.captures, self._captured, self._values = {}, {}, {}, stored
+            self._literals = {}
             self._tracers, self.describe, self.evaluate = None, str, None  # may hold arguments
         if config.check_programs:
             program.check()
@@ -206,8 +208,11 @@ class Trace:
             if x.variable in state.substitutes or not x.owner.active:
                 return self.atom(_substitute(x))
             key = x.variable
+        elif type(x) is Constant and not x.type.ndim:  # its literal keeps it, and so its id
+            known = self._literals.get(id(x))
+            return known or self._literals.setdefault(id(x), Literal(x.buffer, x.type, x))
         elif is_on_host(x) and not x.type.ndim:
-            return Literal(x.buffer, x.type, x if type(x) is Constant else None)
+            return Literal(x.buffer, x.type)
         else:
             key = id(x)
         var = self._captured.get(key)
