@@ -29,15 +29,14 @@ from functrace.kernels.passes.narrow import without_narrow
 from functrace.kernels.passes.spectra import with_pruned_transforms
 
 
-def canonicalize(
-    program: Program, target: Target, simplify: Callable[[Program], Program]
-) -> Program:
+def canonicalize(program: Program, target: Target, simplify: Callable[..., Program]) -> Program:
     """Remove calls, composites and complex types. `simplify` is passed in by a higher layer."""
     program = simplify(program)  # inlining, constant folding, algebraic rules, CSE and DCE
-    program = simplify(without_narrow(program))  # 8-bit floats and the like are only moved
+    simple = program = simplify(without_narrow(program))  # 8-bit floats and the like only move
     program = with_convolution_layouts(program)  # transposes between convolutions cancel
     program = with_pruned_transforms(program)  # few frequencies come from a matmul
-    program = simplify(without_composites(program, target))  # library kernels, or decompositions
+    program = without_composites(program, target)  # library kernels, or decompositions
+    program = simplify(program, since=simple)
     return simplify(without_complex(program))  # to real arrays with a last axis of 2
 
 

@@ -31,15 +31,12 @@ class Numbering(dict[Var, int]):
         return self.setdefault(atom, len(self)) if type(atom) is Var else (atom, atom.type)
 
     def equations(self, equations: Iterable[Equation]) -> Hashable:
-        key = self.atom
-        return tuple(
-            (
-                e.primitive,
-                *map(key, (*e.operands, *e.results)),
-                parameters_key(e.primitive, e.params) if e.params else (),
-            )
-            for e in equations
-        )
+        keys: list[Hashable] = []
+        for primitive, operands, results, params, _ in equations:
+            keys += primitive, parameters_key(primitive, params) if params else ()
+            for x in operands + results:  # as `atom`, without a call for each
+                keys.append(self.setdefault(x, len(self)) if type(x) is Var else (x, x.type))
+        return tuple(keys)
 
 
 def structure_of(program: Program) -> Hashable:

@@ -157,7 +157,10 @@ def lower_group(group: Group, target: Target) -> tuple[Kernel, list[Var]]:
     """The kernel, and the array in each of its slots."""
     splits: dict[LoopKey, int] = {}
     most_copies = MAX_UNROLLED_COPIES
+    lowering = None
     for _ in range(_MAX_SPLITTING_ROUNDS):
+        if lowering:
+            lowering.graph.forget(nodes=True)
         lowering = _GroupLowering(group, target, splits, most_copies)
         stores = [store for write in group.writes for store in lowering.stores(write)]
         if not lowering.split_divided_loops(x for s in stores for x in s.store.operands):
@@ -169,6 +172,8 @@ def lower_group(group: Group, target: Target) -> tuple[Kernel, list[Var]]:
             if not target.irregular_read_cost or max(extents[-2:]) <= 2 * SHORT_AXIS:
                 break
             most_copies = extents[-1] if extents[-1] <= SHORT_AXIS else 1
+    assert lowering
+    lowering.graph.forget()
     slots, grid = lowering.slot_types(), lowering.grid.variables
     kernel = build_kernel(
         slots, grid, stores, chunks=group.chunks, has_write_conflicts=group.has_write_conflicts

@@ -103,7 +103,7 @@ def _scatters_short_slices(group: Group) -> bool:
 
 
 def _variables(atoms: Iterable[Atom]) -> list[Var]:
-    return [atom for atom in atoms if isinstance(atom, Var)]
+    return [atom for atom in atoms if type(atom) is Var]
 
 
 def _enclosing(point: Point, nest: Nest) -> Nest:
@@ -258,7 +258,7 @@ class _Fuser:
     def run(self) -> None:
         for position in reversed(range(len(self.program.equations))):
             equation = self.program.equations[position]
-            for base in in_place_operands(equation):
+            for base in in_place_operands(equation) if self.updated_views else ():
                 for same in same_memory(self.producers, base):
                     self.overwritten.setdefault(same, position)
             if position not in self.operations and self._is_live(equation.results[0]):
@@ -466,6 +466,8 @@ class _Fuser:
     def _inline(self, equation: Equation, group: Group, points: dict[Point, Nest]) -> None:
         group.members[equation.results[0]] = equation
         self._record_order(group, equation.results[0], points)
+        if equation.primitive.pointwise and self._reads_alike(equation, group, points):
+            return
         if is_long_reduction(equation):
             group.rows = self._rows_after(group, points)
         for point, nest in points.items():
@@ -477,6 +479,18 @@ class _Fuser:
             else:
                 for operand, source, _ in self._operand_reads(equation, point):
                     self._read(group, operand, source, nest)
+
+    def _reads_alike(self, equation: Equation, group: Group, points: dict[Point, Nest]) -> bool:
+        """The usual case, made quick: each operand is read at the very points of the result."""
+        shape, operands = equation.results[0].type.shape, _variables(equation.operands)
+        for x in operands:
+            if x.type.shape != shape:
+                return False
+        for x in operands:
+            reads = self.reads.setdefault(x, {})
+            # `|` keeps the left one's order, and the right one's values.
+            reads[group] = reads[group] | points | reads[group] if group in reads else points.copy()
+        return True
 
     def _operand_reads(self, equation: Equation, point: Point) -> list[Read]:
         if equation.primitive is not gather:
@@ -505,4 +519,5 @@ def fuse(program: Program, target: Target) -> tuple[list[Group], list[UnfusedOp]
     """The groups, and the rest. No output, nor operand of an unfused op, may be a literal."""
     sweep = _Fuser(program, target)
     sweep.run()
+    sweep.graph.forget(nodes=True)
     return sweep.groups[::-1], list(sweep.operations.values())

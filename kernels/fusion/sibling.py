@@ -4,6 +4,7 @@ This joins a reduction to the work that uses its result (softmax becomes one ker
 read the same array (row and column sums in one sweep), and small groups, to save launches.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -47,7 +48,7 @@ class _Merger:
                 self.readers.setdefault(memory_of(atom), []).append(task)
 
     def representative(self, task: Task) -> Task:
-        while isinstance(task, Group) and task in self.merged_into:
+        while type(task) is Group and task in self.merged_into:
             task = self.merged_into[task]
         return task
 
@@ -71,8 +72,13 @@ class _Merger:
         writers = (self.writers.get(var, ()) for var in shared if var in group.loads)
         producers = [tasks[0] for tasks in writers if len(tasks) == 1]
         large = [var for var in shared if 4 * var.type.size >= group.work]
-        for other in [*producers, *filter(None, map(self.latest.get, large))]:
-            group = self._merge(self.representative(other), group, _MAX_ARRAYS) or group
+        refused = None  # many arrays may lead to one neighbour
+        for other in map(
+            self.representative, [*producers, *filter(None, map(self.latest.get, large))]
+        ):
+            if other is not refused:
+                merged = self._merge(other, group, _MAX_ARRAYS)
+                group, refused = (merged, None) if merged else (group, other)
         extents = (group.rows, group.work)
         if group.work <= self.target.launch_cost and extents in self.latest:
             other = self.representative(self.latest[extents])
@@ -131,7 +137,7 @@ class _Merger:
         """The position of one of the two at which both can run, if dependencies allow either."""
         writers = self._other_tasks(self.writers, inputs_of(late), early, late)
         base_readers = self._other_tasks(self.readers, late.bases, early, late)
-        if all(task.position < early.position for task in (*writers, *base_readers)):
+        if all(task.position < early.position for task in itertools.chain(writers, base_readers)):
             return early.position
         readers = self._other_tasks(self.readers, outputs_of(early), early, late)
         loaded = set(map(self.memory_of, early.loads))

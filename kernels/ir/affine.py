@@ -102,6 +102,15 @@ class IndexGraph(Graph):
         self.remembered: dict[Any, Any] = {}
         self._as_nodes: dict[Index, Node] = {}  # most arrays of a kernel share an index
 
+    def forget(self, *, nodes: bool = False) -> None:
+        """Free what only makes building quicker; or, once they are of no more use, the `nodes` too.
+
+        The garbage collector would otherwise walk all that several times.
+        """
+        self.remembered, self._as_nodes, self._constants = {}, {}, {}
+        if nodes:
+            self.nodes, self.divisions, self.expansions = {}, {}, {}
+
     def _division(self, op: Op, x: Index, divisor: int) -> Index:
         newest, division = len(self.nodes), Division(op, x, divisor)
         atom = self.apply(op, self.as_node(x), self.const(divisor, INDEX))

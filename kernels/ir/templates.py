@@ -12,6 +12,8 @@ from collections.abc import Hashable, Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from functrace.core import dtypes
 from functrace.core.types import ArrayType
 from functrace.kernels.ir.affine import IndexGraph
@@ -61,6 +63,8 @@ class _Describer:
         kind = type(x)
         if isinstance(x, Node):
             return self._constant(x, self.numbers) if kind is Const else self._place(x)
+        if x is None or kind is bool:
+            return object, x
         if kind is int and -_LIMIT < x < _LIMIT:
             self.numbers.append(x)
             return _NUMBER
@@ -71,8 +75,8 @@ class _Describer:
             ]
         if kind is ArrayType:
             return kind, self.describe(x.shape), x.dtype, x.weak_type
-        if x is None or kind is bool:
-            return object, x
+        if isinstance(x, (np.dtype, str)):
+            return object, x, kind
         has_identity = kind.__hash__ is object.__hash__ and kind is not Kernel
         if dataclasses.is_dataclass(kind) and not has_identity or isinstance(x, SimpleNamespace):
             is_open = isinstance(x, SimpleNamespace)
@@ -96,9 +100,14 @@ class _Describer:
         places = self.places
         if (place := places.get(node)) is not None:
             return place
+        operands: list[Hashable] = []
+        has_constants = False
         for x in node.operands:
-            if x not in places and type(x) is not Const:
-                self._place(x)
+            if type(x) is Const:
+                has_constants = True
+                operands.append(x)
+            else:
+                operands.append(places[x] if x in places else self._place(x))
         kind, numbers = type(node), self.node_numbers
         own: Any = None
         if kind is Load:
@@ -111,9 +120,8 @@ class _Describer:
             names = [] if node.op == Op.FOLD else [x for x in vars(node) if x not in _COMMON]
             attributes = tuple((name, self._attribute(getattr(node, name))) for name in names)
             own = attributes, *map(self._place, sorted(node.free, key=_creation_order))
-        operands = [
-            self._constant(x, numbers) if type(x) is Const else places[x] for x in node.operands
-        ]
+        if has_constants:  # after the operands' numbers and its own, as the builder takes them
+            operands = [self._constant(x, numbers) if type(x) is Const else x for x in operands]
         place = places[node] = len(self.nodes)
         self.nodes.append((kind, node.op, node.dtype, own, *operands))
         return place

@@ -52,19 +52,23 @@ def _exposed_values(program: Program) -> set[Atom]:
     products: set[Atom] = set(program.inputs)  # what may be a product, or a sum that holds one
     squares: set[Atom] = set()  # sums of squares, whose terms cannot cancel each other
     producers = program.producers()
+    floats = {dtype for dtype in program.dtypes if dtype in dtypes.FLOATING}
+    is_positive = lambda x: x.value >= 0 if type(x) is Literal else x in squares
     for equation in program.equations:
-        primitive, operands, results = equation[:3]
-        passed = _passes_terms(equation) and not products.isdisjoint(operands)
+        primitive, operands, results, _, _ = equation
+        passed = not products.isdisjoint(operands) and _passes_terms(equation)
         if passed or primitive.role == "product" or not primitive.is_plain:
-            products.update(x for x in results if x.type.dtype in dtypes.FLOATING)
-        adds = primitive in (ops.add, ops.accumulate) or _is_sum_reduction(equation)
-        is_square = primitive is ops.mul and operands[0] is operands[1]
-        is_positive = lambda x: x in squares or isinstance(x, Literal) and x.value >= 0
-        if is_square or (adds or primitive.is_view) and all(map(is_positive, operands)):
+            products.update([x for x in results if x.type.dtype in floats])
+        if primitive is ops.mul:
+            is_square = operands[0] is operands[1]
+        else:
+            adds = primitive in (ops.add, ops.accumulate) or _is_sum_reduction(equation)
+            is_square = (adds or primitive.is_view) and all(map(is_positive, operands))
+        if is_square:
             squares.update(results)
 
     def may_cancel(equation: Equation) -> bool:
-        primitive, operands, results = equation[:3]
+        primitive, operands, results, _, _ = equation
         if not squares.isdisjoint(results):
             return False
         if primitive.role == "sum" and Literal in map(type, operands):  # it may be a folded product
@@ -75,10 +79,13 @@ def _exposed_values(program: Program) -> set[Atom]:
 
     exposed: set[Atom] = set()
     for equation in reversed(program.equations):
-        scales = equation.primitive is ops.mul and Literal in map(type, equation.operands)
-        passes = (scales or _passes_terms(equation)) and not exposed.isdisjoint(equation.results)
+        passes = not exposed.isdisjoint(equation.results) and (
+            _passes_terms(equation)
+            or equation.primitive is ops.mul
+            and Literal in map(type, equation.operands)
+        )
         if passes or may_cancel(equation):
-            exposed.update(x for x in equation.operands if x.type.dtype in dtypes.FLOATING)
+            exposed.update([x for x in equation.operands if x.type.dtype in floats])
     return exposed
 
 
@@ -106,7 +113,7 @@ def mark_contractible(program: Program) -> Program:
         return total
 
     for equation in program.equations:
-        primitive, operands, results = equation[:3]
+        primitive, operands, results, _, _ = equation
         if primitive is ops.mul and results[0].type.dtype in FMA_TYPES:
             if readers[results[0]] == 1 and (results[0] not in exposed or _is_exact(equation)):
                 safe.add(results[0])

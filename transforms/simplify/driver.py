@@ -15,8 +15,9 @@ from functrace.core import dtypes
 from functrace.core.array import Array, Constant
 from functrace.core.primitive import Primitive
 from functrace.core.program import Equation, Program
-from functrace.core.rewriting import Rewriter, literal_value
+from functrace.core.rewriting import Rewriter, literal_value, producer_of
 from functrace.core.tracing import bind_equation, interpret, trace_closed
+from functrace.core.types import ArrayType
 from functrace.primitives import movement
 from functrace.primitives.barrier import barrier
 from functrace.primitives.calls import checkpoint_call
@@ -28,45 +29,66 @@ from functrace.transforms.simplify.dce import pruned
 from functrace.transforms.simplify.early_sums import with_early_sums
 from functrace.transforms.simplify.fission import with_matmuls_ahead
 
+_size_of, _rank_of = operator.attrgetter("size"), operator.attrgetter("ndim")
 _SMALL_CHECKPOINT = 1 << 22  # bytes
 
 
 class _Simplifier(Rewriter):
+    def __init__(self, since: Program | None, is_body: bool) -> None:
+        # A body gets variables of its own, as the halves of a differentiated one share theirs.
+        super().__init__(rules, sparse=not is_body)
+        self.settled = since.producers() if since else {}
+
+    def may_change(self, equation: Equation) -> bool:
+        """Not if it and the equations of its operands are those of a simplified program."""
+        settled, producers = self.settled, self.producers
+        if settled.get(equation.results[0]) is not equation:
+            return True
+        return any(producers[x] is not settled.get(x) for x in equation.operands if x in producers)
+
     def rewritten(
         self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
     ) -> Any:
-        types = primitive.result_types([x.type for x in operands], params)
-        is_empty = types and not types[0].size and not any(type.size for type in types)
-        if is_empty and not primitive.runs_programs:
+        types = [x.type for x in operands]
+        if primitive.pointwise and all(map(_size_of, types)):
+            result = self._pointwise(primitive, operands, params, types)
+            if result is None:
+                return None
+            return broadcast_to(result, primitive.result_types(types, params)[0].shape)
+        types = primitive.result_types(types, params)
+        if types and not any(map(_size_of, types)) and not primitive.runs_programs:
             is_blank = primitive is movement.broadcast and not operands[0].ndim
             if is_blank or primitive.has_effects:
                 return None
             return primitive.unlisted(list(map(zeros, types)))
-        if primitive.pointwise:
-            result = self._pointwise(primitive, operands, params, types[0])
-            return None if result is None else broadcast_to(result, types[0].shape)
         return self._by_rule(primitive, operands, params)
 
     def _by_rule(self, primitive: Primitive, operands: Sequence[Array], params: Any) -> Any:
-        result = super().rewritten(primitive, operands, params)
+        result = super().rewritten(primitive, operands, params) if primitive in self.rules else None
         if result is None and primitive.decompose and not primitive.composite:
             return primitive.decompose(*operands, **params)
         return result
 
     def _pointwise(
-        self, primitive: Primitive, operands: Sequence[Array], params: Any, type: Any
+        self, primitive: Primitive, operands: Sequence[Array], params: Any, types: list[ArrayType]
     ) -> Any:
-        sources = list(map(unbroadcast, operands))
-        if any(map(operator.is_not, sources, operands)):
-            return primitive(*sources, **params)
-        if not type.ndim and (value := folded(primitive, operands, params)) is not None:
+        if movement.broadcast in map(producer_of, operands):
+            return primitive(*map(unbroadcast, operands), **params)
+        if (
+            not any(map(_rank_of, types))
+            and (value := folded(primitive, operands, params)) is not None
+        ):
+            (type,) = primitive.result_types(types, params)
             return Constant(value.astype(dtypes.storage(type.dtype)), type)
         return self._by_rule(primitive, operands, params)
 
 
-def simplify(program: Program) -> Program:
+def simplify(program: Program, since: Program | None = None, *, is_body: bool = False) -> Program:
+    """If passes made `program` from the simplified one `since`, only their changes are seen."""
+
     def build() -> Program:
-        result, _ = pruned(_Simplifier(rules).apply(program), (True,) * len(program.outputs))
+        swept = _Simplifier(since, is_body).swept(program)
+        result, _ = pruned(swept, (True,) * len(program.outputs))
         if earlier := with_early_sums(result):
             return simplify(earlier)
         result.derive("simplified", lambda: None)
@@ -85,7 +107,7 @@ def _specialized(program: Program, operands: Sequence[Array | None]) -> Program:
         if value is not None and var in read
     }
     if not known:
-        return simplify(program)
+        return simplify(program, is_body=True)
 
     def substituted(*inputs: Array) -> list[Array]:
         given = [broadcast_to(known[i], x.shape) if i in known else x for i, x in enumerate(inputs)]
