@@ -126,6 +126,10 @@ class Kernel:
         return [statement for level in self.levels for statement in level]
 
     @functools.cached_property
+    def has_while(self) -> bool:
+        return any(type(s) is Loop and s.is_while for s in walk(self.statements))
+
+    @functools.cached_property
     def work(self) -> int:
         total = 0
         for level, variable in zip(self.levels[:0:-1], self.grid[::-1]):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from functrace.core.settings import config
 
 Result = TypeVar("Result")
+_SWITCH_SECONDS = 1e-4
 
 
 def run_in_parallel(tasks: Iterable[Callable[[], Result]]) -> list[Result]:
@@ -36,7 +38,10 @@ def run_in_parallel(tasks: Iterable[Callable[[], Result]]) -> list[Result]:
                 except BaseException as error:
                     errors.append(error)
 
+    interval = sys.getswitchinterval()
     try:
+        # After each native call, a helper waits this long for the caller to yield the interpreter.
+        sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
         for number, task in enumerate(tasks):
             results.append(None)
             pending.append((number, task))
@@ -47,6 +52,8 @@ def run_in_parallel(tasks: Iterable[Callable[[], Result]]) -> list[Result]:
                     helpers.append(helper)
     except BaseException as error:
         errors.append(error)
+    finally:
+        sys.setswitchinterval(interval)
     work()
     for helper in helpers:
         helper.join()

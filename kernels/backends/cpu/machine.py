@@ -6,7 +6,7 @@ import ctypes.util
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -96,10 +96,26 @@ def emit_object(text: str) -> bytes:
         return _generate(machine, module)
 
 
+_ahead: dict[str, bytes] = {}  # the object code of the last call of `compile_ahead`
+
+
+def _object_code(text: str) -> bytes:
+    return cached(cache_key(text), lambda: emit_object(text))
+
+
+def compile_ahead(texts: Iterable[str]) -> None:
+    """Compile each module while the later ones are written, for `compile_modules` to find."""
+    _ahead.clear()
+    compile_one = lambda text: (text, _object_code(text))
+    _ahead.update(run_in_parallel(functools.partial(compile_one, text) for text in texts))
+
+
 def compile_modules(texts: Sequence[str]) -> list[bytes]:
     """The object code of each, from the disk cache or else compiled side by side."""
-    compile_one = lambda text: cached(cache_key(text), lambda: emit_object(text))
-    return run_in_parallel([functools.partial(compile_one, text) for text in texts])
+    known = {text: code for text in texts if (code := _ahead.pop(text, None))}
+    rest = [text for text in texts if text not in known]
+    known.update(zip(rest, run_in_parallel([functools.partial(_object_code, x) for x in rest])))
+    return [known[text] for text in texts]
 
 
 class Library:

@@ -19,15 +19,17 @@ from functrace.kernels.backends.cpu.library import (
     lowerings,
     microkernels,
     narrow_products,
+    routines,
 )
 from functrace.kernels.backends.cpu.llvm.builder import (
     Effort,
     Function,
     Value,
     constant,
+    module_text,
     module_texts,
 )
-from functrace.kernels.backends.cpu.simd.effort import Timing, choose_efforts
+from functrace.kernels.backends.cpu.simd.effort import Timing, choose_efforts, guessed_timing
 from functrace.kernels.backends.cpu.simd.generic import GenericCode
 from functrace.kernels.backends.cpu.simd.kernel import KernelEmitter, inline_kernel
 from functrace.kernels.backends.cpu.simd.steps import (
@@ -52,6 +54,7 @@ from functrace.kernels.lowering import math, rare_math
 _MAX_STACK_SCRATCH = 2048
 _MAX_PART = 32  # steps
 _MAX_INLINED, _OFTEN = 64, 1000  # scalar operations, and runs
+_BATCH_LINES = 800  # of a module that is compiled while others are written
 _ENDLESS = 1 << 62
 # The LLVM IR, whether it uses the threads, the bytes of scratch to lease, and the table's size.
 _Listing = tuple[list[str], bool, int, int]
@@ -90,7 +93,8 @@ class _Main:
         self.parts: list[Function] = []
         self.host_calls: list[ir.HostCall] = []
         self.is_parallel = False
-        f, steps = self.f, list(steps_with_parts(plan.steps))
+        self.steps = steps = list(steps_with_parts(plan.steps))
+        f = self.f
         self.in_place = {
             s.kernel.text for s in steps if isinstance(s, ir.Launch) and is_in_place(s)
         }
@@ -109,20 +113,54 @@ class _Main:
         self.workspace = f.at(self.scratch, "i8", plan.scratch_size)
         f.store(f.at(self.context, "i64", layout.WORKSPACE), self.workspace)
         f.store(f.at(self.context, "i64", layout.STOPPED), constant(0))
-        is_long = self._work(plan.steps) > runtime.BRIEF_WORK or any(map(polls, steps))
+        self.texts: list[str] = []
+        machine.compile_ahead(self._modules())
+        leased = 0 if self.scratch_is_on_stack else self.scratch_size
+        self.listing: _Listing = self.texts, self.is_parallel, leased, plan.table_size
+
+    def _modules(self) -> Iterator[str]:
+        """Write all the code. Each module is given as soon as it is ready, as are the routines."""
+        early: set[Function] = set()
+        for some in self._kernel_batches() if config.num_threads > 1 else ():
+            early.update(some)
+            self.texts.append(module_text(some))
+            yield self.texts[-1]
+        self._write_main()
+        functions = [*(task.function for task in self.functions.values()), *self.parts, self.f]
+        choose_efforts(self.plan.steps, self._timing, [*self.parts, self.f])
+        late = module_texts([f for f in functions if f not in early], module_count())
+        self.texts += late
+        yield from late
+        yield from routines.missing("\n".join(self.texts)).values()
+
+    def _kernel_batches(self) -> Iterator[list[Function]]:
+        """Write the kernels, longest first, so that LLVM works on each batch during the next."""
+        timed = [step for step in self.steps if self._is_timed(step)]
+        timings = {id(step): guessed_timing(step) for step in timed}
+        estimate = lambda step: timings.get(id(step))
+        alike: dict[str, list[ir.Launch]] = {}
+        for step in (step for step in timed if isinstance(step, ir.Launch)):
+            alike.setdefault(step.kernel.text, []).append(step)
+        batch: list[Function] = []
+        for text in sorted(alike, key=len, reverse=True):
+            timings |= dict.fromkeys(map(id, alike[text]), self._timing(alike[text][0]))
+            batch.append(self._function(alike[text][0]).function)
+            if sum(len(f.lines) for f in batch) >= _BATCH_LINES:
+                choose_efforts(self.plan.steps, estimate, [])
+                yield batch
+                batch = []
+
+    def _write_main(self) -> None:
+        f = self.f
+        is_long = self._work(self.plan.steps) > runtime.BRIEF_WORK or any(map(polls, self.steps))
         if is_long:
             runtime.release_interpreter(f, self.context)
-        self._run(plan.steps)
+        self._run(self.plan.steps)
         f.jump("done")
         f.start("done")
         if is_long:
             runtime.restore_interpreter(f, self.context)
         f.do(f"ret {f.word(self.context, layout.STOPPED, 'i64')}")
-        functions = [*(task.function for task in self.functions.values()), *self.parts, f]
-        choose_efforts(plan.steps, self._timing, [*self.parts, f])
-        texts = module_texts(functions, module_count())
-        leased = 0 if self.scratch_is_on_stack else self.scratch_size
-        self.listing: _Listing = texts, self.is_parallel, leased, plan.table_size
 
     def _function(self, step: Work) -> TaskFunction:
         key: Any = step.kernel.text if isinstance(step, ir.Launch) else step._replace(buffers=())
@@ -190,8 +228,13 @@ class _Main:
         task = self._function(step)
         return thread_count(task.tasks, task.work)
 
-    def _timing(self, step: Step) -> Timing | None:
-        if not isinstance(step, Work) or polls(step) or parts_of(step) or self._is_inlined(step):
+    def _is_timed(self, step: Step) -> bool:
+        return isinstance(step, Work) and not (
+            polls(step) or parts_of(step) or self._is_inlined(step)
+        )
+
+    def _timing(self, step: Any) -> Timing | None:
+        if not self._is_timed(step):
             return None
         task = self._function(step)
         return Timing(task.function, task.work, min(self._threads(step), config.num_threads))

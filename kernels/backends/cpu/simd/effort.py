@@ -5,15 +5,18 @@ and each case of a branch, since nothing tells how often those run.
 """
 
 import collections
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from functrace.core.settings import config
 from functrace.kernels.backends.cpu.llvm.builder import Effort, Function
 from functrace.kernels.ir import plan as ir
 from functrace.kernels.ir.parts import parts_of
 
 _HOT_SHARE = 0.1  # of the time, from which a function gets high effort
 _HASTY_SHARE = 0.005  # of the time, at most, in all the functions that get no effort
+_MOST_LANES = 16
 _STEP_WORK = 10  # instructions that start a step
 
 
@@ -26,6 +29,17 @@ class Timing(NamedTuple):
 
 
 Estimate = Callable[[ir.Step], Timing | None]  # None for a step that is no call, or has no bound
+
+
+def guessed_timing(step: ir.Step) -> Timing | None:
+    """For a step that is not written yet. It errs on the short side, in favour of the others."""
+    if isinstance(step, ir.Matmul):
+        work = math.prod(step.batch) * step.m * step.n * step.k // (2 * _MOST_LANES)
+    elif isinstance(step, ir.Launch):
+        work = step.kernel.work // _MOST_LANES
+    else:
+        return None
+    return Timing(Function("unwritten", []), work, config.num_threads)
 
 
 def _regions(steps: Sequence[ir.Step]) -> Iterator[list[tuple[ir.Step, int]]]:
@@ -52,7 +66,8 @@ def choose_efforts(steps: Sequence[ir.Step], estimate: Estimate, main: Sequence[
         timings = [(timing, runs) for step, runs in region if (timing := estimate(step))]
         starting = _STEP_WORK * sum(runs for _, runs in region)
         total = max(starting + sum(x.work * runs / x.threads for x, runs in timings), 1)
-        own_shares[tuple(main)] += starting / total
+        if main:
+            own_shares[tuple(main)] += starting / total
         for (function, work, threads), runs in timings:
             shares[function] += work * runs / threads / total
             if function.own_work is not None:

@@ -10,7 +10,6 @@ from functrace.kernels.backends.cpu import machine
 from functrace.kernels.backends.cpu.library import routines
 from functrace.kernels.backends.cpu.threads import pool as runtime
 from functrace.kernels.ir import plan as ir
-from functrace.kernels.ir.loop import Loop, walk
 from functrace.kernels.ir.parts import parts_of
 
 _MIN_THREAD_WORK = 6000  # less is not worth waking one for
@@ -28,7 +27,7 @@ def is_in_place(launch: ir.Launch) -> bool:
 
 def polls(step: ir.Step) -> bool:
     if isinstance(step, ir.Launch):
-        return any(isinstance(s, Loop) and s.is_while for s in walk(step.kernel.statements))
+        return step.kernel.has_while
     return isinstance(step, ir.While)
 
 

@@ -2,6 +2,8 @@
 
 import itertools
 import re
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -9,8 +11,9 @@ import pytest
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
+from functrace.kernels.backends.cpu import machine
 from functrace.kernels.backends.cpu.machine import UNOPTIMIZED
-from functrace.kernels.backends.cpu.simd import outlining
+from functrace.kernels.backends.cpu.simd import backend, outlining
 from functrace.kernels.ir.plan import Repeat
 from tests.support.arrays import normal
 from tests.support.backends import emitting
@@ -122,3 +125,30 @@ def test_only_drivers_that_take_no_time_go_unoptimized():
     # However much else a program does, a loop of unknown length may be where its time goes.
     both = compiled(lambda a, b: (products(*a), repeated(*b)), large, tiny)
     assert sorted(unoptimized_functions(both)) == ["matmul"] * 3
+
+
+def test_kernels_are_compiled_while_others_are_written_and_only_once(monkeypatch):
+    events, write, generate = [], backend.KernelEmitter.emit, machine.emit_object
+    has_begun = threading.Event()
+
+    def emit(emitter):
+        if "kernel" in events:
+            assert has_begun.wait(30)
+        events.append("kernel")
+        return write(emitter)
+
+    def emit_object(text):
+        has_begun.set()
+        events.append(text)
+        return generate(text)
+
+    monkeypatch.setattr(backend, "_BATCH_LINES", 1)
+    monkeypatch.setattr(backend.KernelEmitter, "emit", emit)
+    monkeypatch.setattr(machine, "emit_object", emit_object)
+    x, y, interval = np.arange(5000.0), np.arange(7001.0), sys.getswitchinterval()
+    with ft.config.override("num_threads", 2), ft.config.override("cache_dir", None):
+        found = ft.jit(lambda x, y: (x * 3, y + 2))(x, y)
+    modules = [x for x in events if x != "kernel"]
+    assert events.count("kernel") == 2 and len(set(modules)) == len(modules) > 2
+    assert np.array_equal(found[0], x * 3) and np.array_equal(found[1], y + 2)
+    assert sys.getswitchinterval() == interval
