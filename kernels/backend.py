@@ -55,10 +55,12 @@ class Target:
     max_instance_scalars: int
     # Above this many instances, a loop that streams through memory is better run step by step.
     max_streaming_instances: int
-    # The cost of materializing an element (size) of a large array, in scalar operations.
-    storage_cost: Callable[[int], int] = lambda itemsize: 64
+    # How many operations on an element of an array cost as much as storing it and loading it again.
+    storage_cost: Callable[[ArrayType], int] = lambda type: 64
     # What a read costs more, in scalar operations, if it has bounds to test or its index divides.
     irregular_read_cost: int = 0
+    # Whether a kernel computes a scalar once, and not again in every thread.
+    hoists_scalars: bool = False
     # How many more bytes a kernel may load to recompute a value, at no cost worth counting.
     negligible_bytes: int = 256
     # Launch latency, in serial scalar operations.

@@ -41,7 +41,7 @@ _MAX_POINTS = 32  # distinct indices at which a value is inlined; bounds the swe
 _MAX_RECOMPUTE_LOADS = 8  # materialized arrays that the recomputation of one value may load
 _MAX_CONCAT_COST = 14  # the highest cost at which a concat is inlined
 _TABLE_REUSE = 4  # reads of each element, from which a gather's operand is taken to be stored
-_COPY_COST = 24  # of materializing an element of an array that stays in cache
+_COPY_COST = 24  # of an element, with the bounds that it is tested against
 _CACHED_BYTES = 1 << 17  # an array up to this size stays in cache
 
 Nest = tuple[LoopVar, ...]  # the loops around a read, outermost first
@@ -68,12 +68,6 @@ def rows_suffice(rows: int, group: Group, target: Target) -> bool:
         rows * (2 if target.kernel_seconds else 1) >= target.enough_rows
         or group.work // rows <= longest
     )
-
-
-def _materialization_cost(var: Var, target: Target) -> int:
-    """How many operations on an element cost as much as storing it and loading it again."""
-    cached = var.type.nbytes <= _CACHED_BYTES
-    return _COPY_COST if cached else target.storage_cost(var.type.dtype.itemsize)
 
 
 def _reduced_count(equation: Equation) -> int:
@@ -218,7 +212,8 @@ class _Fuser:
             cost, read = 0, set()
             for x in operands:
                 if x in leaves:
-                    cost += costs[x]
+                    is_hoisted = self.target.hoists_scalars and x.type.size == 1 < var.type.size
+                    cost += 0 if is_hoisted else costs[x]
                     read |= leaves[x]
                 else:
                     read.add(x)
@@ -226,6 +221,8 @@ class _Fuser:
                 cost = (cost + 1) * _reduced_count(equation)
             else:
                 cost += primitive.cost
+            if primitive is movement.pad and var.type.ndim and equation.params["padding"][-1][2]:
+                cost += 2 * self.target.irregular_read_cost  # its last index divides, and gathers
             if _gathers_long_slices(equation) and self._is_table(equation, leaves):
                 # No more memory traffic than if it were materialized.
                 cost, read = (
@@ -233,7 +230,7 @@ class _Fuser:
                     {var},
                 )
             costs[var] = cost
-            if cost <= _materialization_cost(var, self.target) and self._loads_little(var, read):
+            if cost <= self.target.storage_cost(var.type) and self._loads_little(var, read):
                 self.cheap.add(var)
             inlined = var in self.cheap or readers[var] == 1 or not primitive.cost
             materialized = var in self.needed and primitive.cost > 0
@@ -416,7 +413,7 @@ class _Fuser:
             inlined = large and fits and work <= var.type.size and count == 1
             return "" if inlined else "it is a reduction"
         recomputing = self.costs[var] * (work - var.type.size)
-        traffic = _materialization_cost(var, self.target) * var.type.size + 2 * work
+        traffic = self.target.storage_cost(var.type) * var.type.size + 2 * work
         storing = traffic + self.target.launch_cost
         return "" if recomputing <= storing else "its reader would compute each element many times"
 

@@ -1,7 +1,7 @@
 """The costs and limits that both CPU back ends share."""
 
 from functrace.core import dtypes
-from functrace.core.types import ceil_div
+from functrace.core.types import ArrayType, ceil_div
 from functrace.kernels.backend import Target
 from functrace.kernels.ir.scalar import Op
 from functrace.primitives.platforms import lowering_for, runs_on
@@ -21,6 +21,11 @@ def chunk_count(rows: int, width: int, lanes: int = 16) -> int:
     return max(for_threads, ceil_div(rows, _MAX_RUN * (lanes if width == 1 else 1)))
 
 
+def storage_cost(type: ArrayType) -> int:
+    """Little while a few such arrays fit in the cores' own caches."""
+    return 8 if type.nbytes <= 1 << 19 else 16 if type.nbytes <= 1 << 20 else 64
+
+
 CPU_TARGET = Target(
     custom_lowerings={runs_on: lowering_for("cpu")},
     matmul_types=_FLOATS,
@@ -29,6 +34,8 @@ CPU_TARGET = Target(
     launch_cost=1024,
     launch_latency=192,  # one instance by itself leaves the rest of a vector idle
     irregular_read_cost=8,
+    hoists_scalars=True,
+    storage_cost=storage_cost,
     enough_rows=16,
     max_nest_length=4096,
     max_row_length=1 << 15,

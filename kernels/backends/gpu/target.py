@@ -26,7 +26,7 @@ def gpu_target(limits: Callable[[], Limits], **own: Any) -> Target:
         enough_rows=limits().processors,
         max_row_length=1 << 14,
         chunk_count=lambda rows, width: _chunk_count(limits().processors, rows, width),
-        storage_cost=lambda itemsize: 48 + 8 * itemsize,
+        storage_cost=lambda type: 24 if type.nbytes <= 1 << 17 else 48 + 8 * type.dtype.itemsize,
         negligible_bytes=1 << 18,
         max_nest_length=8192,
         max_instance_scalars=32,
