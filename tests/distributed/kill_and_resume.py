@@ -36,23 +36,30 @@ def losses(output):
     return {int(step): float(x) for step, x in re.findall(r"step (\d+): (\S+) bits", output)}
 
 
+def echoed(job, last_step=None):
+    """The job's output up to that step, or else to its end. It is printed as it comes."""
+    output = ""
+    for line in job.stdout:
+        print(line, end="", flush=True)
+        output += line
+        if last_step in losses(line):
+            break
+    return output
+
+
 def check(launcher, folder):
     launcher, checkpoint = [*launcher, "sh", "-c", AS_A_HOST, folder], folder / "run"
     alone = start([], folder / "alone", "--mesh", 1, 1)
-    first, output = start(launcher, checkpoint, "--mesh", 2, 1), ""
-    while KILLED_AFTER not in losses(output):
-        line = first.stdout.readline()
-        assert line, output
-        output += line
+    output = echoed(first := start(launcher, checkpoint, "--mesh", 2, 1), KILLED_AFTER)
+    assert KILLED_AFTER in losses(output)
     os.kill(int((folder / "1").read_text()), signal.SIGKILL)
     killed = time.monotonic()
-    output += first.stdout.read()
-    print(f"{output}The job ended {time.monotonic() - killed:.1f} s after the kill.", flush=True)
+    output += echoed(first)
+    print(f"The job ended {time.monotonic() - killed:.1f} s after the kill.", flush=True)
     assert first.wait() and re.search(r"process 1 of 2 .* was killed|process rank 1 ", output)
 
-    second = start(launcher, checkpoint, "--mesh", 1, 2, "--resume")
-    print(resumed := second.communicate()[0], end="", flush=True)
-    assert not second.returncode and min(losses(resumed)) > KILLED_AFTER
+    resumed = echoed(second := start(launcher, checkpoint, "--mesh", 1, 2, "--resume"))
+    assert not second.wait() and min(losses(resumed)) > KILLED_AFTER
     found, expected = losses(output + resumed), losses(alone.communicate()[0])
     error = max(abs(x - expected[step]) for step, x in found.items())
     print(f"{len(found)} of {STEPS} losses, at most {error:.5f} bits from one device's.")
