@@ -48,7 +48,7 @@ def boundaries_of(body: Sequence[Statement], variable: LoopVar) -> list[Boundary
         boundary for x in reachable(conditions) if x.dtype in BOOL and (boundary := _as_boundary(x))
     ]
     moving = sum(variable in boundary.condition.free for boundary in boundaries)
-    return boundaries if 20 * moving >= len(body) else []
+    return boundaries if 60 * moving >= len(body) else []
 
 
 class TiledTranspose(NamedTuple):
