@@ -403,9 +403,12 @@ def _branch(
         inputs, refs = [Input(x.type, like=x) for x in arrays], RefUses()
         return stage(flat, inputs, name, describe, refs=refs), refs
 
-    # JAX traces `true_fun` first. It shows where a library counts the keys that it hands out.
+    # JAX traces `true_fun` first, and a function that repeats only once. That shows where a library
+    # counts the keys that it hands out.
     order = -1 if construct == "cond" else 1
-    with_uses, refs = [staged(function) for function in functions[::order]][::order], RefUses()
+    distinct = {id(function): function for function in functions[::order]}
+    once = {key: staged(function) for key, function in distinct.items()}
+    with_uses, refs = [once[id(function)] for function in functions], RefUses()
     refs.written = {ref: None for _, own in with_uses for ref in own.written}
     traced = [_writing(refs, *pair) for pair in with_uses]
     for label, other in zip(labels, traced):

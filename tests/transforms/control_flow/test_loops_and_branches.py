@@ -332,3 +332,14 @@ def test_the_neural_ode_example_learns_the_pendulum(tmp_path):
     output = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert float(output.stdout.split()[-1]) < 0.15  # predicting zero would score 0.6
     assert plot.stat().st_size
+
+
+def test_a_function_in_several_branches_is_traced_once():
+    draws = iter([2.0, 30.0, 400.0])
+
+    def f(index, x):
+        scaled = lambda: next(draws) * x * x
+        return lax.switch(index, [scaled, lambda: -x, scaled])
+
+    slopes = ft.jit(ft.vmap(ft.grad(f, 1), (0, None)))(jnp.arange(3), jnp.float32(3))
+    assert slopes.tolist() == [12, -1, 12]
