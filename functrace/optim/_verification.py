@@ -66,7 +66,7 @@ def _surroundings(
     start = jnp.zeros((), jnp.int32), jnp.zeros((2, x.size), x.dtype), jnp.asarray(False)
     count, changes, goes_down = lax.while_loop(going, measure, start)
     curvatures = changes[1] / (16 * reach) + slopes / size
-    near, far, slopes = *(changes * size), slopes * size
+    near, far, slopes = changes[0] * size, changes[1] * size, slopes * size
     # A smooth gradient changes in proportion to the distance, and at a kink it jumps.
     jumps = ((4 * near > far) | (64 * largest(near) < far)) & (
         4 * slopes > eps**0.25 * largest(far)

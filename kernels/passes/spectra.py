@@ -75,7 +75,8 @@ def _spectrum(real: Array, imag: Array, axis: int) -> Array:
 def _projected(waves: np.ndarray, x: Array, axis: int) -> Array:
     count = waves.shape[1]
     both = _applied(waves.reshape(2 * count, -1), x, axis)
-    return _spectrum(*(slice_axis(both, axis, k, k + count) for k in (0, count)), axis)
+    real, imag = (slice_axis(both, axis, start, start + count) for start in (0, count))
+    return _spectrum(real, imag, axis)
 
 
 def _decimated(x: Array, count: int, axis: int, scale: float) -> Array:

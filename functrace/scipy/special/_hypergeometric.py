@@ -20,6 +20,7 @@ from functrace.primitives.stirling import log1pmx, stirling_remainder
 from functrace.scipy.special import _long_series
 from functrace.scipy.special._gamma import gammaln, gammasgn, is_pole, log_rising, zero_at_pole
 from functrace.scipy.special._support import in_double
+from functrace.transforms.autodiff.api import jvp
 from functrace.transforms.autodiff.custom_rules import custom_jvp
 from functrace.transforms.autodiff.symbolic_zeros import SymbolicZero
 from functrace.transforms.control_flow.callbacks import pure_callback
@@ -43,7 +44,7 @@ class _Scaled(NamedTuple):
 
 def _on_host(name: str, places: Sequence[int], *arrays: Array) -> np.ndarray:
     wanted, *point = map(np.asarray, arrays)
-    function = {"hyp1f1": _long_series.kummer, "hyp2f1": _long_series.gauss}[name]
+    function: Any = {"hyp1f1": _long_series.kummer, "hyp2f1": _long_series.gauss}[name]
 
     @functools.cache
     def one(*numbers: float) -> float:
@@ -95,6 +96,34 @@ def _result(name: str, point: Sequence[Array], held: Sequence[Array], found: _Sc
     point, held = jnp.broadcast_arrays(*point), [flag & finite for flag in held]
     exact = _in_more_digits(name, (), finite & ~sound, held, *point)
     return jnp.where(sound | finite, value + exact, math.nan)
+
+
+def _with_slope_in_x(function: Callable[..., Array]) -> Callable[..., Array]:
+    """The slope is a multiple of the function with each parameter raised by 1 (DLMF 16.3.1).
+
+    That is quicker than differentiating the loops, and does not cancel near x = 1.
+    """
+    ruled = custom_jvp(function)
+
+    @functools.partial(ruled.defjvp, symbolic_zeros=True)
+    def _(point: Any, tangents: Any) -> tuple[Array, Array]:
+        *above, c, x = point
+        moving = {n: t for n, t in enumerate(tangents[:-1]) if not isinstance(t, SymbolicZero)}
+        if moving:
+            vary = lambda moved: function(*(moved.get(n, v) for n, v in enumerate(point)))
+            value, change = jvp(vary, ({n: point[n] for n in moving},), (moving,))
+        else:
+            change = jnp.zeros_like(value := ruled(*point))
+        if isinstance(tangents[-1], SymbolicZero):
+            return value, change
+        raised, factor = ruled(*(p + 1 for p in (*above, c)), x), math.prod(above)
+        is_constant = (factor == 0) & ((c == 0) | ~jnp.isfinite(raised))
+        slope = factor / jnp.where(is_constant, 1, c) * jnp.where(is_constant, 0, raised)
+        # The greatest float stands for a vertical tangent at 1, since zero times it is zero.
+        slope = jnp.where((x == 1) & jnp.isinf(slope), jnp.sign(slope) * sys.float_info.max, slope)
+        return value, change + slope * tangents[-1]
+
+    return functools.wraps(function)(lambda *point: ruled(*point))
 
 
 def _chosen(where: Array, first: Sequence[Any], second: Sequence[Any]) -> _Scaled:
@@ -223,21 +252,21 @@ def _log_poisson_mean(b: Array, d: Array, y: Array, wanted: Array) -> Array:
 
 
 @in_double
+@_with_slope_in_x
 def hyp1f1(a: Array, b: Array, x: Array) -> Array:
     """Kummer's confluent hypergeometric function.
 
     The cost grows with |a * x| where a and x differ in sign. Where large parameters make the series
     cancel, the host sums it in more digits. One that would take minutes raises.
     """
-    # Kummer's transformation avoids an alternating series.
-    flip = (x < 0) & ~is_pole(a)
+    is_regular = ~is_pole(b - a) & ~is_pole(b)
+    tail = is_regular & (-x > _FAR - 100 * (jnp.minimum(b - a, 0) + jnp.minimum(b, 0)))
+    flip = (x < 0) & ~is_pole(a) | tail  # Kummer's transformation avoids an alternating series
     ends = is_pole(jnp.where(flip, b - a, a))
     point, held = (a, b, x), (ends, ends & flip)
     a, b = _holding(held, a, b)
     p, y, shift = jnp.where(flip, b - a, a), jnp.where(flip, -x, x), jnp.where(flip, x, 0)
-    reach = jnp.where(flip, -jnp.minimum(p, 0) - jnp.minimum(b, 0), abs(p) + abs(b))
-    far = (y > _FAR + 100 * reach) & ~ends & ~is_pole(b)
-    tail = far & flip
+    far = tail | (x > _FAR + 100 * (abs(a) + abs(b))) & ~ends & ~is_pole(b)
     safe = jnp.where(tail, b, 1), jnp.where(tail, -a, 0), jnp.where(tail, y, _FAR)
     size = jnp.where(tail, _log_poisson_mean(*safe, tail), math.inf)
     distant = lax.stop_gradient(gammasgn(b) * gammasgn(p)), size, 1
@@ -313,6 +342,7 @@ def _gauss_at_one(a: Array, b: Array, c: Array) -> Array:
 
 
 @in_double
+@_with_slope_in_x
 def hyp2f1(a: Array, b: Array, c: Array, x: Array) -> Array:
     """Gauss's hypergeometric function, for x <= 1.
 
@@ -345,12 +375,6 @@ def hyp2f1(a: Array, b: Array, c: Array, x: Array) -> Array:
     at_one = beyond & (x == 1) & (c - a - b > 0)
     r, s, t = (jnp.where(at_one, p, safe) for p, safe in ((a, 1), (b, 1), (c, 3)))
     gauss = _gauss_at_one(r, s, t)
-    # The tangent at 1 is vertical unless c - a - b > 1. The greatest float stands for its slope.
-    rise, run = gauss * r * s, t - r - s - 1
-    slope = jnp.where(
-        run > 0, rise / jnp.where(run > 0, run, 1), jnp.sign(rise) * sys.float_info.max
-    )
-    gauss = gauss + slope * jnp.where(at_one, x - 1, 0)
     falls = (x == 1) & (gammasgn(a) * gammasgn(b) * gammasgn(c) < 0)
     return jnp.where(
         at_one, gauss, jnp.where(beyond, jnp.where(falls, -math.inf, math.inf), series)
