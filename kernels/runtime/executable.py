@@ -168,7 +168,16 @@ class Executable:
         donations = self._take_donations(arguments, handles, layout) if self.reuses else _NONE
         for type, bin, donor in layout:
             result = _blank(ConcreteArray)
-            result.memory = lease = bin.lease() if donor is None else donations[donor]
+            if donor is not None:
+                lease = donations[donor]
+            else:
+                try:  # `bin.lease()`, without the cost of a call
+                    block = bin.free.pop()
+                    lease = Lease()
+                    lease.bin, lease.block = bin, block
+                except IndexError:
+                    lease = bin.lease()
+            result.memory = lease
             result.known_handle = handle = lease.block[0]
             result.type, result.device, result.known_buffer = type, device, None
             handles.append(handle)

@@ -190,10 +190,11 @@ class Graph:
         self, after: Sequence[Handle], kernel: Call, is_cooperative: bool = False
     ) -> list[Handle]:
         params = _KernelNode(kernel.function, kernel.geometry, ctypes.addressof(kernel.parameters))
-        # A kernel that does its own waiting can be launched while those before it run. It then gets
-        # their division of cache and shared memory, which a long one can lose much by.
-        waits = kernel.waits and not is_cooperative and limits().architecture >= 90
-        overlaps = waits and not kernel.is_long and self._overlappable.issuperset(after)
+        # A kernel that does its own waiting can be launched while those before it run. They then
+        # share a processor's cache and its division, which a long one can lose much by.
+        waits = kernel.waits and not (is_cooperative or kernel.is_long)
+        waits = waits and limits().architecture >= 90
+        overlaps = waits and self._overlappable.issuperset(after)
         before = _handles(() if overlaps else after)
         node = create("cuGraphAddKernelNode", self.handle, *before, byref(params))
         for earlier in after if overlaps else ():

@@ -1,5 +1,6 @@
 """Choosing a schedule: a few typical ones, each improved one choice at a time by the cost model."""
 
+import dataclasses
 import functools
 import math
 import weakref
@@ -17,7 +18,7 @@ from functrace.kernels.ir.scalar import LoopVar, stride
 from functrace.kernels.schedule.cost_model import Estimate
 
 _MIN_GAIN = 0.99  # a change must bring the time down to this share
-_SECONDS_PER_INSTRUCTION = 1e-9  # of code: its compilation, spread over a typical number of calls
+_SECONDS_PER_INSTRUCTION = 2e-9  # of code: its compilation, spread over a typical number of calls
 _SLACK, _MIN_GAIN_SECONDS = 1.1, 0.5e-6  # beyond the time of memory, and of the launch
 _MAX_SLOWDOWN = 1.5  # that a simpler schedule may be expected to bring
 _BRIEF_SECONDS = 4e-6  # a kernel so brief has little to gain from a wider search
@@ -55,8 +56,16 @@ class Search:
             if schedule := space.schedule(choices):
                 if (key := schedule.key) not in self._estimates:  # many choices change nothing
                     self._estimates[key] = estimate(space.summary, schedule, self.limits)
-                self.seen[choices] = Candidate(choices, schedule, self._estimates[key])
+                cost = self._estimates[key]
+                self.seen[choices] = Candidate(choices, self._in_one_wave(schedule, cost), cost)
         return self.seen[choices]
+
+    def _in_one_wave(self, schedule: Schedule, cost: Estimate) -> Schedule:
+        """A compiler takes registers that it can do without, and one too many halves a wave."""
+        blocks = ceil_div(schedule.blocks, self.limits.processors)
+        room = self.limits.registers / (blocks * schedule.block)
+        is_safe = blocks > 1 and room >= max(cost.registers, self.limits.max_registers / 2)
+        return dataclasses.replace(schedule, min_blocks=blocks) if is_safe else schedule
 
     def _improved(self, best: Candidate) -> Candidate:
         while best.rank > self._enough:

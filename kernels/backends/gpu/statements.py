@@ -343,11 +343,15 @@ class Lowering:
         terms = {x: [*zip(*(self.values(y, inner) for y in x.operands))] for x in loop.reductions}
         following = []
         for total, (node, element) in zip(totals, wanted):
-            for (_, inside, _), factors in zip(own, terms[node][element * len(own) :]):
-                if len(factors) == 2:
-                    total = inside.choose(self.graph.apply(Op.FMA, *factors, total), total)
-                else:
-                    total = inside.choose(builder.combined(node.combine, total, *factors), total)
+            pairs = zip((inside for _, inside, _ in own), terms[node][element * len(own) :])
+            for inside, run in itertools.groupby(pairs, lambda pair: pair[0]):
+                more = total
+                for _, factors in run:
+                    if len(factors) == 2:
+                        more = self.graph.apply(Op.FMA, *factors, more)
+                    else:
+                        more = builder.combined(node.combine, more, *factors)
+                total = inside.choose(more, total)
             following.append(total)
         return following
 

@@ -11,6 +11,7 @@ from functrace.core.errors import DeviceError
 from functrace.core.settings import config
 from functrace.kernels.backends.cuda import driver
 from functrace.kernels.backends.cuda.codegen import workers
+from functrace.kernels.backends.cuda.codegen.prefetches import with_prefetches
 from functrace.kernels.backends.cuda.codegen.prelude import PRELUDE, SUPPORT
 from functrace.kernels.backends.cuda.codegen.printer import Hazards, print_kernel
 from functrace.kernels.backends.cuda.parts import SourceLaunch
@@ -84,6 +85,7 @@ class Function:
 
     def __init__(self, kernel: Kernel, schedule: Schedule, hazards: Hazards, copies: int) -> None:
         lowered = lower(kernel, schedule, driver.limits().scheduling, bool(hazards.overwritten))
+        lowered = with_prefetches(lowered, schedule, driver.limits().scheduling)
         source = print_kernel("NAME", lowered, hazards, copies)
         self.name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
         self.source = source.replace("NAME", self.name, 1)
@@ -169,7 +171,9 @@ def compile_functions(functions: Iterable[Function]) -> None:
         run_in_parallel(functools.partial(build, share) for share in _shares(functions))
 
 
-def compile_hand_written(launches: Iterable[SourceLaunch], meanwhile: Callable[[], object]) -> None:
+def compile_hand_written(
+    launches: Iterable[SourceLaunch], has_control_flow: bool, meanwhile: Callable[[], object]
+) -> None:
     """They take longest, so they compile while the caller does something else."""
 
     def build(launch: SourceLaunch) -> None:
@@ -178,16 +182,23 @@ def compile_hand_written(launches: Iterable[SourceLaunch], meanwhile: Callable[[
 
     new = {_key(launch): launch for launch in launches if _key(launch) not in _hand_written}
 
-    def tasks() -> Iterator[Callable[[], None]]:
+    def tasks() -> Iterator[Callable[[], object]]:
         for launch in sorted(new.values(), key=lambda launch: -len(launch.source)):
             yield functools.partial(build, launch)
+        if has_control_flow and not _support_image.cache_info().currsize:
+            yield _support_image
         meanwhile()
 
     with workers.stopped_afterwards():
         run_in_parallel(tasks())
 
 
+@functools.cache
+def _support_image() -> bytes:
+    return compile_source(PRELUDE + SUPPORT)
+
+
 @per_gpu
 def support_functions() -> dict[str, driver.Handle]:
     names = re.findall(r"__global__ void (\w+)", SUPPORT)
-    return _Batch(compile_source(PRELUDE + SUPPORT), names).handles
+    return _Batch(_support_image(), names).handles

@@ -76,6 +76,8 @@ template <int N, class T> INLINE void store(T* to, const T* values) {
   *(VectorOf<T, N>*)to = vector;
 }
 
+INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 template <class To, class From> INLINE To bitcast(From x) {
   To y;
   memcpy(&y, &x, sizeof(To));

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from functrace.kernels.backends.cuda.codegen import expressions
 from functrace.kernels.backends.cuda.codegen.early_loads import Wait, with_wait
 from functrace.kernels.backends.cuda.codegen.expressions import c_type, held_as, literal
+from functrace.kernels.backends.cuda.codegen.prefetches import Prefetch
 from functrace.kernels.backends.gpu import ir
 from functrace.kernels.backends.gpu.ir import Barrier, GpuKernel, Memory, Space
 from functrace.kernels.ir.loop import Slot
@@ -68,6 +69,12 @@ class _Printer:
                 always = s.condition.is_const(True)
                 self.body("" if always else f"if ({self.text(s.condition)}) ", s.body)
                 self.close()
+            elif isinstance(s, Prefetch):
+                places = (
+                    f"{_name(x.memory)} + {self.text(x.operands[0])} + {k}" for x, k in s.reads
+                )
+                calls = " ".join(f"prefetch({place});" for place in places)
+                self.line(f"if ({self.text(s.variable)} < {s.end}) {{ {calls} }}")
             elif isinstance(s, Wait):
                 zero = self.declare("const uint32", "await_earlier_kernel(outputs)")
                 self.line(" ".join(f"s{k} += {zero};" for k in s.slots))

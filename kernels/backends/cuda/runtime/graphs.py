@@ -98,7 +98,8 @@ class Compiled:
                 copies = max(copies, min(len(launches), MAX_WORDS // len(slots)))
             requests.append((launches[0].kernel, worst, copies))
         generate = lambda: self.functions.update(zip(alike, compiled_functions(requests)))
-        nvrtc.compile_hand_written(self.hand_written, generate)
+        has_control_flow = any(ir.bodies_of(x) for steps, _ in self._orders.values() for x in steps)
+        nvrtc.compile_hand_written(self.hand_written, has_control_flow, generate)
 
     @property
     def hand_written(self) -> list[SourceLaunch]:

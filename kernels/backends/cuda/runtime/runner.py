@@ -170,28 +170,28 @@ def _packer(call: driver.Call, first: int, count: int) -> Callable[..., None]:
     return functools.partial(struct.Struct(f"{count}Q").pack_into, call.words, 8 * first)
 
 
-class _Launch:
-    """One launch, which needs no graph."""
+def _single_launch(task: Task, text: str, compiled: Compiled) -> Runner:
+    """One launch, which needs no graph. A closure's variables are quicker than attributes."""
+    buffers, lock = task.buffers, arena().lock
+    entries = [buffer.entry for buffer in buffers if buffer.entry is not None]
+    pick = _picker(entries) if len(entries) == len(buffers) else None
+    call: Any = None
+    pack: Any = None
+    launch: Any = None
 
-    def __init__(self, task: Task, text: str, compiled: Compiled) -> None:
-        self.task, self.text, self.compiled, self.buffers = task, text, compiled, task.buffers
-        self.lock = arena().lock
-        entries = [buffer.entry for buffer in self.buffers if buffer.entry is not None]
-        self.pick = _picker(entries) if len(entries) == len(self.buffers) else None
-
-    @functools.cached_property
-    def ready(self) -> tuple[Callable[..., None], driver.Call]:
-        function = self.compiled.functions[self.text]
-        call = function.call(len(self.task.steps), [0] * function.slot_count)
-        return _packer(call, 2, len(self.buffers)), call
-
-    def run(self, addresses: Sequence[int], scratch: int) -> None:
-        places = self.pick(addresses) if self.pick else _places(self.buffers, addresses, scratch)
-        with self.lock:
-            pack, call = self.ready
+    def run(addresses: Sequence[int], scratch: int) -> None:
+        nonlocal call, pack, launch
+        places = pick(addresses) if pick else _places(buffers, addresses, scratch)
+        with lock:
+            if launch is None:
+                function = compiled.functions[text]
+                call = function.call(len(task.steps), [0] * function.slot_count)
+                pack, launch = _packer(call, 2, len(buffers)), call.launch
             pack(*places)
-            if status := call.launch():
+            if status := launch():
                 driver.fail("A kernel launch", status)
+
+    return run
 
 
 def _multiply(step: ir.Matmul, lock: Any, addresses: Sequence[int], scratch: int) -> None:
@@ -285,7 +285,7 @@ class CudaCode:
         in_arena = 0 if self._has_own_scratch else self._scratch_size
         is_alone = not others and not in_arena
         if is_alone and isinstance(step, ir.Launch) and len(task.buffers) <= MAX_WORDS:
-            return _Launch(task, step.kernel.text, self._compiled).run
+            return _single_launch(task, step.kernel.text, self._compiled)
         if is_alone and isinstance(step, ir.Matmul):
             return functools.partial(_multiply, step, arena().lock)
         return _Segment(steps, self._compiled, in_arena).run

@@ -271,6 +271,14 @@ def test_long_shifts_of_narrow_values():
     check(shifts, integers(200, 40, dtype=np.int8), integers(64, 40, dtype=np.int64))
 
 
+def test_few_threads_prefetch_their_next_rows():
+    def sums(xp, x):
+        y = x - x.mean(1, keepdims=True)
+        return y, (y * x).sum(0)
+
+    check(sums, normal(30_011, 256), mentions=["prefetch("])
+
+
 @pytest.mark.parametrize("octaves", [20, 70, 150])
 def test_quotients_that_share_a_divisor_are_rounded_correctly(octaves):
     rng = np.random.default_rng(octaves)
