@@ -24,10 +24,11 @@ from functrace.kernels.backends.cuda.device import CUDA
 from functrace.runtime import LaunchConfig, custom_kernel
 
 FILES = ["cuda/test_codegen", "cuda/test_tensor_cores", "cuda/test_linalg"]
-FILES += ["cuda/test_custom_kernel", "gpu/test_persistent", "gpu/test_instance_loops"]
+FILES += ["cuda/test_custom_kernel", "cuda/test_overlap"]
+FILES += ["gpu/test_persistent", "gpu/test_instance_loops"]
 # The first three take too long, the next needs CuPy's pool, and the rest use no GPU.
 LEFT_OUT = ["two_to_the_31", "16384_tokens", "fits_its_decays", "out_of_memory"]
-LEFT_OUT += ["in_the_interpreter", "would_show"]
+LEFT_OUT += ["in_the_interpreter", "would_show", "a_worker"]
 # Told to skip NVIDIA's kernels, racecheck crashes in some of them, under PyTorch too.
 LEFT_OUT_OF_RACECHECK = ["cuBLAS", "cudnn_attention", "cudnn_convolution"]
 # It takes minutes over larger arrays of these tests. Here are the most elements that it gets.
@@ -90,6 +91,7 @@ def our_kernels():
     files = pathlib.Path(driver.__file__).parent.rglob("*")
     text = "".join(path.read_text() for path in files if path.suffix in (".py", ".cu"))
     names = set(re.findall(r"(?:KERNEL\(|__global__ void )(\w+)", text))
+    names |= {"loop", "side_by_side"}  # whose sources are printed
     return f"^({'|'.join(sorted(names))}|kernel_[0-9a-f]+)$"
 
 

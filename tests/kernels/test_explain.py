@@ -59,7 +59,7 @@ def test_neighbours_say_why_they_are_apart():
 def test_cuda_is_explained_without_a_gpu():
     pytest.importorskip("cuda.bindings.nvrtc")
     report = ft.explain(ft.jit(jnp.tanh).lower(np.ones(N)).compile("cuda"))
-    assert report.target == "cuda" and report.steps[0].code.startswith("KERNEL(")
+    assert report.target == "cuda" and "KERNEL(" in report.steps[0].code.splitlines()[0]
 
 
 def test_loops_and_branches_run_on_real_values_without_effects_or_donation():

@@ -1,6 +1,7 @@
 """Kernels that start early or share a launch, and compilers that run side by side."""
 
 import concurrent.futures
+import functools
 import re
 
 import numpy as np
@@ -15,6 +16,7 @@ pytest.importorskip("cuda.bindings.nvrtc")
 from functrace.kernels.backends.cuda.codegen import compiler, nvrtc, workers
 from functrace.kernels.backends.cuda.codegen.prelude import PRELUDE
 from functrace.kernels.backends.gpu import persistent
+from tests.sanitizer import our_kernels
 from tests.support.arrays import normal
 from tests.support.backends import needs_gpu
 
@@ -38,6 +40,7 @@ def recurrence(w, h, xs):
 ARGUMENTS = normal(96, 96) / 12, normal(50, 96), normal(301, 50, 96)
 
 
+@functools.cache
 def source():
     with ft.config.override("default_matmul_precision", "tensorfloat32"):
         return ft.jit(lambda *x: recurrence(*x)).lower(*ARGUMENTS).compile(device="cuda").as_text()
@@ -54,6 +57,16 @@ def test_only_settled_arrays_are_read_before_the_wait():
     assert any(early) and not any(re.search(r"\bs\d+\[\w+\] =", before) for before, _ in parts)
     for names, (_, after) in zip(early, parts):
         assert names.isdisjoint(re.findall(r"(s\d+) \+=", after))
+
+
+def test_the_sanitizer_knows_merged_kernels_by_name(monkeypatch):
+    text = source()
+    monkeypatch.undo()
+    rolling = lambda x: lax.fori_loop(0, 500, lambda _, x: jnp.roll(x, 1, 1) / x.sum(1)[:, None], x)
+    text += ft.jit(rolling).lower(normal(50, 300)).compile(device="cuda").as_text()
+    names = set(re.findall(r"^\w*KERNEL\((\w+)", text, re.MULTILINE))
+    assert {"loop", "side_by_side"} <= names
+    assert all(re.match(our_kernels(), name) for name in names)
 
 
 @needs_gpu
