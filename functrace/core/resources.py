@@ -47,6 +47,12 @@ def usable_cores() -> int:
     return math.ceil(min(len(allowed_cores()), processor_quota()))
 
 
+def is_crowded() -> bool:
+    """Whether well more threads could run now than the machine has cores. Only Linux tells."""
+    fields = _text("/proc/loadavg").split()
+    return len(fields) > 3 and int(fields[3].split("/")[0]) > 1.25 * (os.cpu_count() or 1) + 1
+
+
 def usable_memory() -> int:
     """The bytes of physical memory, or what the process's control groups allow."""
     if not hasattr(os, "sysconf"):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core.devices import load
+from functrace.core.resources import is_crowded
 from functrace.distributed._windows import shared_bytes
 
 _POOL = "functrace.kernels.backends.cpu.threads.pool:pool"
@@ -41,16 +42,16 @@ class Waiter:
         )
 
     def __call__(self, request: Any) -> None:
-        start = time.perf_counter()
+        start, loan = time.perf_counter(), None
         try:
             while not request.Test():
-                if (waited := time.perf_counter() - start) < _BEFORE_LENDING:
-                    _give_way()
-                    continue
-                self._board[self._place] = self._share
-                if waited < _PATIENCE and self._board.all():
-                    _give_way()
-                else:
+                waited = time.perf_counter() - start
+                if loan is None and waited > _BEFORE_LENDING and len(self._board) > 1:
+                    # On a crowded machine, more threads would only wait for each other.
+                    loan = self._board[self._place] = 0 if is_crowded() else self._share
+                if waited > _PATIENCE or loan and not self._board.all():
                     time.sleep(_NAP)
+                else:
+                    _give_way()
         finally:
             self._board[self._place] = 0

@@ -14,7 +14,7 @@ import functrace.numpy as jnp
 from functrace import lax
 from functrace.core.axes import bindings
 from functrace.core.resources import usable_cores
-from functrace.distributed import _windows, _world
+from functrace.distributed import _waiting, _windows, _world
 from functrace.distributed._job import shared_store
 from functrace.distributed._world import MpiWorld
 from functrace.kernels.backends.cpu.threads import layout, pool
@@ -111,7 +111,8 @@ def lending():
         deadline = time.monotonic() + 30
         while words[layout.SHARERS] <= ft.config.num_threads:
             assert product(x)[0, 0] == 600 and time.monotonic() < deadline
-    lax.psum(1, AXIS)
+    with mock.patch.object(_waiting, "is_crowded", lambda: False):
+        lax.psum(1, AXIS)
     assert bindings.world._wait._board[ft.process_index()] == 0
 
 
