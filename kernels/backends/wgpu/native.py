@@ -8,7 +8,6 @@ That API reports errors to a callback, and ends the process if an invalid object
 import functools
 import os
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from wgpu.backends.wgpu_native import ffi, lib
@@ -16,6 +15,7 @@ from wgpu.backends.wgpu_native import ffi, lib
 from functrace.core.errors import DeviceError, located
 from functrace.core.resources import usable_cores
 from functrace.kernels.backends.wgpu import probe
+from functrace.kernels.backends.wgpu.aborts import ABORTED, guard
 from functrace.kernels.backends.wgpu.capabilities import Capabilities
 
 NULL = ffi.NULL
@@ -116,7 +116,6 @@ class Connection:
 
     def __init__(self, adapter: Adapter) -> None:
         self._name, self._reports, self.lost = adapter.name, _Reports(), ""
-        self.after_loss: Callable[[], None] = lambda: None
         self._on_lost = ffi.callback("WGPUDeviceLostCallback", self._note_loss)
         self._on_error = ffi.callback("WGPUUncapturedErrorCallback", self._note_error)
         features = ffi.new("WGPUFeatureName[]", list(adapter.features.values()))
@@ -147,7 +146,6 @@ class Connection:
 
     def lose(self, reason: str) -> None:
         self.lost = self.lost or reason.strip() or "the driver gave no reason"
-        self.after_loss()
 
     def _note_error(self, device: Any, kind: int, message: Any, *unused: Any) -> None:
         self._reports.first = self._reports.first or (kind, text_of(message))
@@ -165,10 +163,23 @@ class Connection:
             is_full = kind == lib.WGPUErrorType_OutOfMemory or _NO_MEMORY in message
             raise (MemoryError if is_full else WgpuError)(message)
 
-    def check_afresh(self) -> None:
-        """wgpu tells of a loss only when it is asked to make something."""
-        lib.wgpuCommandEncoderRelease(lib.wgpuDeviceCreateCommandEncoder(self.device, NULL))
+    def guarded(
+        self,
+        function: Any,
+        object: Any,
+        number: int,
+        pointer: Any,
+        results: list[Any] | None = None,
+    ) -> int:
+        """For a call that aborts if it finds the device lost. No interrupt can come before its
+        result has joined the `results`."""
         self.check()
+        results = [] if results is None else results
+        results.extend(map(guard(), [function], [object], [number], [pointer]))
+        if results[-1] == ABORTED:
+            self.lose("a submission or a wait failed, and wgpu has printed why")
+            self.check()
+        return results[-1]
 
     def made(self, kind: str, fields: Any) -> Any:
         """A new object of the C API, such as a "Buffer", released when it is collected."""

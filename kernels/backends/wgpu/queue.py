@@ -1,66 +1,85 @@
 """The device's one queue: recording commands, submitting them and waiting for them.
 
-Any thread records, but only the queue's own submits and polls. That has two uses.
-
-- Between two submissions a GPU is idle for tens of microseconds. So while it has work in hand, the
-  commands of short calls collect, and that thread submits them together before it runs out.
-- wgpu aborts if it learns in a submission or a poll that the device is lost. With
-  `aborts.py` it ends only that thread.
+A submission costs the host tens of microseconds, so calls that follow each other more closely share
+one. A thread of the queue's own submits what is left of such a burst, and the pieces of loops.
 """
 
 import atexit
 import collections
 import contextlib
 import functools
+import itertools
 import os
-import sys
 import threading
+import time
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from functrace.core.errors import DeviceError
 from functrace.core.locks import hold_during_fork
-from functrace.kernels.backends.wgpu.aborts import stop_instead_of_aborting
+from functrace.kernels.backends.wgpu import probe
+from functrace.kernels.backends.wgpu.aborts import guard
 from functrace.kernels.backends.wgpu.native import NULL, WgpuError, connection, ffi, lib
 
-_IN_HAND = 2  # unfinished submissions: one that runs, and the next
-_MAX_AHEAD = 64  # of those; the host then waits
-_MOMENT = 1e-3  # seconds, in which a thread that has been woken will usually answer
-_ABORTED = "a submission or a wait failed, and wgpu has printed why"
+_MAX_AHEAD = 64  # submissions; the host runs ahead by at most twice as many
+_MAX_UNSENT = 8  # encoders, beyond which their recorder helps to send them
+_BURST, _MAX_DELAY = 2e-4, 1e-3  # seconds after a submission that calls collect, and may then wait
+_MAX_GROWTH = 32  # of their work over that submission's, which the device has in hand meanwhile
 
 LOCK = threading.RLock()  # held from the first command that belongs together to the last
 hold_during_fork(LOCK)
 
+_awaited: dict[int, "Notice"] = {}
+_numbers = itertools.count(1)
 
-class _Submission(NamedTuple):
-    """Once it has been sent, the `doomed` buffers are destroyed and `then` is called. With a list
-    for its `refusals`, an invalid one is not a fault of ours, and its error goes there."""
+
+class Notice:
+    """The outcome of an asynchronous request, which arrives while the device is polled."""
+
+    status: int | None = None
+
+    def request(self, callback: Any) -> dict[str, Any]:
+        _awaited[number := next(_numbers)] = self
+        mode = lib.WGPUCallbackMode_AllowSpontaneous
+        return {"mode": mode, "callback": callback, "userdata1": ffi.cast("void*", number)}
+
+
+def _notify(status: int, message: Any, number: Any, unused: Any) -> None:
+    _awaited.pop(int(ffi.cast("uintptr_t", number))).status = status
+
+
+ON_MAPPED = ffi.callback("WGPUBufferMapCallback", _notify)
+_ON_DONE = ffi.callback("WGPUQueueWorkDoneCallback", _notify)
+
+
+class _Closed(NamedTuple):
+    """An encoder to send. `results` gets its command buffer, and then its submission's number."""
 
     encoder: Any
-    doomed: list[Any]
-    then: Callable[[], None] | None
-    refusals: list[Exception] | None
+    notice: Notice | None
+    results: list[Any]
 
 
 class Queue:
-    """Commands collect in one encoder until it is submitted. Their recorder must hold the `LOCK`.
-
-    Submissions are numbered from 1. Each is first sent to the driver, and then finishes.
-    """
+    """Commands collect in one encoder until `submit`. Their recorder must hold the `LOCK`."""
 
     def __init__(self) -> None:
         self.connection = connection()
-        self.submissions = self._sent = self._finished = 0
+        self.submissions = 0
         self.work = 0  # that is recorded and not submitted, as a `Dispatch` counts it
-        self.doomed: list[Any] = []  # buffers to destroy once no unsent command can name them
-        self._device, self._encoder, self._pass = self.connection.device, None, None
-        self._is_due = False  # whether the encoder has the end of a call
-        self._wanted = 0  # the latest submission whose end was asked about
-        self._unsent: collections.deque[_Submission] = collections.deque()
+        self.doomed: list[Any] = []  # buffers to destroy once no unsubmitted command can name them
+        self._device, self._encoder = self.connection.device, None
+        self._passes: list[Any] = []  # the open one, if any
+        self._latest = self._milestone = 0  # wgpu's numbers of submissions
+        self._notice: Notice | None = None  # of the encoder's end, if that has been asked about
+        self._watched = -1, Notice()  # the latest submission whose end was asked about
+        self._burst = 0.0, 0  # until when calls may collect, and up to how much work
+        self._is_due = self._is_timed = False  # calls have collected; our thread is watching that
+        # Each leaves once it has been sent, by the thread that holds `_sending`.
+        self._unsent: collections.deque[_Closed] = collections.deque()
+        self._sending = threading.Lock()
         self._alarm: SimpleQueue[None] = SimpleQueue()
-        self._progress = threading.Condition()
-        self.connection.after_loss = self._notify
         threading.Thread(target=self._serve, name="functrace-wgpu", daemon=True).start()
         atexit.register(self._drain)
         if hasattr(os, "register_at_fork"):
@@ -68,12 +87,12 @@ class Queue:
 
     def _abandon(self) -> None:
         """With nothing begun, every use starts by checking the connection."""
-        self._encoder = self._pass = None
+        self._encoder, self._passes = None, []
 
     def encoder(self) -> Any:
         """For a copy."""
-        if self._pass is not None:
-            ended, self._pass = self._pass, None
+        if self._passes:
+            (ended,), self._passes = self._passes, []
             lib.wgpuComputePassEncoderEnd(ended)
             lib.wgpuComputePassEncoderRelease(ended)
         elif self._encoder is None:
@@ -83,141 +102,163 @@ class Queue:
 
     def compute_pass(self) -> Any:
         """For a dispatch."""
-        if self._pass is None:
-            self._pass = lib.wgpuCommandEncoderBeginComputePass(self.encoder(), NULL)
-        return self._pass
+        if not self._passes:  # an interrupt could come before an assignment, but not within this
+            begin = lib.wgpuCommandEncoderBeginComputePass
+            self._passes.extend(map(begin, [self.encoder()], [NULL]))
+        return self._passes[0]
 
-    def submit(
-        self, then: Callable[[], None] | None = None, refusals: list[Exception] | None = None
-    ) -> int:
-        """Start what has been recorded. Returns the number of the latest submission."""
+    def _close(self) -> None:
         self.connection.check()
-        if self._encoder is not None or self.doomed:
-            if self.submissions - self._finished >= _MAX_AHEAD:
-                self.wait_for(self.submissions - _MAX_AHEAD // 2)
-            doomed = [self.doomed.pop() for _ in range(len(self.doomed))]
-            submission = _Submission(self.encoder(), doomed, then, refusals)
-            # No call comes between these, so neither can an interrupt.
-            self._encoder, self._is_due, self.work = None, False, 0
-            self.submissions += 1
-            self._unsent += (submission,)
+        if self._encoder is not None:
+            closed = _Closed(self.encoder(), self._notice, [])
+            self._encoder, self._notice, self._is_due, self.work = None, None, False, 0
+            self._unsent += (closed,)  # with no call since, there can have been no interrupt
+
+    def _send(self, closed: _Closed) -> None:
+        """If it is interrupted, it can be called again: earlier calls' results depend on it."""
+        opened, results = self.connection, closed.results
+        if not results:
+            results.extend(map(lib.wgpuCommandEncoderFinish, [closed.encoder], [NULL]))
+        if len(results) == 1:
+            listed = ffi.new("WGPUCommandBuffer*", results[0])
+            opened.guarded(lib.wgpuQueueSubmitForIndex, opened.queue, 1, listed, results)
+        self._latest = results[1]
+        if closed.notice:
+            self._watch(closed.notice)
+
+    def _send_all(self, is_foreign: bool = False) -> None:
+        with self._sending:
+            while self._unsent:
+                try:
+                    self._send(closed := self._unsent[0])
+                except (WgpuError, MemoryError) as error:
+                    self._unsent.popleft()
+                    if is_foreign:
+                        raise
+                    self.connection.lose(str(error))  # as arrays now lack their values
+                    self.connection.check()
+                self._unsent.popleft()
+                lib.wgpuCommandBufferRelease(closed.results[0])
+                lib.wgpuCommandEncoderRelease(closed.encoder)
+                self.submissions += 1
+                if not self.submissions % _MAX_AHEAD:
+                    earlier, self._milestone = self._milestone, self._latest
+                    self.wait_for(earlier)
+
+    def submit(self, is_foreign: bool = False) -> int:
+        """Start what has been recorded. Returns the number of the latest submission.
+
+        If it `is_foreign`, wgpu may refuse it, which raises a `WgpuError` and harms nothing else.
+        """
+        self._close()
+        self._send_all(is_foreign)
+        self.connection.check()
+        while self.doomed:
+            lib.wgpuBufferDestroy(self.doomed.pop())
+        return self._latest
+
+    def submit_meanwhile(self) -> None:
+        """The same on our thread, while this one records on: wgpu does half its work here."""
+        if len(self._unsent) > _MAX_UNSENT:
+            self.submit()
+        else:
+            self._close()
             self._alarm.put(None)
-        return self.submissions
 
-    def submit_soon(self) -> None:
-        """The same, though later commands may join these while the device is busy."""
-        self.connection.check()
-        self._is_due = self._encoder is not None  # first, as our thread may be about to sleep
-        if self.submissions - self._finished < _IN_HAND:
+    def _submit_without_waiting(self) -> None:
+        if self._unsent:
+            self.submit_meanwhile()
+        else:
             self.submit()
 
-    def submit_now(self) -> None:
-        """Also see it sent if the device needs it, as busy Python code would starve our thread."""
-        number = self.submit()
-        self._wait(lambda: self._sent >= number or self._sent - self._finished >= _IN_HAND, _MOMENT)
+    def begin_long_call(self) -> None:
+        """It joins no others, whose results would have to wait for it."""
+        if self._is_due or self._notice:
+            self._submit_without_waiting()
+        self._burst = 0.0, 0
 
-    def submit_foreign(self) -> None:
-        """For commands that wgpu may refuse, which raises a `WgpuError`."""
-        refusals: list[Exception] = []
-        number = self.submit(refusals=refusals)
-        self._wait(lambda: self._sent >= number)
-        if refusals:
-            raise refusals[0]
-
-    def _wait(self, has_happened: Callable[[], bool], seconds: float | None = None) -> None:
-        self.connection.check()
-        if not has_happened():
-            if sys.is_finalizing():
-                raise DeviceError("wgpu cannot be used while Python exits.")
-            with self._progress:
-                self._progress.wait_for(lambda: has_happened() or self.connection.lost, seconds)
+    def end_call(self) -> None:
+        """Submit its commands, or leave them a moment for the next calls to join."""
+        (until, most), work = self._burst, self.work
+        if work <= most and time.perf_counter() < until:
             self.connection.check()
+            self._is_due = self._encoder is not None
+            if not self._is_timed:
+                self._is_timed = True
+                self._alarm.put(None)
+        else:
+            self._submit_without_waiting()
+            self._burst = time.perf_counter() + _BURST, _MAX_GROWTH * work
 
-    def wait_for(self, submission: int, seconds: float | None = None) -> bool:
-        """Returns whether it has finished."""
+    def _serve(self) -> None:
+        """The queue's own thread."""
+        try:
+            while True:
+                with contextlib.suppress(Empty):
+                    self._alarm.get(timeout=_MAX_DELAY if self._is_timed else None)
+                self._send_all()
+                if self._is_timed and time.perf_counter() > self._burst[0]:
+                    self._end_burst()
+        except Exception as error:
+            self.connection.lose(str(error))
+
+    def _end_burst(self) -> None:
+        if LOCK.acquire(blocking=False):
+            try:
+                self._is_timed = False
+                if self._is_due:
+                    self._close()
+            finally:
+                LOCK.release()
+            self._send_all()
+
+    def wait_for(self, submission: int) -> None:
         self.connection.check()
-        if submission > self._finished:
-            with self._progress:
-                self._wanted = max(self._wanted, submission)
-            self._alarm.put(None)
-            self._wait(lambda: self._finished >= submission, seconds)
-        return self._finished >= submission
+        if submission:
+            index = ffi.new("WGPUSubmissionIndex*", submission)
+            self.connection.guarded(lib.wgpuDevicePoll, self._device, True, index)
+
+    def wait_until(self, notice: Notice) -> None:
+        """Another thread's poll may have taken the notice, and be about to deliver it."""
+        while not self._has_arrived(notice):
+            pass
 
     def synchronize(self) -> None:
         with LOCK:
             latest = self.submit()
         self.wait_for(latest)
 
+    def _watch(self, notice: Notice) -> None:
+        self._watched = self._latest, notice
+        lib.wgpuQueueOnSubmittedWorkDone(self.connection.queue, notice.request(_ON_DONE))
+
     def marker(self) -> Callable[[], bool]:
         """A test of whether all that is queued now has finished."""
         with LOCK:
-            number = self.submissions + (self._encoder is not None)
+            if self._encoder is not None or self._unsent:
+                if self._encoder is None:  # the next one will do, and spares a wait for our thread
+                    self.encoder()
+                self._notice = notice = self._notice or Notice()
+            else:
+                if self.submit() != self._watched[0]:
+                    self._watch(Notice())
+                notice = self._watched[1]
+            return functools.partial(self._has_arrived, notice)
 
-        def has_finished() -> bool:
-            if number > self.submissions:
-                with LOCK:
-                    self.submit()
-            return self.wait_for(number, _MOMENT if number > self._wanted else _MOMENT / 100)
-
-        return has_finished
-
-    def _serve(self) -> None:
-        """The queue's own thread."""
-        running: collections.deque[int] = collections.deque()  # wgpu's numbers of submissions
-        try:
-            stop_instead_of_aborting(functools.partial(self.connection.lose, _ABORTED))
-            while True:
-                if self._unsent:
-                    running.append(self._send(self._unsent.popleft()))
-                    self._sent += 1
-                elif len(running) >= _IN_HAND or running and self._wanted > self._finished:
-                    index = ffi.new("WGPUSubmissionIndex*", running.popleft())
-                    lib.wgpuDevicePoll(self._device, True, index)
-                    self.connection.check_afresh()  # a loss takes the mapped buffers with it
-                    self._finished += 1
-                else:
-                    self._fetch_work()
-                    continue
-                self._notify()
-        except Exception as error:  # what has been queued since can never have its results
-            self.connection.lose(str(error))
-
-    def _fetch_work(self) -> None:
-        if not self._is_due:
-            self._alarm.get()
-        elif LOCK.acquire(timeout=_MOMENT):  # its holder may be waiting for this thread
-            try:
-                if self._is_due and not self._unsent:
-                    self.submit()
-            finally:
-                LOCK.release()
-
-    def _send(self, submission: _Submission) -> int:
-        commands, count = lib.wgpuCommandEncoderFinish(submission.encoder, NULL), 1
-        try:
-            self.connection.check()
-        except WgpuError as error:
-            if submission.refusals is None:
-                raise
-            submission.refusals.append(error)
-            count = 0
-        index = lib.wgpuQueueSubmitForIndex(self.connection.queue, count, [commands])
-        lib.wgpuCommandBufferRelease(commands)
-        lib.wgpuCommandEncoderRelease(submission.encoder)
-        for buffer in submission.doomed:
-            lib.wgpuBufferDestroy(buffer)
-        if submission.then:
-            submission.then()
-        return index
-
-    def _notify(self) -> None:
-        with self._progress:
-            self._progress.notify_all()
+    def _has_arrived(self, notice: Notice) -> bool:
+        self.connection.check()
+        if notice is self._notice:
+            with LOCK:
+                self.submit()
+        if notice.status is None:
+            self.connection.guarded(lib.wgpuDevicePoll, self._device, False, NULL)
+        return notice.status is not None
 
     def _drain(self) -> None:
         """A software driver's threads must not be running a shader when it is unloaded."""
-        with contextlib.suppress(DeviceError):
-            self.synchronize()
+        if not probe.is_forked:
+            with contextlib.suppress(DeviceError):
+                self.synchronize()
 
 
 @functools.cache
@@ -226,5 +267,6 @@ def _made() -> Queue:
 
 
 def queue() -> Queue:
+    guard()  # it compiles, which must not happen under the lock
     with LOCK:
         return _made()

@@ -2,9 +2,6 @@
 
 import collections
 import functools
-import itertools
-import weakref
-from typing import Any
 
 import numpy as np
 from wgpu import BufferUsage, MapMode
@@ -15,7 +12,7 @@ from functrace.kernels.backends.wgpu.capabilities import Shader
 from functrace.kernels.backends.wgpu.memory import Memory
 from functrace.kernels.backends.wgpu.native import NULL, ffi, lib
 from functrace.kernels.backends.wgpu.pipelines import pipeline_for
-from functrace.kernels.backends.wgpu.queue import LOCK, queue
+from functrace.kernels.backends.wgpu.queue import LOCK, ON_MAPPED, Notice, queue
 
 _IMMEDIATE_BYTES = 16  # so few travel inside a command
 _LEAST, _PIECE = 1 << 12, 1 << 23  # the sizes of staging buffers are the powers of two between
@@ -38,45 +35,32 @@ def _in_words(size: int) -> int:
     return ceil_div(size, 4) * 4
 
 
-_being_mapped: "weakref.WeakValueDictionary[int, _Staging]" = weakref.WeakValueDictionary()
-_numbers = itertools.count(1)
-
-
-def _note_mapping(status: int, message: Any, number: Any, unused: Any) -> None:
-    if staging := _being_mapped.pop(int(ffi.cast("uintptr_t", number)), None):
-        staging.is_mapped = status == lib.WGPUMapAsyncStatus_Success
-
-
-_ON_MAPPED = ffi.callback("WGPUBufferMapCallback", _note_mapping)
-
-
 class _Staging:
     """A buffer that the host can map, to write or to read."""
 
     def __init__(self, mode: int, size: int) -> None:
         self.mode, self.size, self._queue = mode, size, queue()
-        self._submission, self.is_mapped = 0, mode == MapMode.WRITE
-        fields = {"usage": _USAGES[mode], "size": size, "mappedAtCreation": self.is_mapped}
-        self.buffer = self._queue.connection.made("Buffer", fields)
+        self.buffer = self._queue.connection.made("Buffer", {"usage": _USAGES[mode], "size": size})
+        self._submission, self._notice = 0, Notice()
 
-    def submit(self) -> None:
-        """Start the copy that has been recorded, and have the buffer mapped when it ends."""
-        self.is_mapped = False
-        self._submission = self._queue.submit(self._map)
-
-    def _map(self) -> None:
-        _being_mapped[number := next(_numbers)] = self
-        mode, own = lib.WGPUCallbackMode_AllowSpontaneous, ffi.cast("void*", number)
-        request = {"mode": mode, "callback": _ON_MAPPED, "userdata1": own}
-        lib.wgpuBufferMapAsync(self.buffer, self.mode, 0, self.size, request)
+    def request(self, submission: int) -> None:
+        """Have it mapped once that submission, the last to use it, has finished."""
+        self._submission, self._notice = submission, Notice()
+        lib.wgpuBufferMapAsync(
+            self.buffer, self.mode, 0, self.size, self._notice.request(ON_MAPPED)
+        )
 
     def contents(self) -> np.ndarray:
         """Waits until it is mapped."""
-        self._queue.wait_for(self._submission)
-        if not self.is_mapped:
+        if self._notice.status is None:
+            self._queue.wait_for(self._submission)
+            self._queue.wait_until(self._notice)
+        self._queue.connection.check()
+        if self._notice.status != lib.WGPUMapAsyncStatus_Success:
             raise DeviceError(located("The GPU's driver could not map a buffer for a transfer."))
-        address = lib.wgpuBufferGetMappedRange(self.buffer, 0, self.size)
-        return np.frombuffer(ffi.buffer(address, self.size), np.uint8)
+        size = ffi.cast("void*", self.size)
+        address = self._queue.connection.guarded(lib.wgpuBufferGetMappedRange, self.buffer, 0, size)
+        return np.frombuffer(ffi.buffer(ffi.cast("char*", address), self.size), np.uint8)
 
 
 class Transfers:
@@ -98,7 +82,10 @@ class Transfers:
             if len(idle) >= (_DEPTH if mode == MapMode.WRITE else 1):
                 return idle.popleft()
             self._allocations += 1
-            return _Staging(mode, size)
+            staging = _Staging(mode, size)
+            if mode == MapMode.WRITE:
+                staging.request(0)
+            return staging
 
     def _give_back(self, staging: _Staging) -> None:
         self._idle.setdefault((staging.mode, staging.size), collections.deque()).append(staging)
@@ -126,7 +113,7 @@ class Transfers:
                 lib.wgpuCommandEncoderCopyBufferToBuffer(
                     self._queue.encoder(), staging.buffer, 0, buffer, offset, _in_words(length)
                 )
-                staging.submit()
+                staging.request(self._queue.submit())
             self._give_back(staging)
 
     def download(self, memory: Memory, values: np.ndarray) -> None:
@@ -141,7 +128,7 @@ class Transfers:
                 lib.wgpuCommandEncoderCopyBufferToBuffer(
                     self._queue.encoder(), buffer, offset, staging.buffer, 0, _in_words(length)
                 )
-                staging.submit()
+                staging.request(self._queue.submit())
             on_the_way.append((staging, data[start : start + length]))
             if len(on_the_way) == _DEPTH:
                 self._receive(*on_the_way.popleft())

@@ -25,7 +25,7 @@ DEPTH = 16
 _PITCH = DEPTH // 4 + 1  # vectors between the lines of a slab; being odd, it spreads over the banks
 _MAX_TERMS = 1 << 14  # that one accumulator adds in turn
 # In cycles: the least that a slab takes, and a second launch. A processor's FMAs and bytes in one.
-_SLAB_LATENCY, _LAUNCH, _FMAS, _BYTES = 700, 6000, 128, 12
+_SLAB_LATENCY, _LAUNCH, _FMAS, _BYTES = 700, 9000, 128, 12
 
 Digits = Sequence[tuple[int, int]]  # the (extent, stride) of each, outermost first
 
@@ -206,7 +206,12 @@ class _Operand:
 
 def _products(a: _Operand, b: _Operand, tiling: Tiling) -> Iterator[str]:
     unrolled = 4 if a.storage.capabilities.is_software else DEPTH
-    yield f"for (var quad = 0u; quad < {DEPTH // 4}; quad += {unrolled // 4}u) {{"
+    is_rolled = unrolled < DEPTH
+    yield (
+        f"for (var quad = 0u; quad < {DEPTH // 4}; quad++) {{"
+        if is_rolled
+        else "{ const quad = 0u;"
+    )
     for term in range(unrolled):
         left_reads, left = a.read("down", tiling.rows // 4, term)
         right_reads, right = b.read("across", tiling.columns // 4, term)
@@ -251,11 +256,11 @@ def _shader(step: Matmul, tiling: Tiling, storage: Storage) -> Launchable:
         *b.share(),
         "workgroupBarrier();",
         f"k += {DEPTH}u;",
-        "if k < end {",
+        f"slab++; if slab < {share // DEPTH} {{",
         *(f"  {line}" for line in fetch),
         "}",
         *_products(a, b, tiling),
-        "if k >= end { break; }",
+        f"if slab == {share // DEPTH} {{ break; }}",
         "workgroupBarrier();",
     ]
     sums = [f"c{row}_{group}" for row in range(tiling.rows) for group in range(tiling.columns // 4)]
@@ -270,6 +275,7 @@ def _shader(step: Matmul, tiling: Tiling, storage: Storage) -> Launchable:
         *b.start("left"),
         *(f"var {name} = vec4<{a.real}>();" for name in sums),
         *fetch,
+        "var slab = 0u;",
         "loop {",
         *(f"  {line}" for line in inside),
         "}",

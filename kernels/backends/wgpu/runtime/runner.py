@@ -29,8 +29,8 @@ from functrace.kernels.runtime.parallel_compile import run_in_parallel
 
 # A loop is also submitted after this many dispatches, so that the device runs while we record.
 LOOP_DISPATCHES = 96
-# Calls may share a submission if each has at most this share of its work.
-_SHORT_CALL, _MAX_CALLS = 1 / 8, 256
+# Calls may share a submission if each has at most this share of its work, and up to so many.
+_SHORT_CALL, _MAX_CALLS = 1 / 8, 4096
 _MAX_GROUPS = 16  # of one dispatch, for the sets of memory that it has met
 _FLAG, _INDEX = ArrayType((), dtypes.bool_), ArrayType((), dtypes.int32)
 
@@ -103,8 +103,10 @@ class _Linker:
 
         def record(table: Table, counters: dict[int, int]) -> None:
             with LOCK:
-                if is_foreign or queue.work + work > budget:
+                if is_foreign:
                     queue.submit()
+                elif queue.work + work > budget:
+                    queue.submit_meanwhile()
                 queue.work += work
                 recorder = queue.compute_pass()
                 for pipeline, pick, known, bind, loops, pack, x, y, z in rows:
@@ -116,7 +118,7 @@ class _Linker:
                         _set_immediates(recorder, 0, values, len(values))
                     _dispatch(recorder, x, y, z)
                 if is_foreign:
-                    queue.submit_foreign()
+                    queue.submit(is_foreign=True)
 
         return record
 
@@ -194,13 +196,10 @@ class WgpuCode:
             leases = [bin.lease() for bin in self._scratch]
             handles = [*handles, *[lease.block[0] for lease in leases]]
         queue = self._queue
-        if self._is_long:  # earlier results need not wait for it
+        if self._is_long:
             with LOCK:
-                queue.submit()
+                queue.begin_long_call()
         self._runner(handles, {})
         with LOCK:
-            if self._is_long:
-                queue.submit_now()
-            else:
-                queue.work += self._least_work
-                queue.submit_soon()
+            queue.work += self._least_work
+            queue.end_call()

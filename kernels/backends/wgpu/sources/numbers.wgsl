@@ -16,9 +16,10 @@ fn magnitude_$T(x: $T) -> $U { return bitcast<$U>(x) & $MAGNITUDE; }
 
 fn is_nan_$T(x: $T) -> bool { return magnitude_$T(x) > $INFINITY; }
 
-fn max_$T(a: $T, b: $T) -> $T { return select(b, a, (a > b) | is_nan_$T(a)); }
+// If a driver knew that `a` is no NaN, it would make a maximum of the choice, and drop a NaN in `b`.
+fn max_$T(a: $T, b: $T) -> $T { return select(b, a, (a > b) | is_nan_$T(hide_$T(a))); }
 
-fn min_$T(a: $T, b: $T) -> $T { return select(b, a, (a < b) | is_nan_$T(a)); }
+fn min_$T(a: $T, b: $T) -> $T { return select(b, a, (a < b) | is_nan_$T(hide_$T(a))); }
 
 // The same for a b that is not NaN.
 fn at_least_$T(a: $T, b: $T) -> $T { return select(a, b, hide_$T(a) <= b); }

@@ -77,26 +77,32 @@ def test_a_call_with_a_new_scalar_is_one_submission_and_no_transfer():
     assert submissions(layers, x, 2.0) == 1 and WGPU.memory_stats()["pinned_uses"] == uses
 
 
-def test_short_calls_share_a_submission_while_the_device_is_busy():
-    spin = ft.jit(lambda x: lax.fori_loop(0, 500_000, lambda _, y: y * y * 0.5 + 0.25, x))
-
+def test_a_burst_of_short_calls_shares_submissions_and_starts_unasked(monkeypatch):
     def calls(x):
-        x = spin(spin(spin(x))) * 0 + 1
-        for _ in range(30):
+        for _ in range(20):
             x = scale(x, 2.0)
         return x
 
-    one = jnp.ones(())
-    assert calls(one) == 2**30
-    assert min(submissions(calls, one) for _ in range(3)) < 20
-    WGPU.synchronize()
-    before, queue = WGPU._queue.submissions, WGPU._queue
-    calls(one)
-    deadline = time.monotonic() + 60
-    while queue._encoder is not None:  # they start although nothing asks for them
+    one, queue = jnp.ones(()), WGPU._queue
+    assert calls(one) == 2**20
+    monkeypatch.setattr("functrace.kernels.backends.wgpu.queue._BURST", 0.2)  # for a busy host
+    monkeypatch.setattr(queue, "_burst", (0.0, 0))
+    assert submissions(calls, one) < 5
+    result, deadline = calls(one), time.monotonic() + 60
+    while queue._encoder is not None or queue._unsent:
         assert time.monotonic() < deadline
         time.sleep(0.01)
-    assert queue.submissions > before
+    assert result == 2**20
+
+
+def test_an_interrupted_submission_loses_no_earlier_result(monkeypatch):
+    x = jnp.array(X)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(WGPU._queue.connection, "guarded", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(WGPU._queue, "end_call", lambda: None)
+        doubled = scale(x, 2.0)
+        doubled.block_until_ready()
+    np.testing.assert_array_equal(doubled, 2 * X)
 
 
 def test_a_long_loop_is_several_submissions(monkeypatch):

@@ -1,5 +1,7 @@
 """Generated WGSL gives IEEE results, whatever algebra the driver would like to apply."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ import functrace as ft
 import functrace.numpy as jnp
 from benchmarks.accuracy import WIDER, worst_error
 from functrace import lax
+from functrace.kernels.backends.gpu.search import best_schedule
+from functrace.kernels.backends.wgpu.runtime import translation
 from tests.support.accuracy import documented_bounds
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -30,6 +34,7 @@ def traps(xp, x, y):
     tests = x != x, x != y, ~(x < y), x <= x, x < np.inf, x - y < 0
     choices = xp.where(x > y, x, y), xp.where(x < 1, 1, x), xp.maximum(x, 0.5), xp.minimum(y, x + 7)
     choices += xp.minimum(x, 2.5), xp.maximum(x, -np.inf), xp.maximum(x, np.nan), xp.clip(x, -1, 1)
+    choices += xp.maximum((y > 0).astype(x.dtype), x), xp.minimum(0.5, x), xp.maximum(0.0, x + 7)
     signs = (
         -(x - y),
         -(x + y),
@@ -88,11 +93,19 @@ def test_quotients_and_roots_round_correctly():
 
 
 def test_quotients_that_share_a_divisor():
+    def in_vectors(kernel, limits, deterministic):
+        """As on a small device, where a thread has several elements of a row."""
+        return best_schedule(kernel, limits._replace(processors=2))
+
     random = np.random.default_rng(0)
     sizes = np.float32(10 ** random.uniform(-9, 9, (48, 512)) * random.choice([-1, 1], (48, 512)))
     sizes[:6, :2], sizes[30:, : len(EDGES)] = EDGES[:2], EDGES
     divisors = np.concatenate([abs(sizes[:35, -1]), EDGES])[:, None]
-    compiled = ft.jit(lambda x, y: x / y).lower(sizes, divisors).compile()
+    with (
+        mock.patch.object(translation, "best_schedule", in_vectors),
+        ft.config.override("cache_dir", None),
+    ):
+        compiled = ft.jit(lambda x, y: x / y).lower(sizes, divisors).compile()
     assert "reciprocal_f32" in compiled.as_text()
     expected = sizes / divisors
     is_normal = ~(abs(expected) < np.finfo(np.float32).tiny) | (sizes == 0)
