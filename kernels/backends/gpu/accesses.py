@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from functrace.core import dtypes
-from functrace.kernels.backends.gpu.builder import Builder
+from functrace.kernels.backends.gpu.builder import AnySize, Builder
 from functrace.kernels.backends.gpu.ir import Memory, Space
 from functrace.kernels.ir.scalar import Index, Node, Op
 
@@ -45,10 +45,11 @@ def load(builder: Builder, memory: Memory, indices: Sequence[Index], key: object
     for index in indices:
         offsets.setdefault(Index(0, index.terms), []).append(index.constant)
     found: dict[Index, Node] = {}
+    is_padded = isinstance(memory.size, AnySize)
     for base, wanted in offsets.items():
         for start, width in cover(wanted, _widest(builder, memory, base)):
             node = builder.graph.as_node(base.shifted(start))
-            is_inside = node.low >= 0 and node.high < memory.size
+            is_inside = is_padded or node.low >= 0 and node.high < memory.size
             mask = builder.true if is_inside else (node >= 0) & (node < memory.size)
             if mask.is_const(False):
                 values = [builder.graph.const(0, memory.dtype)] * width

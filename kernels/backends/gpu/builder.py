@@ -14,7 +14,13 @@ from functrace.kernels.ir.affine import ZERO, IndexGraph, combine, index_of
 from functrace.kernels.ir.loop import Carry, Kernel, Loop, Slot, Store, walk
 from functrace.kernels.ir.scalar import INDEX, Const, Index, LoopVar, Node, Op, reachable
 
-ANY_SIZE = 1 << 30  # of a slot that may be shorter, and whose accesses are all within it
+
+class AnySize(int):
+    """Of a slot that may be shorter, and whose accesses are all within it. The class tells it from
+    an array that really has so many elements."""
+
+
+ANY_SIZE = AnySize(1 << 30)
 EXCHANGE_BYTES = 4096  # of shared memory, for each type that threads reduce
 _MAX_SERIAL_PARTS = 16  # that one thread combines in one stage of a reduction
 

@@ -36,7 +36,7 @@ from functrace.kernels.ir import plan
 from functrace.kernels.ir.affine import combine, index_of
 from functrace.kernels.ir.loop import Kernel, Loop, Slot, walk
 from functrace.kernels.ir.plan import Branch, Buffer, Launch, Matmul, Repeat, Step, While
-from functrace.kernels.ir.scalar import INDEX, Index, Node
+from functrace.kernels.ir.scalar import INDEX, Const, Index, Load, Node
 
 _MAX_STEPS = 150  # one kernel compiles on one core
 # More repay that if each runs so many times, on average: as in the nested loops of a sampler.
@@ -47,6 +47,7 @@ _MAX_SHARE = 0.85  # of the time of launches
 _MAX_SECONDS = 15e-6  # of the average step; a launch is then a small part of it
 _MIN_SAVING = 20e-6  # seconds, which repay the compilation
 _COMPILING = 1e-8  # seconds that each instruction must save in a call, for the same reason
+_MAX_SIZES = 8  # of a padded kernel, that stay in registers
 _WHILE_TRIPS = 10  # a guess
 # Seconds: of a barrier, of a conditional node's decision, and of a small matmul's own latency.
 _BARRIERS = {None: 0.0, Barrier.BLOCK: 0.05e-6, Barrier.GRID: 1.3e-6}
@@ -241,6 +242,15 @@ def as_persistent(
     return best
 
 
+def _has_sizes(kernel: Kernel) -> bool:
+    """Whether it is padded, and its last slot is a few integers that it reads at fixed places."""
+    *others, last = kernel.slots
+    loads = (s for s in walk(kernel.statements) if isinstance(s, Load) and s.slot == len(others))
+    is_table = last.dtype == dtypes.int32 and last.size <= _MAX_SIZES and not last.written
+    is_padded = any(slot.size == ANY_SIZE for slot in others)
+    return is_table and is_padded and all(isinstance(s.index, Const) for s in loads)
+
+
 class _Emitter:
     def __init__(self, loop: PersistentLoop, max_trips: int) -> None:
         self.max_trips = max_trips
@@ -250,6 +260,19 @@ class _Emitter:
         self.bindings: dict[tuple[Buffer, Slot], Binding] = {}
         self.slots: list[tuple[Buffer, Slot]] = []
         self.counters: dict[Buffer, Node] = {}
+        for step in loop.launches.values():
+            if _has_sizes(step.kernel) and step.buffers[-1] not in self.written:
+                self._preload(step.buffers[-1], step.kernel.slots[-1])
+
+    def _preload(self, buffer: Buffer, slot: Slot) -> None:
+        """Keep a padded kernel's sizes in registers, or each of its loads would wait for them."""
+        builder, source = self.builder, self.binding(buffer, slot).memory
+        if source.space == Space.GLOBAL:
+            own = builder.allocate(Space.PRIVATE, slot.dtype, ceil_div(slot.size, 4) * 4)
+            for k in range(own.size):
+                place, last = (builder.graph.const(x, INDEX) for x in (k, min(k, slot.size - 1)))
+                builder.write(own, place, builder.read(source, last))
+            self.bindings[buffer, slot] = Binding(own)
 
     def binding(self, buffer: Buffer, slot: Slot) -> Binding:
         key = buffer, slot._replace(written=buffer in self.written)
