@@ -19,7 +19,6 @@ from functrace.primitives.movement import concat, concatenated, slice_axis
 from functrace.primitives.pointwise import add
 from functrace.primitives.reductions import reduce
 from functrace.transforms.batching.interpreter import Axis, evaluate_batched
-from functrace.transforms.control_flow.bodies import rewired
 
 _MIN_TERMS = 32  # of each sum; fewer are quicker to add again than their total is to store
 _MIN_WORK, _MAX_WORK = (
@@ -109,7 +108,7 @@ def with_matmuls_ahead(
     left, read = needed_equations(left, body.outputs)
     passed = tuple(var for e in moved for var in e.results if var in made and var in read)
     constants, _, sequences = loop_operands(operands, fixed, carries)
-    before = rewired(body, body.inputs[:fixed] + body.inputs[fixed + carries :], passed)
+    before = Program(body.inputs[:fixed] + body.inputs[fixed + carries :], tuple(moved), passed)
     batched = [False] * fixed + [True] * len(sequences)
     axis = Axis(length)
     stacks = axis.broadcast(*evaluate_batched(before, axis, constants + sequences, batched))

@@ -47,6 +47,22 @@ def test_only_the_recurrent_product_stays(name):
     np.testing.assert_allclose(ft.jit(function)(W, XS), expected, atol=1e-5)
 
 
+def test_effects_stay_in_the_loop():
+    seen = []
+
+    def cell(xp, w, h, x):
+        for name, value in ("x", x), ("h", h):
+            note = lambda y, name=name: seen.append((name, float(y)))
+            ft.debug.callback(note, value[0, 0], ordered=True)
+        return CELLS["apart"](xp, w, h, x)
+
+    function = lambda w, xs: run(cell, w, xs)
+    assert terms_in_the_loop(function, W, XS) == [WIDTH]
+    states = np.asarray(ft.jit(function)(W, XS))[:-1, 0, 0]
+    ft.effects_barrier()
+    assert seen == [x for a, b in zip(XS[:, 0, 0], [1, *states]) for x in (("x", a), ("h", b))]
+
+
 def test_a_half_product_is_not_rounded_in_two_parts():
     function = lambda w, xs: run(CELLS["joined"], w, xs)
     assert terms_in_the_loop(function, W.astype("float16"), XS.astype("float16")) == [len(W)]
