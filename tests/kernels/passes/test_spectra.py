@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import scipy.fft
 
 import functrace as ft
 import functrace.numpy as jnp
@@ -99,7 +98,7 @@ def test_a_strong_tone_rounds_about_as_in_a_whole_transform(length):
     x = (tone + normal(16, length)).astype(np.float32)
     exact = np.fft.rfft(x.astype(np.float64))[:, 3:12]
     error = lambda spectrum: np.linalg.norm(np.asarray(spectrum)[:, 3:12] - exact)
-    assert error(ft.jit(lambda x: jnp.fft.rfft(x)[:, :12])(x)) < 4 * error(scipy.fft.rfft(x))
+    assert error(ft.jit(lambda x: jnp.fft.rfft(x)[:, :12])(x)) < 4 * error(ft.jit(jnp.fft.rfft)(x))
 
 
 def test_a_setting_for_coarser_products_does_not_apply():
