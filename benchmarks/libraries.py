@@ -109,7 +109,8 @@ def equinox_cnn_step(gpu):
 
 @workload(tolerance=0.1)
 def numpyro_nuts(gpu):
-    """500 steps of warm-up and 500 draws, for intercepts and slopes in 85 groups of 919 points."""
+    """500 (or 200) steps of warm-up and as many draws, for intercepts and slopes in 85 groups of
+    919 points. On a GPU the trees are shallower too, as a call takes JAX many seconds there."""
     import jax
     import numpyro
     import numpyro.distributions as dist
@@ -135,7 +136,8 @@ def numpyro_nuts(gpu):
 
     @jax.jit  # or else each run would be compiled again, and only first calls would be timed
     def run(key, *data):
-        mcmc = MCMC(NUTS(model), num_warmup=500, num_samples=500, progress_bar=False)
+        kernel, steps = NUTS(model, max_tree_depth=5 if gpu else 10), 200 if gpu else 500
+        mcmc = MCMC(kernel, num_warmup=steps, num_samples=steps, progress_bar=False)
         mcmc.run(key, *data)
         return [mcmc.get_samples()[name].mean(0) for name in ("intercept", "slope", "noise")]
 
