@@ -15,10 +15,12 @@ _MAX_WORKERS = 16
 
 _own, _others = threading.Semaphore(_IN_THIS_PROCESS), threading.Semaphore(_MAX_WORKERS)
 _idle: list["subprocess.Popen[bytes]"] = []
+_compilations: list[None] = []  # one for each that is under way
 
 
 def _start() -> "subprocess.Popen[bytes]":
-    if getattr(sys, "frozen", False) or "python" not in os.path.basename(sys.executable).lower():
+    name = os.path.basename(sys.executable or "")
+    if getattr(sys, "frozen", False) or "python" not in name.lower():
         raise OSError("the executable is an application, not an interpreter")
     command, pipe = [sys.executable, "-I", "-S", compiler.__file__], subprocess.PIPE
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
@@ -27,6 +29,12 @@ def _start() -> "subprocess.Popen[bytes]":
 def _stop(worker: "subprocess.Popen[bytes]") -> None:
     with contextlib.suppress(OSError), worker:
         worker.kill()
+
+
+def _stop_idle() -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            _stop(_idle.pop())
 
 
 def _by_worker(request: tuple[str, str, list[str], str]) -> tuple[str, bytes, bytes]:
@@ -43,6 +51,8 @@ def _by_worker(request: tuple[str, str, list[str], str]) -> tuple[str, bytes, by
         _stop(worker)
         raise
     _idle.append(worker)
+    if not _compilations:  # Ctrl-C has ended this one, which did not wait for its threads
+        _stop_idle()
     return result  # type: ignore[no-any-return]
 
 
@@ -65,9 +75,9 @@ def compiled(
 @contextlib.contextmanager
 def stopped_afterwards() -> Iterator[None]:
     """No worker outlives the compilation of a program."""
+    _compilations.append(None)
     try:
         yield
     finally:
-        with contextlib.suppress(IndexError):
-            while True:
-                _stop(_idle.pop())
+        _compilations.pop()
+        _stop_idle()

@@ -105,3 +105,5 @@ def test_a_worker_compiles_as_this_process_does(monkeypatch):
         assert workers.compiled(*good) == expected
         workers.compiled(*good)
     assert len(started) == 2 and all(worker.poll() is not None for worker in started)
+    assert workers.compiled(*good) == expected  # as on a thread that an interrupt left behind
+    assert started[2].poll() is not None
