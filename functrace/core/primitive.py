@@ -358,7 +358,10 @@ class _JvpFromTangent:
     def __call__(self, primals: Sequence[Array], tangents: Any, /, **params: Any) -> Any:
         primitive = self.primitive
         results = primitive.apply(primals, params)
-        if dtypes.INEXACT.isdisjoint([x.type.dtype for x in results]):
+        for x in results:
+            if x.type.dtype in dtypes.INEXACT:
+                break
+        else:
             return results, [None] * len(results)
         origin.source = origin.source and origin.source.derivative(primitive.name)
         found = self.tangent(tangents, primitive.unlisted(results), *primals, **params)

@@ -1,6 +1,8 @@
 """The static type of an array."""
 
+import functools
 import math
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -101,11 +103,12 @@ class ArrayType:
         return ArrayType, (self.shape, self.dtype, self.weak_type)
 
     def __repr__(self) -> str:
-        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+        return f"{_name_of(self.dtype)}[{', '.join(map(str, self.shape))}]"
 
 
 _Key = tuple[Shape, DType, bool]
 _MAX_INTERNED = 4096
+_name_of = functools.cache(operator.attrgetter("name"))  # NumPy takes microseconds to name a type
 # Recent types are kept, and older ones only while they are in use, as sizes may never repeat.
 _INTERNED: dict[_Key, ArrayType] = {}
 _OLDER: "weakref.WeakValueDictionary[_Key, ArrayType]" = weakref.WeakValueDictionary()

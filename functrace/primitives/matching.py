@@ -5,7 +5,7 @@ import math
 from functrace.core import dtypes
 from functrace.core.array import Array
 from functrace.core.dtypes import COMPLEX, FLOATING
-from functrace.core.rewriting import literal_value, produced_by
+from functrace.core.rewriting import literal_value, produced_by, producer_of
 from functrace.primitives import movement
 from functrace.primitives.movement import broadcast_to, reshaped
 from functrace.primitives.pointwise import add
@@ -23,6 +23,8 @@ def without_reshape(x: Array) -> Array:
 
 def is_filled_with(x: Array, number: float) -> bool:
     """Whether every element is this number, with its sign."""
+    if (maker := producer_of(x)) and maker is not movement.broadcast:  # the usual case
+        return False
     value = literal_value(unbroadcast(x))
     if value is None or x.dtype in COMPLEX or value != number:
         return False

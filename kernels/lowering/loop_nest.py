@@ -55,7 +55,7 @@ class _NestBuilder:
             if not node.free <= bound or node.op in _NOT_STATEMENTS:
                 continue
             if type(node) is Reduce or type(node) is Fold:
-                key = node.variable if type(node) is Reduce else node
+                key: Any = node.variable if type(node) is Reduce else node
                 loops.setdefault(phase, {}).setdefault(key, ([], []))[0].append(node)
                 ready[node] = phase + 1
             else:

@@ -13,6 +13,7 @@ from functrace.kernels.ir.scalar import Node, Op
 
 # Minimax fits. Where there is none, a Taylor series runs to the precision of the type.
 _EXP_32 = [0.49999994, 0.1666652, 0.041668393, 0.008368756, 0.0013814517]
+_EXP_TAYLOR = [1 / math.factorial(n + 2) for n in range(12)]
 _LOG_32 = [-0.49999988, 0.33333325, -0.25001583, 0.20001975, -0.16609082, 0.14181812]
 _LOG_32 += [-0.13242984, 0.12904505, -0.07621871]
 _TANH_32 = (
@@ -32,8 +33,9 @@ HALF_PI = {
 
 
 def fma(a: Node, b: Node | float, c: Node | float) -> Node:
-    operands = (x if isinstance(x, Node) else a.graph.const(x, a.dtype) for x in (a, b, c))
-    return a.graph.apply(Op.FMA, *operands)
+    b = b if isinstance(b, Node) else a.graph.const(b, a.dtype)
+    c = c if isinstance(c, Node) else a.graph.const(c, a.dtype)
+    return a.graph.node(Node, Op.FMA, a.dtype, (a, b, c))
 
 
 def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
@@ -73,9 +75,9 @@ def _with_exponent(bits: Node, dtype: DType) -> Node:
 
 def _exp_series(r: Node, *, fitted: bool) -> Node:
     """(exp(r) - 1 - r) / r**2."""
-    terms = 7 if r.dtype == float32 else 12
-    taylor = [1 / math.factorial(n + 2) for n in range(terms)]
-    return polynomial(r, _EXP_32 if fitted and r.dtype == float32 else taylor)
+    if r.dtype != float32:
+        return polynomial(r, _EXP_TAYLOR)
+    return polynomial(r, _EXP_32 if fitted else _EXP_TAYLOR[:7])
 
 
 def exponential(x: Node, ln2: Sequence[float], unit: float = 1.0) -> Node:

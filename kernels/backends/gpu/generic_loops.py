@@ -31,7 +31,7 @@ class _Model:
         self.temporaries = {x for x in temporaries if self.sizes.get(x, x.size) < ANY_SIZE}
         self.arguments: list[Buffer] = []  # the loop's own buffers, by their entries in the model
         self.buffers: dict[Buffer, tuple[int, Buffer]] = {}
-        self.key: list[Hashable] = []
+        self.key: list[Any] = []
         self.steps = self._steps([loop])
 
     def _argument(self, buffer: Buffer, size: int) -> Buffer:

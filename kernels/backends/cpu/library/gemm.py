@@ -5,6 +5,7 @@ The left operand is read in place, through tables of offsets, so a convolution's
 never materialized. The order of each sum depends on the shapes alone, never on the threads.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -59,6 +60,13 @@ def _is_crowded(stride: int) -> bool:
     return stride % _CLOSE_ROWS_BYTES == 0 or stride > _FAR_ROWS_BYTES
 
 
+@functools.lru_cache(1024)
+def _block_lengths(length: int, most: int) -> list[int]:
+    """The candidates for cutting an axis evenly, shortest first."""
+    counts = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512]
+    return sorted({_even_block(length, min(most, ceil_div(length, count))) for count in counts})
+
+
 class Blocking(SimpleNamespace):
     """A task computes `tall` rows of `wide` panels, `depth` terms of the sums at a time."""
 
@@ -108,10 +116,8 @@ class Blocking(SimpleNamespace):
             each = (rows * columns + fetching) * self.part + _MIN_TASK / 8
             return each * (ceil_div(tasks, threads) + (0.25 if threads > 1 else 0))
 
-        counts = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512]
-        heights = {ceil_div(strips, count) for count in counts}
-        widths = {_even_block(self.panels, min(widest, ceil_div(self.panels, c))) for c in counts}
-        tall, wide = min(((h, w) for h in sorted(heights) for w in sorted(widths)), key=time)
+        heights, widths = _block_lengths(strips, strips), _block_lengths(self.panels, widest)
+        tall, wide = min(((h, w) for h in heights for w in widths), key=time)
         return tall * self.height, wide
 
 
