@@ -78,6 +78,14 @@ template <int N, class T> INLINE void store(T* to, const T* values) {
 
 INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
+// The thread's index, as a value that the compiler cannot know to have met before.
+template <int THREADS> INLINE int32 thread_anew() {
+  int32 thread = threadIdx.x;
+  asm volatile("" : "+r"(thread));
+  __builtin_assume((uint32)thread < THREADS);
+  return thread;
+}
+
 template <class To, class From> INLINE To bitcast(From x) {
   To y;
   memcpy(&y, &x, sizeof(To));

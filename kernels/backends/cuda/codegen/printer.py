@@ -17,6 +17,8 @@ _PREFIXES = {Space.GLOBAL: "s", Space.SHARED: "shared", Space.PRIVATE: "totals"}
 _BARRIERS = {Barrier.SUBGROUP: "__syncwarp();", Barrier.BLOCK: "__syncthreads();"}
 _BARRIERS[Barrier.GRID] = "grid_barrier((uint32*)word0);"
 _MAX_EARLY_BLOCKS = 600  # with more, most start long after the kernel before has ended
+# The compiler hoists every step's index arithmetic out of a persistent loop. Beyond this it spills.
+_MAX_HOISTING_LINES = 1500
 # Each is inlined with its reduction of huge arguments: 2 KB of code, and 20 ms or more of NVRTC's.
 _MAX_INLINED_SINES = 96
 
@@ -223,7 +225,11 @@ def print_persistent(
     ]
     for k, (slot, (word, distance)) in enumerate(zip(kernel.slots, places)):
         pointers.append(f"const auto s{k} = ({c_type(slot.dtype)}*)(word{word} + {distance}ll);")
-    return _function("KERNEL", name, kernel, words, _body(kernel, pointers, kernel.body))
+    body = _body(kernel, pointers, kernel.body)
+    if len(body) > _MAX_HOISTING_LINES:  # each step is a bare block
+        anew = f" const int32 thread = thread_anew<{kernel.thread.extent}>();"
+        body = [line + anew * (line.strip() == "{") for line in body]
+    return _function("KERNEL", name, kernel, words, body)
 
 
 def pointer(name: str, slot: Slot, place: str, overwritten: bool) -> str:

@@ -193,6 +193,23 @@ def test_temporaries_leave_shared_memory_for_every_type_of_reduction():
     assert "KERNEL(loop" in compiled.as_text()
 
 
+def test_a_loop_of_many_steps_does_not_spill(monkeypatch):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from functrace.kernels.backends.cuda.codegen import nvrtc
+
+    def step(_, x):
+        for k in range(1, 17):
+            x = jnp.roll(x, (k % 7, k % 9), (1, 2)) / (x * x).sum(1 + k % 2, keepdims=True)
+        return x
+
+    with insisting(1e-3), monkeypatch.context() as only_printed:
+        only_printed.setattr(nvrtc, "compile_hand_written", lambda *_: None)
+        run = ft.jit(lambda x: lax.fori_loop(0, 5, step, x))
+        source = run.lower(normal(2001, 7, 9)).compile(device="cuda").as_text()
+    log, _ = nvrtc._log_and_image(source, ["--fmad=false", "--ptxas-options=-v"])
+    assert dict(nvrtc._SPILLS.findall(log.decode()))["loop"] == "0"
+
+
 def test_instances_that_read_only_their_own_rows_never_wait_for_each_other():
     pytest.importorskip("cuda.bindings.nvrtc")
     plan = plan_of(shifted_rows, normal(200, 150), normal(300, 150), device="cuda")
