@@ -60,7 +60,7 @@ class _Series:
         self.log_x = float(abs(x).ln(decimal.Context(20)))
         # Terms may fall for long and then rise again. They turn where their ratio is 1 or -1.
         turns = [_ZERO] if self.degree == math.inf else [_ZERO, Decimal(self.degree)]
-        factors = (0, 1, *above) if len(above) == 1 else (1, sum(above), math.prod(above))
+        factors: Any = (0, 1, *above) if len(above) == 1 else (1, sum(above), math.prod(above))
         for y in x, -x:
             square, linear, constant = (y * f - g for f, g in zip(factors, (1, c + 1, c)))
             root = (linear * linear - 4 * square * constant).sqrt()
@@ -163,7 +163,9 @@ def gauss(a: Decimal, b: Decimal, c: Decimal, x: Decimal, digits: int) -> Decima
     if x == 1:  # its limit, which it nears as (1 - x)**(c - a - b), or else as 1 - x
         x -= _ONE.scaleb(-min(int(2 * digits / min(c - a - b, _ONE)), _EXACT - 1))
     # Euler's transformation and Pfaff's, each with the power of 1 - x that multiplies it.
-    forms = [(a, b, 0), (c - a, c - b, c - a - b)] if x > 0 else [(a, c - b, -a), (b, c - a, -b)]
+    forms: Any = (
+        [(a, b, 0), (c - a, c - b, c - a - b)] if x > 0 else [(a, c - b, -a), (b, c - a, -b)]
+    )
     with _digits(digits + 20):
         y, rest, log_base = x if x > 0 else x / (x - 1), min(1 - x, 1 / (1 - x)), (1 - x).ln()
         offers = [(_Series([p, q], c, y), power * log_base) for p, q, power in forms]
