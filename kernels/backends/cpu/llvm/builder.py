@@ -282,6 +282,10 @@ class Function:
             name = f"llvm.masked.{kind}.{_suffix(x)}.{_suffix(pointer)}"
             self.call(name, x, pointer, _alignment(x.element), mask or constant(1, "i1", x.lanes))
 
+    def prefetch(self, pointer: Value) -> None:
+        """Into the second-level cache. Any address will do, as it never faults."""
+        self.call("llvm.prefetch.p0", pointer, *(constant(x, "i32") for x in (0, 2, 1)))
+
     def first_lanes(self, count: Integer, lanes: int) -> Value | None:
         """A mask of so many lanes, or None if that is all."""
         if isinstance(count, Value) or varies(count):

@@ -19,6 +19,7 @@ from functrace.kernels.backends.cpu.schedule.conflicts import (
     ownership,
 )
 from functrace.kernels.backends.cpu.schedule.peel_and_tile import TiledTranspose
+from functrace.kernels.backends.cpu.schedule.prefetch import indexed_rows
 from functrace.kernels.backends.cpu.simd.loops import LoopEmitter
 from functrace.kernels.backends.cpu.threads import pool
 from functrace.kernels.ir.loop import Kernel, Loop, stores_in, walk
@@ -34,6 +35,7 @@ _MAX_RUN = 64  # steps along an axis, in one unit
 _MAX_OWNERS, _MIN_OWNED_WORK = 8, 40_000  # of a scatter's rows; each owner reads all the indices
 _LISTED = 256  # of its slices at a time
 _GOLDEN = 40503  # that ratio in 16 bits, whose multiples spread evenly
+_PREFETCH_DISTANCE = 8  # rows
 _TILE_ROWS = 16  # a whole cache line of each row that is read across
 
 
@@ -41,6 +43,7 @@ class _GridEmitter(LoopEmitter):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.run_length = 1  # the steps in one unit, along the last axis that is cut into units
+        self.prefetched = [] if self.outlined or self.plan.transpose else indexed_rows(self.kernel)
         lanes = self.plan.grid_lanes
         self.steps = [max(n, 1) for n in lanes]
         if self.plan.transpose:
@@ -55,6 +58,8 @@ class _GridEmitter(LoopEmitter):
         is_last = depth == len(self.kernel.grid) - 1
 
         def body() -> Sequence[Value]:
+            if self.prefetched and not depth:
+                self._prefetch_ahead(self.values[variable], max(lanes, 1))
             if transpose and is_last:
                 self._tiles(transpose)
             elif not transpose or depth < transpose.depth:
@@ -80,6 +85,32 @@ class _GridEmitter(LoopEmitter):
         else:
             start, stop = span or (0, variable.extent)
             f.loop(start, stop, step, from_start)
+
+    def _prefetch_ahead(self, first: Value, count: int) -> None:
+        f, last = self.f, self.kernel.grid[0].extent - 1
+        ahead = f.binary("add", first, max(count, _PREFETCH_DISTANCE))
+        one = lambda k: self._prefetch(f.least(f.binary("add", ahead, k), last))
+        one(0) if count == 1 else f.loop(0, count, 1, one)
+
+    def _prefetch(self, point: Value) -> None:
+        """The indexed rows of that value of the first grid variable."""
+        f, before = self.f, (self.values, self.vectors, self.decided)
+        self.values = {**self.values, self.kernel.grid[0]: point}
+        self.vectors, self.decided = None, {}
+        needed = set(reachable(atom for row in self.prefetched for atom, _ in row.start.terms))
+        self.run([s for s in self.kernel.levels[1] if isinstance(s, Node) and s in needed])
+        for slot, start, nbytes in self.prefetched:
+            place = self._address(
+                slot,
+                f.affine(*((self._as_int64(x), k) for x, k in start.terms), offset=start.constant),
+            )
+            for offset in range(0, nbytes + 32, 64):
+                f.prefetch(f.at(place, "i8", offset))
+        self.values, self.vectors, self.decided = before
+
+    def _as_int64(self, node: Node) -> Value:
+        how, value = "sext" if node.dtype.kind == "i" else "zext", self.values[node]
+        return value if node.dtype.itemsize == 8 else self.f.cast(how, value, "i64")
 
     def _tiles(self, transpose: TiledTranspose) -> None:
         """Run a block of values of the tiled variable, for the vector of points now current."""
@@ -177,9 +208,8 @@ class KernelEmitter(_GridEmitter):
         def consider(i: Value, count: Value) -> list[Value]:
             self.values[variable] = i
             self.run([s for s in level if s in needed])
-            wide = lambda x: self.values[x] if x.dtype.itemsize == 8 else self._as_int64(x)
             block = f.binary(
-                "lshr", f.affine(*((wide(x), k) for x, k in rows.row.terms)), rows.bits
+                "lshr", f.affine(*((self._as_int64(x), k) for x, k in rows.row.terms)), rows.bits
             )
             fraction = f.binary("and", f.binary("mul", block, _GOLDEN), 0xFFFF)
             owner = f.binary("lshr", f.binary("mul", fraction, owners), 16)
@@ -187,7 +217,10 @@ class KernelEmitter(_GridEmitter):
             f.store(f.at(listed, "i64", count), i)
             return [f.binary("add", count, f.cast("zext", is_own, "i64"))]
 
-        def one_slice(k: Value) -> None:
+        def one_slice(count: Value, k: Value) -> None:
+            if self.prefetched:
+                ahead = f.least(f.binary("add", k, _PREFETCH_DISTANCE), f.binary("sub", count, 1))
+                self._prefetch(f.word(listed, ahead, "i64"))
             self.values[variable] = f.word(listed, k, "i64")
             self.run(level)
             self._grid(1, [])
@@ -196,12 +229,9 @@ class KernelEmitter(_GridEmitter):
             stop = f.least(f.binary("add", start, _LISTED), variable.extent)
             (count,) = f.loop(start, stop, 1, consider, constant(0))
             with f.when(f.binary("icmp ne", count, 0)):
-                f.loop(0, count, 1, one_slice)
+                f.loop(0, count, 1, functools.partial(one_slice, count))
 
         f.loop(0, variable.extent, _LISTED, some_slices)
-
-    def _as_int64(self, node: Node) -> Value:
-        return self.f.cast("sext" if node.dtype.kind == "i" else "zext", self.values[node], "i64")
 
     def _chunk(self, chunk: Value) -> None:
         """One row of each partial slot. Until the end, a short row stays on the stack, apart from

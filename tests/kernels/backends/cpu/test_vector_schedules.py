@@ -65,3 +65,23 @@ def test_padding_is_stored_once_for_windows_that_overlap():
     padded = np.pad(x.astype(np.float64), [(0, 0), (2, 2), (2, 2), (0, 0)])
     expected = sum(padded[:, i : i + 9, j : j + 11] * w[i, j] for i in range(5) for j in range(5))
     close(ft.jit(convolve)(x, w), expected)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_rows_of_a_large_table_are_prefetched(threads):
+    table, rng = normal(4001, 40), np.random.default_rng(0)
+    senders, receivers = rng.integers(0, 4001, (2, 3001), np.int32)
+
+    def pass_messages(table, senders, receivers):
+        senders = jnp.roll(senders, 3)
+        sums = jnp.zeros_like(table).at[receivers].add(2 * table[senders])
+        return sums, (table[senders] * table[receivers]).sum(1)
+
+    with ft.config.override("num_threads", threads):
+        compiled = ft.jit(pass_messages).lower(table, senders, receivers).compile()
+        sums, products = compiled(table, senders, receivers)
+    assert "@llvm.prefetch" in compiled.as_text()
+    sent, expected = table[np.roll(senders, 3)].astype(np.float64), np.zeros(table.shape)
+    np.add.at(expected, receivers, 2 * sent)
+    close(sums, expected)
+    close(products, (sent * table[receivers]).sum(1))
