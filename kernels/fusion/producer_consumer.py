@@ -13,7 +13,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from functrace.core.dtypes import INTEGER
 from functrace.core.program import Atom, Equation, Program, Var
@@ -224,11 +224,9 @@ class _Fuser:
             if primitive is movement.pad and var.type.ndim and equation.params["padding"][-1][2]:
                 cost += 2 * self.target.irregular_read_cost  # its last index divides, and gathers
             if _gathers_long_slices(equation) and self._is_table(equation, leaves):
-                # No more memory traffic than if it were materialized.
-                cost, read = (
-                    cost - costs.get(equation.operands[0], 0) * (equation.operands[0] in leaves),
-                    {var},
-                )
+                table: Any = equation.operands[0]
+                cost -= costs[table] if table in leaves else 0
+                read = {var}  # no more memory traffic than if it were materialized
             costs[var] = cost
             if cost <= self.target.storage_cost(var.type) and self._loads_little(var, read):
                 self.cheap.add(var)

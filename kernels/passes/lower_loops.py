@@ -127,7 +127,8 @@ def _stencil_carries(body: Program, fixed: int, carries: int) -> set[int]:
 
 def _counters(body: Program, fixed: int, carries: int) -> dict[int, Array]:
     """The integer carries that only grow by a constant, as a `fori_loop`'s index does, with it."""
-    producers, found = body.producers(), {}
+    producers = body.producers()
+    found: dict[int, Array] = {}
     for k, state in enumerate(body.inputs[fixed:][:carries]):
         made = producers.get(body.outputs[k])  # type: ignore[call-overload]
         if made and made.primitive is add and state.type.dtype in dtypes.INTEGER:

@@ -106,6 +106,7 @@ def _tile_kernel(
         length = half if 0 < columns % lanes <= half else lanes
         parts[-1] = columns - length, length
     # Each sum is of a vector of b, for one row of a or for two.
+    tile: list[tuple[tuple[int, ...], int]]
     tile = [((i,), j) for i in range(height) for j in range(len(parts) - (i < 2 * pairs))]
     tile += [((2 * i, 2 * i + 1), len(parts) - 1) for i in range(pairs)]
     tile.sort(key=lambda x: x[0][-1])
