@@ -47,6 +47,8 @@ _OTHER_KEYS = {dtype.name: dtype for dtype in dtypes.KEYS - {dtypes.KEY}}
 # The types that safetensors lacks are stored as pairs of these, along a new last axis.
 _PAIRED = {"key": dtypes.uint32, "complex128": dtypes.float64}
 _PAIRED |= {name: np.dtype(f"u{dtype.itemsize // 2}") for name, dtype in _OTHER_KEYS.items()}
+# Those of one byte are stored as U8.
+_AS_BYTES = {*narrow_floats.FLOAT_NAMES, *narrow_floats.INTEGER_NAMES} - {*_CODES}
 
 
 def is_literal(leaf: Any) -> bool:
@@ -62,6 +64,8 @@ def _pairing(x: Any) -> str | None:
 def _stored_type(name: str, x: Any) -> tuple[np.dtype, Shape]:
     if kind := _pairing(x):
         return _PAIRED[kind], (*x.shape, 2)
+    if x.dtype.name in _AS_BYTES:
+        return dtypes.uint8, x.shape
     if (dtype := x.dtype.newbyteorder("=")).name not in _CODES:
         raise TypeError(located(f"{name!r} holds {x.dtype}, which a .safetensors file cannot."))
     return dtype, x.shape
@@ -132,6 +136,7 @@ def write_safetensors(stream: IO[bytes], leaves: Mapping[str, Any]) -> None:
     record = {
         "version": VERSION,
         "pairs": {name: kind for name, x in tensors.items() if (kind := _pairing(x))},
+        "bytes": {name: x.dtype.name for name, x in tensors.items() if x.dtype.name in _AS_BYTES},
         "weak": [name for name, x in tensors.items() if getattr(x, "weak_type", False)],
         "literals": {name: _encoded(name, x) for name, x in leaves.items() if is_literal(x)},
     }
@@ -210,6 +215,10 @@ def _restored(tensors: dict[str, np.ndarray], record: dict[str, Any]) -> dict[st
     leaves: dict[str, Any] = dict(tensors)
     for name, kind in record["pairs"].items():
         leaves[name] = _unpaired(tensors[name], kind)
+    for name, kind in record.get("bytes", {}).items():
+        if kind not in _AS_BYTES or tensors[name].dtype != dtypes.uint8:
+            raise ValueError(f"{tensors[name].dtype} cannot hold the type {kind}")
+        leaves[name] = tensors[name].view(narrow_floats.numpy_dtype(kind))
     for name in record["weak"]:
         x = leaves[name]
         data = x.buffer if isinstance(x, Array) else x
@@ -220,9 +229,9 @@ def _restored(tensors: dict[str, np.ndarray], record: dict[str, Any]) -> dict[st
 
 
 def _cut_down(record: dict[str, Any], names: Container[str]) -> dict[str, Any]:
-    kept = lambda part: {name: x for name, x in record[part].items() if name in names}
+    kept = lambda part: {name: x for name, x in record.get(part, {}).items() if name in names}
     weak = [name for name in record["weak"] if name in names]
-    return {"pairs": kept("pairs"), "literals": kept("literals"), "weak": weak}
+    return {part: kept(part) for part in ("pairs", "bytes", "literals")} | {"weak": weak}
 
 
 def _damaged_part(

@@ -440,6 +440,19 @@ def test_8_bit_floats_survive(name):
         assert (found.dtype, found.shape, found.tobytes()) == (x.dtype, x.shape, x.tobytes())
 
 
+@pytest.mark.parametrize(
+    "name", ["float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float4_e2m1fn", "int4"]
+)
+def test_types_that_safetensors_lacks_survive_as_bytes(name, tmp_path):
+    x = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)).reshape(8, 32).T
+    ((_, stored),) = safetensors.deserialize(saved(x))
+    assert (stored["dtype"], stored["data"]) == ("U8", x.tobytes())
+    for format in "safetensors", "sharded":
+        ft.save(path := tmp_path / format, {"x": x}, format)
+        for found in ft.load(path)["x"], ft.load(path, like={"x": x})["x"]:
+            assert (found.dtype, found.shape, found.tobytes()) == (x.dtype, x.shape, x.tobytes())
+
+
 def test_bytes_without_a_type_do_not_load_silently():
     with pytest.warns(UserWarning, match="raw bytes"):
         assert ft.load(io.BytesIO(described((8,), "<V1"))).tobytes() == bytes(8)
