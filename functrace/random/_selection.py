@@ -8,7 +8,7 @@ from functrace import lax
 from functrace.core import dtypes
 from functrace.core.array import Array, ConcreteArray
 from functrace.core.conversion import ArrayLike, as_array
-from functrace.core.errors import located
+from functrace.core.errors import CheckError, located
 from functrace.numpy._arguments import normalize_axis
 from functrace.primitives.moments import binary_scale
 from functrace.primitives.movement import replaced
@@ -22,6 +22,7 @@ from functrace.random._basic import (
     within_gap,
 )
 from functrace.random._keys import ShapeLike, as_shape, bits, hashes, subkeys
+from functrace.transforms.control_flow.callbacks import call_unless
 
 __all__ = ["categorical", "choice", "permutation"]
 
@@ -65,16 +66,18 @@ def _best(scores: Array, count: int) -> Array:
     return jnp.argsort(-scores, axis=0)[:count]
 
 
-def _require_weights(weights: Array, needed: int) -> None:
-    if not isinstance(weights, ConcreteArray):
+def _require_weights(weights: Array, needed: int, replace: bool) -> None:
+    def fail(possible: Array) -> None:
+        problem = f"This choice needs {needed} items of positive probability"
+        raise CheckError(located(f"{problem}, but `p` has {int(possible)}."))
+
+    if isinstance(weights, ConcreteArray):
+        if not ((weights >= 0) & (weights < math.inf)).all():
+            raise ValueError(located("The argument `p` of choice must be finite and not negative."))
+    elif replace or not needed:
         return
-    if not ((weights >= 0) & (weights < math.inf)).all():
-        raise ValueError(located("The argument `p` of choice must be finite and not negative."))
-    if (possible := int((weights > 0).sum())) < needed:
-        problem = (
-            f"This choice needs {needed} items of positive probability, but `p` has {possible}."
-        )
-        raise ValueError(located(problem))
+    possible = (weights > 0).sum()
+    call_unless(possible >= needed, fail, (possible,), {})
 
 
 def _inverted(key: ArrayLike, weights: Array, shape: tuple[int, ...]) -> Array:
@@ -106,8 +109,8 @@ def choice(
     are equally likely. With `replace=False` no item is drawn twice.
 
     `mode` is that of `gumbel`, which serves weighted draws without replacement. Unlike in JAX, a
-    `p` with too few positive items raises, unless it is traced: items of probability 0 then come
-    after all others.
+    `p` with too few positive items raises `CheckError`, a `ValueError`. A traced `p` is checked
+    only with `replace=False`, when the program runs, at the cost of a `debug.check`.
 
     >>> ft.random.choice(ft.random.key(0), jnp.array([10, 20, 30]), (4,), p=jnp.array([0, 1, 1]))
     Array([20, 20, 30, 30], dtype=int32)
@@ -125,7 +128,7 @@ def choice(
         if weights.shape != (size,):
             problem = f"The argument `p` of choice must have shape ({size},), not {weights.shape}."
             raise ValueError(located(problem))
-        _require_weights(weights, min(count, 1) if replace else count)
+        _require_weights(weights, min(count, 1) if replace else count, replace)
         if replace:
             picks = _inverted(key, weights, shape)
         else:

@@ -36,6 +36,19 @@ def test_choice_refuses_weights_that_cannot_serve():
 
 
 @eager_and_jit
+def test_choice_checks_traced_weights_only_where_it_runs(wrap):
+    draw = lambda p: random.choice(KEY, 3, (2,), False, p).sum()
+    p = jnp.array([[0.0, 1, 0], [1, 0, 1]])
+    with pytest.raises(ValueError, match=r"needs 2 items.*has 1"):
+        wrap(ft.vmap(draw))(p)
+    guarded = wrap(ft.vmap(lambda go, p: ft.lax.cond(go, draw, lambda p: -1, p)))
+    assert guarded(jnp.array([False, True]), p).tolist() == [-1, 2]
+    assert guarded(jnp.array([False, False]), p).tolist() == [-1, -1]
+    with pytest.raises(ValueError, match="has 1"):
+        guarded(jnp.array([True, False]), p)
+
+
+@eager_and_jit
 def test_a_uniform_of_zero_does_not_make_a_rare_event(wrap):
     key = random.key(13512)
     assert random.uniform(key, (1000,)).min() == 0
