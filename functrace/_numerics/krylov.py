@@ -88,20 +88,22 @@ def _solve(
                 raise TypeError(located("`A` is complex, but `b` is real.", "Make `b` complex."))
         return image
 
-    def correction(apply: Map, b: Any, residual: Any) -> Any:
+    def correction(apply: Map, b: Any, residual: Any) -> tuple[Any, Array]:
         """The method runs from zero, in units where squared norms stay in range."""
         exponent = _magnitude((b, residual))
         unit = jnp.exp2(-exponent)
         goal = jnp.maximum(tol**2 * _squared_norm(_times(unit, b)), (unit * atol) ** 2)
-        found, error = method(apply, precondition, _times(unit, residual), goal, steps)
+        found, error, taken = method(apply, precondition, _times(unit, residual), goal, steps)
         if maxiter is None:
             size = jnp.maximum(*(_squared_norm(_times(unit, x)) for x in (b, residual)))
             exponent = jnp.where(error > jnp.maximum(goal, _FAILURE**2 * size), jnp.nan, exponent)
-        return _times(jnp.exp2(exponent), found)
+        found = _times(jnp.exp2(exponent), found)
+        info = jnp.where(error <= goal, 0, jnp.where(taken < steps, -1, jnp.maximum(taken, 1)))
+        return found, converted(jnp.where(jnp.isnan(_magnitude(found)), -1, info), dtypes.int32)
 
     def from_zero(b: Any) -> Any:
         solve = lambda apply, b: correction(apply, b, b)
-        return custom_linear_solve(apply, b, solve, None if symmetric else solve, symmetric)
+        return custom_linear_solve(apply, b, solve, None if symmetric else solve, symmetric, True)
 
     if x0 is None:
         return from_zero(b)
@@ -109,12 +111,18 @@ def _solve(
     require_shapes(outline(x0) == outline(b), f"`x0` is {outline(x0)}, but `b` is {outline(b)}.")
     x0 = trees.map_leaves(lambda x, y: converted(jnp.asarray(x, y.dtype), y.dtype), x0, b)
     residual = lambda x: _plus(b, -1, apply(x))
+
+    def from_guess(_: Map, x: Any) -> tuple[Any, Array]:
+        change, info = correction(apply, b, residual(x))
+        return _plus(x, 1, change), info
+
     # A guess at x is no guess at its derivative, which may be far smaller.
     return custom_root(
         residual,
         x0,
-        lambda _, x: _plus(x, 1, correction(apply, b, residual(x))),
-        lambda _, change: from_zero(trees.map_leaves(jnp.negative, change)),
+        from_guess,
+        lambda _, change: from_zero(trees.map_leaves(jnp.negative, change))[0],
+        has_aux=True,
     )
 
 
@@ -134,8 +142,8 @@ def _conjugate_gradients(apply: Map, precondition: Map, b: Any, goal: Any, steps
         return step + 1, _plus(x, length, direction), residual, turned, new_weight, error
 
     going = lambda state: (state[0] < steps) & (state[-1] > goal)
-    _, x, *_, error = while_loop(going, advance, (0, _zeros_like(b), b, *measure(b)))
-    return x, error
+    step, x, *_, error = while_loop(going, advance, (0, _zeros_like(b), b, *measure(b)))
+    return x, error, step
 
 
 def cg(
@@ -147,8 +155,8 @@ def cg(
     atol: Any = 0.0,
     maxiter: Any = None,
     M: Any = None,
-) -> tuple[Any, None]:
-    """(x, None) with A x = b, by conjugate gradients. A must be Hermitian and positive definite.
+) -> tuple[Any, Array]:
+    """(x, info) with A x = b, by conjugate gradients. A must be Hermitian and positive definite.
 
     `A` is a matrix or a linear function, and `b` may be a pytree if it is a function. `M`, in
     either form, approximates the inverse of `A`. The iteration starts from `x0`, or zero, and stops
@@ -156,8 +164,11 @@ def cg(
     default 10 times the size of `b`). Without `maxiter`, a solve that stalls or breaks down with a
     residual over 1% of `b` gives NaN. Derivatives come from another solve, not from the steps, so
     they hold only if it converged.
+
+    As in SciPy, `info` is 0 if the residual that the iteration keeps met the tolerance, and the
+    number of steps if they ran out first. It is -1 after a breakdown, or if x is not finite.
     """
-    return _solve(_conjugate_gradients, A, b, x0, tol, atol, maxiter, M), None
+    return _solve(_conjugate_gradients, A, b, x0, tol, atol, maxiter, M)
 
 
 def _stabilized(apply: Map, precondition: Map, b: Any, goal: Any, steps: Any) -> Any:
@@ -181,8 +192,8 @@ def _stabilized(apply: Map, precondition: Map, b: Any, goal: Any, steps: Any) ->
         return step + 1, x, residual, direction, new_overlap
 
     going = lambda state: (state[0] < steps) & (_squared_norm(state[2]) > goal) & (state[4] != 0)
-    _, x, residual, *_ = while_loop(going, advance, (0, _zeros_like(b), b, b, _inner(b, b)))
-    return x, _squared_norm(residual)
+    step, x, residual, *_ = while_loop(going, advance, (0, _zeros_like(b), b, b, _inner(b, b)))
+    return x, _squared_norm(residual), step
 
 
 def bicgstab(
@@ -194,12 +205,12 @@ def bicgstab(
     atol: Any = 0.0,
     maxiter: Any = None,
     M: Any = None,
-) -> tuple[Any, None]:
-    """(x, None) with A x = b, by stabilized biconjugate gradients. A need not be symmetric.
+) -> tuple[Any, Array]:
+    """(x, info) with A x = b, by stabilized biconjugate gradients. A need not be symmetric.
 
-    The arguments are those of `cg`.
+    The arguments and `info` are those of `cg`.
     """
-    return _solve(_stabilized, A, b, x0, tol, atol, maxiter, M), None
+    return _solve(_stabilized, A, b, x0, tol, atol, maxiter, M)
 
 
 def _minimize_residual(apply: Map, residual: Array, size: int) -> Array:
@@ -246,8 +257,8 @@ def _restarted(restart: int, apply: Map, precondition: Map, b: Any, goal: Any, s
         return step + 1, x, _plus(b, -1, apply(x))
 
     going = lambda state: (state[0] < steps) & (_squared_norm(state[2]) > goal)
-    _, x, residual = while_loop(going, advance, (0, _zeros_like(b), b))
-    return x, _squared_norm(residual)
+    step, x, residual = while_loop(going, advance, (0, _zeros_like(b), b))
+    return x, _squared_norm(residual), step
 
 
 def gmres(
@@ -262,14 +273,13 @@ def gmres(
     M: Any = None,
     solve_method: str = "batched",
 ) -> tuple[Any, Array]:
-    """x with A x = b, and a status that is 0 if x is finite and else -1, by restarted GMRES.
+    """(x, info) with A x = b, by restarted GMRES.
 
     A step builds `restart` vectors. Both values of `solve_method` test convergence between steps.
 
-    The other arguments are those of `cg`. As in JAX, one that `maxiter` cuts short has status 0.
+    The other arguments and `info` are those of `cg`.
     """
     require_choice(solve_method, "solve_method", "batched", "incremental")
     if restart < 1:
         raise ValueError(located(f"`restart` must be at least 1, not {restart}."))
-    x = _solve(functools.partial(_restarted, restart), A, b, x0, tol, atol, maxiter, M)
-    return x, jnp.where(jnp.isnan(_magnitude(x)), -1, 0)
+    return _solve(functools.partial(_restarted, restart), A, b, x0, tol, atol, maxiter, M)

@@ -8,7 +8,7 @@ from typing import Any
 from functrace import numpy as jnp
 from functrace.core import dtypes
 from functrace.core.array import Array
-from functrace.lax._control_flow import cond, fori_loop
+from functrace.lax._control_flow import fori_loop, while_loop
 from functrace.numpy import linalg as numpy_linalg
 from functrace.numpy._arguments import require_choice
 from functrace.numpy._factorizations import as_matrices, strongly_inexact
@@ -51,28 +51,43 @@ def _pade_halves(a: Array, degree: int) -> tuple[Array, Array]:
     return even, product(a, odd)
 
 
-def expm(A: Any, *, upper_triangular: bool = False, max_squarings: int = 16) -> Array:
-    """The matrix exponential, by scaling and squaring; NaN if it exceeds `max_squarings`.
+def _squared(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    """One squaring, where any are left, of x plus 1 on the diagonal in the columns `apart`.
 
-    `upper_triangular` promises that `A` is so, which saves work.
+    A diagonal element near 1 would round away the slow rates of a stiff matrix, so its 1 is kept
+    apart until it has moved.
+    """
+    left, x, apart = state
+    ones = ops.converted(apart, x.dtype)
+    square = product(x, x) + x * (ones + swap_last(ones))
+    stays = apart & (abs(jnp.diagonal(square, 0, -2, -1)[..., None, :]) < 0.5)
+    square = square + where(apart & ~stays, identity(x.shape, x.dtype), 0)
+    return left - 1, where(left > 0, square, x), where(left > 0, stays, apart)
+
+
+def expm(A: Any, *, upper_triangular: bool = False, max_squarings: int | None = None) -> Array:
+    """The matrix exponential, by scaling and squaring.
+
+    It squares as often as `A` needs, or gives NaN if that exceeds a given `max_squarings`.
+    `upper_triangular` promises that `A` is so, which saves work. Rounding a dense `A` can alone
+    change the result by its norm times the type's precision, so a large one needs float64.
     """
     a = as_matrices("expm", A, square=True)
     degree, reach = _PADE[dtypes.to_real(a.dtype)]
-    excess = log2(numpy_linalg.matrix_norm(ops.stop_gradient(a), ord=1, keepdims=True) / reach)
-    squarings = ops.minimum(where(excess > 0, ops.ceil(excess), 0), ops.like(excess, max_squarings))
-    even, odd = _pade_halves(a * exp2(-squarings), degree)
+    shrunk = ops.stop_gradient(a) * 2.0**-16  # so that the norm is in range
+    excess = log2(numpy_linalg.matrix_norm(shrunk, ord=1, keepdims=True) / reach) + 16
+    possible = excess < (math.inf if max_squarings is None else max_squarings + 1)
+    squarings = where(possible & (excess > 0), ops.ceil(excess), 0)
+    a = a * exp2(-squarings)
+    even, odd = _pade_halves(a, degree)
+    apart = abs(jnp.diagonal(a, 0, -2, -1)[..., None, :]) < 0.5
+    numerator = odd + where(apart, odd, even)
     if upper_triangular:
-        result = linalg.divide_left(even - odd, even + odd, lower=False)
+        x = linalg.divide_left(even - odd, numerator, lower=False)
     else:
-        result = numpy_linalg.solve(even - odd, even + odd)
-
-    def square(step: Array, x: Array) -> Array:
-        due = step < squarings
-        needed = reduced(due, "or", range(due.ndim))
-        return cond(needed, lambda x: where(due, product(x, x), x), lambda x: x, x)
-
-    result = fori_loop(0, max_squarings, square, result)
-    return where(excess < max_squarings + 1, result, math.nan)
+        x = numpy_linalg.solve(even - odd, numerator)
+    _, x, apart = while_loop(lambda state: (state[0] > 0).any(), _squared, (squarings, x, apart))
+    return where(possible, x + where(apart, identity(x.shape, x.dtype), 0), math.nan)
 
 
 def expm_frechet(A: Any, E: Any, *, method: str | None = None, compute_expm: bool = True) -> Any:
@@ -105,9 +120,12 @@ def _bartels_stewart(a: Array, b: Array, c: Array) -> Array:
     return x if c.dtype in dtypes.COMPLEX else real_part(x)
 
 
-def solve_sylvester(A: Any, B: Any, C: Any, *, method: str = "schur", tol: float = 1e-8) -> Array:
+def solve_sylvester(
+    A: Any, B: Any, C: Any, *, method: str = "schur", tol: float | None = None
+) -> Array:
     """The X with A X + X B = C; NaN if an eigenvalue of A is within `tol` of one of -B.
 
+    By default that means equal to within rounding, at any scale. A given `tol` is absolute.
     `method` is "schur" or "eigen", and both give the same result.
     """
     require_choice(method, "method", "schur", "eigen")
@@ -119,7 +137,15 @@ def solve_sylvester(A: Any, B: Any, C: Any, *, method: str = "schur", tol: float
     )
     a, b, c = common_stack(a, b, c)
     first, second = (numpy_linalg.eigvals(ops.stop_gradient(x)) for x in (a, b))
-    clashes = abs(as_column(first) + swap_last(as_column(second))) < tol
+    first, second = as_column(first), swap_last(as_column(second))
+    gaps = abs(first + second)
+    if tol is None:
+        # The norms' share catches zeros that rounding moved, and is small enough for stiff systems.
+        norm = lambda x: numpy_linalg.matrix_norm(2.0**-48 * x, ord=1, keepdims=True)
+        rounding = 8 * float(jnp.finfo(a.dtype).eps)
+        clashes = gaps <= rounding * abs(first) + rounding * abs(second) + norm(a) + norm(b)
+    else:
+        clashes = gaps < tol
     singular = as_column(as_column(reduced(clashes, "or", [c.ndim - 2, c.ndim - 1])))
     return where(singular, math.nan, _sylvester(a, b, c))
 

@@ -224,6 +224,39 @@ def test_an_iterative_solve_that_fails_is_nan_unless_it_was_cut_short():
     assert not gmres(shift, b, restart=2, maxiter=3)[0].any()
 
 
+@pytest.mark.parametrize("solver", [cg, bicgstab, gmres])
+def test_info_tells_whether_the_tolerance_was_met(solver):
+    a, b = definite(6, 6), draw(6)
+    options = {"tol": 1e-10} | ({"restart": 1} if solver is gmres else {})
+    info = ft.jit(ft.vmap(lambda steps: solver(a, b, maxiter=steps, **options)[1]))
+    assert info(np.array([0, 2, 500])).tolist() == [1, 2, 0]
+    assert solver(a, b, b, maxiter=2, **options)[1] == 2
+
+
+@pytest.mark.parametrize(("dtype", "rate"), [("float32", 1e9), ("float64", 1e30)])
+def test_expm_of_a_stiff_matrix(dtype, rate):
+    decay = lambda k: sla.expm(jnp.array([[-k, 0], [k, -1]], dtype))[1, 0]
+    k = np.array([3, 1e6, rate])
+    exact = k * (np.exp(-1) - np.exp(-k)) / (k - 1)
+    tolerance = 50 * np.finfo(dtype).eps
+    np.testing.assert_allclose(ft.jit(ft.vmap(decay))(k), exact, tolerance)
+    slow = lambda s: sla.expm(jnp.array([[-rate, 0], [rate, -s]], dtype))[1, 0]
+    np.testing.assert_allclose(ft.jit(ft.grad(slow))(1.0), -np.exp(-1), tolerance)
+
+
+def test_expm_ends_on_what_is_not_finite():
+    assert np.isnan(sla.expm(np.array([np.inf, np.nan]).reshape(2, 1, 1))).all()
+
+
+def test_solve_sylvester_at_any_scale():
+    a, b, c = (draw(3, 3, seed=seed) for seed in range(3))
+    for scale in 1e-30, 1e30:
+        found = sla.solve_sylvester(scale * a, scale * b, scale * c)
+        assert_close(found, scipy.linalg.solve_sylvester(a, b, c))
+        assert np.isnan(sla.solve_sylvester(scale * a, -scale * a.T, c)).all()
+    assert np.isnan(sla.solve_sylvester(a, b, c, tol=100)).all()
+
+
 def test_one_step_of_cg_is_steepest_descent():
     a, b = definite(5, 5), draw(5)
     assert_close(cg(a, b, maxiter=1)[0], b * (b @ b) / (b @ a @ b))
