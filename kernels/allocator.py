@@ -26,11 +26,12 @@ class Lease:
     __slots__ = ("bin", "block")  # an `__init__` would double the time that it takes to make one
     bin: "Bin"
     block: Block
+    _is_exiting = staticmethod(sys.is_finalizing)  # by then, globals may have gone
 
-    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+    def __del__(self) -> None:
         bin = self.bin
         bin.free.append(self.block)
-        if len(bin.free) > bin.room and not is_exiting():  # by then, globals may have gone
+        if len(bin.free) > bin.room and not self._is_exiting():
             bin.pool.make_room(bin)
 
 

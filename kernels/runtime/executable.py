@@ -58,7 +58,7 @@ class Executable:
         self._canonical, self._donated, self._sizes = canonical, donated, sizes_of(signature)
         # Without its equations or its cache, which holds this object.
         self._signature = Program(signature.inputs, (), signature.outputs)
-        self.result_types = signature.output_types
+        self.result_types, self._is_on_host = signature.output_types, device.is_host
         self.reused_code = 0.0  # the share of its steps that needed no new machine code
         self.code, self.constants, self.reuses = self._generic() or self._specialized()
         self._loaded: _Loaded | None = None
@@ -183,7 +183,7 @@ class Executable:
             handles.append(handle)
             results.append(result)
         try:
-            if device.is_host:
+            if self._is_on_host:
                 code.run(handles)
             else:
                 if self._may_be_long:

@@ -185,11 +185,13 @@ class Jitted(Wrapper):
         try:
             arrays = dynamic(args, kwargs, self._static, parts) if kwargs or self._static else args
             for x in arrays:
-                if type(x) not in CONCRETE:
+                if type(x) not in CONCRETE:  # start again, with the leaves
                     arrays, tree = leaf_arrays(arrays)
                     parts.append(tree)
+                    for leaf in arrays:
+                        parts.append(leaf.placement)
+                        parts.append(leaf.type)
                     break
-            for x in arrays:
                 parts.append(x.placement)
                 parts.append(x.type)
             key: Hashable = tuple(parts)
@@ -205,7 +207,10 @@ class Jitted(Wrapper):
         if ready is None:
             return self._call_in_general(args, kwargs, key)
         try:
-            return ready.run(arrays)
+            if ready.has_more:
+                return ready.run(arrays)
+            results = ready.execute(arrays)  # the rest of `run`, without the cost of a call
+            return results[0] if ready.unflatten is None else ready.unflatten(results)
         except Exception as error:
             hide_our_frames(error)
             raise

@@ -71,16 +71,16 @@ def leaf_arrays(values: Sequence[Any]) -> tuple[Sequence[Array], Tree | None]:
 class Ready:
     """An executable, with all else that calls need whose arrays are like `arguments`."""
 
-    __slots__ = ("_captures", "_device", "_execute", "_misplaced", "_unflatten")
+    __slots__ = ("_captures", "_device", "_misplaced", "execute", "has_more", "unflatten")
 
     def __init__(
         self, executable: "Executable", staged: Staged, arguments: Sequence[ConcreteArray]
     ) -> None:
         self._device = device = executable.device
-        self._execute = executable.__call__
+        self.execute = executable.__call__
         with config.override("transfer_guard", "allow"):  # these are a part of the program
             self._captures = [to_device(require_concrete(x), device) for x in staged.captures]
-        self._unflatten = None if staged.tree.is_leaf() else staged.tree.builder()
+        self.unflatten = None if staged.tree.is_leaf() else staged.tree.builder()
         # Equal scalars may share one `Constant`, which a donation must not delete.
         converts = executable.reuses or config.guards_uploads
         self._misplaced = [
@@ -88,11 +88,12 @@ class Ready:
             for position, x in enumerate(arguments, len(staged.captures))
             if x.device is not device or type(x) is Constant and converts
         ]
+        self.has_more = bool(self._captures or self._misplaced)  # to do before each call
 
     def run(self, arguments: Sequence[Any]) -> Any:
-        if self._captures or self._misplaced:
+        if self.has_more:
             arguments = [*self._captures, *arguments]
             for position in self._misplaced:
                 arguments[position] = to_device(arguments[position], self._device)
-        results = self._execute(arguments)
-        return results[0] if self._unflatten is None else self._unflatten(results)
+        results = self.execute(arguments)
+        return results[0] if self.unflatten is None else self.unflatten(results)

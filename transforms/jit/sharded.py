@@ -239,6 +239,8 @@ def resharded(x: ShardedArray, spec: PartitionSpec) -> ShardedArray:
 class ReadyOnMesh:
     """As `dispatch.Ready`, for a jitted function that runs on a mesh."""
 
+    has_more = True  # as for `Ready`: a call must go through `run`
+
     def __init__(self, executable: MeshExecutable, captures: Sequence[Any], tree: Any) -> None:
         self._execute, self._unflatten = executable, tree.builder()
         with config.override("transfer_guard", "allow"):  # these are a part of the program

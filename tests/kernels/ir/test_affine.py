@@ -90,3 +90,10 @@ def test_integers_that_wrap_keep_their_values_and_bounds():
             value = _OPERATIONS[op](value.astype(dtype), y.astype(dtype))
             for form in node, graph.as_node(graph.as_index(node)):
                 np.testing.assert_array_equal(_evaluated(form, variables), value)
+
+
+def test_the_affine_form_of_a_long_sum_needs_no_recursion():
+    total = variable = IndexGraph().variable(0, (), 10)
+    for _ in range(3000):
+        total = total + variable + 1
+    assert total.affine == (3000, ((variable, 3001),))
