@@ -46,3 +46,25 @@ def test_a_table_that_a_loop_reads_keeps_its_gradient():
     total = lambda table, rows: lax.map(lambda row: 0.1 * table[row], rows).sum()
     gradient = ft.grad(total)(jnp.ones(1000), jnp.full(200_000, 7))
     np.testing.assert_allclose(gradient, 20_000 * (np.arange(1000) == 7), 1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "count"), [("float32", 200_000), ("bfloat16", 2000)])
+@pytest.mark.parametrize("form", ["branch", "inner loop", "inner loop and whole", "while"])
+def test_so_does_one_that_a_branch_or_an_inner_loop_reads(form, dtype, count):
+    tenth = jnp.asarray(0.1, dtype)
+
+    def total(table, rows):
+        read = lambda row: (tenth * table[row]).astype("float32")
+        maybe = lambda row: lax.cond(row >= 0, read, lambda _: jnp.float32(0), row)
+        if form == "while":
+            return lax.fori_loop(0, (rows >= 0).sum(), lambda i, s: s + maybe(rows[i]), 0.0)
+        if form == "branch":
+            return lax.map(maybe, rows).sum()
+        whole = lambda some: (table * (some[0] < 0)).sum() if "whole" in form else 0
+        return lax.map(lambda some: whole(some) + lax.map(read, some), rows.reshape(-1, 100)).sum()
+
+    gradient = ft.jit(ft.grad(total))(jnp.ones(1000, dtype), jnp.full(count, 7))
+    expected = count * float(tenth) * (np.arange(1000) == 7)
+    # Beside a term as large as the table, each inner loop sums its own 100 terms in float32.
+    tolerance = max(float(jnp.finfo(dtype).eps), 100 * 2.0**-24 if "whole" in form else 0)
+    np.testing.assert_allclose(gradient.astype("float32"), expected, tolerance)
