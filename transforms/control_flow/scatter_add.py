@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from functrace.core.array import Array
+from functrace.core.dtypes import DType
 from functrace.core.primitive import Primitive
 from functrace.core.program import (
     Atom,
@@ -27,7 +28,7 @@ from functrace.core.tracing import interpret, trace_closed
 from functrace.core.types import ArrayType
 from functrace.primitives import movement
 from functrace.primitives.indexed import scatter, scatter_accumulator
-from functrace.primitives.pointwise import accumulate, add, converted
+from functrace.primitives.pointwise import accumulate, add, convert, converted
 from functrace.transforms.control_flow import updates
 from functrace.transforms.sparse_sums import SparseSums
 
@@ -167,6 +168,53 @@ def add_to(total: Array, term: Array) -> Array:
     return add(total, term if term.dtype == total.dtype else converted(term, total.dtype))
 
 
+def _additions(program: Program, position: int) -> int:
+    """How many scatters at most add in turn to the output at `position`."""
+    producers, count = program.producers(), 0
+    pending, seen = [program.outputs[position]], set()
+    while pending:
+        atom = pending.pop()
+        if atom in seen or (equation := producers.get(atom)) is None:
+            continue
+        seen.add(atom)
+        place = equation.results.index(atom)
+        if _is_sum(equation):
+            pending += equation.operands
+        elif (number := updates.updated_operand(equation, place)) is not None:
+            pending.append(equation.operands[number])
+            bodies = [body for body in equation.bodies() if body is not equation.params.get("test")]
+            inside = max((_additions(body, place) for body in bodies), default=0)
+            if equation.primitive in updates.LOOPS:
+                length = equation.params.get("length")
+                inside *= length if isinstance(length, int) else 2**31
+            count += inside + (equation.primitive is scatter)
+    return count
+
+
+def _widened(program: Program, position: int, dtype: DType) -> Program:
+    """`program` with a wider type for an output, and for the input that it only adds to."""
+    output = program.outputs[position]
+    chain = dict(updates.updates_behind(output, program.producers()))
+    wide = {x: Var(ArrayType(x.type.shape, dtype)) for x in (output, *chain.values())}
+    renamed = lambda atoms: tuple(wide.get(x, x) for x in atoms)
+    equations = []
+    for equation in program.equations:
+        operands, params = list(renamed(equation.operands)), dict(equation.params)
+        for place in (k for k, var in enumerate(equation.results) if var in chain):
+            if equation.primitive is scatter:
+                terms, operands[1] = operands[1], Var(ArrayType(operands[1].type.shape, dtype))
+                to = {"dtype": dtype, "weak": False}
+                equations.append(Equation(convert, (terms,), (operands[1],), to, equation.source))  # type: ignore[arg-type]
+            test = params.pop("test", None)
+            params = map_bodies(functools.partial(_widened, position=place, dtype=dtype), params)
+            if test is not None:  # it does not read the sum
+                inputs, number = list(test.inputs), params["fixed"] + place
+                inputs[number] = Var(ArrayType(inputs[number].type.shape, dtype))
+                params["test"] = Program(tuple(inputs), test.equations, test.outputs)
+        equations.append(equation.rebound(operands, renamed(equation.results), **params))
+    return Program(renamed(program.inputs), tuple(equations), renamed(program.outputs))
+
+
 def summing_step(
     step: Callable[..., Sequence[Array]],
     types: Sequence[ArrayType],
@@ -179,15 +227,29 @@ def summing_step(
     """
     traced = lambda types: scattering_into_sums(trace_closed(step, types))
     narrow, wide = functools.cache(lambda: traced(types)), list(types)
-    for number in totals:
-        dtype = scatter_accumulator(types[number].dtype, "add", count(types[number]))
-        if dtype != types[number].dtype:
-            wide[number] = ArrayType(types[number].shape, dtype)
+
+    def suited(number: int, additions: int) -> ArrayType:
+        type = types[number]
+        dtype = scatter_accumulator(type.dtype, "add", count(type) * max(additions, 1))
+        return type if dtype == type.dtype else ArrayType(type.shape, dtype)
+
+    for position, number in enumerate(totals):
+        wide[number] = suited(number, 1)
+        if wide[number] == types[number]:  # inner loops may add to it many times in a step
+            wide[number] = suited(number, _additions(narrow(), position))
     if wide == list(types):
         return narrow()
-    # A wider sum cannot be passed into a branch or a loop, and every step would pay for all of it.
-    program = traced(wide)
+    # A sum is passed into a branch or a loop only in its terms' type, and else every step pays for
+    # all of it. So such a sum is passed in first, and widened afterwards.
+    program, late = traced(wide), []
     for number, output, base in zip(totals, program.outputs, updates.updated_inputs(program)):
         if base is None and updates.is_large(output) and number in updates.updated_inputs(narrow()):
             wide[number] = types[number]
-    return program if wide == list(program.input_types) else traced(wide)
+            late.append(number)
+    program = traced(wide) if late else program
+    for number in late:
+        position = totals.index(number)
+        if updates.updated_inputs(program)[position] == number:
+            type = suited(number, _additions(program, position))
+            program = _widened(program, position, type.dtype)
+    return program
