@@ -371,10 +371,8 @@ def _writing(every: RefUses, branch: Staged, own: RefUses) -> Staged:
     program, captures, tree = branch
     last = dict(zip(own.written, program.outputs[tree.num_leaves :]))
     unwritten = {ref: Var(ref.inner_aval) for ref in every.written if ref not in last}
-    outputs = (
-        *program.outputs[: tree.num_leaves],
-        *builtins.map((last | unwritten).get, every.written),
-    )
+    contents = (last[ref] if ref in last else unwritten[ref] for ref in every.written)
+    outputs = (*program.outputs[: tree.num_leaves], *contents)
     program = Program((*unwritten.values(), *program.inputs), program.equations, outputs)
     return Staged(program, [*builtins.map(read, unwritten), *captures], tree)
 

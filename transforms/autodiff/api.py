@@ -317,7 +317,7 @@ def linear_transpose(fun: Callable[..., Any], *primals: Any) -> Callable[[Any], 
     def transposed(captures: list[Array], cotangent: Any) -> Any:
         given = _accept("cotangent", cotangent, out_tree, program.output_types)
         cotangents = corrected(given, outputs, "share", axes)
-        arguments = [*_restored(captures, program), *map(Linear, types)]
+        arguments: list[Any] = [*_restored(captures, program), *map(Linear, types)]
         results = evaluate_transpose(program, arguments, cotangents)
         return _deliver(corrected(results[len(captures) :], points, "sum", axes), in_tree, types)
 
