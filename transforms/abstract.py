@@ -130,7 +130,8 @@ def stage_abstractly(
     describe = functools.partial(staging.leaf_name, fun, staging.by_position(traced, kwargs))
     name = f"{transform} of `{staging.name_of(fun)}`"
     types, only_types = list(map(leaf_type, leaves)), transform == "eval_shape"
-    return staging.stage(flat, types, name, describe, only_types, RefUses() if only_types else None)
+    refs = RefUses() if only_types else None
+    return staging.stage(flat, types, name, describe, only_types, refs, transform == "make_jaxpr")
 
 
 def result_shapes(staged: staging.Staged) -> Any:

@@ -168,6 +168,7 @@ def stage(
     describe: Callable[[int], str] = "number {}".format,
     keep_shardings: bool = False,
     refs: RefUses | None = None,
+    captures_scalars: bool = False,
 ) -> Staged:
     """Trace a function of flat arrays that returns a pytree.
 
@@ -186,6 +187,7 @@ def stage(
 
     named = lambda place: describe(place) if place < len(inputs) else "of type Ref"
     recorder = (LeakCheckingTrace if config.check_tracer_leaks else Trace)(name, named)
+    recorder.captures_scalars = captures_scalars
     with timeline.span("trace", f"trace {name}"), refs.within(recorder) if refs else _NO_REFS:
         program, captures = recorder.run(flat, inputs)
     if refs and refs.initial:

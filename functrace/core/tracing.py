@@ -129,6 +129,10 @@ Evaluator = Callable[[Program, list[Array], Callable[[Array], ConcreteArray], st
 class Trace:
     """Collects the equations of one function. Subclasses may rewrite them as they arrive."""
 
+    # Whether a scalar array on the host is a capture, as a traced one is, and not a literal. Users'
+    # code may compare the captures of a call with values and of one with tracers.
+    captures_scalars = False
+
     def __init__(
         self, name: str = "a transform", describe: Callable[[int], str] = "number {}".format
     ) -> None:
@@ -211,7 +215,7 @@ class Trace:
         elif type(x) is Constant and not x.type.ndim:  # its literal keeps it, and so its id
             known = self._literals.get(id(x))
             return known or self._literals.setdefault(id(x), Literal(x.buffer, x.type, x))
-        elif is_on_host(x) and not x.type.ndim:
+        elif is_on_host(x) and not x.type.ndim and not self.captures_scalars:
             return Literal(x.buffer, x.type)
         else:
             key = id(x)

@@ -20,8 +20,8 @@ def close(found, expected):
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
 
 
-def test_captures_are_constants_and_scalars_are_literals():
-    weights, scale = jnp.arange(3.0), jnp.asarray(2.0)
+def test_captures_are_constants_and_numbers_are_literals():
+    weights, scale = jnp.arange(3.0), 2.0
     closed, shape = ft.make_jaxpr(lambda x: x * weights * scale, return_shape=True)(X)
     assert closed.in_avals == closed.out_avals == [VECTOR] and shape.shape == (3,)
     assert [x is weights for x in closed.literals] == [True] and not closed.effects
@@ -199,3 +199,13 @@ def test_a_trace_of_the_user_s_own():
         result = ft.jit(jnp.exp)(ft.nn.relu(Boxed(trace, jnp.asarray(X))).mean())
     assert names[-3:] == ["reduce_sum", "div", "jit"]
     close(result.value, np.exp(np.maximum(X, 0).mean()))
+
+
+def test_a_linearization_has_the_same_constants_with_values_as_with_tracers():
+    def constants(x, scale):
+        linear = ft.linearize(lambda x: jnp.sin(x * scale), x)[1]
+        return [c.shape for c in ft.make_jaxpr(linear)(x).consts]
+
+    found, args = [], (jnp.ones(2), jnp.float32(3))
+    ft.eval_shape(lambda *args: found.extend(constants(*args)), *args)
+    assert constants(*args) == found == [(), (2,)]

@@ -88,9 +88,9 @@ def test_narrowing_an_explicit_float64_leaves_the_library_s_own_steps_wide():
 
 def test_branches_are_traced_in_the_order_that_jax_has():
     numbers = iter(range(10))  # as a library counts the keys that it hands out
-    draw = lambda: next(numbers)
-    assert ft.lax.cond(True, draw, draw) == 0 and ft.lax.cond(False, draw, draw) == 3
-    assert ft.lax.switch(0, [draw, draw]) == 4
+    draws = lambda: [lambda: next(numbers), lambda: next(numbers)]
+    assert ft.lax.cond(True, *draws()) == 0 and ft.lax.cond(False, *draws()) == 3
+    assert ft.lax.switch(0, draws()) == 4
 
 
 def test_is_concrete():

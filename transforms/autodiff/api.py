@@ -88,7 +88,8 @@ def _trace_at(
 
     inputs = [Input(x.type, x, differentiated=x.dtype in dtypes.INEXACT) for x in primals]
     refs = RefUses(has_values=True)
-    staged = stage(flat, inputs, f"{transform} of `{name_of(function)}`", describe, refs=refs)
+    name, shows_residuals = f"{transform} of `{name_of(function)}`", transform == "linearize"
+    staged = stage(flat, inputs, name, describe, refs=refs, captures_scalars=shows_residuals)
 
     def rebuild(outputs: list[Array]) -> tuple[Any, Any]:
         result, arrays = staged.tree.unflatten(refs.commit(outputs))

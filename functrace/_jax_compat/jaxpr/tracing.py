@@ -52,10 +52,14 @@ def close_staged(staged: Staged) -> ClosedJaxpr:
     )
 
 
-def close(program: Program, captures: Sequence[Array], **options: Any) -> ClosedJaxpr:
-    """The closed jaxpr of a trace. A scalar is a literal there, whatever device holds it."""
+def close(
+    program: Program, captures: Sequence[Array], captures_scalars: bool = False, **options: Any
+) -> ClosedJaxpr:
+    """The closed jaxpr of a trace. Unless that `captures_scalars`, a scalar is a literal there,
+    whatever device holds it."""
     pairs = list(zip(program.inputs, captures))
-    scalars = {var: x for var, x in pairs if isinstance(x, ConcreteArray) and not x.ndim}
+    known = () if captures_scalars else pairs
+    scalars = {var: x for var, x in known if isinstance(x, ConcreteArray) and not x.ndim}
     if scalars:
         embedded = [
             Equation(constant, (), (var,), {"value": Embedded(x)}, user_source())
@@ -100,7 +104,9 @@ def make_jaxpr(
             for name, size in axis_env or ():
                 axes.enter_context(mapping_over(name, size))
             staged = stage_abstractly("make_jaxpr", watched, args, kwargs, static)
-        result = close(staged.program, staged.captures, float0_outputs=frozenset(float0_outputs))
+        result = close(
+            staged.program, staged.captures, True, float0_outputs=frozenset(float0_outputs)
+        )
         return (result, result_shapes(staged)) if return_shape else result
 
     return make_program
