@@ -36,6 +36,7 @@ __all__ = ["expm", "expm_frechet", "funm", "rsf2csf", "solve_sylvester", "sqrtm"
 
 # A Pade approximant's degree, and the 1-norm up to which it is exact to rounding (Higham, 2005).
 _PADE = {dtypes.float32: (7, 3.9257), dtypes.float64: (13, 5.3719)}
+_LEAST_BITS = 6  # that the squarings must leave, as each doubles the error
 
 
 def _pade_halves(a: Array, degree: int) -> tuple[Array, Array]:
@@ -70,7 +71,8 @@ def expm(A: Any, *, upper_triangular: bool = False, max_squarings: int | None = 
 
     It squares as often as `A` needs, or gives NaN if that exceeds a given `max_squarings`.
     `upper_triangular` promises that `A` is so, which saves work. Rounding a dense `A` can alone
-    change the result by its norm times the type's precision, so a large one needs float64.
+    change the result by its norm times the type's precision, so the result is NaN where hardly a
+    digit would be right: in float32, from a norm of 5e5.
     """
     a = as_matrices("expm", A, square=True)
     degree, reach = _PADE[dtypes.to_real(a.dtype)]
@@ -87,7 +89,11 @@ def expm(A: Any, *, upper_triangular: bool = False, max_squarings: int | None = 
     else:
         x = numpy_linalg.solve(even - odd, numerator)
     _, x, apart = while_loop(lambda state: (state[0] > 0).any(), _squared, (squarings, x, apart))
-    return where(possible, x + where(apart, identity(x.shape, x.dtype), 0), math.nan)
+    x = x + where(apart, identity(x.shape, x.dtype), 0)
+    holds_any = lambda y: (y != 0).any((-2, -1), keepdims=True)
+    is_dense = holds_any(jnp.tril(a, -1)) & holds_any(jnp.triu(a, 1))
+    is_noise = is_dense & (excess >= jnp.finfo(a.dtype).nmant - _LEAST_BITS) & holds_any(x)
+    return where(possible & ~is_noise, x, math.nan)
 
 
 def expm_frechet(A: Any, E: Any, *, method: str | None = None, compute_expm: bool = True) -> Any:

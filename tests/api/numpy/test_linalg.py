@@ -244,6 +244,13 @@ def test_expm_of_a_stiff_matrix(dtype, rate):
     np.testing.assert_allclose(ft.jit(ft.grad(slow))(1.0), -np.exp(-1), tolerance)
 
 
+def test_expm_gives_no_number_where_the_type_leaves_no_digit():
+    chain = np.float32([[-0.3, 0.3], [0.7, -0.7]])
+    np.testing.assert_allclose(sla.expm(100 * chain), [[0.7, 0.3]] * 2, 1e-4)
+    assert np.isnan(sla.expm(1e8 * chain)).all()
+    assert not sla.expm(1e8 * (chain - np.eye(2, dtype=np.float32))).any()
+
+
 def test_expm_ends_on_what_is_not_finite():
     assert np.isnan(sla.expm(np.array([np.inf, np.nan]).reshape(2, 1, 1))).all()
 
