@@ -19,6 +19,7 @@ from functrace.kernels.backends.cuda import probe
 from functrace.kernels.backends.cuda.probe import why_cuda_is_unusable
 from functrace.kernels.backends.cuda.scope import GpuScope
 from tests.support.backends import needs_gpu, on_each_device, slowly
+from tests.support.gpu_interpreter import simulating
 from tests.support.processes import run_python
 
 
@@ -290,3 +291,11 @@ def test_backends_that_disagree_are_caught(change):
         testing.assert_backends_agree(function, jnp.ones(2), backends=["cpu-eager", "cpu-simd"])
     with pytest.raises(ValueError, match="two or more"):
         testing.assert_backends_agree(function, jnp.ones(2), backends=["cpu-eager", "tpu"])
+
+
+def test_a_gradient_is_computed_where_its_argument_lies():
+    x = ft.device_put(np.float32([1, 2]), cpu := ft.devices("cpu")[0])
+    with simulating(), ft.config.override("device", "simulated"):
+        for f in (lambda x: jnp.sin(x).sum()), (lambda x: ft.jit(jnp.sin)(x).sum()):
+            assert (gradient := ft.grad(f)(x)).device is cpu
+            np.testing.assert_allclose(gradient, np.cos([1, 2]), 1e-6)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from functrace.core import dtypes, trees
-from functrace.core.array import Array
+from functrace.core.array import Array, ConcreteArray, Constant, to_device
 from functrace.core.axes import checked_axes
 from functrace.core.constraints import constrained
 from functrace.core.conversion import as_array, is_array_like, is_python_scalar
-from functrace.core.devices import load
+from functrace.core.devices import current_device, load
 from functrace.core.eager import remember
 from functrace.core.errors import ShapeError, entry_point, located
 from functrace.core.float0 import is_float0
@@ -396,7 +396,10 @@ def _differentiator(subject: _Subject) -> Callable[..., Any]:
     def differentiate(*arrays: Array) -> tuple[list[Array], list[Any]]:
         point = _Subject(program, [*arrays[:count]], [*arrays[count:]], flat_tree, out_tree)
         linearized, (type,) = _linearize(point), point.result_types
-        one = full((), 1, type.dtype, type.weak_type)
+        one, value = full((), 1, type.dtype, type.weak_type), linearized.outputs[0]
+        # The backward pass must start where the forward one ended, not where new arrays go.
+        if value.__class__ is ConcreteArray and value.device is not current_device():
+            one = to_device(Constant(np.ones((), type.dtype), type), value.device)
         return linearized.outputs, _pullback(point, linearized)(one)
 
     if not is_shared:
