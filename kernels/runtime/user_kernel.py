@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from functrace.core.array import Array, ConcreteArray, common_device, to_device
-from functrace.core.devices import Device
+from functrace.core.devices import Device, device_of
 from functrace.core.errors import DeviceError, located
 from functrace.core.primitive import Primitive
 from functrace.core.tracing import trace_closed
@@ -42,7 +42,8 @@ class UserCall:
 def _run_twin(xp: Any, *buffers: np.ndarray, call: UserCall) -> list[np.ndarray]:
     assert call.twin
     results = [(np.zeros if call.zeroed else np.empty)(t.shape, t.dtype) for t in call.gives]
-    call.twin(*map(_read_only, buffers), *results)
+    on_host = buffers if xp is np else map(device_of(xp).to_numpy, buffers)
+    call.twin(*map(_read_only, on_host), *results)
     return results
 
 
