@@ -7,6 +7,7 @@ not a call is using them.
 
 import _imp
 import atexit
+import concurrent.futures.thread  # noqa: F401  loaded during a fork, it would run only half its hooks
 import contextlib
 import logging  # noqa: F401  Numba logs, so a fork must take this module's lock after ours
 import os
