@@ -113,7 +113,8 @@ def lending():
             assert product(x)[0, 0] == 600 and time.monotonic() < deadline
     with mock.patch.object(_waiting, "is_crowded", lambda: False):
         lax.psum(1, AXIS)
-    assert bindings.world._wait._board[ft.process_index()] == 0
+    waiter = bindings.world._wait
+    assert waiter._board[waiter._place] == 0
 
 
 def small_problem():
