@@ -8,8 +8,8 @@ several devices moves a concrete array at once, and is an equation in a trace.
 import copy
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from functrace.core import trees
 from functrace.core.array import Array, ConcreteArray, to_device
@@ -68,14 +68,6 @@ def assigned(x: Any) -> Sharding | None:
     return getattr(x, "assigned_sharding", None) if isinstance(x, Array) else None
 
 
-def reduced_names(x: Any) -> frozenset[Hashable]:
-    """The axes along which `x` itself was declared `reduced`. Operations do not pass that on."""
-    given = x.owner.inputs.get(x.variable) if isinstance(x, Tracer) else None
-    if (own := assigned(x)) is None and given and given.link is not None:
-        return reduced_names(given.link)
-    return own.spec.reduced if isinstance(own, NamedSharding) else frozenset()
-
-
 def relocated(x: ConcreteArray, placement: Placement) -> ShardedArray:
     """`x` with another placement, or itself. Among processes, all must make the same call."""
     if type(x) is ShardedArray:
@@ -108,10 +100,16 @@ def _moved(x: ConcreteArray, *, sharding: NamedSharding) -> list[Array]:
     return [result.spelled(placed)]
 
 
-def _dual(sharding: NamedSharding) -> NamedSharding:
-    """That of a cotangent."""
-    spec = sharding.spec
-    return sharding.update(spec=spec.update(unreduced=spec.reduced, reduced=spec.unreduced))
+def refuse_cotangent_of_terms() -> NoReturn:
+    """It would be `reduced`, which no array can be."""
+    problem = "Reverse mode cannot differentiate an `unreduced` value."
+    raise NotImplementedError(located(problem, "Leave `unreduced` out of that value's spec."))
+
+
+def _transpose(cotangent: Array, x: Any, *, sharding: NamedSharding) -> list[Array]:
+    if sharding.spec.unreduced:
+        refuse_cotangent_of_terms()
+    return [sharding_constraint(cotangent, sharding=sharding)]
 
 
 # The identity. Its result, and its derivatives, lie on a mesh of several devices as it says.
@@ -119,9 +117,7 @@ sharding_constraint: Primitive = Primitive(
     "sharding_constraint",
     lambda x, *, sharding: x,
     _moved,
-    transpose=lambda cotangent, x, *, sharding: [
-        sharding_constraint(cotangent, sharding=_dual(sharding))
-    ],
+    transpose=_transpose,
     linear=True,
     runs_programs=True,
 )
@@ -137,9 +133,6 @@ def _on_mesh(x: Array, sharding: NamedSharding) -> Array:
     if manual and (math.prod(free) == 1 or len(free) == len(sharding.mesh.axis_names)):
         return x  # it is one device's own
     placed: Any = with_devices(sharding) or sharding
-    if sharding.spec.reduced - reduced_names(x):  # its own cotangent is not `unreduced`
-        free_spec = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * x.ndim)
-        x = sharding_constraint(x, sharding=placed.update(spec=free_spec))
     result = sharding_constraint(x, sharding=placed)
     return result if PartitionSpec.UNCONSTRAINED in sharding.spec else spelled(result, placed)
 

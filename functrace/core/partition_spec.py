@@ -27,7 +27,8 @@ class PartitionSpec:
     """For each axis of an array: None, the name of a mesh axis, or a tuple of such names.
 
     Axes beyond its length are not split. Along the mesh axes in `unreduced`, each device holds one
-    term of a sum; along those in `reduced`, the gradient is such a term. It is a leaf of pytrees.
+    term of a sum; along those in `reduced`, which only `in_specs` of `shard_map` may have, the
+    gradient is such a term. It is a leaf of pytrees.
     """
 
     UNCONSTRAINED = _Choice.UNCONSTRAINED

@@ -128,19 +128,28 @@ class SingleDeviceSharding(Sharding):
 class NamedSharding(Sharding):
     """An array split over the axes of `mesh` that `spec` names, and repeated over the others."""
 
+    _any_unreduced = False  # until one is, reverse mode need not search its trace for such values
+
     def __init__(
         self, mesh: Mesh | AbstractMesh, spec: PartitionSpec, *, memory_kind: str | None = None
     ) -> None:
         if not isinstance(mesh, (Mesh, AbstractMesh)) or not isinstance(spec, PartitionSpec):
             problem = f"NamedSharding needs a mesh and a PartitionSpec, not {mesh!r} and {spec!r}."
             raise TypeError(located(problem))
-        names = [*sum(spec.names_by_axis(), ()), *spec.unreduced, *spec.reduced]
+        if spec.reduced:
+            # Operations would lose it, and shard_map would then sum inner gradients once too often.
+            problem = f"An array cannot be `reduced`, as {spec} asks."
+            remedy = "Leave it replicated, and name the reduced axes in shard_map's in_specs."
+            raise NotImplementedError(located(problem, remedy))
+        names = [*sum(spec.names_by_axis(), ()), *spec.unreduced]
         for name in names:
             if name not in mesh.axis_names:
                 raise ValueError(located(f"The axis {name!r} of {spec} is not found in {mesh}."))
             if names.count(name) > 1:
                 raise ValueError(located(f"{spec} has duplicate entries for the axis {name!r}."))
         self.mesh, self.spec = mesh, spec
+        if spec.unreduced:
+            NamedSharding._any_unreduced = True
         is_unplaced = isinstance(mesh, AbstractMesh) and memory_kind is None
         self.memory_kind = None if is_unplaced else _checked_memory_kind(memory_kind)
 

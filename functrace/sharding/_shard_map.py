@@ -9,7 +9,7 @@ from typing import Any
 from functrace.core import trees
 from functrace.core.array import Array
 from functrace.core.axes import bindings, checked_axes, mapping_over
-from functrace.core.constraints import constrained, reduced_names, spelled, with_devices
+from functrace.core.constraints import constrained, spelled, with_devices
 from functrace.core.errors import TracedValueError, located
 from functrace.core.meshes import AbstractMesh, AxisType, Mesh, current_mesh
 from functrace.core.partition_spec import PartitionSpec
@@ -52,7 +52,8 @@ def _specs(what: str, specs: Any, tree: Tree, mesh: Grid, names: Sequence[Hashab
     for spec in trees.leaves(specs):
         if not isinstance(spec, PartitionSpec):
             raise TypeError(located(f"shard_map's {what} must be PartitionSpecs, not {spec!r}."))
-        NamedSharding(mesh, spec)
+        is_copied = spec.reduced and what == "in_specs"
+        NamedSharding(mesh, stacked_spec(spec, mesh) if is_copied else spec)
         if (
             not named_by(spec) | spec.unreduced | spec.reduced <= {*names}
             or PartitionSpec.UNCONSTRAINED in spec
@@ -76,7 +77,7 @@ def _require_replicas(
     shown = lambda place: f"shard_map's out_specs{trees.leaf_paths(tree)[place]} is {specs[place]}"
     found = of_outputs(body, list(map(named_by, params["in_specs"])))
     for place, (differing, spec) in enumerate(zip(found, specs)):
-        free = named_by(spec) | spec.unreduced | spec.reduced
+        free = named_by(spec) | spec.unreduced
         if names := _split_among(spec.unreduced - differing, params):
             problem = f"{shown(place)}, but the devices along {names} share"
             remedy = "Use lax.pcast, or name the reduced and unreduced axes in in_specs."
@@ -115,7 +116,6 @@ def _inferred_spec(x: Any, mesh: Grid, names: Sequence[Hashable]) -> PartitionSp
     return PartitionSpec(
         *([y for y in own if y in names] for own in spec.names_by_axis()),
         unreduced=free.intersection(unreduced_names(variance_of(x))),
-        reduced=free & reduced_names(x),
     )
 
 
@@ -152,6 +152,7 @@ def map_over_shards(
     for j in stacks:
         spec = specs[mapped[j]]
         arrays[j], specs[mapped[j]] = stacked(arrays[j], spec, mesh), stacked_spec(spec, mesh)
+    specs = [spec.update(reduced=()) if spec is not None else None for spec in specs]
     inputs = [_shard_input(x, mesh, specs[k]) for x, k in zip(arrays, mapped)]
 
     def parameters(captures: int, out_specs: Sequence[PartitionSpec]) -> dict[str, Any]:
@@ -196,7 +197,7 @@ def map_over_shards(
     outside, out_trees = get_abstract_mesh(), list[Tree]()
     body, captures, _ = staging.stage(traced, inputs, name, lambda k: describe(mapped[k]))
     stated = wanted(out_tree := out_trees[0])
-    plain = [stacked_spec(x.update(reduced=()), mesh) if x.unreduced else x for x in stated]
+    plain = [stacked_spec(x, mesh) if x.unreduced else x for x in stated]
     params = parameters(len(captures), plain)
     for type, spec in zip(body.output_types, params["out_specs"]):
         if len(spec) > type.ndim:

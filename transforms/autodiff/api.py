@@ -20,6 +20,7 @@ from functrace.core.primitive import Linear, state
 from functrace.core.program import Program
 from functrace.core.refs import RefUses
 from functrace.core.replay import replayed
+from functrace.core.shardings import NamedSharding
 from functrace.core.structural_keys import structure_of
 from functrace.core.tracing import Input, interpret, trace
 from functrace.core.trees import Tree
@@ -39,6 +40,7 @@ from functrace.transforms.staging import argument_array, argument_arrays, leaf_n
 from functrace.transforms.wrappers import transform, transform_of
 
 _INPUT_SHARDINGS = "functrace.transforms.sharding.explicit_axes:input_shardings"
+_REQUIRE_NO_TERMS = "functrace.transforms.sharding.traced_variance:require_no_terms"
 _MAX_DIFFERENTIATORS = 64
 _differentiators: dict[Hashable, Callable[..., Any]] = {}
 
@@ -69,6 +71,8 @@ def _trace_at(
     leaves, in_tree = trees.flatten(tuple(arguments.values()))
     describe = functools.partial(leaf_name, function, arguments)
     primals = argument_arrays(leaves, describe)
+    if NamedSharding._any_unreduced and transform in ("grad", "vjp"):
+        load(_REQUIRE_NO_TERMS)(primals)
     aux_leaves: list[Any] = []
     aux_trees: list[Tree] = []
 

@@ -119,7 +119,7 @@ class MeshProgram:
     def output_shardings(self) -> list[NamedSharding]:
         specs = list(self.partitioned.outputs)
         for place, names in enumerate(map(unreduced_names, self._unreduced)):
-            free = {*self.mesh.axis_names} - named_by(specs[place]) - specs[place].reduced
+            free = {*self.mesh.axis_names} - named_by(specs[place])
             specs[place] = specs[place].update(unreduced=free.intersection(names))
         return list(map(self._spelled, specs, self._types))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from functrace.core.array import Array
 from functrace.core.axes import checked_axes
-from functrace.core.constraints import assigned, reduced_names, sharding_constraint
+from functrace.core.constraints import assigned, sharding_constraint
 from functrace.core.devices import load
 from functrace.core.errors import located
 from functrace.core.meshes import NO_MESH, AbstractMesh, mesh_context
@@ -200,7 +200,7 @@ def input_shardings(leaves: Sequence[Any]) -> tuple[NamedSharding | None, ...]:
         entries = [names or PartitionSpec.UNCONSTRAINED for names in spec.names_by_axis()]
         free = [PartitionSpec.UNCONSTRAINED] * (rank - len(entries))
         terms = {*unreduced_names(variance_of(x))} - named_by(spec)
-        stated = PartitionSpec(*entries, *free, unreduced=terms, reduced=reduced_names(x))
+        stated = PartitionSpec(*entries, *free, unreduced=terms)
         return NamedSharding(mesh, stated)
 
     return tuple(map(constraint, leaves))

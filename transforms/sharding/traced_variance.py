@@ -5,15 +5,20 @@ Types do not hold this. It is found when asked for, from the equations that made
 
 import dataclasses
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from functrace.core.array import Array
-from functrace.core.constraints import assigned
+from functrace.core.constraints import assigned, refuse_cotangent_of_terms
 from functrace.core.program import Atom
 from functrace.core.shardings import NamedSharding
 from functrace.core.tracing import Input, Trace, Tracer
-from functrace.transforms.sharding.variance import Variance, of_results, unreduced_in
+from functrace.transforms.sharding.variance import (
+    Variance,
+    of_results,
+    unreduced_in,
+    unreduced_names,
+)
 
 # A member of the variance of what comes from an input whose caller is not known.
 UNKNOWN = object()
@@ -68,3 +73,9 @@ def variance_of(x: Any) -> Variance:
         )
     progress.equations = len(trace.equations)
     return of_atom(x.variable)
+
+
+def require_no_terms(primals: Sequence[Array]) -> None:
+    """Raise if one of these arguments of reverse mode is `unreduced`."""
+    if any(unreduced_names(variance_of(x)) for x in primals):
+        refuse_cotangent_of_terms()
