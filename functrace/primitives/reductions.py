@@ -233,8 +233,14 @@ def _arg_reduce_type(x: ArrayType, *, op: str, axis: int, dtype: DType) -> Array
     return ArrayType(replaced(x.shape, axis), dtype)
 
 
+def _widened(x: Array) -> Array:
+    """NVIDIA's Vulkan driver reverses the order of 16-bit floats' keys once they are in int64."""
+    return converted(x, dtypes.float32) if x.dtype in HALF else x
+
+
 def _arg_reduce_as_reductions(x: Array, *, op: str, axis: int, dtype: DType) -> Array:
     """The first extreme element, NaN winning, has the least (rank, position)."""
+    x = _widened(x)
     rank = ordered_bits(x, nan_first=True) if op == "min" else ~ordered_bits(x)
     if rank.dtype.itemsize <= 4 and x.shape[axis] < 2**31:
         place = positions(x.shape, axis, dtypes.int64)
@@ -310,7 +316,8 @@ argsort: Primitive = Primitive(
 def _least_by_passes(x: Array, *, axis: int, count: int) -> Array:
     if not 0 < count <= _MAX_PASSES or x.dtype.itemsize > 4:
         return slice_axis(argsort(x, axis=axis, dtype=dtypes.int32), axis, 0, count)
-    packed = converted(ordered_bits(x), dtypes.int64) << 31 | positions(x.shape, axis, dtypes.int64)
+    keys = converted(ordered_bits(_widened(x)), dtypes.int64)
+    packed = keys << 31 | positions(x.shape, axis, dtypes.int64)
     winners: list[Array] = []
     beaten = like(packed, dtypes.limits(dtypes.int64)[1])
     for _ in range(count):

@@ -297,5 +297,6 @@ def test_a_gradient_is_computed_where_its_argument_lies():
     x = ft.device_put(np.float32([1, 2]), cpu := ft.devices("cpu")[0])
     with simulating(), ft.config.override("device", "simulated"):
         for f in (lambda x: jnp.sin(x).sum()), (lambda x: ft.jit(jnp.sin)(x).sum()):
-            assert (gradient := ft.grad(f)(x)).device is cpu
+            gradient = ft.grad(f)(x)
+            assert gradient.device is cpu
             np.testing.assert_allclose(gradient, np.cos([1, 2]), 1e-6)

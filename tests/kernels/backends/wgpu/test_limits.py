@@ -10,6 +10,9 @@ import scipy.special
 import functrace as ft
 import functrace.numpy as jnp
 from functrace import lax
+
+pytest.importorskip("wgpu")
+
 from functrace.kernels.backend import backend_for
 from functrace.kernels.backends.gpu.persistent import lower_persistent
 from functrace.kernels.backends.wgpu.capabilities import capabilities

@@ -200,3 +200,10 @@ def test_maths_functions_keep_to_the_documented_bounds(name, dtype):
         pytest.skip("this machine has no wider type")
     error, where = worst_error(name, dtype, 9000, "wgpu")
     assert error <= BOUNDS[name, dtype], where
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_the_extremes_of_halves_are_not_exchanged(dtype):
+    x = np.array([[0.5, -1.75, 3, -0.25, 1], [-2, -1, -4, -3, -8]], dtype)
+    found = ft.jit(lambda x: (x.argmax(1), x.argmin(1), lax.top_k(x, 2)[1]))(x)
+    assert [y.tolist() for y in found] == [[2, 1], [1, 4], [[2, 4], [1, 0]]]
