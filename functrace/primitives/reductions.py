@@ -15,6 +15,7 @@ from functrace.core.errors import NotLinearError, located
 from functrace.core.primitive import Linear, Primitive, tangent_rule
 from functrace.core.types import ArrayType, Shape
 from functrace.primitives import pointwise as ops
+from functrace.primitives.elementary import widened
 from functrace.primitives.movement import (
     Axes,
     broadcast_to,
@@ -233,14 +234,9 @@ def _arg_reduce_type(x: ArrayType, *, op: str, axis: int, dtype: DType) -> Array
     return ArrayType(replaced(x.shape, axis), dtype)
 
 
-def _widened(x: Array) -> Array:
-    """NVIDIA's Vulkan driver reverses the order of 16-bit floats' keys once they are in int64."""
-    return converted(x, dtypes.float32) if x.dtype in HALF else x
-
-
 def _arg_reduce_as_reductions(x: Array, *, op: str, axis: int, dtype: DType) -> Array:
     """The first extreme element, NaN winning, has the least (rank, position)."""
-    x = _widened(x)
+    x = widened(x)  # NVIDIA's Vulkan driver reverses the order of 16-bit floats' keys in int64
     rank = ordered_bits(x, nan_first=True) if op == "min" else ~ordered_bits(x)
     if rank.dtype.itemsize <= 4 and x.shape[axis] < 2**31:
         place = positions(x.shape, axis, dtypes.int64)
@@ -316,7 +312,7 @@ argsort: Primitive = Primitive(
 def _least_by_passes(x: Array, *, axis: int, count: int) -> Array:
     if not 0 < count <= _MAX_PASSES or x.dtype.itemsize > 4:
         return slice_axis(argsort(x, axis=axis, dtype=dtypes.int32), axis, 0, count)
-    keys = converted(ordered_bits(_widened(x)), dtypes.int64)
+    keys = converted(ordered_bits(widened(x)), dtypes.int64)  # as for `arg_reduce`
     packed = keys << 31 | positions(x.shape, axis, dtypes.int64)
     winners: list[Array] = []
     beaten = like(packed, dtypes.limits(dtypes.int64)[1])

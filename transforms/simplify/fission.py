@@ -21,10 +21,8 @@ from functrace.primitives.reductions import reduce
 from functrace.transforms.batching.interpreter import Axis, evaluate_batched
 
 _MIN_TERMS = 32  # of each sum; fewer are quicker to add again than their total is to store
-_MIN_WORK, _MAX_WORK = (
-    1 << 13,
-    1 << 28,
-)  # of one step's matmul, which is efficient alone beyond that
+# Of one step's matmul, which is efficient alone beyond that.
+_MIN_WORK, _MAX_WORK = 1 << 13, 1 << 28
 _MAX_BYTES = 1 << 28  # of all that is computed ahead
 
 
